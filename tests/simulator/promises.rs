@@ -113,7 +113,7 @@ fn service_changed(old: &Service, new: &Service, catalog: &Catalog) {
         let mut counted = was
             .failed
             .iter()
-            .filter(|slot| new.slots.contains_key(slot) && was.course == is.course);
+            .filter(|slot| new.slots.contains_key(*slot) && was.course == is.course);
         assert!(counted.all(|slot| is.failed.contains(slot)), "a failure was forgotten");
         assert!(
             was.course == is.course

@@ -2,17 +2,13 @@
 
 mod common;
 
-use std::collections::BTreeMap;
-
-use common::{NOW, apply, profile};
+use common::{NOW, apply, deployed, plan, profile, service};
 use mesh_core::{
     agent::{Action, Agent, Observation, Process},
     catalog::{Catalog, Command, NodeCommand, Plan, Proposal, Rejection, ServiceCommand},
     codec,
     ids::{Digest, MeshId, NodeId, RequestId, ServiceName, TaskId},
-    model::{Condition, Exit, Profile, Resources, Service, ServiceSpec, Template},
-    planner::{self, Input},
-    report::Reports,
+    model::{Condition, Exit, Profile, Resources, ServiceSpec, Template},
 };
 
 fn spec(name: &str) -> ServiceSpec {
@@ -22,29 +18,6 @@ fn spec(name: &str) -> ServiceSpec {
         ..Template::default()
     };
     ServiceSpec { name: ServiceName::new("app", name), template, ..ServiceSpec::default() }
-}
-
-fn deployed(services: Vec<ServiceSpec>) -> Catalog {
-    let mut catalog = Catalog::found(MeshId(1), "token", profile(1), NOW);
-    apply(&mut catalog, Command::Deploy { services, prune: None }).unwrap();
-    catalog
-}
-
-fn service<'a>(catalog: &'a Catalog, name: &str) -> &'a Service {
-    catalog.find_service(name).unwrap()
-}
-
-fn plan(catalog: &Catalog, name: &str) -> Option<Box<Plan>> {
-    let (service, reports) = (service(catalog, name), &Reports::default());
-    let input = Input {
-        catalog,
-        service,
-        reports,
-        decisions: &BTreeMap::new(),
-        results: &BTreeMap::new(),
-        now: NOW,
-    };
-    planner::plan(&input).plan.map(Box::new)
 }
 
 fn planned(name: &str) -> Catalog {

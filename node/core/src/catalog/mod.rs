@@ -139,7 +139,7 @@ impl Catalog {
 
     /// Finds a service by `PROJECT/NAME`, by id, or by `NAME` where that is unique.
     pub fn find_service(&self, text: &str) -> Result<&Arc<Service>, Rejection> {
-        let by_id = || self.services.get(&text.parse().ok()?);
+        let by_id = || self.services.get(&text.parse::<ServiceId>().ok()?);
         if let Some(service) = self.service_named(&ServiceName::within("", text)).or_else(by_id) {
             return Ok(service);
         }

@@ -16,7 +16,7 @@ impl Draft<'_> {
     pub fn retire_ended_tasks(&mut self) {
         let catalog = self.catalog;
         let homeless =
-            self.service.homes.iter().filter(|(_, node)| !catalog.nodes.contains_key(node));
+            self.service.homes.iter().filter(|(_, node)| !catalog.nodes.contains_key(*node));
         for slot in homeless.map(|(slot, _)| *slot).collect::<Vec<_>>() {
             self.service.homes.remove(&slot);
         }

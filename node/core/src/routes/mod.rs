@@ -57,7 +57,7 @@ impl Routes {
         heard: &BTreeSet<NodeId>,
     ) -> Self {
         let (mut sure, mut unsure) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
-        for (node, offer) in offers.iter().filter(|(node, _)| catalog.nodes.contains_key(node)) {
+        for (node, offer) in offers.iter().filter(|(node, _)| catalog.nodes.contains_key(*node)) {
             for endpoint in &offer.endpoints {
                 let Some(service) = catalog.services.get(&endpoint.service) else { continue };
                 let is_heard = *node == me || heard.contains(node);

@@ -1,12 +1,16 @@
 //! What the tests of the core share.
 
+#![allow(dead_code, reason = "each test uses a part")]
+
 use std::{collections::BTreeMap, time::Duration};
 
 use mesh_core::{
-    catalog::{Catalog, Command, Proposal, Verdict},
+    catalog::{Catalog, Command, Plan, Proposal, Verdict},
     codec,
-    ids::RequestId,
-    model::{Profile, Resources},
+    ids::{MeshId, RequestId},
+    model::{Profile, Resources, Service, ServiceSpec},
+    planner::{self, Input},
+    report::Reports,
     time::Timestamp,
 };
 
@@ -32,4 +36,27 @@ pub fn profile(number: u8) -> Profile {
 
 pub fn apply(catalog: &mut Catalog, command: Command) -> Verdict {
     catalog.apply(&Proposal { request: RequestId(catalog.index), at: NOW, command })
+}
+
+pub fn deployed(services: Vec<ServiceSpec>) -> Catalog {
+    let mut catalog = Catalog::found(MeshId(1), "token", profile(1), NOW);
+    apply(&mut catalog, Command::Deploy { services, prune: None }).unwrap();
+    catalog
+}
+
+pub fn service<'a>(catalog: &'a Catalog, name: &str) -> &'a Service {
+    catalog.find_service(name).unwrap()
+}
+
+pub fn plan(catalog: &Catalog, name: &str) -> Option<Box<Plan>> {
+    let (service, reports) = (service(catalog, name), &Reports::default());
+    let input = Input {
+        catalog,
+        service,
+        reports,
+        decisions: &BTreeMap::new(),
+        results: &BTreeMap::new(),
+        now: NOW,
+    };
+    planner::plan(&input).plan.map(Box::new)
 }

@@ -115,7 +115,7 @@ fn project_name(
             .replace(|c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '_', "");
         kept.trim_start_matches(['-', '_']).to_owned()
     };
-    let name = match (
+    let source = match (
         given.filter(|name| !name.is_empty()),
         trees.iter().rev().find_map(|tree| tree.get("name")),
     ) {
@@ -129,10 +129,17 @@ fn project_name(
         (None, Some(node)) => {
             let mut node = node.clone();
             interpolate::tree(&mut node, environment, &mut Vec::new())?;
-            normal(node.text()?)
+            node.text()?.to_owned()
         }
-        (None, None) => normal(&directory.file_name().unwrap_or_default().to_string_lossy()),
+        (None, None) => directory.file_name().unwrap_or_default().to_string_lossy().into_owned(),
     };
+    let name = normal(&source);
+    if name.is_empty() {
+        return Err(Error::plain(format!(
+            "{source:?} has no ASCII letter or digit to name the project by; give a name with -p, \
+             or `name` in the file"
+        )));
+    }
     mesh_core::ids::check_name("project", &name)
         .map_err(|why| Error::plain(format!("{why}; give one with -p, or `name` in the file")))?;
     Ok(name)

@@ -7,7 +7,7 @@ use mesh_core::{
     catalog::{Catalog, Command, NodeCommand},
     codec,
     ids::{NodeId, ServiceId, TaskId},
-    model::{Endpoint, Exit, Profile, Resources},
+    model::{Endpoint, Exit, Profile},
     report::{Report, Reports},
     time::Timestamp,
 };
@@ -63,19 +63,10 @@ impl Keeper {
 impl Host {
     pub fn new(number: u8) -> Self {
         let profile = Profile {
-            key: vec![number],
-            name: format!("n{number}"),
-            address: ([127, 0, 0, number], 1).into(),
             generation: 0,
-            version: "simulated".into(),
-            max_format: codec::FORMAT,
-            os: "linux".into(),
-            arch: "x86_64".into(),
-            has_engine: false,
-            underlay: None,
-            capacity: Resources { millicpus: 1000, memory: 1000 },
             labels: [("zone".into(), (number % 2).to_string())].into(),
             failure_timeout: Duration::from_secs(2),
+            ..crate::common::profile(number)
         };
         Self {
             id: profile.id(),

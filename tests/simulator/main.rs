@@ -3,6 +3,8 @@
 //! Raft is taken at its word: there is one history of catalogs, a node that is cut off neither
 //! sees nor extends it, and the others see it late. `SEEDS=1000` runs more; `SEED=7` runs one.
 
+#[path = "../../node/core/tests/common/mod.rs"]
+mod common;
 mod host;
 mod operator;
 mod promises;

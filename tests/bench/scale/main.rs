@@ -4,12 +4,14 @@
 
 #![allow(dead_code, unused_imports, reason = "the tests use the rest of the harness")]
 
+#[path = "../../../node/core/tests/common/mod.rs"]
+mod common;
 #[path = "../../harness/mod.rs"]
 mod harness;
 mod planner;
 mod soak;
 
-use std::time::Duration;
+use std::{process::Command, time::Duration};
 
 use harness::{
     Mesh,
@@ -31,8 +33,12 @@ fn main() {
 }
 
 /// It leaves a line in the file `marks` as it starts.
+fn script(mesh: &Mesh, version: usize) -> String {
+    format!("echo {version} >>{}; exec sleep 36000", mesh.dir.path("marks").display())
+}
+
 fn sleeper(mesh: &Mesh, replicas: usize, version: usize) -> Value {
-    let script = format!("echo {version} >>{}; exec sleep 36000", mesh.dir.path("marks").display());
+    let script = script(mesh, version);
     json!({"runtime": "process", "command": ["sh", "-c", script], "deploy": {"replicas": replicas, "update_config": {"monitor": "0s"}}})
 }
 
@@ -68,25 +74,24 @@ fn nodes((count, victims): (usize, usize)) {
 }
 
 fn services(count: usize) {
+    let floor = spawned_directly(count * 3);
     let mut mesh = Mesh::of(3);
     mesh.compose((0..count).map(|number| (format!("s{number}"), sleeper(&mesh, 3, 0))).collect());
     let deployed = seconds(|| drop(mesh.run("deploy compose.yaml").ok()));
     // A deploy's last events and the first calls between the nodes are not what is asked about.
     std::thread::sleep(Duration::from_secs(5));
-    let by_socket = percentiles(|turn| {
+    let command = |arguments: &str, node| {
+        let mut command = mesh.dir.command(arguments);
+        let output = command.env("MESHNODE_SOCKET", mesh.socket(node)).output().unwrap();
+        assert!(output.status.success());
+    };
+    let [by_socket] = percentiles([&|turn| {
         assert_eq!(mesh.http(turn % 3, "GET", &format!("/v1/services/s{}", turn % count)).0, 200)
-    });
-    let by_command = percentiles(|turn| {
-        let mut command = mesh.dir.command(&format!("inspect s{}", turn % count));
-        assert!(
-            command
-                .env("MESHNODE_SOCKET", mesh.socket(turn % 3))
-                .output()
-                .unwrap()
-                .status
-                .success()
-        );
-    });
+    }]);
+    let [by_command, by_starting] =
+        percentiles([&|turn| command(&format!("inspect s{}", turn % count), turn % 3), &|turn| {
+            command("--version", turn % 3)
+        }]);
     let listed = 1000.0 * seconds(|| drop(mesh.run("ls").ok()));
 
     let victim = mesh.nodes().iter().position(|it| it["leader"] == false).unwrap();
@@ -106,16 +111,35 @@ fn services(count: usize) {
     let taken_over = now() - lost_at;
     until("its tasks are replaced", || starts(&mesh) >= count * 4);
     println!(
-        "{count:4} services of 3 tasks: deployed in {deployed:.2} s; ls {listed:.0} ms; inspect, at the median and the 99th \
-         percentile, {by_socket:.1?} ms on the socket and {by_command:.1?} ms as a command; after a loss was recorded, all \
-         supervisors answered in {taken_over:.2} s, and all tasks ran in {:.2} s",
+        "{count:4} services of 3 tasks: deployed in {deployed:.2} s, and spawned directly in {floor:.2} s; ls {listed:.0} ms; \
+         inspect, at the median and the 99th percentile, {by_socket:.1?} ms on the socket and {by_command:.1?} ms as a \
+         command, beside {by_starting:.1?} ms for --version; after a loss was recorded, all supervisors answered in \
+         {taken_over:.2} s, and all tasks ran in {:.2} s",
         now() - lost_at
     );
 }
 
-/// The 50th and the 99th of a thousand calls, in milliseconds.
-fn percentiles(call: impl Fn(usize)) -> [f64; 2] {
-    let mut times: Vec<_> = (0..1000).map(|turn| 1000.0 * seconds(|| call(turn))).collect();
-    times.sort_by(f64::total_cmp);
-    [times[500], times[990]]
+/// The 50th and the 99th of a thousand of each call, taken in turns, in milliseconds.
+fn percentiles<const N: usize>(calls: [&dyn Fn(usize); N]) -> [[f64; 2]; N] {
+    let turns: Vec<_> =
+        (0..1000).map(|turn| calls.map(|call| 1000.0 * seconds(|| call(turn)))).collect();
+    std::array::from_fn(|call| {
+        let mut times: Vec<_> = turns.iter().map(|turn| turn[call]).collect();
+        times.sort_by(f64::total_cmp);
+        [times[500], times[990]]
+    })
+}
+
+/// The seconds until `count` of the same processes have started with no orchestrator.
+fn spawned_directly(count: usize) -> f64 {
+    let (mesh, mut children) = (Mesh::empty(None), Vec::new());
+    let (script, directory) = (script(&mesh, 0), mesh.dir.path("directly"));
+    let taken = seconds(|| {
+        let mut command = Command::new("sh");
+        command.args(["-c", &script]).env_clear().env("DIR", &directory);
+        children.extend((0..count).map(|_| command.spawn().unwrap()));
+        until("they have started", || starts(&mesh) == count);
+    });
+    children.iter_mut().for_each(|child| _ = child.kill().and_then(|()| child.wait()));
+    taken
 }

@@ -1,19 +1,15 @@
 //! The planner alone, on simulated nodes.
 
-use std::{collections::BTreeMap, time::Duration};
-
 use mesh_core::{
-    catalog::{Catalog, Command, NodeCommand, Plan, Proposal},
-    ids::{Digest, MeshId, RequestId, ServiceId, ServiceName},
+    catalog::{Catalog, Command, NodeCommand},
+    ids::{Digest, MeshId, ServiceName},
     model::{Attribute, Profile, Resources, Scale, ServiceSpec, Template},
-    planner::{self, Input},
-    report::Reports,
-    time::Timestamp,
 };
 
-use crate::harness::measure::seconds;
-
-const NOW: Timestamp = Timestamp(1);
+use crate::{
+    common::{self, NOW},
+    harness::measure::seconds,
+};
 
 pub fn measure() {
     for (nodes, services, replicas) in [
@@ -43,7 +39,7 @@ pub fn measure() {
         );
         let ids: Vec<_> = catalog.services.keys().copied().collect();
         let (planning, applying): (Vec<_>, Vec<_>) =
-            ids.iter().map(|id| plan_and_apply(&mut catalog, *id)).unzip();
+            ids.iter().map(|id| plan_and_apply(&mut catalog, &id.to_string())).unzip();
         let placed = |catalog: &Catalog| {
             catalog
                 .services
@@ -55,9 +51,9 @@ pub fn measure() {
         let total = placed(&catalog);
         assert_eq!(total, (services * replicas) as usize);
         apply(&mut catalog, Command::Scale(vec![(ids[0], replicas - 1)]));
-        plan_and_apply(&mut catalog, ids[0]);
+        plan_and_apply(&mut catalog, &ids[0].to_string());
         apply(&mut catalog, Command::Scale(vec![(ids[0], replicas)]));
-        let (one, its_write) = plan_and_apply(&mut catalog, ids[0]);
+        let (one, its_write) = plan_and_apply(&mut catalog, &ids[0].to_string());
         println!(
             "{nodes:4} nodes, {total:6} tasks in {services:4} services: planned in {:.3} s and applied in {:.3} s; one more task in {:.2} ms",
             planning.iter().sum::<f64>(),
@@ -67,25 +63,14 @@ pub fn measure() {
     }
 }
 
-fn plan_and_apply(catalog: &mut Catalog, service: ServiceId) -> (f64, f64) {
-    let (reports, decisions, results) = (&Reports::default(), &BTreeMap::new(), &BTreeMap::new());
-    let mut plan: Option<Plan> = None;
-    let planning = seconds(|| {
-        plan = planner::plan(&Input {
-            catalog,
-            service: &catalog.services[&service],
-            reports,
-            decisions,
-            results,
-            now: NOW,
-        })
-        .plan;
-    });
-    (planning, seconds(|| apply(catalog, Command::Plan(Box::new(plan.unwrap())))))
+fn plan_and_apply(catalog: &mut Catalog, service: &str) -> (f64, f64) {
+    let mut plan = None;
+    let planning = seconds(|| plan = common::plan(catalog, service));
+    (planning, seconds(|| apply(catalog, Command::Plan(plan.unwrap()))))
 }
 
 fn apply(catalog: &mut Catalog, command: Command) {
-    catalog.apply(&Proposal { request: RequestId(catalog.index + 1), at: NOW, command }).unwrap();
+    common::apply(catalog, command).unwrap();
 }
 
 fn profile(number: u32) -> Profile {
@@ -93,16 +78,9 @@ fn profile(number: u32) -> Profile {
         key: number.to_be_bytes().into(),
         name: format!("n{number}"),
         address: (std::net::Ipv4Addr::from(number), 7421).into(),
-        generation: 1,
-        version: String::new(),
-        max_format: 1,
-        os: "linux".into(),
-        arch: "x86_64".into(),
         capacity: Resources { millicpus: 8000, memory: 32 << 30 },
-        has_engine: false,
-        underlay: None,
         labels: [("zone".into(), (number % 3).to_string())].into(),
-        failure_timeout: Duration::from_secs(5),
+        ..common::profile(0)
     }
 }
 

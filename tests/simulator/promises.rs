@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use mesh_core::{
     agent::Assignment,
-    catalog::{Catalog, Plan, Rejection, Verdict, claims},
+    catalog::{Catalog, Plan, Rejection, Verdict},
     ids::NodeId,
     model::{Course, Intent, Phase, Role, Scale, Service, Supervisor, Task, TaskState},
     report::Reports,
@@ -135,6 +135,8 @@ fn service_changed(old: &Service, new: &Service, catalog: &Catalog) {
         "a provider was stopped before it was unbound"
     );
 
+    assert_eq!(catalog.ledger(), catalog.clone().reindexed().ledger(), "the ledger has drifted");
+
     let mut holders = BTreeSet::new();
     for task in new.tasks.values() {
         let holds_slot = task.is(Role::Primary) || task.is(Role::Candidate);
@@ -156,11 +158,7 @@ fn service_changed(old: &Service, new: &Service, catalog: &Catalog) {
                     || old.homes.get(&task.slot).is_none_or(|home| *home == node),
                 "a task left its data"
             );
-            let reserved: u64 = catalog
-                .services
-                .values()
-                .filter_map(|it| Some(claims(it).get(&node)?.reserved.millicpus))
-                .sum();
+            let reserved = catalog.ledger().totals()[&node].reserved.millicpus;
             assert!(
                 reserved <= catalog.nodes[&node].profile.capacity.millicpus,
                 "a node is overcommitted"

@@ -1,11 +1,14 @@
 //! Keeping the mesh informed of this node's engine, and the engine free of what is no longer needed.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use bollard::Docker;
 use futures::{StreamExt, TryStreamExt};
-use mesh_core::catalog::{Catalog, Command, NodeCommand};
+use mesh_core::{
+    catalog::{Catalog, Command, NodeCommand},
+    model::Service,
+};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{AgentHandle, actor::Minded};
@@ -48,13 +51,17 @@ impl AgentHandle {
 
     pub(super) async fn keep_tidy(&self) {
         let host = &self.host;
-        let mut revisions = 0;
+        let mut previous = Arc::<Catalog>::default();
         // Fewer revisions may need fewer images.
         let follow = host.replica.follow(async |catalog| {
-            let count = catalog.services.values().map(|service| service.revisions.len()).sum();
-            if std::mem::replace(&mut revisions, count) > count {
+            let has_lost_one = |(old, new): (Option<&Service>, Option<&Service>)| {
+                let mut numbers = old.into_iter().flat_map(|it| it.revisions.keys());
+                numbers.any(|number| new.is_none_or(|it| !it.revisions.contains_key(number)))
+            };
+            if catalog.services_changed_since(&previous).any(has_lost_one) {
                 host.has_litter.notify_one();
             }
+            previous = catalog;
         });
         let tidy = async {
             let _ = host.replica.registered.subscribe().wait_for(|it| *it).await;

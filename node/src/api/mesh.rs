@@ -65,7 +65,7 @@ pub async fn nodes(State(daemon): Node) -> Response {
             address: node.profile.address.to_string(),
             availability: availability.into(),
             labels: node.labels.clone(),
-            tasks: view.catalog.load(node.id).map_or(0, |load| load.total.tasks),
+            tasks: view.catalog.ledger().tasks_on(node.id),
             engine: node.has_engine,
             unknown_tasks: node
                 .strays

@@ -66,11 +66,7 @@ impl Metrics {
             "Whether this node has a container engine",
             catalog.nodes.get(&me).is_some_and(|it| it.has_engine),
         );
-        self.one(
-            "meshnode_tasks",
-            "The tasks placed on this node",
-            catalog.load(me).map_or(0, |load| load.total.tasks),
-        );
+        self.one("meshnode_tasks", "The tasks placed on this node", catalog.ledger().tasks_on(me));
         self.one(
             "meshnode_connections",
             "The TCP connections through this node's ports",

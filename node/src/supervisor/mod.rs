@@ -104,33 +104,19 @@ impl Supervisors {
             }
             stays || is_due
         });
-        let has_changed = |it: &&Arc<Service>| {
-            previous.services.get(&it.id).is_none_or(|old| old.version != it.version)
-        };
-        for service in catalog.services.values().filter(has_changed) {
-            if is_here(service) {
+        for (old, new) in catalog.services_changed_since(previous) {
+            if let Some(service) = new.filter(|it| is_here(it)) {
                 self.seat(service, desks.entry(service.id).or_default());
             }
             // Both ends of a binding plan on each other's record.
-            let consumers = previous
-                .services
-                .get(&service.id)
-                .into_iter()
-                .chain([service])
-                .flat_map(|it| it.bindings.keys().copied());
-            let providers = catalog.providers_of(service.id).map(|(provider, _)| provider.id);
+            let consumers = old.into_iter().chain(new).flat_map(|it| it.bindings.keys().copied());
+            let providers = new.into_iter().flat_map(|it| catalog.providers_of(it.id));
             consumers
-                .chain(providers)
-                .chain([service.id])
+                .chain(providers.map(|(provider, _)| provider.id))
+                .chain(new.map(|it| it.id))
                 .filter_map(|id| desks.get(&id))
                 .for_each(|desk| desk.wake());
         }
-        let removed =
-            previous.services.values().filter(|it| !catalog.services.contains_key(&it.id));
-        removed
-            .flat_map(|it| it.bindings.keys())
-            .filter_map(|id| desks.get(id))
-            .for_each(|desk| desk.wake());
         self.followed.send_replace(catalog.index);
     }
 

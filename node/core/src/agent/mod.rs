@@ -36,8 +36,12 @@ pub struct Agent {
     node: NodeId,
     generation: u64,
     runners: BTreeMap<TaskId, Runner>,
+    /// Those of the runners that are such, so that no step has to look at them all.
+    singletons: BTreeSet<TaskId>,
+    strays: BTreeSet<TaskId>,
     services: BTreeMap<ServiceId, Followed>,
-    /// The catalog last followed. There is none until the shell has one that is current.
+    /// The catalog last followed. It has no stamp until the shell has one that is current.
+    catalog: Catalog,
     stamp: Option<Stamp>,
     node_changed_at: Index,
     lease: Option<Timestamp>,
@@ -52,7 +56,6 @@ pub struct Agent {
 
 /// A service as last seen.
 struct Followed {
-    version: Index,
     supervisor: Supervisor,
     tasks: BTreeSet<TaskId>,
 }
@@ -63,7 +66,10 @@ impl Agent {
             node,
             generation,
             runners: BTreeMap::new(),
+            singletons: BTreeSet::new(),
+            strays: BTreeSet::new(),
             services: BTreeMap::new(),
+            catalog: Catalog::default(),
             stamp: None,
             node_changed_at: 0,
             lease: None,
@@ -75,11 +81,24 @@ impl Agent {
         }
     }
 
-    /// Takes over a task from before the daemon started, as its keeper remembers it.
+    /// Takes over a task from before the daemon started, as its keeper remembers it. All are
+    /// adopted before the first catalog is followed.
     pub fn adopt(&mut self, mut runner: Runner, process: Process, now: Timestamp) {
         runner.resume(process, now);
         self.stirred.insert(runner.assignment.task);
-        self.runners.insert(runner.assignment.task, runner);
+        self.add_runner(runner);
+    }
+
+    fn add_runner(&mut self, runner: Runner) {
+        let Assignment { task, template, .. } = &runner.assignment;
+        self.singletons.extend(template.singleton.then_some(*task));
+        self.runners.insert(*task, runner);
+    }
+
+    fn remove_runner(&mut self, task: TaskId) {
+        self.runners.remove(&task);
+        self.singletons.remove(&task);
+        self.strays.remove(&task);
     }
 
     pub fn runner(&self, task: TaskId) -> Option<&Runner> {
@@ -100,31 +119,27 @@ impl Agent {
         }
 
         let mut dropped = Vec::new();
-        self.services.retain(|id, followed| {
-            let exists = catalog.services.contains_key(id);
-            dropped.extend(followed.tasks.iter().filter(|_| !exists));
-            exists
-        });
-        for service in catalog.services.values() {
-            let before = self.services.get(&service.id);
-            if before.is_some_and(|before| before.version == service.version) {
+        let earlier = std::mem::replace(&mut self.catalog, catalog.clone());
+        for (old, new) in catalog.services_changed_since(&earlier) {
+            let before = old.and_then(|old| self.services.remove(&old.id));
+            let Some(service) = new else {
+                dropped.extend(before.into_iter().flat_map(|it| it.tasks));
                 continue;
-            }
-            let mut followed = Followed {
-                version: service.version,
-                supervisor: service.supervisor,
-                tasks: BTreeSet::new(),
             };
+            let mut followed = Followed { supervisor: service.supervisor, tasks: BTreeSet::new() };
             for assignment in Assignment::all(catalog, service, self.node) {
                 followed.tasks.insert(assignment.task);
                 self.assign(assignment, stamp, now);
             }
-            let before = self.services.remove(&service.id);
             dropped.extend(before.iter().flat_map(|it| it.tasks.difference(&followed.tasks)));
             if before.is_none_or(|it| it.supervisor != followed.supervisor) {
                 self.unreported.insert(service.id);
             }
             self.services.insert(service.id, followed);
+        }
+        if first || earlier.mesh != catalog.mesh {
+            let strays = self.runners.iter().filter(|(_, runner)| runner.stamp.mesh != stamp.mesh);
+            self.strays = strays.map(|(task, _)| *task).collect();
         }
 
         // Not having heard of a task never stops it: only a later word from its own mesh does.
@@ -150,8 +165,9 @@ impl Agent {
                 return;
             }
             Some(runner) => runner.reassign(assignment, stamp, now),
-            None => drop(self.runners.insert(task, Runner::new(assignment, stamp, now))),
+            None => self.add_runner(Runner::new(assignment, stamp, now)),
         }
+        self.strays.remove(&task);
         self.stirred.insert(task);
         self.unreported.insert(service);
     }
@@ -185,28 +201,24 @@ impl Agent {
 
     /// Tasks from another mesh's history, which are left running until someone says otherwise.
     pub fn strays(&self) -> BTreeMap<TaskId, String> {
-        let is_stray =
-            |runner: &&Runner| self.stamp.is_some_and(|stamp| stamp.mesh != runner.stamp.mesh);
         let describe = |it: &Runner| {
             (it.assignment.task, format!("{}.{}", it.assignment.name, it.assignment.slot))
         };
-        self.runners.values().filter(is_stray).map(describe).collect()
+        self.strays.iter().map(|task| describe(&self.runners[task])).collect()
     }
 
-    fn singletons(&self) -> impl Iterator<Item = TaskId> {
-        let fenced =
-            |runner: &&Runner| runner.assignment.template.singleton && self.is_assigned(runner);
-        self.runners.values().filter(fenced).map(|runner| runner.assignment.task)
+    fn fenced_tasks(&self) -> impl Iterator<Item = TaskId> {
+        self.singletons.iter().copied().filter(|task| self.is_assigned(&self.runners[task]))
     }
 
     pub fn needs_lease(&self) -> bool {
-        self.singletons().next().is_some()
+        self.fenced_tasks().next().is_some()
     }
 
     pub fn grant(&mut self, lease: Lease) {
         if self.stamp.is_some_and(|stamp| stamp.index >= lease.index) {
             self.lease = self.lease.max(Some(lease.until));
-            self.stirred.extend(self.singletons().collect::<Vec<_>>());
+            self.stirred.extend(self.fenced_tasks().collect::<Vec<_>>());
         } else {
             self.next_lease = Some(lease);
         }
@@ -237,7 +249,7 @@ impl Agent {
             self.alarms.extend(runner.alarm.map(|at| (at, task)));
             self.unreported.extend(changed.then_some(runner.assignment.service));
             if runner.is_spent() && runner.assignment.standing == Standing::Dismissed {
-                self.runners.remove(&task);
+                self.remove_runner(task);
             }
             actions.extend(taken.into_iter().map(|action| (task, action)));
         }

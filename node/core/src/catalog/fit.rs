@@ -1,14 +1,10 @@
 //! Whether a task fits on a node. The planner asks in order to choose, and the catalog asks
 //! again in order to refuse, since other supervisors place tasks at the same time.
 
-use std::collections::BTreeMap;
-
-use imbl::OrdMap;
-
-use super::Catalog;
+use super::{Catalog, Claim};
 use crate::{
-    ids::{NodeId, ServiceId, ServiceName},
-    model::{Constraint, Intent, Node, Presence, Resources, Role, Service, Task, Template},
+    ids::ServiceName,
+    model::{Constraint, Node, Presence, Service, Template},
 };
 
 /// Why a node cannot take a task.
@@ -46,115 +42,6 @@ pub enum Misfit {
     Volume(String),
 }
 
-/// What some tasks take up on one node.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Claim {
-    pub tasks: u32,
-    pub reserved: Resources,
-    /// How many of the tasks bind each.
-    pub ports: BTreeMap<u16, u32>,
-    /// How many of the tasks are to be kept apart from each.
-    pub repels: BTreeMap<ServiceName, u32>,
-}
-
-impl Claim {
-    pub fn of(template: &Template) -> Self {
-        Self {
-            tasks: 1,
-            reserved: template.reservations,
-            ports: template.host_ports().map(|port| (port, 1)).collect(),
-            repels: template.placement.apart_from.iter().map(|name| (name.clone(), 1)).collect(),
-        }
-    }
-
-    pub fn add(&mut self, other: &Self) {
-        self.merge(other, u32::saturating_add, u64::saturating_add);
-    }
-
-    pub fn subtract(&mut self, other: &Self) {
-        self.merge(other, u32::saturating_sub, u64::saturating_sub);
-    }
-
-    fn merge(&mut self, other: &Self, count: fn(u32, u32) -> u32, amount: fn(u64, u64) -> u64) {
-        self.tasks = count(self.tasks, other.tasks);
-        self.reserved = self.reserved.zip(other.reserved, amount);
-        merge_counts(&mut self.ports, &other.ports, count);
-        merge_counts(&mut self.repels, &other.repels, count);
-    }
-}
-
-fn merge_counts<K: Ord + Clone>(
-    own: &mut BTreeMap<K, u32>,
-    other: &BTreeMap<K, u32>,
-    count: fn(u32, u32) -> u32,
-) {
-    for (key, holders) in other {
-        let held = own.entry(key.clone()).or_default();
-        *held = count(*held, *holders);
-    }
-    own.retain(|_, holders| *holders > 0);
-}
-
-/// What one slot's tasks take up, by node.
-///
-/// A task that is being prepared starts only once its predecessor has ended, so the two share
-/// one claim. That lets a stop-first update go ahead on a full node, and keeps its place.
-pub fn slot_claims<'a>(
-    service: &Service,
-    tasks: impl IntoIterator<Item = &'a Task>,
-) -> BTreeMap<NodeId, Claim> {
-    let mut by_node = BTreeMap::<NodeId, [Claim; 3]>::new();
-    for task in tasks.into_iter().filter(|task| task.end.is_none()) {
-        let Some(node) = task.node else { continue };
-        let [successors, predecessors, others] = by_node.entry(node).or_default();
-        let group = match (task.intent, task.role) {
-            (Intent::Prepare, _) => successors,
-            (Intent::Stop, _) | (_, Role::Primary) => predecessors,
-            _ => others,
-        };
-        group.add(&Claim::of(service.template(task.revision)));
-    }
-    let total = |(node, [mut claim, predecessors, others]): (NodeId, [Claim; 3])| {
-        claim.merge(&predecessors, u32::max, u64::max);
-        claim.add(&others);
-        (node, claim)
-    };
-    by_node.into_iter().map(total).collect()
-}
-
-/// What a service's tasks take up, by node.
-pub fn claims(service: &Service) -> BTreeMap<NodeId, Claim> {
-    let mut tasks: Vec<&Task> = service.tasks.values().collect();
-    tasks.sort_by_key(|task| task.slot);
-    let mut total = BTreeMap::<NodeId, Claim>::new();
-    for slot in tasks.chunk_by(|a, b| a.slot == b.slot) {
-        for (node, claim) in slot_claims(service, slot.iter().copied()) {
-            total.entry(node).or_default().add(&claim);
-        }
-    }
-    total
-}
-
-/// What all services take up on one node.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Load {
-    pub total: Claim,
-    claims: OrdMap<ServiceId, Claim>,
-}
-
-impl Load {
-    pub(super) fn take(&mut self, service: ServiceId, claim: Claim) {
-        self.total.add(&claim);
-        self.claims.insert(service, claim);
-    }
-
-    /// Returns whether nothing is left.
-    pub(super) fn release(&mut self, service: ServiceId) -> bool {
-        self.claims.remove(&service).into_iter().for_each(|claim| self.total.subtract(&claim));
-        self.claims.is_empty()
-    }
-}
-
 /// One node as one service sees it: with what the others have claimed there.
 pub struct Room<'a> {
     catalog: &'a Catalog,
@@ -165,12 +52,9 @@ pub struct Room<'a> {
 
 impl<'a> Room<'a> {
     pub fn new(catalog: &'a Catalog, service: &'a Service, node: &'a Node) -> Self {
-        let load = catalog.load(node.id);
-        let mut others = load.map(|load| load.total.clone()).unwrap_or_default();
-        let own = load
-            .filter(|_| !service.tasks.is_empty())
-            .and_then(|load| load.claims.get(&service.id));
-        own.into_iter().for_each(|own| others.subtract(own));
+        let ledger = catalog.ledger();
+        let mut others = ledger.totals().get(&node.id).cloned().unwrap_or_default();
+        ledger.claim(service.id, node.id).into_iter().for_each(|own| others.subtract(own));
         Self { catalog, service: &service.name, node, others }
     }
 
@@ -219,9 +103,12 @@ impl<'a> Room<'a> {
         template.host_ports().find(taken).map_or(Ok(()), |port| Err(Misfit::Port(port)))
     }
 
+    fn claim_of(&self, service: &Service) -> Option<&Claim> {
+        self.catalog.ledger().claim(service.id, self.node.id)
+    }
+
     fn hosts(&self, name: &ServiceName) -> bool {
-        let found = self.catalog.service_named(name).zip(self.catalog.load(self.node.id));
-        found.is_some_and(|(service, load)| load.claims.contains_key(&service.id))
+        self.catalog.service_named(name).is_some_and(|it| self.claim_of(it).is_some())
     }
 
     /// Keeping apart is mutual, whichever service asked for it.
@@ -229,8 +116,9 @@ impl<'a> Room<'a> {
         if !self.others.repels.contains_key(self.service) {
             return None;
         }
-        let mut claims = self.catalog.load(self.node.id)?.claims.iter();
-        let (id, _) = claims.find(|(_, claim)| claim.repels.contains_key(self.service))?;
-        Some(self.catalog.services.get(id)?.name.clone())
+        let repels = |it: &Service| {
+            self.claim_of(it).is_some_and(|claim| claim.repels.contains_key(self.service))
+        };
+        Some(self.catalog.services.values().find(|it| repels(it))?.name.clone())
     }
 }

@@ -4,6 +4,7 @@
 //! gives readers consistent views, commands all-or-nothing effects, and dry runs for free.
 
 mod addresses;
+mod claims;
 mod command;
 mod contents;
 mod deploy;
@@ -19,6 +20,7 @@ mod volumes;
 use std::sync::Arc;
 
 pub use addresses::*;
+pub use claims::*;
 pub use command::*;
 pub use contents::*;
 pub use fit::*;
@@ -80,7 +82,7 @@ struct Derived {
     names: OrdMap<ServiceName, ServiceId>,
     /// Consumer and provider of each binding.
     bindings: OrdSet<(ServiceId, ServiceId)>,
-    loads: OrdMap<NodeId, Load>,
+    ledger: Ledger,
 }
 
 impl Catalog {
@@ -137,13 +139,27 @@ impl Catalog {
         self.derived.names.values().filter_map(|id| self.services.get(id))
     }
 
+    /// Each service that was made, changed or removed since `earlier`: as it was, and as it is. It
+    /// skips what the two catalogs share, so it costs little however many services there are.
+    pub fn services_changed_since<'a>(
+        &'a self,
+        earlier: &'a Self,
+    ) -> impl Iterator<Item = (Option<&'a Service>, Option<&'a Service>)> {
+        earlier.services.diff(&self.services).map(|change| match change {
+            DiffItem::Add(_, new) => (None, Some(&**new)),
+            DiffItem::Update { old: (_, old), new: (_, new) } => (Some(&**old), Some(&**new)),
+            DiffItem::Remove(_, old) => (Some(&**old), None),
+        })
+    }
+
     /// Finds a service by `PROJECT/NAME`, by id, or by `NAME` where that is unique.
     pub fn find_service(&self, text: &str) -> Result<&Arc<Service>, Rejection> {
         let by_id = || self.services.get(&text.parse::<ServiceId>().ok()?);
         if let Some(service) = self.service_named(&ServiceName::within("", text)).or_else(by_id) {
             return Ok(service);
         }
-        let matches: Vec<_> = self.services_by_name().filter(|it| it.name.name == text).collect();
+        let named = self.derived.names.iter().filter(|(it, _)| it.name == text);
+        let matches: Vec<_> = named.filter_map(|(_, id)| self.services.get(id)).collect();
         match matches[..] {
             [service] => Ok(service),
             [] => Err(Rejection::NotFound(format!(
@@ -185,8 +201,8 @@ impl Catalog {
         })
     }
 
-    pub fn load(&self, node: NodeId) -> Option<&Load> {
-        self.derived.loads.get(&node)
+    pub fn ledger(&self) -> &Ledger {
+        &self.derived.ledger
     }
 }
 
@@ -205,17 +221,7 @@ impl Derived {
                 DiffItem::Update { .. } => {}
             }
         }
-        if old.zip(new).is_some_and(|(old, new)| old.tasks.ptr_eq(&new.tasks)) {
-            return;
-        }
-        for node in old.iter().flat_map(|old| old.tasks.values()).filter_map(|task| task.node) {
-            if self.loads.get_mut(&node).is_some_and(|load| load.release(id)) {
-                self.loads.remove(&node);
-            }
-        }
-        for (node, claim) in new.map(claims).unwrap_or_default() {
-            self.loads.entry(node).or_default().take(id, claim);
-        }
+        self.ledger.replace(id, old, new);
     }
 }
 

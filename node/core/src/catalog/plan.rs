@@ -8,7 +8,7 @@ use std::{
 use imbl::{OrdMap, ordmap::DiffItem};
 use serde::{Deserialize, Serialize};
 
-use super::{Claim, Rejection, Room, Volumes, Write, claims};
+use super::{Claim, Rejection, Room, Volumes, Write};
 use crate::{
     ids::{Index, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
     model::{Binding, EndedTask, EventKind, Rollout, Service, Task},
@@ -134,7 +134,7 @@ impl Write {
                 Entry::Occupied(room) => room.into_mut(),
                 Entry::Vacant(room) => room.insert(Room::new(&self.catalog, old, node)),
             };
-            let own = own.get_or_insert_with(|| claims(new));
+            let own = own.get_or_insert_with(|| self.catalog.ledger().after(old, new));
             let template = new.template(task.revision);
             room.admits(template)
                 .and_then(|()| {

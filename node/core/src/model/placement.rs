@@ -1,6 +1,6 @@
 //! Where a task may run, and what it takes up there.
 
-use std::{fmt, ops::Add, str::FromStr};
+use std::{borrow::Cow, fmt, ops::Add, str::FromStr};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -68,15 +68,15 @@ impl Attribute {
         ("node.platform.arch", Self::Arch),
     ];
 
-    pub fn of(&self, node: &Node) -> Option<String> {
+    pub fn of<'a>(&self, node: &'a Node) -> Option<Cow<'a, str>> {
         match self {
-            Self::Id => Some(node.id.to_string()),
-            Self::Hostname => Some(node.profile.name.clone()),
+            Self::Id => Some(node.id.to_string().into()),
+            Self::Hostname => Some(node.name().into()),
             // A label, and not the set of voters: that moves, and tasks must not move with it.
             Self::Role => Some(node.labels.get("role").map_or("manager", String::as_str).into()),
-            Self::Os => Some(node.profile.os.clone()),
-            Self::Arch => Some(node.profile.arch.clone()),
-            Self::Label(key) => node.labels.get(key).cloned(),
+            Self::Os => Some(Cow::from(&node.profile.os)),
+            Self::Arch => Some(Cow::from(&node.profile.arch)),
+            Self::Label(key) => node.labels.get(key).map(Cow::from),
         }
     }
 }

@@ -107,8 +107,9 @@ impl Service {
 
     /// The templates that its tasks have or will have, the target first.
     pub fn templates_in_use(&self) -> impl Iterator<Item = &Arc<Template>> {
-        let others: BTreeSet<_> = self.tasks.values().map(|task| task.revision).collect();
-        let others = others.into_iter().filter(|revision| *revision != self.rollout.target);
+        let tasks = (self.revisions.len() > 1).then(|| self.tasks.values()).into_iter().flatten();
+        let others = tasks.map(|task| task.revision).filter(|it| *it != self.rollout.target);
+        let others: BTreeSet<_> = others.collect();
         [self.rollout.target].into_iter().chain(others).map(|revision| self.template(revision))
     }
 

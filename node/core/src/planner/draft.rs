@@ -1,6 +1,6 @@
 //! The working copy of a service's record, and the few verbs that every duty uses.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use super::{Input, Outcome, Topic, Waiting};
 use crate::{
@@ -26,16 +26,12 @@ pub(super) struct Draft<'a> {
     pub volumes: Volumes,
     pub changes: Changes,
     pub outcome: Outcome,
-    by_slot: BTreeMap<SlotNo, BTreeSet<TaskId>>,
+    by_slot: BTreeSet<(SlotNo, TaskId)>,
     tasks_made: u64,
 }
 
 impl<'a> Draft<'a> {
     pub fn new(input: &'a Input<'a>) -> Self {
-        let mut by_slot = BTreeMap::<SlotNo, BTreeSet<TaskId>>::new();
-        for task in input.service.tasks.values() {
-            by_slot.entry(task.slot).or_default().insert(task.id);
-        }
         Self {
             input,
             catalog: input.catalog,
@@ -44,7 +40,7 @@ impl<'a> Draft<'a> {
             volumes: input.catalog.volumes.clone(),
             changes: Changes::default(),
             outcome: Outcome::default(),
-            by_slot,
+            by_slot: input.service.tasks.values().map(|task| (task.slot, task.id)).collect(),
             tasks_made: 0,
         }
     }
@@ -76,12 +72,15 @@ impl<'a> Draft<'a> {
 
     /// Copies of the tasks that pass `test`, in the order of their slots.
     pub fn tasks_where(&self, test: impl Fn(&Task) -> bool) -> Vec<Task> {
-        let tasks = self.by_slot.values().flatten().map(|id| &self.service.tasks[id]);
-        tasks.filter(|task| test(task)).cloned().collect()
+        let mut tasks: Vec<_> = self.service.tasks.values().filter(|task| test(task)).collect();
+        tasks.sort_by_cached_key(|task| task.slot);
+        tasks.into_iter().cloned().collect()
     }
 
     pub fn tasks_in(&self, slot: SlotNo) -> impl Iterator<Item = &Task> + Clone {
-        self.by_slot.get(&slot).into_iter().flatten().map(|id| &self.service.tasks[id])
+        let in_slot =
+            self.by_slot.range((slot, TaskId(0))..).take_while(move |(it, _)| *it == slot);
+        in_slot.map(|(_, id)| &self.service.tasks[id])
     }
 
     pub fn primary(&self, slot: SlotNo) -> Option<&Task> {
@@ -175,7 +174,7 @@ impl<'a> Draft<'a> {
     }
 
     pub fn put(&mut self, task: Task) {
-        self.by_slot.entry(task.slot).or_default().insert(task.id);
+        self.by_slot.insert((task.slot, task.id));
         self.service.tasks.insert(task.id, task);
     }
 
@@ -200,7 +199,7 @@ impl<'a> Draft<'a> {
         else {
             return;
         };
-        self.by_slot.entry(slot).or_default().remove(&id);
+        self.by_slot.remove(&(slot, id));
         if let Some((node, ending)) = node.zip(ending) {
             self.changes.ended.push(EndedTask { id, slot, revision, node, created_at, ending });
         }

@@ -1,15 +1,10 @@
 //! Choosing a node for a task.
 
-use std::collections::BTreeMap;
-
-use super::{
-    Draft, Misfits, Waiting,
-    placer::{Placer, Seat},
-};
+use super::{Draft, Misfits, Waiting, placer::Placer};
 use crate::{
-    catalog::{Claim, Kin, Misfit, slot_claims},
+    catalog::{Claim, Claims, Kin, Misfit, Room},
     ids::NodeId,
-    model::{EventKind, Intent, Order, Role, Task},
+    model::{EventKind, Intent, Node, Order, Role, Task},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -71,7 +66,10 @@ impl<'a> Draft<'a> {
                 seats
                     .iter()
                     .filter_map(|it| {
-                        Some((it.room.node.name().into(), self.fit(it, task, scope).err()?))
+                        Some((
+                            it.node.name().into(),
+                            self.fit(it.node, &placer.own, task, scope).err()?,
+                        ))
                     })
                     .collect(),
             )
@@ -82,8 +80,7 @@ impl<'a> Draft<'a> {
         self.service.homes.get(&task.slot).copied().or(self.destination(task.slot))
     }
 
-    fn fit(&mut self, seat: &Seat, task: &Task, scope: Where) -> Result<(), Misfit> {
-        let node = seat.room.node;
+    fn fit(&mut self, node: &Node, own: &Claims, task: &Task, scope: Where) -> Result<(), Misfit> {
         if self.service.pin(task.slot, task.revision).is_some_and(|pin| pin != node.id) {
             return Err(Misfit::AwayFromData);
         }
@@ -94,30 +91,35 @@ impl<'a> Draft<'a> {
             return Err(Misfit::Quarantined);
         }
         let template = self.service.template(task.revision);
-        seat.room.admits(template)?;
-        seat.room.holds(template, &self.claim_with(seat, task))?;
+        let room = Room::new(self.catalog, self.input.service, node);
+        room.admits(template)?;
+        room.holds(template, &self.claim_with(node.id, own, task))?;
         self.volumes.admit(&self.service, task, node)
     }
 
-    /// The seats that could be best for `task`.
+    /// The seats that fit `task`, and could be best for it.
     fn shortlist(&mut self, placer: &mut Placer, task: &Task, scope: Where) -> Vec<usize> {
         let template = self.service.template(task.revision);
         placer.line_up(task.revision, &template.placement.spread_over);
-        if let Some(pin) = self.service.pin(task.slot, task.revision) {
-            return placer.seat_of(pin).into_iter().collect();
-        }
-        if template.local_volumes().chain(self.service.target().local_volumes()).next().is_some() {
-            return (0..placer.seats.len()).collect();
-        }
-        let nodes = self.tasks_in(task.slot).filter_map(|it| it.node).chain(self.home(task));
-        let special: Vec<_> = nodes.filter_map(|node| placer.seat_of(node)).collect();
-        [placer.heads(task.revision, &special, |seat| self.fit(seat, task, scope).is_ok()), special]
-            .concat()
+        let has_volumes =
+            template.local_volumes().chain(self.service.target().local_volumes()).next().is_some();
+        let (heads, mut special) = match self.service.pin(task.slot, task.revision) {
+            Some(pin) => (Vec::new(), placer.seat_of(pin).into_iter().collect()),
+            None if has_volumes => (Vec::new(), (0..placer.seats.len()).collect()),
+            None => {
+                let nodes =
+                    self.tasks_in(task.slot).filter_map(|it| it.node).chain(self.home(task));
+                let special: Vec<_> = nodes.filter_map(|node| placer.seat_of(node)).collect();
+                let fits = |node: &Node, own: &Claims| self.fit(node, own, task, scope).is_ok();
+                (placer.heads(task.revision, &special, fits), special)
+            }
+        };
+        special.retain(|seat| self.fit(placer.seats[*seat].node, &placer.own, task, scope).is_ok());
+        [heads, special].concat()
     }
 
     fn best_node(&mut self, placer: &mut Placer, task: &Task, scope: Where) -> Option<NodeId> {
-        let mut shortlist = self.shortlist(placer, task, scope);
-        shortlist.retain(|seat| self.fit(&placer.seats[*seat], task, scope).is_ok());
+        let shortlist = self.shortlist(placer, task, scope);
         let (home, current) =
             (self.home(task), self.destination(task.slot).and_then(|it| placer.seat_of(it)));
         let (kin, has_state) = (
@@ -126,7 +128,7 @@ impl<'a> Draft<'a> {
         );
         let rank = |number: usize| {
             let seat = &placer.seats[number];
-            let (node, leaves_home) = (seat.room.node, Some(seat.room.node.id) != home);
+            let (node, leaves_home) = (seat.node, Some(seat.id) != home);
             (
                 seat.is_ill_equipped,
                 leaves_home && has_state,
@@ -134,7 +136,7 @@ impl<'a> Draft<'a> {
                 placer.crowding(task.revision, number, current),
                 seat.slots - u32::from(Some(number) == current),
                 leaves_home,
-                seat.room.others.tasks,
+                seat.other_tasks,
                 seat.lot,
                 node.id,
             )
@@ -142,28 +144,21 @@ impl<'a> Draft<'a> {
         shortlist.into_iter().map(rank).min().map(|(.., node)| node)
     }
 
-    /// What the service would claim of `seat` with `task` placed there.
-    fn claim_with(&self, seat: &Seat, task: &Task) -> Claim {
-        let node = seat.room.node.id;
-        let task = Task { node: Some(node), ..task.clone() };
+    /// What the service would claim of `node`, given its `own` claims, with `task` placed there.
+    fn claim_with(&self, node: NodeId, own: &Claims, task: &Task) -> Claim {
         let siblings = self.tasks_in(task.slot).filter(|sibling| sibling.node == Some(node));
-        let mut claim = seat.own.clone();
-        if siblings.clone().next().is_none() {
-            claim.add(&Claim::of(self.service.template(task.revision)));
-            return claim;
-        }
-        let of = |mut claims: BTreeMap<NodeId, Claim>| claims.remove(&node).unwrap_or_default();
-        claim.subtract(&of(slot_claims(&self.service, siblings.clone())));
-        claim.add(&of(slot_claims(&self.service, siblings.chain([&task]))));
+        let mut claim = own.get(&node).cloned().unwrap_or_default();
+        claim.subtract(&Claim::of_slot(&self.service, siblings.clone()));
+        claim.add(&Claim::of_slot(&self.service, siblings.chain([task])));
         claim
     }
 
     pub fn place(&mut self, placer: &mut Placer, task: Task) {
         let (slot, left) = (task.slot, self.destination(task.slot));
-        if let Some(number) = task.node.and_then(|node| placer.seat_of(node)) {
-            let seat = &mut placer.seats[number];
-            seat.own = self.claim_with(seat, &task);
-            self.volumes.settle(self.catalog, &self.service, &task, seat.room.node);
+        if let Some(node) = self.node_of(&task) {
+            let claim = self.claim_with(node.id, &placer.own, &task);
+            placer.own.insert(node.id, claim);
+            self.volumes.settle(self.catalog, &self.service, &task, node);
         }
         self.event(
             EventKind::Task,

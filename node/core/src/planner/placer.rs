@@ -9,22 +9,27 @@ use std::{
 };
 
 use crate::{
-    catalog::{Catalog, Claim, Room, claims},
+    catalog::{Catalog, Claim, Claims},
     ids::{NodeId, RevisionNo, mix},
-    model::{Attribute, Service},
+    model::{Attribute, Node, Service},
 };
 
 pub(super) struct Placer<'a> {
     /// In the order of their nodes' ids.
     pub seats: Vec<Seat<'a>>,
+    /// What the service takes up, with the placements so far.
+    pub own: Claims,
     lineups: BTreeMap<RevisionNo, Lineup>,
 }
 
+/// Every wave makes one for each node, so it has only what ranks the node.
 pub(super) struct Seat<'a> {
-    pub room: Room<'a>,
-    pub own: Claim,
+    pub id: NodeId,
+    pub node: &'a Node,
     /// The slots that are there, or moving there.
     pub slots: u32,
+    /// Those of other services.
+    pub other_tasks: u32,
     pub is_ill_equipped: bool,
     /// Supervisors that plan at the same moment must not all pick the same node.
     pub lot: u64,
@@ -51,7 +56,7 @@ type Place = ((bool, u32, u32, u64), usize);
 
 impl Seat<'_> {
     fn place(&self, number: usize) -> Reverse<Place> {
-        Reverse(((self.is_ill_equipped, self.slots, self.room.others.tasks, self.lot), number))
+        Reverse(((self.is_ill_equipped, self.slots, self.other_tasks, self.lot), number))
     }
 }
 
@@ -65,18 +70,28 @@ fn group<T: Ord>(values: impl Iterator<Item = T>) -> (Vec<usize>, usize) {
     (values.map(number).collect(), numbers.len())
 }
 
+/// Looks up counts by node. It has to be asked in the order that they come in, and so never searches.
+fn in_step(counts: impl Iterator<Item = (NodeId, u32)>) -> impl FnMut(NodeId) -> u32 {
+    let mut counts = counts.peekable();
+    move |node| {
+        while counts.next_if(|(it, _)| *it < node).is_some() {}
+        counts.next_if(|(it, _)| *it == node).map_or(0, |(_, count)| count)
+    }
+}
+
 impl Lineup {
     fn new(seats: &[Seat], attributes: &[Attribute]) -> Self {
         let spread = |attribute: &Attribute| {
-            let (group_of, count) = group(seats.iter().map(|seat| attribute.of(seat.room.node)));
+            let (group_of, count) = group(seats.iter().map(|seat| attribute.of(seat.node)));
             let mut slots = vec![0; count];
             seats.iter().zip(&group_of).for_each(|(seat, group)| slots[*group] += seat.slots);
             Spread { group_of, slots }
         };
         let spreads: Vec<_> = attributes.iter().map(spread).collect();
-        let (queue_of, count) = group(
-            (0..seats.len()).map(|seat| Vec::from_iter(spreads.iter().map(|it| it.group_of[seat]))),
-        );
+        let (queue_of, count) =
+            spreads.iter().fold((vec![0; seats.len()], 1), |(so_far, _), it| {
+                group(so_far.into_iter().zip(it.group_of.iter().copied()))
+            });
         let mut queues = vec![Vec::new(); count];
         seats
             .iter()
@@ -94,20 +109,30 @@ impl<'a> Placer<'a> {
         draft: &Service,
         destinations: impl Iterator<Item = NodeId>,
     ) -> Self {
-        let (mut own, mut slots) = (claims(draft), BTreeMap::<NodeId, u32>::new());
+        let mut slots = BTreeMap::<NodeId, u32>::new();
         destinations.for_each(|node| *slots.entry(node).or_default() += 1);
-        let seats = catalog.nodes.values().map(|node| Seat {
-            room: Room::new(catalog, recorded, node),
-            own: own.remove(&node.id).unwrap_or_default(),
-            slots: slots.get(&node.id).copied().unwrap_or(0),
-            is_ill_equipped: !draft.equipped.is_empty() && !draft.equipped.contains(&node.id),
-            lot: mix(&[draft.id.0, node.id.0]),
+        let (ledger, before) = (catalog.ledger(), catalog.ledger().of(recorded.id));
+        let tasks = |(node, claim): (&NodeId, &Claim)| (*node, claim.tasks);
+        let mut all_tasks = in_step(ledger.totals().iter().map(tasks));
+        let mut own_tasks = in_step(before.iter().map(tasks));
+        let mut slots = in_step(slots.into_iter());
+        let seats = catalog.nodes.iter().map(|(&id, node)| Seat {
+            id,
+            node,
+            slots: slots(id),
+            other_tasks: all_tasks(id) - own_tasks(id),
+            is_ill_equipped: !draft.equipped.is_empty() && !draft.equipped.contains(&id),
+            lot: mix(&[draft.id.0, id.0]),
         });
-        Self { seats: seats.collect(), lineups: BTreeMap::new() }
+        Self {
+            seats: seats.collect(),
+            own: ledger.after(recorded, draft),
+            lineups: BTreeMap::new(),
+        }
     }
 
     pub fn seat_of(&self, node: NodeId) -> Option<usize> {
-        self.seats.binary_search_by_key(&node, |seat| seat.room.node.id).ok()
+        self.seats.binary_search_by_key(&node, |seat| seat.id).ok()
     }
 
     pub fn line_up(&mut self, revision: RevisionNo, spread_over: &[Attribute]) {
@@ -120,7 +145,7 @@ impl<'a> Placer<'a> {
         &mut self,
         revision: RevisionNo,
         special: &[usize],
-        mut fits: impl FnMut(&Seat) -> bool,
+        mut fits: impl FnMut(&Node, &Claims) -> bool,
     ) -> Vec<usize> {
         let queues = self.lineups.get_mut(&revision).into_iter().flat_map(|it| &mut it.queues);
         let head = |queue: &mut BinaryHeap<Reverse<Place>>| {
@@ -129,7 +154,7 @@ impl<'a> Placer<'a> {
                 let seat = &self.seats[number];
                 match place == seat.place(number) {
                     true if special.contains(&number) => set_aside.extend(queue.pop()),
-                    true if fits(seat) => head = Some(number),
+                    true if fits(seat.node, &self.own) => head = Some(number),
                     _ => drop(queue.pop()),
                 }
             }

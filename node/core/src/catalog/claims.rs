@@ -6,7 +6,7 @@ use imbl::{OrdMap, ordmap::DiffItem};
 
 use crate::{
     ids::{NodeId, ServiceId, ServiceName, SlotNo},
-    model::{Intent, Resources, Role, Service, Task, Template},
+    model::{Intent, Resources, Role, Service, Task},
 };
 
 /// What some tasks take up on one node.
@@ -16,17 +16,19 @@ pub struct Claim {
     pub reserved: Resources,
     /// How many of the tasks bind each.
     pub ports: BTreeMap<u16, u32>,
-    /// How many of the tasks are to be kept apart from each.
-    pub repels: BTreeMap<ServiceName, u32>,
+    /// How many tasks of the second service are to be kept apart from the first.
+    pub repels: BTreeMap<(ServiceName, ServiceName), u32>,
 }
 
 impl Claim {
-    pub fn of(template: &Template) -> Self {
+    fn of(service: &Service, task: &Task) -> Self {
+        let template = service.template(task.revision);
+        let repelled = template.placement.apart_from.iter();
         Self {
             tasks: 1,
             reserved: template.reservations,
             ports: template.host_ports().map(|port| (port, 1)).collect(),
-            repels: template.placement.apart_from.iter().map(|name| (name.clone(), 1)).collect(),
+            repels: repelled.map(|name| ((name.clone(), service.name.clone()), 1)).collect(),
         }
     }
 
@@ -42,7 +44,7 @@ impl Claim {
                 (Intent::Stop, _) | (_, Role::Primary) => &mut predecessors,
                 _ => &mut others,
             };
-            group.add(&Self::of(service.template(task.revision)));
+            group.add(&Self::of(service, task));
         }
         successors.merge(&predecessors, u32::max, u64::max);
         successors.add(&others);

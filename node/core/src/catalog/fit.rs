@@ -103,22 +103,14 @@ impl<'a> Room<'a> {
         template.host_ports().find(taken).map_or(Ok(()), |port| Err(Misfit::Port(port)))
     }
 
-    fn claim_of(&self, service: &Service) -> Option<&Claim> {
-        self.catalog.ledger().claim(service.id, self.node.id)
-    }
-
     fn hosts(&self, name: &ServiceName) -> bool {
-        self.catalog.service_named(name).is_some_and(|it| self.claim_of(it).is_some())
+        let service = self.catalog.service_named(name);
+        service.is_some_and(|it| self.catalog.ledger().claim(it.id, self.node.id).is_some())
     }
 
     /// Keeping apart is mutual, whichever service asked for it.
     fn repelled_by(&self) -> Option<ServiceName> {
-        if !self.others.repels.contains_key(self.service) {
-            return None;
-        }
-        let repels = |it: &Service| {
-            self.claim_of(it).is_some_and(|claim| claim.repels.contains_key(self.service))
-        };
-        Some(self.catalog.services.values().find(|it| repels(it))?.name.clone())
+        let mut pairs = self.others.repels.keys();
+        pairs.find(|(repelled, _)| repelled == self.service).map(|(_, by)| by.clone())
     }
 }

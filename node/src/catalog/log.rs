@@ -2,12 +2,14 @@
 
 use std::{fmt::Debug, ops::RangeBounds, sync::Arc, time::Duration};
 
+use anyhow::Context;
 use mesh_core::ids::NodeId;
 use openraft::{
     AnyError, Entry, LogId, LogState, RaftLogReader, StorageError, StorageIOError, Vote,
     storage::{LogFlushed, RaftLogStorage},
 };
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use super::{
     Types,
@@ -31,11 +33,13 @@ pub struct Log {
     /// that restarts without a quorum show more. So it rides along with the next write, or waits
     /// for a lull, and never costs a change a second sync.
     unsaved_commit: Arc<Mutex<Option<LogId<NodeId>>>>,
+    /// How many entries the snapshot on disk stands for.
+    in_snapshot: watch::Receiver<u64>,
 }
 
 impl Log {
-    pub fn new(store: Store) -> Self {
-        Self { store, unsaved_commit: Arc::default() }
+    pub fn new(store: Store, in_snapshot: watch::Receiver<u64>) -> Self {
+        Self { store, unsaved_commit: Arc::default(), in_snapshot }
     }
 
     async fn write(
@@ -127,6 +131,10 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn purge(&mut self, through: LogId<NodeId>) -> Stored<()> {
+        // openraft 0.9 asks while a received snapshot is still being saved. A crash or a full disk
+        // would then leave neither it nor the entries.
+        let saved = self.in_snapshot.wait_for(|length| *length > through.index).await.map(drop);
+        saved.context("the snapshot was not saved").map_err(failure)?;
         self.write(move |writer| {
             writer.put(key::PURGED, &through)?;
             writer.remove_entries(..=through.index)
@@ -137,7 +145,12 @@ impl RaftLogStorage<Types> for Log {
 
 #[cfg(test)]
 mod tests {
-    use openraft::testing::{StoreBuilder, Suite};
+    use openraft::{
+        StorageHelper,
+        entry::RaftEntry,
+        storage::RaftLogStorageExt,
+        testing::{StoreBuilder, Suite, log_id},
+    };
     use tempfile::TempDir;
 
     use super::{super::machine::Machine, *};
@@ -148,12 +161,35 @@ mod tests {
         async fn build(&self) -> Stored<(TempDir, Log, Machine)> {
             let directory = TempDir::new().unwrap();
             let store = Store::open(&directory.path().join("store")).unwrap();
-            Ok((directory, Log::new(store.clone()), Machine::open(store, |_| {}).unwrap()))
+            // The suite purges without taking snapshots.
+            let log = Log::new(store.clone(), watch::channel(u64::MAX).1);
+            Ok((directory, log, Machine::open(store, |_| {}).unwrap()))
         }
     }
 
     #[test]
     fn passes_the_storage_suite_of_openraft() {
         Suite::test_all(Fresh).unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_snapshot_that_is_received_but_never_saved_leaves_a_log_that_opens() {
+        let directory = TempDir::new().unwrap();
+        let store = Store::open(&directory.path().join("store")).unwrap();
+        let open = || {
+            let machine = Machine::open(store.clone(), |_| {}).unwrap();
+            (Log::new(store.clone(), machine.saved()), machine)
+        };
+        let id = |index| log_id(1, NodeId::default(), index);
+        let (mut log, machine) = open();
+        log.blocking_append((0..=3).map(|index| Entry::new_blank(id(index)))).await.unwrap();
+        log.save_committed(Some(id(3))).await.unwrap();
+        log.write(|_| Ok(())).await.unwrap();
+
+        let (purged, ()) = tokio::join!(biased; log.purge(id(9)), async { drop(machine) });
+
+        let (mut log, mut machine) = open();
+        let state = StorageHelper::new(&mut log, &mut machine).get_initial_state().await.unwrap();
+        assert_eq!((state.committed, purged.is_err()), (Some(id(3)), true));
     }
 }

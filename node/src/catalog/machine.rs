@@ -14,6 +14,7 @@ use openraft::{
 };
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use tokio::sync::{Mutex, watch};
 
 use super::{
     Types,
@@ -36,26 +37,40 @@ pub struct StoredSnapshot {
     catalog: ByteBuf,
 }
 
+impl StoredSnapshot {
+    /// How many entries of the log it stands for.
+    fn length(&self) -> u64 {
+        self.meta.last_log_id.map_or(0, |id| id.index + 1)
+    }
+}
+
 #[derive(Clone)]
 pub struct Machine {
     store: Store,
     applied: Applied,
     membership: StoredMembership<NodeId, EmptyNode>,
     publish: Arc<dyn Fn(&Applied) + Send + Sync>,
-    /// The log id of the stored snapshot. One that was slow to build must not replace a newer one.
-    saved: Arc<tokio::sync::Mutex<Option<LogId<NodeId>>>>,
+    /// How many entries of the log the snapshot on disk stands for.
+    saved: watch::Sender<u64>,
+    saving: Arc<Mutex<()>>,
 }
 
 impl Machine {
     pub fn open(store: Store, publish: impl Fn(&Applied) + Send + Sync + 'static) -> Result<Self> {
         let snapshot = store.get::<StoredSnapshot>(key::SNAPSHOT)?;
-        let saved = Arc::new(snapshot.as_ref().and_then(|it| it.meta.last_log_id).into());
-        let (applied, membership) = Default::default();
-        let mut machine = Self { store, applied, membership, publish: Arc::new(publish), saved };
+        let saved = watch::Sender::new(snapshot.as_ref().map_or(0, StoredSnapshot::length));
+        let (applied, membership, saving) = Default::default();
+        let publish = Arc::new(publish);
+        let mut machine = Self { store, applied, membership, publish, saved, saving };
         if let Some(snapshot) = snapshot {
             machine.load(&snapshot.meta, decode_catalog(&snapshot.catalog)?);
         }
         Ok(machine)
+    }
+
+    /// It closes with the machine, which Raft drops if it fails.
+    pub fn saved(&self) -> watch::Receiver<u64> {
+        self.saved.subscribe()
     }
 
     fn load(&mut self, meta: &Meta, catalog: Catalog) {
@@ -65,13 +80,14 @@ impl Machine {
     }
 
     async fn save(&self, snapshot: StoredSnapshot) -> Stored<()> {
-        let mut saved = self.saved.lock().await;
-        if snapshot.meta.last_log_id >= *saved {
-            *saved = snapshot.meta.last_log_id;
+        let (_turn, length) = (self.saving.lock().await, snapshot.length());
+        // One that was slow to build must not replace a newer one.
+        if length >= *self.saved.borrow() {
             self.store
                 .write(move |writer| writer.put(key::SNAPSHOT, &snapshot))
                 .await
                 .map_err(failure)?;
+            self.saved.send_replace(length);
         }
         Ok(())
     }
@@ -102,8 +118,7 @@ pub async fn found(store: &Store, catalog: &Catalog, founder: NodeId) -> Result<
 pub fn salvage(store: &Store) -> Result<Option<Catalog>> {
     let Some(snapshot) = store.get::<StoredSnapshot>(key::SNAPSHOT)? else { return Ok(None) };
     let mut catalog = decode_catalog(&snapshot.catalog)?;
-    let next = snapshot.meta.last_log_id.map_or(0, |id| id.index + 1);
-    for entry in store.entries::<Entry<Types>>(next.., usize::MAX)? {
+    for entry in store.entries::<Entry<Types>>(snapshot.length().., usize::MAX)? {
         apply(&mut catalog, &entry)?;
     }
     Ok(Some(catalog))

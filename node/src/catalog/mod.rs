@@ -117,9 +117,8 @@ impl Replica {
         })?;
         let network = network::Network { net: net.clone(), heard: Arc::default() };
         let heard = network.heard.clone();
-        let raft =
-            Raft::new(net.me, Arc::new(config.validate()?), network, log::Log::new(store), machine)
-                .await?;
+        let log = log::Log::new(store, machine.saved());
+        let raft = Raft::new(net.me, Arc::new(config.validate()?), network, log, machine).await?;
         let (queue, queued) = mpsc::channel(leader::QUEUE);
         tokio::spawn(leader::commit_batches(raft.clone(), queued));
         Ok(Arc::new(Self {

@@ -51,8 +51,8 @@ impl Preparation {
         };
         find_executable(&program)?;
         program.cgroups = cgroup::create(self.assignment.task, &template.limits).context(
-            "its resource limits need cgroups that meshnode may write to: run it as root, or in a \
-             unit with Delegate=yes",
+            "its resource limits need cgroups that meshnode may write to: run it as root, as a \
+             unit of `systemctl --user`, or in a unit with Delegate=yes and DelegateSubgroup=",
         )?;
         let launch = Launch {
             workload: Workload::Process(program),

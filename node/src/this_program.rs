@@ -1,7 +1,10 @@
-//! Running this very binary again, even after an upgrade has replaced its file.
+//! This very process: its name, its limits, and running its binary again.
 
 use std::{ffi::CStr, os::unix::process::CommandExt, process::Command};
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+/// It works even after an upgrade has replaced the file.
 pub fn command() -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0(std::env::args_os().next().unwrap_or_else(|| "meshnode".into()));
@@ -11,4 +14,11 @@ pub fn command() -> Command {
 /// Without this, `ps` would list the process as `exe`.
 pub fn name_process(name: &CStr) {
     let _ = nix::sys::prctl::set_name(name);
+}
+
+/// Each task takes a connection to its keeper.
+pub fn allow_many_files() {
+    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(65_536)), hard);
+    }
 }

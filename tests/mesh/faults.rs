@@ -202,15 +202,35 @@ fn a_process_that_has_come_by_a_tasks_pid_is_neither_adopted_nor_signalled() {
         [ "$bystander" = "$task" ]
         run; "$0" rm web
         grep -q '^State:.S' "/proc/$bystander/status""#;
+    run_as_init(&dir, script);
+}
+
+#[test]
+#[ignore = "needs root, for a PID namespace"]
+fn a_keeper_stops_its_task_and_exits_when_init_asks_and_for_nobody_else() {
+    let dir = Scratch::new();
+    dir.write(
+        "web.sh",
+        "trap 'touch $DIR/stopped; exit' USR1; echo $$ $PPID >$DIR/pids; sleep 3600 & wait",
+    );
+    dir.write("compose.yaml", "services: {web: {runtime: process, command: sh $DIR/web.sh, environment: [DIR], stop_signal: SIGUSR1, deploy: {update_config: {monitor: 0s}}}}");
+    let script = r#"
+        export MESHNODE_DATA_DIR=$DIR/n0 MESHNODE_LISTEN=127.0.0.1:0 MESHNODE_NAME=n0
+        run() { "$0" start & daemon=$!; until "$0" deploy compose.yaml && [ -s pids ]; do sleep 0.1; done; }
+        run; read -r task keeper < pids
+        sh -c "kill $daemon $keeper"; wait "$daemon"
+        run; kill "$daemon"; wait "$daemon"
+        [ "$(cat pids)" = "$task $keeper" ]; [ ! -e stopped ]
+        kill "$keeper"
+        while [ -e "/proc/$keeper" ]; do sleep 0.05; done
+        [ -e stopped ]"#;
+    run_as_init(&dir, script);
+}
+
+/// Runs `script` as the first process of a PID namespace, with the binary as `$0`.
+fn run_as_init(dir: &Scratch, script: &str) {
     let mut command = Command::new("unshare");
-    command.args([
-        "--pid",
-        "--kill-child",
-        "--mount-proc",
-        "sh",
-        "-exc",
-        script,
-        env!("CARGO_BIN_EXE_meshnode"),
-    ]);
-    Running::start(command.current_dir(dir.path("")).env("DIR", dir.path(""))).finish().ok();
+    command.args(["--pid", "--kill-child", "--mount-proc", "sh", "-exc", script]);
+    command.arg(env!("CARGO_BIN_EXE_meshnode")).current_dir(dir.path("")).env("DIR", dir.path(""));
+    Running::start(&mut command).finish().ok();
 }

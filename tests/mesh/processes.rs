@@ -59,6 +59,22 @@ fn the_stop_signal_is_the_one_in_the_file() {
 }
 
 #[test]
+fn a_stopped_nodes_tasks_can_be_stopped_in_their_own_way_and_come_back_with_it() {
+    let mut mesh = Mesh::of(1);
+    let extra = json!({"stop_signal": "SIGUSR1", "deploy": {"replicas": 2}});
+    mesh.deploy("v1", "trap 'sleep 0.2; mark usr1; exit' USR1", &extra).ok();
+    mesh.run("stop-tasks --data-dir n0").exits(1).says("in use");
+    mesh.run("stop-tasks --data-dir typo").exits(1).says("--data-dir");
+    assert!(mesh.alive().len() == 2 && !mesh.dir.path("typo").exists());
+    mesh.stop_daemon(0, Signal::SIGTERM);
+    mesh.run("stop-tasks --data-dir n0").ok();
+    assert_eq!((mesh.marks("usr1", "v1").len(), mesh.alive().len()), (2, 0));
+    until("no keeper is left", || mesh.dir.processes("n0").is_empty());
+    mesh.start(0, "");
+    mesh.until_versions(&["v1"; 2]);
+}
+
+#[test]
 fn a_crash_is_restarted_in_place_up_to_its_limit() {
     let mesh = Mesh::of(1);
     mesh.deploy("v1", "", &json!({"deploy": {"restart_policy": {"max_attempts": 1}}})).ok();

@@ -148,7 +148,7 @@ impl Driver {
 
     async fn kill_leftovers(&self) {
         let task = self.task;
-        let _ = spawn_blocking(move || keepers::kill_leftovers(task)).await;
+        let _ = spawn_blocking(move || keepers::kill_leftovers([task])).await;
     }
 
     fn check(

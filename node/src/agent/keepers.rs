@@ -1,6 +1,6 @@
 //! The daemon's side of keepers: having them made, and talking to them.
 
-use std::{io, path::Path, process::Stdio, time::Duration};
+use std::{collections::HashSet, io, path::Path, process::Stdio, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use mesh_core::{agent::Process, ids::TaskId};
@@ -17,7 +17,7 @@ use crate::{
     data_dir::DataDir,
     keeper::{
         family,
-        launch::Workload,
+        launch::{Launch, Workload},
         protocol::{self, News, Orders, SocketPath},
     },
     this_program,
@@ -127,32 +127,44 @@ pub fn is_absent(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
 }
 
-/// Kills the processes of an ended task that no keeper holds: what its probes left behind, or its
-/// own descendants if the keeper was killed. They are known by the task's id in their environment.
-pub fn kill_leftovers(task: TaskId) {
-    let mark = format!("MESH_TASK={task}");
+/// Kills the processes of ended tasks that no keeper holds: what their probes left behind, or their
+/// own descendants if a keeper was killed. They are known by a task's id in their environment.
+pub fn kill_leftovers(tasks: impl IntoIterator<Item = TaskId>) {
+    let marks: HashSet<_> =
+        tasks.into_iter().map(|task| format!("MESH_TASK={task}").into_bytes()).collect();
     for pid in family::all_processes() {
         let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-        if environment.split(|byte| *byte == 0).any(|variable| variable == mark.as_bytes()) {
+        if environment.split(|byte| *byte == 0).any(|variable| marks.contains(variable)) {
             let _ = kill(pid, Signal::SIGKILL);
         }
     }
 }
 
-/// Stops every task under `data`, with at most `grace` each, and waits. No daemon may be running.
-pub async fn stop_all(data: &DataDir, grace: Duration) {
+/// Stops every task under `data`, and waits. Each has its own grace period, up to `longest`. No
+/// daemon may be running. Returns those whose keepers could not be told.
+pub async fn stop_all(data: &DataDir, longest: Option<Duration>) -> Vec<(TaskId, io::Error)> {
     let stop = async |task| {
         let mut connection = Connection::open(&data.task(task)).await?;
         let (orders, _) = connection.greeting().await?;
         // A lease bounds even a stop that has already begun.
-        let lease = Some(crate::clock::monotonic() + grace);
+        let bound = longest.map(|grace| crate::clock::monotonic() + grace);
+        let lease = orders.lease.into_iter().chain(bound).min();
         connection.send(&Orders { release: true, lease, ..orders.clone() }).await?;
         connection.closed().await;
-        kill_leftovers(task);
-        if let Some(Workload::Process(program)) = orders.launch.map(|launch| launch.workload) {
-            cgroup::remove(&program.cgroups);
-        }
-        io::Result::Ok(())
+        io::Result::Ok(orders.launch)
     };
-    futures::future::join_all(data.task_ids().into_iter().map(stop)).await;
+    let tasks = data.task_ids();
+    let outcomes = futures::future::join_all(tasks.iter().copied().map(stop)).await;
+    kill_leftovers(tasks.iter().copied());
+    let mut failures = Vec::new();
+    for (task, outcome) in tasks.into_iter().zip(outcomes) {
+        match outcome {
+            Ok(Some(Launch { workload: Workload::Process(program), .. })) => {
+                cgroup::remove(&program.cgroups);
+            }
+            Err(error) if !is_absent(&error) => failures.push((task, error)),
+            _ => {}
+        }
+    }
+    failures
 }

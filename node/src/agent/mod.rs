@@ -192,7 +192,7 @@ async fn find_task(data: &DataDir, task: TaskId) -> anyhow::Result<Option<Adopte
     let mut keeper = match Connection::open(&data.task(task)).await {
         // A keeper that exits removes its socket, so this one was killed.
         Err(error) if error.kind() == std::io::ErrorKind::ConnectionRefused => {
-            keepers::kill_leftovers(task);
+            keepers::kill_leftovers([task]);
             return Ok(None);
         }
         Err(error) if keepers::is_absent(&error) => return Ok(None),

@@ -80,7 +80,8 @@ pub async fn dev(count: u8, files: &Files) -> Result<()> {
     for node in &mut nodes {
         let _ = node.process.kill().await;
     }
-    futures::future::join_all(nodes.iter().map(|node| keepers::stop_all(&node.data, GRACE))).await;
+    futures::future::join_all(nodes.iter().map(|node| keepers::stop_all(&node.data, Some(GRACE))))
+        .await;
     match tokio::time::timeout(ENGINE_PATIENCE, clear_engine(&nodes)).await {
         Ok(Ok(())) => {}
         Ok(Err(error)) => {

@@ -12,6 +12,7 @@ mod progress;
 mod reads;
 mod scaffold;
 mod services;
+mod shutdown;
 mod storage;
 mod wait;
 
@@ -49,6 +50,12 @@ struct Cli {
 enum Command {
     /// Run a node in the foreground
     Start(daemon::Options),
+    /// Stop the tasks that a stopped node has left running, as before a shutdown
+    StopTasks {
+        /// The node's data directory [default: as for start]
+        #[arg(long, env = "MESHNODE_DATA_DIR", value_name = "DIR")]
+        data_dir: Option<PathBuf>,
+    },
     /// Run Compose files on a throw-away mesh on this machine
     Dev {
         /// How many nodes to start
@@ -196,6 +203,7 @@ pub fn main() -> ExitCode {
                 _ => done(ran),
             }
         }
+        Command::StopTasks { data_dir } => done(block_on(shutdown::stop_tasks(data_dir))),
         Command::Dev { nodes, files } => done(block_on(dev::dev(nodes, &files))),
         Command::Check(files) => done(deploy::check(&files)),
         Command::Exec(options) => {

@@ -23,10 +23,7 @@ use std::{
 use anyhow::{Context, Result};
 use futures::future::OptionFuture;
 use mesh_core::model::Profile;
-use nix::sys::{
-    resource::{Resource, getrlimit, setrlimit},
-    stat::{Mode, umask},
-};
+use nix::sys::stat::{Mode, umask};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::Notify,
@@ -140,9 +137,7 @@ pub fn main(mut options: Options, socket: Option<PathBuf>) -> Result<()> {
     options.restore.take_if(|_| std::env::var_os(RESTARTED).is_some());
     // Whatever the daemon creates is private unless it says otherwise.
     umask(Mode::from_bits_truncate(0o077));
-    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(65_536)), hard);
-    }
+    this_program::allow_many_files();
     let data = DataDir::at(&options.data_dir.clone().map_or_else(DataDir::default_path, Ok)?)?;
     let _lock = data.lock()?;
     let socket = api::Socket::claim(socket.unwrap_or_else(|| data.socket()))?;

@@ -37,6 +37,7 @@ const LONGEST_NAP_ON_LEASE: Duration = Duration::from_millis(250);
 const SWEEP_INTERVAL: Duration = Duration::from_millis(20);
 /// A keeper whose daemon died before giving it any orders has no reason to stay.
 const FIRST_ORDERS_WITHIN: Duration = Duration::from_secs(60);
+const INIT: u32 = 1;
 
 struct Keeper {
     orders: Orders,
@@ -44,6 +45,8 @@ struct Keeper {
     run: Option<Run>,
     daemon: Option<(UnixStream, Vec<u8>)>,
     output: Output,
+    /// Init has asked everything to end, and holds up the shutdown until it has.
+    is_host_stopping: bool,
 }
 
 /// A run, from its start until the last of its processes is gone.
@@ -61,10 +64,9 @@ enum Body {
 }
 
 pub fn keep(directory: &Path, listener: UnixListener) -> io::Result<()> {
-    let child_signal = SigSet::from(Signal::SIGCHLD);
-    child_signal.thread_block()?;
-    let signals =
-        SignalFd::with_flags(&child_signal, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+    let heeded = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM]);
+    heeded.thread_block()?;
+    let signals = SignalFd::with_flags(&heeded, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
     listener.set_nonblocking(true)?;
     let output = Output::new(directory)?;
     let mut keeper = Keeper {
@@ -73,6 +75,7 @@ pub fn keep(directory: &Path, listener: UnixListener) -> io::Result<()> {
         run: None,
         daemon: None,
         output,
+        is_host_stopping: false,
     };
     let give_up_at = clock::monotonic() + FIRST_ORDERS_WITHIN;
     loop {
@@ -102,7 +105,11 @@ pub fn keep(directory: &Path, listener: UnixListener) -> io::Result<()> {
         if ready[2] || ready[3] {
             keeper.output.pump();
         }
-        while let Ok(Some(_)) = signals.read_signal() {}
+        while let Ok(Some(signal)) = signals.read_signal() {
+            keeper.is_host_stopping |=
+                signal.ssi_signo == Signal::SIGTERM as u32 && signal.ssi_pid == INIT;
+        }
+        keeper.orders.release |= keeper.is_host_stopping;
         keeper.start_if_ordered();
         keeper.reap();
         keeper.enforce();
@@ -147,8 +154,8 @@ impl Keeper {
             | Process::Exited { run, .. } => run,
         };
         let run = self.orders.run;
-        let Some(launch) = self.orders.launch.as_ref().filter(|_| run > last && self.run.is_none())
-        else {
+        let is_due = run > last && self.run.is_none() && !self.is_host_stopping;
+        let Some(launch) = self.orders.launch.as_ref().filter(|_| is_due) else {
             return;
         };
         // The order may have been long on its way.

@@ -1,0 +1,25 @@
+//! `meshnode stop-tasks`: ending a host's tasks in order, when they are not to outlive the daemon.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+
+use crate::{agent::keepers, data_dir::DataDir};
+
+pub async fn stop_tasks(data_dir: Option<PathBuf>) -> Result<()> {
+    let data = DataDir::at(&data_dir.map_or_else(DataDir::default_path, Ok)?)?;
+    ensure!(
+        data.tasks().is_dir(),
+        "{} is no node's data directory that this user can read; give one with --data-dir",
+        data.path().display()
+    );
+    // A daemon would start them again.
+    let _lock = data.lock()?;
+    crate::this_program::allow_many_files();
+    match &keepers::stop_all(&data, None).await[..] {
+        [] => Ok(()),
+        all @ [(task, error), ..] => {
+            bail!("{} tasks may still be running, such as {task}: {error}", all.len())
+        }
+    }
+}

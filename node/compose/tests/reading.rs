@@ -166,6 +166,6 @@ fn only_what_no_task_keeps_data_in_travels_with_the_revision() {
 
 #[test]
 fn a_name_that_leaves_nothing_to_call_the_project_is_quoted_as_it_was_written() {
-    let error = read(&[("a.yaml", format!("name: 商店\n{WEB}").as_bytes())], &[]).unwrap_err();
+    let error = read(&[("a.yaml", format!("name: 商店\n{WEB}").as_bytes())], &[]).err().unwrap();
     assert!(error.contains("\"商店\" has no ASCII letter") && error.contains("-p"), "{error}");
 }

@@ -63,17 +63,36 @@ pub fn show_line<T: Serialize>(value: &T, text: impl FnOnce(&T) -> String) {
 }
 
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
+    table_lines(header, rows).into_iter().for_each(say);
+}
+
+fn table_lines<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Vec<String> {
+    // A failure in an engine's words may run over several lines.
+    let rows = rows.into_iter().map(|row| row.map(|cell| cell.replace(char::is_control, " ")));
     let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
     let widths: [usize; N] = std::array::from_fn(|column| {
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
     });
-    for row in rows {
+    let line = |row: &[String; N]| {
         let cells: Vec<_> =
             row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        say(cells.join("  ").trim_end());
-    }
+        cells.join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect()
 }
 
 pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_row_keeps_to_one_line() {
+        let lines = super::table_lines(["WHY", "N"], [["a\nb c".into(), "1".into()]]);
+        assert_eq!(lines, ["WHY    N", "a b c  1"]);
+    }
 }

@@ -227,6 +227,28 @@ fn a_keeper_stops_its_task_and_exits_when_init_asks_and_for_nobody_else() {
     run_as_init(&dir, script);
 }
 
+#[test]
+#[ignore = "needs root and Docker"]
+fn a_keeper_does_not_hold_up_a_shutdown_for_an_engine_that_is_gone() {
+    let mesh = Mesh::engines_alone(1);
+    let engine = mesh.engine_socket(0);
+    std::os::unix::fs::symlink(engine.trim_start_matches("unix://"), mesh.dir.path("engine"))
+        .unwrap();
+    mesh.compose(json!({"web": {
+        "image": BUSYBOX, "pull_policy": "never", "command": "sleep 3600", "network_mode": "host",
+        "stop_grace_period": "100ms", "deploy": {"update_config": {"monitor": "0s"}},
+    }}));
+    let script = r#"
+        export MESHNODE_DATA_DIR=$DIR/n0 MESHNODE_LISTEN=127.0.0.1:0 DOCKER_HOST=unix://$DIR/engine
+        "$0" start & daemon=$!; until "$0" deploy compose.yaml; do sleep 0.1; done
+        children() { for pid; do cat /proc/$pid/task/*/children || true; done; }
+        set -- $(children $(children "$daemon")); keeper=$1
+        kill "$daemon"; wait "$daemon"; rm engine
+        kill "$keeper"
+        while [ -e "/proc/$keeper" ]; do sleep 0.05; done"#;
+    run_as_init(&mesh.dir, script);
+}
+
 /// Runs `script` as the first process of a PID namespace, with the binary as `$0`.
 fn run_as_init(dir: &Scratch, script: &str) {
     let mut command = Command::new("unshare");

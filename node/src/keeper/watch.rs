@@ -38,6 +38,8 @@ const SWEEP_INTERVAL: Duration = Duration::from_millis(20);
 /// A keeper whose daemon died before giving it any orders has no reason to stay.
 const FIRST_ORDERS_WITHIN: Duration = Duration::from_secs(60);
 const INIT: u32 = 1;
+/// How long a shutdown is held up for a task that has been killed.
+const END_PATIENCE: Duration = Duration::from_secs(1);
 
 struct Keeper {
     orders: Orders,
@@ -80,9 +82,15 @@ pub fn keep(directory: &Path, listener: UnixListener) -> io::Result<()> {
     let give_up_at = clock::monotonic() + FIRST_ORDERS_WITHIN;
     loop {
         let unused = keeper.orders.run == 0;
-        if keeper.run.is_none()
-            && (keeper.orders.release || unused && clock::monotonic() >= give_up_at)
-        {
+        let is_done = match &keeper.run {
+            None => keeper.orders.release || unused && clock::monotonic() >= give_up_at,
+            // An engine that has been shut down will never say that a container has ended.
+            Some(run) => {
+                let is_overdue = |at: Timestamp| at + END_PATIENCE <= clock::monotonic();
+                keeper.is_host_stopping && run.kill_at.is_some_and(is_overdue)
+            }
+        };
+        if is_done {
             return Ok(());
         }
         let deadline = keeper.next_deadline().or(unused.then_some(give_up_at));

@@ -34,11 +34,11 @@ pub struct Log {
     /// for a lull, and never costs a change a second sync.
     unsaved_commit: Arc<Mutex<Option<LogId<NodeId>>>>,
     /// How many entries the snapshot on disk stands for.
-    in_snapshot: watch::Receiver<u64>,
+    in_snapshot: watch::Receiver<Stored<u64>>,
 }
 
 impl Log {
-    pub fn new(store: Store, in_snapshot: watch::Receiver<u64>) -> Self {
+    pub fn new(store: Store, in_snapshot: watch::Receiver<Stored<u64>>) -> Self {
         Self { store, unsaved_commit: Arc::default(), in_snapshot }
     }
 
@@ -133,8 +133,11 @@ impl RaftLogStorage<Types> for Log {
     async fn purge(&mut self, through: LogId<NodeId>) -> Stored<()> {
         // openraft 0.9 asks while a received snapshot is still being saved. A crash or a full disk
         // would then leave neither it nor the entries.
-        let saved = self.in_snapshot.wait_for(|length| *length > through.index).await.map(drop);
-        saved.context("the snapshot was not saved").map_err(failure)?;
+        let is_settled = |it: &Stored<u64>| !matches!(it, Ok(length) if *length <= through.index);
+        let saved = self.in_snapshot.wait_for(is_settled).await.map(|it| it.clone().err());
+        if let Some(error) = saved.context("the snapshot was not saved").map_err(failure)? {
+            return Err(error);
+        }
         self.write(move |writer| {
             writer.put(key::PURGED, &through)?;
             writer.remove_entries(..=through.index)
@@ -146,9 +149,9 @@ impl RaftLogStorage<Types> for Log {
 #[cfg(test)]
 mod tests {
     use openraft::{
-        StorageHelper,
+        SnapshotMeta, StorageHelper,
         entry::RaftEntry,
-        storage::RaftLogStorageExt,
+        storage::{RaftLogStorageExt, RaftStateMachine},
         testing::{StoreBuilder, Suite, log_id},
     };
     use tempfile::TempDir;
@@ -162,7 +165,7 @@ mod tests {
             let directory = TempDir::new().unwrap();
             let store = Store::open(&directory.path().join("store")).unwrap();
             // The suite purges without taking snapshots.
-            let log = Log::new(store.clone(), watch::channel(u64::MAX).1);
+            let log = Log::new(store.clone(), watch::channel(Ok(u64::MAX)).1);
             Ok((directory, log, Machine::open(store, |_| {}).unwrap()))
         }
     }
@@ -181,15 +184,18 @@ mod tests {
             (Log::new(store.clone(), machine.saved()), machine)
         };
         let id = |index| log_id(1, NodeId::default(), index);
-        let (mut log, machine) = open();
+        let (mut log, mut machine) = open();
         log.blocking_append((0..=3).map(|index| Entry::new_blank(id(index)))).await.unwrap();
         log.save_committed(Some(id(3))).await.unwrap();
         log.write(|_| Ok(())).await.unwrap();
 
-        let (purged, ()) = tokio::join!(biased; log.purge(id(9)), async { drop(machine) });
+        let meta = SnapshotMeta { last_log_id: Some(id(9)), ..Default::default() };
+        let installing = machine.install_snapshot(&meta, Box::default());
+        let (purged, installed) = tokio::join!(biased; log.purge(id(9)), installing);
+        assert_eq!(purged.unwrap_err(), installed.unwrap_err());
 
         let (mut log, mut machine) = open();
         let state = StorageHelper::new(&mut log, &mut machine).get_initial_state().await.unwrap();
-        assert_eq!((state.committed, purged.is_err()), (Some(id(3)), true));
+        assert_eq!(state.committed, Some(id(3)));
     }
 }

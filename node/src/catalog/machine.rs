@@ -10,7 +10,7 @@ use mesh_core::{
 };
 use openraft::{
     CommittedLeaderId, EmptyNode, Entry, EntryPayload, LogId, Membership, RaftSnapshotBuilder,
-    Snapshot, SnapshotMeta, StoredMembership, Vote, storage::RaftStateMachine,
+    Snapshot, SnapshotMeta, StorageError, StoredMembership, Vote, storage::RaftStateMachine,
 };
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -50,15 +50,15 @@ pub struct Machine {
     applied: Applied,
     membership: StoredMembership<NodeId, EmptyNode>,
     publish: Arc<dyn Fn(&Applied) + Send + Sync>,
-    /// How many entries of the log the snapshot on disk stands for.
-    saved: watch::Sender<u64>,
+    /// How many entries of the log the snapshot on disk stands for, or why the machine stopped.
+    saved: watch::Sender<Stored<u64>>,
     saving: Arc<Mutex<()>>,
 }
 
 impl Machine {
     pub fn open(store: Store, publish: impl Fn(&Applied) + Send + Sync + 'static) -> Result<Self> {
         let snapshot = store.get::<StoredSnapshot>(key::SNAPSHOT)?;
-        let saved = watch::Sender::new(snapshot.as_ref().map_or(0, StoredSnapshot::length));
+        let saved = watch::Sender::new(Ok(snapshot.as_ref().map_or(0, StoredSnapshot::length)));
         let (applied, membership, saving) = Default::default();
         let publish = Arc::new(publish);
         let mut machine = Self { store, applied, membership, publish, saved, saving };
@@ -68,9 +68,15 @@ impl Machine {
         Ok(machine)
     }
 
-    /// It closes with the machine, which Raft drops if it fails.
-    pub fn saved(&self) -> watch::Receiver<u64> {
+    pub fn saved(&self) -> watch::Receiver<Stored<u64>> {
         self.saved.subscribe()
+    }
+
+    /// Raft may be waiting in the log for a snapshot, and then hears of the error only from there.
+    fn fail(&self, error: anyhow::Error) -> StorageError<NodeId> {
+        let error = failure(error);
+        self.saved.send_modify(|saved| *saved = Err(error.clone()));
+        error
     }
 
     fn load(&mut self, meta: &Meta, catalog: Catalog) {
@@ -81,13 +87,14 @@ impl Machine {
 
     async fn save(&self, snapshot: StoredSnapshot) -> Stored<()> {
         let (_turn, length) = (self.saving.lock().await, snapshot.length());
+        let stored = self.saved.borrow().clone()?;
         // One that was slow to build must not replace a newer one.
-        if length >= *self.saved.borrow() {
+        if length >= stored {
             self.store
                 .write(move |writer| writer.put(key::SNAPSHOT, &snapshot))
                 .await
-                .map_err(failure)?;
-            self.saved.send_replace(length);
+                .map_err(|error| self.fail(error))?;
+            self.saved.send_modify(|saved| saved.iter_mut().for_each(|it| *it = length));
         }
         Ok(())
     }
@@ -164,8 +171,8 @@ impl RaftStateMachine<Types> for Machine {
     ) -> Stored<Vec<Vec<Verdict>>> {
         let mut verdicts = Vec::new();
         for entry in entries {
-            verdicts
-                .push(apply(Arc::make_mut(&mut self.applied.catalog), &entry).map_err(failure)?);
+            let applied = apply(Arc::make_mut(&mut self.applied.catalog), &entry);
+            verdicts.push(applied.map_err(|error| self.fail(error))?);
             self.applied.log_id = Some(entry.log_id);
             if let EntryPayload::Membership(membership) = entry.payload {
                 self.membership = StoredMembership::new(Some(entry.log_id), membership);
@@ -189,7 +196,7 @@ impl RaftStateMachine<Types> for Machine {
         snapshot: Box<Cursor<Vec<u8>>>,
     ) -> Stored<()> {
         let bytes = snapshot.into_inner();
-        let catalog = decode_catalog(&bytes).map_err(failure)?;
+        let catalog = decode_catalog(&bytes).map_err(|error| self.fail(error))?;
         self.save(StoredSnapshot { meta: meta.clone(), catalog: bytes.into() }).await?;
         self.load(meta, catalog);
         Ok(())

@@ -64,6 +64,7 @@ fn a_stopped_nodes_tasks_can_be_stopped_in_their_own_way_and_come_back_with_it()
     let extra = json!({"stop_signal": "SIGUSR1", "deploy": {"replicas": 2}});
     mesh.deploy("v1", "trap 'sleep 0.2; mark usr1; exit' USR1", &extra).ok();
     mesh.run("stop-tasks --data-dir n0").exits(1).says("in use");
+    mesh.run("stop-tasks").exits(1).says("no socket");
     mesh.run("stop-tasks --data-dir typo").exits(1).says("--data-dir");
     assert!(mesh.alive().len() == 2 && !mesh.dir.path("typo").exists());
     mesh.stop_daemon(0, Signal::SIGTERM);

@@ -10,6 +10,7 @@ use tokio::{
     net::UnixStream,
     process::{Child, ChildStdin, ChildStdout},
     sync::Mutex,
+    time::timeout,
 };
 
 use super::prepare::cgroup;
@@ -22,6 +23,9 @@ use crate::{
     },
     this_program,
 };
+
+/// Beyond a grace period. It is more than a keeper gives the engine to say how a container ended.
+const STOP_PATIENCE: Duration = Duration::from_secs(15);
 
 pub struct Keepers {
     data: DataDir,
@@ -141,16 +145,17 @@ pub fn kill_leftovers(tasks: impl IntoIterator<Item = TaskId>) {
 }
 
 /// Stops every task under `data`, and waits. Each has its own grace period, up to `longest`. No
-/// daemon may be running. Returns those whose keepers could not be told.
+/// daemon may be running. Returns those that were not seen to end.
 pub async fn stop_all(data: &DataDir, longest: Option<Duration>) -> Vec<(TaskId, io::Error)> {
     let stop = async |task| {
         let mut connection = Connection::open(&data.task(task)).await?;
-        let (orders, _) = connection.greeting().await?;
+        let (orders, _) = timeout(STOP_PATIENCE, connection.greeting()).await??;
         // A lease bounds even a stop that has already begun.
         let bound = longest.map(|grace| crate::clock::monotonic() + grace);
         let lease = orders.lease.into_iter().chain(bound).min();
         connection.send(&Orders { release: true, lease, ..orders.clone() }).await?;
-        connection.closed().await;
+        let grace = longest.or(orders.launch.as_ref().map(|it| it.grace)).unwrap_or_default();
+        timeout(grace.saturating_add(STOP_PATIENCE), connection.closed()).await?;
         io::Result::Ok(orders.launch)
     };
     let tasks = data.task_ids();

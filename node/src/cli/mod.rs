@@ -203,7 +203,7 @@ pub fn main() -> ExitCode {
                 _ => done(ran),
             }
         }
-        Command::StopTasks { data_dir } => done(block_on(shutdown::stop_tasks(data_dir))),
+        Command::StopTasks { data_dir } => done(block_on(shutdown::stop_tasks(data_dir, socket))),
         Command::Dev { nodes, files } => done(block_on(dev::dev(nodes, &files))),
         Command::Check(files) => done(deploy::check(&files)),
         Command::Exec(options) => {

@@ -6,7 +6,11 @@ use anyhow::{Result, bail, ensure};
 
 use crate::{agent::keepers, data_dir::DataDir};
 
-pub async fn stop_tasks(data_dir: Option<PathBuf>) -> Result<()> {
+pub async fn stop_tasks(data_dir: Option<PathBuf>, socket: Option<PathBuf>) -> Result<()> {
+    ensure!(
+        data_dir.is_some() || socket.is_none(),
+        "a stopped node has no socket to know it by; give its --data-dir"
+    );
     let data = DataDir::at(&data_dir.map_or_else(DataDir::default_path, Ok)?)?;
     ensure!(
         data.tasks().is_dir(),
@@ -19,7 +23,11 @@ pub async fn stop_tasks(data_dir: Option<PathBuf>) -> Result<()> {
     match &keepers::stop_all(&data, None).await[..] {
         [] => Ok(()),
         all @ [(task, error), ..] => {
-            bail!("{} tasks may still be running, such as {task}: {error}", all.len())
+            bail!(
+                "{} of the tasks may still be running, such as {task} ({error}); see that the \
+                 container engine answers, and try again",
+                all.len()
+            )
         }
     }
 }

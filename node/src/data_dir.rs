@@ -22,6 +22,10 @@ impl DataDir {
             .with_context(|| format!("cannot use {path:?} as the data directory"))
     }
 
+    pub fn given_or_default(given: Option<PathBuf>) -> Result<Self> {
+        Self::at(&given.map_or_else(Self::default_path, Ok)?)
+    }
+
     pub fn default_path() -> Result<PathBuf> {
         if nix::unistd::geteuid().is_root() {
             return Ok(SYSTEM_DIR.into());

@@ -11,7 +11,7 @@ pub async fn stop_tasks(data_dir: Option<PathBuf>, socket: Option<PathBuf>) -> R
         data_dir.is_some() || socket.is_none(),
         "a stopped node has no socket to know it by; give its --data-dir"
     );
-    let data = DataDir::at(&data_dir.map_or_else(DataDir::default_path, Ok)?)?;
+    let data = DataDir::given_or_default(data_dir)?;
     ensure!(
         data.tasks().is_dir(),
         "{} is no node's data directory that this user can read; give one with --data-dir",

@@ -138,7 +138,7 @@ pub fn main(mut options: Options, socket: Option<PathBuf>) -> Result<()> {
     // Whatever the daemon creates is private unless it says otherwise.
     umask(Mode::from_bits_truncate(0o077));
     this_program::allow_many_files();
-    let data = DataDir::at(&options.data_dir.clone().map_or_else(DataDir::default_path, Ok)?)?;
+    let data = DataDir::given_or_default(options.data_dir.clone())?;
     let _lock = data.lock()?;
     let socket = api::Socket::claim(socket.unwrap_or_else(|| data.socket()))?;
 

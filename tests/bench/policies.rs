@@ -2,26 +2,19 @@
 //!
 //! Build the examples in `examples/policies`, then `cargo bench --bench policies`.
 
-#![allow(dead_code, unused_imports, reason = "the daemon and the tests use the rest of these")]
+#![allow(dead_code, unused_imports, reason = "the tests use the rest of the harness")]
 
 #[path = "../harness/mod.rs"]
 mod harness;
-#[path = "../../node/src/policy/program.rs"]
-mod program;
-#[path = "../../node/src/policy/sandbox.rs"]
-mod sandbox;
-#[path = "../../node/src/policy/values.rs"]
-mod values;
 
 use std::{path::PathBuf, sync::Arc, time::Instant};
 
 use harness::{Mesh, Scratch, measure::mib, until};
 use mesh_core::policy::{FailureQuestion, Hook, Question};
-use program::Program;
-use sandbox::Sandbox;
+use mesh_policy_host::{program, program::Program, sandbox, sandbox::Sandbox, values};
 use wasmtime::{
-    Engine, Module,
-    component::{self, Component, Val, types::ComponentItem},
+    Engine, Module, component,
+    component::{Component, Val, types::ComponentItem},
 };
 
 const CALLS: usize = 501;
@@ -48,7 +41,7 @@ fn main() {
             language,
             program::compile(&engine, &std::fs::read(example(file)).unwrap()).unwrap(),
         );
-        let program = Arc::new(Program::load(&engine, &dir.path(language), None).unwrap());
+        let program = Arc::new(Program::load(&engine, &dir.path(language)).unwrap());
         let bare = bare_call(&engine, &dir.path(language), &question);
         let whole = || {
             let json = serde_json::to_value(&question).unwrap();

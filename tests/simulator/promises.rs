@@ -32,12 +32,12 @@ pub fn singletons_never_overlap(hosts: &Hosts) {
 
 pub fn plan_was_judged_rightly(
     verdict: &Verdict,
-    seat: Option<Supervisor>,
+    supervisor: Option<Supervisor>,
     node: NodeId,
     epoch: u64,
 ) {
     assert!(
-        verdict.is_err() || seat == Some(Supervisor { node, epoch }),
+        verdict.is_err() || supervisor == Some(Supervisor { node, epoch }),
         "a deposed supervisor's plan took effect"
     );
     assert!(
@@ -173,9 +173,9 @@ pub fn converged(world: &World) -> Result<(), String> {
     for service in world.catalog.services.values() {
         let Supervisor { node, epoch } = service.supervisor;
         let daemon = world.hosts[&node].daemon.as_ref().unwrap();
-        let seated =
+        let supervising =
             daemon.supervisors.get(&(service.id, epoch)).zip(daemon.reports.get(&service.id));
-        let (supervisor, reports) = seated.ok_or("a supervisor is missing")?;
+        let (supervisor, reports) = supervising.ok_or("a supervisor is missing")?;
         let outcome = supervisor.plan(&world.catalog, service, reports, world.now);
         let primaries = service
             .tasks

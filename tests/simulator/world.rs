@@ -12,7 +12,7 @@ use mesh_core::{
     catalog::{Catalog, Command, NodeCommand, Plan, Proposal, Verdict},
     ids::{Digest, MeshId, NodeId, RequestId},
     report::Report,
-    steward::{Judge, Observations},
+    steward::{FailureDetector, Observations},
     time::Timestamp,
 };
 
@@ -33,7 +33,7 @@ pub struct World {
     pub hosts: BTreeMap<NodeId, Host>,
     pub versions_made: u32,
     in_flight: Vec<(Timestamp, Message)>,
-    judge: Option<(NodeId, Judge)>,
+    detector: Option<(NodeId, FailureDetector)>,
     heard: BTreeMap<NodeId, Timestamp>,
 }
 
@@ -49,7 +49,7 @@ impl World {
             hosts: BTreeMap::new(),
             versions_made: 0,
             in_flight: Vec::new(),
-            judge: None,
+            detector: None,
             heard: BTreeMap::new(),
         };
         for mut host in hosts {
@@ -100,7 +100,7 @@ impl World {
             2 => host.is_frozen = true,
             3 => host.daemon = None,
             4 => host.lose_power(),
-            5 => self.judge = None,
+            5 => self.detector = None,
             6 => {
                 host.daemon = None;
                 host.start_daemon(now);
@@ -132,12 +132,12 @@ impl World {
         for (_, message) in due as Vec<_> {
             match message {
                 Message::Plan { from, plan } if self.has_quorum() => {
-                    let (seat, epoch) = (
+                    let (supervisor, epoch) = (
                         self.catalog.services.get(&plan.service).map(|it| it.supervisor),
                         plan.epoch,
                     );
                     let verdict = self.commit(Command::Plan(plan));
-                    promises::plan_was_judged_rightly(&verdict, seat, from, epoch);
+                    promises::plan_was_judged_rightly(&verdict, supervisor, from, epoch);
                 }
                 Message::Plan { .. } => {}
                 Message::Report { from, to, report } => {
@@ -163,14 +163,14 @@ impl World {
         let reachable: BTreeSet<_> =
             self.hosts.values().filter(|it| it.is_reachable()).map(|it| it.id).collect();
         let has_quorum = self.has_quorum();
-        self.judge.take_if(|(leader, _)| !has_quorum || !reachable.contains(leader));
+        self.detector.take_if(|(leader, _)| !has_quorum || !reachable.contains(leader));
         let Some(candidate) = self.random.choice(&reachable).filter(|_| has_quorum) else { return };
         self.heard.extend(reachable.iter().map(|id| (*id, self.now)));
-        let (me, judge) =
-            self.judge.get_or_insert_with(|| (*candidate, Judge::new(self.now, None)));
+        let (me, detector) =
+            self.detector.get_or_insert_with(|| (*candidate, FailureDetector::new(self.now, None)));
         let seen =
             Observations { me: *me, now: self.now, heard: &self.heard, vouched_for: &reachable };
-        for (node, finding) in judge.review(&self.catalog, &seen) {
+        for (node, finding) in detector.review(&self.catalog, &seen) {
             self.commit(Command::Node(node, finding)).unwrap();
         }
     }

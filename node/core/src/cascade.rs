@@ -19,7 +19,7 @@ pub struct Cascade<'a> {
     catalog: &'a Catalog,
     requested: bool,
     order: RemovalOrder,
-    /// The doomed services whose bindings have yet to be asked about.
+    /// The services to be removed whose bindings have yet to be asked about.
     frontier: Vec<ServiceId>,
     depth: u32,
     answers: BTreeMap<Link, Decision>,
@@ -49,7 +49,7 @@ impl<'a> Cascade<'a> {
         for provider in
             std::mem::take(&mut self.frontier).iter().filter_map(|id| catalog.services.get(id))
         {
-            for consumer in catalog.dependents(provider).filter(|it| !self.is_doomed(it.id)) {
+            for consumer in catalog.dependents(provider).filter(|it| !self.is_removed(it.id)) {
                 questions
                     .push(((provider.id, consumer.id), self.question(provider, consumer, now)));
             }
@@ -76,7 +76,7 @@ impl<'a> Cascade<'a> {
                 // In a diamond, the consumer may be going anyway by another path. That ends the
                 // default's objection to leaving it stranded, but not a chosen policy's to its end.
                 (_, action)
-                    if self.is_doomed(link.1)
+                    if self.is_removed(link.1)
                         && (action != Action::Refuse || decision.policy == policy::BUILT_IN) => {}
                 (Some(reason), _) => refusals.push((link, reason.clone())),
                 (None, Action::Unbind) => _ = self.order.severed.insert(link),
@@ -88,7 +88,7 @@ impl<'a> Cascade<'a> {
         Outcome { order: self.order, refusals }
     }
 
-    fn is_doomed(&self, id: ServiceId) -> bool {
+    fn is_removed(&self, id: ServiceId) -> bool {
         self.order.named.contains(&id) || self.order.cascaded.contains(&id)
     }
 

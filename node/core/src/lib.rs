@@ -4,10 +4,10 @@
 //! out. The daemon and the simulator are two shells around this same code.
 //!
 //! - [`catalog`] is the replicated record of intent, and the state machine that changes it.
-//! - [`planner`] is the mind of a service's supervisor.
-//! - [`agent`] is the mind of a node's agent.
+//! - [`planner`] decides for a service's supervisor.
+//! - [`agent`] decides for a node's agent.
 //! - [`routes`] is where a node sends traffic.
-//! - [`steward`] is the mind of the leader: which nodes are lost, and which vote.
+//! - [`steward`] decides for the leader: which nodes are lost, and which vote.
 
 pub mod agent;
 pub mod cascade;
@@ -24,3 +24,4 @@ pub mod status;
 pub mod steward;
 pub mod text;
 pub mod time;
+mod words;

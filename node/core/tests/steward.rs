@@ -9,7 +9,7 @@ use mesh_core::{
     catalog::{Catalog, Command, NodeCommand},
     ids::{Digest, MeshId, NodeId},
     model::Flaps,
-    steward::{Judge, Observations, choose_voters},
+    steward::{FailureDetector, Observations, choose_voters},
 };
 
 fn mesh_of(size: u8) -> Catalog {
@@ -34,7 +34,7 @@ fn ids(numbers: impl IntoIterator<Item = u8>) -> BTreeSet<NodeId> {
 /// The seconds at which nodes are lost, if all but `answering` fall silent at second 0.
 fn losses(catalog: &mut Catalog, answering: u8) -> Vec<u64> {
     let (mut judge, vouched_for, mut lost_at) =
-        (Judge::new(NOW, None), ids(1..=answering), Vec::new());
+        (FailureDetector::new(NOW, None), ids(1..=answering), Vec::new());
     for second in 0..70 {
         let now = NOW + Duration::from_secs(second);
         let heard = vouched_for.iter().map(|id| (*id, now)).collect();

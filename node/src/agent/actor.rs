@@ -8,23 +8,21 @@ use std::{
 
 use actix::{Actor, AsyncContext, Context, Handler, Message, SpawnHandle};
 use mesh_core::{
-    agent::{Action, Agent, Lease, Observation, Process, Runner},
+    agent::{Action, Agent, Lease, Process, Runner},
     catalog::Catalog,
     codec,
     ids::{ServiceId, TaskId},
     report::Report,
 };
+use mesh_keeper::client::{Connection, Keepers};
+use mesh_os::clock;
+use mesh_wire::keeper::{DesiredState, Workload};
 use tokio::sync::watch;
 
 use super::{
-    driver::{Driver, Wishes},
-    keepers::{Connection, Keepers},
+    driver::{Driver, DriverInput, Observed},
     prepare::Host,
     reporter::Reporter,
-};
-use crate::{
-    clock,
-    keeper::{launch::Workload, protocol::Orders},
 };
 
 /// How soon after a change the directories of forgotten tasks are deleted.
@@ -35,12 +33,12 @@ pub struct AgentActor {
     host: Arc<Host>,
     keepers: Arc<Keepers>,
     reporter: Reporter,
-    drivers: BTreeMap<TaskId, watch::Sender<Wishes>>,
+    drivers: BTreeMap<TaskId, watch::Sender<DriverInput>>,
     /// Tasks whose keepers this daemon cannot understand, and so leaves alone.
     foreign: BTreeSet<TaskId>,
     catalog: Option<Arc<Catalog>>,
     summary: watch::Sender<Summary>,
-    alarm: Option<SpawnHandle>,
+    timer: Option<SpawnHandle>,
     step_is_due: bool,
     sweep_is_due: bool,
 }
@@ -55,10 +53,10 @@ pub struct Summary {
 }
 
 /// A task that was running before the daemon started.
-pub struct Adoptee {
+pub struct FoundTask {
     pub runner: Runner,
     pub process: Process,
-    pub orders: Orders,
+    pub desired: DesiredState,
     pub keeper: Connection,
 }
 
@@ -79,46 +77,46 @@ impl AgentActor {
             foreign,
             catalog: None,
             summary,
-            alarm: None,
+            timer: None,
             step_is_due: false,
             sweep_is_due: false,
         }
     }
 
-    pub fn adopt(&mut self, adoptee: Adoptee, context: &mut Context<Self>) {
-        let Adoptee { runner, process, orders, keeper } = adoptee;
-        let wishes = Wishes::new(&runner, orders);
-        self.spawn_driver(wishes, Some(keeper), context);
+    pub fn adopt(&mut self, found_task: FoundTask, context: &mut Context<Self>) {
+        let FoundTask { runner, process, desired, keeper } = found_task;
+        let input = DriverInput::new(&runner, desired);
+        self.spawn_driver(input, Some(keeper), context);
         let task = runner.assignment.task;
         self.agent.adopt(runner, process, clock::monotonic());
         self.host.router.offers.set(task, self.agent.runner(task).and_then(Runner::offer).cloned());
-        self.stir(context);
+        self.schedule_step(context);
     }
 
     fn spawn_driver(
         &mut self,
-        wishes: Wishes,
+        input: DriverInput,
         keeper: Option<Connection>,
         context: &mut Context<Self>,
     ) {
-        let (task, sender) = (wishes.assignment.task, watch::Sender::new(wishes.clone()));
+        let (task, sender) = (input.assignment.task, watch::Sender::new(input.clone()));
         let (host, keepers) = (self.host.clone(), self.keepers.clone());
         actix::spawn(
             Driver {
                 task,
                 host,
                 keepers,
-                agent: context.address(),
-                wishes: sender.clone(),
+                agent: context.address().recipient(),
+                input: sender.clone(),
                 keeper,
             }
-            .run(wishes),
+            .run(input),
         );
         self.drivers.insert(task, sender);
     }
 
     /// Steps once the mailbox is empty, so that a burst of news makes one round of reports.
-    fn stir(&mut self, context: &mut Context<Self>) {
+    fn schedule_step(&mut self, context: &mut Context<Self>) {
         if !std::mem::replace(&mut self.step_is_due, true) {
             context.notify(Step);
         }
@@ -128,31 +126,31 @@ impl AgentActor {
         if let (Action::Check, None, Some(runner)) =
             (action, self.drivers.get(&task), self.agent.runner(task))
         {
-            self.spawn_driver(Wishes::new(runner, Orders::default()), None, context);
+            self.spawn_driver(DriverInput::new(runner, DesiredState::default()), None, context);
         }
         let Some(driver) = self.drivers.get(&task) else { return };
-        driver.send_modify(|wishes| match (action, self.agent.runner(task)) {
+        driver.send_modify(|input| match (action, self.agent.runner(task)) {
             (Action::Check, Some(runner)) => {
-                (wishes.assignment, wishes.checks) = (runner.assignment.clone(), wishes.checks + 1)
+                (input.assignment, input.checks) = (runner.assignment.clone(), input.checks + 1)
             }
-            (Action::Remember, Some(runner)) => wishes.orders.memo = codec::encode(runner).into(),
+            (Action::Remember, Some(runner)) => input.desired.memo = codec::encode(runner).into(),
             (Action::Open | Action::Close, Some(runner)) => {
-                (wishes.assignment, wishes.pid) = (runner.assignment.clone(), runner.report().pid);
-                wishes.gate = (wishes.gate.0 + 1, action == Action::Open);
+                (input.assignment, input.pid) = (runner.assignment.clone(), runner.report().pid);
+                input.gate = (input.gate.0 + 1, action == Action::Open);
             }
             (Action::Check | Action::Remember | Action::Open | Action::Close, None) => {}
             (Action::Start { run, lease }, _) => {
-                (wishes.orders.run, wishes.orders.lease) = (run, lease)
+                (input.desired.run, input.desired.lease) = (run, lease)
             }
-            (Action::Probe { .. }, _) => wishes.probes += 1,
-            (Action::Renew(until), _) => wishes.orders.lease = Some(until),
-            (Action::Stop, _) => wishes.orders.stop = wishes.orders.run,
-            (Action::Release, _) => wishes.orders.release = true,
+            (Action::Probe { .. }, _) => input.probes += 1,
+            (Action::Renew(until), _) => input.desired.lease = Some(until),
+            (Action::Stop, _) => input.desired.stop = input.desired.run,
+            (Action::Release, _) => input.desired.release = true,
         });
         if action == Action::Release {
             let released = self.drivers.remove(&task);
             if released.is_some_and(|it| it.borrow().assignment.template.container().is_some()) {
-                self.host.has_litter.notify_one();
+                self.host.needs_cleanup.notify_one();
             }
             self.schedule_sweep(context);
         }
@@ -200,13 +198,12 @@ macro_rules! messages {
 messages! {
     Step -> ();
     Follow(Arc<Catalog>) -> ();
-    Observed(TaskId, Observation) -> ();
     Granted(Lease) -> ();
     /// This node has been removed from its mesh.
     DismissAll -> ();
     WorkloadOf(TaskId) -> Option<Workload>;
     /// The tasks whose containers are to stay.
-    Minded -> Vec<TaskId>;
+    ManagedTasks -> Vec<TaskId>;
     ReportOn(ServiceId) -> Option<Report>;
 }
 
@@ -229,8 +226,8 @@ impl Handler<Step> for AgentActor {
             strays,
         };
         self.summary.send_if_modified(|held| std::mem::replace(held, summary) != *held);
-        self.alarm.take().map(|alarm| context.cancel_future(alarm));
-        self.alarm = self
+        self.timer.take().map(|timer| context.cancel_future(timer));
+        self.timer = self
             .agent
             .wake_at()
             .map(|at| context.notify_later(Step, at.since(now).min(Duration::from_secs(3600))));
@@ -244,7 +241,7 @@ impl Handler<Follow> for AgentActor {
         self.agent.follow(&catalog, clock::monotonic());
         self.reporter.retain(&catalog);
         self.catalog = Some(catalog);
-        self.stir(context);
+        self.schedule_step(context);
         self.schedule_sweep(context);
     }
 }
@@ -254,7 +251,7 @@ impl Handler<Observed> for AgentActor {
 
     fn handle(&mut self, Observed(task, observation): Observed, context: &mut Context<Self>) {
         self.agent.observe(task, observation, clock::monotonic());
-        self.stir(context);
+        self.schedule_step(context);
     }
 }
 
@@ -263,7 +260,7 @@ impl Handler<Granted> for AgentActor {
 
     fn handle(&mut self, Granted(lease): Granted, context: &mut Context<Self>) {
         self.agent.grant(lease);
-        self.stir(context);
+        self.schedule_step(context);
     }
 }
 
@@ -272,7 +269,7 @@ impl Handler<DismissAll> for AgentActor {
 
     fn handle(&mut self, _: DismissAll, context: &mut Context<Self>) {
         self.agent.dismiss_all();
-        self.stir(context);
+        self.schedule_step(context);
     }
 }
 
@@ -285,10 +282,10 @@ impl Handler<WorkloadOf> for AgentActor {
     }
 }
 
-impl Handler<Minded> for AgentActor {
+impl Handler<ManagedTasks> for AgentActor {
     type Result = Vec<TaskId>;
 
-    fn handle(&mut self, _: Minded, _: &mut Context<Self>) -> Vec<TaskId> {
+    fn handle(&mut self, _: ManagedTasks, _: &mut Context<Self>) -> Vec<TaskId> {
         self.drivers.keys().chain(&self.foreign).copied().collect()
     }
 }

@@ -1,38 +1,33 @@
-//! The I/O for one task: it carries out the agent's wishes, and reports what it sees.
+//! The I/O for one task: it does what the agent asks, and reports what it sees.
 
 use std::{future::pending, sync::Arc, time::Duration};
 
-use actix::Addr;
+use actix::{Message, Recipient};
 use futures::future::LocalBoxFuture;
 use mesh_core::{
     agent::{Assignment, Findings, Observation, Process, Runner},
     ids::TaskId,
     model::Exit,
 };
+use mesh_keeper::{
+    cgroup, client as keepers,
+    client::{Connection, Keepers},
+    engine,
+    engine::{Engine, containers},
+};
+use mesh_os::host_lock::HostLock;
+use mesh_wire::keeper::{DesiredState, KeeperMessage, Workload};
 use tokio::{sync::watch, task::spawn_blocking};
 
-use super::{
-    actor::{AgentActor, Observed},
-    execute,
-    keepers::{self, Connection, Keepers},
-    prepare::{self, Host, cgroup},
-};
-use crate::{
-    engine::{self, containers},
-    host_lock::HostLock,
-    keeper::{
-        launch::Workload,
-        protocol::{News, Orders},
-    },
-    traffic::drain,
-};
+use super::{execute, prepare, prepare::Host};
+use crate::traffic::drain;
 
 /// What the agent wants of a task. It is a state and not a queue, so it cannot back up.
 #[derive(Clone)]
-pub struct Wishes {
+pub struct DriverInput {
     pub assignment: Assignment,
     pub findings: Findings,
-    pub orders: Orders,
+    pub desired: DesiredState,
     /// How many checks and probes have been asked for.
     pub checks: u32,
     pub probes: u32,
@@ -43,13 +38,13 @@ pub struct Wishes {
     locks: Arc<[HostLock]>,
 }
 
-impl Wishes {
-    pub fn new(runner: &Runner, orders: Orders) -> Self {
+impl DriverInput {
+    pub fn new(runner: &Runner, desired: DesiredState) -> Self {
         let (assignment, findings) = (runner.assignment.clone(), runner.findings.clone());
         Self {
             assignment,
             findings,
-            orders,
+            desired,
             checks: 0,
             probes: 0,
             gate: (0, false),
@@ -59,63 +54,69 @@ impl Wishes {
     }
 
     pub fn workload(&self) -> Option<&Workload> {
-        self.orders.launch.as_ref().map(|launch| &launch.workload)
+        self.desired.launch.as_ref().map(|launch| &launch.workload)
     }
+}
+
+pub struct Observed(pub TaskId, pub Observation);
+
+impl Message for Observed {
+    type Result = ();
 }
 
 pub struct Driver {
     pub task: TaskId,
     pub host: Arc<Host>,
     pub keepers: Arc<Keepers>,
-    pub agent: Addr<AgentActor>,
-    pub wishes: watch::Sender<Wishes>,
+    pub agent: Recipient<Observed>,
+    pub input: watch::Sender<DriverInput>,
     pub keeper: Option<Connection>,
 }
 
 impl Driver {
     /// Runs until the task is released. `done` is what has been carried out already.
-    pub async fn run(mut self, mut done: Wishes) {
-        let mut changes = self.wishes.subscribe();
+    pub async fn run(mut self, mut done: DriverInput) {
+        let mut changes = self.input.subscribe();
         changes.mark_changed();
         // A check or a probe. Either may take long, and the task may be stopped meanwhile.
-        let mut errand: Option<LocalBoxFuture<Observation>> = None;
+        let mut check_or_probe: Option<LocalBoxFuture<Observation>> = None;
         let mut routing: Option<LocalBoxFuture<Observation>> = None;
-        let (progress, mut news_of_progress) = watch::channel(String::new());
-        while !done.orders.release {
+        let (progress, mut progress_updates) = watch::channel(String::new());
+        while !done.desired.release {
             tokio::select! {
                 _ = changes.changed() => {
                     let wanted = changes.borrow_and_update().clone();
-                    if wanted.orders != done.orders {
-                        self.order(&wanted.orders, wanted.orders.run > done.orders.run).await;
+                    if wanted.desired != done.desired {
+                        self.send_to_keeper(&wanted.desired, wanted.desired.run > done.desired.run).await;
                     }
                     if wanted.checks > done.checks {
-                        errand = Some(self.check(wanted.assignment.clone(), progress.clone()));
+                        check_or_probe = Some(self.check(wanted.assignment.clone(), progress.clone()));
                     } else if wanted.probes > done.probes {
-                        errand = Some(Box::pin(probe(wanted.clone())));
+                        check_or_probe = Some(Box::pin(probe(wanted.clone())));
                     }
                     if wanted.gate != done.gate {
                         routing = Some(Box::pin(move_gate(self.host.clone(), wanted.clone())));
                     }
                     done = wanted;
                 }
-                news = async { self.keeper.as_mut()?.receive().await.ok() }, if self.keeper.is_some() => match news {
-                    Some(News::Process(mut process) | News::Greeting(_, mut process)) => {
-                        if let Process::Exited { run, exit, .. } = &mut process && *run == done.orders.run {
+                message = async { self.keeper.as_mut()?.receive().await.ok() }, if self.keeper.is_some() => match message {
+                    Some(KeeperMessage::Process(mut process) | KeeperMessage::Greeting(_, mut process)) => {
+                        if let Process::Exited { run, exit, .. } = &mut process && *run == done.desired.run {
                             self.after_exit(&done, exit).await;
                         }
                         self.observe(Observation::Process(process)).await;
                     }
                     None => self.reconnect(&done).await,
                 },
-                Ok(()) = news_of_progress.changed() => {
-                    let progress = news_of_progress.borrow_and_update().clone();
+                Ok(()) = progress_updates.changed() => {
+                    let progress = progress_updates.borrow_and_update().clone();
                     self.observe(Observation::Progress(progress)).await;
                 }
-                observation = finish(&mut errand) => self.observe(observation).await,
+                observation = finish(&mut check_or_probe) => self.observe(observation).await,
                 observation = finish(&mut routing) => self.observe(observation).await,
             }
         }
-        drop((errand, routing));
+        drop((check_or_probe, routing));
         self.host.router.offers.set(self.task, None);
         if let Some(keeper) = self.keeper {
             keeper.closed().await;
@@ -135,7 +136,7 @@ impl Driver {
         let _ = self.agent.send(Observed(self.task, observation)).await;
     }
 
-    async fn after_exit(&self, done: &Wishes, exit: &mut Exit) {
+    async fn after_exit(&self, done: &DriverInput, exit: &mut Exit) {
         let Some(Workload::Process(program)) = done.workload() else { return };
         if *exit != Exit::Code(0) && cgroup::ran_out_of_memory(&program.cgroups) {
             *exit = Exit::OutOfMemory;
@@ -156,46 +157,46 @@ impl Driver {
         assignment: Assignment,
         progress: watch::Sender<String>,
     ) -> LocalBoxFuture<'static, Observation> {
-        let (preparing, wishes) =
-            (self.host.clone().prepare(assignment, progress), self.wishes.clone());
+        let (preparing, input) =
+            (self.host.clone().prepare(assignment, progress), self.input.clone());
         Box::pin(async move {
             let prepared = preparing.await.map_err(|error| format!("{error:#}"));
             Observation::Checked(prepared.map(|prepared| {
-                wishes.send_modify(|wishes| {
-                    wishes.orders.launch = Some(prepared.launch);
-                    wishes.findings = prepared.findings.clone();
-                    wishes.locks = prepared.locks.into();
+                input.send_modify(|input| {
+                    input.desired.launch = Some(prepared.launch);
+                    input.findings = prepared.findings.clone();
+                    input.locks = prepared.locks.into();
                 });
                 prepared.findings
             }))
         })
     }
 
-    async fn order(&mut self, orders: &Orders, starts: bool) {
+    async fn send_to_keeper(&mut self, desired: &DesiredState, starts: bool) {
         if starts && self.keeper.is_none() {
             match self.keepers.spawn(self.task).await {
                 Ok(keeper) => self.keeper = Some(keeper),
                 Err(error) => {
                     let process =
-                        Process::NotStarted { run: orders.run, error: format!("{error:#}") };
+                        Process::NotStarted { run: desired.run, error: format!("{error:#}") };
                     return self.observe(Observation::Process(process)).await;
                 }
             }
         }
         if let Some(keeper) = &mut self.keeper {
             // A broken connection shows on the reading side too.
-            let _ = keeper.send(orders).await;
+            let _ = keeper.send(desired).await;
         }
     }
 
     /// A keeper hangs up on a daemon that is frozen, so only one that is not there is dead.
-    async fn reconnect(&mut self, done: &Wishes) {
-        let orders = &done.orders;
+    async fn reconnect(&mut self, done: &DriverInput) {
+        let desired = &done.desired;
         loop {
             match Connection::open(&self.host.data.task(self.task)).await {
                 Ok(keeper) => {
                     self.keeper = Some(keeper);
-                    return self.order(orders, false).await;
+                    return self.send_to_keeper(desired, false).await;
                 }
                 Err(error) if keepers::is_absent(&error) => break,
                 Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
@@ -204,12 +205,12 @@ impl Driver {
         self.keeper = None;
         self.kill_leftovers().await;
         if let Some(Workload::Container { engine, id }) = done.workload() {
-            while containers::remove(&engine.reach().await, id).await.is_err() {
+            while containers::remove(&Engine::at(engine).reach().await, id).await.is_err() {
                 tokio::time::sleep(engine::RETRY_PAUSE).await;
             }
         }
         let process = Process::Exited {
-            run: orders.run,
+            run: desired.run,
             exit: Exit::Unknown,
             fenced: false,
             output: String::new(),
@@ -218,13 +219,13 @@ impl Driver {
     }
 }
 
-async fn probe(wishes: Wishes) -> Observation {
-    let (Some(workload), Some(check)) = (wishes.workload(), &wishes.findings.healthcheck) else {
+async fn probe(input: DriverInput) -> Observation {
+    let (Some(workload), Some(check)) = (input.workload(), &input.findings.healthcheck) else {
         return pending().await;
     };
     let verdict = execute::probe(workload, check).await;
     Observation::Probed {
-        run: wishes.orders.run,
+        run: input.desired.run,
         passed: verdict.is_ok(),
         output: verdict.err().unwrap_or_default(),
     }
@@ -238,11 +239,11 @@ async fn finish(work: &mut Option<LocalBoxFuture<'_, Observation>>) -> Observati
     observation
 }
 
-async fn move_gate(host: Arc<Host>, wishes: Wishes) -> Observation {
-    let (Wishes { assignment, findings, gate: (_, open), pid, .. }, offers) =
-        (wishes, &host.router.offers);
+async fn move_gate(host: Arc<Host>, input: DriverInput) -> Observation {
+    let (DriverInput { assignment, findings, gate: (_, open), pid, .. }, offers) =
+        (input, &host.router.offers);
     if open && assignment.template.is_networked() {
-        host.router.welcome_container().await;
+        host.router.prepare_for_container().await;
     }
     offers.set(assignment.task, findings.endpoint.clone().filter(|_| open));
     offers.until_spread().await;

@@ -6,15 +6,17 @@ use mesh_core::{
     model::{Exit, Healthcheck},
     text,
 };
-
-use super::session::{Invocation, Output, Session};
-use crate::keeper::launch::Workload;
+use mesh_keeper::{engine::Engine, session::Session};
+use mesh_wire::{
+    keeper::Workload,
+    session::{Invocation, Output},
+};
 
 /// Of each stream. The rest is read and dropped.
 const OUTPUT_BYTES: usize = 16 << 10;
 const PROBE_OUTPUT_BYTES: usize = 1024;
 /// An engine that takes longer to answer may well be why a probe failed.
-const ENGINE_PATIENCE: Duration = Duration::from_secs(1);
+const ENGINE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Finished {
     /// Completes "the command …".
@@ -54,7 +56,8 @@ pub async fn probe(workload: &Workload, check: &Healthcheck) -> Result<(), Strin
             execute(workload, invocation, check.timeout).await;
         let Some(failure) = failure else { return Ok(()) };
         if let Workload::Container { engine, .. } = workload
-            && engine.ping(ENGINE_PATIENCE).await.is_err()
+            && let engine = Engine::at(engine)
+            && engine.ping(ENGINE_TIMEOUT).await.is_err()
         {
             engine.reach().await;
             continue;

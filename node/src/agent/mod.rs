@@ -1,21 +1,18 @@
 //! This node's agent: it runs what the catalog assigns here.
 
 mod actor;
+mod cleanup;
 mod driver;
 mod execute;
-pub mod keepers;
+mod inventory;
 mod prepare;
 mod reporter;
-pub mod session;
 pub mod sessions;
-mod stock;
-mod upkeep;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use actix::{Actor, Addr, Arbiter};
-use actor::{Adoptee, AgentActor, DismissAll, Follow, Granted, ReportOn, Summary, WorkloadOf};
-use keepers::Connection;
+use actor::{AgentActor, DismissAll, Follow, FoundTask, Granted, ReportOn, Summary, WorkloadOf};
 use mesh_core::{
     agent::{Agent, Lease, Runner},
     catalog::{Command, NodeCommand},
@@ -25,22 +22,20 @@ use mesh_core::{
     report::Report,
     text,
 };
-use session::{Invocation, Session};
+use mesh_keeper::{client as keepers, client::Connection, engine::Engine, session::Session};
+use mesh_os::{clock, data_dir::DataDir};
+use mesh_wire::{
+    keeper::{DesiredState, Workload},
+    peer,
+    session::Invocation,
+};
 use sessions::Sessions;
 use tokio::{
     sync::{oneshot, watch},
     time::Instant,
 };
 
-use crate::{
-    catalog::Replica,
-    clock,
-    data_dir::DataDir,
-    engine::Engine,
-    keeper::launch::Workload,
-    net::{Net, wire},
-    traffic::Router,
-};
+use crate::{catalog::Replica, net::Net, traffic::Router};
 
 const LEASE_CALL_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
@@ -65,11 +60,11 @@ impl AgentHandle {
     ) -> anyhow::Result<Self> {
         let agent = Agent::new(net.me, profile.generation);
         let host = Arc::new(prepare::Host::new(net.me, data, replica.clone(), router, engine));
-        let (has_engine, patience) = (profile.has_engine, profile.failure_timeout);
+        let (has_engine, silence_limit) = (profile.has_engine, profile.failure_timeout);
         let (publisher, summary) = watch::channel(Summary::default());
         let (started, handle) = oneshot::channel();
         let run = move || async move {
-            let (adoptees, foreign) = find_tasks(&host.data).await;
+            let (found_tasks, foreign) = find_tasks(&host.data).await;
             let me = net.me;
             let actor = AgentActor::create(|context| {
                 let mut actor = AgentActor::new(
@@ -79,21 +74,21 @@ impl AgentHandle {
                     publisher,
                     foreign,
                 );
-                adoptees.into_iter().for_each(|adoptee| actor.adopt(adoptee, context));
+                found_tasks.into_iter().for_each(|found_task| actor.adopt(found_task, context));
                 actor
             });
             host.router.begin();
             let handle = Self { actor, summary, host, sessions: Arc::default() };
             let _ = started.send(handle.clone());
             if has_engine {
-                handle.remove_unkept().await;
+                handle.remove_orphans().await;
             }
             tokio::join!(
                 replica.follow(async |catalog| _ = handle.actor.send(Follow(catalog)).await),
                 handle.keep_lease(&replica),
                 handle.declare_strays(&replica, me),
-                handle.watch_engine(patience),
-                handle.keep_tidy(),
+                handle.watch_engine(silence_limit),
+                handle.keep_clean(),
             );
         };
         Arbiter::new().spawn_fn(|| drop(actix::spawn(run())));
@@ -106,7 +101,7 @@ impl AgentHandle {
             let asked_at = clock::monotonic();
             let mut pause = RETRY_PAUSE;
             if let Ok(Some((index, length))) =
-                replica.ask_leader(|| wire::Lease {}, Instant::now() + LEASE_CALL_TIMEOUT).await
+                replica.ask_leader(|| peer::Lease {}, Instant::now() + LEASE_CALL_TIMEOUT).await
             {
                 let _ = self.actor.send(Granted(Lease { index, until: asked_at + length })).await;
                 // Often, so that most of a lease is always left for an election or a restart.
@@ -144,13 +139,13 @@ impl AgentHandle {
         workload.ok_or("the task to run it in is not running".into())
     }
 
-    pub async fn open_session(&self, call: wire::OpenSession) -> Result<u64, String> {
+    pub async fn open_session(&self, call: peer::OpenSession) -> Result<u64, String> {
         let session = Session::start(&self.workload_of(call.task).await?, call.invocation).await;
         self.sessions.add(session.map_err(|error| format!("{error:#}"))?)
     }
 
-    pub async fn execute(&self, call: wire::Execute) -> Result<String, String> {
-        let wire::Execute { task, command, environment, timeout } = call;
+    pub async fn execute(&self, call: peer::Execute) -> Result<String, String> {
+        let peer::Execute { task, command, environment, timeout } = call;
         let invocation = Invocation { command, environment, terminal: None };
         let finished = execute::execute(&self.workload_of(task).await?, invocation, timeout).await;
         let Some(failure) = finished.failure else { return Ok(finished.stdout) };
@@ -172,22 +167,22 @@ impl AgentHandle {
 }
 
 /// The tasks that outlived the last daemon, and those whose keepers cannot be understood.
-async fn find_tasks(data: &DataDir) -> (Vec<Adoptee>, BTreeSet<TaskId>) {
-    let (mut adoptees, mut foreign) = (Vec::new(), BTreeSet::new());
+async fn find_tasks(data: &DataDir) -> (Vec<FoundTask>, BTreeSet<TaskId>) {
+    let (mut found_tasks, mut foreign) = (Vec::new(), BTreeSet::new());
     let found = data.task_ids().into_iter().map(async |task| (task, find_task(data, task).await));
     for (task, found) in futures::future::join_all(found).await {
         match found {
-            Ok(adoptee) => adoptees.extend(adoptee),
+            Ok(found_task) => found_tasks.extend(found_task),
             Err(error) => {
                 tracing::error!("cannot adopt task {task}, which is left as it is: {error:#}");
                 foreign.insert(task);
             }
         }
     }
-    (adoptees, foreign)
+    (found_tasks, foreign)
 }
 
-async fn find_task(data: &DataDir, task: TaskId) -> anyhow::Result<Option<Adoptee>> {
+async fn find_task(data: &DataDir, task: TaskId) -> anyhow::Result<Option<FoundTask>> {
     const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
     let mut keeper = match Connection::open(&data.task(task)).await {
         // A keeper that exits removes its socket, so this one was killed.
@@ -198,15 +193,16 @@ async fn find_task(data: &DataDir, task: TaskId) -> anyhow::Result<Option<Adopte
         Err(error) if keepers::is_absent(&error) => return Ok(None),
         opened => opened?,
     };
-    let (orders, process) = match tokio::time::timeout(GREETING_TIMEOUT, keeper.greeting()).await? {
+    let (desired, process) = match tokio::time::timeout(GREETING_TIMEOUT, keeper.greeting()).await?
+    {
         Err(error) if error.kind() != std::io::ErrorKind::Other => return Ok(None),
         greeting => greeting?,
     };
-    if orders.run == 0 {
-        keeper.send(&crate::keeper::protocol::Orders { release: true, ..orders }).await?;
+    if desired.run == 0 {
+        keeper.send(&DesiredState { release: true, ..desired }).await?;
         keeper.closed().await;
         return Ok(None);
     }
-    let runner: Runner = codec::decode(&orders.memo)?;
-    Ok(Some(Adoptee { runner, process, orders, keeper }))
+    let runner: Runner = codec::decode(&desired.memo)?;
+    Ok(Some(FoundTask { runner, process, desired, keeper }))
 }

@@ -11,9 +11,10 @@ use mesh_core::{
     ids::{NodeId, ServiceId},
     report::Report,
 };
+use mesh_wire::peer::Deliver;
 use parking_lot::Mutex;
 
-use crate::net::{Net, wire::Deliver};
+use crate::net::Net;
 
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);

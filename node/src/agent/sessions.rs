@@ -6,10 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use mesh_keeper::session::Session;
+use mesh_wire::session::{Input, Output};
 use parking_lot::Mutex;
 use tokio::{sync::mpsc, time::timeout};
-
-use super::session::{Input, Output, Session};
 
 const MAX_SESSIONS: usize = 256;
 /// Short, as a connection with no reply for long counts as dead.

@@ -9,47 +9,58 @@ use axum::{
     http::StatusCode,
     response::{IntoResponse, Response},
 };
+use mesh_api::{EXIT_HEADER, FailureKind, Opened, STREAM_HEADER};
 use mesh_core::{
     ids::NodeId,
     model::{Intent, Role},
 };
+use mesh_wire::{
+    peer::{Call, CloseSession, OpenSession, ReadSession, WriteSession},
+    session::{Input, Invocation, Output, Size},
+};
 use serde::Deserialize;
 
 use super::{
-    Node, Reply,
-    reads::{Target, View},
-    types::{EXIT_HEADER, FailureKind, Opened, STREAM_HEADER},
+    Reply,
+    openapi::{BYTES, Body, Route},
+    target::Target,
+    view::Reader,
 };
-use crate::{
-    agent::{
-        session::{Input, Invocation, Output, Size},
-        sessions::LONG_POLL,
-    },
-    daemon::Daemon,
-    net::wire::{Call, CloseSession, OpenSession, ReadSession, WriteSession},
-};
+use crate::agent::sessions::LONG_POLL;
 
-const PATIENCE: Duration = Duration::from_secs(10).saturating_add(LONG_POLL);
+const CALL_TIMEOUT: Duration = Duration::from_secs(10).saturating_add(LONG_POLL);
 
 type Session = Path<(NodeId, u64)>;
 
+pub fn routes() -> Vec<Route> {
+    vec![
+        Route::new("POST exec/{*target}", open, "Start a command in a task").takes(Body::json::<Invocation>()).gives(Body::json::<Opened>()),
+        Route::new("GET sessions/{node}/{session}", read, "The command's next output, named by the header `mesh-stream`; at its end the header `mesh-exit`; or 204 if it is quiet")
+            .gives(BYTES),
+        Route::new("POST sessions/{node}/{session}", write, "Give the command input, or its terminal's size. An empty body ends its input")
+            .query(&[("rows", "integer"), ("columns", "integer")])
+            .takes(BYTES),
+        Route::new("DELETE sessions/{node}/{session}", close, "End the command"),
+    ]
+}
+
 async fn call<T>(
-    daemon: &Daemon,
+    reader: &Reader,
     node: NodeId,
     call: impl Call<Reply = Result<T, String>>,
 ) -> Reply<T> {
-    let name = daemon.replica.catalog().node_name(node);
-    let reply = daemon.net.call(node, call, PATIENCE).await;
+    let name = reader.replica.catalog().node_name(node);
+    let reply = reader.net.call(node, call, CALL_TIMEOUT).await;
     let reply = reply.unwrap_or_else(|error| Err(format!("cannot reach node {name}: {error:#}")));
     reply.map_err(|why| FailureKind::Internal.because(why))
 }
 
-pub async fn open(
-    State(daemon): Node,
+async fn open(
+    State(reader): State<Reader>,
     Path(text): Path<String>,
     Json(invocation): Json<Invocation>,
 ) -> Reply<Json<Opened>> {
-    let catalog = View::of(&daemon).await.catalog;
+    let catalog = reader.view().await.catalog;
     let target = Target::find(&catalog, &text)?;
     let tasks = catalog.services[&target.service].tasks.values();
     let live = tasks.filter(|it| {
@@ -61,7 +72,7 @@ pub async fn open(
         })
         .min_by_key(|(task, _)| (!task.is(Role::Primary), task.slot))
         .ok_or_else(|| FailureKind::NotFound.because(format!("`{text}` has no running task")))?;
-    let session = call(&daemon, node, OpenSession { task: task.id, invocation }).await?;
+    let session = call(&reader, node, OpenSession { task: task.id, invocation }).await?;
     Ok(Json(Opened { session: format!("{node}/{session}") }))
 }
 
@@ -72,8 +83,8 @@ pub struct Resize {
 }
 
 /// An empty body ends the command's input.
-pub async fn write(
-    State(daemon): Node,
+async fn write(
+    State(reader): State<Reader>,
     Path((node, session)): Session,
     Query(size): Query<Resize>,
     bytes: Bytes,
@@ -83,12 +94,12 @@ pub async fn write(
         None if bytes.is_empty() => Input::End,
         None => Input::Bytes(bytes.to_vec().into()),
     };
-    while !call(&daemon, node, WriteSession { session, input: input() }).await? {}
+    while !call(&reader, node, WriteSession { session, input: input() }).await? {}
     Ok(())
 }
 
-pub async fn read(State(daemon): Node, Path((node, session)): Session) -> Reply<Response> {
-    Ok(match call(&daemon, node, ReadSession { session }).await? {
+async fn read(State(reader): State<Reader>, Path((node, session)): Session) -> Reply<Response> {
+    Ok(match call(&reader, node, ReadSession { session }).await? {
         None => StatusCode::NO_CONTENT.into_response(),
         Some(Output::Stdout(bytes)) => {
             ([(STREAM_HEADER, "stdout")], bytes.into_vec()).into_response()
@@ -105,7 +116,7 @@ pub async fn read(State(daemon): Node, Path((node, session)): Session) -> Reply<
     })
 }
 
-pub async fn close(State(daemon): Node, Path((node, session)): Session) {
+async fn close(State(reader): State<Reader>, Path((node, session)): Session) {
     // If this is lost, the command is ended a little later for want of a reader.
-    let _ = daemon.net.call(node, CloseSession { session }, LONG_POLL).await;
+    let _ = reader.net.call(node, CloseSession { session }, LONG_POLL).await;
 }

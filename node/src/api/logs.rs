@@ -1,30 +1,26 @@
 //! Gathering tasks' logs from their nodes, as one JSON object a line.
 
-use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, time::Duration};
 
 use axum::{
     body::Body,
     extract::{Path, Query, State},
 };
 use futures::StreamExt;
+use mesh_api::LogLine;
 use mesh_core::{
     ids::{NodeId, RevisionNo, SlotNo, TaskId},
     model::Service,
 };
+use mesh_os::clock;
+use mesh_wire::{
+    log::{Cursor, Line, Stream},
+    peer::ReadLog,
+};
 use serde::Deserialize;
 use tokio::sync::mpsc;
 
-use super::{
-    Node, Reply,
-    reads::{Target, View},
-    types::LogLine,
-};
-use crate::{
-    clock,
-    daemon::Daemon,
-    keeper::log::{Cursor, Line, Stream},
-    net::wire::ReadLog,
-};
+use super::{Reply, openapi, openapi::Route, target::Target, view::Reader};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
 const READ_TIMEOUT: Duration = Duration::from_secs(3);
@@ -49,28 +45,31 @@ struct Source {
     is_unreachable: bool,
 }
 
-pub async fn stream(
-    State(daemon): Node,
+pub fn routes() -> Vec<Route> {
+    vec![
+        Route::new("GET logs/{*target}", stream, "The output of a service, a slot or a task")
+            .query(&[("follow", "boolean"), ("revision", "integer")])
+            .gives(openapi::Body::lines::<LogLine>()),
+    ]
+}
+
+async fn stream(
+    State(reader): State<Reader>,
     Path(target): Path<String>,
     Query(options): Query<Options>,
 ) -> Reply<Body> {
-    let target = Target::find(&View::of(&daemon).await.catalog, &target)?;
+    let target = Target::find(&reader.view().await.catalog, &target)?;
     let (sender, mut receiver) = mpsc::channel(1);
-    tokio::spawn(gather(daemon, target, options, sender));
+    tokio::spawn(gather(reader, target, options, sender));
     Ok(Body::from_stream(
         futures::stream::poll_fn(move |context| receiver.poll_recv(context))
             .map(Ok::<_, Infallible>),
     ))
 }
 
-async fn gather(
-    daemon: Arc<Daemon>,
-    target: Target,
-    options: Options,
-    output: mpsc::Sender<String>,
-) {
+async fn gather(reader: Reader, target: Target, options: Options, output: mpsc::Sender<String>) {
     let mut sources = BTreeMap::new();
-    while let Some(service) = daemon.replica.catalog().services.get(&target.service).cloned() {
+    while let Some(service) = reader.replica.catalog().services.get(&target.service).cloned() {
         refresh(&mut sources, &service, |slot, task, revision| {
             target.covers(slot, task) && options.revision.is_none_or(|it| it == revision)
         });
@@ -79,7 +78,7 @@ async fn gather(
         for batch in open.chunks_mut(TASKS_AT_ONCE) {
             let mut reading = Vec::new();
             for (task, source) in batch {
-                reading.push(read(&daemon, &service, **task, source, options.follow));
+                reading.push(read(&reader, &service, **task, source, options.follow));
             }
             let (pages, unfinished): (Vec<_>, Vec<bool>) =
                 futures::future::join_all(reading).await.into_iter().unzip();
@@ -133,16 +132,16 @@ fn refresh(
 
 /// The next lines of one task, and whether there are more at once.
 async fn read(
-    daemon: &Daemon,
+    reader: &Reader,
     service: &Service,
     task: TaskId,
     source: &mut Source,
     follow: bool,
 ) -> (Vec<LogLine>, bool) {
-    let catalog = daemon.replica.catalog();
+    let catalog = reader.replica.catalog();
     let node = catalog.node_name(source.node);
     let page = match catalog.nodes.get(&source.node).filter(|it| !it.is_lost()) {
-        Some(_) => daemon
+        Some(_) => reader
             .net
             .call(source.node, ReadLog { task, from: source.from }, READ_TIMEOUT)
             .await

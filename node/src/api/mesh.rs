@@ -1,91 +1,100 @@
 //! The mesh itself: its nodes, token, settings, backups and recovery.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
 use axum::{
     Json,
     extract::{Path, State},
     response::Response,
 };
+use mesh_api::{Changed, FailureKind, NodeView, Token};
 use mesh_core::{
     catalog::{Command, NodeCommand, Setting, Subnet},
-    ids::MeshId,
-    model::{self, Presence},
+    model::Presence,
 };
+use mesh_os::clock;
 use serde_json::{Value, json};
 
 use super::{
-    Node, Reply,
-    reads::View,
-    types::{Changed, FailureKind, NodeView, Token},
-    writes::write,
+    Reply,
+    handles::Handle,
+    openapi::{BYTES, Body, Route},
+    view::Reader,
 };
 use crate::{
-    catalog, clock,
-    daemon::{Daemon, backup},
-    membership::join,
-    net::wire::Survey,
+    admission::Admission,
+    backup,
+    membership::{Membership, join},
+    policy::PolicyLibrary,
 };
 
-pub const STATES: [&str; 3] = ["alive", "suspect", "lost"];
-
-pub fn state(daemon: &Daemon, node: &model::Node) -> &'static str {
-    let [alive, suspect, lost] = STATES;
-    match node.presence {
-        Presence::Lost { .. } => lost,
-        Presence::Alive
-            if node.id == daemon.net.me || daemon.gossip.alive.borrow().contains(&node.id) =>
-        {
-            alive
-        }
-        _ => suspect,
-    }
+pub fn routes() -> Vec<Route> {
+    vec![
+        Route::new("GET nodes", nodes, "List the nodes").lists::<NodeView>(),
+        Route::new(
+            "POST nodes/{node}/{action}",
+            change_node,
+            "drain, activate, remove, force-remove, or label with the labels to set or drop",
+        )
+        .takes(Body::json::<Labels>())
+        .changes(),
+        Route::new("GET token", token, "The join token").gives(Body::json::<Token>()),
+        Route::new("POST token", rotate_token, "Replace the join token")
+            .gives(Body::json::<Token>()),
+        Route::new("GET settings", settings, "The mesh's settings")
+            .gives(Body::json::<BTreeMap<String, Value>>()),
+        Route::new("POST settings", set, "Change a setting, given as its key and its value")
+            .takes(Body::json::<(String, String)>())
+            .changes(),
+        Route::new("GET backup", backup, "The catalog and its policies, with every secret")
+            .gives(BYTES),
+        Route::new("POST recover", recover, "Found a new mesh from this node's catalog")
+            .gives(Body::json::<BTreeMap<String, Value>>()),
+    ]
 }
 
-pub async fn nodes(State(daemon): Node) -> Response {
-    let view = View::of(&daemon).await;
-    let voters = daemon.replica.voters();
-    let leader = daemon.replica.leader().filter(|_| !view.stale);
-    let nodes = view.catalog.nodes.values().map(|node| {
-        let state = state(&daemon, node);
-        let availability = match node.presence {
-            _ if node.removal.is_some() => "removing",
-            _ if node.draining => "drained",
-            Presence::Away => "restarting",
-            _ if node.flaps.quarantined_until() > clock::wall() => "flapping",
-            _ => "active",
-        };
-        NodeView {
-            name: node.name().into(),
-            id: node.id,
-            state: state.into(),
-            voter: voters.contains(&node.id),
-            leader: leader == Some(node.id),
-            version: node.profile.version.clone(),
-            address: node.profile.address.to_string(),
-            availability: availability.into(),
-            labels: node.labels.clone(),
-            tasks: view.catalog.ledger().tasks_on(node.id),
-            engine: node.has_engine,
-            unknown_tasks: node
-                .strays
-                .iter()
-                .map(|(id, stray)| (*id, stray.description.clone()))
-                .collect(),
-        }
-    });
+async fn nodes(State(reader): State<Reader>, State(membership): Handle<Membership>) -> Response {
+    let view = reader.view().await;
+    let voters = reader.replica.voters();
+    let leader = reader.replica.leader().filter(|_| !view.stale);
+    let nodes =
+        view.catalog.nodes.values().filter(|node| !membership.is_removed(node)).map(|node| {
+            let state = membership.state_of(node);
+            let availability = match node.presence {
+                _ if node.removal.is_some() => "removing",
+                _ if node.draining => "drained",
+                Presence::Away => "restarting",
+                _ if node.flaps.quarantined_until() > clock::wall() => "flapping",
+                _ => "active",
+            };
+            NodeView {
+                name: node.name().into(),
+                id: node.id,
+                state: state.into(),
+                voter: voters.contains(&node.id),
+                leader: leader == Some(node.id),
+                version: node.profile.version.clone(),
+                address: node.profile.address.to_string(),
+                availability: availability.into(),
+                labels: node.labels.clone(),
+                tasks: view.catalog.ledger().tasks_on(node.id),
+                engine: node.has_engine,
+                unknown_tasks: node
+                    .strays
+                    .iter()
+                    .map(|(id, stray)| (*id, stray.description.clone()))
+                    .collect(),
+            }
+        });
     let mut nodes: Vec<_> = nodes.collect();
-    nodes.retain(|it| {
-        it.id != daemon.net.me || !daemon.is_removed.load(std::sync::atomic::Ordering::Relaxed)
-    });
     nodes.sort_by(|a, b| a.name.cmp(&b.name));
     view.reply(nodes)
 }
 
 pub type Labels = BTreeMap<String, Option<String>>;
 
-pub async fn change_node(
-    State(daemon): Node,
+async fn change_node(
+    State(admission): Handle<Admission>,
     Path((name, action)): Path<(String, String)>,
     labels: Option<Json<Labels>>,
 ) -> Reply<Json<Changed>> {
@@ -100,11 +109,14 @@ pub async fn change_node(
                 .because("the actions are drain, activate, remove, force-remove and label"));
         }
     };
-    write(&daemon, |catalog| Ok(Command::Node(catalog.find_node(&name)?.id, command))).await
+    admission
+        .write(|catalog| Ok(Command::Node(catalog.find_node(&name)?.id, command)))
+        .await
+        .map(Json)
 }
 
-pub async fn token(State(daemon): Node) -> Reply<Response> {
-    let view = View::of(&daemon).await;
+async fn token(State(reader): State<Reader>) -> Reply<Response> {
+    let view = reader.view().await;
     if view.catalog.token.is_empty() {
         return Err(
             FailureKind::NoQuorum.because("this node has yet to receive the catalog; try again")
@@ -113,14 +125,14 @@ pub async fn token(State(daemon): Node) -> Reply<Response> {
     Ok(view.reply(Token { token: view.catalog.token.to_string() }))
 }
 
-pub async fn rotate_token(State(daemon): Node) -> Reply<Json<Token>> {
+async fn rotate_token(State(admission): Handle<Admission>) -> Reply<Json<Token>> {
     let token = join::new_token();
-    daemon.replica.write(Command::RotateToken(token.clone())).await?;
+    admission.write(|_| Ok(Command::RotateToken(token.clone()))).await?;
     Ok(Json(Token { token }))
 }
 
-pub async fn settings(State(daemon): Node) -> Response {
-    let view = View::of(&daemon).await;
+async fn settings(State(reader): State<Reader>) -> Response {
+    let view = reader.view().await;
     let settings = &view.catalog.settings;
     let zone = settings.time_zone.as_deref().unwrap_or("UTC");
     view.reply(json!({
@@ -130,8 +142,8 @@ pub async fn settings(State(daemon): Node) -> Response {
     }))
 }
 
-pub async fn set(
-    State(daemon): Node,
+async fn set(
+    State(admission): Handle<Admission>,
     Json((key, value)): Json<(String, String)>,
 ) -> Reply<Json<Changed>> {
     let setting = match key.as_str() {
@@ -150,58 +162,19 @@ pub async fn set(
     };
     let setting =
         setting.map_err(|why| FailureKind::Invalid.because(format!("cannot set {key}: {why}")))?;
-    write(&daemon, |_| Ok(Command::Set(setting))).await
+    admission.write(|_| Ok(Command::Set(setting))).await.map(Json)
 }
 
-pub async fn backup(State(daemon): Node) -> Reply<Response> {
-    let view = View::of(&daemon).await;
+async fn backup(
+    State(reader): State<Reader>,
+    State(policies): Handle<PolicyLibrary>,
+) -> Reply<Response> {
+    let view = reader.view().await;
     let (mut head, _) = view.reply(()).into_parts();
     head.headers.remove("content-type");
-    Ok(Response::from_parts(head, backup::pack(&view.catalog, &daemon.policies).await?.into()))
+    Ok(Response::from_parts(head, backup::pack(&view.catalog, &policies).await?.into()))
 }
 
-/// Founds a new mesh from this node's copy. The new id keeps the old majority from writing to it.
-pub async fn recover(State(daemon): Node) -> Reply<Json<Value>> {
-    const PATIENCE: Duration = Duration::from_secs(3);
-    let survey = async |node| {
-        Some((node, daemon.net.call(node, Survey {}, PATIENCE).await.ok()?.last_log_index))
-    };
-    let surveys = futures::future::join_all(
-        daemon.net.peers().into_iter().chain([daemon.net.me]).map(survey),
-    );
-    let (surveys, fresh) =
-        tokio::join!(surveys, daemon.replica.fresh(tokio::time::Instant::now() + PATIENCE));
-    let (answered, voters): (BTreeMap<_, _>, _) =
-        (surveys.into_iter().flatten().collect(), daemon.replica.voters());
-    if fresh.is_ok()
-        || voters.iter().filter(|id| answered.contains_key(id)).count() * 2 > voters.len()
-    {
-        return Err(FailureKind::Refused.because(
-            "a quorum answers, so there is nothing to recover; `node rm` removes a dead node",
-        ));
-    }
-    if let Some((ahead, _)) =
-        answered.iter().find(|(_, last)| **last > daemon.replica.last_log_index())
-    {
-        let name = daemon.replica.catalog().node_name(*ahead);
-        return Err(FailureKind::Refused
-            .because(format!("node {name} has a newer catalog; run `recover` there")));
-    }
-    let old = catalog::salvage(&daemon.store)?
-        .ok_or_else(|| FailureKind::Refused.because("this node has no catalog to recover from"))?;
-    let recovered = old.recovered(MeshId(rand::random()), daemon.profile.clone(), clock::wall());
-    let mesh = recovered.mesh;
-    // In a task of its own: once Raft is stopped there must be a restart, whatever the client does.
-    let founding = tokio::spawn(async move {
-        let _ = daemon.replica.raft.shutdown().await;
-        let founded = catalog::found(&daemon.store, &recovered, daemon.net.me).await;
-        tokio::spawn(async move {
-            // Time for the reply to leave.
-            tokio::time::sleep(Duration::from_millis(50)).await;
-            daemon.restart.notify_one();
-        });
-        founded
-    });
-    founding.await.map_err(anyhow::Error::from)??;
-    Ok(Json(json!({"mesh": mesh})))
+async fn recover(State(membership): Handle<Membership>) -> Reply<Json<Value>> {
+    Ok(Json(json!({"mesh": membership.recover().await?})))
 }

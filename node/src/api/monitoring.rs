@@ -5,20 +5,42 @@
 use std::fs;
 
 use axum::{extract::State, http::header::CONTENT_TYPE, response::IntoResponse};
+use mesh_api::FailureKind;
 use mesh_core::status::{ServiceState, ServiceStatus};
+use mesh_gateway::proxy;
+use mesh_os::data_dir::DataDir;
+use mesh_wire::peer::Inspect;
+use procfs::process::Process;
 use prometheus_client::{
     encoding::text::encode,
     metrics::{family::Family, gauge::Gauge},
     registry::Registry,
 };
 
-use super::{Node, Reply, mesh, reads::View, types::FailureKind};
-use crate::{daemon::Daemon, net::wire::Inspect, traffic};
+use super::{
+    Reply,
+    handles::Handle,
+    openapi::{Body, Route},
+    view::{Reader, View},
+};
+use crate::{
+    membership::{Membership, STATES},
+    supervisor::Supervisors,
+};
 
 pub const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub async fn health(State(daemon): Node) -> Reply<&'static str> {
-    if !*daemon.replica.registered.borrow() || View::of(&daemon).await.stale {
+pub fn routes() -> Vec<Route> {
+    vec![
+        Route::new("GET health", health, "Succeeds if this node is current with a quorum")
+            .gives(Body::text("text/plain")),
+        Route::new("GET metrics", metrics, "This node's metrics, for Prometheus")
+            .gives(Body::text(MEDIA_TYPE)),
+    ]
+}
+
+async fn health(State(reader): State<Reader>) -> Reply<&'static str> {
+    if !*reader.replica.registered.borrow() || reader.view().await.stale {
         return Err(FailureKind::NoQuorum
             .because("this node is not current with a quorum; its tasks run on"));
     }
@@ -44,20 +66,20 @@ impl Metrics {
         self.0.register(name, help, family);
     }
 
-    fn describe_node(&mut self, daemon: &Daemon) {
-        let (replica, catalog, me) = (&daemon.replica, daemon.replica.catalog(), daemon.net.me);
+    fn describe_node(&mut self, reader: &Reader, membership: &Membership, data: &DataDir) {
+        let (replica, catalog, me) = (&reader.replica, reader.replica.catalog(), reader.net.me);
         let identity = vec![
-            ("node", daemon.profile.name.clone()),
-            ("version", daemon.profile.version.clone()),
+            ("node", membership.profile.name.clone()),
+            ("version", membership.profile.version.clone()),
         ];
         self.each("meshnode_info", "This node's name and version", [(identity, 1)]);
         let count = |state: &str| {
-            catalog.nodes.values().filter(|node| mesh::state(daemon, node) == state).count() as u32
+            catalog.nodes.values().filter(|node| membership.state_of(node) == state).count() as u32
         };
         self.each(
             "meshnode_nodes",
             "The members, as this node sees them",
-            mesh::STATES.map(|it| (vec![("state", it.into())], count(it))),
+            STATES.map(|it| (vec![("state", it.into())], count(it))),
         );
         self.one("meshnode_leader", "Whether this node leads a quorum", replica.leads_a_quorum());
         self.one("meshnode_voter", "Whether this node votes", replica.voters().contains(&me));
@@ -70,7 +92,7 @@ impl Metrics {
         self.one(
             "meshnode_connections",
             "The TCP connections through this node's ports",
-            traffic::connections(),
+            proxy::connections(),
         );
         self.one("meshnode_catalog_index", "The changes that this node has applied", catalog.index);
         let raft = replica.metrics.borrow().clone();
@@ -80,21 +102,22 @@ impl Metrics {
         self.one(
             "meshnode_store_bytes",
             "The size of this node's store",
-            fs::metadata(daemon.data.store()).map_or(0, |it| it.len()),
+            fs::metadata(data.store()).map_or(0, |it| it.len()),
         );
-        let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let kib = status.lines().find_map(|it| {
-            it.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB")?.parse::<u64>().ok()
-        });
+    }
+
+    fn describe_process(&mut self) {
+        let Ok(process) = Process::myself() else { return };
+        let pages = process.statm().map_or(0, |it| it.resident);
         self.one(
             "process_resident_memory_bytes",
             "The daemon's resident memory",
-            kib.unwrap_or(0) << 10,
+            pages * procfs::page_size(),
         );
         self.one(
             "process_open_fds",
             "The daemon's open descriptors",
-            fs::read_dir("/proc/self/fd").map_or(0, Iterator::count),
+            process.fd_count().unwrap_or(0),
         );
     }
 
@@ -143,16 +166,22 @@ impl Metrics {
     }
 }
 
-pub async fn metrics(State(daemon): Node) -> Reply<impl IntoResponse> {
-    let View { catalog, stale } = View::of(&daemon).await;
-    let here = catalog.services.values().filter(|it| it.supervisor.node == daemon.net.me);
+pub async fn metrics(
+    State(reader): State<Reader>,
+    State(membership): Handle<Membership>,
+    State(supervisors): Handle<Supervisors>,
+    State(data): Handle<DataDir>,
+) -> Reply<impl IntoResponse> {
+    let View { catalog, stale, .. } = reader.view().await;
+    let here = catalog.services.values().filter(|it| it.supervisor.node == reader.net.me);
     let asking =
-        here.map(|it| daemon.supervisors.inspect(Inspect { service: it.id, index: 0, seen: None }));
+        here.map(|it| supervisors.inspect(Inspect { service: it.id, index: 0, seen: None }));
     let services: Vec<_> =
         futures::future::join_all(asking.collect::<Vec<_>>()).await.into_iter().flatten().collect();
     let (mut metrics, mut text) = (Metrics(Registry::default()), String::new());
     metrics.one("meshnode_quorum", "Whether this node is current with a quorum", !stale);
-    metrics.describe_node(&daemon);
+    metrics.describe_node(&reader, &membership, &data);
+    metrics.describe_process();
     metrics.describe_services(&services);
     encode(&mut text, &metrics.0).map_err(anyhow::Error::from)?;
     Ok(([(CONTENT_TYPE, MEDIA_TYPE)], text))

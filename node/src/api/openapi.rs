@@ -1,17 +1,15 @@
 //! A route with its description, and the OpenAPI document that the routes add up to.
 
-use std::sync::Arc;
-
 use axum::{
     extract::DefaultBodyLimit,
     handler::Handler,
     routing::{MethodFilter, MethodRouter, on},
 };
+use mesh_api::{Changed, Failure};
 use schemars::{JsonSchema, Schema, SchemaGenerator, generate::SchemaSettings};
 use serde_json::{Value, json};
 
-use super::types::Failure;
-use crate::daemon::Daemon;
+use super::handles::Handles;
 
 /// JSON spells a file's bytes out, so a request may be several times the change that it makes.
 const MAX_REQUEST_BYTES: usize = 16 << 20;
@@ -19,7 +17,7 @@ const MAX_REQUEST_BYTES: usize = 16 << 20;
 pub struct Route {
     method: &'static str,
     pub path: String,
-    pub handler: MethodRouter<Arc<Daemon>>,
+    pub handler: MethodRouter<Handles>,
     summary: &'static str,
     /// Each parameter's name and JSON type.
     query: &'static [(&'static str, &'static str)],
@@ -51,7 +49,7 @@ impl Route {
     /// `line` is the method and the path after `/v1/`.
     pub fn new<T: 'static>(
         line: &'static str,
-        handler: impl Handler<T, Arc<Daemon>>,
+        handler: impl Handler<T, Handles>,
         summary: &'static str,
     ) -> Self {
         let (method, path) = line.split_once(' ').unwrap_or(("GET", line));
@@ -82,6 +80,14 @@ impl Route {
 
     pub fn gives(self, body: Body) -> Self {
         Self { response: Some(body), ..self }
+    }
+
+    pub fn lists<T: JsonSchema>(self) -> Self {
+        self.gives(Body::json::<Vec<T>>())
+    }
+
+    pub fn changes(self) -> Self {
+        self.gives(Body::json::<Changed>())
     }
 
     fn describe(&self, schemas: &mut SchemaGenerator) -> Value {

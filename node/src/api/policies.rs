@@ -3,84 +3,84 @@
 use axum::{
     Json,
     body::Bytes,
-    extract::{Path, State},
+    extract::{DefaultBodyLimit, Path, State},
+    handler::Handler,
     response::Response,
 };
+use mesh_api::{Changed, DefaultPolicy, FailureKind, PolicyView, StoredModule};
 use mesh_core::{
-    catalog::{Command, PolicyModule, SHIPPED},
-    ids::Digest,
+    catalog::{Command, SHIPPED},
     policy::{BUILT_IN, Hook},
 };
 
 use super::{
-    Node, Reply,
-    reads::View,
-    types::{Changed, DefaultPolicy, Failure, FailureKind, PolicyView, StoredModule},
-    writes::write,
+    Reply,
+    handles::Handle,
+    openapi::{BYTES, Body, Route},
+    view::Reader,
 };
-use crate::{
-    catalog::{WriteError, write_deadline},
-    daemon::Daemon,
-    policy::library::LoadError,
-};
+use crate::{admission::Admission, policy::PolicyLibrary};
 
-impl From<LoadError> for Failure {
-    fn from(error: LoadError) -> Self {
-        match error {
-            LoadError::Unusable(why) => FailureKind::Invalid.because(why),
-            LoadError::Unavailable(error) => error.into(),
-        }
-    }
+pub fn routes() -> Vec<Route> {
+    let limit = DefaultBodyLimit::max(mesh_compose::MAX_MODULE_BYTES as usize);
+    vec![
+        Route::new("GET policies", list, "List the policies").lists::<PolicyView>(),
+        Route::new("GET policies/{name}", download, "An added policy's module").gives(BYTES),
+        Route::new("POST policies/{name}", add.layer(limit), "Add or replace a policy")
+            .takes(BYTES)
+            .gives(Body::json::<StoredModule>()),
+        Route::new("DELETE policies/{name}", remove, "Remove a policy that is not in use")
+            .changes(),
+        Route::new(
+            "POST modules",
+            store.layer(limit),
+            "Store a module for a deploy to name by its digest",
+        )
+        .takes(BYTES)
+        .gives(Body::json::<StoredModule>()),
+        Route::new("POST default-policy", set_default, "Choose the mesh's policy for a hook")
+            .takes(Body::json::<DefaultPolicy>())
+            .changes(),
+    ]
 }
 
-/// Gets a blob onto a majority of the voters, which must come before anything refers to it.
-pub async fn spread(daemon: &Daemon, digest: Digest) -> Reply<()> {
-    // First, so that the want of a quorum is told at once and not after a transfer.
-    daemon.replica.fresh(write_deadline()).await?;
-    if !daemon.policies.blobs.spread(digest, daemon.replica.voters()).await {
-        return Err(WriteError::NoQuorum(daemon.replica.missing_voters()).into());
-    }
-    Ok(())
+async fn store(State(admission): Handle<Admission>, wasm: Bytes) -> Reply<Json<StoredModule>> {
+    admission.store_module(wasm.into()).await.map(Json)
 }
 
-/// Checks a module and keeps it for a while, for a deploy to refer to.
-pub async fn store(State(daemon): Node, wasm: Bytes) -> Reply<Json<StoredModule>> {
-    let (digest, program) = daemon.policies.accept(wasm.into()).await?;
-    Ok(Json(StoredModule { digest, hooks: program.hooks() }))
-}
-
-pub async fn add(
-    State(daemon): Node,
+async fn add(
+    State(admission): Handle<Admission>,
     Path(name): Path<String>,
     wasm: Bytes,
 ) -> Reply<Json<StoredModule>> {
-    let size = wasm.len() as u64;
-    let stored = store(State(daemon.clone()), wasm).await?;
-    spread(&daemon, stored.digest).await?;
-    let module = PolicyModule { digest: stored.digest, size, hooks: stored.hooks.clone() };
-    daemon.replica.write(Command::AddPolicy { name, module }).await?;
-    Ok(stored)
+    admission.add_policy(name, wasm.into()).await.map(Json)
 }
 
-pub async fn download(State(daemon): Node, Path(name): Path<String>) -> Reply<Vec<u8>> {
-    let digest =
-        View::of(&daemon).await.catalog.policies.added.get(&name).map(|module| module.digest);
+async fn download(
+    State(reader): State<Reader>,
+    State(policies): Handle<PolicyLibrary>,
+    Path(name): Path<String>,
+) -> Reply<Vec<u8>> {
+    let digest = reader.view().await.catalog.policies.added.get(&name).map(|module| module.digest);
     let digest = digest.ok_or_else(|| {
         FailureKind::NotFound.because(format!("there is no file or policy `{name}`"))
     })?;
-    Ok(daemon.policies.blobs.get(digest, daemon.policies.sources()).await?)
+    Ok(policies.blobs.get(digest, policies.sources()).await?)
 }
 
-pub async fn remove(State(daemon): Node, Path(name): Path<String>) -> Reply<Json<Changed>> {
-    write(&daemon, |_| Ok(Command::RemovePolicy(name))).await
+async fn remove(
+    State(admission): Handle<Admission>,
+    Path(name): Path<String>,
+) -> Reply<Json<Changed>> {
+    admission.write(|_| Ok(Command::RemovePolicy(name))).await.map(Json)
 }
 
-pub async fn list(State(daemon): Node) -> Response {
-    let view = View::of(&daemon).await;
+async fn list(State(reader): State<Reader>, State(library): Handle<PolicyLibrary>) -> Response {
+    let view = reader.view().await;
     let policies = &view.catalog.policies;
     let shipped = SHIPPED
         .iter()
-        .map(|(name, hooks)| (*name, daemon.policies.shipped_digest(name), hooks.to_vec(), true));
+        .map(|(name, hooks)| (*name, library.shipped_digest(name), hooks.to_vec(), true));
     let added = policies
         .added
         .iter()
@@ -105,8 +105,8 @@ pub async fn list(State(daemon): Node) -> Response {
     view.reply(shipped.chain(added).map(describe).collect::<Vec<_>>())
 }
 
-pub async fn set_default(
-    State(daemon): Node,
+async fn set_default(
+    State(admission): Handle<Admission>,
     Json(request): Json<DefaultPolicy>,
 ) -> Reply<Json<Changed>> {
     let DefaultPolicy { hook, name, settings } = request;
@@ -116,5 +116,5 @@ pub async fn set_default(
             FailureKind::Invalid.because("the settings are larger than the limit of 16 KiB")
         );
     }
-    write(&daemon, |_| Ok(Command::DefaultPolicy { hook, name, settings })).await
+    admission.write(|_| Ok(Command::DefaultPolicy { hook, name, settings })).await.map(Json)
 }

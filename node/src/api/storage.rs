@@ -1,27 +1,64 @@
 //! Secrets, configs and volumes.
 
-use std::time::Duration;
-
 use axum::{
     Json,
     body::Bytes,
     extract::{Path, State},
     response::Response,
 };
+use mesh_api::{Changed, ContentView, VolumeView};
 use mesh_core::{catalog::Command, model::ContentKind};
 
 use super::{
-    Node, Reply,
-    reads::View,
-    types::{Changed, ContentView, FailureKind, VolumeView},
-    writes::write,
+    Reply,
+    handles::Handle,
+    openapi::{BYTES, Route},
+    view::Reader,
 };
-use crate::{catalog::write_deadline, net::wire::DeleteVolume};
+use crate::admission::Admission;
 
-const DELETION_PATIENCE: Duration = Duration::from_secs(600);
+pub fn routes() -> Vec<Route> {
+    let of_kind = |kind, [list, set, remove]: [&'static str; 3]| {
+        [
+            Route::new(list, move |node| contents(kind, node), "List them, without their content")
+                .lists::<ContentView>(),
+            Route::new(
+                set,
+                move |node, name, bytes| set_content(kind, node, name, bytes),
+                "Store one, and update its users",
+            )
+            .takes(BYTES)
+            .changes(),
+            Route::new(
+                remove,
+                move |node, name| remove_content(kind, node, name),
+                "Remove one that is not in use",
+            )
+            .changes(),
+        ]
+    };
+    let mut routes = vec![
+        Route::new("GET volumes", volumes, "List the volumes").lists::<VolumeView>(),
+        Route::new(
+            "DELETE volumes/{name}",
+            remove_volume,
+            "Delete an unused volume, with its data",
+        )
+        .changes(),
+    ];
+    routes.extend(of_kind(
+        ContentKind::Secret,
+        ["GET secrets", "POST secrets/{name}", "DELETE secrets/{name}"],
+    ));
+    routes.extend(of_kind(
+        ContentKind::Config,
+        ["GET configs", "POST configs/{name}", "DELETE configs/{name}"],
+    ));
+    routes
+}
 
-pub async fn contents(kind: ContentKind, State(daemon): Node) -> Response {
-    let view = View::of(&daemon).await;
+async fn contents(kind: ContentKind, State(reader): State<Reader>) -> Response {
+    let view = reader.view().await;
     let contents = view.catalog.contents.iter().filter(|((it, _), _)| *it == kind);
     let contents = contents.map(|(key, content)| ContentView {
         name: key.1.clone(),
@@ -31,25 +68,25 @@ pub async fn contents(kind: ContentKind, State(daemon): Node) -> Response {
     view.reply(contents.collect::<Vec<_>>())
 }
 
-pub async fn set_content(
+async fn set_content(
     kind: ContentKind,
-    State(daemon): Node,
+    State(admission): Handle<Admission>,
     Path(name): Path<String>,
     bytes: Bytes,
 ) -> Reply<Json<Changed>> {
-    write(&daemon, |_| Ok(Command::SetContent { kind, name, bytes: bytes.into() })).await
+    admission.write(|_| Ok(Command::SetContent { kind, name, bytes: bytes.into() })).await.map(Json)
 }
 
-pub async fn remove_content(
+async fn remove_content(
     kind: ContentKind,
-    State(daemon): Node,
+    State(admission): Handle<Admission>,
     Path(name): Path<String>,
 ) -> Reply<Json<Changed>> {
-    write(&daemon, |_| Ok(Command::RemoveContent { kind, name })).await
+    admission.write(|_| Ok(Command::RemoveContent { kind, name })).await.map(Json)
 }
 
-pub async fn volumes(State(daemon): Node) -> Response {
-    let view = View::of(&daemon).await;
+async fn volumes(State(reader): State<Reader>) -> Response {
+    let view = reader.view().await;
     let (catalog, users) = (&view.catalog, view.catalog.volume_users());
     let volumes = catalog.volumes.0.iter().map(|(name, volume)| VolumeView {
         name: name.clone(),
@@ -60,27 +97,9 @@ pub async fn volumes(State(daemon): Node) -> Response {
     view.reply(volumes.collect::<Vec<_>>())
 }
 
-/// The data goes first and the record last, so that a failure can be repeated.
-pub async fn remove_volume(State(daemon): Node, Path(name): Path<String>) -> Reply<Json<Changed>> {
-    let catalog = daemon.replica.fresh(write_deadline()).await?;
-    let volume = catalog.unused_volume(&name)?;
-    if let Some(lost) =
-        volume.nodes().find(|id| catalog.nodes.get(id).is_some_and(|node| node.is_lost()))
-    {
-        let lost = catalog.node_name(lost);
-        return Err(FailureKind::Refused.because(format!(
-            "volume {name} is on the lost node {lost}; wait for it, or give it up with `node rm --force`"
-        )));
-    }
-    for node in volume.nodes() {
-        let call = DeleteVolume { name: name.clone(), index: catalog.index };
-        let deleted = daemon.net.call(node, call, DELETION_PATIENCE).await;
-        deleted.unwrap_or_else(|error| Err(format!("{error:#}"))).map_err(|why| {
-            FailureKind::Internal.because(format!(
-                "cannot delete volume {name} on {}: {why}",
-                catalog.node_name(node)
-            ))
-        })?;
-    }
-    write(&daemon, |_| Ok(Command::ForgetVolume(name))).await
+async fn remove_volume(
+    State(admission): Handle<Admission>,
+    Path(name): Path<String>,
+) -> Reply<Json<Changed>> {
+    admission.remove_volume(name).await.map(Json)
 }

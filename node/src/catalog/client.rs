@@ -2,23 +2,23 @@
 
 use std::{sync::Arc, time::Duration};
 
+use mesh_api::{Failure, FailureKind};
 use mesh_core::{
     catalog::{Catalog, Command, Proposal, Receipt, Rejection},
     codec,
     ids::{Index, NodeId, RequestId},
     text,
 };
+use mesh_os::clock;
+use mesh_wire::{
+    peer,
+    peer::{Call, Declined},
+};
 use rand::seq::IndexedRandom;
 use tokio::time::{Instant, timeout_at};
 
 use super::{MAX_PROPOSAL_BYTES, Replica};
-use crate::{
-    clock,
-    net::{
-        Unsent,
-        wire::{self, Call, Declined},
-    },
-};
+use crate::net::Unsent;
 
 /// Leaves a command time to print its answer within 5 s.
 const WRITE_TIMEOUT: Duration = Duration::from_millis(4600);
@@ -32,6 +32,16 @@ pub enum WriteError {
     NoQuorum(Vec<String>),
     #[error("outcome unknown: no quorum confirmed the change{}. It may yet take effect; the command is safe to repeat", missing(.0))]
     Unknown(Vec<String>),
+}
+
+impl From<WriteError> for Failure {
+    fn from(error: WriteError) -> Self {
+        match error {
+            WriteError::Rejected(rejection) => rejection.into(),
+            WriteError::NoQuorum(_) => FailureKind::NoQuorum.because(error.to_string()),
+            WriteError::Unknown(_) => FailureKind::OutcomeUnknown.because(error.to_string()),
+        }
+    }
 }
 
 fn missing(nodes: &[String]) -> String {
@@ -70,7 +80,7 @@ impl Replica {
             );
             return Err(Rejection::Invalid(why).into());
         }
-        match self.ask_leader(|| wire::Propose { proposal: bytes.clone().into() }, deadline).await {
+        match self.ask_leader(|| peer::Propose { proposal: bytes.clone().into() }, deadline).await {
             Ok(verdict) => Ok(verdict?),
             Err(NoLeader { reached: true }) => Err(WriteError::Unknown(self.missing_voters())),
             Err(NoLeader { reached: false }) => Err(WriteError::NoQuorum(self.missing_voters())),
@@ -79,7 +89,7 @@ impl Replica {
 
     /// The catalog with every change that was confirmed before this call.
     pub async fn fresh(&self, deadline: Instant) -> Result<Arc<Catalog>, WriteError> {
-        let index = self.ask_leader(|| wire::Barrier {}, deadline).await;
+        let index = self.ask_leader(|| peer::Barrier {}, deadline).await;
         let catalog = match index {
             Ok(index) => timeout_at(deadline, self.reach(index)).await.ok(),
             Err(_) => None,
@@ -115,7 +125,7 @@ impl Replica {
             match reply {
                 Some(Ok(Ok(answer))) => return Ok(answer),
                 Some(Ok(Err(Declined::NotLeader(hint)))) => lead = hint,
-                Some(Err(error)) if error.is::<Unsent>() || error.is::<wire::Refusal>() => {}
+                Some(Err(error)) if error.is::<Unsent>() || error.is::<peer::Refusal>() => {}
                 _ => reached = true,
             }
             tokio::time::sleep_until(deadline.min(Instant::now() + RETRY_PAUSE)).await;

@@ -6,12 +6,13 @@ use mesh_core::{
     catalog::Verdict,
     ids::{Index, NodeId},
 };
+use mesh_os::clock;
+use mesh_wire::{peer::Declined, raft::Types};
 use openraft::Raft;
 use serde_bytes::ByteBuf;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{MAX_PROPOSAL_BYTES, Replica, Types};
-use crate::{clock, net::wire::Declined};
+use super::{MAX_PROPOSAL_BYTES, Replica};
 
 /// How many proposals may wait for the disk. Beyond that, their senders do.
 pub const QUEUE: usize = 1024;

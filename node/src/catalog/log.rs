@@ -4,6 +4,7 @@ use std::{fmt::Debug, ops::RangeBounds, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use mesh_core::ids::NodeId;
+use mesh_wire::raft::Types;
 use openraft::{
     AnyError, Entry, LogId, LogState, RaftLogReader, StorageError, StorageIOError, Vote,
     storage::{LogFlushed, RaftLogStorage},
@@ -11,10 +12,7 @@ use openraft::{
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::{
-    Types,
-    store::{Store, Writer, key},
-};
+use super::store::{Store, Writer, key};
 
 /// An append that times out is not made smaller, so it must start small.
 const APPEND_BYTES: usize = 512 << 10;

@@ -8,16 +8,14 @@ use mesh_core::{
     codec,
     ids::NodeId,
 };
+use mesh_wire::{raft::Types, stored::StoredSnapshot};
 use openraft::{
     CommittedLeaderId, EmptyNode, Entry, EntryPayload, LogId, Membership, RaftSnapshotBuilder,
     Snapshot, SnapshotMeta, StorageError, StoredMembership, Vote, storage::RaftStateMachine,
 };
-use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
 use tokio::sync::{Mutex, watch};
 
 use super::{
-    Types,
     log::{Stored, failure},
     store::{Store, key},
 };
@@ -29,19 +27,6 @@ type Meta = SnapshotMeta<NodeId, EmptyNode>;
 pub struct Applied {
     pub catalog: Arc<Catalog>,
     pub log_id: Option<LogId<NodeId>>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct StoredSnapshot {
-    meta: Meta,
-    catalog: ByteBuf,
-}
-
-impl StoredSnapshot {
-    /// How many entries of the log it stands for.
-    fn length(&self) -> u64 {
-        self.meta.last_log_id.map_or(0, |id| id.index + 1)
-    }
 }
 
 #[derive(Clone)]

@@ -9,7 +9,6 @@ pub mod store;
 
 use std::{
     collections::BTreeSet,
-    io::Cursor,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -21,10 +20,12 @@ use anyhow::Result;
 pub use client::{WriteError, proposal, write_deadline};
 pub use machine::{Applied, found, salvage};
 use mesh_core::{
-    catalog::{Catalog, Verdict},
+    catalog::Catalog,
     ids::NodeId,
     time::{Timestamp, millis},
 };
+use mesh_os::clock;
+use mesh_wire::{peer::SnapshotRefusal, raft::Types};
 use openraft::{
     EmptyNode, Raft, RaftMetrics, SnapshotPolicy,
     error::RaftError,
@@ -34,28 +35,14 @@ use openraft::{
     },
 };
 use parking_lot::Mutex;
-use serde_bytes::ByteBuf;
 use store::Store;
 use tokio::sync::{mpsc, watch};
 
-use crate::{
-    clock,
-    net::{Net, wire::SnapshotRefusal},
-};
+use crate::net::{Alive, Net};
 
 pub const MAX_PROPOSAL_BYTES: usize = 4 << 20;
 pub const UNKNOWN_COMMAND: &str =
     "the log holds a command that this meshnode does not know; upgrade it";
-
-openraft::declare_raft_types!(
-    /// An entry is a batch of encoded proposals, so Raft can store and forward a command that
-    /// this build cannot apply.
-    pub Types:
-        D = Vec<ByteBuf>,
-        R = Vec<Verdict>,
-        NodeId = NodeId,
-        Node = EmptyNode,
-);
 
 /// Raft's timers, which follow from the failure timeout.
 #[derive(Clone, Copy)]
@@ -84,7 +71,7 @@ pub struct Replica {
     net: Arc<Net>,
     /// The sender, so that followers wait on and do not end when Raft stops.
     applied: watch::Sender<Applied>,
-    vouched_for: watch::Receiver<BTreeSet<NodeId>>,
+    vouched_for: Alive,
     /// The log index that this copy must reach to be done replaying.
     replay_until: AtomicU64,
     queue: mpsc::Sender<leader::Queued>,
@@ -94,7 +81,7 @@ impl Replica {
     pub async fn start(
         store: Store,
         net: Arc<Net>,
-        vouched_for: watch::Receiver<BTreeSet<NodeId>>,
+        vouched_for: Alive,
         failure_timeout: Duration,
     ) -> Result<Arc<Self>> {
         let timing = Timing::new(failure_timeout);

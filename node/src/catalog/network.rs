@@ -4,6 +4,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow};
 use mesh_core::{ids::NodeId, time::Timestamp};
+use mesh_os::clock;
+use mesh_wire::{peer, raft::Types};
 use openraft::{
     AnyError, EmptyNode, LogId, RaftNetwork, RaftNetworkFactory, Vote,
     error::{InstallSnapshotError, RPCError, RaftError, RemoteError, Unreachable},
@@ -16,11 +18,7 @@ use openraft::{
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
-use super::Types;
-use crate::{
-    clock,
-    net::{Net, wire},
-};
+use crate::net::Net;
 
 const APPEND_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -71,7 +69,7 @@ impl Network {
         let limit = APPEND_TIMEOUT * (1 + megabytes as u32);
         let response = self
             .net
-            .call(target, wire::Append { request }, limit)
+            .call(target, peer::Append { request }, limit)
             .await?
             .map_err(|error| anyhow!(error))?;
         self.heard.lock().insert(target, clock::monotonic());
@@ -119,7 +117,7 @@ impl RaftNetwork<Types> for Peer {
         option: RPCOption,
     ) -> Sent<VoteResponse<NodeId>> {
         let reply =
-            self.network.net.call(self.target, wire::Vote { request }, option.hard_ttl()).await;
+            self.network.net.call(self.target, peer::Vote { request }, option.hard_ttl()).await;
         reply.map_err(unreachable)?.map_err(unreachable)
     }
 
@@ -131,17 +129,17 @@ impl RaftNetwork<Types> for Peer {
         match self
             .network
             .net
-            .call(self.target, wire::Snapshot { request }, option.hard_ttl())
+            .call(self.target, peer::Snapshot { request }, option.hard_ttl())
             .await
         {
             Ok(Ok(response)) => {
                 self.network.heard.lock().insert(self.target, clock::monotonic());
                 Ok(response)
             }
-            Ok(Err(wire::SnapshotRefusal::Mismatch(error))) => {
+            Ok(Err(peer::SnapshotRefusal::Mismatch(error))) => {
                 Err(RemoteError::new(self.target, RaftError::APIError(error)).into())
             }
-            Ok(Err(wire::SnapshotRefusal::Stopped(error))) => Err(unreachable(error)),
+            Ok(Err(peer::SnapshotRefusal::Stopped(error))) => Err(unreachable(error)),
             Err(error) => Err(unreachable(error)),
         }
     }

@@ -139,7 +139,7 @@ fn create(path: &Path) -> Result<()> {
     let _ = std::fs::remove_file(&fresh);
     transact(&Database::create(&fresh)?, |_| Ok(()))?;
     std::fs::rename(&fresh, path)?;
-    Ok(crate::data_dir::sync_parent(path)?)
+    Ok(mesh_os::data_dir::sync_parent(path)?)
 }
 
 /// Says what to do about a store that cannot be read.

@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
 use docker_credential::DockerCredential;
-use hyper::Method;
+use mesh_api::{
+    Changed, Deploy, Failure, FailureKind,
+    client::{Client, Method},
+};
 use mesh_compose::Project;
 use mesh_core::{
     catalog::{Effect, Submission},
@@ -13,13 +16,12 @@ use mesh_core::{
 };
 
 use super::{
-    Exit,
-    client::Client,
-    output::{self, say},
+    exit::Exit,
+    output,
+    output::say,
     services::{describe_removal, removal_watches},
-    wait::{Patience, WaitOptions, Watch},
+    wait::{WaitOptions, Waiter, Watch},
 };
-use crate::api::types::{Changed, Deploy, Failure, FailureKind};
 
 #[derive(Clone, clap::Args)]
 pub struct Files {
@@ -104,7 +106,7 @@ pub fn check(files: &Files) -> Result<()> {
 
 pub async fn deploy(client: &Client, options: Options) -> Result<Exit> {
     let project = options.files.load()?;
-    submit(client, project, options.dry_run, options.prune, Patience::new(&options.wait)?).await
+    submit(client, project, options.dry_run, options.prune, Waiter::new(&options.wait)?).await
 }
 
 pub async fn submit(
@@ -112,7 +114,7 @@ pub async fn submit(
     project: Project,
     dry_run: bool,
     prune: bool,
-    mut patience: Patience,
+    mut waiter: Waiter,
 ) -> Result<Exit> {
     let request =
         Deploy { services: project.services, prune: prune.then_some(project.name), dry_run };
@@ -123,7 +125,7 @@ pub async fn submit(
         }
         post_once_removed(client, &request).await
     };
-    let changed = match patience.bear(submitting).await {
+    let changed = match waiter.until_interrupted(submitting).await {
         Ok(changed) => changed?,
         Err(exit) => {
             output::note("stopped waiting before the deploy was confirmed; it is safe to repeat");
@@ -139,7 +141,7 @@ pub async fn submit(
     if dry_run {
         return Ok(Exit::Done);
     }
-    patience
+    waiter
         .wait(
             client,
             changed.services.iter().map(Watch::rollout).chain(removal_watches(&changed)).collect(),

@@ -1,55 +1,37 @@
 //! `meshnode dev`: a real mesh on loopback, which leaves nothing behind.
 
 use std::{
-    cell::RefCell,
-    collections::BTreeMap,
-    fs::File,
-    path::Path,
-    process::Stdio,
-    sync::atomic::{AtomicBool, Ordering},
-    time::Duration,
+    cell::RefCell, collections::BTreeMap, fs::File, path::Path, process::Stdio, time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
+use mesh_api::{LogLine, NodeView, client, client::Client};
 use mesh_compose::Project;
 use mesh_core::{catalog::Catalog, ids::NodeId};
+use mesh_keeper::{
+    client as keepers,
+    engine::{Engine, bridges, containers, images, images::Images, volumes},
+};
+use mesh_os::{data_dir::DataDir, this_program};
 use tokio::{
     process::Child,
     signal::unix::{SignalKind, signal},
 };
 
 use super::{
-    client::{self, Client},
-    deploy::{self, Files},
+    connect, deploy,
+    deploy::Files,
+    output,
     output::{say, warn},
     reads,
-    wait::{Patience, WaitOptions},
-};
-use crate::{
-    agent::keepers,
-    api::types::{LogLine, NodeView},
-    data_dir::DataDir,
-    engine::{
-        Engine, bridges, containers,
-        images::{self, Images},
-        volumes,
-    },
-    this_program,
+    wait::{WaitOptions, Waiter},
 };
 
-pub const DIRECTORY_PREFIX: &str = "meshnode-dev-";
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// The most that a task is given to stop at the end.
 const GRACE: Duration = Duration::from_secs(3);
 
-const ENGINE_PATIENCE: Duration = Duration::from_secs(60);
-
-static RUNNING: AtomicBool = AtomicBool::new(false);
-
-/// Whether there is a mesh to take down, so that the process must not simply exit.
-pub fn is_running() -> bool {
-    RUNNING.load(Ordering::Relaxed)
-}
+const ENGINE_TIMEOUT: Duration = Duration::from_secs(60);
 
 struct Node {
     data: DataDir,
@@ -66,10 +48,11 @@ pub async fn dev(count: u8, files: &Files) -> Result<()> {
         stops.push(Box::pin(async move { stop.recv().await }));
     }
     let directory = tempfile::Builder::new()
-        .prefix(DIRECTORY_PREFIX)
+        .prefix(connect::DEV_PREFIX)
         .tempdir()
         .context("cannot make a temporary directory")?;
-    RUNNING.store(true, Ordering::Relaxed);
+    // There is a mesh to take down from here on.
+    output::outlive_reader();
     let mut nodes = Vec::new();
     let result = tokio::select! {
         biased;
@@ -82,7 +65,7 @@ pub async fn dev(count: u8, files: &Files) -> Result<()> {
     }
     futures::future::join_all(nodes.iter().map(|node| keepers::stop_all(&node.data, Some(GRACE))))
         .await;
-    match tokio::time::timeout(ENGINE_PATIENCE, clear_engine(&nodes)).await {
+    match tokio::time::timeout(ENGINE_TIMEOUT, clear_engine(&nodes)).await {
         Ok(Ok(())) => {}
         Ok(Err(error)) => {
             warn(format_args!("something may be left in the container engine: {error:#}"))
@@ -115,7 +98,7 @@ async fn clear_engine(nodes: &[Node]) -> Result<()> {
 
 async fn run(directory: &Path, count: u8, project: Project, nodes: &mut Vec<Node>) -> Result<()> {
     nodes.push(start(directory, 1, None)?);
-    let client = Client::at(nodes[0].data.socket());
+    let client = connect::at(nodes[0].data.socket());
     let address = await_nodes(&client, nodes).await?.remove(0).address;
     let token: serde_json::Value = client.get("token").await?;
     for number in 2..=count {
@@ -136,9 +119,9 @@ async fn run(directory: &Path, count: u8, project: Project, nodes: &mut Vec<Node
     say("Other meshnode commands find this mesh by themselves. Ctrl-C ends it.");
 
     let names: Vec<_> = project.services.iter().map(|spec| spec.name.to_string()).collect();
-    let mut patience = Patience::new(&WaitOptions::default())?;
-    patience.live = false;
-    let deploying = deploy::submit(&client, project, false, false, patience);
+    let mut waiter = Waiter::new(&WaitOptions::default())?;
+    waiter.live = false;
+    let deploying = deploy::submit(&client, project, false, false, waiter);
     tokio::try_join!(deploying, stream(nodes, &names)).map(drop)
 }
 
@@ -147,7 +130,7 @@ async fn stream(nodes: &[Node], services: &[String]) -> Result<()> {
     let mut events_seen = 0;
     let logs_seen = RefCell::new(BTreeMap::new());
     for node in nodes.iter().cycle() {
-        let client = Client::at(node.data.socket());
+        let client = connect::at(node.data.socket());
         let logs = services.iter().map(async |name| {
             loop {
                 // Each request starts from the top of the logs.
@@ -206,7 +189,7 @@ async fn await_nodes(client: &Client, nodes: &mut [Node]) -> Result<Vec<NodeView
                 );
             }
         }
-        if let Ok(response) = client.send(hyper::Method::GET, "nodes", Vec::new()).await {
+        if let Ok(response) = client.send(client::Method::GET, "nodes", Vec::new()).await {
             let views: Vec<NodeView> = client::json(response).await?;
             if views.len() == nodes.len() && views.iter().any(|node| node.leader) {
                 for (number, node) in (1..).zip(nodes) {

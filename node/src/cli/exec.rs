@@ -3,21 +3,18 @@
 use std::io::{IsTerminal, Read, Write, stderr, stdin, stdout};
 
 use anyhow::Result;
-use hyper::Method;
+use mesh_api::{
+    EXIT_HEADER, Opened, STREAM_HEADER, client,
+    client::{Client, Method, escape},
+};
+use mesh_wire::session::{Invocation, Size};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::mpsc,
 };
 
-use super::{
-    Exit,
-    client::{self, Client, escape},
-};
-use crate::{
-    agent::session::{Invocation, Size},
-    api::types::{EXIT_HEADER, Opened, STREAM_HEADER},
-};
+use super::exit::Exit;
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -1,8 +1,16 @@
 //! Commands about the mesh itself.
 
-use std::{collections::BTreeMap, path::Path, time::Duration};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
+use mesh_api::{
+    Changed, FailureKind, NodeView, client,
+    client::{Client, escape},
+};
 use mesh_core::{
     status::{ServiceStatus, TaskStatus},
     text,
@@ -10,13 +18,12 @@ use mesh_core::{
 use serde_json::Value;
 
 use super::{
-    Exit,
-    client::{self, Client, escape},
-    output::{self, say, show, table},
-    parse,
-    wait::{Patience, WaitOptions},
+    exit::Exit,
+    output,
+    output::{say, show, table},
+    wait::{WaitOptions, Waiter},
 };
-use crate::api::types::{Changed, FailureKind, NodeView};
+use crate::flags;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -42,7 +49,7 @@ pub enum NodeCommand {
     /// Set labels with K=V, or remove them with K-
     Label {
         node: String,
-        #[arg(required = true, value_name = "K=V", value_parser = parse::label)]
+        #[arg(required = true, value_name = "K=V", value_parser = flags::label)]
         labels: Vec<(String, Option<String>)>,
     },
 }
@@ -55,7 +62,41 @@ pub enum Settings {
     Set { key: String, value: String },
 }
 
-pub async fn nodes(client: &Client) -> Result<()> {
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List nodes
+    Nodes,
+    /// Drain, label or remove a node
+    #[command(subcommand)]
+    Node(NodeCommand),
+    /// Print the join token
+    Token {
+        /// Replace it first; no member is evicted
+        #[arg(long)]
+        rotate: bool,
+    },
+    /// Read or change mesh-wide settings
+    #[command(subcommand)]
+    Settings(Settings),
+    /// Write the catalog and its policies to a file, for `start --restore`
+    Backup { file: PathBuf },
+    /// Found a new mesh from this node's catalog, once a quorum is gone for good
+    Recover,
+}
+
+pub async fn run(client: &Client, command: Command) -> Result<Exit> {
+    match command {
+        Command::Node(command) => return node(client, command).await,
+        Command::Nodes => nodes(client).await?,
+        Command::Token { rotate } => token(client, rotate).await?,
+        Command::Settings(command) => settings(client, command).await?,
+        Command::Backup { file } => backup(client, &file).await?,
+        Command::Recover => recover(client).await?,
+    }
+    Ok(Exit::Done)
+}
+
+async fn nodes(client: &Client) -> Result<()> {
     let row = |it: &NodeView| {
         let role = if it.leader {
             "leader"
@@ -116,7 +157,7 @@ pub async fn nodes(client: &Client) -> Result<()> {
     Ok(())
 }
 
-pub async fn node(client: &Client, command: NodeCommand) -> Result<Exit> {
+async fn node(client: &Client, command: NodeCommand) -> Result<Exit> {
     let (node, action, labels, wait) = match command {
         NodeCommand::Drain { node, wait } => (node, "drain", Vec::new(), Some(wait)),
         NodeCommand::Activate { node } => (node, "activate", Vec::new(), None),
@@ -129,8 +170,8 @@ pub async fn node(client: &Client, command: NodeCommand) -> Result<Exit> {
         .post::<Changed>(&format!("nodes/{}/{action}", escape(&node)), &BTreeMap::from_iter(labels))
         .await?;
     let Some(wait) = wait.filter(|wait| !wait.detach) else { return Ok(Exit::Done) };
-    Patience::new(&wait)?
-        .bear(until_vacated(client, &node, action != "drain"))
+    Waiter::new(&wait)?
+        .until_interrupted(until_vacated(client, &node, action != "drain"))
         .await
         .unwrap_or_else(|exit| {
             output::note("stopped waiting; the work goes on");
@@ -186,14 +227,14 @@ async fn all_stuck(client: &Client, tasks: &[TaskStatus], is_lost: bool) -> Opti
     (!reasons.is_empty()).then_some(reasons)
 }
 
-pub async fn token(client: &Client, rotate: bool) -> Result<()> {
+async fn token(client: &Client, rotate: bool) -> Result<()> {
     let reply: Value =
         if rotate { client.post("token", &()).await? } else { client.get("token").await? };
     show(&reply, |reply| say(reply["token"].as_str().unwrap_or_default()));
     Ok(())
 }
 
-pub async fn settings(client: &Client, command: Settings) -> Result<()> {
+async fn settings(client: &Client, command: Settings) -> Result<()> {
     let key = match command {
         Settings::Set { key, value } => {
             return client.post::<Changed>("settings", &(key, value)).await.map(drop);
@@ -216,18 +257,18 @@ pub async fn settings(client: &Client, command: Settings) -> Result<()> {
     Ok(())
 }
 
-pub async fn backup(client: &Client, file: &Path) -> Result<()> {
+async fn backup(client: &Client, file: &Path) -> Result<()> {
     let bytes = client::bytes(client.read("backup").await?).await?;
-    crate::data_dir::write_durably(file, &bytes)
+    mesh_os::data_dir::write_durably(file, &bytes)
         .with_context(|| format!("cannot write {}", file.display()))?;
     say(format_args!("wrote {}; it holds every secret of the mesh", file.display()));
     Ok(())
 }
 
-pub async fn recover(client: &Client) -> Result<()> {
+async fn recover(client: &Client) -> Result<()> {
     let reply: Value = client.post("recover", &()).await?;
     let leads = async || {
-        let response = client.send(hyper::Method::GET, "nodes", Vec::new()).await.ok()?;
+        let response = client.send(client::Method::GET, "nodes", Vec::new()).await.ok()?;
         client::json::<Vec<NodeView>>(response).await.ok()?.into_iter().find(|node| node.leader)
     };
     let back = async {

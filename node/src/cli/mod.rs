@@ -1,12 +1,12 @@
 //! The command line.
 
-mod client;
+mod connect;
 mod deploy;
 mod dev;
 mod exec;
+mod exit;
 mod mesh;
 mod output;
-pub mod parse;
 mod policy;
 mod progress;
 mod reads;
@@ -20,17 +20,12 @@ use std::{io::IsTerminal, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
-use client::{Client, escape};
-use mesh_core::model::ContentKind;
+use exit::{Exit, exit_for};
+use mesh_api::client::Client;
+use mesh_os::data_dir::DataDir;
 use tracing_subscriber::{filter::Targets, prelude::*};
-use wait::WaitOptions;
 
-use crate::{
-    api::types::{Changed, Failure, FailureKind},
-    daemon,
-    data_dir::DataDir,
-    keeper,
-};
+use crate::daemon;
 
 /// Runs Compose files on a mesh of Linux hosts
 #[derive(Parser)]
@@ -81,108 +76,22 @@ enum Command {
     CompilePolicy { output: PathBuf },
 }
 
-/// The commands that may call a node.
+/// The commands that may call a node. Each subject lists and carries out its own.
 #[derive(clap::Subcommand)]
 enum Remote {
     /// Apply Compose files, and wait until their services are stable
     Deploy(deploy::Options),
-    /// List services
-    Ls,
-    /// List tasks
-    Ps {
-        service: Option<String>,
-        /// Ended and given-up tasks too
-        #[arg(short, long)]
-        all: bool,
-    },
-    /// Ask a supervisor about its service, or one slot or task of it
-    Inspect {
-        #[arg(value_name = "SERVICE|SLOT|TASK")]
-        target: String,
-    },
-    /// Print tasks' output
-    Logs {
-        #[arg(value_name = "SERVICE|SLOT|TASK")]
-        target: String,
-        /// Go on printing as it comes
-        #[arg(short, long)]
-        follow: bool,
-        /// Only of this revision
-        #[arg(long)]
-        revision: Option<u32>,
-    },
-    /// Print what has happened lately
-    Events {
-        service: Option<String>,
-        /// Go on printing as it happens
-        #[arg(short, long)]
-        follow: bool,
-    },
-    /// Say what a service waits for, and what its policies decided
-    Why { service: String },
-    /// Change numbers of replicas
-    Scale {
-        #[arg(required = true, value_name = "SERVICE=N", value_parser = parse::replicas)]
-        counts: Vec<(String, u32)>,
-        #[command(flatten)]
-        wait: WaitOptions,
-    },
-    /// Watch and steer updates
-    #[command(subcommand)]
-    Rollout(services::Rollout),
-    /// Even out tasks over the nodes
-    Rebalance {
-        service: Option<String>,
-        #[command(flatten)]
-        wait: WaitOptions,
-    },
-    /// Remove services, and wait until their tasks have ended
-    Rm(services::RemoveOptions),
-    /// Stop a task that no slot needs: a kept duplicate, or one unknown after a recovery
-    Stop { task: String },
-    /// Store secrets for files that declare them `external`
-    #[command(subcommand)]
-    Secret(storage::ContentCommand),
-    /// Store configs for files that declare them `external`
-    #[command(subcommand)]
-    Config(storage::ContentCommand),
-    /// List and delete volumes
-    #[command(subcommand)]
-    Volume(storage::VolumeCommand),
-    /// List nodes
-    Nodes,
-    /// Drain, label or remove a node
-    #[command(subcommand)]
-    Node(mesh::NodeCommand),
-    /// Print the join token
-    Token {
-        /// Replace it first; no member is evicted
-        #[arg(long)]
-        rotate: bool,
-    },
+    #[command(flatten)]
+    Reads(reads::Command),
+    #[command(flatten)]
+    Services(services::Command),
+    #[command(flatten)]
+    Storage(storage::Command),
+    #[command(flatten)]
+    Mesh(mesh::Command),
     /// Write, try, add and replay policies
     #[command(subcommand)]
     Policy(policy::Command),
-    /// Read or change mesh-wide settings
-    #[command(subcommand)]
-    Settings(mesh::Settings),
-    /// Write the catalog and its policies to a file, for `start --restore`
-    Backup { file: PathBuf },
-    /// Found a new mesh from this node's catalog, once a quorum is gone for good
-    Recover,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Exit {
-    Done = 0,
-    Error = 1,
-    BadInput = 2,
-    RolledBack = 3,
-    Halted = 4,
-    TimedOut = 5,
-    Refused = 6,
-    Superseded = 7,
-    Interrupted = 130,
 }
 
 pub fn main() -> ExitCode {
@@ -207,10 +116,10 @@ pub fn main() -> ExitCode {
         Command::Dev { nodes, files } => done(block_on(dev::dev(nodes, &files))),
         Command::Check(files) => done(deploy::check(&files)),
         Command::Exec(options) => {
-            block_on(async { exec::exec(&Client::find(socket)?, options).await })
+            block_on(async { exec::exec(&connect::find(socket)?, options).await })
         }
         Command::Remote(command) => {
-            block_on(async { call(&Client::find(socket)?, command).await }).map(|exit| exit as u8)
+            block_on(async { call(&connect::find(socket)?, command).await }).map(|exit| exit as u8)
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -222,9 +131,9 @@ pub fn main() -> ExitCode {
             done(clap_mangen::generate_to(Cli::command(), directory).map_err(Into::into))
         }
         Command::Keeper { data_dir } => {
-            done(DataDir::at(&data_dir).and_then(|data| Ok(keeper::zygote::main(&data)?)))
+            done(DataDir::at(&data_dir).and_then(|data| Ok(mesh_keeper::zygote::main(&data)?)))
         }
-        Command::CompilePolicy { output } => crate::policy::library::compiler_main(&output),
+        Command::CompilePolicy { output } => mesh_policy_host::cache::compiler_main(&output),
     };
     ExitCode::from(status.unwrap_or_else(|error| {
         output::note(format_args!("error: {error:#}"));
@@ -234,52 +143,12 @@ pub fn main() -> ExitCode {
 
 async fn call(client: &Client, command: Remote) -> Result<Exit> {
     match command {
-        Remote::Deploy(options) => return deploy::deploy(client, options).await,
-        Remote::Scale { counts, wait } => {
-            return services::scale(client, counts.into_iter().collect(), &wait).await;
-        }
-        Remote::Rollout(command) => return services::rollout(client, command).await,
-        Remote::Rebalance { service, wait } => {
-            return services::rebalance(client, service, &wait).await;
-        }
-        Remote::Rm(options) => return services::remove(client, options).await,
-        Remote::Node(command) => return mesh::node(client, command).await,
-        Remote::Secret(command) => {
-            return storage::content(client, ContentKind::Secret, command).await;
-        }
-        Remote::Config(command) => {
-            return storage::content(client, ContentKind::Config, command).await;
-        }
-        Remote::Volume(command) => storage::volume(client, command).await?,
-        Remote::Ls => reads::ls(client).await?,
-        Remote::Ps { service, all } => reads::ps(client, service.as_deref(), all).await?,
-        Remote::Inspect { target } => reads::inspect(client, &target).await?,
-        Remote::Logs { target, follow, revision } => {
-            reads::logs(client, &target, follow, revision).await?
-        }
-        Remote::Events { service, follow } => {
-            reads::events(client, service.as_deref(), follow).await?
-        }
-        Remote::Why { service } => reads::why(client, &service).await?,
-        Remote::Stop { task } => {
-            drop(client.post::<Changed>(&format!("tasks/{}/stop", escape(&task)), &()).await?)
-        }
-        Remote::Nodes => mesh::nodes(client).await?,
-        Remote::Token { rotate } => mesh::token(client, rotate).await?,
-        Remote::Settings(command) => mesh::settings(client, command).await?,
-        Remote::Backup { file } => mesh::backup(client, &file).await?,
-        Remote::Policy(command) => policy::policy(client, command).await?,
-        Remote::Recover => mesh::recover(client).await?,
-    }
-    Ok(Exit::Done)
-}
-
-fn exit_for(error: &anyhow::Error) -> Exit {
-    match error.downcast_ref::<Failure>().map(|failure| failure.kind) {
-        Some(FailureKind::Invalid) => Exit::BadInput,
-        Some(FailureKind::Refused | FailureKind::Removing | FailureKind::NoQuorum) => Exit::Refused,
-        None if error.is::<mesh_compose::Error>() => Exit::BadInput,
-        _ => Exit::Error,
+        Remote::Deploy(options) => deploy::deploy(client, options).await,
+        Remote::Reads(command) => reads::run(client, command).await.map(|()| Exit::Done),
+        Remote::Services(command) => services::run(client, command).await,
+        Remote::Storage(command) => storage::run(client, command).await,
+        Remote::Mesh(command) => mesh::run(client, command).await,
+        Remote::Policy(command) => policy::policy(client, command).await.map(|()| Exit::Done),
     }
 }
 

@@ -10,10 +10,16 @@ use mesh_core::text::printable;
 use serde::Serialize;
 
 static JSON: AtomicBool = AtomicBool::new(false);
+static OUTLIVES_READER: AtomicBool = AtomicBool::new(false);
 
 /// From now on standard output carries JSON alone, and text goes to standard error.
 pub fn use_json() {
     JSON.store(true, Ordering::Relaxed);
+}
+
+/// From now on the process does not exit when standard output is closed.
+pub fn outlive_reader() {
+    OUTLIVES_READER.store(true, Ordering::Relaxed);
 }
 
 pub fn wants_json() -> bool {
@@ -38,7 +44,7 @@ fn print(text: &str) {
     // The reader has gone, as `head` does. No script may take that for the command's success.
     if writeln!(std::io::stdout(), "{text}").is_err() {
         const KILLED_BY_SIGPIPE: i32 = 141;
-        if !super::dev::is_running() {
+        if !OUTLIVES_READER.load(Ordering::Relaxed) {
             std::process::exit(KILLED_BY_SIGPIPE);
         }
     }

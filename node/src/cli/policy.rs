@@ -7,29 +7,27 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use hyper::Method;
+use mesh_api::{
+    Changed, DecisionView, DefaultPolicy, Failure, FailureKind, PolicyView, StoredModule, Why,
+    client,
+    client::{Client, Method, escape},
+};
 use mesh_compose::{MAX_MODULE_BYTES, read_bytes};
 use mesh_core::{
     ids::Digest,
     policy::{BUILT_IN, Hook, Question},
     text,
 };
+use mesh_policy_host::{Cache, Program, cache};
 use serde_json::{Map, Value, json};
 
 use super::{
-    client::{self, Client, escape},
-    output::{self, or_dash, say, show, table},
-    scaffold::{self, Language},
+    output,
+    output::{or_dash, say, show, table},
+    scaffold,
+    scaffold::Language,
 };
-use crate::{
-    api::types::{
-        Changed, DecisionView, DefaultPolicy, Failure, FailureKind, PolicyView, StoredModule, Why,
-    },
-    policy::{
-        Program,
-        library::{self, Library},
-    },
-};
+use crate::admission::load_failure;
 
 const MAX_QUESTION_BYTES: u64 = 1 << 20;
 
@@ -143,7 +141,7 @@ async fn list(client: &Client) -> Result<()> {
 
 /// Compiles `module` as a node would. Only a name from `policy add` takes a node.
 async fn load(client: &Client, module: &str) -> Result<(Digest, Arc<Program>)> {
-    let wasm = match library::shipped(module) {
+    let wasm = match cache::shipped(module) {
         _ if module.contains('/') || module.ends_with(".wasm") || Path::new(module).is_file() => {
             read_bytes(module.as_ref(), MAX_MODULE_BYTES)?
         }
@@ -154,8 +152,8 @@ async fn load(client: &Client, module: &str) -> Result<(Digest, Arc<Program>)> {
     };
     // The machine code stays mapped once its file is gone.
     let (directory, digest) = (tempfile::tempdir()?, Digest::of(&wasm));
-    let program = Library::new(directory.path().into())?.get(digest, async { Ok(wasm) }).await;
-    Ok((digest, program.map_err(Failure::from).with_context(|| format!("cannot use {module}"))?))
+    let program = Cache::new(directory.path().into())?.get(digest, async { Ok(wasm) }).await;
+    Ok((digest, program.map_err(load_failure).with_context(|| format!("cannot use {module}"))?))
 }
 
 fn require(program: &Program, module: &str, hook: Hook) -> Result<(), Failure> {

@@ -1,16 +1,68 @@
 //! Commands that only read.
 
 use anyhow::Result;
+use mesh_api::{
+    EventView, LogLine, ServiceView, Why,
+    client::{Client, escape},
+};
 use mesh_core::status::{ServiceStatus, TaskStatus};
 
 use super::{
-    client::{Client, escape},
-    output::{self, or_dash, say, show, table},
+    output,
+    output::{or_dash, say, show, table},
     progress::Progress,
 };
-use crate::api::types::{EventView, LogLine, ServiceView, Why};
 
-pub async fn ls(client: &Client) -> Result<()> {
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List services
+    Ls,
+    /// List tasks
+    Ps {
+        service: Option<String>,
+        /// Ended and given-up tasks too
+        #[arg(short, long)]
+        all: bool,
+    },
+    /// Ask a supervisor about its service, or one slot or task of it
+    Inspect {
+        #[arg(value_name = "SERVICE|SLOT|TASK")]
+        target: String,
+    },
+    /// Print tasks' output
+    Logs {
+        #[arg(value_name = "SERVICE|SLOT|TASK")]
+        target: String,
+        /// Go on printing as it comes
+        #[arg(short, long)]
+        follow: bool,
+        /// Only of this revision
+        #[arg(long)]
+        revision: Option<u32>,
+    },
+    /// Print what has happened lately
+    Events {
+        service: Option<String>,
+        /// Go on printing as it happens
+        #[arg(short, long)]
+        follow: bool,
+    },
+    /// Say what a service waits for, and what its policies decided
+    Why { service: String },
+}
+
+pub async fn run(client: &Client, command: Command) -> Result<()> {
+    match command {
+        Command::Ls => ls(client).await,
+        Command::Ps { service, all } => ps(client, service.as_deref(), all).await,
+        Command::Inspect { target } => inspect(client, &target).await,
+        Command::Logs { target, follow, revision } => logs(client, &target, follow, revision).await,
+        Command::Events { service, follow } => events(client, service.as_deref(), follow).await,
+        Command::Why { service } => why(client, &service).await,
+    }
+}
+
+async fn ls(client: &Client) -> Result<()> {
     let row = |it: &ServiceView| {
         let (name, healthy) =
             (format!("{}/{}", it.project, it.name), format!("{}/{}", it.healthy, it.replicas));
@@ -34,7 +86,7 @@ fn service_filter(service: Option<&str>) -> String {
     service.map(|name| format!("service={}", escape(name))).unwrap_or_default()
 }
 
-pub async fn ps(client: &Client, service: Option<&str>, all: bool) -> Result<()> {
+async fn ps(client: &Client, service: Option<&str>, all: bool) -> Result<()> {
     let tasks: Vec<TaskStatus> =
         client.get(&format!("tasks?all={all}&{}", service_filter(service))).await?;
     show(&tasks, |tasks| print_tasks(tasks));
@@ -64,7 +116,7 @@ fn print_tasks(tasks: &[TaskStatus]) {
     );
 }
 
-pub async fn inspect(client: &Client, target: &str) -> Result<()> {
+async fn inspect(client: &Client, target: &str) -> Result<()> {
     let found: serde_json::Value = client.get(&format!("services/{}", escape(target))).await?;
     if output::wants_json() {
         show(&found, |_| {});
@@ -102,7 +154,7 @@ pub fn print_rollout(status: &ServiceStatus) {
     it.incidents.iter().for_each(|incident| say(Progress::describe(&status.name, incident)));
 }
 
-pub async fn why(client: &Client, service: &str) -> Result<()> {
+async fn why(client: &Client, service: &str) -> Result<()> {
     show(&client.get::<Why>(&format!("why/{}", escape(service))).await?, |why| {
         why.waiting_for
             .as_deref()
@@ -136,7 +188,7 @@ fn describe_event(it: &EventView) -> String {
     format!("{} {}{}", it.at, subject.unwrap_or_default(), it.message)
 }
 
-pub async fn events(client: &Client, service: Option<&str>, follow: bool) -> Result<()> {
+async fn events(client: &Client, service: Option<&str>, follow: bool) -> Result<()> {
     if follow {
         return follow_events(client, service, &mut 0).await;
     }
@@ -160,12 +212,7 @@ pub fn print_log_line(line: &LogLine) {
     output::show_line(line, |it| format!("{}.{} {} | {}", it.service, it.slot, it.node, it.text));
 }
 
-pub async fn logs(
-    client: &Client,
-    target: &str,
-    follow: bool,
-    revision: Option<u32>,
-) -> Result<()> {
+async fn logs(client: &Client, target: &str, follow: bool, revision: Option<u32>) -> Result<()> {
     let revision = revision.map(|number| format!("&revision={number}")).unwrap_or_default();
     let path = format!("logs/{}?follow={follow}{revision}", escape(target));
     client.lines(&path, |line| print_log_line(&line)).await

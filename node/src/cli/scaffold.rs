@@ -3,9 +3,9 @@
 use std::{fs, os::unix::fs::PermissionsExt, path::Path};
 
 use anyhow::{Context, Result};
+use mesh_api::FailureKind;
 
 use super::output::say;
-use crate::api::types::FailureKind;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Language {
@@ -34,7 +34,7 @@ impl Language {
                 "vendor/mesh-policy/Cargo.toml" <- "policies/sdk/Cargo.toml",
                 "vendor/mesh-policy/src/lib.rs" <- "policies/sdk/src/lib.rs",
                 "vendor/mesh-policy/src/answers.rs" <- "policies/sdk/src/answers.rs",
-                "vendor/mesh-policy/src/defaults.rs" <- "policies/sdk/src/defaults.rs",
+                "vendor/mesh-policy/build.rs" <- "policies/sdk/build.rs",
             },
             Self::Python => files! {
                 "build" <- "examples/policies/python/build",

@@ -3,16 +3,20 @@
 use std::{collections::BTreeMap, io::IsTerminal};
 
 use anyhow::Result;
+use mesh_api::{
+    Changed, FailureKind, Remove, RevisionView, ServiceView,
+    client::{Client, escape},
+};
 use mesh_core::{ids::RevisionNo, status::ServiceStatus, text};
 
 use super::{
-    Exit,
-    client::{Client, escape},
-    output::{self, say},
+    exit::Exit,
+    output,
+    output::say,
     reads,
-    wait::{Goal, Patience, WaitOptions, Watch},
+    wait::{Goal, WaitOptions, Waiter, Watch},
 };
-use crate::api::types::{Changed, FailureKind, Remove, RevisionView, ServiceView};
+use crate::flags;
 
 #[derive(clap::Args)]
 pub struct Awaited {
@@ -68,12 +72,45 @@ pub struct RemoveOptions {
     wait: WaitOptions,
 }
 
-pub async fn scale(
-    client: &Client,
-    counts: BTreeMap<String, u32>,
-    wait: &WaitOptions,
-) -> Result<Exit> {
-    let mut patience = Patience::new(wait)?;
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Change numbers of replicas
+    Scale {
+        #[arg(required = true, value_name = "SERVICE=N", value_parser = flags::replicas)]
+        counts: Vec<(String, u32)>,
+        #[command(flatten)]
+        wait: WaitOptions,
+    },
+    /// Watch and steer updates
+    #[command(subcommand)]
+    Rollout(Rollout),
+    /// Even out tasks over the nodes
+    Rebalance {
+        service: Option<String>,
+        #[command(flatten)]
+        wait: WaitOptions,
+    },
+    /// Remove services, and wait until their tasks have ended
+    Rm(RemoveOptions),
+    /// Stop a task that no slot needs: a kept duplicate, or one unknown after a recovery
+    Stop { task: String },
+}
+
+pub async fn run(client: &Client, command: Command) -> Result<Exit> {
+    match command {
+        Command::Scale { counts, wait } => scale(client, counts.into_iter().collect(), &wait).await,
+        Command::Rollout(command) => rollout(client, command).await,
+        Command::Rebalance { service, wait } => rebalance(client, service, &wait).await,
+        Command::Rm(options) => remove(client, options).await,
+        Command::Stop { task } => {
+            let path = format!("tasks/{}/stop", escape(&task));
+            client.post::<Changed>(&path, &()).await.map(|_| Exit::Done)
+        }
+    }
+}
+
+async fn scale(client: &Client, counts: BTreeMap<String, u32>, wait: &WaitOptions) -> Result<Exit> {
+    let mut waiter = Waiter::new(wait)?;
     let changed: Changed = client.post("scale", &counts).await?;
     output::show(&changed, |_| {});
     let watches = changed.services.iter().zip(counts.values()).map(|(it, count)| {
@@ -84,15 +121,11 @@ pub async fn scale(
         ));
         Watch { id: it.id, name: it.name.to_string(), goal: Goal::Settled(Some(*count)) }
     });
-    patience.wait(client, watches.collect()).await
+    waiter.wait(client, watches.collect()).await
 }
 
-pub async fn rebalance(
-    client: &Client,
-    service: Option<String>,
-    wait: &WaitOptions,
-) -> Result<Exit> {
-    let mut patience = Patience::new(wait)?;
+async fn rebalance(client: &Client, service: Option<String>, wait: &WaitOptions) -> Result<Exit> {
+    let mut waiter = Waiter::new(wait)?;
     let names = match service {
         Some(name) => vec![name],
         None => {
@@ -113,10 +146,10 @@ pub async fn rebalance(
             goal: Goal::Settled(None),
         }));
     }
-    patience.wait(client, watches).await
+    waiter.wait(client, watches).await
 }
 
-pub async fn rollout(client: &Client, command: Rollout) -> Result<Exit> {
+async fn rollout(client: &Client, command: Rollout) -> Result<Exit> {
     let at_once = |service| Awaited { service, wait: WaitOptions { detach: true, timeout: None } };
     let (action, Awaited { service, wait }, to) = match command {
         Rollout::Status { service } => {
@@ -134,22 +167,22 @@ pub async fn rollout(client: &Client, command: Rollout) -> Result<Exit> {
         Rollout::Restart(target) => ("restart", target, None),
         Rollout::Undo { target, to } => ("undo", target, to),
     };
-    let mut patience = Patience::new(&wait)?;
+    let mut waiter = Waiter::new(&wait)?;
     let query = to.map(|revision| format!("?to={revision}")).unwrap_or_default();
     let changed: Changed =
         client.post(&format!("rollouts/{action}/{}{query}", escape(&service)), &()).await?;
     output::show(&changed, |_| {});
     let watches = changed.services.iter().map(|it| {
-        let news = match action {
+        let action_taken = match action {
             "pause" => "paused the rollout of",
             "cancel" => "cancelled the rollout of",
             "undo" => "rolling back to",
             _ => "rolling out",
         };
-        say(format_args!("{}: {news} revision {}", it.name, it.revision));
+        say(format_args!("{}: {action_taken} revision {}", it.name, it.revision));
         Watch { id: it.id, name: it.name.to_string(), goal: Goal::Rollout(it.rollout) }
     });
-    patience.wait(client, watches.collect()).await
+    waiter.wait(client, watches.collect()).await
 }
 
 async fn history(client: &Client, service: &str) -> Result<()> {
@@ -172,7 +205,7 @@ async fn history(client: &Client, service: &str) -> Result<()> {
     Ok(())
 }
 
-pub async fn remove(client: &Client, options: RemoveOptions) -> Result<Exit> {
+async fn remove(client: &Client, options: RemoveOptions) -> Result<Exit> {
     let RemoveOptions { services, project, cascade, force, dry_run, yes, wait } = options;
     let mut request = Remove { services, project, cascade, force, dry_run, confirmed: None };
     if !dry_run && !yes && std::io::stdin().is_terminal() {
@@ -191,14 +224,14 @@ pub async fn remove(client: &Client, options: RemoveOptions) -> Result<Exit> {
         }
         request.confirmed = Some(preview.bystanders());
     }
-    let mut patience = Patience::new(&wait)?;
+    let mut waiter = Waiter::new(&wait)?;
     let changed: Changed = client.post("remove", &request).await?;
     output::show(&changed, |_| {});
     describe_removal(&changed, dry_run);
     if dry_run {
         Ok(Exit::Done)
     } else {
-        patience.wait(client, removal_watches(&changed).collect()).await
+        waiter.wait(client, removal_watches(&changed).collect()).await
     }
 }
 

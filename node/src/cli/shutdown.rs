@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-
-use crate::{agent::keepers, data_dir::DataDir};
+use mesh_keeper::client as keepers;
+use mesh_os::data_dir::DataDir;
 
 pub async fn stop_tasks(data_dir: Option<PathBuf>, socket: Option<PathBuf>) -> Result<()> {
     ensure!(
@@ -19,7 +19,7 @@ pub async fn stop_tasks(data_dir: Option<PathBuf>, socket: Option<PathBuf>) -> R
     );
     // A daemon would start them again.
     let _lock = data.lock()?;
-    crate::this_program::allow_many_files();
+    mesh_os::this_program::allow_many_files();
     match &keepers::stop_all(&data, None).await[..] {
         [] => Ok(()),
         all @ [(task, error), ..] => {

@@ -3,16 +3,17 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use hyper::Method;
+use mesh_api::{
+    Changed, ContentView, VolumeView, client,
+    client::{Client, Method, escape},
+};
 use mesh_core::model::{ContentKind, MAX_FILE_BYTES};
 
 use super::{
-    Exit,
-    client::{self, Client, escape},
+    exit::Exit,
     output::{say, show, table},
-    wait::{Patience, WaitOptions, Watch},
+    wait::{WaitOptions, Waiter, Watch},
 };
-use crate::api::types::{Changed, ContentView, VolumeView};
 
 #[derive(clap::Subcommand)]
 pub enum ContentCommand {
@@ -44,7 +45,28 @@ pub enum VolumeCommand {
     },
 }
 
-pub async fn content(client: &Client, kind: ContentKind, command: ContentCommand) -> Result<Exit> {
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Store secrets for files that declare them `external`
+    #[command(subcommand)]
+    Secret(ContentCommand),
+    /// Store configs for files that declare them `external`
+    #[command(subcommand)]
+    Config(ContentCommand),
+    /// List and delete volumes
+    #[command(subcommand)]
+    Volume(VolumeCommand),
+}
+
+pub async fn run(client: &Client, command: Command) -> Result<Exit> {
+    match command {
+        Command::Secret(command) => content(client, ContentKind::Secret, command).await,
+        Command::Config(command) => content(client, ContentKind::Config, command).await,
+        Command::Volume(command) => volume(client, command).await.map(|()| Exit::Done),
+    }
+}
+
+async fn content(client: &Client, kind: ContentKind, command: ContentCommand) -> Result<Exit> {
     match command {
         ContentCommand::Set { name, file, wait } => {
             let file = file.filter(|path| path.as_os_str() != "-");
@@ -52,7 +74,7 @@ pub async fn content(client: &Client, kind: ContentKind, command: ContentCommand
                 Some(path) => mesh_compose::read_bytes(&path, MAX_FILE_BYTES as u64)?,
                 None => read_input()?,
             };
-            let mut patience = Patience::new(&wait)?;
+            let mut waiter = Waiter::new(&wait)?;
             let stored =
                 client.send(Method::POST, &format!("{kind}s/{}", escape(&name)), bytes).await?;
             let changed: Changed = client::json(stored).await?;
@@ -60,7 +82,7 @@ pub async fn content(client: &Client, kind: ContentKind, command: ContentCommand
             for it in &changed.services {
                 say(format_args!("{}: updating to revision {}", it.name, it.revision));
             }
-            return patience
+            return waiter
                 .wait(client, changed.services.iter().map(Watch::rollout).collect())
                 .await;
         }
@@ -83,7 +105,7 @@ fn read_input() -> std::io::Result<Vec<u8>> {
     std::io::stdin().take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes).map(|_| bytes)
 }
 
-pub async fn volume(client: &Client, command: VolumeCommand) -> Result<()> {
+async fn volume(client: &Client, command: VolumeCommand) -> Result<()> {
     if let VolumeCommand::Rm { names } = command {
         return remove(client, "volume", &names).await;
     }

@@ -4,7 +4,10 @@ use std::{cell::RefCell, time::Duration};
 
 use anyhow::Result;
 use futures::{StreamExt, TryStreamExt};
-use hyper::Method;
+use mesh_api::{
+    Failure, FailureKind, VERSION_HEADER, client,
+    client::{Client, Method},
+};
 use mesh_core::{
     catalog::Submission,
     ids::{Index, ServiceId},
@@ -15,13 +18,8 @@ use tokio::{
     time::Instant,
 };
 
-use super::{
-    Exit,
-    client::{self, Client},
-    output, parse,
-    progress::Progress,
-};
-use crate::api::types::{Failure, FailureKind, VERSION_HEADER};
+use super::{exit::Exit, output, progress::Progress};
+use crate::flags;
 
 const WATCHED_AT_ONCE: usize = 64;
 /// Long enough for the local daemon to be restarted.
@@ -34,7 +32,7 @@ pub struct WaitOptions {
     #[arg(short, long)]
     pub detach: bool,
     /// Stop waiting after this long, with status 5; the work goes on
-    #[arg(long, value_name = "T", value_parser = parse::duration)]
+    #[arg(long, value_name = "T", value_parser = flags::duration)]
     pub timeout: Option<Duration>,
 }
 
@@ -62,8 +60,8 @@ impl Watch {
     }
 }
 
-/// The time and the Ctrl-C that bound a whole command.
-pub struct Patience {
+/// Waits within the `--timeout` of a whole command, and until Ctrl-C.
+pub struct Waiter {
     deadline: Option<Instant>,
     interrupt: Signal,
     pub detach: bool,
@@ -71,7 +69,7 @@ pub struct Patience {
     pub live: bool,
 }
 
-impl Patience {
+impl Waiter {
     pub fn new(options: &WaitOptions) -> Result<Self> {
         let deadline = options.timeout.map(|timeout| Instant::now() + timeout);
         Ok(Self {
@@ -83,7 +81,7 @@ impl Patience {
     }
 
     /// The result of `work`, or the status for having stopped waiting for it.
-    pub async fn bear<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Exit> {
+    pub async fn until_interrupted<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Exit> {
         let deadline = self.deadline;
         tokio::select! {
             biased;
@@ -108,9 +106,11 @@ impl Patience {
             exits.borrow_mut().push(exit);
             anyhow::Ok(())
         });
-        let borne = self.bear(each.buffer_unordered(WATCHED_AT_ONCE).try_collect::<()>()).await;
+        let waited = self
+            .until_interrupted(each.buffer_unordered(WATCHED_AT_ONCE).try_collect::<()>())
+            .await;
         progress.borrow_mut().clear();
-        match borne {
+        match waited {
             Ok(finished) => finished?,
             Err(exit) => {
                 for (name, reasons) in waiting.into_inner() {

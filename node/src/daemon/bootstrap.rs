@@ -8,22 +8,23 @@ use mesh_core::{
     ids::{MeshId, NodeId},
     model::Profile,
 };
+use mesh_keeper::engine::Engine;
+use mesh_os::{clock, data_dir::DataDir};
+use mesh_wire::{peer::Roster, stored::Identity};
 
-use super::{Options, backup, identity::Identity};
+use super::{identity, options::Options};
 use crate::{
+    backup, catalog,
     catalog::{
-        self, Replica,
-        store::{self, Store, key},
+        Replica, store,
+        store::{Store, key},
     },
-    clock,
-    data_dir::DataDir,
-    engine::Engine,
     membership::{gossip::Gossip, join},
-    net::{Listener, Net, Roster},
+    net::{Listener, Net},
     traffic::overlay,
 };
 
-const ENGINE_PATIENCE: Duration = Duration::from_secs(1);
+const ENGINE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The parts that run on the mesh's own thread.
 pub struct Member {
@@ -41,26 +42,31 @@ pub async fn become_member(data: DataDir, options: Options) -> Result<Member> {
     let store = Store::open(&data.store())?;
     let stored = store.get::<Identity>(key::IDENTITY).map_err(unreadable)?;
     let known = known_roster(&store).map_err(unreadable)?;
-    let mut identity = Identity::next(stored, &options)?;
-    let key = identity.key().map_err(unreadable)?;
+    let mut identity = identity::next(stored, &options)?;
+    let key = identity::key(&identity).map_err(unreadable)?;
     let me = NodeId::of_key(&key.public().to_peer_id().to_bytes());
     let before =
         known.as_ref().and_then(|roster| roster.members.get(&me)).map(|member| member.address);
 
     let listener = Listener::bind(&key, identity.listen)?;
     identity.listen = listener.address;
-    let net = Net::new(&key, identity.address(&options.join, before))?;
+    let net = Net::new(&key, identity::address(&identity, &options.join, before))?;
     if let Some(before) = before {
-        join::refuse_twin(&net, &net.key, before, net.address).await?;
+        join::refuse_duplicate(&net, &net.key, before, net.address).await?;
     }
     let engine = Engine::find(identity.docker_host.as_deref())?;
-    let answer = engine.ping(ENGINE_PATIENCE).await;
+    let answer = engine.ping(ENGINE_TIMEOUT).await;
     if let Err(why) = &answer {
         tracing::info!(
             "there is no container engine, so this node runs only processes for now ({why})"
         );
     }
-    let profile = identity.profile(&net, answer.is_ok(), overlay::underlay(net.address.ip()).await);
+    let profile = identity::profile(
+        &identity,
+        &net,
+        answer.is_ok(),
+        overlay::underlay(net.address.ip()).await,
+    );
     store
         .write(move |writer| writer.put(key::IDENTITY, &identity))
         .await

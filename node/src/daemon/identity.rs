@@ -7,106 +7,97 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use libp2p::identity::Keypair;
+use libp2p_identity::Keypair;
 use mesh_core::{
     codec::FORMAT,
     model::{Profile, Resources, Underlay},
 };
-use serde::{Deserialize, Serialize};
+use mesh_wire::stored::Identity;
 
-use super::Options;
+use super::options::Options;
 use crate::net::Net;
 
 const DEFAULT_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 7421);
 const DEFAULT_FAILURE_TIMEOUT: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Identity {
-    secret_key: Vec<u8>,
-    pub generation: u64,
-    pub name: String,
-    pub listen: SocketAddr,
-    advertise: Option<SocketAddr>,
-    labels: BTreeMap<String, String>,
-    pub failure_timeout: Duration,
-    pub docker_host: Option<String>,
+/// The identity for this start: the stored one or a new one, with the flags laid over it.
+pub fn next(stored: Option<Identity>, options: &Options) -> Result<Identity> {
+    let mut identity = stored.map_or_else(fresh, Ok)?;
+    identity.generation += 1;
+    identity.name = options.name.clone().unwrap_or(identity.name);
+    identity.failure_timeout = options.failure_timeout.unwrap_or(identity.failure_timeout);
+    identity.docker_host = options.docker_host.clone().or(identity.docker_host);
+    if options.listen.is_some() || options.advertise.is_some() {
+        // "Any port" must stay the same one, or peers that all restart could not find each other.
+        let is_as_before = |new: &SocketAddr| {
+            new.port() == 0 && new.ip() == identity.listen.ip() && identity.generation > 1
+        };
+        identity.listen =
+            options.listen.filter(|new| !is_as_before(new)).unwrap_or(identity.listen);
+        identity.advertise = options.advertise;
+    }
+    if !options.label.is_empty() {
+        identity.labels = options.label.iter().cloned().collect();
+    }
+    mesh_core::ids::check_name("node", &identity.name)
+        .map_err(|why| anyhow::anyhow!("{why}; give one with --name"))?;
+    Ok(identity)
 }
 
-impl Identity {
-    /// The identity for this start: the stored one or a new one, with the flags laid over it.
-    pub fn next(stored: Option<Self>, options: &Options) -> Result<Self> {
-        let mut identity = stored.map_or_else(Self::fresh, Ok)?;
-        identity.generation += 1;
-        identity.name = options.name.clone().unwrap_or(identity.name);
-        identity.failure_timeout = options.failure_timeout.unwrap_or(identity.failure_timeout);
-        identity.docker_host = options.docker_host.clone().or(identity.docker_host);
-        if options.listen.is_some() || options.advertise.is_some() {
-            // "Any port" must stay the same one, or peers that all restart could not find each other.
-            let is_as_before = |new: &SocketAddr| {
-                new.port() == 0 && new.ip() == identity.listen.ip() && identity.generation > 1
-            };
-            identity.listen =
-                options.listen.filter(|new| !is_as_before(new)).unwrap_or(identity.listen);
-            identity.advertise = options.advertise;
-        }
-        if !options.label.is_empty() {
-            identity.labels = options.label.iter().cloned().collect();
-        }
-        mesh_core::ids::check_name("node", &identity.name)
-            .map_err(|why| anyhow::anyhow!("{why}; give one with --name"))?;
-        Ok(identity)
-    }
+fn fresh() -> Result<Identity> {
+    Ok(Identity {
+        secret_key: Keypair::generate_ed25519().to_protobuf_encoding()?,
+        generation: 0,
+        name: nix::unistd::gethostname()?.to_string_lossy().into_owned(),
+        listen: DEFAULT_LISTEN,
+        advertise: None,
+        labels: BTreeMap::new(),
+        failure_timeout: DEFAULT_FAILURE_TIMEOUT,
+        docker_host: None,
+    })
+}
 
-    fn fresh() -> Result<Self> {
-        Ok(Self {
-            secret_key: Keypair::generate_ed25519().to_protobuf_encoding()?,
-            generation: 0,
-            name: nix::unistd::gethostname()?.to_string_lossy().into_owned(),
-            listen: DEFAULT_LISTEN,
-            advertise: None,
-            labels: BTreeMap::new(),
-            failure_timeout: DEFAULT_FAILURE_TIMEOUT,
-            docker_host: None,
-        })
-    }
+pub fn key(identity: &Identity) -> Result<Keypair> {
+    Keypair::from_protobuf_encoding(&identity.secret_key).context("cannot read the node's key")
+}
 
-    pub fn key(&self) -> Result<Keypair> {
-        Keypair::from_protobuf_encoding(&self.secret_key).context("cannot read the node's key")
+/// Where peers are to dial. `peers` are some that this node must be able to reach, and
+/// `before` is the address that it had.
+pub fn address(identity: &Identity, peers: &[String], before: Option<SocketAddr>) -> SocketAddr {
+    if let Some(address) =
+        identity.advertise.or(Some(identity.listen).filter(|it| !it.ip().is_unspecified()))
+    {
+        return address;
     }
+    let still_mine = before.map(|it| it.ip()).filter(|ip| UdpSocket::bind((*ip, 0)).is_ok());
+    let ip = still_mine
+        .or_else(|| peers.iter().find_map(|peer| route_to(peer)))
+        .or_else(first_interface);
+    SocketAddr::new(ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), identity.listen.port())
+}
 
-    /// Where peers are to dial. `peers` are some that this node must be able to reach, and
-    /// `before` is the address that it had.
-    pub fn address(&self, peers: &[String], before: Option<SocketAddr>) -> SocketAddr {
-        if let Some(address) =
-            self.advertise.or(Some(self.listen).filter(|it| !it.ip().is_unspecified()))
-        {
-            return address;
-        }
-        let still_mine = before.map(|it| it.ip()).filter(|ip| UdpSocket::bind((*ip, 0)).is_ok());
-        let ip = still_mine
-            .or_else(|| peers.iter().find_map(|peer| route_to(peer)))
-            .or_else(first_interface);
-        SocketAddr::new(ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), self.listen.port())
-    }
-
-    pub fn profile(&self, net: &Net, has_engine: bool, underlay: Option<Underlay>) -> Profile {
-        let cpus = std::thread::available_parallelism().map_or(1, usize::from) as u64;
-        let memory = nix::sys::sysinfo::sysinfo().map_or(0, |info| info.ram_total());
-        Profile {
-            key: net.key.to_vec(),
-            name: self.name.clone(),
-            address: net.address,
-            generation: self.generation,
-            version: env!("CARGO_PKG_VERSION").into(),
-            max_format: FORMAT,
-            os: std::env::consts::OS.into(),
-            arch: std::env::consts::ARCH.into(),
-            capacity: Resources { millicpus: cpus * 1000, memory },
-            has_engine,
-            underlay,
-            labels: self.labels.clone(),
-            failure_timeout: self.failure_timeout,
-        }
+pub fn profile(
+    identity: &Identity,
+    net: &Net,
+    has_engine: bool,
+    underlay: Option<Underlay>,
+) -> Profile {
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from) as u64;
+    let memory = nix::sys::sysinfo::sysinfo().map_or(0, |info| info.ram_total());
+    Profile {
+        key: net.key.to_vec(),
+        name: identity.name.clone(),
+        address: net.address,
+        generation: identity.generation,
+        version: env!("CARGO_PKG_VERSION").into(),
+        max_format: FORMAT,
+        os: std::env::consts::OS.into(),
+        arch: std::env::consts::ARCH.into(),
+        capacity: Resources { millicpus: cpus * 1000, memory },
+        has_engine,
+        underlay,
+        labels: identity.labels.clone(),
+        failure_timeout: identity.failure_timeout,
     }
 }
 

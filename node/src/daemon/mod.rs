@@ -3,128 +3,53 @@
 //! One thread carries the connections between nodes, gossip and Raft; one runs the agent; one or a
 //! few carry the services' traffic; the main one runs the supervisors and the API.
 
-pub mod backup;
 mod bootstrap;
 mod identity;
+mod lifecycle;
+mod options;
 mod peers;
-mod standing;
 
 use std::{
-    net::SocketAddr,
     os::{
         linux::net::SocketAddrExt,
         unix::{net, process::CommandExt},
     },
     path::PathBuf,
-    sync::{Arc, atomic::AtomicBool},
-    time::Duration,
+    sync::Arc,
 };
 
 use anyhow::{Context, Result};
 use futures::future::OptionFuture;
-use mesh_core::model::Profile;
+use mesh_os::{data_dir::DataDir, this_program};
 use nix::sys::stat::{Mode, umask};
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    sync::Notify,
-};
+pub use options::{LogFormat, Options};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
+    admission::Admission,
     agent::AgentHandle,
     api,
-    catalog::{Replica, store::Store},
-    cli::parse,
-    data_dir::DataDir,
-    membership::{gossip::Gossip, steward},
+    catalog::Replica,
+    membership::{Membership, gossip::Gossip, steward},
     net::Net,
-    policy::PolicyHost,
-    supervisor::{Supervisors, Tools},
-    this_program,
+    policy::PolicyLibrary,
+    supervisor::{Dependencies, Supervisors},
     traffic::Router,
 };
 
 /// Set when the daemon runs itself again, so that `--restore` is not applied twice.
 const RESTARTED: &str = "MESHNODE_RESTARTED";
 
-#[derive(Clone, clap::Args)]
-pub struct Options {
-    /// Where the node keeps its key, catalog and logs [default: /var/lib/meshnode for root,
-    /// else ~/.local/state/meshnode]
-    #[arg(long, env = "MESHNODE_DATA_DIR", value_name = "DIR")]
-    data_dir: Option<PathBuf>,
-    /// The node's name [default: as before, else the host's]
-    #[arg(long, env = "MESHNODE_NAME")]
-    name: Option<String>,
-    /// Where to listen for other nodes [default: as before, else 0.0.0.0:7421]
-    #[arg(long, env = "MESHNODE_LISTEN", value_name = "IP:PORT")]
-    listen: Option<SocketAddr>,
-    /// Where other nodes reach this one, if not where it listens
-    #[arg(long, env = "MESHNODE_ADVERTISE", value_name = "IP:PORT")]
-    advertise: Option<SocketAddr>,
-    /// A member of the mesh to join; ignored once the node has joined
-    #[arg(long, env = "MESHNODE_JOIN", value_name = "HOST:PORT", value_delimiter = ',', value_parser = parse::host_and_port)]
-    join: Vec<String>,
-    /// A file with the join token, in place of MESHNODE_TOKEN
-    #[arg(long, env = "MESHNODE_TOKEN_FILE", value_name = "FILE")]
-    token_file: Option<PathBuf>,
-    /// A label for placement constraints
-    #[arg(long, env = "MESHNODE_LABEL", value_name = "K=V", value_delimiter = ',', value_parser = parse::pair)]
-    label: Vec<(String, String)>,
-    /// The silence after which this node is lost [default: as before, else 5s]
-    #[arg(long, env = "MESHNODE_FAILURE_TIMEOUT", value_name = "T", value_parser = parse::failure_timeout)]
-    failure_timeout: Option<Duration>,
-    /// The container engine [default: as before, else DOCKER_HOST, else unix:///var/run/docker.sock]
-    #[arg(long, env = "MESHNODE_DOCKER_HOST", value_name = "URL")]
-    docker_host: Option<String>,
-    /// Also serve /metrics and /v1/health over TCP, to anyone who can connect
-    #[arg(long, env = "MESHNODE_METRICS_LISTEN", value_name = "IP:PORT")]
-    metrics_listen: Option<SocketAddr>,
-    /// How to write the daemon's own log
-    #[arg(long, env = "MESHNODE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
-    pub log_format: LogFormat,
-    /// Found a mesh from a backup, in an empty data directory
-    #[arg(long, env = "MESHNODE_RESTORE", value_name = "BACKUP", conflicts_with = "join")]
-    restore: Option<PathBuf>,
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum LogFormat {
-    Text,
-    /// One object to a line
-    Json,
-}
-
-impl Options {
-    fn token(&self) -> Result<Option<String>> {
-        let token = match &self.token_file {
-            Some(path) => {
-                let bytes =
-                    mesh_compose::read_bytes(path, 4096).context("cannot read the token file")?;
-                Some(String::from_utf8_lossy(&bytes).into_owned())
-            }
-            None => std::env::var("MESHNODE_TOKEN").ok(),
-        };
-        Ok(token
-            .map(|token| token.trim_start_matches('\u{feff}').trim().to_owned())
-            .filter(|token| !token.is_empty()))
-    }
-}
-
-pub struct Daemon {
-    pub data: DataDir,
-    pub profile: Profile,
-    pub store: Store,
-    pub net: Arc<Net>,
-    pub gossip: Gossip,
-    pub replica: Arc<Replica>,
-    pub policies: Arc<PolicyHost>,
-    pub supervisors: Arc<Supervisors>,
-    pub router: Arc<Router>,
-    pub agent: AgentHandle,
-    /// Has the daemon start afresh from its store. Its tasks run on meanwhile.
-    pub restart: Notify,
-    /// Its own catalog may never hear of that, as the leader stops talking to it.
-    pub is_removed: AtomicBool,
+struct Daemon {
+    data: DataDir,
+    net: Arc<Net>,
+    gossip: Gossip,
+    replica: Arc<Replica>,
+    membership: Arc<Membership>,
+    policies: Arc<PolicyLibrary>,
+    supervisors: Arc<Supervisors>,
+    router: Arc<Router>,
+    agent: AgentHandle,
 }
 
 enum Ending {
@@ -188,8 +113,8 @@ async fn run(
         std::process::abort();
     }));
 
-    let policies = PolicyHost::start(&data, net.clone(), replica.clone())?;
-    let supervisors = Supervisors::start(Tools {
+    let policies = PolicyLibrary::start(&data, net.clone(), replica.clone())?;
+    let supervisors = Supervisors::start(Dependencies {
         net: net.clone(),
         replica: replica.clone(),
         policies: policies.clone(),
@@ -205,57 +130,68 @@ async fn run(
         engine,
     )
     .await?;
+    let alive = gossip.alive.clone();
+    let membership =
+        Arc::new(Membership::new(profile, store, net.clone(), replica.clone(), alive.clone()));
+    let admission =
+        Admission { net: net.clone(), replica: replica.clone(), alive, policies: policies.clone() };
+    let handles = api::Handles {
+        admission: Arc::new(admission),
+        data: Arc::new(data.clone()),
+        membership: membership.clone(),
+        net: net.clone(),
+        policies: policies.clone(),
+        replica: replica.clone(),
+        supervisors: supervisors.clone(),
+    };
     let daemon = Arc::new(Daemon {
         data,
-        profile,
-        store,
         net,
         gossip,
         replica,
+        membership,
         policies,
         supervisors,
         router,
         agent,
-        restart: Notify::new(),
-        is_removed: AtomicBool::new(false),
     });
     daemon.net.serve(listener, peers::handler(daemon.clone()));
     {
         let _context = mesh.enter();
         steward::start(&daemon.replica, daemon.net.me, &daemon.gossip.alive);
     }
-    let serving = api::serve(socket.bind()?, daemon.clone());
-    let monitoring =
-        OptionFuture::from(monitors.map(|it| api::serve_monitoring(it, daemon.clone())));
-    let (name, address) = (&daemon.profile.name, daemon.net.address);
+    let serving = api::serve(socket.bind()?, handles.clone());
+    let monitoring = OptionFuture::from(monitors.map(|it| api::serve_monitoring(it, handles)));
+    let (name, address) = (&daemon.membership.profile.name, daemon.net.address);
     tracing::info!("node {name} is at {address}, with its socket at {}", socket.path().display());
 
     if let Err(error) = tell_service_manager() {
         tracing::warn!("cannot tell NOTIFY_SOCKET that the node is ready: {error}");
     }
 
-    let standing = async {
-        daemon.register().await?;
+    let registered = async {
+        daemon.membership.register().await?;
         daemon.log_events().await;
         anyhow::Ok(Ending::Stop)
     };
     tokio::select! {
         served = serving => return served.map(|()| Ending::Stop),
         Some(served) = monitoring => return served.map(|()| Ending::Stop),
-        ending = standing => return ending,
-        () = daemon.look_for_leader() => {}
+        ending = registered => return ending,
+        () = daemon.membership.look_for_leader() => {}
         () = daemon.until_removed() => return Ok(Ending::Stop),
         () = daemon.until_store_needs_reopening() => return Ok(Ending::Restart),
-        () = daemon.restart.notified() => return Ok(Ending::Restart),
+        () = daemon.membership.restart.notified() => return Ok(Ending::Restart),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
-    daemon.bid_farewell().await;
+    daemon.membership.announce_stop().await;
     tracing::info!("stopped; the node's tasks go on running");
     Ok(Ending::Stop)
 }
 
-/// So that `systemctl start` returns only once the socket is there.
+/// So that `systemctl start` returns only once the socket is there. The `sd-notify` crate cannot
+/// reach an abstract socket, which a manager in a container may give.
 fn tell_service_manager() -> std::io::Result<()> {
     let Some(path) = std::env::var_os("NOTIFY_SOCKET") else { return Ok(()) };
     let address = match path.as_encoded_bytes().strip_prefix(b"@") {

@@ -4,21 +4,23 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use mesh_core::ids::NodeId;
+use mesh_keeper::log;
+use mesh_wire::{
+    log::Page,
+    peer,
+    peer::{Lane, Request},
+};
 use tokio::runtime::Handle;
 
 use super::Daemon;
 use crate::{
-    keeper::log,
     membership::join,
-    net::{
-        Handler, reply,
-        wire::{self, Lane, Request},
-    },
+    net::{Handler, reply},
 };
 
 /// Gossip and Raft are answered on the mesh's thread, where they arrive. All else goes to the
 /// calling thread's runtime, so that no load can starve those two.
-pub fn handler(daemon: Arc<Daemon>) -> Handler {
+pub(super) fn handler(daemon: Arc<Daemon>) -> Handler {
     let actors = Handle::current();
     Box::new(move |key, request| {
         let is_urgent = request.lane() == Lane::Control
@@ -39,7 +41,7 @@ impl Daemon {
         macro_rules! answers {
             ($($name:ident $call:tt => $answer:expr,)+) => {
                 match request {
-                    $(Request::$name($call) => reply::<wire::$name>($answer),)+
+                    $(Request::$name($call) => reply::<peer::$name>($answer),)+
                 }
             };
         }
@@ -49,7 +51,7 @@ impl Daemon {
             Append call => replica.append(from, call.request).await,
             Vote call => replica.raft.vote(call.request).await.map_err(|error| error.to_string()),
             Snapshot call => replica.install(call.request).await,
-            Survey _ => wire::Surveyed { roster: net.roster(), last_log_index: replica.last_log_index() },
+            Survey _ => peer::Surveyed { roster: net.roster(), last_log_index: replica.last_log_index() },
             Propose call => replica.commit(call.proposal).await,
             Barrier _ => replica.confirmed().await.map(|catalog| catalog.index),
             Lease _ => replica.grant_lease(from).await,
@@ -63,7 +65,7 @@ impl Daemon {
                 true => Ok(()),
                 false => policies.blobs.get(call.digest, vec![from]).await.map(drop).map_err(in_words),
             },
-            TakeStock call => self.agent.take_stock(call).await.map_err(in_words),
+            TakeInventory call => self.agent.take_inventory(call).await.map_err(in_words),
             ResolveImage call => self.agent.resolve_image(call).await.map_err(in_words),
             DeleteVolume call => self.agent.delete_volume(call).await.map_err(in_words),
             OpenSession call => self.agent.open_session(call).await,
@@ -74,7 +76,7 @@ impl Daemon {
         }
     }
 
-    async fn read_log(&self, call: wire::ReadLog) -> Result<log::Page, String> {
+    async fn read_log(&self, call: peer::ReadLog) -> Result<Page, String> {
         let directory = self.data.task(call.task);
         let page = tokio::task::spawn_blocking(move || log::read(&directory, call.from)).await;
         page.map_err(|error| error.to_string())?.map_err(|error| error.to_string())

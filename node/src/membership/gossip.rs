@@ -3,31 +3,29 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeSet, BinaryHeap},
-    io,
     num::{NonZeroU32, NonZeroUsize},
     sync::Arc,
     time::Duration,
 };
 
-use bytes::{Buf, BufMut};
-use foca::{AccumulatingRuntime, Config, Foca, Header, Member, NoCustomBroadcast, State, Timer};
-use mesh_core::{codec, ids::NodeId};
+use foca::{AccumulatingRuntime, Config, Foca, NoCustomBroadcast, State, Timer};
+use mesh_core::ids::NodeId;
+use mesh_wire::{
+    gossip::{Codec, Identity},
+    peer,
+};
 use rand::{rngs::StdRng, seq::SliceRandom};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{
     sync::{Semaphore, mpsc, watch},
     time::Instant,
 };
 
-use crate::net::{Net, wire};
+use crate::net::{Alive, Net};
 
 /// Like datagrams, packets are dropped beyond these.
 const QUEUED: usize = 256;
 const IN_FLIGHT: usize = 256;
 const ANNOUNCEMENTS: usize = 3;
-
-/// The other nodes that are not suspected.
-pub type Alive = watch::Receiver<BTreeSet<NodeId>>;
 
 pub struct Gossip {
     inbox: mpsc::Sender<Vec<u8>>,
@@ -145,79 +143,9 @@ impl Swim {
             let (net, limit) = (self.net.clone(), self.period * 4);
             tokio::spawn(async move {
                 let _ =
-                    net.call(to.node, wire::Gossip { packet: packet.to_vec().into() }, limit).await;
+                    net.call(to.node, peer::Gossip { packet: packet.to_vec().into() }, limit).await;
                 drop(permit);
             });
         }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Identity {
-    node: NodeId,
-    /// The daemon's stored generation, and how often it has been declared down since it started.
-    life: (u64, u64),
-}
-
-impl foca::Identity for Identity {
-    type Addr = NodeId;
-
-    fn renew(&self) -> Option<Self> {
-        Some(Self { life: (self.life.0, self.life.1 + 1), ..*self })
-    }
-
-    fn addr(&self) -> NodeId {
-        self.node
-    }
-
-    fn win_addr_conflict(&self, other: &Self) -> bool {
-        self.life > other.life
-    }
-}
-
-struct Codec;
-
-impl Codec {
-    fn put(value: &impl Serialize, mut buffer: impl BufMut) -> Result<(), io::Error> {
-        let bytes = codec::encode(value);
-        if bytes.len() > buffer.remaining_mut() {
-            return Err(io::Error::other("the packet is full"));
-        }
-        buffer.put_slice(&bytes);
-        Ok(())
-    }
-
-    fn take<T: DeserializeOwned>(mut buffer: impl Buf) -> Result<T, io::Error> {
-        let (value, used) = codec::decode_prefix(buffer.chunk()).map_err(io::Error::other)?;
-        buffer.advance(used);
-        Ok(value)
-    }
-}
-
-impl foca::Codec<Identity> for Codec {
-    type Error = io::Error;
-
-    fn encode_header(
-        &mut self,
-        header: &Header<Identity>,
-        buffer: impl BufMut,
-    ) -> Result<(), io::Error> {
-        Self::put(header, buffer)
-    }
-
-    fn decode_header(&mut self, buffer: impl Buf) -> Result<Header<Identity>, io::Error> {
-        Self::take(buffer)
-    }
-
-    fn encode_member(
-        &mut self,
-        member: &Member<Identity>,
-        buffer: impl BufMut,
-    ) -> Result<(), io::Error> {
-        Self::put(member, buffer)
-    }
-
-    fn decode_member(&mut self, buffer: impl Buf) -> Result<Member<Identity>, io::Error> {
-        Self::take(buffer)
     }
 }

@@ -10,19 +10,17 @@ use mesh_core::{
     model::Profile,
     text::printable,
 };
+use mesh_wire::peer::{Join, JoinRefusal, Roster, Welcome};
 use sha2::Sha256;
 use tokio::time::Instant;
 
 use crate::{
     catalog::{Replica, WriteError, proposal, write_deadline},
-    net::{
-        Net, Roster,
-        wire::{Join, JoinRefusal, Welcome},
-    },
+    net::Net,
 };
 
 /// Hosts that boot together need not be started in order.
-const PATIENCE: Duration = Duration::from_secs(20);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(20);
 const ATTEMPT: Duration = Duration::from_secs(10);
 
 pub fn new_token() -> String {
@@ -71,7 +69,7 @@ async fn welcome(
     proof(&token, key, &net.key).verify_slice(&given).map_err(|_| JoinRefusal::WrongToken)?;
     let profile = Profile { key: key.to_vec(), ..request.profile };
     if let Some(member) = net.roster().members.get(&profile.id()) {
-        refuse_twin(net, key, member.address, profile.address)
+        refuse_duplicate(net, key, member.address, profile.address)
             .await
             .map_err(|it| JoinRefusal::Rejected(it.to_string()))?;
     }
@@ -88,7 +86,7 @@ async fn welcome(
 }
 
 /// Fails if the holder of `key`, which says that it has moved, still answers where it was.
-pub async fn refuse_twin(
+pub async fn refuse_duplicate(
     net: &Net,
     key: &[u8],
     recorded: SocketAddr,
@@ -135,7 +133,7 @@ pub async fn join(
         if token.is_none() {
             bail!("joining takes the mesh's token; {HINT} ({failures})");
         }
-        if began.elapsed() > PATIENCE {
+        if began.elapsed() > JOIN_TIMEOUT {
             bail!(
                 "cannot join a mesh ({failures}); check that a node runs there, and that its port is open"
             );
@@ -143,7 +141,7 @@ pub async fn join(
         if !std::mem::replace(&mut told, true) {
             tracing::warn!(
                 "cannot join yet, and will try for {} s ({failures})",
-                PATIENCE.as_secs()
+                JOIN_TIMEOUT.as_secs()
             );
         }
         tokio::time::sleep(pause).await;

@@ -10,43 +10,43 @@ use std::{
 use mesh_core::{
     catalog::{Catalog, Command, NodeCommand},
     ids::NodeId,
-    steward::{Judge, Observations, can_be_forgotten, choose_voters},
+    steward::{FailureDetector, Observations, can_be_forgotten, choose_voters},
 };
+use mesh_os::clock;
 use openraft::{ChangeMembers, EmptyNode};
 
-use super::gossip::Alive;
-use crate::{catalog::Replica, clock};
+use crate::{catalog::Replica, net::Alive};
 
 /// How far behind the leader a node may be, in entries, and still be promoted.
 const CAUGHT_UP_WITHIN: u64 = 16;
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn start(replica: &Arc<Replica>, me: NodeId, alive: &Alive) {
-    tokio::spawn(judge_liveness(replica.clone(), me, alive.clone()));
+    tokio::spawn(detect_failures(replica.clone(), me, alive.clone()));
     tokio::spawn(keep_members(replica.clone(), me));
-    tokio::spawn(stand_only_with_support(replica.clone(), me, alive.clone()));
+    tokio::spawn(campaign_only_with_majority(replica.clone(), me, alive.clone()));
 }
 
 async fn until_leading(replica: &Replica) -> bool {
     replica.raft.server_metrics().wait_for(|it| it.state.is_leader()).await.is_ok()
 }
 
-async fn judge_liveness(replica: Arc<Replica>, me: NodeId, alive: Alive) {
+async fn detect_failures(replica: Arc<Replica>, me: NodeId, alive: Alive) {
     let timing = replica.timing;
-    let (mut judge, mut last_review) = (None, clock::monotonic());
+    let (mut detector, mut last_review) = (None, clock::monotonic());
     while until_leading(&replica).await {
         let now = clock::monotonic();
         let stalled = now.since(std::mem::replace(&mut last_review, now)) > timing.election_max * 2;
         if stalled || !replica.leads_a_quorum() {
-            judge = None;
+            detector = None;
         } else {
             // After an ordinary election, the old leader's silence has been heard all along.
             let recent = |(_, at): &(NodeId, _)| now.since(*at) < timing.election_max * 4;
-            let judge = judge.get_or_insert_with(|| {
-                Judge::new(now, replica.last_beat.lock().take().filter(recent))
+            let detector = detector.get_or_insert_with(|| {
+                FailureDetector::new(now, replica.last_beat.lock().take().filter(recent))
             });
             let (heard, vouched_for) = (replica.heard.lock().clone(), alive.borrow().clone());
-            let findings = judge.review(
+            let findings = detector.review(
                 &replica.catalog(),
                 &Observations { me, now, heard: &heard, vouched_for: &vouched_for },
             );
@@ -145,7 +145,7 @@ fn next_command(replica: &Replica, catalog: &Catalog) -> Option<Command> {
 
 /// openraft has no pre-vote, so a voter that is cut off would raise its term without end and
 /// depose a good leader on its return. It stands only while gossip shows it a majority.
-async fn stand_only_with_support(replica: Arc<Replica>, me: NodeId, mut alive: Alive) {
+async fn campaign_only_with_majority(replica: Arc<Replica>, me: NodeId, mut alive: Alive) {
     let mut server = replica.raft.server_metrics();
     loop {
         let configs =

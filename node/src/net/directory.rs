@@ -1,41 +1,12 @@
 //! Who is a member, and where.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    net::SocketAddr,
-};
+use std::{collections::HashMap, net::SocketAddr};
 
 use mesh_core::{
     catalog::Catalog,
-    ids::{Index, MeshId, NodeId},
+    ids::{MeshId, NodeId},
 };
-use serde::{Deserialize, Serialize};
-
-use super::wire::Refusal;
-
-/// The members as of one index. It stands in for a catalog that is absent or far behind, which
-/// could otherwise never catch up from a leader that it has not heard of.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Roster {
-    pub mesh: MeshId,
-    pub index: Index,
-    pub members: BTreeMap<NodeId, Member>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Member {
-    pub key: Vec<u8>,
-    pub address: SocketAddr,
-}
-
-impl Roster {
-    pub fn of(catalog: &Catalog) -> Self {
-        let profiles = catalog.nodes.values().map(|node| (node.id, &node.profile));
-        let members =
-            profiles.map(|(id, it)| (id, Member { key: it.key.clone(), address: it.address }));
-        Self { mesh: catalog.mesh, index: catalog.index, members: members.collect() }
-    }
-}
+use mesh_wire::peer::{Refusal, Roster};
 
 #[derive(Default)]
 pub struct Directory {

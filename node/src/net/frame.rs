@@ -1,39 +1,27 @@
-//! Length-prefixed frames, whose length is checked before anything is allocated.
+//! One message on a stream.
 
 use std::io;
 
-use futures::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use futures::{AsyncRead, AsyncWrite, StreamExt, stream};
+use mesh_wire::{MAX_MESSAGE_BYTES, framing};
+use tokio_util::{
+    bytes::Bytes,
+    codec::{FramedRead, FramedWrite},
+    compat::{FuturesAsyncReadCompatExt, FuturesAsyncWriteCompatExt},
+};
 
-pub const MEMBER_LIMIT: usize = 16 << 20;
 /// Enough to ask to join.
-pub const STRANGER_LIMIT: usize = 64 << 10;
+pub const UNKNOWN_PEER_LIMIT: usize = 64 << 10;
 
-pub async fn write(stream: &mut (impl AsyncWrite + Unpin), payload: &[u8]) -> io::Result<()> {
-    check(payload.len(), MEMBER_LIMIT)?;
-    // In one piece, so that a small message is one packet.
-    stream.write_all(&[&(payload.len() as u32).to_be_bytes(), payload].concat()).await?;
-    stream.flush().await
+/// Ends this side of the stream.
+pub async fn write(stream: impl AsyncWrite + Unpin, message: Vec<u8>) -> io::Result<()> {
+    let frames = FramedWrite::new(stream.compat_write(), framing(MAX_MESSAGE_BYTES));
+    stream::iter([Ok(Bytes::from(message))]).forward(frames).await
 }
 
-pub async fn read(stream: &mut (impl AsyncRead + Unpin), limit: usize) -> io::Result<Vec<u8>> {
-    let mut length = [0; 4];
-    stream.read_exact(&mut length).await?;
-    let length = u32::from_be_bytes(length) as usize;
-    check(length, limit)?;
-    // It grows with what arrives, not with what was claimed.
-    let mut payload = Vec::with_capacity(length.min(STRANGER_LIMIT));
-    if stream.take(length as u64).read_to_end(&mut payload).await? < length {
-        return Err(io::ErrorKind::UnexpectedEof.into());
-    }
-    Ok(payload)
-}
-
-fn check(length: usize, limit: usize) -> io::Result<()> {
-    if length > limit {
-        let message = format!("a message of {length} bytes is over the limit of {limit}");
-        return Err(io::Error::new(io::ErrorKind::InvalidData, message));
-    }
-    Ok(())
+pub async fn read(stream: impl AsyncRead + Unpin, limit: usize) -> io::Result<Vec<u8>> {
+    let frame = FramedRead::new(stream.compat(), framing(limit)).next().await;
+    frame.ok_or(io::ErrorKind::UnexpectedEof)?.map(Vec::from)
 }
 
 #[cfg(test)]
@@ -44,15 +32,16 @@ mod tests {
 
     #[test]
     fn a_frame_over_the_limit_is_refused_from_its_header_alone() {
-        let error = block_on(read(&mut &[0xff; 4][..], MEMBER_LIMIT)).unwrap_err();
-        assert!(error.to_string().contains("over the limit"), "{error}");
+        let error = block_on(read(&[0xff; 4][..], MAX_MESSAGE_BYTES)).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::InvalidData);
     }
 
     #[test]
-    fn a_truncated_frame_is_an_error() {
+    fn a_frame_is_its_length_and_its_bytes_and_a_truncated_one_is_an_error() {
         let mut bytes = Vec::new();
-        block_on(write(&mut bytes, b"hello")).unwrap();
-        assert_eq!(block_on(read(&mut &bytes[..], 5)).unwrap(), b"hello");
-        assert!(block_on(read(&mut &bytes[..7], 5)).is_err());
+        block_on(write(&mut bytes, b"hello".into())).unwrap();
+        assert_eq!(bytes, b"\0\0\0\x05hello");
+        assert_eq!(block_on(read(&bytes[..], 5)).unwrap(), b"hello");
+        assert!(block_on(read(&bytes[..7], 5)).is_err());
     }
 }

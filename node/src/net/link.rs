@@ -3,11 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use futures::AsyncWriteExt;
-use libp2p::{
-    PeerId,
-    core::muxing::{StreamMuxerBox, SubstreamBox},
-};
+use libp2p_core::muxing::{StreamMuxerBox, SubstreamBox};
+use libp2p_identity::PeerId;
+use mesh_wire::MAX_MESSAGE_BYTES;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
@@ -47,15 +45,14 @@ impl Link {
         !self.opener.is_closed() && !silent && health.last_reply.elapsed() < IDLE
     }
 
-    pub async fn exchange(&self, request: &[u8]) -> Result<Vec<u8>> {
+    pub async fn exchange(&self, request: Vec<u8>) -> Result<Vec<u8>> {
         let _permit = self.streams.acquire().await?;
         let attempt = Attempt { link: self, began: Instant::now() };
         let (sender, stream) = oneshot::channel();
         self.opener.send(sender).await.ok().context("the connection is closed")?;
         let mut stream = stream.await.ok().context("the connection is closed")?;
         frame::write(&mut stream, request).await?;
-        stream.close().await?;
-        let reply = frame::read(&mut stream, frame::MEMBER_LIMIT).await.context("no reply came")?;
+        let reply = frame::read(&mut stream, MAX_MESSAGE_BYTES).await.context("no reply came")?;
         *self.health.lock() = Health { last_reply: Instant::now(), unanswered_since: None };
         drop(attempt);
         Ok(reply)

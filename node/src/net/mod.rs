@@ -6,10 +6,9 @@ mod frame;
 mod link;
 mod server;
 mod transport;
-pub mod wire;
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     net::SocketAddr,
     sync::{Arc, OnceLock},
     time::Duration,
@@ -17,22 +16,24 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use directory::Directory;
-pub use directory::Roster;
 use futures::{
     FutureExt,
     future::{BoxFuture, Shared},
 };
-use libp2p::identity::Keypair;
+use libp2p_identity::Keypair;
 pub use link::Link;
 use mesh_core::{catalog::Catalog, codec, ids::NodeId};
+use mesh_wire::peer::{Call, Envelope, Lane, Refusal, Request, Roster};
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::watch};
 use transport::Transport;
-use wire::{Call, Envelope, Lane, Refusal, Request};
 
 /// Answers a request from the holder of a key, with an encoded `Ok(reply)`.
 pub type Handler =
     Box<dyn Fn(Arc<[u8]>, Request) -> BoxFuture<'static, Option<Vec<u8>>> + Send + Sync>;
+
+/// The other nodes that gossip holds to be neither suspected nor down.
+pub type Alive = watch::Receiver<BTreeSet<NodeId>>;
 
 type Dialing = Shared<BoxFuture<'static, Result<Arc<Link>, String>>>;
 
@@ -149,7 +150,7 @@ impl Net {
 
     /// Calls whoever is at the other end of `link`, member or not.
     pub async fn call_over<C: Call>(&self, link: &Link, call: C) -> Result<C::Reply> {
-        Ok(decode::<C>(&link.exchange(&self.seal(call.into())).await?)??)
+        Ok(decode::<C>(&link.exchange(self.seal(call.into())).await?)??)
     }
 
     async fn exchange(
@@ -165,7 +166,7 @@ impl Net {
                 .context("this node is not serving");
         }
         let link = self.link(node, lane).await.map_err(Unsent)?;
-        link.exchange(&self.seal(request)).await
+        link.exchange(self.seal(request)).await
     }
 
     fn seal(&self, request: Request) -> Vec<u8> {
@@ -233,6 +234,3 @@ fn decode<C: Call>(bytes: &[u8]) -> Result<Result<C::Reply, Refusal>> {
 pub fn reply<C: Call>(reply: C::Reply) -> Vec<u8> {
     codec::encode(&Ok::<_, Refusal>(reply))
 }
-
-#[cfg(test)]
-mod decoding_tests;

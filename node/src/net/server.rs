@@ -1,47 +1,50 @@
-//! Accepting connections, and letting only members past the door.
+//! Accepting connections, and refusing all but members.
 
 use std::{sync::Arc, time::Duration};
 
-use futures::{AsyncWriteExt, StreamExt};
-use libp2p::core::{
+use futures::StreamExt;
+use libp2p_core::{
     muxing::{StreamMuxerBox, SubstreamBox},
     transport::TransportEvent,
 };
 use mesh_core::{codec, ids::NodeId};
+use mesh_wire::{
+    MAX_MESSAGE_BYTES,
+    peer::{Envelope, Refusal, Request},
+};
 use tokio::{sync::Semaphore, task::JoinSet, time::timeout};
 
 use super::{
-    Net, frame, link,
-    transport::{self, HANDSHAKE_TIMEOUT, Transport},
-    wire::{Envelope, Refusal, Request},
+    Net, frame, link, transport,
+    transport::{HANDSHAKE_TIMEOUT, Transport},
 };
 
 /// Connections that have not shown a member's key. They cannot crowd out those that have.
-const STRANGERS: usize = 512;
-const STRANGER_STREAMS: usize = 4;
-const STRANGER_STAY: Duration = Duration::from_secs(15);
+const UNKNOWN_PEERS: usize = 512;
+const UNKNOWN_PEER_STREAMS: usize = 4;
+const UNKNOWN_PEER_TIMEOUT: Duration = Duration::from_secs(15);
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub async fn serve(net: Arc<Net>, mut transport: Transport) {
-    let strangers = Arc::new(Semaphore::new(STRANGERS));
+    let unknown_peers = Arc::new(Semaphore::new(UNKNOWN_PEERS));
     while let Some(event) = transport.next().await {
         match event {
             TransportEvent::Incoming { upgrade, .. } => {
-                let Ok(permit) = strangers.clone().try_acquire_owned() else { continue };
+                let Ok(permit) = unknown_peers.clone().try_acquire_owned() else { continue };
                 let net = net.clone();
                 tokio::spawn(async move {
                     let Ok(Ok((peer, muxer))) = timeout(HANDSHAKE_TIMEOUT, upgrade).await else {
                         return;
                     };
                     let key: Arc<[u8]> = peer.to_bytes().into();
-                    let mut conversation =
-                        std::pin::pin!(converse(net.clone(), key.clone(), muxer));
+                    let mut serving =
+                        std::pin::pin!(serve_connection(net.clone(), key.clone(), muxer));
                     // A new member may call before word of it has come.
                     let left = !net.is_member(&key)
-                        && timeout(STRANGER_STAY, &mut conversation).await.is_ok();
+                        && timeout(UNKNOWN_PEER_TIMEOUT, &mut serving).await.is_ok();
                     if !left && net.is_member(&key) {
                         drop(permit);
-                        conversation.await;
+                        serving.await;
                     }
                 });
             }
@@ -53,12 +56,13 @@ pub async fn serve(net: Arc<Net>, mut transport: Transport) {
     }
 }
 
-async fn converse(net: Arc<Net>, key: Arc<[u8]>, mut muxer: StreamMuxerBox) {
+async fn serve_connection(net: Arc<Net>, key: Arc<[u8]>, mut muxer: StreamMuxerBox) {
     let mut answering = JoinSet::new();
     loop {
         let next = timeout(link::IDLE * 2, transport::accept_stream(&mut muxer)).await;
         while answering.try_join_next().is_some() {}
-        let most_streams = if net.is_member(&key) { link::STREAMS * 2 } else { STRANGER_STREAMS };
+        let most_streams =
+            if net.is_member(&key) { link::STREAMS * 2 } else { UNKNOWN_PEER_STREAMS };
         match next {
             Ok(Ok(stream)) if answering.len() < most_streams => {
                 answering.spawn(answer(net.clone(), key.clone(), stream));
@@ -72,7 +76,7 @@ async fn converse(net: Arc<Net>, key: Arc<[u8]>, mut muxer: StreamMuxerBox) {
 }
 
 async fn answer(net: Arc<Net>, key: Arc<[u8]>, mut stream: SubstreamBox) {
-    let limit = if net.is_member(&key) { frame::MEMBER_LIMIT } else { frame::STRANGER_LIMIT };
+    let limit = if net.is_member(&key) { MAX_MESSAGE_BYTES } else { frame::UNKNOWN_PEER_LIMIT };
     let Ok(Ok(bytes)) = timeout(TRANSFER_TIMEOUT, frame::read(&mut stream, limit)).await else {
         return;
     };
@@ -81,11 +85,7 @@ async fn answer(net: Arc<Net>, key: Arc<[u8]>, mut stream: SubstreamBox) {
         Err(refusal) => Some(codec::encode(&Err::<(), _>(refusal))),
     };
     let Some(reply) = reply else { return };
-    let send = async {
-        frame::write(&mut stream, &reply).await?;
-        stream.close().await
-    };
-    let _ = timeout(TRANSFER_TIMEOUT, send).await;
+    let _ = timeout(TRANSFER_TIMEOUT, frame::write(stream, reply)).await;
 }
 
 fn admit(net: &Net, key: &[u8], bytes: &[u8]) -> Result<Request, Refusal> {

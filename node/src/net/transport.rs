@@ -7,18 +7,17 @@ use std::{io, net::SocketAddr, task::Poll, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures::future::poll_fn;
-use libp2p::{
-    Multiaddr, PeerId, Transport as _,
-    core::{
-        Endpoint,
-        multiaddr::Protocol,
-        muxing::{StreamMuxerBox, StreamMuxerExt, SubstreamBox},
-        transport::{Boxed, DialOpts, ListenerId, PortUse},
-        upgrade::Version,
-    },
-    identity::Keypair,
-    noise, tcp, yamux,
+use libp2p_core::{
+    Endpoint, Multiaddr, Transport as _,
+    multiaddr::Protocol,
+    muxing::{StreamMuxerBox, StreamMuxerExt, SubstreamBox},
+    transport::{Boxed, DialOpts, ListenerId, PortUse},
+    upgrade::Version,
 };
+use libp2p_identity::{Keypair, PeerId};
+use libp2p_noise as noise;
+use libp2p_tcp as tcp;
+use libp2p_yamux as yamux;
 use tokio::sync::{mpsc, oneshot};
 
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);

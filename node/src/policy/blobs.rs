@@ -2,9 +2,10 @@
 
 use std::{
     collections::BTreeSet,
-    fs::{self, File},
+    fs,
+    fs::File,
     io::{Read, Seek, SeekFrom},
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -13,21 +14,15 @@ use anyhow::{Context, Result, bail};
 use futures::{StreamExt, stream::FuturesUnordered};
 use mesh_compose::MAX_MODULE_BYTES;
 use mesh_core::ids::{Digest, NodeId};
+use mesh_os::data_dir::{delete_unused, write_durably};
+use mesh_wire::peer::{HoldBlob, ReadBlob};
 use tokio::task::spawn_blocking;
 
-use crate::{
-    data_dir::write_durably,
-    net::{
-        Net,
-        wire::{HoldBlob, ReadBlob},
-    },
-};
+use crate::net::Net;
 
 const CHUNK_BYTES: u64 = 1 << 20;
 const CHUNK_TIMEOUT: Duration = Duration::from_secs(10);
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(300);
-/// A blob arrives before the change that refers to it, so one that is this new is never unused.
-const UNCLAIMED_FOR: Duration = Duration::from_secs(900);
 
 #[derive(Clone)]
 pub struct Blobs {
@@ -125,18 +120,8 @@ impl Blobs {
 
     /// Deletes the unused blobs, and returns those that are left.
     pub fn retain(&self, wanted: &BTreeSet<Digest>) -> BTreeSet<Digest> {
-        delete_others(&self.directory, &wanted.iter().map(|digest| self.path(*digest)).collect());
+        delete_unused(&self.directory, &wanted.iter().map(|digest| self.path(*digest)).collect());
         let entries = fs::read_dir(&self.directory).into_iter().flatten().flatten();
         entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
-    }
-}
-
-pub(super) fn delete_others(directory: &Path, wanted: &BTreeSet<PathBuf>) {
-    for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
-        let age =
-            entry.metadata().and_then(|it| it.modified()).ok().and_then(|time| time.elapsed().ok());
-        if !wanted.contains(&entry.path()) && age.is_some_and(|age| age > UNCLAIMED_FOR) {
-            let _ = fs::remove_file(entry.path());
-        }
     }
 }

@@ -1,16 +1,11 @@
-//! The policy host: it turns a question into a decision, whatever the policy does.
+//! The mesh's policies on this node: it keeps their modules ready, and turns a question into a decision, whatever the policy does.
 
 mod blobs;
-pub mod library;
-mod program;
-mod sandbox;
-mod values;
 
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 pub use blobs::Blobs;
-use library::{Library, LoadError};
 use mesh_core::{
     catalog::Catalog,
     ids::{Digest, NodeId},
@@ -18,10 +13,11 @@ use mesh_core::{
     policy::{Answer, BUILT_IN, Decision, Module, Question},
     time::Timestamp,
 };
-pub use program::{Program, Run};
+use mesh_os::data_dir::DataDir;
+use mesh_policy_host::{Cache, LoadError, Program, Run};
 use tokio::sync::Semaphore;
 
-use crate::{catalog::Replica, data_dir::DataDir, net::Net};
+use crate::{catalog::Replica, net::Net};
 
 /// Bounds the threads and the memory that users' policies take at once. A service runs one at a
 /// time, so it takes this many misbehaving services before another waits.
@@ -29,20 +25,20 @@ const RUNNING_AT_ONCE: usize = 32;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const HOUSEKEEPING: Duration = Duration::from_secs(60);
 
-pub struct PolicyHost {
+pub struct PolicyLibrary {
     pub blobs: Blobs,
-    library: Library,
+    cache: Cache,
     replica: Arc<Replica>,
     running: Arc<Semaphore>,
 }
 
-impl PolicyHost {
+impl PolicyLibrary {
     pub fn start(data: &DataDir, net: Arc<Net>, replica: Arc<Replica>) -> Result<Arc<Self>> {
         let blobs = Blobs { directory: data.blobs(), net };
-        let library = Library::new(data.compiled())?;
+        let cache = Cache::new(data.compiled())?;
         let host = Arc::new(Self {
             blobs,
-            library,
+            cache,
             replica,
             running: Arc::new(Semaphore::new(RUNNING_AT_ONCE)),
         });
@@ -61,11 +57,11 @@ impl PolicyHost {
     }
 
     pub fn shipped_digest(&self, name: &str) -> Option<Digest> {
-        self.library.shipped_digest(name)
+        self.cache.shipped_digest(name)
     }
 
     pub async fn program(&self, digest: Digest) -> Result<Arc<Program>, LoadError> {
-        self.library.get(digest, async { self.blobs.get(digest, self.sources()).await }).await
+        self.cache.get(digest, async { self.blobs.get(digest, self.sources()).await }).await
     }
 
     /// Compiles and checks a module, and stores it on this node if it is a policy.
@@ -76,11 +72,11 @@ impl PolicyHost {
 
     /// Fetches and compiles every module in use, so that no failover waits for a compiler.
     async fn prepare_ahead(self: Arc<Self>) {
-        if let Err(error) = self.library.shipped(BUILT_IN).await {
+        if let Err(error) = self.cache.shipped(BUILT_IN).await {
             tracing::error!("cannot load the built-in policy: {error}");
         }
         let mut catalogs = self.replica.subscribe();
-        let mut tidied = tokio::time::Instant::now();
+        let mut cleaned_at = tokio::time::Instant::now();
         loop {
             let catalog = catalogs.borrow_and_update().catalog.clone();
             let mut complete = true;
@@ -92,11 +88,11 @@ impl PolicyHost {
             for name in
                 catalog.chosen_policies().filter(|name| !catalog.policies.added.contains_key(*name))
             {
-                let _ = self.library.shipped(name).await;
+                let _ = self.cache.shipped(name).await;
             }
-            if tidied.elapsed() > HOUSEKEEPING && *self.replica.registered.borrow() {
-                self.library.retain(&self.blobs.retain(&self.replica.catalog().blobs()));
-                tidied = tokio::time::Instant::now();
+            if cleaned_at.elapsed() > HOUSEKEEPING && *self.replica.registered.borrow() {
+                self.cache.retain(&self.blobs.retain(&self.replica.catalog().blobs()));
+                cleaned_at = tokio::time::Instant::now();
             }
             // It scans every service, so a busy catalog is looked at only now and then.
             tokio::time::sleep(Duration::from_millis(250)).await;
@@ -120,7 +116,7 @@ impl PolicyHost {
         context.utc_offset_seconds = utc_offset(catalog.settings.time_zone.as_deref(), at);
         let json = serde_json::to_value(&question).unwrap_or_default();
         let module = catalog.policies.choice(service, hook).module;
-        let Run { answer, output } = self.consult(catalog, &module, hook, &json).await;
+        let Run { answer, output } = self.run(catalog, &module, hook, &json).await;
         let (answer, error) = match (answer, hook.fallback()) {
             (Ok(answer), _) => (answer, None),
             (Err(error), Some(action)) => (
@@ -129,14 +125,14 @@ impl PolicyHost {
             ),
             (Err(error), None) => {
                 let built_in =
-                    self.consult(catalog, &Module::Named(BUILT_IN.into()), hook, &json).await;
+                    self.run(catalog, &Module::Named(BUILT_IN.into()), hook, &json).await;
                 // Should even that fail, the last action of each such hook disturbs nothing.
                 let inert = |why| Answer::new(hook.actions()[hook.actions().len() - 1], why);
                 (built_in.answer.unwrap_or_else(inert), Some(error))
             }
         };
         let digest =
-            catalog.policies.digest(&module).or_else(|| self.library.shipped_digest(module.name()));
+            catalog.policies.digest(&module).or_else(|| self.cache.shipped_digest(module.name()));
         Decision {
             at,
             hook,
@@ -151,7 +147,7 @@ impl PolicyHost {
     }
 
     /// A module that this node cannot get at yet delays its question, and does not fail it.
-    async fn consult(
+    async fn run(
         &self,
         catalog: &Catalog,
         module: &Module,
@@ -163,7 +159,7 @@ impl PolicyHost {
         loop {
             let loaded = match digest {
                 Some(digest) => self.program(digest).await,
-                None => self.library.shipped(module.name()).await,
+                None => self.cache.shipped(module.name()).await,
             };
             match loaded {
                 Ok(program) => {

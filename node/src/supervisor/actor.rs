@@ -17,16 +17,19 @@ use mesh_core::{
     catalog::{Catalog, Command, Plan, Policies, Rejection},
     ids::{Index, ServiceId},
     model::{Service, Settings},
-    planner::{self, Input, Job, JobId, Outcome, Topic, Waiting},
+    planner,
+    planner::{Input, Job, JobId, Outcome, Topic, Waiting},
     policy::{Decision, Question},
     status::{ServiceStatus, Sources},
 };
+use mesh_os::clock;
+use mesh_wire::peer;
 
-use super::{Desk, Tools};
-use crate::{catalog::WriteError, clock, net::wire};
+use super::{Dependencies, Inbox};
+use crate::catalog::WriteError;
 
 /// How long a plan is held back so that the policies' answers can go into the same write.
-const ANSWER_PATIENCE: Duration = Duration::from_millis(100);
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(100);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// Covers a lost wake-up, and a wall clock that was set.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30);
@@ -35,8 +38,8 @@ const JOBS_AT_ONCE: usize = 8;
 pub struct Supervisor {
     service: ServiceId,
     epoch: u64,
-    tools: Tools,
-    desk: Arc<Desk>,
+    dependencies: Dependencies,
+    inbox: Arc<Inbox>,
     /// The version of the service that `decisions` were asked about.
     version: Index,
     decisions: BTreeMap<Topic, Decision>,
@@ -44,7 +47,7 @@ pub struct Supervisor {
     running: BTreeSet<JobId>,
     results: BTreeMap<JobId, Result<String, String>>,
     committing: bool,
-    alarm: Option<SpawnHandle>,
+    timer: Option<SpawnHandle>,
 }
 
 /// Questions that are out, and what chose their policies.
@@ -55,25 +58,25 @@ struct Asking {
 }
 
 impl Supervisor {
-    pub fn new(service: &Service, tools: Tools, desk: Arc<Desk>) -> Self {
+    pub fn new(service: &Service, dependencies: Dependencies, inbox: Arc<Inbox>) -> Self {
         Self {
             service: service.id,
             epoch: service.supervisor.epoch,
-            tools,
-            desk,
+            dependencies,
+            inbox,
             version: service.version,
             decisions: BTreeMap::new(),
             asking: None,
             running: BTreeSet::new(),
             results: BTreeMap::new(),
             committing: false,
-            alarm: None,
+            timer: None,
         }
     }
 
     /// The catalog and the service's record in it, unless this actor has been succeeded.
     fn state(&mut self) -> Option<(Arc<Catalog>, Arc<Service>)> {
-        let catalog = self.tools.replica.catalog();
+        let catalog = self.dependencies.replica.catalog();
         let service = catalog
             .services
             .get(&self.service)
@@ -90,7 +93,7 @@ impl Supervisor {
     }
 
     fn plan(&self, catalog: &Catalog, service: &Service) -> Outcome {
-        let (reports, now) = (&self.desk.reports.lock(), clock::wall());
+        let (reports, now) = (&self.inbox.reports.lock(), clock::wall());
         planner::plan(&Input {
             catalog,
             service,
@@ -102,7 +105,7 @@ impl Supervisor {
     }
 
     fn act(&mut self, context: &mut Context<Self>) {
-        self.desk.is_woken.store(false, Ordering::Release);
+        self.inbox.is_woken.store(false, Ordering::Release);
         let Some((catalog, service)) = self.state() else { return context.stop() };
         if self.committing {
             return;
@@ -118,7 +121,7 @@ impl Supervisor {
             )
         };
         let is_global = service.scale == mesh_core::model::Scale::Global;
-        self.desk
+        self.inbox
             .follows_everything
             .store(is_global || waiting.iter().any(wants_room), Ordering::Release);
         let mut sleep =
@@ -127,26 +130,26 @@ impl Supervisor {
         jobs.into_iter().for_each(|job| self.run_job(job, context));
         let awaits_answers = !questions.is_empty();
         // A module that no node can supply holds its question up only until another is chosen.
-        let is_moot =
+        let is_outdated =
             |it: &mut Asking| it.choices != (catalog.policies.clone(), service.settings.clone());
-        self.asking.take_if(is_moot).map(|it| context.cancel_future(it.future));
+        self.asking.take_if(is_outdated).map(|it| context.cancel_future(it.future));
         if awaits_answers && self.asking.is_none() {
             self.ask(catalog, service, questions, context);
         }
-        let patience = self
+        let hold_for = self
             .asking
             .as_ref()
             .filter(|_| awaits_answers)
-            .and_then(|it| ANSWER_PATIENCE.checked_sub(it.since.elapsed()));
-        match (plan, patience) {
+            .and_then(|it| ANSWER_TIMEOUT.checked_sub(it.since.elapsed()));
+        match (plan, hold_for) {
             (Some(_), Some(left)) => sleep = sleep.min(left),
             (Some(plan), None) => self.commit(plan, context),
             (None, _) => {}
         }
-        self.alarm.take().map(|alarm| context.cancel_future(alarm));
-        self.alarm = Some(context.notify_later(Wake, sleep));
+        self.timer.take().map(|timer| context.cancel_future(timer));
+        self.timer = Some(context.notify_later(Wake, sleep));
         if !self.committing {
-            self.desk.changed.send_replace(());
+            self.inbox.changed.send_replace(());
         }
     }
 
@@ -159,7 +162,7 @@ impl Supervisor {
         context: &mut Context<Self>,
     ) {
         let choices = (catalog.policies.clone(), service.settings.clone());
-        let (policies, version) = (self.tools.policies.clone(), service.version);
+        let (policies, version) = (self.dependencies.policies.clone(), service.version);
         let asking = async move {
             let mut decisions = Vec::new();
             for (topic, question) in questions {
@@ -182,10 +185,10 @@ impl Supervisor {
         if self.running.len() >= JOBS_AT_ONCE || !self.running.insert(id) {
             return;
         }
-        let (net, replica) = (self.tools.net.clone(), self.tools.replica.clone());
+        let (net, replica) = (self.dependencies.net.clone(), self.dependencies.replica.clone());
         let running = async move {
             let mut catalogs = replica.subscribe();
-            let call = wire::Execute { task, command, environment, timeout };
+            let call = peer::Execute { task, command, environment, timeout };
             tokio::select! {
                 reply = net.call(node, call, timeout.saturating_add(Duration::from_secs(5))) => {
                     reply.unwrap_or_else(|error| Err(format!("its node cannot be reached: {error:#}")))
@@ -202,7 +205,7 @@ impl Supervisor {
 
     fn commit(&mut self, plan: Plan, context: &mut Context<Self>) {
         self.committing = true;
-        let replica = self.tools.replica.clone();
+        let replica = self.dependencies.replica.clone();
         let committing = async move {
             let mut catalogs = replica.subscribe();
             match replica.write(Command::Plan(Box::new(plan))).await {
@@ -233,7 +236,7 @@ impl Actor for Supervisor {
     }
 
     fn stopped(&mut self, _: &mut Context<Self>) {
-        self.desk.changed.send_replace(());
+        self.inbox.changed.send_replace(());
     }
 }
 
@@ -264,7 +267,7 @@ impl Handler<Inspect> for Supervisor {
         let (catalog, service) = self.state()?;
         let outcome = self.plan(&catalog, &service);
         Some(
-            Sources::new(&catalog, &service, &self.desk.reports.lock(), &outcome, clock::wall())
+            Sources::new(&catalog, &service, &self.inbox.reports.lock(), &outcome, clock::wall())
                 .status(),
         )
     }

@@ -22,29 +22,26 @@ use mesh_core::{
     report::{Report, Reports},
     status::ServiceStatus,
 };
+use mesh_wire::peer;
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 
-use crate::{
-    catalog::Replica,
-    net::{Net, wire},
-    policy::PolicyHost,
-};
+use crate::{catalog::Replica, net::Net, policy::PolicyLibrary};
 
 /// How long an inspection waits for a change before it answers all the same.
 pub const LONG_POLL: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
-pub struct Tools {
+pub struct Dependencies {
     pub net: Arc<Net>,
     pub replica: Arc<Replica>,
-    pub policies: Arc<PolicyHost>,
+    pub policies: Arc<PolicyLibrary>,
 }
 
 /// Where things are left for a service's supervisor. An agent may hear of a supervisor before its
-/// own node has, so a desk can come before its actor.
+/// own node has, so an inbox can come before its actor.
 #[derive(Default)]
-struct Desk {
+struct Inbox {
     reports: Mutex<Reports>,
     /// With its epoch.
     actor: Mutex<Option<(u64, Addr<Supervisor>)>>,
@@ -56,7 +53,7 @@ struct Desk {
     changed: watch::Sender<()>,
 }
 
-impl Desk {
+impl Inbox {
     fn wake(&self) {
         if let Some((_, actor)) = &*self.actor.lock()
             && !self.is_woken.swap(true, Ordering::AcqRel)
@@ -67,17 +64,20 @@ impl Desk {
 }
 
 pub struct Supervisors {
-    tools: Tools,
-    desks: Mutex<HashMap<ServiceId, Arc<Desk>>>,
+    dependencies: Dependencies,
+    inboxes: Mutex<HashMap<ServiceId, Arc<Inbox>>>,
     /// The index of the catalog that the actors have been started from.
     followed: watch::Sender<u64>,
 }
 
 impl Supervisors {
     /// Must be called on the actix thread that is to run the actors.
-    pub fn start(tools: Tools) -> Arc<Self> {
-        let supervisors =
-            Arc::new(Self { tools, desks: Mutex::default(), followed: watch::Sender::new(0) });
+    pub fn start(dependencies: Dependencies) -> Arc<Self> {
+        let supervisors = Arc::new(Self {
+            dependencies,
+            inboxes: Mutex::default(),
+            followed: watch::Sender::new(0),
+        });
         let this = supervisors.clone();
         actix::spawn(async move {
             let mut previous = Arc::<Catalog>::default();
@@ -85,28 +85,28 @@ impl Supervisors {
                 this.follow(&previous, &catalog);
                 previous = catalog;
             };
-            this.tools.replica.follow(follow).await;
+            this.dependencies.replica.follow(follow).await;
         });
         supervisors
     }
 
     fn follow(&self, previous: &Catalog, catalog: &Catalog) {
-        let is_here = |service: &Service| service.supervisor.node == self.tools.net.me;
-        let mut desks = self.desks.lock();
-        desks.retain(|id, desk| {
-            let is_due = desk.reports.lock().newest_stamp() > catalog.index;
+        let is_here = |service: &Service| service.supervisor.node == self.dependencies.net.me;
+        let mut inboxes = self.inboxes.lock();
+        inboxes.retain(|id, inbox| {
+            let is_due = inbox.reports.lock().newest_stamp() > catalog.index;
             let stays = catalog.services.get(id).is_some_and(|it| is_here(it));
             if !stays
-                || desk.follows_everything.load(Ordering::Acquire)
+                || inbox.follows_everything.load(Ordering::Acquire)
                 || !previous.nodes.ptr_eq(&catalog.nodes)
             {
-                desk.wake();
+                inbox.wake();
             }
             stays || is_due
         });
         for (old, new) in catalog.services_changed_since(previous) {
             if let Some(service) = new.filter(|it| is_here(it)) {
-                self.seat(service, desks.entry(service.id).or_default());
+                self.start_actor(service, inboxes.entry(service.id).or_default());
             }
             // Both ends of a binding plan on each other's record.
             let consumers = old.into_iter().chain(new).flat_map(|it| it.bindings.keys().copied());
@@ -114,17 +114,18 @@ impl Supervisors {
             consumers
                 .chain(providers.map(|(provider, _)| provider.id))
                 .chain(new.map(|it| it.id))
-                .filter_map(|id| desks.get(&id))
-                .for_each(|desk| desk.wake());
+                .filter_map(|id| inboxes.get(&id))
+                .for_each(|inbox| inbox.wake());
         }
         self.followed.send_replace(catalog.index);
     }
 
     /// Starts an actor for the service's present epoch, unless there is one.
-    fn seat(&self, service: &Service, desk: &Arc<Desk>) {
-        let (epoch, mut actor) = (service.supervisor.epoch, desk.actor.lock());
-        if actor.as_ref().is_none_or(|(seated, _)| *seated != epoch) {
-            let successor = Supervisor::new(service, self.tools.clone(), desk.clone()).start();
+    fn start_actor(&self, service: &Service, inbox: &Arc<Inbox>) {
+        let (epoch, mut actor) = (service.supervisor.epoch, inbox.actor.lock());
+        if actor.as_ref().is_none_or(|(running, _)| *running != epoch) {
+            let successor =
+                Supervisor::new(service, self.dependencies.clone(), inbox.clone()).start();
             if let Some((_, predecessor)) = actor.replace((epoch, successor)) {
                 predecessor.do_send(Wake);
             }
@@ -133,24 +134,24 @@ impl Supervisors {
 
     pub fn deliver(&self, node: NodeId, reports: Vec<Report>) {
         for report in reports {
-            let desk = self.desks.lock().entry(report.service).or_default().clone();
-            desk.reports.lock().receive(node, report);
-            desk.wake();
+            let inbox = self.inboxes.lock().entry(report.service).or_default().clone();
+            inbox.reports.lock().receive(node, report);
+            inbox.wake();
         }
     }
 
     /// Nothing, if the service's supervisor is not on this node.
-    pub async fn inspect(&self, call: wire::Inspect) -> Option<ServiceStatus> {
+    pub async fn inspect(&self, call: peer::Inspect) -> Option<ServiceStatus> {
         let deadline = Instant::now() + LONG_POLL;
         let mut followed = self.followed.subscribe();
         tokio::time::timeout_at(deadline, followed.wait_for(|index| *index >= call.index.max(1)))
             .await
             .ok()?
             .ok()?;
-        let desk = self.desks.lock().get(&call.service)?.clone();
-        let mut changed = desk.changed.subscribe();
+        let inbox = self.inboxes.lock().get(&call.service)?.clone();
+        let mut changed = inbox.changed.subscribe();
         loop {
-            let (_, actor) = desk.actor.lock().clone()?;
+            let (_, actor) = inbox.actor.lock().clone()?;
             let status = actor.send(Inspect).await.ok()??;
             if call.seen != Some(fingerprint(&status))
                 || tokio::time::timeout_at(deadline, changed.changed()).await.is_err()

@@ -3,25 +3,24 @@
 //! What to send where is decided in [`mesh_core::routes`]. This tells the other nodes of this one's
 //! tasks, and makes the sockets and the kernel match the routes.
 
-mod dns;
 pub mod drain;
 mod offers;
 pub mod overlay;
-mod proxy;
 
 use std::{collections::BTreeMap, net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-pub use dns::resolver_file;
 use mesh_core::{
     codec,
     ids::{Index, NodeId},
     model::Profile,
     routes::{Names, Offer, Overlay, Routes},
 };
+use mesh_gateway::{dns, proxy};
+use mesh_os::data_dir::DataDir;
+use mesh_wire::peer;
 pub use offers::Offers;
 use parking_lot::Mutex;
-pub use proxy::{bind, connections};
 use tokio::{
     runtime::Handle,
     sync::{Notify, watch},
@@ -30,9 +29,7 @@ use tokio::{
 
 use crate::{
     catalog::Replica,
-    data_dir::DataDir,
-    membership::gossip::Alive,
-    net::{Net, wire},
+    net::{Alive, Net},
 };
 
 /// For this node's catalog to catch up with an offer, and for its routes to follow.
@@ -126,7 +123,7 @@ impl Router {
     }
 
     /// Answers once no new connection will go against the offer. The reply is this node's own.
-    pub async fn receive(&self, from: NodeId, call: wire::Exchange) -> Option<Offer> {
+    pub async fn receive(&self, from: NodeId, call: peer::Exchange) -> Option<Offer> {
         self.learn(from, call.offer);
         let _ = timeout(CATCH_UP, self.replica.reach(call.index)).await;
         if self.applied.borrow().asked > 0 {
@@ -158,7 +155,7 @@ impl Router {
     }
 
     /// For a container that has just started, before it is offered.
-    pub async fn welcome_container(&self) {
+    pub async fn prepare_for_container(&self) {
         let is_on_overlay = self.applied.borrow().overlay.is_some();
         if is_on_overlay && let Err(error) = overlay::allow_hairpins().await {
             tracing::warn!("a container may not reach itself by its service's name: {error:#}");

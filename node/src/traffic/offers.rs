@@ -7,6 +7,7 @@ use mesh_core::{
     model::Endpoint,
     routes::Offer,
 };
+use mesh_wire::peer::Exchange;
 use tokio::{
     sync::watch,
     task::{AbortHandle, JoinSet},
@@ -16,12 +17,11 @@ use tokio::{
 use super::Router;
 use crate::{
     catalog::Replica,
-    membership::gossip::Alive,
-    net::{Net, wire::Exchange},
+    net::{Alive, Net},
 };
 
 /// For a node that gossip hears and this one cannot reach.
-const ACKNOWLEDGEMENT_PATIENCE: Duration = Duration::from_secs(5);
+const ACKNOWLEDGEMENT_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const RETRY_PAUSE_IF_SILENT: Duration = Duration::from_secs(5);
 
@@ -71,15 +71,11 @@ impl Offers {
 
     /// Waits until every node that is not suspected acts on the offer as it is now.
     pub async fn until_spread(&self) {
-        self.until_heard_by(|node| self.alive.borrow().contains(node), ACKNOWLEDGEMENT_PATIENCE)
+        self.until_heard_by(|node| self.alive.borrow().contains(node), ACKNOWLEDGEMENT_TIMEOUT)
             .await;
     }
 
-    pub(super) async fn until_heard_by(
-        &self,
-        counts: impl Fn(&NodeId) -> bool,
-        patience: Duration,
-    ) {
+    pub(super) async fn until_heard_by(&self, counts: impl Fn(&NodeId) -> bool, limit: Duration) {
         let version = self.own.borrow().version;
         let (mut alive, mut acknowledged) = (self.alive.clone(), self.acknowledged.subscribe());
         let waiting = async {
@@ -99,25 +95,25 @@ impl Offers {
                 }
             }
         };
-        let _ = timeout(patience, waiting).await;
+        let _ = timeout(limit, waiting).await;
     }
 
-    /// Keeps one courier for each member.
+    /// Keeps one sender for each member.
     pub(super) async fn spread(self: Arc<Self>, router: Arc<Router>) {
         self.own.send_modify(|own| own.is_whole = true);
         let (mut members_changed, mut tasks) = (self.net.members_changed(), JoinSet::new());
-        let mut couriers = BTreeMap::<NodeId, AbortHandle>::new();
+        let mut senders = BTreeMap::<NodeId, AbortHandle>::new();
         loop {
             let members: Vec<_> = self.net.peers().into_iter().chain([self.net.me]).collect();
-            couriers
+            senders
                 .extract_if(.., |node, _| !members.contains(node))
-                .for_each(|(_, courier)| courier.abort());
+                .for_each(|(_, sender)| sender.abort());
             self.acknowledged.send_modify(|it| it.retain(|node, _| members.contains(node)));
             while tasks.try_join_next().is_some() {}
             for node in members {
-                couriers
+                senders
                     .entry(node)
-                    .or_insert_with(|| tasks.spawn(self.clone().carry(node, router.clone())));
+                    .or_insert_with(|| tasks.spawn(self.clone().send_to(node, router.clone())));
             }
             if members_changed.changed().await.is_err() {
                 return;
@@ -125,7 +121,7 @@ impl Offers {
         }
     }
 
-    async fn carry(self: Arc<Self>, node: NodeId, router: Arc<Router>) {
+    async fn send_to(self: Arc<Self>, node: NodeId, router: Arc<Router>) {
         let (mut own, mut alive, mut delivered) = (self.own.subscribe(), self.alive.clone(), 0);
         // What it told the last daemon is lost, and it has no way to know.
         let mut wants_reply = self.generation > 1;
@@ -135,7 +131,7 @@ impl Offers {
             let call = Exchange { offer, index: self.replica.catalog().index, wants_reply };
             let reply = match node == self.net.me {
                 true => Ok(router.receive(node, call).await),
-                false => self.net.call(node, call, ACKNOWLEDGEMENT_PATIENCE).await,
+                false => self.net.call(node, call, ACKNOWLEDGEMENT_TIMEOUT).await,
             };
             match reply {
                 Ok(theirs) => {

@@ -2,19 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{cleanup, on_delete, on_duplicate, on_failure, on_node_lost, pace};
-
-macro_rules! plain_answers {
-    ($($hook:ident),+) => {$(
-        impl $hook::Answer {
-            pub fn new(action: $hook::Action, reason: impl Into<String>) -> Self {
-                Self { action, reason: reason.into() }
-            }
-        }
-    )+};
-}
-
-plain_answers!(on_failure, cleanup, on_delete, on_duplicate);
+use crate::{on_delete, on_node_lost, pace};
 
 impl on_node_lost::Answer {
     pub fn reschedule(reason: impl Into<String>) -> Self {

@@ -20,7 +20,6 @@
 //! Build it as a `cdylib` for `wasm32-unknown-unknown`. meshnode takes the result as it is.
 
 mod answers;
-mod defaults;
 
 use serde::de::DeserializeOwned;
 pub use types::{Context, Label, Node};
@@ -57,36 +56,7 @@ macro_rules! hook {
     };
 }
 
-hook!(
-    on_failure,
-    "on-failure-policy",
-    "export_on_failure",
-    export_on_failure,
-    "mesh_policy::on_failure"
-);
-hook!(cleanup, "cleanup-policy", "export_cleanup", export_cleanup, "mesh_policy::cleanup");
-hook!(
-    on_delete,
-    "on-delete-policy",
-    "export_on_delete",
-    export_on_delete,
-    "mesh_policy::on_delete"
-);
-hook!(
-    on_node_lost,
-    "on-node-lost-policy",
-    "export_on_node_lost",
-    export_on_node_lost,
-    "mesh_policy::on_node_lost"
-);
-hook!(
-    on_duplicate,
-    "on-duplicate-policy",
-    "export_on_duplicate",
-    export_on_duplicate,
-    "mesh_policy::on_duplicate"
-);
-hook!(pace, "pace-policy", "export_pace", export_pace, "mesh_policy::pace");
+include!(concat!(env!("OUT_DIR"), "/hooks.rs"));
 
 /// Exports functions as the hooks that they are named after: `export!(on_failure, pace)`.
 #[macro_export]

@@ -25,14 +25,15 @@ pub struct Assignment {
     /// For its image's registry.
     pub login: Option<Login>,
     pub intent: Intent,
-    pub standing: Standing,
+    pub standing: Disposition,
     pub monitor: Duration,
     pub start_timeout: Duration,
     pub drain_timeout: Duration,
 }
 
+/// Whether the catalog still has a use for a task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Standing {
+pub enum Disposition {
     /// Its slot counts on it.
     Wanted,
     /// A duplicate: it may run on, and is never started again.
@@ -66,9 +67,9 @@ impl Assignment {
                 template,
                 intent: task.intent,
                 standing: match task.role {
-                    _ if task.end.is_some() => Standing::Finished,
-                    Role::Primary | Role::Candidate => Standing::Wanted,
-                    Role::Superseded | Role::Extra => Standing::Tolerated,
+                    _ if task.end.is_some() => Disposition::Finished,
+                    Role::Primary | Role::Candidate => Disposition::Wanted,
+                    Role::Superseded | Role::Extra => Disposition::Tolerated,
                 },
                 monitor: service.monitor(),
                 start_timeout: service.settings.start_timeout,

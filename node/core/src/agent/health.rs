@@ -14,8 +14,8 @@ pub(super) struct Health {
     pub healthy_since: Option<Timestamp>,
     /// Absent while a probe is running, or if there is no check.
     pub next_probe: Option<Timestamp>,
-    strikes: u32,
-    last_strike: Timestamp,
+    failures: u32,
+    last_failure: Timestamp,
 }
 
 impl Health {
@@ -24,8 +24,8 @@ impl Health {
             started_at: now,
             healthy_since: check.is_none().then_some(now),
             next_probe: check.map(|_| now),
-            strikes: 0,
-            last_strike: now,
+            failures: 0,
+            last_failure: now,
         }
     }
 
@@ -36,13 +36,13 @@ impl Health {
     pub fn record(&mut self, check: &Healthcheck, passed: bool, now: Timestamp) -> bool {
         if passed {
             self.healthy_since.get_or_insert(now);
-            self.strikes = 0;
+            self.failures = 0;
         }
-        let strike_at =
-            (self.last_strike + check.interval).max(self.started_at + check.start_period);
-        if !passed && (self.healthy_since.is_some() || now >= strike_at) {
-            self.strikes += 1;
-            self.last_strike = now;
+        let counts_from =
+            (self.last_failure + check.interval).max(self.started_at + check.start_period);
+        if !passed && (self.healthy_since.is_some() || now >= counts_from) {
+            self.failures += 1;
+            self.last_failure = now;
         }
         let gap = match self.healthy_since {
             Some(_) => check.interval,
@@ -56,6 +56,6 @@ impl Health {
             }
         };
         self.next_probe = Some(now + gap);
-        self.strikes >= check.retries.max(1)
+        self.failures >= check.retries.max(1)
     }
 }

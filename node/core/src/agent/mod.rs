@@ -1,4 +1,4 @@
-//! The mind of a node's agent: which of its tasks to start, probe, restart and stop.
+//! An agent's decisions: which of its tasks to start, probe, restart and stop.
 //!
 //! The shell feeds an [`Agent`] the catalog, leases and what it observes, and then calls
 //! [`Agent::step`] for the actions to take. All times are on the node's own monotonic clock.
@@ -11,7 +11,7 @@ mod signals;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use assignment::{Assignment, Standing};
+pub use assignment::{Assignment, Disposition};
 pub use runner::{Runner, Stamp};
 pub use signals::{Action, Findings, Observation, Process};
 
@@ -48,8 +48,8 @@ pub struct Agent {
     /// A lease that waits for the catalog to reach its index.
     next_lease: Option<Lease>,
     /// The tasks to look at in the next step, and those to look at later.
-    stirred: BTreeSet<TaskId>,
-    alarms: BTreeSet<(Timestamp, TaskId)>,
+    dirty: BTreeSet<TaskId>,
+    timers: BTreeSet<(Timestamp, TaskId)>,
     unreported: BTreeSet<ServiceId>,
     reports_made: u64,
 }
@@ -74,8 +74,8 @@ impl Agent {
             node_changed_at: 0,
             lease: None,
             next_lease: None,
-            stirred: BTreeSet::new(),
-            alarms: BTreeSet::new(),
+            dirty: BTreeSet::new(),
+            timers: BTreeSet::new(),
             unreported: BTreeSet::new(),
             reports_made: 0,
         }
@@ -85,7 +85,7 @@ impl Agent {
     /// adopted before the first catalog is followed.
     pub fn adopt(&mut self, mut runner: Runner, process: Process, now: Timestamp) {
         runner.resume(process, now);
-        self.stirred.insert(runner.assignment.task);
+        self.dirty.insert(runner.assignment.task);
         self.add_runner(runner);
     }
 
@@ -168,7 +168,7 @@ impl Agent {
             None => self.add_runner(Runner::new(assignment, stamp, now)),
         }
         self.strays.remove(&task);
-        self.stirred.insert(task);
+        self.dirty.insert(task);
         self.unreported.insert(service);
     }
 
@@ -180,8 +180,8 @@ impl Agent {
     fn dismiss(&mut self, task: TaskId) {
         if let Some(runner) = self.runners.get_mut(&task) {
             (runner.assignment.intent, runner.assignment.standing) =
-                (Intent::Stop, Standing::Dismissed);
-            self.stirred.insert(task);
+                (Intent::Stop, Disposition::Dismissed);
+            self.dirty.insert(task);
         }
     }
 
@@ -218,7 +218,7 @@ impl Agent {
     pub fn grant(&mut self, lease: Lease) {
         if self.stamp.is_some_and(|stamp| stamp.index >= lease.index) {
             self.lease = self.lease.max(Some(lease.until));
-            self.stirred.extend(self.fenced_tasks().collect::<Vec<_>>());
+            self.dirty.extend(self.fenced_tasks().collect::<Vec<_>>());
         } else {
             self.next_lease = Some(lease);
         }
@@ -227,28 +227,28 @@ impl Agent {
     pub fn observe(&mut self, task: TaskId, observation: Observation, now: Timestamp) {
         if let Some(runner) = self.runners.get_mut(&task) {
             runner.observe(observation, now);
-            self.stirred.insert(task);
+            self.dirty.insert(task);
         }
     }
 
     pub fn step(&mut self, now: Timestamp) -> Vec<(TaskId, Action)> {
-        while let Some(&(_, task)) = self.alarms.first().filter(|(at, _)| *at <= now) {
-            self.alarms.pop_first();
-            self.stirred.insert(task);
+        while let Some(&(_, task)) = self.timers.first().filter(|(at, _)| *at <= now) {
+            self.timers.pop_first();
+            self.dirty.insert(task);
         }
         let mut actions = Vec::new();
-        for task in std::mem::take(&mut self.stirred) {
+        for task in std::mem::take(&mut self.dirty) {
             let lease = self
                 .lease
                 .filter(|_| self.runners.get(&task).is_some_and(|it| self.is_assigned(it)));
             let Some(runner) = self.runners.get_mut(&task) else { continue };
-            if let Some(at) = runner.alarm {
-                self.alarms.remove(&(at, task));
+            if let Some(at) = runner.wake_at {
+                self.timers.remove(&(at, task));
             }
             let (taken, changed) = runner.step(now, lease);
-            self.alarms.extend(runner.alarm.map(|at| (at, task)));
+            self.timers.extend(runner.wake_at.map(|at| (at, task)));
             self.unreported.extend(changed.then_some(runner.assignment.service));
-            if runner.is_spent() && runner.assignment.standing == Standing::Dismissed {
+            if runner.is_released() && runner.assignment.standing == Disposition::Dismissed {
                 self.remove_runner(task);
             }
             actions.extend(taken.into_iter().map(|action| (task, action)));
@@ -258,7 +258,7 @@ impl Agent {
 
     /// When to step again even if nothing has happened.
     pub fn wake_at(&self) -> Option<Timestamp> {
-        self.alarms.first().map(|(at, _)| *at)
+        self.timers.first().map(|(at, _)| *at)
     }
 
     /// A service's tasks as they stand, for a reader that cannot reach its supervisor. It needs
@@ -295,3 +295,6 @@ impl Agent {
         reports
     }
 }
+
+#[deprecated = "it is named `Disposition` now"]
+pub type Standing = Disposition;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Action, Assignment, Findings, Observation, Process, Standing, gate::Gate, health::Health,
+    Action, Assignment, Disposition, Findings, Observation, Process, gate::Gate, health::Health,
 };
 use crate::{
     ids::{Index, MeshId},
@@ -61,7 +61,7 @@ pub struct Runner {
     /// Restarts that count against `max_attempts`.
     attempts: u32,
     /// Short runs in a row, for the backoff.
-    stumbles: u32,
+    short_runs: u32,
     /// Since when it has been expected to prove itself; absent once it has.
     unproven_since: Option<Timestamp>,
     /// The parts of its report that do not follow from the phase.
@@ -76,7 +76,7 @@ pub struct Runner {
     #[serde(skip)]
     progress: Option<String>,
     #[serde(skip)]
-    pub(super) alarm: Option<Timestamp>,
+    pub(super) wake_at: Option<Timestamp>,
     #[serde(skip)]
     remembered: Option<(TaskReport, Stamp)>,
     /// Whether the keeper has yet to hear what the phase says that it has.
@@ -95,7 +95,7 @@ impl Runner {
             phase: Phase::Unchecked,
             runs: 0,
             attempts: 0,
-            stumbles: 0,
+            short_runs: 0,
             unproven_since: Some(now),
             healthy_for: Duration::ZERO,
             overdue: false,
@@ -105,7 +105,7 @@ impl Runner {
             probe_output: String::new(),
             lease: None,
             released: false,
-            alarm: None,
+            wake_at: None,
             remembered: None,
             owes_stop: false,
         }
@@ -146,7 +146,7 @@ impl Runner {
         self.findings.endpoint.as_ref().filter(|_| is_healthy)
     }
 
-    pub(super) fn is_spent(&self) -> bool {
+    pub(super) fn is_released(&self) -> bool {
         self.released
     }
 
@@ -276,7 +276,7 @@ impl Runner {
     fn restart_or_end(&mut self, succeeded: bool, lasted: Duration, now: Timestamp) {
         let policy = &self.assignment.template.restart;
         if lasted >= STEADY_RUN {
-            self.stumbles = 0;
+            self.short_runs = 0;
         }
         if policy.window.is_some_and(|window| lasted >= window) {
             self.attempts = 0;
@@ -287,17 +287,17 @@ impl Runner {
             RestartCondition::Always => true,
         };
         if wanted && policy.max_attempts.is_none_or(|most| self.attempts < most) {
-            let delay = match self.stumbles {
+            let delay = match self.short_runs {
                 0 => policy.delay,
-                stumbles => policy
+                short_runs => policy
                     .delay
                     .max(Duration::from_millis(50))
-                    .saturating_mul(1 << stumbles.min(16)),
+                    .saturating_mul(1 << short_runs.min(16)),
             };
             self.phase =
                 Phase::BackingOff { until: now + delay.min(LONGEST_BACKOFF.max(policy.delay)) };
             self.attempts = self.attempts.saturating_add(1);
-            self.stumbles = self.stumbles.saturating_add(1);
+            self.short_runs = self.short_runs.saturating_add(1);
         } else {
             self.phase = Phase::Ended(if succeeded && !wanted {
                 TaskState::Completed
@@ -309,9 +309,9 @@ impl Runner {
 
     /// The actions that are due, and whether its report has changed.
     pub(super) fn step(&mut self, now: Timestamp, lease: Option<Timestamp>) -> (Vec<Action>, bool) {
-        self.alarm = None;
+        self.wake_at = None;
         let mut actions: Vec<Action> = self.advance(now, lease).into_iter().collect();
-        self.attest(now);
+        self.check_deadlines(now);
         actions.extend(self.gate.move_towards(self.offer().is_some()));
         if self.gate == Gate::Closed && std::mem::take(&mut self.owes_stop) {
             actions.push(Action::Stop);
@@ -339,7 +339,7 @@ impl Runner {
         match &mut self.phase {
             Phase::Ended(_) => {
                 // The keeper holds the exit status until the catalog does.
-                let recorded = matches!(standing, Standing::Finished | Standing::Dismissed);
+                let recorded = matches!(standing, Disposition::Finished | Disposition::Dismissed);
                 (recorded && !std::mem::replace(&mut self.released, true))
                     .then_some(Action::Release)
             }
@@ -351,16 +351,16 @@ impl Runner {
             }
             Phase::Running { health, .. } => {
                 let due = health.next_probe.take_if(|at| *at <= now);
-                self.alarm = health.next_probe;
+                self.wake_at = health.next_probe;
                 due.map(|_| Action::Probe { run: self.runs })
             }
             Phase::Launching | Phase::Stopping { .. } => None,
-            _ if intent == Intent::Stop || standing != Standing::Wanted => {
+            _ if intent == Intent::Stop || standing != Disposition::Wanted => {
                 self.phase = Phase::Ended(TaskState::Stopped);
                 self.advance(now, lease)
             }
             Phase::BackingOff { until } if *until > now => {
-                self.alarm = Some(*until);
+                self.wake_at = Some(*until);
                 None
             }
             // Its next run may be at another port.
@@ -385,7 +385,7 @@ impl Runner {
     }
 
     /// Notes that it has outlived `monitor`, or has missed its start timeout.
-    fn attest(&mut self, now: Timestamp) {
+    fn check_deadlines(&mut self, now: Timestamp) {
         let Assignment { monitor, start_timeout, intent, .. } = self.assignment;
         let healthy_since = match &self.phase {
             Phase::Running { health, .. } => health.healthy_since,
@@ -411,7 +411,7 @@ impl Runner {
                 since + start_timeout
             }
         };
-        self.alarm = Some(self.alarm.map_or(deadline, |alarm| alarm.min(deadline)));
+        self.wake_at = Some(self.wake_at.map_or(deadline, |wake_at| wake_at.min(deadline)));
     }
 
     fn time_out(&mut self, now: Timestamp) {

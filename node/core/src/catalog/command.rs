@@ -7,13 +7,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Plan, PolicyModule, Setting};
+use super::{Plan, PolicyModule, Setting, Write};
 use crate::{
     ids::{Digest, Index, NodeId, RequestId, RevisionNo, ServiceId, ServiceName, TaskId},
-    model::{ContentKind, Profile, ServiceSpec},
+    model::{ContentKind, EventKind, Profile, ServiceSpec},
     policy::{Decision, Hook},
     text,
     time::Timestamp,
+    words::words,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -63,6 +64,40 @@ pub enum Command {
     },
     /// Its data has been deleted.
     ForgetVolume(String),
+}
+
+impl Write {
+    pub(super) fn run(&mut self, command: &Command) -> Result<Vec<Submission>, Rejection> {
+        match command {
+            Command::Deploy { services, prune } => return self.deploy(services, prune.as_ref()),
+            Command::Service(id, command) => return Ok(vec![self.change_rollout(*id, command)?]),
+            Command::Scale(counts) => {
+                return counts.iter().map(|(id, count)| self.scale(*id, *count)).collect();
+            }
+            Command::Node(id, command) => self.change_node(*id, command)?,
+            Command::Remove(order) => self.remove(order)?,
+            Command::Plan(plan) => self.apply_plan(plan)?,
+            Command::Record(decisions) => self.record(decisions),
+            Command::StopTask(task) => self.stop_task(*task)?,
+            Command::AddPolicy { name, module } => self.add_policy(name, module)?,
+            Command::RemovePolicy(name) => self.remove_policy(name)?,
+            Command::DefaultPolicy { hook, name, settings } => {
+                self.default_policy(*hook, name, settings)?;
+            }
+            Command::Set(setting) => self.set(setting)?,
+            Command::RotateToken(token) => {
+                self.catalog.token = token.as_str().into();
+                self.event(EventKind::Mesh, None, "the join token was rotated");
+            }
+            Command::RaiseFormat(format) => self.raise_format(*format)?,
+            Command::SetContent { kind, name, bytes } => {
+                return self.set_content(*kind, name, bytes);
+            }
+            Command::RemoveContent { kind, name } => self.remove_content(*kind, name)?,
+            Command::ForgetVolume(name) => self.forget_volume(name)?,
+        }
+        Ok(Vec::new())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -138,7 +173,7 @@ pub struct Submission {
     pub changes: Vec<String>,
 }
 
-crate::model::words! {
+words! {
     Effect {
         Create = "create",
         Update = "update",

@@ -9,7 +9,7 @@ use crate::{
 
 /// Why a node cannot take a task.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Misfit {
+pub enum Unfit {
     #[error("is lost")]
     Lost,
     #[error("is restarting")]
@@ -43,14 +43,14 @@ pub enum Misfit {
 }
 
 /// One node as one service sees it: with what the others have claimed there.
-pub struct Room<'a> {
+pub struct NodeCapacity<'a> {
     catalog: &'a Catalog,
     service: &'a ServiceName,
     pub node: &'a Node,
     pub others: Claim,
 }
 
-impl<'a> Room<'a> {
+impl<'a> NodeCapacity<'a> {
     pub fn new(catalog: &'a Catalog, service: &'a Service, node: &'a Node) -> Self {
         let ledger = catalog.ledger();
         let mut others = ledger.totals().get(&node.id).cloned().unwrap_or_default();
@@ -59,48 +59,48 @@ impl<'a> Room<'a> {
     }
 
     /// The conditions that do not depend on how many tasks the service has there.
-    pub fn admits(&self, template: &Template) -> Result<(), Misfit> {
+    pub fn admits(&self, template: &Template) -> Result<(), Unfit> {
         match self.node.presence {
-            Presence::Lost { .. } => return Err(Misfit::Lost),
-            Presence::Away => return Err(Misfit::Away),
-            Presence::Alive if self.node.draining => return Err(Misfit::Drained),
+            Presence::Lost { .. } => return Err(Unfit::Lost),
+            Presence::Away => return Err(Unfit::Away),
+            Presence::Alive if self.node.draining => return Err(Unfit::Drained),
             Presence::Alive => {}
         }
         if template.container().is_some() && !self.node.has_engine {
-            return Err(Misfit::NoEngine);
+            return Err(Unfit::NoEngine);
         }
         let placement = &template.placement;
         if let Some(unmet) = placement.constraints.iter().find(|it| !it.admits(self.node)) {
-            return Err(Misfit::Constraint(unmet.clone()));
+            return Err(Unfit::Constraint(unmet.clone()));
         }
         if let Some(absent) = placement.with.iter().find(|name| !self.hosts(name)) {
-            return Err(Misfit::Without(absent.clone()));
+            return Err(Unfit::Without(absent.clone()));
         }
         let repelled = placement.apart_from.iter().find(|name| self.hosts(name)).cloned();
-        repelled.or_else(|| self.repelled_by()).map_or(Ok(()), |name| Err(Misfit::Beside(name)))
+        repelled.or_else(|| self.repelled_by()).map_or(Ok(()), |name| Err(Unfit::Beside(name)))
     }
 
     /// Whether the node has room for `own`: all that the service would claim, with a new task of
     /// `template`.
-    pub fn holds(&self, template: &Template, own: &Claim) -> Result<(), Misfit> {
+    pub fn holds(&self, template: &Template, own: &Claim) -> Result<(), Unfit> {
         if let Some(limit) = template.placement.max_per_node.filter(|limit| own.tasks > *limit) {
-            return Err(Misfit::Full(limit));
+            return Err(Unfit::Full(limit));
         }
         self.holds_beside_others(template, own)
     }
 
     /// The part of that which other services' plans can change.
-    pub fn holds_beside_others(&self, template: &Template, own: &Claim) -> Result<(), Misfit> {
+    pub fn holds_beside_others(&self, template: &Template, own: &Claim) -> Result<(), Unfit> {
         let excess = (own.reserved + self.others.reserved).minus(self.node.profile.capacity);
         if excess.millicpus > 0 && template.reservations.millicpus > 0 {
-            return Err(Misfit::Cpu);
+            return Err(Unfit::Cpu);
         }
         if excess.memory > 0 && template.reservations.memory > 0 {
-            return Err(Misfit::Memory);
+            return Err(Unfit::Memory);
         }
         let taken =
             |port: &u16| self.others.ports.contains_key(port) || own.ports.get(port) > Some(&1);
-        template.host_ports().find(taken).map_or(Ok(()), |port| Err(Misfit::Port(port)))
+        template.host_ports().find(taken).map_or(Ok(()), |port| Err(Unfit::Port(port)))
     }
 
     fn hosts(&self, name: &ServiceName) -> bool {
@@ -114,3 +114,9 @@ impl<'a> Room<'a> {
         pairs.find(|(repelled, _)| repelled == self.service).map(|(_, by)| by.clone())
     }
 }
+
+#[deprecated = "it is named `Unfit` now"]
+pub type Misfit = Unfit;
+
+#[deprecated = "it is named `NodeCapacity` now"]
+pub type Room<'a> = NodeCapacity<'a>;

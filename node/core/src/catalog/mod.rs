@@ -25,6 +25,7 @@ pub use command::*;
 pub use contents::*;
 pub use fit::*;
 use imbl::{OrdMap, OrdSet, Vector, ordmap::DiffItem};
+pub use nodes::can_be_forgotten;
 pub use plan::*;
 pub use policies::*;
 use serde::{Deserialize, Serialize};
@@ -91,7 +92,7 @@ impl Catalog {
             Self { mesh, token: token.into(), format: FORMAT, index: 1, ..Self::default() };
         let mut write = Write { catalog, request: RequestId(mesh.0), now };
         write.event(EventKind::Mesh, None, format!("mesh {mesh} was founded"));
-        write.enrol(founder);
+        write.add_node(founder);
         write.catalog
     }
 
@@ -233,38 +234,6 @@ struct Write {
 }
 
 impl Write {
-    fn run(&mut self, command: &Command) -> Result<Vec<Submission>, Rejection> {
-        match command {
-            Command::Deploy { services, prune } => return self.deploy(services, prune.as_ref()),
-            Command::Service(id, command) => return Ok(vec![self.steer(*id, command)?]),
-            Command::Scale(counts) => {
-                return counts.iter().map(|(id, count)| self.scale(*id, *count)).collect();
-            }
-            Command::Node(id, command) => self.change_node(*id, command)?,
-            Command::Remove(order) => self.remove(order)?,
-            Command::Plan(plan) => self.carry_out(plan)?,
-            Command::Record(decisions) => self.record(decisions),
-            Command::StopTask(task) => self.stop_task(*task)?,
-            Command::AddPolicy { name, module } => self.add_policy(name, module)?,
-            Command::RemovePolicy(name) => self.remove_policy(name)?,
-            Command::DefaultPolicy { hook, name, settings } => {
-                self.default_policy(*hook, name, settings)?;
-            }
-            Command::Set(setting) => self.set(setting)?,
-            Command::RotateToken(token) => {
-                self.catalog.token = token.as_str().into();
-                self.event(EventKind::Mesh, None, "the join token was rotated");
-            }
-            Command::RaiseFormat(format) => self.raise_format(*format)?,
-            Command::SetContent { kind, name, bytes } => {
-                return self.set_content(*kind, name, bytes);
-            }
-            Command::RemoveContent { kind, name } => self.remove_content(*kind, name)?,
-            Command::ForgetVolume(name) => self.forget_volume(name)?,
-        }
-        Ok(Vec::new())
-    }
-
     fn service(&self, id: ServiceId) -> Result<Service, Rejection> {
         let service = self.catalog.services.get(&id).map(|service| Service::clone(service));
         service.ok_or_else(|| Rejection::NotFound("the service has been removed".into()))

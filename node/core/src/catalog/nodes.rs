@@ -42,6 +42,18 @@ impl Catalog {
     }
 }
 
+/// Whether a node that is being removed can no longer run anything that matters.
+pub fn can_be_forgotten(catalog: &Catalog, node: &Node) -> bool {
+    let mut services = catalog.services_on(node.id);
+    let harmless = if node.is_lost() {
+        node.is_fenced()
+            || !services.any(|it| it.revisions.values().any(|it| it.template.singleton))
+    } else {
+        services.next().is_none()
+    };
+    node.removal.is_some() && harmless
+}
+
 impl Write {
     pub(super) fn change_node(
         &mut self,
@@ -55,9 +67,9 @@ impl Write {
         let mut node =
             node.ok_or_else(|| Rejection::NotFound(format!("node {id} is no member")))?;
         let name = node.name().to_owned();
-        let standing = |node: &Node| (node.presence, node.draining, node.has_engine);
-        let (before, presence) = (standing(&node), node.presence);
-        let news = match command {
+        let availability = |node: &Node| (node.presence, node.draining, node.has_engine);
+        let (before, presence) = (availability(&node), node.presence);
+        let message = match command {
             NodeCommand::Admit { .. } => None,
             NodeCommand::Register(profile) => return self.register(node, profile),
             NodeCommand::Leave { generation } => {
@@ -77,8 +89,8 @@ impl Write {
                 None
             }
             NodeCommand::Return { seen } => {
-                let welcome = node.is_lost() && node.removal != Some(NodeRemoval::Forced);
-                check_unchanged(&node, *seen, welcome)?;
+                let may_return = node.is_lost() && node.removal != Some(NodeRemoval::Forced);
+                check_unchanged(&node, *seen, may_return)?;
                 self.revive(&mut node);
                 Some("is back")
             }
@@ -122,12 +134,12 @@ impl Write {
                 (!found.is_empty()).then_some("runs tasks that the mesh does not know; see `nodes`")
             }
         };
-        if let Some(news) = news {
-            self.event(EventKind::Node, None, format!("node {name} {news}"));
+        if let Some(message) = message {
+            self.event(EventKind::Node, None, format!("node {name} {message}"));
         }
-        let standing_changed = before != standing(&node);
+        let has_changed = before != availability(&node);
         self.catalog.nodes.insert(id, Arc::new(node));
-        if standing_changed {
+        if has_changed {
             self.follow_node(id, false);
         }
         Ok(())
@@ -155,7 +167,7 @@ impl Write {
                 };
                 self.catalog.nodes.insert(node.id, Arc::new(node));
             }
-            None => self.enrol(profile.clone()),
+            None => self.add_node(profile.clone()),
         }
         Ok(())
     }
@@ -187,7 +199,7 @@ impl Write {
         }
     }
 
-    pub(super) fn enrol(&mut self, profile: Profile) {
+    pub(super) fn add_node(&mut self, profile: Profile) {
         let message = format!("node {} joined at {}", profile.name, profile.address);
         self.event(EventKind::Node, None, message);
         self.catalog.addresses.grant(Holder::Node(profile.id()));
@@ -284,7 +296,7 @@ impl Write {
     }
 
     fn forget(&mut self, node: &Node) -> Result<(), Rejection> {
-        if !crate::steward::can_be_forgotten(&self.catalog, node) {
+        if !can_be_forgotten(&self.catalog, node) {
             return Err(Rejection::Outdated(format!("node {} is not ready to go", node.name())));
         }
         self.catalog.nodes.remove(&node.id);
@@ -317,7 +329,7 @@ impl Write {
             self.catalog.nodes.insert(other, node);
         }
         if !self.catalog.nodes.contains_key(&id) {
-            self.enrol(survivor);
+            self.add_node(survivor);
         }
         self.follow_node(id, true);
     }
@@ -343,16 +355,17 @@ impl Write {
     }
 
     /// Moves supervisors off lost and drained nodes, and outdates every plan that took the old
-    /// standing of `node` for granted.
+    /// state of `node` for granted.
     fn follow_node(&mut self, node: NodeId, restarted: bool) {
         let mut counts = self.supervisor_counts();
         for (id, service) in self.catalog.services.clone() {
-            let Supervisor { node: seat, epoch } = service.supervisor;
-            let unfit = self.catalog.nodes.get(&seat).is_none_or(|it| it.is_lost() || it.draining);
-            let successor = if unfit && !counts.0.contains_key(&seat) {
+            let Supervisor { node: current, epoch } = service.supervisor;
+            let unfit =
+                self.catalog.nodes.get(&current).is_none_or(|it| it.is_lost() || it.draining);
+            let successor = if unfit && !counts.0.contains_key(&current) {
                 Some(counts.assign(id).node)
             } else {
-                (restarted && seat == node).then_some(seat)
+                (restarted && current == node).then_some(current)
             };
             if let Some(node) = successor {
                 self.edit(id, |service| service.supervisor = Supervisor { node, epoch: epoch + 1 });

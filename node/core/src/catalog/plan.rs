@@ -8,7 +8,7 @@ use std::{
 use imbl::{OrdMap, ordmap::DiffItem};
 use serde::{Deserialize, Serialize};
 
-use super::{Claim, Rejection, Room, Volumes, Write};
+use super::{Claim, NodeCapacity, Rejection, Volumes, Write};
 use crate::{
     ids::{Index, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
     model::{Binding, EndedTask, EventKind, Rollout, Service, Task},
@@ -67,7 +67,7 @@ fn patch<K: Ord + Clone, V: Clone>(map: &mut OrdMap<K, V>, edits: &Edits<K, V>) 
 }
 
 impl Write {
-    pub(super) fn carry_out(&mut self, plan: &Plan) -> Result<(), Rejection> {
+    pub(super) fn apply_plan(&mut self, plan: &Plan) -> Result<(), Rejection> {
         let old = self.service(plan.service)?;
         if plan.epoch != old.supervisor.epoch {
             return Err(Rejection::Deposed);
@@ -132,7 +132,7 @@ impl Write {
             let node = self.catalog.nodes.get(&id).ok_or_else(|| outdated(&"is gone"))?;
             let room = match rooms.entry(id) {
                 Entry::Occupied(room) => room.into_mut(),
-                Entry::Vacant(room) => room.insert(Room::new(&self.catalog, old, node)),
+                Entry::Vacant(room) => room.insert(NodeCapacity::new(&self.catalog, old, node)),
             };
             let own = own.get_or_insert_with(|| self.catalog.ledger().after(old, new));
             let template = new.template(task.revision);

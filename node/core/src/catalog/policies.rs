@@ -11,25 +11,16 @@ use super::{Catalog, Rejection, Write};
 use crate::{
     ids::{Digest, check_name},
     model::{EventKind, Service},
-    policy::{BUILT_IN, Hook, Module, PolicyChoice},
+    policy::{BUILT_IN, Context, Hook, Module, PolicyChoice, labels},
     text,
+    time::Timestamp,
 };
 
 const MAX_POLICIES: usize = 256;
 
 /// The policies inside the binary, and their hooks.
 pub const SHIPPED: &[(&str, &[Hook])] = &[
-    (
-        BUILT_IN,
-        &[
-            Hook::OnFailure,
-            Hook::Cleanup,
-            Hook::OnDelete,
-            Hook::OnNodeLost,
-            Hook::OnDuplicate,
-            Hook::Pace,
-        ],
-    ),
+    (BUILT_IN, Hook::ALL),
     ("canary", &[Hook::Pace]),
     ("deploy-window", &[Hook::Pace]),
     ("protect", &[Hook::OnDelete]),
@@ -96,6 +87,20 @@ impl Policies {
                 Err(format!("policy `{name}` has no {hook} hook, only {}", text::list(hooks)))
             }
             None => Err(format!("there is no policy `{name}`; use `policy add`, or give a file")),
+        }
+    }
+}
+
+impl Context {
+    /// The policy host adds the UTC offset, as that takes the time zone database.
+    pub fn new(catalog: &Catalog, service: &Service, hook: Hook, now: Timestamp) -> Self {
+        Self {
+            project: service.name.project.clone(),
+            service: service.name.name.clone(),
+            labels: labels(&service.settings.labels),
+            settings: catalog.policies.choice(service, hook).settings,
+            now_ms: now.0,
+            utc_offset_seconds: 0,
         }
     }
 }

@@ -28,8 +28,8 @@ impl Write {
         if reaches_further && self.catalog.settings.disable_cascading_deletion {
             return Err(Rejection::Outdated("cascading deletion has been disabled".into()));
         }
-        let doomed: Vec<ServiceId> = order.named.union(&order.cascaded).copied().collect();
-        for id in &doomed {
+        let removed: Vec<ServiceId> = order.named.union(&order.cascaded).copied().collect();
+        for id in &removed {
             let Ok(mut service) = self.service(*id) else { continue };
             if service.removal.is_none() {
                 let how = if order.named.contains(id) { "" } else { ", by cascade" };
@@ -48,14 +48,14 @@ impl Write {
             });
         }
         // The cascade was decided for the bindings of that moment, and must cover those of this.
-        for provider in doomed.iter().filter_map(|id| self.catalog.services.get(id)) {
+        for provider in removed.iter().filter_map(|id| self.catalog.services.get(id)) {
             if let Some(consumer) = self.catalog.dependents(provider).next() {
                 let message = format!("{} has just bound to {}", consumer.name, provider.name);
                 return Err(Rejection::Outdated(message));
             }
         }
         if order.force {
-            self.force_consumers(doomed);
+            self.force_consumers(removed);
         }
         self.record(&order.decisions);
         Ok(())

@@ -28,7 +28,7 @@ impl Write {
         Ok(self.submit(service, Effect::Reconfigure, vec![change]))
     }
 
-    pub(super) fn steer(
+    pub(super) fn change_rollout(
         &mut self,
         id: ServiceId,
         command: &ServiceCommand,

@@ -11,7 +11,7 @@ use std::{
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, Misfit, Rejection, Write};
+use super::{Catalog, Rejection, Unfit, Write};
 use crate::{
     ids::NodeId,
     model::{
@@ -60,12 +60,12 @@ impl Volume {
 /// The volumes that must end up on one node, since services link them by using several, and
 /// those services.
 #[derive(Default)]
-pub struct Kin<'a> {
+pub struct VolumeGroup<'a> {
     volumes: BTreeSet<&'a str>,
     services: Vec<&'a Service>,
 }
 
-impl<'a> Kin<'a> {
+impl<'a> VolumeGroup<'a> {
     pub fn of(catalog: &'a Catalog, service: &'a Service) -> Self {
         let links = |service: &'a Service| {
             let volumes = service.target().local_volumes().filter(|volume| volume.is_fixed());
@@ -73,19 +73,19 @@ impl<'a> Kin<'a> {
                 .filter(|volume| copies_wanted(service, volume) == 1)
                 .map(|volume| volume.name.as_str())
         };
-        let (mut kin, mut unvisited) = (Self::default(), Vec::from_iter(links(service)));
+        let (mut group, mut unvisited) = (Self::default(), Vec::from_iter(links(service)));
         let mut users = BTreeMap::<&str, Vec<&Service>>::new();
         for other in catalog.services.values().take_while(|_| !unvisited.is_empty()) {
             links(other).for_each(|name| users.entry(name).or_default().push(other));
         }
         while let Some(name) = unvisited.pop() {
-            kin.volumes.insert(name);
+            group.volumes.insert(name);
             for user in users.remove(name).unwrap_or_default() {
-                kin.services.push(user);
+                group.services.push(user);
                 unvisited.extend(links(user));
             }
         }
-        kin
+        group
     }
 }
 
@@ -108,14 +108,14 @@ fn names_at(service: &Service, task: &Task, node: &Node) -> impl Iterator<Item =
 
 impl Volumes {
     /// Whether `task` would find its data on `node`, or may do without.
-    pub fn admit(&self, service: &Service, task: &Task, node: &Node) -> Result<(), Misfit> {
+    pub fn admit(&self, service: &Service, task: &Task, node: &Node) -> Result<(), Unfit> {
         for wanted in service.template(task.revision).local_volumes() {
             let (name, copies) = (wanted.name_at(task.slot, node), copies_wanted(service, wanted));
             let volume = self.0.get(&name).cloned().unwrap_or_default();
             let exists = volume.nodes().any(|it| it == node.id);
             let may_add = copies > 1 && volume.holders.len() < copies || may_leave_data(service);
             if !(volume.is_best_on(node.id, copies) || may_add) || wanted.external && !exists {
-                return Err(Misfit::Volume(name));
+                return Err(Unfit::Volume(name));
             }
         }
         Ok(())
@@ -123,13 +123,19 @@ impl Volumes {
 
     /// How bad a place `node` is for `task`'s data: the volumes that are elsewhere, and then the
     /// services that share them and could not follow.
-    pub fn distance(&self, kin: &Kin, service: &Service, task: &Task, node: &Node) -> [usize; 2] {
+    pub fn distance(
+        &self,
+        group: &VolumeGroup,
+        service: &Service,
+        task: &Task,
+        node: &Node,
+    ) -> [usize; 2] {
         let own = service.template(task.revision).local_volumes();
         let own = own.filter_map(|it| {
             Some((self.0.get(&it.name_at(task.slot, node))?, copies_wanted(service, it)))
         });
         let volumes =
-            own.chain(kin.volumes.iter().filter_map(|name| Some((self.0.get(*name)?, 1))));
+            own.chain(group.volumes.iter().filter_map(|name| Some((self.0.get(*name)?, 1))));
         let is_elsewhere =
             |(volume, copies): &(&Volume, usize)| !volume.is_best_on(node.id, *copies);
         let is_barred = |it: &&&Service| {
@@ -137,7 +143,7 @@ impl Volumes {
             template.placement.constraints.iter().any(|constraint| !constraint.admits(node))
                 || template.container().is_some() && !node.has_engine
         };
-        [volumes.filter(is_elsewhere).count(), kin.services.iter().filter(is_barred).count()]
+        [volumes.filter(is_elsewhere).count(), group.services.iter().filter(is_barred).count()]
     }
 
     /// Records that `task` has been placed on `node`.
@@ -161,8 +167,10 @@ impl Volumes {
                 Some(_) => {}
             }
         }
-        // At once, or another supervisor might place the rest of the kin elsewhere.
-        for name in if is_first { Kin::of(catalog, service).volumes } else { BTreeSet::new() } {
+        // At once, or another supervisor might place the rest of the group elsewhere.
+        for name in
+            if is_first { VolumeGroup::of(catalog, service).volumes } else { BTreeSet::new() }
+        {
             let volume = self.record(name.into(), template);
             if volume.home.is_none() && volume.is_best_on(node.id, 1) {
                 volume.home = Some(node.id);
@@ -258,3 +266,6 @@ impl Write {
         Ok(())
     }
 }
+
+#[deprecated = "it is named `VolumeGroup` now"]
+pub type Kin<'a> = VolumeGroup<'a>;

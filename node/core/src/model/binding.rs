@@ -5,10 +5,10 @@ use std::{collections::BTreeMap, time::Duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::words;
 use crate::{
     ids::{BindingId, ServiceName},
     time::Timestamp,
+    words::words,
 };
 
 words! {

@@ -2,8 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::words;
-use crate::{ids::ServiceName, time::Timestamp};
+use crate::{ids::ServiceName, time::Timestamp, words::words};
 
 words! {
     EventKind {

@@ -9,14 +9,18 @@ use std::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::words;
-use crate::ids::{ServiceId, TaskId};
+use crate::{
+    ids::{ServiceId, TaskId},
+    words::words,
+};
 
 /// The containers' network, over UDP. It is the mesh's default TCP port too, so a firewall has one
 /// number to open.
 pub const VXLAN_PORT: u16 = 7421;
 /// Of the containers' name server. The kernel brings port 53 here, which leaves that to others.
 pub const DNS_PORT: u16 = 7422;
+/// The link that joins a host's containers to that network.
+pub const BRIDGE: &str = "meshnode0";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]

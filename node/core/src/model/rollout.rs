@@ -6,10 +6,11 @@ use imbl::Vector;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, words};
+use super::Failure;
 use crate::{
     ids::{Index, RevisionNo, SlotNo, TaskId},
     time::Timestamp,
+    words::words,
 };
 
 /// All that a successor needs to carry on is here, or in the agents' reports.

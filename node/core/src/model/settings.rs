@@ -10,11 +10,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     BindCommands, Condition, DNS_PORT, Login, MountSource, PortMode, Template, VXLAN_PORT,
-    check_inner_path, check_volume_name, words,
+    check_inner_path, check_volume_name,
 };
 use crate::{
     ids::{NodeId, ServiceName, check_name},
-    policy::{Hook, PolicyChoice},
+    policy::{DeleteAction, DuplicateAction, FailureAction, Hook, PolicyChoice, Reschedule},
+    words::words,
 };
 
 /// Keeps the largest plan for one service well within a message.
@@ -125,46 +126,6 @@ words! {
     Order {
         StopFirst = "stop-first",
         StartFirst = "start-first",
-    }
-}
-
-words! {
-    #[derive(Default)]
-    FailureAction {
-        #[default]
-        Abort = "abort",
-        Rollback = "rollback",
-        Continue = "continue",
-    }
-}
-
-words! {
-    #[derive(Default)]
-    Reschedule {
-        #[default]
-        Auto = "auto",
-        Always = "always",
-        Never = "never",
-    }
-}
-
-words! {
-    #[derive(Default)]
-    DuplicateAction {
-        KeepOriginal = "keep-original",
-        #[default]
-        KeepReplacement = "keep-replacement",
-        KeepBoth = "keep-both",
-    }
-}
-
-words! {
-    #[derive(Default)]
-    DeleteAction {
-        #[default]
-        Refuse = "refuse",
-        Unbind = "unbind",
-        Cascade = "cascade",
     }
 }
 

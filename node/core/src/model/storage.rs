@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Node, words};
-use crate::ids::SlotNo;
+use super::Node;
+use crate::{ids::SlotNo, words::words};
 
 /// Of one config or secret. Contents travel in the revision, which every node holds in memory.
 pub const MAX_FILE_BYTES: usize = 500 << 10;

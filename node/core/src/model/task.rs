@@ -5,10 +5,11 @@ use std::{fmt, time::Duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::words;
 use crate::{
     ids::{Index, NodeId, RevisionNo, SlotNo, TaskId},
+    policy::Cause,
     time::Timestamp,
+    words::words,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -141,18 +142,6 @@ impl fmt::Display for Exit {
             Self::Unknown => f.write_str("ended with its keeper or its engine"),
             Self::OutOfMemory => f.write_str("was killed, as it ran out of memory (OOM)"),
         }
-    }
-}
-
-words! {
-    #[derive(Default)]
-    Cause {
-        #[default]
-        Exited = "exited",
-        Unhealthy = "unhealthy",
-        StartTimeout = "start-timeout",
-        CannotStart = "cannot-start",
-        Unschedulable = "unschedulable",
     }
 }
 

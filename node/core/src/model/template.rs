@@ -1,15 +1,18 @@
 //! What a task is made from. Any change here is a new revision.
 
-use std::{collections::BTreeMap, collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
     Container, File, Mount, MountSource, NamedVolume, NetworkMode, Networking, Placement, Port,
-    PortMode, Protocol, Resources, words,
+    PortMode, Protocol, Resources,
 };
-use crate::ids::ServiceName;
+use crate::{ids::ServiceName, words::words};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]

@@ -15,14 +15,14 @@ const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 
 impl<'a> Draft<'a> {
-    pub fn tend_bindings(&mut self) {
+    pub fn reconcile_bindings(&mut self) {
         if self.service.bindings.is_empty() {
             return;
         }
         let host =
             self.tasks_where(|it| it.is(Role::Primary) && self.state(it) == TaskState::Running);
         for (consumer, binding) in self.service.bindings.clone() {
-            match self.tend(consumer, binding.clone(), host.first()) {
+            match self.reconcile_binding(consumer, binding.clone(), host.first()) {
                 Some(tended) if tended == binding => {}
                 Some(tended) => drop(self.service.bindings.insert(consumer, tended)),
                 None => drop(self.service.bindings.remove(&consumer)),
@@ -31,7 +31,7 @@ impl<'a> Draft<'a> {
     }
 
     /// The binding's next state, or nothing if it is gone.
-    fn tend(
+    fn reconcile_binding(
         &mut self,
         id: ServiceId,
         mut binding: Binding,

@@ -104,11 +104,11 @@ impl<'a> Draft<'a> {
     }
 
     pub fn state(&self, task: &Task) -> TaskState {
-        crate::status::task_state(self.catalog, self.input.reports, task)
+        super::tasks::task_state(self.catalog, self.input.reports, task)
     }
 
     pub fn is_up(&self, task: &Task) -> bool {
-        crate::status::is_up(&self.service, self.state(task))
+        super::tasks::is_up(&self.service, self.state(task))
     }
 
     /// Whether it has done all that a rollout asks of a task.
@@ -121,8 +121,8 @@ impl<'a> Draft<'a> {
     }
 
     /// Whether waiting for it is pointless: it gave up, or missed its start timeout.
-    pub fn is_hopeless(&self, task: &Task) -> bool {
-        crate::status::trouble(&self.service, task, self.report(task), self.now).is_some()
+    pub fn cannot_recover(&self, task: &Task) -> bool {
+        super::tasks::trouble(&self.service, task, self.report(task), self.now).is_some()
     }
 
     /// Whether the current rollout made it, and is heading for its revision.

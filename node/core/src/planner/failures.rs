@@ -60,7 +60,7 @@ impl Draft<'_> {
 
     fn counts_against_rollout(&self, task: &Task, failure: &Failure) -> bool {
         match failure.cause {
-            _ if self.is_hopeless(task) => true,
+            _ if self.cannot_recover(task) => true,
             Cause::CannotStart | Cause::StartTimeout | Cause::Unschedulable => true,
             // It may only be waiting for its database.
             _ if self.service.rollout.course == Course::Initial => false,
@@ -102,7 +102,7 @@ impl Draft<'_> {
                 self.event(EventKind::Rollout, format!("continuing: {}", answer.reason));
             }
             Action::Rollback => match self.rollback_target() {
-                Ok(revision) => self.turn_around(revision, answer.reason),
+                Ok(revision) => self.roll_back(revision, answer.reason),
                 Err(promise) => {
                     self.overrule(promise);
                     self.abort(format!("{}; but {promise}", answer.reason));
@@ -125,7 +125,7 @@ impl Draft<'_> {
         Ok(stable)
     }
 
-    fn turn_around(&mut self, revision: u32, reason: String) {
+    fn roll_back(&mut self, revision: u32, reason: String) {
         self.event(EventKind::Rollout, format!("rolling back to revision {revision}: {reason}"));
         let rollout = &mut self.service.rollout;
         rollout.failed_before_rollback = std::mem::take(&mut rollout.failed).len() as u32;

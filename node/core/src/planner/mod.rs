@@ -1,4 +1,4 @@
-//! The mind of a supervisor: from a service's record, its agents' reports and the time, to a plan.
+//! A supervisor's decisions: from a service's record, its agents' reports and the time, to a plan.
 //!
 //! [`plan`] keeps nothing between calls. It edits a draft of the record, one duty after another,
 //! and the plan is the difference. Where it needs a policy's word or a command's result it says
@@ -16,17 +16,19 @@ mod placement;
 mod placer;
 mod rollout;
 mod slots;
+pub(crate) mod tasks;
 mod waiting;
 
 use std::{collections::BTreeMap, time::Duration};
 
 pub use bindings::variable;
 use draft::Draft;
-pub use waiting::{Misfits, Waiting};
+pub use waiting::{UnfitNodes, Waiting};
 
+pub use crate::policy::Topic;
 use crate::{
     catalog::{Catalog, Plan},
-    ids::{BindingId, NodeId, RevisionNo, TaskId},
+    ids::{BindingId, NodeId, TaskId},
     model::{Binding, BindingState, Service},
     policy::{Decision, Question},
     report::Reports,
@@ -52,16 +54,6 @@ pub struct Outcome {
     pub waiting: Vec<Waiting>,
     /// When to plan again even if nothing has happened.
     pub wake_at: Option<Timestamp>,
-}
-
-/// What a question is about, with the facts that must still hold for its answer to apply.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Topic {
-    Failure { task: TaskId, failed: usize, rolling_back: bool },
-    Pace { rolling_back: bool, failed: usize },
-    Cleanup(RevisionNo),
-    Loss(TaskId),
-    Duplicate { task: TaskId, healthy: [bool; 2] },
 }
 
 /// One attempt at a provider's `bind` or `unbind` command.
@@ -92,9 +84,9 @@ pub struct Job {
 pub fn plan(input: &Input) -> Outcome {
     let mut draft = Draft::new(input);
     draft.retire_ended_tasks();
-    draft.tend_bindings();
-    if draft.is_free_to_go() {
-        draft.dismantle();
+    draft.reconcile_bindings();
+    if draft.is_ready_for_removal() {
+        draft.stop_all_tasks();
         return draft.finish();
     }
     draft.settle_duplicates();
@@ -113,3 +105,6 @@ pub fn plan(input: &Input) -> Outcome {
     draft.clean_up();
     draft.finish()
 }
+
+#[deprecated = "it is named `UnfitNodes` now"]
+pub type Misfits = UnfitNodes;

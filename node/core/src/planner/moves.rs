@@ -65,7 +65,7 @@ impl Draft<'_> {
 
     fn watch_move(&mut self, task: &Task) {
         let slot = self.service.slot_name(task.slot);
-        match crate::status::trouble(&self.service, task, self.report(task), self.now) {
+        match super::tasks::trouble(&self.service, task, self.report(task), self.now) {
             // It keeps its place, or the same failure would be repeated without end.
             Some(problem) => {
                 if std::mem::take(&mut self.service.rebalancing) {

@@ -1,8 +1,8 @@
 //! Choosing a node for a task.
 
-use super::{Draft, Misfits, Waiting, placer::Placer};
+use super::{Draft, UnfitNodes, Waiting, placer::Placer};
 use crate::{
-    catalog::{Claim, Claims, Kin, Misfit, Room},
+    catalog::{Claim, Claims, NodeCapacity, Unfit, VolumeGroup},
     ids::NodeId,
     model::{EventKind, Intent, Node, Order, Role, Task},
 };
@@ -51,7 +51,7 @@ impl<'a> Draft<'a> {
         task: &Task,
         start_first: bool,
         scope: Where,
-    ) -> Result<Task, Misfits> {
+    ) -> Result<Task, UnfitNodes> {
         let exclusive =
             self.is_singleton(task) || self.tasks_in(task.slot).any(|it| self.is_singleton(it));
         let beside =
@@ -61,9 +61,9 @@ impl<'a> Draft<'a> {
         });
         placed.ok_or_else(|| {
             // The reasons take a look at every node, so they are found only while they can be shown.
-            let seats = if self.shows_more_waiting() { &placer.seats[..] } else { &[] };
-            Misfits(
-                seats
+            let loads = if self.shows_more_waiting() { &placer.loads[..] } else { &[] };
+            UnfitNodes(
+                loads
                     .iter()
                     .filter_map(|it| {
                         Some((
@@ -80,64 +80,64 @@ impl<'a> Draft<'a> {
         self.service.homes.get(&task.slot).copied().or(self.destination(task.slot))
     }
 
-    fn fit(&mut self, node: &Node, own: &Claims, task: &Task, scope: Where) -> Result<(), Misfit> {
+    fn fit(&mut self, node: &Node, own: &Claims, task: &Task, scope: Where) -> Result<(), Unfit> {
         if self.service.pin(task.slot, task.revision).is_some_and(|pin| pin != node.id) {
-            return Err(Misfit::AwayFromData);
+            return Err(Unfit::AwayFromData);
         }
         if scope == Where::Elsewhere && Some(node.id) == self.destination(task.slot) {
-            return Err(Misfit::Current);
+            return Err(Unfit::Current);
         }
         if Some(node.id) != self.home(task) && !self.has_passed(node.flaps.quarantined_until()) {
-            return Err(Misfit::Quarantined);
+            return Err(Unfit::Quarantined);
         }
         let template = self.service.template(task.revision);
-        let room = Room::new(self.catalog, self.input.service, node);
+        let room = NodeCapacity::new(self.catalog, self.input.service, node);
         room.admits(template)?;
         room.holds(template, &self.claim_with(node.id, own, task))?;
         self.volumes.admit(&self.service, task, node)
     }
 
-    /// The seats that fit `task`, and could be best for it.
+    /// The positions of the nodes that fit `task`, and could be best for it.
     fn shortlist(&mut self, placer: &mut Placer, task: &Task, scope: Where) -> Vec<usize> {
         let template = self.service.template(task.revision);
-        placer.line_up(task.revision, &template.placement.spread_over);
+        placer.rank_for(task.revision, &template.placement.spread_over);
         let has_volumes =
             template.local_volumes().chain(self.service.target().local_volumes()).next().is_some();
         let (heads, mut special) = match self.service.pin(task.slot, task.revision) {
-            Some(pin) => (Vec::new(), placer.seat_of(pin).into_iter().collect()),
-            None if has_volumes => (Vec::new(), (0..placer.seats.len()).collect()),
+            Some(pin) => (Vec::new(), placer.position_of(pin).into_iter().collect()),
+            None if has_volumes => (Vec::new(), (0..placer.loads.len()).collect()),
             None => {
                 let nodes =
                     self.tasks_in(task.slot).filter_map(|it| it.node).chain(self.home(task));
-                let special: Vec<_> = nodes.filter_map(|node| placer.seat_of(node)).collect();
+                let special: Vec<_> = nodes.filter_map(|node| placer.position_of(node)).collect();
                 let fits = |node: &Node, own: &Claims| self.fit(node, own, task, scope).is_ok();
                 (placer.heads(task.revision, &special, fits), special)
             }
         };
-        special.retain(|seat| self.fit(placer.seats[*seat].node, &placer.own, task, scope).is_ok());
+        special.retain(|it| self.fit(placer.loads[*it].node, &placer.own, task, scope).is_ok());
         [heads, special].concat()
     }
 
     fn best_node(&mut self, placer: &mut Placer, task: &Task, scope: Where) -> Option<NodeId> {
         let shortlist = self.shortlist(placer, task, scope);
         let (home, current) =
-            (self.home(task), self.destination(task.slot).and_then(|it| placer.seat_of(it)));
-        let (kin, has_state) = (
-            Kin::of(self.catalog, self.input.service),
+            (self.home(task), self.destination(task.slot).and_then(|it| placer.position_of(it)));
+        let (group, has_state) = (
+            VolumeGroup::of(self.catalog, self.input.service),
             self.service.template(task.revision).has_local_state(),
         );
         let rank = |number: usize| {
-            let seat = &placer.seats[number];
-            let (node, leaves_home) = (seat.node, Some(seat.id) != home);
+            let load = &placer.loads[number];
+            let (node, leaves_home) = (load.node, Some(load.id) != home);
             (
-                seat.is_ill_equipped,
+                load.lacks_files,
                 leaves_home && has_state,
-                self.volumes.distance(&kin, &self.service, task, node),
+                self.volumes.distance(&group, &self.service, task, node),
                 placer.crowding(task.revision, number, current),
-                seat.slots - u32::from(Some(number) == current),
+                load.slots - u32::from(Some(number) == current),
                 leaves_home,
-                seat.other_tasks,
-                seat.lot,
+                load.other_tasks,
+                load.tie_break,
                 node.id,
             )
         };

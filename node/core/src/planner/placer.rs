@@ -16,47 +16,47 @@ use crate::{
 
 pub(super) struct Placer<'a> {
     /// In the order of their nodes' ids.
-    pub seats: Vec<Seat<'a>>,
+    pub loads: Vec<NodeLoad<'a>>,
     /// What the service takes up, with the placements so far.
     pub own: Claims,
-    lineups: BTreeMap<RevisionNo, Lineup>,
+    rankings: BTreeMap<RevisionNo, Ranking>,
 }
 
 /// Every wave makes one for each node, so it has only what ranks the node.
-pub(super) struct Seat<'a> {
+pub(super) struct NodeLoad<'a> {
     pub id: NodeId,
     pub node: &'a Node,
     /// The slots that are there, or moving there.
     pub slots: u32,
     /// Those of other services.
     pub other_tasks: u32,
-    pub is_ill_equipped: bool,
+    pub lacks_files: bool,
     /// Supervisors that plan at the same moment must not all pick the same node.
-    pub lot: u64,
+    pub tie_break: u64,
 }
 
-/// The seats as the tasks of one revision see them.
-struct Lineup {
+/// The nodes as the tasks of one revision see them.
+struct Ranking {
     /// One for each attribute that it spreads over.
     spreads: Vec<Spread>,
-    /// One for each combination of those attributes' values, and each seat's among them.
+    /// One for each combination of those attributes' values, and each node's among them.
     queues: Vec<BinaryHeap<Reverse<Place>>>,
     queue_of: Vec<usize>,
 }
 
 struct Spread {
-    /// By seat.
+    /// By node.
     group_of: Vec<usize>,
     /// By group.
     slots: Vec<u32>,
 }
 
-/// A seat's standing when it joined a queue, and its number. It joins anew whenever that changes.
+/// A node's rank when it joined a queue, and its position. It joins anew whenever that changes.
 type Place = ((bool, u32, u32, u64), usize);
 
-impl Seat<'_> {
+impl NodeLoad<'_> {
     fn place(&self, number: usize) -> Reverse<Place> {
-        Reverse(((self.is_ill_equipped, self.slots, self.other_tasks, self.lot), number))
+        Reverse(((self.lacks_files, self.slots, self.other_tasks, self.tie_break), number))
     }
 }
 
@@ -79,24 +79,24 @@ fn in_step(counts: impl Iterator<Item = (NodeId, u32)>) -> impl FnMut(NodeId) ->
     }
 }
 
-impl Lineup {
-    fn new(seats: &[Seat], attributes: &[Attribute]) -> Self {
+impl Ranking {
+    fn new(loads: &[NodeLoad], attributes: &[Attribute]) -> Self {
         let spread = |attribute: &Attribute| {
-            let (group_of, count) = group(seats.iter().map(|seat| attribute.of(seat.node)));
+            let (group_of, count) = group(loads.iter().map(|load| attribute.of(load.node)));
             let mut slots = vec![0; count];
-            seats.iter().zip(&group_of).for_each(|(seat, group)| slots[*group] += seat.slots);
+            loads.iter().zip(&group_of).for_each(|(load, group)| slots[*group] += load.slots);
             Spread { group_of, slots }
         };
         let spreads: Vec<_> = attributes.iter().map(spread).collect();
         let (queue_of, count) =
-            spreads.iter().fold((vec![0; seats.len()], 1), |(so_far, _), it| {
+            spreads.iter().fold((vec![0; loads.len()], 1), |(so_far, _), it| {
                 group(so_far.into_iter().zip(it.group_of.iter().copied()))
             });
         let mut queues = vec![Vec::new(); count];
-        seats
+        loads
             .iter()
             .enumerate()
-            .for_each(|(number, seat)| queues[queue_of[number]].push(seat.place(number)));
+            .for_each(|(number, load)| queues[queue_of[number]].push(load.place(number)));
         Self { spreads, queues: queues.into_iter().map(BinaryHeap::from).collect(), queue_of }
     }
 }
@@ -116,30 +116,30 @@ impl<'a> Placer<'a> {
         let mut all_tasks = in_step(ledger.totals().iter().map(tasks));
         let mut own_tasks = in_step(before.iter().map(tasks));
         let mut slots = in_step(slots.into_iter());
-        let seats = catalog.nodes.iter().map(|(&id, node)| Seat {
+        let loads = catalog.nodes.iter().map(|(&id, node)| NodeLoad {
             id,
             node,
             slots: slots(id),
             other_tasks: all_tasks(id) - own_tasks(id),
-            is_ill_equipped: !draft.equipped.is_empty() && !draft.equipped.contains(&id),
-            lot: mix(&[draft.id.0, id.0]),
+            lacks_files: !draft.equipped.is_empty() && !draft.equipped.contains(&id),
+            tie_break: mix(&[draft.id.0, id.0]),
         });
         Self {
-            seats: seats.collect(),
+            loads: loads.collect(),
             own: ledger.after(recorded, draft),
-            lineups: BTreeMap::new(),
+            rankings: BTreeMap::new(),
         }
     }
 
-    pub fn seat_of(&self, node: NodeId) -> Option<usize> {
-        self.seats.binary_search_by_key(&node, |seat| seat.id).ok()
+    pub fn position_of(&self, node: NodeId) -> Option<usize> {
+        self.loads.binary_search_by_key(&node, |load| load.id).ok()
     }
 
-    pub fn line_up(&mut self, revision: RevisionNo, spread_over: &[Attribute]) {
-        self.lineups.entry(revision).or_insert_with(|| Lineup::new(&self.seats, spread_over));
+    pub fn rank_for(&mut self, revision: RevisionNo, spread_over: &[Attribute]) {
+        self.rankings.entry(revision).or_insert_with(|| Ranking::new(&self.loads, spread_over));
     }
 
-    /// The best seat of each queue, of those that are not `special`. One that `fits` no more is
+    /// The best node of each queue, of those that are not `special`. One that `fits` no more is
     /// dropped for the rest of the wave, in which room only shrinks.
     pub fn heads(
         &mut self,
@@ -147,14 +147,14 @@ impl<'a> Placer<'a> {
         special: &[usize],
         mut fits: impl FnMut(&Node, &Claims) -> bool,
     ) -> Vec<usize> {
-        let queues = self.lineups.get_mut(&revision).into_iter().flat_map(|it| &mut it.queues);
+        let queues = self.rankings.get_mut(&revision).into_iter().flat_map(|it| &mut it.queues);
         let head = |queue: &mut BinaryHeap<Reverse<Place>>| {
             let (mut set_aside, mut head) = (Vec::new(), None);
             while let (None, Some(&place @ Reverse((_, number)))) = (head, queue.peek()) {
-                let seat = &self.seats[number];
-                match place == seat.place(number) {
+                let load = &self.loads[number];
+                match place == load.place(number) {
                     true if special.contains(&number) => set_aside.extend(queue.pop()),
-                    true if fits(seat.node, &self.own) => head = Some(number),
+                    true if fits(load.node, &self.own) => head = Some(number),
                     _ => drop(queue.pop()),
                 }
             }
@@ -164,22 +164,27 @@ impl<'a> Placer<'a> {
         queues.filter_map(head).collect()
     }
 
-    /// For each attribute to spread over, the slots on the nodes like `seat`'s, but for the one at `current`.
-    pub fn crowding(&self, revision: RevisionNo, seat: usize, current: Option<usize>) -> Vec<u32> {
+    /// For each attribute to spread over, the slots on the nodes like the one at `position`, but for the one at `current`.
+    pub fn crowding(
+        &self,
+        revision: RevisionNo,
+        position: usize,
+        current: Option<usize>,
+    ) -> Vec<u32> {
         let slots = |Spread { group_of, slots }: &Spread| {
-            slots[group_of[seat]]
-                - u32::from(current.is_some_and(|it| group_of[it] == group_of[seat]))
+            slots[group_of[position]]
+                - u32::from(current.is_some_and(|it| group_of[it] == group_of[position]))
         };
-        self.lineups[&revision].spreads.iter().map(slots).collect()
+        self.rankings[&revision].spreads.iter().map(slots).collect()
     }
 
     pub fn move_slot(&mut self, from: Option<NodeId>, to: Option<NodeId>) {
         for (node, change) in [(from, -1), (to, 1)].into_iter().filter(|_| from != to) {
-            let Some(number) = node.and_then(|node| self.seat_of(node)) else { continue };
-            let seat = &mut self.seats[number];
-            seat.slots = seat.slots.saturating_add_signed(change);
-            for Lineup { spreads, queues, queue_of } in self.lineups.values_mut() {
-                queues[queue_of[number]].push(seat.place(number));
+            let Some(number) = node.and_then(|node| self.position_of(node)) else { continue };
+            let load = &mut self.loads[number];
+            load.slots = load.slots.saturating_add_signed(change);
+            for Ranking { spreads, queues, queue_of } in self.rankings.values_mut() {
+                queues[queue_of[number]].push(load.place(number));
                 for Spread { group_of, slots } in spreads {
                     slots[group_of[number]] = slots[group_of[number]].saturating_add_signed(change);
                 }

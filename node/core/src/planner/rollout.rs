@@ -17,7 +17,7 @@ use crate::{
 
 /// Where a slot stands in the rollout.
 #[derive(Clone, Copy, PartialEq)]
-enum Standing {
+enum SlotProgress {
     /// It has yet to get a task of the target revision.
     Due,
     Underway,
@@ -43,7 +43,7 @@ impl Draft<'_> {
                 Some(_) if !self.is_on_trial(&task) => false,
                 // One that failed, and was let go on, may yet prove itself.
                 Some(_) => {
-                    rollout.is_active() || rollout.went_through() && !self.is_hopeless(&task)
+                    rollout.is_active() || rollout.went_through() && !self.cannot_recover(&task)
                 }
             };
             if !wanted || self.is_being_drained(&task) {
@@ -87,7 +87,7 @@ impl Draft<'_> {
     }
 
     pub fn advance_rollout(&mut self) {
-        self.reopen_for_stragglers();
+        self.reopen_for_outdated_slots();
         let rollout = &self.service.rollout;
         if rollout.phase == Phase::Paused {
             self.wait(Waiting::Resume(rollout.reason.clone().unwrap_or_default()));
@@ -99,16 +99,16 @@ impl Draft<'_> {
         if self.service.rollout.phase == Phase::Paused {
             return;
         }
-        let standings: Vec<_> =
-            self.slots().into_iter().map(|slot| (slot, self.standing(slot))).collect();
-        if standings.iter().any(|(_, standing)| *standing == Standing::Due) {
-            self.take_step(&standings);
+        let slots: Vec<_> =
+            self.slots().into_iter().map(|slot| (slot, self.progress_of(slot))).collect();
+        if slots.iter().any(|(_, progress)| *progress == SlotProgress::Due) {
+            self.take_step(&slots);
         } else {
-            self.conclude(&standings);
+            self.conclude(&slots);
         }
     }
 
-    fn standing(&self, slot: SlotNo) -> Standing {
+    fn progress_of(&self, slot: SlotNo) -> SlotProgress {
         let rollout = &self.service.rollout;
         let primary = self.primary(slot);
         let pinned_to = self.service.pin(slot, self.service.slots[&slot]);
@@ -116,23 +116,25 @@ impl Draft<'_> {
             pinned_to.and_then(|id| self.catalog.nodes.get(&id)).is_some_and(|it| it.is_lost());
         let on_target = self.service.slots[&slot] == rollout.target;
         match primary {
-            _ if rollout.failed.contains(&slot) => Standing::Failed,
+            _ if rollout.failed.contains(&slot) => SlotProgress::Failed,
             // A rollback touches only the slots that left its revision.
             Some(task)
                 if on_target && rollout.course == Course::Rollback && !self.is_on_trial(task) =>
             {
-                Standing::Proven
+                SlotProgress::Proven
             }
-            Some(task) if on_target && self.is_proven(task) => Standing::Proven,
+            Some(task) if on_target && self.is_proven(task) => SlotProgress::Proven,
             _ if home_is_lost || primary.is_some_and(|it| self.is_on_lost_node(it)) => {
-                Standing::OutOfReach
+                SlotProgress::OutOfReach
             }
-            _ if self.candidate(slot).is_some_and(|it| self.is_on_trial(it)) => Standing::Underway,
-            _ if !on_target => Standing::Due,
+            _ if self.candidate(slot).is_some_and(|it| self.is_on_trial(it)) => {
+                SlotProgress::Underway
+            }
+            _ if !on_target => SlotProgress::Due,
             // Left broken by an earlier rollout of this revision.
-            Some(task) if !self.is_on_trial(task) && self.is_broken(task) => Standing::Due,
-            Some(task) if self.is_up(task) => Standing::Up,
-            _ => Standing::Underway,
+            Some(task) if !self.is_on_trial(task) && self.is_broken(task) => SlotProgress::Due,
+            Some(task) if self.is_up(task) => SlotProgress::Up,
+            _ => SlotProgress::Underway,
         }
     }
 
@@ -140,14 +142,14 @@ impl Draft<'_> {
         let has_failed = self.report(task).is_some_and(|report| report.failures > 0);
         has_failed && !self.is_proven(task)
             || self.state(task) == TaskState::Pending
-            || self.is_hopeless(task)
+            || self.cannot_recover(task)
     }
 
     /// Whether a step must outlive `monitor`: the first, and any that follow only failures. So a
     /// version that crashes after a few seconds never reaches every slot.
     fn is_on_probation(&self) -> bool {
         let has_proved_it = |slot: &SlotNo| {
-            self.standing(*slot) == Standing::Proven
+            self.progress_of(*slot) == SlotProgress::Proven
                 && self.primary(*slot).is_some_and(|it| self.is_on_trial(it))
         };
         self.service.rollout.steps.taken <= 1 || !self.service.slots.keys().any(has_proved_it)
@@ -169,10 +171,10 @@ impl Draft<'_> {
                 self.wait(reason);
                 over = false;
             }
-            match self.standing(slot) {
-                Standing::Due => self.nominate(slot),
-                Standing::Underway => self.wait_for(slot),
-                Standing::Up if on_probation => self.wait_for(slot),
+            match self.progress_of(slot) {
+                SlotProgress::Due => self.add_candidate(slot),
+                SlotProgress::Underway => self.wait_for(slot),
+                SlotProgress::Up if on_probation => self.wait_for(slot),
                 _ => continue,
             }
             over = false;
@@ -185,7 +187,7 @@ impl Draft<'_> {
         over
     }
 
-    fn nominate(&mut self, slot: SlotNo) {
+    fn add_candidate(&mut self, slot: SlotNo) {
         if let Some(other) = self.candidate(slot) {
             self.stop(other.id);
         }
@@ -207,17 +209,17 @@ impl Draft<'_> {
         }
     }
 
-    fn take_step(&mut self, standings: &[(SlotNo, Standing)]) {
-        let due = standings.iter().filter(|(_, standing)| *standing == Standing::Due);
+    fn take_step(&mut self, slots: &[(SlotNo, SlotProgress)]) {
+        let due = slots.iter().filter(|(_, progress)| *progress == SlotProgress::Due);
         let mut due: Vec<SlotNo> = due.map(|(slot, _)| *slot).collect();
         // Broken slots go first: replacing them takes nothing down.
         due.sort_by_key(|slot| self.is_sound(*slot));
         let unhealthy = due.iter().take_while(|slot| !self.is_sound(**slot)).count();
         if self.service.rollout.course != Course::Initial {
-            let Some(count) = self.pace(standings, due.len(), unhealthy) else { return };
+            let Some(count) = self.pace(slots, due.len(), unhealthy) else { return };
             due.truncate(count);
         }
-        due.iter().for_each(|slot| self.nominate(*slot));
+        due.iter().for_each(|slot| self.add_candidate(*slot));
         let steps = &mut self.service.rollout.steps;
         steps.taken += 1;
         steps.batch = due.into_iter().collect();
@@ -231,7 +233,7 @@ impl Draft<'_> {
     /// How many slots the policy lets go now.
     fn pace(
         &mut self,
-        standings: &[(SlotNo, Standing)],
+        slots: &[(SlotNo, SlotProgress)],
         due: usize,
         unhealthy: usize,
     ) -> Option<usize> {
@@ -241,7 +243,7 @@ impl Draft<'_> {
             return None;
         }
         let topic = Topic::Pace { rolling_back: rollout.goes_back(), failed: rollout.failed.len() };
-        let answer = self.ask(topic, |draft| draft.pace_question(standings, due, unhealthy))?;
+        let answer = self.ask(topic, |draft| draft.pace_question(slots, due, unhealthy))?;
         match answer.action {
             Action::Advance => return Some(answer.slots as usize),
             Action::Hold => {
@@ -260,7 +262,7 @@ impl Draft<'_> {
 
     fn pace_question(
         &self,
-        standings: &[(SlotNo, Standing)],
+        slots: &[(SlotNo, SlotProgress)],
         due: usize,
         unhealthy: usize,
     ) -> Question {
@@ -270,13 +272,13 @@ impl Draft<'_> {
         Question::Pace(PaceQuestion {
             context: self.context(Hook::Pace),
             revision: rollout.target,
-            total: standings.len() as u32,
-            updated: updated.min(standings.len() - due) as u32,
+            total: slots.len() as u32,
+            updated: updated.min(slots.len() - due) as u32,
             remaining: due as u32,
             remaining_unhealthy: unhealthy as u32,
             failed: rollout.failed.len() as u32,
             // By the same measure as `remaining_unhealthy`, which a policy may take as free to go.
-            healthy: standings.iter().filter(|(slot, _)| self.is_sound(*slot)).count() as u32,
+            healthy: slots.iter().filter(|(slot, _)| self.is_sound(*slot)).count() as u32,
             steps_taken: rollout.steps.taken,
             since_last_step_ms: rollout.steps.last_finished_at.map(|at| millis(self.now.since(at))),
             resumed: rollout.steps.resumed,
@@ -289,14 +291,14 @@ impl Draft<'_> {
     }
 
     /// Ends the rollout once every slot has proved itself or failed, and the old tasks are gone.
-    fn conclude(&mut self, standings: &[(SlotNo, Standing)]) {
+    fn conclude(&mut self, slots: &[(SlotNo, SlotProgress)]) {
         let global = self.service.scale == Scale::Global;
         let mut over = true;
-        for (slot, standing) in standings {
-            match standing {
-                Standing::Underway | Standing::Up => self.wait_for(*slot),
+        for (slot, progress) in slots {
+            match progress {
+                SlotProgress::Underway | SlotProgress::Up => self.wait_for(*slot),
                 // One dead host must not hold up every deploy of a global service.
-                Standing::OutOfReach if !global => {}
+                SlotProgress::OutOfReach if !global => {}
                 _ => continue,
             }
             over = false;
@@ -308,10 +310,10 @@ impl Draft<'_> {
         if !over {
             return;
         }
-        let proven = standings.iter().filter(|(_, standing)| *standing == Standing::Proven).count();
-        let (failed, total) = (self.service.rollout.failed.len(), standings.len());
+        let proven = slots.iter().filter(|(_, progress)| *progress == SlotProgress::Proven).count();
+        let (failed, total) = (self.service.rollout.failed.len(), slots.len());
         let ratio = self.service.config().max_failure_ratio;
-        let missed = self.nodes_lost_meanwhile(standings);
+        let missed = self.nodes_lost_meanwhile(slots);
         let shortfall = if !missed.is_empty() {
             Some(format!("it did not reach {}, lost meanwhile", text::list(missed)))
         } else if failed > 0 && (proven == 0 || failed as f64 / total as f64 > ratio) {
@@ -338,9 +340,9 @@ impl Draft<'_> {
         self.service.revisions[&revision].stable_at = Some(self.catalog.index + 1);
     }
 
-    fn nodes_lost_meanwhile(&self, standings: &[(SlotNo, Standing)]) -> Vec<String> {
+    fn nodes_lost_meanwhile(&self, slots: &[(SlotNo, SlotProgress)]) -> Vec<String> {
         let out_of_reach =
-            standings.iter().filter(|(_, standing)| *standing == Standing::OutOfReach);
+            slots.iter().filter(|(_, progress)| *progress == SlotProgress::OutOfReach);
         let nodes = out_of_reach
             .filter_map(|(slot, _)| self.catalog.nodes.get(self.service.homes.get(slot)?));
         let lately = nodes.filter(|node| node.changed_at > self.service.rollout.id);
@@ -348,9 +350,9 @@ impl Draft<'_> {
     }
 
     /// A global slot that was out of reach catches up when its node returns.
-    fn reopen_for_stragglers(&mut self) {
+    fn reopen_for_outdated_slots(&mut self) {
         let straggles = |(slot, revision): (&SlotNo, &u32)| {
-            *revision != self.service.rollout.target && self.standing(*slot) == Standing::Due
+            *revision != self.service.rollout.target && self.progress_of(*slot) == SlotProgress::Due
         };
         let rollout = &self.service.rollout;
         if rollout.went_through() && self.service.slots.iter().any(straggles) {

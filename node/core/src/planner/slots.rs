@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{Draft, Waiting};
 use crate::{
-    catalog::{Claim, Room},
+    catalog::{Claim, NodeCapacity},
     ids::{NodeId, RevisionNo, SlotNo},
     model::{Course, Ending, EventKind, Intent, Phase, Role, Scale, Task, TaskState},
     policy::{BUILT_IN, Hook},
@@ -108,7 +108,7 @@ impl Draft<'_> {
                 }
                 None => {
                     let (room, template) = (
-                        Room::new(self.catalog, self.input.service, node),
+                        NodeCapacity::new(self.catalog, self.input.service, node),
                         self.service.template(revision),
                     );
                     room.admits(template)
@@ -190,7 +190,7 @@ impl Draft<'_> {
     }
 
     /// Whether the service is being removed, and nothing is bound to it any more.
-    pub fn is_free_to_go(&mut self) -> bool {
+    pub fn is_ready_for_removal(&mut self) -> bool {
         if self.service.removal.is_some() && !self.service.bindings.is_empty() {
             let consumers = self.service.bindings.values().map(|binding| binding.consumer.clone());
             self.outcome.waiting.insert(0, Waiting::Consumers(consumers.collect()));
@@ -199,7 +199,7 @@ impl Draft<'_> {
     }
 
     /// Stops every task, waits to be unbound from its providers, and then drops the record.
-    pub fn dismantle(&mut self) {
+    pub fn stop_all_tasks(&mut self) {
         let force = self.service.removal.is_some_and(|removal| removal.force);
         self.service.slots.clear();
         for task in self.tasks_where(|_| true) {

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::{
-    catalog::Misfit,
+    catalog::Unfit,
     ids::ServiceName,
     model::{BindingState, Condition, TaskState},
     policy::Hook,
@@ -30,9 +30,9 @@ pub enum Waiting {
     #[error("a healthy task to run the {} command in", verb(*.0))]
     HealthyTask(BindingState),
     #[error("a node for {slot}: {misfits}")]
-    Room { slot: String, misfits: Misfits },
+    Room { slot: String, misfits: UnfitNodes },
     #[error("a node to move {slot} to: {misfits}")]
-    RoomToMove { slot: String, misfits: Misfits },
+    RoomToMove { slot: String, misfits: UnfitNodes },
     #[error("the replacement for {slot}, which {problem}")]
     FailedMove { slot: String, problem: String },
     #[error("{slot} to become healthy (it is {state})")]
@@ -67,19 +67,19 @@ fn verb(state: BindingState) -> &'static str {
 
 /// Each node's name, and why it cannot take a task.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Misfits(pub Vec<(String, Misfit)>);
+pub struct UnfitNodes(pub Vec<(String, Unfit)>);
 
-impl fmt::Display for Misfits {
+impl fmt::Display for UnfitNodes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // Grouped by reason, so that a large mesh still makes a short message.
-        let mut groups: Vec<(&Misfit, Vec<&str>)> = Vec::new();
+        let mut groups: Vec<(&Unfit, Vec<&str>)> = Vec::new();
         for (node, misfit) in &self.0 {
             match groups.iter_mut().find(|(reason, _)| *reason == misfit) {
                 Some((_, nodes)) => nodes.push(node),
                 None => groups.push((misfit, vec![node])),
             }
         }
-        let sentence = |(misfit, mut nodes): (&Misfit, Vec<&str>)| {
+        let sentence = |(misfit, mut nodes): (&Unfit, Vec<&str>)| {
             nodes.sort_unstable();
             let each = if nodes.len() > 1 { "each of " } else { "" };
             format!("{each}{} {misfit}", text::list(nodes))

@@ -15,10 +15,10 @@ use crate::{
 /// How long a daemon that stopped cleanly may stay away, so that an upgrade moves nothing.
 pub const RESTART_GRACE: Duration = Duration::from_secs(60);
 /// When over a third of the nodes fall silent together, the network is the likelier cause.
-const MASS_LOSS_PATIENCE: u32 = 3;
+const MASS_LOSS_FACTOR: u32 = 3;
 /// A node that gossips but does not answer the leader, as one with a failed store, can be given
 /// no work. It is lost too, much later.
-const UNNOMINATED_PATIENCE: u32 = 12;
+const GOSSIP_ONLY_FACTOR: u32 = 12;
 
 /// How long after recording a loss the leader waits, before it takes the node's singletons for
 /// stopped. The margin covers clocks that run at different rates, and the kill itself.
@@ -37,40 +37,40 @@ pub struct Observations<'a> {
 }
 
 /// One leader's timers, for as long as it keeps a quorum and is not stalled. A new one starts
-/// them all again, so that silence that it could not have heard condemns nobody.
-pub struct Judge {
+/// them all again, so that silence that it could not have heard loses no node.
+pub struct FailureDetector {
     since: Timestamp,
     /// The last leader, and when its heartbeats stopped.
     predecessor: Option<(NodeId, Timestamp)>,
-    /// When each node's current standing was first seen.
-    standings: BTreeMap<NodeId, (Index, Timestamp)>,
+    /// Each node's `changed_at`, and when that value was first seen.
+    observed: BTreeMap<NodeId, (Index, Timestamp)>,
     last_loss: Option<Timestamp>,
 }
 
-impl Judge {
+impl FailureDetector {
     pub fn new(now: Timestamp, predecessor: Option<(NodeId, Timestamp)>) -> Self {
-        Self { since: now, predecessor, standings: BTreeMap::new(), last_loss: None }
+        Self { since: now, predecessor, observed: BTreeMap::new(), last_loss: None }
     }
 
     pub fn review(&mut self, catalog: &Catalog, seen: &Observations) -> Vec<(NodeId, NodeCommand)> {
         let now = seen.now;
-        self.standings.retain(|id, _| catalog.nodes.contains_key(id));
+        self.observed.retain(|id, _| catalog.nodes.contains_key(id));
         for node in catalog.nodes.values() {
-            let standing = self.standings.entry(node.id).or_insert((node.changed_at, now));
-            if standing.0 != node.changed_at {
-                *standing = (node.changed_at, now);
+            let observed = self.observed.entry(node.id).or_insert((node.changed_at, now));
+            if observed.0 != node.changed_at {
+                *observed = (node.changed_at, now);
             }
         }
         let mass_loss = self.is_mass_loss(catalog, seen);
         let mut findings = Vec::new();
         for node in catalog.nodes.values() {
-            let (index, standing_since) = self.standings[&node.id];
+            let (index, unchanged_since) = self.observed[&node.id];
             let finding = if node.is_lost() {
                 let answers =
-                    node.id == seen.me || seen.heard.get(&node.id) > Some(&standing_since);
+                    node.id == seen.me || seen.heard.get(&node.id) > Some(&unchanged_since);
                 if answers && node.removal != Some(NodeRemoval::Forced) {
                     NodeCommand::Return { seen: index }
-                } else if !node.is_fenced() && now.since(standing_since) >= fencing_delay(node) {
+                } else if !node.is_fenced() && now.since(unchanged_since) >= fencing_delay(node) {
                     NodeCommand::Fence { seen: index }
                 } else {
                     continue;
@@ -90,19 +90,19 @@ impl Judge {
         if node.id == seen.me {
             return Duration::ZERO;
         }
-        let (_, standing_since) = self.standings[&node.id];
+        let (_, unchanged_since) = self.observed[&node.id];
         let listening_since = match self.predecessor {
-            Some((id, last_beat)) if id == node.id && standing_since <= self.since => last_beat,
-            _ => standing_since,
+            Some((id, last_beat)) if id == node.id && unchanged_since <= self.since => last_beat,
+            _ => unchanged_since,
         };
         let heard = seen.heard.get(&node.id).copied();
         seen.now.since(heard.unwrap_or_default().max(listening_since))
     }
 
     fn is_mass_loss(&self, catalog: &Catalog, seen: &Observations) -> bool {
-        // A node lost under an earlier judge, or long ago, is no part of what is happening now.
+        // A node lost under an earlier leader, or long ago, is no part of what is happening now.
         let lately_lost = |node: &Node| {
-            let (_, since) = self.standings[&node.id];
+            let (_, since) = self.observed[&node.id];
             since > self.since && seen.now.since(since) < node.profile.failure_timeout * 2
         };
         let (mut gone, mut all) = (0, 0);
@@ -116,17 +116,20 @@ impl Judge {
 
     fn is_overdue(&self, node: &Node, seen: &Observations, mass_loss: bool) -> bool {
         let timeout = node.profile.failure_timeout;
-        let mut patience = timeout;
+        let mut limit = timeout;
         if seen.vouched_for.contains(&node.id) {
-            patience = timeout * UNNOMINATED_PATIENCE;
+            limit = timeout * GOSSIP_ONLY_FACTOR;
         } else if mass_loss {
-            patience = timeout * MASS_LOSS_PATIENCE;
+            limit = timeout * MASS_LOSS_FACTOR;
         }
         if node.presence == Presence::Away {
-            patience = patience.max(RESTART_GRACE);
+            limit = limit.max(RESTART_GRACE);
         }
         // One at a time, so that work moves gradually and a healed network stops the rest.
         let too_soon = mass_loss && self.last_loss.is_some_and(|at| seen.now.since(at) < timeout);
-        !too_soon && self.silence(node, seen) >= patience
+        !too_soon && self.silence(node, seen) >= limit
     }
 }
+
+#[deprecated = "it is named `FailureDetector` now"]
+pub type Judge = FailureDetector;

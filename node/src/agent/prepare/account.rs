@@ -3,9 +3,8 @@
 use std::ffi::CString;
 
 use anyhow::{Context, Result, bail};
+use mesh_wire::keeper::Account;
 use nix::unistd::{Gid, Group, Uid, User, getegid, geteuid, getgrouplist};
-
-use crate::keeper::launch::Account;
 
 /// Resolves `USER[:GROUP]`. There is no account to switch to if it is the daemon's own.
 pub fn look_up(spec: &str) -> Result<(Option<User>, Option<Account>)> {

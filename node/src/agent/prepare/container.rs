@@ -2,7 +2,8 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, Permissions},
+    fs,
+    fs::Permissions,
     os::unix::fs::{PermissionsExt, chown},
     path::{Path, PathBuf},
     sync::Arc,
@@ -19,16 +20,14 @@ use mesh_core::{
     agent::Findings,
     model::{CheckTiming, Container, Healthcheck, Intent, MountSource},
 };
+use mesh_keeper::engine::{Engine, containers, explain, found, request::Request};
+use mesh_os::data_dir::create_private;
+use mesh_wire::keeper::{EngineAddress, Launch, Workload};
 use tokio::sync::watch;
 
 use super::{DEFAULT_PATH, Preparation, Prepared, home};
-use crate::{
-    data_dir::create_private,
-    engine::{Engine, containers, explain, found, request::Request},
-    keeper::launch::{Launch, Workload},
-};
 
-const ACQUAINTANCE: Duration = Duration::from_secs(60);
+const ENGINE_INFO_TTL: Duration = Duration::from_secs(60);
 const KNOWN_PROGRAMS: usize = 1024;
 /// An older engine would mount the whole volume, without a word.
 const SUBPATH_API: usize = 45;
@@ -41,14 +40,14 @@ impl Preparation {
     ) -> Result<Prepared> {
         let (host, assignment, template) =
             (&self.host, &self.assignment, &self.assignment.template);
-        let Acquaintance { engine, logs_to_json_files } = &host.meet_engine().await?;
-        let docker = &engine.connect().await.map_err(explain)?;
+        let EngineInfo { address, logs_to_json_files } = &host.engine_info().await?;
+        let docker = &Engine::at(address).connect().await.map_err(explain)?;
         let image = host
             .images
             .ensure(docker, &container.image, assignment.login.as_ref(), progress)
             .await?;
         let this = self.clone();
-        let furnished = tokio::task::spawn_blocking(move || this.furnish_container()).await??;
+        let written = tokio::task::spawn_blocking(move || this.write_container_files()).await??;
 
         let hostname = container.hostname.as_ref().map(|it| self.facts().expand(it).into_owned());
         let (config, existing) =
@@ -63,7 +62,7 @@ impl Preparation {
             image_id: image.id.as_deref().unwrap_or_default(),
             hostname,
             environment: self.environment(),
-            furnished,
+            written,
             image_volumes: config.volumes.unwrap_or_default(),
             networking: wiring.request,
             caps_engine_log: *logs_to_json_files,
@@ -86,7 +85,7 @@ impl Preparation {
             template.stop.signal.clone().or(config.stop_signal.filter(|it| !it.is_empty()));
         Ok(Prepared {
             launch: Launch {
-                workload: Workload::Container { engine: engine.clone(), id },
+                workload: Workload::Container { engine: address.clone(), id },
                 stop_signal: stop_signal.unwrap_or("SIGTERM".into()),
                 grace: template.stop.grace,
             },
@@ -139,7 +138,7 @@ impl Preparation {
     }
 
     /// Writes its files where only the daemon's user can reach them, and the engine mounts them from.
-    fn furnish_container(&self) -> Result<BTreeMap<String, PathBuf>> {
+    fn write_container_files(&self) -> Result<BTreeMap<String, PathBuf>> {
         self.check_bind_sources()?;
         let template = &self.assignment.template;
         let home = home(&self.host.data.task(self.assignment.task));
@@ -237,25 +236,25 @@ impl Preparation {
 
 /// What the engine is slow to say of itself.
 #[derive(Clone)]
-pub struct Acquaintance {
-    engine: Engine,
+pub struct EngineInfo {
+    address: EngineAddress,
     logs_to_json_files: bool,
 }
 
 impl super::Host {
     /// Once for a wave of tasks, and anew for the next, as the engine may have been upgraded.
-    async fn meet_engine(&self) -> Result<Acquaintance> {
-        let mut held = self.acquaintance.lock().await;
-        if let Some((known, _)) = held.as_ref().filter(|(_, at)| at.elapsed() < ACQUAINTANCE) {
+    async fn engine_info(&self) -> Result<EngineInfo> {
+        let mut held = self.engine_info.lock().await;
+        if let Some((known, _)) = held.as_ref().filter(|(_, at)| at.elapsed() < ENGINE_INFO_TTL) {
             return Ok(known.clone());
         }
         let docker = self.engine.connect().await.map_err(explain)?;
         let driver = docker.info().await.map_err(explain)?.logging_driver;
-        let met = Acquaintance {
-            engine: self.engine.as_agreed_by(&docker),
+        let info = EngineInfo {
+            address: self.engine.as_agreed_by(&docker),
             logs_to_json_files: driver.as_deref() == Some("json-file"),
         };
-        Ok(held.insert((met, Instant::now())).0.clone())
+        Ok(held.insert((info, Instant::now())).0.clone())
     }
 }
 

@@ -1,7 +1,6 @@
 //! Getting a task ready to start, which also shows whether it could.
 
 mod account;
-pub mod cgroup;
 mod container;
 mod ports;
 mod process;
@@ -9,7 +8,8 @@ mod wiring;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::{self, Permissions},
+    fs,
+    fs::Permissions,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::Arc,
@@ -23,18 +23,14 @@ use mesh_core::{
     ids::NodeId,
     model::{File, MountSource, Node},
 };
+use mesh_keeper::engine::{Engine, RETRY_PAUSE, Unreachable, images::Images};
+use mesh_os::{data_dir::DataDir, host_lock::HostLock};
+use mesh_wire::keeper::Launch;
 use nix::unistd::{User, geteuid};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-use crate::{
-    catalog::Replica,
-    data_dir::DataDir,
-    engine::{Engine, RETRY_PAUSE, Unreachable, images::Images},
-    host_lock::HostLock,
-    keeper::launch::Launch,
-    traffic::Router,
-};
+use crate::{catalog::Replica, traffic::Router};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -47,12 +43,12 @@ pub struct Host {
     pub engine: Engine,
     pub images: Images,
     /// A container may have been left over.
-    pub has_litter: Notify,
+    pub needs_cleanup: Notify,
     path: String,
     user: Option<User>,
     /// The images and programs for which a container was seen to have the program.
     known_programs: Mutex<BTreeSet<(String, String)>>,
-    acquaintance: tokio::sync::Mutex<Option<(container::Acquaintance, Instant)>>,
+    engine_info: tokio::sync::Mutex<Option<(container::EngineInfo, Instant)>>,
 }
 
 pub struct Prepared {
@@ -83,7 +79,7 @@ impl Host {
         Self {
             me,
             images: Images::new(&data),
-            has_litter: Notify::new(),
+            needs_cleanup: Notify::new(),
             data,
             replica,
             router,
@@ -91,7 +87,7 @@ impl Host {
             path: std::env::var("PATH").unwrap_or_else(|_| DEFAULT_PATH.into()),
             user: User::from_uid(geteuid()).ok().flatten(),
             known_programs: Mutex::default(),
-            acquaintance: None.into(),
+            engine_info: None.into(),
         }
     }
 
@@ -184,13 +180,13 @@ impl Preparation {
 
     /// Calls `furnish` unless it has succeeded before: after a task's first run its home is its
     /// own, and it may have planted links there.
-    fn once(&self, furnish: impl FnOnce() -> Result<()>) -> Result<()> {
+    fn once(&self, populate: impl FnOnce() -> Result<()>) -> Result<()> {
         let template = &self.assignment.template;
         let marker = self.host.data.task(self.assignment.task).join("furnished");
         if template.files.is_empty() && template.mounts.is_empty() || marker.exists() {
             return Ok(());
         }
-        furnish()?;
+        populate()?;
         Ok(fs::write(marker, "")?)
     }
 

@@ -8,9 +8,10 @@ use std::{
 
 use anyhow::{Context, Result};
 use mesh_core::model::{Endpoint, PortMode, Protocol};
+use mesh_gateway::proxy;
+use mesh_os::host_lock::HostLock;
 
 use super::Preparation;
-use crate::{host_lock::HostLock, traffic};
 
 /// Below those that the kernel gives to outgoing connections, which could take one first.
 const FREE_PORTS: Range<u16> = 20_000..30_000;
@@ -42,7 +43,7 @@ impl Preparation {
                 !published.contains(&port)
                     && [Protocol::Tcp, Protocol::Udp]
                         .iter()
-                        .all(|it| traffic::bind(address, *it).is_ok())
+                        .all(|it| proxy::bind(address, *it).is_ok())
             };
             let take = |port: u16| {
                 Some((HostLock::try_take(&format!("port {port}")).ok()??, port))

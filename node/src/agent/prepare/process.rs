@@ -2,7 +2,8 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, Permissions},
+    fs,
+    fs::Permissions,
     os::unix::fs::{PermissionsExt, lchown, symlink},
     path::{Path, PathBuf},
 };
@@ -13,15 +14,12 @@ use mesh_core::{
     model::{File, MountSource},
     routes::relay_address,
 };
+use mesh_keeper::cgroup;
+use mesh_os::data_dir::create_private;
+use mesh_wire::keeper::{Account, Launch, Program, Workload};
 use nix::{sys::signal::Signal, unistd::User};
 
-use super::{
-    DEFAULT_PATH, Preparation, Prepared, account::look_up, cgroup, home, ports::HostPorts,
-};
-use crate::{
-    data_dir::create_private,
-    keeper::launch::{Account, Launch, Program, Workload},
-};
+use super::{DEFAULT_PATH, Preparation, Prepared, account::look_up, home, ports::HostPorts};
 
 impl Preparation {
     pub(super) fn process(&self) -> Result<Prepared> {
@@ -32,7 +30,7 @@ impl Preparation {
         };
         self.check_bind_sources()?;
         let home = self.make_home(account.as_ref())?;
-        self.once(|| self.furnish_home(&home, account.as_ref()))?;
+        self.once(|| self.populate_home(&home, account.as_ref()))?;
         let directory = template.working_dir.as_ref().map_or(home.clone(), PathBuf::from);
         if !directory.is_dir() {
             bail!("its working_dir {} is no directory on this node", directory.display());
@@ -139,7 +137,7 @@ impl Preparation {
     }
 
     /// Gives the task's home its files, and links to its mounts.
-    fn furnish_home(&self, home: &Path, account: Option<&Account>) -> Result<()> {
+    fn populate_home(&self, home: &Path, account: Option<&Account>) -> Result<()> {
         let make_room =
             |path: &Path| path.parent().map_or(Ok(()), |parent| make_owned(parent, account));
         let write = |directory: &Path, file: &File| {

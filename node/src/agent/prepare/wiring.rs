@@ -13,17 +13,15 @@ use mesh_core::{
     catalog::Holder,
     model::{Container, Endpoint, NetworkMode, Port, PortMode, Protocol},
 };
+use mesh_gateway::dns::resolver_file;
+use mesh_keeper::engine::{
+    bridges::Bridges,
+    request::{binding, merge, mounted},
+};
+use mesh_os::host_lock::HostLock;
 use serde_json::{Value, json};
 
 use super::{Preparation, home, ports::HostPorts};
-use crate::{
-    engine::{
-        bridges::Bridges,
-        request::{binding, merge, mounted},
-    },
-    host_lock::HostLock,
-    traffic::resolver_file,
-};
 
 pub struct Wiring {
     /// Its part of the request that creates the container.

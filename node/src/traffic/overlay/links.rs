@@ -6,9 +6,10 @@ use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt};
 use ipnet::Ipv4Net;
 use mesh_core::{
-    model::{Underlay, VXLAN_PORT},
+    model::{BRIDGE, Underlay, VXLAN_PORT},
     routes::Overlay,
 };
+use mesh_os::host_lock::HostLock;
 use rtnetlink::{
     Handle, LinkBridge, LinkBridgePort, LinkUnspec, LinkVxlan, RouteMessageBuilder,
     packet_core::{
@@ -24,9 +25,6 @@ use rtnetlink::{
     },
 };
 
-use crate::host_lock::HostLock;
-
-pub const BRIDGE: &str = "meshnode0";
 const VXLAN: &str = "meshnode-vxlan";
 const VNI: u32 = 7421;
 const MAX_SUBNETS: usize = 512;

@@ -5,11 +5,15 @@ mod conntrack;
 mod links;
 mod rules;
 
-use std::time::Instant;
+use std::{process::Stdio, time::Instant};
 
-use anyhow::{Context, Result};
-pub use links::{BRIDGE, allow_hairpins, underlay};
-use mesh_core::{model::DNS_PORT, routes::Overlay};
+use anyhow::{Context, Result, ensure};
+pub use links::{allow_hairpins, underlay};
+use mesh_core::{
+    model::{BRIDGE, DNS_PORT},
+    routes::Overlay,
+};
+use tokio::{io::AsyncWriteExt, process::Command};
 
 use super::REPAIR_INTERVAL;
 
@@ -92,11 +96,15 @@ async fn let_names_through(wanted: bool) {
 
 /// In one transaction, so that no packet meets half of it.
 async fn apply(commands: Vec<serde_json::Value>) -> Result<()> {
-    let ruleset = serde_json::from_value(serde_json::json!({"nftables": commands}))?;
-    match tokio::task::spawn_blocking(move || nftables::helper::apply_ruleset(&ruleset)).await? {
-        Err(nftables::helper::NftablesError::NftFailed { stderr, .. }) => {
-            anyhow::bail!("nft: {}", stderr.trim())
-        }
-        applied => applied.context("is nftables installed?"),
-    }
+    let ruleset = serde_json::json!({"nftables": commands}).to_string();
+    let mut nft = Command::new("nft");
+    nft.args(["--json", "--file", "-"]).stdin(Stdio::piped()).stdout(Stdio::null());
+    let mut nft =
+        nft.stderr(Stdio::piped()).spawn().context("cannot run nft; is nftables installed?")?;
+    let mut input = nft.stdin.take().context("nft has no input")?;
+    // If it stops reading, its status and its words say why.
+    let feed = async move { input.write_all(ruleset.as_bytes()).await };
+    let finished = tokio::join!(feed, nft.wait_with_output()).1?;
+    ensure!(finished.status.success(), "nft: {}", String::from_utf8_lossy(&finished.stderr).trim());
+    Ok(())
 }

@@ -6,13 +6,11 @@ use std::{collections::BTreeSet, net::Ipv4Addr};
 
 use ipnet::Ipv4Net;
 use mesh_core::{
-    model::{DNS_PORT, VXLAN_PORT},
+    model::{BRIDGE, DNS_PORT, VXLAN_PORT},
     routes::{Overlay, Virtual},
 };
 use serde::Serialize;
 use serde_json::{Value, json};
-
-use super::BRIDGE;
 
 const TABLE: &str = "meshnode";
 const FAMILIES: [&str; 3] = ["bridge", "inet", "ip"];

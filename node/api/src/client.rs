@@ -1,0 +1,121 @@
+//! Calling the API on a node's socket.
+
+use std::{cell::Cell, io::ErrorKind, path::PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+pub use hyper::Method;
+use hyper::{Request, Response, body::Incoming};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::net::UnixStream;
+
+use crate::{Failure, STALE_HEADER};
+
+pub struct Client {
+    socket: PathBuf,
+    /// Called at the first answer that may be stale.
+    on_stale: Cell<Option<fn()>>,
+}
+
+pub fn escape(text: &str) -> impl std::fmt::Display {
+    utf8_percent_encode(text, NON_ALPHANUMERIC)
+}
+
+impl Client {
+    pub fn at(socket: PathBuf) -> Self {
+        Self { socket, on_stale: Cell::new(None) }
+    }
+
+    #[must_use]
+    pub fn on_stale(self, warn: fn()) -> Self {
+        self.on_stale.set(Some(warn));
+        self
+    }
+
+    /// The response, if it is a success. A failure is a [`Failure`].
+    pub async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        body: Vec<u8>,
+    ) -> Result<Response<Incoming>> {
+        let socket = self.socket.display();
+        let stream = UnixStream::connect(&self.socket).await.map_err(|error| match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
+                anyhow!("no meshnode is running at {socket}; start one with `meshnode start`, or name its socket with --socket")
+            }
+            ErrorKind::PermissionDenied => anyhow!("the socket {socket} belongs to another user; run this as that user, or as root"),
+            _ => anyhow!("cannot connect to {socket}: {error}"),
+        })?;
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(hyper_util::rt::TokioIo::new(stream)).await?;
+        tokio::spawn(connection);
+        let mut request =
+            Request::builder().method(&method).uri(format!("/v1/{path}")).header("host", "mesh");
+        if !body.is_empty() {
+            request = request.header("content-type", "application/json");
+        }
+        let response = sender.send_request(request.body(Full::new(Bytes::from(body)))?).await;
+        let response = response.with_context(|| match method {
+            Method::GET => "the node hung up",
+            _ => "outcome unknown: the node hung up; the command is safe to repeat",
+        })?;
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        let (status, body) = (response.status(), bytes(response).await?);
+        let failure = serde_json::from_slice::<Failure>(&body);
+        Err(failure.map_or_else(
+            |_| anyhow!("the node answered {status}: {}", String::from_utf8_lossy(&body)),
+            Into::into,
+        ))
+    }
+
+    /// A read, with a warning if its answer may be stale.
+    pub async fn read(&self, path: &str) -> Result<Response<Incoming>> {
+        let response = self.send(Method::GET, path, Vec::new()).await?;
+        if response.headers().contains_key(STALE_HEADER)
+            && let Some(warn) = self.on_stale.take()
+        {
+            warn();
+        }
+        Ok(response)
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        json(self.read(path).await?).await
+    }
+
+    pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
+        json(self.send(Method::POST, path, serde_json::to_vec(body)?).await?).await
+    }
+
+    /// Calls `each` with every JSON line of a streamed answer.
+    pub async fn lines<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        mut each: impl FnMut(T),
+    ) -> Result<()> {
+        let (mut body, mut buffer) = (self.read(path).await?.into_body(), Vec::new());
+        while let Some(frame) = body.frame().await {
+            buffer.extend(frame.context("the node hung up")?.into_data().unwrap_or_default());
+            let whole = buffer.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
+            serde_json::Deserializer::from_slice(&buffer[..whole])
+                .into_iter()
+                .try_for_each(|line| line.map(&mut each))?;
+            buffer.drain(..whole);
+        }
+        Ok(())
+    }
+}
+
+pub async fn bytes(response: Response<Incoming>) -> Result<Bytes> {
+    Ok(response.into_body().collect().await.context("the node hung up")?.to_bytes())
+}
+
+pub async fn json<T: DeserializeOwned>(response: Response<Incoming>) -> Result<T> {
+    serde_json::from_slice(&bytes(response).await?)
+        .context("cannot read the node's answer; is it of another version?")
+}

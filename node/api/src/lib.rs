@@ -1,0 +1,8 @@
+//! The JSON of meshnode's HTTP API, and a client for it.
+
+pub mod client;
+mod failure;
+mod types;
+
+pub use failure::*;
+pub use types::*;

@@ -1,0 +1,192 @@
+//! What is asked and answered.
+
+use std::collections::BTreeMap;
+
+use mesh_core::{
+    catalog::Submission,
+    ids::{Digest, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
+    model::{RolloutState, ServiceSpec},
+    policy::Hook,
+    status::ServiceState,
+    time::Timestamp,
+};
+use mesh_wire::log::Stream;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// Set on a read that could not be confirmed with a quorum or a supervisor.
+pub const STALE_HEADER: &str = "mesh-stale";
+/// On a service's status. Given back as `?after=`, the answer waits a moment for a change.
+pub const VERSION_HEADER: &str = "mesh-version";
+
+/// On a piece of an `exec`'s output: `stdout` or `stderr`.
+pub const STREAM_HEADER: &str = "mesh-stream";
+/// On the last answer to an `exec`: the command's exit status.
+pub const EXIT_HEADER: &str = "mesh-exit";
+
+macro_rules! json {
+    ($($(#[$doc:meta])* $name:ident { $($(#[$attribute:meta])* $field:ident: $type:ty,)+ })+) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+        pub struct $name {
+            $($(#[$attribute])* pub $field: $type,)+
+        }
+    )+};
+}
+
+json! {
+    NodeView {
+        name: String,
+        id: NodeId,
+        state: String,
+        voter: bool,
+        leader: bool,
+        version: String,
+        address: String,
+        availability: String,
+        labels: BTreeMap<String, String>,
+        tasks: u32,
+        /// It has a container engine that answers.
+        engine: bool,
+        /// Tasks from before a recovery, which the mesh does not know.
+        unknown_tasks: BTreeMap<TaskId, String>,
+    }
+    ServiceView {
+        project: String,
+        name: String,
+        id: ServiceId,
+        state: ServiceState,
+        revision: RevisionNo,
+        replicas: u32,
+        healthy: u32,
+        rollout: RolloutState,
+        /// Such as `*:8080->80/tcp`.
+        ports: Vec<String>,
+    }
+    RevisionView {
+        revision: RevisionNo,
+        stable: bool,
+        current: bool,
+        slots: u32,
+        created_at: Timestamp,
+        /// What differs from the one before.
+        changes: Vec<String>,
+    }
+    Why {
+        waiting_for: Option<String>,
+        decisions: Vec<DecisionView>,
+    }
+    DecisionView {
+        at: Timestamp,
+        hook: Hook,
+        policy: String,
+        digest: Option<Digest>,
+        question: serde_json::Value,
+        answer: serde_json::Value,
+        error: Option<String>,
+        output: String,
+        overruled: Option<String>,
+    }
+    EventView {
+        number: u64,
+        at: Timestamp,
+        kind: String,
+        project: Option<String>,
+        service: Option<String>,
+        message: String,
+    }
+    LogLine {
+        at: Timestamp,
+        service: String,
+        slot: SlotNo,
+        task: TaskId,
+        node: String,
+        revision: RevisionNo,
+        stream: Stream,
+        text: String,
+    }
+    Deploy {
+        services: Vec<ServiceSpec>,
+        /// A project whose other services are to be removed in the same write.
+        prune: Option<String>,
+        #[serde(default)]
+        dry_run: bool,
+    }
+    Remove {
+        #[serde(default)]
+        services: Vec<String>,
+        project: Option<String>,
+        #[serde(default)]
+        cascade: bool,
+        #[serde(default)]
+        force: bool,
+        #[serde(default)]
+        dry_run: bool,
+        /// Refuse if any service but these would be touched.
+        confirmed: Option<Vec<String>>,
+    }
+    /// What a write did, or would do.
+    #[derive(Default)]
+    Changed {
+        services: Vec<Submission>,
+        /// In the order in which they go.
+        removed: Vec<Removed>,
+        unbound: Vec<Unbound>,
+        warnings: Vec<String>,
+    }
+    Removed {
+        id: ServiceId,
+        service: String,
+        cascaded: bool,
+    }
+    Unbound {
+        consumer: String,
+        provider: String,
+    }
+    PolicyView {
+        name: String,
+        digest: Option<Digest>,
+        hooks: Vec<Hook>,
+        shipped: bool,
+        default_for: Vec<Hook>,
+        used_by: Vec<String>,
+    }
+    DefaultPolicy {
+        hook: Hook,
+        name: String,
+        #[serde(default)]
+        settings: serde_json::Map<String, serde_json::Value>,
+    }
+    /// A secret or a config, without its content.
+    ContentView {
+        name: String,
+        updated_at: Timestamp,
+        used_by: Vec<String>,
+    }
+    VolumeView {
+        name: String,
+        nodes: Vec<String>,
+        /// Nodes that have a volume of this name, which no task is placed with.
+        unused_copies: Vec<String>,
+        used_by: Vec<String>,
+    }
+    Token {
+        token: String,
+    }
+    Opened {
+        /// The rest of its route, after `/v1/sessions/`.
+        session: String,
+    }
+    StoredModule {
+        digest: Digest,
+        hooks: Vec<Hook>,
+    }
+}
+
+impl Changed {
+    /// The services that it touches and that were not named.
+    pub fn bystanders(&self) -> Vec<String> {
+        let cascaded = self.removed.iter().filter(|it| it.cascaded).map(|it| it.service.clone());
+        cascaded.chain(self.unbound.iter().map(|it| it.consumer.clone())).collect()
+    }
+}

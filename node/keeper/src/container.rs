@@ -1,0 +1,237 @@
+//! One run of a container task. A thread talks to the engine, so that the keeper never waits for it.
+
+use std::{
+    convert::Infallible,
+    io::{PipeWriter, Write},
+    sync::{Arc, mpsc},
+    time::Duration,
+};
+
+use anyhow::Result;
+use bollard::{
+    container::{AttachContainerResults, LogOutput},
+    errors::Error,
+    models::ContainerState,
+    query_parameters::{AttachContainerOptions, KillContainerOptions},
+};
+use futures::StreamExt;
+use mesh_core::model::Exit;
+use mesh_wire::keeper::EngineAddress;
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+
+use crate::engine::{Engine, RETRY_PAUSE, Unreachable, explain, found, pidfd::PidFd};
+
+/// How long the engine has to give the status of a container that is known to have ended.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
+const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub enum Event {
+    Started { pid: u32 },
+    NotStarted(String),
+    Ended(Exit),
+}
+
+pub struct Container {
+    events: mpsc::Receiver<(Event, Option<Arc<PidFd>>)>,
+    /// Lets the keeper stop it, and so fence it, even while the engine hangs.
+    process: Option<Arc<PidFd>>,
+    /// The last signal that is left to the engine to deliver.
+    signal: watch::Sender<Option<String>>,
+    was_asked: bool,
+}
+
+struct Monitor {
+    engine: Engine,
+    id: String,
+    pipes: [PipeWriter; 2],
+    events: mpsc::Sender<(Event, Option<Arc<PidFd>>)>,
+    signal: watch::Receiver<Option<String>>,
+}
+
+impl Container {
+    pub fn start(
+        engine: &EngineAddress,
+        id: &str,
+        pipes: [PipeWriter; 2],
+    ) -> std::io::Result<Self> {
+        let ((sender, events), (signal, signals)) = (mpsc::channel(), watch::channel(None));
+        let monitor = Monitor {
+            engine: Engine::at(engine),
+            id: id.into(),
+            pipes,
+            events: sender,
+            signal: signals,
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        std::thread::Builder::new().spawn(move || runtime.block_on(monitor.run()))?;
+        Ok(Self { events, process: None, signal, was_asked: false })
+    }
+
+    pub fn next_event(&mut self) -> Option<Event> {
+        let (event, process) = self.events.try_recv().ok()?;
+        self.process = process;
+        Some(event)
+    }
+
+    pub fn ask_to_stop(&mut self, signal: &str) {
+        if !std::mem::replace(&mut self.was_asked, true) {
+            self.send(signal);
+        }
+    }
+
+    pub fn kill(&self) {
+        self.send("SIGKILL");
+    }
+
+    fn send(&self, signal: &str) {
+        if !self.process.as_ref().is_some_and(|process| process.signal(signal)) {
+            self.signal
+                .send_if_modified(|held| held.replace(signal.into()).as_deref() != Some(signal));
+        }
+    }
+}
+
+impl Monitor {
+    fn notify(&self, event: Event, process: Option<Arc<PidFd>>) {
+        let _ = self.events.send((event, process));
+        // What wakes the keeper for a child does so for a container too.
+        let _ = kill(Pid::this(), Signal::SIGCHLD);
+    }
+
+    async fn run(self) {
+        let (attached, state) = match self.start().await {
+            Ok(started) => started,
+            Err(error) => return self.notify(Event::NotStarted(format!("{error:#}")), None),
+        };
+        let pid = state.pid.unwrap_or(0);
+        let process = PidFd::find(&self.id, pid).map(Arc::new);
+        self.notify(Event::Started { pid: pid as u32 }, process.clone());
+
+        let is_over = watch::Sender::new(false);
+        let ending = async {
+            let without_status = async {
+                match &process {
+                    Some(process) => process.exit().await,
+                    None => std::future::pending().await,
+                }
+                sleep(STATUS_TIMEOUT).await;
+            };
+            let exit = tokio::select! {
+                exit = self.exit() => exit,
+                () = without_status => Exit::Unknown,
+                never = self.deliver_signals() => match never {},
+            };
+            is_over.send_replace(true);
+            exit
+        };
+        let mut copying = std::pin::pin!(self.copy_output(attached, is_over.subscribe()));
+        let exit = tokio::select! {
+            biased;
+            exit = ending => exit,
+            () = &mut copying => unreachable!("it returns only once the run is over"),
+        };
+        let _ = timeout(LAST_OUTPUT_TIMEOUT, copying).await;
+        self.notify(Event::Ended(exit), None);
+    }
+
+    async fn start(&self) -> Result<(AttachContainerResults, ContainerState)> {
+        // Before the start, so that no line is missed.
+        let attached = self.attach().await.map_err(explain)?;
+        let started = async { self.engine.connect().await?.start_container(&self.id, None).await };
+        match started.await.map_err(explain) {
+            // It may have started all the same, and must not run unwatched.
+            Err(error) if error.is::<Unreachable>() => match self.state().await {
+                state if state.running == Some(true) => Ok((attached, state)),
+                _ => Err(error),
+            },
+            Err(error) => Err(error),
+            Ok(()) => Ok((attached, self.state().await)),
+        }
+    }
+
+    async fn attach(&self) -> Result<AttachContainerResults, Error> {
+        let options = AttachContainerOptions {
+            stream: true,
+            stdout: true,
+            stderr: true,
+            ..Default::default()
+        };
+        self.engine.connect().await?.attach_container(&self.id, Some(options)).await
+    }
+
+    /// Blank if someone has removed the container.
+    async fn state(&self) -> ContainerState {
+        loop {
+            match found(self.engine.reach().await.inspect_container(&self.id, None).await) {
+                Ok(container) => return container.and_then(|it| it.state).unwrap_or_default(),
+                Err(_) => sleep(RETRY_PAUSE).await,
+            }
+        }
+    }
+
+    async fn exit(&self) -> Exit {
+        loop {
+            // It also returns if the engine restarts, so its answer is only a reason to look.
+            self.engine.reach().await.wait_container(&self.id, None).next().await;
+            match self.state().await {
+                ContainerState { running: Some(true), .. } => sleep(RETRY_PAUSE).await,
+                ContainerState { oom_killed: Some(true), exit_code: Some(1..), .. } => {
+                    return Exit::OutOfMemory;
+                }
+                ContainerState { exit_code, .. } => {
+                    return exit_code.map_or(Exit::Unknown, |code| Exit::Code(code as i32));
+                }
+            }
+        }
+    }
+
+    async fn deliver_signals(&self) -> Infallible {
+        let mut signals = self.signal.clone();
+        loop {
+            let wanted = signals.borrow_and_update().clone();
+            let deliver = async {
+                while let Some(signal) = wanted.clone() {
+                    let docker = self.engine.reach().await;
+                    let sent = docker
+                        .kill_container(&self.id, Some(KillContainerOptions { signal }))
+                        .await;
+                    if !sent.is_err_and(|error| explain(error).is::<Unreachable>()) {
+                        break;
+                    }
+                    sleep(RETRY_PAUSE).await;
+                }
+                std::future::pending::<()>().await;
+            };
+            tokio::select! {
+                () = deliver => {}
+                Ok(()) = signals.changed() => {}
+            }
+        }
+    }
+
+    /// Attaches anew whenever the engine has restarted.
+    async fn copy_output(
+        &self,
+        attached: AttachContainerResults,
+        mut is_over: watch::Receiver<bool>,
+    ) {
+        let mut attached = Some(attached);
+        loop {
+            while let Some(Ok(output)) = async { attached.as_mut()?.output.next().await }.await {
+                let mut pipe = &self.pipes[usize::from(matches!(output, LogOutput::StdErr { .. }))];
+                let _ = pipe.write_all(output.as_ref());
+            }
+            if timeout(RETRY_PAUSE, is_over.wait_for(|it| *it)).await.is_ok() {
+                return;
+            }
+            attached = self.attach().await.ok();
+        }
+    }
+}

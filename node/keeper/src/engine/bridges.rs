@@ -1,0 +1,165 @@
+//! The engine's networks that a container joins: the mesh's one, or on a node that cannot be on
+//! that, a bridge for each of Compose's, which reaches no further than the host.
+
+use std::{collections::BTreeSet, net::Ipv4Addr};
+
+use anyhow::{Context, Result};
+use bollard::{
+    Docker,
+    models::{
+        ContainerInspectResponse, EndpointIpamConfig, EndpointSettings, Ipam, IpamConfig,
+        NetworkConnectRequest, NetworkCreateRequest,
+    },
+    query_parameters::ListNetworksOptions,
+};
+use mesh_core::{
+    agent::Assignment,
+    catalog::Catalog,
+    ids::{MeshId, NodeId},
+    model::BRIDGE,
+    routes::Overlay,
+};
+use mesh_os::host_lock::HostLock;
+use serde_json::{Value, json};
+
+use super::{OWNER_LABEL, explain, found, made_by};
+
+const OVERLAY: &str = "meshnode";
+
+/// One task's networks, by their names in the engine.
+pub struct Bridges(Vec<(String, EndpointSettings)>);
+
+/// By the mesh's first id, which a recovery leaves as it is.
+fn name(catalog: &Catalog, network: &str) -> String {
+    let founding: MeshId = catalog.ancestors.front().copied().unwrap_or(catalog.mesh);
+    format!("meshnode-{:08x}-{network}", founding.0 >> 32)
+}
+
+impl Bridges {
+    /// The mesh's network, which is the node's own bridge as the engine sees it.
+    pub async fn overlay(
+        docker: &Docker,
+        node: NodeId,
+        overlay: &Overlay,
+        address: Ipv4Addr,
+    ) -> Result<Self> {
+        let _turn = HostLock::take(OVERLAY).await?;
+        let addresses = IpamConfig {
+            subnet: Some(overlay.subnet.segment().to_string()),
+            gateway: Some(overlay.gateway.to_string()),
+            ..IpamConfig::default()
+        };
+        let existing = found(docker.inspect_network(OVERLAY, None).await)?;
+        let config = existing.as_ref().and_then(|it| it.ipam.as_ref()?.config.as_ref()?.first());
+        if config
+            .is_none_or(|it| (&it.subnet, &it.gateway) != (&addresses.subnet, &addresses.gateway))
+        {
+            if existing
+                .is_some_and(|it| it.labels.is_some_and(|labels| labels.contains_key(OWNER_LABEL)))
+            {
+                let removed = docker.remove_network(OVERLAY).await.map_err(explain);
+                removed.context(
+                    "the engine's network `meshnode` is an earlier node's, and cannot be replaced",
+                )?;
+            }
+            let options = [
+                ("com.docker.network.bridge.name", BRIDGE.into()),
+                ("com.docker.network.driver.mtu", overlay.mtu.to_string()),
+            ];
+            let request = NetworkCreateRequest {
+                name: OVERLAY.into(),
+                driver: Some("bridge".into()),
+                ipam: Some(Ipam { config: Some(vec![addresses]), ..Ipam::default() }),
+                options: Some(options.map(|(key, value)| (key.into(), value)).into()),
+                labels: Some([(OWNER_LABEL.into(), node.to_string())].into()),
+                ..NetworkCreateRequest::default()
+            };
+            docker.create_network(request).await.map_err(explain)?;
+        }
+        let address = EndpointIpamConfig {
+            ipv4_address: Some(address.to_string()),
+            ..EndpointIpamConfig::default()
+        };
+        Ok(Self(vec![(
+            OVERLAY.into(),
+            EndpointSettings { ipam_config: Some(address), ..EndpointSettings::default() },
+        )]))
+    }
+
+    /// Makes those that are missing.
+    pub async fn local(
+        docker: &Docker,
+        catalog: &Catalog,
+        node: NodeId,
+        assignment: &Assignment,
+        hostname: Option<&String>,
+    ) -> Result<Self> {
+        let mut bridges = Vec::new();
+        for (network, attachment) in &assignment.template.networking.networks {
+            let name = name(catalog, network);
+            // Older engines let two networks have one name, and the nodes of `dev` share an engine.
+            let _turn = HostLock::take(&name).await?;
+            if found(docker.inspect_network(&name, None).await)?.is_none() {
+                let request = NetworkCreateRequest {
+                    name: name.clone(),
+                    driver: Some("bridge".into()),
+                    internal: Some(attachment.internal),
+                    labels: Some([(OWNER_LABEL.into(), node.to_string())].into()),
+                    ..NetworkCreateRequest::default()
+                };
+                docker.create_network(request).await.map_err(explain)?;
+            }
+            let service = &assignment.name.name;
+            let own = [service.clone(), format!("tasks.{service}")];
+            let aliases = own.into_iter().chain(attachment.aliases.iter().chain(hostname).cloned());
+            bridges.push((
+                name,
+                EndpointSettings {
+                    aliases: Some(aliases.collect()),
+                    ..EndpointSettings::default()
+                },
+            ));
+        }
+        Ok(Self(bridges))
+    }
+
+    /// For the request that creates the container. Older engines take only one network there.
+    pub fn first(&self) -> Value {
+        self.0.first().map_or(json!({}), |(name, settings)| {
+            json!({"HostConfig": {"NetworkMode": name}, "NetworkingConfig": {"EndpointsConfig": {name: settings}}})
+        })
+    }
+
+    pub async fn connect_rest(
+        self,
+        docker: &Docker,
+        id: &str,
+        container: &ContainerInspectResponse,
+    ) -> Result<()> {
+        let joined = container.network_settings.as_ref().and_then(|it| it.networks.as_ref());
+        for (name, settings) in self.0 {
+            if joined.is_none_or(|joined| !joined.contains_key(&name)) {
+                let request =
+                    NetworkConnectRequest { container: id.into(), endpoint_config: Some(settings) };
+                docker.connect_network(&name, request).await.map_err(explain)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Removes the networks that `node` made and that no service of `catalog` has.
+pub async fn remove_unused(docker: &Docker, node: NodeId, catalog: &Catalog) -> Result<()> {
+    let templates = catalog.services.values().flat_map(|service| service.templates_in_use());
+    let networks = templates.flat_map(|template| template.networking.networks.keys());
+    let overlay = catalog.addresses.subnet.map(|_| OVERLAY.into());
+    let needed: BTreeSet<_> =
+        networks.map(|network| name(catalog, network)).chain(overlay).collect();
+    let listed = docker.list_networks(Some(ListNetworksOptions { filters: made_by(node) })).await;
+    for name in listed.map_err(explain)?.into_iter().filter_map(|network| network.name) {
+        if !needed.contains(&name) {
+            found(docker.remove_network(&name).await)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,198 @@
+//! Pulling images, and removing those that this node pulled once nothing needs them.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::PathBuf,
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail};
+use bollard::{
+    Docker,
+    auth::DockerCredentials,
+    models::{ImageInspect, ProgressDetail},
+    query_parameters::{CreateImageOptions, RemoveImageOptions},
+};
+use futures::TryStreamExt;
+use mesh_core::{
+    catalog::Catalog,
+    ids::Digest,
+    model::{Image, ImagePin, Login, PullPolicy},
+};
+use mesh_os::data_dir::{DataDir, write_durably};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::{explain, found};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
+
+pub struct Images {
+    /// A file for each image that this node pulled.
+    records: PathBuf,
+    pulls: Mutex<BTreeMap<String, Weak<Pull>>>,
+}
+
+/// Shared by the tasks that want one image, since registries count requests.
+#[derive(Default)]
+struct Pull {
+    turn: tokio::sync::Mutex<()>,
+    progress: watch::Sender<String>,
+}
+
+impl Images {
+    pub fn new(data: &DataDir) -> Self {
+        Self { records: data.images(), pulls: Mutex::default() }
+    }
+
+    pub async fn ensure(
+        &self,
+        docker: &Docker,
+        image: &Image,
+        login: Option<&Login>,
+        progress: &watch::Sender<String>,
+    ) -> Result<ImageInspect> {
+        if let Some(present) = present(docker, image).await? {
+            return Ok(present);
+        }
+        if image.pull == PullPolicy::Never {
+            bail!(
+                "the image {} is not on this node, and `pull_policy` forbids pulling it",
+                image.name
+            );
+        }
+        let pull = self.join_pull(image.reference());
+        let pulling = async {
+            let _turn = pull.turn.lock().await;
+            if present(docker, image).await?.is_none() {
+                self.pull(docker, image, login, &pull.progress).await?;
+            }
+            present(docker, image).await?.context("it is gone again")
+        };
+        let (mut pulling, mut updates) = (std::pin::pin!(pulling), pull.progress.subscribe());
+        loop {
+            progress.send_replace(format!(
+                "pulling {}{}",
+                image.name,
+                *updates.borrow_and_update()
+            ));
+            tokio::select! {
+                pulled = &mut pulling => return pulled.with_context(|| format!("cannot pull {}", image.name)),
+                _ = updates.changed() => {}
+            }
+        }
+    }
+
+    fn join_pull(&self, reference: String) -> Arc<Pull> {
+        let mut pulls = self.pulls.lock();
+        pulls.retain(|_, pull| pull.strong_count() > 0);
+        let pull = pulls.get(&reference).and_then(Weak::upgrade).unwrap_or_default();
+        pulls.insert(reference, Arc::downgrade(&pull));
+        pull
+    }
+
+    async fn pull(
+        &self,
+        docker: &Docker,
+        image: &Image,
+        login: Option<&Login>,
+        progress: &watch::Sender<String>,
+    ) -> Result<()> {
+        let options = CreateImageOptions {
+            from_image: Some(image.reference()),
+            platform: image.platform.clone().unwrap_or_default(),
+            ..CreateImageOptions::default()
+        };
+        let mut reports = docker.create_image(Some(options), None, credentials(image, login));
+        let (mut layers, mut told_at) = (BTreeMap::new(), None::<Instant>);
+        while let Some(report) = reports.try_next().await.map_err(explain)? {
+            if told_at.is_none() {
+                // Only now that it has begun: an image of this name that comes another way is not ours.
+                let reference = image.reference();
+                let entry = self.records.join(Digest::of(reference.as_bytes()).hex());
+                tokio::task::spawn_blocking(move || write_durably(&entry, reference.as_bytes()))
+                    .await??;
+            }
+            match (report.status.as_deref(), report.progress_detail) {
+                (
+                    Some("Downloading"),
+                    Some(ProgressDetail { current: Some(done), total: Some(size) }),
+                ) => {
+                    layers.insert(report.id, (done, size));
+                }
+                (Some("Download complete"), _) => {
+                    layers.entry(report.id).and_modify(|(done, size)| *done = *size);
+                }
+                _ => {}
+            }
+            if told_at.is_none_or(|at| at.elapsed() >= PROGRESS_INTERVAL) {
+                told_at = Some(Instant::now());
+                let (done, size) = layers.values().fold((0.0, 0.0), |(a, b), (done, size)| {
+                    (a + *done as f64 / 1e6, b + *size as f64 / 1e6)
+                });
+                progress.send_replace(if size > 0.0 {
+                    format!(": {done:.1} of {size:.1} MB")
+                } else {
+                    String::new()
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// The ledger's entries for the images that no kept revision has.
+    pub fn unneeded(&self, catalog: &Catalog) -> Vec<(PathBuf, String)> {
+        let entries = fs::read_dir(&self.records).into_iter().flatten().flatten();
+        let mut pulled: Vec<_> = entries
+            .filter_map(|it| Some((it.path(), fs::read_to_string(it.path()).ok()?)))
+            .collect();
+        let services = catalog.services.values().take_while(|_| !pulled.is_empty());
+        let kept = services.flat_map(|service| service.revisions.values());
+        let needed: BTreeSet<_> =
+            kept.filter_map(|it| Some(it.template.container()?.image.reference())).collect();
+        pulled.retain(|(_, reference)| !needed.contains(reference));
+        pulled
+    }
+}
+
+/// Drops the name by which it was pulled. The engine keeps an image that has another name, and
+/// refuses to touch one that a container uses.
+pub async fn remove(docker: &Docker, (entry, reference): (PathBuf, String)) -> Result<()> {
+    found(docker.remove_image(&reference, None::<RemoveImageOptions>, None).await)?;
+    Ok(fs::remove_file(entry)?)
+}
+
+async fn present(docker: &Docker, image: &Image) -> Result<Option<ImageInspect>> {
+    let named = found(docker.inspect_image(&image.reference()).await)?;
+    let ImagePin::Local(ids) = &image.pin else { return Ok(named) };
+    if named.as_ref().and_then(|it| it.id.as_ref()).is_none_or(|id| !ids.contains(id)) {
+        // It has been built anew since, and a rollback wants the bytes of then.
+        for id in ids {
+            if let Some(earlier) = found(docker.inspect_image(id).await)? {
+                return Ok(Some(earlier));
+            }
+        }
+    }
+    Ok(named)
+}
+
+/// What `image`'s tag stands for in its registry.
+pub async fn digest(docker: &Docker, image: &Image, login: Option<&Login>) -> Result<String> {
+    let answer = docker.inspect_registry_image(&image.reference(), credentials(image, login)).await;
+    answer.map_err(explain)?.descriptor.digest.context("the registry gave no digest")
+}
+
+fn credentials(image: &Image, login: Option<&Login>) -> Option<DockerCredentials> {
+    let base = DockerCredentials {
+        serveraddress: Some(image.registry().into()),
+        ..DockerCredentials::default()
+    };
+    Some(match login?.clone() {
+        Login::Password { user, password } => {
+            DockerCredentials { username: Some(user), password: Some(password), ..base }
+        }
+        Login::Token(token) => DockerCredentials { identitytoken: Some(token), ..base },
+    })
+}

@@ -1,0 +1,204 @@
+//! What the engine is asked to create for a task.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use bollard::models::ContainerCreateBody;
+use mesh_core::{
+    agent::Assignment,
+    ids::{Digest, ServiceId, ServiceName, SlotNo},
+    model::{Container, Mount, MountSource, NamedVolume, Node, Port},
+};
+use serde_json::{Value, json};
+
+use super::{OWNER_LABEL, containers::TASK_LABEL};
+
+pub struct Request<'a> {
+    pub assignment: &'a Assignment,
+    pub container: &'a Container,
+    pub node: &'a Node,
+    pub image_id: &'a str,
+    pub hostname: Option<String>,
+    pub environment: BTreeMap<String, String>,
+    /// Where each of the template's files and copied directories is on this host, by target.
+    pub written: BTreeMap<String, PathBuf>,
+    /// The paths that its image declares as volumes.
+    pub image_volumes: Vec<String>,
+    /// The part that connects it to its networks.
+    pub networking: Value,
+    /// The engine keeps a log of its own, which by default grows without end.
+    pub caps_engine_log: bool,
+}
+
+impl Request<'_> {
+    pub fn body(&self) -> Result<ContainerCreateBody> {
+        let (template, container) = (&self.assignment.template, self.container);
+        let environment = self.environment.iter().map(|(name, value)| format!("{name}={value}"));
+        // One empty word is how the engine is told to drop the image's entrypoint.
+        let entrypoint = if template.entrypoint.is_empty() {
+            &[String::new()][..]
+        } else {
+            &template.entrypoint
+        };
+        let mut body = json!({
+            "Image": self.image_id,
+            "Entrypoint": container.replaces_entrypoint.then_some(entrypoint),
+            "Cmd": Some(&template.command).filter(|words| !words.is_empty()),
+            "Env": environment.collect::<Vec<_>>(),
+            "WorkingDir": template.working_dir,
+            "User": template.user,
+            "Hostname": self.hostname,
+            "Labels": self.labels(),
+            "StopSignal": template.stop.signal,
+            "StopTimeout": template.stop.grace.as_secs_f64().ceil() as u64,
+            // The agent probes, and the agent restarts.
+            "Healthcheck": {"Test": ["NONE"]},
+            "HostConfig": {
+                "RestartPolicy": {"Name": "no"},
+                "Memory": template.limits.memory,
+                "NanoCpus": template.limits.millicpus.map(|it| it.saturating_mul(1_000_000)),
+                "PidsLimit": template.limits.pids,
+            },
+        });
+        if self.caps_engine_log && !container.options.contains_key("logging") {
+            body["HostConfig"]["LogConfig"] =
+                json!({"Config": {"max-size": "10m", "max-file": "2"}});
+        }
+        let files = template.files.iter().map(|file| self.written(&file.target, !file.writable));
+        let parts = template.mounts.iter().map(|mount| self.mount(mount)).chain(files);
+        for part in parts.chain([self.networking.clone()]) {
+            merge(&mut body, part);
+        }
+        for (key, option) in &container.options {
+            merge(
+                &mut body,
+                serde_json::from_str(option).with_context(|| format!("`{key}` is not JSON"))?,
+            );
+        }
+        let given = body["HostConfig"].clone();
+        let is_covered = |path: &str| {
+            let mut targets = template
+                .mounts
+                .iter()
+                .map(|it| &it.target)
+                .chain(given["Tmpfs"].as_object().into_iter().flat_map(|it| it.keys()));
+            targets.any(|target| Path::new(target) == Path::new(path))
+        };
+        for path in self.image_volumes.iter().filter(|path| !is_covered(path)) {
+            merge(&mut body, self.mount(&self.image_volume(path)));
+        }
+        serde_json::from_value(body).context("an option does not fit the engine's API")
+    }
+
+    /// Named for its slot, so that the next task there finds it, as after `docker compose up`.
+    fn image_volume(&self, path: &str) -> Mount {
+        let Assignment { service, name, slot, .. } = self.assignment;
+        let volume = NamedVolume {
+            name: image_volume_name(*service, name, *slot, path),
+            ..NamedVolume::default()
+        };
+        Mount {
+            source: MountSource::Volume(volume),
+            target: path.into(),
+            read_only: false,
+            shared: false,
+        }
+    }
+
+    fn labels(&self) -> BTreeMap<String, String> {
+        let Assignment { task, name, slot, revision, .. } = self.assignment;
+        let own = [
+            (OWNER_LABEL, self.node.id.to_string()),
+            (TASK_LABEL, task.to_string()),
+            ("meshnode.project", name.project.clone()),
+            ("meshnode.service", name.name.clone()),
+            ("meshnode.slot", slot.to_string()),
+            ("meshnode.revision", revision.to_string()),
+        ];
+        self.container
+            .labels
+            .clone()
+            .into_iter()
+            .chain(own.map(|(key, value)| (key.into(), value)))
+            .collect()
+    }
+
+    fn written(&self, target: &str, read_only: bool) -> Value {
+        mounted(
+            json!({"Type": "bind", "Source": self.written.get(target), "Target": target, "ReadOnly": read_only}),
+        )
+    }
+
+    fn mount(&self, mount: &Mount) -> Value {
+        let Mount { target, read_only, .. } = mount;
+        match &mount.source {
+            MountSource::Copy(_) => self.written(target, true),
+            // Only the older form can relabel.
+            MountSource::Bind { path, propagation, relabel: Some(relabel) } => {
+                let options =
+                    [Some(relabel.as_str()), propagation.as_deref(), read_only.then_some("ro")];
+                let options: BTreeSet<_> = options.into_iter().flatten().collect();
+                json!({"HostConfig": {"Binds": [format!("{path}:{target}:{}", Vec::from_iter(options).join(","))]}})
+            }
+            MountSource::Bind { path, propagation, relabel: None } => mounted(json!({
+                "Type": "bind", "Source": path, "Target": target, "ReadOnly": read_only,
+                "BindOptions": {"Propagation": propagation},
+            })),
+            MountSource::Volume(volume) => {
+                let NamedVolume { driver, driver_options, no_copy, subpath, .. } = volume;
+                let mut labels = volume.labels.clone();
+                labels.insert(OWNER_LABEL.into(), self.node.id.to_string());
+                let driver = (driver.is_some() || !driver_options.is_empty())
+                    .then(|| json!({"Name": driver.as_deref().unwrap_or("local"), "Options": driver_options}));
+                mounted(json!({
+                    "Type": "volume", "Source": volume.name_at(self.assignment.slot, self.node),
+                    "Target": target, "ReadOnly": read_only,
+                    "VolumeOptions": {"NoCopy": no_copy, "Subpath": subpath, "Labels": labels, "DriverConfig": driver},
+                }))
+            }
+        }
+    }
+}
+
+/// Frozen: under another name, a slot would find its data gone.
+fn image_volume_name(id: ServiceId, service: &ServiceName, slot: SlotNo, path: &str) -> String {
+    let place = Digest::of(format!("{id}{path}").as_bytes()).short();
+    format!("{}_{}_{place}_{slot}", service.project, service.name)
+}
+
+pub fn mounted(mount: Value) -> Value {
+    json!({"HostConfig": {"Mounts": [mount]}})
+}
+
+/// Has the engine publish `port` on its own host: as `number`, or as any.
+pub fn binding(port: &Port, number: Option<u16>) -> Value {
+    let inner = format!("{}/{}", port.target, port.protocol);
+    let outer = json!({"HostIp": port.host_ip, "HostPort": number.map(|it| it.to_string())});
+    json!({"ExposedPorts": {&inner: {}}, "HostConfig": {"PortBindings": {&inner: [outer]}}})
+}
+
+/// Objects merge, and lists append.
+pub fn merge(base: &mut Value, part: Value) {
+    match (base, part) {
+        (Value::Object(base), Value::Object(part)) => {
+            part.into_iter()
+                .for_each(|(key, value)| merge(base.entry(key).or_insert(Value::Null), value));
+        }
+        (Value::Array(base), Value::Array(part)) => base.extend(part),
+        (base, part) => *base = part,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_images_volume_keeps_the_name_that_release_1_gave_it() {
+        let name = image_volume_name(ServiceId(1), &ServiceName::new("app", "db"), 2, "/data");
+        assert_eq!(name, "app_db_70abcf1cc50e_2");
+    }
+}

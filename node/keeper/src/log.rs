@@ -1,0 +1,66 @@
+//! A task's log on disk, and reading it.
+//!
+//! It is a series of files `log.N`, of which the last two are kept. Each line is the time in Unix
+//! milliseconds, a letter for the stream, and the text.
+
+use std::{
+    fs,
+    fs::File,
+    io,
+    io::{Read, Seek, SeekFrom},
+    path::{Path, PathBuf},
+};
+
+use mesh_core::time::Timestamp;
+use mesh_wire::log::{Cursor, Line, Page, Stream};
+
+pub const SEGMENT_BYTES: u64 = 4 << 20;
+const PAGE_BYTES: u64 = 256 << 10;
+
+pub fn segment_path(directory: &Path, segment: u64) -> PathBuf {
+    directory.join(format!("log.{segment}"))
+}
+
+/// The numbers of the segments there are, in order.
+pub fn segments(directory: &Path) -> Vec<u64> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let mut numbers: Vec<u64> = entries
+        .filter_map(|it| it.file_name().to_str()?.strip_prefix("log.")?.parse().ok())
+        .collect();
+    numbers.sort_unstable();
+    numbers
+}
+
+pub fn read(directory: &Path, from: Cursor) -> io::Result<Page> {
+    // Listed before reading: a segment that had a successor by then is complete.
+    let mut later = segments(directory).into_iter().filter(|segment| *segment >= from.segment);
+    let Some(segment) = later.next() else { return Ok(Page { next: from, ..Page::default() }) };
+    let offset = if segment == from.segment { from.offset } else { 0 };
+    let mut bytes = Vec::new();
+    match File::open(segment_path(directory, segment)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+        opened => {
+            let mut file = opened?;
+            file.seek(SeekFrom::Start(offset))?;
+            file.take(PAGE_BYTES).read_to_end(&mut bytes)?;
+        }
+    }
+    let whole = bytes.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
+    let lines = String::from_utf8_lossy(&bytes[..whole]).lines().filter_map(parse).collect();
+    let is_full = bytes.len() as u64 == PAGE_BYTES && whole > 0;
+    Ok(match later.next().filter(|_| !is_full) {
+        Some(segment) => Page { lines, next: Cursor { segment, offset: 0 }, more: true },
+        None => {
+            Page { lines, next: Cursor { segment, offset: offset + whole as u64 }, more: is_full }
+        }
+    })
+}
+
+fn parse(line: &str) -> Option<Line> {
+    let (time, rest) = line.split_once(' ')?;
+    let (letter, text) = rest.split_once(' ')?;
+    let stream = [Stream::Stdout, Stream::Stderr, Stream::Meshnode]
+        .into_iter()
+        .find(|it| letter.starts_with(it.letter()))?;
+    Some(Line { at: Timestamp(time.parse().ok()?), stream, text: text.into() })
+}

@@ -1,0 +1,254 @@
+//! A command run beside a task, as the task itself would be run.
+
+use std::{
+    os::{fd::OwnedFd, unix::process::ExitStatusExt},
+    process::Stdio,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+use bollard::{
+    container::LogOutput, exec::StartExecResults, models::ExecConfig,
+    query_parameters::ResizeExecOptions,
+};
+use futures::StreamExt;
+use mesh_core::model::Exit;
+use mesh_wire::{
+    keeper::{Program, Workload},
+    session::{Input, Invocation, Output, Size},
+};
+use nix::{
+    fcntl::{FcntlArg, FdFlag, OFlag, fcntl},
+    sys::signal::{Signal, killpg},
+    unistd::Pid,
+};
+use rustix::termios::{Winsize, tcsetwinsize};
+use serde_bytes::ByteBuf;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    net::unix::pipe,
+    sync::mpsc,
+    time::{sleep, timeout},
+};
+
+use crate::{
+    engine::{Engine, explain, pidfd::PidFd},
+    spawn,
+};
+
+const CHUNK_BYTES: usize = 64 << 10;
+/// For pipes that something outside the process group still holds.
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(200);
+
+/// Dropping `output` ends the command.
+pub struct Session {
+    pub input: mpsc::Sender<Input>,
+    pub output: mpsc::Receiver<Output>,
+}
+
+/// The command's side of a [`Session`].
+struct Ends {
+    input: mpsc::Receiver<Input>,
+    output: mpsc::Sender<Output>,
+}
+
+type Reader = Box<dyn AsyncRead + Send + Unpin>;
+type Writer = Box<dyn AsyncWrite + Send + Unpin>;
+
+impl Session {
+    pub async fn start(workload: &Workload, invocation: Invocation) -> Result<Self> {
+        let ((input, inputs), (outputs, output)) = (mpsc::channel(1), mpsc::channel(4));
+        let ends = Ends { input: inputs, output: outputs };
+        match workload {
+            Workload::Process(program) => on_host(program, invocation, ends)?,
+            Workload::Container { engine, id } => {
+                in_container(&Engine::at(engine), id, invocation, ends).await?
+            }
+        }
+        Ok(Self { input, output })
+    }
+}
+
+/// Ends whatever the command leaves behind.
+struct Group(Pid);
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        let _ = killpg(self.0, Signal::SIGKILL);
+    }
+}
+
+fn on_host(program: &Program, invocation: Invocation, ends: Ends) -> Result<()> {
+    let mut command = tokio::process::Command::from(spawn::command(
+        program,
+        &invocation.command,
+        invocation.terminal.is_some(),
+    ));
+    command
+        .envs(invocation.environment)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    let terminal = invocation.terminal.map(|size| open_terminal(&mut command, size)).transpose()?;
+    let mut child = command
+        .spawn()
+        .with_context(|| format!("cannot start `{}`", command.as_std().get_program().display()))?;
+    let group = child.id().map(|pid| Group(Pid::from_raw(pid as i32)));
+    let (stdin, stdout): (Option<Writer>, Option<Reader>) = match &terminal {
+        Some(master) => (
+            Some(Box::new(pipe::Sender::from_owned_fd_unchecked(master.try_clone()?)?)),
+            Some(Box::new(pipe::Receiver::from_owned_fd_unchecked(master.try_clone()?)?)),
+        ),
+        None => (
+            child.stdin.take().map(|it| Box::new(it) as _),
+            child.stdout.take().map(|it| Box::new(it) as _),
+        ),
+    };
+    let stderr = child.stderr.take().map(|it| Box::new(it) as Reader);
+    let Ends { input, output } = ends;
+    tokio::spawn(async move {
+        let has_ended = tokio::sync::watch::Sender::new(false);
+        let waiting = async {
+            let resize = |size| {
+                terminal.iter().for_each(|master| resize(master, size));
+                std::future::ready(())
+            };
+            let status = tokio::select! {
+                status = child.wait() => status.ok(),
+                () = feed(input, stdin, resize) => None,
+            };
+            drop(group);
+            has_ended.send_replace(true);
+            status.and_then(|it| it.code().map(Exit::Code).or(it.signal().map(Exit::Signal)))
+        };
+        let forward = async |reader: Option<Reader>, wrap: fn(ByteBuf) -> Output| {
+            let (mut reader, mut has_ended) = (reader?, has_ended.subscribe());
+            loop {
+                let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+                let has_gone_quiet = async {
+                    let _ = has_ended.wait_for(|it| *it).await;
+                    sleep(DRAIN_TIMEOUT).await;
+                };
+                tokio::select! {
+                    read = reader.read_buf(&mut chunk) => read.ok().filter(|count| *count > 0)?,
+                    () = has_gone_quiet => return None::<()>,
+                };
+                output.send(wrap(chunk.into())).await.ok()?;
+            }
+        };
+        let running = async {
+            tokio::join!(waiting, forward(stdout, Output::Stdout), forward(stderr, Output::Stderr))
+                .0
+        };
+        tokio::select! {
+            exit = running => drop(output.send(Output::Exit(exit.unwrap_or(Exit::Unknown))).await),
+            () = output.closed() => {}
+        }
+    });
+    Ok(())
+}
+
+/// Returns the terminal's master side.
+fn open_terminal(command: &mut tokio::process::Command, size: Size) -> Result<OwnedFd> {
+    let nix::pty::OpenptyResult { master, slave } = nix::pty::openpty(None, None)?;
+    fcntl(&master, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
+    fcntl(&master, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    resize(&master, size);
+    command.stdin(slave.try_clone()?).stdout(slave.try_clone()?).stderr(slave.try_clone()?);
+    Ok(master)
+}
+
+fn resize(terminal: &OwnedFd, size: Size) {
+    let _ = tcsetwinsize(
+        terminal,
+        Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 },
+    );
+}
+
+/// Never returns: a command may well go on after its input has ended.
+async fn feed<F: Future<Output = ()>>(
+    mut input: mpsc::Receiver<Input>,
+    mut stdin: Option<Writer>,
+    resize: impl Fn(Size) -> F,
+) {
+    loop {
+        match (input.recv().await, &mut stdin) {
+            (Some(Input::Bytes(bytes)), Some(stdin)) => _ = stdin.write_all(&bytes).await,
+            (Some(Input::Bytes(_)), None) => {}
+            (Some(Input::Resize(size)), _) => resize(size).await,
+            (Some(Input::End) | None, _) => break,
+        }
+    }
+    if let Some(mut stdin) = stdin.take() {
+        let _ = stdin.shutdown().await;
+    }
+    std::future::pending().await
+}
+
+async fn in_container(engine: &Engine, id: &str, invocation: Invocation, ends: Ends) -> Result<()> {
+    let Invocation { command, environment, terminal } = invocation;
+    let config = ExecConfig {
+        cmd: Some(command),
+        env: Some(environment.iter().map(|(name, value)| format!("{name}={value}")).collect()),
+        tty: Some(terminal.is_some()),
+        attach_stdin: Some(true),
+        attach_stdout: Some(true),
+        attach_stderr: Some(true),
+        ..ExecConfig::default()
+    };
+    let (docker, id) = (engine.connect().await.map_err(explain)?, id.to_owned());
+    let exec = docker.create_exec(&id, config).await.map_err(explain)?.id;
+    let options = bollard::exec::StartExecOptions {
+        detach: false,
+        tty: terminal.is_some(),
+        output_capacity: Some(CHUNK_BYTES),
+    };
+    let StartExecResults::Attached { output: mut frames, input: stdin } =
+        docker.start_exec(&exec, Some(options)).await.map_err(explain)?
+    else {
+        bail!("the engine did not attach to it");
+    };
+    let Ends { input, output } = ends;
+    tokio::spawn(async move {
+        let resize = |size: Size| {
+            let (docker, exec) = (docker.clone(), exec.clone());
+            async move {
+                _ = docker
+                    .resize_exec(
+                        &exec,
+                        ResizeExecOptions { h: size.rows.into(), w: size.columns.into() },
+                    )
+                    .await
+            }
+        };
+        let running = async {
+            futures::future::OptionFuture::from(terminal.map(resize)).await;
+            while let Some(Ok(frame)) = frames.next().await {
+                let wrap = if matches!(frame, LogOutput::StdErr { .. }) {
+                    Output::Stderr
+                } else {
+                    Output::Stdout
+                };
+                let _ = output.send(wrap(frame.as_ref().to_vec().into())).await;
+            }
+            loop {
+                match docker.inspect_exec(&exec).await {
+                    Ok(state) if state.running == Some(true) => {
+                        sleep(Duration::from_millis(10)).await
+                    }
+                    state => break state.ok().and_then(|it| it.exit_code),
+                }
+            }
+        };
+        tokio::select! {
+            code = running => drop(output.send(Output::Exit(code.map_or(Exit::Unknown, |it| Exit::Code(it as i32)))).await),
+            () = feed(input, Some(Box::new(stdin)), resize) => {}
+            // The engine's API cannot end what it started.
+            () = output.closed() => if let Ok(Ok(state)) = timeout(Duration::from_secs(10), docker.inspect_exec(&exec)).await {
+                let pid = state.pid.filter(|_| state.running == Some(true));
+                pid.and_then(|pid| PidFd::find(&id, pid)).map(|process| process.signal("SIGKILL"));
+            },
+        }
+    });
+    Ok(())
+}

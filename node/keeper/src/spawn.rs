@@ -1,0 +1,82 @@
+//! Starting a process as its task.
+
+use std::{
+    ffi::CString,
+    os::unix::{ffi::OsStrExt, process::CommandExt},
+    path::PathBuf,
+    process::{Command, Stdio},
+};
+
+use mesh_wire::keeper::Program;
+use nix::{
+    fcntl::{OFlag, open},
+    libc,
+    sys::{
+        prctl,
+        signal::{SigHandler, SigSet, Signal},
+        stat::{Mode, umask},
+    },
+    unistd::{Gid, Uid, setgid, setgroups, setsid, setuid, write},
+};
+
+/// `argv` as the task would run it: with its user, directory and environment and none of the
+/// caller's, in a process group of its own. It dies with the thread that starts it.
+///
+/// `on_terminal` makes its standard input, which the caller sets, its controlling terminal.
+#[allow(unsafe_code)]
+pub fn command(program: &Program, argv: &[String], on_terminal: bool) -> Command {
+    let mut command = Command::new(argv.first().map_or("", String::as_str));
+    command.args(argv.iter().skip(1)).env_clear().envs(&program.environment);
+    command.current_dir(&program.directory).stdin(Stdio::null());
+    if !on_terminal {
+        command.process_group(0);
+    }
+    let members =
+        |cgroup: &PathBuf| CString::new(cgroup.join("cgroup.procs").as_os_str().as_bytes());
+    let cgroups: Vec<_> =
+        program.cgroups.iter().map(|it| members(it).unwrap_or_default()).collect();
+    let account = program.account.as_ref().map(|it| {
+        let groups: Vec<_> = it.groups.iter().copied().map(Gid::from_raw).collect();
+        (Uid::from_raw(it.uid), Gid::from_raw(it.gid), groups)
+    });
+    let terminal = std::io::stdin();
+    let in_child = move || {
+        for members in &cgroups {
+            write(open(members.as_c_str(), OFlag::O_WRONLY, Mode::empty())?, b"0")?;
+        }
+        if on_terminal {
+            setsid()?;
+            rustix::process::ioctl_tiocsctty(&terminal)?;
+        }
+        shed_inheritance()?;
+        umask(Mode::from_bits_truncate(0o022));
+        if let Some((uid, gid, groups)) = &account {
+            setgroups(groups)?;
+            setgid(*gid)?;
+            setuid(*uid)?;
+        }
+        // Last, as a change of user clears it.
+        Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)
+    };
+    // SAFETY: these settings can be made only between fork and exec, where a closure must
+    // neither allocate nor lock. This one makes system calls on values built beforehand.
+    unsafe { command.pre_exec(in_child) };
+    command
+}
+
+/// Undoes what would otherwise pass from whoever started the daemon to its tasks: blocked and
+/// ignored signals, and open descriptors.
+#[allow(unsafe_code)]
+fn shed_inheritance() -> nix::Result<()> {
+    for signal in Signal::iterator() {
+        // SAFETY: only the kernel holds dispositions, and no handler is installed. It fails,
+        // harmlessly, for the two signals that cannot be changed.
+        let _ = unsafe { nix::sys::signal::signal(signal, SigHandler::SigDfl) };
+    }
+    // SAFETY: nix has no wrapper for this call. It takes no pointer, and closes nothing before
+    // the exec. Kernels before 5.11 refuse it, and the descriptors stay.
+    unsafe {
+        libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, libc::CLOSE_RANGE_CLOEXEC)
+    };
+    SigSet::empty().thread_set_mask()
+}

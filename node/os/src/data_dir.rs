@@ -1,0 +1,161 @@
+//! The layout of a node's data directory.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    fs::{File, TryLockError},
+    io,
+    io::Write,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+use mesh_core::ids::TaskId;
+
+pub const SYSTEM_DIR: &str = "/var/lib/meshnode";
+
+#[derive(Clone, Debug)]
+pub struct DataDir(PathBuf);
+
+impl DataDir {
+    pub fn at(path: &Path) -> Result<Self> {
+        std::path::absolute(path)
+            .map(Self)
+            .with_context(|| format!("cannot use {path:?} as the data directory"))
+    }
+
+    pub fn given_or_default(given: Option<PathBuf>) -> Result<Self> {
+        Self::at(&given.map_or_else(Self::default_path, Ok)?)
+    }
+
+    pub fn default_path() -> Result<PathBuf> {
+        if nix::unistd::geteuid().is_root() {
+            return Ok(SYSTEM_DIR.into());
+        }
+        let state =
+            std::env::var_os("XDG_STATE_HOME").filter(|it| !it.is_empty()).map(PathBuf::from);
+        let state = state.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+        Ok(state
+            .context("there is no home directory to keep data in; give --data-dir")?
+            .join("meshnode"))
+    }
+
+    /// Creates the directory if need be, and keeps other nodes out for as long as the file is open.
+    pub fn lock(&self) -> Result<File> {
+        let path = self.0.display();
+        let open = || {
+            [
+                &self.0,
+                &self.tasks(),
+                &self.volumes(),
+                &self.images(),
+                &self.blobs(),
+                &self.compiled(),
+            ]
+            .into_iter()
+            .try_for_each(|it| create_private(it))?;
+            File::options().create(true).append(true).open(self.0.join("lock"))
+        };
+        let lock = open().with_context(|| {
+            format!("cannot write to the data directory {path}; choose another with --data-dir")
+        })?;
+        match lock.try_lock() {
+            Ok(()) => Ok(lock),
+            Err(TryLockError::WouldBlock) => {
+                bail!(
+                    "the data directory {path} is in use by another meshnode; stop that one, or choose another with --data-dir"
+                )
+            }
+            Err(TryLockError::Error(error)) => {
+                Err(error).with_context(|| format!("cannot lock {path}"))
+            }
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.0.join("meshnode.sock")
+    }
+
+    /// The node's key, and its copy of the catalog.
+    pub fn store(&self) -> PathBuf {
+        self.0.join("catalog.redb")
+    }
+
+    pub fn blobs(&self) -> PathBuf {
+        self.0.join("blobs")
+    }
+
+    /// Machine code for policies. It is a cache.
+    pub fn compiled(&self) -> PathBuf {
+        self.0.join("compiled")
+    }
+
+    pub fn volumes(&self) -> PathBuf {
+        self.0.join("volumes")
+    }
+
+    /// A note of each image that this node pulled, and so may remove.
+    pub fn images(&self) -> PathBuf {
+        self.0.join("images")
+    }
+
+    /// The other nodes' healthy tasks, as last heard. It is a cache.
+    pub fn offers(&self) -> PathBuf {
+        self.0.join("offers")
+    }
+
+    pub fn tasks(&self) -> PathBuf {
+        self.0.join("tasks")
+    }
+
+    /// A task's keeper socket, logs and home.
+    pub fn task(&self, id: TaskId) -> PathBuf {
+        self.tasks().join(id.to_string())
+    }
+
+    /// Every task that has a directory.
+    pub fn task_ids(&self) -> Vec<TaskId> {
+        let entries = fs::read_dir(self.tasks()).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    }
+}
+
+pub fn create_private(directory: &Path) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)
+}
+
+/// Writes a private file such that a crash leaves all of it or none.
+pub fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = tempfile::NamedTempFile::new_in(parent(path))?;
+    file.write_all(bytes)?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    sync_parent(path)
+}
+
+/// Deletes the files of `directory` that are not `wanted`, but for new ones: a module arrives
+/// before the change that refers to it.
+pub fn delete_unused(directory: &Path, wanted: &BTreeSet<PathBuf>) {
+    const KEPT_FOR: Duration = Duration::from_secs(900);
+    for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+        let age =
+            entry.metadata().and_then(|it| it.modified()).ok().and_then(|time| time.elapsed().ok());
+        if !wanted.contains(&entry.path()) && age.is_some_and(|age| age > KEPT_FOR) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}
+
+pub fn sync_parent(path: &Path) -> io::Result<()> {
+    File::open(parent(path))?.sync_all()
+}
+
+fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}

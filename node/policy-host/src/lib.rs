@@ -1,0 +1,10 @@
+//! Compiles WASM policies, and runs them in a sandbox.
+
+pub mod cache;
+mod contract;
+pub mod program;
+pub mod sandbox;
+pub mod values;
+
+pub use cache::{Cache, LoadError};
+pub use program::{Program, Run};

@@ -1,0 +1,92 @@
+//! Between JSON and component values, guided by the contract's own types. So `wit/` needs no
+//! second copy in the host, and both forms of policy are certain to see the same question.
+
+use anyhow::{Context, Result, bail};
+use serde_json::Value as Json;
+use wasmtime::component::{Type, Val};
+
+/// A WIT type, with its names worked out ahead of the first question.
+#[derive(Debug, PartialEq)]
+pub enum Shape {
+    Bool,
+    U32,
+    U64,
+    S32,
+    F64,
+    String,
+    Enum(Vec<String>),
+    Option(Box<Shape>),
+    List(Box<Shape>),
+    /// Each field's name in WIT and in JSON.
+    Record(Vec<(String, String, Shape)>),
+}
+
+impl Shape {
+    pub fn of(wit: &Type) -> Result<Self> {
+        Ok(match wit {
+            Type::Bool => Self::Bool,
+            Type::U32 => Self::U32,
+            Type::U64 => Self::U64,
+            Type::S32 => Self::S32,
+            Type::Float64 => Self::F64,
+            Type::String => Self::String,
+            Type::Enum(cases) => Self::Enum(cases.names().map(String::from).collect()),
+            Type::Option(inner) => Self::Option(Self::of(&inner.ty())?.into()),
+            Type::List(items) => Self::List(Self::of(&items.ty())?.into()),
+            Type::Record(record) => {
+                let fields = record.fields().map(|it| Ok((it.name, Self::of(&it.ty)?)));
+                Self::record(fields.collect::<Result<_>>()?)
+            }
+            _ => bail!("the contract has no such type"),
+        })
+    }
+
+    pub fn record(fields: Vec<(&str, Self)>) -> Self {
+        let field = |(name, shape): (&str, _)| (name.into(), name.replace('-', "_"), shape);
+        Self::Record(fields.into_iter().map(field).collect())
+    }
+
+    pub fn value(&self, json: &Json) -> Result<Val> {
+        let value = match (self, json) {
+            (Self::Bool, _) => json.as_bool().map(Val::Bool),
+            (Self::U32, _) => json.as_u64().and_then(|it| it.try_into().ok()).map(Val::U32),
+            (Self::U64, _) => json.as_u64().map(Val::U64),
+            (Self::S32, _) => json.as_i64().and_then(|it| it.try_into().ok()).map(Val::S32),
+            (Self::F64, _) => json.as_f64().map(Val::Float64),
+            (Self::String, Json::String(text)) => Some(Val::String(text.clone())),
+            (Self::Enum(_), Json::String(case)) => Some(Val::Enum(case.clone())),
+            (Self::Option(_), Json::Null) => Some(Val::Option(None)),
+            (Self::Option(inner), _) => Some(Val::Option(Some(inner.value(json)?.into()))),
+            (Self::List(item), Json::Array(items)) => {
+                Some(Val::List(items.iter().map(|it| item.value(it)).collect::<Result<_>>()?))
+            }
+            (Self::Record(fields), Json::Object(object)) => {
+                let field = |(wit, key, shape): &(String, String, Self)| {
+                    Ok((
+                        wit.clone(),
+                        shape.value(
+                            object.get(key).with_context(|| format!("`{key}` is missing"))?,
+                        )?,
+                    ))
+                };
+                Some(Val::Record(fields.iter().map(field).collect::<Result<_>>()?))
+            }
+            _ => None,
+        };
+        value.with_context(|| format!("{json} does not fit the contract"))
+    }
+}
+
+/// An answer as JSON, without the fields that it leaves out.
+pub fn to_json(value: Val) -> Json {
+    match value {
+        Val::U32(number) => number.into(),
+        Val::Float64(number) => number.into(),
+        Val::String(text) | Val::Enum(text) => text.into(),
+        Val::Option(Some(inner)) => to_json(*inner),
+        Val::Record(fields) => {
+            fields.into_iter().map(|(name, value)| (name, to_json(value))).collect()
+        }
+        _ => Json::Null,
+    }
+}

@@ -1,0 +1,39 @@
+//! A deploy, with the removal of what it prunes.
+
+use std::collections::BTreeSet;
+
+use mesh_api::{Changed, Deploy, Failure};
+use mesh_core::catalog::{Catalog, Command, RemovalOrder};
+
+use super::{Admission, removal::describe};
+use crate::catalog::{proposal, write_deadline};
+
+impl Admission {
+    pub async fn deploy(&self, mut request: Deploy) -> Result<Changed, Failure> {
+        self.replicate_modules(&request).await?;
+        let warnings = self.preflight(&mut request.services).await;
+        let deadline = write_deadline();
+        // What to prune is decided on a copy of the catalog that has the deploy in it.
+        let prune = request.prune.as_ref().map(|_| RemovalOrder::default());
+        let mut proposal = proposal(Command::Deploy { services: request.services, prune });
+        let mut changed = Changed { warnings, ..Changed::default() };
+        if request.dry_run || request.prune.is_some() {
+            let mut scratch = Catalog::clone(&*self.replica.fresh(deadline).await?);
+            changed.services = scratch.apply(&proposal)?.services;
+            let deployed: BTreeSet<_> = changed.services.iter().map(|it| it.id).collect();
+            let others = scratch.services.values().filter(|it| {
+                Some(&it.name.project) == request.prune.as_ref() && !deployed.contains(&it.id)
+            });
+            let named = others.map(|it| it.id).collect();
+            let order = self.decide_removal(&scratch, named, false, false, request.dry_run).await?;
+            describe(&scratch, &order, &mut changed);
+            if let Command::Deploy { prune: Some(prune), .. } = &mut proposal.command {
+                *prune = order;
+            }
+        }
+        if !request.dry_run {
+            changed.services = self.replica.submit(&proposal, deadline).await?.services;
+        }
+        Ok(changed)
+    }
+}

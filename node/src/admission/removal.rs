@@ -1,0 +1,108 @@
+//! A removal: the whole cascade is put to the policies before anything is touched.
+
+use std::collections::BTreeSet;
+
+use mesh_api::{Changed, Failure, FailureKind, Remove, Removed, Unbound};
+use mesh_core::{
+    cascade::{self, Cascade, Outcome},
+    catalog::{Catalog, Command, RemovalOrder},
+    ids::ServiceId,
+};
+use mesh_os::clock;
+
+use super::Admission;
+use crate::catalog::{proposal, write_deadline};
+
+impl Admission {
+    pub async fn remove(&self, request: Remove) -> Result<Changed, Failure> {
+        let began = tokio::time::Instant::now();
+        let catalog = self.replica.fresh(write_deadline()).await?;
+        let waited = began.elapsed();
+        let named = request.services.iter().map(|name| catalog.find_service(name).map(|it| it.id));
+        let mut named = named.collect::<Result<BTreeSet<_>, _>>()?;
+        named.extend(
+            catalog
+                .services
+                .values()
+                .filter(|it| Some(&it.name.project) == request.project.as_ref())
+                .map(|it| it.id),
+        );
+        if named.is_empty() {
+            let project = request.project.unwrap_or_default();
+            return Err(FailureKind::NotFound.because(format!(
+                "there is no project `{project}`; `meshnode ls` lists the services"
+            )));
+        }
+        let order = self
+            .decide_removal(&catalog, named, request.cascade, request.force, request.dry_run)
+            .await?;
+        let mut changed = Changed::default();
+        describe(&catalog, &order, &mut changed);
+        if let Some(confirmed) = &request.confirmed
+            && let Some(unseen) =
+                changed.bystanders().into_iter().find(|name| !confirmed.contains(name))
+        {
+            return Err(FailureKind::Refused
+                .because(format!("{unseen} has just bound to one of these; nothing was changed")));
+        }
+        if !request.dry_run {
+            self.replica
+                .submit(&proposal(Command::Remove(order)), write_deadline() - waited)
+                .await?;
+        }
+        Ok(changed)
+    }
+
+    pub(super) async fn decide_removal(
+        &self,
+        catalog: &Catalog,
+        named: BTreeSet<ServiceId>,
+        cascade: bool,
+        force: bool,
+        dry_run: bool,
+    ) -> Result<RemovalOrder, Failure> {
+        let mut deciding = Cascade::new(catalog, named, cascade, force);
+        loop {
+            let questions = deciding.questions(clock::wall());
+            if questions.is_empty() {
+                break;
+            }
+            for (link, question) in questions {
+                deciding.answer(
+                    link,
+                    self.policies.decide(catalog, &catalog.services[&link.0], question).await,
+                );
+            }
+        }
+        let Outcome { order, refusals } = deciding.finish();
+        if refusals.is_empty() {
+            return Ok(order);
+        }
+        if !dry_run {
+            // The refusal stands whether or not its record does.
+            let _ = self.replica.write(Command::Record(order.decisions)).await;
+        }
+        let name = |id: &ServiceId| &catalog.services[id].name;
+        let lines: String = refusals
+            .iter()
+            .map(|((provider, consumer), why)| {
+                format!("\n  {} is used by {}: {why}", name(provider), name(consumer))
+            })
+            .collect();
+        Err(FailureKind::Refused.because(format!(
+            "refused, and nothing was changed:{lines}\nRemove the consumers first, name them too, \
+         give `rm` --cascade, or set the provider's x-mesh.on_delete to unbind"
+        )))
+    }
+}
+
+pub(super) fn describe(catalog: &Catalog, order: &RemovalOrder, changed: &mut Changed) {
+    let name = |id: &ServiceId| catalog.services[id].name.to_string();
+    let removed = |id| Removed { id, service: name(&id), cascaded: !order.named.contains(&id) };
+    changed.removed = cascade::sequence(catalog, order).into_iter().map(removed).collect();
+    changed.unbound = order
+        .severed
+        .iter()
+        .map(|(provider, consumer)| Unbound { consumer: name(consumer), provider: name(provider) })
+        .collect();
+}

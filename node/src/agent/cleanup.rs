@@ -1,0 +1,116 @@
+//! Keeping the mesh informed of this node's engine, and the engine free of what is no longer needed.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use bollard::Docker;
+use futures::{StreamExt, TryStreamExt};
+use mesh_core::{
+    catalog::{Catalog, Command, NodeCommand},
+    model::Service,
+};
+use mesh_keeper::engine::{bridges, containers, explain, images};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{AgentHandle, actor::ManagedTasks};
+
+const PING_INTERVAL: Duration = Duration::from_secs(1);
+const REMOVALS_AT_ONCE: usize = 2;
+/// Lets a wave of starts have the engine first.
+const CLEANUP_DELAY: Duration = Duration::from_millis(200);
+const CLEANUP_RETRY: Duration = Duration::from_secs(2);
+/// How long anything else waits for a cleanup.
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(10);
+
+impl AgentHandle {
+    /// Records that the engine is gone once it has been silent for `patience`, and when it is back.
+    pub(super) async fn watch_engine(&self, silence_limit: Duration) {
+        let (host, mut last_heard) = (&self.host, Instant::now());
+        let _ = host.replica.registered.subscribe().wait_for(|it| *it).await;
+        loop {
+            let answer = host.engine.ping(silence_limit).await;
+            if answer.is_ok() {
+                last_heard = Instant::now();
+            }
+            let recorded = host.replica.catalog().nodes.get(&host.me).map(|node| node.has_engine);
+            if recorded == Some(answer.is_err())
+                && (answer.is_ok() || last_heard.elapsed() >= silence_limit)
+            {
+                match &answer {
+                    Ok(()) => host.needs_cleanup.notify_one(),
+                    Err(why) => tracing::warn!("this node takes no containers for now: {why}"),
+                }
+                let _ = host
+                    .replica
+                    .write(Command::Node(host.me, NodeCommand::Engine(answer.is_ok())))
+                    .await;
+            }
+            sleep(PING_INTERVAL).await;
+        }
+    }
+
+    pub(super) async fn keep_clean(&self) {
+        let host = &self.host;
+        let mut previous = Arc::<Catalog>::default();
+        // Fewer revisions may need fewer images.
+        let follow = host.replica.follow(async |catalog| {
+            let has_lost_one = |(old, new): (Option<&Service>, Option<&Service>)| {
+                let mut numbers = old.into_iter().flat_map(|it| it.revisions.keys());
+                numbers.any(|number| new.is_none_or(|it| !it.revisions.contains_key(number)))
+            };
+            if catalog.services_changed_since(&previous).any(has_lost_one) {
+                host.needs_cleanup.notify_one();
+            }
+            previous = catalog;
+        });
+        let clean_up = async {
+            let _ = host.replica.registered.subscribe().wait_for(|it| *it).await;
+            let mut pause = CLEANUP_RETRY;
+            loop {
+                let catalog = host.replica.catalog();
+                let has_engine = catalog.nodes.get(&host.me).is_some_and(|node| node.has_engine);
+                if has_engine && let Err(error) = self.clean_up(&catalog).await {
+                    tracing::debug!("cannot clean up the engine: {error:#}");
+                    let _ = timeout(pause, host.needs_cleanup.notified()).await;
+                    pause = (pause * 2).min(Duration::from_secs(3600));
+                } else {
+                    host.needs_cleanup.notified().await;
+                    pause = CLEANUP_RETRY;
+                }
+                sleep(CLEANUP_DELAY).await;
+            }
+        };
+        tokio::join!(follow, clean_up);
+    }
+
+    async fn clean_up(&self, catalog: &Catalog) -> Result<()> {
+        let docker = &self.host.engine.connect().await.map_err(explain)?;
+        self.remove_unmanaged(docker).await?;
+        let mut result = bridges::remove_unused(docker, self.host.me, catalog).await;
+        for image in self.host.images.unneeded(catalog) {
+            result = images::remove(docker, image).await.and(result);
+        }
+        result
+    }
+
+    async fn remove_unmanaged(&self, docker: &Docker) -> Result<()> {
+        let own = containers::own(docker, self.host.me).await?;
+        // After the listing, as a task has its driver before its container is made.
+        let managed = self.actor.send(ManagedTasks).await?;
+        let unmanaged = futures::stream::iter(own)
+            .filter(|(task, _)| std::future::ready(!managed.contains(task)));
+        let removals = unmanaged.map(async |(_, id)| containers::remove(docker, &id).await);
+        removals.buffer_unordered(REMOVALS_AT_ONCE).try_collect().await
+    }
+
+    /// A container whose keeper died must be gone before its task can be reported as ended.
+    pub(super) async fn remove_orphans(&self) {
+        let removing = async { self.remove_unmanaged(&self.host.engine.connect().await?).await };
+        let _ = timeout(CLEANUP_TIMEOUT, removing).await;
+    }
+
+    /// For a node that leaves, once its tasks have ended. Volumes stay.
+    pub(super) async fn clear_engine(&self) {
+        let _ = timeout(CLEANUP_TIMEOUT, self.clean_up(&Catalog::default())).await;
+    }
+}

@@ -1,0 +1,94 @@
+//! The images and volumes that this node has, for deploys and for `volume rm`.
+
+use std::{
+    fs, io,
+    net::{Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+
+use anyhow::Result;
+use mesh_core::{model::check_volume_name, routes::Listener};
+use mesh_gateway::proxy;
+use mesh_keeper::engine::{RETRY_PAUSE, explain, found, images, volumes};
+use mesh_os::host_lock::HostLock;
+use mesh_wire::{peer, peer::Inventory};
+
+use super::{AgentHandle, prepare::is_missing};
+
+/// For the containers of a service that was just removed to go.
+const IN_USE_TIMEOUT: Duration = Duration::from_secs(10);
+
+impl AgentHandle {
+    fn has_engine(&self) -> bool {
+        self.host.replica.catalog().nodes.get(&self.host.me).is_some_and(|node| node.has_engine)
+    }
+
+    pub async fn take_inventory(&self, call: peer::TakeInventory) -> Result<Inventory> {
+        let is_directory = |name: &&String| {
+            check_volume_name(name).is_ok() && self.host.data.volumes().join(name).is_dir()
+        };
+        let mut inventory = Inventory {
+            volumes: call.directories.iter().filter(is_directory).cloned().collect(),
+            ..Inventory::default()
+        };
+        // A path on a hung network mount must not hang the node.
+        let missing = move || call.paths.into_iter().filter(|path| is_missing(path)).collect();
+        inventory.missing_paths = tokio::task::spawn_blocking(missing).await?;
+        // The nodes of one machine would find each other's sockets.
+        let turn = HostLock::take("port check").await?;
+        let catalog = self.host.replica.catalog();
+        for port in call.ports {
+            let Some(listener) =
+                catalog.nodes.get(&self.host.me).and_then(|node| Listener::of(&port, node))
+            else {
+                continue;
+            };
+            let address =
+                SocketAddr::new(listener.ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), listener.port);
+            inventory.unusable_ports.extend(
+                proxy::bind(address, port.protocol).err().map(|error| (port, error.to_string())),
+            );
+        }
+        drop(turn);
+        if !self.has_engine() || call.images.is_empty() && call.volumes.is_empty() {
+            return Ok(inventory);
+        }
+        let docker = self.host.engine.connect().await.map_err(explain)?;
+        if !call.volumes.is_empty() {
+            let present = volumes::names(&docker, None).await?;
+            inventory
+                .volumes
+                .extend(present.into_iter().filter(|name| call.volumes.contains(name)));
+        }
+        for reference in call.images {
+            let id = found(docker.inspect_image(&reference).await)?.and_then(|image| image.id);
+            inventory.images.extend(id.map(|id| (reference, id)));
+        }
+        Ok(inventory)
+    }
+
+    pub async fn resolve_image(&self, call: peer::ResolveImage) -> Result<String> {
+        let docker = self.host.engine.connect().await.map_err(explain)?;
+        images::digest(&docker, &call.image, call.login.as_ref()).await
+    }
+
+    pub async fn delete_volume(&self, call: peer::DeleteVolume) -> Result<()> {
+        check_volume_name(&call.name).map_err(anyhow::Error::msg)?;
+        // A deploy may have come in between.
+        if !self.host.replica.reach(call.index).await.unused_volume(&call.name)?.in_engine {
+            let directory = self.host.data.volumes().join(&call.name);
+            return match tokio::task::spawn_blocking(|| fs::remove_dir_all(directory)).await? {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+                removed => Ok(removed?),
+            };
+        }
+        let docker = self.host.engine.connect().await.map_err(explain)?;
+        let began = tokio::time::Instant::now();
+        loop {
+            match volumes::remove(&docker, &call.name).await {
+                Err(_) if began.elapsed() < IN_USE_TIMEOUT => tokio::time::sleep(RETRY_PAUSE).await,
+                removed => return removed,
+            }
+        }
+    }
+}

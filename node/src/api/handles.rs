@@ -1,0 +1,38 @@
+//! The parts of the node that handlers use. Each handler asks for just those that it needs.
+
+use std::sync::Arc;
+
+use axum::extract::{FromRef, State};
+use mesh_os::data_dir::DataDir;
+
+use crate::{
+    admission::Admission, catalog::Replica, membership::Membership, net::Net,
+    policy::PolicyLibrary, supervisor::Supervisors,
+};
+
+pub type Handle<T> = State<Arc<T>>;
+
+macro_rules! handles {
+    ($($field:ident: $part:ty,)+) => {
+        #[derive(Clone)]
+        pub struct Handles {
+            $(pub $field: Arc<$part>,)+
+        }
+
+        $(impl FromRef<Handles> for Arc<$part> {
+            fn from_ref(handles: &Handles) -> Self {
+                handles.$field.clone()
+            }
+        })+
+    };
+}
+
+handles! {
+    admission: Admission,
+    data: DataDir,
+    membership: Membership,
+    net: Net,
+    policies: PolicyLibrary,
+    replica: Replica,
+    supervisors: Supervisors,
+}

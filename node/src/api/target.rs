@@ -1,0 +1,45 @@
+//! The argument that names a service or a part of one.
+
+use std::sync::Arc;
+
+use mesh_core::{
+    catalog::{Catalog, Rejection},
+    ids::{ServiceId, SlotNo, TaskId},
+    model::Service,
+};
+
+/// What `SERVICE`, `SERVICE.SLOT` or a task's id stands for.
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub service: ServiceId,
+    pub slot: Option<SlotNo>,
+    pub task: Option<TaskId>,
+}
+
+impl Target {
+    pub fn find(catalog: &Catalog, text: &str) -> Result<Self, Rejection> {
+        let by_slot = || {
+            let (name, slot) = text.rsplit_once('.')?;
+            let slot = Some(slot.parse().ok()?);
+            Some(catalog.find_service(name).map(|it| Self { service: it.id, slot, task: None }))
+        };
+        let by_task = || {
+            let task: TaskId = text.parse().ok()?;
+            let has_it = |it: &&Arc<Service>| {
+                it.tasks.contains_key(&task) || it.ended.iter().any(|ended| ended.id == task)
+            };
+            Some(Ok(Self {
+                service: catalog.services.values().find(has_it)?.id,
+                slot: None,
+                task: Some(task),
+            }))
+        };
+        let by_name =
+            catalog.find_service(text).map(|it| Self { service: it.id, slot: None, task: None });
+        by_name.or_else(|missing| by_slot().or_else(by_task).unwrap_or(Err(missing)))
+    }
+
+    pub fn covers(&self, slot: SlotNo, task: TaskId) -> bool {
+        self.slot.is_none_or(|it| it == slot) && self.task.is_none_or(|it| it == task)
+    }
+}

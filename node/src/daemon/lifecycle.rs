@@ -1,0 +1,73 @@
+//! What the daemon watches for as long as it runs.
+
+use std::time::Duration;
+
+use anyhow::anyhow;
+use mesh_core::model::EventKind;
+use mesh_os::data_dir::write_durably;
+use tokio::time::sleep;
+
+use super::Daemon;
+use crate::catalog::UNKNOWN_COMMAND;
+
+/// So that a `node rm` given through the removed node itself learns the result.
+const ANSWER_AFTER_REMOVAL: Duration = Duration::from_secs(4);
+const DISK_RETRY: Duration = Duration::from_secs(5);
+
+impl Daemon {
+    /// Returns once this node has been removed from its mesh, and has stopped its tasks.
+    pub(super) async fn until_removed(&self) {
+        self.membership.until_removed(&self.data.store()).await;
+        tracing::info!("this node has been removed from the mesh, and stops its tasks");
+        tokio::join!(self.agent.dismiss_all(), sleep(ANSWER_AFTER_REMOVAL));
+    }
+
+    /// Returns once the store has failed and the disk works again. Until then the node does not
+    /// vote, and keeps its tasks.
+    pub(super) async fn until_store_needs_reopening(&self) {
+        let failure = self
+            .replica
+            .metrics
+            .clone()
+            .wait_for(|it| it.running_state.is_err())
+            .await
+            .ok()
+            .and_then(|it| it.running_state.clone().err());
+        let failure = match failure {
+            Some(openraft::error::Fatal::Stopped) => return std::future::pending().await,
+            Some(fatal) => anyhow!(fatal),
+            None => anyhow!("Raft has stopped"),
+        };
+        tracing::error!(
+            "the catalog has stopped, so this node keeps its tasks and takes no part: {failure:#}"
+        );
+        if failure.to_string().contains(UNKNOWN_COMMAND) {
+            return std::future::pending().await;
+        }
+        let probe = self.data.path().join("probe");
+        loop {
+            sleep(DISK_RETRY).await;
+            if write_durably(&probe, &vec![1; 8 << 20])
+                .and_then(|()| std::fs::remove_file(&probe))
+                .is_ok()
+            {
+                return;
+            }
+        }
+    }
+
+    pub(super) async fn log_events(&self) {
+        let mut logged = None;
+        let log = async |catalog: std::sync::Arc<mesh_core::catalog::Catalog>| {
+            let newest = catalog.events.last().map_or(0, |event| event.number);
+            let fresh = (newest - logged.replace(newest).unwrap_or(newest)) as usize;
+            let events = catalog.events.iter().skip(catalog.events.len().saturating_sub(fresh));
+            for event in events.filter(|event| event.kind != EventKind::Task) {
+                let subject =
+                    event.service.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
+                tracing::info!("{subject}{}", mesh_core::text::printable(&event.message));
+            }
+        };
+        self.replica.follow(log).await;
+    }
+}

@@ -1,0 +1,71 @@
+//! The flags of `meshnode start`.
+
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result};
+
+use crate::flags;
+
+#[derive(Clone, clap::Args)]
+pub struct Options {
+    /// Where the node keeps its key, catalog and logs [default: /var/lib/meshnode for root,
+    /// else ~/.local/state/meshnode]
+    #[arg(long, env = "MESHNODE_DATA_DIR", value_name = "DIR")]
+    pub(super) data_dir: Option<PathBuf>,
+    /// The node's name [default: as before, else the host's]
+    #[arg(long, env = "MESHNODE_NAME")]
+    pub(super) name: Option<String>,
+    /// Where to listen for other nodes [default: as before, else 0.0.0.0:7421]
+    #[arg(long, env = "MESHNODE_LISTEN", value_name = "IP:PORT")]
+    pub(super) listen: Option<SocketAddr>,
+    /// Where other nodes reach this one, if not where it listens
+    #[arg(long, env = "MESHNODE_ADVERTISE", value_name = "IP:PORT")]
+    pub(super) advertise: Option<SocketAddr>,
+    /// A member of the mesh to join; ignored once the node has joined
+    #[arg(long, env = "MESHNODE_JOIN", value_name = "HOST:PORT", value_delimiter = ',', value_parser = flags::host_and_port)]
+    pub(super) join: Vec<String>,
+    /// A file with the join token, in place of MESHNODE_TOKEN
+    #[arg(long, env = "MESHNODE_TOKEN_FILE", value_name = "FILE")]
+    pub(super) token_file: Option<PathBuf>,
+    /// A label for placement constraints
+    #[arg(long, env = "MESHNODE_LABEL", value_name = "K=V", value_delimiter = ',', value_parser = flags::pair)]
+    pub(super) label: Vec<(String, String)>,
+    /// The silence after which this node is lost [default: as before, else 5s]
+    #[arg(long, env = "MESHNODE_FAILURE_TIMEOUT", value_name = "T", value_parser = flags::failure_timeout)]
+    pub(super) failure_timeout: Option<Duration>,
+    /// The container engine [default: as before, else DOCKER_HOST, else unix:///var/run/docker.sock]
+    #[arg(long, env = "MESHNODE_DOCKER_HOST", value_name = "URL")]
+    pub(super) docker_host: Option<String>,
+    /// Also serve /metrics and /v1/health over TCP, to anyone who can connect
+    #[arg(long, env = "MESHNODE_METRICS_LISTEN", value_name = "IP:PORT")]
+    pub(super) metrics_listen: Option<SocketAddr>,
+    /// How to write the daemon's own log
+    #[arg(long, env = "MESHNODE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
+    /// Found a mesh from a backup, in an empty data directory
+    #[arg(long, env = "MESHNODE_RESTORE", value_name = "BACKUP", conflicts_with = "join")]
+    pub(super) restore: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    /// One object to a line
+    Json,
+}
+
+impl Options {
+    pub(super) fn token(&self) -> Result<Option<String>> {
+        let token = match &self.token_file {
+            Some(path) => {
+                let bytes =
+                    mesh_compose::read_bytes(path, 4096).context("cannot read the token file")?;
+                Some(String::from_utf8_lossy(&bytes).into_owned())
+            }
+            None => std::env::var("MESHNODE_TOKEN").ok(),
+        };
+        Ok(token
+            .map(|token| token.trim_start_matches('\u{feff}').trim().to_owned())
+            .filter(|token| !token.is_empty()))
+    }
+}

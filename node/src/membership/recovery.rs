@@ -1,0 +1,61 @@
+//! Going on without a quorum that is gone for good.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use mesh_api::{Failure, FailureKind};
+use mesh_core::ids::MeshId;
+use mesh_os::clock;
+use mesh_wire::peer::Survey;
+
+use super::Membership;
+use crate::catalog;
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
+
+impl Membership {
+    /// Founds a new mesh from this node's copy. The new id keeps the old majority from writing to it.
+    pub async fn recover(self: Arc<Self>) -> Result<MeshId, Failure> {
+        let survey = async |node| {
+            Some((node, self.net.call(node, Survey {}, ANSWER_TIMEOUT).await.ok()?.last_log_index))
+        };
+        let surveys = futures::future::join_all(
+            self.net.peers().into_iter().chain([self.net.me]).map(survey),
+        );
+        let (surveys, fresh) =
+            tokio::join!(surveys, self.replica.fresh(tokio::time::Instant::now() + ANSWER_TIMEOUT));
+        let (answered, voters): (BTreeMap<_, _>, _) =
+            (surveys.into_iter().flatten().collect(), self.replica.voters());
+        if fresh.is_ok()
+            || voters.iter().filter(|id| answered.contains_key(id)).count() * 2 > voters.len()
+        {
+            return Err(FailureKind::Refused.because(
+                "a quorum answers, so there is nothing to recover; `node rm` removes a dead node",
+            ));
+        }
+        if let Some((ahead, _)) =
+            answered.iter().find(|(_, last)| **last > self.replica.last_log_index())
+        {
+            let name = self.replica.catalog().node_name(*ahead);
+            return Err(FailureKind::Refused
+                .because(format!("node {name} has a newer catalog; run `recover` there")));
+        }
+        let old = catalog::salvage(&self.store)?.ok_or_else(|| {
+            FailureKind::Refused.because("this node has no catalog to recover from")
+        })?;
+        let recovered = old.recovered(MeshId(rand::random()), self.profile.clone(), clock::wall());
+        let mesh = recovered.mesh;
+        // In a task of its own: once Raft is stopped there must be a restart, whatever the client does.
+        let founding = tokio::spawn(async move {
+            let _ = self.replica.raft.shutdown().await;
+            let founded = catalog::found(&self.store, &recovered, self.net.me).await;
+            tokio::spawn(async move {
+                // Time for the reply to leave.
+                tokio::time::sleep(Duration::from_millis(50)).await;
+                self.restart.notify_one();
+            });
+            founded
+        });
+        founding.await.map_err(anyhow::Error::from)??;
+        Ok(mesh)
+    }
+}

@@ -1,0 +1,74 @@
+//! What a daemon and a keeper say to each other. A keeper outlives upgrades, so every later
+//! daemon must still speak this.
+
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+use mesh_core::{agent::Process, time::Timestamp};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+/// The whole state that the daemon wants. Hearing it twice, or only the last, is harmless.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DesiredState {
+    /// Kept unread, for the next daemon.
+    pub memo: ByteBuf,
+    pub launch: Option<Launch>,
+    /// The latest run to have begun.
+    pub run: u32,
+    /// The latest run to be stopped.
+    pub stop: u32,
+    /// When the task must be dead, on the monotonic clock.
+    pub lease: Option<Timestamp>,
+    /// Exit once nothing is running.
+    pub release: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum KeeperMessage {
+    /// The first message on each connection.
+    Greeting(Box<DesiredState>, Process),
+    Process(Process),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    pub workload: Workload,
+    /// By name.
+    pub stop_signal: String,
+    pub grace: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Workload {
+    Process(Program),
+    /// It has been created already.
+    Container {
+        engine: EngineAddress,
+        id: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Program {
+    pub argv: Vec<String>,
+    pub environment: BTreeMap<String, String>,
+    pub directory: PathBuf,
+    /// Absent for the daemon's own.
+    pub account: Option<Account>,
+    /// The cgroups that hold it to its limits.
+    pub cgroups: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Account {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EngineAddress {
+    pub host: String,
+    /// The API's, once it has been agreed. Agreeing is costly: the engine runs programs to answer.
+    pub version: Option<(usize, usize)>,
+}

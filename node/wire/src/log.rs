@@ -1,0 +1,45 @@
+//! A task's log, as it is read.
+
+use mesh_core::time::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Stream {
+    Stdout,
+    Stderr,
+    /// The keeper's own word, such as that it dropped lines.
+    Meshnode,
+}
+
+impl Stream {
+    pub fn letter(self) -> char {
+        match self {
+            Self::Stdout => 'o',
+            Self::Stderr => 'e',
+            Self::Meshnode => 'm',
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Line {
+    pub at: Timestamp,
+    pub stream: Stream,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cursor {
+    pub segment: u64,
+    pub offset: u64,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Page {
+    pub lines: Vec<Line>,
+    pub next: Cursor,
+    /// There is more to read at once.
+    pub more: bool,
+}

@@ -1,0 +1,235 @@
+//! Every message between nodes.
+//!
+//! A call is one stream: an [`Envelope`] one way, then a `Result<Reply, Refusal>` back. New
+//! requests go at the end of the list, as their position is their tag.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    time::Duration,
+};
+
+use mesh_core::{
+    catalog::{Catalog, Verdict},
+    ids::{Digest, Index, MeshId, NodeId, ServiceId, TaskId},
+    model::{Image, Login, Port, Profile},
+    report::Report,
+    routes::Offer,
+    status::ServiceStatus,
+};
+use openraft::raft::{
+    AppendEntriesRequest, AppendEntriesResponse, InstallSnapshotRequest, InstallSnapshotResponse,
+    VoteRequest, VoteResponse,
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_bytes::ByteBuf;
+
+use crate::{
+    log::{Cursor, Page},
+    raft::Types,
+    session::{Input, Invocation, Output},
+};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Envelope {
+    pub mesh: MeshId,
+    /// Where the sender listens, in case the catalog has yet to hear that it has moved.
+    pub address: SocketAddr,
+    pub request: Request,
+}
+
+/// Why a request was not even looked at.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+pub enum Refusal {
+    #[error("it does not know this node as a member")]
+    Stranger,
+    #[error("this node has been removed from the mesh")]
+    Removed,
+    #[error("it belongs to another mesh")]
+    OtherMesh,
+    #[error("it belongs to a mesh that was recovered from this one")]
+    Recovered,
+    #[error("it could not read the request: {0}")]
+    Unreadable(String),
+}
+
+/// Each has a connection of its own, so that no transfer holds up a heartbeat.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Lane {
+    Control,
+    Work,
+    /// Large, or long in coming.
+    Bulk,
+}
+
+pub trait Call: Into<Request> {
+    type Reply: Serialize + DeserializeOwned;
+    const LANE: Lane;
+}
+
+macro_rules! calls {
+    ($($(#[$doc:meta])* $lane:ident $name:ident { $($field:ident: $type:ty),* $(,)? } -> $reply:ty;)+) => {
+        #[derive(Debug, Serialize, Deserialize)]
+        pub enum Request {
+            $($name($name),)+
+        }
+
+        impl Request {
+            pub fn lane(&self) -> Lane {
+                match self {
+                    $(Self::$name(_) => Lane::$lane,)+
+                }
+            }
+        }
+
+        $(
+            $(#[$doc])*
+            #[derive(Debug, Serialize, Deserialize)]
+            pub struct $name {
+                $(pub $field: $type,)*
+            }
+
+            impl From<$name> for Request {
+                fn from(call: $name) -> Self {
+                    Self::$name(call)
+                }
+            }
+
+            impl Call for $name {
+                type Reply = $reply;
+                const LANE: Lane = Lane::$lane;
+            }
+        )+
+    };
+}
+
+calls! {
+    /// The one request that a node which is no member may make.
+    Work Join { profile: Profile, proof: Option<[u8; 32]> } -> Result<Welcome, JoinRefusal>;
+    Control Gossip { packet: ByteBuf } -> ();
+    Control Append { request: AppendEntriesRequest<Types> } -> Result<AppendEntriesResponse<NodeId>, String>;
+    Control Vote { request: VoteRequest<NodeId> } -> Result<VoteResponse<NodeId>, String>;
+    Bulk Snapshot { request: InstallSnapshotRequest<Types> } -> Result<InstallSnapshotResponse<NodeId>, SnapshotRefusal>;
+    /// The members that a peer knows, and how much of the log it holds.
+    Control Survey {} -> Surveyed;
+    /// Has the leader commit an encoded proposal.
+    Work Propose { proposal: ByteBuf } -> Result<Verdict, Declined>;
+    /// The catalog's index, from a leader that has just heard from a quorum.
+    Control Barrier {} -> Result<Index, Declined>;
+    /// The index from which the caller's lease holds, and its length; none for a lost node.
+    Control Lease {} -> Result<Option<(Index, Duration)>, Declined>;
+    Work Deliver { reports: Vec<Report> } -> ();
+    /// An agent's reports on one service, for a reader that cannot reach the supervisor.
+    Work Collect { service: ServiceId } -> Option<Report>;
+    /// A supervisor's view as of `index` or later. With `seen`, it waits a while for a change.
+    Bulk Inspect { service: ServiceId, index: Index, seen: Option<u64> } -> Option<ServiceStatus>;
+    Bulk ReadLog { task: TaskId, from: Cursor } -> Result<Page, String>;
+    /// Runs a command as a task would be run, and gives its standard output.
+    Bulk Execute {
+        task: TaskId,
+        command: Vec<String>,
+        environment: BTreeMap<String, String>,
+        timeout: Duration,
+    } -> Result<String, String>;
+    /// One chunk of a blob; an empty one at its end.
+    Bulk ReadBlob { digest: Digest, offset: u64 } -> Option<ByteBuf>;
+    /// Has a node fetch a blob from the caller, and store it durably.
+    Bulk HoldBlob { digest: Digest } -> Result<(), String>;
+    /// Which of these a node has: images and volumes in its engine, processes' volumes, the sources
+    /// of bind mounts, and ports to listen on.
+    Bulk TakeInventory {
+        images: BTreeSet<String>,
+        volumes: BTreeSet<String>,
+        directories: BTreeSet<String>,
+        paths: BTreeSet<String>,
+        ports: BTreeSet<Port>,
+    } -> Result<Inventory, String>;
+    /// Has a node's engine ask an image's registry for its digest.
+    Bulk ResolveImage { image: Image, login: Option<Login> } -> Result<String, String>;
+    /// Deletes a volume's data, unless it is in use as of `index` or later.
+    Bulk DeleteVolume { name: String, index: Index } -> Result<(), String>;
+    /// Starts a command for `exec`, and gives the number by which the next three calls know it.
+    Bulk OpenSession { task: TaskId, invocation: Invocation } -> Result<u64, String>;
+    Bulk WriteSession { session: u64, input: Input } -> Result<bool, String>;
+    Bulk ReadSession { session: u64 } -> Result<Option<Output>, String>;
+    Bulk CloseSession { session: u64 } -> ();
+    /// The caller's healthy tasks, as of the catalog at `index`. The reply comes once the node's routes
+    /// follow them, with its own if they are wanted.
+    Work Exchange { offer: Offer, index: Index, wants_reply: bool } -> Option<Offer>;
+}
+
+/// The members as of one index. It stands in for a catalog that is absent or far behind, which
+/// could otherwise never catch up from a leader that it has not heard of.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Roster {
+    pub mesh: MeshId,
+    pub index: Index,
+    pub members: BTreeMap<NodeId, Member>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub key: Vec<u8>,
+    pub address: SocketAddr,
+}
+
+impl Roster {
+    pub fn of(catalog: &Catalog) -> Self {
+        let profiles = catalog.nodes.values().map(|node| (node.id, &node.profile));
+        let members =
+            profiles.map(|(id, it)| (id, Member { key: it.key.clone(), address: it.address }));
+        Self { mesh: catalog.mesh, index: catalog.index, members: members.collect() }
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Inventory {
+    /// The id of each.
+    pub images: BTreeMap<String, String>,
+    pub volumes: BTreeSet<String>,
+    pub missing_paths: BTreeSet<String>,
+    /// Each with the reason.
+    pub unusable_ports: Vec<(Port, String)>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Welcome {
+    pub roster: Roster,
+    /// That the answering node holds the token too.
+    pub proof: [u8; 32],
+}
+
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+pub enum JoinRefusal {
+    #[error("it gave no token")]
+    NoToken,
+    #[error("its token is wrong")]
+    WrongToken,
+    #[error("{0}")]
+    Rejected(String),
+    /// Asking again may succeed.
+    #[error("{0}")]
+    NotNow(String),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum SnapshotRefusal {
+    /// A chunk went missing, so the transfer must start again.
+    Mismatch(openraft::error::InstallSnapshotError),
+    Stopped(String),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Surveyed {
+    pub roster: Roster,
+    pub last_log_index: Option<u64>,
+}
+
+/// Why a node did not act as the leader.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Declined {
+    /// Nothing was done. The leader may be this other node.
+    NotLeader(Option<NodeId>),
+    /// It took the proposal, and lost track of it.
+    Unknown,
+}

@@ -3,12 +3,18 @@
 use std::{
     fs::File,
     os::unix::fs::FileExt,
+    path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     time::Duration,
 };
 
-pub fn meshnode() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_meshnode"));
+/// The binary under test. `MESHNODE_PROGRAM` names another build of it, such as an optimised one.
+pub fn this_build() -> PathBuf {
+    std::env::var_os("MESHNODE_PROGRAM").unwrap_or(env!("CARGO_BIN_EXE_meshnode").into()).into()
+}
+
+pub fn meshnode(program: &Path) -> Command {
+    let mut command = Command::new(program);
     command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").stdin(Stdio::null());
     // Whatever engine the machine has is not the tests' to touch.
     command.env("DOCKER_HOST", "unix:///nonexistent");

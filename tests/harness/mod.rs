@@ -10,12 +10,12 @@ mod server;
 
 use std::{
     fs::{self, File},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     time::{Duration, Instant},
 };
 
-pub use command::{Finished, Running, meshnode};
+pub use command::{Finished, Running, this_build};
 pub use engines::{BUSYBOX, REGISTRY};
 pub use journal::overlay;
 pub use network::Network;
@@ -65,30 +65,40 @@ pub fn signal(pid: i32, signal: Signal) {
 }
 
 /// A directory of a test's own. Dropping it ends every process that was started in it.
-pub struct Scratch(TempDir);
+pub struct Scratch {
+    root: TempDir,
+    /// The binary for the daemons and commands that are started from now on.
+    pub program: PathBuf,
+}
 
 impl Scratch {
     pub fn new() -> Self {
-        let scratch = Self(tempfile::Builder::new().prefix("mesh").tempdir().unwrap());
+        let root = tempfile::Builder::new().prefix("mesh").tempdir().unwrap();
+        let scratch = Self { root, program: this_build() };
         scratch.write("task.sh", include_str!("task.sh"));
         scratch
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.root.path().join(name)
     }
 
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
         fs::write(self.path(name), content).unwrap();
     }
 
+    /// Empty if there is no such file.
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
     /// The binary, with `arguments` split at spaces, and this directory as `$DIR` and `$TMPDIR`.
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = meshnode();
-        command.args(arguments.split_whitespace()).current_dir(self.0.path());
+        let mut command = command::meshnode(&self.program);
+        command.args(arguments.split_whitespace()).current_dir(self.root.path());
         command
-            .env("DIR", self.0.path())
-            .env("TMPDIR", self.0.path())
+            .env("DIR", self.root.path())
+            .env("TMPDIR", self.root.path())
             .env("DOCKER_CONFIG", self.path(".docker"))
             .env("COMPOSE_PROJECT_NAME", "app");
         command
@@ -126,7 +136,7 @@ impl Drop for Scratch {
     fn drop(&mut self) {
         self.kill_all("");
         let logs =
-            fs::read_dir(self.0.path()).unwrap().flatten().filter(|_| std::thread::panicking());
+            fs::read_dir(self.root.path()).unwrap().flatten().filter(|_| std::thread::panicking());
         for log in
             logs.map(|it| it.path()).filter(|it| it.extension().is_some_and(|it| it == "log"))
         {
@@ -227,6 +237,11 @@ impl Mesh {
         self.dir.path(&format!("n{node}/meshnode.sock"))
     }
 
+    /// What its daemons have logged.
+    pub fn log(&self, node: usize) -> String {
+        self.dir.read(&format!("n{node}.log"))
+    }
+
     pub fn pid(&self, node: usize) -> i32 {
         self.daemons[node].as_ref().unwrap().id() as i32
     }
@@ -240,6 +255,15 @@ impl Mesh {
         signal(self.pid(node), how);
         self.daemons[node].take().unwrap().wait().unwrap();
         self.via = self.daemons.iter().position(Option::is_some).unwrap_or(0);
+    }
+
+    /// Restarts the daemon from `program`, and waits until it takes part again.
+    pub fn restart_as(&mut self, node: usize, program: &Path) {
+        let (via, before) = (self.via, std::mem::replace(&mut self.dir.program, program.into()));
+        self.stop_daemon(node, Signal::SIGTERM);
+        self.start(node, "");
+        (self.via, self.dir.program) = (via, before);
+        until("it is current", || self.http(node, "GET", "/v1/health").0 == 200);
     }
 
     /// Ends all that runs on the node, as a loss of power would.

@@ -3,12 +3,14 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod audit;
 mod bad_input;
 mod containers;
 mod corpus;
 mod data;
 mod failover;
 mod faults;
+mod hooks;
 mod languages;
 mod monitoring;
 mod names;
@@ -22,3 +24,4 @@ mod removal;
 mod services;
 mod shop;
 mod updates;
+mod upgrades;

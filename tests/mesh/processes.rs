@@ -5,10 +5,6 @@ use serde_json::json;
 
 use crate::harness::*;
 
-fn read(mesh: &Mesh, name: &str) -> String {
-    std::fs::read_to_string(mesh.dir.path(name)).unwrap_or_default()
-}
-
 #[test]
 fn a_task_gets_its_own_environment_and_none_of_the_daemons() {
     let mesh = Mesh::of(1);
@@ -16,7 +12,7 @@ fn a_task_gets_its_own_environment_and_none_of_the_daemons() {
     let extra =
         json!({"env_file": "app.env", "environment": ["OVERRIDDEN=inline"], "working_dir": "."});
     mesh.deploy("v1", "env > seen", &extra).ok();
-    let seen = read(&mesh, "seen");
+    let seen = mesh.dir.read("seen");
     for line in [
         "FROM_FILE=a b",
         "OVERRIDDEN=inline",
@@ -39,7 +35,7 @@ fn stopping_leaves_no_descendant_however_it_hides() {
     let prelude = r#"(setsid env -i sh -c 'trap "" TERM; echo $$ > "$0"; exec sleep 3600' "$here/hidden" &); await hidden"#;
     let leaky = json!({"test": "setsid sleep 3600 >/dev/null 2>&1 & test -e ready"});
     mesh.deploy("v1", prelude, &json!({"stop_grace_period": "300ms", "healthcheck": leaky})).ok();
-    let hidden: i32 = eventually("it has hidden", || read(&mesh, "hidden").trim().parse().ok());
+    let hidden: i32 = eventually("it has hidden", || mesh.dir.read("hidden").trim().parse().ok());
     assert!(is_alive(hidden));
     mesh.run("rm web").ok();
     let survived = is_alive(hidden);
@@ -127,7 +123,7 @@ fn a_task_runs_as_its_user_and_cannot_reach_the_socket() {
     .unwrap();
     let prelude = r#"id -u > "$here/uid"; for it in meshnode.sock catalog.redb; do test -r "$here/n0/$it" || mark denied; done"#;
     mesh.deploy("v1", prelude, &json!({"user": "nobody"})).ok();
-    assert_eq!((read(&mesh, "uid").trim(), mesh.marks("denied", "v1").len()), ("65534", 2));
+    assert_eq!((mesh.dir.read("uid").trim(), mesh.marks("denied", "v1").len()), ("65534", 2));
     mesh.deploy("v2", "", &json!({"user": "no-such-user"})).exits(4).says("no user `no-such-user`");
 }
 

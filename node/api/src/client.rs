@@ -11,12 +11,12 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::net::UnixStream;
 
-use crate::{Failure, STALE_HEADER};
+use crate::{Changed, Failure, NodeView, STALE_HEADER};
 
 pub struct Client {
     socket: PathBuf,
-    /// Called at the first answer that may be stale.
-    on_stale: Cell<Option<fn()>>,
+    warn: fn(&str),
+    has_warned_of_staleness: Cell<bool>,
 }
 
 pub fn escape(text: &str) -> impl std::fmt::Display {
@@ -25,13 +25,13 @@ pub fn escape(text: &str) -> impl std::fmt::Display {
 
 impl Client {
     pub fn at(socket: PathBuf) -> Self {
-        Self { socket, on_stale: Cell::new(None) }
+        Self { socket, warn: |_| {}, has_warned_of_staleness: Cell::new(false) }
     }
 
+    /// `warn` is given each write's warnings, and one for the first answer that may be stale.
     #[must_use]
-    pub fn on_stale(self, warn: fn()) -> Self {
-        self.on_stale.set(Some(warn));
-        self
+    pub fn on_warning(self, warn: fn(&str)) -> Self {
+        Self { warn, ..self }
     }
 
     /// The response, if it is a success. A failure is a [`Failure`].
@@ -77,9 +77,9 @@ impl Client {
     pub async fn read(&self, path: &str) -> Result<Response<Incoming>> {
         let response = self.send(Method::GET, path, Vec::new()).await?;
         if response.headers().contains_key(STALE_HEADER)
-            && let Some(warn) = self.on_stale.take()
+            && !self.has_warned_of_staleness.replace(true)
         {
-            warn();
+            (self.warn)("this may be stale: a quorum or a supervisor does not answer");
         }
         Ok(response)
     }
@@ -90,6 +90,27 @@ impl Client {
 
     pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
         json(self.send(Method::POST, path, serde_json::to_vec(body)?).await?).await
+    }
+
+    pub async fn change(&self, path: &str, body: &impl Serialize) -> Result<Changed> {
+        self.changed(self.send(Method::POST, path, serde_json::to_vec(body)?).await?).await
+    }
+
+    /// The answer to a write.
+    pub async fn changed(&self, response: Response<Incoming>) -> Result<Changed> {
+        let changed: Changed = json(response).await?;
+        changed.warnings.iter().for_each(|warning| (self.warn)(warning));
+        Ok(changed)
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<NodeView>> {
+        let mut nodes: Vec<NodeView> = self.get("nodes").await?;
+        // A node of release 1 gives no `format`, and each version as it was advertised.
+        for node in nodes.iter_mut().filter(|node| node.format == 0) {
+            let (release, format) = mesh_core::model::split_version(&node.version);
+            (node.version, node.format) = (release.into(), format);
+        }
+        Ok(nodes)
     }
 
     /// Calls `each` with every JSON line of a streamed answer.

@@ -42,6 +42,9 @@ json! {
         voter: bool,
         leader: bool,
         version: String,
+        /// The highest format level that it supports.
+        #[serde(default)]
+        format: u8,
         address: String,
         availability: String,
         labels: BTreeMap<String, String>,

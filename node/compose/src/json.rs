@@ -104,6 +104,12 @@ impl Printer<'_> {
                 let source = node.text_at("source").unwrap_or_default();
                 by_default("target", json!(format!("/run/secrets/{source}")));
             }
+            "service post_start" | "service pre_stop" => {
+                record.insert(
+                    "command".into(),
+                    json!(node.get("command").and_then(|it| it.words().ok())),
+                );
+            }
             "reservations devices" if node.get("device_ids").is_none() => {
                 by_default("count", json!(-1))
             }

@@ -53,6 +53,7 @@ fn service(service: &mut Node) -> Result<(), Error> {
             "volumes" => each_short(node, volume)?,
             "devices" => each_short(node, device)?,
             "ports" => ports(node)?,
+            "post_start" | "pre_stop" => hooks(node)?,
             _ => {}
         }
         if let (Value::List(items), "volumes" | "ports") = (&mut node.value, key.as_str()) {
@@ -73,6 +74,11 @@ fn build(node: &mut Node) -> Result<(), Error> {
         }
     }
     Ok(())
+}
+
+fn hooks(list: &mut Node) -> Result<(), Error> {
+    let Value::List(items) = &mut list.value else { return Ok(()) };
+    items.iter_mut().filter_map(|hook| hook.get_mut("environment")).try_for_each(pairs)
 }
 
 pub fn listed(node: &mut Node) {

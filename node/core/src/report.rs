@@ -34,7 +34,7 @@ pub struct TaskReport {
     pub failures: u32,
     pub last_failure: Option<Failure>,
     pub exit: Option<Exit>,
-    /// While it is being prepared. Completes "the task is …".
+    /// While it is being prepared or started. Completes "the task is …".
     pub progress: Option<String>,
 }
 

@@ -1,11 +1,12 @@
 //! Enums that users spell.
 
-/// Declares a fieldless enum whose variants have one spelling in files, JSON and messages.
+/// Declares a fieldless enum whose variants have one spelling in files, JSON and messages. One that
+/// came after the first format level says with which: `Judge = "judge" since 2,`.
 macro_rules! words {
-    ($(#[$meta:meta])* $name:ident { $($(#[$attr:meta])* $variant:ident = $word:literal,)+ }) => {
+    ($(#[$meta:meta])* $name:ident { $($(#[$attr:meta])* $variant:ident = $word:literal $(since $level:literal)?,)+ }) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        #[derive(serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+        #[derive(serde::Deserialize, schemars::JsonSchema)]
         pub enum $name {
             $($(#[$attr])* #[serde(rename = $word)] $variant,)+
         }
@@ -17,6 +18,15 @@ macro_rules! words {
                 match self {
                     $(Self::$variant => $word,)+
                 }
+            }
+        }
+
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+                $($(if *self == Self::$variant {
+                    $crate::codec::require($level)?;
+                })?)+
+                to.serialize_unit_variant(stringify!($name), *self as u32, self.word())
             }
         }
 

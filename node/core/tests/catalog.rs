@@ -7,7 +7,7 @@ use mesh_core::{
     agent::{Action, Agent, Observation, Process},
     catalog::{Catalog, Command, NodeCommand, Plan, Proposal, Rejection, ServiceCommand},
     codec,
-    ids::{Digest, MeshId, NodeId, RequestId, ServiceName, TaskId},
+    ids::{MeshId, NodeId, RequestId, ServiceName, TaskId},
     model::{Condition, Exit, Profile, Resources, ServiceSpec, Template},
 };
 
@@ -79,16 +79,6 @@ fn a_rejected_deploy_changes_nothing_and_a_repeated_request_acts_once() {
     let restart = Proposal { request: RequestId(99), at: NOW, command };
     assert_eq!(catalog.apply(&restart), catalog.apply(&restart));
     assert_eq!(service(&catalog, "web").revisions.len(), 2);
-}
-
-#[test]
-fn the_format_is_raised_only_when_every_member_knows_it() {
-    let mut catalog = deployed(vec![]);
-    assert!(apply(&mut catalog, Command::RaiseFormat(codec::FORMAT + 1)).is_err());
-    let profile = Profile { max_format: 0, ..profile(2) };
-    let admit =
-        Command::Node(profile.id(), NodeCommand::Admit { profile, token: Digest::of(b"token") });
-    assert!(apply(&mut catalog, admit).unwrap_err().to_string().contains("upgrade"));
 }
 
 #[test]

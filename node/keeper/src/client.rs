@@ -153,7 +153,8 @@ pub async fn stop_all(data: &DataDir, longest: Option<Duration>) -> Vec<(TaskId,
         let bound = longest.map(|grace| clock::monotonic() + grace);
         let lease = desired.lease.into_iter().chain(bound).min();
         connection.send(&DesiredState { release: true, lease, ..desired.clone() }).await?;
-        let grace = longest.or(desired.launch.as_ref().map(|it| it.grace)).unwrap_or_default();
+        let grace =
+            longest.or(desired.launch.as_ref().map(Launch::longest_stop)).unwrap_or_default();
         timeout(grace.saturating_add(STOP_TIMEOUT), connection.closed()).await?;
         io::Result::Ok(desired.launch)
     };

@@ -15,8 +15,8 @@ use bollard::{
     query_parameters::{AttachContainerOptions, KillContainerOptions},
 };
 use futures::StreamExt;
-use mesh_core::model::Exit;
-use mesh_wire::keeper::EngineAddress;
+use mesh_core::model::{Exit, LifecycleHook};
+use mesh_wire::{keeper::EngineAddress, session::Output};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
@@ -26,33 +26,44 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::engine::{Engine, RETRY_PAUSE, Unreachable, explain, found, pidfd::PidFd};
+use crate::{
+    engine::{Engine, RETRY_PAUSE, Unreachable, explain, found, pidfd::PidFd},
+    event::Event,
+    session::Session,
+};
 
 /// How long the engine has to give the status of a container that is known to have ended.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
 const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_secs(1);
-
-pub enum Event {
-    Started { pid: u32 },
-    NotStarted(String),
-    Ended(Exit),
-}
+/// A hook also fails when its container exits, and the engine may tell of the hook first.
+const OWN_EXIT_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Container {
-    events: mpsc::Receiver<(Event, Option<Arc<PidFd>>)>,
+    messages: mpsc::Receiver<Message>,
     /// Lets the keeper stop it, and so fence it, even while the engine hangs.
     process: Option<Arc<PidFd>>,
     /// The last signal that is left to the engine to deliver.
     signal: watch::Sender<Option<String>>,
+    hook: watch::Sender<WantedHook>,
     was_asked: bool,
+}
+
+/// The hook that is to be running, and how often that has changed.
+type WantedHook = (Option<LifecycleHook>, u32);
+
+enum Message {
+    Run(Event, Option<Arc<PidFd>>),
+    /// With the count from its [`WantedHook`].
+    Hook(Event, u32),
 }
 
 struct Monitor {
     engine: Engine,
     id: String,
     pipes: [PipeWriter; 2],
-    events: mpsc::Sender<(Event, Option<Arc<PidFd>>)>,
+    messages: mpsc::Sender<Message>,
     signal: watch::Receiver<Option<String>>,
+    hook: watch::Receiver<WantedHook>,
 }
 
 impl Container {
@@ -61,23 +72,40 @@ impl Container {
         id: &str,
         pipes: [PipeWriter; 2],
     ) -> std::io::Result<Self> {
-        let ((sender, events), (signal, signals)) = (mpsc::channel(), watch::channel(None));
+        let (sender, messages) = mpsc::channel();
+        let (signal, hook) = (watch::Sender::new(None), watch::Sender::new((None, 0)));
         let monitor = Monitor {
             engine: Engine::at(engine),
             id: id.into(),
             pipes,
-            events: sender,
-            signal: signals,
+            messages: sender,
+            signal: signal.subscribe(),
+            hook: hook.subscribe(),
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         std::thread::Builder::new().spawn(move || runtime.block_on(monitor.run()))?;
-        Ok(Self { events, process: None, signal, was_asked: false })
+        Ok(Self { messages, process: None, signal, hook, was_asked: false })
     }
 
     pub fn next_event(&mut self) -> Option<Event> {
-        let (event, process) = self.events.try_recv().ok()?;
-        self.process = process;
-        Some(event)
+        loop {
+            match self.messages.try_recv().ok()? {
+                Message::Run(event, process) => {
+                    self.process = process;
+                    return Some(event);
+                }
+                Message::Hook(event, count) if count == self.hook.borrow().1 => return Some(event),
+                Message::Hook(..) => {}
+            }
+        }
+    }
+
+    pub fn start_hook(&self, hook: LifecycleHook) {
+        self.hook.send_modify(|wanted| *wanted = (Some(hook), wanted.1 + 1));
+    }
+
+    pub fn end_hook(&self) {
+        self.hook.send_if_modified(|(hook, count)| hook.take().inspect(|_| *count += 1).is_some());
     }
 
     pub fn ask_to_stop(&mut self, signal: &str) {
@@ -100,7 +128,11 @@ impl Container {
 
 impl Monitor {
     fn notify(&self, event: Event, process: Option<Arc<PidFd>>) {
-        let _ = self.events.send((event, process));
+        self.send(Message::Run(event, process));
+    }
+
+    fn send(&self, message: Message) {
+        let _ = self.messages.send(message);
         // What wakes the keeper for a child does so for a container too.
         let _ = kill(Pid::this(), Signal::SIGCHLD);
     }
@@ -127,6 +159,7 @@ impl Monitor {
                 exit = self.exit() => exit,
                 () = without_status => Exit::Unknown,
                 never = self.deliver_signals() => match never {},
+                never = self.run_hooks() => match never {},
             };
             is_over.send_replace(true);
             exit
@@ -213,6 +246,42 @@ impl Monitor {
                 () = deliver => {}
                 Ok(()) = signals.changed() => {}
             }
+        }
+    }
+
+    async fn run_hooks(&self) -> Infallible {
+        let mut hooks = self.hook.clone();
+        loop {
+            let (hook, count) = hooks.borrow_and_update().clone();
+            let run = async {
+                if let Some(hook) = hook {
+                    let event = self.run_hook(hook).await;
+                    if matches!(event, Event::HookEnded(Err(_))) {
+                        sleep(OWN_EXIT_TIMEOUT).await;
+                    }
+                    self.send(Message::Hook(event, count));
+                }
+                std::future::pending::<()>().await;
+            };
+            tokio::select! {
+                () = run => {}
+                Ok(()) = hooks.changed() => {}
+            }
+        }
+    }
+
+    async fn run_hook(&self, hook: LifecycleHook) -> Event {
+        let mut output = match Session::of_hook(&self.engine, &self.id, hook).await {
+            Ok(session) => session.output,
+            Err(error) => return Event::HookEnded(Err(format!("failed: {error:#}"))),
+        };
+        let [mut stdout, mut stderr] = self.pipes.each_ref();
+        loop {
+            let _ = match output.recv().await.unwrap_or(Output::Exit(Exit::Unknown)) {
+                Output::Stdout(bytes) => stdout.write_all(&bytes),
+                Output::Stderr(bytes) => stderr.write_all(&bytes),
+                Output::Exit(exit) => return Event::hook_exited(exit),
+            };
         }
     }
 

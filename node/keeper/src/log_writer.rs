@@ -134,10 +134,18 @@ impl Output {
             pipe.unfinished.drain(..taken);
         }
         if !records.is_empty() {
-            self.backlog
-                .get_or_insert_with(|| Backlog::start(self.directory.clone()))
-                .push(&records);
+            self.write(&records);
         }
+    }
+
+    /// Logs a line of meshnode's own, after what the task has printed.
+    pub fn note(&mut self, text: &str) {
+        self.pump();
+        self.write(format!("{} m {}\n", clock::wall().0, text.replace('\n', " ")).as_bytes());
+    }
+
+    fn write(&mut self, records: &[u8]) {
+        self.backlog.get_or_insert_with(|| Backlog::start(self.directory.clone())).push(records);
     }
 }
 

@@ -5,53 +5,63 @@ use std::{collections::BTreeSet, fs, io::PipeWriter};
 use mesh_core::model::Exit;
 use mesh_wire::keeper::Program;
 use nix::{
-    errno::Errno,
-    sys::{
-        signal::{Signal, kill},
-        wait::{WaitPidFlag, WaitStatus, waitpid},
-    },
+    sys::signal::{Signal, kill, killpg},
     unistd::Pid,
 };
 use procfs::process::Process;
+use rustix::{
+    io::Errno,
+    process::{WaitOptions, wait},
+};
 
-use crate::spawn;
+use crate::{event::Event, spawn};
 
-/// One run of a process task: its main process, and all that comes of it.
+/// One run of a process task: its main process, its hooks, and all that comes of them.
 pub struct ProcessTree {
-    pub main: Pid,
+    main: Pid,
     /// The main process's.
     pub exit: Option<Exit>,
+    /// The hook that is running. It has not been reaped, so the number is still its own.
+    hook: Option<Pid>,
+    is_start_reported: bool,
     asked: BTreeSet<Pid>,
 }
 
 impl ProcessTree {
-    pub fn start(program: &Program, [stdout, stderr]: [PipeWriter; 2]) -> Result<Self, String> {
-        let mut command = spawn::command(program, &program.argv, false);
-        match command.stdout(stdout).stderr(stderr).spawn() {
-            Ok(child) => Ok(Self {
-                main: Pid::from_raw(child.id() as i32),
-                exit: None,
-                asked: BTreeSet::new(),
-            }),
-            Err(error) => Err(format!("`{}`: {error}", command.get_program().display())),
-        }
+    pub fn start(program: &Program, pipes: [PipeWriter; 2]) -> Result<Self, String> {
+        let main = spawn(program, pipes)?;
+        Ok(Self { main, exit: None, hook: None, is_start_reported: false, asked: BTreeSet::new() })
     }
 
-    /// Returns the main process's exit once the last of the tree is gone.
-    pub fn reap(&mut self) -> Option<Exit> {
+    pub fn start_hook(&mut self, program: &Program, pipes: [PipeWriter; 2]) -> Result<(), String> {
+        self.hook = Some(spawn(program, pipes)?);
+        Ok(())
+    }
+
+    pub fn end_hook(&mut self) {
+        self.hook.take().into_iter().for_each(|pid| _ = killpg(pid, Signal::SIGKILL));
+    }
+
+    /// The run has ended once the last of the tree is gone.
+    pub fn next_event(&mut self) -> Option<Event> {
+        if !std::mem::replace(&mut self.is_start_reported, true) {
+            return Some(Event::Started { pid: self.main.as_raw() as u32 });
+        }
         loop {
-            let exit = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
-                Ok(WaitStatus::Exited(pid, code)) if pid == self.main => Exit::Code(code),
-                Ok(WaitStatus::Signaled(pid, signal, _)) if pid == self.main => {
-                    Exit::Signal(signal as i32)
-                }
-                Ok(WaitStatus::StillAlive) => return None,
-                Err(Errno::ECHILD) => return Some(self.exit.unwrap_or(Exit::Unknown)),
-                // nix has no name for a real-time signal, and reports such a death as an error.
-                Err(_) if kill(self.main, None).is_err() => Exit::Unknown,
-                _ => continue,
+            let (pid, status) = match wait(WaitOptions::NOHANG) {
+                Ok(reaped) => reaped?,
+                Err(Errno::INTR) => continue,
+                Err(_) => return Some(Event::Ended(self.exit.unwrap_or(Exit::Unknown))),
             };
-            self.exit.get_or_insert(exit);
+            let pid = Pid::from_raw(pid.as_raw_pid());
+            let exit = status.exit_status().map(Exit::Code);
+            let exit =
+                exit.or(status.terminating_signal().map(Exit::Signal)).unwrap_or(Exit::Unknown);
+            if pid == self.main {
+                self.exit.get_or_insert(exit);
+            } else if self.hook.take_if(|hook| *hook == pid).is_some() && self.exit.is_none() {
+                return Some(Event::hook_exited(exit));
+            }
         }
     }
 
@@ -67,6 +77,14 @@ impl ProcessTree {
     /// one's own children then fall to the keeper, for the next call.
     pub fn kill(&self) {
         children(Pid::this()).into_iter().for_each(|pid| _ = kill(pid, Signal::SIGKILL));
+    }
+}
+
+fn spawn(program: &Program, [stdout, stderr]: [PipeWriter; 2]) -> Result<Pid, String> {
+    let mut command = spawn::command(program, &program.argv, false);
+    match command.stdout(stdout).stderr(stderr).spawn() {
+        Ok(child) => Ok(Pid::from_raw(child.id() as i32)),
+        Err(error) => Err(format!("`{}`: {error}", command.get_program().display())),
     }
 }
 

@@ -12,7 +12,7 @@ use bollard::{
     query_parameters::ResizeExecOptions,
 };
 use futures::StreamExt;
-use mesh_core::model::Exit;
+use mesh_core::model::{Exit, LifecycleHook};
 use mesh_wire::{
     keeper::{Program, Workload},
     session::{Input, Invocation, Output, Size},
@@ -56,16 +56,31 @@ type Reader = Box<dyn AsyncRead + Send + Unpin>;
 type Writer = Box<dyn AsyncWrite + Send + Unpin>;
 
 impl Session {
-    pub async fn start(workload: &Workload, invocation: Invocation) -> Result<Self> {
+    fn new() -> (Self, Ends) {
         let ((input, inputs), (outputs, output)) = (mpsc::channel(1), mpsc::channel(4));
-        let ends = Ends { input: inputs, output: outputs };
+        (Self { input, output }, Ends { input: inputs, output: outputs })
+    }
+
+    pub async fn start(workload: &Workload, invocation: Invocation) -> Result<Self> {
+        let (session, ends) = Self::new();
         match workload {
             Workload::Process(program) => on_host(program, invocation, ends)?,
             Workload::Container { engine, id } => {
-                in_container(&Engine::at(engine), id, invocation, ends).await?
+                in_container(&Engine::at(engine), id, invocation, ExecConfig::default(), ends)
+                    .await?
             }
         }
-        Ok(Self { input, output })
+        Ok(session)
+    }
+
+    pub(crate) async fn of_hook(engine: &Engine, id: &str, hook: LifecycleHook) -> Result<Self> {
+        let LifecycleHook { command, user, privileged, working_dir, environment } = hook;
+        let config =
+            ExecConfig { user, working_dir, privileged: Some(privileged), ..ExecConfig::default() };
+        let (session, ends) = Self::new();
+        in_container(engine, id, Invocation { command, environment, terminal: None }, config, ends)
+            .await?;
+        Ok(session)
     }
 }
 
@@ -185,7 +200,13 @@ async fn feed<F: Future<Output = ()>>(
     std::future::pending().await
 }
 
-async fn in_container(engine: &Engine, id: &str, invocation: Invocation, ends: Ends) -> Result<()> {
+async fn in_container(
+    engine: &Engine,
+    id: &str,
+    invocation: Invocation,
+    config: ExecConfig,
+    ends: Ends,
+) -> Result<()> {
     let Invocation { command, environment, terminal } = invocation;
     let config = ExecConfig {
         cmd: Some(command),
@@ -194,7 +215,7 @@ async fn in_container(engine: &Engine, id: &str, invocation: Invocation, ends: E
         attach_stdin: Some(true),
         attach_stdout: Some(true),
         attach_stderr: Some(true),
-        ..ExecConfig::default()
+        ..config
     };
     let (docker, id) = (engine.connect().await.map_err(explain)?, id.to_owned());
     let exec = docker.create_exec(&id, config).await.map_err(explain)?.id;

@@ -12,7 +12,7 @@ use std::{
 
 use mesh_core::{agent::Process, model::Exit, time::Timestamp};
 use mesh_os::clock;
-use mesh_wire::keeper::{DesiredState, KeeperMessage, Workload};
+use mesh_wire::keeper::{DesiredState, KeeperMessage};
 use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::{
@@ -22,19 +22,13 @@ use nix::{
 };
 
 use crate::{
-    container::{Container, Event},
     log_writer::Output,
-    process_tree::ProcessTree,
+    run::{LEASE_NOTICE, Run},
     socket::DaemonConnection,
 };
 
-/// How long before its lease ends a singleton is asked to stop.
-const LEASE_NOTICE: Duration = Duration::from_secs(1);
 /// How long a frozen daemon may hold up the loop, before it is dropped as if it had died.
 const SEND_TIMEOUT: Duration = Duration::from_millis(100);
-/// The poll's timeout stands still while the host is suspended, and the lease does not.
-const LONGEST_SLEEP_ON_LEASE: Duration = Duration::from_millis(250);
-const SWEEP_INTERVAL: Duration = Duration::from_millis(20);
 /// A keeper whose daemon died before sending it anything has no reason to stay.
 const FIRST_MESSAGE_WITHIN: Duration = Duration::from_secs(60);
 const INIT: u32 = 1;
@@ -49,20 +43,6 @@ struct Keeper {
     output: Output,
     /// Init has asked everything to end, and holds up the shutdown until it has.
     is_host_stopping: bool,
-}
-
-/// A run, from its start until the last of its processes is gone.
-struct Run {
-    number: u32,
-    body: Body,
-    fenced: bool,
-    /// Set once it has been asked to stop, or its main process has ended.
-    kill_at: Option<Timestamp>,
-}
-
-enum Body {
-    ProcessTree(ProcessTree),
-    Container(Container),
 }
 
 pub fn keep(directory: &Path, listener: UnixListener) -> io::Result<()> {
@@ -87,13 +67,14 @@ pub fn keep(directory: &Path, listener: UnixListener) -> io::Result<()> {
             // An engine that has been shut down will never say that a container has ended.
             Some(run) => {
                 let is_overdue = |at: Timestamp| at + END_TIMEOUT <= clock::monotonic();
-                keeper.is_host_stopping && run.kill_at.is_some_and(is_overdue)
+                keeper.is_host_stopping && run.kill_at().is_some_and(is_overdue)
             }
         };
         if is_done {
             return Ok(());
         }
-        let deadline = keeper.next_deadline().or(unused.then_some(give_up_at));
+        let deadline = keeper.run.as_ref().and_then(|run| run.next_deadline(keeper.desired.lease));
+        let deadline = deadline.or(unused.then_some(give_up_at));
         let [stdout, stderr] = keeper.output.pipes();
         let sources = [listener.as_fd(), signals.as_fd(), stdout, stderr].into_iter();
         let sources = sources.chain(keeper.daemon.as_ref().map(|daemon| daemon.stream.as_fd()));
@@ -119,8 +100,7 @@ pub fn keep(directory: &Path, listener: UnixListener) -> io::Result<()> {
         }
         keeper.desired.release |= keeper.is_host_stopping;
         keeper.start_if_due();
-        keeper.reap();
-        keeper.enforce();
+        keeper.follow_run();
     }
 }
 
@@ -145,14 +125,8 @@ impl Keeper {
     }
 
     fn start_if_due(&mut self) {
-        let last = match self.process {
-            Process::NeverStarted => 0,
-            Process::Running { run, .. }
-            | Process::NotStarted { run, .. }
-            | Process::Exited { run, .. } => run,
-        };
         let run = self.desired.run;
-        let is_due = run > last && self.run.is_none() && !self.is_host_stopping;
+        let is_due = run > self.process.run() && self.run.is_none() && !self.is_host_stopping;
         let Some(launch) = self.desired.launch.as_ref().filter(|_| is_due) else {
             return;
         };
@@ -165,78 +139,24 @@ impl Keeper {
                 output: String::new(),
             });
         }
-        let pipes = self.output.writers().map_err(|error| error.to_string());
-        let started = pipes.and_then(|pipes| match &launch.workload {
-            Workload::Process(program) => ProcessTree::start(program, pipes).map(Body::ProcessTree),
-            Workload::Container { engine, id } => Container::start(engine, id, pipes)
-                .map(Body::Container)
-                .map_err(|error| error.to_string()),
-        });
-        match started {
-            Ok(body) => {
-                if let Body::ProcessTree(ProcessTree { main, .. }) = &body {
-                    self.announce(Process::Running { run, pid: main.as_raw() as u32 });
-                }
-                self.run = Some(Run { number: run, body, fenced: false, kill_at: None });
-            }
+        match Run::start(run, launch, &self.output) {
+            Ok(started) => self.run = Some(started),
             Err(error) => self.announce(Process::NotStarted { run, error }),
         }
     }
 
-    fn reap(&mut self) {
-        while let Some(Run { number, body, fenced, .. }) = &mut self.run {
-            let event = match body {
-                Body::ProcessTree(tree) => tree.reap().map(Event::Ended),
-                Body::Container(container) => container.next_event(),
+    fn follow_run(&mut self) {
+        while let (Some(run), Some(launch)) = (&mut self.run, &self.desired.launch) {
+            let Some(process) = run.poll(launch, &mut self.output) else {
+                let is_to_stop = self.desired.stop >= run.number || self.desired.release;
+                return run.enforce(is_to_stop, self.desired.lease, launch, &mut self.output);
             };
-            let (run, fenced) = (*number, *fenced);
-            let process = match event {
-                None => return,
-                Some(Event::Started { pid }) => Process::Running { run, pid },
-                Some(Event::NotStarted(error)) => Process::NotStarted { run, error },
-                Some(Event::Ended(exit)) => {
-                    Process::Exited { run, exit, fenced, output: self.output.finish_run() }
-                }
-            };
-            self.run.take_if(|_| !matches!(process, Process::Running { .. }));
-            self.announce(process);
+            if !matches!(process, Process::Running { .. } | Process::InPostStart { .. }) {
+                self.run = None;
+            }
+            if process != self.process {
+                self.announce(process);
+            }
         }
-    }
-
-    fn enforce(&mut self) {
-        let (Some(run), Some(launch)) = (&mut self.run, &self.desired.launch) else { return };
-        let now = clock::monotonic();
-        let ends_by = |run: &mut Run, time: Timestamp| {
-            run.kill_at = Some(run.kill_at.map_or(time, |at| at.min(time)))
-        };
-        let main_has_ended =
-            matches!(run.body, Body::ProcessTree(ProcessTree { exit: Some(_), .. }));
-        if run.kill_at.is_none() && (self.desired.stop >= run.number || self.desired.release) {
-            ends_by(run, now + launch.grace);
-        }
-        if let Some(lease) = self.desired.lease.filter(|lease| *lease <= now + LEASE_NOTICE) {
-            run.fenced |= !main_has_ended;
-            ends_by(run, lease);
-        }
-        if run.kill_at.is_none() && main_has_ended {
-            ends_by(run, now);
-        }
-        match (&mut run.body, run.kill_at.map(|at| at <= now)) {
-            (_, None) => {}
-            (Body::ProcessTree(tree), Some(true)) => tree.kill(),
-            (Body::ProcessTree(tree), Some(false)) => tree.ask_to_stop(&launch.stop_signal),
-            (Body::Container(container), Some(true)) => container.kill(),
-            (Body::Container(container), Some(false)) => container.ask_to_stop(&launch.stop_signal),
-        }
-    }
-
-    fn next_deadline(&self) -> Option<Timestamp> {
-        let (run, now) = (self.run.as_ref()?, clock::monotonic());
-        let kill = run.kill_at.map(|at| if at <= now { now + SWEEP_INTERVAL } else { at });
-        let notice = self.desired.lease.map(|lease| lease.since(now).saturating_sub(LEASE_NOTICE));
-        let notice = notice
-            .filter(|wait| !wait.is_zero() || kill.is_none())
-            .map(|wait| now + wait.min(LONGEST_SLEEP_ON_LEASE));
-        kill.into_iter().chain(notice).min()
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use mesh_api::{Changed, Deploy, Failure};
-use mesh_core::catalog::{Catalog, Command, RemovalOrder};
+use mesh_core::catalog::{Command, RemovalOrder};
 
 use super::{Admission, removal::describe};
 use crate::catalog::{proposal, write_deadline};
@@ -18,8 +18,16 @@ impl Admission {
         let mut proposal = proposal(Command::Deploy { services: request.services, prune });
         let mut changed = Changed { warnings, ..Changed::default() };
         if request.dry_run || request.prune.is_some() {
-            let mut scratch = Catalog::clone(&*self.replica.fresh(deadline).await?);
-            changed.services = scratch.apply(&proposal)?.services;
+            let catalog = self.replica.fresh(deadline).await?;
+            let (scratch, receipt) = catalog.preview(&proposal)?;
+            changed.services = receipt.services;
+            if request.dry_run && scratch.format > catalog.format {
+                changed.warnings.push(format!(
+                    "this change would raise the mesh to format {}, after which no node can go back \
+                     to an earlier release",
+                    scratch.format
+                ));
+            }
             let deployed: BTreeSet<_> = changed.services.iter().map(|it| it.id).collect();
             let others = scratch.services.values().filter(|it| {
                 Some(&it.name.project) == request.prune.as_ref() && !deployed.contains(&it.id)
@@ -32,7 +40,9 @@ impl Admission {
             }
         }
         if !request.dry_run {
-            changed.services = self.replica.submit(&proposal, deadline).await?.services;
+            let committed = self.commit(&proposal, deadline).await?;
+            changed.services = committed.services;
+            changed.warnings.extend(committed.warnings);
         }
         Ok(changed)
     }

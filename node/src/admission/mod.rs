@@ -9,8 +9,12 @@ mod volumes;
 use std::sync::Arc;
 
 use mesh_api::{Changed, Failure};
-use mesh_core::catalog::{Catalog, Command};
+use mesh_core::{
+    catalog::{Catalog, Command, Proposal},
+    codec,
+};
 pub use modules::load_failure;
+use tokio::time::Instant;
 
 use crate::{
     catalog::{Replica, proposal, write_deadline},
@@ -33,7 +37,24 @@ impl Admission {
     ) -> Result<Changed, Failure> {
         let deadline = write_deadline();
         let command = make(&*self.replica.fresh(deadline).await?)?;
-        let receipt = self.replica.submit(&proposal(command), deadline).await?;
-        Ok(Changed { services: receipt.services, ..Changed::default() })
+        self.commit(&proposal(command), deadline).await
+    }
+
+    async fn commit(&self, proposal: &Proposal, deadline: Instant) -> Result<Changed, Failure> {
+        // The leader checks too, but one of an older release knows neither these rules nor who is
+        // too old. Only a current catalog may say no.
+        let (mut catalog, encoded_at) = (self.replica.catalog(), codec::format_of(proposal));
+        if catalog.check(proposal, encoded_at) != Ok(catalog.format) {
+            catalog = self.replica.fresh(deadline).await?;
+        }
+        let format = catalog.check(proposal, encoded_at)?;
+        let services = self.replica.submit(proposal, deadline).await?.services;
+        let warnings = Vec::from_iter((format > catalog.format).then(|| {
+            format!(
+                "this change raised the mesh to format {format}: no node can go back to an earlier \
+                 release from now on"
+            )
+        }));
+        Ok(Changed { services, warnings, ..Changed::default() })
     }
 }

@@ -46,9 +46,8 @@ impl Admission {
                 .because(format!("{unseen} has just bound to one of these; nothing was changed")));
         }
         if !request.dry_run {
-            self.replica
-                .submit(&proposal(Command::Remove(order)), write_deadline() - waited)
-                .await?;
+            let (removal, deadline) = (proposal(Command::Remove(order)), write_deadline() - waited);
+            changed.warnings = self.commit(&removal, deadline).await?.warnings;
         }
         Ok(changed)
     }

@@ -2,7 +2,7 @@
 //!
 //! A service's figures come from its supervisor's node alone, so a mesh has each series once.
 
-use std::fs;
+use std::{fs, sync::atomic::Ordering};
 
 use axum::{extract::State, http::header::CONTENT_TYPE, response::IntoResponse};
 use mesh_api::FailureKind;
@@ -44,6 +44,10 @@ async fn health(State(reader): State<Reader>) -> Reply<&'static str> {
         return Err(FailureKind::NoQuorum
             .because("this node is not current with a quorum; its tasks run on"));
     }
+    if reader.replica.has_diverged.load(Ordering::Relaxed) {
+        return Err(FailureKind::NoQuorum
+            .because("this node's catalog differs from a voter's; see its log"));
+    }
     Ok("ok\n")
 }
 
@@ -70,7 +74,7 @@ impl Metrics {
         let (replica, catalog, me) = (&reader.replica, reader.replica.catalog(), reader.net.me);
         let identity = vec![
             ("node", membership.profile.name.clone()),
-            ("version", membership.profile.version.clone()),
+            ("version", membership.profile.release().into()),
         ];
         self.each("meshnode_info", "This node's name and version", [(identity, 1)]);
         let count = |state: &str| {
@@ -95,6 +99,12 @@ impl Metrics {
             proxy::connections(),
         );
         self.one("meshnode_catalog_index", "The changes that this node has applied", catalog.index);
+        self.one("meshnode_catalog_format", "The format level that the mesh uses", catalog.format);
+        self.one(
+            "meshnode_catalog_diverged",
+            "Whether this node's catalog differs from a voter's",
+            replica.has_diverged.load(Ordering::Relaxed),
+        );
         let raft = replica.metrics.borrow().clone();
         let entries =
             raft.last_log_index.unwrap_or(0).saturating_sub(raft.purged.map_or(0, |it| it.index));

@@ -22,11 +22,16 @@ use super::{
 
 type Meta = SnapshotMeta<NodeId, EmptyNode>;
 
+const CHECKPOINT_ENTRIES: u64 = 64;
+
 /// The catalog, and how much of the log it reflects.
 #[derive(Clone, Default)]
 pub struct Applied {
     pub catalog: Arc<Catalog>,
     pub log_id: Option<LogId<NodeId>>,
+    /// A recent state, with its log index. All nodes keep the same one, so they can compare it even
+    /// while the catalog never rests.
+    pub checkpoint: Option<(u64, Arc<Catalog>)>,
 }
 
 #[derive(Clone)]
@@ -65,7 +70,8 @@ impl Machine {
     }
 
     fn load(&mut self, meta: &Meta, catalog: Catalog) {
-        self.applied = Applied { catalog: Arc::new(catalog), log_id: meta.last_log_id };
+        self.applied =
+            Applied { catalog: Arc::new(catalog), log_id: meta.last_log_id, checkpoint: None };
         self.membership = meta.last_membership.clone();
         (self.publish)(&self.applied);
     }
@@ -128,7 +134,7 @@ fn meta(
     }
 }
 
-fn decode_catalog(bytes: &[u8]) -> Result<Catalog> {
+pub fn decode_catalog(bytes: &[u8]) -> Result<Catalog> {
     Ok(codec::decode::<Catalog>(bytes).context("cannot read the catalog's snapshot")?.reindexed())
 }
 
@@ -159,6 +165,9 @@ impl RaftStateMachine<Types> for Machine {
             let applied = apply(Arc::make_mut(&mut self.applied.catalog), &entry);
             verdicts.push(applied.map_err(|error| self.fail(error))?);
             self.applied.log_id = Some(entry.log_id);
+            if entry.log_id.index.is_multiple_of(CHECKPOINT_ENTRIES) {
+                self.applied.checkpoint = Some((entry.log_id.index, self.applied.catalog.clone()));
+            }
             if let EntryPayload::Membership(membership) = entry.payload {
                 self.membership = StoredMembership::new(Some(entry.log_id), membership);
             }

@@ -1,5 +1,6 @@
 //! This node's replica of the catalog: openraft over [`Net`], stored with redb.
 
+mod audit;
 mod client;
 mod leader;
 mod log;
@@ -11,7 +12,7 @@ use std::{
     collections::BTreeSet,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::Duration,
 };
@@ -21,7 +22,7 @@ pub use client::{WriteError, proposal, write_deadline};
 pub use machine::{Applied, found, salvage};
 use mesh_core::{
     catalog::Catalog,
-    ids::NodeId,
+    ids::{Digest, NodeId},
     time::{Timestamp, millis},
 };
 use mesh_os::clock;
@@ -68,6 +69,11 @@ pub struct Replica {
     pub last_beat: Mutex<Option<(NodeId, Timestamp)>>,
     /// The catalog has recorded this start of the daemon, and this copy has that record.
     pub registered: watch::Sender<bool>,
+    /// This copy was last found to differ from a voter's.
+    pub has_diverged: AtomicBool,
+    /// The last one worked out, with its log index.
+    digest: tokio::sync::Mutex<Option<(u64, Digest)>>,
+    store: Store,
     net: Arc<Net>,
     /// The sender, so that followers wait on and do not end when Raft stops.
     applied: watch::Sender<Applied>,
@@ -104,10 +110,10 @@ impl Replica {
         })?;
         let network = network::Network { net: net.clone(), heard: Arc::default() };
         let heard = network.heard.clone();
-        let log = log::Log::new(store, machine.saved());
+        let log = log::Log::new(store.clone(), machine.saved());
         let raft = Raft::new(net.me, Arc::new(config.validate()?), network, log, machine).await?;
         let (queue, queued) = mpsc::channel(leader::QUEUE);
-        tokio::spawn(leader::commit_batches(raft.clone(), queued));
+        tokio::spawn(leader::commit_batches(raft.clone(), applied.subscribe(), queued));
         Ok(Arc::new(Self {
             metrics: raft.metrics(),
             raft,
@@ -115,6 +121,9 @@ impl Replica {
             heard,
             last_beat: Mutex::default(),
             registered: watch::Sender::new(false),
+            has_diverged: AtomicBool::new(false),
+            digest: None.into(),
+            store,
             net,
             applied,
             vouched_for,
@@ -138,7 +147,7 @@ impl Replica {
         let _ = self.registered.subscribe().wait_for(|registered| *registered).await;
         let mut updates = self.subscribe();
         loop {
-            let Applied { catalog, log_id } = updates.borrow_and_update().clone();
+            let Applied { catalog, log_id, .. } = updates.borrow_and_update().clone();
             if log_id.is_some_and(|id| id.index >= self.replay_until.load(Ordering::Acquire)) {
                 act(catalog).await;
             }

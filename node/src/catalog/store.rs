@@ -151,7 +151,8 @@ pub fn explain(path: &Path, error: anyhow::Error) -> anyhow::Error {
         }
         _ => matches!(cause.downcast_ref(), Some(codec::DecodeError::UnknownFormat(_))),
     };
-    if error.chain().any(is_intact) {
+    // A later build of an open format level may have more commands than this one.
+    if format!("{error:#}").contains(super::UNKNOWN_COMMAND) || error.chain().any(is_intact) {
         return error.context(format!("cannot open the store {}", path.display()));
     }
     anyhow!(

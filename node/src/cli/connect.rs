@@ -16,8 +16,7 @@ use super::output;
 pub const DEV_PREFIX: &str = "meshnode-dev-";
 
 pub fn at(socket: PathBuf) -> Client {
-    Client::at(socket)
-        .on_stale(|| output::warn("this may be stale: a quorum or a supervisor does not answer"))
+    Client::at(socket).on_warning(|warning| output::warn(warning))
 }
 
 /// The given socket; or else the first that answers of the user's own node, a running

@@ -10,7 +10,8 @@ use mesh_api::{
 };
 use mesh_compose::Project;
 use mesh_core::{
-    catalog::{Effect, Submission},
+    catalog::{Effect, Submission, refuse_older_nodes},
+    codec,
     model::{Login, Order, ServiceSpec},
     text,
 };
@@ -123,7 +124,16 @@ pub async fn submit(
             let stored = client.send(Method::POST, "modules", file.bytes).await;
             stored.with_context(|| format!("cannot use the policy {}", file.path.display()))?;
         }
-        post_once_removed(client, &request).await
+        let posted = post_once_removed(client, &request).await;
+        // An older node only sees a key that it does not know.
+        if posted.as_ref().is_err_and(|error| !error.is::<Failure>())
+            && let Ok(nodes) = client.nodes().await
+        {
+            let nodes = nodes.iter().map(|node| (&*node.name, node.format));
+            refuse_older_nodes(codec::format_of(&request.services), nodes)
+                .map_err(Failure::from)?;
+        }
+        posted
     };
     let changed = match waiter.until_interrupted(submitting).await {
         Ok(changed) => changed?,
@@ -133,7 +143,6 @@ pub async fn submit(
         }
     };
     output::show(&changed, |_| {});
-    changed.warnings.iter().for_each(output::warn);
     for (submission, spec) in changed.services.iter().zip(&request.services) {
         say(describe(submission, spec, dry_run));
     }
@@ -153,7 +162,7 @@ pub async fn submit(
 async fn post_once_removed(client: &Client, request: &Deploy) -> Result<Changed> {
     let mut told = false;
     loop {
-        match client.post("deploy", request).await {
+        match client.change("deploy", request).await {
             Err(error)
                 if !request.dry_run
                     && error

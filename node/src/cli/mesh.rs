@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use mesh_api::{
-    Changed, FailureKind, NodeView, client,
+    FailureKind, NodeView, client,
     client::{Client, escape},
 };
 use mesh_core::{
@@ -119,7 +119,7 @@ async fn nodes(client: &Client) -> Result<()> {
             labels,
         ]
     };
-    show(&client.get::<Vec<NodeView>>("nodes").await?, |nodes| {
+    show(&client.nodes().await?, |nodes| {
         table(
             [
                 "NAME",
@@ -167,7 +167,7 @@ async fn node(client: &Client, command: NodeCommand) -> Result<Exit> {
         NodeCommand::Label { node, labels } => (node, "label", labels, None),
     };
     client
-        .post::<Changed>(&format!("nodes/{}/{action}", escape(&node)), &BTreeMap::from_iter(labels))
+        .change(&format!("nodes/{}/{action}", escape(&node)), &BTreeMap::from_iter(labels))
         .await?;
     let Some(wait) = wait.filter(|wait| !wait.detach) else { return Ok(Exit::Done) };
     Waiter::new(&wait)?
@@ -237,7 +237,7 @@ async fn token(client: &Client, rotate: bool) -> Result<()> {
 async fn settings(client: &Client, command: Settings) -> Result<()> {
     let key = match command {
         Settings::Set { key, value } => {
-            return client.post::<Changed>("settings", &(key, value)).await.map(drop);
+            return client.change("settings", &(key, value)).await.map(drop);
         }
         Settings::Get { key } => key,
     };

@@ -8,8 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use mesh_api::{
-    Changed, DecisionView, DefaultPolicy, Failure, FailureKind, PolicyView, StoredModule, Why,
-    client,
+    DecisionView, DefaultPolicy, Failure, FailureKind, PolicyView, StoredModule, Why, client,
     client::{Client, Method, escape},
 };
 use mesh_compose::{MAX_MODULE_BYTES, read_bytes};
@@ -91,10 +90,9 @@ pub async fn policy(client: &Client, command: Command) -> Result<()> {
             .send(Method::DELETE, &format!("policies/{}", escape(&name)), Vec::new())
             .await
             .map(drop),
-        Command::Default { hook, name, settings } => client
-            .post::<Changed>("default-policy", &DefaultPolicy { hook, name, settings })
-            .await
-            .map(drop),
+        Command::Default { hook, name, settings } => {
+            client.change("default-policy", &DefaultPolicy { hook, name, settings }).await.map(drop)
+        }
         Command::New { lang, directory } => scaffold::write(lang, &directory),
         Command::Run { module, hook } => run(client, &module, hook).await,
         Command::Replay { module, service, hook, settings } => {

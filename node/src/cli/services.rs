@@ -104,14 +104,14 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
         Command::Rm(options) => remove(client, options).await,
         Command::Stop { task } => {
             let path = format!("tasks/{}/stop", escape(&task));
-            client.post::<Changed>(&path, &()).await.map(|_| Exit::Done)
+            client.change(&path, &()).await.map(|_| Exit::Done)
         }
     }
 }
 
 async fn scale(client: &Client, counts: BTreeMap<String, u32>, wait: &WaitOptions) -> Result<Exit> {
     let mut waiter = Waiter::new(wait)?;
-    let changed: Changed = client.post("scale", &counts).await?;
+    let changed = client.change("scale", &counts).await?;
     output::show(&changed, |_| {});
     let watches = changed.services.iter().zip(counts.values()).map(|(it, count)| {
         say(format_args!(
@@ -138,8 +138,7 @@ async fn rebalance(client: &Client, service: Option<String>, wait: &WaitOptions)
     };
     let mut watches = Vec::new();
     for name in names {
-        let changed: Changed =
-            client.post(&format!("rollouts/rebalance/{}", escape(&name)), &()).await?;
+        let changed = client.change(&format!("rollouts/rebalance/{}", escape(&name)), &()).await?;
         watches.extend(changed.services.iter().map(|it| Watch {
             id: it.id,
             name: it.name.to_string(),
@@ -169,8 +168,8 @@ async fn rollout(client: &Client, command: Rollout) -> Result<Exit> {
     };
     let mut waiter = Waiter::new(&wait)?;
     let query = to.map(|revision| format!("?to={revision}")).unwrap_or_default();
-    let changed: Changed =
-        client.post(&format!("rollouts/{action}/{}{query}", escape(&service)), &()).await?;
+    let changed =
+        client.change(&format!("rollouts/{action}/{}{query}", escape(&service)), &()).await?;
     output::show(&changed, |_| {});
     let watches = changed.services.iter().map(|it| {
         let action_taken = match action {
@@ -211,7 +210,7 @@ async fn remove(client: &Client, options: RemoveOptions) -> Result<Exit> {
     if !dry_run && !yes && std::io::stdin().is_terminal() {
         // A refusal is left to the real request, which records it.
         let preview = client
-            .post::<Changed>("remove", &Remove { dry_run: true, ..request.clone() })
+            .change("remove", &Remove { dry_run: true, ..request.clone() })
             .await
             .unwrap_or_default();
         if !preview.bystanders().is_empty() {
@@ -225,7 +224,7 @@ async fn remove(client: &Client, options: RemoveOptions) -> Result<Exit> {
         request.confirmed = Some(preview.bystanders());
     }
     let mut waiter = Waiter::new(&wait)?;
-    let changed: Changed = client.post("remove", &request).await?;
+    let changed = client.change("remove", &request).await?;
     output::show(&changed, |_| {});
     describe_removal(&changed, dry_run);
     if dry_run {

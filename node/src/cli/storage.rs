@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use mesh_api::{
-    Changed, ContentView, VolumeView, client,
+    ContentView, VolumeView,
     client::{Client, Method, escape},
 };
 use mesh_core::model::{ContentKind, MAX_FILE_BYTES};
@@ -77,7 +77,7 @@ async fn content(client: &Client, kind: ContentKind, command: ContentCommand) ->
             let mut waiter = Waiter::new(&wait)?;
             let stored =
                 client.send(Method::POST, &format!("{kind}s/{}", escape(&name)), bytes).await?;
-            let changed: Changed = client::json(stored).await?;
+            let changed = client.changed(stored).await?;
             show(&changed, |_| say(format_args!("{kind} {name} is set")));
             for it in &changed.services {
                 say(format_args!("{}: updating to revision {}", it.name, it.revision));

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use mesh_core::{
     catalog::Catalog,
     ids::{MeshId, NodeId},
@@ -120,11 +120,8 @@ pub async fn become_member(data: DataDir, options: Options) -> Result<Member> {
     let gossip = Gossip::start(net.clone(), profile.generation, profile.failure_timeout);
     let replica =
         Replica::start(store.clone(), net.clone(), gossip.alive.clone(), profile.failure_timeout)
-            .await;
-    let replica = replica.map_err(|error| match format!("{error:#}") {
-        text if text.contains(catalog::UNKNOWN_COMMAND) => anyhow!(catalog::UNKNOWN_COMMAND),
-        _ => unreadable(error),
-    })?;
+            .await
+            .map_err(unreadable)?;
     Ok(Member { store, profile, net, listener, gossip, replica, engine })
 }
 

@@ -9,8 +9,8 @@ use std::{
 use anyhow::{Context, Result};
 use libp2p_identity::Keypair;
 use mesh_core::{
-    codec::FORMAT,
-    model::{Profile, Resources, Underlay},
+    codec::FIRST_FORMAT,
+    model::{Profile, Resources, Underlay, advertised_version},
 };
 use mesh_wire::stored::Identity;
 
@@ -89,8 +89,8 @@ pub fn profile(
         name: identity.name.clone(),
         address: net.address,
         generation: identity.generation,
-        version: env!("CARGO_PKG_VERSION").into(),
-        max_format: FORMAT,
+        version: advertised_version(env!("CARGO_PKG_VERSION")),
+        max_format: FIRST_FORMAT,
         os: std::env::consts::OS.into(),
         arch: std::env::consts::ARCH.into(),
         capacity: Resources { millicpus: cpus * 1000, memory },

@@ -181,6 +181,7 @@ async fn run(
         () = daemon.membership.look_for_leader() => {}
         () = daemon.until_removed() => return Ok(Ending::Stop),
         () = daemon.until_store_needs_reopening() => return Ok(Ending::Restart),
+        () = daemon.replica.audit(daemon.membership.profile.failure_timeout * 2) => return Ok(Ending::Restart),
         () = daemon.membership.restart.notified() => return Ok(Ending::Restart),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}

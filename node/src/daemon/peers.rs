@@ -73,6 +73,8 @@ impl Daemon {
             ReadSession call => self.agent.sessions.read(call.session).await,
             Exchange call => self.router.receive(from, call).await,
             CloseSession call => self.agent.sessions.close(call.session),
+            ReadDigest call => replica.digest(call.log_index).await,
+            ReadSnapshot call => replica.snapshot_chunk(call).await.map_err(in_words),
         }
     }
 

@@ -134,13 +134,9 @@ fn next_change(
 
 fn next_command(replica: &Replica, catalog: &Catalog) -> Option<Command> {
     let mut leaving = catalog.nodes.values().filter(|node| node.removal.is_some());
-    if let Some(node) =
-        leaving.find(|node| !replica.voters().contains(&node.id) && can_be_forgotten(catalog, node))
-    {
-        return Some(Command::Node(node.id, NodeCommand::Forget));
-    }
-    let common = catalog.nodes.values().map(|node| node.profile.max_format).min()?;
-    (common > catalog.format).then_some(Command::RaiseFormat(common))
+    let node = leaving
+        .find(|node| !replica.voters().contains(&node.id) && can_be_forgotten(catalog, node))?;
+    Some(Command::Node(node.id, NodeCommand::Forget))
 }
 
 /// openraft has no pre-vote, so a voter that is cut off would raise its term without end and

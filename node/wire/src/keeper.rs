@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
-use mesh_core::{agent::Process, time::Timestamp};
+use mesh_core::{agent::Process, codec::Since, model::LifecycleHook, time::Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -36,6 +36,22 @@ pub struct Launch {
     /// By name.
     pub stop_signal: String,
     pub grace: Duration,
+    pub post_start: Since<2, Vec<HookCommand>>,
+    pub pre_stop: Since<2, Vec<HookCommand>>,
+}
+
+impl Launch {
+    /// The `pre_stop` hooks have a grace period of their own.
+    pub fn longest_stop(&self) -> Duration {
+        self.grace.saturating_mul(if self.pre_stop.is_empty() { 1 } else { 2 })
+    }
+}
+
+/// Of the same kind as its task's [`Workload`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum HookCommand {
+    Process(Program),
+    Container(LifecycleHook),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,7 +1,8 @@
 //! Every message between nodes.
 //!
 //! A call is one stream: an [`Envelope`] one way, then a `Result<Reply, Refusal>` back. New
-//! requests go at the end of the list, as their position is their tag.
+//! requests go at the end of the list, as their position is their tag, and say `since` which format
+//! level they exist. An older node refuses such a one as [`Refusal::Unreadable`].
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,6 +12,7 @@ use std::{
 
 use mesh_core::{
     catalog::{Catalog, Verdict},
+    codec,
     ids::{Digest, Index, MeshId, NodeId, ServiceId, TaskId},
     model::{Image, Login, Port, Profile},
     report::Report,
@@ -35,7 +37,13 @@ pub struct Envelope {
     pub mesh: MeshId,
     /// Where the sender listens, in case the catalog has yet to hear that it has moved.
     pub address: SocketAddr,
+    #[serde(serialize_with = "at_its_level")]
     pub request: Request,
+}
+
+fn at_its_level<S: serde::Serializer>(request: &Request, to: S) -> Result<S::Ok, S::Error> {
+    codec::require(request.since().unwrap_or(codec::FIRST_FORMAT))?;
+    request.serialize(to)
 }
 
 /// Why a request was not even looked at.
@@ -68,7 +76,7 @@ pub trait Call: Into<Request> {
 }
 
 macro_rules! calls {
-    ($($(#[$doc:meta])* $lane:ident $name:ident { $($field:ident: $type:ty),* $(,)? } -> $reply:ty;)+) => {
+    ($($(#[$doc:meta])* $lane:ident $name:ident $(since $level:literal)? { $($field:ident: $type:ty),* $(,)? } -> $reply:ty;)+) => {
         #[derive(Debug, Serialize, Deserialize)]
         pub enum Request {
             $($name($name),)+
@@ -78,6 +86,13 @@ macro_rules! calls {
             pub fn lane(&self) -> Lane {
                 match self {
                     $(Self::$name(_) => Lane::$lane,)+
+                }
+            }
+
+            fn since(&self) -> Option<u8> {
+                match self {
+                    $($(Self::$name(_) => Some($level),)?)+
+                    _ => None,
                 }
             }
         }
@@ -156,6 +171,11 @@ calls! {
     /// The caller's healthy tasks, as of the catalog at `index`. The reply comes once the node's routes
     /// follow them, with its own if they are wanted.
     Work Exchange { offer: Offer, index: Index, wants_reply: bool } -> Option<Offer>;
+    /// Of a node's catalog as of one entry of the log, if it still has that.
+    Bulk ReadDigest since 2 { log_index: u64 } -> Option<Digest>;
+    /// One chunk of a node's encoded snapshot, which it first renews if that is older than
+    /// `log_index`. An empty one at its end.
+    Bulk ReadSnapshot since 2 { log_index: u64, offset: u64 } -> Result<SnapshotChunk, String>;
 }
 
 /// The members as of one index. It stands in for a catalog that is absent or far behind, which
@@ -217,6 +237,13 @@ pub enum SnapshotRefusal {
     /// A chunk went missing, so the transfer must start again.
     Mismatch(openraft::error::InstallSnapshotError),
     Stopped(String),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SnapshotChunk {
+    /// How many entries of the log the snapshot stands for. Chunks that agree on this are of one.
+    pub length: u64,
+    pub bytes: ByteBuf,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

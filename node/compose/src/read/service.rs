@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use mesh_core::{
     ids::ServiceName,
     model::{
-        CheckTiming, Condition, Healthcheck, Restart, RestartCondition, Runtime, Scale,
-        ServiceSpec, Template,
+        CheckTiming, Condition, Healthcheck, LifecycleHook, Restart, RestartCondition, Runtime,
+        Scale, ServiceSpec, Template,
     },
 };
 
@@ -22,7 +22,7 @@ const IGNORED: &[(&str, &str)] = &[
     ("develop", "meshnode does not watch files"),
 ];
 
-const UNSUPPORTED: &[&str] = &["models", "post_start", "pre_stop", "provider", "use_api_socket"];
+const UNSUPPORTED: &[&str] = &["models", "provider", "use_api_socket"];
 
 impl Reader<'_> {
     pub(super) fn service(&mut self, name: &str, node: &Node) -> Result<ServiceSpec, Error> {
@@ -74,15 +74,41 @@ impl Reader<'_> {
         fields.set("entrypoint", &mut template.entrypoint, Node::words)?;
         fields.set("command", &mut template.command, Node::words)?;
         fields.set("environment", &mut template.environment, environment)?;
-        template.working_dir = fields.get("working_dir", |node| match template.container() {
-            Some(_) => node.owned(),
-            None => node.path_text(self.variables),
-        })?;
-        template.user = fields.get("user", Node::owned)?.filter(|user| !user.is_empty());
+        template.working_dir = self.working_dir(fields, template)?;
+        template.user = user(fields)?;
         template.stop.signal = fields.get("stop_signal", Node::signal)?;
         fields.set("stop_grace_period", &mut template.stop.grace, Node::duration)?;
         fields.get("healthcheck", |node| healthcheck(node, template))?;
+        let hooks = |node: &Node| node.each(|hook| self.hook(hook, template));
+        (*template.post_start, *template.pre_stop) = (
+            fields.get("post_start", hooks)?.unwrap_or_default(),
+            fields.get("pre_stop", hooks)?.unwrap_or_default(),
+        );
         fields.set("restart", &mut template.restart, restart)
+    }
+
+    fn hook(&self, node: &Node, template: &Template) -> Result<LifecycleHook, Error> {
+        let hook = node.fields(|fields| {
+            Ok(LifecycleHook {
+                command: fields.get("command", Node::words)?.unwrap_or_default(),
+                user: user(fields)?,
+                privileged: fields.get("privileged", Node::boolean)?.unwrap_or(false),
+                working_dir: self.working_dir(fields, template)?,
+                environment: fields.get("environment", environment)?.unwrap_or_default(),
+            })
+        })?;
+        hook.check(template).map(|()| hook).map_err(|why| node.at.error(why))
+    }
+
+    fn working_dir(
+        &self,
+        fields: &mut Fields,
+        template: &Template,
+    ) -> Result<Option<String>, Error> {
+        fields.get("working_dir", |node| match template.container() {
+            Some(_) => node.owned(),
+            None => node.path_text(self.variables),
+        })
     }
 
     fn dependencies(&mut self, node: &Node) -> Result<Vec<(ServiceName, Condition)>, Error> {
@@ -113,6 +139,10 @@ impl Reader<'_> {
         }
         Ok(needs)
     }
+}
+
+fn user(fields: &mut Fields) -> Result<Option<String>, Error> {
+    Ok(fields.get("user", Node::owned)?.filter(|user| !user.is_empty()))
 }
 
 /// A name that has no value by now is left out.

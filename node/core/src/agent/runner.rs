@@ -8,6 +8,7 @@ use super::{
     Action, Assignment, Disposition, Findings, Observation, Process, gate::Gate, health::Health,
 };
 use crate::{
+    codec,
     ids::{Index, MeshId},
     model::{Cause, Endpoint, Exit, Failure, Intent, RestartCondition, TaskState},
     report::TaskReport,
@@ -48,6 +49,11 @@ enum Phase {
         until: Timestamp,
     },
     Ended(TaskState),
+    PostStart {
+        #[serde(serialize_with = "codec::needs::<2, _, _>")]
+        pid: u32,
+        started_at: Timestamp,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -162,7 +168,9 @@ impl Runner {
             Phase::Running { pid, health } if health.healthy_since.is_some() && is_routed => {
                 (TaskState::Running, Some(*pid))
             }
-            Phase::Running { pid, .. } => (TaskState::Starting, Some(*pid)),
+            Phase::Running { pid, .. } | Phase::PostStart { pid, .. } => {
+                (TaskState::Starting, Some(*pid))
+            }
             Phase::Stopping { pid, .. } => (TaskState::Stopping, Some(*pid)),
             Phase::BackingOff { .. } => (TaskState::Restarting, None),
             Phase::Ended(state) => (*state, None),
@@ -176,7 +184,11 @@ impl Runner {
             failures: self.failures,
             last_failure: self.last_failure.clone(),
             exit: self.exit,
-            progress: self.progress.clone().filter(|_| self.phase == Phase::Checking),
+            progress: match self.phase {
+                Phase::Checking => self.progress.clone(),
+                Phase::PostStart { .. } => Some("running its `post_start` hook".into()),
+                _ => None,
+            },
         }
     }
 
@@ -188,24 +200,10 @@ impl Runner {
             }
             (Observation::Routed, _) => self.gate.finish_move(),
             (Observation::Checked(Err(error)), Phase::Checking) => {
-                self.could_not_start(&error, now)
+                self.could_not_start(&error, String::new(), now);
             }
-            (Observation::Process(Process::NotStarted { run, error }), Phase::Launching)
-                if run == self.runs =>
-            {
-                self.could_not_start(&error, now);
-            }
-            (Observation::Process(Process::Running { run, pid }), Phase::Launching)
-                if run == self.runs =>
-            {
-                let health = Health::new(self.findings.healthcheck.as_ref(), now);
-                self.phase = Phase::Running { pid, health };
-                self.exit = None;
-            }
-            (Observation::Process(Process::Exited { run, exit, fenced, output }), _)
-                if run == self.runs =>
-            {
-                self.exited(exit, fenced, output, now);
+            (Observation::Process(process), _) if process.run() == self.runs => {
+                self.hear_keeper(process, now);
             }
             (Observation::Probed { run, passed, output }, _) if run == self.runs => {
                 self.probed(passed, output, now)
@@ -214,8 +212,34 @@ impl Runner {
         }
     }
 
-    fn could_not_start(&mut self, error: &str, now: Timestamp) {
-        self.fail(Failure::new(Cause::CannotStart, format!("cannot start: {error}")), now);
+    fn hear_keeper(&mut self, process: Process, now: Timestamp) {
+        let is_starting = matches!(self.phase, Phase::Launching | Phase::PostStart { .. });
+        match process {
+            Process::NotStarted { error, .. } if is_starting => {
+                self.could_not_start(&error, String::new(), now);
+            }
+            Process::InPostStart { pid, .. } if self.phase == Phase::Launching => {
+                (self.phase, self.exit) = (Phase::PostStart { pid, started_at: now }, None);
+            }
+            Process::Running { pid, .. } if is_starting => {
+                let health = Health::new(self.findings.healthcheck.as_ref(), now);
+                (self.phase, self.exit) = (Phase::Running { pid, health }, None);
+            }
+            Process::PostStartFailed { error, output, .. } if is_starting => {
+                self.could_not_start(&error, output, now);
+            }
+            // It was being stopped in any case.
+            Process::PostStartFailed { output, .. } => {
+                self.exited(Exit::Unknown, false, output, now)
+            }
+            Process::Exited { exit, fenced, output, .. } => self.exited(exit, fenced, output, now),
+            _ => {}
+        }
+    }
+
+    fn could_not_start(&mut self, error: &str, output: String, now: Timestamp) {
+        let failure = Failure::new(Cause::CannotStart, format!("cannot start: {error}"));
+        self.fail(Failure { output, ..failure }, now);
         self.restart_or_end(false, Duration::ZERO, now);
     }
 
@@ -242,6 +266,7 @@ impl Runner {
         let (started_at, unhealthy) = match &self.phase {
             Phase::Launching => (now, false),
             Phase::Running { health, .. } => (health.started_at, false),
+            Phase::PostStart { started_at, .. } => (*started_at, false),
             Phase::Stopping { started_at, unhealthy, .. } => (*started_at, *unhealthy),
             _ => return,
         };
@@ -316,8 +341,11 @@ impl Runner {
         if self.gate == Gate::Closed && std::mem::take(&mut self.owes_stop) {
             actions.push(Action::Stop);
         }
-        let is_running =
-            self.owes_stop || matches!(self.phase, Phase::Launching | Phase::Running { .. });
+        let is_running = self.owes_stop
+            || matches!(
+                self.phase,
+                Phase::Launching | Phase::PostStart { .. } | Phase::Running { .. }
+            );
         if let Some(until) =
             lease.filter(|_| is_running && self.assignment.template.singleton && lease > self.lease)
         {
@@ -343,9 +371,12 @@ impl Runner {
                 (recorded && !std::mem::replace(&mut self.released, true))
                     .then_some(Action::Release)
             }
-            Phase::Running { pid, health } if intent == Intent::Stop => {
+            Phase::Running { pid, health: Health { started_at, .. } }
+            | Phase::PostStart { pid, started_at }
+                if intent == Intent::Stop =>
+            {
                 self.phase =
-                    Phase::Stopping { pid: *pid, started_at: health.started_at, unhealthy: false };
+                    Phase::Stopping { pid: *pid, started_at: *started_at, unhealthy: false };
                 self.owes_stop = true;
                 None
             }
@@ -354,7 +385,7 @@ impl Runner {
                 self.wake_at = health.next_probe;
                 due.map(|_| Action::Probe { run: self.runs })
             }
-            Phase::Launching | Phase::Stopping { .. } => None,
+            Phase::Launching | Phase::PostStart { .. } | Phase::Stopping { .. } => None,
             _ if intent == Intent::Stop || standing != Disposition::Wanted => {
                 self.phase = Phase::Ended(TaskState::Stopped);
                 self.advance(now, lease)

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    codec,
     model::{Endpoint, Exit, Healthcheck},
     time::Timestamp,
 };
@@ -65,6 +66,33 @@ pub enum Process {
         fenced: bool,
         output: String,
     },
+    /// It runs, and its `post_start` hooks have yet to succeed.
+    InPostStart {
+        #[serde(serialize_with = "codec::needs::<2, _, _>")]
+        run: u32,
+        pid: u32,
+    },
+    /// One of them failed, and the keeper has stopped the task.
+    PostStartFailed {
+        #[serde(serialize_with = "codec::needs::<2, _, _>")]
+        run: u32,
+        error: String,
+        output: String,
+    },
+}
+
+impl Process {
+    /// Zero before the first.
+    pub fn run(&self) -> u32 {
+        match self {
+            Self::NeverStarted => 0,
+            Self::Running { run, .. }
+            | Self::NotStarted { run, .. }
+            | Self::Exited { run, .. }
+            | Self::InPostStart { run, .. }
+            | Self::PostStartFailed { run, .. } => *run,
+        }
+    }
 }
 
 /// What preparing a task has shown.

@@ -51,7 +51,7 @@ pub enum Command {
     },
     Set(Setting),
     RotateToken(String),
-    RaiseFormat(u8),
+    RaiseFormat(#[serde(serialize_with = "super::format::at_own_level")] u8),
     /// Stores a secret or a config, and updates the services that use it.
     SetContent {
         kind: ContentKind,
@@ -82,7 +82,7 @@ impl Write {
             Command::AddPolicy { name, module } => self.add_policy(name, module)?,
             Command::RemovePolicy(name) => self.remove_policy(name)?,
             Command::DefaultPolicy { hook, name, settings } => {
-                self.default_policy(*hook, name, settings)?;
+                self.default_policy(*hook, name, settings);
             }
             Command::Set(setting) => self.set(setting)?,
             Command::RotateToken(token) => {

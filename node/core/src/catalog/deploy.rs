@@ -66,8 +66,7 @@ impl Write {
         let mut batch = BTreeMap::new();
         for (position, spec) in (0..).zip(specs) {
             let invalid = |why| Rejection::Invalid(format!("{}: {why}", spec.name));
-            spec.check().map_err(invalid)?;
-            self.catalog.policies.check(&spec.settings.policies).map_err(invalid)?;
+            spec.check_form().map_err(invalid)?;
             let fresh = ServiceId(mix(&[self.request.0, position]));
             let id = self.catalog.service_named(&spec.name).map_or(fresh, |service| service.id);
             if batch.insert(&spec.name, (id, spec)).is_some() {

@@ -4,35 +4,41 @@
 //! gives readers consistent views, commands all-or-nothing effects, and dry runs for free.
 
 mod addresses;
+mod audit;
 mod claims;
 mod command;
 mod contents;
 mod deploy;
 mod fit;
+mod format;
 mod nodes;
 mod plan;
 mod policies;
 mod ports;
 mod removal;
 mod rollouts;
+mod rules;
 mod volumes;
 
 use std::sync::Arc;
 
 pub use addresses::*;
+pub use audit::*;
 pub use claims::*;
 pub use command::*;
 pub use contents::*;
 pub use fit::*;
+pub use format::refuse_older_nodes;
 use imbl::{OrdMap, OrdSet, Vector, ordmap::DiffItem};
 pub use nodes::can_be_forgotten;
 pub use plan::*;
 pub use policies::*;
+pub use rules::SHIPPED;
 use serde::{Deserialize, Serialize};
 pub use volumes::*;
 
 use crate::{
-    codec::FORMAT,
+    codec::FIRST_FORMAT,
     ids::{Index, MeshId, NodeId, RequestId, ServiceId, ServiceName},
     model::{Binding, ContentKind, Event, EventKind, Node, Profile, Service, push_bounded},
     text,
@@ -51,7 +57,8 @@ pub struct Catalog {
     #[serde(deserialize_with = "crate::codec::collected")]
     pub ancestors: Vector<MeshId>,
     pub token: Arc<str>,
-    /// The format level that every member supports.
+    /// The highest format level that a change has needed. Every member supports it.
+    #[serde(serialize_with = "format::at_own_level")]
     pub format: u8,
     pub index: Index,
     #[serde(deserialize_with = "crate::codec::collected")]
@@ -89,7 +96,7 @@ struct Derived {
 impl Catalog {
     pub fn found(mesh: MeshId, token: &str, founder: Profile, now: Timestamp) -> Self {
         let catalog =
-            Self { mesh, token: token.into(), format: FORMAT, index: 1, ..Self::default() };
+            Self { mesh, token: token.into(), format: FIRST_FORMAT, index: 1, ..Self::default() };
         let mut write = Write { catalog, request: RequestId(mesh.0), now };
         write.event(EventKind::Mesh, None, format!("mesh {mesh} was founded"));
         write.add_node(founder);
@@ -113,12 +120,14 @@ impl Catalog {
         self
     }
 
-    /// Applies all of a command, or none of it.
+    /// Applies all of a command, or none of it. Every release must make the same of it, to the byte,
+    /// so a rule here changes only behind a format level.
     pub fn apply(&mut self, proposal: &Proposal) -> Verdict {
         let Proposal { request, at, command } = proposal;
-        if let Some(earlier) = self.receipts.iter().find(|earlier| earlier.0 == *request) {
-            return Ok(earlier.1.clone());
+        if let Some(earlier) = self.receipt_for(*request) {
+            return Ok(earlier.clone());
         }
+        self.check_first_rules(command)?;
         let mut write = Write { catalog: self.clone(), request: *request, now: *at };
         write.catalog.index += 1;
         let services = write.run(command)?;
@@ -129,6 +138,10 @@ impl Catalog {
             push_bounded(&mut self.receipts, Arc::new((*request, receipt.clone())), RECEIPTS);
         }
         Ok(receipt)
+    }
+
+    fn receipt_for(&self, request: RequestId) -> Option<&Receipt> {
+        self.receipts.iter().find(|earlier| earlier.0 == request).map(|earlier| &earlier.1)
     }
 
     pub fn service_named(&self, name: &ServiceName) -> Option<&Arc<Service>> {

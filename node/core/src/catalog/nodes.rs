@@ -175,10 +175,12 @@ impl Write {
     fn check_profile(&self, profile: &Profile) -> Result<(), Rejection> {
         check_name("node", &profile.name).map_err(Rejection::Invalid)?;
         check_labels(&profile.labels)?;
-        if profile.max_format < self.catalog.format {
+        if profile.format() < self.catalog.format {
             return Err(Rejection::Refused(format!(
                 "the mesh uses format {}, and meshnode {} knows only {}; upgrade it",
-                self.catalog.format, profile.version, profile.max_format
+                self.catalog.format,
+                profile.release(),
+                profile.format()
             )));
         }
         // A host that was wiped comes back at its address, perhaps before its loss is noticed.
@@ -332,14 +334,6 @@ impl Write {
             self.add_node(survivor);
         }
         self.follow_node(id, true);
-    }
-
-    pub(super) fn raise_format(&mut self, format: u8) -> Result<(), Rejection> {
-        if self.catalog.nodes.values().any(|node| node.profile.max_format < format) {
-            return Err(Rejection::Outdated(format!("a member does not know format {format}")));
-        }
-        self.catalog.format = self.catalog.format.max(format);
-        Ok(())
     }
 
     pub(super) fn supervisor_counts(&self) -> SupervisorCounts {

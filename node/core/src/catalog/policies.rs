@@ -18,15 +18,6 @@ use crate::{
 
 const MAX_POLICIES: usize = 256;
 
-/// The policies inside the binary, and their hooks.
-pub const SHIPPED: &[(&str, &[Hook])] = &[
-    (BUILT_IN, Hook::ALL),
-    ("canary", &[Hook::Pace]),
-    ("deploy-window", &[Hook::Pace]),
-    ("protect", &[Hook::OnDelete]),
-    ("quorum-guard", &[Hook::OnFailure, Hook::Pace]),
-];
-
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Policies {
     pub added: BTreeMap<String, PolicyModule>,
@@ -68,25 +59,6 @@ impl Policies {
         match module {
             Module::File { digest, .. } => Some(*digest),
             Module::Named(name) => self.added.get(name).map(|module| module.digest),
-        }
-    }
-
-    /// A file's hooks are checked by the node that receives it, as that takes a compiler.
-    pub(super) fn check(&self, choices: &BTreeMap<Hook, PolicyChoice>) -> Result<(), String> {
-        choices.iter().try_for_each(|(hook, choice)| match &choice.module {
-            Module::Named(name) => self.check_named(name, *hook),
-            Module::File { .. } => Ok(()),
-        })
-    }
-
-    fn check_named(&self, name: &str, hook: Hook) -> Result<(), String> {
-        let shipped = || SHIPPED.iter().find(|(it, _)| *it == name).map(|(_, hooks)| *hooks);
-        match self.added.get(name).map(|module| &module.hooks[..]).or_else(shipped) {
-            Some(hooks) if hooks.contains(&hook) => Ok(()),
-            Some(hooks) => {
-                Err(format!("policy `{name}` has no {hook} hook, only {}", text::list(hooks)))
-            }
-            None => Err(format!("there is no policy `{name}`; use `policy add`, or give a file")),
         }
     }
 }
@@ -144,12 +116,9 @@ impl Write {
     ) -> Result<(), Rejection> {
         check_name("policy", name).map_err(Rejection::Invalid)?;
         let added = &self.catalog.policies.added;
-        if !added.contains_key(name) {
-            refuse_shipped(name)?;
-            if added.len() >= MAX_POLICIES {
-                let message = format!("the mesh has {MAX_POLICIES} policies already; remove one");
-                return Err(Rejection::Refused(message));
-            }
+        if !added.contains_key(name) && added.len() >= MAX_POLICIES {
+            let message = format!("the mesh has {MAX_POLICIES} policies already; remove one");
+            return Err(Rejection::Refused(message));
         }
         let users = self.catalog.policy_users(name);
         if let Some((user, hook)) = users.iter().find(|(_, hook)| !module.hooks.contains(hook)) {
@@ -169,7 +138,6 @@ impl Write {
 
     pub(super) fn remove_policy(&mut self, name: &str) -> Result<(), Rejection> {
         if Arc::make_mut(&mut self.catalog.policies).added.remove(name).is_none() {
-            refuse_shipped(name)?;
             return Err(Rejection::NotFound(format!("there is no policy `{name}`")));
         }
         let users = self.catalog.policy_users(name);
@@ -181,18 +149,11 @@ impl Write {
         Ok(())
     }
 
-    pub(super) fn default_policy(
-        &mut self,
-        hook: Hook,
-        name: &str,
-        settings: &str,
-    ) -> Result<(), Rejection> {
-        self.catalog.policies.check_named(name, hook).map_err(Rejection::Invalid)?;
+    pub(super) fn default_policy(&mut self, hook: Hook, name: &str, settings: &str) {
         let choice = PolicyChoice { module: Module::Named(name.into()), settings: settings.into() };
         Arc::make_mut(&mut self.catalog.policies).defaults.insert(hook, choice);
         self.end_holds();
         self.event(EventKind::Policy, None, format!("the default for {hook} is now {name}"));
-        Ok(())
     }
 
     /// Has `pace` asked anew, as a hold may have been worked out from what has just changed.
@@ -221,13 +182,4 @@ impl Write {
         self.event(EventKind::Mesh, None, message);
         Ok(())
     }
-}
-
-fn refuse_shipped(name: &str) -> Result<(), Rejection> {
-    if SHIPPED.iter().any(|(shipped, _)| *shipped == name) {
-        return Err(Rejection::Refused(format!(
-            "`{name}` is the name of a policy that ships with meshnode"
-        )));
-    }
-    Ok(())
 }

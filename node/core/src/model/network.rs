@@ -19,6 +19,7 @@ use crate::{
 pub const VXLAN_PORT: u16 = 7421;
 /// Of the containers' name server. The kernel brings port 53 here, which leaves that to others.
 pub const DNS_PORT: u16 = 7422;
+pub const RESERVED_PORTS: &[u16] = &[VXLAN_PORT, DNS_PORT];
 /// The link that joins a host's containers to that network.
 pub const BRIDGE: &str = "meshnode0";
 

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Resources;
 use crate::{
+    codec::{FIRST_FORMAT, FORMAT},
     ids::{Index, NodeId, TaskId},
     time::Timestamp,
 };
@@ -20,7 +21,9 @@ pub struct Profile {
     pub address: SocketAddr,
     /// Counts its starts.
     pub generation: u64,
+    /// As [`advertised_version`] makes it.
     pub version: String,
+    /// Always 1: see [`Self::format`].
     pub max_format: u8,
     pub os: String,
     pub arch: String,
@@ -42,7 +45,32 @@ pub struct Underlay {
     pub subnets: Vec<Ipv4Net>,
 }
 
+const FORMAT_TAG: &str = "+format.";
+
+/// A release's number with the highest format level that it supports, such as `0.2.0+format.2`.
+pub fn advertised_version(release: &str) -> String {
+    format!("{release}{FORMAT_TAG}{FORMAT}")
+}
+
+/// The two parts of an [`advertised_version`].
+pub fn split_version(version: &str) -> (&str, u8) {
+    let tagged = version.split_once(FORMAT_TAG);
+    let parts = tagged.and_then(|(release, format)| Some((release, format.parse().ok()?)));
+    parts.unwrap_or((version, FIRST_FORMAT))
+}
+
 impl Profile {
+    pub fn release(&self) -> &str {
+        split_version(&self.version).0
+    }
+
+    /// The highest format level that it supports. That travels in `version`, because a leader of
+    /// release 1 raises the mesh's level, unasked, to the lowest `max_format`. A node that had just
+    /// gone back to that release would do so, and then be refused.
+    pub fn format(&self) -> u8 {
+        split_version(&self.version).1.max(self.max_format)
+    }
+
     pub fn id(&self) -> NodeId {
         NodeId::of_key(&self.key)
     }

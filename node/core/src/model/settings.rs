@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BindCommands, Condition, DNS_PORT, Login, MountSource, PortMode, Template, VXLAN_PORT,
+    BindCommands, Condition, Login, MountSource, PortMode, RESERVED_PORTS, Template,
     check_inner_path, check_volume_name,
 };
 use crate::{
@@ -146,6 +146,18 @@ impl Scale {
 impl ServiceSpec {
     /// What must hold of a spec from any client. The Compose reader says the same with positions.
     pub fn check(&self) -> Result<(), String> {
+        self.check_form().and_then(|()| self.check_ports(RESERVED_PORTS))
+    }
+
+    pub(crate) fn check_ports(&self, reserved: &[u16]) -> Result<(), String> {
+        match self.template.ports().filter_map(|it| it.published).find(|it| reserved.contains(it)) {
+            Some(port) => Err(format!("port {port} is meshnode's own; publish another")),
+            None => Ok(()),
+        }
+    }
+
+    /// The part that is the same in every release, and so may be checked as a deploy is applied.
+    pub(crate) fn check_form(&self) -> Result<(), String> {
         check_name("project", &self.name.project)?;
         check_name("service", &self.name.name)?;
         let Self { template, settings, .. } = self;
@@ -161,13 +173,7 @@ impl ServiceSpec {
         {
             return Err("a health check needs a command, and intervals above zero".into());
         }
-        if let Some(port) = template
-            .ports()
-            .filter_map(|it| it.published)
-            .find(|it| [VXLAN_PORT, DNS_PORT].contains(it))
-        {
-            return Err(format!("port {port} is meshnode's own; publish another"));
-        }
+        template.hooks().try_for_each(|hook| hook.check(template))?;
         let balanced = || template.networking.ports_of(PortMode::Ingress);
         if template
             .declared_port()

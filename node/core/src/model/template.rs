@@ -12,7 +12,7 @@ use super::{
     Container, File, Mount, MountSource, NamedVolume, NetworkMode, Networking, Placement, Port,
     PortMode, Protocol, Resources,
 };
-use crate::{ids::ServiceName, words::words};
+use crate::{codec::Since, ids::ServiceName, words::words};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -37,6 +37,34 @@ pub struct Template {
     pub singleton: bool,
     /// Providers whose `bind` output joins the environment. The catalog fills this in.
     pub bound_to: BTreeSet<ServiceName>,
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub post_start: Since<2, Vec<LifecycleHook>>,
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub pre_stop: Since<2, Vec<LifecycleHook>>,
+}
+
+/// A command run beside a task, just after its start or just before its stop signal. What it does
+/// not say is as for the task.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct LifecycleHook {
+    pub command: Vec<String>,
+    pub user: Option<String>,
+    pub privileged: bool,
+    pub working_dir: Option<String>,
+    pub environment: BTreeMap<String, String>,
+}
+
+impl LifecycleHook {
+    pub fn check(&self, template: &Template) -> Result<(), String> {
+        if self.command.is_empty() {
+            return Err("a `post_start` or `pre_stop` hook needs a `command`".into());
+        }
+        if self.privileged && template.container().is_none() {
+            return Err("`privileged` is for containers; give a process's hook `user: root`".into());
+        }
+        Ok(())
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -138,6 +166,10 @@ impl Template {
         self.entrypoint.iter().chain(&self.command)
     }
 
+    pub fn hooks(&self) -> impl Iterator<Item = &LifecycleHook> {
+        self.post_start.iter().chain(&*self.pre_stop)
+    }
+
     pub fn container(&self) -> Option<&Container> {
         match &self.runtime {
             Runtime::Process => None,
@@ -223,6 +255,8 @@ impl Template {
             placement,
             singleton,
             bound_to,
+            post_start,
+            pre_stop,
         } = self;
         let fields = [
             ("entrypoint", *entrypoint != old.entrypoint),
@@ -245,6 +279,8 @@ impl Template {
             ("placement", *placement != old.placement),
             ("singleton", *singleton != old.singleton),
             ("bindings", *bound_to != old.bound_to),
+            ("post_start", *post_start != old.post_start),
+            ("pre_stop", *pre_stop != old.pre_stop),
         ];
         let variables =
             changed_keys(environment, &old.environment).map(|name| format!("environment.{name}"));

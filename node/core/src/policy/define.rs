@@ -2,10 +2,10 @@
 
 /// Makes [`Hook`](super::Hook) and [`Question`](super::Question) from one row for each hook.
 macro_rules! hooks {
-    ($($hook:ident = $word:literal, $question:ident -> [$($action:ident),+] else $fallback:expr;)+) => {
+    ($($hook:ident = $word:literal $(since $level:literal)?, $question:ident -> [$($action:ident),+] else $fallback:expr;)+) => {
         words! {
             Hook {
-                $($hook = $word,)+
+                $($hook = $word $(since $level)?,)+
             }
         }
 

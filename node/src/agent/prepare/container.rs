@@ -18,11 +18,12 @@ use bollard::{
 };
 use mesh_core::{
     agent::Findings,
-    model::{CheckTiming, Container, Healthcheck, Intent, MountSource},
+    codec::Since,
+    model::{CheckTiming, Container, Healthcheck, Intent, LifecycleHook, MountSource},
 };
 use mesh_keeper::engine::{Engine, containers, explain, found, request::Request};
 use mesh_os::data_dir::create_private;
-use mesh_wire::keeper::{EngineAddress, Launch, Workload};
+use mesh_wire::keeper::{EngineAddress, HookCommand, Launch, Workload};
 use tokio::sync::watch;
 
 use super::{DEFAULT_PATH, Preparation, Prepared, home};
@@ -83,11 +84,16 @@ impl Preparation {
         let images_check = container.image_check.as_ref().zip(config.healthcheck);
         let stop_signal =
             template.stop.signal.clone().or(config.stop_signal.filter(|it| !it.is_empty()));
+        let hooks = |hooks: &[LifecycleHook]| {
+            Since(hooks.iter().cloned().map(HookCommand::Container).collect())
+        };
         Ok(Prepared {
             launch: Launch {
                 workload: Workload::Container { engine: address.clone(), id },
                 stop_signal: stop_signal.unwrap_or("SIGTERM".into()),
                 grace: template.stop.grace,
+                post_start: hooks(&template.post_start),
+                pre_stop: hooks(&template.pre_stop),
             },
             findings: Findings {
                 healthcheck: template.healthcheck.clone().or_else(|| {

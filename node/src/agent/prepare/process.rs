@@ -11,12 +11,13 @@ use std::{
 use anyhow::{Context, Result, bail};
 use mesh_core::{
     agent::Findings,
-    model::{File, MountSource},
+    codec::Since,
+    model::{File, LifecycleHook, MountSource},
     routes::relay_address,
 };
 use mesh_keeper::cgroup;
 use mesh_os::data_dir::create_private;
-use mesh_wire::keeper::{Account, Launch, Program, Workload};
+use mesh_wire::keeper::{Account, HookCommand, Launch, Program, Workload};
 use nix::{sys::signal::Signal, unistd::User};
 
 use super::{DEFAULT_PATH, Preparation, Prepared, account::look_up, home, ports::HostPorts};
@@ -52,7 +53,12 @@ impl Preparation {
             "its resource limits need cgroups that meshnode may write to: run it as root, as a \
              unit of `systemctl --user`, or in a unit with Delegate=yes and DelegateSubgroup=",
         )?;
+        let hooks = |hooks: &[LifecycleHook]| {
+            hooks.iter().map(|hook| hook_command(hook, &program)).collect::<Result<_>>().map(Since)
+        };
         let launch = Launch {
+            post_start: hooks(&template.post_start).context("its post_start hook cannot run")?,
+            pre_stop: hooks(&template.pre_stop).context("its pre_stop hook cannot run")?,
             workload: Workload::Process(program),
             stop_signal,
             grace: template.stop.grace,
@@ -173,6 +179,17 @@ impl Preparation {
         }
         Ok(())
     }
+}
+
+/// Its program is not looked for, as the task may yet make it.
+fn hook_command(hook: &LifecycleHook, task: &Program) -> Result<HookCommand> {
+    let mut program = Program { argv: hook.command.clone(), ..task.clone() };
+    program.environment.extend(hook.environment.clone());
+    program.directory.extend(&hook.working_dir);
+    if let Some(user) = &hook.user {
+        program.account = look_up(user)?.1;
+    }
+    Ok(HookCommand::Process(program))
 }
 
 /// Makes whatever is missing of `directory`, for `account`. What exists keeps its owner.

@@ -1,13 +1,21 @@
-//! The one binary encoding, for the wire and the disk: a format byte, then bincode.
+//! The one binary encoding, for the wire and the disk: a format level in one byte, then bincode.
 //!
-//! Bincode does not describe itself. Within a format level, a type may therefore change in one
-//! way only: an enum gains variants at its end.
+//! Bincode does not describe itself, so the level says which fields are there. A value is written at
+//! the lowest level that holds it whole, and so older releases read all that uses nothing new.
+//!
+//! A released type may grow in two ways only: by a [`Since`] field at its end, or by a variant at
+//! its end that says what level it [`needs`].
+
+mod level;
 
 use bincode::config::{self, Config};
+pub use level::{Since, needs, require};
 use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 
-/// The highest format level that this build reads and writes.
-pub const FORMAT: u8 = 1;
+/// The level at which a mesh is founded.
+pub const FIRST_FORMAT: u8 = 1;
+/// The highest level that this build reads and writes.
+pub const FORMAT: u8 = 2;
 
 #[derive(Debug, thiserror::Error)]
 pub enum DecodeError {
@@ -22,10 +30,17 @@ pub enum DecodeError {
 }
 
 pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
-    let mut bytes = vec![FORMAT];
-    bincode::serde::encode_into_std_write(value, &mut bytes, config::standard())
-        .expect("our own types encode, and a Vec takes every write");
-    bytes
+    let at = |format| {
+        let mut bytes = vec![format];
+        let write = || bincode::serde::encode_into_std_write(value, &mut bytes, config::standard());
+        level::at(format, write).ok().map(|_| bytes)
+    };
+    (FIRST_FORMAT..=FORMAT).find_map(at).expect("the highest level holds all of our own types")
+}
+
+/// The lowest level that holds `value`.
+pub fn format_of<T: Serialize + ?Sized>(value: &T) -> u8 {
+    encode(value)[0]
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
@@ -38,18 +53,18 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
 /// Decodes one value from the front of `bytes`, and says how many it took.
 pub fn decode_prefix<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, usize), DecodeError> {
     let (&format, body) = bytes.split_first().ok_or(DecodeError::Empty)?;
-    if format != FORMAT {
+    if !(FIRST_FORMAT..=FORMAT).contains(&format) {
         return Err(DecodeError::UnknownFormat(format));
     }
     // Bincode allocates what a length field claims, up to a limit fixed at compile time, against
     // which a one-byte integer may count sixteen. Choosing the limit by the input's size keeps a
     // short forged message from claiming a large allocation.
     let standard = config::standard();
-    let (value, used) = match body.len() {
+    let (value, used) = level::at(format, || match body.len() {
         0..0x1_0000 => decode_with(body, standard.with_limit::<0x10_0000>()),
         0x1_0000..0x100_0000 => decode_with(body, standard.with_limit::<0x1000_0000>()),
         _ => decode_with(body, standard.with_limit::<0xffff_ffff>()),
-    }?;
+    })?;
     Ok((value, used + 1))
 }
 

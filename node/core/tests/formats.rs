@@ -1,0 +1,69 @@
+//! When the catalog's format level rises, and how copies are compared.
+
+mod common;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use common::*;
+use mesh_core::{
+    catalog::{Catalog, Command, Comparison, NodeCommand, Proposal, Rejection, compare_digests},
+    codec::{self, Since},
+    ids::{Digest, NodeId, RequestId, ServiceName},
+    model::{LifecycleHook, Profile, ServiceSpec, Template},
+};
+
+fn deploy(post_start: Vec<LifecycleHook>) -> Proposal {
+    let template = Template {
+        command: vec!["a".into()],
+        post_start: Since(post_start),
+        ..Template::default()
+    };
+    let spec = ServiceSpec { name: ServiceName::new("app", "web"), template, ..Default::default() };
+    let command = Command::Deploy { services: vec![spec], prune: None };
+    Proposal { request: RequestId(99), at: NOW, command }
+}
+
+fn hooked() -> Proposal {
+    deploy(vec![LifecycleHook { command: vec!["b".into()], ..LifecycleHook::default() }])
+}
+
+fn admit_old_node(catalog: &mut Catalog) -> Result<(), Rejection> {
+    let profile = Profile { version: "0.1.0".into(), max_format: 1, ..profile(2) };
+    let id = profile.id();
+    let admit = NodeCommand::Admit { profile, token: Digest::of(b"token") };
+    apply(catalog, Command::Node(id, admit)).map(drop)
+}
+
+#[test]
+fn the_level_rises_with_the_first_change_that_needs_it_and_then_shuts_older_nodes_out() {
+    let (unraised, _) = deployed(Vec::new()).preview(&deploy(Vec::new())).unwrap();
+    assert_eq!((unraised.format, codec::format_of(&unraised)), (1, 1));
+
+    let (mut raised, _) = deployed(Vec::new()).preview(&hooked()).unwrap();
+    assert_eq!((raised.format, codec::format_of(&raised)), (2, 2));
+    assert!(admit_old_node(&mut raised).unwrap_err().to_string().contains("upgrade it"));
+}
+
+#[test]
+fn an_older_node_holds_the_level_down_and_is_named() {
+    let mut catalog = deployed(Vec::new());
+    admit_old_node(&mut catalog).unwrap();
+    let Err(Rejection::Refused(why)) = catalog.preview(&hooked()) else { panic!() };
+    assert!(why.contains("n2 runs an older meshnode"), "{why}");
+    assert!(catalog.apply(&hooked().raising_format_to(2)).is_err());
+    assert!(catalog.preview(&deploy(Vec::new())).is_ok());
+}
+
+#[test]
+fn a_copy_is_given_up_only_for_one_that_a_majority_of_the_voters_has() {
+    let voters = BTreeSet::from([1, 2, 3].map(NodeId));
+    let compare = |own: &str, answers: &[&str]| {
+        let digests = answers.iter().map(|it| Digest::of(it.as_bytes()));
+        let answers: BTreeMap<_, _> = voters.iter().copied().zip(digests).collect();
+        compare_digests(Digest::of(own.as_bytes()), &answers, &voters)
+    };
+    assert_eq!(compare("a", &["a", "a", "b"]), Comparison::Same);
+    assert_eq!(compare("b", &["a", "a", "b"]), Comparison::Outvoted(vec![NodeId(1), NodeId(2)]));
+    assert_eq!(compare("a", &["a", "b"]), Comparison::Disputed(vec![NodeId(2)]));
+    assert_eq!(compare("a", &["a"]), Comparison::Unknown);
+}

@@ -1,0 +1,187 @@
+//! A live mesh of release 1, upgraded and taken back node by node.
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+const POLICY: &[u8] = include_bytes!("../../examples/policies/two-strikes.wasm");
+
+fn release_1() -> PathBuf {
+    std::env::var_os("RELEASE_1")
+        .expect("RELEASE_1 names its binary; see tests/build-release")
+        .into()
+}
+
+fn mesh_of_release_1(mut mesh: Mesh, nodes: usize) -> Mesh {
+    mesh.dir.program = release_1();
+    mesh.populate(nodes, "");
+    mesh
+}
+
+fn formats(mesh: &Mesh) -> Vec<u64> {
+    mesh.nodes().iter().map(|node| node["format"].as_u64().unwrap()).collect()
+}
+
+/// Processes with a policy of their own, containers, and a singleton.
+fn services(mesh: &Mesh, version: &str, prelude: &str) -> Value {
+    let spread = json!({"replicas": 3, "update_config": {"failure_action": "rollback"}});
+    let guarded = json!({"deploy": spread, "x-mesh": {"policies": {"on-failure": "strikes"}}});
+    json!({
+        "web": mesh.service(version, prelude, guarded),
+        "boxed": mesh.container(version, prelude, json!({"deploy": spread, "ports": ["8080:80"]})),
+        "only": mesh.service("v1", "", json!({"x-mesh": {"singleton": true}})),
+    })
+}
+
+fn tasks(mesh: &Mesh) -> Vec<[Value; 3]> {
+    eventually("every task is reported", || {
+        let tasks = mesh.list("ps");
+        let identity = |task: &Value| ["id", "pid", "restarts"].map(|key| task[key].clone());
+        tasks
+            .iter()
+            .all(|it| it["state"] == "running")
+            .then(|| tasks.iter().map(identity).collect())
+    })
+}
+
+/// Through each node, by each release's command line.
+fn assert_nothing_changes(mesh: &mut Mesh, before: &(Vec<[Value; 3]>, usize)) {
+    for (via, program) in (0..3).flat_map(|via| [(via, release_1()), (via, this_build())]) {
+        (mesh.via, mesh.dir.program) = (via, program);
+        let deployed = mesh.json("deploy compose.yaml");
+        let services = deployed["services"].as_array().unwrap();
+        assert!(services.iter().all(|it| it["effect"] == "unchanged"), "{deployed}");
+    }
+    assert_eq!(&state(mesh), before);
+    until("every node has the same bytes", || {
+        let backups = [0, 1, 2].map(|via| {
+            mesh.via = via;
+            mesh.run("backup copy").ok();
+            std::fs::read(mesh.dir.path("copy")).unwrap()
+        });
+        backups.iter().all(|it| *it == backups[0])
+    });
+}
+
+fn state(mesh: &Mesh) -> (Vec<[Value; 3]>, usize) {
+    (tasks(mesh), mesh.journal().len())
+}
+
+#[test]
+#[ignore = "needs root, Docker, and the binary of release 1 in RELEASE_1"]
+fn a_live_mesh_is_upgraded_and_taken_back_and_then_deploys_rolls_back_and_fails_over() {
+    let mut mesh = mesh_of_release_1(Mesh::engines_alone(3), 3);
+    mesh.dir.write("strikes.wasm", POLICY);
+    mesh.run("policy add strikes strikes.wasm").ok();
+    for version in ["v0", "v1"] {
+        mesh.compose(services(&mesh, version, ""));
+        mesh.run("deploy compose.yaml").ok();
+    }
+    let before = state(&mesh);
+    for node in 0..3 {
+        mesh.restart_as(node, &this_build());
+        assert_nothing_changes(&mut mesh, &before);
+        assert_eq!(formats(&mesh), [0, 1, 2].map(|other| 1 + u64::from(other <= node)));
+    }
+
+    // Back again, now with keepers of both releases.
+    mesh.compose(services(&mesh, "v2", ""));
+    mesh.run("deploy compose.yaml").ok();
+    let before = state(&mesh);
+    for node in 0..3 {
+        mesh.restart_as(node, &release_1());
+        assert_nothing_changes(&mut mesh, &before);
+    }
+    mesh.run("rollout restart web").ok();
+    (0..3).for_each(|node| mesh.restart_as(node, &this_build()));
+
+    let mut hooked = services(&mesh, "v3", "");
+    for name in ["web", "boxed"] {
+        hooked[name]["pre_stop"] = json!([{"command": "echo leaving"}]);
+    }
+    mesh.compose(hooked);
+    mesh.run("deploy compose.yaml").ok().says("no node can go back");
+    mesh.compose(services(&mesh, "v4", "crash"));
+    mesh.run("deploy compose.yaml").exits(3).says("strike two");
+    mesh.run("rollout undo boxed --to 1").ok();
+    assert_eq!(mesh.marks("start", "v0").len(), 9, "a revision of release 1 runs again");
+    mesh.run("logs boxed --revision 4").says("leaving");
+
+    let first = mesh.journal().into_iter().filter(|it| it.service == "only").collect::<Vec<_>>();
+    assert_eq!(first.len(), 1, "the singleton has run throughout");
+    mesh.kill_host(number(&json!(first[0].node)));
+    until("the others have its tasks", || {
+        let running = mesh.list("ps").into_iter().filter(|it| it["state"] == "running");
+        running.filter(|it| it["node"] != *first[0].node).count() == 7
+    });
+}
+
+#[test]
+#[ignore = "needs the binary of release 1 in RELEASE_1"]
+fn a_change_that_needs_format_2_waits_for_the_last_old_node_and_then_ends_going_back() {
+    let mut mesh = mesh_of_release_1(Mesh::empty(None), 3);
+    mesh.deploy("v1", "", &json!({})).ok();
+    mesh.dir.program = this_build();
+    let hooked = json!({"post_start": [{"command": "true"}]});
+    // First under an old leader, and then under a new one.
+    for (upgraded, old) in [(1, "n0, n2 run an older"), (0, "and n2 runs an older")] {
+        mesh.restart_as(upgraded, &this_build());
+        for via in 0..3 {
+            mesh.via = via;
+            mesh.deploy("v2", "", &hooked).exits(6).says(old);
+            mesh.run("deploy --dry-run compose.yaml").exits(6).says(old);
+        }
+    }
+    mesh.restart_as(2, &this_build());
+    mesh.run("deploy --dry-run compose.yaml").ok().says("would raise the mesh to format 2");
+    let mut unbound = hooked.clone();
+    unbound["x-mesh"] = json!({"binds": ["other/missing"]});
+    mesh.deploy("v2", "", &unbound).exits(2);
+    mesh.restart_as(2, &release_1());
+    mesh.restart_as(2, &this_build());
+    assert_eq!(mesh.journal().len(), 1);
+
+    mesh.deploy("v2", "", &hooked).ok().says("raised the mesh to format 2");
+    assert!(!mesh.deploy("v3", "", &hooked).ok().stderr.contains("format"));
+    mesh.run("events").says("the mesh now uses format 2");
+
+    let before = mesh.journal();
+    mesh.stop_daemon(2, nix::sys::signal::Signal::SIGTERM);
+    mesh.dir.write("token", mesh.run("token").ok().stdout);
+    mesh.dir.program = release_1();
+    let refused = mesh.run("start --data-dir n2 --socket second").exits(1).says("upgrade it");
+    assert!(!refused.stderr.contains("damaged"), "{refused:?}");
+    let join =
+        format!("--join {} --token-file token --listen {}:0", mesh.address(0), own_address());
+    mesh.run(&format!("start --data-dir n3 --socket second --name n3 {join}"))
+        .says("the mesh uses format 2");
+    mesh.dir.program = this_build();
+    mesh.start(2, "");
+    mesh.run("deploy compose.yaml").ok().says("unchanged");
+    assert_eq!(mesh.journal(), before);
+}
+
+#[test]
+#[ignore = "needs the binary of release 1 in RELEASE_1"]
+fn a_backup_of_either_release_restores_in_the_other() {
+    for (writer, reader) in [(release_1(), this_build()), (this_build(), release_1())] {
+        let mut mesh = Mesh::empty(None);
+        mesh.dir.program = writer;
+        mesh.grow("");
+        mesh.dir.write("strikes.wasm", POLICY);
+        let extra = json!({"x-mesh": {"policies": {"on-failure": "./strikes.wasm"}}});
+        mesh.deploy("v1", "", &extra).ok();
+        mesh.run("backup saved").ok();
+        mesh.kill_host(0);
+        std::fs::remove_dir_all(mesh.dir.path("n0")).unwrap();
+
+        mesh.dir.program = reader;
+        mesh.start(0, &format!("--name again --listen {}:0 --restore saved", own_address()));
+        mesh.until_versions(&["v1"]);
+        mesh.deploy("v1", "", &extra).ok().says("unchanged");
+        mesh.deploy("v2", "crash", &extra).exits(4);
+        mesh.run("why web").says("strike one");
+    }
+}

@@ -11,7 +11,7 @@ const LAYERS: &[&[&str]] = &[
     &["cli"],
     &["daemon"],
     &["api"],
-    &["admission", "backup"],
+    &["admission", "backup", "doctor"],
     &["supervisor", "agent", "membership"],
     &["traffic", "policy"],
     &["catalog"],

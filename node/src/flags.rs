@@ -29,11 +29,17 @@ pub fn label(text: &str) -> Result<(String, Option<String>), String> {
     pair(text).map(|(key, value)| (key, Some(value))).or_else(removal)
 }
 
+/// Without a sign, which would read as a step up or down.
+pub fn whole_number(text: &str) -> Result<u32, String> {
+    if text.starts_with(['+', '-']) {
+        return Err("expected the number itself, and not a change such as +1".into());
+    }
+    text.parse().map_err(|_| "expected a whole number of 0 or more".into())
+}
+
 pub fn replicas(text: &str) -> Result<(String, u32), String> {
-    let parsed = text
-        .rsplit_once('=')
-        .and_then(|(service, count)| Some((service.into(), count.parse().ok()?)));
-    parsed.ok_or_else(|| "expected SERVICE=N, with a whole number of 0 or more".into())
+    let (service, count) = text.rsplit_once('=').ok_or("expected SERVICE=N")?;
+    Ok((service.into(), whole_number(count).map_err(|why| format!("in SERVICE=N, {why}"))?))
 }
 
 pub fn host_and_port(text: &str) -> Result<String, String> {

@@ -7,6 +7,7 @@ mod backup;
 mod catalog;
 mod cli;
 mod daemon;
+mod doctor;
 mod flags;
 mod membership;
 mod net;

@@ -12,8 +12,15 @@ use super::{Finished, Mesh, Network, Running, journal::overlay, until};
 
 /// Debian's `busybox-static`, under this name on every host.
 pub const BUSYBOX: &str = "busybox:test";
-/// On host 0. Its one account is `me`, with the password `secret`.
+/// On host 0. Its one account is `me`.
 pub const REGISTRY: &str = "10.99.0.1:5000";
+/// However it is aligned, its base64 has characters that differ in the URL-safe kind.
+const PASSWORD: &str = "secret~~~???>>>";
+
+/// Where the packages of a newer engine than the installed one are unpacked, if that is to be used.
+fn other_engine() -> Option<String> {
+    std::env::var("ENGINE_ROOT").ok()
+}
 
 impl Mesh {
     /// `nodes` nodes, each on a test host with an engine of its own. It needs root.
@@ -26,7 +33,12 @@ impl Mesh {
     /// The hosts and their engines, with no node yet.
     pub fn engines_alone(nodes: usize) -> Self {
         let mut mesh = Self::empty(Some(Network::new(nodes)));
-        mesh.dir.write("engine.json", json!({"insecure-registries": [REGISTRY]}).to_string());
+        let mut config = json!({"insecure-registries": [REGISTRY]});
+        if other_engine().is_some() {
+            // The default of a new installation since version 29.
+            config["features"] = json!({"containerd-snapshotter": true});
+        }
+        mesh.dir.write("engine.json", config.to_string());
         mesh.engines = (0..nodes).map(|host| mesh.spawn_engine(host)).collect();
         let root = mesh.dir.path("busybox");
         ["bin", "tmp", "etc"].iter().for_each(|it| fs::create_dir_all(root.join(it)).unwrap());
@@ -70,7 +82,11 @@ impl Mesh {
     pub fn on_host(&self, host: usize, script: &str) -> Command {
         let mut command = Command::new("sh");
         command.args(["-ec", script]).current_dir(self.dir.path(""));
-        command.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("DIR", self.dir.path(""));
+        let first =
+            other_engine().map(|it| format!("{it}/usr/sbin:{it}/usr/bin:")).unwrap_or_default();
+        command
+            .env("PATH", format!("{first}/usr/sbin:/usr/bin:/sbin:/bin"))
+            .env("DIR", self.dir.path(""));
         self.network().on(host, &command)
     }
 
@@ -139,10 +155,12 @@ impl Mesh {
             "auth": {"htpasswd": {"realm": "test", "path": self.dir.path("accounts")}},
         });
         self.dir.write("registry.yaml", config.to_string());
-        let script = "htpasswd -Bbc accounts me secret; exec docker-registry serve registry.yaml";
+        let script = &format!(
+            "htpasswd -Bbc accounts me '{PASSWORD}'; exec docker-registry serve registry.yaml"
+        );
         self.engines.push(self.serve(0, "registry", script));
         until("the registry takes a login", || {
-            self.docker(0, &format!("login -u me -p secret {REGISTRY}")).status == Some(0)
+            self.docker(0, &format!("login -u me -p '{PASSWORD}' {REGISTRY}")).status == Some(0)
         });
     }
 

@@ -3,10 +3,11 @@
 mod command;
 mod engines;
 mod journal;
-#[allow(dead_code, reason = "only the benchmarks use it")]
+#[allow(dead_code, reason = "the tests use only a part")]
 pub mod measure;
 mod network;
 mod server;
+pub mod wasi;
 
 use std::{
     fs::{self, File},
@@ -53,6 +54,10 @@ pub fn is_alive(pid: i32) -> bool {
     stat.rsplit_once(") ").is_some_and(|(_, rest)| !rest.starts_with(['Z', 'X']))
 }
 
+pub fn parent(pid: i32) -> i32 {
+    procfs::process::Process::new(pid).unwrap().stat().unwrap().ppid
+}
+
 fn children(pid: i32) -> Vec<i32> {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let lists: String =
@@ -90,6 +95,14 @@ impl Scratch {
     /// Empty if there is no such file.
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    /// Runs `script` in this directory.
+    #[track_caller]
+    pub fn shell(&self, script: &str) {
+        Running::start(Command::new("sh").args(["-ec", script]).current_dir(self.root.path()))
+            .finish()
+            .ok();
     }
 
     /// The binary, with `arguments` split at spaces, and this directory as `$DIR` and `$TMPDIR`.
@@ -207,6 +220,23 @@ impl Mesh {
         self.start(node, &flags);
     }
 
+    /// Starts a node that has lost its key, at the address that it had.
+    pub fn join_anew(&mut self, node: usize, address: &str) {
+        let seed = self.list("nodes").into_iter().find(|it| it["leader"] == true).unwrap();
+        self.dir.write("token", self.run("token").ok().stdout);
+        let seed = seed["address"].as_str().unwrap();
+        self.start(
+            node,
+            &format!("--name n{node} --listen {address} --join {seed} --token-file token"),
+        );
+    }
+
+    /// Makes room for a node that [`Self::start`] is to start, and gives its number.
+    pub fn add_host(&mut self) -> usize {
+        self.daemons.push(None);
+        self.daemons.len() - 1
+    }
+
     pub fn start(&mut self, node: usize, flags: &str) {
         let log = File::options()
             .create(true)
@@ -214,6 +244,7 @@ impl Mesh {
             .open(self.dir.path(&format!("n{node}.log")))
             .unwrap();
         let mut command = self.dir.command(&format!("start {flags} --data-dir"));
+        command.env("DOCKER_CONFIG", self.dir.path(&format!("login{node}")));
         if node < self.engines.len() {
             command.env("DOCKER_HOST", self.engine_socket(node));
         }

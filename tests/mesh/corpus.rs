@@ -23,7 +23,7 @@ fn compose_files(directory: &Path) -> Vec<PathBuf> {
     std::fs::read_dir(directory).unwrap().flat_map(|entry| within(entry.unwrap().path())).collect()
 }
 
-fn run(mut command: Command, file: &Path) -> Finished {
+pub fn run(mut command: Command, file: &Path) -> Finished {
     command.env_clear().env("PATH", std::env::var("PATH").unwrap()).env("HOME", "/home/someone");
     // The files that insist on a variable are worth reading too.
     command.envs(
@@ -32,7 +32,7 @@ fn run(mut command: Command, file: &Path) -> Finished {
     Running::start(command.current_dir(file.parent().unwrap())).finish()
 }
 
-fn differences(ours: &Value, theirs: &Value, path: &str) -> Vec<String> {
+pub fn differences(ours: &Value, theirs: &Value, path: &str) -> Vec<String> {
     match (ours, theirs) {
         (Value::Object(ours), Value::Object(theirs)) => {
             let keys: BTreeSet<_> = ours.keys().chain(theirs.keys()).collect();

@@ -69,7 +69,7 @@ fn a_failed_post_start_fails_the_update_and_a_stuck_pre_stop_is_cut_short(
     extra["pre_stop"] = json!([hook(&mesh, "never", "exec sleep 3600")]);
     deploy(&mesh, "v3", "", &extra).ok();
     mesh.run("scale web=0").ok();
-    mesh.run("logs web --revision 4").says("its pre_stop hook 1 timed out after 3s");
+    mesh.run("logs web --revision 4").says("its pre_stop hook 1 timed out");
     assert_eq!(mesh.marks("exit", "v3").len(), 1, "it still had its signal and its grace period");
 }
 
@@ -131,4 +131,14 @@ fn a_pre_stop_hook_does_not_hold_a_singleton_past_its_lease() {
     until("the hook runs", || mesh.dir.path("stopping").exists());
     mesh.stop_daemon(0, Signal::SIGKILL);
     until("nothing of it is left", || mesh.dir.processes("n0/tasks").is_empty());
+}
+
+#[test]
+fn a_singletons_lease_is_renewed_while_it_stops() {
+    let mesh = Mesh::with(1, "--failure-timeout 1s");
+    let extra =
+        json!({"pre_stop": [hook(&mesh, "done", "sleep 7")], "x-mesh": {"singleton": true}});
+    mesh.deploy("v1", "", &extra).ok();
+    mesh.run("scale web=0").ok();
+    assert_eq!(events(&mesh), ["start", "done", "signalled", "exit"]);
 }

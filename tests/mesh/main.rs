@@ -3,17 +3,23 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod answers;
 mod audit;
 mod bad_input;
 mod containers;
 mod corpus;
 mod data;
+mod differential;
+mod distance;
+mod doctor;
+mod engines;
 mod failover;
 mod faults;
 mod hooks;
 mod languages;
 mod monitoring;
 mod names;
+mod once;
 mod operations;
 mod ordering;
 mod policies;
@@ -21,7 +27,9 @@ mod ports;
 mod processes;
 mod releases;
 mod removal;
+mod restored;
 mod services;
 mod shop;
+mod stuck;
 mod updates;
 mod upgrades;

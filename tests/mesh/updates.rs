@@ -201,10 +201,10 @@ fn history_stays_bounded_and_keeps_the_revision_to_go_back_to() {
     for version in 2..12 {
         mesh.deploy(&format!("v{version}"), "crash", &extra).exits(4);
     }
-    assert_eq!(history(&mesh), [1, 9, 10, 11]);
-    mesh.run("logs web --revision 9").ok().says("v9 is broken");
+    assert_eq!(history(&mesh), [1, 10, 11]);
+    mesh.run("logs web --revision 10").ok().says("v10 is broken");
     until("the deleted revisions' logs are gone", || {
-        std::fs::read_dir(mesh.dir.path("n0/tasks")).unwrap().count() == 4
+        std::fs::read_dir(mesh.dir.path("n0/tasks")).unwrap().count() == 3
     });
     mesh.run("rollout undo web --to 2").exits(1).says("no revision 2");
     mesh.run("rollout undo web --to 1").ok();

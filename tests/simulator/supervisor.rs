@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use mesh_core::{
     catalog::Catalog,
-    ids::{Index, NodeId},
+    ids::NodeId,
     model::Service,
-    planner::{self, Input, JobId, Outcome, Topic},
+    planner::{self, Answers, Input, JobId, Outcome, Premise},
     policy::{Action, Answer, Decision, Hook},
     report::Reports,
     time::Timestamp,
@@ -19,8 +19,7 @@ use crate::{
 
 #[derive(Default)]
 pub struct Supervisor {
-    version: Index,
-    decisions: BTreeMap<Topic, Decision>,
+    answers: Answers,
     results: BTreeMap<JobId, Result<String, String>>,
 }
 
@@ -36,7 +35,7 @@ impl Supervisor {
             catalog,
             service,
             reports,
-            decisions: &self.decisions,
+            decisions: self.answers.decisions(),
             results: &self.results,
             now,
         })
@@ -61,14 +60,17 @@ impl World {
             for ((service, epoch), supervisor) in &mut daemon.supervisors {
                 let (service, reports) =
                     (&catalog.services[service], daemon.reports.entry(*service).or_default());
-                if std::mem::replace(&mut supervisor.version, service.version) != service.version {
-                    supervisor.decisions.clear();
-                }
-                let Outcome { plan, questions, jobs, .. } =
+                supervisor.answers.drop_outdated(&catalog, service);
+                let Outcome { plan, questions, answered, jobs, .. } =
                     supervisor.plan(&catalog, service, reports, self.now);
-                supervisor
-                    .decisions
-                    .extend(questions.iter().map(|(topic, it)| (*topic, self.decide(it.hook()))));
+                // The plan may be refused as outdated, which leaves its answers good.
+                if !self.chance(2) {
+                    supervisor.answers.remove(&answered);
+                }
+                for (topic, question) in questions {
+                    let premise = Premise::of(topic, &catalog, service);
+                    supervisor.answers.insert(topic, premise, self.decide(question.hook()));
+                }
                 for job in jobs {
                     supervisor.results.insert(
                         job.id,

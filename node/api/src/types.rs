@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use mesh_core::{
     catalog::Submission,
     ids::{Digest, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
-    model::{RolloutState, ServiceSpec},
+    model::{RolloutState, ServiceSpec, TaskState},
     policy::Hook,
     status::ServiceState,
     time::Timestamp,
@@ -53,6 +53,8 @@ json! {
         engine: bool,
         /// Tasks from before a recovery, which the mesh does not know.
         unknown_tasks: BTreeMap<TaskId, String>,
+        /// The node that its host has joined as since.
+        successor: Option<NodeId>,
     }
     ServiceView {
         project: String,
@@ -72,18 +74,35 @@ json! {
         current: bool,
         slots: u32,
         created_at: Timestamp,
-        /// What differs from the one before.
+        /// What differs from `compared_with`.
         changes: Vec<String>,
+        /// The revision that ran before it.
+        compared_with: Option<RevisionNo>,
     }
     Why {
+        /// A few of the tasks that have failed, those that are down first.
+        #[serde(default)]
+        problems: Vec<Problem>,
         waiting_for: Option<String>,
         decisions: Vec<DecisionView>,
+    }
+    Problem {
+        slot: SlotNo,
+        task: TaskId,
+        node: String,
+        revision: RevisionNo,
+        state: TaskState,
+        restarts: u32,
+        /// The latest.
+        failure: mesh_core::model::Failure,
     }
     DecisionView {
         at: Timestamp,
         hook: Hook,
         policy: String,
         digest: Option<Digest>,
+        /// The one that the question was about.
+        revision: Option<RevisionNo>,
         question: serde_json::Value,
         answer: serde_json::Value,
         error: Option<String>,
@@ -151,6 +170,9 @@ json! {
         digest: Option<Digest>,
         hooks: Vec<Hook>,
         shipped: bool,
+        /// A Compose file brought it along, and `name` is the path that it gave.
+        #[serde(default)]
+        from_file: bool,
         default_for: Vec<Hook>,
         used_by: Vec<String>,
     }
@@ -173,6 +195,14 @@ json! {
         unused_copies: Vec<String>,
         used_by: Vec<String>,
     }
+    /// One finding of `doctor`.
+    Check {
+        /// Such as `disk`, or `link to NODE`.
+        subject: String,
+        status: CheckStatus,
+        message: String,
+        remedy: Option<String>,
+    }
     Token {
         token: String,
     }
@@ -183,6 +213,26 @@ json! {
     StoredModule {
         digest: Digest,
         hooks: Vec<Hook>,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum CheckStatus {
+    Ok,
+    /// Some services will not work, or not well.
+    Warning,
+    Problem,
+}
+
+impl Check {
+    pub fn warning(subject: &str, message: impl Into<String>, remedy: &str) -> Self {
+        Self { status: CheckStatus::Warning, ..Self::problem(subject, message, remedy) }
+    }
+
+    pub fn problem(subject: &str, message: impl Into<String>, remedy: &str) -> Self {
+        let (subject, message) = (subject.into(), message.into());
+        Self { subject, status: CheckStatus::Problem, message, remedy: Some(remedy.into()) }
     }
 }
 

@@ -6,9 +6,10 @@ use crate::{
     Error, Variables, Warning, complete, env_file,
     fields::unknown,
     interpolate,
+    json::plain,
     long_form::{lengthen, listed},
     merge, source,
-    yaml::{self, MAX_WEIGHT, Node},
+    yaml::{self, MAX_WEIGHT, Merging, Node},
 };
 
 /// Of `extends` and of `include`.
@@ -26,7 +27,8 @@ pub struct Assembler {
     including: Vec<PathBuf>,
 }
 
-pub fn parse(file: &Path, base: &Path) -> Result<Node, Error> {
+/// Each of its documents counts as a file of its own.
+pub fn parse(file: &Path, base: &Path) -> Result<Vec<Node>, Error> {
     yaml::parse(&source::read_text(file)?, file, base)
 }
 
@@ -39,36 +41,35 @@ pub fn variables(
     let dot_env = Some(directory.join(".env")).filter(|path| files.is_empty() && path.is_file());
     let mut variables = Variables::new();
     for file in files.iter().chain(&dot_env) {
-        variables.extend(outer.clone());
-        variables.extend(env_file::read(file, &variables)?);
+        env_file::read(file, &|name| outer.get(name).cloned(), &mut variables)?;
     }
     variables.extend(outer.clone());
     Ok(variables)
 }
 
 impl Assembler {
-    /// One tree from several, the later ones overriding.
-    pub fn project(&mut self, trees: Vec<Node>, variables: &Variables) -> Result<Node, Error> {
-        let mut merged: Option<Node> = None;
+    /// One tree from several, the later ones overriding. Nothing if there are none.
+    pub fn project(
+        &mut self,
+        trees: Vec<Node>,
+        variables: &Variables,
+    ) -> Result<Option<Node>, Error> {
+        let mut resolved = Vec::new();
         for mut tree in trees {
             self.expand(&mut tree, variables)?;
             let included = tree.remove("include");
+            for entry in included.as_ref().map_or(Ok(&[][..]), Node::list)? {
+                let project = self.include(entry, variables).map_err(|it| it.or_at(&entry.at))?;
+                project.iter().try_for_each(|project| adopt(&mut tree, project))?;
+            }
             let unextended = tree.clone();
             for (_, service) in tree.get_mut("services").into_iter().flat_map(Node::entries_mut) {
                 self.extend(service, &unextended, variables, 0)?;
             }
-            for entry in included.as_ref().map_or(Ok(&[][..]), Node::list)? {
-                let project = self.include(entry, variables).map_err(|it| it.or_at(&entry.at))?;
-                adopt(&mut tree, &project)?;
-            }
-            match &mut merged {
-                Some(base) => merge::merge(base, tree, ""),
-                None => merged = Some(tree),
-            }
+            resolved.push(tree);
         }
-        let mut merged = merged.ok_or_else(|| Error::plain("no Compose file was given"))?;
-        merge::drop_resets(&mut merged);
-        complete::environments(&mut merged, variables)?;
+        let mut merged = merge::all(resolved);
+        merged.iter_mut().for_each(|merged| complete::bare_variables(merged, variables));
         Ok(merged)
     }
 
@@ -77,15 +78,15 @@ impl Assembler {
         lengthen(tree)
     }
 
-    fn open(&mut self, file: &Path, base: &Path) -> Result<Node, Error> {
+    fn open(&mut self, file: &Path, base: &Path) -> Result<Vec<Node>, Error> {
         self.files += 1;
         if self.files > MAX_FILES {
             return Err(Error::plain(format!(
                 "more than {MAX_FILES} files are extended or included"
             )));
         }
-        let tree = parse(file, base)?;
-        self.spend(&tree).map(|()| tree)
+        let trees = parse(file, base)?;
+        trees.iter().try_for_each(|tree| self.spend(tree)).map(|()| trees)
     }
 
     fn spend(&mut self, node: &Node) -> Result<(), Error> {
@@ -116,14 +117,16 @@ impl Assembler {
             Ok((fields.get("service", Node::text)?, fields.get("file", |it| it.path(variables))?))
         })?;
         let name = name.ok_or_else(|| extends.at.error("`extends` needs a `service`"))?;
-        let mut other;
+        let (other, is_elsewhere) =
+            (&mut Node::new(yaml::Value::Null, &extends.at), file.is_some());
         let root = match file {
             None => root,
             Some(file) => {
                 let base = file.parent().unwrap_or(&file);
-                other = self.open(&file, base).map_err(|error| error.or_at(&extends.at))?;
-                self.expand(&mut other, variables)?;
-                &other
+                let mut trees = self.open(&file, base).map_err(|error| error.or_at(&extends.at))?;
+                trees.iter_mut().try_for_each(|tree| self.expand(tree, variables))?;
+                trees.into_iter().for_each(|tree| merge::merge(other, tree, ""));
+                &*other
             }
         };
         let services = root.get("services").map(Node::map).transpose()?;
@@ -134,15 +137,18 @@ impl Assembler {
         self.spend(base)?;
         let mut base = base.clone();
         self.extend(&mut base, root, variables, depth + 1)?;
+        if is_elsewhere {
+            merge::settle_tags(&mut base);
+        }
         base.at = service.at.clone();
         let own = std::mem::replace(service, base);
         let merging = own.merging;
-        merge::merge(service, Node { merging: yaml::Merging::Merge, ..own }, "");
+        merge::merge(service, Node { merging: Merging::Merge, ..own }, "");
         service.merging = merging;
         Ok(())
     }
 
-    fn include(&mut self, entry: &Node, outer: &Variables) -> Result<Node, Error> {
+    fn include(&mut self, entry: &Node, outer: &Variables) -> Result<Option<Node>, Error> {
         let paths = |node: &Node| {
             let mut list = node.clone();
             listed(&mut list);
@@ -163,29 +169,42 @@ impl Assembler {
         }
         let directory = directory.unwrap_or_else(|| first.parent().unwrap_or(first).into());
         let variables = variables(outer, &env_files.unwrap_or_default(), &directory)?;
-        let trees =
+        let trees: Vec<_> =
             files.iter().map(|file| self.open(file, &directory)).collect::<Result<_, _>>()?;
         self.including.push(first.clone());
-        let project = self.project(trees, &variables);
+        let project = self.project(trees.concat(), &variables);
         self.including.pop();
         project
     }
 }
 
-/// Adds what an included project defines. It may not redefine anything.
+/// Adds what an included project defines, under whatever `tree` has of the same name.
 fn adopt(tree: &mut Node, included: &Node) -> Result<(), Error> {
     for section in SECTIONS {
         for (name, node) in included.get(section).into_iter().flat_map(Node::entries) {
             let Some(own) = tree.section(section) else { continue };
-            match own.map()?.get(name) {
-                // Two projects may well include one file, or declare one network alike.
-                Some((_, known)) if crate::json::plain(known) != crate::json::plain(node) => {
-                    let why =
-                        format!("`{name}` is in `{section}` here and at {}; rename one", node.at);
-                    return Err(known.at.error(why));
+            let mut merged = node.clone();
+            match own
+                .map()?
+                .get(name)
+                .map(|(_, known)| known)
+                .filter(|it| it.merging != Merging::Reset)
+            {
+                // Two projects may well include one file.
+                Some(known) if known.at.base == node.at.base && plain(known) == plain(node) => {
+                    continue;
                 }
-                _ => own.insert(name, node.clone()),
+                Some(known) => {
+                    merge::merge(
+                        &mut merged,
+                        Node { merging: Merging::Merge, ..known.clone() },
+                        "",
+                    );
+                    merged.merging = known.merging;
+                }
+                None => {}
             }
+            own.insert(name, merged);
         }
     }
     Ok(())

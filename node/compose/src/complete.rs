@@ -2,7 +2,8 @@
 
 use crate::{
     Error, Variables, env_file,
-    long_form::record,
+    interpolate::Lookup,
+    long_form::{DEPENDENCY_DEFAULTS, record},
     yaml::{Node, Value},
 };
 
@@ -17,25 +18,88 @@ fn is_enabled(service: &Node, variables: &Variables) -> bool {
     profiles.is_empty() || active.any(|name| name == "*" || is_its(name))
 }
 
-/// Folds `env_file` and `label_file` in, and gives bare names their values. An included project
-/// has variables of its own, so this is done for each.
-pub fn environments(root: &mut Node, variables: &Variables) -> Result<(), Error> {
-    for (name, service) in services(root).filter(|(_, it)| is_enabled(it, variables)) {
-        for (name, value) in service.get_mut("environment").into_iter().flat_map(Node::entries_mut)
-        {
-            if let Some(text) = variables.get(name).filter(|_| value.is_null()) {
-                *value = Node::string(text, &value.at);
-            }
+/// Gives the bare names of `environment` their values. An included project has variables of its own, so
+/// this is done for each.
+pub fn bare_variables(root: &mut Node, variables: &Variables) {
+    let environments = services(root).filter_map(|(_, service)| service.get_mut("environment"));
+    for (name, value) in environments.flat_map(Node::entries_mut) {
+        if let Some(text) = variables.get(name).filter(|_| value.is_null()) {
+            *value = Node::string(text, &value.at);
         }
-        for (files, key) in [("env_file", "environment"), ("label_file", "labels")] {
-            let Some(list) = service.remove(files) else { continue };
-            let mut read = Variables::new();
-            let result = list.each(|file| read_file(file, variables, &mut read));
-            result.map_err(|error| error.within(files).within(name).within("services"))?;
-            let Some(section) = service.section(key) else { continue };
+    }
+}
+
+/// The keys for which an empty value is as good as none, as `${UNSET:-}` leaves it. `*` is every entry.
+const EMPTY_IS_ABSENT: &[&str] = &[
+    "services.*.{restart network_mode ipc pid uts userns_mode stop_signal image}",
+    "services.*.dns.{*}",
+    "services.*.deploy.{mode endpoint_mode}",
+    "services.*.deploy.update_config.{failure_action}",
+    "services.*.deploy.rollback_config.{failure_action}",
+    "services.*.deploy.restart_policy.{condition}",
+    "services.*.ports.*.{protocol mode}",
+    "services.*.volumes.*.{source}",
+    "services.*.secrets.*.{uid gid target}",
+    "services.*.configs.*.{uid gid target}",
+    "services.*.env_file.*.{format}",
+    "networks.*.{driver name}",
+    "volumes.*.{driver name}",
+    "secrets.*.{driver template_driver name}",
+    "configs.*.{template_driver name}",
+];
+
+/// After merging, since an empty value does override an earlier one.
+pub fn drop_empty_values(root: &mut Node) {
+    for pattern in EMPTY_IS_ABSENT {
+        drop_empty(root, &pattern.split('.').collect::<Vec<_>>());
+    }
+}
+
+fn drop_empty(node: &mut Node, path: &[&str]) {
+    let Some((step, rest)) = path.split_first() else { return };
+    let matches =
+        |key: &str| step.trim_matches(['{', '}']).split(' ').any(|it| it == "*" || it == key);
+    let stays = |key: &str, child: &mut Node| {
+        if matches(key) {
+            drop_empty(child, rest);
+        }
+        !(rest.is_empty() && matches(key) && child.text().is_ok_and(str::is_empty))
+    };
+    match &mut node.value {
+        Value::Map(map) => map.retain(|key, (_, child)| stays(key, child)),
+        Value::List(items) => items.retain_mut(|item| stays("", item)),
+        _ => {}
+    }
+}
+
+/// Folds `env_file` and `label_file` in, under what the service itself gives.
+pub fn read_files(root: &mut Node, variables: &Variables) -> Result<(), Error> {
+    for (name, service) in services(root) {
+        let within = |error: Error, key| error.within(key).within(name).within("services");
+        let (mut environment, mut labels) = (Variables::new(), Variables::new());
+        let env_files = service.remove("env_file");
+        let own = |name: &str| service.get("environment")?.text_at(name).map(String::from);
+        let given = |name: &str| variables.get(name).cloned().or_else(|| own(name));
+        if let Some(list) = &env_files {
+            let result = list.each(|file| read_env_file(file, variables, &given, &mut environment));
+            result.map_err(|error| within(error, "env_file"))?;
+        }
+        // These see no variables but those of the files before them.
+        for file in service.items("label_file") {
+            let mut found = Variables::new();
+            let result = file.path(variables).and_then(|path| {
+                env_file::read(&path, &|name| labels.get(name).cloned(), &mut found)
+            });
+            result.map_err(|error| within(error.or_at(&file.at), "label_file"))?;
+            labels.extend(found);
+        }
+        for (key, read) in [("environment", environment), ("labels", labels)] {
+            let Some(section) = (!read.is_empty()).then(|| service.section(key)).flatten() else {
+                continue;
+            };
             for (name, text) in read {
-                if section.get(&name).is_none() {
-                    section.insert(&name, Node::string(text, &list.at));
+                if section.get_mut(&name).is_none() {
+                    section.insert(&name, Node::string(text, &section.at));
                 }
             }
         }
@@ -43,26 +107,23 @@ pub fn environments(root: &mut Node, variables: &Variables) -> Result<(), Error>
     Ok(())
 }
 
-fn read_file(entry: &Node, variables: &Variables, read: &mut Variables) -> Result<(), Error> {
-    let (path, required, is_raw) = match entry.map() {
-        Err(_) => (Some(entry.path(variables)?), None, None),
-        Ok(_) => entry.fields(|fields| {
-            let is_raw = fields.get("format", |it| it.one_of(&[("raw", ())]))?;
-            let path = fields.get("path", |it| it.path(variables))?;
-            Ok((path, fields.get("required", Node::boolean)?, is_raw))
-        })?,
-    };
+fn read_env_file(
+    entry: &Node,
+    variables: &Variables,
+    given: Lookup,
+    read: &mut Variables,
+) -> Result<(), Error> {
+    let (path, required, is_raw) = entry.fields(|fields| {
+        let is_raw = fields.get("format", |it| it.one_of(&[("raw", ())]))?;
+        let path = fields.get("path", |it| it.path(variables))?;
+        Ok((path, fields.get("required", Node::boolean)?, is_raw))
+    })?;
     let path = path.ok_or_else(|| entry.at.error("`path` is missing"))?;
-    if required != Some(false) || path.exists() {
-        let outer = read.clone().into_iter().chain(variables.clone()).collect();
-        let found = if is_raw.is_some() {
-            env_file::read_raw(&path)
-        } else {
-            env_file::read(&path, &outer)
-        };
-        read.extend(found.map_err(|error| error.or_at(&entry.at))?);
+    if required == Some(false) && (!path.exists() || path.is_dir()) {
+        return Ok(());
     }
-    Ok(())
+    let reader = if is_raw.is_some() { env_file::read_raw } else { env_file::read };
+    reader(&path, given, read).map_err(|error| error.or_at(&entry.at))
 }
 
 /// Drops the services that no profile enables, and gives the rest their networks and dependencies.
@@ -113,7 +174,7 @@ fn dependencies(service: &mut Node) {
         }
     }
     for (_, options) in service.get_mut("depends_on").into_iter().flat_map(Node::entries_mut) {
-        for (key, default) in [("condition", "service_started"), ("required", "true")] {
+        for (key, default) in DEPENDENCY_DEFAULTS {
             if options.get(key).is_none() {
                 options.insert(key, Node::string(default, &at));
             }

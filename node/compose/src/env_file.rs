@@ -3,17 +3,18 @@
 //! The dotenv crates speak another: they refuse unquoted spaces, lack `${A:-default}`, and take
 //! variables from the process itself.
 
-use std::{collections::BTreeMap, path::Path};
+use std::path::Path;
 
-use crate::{Error, Position, interpolate, source};
+use crate::{
+    Error, Position, Variables,
+    interpolate::{self, Lookup},
+    source,
+};
 
-/// The file's variables. Its values may refer to `outer` and to its own earlier lines.
-pub fn read(
-    path: &Path,
-    outer: &BTreeMap<String, String>,
-) -> Result<BTreeMap<String, String>, Error> {
+/// Adds the file's variables to `variables`. A value's references are looked for in `given` first, and
+/// then among those.
+pub fn read(path: &Path, given: Lookup, variables: &mut Variables) -> Result<(), Error> {
     let text = source::read_text(path)?;
-    let mut variables = BTreeMap::<String, String>::new();
     let mut lines = (1..).zip(text.lines());
     let mut size = 0;
     while let Some((number, line)) = lines.next() {
@@ -22,7 +23,8 @@ pub fn read(
         if line.is_empty() || line.starts_with('#') {
             continue;
         }
-        let line = line.strip_prefix("export ").unwrap_or(line);
+        let line =
+            line.strip_prefix("export").filter(|it| it.starts_with([' ', '\t'])).unwrap_or(line);
         let (name, value) =
             line.split_once(['=', ':']).map_or((line, None), |(name, value)| (name, Some(value)));
         let name = name.trim();
@@ -30,7 +32,7 @@ pub fn read(
             // The line may be part of a secret, so it is not shown.
             return Err(at.error("this line is not `NAME=VALUE`"));
         }
-        let lookup = |name: &str| outer.get(name).or_else(|| variables.get(name)).cloned();
+        let lookup = |name: &str| given(name).or_else(|| variables.get(name).cloned());
         let value = match value {
             Some(value) => {
                 read_value(value, &mut lines.by_ref().map(|(_, line)| line), &lookup).map(Some)
@@ -44,23 +46,27 @@ pub fn read(
         }
         variables.extend(value.map(|value| (name.to_owned(), value)));
     }
-    Ok(variables)
+    Ok(())
 }
 
-/// With every value as it stands, as `docker run --env-file` takes it.
-pub fn read_raw(path: &Path) -> Result<BTreeMap<String, String>, Error> {
-    let text = source::read_text(path)?;
-    let lines = text.lines().map(str::trim_start).filter(|line| !line.starts_with('#'));
-    Ok(lines
-        .filter_map(|line| line.split_once('='))
-        .map(|(name, value)| (name.into(), value.into()))
-        .collect())
+/// The same with every value as it stands, as `docker run --env-file` takes it.
+pub fn read_raw(path: &Path, given: Lookup, variables: &mut Variables) -> Result<(), Error> {
+    for line in
+        source::read_text(path)?.lines().map(str::trim_start).filter(|it| !it.starts_with('#'))
+    {
+        let (name, value) = match line.split_once('=') {
+            Some((name, value)) => (name, Some(value.to_owned())),
+            None => (line, given(line)),
+        };
+        variables.extend(value.map(|value| (name.to_owned(), value)));
+    }
+    Ok(())
 }
 
 fn read_value<'a>(
     start: &'a str,
     more: &mut dyn Iterator<Item = &'a str>,
-    lookup: interpolate::Lookup,
+    lookup: Lookup,
 ) -> Result<String, String> {
     let Some(quote) = start.trim_start().chars().next().filter(|c| matches!(c, '"' | '\'')) else {
         let uncommented = start.split(" #").next().unwrap_or_default();
@@ -80,6 +86,10 @@ fn read_value<'a>(
                 ('n', '"') => value.push('\n'),
                 ('r', '"') => value.push('\r'),
                 ('t', '"') => value.push('\t'),
+                ('a', '"') => value.push('\x07'),
+                ('b', '"') => value.push('\x08'),
+                ('v', '"') => value.push('\x0b'),
+                ('f', '"') => value.push('\x0c'),
                 ('\\', '"') => value.push('\\'),
                 ('$', '"') => value.push_str("$$"),
                 (c, _) => value.extend(['\\', c]),

@@ -136,8 +136,10 @@ fn split_name(text: &str) -> (&str, &str) {
 
 fn closing_brace(text: &str) -> Option<usize> {
     let mut open = 1;
-    text.bytes().position(|byte| {
-        open += i32::from(byte == b'{') - i32::from(byte == b'}');
-        open == 0
-    })
+    text.bytes()
+        .position(|byte| {
+            open += i32::from(byte == b'{') - i32::from(byte == b'}');
+            open == 0
+        })
+        .or_else(|| text.rfind('}'))
 }

@@ -156,9 +156,15 @@ impl Printer<'_> {
             (Value::List(items), _) => {
                 let item = |item: &Node| match item.value {
                     Value::Map(_) => self.record(item, &format!("{parent} {key}")).into(),
+                    _ if key == "label_file" => self.path(item),
                     _ => text_or_null(item),
                 };
                 let mut items: Vec<_> = items.iter().map(item).collect();
+                if ["cap_add", "cap_drop", "dns", "dns_opt", "dns_search", "expose"].contains(&key)
+                {
+                    let mut seen = BTreeSet::new();
+                    items.retain(|item| seen.insert(item.to_string()));
+                }
                 if key == "extra_hosts" {
                     items.sort_by_key(Json::to_string);
                 }

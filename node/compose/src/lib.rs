@@ -80,13 +80,17 @@ pub fn resolve(files: &[PathBuf], options: &Options) -> Result<Resolved, Error> 
     let directory = source::tidy(absolute.parent().unwrap_or(Path::new("/")));
     let mut variables = assemble::variables(&options.environment, &[], &directory)?;
     let trees = files.iter().map(|file| assemble::parse(file, &directory));
-    let trees: Vec<Node> = trees.collect::<Result<_, _>>()?;
+    let trees = trees.collect::<Result<Vec<_>, _>>()?.concat();
     let name = project_name(&trees, &directory, options, &variables)?;
     variables.insert("COMPOSE_PROJECT_NAME".into(), name.clone());
 
     let mut assembler = assemble::Assembler::default();
-    let mut root = assembler.project(trees, &variables)?;
+    let is_empty =
+        || Position::in_file(first, 1, 1).error("the file is empty; it needs `services`");
+    let mut root = assembler.project(trees, &variables)?.ok_or_else(is_empty)?;
+    complete::drop_empty_values(&mut root);
     complete::project(&mut root, &variables);
+    complete::read_files(&mut root, &variables)?;
     Ok(Resolved { name, root, variables, warnings: assembler.warnings })
 }
 
@@ -117,7 +121,10 @@ fn project_name(
     };
     let source = match (
         given.filter(|name| !name.is_empty()),
-        trees.iter().rev().find_map(|tree| tree.get("name")),
+        trees
+            .iter()
+            .rev()
+            .find_map(|tree| tree.get("name").filter(|it| it.text().ok() != Some(""))),
     ) {
         (Some(name), _) if normal(name) == *name => name.clone(),
         (Some(name), _) => {

@@ -10,6 +10,8 @@ use crate::{
 
 /// Of one service. Each is a socket on every node.
 const MAX_PORTS: usize = 1024;
+pub const DEPENDENCY_DEFAULTS: [(&str, &str); 2] =
+    [("condition", "service_started"), ("required", "true")];
 
 pub fn lengthen(root: &mut Node) -> Result<(), Error> {
     for (section, entries) in root.entries_mut() {
@@ -44,7 +46,10 @@ fn service(service: &mut Node) -> Result<(), Error> {
             "networks" => {
                 list_to_map(node, |it| Ok((it.owned()?, Node::new(Value::Null, &it.at))))?
             }
-            "depends_on" => list_to_map(node, |it| Ok((it.owned()?, record(&it.at, Vec::new()))))?,
+            "depends_on" => list_to_map(node, |it| {
+                let defaults = DEPENDENCY_DEFAULTS.map(|(key, text)| (key, text.into()));
+                Ok((it.owned()?, record(&it.at, defaults.into())))
+            })?,
             "env_file" => {
                 listed(node);
                 each_short(node, |text| Ok(vec![("path", text.into())]))?;
@@ -56,7 +61,11 @@ fn service(service: &mut Node) -> Result<(), Error> {
             "post_start" | "pre_stop" => hooks(node)?,
             _ => {}
         }
-        if let (Value::List(items), "volumes" | "ports") = (&mut node.value, key.as_str()) {
+        if let (
+            Value::List(items),
+            "volumes" | "ports" | "env_file" | "tmpfs" | "devices" | "secrets",
+        ) = (&mut node.value, key.as_str())
+        {
             keep_last(items, key);
         }
     }
@@ -197,7 +206,8 @@ fn volume(text: &str) -> Result<Record, String> {
 fn device(text: &str) -> Result<Record, String> {
     let mut parts = text.splitn(3, ':');
     let source = parts.next().unwrap_or_default();
-    let (target, permissions) = (parts.next().unwrap_or(source), parts.next().unwrap_or("rwm"));
+    let (target, permissions) =
+        (parts.next().filter(|it| !it.is_empty()).unwrap_or(source), parts.next().unwrap_or("rwm"));
     Ok(vec![
         ("source", source.into()),
         ("target", target.into()),

@@ -8,6 +8,8 @@ const REPLACED: &[&str] = &["command", "entrypoint", "test", "bind", "unbind", "
 const BY_TARGET: &[&str] = &["volumes", "configs", "secrets", "devices"];
 /// Mappings whose keys are the user's own, and so may be anything, `test` included.
 const NAMED: &[&str] = &["services", "depends_on", "networks", "volumes", "configs", "secrets"];
+/// Mappings in which a null replaces an earlier value.
+const NULLABLE_VALUES: &[&str] = &["environment", "labels", "args", "sysctls", "annotations"];
 
 /// Lays `over`, the value of `key`, over `base`.
 pub fn merge(base: &mut Node, over: Node, key: &str) {
@@ -27,7 +29,12 @@ pub fn merge(base: &mut Node, over: Node, key: &str) {
         (Value::Map(base), Value::Map(over)) => {
             for (name, (at, node)) in over {
                 let role = if NAMED.contains(&key) { "" } else { &name };
+                let says_nothing = node.is_null()
+                    && node.merging == Merging::Merge
+                    && !NULLABLE_VALUES.contains(&key)
+                    && (role == "test" || !REPLACED.contains(&role));
                 match base.get_mut(&name) {
+                    Some((_, existing)) if says_nothing && existing.merging != Merging::Reset => {}
                     Some((_, existing)) => merge(existing, node, role),
                     None => drop(base.insert(name, (at, node))),
                 }
@@ -41,10 +48,22 @@ pub fn merge(base: &mut Node, over: Node, key: &str) {
     }
 }
 
-pub fn drop_resets(node: &mut Node) {
+/// Each of `trees` over those before it.
+pub fn all(trees: Vec<Node>) -> Option<Node> {
+    let mut merged = trees.into_iter().reduce(|mut base, over| {
+        merge(&mut base, over, "");
+        base
+    })?;
+    settle_tags(&mut merged);
+    Some(merged)
+}
+
+/// Drops what is reset. The tags then say nothing of any file that this is laid over.
+pub fn settle_tags(node: &mut Node) {
+    node.merging = Merging::Merge;
     if let Value::Map(map) = &mut node.value {
         map.retain(|_, (_, child)| child.merging != Merging::Reset);
-        map.values_mut().for_each(|(_, child)| drop_resets(child));
+        map.values_mut().for_each(|(_, child)| settle_tags(child));
     }
 }
 
@@ -53,9 +72,18 @@ pub fn drop_resets(node: &mut Node) {
 pub fn keep_last(items: &mut Vec<Node>, key: &str) {
     let identity = |item: &Node| match key {
         "ports" => ["host_ip", "published", "target", "protocol"]
-            .map(|field| item.text_at(field).unwrap_or_default())
+            .map(|field| item.text_at(field).filter(|it| *it != "0.0.0.0").unwrap_or_default())
             .join(" ")
             .into(),
+        "env_file" | "label_file" => {
+            let path = item.text_at("path").or(item.text().ok());
+            path.map(|path| item.at.base.join(path).display().to_string())
+        }
+        "tmpfs" => item.text().ok().and_then(|it| it.split(':').next()).map(String::from),
+        "secrets" | "configs" if item.get("target").is_none() => {
+            let directory = if key == "secrets" { "/run/secrets" } else { "" };
+            item.text_at("source").map(|source| format!("{directory}/{source}"))
+        }
         _ if BY_TARGET.contains(&key) => {
             item.text_at("target").or(item.text_at("source")).map(String::from)
         }

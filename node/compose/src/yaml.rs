@@ -72,9 +72,12 @@ impl Node {
         }
     }
 
+    /// Gives nothing for a null or a `!reset`.
     pub fn remove(&mut self, key: &str) -> Option<Self> {
         let Value::Map(map) = &mut self.value else { return None };
-        map.shift_remove(key).map(|(_, node)| node).filter(|node| !node.is_null())
+        map.shift_remove(key)
+            .map(|(_, node)| node)
+            .filter(|node| !node.is_null() && node.merging != Merging::Reset)
     }
 
     /// The value of `key`, which becomes an empty mapping if there is none.
@@ -125,8 +128,8 @@ impl Node {
     }
 }
 
-/// Relative paths in it are to start from `base`.
-pub fn parse(text: &str, file: &Path, base: &Path) -> Result<Node, Error> {
+/// Its documents, but for the empty ones. Relative paths in them are to start from `base`.
+pub fn parse(text: &str, file: &Path, base: &Path) -> Result<Vec<Node>, Error> {
     let mut builder = Builder {
         parser: Parser::new_from_str(text),
         file: file.into(),
@@ -134,19 +137,12 @@ pub fn parse(text: &str, file: &Path, base: &Path) -> Result<Node, Error> {
         anchors: HashMap::new(),
         weight: 0,
     };
-    let mut root: Option<Node> = None;
+    let mut documents = Vec::new();
     loop {
         match builder.next()? {
-            (Event::StreamEnd { .. }, at) => {
-                return root.ok_or_else(|| at.error("the file is empty; it needs `services`"));
-            }
+            (Event::StreamEnd { .. }, _) => return Ok(documents),
             (event, at) if event.is_node() || event.is_alias() => {
-                let node = builder.node(event, at, 0)?;
-                if !node.is_null() && root.replace(node.clone()).is_some() {
-                    return Err(node
-                        .at
-                        .error("a second YAML document; give it as a file of its own"));
-                }
+                documents.extend(Some(builder.node(event, at, 0)?).filter(|it| !it.is_null()));
             }
             _ => {}
         }

@@ -169,3 +169,30 @@ fn a_name_that_leaves_nothing_to_call_the_project_is_quoted_as_it_was_written() 
     let error = read(&[("a.yaml", format!("name: 商店\n{WEB}").as_bytes())], &[]).err().unwrap();
     assert!(error.contains("\"商店\" has no ASCII letter") && error.contains("-p"), "{error}");
 }
+
+#[test]
+fn an_env_file_refers_to_the_latest_value_and_a_label_file_never_to_the_shells() {
+    let file = format!("{WEB}    env_file: [first, second]\n    label_file: first\n");
+    let files = [
+        ("a.yaml", file.as_bytes()),
+        ("first", b"HOST=dev\nS=$SET"),
+        ("second", b"HOST=prod\nURL=http://${HOST}"),
+    ];
+    let web = read(&files, &[("SET", "x")]).unwrap().services.remove(0);
+    assert_eq!([&web.template.environment["URL"], &web.settings.labels["S"]], ["http://prod", ""]);
+}
+
+#[test]
+fn a_file_may_add_to_a_service_that_it_includes() {
+    let file = b"include: [web.yml]\nservices: {web: {environment: {A: b}}}";
+    let web =
+        read(&[("a.yaml", file), ("web.yml", WEB.as_bytes())], &[]).unwrap().services.remove(0);
+    assert_eq!((web.template.command.len(), &web.template.environment["A"][..]), (2, "b"));
+}
+
+#[test]
+fn a_value_that_comes_out_empty_is_as_if_absent() {
+    for key in ["restart", "network_mode", "stop_signal"] {
+        assert_eq!(web(&format!("{key}: ${{UNSET:-}}")), web(""), "{key}");
+    }
+}

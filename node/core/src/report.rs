@@ -39,6 +39,21 @@ pub struct TaskReport {
 }
 
 impl TaskReport {
+    /// Of a task that its agent cannot see. `why` completes "the task is …".
+    pub fn unknown(why: &str) -> Self {
+        Self {
+            state: TaskState::Unknown,
+            pid: None,
+            restarts: 0,
+            healthy_for: Duration::ZERO,
+            overdue: false,
+            failures: 0,
+            last_failure: None,
+            exit: None,
+            progress: Some(why.into()),
+        }
+    }
+
     pub fn ending(&self) -> Option<Ending> {
         self.state.has_ended().then(|| Ending {
             state: self.state,

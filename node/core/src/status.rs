@@ -8,11 +8,12 @@ use crate::{
     catalog::Catalog,
     ids::{BindingId, Index, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
     model::{
-        BindingState, Course, EndedTask, Incident, Intent, PastRollout, Role, RolloutState, Scale,
-        Service, Task, TaskState,
+        BindingState, Course, EndedTask, Incident, Intent, PastRollout, Reprieve, Role,
+        RolloutState, Scale, Service, Task, TaskState,
     },
     planner::{Outcome, Waiting},
     report::{Reports, TaskReport},
+    text,
     time::Timestamp,
     words::words,
 };
@@ -81,7 +82,7 @@ pub struct RolloutStatus {
     pub total: u32,
     pub reason: Option<String>,
     pub incidents: Vec<Incident>,
-    /// It waits for a paused rollout that it depends on.
+    /// It waits for a lost node, or depends on a rollout that does or is paused.
     pub blocked: bool,
     /// It has ended, and its cleanup too.
     pub finished: bool,
@@ -172,7 +173,7 @@ impl<'a> Sources<'a> {
             project: service.name.project.clone(),
             name: service.name.name.clone(),
             state,
-            revision: service.rollout.target,
+            revision: service.current_revision(),
             global: service.scale == Scale::Global,
             replicas: match service.scale {
                 Scale::Replicas(count) => count,
@@ -196,7 +197,7 @@ impl<'a> Sources<'a> {
                 .values()
                 .map(|link| binding(link.consumer.to_string(), link))
                 .collect(),
-            waiting_for: self.waiting.iter().map(Waiting::to_string).collect(),
+            waiting_for: self.waiting.iter().map(|it| text::one_line(&it.to_string())).collect(),
             settled: self.at_rest
                 && !self.lacks_slots()
                 && !service.rebalancing
@@ -250,8 +251,30 @@ impl<'a> Sources<'a> {
             Some(format!("{} {trouble}", self.service.slot_name(task.slot)))
         });
         troubles.next().or_else(|| {
-            self.waiting.iter().find(is_dead_end).map(|it| format!("it waits for {it}"))
+            let halt = self.waiting.iter().find(is_dead_end).or_else(|| self.awaited_node());
+            halt.map(|it| format!("it waits for {it}"))
         })
+    }
+
+    /// A lost node, if a slot stays on that and nothing else is left to do.
+    fn awaited_node(&self) -> Option<&Waiting> {
+        let mut tasks = self.service.tasks.values();
+        let is_all_else_done = self.at_rest
+            && self.service.scale != Scale::Global
+            && self.waiting.iter().all(|it| matches!(it, Waiting::LostNode { .. }))
+            && tasks.all(|task| task.reprieve.is_some() || self.is_settled(task));
+        self.waiting.first().filter(|_| is_all_else_done)
+    }
+
+    fn is_blocked(&self) -> bool {
+        let is_upstream = |it: &Waiting| {
+            matches!(it, Waiting::PausedDependency(_) | Waiting::StalledDependency(_))
+        };
+        let stays = |task: &Task| task.reprieve == Some(Reprieve::Stay);
+        self.waiting.iter().any(is_upstream)
+            || self.service.rollout.is_active()
+                && self.awaited_node().is_some()
+                && self.service.tasks.values().any(stays)
     }
 
     fn rollout(&self) -> RolloutStatus {
@@ -270,7 +293,7 @@ impl<'a> Sources<'a> {
             total: service.slots.len() as u32,
             reason: rollout.reason.clone(),
             incidents: rollout.incidents.iter().cloned().collect(),
-            blocked: self.waiting.iter().any(|it| matches!(it, Waiting::PausedDependency(_))),
+            blocked: self.is_blocked(),
             finished: !rollout.is_active() && rollout.cleaned,
         }
     }

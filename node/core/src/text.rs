@@ -24,6 +24,11 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
+/// The same with line feeds spelt out too, so that it cannot pass for several entries of a list.
+pub fn one_line(text: &str) -> String {
+    printable(text).replace('\n', "\\n").replace(['\u{2028}', '\u{2029}'], " ")
+}
+
 /// "a, b, c", cut short if there are many.
 pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     const SHOWN: usize = 12;

@@ -85,3 +85,29 @@ fn a_node_that_keeps_flapping_is_shunned_for_a_growing_time() {
     });
     assert_eq!(quarantines, [0, 0, 30, 60, 120]);
 }
+
+#[test]
+fn no_zone_has_a_majority_of_the_voters_where_that_can_be_helped() {
+    for (zones, size, most) in
+        [("aaabc", 3, 1), ("aaaabbcc", 5, 2), ("aaab", 3, 2), ("aaaaa", 5, 5)]
+    {
+        let mut catalog = mesh_of(zones.len() as u8);
+        for (number, zone) in (1..).zip(zones.chars()) {
+            let label = NodeCommand::Label([("zone".into(), Some(zone.into()))].into());
+            apply(&mut catalog, Command::Node(profile(number).id(), label)).unwrap();
+        }
+        let choose = |current| {
+            choose_voters(&catalog, current, &ids(1..=zones.len() as u8), profile(1).id(), NOW)
+        };
+        let (first, leader) = (ids(1..=3), profile(1).id());
+        let chosen = choose(&first);
+        let in_zone =
+            |zone| chosen.iter().filter(|id| catalog.nodes[*id].labels["zone"] == zone).count();
+        assert_eq!(
+            (chosen.len(), ["a", "b", "c"].map(in_zone).into_iter().max()),
+            (size, Some(most)),
+            "{zones}"
+        );
+        assert!(chosen.contains(&leader) && choose(&chosen) == chosen);
+    }
+}

@@ -1,25 +1,15 @@
 //! The daemon's side of keepers: having them made, and talking to them.
 
-use std::{
-    collections::HashSet,
-    ffi::{OsStr, OsString},
-    io,
-    path::Path,
-    process::Stdio,
-    time::Duration,
-};
+use std::{collections::BTreeMap, io, path::Path, process::Stdio, time::Duration};
 
 use anyhow::{Context, Result, bail};
+use bytes::BytesMut;
 use futures::{SinkExt, StreamExt};
 use mesh_core::{agent::Process, codec, ids::TaskId};
 use mesh_os::{clock, data_dir::DataDir, this_program};
 use mesh_wire::{
     MAX_MESSAGE_BYTES, framing,
-    keeper::{DesiredState, KeeperMessage, Launch, Workload},
-};
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
+    keeper::{DesiredState, KeeperMessage, Workload},
 };
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
@@ -30,7 +20,12 @@ use tokio::{
 };
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
-use crate::{cgroup, process_tree, socket::SocketPath};
+use crate::{
+    cgroup,
+    discovery::{self, KeeperProcess},
+    leftovers,
+    socket::SocketPath,
+};
 
 /// Beyond a grace period. It is more than a keeper gives the engine to say how a container ended.
 const STOP_TIMEOUT: Duration = Duration::from_secs(15);
@@ -98,17 +93,37 @@ pub struct Connection(Framed<UnixStream, LengthDelimitedCodec>);
 impl Connection {
     pub async fn open(task_dir: &Path) -> io::Result<Self> {
         let stream = UnixStream::connect(SocketPath::of(task_dir)?.path()).await?;
-        // There is one for each task, and most are quiet, so the buffers start empty.
+        // There is one for each task, and most are quiet, so the buffers start empty. They are
+        // let go after each message too, as one may hold a whole template.
         Ok(Self(Framed::with_capacity(stream, framing(MAX_MESSAGE_BYTES), 0)))
     }
 
+    /// Fails, with an error that [`is_absent`], only once there is certainly no keeper.
+    pub async fn reach(task_dir: &Path, process: Option<KeeperProcess>) -> io::Result<Self> {
+        let mut pause = Duration::from_millis(10);
+        loop {
+            match (Self::open(task_dir).await, process.filter(KeeperProcess::is_alive)) {
+                (Err(error), Some(process)) if is_absent(&error) => process.ask_to_listen(),
+                (Err(error), None) if is_absent(&error) => return Err(error),
+                (Err(_), _) => {}
+                (opened, _) => return opened,
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_secs(1));
+        }
+    }
+
     pub async fn send(&mut self, desired: &DesiredState) -> io::Result<()> {
-        self.0.send(&codec::encode(desired)[..]).await
+        self.0.send(&codec::encode(desired)[..]).await?;
+        *self.0.write_buffer_mut() = BytesMut::new();
+        Ok(())
     }
 
     /// Safe to cancel. An error means that the connection is gone.
     pub async fn receive(&mut self) -> io::Result<KeeperMessage> {
         let frame = self.0.next().await.ok_or(io::ErrorKind::UnexpectedEof)??;
+        let unread = self.0.read_buffer_mut();
+        *unread = BytesMut::from(&unread[..]);
         codec::decode(&frame).map_err(io::Error::other)
     }
 
@@ -122,7 +137,7 @@ impl Connection {
 
     /// Waits for the keeper to exit.
     pub async fn closed(mut self) {
-        while self.receive().await.is_ok() {}
+        while let Some(Ok(_)) = self.0.next().await {}
     }
 }
 
@@ -131,44 +146,38 @@ pub fn is_absent(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
 }
 
-/// Kills the processes of ended tasks that no keeper holds: what their probes left behind, or their
-/// own descendants if a keeper was killed. They are known by a task's id in their environment.
-pub fn kill_leftovers(tasks: impl IntoIterator<Item = TaskId>) {
-    let tasks: HashSet<OsString> = tasks.into_iter().map(|task| task.to_string().into()).collect();
-    for process in process_tree::all_processes() {
-        let environment = process.environ().unwrap_or_default();
-        if environment.get(OsStr::new("MESH_TASK")).is_some_and(|task| tasks.contains(task)) {
-            let _ = kill(Pid::from_raw(process.pid), Signal::SIGKILL);
-        }
-    }
-}
-
-/// Stops every task under `data`, and waits. Each has its own grace period, up to `longest`. No
-/// daemon may be running. Returns those that were not seen to end.
+/// Stops every task of `data`, and waits. Each has its own grace period, up to `longest`. No daemon
+/// may be running. Returns those that were not seen to end.
 pub async fn stop_all(data: &DataDir, longest: Option<Duration>) -> Vec<(TaskId, io::Error)> {
-    let stop = async |task| {
-        let mut connection = Connection::open(&data.task(task)).await?;
-        let (desired, _) = timeout(STOP_TIMEOUT, connection.greeting()).await??;
+    let stop = async |(task, keeper): (&TaskId, &Option<KeeperProcess>)| {
+        let (directory, keeper) = (data.task(*task), *keeper);
+        let greeted = async {
+            let mut connection = Connection::reach(&directory, keeper).await?;
+            connection.greeting().await.map(|(desired, _)| (connection, desired))
+        };
+        let (mut connection, desired) = timeout(STOP_TIMEOUT, greeted).await??;
         // A lease bounds even a stop that has already begun.
         let bound = longest.map(|grace| clock::monotonic() + grace);
         let lease = desired.lease.into_iter().chain(bound).min();
         connection.send(&DesiredState { release: true, lease, ..desired.clone() }).await?;
         let grace =
-            longest.or(desired.launch.as_ref().map(Launch::longest_stop)).unwrap_or_default();
+            longest.or(desired.launch.as_ref().map(|it| it.longest_stop())).unwrap_or_default();
         timeout(grace.saturating_add(STOP_TIMEOUT), connection.closed()).await?;
         io::Result::Ok(desired.launch)
     };
-    let tasks = data.task_ids();
-    let outcomes = futures::future::join_all(tasks.iter().copied().map(stop)).await;
-    kill_leftovers(tasks.iter().copied());
-    let mut failures = Vec::new();
-    for (task, outcome) in tasks.into_iter().zip(outcomes) {
+    let tasks = discovery::tasks(data);
+    let outcomes = futures::future::join_all(tasks.iter().map(stop)).await;
+    let (mut ended, mut failures) = (BTreeMap::new(), Vec::new());
+    for (task, outcome) in tasks.into_keys().zip(outcomes) {
         match outcome {
-            Ok(Some(Launch { workload: Workload::Process(program), .. })) => {
-                cgroup::remove(&program.cgroups);
-            }
             Err(error) if !is_absent(&error) => failures.push((task, error)),
-            _ => {}
+            outcome => drop(ended.insert(task, outcome.ok().flatten())),
+        }
+    }
+    leftovers::kill_all(ended.keys().copied());
+    for launch in ended.values().flatten() {
+        if let Workload::Process(program) = &launch.workload {
+            cgroup::remove(&program.cgroups);
         }
     }
     failures

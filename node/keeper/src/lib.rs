@@ -9,8 +9,10 @@
 pub mod cgroup;
 pub mod client;
 mod container;
+pub mod discovery;
 pub mod engine;
 mod event;
+pub mod leftovers;
 pub mod log;
 mod log_writer;
 mod process_tree;

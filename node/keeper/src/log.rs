@@ -7,11 +7,12 @@ use std::{
     fs,
     fs::File,
     io,
-    io::{Read, Seek, SeekFrom},
+    io::{Read, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
 };
 
 use mesh_core::time::Timestamp;
+use mesh_os::clock;
 use mesh_wire::log::{Cursor, Line, Page, Stream};
 
 pub const SEGMENT_BYTES: u64 = 4 << 20;
@@ -63,4 +64,14 @@ fn parse(line: &str) -> Option<Line> {
         .into_iter()
         .find(|it| letter.starts_with(it.letter()))?;
     Some(Line { at: Timestamp(time.parse().ok()?), stream, text: text.into() })
+}
+
+/// Adds a line of meshnode's own to the log of a task that is not running.
+pub fn note(directory: &Path, text: &str) -> io::Result<()> {
+    let path = segment_path(directory, segments(directory).last().copied().unwrap_or(0));
+    File::options().create(true).append(true).open(path)?.write_all(own_record(text).as_bytes())
+}
+
+pub(crate) fn own_record(text: &str) -> String {
+    format!("{} {} {}\n", clock::wall().0, Stream::Meshnode.letter(), text.replace('\n', " "))
 }

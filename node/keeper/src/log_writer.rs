@@ -114,7 +114,11 @@ impl Output {
                 let window = &rest[..rest.len().min(LINE_BYTES)];
                 let (line, taken) = match window.iter().position(|byte| *byte == b'\n') {
                     Some(end) => (&window[..end], end + 1),
-                    None if window.len() == LINE_BYTES || unfinished_too => (window, window.len()),
+                    None if window.len() == LINE_BYTES => {
+                        let line = whole_characters(window);
+                        (line, line.len())
+                    }
+                    None if unfinished_too => (window, window.len()),
                     None => break,
                 };
                 [prefix.as_bytes(), line, b"\n"]
@@ -126,7 +130,8 @@ impl Output {
                     Vec::new()
                 };
                 recent.clear();
-                recent.extend_from_slice(&line[..line.len().min(TAIL_LINE_BYTES)]);
+                recent
+                    .extend_from_slice(line.get(..TAIL_LINE_BYTES).map_or(line, whole_characters));
                 self.tail.push_back(recent);
                 rest = &rest[taken..];
             }
@@ -141,7 +146,7 @@ impl Output {
     /// Logs a line of meshnode's own, after what the task has printed.
     pub fn note(&mut self, text: &str) {
         self.pump();
-        self.write(format!("{} m {}\n", clock::wall().0, text.replace('\n', " ")).as_bytes());
+        self.write(log::own_record(text).as_bytes());
     }
 
     fn write(&mut self, records: &[u8]) {
@@ -212,6 +217,12 @@ fn append(directory: &Path, segment: &mut u64, records: &[u8]) -> io::Result<()>
     }
     // Half a line would run into the next one.
     file.write_all(records).inspect_err(|_| _ = file.set_len(length))
+}
+
+/// `text`, which was cut off, without the start of a UTF-8 character that it may end in.
+fn whole_characters(text: &[u8]) -> &[u8] {
+    let last = text.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+    &text[..text.len() - last.len()]
 }
 
 fn count_lines(records: &[u8]) -> usize {

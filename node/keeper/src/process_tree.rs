@@ -84,6 +84,9 @@ fn spawn(program: &Program, [stdout, stderr]: [PipeWriter; 2]) -> Result<Pid, St
     let mut command = spawn::command(program, &program.argv, false);
     match command.stdout(stdout).stderr(stderr).spawn() {
         Ok(child) => Ok(Pid::from_raw(child.id() as i32)),
+        Err(_) if !program.directory.is_dir() => {
+            Err(format!("its working_dir {} is no directory", program.directory.display()))
+        }
         Err(error) => Err(format!("`{}`: {error}", command.get_program().display())),
     }
 }

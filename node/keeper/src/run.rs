@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use mesh_core::{agent::Process, model::Exit, text, time::Timestamp};
+use mesh_core::{agent::Process, model::Exit, time::Timestamp};
 use mesh_os::clock;
-use mesh_wire::keeper::{HookCommand, Launch, Workload};
+use mesh_wire::keeper::{DesiredState, HookCommand, Launch, Workload};
 
 use crate::{container::Container, event::Event, log_writer::Output, process_tree::ProcessTree};
 
@@ -15,7 +15,7 @@ const LONGEST_SLEEP_ON_LEASE: Duration = Duration::from_millis(250);
 const SWEEP_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Run {
-    pub number: u32,
+    number: u32,
     body: Body,
     stage: Stage,
     pid: Option<u32>,
@@ -128,14 +128,9 @@ impl Run {
     }
 
     /// Moves towards a stop if one is wanted or due, and sends the signals.
-    pub fn enforce(
-        &mut self,
-        is_to_stop: bool,
-        lease: Option<Timestamp>,
-        launch: &Launch,
-        output: &mut Output,
-    ) {
+    pub fn enforce(&mut self, desired: &DesiredState, launch: &Launch, output: &mut Output) {
         let now = clock::monotonic();
+        let (is_to_stop, lease) = (desired.stop >= self.number || desired.release, desired.lease);
         let main_has_ended = matches!(&self.body, Body::ProcessTree(tree) if tree.exit.is_some());
         let expiry = lease.filter(|lease| *lease <= now + LEASE_NOTICE);
         self.fenced |= expiry.is_some() && !main_has_ended;
@@ -144,19 +139,29 @@ impl Run {
             (Stage::Stopping { kill_at }, _) => {
                 expiry.map(|lease| Stage::Stopping { kill_at: kill_at.min(lease) })
             }
-            // There is no time for hooks.
-            (_, Some(lease)) => Some(Stage::Stopping { kill_at: lease }),
+            (stage, Some(lease)) => {
+                if !launch.pre_stop.is_empty() && !matches!(stage, Stage::Launching) {
+                    output.note(
+                        "its lease is running out, which leaves no time for its pre_stop hooks",
+                    );
+                }
+                Some(Stage::Stopping { kill_at: lease })
+            }
             _ if main_has_ended => {
                 Some(Stage::Stopping { kill_at: if is_to_stop { grace_ends } else { now } })
             }
             (Stage::PreStop { hook, until }, _) if until <= now => {
-                let limit = text::duration(launch.grace);
-                output.note(&format!("its pre_stop hook {} timed out after {limit}", hook + 1));
+                output.note(&format!("its pre_stop hook {} timed out", hook + 1));
                 Some(Stage::Stopping { kill_at: grace_ends })
             }
             (Stage::Launching, _) if is_to_stop => Some(Stage::Stopping { kill_at: grace_ends }),
             (Stage::PostStart { .. } | Stage::Running, _) if is_to_stop => {
-                Some(Stage::PreStop { hook: 0, until: grace_ends })
+                // No daemon will renew the lease of a task that it has released.
+                let left = lease.filter(|_| desired.release).map(|lease| lease.since(now) / 2);
+                Some(Stage::PreStop {
+                    hook: 0,
+                    until: now + left.unwrap_or(launch.grace).min(launch.grace),
+                })
             }
             _ => None,
         };

@@ -32,7 +32,7 @@ use tokio::{
 };
 
 use crate::{
-    engine::{Engine, explain, pidfd::PidFd},
+    engine::{Engine, explain, is_bad_request, pidfd::kill_exec},
     spawn,
 };
 
@@ -217,8 +217,13 @@ async fn in_container(
         attach_stderr: Some(true),
         ..config
     };
-    let (docker, id) = (engine.connect().await.map_err(explain)?, id.to_owned());
-    let exec = docker.create_exec(&id, config).await.map_err(explain)?.id;
+    let (mut docker, id) = (engine.connect().await.map_err(explain)?, id.to_owned());
+    let mut created = docker.create_exec(&id, config.clone()).await;
+    if created.as_ref().is_err_and(is_bad_request) {
+        docker = engine.negotiate().await.map_err(explain)?;
+        created = docker.create_exec(&id, config).await;
+    }
+    let exec = created.map_err(explain)?.id;
     let options = bollard::exec::StartExecOptions {
         detach: false,
         tty: terminal.is_some(),
@@ -267,7 +272,7 @@ async fn in_container(
             // The engine's API cannot end what it started.
             () = output.closed() => if let Ok(Ok(state)) = timeout(Duration::from_secs(10), docker.inspect_exec(&exec)).await {
                 let pid = state.pid.filter(|_| state.running == Some(true));
-                pid.and_then(|pid| PidFd::find(&id, pid)).map(|process| process.signal("SIGKILL"));
+                futures::future::OptionFuture::from(pid.map(|pid| kill_exec(&id, pid))).await;
             },
         }
     });

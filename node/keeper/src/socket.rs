@@ -1,19 +1,25 @@
 //! A keeper's socket.
 
 use std::{
+    fs,
     fs::File,
     io,
     io::{Read, Write},
-    os::{fd::AsRawFd, unix::net::UnixStream},
+    os::{
+        fd::AsRawFd,
+        unix::net::{UnixListener, UnixStream},
+    },
     path::{Path, PathBuf},
 };
 
 use bytes::BytesMut;
 use mesh_core::codec;
+use mesh_os::data_dir::create_private;
 use mesh_wire::{
     MAX_MESSAGE_BYTES, framing,
     keeper::{DesiredState, KeeperMessage},
 };
+use nix::sys::signal::Signal;
 use tokio_util::codec::{Decoder, Encoder, LengthDelimitedCodec};
 
 /// A socket's path is limited to 108 bytes, which a data directory may exceed. So this names it
@@ -29,6 +35,36 @@ impl SocketPath {
 
     pub fn path(&self) -> PathBuf {
         format!("/proc/self/fd/{}/keeper.sock", self.directory.as_raw_fd()).into()
+    }
+}
+
+/// From a daemon that cannot find the keeper's socket. By default a process ignores it.
+pub const LISTEN_AGAIN: Signal = Signal::SIGURG;
+
+pub struct Listener {
+    pub socket: UnixListener,
+    path: SocketPath,
+}
+
+impl Listener {
+    pub fn bind(task_dir: &Path) -> io::Result<Self> {
+        let path = SocketPath::of(task_dir)?;
+        let _ = fs::remove_file(path.path());
+        let socket = UnixListener::bind(path.path())?;
+        socket.set_nonblocking(true)?;
+        Ok(Self { socket, path })
+    }
+
+    /// After its directory was deleted or replaced.
+    pub fn restore(&mut self, task_dir: &Path) -> io::Result<()> {
+        create_private(task_dir)?;
+        *self = Self::bind(task_dir)?;
+        Ok(())
+    }
+
+    /// A socket that is left behind shows that its keeper was killed.
+    pub fn remove(self) {
+        let _ = fs::remove_file(self.path.path());
     }
 }
 

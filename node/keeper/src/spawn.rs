@@ -7,17 +7,29 @@ use std::{
     process::{Command, Stdio},
 };
 
+use mesh_core::{ids::TaskId, model::Ulimit};
 use mesh_wire::keeper::Program;
 use nix::{
     fcntl::{OFlag, open},
     libc,
     sys::{
         prctl,
+        resource::{Resource, getrlimit, setrlimit},
         signal::{SigHandler, SigSet, Signal},
         stat::{Mode, umask},
     },
     unistd::{Gid, Uid, setgid, setgroups, setsid, setuid, write},
 };
+
+pub const TASK_VARIABLE: &str = "MESH_TASK";
+/// The most that `select` can take. A program that needs more may raise it to the hard limit.
+const DEFAULT_OPEN_FILES: u64 = 1024;
+
+/// A process task's limit on file locks, which Linux does not enforce. Unlike a variable, it passes to
+/// every descendant, and servers that rewrite their title do not erase it.
+pub(crate) fn mark(task: TaskId) -> u64 {
+    task.0 >> 2 | 1 << 62
+}
 
 /// `argv` as the task would run it: with its user, directory and environment and none of the
 /// caller's, in a process group of its own. It dies with the thread that starts it.
@@ -40,6 +52,8 @@ pub fn command(program: &Program, argv: &[String], on_terminal: bool) -> Command
         (Uid::from_raw(it.uid), Gid::from_raw(it.gid), groups)
     });
     let terminal = std::io::stdin();
+    let task = program.environment.get(TASK_VARIABLE).and_then(|it| it.parse().ok());
+    let (open_files, mark) = (*program.open_files, task.map(mark));
     let in_child = move || {
         for members in &cgroups {
             write(open(members.as_c_str(), OFlag::O_WRONLY, Mode::empty())?, b"0")?;
@@ -49,6 +63,11 @@ pub fn command(program: &Program, argv: &[String], on_terminal: bool) -> Command
             rustix::process::ioctl_tiocsctty(&terminal)?;
         }
         shed_inheritance()?;
+        match open_files {
+            Some(Ulimit { soft, hard }) => setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?,
+            None => set_soft_limit(Resource::RLIMIT_NOFILE, DEFAULT_OPEN_FILES)?,
+        }
+        mark.map_or(Ok(()), |mark| set_soft_limit(Resource::RLIMIT_LOCKS, mark))?;
         umask(Mode::from_bits_truncate(0o022));
         if let Some((uid, gid, groups)) = &account {
             setgroups(groups)?;
@@ -62,6 +81,11 @@ pub fn command(program: &Program, argv: &[String], on_terminal: bool) -> Command
     // neither allocate nor lock. This one makes system calls on values built beforehand.
     unsafe { command.pre_exec(in_child) };
     command
+}
+
+fn set_soft_limit(resource: Resource, soft: u64) -> nix::Result<()> {
+    let (_, hard) = getrlimit(resource)?;
+    setrlimit(resource, soft.min(hard), hard)
 }
 
 /// Undoes what would otherwise pass from whoever started the daemon to its tasks: blocked and

@@ -1,11 +1,8 @@
-//! A keeper's event loop. It never touches the disk, so no disk can delay a deadline.
+//! A keeper's event loop. It touches the disk only when a daemon asks, so no disk can delay a deadline.
 
 use std::{
     io,
-    os::{
-        fd::AsFd,
-        unix::net::{UnixListener, UnixStream},
-    },
+    os::{fd::AsFd, unix::net::UnixStream},
     path::Path,
     time::Duration,
 };
@@ -24,7 +21,7 @@ use nix::{
 use crate::{
     log_writer::Output,
     run::{LEASE_NOTICE, Run},
-    socket::DaemonConnection,
+    socket::{DaemonConnection, LISTEN_AGAIN, Listener},
 };
 
 /// How long a frozen daemon may hold up the loop, before it is dropped as if it had died.
@@ -45,11 +42,10 @@ struct Keeper {
     is_host_stopping: bool,
 }
 
-pub fn keep(directory: &Path, listener: UnixListener) -> io::Result<()> {
-    let heeded = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM]);
+pub fn keep(directory: &Path, listener: &mut Listener) -> io::Result<()> {
+    let heeded = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, LISTEN_AGAIN]);
     heeded.thread_block()?;
     let signals = SignalFd::with_flags(&heeded, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
-    listener.set_nonblocking(true)?;
     let output = Output::new(directory)?;
     let mut keeper = Keeper {
         desired: DesiredState::default(),
@@ -76,7 +72,7 @@ pub fn keep(directory: &Path, listener: UnixListener) -> io::Result<()> {
         let deadline = keeper.run.as_ref().and_then(|run| run.next_deadline(keeper.desired.lease));
         let deadline = deadline.or(unused.then_some(give_up_at));
         let [stdout, stderr] = keeper.output.pipes();
-        let sources = [listener.as_fd(), signals.as_fd(), stdout, stderr].into_iter();
+        let sources = [listener.socket.as_fd(), signals.as_fd(), stdout, stderr].into_iter();
         let sources = sources.chain(keeper.daemon.as_ref().map(|daemon| daemon.stream.as_fd()));
         let mut sources: Vec<_> = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         let timeout = deadline.map(|at| {
@@ -88,7 +84,7 @@ pub fn keep(directory: &Path, listener: UnixListener) -> io::Result<()> {
         if ready.get(4) == Some(&true) {
             keeper.receive();
         }
-        if let Some((stream, _)) = ready[0].then(|| listener.accept().ok()).flatten() {
+        if let Some((stream, _)) = ready[0].then(|| listener.socket.accept().ok()).flatten() {
             keeper.greet(stream);
         }
         if ready[2] || ready[3] {
@@ -97,6 +93,9 @@ pub fn keep(directory: &Path, listener: UnixListener) -> io::Result<()> {
         while let Ok(Some(signal)) = signals.read_signal() {
             keeper.is_host_stopping |=
                 signal.ssi_signo == Signal::SIGTERM as u32 && signal.ssi_pid == INIT;
+            if signal.ssi_signo == LISTEN_AGAIN as u32 {
+                let _ = listener.restore(directory);
+            }
         }
         keeper.desired.release |= keeper.is_host_stopping;
         keeper.start_if_due();
@@ -148,8 +147,7 @@ impl Keeper {
     fn follow_run(&mut self) {
         while let (Some(run), Some(launch)) = (&mut self.run, &self.desired.launch) {
             let Some(process) = run.poll(launch, &mut self.output) else {
-                let is_to_stop = self.desired.stop >= run.number || self.desired.release;
-                return run.enforce(is_to_stop, self.desired.lease, launch, &mut self.output);
+                return run.enforce(&self.desired, launch, &mut self.output);
             };
             if !matches!(process, Process::Running { .. } | Process::InPostStart { .. }) {
                 self.run = None;

@@ -4,9 +4,9 @@
 //! running the whole binary for each task would. The zygote ends with its daemon.
 
 use std::{
+    ffi::CStr,
     io,
     io::{BufRead, Write},
-    os::unix::net::UnixListener,
     path::Path,
 };
 
@@ -18,7 +18,9 @@ use nix::{
     unistd::ForkResult,
 };
 
-use crate::{socket::SocketPath, watch};
+use crate::{socket::Listener, watch};
+
+pub(crate) const KEEPER_NAME: &CStr = c"meshnode-keeper";
 
 /// Reads task ids, one to a line, and answers each with an empty line or an error.
 pub fn main(data: &DataDir) -> io::Result<()> {
@@ -36,21 +38,19 @@ pub fn main(data: &DataDir) -> io::Result<()> {
 
 #[allow(unsafe_code)]
 fn fork_keeper(directory: &Path) -> io::Result<()> {
-    let socket = SocketPath::of(directory)?;
-    let _ = std::fs::remove_file(socket.path());
-    let listener = UnixListener::bind(socket.path())?;
+    let mut listener = Listener::bind(directory)?;
     // SAFETY: only `fork` makes a process this cheaply, and it is sound because the zygote has one
     // thread: the child inherits no lock that another holds.
     if let ForkResult::Child = unsafe { unistd::fork() }? {
-        let kept = become_keeper().and_then(|()| watch::keep(directory, listener));
-        let _ = std::fs::remove_file(socket.path());
+        let kept = become_keeper().and_then(|()| watch::keep(directory, &mut listener));
+        listener.remove();
         std::process::exit(i32::from(kept.is_err()));
     }
     Ok(())
 }
 
 fn become_keeper() -> io::Result<()> {
-    this_program::name_process(c"meshnode-keeper");
+    this_program::name_process(KEEPER_NAME);
     unistd::setsid()?;
     let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
     unistd::dup2_stdin(&null)?;

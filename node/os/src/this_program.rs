@@ -22,3 +22,23 @@ pub fn allow_many_files() {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(65_536)), hard);
     }
 }
+
+/// Has all threads allocate from one arena, the only one that [`release_memory`] can shrink at its end.
+#[allow(unsafe_code)]
+pub fn use_one_arena() {
+    // SAFETY: it takes no pointer, and locks the allocator itself. Rust has no other way to ask.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        nix::libc::mallopt(nix::libc::M_ARENA_MAX, 1)
+    };
+}
+
+/// Gives freed memory back to the host. glibc otherwise keeps most of a peak for good.
+#[allow(unsafe_code)]
+pub fn release_memory() {
+    // SAFETY: it takes no pointer, and locks each arena itself. Rust has no other way to ask.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        nix::libc::malloc_trim(0)
+    };
+}

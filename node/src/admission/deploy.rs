@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use mesh_api::{Changed, Deploy, Failure};
 use mesh_core::catalog::{Command, RemovalOrder};
 
-use super::{Admission, removal::describe};
+use super::{Admission, check_growth, removal::describe};
 use crate::catalog::{proposal, write_deadline};
 
 impl Admission {
     pub async fn deploy(&self, mut request: Deploy) -> Result<Changed, Failure> {
         self.replicate_modules(&request).await?;
-        let warnings = self.preflight(&mut request.services).await;
+        let warnings = self.preflight(&mut request.services).await?;
         let deadline = write_deadline();
         // What to prune is decided on a copy of the catalog that has the deploy in it.
         let prune = request.prune.as_ref().map(|_| RemovalOrder::default());
@@ -19,6 +19,7 @@ impl Admission {
         let mut changed = Changed { warnings, ..Changed::default() };
         if request.dry_run || request.prune.is_some() {
             let catalog = self.replica.fresh(deadline).await?;
+            check_growth(&catalog, &proposal).await?;
             let (scratch, receipt) = catalog.preview(&proposal)?;
             changed.services = receipt.services;
             if request.dry_run && scratch.format > catalog.format {

@@ -2,15 +2,17 @@
 
 mod deploy;
 mod modules;
+mod nodes;
 mod preflight;
 mod removal;
+mod rollouts;
 mod volumes;
 
 use std::sync::Arc;
 
 use mesh_api::{Changed, Failure};
 use mesh_core::{
-    catalog::{Catalog, Command, Proposal},
+    catalog::{Catalog, Command, Proposal, check_change_size},
     codec,
 };
 pub use modules::load_failure;
@@ -48,6 +50,7 @@ impl Admission {
             catalog = self.replica.fresh(deadline).await?;
         }
         let format = catalog.check(proposal, encoded_at)?;
+        check_growth(&catalog, proposal).await?;
         let services = self.replica.submit(proposal, deadline).await?.services;
         let warnings = Vec::from_iter((format > catalog.format).then(|| {
             format!(
@@ -57,4 +60,14 @@ impl Admission {
         }));
         Ok(Changed { services, warnings, ..Changed::default() })
     }
+}
+
+async fn check_growth(catalog: &Arc<Catalog>, proposal: &Proposal) -> Result<(), Failure> {
+    if !proposal.command.stores_data() {
+        return Ok(());
+    }
+    check_change_size(codec::size_of(proposal))?;
+    let (catalog, proposal) = (catalog.clone(), proposal.clone());
+    let checking = tokio::task::spawn_blocking(move || catalog.check_growth(&proposal));
+    Ok(checking.await.map_err(anyhow::Error::from)??)
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use futures::future::join_all;
+use mesh_api::{Failure, FailureKind};
 use mesh_core::{
     catalog::Catalog,
     ids::NodeId,
@@ -33,7 +34,10 @@ struct Preflight<'a> {
 
 impl Admission {
     /// Fills in what it finds, and returns warnings.
-    pub(super) async fn preflight(&self, specs: &mut [ServiceSpec]) -> Vec<String> {
+    pub(super) async fn preflight(
+        &self,
+        specs: &mut [ServiceSpec],
+    ) -> Result<Vec<String>, Failure> {
         let (catalog, alive) = (self.replica.catalog(), self.alive.borrow().clone());
         let published = OnceLock::new();
         let reachable = catalog
@@ -67,10 +71,11 @@ impl Admission {
         let digests: BTreeMap<_, _> = join_all(resolving).await.into_iter().collect();
         for spec in specs {
             preflight.find_volumes(spec);
+            preflight.check_registry(spec, &digests)?;
             let with_image = preflight.pin_image(spec, &digests);
             preflight.find_equipped(spec, with_image);
         }
-        preflight.warnings.into_iter().collect()
+        Ok(preflight.warnings.into_iter().collect())
     }
 }
 
@@ -114,6 +119,35 @@ impl Preflight<'_> {
             warnings.extend((!unknown.is_empty()).then(|| format!("node {} did not say whether it has {unknown}, which will start empty elsewhere", node.name())));
         }
         self.warnings.extend(warnings);
+    }
+
+    /// Without the registry's word, a tag that has moved would pass for unchanged.
+    fn check_registry(
+        &mut self,
+        spec: &ServiceSpec,
+        digests: &BTreeMap<String, Result<String, String>>,
+    ) -> Result<(), Failure> {
+        let Some(image) = unpinned(spec).filter(|it| it.pull == PullPolicy::Always) else {
+            return Ok(());
+        };
+        let Some(Err(why)) = digests.get(&image.name) else { return Ok(()) };
+        let running = self.catalog.service_named(&spec.name).and_then(|it| it.target().container());
+        let came_from_it = running.is_some_and(|it| {
+            it.image.name == image.name && matches!(it.image.pin, ImagePin::Digest(_))
+        });
+        let doubt =
+            format!("cannot tell whether {} has moved, as its registry says: {why}", image.name);
+        if came_from_it && is_refusal(why) {
+            return Err(FailureKind::Refused.because(format!(
+                "{doubt}. Nothing was changed. Run `docker login`, or try later; or keep the image \
+                 that runs, with `pull_policy: missing`"
+            )));
+        }
+        // A bare name is mostly that of an image that was built on the nodes.
+        if came_from_it || image.registry() != "docker.io" && !self.holders(image).is_empty() {
+            self.warnings.insert(doubt);
+        }
+        Ok(())
     }
 
     /// Returns the nodes that have the image, if others cannot get it.
@@ -212,6 +246,14 @@ fn network_warnings(
     unusable.chain(apart).collect()
 }
 
+/// Whether a registry was reached, and turned the caller away. The engine passes on only its words.
+fn is_refusal(error: &str) -> bool {
+    let error = error.to_lowercase().replace(' ', "");
+    ["unauthorized", "denied", "forbidden", "authcredentials", "toomanyrequests", "ratelimit"]
+        .iter()
+        .any(|word| error.contains(word))
+}
+
 fn unpinned(spec: &ServiceSpec) -> Option<&Image> {
     let image = &spec.template.container()?.image;
     (image.pin == ImagePin::Unknown && !image.name.contains('@')).then_some(image)
@@ -264,7 +306,7 @@ fn question(
     }
 }
 
-async fn take_inventory(
+pub(super) async fn take_inventory(
     net: &Arc<Net>,
     node: NodeId,
     call: TakeInventory,

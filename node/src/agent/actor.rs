@@ -3,23 +3,23 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use actix::{Actor, AsyncContext, Context, Handler, Message, SpawnHandle};
 use mesh_core::{
-    agent::{Action, Agent, Lease, Process, Runner},
+    agent::{Action, Agent, Lease, Runner},
     catalog::Catalog,
-    codec,
     ids::{ServiceId, TaskId},
     report::Report,
 };
 use mesh_keeper::client::{Connection, Keepers};
-use mesh_os::clock;
+use mesh_os::{clock, this_program};
 use mesh_wire::keeper::{DesiredState, Workload};
 use tokio::sync::watch;
 
 use super::{
+    adoption::FoundTask,
     driver::{Driver, DriverInput, Observed},
     prepare::Host,
     reporter::Reporter,
@@ -34,12 +34,12 @@ pub struct AgentActor {
     keepers: Arc<Keepers>,
     reporter: Reporter,
     drivers: BTreeMap<TaskId, watch::Sender<DriverInput>>,
-    /// Tasks whose keepers this daemon cannot understand, and so leaves alone.
-    foreign: BTreeSet<TaskId>,
     catalog: Option<Arc<Catalog>>,
     summary: watch::Sender<Summary>,
     timer: Option<SpawnHandle>,
     step_is_due: bool,
+    /// A report grows with its service. After a long step the drivers get as long, to catch up.
+    rest_until: Instant,
     sweep_is_due: bool,
 }
 
@@ -52,21 +52,12 @@ pub struct Summary {
     pub strays: Option<BTreeMap<TaskId, String>>,
 }
 
-/// A task that was running before the daemon started.
-pub struct FoundTask {
-    pub runner: Runner,
-    pub process: Process,
-    pub desired: DesiredState,
-    pub keeper: Connection,
-}
-
 impl AgentActor {
     pub fn new(
         agent: Agent,
         host: Arc<Host>,
         reporter: Reporter,
         summary: watch::Sender<Summary>,
-        foreign: BTreeSet<TaskId>,
     ) -> Self {
         Self {
             agent,
@@ -74,11 +65,11 @@ impl AgentActor {
             host,
             reporter,
             drivers: BTreeMap::new(),
-            foreign,
             catalog: None,
             summary,
             timer: None,
             step_is_due: false,
+            rest_until: Instant::now(),
             sweep_is_due: false,
         }
     }
@@ -117,8 +108,12 @@ impl AgentActor {
 
     /// Steps once the mailbox is empty, so that a burst of news makes one round of reports.
     fn schedule_step(&mut self, context: &mut Context<Self>) {
-        if !std::mem::replace(&mut self.step_is_due, true) {
-            context.notify(Step);
+        if std::mem::replace(&mut self.step_is_due, true) {
+            return;
+        }
+        match self.rest_until.checked_duration_since(Instant::now()) {
+            Some(rest) if rest > Duration::from_millis(1) => drop(context.notify_later(Step, rest)),
+            _ => context.notify(Step),
         }
     }
 
@@ -133,7 +128,7 @@ impl AgentActor {
             (Action::Check, Some(runner)) => {
                 (input.assignment, input.checks) = (runner.assignment.clone(), input.checks + 1)
             }
-            (Action::Remember, Some(runner)) => input.desired.memo = codec::encode(runner).into(),
+            (Action::Remember, Some(runner)) => input.memo = Arc::new(runner.clone()),
             (Action::Open | Action::Close, Some(runner)) => {
                 (input.assignment, input.pid) = (runner.assignment.clone(), runner.report().pid);
                 input.gate = (input.gate.0 + 1, action == Action::Open);
@@ -167,7 +162,8 @@ impl AgentActor {
         self.sweep_is_due = false;
         let Some(catalog) = self.catalog.clone() else { return };
         let mut unused = self.host.data.task_ids();
-        unused.retain(|task| self.agent.runner(*task).is_none() && !self.foreign.contains(task));
+        unused
+            .retain(|task| self.agent.runner(*task).is_none() && !self.agent.is_unreachable(*task));
         let data = self.host.data.clone();
         tokio::task::spawn_blocking(move || {
             let services = catalog.services.values();
@@ -176,6 +172,7 @@ impl AgentActor {
             for task in unused.into_iter().filter(|task| !remembered.contains(task)) {
                 let _ = std::fs::remove_dir_all(data.task(task));
             }
+            this_program::release_memory();
         });
     }
 }
@@ -199,6 +196,8 @@ messages! {
     Step -> ();
     Follow(Arc<Catalog>) -> ();
     Granted(Lease) -> ();
+    /// A task that was unreachable has been found, or is gone.
+    Resolved(TaskId, Option<FoundTask>) -> ();
     /// This node has been removed from its mesh.
     DismissAll -> ();
     WorkloadOf(TaskId) -> Option<Workload>;
@@ -212,7 +211,7 @@ impl Handler<Step> for AgentActor {
 
     fn handle(&mut self, _: Step, context: &mut Context<Self>) {
         self.step_is_due = false;
-        let now = clock::monotonic();
+        let (began, now) = (Instant::now(), clock::monotonic());
         for (task, action) in self.agent.step(now) {
             self.carry_out(task, action, context);
         }
@@ -226,6 +225,7 @@ impl Handler<Step> for AgentActor {
             strays,
         };
         self.summary.send_if_modified(|held| std::mem::replace(held, summary) != *held);
+        self.rest_until = Instant::now() + began.elapsed();
         self.timer.take().map(|timer| context.cancel_future(timer));
         self.timer = self
             .agent
@@ -264,6 +264,18 @@ impl Handler<Granted> for AgentActor {
     }
 }
 
+impl Handler<Resolved> for AgentActor {
+    type Result = ();
+
+    fn handle(&mut self, Resolved(task, found): Resolved, context: &mut Context<Self>) {
+        match found {
+            Some(found) => self.adopt(found, context),
+            None => self.agent.clear_unreachable(task, clock::monotonic()),
+        }
+        self.schedule_step(context);
+    }
+}
+
 impl Handler<DismissAll> for AgentActor {
     type Result = ();
 
@@ -286,7 +298,7 @@ impl Handler<ManagedTasks> for AgentActor {
     type Result = Vec<TaskId>;
 
     fn handle(&mut self, _: ManagedTasks, _: &mut Context<Self>) -> Vec<TaskId> {
-        self.drivers.keys().chain(&self.foreign).copied().collect()
+        self.drivers.keys().copied().chain(self.agent.unreachable_tasks()).collect()
     }
 }
 

@@ -23,7 +23,7 @@ const CLEANUP_RETRY: Duration = Duration::from_secs(2);
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl AgentHandle {
-    /// Records that the engine is gone once it has been silent for `patience`, and when it is back.
+    /// Records that the engine is gone once it has been silent for `silence_limit`, and when it is back.
     pub(super) async fn watch_engine(&self, silence_limit: Duration) {
         let (host, mut last_heard) = (&self.host, Instant::now());
         let _ = host.replica.registered.subscribe().wait_for(|it| *it).await;
@@ -37,7 +37,14 @@ impl AgentHandle {
                 && (answer.is_ok() || last_heard.elapsed() >= silence_limit)
             {
                 match &answer {
-                    Ok(()) => host.needs_cleanup.notify_one(),
+                    Ok(()) => {
+                        host.needs_cleanup.notify_one();
+                        let flaws = host.engine.flaws(&host.data, silence_limit).await;
+                        flaws
+                            .iter()
+                            .flatten()
+                            .for_each(|flaw| tracing::warn!("{flaw}; {}", flaw.remedy()));
+                    }
                     Err(why) => tracing::warn!("this node takes no containers for now: {why}"),
                 }
                 let _ = host
@@ -94,7 +101,11 @@ impl AgentHandle {
     }
 
     async fn remove_unmanaged(&self, docker: &Docker) -> Result<()> {
-        let own = containers::own(docker, self.host.me).await?;
+        let node = self.host.replica.catalog().nodes.get(&self.host.me).cloned();
+        let mut own = containers::own(docker, self.host.me).await?;
+        for former in node.map(|node| node.former_ids.to_vec()).unwrap_or_default() {
+            own.extend(containers::own(docker, former).await?);
+        }
         // After the listing, as a task has its driver before its container is made.
         let managed = self.actor.send(ManagedTasks).await?;
         let unmanaged = futures::stream::iter(own)

@@ -6,6 +6,7 @@ use actix::{Message, Recipient};
 use futures::future::LocalBoxFuture;
 use mesh_core::{
     agent::{Assignment, Findings, Observation, Process, Runner},
+    codec,
     ids::TaskId,
     model::Exit,
 };
@@ -14,12 +15,16 @@ use mesh_keeper::{
     client::{Connection, Keepers},
     engine,
     engine::{Engine, containers},
+    leftovers,
 };
 use mesh_os::host_lock::HostLock;
 use mesh_wire::keeper::{DesiredState, KeeperMessage, Workload};
 use tokio::{sync::watch, task::spawn_blocking};
 
-use super::{execute, prepare, prepare::Host};
+use super::{
+    execute, prepare,
+    prepare::{Host, Prepared},
+};
 use crate::traffic::drain;
 
 /// What the agent wants of a task. It is a state and not a queue, so it cannot back up.
@@ -27,7 +32,10 @@ use crate::traffic::drain;
 pub struct DriverInput {
     pub assignment: Assignment,
     pub findings: Findings,
+    /// Without its memo.
     pub desired: DesiredState,
+    /// It is encoded only to be sent, so that until then it shares its template.
+    pub memo: Arc<Runner>,
     /// How many checks and probes have been asked for.
     pub checks: u32,
     pub probes: u32,
@@ -45,6 +53,7 @@ impl DriverInput {
             assignment,
             findings,
             desired,
+            memo: Arc::new(runner.clone()),
             checks: 0,
             probes: 0,
             gate: (0, false),
@@ -78,6 +87,7 @@ impl Driver {
     pub async fn run(mut self, mut done: DriverInput) {
         let mut changes = self.input.subscribe();
         changes.mark_changed();
+        let is_adopted = self.keeper.is_some();
         // A check or a probe. Either may take long, and the task may be stopped meanwhile.
         let mut check_or_probe: Option<LocalBoxFuture<Observation>> = None;
         let mut routing: Option<LocalBoxFuture<Observation>> = None;
@@ -86,8 +96,8 @@ impl Driver {
             tokio::select! {
                 _ = changes.changed() => {
                     let wanted = changes.borrow_and_update().clone();
-                    if wanted.desired != done.desired {
-                        self.send_to_keeper(&wanted.desired, wanted.desired.run > done.desired.run).await;
+                    if wanted.desired != done.desired || !Arc::ptr_eq(&wanted.memo, &done.memo) {
+                        self.send_to_keeper(&wanted, wanted.desired.run > done.desired.run).await;
                     }
                     if wanted.checks > done.checks {
                         check_or_probe = Some(self.check(wanted.assignment.clone(), progress.clone()));
@@ -121,6 +131,12 @@ impl Driver {
         if let Some(keeper) = self.keeper {
             keeper.closed().await;
         }
+        // It may have the label of an id that this host had before, which no cleanup looks for.
+        if is_adopted && let Some(Workload::Container { engine, id }) = done.workload() {
+            let remove =
+                async { containers::remove(&Engine::at(engine).connect().await?, id).await };
+            let _ = remove.await;
+        }
         // Its logs stay for as long as the catalog remembers it. Its secrets do not.
         let home = prepare::home(&self.host.data.task(self.task));
         let _ = spawn_blocking(move || {
@@ -149,7 +165,7 @@ impl Driver {
 
     async fn kill_leftovers(&self) {
         let task = self.task;
-        let _ = spawn_blocking(move || keepers::kill_leftovers([task])).await;
+        let _ = spawn_blocking(move || leftovers::kill_all([task])).await;
     }
 
     fn check(
@@ -160,10 +176,11 @@ impl Driver {
         let (preparing, input) =
             (self.host.clone().prepare(assignment, progress), self.input.clone());
         Box::pin(async move {
-            let prepared = preparing.await.map_err(|error| format!("{error:#}"));
+            let prepared = preparing.await.and_then(Prepared::within_bounds);
+            let prepared = prepared.map_err(|error| format!("{error:#}"));
             Observation::Checked(prepared.map(|prepared| {
                 input.send_modify(|input| {
-                    input.desired.launch = Some(prepared.launch);
+                    input.desired.launch = Some(prepared.launch.into());
                     input.findings = prepared.findings.clone();
                     input.locks = prepared.locks.into();
                 });
@@ -172,7 +189,8 @@ impl Driver {
         })
     }
 
-    async fn send_to_keeper(&mut self, desired: &DesiredState, starts: bool) {
+    async fn send_to_keeper(&mut self, input: &DriverInput, starts: bool) {
+        let desired = &input.desired;
         if starts && self.keeper.is_none() {
             match self.keepers.spawn(self.task).await {
                 Ok(keeper) => self.keeper = Some(keeper),
@@ -185,7 +203,8 @@ impl Driver {
         }
         if let Some(keeper) = &mut self.keeper {
             // A broken connection shows on the reading side too.
-            let _ = keeper.send(desired).await;
+            let memo = codec::encode(&input.memo).into();
+            let _ = keeper.send(&DesiredState { memo, ..desired.clone() }).await;
         }
     }
 
@@ -196,7 +215,7 @@ impl Driver {
             match Connection::open(&self.host.data.task(self.task)).await {
                 Ok(keeper) => {
                     self.keeper = Some(keeper);
-                    return self.send_to_keeper(desired, false).await;
+                    return self.send_to_keeper(done, false).await;
                 }
                 Err(error) if keepers::is_absent(&error) => break,
                 Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,

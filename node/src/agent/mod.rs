@@ -1,6 +1,7 @@
 //! This node's agent: it runs what the catalog assigns here.
 
 mod actor;
+mod adoption;
 mod cleanup;
 mod driver;
 mod execute;
@@ -9,26 +10,24 @@ mod prepare;
 mod reporter;
 pub mod sessions;
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use actix::{Actor, Addr, Arbiter};
-use actor::{AgentActor, DismissAll, Follow, FoundTask, Granted, ReportOn, Summary, WorkloadOf};
+use actor::{AgentActor, DismissAll, Follow, Granted, ReportOn, Resolved, Summary, WorkloadOf};
+use adoption::Search;
+use futures::StreamExt;
 use mesh_core::{
-    agent::{Agent, Lease, Runner},
+    agent::{Agent, Lease},
     catalog::{Command, NodeCommand},
-    codec,
     ids::{ServiceId, TaskId},
     model::Profile,
     report::Report,
+    steward::fencing_delay,
     text,
 };
-use mesh_keeper::{client as keepers, client::Connection, engine::Engine, session::Session};
+use mesh_keeper::{engine::Engine, session::Session};
 use mesh_os::{clock, data_dir::DataDir};
-use mesh_wire::{
-    keeper::{DesiredState, Workload},
-    peer,
-    session::Invocation,
-};
+use mesh_wire::{keeper::Workload, peer, session::Invocation};
 use sessions::Sessions;
 use tokio::{
     sync::{oneshot, watch},
@@ -39,6 +38,14 @@ use crate::{catalog::Replica, net::Net, traffic::Router};
 
 const LEASE_CALL_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
+
+/// What has happened to the node since its tasks were started.
+#[derive(Clone, Copy)]
+pub struct Past {
+    pub has_moved: bool,
+    /// Its catalog differed from the others', and was replaced.
+    pub is_repaired: bool,
+}
 
 #[derive(Clone)]
 pub struct AgentHandle {
@@ -57,24 +64,26 @@ impl AgentHandle {
         replica: Arc<Replica>,
         router: Arc<Router>,
         engine: Engine,
+        past: Past,
     ) -> anyhow::Result<Self> {
-        let agent = Agent::new(net.me, profile.generation);
+        let mut agent = Agent::new(net.me, profile.generation);
+        if past.has_moved {
+            let recorded = replica.catalog().nodes.get(&net.me).map(|node| fencing_delay(node));
+            agent.delay_singletons(recorded.unwrap_or_default().max(profile.lease()));
+        }
         let host = Arc::new(prepare::Host::new(net.me, data, replica.clone(), router, engine));
         let (has_engine, silence_limit) = (profile.has_engine, profile.failure_timeout);
         let (publisher, summary) = watch::channel(Summary::default());
         let (started, handle) = oneshot::channel();
         let run = move || async move {
-            let (found_tasks, foreign) = find_tasks(&host.data).await;
+            let Search { found, unreachable, late } =
+                adoption::search(&host, past.is_repaired).await;
+            unreachable.into_iter().for_each(|(task, why)| agent.mark_unreachable(task, why));
             let me = net.me;
             let actor = AgentActor::create(|context| {
-                let mut actor = AgentActor::new(
-                    agent,
-                    host.clone(),
-                    reporter::Reporter::new(net),
-                    publisher,
-                    foreign,
-                );
-                found_tasks.into_iter().for_each(|found_task| actor.adopt(found_task, context));
+                let reporter = reporter::Reporter::new(net.clone());
+                let mut actor = AgentActor::new(agent, host.clone(), reporter, publisher);
+                found.into_iter().for_each(|found| actor.adopt(found, context));
                 actor
             });
             host.router.begin();
@@ -85,7 +94,10 @@ impl AgentHandle {
             }
             tokio::join!(
                 replica.follow(async |catalog| _ = handle.actor.send(Follow(catalog)).await),
-                handle.keep_lease(&replica),
+                late.for_each(
+                    async |(task, found)| _ = handle.actor.send(Resolved(task, found)).await
+                ),
+                handle.keep_lease(&replica, &net),
                 handle.declare_strays(&replica, me),
                 handle.watch_engine(silence_limit),
                 handle.keep_clean(),
@@ -95,13 +107,17 @@ impl AgentHandle {
         Ok(handle.await?)
     }
 
-    async fn keep_lease(&self, replica: &Replica) {
+    async fn keep_lease(&self, replica: &Replica, net: &Net) {
         let mut summary = self.summary.clone();
         while summary.wait_for(|it| it.needs_lease).await.is_ok() {
             let asked_at = clock::monotonic();
             let mut pause = RETRY_PAUSE;
-            if let Ok(Some((index, length))) =
-                replica.ask_leader(|| peer::Lease {}, Instant::now() + LEASE_CALL_TIMEOUT).await
+            if let Ok(Some((index, length))) = replica
+                .ask_leader(
+                    || peer::Lease {},
+                    Instant::now() + net.allowing_for_distance(LEASE_CALL_TIMEOUT),
+                )
+                .await
             {
                 let _ = self.actor.send(Granted(Lease { index, until: asked_at + length })).await;
                 // Often, so that most of a lease is always left for an election or a restart.
@@ -164,45 +180,4 @@ impl AgentHandle {
         self.clear_engine().await;
         self.host.router.leave().await;
     }
-}
-
-/// The tasks that outlived the last daemon, and those whose keepers cannot be understood.
-async fn find_tasks(data: &DataDir) -> (Vec<FoundTask>, BTreeSet<TaskId>) {
-    let (mut found_tasks, mut foreign) = (Vec::new(), BTreeSet::new());
-    let found = data.task_ids().into_iter().map(async |task| (task, find_task(data, task).await));
-    for (task, found) in futures::future::join_all(found).await {
-        match found {
-            Ok(found_task) => found_tasks.extend(found_task),
-            Err(error) => {
-                tracing::error!("cannot adopt task {task}, which is left as it is: {error:#}");
-                foreign.insert(task);
-            }
-        }
-    }
-    (found_tasks, foreign)
-}
-
-async fn find_task(data: &DataDir, task: TaskId) -> anyhow::Result<Option<FoundTask>> {
-    const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
-    let mut keeper = match Connection::open(&data.task(task)).await {
-        // A keeper that exits removes its socket, so this one was killed.
-        Err(error) if error.kind() == std::io::ErrorKind::ConnectionRefused => {
-            keepers::kill_leftovers([task]);
-            return Ok(None);
-        }
-        Err(error) if keepers::is_absent(&error) => return Ok(None),
-        opened => opened?,
-    };
-    let (desired, process) = match tokio::time::timeout(GREETING_TIMEOUT, keeper.greeting()).await?
-    {
-        Err(error) if error.kind() != std::io::ErrorKind::Other => return Ok(None),
-        greeting => greeting?,
-    };
-    if desired.run == 0 {
-        keeper.send(&DesiredState { release: true, ..desired }).await?;
-        keeper.closed().await;
-        return Ok(None);
-    }
-    let runner: Runner = codec::decode(&desired.memo)?;
-    Ok(Some(FoundTask { runner, process, desired, keeper }))
 }

@@ -8,6 +8,7 @@ use std::{
 
 use mesh_core::{
     catalog::Catalog,
+    codec,
     ids::{NodeId, ServiceId},
     report::Report,
 };
@@ -18,8 +19,7 @@ use crate::net::Net;
 
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
-/// Keeps a message within its limit even if every task has failed at length.
-const TASKS_PER_MESSAGE: usize = 1000;
+const BYTES_PER_MESSAGE: usize = 1 << 20;
 
 /// A node has an entry for as long as a task is delivering to it.
 type Outboxes = Arc<Mutex<HashMap<NodeId, BTreeMap<ServiceId, Report>>>>;
@@ -73,13 +73,8 @@ fn next_batch(node: NodeId, outboxes: &Outboxes) -> Option<Vec<Report>> {
     let mut waiting: Vec<_> = outboxes.get(&node)?.values().collect();
     // Oldest first, so that a busy service starves no other.
     waiting.sort_by_key(|report| report.sequence);
-    let mut tasks = 0;
-    let has_room = |report: &&Report| {
-        let before = tasks;
-        tasks += report.tasks.len();
-        before < TASKS_PER_MESSAGE
-    };
-    let batch: Vec<_> = waiting.into_iter().take_while(has_room).cloned().collect();
+    waiting.truncate(codec::count_within(&waiting, BYTES_PER_MESSAGE));
+    let batch: Vec<_> = waiting.into_iter().cloned().collect();
     if batch.is_empty() {
         outboxes.remove(&node);
         return None;

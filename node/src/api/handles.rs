@@ -6,7 +6,7 @@ use axum::extract::{FromRef, State};
 use mesh_os::data_dir::DataDir;
 
 use crate::{
-    admission::Admission, catalog::Replica, membership::Membership, net::Net,
+    admission::Admission, catalog::Replica, doctor::Doctor, membership::Membership, net::Net,
     policy::PolicyLibrary, supervisor::Supervisors,
 };
 
@@ -30,6 +30,7 @@ macro_rules! handles {
 handles! {
     admission: Admission,
     data: DataDir,
+    doctor: Doctor,
     membership: Membership,
     net: Net,
     policies: PolicyLibrary,

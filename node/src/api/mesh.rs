@@ -7,7 +7,7 @@ use axum::{
     extract::{Path, State},
     response::Response,
 };
-use mesh_api::{Changed, FailureKind, NodeView, Token};
+use mesh_api::{Changed, Check, FailureKind, NodeView, Token};
 use mesh_core::{
     catalog::{Command, NodeCommand, Setting, Subnet},
     model::Presence,
@@ -24,6 +24,7 @@ use super::{
 use crate::{
     admission::Admission,
     backup,
+    doctor::Doctor,
     membership::{Membership, join},
     policy::PolicyLibrary,
 };
@@ -38,6 +39,8 @@ pub fn routes() -> Vec<Route> {
         )
         .takes(Body::json::<Labels>())
         .changes(),
+        Route::new("GET doctor", doctor, "Check this node's host, and its links to the others")
+            .lists::<Check>(),
         Route::new("GET token", token, "The join token").gives(Body::json::<Token>()),
         Route::new("POST token", rotate_token, "Replace the join token")
             .gives(Body::json::<Token>()),
@@ -80,6 +83,7 @@ async fn nodes(State(reader): State<Reader>, State(membership): Handle<Membershi
                 labels: node.labels.clone(),
                 tasks: view.catalog.ledger().tasks_on(node.id),
                 engine: node.has_engine,
+                successor: view.catalog.successor_of(node).map(|it| it.id),
                 unknown_tasks: node
                     .strays
                     .iter()
@@ -102,8 +106,9 @@ async fn change_node(
     let command = match action.as_str() {
         "drain" => NodeCommand::Drain(true),
         "activate" => NodeCommand::Drain(false),
-        "remove" => NodeCommand::Remove { force: false },
-        "force-remove" => NodeCommand::Remove { force: true },
+        "remove" | "force-remove" => {
+            return admission.remove_node(&name, action == "force-remove").await.map(Json);
+        }
         "label" => NodeCommand::Label(labels.unwrap_or_default().0),
         _ => {
             return Err(FailureKind::NotFound
@@ -114,6 +119,10 @@ async fn change_node(
         .write(|catalog| Ok(Command::Node(catalog.find_node(&name)?.id, command)))
         .await
         .map(Json)
+}
+
+async fn doctor(State(doctor): Handle<Doctor>) -> Json<Vec<Check>> {
+    Json(doctor.examine().await)
 }
 
 async fn token(State(reader): State<Reader>) -> Reply<Response> {

@@ -14,9 +14,16 @@ mod socket;
 mod storage;
 mod target;
 mod view;
+mod why;
 mod writes;
 
-use axum::{Json, Router, routing::get};
+use axum::{
+    Json, Router,
+    http::{StatusCode, header::CONTENT_TYPE},
+    middleware::map_response,
+    response::{IntoResponse, Response},
+    routing::get,
+};
 pub use handles::Handles;
 use mesh_api::{Failure, FailureKind};
 use openapi::{Body, Route};
@@ -29,6 +36,7 @@ type Reply<T> = Result<T, Failure>;
 fn routes() -> Vec<Route> {
     let subjects = [
         reads::routes,
+        why::routes,
         logs::routes,
         writes::routes,
         exec::routes,
@@ -56,7 +64,29 @@ pub async fn serve_monitoring(listener: TcpListener, handles: Handles) -> anyhow
 fn router(routes: Vec<Route>) -> Router<Handles> {
     let router =
         routes.into_iter().fold(Router::new(), |router, it| router.route(&it.path, it.handler));
-    router.fallback(async || {
+    let unknown = async || {
         FailureKind::NotFound.because("there is no such route; /v1/openapi.json lists them")
-    })
+    };
+    router.fallback(unknown).layer(map_response(explain_refusal))
+}
+
+/// axum turns down a request that it cannot read with plain text, and every failure is to be JSON.
+async fn explain_refusal(response: Response) -> Response {
+    let (status, media_type) = (response.status(), response.headers().get(CONTENT_TYPE));
+    if !status.is_client_error() || media_type.is_some_and(|it| it == "application/json") {
+        return response;
+    }
+    let why = match status {
+        StatusCode::PAYLOAD_TOO_LARGE => format!(
+            "the request is larger than the limit of {} MiB, or {} for a module; deploy fewer \
+             services at once, and put large data in an image or a volume",
+            openapi::MAX_REQUEST_BYTES >> 20,
+            mesh_compose::MAX_MODULE_BYTES >> 20
+        ),
+        _ => {
+            let said = axum::body::to_bytes(response.into_body(), 4096).await.unwrap_or_default();
+            format!("{status}: {}", String::from_utf8_lossy(&said))
+        }
+    };
+    (status, FailureKind::Invalid.because(why)).into_response()
 }

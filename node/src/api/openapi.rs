@@ -1,4 +1,7 @@
 //! A route with its description, and the OpenAPI document that the routes add up to.
+//!
+//! The schemas come from schemars. `aide` is stable only with an older one, and `utoipa` would have every
+//! type of the model derive a second schema.
 
 use axum::{
     extract::DefaultBodyLimit,
@@ -12,7 +15,7 @@ use serde_json::{Value, json};
 use super::handles::Handles;
 
 /// JSON spells a file's bytes out, so a request may be several times the change that it makes.
-const MAX_REQUEST_BYTES: usize = 16 << 20;
+pub const MAX_REQUEST_BYTES: usize = 16 << 20;
 
 pub struct Route {
     method: &'static str,

@@ -1,5 +1,7 @@
 //! Policy modules: storing, naming and choosing them.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use axum::{
     Json,
     body::Bytes,
@@ -9,8 +11,8 @@ use axum::{
 };
 use mesh_api::{Changed, DefaultPolicy, FailureKind, PolicyView, StoredModule};
 use mesh_core::{
-    catalog::{Command, SHIPPED},
-    policy::{BUILT_IN, Hook},
+    catalog::{Catalog, Command, SHIPPED},
+    policy::{BUILT_IN, Hook, Module},
 };
 
 use super::{
@@ -80,6 +82,7 @@ async fn list(State(reader): State<Reader>, State(library): Handle<PolicyLibrary
     let policies = &view.catalog.policies;
     let shipped = SHIPPED
         .iter()
+        .filter(|(name, _)| !policies.added.contains_key(*name))
         .map(|(name, hooks)| (*name, library.shipped_digest(name), hooks.to_vec(), true));
     let added = policies
         .added
@@ -99,10 +102,35 @@ async fn list(State(reader): State<Reader>, State(library): Handle<PolicyLibrary
             default_for: hooks.iter().copied().filter(is_default).collect(),
             hooks,
             shipped,
+            from_file: false,
             used_by: users.map(|service| service.name.to_string()).collect(),
         }
     };
-    view.reply(shipped.chain(added).map(describe).collect::<Vec<_>>())
+    view.reply(
+        shipped.chain(added).map(describe).chain(from_files(&view.catalog)).collect::<Vec<_>>(),
+    )
+}
+
+/// Each with the hooks that services use it for.
+fn from_files(catalog: &Catalog) -> impl Iterator<Item = PolicyView> {
+    let mut files = BTreeMap::<_, (BTreeSet<_>, BTreeSet<_>)>::new();
+    for service in catalog.services_by_name() {
+        for (hook, choice) in &service.settings.policies {
+            let Module::File { name, digest } = &choice.module else { continue };
+            let (hooks, users) = files.entry((name.clone(), *digest)).or_default();
+            hooks.insert(*hook);
+            users.insert(service.name.to_string());
+        }
+    }
+    files.into_iter().map(|((name, digest), (hooks, users))| PolicyView {
+        name,
+        digest: Some(digest),
+        hooks: hooks.into_iter().collect(),
+        shipped: false,
+        from_file: true,
+        default_for: Vec::new(),
+        used_by: users.into_iter().collect(),
+    })
 }
 
 async fn set_default(

@@ -6,9 +6,7 @@ use axum::{
     extract::{Path, Query, State},
     response::Response,
 };
-use mesh_api::{
-    DecisionView, EventView, FailureKind, RevisionView, ServiceView, VERSION_HEADER, Why,
-};
+use mesh_api::{EventView, FailureKind, RevisionView, ServiceView, VERSION_HEADER};
 use mesh_core::{
     model::{Event, Port},
     status::{ServiceStatus, TaskStatus},
@@ -40,7 +38,6 @@ pub fn routes() -> Vec<Route> {
             .gives(Body::json::<Inspected>()),
         Route::new("GET tasks", tasks, "List the live tasks, or all").query(&[("service", "string"), ("all", "boolean")]).lists::<TaskStatus>(),
         Route::new("GET revisions/{*service}", revisions, "A service's revisions, oldest first").lists::<RevisionView>(),
-        Route::new("GET why/{*service}", why, "What a service waits for, and its decisions").gives(Body::json::<Why>()),
         Route::new("GET events", events, "Recent events. With `after`, it waits for later ones")
             .query(&[("service", "string"), ("after", "integer")])
             .lists::<EventView>(),
@@ -54,6 +51,8 @@ async fn services(State(reader): State<Reader>) -> Response {
         let ServiceStatus {
             project, name, id, state, revision, replicas, healthy, rollout, ..
         } = it;
+        let service = &catalog.services[&id];
+        let template = service.template(service.current_revision());
         ServiceView {
             project,
             name,
@@ -63,13 +62,7 @@ async fn services(State(reader): State<Reader>) -> Response {
             replicas,
             healthy,
             rollout: rollout.state,
-            ports: catalog.services[&id]
-                .target()
-                .networking
-                .ports
-                .iter()
-                .map(Port::to_string)
-                .collect(),
+            ports: template.networking.ports.iter().map(Port::to_string).collect(),
         }
     };
     let services: Vec<_> = view.statuses(None).await.into_iter().map(summary).collect();
@@ -126,48 +119,19 @@ async fn tasks(State(reader): State<Reader>, Query(filter): Query<Filter>) -> Re
 async fn revisions(State(reader): State<Reader>, Path(name): Path<String>) -> Reply<Response> {
     let view = reader.view().await;
     let service = view.catalog.find_service(&name)?;
-    let mut before = None;
     let revisions = service.revisions.iter().map(|(number, revision)| RevisionView {
         revision: *number,
         stable: revision.stable_at.is_some(),
-        current: *number == service.rollout.target,
+        current: *number == service.current_revision(),
         slots: service.slots.values().filter(|it| *it == number).count() as u32,
         created_at: revision.created_at,
-        changes: before
-            .replace(&revision.template)
-            .map(|old| revision.template.differences(old))
+        changes: service
+            .predecessor(*number)
+            .map(|old| revision.template.differences(service.template(old)))
             .unwrap_or_default(),
+        compared_with: service.predecessor(*number),
     });
     Ok(view.reply(revisions.collect::<Vec<_>>()))
-}
-
-async fn why(State(reader): State<Reader>, Path(name): Path<String>) -> Reply<Response> {
-    let mut view = reader.view().await;
-    let service = view.catalog.find_service(&name)?.clone();
-    let status = view.status(&service, None).await;
-    view.stale = status.stale;
-    let mut waiting = status.waiting_for;
-    if service.rollout.phase == mesh_core::model::Phase::Aborted {
-        let reason = status.rollout.reason.unwrap_or_default();
-        waiting.push(format!(
-            "`rollout resume`, `rollout undo` or a new deploy, as it was aborted: {reason}"
-        ));
-    }
-    let decisions = service.decisions.iter().map(|it| DecisionView {
-        at: it.at,
-        hook: it.hook,
-        policy: it.policy.clone(),
-        digest: it.digest,
-        question: serde_json::from_str(&it.question).unwrap_or_default(),
-        answer: it.answer.to_json(),
-        error: it.error.clone(),
-        output: it.output.clone(),
-        overruled: it.overruled.clone(),
-    });
-    Ok(view.reply(Why {
-        waiting_for: (!waiting.is_empty()).then(|| waiting.join("\n")),
-        decisions: decisions.collect(),
-    }))
 }
 
 /// With `after`, it waits a while for events beyond that number.

@@ -16,10 +16,10 @@ use futures::{StreamExt, future::join_all};
 use mesh_api::STALE_HEADER;
 use mesh_core::{
     catalog::Catalog,
-    ids::ServiceId,
+    ids::{NodeId, ServiceId},
     model::Service,
     planner::{self, Input},
-    report::Reports,
+    report::{Report, Reports},
     status::{ServiceStatus, Sources},
 };
 use mesh_os::clock;
@@ -55,7 +55,8 @@ impl FromRef<Handles> for Reader {
 
 impl Reader {
     pub async fn view(&self) -> View {
-        let fresh = self.replica.fresh(Instant::now() + READ_TIMEOUT).await;
+        let fresh =
+            self.replica.fresh(Instant::now() + self.net.allowing_for_distance(READ_TIMEOUT)).await;
         let stale = fresh.is_err();
         View {
             catalog: fresh.unwrap_or_else(|_| self.replica.catalog()),
@@ -85,15 +86,7 @@ impl View {
         let nodes = nodes
             .into_iter()
             .filter(|id| self.catalog.nodes.get(id).is_some_and(|node| !node.is_lost()));
-        let collect = async |node| {
-            Some((
-                node,
-                self.net
-                    .call(node, Collect { service: service.id }, READ_TIMEOUT / 2)
-                    .await
-                    .ok()??,
-            ))
-        };
+        let collect = async |node| Some((node, self.report(service, node).await?));
         let mut reports = Reports::default();
         join_all(nodes.map(collect))
             .await
@@ -108,6 +101,11 @@ impl View {
             stale: true,
             ..Sources::new(catalog, service, &reports, &outcome, now).status()
         }
+    }
+
+    /// Straight from the agent on `node`.
+    pub async fn report(&self, service: &Service, node: NodeId) -> Option<Report> {
+        self.net.call(node, Collect { service: service.id }, READ_TIMEOUT / 2).await.ok()?
     }
 
     pub async fn statuses(&mut self, only: Option<ServiceId>) -> Vec<ServiceStatus> {

@@ -60,14 +60,7 @@ async fn scale(
     State(admission): Handle<Admission>,
     Json(counts): Json<BTreeMap<String, u32>>,
 ) -> Reply<Json<Changed>> {
-    admission
-        .write(|catalog| {
-            let counts =
-                counts.iter().map(|(name, count)| Ok((catalog.find_service(name)?.id, *count)));
-            Ok(Command::Scale(counts.collect::<Reply<_>>()?))
-        })
-        .await
-        .map(Json)
+    admission.scale(counts).await.map(Json)
 }
 
 #[derive(Deserialize)]
@@ -92,10 +85,7 @@ async fn steer(
                 .because("the actions are pause, resume, cancel, restart, undo and rebalance"));
         }
     };
-    admission
-        .write(|catalog| Ok(Command::Service(catalog.find_service(&name)?.id, command)))
-        .await
-        .map(Json)
+    admission.steer(&name, command).await.map(Json)
 }
 
 async fn stop_task(

@@ -11,10 +11,11 @@ use mesh_core::{
     text,
 };
 use mesh_wire::{
-    peer::{ReadDigest, ReadSnapshot, SnapshotChunk},
+    peer::{Barrier, ReadDigest, ReadSnapshot, SnapshotChunk, Survey},
+    raft::Types,
     stored::StoredSnapshot,
 };
-use openraft::LogId;
+use openraft::{LogId, raft::AppendEntriesRequest};
 use tokio::{
     task::spawn_blocking,
     time::{sleep, timeout},
@@ -26,47 +27,113 @@ use super::{Replica, machine::decode_catalog, store::key};
 const SINCE_FORMAT: u8 = 2;
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const CHUNK_BYTES: usize = 4 << 20;
+const SURVEY_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// What becomes of this node's log when its snapshot is replaced.
+#[derive(Clone, Copy, PartialEq)]
+enum Log {
+    /// It is the same as the others', and only what was made of it is wrong.
+    Keep,
+    /// It is of another history.
+    Drop,
+}
 
 impl Replica {
     /// Returns once Raft has been stopped to replace this copy. The daemon must then restart.
     pub async fn audit(&self, interval: Duration) {
-        let (mut previous, mut confirmed) = (None, None);
+        let (mut previous, mut confirmed, mut fork) = (None, None, self.fork.subscribe());
         loop {
-            sleep(interval).await;
+            let _ = timeout(interval, fork.changed()).await;
             let latest = self.applied_index();
             // A state that is still changing is gone before the others can be asked about it.
             let has_rested = std::mem::replace(&mut previous, latest) == latest;
             let checkpoint = self.applied.borrow().checkpoint.as_ref().map(|(index, _)| *index);
             let due = if has_rested { latest } else { checkpoint };
-            let Some(log_index) = due.filter(|_| due > confirmed) else { continue };
-            let (others, is_outvoted) = match self.compare(log_index).await {
-                Comparison::Unknown => continue,
+            let comparison = match due {
+                Some(log_index) if due > confirmed => self.compare(log_index).await,
+                _ => Comparison::Unknown,
+            };
+            let is_repaired = match comparison {
                 Comparison::Same => {
                     confirmed = due;
                     self.has_diverged.store(false, Ordering::Relaxed);
-                    continue;
+                    false
                 }
-                Comparison::Outvoted(majority) => (majority, true),
-                Comparison::Disputed(others) => (others, false),
+                Comparison::Outvoted(majority) => {
+                    self.report(&majority, "a bug, a damaged disk or nodes restored from old copies can cause that; replacing it with theirs");
+                    self.repair(&majority, Log::Keep).await
+                }
+                Comparison::Disputed(others) => {
+                    self.report(
+                        &others,
+                        "no majority agrees on one, so take a backup through each",
+                    );
+                    false
+                }
+                Comparison::Unknown => false,
             };
-            self.has_diverged.store(true, Ordering::Relaxed);
-            let catalog = self.catalog();
-            tracing::error!(
-                "this node's catalog differs from that of {} as of log entry {log_index}, which \
-                 means a bug or a damaged disk; {}",
-                text::list(others.iter().map(|node| catalog.node_name(*node))),
-                match is_outvoted {
-                    true => "replacing it with theirs",
-                    false => "no majority agrees on one, so take a backup through each",
+            if is_repaired {
+                return;
+            }
+            if latest > confirmed
+                && let Some(leader) = self.forked_leader().await
+            {
+                self.report(&[leader], "a majority has lost confirmed changes, as when nodes are restored from old copies; replacing it with theirs");
+                if self.repair(&[leader], Log::Drop).await {
+                    return;
                 }
-            );
-            for &source in others.iter().filter(|_| is_outvoted) {
-                match self.fetch_snapshot(source).await {
-                    Ok(snapshot) => return self.replace_snapshot(snapshot).await,
-                    Err(error) => tracing::error!("cannot fetch a snapshot: {error:#}"),
-                }
+                sleep(interval).await;
+                self.fork.send_replace(None);
             }
         }
+    }
+
+    fn report(&self, others: &[NodeId], what_now: &str) {
+        self.has_diverged.store(true, Ordering::Relaxed);
+        let catalog = self.catalog();
+        let others = text::list(others.iter().map(|node| catalog.node_name(*node)));
+        tracing::error!("this node's catalog differs from that of {others}: {what_now}");
+    }
+
+    /// In one history, no entry is of a later term than one that comes after it.
+    pub(super) fn is_contradicted_by(&self, request: &AppendEntriesRequest<Types>) -> bool {
+        let Some(applied) = self.applied.borrow().log_id else { return false };
+        let mut ids =
+            request.prev_log_id.into_iter().chain(request.entries.iter().map(|it| it.log_id));
+        ids.any(|id| id.index <= applied.index && id.leader_id > applied.leader_id)
+    }
+
+    /// The leader, if it has a quorum and yet lacks entries that this node has applied.
+    async fn forked_leader(&self) -> Option<NodeId> {
+        let (contradicted_by, applied) = (*self.fork.borrow(), self.applied_index());
+        let leader = contradicted_by.or(self.leader()).filter(|leader| *leader != self.net.me)?;
+        let is_shorter = async || {
+            let surveyed = self.net.call(leader, Survey {}, SURVEY_TIMEOUT).await;
+            surveyed.is_ok_and(|it| it.last_log_index < applied)
+        };
+        let leads =
+            async || matches!(self.net.call(leader, Barrier {}, SURVEY_TIMEOUT).await, Ok(Ok(_)));
+        // Its log is measured again once it is known to lead, as it may have caught up since.
+        let is_forked =
+            contradicted_by.is_some() || is_shorter().await && leads().await && is_shorter().await;
+        is_forked.then_some(leader)
+    }
+
+    /// Whether Raft has been stopped for it.
+    async fn repair(&self, sources: &[NodeId], log: Log) -> bool {
+        for &source in sources {
+            match self.fetch_snapshot(source, log).await {
+                Ok(snapshot) => {
+                    self.replace_snapshot(snapshot, log).await;
+                    return true;
+                }
+                Err(error) => tracing::error!(
+                    "cannot fetch a snapshot ({error:#}); if that lasts, take a backup through this node, \
+                     stop it, move its catalog.redb away, and start it with --join"
+                ),
+            }
+        }
+        false
     }
 
     fn applied_index(&self) -> Option<u64> {
@@ -124,10 +191,10 @@ impl Replica {
         .await?
     }
 
-    /// One that this node's own log goes on from.
-    async fn fetch_snapshot(&self, source: NodeId) -> Result<StoredSnapshot> {
+    /// If the log is to be kept, one that it goes on from.
+    async fn fetch_snapshot(&self, source: NodeId, log: Log) -> Result<StoredSnapshot> {
         let (log_index, mut bytes, mut length) =
-            (self.applied_index().unwrap_or(0), Vec::new(), None);
+            (self.applied_index().filter(|_| log == Log::Keep).unwrap_or(0), Vec::new(), None);
         loop {
             let call = ReadSnapshot { log_index, offset: bytes.len() as u64 };
             let chunk =
@@ -141,18 +208,31 @@ impl Replica {
         let snapshot: StoredSnapshot = codec::decode(&bytes)?;
         decode_catalog(&snapshot.catalog)?;
         let mut applied = self.subscribe();
-        let reached = applied.wait_for(|it| it.log_id >= snapshot.meta.last_log_id);
+        let reached =
+            applied.wait_for(|it| log == Log::Drop || it.log_id >= snapshot.meta.last_log_id);
         timeout(CALL_TIMEOUT, reached).await.context("this node's log does not reach it")??;
         Ok(snapshot)
     }
 
-    /// The log and the vote stay, so no promise that this node made to Raft is broken.
-    async fn replace_snapshot(&self, snapshot: StoredSnapshot) {
+    /// The vote stays, so that this node cannot give it twice.
+    async fn replace_snapshot(&self, snapshot: StoredSnapshot, log: Log) {
         let _ = self.raft.shutdown().await;
         let replace = async {
             let purged: Option<LogId<NodeId>> = self.store.get(key::PURGED)?;
-            ensure!(purged <= snapshot.meta.last_log_id, "the log has moved past the snapshot");
-            self.store.write(move |writer| writer.put(key::SNAPSHOT, &snapshot)).await
+            let through = snapshot.meta.last_log_id.context("the snapshot is empty")?;
+            ensure!(
+                log == Log::Drop || purged <= Some(through),
+                "the log has moved past the snapshot"
+            );
+            let write = self.store.write(move |writer| {
+                if log == Log::Drop {
+                    writer.remove_entries(..)?;
+                    writer.put(key::PURGED, &through)?;
+                    writer.put(key::COMMITTED, &through)?;
+                }
+                writer.put(key::SNAPSHOT, &snapshot)
+            });
+            write.await
         };
         match replace.await {
             Ok(()) => tracing::warn!("the catalog has been replaced; restarting, and tasks run on"),

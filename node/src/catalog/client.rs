@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use mesh_api::{Failure, FailureKind};
 use mesh_core::{
-    catalog::{Catalog, Command, Proposal, Receipt, Rejection},
+    catalog::{Catalog, Command, Proposal, Receipt, Rejection, check_change_size},
     codec,
     ids::{Index, NodeId, RequestId},
     text,
@@ -17,7 +17,7 @@ use mesh_wire::{
 use rand::seq::IndexedRandom;
 use tokio::time::{Instant, timeout_at};
 
-use super::{MAX_PROPOSAL_BYTES, Replica};
+use super::Replica;
 use crate::net::Unsent;
 
 /// Leaves a command time to print its answer within 5 s.
@@ -73,13 +73,7 @@ impl Replica {
         deadline: Instant,
     ) -> Result<Receipt, WriteError> {
         let bytes = codec::encode(proposal);
-        if bytes.len() > MAX_PROPOSAL_BYTES {
-            let (size, limit) = (bytes.len() >> 10, MAX_PROPOSAL_BYTES >> 10);
-            let why = format!(
-                "the change takes {size} KiB, and the limit is {limit}; deploy fewer services at once"
-            );
-            return Err(Rejection::Invalid(why).into());
-        }
+        check_change_size(bytes.len())?;
         match self.ask_leader(|| peer::Propose { proposal: bytes.clone().into() }, deadline).await {
             Ok(verdict) => Ok(verdict?),
             Err(NoLeader { reached: true }) => Err(WriteError::Unknown(self.missing_voters())),
@@ -89,6 +83,7 @@ impl Replica {
 
     /// The catalog with every change that was confirmed before this call.
     pub async fn fresh(&self, deadline: Instant) -> Result<Arc<Catalog>, WriteError> {
+        self.leader().into_iter().for_each(|leader| self.net.prepare::<peer::Propose>(leader));
         let index = self.ask_leader(|| peer::Barrier {}, deadline).await;
         let catalog = match index {
             Ok(index) => timeout_at(deadline, self.reach(index)).await.ok(),
@@ -119,6 +114,7 @@ impl Replica {
             let target = lead.take().or(believed).or_else(anyone).unwrap_or(self.net.me);
             let reply = tokio::select! {
                 reply = self.net.call(target, call(), deadline - Instant::now()) => Some(reply),
+                () = tokio::time::sleep_until(deadline) => None,
                 // A call to a leader that was cut off hangs, while another has long been elected.
                 Ok(_) = metrics.wait_for(|it| it.current_leader.is_some_and(|new| Some(new) != believed && new != target)) => None,
             };

@@ -3,27 +3,31 @@
 use std::{sync::Arc, time::Duration};
 
 use mesh_core::{
-    catalog::{Catalog, Proposal, Rejection, Verdict},
+    catalog::{Catalog, MAX_PROPOSAL_BYTES, Proposal, Rejection, Verdict},
     codec,
     ids::{Index, NodeId},
 };
 use mesh_os::clock;
 use mesh_wire::{peer::Declined, raft::Types};
-use openraft::Raft;
+use openraft::{
+    Raft, RaftMetrics,
+    error::{CheckIsLeaderError, RaftError},
+};
 use serde_bytes::ByteBuf;
 use tokio::{
     sync::{mpsc, oneshot, watch},
-    time::timeout,
+    time::{Instant, timeout},
 };
 
-use super::{Applied, MAX_PROPOSAL_BYTES, Replica};
+use super::{Applied, Replica};
 
 /// How many proposals may wait for the disk. Beyond that, their senders do.
 pub const QUEUE: usize = 1024;
+pub const QUEUE_BYTES: usize = 64 << 20;
 const BATCH_BYTES: usize = 256 << 10;
 /// With no quorum a write never returns. Its senders have long given up by then.
 const ABANDON_AFTER: Duration = Duration::from_secs(10);
-const APPLY_TIMEOUT: Duration = Duration::from_secs(1);
+const APPLY_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A proposal that waits for its turn.
 pub struct Queued {
@@ -150,6 +154,7 @@ impl Replica {
             let why = "the leader does not know this command; finish upgrading the mesh";
             return Ok(Err(Rejection::Refused(why.into())));
         };
+        let _room = self.queue_bytes.acquire_many(bytes.len() as u32).await;
         let (sender, verdict) = oneshot::channel();
         let queued = Queued { proposal, bytes, verdict: sender };
         self.queue.send(queued).await.map_err(|_| self.not_leader())?;
@@ -163,8 +168,37 @@ impl Replica {
         if !*self.registered.borrow() {
             return Err(self.not_leader());
         }
-        self.raft.ensure_linearizable().await.map_err(|_| self.not_leader())?;
-        Ok(self.catalog())
+        let began = Instant::now();
+        let is_confirmed = match self.raft.ensure_linearizable().await {
+            Ok(_) => true,
+            Err(RaftError::APIError(CheckIsLeaderError::QuorumNotEnough(_)))
+                if self.leads_a_quorum() =>
+            {
+                let limit = self.net.allowing_for_distance(self.timing.election_max);
+                timeout(limit, self.confirm_late(began)).await.is_ok()
+            }
+            Err(_) => false,
+        };
+        is_confirmed.then(|| self.catalog()).ok_or_else(|| self.not_leader())
+    }
+
+    /// openraft waits one heartbeat interval for the answers to its check. Those that come later show
+    /// as much: that this node still led at `began`.
+    async fn confirm_late(&self, began: Instant) {
+        let RaftMetrics { vote, membership_config, last_log_index, .. } =
+            self.metrics.borrow().clone();
+        let (mut acknowledged, mut applied) = (self.acknowledged.subscribe(), self.subscribe());
+        let _ = acknowledged
+            .wait_for(|all| {
+                let has_confirmed = |id: &&NodeId| {
+                    **id == self.net.me
+                        || all.get(id).is_some_and(|it| it.0 >= began && it.1 == vote)
+                };
+                let mut configs = membership_config.membership().get_joint_config().iter();
+                configs.all(|voters| voters.iter().filter(has_confirmed).count() * 2 > voters.len())
+            })
+            .await;
+        let _ = applied.wait_for(|it| it.log_id.map(|id| id.index) >= last_log_index).await;
     }
 
     /// No lease is granted once a node's loss is committed, which is what fencing counts on.

@@ -111,6 +111,24 @@ pub async fn found(store: &Store, catalog: &Catalog, founder: NodeId) -> Result<
         .await
 }
 
+pub fn last_log_index(store: &Store) -> Result<Option<u64>> {
+    let last = store.last_entry::<Entry<Types>>()?.map(|entry| entry.log_id);
+    Ok(last.or(store.get(key::PURGED)?).map(|id| id.index))
+}
+
+/// openraft has a leader that restarts lead on in its term. One that has been put back to an older copy
+/// would write entries again that it has forgotten, under the same ids.
+pub async fn step_down(store: &Store, me: NodeId) -> Result<()> {
+    match store.get::<Vote<NodeId>>(key::VOTE)? {
+        Some(vote) if vote.is_committed() && vote.leader_id().voted_for() == Some(me) => {
+            store
+                .write(move |writer| writer.put(key::VOTE, &Vote { committed: false, ..vote }))
+                .await
+        }
+        _ => Ok(()),
+    }
+}
+
 /// The catalog with the whole stored log applied, committed or not. A confirmed change may be
 /// in the log of a survivor that never heard of its commit.
 pub fn salvage(store: &Store) -> Result<Option<Catalog>> {

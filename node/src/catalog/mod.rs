@@ -19,7 +19,7 @@ use std::{
 
 use anyhow::Result;
 pub use client::{WriteError, proposal, write_deadline};
-pub use machine::{Applied, found, salvage};
+pub use machine::{Applied, found, last_log_index, salvage, step_down};
 use mesh_core::{
     catalog::Catalog,
     ids::{Digest, NodeId},
@@ -37,11 +37,10 @@ use openraft::{
 };
 use parking_lot::Mutex;
 use store::Store;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Semaphore, mpsc, watch};
 
 use crate::net::{Alive, Net};
 
-pub const MAX_PROPOSAL_BYTES: usize = 4 << 20;
 pub const UNKNOWN_COMMAND: &str =
     "the log holds a command that this meshnode does not know; upgrade it";
 
@@ -71,6 +70,9 @@ pub struct Replica {
     pub registered: watch::Sender<bool>,
     /// This copy was last found to differ from a voter's.
     pub has_diverged: AtomicBool,
+    acknowledged: network::Acknowledged,
+    /// A leader whose log contradicts what this node has applied.
+    fork: watch::Sender<Option<NodeId>>,
     /// The last one worked out, with its log index.
     digest: tokio::sync::Mutex<Option<(u64, Digest)>>,
     store: Store,
@@ -81,6 +83,7 @@ pub struct Replica {
     /// The log index that this copy must reach to be done replaying.
     replay_until: AtomicU64,
     queue: mpsc::Sender<leader::Queued>,
+    queue_bytes: Semaphore,
 }
 
 impl Replica {
@@ -100,6 +103,8 @@ impl Replica {
             snapshot_max_chunk_size: 1 << 20,
             snapshot_policy: SnapshotPolicy::LogsSinceLast(1000),
             max_in_snapshot_log_to_keep: 200,
+            // Until the steward allows it.
+            enable_elect: false,
             ..Default::default()
         };
         let applied = watch::Sender::new(Applied::default());
@@ -108,8 +113,12 @@ impl Replica {
             directory.follow(&applied.catalog);
             publisher.send_replace(applied.clone());
         })?;
-        let network = network::Network { net: net.clone(), heard: Arc::default() };
-        let heard = network.heard.clone();
+        let network = network::Network {
+            net: net.clone(),
+            heard: Arc::default(),
+            acknowledged: Default::default(),
+        };
+        let (heard, acknowledged) = (network.heard.clone(), network.acknowledged.clone());
         let log = log::Log::new(store.clone(), machine.saved());
         let raft = Raft::new(net.me, Arc::new(config.validate()?), network, log, machine).await?;
         let (queue, queued) = mpsc::channel(leader::QUEUE);
@@ -119,6 +128,8 @@ impl Replica {
             raft,
             timing,
             heard,
+            acknowledged,
+            fork: watch::Sender::new(None),
             last_beat: Mutex::default(),
             registered: watch::Sender::new(false),
             has_diverged: AtomicBool::new(false),
@@ -129,6 +140,7 @@ impl Replica {
             vouched_for,
             replay_until: AtomicU64::new(0),
             queue,
+            queue_bytes: Semaphore::new(leader::QUEUE_BYTES),
         }))
     }
 
@@ -174,6 +186,10 @@ impl Replica {
         from: NodeId,
         request: AppendEntriesRequest<Types>,
     ) -> Result<AppendEntriesResponse<NodeId>, String> {
+        if self.is_contradicted_by(&request) {
+            self.fork.send_if_modified(|held| held.replace(from).is_none());
+            return Err("this node has applied another history".into());
+        }
         let through = request.entries.last().map(|entry| entry.log_id).or(request.prev_log_id);
         if let Some(commit) = request.leader_commit.filter(|commit| Some(*commit) > through) {
             self.replay_until.fetch_max(commit.index, Ordering::Release);

@@ -16,7 +16,7 @@ use openraft::{
     },
 };
 use parking_lot::Mutex;
-use tokio::task::JoinHandle;
+use tokio::{sync::watch, task::JoinHandle, time::Instant};
 
 use crate::net::Net;
 
@@ -27,10 +27,14 @@ type Sent<T, E = RaftError<NodeId>> = Result<T, RPCError<NodeId, EmptyNode, E>>;
 /// When each node last answered this one's appends.
 pub type Heard = Arc<Mutex<BTreeMap<NodeId, Timestamp>>>;
 
+/// When the latest append was sent that each node accepted this one's vote with, and that vote.
+pub type Acknowledged = watch::Sender<BTreeMap<NodeId, (Instant, Vote<NodeId>)>>;
+
 #[derive(Clone)]
 pub struct Network {
     pub net: Arc<Net>,
     pub heard: Heard,
+    pub acknowledged: Acknowledged,
 }
 
 pub struct Peer {
@@ -67,12 +71,19 @@ impl Network {
         };
         let megabytes = request.entries.iter().map(size).sum::<usize>() >> 20;
         let limit = APPEND_TIMEOUT * (1 + megabytes as u32);
+        let sent = (Instant::now(), request.vote);
         let response = self
             .net
             .call(target, peer::Append { request }, limit)
             .await?
             .map_err(|error| anyhow!(error))?;
         self.heard.lock().insert(target, clock::monotonic());
+        if !matches!(response, AppendEntriesResponse::HigherVote(_)) {
+            self.acknowledged.send_modify(|all| {
+                let latest = all.entry(target).or_insert(sent);
+                *latest = if sent.0 > latest.0 { sent } else { *latest };
+            });
+        }
         Ok(response)
     }
 }
@@ -92,10 +103,11 @@ impl RaftNetwork<Types> for Peer {
         let after = (request.vote, request.prev_log_id);
         let through = request.entries.last().map(|entry| entry.log_id);
         // A heartbeat is always sent anew, as only a fresh answer shows that there is a quorum.
-        let earlier = self
-            .append
-            .take()
-            .filter(|it| it.after == after && it.through.is_some() && it.through <= through);
+        if through.is_none() {
+            let reply = tokio::spawn(self.network.clone().append(self.target, request)).await;
+            return reply.map_err(unreachable)?.map_err(unreachable);
+        }
+        let earlier = self.append.take().filter(|it| it.after == after && it.through <= through);
         let append = self.append.insert(earlier.unwrap_or_else(|| Appending {
             after,
             through,

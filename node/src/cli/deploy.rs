@@ -3,16 +3,15 @@
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
-use docker_credential::DockerCredential;
 use mesh_api::{
     Changed, Deploy, Failure, FailureKind,
     client::{Client, Method},
 };
 use mesh_compose::Project;
 use mesh_core::{
-    catalog::{Effect, Submission, refuse_older_nodes},
+    catalog::{Effect, Submission, check_change_size, refuse_older_nodes},
     codec,
-    model::{Login, Order, ServiceSpec},
+    model::{Order, ServiceSpec},
     text,
 };
 
@@ -72,20 +71,12 @@ impl Files {
             else {
                 continue;
             };
-            let login = logins.entry(registry.clone()).or_insert_with(|| docker_login(&registry));
+            let login = logins
+                .entry(registry.clone())
+                .or_insert_with(|| mesh_keeper::engine::logins::own(&registry));
             spec.logins.extend(login.clone().map(|login| (registry, login)));
         }
         Ok(project)
-    }
-}
-
-fn docker_login(registry: &str) -> Option<Login> {
-    let server = if registry == "docker.io" { "https://index.docker.io/v1/" } else { registry };
-    match docker_credential::get_credential(server).ok()? {
-        DockerCredential::UsernamePassword(user, password) => {
-            Some(Login::Password { user, password })
-        }
-        DockerCredential::IdentityToken(token) => Some(Login::Token(token)),
     }
 }
 
@@ -119,6 +110,7 @@ pub async fn submit(
 ) -> Result<Exit> {
     let request =
         Deploy { services: project.services, prune: prune.then_some(project.name), dry_run };
+    check_change_size(codec::size_of(&request.services)).map_err(Failure::from)?;
     let submitting = async {
         for file in project.modules.into_values() {
             let stored = client.send(Method::POST, "modules", file.bytes).await;

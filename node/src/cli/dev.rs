@@ -7,11 +7,6 @@ use std::{
 use anyhow::{Context, Result, bail};
 use mesh_api::{LogLine, NodeView, client, client::Client};
 use mesh_compose::Project;
-use mesh_core::{catalog::Catalog, ids::NodeId};
-use mesh_keeper::{
-    client as keepers,
-    engine::{Engine, bridges, containers, images, images::Images, volumes},
-};
 use mesh_os::{data_dir::DataDir, this_program};
 use tokio::{
     process::Child,
@@ -21,23 +16,18 @@ use tokio::{
 use super::{
     connect, deploy,
     deploy::Files,
+    dev_cleanup::{Cleanup, Item},
     output,
-    output::{say, warn},
+    output::say,
     reads,
     wait::{WaitOptions, Waiter},
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
-/// The most that a task is given to stop at the end.
-const GRACE: Duration = Duration::from_secs(3);
-
-const ENGINE_TIMEOUT: Duration = Duration::from_secs(60);
 
 struct Node {
     data: DataDir,
     process: Child,
-    /// Known once it has joined.
-    id: Option<NodeId>,
 }
 
 pub async fn dev(count: u8, files: &Files) -> Result<()> {
@@ -51,64 +41,38 @@ pub async fn dev(count: u8, files: &Files) -> Result<()> {
         .prefix(connect::DEV_PREFIX)
         .tempdir()
         .context("cannot make a temporary directory")?;
+    let mut cleanup = Cleanup::start(directory.path())?;
+    let directory = directory.keep();
     // There is a mesh to take down from here on.
     output::outlive_reader();
-    let mut nodes = Vec::new();
     let result = tokio::select! {
         biased;
         _ = futures::future::select_all(stops) => Ok(()),
-        result = run(directory.path(), count, project, &mut nodes) => result,
+        result = run(&directory, count, project, &mut cleanup) => result,
     };
     say("stopping the mesh");
-    for node in &mut nodes {
-        let _ = node.process.kill().await;
-    }
-    futures::future::join_all(nodes.iter().map(|node| keepers::stop_all(&node.data, Some(GRACE))))
-        .await;
-    match tokio::time::timeout(ENGINE_TIMEOUT, clear_engine(&nodes)).await {
-        Ok(Ok(())) => {}
-        Ok(Err(error)) => {
-            warn(format_args!("something may be left in the container engine: {error:#}"))
-        }
-        Err(_) => warn("something may be left in the container engine, which does not answer"),
-    }
+    cleanup.finish().await?;
     result
 }
 
-/// Removes all that the nodes made. A volume that was there before them stays.
-async fn clear_engine(nodes: &[Node]) -> Result<()> {
-    let Ok(docker) = &Engine::find(None)?.connect().await else { return Ok(()) };
-    let (ids, nothing) = (nodes.iter().filter_map(|node| node.id), Catalog::default());
-    for id in ids.clone() {
-        for (_, container) in containers::own(docker, id).await? {
-            containers::remove(docker, &container).await?;
-        }
-    }
-    for id in ids {
-        bridges::remove_unused(docker, id, &nothing).await?;
-        for volume in volumes::names(docker, Some(id)).await? {
-            volumes::remove(docker, &volume).await?;
-        }
-    }
-    for image in nodes.iter().flat_map(|node| Images::new(&node.data).unneeded(&nothing)) {
-        images::remove(docker, image).await?;
-    }
-    Ok(())
-}
-
-async fn run(directory: &Path, count: u8, project: Project, nodes: &mut Vec<Node>) -> Result<()> {
-    nodes.push(start(directory, 1, None)?);
+async fn run(directory: &Path, count: u8, project: Project, cleanup: &mut Cleanup) -> Result<()> {
+    let nodes = &mut vec![start(directory, 1, None)?];
+    cleanup.tell(Item::Daemon(nodes[0].process.id())).await?;
     let client = connect::at(nodes[0].data.socket());
     let address = await_nodes(&client, nodes).await?.remove(0).address;
     let token: serde_json::Value = client.get("token").await?;
     for number in 2..=count {
-        nodes.push(start(
+        let node = start(
             directory,
             number,
             Some((&address, token["token"].as_str().unwrap_or_default())),
-        )?);
+        )?;
+        cleanup.tell(Item::Daemon(node.process.id())).await?;
+        nodes.push(node);
     }
-    await_nodes(&client, nodes).await?;
+    for node in await_nodes(&client, nodes).await? {
+        cleanup.tell(Item::Node(node.id)).await?;
+    }
     for (number, node) in (1..).zip(&*nodes) {
         say(format_args!(
             "node-{number}: pid {}, socket {}",
@@ -176,7 +140,7 @@ fn start(directory: &Path, number: u8, mesh: Option<(&str, &str)>) -> Result<Nod
     // In a group of its own, so that Ctrl-C reaches `dev` alone and it can stop things in order.
     let process =
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).process_group(0).spawn()?;
-    Ok(Node { data, process, id: None })
+    Ok(Node { data, process })
 }
 
 async fn await_nodes(client: &Client, nodes: &mut [Node]) -> Result<Vec<NodeView>> {
@@ -192,10 +156,6 @@ async fn await_nodes(client: &Client, nodes: &mut [Node]) -> Result<Vec<NodeView
         if let Ok(response) = client.send(client::Method::GET, "nodes", Vec::new()).await {
             let views: Vec<NodeView> = client::json(response).await?;
             if views.len() == nodes.len() && views.iter().any(|node| node.leader) {
-                for (number, node) in (1..).zip(nodes) {
-                    node.id =
-                        views.iter().find(|it| it.name == format!("node-{number}")).map(|it| it.id);
-                }
                 return Ok(views);
             }
         }

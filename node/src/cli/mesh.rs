@@ -146,6 +146,12 @@ async fn nodes(client: &Client) -> Result<()> {
             if spare == 0 { "no failure".into() } else { text::count(spare, "failure") }
         ));
         for node in nodes {
+            if node.successor.is_some() {
+                say(format_args!(
+                    "{} has joined anew; `meshnode node rm {}` hands over what its former self had.",
+                    node.name, node.id
+                ));
+            }
             for (task, name) in &node.unknown_tasks {
                 say(format_args!(
                     "{} runs {name}, which the mesh does not know; `meshnode stop {task}` stops it.",

@@ -3,6 +3,8 @@
 mod connect;
 mod deploy;
 mod dev;
+mod dev_cleanup;
+mod doctor;
 mod exec;
 mod exit;
 mod mesh;
@@ -22,8 +24,9 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser};
 use exit::{Exit, exit_for};
 use mesh_api::client::Client;
+use mesh_core::text::one_line;
 use mesh_os::data_dir::DataDir;
-use tracing_subscriber::{filter::Targets, prelude::*};
+use tracing_subscriber::{filter::Targets, fmt::format::debug_fn, prelude::*};
 
 use crate::daemon;
 
@@ -71,6 +74,8 @@ enum Command {
     #[command(hide = true)]
     ManPages { directory: PathBuf },
     #[command(hide = true)]
+    DevCleanup { directory: PathBuf },
+    #[command(hide = true)]
     Keeper { data_dir: PathBuf },
     #[command(hide = true)]
     CompilePolicy { output: PathBuf },
@@ -92,6 +97,8 @@ enum Remote {
     /// Write, try, add and replay policies
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Check this host and its links to the others, and say what to do about each fault
+    Doctor(doctor::Options),
 }
 
 pub fn main() -> ExitCode {
@@ -114,6 +121,7 @@ pub fn main() -> ExitCode {
         }
         Command::StopTasks { data_dir } => done(block_on(shutdown::stop_tasks(data_dir, socket))),
         Command::Dev { nodes, files } => done(block_on(dev::dev(nodes, &files))),
+        Command::DevCleanup { directory } => done(block_on(dev_cleanup::main(&directory))),
         Command::Check(files) => done(deploy::check(&files)),
         Command::Exec(options) => {
             block_on(async { exec::exec(&connect::find(socket)?, options).await })
@@ -147,6 +155,7 @@ async fn call(client: &Client, command: Remote) -> Result<Exit> {
         Remote::Reads(command) => reads::run(client, command).await.map(|()| Exit::Done),
         Remote::Services(command) => services::run(client, command).await,
         Remote::Storage(command) => storage::run(client, command).await,
+        Remote::Doctor(options) => doctor::doctor(client, options).await,
         Remote::Mesh(command) => mesh::run(client, command).await,
         Remote::Policy(command) => policy::policy(client, command).await.map(|()| Exit::Done),
     }
@@ -167,7 +176,11 @@ fn start_logging(as_json: bool) -> Result<()> {
         .log_internal_errors(false);
     let lines = match as_json {
         true => lines.json().flatten_event(true).boxed(),
-        false => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
+        false => {
+            let fields =
+                debug_fn(|line, _, value| line.write_str(&one_line(&format!("{value:?}"))));
+            lines.fmt_fields(fields).with_ansi(std::io::stderr().is_terminal()).boxed()
+        }
     };
     tracing_subscriber::registry().with(lines).with(filter).init();
     Ok(())

@@ -6,7 +6,7 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
-use mesh_core::text::printable;
+use mesh_core::text::{one_line, printable};
 use serde::Serialize;
 
 static JSON: AtomicBool = AtomicBool::new(false);
@@ -29,6 +29,11 @@ pub fn wants_json() -> bool {
 pub fn say(text: impl Display) {
     let text = printable(&text.to_string());
     if wants_json() { note(text) } else { print(&text) }
+}
+
+/// One entry of a listing, whatever `text` holds.
+pub fn say_line(text: impl Display) {
+    say(one_line(&text.to_string()));
 }
 
 /// For standard error.
@@ -64,7 +69,7 @@ pub fn show_line<T: Serialize>(value: &T, text: impl FnOnce(&T) -> String) {
     if wants_json() {
         print(&serde_json::to_string(value).unwrap_or_default())
     } else {
-        say(text(value))
+        say_line(text(value))
     }
 }
 

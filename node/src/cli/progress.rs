@@ -6,7 +6,11 @@ use std::{
 };
 
 use console::Term;
-use mesh_core::{model::Incident, status::ServiceStatus, text::printable};
+use mesh_core::{
+    model::{Failure, Incident},
+    status::ServiceStatus,
+    text::{one_line, printable},
+};
 
 use super::output;
 
@@ -73,11 +77,7 @@ impl Progress {
     pub fn describe(service: &str, incident: &Incident) -> String {
         let Incident { slot, revision, node, failure, .. } = incident;
         let place = node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
-        let mut text = format!("{service}.{slot}{place} (revision {revision}) {}", failure.message);
-        for (title, lines) in [("log", &failure.output), ("probe", &failure.probe_output)] {
-            text.extend(lines.lines().map(|line| format!("\n  {title} | {line}")));
-        }
-        text
+        describe_failure(&format!("{service}.{slot}{place} (revision {revision})"), failure)
     }
 
     pub fn clear(&mut self) {
@@ -100,4 +100,13 @@ impl Progress {
             self.drawn += 1;
         }
     }
+}
+
+/// With the task's last words.
+pub fn describe_failure(task: &str, failure: &Failure) -> String {
+    let mut text = one_line(&format!("{task} {}", failure.message));
+    for (title, lines) in [("log", &failure.output), ("probe", &failure.probe_output)] {
+        text.extend(lines.lines().map(|line| format!("\n  {title} | {line}")));
+    }
+    text
 }

@@ -2,16 +2,20 @@
 
 use anyhow::Result;
 use mesh_api::{
-    EventView, LogLine, ServiceView, Why,
+    EventView, LogLine, Problem, ServiceView, Why,
     client::{Client, escape},
 };
-use mesh_core::status::{ServiceStatus, TaskStatus};
+use mesh_core::{
+    status::{ServiceStatus, TaskStatus},
+    text,
+};
 
 use super::{
     output,
-    output::{or_dash, say, show, table},
-    progress::Progress,
+    output::{or_dash, say, say_line, show, table},
+    progress::{Progress, describe_failure},
 };
+use crate::flags;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -37,7 +41,7 @@ pub enum Command {
         #[arg(short, long)]
         follow: bool,
         /// Only of this revision
-        #[arg(long)]
+        #[arg(long, value_parser = flags::whole_number)]
         revision: Option<u32>,
     },
     /// Print what has happened lately
@@ -144,34 +148,42 @@ async fn inspect(client: &Client, target: &str) -> Result<()> {
 
 pub fn print_rollout(status: &ServiceStatus) {
     let it = &status.rollout;
-    let (updated, total, target) = (it.updated, it.total, status.revision);
     say(format_args!(
-        "rollout of revision {}: {}; {updated}/{total} slots at revision {target}, {} failed",
-        it.revision, it.state, it.failed
+        "rollout of revision {}: {}; {}/{} slots updated, {} failed",
+        it.revision, it.state, it.updated, it.total, it.failed
     ));
-    it.reason.iter().for_each(|reason| say(format_args!("reason: {reason}")));
+    it.reason.iter().for_each(|reason| say_line(format_args!("reason: {reason}")));
     status.waiting_for.iter().for_each(|reason| say(format_args!("waiting for {reason}")));
     it.incidents.iter().for_each(|incident| say(Progress::describe(&status.name, incident)));
 }
 
 async fn why(client: &Client, service: &str) -> Result<()> {
     show(&client.get::<Why>(&format!("why/{}", escape(service))).await?, |why| {
-        why.waiting_for
-            .as_deref()
-            .unwrap_or("nothing")
-            .lines()
-            .for_each(|reason| say(format_args!("waiting for {reason}")));
+        for Problem { slot, node, revision, state, restarts, failure, .. } in &why.problems {
+            let restarts = text::count(*restarts as usize, "restart");
+            let task = format!(
+                "slot {slot} on {node} (revision {revision}) is {state} after {restarts}; it last"
+            );
+            say(describe_failure(&task, failure));
+        }
+        let nothing = why.problems.is_empty().then_some("nothing");
+        let reasons = why.waiting_for.as_deref().or(nothing).unwrap_or_default().lines();
+        reasons.for_each(|reason| say(format_args!("waiting for {reason}")));
         for it in &why.decisions {
             let field = |name: &str| it.answer[name].as_str().unwrap_or_default();
-            say(format_args!(
-                "{} {} by {}: {}: {}",
+            let revision =
+                it.revision.map(|number| format!("revision {number}: ")).unwrap_or_default();
+            say_line(format_args!(
+                "{} {revision}{} by {}: {}: {}",
                 it.at,
                 it.hook,
                 it.policy,
                 field("action"),
                 field("reason")
             ));
-            it.error.iter().for_each(|error| say(format_args!("  the policy failed: {error}")));
+            it.error
+                .iter()
+                .for_each(|error| say_line(format_args!("  the policy failed: {error}")));
             it.overruled.iter().for_each(|promise| say(format_args!("  overruled: {promise}")));
             it.output.lines().for_each(|line| say(format_args!("  printed | {line}")));
         }
@@ -193,7 +205,7 @@ async fn events(client: &Client, service: Option<&str>, follow: bool) -> Result<
         return follow_events(client, service, &mut 0).await;
     }
     let events: Vec<EventView> = client.get(&format!("events?{}", service_filter(service))).await?;
-    show(&events, |events| events.iter().map(describe_event).for_each(say));
+    show(&events, |events| events.iter().map(describe_event).for_each(say_line));
     Ok(())
 }
 

@@ -7,7 +7,7 @@ use mesh_api::{
     Changed, FailureKind, Remove, RevisionView, ServiceView,
     client::{Client, escape},
 };
-use mesh_core::{ids::RevisionNo, status::ServiceStatus, text};
+use mesh_core::{catalog::Effect, ids::RevisionNo, status::ServiceStatus, text};
 
 use super::{
     exit::Exit,
@@ -44,7 +44,7 @@ pub enum Rollout {
         #[command(flatten)]
         target: Awaited,
         /// Go to this revision instead
-        #[arg(long, value_name = "REVISION")]
+        #[arg(long, value_name = "REVISION", value_parser = flags::whole_number)]
         to: Option<RevisionNo>,
     },
 }
@@ -176,6 +176,7 @@ async fn rollout(client: &Client, command: Rollout) -> Result<Exit> {
             "pause" => "paused the rollout of",
             "cancel" => "cancelled the rollout of",
             "undo" => "rolling back to",
+            _ if it.effect == Effect::Nothing => "nothing to resume, at",
             _ => "rolling out",
         };
         say(format_args!("{}: {action_taken} revision {}", it.name, it.revision));

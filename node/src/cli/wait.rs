@@ -12,6 +12,7 @@ use mesh_core::{
     catalog::Submission,
     ids::{Index, ServiceId},
     status::{Ended, ServiceStatus},
+    text::one_line,
 };
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
@@ -193,7 +194,7 @@ async fn follow(
     };
     let mut progress = progress.borrow_mut();
     progress.finish(name);
-    progress.tell(&format!("{name}: {text}"), exit != Exit::Done);
+    progress.tell(&format!("{name}: {}", one_line(&text)), exit != Exit::Done);
     Ok(exit)
 }
 

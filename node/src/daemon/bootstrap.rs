@@ -1,6 +1,6 @@
 //! From a data directory and some flags to a member of a mesh.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use mesh_core::{
@@ -19,12 +19,17 @@ use crate::{
         Replica, store,
         store::{Store, key},
     },
-    membership::{gossip::Gossip, join},
+    membership::{
+        comeback::{self, Findings},
+        gossip::Gossip,
+        join,
+    },
     net::{Listener, Net},
     traffic::overlay,
 };
 
 const ENGINE_TIMEOUT: Duration = Duration::from_secs(1);
+const SURVEY_TIMEOUT: Duration = Duration::from_millis(2500);
 
 /// The parts that run on the mesh's own thread.
 pub struct Member {
@@ -35,6 +40,9 @@ pub struct Member {
     pub gossip: Gossip,
     pub replica: Arc<Replica>,
     pub engine: Engine,
+    pub has_moved: bool,
+    /// Another node has a longer log.
+    pub is_behind: bool,
 }
 
 pub async fn become_member(data: DataDir, options: Options) -> Result<Member> {
@@ -51,8 +59,20 @@ pub async fn become_member(data: DataDir, options: Options) -> Result<Member> {
     let listener = Listener::bind(&key, identity.listen)?;
     identity.listen = listener.address;
     let net = Net::new(&key, identity::address(&identity, &options.join, before))?;
-    if let Some(before) = before {
-        join::refuse_duplicate(&net, &net.key, before, net.address).await?;
+    let mut findings = Findings::default();
+    if let Some(roster) = known.clone() {
+        net.learn(roster);
+        let limit = (identity.failure_timeout / 2).min(SURVEY_TIMEOUT);
+        findings = comeback::survey(&net, &options.join, limit).await;
+    }
+    let mut elsewhere = BTreeSet::from_iter(before.into_iter().chain(findings.recorded_at));
+    elsewhere.remove(&net.address);
+    for &other in &elsewhere {
+        join::refuse_duplicate(&net, &net.key, other, net.address).await?;
+        tracing::warn!(
+            "this node was at {other}. If it is a copy, do not start the original, and end that \
+             host's tasks with `meshnode stop-tasks`"
+        );
     }
     let engine = Engine::find(identity.docker_host.as_deref())?;
     let answer = engine.ping(ENGINE_TIMEOUT).await;
@@ -61,12 +81,13 @@ pub async fn become_member(data: DataDir, options: Options) -> Result<Member> {
             "there is no container engine, so this node runs only processes for now ({why})"
         );
     }
-    let profile = identity::profile(
-        &identity,
-        &net,
-        answer.is_ok(),
-        overlay::underlay(net.address.ip()).await,
-    );
+    let mut flaws = Vec::new();
+    if answer.is_ok() {
+        flaws = engine.flaws(&data, ENGINE_TIMEOUT).await.unwrap_or_default();
+        flaws.iter().for_each(|flaw| tracing::warn!("{flaw}; {}", flaw.remedy()));
+    }
+    let underlay = overlay::underlay(net.address.ip()).await.filter(|_| flaws.is_empty());
+    let profile = identity::profile(&identity, &net, answer.is_ok(), underlay);
     store
         .write(move |writer| writer.put(key::IDENTITY, &identity))
         .await
@@ -77,13 +98,19 @@ pub async fn become_member(data: DataDir, options: Options) -> Result<Member> {
             "{} already holds a mesh; restore into an empty data directory",
             data.path().display()
         ),
+        (Some(_), None) if findings.is_superseded => {
+            if let Err(error) = rejoin(&data, &store, &net, &options, &profile).await {
+                tracing::error!(
+                    "the mesh was recovered without this node, which stays out: {error:#}"
+                );
+            }
+        }
         (Some(roster), None) => {
             if !options.join.is_empty() && roster.members.len() == 1 {
                 tracing::warn!(
                     "--join is ignored, as this node has a mesh of its own; to join another, start with an empty data directory"
                 );
             }
-            net.learn(roster);
         }
         (None, Some(path)) => {
             let catalog = backup::unpack(path, &data)?.recovered(
@@ -117,12 +144,40 @@ pub async fn become_member(data: DataDir, options: Options) -> Result<Member> {
         }
     }
 
+    let is_behind = findings.longest_log > catalog::last_log_index(&store).map_err(unreadable)?;
+    if is_behind {
+        catalog::step_down(&store, me).await?;
+    }
     let gossip = Gossip::start(net.clone(), profile.generation, profile.failure_timeout);
     let replica =
         Replica::start(store.clone(), net.clone(), gossip.alive.clone(), profile.failure_timeout)
             .await
             .map_err(unreadable)?;
-    Ok(Member { store, profile, net, listener, gossip, replica, engine })
+    let has_moved = !elsewhere.is_empty();
+    Ok(Member { store, profile, net, listener, gossip, replica, engine, has_moved, is_behind })
+}
+
+/// Joins the mesh that was recovered from this node's, as the same node, so that it keeps its tasks
+/// and its volumes.
+async fn rejoin(
+    data: &DataDir,
+    store: &Store,
+    net: &Net,
+    options: &Options,
+    profile: &Profile,
+) -> Result<()> {
+    let roster = join::join(net, &options.join, options.token()?.as_deref(), profile).await?.roster;
+    let kept = data.store().with_extension("before-recovery");
+    std::fs::copy(data.store(), &kept).context("cannot keep a copy of its catalog")?;
+    net.replace_roster(roster.clone());
+    store
+        .write(move |writer| writer.forget_mesh().and_then(|()| writer.put(key::ROSTER, &roster)))
+        .await?;
+    tracing::info!(
+        "joined the recovered mesh; the catalog of the old one is in {}",
+        kept.display()
+    );
+    Ok(())
 }
 
 /// The newest list of members in the store, if it belongs to a mesh.

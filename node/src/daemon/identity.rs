@@ -23,7 +23,9 @@ const DEFAULT_FAILURE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The identity for this start: the stored one or a new one, with the flags laid over it.
 pub fn next(stored: Option<Identity>, options: &Options) -> Result<Identity> {
     let mut identity = stored.map_or_else(fresh, Ok)?;
-    identity.generation += 1;
+    // Peers ignore an earlier generation, and a data directory may be put back to an older copy.
+    let floor = if identity.generation == 0 { 0 } else { mesh_os::clock::wall().0 };
+    identity.generation = (identity.generation + 1).max(floor);
     identity.name = options.name.clone().unwrap_or(identity.name);
     identity.failure_timeout = options.failure_timeout.unwrap_or(identity.failure_timeout);
     identity.docker_host = options.docker_host.clone().or(identity.docker_host);

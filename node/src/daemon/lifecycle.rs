@@ -8,7 +8,7 @@ use mesh_os::data_dir::write_durably;
 use tokio::time::sleep;
 
 use super::Daemon;
-use crate::catalog::UNKNOWN_COMMAND;
+use crate::{backup, catalog::UNKNOWN_COMMAND};
 
 /// So that a `node rm` given through the removed node itself learns the result.
 const ANSWER_AFTER_REMOVAL: Duration = Duration::from_secs(4);
@@ -17,7 +17,7 @@ const DISK_RETRY: Duration = Duration::from_secs(5);
 impl Daemon {
     /// Returns once this node has been removed from its mesh, and has stopped its tasks.
     pub(super) async fn until_removed(&self) {
-        self.membership.until_removed(&self.data.store()).await;
+        self.membership.until_removed().await;
         tracing::info!("this node has been removed from the mesh, and stops its tasks");
         tokio::join!(self.agent.dismiss_all(), sleep(ANSWER_AFTER_REMOVAL));
     }
@@ -56,6 +56,22 @@ impl Daemon {
         }
     }
 
+    /// Returns once this node's catalog has been found wrong, and replaced.
+    pub(super) async fn until_repaired(&self) {
+        self.replica.audit(self.membership.profile.failure_timeout * 2).await;
+        // It may have had changes that the others have lost.
+        let path = self.data.path().join("before-repair.backup");
+        let packed = backup::pack(&self.replica.catalog(), &self.policies).await;
+        match packed.and_then(|bytes| Ok(write_durably(&path, &bytes)?)) {
+            Ok(()) => tracing::warn!(
+                "what it held is in {}, for `start --restore`; `meshnode nodes` lists any tasks that \
+                 the mesh now does not know",
+                path.display()
+            ),
+            Err(error) => tracing::error!("cannot keep what it held: {error:#}"),
+        }
+    }
+
     pub(super) async fn log_events(&self) {
         let mut logged = None;
         let log = async |catalog: std::sync::Arc<mesh_core::catalog::Catalog>| {
@@ -65,7 +81,7 @@ impl Daemon {
             for event in events.filter(|event| event.kind != EventKind::Task) {
                 let subject =
                     event.service.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
-                tracing::info!("{subject}{}", mesh_core::text::printable(&event.message));
+                tracing::info!("{subject}{}", event.message);
             }
         };
         self.replica.follow(log).await;

@@ -27,9 +27,10 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
     admission::Admission,
-    agent::AgentHandle,
+    agent::{AgentHandle, Past},
     api,
     catalog::Replica,
+    doctor::Doctor,
     membership::{Membership, gossip::Gossip, steward},
     net::Net,
     policy::PolicyLibrary,
@@ -39,6 +40,8 @@ use crate::{
 
 /// Set when the daemon runs itself again, so that `--restore` is not applied twice.
 const RESTARTED: &str = "MESHNODE_RESTARTED";
+/// Its value after the catalog was replaced.
+const REPAIRED: &str = "repaired";
 
 struct Daemon {
     data: DataDir,
@@ -55,6 +58,7 @@ struct Daemon {
 enum Ending {
     Stop,
     Restart,
+    Repaired,
 }
 
 pub fn main(mut options: Options, socket: Option<PathBuf>) -> Result<()> {
@@ -63,6 +67,7 @@ pub fn main(mut options: Options, socket: Option<PathBuf>) -> Result<()> {
     // Whatever the daemon creates is private unless it says otherwise.
     umask(Mode::from_bits_truncate(0o077));
     this_program::allow_many_files();
+    this_program::use_one_arena();
     let data = DataDir::given_or_default(options.data_dir.clone())?;
     let _lock = data.lock()?;
     let socket = api::Socket::claim(socket.unwrap_or_else(|| data.socket()))?;
@@ -79,10 +84,10 @@ pub fn main(mut options: Options, socket: Option<PathBuf>) -> Result<()> {
     drop(socket);
     match ending? {
         Ending::Stop => Ok(()),
-        Ending::Restart => {
+        ending => {
             let error = this_program::command()
                 .args(std::env::args_os().skip(1))
-                .env(RESTARTED, "1")
+                .env(RESTARTED, if matches!(ending, Ending::Repaired) { REPAIRED } else { "1" })
                 .exec();
             Err(error).context("cannot restart")
         }
@@ -102,8 +107,20 @@ async fn run(
         })
     };
     let monitors = OptionFuture::from(options.metrics_listen.map(bind)).await.transpose()?;
+    let seeds = options.join.clone();
     let member = mesh.spawn(bootstrap::become_member(data.clone(), options)).await??;
-    let bootstrap::Member { store, profile, net, listener, gossip, replica, engine } = member;
+    let bootstrap::Member {
+        store,
+        profile,
+        net,
+        listener,
+        gossip,
+        replica,
+        engine,
+        has_moved,
+        is_behind,
+    } = member;
+    let is_repaired = std::env::var_os(RESTARTED).is_some_and(|it| it == REPAIRED);
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     // A half-dead daemon would hold leases and epochs. A dead one is replaced, and its tasks run on.
@@ -127,7 +144,8 @@ async fn run(
         net.clone(),
         replica.clone(),
         router.clone(),
-        engine,
+        engine.clone(),
+        Past { has_moved, is_repaired },
     )
     .await?;
     let alive = gossip.alive.clone();
@@ -138,6 +156,13 @@ async fn run(
     let handles = api::Handles {
         admission: Arc::new(admission),
         data: Arc::new(data.clone()),
+        doctor: Arc::new(Doctor {
+            data: data.clone(),
+            engine,
+            net: net.clone(),
+            replica: replica.clone(),
+            router: router.clone(),
+        }),
         membership: membership.clone(),
         net: net.clone(),
         policies: policies.clone(),
@@ -158,7 +183,7 @@ async fn run(
     daemon.net.serve(listener, peers::handler(daemon.clone()));
     {
         let _context = mesh.enter();
-        steward::start(&daemon.replica, daemon.net.me, &daemon.gossip.alive);
+        steward::start(&daemon.replica, daemon.net.me, &daemon.gossip.alive, is_behind);
     }
     let serving = api::serve(socket.bind()?, handles.clone());
     let monitoring = OptionFuture::from(monitors.map(|it| api::serve_monitoring(it, handles)));
@@ -178,10 +203,11 @@ async fn run(
         served = serving => return served.map(|()| Ending::Stop),
         Some(served) = monitoring => return served.map(|()| Ending::Stop),
         ending = registered => return ending,
-        () = daemon.membership.look_for_leader() => {}
+        () = daemon.membership.look_for_leader(&seeds) => {}
         () = daemon.until_removed() => return Ok(Ending::Stop),
         () = daemon.until_store_needs_reopening() => return Ok(Ending::Restart),
-        () = daemon.replica.audit(daemon.membership.profile.failure_timeout * 2) => return Ok(Ending::Restart),
+        () = daemon.until_repaired() => return Ok(Ending::Repaired),
+        Err(error) = daemon.membership.until_copied() => return Err(error),
         () = daemon.membership.restart.notified() => return Ok(Ending::Restart),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}

@@ -21,7 +21,7 @@ pub struct Options {
     /// Where other nodes reach this one, if not where it listens
     #[arg(long, env = "MESHNODE_ADVERTISE", value_name = "IP:PORT")]
     pub(super) advertise: Option<SocketAddr>,
-    /// A member of the mesh to join; ignored once the node has joined
+    /// A member of the mesh to join; once joined, where to find one that has moved
     #[arg(long, env = "MESHNODE_JOIN", value_name = "HOST:PORT", value_delimiter = ',', value_parser = flags::host_and_port)]
     pub(super) join: Vec<String>,
     /// A file with the join token, in place of MESHNODE_TOKEN

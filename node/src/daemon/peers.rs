@@ -74,6 +74,7 @@ impl Daemon {
             Exchange call => self.router.receive(from, call).await,
             CloseSession call => self.agent.sessions.close(call.session),
             ReadDigest call => replica.digest(call.log_index).await,
+            Echo _ => peer::Echoed { at: mesh_os::clock::wall(), gateway: self.router.gateway() },
             ReadSnapshot call => replica.snapshot_chunk(call).await.map_err(in_words),
         }
     }

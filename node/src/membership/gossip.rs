@@ -56,12 +56,16 @@ impl Gossip {
     }
 }
 
+fn probe_timeout(period: Duration) -> Duration {
+    period * 2 / 5
+}
+
 fn config(period: Duration, failure_timeout: Duration) -> Config {
     // Retransmissions grow with the logarithm of the size, so one setting serves every mesh.
     const TYPICAL_SIZE: NonZeroU32 = NonZeroU32::new(100).unwrap();
     Config {
         probe_period: period,
-        probe_rtt: period * 2 / 5,
+        probe_rtt: probe_timeout(period),
         suspect_to_down_after: failure_timeout,
         max_packet_size: const { NonZeroUsize::new(4096).unwrap() },
         // The catalog knows the members, so `announce` replaces foca's own search for them.
@@ -135,7 +139,13 @@ impl Swim {
 
     fn flush(&mut self) {
         while self.output.to_notify().is_some() {}
+        // foca's own probe times are fixed, and would have every distant node suspected.
+        let wanted = self.net.round_trip().as_secs_f64() * 1.5;
+        let stretch = (wanted / probe_timeout(self.period).as_secs_f64()).max(1.0);
         while let Some((delay, timer)) = self.output.to_schedule() {
+            let is_probe =
+                matches!(timer, Timer::ProbeRandomMember(_) | Timer::SendIndirectProbe { .. });
+            let delay = if is_probe { delay.mul_f64(stretch) } else { delay };
             self.timers.push(Reverse((Instant::now() + delay, timer)));
         }
         while let Some((to, packet)) = self.output.to_send() {

@@ -95,7 +95,8 @@ pub async fn refuse_duplicate(
     if recorded != claimed && net.dial(recorded).await.is_ok_and(|link| link.key == key) {
         bail!(
             "a node with this key is already running at {recorded}, so this data directory is a \
-             copy; start from an empty one, with --join"
+             copy, or has been copied there. Stop that node and start this one again; or end this \
+             host's tasks with `meshnode stop-tasks`, and start from an empty directory, with --join"
         );
     }
     Ok(())
@@ -155,18 +156,7 @@ async fn ask(
     token: Option<&str>,
     profile: &Profile,
 ) -> Result<Result<Welcome, JoinRefusal>> {
-    let mut link = Err(anyhow!("it has no address"));
-    for address in tokio::net::lookup_host(seed).await.context("cannot resolve it")? {
-        link = if address == net.address {
-            Err(anyhow!("that is this node"))
-        } else {
-            net.dial(address).await
-        };
-        if link.is_ok() {
-            break;
-        }
-    }
-    let link = link?;
+    let (link, _) = net.dial_seed(seed).await?;
     let mine = token.map(|token| proof(token, &net.key, &link.key).finalize().into_bytes().into());
     let reply = net.call_over(&link, Join { profile: profile.clone(), proof: mine }).await?;
     if let Ok(welcome) = &reply {

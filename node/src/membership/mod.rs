@@ -1,5 +1,6 @@
 //! Who is in the mesh, and who is alive.
 
+pub mod comeback;
 pub mod gossip;
 pub mod join;
 mod own;

@@ -1,17 +1,24 @@
 //! This node's own membership, from its start to its stop or its removal.
 
-use std::{path::Path, sync::atomic::Ordering, time::Duration};
+use std::{
+    convert::Infallible,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use anyhow::{Result, bail};
-use mesh_core::catalog::{Command, NodeCommand, Rejection};
-use mesh_wire::peer::{Refusal, Survey};
-use rand::seq::IndexedRandom;
+use mesh_core::{
+    catalog::{Command, NodeCommand, Rejection},
+    model::Node,
+};
+use mesh_wire::peer::Refusal;
 use tokio::time::{Instant, sleep};
 
-use super::Membership;
+use super::{Membership, comeback};
 use crate::catalog::{WriteError, proposal};
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
+const SURVEY_TIMEOUT: Duration = Duration::from_secs(3);
 /// A stop must not hang for want of a quorum.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -29,6 +36,7 @@ impl Membership {
                 Ok(receipt) => {
                     self.replica.reach(receipt.index).await;
                     self.replica.registered.send_replace(true);
+                    self.mention_former_self();
                     return Ok(());
                 }
                 Err(WriteError::Rejected(Rejection::NotFound(_))) => sleep(SURVEY_INTERVAL).await,
@@ -39,37 +47,60 @@ impl Membership {
                 Err(_) => {
                     let missing = mesh_core::text::list(self.replica.missing_voters());
                     tracing::warn!(
-                        "waiting for a quorum (missing: {missing}); running tasks go on"
+                        "waiting for a quorum (missing: {missing}); running tasks go on. If those \
+                         nodes have moved, restart with --join and a new address"
                     );
                 }
             }
         }
     }
 
+    fn mention_former_self(&self) {
+        let catalog = self.replica.catalog();
+        let is_former =
+            |node: &&Arc<Node>| catalog.successor_of(node).is_some_and(|it| it.id == self.net.me);
+        if let Some(former) = catalog.nodes.values().find(is_former) {
+            tracing::warn!(
+                "this host was node {0} before; `meshnode node rm {0}` hands over that node's labels, \
+                 volumes and tasks",
+                former.id
+            );
+        }
+    }
+
     /// While no leader is heard, asks peers who the members are: the leader may be a node that
-    /// joined while this one was away, and would be turned away as no member.
-    pub async fn look_for_leader(&self) {
+    /// joined while this one was away, and would be turned away as no member. It asks the `seeds` of
+    /// `--join` too, as the members may all have moved.
+    pub async fn look_for_leader(&self, seeds: &[String]) {
         loop {
             sleep(SURVEY_INTERVAL).await;
             let beat = *self.replica.last_beat.lock();
             let is_led = beat
                 .is_some_and(|(_, at)| mesh_os::clock::monotonic().since(at) < SURVEY_INTERVAL * 2);
-            let peer = self
-                .net
-                .peers()
-                .choose(&mut rand::rng())
-                .copied()
-                .filter(|_| !is_led && !self.replica.leads_a_quorum());
-            if let Some(peer) = peer
-                && let Ok(surveyed) = self.net.call(peer, Survey {}, SURVEY_INTERVAL).await
-            {
-                self.net.learn(surveyed.roster);
+            if !is_led && !self.replica.leads_a_quorum() && !self.net.peers().is_empty() {
+                comeback::survey(&self.net, seeds, SURVEY_TIMEOUT).await;
             }
         }
     }
 
-    /// `store` is named to an operator whose mesh was recovered without this node.
-    pub async fn until_removed(&self, store: &Path) {
+    /// Fails once another host has started under this node's key. The mesh follows the later start.
+    pub async fn until_copied(&self) -> Result<Infallible> {
+        let _ = self.replica.registered.subscribe().wait_for(|it| *it).await;
+        let mut changes = self.net.members_changed();
+        loop {
+            let recorded = self.net.roster().members.get(&self.net.me).map(|it| it.address);
+            if let Some(other) = recorded.filter(|it| *it != self.net.address) {
+                bail!(
+                    "a node with this key has started at {other}, so one data directory is a copy of the \
+                     other. Stop that node and start this one again; or end this host's tasks with \
+                     `meshnode stop-tasks`, and start from an empty directory, with --join"
+                );
+            }
+            changes.changed().await?;
+        }
+    }
+
+    pub async fn until_removed(&self) {
         let (mut dismissal, mut catalogs) = (self.net.dismissal(), self.replica.subscribe());
         while !self.replica.catalog().revoked.contains(&self.net.me) {
             tokio::select! {
@@ -78,8 +109,7 @@ impl Membership {
                     Some(Refusal::Removed) => break,
                     _ => tracing::error!(
                         "the mesh was recovered without this node, whose tasks go on; to join it \
-                         again, move {} away and start with --join",
-                        store.display()
+                         again, restart with --join and the token"
                     ),
                 },
             }

@@ -15,16 +15,35 @@ use mesh_core::{
 use mesh_os::clock;
 use openraft::{ChangeMembers, EmptyNode};
 
-use crate::{catalog::Replica, net::Alive};
+use crate::{
+    catalog::{Replica, Timing},
+    net::Alive,
+};
 
 /// How far behind the leader a node may be, in entries, and still be promoted.
 const CAUGHT_UP_WITHIN: u64 = 16;
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub fn start(replica: &Arc<Replica>, me: NodeId, alive: &Alive) {
+/// `is_behind` if another node was seen to have a longer log.
+pub fn start(replica: &Arc<Replica>, me: NodeId, alive: &Alive, is_behind: bool) {
     tokio::spawn(detect_failures(replica.clone(), me, alive.clone()));
     tokio::spawn(keep_members(replica.clone(), me));
-    tokio::spawn(campaign_only_with_majority(replica.clone(), me, alive.clone()));
+    let (replica, alive) = (replica.clone(), alive.clone());
+    tokio::spawn(async move {
+        if is_behind {
+            let_others_campaign(&replica).await;
+        }
+        campaign_only_with_majority(replica, me, alive).await;
+    });
+}
+
+/// Nodes that were put back to old copies could elect each other, and undo what the others confirmed.
+async fn let_others_campaign(replica: &Replica) {
+    let Timing { heartbeat, election_max } = replica.timing;
+    let until = clock::monotonic() + election_max * 6;
+    while replica.last_beat.lock().is_none() && clock::monotonic() < until {
+        tokio::time::sleep(heartbeat).await;
+    }
 }
 
 async fn until_leading(replica: &Replica) -> bool {

@@ -1,12 +1,15 @@
 //! Who is a member, and where.
 
-use std::{collections::HashMap, net::SocketAddr};
+use std::{
+    collections::{BTreeMap, HashMap},
+    net::SocketAddr,
+};
 
 use mesh_core::{
     catalog::Catalog,
     ids::{MeshId, NodeId},
 };
-use mesh_wire::peer::{Refusal, Roster};
+use mesh_wire::peer::{Member, Refusal, Roster};
 
 #[derive(Default)]
 pub struct Directory {
@@ -17,21 +20,21 @@ pub struct Directory {
 }
 
 impl Directory {
-    /// Takes `roster` if it is newer, and returns whether the members changed.
-    pub fn learn(&mut self, roster: Roster) -> bool {
+    /// Takes `roster` if it is newer, and returns the former members if they have changed.
+    pub fn learn(&mut self, roster: Roster) -> Option<BTreeMap<NodeId, Member>> {
         let first = self.roster.members.is_empty();
         if !first && (roster.mesh != self.roster.mesh || roster.index <= self.roster.index) {
-            return false;
+            return None;
         }
         let old = std::mem::replace(&mut self.roster, roster);
         self.hints.retain(|id, _| old.members.get(id) == self.roster.members.get(id));
-        old.members != self.roster.members
+        Some(old.members).filter(|old| *old != self.roster.members)
     }
 
-    pub fn follow(&mut self, catalog: &Catalog) -> bool {
+    pub fn follow(&mut self, catalog: &Catalog) -> Option<BTreeMap<NodeId, Member>> {
         let same_nodes = self.catalog.nodes.ptr_eq(&catalog.nodes);
         self.catalog = catalog.clone();
-        !same_nodes && self.learn(Roster::of(catalog))
+        if same_nodes { None } else { self.learn(Roster::of(catalog)) }
     }
 
     pub fn hint(&mut self, id: NodeId, address: SocketAddr) {

@@ -2,19 +2,20 @@
 //! keys are members.
 
 mod directory;
+mod distance;
 mod frame;
 mod link;
 mod server;
 mod transport;
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     net::SocketAddr,
     sync::{Arc, OnceLock},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use directory::Directory;
 use futures::{
     FutureExt,
@@ -23,10 +24,13 @@ use futures::{
 use libp2p_identity::Keypair;
 pub use link::Link;
 use mesh_core::{catalog::Catalog, codec, ids::NodeId};
-use mesh_wire::peer::{Call, Envelope, Lane, Refusal, Request, Roster};
+use mesh_wire::peer::{Call, Envelope, Lane, Member, Refusal, Request, Roster};
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::watch};
 use transport::Transport;
+
+/// Of a member's recorded address, before the one that it last called from is tried as well.
+const HEAD_START: Duration = Duration::from_millis(300);
 
 /// Answers a request from the holder of a key, with an encoded `Ok(reply)`.
 pub type Handler =
@@ -46,6 +50,7 @@ pub struct Net {
     dialler: Mutex<Transport>,
     directory: Mutex<Directory>,
     links: Mutex<HashMap<(NodeId, Lane), Dialing>>,
+    round_trips: Mutex<distance::RoundTrips>,
     handler: OnceLock<Handler>,
     members_changed: watch::Sender<()>,
     /// A peer's word that this node no longer belongs.
@@ -79,6 +84,7 @@ impl Net {
             dialler: Mutex::new(transport::new(key)?),
             directory: Mutex::default(),
             links: Mutex::default(),
+            round_trips: Mutex::default(),
             handler: OnceLock::new(),
             members_changed: watch::Sender::new(()),
             dismissal: watch::Sender::new(None),
@@ -99,21 +105,39 @@ impl Net {
     }
 
     pub fn learn(&self, roster: Roster) {
-        let changed = self.directory.lock().learn(roster);
-        self.after_update(changed);
+        let before = self.directory.lock().learn(roster);
+        self.after_update(before);
+    }
+
+    /// For a node that has joined another mesh.
+    pub fn replace_roster(&self, roster: Roster) {
+        *self.directory.lock() = Directory::default();
+        self.dismissal.send_replace(None);
+        self.learn(roster);
     }
 
     pub fn follow(&self, catalog: &Catalog) {
-        let changed = self.directory.lock().follow(catalog);
-        self.after_update(changed);
+        let before = self.directory.lock().follow(catalog);
+        self.after_update(before);
     }
 
-    fn after_update(&self, members_changed: bool) {
-        if members_changed {
-            let members = self.roster().members;
-            self.links.lock().retain(|(id, _), _| members.contains_key(id));
-            self.members_changed.send_replace(());
+    /// Notes that the holder of `key`, if that is a member, has been found at `address`.
+    pub fn hint(&self, key: &[u8], address: SocketAddr) {
+        let mut directory = self.directory.lock();
+        if directory.is_member(key) {
+            directory.hint(NodeId::of_key(key), address);
         }
+    }
+
+    /// `before` are the members, if they have changed.
+    fn after_update(&self, before: Option<BTreeMap<NodeId, Member>>) {
+        let Some(before) = before else { return };
+        let members = self.roster().members;
+        // What still answers where a node has moved from is a copy of it.
+        self.links
+            .lock()
+            .retain(|(id, _), _| members.get(id).is_some_and(|it| before.get(id) == Some(it)));
+        self.members_changed.send_replace(());
     }
 
     pub fn members_changed(&self) -> watch::Receiver<()> {
@@ -124,7 +148,7 @@ impl Net {
         self.dismissal.subscribe()
     }
 
-    fn is_member(&self, key: &[u8]) -> bool {
+    pub fn is_member(&self, key: &[u8]) -> bool {
         self.directory.lock().is_member(key)
     }
 
@@ -132,13 +156,31 @@ impl Net {
         self.handler.get()?(key, request).await
     }
 
-    /// Calls a member, which may be this node itself.
+    /// To the farthest node.
+    pub fn round_trip(&self) -> Duration {
+        self.round_trips.lock().longest
+    }
+
+    /// `limit`, with time to connect to the farthest node and for that to ask another.
+    pub fn allowing_for_distance(&self, limit: Duration) -> Duration {
+        limit.saturating_add(self.round_trip() * 4)
+    }
+
+    /// Begins to connect for a call that is soon to come.
+    pub fn prepare<C: Call>(self: &Arc<Self>, node: NodeId) {
+        if node != self.me {
+            drop(self.link(node, C::LANE));
+        }
+    }
+
+    /// Calls a member, which may be this node itself. `limit` need not allow for distance.
     pub async fn call<C: Call>(
         self: &Arc<Self>,
         node: NodeId,
         call: C,
         limit: Duration,
     ) -> Result<C::Reply> {
+        let limit = self.allowing_for_distance(limit);
         let reply = tokio::time::timeout(limit, self.exchange(node, C::LANE, call.into())).await;
         let reply = decode::<C>(&reply.map_err(|_| anyhow!("it does not answer"))??)?;
         if let Err(refusal @ (Refusal::Removed | Refusal::Recovered)) = &reply {
@@ -166,7 +208,13 @@ impl Net {
                 .context("this node is not serving");
         }
         let link = self.link(node, lane).await.map_err(Unsent)?;
-        link.exchange(self.seal(request)).await
+        // Gossip is answered at once, so its time is the network's.
+        let (began, is_sample) = (Instant::now(), matches!(request, Request::Gossip(_)));
+        let reply = link.exchange(self.seal(request)).await?;
+        if is_sample {
+            self.round_trips.lock().record(node, began.elapsed());
+        }
+        Ok(reply)
     }
 
     fn seal(&self, request: Request) -> Vec<u8> {
@@ -197,13 +245,31 @@ impl Net {
 
     async fn dial_member(&self, node: NodeId) -> Result<Arc<Link>> {
         let addresses = self.directory.lock().addresses(node);
-        let mut failure = anyhow!("it is no member");
-        for address in addresses {
-            match self.dial(address).await {
-                Ok(link) if NodeId::of_key(&link.key) == node && self.is_member(&link.key) => {
-                    return Ok(Arc::new(link));
+        ensure!(!addresses.is_empty(), "it is no member");
+        let attempts = (0..).zip(addresses).map(|(position, address)| {
+            Box::pin(async move {
+                if position > 0 {
+                    tokio::time::sleep(HEAD_START).await;
                 }
-                Ok(_) => failure = anyhow!("another node now has the address {address}"),
+                let link = self.dial(address).await?;
+                let is_right = NodeId::of_key(&link.key) == node && self.is_member(&link.key);
+                ensure!(is_right, "another node now has the address {address}");
+                Ok(Arc::new(link))
+            })
+        });
+        futures::future::select_ok(attempts).await.map(|(link, _)| link)
+    }
+
+    /// `HOST:PORT`, as given to `--join`.
+    pub async fn dial_seed(&self, seed: &str) -> Result<(Link, SocketAddr)> {
+        let mut failure = anyhow!("it has no address");
+        for address in tokio::net::lookup_host(seed).await.context("cannot resolve it")? {
+            let dialed = match address == self.address {
+                true => Err(anyhow!("that is this node")),
+                false => self.dial(address).await,
+            };
+            match dialed {
+                Ok(link) => return Ok((link, address)),
                 Err(error) => failure = error,
             }
         }

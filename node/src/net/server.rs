@@ -94,7 +94,13 @@ fn admit(net: &Net, key: &[u8], bytes: &[u8]) -> Result<Request, Refusal> {
     if !matches!(request, Request::Join(_)) {
         let mut directory = net.directory.lock();
         directory.admit(key, mesh)?;
-        directory.hint(NodeId::of_key(key), address);
+        let id = NodeId::of_key(key);
+        // Two copies of a node must not both hold its lease.
+        if matches!(request, Request::Lease(_)) && directory.addresses(id).first() != Some(&address)
+        {
+            return Err(Refusal::Stranger);
+        }
+        directory.hint(id, address);
     }
     Ok(request)
 }

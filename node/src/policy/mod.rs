@@ -2,10 +2,16 @@
 
 mod blobs;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    cell::RefCell,
+    rc::Rc,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 pub use blobs::Blobs;
+use futures::{Stream, StreamExt, stream};
 use mesh_core::{
     catalog::Catalog,
     ids::{Digest, NodeId},
@@ -19,9 +25,12 @@ use tokio::sync::Semaphore;
 
 use crate::{catalog::Replica, net::Net};
 
-/// Bounds the threads and the memory that users' policies take at once. A service runs one at a
-/// time, so it takes this many misbehaving services before another waits.
-const RUNNING_AT_ONCE: usize = 32;
+/// Bounds the threads and the memory that users' policies take at once.
+const RUNNING_AT_ONCE: usize = 64;
+/// Of one service's questions for one hook.
+const ASKED_AT_ONCE: usize = 4;
+/// A run that fails after this long has most likely met a limit, as the next one would.
+const SLOW_FAILURE: Duration = Duration::from_millis(200);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const HOUSEKEEPING: Duration = Duration::from_secs(60);
 
@@ -104,8 +113,48 @@ impl PolicyLibrary {
         }
     }
 
+    /// Decides questions of one hook side by side, and gives each with its key as it comes. Once the
+    /// policy has only ever been slow to fail, the rest fail at once: a lost node may leave thousands.
+    pub fn decide_all<K>(
+        self: Arc<Self>,
+        catalog: Arc<Catalog>,
+        service: Arc<Service>,
+        questions: Vec<(K, Question)>,
+    ) -> impl Stream<Item = (K, Decision)> {
+        // Absent once it has answered.
+        let slow_failure = Rc::new(RefCell::new(Some(None::<String>)));
+        let decide = move |(key, question)| {
+            let (this, catalog, service) = (self.clone(), catalog.clone(), service.clone());
+            let slow_failure = slow_failure.clone();
+            async move {
+                let (began, failure) = (Instant::now(), slow_failure.borrow().clone().flatten());
+                let decision = this.decide_unless(failure, &catalog, &service, question).await;
+                match (&decision.error, &mut *slow_failure.borrow_mut()) {
+                    (None, state) => *state = None,
+                    (Some(error), Some(first @ None)) if began.elapsed() > SLOW_FAILURE => {
+                        *first = Some(format!("it was not asked, as it had just failed: {error}"));
+                    }
+                    _ => {}
+                }
+                (key, decision)
+            }
+        };
+        stream::iter(questions).map(decide).buffer_unordered(ASKED_AT_ONCE)
+    }
+
     pub async fn decide(
         &self,
+        catalog: &Catalog,
+        service: &Service,
+        question: Question,
+    ) -> Decision {
+        self.decide_unless(None, catalog, service, question).await
+    }
+
+    /// With a `failure`, the chosen policy is taken to have failed so, and is not run.
+    async fn decide_unless(
+        &self,
+        failure: Option<String>,
         catalog: &Catalog,
         service: &Service,
         mut question: Question,
@@ -116,7 +165,10 @@ impl PolicyLibrary {
         context.utc_offset_seconds = utc_offset(catalog.settings.time_zone.as_deref(), at);
         let json = serde_json::to_value(&question).unwrap_or_default();
         let module = catalog.policies.choice(service, hook).module;
-        let Run { answer, output } = self.run(catalog, &module, hook, &json).await;
+        let Run { answer, output } = match failure {
+            Some(error) => Run { answer: Err(error), output: String::new() },
+            None => self.run(catalog, &module, hook, &json).await,
+        };
         let (answer, error) = match (answer, hook.fallback()) {
             (Ok(answer), _) => (answer, None),
             (Err(error), Some(action)) => (

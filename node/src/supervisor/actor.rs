@@ -10,20 +10,21 @@ use std::{
 };
 
 use actix::{
-    Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, Message, SpawnHandle,
-    WrapFuture,
+    Actor, ActorContext, ActorFutureExt, ActorStreamExt, AsyncContext, Context, Handler, Message,
+    SpawnHandle, WrapFuture, WrapStream,
 };
 use mesh_core::{
-    catalog::{Catalog, Command, Plan, Policies, Rejection},
+    catalog::{Catalog, Command, Plan, Rejection},
     ids::{Index, ServiceId},
-    model::{Service, Settings},
+    model::Service,
     planner,
-    planner::{Input, Job, JobId, Outcome, Topic, Waiting},
-    policy::{Decision, Question},
+    planner::{Answers, Input, Job, JobId, Outcome, Premise, Topic, Waiting},
+    policy::{Hook, Question},
     status::{ServiceStatus, Sources},
 };
 use mesh_os::clock;
 use mesh_wire::peer;
+use tokio::time::timeout;
 
 use super::{Dependencies, Inbox};
 use crate::catalog::WriteError;
@@ -40,20 +41,21 @@ pub struct Supervisor {
     epoch: u64,
     dependencies: Dependencies,
     inbox: Arc<Inbox>,
-    /// The version of the service that `decisions` were asked about.
+    /// Of the service, as last seen.
     version: Index,
-    decisions: BTreeMap<Topic, Decision>,
-    asking: Option<Asking>,
+    answers: Answers,
+    /// The questions that are out. No hook's wait for another's.
+    asking: BTreeMap<Hook, Asking>,
     running: BTreeSet<JobId>,
     results: BTreeMap<JobId, Result<String, String>>,
     committing: bool,
     timer: Option<SpawnHandle>,
 }
 
-/// Questions that are out, and what chose their policies.
 struct Asking {
     since: Instant,
-    choices: (Arc<Policies>, Arc<Settings>),
+    /// Of any one of the questions.
+    premise: Premise,
     future: SpawnHandle,
 }
 
@@ -65,8 +67,8 @@ impl Supervisor {
             dependencies,
             inbox,
             version: service.version,
-            decisions: BTreeMap::new(),
-            asking: None,
+            answers: Answers::default(),
+            asking: BTreeMap::new(),
             running: BTreeSet::new(),
             results: BTreeMap::new(),
             committing: false,
@@ -82,12 +84,11 @@ impl Supervisor {
             .get(&self.service)
             .filter(|it| it.supervisor.epoch == self.epoch)?
             .clone();
-        if std::mem::replace(&mut self.version, service.version) != service.version {
-            self.decisions.clear();
-            if !self.results.is_empty() {
-                let current: BTreeSet<_> = service.bindings.values().map(JobId::of).collect();
-                self.results.retain(|id, _| current.contains(id));
-            }
+        self.answers.drop_outdated(&catalog, &service);
+        let has_changed = std::mem::replace(&mut self.version, service.version) != service.version;
+        if has_changed && !self.results.is_empty() {
+            let current: BTreeSet<_> = service.bindings.values().map(JobId::of).collect();
+            self.results.retain(|id, _| current.contains(id));
         }
         Some((catalog, service))
     }
@@ -98,7 +99,7 @@ impl Supervisor {
             catalog,
             service,
             reports,
-            decisions: &self.decisions,
+            decisions: self.answers.decisions(),
             results: &self.results,
             now,
         })
@@ -110,7 +111,8 @@ impl Supervisor {
         if self.committing {
             return;
         }
-        let Outcome { plan, questions, jobs, waiting, wake_at } = self.plan(&catalog, &service);
+        let Outcome { plan, questions, answered, jobs, waiting, wake_at } =
+            self.plan(&catalog, &service);
         let wants_room = |it: &Waiting| {
             matches!(
                 it,
@@ -118,6 +120,7 @@ impl Supervisor {
                     | Waiting::RoomToMove { .. }
                     | Waiting::Dependency { .. }
                     | Waiting::PausedDependency(_)
+                    | Waiting::StalledDependency(_)
             )
         };
         let is_global = service.scale == mesh_core::model::Scale::Global;
@@ -128,22 +131,10 @@ impl Supervisor {
             wake_at.map_or(LONGEST_SLEEP, |at| at.since(clock::wall()).min(LONGEST_SLEEP));
 
         jobs.into_iter().for_each(|job| self.run_job(job, context));
-        let awaits_answers = !questions.is_empty();
-        // A module that no node can supply holds its question up only until another is chosen.
-        let is_outdated =
-            |it: &mut Asking| it.choices != (catalog.policies.clone(), service.settings.clone());
-        self.asking.take_if(is_outdated).map(|it| context.cancel_future(it.future));
-        if awaits_answers && self.asking.is_none() {
-            self.ask(catalog, service, questions, context);
-        }
-        let hold_for = self
-            .asking
-            .as_ref()
-            .filter(|_| awaits_answers)
-            .and_then(|it| ANSWER_TIMEOUT.checked_sub(it.since.elapsed()));
+        let hold_for = self.ask(&catalog, &service, questions, context);
         match (plan, hold_for) {
             (Some(_), Some(left)) => sleep = sleep.min(left),
-            (Some(plan), None) => self.commit(plan, context),
+            (Some(plan), None) => self.commit(plan, answered, context),
             (None, _) => {}
         }
         self.timer.take().map(|timer| context.cancel_future(timer));
@@ -153,31 +144,60 @@ impl Supervisor {
         }
     }
 
-    /// One at a time, so that a misbehaving policy takes one thread.
+    /// Sends out those that are not out yet, and says how long a plan may wait for the answers.
     fn ask(
         &mut self,
-        catalog: Arc<Catalog>,
-        service: Arc<Service>,
+        catalog: &Arc<Catalog>,
+        service: &Arc<Service>,
         questions: Vec<(Topic, Question)>,
         context: &mut Context<Self>,
-    ) {
-        let choices = (catalog.policies.clone(), service.settings.clone());
-        let (policies, version) = (self.dependencies.policies.clone(), service.version);
-        let asking = async move {
-            let mut decisions = Vec::new();
-            for (topic, question) in questions {
-                decisions.push((topic, policies.decide(&catalog, &service, question).await));
+    ) -> Option<Duration> {
+        // A module that no node can supply holds its question up only until another is chosen.
+        let outdated =
+            self.asking.extract_if(.., |_, it| !it.premise.has_same_policies(catalog, service));
+        outdated.for_each(|(_, it)| _ = context.cancel_future(it.future));
+        let mut by_hook = BTreeMap::<Hook, Vec<_>>::new();
+        for (topic, question) in questions {
+            by_hook.entry(question.hook()).or_default().push((topic, question));
+        }
+        let mut hold_for = None;
+        for (hook, questions) in by_hook {
+            if !self.asking.contains_key(&hook) {
+                let asking =
+                    self.ask_hook(catalog.clone(), service.clone(), hook, questions, context);
+                self.asking.insert(hook, asking);
             }
-            decisions
-        };
-        let future = context.spawn(asking.into_actor(self).map(move |decisions, this, context| {
-            this.asking = None;
-            if this.version == version {
-                this.decisions.extend(decisions);
+            hold_for = hold_for.max(ANSWER_TIMEOUT.checked_sub(self.asking[&hook].since.elapsed()));
+        }
+        hold_for
+    }
+
+    fn ask_hook(
+        &self,
+        catalog: Arc<Catalog>,
+        service: Arc<Service>,
+        hook: Hook,
+        questions: Vec<(Topic, Question)>,
+        context: &mut Context<Self>,
+    ) -> Asking {
+        let premise = Premise::of(questions[0].0, &catalog, &service);
+        let questions = questions
+            .into_iter()
+            .map(|(topic, question)| ((topic, Premise::of(topic, &catalog, &service)), question));
+        let questions = questions.collect();
+        let decisions = self.dependencies.policies.clone().decide_all(catalog, service, questions);
+        let each = decisions.into_actor(self).map(|((topic, premise), decision), this, context| {
+            this.answers.insert(topic, premise, decision);
+            // Answers that come close together go into one plan.
+            if !this.inbox.is_woken.swap(true, Ordering::AcqRel) {
+                context.notify_later(Wake, ANSWER_TIMEOUT);
             }
+        });
+        let future = context.spawn(each.finish().map(move |(), this, context| {
+            this.asking.remove(&hook);
             this.act(context);
         }));
-        self.asking = Some(Asking { since: Instant::now(), choices, future });
+        Asking { since: Instant::now(), premise, future }
     }
 
     fn run_job(&mut self, job: Job, context: &mut Context<Self>) {
@@ -203,25 +223,37 @@ impl Supervisor {
         }));
     }
 
-    fn commit(&mut self, plan: Plan, context: &mut Context<Self>) {
+    fn commit(&mut self, plan: Plan, answered: Vec<Topic>, context: &mut Context<Self>) {
         self.committing = true;
-        let replica = self.dependencies.replica.clone();
+        let (replica, service, version) =
+            (self.dependencies.replica.clone(), plan.service, plan.version);
         let committing = async move {
             let mut catalogs = replica.subscribe();
-            match replica.write(Command::Plan(Box::new(plan))).await {
+            let written = replica.write(Command::Plan(Box::new(plan))).await;
+            match &written {
                 Ok(receipt) => drop(replica.reach(receipt.index).await),
                 // What outdated it is on its way to this node's copy, if it is not here already.
                 Err(WriteError::Rejected(Rejection::Outdated(_))) => {
-                    _ = tokio::time::timeout(RETRY_PAUSE, catalogs.changed()).await
+                    _ = timeout(RETRY_PAUSE, catalogs.changed()).await
                 }
-                Err(WriteError::Rejected(Rejection::Invalid(fault))) => {
+                // The same plan would be refused again, and a command must not wait behind it.
+                Err(WriteError::Rejected(
+                    Rejection::Invalid(fault) | Rejection::Refused(fault),
+                )) => {
                     tracing::error!("the catalog refused a plan: {fault}");
-                    tokio::time::sleep(LONGEST_SLEEP).await;
+                    let changed = catalogs.wait_for(|it| {
+                        it.catalog.services.get(&service).is_none_or(|it| it.version != version)
+                    });
+                    _ = timeout(LONGEST_SLEEP, changed).await;
                 }
                 Err(_) => tokio::time::sleep(RETRY_PAUSE).await,
             }
+            matches!(written, Ok(_) | Err(WriteError::Unknown(_)))
         };
-        context.spawn(committing.into_actor(self).map(|(), this, context| {
+        context.spawn(committing.into_actor(self).map(move |may_have_applied, this, context| {
+            if may_have_applied {
+                this.answers.remove(&answered);
+            }
             this.committing = false;
             this.act(context);
         }));

@@ -154,6 +154,15 @@ impl Router {
         overlay.map_err(anyhow::Error::msg).context("cannot set up the containers' network")
     }
 
+    /// The same without waiting, and nothing if this node is not to be on it.
+    pub fn applied_overlay(&self) -> Option<Result<Overlay, String>> {
+        self.applied.borrow().overlay.clone()
+    }
+
+    pub fn gateway(&self) -> Option<Ipv4Addr> {
+        Some(self.applied_overlay()?.ok()?.gateway)
+    }
+
     /// For a container that has just started, before it is offered.
     pub async fn prepare_for_container(&self) {
         let is_on_overlay = self.applied.borrow().overlay.is_some();
@@ -180,6 +189,7 @@ impl Router {
         drop(catalog);
         let (mut catalogs, mut asked, mut alive) =
             (self.replica.subscribe(), self.asked.subscribe(), self.offers.alive.clone());
+        let gateway_in_use = overlay::gateway_in_use().await;
         let names = watch::Sender::new(Names::default());
         let (mut proxy, mut kernel) = (proxy::Proxy::default(), overlay::Kernel::default());
         let mut server: Option<(Ipv4Addr, dns::Server)> = None;
@@ -195,7 +205,8 @@ impl Router {
             names.send_replace(routes.names);
             proxy.follow(routes.listeners, routes.doubtful).await;
             let overlay = match routes.overlay {
-                Some(overlay) => {
+                Some(mut overlay) => {
+                    gateway_in_use.into_iter().for_each(|it| overlay.keep_gateway(it, &catalog));
                     let mut result = kernel.follow(&overlay).await;
                     if result.is_ok()
                         && server.as_ref().is_none_or(|(address, _)| *address != overlay.gateway)

@@ -1,9 +1,14 @@
 //! What a daemon and a keeper say to each other. A keeper outlives upgrades, so every later
 //! daemon must still speak this.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
-use mesh_core::{agent::Process, codec::Since, model::LifecycleHook, time::Timestamp};
+use mesh_core::{
+    agent::Process,
+    codec::Since,
+    model::{LifecycleHook, Ulimit},
+    time::Timestamp,
+};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -12,7 +17,7 @@ use serde_bytes::ByteBuf;
 pub struct DesiredState {
     /// Kept unread, for the next daemon.
     pub memo: ByteBuf,
-    pub launch: Option<Launch>,
+    pub launch: Option<Arc<Launch>>,
     /// The latest run to have begun.
     pub run: u32,
     /// The latest run to be stopped.
@@ -73,6 +78,7 @@ pub struct Program {
     pub account: Option<Account>,
     /// The cgroups that hold it to its limits.
     pub cgroups: Vec<PathBuf>,
+    pub open_files: Since<2, Option<Ulimit>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,7 +6,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
+    net::{Ipv4Addr, SocketAddr},
     time::Duration,
 };
 
@@ -18,6 +18,7 @@ use mesh_core::{
     report::Report,
     routes::Offer,
     status::ServiceStatus,
+    time::Timestamp,
 };
 use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, InstallSnapshotRequest, InstallSnapshotResponse,
@@ -176,6 +177,8 @@ calls! {
     /// One chunk of a node's encoded snapshot, which it first renews if that is older than
     /// `log_index`. An empty one at its end.
     Bulk ReadSnapshot since 2 { log_index: u64, offset: u64 } -> Result<SnapshotChunk, String>;
+    /// For `doctor`. The padding shows whether full packets get through.
+    Work Echo since 2 { padding: ByteBuf } -> Echoed;
 }
 
 /// The members as of one index. It stands in for a catalog that is absent or far behind, which
@@ -244,6 +247,14 @@ pub struct SnapshotChunk {
     /// How many entries of the log the snapshot stands for. Chunks that agree on this are of one.
     pub length: u64,
     pub bytes: ByteBuf,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Echoed {
+    /// By its wall clock.
+    pub at: Timestamp,
+    /// Its address on the containers' network, once it is on that.
+    pub gateway: Option<Ipv4Addr>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -21,6 +21,10 @@ fn cleanup(question: cleanup::Question) -> cleanup::Answer {
     use cleanup::{Action, Answer};
     match question.keep {
         None => Answer::new(Action::Preserve, "`cleanup` keeps every revision"),
+        // The latest failure's logs are worth a place. Earlier ones would push out what works.
+        Some(_) if !question.stable && question.newer > 0 => {
+            Answer::new(Action::Delete, "it was never stable, and a later one is kept")
+        }
         Some(keep) => {
             let action = if question.newer < keep { Action::Preserve } else { Action::Delete };
             Answer::new(action, format!("`cleanup` keeps the newest {keep}"))
@@ -78,7 +82,9 @@ mod tests {
     #[test]
     fn cleanup_keeps_the_newest() {
         use cleanup::{Action, Question};
-        let action = |newer, keep| cleanup(Question { newer, keep, ..Question::default() }).action;
+        let action = |newer, keep| {
+            cleanup(Question { newer, keep, stable: true, ..Question::default() }).action
+        };
         assert_eq!(action(1, Some(2)), Action::Preserve);
         assert_eq!(action(2, Some(2)), Action::Delete);
         assert_eq!(action(0, Some(0)), Action::Delete);

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use mesh_core::model::{CheckTiming, Container, Image, ImagePin, PullPolicy};
+use mesh_core::model::{CheckTiming, Container, Image, ImagePin, PullPolicy, Ulimit};
 
-use super::{Reader, engine_keys::ENGINE_KEYS};
+use super::{
+    Reader,
+    engine_keys::{ENGINE_KEYS, soft_and_hard},
+};
 use crate::{Error, Warning, fields::Fields, yaml::Node};
 
 const IGNORED: &[(&str, &str)] = &[
@@ -66,9 +69,24 @@ pub(super) fn set_aside(fields: &mut Fields, warnings: &mut Vec<Warning>) -> Res
     fields.ignore(IGNORED_FOR_A_PROCESS, warnings);
     let keys = ENGINE_KEYS.iter().map(|(key, ..)| *key).chain(IGNORED.iter().map(|(key, _)| *key));
     let keys = keys.chain(["dns", "hostname", "links", "volumes_from"]).filter(|key| {
-        *key != "runtime" && IGNORED_FOR_A_PROCESS.iter().all(|(ignored, _)| ignored != key)
+        !["runtime", "ulimits"].contains(key)
+            && IGNORED_FOR_A_PROCESS.iter().all(|(ignored, _)| ignored != key)
     });
     fields.refuse(&keys.collect::<Vec<_>>(), "cannot be enforced for a process; remove it")
+}
+
+/// A process's `ulimits`.
+pub(super) fn open_files(node: &Node) -> Result<Option<Ulimit>, Error> {
+    if let Some((name, (at, _))) = node.map()?.iter().find(|(name, _)| *name != "nofile") {
+        return Err(
+            at.error(format!("`{name}` cannot be enforced for a process; only `nofile` can"))
+        );
+    }
+    let read = |node: &Node| match soft_and_hard(node)? {
+        (soft @ 1.., hard) if soft <= hard => Ok(Ulimit { soft: soft as u64, hard: hard as u64 }),
+        _ => Err(node.at.error("`soft` must be from 1 to `hard`")),
+    };
+    node.fields(|fields| fields.get("nofile", read))
 }
 
 fn image_name(node: &Node) -> Result<String, Error> {

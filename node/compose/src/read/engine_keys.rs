@@ -169,14 +169,17 @@ fn tmpfs(node: &Node) -> Result<Json, Error> {
 
 fn ulimits(node: &Node) -> Result<Json, Error> {
     let limit = |(name, (_, node)): (&String, &(_, Node))| {
-        let (soft, hard) = match node.integer() {
-            Ok(both) => Some((both, both)),
-            Err(_) => node.fields(|it| {
-                Ok(it.get("soft", Node::integer)?.zip(it.get("hard", Node::integer)?))
-            })?,
-        }
-        .ok_or_else(|| node.at.error("it needs both `soft` and `hard`"))?;
+        let (soft, hard) = soft_and_hard(node)?;
         Ok(json!({"Name": name, "Soft": soft, "Hard": hard}))
     };
     node.map()?.iter().map(limit).collect()
+}
+
+pub(super) fn soft_and_hard(node: &Node) -> Result<(i64, i64), Error> {
+    let limits = match node.integer() {
+        Ok(both) => Some((both, both)),
+        Err(_) => node
+            .fields(|it| Ok(it.get("soft", Node::integer)?.zip(it.get("hard", Node::integer)?)))?,
+    };
+    limits.ok_or_else(|| node.at.error("it needs both `soft` and `hard`"))
 }

@@ -40,6 +40,7 @@ impl Reader<'_> {
             fields.set("labels", &mut spec.settings.labels, Node::texts)?;
             if is_process {
                 container::set_aside(fields, &mut self.warnings)?;
+                fields.set("ulimits", &mut *spec.template.open_files, container::open_files)?;
             } else {
                 let container = self.container(fields, node, &spec.settings.labels)?;
                 spec.template.runtime = Runtime::Container(Box::new(container));

@@ -6,10 +6,14 @@
 mod assignment;
 mod gate;
 mod health;
+mod inherited;
 mod runner;
 mod signals;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 pub use assignment::{Assignment, Disposition};
 pub use runner::{Runner, Stamp};
@@ -17,11 +21,15 @@ pub use signals::{Action, Findings, Observation, Process};
 
 use crate::{
     catalog::Catalog,
+    codec,
     ids::{Index, NodeId, ServiceId, TaskId},
-    model::{Intent, Supervisor},
-    report::Report,
+    model::{Failure, Intent, Supervisor},
+    report::{Report, TaskReport},
     time::Timestamp,
 };
+
+/// Of the failures that one report tells in full.
+const FAILURE_BYTES: usize = 256 << 10;
 
 /// Leave to run singletons, from a leader that had a quorum.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,7 +46,15 @@ pub struct Agent {
     runners: BTreeMap<TaskId, Runner>,
     /// Those of the runners that are such, so that no step has to look at them all.
     singletons: BTreeSet<TaskId>,
-    strays: BTreeSet<TaskId>,
+    /// Those that the catalog does not place on this node, or no longer.
+    unplaced: BTreeSet<TaskId>,
+    /// Those that wait to start for one of these, or for a time.
+    held: BTreeSet<TaskId>,
+    /// The tasks that may be running and have no runner, each with the reason.
+    unreachable: BTreeMap<TaskId, String>,
+    /// No singleton starts for this long after the first catalog, and so not before that time.
+    singleton_delay: Duration,
+    singletons_from: Timestamp,
     services: BTreeMap<ServiceId, Followed>,
     /// The catalog last followed. It has no stamp until the shell has one that is current.
     catalog: Catalog,
@@ -67,7 +83,11 @@ impl Agent {
             generation,
             runners: BTreeMap::new(),
             singletons: BTreeSet::new(),
-            strays: BTreeSet::new(),
+            unplaced: BTreeSet::new(),
+            held: BTreeSet::new(),
+            unreachable: BTreeMap::new(),
+            singleton_delay: Duration::ZERO,
+            singletons_from: Timestamp(0),
             services: BTreeMap::new(),
             catalog: Catalog::default(),
             stamp: None,
@@ -81,14 +101,6 @@ impl Agent {
         }
     }
 
-    /// Takes over a task from before the daemon started, as its keeper remembers it. All are
-    /// adopted before the first catalog is followed.
-    pub fn adopt(&mut self, mut runner: Runner, process: Process, now: Timestamp) {
-        runner.resume(process, now);
-        self.dirty.insert(runner.assignment.task);
-        self.add_runner(runner);
-    }
-
     fn add_runner(&mut self, runner: Runner) {
         let Assignment { task, template, .. } = &runner.assignment;
         self.singletons.extend(template.singleton.then_some(*task));
@@ -98,7 +110,8 @@ impl Agent {
     fn remove_runner(&mut self, task: TaskId) {
         self.runners.remove(&task);
         self.singletons.remove(&task);
-        self.strays.remove(&task);
+        self.unplaced.remove(&task);
+        self.held.remove(&task);
     }
 
     pub fn runner(&self, task: TaskId) -> Option<&Runner> {
@@ -111,7 +124,9 @@ impl Agent {
         if self.stamp.is_some_and(|held| held.index > stamp.index) {
             return;
         }
-        let first = self.stamp.replace(stamp).is_none();
+        if self.stamp.replace(stamp).is_none() {
+            self.singletons_from = now + self.singleton_delay;
+        }
         let node = catalog.nodes.get(&self.node);
         let changed_at = node.map_or(0, |node| node.changed_at);
         if std::mem::replace(&mut self.node_changed_at, changed_at) != changed_at {
@@ -137,22 +152,11 @@ impl Agent {
             }
             self.services.insert(service.id, followed);
         }
-        if first || earlier.mesh != catalog.mesh {
-            let strays = self.runners.iter().filter(|(_, runner)| runner.stamp.mesh != stamp.mesh);
-            self.strays = strays.map(|(task, _)| *task).collect();
-        }
-
-        // Not having heard of a task never stops it: only a later word from its own mesh does.
-        let is_disowned =
-            |runner: &&Runner| runner.stamp.mesh == stamp.mesh && !self.is_assigned(runner);
-        let adopted = self.runners.values().filter(|_| first).filter(is_disowned);
-        dropped.extend(
-            adopted.filter(|it| it.stamp.index <= stamp.index).map(|it| it.assignment.task),
-        );
         dropped.extend(
             node.iter().flat_map(|it| &it.strays).filter(|(_, it)| it.stop).map(|(id, _)| *id),
         );
         dropped.into_iter().for_each(|task| self.dismiss(task));
+        self.review_unplaced(stamp);
         if let Some(lease) = self.next_lease.take() {
             self.grant(lease);
         }
@@ -160,14 +164,19 @@ impl Agent {
 
     fn assign(&mut self, assignment: Assignment, stamp: Stamp, now: Timestamp) {
         let (task, service) = (assignment.task, assignment.service);
+        let is_news = self.unplaced.remove(&task);
         match self.runners.get_mut(&task) {
-            Some(runner) if runner.assignment == assignment && runner.stamp.mesh == stamp.mesh => {
+            Some(runner)
+                if !is_news
+                    && runner.assignment == assignment
+                    && runner.stamp.mesh == stamp.mesh =>
+            {
                 return;
             }
             Some(runner) => runner.reassign(assignment, stamp, now),
+            None if self.unreachable.contains_key(&task) => {}
             None => self.add_runner(Runner::new(assignment, stamp, now)),
         }
-        self.strays.remove(&task);
         self.dirty.insert(task);
         self.unreported.insert(service);
     }
@@ -181,6 +190,7 @@ impl Agent {
         if let Some(runner) = self.runners.get_mut(&task) {
             (runner.assignment.intent, runner.assignment.standing) =
                 (Intent::Stop, Disposition::Dismissed);
+            self.unplaced.insert(task);
             self.dirty.insert(task);
         }
     }
@@ -197,14 +207,6 @@ impl Agent {
 
     pub fn is_empty(&self) -> bool {
         self.runners.is_empty()
-    }
-
-    /// Tasks from another mesh's history, which are left running until someone says otherwise.
-    pub fn strays(&self) -> BTreeMap<TaskId, String> {
-        let describe = |it: &Runner| {
-            (it.assignment.task, format!("{}.{}", it.assignment.name, it.assignment.slot))
-        };
-        self.strays.iter().map(|task| describe(&self.runners[task])).collect()
     }
 
     fn fenced_tasks(&self) -> impl Iterator<Item = TaskId> {
@@ -241,11 +243,19 @@ impl Agent {
             let lease = self
                 .lease
                 .filter(|_| self.runners.get(&task).is_some_and(|it| self.is_assigned(it)));
+            let hold = self.hold_for(task, now);
             let Some(runner) = self.runners.get_mut(&task) else { continue };
             if let Some(at) = runner.wake_at {
                 self.timers.remove(&(at, task));
             }
+            runner.hold = hold;
             let (taken, changed) = runner.step(now, lease);
+            if runner.hold.is_some() && now < self.singletons_from {
+                runner.wake_at = runner.wake_at.into_iter().chain([self.singletons_from]).min();
+            }
+            if changed && self.unplaced.contains(&task) {
+                self.dirty.append(&mut self.held);
+            }
             self.timers.extend(runner.wake_at.map(|at| (at, task)));
             self.unreported.extend(changed.then_some(runner.assignment.service));
             if runner.is_released() && runner.assignment.standing == Disposition::Dismissed {
@@ -258,7 +268,8 @@ impl Agent {
 
     /// When to step again even if nothing has happened.
     pub fn wake_at(&self) -> Option<Timestamp> {
-        self.timers.first().map(|(at, _)| *at)
+        let at_once = (!self.dirty.is_empty()).then_some(Timestamp(0));
+        at_once.or(self.timers.first().map(|(at, _)| *at))
     }
 
     /// A service's tasks as they stand, for a reader that cannot reach its supervisor. It needs
@@ -266,8 +277,7 @@ impl Agent {
     pub fn snapshot(&self, service: ServiceId) -> Option<Report> {
         let runners =
             self.runners.iter().filter(|(_, runner)| runner.assignment.service == service);
-        let tasks: BTreeMap<_, _> =
-            runners.map(|(task, runner)| (*task, runner.report())).collect();
+        let tasks = self.task_reports(runners.map(|(task, _)| task));
         (!tasks.is_empty()).then_some(Report {
             service,
             stamp: Index::MAX,
@@ -276,18 +286,35 @@ impl Agent {
         })
     }
 
+    fn task_reports<'a>(
+        &self,
+        tasks: impl Iterator<Item = &'a TaskId>,
+    ) -> BTreeMap<TaskId, TaskReport> {
+        let report = |task: &TaskId| match self.runners.get(task) {
+            Some(runner) => Some((runner.assignment.slot, *task, runner.report())),
+            None => Some((0, *task, TaskReport::unknown(self.unreachable.get(task)?))),
+        };
+        let mut reports: Vec<_> = tasks.filter_map(report).collect();
+        // By slot, as that is the order in which a supervisor deals with failures.
+        reports.sort_unstable_by_key(|(slot, ..)| *slot);
+        let mut failures: Vec<_> =
+            reports.iter_mut().filter_map(|it| it.2.last_failure.as_mut()).collect();
+        let in_full = codec::count_within(&failures, FAILURE_BYTES);
+        failures.drain(in_full..).for_each(Failure::abridge);
+        reports.into_iter().map(|(_, task, report)| (task, report)).collect()
+    }
+
     /// The reports that are due, each with its supervisor's node.
     pub fn take_reports(&mut self) -> Vec<(NodeId, Report)> {
         let Some(stamp) = self.stamp else { return Vec::new() };
         self.reports_made += 1;
         let report = |service: ServiceId| {
             let followed = self.services.get(&service).filter(|it| !it.tasks.is_empty())?;
-            let tasks =
-                followed.tasks.iter().filter_map(|id| Some((*id, self.runners.get(id)?.report())));
+            let tasks = self.task_reports(followed.tasks.iter());
             let sequence = (self.generation, self.reports_made);
             Some((
                 followed.supervisor.node,
-                Report { service, stamp: stamp.index, sequence, tasks: tasks.collect() },
+                Report { service, stamp: stamp.index, sequence, tasks },
             ))
         };
         let reports = self.unreported.iter().copied().filter_map(report).collect();

@@ -21,6 +21,7 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 const STEADY_RUN: Duration = Duration::from_secs(10);
 /// A singleton is not started on the last of a lease, only to be fenced at once.
 const LEASE_TO_START: Duration = Duration::from_secs(2);
+const MESSAGE_BYTES: usize = 1024;
 
 /// The catalog from which an assignment was taken.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -83,6 +84,9 @@ pub struct Runner {
     progress: Option<String>,
     #[serde(skip)]
     pub(super) wake_at: Option<Timestamp>,
+    /// Why it may not start yet. Completes "the task is …".
+    #[serde(skip)]
+    pub(super) hold: Option<String>,
     #[serde(skip)]
     remembered: Option<(TaskReport, Stamp)>,
     /// Whether the keeper has yet to hear what the phase says that it has.
@@ -112,6 +116,7 @@ impl Runner {
             lease: None,
             released: false,
             wake_at: None,
+            hold: None,
             remembered: None,
             owes_stop: false,
         }
@@ -152,6 +157,21 @@ impl Runner {
         self.findings.endpoint.as_ref().filter(|_| is_healthy)
     }
 
+    pub(super) fn may_be_running(&self) -> bool {
+        use Phase::{Launching, PostStart, Running, Stopping};
+        matches!(self.phase, Launching | PostStart { .. } | Running { .. } | Stopping { .. })
+    }
+
+    pub(super) fn is_about_to_start(&self) -> bool {
+        self.phase == Phase::Ready && self.assignment.intent == Intent::Run
+    }
+
+    /// For a task that was assigned in a history that the catalog no longer has. That the catalog
+    /// does not know it is then no word to stop it.
+    pub fn forget_history(&mut self) {
+        self.stamp.mesh = MeshId::default();
+    }
+
     pub(super) fn is_released(&self) -> bool {
         self.released
     }
@@ -186,6 +206,7 @@ impl Runner {
             exit: self.exit,
             progress: match self.phase {
                 Phase::Checking => self.progress.clone(),
+                Phase::Ready => self.hold.clone(),
                 Phase::PostStart { .. } => Some("running its `post_start` hook".into()),
                 _ => None,
             },
@@ -292,6 +313,7 @@ impl Runner {
         if let Phase::Running { health, .. } = &self.phase {
             failure.healthy_for = health.healthy_since.map(|since| now.since(since));
         }
+        failure.message = text::clip(&failure.message, MESSAGE_BYTES);
         failure.probe_output = self.probe_output.clone();
         self.failures = self.failures.saturating_add(1);
         self.last_failure = Some(failure);
@@ -341,14 +363,9 @@ impl Runner {
         if self.gate == Gate::Closed && std::mem::take(&mut self.owes_stop) {
             actions.push(Action::Stop);
         }
-        let is_running = self.owes_stop
-            || matches!(
-                self.phase,
-                Phase::Launching | Phase::PostStart { .. } | Phase::Running { .. }
-            );
-        if let Some(until) =
-            lease.filter(|_| is_running && self.assignment.template.singleton && lease > self.lease)
-        {
+        if let Some(until) = lease.filter(|_| {
+            self.may_be_running() && self.assignment.template.singleton && lease > self.lease
+        }) {
             self.lease = lease;
             actions.push(Action::Renew(until));
         }
@@ -400,7 +417,7 @@ impl Runner {
                 (self.phase, self.progress) = (Phase::Checking, None);
                 Some(Action::Check)
             }
-            Phase::Ready if intent == Intent::Run => {
+            Phase::Ready if intent == Intent::Run && self.hold.is_none() => {
                 let singleton = self.assignment.template.singleton;
                 if singleton && lease.is_none_or(|until| until < now + LEASE_TO_START) {
                     return None;

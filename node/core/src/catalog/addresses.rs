@@ -73,6 +73,15 @@ impl Addresses {
         Some(self.subnet?.at(*self.offsets.get(&holder)?))
     }
 
+    /// The node that `address` is the gateway of.
+    pub fn gateway_holder(&self, address: Ipv4Addr) -> Option<NodeId> {
+        let mut nodes = self
+            .offsets
+            .keys()
+            .map_while(|it| if let Holder::Node(id) = it { Some(*id) } else { None });
+        nodes.find(|id| self.of(Holder::Node(*id)) == Some(address))
+    }
+
     /// Whether `node` can be on the containers' network.
     pub fn has_room_for(&self, node: &Node) -> bool {
         node.profile.underlay.is_some() && self.subnet.is_some_and(|it| it.clash_on(node).is_none())

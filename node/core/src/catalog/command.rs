@@ -7,8 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Plan, PolicyModule, Setting, Write};
+use super::{Plan, PolicyModule, Setting, VolumeCopy, Write};
 use crate::{
+    codec,
     ids::{Digest, Index, NodeId, RequestId, RevisionNo, ServiceId, ServiceName, TaskId},
     model::{ContentKind, EventKind, Profile, ServiceSpec},
     policy::{Decision, Hook},
@@ -64,6 +65,8 @@ pub enum Command {
     },
     /// Its data has been deleted.
     ForgetVolume(String),
+    /// Volumes that were found where the catalog did not know of them.
+    RecordCopies(#[serde(serialize_with = "codec::needs::<2, _, _>")] Vec<VolumeCopy>),
 }
 
 impl Write {
@@ -95,6 +98,7 @@ impl Write {
             }
             Command::RemoveContent { kind, name } => self.remove_content(*kind, name)?,
             Command::ForgetVolume(name) => self.forget_volume(name)?,
+            Command::RecordCopies(copies) => self.record_copies(copies),
         }
         Ok(Vec::new())
     }
@@ -133,6 +137,11 @@ pub enum NodeCommand {
     Strays(BTreeMap<TaskId, String>),
     /// Whether its container engine answers.
     Engine(bool),
+    /// It is the host that `former` was, and gets that node's labels, volumes and tasks.
+    TakeOver {
+        #[serde(serialize_with = "codec::needs::<2, _, _>")]
+        former: NodeId,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

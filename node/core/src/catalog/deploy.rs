@@ -205,7 +205,7 @@ impl Write {
             self.roll_forward(&mut service, revision);
             Effect::Retry
         } else if changes.is_empty() {
-            return Ok(submission(&service, Effect::Nothing, changes));
+            return Ok(service.submission(Effect::Nothing, changes));
         } else {
             let message = format!("reconfigured: {}", text::list(&changes));
             self.event(EventKind::Service, Some(&service.name), message);
@@ -251,7 +251,7 @@ impl Write {
         effect: Effect,
         changes: Vec<String>,
     ) -> Submission {
-        let submission = submission(&service, effect, changes);
+        let submission = service.submission(effect, changes);
         self.put(service);
         submission
     }
@@ -311,13 +311,15 @@ pub(super) fn describe(scale: Scale) -> String {
     }
 }
 
-pub(super) fn submission(service: &Service, effect: Effect, changes: Vec<String>) -> Submission {
-    Submission {
-        id: service.id,
-        name: service.name.clone(),
-        effect,
-        rollout: service.rollout.id,
-        revision: service.rollout.target,
-        changes,
+impl Service {
+    pub fn submission(&self, effect: Effect, changes: Vec<String>) -> Submission {
+        Submission {
+            id: self.id,
+            name: self.name.clone(),
+            effect,
+            rollout: self.rollout.id,
+            revision: self.rollout.target,
+            changes,
+        }
     }
 }

@@ -19,6 +19,7 @@ impl Catalog {
             return Ok(self.format);
         }
         Rules::CURRENT.check(self, &proposal.command)?;
+        self.check_undo(&proposal.command)?;
         // What level 1's own rules refuse can be applied only past that level.
         let is_refused = self.check_first_rules(&proposal.command).is_err();
         let needed = self.format.max(encoded_at).max(FIRST_FORMAT + u8::from(is_refused));

@@ -18,6 +18,8 @@ mod ports;
 mod removal;
 mod rollouts;
 mod rules;
+mod size;
+mod succession;
 mod volumes;
 
 use std::sync::Arc;
@@ -35,6 +37,7 @@ pub use plan::*;
 pub use policies::*;
 pub use rules::SHIPPED;
 use serde::{Deserialize, Serialize};
+pub use size::*;
 pub use volumes::*;
 
 use crate::{

@@ -125,6 +125,7 @@ impl Write {
                 })
             }
             NodeCommand::Forget => return self.forget(&node),
+            NodeCommand::TakeOver { former } => return self.take_over(node, *former),
             NodeCommand::Strays(found) => {
                 let stray = |(id, description): (_, &String)| {
                     let stop = node.strays.get(id).is_some_and(|stray| stray.stop);
@@ -216,6 +217,7 @@ impl Write {
             lease: profile.lease(),
             flaps: Flaps::default(),
             strays: BTreeMap::new(),
+            former_ids: Default::default(),
             profile,
         };
         self.catalog.nodes.insert(node.id, Arc::new(node));
@@ -301,13 +303,17 @@ impl Write {
         if !can_be_forgotten(&self.catalog, node) {
             return Err(Rejection::Outdated(format!("node {} is not ready to go", node.name())));
         }
-        self.catalog.nodes.remove(&node.id);
-        self.catalog.volumes.forget_node(node.id);
-        self.catalog.addresses.revoke(Holder::Node(node.id));
-        push_bounded(&mut self.catalog.revoked, node.id, REVOKED_KEYS);
         self.event(EventKind::Node, None, format!("node {} was removed", node.name()));
-        self.follow_node(node.id, false);
+        self.drop_node(node.id);
         Ok(())
+    }
+
+    pub(super) fn drop_node(&mut self, id: NodeId) {
+        self.catalog.nodes.remove(&id);
+        self.catalog.volumes.forget_node(id);
+        self.catalog.addresses.revoke(Holder::Node(id));
+        push_bounded(&mut self.catalog.revoked, id, REVOKED_KEYS);
+        self.follow_node(id, false);
     }
 
     pub(super) fn recover(&mut self, mesh: MeshId, survivor: Profile) {

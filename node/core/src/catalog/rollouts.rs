@@ -1,14 +1,46 @@
 //! An operator's commands to one service: `scale`, `rollout` and `rebalance`.
 
 use super::{
-    Effect, Rejection, ServiceCommand, Submission, Write,
-    deploy::{check_scale, describe, submission},
+    Catalog, Changes, Command, Effect, Plan, Rejection, ServiceCommand, Submission, Write,
+    deploy::{check_scale, describe},
 };
 use crate::{
     ids::{RevisionNo, ServiceId},
     model::{Course, EventKind, Phase, Rollout, Scale, Service},
     text,
 };
+
+impl Catalog {
+    /// Checked before proposing, as release 1 applies such an undo.
+    pub(super) fn check_undo(&self, command: &Command) -> Result<(), Rejection> {
+        let Command::Service(id, ServiceCommand::Undo { to: None }) = command else {
+            return Ok(());
+        };
+        let Some(service) = self.services.get(id) else { return Ok(()) };
+        match service.undo_target().filter(|revision| service.would_run_again(*revision)) {
+            Some(revision) => Err(Rejection::Refused(format!(
+                "revision {revision} of {} has run to completion, and going back would run it again; \
+                 if you want that, say `--to {revision}`",
+                service.name
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Service {
+    /// What `rollout resume` takes during a hold, so that `pace` is asked again. It is a plan because
+    /// release 1 applies `Resume` to a running rollout as no change.
+    pub fn end_of_hold(&self) -> Option<Command> {
+        let mut rollout = self.rollout.clone();
+        rollout.steps.hold_until.take().filter(|_| rollout.phase == Phase::Running)?;
+        rollout.steps.resumed = true;
+        let events = vec![(EventKind::Rollout, "resumed during a hold".into())];
+        let changes = Changes { rollout: Some(rollout), events, ..Changes::default() };
+        let (service, epoch, version) = (self.id, self.supervisor.epoch, self.version);
+        Some(Command::Plan(Box::new(Plan { service, epoch, version, changes })))
+    }
+}
 
 impl Write {
     pub(super) fn scale(&mut self, id: ServiceId, count: u32) -> Result<Submission, Rejection> {
@@ -19,7 +51,7 @@ impl Write {
             return Err(Rejection::Refused(format!("{name} is global: it has one task a node")));
         }
         if from == to {
-            return Ok(submission(&service, Effect::Nothing, Vec::new()));
+            return Ok(service.submission(Effect::Nothing, Vec::new()));
         }
         service.scale = to;
         check_scale(&service)?;
@@ -108,13 +140,7 @@ impl Write {
                 let message = format!("{name} has no revision {number}; it keeps {}", kept());
                 return Err(Rejection::NotFound(message));
             }
-            // Repeating an undo must not toggle back to what was undone.
-            None if service.rollout.goes_back()
-                && service.revisions[&current].stable_at.is_some() =>
-            {
-                current
-            }
-            None => service.newest_stable(Some(current)).ok_or_else(|| {
+            None => service.undo_target().ok_or_else(|| {
                 Rejection::Refused(format!(
                     "{name} has no earlier stable revision; choose one of {} with --to",
                     kept()

@@ -11,11 +11,12 @@ use std::{
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, Rejection, Unfit, Write};
+use super::{Catalog, Command, Rejection, Unfit, Write};
 use crate::{
     ids::NodeId,
     model::{
-        EventKind, NamedVolume, Node, Reschedule, Scale, Service, ServiceSpec, Task, Template,
+        EventKind, MAX_REPLICAS, NamedVolume, Node, Reschedule, Scale, Service, ServiceSpec, Task,
+        Template,
     },
     text,
 };
@@ -35,6 +36,30 @@ pub struct Volume {
     pub holders: BTreeSet<NodeId>,
     /// Where it was found without the mesh having used it, or was left behind.
     pub copies: BTreeSet<NodeId>,
+}
+
+/// A volume on one node.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct VolumeCopy {
+    pub name: String,
+    pub in_engine: bool,
+    pub node: NodeId,
+}
+
+impl Service {
+    /// The names, and whether in the engine, of the volumes that scaling to `count` would first use.
+    pub fn volumes_of_new_slots(&self, count: u32) -> BTreeSet<(String, bool)> {
+        let (template, slots) =
+            (self.target(), self.slots.len() as u32 + 1..=count.min(MAX_REPLICAS));
+        let names = template.local_volumes().flat_map(|volume| {
+            slots.clone().map(|slot| volume.name.replace(NamedVolume::SLOT, &slot.to_string()))
+        });
+        // One that is named after its node is nowhere else.
+        names
+            .filter(|name| !name.contains("{{"))
+            .map(|name| (name, template.container().is_some()))
+            .collect()
+    }
 }
 
 impl Volume {
@@ -186,6 +211,16 @@ impl Volumes {
         })
     }
 
+    pub(super) fn replace_node(&mut self, former: NodeId, successor: NodeId) {
+        for (name, mut volume) in
+            self.0.clone().into_iter().filter(|(_, it)| it.holders.contains(&former))
+        {
+            volume.hold(successor);
+            volume.home = volume.home.map(|home| if home == former { successor } else { home });
+            self.0.insert(name, volume);
+        }
+    }
+
     pub(super) fn forget_node(&mut self, node: NodeId) {
         let without_node = |(name, mut volume): (String, Volume)| {
             volume.home.take_if(|home| *home == node);
@@ -214,6 +249,18 @@ impl Catalog {
             }
         }
         users
+    }
+
+    /// The command that records those of `copies` that are news, if any is.
+    pub fn unrecorded(&self, copies: &BTreeSet<VolumeCopy>) -> Option<Command> {
+        let is_known = |copy: &VolumeCopy| {
+            self.volumes
+                .0
+                .get(&copy.name)
+                .is_some_and(|it| it.nodes().any(|node| node == copy.node))
+        };
+        let news: Vec<_> = copies.iter().filter(|copy| !is_known(copy)).cloned().collect();
+        (!news.is_empty()).then_some(Command::RecordCopies(news))
     }
 
     /// A volume that may be deleted.
@@ -256,6 +303,17 @@ impl Write {
                 spec.name, volume.name
             ))),
             None => Ok(()),
+        }
+    }
+
+    pub(super) fn record_copies(&mut self, copies: &[VolumeCopy]) {
+        let Catalog { volumes, nodes, .. } = &mut self.catalog;
+        for VolumeCopy { name, in_engine, node } in
+            copies.iter().filter(|it| nodes.contains_key(&it.node))
+        {
+            let fresh = || Volume { in_engine: *in_engine, ..Volume::default() };
+            let volume = volumes.0.entry(name.clone()).or_insert_with(fresh);
+            volume.copies.extend(Some(*node).filter(|node| !volume.holders.contains(node)));
         }
     }
 

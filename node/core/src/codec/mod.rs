@@ -43,6 +43,25 @@ pub fn format_of<T: Serialize + ?Sized>(value: &T) -> u8 {
     encode(value)[0]
 }
 
+/// How many bytes `value` takes at the highest level, and so at most at any.
+pub fn size_of<T: Serialize + ?Sized>(value: &T) -> usize {
+    let count =
+        || bincode::serde::encode_into_std_write(value, &mut std::io::sink(), config::standard());
+    1 + level::at(FORMAT, count).expect("the highest level holds all of our own types")
+}
+
+/// How many of `items`, from the first, come to `bytes`. The one that passes the bound counts too, so
+/// that work always moves on.
+pub fn count_within<T: Serialize>(items: impl IntoIterator<Item = T>, bytes: usize) -> usize {
+    let mut used = 0;
+    let has_room = |item: &T| {
+        let before = used;
+        used += size_of(item);
+        before < bytes
+    };
+    items.into_iter().take_while(has_room).count()
+}
+
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
     match decode_prefix(bytes)? {
         (value, used) if used == bytes.len() => Ok(value),

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Resources;
 use crate::{
-    codec::{FIRST_FORMAT, FORMAT},
+    codec::{FIRST_FORMAT, FORMAT, Since},
     ids::{Index, NodeId, TaskId},
     time::Timestamp,
 };
@@ -19,7 +19,7 @@ pub struct Profile {
     pub key: Vec<u8>,
     pub name: String,
     pub address: SocketAddr,
-    /// Counts its starts.
+    /// 1 at its first start, and higher at each.
     pub generation: u64,
     /// As [`advertised_version`] makes it.
     pub version: String,
@@ -100,6 +100,8 @@ pub struct Node {
     pub flaps: Flaps,
     /// Tasks from before a recovery that run there, and that the catalog does not know.
     pub strays: BTreeMap<TaskId, Stray>,
+    /// Those of the nodes that it has taken over from, oldest first.
+    pub former_ids: Since<2, Vec<NodeId>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -161,6 +163,11 @@ impl Flaps {
 impl Node {
     pub fn name(&self) -> &str {
         &self.profile.name
+    }
+
+    /// The one from which the names of its volumes are made.
+    pub fn first_id(&self) -> NodeId {
+        self.former_ids.first().copied().unwrap_or(self.id)
     }
 
     pub fn is_lost(&self) -> bool {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Binding, Condition, EndedTask, Login, PastRollout, Phase, Reschedule, Rollout, RolloutConfig,
-    Scale, Settings, Task, Template, push_bounded,
+    RolloutState, Scale, Settings, Task, Template, push_bounded,
 };
 use crate::{
     ids::{Index, NodeId, RevisionNo, ServiceId, ServiceName, SlotNo, TaskId},
@@ -103,6 +103,43 @@ impl Service {
 
     pub fn target(&self) -> &Arc<Template> {
         self.template(self.rollout.target)
+    }
+
+    /// The revision that it is on or is heading for: not one that was given up before any slot had it.
+    pub fn current_revision(&self) -> RevisionNo {
+        let (target, mut running) = (self.rollout.target, self.slots.values().copied());
+        if self.rollout.is_active() || running.any(|revision| revision == target) {
+            return target;
+        }
+        self.slots.values().copied().max().unwrap_or(target)
+    }
+
+    /// The kept revision that the service was on when `revision` was first rolled out, or failing any
+    /// record of that, the likeliest.
+    pub fn predecessor(&self, revision: RevisionNo) -> Option<RevisionNo> {
+        let earlier = self.past_rollouts.iter().take_while(|it| it.revision < revision);
+        let went_through = |it: &&PastRollout| {
+            matches!(it.state, RolloutState::Completed | RolloutState::Unstable)
+        };
+        let ran = earlier.filter(went_through).last().map(|it| it.revision);
+        let older = || self.revisions.range(..revision).rev();
+        let stable = || older().find(|(_, it)| it.stable_at.is_some()).or(older().next());
+        ran.filter(|it| self.revisions.contains_key(it)).or_else(|| Some(*stable()?.0))
+    }
+
+    /// Where `rollout undo` goes unless it is told.
+    pub fn undo_target(&self) -> Option<RevisionNo> {
+        let current = self.rollout.target;
+        // Repeating an undo must not toggle back to what was undone.
+        if self.rollout.goes_back() && self.revisions[&current].stable_at.is_some() {
+            return Some(current);
+        }
+        self.newest_stable(Some(current))
+    }
+
+    /// Whether going to `revision` would repeat work that has been completed.
+    pub fn would_run_again(&self, revision: RevisionNo) -> bool {
+        self.revisions[&revision].ran_to_completion && self.slots.values().any(|it| *it != revision)
     }
 
     /// The templates that its tasks have or will have, the target first.

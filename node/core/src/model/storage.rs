@@ -79,7 +79,7 @@ impl NamedVolume {
     pub const NODE_NAME: &str = "{{.Node.Hostname}}";
 
     pub fn name_at(&self, slot: SlotNo, node: &Node) -> String {
-        self.name_for(&slot.to_string(), &node.id.to_string(), node.name())
+        self.name_for(&slot.to_string(), &node.first_id().to_string(), node.name())
     }
 
     pub fn name_for(&self, slot: &str, node_id: &str, node_name: &str) -> String {

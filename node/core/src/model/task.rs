@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     ids::{Index, NodeId, RevisionNo, SlotNo, TaskId},
     policy::Cause,
+    text,
     time::Timestamp,
     words::words,
 };
@@ -17,14 +18,14 @@ pub struct Task {
     pub id: TaskId,
     pub slot: SlotNo,
     pub revision: RevisionNo,
-    /// Absent while it fits nowhere. Once set, it never changes.
+    /// Absent while it fits nowhere. Once set, it changes only to the same host under a new id.
     pub node: Option<NodeId>,
     pub role: Role,
     pub intent: Intent,
     pub created_at: Timestamp,
     /// The rollout that made it, and that judges its failures.
     pub rollout: Option<Index>,
-    /// How many of its failures that rollout has dealt with.
+    /// How many of its failures that rollout has dealt with, or an event has told of since.
     pub judged: u32,
     /// What `on-node-lost` said, while its node is lost.
     pub reprieve: Option<Reprieve>,
@@ -161,5 +162,13 @@ pub struct Failure {
 impl Failure {
     pub fn new(cause: Cause, message: impl Into<String>) -> Self {
         Self { cause, message: message.into(), ..Self::default() }
+    }
+
+    /// Where thousands of tasks fail at once, all but a few are told of only this briefly. Their
+    /// logs have the rest.
+    pub(crate) fn abridge(&mut self) {
+        const MESSAGE_BYTES: usize = 120;
+        self.message = text::clip(&self.message, MESSAGE_BYTES);
+        (self.output, self.probe_output) = Default::default();
     }
 }

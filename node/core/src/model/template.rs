@@ -41,6 +41,15 @@ pub struct Template {
     pub post_start: Since<2, Vec<LifecycleHook>>,
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub pre_stop: Since<2, Vec<LifecycleHook>>,
+    /// A process's. A container's is among its engine's options.
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub open_files: Since<2, Option<Ulimit>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Ulimit {
+    pub soft: u64,
+    pub hard: u64,
 }
 
 /// A command run beside a task, just after its start or just before its stop signal. What it does
@@ -257,6 +266,7 @@ impl Template {
             bound_to,
             post_start,
             pre_stop,
+            open_files,
         } = self;
         let fields = [
             ("entrypoint", *entrypoint != old.entrypoint),
@@ -280,6 +290,7 @@ impl Template {
             ("singleton", *singleton != old.singleton),
             ("bindings", *bound_to != old.bound_to),
             ("post_start", *post_start != old.post_start),
+            ("ulimits", *open_files != old.open_files),
             ("pre_stop", *pre_stop != old.pre_stop),
         ];
         let variables =

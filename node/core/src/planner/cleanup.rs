@@ -18,15 +18,29 @@ impl Draft<'_> {
             return;
         }
         let protected = self.service.protected_revisions();
-        let old = self.service.revisions.keys().rev().filter(|number| **number != rollout.target);
-        let open: Vec<(u32, RevisionNo)> =
-            (0..).zip(old.copied()).filter(|(_, it)| !protected.contains(it)).collect();
+        let old =
+            self.service.revisions.iter().rev().filter(|(number, _)| **number != rollout.target);
+        let old: Vec<_> = old.map(|(number, it)| (*number, it.stable_at.is_some())).collect();
+        let decision = |number| self.input.decisions.get(&Topic::Cleanup(number));
+        let is_deleted =
+            |number| decision(number).is_some_and(|it| it.answer.action == Action::Delete);
 
-        // All at once, so that no revision is asked about twice.
-        let answered = |(_, number): &(u32, RevisionNo)| {
-            self.input.decisions.contains_key(&Topic::Cleanup(*number))
-        };
-        let (answered, unanswered): (Vec<_>, Vec<_>) = open.into_iter().partition(answered);
+        // Those that were never stable come first. The ones that go are not counted against the rest.
+        let mut open = Vec::new();
+        for round in [false, true] {
+            let left =
+                old.iter().filter(|(number, stable)| *stable || !round || !is_deleted(*number));
+            let due = (0..)
+                .zip(left)
+                .filter(|(_, (it, stable))| *stable == round && !protected.contains(it));
+            open.extend(due.map(|(newer, (number, _))| (newer, *number)));
+            if open.iter().any(|(_, number)| decision(*number).is_none()) {
+                break;
+            }
+        }
+        // One plan follows all the answers, so that no revision is asked about twice.
+        let (answered, unanswered): (Vec<_>, Vec<_>) =
+            open.into_iter().partition(|(_, number)| decision(*number).is_some());
         self.service.rollout.cleaned = unanswered.is_empty();
         for (newer, number) in if unanswered.is_empty() { answered } else { unanswered } {
             let answer =

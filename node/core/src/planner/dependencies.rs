@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use super::{Draft, Waiting};
 use crate::{
     catalog::Catalog,
-    model::{BindingState, Condition, Course, Milestone, Phase, Role, Service, TaskState},
+    model::{
+        BindingState, Condition, Course, Milestone, Phase, Reprieve, Role, Service, TaskState,
+    },
 };
 
 enum Readiness {
@@ -50,8 +52,8 @@ impl Draft<'_> {
         }
         if ready {
             self.service.rollout.gated = false;
-        } else if let Some(paused) = paused_upstream(self.catalog, &self.service) {
-            self.outcome.waiting.insert(0, Waiting::PausedDependency(paused.name.clone()));
+        } else if let Some(halt) = halt_upstream(self.catalog, &self.service) {
+            self.outcome.waiting.insert(0, halt);
         }
     }
 }
@@ -93,8 +95,8 @@ fn completion(provider: &Service) -> Readiness {
     }
 }
 
-/// A paused rollout that this one waits for, directly or through others.
-fn paused_upstream<'a>(catalog: &'a Catalog, service: &Service) -> Option<&'a Service> {
+/// A rollout that cannot go on by itself, and that this one waits for, directly or through others.
+fn halt_upstream(catalog: &Catalog, service: &Service) -> Option<Waiting> {
     let awaited = |it: &Service| -> Vec<_> {
         it.needs
             .iter()
@@ -108,7 +110,12 @@ fn paused_upstream<'a>(catalog: &'a Catalog, service: &Service) -> Option<&'a Se
             continue;
         };
         match provider.rollout.phase {
-            Phase::Paused => return Some(provider),
+            Phase::Paused => return Some(Waiting::PausedDependency(provider.name.clone())),
+            Phase::Running
+                if provider.tasks.values().any(|it| it.reprieve == Some(Reprieve::Stay)) =>
+            {
+                return Some(Waiting::StalledDependency(provider.name.clone()));
+            }
             Phase::Running if provider.rollout.gated => unvisited.extend(awaited(provider)),
             _ => {}
         }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::{Input, Outcome, Topic, Waiting};
 use crate::{
     catalog::{Catalog, Changes, Plan, Volumes, edits},
+    codec,
     ids::{RevisionNo, SlotNo, TaskId, mix},
     model::{EndedTask, Ending, EventKind, Intent, Node, Role, Service, Task, TaskState},
     policy::{self, Answer, Context, Hook, NodeFacts, Question},
@@ -13,8 +14,11 @@ use crate::{
     time::Timestamp,
 };
 
-/// Keeps one large wave from flushing the mesh's whole history of events.
+/// Of each kind. It keeps one large wave from flushing the mesh's whole history of events.
 const EVENTS_PER_PLAN: usize = 32;
+/// For each part of a plan whose entries may be large. With the largest service's tasks and slots
+/// they come to less than a proposal may take.
+pub const BYTES_PER_PART: usize = 256 << 10;
 const WAITING_SHOWN: usize = 16;
 
 pub(super) struct Draft<'a> {
@@ -48,11 +52,16 @@ impl<'a> Draft<'a> {
     pub fn finish(mut self) -> Outcome {
         policy::keep_recordable(&mut self.changes.decisions, |decision| decision);
         let (old, new) = (self.input.service, &self.service);
+        // The history would drop the oldest, and the next plan makes the other bindings' edits again.
+        let ended = &mut self.changes.ended;
+        ended.drain(..ended.len() - codec::count_within(ended.iter().rev(), BYTES_PER_PART));
+        let mut bindings = edits(&old.bindings, &new.bindings);
+        bindings.truncate(codec::count_within(&bindings, BYTES_PER_PART));
         let changes = Changes {
             tasks: edits(&old.tasks, &new.tasks),
             slots: edits(&old.slots, &new.slots),
             homes: edits(&old.homes, &new.homes),
-            bindings: edits(&old.bindings, &new.bindings),
+            bindings,
             rollout: (old.rollout != new.rollout).then(|| new.rollout.clone()),
             rebalanced: old.rebalancing && !new.rebalancing,
             ..self.changes
@@ -159,7 +168,9 @@ impl<'a> Draft<'a> {
         let Service { id, version, rollout, .. } = &self.service;
         self.tasks_made += 1;
         Task {
-            id: mix(&[self.catalog.mesh.0, id.0, *version, self.tasks_made]).into(),
+            // With a time, as a catalog that is put back to an older copy repeats its versions.
+            id: mix(&[self.catalog.mesh.0, id.0, *version, rollout.started_at.0, self.tasks_made])
+                .into(),
             slot,
             revision,
             node: None,
@@ -225,6 +236,7 @@ impl<'a> Draft<'a> {
             self.event(EventKind::Policy, notice);
         }
         self.changes.decisions.push(decision.clone());
+        self.outcome.answered.push(topic);
         Some(decision.answer.clone())
     }
 
@@ -236,7 +248,7 @@ impl<'a> Draft<'a> {
     }
 
     pub fn event(&mut self, kind: EventKind, message: String) {
-        if kind != EventKind::Task || self.changes.events.len() < EVENTS_PER_PLAN {
+        if self.changes.events.iter().filter(|(it, _)| *it == kind).count() < EVENTS_PER_PLAN {
             self.changes.events.push((kind, text::clip(&message, 1024)));
         }
     }

@@ -1,12 +1,13 @@
-//! Failures during a rollout, and what `on-failure` makes of them.
+//! Tasks that fail, and during a rollout what `on-failure` makes of that.
 
-use super::{Draft, Topic, placement::Where};
+use super::{Draft, Topic, Waiting, placement::Where};
 use crate::{
     model::{
         Cause, Course, EventKind, Failure, Incident, Phase, Role, Steps, Task, TaskState,
         push_bounded,
     },
     policy::{Action, Answer, FailureQuestion, Hook, PastFailure, Question, RevisionHealth},
+    text,
 };
 
 const INCIDENTS: usize = 8;
@@ -32,6 +33,43 @@ impl Draft<'_> {
                 self.record_incident(&task, failure);
             }
             self.edit(task.id).judged = count;
+        }
+    }
+
+    /// Tells of the tasks that fail with no rollout watching them.
+    pub fn note_later_failures(&mut self) {
+        let is_judged = |task: &Task| self.service.rollout.is_active() && self.is_on_trial(task);
+        let has_trouble = |task: &Task| {
+            task.end.as_ref().is_some_and(|end| end.state == TaskState::Failed)
+                || self.report(task).is_some_and(|it| it.failures > 0 || it.progress.is_some())
+        };
+        for task in self.tasks_where(|it| it.is(Role::Primary) && !is_judged(it) && has_trouble(it))
+        {
+            let is_at_rest = !self.service.rollout.is_active();
+            match self.state(&task) {
+                TaskState::Failed if is_at_rest => {
+                    self.wait(Waiting::Redeploy { slot: self.service.slot_name(task.slot) });
+                }
+                TaskState::Failed | TaskState::Running | TaskState::Completed | TaskState::Lost => {
+                }
+                _ if is_at_rest => self.wait(self.awaited_health(&task)),
+                _ => {}
+            }
+            // Ever more rarely, so that a crash loop costs the catalog few writes.
+            let report = self.report(&task).filter(|it| !it.state.has_ended());
+            let Some(report) = report.filter(|it| it.failures > task.judged.saturating_mul(4))
+            else {
+                continue;
+            };
+            let message = format!(
+                "{} (revision {}) {}, and is restarted; it has failed {}",
+                self.describe(&task),
+                task.revision,
+                report.last_failure.as_ref().map_or("failed", |it| &it.message),
+                text::count(report.failures as usize, "time")
+            );
+            self.event(EventKind::Task, message);
+            self.edit(task.id).judged = report.failures;
         }
     }
 

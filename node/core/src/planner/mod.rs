@@ -4,6 +4,7 @@
 //! and the plan is the difference. Where it needs a policy's word or a command's result it says
 //! so and leaves that matter as it is; the caller finds out, and plans again.
 
+mod answers;
 mod bindings;
 mod cleanup;
 mod dependencies;
@@ -21,6 +22,7 @@ mod waiting;
 
 use std::{collections::BTreeMap, time::Duration};
 
+pub use answers::{Answers, Premise};
 pub use bindings::variable;
 use draft::Draft;
 pub use waiting::{UnfitNodes, Waiting};
@@ -39,7 +41,7 @@ pub struct Input<'a> {
     pub catalog: &'a Catalog,
     pub service: &'a Service,
     pub reports: &'a Reports,
-    /// To questions asked of this very version of the service.
+    /// Those that still hold, as [`Answers`] keeps them.
     pub decisions: &'a BTreeMap<Topic, Decision>,
     /// Each job's output, or why it failed.
     pub results: &'a BTreeMap<JobId, Result<String, String>>,
@@ -50,6 +52,8 @@ pub struct Input<'a> {
 pub struct Outcome {
     pub plan: Option<Plan>,
     pub questions: Vec<(Topic, Question)>,
+    /// The decisions that the plan follows. Each is good for one plan.
+    pub answered: Vec<Topic>,
     pub jobs: Vec<Job>,
     pub waiting: Vec<Waiting>,
     /// When to plan again even if nothing has happened.
@@ -102,6 +106,7 @@ pub fn plan(input: &Input) -> Outcome {
     draft.move_tasks();
     draft.start_prepared_tasks();
     draft.record_progress();
+    draft.note_later_failures();
     draft.clean_up();
     draft.finish()
 }

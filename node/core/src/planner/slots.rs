@@ -2,17 +2,21 @@
 
 use std::collections::BTreeSet;
 
-use super::{Draft, Waiting};
+use super::{Draft, Waiting, draft::BYTES_PER_PART};
 use crate::{
     catalog::{Claim, NodeCapacity},
+    codec,
     ids::{NodeId, RevisionNo, SlotNo},
-    model::{Course, Ending, EventKind, Intent, Phase, Role, Scale, Task, TaskState},
+    model::{Course, Ending, EventKind, Failure, Intent, Phase, Role, Scale, Task, TaskState},
     policy::{BUILT_IN, Hook},
     report::TaskReport,
 };
 
+/// Of a service's tasks that have given up.
+const FAILURES_IN_FULL: usize = 32;
+
 impl Draft<'_> {
-    /// Records the tasks that are known to have ended.
+    /// Records the tasks that are known to have ended, or as many as one plan takes.
     pub fn retire_ended_tasks(&mut self) {
         let catalog = self.catalog;
         let homeless =
@@ -20,6 +24,9 @@ impl Draft<'_> {
         for slot in homeless.map(|(slot, _)| *slot).collect::<Vec<_>>() {
             self.service.homes.remove(&slot);
         }
+        let has_failure = |task: &&Task| task.end.as_ref().is_some_and(|it| it.failure.is_some());
+        let (mut failures, mut bytes) =
+            (self.service.tasks.values().filter(has_failure).count(), 0);
         for task in self.tasks_where(|task| task.node.is_some() && task.end.is_none()) {
             let Some(node) = self.node_of(&task) else {
                 self.forget(task.id, None);
@@ -30,7 +37,16 @@ impl Draft<'_> {
                     task.id,
                     Some(Ending { state: TaskState::Lost, exit: None, failure: None }),
                 );
-            } else if let Some(ending) = self.report(&task).and_then(TaskReport::ending) {
+            } else if bytes < BYTES_PER_PART
+                && let Some(mut ending) = self.report(&task).and_then(TaskReport::ending)
+            {
+                failures += usize::from(ending.failure.is_some());
+                ending
+                    .failure
+                    .iter_mut()
+                    .filter(|_| failures > FAILURES_IN_FULL)
+                    .for_each(Failure::abridge);
+                bytes += codec::size_of(&ending);
                 self.retire(&task, ending);
             }
         }
@@ -99,9 +115,12 @@ impl Draft<'_> {
             self.service.homes.iter().map(|(slot, node)| (*node, *slot)).collect();
         let mut next = self.highest_slot() + 1;
         let mut wanted = BTreeSet::new();
-        for node in self.catalog.nodes.values().filter(|node| !node.draining) {
+        for node in self.catalog.nodes.values() {
             let known = homes.get(&node.id).copied();
             let belongs = match known.filter(|slot| self.service.slots.contains_key(slot)) {
+                // Only the slot remembers that, and a job must not run again when its node is back.
+                Some(slot) if self.has_completed_target(slot) => true,
+                _ if node.draining => false,
                 Some(_) => {
                     let constraints = &self.service.template(revision).placement.constraints;
                     constraints.iter().all(|constraint| constraint.admits(node))
@@ -125,6 +144,12 @@ impl Draft<'_> {
             }
         }
         wanted
+    }
+
+    fn has_completed_target(&self, slot: SlotNo) -> bool {
+        self.primary(slot).is_some_and(|task| {
+            task.revision == self.service.rollout.target && self.state(task) == TaskState::Completed
+        })
     }
 
     fn highest_slot(&self) -> SlotNo {
@@ -177,6 +202,9 @@ impl Draft<'_> {
     pub fn awaited_exit(&self, task: &Task) -> Waiting {
         let slot = self.service.slot_name(task.slot);
         let node = task.node.map(|id| self.catalog.node_name(id)).unwrap_or_default();
+        if self.report(task).is_some_and(|report| report.state == TaskState::Unknown) {
+            return self.awaited_health(task);
+        }
         match (self.is_on_lost_node(task), self.is_singleton(task)) {
             (false, _) => Waiting::Exit { slot, node },
             (true, true) => Waiting::Lease { slot, node },
@@ -203,7 +231,10 @@ impl Draft<'_> {
         let force = self.service.removal.is_some_and(|removal| removal.force);
         self.service.slots.clear();
         for task in self.tasks_where(|_| true) {
-            if force && self.is_on_lost_node(&task) {
+            // If it turns up again, its agent finds that the catalog has dropped it.
+            let is_unreachable =
+                self.report(&task).is_some_and(|it| it.state == TaskState::Unknown);
+            if force && (is_unreachable || self.is_on_lost_node(&task)) {
                 self.forget(task.id, None);
             } else {
                 self.stop(task.id);

@@ -55,6 +55,10 @@ pub enum Waiting {
     Hold(Timestamp),
     #[error("`rollout resume`: {0}")]
     Resume(String),
+    #[error("{0}, whose rollout waits for a lost node")]
+    StalledDependency(ServiceName),
+    #[error("`rollout restart` or a new deploy, as {slot} has failed for good")]
+    Redeploy { slot: String },
 }
 
 fn aside(error: &Option<String>) -> String {

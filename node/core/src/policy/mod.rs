@@ -122,11 +122,10 @@ pub struct Decision {
 
 /// Drops the oldest decisions of one write until their record cannot keep it from being committed.
 pub(crate) fn keep_recordable<T>(entries: &mut Vec<T>, decision: fn(&T) -> &Decision) {
-    const BYTES_PER_WRITE: usize = 1 << 20;
+    const BYTES_PER_WRITE: usize = 512 << 10;
     let mut size = 0;
     let fits = |entry: &&T| {
-        let Decision { question, output, answer, .. } = decision(entry);
-        size += question.len() + output.len() + answer.reason.len();
+        size += crate::codec::size_of(decision(entry));
         size <= BYTES_PER_WRITE
     };
     let kept = entries.iter().rev().take_while(fits).count();

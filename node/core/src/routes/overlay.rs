@@ -32,6 +32,19 @@ pub struct Overlay {
     pub virtuals: BTreeMap<Ipv4Addr, Virtual>,
 }
 
+impl Overlay {
+    /// Keeps to the gateway that this host's running containers have, which a former self of this node
+    /// was given, unless a live node has it now.
+    pub fn keep_gateway(&mut self, in_use: Ipv4Addr, catalog: &Catalog) {
+        let holder = catalog.addresses.gateway_holder(in_use).and_then(|id| catalog.nodes.get(&id));
+        let is_free =
+            holder.is_none_or(|it| it.is_lost() || it.profile.address.ip() == self.own_host);
+        if is_free && self.subnet.gateways().contains(&in_use) {
+            self.gateway = in_use;
+        }
+    }
+}
+
 /// The healthy tasks behind a service's address.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Virtual {
@@ -46,6 +59,9 @@ pub struct Names {
     pub clients: BTreeMap<Ipv4Addr, Client>,
     /// By name, in lower case.
     records: BTreeMap<String, Vec<Record>>,
+    /// The name of each address, on each of its networks.
+    pointers: BTreeMap<Ipv4Addr, BTreeMap<String, String>>,
+    subnet: Option<Subnet>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -65,10 +81,39 @@ struct Record {
 
 impl Names {
     /// Nothing unless `name` is a service's that `client` can see. Where projects share a network
-    /// and a name, each gets its own.
+    /// and a name, each gets its own. As in Docker, `NAME.NETWORK` is the name on that network.
     pub fn look_up(&self, client: &Client, name: &str) -> Option<BTreeSet<Ipv4Addr>> {
-        let records = self.records.get(&name.trim_end_matches('.').to_ascii_lowercase())?;
-        let visible = records.iter().filter(|it| client.networks.contains(&it.network));
+        let name = name.trim_end_matches('.').to_ascii_lowercase();
+        let on_one = || {
+            let mut parts =
+                client.networks.iter().filter_map(|it| Some((before_network(&name, it)?, it)));
+            parts.find_map(|(name, network)| self.look_up_on(client, name, |it| it == network))
+        };
+        self.look_up_on(client, &name, |network| client.networks.contains(network)).or_else(on_one)
+    }
+
+    /// Whether `name` could only be a service's, so that no other server is to hear of it.
+    pub fn is_internal(&self, client: &Client, name: &str) -> bool {
+        let name = name.trim_end_matches('.').to_ascii_lowercase();
+        // A network may be called `app` or `net`, but no domain outside has an underscore.
+        client.networks.iter().any(|it| it.contains('_') && before_network(&name, it).is_some())
+    }
+
+    /// Nothing unless `address` is of the containers' network; then its name, if `client` can see it.
+    pub fn look_up_address(&self, client: &Client, address: Ipv4Addr) -> Option<Option<String>> {
+        self.subnet.filter(|it| it.0.contains(&address))?;
+        let mut names = self.pointers.get(&address).into_iter().flatten();
+        let visible = names.find(|(network, _)| client.networks.contains(*network));
+        Some(visible.map(|(network, name)| format!("{name}.{network}")))
+    }
+
+    fn look_up_on(
+        &self,
+        client: &Client,
+        name: &str,
+        is_wanted: impl Fn(&String) -> bool + Copy,
+    ) -> Option<BTreeSet<Ipv4Addr>> {
+        let visible = self.records.get(name)?.iter().filter(move |it| is_wanted(&it.network));
         let is_own = |record: &Record| record.project == client.project;
         let nearest = visible.clone().map(is_own).max()?;
         Some(
@@ -89,6 +134,10 @@ impl Names {
     }
 }
 
+fn before_network<'a>(name: &'a str, network: &str) -> Option<&'a str> {
+    name.strip_suffix(&network.to_ascii_lowercase())?.strip_suffix('.')
+}
+
 pub(super) fn plan(catalog: &Catalog, me: NodeId, targets: &Targets) -> Option<(Overlay, Names)> {
     let (subnet, node) = (catalog.addresses.subnet?, catalog.nodes.get(&me)?);
     if !catalog.addresses.has_room_for(node) {
@@ -102,7 +151,8 @@ pub(super) fn plan(catalog: &Catalog, me: NodeId, targets: &Targets) -> Option<(
         .fold(LARGEST_MTU, u32::min);
     let headers = if own_host.is_ipv4() { 50 } else { 70 };
 
-    let (mut members, mut names) = (BTreeMap::<&str, BTreeSet<_>>::new(), Names::default());
+    let (mut members, mut names) =
+        (BTreeMap::<&str, BTreeSet<_>>::new(), Names { subnet: Some(subnet), ..Names::default() });
     for service in catalog.services.values() {
         for task in service.tasks.values() {
             let Some(address) = catalog.addresses.of(Holder::Task(task.id)) else { continue };
@@ -178,7 +228,12 @@ fn name(
             names.add(service, network, name, front);
             names.add(service, network, &format!("tasks.{name}"), &tasks);
         }
+        names.pointers.entry(address).or_default().insert(network.clone(), own[1].clone());
         for (endpoint, task) in endpoints.iter().zip(&tasks) {
+            let slot = service.tasks.get(&endpoint.task).map_or(0, |it| it.slot);
+            let name = format!("{}.{slot}.{}", own[1], endpoint.task);
+            names.add(service, network, &name, &[*task]);
+            names.pointers.entry(*task).or_default().insert(network.clone(), name);
             let hostname = endpoint.hostname.iter().filter(|it| !known_as.contains(it));
             hostname.for_each(|name| names.add(service, network, name, &[*task]));
         }

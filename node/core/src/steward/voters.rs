@@ -1,8 +1,13 @@
 //! Which nodes vote.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{catalog::Catalog, ids::NodeId, time::Timestamp};
+use crate::{
+    catalog::Catalog,
+    ids::NodeId,
+    model::{Node, Presence},
+    time::Timestamp,
+};
 
 /// An even number tolerates no more failures than the odd one below it.
 pub fn voters_for(members: usize) -> usize {
@@ -11,6 +16,18 @@ pub fn voters_for(members: usize) -> usize {
         3..5 => 3,
         _ => 5,
     }
+}
+
+fn zone(node: &Node) -> Option<&str> {
+    node.labels.get("zone").map(String::as_str)
+}
+
+/// Three, if they can outlive any one zone and five cannot.
+fn spreadable(members: &[&Node]) -> usize {
+    let mut in_zone = BTreeMap::<_, usize>::new();
+    members.iter().for_each(|node| *in_zone.entry(zone(node)).or_default() += 1);
+    let five_fit = in_zone.values().map(|count| (*count).min(2)).sum::<usize>() >= 5;
+    voters_for(members.len()).min(if in_zone.len() >= 3 && !five_fit { 3 } else { 5 })
 }
 
 /// The voters to have next, given the nodes that answer the leader and hold all of its log.
@@ -22,21 +39,41 @@ pub fn choose_voters(
     now: Timestamp,
 ) -> BTreeSet<NodeId> {
     // Lost nodes count, so that a loss alone never shrinks the set.
-    let members: Vec<_> = catalog.nodes.values().filter(|node| node.removal.is_none()).collect();
-    let mut eligible: Vec<_> = members
-        .iter()
-        .filter(|node| {
-            let settled = !node.is_lost() && node.flaps.quarantined_until() <= now;
-            current.contains(&node.id) || settled && caught_up.contains(&node.id)
-        })
-        .collect();
-    eligible.sort_by_key(|node| {
-        let newcomer = !current.contains(&node.id);
-        (node.is_lost(), newcomer, node.id != leader, !caught_up.contains(&node.id), node.draining)
-    });
-    let wanted = voters_for(members.len());
+    let members: Vec<&Node> =
+        catalog.nodes.values().map(|it| &**it).filter(|node| node.removal.is_none()).collect();
+    let is_eligible = |node: &&Node| {
+        let settled = !node.is_lost() && node.flaps.quarantined_until() <= now;
+        current.contains(&node.id) || settled && caught_up.contains(&node.id)
+    };
+    let eligible: Vec<_> = members.iter().copied().filter(is_eligible).collect();
+    let wanted = spreadable(&members);
     let size = wanted.min(voters_for(eligible.len()));
-    let chosen: BTreeSet<_> = eligible.iter().take(size).map(|node| node.id).collect();
+
+    let mut chosen = BTreeSet::new();
+    let mut in_zone = BTreeMap::<_, usize>::new();
+    for _ in 0..size {
+        let rank = |node: &&&Node| {
+            let is_behind = !caught_up.contains(&node.id);
+            // It may be back in a moment, or be wiped. Meanwhile another can have its vote.
+            let is_stopped = node.presence == Presence::Away && is_behind;
+            let (crowding, is_newcomer) = (in_zone.get(&zone(node)), !current.contains(&node.id));
+            (
+                node.is_lost(),
+                is_stopped,
+                crowding.copied(),
+                is_newcomer,
+                node.id != leader,
+                is_behind,
+                node.draining,
+            )
+        };
+        let Some(best) = eligible.iter().filter(|it| !chosen.contains(&it.id)).min_by_key(rank)
+        else {
+            break;
+        };
+        chosen.insert(best.id);
+        *in_zone.entry(zone(best)).or_default() += 1;
+    }
 
     let shrinks_needlessly = size < wanted.min(current.len())
         && eligible.len() < wanted

@@ -15,6 +15,7 @@ use mesh_core::{
     model::Protocol,
     routes::{Backends, Listener},
 };
+use parking_lot::Mutex;
 use socket2::{Domain, Socket, Type};
 pub use tcp::connections;
 use tokio::{
@@ -50,7 +51,7 @@ struct Pool {
 
 struct Backend {
     address: SocketAddr,
-    /// PidFd for reading by each connection that is being made, so that a withdrawal can wait them out.
+    /// Held for reading by each connection that is being made, so that a withdrawal can wait them out.
     connecting: Arc<RwLock<()>>,
     /// Its host is gone, and its connections with it.
     is_dead: Notify,
@@ -123,6 +124,26 @@ impl Open {
     }
 }
 
+/// The addresses that are to be listened on and cannot be, each with the reason.
+pub fn blocked_ports() -> Vec<(String, String)> {
+    BLOCKED
+        .lock()
+        .iter()
+        .map(|((address, protocol), why)| (format!("{address}/{protocol}"), why.clone()))
+        .collect()
+}
+
+static BLOCKED: Mutex<BTreeMap<(SocketAddr, Protocol), String>> = Mutex::new(BTreeMap::new());
+
+/// An entry of [`BLOCKED`], for as long as it is held.
+struct Blocked(SocketAddr, Protocol);
+
+impl Drop for Blocked {
+    fn drop(&mut self) {
+        BLOCKED.lock().remove(&(self.0, self.1));
+    }
+}
+
 /// Keeps trying for a port that is taken: by a service that is leaving, or by another node of `dev`.
 async fn serve(
     mut bound: io::Result<Socket>,
@@ -132,9 +153,11 @@ async fn serve(
 ) {
     // A host may well have no IPv6.
     let is_optional = address.ip() == Ipv6Addr::UNSPECIFIED;
-    if let Some(error) = bound.as_ref().err().filter(|_| !is_optional) {
+    let blocked = bound.as_ref().err().filter(|_| !is_optional).map(|error| {
         tracing::warn!(target: LOG_TARGET, "cannot listen on {address}/{protocol} for now: {error}");
-    }
+        BLOCKED.lock().insert((address, protocol), error.to_string());
+        Blocked(address, protocol)
+    });
     let socket = loop {
         match bound {
             Ok(socket) => break socket,
@@ -143,6 +166,7 @@ async fn serve(
         }
         bound = bind(address, protocol);
     };
+    drop(blocked);
     let served = match protocol {
         Protocol::Tcp => tcp::serve(socket.into(), pool).await,
         Protocol::Udp => udp::serve(socket.into(), pool).await,

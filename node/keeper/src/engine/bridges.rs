@@ -8,7 +8,7 @@ use bollard::{
     Docker,
     models::{
         ContainerInspectResponse, EndpointIpamConfig, EndpointSettings, Ipam, IpamConfig,
-        NetworkConnectRequest, NetworkCreateRequest,
+        NetworkConnectRequest, NetworkCreateRequest, NetworkDisconnectRequest,
     },
     query_parameters::ListNetworksOptions,
 };
@@ -22,7 +22,7 @@ use mesh_core::{
 use mesh_os::host_lock::HostLock;
 use serde_json::{Value, json};
 
-use super::{OWNER_LABEL, explain, found, made_by};
+use super::{OWNER_LABEL, containers, explain, found, made_by};
 
 const OVERLAY: &str = "meshnode";
 
@@ -41,6 +41,7 @@ impl Bridges {
         docker: &Docker,
         node: NodeId,
         overlay: &Overlay,
+        assignment: &Assignment,
         address: Ipv4Addr,
     ) -> Result<Self> {
         let _turn = HostLock::take(OVERLAY).await?;
@@ -51,16 +52,24 @@ impl Bridges {
         };
         let existing = found(docker.inspect_network(OVERLAY, None).await)?;
         let config = existing.as_ref().and_then(|it| it.ipam.as_ref()?.config.as_ref()?.first());
-        if config
-            .is_none_or(|it| (&it.subnet, &it.gateway) != (&addresses.subnet, &addresses.gateway))
-        {
-            if existing
-                .is_some_and(|it| it.labels.is_some_and(|labels| labels.contains_key(OWNER_LABEL)))
-            {
+        let is_current = config
+            .is_some_and(|it| (&it.subnet, &it.gateway) == (&addresses.subnet, &addresses.gateway));
+        let existing =
+            existing.filter(|it| it.labels.as_ref().is_some_and(|it| it.contains_key(OWNER_LABEL)));
+        // Those of an earlier mesh, to which this one leads no traffic. They run on without a network.
+        let (own, taken) = (containers::name(assignment), format!("{address}/"));
+        for (id, member) in existing.iter().flat_map(|it| it.containers.iter().flatten()) {
+            let has_address = member.ipv4_address.as_ref().is_some_and(|it| it.starts_with(&taken));
+            if !is_current || has_address && member.name.as_ref() != Some(&own) {
+                let request = NetworkDisconnectRequest { container: id.clone(), force: Some(true) };
+                found(docker.disconnect_network(OVERLAY, request).await)?;
+            }
+        }
+        if !is_current {
+            if existing.is_some() {
                 let removed = docker.remove_network(OVERLAY).await.map_err(explain);
-                removed.context(
-                    "the engine's network `meshnode` is an earlier node's, and cannot be replaced",
-                )?;
+                removed
+                    .context("cannot replace the engine's network `meshnode`, an earlier node's")?;
             }
             let options = [
                 ("com.docker.network.bridge.name", BRIDGE.into()),

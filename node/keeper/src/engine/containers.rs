@@ -10,7 +10,7 @@ use bollard::{
 };
 use mesh_core::{
     agent::Assignment,
-    ids::{NodeId, TaskId},
+    ids::{NodeId, ServiceName, SlotNo, TaskId},
 };
 
 use super::{explain, found, made_by};
@@ -18,8 +18,11 @@ use super::{explain, found, made_by};
 pub const TASK_LABEL: &str = "meshnode.task";
 
 pub fn name(assignment: &Assignment) -> String {
-    let Assignment { name, slot, task, .. } = assignment;
-    format!("{}_{}.{slot}.{task}", name.project, name.name)
+    name_of(&assignment.name, assignment.slot, assignment.task)
+}
+
+pub fn name_of(service: &ServiceName, slot: SlotNo, task: TaskId) -> String {
+    format!("{}_{}.{slot}.{task}", service.project, service.name)
 }
 
 /// Each with its task.

@@ -25,7 +25,7 @@ use mesh_os::data_dir::{DataDir, write_durably};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::{explain, found};
+use super::{explain, found, logins};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -54,7 +54,9 @@ impl Images {
         login: Option<&Login>,
         progress: &watch::Sender<String>,
     ) -> Result<ImageInspect> {
-        if let Some(present) = present(docker, image).await? {
+        let may_pull = image.pull != PullPolicy::Never && !matches!(image.pin, ImagePin::Local(_));
+        let is_right = |found: &ImageInspect| !may_pull || is_for_platform(found, image);
+        if let Some(present) = present(docker, image).await?.filter(is_right) {
             return Ok(present);
         }
         if image.pull == PullPolicy::Never {
@@ -66,8 +68,9 @@ impl Images {
         let pull = self.join_pull(image.reference());
         let pulling = async {
             let _turn = pull.turn.lock().await;
-            if present(docker, image).await?.is_none() {
-                self.pull(docker, image, login, &pull.progress).await?;
+            if present(docker, image).await?.filter(is_right).is_none() {
+                let attempt = |credentials| self.pull(docker, image, credentials, &pull.progress);
+                logins::try_each(image, login, attempt).await?;
             }
             present(docker, image).await?.context("it is gone again")
         };
@@ -97,7 +100,7 @@ impl Images {
         &self,
         docker: &Docker,
         image: &Image,
-        login: Option<&Login>,
+        credentials: Option<DockerCredentials>,
         progress: &watch::Sender<String>,
     ) -> Result<()> {
         let options = CreateImageOptions {
@@ -105,7 +108,7 @@ impl Images {
             platform: image.platform.clone().unwrap_or_default(),
             ..CreateImageOptions::default()
         };
-        let mut reports = docker.create_image(Some(options), None, credentials(image, login));
+        let mut reports = docker.create_image(Some(options), None, credentials);
         let (mut layers, mut told_at) = (BTreeMap::new(), None::<Instant>);
         while let Some(report) = reports.try_next().await.map_err(explain)? {
             if told_at.is_none() {
@@ -157,9 +160,13 @@ impl Images {
     }
 }
 
-/// Drops the name by which it was pulled. The engine keeps an image that has another name, and
-/// refuses to touch one that a container uses.
+/// Drops the name by which it was pulled, unless the image has a tag besides: given a digest, the
+/// containerd store would drop those too. The engine refuses to touch one that a container uses.
 pub async fn remove(docker: &Docker, (entry, reference): (PathBuf, String)) -> Result<()> {
+    let tags = found(docker.inspect_image(&reference).await)?.and_then(|image| image.repo_tags);
+    if reference.contains('@') && tags.iter().flatten().any(|tag| !tag.contains('@')) {
+        return Ok(());
+    }
     found(docker.remove_image(&reference, None::<RemoveImageOptions>, None).await)?;
     Ok(fs::remove_file(entry)?)
 }
@@ -178,21 +185,27 @@ async fn present(docker: &Docker, image: &Image) -> Result<Option<ImageInspect>>
     Ok(named)
 }
 
-/// What `image`'s tag stands for in its registry.
-pub async fn digest(docker: &Docker, image: &Image, login: Option<&Login>) -> Result<String> {
-    let answer = docker.inspect_registry_image(&image.reference(), credentials(image, login)).await;
-    answer.map_err(explain)?.descriptor.digest.context("the registry gave no digest")
+/// Whether it is for the `platform` that the file gives, if that gives one.
+fn is_for_platform(found: &ImageInspect, image: &Image) -> bool {
+    let Some(wanted) = image.platform.as_ref().and_then(|it| it.split('/').nth(1)) else {
+        return true;
+    };
+    let wanted = match wanted {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        name => name,
+    };
+    found.architecture.as_ref().is_none_or(|it| it == wanted)
 }
 
-fn credentials(image: &Image, login: Option<&Login>) -> Option<DockerCredentials> {
-    let base = DockerCredentials {
-        serveraddress: Some(image.registry().into()),
-        ..DockerCredentials::default()
+/// What `image`'s tag stands for in its registry.
+pub async fn digest(docker: &Docker, image: &Image, login: Option<&Login>) -> Result<String> {
+    let ask = |credentials| async move {
+        docker.inspect_registry_image(&image.reference(), credentials).await.map_err(explain)
     };
-    Some(match login?.clone() {
-        Login::Password { user, password } => {
-            DockerCredentials { username: Some(user), password: Some(password), ..base }
-        }
-        Login::Token(token) => DockerCredentials { identitytoken: Some(token), ..base },
-    })
+    logins::try_each(image, login, ask)
+        .await?
+        .descriptor
+        .digest
+        .context("the registry gave no digest")
 }

@@ -2,7 +2,9 @@
 
 pub mod bridges;
 pub mod containers;
+pub mod flaws;
 pub mod images;
+pub mod logins;
 pub(crate) mod pidfd;
 pub mod request;
 pub mod volumes;
@@ -50,26 +52,35 @@ impl Engine {
 
     pub async fn connect(&self) -> Result<Docker, Error> {
         let Some((major_version, minor_version)) = self.0.version else {
-            return Docker::connect_with_host(&self.0.host)?.negotiate_version().await;
+            return self.negotiate().await;
         };
         let connect = if self.0.host.starts_with("unix://") {
             Docker::connect_with_unix
         } else {
             Docker::connect_with_http
         };
-        connect(
-            &self.0.host,
-            REQUEST_TIMEOUT_SECONDS,
-            &ClientVersion { major_version, minor_version },
-        )
+        let version = ClientVersion { major_version, minor_version };
+        connect(&self.0.host, REQUEST_TIMEOUT_SECONDS, &version).map(correct_requests)
+    }
+
+    /// Agrees on a version anew. An engine that has been upgraded may refuse the one of before.
+    pub async fn negotiate(&self) -> Result<Docker, Error> {
+        Docker::connect_with_host(&self.0.host)?.negotiate_version().await.map(correct_requests)
     }
 
     /// Waits until it answers.
     pub async fn reach(&self) -> Docker {
         loop {
-            match self.connect().await {
-                Ok(docker) if docker.ping().await.is_ok() => return docker,
-                _ => tokio::time::sleep(RETRY_PAUSE).await,
+            let attempt = async {
+                let docker = self.connect().await?;
+                match docker.ping().await {
+                    Err(error) if is_bad_request(&error) => self.negotiate().await,
+                    answer => answer.map(|_| docker),
+                }
+            };
+            match attempt.await {
+                Ok(docker) => return docker,
+                Err(_) => tokio::time::sleep(RETRY_PAUSE).await,
             }
         }
     }
@@ -84,6 +95,32 @@ impl Engine {
             Err(_) => Err(format!("{} does not answer", self.0.host)),
         }
     }
+}
+
+/// bollard 0.21 drops the API's version from each path, and writes a login in the standard base64,
+/// which the engine reads as the URL-safe kind.
+fn correct_requests(docker: Docker) -> Docker {
+    let version = docker.client_version();
+    docker.with_request_modifier(move |mut request| {
+        let mut uri = request.uri().clone().into_parts();
+        let path = uri.path_and_query.as_ref().map(|path| format!("/v{version}{path}"));
+        uri.path_and_query = path.and_then(|path| path.parse().ok());
+        if let Ok(uri) = uri.try_into() {
+            *request.uri_mut() = uri;
+        }
+        if let Some(login) = request.headers_mut().get_mut("x-registry-auth")
+            && let Ok(safe) =
+                login.to_str().unwrap_or_default().replace('+', "-").replace('/', "_").parse()
+        {
+            *login = safe;
+        }
+        request
+    })
+}
+
+/// Among other things, what an engine says to a version of the API that it no longer has.
+pub fn is_bad_request(error: &Error) -> bool {
+    matches!(error, Error::DockerResponseServerError { status_code: 400, .. })
 }
 
 /// The engine could not be asked, which says nothing of the request.

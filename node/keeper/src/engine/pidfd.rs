@@ -1,9 +1,12 @@
 //! A handle to a process in a container, which works while the engine does not.
 
-use std::os::fd::OwnedFd;
+use std::{collections::BTreeSet, os::fd::OwnedFd, time::Duration};
 
+use procfs::process::Stat;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::net::unix::pipe;
+
+use crate::process_tree::all_processes;
 
 pub struct PidFd(OwnedFd);
 
@@ -31,5 +34,39 @@ impl PidFd {
             Ok(descriptor) if descriptor.readable().await.is_ok() => {}
             _ => std::future::pending().await,
         }
+    }
+}
+
+/// Kills a command that the engine started in `container`, and all that it has started.
+pub async fn kill_exec(container: &str, pid: i64) {
+    const ROUNDS: usize = 10;
+    const REAPING_TIME: Duration = Duration::from_millis(20);
+    let Some(_in_container) = PidFd::find(container, pid) else { return };
+    let mut family = BTreeSet::from([pid as i32]);
+    for round in 1..=ROUNDS {
+        let all: Vec<_> = all_processes().filter_map(|it| it.stat().ok()).collect();
+        // The runtime gives the command a session, which also has those whose parents are gone.
+        let is_member = |it: &&Stat, family: &BTreeSet<_>| {
+            family.contains(&it.ppid) || family.contains(&it.session)
+        };
+        while let Some(member) =
+            all.iter().find(|it| !family.contains(&it.pid) && is_member(it, &family))
+        {
+            family.insert(member.pid);
+        }
+        let living: Vec<_> =
+            all.iter().filter(|it| family.contains(&it.pid) && it.state != 'Z').collect();
+        if living.is_empty() {
+            return;
+        }
+        // Children first, for their parents to reap: a container's first process seldom does.
+        let is_due =
+            |it: &&&Stat| round == ROUNDS || living.iter().all(|other| other.ppid != it.pid);
+        for process in
+            living.iter().filter(is_due).filter_map(|it| PidFd::find(container, it.pid.into()))
+        {
+            process.signal("SIGKILL");
+        }
+        tokio::time::sleep(REAPING_TIME).await;
     }
 }

@@ -31,6 +31,8 @@ pub struct Request<'a> {
     pub networking: Value,
     /// The engine keeps a log of its own, which by default grows without end.
     pub caps_engine_log: bool,
+    /// The engine uses SELinux, under which a container can read only what is labelled for it.
+    pub relabels: bool,
 }
 
 impl Request<'_> {
@@ -90,6 +92,7 @@ impl Request<'_> {
         for path in self.image_volumes.iter().filter(|path| !is_covered(path)) {
             merge(&mut body, self.mount(&self.image_volume(path)));
         }
+        request_cdi_devices(&mut body);
         serde_json::from_value(body).context("an option does not fit the engine's API")
     }
 
@@ -127,9 +130,8 @@ impl Request<'_> {
     }
 
     fn written(&self, target: &str, read_only: bool) -> Value {
-        mounted(
-            json!({"Type": "bind", "Source": self.written.get(target), "Target": target, "ReadOnly": read_only}),
-        )
+        let source = self.written.get(target).map_or(Path::new(""), PathBuf::as_path);
+        own_file(source, target, read_only, self.relabels)
     }
 
     fn mount(&self, mount: &Mount) -> Value {
@@ -169,7 +171,32 @@ fn image_volume_name(id: ServiceId, service: &ServiceName, slot: SlotNo, path: &
     format!("{}_{}_{place}_{slot}", service.project, service.name)
 }
 
-pub fn mounted(mount: Value) -> Value {
+/// Mounts what meshnode has written for the task.
+pub fn own_file(source: &Path, target: &str, read_only: bool, relabels: bool) -> Value {
+    if relabels {
+        let mode = if read_only { "ro" } else { "rw" };
+        return json!({"HostConfig": {"Binds": [format!("{}:{target}:{mode},z", source.display())]}});
+    }
+    mounted(json!({"Type": "bind", "Source": source, "Target": target, "ReadOnly": read_only}))
+}
+
+/// A device named as `VENDOR/CLASS=NAME` is no path, and is asked of the engine's CDI driver.
+fn request_cdi_devices(body: &mut Value) {
+    let Some(Value::Array(devices)) = body["HostConfig"].get_mut("Devices") else { return };
+    let is_cdi = |device: &mut Value| {
+        device["PathOnHost"].as_str().is_some_and(|it| !it.starts_with('/') && it.contains('='))
+    };
+    let names: Vec<_> =
+        devices.extract_if(.., is_cdi).map(|mut it| it["PathOnHost"].take()).collect();
+    if !names.is_empty() {
+        merge(
+            body,
+            json!({"HostConfig": {"DeviceRequests": [{"Driver": "cdi", "DeviceIDs": names}]}}),
+        );
+    }
+}
+
+fn mounted(mount: Value) -> Value {
     json!({"HostConfig": {"Mounts": [mount]}})
 }
 
@@ -195,6 +222,24 @@ pub fn merge(base: &mut Value, part: Value) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_cdi_device_becomes_a_request_and_a_path_stays_a_device() {
+        let devices = json!([{"PathOnHost": "/dev/a=b"}, {"PathOnHost": "vendor.test/gpu=all"}]);
+        let mut body = json!({"HostConfig": {"Devices": devices}});
+        request_cdi_devices(&mut body);
+        let requests = json!([{"Driver": "cdi", "DeviceIDs": ["vendor.test/gpu=all"]}]);
+        assert_eq!(
+            body["HostConfig"],
+            json!({"Devices": [devices[0]], "DeviceRequests": requests})
+        );
+    }
+
+    #[test]
+    fn under_selinux_meshnodes_own_files_are_relabelled() {
+        let mount = own_file("/data/1".as_ref(), "/run/secrets/key", true, true);
+        assert_eq!(mount["HostConfig"]["Binds"], json!(["/data/1:/run/secrets/key:ro,z"]));
+    }
 
     #[test]
     fn an_images_volume_keeps_the_name_that_release_1_gave_it() {

@@ -21,7 +21,15 @@ use mesh_core::{
     codec::Since,
     model::{CheckTiming, Container, Healthcheck, Intent, LifecycleHook, MountSource},
 };
-use mesh_keeper::engine::{Engine, containers, explain, found, request::Request};
+use mesh_keeper::{
+    engine::{
+        Engine, containers, explain,
+        flaws::{Flaw, has_security_option},
+        found,
+        request::Request,
+    },
+    log,
+};
 use mesh_os::data_dir::create_private;
 use mesh_wire::keeper::{EngineAddress, HookCommand, Launch, Workload};
 use tokio::sync::watch;
@@ -41,7 +49,16 @@ impl Preparation {
     ) -> Result<Prepared> {
         let (host, assignment, template) =
             (&self.host, &self.assignment, &self.assignment.template);
-        let EngineInfo { address, logs_to_json_files } = &host.engine_info().await?;
+        let EngineInfo { address, logs_to_json_files, uses_selinux, flaws } =
+            &host.engine_info().await?;
+        let has_files = !template.files.is_empty()
+            || template.mounts.iter().any(|it| matches!(it.source, MountSource::Copy(_)));
+        // The node is on that network only if the engine started after it.
+        let is_on_overlay = template.is_networked() && self.node.profile.underlay.is_some();
+        if let Some(flaw) = flaws.iter().find(|it| is_on_overlay || has_files && it.hides_files()) {
+            let or_else = if is_on_overlay { "; or restart meshnode, to do without" } else { "" };
+            bail!("{flaw}; {}{or_else}", flaw.remedy());
+        }
         let docker = &Engine::at(address).connect().await.map_err(explain)?;
         let image = host
             .images
@@ -67,6 +84,7 @@ impl Preparation {
             image_volumes: config.volumes.unwrap_or_default(),
             networking: wiring.request,
             caps_engine_log: *logs_to_json_files,
+            relabels: *uses_selinux,
         };
         let created = match existing {
             Some(existing) => existing,
@@ -137,9 +155,17 @@ impl Preparation {
         }
         let options = CreateContainerOptions {
             name: Some(name.clone()),
-            ..CreateContainerOptions::default()
+            platform: request.container.image.platform.clone().unwrap_or_default(),
         };
-        docker.create_container(Some(options), request.body()?).await.map_err(explain)?;
+        let created =
+            docker.create_container(Some(options), request.body()?).await.map_err(explain)?;
+        for warning in created.warnings {
+            tracing::warn!("the engine warns of {name}: {warning}");
+            let _ = log::note(
+                &self.host.data.task(self.assignment.task),
+                &format!("the engine warns: {warning}"),
+            );
+        }
         docker.inspect_container(&name, None).await.map_err(explain)
     }
 
@@ -245,20 +271,24 @@ impl Preparation {
 pub struct EngineInfo {
     address: EngineAddress,
     logs_to_json_files: bool,
+    pub uses_selinux: bool,
+    flaws: Vec<Flaw>,
 }
 
 impl super::Host {
     /// Once for a wave of tasks, and anew for the next, as the engine may have been upgraded.
-    async fn engine_info(&self) -> Result<EngineInfo> {
+    pub(super) async fn engine_info(&self) -> Result<EngineInfo> {
         let mut held = self.engine_info.lock().await;
         if let Some((known, _)) = held.as_ref().filter(|(_, at)| at.elapsed() < ENGINE_INFO_TTL) {
             return Ok(known.clone());
         }
         let docker = self.engine.connect().await.map_err(explain)?;
-        let driver = docker.info().await.map_err(explain)?.logging_driver;
+        let (info, version) = tokio::try_join!(docker.info(), docker.version()).map_err(explain)?;
         let info = EngineInfo {
             address: self.engine.as_agreed_by(&docker),
-            logs_to_json_files: driver.as_deref() == Some("json-file"),
+            logs_to_json_files: info.logging_driver.as_deref() == Some("json-file"),
+            uses_selinux: has_security_option(&info, "selinux"),
+            flaws: self.engine.flaws_in(&info, &version, self.data.path()),
         };
         Ok(held.insert((info, Instant::now())).0.clone())
     }

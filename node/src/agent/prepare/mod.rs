@@ -58,6 +58,17 @@ pub struct Prepared {
     pub locks: Vec<HostLock>,
 }
 
+impl Prepared {
+    /// A keeper is sent the launch and the template in one message.
+    pub fn within_bounds(self) -> Result<Self> {
+        const MAX_BYTES: usize = mesh_wire::MAX_MESSAGE_BYTES / 2;
+        if mesh_core::codec::size_of(&self.launch) > MAX_BYTES {
+            bail!("its command, hooks and environment come to more than {} MiB", MAX_BYTES >> 20);
+        }
+        Ok(self)
+    }
+}
+
 /// The directory that a task owns. A process starts there by default.
 pub fn home(task_dir: &Path) -> PathBuf {
     task_dir.join("home")

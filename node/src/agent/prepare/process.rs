@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use mesh_core::{
     agent::Findings,
     codec::Since,
-    model::{File, LifecycleHook, MountSource},
+    model::{File, LifecycleHook, MountSource, Template},
     routes::relay_address,
 };
 use mesh_keeper::cgroup;
@@ -47,6 +47,7 @@ impl Preparation {
             directory,
             account,
             cgroups: Vec::new(),
+            open_files: template.open_files,
         };
         find_executable(&program)?;
         program.cgroups = cgroup::create(self.assignment.task, &template.limits).context(
@@ -54,7 +55,11 @@ impl Preparation {
              unit of `systemctl --user`, or in a unit with Delegate=yes and DelegateSubgroup=",
         )?;
         let hooks = |hooks: &[LifecycleHook]| {
-            hooks.iter().map(|hook| hook_command(hook, &program)).collect::<Result<_>>().map(Since)
+            hooks
+                .iter()
+                .map(|hook| hook_command(hook, template, &program))
+                .collect::<Result<_>>()
+                .map(Since)
         };
         let launch = Launch {
             post_start: hooks(&template.post_start).context("its post_start hook cannot run")?,
@@ -182,13 +187,23 @@ impl Preparation {
 }
 
 /// Its program is not looked for, as the task may yet make it.
-fn hook_command(hook: &LifecycleHook, task: &Program) -> Result<HookCommand> {
+fn hook_command(hook: &LifecycleHook, template: &Template, task: &Program) -> Result<HookCommand> {
     let mut program = Program { argv: hook.command.clone(), ..task.clone() };
-    program.environment.extend(hook.environment.clone());
     program.directory.extend(&hook.working_dir);
-    if let Some(user) = &hook.user {
-        program.account = look_up(user)?.1;
+    if let Some(user_spec) = &hook.user {
+        let user;
+        (user, program.account) = look_up(user_spec)?;
+        let own = user.into_iter().flat_map(|it| {
+            [
+                ("HOME".to_owned(), it.dir.to_string_lossy().into_owned()),
+                ("USER".to_owned(), it.name),
+            ]
+        });
+        program
+            .environment
+            .extend(own.filter(|(name, _)| !template.environment.contains_key(name)));
     }
+    program.environment.extend(hook.environment.clone());
     Ok(HookCommand::Process(program))
 }
 

@@ -16,7 +16,7 @@ use mesh_core::{
 use mesh_gateway::dns::resolver_file;
 use mesh_keeper::engine::{
     bridges::Bridges,
-    request::{binding, merge, mounted},
+    request::{binding, merge, own_file},
 };
 use mesh_os::host_lock::HostLock;
 use serde_json::{Value, json};
@@ -69,7 +69,8 @@ impl Preparation {
                 .of(Holder::Task(self.assignment.task))
                 .context("the mesh has no address left for it")?;
             parts.extend(self.own_resolver(container, overlay.gateway).await?);
-            bridges = Bridges::overlay(docker, host.me, &overlay, address).await?;
+            bridges =
+                Bridges::overlay(docker, host.me, &overlay, &self.assignment, address).await?;
             (endpoint.address, nameservers, locks) =
                 (address.into(), vec![IpAddr::from(overlay.gateway)], Vec::new());
         } else {
@@ -140,7 +141,7 @@ impl Preparation {
         let path = home(&self.host.data.task(self.assignment.task)).join("resolv.conf");
         tokio::fs::write(&path, text).await?;
         tokio::fs::set_permissions(&path, Permissions::from_mode(0o644)).await?;
-        Ok(Some(mounted(json!({"Type": "bind", "Source": path, "Target": TARGET}))))
+        Ok(Some(own_file(&path, TARGET, false, self.host.engine_info().await?.uses_selinux)))
     }
 }
 

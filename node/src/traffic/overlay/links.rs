@@ -1,6 +1,6 @@
 //! The bridge and the VXLAN device, and what the host has besides.
 
-use std::net::{IpAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt};
@@ -17,6 +17,7 @@ use rtnetlink::{
     },
     packet_route::{
         RouteNetlinkMessage,
+        address::AddressAttribute,
         link::{
             InfoBridgePort, InfoData, InfoPortData, InfoVxlan, LinkAttribute, LinkInfo, LinkMessage,
         },
@@ -193,14 +194,10 @@ async fn flood_to(mut handle: Handle, vxlan: u32, overlay: &Overlay) -> Result<(
 pub async fn allow_hairpins() -> Result<()> {
     let handle = connect()?;
     let bridge = find(&handle, BRIDGE).await.context("the bridge is gone")?.header.index;
-    let mut ports = handle.link().get();
-    ports.message_mut().attributes.push(LinkAttribute::Controller(bridge));
-    let ports: Vec<_> = ports.execute().try_collect().await?;
+    let ports = container_ports(&handle, bridge).await?;
     let needs_it = |port: &&LinkMessage| {
         let is_on = |it: &LinkInfo| matches!(it, LinkInfo::PortData(InfoPortData::BridgePort(it)) if it.contains(&InfoBridgePort::HairpinMode(true)));
-        port.attributes.contains(&LinkAttribute::Controller(bridge))
-            && vxlan_settings(port).next().is_none()
-            && !infos(port).any(is_on)
+        !infos(port).any(is_on)
     };
     for port in ports.iter().filter(needs_it) {
         // Its container may just have ended.
@@ -221,4 +218,28 @@ pub async fn remove() -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The bridge's address, if containers are running on it.
+pub async fn gateway_in_use() -> Option<Ipv4Addr> {
+    let handle = connect().ok()?;
+    let bridge = find(&handle, BRIDGE).await?.header.index;
+    container_ports(&handle, bridge).await.ok()?.first()?;
+    let address =
+        handle.address().get().set_link_index_filter(bridge).execute().try_next().await.ok()??;
+    address.attributes.iter().find_map(|it| match it {
+        AddressAttribute::Address(IpAddr::V4(address)) => Some(*address),
+        _ => None,
+    })
+}
+
+async fn container_ports(handle: &Handle, bridge: u32) -> Result<Vec<LinkMessage>> {
+    let mut request = handle.link().get();
+    request.message_mut().attributes.push(LinkAttribute::Controller(bridge));
+    let mut ports: Vec<_> = request.execute().try_collect().await?;
+    ports.retain(|port| {
+        port.attributes.contains(&LinkAttribute::Controller(bridge))
+            && vxlan_settings(port).next().is_none()
+    });
+    Ok(ports)
 }

@@ -8,7 +8,7 @@ mod rules;
 use std::{process::Stdio, time::Instant};
 
 use anyhow::{Context, Result, ensure};
-pub use links::{allow_hairpins, underlay};
+pub use links::{allow_hairpins, gateway_in_use, underlay};
 use mesh_core::{
     model::{BRIDGE, DNS_PORT},
     routes::Overlay,
@@ -41,7 +41,7 @@ impl Kernel {
             links::ensure(overlay, same_peers)
                 .await
                 .context("cannot make its bridge and its VXLAN")?;
-            let_names_through(true).await;
+            open_firewall(true).await;
         }
         for (address, service) in &overlay.virtuals {
             let earlier = before.as_ref().and_then(|(old, _)| old.virtuals.get(address));
@@ -58,7 +58,7 @@ impl Kernel {
 
     pub async fn clear(&mut self) -> Result<()> {
         if self.was_touched {
-            let_names_through(false).await;
+            open_firewall(false).await;
             links::remove().await?;
             apply(rules::removal()).await?;
         }
@@ -66,26 +66,24 @@ impl Kernel {
     }
 }
 
-/// A firewall that denies by default, as ufw does, would keep containers from their name server, and
-/// no table can accept what another drops. A host without iptables has no such rule to get round.
-async fn let_names_through(wanted: bool) {
-    for protocol in ["udp", "tcp"] {
+/// A firewall that denies by default, as ufw does, would keep containers from their name server and
+/// from the services that listen on their host, and no table can accept what another drops. A host
+/// without iptables has no such rule to get round.
+async fn open_firewall(wanted: bool) {
+    let port = DNS_PORT.to_string();
+    let matches = [
+        ["-p", "udp", "--dport", &port],
+        ["-p", "tcp", "--dport", &port],
+        // Only what was sent to a service's address, and led here.
+        ["-m", "conntrack", "--ctstate", "DNAT"],
+    ];
+    for rule in matches {
         let run = async |verb: &str| {
-            let mut iptables = tokio::process::Command::new("iptables");
-            iptables.args([
-                "-w",
-                "2",
-                verb,
-                "INPUT",
-                "-i",
-                BRIDGE,
-                "-p",
-                protocol,
-                "--dport",
-                &DNS_PORT.to_string(),
-                "-j",
-                "ACCEPT",
-            ]);
+            let mut iptables = Command::new("iptables");
+            iptables
+                .args(["-w", "2", verb, "INPUT", "-i", BRIDGE])
+                .args(rule)
+                .args(["-j", "ACCEPT"]);
             iptables.output().await.is_ok_and(|done| done.status.success())
         };
         if run("--check").await != wanted {

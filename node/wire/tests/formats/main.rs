@@ -78,7 +78,7 @@ fn roots() -> Vec<Root> {
     roots.extend(replies! {
         Join Gossip Append Vote Snapshot Survey Propose Barrier Lease Deliver Collect Inspect
         ReadLog Execute ReadBlob HoldBlob TakeInventory ResolveImage DeleteVolume OpenSession
-        WriteSession ReadSession CloseSession Exchange ReadDigest ReadSnapshot
+        WriteSession ReadSession CloseSession Exchange ReadDigest ReadSnapshot Echo
     });
     roots
 }

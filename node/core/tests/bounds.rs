@@ -1,0 +1,91 @@
+//! Plans and the catalog stay within their bounds in bytes, and answers outlast what does not touch them.
+
+mod common;
+
+use std::collections::BTreeMap;
+
+use common::*;
+use mesh_core::{
+    catalog::{Command, MAX_PROPOSAL_BYTES, Proposal, ServiceCommand},
+    codec,
+    ids::{RequestId, ServiceName},
+    model::{Cause, Failure, MAX_REPLICAS, Scale, ServiceSpec, TaskState, Template},
+    planner::{self, Input, Premise, Topic},
+    report::{Report, Reports, TaskReport},
+};
+
+fn spec(name: &str, replicas: u32, command: String) -> ServiceSpec {
+    let template = Template { command: vec![command], ..Template::default() };
+    let (name, scale) = (ServiceName::new("app", name), Some(Scale::Replicas(replicas)));
+    ServiceSpec { name, scale, template, ..ServiceSpec::default() }
+}
+
+#[test]
+fn the_failure_of_every_task_of_the_largest_service_is_recorded_in_plans_that_fit() {
+    let mut catalog = deployed(vec![spec("web", MAX_REPLICAS, "a".into())]);
+    let first = plan(&catalog, "web").unwrap();
+    apply(&mut catalog, Command::Plan(first)).unwrap();
+    let failure =
+        Failure { output: "x".repeat(3000), ..Failure::new(Cause::Exited, "y".repeat(1000)) };
+    let failed = TaskReport {
+        state: TaskState::Failed,
+        failures: 1,
+        last_failure: Some(failure),
+        ..TaskReport::unknown("")
+    };
+    let (web, mut reports) = (service(&catalog, "web"), Reports::default());
+    let tasks = web.tasks.keys().map(|task| (*task, failed.clone())).collect();
+    reports.receive(
+        profile(1).id(),
+        Report { service: web.id, stamp: catalog.index, sequence: (1, 1), tasks },
+    );
+
+    let settle = |catalog: &mut _| loop {
+        let (decisions, results) = (&BTreeMap::new(), &BTreeMap::new());
+        let input = Input {
+            catalog,
+            service: service(catalog, "web"),
+            reports: &reports,
+            decisions,
+            results,
+            now: NOW,
+        };
+        let Some(plan) = planner::plan(&input).plan else { return };
+        assert!(codec::size_of(&plan) < MAX_PROPOSAL_BYTES);
+        apply(catalog, Command::Plan(plan.into())).unwrap();
+    };
+    settle(&mut catalog);
+    assert!(service(&catalog, "web").tasks.values().all(|task| task.end.is_some()));
+    assert!(codec::size_of(&catalog) < 3 << 20);
+    let id = service(&catalog, "web").id;
+    apply(&mut catalog, Command::Scale(vec![(id, 0)])).unwrap();
+    settle(&mut catalog);
+    assert!(service(&catalog, "web").tasks.is_empty());
+}
+
+#[test]
+fn a_full_catalog_takes_no_more_large_data_and_still_takes_a_small_change() {
+    let mut catalog =
+        deployed(vec![spec("large", 0, "x".repeat(3 << 20)), spec("small", 1, "x".into())]);
+    let [large, small] = ["large", "small"]
+        .map(|it| Command::Service(service(&catalog, it).id, ServiceCommand::Restart));
+    (0..42).for_each(|_| _ = apply(&mut catalog, large.clone()).unwrap());
+    let check =
+        |command| catalog.check_growth(&Proposal { request: RequestId(0), at: NOW, command });
+    assert!(check(large).unwrap_err().to_string().contains("x-mesh.cleanup"));
+    assert_eq!(check(small), Ok(()));
+}
+
+#[test]
+fn scaling_outdates_an_answer_on_the_pace_and_not_one_on_a_task() {
+    let mut catalog = deployed(vec![spec("web", 1, "a".into())]);
+    let first = plan(&catalog, "web").unwrap();
+    apply(&mut catalog, Command::Plan(first)).unwrap();
+    let (before, web) = (catalog.clone(), service(&catalog, "web").clone());
+    apply(&mut catalog, Command::Scale(vec![(web.id, 2)])).unwrap();
+    let holds = |topic| {
+        Premise::of(topic, &before, &web) == Premise::of(topic, &catalog, service(&catalog, "web"))
+    };
+    assert!(holds(Topic::Loss(*web.tasks.keys().next().unwrap())));
+    assert!(!holds(Topic::Pace { rolling_back: false, failed: 0 }));
+}

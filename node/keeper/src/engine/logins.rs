@@ -1,0 +1,55 @@
+//! Logins to registries.
+
+use anyhow::Result;
+use bollard::auth::DockerCredentials;
+use docker_credential::DockerCredential;
+use mesh_core::model::{Image, Login};
+
+use super::Unreachable;
+
+/// This user's, from `docker login` or a credential helper. It may run a program.
+pub fn own(registry: &str) -> Option<Login> {
+    let server = if registry == "docker.io" { "https://index.docker.io/v1/" } else { registry };
+    match docker_credential::get_credential(server).ok()? {
+        DockerCredential::UsernamePassword(user, password) => {
+            Some(Login::Password { user, password })
+        }
+        DockerCredential::IdentityToken(token) => Some(Login::Token(token)),
+    }
+}
+
+/// Makes `request` with the deployer's login. As that may have expired, it then tries this node's own,
+/// and none. The error is the first one.
+pub(super) async fn try_each<T, F: Future<Output = Result<T>>>(
+    image: &Image,
+    deployers: Option<&Login>,
+    request: impl Fn(Option<DockerCredentials>) -> F,
+) -> Result<T> {
+    let error = match request(credentials(image, deployers)).await {
+        Err(error) if !error.is::<Unreachable>() => error,
+        result => return result,
+    };
+    let registry = image.registry().to_owned();
+    let nodes = tokio::task::spawn_blocking(move || own(&registry)).await?;
+    let mut others = vec![nodes.as_ref(), None];
+    others.dedup();
+    for login in others.into_iter().filter(|login| *login != deployers) {
+        if let Ok(answer) = request(credentials(image, login)).await {
+            return Ok(answer);
+        }
+    }
+    Err(error)
+}
+
+fn credentials(image: &Image, login: Option<&Login>) -> Option<DockerCredentials> {
+    let base = DockerCredentials {
+        serveraddress: Some(image.registry().into()),
+        ..DockerCredentials::default()
+    };
+    Some(match login?.clone() {
+        Login::Password { user, password } => {
+            DockerCredentials { username: Some(user), password: Some(password), ..base }
+        }
+        Login::Token(token) => DockerCredentials { identitytoken: Some(token), ..base },
+    })
+}

@@ -1,0 +1,47 @@
+//! Killing the processes of an ended task that no keeper holds: what its probes left behind, or its own
+//! descendants if its keeper was killed.
+
+use std::{collections::HashSet, ffi::OsStr, time::Duration};
+
+use mesh_core::ids::TaskId;
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use procfs::process::{LimitValue, Process};
+
+use crate::{
+    process_tree::all_processes,
+    spawn::{TASK_VARIABLE, mark},
+};
+
+const ROUNDS: usize = 100;
+const ROUND_PAUSE: Duration = Duration::from_millis(10);
+
+fn mark_of(process: &Process) -> Option<u64> {
+    if let LimitValue::Value(mark @ 0x4000_0000_0000_0000..) =
+        process.limits().ok()?.max_file_locks.soft_limit
+    {
+        return Some(mark);
+    }
+    // A container has only the variable, and so has a process of release 1.
+    let environment = process.environ().ok()?;
+    environment.get(OsStr::new(TASK_VARIABLE))?.to_str()?.parse().ok().map(mark)
+}
+
+/// Blocks until they are gone, for up to a second.
+pub fn kill_all(tasks: impl IntoIterator<Item = TaskId>) {
+    let marks: HashSet<u64> = tasks.into_iter().map(mark).collect();
+    let is_left = |process: &Process| {
+        mark_of(process).is_some_and(|mark| marks.contains(&mark)) && process.is_alive()
+    };
+    // Again and again, as one may fork while the others are killed.
+    for _ in 0..ROUNDS {
+        let killed =
+            all_processes().filter(is_left).map(|it| kill(Pid::from_raw(it.pid), Signal::SIGKILL));
+        if killed.filter(Result::is_ok).count() == 0 {
+            return;
+        }
+        std::thread::sleep(ROUND_PAUSE);
+    }
+}

@@ -1,0 +1,102 @@
+//! What is wrong with a service, what it waits for, and what its policies decided.
+
+use axum::{
+    extract::{Path, State},
+    response::Response,
+};
+use futures::future::join_all;
+use mesh_api::{DecisionView, Problem, Why};
+use mesh_core::ids::TaskId;
+use mesh_core::{
+    model::{Failure, Phase, Service, TaskState},
+    policy::Decision,
+    status::TaskStatus,
+    text,
+};
+
+use super::{
+    Reply,
+    openapi::{Body, Route},
+    view::{Reader, View},
+};
+
+const PROBLEMS_SHOWN: usize = 3;
+
+pub fn routes() -> Vec<Route> {
+    let summary = "A service's failing tasks, what it waits for, and its decisions";
+    vec![Route::new("GET why/{*service}", why, summary).gives(Body::json::<Why>())]
+}
+
+async fn why(State(reader): State<Reader>, Path(name): Path<String>) -> Reply<Response> {
+    let mut view = reader.view().await;
+    let service = view.catalog.find_service(&name)?.clone();
+    let status = view.status(&service, None).await;
+    view.stale = status.stale;
+
+    let has_failed = |it: &&TaskStatus| it.error.is_some() && it.state != TaskState::Completed;
+    let mut failing: Vec<_> = status.tasks.iter().filter(has_failed).collect();
+    // Of many failures, only some are recorded with their output.
+    let lacks_output =
+        |task| recorded_failure(&service, task).is_some_and(|it| it.output.is_empty());
+    failing.sort_by_key(|task| (task.state == TaskState::Running, lacks_output(task.id)));
+    let problems = failing.into_iter().take(PROBLEMS_SHOWN).map(|it| problem(&view, &service, it));
+    let problems = join_all(problems.collect::<Vec<_>>()).await;
+
+    let mut waiting = status.waiting_for;
+    if service.rollout.phase == Phase::Aborted {
+        let can_undo = service.undo_target().is_some_and(|it| !service.would_run_again(it));
+        waiting.push(format!(
+            "`rollout resume`{} or a new deploy, as revision {} was aborted: {}",
+            if can_undo { ", `rollout undo`" } else { "" },
+            service.rollout.target,
+            text::one_line(&status.rollout.reason.unwrap_or_default())
+        ));
+    }
+    Ok(view.reply(Why {
+        problems,
+        waiting_for: (!waiting.is_empty()).then(|| waiting.join("\n")),
+        decisions: service.decisions.iter().map(|it| describe(it)).collect(),
+    }))
+}
+
+fn recorded_failure(service: &Service, task: TaskId) -> Option<&Failure> {
+    service.tasks.get(&task)?.end.as_ref()?.failure.as_ref()
+}
+
+/// A status has only the failure's message. The rest is in the task's record, or with its agent.
+async fn problem(view: &View, service: &Service, task: &TaskStatus) -> Problem {
+    let failure = match (recorded_failure(service, task.id).cloned(), task.node_id) {
+        (None, Some(node)) => {
+            let report = view.report(service, node).await;
+            report.and_then(|mut it| it.tasks.remove(&task.id)?.last_failure)
+        }
+        (recorded, _) => recorded,
+    };
+    let message = task.error.clone().unwrap_or_default();
+    Problem {
+        slot: task.slot,
+        task: task.id,
+        node: task.node.clone().unwrap_or_default(),
+        revision: task.revision,
+        state: task.state,
+        restarts: task.restarts,
+        failure: failure.unwrap_or(Failure { message, ..Failure::default() }),
+    }
+}
+
+fn describe(decision: &Decision) -> DecisionView {
+    let question: serde_json::Value = serde_json::from_str(&decision.question).unwrap_or_default();
+    let revision = question.get("revision").or(question.pointer("/original/revision"));
+    DecisionView {
+        at: decision.at,
+        hook: decision.hook,
+        policy: decision.policy.clone(),
+        digest: decision.digest,
+        revision: revision.and_then(|it| it.as_u64()?.try_into().ok()),
+        question,
+        answer: decision.answer.to_json(),
+        error: decision.error.clone(),
+        output: decision.output.clone(),
+        overruled: decision.overruled.clone(),
+    }
+}

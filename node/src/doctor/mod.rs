@@ -1,0 +1,54 @@
+//! Checking a host, and its links to the others, for what is known to go wrong.
+
+pub mod host;
+mod links;
+
+use std::sync::Arc;
+
+use mesh_api::{Check, CheckStatus};
+use mesh_keeper::engine::Engine;
+use mesh_os::data_dir::DataDir;
+
+use crate::{catalog::Replica, net::Net, traffic::Router};
+
+pub struct Doctor {
+    pub data: DataDir,
+    pub engine: Engine,
+    pub net: Arc<Net>,
+    pub replica: Arc<Replica>,
+    pub router: Arc<Router>,
+}
+
+impl Doctor {
+    pub async fn examine(&self) -> Vec<Check> {
+        let links = links::examine(&self.net, &self.replica, &self.router);
+        let (host, links) = tokio::join!(host::examine(&self.data, &self.engine), links);
+        [host, self.ports(), links].concat()
+    }
+
+    fn ports(&self) -> Vec<Check> {
+        let blocked = mesh_gateway::proxy::blocked_ports().into_iter().map(|(port, why)| {
+            let remedy = "stop what holds it, or publish another; one below 1024 takes root";
+            Check::problem("ports", format!("cannot listen on {port}: {why}"), remedy)
+        });
+        let overlay = self.router.applied_overlay().and_then(Result::err).map(|why| {
+            let remedy =
+                "see that nftables is installed, and that UDP ports 7421 and 7422 are free";
+            Check::problem("ports", format!("cannot set up the containers' network: {why}"), remedy)
+        });
+        or_ok(
+            blocked.chain(overlay).collect(),
+            "ports",
+            "all that this node is to listen on are open",
+        )
+    }
+}
+
+/// `findings`, or that all is well with `subject` if there are none.
+fn or_ok(mut findings: Vec<Check>, subject: &str, message: impl Into<String>) -> Vec<Check> {
+    if findings.is_empty() {
+        let (subject, message) = (subject.into(), message.into());
+        findings.push(Check { subject, status: CheckStatus::Ok, message, remedy: None });
+    }
+    findings
+}

@@ -1,0 +1,58 @@
+//! What a member asks the others before it takes part again. Its data directory may be an old copy, or a
+//! copy of a node that is running, and every address may have changed.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+use mesh_wire::peer::{Refusal, Survey, Surveyed};
+use rand::seq::IndexedRandom;
+use tokio::time::{Instant, timeout_at};
+
+use crate::net::Net;
+
+const PEERS_ASKED: usize = 8;
+/// After the first answer, so that a node that is down delays a restart by little.
+const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(300);
+
+#[derive(Default)]
+pub struct Findings {
+    /// Where the newest roster has this node.
+    pub recorded_at: Option<SocketAddr>,
+    pub longest_log: Option<u64>,
+    /// A node of `--join` belongs to a mesh that was recovered from this one.
+    pub is_superseded: bool,
+}
+
+pub async fn survey(net: &Arc<Net>, seeds: &[String], limit: Duration) -> Findings {
+    let peers: Vec<_> = net.peers().sample(&mut rand::rng(), PEERS_ASKED).copied().collect();
+    let peers = peers
+        .into_iter()
+        .map(|peer| net.call(peer, Survey {}, limit).map(|it| (it, false)).boxed());
+    let seeds = seeds.iter().map(|seed| survey_seed(net, seed).map(|it| (it, true)).boxed());
+    let mut answers: FuturesUnordered<_> = peers.chain(seeds).collect();
+    let (mut deadline, mut findings) = (Instant::now() + limit, Findings::default());
+    while let Ok(Some((answer, is_seed))) = timeout_at(deadline, answers.next()).await {
+        match answer {
+            Ok(Surveyed { roster, last_log_index }) => {
+                findings.longest_log = findings.longest_log.max(last_log_index);
+                net.learn(roster);
+                deadline = deadline.min(Instant::now() + STRAGGLER_TIMEOUT);
+            }
+            Err(error) => {
+                findings.is_superseded |=
+                    is_seed && error.downcast_ref() == Some(&Refusal::Recovered);
+            }
+        }
+    }
+    Findings { recorded_at: net.roster().members.get(&net.me).map(|it| it.address), ..findings }
+}
+
+/// If that is a member, it and this node then know where each other are.
+pub async fn survey_seed(net: &Net, seed: &str) -> Result<Surveyed> {
+    let (link, address) = net.dial_seed(seed).await?;
+    net.hint(&link.key, address);
+    let surveyed = net.call_over(&link, Survey {}).await?;
+    anyhow::ensure!(net.is_member(&link.key), "it is no member");
+    Ok(surveyed)
+}

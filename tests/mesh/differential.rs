@@ -27,7 +27,7 @@ const KEYS: &[(&str, &[&str])] = &[
         &[r#"["./x:/x"]"#, r#"["../y:/x:ro"]"#, "[/zz]", "[{type: bind, source: ./w, target: /w}]"],
     ),
     ("command", &[r#""a %""#, "[b]", "[]", "null"]),
-    ("user", &[r#""%""#, "null"]),
+    ("user", &[r#""%""#, "u"]),
     ("restart", &["always", r#""${UNSET:-}""#]),
     ("stop_signal", &["SIGINT", r#""${UNSET:-}""#]),
     ("network_mode", &[r#""${UNSET:-}""#]),
@@ -44,7 +44,8 @@ const KEYS: &[(&str, &[&str])] = &[
         ],
     ),
     ("logging", &["{driver: a, options: {x: y}}", "{driver: b}", "{options: {z: w}}"]),
-    ("sysctls", &["[a=1]", "{a: 2, b: 3}"]),
+    // With one value for `a`, since Compose lets an earlier one win if it has seen the later before.
+    ("sysctls", &["[a=1]", "{a: 1, b: 3}"]),
 ];
 
 struct Generator {

@@ -205,3 +205,20 @@ fn a_mesh_whose_addresses_have_all_changed_finds_itself_through_join() {
     mesh.run("scale web=3").ok();
     assert_eq!(mesh.journal(), before);
 }
+
+#[test]
+fn a_task_obeys_a_catalog_that_was_put_back_to_before_its_last_orders() {
+    let mut mesh = Mesh::of(1);
+    mesh.deploy("v1", "", &json!({})).ok();
+    mesh.stop_daemon(0, Signal::SIGTERM);
+    mesh.dir.shell("cp n0/catalog.redb saved");
+    mesh.start(0, "");
+    (0..20).for_each(|number| _ = mesh.run(&format!("node label n0 a={number}")).ok());
+    mesh.restart_as(0, &this_build());
+    mesh.run("scale web=1").ok();
+    mesh.stop_daemon(0, Signal::SIGTERM);
+    mesh.dir.shell("cp saved n0/catalog.redb");
+    mesh.start(0, "");
+    mesh.run("scale web=0").ok();
+    assert_eq!(mesh.alive(), []);
+}

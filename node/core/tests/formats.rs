@@ -9,7 +9,7 @@ use mesh_core::{
     catalog::{Catalog, Command, Comparison, NodeCommand, Proposal, Rejection, compare_digests},
     codec::{self, Since},
     ids::{Digest, NodeId, RequestId, ServiceName},
-    model::{LifecycleHook, Profile, ServiceSpec, Template},
+    model::{LifecycleHook, Mount, MountSource, Profile, ServiceSpec, Template},
 };
 
 fn deploy(post_start: Vec<LifecycleHook>) -> Proposal {
@@ -66,4 +66,55 @@ fn a_copy_is_given_up_only_for_one_that_a_majority_of_the_voters_has() {
     assert_eq!(compare("b", &["a", "a", "b"]), Comparison::Outvoted(vec![NodeId(1), NodeId(2)]));
     assert_eq!(compare("a", &["a", "b"]), Comparison::Disputed(vec![NodeId(2)]));
     assert_eq!(compare("a", &["a"]), Comparison::Unknown);
+}
+
+/// A dead node of release 1 with `template` placed on it, and a new one that has its name.
+fn with_former_self(template: Template) -> (Catalog, NodeId) {
+    let mut catalog = deployed(Vec::new());
+    admit_old_node(&mut catalog).unwrap();
+    apply(&mut catalog, Command::Node(profile(1).id(), NodeCommand::Drain(true))).unwrap();
+    let spec = ServiceSpec { name: ServiceName::new("app", "db"), template, ..Default::default() };
+    apply(&mut catalog, Command::Deploy { services: vec![spec], prune: None }).unwrap();
+    let placement = plan(&catalog, "db").unwrap();
+    apply(&mut catalog, Command::Plan(placement)).unwrap();
+    let former = profile(2).id();
+    let lose = NodeCommand::Lose { seen: catalog.nodes[&former].changed_at };
+    apply(&mut catalog, Command::Node(former, lose)).unwrap();
+    let profile = Profile { name: "n2".into(), ..profile(3) };
+    let id = profile.id();
+    apply(
+        &mut catalog,
+        Command::Node(id, NodeCommand::Admit { profile, token: Digest::of(b"token") }),
+    )
+    .unwrap();
+    (catalog, former)
+}
+
+fn with_data() -> Template {
+    let source = MountSource::Bind { path: "/data".into(), propagation: None, relabel: None };
+    let mount = Mount { source, target: "/data".into(), read_only: false, shared: false };
+    Template { command: vec!["a".into()], mounts: vec![mount], ..Template::default() }
+}
+
+#[test]
+fn a_dead_older_node_does_not_hold_down_the_level_that_taking_over_from_it_needs() {
+    let (catalog, former) = with_former_self(with_data());
+    let removal = |has_paths| {
+        catalog.removal_of(&catalog.nodes[&former], false, &BTreeSet::new(), has_paths).unwrap()
+    };
+    let preview = |command| catalog.preview(&Proposal { request: RequestId(99), at: NOW, command });
+    let (after, _) = preview(removal(true).remove(0)).unwrap();
+    assert_eq!((after.format, after.nodes.contains_key(&former)), (2, false));
+    assert!(
+        preview(removal(false).pop().unwrap()).is_err(),
+        "a namesake without the data gets nothing"
+    );
+}
+
+#[test]
+fn a_singleton_is_not_handed_to_a_namesake_while_its_lease_may_hold() {
+    let (catalog, former) = with_former_self(Template { singleton: true, ..with_data() });
+    let removal =
+        |force| catalog.removal_of(&catalog.nodes[&former], force, &BTreeSet::new(), true);
+    assert!(removal(false).unwrap_err().to_string().contains("lease") && removal(true).is_ok());
 }

@@ -4,8 +4,14 @@ use std::collections::BTreeSet;
 
 use futures::future::join_all;
 use mesh_api::{Changed, Failure, FailureKind};
-use mesh_core::{catalog::VolumeCopy, ids::NodeId};
+use mesh_core::{
+    catalog::{Catalog, VolumeCopy},
+    ids::NodeId,
+    model::Node,
+    text,
+};
 use mesh_wire::peer::TakeInventory;
+use tokio::time::Instant;
 
 use super::{Admission, preflight::take_inventory};
 use crate::catalog::{proposal, write_deadline};
@@ -17,25 +23,46 @@ pub(super) struct Copies {
     silent: Vec<NodeId>,
 }
 
+impl Copies {
+    fn warning(&self, catalog: &Catalog) -> Option<String> {
+        let silent = text::list(self.silent.iter().map(|node| catalog.node_name(*node)));
+        (!silent.is_empty()).then(|| {
+            format!(
+                "{silent} did not say which volumes are there, so one may start empty elsewhere"
+            )
+        })
+    }
+}
+
 impl Admission {
     pub async fn remove_node(&self, name: &str, force: bool) -> Result<Changed, Failure> {
-        let catalog = self.replica.fresh(write_deadline()).await?;
+        let deadline = write_deadline();
+        let catalog = self.replica.fresh(deadline).await?;
         let node = catalog.find_node(name)?;
+        let successor = catalog.successor_of(node);
         let volumes = catalog.volumes_on(node.id).map(|it| (it.name, it.in_engine)).collect();
-        let Copies { found, silent } = self.find_copies(&volumes).await;
-        if catalog.successor_of(node).is_some_and(|it| silent.contains(&it.id)) {
+        let look_for_paths = async {
+            let ((images, volumes, directories, ports), paths) =
+                (Default::default(), catalog.data_paths_on(node.id));
+            let call = TakeInventory { images, volumes, directories, paths, ports };
+            take_inventory(&self.net, successor?.id, call).await
+        };
+        let (copies, paths) = tokio::join!(self.find_copies(&volumes), look_for_paths);
+        let is_silent = |it: &Node| paths.is_none() || copies.silent.contains(&it.id);
+        if successor.is_some_and(|it| is_silent(it) && (it.has_engine || !force)) {
             return Err(FailureKind::Refused.because(format!(
-                "the new {} did not say whether it has the volumes of the old one; see that it and \
+                "the new {} did not say whether it has the data of the old one; see that it and \
                  its container engine run, and try again",
                 node.name()
             )));
         }
+        let has_paths = paths.is_some_and(|(_, it)| it.missing_paths.is_empty());
         let mut changed = Changed::default();
-        for command in catalog.removal_of(node, force, &found) {
-            changed
-                .warnings
-                .extend(self.commit(&proposal(command), write_deadline()).await?.warnings);
+        for command in catalog.removal_of(node, force, &copies.found, has_paths)? {
+            changed.warnings.extend(self.commit(&proposal(command), deadline).await?.warnings);
         }
+        let others = copies.silent.into_iter().filter(|it| force && *it != node.id).collect();
+        changed.warnings.extend(Copies { silent: others, ..Copies::default() }.warning(&catalog));
         Ok(changed)
     }
 
@@ -67,10 +94,16 @@ impl Admission {
     }
 
     /// So that tasks are placed with them. Returns warnings.
-    pub(super) async fn record_copies(&self, copies: &Copies) -> Result<Vec<String>, Failure> {
-        let Some(command) = self.replica.catalog().unrecorded(&copies.found) else {
-            return Ok(Vec::new());
-        };
-        Ok(self.commit(&proposal(command), write_deadline()).await?.warnings)
+    pub(super) async fn record_copies(
+        &self,
+        copies: &Copies,
+        deadline: Instant,
+    ) -> Result<Vec<String>, Failure> {
+        let catalog = self.replica.catalog();
+        let mut warnings = Vec::from_iter(copies.warning(&catalog));
+        if let Some(command) = catalog.unrecorded(&copies.found, None) {
+            warnings.extend(self.commit(&proposal(command), deadline).await?.warnings);
+        }
+        Ok(warnings)
     }
 }

@@ -1,6 +1,6 @@
 //! Steering a rollout, and scaling.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use mesh_api::{Changed, Failure};
 use mesh_core::catalog::{Command, Effect, Rejection, ServiceCommand};
@@ -29,18 +29,16 @@ impl Admission {
     }
 
     pub async fn scale(&self, counts: BTreeMap<String, u32>) -> Result<Changed, Failure> {
-        let (catalog, mut warnings) = (self.replica.catalog(), Vec::new());
-        for (name, count) in &counts {
-            let Ok(service) = catalog.find_service(name) else { continue };
-            let volumes = service.volumes_of_new_slots(*count);
-            warnings.extend(self.record_copies(&self.find_copies(&volumes).await).await?);
+        let deadline = write_deadline();
+        let catalog = self.replica.fresh(deadline).await?;
+        let (mut command, mut volumes) = (Vec::new(), BTreeSet::new());
+        for (name, count) in counts {
+            let service = catalog.find_service(&name)?;
+            command.push((service.id, count));
+            volumes.extend(service.volumes_of_new_slots(count));
         }
-        let changed = self.write(|catalog| {
-            let counts =
-                counts.iter().map(|(name, count)| Ok((catalog.find_service(name)?.id, *count)));
-            Ok(Command::Scale(counts.collect::<Result<_, Failure>>()?))
-        });
-        let changed = changed.await?;
+        let warnings = self.record_copies(&self.find_copies(&volumes).await, deadline).await?;
+        let changed = self.commit(&proposal(Command::Scale(command)), deadline).await?;
         Ok(Changed { warnings: [warnings, changed.warnings].concat(), ..changed })
     }
 }

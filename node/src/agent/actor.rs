@@ -92,17 +92,19 @@ impl AgentActor {
     ) {
         let (task, sender) = (input.assignment.task, watch::Sender::new(input.clone()));
         let (host, keepers) = (self.host.clone(), self.keepers.clone());
-        actix::spawn(
-            Driver {
-                task,
-                host,
-                keepers,
-                agent: context.address().recipient(),
-                input: sender.clone(),
-                keeper,
-            }
-            .run(input),
-        );
+        let agent = context.address();
+        let driver = Driver {
+            task,
+            host,
+            keepers,
+            agent: agent.clone().recipient(),
+            input: sender.clone(),
+            keeper,
+        };
+        actix::spawn(async move {
+            driver.run(input).await;
+            agent.do_send(DriverEnded);
+        });
         self.drivers.insert(task, sender);
     }
 
@@ -147,7 +149,6 @@ impl AgentActor {
             if released.is_some_and(|it| it.borrow().assignment.template.container().is_some()) {
                 self.host.needs_cleanup.notify_one();
             }
-            self.schedule_sweep(context);
         }
     }
 
@@ -194,6 +195,8 @@ macro_rules! messages {
 
 messages! {
     Step -> ();
+    /// Only now are its task's files and memory free.
+    DriverEnded -> ();
     Follow(Arc<Catalog>) -> ();
     Granted(Lease) -> ();
     /// A task that was unreachable has been found, or is gone.
@@ -252,6 +255,14 @@ impl Handler<Observed> for AgentActor {
     fn handle(&mut self, Observed(task, observation): Observed, context: &mut Context<Self>) {
         self.agent.observe(task, observation, clock::monotonic());
         self.schedule_step(context);
+    }
+}
+
+impl Handler<DriverEnded> for AgentActor {
+    type Result = ();
+
+    fn handle(&mut self, _: DriverEnded, context: &mut Context<Self>) {
+        self.schedule_sweep(context);
     }
 }
 

@@ -11,7 +11,7 @@ use mesh_core::{
 use mesh_keeper::{
     client::Connection,
     discovery::{self, KeeperProcess},
-    engine::containers,
+    engine::{self, containers},
     leftovers,
 };
 use mesh_wire::keeper::DesiredState;
@@ -128,7 +128,12 @@ async fn end_orphan(host: &Host, task: TaskId) {
         let _ = host.replica.registered.subscribe().wait_for(|it| *it).await;
     }
     let Some(name) = find().flatten() else { return };
-    // An engine that is down says so at once, and runs nothing. One that hangs may.
     let remove = async || containers::remove(&host.engine.connect().await?, &name).await;
-    while timeout(ENGINE_TIMEOUT, remove()).await.is_err() {}
+    // An engine that is down says so at once. One that hangs, or answers with an error, may run it.
+    let is_down = async || {
+        matches!(timeout(ENGINE_TIMEOUT, host.engine.ping(ENGINE_TIMEOUT * 2)).await, Ok(Err(_)))
+    };
+    while !matches!(timeout(ENGINE_TIMEOUT, remove()).await, Ok(Ok(()))) && !is_down().await {
+        sleep(engine::RETRY_PAUSE).await;
+    }
 }

@@ -40,7 +40,8 @@ enum Log {
 
 impl Replica {
     /// Returns once Raft has been stopped to replace this copy. The daemon must then restart.
-    pub async fn audit(&self, interval: Duration) {
+    /// `keep` saves the copy first, as it may have changes that the others have lost.
+    pub async fn audit(&self, interval: Duration, keep: impl AsyncFn() -> Result<()>) {
         let (mut previous, mut confirmed, mut fork) = (None, None, self.fork.subscribe());
         loop {
             let _ = timeout(interval, fork.changed()).await;
@@ -61,7 +62,7 @@ impl Replica {
                 }
                 Comparison::Outvoted(majority) => {
                     self.report(&majority, "a bug, a damaged disk or nodes restored from old copies can cause that; replacing it with theirs");
-                    self.repair(&majority, Log::Keep).await
+                    self.repair(&majority, Log::Keep, &keep).await
                 }
                 Comparison::Disputed(others) => {
                     self.report(
@@ -79,7 +80,7 @@ impl Replica {
                 && let Some(leader) = self.forked_leader().await
             {
                 self.report(&[leader], "a majority has lost confirmed changes, as when nodes are restored from old copies; replacing it with theirs");
-                if self.repair(&[leader], Log::Drop).await {
+                if self.repair(&[leader], Log::Drop, &keep).await {
                     return;
                 }
                 sleep(interval).await;
@@ -114,16 +115,34 @@ impl Replica {
         let leads =
             async || matches!(self.net.call(leader, Barrier {}, SURVEY_TIMEOUT).await, Ok(Ok(_)));
         // Its log is measured again once it is known to lead, as it may have caught up since.
-        let is_forked =
-            contradicted_by.is_some() || is_shorter().await && leads().await && is_shorter().await;
+        let is_forked = match contradicted_by {
+            // A deposed leader's late message may contradict the log too.
+            Some(_) => leads().await,
+            None => is_shorter().await && leads().await && is_shorter().await,
+        };
+        if !is_forked {
+            self.fork.send_if_modified(|fork| {
+                *fork = None;
+                false
+            });
+        }
         is_forked.then_some(leader)
     }
 
     /// Whether Raft has been stopped for it.
-    async fn repair(&self, sources: &[NodeId], log: Log) -> bool {
+    async fn repair(
+        &self,
+        sources: &[NodeId],
+        log: Log,
+        keep: impl AsyncFn() -> Result<()>,
+    ) -> bool {
         for &source in sources {
             match self.fetch_snapshot(source, log).await {
                 Ok(snapshot) => {
+                    if let Err(error) = keep().await {
+                        tracing::error!("cannot save this catalog, so it stays for now: {error:#}");
+                        return false;
+                    }
                     self.replace_snapshot(snapshot, log).await;
                     return true;
                 }

@@ -58,18 +58,21 @@ impl Daemon {
 
     /// Returns once this node's catalog has been found wrong, and replaced.
     pub(super) async fn until_repaired(&self) {
-        self.replica.audit(self.membership.profile.failure_timeout * 2).await;
-        // It may have had changes that the others have lost.
-        let path = self.data.path().join("before-repair.backup");
-        let packed = backup::pack(&self.replica.catalog(), &self.policies).await;
-        match packed.and_then(|bytes| Ok(write_durably(&path, &bytes)?)) {
-            Ok(()) => tracing::warn!(
+        let keep = async || {
+            let path = self.data.path().join("before-repair.backup");
+            let bytes = backup::pack(&self.replica.catalog(), &self.policies).await?;
+            if path.exists() {
+                std::fs::rename(&path, path.with_extension("backup.1"))?;
+            }
+            write_durably(&path, &bytes)?;
+            tracing::warn!(
                 "what it held is in {}, for `start --restore`; `meshnode nodes` lists any tasks that \
                  the mesh now does not know",
                 path.display()
-            ),
-            Err(error) => tracing::error!("cannot keep what it held: {error:#}"),
-        }
+            );
+            Ok(())
+        };
+        self.replica.audit(self.membership.profile.failure_timeout * 2, keep).await;
     }
 
     pub(super) async fn log_events(&self) {

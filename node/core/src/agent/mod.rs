@@ -173,7 +173,13 @@ impl Agent {
             {
                 return;
             }
-            Some(runner) => runner.reassign(assignment, stamp, now),
+            Some(runner) => {
+                // The catalog is current, so a later stamp is of changes that a restore has lost.
+                if is_news && runner.stamp.mesh == stamp.mesh {
+                    runner.stamp = stamp;
+                }
+                runner.reassign(assignment, stamp, now);
+            }
             None if self.unreachable.contains_key(&task) => {}
             None => self.add_runner(Runner::new(assignment, stamp, now)),
         }

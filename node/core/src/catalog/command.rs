@@ -66,7 +66,18 @@ pub enum Command {
     /// Its data has been deleted.
     ForgetVolume(String),
     /// Volumes that were found where the catalog did not know of them.
-    RecordCopies(#[serde(serialize_with = "codec::needs::<2, _, _>")] Vec<VolumeCopy>),
+    RecordCopies {
+        #[serde(serialize_with = "codec::needs::<2, _, _>")]
+        copies: Vec<VolumeCopy>,
+        /// The node whose removal they are recorded for.
+        leaving: Option<NodeId>,
+    },
+    /// The same as `RaiseFormat`, whatever release `leaving` ran: it is gone, and is removed next.
+    RaiseFormatWithout {
+        #[serde(serialize_with = "codec::needs::<2, _, _>")]
+        format: u8,
+        leaving: NodeId,
+    },
 }
 
 impl Write {
@@ -92,13 +103,16 @@ impl Write {
                 self.catalog.token = token.as_str().into();
                 self.event(EventKind::Mesh, None, "the join token was rotated");
             }
-            Command::RaiseFormat(format) => self.raise_format(*format)?,
+            Command::RaiseFormat(format) => self.raise_format(*format, None)?,
+            Command::RaiseFormatWithout { format, leaving } => {
+                self.raise_format(*format, Some(*leaving))?
+            }
             Command::SetContent { kind, name, bytes } => {
                 return self.set_content(*kind, name, bytes);
             }
             Command::RemoveContent { kind, name } => self.remove_content(*kind, name)?,
             Command::ForgetVolume(name) => self.forget_volume(name)?,
-            Command::RecordCopies(copies) => self.record_copies(copies),
+            Command::RecordCopies { copies, .. } => self.record_copies(copies),
         }
         Ok(Vec::new())
     }

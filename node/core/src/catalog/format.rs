@@ -3,10 +3,10 @@
 
 use serde::{Serialize, Serializer};
 
-use super::{Catalog, Command, Proposal, Receipt, Rejection, Write, rules::Rules};
+use super::{Catalog, Command, NodeCommand, Proposal, Receipt, Rejection, Write, rules::Rules};
 use crate::{
     codec::{self, FIRST_FORMAT},
-    ids::{RequestId, mix},
+    ids::{NodeId, RequestId, mix},
     model::EventKind,
     text,
 };
@@ -24,7 +24,7 @@ impl Catalog {
         let is_refused = self.check_first_rules(&proposal.command).is_err();
         let needed = self.format.max(encoded_at).max(FIRST_FORMAT + u8::from(is_refused));
         if needed > self.format {
-            self.refuse_older_nodes(needed)?;
+            self.refuse_older_nodes(needed, proposal.command.leaving_node())?;
         }
         Ok(needed)
     }
@@ -45,8 +45,9 @@ impl Catalog {
         if self.format == FIRST_FORMAT { Rules::FIRST.check(self, command) } else { Ok(()) }
     }
 
-    fn refuse_older_nodes(&self, format: u8) -> Result<(), Rejection> {
-        refuse_older_nodes(format, self.nodes.values().map(|it| (it.name(), it.profile.format())))
+    fn refuse_older_nodes(&self, format: u8, leaving: Option<NodeId>) -> Result<(), Rejection> {
+        let staying = self.nodes.values().filter(|it| Some(it.id) != leaving);
+        refuse_older_nodes(format, staying.map(|it| (it.name(), it.profile.format())))
     }
 }
 
@@ -74,13 +75,32 @@ impl Proposal {
     #[must_use]
     pub fn raising_format_to(&self, format: u8) -> Self {
         let request = RequestId(mix(&[self.request.0, format.into()]));
-        Self { request, at: self.at, command: Command::RaiseFormat(format) }
+        let command = match self.command.leaving_node() {
+            Some(leaving) => Command::RaiseFormatWithout { format, leaving },
+            None => Command::RaiseFormat(format),
+        };
+        Self { request, at: self.at, command }
+    }
+}
+
+impl Command {
+    /// A dead node cannot be upgraded, so it must not hold down the level that its removal needs.
+    fn leaving_node(&self) -> Option<NodeId> {
+        match self {
+            Self::Node(_, NodeCommand::TakeOver { former }) => Some(*former),
+            Self::RecordCopies { leaving, .. } => *leaving,
+            _ => None,
+        }
     }
 }
 
 impl Write {
-    pub(super) fn raise_format(&mut self, format: u8) -> Result<(), Rejection> {
-        self.catalog.refuse_older_nodes(format)?;
+    pub(super) fn raise_format(
+        &mut self,
+        format: u8,
+        leaving: Option<NodeId>,
+    ) -> Result<(), Rejection> {
+        self.catalog.refuse_older_nodes(format, leaving)?;
         if format > self.catalog.format {
             self.catalog.format = format;
             let message = format!("the mesh now uses format {format}, so no node can go back");

@@ -7,7 +7,7 @@ use super::{Catalog, Command, NodeCommand, Rejection, VolumeCopy, Write};
 use crate::{
     codec::FIRST_FORMAT,
     ids::NodeId,
-    model::{EventKind, Node, Scale, Service},
+    model::{EventKind, MountSource, Node, Scale, Service},
 };
 
 /// Its containers are labelled with the id that it had when it made them.
@@ -32,31 +32,58 @@ impl Catalog {
         held.map(move |(name, it)| VolumeCopy { name: name.clone(), in_engine: it.in_engine, node })
     }
 
-    /// What `node rm` comes to. `copies` are those of the node's volumes that live nodes have.
+    /// The paths on `node` that tasks keep their data in.
+    pub fn data_paths_on(&self, node: NodeId) -> BTreeSet<String> {
+        let services = self.services.values().filter(|it| it.has_data_on(node));
+        let mounts =
+            services.flat_map(|it| &it.target().mounts).filter(|it| !it.read_only && !it.shared);
+        let path = |source: &MountSource| match source {
+            MountSource::Bind { path, .. } => Some(path.clone()),
+            _ => None,
+        };
+        mounts.filter_map(|it| path(&it.source)).collect()
+    }
+
+    /// What `node rm` comes to. `copies` are those of the node's volumes that live nodes have, and
+    /// `has_paths` is whether its successor has all of its [paths](Self::data_paths_on).
     pub fn removal_of(
         &self,
         node: &Node,
         force: bool,
         copies: &BTreeSet<VolumeCopy>,
-    ) -> Vec<Command> {
+        has_paths: bool,
+    ) -> Result<Vec<Command>, Rejection> {
         let remove = Command::Node(node.id, NodeCommand::Remove { force });
-        let found = self.unrecorded(copies).filter(|_| force);
+        let found = self.unrecorded(copies, Some(node.id)).filter(|_| force);
         let Some(successor) = self.successor_of(node) else {
-            return found.into_iter().chain([remove]).collect();
+            return Ok(found.into_iter().chain([remove]).collect());
         };
         let mut volumes = self.volumes_on(node.id).peekable();
         let has_data =
             volumes.peek().is_some() || self.services.values().any(|it| it.has_data_on(node.id));
-        let is_all_there =
-            volumes.all(|it| copies.contains(&VolumeCopy { node: successor.id, ..it }));
+        let is_all_there = has_paths
+            && volumes.all(|it| copies.contains(&VolumeCopy { node: successor.id, ..it }));
         // Tasks without data can start anew, so they are no reason to end going back.
         if is_all_there && (has_data || self.format > FIRST_FORMAT) {
-            return vec![Command::Node(successor.id, NodeCommand::TakeOver { former: node.id })];
+            // A name proves nothing: the old host may be running, and only be cut off.
+            let has_singleton =
+                self.services_on(node.id).any(|it| it.templates_in_use().any(|it| it.singleton));
+            if has_singleton && !node.is_fenced() && !force {
+                return Err(Rejection::Refused(format!(
+                    "the old {} may still run a singleton; try again in a few seconds, once its lease \
+                     has run out",
+                    node.name()
+                )));
+            }
+            return Ok(vec![Command::Node(
+                successor.id,
+                NodeCommand::TakeOver { former: node.id },
+            )]);
         }
         let labels = node.labels.iter().filter(|(key, _)| !successor.labels.contains_key(*key));
         let labels = labels.map(|(key, value)| (key.clone(), Some(value.clone()))).collect();
         let label = Command::Node(successor.id, NodeCommand::Label(labels));
-        found.into_iter().chain([label, remove]).collect()
+        Ok(found.into_iter().chain([label, remove]).collect())
     }
 }
 

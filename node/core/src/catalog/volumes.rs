@@ -51,7 +51,8 @@ impl Service {
     pub fn volumes_of_new_slots(&self, count: u32) -> BTreeSet<(String, bool)> {
         let (template, slots) =
             (self.target(), self.slots.len() as u32 + 1..=count.min(MAX_REPLICAS));
-        let names = template.local_volumes().flat_map(|volume| {
+        let new = template.local_volumes().filter(|it| !it.is_fixed() || self.slots.is_empty());
+        let names = new.flat_map(|volume| {
             slots.clone().map(|slot| volume.name.replace(NamedVolume::SLOT, &slot.to_string()))
         });
         // One that is named after its node is nowhere else.
@@ -252,7 +253,11 @@ impl Catalog {
     }
 
     /// The command that records those of `copies` that are news, if any is.
-    pub fn unrecorded(&self, copies: &BTreeSet<VolumeCopy>) -> Option<Command> {
+    pub fn unrecorded(
+        &self,
+        copies: &BTreeSet<VolumeCopy>,
+        leaving: Option<NodeId>,
+    ) -> Option<Command> {
         let is_known = |copy: &VolumeCopy| {
             self.volumes
                 .0
@@ -260,7 +265,7 @@ impl Catalog {
                 .is_some_and(|it| it.nodes().any(|node| node == copy.node))
         };
         let news: Vec<_> = copies.iter().filter(|copy| !is_known(copy)).cloned().collect();
-        (!news.is_empty()).then_some(Command::RecordCopies(news))
+        (!news.is_empty()).then_some(Command::RecordCopies { copies: news, leaving })
     }
 
     /// A volume that may be deleted.

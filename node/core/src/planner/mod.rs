@@ -105,6 +105,7 @@ pub fn plan(input: &Input) -> Outcome {
     draft.place_pending_tasks();
     draft.move_tasks();
     draft.start_prepared_tasks();
+    draft.note_unreachable_tasks();
     draft.record_progress();
     draft.note_later_failures();
     draft.clean_up();

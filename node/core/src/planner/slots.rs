@@ -180,6 +180,15 @@ impl Draft<'_> {
         }
     }
 
+    /// Whatever else goes on, a task that may or may not be running needs a person to look.
+    pub fn note_unreachable_tasks(&mut self) {
+        let is_unreachable =
+            |task: &Task| self.report(task).is_some_and(|it| it.state == TaskState::Unknown);
+        for task in self.tasks_where(is_unreachable) {
+            self.wait(self.awaited_health(&task));
+        }
+    }
+
     fn predecessor(&self, task: &Task) -> Option<&Task> {
         let may_run = |other: &&Task| other.intent != Intent::Prepare && other.end.is_none();
         // Only a singleton is fenced, so only a singleton on a lost node can be waited for.

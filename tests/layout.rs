@@ -12,7 +12,7 @@ const LAYERS: &[&[&str]] = &[
     &["daemon"],
     &["api"],
     &["admission", "backup", "doctor"],
-    &["supervisor", "agent", "membership"],
+    &["supervisor", "agent", "membership", "certificates"],
     &["traffic", "policy"],
     &["catalog"],
     &["net", "flags"],

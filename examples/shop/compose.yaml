@@ -1,8 +1,10 @@
-# nginx in front of an application that uses Redis and PostgreSQL, all found by name.
+# Behind the ingress, nginx in front of an application that uses Redis and PostgreSQL, all found by name.
 #
 #   ./make-images          on each host, from its Debian packages
 #   meshnode deploy compose.yaml
-#   curl http://ANY-HOST:8080/
+#   curl -k --connect-to ::ANY-HOST: https://shop.localhost/
+#
+# With SHOP_HOST set to a public name that leads to the hosts, it gets a certificate from Let's Encrypt.
 name: shop
 
 x-rolling: &rolling
@@ -14,7 +16,9 @@ services:
     image: shop-nginx
     command: [nginx, -c, /etc/shop/nginx.conf]
     stop_signal: SIGQUIT
-    ports: ["8080:80"]
+    x-mesh:
+      ingress:
+        - {host: "${SHOP_HOST:-shop.localhost}", port: 80}
     volumes: ["./nginx.conf:/etc/shop/nginx.conf:ro"]
     networks: [front]
     depends_on: [app]

@@ -5,6 +5,7 @@ mod agent;
 mod api;
 mod backup;
 mod catalog;
+mod certificates;
 mod cli;
 mod daemon;
 mod doctor;

@@ -47,7 +47,8 @@ fn main() {
         Running::start(Command::new("haproxy").arg("-f").arg(mesh.dir.path("haproxy.cfg")));
     until("HAProxy listens", || TcpStream::connect(theirs).is_ok());
 
-    let before = mib(mesh.pid(0), "VmRSS:");
+    let gateway = mesh.gateways(0)[0];
+    let before = mib(gateway, "VmRSS:");
     let open = |_| {
         let mut stream = TcpStream::connect(ours).unwrap();
         stream.write_all(b"GET / HTTP/1.1\r\nHost: web\r\n\r\n").unwrap();
@@ -55,9 +56,9 @@ fn main() {
         stream
     };
     let idle: Vec<_> = (0..IDLE_CONNECTIONS).map(open).collect();
-    let after = mib(mesh.pid(0), "VmRSS:");
+    let after = mib(gateway, "VmRSS:");
     println!(
-        "{} idle connections: the daemon grew by {:.1} MiB, to {after:.1}",
+        "{} idle connections: the gateway grew by {:.1} MiB, to {after:.1}",
         idle.len(),
         after - before
     );

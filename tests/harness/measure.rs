@@ -27,7 +27,7 @@ pub fn footprint(pids: &[i32]) -> f64 {
         + pids.iter().map(|pid| kib_as_mib(*pid, "smaps_rollup", "Pss_Anon:")).sum::<f64>()
 }
 
-fn cpu_time(pids: &[i32]) -> Duration {
+pub fn cpu_time(pids: &[i32]) -> Duration {
     let clock = |pid: &i32| {
         nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(*pid)).ok()?.now().ok()
     };

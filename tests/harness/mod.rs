@@ -1,5 +1,6 @@
 //! Real `meshnode` processes on loopback, for the tests and the benchmark.
 
+mod browser;
 mod command;
 mod engines;
 mod journal;
@@ -16,6 +17,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use browser::{Browser, block_on, browsing};
 pub use command::{Finished, Running, this_build};
 pub use engines::{BUSYBOX, REGISTRY};
 pub use journal::overlay;
@@ -245,6 +247,8 @@ impl Mesh {
             .unwrap();
         let mut command = self.dir.command(&format!("start {flags} --data-dir"));
         command.env("DOCKER_CONFIG", self.dir.path(&format!("login{node}")));
+        // No test's node trusts a public authority.
+        command.env("SSL_CERT_FILE", self.dir.path("roots.pem"));
         if node < self.engines.len() {
             command.env("DOCKER_HOST", self.engine_socket(node));
         }

@@ -12,21 +12,21 @@ use serde_json::{Value, json};
 
 use super::{Mesh, PATIENCE, Running, overlay};
 
-/// Compiled here, as cargo builds no second program for a test.
-static SERVER: LazyLock<PathBuf> = LazyLock::new(|| {
-    let (directory, scratch) = (
-        Path::new(env!("CARGO_TARGET_TMPDIR")),
-        tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap(),
-    );
-    std::fs::write(scratch.path().join("server.rs"), include_str!("server_task.rs")).unwrap();
-    Running::start(
-        Command::new("rustc").args(["--edition=2024", "server.rs"]).current_dir(&scratch),
-    )
-    .finish()
-    .ok();
-    std::fs::rename(scratch.path().join("server"), directory.join("server")).unwrap();
-    directory.join("server")
-});
+static SERVER: LazyLock<PathBuf> =
+    LazyLock::new(|| compile("server", include_str!("server_task.rs")));
+static WEB: LazyLock<PathBuf> = LazyLock::new(|| compile("web", include_str!("web_task.rs")));
+
+/// Here, as cargo builds no second program for a test.
+fn compile(name: &str, source: &str) -> PathBuf {
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR"));
+    let scratch = tempfile::tempdir_in(directory).unwrap();
+    std::fs::write(scratch.path().join("main.rs"), source).unwrap();
+    Running::start(Command::new("rustc").args(["--edition=2024", "main.rs"]).current_dir(&scratch))
+        .finish()
+        .ok();
+    std::fs::rename(scratch.path().join("main"), directory.join(name)).unwrap();
+    directory.join(name)
+}
 
 impl Mesh {
     /// A service that runs `server_task.rs`.
@@ -35,6 +35,35 @@ impl Mesh {
             self.service(version, "", json!({"command": [&*SERVER, version, self.dir.path("")]}));
         overlay(&mut service, extra);
         service
+    }
+
+    /// A service that runs `web_task.rs`.
+    pub fn web(&self, version: &str, extra: Value) -> Value {
+        let mut service =
+            self.service(version, "", json!({"command": [&*WEB, version, self.dir.path("")]}));
+        overlay(&mut service, extra);
+        service
+    }
+
+    /// A mesh whose ingress is on ports 8080 and 8443, and calls no authority.
+    pub fn with_ingress(nodes: usize) -> Self {
+        let mesh = Self::of(nodes);
+        mesh.move_ingress();
+        mesh
+    }
+
+    pub fn move_ingress(&self) {
+        for setting in ["acme-directory off", "http-port 8080", "https-port 8443"] {
+            self.run(&format!("settings set {setting}")).ok();
+        }
+    }
+
+    /// The gateways of `node`, any that are retiring included.
+    pub fn gateways(&self, node: usize) -> Vec<i32> {
+        let name =
+            |pid: &i32| std::fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
+        let all = self.dir.processes(&format!("n{node}")).into_iter();
+        all.filter(|pid| name(pid).starts_with("meshnode-gate")).collect()
     }
 
     /// `port` at the loopback address of `node`, which no other test has.

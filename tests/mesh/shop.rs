@@ -13,14 +13,20 @@ fn deploy(mesh: &Mesh, edition: &str) -> Finished {
 }
 
 fn get(mesh: &Mesh, host: usize) -> Finished {
-    mesh.shell(host, &format!("curl -fsS -m 5 http://{}:8080/", Network::address(host)))
+    mesh.shell(
+        host,
+        &format!(
+            "curl -fsSk -m 5 --connect-to ::{}: https://shop.localhost/",
+            Network::address(host)
+        ),
+    )
 }
 
-/// wrk on each of `hosts`, through that host's port, for as long as `work` takes.
+/// wrk on each of `hosts`, through that host's ingress, for as long as `work` takes.
 fn under_load(mesh: &Mesh, hosts: &[usize], work: impl FnOnce()) {
     let start = |host: &usize| {
         let script = format!(
-            "exec wrk -t 1 -c 1 -d 1h --timeout 30s http://{}:8080/",
+            "exec wrk -t 1 -c 1 -d 1h --timeout 30s -H 'Host: shop.localhost' https://{}/",
             Network::address(*host)
         );
         // One keeps its connection, as a browser does.

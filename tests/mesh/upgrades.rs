@@ -185,3 +185,21 @@ fn a_backup_of_either_release_restores_in_the_other() {
         mesh.run("why web").says("strike one");
     }
 }
+
+#[test]
+#[ignore = "needs release 1"]
+fn a_gateway_gives_its_ports_up_to_a_daemon_that_goes_back_and_app_protocol_waits_for_the_upgrade()
+{
+    let mut mesh = mesh_of_release_1(Mesh::empty(None), 2);
+    let port = json!({"published": 8080, "target": 80, "app_protocol": "http"});
+    mesh.compose(json!({"web": mesh.web("v1", json!({"ports": [port]}))}));
+    mesh.run("deploy compose.yaml").ok();
+    let address = mesh.at(0, 8080);
+    let is_served = || Browser::at(address).try_get("web", &[]).is_ok();
+    mesh.restart_as(0, &this_build());
+    until("the gateway serves", || is_served() && mesh.gateways(0).len() == 1);
+    mesh.dir.program = this_build();
+    mesh.run("deploy compose.yaml").ok().says("unchanged").says("until meshnode is upgraded on n1");
+    mesh.restart_as(0, &release_1());
+    until("release 1 serves", || mesh.gateways(0).is_empty() && is_served());
+}

@@ -83,6 +83,9 @@ json! {
         /// A few of the tasks that have failed, those that are down first.
         #[serde(default)]
         problems: Vec<Problem>,
+        /// What is wrong with its routes and their certificates.
+        #[serde(default)]
+        ingress: Vec<String>,
         waiting_for: Option<String>,
         decisions: Vec<DecisionView>,
     }
@@ -120,6 +123,7 @@ json! {
     LogLine {
         at: Timestamp,
         service: String,
+        /// In an access log it is 0, as are the task and the revision, and `node` is the gateway's.
         slot: SlotNo,
         task: TaskId,
         node: String,
@@ -194,6 +198,21 @@ json! {
         /// Nodes that have a volume of this name, which no task is placed with.
         unused_copies: Vec<String>,
         used_by: Vec<String>,
+    }
+    /// One rule of the ingress.
+    IngressView {
+        /// `*` for any.
+        host: String,
+        path: String,
+        project: String,
+        service: String,
+        /// What it does, in words.
+        rule: String,
+        /// `auto`, `own` or `off`.
+        tls: String,
+        issuer: Option<String>,
+        expires_at: Option<Timestamp>,
+        problem: Option<String>,
     }
     /// One finding of `doctor`.
     Check {

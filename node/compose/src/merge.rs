@@ -75,6 +75,13 @@ pub fn keep_last(items: &mut Vec<Node>, key: &str) {
             .map(|field| item.text_at(field).filter(|it| *it != "0.0.0.0").unwrap_or_default())
             .join(" ")
             .into(),
+        "ingress" => item.text_at("host").map(|host| {
+            format!(
+                "{}{}",
+                host.to_lowercase(),
+                item.text_at("path").unwrap_or_default().trim_end_matches('/')
+            )
+        }),
         "env_file" | "label_file" => {
             let path = item.text_at("path").or(item.text().ok());
             path.map(|path| item.at.base.join(path).display().to_string())

@@ -6,6 +6,7 @@
 //! - [`catalog`] is the replicated record of intent, and the state machine that changes it.
 //! - [`planner`] decides for a service's supervisor.
 //! - [`agent`] decides for a node's agent.
+//! - [`ingress`] makes HTTP rules from services' files and labels.
 //! - [`routes`] is where a node sends traffic.
 //! - [`steward`] decides for the leader: which nodes are lost, and which vote.
 
@@ -15,11 +16,13 @@ pub mod catalog;
 pub mod codec;
 pub mod graph;
 pub mod ids;
+pub mod ingress;
 pub mod model;
 pub mod planner;
 pub mod policy;
 pub mod report;
 pub mod routes;
+pub mod signals;
 pub mod status;
 pub mod steward;
 pub mod text;

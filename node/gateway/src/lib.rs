@@ -1,9 +1,20 @@
-//! The listeners that carry the services' traffic: published ports, relays and names.
+//! The gateway: the one process of a node that takes the services' traffic. Like a keeper, it outlives
+//! the daemon.
 //!
-//! They serve by [routes](mesh_core::routes), which are plain data, and know nothing of the catalog.
+//! It serves by the last [table](mesh_wire::gateway::Table) that it was sent, which is plain data, and
+//! knows nothing of the catalog or of policies.
 
+mod backend;
+pub mod control;
 pub mod dns;
-pub mod proxy;
-
-/// So that a filter such as `meshnode=debug` covers this crate too.
-const LOG_TARGET: &str = "meshnode::gateway";
+mod http;
+mod ingress;
+mod limits;
+pub mod process;
+mod proxy_protocol;
+mod relay;
+mod routing;
+mod server;
+mod shared;
+pub mod sockets;
+pub mod tls;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use bytes::BytesMut;
 use futures::{SinkExt, StreamExt};
 use mesh_core::{agent::Process, codec, ids::TaskId};
-use mesh_os::{clock, data_dir::DataDir, this_program};
+use mesh_os::{clock, data_dir::DataDir, socket_path::SocketPath, this_program};
 use mesh_wire::{
     MAX_MESSAGE_BYTES, framing,
     keeper::{DesiredState, KeeperMessage, Workload},
@@ -24,7 +24,7 @@ use crate::{
     cgroup,
     discovery::{self, KeeperProcess},
     leftovers,
-    socket::SocketPath,
+    socket::SOCKET_NAME,
 };
 
 /// Beyond a grace period. It is more than a keeper gives the engine to say how a container ended.
@@ -92,7 +92,7 @@ pub struct Connection(Framed<UnixStream, LengthDelimitedCodec>);
 
 impl Connection {
     pub async fn open(task_dir: &Path) -> io::Result<Self> {
-        let stream = UnixStream::connect(SocketPath::of(task_dir)?.path()).await?;
+        let stream = UnixStream::connect(SocketPath::of(task_dir, SOCKET_NAME)?.path()).await?;
         // There is one for each task, and most are quiet, so the buffers start empty. They are
         // let go after each message too, as one may hold a whole template.
         Ok(Self(Framed::with_capacity(stream, framing(MAX_MESSAGE_BYTES), 0)))

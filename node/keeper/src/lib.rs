@@ -13,7 +13,6 @@ pub mod discovery;
 pub mod engine;
 mod event;
 pub mod leftovers;
-pub mod log;
 mod log_writer;
 mod process_tree;
 mod run;

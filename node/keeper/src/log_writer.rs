@@ -2,26 +2,19 @@
 
 use std::{
     collections::VecDeque,
-    fs,
-    fs::File,
     io,
-    io::{PipeReader, PipeWriter, Read, Write},
+    io::{PipeReader, PipeWriter, Read},
     os::fd::{AsFd, BorrowedFd},
     path::{Path, PathBuf},
-    sync::Arc,
     time::Duration,
 };
 
 use mesh_os::clock;
 use mesh_wire::log::Stream;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use parking_lot::{Condvar, Mutex};
-
-use crate::{log, log::SEGMENT_BYTES};
 
 /// A longer line is split.
 const LINE_BYTES: usize = 16 << 10;
-const BACKLOG_BYTES: usize = 1 << 20;
 /// How long the disk may lag before lines are dropped. It is waited for once a stall.
 const STALL_TIMEOUT: Duration = Duration::from_millis(200);
 const TAIL_LINES: usize = 10;
@@ -33,7 +26,7 @@ pub struct Output {
     tail: VecDeque<Vec<u8>>,
     directory: PathBuf,
     /// Made at the first line, so that a silent task costs no thread.
-    backlog: Option<Arc<Backlog>>,
+    log: Option<mesh_log::Writer>,
 }
 
 struct Pipe {
@@ -41,19 +34,6 @@ struct Pipe {
     reader: PipeReader,
     writer: PipeWriter,
     unfinished: Vec<u8>,
-}
-
-#[derive(Default)]
-struct Backlog {
-    state: Mutex<Queued>,
-    changed: Condvar,
-}
-
-#[derive(Default)]
-struct Queued {
-    records: Vec<u8>,
-    writing: bool,
-    dropped: usize,
 }
 
 impl Output {
@@ -64,7 +44,7 @@ impl Output {
             io::Result::Ok(Pipe { stream, reader, writer, unfinished: Vec::new() })
         };
         let pipes = [pipe(Stream::Stdout)?, pipe(Stream::Stderr)?];
-        Ok(Self { pipes, tail: VecDeque::new(), directory: directory.into(), backlog: None })
+        Ok(Self { pipes, tail: VecDeque::new(), directory: directory.into(), log: None })
     }
 
     pub fn pipes(&self) -> [BorrowedFd<'_>; 2] {
@@ -94,10 +74,7 @@ impl Output {
         // Bounded, as a process outside the task's tree may have been handed a pipe.
         (0..256).take_while(|_| self.pump()).count();
         self.submit(true);
-        if let Some(backlog) = &self.backlog {
-            let is_busy = |it: &mut Queued| it.writing || !it.records.is_empty();
-            backlog.changed.wait_while_for(&mut backlog.state.lock(), is_busy, STALL_TIMEOUT);
-        }
+        self.log.iter().for_each(|log| log.flush(STALL_TIMEOUT));
         self.tail
             .drain(..)
             .map(|line| String::from_utf8_lossy(&line).into_owned())
@@ -146,85 +123,17 @@ impl Output {
     /// Logs a line of meshnode's own, after what the task has printed.
     pub fn note(&mut self, text: &str) {
         self.pump();
-        self.write(log::own_record(text).as_bytes());
+        self.write(mesh_log::record(Stream::Meshnode, text).as_bytes());
     }
 
     fn write(&mut self, records: &[u8]) {
-        self.backlog.get_or_insert_with(|| Backlog::start(self.directory.clone())).push(records);
+        let start = || mesh_log::Writer::start(self.directory.clone());
+        self.log.get_or_insert_with(start).push(records, STALL_TIMEOUT);
     }
-}
-
-impl Backlog {
-    fn start(directory: PathBuf) -> Arc<Self> {
-        let backlog = Arc::new(Self::default());
-        let shared = backlog.clone();
-        // Without the thread the backlog fills and lines are dropped, as with a stalled disk.
-        let _ = std::thread::Builder::new().spawn(move || shared.write_forever(&directory));
-        backlog
-    }
-
-    fn push(&self, records: &[u8]) {
-        let mut state = self.state.lock();
-        let is_full = |it: &mut Queued| it.records.len() >= BACKLOG_BYTES;
-        if state.dropped == 0 {
-            self.changed.wait_while_for(&mut state, is_full, STALL_TIMEOUT);
-        }
-        if is_full(&mut state) {
-            state.dropped += count_lines(records);
-        } else {
-            state.records.extend_from_slice(records);
-        }
-        self.changed.notify_all();
-    }
-
-    fn write_forever(&self, directory: &Path) {
-        let mut segment = log::segments(directory).last().copied().unwrap_or(0);
-        let mut lost = 0;
-        loop {
-            let mut state = self.state.lock();
-            state.writing = false;
-            self.changed.notify_all();
-            self.changed.wait_while(&mut state, |it| it.records.is_empty());
-            let Queued { mut records, dropped, .. } =
-                std::mem::replace(&mut *state, Queued { writing: true, ..Queued::default() });
-            self.changed.notify_all();
-            drop(state);
-
-            let lines = count_lines(&records);
-            lost += dropped;
-            if lost > 0 {
-                let _ = writeln!(
-                    records,
-                    "{} m {lost} lines were dropped, as the disk was full or slow",
-                    clock::wall().0
-                );
-            }
-            lost = if append(directory, &mut segment, &records).is_ok() { 0 } else { lost + lines };
-        }
-    }
-}
-
-fn append(directory: &Path, segment: &mut u64, records: &[u8]) -> io::Result<()> {
-    let mut file =
-        File::options().create(true).append(true).open(log::segment_path(directory, *segment))?;
-    let length = file.metadata()?.len();
-    if length > 0 && length + records.len() as u64 > SEGMENT_BYTES {
-        if let Some(oldest) = segment.checked_sub(1) {
-            let _ = fs::remove_file(log::segment_path(directory, oldest));
-        }
-        *segment += 1;
-        return append(directory, segment, records);
-    }
-    // Half a line would run into the next one.
-    file.write_all(records).inspect_err(|_| _ = file.set_len(length))
 }
 
 /// `text`, which was cut off, without the start of a UTF-8 character that it may end in.
 fn whole_characters(text: &[u8]) -> &[u8] {
     let last = text.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
     &text[..text.len() - last.len()]
-}
-
-fn count_lines(records: &[u8]) -> usize {
-    records.iter().filter(|byte| **byte == b'\n').count()
 }

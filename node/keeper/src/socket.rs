@@ -1,20 +1,15 @@
 //! A keeper's socket.
 
 use std::{
-    fs,
-    fs::File,
-    io,
+    fs, io,
     io::{Read, Write},
-    os::{
-        fd::AsRawFd,
-        unix::net::{UnixListener, UnixStream},
-    },
-    path::{Path, PathBuf},
+    os::unix::net::{UnixListener, UnixStream},
+    path::Path,
 };
 
 use bytes::BytesMut;
 use mesh_core::codec;
-use mesh_os::data_dir::create_private;
+use mesh_os::{data_dir::create_private, socket_path::SocketPath};
 use mesh_wire::{
     MAX_MESSAGE_BYTES, framing,
     keeper::{DesiredState, KeeperMessage},
@@ -22,21 +17,7 @@ use mesh_wire::{
 use nix::sys::signal::Signal;
 use tokio_util::codec::{Decoder, Encoder, LengthDelimitedCodec};
 
-/// A socket's path is limited to 108 bytes, which a data directory may exceed. So this names it
-/// through an open descriptor of its directory.
-pub struct SocketPath {
-    directory: File,
-}
-
-impl SocketPath {
-    pub fn of(task_dir: &Path) -> io::Result<Self> {
-        File::open(task_dir).map(|directory| Self { directory })
-    }
-
-    pub fn path(&self) -> PathBuf {
-        format!("/proc/self/fd/{}/keeper.sock", self.directory.as_raw_fd()).into()
-    }
-}
+pub const SOCKET_NAME: &str = "keeper.sock";
 
 /// From a daemon that cannot find the keeper's socket. By default a process ignores it.
 pub const LISTEN_AGAIN: Signal = Signal::SIGURG;
@@ -48,7 +29,7 @@ pub struct Listener {
 
 impl Listener {
     pub fn bind(task_dir: &Path) -> io::Result<Self> {
-        let path = SocketPath::of(task_dir)?;
+        let path = SocketPath::of(task_dir, SOCKET_NAME)?;
         let _ = fs::remove_file(path.path());
         let socket = UnixListener::bind(path.path())?;
         socket.set_nonblocking(true)?;

@@ -6,13 +6,13 @@ use std::{
     fs::{File, TryLockError},
     io,
     io::Write,
-    os::unix::fs::DirBuilderExt,
+    os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
-use mesh_core::ids::TaskId;
+use mesh_core::ids::{ServiceId, TaskId};
 
 pub const SYSTEM_DIR: &str = "/var/lib/meshnode";
 
@@ -74,6 +74,15 @@ impl DataDir {
         }
     }
 
+    /// Whether some process has it [locked](Self::lock).
+    pub fn is_locked(&self) -> bool {
+        let Ok(file) = File::open(self.0.join("lock")) else { return false };
+        let inode = file.metadata().map(|it| it.ino()).ok();
+        // Trying a lock that is free would keep out a daemon that starts at that moment.
+        procfs::locks().is_ok_and(|all| all.iter().any(|it| Some(it.inode) == inode))
+            && matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))
+    }
+
     pub fn path(&self) -> &Path {
         &self.0
     }
@@ -108,6 +117,14 @@ impl DataDir {
     /// The other nodes' healthy tasks, as last heard. It is a cache.
     pub fn offers(&self) -> PathBuf {
         self.0.join("offers")
+    }
+
+    pub fn access_logs(&self) -> PathBuf {
+        self.0.join("access")
+    }
+
+    pub fn access_log(&self, service: ServiceId) -> PathBuf {
+        self.access_logs().join(service.to_string())
     }
 
     pub fn tasks(&self) -> PathBuf {

@@ -3,4 +3,5 @@
 pub mod clock;
 pub mod data_dir;
 pub mod host_lock;
+pub mod socket_path;
 pub mod this_program;

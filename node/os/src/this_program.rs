@@ -1,6 +1,10 @@
 //! This very process: its name, its limits, and running its binary again.
 
-use std::{ffi::CStr, os::unix::process::CommandExt, process::Command};
+use std::{
+    ffi::CStr,
+    os::unix::{fs::MetadataExt, process::CommandExt},
+    process::Command,
+};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
@@ -9,6 +13,13 @@ pub fn command() -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0(std::env::args_os().next().unwrap_or_else(|| "meshnode".into()));
     command
+}
+
+/// It differs between two binaries, even of one version.
+pub fn identity() -> String {
+    let file = std::fs::metadata("/proc/self/exe");
+    file.map(|it| format!("{}:{}:{}:{}", it.dev(), it.ino(), it.len(), it.mtime()))
+        .unwrap_or_default()
 }
 
 /// Without this, `ps` would list the process as `exe`.

@@ -3,25 +3,36 @@
 use std::collections::BTreeSet;
 
 use mesh_api::{Changed, Deploy, Failure};
-use mesh_core::catalog::{Command, RemovalOrder};
+use mesh_core::{
+    catalog::{Command, RemovalOrder},
+    ingress::has_traefik_labels,
+};
 
-use super::{Admission, check_growth, removal::describe};
+use super::{Admission, check_growth, ingress, removal::describe};
 use crate::catalog::{proposal, write_deadline};
 
 impl Admission {
     pub async fn deploy(&self, mut request: Deploy) -> Result<Changed, Failure> {
         self.replicate_modules(&request).await?;
+        if request.services.iter().any(|it| !it.template.networking.ingress.is_empty()) {
+            ingress::check_certificates(
+                &*self.replica.fresh(write_deadline()).await?,
+                &request.services,
+            )?;
+        }
         let warnings = self.preflight(&mut request.services).await?;
         let deadline = write_deadline();
+        let has_labels = request.services.iter().any(|it| has_traefik_labels(&it.settings.labels));
         // What to prune is decided on a copy of the catalog that has the deploy in it.
         let prune = request.prune.as_ref().map(|_| RemovalOrder::default());
         let mut proposal = proposal(Command::Deploy { services: request.services, prune });
         let mut changed = Changed { warnings, ..Changed::default() };
-        if request.dry_run || request.prune.is_some() {
+        if request.dry_run || request.prune.is_some() || has_labels {
             let catalog = self.replica.fresh(deadline).await?;
             check_growth(&catalog, &proposal).await?;
             let (scratch, receipt) = catalog.preview(&proposal)?;
             changed.services = receipt.services;
+            changed.warnings.extend(ingress::label_warnings(&scratch, &changed.services));
             if request.dry_run && scratch.format > catalog.format {
                 changed.warnings.push(format!(
                     "this change would raise the mesh to format {}, after which no node can go back \

@@ -1,6 +1,7 @@
 //! From a request to a catalog command: what has to be found out or asked before it is proposed.
 
 mod deploy;
+mod ingress;
 mod modules;
 mod nodes;
 mod preflight;
@@ -8,13 +9,16 @@ mod removal;
 mod rollouts;
 mod volumes;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
+use futures::future::join_all;
 use mesh_api::{Changed, Failure};
 use mesh_core::{
-    catalog::{Catalog, Command, Proposal, check_change_size},
-    codec,
+    catalog::{Catalog, Command, Proposal, Receipt, check_change_size},
+    codec::{self, FIRST_FORMAT},
+    ids::Index,
 };
+use mesh_wire::peer::Settle;
 pub use modules::load_failure;
 use tokio::time::Instant;
 
@@ -23,6 +27,8 @@ use crate::{
     net::{Alive, Net},
     policy::PolicyLibrary,
 };
+
+const ROUTING_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Admission {
     pub net: Arc<Net>,
@@ -51,7 +57,10 @@ impl Admission {
         }
         let format = catalog.check(proposal, encoded_at)?;
         check_growth(&catalog, proposal).await?;
-        let services = self.replica.submit(proposal, deadline).await?.services;
+        let Receipt { index, services } = self.replica.submit(proposal, deadline).await?;
+        if format > FIRST_FORMAT && proposal.command.affects_ingress() {
+            self.until_routed(index, deadline).await;
+        }
         let warnings = Vec::from_iter((format > catalog.format).then(|| {
             format!(
                 "this change raised the mesh to format {format}: no node can go back to an earlier \
@@ -59,6 +68,20 @@ impl Admission {
             )
         }));
         Ok(Changed { services, warnings, ..Changed::default() })
+    }
+
+    /// So that a rule, a certificate or a setting is in force by the time that its command returns.
+    async fn until_routed(&self, index: Index, deadline: Instant) {
+        let mut nodes = self.alive.borrow().clone();
+        nodes.insert(self.net.me);
+        let limit = deadline.saturating_duration_since(Instant::now()).min(ROUTING_TIMEOUT);
+        join_all(
+            nodes
+                .into_iter()
+                .map(|node| self.net.call(node, Settle { index }, limit))
+                .collect::<Vec<_>>(),
+        )
+        .await;
     }
 }
 

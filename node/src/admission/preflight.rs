@@ -12,8 +12,8 @@ use mesh_core::{
     catalog::Catalog,
     ids::NodeId,
     model::{
-        Image, ImagePin, Login, MAX_REPLICAS, MountSource, Node, Port, PortMode, PullPolicy, Scale,
-        ServiceSpec,
+        Image, ImagePin, Login, MAX_REPLICAS, MountSource, Node, Port, PortMode, Protocol,
+        PullPolicy, Scale, ServiceSpec, Tls,
     },
     text,
 };
@@ -302,8 +302,34 @@ fn question(
         volumes: names(true),
         directories: names(false),
         paths: specs.iter().flat_map(bind_sources).cloned().collect(),
-        ports: balanced.filter(is_new).copied().collect(),
+        ports: balanced.filter(is_new).copied().chain(new_ingress_ports(catalog, specs)).collect(),
     }
+}
+
+/// Those that the gateways do not have open yet.
+fn new_ingress_ports(catalog: &Catalog, specs: &[ServiceSpec]) -> Vec<Port> {
+    let settings = &catalog.settings.ingress;
+    let is_wanted = specs.iter().any(|it| !it.template.networking.ingress.is_empty());
+    let mut in_use = catalog.services.values().flat_map(|it| it.templates_in_use());
+    let is_open =
+        settings.traefik_labels || !is_wanted || in_use.any(|it| !it.networking.ingress.is_empty());
+    let has_tls = specs
+        .iter()
+        .flat_map(|it| it.template.networking.ingress.iter())
+        .any(|it| it.tls != Tls::Off);
+    let port = |target| Port {
+        published: Some(target),
+        target,
+        protocol: Protocol::Tcp,
+        host_ip: None,
+        mode: PortMode::Ingress,
+    };
+    [settings.http_port]
+        .into_iter()
+        .chain(has_tls.then_some(settings.https_port))
+        .filter(|_| !is_open)
+        .map(port)
+        .collect()
 }
 
 pub(super) async fn take_inventory(

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Result;
 use mesh_core::{model::check_volume_name, routes::Listener};
-use mesh_gateway::proxy;
+use mesh_gateway::sockets;
 use mesh_keeper::engine::{RETRY_PAUSE, explain, found, images, volumes};
 use mesh_os::host_lock::HostLock;
 use mesh_wire::{peer, peer::Inventory};
@@ -46,7 +46,7 @@ impl AgentHandle {
             let address =
                 SocketAddr::new(listener.ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), listener.port);
             inventory.unusable_ports.extend(
-                proxy::bind(address, port.protocol).err().map(|error| (port, error.to_string())),
+                sockets::bind(address, port.protocol).err().map(|error| (port, error.to_string())),
             );
         }
         drop(turn);

@@ -7,7 +7,7 @@ use mesh_os::data_dir::DataDir;
 
 use crate::{
     admission::Admission, catalog::Replica, doctor::Doctor, membership::Membership, net::Net,
-    policy::PolicyLibrary, supervisor::Supervisors,
+    policy::PolicyLibrary, supervisor::Supervisors, traffic::Gateway,
 };
 
 pub type Handle<T> = State<Arc<T>>;
@@ -31,6 +31,7 @@ handles! {
     admission: Admission,
     data: DataDir,
     doctor: Doctor,
+    gateway: Gateway,
     membership: Membership,
     net: Net,
     policies: PolicyLibrary,

@@ -7,7 +7,7 @@ use axum::{
     extract::{Path, Query, State},
 };
 use futures::StreamExt;
-use mesh_api::LogLine;
+use mesh_api::{FailureKind, LogLine};
 use mesh_core::{
     ids::{NodeId, RevisionNo, SlotNo, TaskId},
     model::Service,
@@ -15,7 +15,7 @@ use mesh_core::{
 use mesh_os::clock;
 use mesh_wire::{
     log::{Cursor, Line, Stream},
-    peer::ReadLog,
+    peer::{ReadAccessLog, ReadLog},
 };
 use serde::Deserialize;
 use tokio::sync::mpsc;
@@ -32,13 +32,19 @@ pub struct Options {
     #[serde(default)]
     follow: bool,
     revision: Option<RevisionNo>,
+    /// The requests that the gateways have logged, in place of the output.
+    #[serde(default)]
+    access: bool,
 }
 
-/// One task's log, and how much of it has been sent.
+/// A task's log, or with no task a gateway's.
+type Key = (Option<TaskId>, NodeId);
+
+/// How much of one log has been sent.
+#[derive(Default)]
 struct Source {
     slot: SlotNo,
     revision: RevisionNo,
-    node: NodeId,
     from: Cursor,
     has_ended: bool,
     is_drained: bool,
@@ -48,7 +54,7 @@ struct Source {
 pub fn routes() -> Vec<Route> {
     vec![
         Route::new("GET logs/{*target}", stream, "The output of a service, a slot or a task")
-            .query(&[("follow", "boolean"), ("revision", "integer")])
+            .query(&[("follow", "boolean"), ("revision", "integer"), ("access", "boolean")])
             .gives(openapi::Body::lines::<LogLine>()),
     ]
 }
@@ -58,7 +64,16 @@ async fn stream(
     Path(target): Path<String>,
     Query(options): Query<Options>,
 ) -> Reply<Body> {
-    let target = Target::find(&reader.view().await.catalog, &target)?;
+    let catalog = reader.view().await.catalog;
+    let target = Target::find(&catalog, &target)?;
+    let mut rules = catalog.services[&target.service]
+        .templates_in_use()
+        .flat_map(|it| it.networking.ingress.iter());
+    if options.access && !rules.any(|rule| rule.access_log) {
+        let why = "it keeps no access log; give a rule of its `x-mesh.ingress` `access_log: true`";
+        return Err(FailureKind::NotFound.because(why));
+    }
+    drop(rules);
     let (sender, mut receiver) = mpsc::channel(1);
     tokio::spawn(gather(reader, target, options, sender));
     Ok(Body::from_stream(
@@ -70,15 +85,21 @@ async fn stream(
 async fn gather(reader: Reader, target: Target, options: Options, output: mpsc::Sender<String>) {
     let mut sources = BTreeMap::new();
     while let Some(service) = reader.replica.catalog().services.get(&target.service).cloned() {
-        refresh(&mut sources, &service, |slot, task, revision| {
-            target.covers(slot, task) && options.revision.is_none_or(|it| it == revision)
-        });
+        if options.access {
+            for node in reader.replica.catalog().nodes.keys() {
+                sources.entry((None, *node)).or_default();
+            }
+        } else {
+            refresh(&mut sources, &service, |slot, task, revision| {
+                target.covers(slot, task) && options.revision.is_none_or(|it| it == revision)
+            });
+        }
         let mut open: Vec<_> = sources.iter_mut().filter(|(_, it)| !it.is_drained).collect();
         let mut more = false;
         for batch in open.chunks_mut(TASKS_AT_ONCE) {
             let mut reading = Vec::new();
-            for (task, source) in batch {
-                reading.push(read(&reader, &service, **task, source, options.follow));
+            for (key, source) in batch {
+                reading.push(read(&reader, &service, **key, source, options.follow));
             }
             let (pages, unfinished): (Vec<_>, Vec<bool>) =
                 futures::future::join_all(reading).await.into_iter().unzip();
@@ -104,7 +125,7 @@ async fn gather(reader: Reader, target: Target, options: Options, output: mpsc::
 }
 
 fn refresh(
-    sources: &mut BTreeMap<TaskId, Source>,
+    sources: &mut BTreeMap<Key, Source>,
     service: &Service,
     wanted: impl Fn(SlotNo, TaskId, RevisionNo) -> bool,
 ) {
@@ -117,37 +138,32 @@ fn refresh(
     for (task, slot, revision, node, has_ended) in
         live.chain(ended).filter(|it| wanted(it.1, it.0, it.2))
     {
-        let fresh = Source {
-            slot,
-            revision,
-            node,
-            from: Cursor::default(),
-            has_ended,
-            is_drained: false,
-            is_unreachable: false,
-        };
-        sources.insert(task, Source { has_ended, ..known.remove(&task).unwrap_or(fresh) });
+        let key = (Some(task), node);
+        sources.insert(
+            key,
+            Source { slot, revision, has_ended, ..known.remove(&key).unwrap_or_default() },
+        );
     }
 }
 
-/// The next lines of one task, and whether there are more at once.
+/// The next lines of one log, and whether there are more at once.
 async fn read(
     reader: &Reader,
     service: &Service,
-    task: TaskId,
+    (task, id): Key,
     source: &mut Source,
     follow: bool,
 ) -> (Vec<LogLine>, bool) {
-    let catalog = reader.replica.catalog();
-    let node = catalog.node_name(source.node);
-    let page = match catalog.nodes.get(&source.node).filter(|it| !it.is_lost()) {
-        Some(_) => reader
-            .net
-            .call(source.node, ReadLog { task, from: source.from }, READ_TIMEOUT)
-            .await
-            .unwrap_or_else(|error| Err(format!("{error:#}"))),
-        None => Err("it is lost".into()),
+    let (catalog, from) = (reader.replica.catalog(), source.from);
+    let node = catalog.node_name(id);
+    let page = match task {
+        _ if catalog.nodes.get(&id).is_none_or(|it| it.is_lost()) => Ok(Err("it is lost".into())),
+        Some(task) => reader.net.call(id, ReadLog { task, from }, READ_TIMEOUT).await,
+        None => {
+            reader.net.call(id, ReadAccessLog { service: service.id, from }, READ_TIMEOUT).await
+        }
     };
+    let page = page.unwrap_or_else(|error| Err(format!("{error:#}")));
     let was_unreachable = std::mem::replace(&mut source.is_unreachable, page.is_err());
     let (lines, more) = match page {
         Ok(page) => {
@@ -166,7 +182,7 @@ async fn read(
         at,
         service: service.name.name.clone(),
         slot,
-        task,
+        task: task.unwrap_or_default(),
         node: node.clone(),
         revision,
         stream,

@@ -10,7 +10,7 @@ use axum::{
 use mesh_api::{Changed, Check, FailureKind, NodeView, Token};
 use mesh_core::{
     catalog::{Command, NodeCommand, Setting, Subnet},
-    model::Presence,
+    model::{IngressSetting, Presence},
 };
 use mesh_os::clock;
 use serde_json::{Value, json};
@@ -145,10 +145,18 @@ async fn settings(State(reader): State<Reader>) -> Response {
     let view = reader.view().await;
     let settings = &view.catalog.settings;
     let zone = settings.time_zone.as_deref().unwrap_or("UTC");
+    let ingress = &settings.ingress;
+    let proxies: Vec<_> = ingress.trusted_proxies.iter().map(ToString::to_string).collect();
     view.reply(json!({
+        "acme-directory": ingress.acme_directory.as_deref().unwrap_or("off"),
+        "acme-email": ingress.acme_email,
         "container-subnet": view.catalog.addresses.subnet,
         "disable-cascading-deletion": settings.disable_cascading_deletion,
+        "http-port": ingress.http_port,
+        "https-port": ingress.https_port,
         "time-zone": zone,
+        "traefik-labels": ingress.traefik_labels,
+        "trusted-proxies": proxies.join(","),
     }))
 }
 
@@ -156,7 +164,16 @@ async fn set(
     State(admission): Handle<Admission>,
     Json((key, value)): Json<(String, String)>,
 ) -> Reply<Json<Changed>> {
-    let setting = match key.as_str() {
+    let setting = parse_setting(&key, value)
+        .map_err(|why| FailureKind::Invalid.because(format!("cannot set {key}: {why}")))?;
+    admission.set(setting).await.map(Json)
+}
+
+fn parse_setting(key: &str, value: String) -> Result<Setting, String> {
+    if let Some(setting) = IngressSetting::parse(key, &value) {
+        return setting.map(Setting::Ingress);
+    }
+    let setting = match key {
         "disable-cascading-deletion" => value
             .parse()
             .map(Setting::DisableCascadingDeletion)
@@ -168,11 +185,12 @@ async fn set(
             .parse()
             .map(|it| Setting::ContainerSubnet(Subnet(it)))
             .map_err(|_| "it takes a subnet such as 10.210.0.0/16"),
-        _ => Err("the settings are container-subnet, disable-cascading-deletion and time-zone"),
+        _ => Err(
+            "the settings are acme-directory, acme-email, container-subnet, disable-cascading-deletion, \
+             http-port, https-port, time-zone, traefik-labels and trusted-proxies",
+        ),
     };
-    let setting =
-        setting.map_err(|why| FailureKind::Invalid.because(format!("cannot set {key}: {why}")))?;
-    admission.write(|_| Ok(Command::Set(setting))).await.map(Json)
+    Ok(setting?)
 }
 
 async fn backup(

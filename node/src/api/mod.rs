@@ -3,7 +3,9 @@
 //! A handler reads its request, calls one part of the node, and writes the answer. It decides nothing.
 
 mod exec;
+mod gateway_metrics;
 mod handles;
+mod ingress;
 mod logs;
 mod mesh;
 mod monitoring;
@@ -40,6 +42,7 @@ fn routes() -> Vec<Route> {
         logs::routes,
         writes::routes,
         exec::routes,
+        ingress::routes,
         storage::routes,
         policies::routes,
         mesh::routes,

@@ -7,7 +7,6 @@ use std::{fs, sync::atomic::Ordering};
 use axum::{extract::State, http::header::CONTENT_TYPE, response::IntoResponse};
 use mesh_api::FailureKind;
 use mesh_core::status::{ServiceState, ServiceStatus};
-use mesh_gateway::proxy;
 use mesh_os::data_dir::DataDir;
 use mesh_wire::peer::Inspect;
 use procfs::process::Process;
@@ -18,7 +17,7 @@ use prometheus_client::{
 };
 
 use super::{
-    Reply,
+    Reply, gateway_metrics,
     handles::Handle,
     openapi::{Body, Route},
     view::{Reader, View},
@@ -26,6 +25,7 @@ use super::{
 use crate::{
     membership::{Membership, STATES},
     supervisor::Supervisors,
+    traffic::Gateway,
 };
 
 pub const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -93,11 +93,6 @@ impl Metrics {
             catalog.nodes.get(&me).is_some_and(|it| it.has_engine),
         );
         self.one("meshnode_tasks", "The tasks placed on this node", catalog.ledger().tasks_on(me));
-        self.one(
-            "meshnode_connections",
-            "The TCP connections through this node's ports",
-            proxy::connections(),
-        );
         self.one("meshnode_catalog_index", "The changes that this node has applied", catalog.index);
         self.one("meshnode_catalog_format", "The format level that the mesh uses", catalog.format);
         self.one(
@@ -181,6 +176,7 @@ pub async fn metrics(
     State(membership): Handle<Membership>,
     State(supervisors): Handle<Supervisors>,
     State(data): Handle<DataDir>,
+    State(gateway): Handle<Gateway>,
 ) -> Reply<impl IntoResponse> {
     let View { catalog, stale, .. } = reader.view().await;
     let here = catalog.services.values().filter(|it| it.supervisor.node == reader.net.me);
@@ -193,6 +189,7 @@ pub async fn metrics(
     metrics.describe_node(&reader, &membership, &data);
     metrics.describe_process();
     metrics.describe_services(&services);
+    gateway_metrics::register(&mut metrics.0, &catalog, gateway.report().await);
     encode(&mut text, &metrics.0).map_err(anyhow::Error::from)?;
     Ok(([(CONTENT_TYPE, MEDIA_TYPE)], text))
 }

@@ -63,7 +63,7 @@ async fn contents(kind: ContentKind, State(reader): State<Reader>) -> Response {
     let contents = contents.map(|(key, content)| ContentView {
         name: key.1.clone(),
         updated_at: content.updated_at,
-        used_by: view.catalog.content_users(key).map(|it| it.name.to_string()).collect(),
+        used_by: view.catalog.content_user_names(key).iter().map(ToString::to_string).collect(),
     });
     view.reply(contents.collect::<Vec<_>>())
 }
@@ -74,7 +74,7 @@ async fn set_content(
     Path(name): Path<String>,
     bytes: Bytes,
 ) -> Reply<Json<Changed>> {
-    admission.write(|_| Ok(Command::SetContent { kind, name, bytes: bytes.into() })).await.map(Json)
+    admission.set_content(kind, name, bytes.into()).await.map(Json)
 }
 
 async fn remove_content(

@@ -6,19 +6,21 @@ use axum::{
 };
 use futures::future::join_all;
 use mesh_api::{DecisionView, Problem, Why};
-use mesh_core::ids::TaskId;
 use mesh_core::{
+    ids::TaskId,
     model::{Failure, Phase, Service, TaskState},
     policy::Decision,
     status::TaskStatus,
     text,
 };
+use mesh_os::clock;
 
 use super::{
     Reply,
     openapi::{Body, Route},
     view::{Reader, View},
 };
+use crate::certificates;
 
 const PROBLEMS_SHOWN: usize = 3;
 
@@ -54,6 +56,7 @@ async fn why(State(reader): State<Reader>, Path(name): Path<String>) -> Reply<Re
     }
     Ok(view.reply(Why {
         problems,
+        ingress: certificates::problems(&view.catalog, service.id, clock::wall()),
         waiting_for: (!waiting.is_empty()).then(|| waiting.join("\n")),
         decisions: service.decisions.iter().map(|it| describe(it)).collect(),
     }))

@@ -17,7 +17,7 @@ use mesh_core::{
 
 use super::{
     exit::Exit,
-    output,
+    ingress, output,
     output::say,
     services::{describe_removal, removal_watches},
     wait::{WaitOptions, Waiter, Watch},
@@ -89,6 +89,7 @@ pub fn check(files: &Files) -> Result<()> {
     for error in &project.unreadable {
         output::warn(format_args!("{error}; a deploy needs it"));
     }
+    ingress::show_rules(&project.services);
     if !output::wants_json() {
         let names = project.services.iter().map(|spec| &spec.name.name);
         say(format_args!("project {} is valid: {}", project.name, text::list(names)));
@@ -108,8 +109,9 @@ pub async fn submit(
     prune: bool,
     mut waiter: Waiter,
 ) -> Result<Exit> {
-    let request =
-        Deploy { services: project.services, prune: prune.then_some(project.name), dry_run };
+    let mut services = project.services;
+    spare_older_nodes(client, &mut services).await;
+    let request = Deploy { services, prune: prune.then_some(project.name), dry_run };
     check_change_size(codec::size_of(&request.services)).map_err(Failure::from)?;
     let submitting = async {
         for file in project.modules.into_values() {
@@ -148,6 +150,23 @@ pub async fn submit(
             changed.services.iter().map(Watch::rollout).chain(removal_watches(&changed)).collect(),
         )
         .await
+}
+
+/// Release 1 took `app_protocol` and ignored it, and so a file that has it must still deploy beside
+/// that release.
+async fn spare_older_nodes(client: &Client, services: &mut [ServiceSpec]) {
+    if services.iter().all(|it| it.template.networking.http_ports.is_empty()) {
+        return;
+    }
+    let nodes = client.nodes().await.unwrap_or_default();
+    let older =
+        text::list(nodes.iter().filter(|it| it.format <= codec::FIRST_FORMAT).map(|it| &it.name));
+    if !older.is_empty() {
+        output::warn(format_args!(
+            "`app_protocol` is ignored until meshnode is upgraded on {older}"
+        ));
+        services.iter_mut().for_each(|it| it.template.networking.http_ports.clear());
+    }
 }
 
 /// A name that is being removed is waited for, and then makes a new service.

@@ -1,12 +1,22 @@
 //! `meshnode dev`: a real mesh on loopback, which leaves nothing behind.
 
 use std::{
-    cell::RefCell, collections::BTreeMap, fs::File, path::Path, process::Stdio, time::Duration,
+    cell::RefCell,
+    collections::BTreeMap,
+    fs::File,
+    net::{Ipv4Addr, TcpListener},
+    path::Path,
+    process::Stdio,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
 use mesh_api::{LogLine, NodeView, client, client::Client};
 use mesh_compose::Project;
+use mesh_core::{
+    ingress::has_traefik_labels,
+    model::{ServiceSpec, Tls},
+};
 use mesh_os::{data_dir::DataDir, this_program};
 use tokio::{
     process::Child,
@@ -30,8 +40,9 @@ struct Node {
     process: Child,
 }
 
-pub async fn dev(count: u8, files: &Files) -> Result<()> {
+pub async fn dev(count: u8, settings: Vec<(String, String)>, files: &Files) -> Result<()> {
     let project = files.load()?;
+    let settings = [ingress_settings(&project), settings].concat();
     let mut stops = Vec::new();
     for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
         let mut stop = signal(kind)?;
@@ -48,14 +59,20 @@ pub async fn dev(count: u8, files: &Files) -> Result<()> {
     let result = tokio::select! {
         biased;
         _ = futures::future::select_all(stops) => Ok(()),
-        result = run(&directory, count, project, &mut cleanup) => result,
+        result = run(&directory, count, &settings, project, &mut cleanup) => result,
     };
     say("stopping the mesh");
     cleanup.finish().await?;
     result
 }
 
-async fn run(directory: &Path, count: u8, project: Project, cleanup: &mut Cleanup) -> Result<()> {
+async fn run(
+    directory: &Path,
+    count: u8,
+    settings: &[(String, String)],
+    project: Project,
+    cleanup: &mut Cleanup,
+) -> Result<()> {
     let nodes = &mut vec![start(directory, 1, None)?];
     cleanup.tell(Item::Daemon(nodes[0].process.id())).await?;
     let client = connect::at(nodes[0].data.socket());
@@ -80,6 +97,10 @@ async fn run(directory: &Path, count: u8, project: Project, cleanup: &mut Cleanu
             node.data.socket().display()
         ));
     }
+    for setting in settings {
+        client.change("settings", setting).await?;
+    }
+    show_addresses(&client, &project).await?;
     say("Other meshnode commands find this mesh by themselves. Ctrl-C ends it.");
 
     let names: Vec<_> = project.services.iter().map(|spec| spec.name.to_string()).collect();
@@ -87,6 +108,48 @@ async fn run(directory: &Path, count: u8, project: Project, cleanup: &mut Cleanu
     waiter.live = false;
     let deploying = deploy::submit(&client, project, false, false, waiter);
     tokio::try_join!(deploying, stream(nodes, &names)).map(drop)
+}
+
+/// No authority could reach this mesh, and a user may not have the usual ports.
+fn ingress_settings(project: &Project) -> Vec<(String, String)> {
+    let has_ingress = |it: &ServiceSpec| {
+        !it.template.networking.ingress.is_empty() || has_traefik_labels(&it.settings.labels)
+    };
+    if !project.services.iter().any(has_ingress) {
+        return Vec::new();
+    }
+    let published: Vec<_> = project
+        .services
+        .iter()
+        .flat_map(|it| it.template.ports())
+        .filter_map(|it| it.published)
+        .collect();
+    let is_free = |port: &u16| {
+        !published.contains(port) && TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok()
+    };
+    let choose = |usual: u16| {
+        [usual]
+            .into_iter()
+            .chain(8000 + usual..8100 + usual)
+            .find(is_free)
+            .unwrap_or(usual)
+            .to_string()
+    };
+    vec![
+        ("acme-directory".into(), "off".into()),
+        ("http-port".into(), choose(80)),
+        ("https-port".into(), choose(443)),
+    ]
+}
+
+async fn show_addresses(client: &Client, project: &Project) -> Result<()> {
+    let settings: serde_json::Value = client.get("settings").await?;
+    for rule in project.services.iter().flat_map(|it| it.template.networking.ingress.iter()) {
+        let scheme = if rule.tls == Tls::Off { "http" } else { "https" };
+        let port = &settings[format!("{scheme}-port")];
+        say(format_args!("{scheme}://{}:{port}{} is at 127.0.0.1", rule.host, rule.path));
+    }
+    Ok(())
 }
 
 /// Prints events and logs through whichever node answers, so that any of them may be killed.

@@ -6,6 +6,7 @@ use std::{os::fd::OwnedFd, path::Path, process::Stdio, time::Duration};
 use anyhow::{Context, Result};
 use futures::future::join_all;
 use mesh_core::{catalog::Catalog, ids::NodeId};
+use mesh_gateway::control;
 use mesh_keeper::{
     client as keepers, discovery,
     engine::{Engine, bridges, containers, images, images::Images, volumes},
@@ -88,6 +89,7 @@ async fn end_tasks(data: &DataDir) {
         left.values().flatten().for_each(|keeper| keeper.kill());
         leftovers::kill_all(left.into_keys());
     }
+    control::stop(control::connect(data)).await;
 }
 
 /// Removes all that the nodes made. A volume that was there before them stays.

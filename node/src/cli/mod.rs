@@ -7,6 +7,7 @@ mod dev_cleanup;
 mod doctor;
 mod exec;
 mod exit;
+mod ingress;
 mod mesh;
 mod output;
 mod policy;
@@ -28,7 +29,7 @@ use mesh_core::text::one_line;
 use mesh_os::data_dir::DataDir;
 use tracing_subscriber::{filter::Targets, fmt::format::debug_fn, prelude::*};
 
-use crate::daemon;
+use crate::{daemon, flags};
 
 /// Runs Compose files on a mesh of Linux hosts
 #[derive(Parser)]
@@ -59,6 +60,9 @@ enum Command {
         /// How many nodes to start
         #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
         nodes: u8,
+        /// A setting of the mesh, as for `settings set`
+        #[arg(long = "set", value_name = "KEY=VALUE", value_parser = flags::pair)]
+        settings: Vec<(String, String)>,
         #[command(flatten)]
         files: deploy::Files,
     },
@@ -78,6 +82,8 @@ enum Command {
     #[command(hide = true)]
     Keeper { data_dir: PathBuf },
     #[command(hide = true)]
+    Gateway { data_dir: PathBuf },
+    #[command(hide = true)]
     CompilePolicy { output: PathBuf },
 }
 
@@ -94,6 +100,11 @@ enum Remote {
     Storage(storage::Command),
     #[command(flatten)]
     Mesh(mesh::Command),
+    /// List the hosts that the mesh serves, and their certificates
+    Ingress {
+        #[command(subcommand)]
+        command: Option<ingress::Command>,
+    },
     /// Write, try, add and replay policies
     #[command(subcommand)]
     Policy(policy::Command),
@@ -120,7 +131,9 @@ pub fn main() -> ExitCode {
             }
         }
         Command::StopTasks { data_dir } => done(block_on(shutdown::stop_tasks(data_dir, socket))),
-        Command::Dev { nodes, files } => done(block_on(dev::dev(nodes, &files))),
+        Command::Dev { nodes, settings, files } => {
+            done(block_on(dev::dev(nodes, settings, &files)))
+        }
         Command::DevCleanup { directory } => done(block_on(dev_cleanup::main(&directory))),
         Command::Check(files) => done(deploy::check(&files)),
         Command::Exec(options) => {
@@ -141,6 +154,9 @@ pub fn main() -> ExitCode {
         Command::Keeper { data_dir } => {
             done(DataDir::at(&data_dir).and_then(|data| Ok(mesh_keeper::zygote::main(&data)?)))
         }
+        Command::Gateway { data_dir } => {
+            done(DataDir::at(&data_dir).and_then(mesh_gateway::process::main))
+        }
         Command::CompilePolicy { output } => mesh_policy_host::cache::compiler_main(&output),
     };
     ExitCode::from(status.unwrap_or_else(|error| {
@@ -155,6 +171,7 @@ async fn call(client: &Client, command: Remote) -> Result<Exit> {
         Remote::Reads(command) => reads::run(client, command).await.map(|()| Exit::Done),
         Remote::Services(command) => services::run(client, command).await,
         Remote::Storage(command) => storage::run(client, command).await,
+        Remote::Ingress { command } => ingress::run(client, command).await.map(|()| Exit::Done),
         Remote::Doctor(options) => doctor::doctor(client, options).await,
         Remote::Mesh(command) => mesh::run(client, command).await,
         Remote::Policy(command) => policy::policy(client, command).await.map(|()| Exit::Done),

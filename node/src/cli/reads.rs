@@ -43,6 +43,9 @@ pub enum Command {
         /// Only of this revision
         #[arg(long, value_parser = flags::whole_number)]
         revision: Option<u32>,
+        /// The service's requests, for the rules that have `access_log`
+        #[arg(long, conflicts_with = "revision")]
+        access: bool,
     },
     /// Print what has happened lately
     Events {
@@ -60,7 +63,9 @@ pub async fn run(client: &Client, command: Command) -> Result<()> {
         Command::Ls => ls(client).await,
         Command::Ps { service, all } => ps(client, service.as_deref(), all).await,
         Command::Inspect { target } => inspect(client, &target).await,
-        Command::Logs { target, follow, revision } => logs(client, &target, follow, revision).await,
+        Command::Logs { target, follow, revision, access } => {
+            logs(client, &target, follow, revision, access).await
+        }
         Command::Events { service, follow } => events(client, service.as_deref(), follow).await,
         Command::Why { service } => why(client, &service).await,
     }
@@ -166,7 +171,8 @@ async fn why(client: &Client, service: &str) -> Result<()> {
             );
             say(describe_failure(&task, failure));
         }
-        let nothing = why.problems.is_empty().then_some("nothing");
+        why.ingress.iter().for_each(|problem| say_line(format_args!("ingress: {problem}")));
+        let nothing = (why.problems.is_empty() && why.ingress.is_empty()).then_some("nothing");
         let reasons = why.waiting_for.as_deref().or(nothing).unwrap_or_default().lines();
         reasons.for_each(|reason| say(format_args!("waiting for {reason}")));
         for it in &why.decisions {
@@ -221,11 +227,20 @@ pub async fn follow_events(client: &Client, service: Option<&str>, seen: &mut u6
 }
 
 pub fn print_log_line(line: &LogLine) {
-    output::show_line(line, |it| format!("{}.{} {} | {}", it.service, it.slot, it.node, it.text));
+    output::show_line(line, |it| match it.slot {
+        0 => format!("{} {} {} | {}", it.at, it.service, it.node, it.text),
+        slot => format!("{}.{slot} {} | {}", it.service, it.node, it.text),
+    });
 }
 
-async fn logs(client: &Client, target: &str, follow: bool, revision: Option<u32>) -> Result<()> {
+async fn logs(
+    client: &Client,
+    target: &str,
+    follow: bool,
+    revision: Option<u32>,
+    access: bool,
+) -> Result<()> {
     let revision = revision.map(|number| format!("&revision={number}")).unwrap_or_default();
-    let path = format!("logs/{}?follow={follow}{revision}", escape(target));
+    let path = format!("logs/{}?follow={follow}&access={access}{revision}", escape(target));
     client.lines(&path, |line| print_log_line(&line)).await
 }

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
+use mesh_gateway::control;
 use mesh_keeper::client as keepers;
 use mesh_os::data_dir::DataDir;
 
@@ -17,10 +18,14 @@ pub async fn stop_tasks(data_dir: Option<PathBuf>, socket: Option<PathBuf>) -> R
         "{} is no node's data directory that this user can read; give one with --data-dir",
         data.path().display()
     );
+    let gateway = control::connect(&data);
     // A daemon would start them again.
     let _lock = data.lock()?;
     mesh_os::this_program::allow_many_files();
-    match &keepers::stop_all(&data, None).await[..] {
+    let left = keepers::stop_all(&data, None).await;
+    // Last, so that the tasks' last answers get out.
+    control::stop(gateway.or_else(|_| control::connect(&data))).await;
+    match &left[..] {
         [] => Ok(()),
         all @ [(task, error), ..] => {
             bail!(

@@ -1,7 +1,7 @@
 //! `meshnode start`: putting a node together.
 //!
-//! One thread carries the connections between nodes, gossip and Raft; one runs the agent; one or a
-//! few carry the services' traffic; the main one runs the supervisors and the API.
+//! One thread carries the connections between nodes, gossip and Raft; one runs the agent; one works
+//! out the routes; the main one runs the supervisors and the API.
 
 mod bootstrap;
 mod identity;
@@ -30,6 +30,7 @@ use crate::{
     agent::{AgentHandle, Past},
     api,
     catalog::Replica,
+    certificates,
     doctor::Doctor,
     membership::{Membership, gossip::Gossip, steward},
     net::Net,
@@ -69,6 +70,8 @@ pub fn main(mut options: Options, socket: Option<PathBuf>) -> Result<()> {
     this_program::allow_many_files();
     this_program::use_one_arena();
     let data = DataDir::given_or_default(options.data_dir.clone())?;
+    // Before the lock, or the gateway would take this for a daemon of release 1, and leave.
+    let gateway = mesh_gateway::control::connect(&data);
     let _lock = data.lock()?;
     let socket = api::Socket::claim(socket.unwrap_or_else(|| data.socket()))?;
 
@@ -78,7 +81,7 @@ pub fn main(mut options: Options, socket: Option<PathBuf>) -> Result<()> {
         .enable_all()
         .build()?;
     let system = actix::System::new();
-    let ending = system.block_on(run(data, options, &socket, mesh.handle()));
+    let ending = system.block_on(run(data, options, &socket, gateway, mesh.handle()));
     // Nothing is left to flush, and dropping the runtimes would wait for a policy or a disk.
     std::mem::forget((mesh, system));
     drop(socket);
@@ -98,6 +101,7 @@ async fn run(
     data: DataDir,
     options: Options,
     socket: &api::Socket,
+    gateway: std::io::Result<net::UnixStream>,
     mesh: &tokio::runtime::Handle,
 ) -> Result<Ending> {
     let bind = async |address| {
@@ -136,8 +140,14 @@ async fn run(
         replica: replica.clone(),
         policies: policies.clone(),
     });
-    let router =
-        Router::start(&data, &profile, net.clone(), replica.clone(), gossip.alive.clone())?;
+    let router = Router::start(
+        &data,
+        &profile,
+        net.clone(),
+        replica.clone(),
+        gossip.alive.clone(),
+        gateway,
+    )?;
     let agent = AgentHandle::start(
         data.clone(),
         &profile,
@@ -163,6 +173,7 @@ async fn run(
             replica: replica.clone(),
             router: router.clone(),
         }),
+        gateway: router.gateway.clone(),
         membership: membership.clone(),
         net: net.clone(),
         policies: policies.clone(),
@@ -185,6 +196,11 @@ async fn run(
         let _context = mesh.enter();
         steward::start(&daemon.replica, daemon.net.me, &daemon.gossip.alive, is_behind);
     }
+    tokio::spawn(certificates::keep_current(
+        daemon.replica.clone(),
+        daemon.net.clone(),
+        daemon.gossip.alive.clone(),
+    ));
     let serving = api::serve(socket.bind()?, handles.clone());
     let monitoring = OptionFuture::from(monitors.map(|it| api::serve_monitoring(it, handles)));
     let (name, address) = (&daemon.membership.profile.name, daemon.net.address);

@@ -1,12 +1,11 @@
 //! Answering other nodes.
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 use futures::FutureExt;
 use mesh_core::ids::NodeId;
-use mesh_keeper::log;
 use mesh_wire::{
-    log::Page,
+    log::{Cursor, Page},
     peer,
     peer::{Lane, Request},
 };
@@ -58,7 +57,7 @@ impl Daemon {
             Deliver call => self.supervisors.deliver(from, call.reports),
             Collect call => self.agent.report_on(call.service).await,
             Inspect call => self.supervisors.inspect(call).await,
-            ReadLog call => self.read_log(call).await,
+            ReadLog call => read_log(self.data.task(call.task), call.from).await,
             Execute call => self.agent.execute(call).await,
             ReadBlob call => policies.blobs.chunk(call.digest, call.offset).await.map(Into::into),
             HoldBlob call => match policies.blobs.claim(call.digest) {
@@ -74,16 +73,17 @@ impl Daemon {
             Exchange call => self.router.receive(from, call).await,
             CloseSession call => self.agent.sessions.close(call.session),
             ReadDigest call => replica.digest(call.log_index).await,
-            Echo _ => peer::Echoed { at: mesh_os::clock::wall(), gateway: self.router.gateway() },
+            Echo _ => peer::Echoed { at: mesh_os::clock::wall(), gateway: self.router.name_server() },
             ReadSnapshot call => replica.snapshot_chunk(call).await.map_err(in_words),
+            Settle call => self.router.settle_at(call.index).await,
+            ReadAccessLog call => read_log(self.data.access_log(call.service), call.from).await,
         }
     }
+}
 
-    async fn read_log(&self, call: peer::ReadLog) -> Result<Page, String> {
-        let directory = self.data.task(call.task);
-        let page = tokio::task::spawn_blocking(move || log::read(&directory, call.from)).await;
-        page.map_err(|error| error.to_string())?.map_err(|error| error.to_string())
-    }
+async fn read_log(directory: PathBuf, from: Cursor) -> Result<Page, String> {
+    let page = tokio::task::spawn_blocking(move || mesh_log::read(&directory, from)).await;
+    page.map_err(|error| error.to_string())?.map_err(|error| error.to_string())
 }
 
 fn in_words(error: anyhow::Error) -> String {

@@ -23,11 +23,11 @@ impl Doctor {
     pub async fn examine(&self) -> Vec<Check> {
         let links = links::examine(&self.net, &self.replica, &self.router);
         let (host, links) = tokio::join!(host::examine(&self.data, &self.engine), links);
-        [host, self.ports(), links].concat()
+        [host, self.ports().await, links].concat()
     }
 
-    fn ports(&self) -> Vec<Check> {
-        let blocked = mesh_gateway::proxy::blocked_ports().into_iter().map(|(port, why)| {
+    async fn ports(&self) -> Vec<Check> {
+        let blocked = self.router.gateway.report().await.blocked.into_iter().map(|(port, why)| {
             let remedy = "stop what holds it, or publish another; one below 1024 takes root";
             Check::problem("ports", format!("cannot listen on {port}: {why}"), remedy)
         });

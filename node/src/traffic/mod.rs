@@ -1,24 +1,29 @@
 //! Getting connections to healthy tasks: published ports, names, and the containers' network.
 //!
 //! What to send where is decided in [`mesh_core::routes`]. This tells the other nodes of this one's
-//! tasks, and makes the sockets and the kernel match the routes.
+//! tasks, and makes the gateway and the kernel match the routes.
 
 pub mod drain;
+mod gateway;
 mod offers;
 pub mod overlay;
 
-use std::{collections::BTreeMap, net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap, io, net::Ipv4Addr, os::unix::net::UnixStream, path::PathBuf, sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
+pub use gateway::Gateway;
+use gateway::Wanted;
 use mesh_core::{
     codec,
     ids::{Index, NodeId},
     model::Profile,
-    routes::{Names, Offer, Overlay, Routes},
+    routes::{Offer, Overlay, Routes},
 };
-use mesh_gateway::{dns, proxy};
 use mesh_os::data_dir::DataDir;
-use mesh_wire::peer;
+use mesh_wire::{gateway::Table, peer};
 pub use offers::Offers;
 use parking_lot::Mutex;
 use tokio::{
@@ -44,6 +49,7 @@ pub struct Router {
     replica: Arc<Replica>,
     runtime: Handle,
     pub offers: Arc<Offers>,
+    pub gateway: Arc<Gateway>,
     /// The latest from each node, this one included.
     known: Mutex<BTreeMap<NodeId, Offer>>,
     /// How many times someone has asked for the routes to be brought up to date.
@@ -58,22 +64,22 @@ struct Applied {
     index: Index,
     /// Or why the kernel could not be set up.
     overlay: Option<Result<Overlay, String>>,
+    name_server: Option<Ipv4Addr>,
     has_left: bool,
 }
 
 impl Router {
-    /// On threads of its own, so that traffic and the rest of the daemon never wait for each other.
+    /// On a thread of its own, so that routes and the rest of the daemon never wait for each other.
     pub fn start(
         data: &DataDir,
         profile: &Profile,
         net: Arc<Net>,
         replica: Arc<Replica>,
         alive: Alive,
+        gateway: io::Result<UnixStream>,
     ) -> Result<Arc<Self>> {
-        let threads =
-            std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 4));
         let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(threads)
+            .worker_threads(1)
             .thread_name("traffic")
             .enable_all()
             .build()?;
@@ -81,7 +87,12 @@ impl Router {
             std::fs::read(data.offers()).ok().and_then(|bytes| codec::decode(&bytes).ok());
         let mut remembered: BTreeMap<NodeId, Offer> = remembered.unwrap_or_default();
         remembered.remove(&net.me);
+        let gateway = {
+            let _context = runtime.enter();
+            Gateway::start(data.clone(), gateway)
+        };
         let router = Arc::new(Self {
+            gateway,
             me: net.me,
             offers: Arc::new(Offers::new(profile.generation, net, replica.clone(), alive.clone())),
             replica,
@@ -142,6 +153,12 @@ impl Router {
             .await;
     }
 
+    pub async fn settle_at(&self, index: Index) {
+        if timeout(CATCH_UP * 5, self.replica.reach(index)).await.is_ok() {
+            self.settle().await;
+        }
+    }
+
     /// The containers' network as it stands in the kernel.
     pub async fn overlay(&self) -> Result<Overlay> {
         self.settle().await;
@@ -159,8 +176,8 @@ impl Router {
         self.applied.borrow().overlay.clone()
     }
 
-    pub fn gateway(&self) -> Option<Ipv4Addr> {
-        Some(self.applied_overlay()?.ok()?.gateway)
+    pub fn name_server(&self) -> Option<Ipv4Addr> {
+        self.applied.borrow().name_server
     }
 
     /// For a container that has just started, before it is offered.
@@ -190,11 +207,11 @@ impl Router {
         let (mut catalogs, mut asked, mut alive) =
             (self.replica.subscribe(), self.asked.subscribe(), self.offers.alive.clone());
         let gateway_in_use = overlay::gateway_in_use().await;
-        let names = watch::Sender::new(Names::default());
-        let (mut proxy, mut kernel) = (proxy::Proxy::default(), overlay::Kernel::default());
-        let mut server: Option<(Ipv4Addr, dns::Server)> = None;
+        let (mut kernel, mut registered) =
+            (overlay::Kernel::default(), self.replica.registered.subscribe());
         self.asked.send_modify(|count| *count += 1);
         loop {
+            let is_confirmed = *registered.borrow_and_update();
             let (asked_now, catalog) =
                 (*asked.borrow_and_update(), catalogs.borrow_and_update().catalog.clone());
             let routes = {
@@ -202,28 +219,42 @@ impl Router {
                 known.retain(|node, _| !catalog.revoked.contains(node));
                 Routes::new(&catalog, self.me, &known, &alive.borrow_and_update())
             };
-            names.send_replace(routes.names);
-            proxy.follow(routes.listeners, routes.doubtful).await;
-            let overlay = match routes.overlay {
-                Some(mut overlay) => {
-                    gateway_in_use.into_iter().for_each(|it| overlay.keep_gateway(it, &catalog));
-                    let mut result = kernel.follow(&overlay).await;
-                    if result.is_ok()
-                        && server.as_ref().is_none_or(|(address, _)| *address != overlay.gateway)
-                    {
-                        result = dns::Server::start(overlay.gateway, names.subscribe())
-                            .await
-                            .map(|it| server = Some((overlay.gateway, it)));
-                    }
-                    Some(result.map(|()| overlay).map_err(|error| format!("{error:#}")))
-                }
+            let Routes { listeners: ports, doubtful, mut overlay, names, ingress, certificates } =
+                routes;
+            overlay
+                .iter_mut()
+                .zip(gateway_in_use)
+                .for_each(|(it, in_use)| it.keep_gateway(in_use, &catalog));
+            let has_containers = || {
+                catalog
+                    .services
+                    .values()
+                    .flat_map(|it| it.templates_in_use())
+                    .any(|it| it.is_networked())
+            };
+            let name_server = overlay.as_ref().filter(|_| has_containers()).map(|it| it.gateway);
+            // The kernel first, as the name server's address is the bridge's.
+            let overlay = match overlay {
+                Some(overlay) => Some(
+                    kernel
+                        .follow(&overlay)
+                        .await
+                        .map(|()| overlay)
+                        .map_err(|error| format!("{error:#}")),
+                ),
                 None => None,
             };
+            let table = Arc::new(Table { ports, ingress, doubtful, name_server, names });
+            let version = (catalog.mesh, catalog.index);
+            self.gateway
+                .follow(Wanted { version, is_confirmed, table, certificates: certificates.into() })
+                .await;
             let failure = overlay.as_ref().and_then(|it| it.clone().err());
             let before = self.applied.send_replace(Applied {
                 asked: asked_now,
                 index: catalog.index,
                 overlay,
+                name_server,
                 has_left: false,
             });
             if let Some(why) =
@@ -235,10 +266,12 @@ impl Router {
                 _ = catalogs.changed() => {}
                 _ = asked.changed() => {}
                 _ = alive.changed() => {}
+                _ = registered.changed() => {}
                 () = tokio::time::sleep(if failure.is_some() { RETRY_PAUSE } else { REPAIR_INTERVAL }) => {}
                 () = self.leave.notified() => break,
             }
         }
+        self.gateway.stop().await;
         if let Err(error) = kernel.clear().await {
             tracing::error!("cannot remove the containers' network: {error:#}");
         }

@@ -3,6 +3,7 @@
 //! All are written by [`mesh_core::codec`], and read by other releases. What may change in them is
 //! said there, and `tests/formats` holds them to it.
 
+pub mod gateway;
 pub mod gossip;
 pub mod keeper;
 pub mod log;

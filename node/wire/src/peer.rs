@@ -179,6 +179,9 @@ calls! {
     Bulk ReadSnapshot since 2 { log_index: u64, offset: u64 } -> Result<SnapshotChunk, String>;
     /// For `doctor`. The padding shows whether full packets get through.
     Work Echo since 2 { padding: ByteBuf } -> Echoed;
+    /// Answered once the node's gateway follows the catalog at `index`.
+    Work Settle since 2 { index: Index } -> ();
+    Bulk ReadAccessLog since 2 { service: ServiceId, from: Cursor } -> Result<Page, String>;
 }
 
 /// The members as of one index. It stands in for a catalog that is absent or far behind, which
@@ -253,7 +256,7 @@ pub struct SnapshotChunk {
 pub struct Echoed {
     /// By its wall clock.
     pub at: Timestamp,
-    /// Its address on the containers' network, once it is on that.
+    /// Its address on the containers' network, while it serves names there.
     pub gateway: Option<Ipv4Addr>,
 }
 

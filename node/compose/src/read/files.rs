@@ -56,7 +56,7 @@ impl Reader<'_> {
         Ok(File { target, mode: mode.unwrap_or(0o444), uid, gid, ..self.content(kind, source)? })
     }
 
-    fn content(&mut self, kind: ContentKind, reference: &Node) -> Result<File, Error> {
+    pub(super) fn content(&mut self, kind: ContentKind, reference: &Node) -> Result<File, Error> {
         let declaration = self.declaration(&format!("{kind}s"), reference)?;
         declaration.fields(|fields| {
             fields.get("name", Node::text)?;

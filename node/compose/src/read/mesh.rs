@@ -2,7 +2,7 @@
 
 use mesh_core::{
     ids::Digest,
-    model::{Condition, DeleteAction, DuplicateAction, Reschedule, ServiceSpec},
+    model::{Condition, DeleteAction, DuplicateAction, ProxyProtocol, Reschedule, ServiceSpec},
     policy::{Hook, MAX_SETTINGS_BYTES, Module, PolicyChoice},
 };
 
@@ -39,6 +39,17 @@ impl Reader<'_> {
         fields
             .set("on_delete", &mut settings.on_delete, |node| node.one_of(DeleteAction::WORDS))?;
         fields.set("singleton", &mut template.singleton, Node::boolean)?;
+        fields.set("ingress", &mut *template.networking.ingress, |node| {
+            node.each(|rule| self.ingress_rule(rule))
+        })?;
+        fields.set("proxy_protocol", &mut *template.networking.proxy_protocol, |node| {
+            match (node.boolean(), node.one_of(ProxyProtocol::WORDS)) {
+                (Ok(is_on), _) => Ok(is_on.then_some(ProxyProtocol::V2)),
+                (_, version) => {
+                    version.map(Some).map_err(|_| node.expected("true, false, v1 or v2"))
+                }
+            }
+        })?;
 
         let names = |node: &Node| node.each(|item| self.service_name(item));
         let others = |node: &Node| match names(node)? {

@@ -4,6 +4,7 @@ mod container;
 mod deploy;
 mod engine_keys;
 mod files;
+mod ingress;
 mod mesh;
 mod mounts;
 mod network;

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use mesh_core::model::{Attachment, NetworkMode, Port, PortMode, Protocol, ServiceSpec, Template};
 
-use super::Reader;
+use super::{Reader, ingress::APP_PROTOCOLS};
 use crate::{
     Error,
     complete::resource_name,
@@ -76,7 +76,15 @@ impl Reader<'_> {
         }
         fields.set("expose", &mut template.networking.expose, |node| node.each(exposed))?;
         fields.set("ports", &mut template.networking.ports, |node| {
-            node.each(|item| self.port(item, is_process, mode))
+            node.each(|item| {
+                let port = self.port(item, is_process, mode)?;
+                // Any other protocol is carried as it is.
+                let known = item.get("app_protocol").and_then(|it| it.one_of(APP_PROTOCOLS).ok());
+                let known = known
+                    .filter(|_| (port.mode, port.protocol) == (PortMode::Ingress, Protocol::Tcp));
+                template.networking.http_ports.extend(known.map(|it| (port.target, it)));
+                Ok(port)
+            })
         })?;
         template.container_mut().into_iter().for_each(|container| container.network_mode = mode);
         Ok(())
@@ -121,7 +129,7 @@ impl Reader<'_> {
 
     fn port(&mut self, node: &Node, is_process: bool, network: NetworkMode) -> Result<Port, Error> {
         let mut port = node.fields(|fields| {
-            // Both are only for people and platforms to read.
+            // The first is only for people to read, and the caller reads the second.
             fields.node("name");
             fields.node("app_protocol");
             let published = fields.get("published", |it| self.published(it))?.flatten();

@@ -27,21 +27,12 @@ impl Reader<'_> {
             self.warn(
                 service,
                 "this asks Swarm's API for services, and meshnode has none, so it will find nothing; \
-                 point it at the services by name, as with Traefik's file provider",
+                 point it at the services by name, or if it is Traefik, drop it and set `traefik-labels`",
             );
         } else if let Some(socket) = socket {
             self.warn(
                 socket,
                 "the engine's socket shows only that node's containers, and has no Swarm API",
-            );
-        }
-        let labels = service.get("deploy").and_then(|deploy| deploy.get("labels"));
-        if let Some(labels) =
-            labels.filter(|it| it.entries().any(|(key, _)| key.starts_with("traefik.")))
-        {
-            self.warn(
-                labels,
-                "Traefik reads these `labels` through Swarm's API, so they will route nothing",
             );
         }
 

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Plan, PolicyModule, Setting, VolumeCopy, Write};
+use super::{CertificateCommand, Plan, PolicyModule, Setting, VolumeCopy, Write};
 use crate::{
     codec,
     ids::{Digest, Index, NodeId, RequestId, RevisionNo, ServiceId, ServiceName, TaskId},
@@ -78,6 +78,7 @@ pub enum Command {
         format: u8,
         leaving: NodeId,
     },
+    Certificate(#[serde(serialize_with = "codec::needs::<2, _, _>")] CertificateCommand),
 }
 
 impl Write {
@@ -113,6 +114,7 @@ impl Write {
             Command::RemoveContent { kind, name } => self.remove_content(*kind, name)?,
             Command::ForgetVolume(name) => self.forget_volume(name)?,
             Command::RecordCopies { copies, .. } => self.record_copies(copies),
+            Command::Certificate(command) => self.change_certificates(command)?,
         }
         Ok(Vec::new())
     }

@@ -31,6 +31,17 @@ impl Catalog {
         })
     }
 
+    /// The same by name, with those that use it only for their ingress.
+    pub fn content_user_names(&self, key: &(ContentKind, String)) -> Vec<&ServiceName> {
+        let mut names: Vec<_> = self.content_users(key).map(|it| &it.name).collect();
+        if key.0 == ContentKind::Secret {
+            names.extend(self.ingress_users_of(&key.1).map(|it| &it.name));
+            names.sort();
+            names.dedup();
+        }
+        names
+    }
+
     /// Gives each external secret and config its present content.
     pub(super) fn fill_in(
         &self,
@@ -112,7 +123,7 @@ impl Write {
         name: &str,
     ) -> Result<(), Rejection> {
         let key = (kind, name.to_owned());
-        let users = text::list(self.catalog.content_users(&key).map(|service| &service.name));
+        let users = text::list(self.catalog.content_user_names(&key));
         if !users.is_empty() {
             return Err(Rejection::Refused(format!("{kind} {name} is used by {users}")));
         }

@@ -158,6 +158,8 @@ impl Write {
 
     fn update(&mut self, mut service: Service, new: &Resolved) -> Result<Submission, Rejection> {
         let mut changes = new.template.differences(service.target());
+        let labels_before = service.labels_of(service.rollout.target).clone();
+        self.record_labels(&mut service, &labels_before);
         // A provider of the same name made anew binds anew, and the tasks must get its output.
         let is_rebound =
             changes.is_empty() && new.binders.iter().any(|id| !service.needs.contains_key(id));
@@ -173,7 +175,10 @@ impl Write {
             changes.push(format!("from {} to {}", describe(service.scale), describe(scale)));
             service.scale = scale;
         }
-        changes.extend((new.spec.settings != *service.settings).then(|| "settings".into()));
+        let is_relabelled = labels_before != new.spec.settings.labels;
+        changes.extend(
+            (is_relabelled || new.spec.settings != *service.settings).then(|| "settings".into()),
+        );
         changes.extend((new.needs != service.needs).then(|| "dependencies".into()));
         let mut logins = BTreeMap::clone(&service.logins);
         logins.extend(new.spec.logins.clone());
@@ -212,7 +217,16 @@ impl Write {
             Effect::Reconfigure
         };
         check_scale(&service)?;
+        self.record_labels(&mut service, &new.spec.settings.labels);
         Ok(self.submit(service, effect, changes))
+    }
+
+    /// On the revision that `service` is heading for.
+    fn record_labels(&self, service: &mut Service, labels: &BTreeMap<String, String>) {
+        let wanted = self.catalog.settings.ingress.traefik_labels.then(|| Arc::new(labels.clone()));
+        if *service.revisions[&service.rollout.target].labels != wanted {
+            *service.revisions[&service.rollout.target].labels = wanted;
+        }
     }
 
     pub(super) fn add_revision(
@@ -226,8 +240,17 @@ impl Write {
             oldest.into_iter().for_each(|number| service.delete_revision(number));
         }
         service.last_revision += 1;
-        let revision =
-            Revision { template, created_at: self.now, stable_at: None, ran_to_completion: false };
+        let revision = Revision {
+            template,
+            created_at: self.now,
+            stable_at: None,
+            ran_to_completion: false,
+            labels: service
+                .revisions
+                .get(&service.rollout.target)
+                .map(|it| it.labels.clone())
+                .unwrap_or_default(),
+        };
         service.revisions.insert(service.last_revision, revision);
         service.last_revision
     }

@@ -26,6 +26,7 @@ impl Catalog {
         if needed > self.format {
             self.refuse_older_nodes(needed, proposal.command.leaving_node())?;
         }
+        self.check_ingress(proposal, needed)?;
         Ok(needed)
     }
 

@@ -5,12 +5,14 @@
 
 mod addresses;
 mod audit;
+mod certificates;
 mod claims;
 mod command;
 mod contents;
 mod deploy;
 mod fit;
 mod format;
+mod ingress;
 mod nodes;
 mod plan;
 mod policies;
@@ -18,6 +20,7 @@ mod ports;
 mod removal;
 mod rollouts;
 mod rules;
+mod settings;
 mod size;
 mod succession;
 mod volumes;
@@ -26,22 +29,25 @@ use std::sync::Arc;
 
 pub use addresses::*;
 pub use audit::*;
+pub use certificates::*;
 pub use claims::*;
 pub use command::*;
 pub use contents::*;
 pub use fit::*;
 pub use format::refuse_older_nodes;
 use imbl::{OrdMap, OrdSet, Vector, ordmap::DiffItem};
+pub use ingress::*;
 pub use nodes::can_be_forgotten;
 pub use plan::*;
 pub use policies::*;
 pub use rules::SHIPPED;
 use serde::{Deserialize, Serialize};
+pub use settings::*;
 pub use size::*;
 pub use volumes::*;
 
 use crate::{
-    codec::FIRST_FORMAT,
+    codec::{FIRST_FORMAT, Since},
     ids::{Index, MeshId, NodeId, RequestId, ServiceId, ServiceName},
     model::{Binding, ContentKind, Event, EventKind, Node, Profile, Service, push_bounded},
     text,
@@ -83,6 +89,7 @@ pub struct Catalog {
     /// So that a write repeated after a lost answer takes effect once.
     #[serde(deserialize_with = "crate::codec::collected")]
     receipts: Vector<Arc<(RequestId, Receipt)>>,
+    pub certificates: Since<2, Certificates>,
     #[serde(skip)]
     derived: Derived,
 }
@@ -137,7 +144,10 @@ impl Catalog {
         *self = write.catalog;
         let receipt = Receipt { index: self.index, services };
         // Plans and the leader's findings are conditional, so they need no memory.
-        if !matches!(command, Command::Plan(_) | Command::Node(..) | Command::Record(_)) {
+        if !matches!(
+            command,
+            Command::Plan(_) | Command::Node(..) | Command::Record(_) | Command::Certificate(_)
+        ) {
             push_bounded(&mut self.receipts, Arc::new((*request, receipt.clone())), RECEIPTS);
         }
         Ok(receipt)

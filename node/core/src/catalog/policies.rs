@@ -1,4 +1,4 @@
-//! Which policy answers which hook, and the mesh-wide settings.
+//! Which policy answers which hook.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -29,20 +29,6 @@ pub struct PolicyModule {
     pub digest: Digest,
     pub size: u64,
     pub hooks: Vec<Hook>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct MeshSettings {
-    pub disable_cascading_deletion: bool,
-    /// An IANA name; UTC if absent.
-    pub time_zone: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Setting {
-    DisableCascadingDeletion(bool),
-    TimeZone(String),
-    ContainerSubnet(super::Subnet),
 }
 
 impl Policies {
@@ -157,29 +143,11 @@ impl Write {
     }
 
     /// Has `pace` asked anew, as a hold may have been worked out from what has just changed.
-    fn end_holds(&mut self) {
+    pub(super) fn end_holds(&mut self) {
         for (id, service) in self.catalog.services.clone() {
             if service.rollout.steps.hold_until.is_some() {
                 self.edit(id, |service| service.rollout.steps.hold_until = None);
             }
         }
-    }
-
-    pub(super) fn set(&mut self, setting: &Setting) -> Result<(), Rejection> {
-        let settings = &mut self.catalog.settings;
-        let message = match setting {
-            Setting::DisableCascadingDeletion(value) => {
-                settings.disable_cascading_deletion = *value;
-                format!("disable-cascading-deletion is now {value}")
-            }
-            Setting::TimeZone(zone) => {
-                settings.time_zone = Some(zone.clone());
-                self.end_holds();
-                format!("time-zone is now {zone}")
-            }
-            Setting::ContainerSubnet(subnet) => return self.set_subnet(*subnet),
-        };
-        self.event(EventKind::Mesh, None, message);
-        Ok(())
     }
 }

@@ -95,6 +95,6 @@ impl Command {
             Self::AddPolicy { .. }
                 | Self::RemovePolicy(_)
                 | Self::Node(_, Admit { .. } | Register(_))
-        )
+        ) || self.affects_ingress()
     }
 }

@@ -3,6 +3,7 @@
 mod binding;
 mod container;
 mod event;
+mod ingress;
 mod network;
 mod node;
 mod placement;
@@ -16,6 +17,7 @@ mod template;
 pub use binding::*;
 pub use container::*;
 pub use event::*;
+pub use ingress::*;
 pub use network::*;
 pub use node::*;
 pub use placement::*;

@@ -9,7 +9,9 @@ use std::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::{AppProtocol, IngressRule, ProxyProtocol};
 use crate::{
+    codec::Since,
     ids::{ServiceId, TaskId},
     words::words,
 };
@@ -35,6 +37,14 @@ pub struct Networking {
     pub round_robin: bool,
     /// For the names that are no service's; the host's if there are none.
     pub nameservers: Vec<IpAddr>,
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub ingress: Since<2, Vec<IngressRule>>,
+    /// The targets that are balanced by request.
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub http_ports: Since<2, BTreeMap<u16, AppProtocol>>,
+    /// Its other balanced TCP ports are told each client's address.
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub proxy_protocol: Since<2, Option<ProxyProtocol>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -101,7 +111,16 @@ impl Networking {
 
     /// Every port that it is known to listen on, the main one first.
     pub fn targets(&self) -> impl Iterator<Item = u16> {
-        self.ports.iter().map(|port| port.target).chain(self.expose.iter().copied())
+        let declared = self.ports.iter().map(|port| port.target).chain(self.expose.iter().copied());
+        declared.chain(self.ingress.iter().filter_map(|rule| rule.port))
+    }
+
+    /// What a task expects at the start of each connection to `target`.
+    pub fn proxy_protocol_at(&self, target: u16) -> Option<ProxyProtocol> {
+        let is_it = |port: &Port| (port.target, port.protocol) == (target, Protocol::Tcp);
+        self.proxy_protocol.filter(|_| {
+            self.ports_of(PortMode::Ingress).any(is_it) && !self.http_ports.contains_key(&target)
+        })
     }
 }
 

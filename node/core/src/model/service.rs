@@ -14,6 +14,7 @@ use super::{
     RolloutState, Scale, Settings, Task, Template, push_bounded,
 };
 use crate::{
+    codec::Since,
     ids::{Index, NodeId, RevisionNo, ServiceId, ServiceName, SlotNo, TaskId},
     policy::Decision,
     time::Timestamp,
@@ -92,6 +93,9 @@ pub struct Revision {
     pub stable_at: Option<Index>,
     /// It has run to completion, so going back to it would run it a second time.
     pub ran_to_completion: bool,
+    /// The service's labels as last deployed with it, while labels make ingress rules. Changing one
+    /// makes no revision, and yet those rules are to follow a rollback.
+    pub labels: Since<2, Option<Arc<BTreeMap<String, String>>>>,
 }
 
 impl Service {
@@ -142,12 +146,20 @@ impl Service {
         self.revisions[&revision].ran_to_completion && self.slots.values().any(|it| *it != revision)
     }
 
+    pub fn labels_of(&self, revision: RevisionNo) -> &BTreeMap<String, String> {
+        self.revisions[&revision].labels.as_deref().unwrap_or(&self.settings.labels)
+    }
+
     /// The templates that its tasks have or will have, the target first.
     pub fn templates_in_use(&self) -> impl Iterator<Item = &Arc<Template>> {
+        self.revisions_in_use().map(|revision| self.template(revision))
+    }
+
+    pub fn revisions_in_use(&self) -> impl Iterator<Item = RevisionNo> {
         let tasks = (self.revisions.len() > 1).then(|| self.tasks.values()).into_iter().flatten();
         let others = tasks.map(|task| task.revision).filter(|it| *it != self.rollout.target);
         let others: BTreeSet<_> = others.collect();
-        [self.rollout.target].into_iter().chain(others).map(|revision| self.template(revision))
+        [self.rollout.target].into_iter().chain(others)
     }
 
     pub fn config(&self) -> &RolloutConfig {

@@ -9,8 +9,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BindCommands, Condition, Login, MountSource, PortMode, RESERVED_PORTS, Template,
-    check_inner_path, check_volume_name,
+    BindCommands, Condition, Login, MAX_INGRESS_RULES, MountSource, PortMode, RESERVED_PORTS,
+    Template, check_inner_path, check_volume_name,
 };
 use crate::{
     ids::{NodeId, ServiceName, check_name},
@@ -146,7 +146,27 @@ impl Scale {
 impl ServiceSpec {
     /// What must hold of a spec from any client. The Compose reader says the same with positions.
     pub fn check(&self) -> Result<(), String> {
-        self.check_form().and_then(|()| self.check_ports(RESERVED_PORTS))
+        self.check_form()?;
+        self.check_ports(RESERVED_PORTS)?;
+        self.check_ingress()
+    }
+
+    pub(crate) fn check_ingress(&self) -> Result<(), String> {
+        let rules = &self.template.networking.ingress;
+        if rules.len() > MAX_INGRESS_RULES {
+            return Err(format!("a service has up to {MAX_INGRESS_RULES} ingress rules"));
+        }
+        let mut seen = BTreeSet::new();
+        for rule in rules.iter() {
+            rule.check()?;
+            if !seen.insert((&rule.host, &rule.path)) {
+                return Err(format!("two ingress rules are for {}{}", rule.host, rule.path));
+            }
+            if rule.redirect.is_none() && !self.template.may_listen() {
+                return Err(format!("the ingress for {} needs a `port` to lead to", rule.host));
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn check_ports(&self, reserved: &[u16]) -> Result<(), String> {

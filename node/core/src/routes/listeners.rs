@@ -5,14 +5,16 @@ use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},
 };
 
-use super::Targets;
+use serde::{Deserialize, Serialize};
+
+use super::backends::{Backends, Entrance, Finder};
 use crate::{
-    catalog::{Catalog, Holder},
+    catalog::Catalog,
     ids::{Digest, NodeId, ServiceName},
-    model::{Endpoint, Node, Port, PortMode, Protocol, Service, Task, Template},
+    model::{Node, Port, PortMode, Protocol, Task, Template},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Listener {
     /// All of the host's if absent.
     pub ip: Option<IpAddr>,
@@ -22,17 +24,15 @@ pub struct Listener {
 
 impl Listener {
     pub fn of(port: &Port, node: &Node) -> Option<Self> {
-        // A mesh on loopback is for this machine alone, and its nodes may each have an address there.
-        let own = Some(node.profile.address.ip()).filter(IpAddr::is_loopback);
-        Some(Self { ip: port.host_ip.or(own), port: port.published?, protocol: port.protocol })
+        let own = Self::tcp(port.published?, node);
+        Some(Self { ip: port.host_ip.or(own.ip), protocol: port.protocol, ..own })
     }
-}
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Backends {
-    pub addresses: Vec<SocketAddr>,
-    /// A task is on its way, so a connection that finds none may wait for it.
-    pub are_expected: bool,
+    pub fn tcp(port: u16, node: &Node) -> Self {
+        // A mesh on loopback is for this machine alone, and its nodes may each have an address there.
+        let ip = Some(node.profile.address.ip()).filter(IpAddr::is_loopback);
+        Self { ip, port, protocol: Protocol::Tcp }
+    }
 }
 
 /// Where the processes on `node` reach `provider`. It follows from the two alone, so it outlasts
@@ -42,35 +42,7 @@ pub fn relay_address(node: NodeId, provider: &ServiceName) -> SocketAddr {
     SocketAddr::new(Ipv4Addr::new(127, 128 + a % 127, b, c).into(), 19_000 + u16::from(d))
 }
 
-pub(super) fn plan(
-    catalog: &Catalog,
-    me: NodeId,
-    targets: &Targets,
-) -> BTreeMap<Listener, Backends> {
-    let is_on_overlay =
-        catalog.nodes.get(&me).is_some_and(|node| catalog.addresses.has_room_for(node));
-    let socket = |service: &Service, endpoint: &Endpoint, template: &Template, port: u16| {
-        let is_on_it = catalog.addresses.of(Holder::Task(endpoint.task)).map(IpAddr::V4)
-            == Some(endpoint.address);
-        if is_on_overlay || !is_on_it {
-            return endpoint.socket(port);
-        }
-        // From outside the containers' network, the way in is the port that the task's node publishes.
-        let host =
-            catalog.nodes.get(&service.tasks.get(&endpoint.task)?.node?)?.profile.address.ip();
-        let mut public =
-            template.networking.ports.iter().filter(|it| it.target == port && it.host_ip.is_none());
-        Some(SocketAddr::new(host, public.next()?.published?))
-    };
-    let backends =
-        |service: &Service, port: &dyn Fn(&Endpoint, &Template) -> Option<u16>| Backends {
-            addresses: targets
-                .of(service)
-                .iter()
-                .filter_map(|(it, template)| socket(service, it, template, port(it, template)?))
-                .collect(),
-            are_expected: super::expects_tasks(service),
-        };
+pub(super) fn plan(catalog: &Catalog, me: NodeId, finder: &Finder) -> BTreeMap<Listener, Backends> {
     let listener = |port: &Port| Listener::of(port, catalog.nodes.get(&me)?);
 
     let (mut listeners, mut owners) = (BTreeMap::new(), BTreeMap::new());
@@ -92,7 +64,10 @@ pub(super) fn plan(
                 let protocol =
                     template.networking.ports.first().map_or(Protocol::Tcp, |port| port.protocol);
                 let relay = Listener { ip: Some(address.ip()), port: address.port(), protocol };
-                listeners.entry(relay).or_insert_with(|| backends(provider, &|it, _| it.main_port));
+                let is_http = is_http(template, template.networking.targets().next(), protocol);
+                listeners.entry(relay).or_insert_with(|| {
+                    finder.backends(provider, is_http, |it, _| it.main_port.map(entrance))
+                });
             }
         }
     }
@@ -100,12 +75,24 @@ pub(super) fn plan(
         let Some((_, service)) = claims.into_iter().max_by_key(|(claim, _)| *claim) else {
             continue;
         };
-        // Each task by its own revision, as an update may move the port inside.
-        let target = |_: &Endpoint, template: &Template| {
+        let target = |template: &Template| {
             let mut ports = template.networking.ports_of(PortMode::Ingress);
             ports.find(|port| listener(port) == Some(wanted)).map(|port| port.target)
         };
-        listeners.insert(wanted, backends(service, &target));
+        // By request only once every task takes HTTP there.
+        let mut templates = service.templates_in_use().filter(|it| target(it).is_some());
+        let is_http = templates.all(|it| is_http(it, target(it), wanted.protocol));
+        let entrance = |_: &_, revision| target(service.template(revision)).map(entrance);
+        listeners.insert(wanted, finder.backends(service, is_http, entrance));
     }
     listeners
+}
+
+fn entrance(port: u16) -> Entrance {
+    Entrance { port, protocol: None }
+}
+
+fn is_http(template: &Template, target: Option<u16>, protocol: Protocol) -> bool {
+    protocol == Protocol::Tcp
+        && target.is_some_and(|it| template.networking.http_ports.contains_key(&it))
 }

@@ -3,20 +3,25 @@
 //! Health never passes through the catalog. Each node tells every other which of its tasks take
 //! connections, and each works out its own routes from that.
 
+mod backends;
+mod ingress;
 mod listeners;
 mod overlay;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
+    sync::Arc,
 };
 
-pub use listeners::{Backends, Listener, relay_address};
+pub use backends::{BackendTask, Backends};
+pub use ingress::{Ingress, Route};
+pub use listeners::{Listener, relay_address};
 pub use overlay::{Client, Names, Overlay, Virtual};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, KeyPair},
     ids::{NodeId, ServiceId},
     model::{Endpoint, Intent, Role, Service, Task, Template},
 };
@@ -37,6 +42,9 @@ pub struct Routes {
     /// Absent unless this node is to be on the containers' network.
     pub overlay: Option<Overlay>,
     pub names: Names,
+    pub ingress: Ingress,
+    /// By host.
+    pub certificates: BTreeMap<String, Arc<KeyPair>>,
 }
 
 /// The tasks to send each service's connections to.
@@ -80,8 +88,12 @@ impl Routes {
         unsure.append(&mut sure);
         let targets = Targets(unsure);
         let (overlay, names) = overlay::plan(catalog, me, &targets).unzip();
+        let finder = backends::Finder::new(catalog, me, &targets);
+        let (listeners, rules) = (listeners::plan(catalog, me, &finder), catalog.ingress());
         Self {
-            listeners: listeners::plan(catalog, me, &targets),
+            ingress: ingress::plan(catalog, me, &rules, &finder),
+            certificates: ingress::certificates(catalog, &rules),
+            listeners,
             doubtful,
             overlay,
             names: names.unwrap_or_default(),

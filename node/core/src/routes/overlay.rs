@@ -6,6 +6,8 @@ use std::{
     net::{IpAddr, Ipv4Addr},
 };
 
+use serde::{Deserialize, Serialize};
+
 use super::Targets;
 use crate::{
     catalog::{Catalog, Holder, Subnet},
@@ -54,7 +56,7 @@ pub struct Virtual {
 }
 
 /// What this node's containers find by name.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Names {
     pub clients: BTreeMap<Ipv4Addr, Client>,
     /// By name, in lower case.
@@ -64,7 +66,7 @@ pub struct Names {
     subnet: Option<Subnet>,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Client {
     project: String,
     networks: BTreeSet<String>,
@@ -72,7 +74,7 @@ pub struct Client {
     pub nameservers: Vec<IpAddr>,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Record {
     network: String,
     project: String,

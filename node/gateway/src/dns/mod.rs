@@ -8,18 +8,16 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
 use futures::{SinkExt, StreamExt};
 use hickory_proto::{
     op::{Message, ResponseCode},
     rr::{Name, RData, Record, RecordType, rdata::PTR},
 };
-use mesh_core::{model::DNS_PORT, routes::Names};
+use mesh_core::routes::Names;
 use rand::seq::SliceRandom;
 use tokio::{
     net::{TcpListener, UdpSocket},
     sync::{Semaphore, watch},
-    task::JoinSet,
     time::timeout,
 };
 use upstream::{
@@ -35,25 +33,7 @@ const CONNECTION_TIMEOUT: Duration = Duration::from_secs(15);
 static FORWARDED: Semaphore = Semaphore::const_new(512);
 static CONNECTIONS: Semaphore = Semaphore::const_new(128);
 
-/// Stops when it is dropped.
-pub struct Server(#[expect(dead_code, reason = "it is held for its tasks")] JoinSet<()>);
-
-impl Server {
-    pub async fn start(gateway: Ipv4Addr, names: watch::Receiver<Names>) -> Result<Self> {
-        let bound = tokio::try_join!(
-            UdpSocket::bind((gateway, DNS_PORT)),
-            TcpListener::bind((gateway, DNS_PORT))
-        );
-        let (socket, listener) =
-            bound.with_context(|| format!("cannot serve names at {gateway}:{DNS_PORT}"))?;
-        let mut tasks = JoinSet::new();
-        tasks.spawn(serve_udp(Arc::new(socket), names.clone()));
-        tasks.spawn(serve_tcp(listener, names));
-        Ok(Self(tasks))
-    }
-}
-
-async fn serve_udp(socket: Arc<UdpSocket>, names: watch::Receiver<Names>) {
+pub(crate) async fn serve_udp(socket: Arc<UdpSocket>, names: watch::Receiver<Names>) {
     let mut buffer = [0; DATAGRAM_BYTES];
     loop {
         let Ok((length, client)) = socket.recv_from(&mut buffer).await else { continue };
@@ -67,7 +47,7 @@ async fn serve_udp(socket: Arc<UdpSocket>, names: watch::Receiver<Names>) {
     }
 }
 
-async fn serve_tcp(listener: TcpListener, names: watch::Receiver<Names>) {
+pub(crate) async fn serve_tcp(listener: TcpListener, names: watch::Receiver<Names>) {
     while let Ok(permit) = CONNECTIONS.acquire().await {
         let Ok((stream, client)) = listener.accept().await else {
             tokio::time::sleep(ACCEPT_RETRY).await;

@@ -21,14 +21,11 @@ use mesh_core::{
     codec::Since,
     model::{CheckTiming, Container, Healthcheck, Intent, LifecycleHook, MountSource},
 };
-use mesh_keeper::{
-    engine::{
-        Engine, containers, explain,
-        flaws::{Flaw, has_security_option},
-        found,
-        request::Request,
-    },
-    log,
+use mesh_keeper::engine::{
+    Engine, containers, explain,
+    flaws::{Flaw, has_security_option},
+    found,
+    request::Request,
 };
 use mesh_os::data_dir::create_private;
 use mesh_wire::keeper::{EngineAddress, HookCommand, Launch, Workload};
@@ -161,7 +158,7 @@ impl Preparation {
             docker.create_container(Some(options), request.body()?).await.map_err(explain)?;
         for warning in created.warnings {
             tracing::warn!("the engine warns of {name}: {warning}");
-            let _ = log::note(
+            let _ = mesh_log::note(
                 &self.host.data.task(self.assignment.task),
                 &format!("the engine warns: {warning}"),
             );

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use mesh_core::model::{Endpoint, PortMode, Protocol};
-use mesh_gateway::proxy;
+use mesh_gateway::sockets;
 use mesh_os::host_lock::HostLock;
 
 use super::Preparation;
@@ -43,7 +43,7 @@ impl Preparation {
                 !published.contains(&port)
                     && [Protocol::Tcp, Protocol::Udp]
                         .iter()
-                        .all(|it| proxy::bind(address, *it).is_ok())
+                        .all(|it| sockets::bind(address, *it).is_ok())
             };
             let take = |port: u16| {
                 Some((HostLock::try_take(&format!("port {port}")).ok()??, port))

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail};
 use bollard::{Docker, models::ContainerInspectResponse};
 use mesh_core::{
     catalog::Holder,
+    ingress::traefik_ports,
     model::{Container, Endpoint, NetworkMode, Port, PortMode, Protocol},
 };
 use mesh_gateway::dns::resolver_file;
@@ -84,7 +85,19 @@ impl Preparation {
                 .main_port
                 .filter(|_| networking.ports.is_empty())
                 .map(|port| (port, Protocol::Tcp));
-            let wanted: std::collections::BTreeSet<_> = balanced.chain(main).collect();
+            let labelled = catalog
+                .settings
+                .ingress
+                .traefik_labels
+                .then(|| traefik_ports(&self.assignment.labels));
+            let routed = networking
+                .ingress
+                .iter()
+                .filter_map(|it| it.port)
+                .chain(labelled.into_iter().flatten());
+            let routed = routed.map(|port| (port, Protocol::Tcp));
+            let wanted: std::collections::BTreeSet<_> =
+                balanced.chain(main).chain(routed).collect();
             let HostPorts { numbers, locks: held } =
                 self.choose_ports(fixed, wanted.iter().map(|(port, _)| *port))?;
             for (target, protocol) in

@@ -23,7 +23,7 @@ use mesh_core::{
     ids::NodeId,
     routes::Offer,
 };
-use mesh_wire::{gossip, keeper, peer, raft, stored};
+use mesh_wire::{gateway, gossip, keeper, peer, raft, stored};
 use sampler::{Sample, sample};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
@@ -63,6 +63,9 @@ fn roots() -> Vec<Root> {
         root::<foca::Member<gossip::Identity>>("gossip-member"),
         root::<keeper::DesiredState>("to-keeper"),
         root::<keeper::KeeperMessage>("from-keeper"),
+        root::<gateway::Request>("to-gateway"),
+        root::<gateway::Greeting>("gateway-greeting"),
+        root::<gateway::Status>("from-gateway"),
         root::<Runner>("keeper-memo"),
         root::<Proposal>("proposal"),
         root::<Catalog>("catalog"),
@@ -78,7 +81,8 @@ fn roots() -> Vec<Root> {
     roots.extend(replies! {
         Join Gossip Append Vote Snapshot Survey Propose Barrier Lease Deliver Collect Inspect
         ReadLog Execute ReadBlob HoldBlob TakeInventory ResolveImage DeleteVolume OpenSession
-        WriteSession ReadSession CloseSession Exchange ReadDigest ReadSnapshot Echo
+        WriteSession ReadSession CloseSession Exchange ReadDigest ReadSnapshot Echo Settle
+        ReadAccessLog
     });
     roots
 }

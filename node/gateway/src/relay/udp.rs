@@ -17,9 +17,9 @@ use nix::{
     },
 };
 use parking_lot::Mutex;
-use tokio::{io::Interest, net::UdpSocket, sync::watch, task::JoinHandle};
+use tokio::{io::Interest, net::UdpSocket, task::JoinHandle};
 
-use super::Pool;
+use crate::backend::Pool;
 
 /// Of one port. The one that has been quiet the longest makes room.
 const FLOWS: usize = 2048;
@@ -52,10 +52,7 @@ enum Via {
     V6(libc::in6_pktinfo),
 }
 
-pub(super) async fn serve(
-    socket: std::net::UdpSocket,
-    pool: watch::Receiver<Pool>,
-) -> io::Result<()> {
+pub async fn serve(socket: std::net::UdpSocket, pool: Arc<Pool>) -> io::Result<()> {
     match socket.local_addr()? {
         SocketAddr::V4(_) => setsockopt(&socket, sockopt::Ipv4PacketInfo, &true)?,
         SocketAddr::V6(_) => setsockopt(&socket, sockopt::Ipv6RecvPacketInfo, &true)?,
@@ -68,7 +65,7 @@ pub(super) async fn serve(
         let forward = || {
             let mut datagram = [0; DATAGRAM_BYTES];
             let (length, sender) = receive(&socket, &mut datagram)?;
-            let pool = pool.borrow();
+            let pool = pool.members();
             let is_offered =
                 |flow: &Flow| pool.backends.iter().any(|it| it.address == flow.backend);
             if !flows.get(&sender.address).is_some_and(is_offered) {

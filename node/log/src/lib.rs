@@ -1,7 +1,9 @@
-//! A task's log on disk, and reading it.
+//! A log on disk: a task's, or a service's requests through one gateway.
 //!
 //! It is a series of files `log.N`, of which the last two are kept. Each line is the time in Unix
 //! milliseconds, a letter for the stream, and the text.
+
+mod writer;
 
 use std::{
     fs,
@@ -14,16 +16,17 @@ use std::{
 use mesh_core::time::Timestamp;
 use mesh_os::clock;
 use mesh_wire::log::{Cursor, Line, Page, Stream};
+pub use writer::Writer;
 
-pub const SEGMENT_BYTES: u64 = 4 << 20;
+const SEGMENT_BYTES: u64 = 4 << 20;
 const PAGE_BYTES: u64 = 256 << 10;
 
-pub fn segment_path(directory: &Path, segment: u64) -> PathBuf {
+fn segment_path(directory: &Path, segment: u64) -> PathBuf {
     directory.join(format!("log.{segment}"))
 }
 
 /// The numbers of the segments there are, in order.
-pub fn segments(directory: &Path) -> Vec<u64> {
+fn segments(directory: &Path) -> Vec<u64> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     let mut numbers: Vec<u64> = entries
         .filter_map(|it| it.file_name().to_str()?.strip_prefix("log.")?.parse().ok())
@@ -69,9 +72,13 @@ fn parse(line: &str) -> Option<Line> {
 /// Adds a line of meshnode's own to the log of a task that is not running.
 pub fn note(directory: &Path, text: &str) -> io::Result<()> {
     let path = segment_path(directory, segments(directory).last().copied().unwrap_or(0));
-    File::options().create(true).append(true).open(path)?.write_all(own_record(text).as_bytes())
+    File::options()
+        .create(true)
+        .append(true)
+        .open(path)?
+        .write_all(record(Stream::Meshnode, text).as_bytes())
 }
 
-pub(crate) fn own_record(text: &str) -> String {
-    format!("{} {} {}\n", clock::wall().0, Stream::Meshnode.letter(), text.replace('\n', " "))
+pub fn record(stream: Stream, text: &str) -> String {
+    format!("{} {} {}\n", clock::wall().0, stream.letter(), text.replace('\n', " "))
 }

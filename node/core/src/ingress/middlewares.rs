@@ -1,0 +1,220 @@
+//! Traefik's middlewares, as steps of a rule.
+
+use std::collections::BTreeMap;
+
+use super::{
+    labels::{Labels, Options, boolean, list, local_name, number, unknown},
+    rule::{BasicAuth, Cors, Step},
+};
+use crate::{
+    ids::ServiceName,
+    model::{SecretSource, check_header, check_origin, check_path, parse_network, password_hashes},
+};
+
+/// Of one router, with its chains undone. It also ends a chain that includes itself.
+const MAX_MIDDLEWARES: usize = 32;
+
+/// Every middleware of the mesh, by name.
+pub struct Definitions<'a>(BTreeMap<&'a str, Vec<(&'a ServiceName, &'a Options<'a>)>>);
+
+impl<'a> Definitions<'a> {
+    pub fn new(services: impl Iterator<Item = (&'a ServiceName, &'a Labels<'a>)>) -> Self {
+        let mut all = BTreeMap::<_, Vec<_>>::new();
+        for (service, labels) in services {
+            for (name, options) in &labels.middlewares {
+                let known = all.entry(name.as_str()).or_default();
+                if known.iter().all(|(other, _)| *other != service) {
+                    known.push((service, options));
+                }
+            }
+        }
+        Self(all)
+    }
+
+    /// The steps of the middlewares in `references`, for a router of `service`.
+    pub fn steps(
+        &self,
+        service: &ServiceName,
+        own: &Labels,
+        references: &str,
+    ) -> Result<Vec<Step>, String> {
+        let (mut steps, mut pending) = (Vec::new(), list(references).collect::<Vec<_>>());
+        for _ in 0..=MAX_MIDDLEWARES {
+            if pending.is_empty() {
+                return Ok(steps);
+            }
+            let name = local_name(pending.remove(0));
+            let options =
+                own.middlewares.get(&name).map_or_else(|| self.find(service, &name), Ok)?;
+            match options.get("chain.middlewares").filter(|_| options.len() == 1) {
+                Some(chain) => drop(pending.splice(..0, list(chain))),
+                None => steps.extend(read(options).map_err(|why| format!("in `{name}`, {why}"))?),
+            }
+        }
+        Err(format!("it has over {MAX_MIDDLEWARES} middlewares"))
+    }
+
+    /// The project's own, or else the one that other projects agree on.
+    fn find(&self, service: &ServiceName, name: &str) -> Result<&'a Options<'a>, String> {
+        let all = self.0.get(name).map_or(&[][..], Vec::as_slice);
+        let is_near = |other: &ServiceName| other.project == service.project;
+        let has_near = all.iter().any(|(other, _)| is_near(other));
+        let mut found = all.iter().filter(|(other, _)| is_near(other) == has_near);
+        let (first, options) = found
+            .next()
+            .ok_or_else(|| format!("no service's labels define its middleware `{name}`"))?;
+        match found.find(|(_, other)| other != options) {
+            Some((second, _)) => Err(format!("{first} and {second} define `{name}` differently")),
+            None => Ok(options),
+        }
+    }
+}
+
+/// The options of one kind of middleware. Those that nothing takes are not understood.
+struct Fields<'a>(BTreeMap<&'a str, &'a str>);
+
+impl<'a> Fields<'a> {
+    fn take(&mut self, key: &str) -> Option<&'a str> {
+        self.0.remove(key).filter(|value| !value.is_empty())
+    }
+
+    fn flag(&mut self, key: &str) -> Result<bool, String> {
+        self.take(key).map_or(Ok(false), boolean)
+    }
+
+    fn need(&mut self, key: &str) -> Result<&'a str, String> {
+        self.take(key).ok_or_else(|| format!("`{key}` is missing"))
+    }
+
+    fn under(&mut self, prefix: &str) -> Vec<(String, String)> {
+        let taken = self.0.extract_if(.., |key, _| key.starts_with(prefix));
+        taken.map(|(key, value)| (key[prefix.len()..].into(), value.into())).collect()
+    }
+}
+
+fn read(options: &Options) -> Result<Vec<Step>, String> {
+    let first = options.keys().next().map_or("", String::as_str);
+    let kind = first.split('.').next().unwrap_or_default();
+    let own = options.iter().map(|(key, value)| {
+        let option = key.strip_prefix(kind).and_then(|it| it.strip_prefix('.'));
+        Ok((option.ok_or_else(|| unknown(key))?, *value))
+    });
+    let mut fields = Fields(own.collect::<Result<_, String>>()?);
+    let steps = match kind {
+        "basicauth" => vec![basic_auth(&mut fields)?],
+        "headers" => headers(&mut fields)?,
+        "redirectscheme" if fields.take("scheme") == Some("https") => vec![Step::RequireHttps {
+            host: None,
+            port: fields.take("port").map(number).transpose()?,
+            is_permanent: fields.flag("permanent")?,
+        }],
+        "stripprefix" => {
+            fields.take("forceslash");
+            let prefixes: Vec<_> = list(fields.need("prefixes")?).map(String::from).collect();
+            prefixes.iter().try_for_each(|it| check_path(it))?;
+            vec![Step::StripPrefix(prefixes)]
+        }
+        "ipallowlist" | "ipwhitelist" => {
+            let networks = list(fields.need("sourcerange")?).map(parse_network);
+            vec![Step::Allow(networks.collect::<Result<_, _>>()?)]
+        }
+        "buffering" => {
+            let bytes = number(fields.need("maxrequestbodybytes")?)?;
+            Vec::from_iter((bytes > 0).then_some(Step::MaxBody(bytes)))
+        }
+        _ => return Err(unknown(first)),
+    };
+    fields.0.keys().next().map_or(Ok(steps), |key| Err(unknown(&format!("{kind}.{key}"))))
+}
+
+fn basic_auth(fields: &mut Fields) -> Result<Step, String> {
+    if fields.take("usersfile").is_some() {
+        return Err("`usersfile` names a file of Traefik's; give `users`".into());
+    }
+    let users = list(fields.need("users")?).collect::<Vec<_>>().join("\n");
+    password_hashes(&users)?;
+    let (realm, user_header) =
+        (fields.take("realm").unwrap_or("traefik"), fields.take("headerfield"));
+    check_header(user_header.unwrap_or("realm"), realm)?;
+    Ok(Step::BasicAuth(BasicAuth {
+        users: SecretSource::Inline(users),
+        realm: realm.into(),
+        removes_header: fields.flag("removeheader")?,
+        user_header: user_header.map(String::from),
+    }))
+}
+
+fn headers(fields: &mut Fields) -> Result<Vec<Step>, String> {
+    const FIXED: [(&str, &str, &str); 4] = [
+        ("framedeny", "x-frame-options", "DENY"),
+        ("contenttypenosniff", "x-content-type-options", "nosniff"),
+        ("browserxssfilter", "x-xss-protection", "1; mode=block"),
+        ("accesscontrolallowcredentials", "access-control-allow-credentials", "true"),
+    ];
+    const GIVEN: [(&str, &str); 8] = [
+        ("customframeoptionsvalue", "x-frame-options"),
+        ("custombrowserxssvalue", "x-xss-protection"),
+        ("contentsecuritypolicy", "content-security-policy"),
+        ("contentsecuritypolicyreportonly", "content-security-policy-report-only"),
+        ("referrerpolicy", "referrer-policy"),
+        ("permissionspolicy", "permissions-policy"),
+        ("featurepolicy", "feature-policy"),
+        ("accesscontrolexposeheaders", "access-control-expose-headers"),
+    ];
+    let (request, mut response) =
+        (fields.under("customrequestheaders."), fields.under("customresponseheaders."));
+    for (key, name, value) in FIXED {
+        response.extend(fields.flag(key)?.then(|| (name.into(), value.into())));
+    }
+    for (key, name) in GIVEN {
+        response.extend(fields.take(key).map(|value| (name.into(), value.into())));
+    }
+    response.extend(strict_transport(fields)?);
+    let cors = cors(fields, &response)?;
+    let all = request.iter().chain(&response).chain(&cors.preflight_headers);
+    all.into_iter().try_for_each(|(name, value)| check_header(name, value))?;
+
+    // The setting `trusted-proxies` says whose word on the scheme is taken.
+    fields.under("sslproxyheaders.");
+    let (is_permanent, is_temporary) =
+        (fields.flag("sslredirect")?, fields.flag("ssltemporaryredirect")?);
+    let host = fields.take("sslhost").map(str::to_ascii_lowercase);
+    host.as_deref().map_or(Ok(()), check_origin)?;
+    let redirect = Step::RequireHttps { host, port: None, is_permanent: !is_temporary };
+    let steps = [
+        (is_permanent || is_temporary).then_some(redirect),
+        (cors != Cors::default()).then_some(Step::Cors(cors)),
+        (!request.is_empty()).then_some(Step::RequestHeaders(request)),
+        (!response.is_empty()).then_some(Step::ResponseHeaders(response)),
+    ];
+    Ok(steps.into_iter().flatten().collect())
+}
+
+fn strict_transport(fields: &mut Fields) -> Result<Option<(String, String)>, String> {
+    // Browsers ignore the header over plain HTTP, so it may as well always be sent.
+    fields.take("forcestsheader");
+    let seconds: u64 = fields.take("stsseconds").map_or(Ok(0), number)?;
+    let subdomains = if fields.flag("stsincludesubdomains")? { "; includeSubDomains" } else { "" };
+    let preload = if fields.flag("stspreload")? { "; preload" } else { "" };
+    let value = format!("max-age={seconds}{subdomains}{preload}");
+    Ok((seconds > 0).then(|| ("strict-transport-security".into(), value)))
+}
+
+fn cors(fields: &mut Fields, response: &[(String, String)]) -> Result<Cors, String> {
+    let given = [
+        ("accesscontrolallowmethods", "access-control-allow-methods"),
+        ("accesscontrolallowheaders", "access-control-allow-headers"),
+        ("accesscontrolmaxage", "access-control-max-age"),
+    ];
+    let given =
+        given.into_iter().filter_map(|(key, name)| Some((name.into(), fields.take(key)?.into())));
+    let credentials =
+        response.iter().filter(|(name, _)| name == "access-control-allow-credentials");
+    let preflight_headers = given.chain(credentials.cloned()).collect();
+    let origins = list(fields.take("accesscontrolalloworiginlist").unwrap_or_default());
+    Ok(Cors {
+        origins: origins.map(String::from).collect(),
+        preflight_headers,
+        varies: fields.flag("addvaryheader")?,
+    })
+}

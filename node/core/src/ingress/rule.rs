@@ -1,0 +1,173 @@
+//! What is done with the requests for one host and path.
+
+use std::fmt;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    model::{AppProtocol, SecretSource, Tls},
+    text,
+};
+
+pub const STICKY_COOKIE: &str = "meshnode_task";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rule {
+    /// Empty for any.
+    pub host: String,
+    pub path: Path,
+    /// Of a host's rules that match a request, the highest is followed.
+    pub priority: i64,
+    pub schemes: Schemes,
+    pub tls: Tls,
+    /// In order. Any of them may answer.
+    pub steps: Vec<Step>,
+    /// Absent if the route is closed: it still matches, so that no laxer rule gets its requests.
+    pub target: Option<Target>,
+    pub access_log: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Path {
+    /// Up to the end of a segment.
+    Under(String),
+    /// Up to any character, as in Traefik.
+    Prefix(String),
+    Exact(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Schemes {
+    Http,
+    Https,
+    Both,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Target {
+    /// If absent, the task's main one.
+    pub port: Option<u16>,
+    pub protocol: Option<AppProtocol>,
+    pub sticky_cookie: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Step {
+    /// Redirects plain HTTP, by default to the same host and the mesh's port.
+    RequireHttps {
+        host: Option<String>,
+        port: Option<u16>,
+        is_permanent: bool,
+    },
+    /// To `[SCHEME://]HOST[:PORT]`, with the same path.
+    Redirect(String),
+    Allow(Vec<IpNet>),
+    BasicAuth(BasicAuth),
+    /// The first of these that the path has.
+    StripPrefix(Vec<String>),
+    /// An empty value removes the header.
+    RequestHeaders(Vec<(String, String)>),
+    ResponseHeaders(Vec<(String, String)>),
+    Cors(Cors),
+    MaxBody(u64),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BasicAuth {
+    pub users: SecretSource,
+    pub realm: String,
+    /// The task does not see the password.
+    pub removes_header: bool,
+    /// Where the task finds the user's name.
+    pub user_header: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cors {
+    /// `*` is any.
+    pub origins: Vec<String>,
+    /// Of the gateway's own answer to a preflight request.
+    pub preflight_headers: Vec<(String, String)>,
+    pub varies: bool,
+}
+
+impl Path {
+    pub fn text(&self) -> &str {
+        let (Self::Under(text) | Self::Prefix(text) | Self::Exact(text)) = self;
+        text
+    }
+
+    pub fn matches(&self, path: &str) -> bool {
+        match self {
+            Self::Under(own) => {
+                own.is_empty()
+                    || path.strip_prefix(own).is_some_and(|it| it.is_empty() || it.starts_with('/'))
+            }
+            Self::Prefix(own) => path.starts_with(own),
+            Self::Exact(own) => path == own,
+        }
+    }
+
+    pub fn is_everything(&self) -> bool {
+        !matches!(self, Self::Exact(_)) && self.text().len() <= 1
+    }
+}
+
+impl Schemes {
+    pub fn cover(self, is_https: bool) -> bool {
+        self != if is_https { Self::Http } else { Self::Https }
+    }
+}
+
+impl Rule {
+    /// What tells it from a service's other rules, whichever revision it is of.
+    pub fn key(&self) -> (&str, &Path, Schemes) {
+        (&self.host, &self.path, self.schemes)
+    }
+
+    /// "shop.example/api".
+    pub fn address(&self) -> String {
+        let host = if self.host.is_empty() { "*" } else { &self.host };
+        format!("{host}{}", self.path.text().trim_end_matches('/'))
+    }
+
+    /// It does nothing but send plain HTTP to HTTPS.
+    pub fn only_redirects_to_https(&self) -> bool {
+        self.schemes == Schemes::Http
+            && self.steps.iter().any(|step| matches!(step, Step::RequireHttps { .. }))
+    }
+}
+
+/// "https://shop.example/api -> port 80 (basic auth)".
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let is_https = self.tls != Tls::Off && self.schemes != Schemes::Http;
+        write!(f, "{}://{} -> ", if is_https { "https" } else { "http" }, self.address())?;
+        let Some(target) = &self.target else { return f.write_str("closed") };
+        let redirect = |step: &Step| match step {
+            Step::Redirect(origin) => Some(origin.clone()),
+            _ => self.only_redirects_to_https().then(|| "https".into()),
+        };
+        match (self.steps.iter().find_map(redirect), target.port) {
+            (Some(to), _) => write!(f, "redirect to {to}")?,
+            (None, Some(port)) => write!(f, "port {port}")?,
+            (None, None) => f.write_str("its main port")?,
+        }
+        let name = |step: &Step| match step {
+            Step::RequireHttps { .. } | Step::Redirect(_) => None,
+            Step::Allow(_) => Some("allowed addresses"),
+            Step::BasicAuth(_) => Some("basic auth"),
+            Step::StripPrefix(_) => Some("prefix stripped"),
+            Step::RequestHeaders(_) => Some("request headers"),
+            Step::ResponseHeaders(_) => Some("response headers"),
+            Step::Cors(_) => Some("CORS"),
+            Step::MaxBody(_) => Some("body limit"),
+        };
+        let sticky = target.sticky_cookie.as_ref().map(|_| "sticky");
+        match text::list(self.steps.iter().filter_map(name).chain(sticky)) {
+            extras if extras.is_empty() => Ok(()),
+            extras => write!(f, " ({extras})"),
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! Traefik's routers, as rules. One that is not wholly understood is closed, since the part that is
+//! not may be what protects it.
+
+use super::{
+    Reading, Source,
+    labels::{Labels, Options, boolean, list, local_name, number, unknown},
+    matchers::{self, Match},
+    middlewares::Definitions,
+    rule::{Rule, STICKY_COOKIE, Schemes, Step, Target},
+};
+use crate::{
+    model::{AppProtocol, MAX_INGRESS_RULES, Tls, check_header},
+    text,
+};
+
+struct Router {
+    schemes: Schemes,
+    steps: Vec<Step>,
+    target: Option<Target>,
+}
+
+pub(super) fn read(source: &Source, labels: &Labels, definitions: &Definitions) -> Reading {
+    let mut reading = Reading::default();
+    if !labels.others.is_empty() {
+        reading.problems.push(format!(
+            "nothing is served for {}: only the HTTP labels of Traefik 2 and 3 are understood",
+            text::list(&labels.others)
+        ));
+    }
+    for (name, options) in &labels.routers {
+        let rule = options.get("rule").copied().unwrap_or_default();
+        let (matches, unreadable) = match rule {
+            "" => (Vec::new(), Some("it has no `rule`".into())),
+            rule => matchers::read(rule),
+        };
+        let understood =
+            unreadable.map_or_else(|| router(source, labels, definitions, options), Err);
+        let router = understood.unwrap_or_else(|why| {
+            reading.problems.push(text::clip(&format!("router `{name}` is closed: {why}"), 512));
+            let schemes = schemes(options).unwrap_or(Schemes::Both);
+            Router { schemes, steps: Vec::new(), target: None }
+        });
+        let priority = options.get("priority").and_then(|it| it.parse().ok()).filter(|it| *it != 0);
+        let priority = priority.unwrap_or(rule.len() as i64);
+        reading.rules.extend(matches.into_iter().map(|it| router.rule(it, priority)));
+        if reading.rules.len() > MAX_INGRESS_RULES {
+            let why =
+                format!("nothing is served, as the labels make over {MAX_INGRESS_RULES} rules");
+            return Reading { rules: Vec::new(), problems: vec![why] };
+        }
+    }
+    // Highest first, as of several that are alike only the first is used.
+    reading.rules.sort_by_key(|rule| (std::cmp::Reverse(rule.priority), rule.target.is_some()));
+    add_redirects(&mut reading.rules);
+    reading
+}
+
+impl Router {
+    fn rule(&self, Match { host, path }: Match, priority: i64) -> Rule {
+        let has_tls = self.schemes != Schemes::Http && self.target.is_some();
+        Rule {
+            host,
+            path,
+            priority,
+            schemes: self.schemes,
+            tls: if has_tls { Tls::Auto } else { Tls::Off },
+            steps: self.steps.clone(),
+            target: self.target.clone(),
+            access_log: false,
+        }
+    }
+}
+
+/// Where no router takes plain HTTP. Most installations have that in Traefik's own configuration.
+fn add_redirects(rules: &mut Vec<Rule>) {
+    let has_plain = |rule: &Rule| {
+        rules
+            .iter()
+            .any(|it| it.schemes.cover(false) && (&it.host, &it.path) == (&rule.host, &rule.path))
+    };
+    let redirect = |rule: &Rule| Rule {
+        priority: i64::MIN,
+        schemes: Schemes::Http,
+        tls: Tls::Off,
+        steps: vec![Step::RequireHttps { host: None, port: None, is_permanent: true }],
+        ..rule.clone()
+    };
+    let secure = rules.iter().filter(|it| it.target.is_some() && !has_plain(it));
+    rules.extend(secure.map(redirect).collect::<Vec<_>>());
+}
+
+fn router(
+    source: &Source,
+    labels: &Labels,
+    definitions: &Definitions,
+    options: &Options,
+) -> Result<Router, String> {
+    const KNOWN: [&str; 7] =
+        ["rule", "priority", "entrypoints", "middlewares", "service", "tls", "tls.certresolver"];
+    // Each host gets a certificate of its own, whatever names Traefik was to put in one.
+    let is_known = |key: &str| KNOWN.contains(&key) || key.starts_with("tls.domains[");
+    options.keys().find(|key| !is_known(key)).map_or(Ok(()), |key| Err(unknown(key)))?;
+    options.get("priority").map(|it| number::<i64>(it)).transpose()?;
+    let middlewares = options.get("middlewares").copied().unwrap_or_default();
+    let mut steps = definitions.steps(source.name, labels, middlewares)?;
+    let schemes = schemes(options)?;
+    let redirects = steps.iter().any(|step| matches!(step, Step::RequireHttps { .. }));
+    if redirects && schemes == Schemes::Http {
+        let target = Target { port: None, protocol: None, sticky_cookie: None };
+        return Ok(Router { schemes, steps, target: Some(target) });
+    }
+    let none = Options::new();
+    let service = match (options.get("service"), &Vec::from_iter(labels.services.values())[..]) {
+        (Some(name), _) => labels
+            .services
+            .get(&local_name(name))
+            .ok_or_else(|| format!("its service `{name}` is not among this service's labels"))?,
+        (None, []) => &none,
+        (None, [only]) => *only,
+        (None, _) => return Err("it does not say which `service` it leads to".into()),
+    };
+    let target = target(source, service, &mut steps)?;
+    Ok(Router { schemes, steps, target: Some(target) })
+}
+
+/// By the usual names of the entry points. Any other may be a port that only insiders reach.
+fn schemes(options: &Options) -> Result<Schemes, String> {
+    let (mut plain, mut secure) = (false, false);
+    for name in list(options.get("entrypoints").copied().unwrap_or_default()) {
+        match name.to_ascii_lowercase().as_str() {
+            "web" | "http" => plain = true,
+            "websecure" | "web-secure" | "https" => secure = true,
+            _ => {
+                return Err(format!(
+                    "its entry point `{name}` is not web, http, websecure or https"
+                ));
+            }
+        }
+    }
+    let has_tls = options
+        .get("tls")
+        .map_or(Ok(false), |it| if it.is_empty() { Ok(true) } else { boolean(it) })?
+        || options.keys().any(|key| key.starts_with("tls."));
+    Ok(match (plain, secure) {
+        _ if has_tls => Schemes::Https,
+        (true, true) => Schemes::Both,
+        (false, true) => Schemes::Https,
+        (_, false) => Schemes::Http,
+    })
+}
+
+fn target(source: &Source, service: &Options, steps: &mut Vec<Step>) -> Result<Target, String> {
+    let mut target = Target { port: None, protocol: None, sticky_cookie: None };
+    for (key, value) in service {
+        match (key.strip_prefix("loadbalancer.").unwrap_or_default(), *value) {
+            ("server.port", port) => target.port = Some(number(port)?),
+            ("server.scheme", "http") => {}
+            ("server.scheme", "h2c") => target.protocol = Some(AppProtocol::H2c),
+            ("passhostheader", passes) if boolean(passes)? => {}
+            ("passhostheader", _) => {
+                steps.push(Step::RequestHeaders(vec![("host".into(), String::new())]))
+            }
+            ("sticky" | "sticky.cookie", is_on) if !boolean(is_on)? => {}
+            ("sticky" | "sticky.cookie" | "sticky.cookie.secure" | "sticky.cookie.httponly", _) => {
+                target.sticky_cookie.get_or_insert(STICKY_COOKIE.into());
+            }
+            ("sticky.cookie.name", name) => {
+                check_header(name, "").map_err(|_| format!("{name:?} is not a cookie's name"))?;
+                target.sticky_cookie = Some(name.into());
+            }
+            _ => return Err(unknown(&format!("{key}={}", text::clip(value, 60)))),
+        }
+    }
+    let template = source.template;
+    let is_reachable = match (template.container(), target.port) {
+        (None, Some(port)) => template.networking.targets().any(|it| it == port),
+        _ => template.may_listen(),
+    };
+    is_reachable.then_some(target).ok_or("the service does not `expose` its port".into())
+}

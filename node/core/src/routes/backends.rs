@@ -1,0 +1,99 @@
+//! The addresses at which a node reaches a service's healthy tasks.
+
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+use super::Targets;
+use crate::{
+    catalog::{Catalog, Holder},
+    ids::{NodeId, RevisionNo, ServiceId, TaskId},
+    model::{AppProtocol, Endpoint, ProxyProtocol, Service},
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Backends {
+    pub addresses: Vec<SocketAddr>,
+    /// A task is on its way, so a connection that finds none may wait for it.
+    pub are_expected: bool,
+    pub service: ServiceId,
+    /// The one at each of `addresses`.
+    pub tasks: Vec<BackendTask>,
+    /// They are balanced by request.
+    pub is_http: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct BackendTask {
+    pub id: TaskId,
+    pub revision: RevisionNo,
+    pub app_protocol: AppProtocol,
+    pub proxy_protocol: Option<ProxyProtocol>,
+}
+
+/// Where in a task a route leads.
+pub(super) struct Entrance {
+    pub port: u16,
+    /// If absent, as the task's revision has it for that port.
+    pub protocol: Option<AppProtocol>,
+}
+
+pub(super) struct Finder<'a> {
+    catalog: &'a Catalog,
+    targets: &'a Targets<'a>,
+    is_on_overlay: bool,
+}
+
+impl<'a> Finder<'a> {
+    pub fn new(catalog: &'a Catalog, me: NodeId, targets: &'a Targets) -> Self {
+        let is_on_overlay =
+            catalog.nodes.get(&me).is_some_and(|node| catalog.addresses.has_room_for(node));
+        Self { catalog, targets, is_on_overlay }
+    }
+
+    /// `entrance` is asked for each task by its own revision, as an update may move the port inside.
+    pub fn backends(
+        &self,
+        service: &Service,
+        is_http: bool,
+        entrance: impl Fn(&Endpoint, RevisionNo) -> Option<Entrance>,
+    ) -> Backends {
+        let backend = |(endpoint, _): &(&Endpoint, _)| {
+            let revision = service.tasks.get(&endpoint.task)?.revision;
+            self.backend(service, endpoint, revision, entrance(endpoint, revision)?)
+        };
+        let (addresses, tasks) = self.targets.of(service).iter().filter_map(backend).unzip();
+        let are_expected = super::expects_tasks(service);
+        Backends { addresses, are_expected, service: service.id, tasks, is_http }
+    }
+
+    fn backend(
+        &self,
+        service: &Service,
+        endpoint: &Endpoint,
+        revision: RevisionNo,
+        Entrance { port, protocol }: Entrance,
+    ) -> Option<(SocketAddr, BackendTask)> {
+        let networking = &service.template(revision).networking;
+        let protocol = protocol.or(networking.http_ports.get(&port).copied());
+        let task = BackendTask {
+            id: endpoint.task,
+            revision,
+            app_protocol: protocol.unwrap_or(AppProtocol::Http),
+            proxy_protocol: networking.proxy_protocol_at(port),
+        };
+        let own = self.catalog.addresses.of(Holder::Task(endpoint.task)).map(IpAddr::V4);
+        if self.is_on_overlay || own != Some(endpoint.address) {
+            return Some((endpoint.socket(port)?, task));
+        }
+        // From outside the containers' network, the way in is the port that the task's node publishes.
+        let host =
+            self.catalog.nodes.get(&service.tasks.get(&endpoint.task)?.node?)?.profile.address.ip();
+        let public =
+            networking.ports.iter().find(|it| it.target == port && it.host_ip.is_none())?;
+        Some((
+            SocketAddr::new(host, public.published?),
+            BackendTask { proxy_protocol: None, ..task },
+        ))
+    }
+}

@@ -1,0 +1,162 @@
+//! A node's ingress: each host's rules in order, with the tasks that they lead to.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    backends::{Backends, Entrance, Finder},
+    listeners::Listener,
+};
+use crate::{
+    catalog::{Catalog, KeyPair, ServiceIngress},
+    ids::NodeId,
+    ingress::{Rule, Step},
+    model::{SecretSource, Tls},
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ingress {
+    /// Each is absent while no rule needs it.
+    pub http: Option<Listener>,
+    pub https: Option<Listener>,
+    /// The first of a host's routes that matches is followed. The empty name is for all other hosts.
+    pub hosts: BTreeMap<String, Vec<Route>>,
+    pub pools: Vec<Backends>,
+    /// The answer to each ACME token.
+    pub challenges: BTreeMap<String, String>,
+    pub trusted_proxies: Vec<IpNet>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Route {
+    /// With its users written out, and without its certificate.
+    pub rule: Rule,
+    /// Its place in [`Ingress::pools`].
+    pub pool: usize,
+}
+
+pub(super) fn plan(
+    catalog: &Catalog,
+    me: NodeId,
+    all: &[ServiceIngress],
+    finder: &Finder,
+) -> Ingress {
+    let settings = &catalog.settings.ingress;
+    let mut ingress =
+        Ingress { trusted_proxies: settings.trusted_proxies.clone(), ..Ingress::default() };
+    let mut hosts_of_project = BTreeMap::<_, BTreeSet<_>>::new();
+    for it in all {
+        hosts_of_project
+            .entry(&it.service.name.project)
+            .or_default()
+            .extend(it.rules().map(|it| &it.host));
+    }
+    let mut hosts = BTreeMap::<_, Vec<_>>::new();
+    for it in all {
+        let current: BTreeSet<_> = it.current().rules.iter().map(Rule::key).collect();
+        for (rule, pool) in with_pools(it, finder, &mut ingress.pools) {
+            // Where a rule is changing hands, it leads to the service that is to keep it.
+            let claim =
+                (rule.priority, it.service.removal.is_none(), current.contains(&rule.key()));
+            let route = Route { rule: for_gateway(catalog, rule), pool };
+            // A rule for any host takes nothing from another project, and closes nothing there.
+            let own = hosts_of_project[&it.service.name.project].iter().copied();
+            let covered = match rule.host.is_empty() {
+                true => own.filter(|host| !host.is_empty() || rule.target.is_some()).collect(),
+                false => vec![&rule.host],
+            };
+            covered
+                .into_iter()
+                .for_each(|host| hosts.entry(host).or_default().push((claim, route.clone())));
+        }
+    }
+    for (host, mut routes) in hosts {
+        routes.sort_by_key(|(claim, _)| Reverse(*claim));
+        ingress.hosts.insert(host.clone(), routes.into_iter().map(|(_, route)| route).collect());
+    }
+    let Some(node) = catalog.nodes.get(&me).filter(|_| !ingress.hosts.is_empty()) else {
+        return ingress;
+    };
+    let has_tls = all.iter().flat_map(|it| it.rules()).any(|rule| rule.tls != Tls::Off);
+    ingress.http = Some(Listener::tcp(settings.http_port, node));
+    ingress.https = has_tls.then(|| Listener::tcp(settings.https_port, node));
+    ingress.challenges =
+        catalog.certificates.hosts.values().filter_map(|it| it.challenge.clone()).collect();
+    ingress
+}
+
+/// Each rule of a service, with its tasks' place in `pools`. Only a task whose own revision has a rule
+/// gets its requests.
+fn with_pools<'a>(
+    ingress: &'a ServiceIngress,
+    finder: &Finder,
+    pools: &mut Vec<Backends>,
+) -> Vec<(&'a Rule, usize)> {
+    let mut targets = BTreeMap::<_, BTreeMap<_, _>>::new();
+    for (revision, reading) in &ingress.revisions {
+        for rule in reading.rules.iter().rev() {
+            let target = rule.target.as_ref().map(|it| (*revision, (it.port, it.protocol)));
+            targets.entry(rule.key()).or_default().extend(target);
+        }
+    }
+    let mut known = BTreeMap::new();
+    let with_pool = |rule: &'a Rule| {
+        let by_revision = &targets[&rule.key()];
+        let pool = known.entry(by_revision).or_insert_with(|| {
+            pools.push(finder.backends(ingress.service, true, |endpoint, revision| {
+                let (port, protocol) = *by_revision.get(&revision)?;
+                Some(Entrance { port: port.or(endpoint.main_port)?, protocol })
+            }));
+            pools.len() - 1
+        });
+        (rule, *pool)
+    };
+    ingress.rules().map(with_pool).collect()
+}
+
+fn for_gateway(catalog: &Catalog, rule: &Rule) -> Rule {
+    let mut rule =
+        Rule { tls: if rule.tls == Tls::Off { Tls::Off } else { Tls::Auto }, ..rule.clone() };
+    for step in &mut rule.steps {
+        if let Step::BasicAuth(auth) = step {
+            // With its secret gone, it lets nobody in.
+            auth.users =
+                SecretSource::Inline(catalog.secret(&auth.users).unwrap_or_default().into());
+        }
+    }
+    rule
+}
+
+/// A host's own certificate comes before the authority's.
+pub(super) fn certificates(
+    catalog: &Catalog,
+    all: &[ServiceIngress],
+) -> BTreeMap<String, Arc<KeyPair>> {
+    let (mut issued, mut own) = (BTreeMap::new(), BTreeMap::new());
+    for rule in all.iter().flat_map(|it| it.rules()) {
+        match &rule.tls {
+            Tls::Off => {}
+            Tls::Auto => {
+                let record = catalog.certificates.hosts.get(&rule.host);
+                issued
+                    .extend(record.and_then(|it| {
+                        Some((rule.host.clone(), it.issued.as_ref()?.pair.clone()))
+                    }));
+            }
+            Tls::Own { cert, key } => {
+                if let (Ok(chain), Ok(key)) = (catalog.secret(cert), catalog.secret(key)) {
+                    let pair = || Arc::new(KeyPair { chain: chain.into(), key: key.into() });
+                    own.entry(rule.host.clone()).or_insert_with(pair);
+                }
+            }
+        }
+    }
+    issued.append(&mut own);
+    issued
+}

@@ -1,0 +1,73 @@
+//! A client's body on its way to a task.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use tokio::time::{Sleep, sleep};
+
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub struct RequestBody {
+    body: Incoming,
+    bytes_left: u64,
+    /// A gRPC client may have nothing to say for any time.
+    may_pause: bool,
+    stall: Option<Pin<Box<Sleep>>>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum BodyError {
+    #[error("the body is too large")]
+    TooLarge,
+    #[error("the body has stopped coming")]
+    Stalled,
+    #[error("the body is broken")]
+    Broken(#[from] hyper::Error),
+}
+
+impl RequestBody {
+    pub fn new(body: Incoming, max_bytes: u64, may_pause: bool) -> Self {
+        Self { body, bytes_left: max_bytes, may_pause, stall: None }
+    }
+}
+
+impl Body for RequestBody {
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        let frame = match Pin::new(&mut self.body).poll_frame(context)? {
+            Poll::Ready(frame) => frame,
+            Poll::Pending if self.may_pause => return Poll::Pending,
+            Poll::Pending => {
+                ready!(
+                    self.stall
+                        .get_or_insert_with(|| Box::pin(sleep(STALL_TIMEOUT)))
+                        .as_mut()
+                        .poll(context)
+                );
+                return Poll::Ready(Some(Err(BodyError::Stalled)));
+            }
+        };
+        let length = frame.as_ref().and_then(Frame::data_ref).map_or(0, Bytes::len);
+        self.bytes_left = self.bytes_left.checked_sub(length as u64).ok_or(BodyError::TooLarge)?;
+        self.stall = None;
+        Poll::Ready(frame.map(Ok))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

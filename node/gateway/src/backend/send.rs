@@ -1,0 +1,181 @@
+//! Sending one request to one task.
+
+use std::{
+    future::poll_fn,
+    pin::{Pin, pin},
+    sync::{Arc, atomic::Ordering::Relaxed},
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use http::{HeaderValue, Request, Response, Uri, Version, header::HOST};
+use hyper::{
+    body::{Body, Frame, Incoming, SizeHint},
+    client::conn::{TrySendError, http2},
+    upgrade::{OnUpgrade, Upgraded},
+};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use mesh_core::model::AppProtocol;
+
+use super::{
+    http1::{Http1, without_waking},
+    request_body::RequestBody,
+    task::Backend,
+};
+
+const STREAM_WINDOW_BYTES: u32 = 256 << 10;
+/// Far more, so that a few clients which do not read cannot stall the others that share the connection.
+const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
+
+pub enum SendError {
+    /// No byte of it has left, so another task may have it.
+    Unsent(Box<Request<RequestBody>>),
+    /// It may have taken effect. There is no cause if the task's host is gone.
+    Failed(Option<hyper::Error>),
+}
+
+impl From<TrySendError<Request<RequestBody>>> for SendError {
+    fn from(mut error: TrySendError<Request<RequestBody>>) -> Self {
+        match error.take_message() {
+            Some(request) => Self::Unsent(request.into()),
+            None => Self::Failed(Some(error.into_error())),
+        }
+    }
+}
+
+/// Counts as one of a backend's requests, and gives back its connection when it ends.
+struct Lease {
+    backend: Arc<Backend>,
+    connection: Option<Http1>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.backend.busy.fetch_sub(1, Relaxed);
+        if let Some(connection) = self.connection.take_if(Http1::is_reusable) {
+            self.backend.put_idle(connection);
+        }
+    }
+}
+
+pub struct TaskBody {
+    body: Incoming,
+    lease: Lease,
+}
+
+impl Backend {
+    /// `request` is in the form of HTTP/1.1, and so is one that comes back unsent.
+    pub async fn send(
+        self: &Arc<Self>,
+        mut request: Request<RequestBody>,
+        is_grpc: bool,
+    ) -> Result<Response<TaskBody>, SendError> {
+        self.busy.fetch_add(1, Relaxed);
+        let mut lease = Lease { backend: self.clone(), connection: None };
+        if let http::header::Entry::Vacant(host) = request.headers_mut().entry(HOST)
+            && let Ok(own) = HeaderValue::try_from(self.address.to_string())
+        {
+            host.insert(own);
+        }
+        let sending = async {
+            if is_grpc || self.task.app_protocol == AppProtocol::H2c {
+                return Box::pin(self.send_http2(request)).await;
+            }
+            let connection = match self.take_idle() {
+                None => Box::pin(async { Http1::over(self.connect(None).await?).await }).await,
+                idle => idle,
+            };
+            let Some(connection) = connection else {
+                return Err(SendError::Unsent(request.into()));
+            };
+            Ok(lease.connection.insert(connection).send(request).await?)
+        };
+        let response = tokio::select! {
+            biased;
+            response = sending => response?,
+            () = self.until_dead() => return Err(SendError::Failed(None)),
+        };
+        Ok(response.map(|body| TaskBody { body, lease }))
+    }
+
+    async fn send_http2(
+        self: &Arc<Self>,
+        mut request: Request<RequestBody>,
+    ) -> Result<Response<Incoming>, SendError> {
+        let Some(mut sender) = self.http2_sender().await else {
+            return Err(SendError::Unsent(request.into()));
+        };
+        let (target, host) = (request.uri().clone(), request.headers_mut().remove(HOST));
+        let authority = host.as_ref().map_or(&[][..], HeaderValue::as_bytes);
+        let uri = Uri::builder().scheme("http").authority(authority);
+        let uri = uri.path_and_query(target.path_and_query().map_or("/", |it| it.as_str())).build();
+        (*request.uri_mut(), *request.version_mut()) = (uri.unwrap_or_default(), Version::HTTP_2);
+        let mut sent = sender.try_send_request(request).await.map_err(SendError::from);
+        if let Err(SendError::Unsent(request)) = &mut sent {
+            (*request.uri_mut(), *request.version_mut()) = (target, Version::HTTP_11);
+            request.headers_mut().extend(host.map(|it| (HOST, it)));
+        }
+        sent
+    }
+
+    /// All requests share one connection, which closes once it is withdrawn and they have ended.
+    async fn http2_sender(self: &Arc<Self>) -> Option<http2::SendRequest<RequestBody>> {
+        let was_down = self.is_down();
+        let mut shared = self.http2.lock().await;
+        if shared.as_ref().is_none_or(|it| it.is_closed()) {
+            // Those that queued behind an attempt do not each repeat it.
+            (was_down || !self.is_down()).then_some(())?;
+            let mut builder = http2::Builder::new(TokioExecutor::new());
+            builder.initial_stream_window_size(STREAM_WINDOW_BYTES);
+            builder.initial_connection_window_size(CONNECTION_WINDOW_BYTES);
+            let stream = TokioIo::new(self.connect(None).await?);
+            let (sender, connection) = builder.handshake(stream).await.ok()?;
+            tokio::spawn(connection);
+            *shared = Some(sender);
+        }
+        shared.clone()
+    }
+}
+
+impl TaskBody {
+    pub fn backend(&self) -> &Arc<Backend> {
+        &self.lease.backend
+    }
+
+    /// The bare connection, after a response that switches protocols.
+    pub async fn upgraded(&mut self, upgrade: OnUpgrade) -> hyper::Result<Upgraded> {
+        let mut upgrade = pin!(upgrade);
+        poll_fn(|context| {
+            self.lease.connection.iter_mut().for_each(|it| it.drive(context));
+            upgrade.as_mut().poll(context)
+        })
+        .await
+    }
+}
+
+impl Body for TaskBody {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        let Self { body, lease } = &mut *self;
+        if let Some(connection) = &mut lease.connection {
+            if let ready @ Poll::Ready(_) = Pin::new(&mut *body).poll_frame(&mut without_waking()) {
+                return ready;
+            }
+            connection.drive(context);
+        }
+        Pin::new(body).poll_frame(context)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

@@ -1,0 +1,146 @@
+//! One port of one task, and the gateway's connections to it.
+
+use std::{
+    io,
+    net::SocketAddr,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use hyper::client::conn::http2;
+use mesh_core::routes::BackendTask;
+use parking_lot::Mutex;
+use socket2::SockRef;
+use tokio::{
+    io::AsyncWriteExt,
+    net::TcpStream,
+    sync::{Notify, RwLock, futures::Notified},
+    time::{sleep, timeout},
+};
+
+use super::{http1::Http1, request_body::RequestBody};
+use crate::{proxy_protocol, sockets};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+const PROBE_INTERVAL: Duration = Duration::from_millis(250);
+/// Less than any common server keeps one. A request sent just as the server closes is lost, and
+/// nothing then tells whether it took effect.
+const MAX_IDLE: Duration = Duration::from_secs(1);
+
+pub struct Backend {
+    pub address: SocketAddr,
+    pub task: BackendTask,
+    /// The requests that it has now.
+    pub(super) busy: AtomicU32,
+    is_down: AtomicBool,
+    is_offered: AtomicBool,
+    /// Held for reading by each connection that is being made, so that a withdrawal can wait them out.
+    connecting: RwLock<()>,
+    /// Its host is gone, and its connections with it.
+    is_dead: Notify,
+    /// The latest last.
+    idle: Mutex<Vec<(Http1, Instant)>>,
+    pub(super) http2: tokio::sync::Mutex<Option<http2::SendRequest<RequestBody>>>,
+}
+
+impl Backend {
+    pub(super) fn new(address: SocketAddr, task: BackendTask) -> Self {
+        Self {
+            address,
+            task,
+            busy: AtomicU32::new(0),
+            is_down: AtomicBool::new(false),
+            is_offered: AtomicBool::new(true),
+            connecting: RwLock::default(),
+            is_dead: Notify::new(),
+            idle: Mutex::default(),
+            http2: tokio::sync::Mutex::default(),
+        }
+    }
+
+    /// It failed its last connection, and no probe has got through since.
+    pub(super) fn is_down(&self) -> bool {
+        self.is_down.load(Relaxed)
+    }
+
+    /// Gives what it was before.
+    pub(super) fn set_offered(&self, is_offered: bool) -> bool {
+        let mut idle = self.idle.lock();
+        idle.retain(|_| is_offered);
+        self.is_offered.swap(is_offered, Relaxed)
+    }
+
+    /// Once it is no longer offered: every connection that is left is then one that the task can see,
+    /// and ends with the request that it has.
+    pub(super) async fn finish_withdrawal(&self) {
+        drop(self.connecting.write().await);
+        self.http2.lock().await.take();
+    }
+
+    /// Nothing if it does not accept, or has been withdrawn.
+    pub async fn connect(self: &Arc<Self>, client: Option<&TcpStream>) -> Option<TcpStream> {
+        let _attempt = self.connecting.try_read().ok().filter(|_| self.is_offered.load(Relaxed))?;
+        let connected = self.open(client, CONNECT_TIMEOUT).await;
+        let was_down = self.is_down.swap(connected.is_err(), Relaxed);
+        if connected.is_err() && !was_down {
+            tokio::spawn(probe(Arc::downgrade(self)));
+        }
+        connected.ok()
+    }
+
+    async fn open(&self, client: Option<&TcpStream>, limit: Duration) -> io::Result<TcpStream> {
+        let mut stream = timeout(limit, TcpStream::connect(self.address)).await??;
+        let _ = sockets::tune(&SockRef::from(&stream));
+        if let Some(version) = self.task.proxy_protocol {
+            let addresses = client.and_then(|it| it.peer_addr().ok().zip(it.local_addr().ok()));
+            stream.write_all(&proxy_protocol::header(version, addresses)?).await?;
+        }
+        Ok(stream)
+    }
+
+    pub fn until_dead(&self) -> Notified<'_> {
+        self.is_dead.notified()
+    }
+
+    /// A silent node may only have lost its daemon. A task that does not even refuse has lost its host.
+    pub(super) async fn end_connections_if_dead(self: Arc<Self>) {
+        let opened = self.open(None, CONNECT_TIMEOUT * 2).await;
+        if opened.is_err_and(|error| error.kind() != io::ErrorKind::ConnectionRefused) {
+            self.idle.lock().clear();
+            self.http2.lock().await.take();
+            self.is_dead.notify_waiters();
+        }
+    }
+
+    pub(super) fn take_idle(&self) -> Option<Http1> {
+        loop {
+            let (mut connection, since) = self.idle.lock().pop()?;
+            if since.elapsed() < MAX_IDLE && connection.is_reusable() {
+                return Some(connection);
+            }
+        }
+    }
+
+    pub(super) fn put_idle(&self, connection: Http1) {
+        let mut idle = self.idle.lock();
+        idle.extend(self.is_offered.load(Relaxed).then(|| (connection, Instant::now())));
+    }
+
+    pub(super) fn close_expired(&self) {
+        self.idle.lock().retain(|(_, since)| since.elapsed() < MAX_IDLE);
+    }
+}
+
+/// So that no client has to find out whether it is back.
+async fn probe(backend: Weak<Backend>) {
+    loop {
+        sleep(PROBE_INTERVAL).await;
+        let Some(backend) = backend.upgrade().filter(|it| it.is_down()) else { return };
+        if backend.open(None, CONNECT_TIMEOUT).await.is_ok() {
+            return backend.is_down.store(false, Relaxed);
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! Talking to a gateway: from its daemon, from the gateway that replaces it, or from `stop-tasks`.
+
+use std::{
+    io::{self, IoSlice, IoSliceMut},
+    mem::MaybeUninit,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net,
+    },
+    process::Stdio,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use futures::{SinkExt, StreamExt};
+use mesh_core::codec;
+use mesh_os::{data_dir::DataDir, socket_path::SocketPath, this_program};
+use mesh_wire::{
+    framing,
+    gateway::{Greeting, MAX_MESSAGE_BYTES, Request, Status},
+};
+use rustix::{
+    net::{
+        RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+        SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+    },
+    process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal},
+};
+use socket2::Socket;
+use tokio::{
+    io::Interest,
+    net::{UnixStream, unix::pipe},
+    time::timeout,
+};
+use tokio_util::codec::{Framed, LengthDelimitedCodec};
+
+pub(crate) const SOCKET_NAME: &str = "gateway.sock";
+/// After this many, a gateway is taken to be frozen. They are counted one by one, so that a caller
+/// which was frozen itself does not find the time gone.
+const SECONDS_TO_ANSWER: u32 = 10;
+
+pub struct Connection {
+    stream: Framed<UnixStream, LengthDelimitedCodec>,
+    greeting: Option<Greeting>,
+    /// It turns readable once the process has ended, and to wait for that it may as well be a pipe.
+    process: Arc<pipe::Receiver>,
+}
+
+/// It waits for nothing, so it serves before there is a runtime.
+pub fn connect(data: &DataDir) -> io::Result<net::UnixStream> {
+    let socket = Socket::new(socket2::Domain::UNIX, socket2::Type::STREAM.nonblocking(), None)?;
+    let path = SocketPath::of(data.path(), SOCKET_NAME)?;
+    socket.connect(&socket2::SockAddr::unix(path.path())?)?;
+    Ok(socket.into())
+}
+
+/// Ends the node's gateway, if it has one, with all of its connections.
+pub async fn stop(stream: io::Result<net::UnixStream>) {
+    if let Ok(connection) = stream.and_then(Connection::over) {
+        connection.stop().await;
+    }
+}
+
+impl Connection {
+    pub fn over(stream: net::UnixStream) -> io::Result<Self> {
+        let stream = UnixStream::from_std(stream)?;
+        Self::new(stream.peer_cred()?.pid(), stream)
+    }
+
+    /// A new gateway. It takes over from any other with its first table.
+    pub fn spawn(data: &DataDir) -> io::Result<Self> {
+        let (ours, theirs) = net::UnixStream::pair()?;
+        let mut command = tokio::process::Command::from(this_program::command());
+        command.arg("gateway").arg(data.path()).env_clear().current_dir("/");
+        let child = command
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
+        ours.set_nonblocking(true)?;
+        Self::new(child.id().and_then(|it| it.try_into().ok()), UnixStream::from_std(ours)?)
+    }
+
+    fn new(pid: Option<i32>, stream: UnixStream) -> io::Result<Self> {
+        let pid = pid.and_then(Pid::from_raw).ok_or(io::ErrorKind::NotFound)?;
+        let process =
+            pipe::Receiver::from_owned_fd_unchecked(pidfd_open(pid, PidfdFlags::empty())?)?;
+        let stream = Framed::new(stream, framing(MAX_MESSAGE_BYTES));
+        Ok(Self { stream, greeting: None, process: Arc::new(process) })
+    }
+
+    pub fn until_ended(&self) -> impl Future<Output = ()> + use<> {
+        let process = self.process.clone();
+        async move { drop(process.readable().await) }
+    }
+
+    pub async fn greeting(&mut self) -> Result<&Greeting> {
+        let greeting = match self.greeting.take() {
+            Some(greeting) => greeting,
+            None => codec::decode(&unless_frozen(&self.process, next(&mut self.stream)).await?)?,
+        };
+        Ok(self.greeting.insert(greeting))
+    }
+
+    /// It kills a gateway that does not answer, which would otherwise hold the ports for good.
+    pub async fn call(&mut self, request: &Request) -> Result<Status> {
+        self.greeting().await?;
+        let exchange = async {
+            self.stream.send(Bytes::from(codec::encode(request))).await?;
+            next(&mut self.stream).await
+        };
+        Ok(codec::decode(&unless_frozen(&self.process, exchange).await?)?)
+    }
+
+    pub async fn stop(mut self) {
+        let _ = self.call(&Request::Stop).await;
+        let _ = unless_frozen(&self.process, async { Ok(self.process.readable().await?) }).await;
+    }
+
+    pub(crate) async fn take_sockets(&mut self) -> Result<Vec<Socket>> {
+        self.greeting().await?;
+        let exchange = async {
+            self.stream.send(Bytes::from(codec::encode(&Request::HandOver))).await?;
+            let (stream, mut sockets) = (self.stream.get_ref(), Vec::new());
+            while let Some(socket) =
+                stream.async_io(Interest::READABLE, || receive_socket(stream)).await?
+            {
+                sockets.push(socket.into());
+            }
+            next(&mut self.stream).await.map(|_| sockets)
+        };
+        unless_frozen(&self.process, exchange).await
+    }
+}
+
+async fn next(stream: &mut Framed<UnixStream, LengthDelimitedCodec>) -> Result<Bytes> {
+    Ok(stream.next().await.context("it has ended")??.freeze())
+}
+
+async fn unless_frozen<T>(
+    process: &pipe::Receiver,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let mut work = std::pin::pin!(work);
+    for _ in 0..SECONDS_TO_ANSWER {
+        if let Ok(result) = timeout(Duration::from_secs(1), &mut work).await {
+            return result;
+        }
+    }
+    pidfd_send_signal(process, Signal::KILL)?;
+    let _ = timeout(Duration::from_secs(1), process.readable()).await;
+    bail!("it gave no answer for {SECONDS_TO_ANSWER} s, and was killed")
+}
+
+/// The other end of [`Connection::take_sockets`].
+pub(crate) async fn give_sockets(stream: &UnixStream, sockets: Vec<Socket>) -> io::Result<()> {
+    for socket in sockets.iter().map(Some).chain([None]) {
+        let send = || {
+            let (mut space, descriptors) = (
+                [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
+                socket.map(AsFd::as_fd),
+            );
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            if socket.is_some() {
+                control.push(SendAncillaryMessage::ScmRights(descriptors.as_slice()));
+            }
+            let byte = [u8::from(socket.is_some())];
+            Ok(sendmsg(stream, &[IoSlice::new(&byte)], &mut control, SendFlags::NOSIGNAL)?)
+        };
+        stream.async_io(Interest::WRITABLE, send).await?;
+    }
+    Ok(())
+}
+
+fn receive_socket(stream: &UnixStream) -> io::Result<Option<OwnedFd>> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    recvmsg(stream, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    Ok(control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    }))
+}

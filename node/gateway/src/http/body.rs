@@ -1,0 +1,60 @@
+//! A response's body on its way to a client.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
+use http_body_util::{Either, Full};
+use hyper::body::{Body, Frame, SizeHint};
+
+use super::{access_log::Entry, client::OpenRequest};
+use crate::backend::TaskBody;
+
+pub type Content = Either<TaskBody, Full<Bytes>>;
+
+pub struct ResponseBody {
+    pub content: Content,
+    pub log_entry: Option<Box<Entry>>,
+    pub _request: OpenRequest,
+}
+
+/// The gateway's own answer.
+pub fn text(status: StatusCode, text: impl Into<Bytes>) -> Response<Content> {
+    let mut response = Response::new(Either::Right(Full::new(text.into())));
+    *response.status_mut() = status;
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    response
+}
+
+pub fn refusal(status: StatusCode, why: &str) -> Response<Content> {
+    text(status, format!("{status}: {why}\n"))
+}
+
+impl Body for ResponseBody {
+    type Data = Bytes;
+    type Error = <Content as Body>::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+        let frame = ready!(Pin::new(&mut self.content).poll_frame(context));
+        if let (Some(entry), Some(Ok(frame))) = (&mut self.log_entry, &frame) {
+            entry.bytes += frame.data_ref().map_or(0, Bytes::len) as u64;
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.content.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.content.size_hint()
+    }
+}

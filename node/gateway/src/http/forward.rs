@@ -1,0 +1,125 @@
+//! Passing a request on to a task, and its response back.
+
+use std::{error::Error, sync::Arc};
+
+use ::headers::{Cookie, HeaderMapExt};
+use http::{
+    HeaderValue, Request, Response, StatusCode, Version,
+    header::{CONNECTION, CONTENT_TYPE, SET_COOKIE, TRANSFER_ENCODING, UPGRADE},
+    request::Parts,
+};
+use http_body_util::{Either, Full};
+use hyper::{
+    body::{Body, Incoming},
+    upgrade::OnUpgrade,
+};
+use hyper_util::rt::TokioIo;
+use mesh_core::ids::TaskId;
+
+use super::{
+    body::{Content, refusal},
+    client::Client,
+    headers::remove_those_of_one_hop,
+};
+use crate::backend::{BodyError, Pool, RequestBody, Search, SendError, TaskBody};
+
+pub struct Forwarding<'a> {
+    pub client: &'a Arc<Client>,
+    pub pool: &'a Pool,
+    /// The protocol that the client asks to switch to.
+    pub upgrade: Option<HeaderValue>,
+    pub is_grpc: bool,
+    pub is_https: bool,
+    pub sticky_cookie: Option<&'a str>,
+    pub max_body: u64,
+}
+
+/// gRPC itself, which needs HTTP/2 all the way, and not its form for browsers.
+pub fn is_grpc(request: &Parts) -> bool {
+    let media_type =
+        || request.headers.get(CONTENT_TYPE)?.as_bytes().strip_prefix(b"application/grpc");
+    request.version == Version::HTTP_2
+        && media_type().is_some_and(|rest| !rest.starts_with(b"-web"))
+}
+
+impl Forwarding<'_> {
+    pub async fn send(self, mut head: Parts, body: Incoming) -> Response<Content> {
+        if body.size_hint().lower() > self.max_body {
+            return too_large();
+        }
+        if body.size_hint().exact().is_none() && !body.is_end_stream() {
+            head.headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
+        let tunnel = self.upgrade.clone().and_then(|protocol| {
+            head.headers.extend([(CONNECTION, UPGRADE.into()), (UPGRADE, protocol)]);
+            head.extensions.remove::<OnUpgrade>()
+        });
+        let sticks_to = self
+            .sticky_cookie
+            .and_then(|name| head.headers.typed_get::<Cookie>()?.get(name)?.parse().ok());
+        let mut search = Search::new(self.pool, sticks_to);
+        let mut request =
+            Request::from_parts(head, RequestBody::new(body, self.max_body, self.is_grpc));
+        let mut response = loop {
+            let Some(backend) = search.next().await else {
+                return refusal(StatusCode::SERVICE_UNAVAILABLE, "the service has no healthy task");
+            };
+            match backend.send(request, self.is_grpc).await {
+                Ok(response) => break response,
+                Err(SendError::Failed(cause)) => return failure(cause),
+                Err(SendError::Unsent(unsent)) => request = *unsent,
+            }
+            search.failed(backend);
+        };
+        let task = response.body().backend().task.id;
+        if sticks_to != Some(task) {
+            response.headers_mut().extend(self.cookie_for(task).map(|it| (SET_COOKIE, it)));
+        }
+        match (response.status() == StatusCode::SWITCHING_PROTOCOLS, tunnel) {
+            (true, Some(tunnel)) => open_tunnel(self.client.clone(), tunnel, response),
+            (true, None) => failure(None),
+            (false, _) => {
+                remove_those_of_one_hop(response.headers_mut());
+                response.map(Either::Left)
+            }
+        }
+    }
+
+    fn cookie_for(&self, task: TaskId) -> Option<HeaderValue> {
+        let (name, secure) = (self.sticky_cookie?, if self.is_https { "; Secure" } else { "" });
+        format!("{name}={task}; Path=/; HttpOnly; SameSite=Lax{secure}").try_into().ok()
+    }
+}
+
+fn too_large() -> Response<Content> {
+    refusal(StatusCode::PAYLOAD_TOO_LARGE, "the body is larger than this service takes")
+}
+
+fn failure(cause: Option<hyper::Error>) -> Response<Content> {
+    match cause.as_ref().and_then(|it| it.source()?.downcast_ref()) {
+        Some(BodyError::TooLarge) => too_large(),
+        Some(BodyError::Stalled) => refusal(StatusCode::REQUEST_TIMEOUT, "the body stopped coming"),
+        Some(BodyError::Broken(_)) => refusal(StatusCode::BAD_REQUEST, "the body is broken"),
+        None => refusal(StatusCode::BAD_GATEWAY, "the task gave no valid answer"),
+    }
+}
+
+/// As for a WebSocket. It counts as one of the task's requests for as long as it is open.
+fn open_tunnel(
+    client: Arc<Client>,
+    downstream: OnUpgrade,
+    mut response: Response<TaskBody>,
+) -> Response<Content> {
+    let upstream = hyper::upgrade::on(&mut response);
+    let (head, mut body) = response.into_parts();
+    tokio::spawn(async move {
+        let Ok((near, far)) = tokio::try_join!(downstream, body.upgraded(upstream)) else { return };
+        let (mut near, mut far) = (TokioIo::new(near), TokioIo::new(far));
+        tokio::select! {
+            _ = tokio::io::copy_bidirectional(&mut near, &mut far) => {}
+            () = body.backend().until_dead() => {}
+        }
+        drop(client);
+    });
+    Response::from_parts(head, Either::Right(Full::default()))
+}

@@ -1,0 +1,164 @@
+//! The headers that belong to one hop, and those that tell a task of its client.
+
+use std::net::IpAddr;
+
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Uri, Version,
+    header::{CONNECTION, CONTENT_LENGTH, COOKIE, HOST, TE, TRANSFER_ENCODING, UPGRADE},
+    request::Parts,
+    uri::Authority,
+};
+
+use super::client::Client;
+use crate::routing::Routing;
+
+const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+const REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
+
+pub fn address_value(address: IpAddr) -> HeaderValue {
+    address.to_string().try_into().expect("an address is plain ASCII")
+}
+
+/// Of all headers with that name, each of which may be a list.
+fn items<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl DoubleEndedIterator<Item = &'a str> + use<'a> {
+    let values = headers.get_all(name).into_iter();
+    values.flat_map(|it| it.to_str().unwrap_or("?").split(',')).map(str::trim)
+}
+
+fn is_of_one_hop(name: &HeaderName) -> bool {
+    matches!(
+        name.as_str(),
+        "connection"
+            | "expect"
+            | "keep-alive"
+            | "proxy-authenticate"
+            | "proxy-authorization"
+            | "proxy-connection"
+            | "te"
+            | "transfer-encoding"
+            | "upgrade"
+    )
+}
+
+/// With underscores too, which many frameworks read as hyphens.
+fn is_a_proxys_word(name: &HeaderName) -> bool {
+    let starts = |prefix: &str| {
+        let own = name.as_str().bytes().map(|it| if it == b'_' { b'-' } else { it });
+        own.take(prefix.len()).eq(prefix.bytes())
+    };
+    name == "forwarded"
+        || name.as_str().starts_with('x') && (starts("x-forwarded-") || starts("x-real-ip"))
+}
+
+fn remove_where(headers: &mut HeaderMap, is_unwanted: impl Fn(&HeaderName) -> bool) {
+    while let Some(name) = headers.keys().find(|it| is_unwanted(it)).cloned() {
+        let removed = headers.remove(&name);
+        match name {
+            CONNECTION => {
+                let named = removed.iter().flat_map(|it| it.to_str()).flat_map(|it| it.split(','));
+                let named =
+                    named.map(str::trim).filter(|it| !it.eq_ignore_ascii_case("keep-alive"));
+                named.for_each(|it| _ = headers.remove(it));
+            }
+            TRANSFER_ENCODING => drop(headers.remove(CONTENT_LENGTH)),
+            _ => {}
+        }
+    }
+}
+
+pub fn remove_those_of_one_hop(headers: &mut HeaderMap) {
+    remove_where(headers, is_of_one_hop);
+}
+
+/// What the request is for, if it says that once and well. HTTP/1.0 need not say.
+pub fn authority(request: &Parts) -> Result<Option<Authority>, ()> {
+    let mut hosts = request.headers.get_all(HOST).into_iter();
+    let authority = match (request.uri.authority(), hosts.next(), hosts.next()) {
+        (Some(authority), _, None) => authority.clone(),
+        (None, Some(host), None) if !host.is_empty() => host.as_bytes().try_into().map_err(drop)?,
+        (None, _, None) => return Ok(None),
+        _ => return Err(()),
+    };
+    if authority.as_str().contains('@') { Err(()) } else { Ok(Some(authority)) }
+}
+
+/// The protocol that the client asks to switch to. HTTP/2 is not passed on, as its requests would
+/// then meet no rule.
+pub fn upgrade(request: &Parts) -> Option<HeaderValue> {
+    let protocol = request.headers.get(UPGRADE).filter(|_| request.version == Version::HTTP_11)?;
+    let is_http2 =
+        items(&request.headers, &UPGRADE).any(|it| it.to_ascii_lowercase().starts_with("h2"));
+    let is_asked =
+        items(&request.headers, &CONNECTION).any(|it| it.eq_ignore_ascii_case("upgrade"));
+    (is_asked && !is_http2).then(|| protocol.clone())
+}
+
+/// Puts `request` into the form that a task gets. Gives the client's address, and whether it used HTTPS.
+pub fn prepare(request: &mut Parts, client: &Client, routing: &Routing) -> (IpAddr, bool) {
+    let (headers, is_proxy) = (&mut request.headers, routing.trusts(client.address));
+    let takes_trailers = items(headers, &TE).any(|it| it == "trailers");
+    let host = match request.uri.authority() {
+        Some(authority) => authority.as_str().try_into().ok(),
+        None => headers.get(HOST).cloned(),
+    };
+    remove_where(headers, |name| is_of_one_hop(name) || !is_proxy && is_a_proxys_word(name));
+    if request.uri.authority().is_some() {
+        request.uri = request.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
+    }
+    if std::mem::replace(&mut request.version, Version::HTTP_11) == Version::HTTP_2 {
+        join_cookies(headers);
+    }
+    if takes_trailers {
+        headers.insert(TE, HeaderValue::from_static("trailers"));
+    }
+    if let Some(host) = host {
+        headers.entry(FORWARDED_HOST).or_insert(host.clone());
+        headers.insert(HOST, host);
+    }
+    let scheme = HeaderValue::from_static(if client.is_tls { "https" } else { "http" });
+    let is_https =
+        headers.entry(FORWARDED_PROTO).or_insert(scheme).as_bytes().eq_ignore_ascii_case(b"https");
+    let (address, own, chain) = match is_proxy {
+        true => behind_proxies(headers, client, routing),
+        false => (client.address, client.address_header.clone(), client.address_header.clone()),
+    };
+    headers.insert(FORWARDED_FOR, chain);
+    headers.insert(REAL_IP, own);
+    (address, is_https || client.is_tls)
+}
+
+/// The client is the last before the trusted proxies. What comes before that is its own word, and is dropped.
+fn behind_proxies(
+    headers: &HeaderMap,
+    proxy: &Client,
+    routing: &Routing,
+) -> (IpAddr, HeaderValue, HeaderValue) {
+    let parse = |hop: &str| {
+        hop.parse().ok().or_else(|| hop.parse::<std::net::SocketAddr>().ok().map(|it| it.ip()))
+    };
+    let (mut client, mut chain) = (proxy.address, proxy.address.to_string());
+    for hop in items(headers, &FORWARDED_FOR).rev().take(32) {
+        if !routing.trusts(client) {
+            break;
+        }
+        // One that cannot be read must not pass for the proxy that reported it.
+        client = parse(hop).unwrap_or(std::net::Ipv4Addr::UNSPECIFIED.into()).to_canonical();
+        chain = format!("{client}, {chain}");
+    }
+    (client, address_value(client), chain.try_into().expect("addresses are plain ASCII"))
+}
+
+/// HTTP/2 may send each by itself, and HTTP/1 takes only one header.
+fn join_cookies(headers: &mut HeaderMap) {
+    let cookies: Vec<_> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if cookies.len() > 1
+        && let Ok(joined) = cookies.join(&b"; "[..]).try_into()
+    {
+        headers.insert(COOKIE, joined);
+    }
+}

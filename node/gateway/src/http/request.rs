@@ -1,0 +1,143 @@
+//! One request, from its head to its response's.
+
+use std::{
+    borrow::Cow,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Instant,
+};
+
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONNECTION};
+use http_body_util::Either;
+use hyper::body::Incoming;
+
+use super::{
+    access_log::Entry,
+    body::{Content, ResponseBody, refusal, text},
+    client::{Client, OpenRequest},
+    forward::{self, Forwarding},
+    headers,
+};
+use crate::{
+    ingress::{self, Effects, NoRoute, Origin, Route},
+    routing::{Purpose, Routing},
+};
+
+const CHALLENGES: &str = "/.well-known/acme-challenge/";
+
+pub async fn respond(open: OpenRequest, request: Request<Incoming>) -> Response<ResponseBody> {
+    let (client, version, mut log_entry) = (&open.client, request.version(), None);
+    client.is_http2.store(version == Version::HTTP_2, Relaxed);
+    let mut response = match open.is_admitted() {
+        true => answer(client, request, &mut log_entry).await,
+        false => refusal(StatusCode::TOO_MANY_REQUESTS, "this address has too many requests open"),
+    };
+    *response.version_mut() = Version::HTTP_11;
+    if client.shared.is_retiring.load(Relaxed) && version < Version::HTTP_2 {
+        response.headers_mut().entry(CONNECTION).or_insert(HeaderValue::from_static("close"));
+    }
+    response.map(|content| ResponseBody { content, log_entry, _request: open })
+}
+
+async fn answer(
+    client: &Arc<Client>,
+    request: Request<Incoming>,
+    log_entry: &mut Option<Box<Entry>>,
+) -> Response<Content> {
+    let (began, (mut head, body)) = (Instant::now(), request.into_parts());
+    let Ok(authority) = headers::authority(&head) else {
+        return refusal(StatusCode::BAD_REQUEST, "the request must name one host");
+    };
+    if head.method == Method::CONNECT {
+        return refusal(StatusCode::METHOD_NOT_ALLOWED, "this is no forward proxy");
+    }
+    let host = plain_host(authority.as_ref().map_or("", |it| it.host()));
+    let (version, upgrade, is_grpc) =
+        (head.version, headers::upgrade(&head), forward::is_grpc(&head));
+    // The routing is let go before any wait, so that slow requests do not each keep a table alive.
+    let (origin, route) = {
+        let routing = client.shared.routing();
+        let (address, is_https) = headers::prepare(&mut head, client, &routing);
+        let origin = Origin { client: address, is_https, host: &host };
+        match find_route(client, &routing, &origin, head.uri.path()) {
+            Ok(route) => (origin, route),
+            Err(response) => return *response,
+        }
+    };
+    let new_entry = |log| Box::new(Entry::new(log, &head, version, origin.client, &host));
+    *log_entry = route.access_log.clone().map(new_entry);
+
+    let mut effects = Effects::default();
+    let mut response =
+        match (ingress::run(&route.steps, &mut head, &origin, &mut effects).await, &route.pool) {
+            (Some(answer), _) => with_text(answer),
+            (None, None) => refusal(StatusCode::SERVICE_UNAVAILABLE, "this route is closed"),
+            (None, Some(pool)) => {
+                let forwarding = Forwarding {
+                    client,
+                    pool,
+                    upgrade,
+                    is_grpc,
+                    is_https: origin.is_https,
+                    sticky_cookie: route.sticky_cookie.as_deref(),
+                    max_body: effects.max_body.unwrap_or(u64::MAX),
+                };
+                forwarding.send(head, body).await
+            }
+        };
+    effects.edit_response(response.headers_mut());
+    route.responses.lock().record(response.status().as_u16(), began.elapsed());
+    if let Some(entry) = log_entry {
+        (entry.status, entry.user) = (Some(response.status()), effects.user);
+        if let Either::Left(body) = response.body() {
+            entry.task = Some(body.backend().task.id);
+        }
+    }
+    response
+}
+
+fn plain_host(host: &str) -> Cow<'_, str> {
+    let host = host.trim_end_matches('.');
+    if host.bytes().any(|it| it.is_ascii_uppercase()) {
+        host.to_ascii_lowercase().into()
+    } else {
+        host.into()
+    }
+}
+
+/// Or else the answer.
+fn find_route(
+    client: &Client,
+    routing: &Routing,
+    origin: &Origin,
+    path: &str,
+) -> Result<Arc<Route>, Box<Response<Content>>> {
+    let found = match routing.listeners.get(&client.listener) {
+        Some(Purpose::Http(route)) => Ok(route),
+        Some(Purpose::Ingress { .. }) => {
+            if let Some(answer) =
+                path.strip_prefix(CHALLENGES).and_then(|it| routing.challenges.get(it))
+            {
+                return Err(text(StatusCode::OK, answer.clone()).into());
+            }
+            routing.hosts.find(origin.host.trim_matches(['[', ']']), path, origin.is_https)
+        }
+        _ => Err(NoRoute::Unknown),
+    };
+    found.cloned().map_err(|why| {
+        client.shared.unrouted.fetch_add(1, Relaxed);
+        Box::new(match why {
+            NoRoute::Unknown => refusal(StatusCode::NOT_FOUND, "no service has this host and path"),
+            NoRoute::Ambiguous => {
+                refusal(StatusCode::BAD_REQUEST, "this path can be read in several ways")
+            }
+        })
+    })
+}
+
+fn with_text(answer: Response<()>) -> Response<Content> {
+    let status = answer.status();
+    let mut response =
+        text(status, if status.is_success() { String::new() } else { format!("{status}\n") });
+    response.headers_mut().extend(answer.into_parts().0.headers);
+    response
+}

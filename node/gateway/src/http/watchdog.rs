@@ -1,0 +1,153 @@
+//! Ending connections whose clients only hold them. Time is counted in ticks, so that a request
+//! touches no timer.
+
+use std::{
+    io::{self, IoSlice},
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    },
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+
+pub const TICK: Duration = Duration::from_secs(2);
+/// For the TLS handshake, and again for the head of the first request.
+pub const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// Until the head of the next request is whole. A load balancer in front keeps one for 60 s.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(76);
+/// While a client takes none of what it is sent.
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+const CROWDED_TIMEOUT: Duration = Duration::from_secs(4);
+/// For a connection that has been asked to close.
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Activity {
+    open_requests: AtomicU32,
+    has_had_request: AtomicBool,
+    is_write_blocked: AtomicBool,
+    /// Since a request ended, or the client took part of an answer.
+    quiet_ticks: AtomicU32,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Verdict {
+    Keep,
+    Close,
+    Abort,
+}
+
+impl Activity {
+    /// Gives how many were open already.
+    pub fn begin_request(&self) -> u32 {
+        self.has_had_request.store(true, Relaxed);
+        self.open_requests.fetch_add(1, Relaxed)
+    }
+
+    pub fn end_request(&self) {
+        self.quiet_ticks.store(0, Relaxed);
+        self.open_requests.fetch_sub(1, Relaxed);
+    }
+
+    pub fn tick(&self, is_crowded: bool) -> Verdict {
+        let quiet = TICK * (self.quiet_ticks.fetch_add(1, Relaxed) + 1);
+        let is_blocked = self.is_write_blocked.load(Relaxed);
+        let limit = match self.open_requests.load(Relaxed) {
+            _ if is_blocked => STALL_TIMEOUT,
+            1.. => return Verdict::Keep,
+            0 if is_crowded => CROWDED_TIMEOUT,
+            0 if self.has_had_request.load(Relaxed) => IDLE_TIMEOUT,
+            0 => FIRST_REQUEST_TIMEOUT,
+        };
+        match quiet {
+            _ if quiet < limit => Verdict::Keep,
+            _ if quiet < limit + CLOSING_TIMEOUT && !is_blocked => Verdict::Close,
+            _ => Verdict::Abort,
+        }
+    }
+
+    fn note_write<T>(&self, written: Poll<T>) -> Poll<T> {
+        let was_blocked = self.is_write_blocked.swap(written.is_pending(), Relaxed);
+        if (written.is_ready() || !was_blocked) && self.has_had_request.load(Relaxed) {
+            self.quiet_ticks.store(0, Relaxed);
+        }
+        written
+    }
+}
+
+/// A client's socket, whose writes are noted.
+pub struct Watched(pub TcpStream, pub Arc<Activity>);
+
+impl AsyncRead for Watched {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Watched {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut self.0).poll_write(context, bytes);
+        self.1.note_write(written)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        parts: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut self.0).poll_write_vectored(context, parts);
+        self.1.note_write(written)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(context)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ended_after(activity: &Activity, is_crowded: bool) -> Option<u64> {
+        (1..1000).find(|_| activity.tick(is_crowded) != Verdict::Keep).map(|it| it * TICK.as_secs())
+    }
+
+    #[test]
+    fn only_a_client_that_is_waiting_for_a_task_may_take_any_time() {
+        let activity = Activity::default();
+        assert_eq!(ended_after(&activity, false), Some(10));
+        activity.begin_request();
+        assert_eq!(ended_after(&activity, true), None);
+        let _ = activity.note_write(Poll::<()>::Pending);
+        assert_eq!(ended_after(&activity, false), Some(60));
+        let _ = activity.note_write(Poll::Ready(()));
+        activity.end_request();
+        assert_eq!(ended_after(&activity, false), Some(76));
+        activity.begin_request();
+        activity.end_request();
+        assert_eq!(ended_after(&activity, true), Some(4));
+    }
+}

@@ -1,0 +1,227 @@
+//! A rule's steps, made ready to run.
+
+use std::{net::IpAddr, sync::Arc};
+
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, Uri,
+    header::{
+        ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_REQUEST_METHOD, AUTHORIZATION, LOCATION,
+        ORIGIN, VARY, WWW_AUTHENTICATE,
+    },
+    request::Parts,
+};
+use ipnet::IpNet;
+use mesh_core::{ingress as rule, model::SecretSource};
+
+use super::auth::{Denial, Users};
+
+/// A header with no value is removed.
+type Edits = Arc<[(HeaderName, Option<HeaderValue>)]>;
+
+pub enum Step {
+    RequireHttps {
+        host: Option<String>,
+        port: u16,
+        is_permanent: bool,
+    },
+    Redirect(String),
+    Allow(Vec<IpNet>),
+    BasicAuth {
+        users: Users,
+        challenge: HeaderValue,
+        removes_header: bool,
+        user_header: Option<HeaderName>,
+    },
+    StripPrefix(Vec<String>),
+    RequestHeaders(Edits),
+    ResponseHeaders(Edits),
+    Cors {
+        origins: Vec<String>,
+        preflight: Edits,
+        varies: bool,
+    },
+    MaxBody(u64),
+}
+
+/// Who asked, and for what, as far as that can be believed.
+pub struct Origin<'a> {
+    pub client: IpAddr,
+    pub is_https: bool,
+    /// Without its port.
+    pub host: &'a str,
+}
+
+/// What the steps leave to be done.
+#[derive(Default)]
+pub struct Effects {
+    response_headers: Vec<Edits>,
+    varies_by_origin: bool,
+    pub max_body: Option<u64>,
+    pub user: Option<String>,
+}
+
+impl Effects {
+    /// The first step has the last word, as the response passes it last.
+    pub fn edit_response(&self, headers: &mut HeaderMap) {
+        self.response_headers.iter().rev().for_each(|edits| edit(headers, edits));
+        if self.varies_by_origin {
+            headers.append(VARY, ORIGIN.into());
+        }
+    }
+}
+
+impl Step {
+    /// Nothing if it has a header that cannot be sent.
+    pub fn new(step: &rule::Step, https_port: u16) -> Option<Self> {
+        Some(match step.clone() {
+            rule::Step::RequireHttps { host, port, is_permanent } => {
+                Self::RequireHttps { host, port: port.unwrap_or(https_port), is_permanent }
+            }
+            rule::Step::Redirect(origin) => Self::Redirect(origin),
+            rule::Step::Allow(networks) => Self::Allow(networks),
+            rule::Step::BasicAuth(rule::BasicAuth {
+                users,
+                realm,
+                removes_header,
+                user_header,
+            }) => {
+                let SecretSource::Inline(users) = users else { return None };
+                let realm = realm.replace('\\', "\\\\").replace('"', "\\\"");
+                Self::BasicAuth {
+                    users: Users::new(&users),
+                    challenge: format!("Basic realm=\"{realm}\"").try_into().ok()?,
+                    removes_header,
+                    user_header: user_header.map(TryInto::try_into).transpose().ok()?,
+                }
+            }
+            rule::Step::StripPrefix(prefixes) => Self::StripPrefix(prefixes),
+            rule::Step::RequestHeaders(headers) => Self::RequestHeaders(edits(headers)?),
+            rule::Step::ResponseHeaders(headers) => Self::ResponseHeaders(edits(headers)?),
+            rule::Step::Cors(rule::Cors { origins, preflight_headers, varies }) => {
+                Self::Cors { origins, preflight: edits(preflight_headers)?, varies }
+            }
+            rule::Step::MaxBody(bytes) => Self::MaxBody(bytes),
+        })
+    }
+}
+
+fn edits(headers: Vec<(String, String)>) -> Option<Edits> {
+    let edit = |(name, value): (String, String)| {
+        let value = (!value.is_empty()).then(|| value.try_into()).transpose().ok()?;
+        Some((name.try_into().ok()?, value))
+    };
+    headers.into_iter().map(edit).collect()
+}
+
+fn edit(headers: &mut HeaderMap, edits: &Edits) {
+    for (name, value) in edits.iter() {
+        match value {
+            Some(value) => headers.insert(name, value.clone()),
+            None => headers.remove(name),
+        };
+    }
+}
+
+/// Gives the answer, if one of the steps has it.
+pub async fn run(
+    steps: &[Step],
+    request: &mut Parts,
+    origin: &Origin<'_>,
+    effects: &mut Effects,
+) -> Option<Response<()>> {
+    let target = request.uri.clone();
+    let redirect = |request: &Parts, to: String, is_permanent| {
+        redirect(&request.method, to, &target, is_permanent)
+    };
+    for step in steps {
+        match step {
+            Step::RequireHttps { .. } if origin.is_https => {}
+            Step::RequireHttps { host, port, is_permanent } => {
+                let host = host.as_deref().unwrap_or(origin.host);
+                let has_port = *port == 443 || host.contains(':') && !host.ends_with(']');
+                let port = if has_port { String::new() } else { format!(":{port}") };
+                return Some(redirect(request, format!("https://{host}{port}"), *is_permanent));
+            }
+            Step::Redirect(to) if to.contains("://") => {
+                return Some(redirect(request, to.clone(), true));
+            }
+            Step::Redirect(to) => {
+                let scheme = if origin.is_https { "https" } else { "http" };
+                return Some(redirect(request, format!("{scheme}://{to}"), true));
+            }
+            Step::Allow(networks) if networks.iter().any(|it| it.contains(&origin.client)) => {}
+            Step::Allow(_) => return Some(answer(StatusCode::FORBIDDEN, None)),
+            Step::BasicAuth { users, challenge, removes_header, user_header } => {
+                let user = match Box::pin(users.check(&request.headers, origin.client)).await {
+                    Ok(user) => effects.user.insert(user),
+                    Err(Denial::Busy) => return Some(answer(StatusCode::TOO_MANY_REQUESTS, None)),
+                    Err(Denial::Wrong) => {
+                        return Some(answer(
+                            StatusCode::UNAUTHORIZED,
+                            Some((WWW_AUTHENTICATE, challenge.clone())),
+                        ));
+                    }
+                };
+                let removed = removes_header.then_some((AUTHORIZATION, None));
+                let named = user_header.clone().map(|name| (name, user.as_str().try_into().ok()));
+                edit(&mut request.headers, &removed.into_iter().chain(named).collect());
+            }
+            Step::StripPrefix(prefixes) => strip_prefix(request, prefixes),
+            Step::RequestHeaders(edits) => edit(&mut request.headers, edits),
+            Step::ResponseHeaders(edits) => effects.response_headers.push(edits.clone()),
+            Step::Cors { origins, preflight, varies } => {
+                let asker = request.headers.get(ORIGIN);
+                let allowed =
+                    origins.iter().find(|it| *it == "*" || asker.is_some_and(|asker| asker == *it));
+                let allowed = allowed.map(|it| (ACCESS_CONTROL_ALLOW_ORIGIN, it.try_into().ok()));
+                effects.response_headers.push(allowed.into_iter().collect());
+                effects.varies_by_origin |= varies;
+                let is_preflight = request.method == Method::OPTIONS
+                    && request.headers.contains_key(ACCESS_CONTROL_REQUEST_METHOD);
+                if is_preflight && asker.is_some() {
+                    effects.response_headers.push(preflight.clone());
+                    return Some(answer(StatusCode::NO_CONTENT, None));
+                }
+            }
+            Step::MaxBody(bytes) => {
+                effects.max_body = Some(effects.max_body.unwrap_or(u64::MAX).min(*bytes))
+            }
+        }
+    }
+    None
+}
+
+fn answer(status: StatusCode, header: Option<(HeaderName, HeaderValue)>) -> Response<()> {
+    let mut response = Response::new(());
+    *response.status_mut() = status;
+    response.headers_mut().extend(header);
+    response
+}
+
+/// Old clients know only 301 and 302, after which any client may turn a request into a GET.
+fn redirect(method: &Method, origin: String, target: &Uri, is_permanent: bool) -> Response<()> {
+    let status = match (matches!(*method, Method::GET | Method::HEAD), is_permanent) {
+        (true, true) => StatusCode::MOVED_PERMANENTLY,
+        (true, false) => StatusCode::FOUND,
+        (false, true) => StatusCode::PERMANENT_REDIRECT,
+        (false, false) => StatusCode::TEMPORARY_REDIRECT,
+    };
+    let path = target.path_and_query().map(|it| it.as_str()).filter(|it| it.starts_with('/'));
+    match (origin + path.unwrap_or("/")).try_into() {
+        Ok(location) => answer(status, Some((LOCATION, location))),
+        Err(_) => answer(StatusCode::BAD_REQUEST, None),
+    }
+}
+
+fn strip_prefix(request: &mut Parts, prefixes: &[String]) {
+    let target = request.uri.path_and_query().map_or("", |it| it.as_str());
+    let Some((prefix, rest)) = prefixes.iter().find_map(|it| Some((it, target.strip_prefix(it)?)))
+    else {
+        return;
+    };
+    let slash = if rest.starts_with('/') { "" } else { "/" };
+    if let (Ok(uri), Ok(prefix)) = (format!("{slash}{rest}").try_into(), prefix.try_into()) {
+        request.uri = uri;
+        request.headers.insert("x-forwarded-prefix", prefix);
+    }
+}

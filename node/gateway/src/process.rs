@@ -1,0 +1,285 @@
+//! The gateway's life: taking over, following tables, and leaving.
+
+use std::{
+    collections::BTreeSet,
+    fs, io,
+    os::{
+        fd::AsFd,
+        unix::{fs::MetadataExt, net},
+    },
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use anyhow::Result;
+use bytes::Bytes;
+use futures::{SinkExt, StreamExt};
+use mesh_core::{
+    codec,
+    ids::{Index, MeshId},
+};
+use mesh_os::{data_dir::DataDir, socket_path::SocketPath, this_program};
+use mesh_wire::{
+    framing,
+    gateway::{Greeting, MAX_MESSAGE_BYTES, Request, Status, Table},
+};
+use nix::sys::{
+    signal::{SigSet, Signal},
+    signalfd::SignalFd,
+};
+use tokio::{
+    net::{UnixListener, UnixStream},
+    runtime::Builder,
+    sync::Mutex,
+    task::AbortHandle,
+    time::{sleep, timeout},
+};
+use tokio_util::codec::Framed;
+
+use crate::{
+    control::{self, Connection, SOCKET_NAME},
+    limits::CONNECTIONS,
+    routing::Resources,
+    server,
+    shared::Shared,
+    sockets::Sockets,
+};
+
+const TICK: Duration = Duration::from_millis(250);
+/// A daemon of this release connects before it takes its lock. One that has the lock for this long
+/// without connecting is of release 1, and needs the ports.
+const TICKS_OF_ANOTHER_DAEMON: u32 = 3;
+/// For the names that it has asked other servers for.
+const TICKS_AFTER_RETIRING: u32 = 8;
+const TICKS_BETWEEN_TRIMS: u32 = 40;
+/// A predecessor that is slower goes on by the table that it has.
+const RELAY_TIMEOUT: Duration = Duration::from_secs(2);
+
+struct Gateway {
+    data: DataDir,
+    shared: &'static Shared,
+    resources: Resources,
+    sockets: Sockets,
+    /// Absent until its first table.
+    follows: Option<(MeshId, Index)>,
+    /// The task that accepts on its control socket, and that socket's inode.
+    control: Option<(AbortHandle, u64)>,
+    /// It has connections to finish, and gets its tables through this one.
+    predecessor: Option<Connection>,
+    peers: usize,
+}
+
+type Handle = &'static Mutex<Gateway>;
+
+/// Standard input is its first connection.
+pub fn main(data: DataDir) -> Result<()> {
+    this_program::name_process(c"meshnode-gateway");
+    this_program::allow_many_files();
+    let _ = nix::unistd::setsid();
+    heed_only_init()?;
+    let first = net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    first.set_nonblocking(true)?;
+    // Half of the processors, as the tasks need the rest.
+    let mut runtime = match std::thread::available_parallelism().map_or(1, |it| it.get() / 2) {
+        ..=1 => Builder::new_current_thread(),
+        threads => {
+            let mut builder = Builder::new_multi_thread();
+            builder.worker_threads(threads.min(8));
+            builder
+        }
+    };
+    let gateway = Gateway {
+        resources: Resources::new(data.clone()),
+        data,
+        shared: Shared::new()?,
+        sockets: Sockets::default(),
+        follows: None,
+        control: None,
+        predecessor: None,
+        peers: 0,
+    };
+    let gateway: Handle = Box::leak(Box::new(Mutex::new(gateway)));
+    runtime.enable_all().build()?.block_on(async {
+        tokio::spawn(serve_peer(gateway, UnixStream::from_std(first)?));
+        look_after(gateway).await;
+        // A look-up on the host may never return, and dropping the runtime would wait for it.
+        std::process::exit(0)
+    })
+}
+
+/// The daemon shares its name and command line, and `pkill meshnode` must not close the ports.
+fn heed_only_init() -> Result<()> {
+    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
+    signals.thread_block()?;
+    let signals = SignalFd::new(&signals)?;
+    std::thread::Builder::new().spawn(move || {
+        signals
+            .into_iter()
+            .any(|it| it.ssi_signo == Signal::SIGTERM as u32 && it.ssi_pid == 1)
+            .then(|| std::process::exit(0))
+    })?;
+    Ok(())
+}
+
+/// Returns once there is nothing left to serve.
+async fn look_after(handle: Handle) {
+    let (mut ticks_locked_out, mut ticks_retired) = (0, 0);
+    for tick in 1u64.. {
+        sleep(TICK).await;
+        let mut gateway = handle.lock().await;
+        let is_retiring = gateway.shared.is_retiring.load(Relaxed);
+        let is_alone = gateway.peers == 0 && !is_retiring;
+        ticks_locked_out =
+            if is_alone && gateway.data.is_locked() { ticks_locked_out + 1 } else { 0 };
+        ticks_retired += u32::from(is_retiring);
+        if ticks_locked_out >= TICKS_OF_ANOTHER_DAEMON {
+            gateway.retire().await;
+        } else if is_alone && gateway.has_lost_its_socket() {
+            let _ = gateway.listen(handle);
+        }
+        gateway.open_sockets();
+        gateway.resources.backends.close_expired();
+        if tick % u64::from(TICKS_BETWEEN_TRIMS) == 0 {
+            this_program::release_memory();
+        }
+        let is_waited_for = match is_retiring {
+            true => ticks_retired < TICKS_AFTER_RETIRING,
+            false => gateway.follows.is_none() && !is_alone,
+        };
+        if gateway.sockets.is_empty()
+            && CONNECTIONS.used() == 0
+            && !is_waited_for
+            && !gateway.relay(&Request::Ping).await
+        {
+            return;
+        }
+    }
+}
+
+async fn serve_peer(handle: Handle, stream: UnixStream) {
+    let follows = {
+        let mut gateway = handle.lock().await;
+        gateway.peers += 1;
+        gateway.follows.unwrap_or_default()
+    };
+    let mut stream = Framed::new(stream, framing(MAX_MESSAGE_BYTES));
+    let mut message = codec::encode(&Greeting { program: this_program::identity(), follows });
+    while stream.send(Bytes::from(message)).await.is_ok()
+        && let Some(Ok(request)) = stream.next().await
+        && let Ok(request) = codec::decode(&request)
+    {
+        if let Request::HandOver = request {
+            let sockets = handle.lock().await.sockets.all().flat_map(|it| it.try_clone()).collect();
+            let _ = control::give_sockets(stream.get_ref(), sockets).await;
+        }
+        message = codec::encode(&handle.lock().await.answer(&request, handle).await);
+    }
+    handle.lock().await.peers -= 1;
+}
+
+impl Gateway {
+    async fn answer(&mut self, request: &Request, handle: Handle) -> Status {
+        match request {
+            Request::HandOver | Request::Ping | Request::Report => {}
+            Request::Retire => self.retire().await,
+            Request::Stop => {
+                if let Some(predecessor) = self.predecessor.take() {
+                    predecessor.stop().await;
+                }
+                std::process::exit(0)
+            }
+            Request::Certify(pairs) => self.shared.certificates.replace(pairs),
+            Request::Follow(version, table) => {
+                let is_first = self.follows.replace(*version).is_none();
+                if is_first {
+                    self.take_sockets().await;
+                }
+                self.follow(table).await;
+                if is_first {
+                    let _ = self.listen(handle);
+                    self.relay(&Request::Retire).await;
+                }
+                self.relay(request).await;
+            }
+        }
+        Status {
+            blocked: self.sockets.blocked.clone(),
+            connections: CONNECTIONS.used(),
+            refused: CONNECTIONS.refused(),
+            unrouted: self.shared.unrouted.load(Relaxed),
+            responses: if let Request::Report = request {
+                self.resources.responses()
+            } else {
+                Default::default()
+            },
+        }
+    }
+
+    /// Both accept on them until the other retires, so no connection is refused.
+    async fn take_sockets(&mut self) {
+        let Ok(mut other) = control::connect(&self.data).and_then(Connection::over) else { return };
+        other.take_sockets().await.into_iter().flatten().for_each(|it| self.sockets.inherit(it));
+        self.predecessor = Some(other);
+    }
+
+    async fn follow(&mut self, table: &Table) {
+        let routing = self.resources.routing(table);
+        let listeners = routing.listeners.keys().copied().collect();
+        *self.shared.routing.write() = Arc::new(routing);
+        self.shared.names.send_replace(table.names.clone());
+        if !self.shared.is_retiring.load(Relaxed) {
+            self.sockets.want(listeners).await;
+            self.open_sockets();
+        }
+        self.resources.backends.withdraw_the_rest(&table.doubtful).await;
+    }
+
+    fn open_sockets(&mut self) {
+        let shared = self.shared;
+        self.sockets.open(|listener, socket| server::serve(shared, listener, socket));
+    }
+
+    async fn retire(&mut self) {
+        self.control.take().inspect(|(accepting, _)| accepting.abort());
+        self.sockets.want(BTreeSet::new()).await;
+        self.shared.is_retiring.store(true, Relaxed);
+    }
+
+    /// Whether it still has a predecessor.
+    async fn relay(&mut self, request: &Request) -> bool {
+        if let Some(predecessor) = &mut self.predecessor
+            && !matches!(timeout(RELAY_TIMEOUT, predecessor.call(request)).await, Ok(Ok(_)))
+        {
+            self.predecessor = None;
+        }
+        self.predecessor.is_some()
+    }
+
+    /// As when the data directory has been wiped, or put back from a copy.
+    fn has_lost_its_socket(&self) -> bool {
+        let inode = fs::metadata(self.data.path().join(SOCKET_NAME)).map(|it| it.ino()).ok();
+        self.control.as_ref().map(|(_, own)| *own) != inode && control::connect(&self.data).is_err()
+    }
+
+    fn listen(&mut self, handle: Handle) -> io::Result<()> {
+        let path = SocketPath::of(self.data.path(), SOCKET_NAME)?;
+        let _ = fs::remove_file(path.path());
+        let (listener, inode) =
+            (UnixListener::bind(path.path())?, fs::metadata(path.path())?.ino());
+        let accepting = tokio::spawn(accept_peers(handle, listener)).abort_handle();
+        self.control.replace((accepting, inode)).inspect(|(earlier, _)| earlier.abort());
+        Ok(())
+    }
+}
+
+/// Not `async`, since the compiler cannot tell that futures which start each other are `Send`.
+fn accept_peers(handle: Handle, listener: UnixListener) -> futures::future::BoxFuture<'static, ()> {
+    Box::pin(async move {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => drop(tokio::spawn(serve_peer(handle, stream))),
+                Err(_) => sleep(TICK).await,
+            }
+        }
+    })
+}

@@ -1,0 +1,4 @@
+//! Carrying TCP and UDP as they are.
+
+pub mod tcp;
+pub mod udp;

@@ -1,0 +1,184 @@
+//! A table, made ready to serve by.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    net::IpAddr,
+    sync::Arc,
+};
+
+use ipnet::IpNet;
+use mesh_core::{
+    ids::ServiceId,
+    ingress::{Path, Schemes},
+    model::{DNS_PORT, Protocol},
+    routes::{self, Backends, Listener},
+    signals::Responses,
+};
+use mesh_os::data_dir::{DataDir, create_private};
+use mesh_wire::gateway::Table;
+use parking_lot::Mutex;
+
+use crate::{
+    backend::{Members, Pool, Registry},
+    ingress::{Hosts, Route, Step},
+};
+
+#[derive(Default)]
+pub struct Routing {
+    pub listeners: BTreeMap<Listener, Purpose>,
+    pub hosts: Hosts,
+    pub challenges: BTreeMap<String, String>,
+    trusted_proxies: Vec<IpNet>,
+}
+
+#[derive(Clone)]
+pub enum Purpose {
+    /// A port whose bytes are carried as they are.
+    Relay(Arc<Pool>),
+    /// A port that is balanced by request.
+    Http(Arc<Route>),
+    Ingress {
+        is_tls: bool,
+    },
+    Names,
+}
+
+impl Routing {
+    pub fn trusts(&self, address: IpAddr) -> bool {
+        self.trusted_proxies.iter().any(|it| it.contains(&address))
+    }
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum PoolKey {
+    Port(Listener),
+    Rule(ServiceId, String, Path, Schemes),
+}
+
+/// What outlasts a table: connections, clients that wait, counts and logs.
+pub struct Resources {
+    data: DataDir,
+    pub backends: Registry,
+    pools: Generations<PoolKey, Pool>,
+    responses: Generations<ServiceId, Mutex<Responses>>,
+    access_logs: Generations<ServiceId, mesh_log::Writer>,
+}
+
+/// Keeps a value for as long as each table in turn asks for it.
+struct Generations<K, V> {
+    current: BTreeMap<K, Arc<V>>,
+    next: BTreeMap<K, Arc<V>>,
+}
+
+impl<K: Ord, V> Generations<K, V> {
+    fn new() -> Self {
+        Self { current: BTreeMap::new(), next: BTreeMap::new() }
+    }
+
+    fn keep(&mut self, key: K, make: impl FnOnce() -> V) -> Arc<V> {
+        let kept = self.current.remove(&key);
+        self.next.entry(key).or_insert_with(|| kept.unwrap_or_else(|| Arc::new(make()))).clone()
+    }
+
+    /// Gives those that were not asked for.
+    fn advance(&mut self) -> BTreeMap<K, Arc<V>> {
+        std::mem::replace(&mut self.current, std::mem::take(&mut self.next))
+    }
+}
+
+impl Resources {
+    pub fn new(data: DataDir) -> Self {
+        let (pools, responses, access_logs) =
+            (Generations::new(), Generations::new(), Generations::new());
+        Self { data, backends: Registry::default(), pools, responses, access_logs }
+    }
+
+    pub fn responses(&self) -> BTreeMap<ServiceId, Responses> {
+        self.responses.current.iter().map(|(service, it)| (*service, it.lock().clone())).collect()
+    }
+
+    pub fn routing(&mut self, table: &Table) -> Routing {
+        let ingress = &table.ingress;
+        let mut listeners = BTreeMap::new();
+        listeners.extend(ingress.http.map(|it| (it, Purpose::Ingress { is_tls: false })));
+        listeners.extend(ingress.https.map(|it| (it, Purpose::Ingress { is_tls: true })));
+        listeners
+            .extend(table.ports.iter().map(|(listener, it)| (*listener, self.port(*listener, it))));
+        for protocol in [Protocol::Tcp, Protocol::Udp] {
+            let listener = |ip| Listener { ip: Some(IpAddr::V4(ip)), port: DNS_PORT, protocol };
+            listeners.extend(table.name_server.map(|ip| (listener(ip), Purpose::Names)));
+        }
+        let pools: Vec<_> =
+            ingress.pools.iter().map(|it| (it.service, self.backends.members(it))).collect();
+        let (mut hosts, https_port) = (Hosts::default(), ingress.https.map_or(443, |it| it.port));
+        for (host, routes) in &ingress.hosts {
+            let route = |it: &routes::Route| {
+                Some(Arc::new(self.route(it, pools.get(it.pool)?, https_port)))
+            };
+            hosts.insert(host, routes.iter().filter_map(route).collect());
+        }
+        self.pools.advance().values().for_each(|pool| pool.set(Arc::default()));
+        self.responses.advance();
+        self.access_logs.advance();
+        self.delete_unused_logs();
+        Routing {
+            listeners,
+            hosts,
+            challenges: ingress.challenges.clone(),
+            trusted_proxies: ingress.trusted_proxies.clone(),
+        }
+    }
+
+    fn port(&mut self, listener: Listener, wanted: &Backends) -> Purpose {
+        let pool = self.pools.keep(PoolKey::Port(listener), Pool::default);
+        pool.set(self.backends.members(wanted));
+        if !wanted.is_http {
+            return Purpose::Relay(pool);
+        }
+        Purpose::Http(Arc::new(Route {
+            path: Path::Under(String::new()),
+            schemes: Schemes::Both,
+            steps: Vec::new(),
+            pool: Some(pool),
+            sticky_cookie: None,
+            responses: self.responses.keep(wanted.service, Mutex::default),
+            access_log: None,
+        }))
+    }
+
+    fn route(
+        &mut self,
+        routes::Route { rule, .. }: &routes::Route,
+        (service, members): &(ServiceId, Arc<Members>),
+        https_port: u16,
+    ) -> Route {
+        let key = PoolKey::Rule(*service, rule.host.clone(), rule.path.clone(), rule.schemes);
+        let pool = self.pools.keep(key, Pool::default);
+        pool.set(members.clone());
+        let steps: Option<Vec<_>> = rule.steps.iter().map(|it| Step::new(it, https_port)).collect();
+        let open_log = || {
+            let directory = self.data.access_log(*service);
+            let _ = create_private(&directory);
+            mesh_log::Writer::start(directory)
+        };
+        Route {
+            path: rule.path.clone(),
+            schemes: rule.schemes,
+            pool: (steps.is_some() && rule.target.is_some()).then_some(pool),
+            steps: steps.unwrap_or_default(),
+            sticky_cookie: rule.target.as_ref().and_then(|it| it.sticky_cookie.clone()),
+            responses: self.responses.keep(*service, Mutex::default),
+            access_log: rule.access_log.then(|| self.access_logs.keep(*service, open_log)),
+        }
+    }
+
+    fn delete_unused_logs(&self) {
+        let used: BTreeSet<_> =
+            self.access_logs.current.keys().map(|it| self.data.access_log(*it)).collect();
+        let all = fs::read_dir(self.data.access_logs()).into_iter().flatten().flatten();
+        all.map(|it| it.path())
+            .filter(|it| !used.contains(it))
+            .for_each(|it| _ = fs::remove_dir_all(it));
+    }
+}

@@ -1,0 +1,62 @@
+//! Serving one socket, as its purpose is at each moment.
+
+use std::{io, sync::Arc, time::Duration};
+
+use mesh_core::{model::Protocol, routes::Listener};
+use socket2::Socket;
+use tokio::net::{TcpListener, UdpSocket};
+
+use crate::{
+    dns, http,
+    limits::CONNECTIONS,
+    relay::{tcp, udp},
+    routing::Purpose,
+    shared::Shared,
+};
+
+const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+
+pub async fn serve(shared: &'static Shared, listener: Listener, socket: Socket) -> io::Result<()> {
+    let (purpose, names) =
+        (shared.routing().listeners.get(&listener).cloned(), shared.names.subscribe());
+    match (listener.protocol, purpose) {
+        (Protocol::Tcp, Some(Purpose::Names)) => {
+            dns::serve_tcp(TcpListener::from_std(socket.into())?, names).await
+        }
+        (Protocol::Tcp, _) => accept(shared, listener, TcpListener::from_std(socket.into())?).await,
+        (Protocol::Udp, Some(Purpose::Relay(pool))) => udp::serve(socket.into(), pool).await?,
+        (Protocol::Udp, _) => {
+            dns::serve_udp(Arc::new(UdpSocket::from_std(socket.into())?), names).await
+        }
+    }
+    Ok(())
+}
+
+async fn accept(shared: &'static Shared, listener: Listener, socket: TcpListener) {
+    loop {
+        let Ok((stream, peer)) = socket.accept().await else {
+            // Out of descriptors, most likely. The backlog holds the clients meanwhile.
+            tokio::time::sleep(ACCEPT_RETRY).await;
+            continue;
+        };
+        let (routing, address) = (shared.routing(), peer.ip().to_canonical());
+        let Some(permit) = CONNECTIONS.admit(Some(address).filter(|it| !routing.trusts(*it)))
+        else {
+            continue;
+        };
+        let is_tls = match routing.listeners.get(&listener) {
+            Some(Purpose::Ingress { is_tls }) => *is_tls,
+            Some(Purpose::Http(_)) => false,
+            Some(Purpose::Relay(pool)) => {
+                let pool = pool.clone();
+                tokio::spawn(async move {
+                    tcp::relay(stream, pool).await;
+                    drop(permit);
+                });
+                continue;
+            }
+            Some(Purpose::Names) | None => continue,
+        };
+        tokio::spawn(http::serve(shared, (stream, address, permit), listener, is_tls));
+    }
+}

@@ -1,0 +1,112 @@
+//! The listening sockets, which pass from each gateway to the next.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::Duration,
+};
+
+use mesh_core::{model::Protocol, routes::Listener};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+use tokio::task::JoinHandle;
+
+const BACKLOG: i32 = 4096;
+
+type Key = (SocketAddr, Protocol);
+type Server = JoinHandle<io::Result<()>>;
+
+#[derive(Default)]
+pub(crate) struct Sockets {
+    wanted: BTreeMap<Key, Listener>,
+    /// Each with what serves it. Connections that it has accepted go on without it.
+    open: BTreeMap<Key, (Socket, Option<Server>)>,
+    pub blocked: BTreeMap<String, String>,
+}
+
+impl Sockets {
+    pub fn is_empty(&self) -> bool {
+        self.wanted.is_empty()
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Socket> {
+        self.open.values().map(|(socket, _)| socket)
+    }
+
+    pub fn inherit(&mut self, socket: Socket) {
+        let protocol = if socket.r#type().is_ok_and(|it| it == Type::DGRAM) {
+            Protocol::Udp
+        } else {
+            Protocol::Tcp
+        };
+        if let Some(address) = socket.local_addr().ok().and_then(|it| it.as_socket()) {
+            self.open.insert((address, protocol), (socket, None));
+        }
+    }
+
+    /// Closes all others before it returns, as one of these may need the port.
+    pub async fn want(&mut self, listeners: BTreeSet<Listener>) {
+        let keys = |listener: Listener| {
+            let all = vec![Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
+            let ips = listener.ip.map_or(all, |ip| vec![ip]).into_iter();
+            ips.map(move |ip| ((SocketAddr::new(ip, listener.port), listener.protocol), listener))
+        };
+        self.wanted = listeners.into_iter().flat_map(keys).collect();
+        let unwanted = self.open.extract_if(.., |key, _| !self.wanted.contains_key(key));
+        for server in unwanted.filter_map(|(_, (_, server))| server).collect::<Vec<_>>() {
+            server.abort();
+            let _ = server.await;
+        }
+    }
+
+    /// To be repeated, for a port that is taken: by a service that is leaving, or by another node of `dev`.
+    pub fn open<F>(&mut self, serve: impl Fn(Listener, Socket) -> F)
+    where
+        F: Future<Output = io::Result<()>> + Send + 'static,
+    {
+        self.blocked.clear();
+        for (&key @ (address, protocol), &listener) in &self.wanted {
+            if self
+                .open
+                .get(&key)
+                .is_some_and(|(_, server)| server.as_ref().is_some_and(|it| !it.is_finished()))
+            {
+                continue;
+            }
+            let socket =
+                self.open.remove(&key).map_or_else(|| bind(address, protocol), |(it, _)| Ok(it));
+            match socket.and_then(|it| Ok((it.try_clone()?, it))) {
+                Ok((kept, served)) => {
+                    drop(self.open.insert(key, (kept, Some(tokio::spawn(serve(listener, served))))))
+                }
+                // A host may well have no IPv6.
+                Err(_) if address.ip() == Ipv6Addr::UNSPECIFIED => {}
+                Err(error) => {
+                    drop(self.blocked.insert(format!("{address}/{protocol}"), error.to_string()))
+                }
+            }
+        }
+    }
+}
+
+pub fn bind(address: SocketAddr, protocol: Protocol) -> io::Result<Socket> {
+    let kind = if protocol == Protocol::Tcp { Type::STREAM } else { Type::DGRAM };
+    let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(true)?;
+    }
+    socket.set_reuse_address(protocol == Protocol::Tcp)?;
+    socket.bind(&address.into())?;
+    if protocol == Protocol::Tcp {
+        // Accepted sockets inherit these.
+        tune(&socket)?;
+        socket.listen(BACKLOG)?;
+    }
+    Ok(socket)
+}
+
+pub(crate) fn tune(socket: &Socket) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    // So that an idle connection whose other end has vanished does not stay for good.
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))
+}

@@ -1,0 +1,35 @@
+//! The ingress's hosts and certificates.
+
+use axum::{
+    Json,
+    extract::{Path, State},
+    response::Response,
+};
+use mesh_api::{Changed, IngressView};
+use mesh_core::catalog::{CertificateCommand, Command};
+use mesh_os::clock;
+
+use super::{Reply, handles::Handle, openapi::Route, view::Reader};
+use crate::{admission::Admission, certificates::describe};
+
+pub fn routes() -> Vec<Route> {
+    vec![
+        Route::new("GET ingress", list, "List the ingress's rules, with their certificates")
+            .lists::<IngressView>(),
+        Route::new("POST ingress/{host}/retry", retry, "Order a host's certificate again now")
+            .changes(),
+    ]
+}
+
+async fn list(State(reader): State<Reader>) -> Response {
+    let view = reader.view().await;
+    view.reply(describe(&view.catalog, None, clock::wall()))
+}
+
+async fn retry(
+    State(admission): Handle<Admission>,
+    Path(host): Path<String>,
+) -> Reply<Json<Changed>> {
+    let command = Command::Certificate(CertificateCommand::Retry(host.to_ascii_lowercase()));
+    admission.write(|_| Ok(command)).await.map(Json)
+}

@@ -1,0 +1,71 @@
+//! Getting the ingress's certificates. The leader orders them, for the whole mesh.
+//!
+//! When to order is decided in [`mesh_core::catalog::Certificates`].
+
+mod authority;
+mod order;
+mod report;
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use mesh_core::catalog::{Catalog, CertificateCommand, Command};
+use mesh_os::clock;
+use order::Orderer;
+pub use report::{check_own, describe, problems};
+use tokio::time::sleep;
+
+use crate::{
+    catalog::Replica,
+    net::{Alive, Net},
+};
+
+const ORDERS_AT_ONCE: usize = 16;
+const TICK: Duration = Duration::from_millis(250);
+/// Without any ingress there is little to be quick about.
+const IDLE_TICK: Duration = Duration::from_secs(1);
+
+pub async fn keep_current(replica: Arc<Replica>, net: Arc<Net>, alive: Alive) {
+    let orderer = &Orderer::new(replica.clone(), net, alive);
+    let (mut ordering, mut orders) = (BTreeSet::new(), FuturesUnordered::new());
+    let (mut wanted, mut wanted_at) = (BTreeSet::new(), None);
+    loop {
+        tokio::select! {
+            Some(host) = orders.next() => drop(ordering.remove(&host)),
+            () = sleep(if wanted.is_empty() { IDLE_TICK } else { TICK }) => {}
+        }
+        if !replica.leads_a_quorum() || !*replica.registered.borrow() {
+            // Those under way go on: one that the next leader has begun anew can record nothing.
+            continue;
+        }
+        let (catalog, now) = (replica.catalog(), clock::wall());
+        if wanted_at.replace(catalog.index) != Some(catalog.index) {
+            wanted = catalog.hosts_to_certify();
+            forget_one(&replica, &catalog, &wanted);
+        }
+        let Some(directory) = &catalog.settings.ingress.acme_directory else { continue };
+        let mut due: Vec<_> = wanted
+            .difference(&ordering)
+            .map(|it| (catalog.certificates.due(it, directory), it.clone()))
+            .collect();
+        // The longest due first, so that hosts which keep failing hold up no other.
+        due.retain(|(at, _)| *at <= now);
+        due.sort();
+        for (_, host) in due.into_iter().take(ORDERS_AT_ONCE - ordering.len()) {
+            ordering.insert(host.clone());
+            let catalog = catalog.clone();
+            orders.push(async move {
+                orderer.order(&catalog, &host).await;
+                host
+            });
+        }
+    }
+}
+
+/// Its write is a change of the catalog, and so leads to the next.
+fn forget_one(replica: &Arc<Replica>, catalog: &Catalog, wanted: &BTreeSet<String>) {
+    if let Some(host) = catalog.certificates.obsolete(wanted, clock::wall()).next() {
+        let (replica, command) = (replica.clone(), CertificateCommand::Forget(host.clone()));
+        tokio::spawn(async move { replica.write(Command::Certificate(command)).await });
+    }
+}

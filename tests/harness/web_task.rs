@@ -1,0 +1,107 @@
+//! A task that serves HTTP/1.1 on `$PORT`. Usage: `web VERSION DIRECTORY`
+//!
+//! It answers with its version and slot, the head that it got, and the length of the body. It never
+//! closes a connection, and has no graceful shutdown.
+//!
+//! | Path ends in | Does |
+//! |---|---|
+//! | `/slow` | Makes the file `waiting`, and answers once there is the file `release` |
+//! | `/events` | Sends one chunk, and another once there is the file `release` |
+//! | `/large` | Sends 256 MiB |
+//! | `/drop` | Adds a line to the file `dropped`, and hangs up |
+//! | `/socket` | Switches protocols, and echoes |
+
+use std::{
+    env,
+    fs::{self, File},
+    io::{self, BufRead, BufReader, Read, Write},
+    net::{TcpListener, TcpStream},
+    path::Path,
+    thread,
+    time::Duration,
+};
+
+fn main() {
+    let [_, version, directory] = &env::args().collect::<Vec<_>>()[..] else { panic!() };
+    let name = &format!("{version}.{}", env::var("MESH_SLOT").unwrap());
+    let listener = TcpListener::bind(format!("0.0.0.0:{}", env::var("PORT").unwrap())).unwrap();
+    fs::write("ready", "").unwrap();
+    thread::scope(|scope| {
+        for stream in listener.incoming().flatten() {
+            scope.spawn(move || serve(&stream, name, Path::new(directory)));
+        }
+    });
+}
+
+fn serve(mut stream: &TcpStream, name: &str, directory: &Path) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    let mut input = BufReader::new(stream);
+    let await_release = || {
+        while !directory.join("release").exists() {
+            thread::sleep(Duration::from_millis(10));
+        }
+    };
+    loop {
+        let lines = input.by_ref().lines().map_while(Result::ok);
+        let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+        let Some(path) = head.first().and_then(|line| line.split(' ').nth(1)) else {
+            return Ok(());
+        };
+        let text =
+            format!("{name}\n{}\nbody: {}\n", head.join("\n"), read_body(&mut input, &head)?);
+        match path.rsplit('/').next().unwrap() {
+            "slow" => {
+                fs::write(directory.join("waiting"), name)?;
+                await_release();
+            }
+            "events" => {
+                stream.write_all(
+                    b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n3\r\none\r\n",
+                )?;
+                await_release();
+                stream.write_all(b"3\r\ntwo\r\n0\r\n\r\n")?;
+                continue;
+            }
+            "large" => {
+                write!(stream, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n", 256 << 20)?;
+                (0..256).try_for_each(|_| stream.write_all(&vec![0; 1 << 20]))?;
+                continue;
+            }
+            "drop" => {
+                return File::options()
+                    .create(true)
+                    .append(true)
+                    .open(directory.join("dropped"))?
+                    .write_all(b"\n");
+            }
+            "socket" => {
+                stream.write_all(
+                    b"HTTP/1.1 101 Switching\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n",
+                )?;
+                return io::copy(&mut input, &mut stream).map(drop);
+            }
+            _ => {}
+        }
+        let response = format!(
+            "HTTP/1.1 200 OK\r\nserver: task\r\ncontent-length: {}\r\n\r\n{text}",
+            text.len()
+        );
+        stream.write_all(response.as_bytes())?;
+    }
+}
+
+fn read_body(input: &mut impl BufRead, head: &[String]) -> io::Result<u64> {
+    let skip = |input: &mut dyn BufRead, bytes| io::copy(&mut input.take(bytes), &mut io::sink());
+    if let Some(length) = head.iter().find_map(|line| line.strip_prefix("content-length: ")) {
+        return skip(input, length.parse().unwrap());
+    }
+    let (mut total, mut is_chunked) =
+        (0, head.iter().any(|line| line == "transfer-encoding: chunked"));
+    while is_chunked {
+        let line = input.by_ref().lines().next().ok_or(io::ErrorKind::UnexpectedEof)??;
+        let size = u64::from_str_radix(&line, 16).unwrap();
+        skip(input, size + 2)?;
+        (total, is_chunked) = (total + size, size > 0);
+    }
+    Ok(total)
+}

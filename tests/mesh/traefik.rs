@@ -1,0 +1,155 @@
+//! Traefik's labels, as ingress rules.
+
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+/// `me`, with the password "secret".
+const USER: &str = "me:{SHA}5en6G6MezRroT3XKqkdPOmY/BfQ=";
+const LOGIN: (&str, &str) = ("authorization", "Basic bWU6c2VjcmV0");
+
+fn labelled(mesh: &Mesh, version: &str, labels: &[&str]) -> Value {
+    let labels: Vec<_> = labels.iter().map(|it| format!("traefik.http.{it}")).collect();
+    mesh.web(version, json!({"expose": [80], "deploy": {"labels": labels}}))
+}
+
+fn deploy(mesh: &Mesh, project: &str, version: &str, labels: &[&str]) -> Finished {
+    mesh.compose(json!({"web": labelled(mesh, version, labels)}));
+    mesh.run(&format!("deploy compose.yaml -p {project}"))
+}
+
+fn with_labels_on() -> (Mesh, Browser) {
+    let mesh = Mesh::with_ingress(1);
+    mesh.run("settings set traefik-labels true").ok();
+    let browser = Browser::at(mesh.at(0, 8080));
+    (mesh, browser)
+}
+
+#[test]
+fn labels_make_rules_once_the_setting_is_on_and_a_deploy_says_so_until_then() {
+    let mesh = Mesh::with_ingress(1);
+    let labels = [
+        "routers.web.rule=(Host(`a.example`) || Host(`b.example`)) && PathPrefix(`/shop`)",
+        "routers.web.middlewares=strip,safe@swarm",
+        "routers.admin.rule=Host(`a.example`) && PathPrefix(`/shop/admin`)",
+        "routers.admin.priority=1000",
+        "routers.admin.middlewares=all",
+        "routers.far.rule=Host(`far.example`)",
+        "routers.far.middlewares=far",
+        "routers.secure.rule=Host(`secure.example`)",
+        "routers.secure.entryPoints=websecure",
+        "middlewares.all.chain.middlewares=near,login",
+        "middlewares.near.ipallowlist.sourcerange=127.0.0.0/8",
+        "middlewares.far.ipallowlist.sourcerange=192.0.2.1",
+        &format!("middlewares.login.basicauth.users={USER}"),
+        "middlewares.login.basicauth.headerField=X-User",
+        "middlewares.strip.stripprefix.prefixes=/shop",
+        "middlewares.safe.headers.STSSeconds=60",
+        "middlewares.safe.headers.customRequestHeaders.X-Via=mesh",
+        "middlewares.safe.headers.accessControlAllowOriginList=https://c.example",
+        "services.web.loadbalancer.server.port=80",
+    ];
+    deploy(&mesh, "app", "v1", &labels).ok().says("meshnode settings set traefik-labels true");
+    assert_eq!(mesh.gateways(0), [0; 0]);
+    mesh.run("check compose.yaml")
+        .ok()
+        .says("are wholly understood")
+        .says("https://secure.example -> port 80");
+    mesh.run("settings set traefik-labels true").ok();
+    mesh.run("deploy compose.yaml").ok().says("unchanged");
+
+    let mut browser = Browser::at(mesh.at(0, 8080));
+    let page = browser.get_with("b.example/shop/x", &[("origin", "https://c.example")]);
+    assert!(page.text.contains("GET /x ") && page.received("x-via") == Some("mesh"), "{page:?}");
+    assert!(
+        page.headers["strict-transport-security"] == "max-age=60"
+            && page.headers["access-control-allow-origin"] == "https://c.example"
+    );
+    assert_eq!(
+        browser.get_with("a.example/shop/admin", &[LOGIN, ("x-user", "root")]).received("x-user"),
+        Some("me")
+    );
+    let urls = ["a.example/shop/admin", "far.example", "secure.example", "a.example/other"];
+    assert_eq!(urls.map(|url| browser.get(url).status), [401, 403, 301, 404]);
+}
+
+#[test]
+fn what_is_not_understood_is_named_and_its_route_stays_closed() {
+    let (mesh, mut browser) = with_labels_on();
+    deploy(&mesh, "other", "other", &["routers.all.rule=Host(`b.example`)"]).ok();
+    let (open, admin) = (
+        "routers.open.rule=Host(`a.example`)",
+        "routers.admin.rule=Host(`a.example`) && PathPrefix(`/admin`)",
+    );
+    for (labels, named) in [
+        (
+            &[admin, "routers.admin.middlewares=sso", "middlewares.sso.forwardauth.address=x"][..],
+            "`forwardauth.address`",
+        ),
+        (&[admin, "routers.admin.middlewares=auth@file"], "middleware `auth@file`"),
+        (
+            &[admin, "routers.admin.middlewares=m", "middlewares.m.basicauth.usersfile=/x"],
+            "`usersfile`",
+        ),
+        (
+            &[admin, "routers.admin.middlewares=m", "middlewares.m.chain.middlewares=m"],
+            "over 32 middlewares",
+        ),
+        (
+            &[admin, "routers.admin.middlewares=m", "middlewares.m.headers.allowedHosts=x"],
+            "`headers.allowedhosts`",
+        ),
+        (&[admin, "routers.admin.entrypoints=internal"], "entry point `internal`"),
+        (&[admin, "routers.admin.service=api@internal"], "service `api@internal`"),
+        (&["routers.admin.rule=Host(`a.example`) && PathRegexp(`^/admin`)"], "`PathRegexp`"),
+        (&["routers.admin.rule=HostRegexp(`.+`) && PathPrefix(`/admin`)"], "`HostRegexp`"),
+    ] {
+        deploy(&mesh, "app", "v1", &[labels, &[open]].concat())
+            .ok()
+            .says("router `admin` is closed")
+            .says(named);
+        mesh.run("why app/web").says(named);
+        assert_eq!(
+            ["a.example/admin", "b.example/admin"].map(|url| browser.get(url).status),
+            [503, 200],
+            "{named}"
+        );
+    }
+    deploy(&mesh, "app", "v1", &["routers.all.rule=Host(`b.example`)"])
+        .exits(6)
+        .says("other/web has it");
+}
+
+#[test]
+fn a_middleware_of_another_project_is_used_and_the_route_closes_when_it_goes() {
+    let (mesh, mut browser) = with_labels_on();
+    deploy(&mesh, "shared", "v1", &[&format!("middlewares.login.basicauth.users={USER}")]).ok();
+    deploy(
+        &mesh,
+        "app",
+        "v1",
+        &["routers.web.rule=Host(`a.example`)", "routers.web.middlewares=login"],
+    )
+    .ok();
+    assert_eq!(
+        [browser.get("a.example").status, browser.get_with("a.example", &[LOGIN]).status],
+        [401, 200]
+    );
+    mesh.run("rm -p shared").ok();
+    until("it is closed", || browser.get_with("a.example", &[LOGIN]).status == 503);
+}
+
+#[test]
+fn labels_change_with_no_restart_and_follow_a_rollback() {
+    let (mesh, mut browser) = with_labels_on();
+    deploy(&mesh, "app", "v1", &["routers.web.rule=Host(`a.example`)"]).ok();
+    deploy(&mesh, "app", "v1", &["routers.web.rule=Host(`b.example`)"])
+        .ok()
+        .says("restarting no task");
+    deploy(&mesh, "app", "v2", &["routers.web.rule=Host(`c.example`)"]).ok();
+    mesh.run("rollout undo web").ok();
+    assert_eq!(
+        ["a.example", "b.example", "c.example"].map(|url| browser.get(url).status),
+        [404, 200, 404]
+    );
+}

@@ -175,7 +175,8 @@ fn h2load(mesh: &Mesh, proxy: &Proxy, load: Load) -> (f64, f64, f64) {
     mesh.dir.write("requests.tsv", "");
     h2load
         .args(if load.is_http2 { ["-c8", "-m8"] } else { ["-c64", "--h1"] })
-        .args(["-D", SECONDS]);
+        // With a time for its end, it may hang over a connection that it is opening just then.
+        .args(if load.is_kept { ["-D", SECONDS] } else { ["-n", "6400"] });
     h2load.args((!load.is_kept).then_some("-Hconnection: close"));
     // The same for all: Go would choose a post-quantum exchange, and OpenSSL a slower cipher.
     h2load
@@ -191,7 +192,7 @@ fn h2load(mesh: &Mesh, proxy: &Proxy, load: Load) -> (f64, f64, f64) {
     let requests = micros.len() as f64;
     (
         requests,
-        requests / SECONDS.parse::<f64>().unwrap(),
+        word_after(report.split("finished in").nth(1).unwrap(), ",").parse().unwrap(),
         micros[micros.len() * 99 / 100] as f64 / 1e3,
     )
 }

@@ -379,3 +379,28 @@ fn a_client_may_come_over_ipv6() {
         .says("x-forwarded-for: ::1");
     mesh.shell(0, "curl -fsS 'http://[::1]/'").ok().says("v1.1");
 }
+
+#[test]
+fn while_only_old_tasks_are_healthy_they_keep_their_paths_and_their_protection() {
+    let locked = json!({"host": "b.example", "allow": ["192.0.2.1"]});
+    let (mesh, mut browser) = serve(1, json!([{"host": "a.example"}, locked]));
+    let mut next = site(
+        &mesh,
+        "v2",
+        json!([{"host": "a.example"}, {"host": "a.example", "path": "/api"}, {"host": "b.example"}]),
+    );
+    let check = json!({"test": ["CMD", "test", "-e", mesh.dir.path("go")]});
+    overlay(
+        &mut next,
+        json!({"healthcheck": check, "deploy": {"update_config": {"order": "start-first"}}}),
+    );
+    mesh.compose(json!({"web": next}));
+    mesh.run("deploy compose.yaml --detach").ok();
+    assert_eq!(
+        (browser.get("a.example/api").task(), browser.get("b.example").status),
+        ("v1.1".into(), 403)
+    );
+    mesh.dir.write("go", "");
+    until("the old task is gone", || browser.get("b.example").status == 200);
+    assert_eq!(browser.get("a.example/api").task(), "v2.1");
+}

@@ -153,3 +153,33 @@ fn labels_change_with_no_restart_and_follow_a_rollback() {
         [404, 200, 404]
     );
 }
+
+#[test]
+fn no_router_gets_the_requests_of_a_longer_path_that_is_protected() {
+    let (mesh, mut browser) = with_labels_on();
+    let labels = [
+        "routers.site.rule=Host(`a.example`) || Host(`www.a.example`)",
+        "routers.site.entrypoints=web,websecure",
+        "routers.site.priority=1000",
+        "routers.staff.rule=Host(`www.a.example`) && PathPrefix(`/staff`)",
+        "routers.staff.priority=2000",
+        "routers.staff.middlewares=login",
+        &format!("middlewares.login.basicauth.users={USER}"),
+    ];
+    let mut web = labelled(&mesh, "v1", &labels);
+    let rule = json!({"host": "a.example", "path": "/admin", "tls": "off", "basic_auth": USER});
+    overlay(&mut web, json!({"x-mesh": {"ingress": [rule]}}));
+    mesh.compose(json!({"web": web}));
+    mesh.run("deploy compose.yaml").ok();
+    mesh.run("settings set trusted-proxies 127.0.0.0/8").ok();
+    for scheme in ["http", "https"] {
+        let status = |url| browser.get_with(url, &[("x-forwarded-proto", scheme)]).status;
+        assert_eq!(
+            ["a.example/", "a.example/admin", "www.a.example/staff"].map(status),
+            [200, 401, 401]
+        );
+    }
+    deploy(&mesh, "other", "v1", &["routers.x.rule=Host(`a.example`) && PathRegexp(`^/x`)"])
+        .exits(6)
+        .says("app/web has it");
+}

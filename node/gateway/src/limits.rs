@@ -11,10 +11,19 @@ use parking_lot::Mutex;
 
 /// Connections, and the requests of an HTTP/2 one beyond its first. Each takes two descriptors, and a
 /// quarter of those is kept for all else.
-pub static CONNECTIONS: LazyLock<Limit> = LazyLock::new(|| {
-    let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft);
-    Limit::new((descriptors / 8 * 3).min(1 << 16))
-});
+pub static CONNECTIONS: LazyLock<Limit> =
+    LazyLock::new(|| Limit::new((descriptors() / 8 * 3).min(1 << 16)));
+/// Those of this host's processes to their providers, which no flood from outside may crowd out.
+pub static RELAYED: LazyLock<Limit> =
+    LazyLock::new(|| Limit::new((descriptors() / 16).min(1 << 16)));
+
+pub fn open_connections() -> u64 {
+    CONNECTIONS.used() + RELAYED.used()
+}
+
+fn descriptors() -> u64 {
+    getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft)
+}
 
 pub struct Limit {
     capacity: u64,

@@ -38,7 +38,7 @@ use tokio_util::codec::Framed;
 
 use crate::{
     control::{self, Connection, SOCKET_NAME},
-    limits::CONNECTIONS,
+    limits::{self, CONNECTIONS},
     routing::Resources,
     server,
     shared::Shared,
@@ -147,7 +147,7 @@ async fn look_after(handle: Handle) {
             false => gateway.follows.is_none() && !is_alone,
         };
         if gateway.sockets.is_empty()
-            && CONNECTIONS.used() == 0
+            && limits::open_connections() == 0
             && !is_waited_for
             && !gateway.relay(&Request::Ping).await
         {
@@ -204,7 +204,7 @@ impl Gateway {
         }
         Status {
             blocked: self.sockets.blocked.clone(),
-            connections: CONNECTIONS.used(),
+            connections: limits::open_connections(),
             refused: CONNECTIONS.refused(),
             unrouted: self.shared.unrouted.load(Relaxed),
             responses: if let Request::Report = request {

@@ -8,7 +8,7 @@ use tokio::net::{TcpListener, UdpSocket};
 
 use crate::{
     dns, http,
-    limits::CONNECTIONS,
+    limits::{CONNECTIONS, RELAYED},
     relay::{tcp, udp},
     routing::Purpose,
     shared::Shared,
@@ -40,10 +40,9 @@ async fn accept(shared: &'static Shared, listener: Listener, socket: TcpListener
             continue;
         };
         let (routing, address) = (shared.routing(), peer.ip().to_canonical());
-        let Some(permit) = CONNECTIONS.admit(Some(address).filter(|it| !routing.trusts(*it)))
-        else {
-            continue;
-        };
+        let reserved = listener.is_relay().then(|| RELAYED.admit(None)).flatten();
+        let shared_one = || CONNECTIONS.admit(Some(address).filter(|it| !routing.trusts(*it)));
+        let Some(permit) = reserved.or_else(shared_one) else { continue };
         let is_tls = match routing.listeners.get(&listener) {
             Some(Purpose::Ingress { is_tls }) => *is_tls,
             Some(Purpose::Http(_)) => false,

@@ -89,7 +89,11 @@ impl Certificates {
         let entry = |(host, pair): (&String, &Arc<KeyPair>)| {
             let known = before.get(host).cloned();
             let unchanged = known.clone().filter(|(old, _)| old == pair);
-            let entry = unchanged.or_else(|| Some((pair.clone(), Arc::new(load(pair).ok()?))));
+            let is_valid = |it: Facts| it.not_after > mesh_os::clock::wall();
+            let is_better = || known.is_none() || examine(pair, host).is_ok_and(is_valid);
+            let entry = unchanged.or_else(|| {
+                is_better().then(|| Some((pair.clone(), Arc::new(load(pair).ok()?))))?
+            });
             Some((host.clone(), entry.or(known)?))
         };
         let after = pairs.iter().filter_map(entry).collect();

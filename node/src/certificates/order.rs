@@ -57,8 +57,11 @@ impl Orderer {
     pub async fn order(&self, catalog: &Catalog, host: &str) {
         let settings = &catalog.settings.ingress;
         let Some(directory) = &settings.acme_directory else { return };
-        let (after, attempts) =
-            catalog.certificates.hosts.get(host).map_or((0, 0), |it| (it.order, it.attempts));
+        let (after, attempts, unreachable) = catalog
+            .certificates
+            .hosts
+            .get(host)
+            .map_or((0, 0, 0), |it| (it.order, it.attempts, it.unreachable));
         // It holds if this node is lost. The first such loss is made up for at once.
         let pause =
             if attempts == 0 { Duration::ZERO } else { OrderFault::Refused.pause(attempts) };
@@ -80,8 +83,9 @@ impl Orderer {
                 let problem = problem_in(&error);
                 let fault = problem.map_or(fault, |_| OrderFault::Refused);
                 let why = problem.map_or_else(|| format!("{error:#}"), in_its_words);
-                let pause = fault.pause(attempts + 1).max(attempt.authority.retry_after());
-                CertificateCommand::Fail { host: host.into(), order, why, pause }
+                let before = if fault == OrderFault::Refused { attempts } else { unreachable };
+                let pause = fault.pause(before + 1).max(attempt.authority.retry_after());
+                CertificateCommand::Fail { host: host.into(), order, why, pause, fault }
             }
         };
         // A certificate that is dropped for want of a quorum would have to be ordered again.

@@ -49,6 +49,8 @@ pub struct HostCertificate {
     pub issued: Option<Issued>,
     /// The orders since the last that succeeded, and the one that is under way.
     pub attempts: u32,
+    /// The last few in a row that never reached the authority, and are not among those.
+    pub unreachable: u32,
     pub failure: Option<String>,
     /// No order begins before this.
     pub paused_until: Timestamp,
@@ -96,6 +98,7 @@ pub enum CertificateCommand {
         order: Index,
         why: String,
         pause: Duration,
+        fault: OrderFault,
     },
     /// An operator has mended what was wrong.
     Retry(String),
@@ -103,7 +106,7 @@ pub enum CertificateCommand {
 }
 
 /// How far a failed order got.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum OrderFault {
     /// Not to the authority, so it counts against none of its limits.
     Unreachable,
@@ -172,7 +175,8 @@ impl Certificates {
     pub(super) fn forget_failures(&mut self) {
         for host in self.hosts.keys().cloned().collect::<Vec<_>>() {
             let record = Arc::make_mut(&mut self.hosts[&host]);
-            (record.attempts, record.failure, record.paused_until) = Default::default();
+            (record.attempts, record.unreachable, record.failure, record.paused_until) =
+                Default::default();
         }
     }
 }
@@ -231,8 +235,14 @@ impl Write {
                     format!("{host} has a certificate from {issuer}, until {not_after}"),
                 );
             }
-            CertificateCommand::Fail { host, order, why, pause } => {
+            CertificateCommand::Fail { host, order, why, pause, fault } => {
+                let is_void = *fault == OrderFault::Unreachable;
+                if is_void {
+                    certificates.orders.pop_back();
+                }
                 let (record, why) = (self.order(host, *order)?, text::clip(why, 1024));
+                record.attempts = record.attempts.saturating_sub(is_void.into());
+                record.unreachable = if is_void { record.unreachable.saturating_add(1) } else { 0 };
                 (record.is_ordering, record.challenge, record.paused_until) =
                     (false, None, now + *pause);
                 if record.failure.replace(why.clone()).is_none() {

@@ -178,7 +178,7 @@ fn rule_clashes(all: &[ServiceIngress]) -> Vec<String> {
     let mut clashes = Vec::new();
     for ingress in all {
         let name = &ingress.service.name;
-        for rule in ingress.rules().filter(|rule| rule.target.is_some()) {
+        for rule in ingress.rules().filter(|rule| rule.target.is_some() || !rule.host.is_empty()) {
             // Within a project, Traefik's routers may overlap: their priorities decide.
             let is_from_file = matches!(rule.path, Path::Under(_));
             let (holder, was_from_file) =

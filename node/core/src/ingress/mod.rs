@@ -40,13 +40,13 @@ pub fn read(sources: &[Source]) -> Vec<Reading> {
     let read = |(source, labels): (&Source, _)| {
         let mut reading = traefik::read(source, labels, &definitions);
         let own = source.template.networking.ingress.iter();
-        reading.rules.splice(..0, own.map(|rule| from_file(rule, source.template)));
+        reading.rules.splice(..0, own.map(|rule| from_file(rule, source)));
         reading
     };
     sources.iter().zip(&labels).map(read).collect()
 }
 
-fn from_file(rule: &IngressRule, template: &Template) -> Rule {
+fn from_file(rule: &IngressRule, Source { name, template, .. }: &Source) -> Rule {
     let IngressRule { host, path, port, tls, allow, headers, .. } = rule;
     let users =
         |users| BasicAuth { users, realm: host.clone(), removes_header: false, user_header: None };
@@ -63,7 +63,7 @@ fn from_file(rule: &IngressRule, template: &Template) -> Rule {
         rule.max_body.map(Step::MaxBody),
         (rule.strip_prefix && !path.is_empty()).then(|| Step::StripPrefix(vec![path.clone()])),
     ];
-    // What Traefik gives the same rule, so that the two kinds can share a host.
+    // What Traefik gives the same rule, for when one of its routers has as long a path.
     let priority = match path.len() {
         0 => "Host(``)".len() + host.len(),
         length => "Host(``) && PathPrefix(``)".len() + host.len() + length,
@@ -79,7 +79,7 @@ fn from_file(rule: &IngressRule, template: &Template) -> Rule {
         target: Some(Target {
             port: *port,
             protocol: rule.app_protocol.or_else(of_port),
-            sticky_cookie: rule.sticky.then(|| STICKY_COOKIE.into()),
+            sticky_cookie: rule.sticky.then(|| sticky_cookie(name)),
         }),
         access_log: rule.access_log,
     }

@@ -6,11 +6,15 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    ids::{Digest, ServiceName},
     model::{AppProtocol, SecretSource, Tls},
     text,
 };
 
-pub const STICKY_COOKIE: &str = "meshnode_task";
+/// Each service has its own, as several may share a host.
+pub fn sticky_cookie(service: &ServiceName) -> String {
+    format!("meshnode_{}", Digest::of(service.to_string().as_bytes()).short())
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rule {
@@ -111,6 +115,13 @@ impl Path {
 
     pub fn is_everything(&self) -> bool {
         !matches!(self, Self::Exact(_)) && self.text().len() <= 1
+    }
+}
+
+impl Step {
+    /// Whether it keeps anyone out.
+    pub fn protects(&self) -> bool {
+        matches!(self, Self::Allow(_) | Self::BasicAuth(_))
     }
 }
 

@@ -6,7 +6,7 @@ use super::{
     labels::{Labels, Options, boolean, list, local_name, number, unknown},
     matchers::{self, Match},
     middlewares::Definitions,
-    rule::{Rule, STICKY_COOKIE, Schemes, Step, Target},
+    rule::{Rule, Schemes, Step, Target, sticky_cookie},
 };
 use crate::{
     model::{AppProtocol, MAX_INGRESS_RULES, Tls, check_header},
@@ -15,6 +15,7 @@ use crate::{
 
 struct Router {
     schemes: Schemes,
+    has_tls: bool,
     steps: Vec<Step>,
     target: Option<Target>,
 }
@@ -38,7 +39,7 @@ pub(super) fn read(source: &Source, labels: &Labels, definitions: &Definitions) 
         let router = understood.unwrap_or_else(|why| {
             reading.problems.push(text::clip(&format!("router `{name}` is closed: {why}"), 512));
             let schemes = schemes(options).unwrap_or(Schemes::Both);
-            Router { schemes, steps: Vec::new(), target: None }
+            Router { schemes, has_tls: false, steps: Vec::new(), target: None }
         });
         let priority = options.get("priority").and_then(|it| it.parse().ok()).filter(|it| *it != 0);
         let priority = priority.unwrap_or(rule.len() as i64);
@@ -57,13 +58,12 @@ pub(super) fn read(source: &Source, labels: &Labels, definitions: &Definitions) 
 
 impl Router {
     fn rule(&self, Match { host, path }: Match, priority: i64) -> Rule {
-        let has_tls = self.schemes != Schemes::Http && self.target.is_some();
         Rule {
             host,
             path,
             priority,
             schemes: self.schemes,
-            tls: if has_tls { Tls::Auto } else { Tls::Off },
+            tls: if self.has_tls { Tls::Auto } else { Tls::Off },
             steps: self.steps.clone(),
             target: self.target.clone(),
             access_log: false,
@@ -105,9 +105,11 @@ fn router(
     let mut steps = definitions.steps(source.name, labels, middlewares)?;
     let schemes = schemes(options)?;
     let redirects = steps.iter().any(|step| matches!(step, Step::RequireHttps { .. }));
-    if redirects && schemes == Schemes::Http {
+    // One that names no entry point is on all, and asks for no certificate by that.
+    let is_named = options.get("entrypoints").is_some_and(|it| list(it).next().is_some());
+    if redirects && (schemes == Schemes::Http || schemes == Schemes::Both && !is_named) {
         let target = Target { port: None, protocol: None, sticky_cookie: None };
-        return Ok(Router { schemes, steps, target: Some(target) });
+        return Ok(Router { schemes: Schemes::Http, has_tls: false, steps, target: Some(target) });
     }
     let none = Options::new();
     let service = match (options.get("service"), &Vec::from_iter(labels.services.values())[..]) {
@@ -120,7 +122,8 @@ fn router(
         (None, _) => return Err("it does not say which `service` it leads to".into()),
     };
     let target = target(source, service, &mut steps)?;
-    Ok(Router { schemes, steps, target: Some(target) })
+    let has_tls = schemes == Schemes::Https || schemes == Schemes::Both && is_named;
+    Ok(Router { schemes, has_tls, steps, target: Some(target) })
 }
 
 /// By the usual names of the entry points. Any other may be a port that only insiders reach.
@@ -143,9 +146,9 @@ fn schemes(options: &Options) -> Result<Schemes, String> {
         || options.keys().any(|key| key.starts_with("tls."));
     Ok(match (plain, secure) {
         _ if has_tls => Schemes::Https,
-        (true, true) => Schemes::Both,
+        (true, true) | (false, false) => Schemes::Both,
         (false, true) => Schemes::Https,
-        (_, false) => Schemes::Http,
+        (true, false) => Schemes::Http,
     })
 }
 
@@ -162,7 +165,7 @@ fn target(source: &Source, service: &Options, steps: &mut Vec<Step>) -> Result<T
             }
             ("sticky" | "sticky.cookie", is_on) if !boolean(is_on)? => {}
             ("sticky" | "sticky.cookie" | "sticky.cookie.secure" | "sticky.cookie.httponly", _) => {
-                target.sticky_cookie.get_or_insert(STICKY_COOKIE.into());
+                target.sticky_cookie.get_or_insert(sticky_cookie(source.name));
             }
             ("sticky.cookie.name", name) => {
                 check_header(name, "").map_err(|_| format!("{name:?} is not a cookie's name"))?;

@@ -51,6 +51,10 @@ impl<'a> Finder<'a> {
         Self { catalog, targets, is_on_overlay }
     }
 
+    pub fn has_tasks(&self, service: &Service, revision: RevisionNo) -> bool {
+        self.targets.of(service).iter().any(|(it, _)| service.tasks[&it.task].revision == revision)
+    }
+
     /// `entrance` is asked for each task by its own revision, as an update may move the port inside.
     pub fn backends(
         &self,

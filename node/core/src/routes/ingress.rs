@@ -3,6 +3,7 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
+    mem::discriminant,
     sync::Arc,
 };
 
@@ -16,7 +17,7 @@ use super::{
 use crate::{
     catalog::{Catalog, KeyPair, ServiceIngress},
     ids::NodeId,
-    ingress::{Rule, Step},
+    ingress::{Path, Rule, Step},
     model::{SecretSource, Tls},
 };
 
@@ -64,21 +65,38 @@ pub(super) fn plan(
             // Where a rule is changing hands, it leads to the service that is to keep it.
             let claim =
                 (rule.priority, it.service.removal.is_none(), current.contains(&rule.key()));
-            let route = Route { rule: for_gateway(catalog, rule), pool };
+            if ingress.pools[pool].addresses.is_empty()
+                && is_served_by_another_rule(it, rule, finder)
+            {
+                continue;
+            }
+            let route = Route { rule: for_gateway(catalog, it, rule), pool };
             // A rule for any host takes nothing from another project, and closes nothing there.
             let own = hosts_of_project[&it.service.name.project].iter().copied();
             let covered = match rule.host.is_empty() {
                 true => own.filter(|host| !host.is_empty() || rule.target.is_some()).collect(),
                 false => vec![&rule.host],
             };
-            covered
-                .into_iter()
-                .for_each(|host| hosts.entry(host).or_default().push((claim, route.clone())));
+            covered.into_iter().for_each(|host| {
+                hosts.entry(host).or_default().push((
+                    claim,
+                    &it.service.name.project,
+                    route.clone(),
+                ))
+            });
         }
     }
     for (host, mut routes) in hosts {
-        routes.sort_by_key(|(claim, _)| Reverse(*claim));
-        ingress.hosts.insert(host.clone(), routes.into_iter().map(|(_, route)| route).collect());
+        // Traefik's priorities order one project's routers. Beside any other rule the longest path comes
+        // first, after a closed router, which may stand for a longer one than it has.
+        let is_shared = routes.iter().any(|(_, project, _)| *project != routes[0].1);
+        let by_length =
+            is_shared || routes.iter().any(|(.., it)| matches!(it.rule.path, Path::Under(_)));
+        routes.sort_by_key(|(claim, _, Route { rule, .. })| {
+            let length = rule.path.text().trim_end_matches('/').len();
+            Reverse((by_length.then_some((rule.target.is_none() && !is_shared, length)), *claim))
+        });
+        ingress.hosts.insert(host.clone(), routes.into_iter().map(|(.., route)| route).collect());
     }
     let Some(node) = catalog.nodes.get(&me).filter(|_| !ingress.hosts.is_empty()) else {
         return ingress;
@@ -120,9 +138,41 @@ fn with_pools<'a>(
     ingress.rules().map(with_pool).collect()
 }
 
-fn for_gateway(catalog: &Catalog, rule: &Rule) -> Rule {
-    let mut rule =
-        Rule { tls: if rule.tls == Tls::Off { Tls::Off } else { Tls::Auto }, ..rule.clone() };
+/// For a rule that an update adds or drops: whether a revision without it has healthy tasks, and a
+/// wider rule for them. While it has no task of its own, its requests are then better off there.
+fn is_served_by_another_rule(ingress: &ServiceIngress, rule: &Rule, finder: &Finder) -> bool {
+    ingress.revisions.iter().any(|(revision, reading)| {
+        let covers = |it: &Rule| {
+            it.host == rule.host && it.schemes == rule.schemes && it.path.matches(rule.path.text())
+        };
+        rule.target.is_some()
+            && reading.rules.iter().all(|it| it.key() != rule.key())
+            && reading.rules.iter().any(covers)
+            && finder.has_tasks(ingress.service, *revision)
+    })
+}
+
+fn for_gateway(catalog: &Catalog, ingress: &ServiceIngress, rule: &Rule) -> Rule {
+    let own = |step: &&Step| rule.steps.iter().any(|it| discriminant(it) == discriminant(*step));
+    // An update may drop a password as its tasks have their own. The old ones have none.
+    let others = ingress
+        .revisions
+        .iter()
+        .skip(1)
+        .flat_map(|(_, it)| &it.rules)
+        .filter(|it| it.key() == rule.key());
+    let kept = others.flat_map(|it| &it.steps).filter(|it| it.protects() && !own(it));
+    let (redirects, rest): (Vec<_>, Vec<_>) =
+        rule.steps.iter().partition(|it| matches!(it, Step::RequireHttps { .. }));
+    let steps = match Vec::from_iter(kept) {
+        kept if kept.is_empty() => rule.steps.clone(),
+        kept => [redirects, kept, rest].into_iter().flatten().cloned().collect(),
+    };
+    let mut rule = Rule {
+        tls: if rule.tls == Tls::Off { Tls::Off } else { Tls::Auto },
+        steps,
+        ..rule.clone()
+    };
     for step in &mut rule.steps {
         if let Step::BasicAuth(auth) = step {
             // With its secret gone, it lets nobody in.

@@ -28,6 +28,13 @@ impl Listener {
         Some(Self { ip: port.host_ip.or(own.ip), protocol: port.protocol, ..own })
     }
 
+    /// Whether it could be a [`relay_address`], which only this host's processes reach.
+    pub fn is_relay(&self) -> bool {
+        let is_in_range =
+            matches!(self.ip, Some(IpAddr::V4(ip)) if ip.is_loopback() && ip.octets()[1] >= 128);
+        is_in_range && (19_000..19_256).contains(&self.port)
+    }
+
     pub fn tcp(port: u16, node: &Node) -> Self {
         // A mesh on loopback is for this machine alone, and its nodes may each have an address there.
         let ip = Some(node.profile.address.ip()).filter(IpAddr::is_loopback);

@@ -16,13 +16,16 @@ use hyper::{
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use mesh_core::model::AppProtocol;
+use tokio::sync::futures::OwnedNotified;
 
 use super::{
     http1::{Http1, without_waking},
     request_body::RequestBody,
-    task::Backend,
+    task::{Backend, Http2},
 };
 
+/// The least that servers are asked to allow on one connection. Past their limit, a request would queue.
+const STREAMS: usize = 100;
 const STREAM_WINDOW_BYTES: u32 = 256 << 10;
 /// Far more, so that a few clients which do not read cannot stall the others that share the connection.
 const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
@@ -47,6 +50,7 @@ impl From<TrySendError<Request<RequestBody>>> for SendError {
 struct Lease {
     backend: Arc<Backend>,
     connection: Option<Http1>,
+    stream: Option<Arc<()>>,
 }
 
 impl Drop for Lease {
@@ -61,6 +65,8 @@ impl Drop for Lease {
 pub struct TaskBody {
     body: Incoming,
     lease: Lease,
+    /// Made only once there is a wait.
+    death: Option<Pin<Box<OwnedNotified>>>,
 }
 
 impl Backend {
@@ -71,7 +77,7 @@ impl Backend {
         is_grpc: bool,
     ) -> Result<Response<TaskBody>, SendError> {
         self.busy.fetch_add(1, Relaxed);
-        let mut lease = Lease { backend: self.clone(), connection: None };
+        let mut lease = Lease { backend: self.clone(), connection: None, stream: None };
         if let http::header::Entry::Vacant(host) = request.headers_mut().entry(HOST)
             && let Ok(own) = HeaderValue::try_from(self.address.to_string())
         {
@@ -79,7 +85,7 @@ impl Backend {
         }
         let sending = async {
             if is_grpc || self.task.app_protocol == AppProtocol::H2c {
-                return Box::pin(self.send_http2(request)).await;
+                return Box::pin(self.send_http2(request, &mut lease.stream)).await;
             }
             let connection = match self.take_idle() {
                 None => Box::pin(async { Http1::over(self.connect(None).await?).await }).await,
@@ -95,16 +101,18 @@ impl Backend {
             response = sending => response?,
             () = self.until_dead() => return Err(SendError::Failed(None)),
         };
-        Ok(response.map(|body| TaskBody { body, lease }))
+        Ok(response.map(|body| TaskBody { body, lease, death: None }))
     }
 
     async fn send_http2(
         self: &Arc<Self>,
         mut request: Request<RequestBody>,
+        stream: &mut Option<Arc<()>>,
     ) -> Result<Response<Incoming>, SendError> {
-        let Some(mut sender) = self.http2_sender().await else {
+        let Some(Http2 { mut sender, streams }) = self.http2_connection().await else {
             return Err(SendError::Unsent(request.into()));
         };
+        *stream = Some(streams);
         let (target, host) = (request.uri().clone(), request.headers_mut().remove(HOST));
         let authority = host.as_ref().map_or(&[][..], HeaderValue::as_bytes);
         let uri = Uri::builder().scheme("http").authority(authority);
@@ -118,22 +126,25 @@ impl Backend {
         sent
     }
 
-    /// All requests share one connection, which closes once it is withdrawn and they have ended.
-    async fn http2_sender(self: &Arc<Self>) -> Option<http2::SendRequest<RequestBody>> {
+    /// Requests share connections, which close once the task is withdrawn and they have ended.
+    async fn http2_connection(self: &Arc<Self>) -> Option<Http2> {
         let was_down = self.is_down();
-        let mut shared = self.http2.lock().await;
-        if shared.as_ref().is_none_or(|it| it.is_closed()) {
-            // Those that queued behind an attempt do not each repeat it.
-            (was_down || !self.is_down()).then_some(())?;
-            let mut builder = http2::Builder::new(TokioExecutor::new());
-            builder.initial_stream_window_size(STREAM_WINDOW_BYTES);
-            builder.initial_connection_window_size(CONNECTION_WINDOW_BYTES);
-            let stream = TokioIo::new(self.connect(None).await?);
-            let (sender, connection) = builder.handshake(stream).await.ok()?;
-            tokio::spawn(connection);
-            *shared = Some(sender);
+        let mut open = self.http2.lock().await;
+        open.retain(|it| !it.sender.is_closed());
+        while open.len() > 1 && open.pop_if(|it| Arc::strong_count(&it.streams) == 1).is_some() {}
+        if let Some(connection) = open.iter().find(|it| Arc::strong_count(&it.streams) <= STREAMS) {
+            return Some(connection.clone());
         }
-        shared.clone()
+        // Those that queued behind an attempt do not each repeat it.
+        (was_down || !self.is_down()).then_some(())?;
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        builder.initial_stream_window_size(STREAM_WINDOW_BYTES);
+        builder.initial_connection_window_size(CONNECTION_WINDOW_BYTES);
+        let stream = TokioIo::new(self.connect(None).await?);
+        let (sender, connection) = builder.handshake(stream).await.ok()?;
+        tokio::spawn(connection);
+        open.push(Http2 { sender, streams: Arc::default() });
+        open.last().cloned()
     }
 }
 
@@ -155,20 +166,25 @@ impl TaskBody {
 
 impl Body for TaskBody {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = Box<dyn std::error::Error + Send + Sync>;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         context: &mut Context,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let Self { body, lease } = &mut *self;
+    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+        let Self { body, lease, death } = &mut *self;
         if let Some(connection) = &mut lease.connection {
             if let ready @ Poll::Ready(_) = Pin::new(&mut *body).poll_frame(&mut without_waking()) {
-                return ready;
+                return ready.map_err(Into::into);
             }
             connection.drive(context);
         }
-        Pin::new(body).poll_frame(context)
+        if let ready @ Poll::Ready(_) = Pin::new(body).poll_frame(context) {
+            return ready.map_err(Into::into);
+        }
+        let death =
+            death.get_or_insert_with(|| Box::pin(lease.backend.is_dead.clone().notified_owned()));
+        death.as_mut().poll(context).map(|()| Some(Err("the task's host is gone".into())))
     }
 
     fn is_end_stream(&self) -> bool {

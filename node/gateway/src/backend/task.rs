@@ -40,10 +40,17 @@ pub struct Backend {
     /// Held for reading by each connection that is being made, so that a withdrawal can wait them out.
     connecting: RwLock<()>,
     /// Its host is gone, and its connections with it.
-    is_dead: Notify,
+    pub(super) is_dead: Arc<Notify>,
     /// The latest last.
     idle: Mutex<Vec<(Http1, Instant)>>,
-    pub(super) http2: tokio::sync::Mutex<Option<http2::SendRequest<RequestBody>>>,
+    pub(super) http2: tokio::sync::Mutex<Vec<Http2>>,
+}
+
+#[derive(Clone)]
+pub(super) struct Http2 {
+    pub sender: http2::SendRequest<RequestBody>,
+    /// Each request that is open on it holds a copy.
+    pub streams: Arc<()>,
 }
 
 impl Backend {
@@ -55,7 +62,7 @@ impl Backend {
             is_down: AtomicBool::new(false),
             is_offered: AtomicBool::new(true),
             connecting: RwLock::default(),
-            is_dead: Notify::new(),
+            is_dead: Arc::default(),
             idle: Mutex::default(),
             http2: tokio::sync::Mutex::default(),
         }
@@ -77,7 +84,7 @@ impl Backend {
     /// and ends with the request that it has.
     pub(super) async fn finish_withdrawal(&self) {
         drop(self.connecting.write().await);
-        self.http2.lock().await.take();
+        self.http2.lock().await.clear();
     }
 
     /// Nothing if it does not accept, or has been withdrawn.
@@ -110,7 +117,7 @@ impl Backend {
         let opened = self.open(None, CONNECT_TIMEOUT * 2).await;
         if opened.is_err_and(|error| error.kind() != io::ErrorKind::ConnectionRefused) {
             self.idle.lock().clear();
-            self.http2.lock().await.take();
+            self.http2.lock().await.clear();
             self.is_dead.notify_waiters();
         }
     }

@@ -16,9 +16,29 @@ use crate::backend::TaskBody;
 pub type Content = Either<TaskBody, Full<Bytes>>;
 
 pub struct ResponseBody {
-    pub content: Content,
-    pub log_entry: Option<Box<Entry>>,
-    pub _request: OpenRequest,
+    content: Content,
+    log_entry: Option<Box<Entry>>,
+    request: OpenRequest,
+    /// It has given a frame, and has not been asked for the next.
+    awaits_client: bool,
+}
+
+impl ResponseBody {
+    pub fn new(content: Content, log_entry: Option<Box<Entry>>, request: OpenRequest) -> Self {
+        Self { content, log_entry, request, awaits_client: false }
+    }
+
+    fn set_awaits_client(&mut self, awaits: bool) {
+        if std::mem::replace(&mut self.awaits_client, awaits) != awaits {
+            self.request.client.activity.note_response(awaits);
+        }
+    }
+}
+
+impl Drop for ResponseBody {
+    fn drop(&mut self) {
+        self.set_awaits_client(false);
+    }
 }
 
 /// The gateway's own answer.
@@ -43,7 +63,9 @@ impl Body for ResponseBody {
         mut self: Pin<&mut Self>,
         context: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+        self.set_awaits_client(false);
         let frame = ready!(Pin::new(&mut self.content).poll_frame(context));
+        self.set_awaits_client(frame.is_some());
         if let (Some(entry), Some(Ok(frame))) = (&mut self.log_entry, &frame) {
             entry.bytes += frame.data_ref().map_or(0, Bytes::len) as u64;
         }

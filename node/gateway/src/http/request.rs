@@ -35,7 +35,7 @@ pub async fn respond(open: OpenRequest, request: Request<Incoming>) -> Response<
     if client.shared.is_retiring.load(Relaxed) && version < Version::HTTP_2 {
         response.headers_mut().entry(CONNECTION).or_insert(HeaderValue::from_static("close"));
     }
-    response.map(|content| ResponseBody { content, log_entry, _request: open })
+    response.map(|content| ResponseBody::new(content, log_entry, open))
 }
 
 async fn answer(
@@ -119,7 +119,12 @@ fn find_route(
             {
                 return Err(text(StatusCode::OK, answer.clone()).into());
             }
-            routing.hosts.find(origin.host.trim_matches(['[', ']']), path, origin.is_https)
+            routing.hosts.find(
+                origin.host.trim_matches(['[', ']']),
+                path,
+                client.is_tls,
+                origin.is_https,
+            )
         }
         _ => Err(NoRoute::Unknown),
     };

@@ -33,6 +33,8 @@ pub struct Activity {
     open_requests: AtomicU32,
     has_had_request: AtomicBool,
     is_write_blocked: AtomicBool,
+    /// The responses that have more to send. HTTP/2 lets a client hold one up with its socket unblocked.
+    held_responses: AtomicU32,
     /// Since a request ended, or the client took part of an answer.
     quiet_ticks: AtomicU32,
 }
@@ -56,9 +58,15 @@ impl Activity {
         self.open_requests.fetch_sub(1, Relaxed);
     }
 
+    pub fn note_response(&self, is_held: bool) {
+        self.quiet_ticks.store(0, Relaxed);
+        self.held_responses.fetch_add(if is_held { 1 } else { u32::MAX }, Relaxed);
+    }
+
     pub fn tick(&self, is_crowded: bool) -> Verdict {
         let quiet = TICK * (self.quiet_ticks.fetch_add(1, Relaxed) + 1);
-        let is_blocked = self.is_write_blocked.load(Relaxed);
+        let is_blocked =
+            self.is_write_blocked.load(Relaxed) || self.held_responses.load(Relaxed) > 0;
         let limit = match self.open_requests.load(Relaxed) {
             _ if is_blocked => STALL_TIMEOUT,
             1.. => return Verdict::Keep,
@@ -75,7 +83,8 @@ impl Activity {
 
     fn note_write<T>(&self, written: Poll<T>) -> Poll<T> {
         let was_blocked = self.is_write_blocked.swap(written.is_pending(), Relaxed);
-        if (written.is_ready() || !was_blocked) && self.has_had_request.load(Relaxed) {
+        // Not any write, as the answer to a ping is one too.
+        if written.is_pending() != was_blocked && self.has_had_request.load(Relaxed) {
             self.quiet_ticks.store(0, Relaxed);
         }
         written
@@ -144,8 +153,13 @@ mod tests {
         let _ = activity.note_write(Poll::<()>::Pending);
         assert_eq!(ended_after(&activity, false), Some(60));
         let _ = activity.note_write(Poll::Ready(()));
+        activity.note_response(true);
+        assert_eq!(ended_after(&activity, false), Some(60));
+        activity.note_response(false);
         activity.end_request();
-        assert_eq!(ended_after(&activity, false), Some(76));
+        activity.tick(false);
+        let _ = activity.note_write(Poll::Ready(()));
+        assert_eq!(ended_after(&activity, false), Some(74));
         activity.begin_request();
         activity.end_request();
         assert_eq!(ended_after(&activity, true), Some(4));

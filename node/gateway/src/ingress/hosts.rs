@@ -46,13 +46,23 @@ impl Hosts {
         };
     }
 
-    /// `host` is in lower case.
-    pub fn find(&self, host: &str, path: &str, is_https: bool) -> Result<&Arc<Route>, NoRoute> {
+    /// `host` is in lower case. `is_tls` is of the connection, and `is_https` may be a proxy's word.
+    pub fn find(
+        &self,
+        host: &str,
+        path: &str,
+        is_tls: bool,
+        is_https: bool,
+    ) -> Result<&Arc<Route>, NoRoute> {
         let own = self.exact.get(host);
         let wildcard = host.split_once('.').and_then(|(_, domain)| self.wildcards.get(domain));
         let others = own.or(wildcard).map_or_else(|| self.exact.get(""), |_| None);
         let all = [own, wildcard, others].into_iter().flatten().flatten();
-        let routes = all.filter(|it| it.schemes.cover(is_https));
+        let routes = all.filter(|it| {
+            let redirects =
+                || it.steps.iter().any(|step| matches!(step, Step::RequireHttps { .. }));
+            it.schemes.cover(is_https) || it.schemes.cover(is_tls) && !redirects()
+        });
         let find = |path: &str| routes.clone().find(|it| it.path.matches(path));
         let route = find(path).ok_or(NoRoute::Unknown)?;
         let is_clear = is_plain(path)

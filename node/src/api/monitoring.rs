@@ -4,7 +4,14 @@
 
 use std::{fs, sync::atomic::Ordering};
 
-use axum::{extract::State, http::header::CONTENT_TYPE, response::IntoResponse};
+use axum::{
+    extract::State,
+    http::{
+        HeaderMap,
+        header::{ACCEPT, CONTENT_TYPE},
+    },
+    response::IntoResponse,
+};
 use mesh_api::FailureKind;
 use mesh_core::status::{ServiceState, ServiceStatus};
 use mesh_os::data_dir::DataDir;
@@ -177,6 +184,7 @@ pub async fn metrics(
     State(supervisors): Handle<Supervisors>,
     State(data): Handle<DataDir>,
     State(gateway): Handle<Gateway>,
+    request: HeaderMap,
 ) -> Reply<impl IntoResponse> {
     let View { catalog, stale, .. } = reader.view().await;
     let here = catalog.services.values().filter(|it| it.supervisor.node == reader.net.me);
@@ -191,5 +199,20 @@ pub async fn metrics(
     metrics.describe_services(&services);
     gateway_metrics::register(&mut metrics.0, &catalog, gateway.report().await);
     encode(&mut text, &metrics.0).map_err(anyhow::Error::from)?;
-    Ok(([(CONTENT_TYPE, MEDIA_TYPE)], text))
+    let accepted = request.get(ACCEPT).and_then(|it| it.to_str().ok()).unwrap_or_default();
+    Ok(match accepted.contains("application/openmetrics-text") {
+        true => ([(CONTENT_TYPE, MEDIA_TYPE)], text),
+        false => {
+            ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], in_older_format(&text))
+        }
+    })
+}
+
+/// Prometheus's own text format differs in one way: it describes a counter by its name with `_total`.
+fn in_older_format(text: &str) -> String {
+    let counters =
+        text.lines().filter_map(|it| it.strip_prefix("# TYPE ")?.strip_suffix(" counter"));
+    counters.fold(text.into(), |text, name| {
+        text.replace(&format!(" {name} "), &format!(" {name}_total "))
+    })
 }

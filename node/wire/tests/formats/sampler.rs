@@ -68,6 +68,7 @@ impl<'de> de::Deserializer<'de> for &mut Sampler {
         deserialize_u32 => visit_u32(|it| it.u32(1 << 16..));
         deserialize_u64 => visit_u64(|it| it.u64(1 << 32..1 << 62));
         deserialize_i32 => visit_i32(|it| it.i32(..-1 << 16));
+        deserialize_i64 => visit_i64(|it| it.i64(..-1 << 32));
         deserialize_f64 => visit_f64(|it| it.f64());
         deserialize_str => visit_string(|it| it.lowercase().into());
         deserialize_string => visit_string(|it| it.lowercase().into());
@@ -141,7 +142,7 @@ impl<'de> de::Deserializer<'de> for &mut Sampler {
     }
 
     serde::forward_to_deserialize_any! {
-        i8 i16 i64 f32 char bytes unit_struct tuple_struct identifier ignored_any
+        i8 i16 f32 char bytes unit_struct tuple_struct identifier ignored_any
     }
 
     fn is_human_readable(&self) -> bool {

@@ -48,3 +48,7 @@ pub fn host_and_port(text: &str) -> Result<String, String> {
         .is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
     is_valid.then(|| text.into()).ok_or_else(|| "expected HOST:PORT, such as 10.0.0.1:7421".into())
 }
+
+pub fn json_object(text: &str) -> Result<serde_json::Map<String, serde_json::Value>, String> {
+    serde_json::from_str(text).map_err(|error| format!("expected a JSON object: {error}"))
+}

@@ -11,16 +11,30 @@ const BLANK_CASES: [(&str, &str); 1] = [("on_duplicate::Action", "keep-replaceme
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=../../wit");
+    write_hooks("../../wit", "1.0.0", "policy", "", "hooks.rs")?;
+    write_hooks("../../wit/2", "2.0.0", "hook", "v2::", "hooks_v2.rs")
+}
+
+/// `world` ends the name of each hook's world, and `parent` is the path of the module that includes `file`.
+fn write_hooks(
+    directory: &str,
+    version: &str,
+    world: &str,
+    parent: &str,
+    file: &str,
+) -> Result<(), Box<dyn Error>> {
     let (mut wit, mut code) = (Resolve::new(), String::new());
-    wit.push_file("../../wit/policy.wit")?;
+    wit.push_file(Path::new(directory).join("policy.wit"))?;
     for (_, interface) in &wit.interfaces {
         let word = interface.name.as_deref().unwrap_or_default();
         let module = word.to_snake_case();
         if interface.functions.contains_key("decide") {
-            let (export, bindings) = (format!("export_{module}"), format!("mesh_policy::{module}"));
+            let export = format!("export_{}{module}", parent.replace("::", "_"));
+            let bindings = format!("mesh_policy::{parent}{module}");
+            let types = format!(r#""mesh:policy/types@{version}": crate::{parent}types"#);
             writeln!(
                 code,
-                r#"hook!({module}, "{word}-policy", {export:?}, {export}, {bindings:?});"#
+                r#"hook!({module}, {directory:?}, "{word}-{world}", {export:?}, {export}, {bindings:?}, {types});"#
             )?;
         }
         for (name, id) in &interface.types {
@@ -48,7 +62,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             writeln!(code, "{header} -> Self {{ Self {{ {fields} }} }} }}")?;
         }
     }
-    Ok(std::fs::write(Path::new(&std::env::var("OUT_DIR")?).join("hooks.rs"), code)?)
+    Ok(std::fs::write(Path::new(&std::env::var("OUT_DIR")?).join(file), code)?)
 }
 
 fn blank(wit: &Resolve, module: &str, field: &Field) -> String {

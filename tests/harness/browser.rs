@@ -7,7 +7,7 @@ use std::{
         Arc, LazyLock,
         atomic::{AtomicBool, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
@@ -189,15 +189,46 @@ impl Browser {
     }
 }
 
+struct Stop<'a>(&'a AtomicBool);
+
+impl Drop for Stop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+/// Sends `addresses` up to 200 requests a second in all for as long as `work` takes, and gives how
+/// many failed.
+pub fn visiting(addresses: &[SocketAddr], work: impl FnOnce()) -> usize {
+    const VISITORS: u32 = 10;
+    let is_over = &AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let stop = Stop(is_over);
+        let visit = |(number, address): (u32, &SocketAddr)| {
+            let (mut browser, interval) = (Browser::at(*address), Duration::from_millis(5));
+            let mut due = Instant::now() + interval * number;
+            scope.spawn(move || {
+                let statuses = std::iter::repeat_with(|| {
+                    std::thread::sleep(due.saturating_duration_since(Instant::now()));
+                    due = due.max(Instant::now() - interval) + interval * VISITORS;
+                    browser.get("a.example").status
+                });
+                statuses
+                    .take_while(|_| !is_over.load(Ordering::Relaxed))
+                    .filter(|it| *it != 200)
+                    .count()
+            })
+        };
+        let visitors: Vec<_> = (0..VISITORS).zip(addresses.iter().cycle()).map(visit).collect();
+        work();
+        drop(stop);
+        visitors.into_iter().map(|it| it.join().unwrap()).sum()
+    })
+}
+
 /// Each of `browsers` asks for `url` up to 200 times a second for as long as `work` takes, and no
 /// request may fail.
 pub fn browsing(browsers: impl IntoIterator<Item = Browser>, url: &str, work: impl FnOnce()) {
-    struct Stop<'a>(&'a AtomicBool);
-    impl Drop for Stop<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Ordering::Relaxed);
-        }
-    }
     let is_over = &AtomicBool::new(false);
     std::thread::scope(|scope| {
         let _stop = Stop(is_over);

@@ -17,7 +17,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use browser::{Browser, block_on, browsing};
+pub use browser::{Browser, block_on, browsing, visiting};
 pub use command::{Finished, Running, this_build};
 pub use engines::{BUSYBOX, REGISTRY};
 pub use journal::overlay;

@@ -18,6 +18,11 @@ pub fn command(body: &str, text: &str) -> Vec<u8> {
     wat::parse_str(source).unwrap()
 }
 
+/// One that gives `answer` to every question.
+pub fn answering(answer: serde_json::Value) -> Vec<u8> {
+    command("(call $print)", &answer.to_string())
+}
+
 /// Waits an hour.
 pub const SLEEP: &str = "(i64.store (i32.const 1048) (i64.const 3600000000000)) (i32.store (i32.const 1040) (i32.const 1))
         (drop (call $poll (i32.const 1024) (i32.const 2048) (i32.const 1) (i32.const 8)))";

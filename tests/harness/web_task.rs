@@ -10,6 +10,9 @@
 //! | `/large` | Sends 256 MiB |
 //! | `/drop` | Adds a line to the file `dropped`, and hangs up |
 //! | `/socket` | Switches protocols, and echoes |
+//! | `/metrics` | Sends the file `metrics` |
+//!
+//! It fails each `$FAIL_EVERY`th request, and all while there is the file `outage`. Each takes `$DELAY_MS`.
 
 use std::{
     env,
@@ -17,9 +20,12 @@ use std::{
     io::{self, BufRead, BufReader, Read, Write},
     net::{TcpListener, TcpStream},
     path::Path,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     thread,
     time::Duration,
 };
+
+static REQUESTS: AtomicU64 = AtomicU64::new(1);
 
 fn main() {
     let [_, version, directory] = &env::args().collect::<Vec<_>>()[..] else { panic!() };
@@ -47,7 +53,7 @@ fn serve(mut stream: &TcpStream, name: &str, directory: &Path) -> io::Result<()>
         let Some(path) = head.first().and_then(|line| line.split(' ').nth(1)) else {
             return Ok(());
         };
-        let text =
+        let mut text =
             format!("{name}\n{}\nbody: {}\n", head.join("\n"), read_body(&mut input, &head)?);
         match path.rsplit('/').next().unwrap() {
             "slow" => {
@@ -80,10 +86,17 @@ fn serve(mut stream: &TcpStream, name: &str, directory: &Path) -> io::Result<()>
                 )?;
                 return io::copy(&mut input, &mut stream).map(drop);
             }
+            "metrics" => text = fs::read_to_string(directory.join("metrics"))?,
             _ => {}
         }
+        let number = |name| env::var(name).ok()?.parse().ok();
+        thread::sleep(Duration::from_millis(number("DELAY_MS").unwrap_or(0)));
+        let is_due = number("FAIL_EVERY")
+            .is_some_and(|it| REQUESTS.fetch_add(1, Relaxed).is_multiple_of(it));
+        let status =
+            if is_due || directory.join("outage").exists() { "500 Failed" } else { "200 OK" };
         let response = format!(
-            "HTTP/1.1 200 OK\r\nserver: task\r\ncontent-length: {}\r\n\r\n{text}",
+            "HTTP/1.1 {status}\r\nserver: task\r\ncontent-length: {}\r\n\r\n{text}",
             text.len()
         );
         stream.write_all(response.as_bytes())?;

@@ -1,6 +1,6 @@
 //! The example policy in each language: written by `policy new`, built, and put to work.
 
-use std::{process::Command, time::Duration};
+use std::{fs::File, process::Command, time::Duration};
 
 use serde_json::{Value, json};
 
@@ -29,14 +29,27 @@ fn decides_a_rollout_and_replays_it(language: &str) {
     );
 }
 
+fn begins_with_any_hook(language: &str, hook: &str, action: &str) {
+    let mesh = Mesh::empty(None);
+    mesh.run(&format!("policy new --lang {language} --hook {hook} project")).ok();
+    let built = Command::new(mesh.dir.path("project/build")).output().unwrap();
+    assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+    mesh.dir.write("question", "{}");
+    let mut run = mesh.dir.command(&format!("policy run project/policy.wasm {hook}"));
+    let answered = Running::start(run.stdin(File::open(mesh.dir.path("question")).unwrap()))
+        .finish_within(COMPILING);
+    answered.ok().says(&format!("\"action\": \"{action}\""));
+}
+
 macro_rules! languages {
-    ($($language:ident),+) => {$(
+    ($($language:ident: $hook:literal $action:literal),+) => {$(
         #[test]
         #[ignore = "needs the language's WASM toolchain, and a release build to compile the result"]
         fn $language() {
             decides_a_rollout_and_replays_it(stringify!($language));
+            begins_with_any_hook(stringify!($language), $hook, $action);
         }
     )+};
 }
 
-languages!(rust, python, javascript, go, c);
+languages!(rust: "scale" "hold", python: "judge" "pass", javascript: "placement" "place", go: "admit" "allow", c: "pace" "advance");

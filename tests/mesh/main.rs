@@ -3,6 +3,7 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod admit;
 mod answers;
 mod audit;
 mod bad_input;
@@ -19,20 +20,25 @@ mod faults;
 mod gateway;
 mod hooks;
 mod ingress;
+mod judge;
 mod languages;
 mod monitoring;
 mod names;
 mod once;
 mod operations;
 mod ordering;
+mod placement;
 mod policies;
 mod ports;
 mod processes;
 mod releases;
 mod removal;
 mod restored;
+mod scaling;
 mod services;
+mod shadows;
 mod shop;
+mod simulate;
 mod stuck;
 mod traefik;
 mod updates;

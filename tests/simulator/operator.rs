@@ -5,11 +5,12 @@ use std::time::Duration;
 use mesh_core::{
     cascade::Cascade,
     catalog::{Command, NodeCommand, ServiceCommand},
-    ids::{ServiceId, ServiceName},
+    ids::{Digest, ServiceId, ServiceName},
     model::{
-        Condition, Healthcheck, Mount, MountSource, NamedVolume, Order, Phase, Scale, ServiceSpec,
+        Condition, Healthcheck, Mount, MountSource, NamedVolume, Order, Phase, Scale, ScaleBounds,
+        ServiceSpec,
     },
-    policy::Hook,
+    policy::{Hook, Module, PolicyChoice},
 };
 
 use crate::world::World;
@@ -87,6 +88,15 @@ impl World {
         for config in [&mut settings.update, &mut settings.rollback] {
             config.order = self.random.choice([Order::StopFirst, Order::StartFirst]).unwrap();
             config.monitor = Duration::from_secs(self.random.u64(..3));
+        }
+        if name == "worker" && self.random.bool() {
+            *settings.scale_bounds = Some(ScaleBounds { min: 1, max: 3 });
+        }
+        for hook in [Hook::Judge, Hook::Placement, Hook::Scale] {
+            let module = Module::File { name: "random".into(), digest: Digest::of(b"") };
+            if self.random.bool() && (hook != Hook::Scale || settings.scale_bounds.is_some()) {
+                settings.policies.insert(hook, PolicyChoice { module, settings: "{}".into() });
+            }
         }
         if name == "data" {
             (settings.bindings.bind, settings.bindings.unbind) =

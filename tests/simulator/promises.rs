@@ -194,7 +194,7 @@ pub fn converged(world: &World) -> Result<(), String> {
         if !(is_done || lacks_room)
             || service.removal.is_some()
             || outcome.plan.is_some()
-            || !outcome.questions.is_empty()
+            || outcome.questions.iter().any(|(topic, _)| !topic.is_periodic())
         {
             return Err(format!(
                 "{} is {:?}, waits for {:?}, and plans {:?}",

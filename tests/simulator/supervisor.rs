@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use mesh_core::{
     catalog::Catalog,
+    codec::Since,
     ids::NodeId,
     model::Service,
     planner::{self, Answers, Input, JobId, Outcome, Premise},
@@ -90,11 +91,15 @@ impl World {
     pub fn decide(&mut self, hook: Hook) -> Decision {
         let action = match hook {
             Hook::Pace if !self.chance(3) => Action::Advance,
+            Hook::Judge if !self.chance(4) => Action::Pass,
+            Hook::Scale if !self.chance(4) => Action::Hold,
             _ => *self.random.choice(hook.actions()).unwrap(),
         };
         let answer = Answer {
             slots: self.random.u32(1..4),
             seconds: 2.0,
+            replicas: Since(Some(self.random.u32(..5))),
+            node: Since(Some(format!("n{}", self.random.u8(1..7)))),
             ..Answer::new(action, "at random")
         };
         let (policy, question, output) = Default::default();
@@ -108,6 +113,7 @@ impl World {
             error: None,
             output,
             overruled: None,
+            shadow: Default::default(),
         }
     }
 }

@@ -52,6 +52,7 @@ impl World {
             detector: None,
             heard: BTreeMap::new(),
         };
+        world.commit(Command::RaiseFormat(mesh_core::codec::FORMAT)).unwrap();
         for mut host in hosts {
             let admit =
                 NodeCommand::Admit { profile: host.profile.clone(), token: Digest::of(b"token") };
@@ -64,11 +65,7 @@ impl World {
 
     pub fn commit(&mut self, command: Command) -> Verdict {
         let mut next = Catalog::clone(&self.catalog);
-        let verdict = next.apply(&Proposal {
-            request: RequestId(self.random.u64(..)),
-            at: self.now,
-            command,
-        });
+        let verdict = next.apply(&Proposal::new(RequestId(self.random.u64(..)), self.now, command));
         promises::between(&self.catalog, &next, &self.hosts);
         self.catalog = next.into();
         verdict

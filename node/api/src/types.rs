@@ -88,6 +88,24 @@ json! {
         ingress: Vec<String>,
         waiting_for: Option<String>,
         decisions: Vec<DecisionView>,
+        /// Over `decisions`.
+        #[serde(default)]
+        shadows: Vec<ShadowSummary>,
+        /// Why its `scale` policy last answered as it did.
+        scaling: Option<String>,
+    }
+    ShadowSummary {
+        hook: Hook,
+        policy: String,
+        asked: u32,
+        disagreed: u32,
+    }
+    ShadowView {
+        policy: String,
+        answer: Option<serde_json::Value>,
+        error: Option<String>,
+        output: String,
+        disagrees: bool,
     }
     Problem {
         slot: SlotNo,
@@ -111,6 +129,7 @@ json! {
         error: Option<String>,
         output: String,
         overruled: Option<String>,
+        shadow: Option<ShadowView>,
     }
     EventView {
         number: u64,
@@ -185,6 +204,9 @@ json! {
         name: String,
         #[serde(default)]
         settings: serde_json::Map<String, serde_json::Value>,
+        /// It is asked too, and not followed.
+        #[serde(default)]
+        shadow: bool,
     }
     /// A secret or a config, without its content.
     ContentView {

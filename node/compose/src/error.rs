@@ -27,7 +27,7 @@ impl Position {
         Warning { at: self.clone(), message: message.into() }
     }
 
-    pub(crate) fn error(&self, message: impl Into<String>) -> Error {
+    pub fn error(&self, message: impl Into<String>) -> Error {
         Error { at: Some(self.clone()), message: message.into() }
     }
 }

@@ -26,9 +26,10 @@ use std::{
 };
 
 pub use error::{Error, Position, Warning};
+pub use fields::Fields;
 use mesh_core::{ids::Digest, model::ServiceSpec};
-pub use source::read_bytes;
-use yaml::Node;
+pub use source::{read_bytes, read_text};
+pub use yaml::Node;
 
 pub const MAX_MODULE_BYTES: u64 = 64 << 20;
 
@@ -92,6 +93,13 @@ pub fn resolve(files: &[PathBuf], options: &Options) -> Result<Resolved, Error> 
     complete::project(&mut root, &variables);
     complete::read_files(&mut root, &variables)?;
     Ok(Resolved { name, root, variables, warnings: assembler.warnings })
+}
+
+/// Any other file of meshnode's, to be read with the same care. `file` is for messages.
+pub fn parse_yaml(text: &str, file: &Path) -> Result<Node, Error> {
+    let whole = Position::in_file(file, 1, 1);
+    let documents: Result<[_; 1], _> = yaml::parse(text, file, &whole.base)?.try_into();
+    documents.map(|[only]| only).map_err(|_| whole.error("the file must have one YAML document"))
 }
 
 impl Resolved {

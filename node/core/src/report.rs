@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     ids::{Index, NodeId, ServiceId, TaskId},
     model::{Ending, Exit, Failure, Node, Task, TaskState},
+    signals::Signals,
 };
 
 /// All of one service's tasks on one node. Each report replaces the one before.
@@ -63,24 +64,27 @@ impl TaskReport {
     }
 }
 
-/// The latest report from each node, for one service.
+/// All that the nodes have said of one service.
 #[derive(Clone, Debug, Default)]
-pub struct Reports(BTreeMap<NodeId, Report>);
+pub struct Reports {
+    latest: BTreeMap<NodeId, Report>,
+    pub signals: Signals,
+}
 
 impl Reports {
     pub fn receive(&mut self, node: NodeId, report: Report) {
-        if self.0.get(&node).is_none_or(|held| held.sequence < report.sequence) {
-            self.0.insert(node, report);
+        if self.latest.get(&node).is_none_or(|held| held.sequence < report.sequence) {
+            self.latest.insert(node, report);
         }
     }
 
     pub fn newest_stamp(&self) -> Index {
-        self.0.values().map(|report| report.stamp).max().unwrap_or(0)
+        self.latest.values().map(|report| report.stamp).max().unwrap_or(0)
     }
 
     /// What `node` says of `task`, unless it has been lost or restarted since it spoke.
     pub fn fresh(&self, node: &Node, task: &Task) -> Option<&TaskReport> {
-        let report = self.0.get(&node.id)?;
+        let report = self.latest.get(&node.id)?;
         (!node.is_lost() && report.stamp >= node.changed_at).then(|| report.tasks.get(&task.id))?
     }
 }

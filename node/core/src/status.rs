@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 pub use crate::planner::tasks::{is_up, task_state, trouble};
 use crate::{
     catalog::Catalog,
+    codec::Since,
     ids::{BindingId, Index, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
     model::{
         BindingState, Course, EndedTask, Incident, Intent, PastRollout, Reprieve, Role,
@@ -61,6 +62,9 @@ pub struct ServiceStatus {
     pub stuck: Option<String>,
     /// This was put together without its supervisor, or without a quorum.
     pub stale: bool,
+    /// Why its `scale` policy last answered as it did.
+    #[serde(default)]
+    pub scaling: Since<2, Option<String>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -125,6 +129,7 @@ pub struct Sources<'a> {
     service: &'a Service,
     reports: &'a Reports,
     waiting: &'a [Waiting],
+    scaling: Option<&'a String>,
     /// The planner has nothing more to change.
     at_rest: bool,
     now: Timestamp,
@@ -139,8 +144,17 @@ impl<'a> Sources<'a> {
         outcome: &'a Outcome,
         now: Timestamp,
     ) -> Self {
-        let at_rest = outcome.plan.is_none() && outcome.questions.is_empty();
-        Self { catalog, service, reports, waiting: &outcome.waiting, at_rest, now }
+        let at_rest = outcome.plan.is_none()
+            && outcome.questions.iter().all(|(topic, _)| topic.is_periodic());
+        Self {
+            catalog,
+            service,
+            reports,
+            waiting: &outcome.waiting,
+            scaling: outcome.scaling.as_ref(),
+            at_rest,
+            now,
+        }
     }
 
     pub fn status(&self) -> ServiceStatus {
@@ -204,6 +218,7 @@ impl<'a> Sources<'a> {
                 && service.tasks.values().all(|task| self.is_settled(task)),
             stuck: self.stuck(),
             stale: false,
+            scaling: Since(self.scaling.cloned()),
         }
     }
 

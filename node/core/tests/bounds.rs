@@ -70,8 +70,7 @@ fn a_full_catalog_takes_no_more_large_data_and_still_takes_a_small_change() {
     let [large, small] = ["large", "small"]
         .map(|it| Command::Service(service(&catalog, it).id, ServiceCommand::Restart));
     (0..42).for_each(|_| _ = apply(&mut catalog, large.clone()).unwrap());
-    let check =
-        |command| catalog.check_growth(&Proposal { request: RequestId(0), at: NOW, command });
+    let check = |command| catalog.check_growth(&Proposal::new(RequestId(0), NOW, command));
     assert!(check(large).unwrap_err().to_string().contains("x-mesh.cleanup"));
     assert_eq!(check(small), Ok(()));
 }

@@ -76,7 +76,7 @@ fn a_rejected_deploy_changes_nothing_and_a_repeated_request_acts_once() {
     assert_eq!(catalog, before);
 
     let command = Command::Service(service(&catalog, "web").id, ServiceCommand::Restart);
-    let restart = Proposal { request: RequestId(99), at: NOW, command };
+    let restart = Proposal::new(RequestId(99), NOW, command);
     assert_eq!(catalog.apply(&restart), catalog.apply(&restart));
     assert_eq!(service(&catalog, "web").revisions.len(), 2);
 }

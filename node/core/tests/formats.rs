@@ -20,7 +20,7 @@ fn deploy(post_start: Vec<LifecycleHook>) -> Proposal {
     };
     let spec = ServiceSpec { name: ServiceName::new("app", "web"), template, ..Default::default() };
     let command = Command::Deploy { services: vec![spec], prune: None };
-    Proposal { request: RequestId(99), at: NOW, command }
+    Proposal::new(RequestId(99), NOW, command)
 }
 
 fn hooked() -> Proposal {
@@ -102,7 +102,7 @@ fn a_dead_older_node_does_not_hold_down_the_level_that_taking_over_from_it_needs
     let removal = |has_paths| {
         catalog.removal_of(&catalog.nodes[&former], false, &BTreeSet::new(), has_paths).unwrap()
     };
-    let preview = |command| catalog.preview(&Proposal { request: RequestId(99), at: NOW, command });
+    let preview = |command| catalog.preview(&Proposal::new(RequestId(99), NOW, command));
     let (after, _) = preview(removal(true).remove(0)).unwrap();
     assert_eq!((after.format, after.nodes.contains_key(&former)), (2, false));
     assert!(

@@ -180,7 +180,7 @@ async fn serve_peer(handle: Handle, stream: UnixStream) {
 impl Gateway {
     async fn answer(&mut self, request: &Request, handle: Handle) -> Status {
         match request {
-            Request::HandOver | Request::Ping | Request::Report => {}
+            Request::HandOver | Request::Ping | Request::Report | Request::Count(_) => {}
             Request::Retire => self.retire().await,
             Request::Stop => {
                 if let Some(predecessor) = self.predecessor.take() {
@@ -211,6 +211,10 @@ impl Gateway {
                 self.resources.responses()
             } else {
                 Default::default()
+            },
+            counts: match request {
+                Request::Count(service) => self.resources.counts(*service),
+                _ => None,
             },
         }
     }

@@ -13,7 +13,7 @@ use mesh_core::{
     ingress::{Path, Schemes},
     model::{DNS_PORT, Protocol},
     routes::{self, Backends, Listener},
-    signals::Responses,
+    signals::{Counts, Meter, Responses},
 };
 use mesh_os::data_dir::{DataDir, create_private};
 use mesh_wire::gateway::Table;
@@ -62,6 +62,7 @@ pub struct Resources {
     pub backends: Registry,
     pools: Generations<PoolKey, Pool>,
     responses: Generations<ServiceId, Mutex<Responses>>,
+    meters: Generations<ServiceId, Mutex<Meter>>,
     access_logs: Generations<ServiceId, mesh_log::Writer>,
 }
 
@@ -91,11 +92,22 @@ impl Resources {
     pub fn new(data: DataDir) -> Self {
         let (pools, responses, access_logs) =
             (Generations::new(), Generations::new(), Generations::new());
-        Self { data, backends: Registry::default(), pools, responses, access_logs }
+        Self {
+            data,
+            backends: Registry::default(),
+            pools,
+            responses,
+            meters: Generations::new(),
+            access_logs,
+        }
     }
 
     pub fn responses(&self) -> BTreeMap<ServiceId, Responses> {
         self.responses.current.iter().map(|(service, it)| (*service, it.lock().clone())).collect()
+    }
+
+    pub fn counts(&self, service: ServiceId) -> Option<Counts> {
+        self.meters.current.get(&service).map(|it| it.lock().counts())
     }
 
     pub fn routing(&mut self, table: &Table) -> Routing {
@@ -120,6 +132,7 @@ impl Resources {
         }
         self.pools.advance().values().for_each(|pool| pool.set(Arc::default()));
         self.responses.advance();
+        self.meters.advance();
         self.access_logs.advance();
         self.delete_unused_logs();
         Routing {
@@ -143,6 +156,7 @@ impl Resources {
             pool: Some(pool),
             sticky_cookie: None,
             responses: self.responses.keep(wanted.service, Mutex::default),
+            meter: self.meters.keep(wanted.service, Mutex::default),
             access_log: None,
         }))
     }
@@ -169,6 +183,7 @@ impl Resources {
             steps: steps.unwrap_or_default(),
             sticky_cookie: rule.target.as_ref().and_then(|it| it.sticky_cookie.clone()),
             responses: self.responses.keep(*service, Mutex::default),
+            meter: self.meters.keep(*service, Mutex::default),
             access_log: rule.access_log.then(|| self.access_logs.keep(*service, open_log)),
         }
     }

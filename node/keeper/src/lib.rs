@@ -21,3 +21,5 @@ mod socket;
 mod spawn;
 mod watch;
 pub mod zygote;
+
+pub use process_tree::usage;

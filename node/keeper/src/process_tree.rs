@@ -1,6 +1,6 @@
 //! The processes below a keeper.
 
-use std::{collections::BTreeSet, fs, io::PipeWriter};
+use std::{collections::BTreeSet, fs, io::PipeWriter, time::Duration};
 
 use mesh_core::model::Exit;
 use mesh_wire::keeper::Program;
@@ -93,7 +93,26 @@ fn spawn(program: &Program, [stdout, stderr]: [PipeWriter; 2]) -> Result<Pid, St
 
 /// Every process below this one. As it is a subreaper, no double fork gets one out.
 fn descendants() -> Vec<Pid> {
-    let mut tree = children(Pid::this());
+    descendants_of(Pid::this())
+}
+
+/// The processor time and the resident bytes of `root` and all below it. That time includes what the
+/// children that they have reaped had taken.
+pub fn usage(root: u32) -> Option<(Duration, u64)> {
+    let stat = |pid: Pid| Process::new(pid.as_raw()).and_then(|it| it.stat()).ok();
+    let root = Pid::from_raw(root.try_into().ok()?);
+    let all = [stat(root)?].into_iter().chain(descendants_of(root).into_iter().filter_map(stat));
+    let (ticks, pages) = all.fold((0, 0), |(ticks, pages), it| {
+        (ticks + it.utime + it.stime + (it.cutime + it.cstime).unsigned_abs(), pages + it.rss)
+    });
+    Some((
+        Duration::from_millis(ticks * 1000 / procfs::ticks_per_second()),
+        pages * procfs::page_size(),
+    ))
+}
+
+fn descendants_of(root: Pid) -> Vec<Pid> {
+    let mut tree = children(root);
     let mut visited = 0;
     while let Some(&parent) = tree.get(visited) {
         tree.extend(children(parent));

@@ -36,6 +36,10 @@ const BAD_MODULE: u8 = 3;
 
 const SHIPPED: &[(&str, &[u8])] = &[
     (BUILT_IN, include_bytes!("../../../policies/built/builtin.wasm")),
+    ("autoscale", include_bytes!("../../../policies/built/autoscale.wasm")),
+    ("pack", include_bytes!("../../../policies/built/pack.wasm")),
+    ("regression-guard", include_bytes!("../../../policies/built/regression-guard.wasm")),
+    ("restricted", include_bytes!("../../../policies/built/restricted.wasm")),
     ("canary", include_bytes!("../../../policies/built/canary.wasm")),
     ("deploy-window", include_bytes!("../../../policies/built/deploy-window.wasm")),
     ("protect", include_bytes!("../../../policies/built/protect.wasm")),

@@ -7,19 +7,29 @@ use wit_parser::{Resolve, Type, TypeDefKind};
 
 use crate::values::Shape;
 
+/// Each version of the package. A later one has every fact of those before it.
+pub const VERSIONS: [(&str, &str); 2] = [
+    ("1.0.0", include_str!("../../../wit/policy.wit")),
+    ("2.0.0", include_str!("../../../wit/2/policy.wit")),
+];
+
+type Hooks = BTreeMap<Hook, (Shape, Shape)>;
+
 /// The shapes of a hook's question and of its answer.
-pub fn of(hook: Hook) -> Option<&'static (Shape, Shape)> {
-    static HOOKS: LazyLock<BTreeMap<Hook, (Shape, Shape)>> = LazyLock::new(|| {
-        let mut wit = Resolve::new();
-        wit.push_str("policy.wit", include_str!("../../../wit/policy.wit"))
-            .expect("the shipped policies were built from it");
-        let hook = |(_, interface): (_, &wit_parser::Interface)| {
-            let part = |name| shape(&wit, Type::Id(*interface.types.get(name)?));
-            Some((interface.name.as_ref()?.parse().ok()?, (part("question")?, part("answer")?)))
-        };
-        wit.interfaces.iter().filter_map(hook).collect()
-    });
-    HOOKS.get(&hook)
+pub fn of(hook: Hook, version: &str) -> Option<&'static (Shape, Shape)> {
+    static ALL: LazyLock<BTreeMap<&str, Hooks>> =
+        LazyLock::new(|| VERSIONS.map(|(version, text)| (version, read(text))).into());
+    ALL.get(version)?.get(&hook)
+}
+
+fn read(text: &str) -> Hooks {
+    let mut wit = Resolve::new();
+    wit.push_str("policy.wit", text).expect("the shipped policies were built from it");
+    let hook = |(_, interface): (_, &wit_parser::Interface)| {
+        let part = |name| shape(&wit, Type::Id(*interface.types.get(name)?));
+        Some((interface.name.as_ref()?.parse().ok()?, (part("question")?, part("answer")?)))
+    };
+    wit.interfaces.iter().filter_map(hook).collect()
 }
 
 fn shape(wit: &Resolve, of: Type) -> Option<Shape> {
@@ -57,9 +67,12 @@ mod tests {
     #[test]
     fn the_table_of_hooks_has_the_questions_and_actions_of_the_contract() {
         for &hook in Hook::ALL {
-            let (question, Shape::Record(answer)) = of(hook).unwrap() else { panic!("{hook}") };
+            let (question, Shape::Record(answer)) = of(hook, "2.0.0").unwrap() else {
+                panic!("{hook}")
+            };
             let blank: Question = serde_json::from_value(json!({"hook": hook})).unwrap();
             question.value(&json!(blank)).unwrap();
+            of(hook, "1.0.0").inspect(|(first, _)| _ = first.value(&json!(blank)).unwrap());
             let actions = Shape::Enum(hook.actions().iter().map(ToString::to_string).collect());
             assert!(
                 answer.iter().any(|(name, _, it)| name == "action" && *it == actions),

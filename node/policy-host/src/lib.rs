@@ -2,9 +2,11 @@
 
 pub mod cache;
 mod contract;
+mod decide;
 pub mod program;
 pub mod sandbox;
 pub mod values;
 
 pub use cache::{Cache, LoadError};
+pub use decide::{Failures, Modules, decide};
 pub use program::{Program, Run};

@@ -21,7 +21,6 @@ use crate::{
 };
 
 const PACKAGE: &str = "mesh:policy";
-const VERSION: &str = "1.0.0";
 const REASON_BYTES: usize = 1024;
 /// How much of what a policy prints is kept with its decision.
 const KEPT_OUTPUT_BYTES: usize = 4096;
@@ -45,11 +44,18 @@ struct Export {
     function: ComponentExportIndex,
     question: Shape,
     answer: Shape,
+    is_first_version: bool,
 }
 
 pub struct Run {
     pub answer: Result<Answer, String>,
     pub output: String,
+}
+
+impl Run {
+    pub fn failed(why: impl Into<String>) -> Self {
+        Self { answer: Err(why.into()), output: String::new() }
+    }
 }
 
 /// Compiles any accepted form of policy to what [`Program::load`] reads.
@@ -111,6 +117,19 @@ impl Program {
         }
     }
 
+    /// As the catalog has them. Release 1 could not read the later ones, which a command has too.
+    pub fn recorded_hooks(&self) -> Vec<Hook> {
+        self.hooks()
+            .into_iter()
+            .filter(|it| !self.is_command() || it.is_of_first_format())
+            .collect()
+    }
+
+    /// Whether release 0.1 could not load it.
+    pub fn needs_second_contract(&self) -> bool {
+        matches!(&self.form, Form::Component { hooks, .. } if hooks.values().any(|it| !it.is_first_version))
+    }
+
     /// Runs on a blocking thread, so that no policy can hold up an actor. `permit` is held, and the
     /// deadline kept, until the run ends, even if the caller goes away.
     pub async fn ask(
@@ -135,9 +154,7 @@ impl Program {
             drop(permit);
             run
         });
-        running
-            .await
-            .unwrap_or_else(|error| Run { answer: Err(error.to_string()), output: String::new() })
+        running.await.unwrap_or_else(|error| Run::failed(error.to_string()))
     }
 
     pub async fn run(&self, hook: Hook, question: &Json) -> Run {
@@ -149,7 +166,7 @@ impl Program {
             stdin,
         ) {
             Ok(store) => store,
-            Err(error) => return Run { answer: Err(format!("{error:#}")), output: String::new() },
+            Err(error) => return Run::failed(format!("{error:#}")),
         };
         let called =
             tokio::time::timeout(sandbox::TIME, self.call(&mut store, hook, question)).await;
@@ -226,19 +243,22 @@ fn link_component(engine: &Engine, component: &Component) -> Result<Form> {
             continue;
         };
         let (word, version) = interface.split_once('@').unwrap_or((interface, "with no version"));
-        if version != VERSION {
+        let offered = contract::VERSIONS.map(|(version, _)| version);
+        if !offered.contains(&version) {
             bail!(
-                "it needs contract {PACKAGE} {version}, and this meshnode offers {VERSION}; rebuild it against that"
+                "it needs contract {PACKAGE} {version}, and this meshnode offers {}; rebuild it against that",
+                offered.join(" and ")
             );
         }
         let Ok(hook) = word.parse::<Hook>() else { continue };
-        let export = find_export(component, name).filter(|found| {
-            contract::of(hook).is_some_and(|it| (&found.question, &found.answer) == (&it.0, &it.1))
+        let export = find_export(component, name, version == offered[0]).filter(|found| {
+            contract::of(hook, version)
+                .is_some_and(|it| (&found.question, &found.answer) == (&it.0, &it.1))
         });
-        hooks.insert(hook, export.with_context(|| format!("its {hook} hook differs from contract {PACKAGE}@{VERSION}; rebuild it against that"))?);
+        hooks.insert(hook, export.with_context(|| format!("its {hook} hook differs from contract {PACKAGE}@{version}; rebuild it against that"))?);
     }
     if hooks.is_empty() {
-        bail!("it exports no hook of {PACKAGE}@{VERSION}");
+        bail!("it exports no hook of {PACKAGE}");
     }
     let uses_wasi = kind.imports(engine).any(|(name, _)| name.starts_with("wasi:"));
     let mut linker = component::Linker::new(engine);
@@ -252,7 +272,7 @@ fn link_component(engine: &Engine, component: &Component) -> Result<Form> {
     })
 }
 
-fn find_export(component: &Component, interface: &str) -> Option<Export> {
+fn find_export(component: &Component, interface: &str, is_first_version: bool) -> Option<Export> {
     let interface = component.get_export_index(None, interface)?;
     let (ComponentItem::ComponentFunc(kind), function) =
         component.get_export(Some(&interface), "decide")?
@@ -262,7 +282,12 @@ fn find_export(component: &Component, interface: &str) -> Option<Export> {
     let (parameters, results): (Vec<_>, Vec<_>) =
         (kind.params().collect(), kind.results().collect());
     let ([(_, question)], [answer]) = (&parameters[..], &results[..]) else { return None };
-    Some(Export { function, question: Shape::of(question).ok()?, answer: Shape::of(answer).ok()? })
+    Some(Export {
+        function,
+        question: Shape::of(question).ok()?,
+        answer: Shape::of(answer).ok()?,
+        is_first_version,
+    })
 }
 
 fn link_command(engine: &Engine, module: &Module) -> Result<Form> {
@@ -282,7 +307,16 @@ fn not_offered(error: wasmtime::Error) -> anyhow::Error {
 
 fn read_answer(hook: Hook, mut json: Json) -> Result<Answer, String> {
     if let Some(object) = json.as_object_mut() {
-        object.retain(|_, value| !value.is_null());
+        let has = |key: &str| {
+            ["action", "reason", "memo"].contains(&key) || hook.answer_fields().contains(&key)
+        };
+        object.retain(|key, value| has(key) && !value.is_null());
+        // A command may remember any JSON, which comes back as its text.
+        object
+            .get_mut("memo")
+            .filter(|it| !it.is_string())
+            .into_iter()
+            .for_each(|it| *it = it.to_string().into());
     }
     let nonsense =
         |why: String| format!("its answer makes no sense: {}", text::clip(&why, REASON_BYTES));

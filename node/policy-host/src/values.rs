@@ -84,6 +84,7 @@ pub fn to_json(value: Val) -> Json {
         Val::Float64(number) => number.into(),
         Val::String(text) | Val::Enum(text) => text.into(),
         Val::Option(Some(inner)) => to_json(*inner),
+        Val::List(items) => items.into_iter().map(to_json).collect(),
         Val::Record(fields) => {
             fields.into_iter().map(|(name, value)| (name, to_json(value))).collect()
         }

@@ -13,7 +13,7 @@ use crate::catalog::{proposal, write_deadline};
 
 impl Admission {
     pub async fn deploy(&self, mut request: Deploy) -> Result<Changed, Failure> {
-        self.replicate_modules(&request).await?;
+        let needs_second_contract = self.replicate_modules(&request).await?;
         if request.services.iter().any(|it| !it.template.networking.ingress.is_empty()) {
             ingress::check_certificates(
                 &*self.replica.fresh(write_deadline()).await?,
@@ -26,9 +26,14 @@ impl Admission {
         // What to prune is decided on a copy of the catalog that has the deploy in it.
         let prune = request.prune.as_ref().map(|_| RemovalOrder::default());
         let mut proposal = proposal(Command::Deploy { services: request.services, prune });
+        if needs_second_contract {
+            // So that the mesh rises to the level at which every node can load the module.
+            proposal = self.signed(proposal);
+        }
         let mut changed = Changed { warnings, ..Changed::default() };
+        // Even if nothing else needs it, as `admit` may have been chosen a moment ago.
+        let catalog = self.replica.fresh(deadline).await?;
         if request.dry_run || request.prune.is_some() || has_labels {
-            let catalog = self.replica.fresh(deadline).await?;
             check_growth(&catalog, &proposal).await?;
             let (scratch, receipt) = catalog.preview(&proposal)?;
             changed.services = receipt.services;
@@ -51,7 +56,11 @@ impl Admission {
                 *prune = order;
             }
         }
-        if !request.dry_run {
+        if request.dry_run {
+            changed
+                .warnings
+                .extend(self.admit(&catalog, &proposal, true, deadline).await?.warnings);
+        } else {
             let committed = self.commit(&proposal, deadline).await?;
             changed.services = committed.services;
             changed.warnings.extend(committed.warnings);

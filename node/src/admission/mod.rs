@@ -1,5 +1,6 @@
 //! From a request to a catalog command: what has to be found out or asked before it is proposed.
 
+mod admit;
 mod deploy;
 mod ingress;
 mod modules;
@@ -11,11 +12,12 @@ mod volumes;
 
 use std::{sync::Arc, time::Duration};
 
+use admit::Admitted;
 use futures::future::join_all;
 use mesh_api::{Changed, Failure};
 use mesh_core::{
     catalog::{Catalog, Command, Proposal, Receipt, check_change_size},
-    codec::{self, FIRST_FORMAT},
+    codec::{self, FIRST_FORMAT, Since},
     ids::Index,
 };
 use mesh_wire::peer::Settle;
@@ -30,11 +32,14 @@ use crate::{
 
 const ROUTING_TIMEOUT: Duration = Duration::from_secs(1);
 
+#[derive(Clone)]
 pub struct Admission {
     pub net: Arc<Net>,
     pub replica: Arc<Replica>,
     pub alive: Alive,
     pub policies: Arc<PolicyLibrary>,
+    /// On whose behalf, as `USER@NODE`. The API gives each request a copy that has it.
+    pub actor: Option<String>,
 }
 
 impl Admission {
@@ -56,18 +61,31 @@ impl Admission {
             catalog = self.replica.fresh(deadline).await?;
         }
         let format = catalog.check(proposal, encoded_at)?;
+        // Naming the actor takes the second level, and is no reason to raise the mesh to that.
+        let proposal =
+            &if format > FIRST_FORMAT { self.signed(proposal.clone()) } else { proposal.clone() };
         check_growth(&catalog, proposal).await?;
+        let began = Instant::now();
+        let Admitted { mut warnings, decisions } =
+            self.admit(&catalog, proposal, false, deadline).await?;
+        let deadline = deadline + began.elapsed();
         let Receipt { index, services } = self.replica.submit(proposal, deadline).await?;
+        self.record(decisions, deadline).await;
         if format > FIRST_FORMAT && proposal.command.affects_ingress() {
             self.until_routed(index, deadline).await;
         }
-        let warnings = Vec::from_iter((format > catalog.format).then(|| {
+        warnings.extend((format > catalog.format).then(|| {
             format!(
                 "this change raised the mesh to format {format}: no node can go back to an earlier \
                  release from now on"
             )
         }));
         Ok(Changed { services, warnings, ..Changed::default() })
+    }
+
+    /// With who asks. Only the second level holds that.
+    fn signed(&self, proposal: Proposal) -> Proposal {
+        Proposal { actor: Since(self.actor.clone()), ..proposal }
     }
 
     /// So that a rule, a certificate or a setting is in force by the time that its command returns.

@@ -45,10 +45,11 @@ impl Admission {
             return Err(FailureKind::Refused
                 .because(format!("{unseen} has just bound to one of these; nothing was changed")));
         }
-        if !request.dry_run {
-            let (removal, deadline) = (proposal(Command::Remove(order)), write_deadline() - waited);
-            changed.warnings = self.commit(&removal, deadline).await?.warnings;
-        }
+        let (removal, deadline) = (proposal(Command::Remove(order)), write_deadline() - waited);
+        changed.warnings = match request.dry_run {
+            true => self.admit(&catalog, &removal, true, deadline).await?.warnings,
+            false => self.commit(&removal, deadline).await?.warnings,
+        };
         Ok(changed)
     }
 

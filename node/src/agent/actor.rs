@@ -11,6 +11,7 @@ use mesh_core::{
     agent::{Action, Agent, Lease, Runner},
     catalog::Catalog,
     ids::{ServiceId, TaskId},
+    model::TaskState,
     report::Report,
 };
 use mesh_keeper::client::{Connection, Keepers};
@@ -21,6 +22,7 @@ use tokio::sync::watch;
 use super::{
     adoption::FoundTask,
     driver::{Driver, DriverInput, Observed},
+    gauges::Subject,
     prepare::Host,
     reporter::Reporter,
 };
@@ -207,6 +209,7 @@ messages! {
     /// The tasks whose containers are to stay.
     ManagedTasks -> Vec<TaskId>;
     ReportOn(ServiceId) -> Option<Report>;
+    HealthyTasks(ServiceId) -> Vec<Subject>;
 }
 
 impl Handler<Step> for AgentActor {
@@ -318,5 +321,24 @@ impl Handler<ReportOn> for AgentActor {
 
     fn handle(&mut self, ReportOn(service): ReportOn, _: &mut Context<Self>) -> Option<Report> {
         self.agent.snapshot(service)
+    }
+}
+
+impl Handler<HealthyTasks> for AgentActor {
+    type Result = Vec<Subject>;
+
+    fn handle(
+        &mut self,
+        HealthyTasks(service): HealthyTasks,
+        _: &mut Context<Self>,
+    ) -> Vec<Subject> {
+        let subject = |&task: &TaskId| {
+            let runner = self.agent.runner(task)?;
+            let pid = Some(runner.report()).filter(|it| it.state == TaskState::Running)?.pid?;
+            let workload = self.drivers.get(&task)?.borrow().workload()?.clone();
+            Some(Subject { task, pid, workload, endpoint: runner.offer().cloned() })
+        };
+        let service = self.catalog.as_ref().and_then(|it| it.services.get(&service));
+        service.into_iter().flat_map(|it| it.tasks.keys()).filter_map(subject).collect()
     }
 }

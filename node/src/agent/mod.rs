@@ -5,6 +5,7 @@ mod adoption;
 mod cleanup;
 mod driver;
 mod execute;
+mod gauges;
 mod inventory;
 mod prepare;
 mod reporter;
@@ -13,15 +14,19 @@ pub mod sessions;
 use std::{sync::Arc, time::Duration};
 
 use actix::{Actor, Addr, Arbiter};
-use actor::{AgentActor, DismissAll, Follow, Granted, ReportOn, Resolved, Summary, WorkloadOf};
+use actor::{
+    AgentActor, DismissAll, Follow, Granted, HealthyTasks, ReportOn, Resolved, Summary, WorkloadOf,
+};
 use adoption::Search;
 use futures::StreamExt;
+use gauges::Gauges;
 use mesh_core::{
     agent::{Agent, Lease},
     catalog::{Command, NodeCommand},
     ids::{ServiceId, TaskId},
     model::Profile,
     report::Report,
+    signals::Sample,
     steward::fencing_delay,
     text,
 };
@@ -53,6 +58,7 @@ pub struct AgentHandle {
     summary: watch::Receiver<Summary>,
     host: Arc<prepare::Host>,
     pub sessions: Arc<Sessions>,
+    gauges: Arc<Gauges>,
 }
 
 impl AgentHandle {
@@ -87,7 +93,8 @@ impl AgentHandle {
                 actor
             });
             host.router.begin();
-            let handle = Self { actor, summary, host, sessions: Arc::default() };
+            let handle =
+                Self { actor, summary, host, sessions: Arc::default(), gauges: Arc::default() };
             let _ = started.send(handle.clone());
             if has_engine {
                 handle.remove_orphans().await;
@@ -148,6 +155,21 @@ impl AgentHandle {
 
     pub async fn report_on(&self, service: ServiceId) -> Option<Report> {
         self.actor.send(ReportOn(service)).await.ok()?
+    }
+
+    /// What this node knows of a service's tasks and requests.
+    pub async fn sample(&self, call: peer::ReadSignals) -> Sample {
+        let (router, actor) = (&self.host.router, self.actor.clone());
+        if let Some(index) = call.settle_at {
+            router.settle_at(index).await;
+        }
+        let subjects =
+            async move { actor.send(HealthyTasks(call.service)).await.unwrap_or_default() };
+        let service = self.host.replica.catalog().services.get(&call.service).cloned();
+        Sample {
+            gauges: service.map(|it| self.gauges.read(&it, subjects)).unwrap_or_default(),
+            counts: router.gateway.counts(call.service).await,
+        }
     }
 
     async fn workload_of(&self, task: TaskId) -> Result<Workload, String> {

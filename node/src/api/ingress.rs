@@ -9,8 +9,8 @@ use mesh_api::{Changed, IngressView};
 use mesh_core::catalog::{CertificateCommand, Command};
 use mesh_os::clock;
 
-use super::{Reply, handles::Handle, openapi::Route, view::Reader};
-use crate::{admission::Admission, certificates::describe};
+use super::{Reply, caller::Acting, openapi::Route, view::Reader};
+use crate::certificates::describe;
 
 pub fn routes() -> Vec<Route> {
     vec![
@@ -26,10 +26,7 @@ async fn list(State(reader): State<Reader>) -> Response {
     view.reply(describe(&view.catalog, None, clock::wall()))
 }
 
-async fn retry(
-    State(admission): Handle<Admission>,
-    Path(host): Path<String>,
-) -> Reply<Json<Changed>> {
+async fn retry(Acting(admission): Acting, Path(host): Path<String>) -> Reply<Json<Changed>> {
     let command = Command::Certificate(CertificateCommand::Retry(host.to_ascii_lowercase()));
     admission.write(|_| Ok(command)).await.map(Json)
 }

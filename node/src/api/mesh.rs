@@ -10,6 +10,7 @@ use axum::{
 use mesh_api::{Changed, Check, FailureKind, NodeView, Token};
 use mesh_core::{
     catalog::{Command, NodeCommand, Setting, Subnet},
+    codec::FORMAT,
     model::{IngressSetting, Presence},
 };
 use mesh_os::clock;
@@ -17,12 +18,12 @@ use serde_json::{Value, json};
 
 use super::{
     Reply,
+    caller::Acting,
     handles::Handle,
     openapi::{BYTES, Body, Route},
     view::Reader,
 };
 use crate::{
-    admission::Admission,
     backup,
     doctor::Doctor,
     membership::{Membership, join},
@@ -99,7 +100,7 @@ async fn nodes(State(reader): State<Reader>, State(membership): Handle<Membershi
 pub type Labels = BTreeMap<String, Option<String>>;
 
 async fn change_node(
-    State(admission): Handle<Admission>,
+    Acting(admission): Acting,
     Path((name, action)): Path<(String, String)>,
     labels: Option<Json<Labels>>,
 ) -> Reply<Json<Changed>> {
@@ -135,7 +136,7 @@ async fn token(State(reader): State<Reader>) -> Reply<Response> {
     Ok(view.reply(Token { token: view.catalog.token.to_string() }))
 }
 
-async fn rotate_token(State(admission): Handle<Admission>) -> Reply<Json<Token>> {
+async fn rotate_token(Acting(admission): Acting) -> Reply<Json<Token>> {
     let token = join::new_token();
     admission.write(|_| Ok(Command::RotateToken(token.clone()))).await?;
     Ok(Json(Token { token }))
@@ -152,6 +153,7 @@ async fn settings(State(reader): State<Reader>) -> Response {
         "acme-email": ingress.acme_email,
         "container-subnet": view.catalog.addresses.subnet,
         "disable-cascading-deletion": settings.disable_cascading_deletion,
+        "format": view.catalog.format,
         "http-port": ingress.http_port,
         "https-port": ingress.https_port,
         "time-zone": zone,
@@ -161,9 +163,17 @@ async fn settings(State(reader): State<Reader>) -> Response {
 }
 
 async fn set(
-    State(admission): Handle<Admission>,
+    Acting(admission): Acting,
     Json((key, value)): Json<(String, String)>,
 ) -> Reply<Json<Changed>> {
+    if key == "format" {
+        let level = value.trim().parse().ok().filter(|it| *it == FORMAT);
+        let level = level.ok_or_else(|| {
+            FailureKind::Invalid
+                .because(format!("cannot set format: it can only be raised to {FORMAT}"))
+        })?;
+        return admission.write(|_| Ok(Command::RaiseFormat(level))).await.map(Json);
+    }
     let setting = parse_setting(&key, value)
         .map_err(|why| FailureKind::Invalid.because(format!("cannot set {key}: {why}")))?;
     admission.set(setting).await.map(Json)
@@ -187,7 +197,7 @@ fn parse_setting(key: &str, value: String) -> Result<Setting, String> {
             .map_err(|_| "it takes a subnet such as 10.210.0.0/16"),
         _ => Err(
             "the settings are acme-directory, acme-email, container-subnet, disable-cascading-deletion, \
-             http-port, https-port, time-zone, traefik-labels and trusted-proxies",
+             format, http-port, https-port, time-zone, traefik-labels and trusted-proxies",
         ),
     };
     Ok(setting?)

@@ -2,6 +2,7 @@
 //!
 //! A handler reads its request, calls one part of the node, and writes the answer. It decides nothing.
 
+mod caller;
 mod exec;
 mod gateway_metrics;
 mod handles;
@@ -55,7 +56,13 @@ fn routes() -> Vec<Route> {
 }
 
 pub async fn serve(listener: UnixListener, handles: Handles) -> anyhow::Result<()> {
-    Ok(axum::serve(listener, router(routes()).with_state(handles)).await?)
+    Ok(axum::serve(
+        listener,
+        router(routes())
+            .with_state(handles)
+            .into_make_service_with_connect_info::<caller::Caller>(),
+    )
+    .await?)
 }
 
 /// Only health and metrics, for monitors that cannot open the socket.

@@ -5,28 +5,38 @@ use std::collections::{BTreeMap, BTreeSet};
 use axum::{
     Json,
     body::Bytes,
-    extract::{DefaultBodyLimit, Path, State},
+    extract::{DefaultBodyLimit, Path, Query, State},
     handler::Handler,
     response::Response,
 };
 use mesh_api::{Changed, DefaultPolicy, FailureKind, PolicyView, StoredModule};
 use mesh_core::{
     catalog::{Catalog, Command, SHIPPED},
-    policy::{BUILT_IN, Hook, Module},
+    codec::FIRST_FORMAT,
+    policy::{BUILT_IN, Hook, Module, PolicyChoice},
 };
+use mesh_policy_host::Modules;
+use serde::Deserialize;
 
 use super::{
     Reply,
+    caller::Acting,
     handles::Handle,
     openapi::{BYTES, Body, Route},
     view::Reader,
 };
-use crate::{admission::Admission, policy::PolicyLibrary};
+use crate::policy::PolicyLibrary;
 
 pub fn routes() -> Vec<Route> {
     let limit = DefaultBodyLimit::max(mesh_compose::MAX_MODULE_BYTES as usize);
     vec![
-        Route::new("GET policies", list, "List the policies").lists::<PolicyView>(),
+        Route::new(
+            "GET policies",
+            list,
+            "List the policies; the hooks of format 2 only with `all`, or in a mesh of that format",
+        )
+        .query(&[("all", "boolean")])
+        .lists::<PolicyView>(),
         Route::new("GET policies/{name}", download, "An added policy's module").gives(BYTES),
         Route::new("POST policies/{name}", add.layer(limit), "Add or replace a policy")
             .takes(BYTES)
@@ -46,12 +56,12 @@ pub fn routes() -> Vec<Route> {
     ]
 }
 
-async fn store(State(admission): Handle<Admission>, wasm: Bytes) -> Reply<Json<StoredModule>> {
+async fn store(Acting(admission): Acting, wasm: Bytes) -> Reply<Json<StoredModule>> {
     admission.store_module(wasm.into()).await.map(Json)
 }
 
 async fn add(
-    State(admission): Handle<Admission>,
+    Acting(admission): Acting,
     Path(name): Path<String>,
     wasm: Bytes,
 ) -> Reply<Json<StoredModule>> {
@@ -70,20 +80,39 @@ async fn download(
     Ok(policies.blobs.get(digest, policies.sources()).await?)
 }
 
-async fn remove(
-    State(admission): Handle<Admission>,
-    Path(name): Path<String>,
-) -> Reply<Json<Changed>> {
+async fn remove(Acting(admission): Acting, Path(name): Path<String>) -> Reply<Json<Changed>> {
     admission.write(|_| Ok(Command::RemovePolicy(name))).await.map(Json)
 }
 
-async fn list(State(reader): State<Reader>, State(library): Handle<PolicyLibrary>) -> Response {
+#[derive(Deserialize)]
+struct Listing {
+    #[serde(default)]
+    all: bool,
+}
+
+async fn list(
+    State(reader): State<Reader>,
+    State(library): Handle<PolicyLibrary>,
+    Query(listing): Query<Listing>,
+) -> Response {
     let view = reader.view().await;
     let policies = &view.catalog.policies;
+    // The command line of release 1 cannot read the later ones.
+    let is_shown = |hook: &Hook| {
+        listing.all || view.catalog.format > FIRST_FORMAT || hook.is_of_first_format()
+    };
     let shipped = SHIPPED
         .iter()
         .filter(|(name, _)| !policies.added.contains_key(*name))
-        .map(|(name, hooks)| (*name, library.shipped_digest(name), hooks.to_vec(), true));
+        .map(|(name, hooks)| {
+            (
+                *name,
+                library.shipped_digest(name),
+                Vec::from_iter(hooks.iter().copied().filter(is_shown)),
+                true,
+            )
+        })
+        .filter(|(_, _, hooks, _)| !hooks.is_empty());
     let added = policies
         .added
         .iter()
@@ -95,11 +124,11 @@ async fn list(State(reader): State<Reader>, State(library): Handle<PolicyLibrary
         let users = view
             .catalog
             .services_by_name()
-            .filter(|it| it.settings.policies.values().any(|choice| choice.is_named(name)));
+            .filter(|it| it.settings.choices().any(|(_, choice)| choice.is_named(name)));
         PolicyView {
             name: name.into(),
             digest,
-            default_for: hooks.iter().copied().filter(is_default).collect(),
+            default_for: Hook::ALL.iter().copied().filter(is_shown).filter(is_default).collect(),
             hooks,
             shipped,
             from_file: false,
@@ -115,7 +144,7 @@ async fn list(State(reader): State<Reader>, State(library): Handle<PolicyLibrary
 fn from_files(catalog: &Catalog) -> impl Iterator<Item = PolicyView> {
     let mut files = BTreeMap::<_, (BTreeSet<_>, BTreeSet<_>)>::new();
     for service in catalog.services_by_name() {
-        for (hook, choice) in &service.settings.policies {
+        for (hook, choice) in service.settings.choices() {
             let Module::File { name, digest } = &choice.module else { continue };
             let (hooks, users) = files.entry((name.clone(), *digest)).or_default();
             hooks.insert(*hook);
@@ -134,15 +163,18 @@ fn from_files(catalog: &Catalog) -> impl Iterator<Item = PolicyView> {
 }
 
 async fn set_default(
-    State(admission): Handle<Admission>,
+    Acting(admission): Acting,
     Json(request): Json<DefaultPolicy>,
 ) -> Reply<Json<Changed>> {
-    let DefaultPolicy { hook, name, settings } = request;
+    let DefaultPolicy { hook, name, settings, shadow } = request;
     let settings = serde_json::Value::Object(settings).to_string();
     if settings.len() > mesh_core::policy::MAX_SETTINGS_BYTES {
         return Err(
             FailureKind::Invalid.because("the settings are larger than the limit of 16 KiB")
         );
     }
-    admission.write(|_| Ok(Command::DefaultPolicy { hook, name, settings })).await.map(Json)
+    admission
+        .set_default_policy(hook, PolicyChoice { module: Module::Named(name), settings }, shadow)
+        .await
+        .map(Json)
 }

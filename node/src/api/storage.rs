@@ -11,11 +11,10 @@ use mesh_core::{catalog::Command, model::ContentKind};
 
 use super::{
     Reply,
-    handles::Handle,
+    caller::Acting,
     openapi::{BYTES, Route},
     view::Reader,
 };
-use crate::admission::Admission;
 
 pub fn routes() -> Vec<Route> {
     let of_kind = |kind, [list, set, remove]: [&'static str; 3]| {
@@ -70,7 +69,7 @@ async fn contents(kind: ContentKind, State(reader): State<Reader>) -> Response {
 
 async fn set_content(
     kind: ContentKind,
-    State(admission): Handle<Admission>,
+    Acting(admission): Acting,
     Path(name): Path<String>,
     bytes: Bytes,
 ) -> Reply<Json<Changed>> {
@@ -79,7 +78,7 @@ async fn set_content(
 
 async fn remove_content(
     kind: ContentKind,
-    State(admission): Handle<Admission>,
+    Acting(admission): Acting,
     Path(name): Path<String>,
 ) -> Reply<Json<Changed>> {
     admission.write(|_| Ok(Command::RemoveContent { kind, name })).await.map(Json)
@@ -98,7 +97,7 @@ async fn volumes(State(reader): State<Reader>) -> Response {
 }
 
 async fn remove_volume(
-    State(admission): Handle<Admission>,
+    Acting(admission): Acting,
     Path(name): Path<String>,
 ) -> Reply<Json<Changed>> {
     admission.remove_volume(name).await.map(Json)

@@ -1,15 +1,17 @@
 //! What is wrong with a service, what it waits for, and what its policies decided.
 
+use std::collections::BTreeMap;
+
 use axum::{
     extract::{Path, State},
     response::Response,
 };
 use futures::future::join_all;
-use mesh_api::{DecisionView, Problem, Why};
+use mesh_api::{DecisionView, Problem, ShadowSummary, ShadowView, Why};
 use mesh_core::{
     ids::TaskId,
     model::{Failure, Phase, Service, TaskState},
-    policy::Decision,
+    policy::{Answer, Decision},
     status::TaskStatus,
     text,
 };
@@ -59,6 +61,8 @@ async fn why(State(reader): State<Reader>, Path(name): Path<String>) -> Reply<Re
         ingress: certificates::problems(&view.catalog, service.id, clock::wall()),
         waiting_for: (!waiting.is_empty()).then(|| waiting.join("\n")),
         decisions: service.decisions.iter().map(|it| describe(it)).collect(),
+        shadows: summarise_shadows(&service),
+        scaling: status.scaling.0,
     }))
 }
 
@@ -87,6 +91,25 @@ async fn problem(view: &View, service: &Service, task: &TaskStatus) -> Problem {
     }
 }
 
+fn summarise_shadows(service: &Service) -> Vec<ShadowSummary> {
+    let mut counts = BTreeMap::<_, (u32, u32)>::new();
+    for (decision, shadow) in
+        service.decisions.iter().filter_map(|it| Some((it, it.shadow.as_ref()?)))
+    {
+        let (asked, disagreed) = counts.entry((decision.hook, shadow.policy.clone())).or_default();
+        (*asked, *disagreed) = (*asked + 1, *disagreed + u32::from(decision.shadow_disagrees()));
+    }
+    counts
+        .into_iter()
+        .map(|((hook, policy), (asked, disagreed))| ShadowSummary {
+            hook,
+            policy,
+            asked,
+            disagreed,
+        })
+        .collect()
+}
+
 fn describe(decision: &Decision) -> DecisionView {
     let question: serde_json::Value = serde_json::from_str(&decision.question).unwrap_or_default();
     let revision = question.get("revision").or(question.pointer("/original/revision"));
@@ -101,5 +124,12 @@ fn describe(decision: &Decision) -> DecisionView {
         error: decision.error.clone(),
         output: decision.output.clone(),
         overruled: decision.overruled.clone(),
+        shadow: decision.shadow.as_ref().map(|it| ShadowView {
+            policy: it.policy.clone(),
+            answer: it.answer.as_ref().ok().map(Answer::to_json),
+            error: it.answer.as_ref().err().cloned(),
+            output: it.output.clone(),
+            disagrees: decision.shadow_disagrees(),
+        }),
     }
 }

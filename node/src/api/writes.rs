@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use axum::{
     Json,
-    extract::{Path, Query, State},
+    extract::{Path, Query},
 };
 use mesh_api::{Changed, Deploy, FailureKind, Remove};
 use mesh_core::{
@@ -15,10 +15,9 @@ use serde::Deserialize;
 
 use super::{
     Reply,
-    handles::Handle,
+    caller::Acting,
     openapi::{Body, Route},
 };
-use crate::admission::Admission;
 
 pub fn routes() -> Vec<Route> {
     vec![
@@ -42,22 +41,16 @@ pub fn routes() -> Vec<Route> {
     ]
 }
 
-async fn deploy(
-    State(admission): Handle<Admission>,
-    Json(request): Json<Deploy>,
-) -> Reply<Json<Changed>> {
+async fn deploy(Acting(admission): Acting, Json(request): Json<Deploy>) -> Reply<Json<Changed>> {
     admission.deploy(request).await.map(Json)
 }
 
-async fn remove(
-    State(admission): Handle<Admission>,
-    Json(request): Json<Remove>,
-) -> Reply<Json<Changed>> {
+async fn remove(Acting(admission): Acting, Json(request): Json<Remove>) -> Reply<Json<Changed>> {
     admission.remove(request).await.map(Json)
 }
 
 async fn scale(
-    State(admission): Handle<Admission>,
+    Acting(admission): Acting,
     Json(counts): Json<BTreeMap<String, u32>>,
 ) -> Reply<Json<Changed>> {
     admission.scale(counts).await.map(Json)
@@ -69,7 +62,7 @@ pub struct UndoTo {
 }
 
 async fn steer(
-    State(admission): Handle<Admission>,
+    Acting(admission): Acting,
     Path((action, name)): Path<(String, String)>,
     Query(undo): Query<UndoTo>,
 ) -> Reply<Json<Changed>> {
@@ -88,10 +81,7 @@ async fn steer(
     admission.steer(&name, command).await.map(Json)
 }
 
-async fn stop_task(
-    State(admission): Handle<Admission>,
-    Path(task): Path<String>,
-) -> Reply<Json<Changed>> {
+async fn stop_task(Acting(admission): Acting, Path(task): Path<String>) -> Reply<Json<Changed>> {
     let task =
         task.parse::<TaskId>().map_err(|error| FailureKind::Invalid.because(error.to_string()))?;
     admission.write(|_| Ok(Command::StopTask(task))).await.map(Json)

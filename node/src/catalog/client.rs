@@ -53,7 +53,7 @@ pub fn write_deadline() -> Instant {
 }
 
 pub fn proposal(command: Command) -> Proposal {
-    Proposal { request: RequestId(rand::random()), at: clock::wall(), command }
+    Proposal::new(RequestId(rand::random()), clock::wall(), command)
 }
 
 /// No leader answered in time. `reached` if one may have acted all the same.

@@ -243,7 +243,7 @@ mod tests {
     #[test]
     fn an_unknown_command_stops_the_catalog_before_any_of_its_entry_is_applied() {
         let command = Command::RotateToken("new".into());
-        let known = codec::encode(&Proposal { request: RequestId(1), at: Timestamp(0), command });
+        let known = codec::encode(&Proposal::new(RequestId(1), Timestamp(0), command));
         let from_the_future = vec![codec::FORMAT + 1, 0, 0];
         let payload = EntryPayload::Normal(vec![known.into(), from_the_future.into()]);
         let mut catalog = Catalog::default();

@@ -62,6 +62,17 @@ impl Files {
         }
     }
 
+    pub fn overridden_by(&self, file: PathBuf) -> Self {
+        Self { files: [&self.files[..], &[file]].concat(), ..self.clone() }
+    }
+
+    /// For a project that is not to run, so its secrets and logins may be missing.
+    pub fn read(&self) -> Result<Project> {
+        let project = mesh_compose::resolve(&self.files, &self.options())?.read()?;
+        project.warnings.iter().for_each(output::warn);
+        Ok(project)
+    }
+
     pub fn load(&self) -> Result<Project> {
         let mut project = mesh_compose::load(&self.files, &self.options())?;
         project.warnings.iter().for_each(output::warn);

@@ -2,10 +2,10 @@
 
 use std::{
     cell::RefCell,
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs::File,
     net::{Ipv4Addr, TcpListener},
-    path::Path,
+    path::{Path, PathBuf},
     process::Stdio,
     time::Duration,
 };
@@ -27,6 +27,7 @@ use super::{
     connect, deploy,
     deploy::Files,
     dev_cleanup::{Cleanup, Item},
+    exit::Exit,
     output,
     output::say,
     reads,
@@ -40,8 +41,14 @@ struct Node {
     process: Child,
 }
 
-pub async fn dev(count: u8, settings: Vec<(String, String)>, files: &Files) -> Result<()> {
+pub async fn dev(
+    count: u8,
+    settings: Vec<(String, String)>,
+    files: &Files,
+    then: Option<PathBuf>,
+) -> Result<()> {
     let project = files.load()?;
+    let next = then.map(|it| files.overridden_by(it).load()).transpose()?;
     let settings = [ingress_settings(&project), settings].concat();
     let mut stops = Vec::new();
     for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
@@ -59,7 +66,7 @@ pub async fn dev(count: u8, settings: Vec<(String, String)>, files: &Files) -> R
     let result = tokio::select! {
         biased;
         _ = futures::future::select_all(stops) => Ok(()),
-        result = run(&directory, count, &settings, project, &mut cleanup) => result,
+        result = run(&directory, count, &settings, project, next, &mut cleanup) => result,
     };
     say("stopping the mesh");
     cleanup.finish().await?;
@@ -71,6 +78,7 @@ async fn run(
     count: u8,
     settings: &[(String, String)],
     project: Project,
+    next: Option<Project>,
     cleanup: &mut Cleanup,
 ) -> Result<()> {
     let nodes = &mut vec![start(directory, 1, None)?];
@@ -103,10 +111,19 @@ async fn run(
     show_addresses(&client, &project).await?;
     say("Other meshnode commands find this mesh by themselves. Ctrl-C ends it.");
 
-    let names: Vec<_> = project.services.iter().map(|spec| spec.name.to_string()).collect();
-    let mut waiter = Waiter::new(&WaitOptions::default())?;
-    waiter.live = false;
-    let deploying = deploy::submit(&client, project, false, false, waiter);
+    let releases: Vec<_> = [project].into_iter().chain(next).collect();
+    let names: BTreeSet<_> =
+        releases.iter().flat_map(|it| &it.services).map(|it| it.name.to_string()).collect();
+    let deploying = async {
+        for release in releases {
+            let mut waiter = Waiter::new(&WaitOptions::default())?;
+            waiter.live = false;
+            if deploy::submit(&client, release, false, false, waiter).await? != Exit::Done {
+                break;
+            }
+        }
+        Ok(())
+    };
     tokio::try_join!(deploying, stream(nodes, &names)).map(drop)
 }
 
@@ -153,7 +170,7 @@ async fn show_addresses(client: &Client, project: &Project) -> Result<()> {
 }
 
 /// Prints events and logs through whichever node answers, so that any of them may be killed.
-async fn stream(nodes: &[Node], services: &[String]) -> Result<()> {
+async fn stream(nodes: &[Node], services: &BTreeSet<String>) -> Result<()> {
     let mut events_seen = 0;
     let logs_seen = RefCell::new(BTreeMap::new());
     for node in nodes.iter().cycle() {

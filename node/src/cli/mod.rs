@@ -9,6 +9,7 @@ mod exec;
 mod exit;
 mod ingress;
 mod mesh;
+mod modules;
 mod output;
 mod policy;
 mod progress;
@@ -16,6 +17,7 @@ mod reads;
 mod scaffold;
 mod services;
 mod shutdown;
+mod simulate;
 mod storage;
 mod wait;
 
@@ -63,6 +65,9 @@ enum Command {
         /// A setting of the mesh, as for `settings set`
         #[arg(long = "set", value_name = "KEY=VALUE", value_parser = flags::pair)]
         settings: Vec<(String, String)>,
+        /// Once they run, deploy them again with this file overriding them
+        #[arg(long, value_name = "FILE")]
+        then: Option<PathBuf>,
         #[command(flatten)]
         files: deploy::Files,
     },
@@ -131,8 +136,8 @@ pub fn main() -> ExitCode {
             }
         }
         Command::StopTasks { data_dir } => done(block_on(shutdown::stop_tasks(data_dir, socket))),
-        Command::Dev { nodes, settings, files } => {
-            done(block_on(dev::dev(nodes, settings, &files)))
+        Command::Dev { nodes, settings, then, files } => {
+            done(block_on(dev::dev(nodes, settings, &files, then)))
         }
         Command::DevCleanup { directory } => done(block_on(dev_cleanup::main(&directory))),
         Command::Check(files) => done(deploy::check(&files)),

@@ -3,7 +3,6 @@
 use std::{
     io::Read,
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
 use anyhow::{Context, Result, bail};
@@ -13,20 +12,21 @@ use mesh_api::{
 };
 use mesh_compose::{MAX_MODULE_BYTES, read_bytes};
 use mesh_core::{
-    ids::Digest,
-    policy::{BUILT_IN, Hook, Question},
+    catalog::refuse_older_nodes,
+    policy::{Answer, BUILT_IN, Hook, Question},
     text,
 };
-use mesh_policy_host::{Cache, Program, cache};
+use mesh_policy_host::Program;
 use serde_json::{Map, Value, json};
 
 use super::{
-    output,
+    modules, output,
     output::{or_dash, say, show, table},
     scaffold,
     scaffold::Language,
+    simulate,
 };
-use crate::admission::load_failure;
+use crate::flags;
 
 const MAX_QUESTION_BYTES: u64 = 1 << 20;
 
@@ -48,13 +48,19 @@ pub enum Command {
         hook: Hook,
         name: String,
         /// A JSON object for the policy to read
-        #[arg(long, default_value = "{}", value_name = "JSON", value_parser = object)]
+        #[arg(long, default_value = "{}", value_name = "JSON", value_parser = flags::json_object)]
         settings: Map<String, Value>,
+        /// Only ask it and record its answers, beside the policy that decides
+        #[arg(long)]
+        shadow: bool,
     },
     /// Write a policy project that builds as it is
     New {
         #[arg(long, value_name = "L", default_value = "rust")]
         lang: Language,
+        /// Begin with this hook, and not with the example for on-failure
+        #[arg(long)]
+        hook: Option<Hook>,
         #[arg(default_value = "policy")]
         directory: PathBuf,
     },
@@ -64,6 +70,8 @@ pub enum Command {
         module: String,
         hook: Hook,
     },
+    /// Run Compose files and their policies through scenarios, on made-up time; needs no node
+    Simulate(simulate::Options),
     /// Put a service's recorded questions to a module, and show where it decides otherwise
     Replay {
         /// A file, or the name of a policy
@@ -73,13 +81,9 @@ pub enum Command {
         #[arg(long)]
         hook: Option<Hook>,
         /// The module's settings, in place of those that were recorded
-        #[arg(long, value_name = "JSON", value_parser = object)]
+        #[arg(long, value_name = "JSON", value_parser = flags::json_object)]
         settings: Option<Map<String, Value>>,
     },
-}
-
-fn object(text: &str) -> Result<Map<String, Value>, String> {
-    serde_json::from_str(text).map_err(|error| format!("expected a JSON object: {error}"))
 }
 
 pub async fn policy(client: &Client, command: Command) -> Result<()> {
@@ -90,10 +94,18 @@ pub async fn policy(client: &Client, command: Command) -> Result<()> {
             .send(Method::DELETE, &format!("policies/{}", escape(&name)), Vec::new())
             .await
             .map(drop),
-        Command::Default { hook, name, settings } => {
-            client.change("default-policy", &DefaultPolicy { hook, name, settings }).await.map(drop)
+        Command::Default { hook, name, settings, shadow } => {
+            // An older node would take no notice of `shadow`, and follow the policy.
+            let nodes = if shadow { client.nodes().await? } else { Vec::new() };
+            refuse_older_nodes(2, nodes.iter().map(|it| (&*it.name, it.format)))
+                .map_err(Failure::from)?;
+            client
+                .change("default-policy", &DefaultPolicy { hook, name, settings, shadow })
+                .await
+                .map(drop)
         }
-        Command::New { lang, directory } => scaffold::write(lang, &directory),
+        Command::New { lang, hook, directory } => scaffold::write(lang, hook, &directory),
+        Command::Simulate(options) => simulate::simulate(client, options).await,
         Command::Run { module, hook } => run(client, &module, hook).await,
         Command::Replay { module, service, hook, settings } => {
             replay(client, &module, &service, hook, settings).await
@@ -130,28 +142,11 @@ async fn list(client: &Client) -> Result<()> {
             text::list(&it.used_by),
         ]
     };
-    let policies: Vec<PolicyView> = client.get("policies").await?;
+    let policies: Vec<PolicyView> = client.get("policies?all=true").await?;
     show(&policies, |all| {
         table(["NAME", "DIGEST", "HOOKS", "DEFAULT FOR", "USED BY"], all.iter().map(row))
     });
     Ok(())
-}
-
-/// Compiles `module` as a node would. Only a name from `policy add` takes a node.
-async fn load(client: &Client, module: &str) -> Result<(Digest, Arc<Program>)> {
-    let wasm = match cache::shipped(module) {
-        _ if module.contains('/') || module.ends_with(".wasm") || Path::new(module).is_file() => {
-            read_bytes(module.as_ref(), MAX_MODULE_BYTES)?
-        }
-        Some(wasm) => wasm.to_vec(),
-        None => {
-            client::bytes(client.read(&format!("policies/{}", escape(module))).await?).await?.into()
-        }
-    };
-    // The machine code stays mapped once its file is gone.
-    let (directory, digest) = (tempfile::tempdir()?, Digest::of(&wasm));
-    let program = Cache::new(directory.path().into())?.get(digest, async { Ok(wasm) }).await;
-    Ok((digest, program.map_err(load_failure).with_context(|| format!("cannot use {module}"))?))
 }
 
 fn require(program: &Program, module: &str, hook: Hook) -> Result<(), Failure> {
@@ -167,7 +162,7 @@ async fn run(client: &Client, module: &str, hook: Hook) -> Result<()> {
     let question = read_question(hook).map_err(|error| {
         FailureKind::Invalid.because(format!("standard input is no {hook} question: {error:#}"))
     })?;
-    let (_, program) = load(client, module).await?;
+    let (_, program) = modules::load(client, module).await?;
     require(&program, module, hook)?;
     let run = program.ask(hook, question, None).await;
     run.output.lines().for_each(output::note);
@@ -193,10 +188,15 @@ fn read_question(hook: Hook) -> Result<Value> {
     if let Some(other) = given.insert("hook".into(), json!(hook)).filter(|it| *it != hook.word()) {
         bail!("it is for {other}");
     }
-    let mut question: Question = serde_json::from_value(given.into())?;
+    complete(given.into())
+}
+
+/// With blanks for the fields that were left out, or that came after it was recorded.
+fn complete(question: Value) -> Result<Value> {
+    let mut question: Question = serde_json::from_value(question)?;
     let context = question.context_mut();
-    if context.settings.is_empty() {
-        context.settings = "{}".into();
+    for json in [&mut context.settings, &mut context.extra].into_iter().filter(|it| it.is_empty()) {
+        *json = "{}".into();
     }
     Ok(serde_json::to_value(question)?)
 }
@@ -206,7 +206,7 @@ struct Replayed {
     recorded: DecisionView,
     answer: Option<Value>,
     error: Option<String>,
-    /// In action, slots or seconds. A reason in other words is no other decision.
+    /// A reason in other words is no other decision.
     differs: bool,
 }
 
@@ -218,7 +218,7 @@ async fn replay(
     settings: Option<Map<String, Value>>,
 ) -> Result<()> {
     let mut decisions = client.get::<Why>(&format!("why/{}", escape(service))).await?.decisions;
-    let (digest, program) = load(client, module).await?;
+    let (digest, program) = modules::load(client, module).await?;
     hook.map_or(Ok(()), |hook| require(&program, module, hook))?;
     decisions
         .retain(|it| program.hooks().contains(&it.hook) && hook.is_none_or(|hook| hook == it.hook));
@@ -235,25 +235,24 @@ async fn replay(
     }
     let mut replayed = Vec::new();
     for recorded in decisions {
-        let mut question = recorded.question.clone();
+        let mut question =
+            complete(recorded.question.clone()).unwrap_or_else(|_| recorded.question.clone());
         if let Some((given, held)) =
             settings.as_ref().zip(question.pointer_mut("/context/settings"))
         {
             *held = serde_json::to_string(given)?.into();
         }
-        let answer = program.ask(recorded.hook, question, None).await.answer.map(|it| it.to_json());
+        let answer = program.ask(recorded.hook, question, None).await.answer;
+        let before = serde_json::from_value::<Answer>(recorded.answer.clone());
         let differs = match &answer {
             Ok(answer) => {
-                recorded.error.is_some()
-                    || ["action", "slots", "seconds"]
-                        .iter()
-                        .any(|it| answer[it] != recorded.answer[it])
+                recorded.error.is_some() || !before.is_ok_and(|it| it.agrees_with(answer))
             }
             Err(_) => recorded.error.is_none(),
         };
         replayed.push(Replayed {
             recorded,
-            answer: answer.clone().ok(),
+            answer: answer.as_ref().ok().map(Answer::to_json),
             error: answer.err(),
             differs,
         });

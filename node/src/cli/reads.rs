@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use mesh_api::{
-    EventView, LogLine, Problem, ServiceView, Why,
+    EventView, LogLine, Problem, ServiceView, ShadowSummary, ShadowView, Why,
     client::{Client, escape},
 };
 use mesh_core::{
@@ -192,6 +192,23 @@ async fn why(client: &Client, service: &str) -> Result<()> {
                 .for_each(|error| say_line(format_args!("  the policy failed: {error}")));
             it.overruled.iter().for_each(|promise| say(format_args!("  overruled: {promise}")));
             it.output.lines().for_each(|line| say(format_args!("  printed | {line}")));
+            if let Some(ShadowView { policy, answer, error, disagrees, .. }) = &it.shadow {
+                let said = answer
+                    .as_ref()
+                    .map(ToString::to_string)
+                    .or(error.as_ref().map(|it| format!("it failed: {it}")));
+                let verb = if *disagrees { "disagrees" } else { "agrees" };
+                say_line(format_args!(
+                    "  shadow {policy} {verb}: {}",
+                    text::clip(&said.unwrap_or_default(), 2048)
+                ));
+            }
+        }
+        why.scaling.iter().for_each(|reason| say_line(format_args!("scaling: {reason}")));
+        for ShadowSummary { hook, policy, asked, disagreed } in &why.shadows {
+            say(format_args!(
+                "shadow {policy} disagreed with {disagreed} of the last {asked} {hook} decisions"
+            ));
         }
     });
     Ok(())

@@ -161,8 +161,13 @@ async fn run(
     let alive = gossip.alive.clone();
     let membership =
         Arc::new(Membership::new(profile, store, net.clone(), replica.clone(), alive.clone()));
-    let admission =
-        Admission { net: net.clone(), replica: replica.clone(), alive, policies: policies.clone() };
+    let admission = Admission {
+        net: net.clone(),
+        replica: replica.clone(),
+        alive,
+        policies: policies.clone(),
+        actor: None,
+    };
     let handles = api::Handles {
         admission: Arc::new(admission),
         data: Arc::new(data.clone()),

@@ -76,6 +76,7 @@ impl Daemon {
             Echo _ => peer::Echoed { at: mesh_os::clock::wall(), gateway: self.router.name_server() },
             ReadSnapshot call => replica.snapshot_chunk(call).await.map_err(in_words),
             Settle call => self.router.settle_at(call.index).await,
+            ReadSignals call => self.agent.sample(call).await,
             ReadAccessLog call => read_log(self.data.access_log(call.service), call.from).await,
         }
     }

@@ -16,11 +16,10 @@ use mesh_core::{
     catalog::Catalog,
     ids::{Digest, NodeId},
     model::Service,
-    policy::{Answer, BUILT_IN, Decision, Module, Question},
-    time::Timestamp,
+    policy::{BUILT_IN, Decision, Hook, Question},
 };
 use mesh_os::data_dir::DataDir;
-use mesh_policy_host::{Cache, LoadError, Program, Run};
+use mesh_policy_host::{Cache, Failures, LoadError, Modules, Program, Run, decide};
 use tokio::sync::Semaphore;
 
 use crate::{catalog::Replica, net::Net};
@@ -63,10 +62,6 @@ impl PolicyLibrary {
             (catalog.nodes.get(id).is_none_or(|node| node.is_lost()), !voters.contains(id))
         });
         peers
-    }
-
-    pub fn shipped_digest(&self, name: &str) -> Option<Digest> {
-        self.cache.shipped_digest(name)
     }
 
     pub async fn program(&self, digest: Digest) -> Result<Arc<Program>, LoadError> {
@@ -121,21 +116,24 @@ impl PolicyLibrary {
         service: Arc<Service>,
         questions: Vec<(K, Question)>,
     ) -> impl Stream<Item = (K, Decision)> {
-        // Absent once it has answered.
-        let slow_failure = Rc::new(RefCell::new(Some(None::<String>)));
+        let history = Rc::new(RefCell::new([History::Unasked, History::Unasked]));
         let decide = move |(key, question)| {
             let (this, catalog, service) = (self.clone(), catalog.clone(), service.clone());
-            let slow_failure = slow_failure.clone();
+            let history = history.clone();
             async move {
-                let (began, failure) = (Instant::now(), slow_failure.borrow().clone().flatten());
-                let decision = this.decide_unless(failure, &catalog, &service, question).await;
-                match (&decision.error, &mut *slow_failure.borrow_mut()) {
-                    (None, state) => *state = None,
-                    (Some(error), Some(first @ None)) if began.elapsed() > SLOW_FAILURE => {
-                        *first = Some(format!("it was not asked, as it had just failed: {error}"));
-                    }
-                    _ => {}
-                }
+                let (began, [policy, shadow]) =
+                    (Instant::now(), history.borrow().each_ref().map(History::failure));
+                let decision =
+                    decide(&*this, &catalog, &service, question, Failures { policy, shadow }).await;
+                let errors = [
+                    decision.error.as_ref(),
+                    decision.shadow.as_ref().and_then(|it| it.answer.as_ref().err()),
+                ];
+                history
+                    .borrow_mut()
+                    .iter_mut()
+                    .zip(errors)
+                    .for_each(|(it, error)| it.add(error, began.elapsed()));
                 (key, decision)
             }
         };
@@ -148,70 +146,24 @@ impl PolicyLibrary {
         service: &Service,
         question: Question,
     ) -> Decision {
-        self.decide_unless(None, catalog, service, question).await
+        decide(self, catalog, service, question, Failures::default()).await
     }
+}
 
-    /// With a `failure`, the chosen policy is taken to have failed so, and is not run.
-    async fn decide_unless(
-        &self,
-        failure: Option<String>,
-        catalog: &Catalog,
-        service: &Service,
-        mut question: Question,
-    ) -> Decision {
-        let hook = question.hook();
-        let context = question.context_mut();
-        let at = Timestamp(context.now_ms);
-        context.utc_offset_seconds = utc_offset(catalog.settings.time_zone.as_deref(), at);
-        let json = serde_json::to_value(&question).unwrap_or_default();
-        let module = catalog.policies.choice(service, hook).module;
-        let Run { answer, output } = match failure {
-            Some(error) => Run { answer: Err(error), output: String::new() },
-            None => self.run(catalog, &module, hook, &json).await,
-        };
-        let (answer, error) = match (answer, hook.fallback()) {
-            (Ok(answer), _) => (answer, None),
-            (Err(error), Some(action)) => (
-                Answer::new(action, format!("policy {} failed: {error}", module.name())),
-                Some(error),
-            ),
-            (Err(error), None) => {
-                let built_in =
-                    self.run(catalog, &Module::Named(BUILT_IN.into()), hook, &json).await;
-                // Should even that fail, the last action of each such hook disturbs nothing.
-                let inert = |why| Answer::new(hook.actions()[hook.actions().len() - 1], why);
-                (built_in.answer.unwrap_or_else(inert), Some(error))
-            }
-        };
-        let digest =
-            catalog.policies.digest(&module).or_else(|| self.cache.shipped_digest(module.name()));
-        Decision {
-            at,
-            hook,
-            policy: module.name().into(),
-            digest,
-            question: json.to_string(),
-            answer,
-            error,
-            output,
-            overruled: None,
-        }
-    }
-
+impl Modules for PolicyLibrary {
     /// A module that this node cannot get at yet delays its question, and does not fail it.
     async fn run(
         &self,
-        catalog: &Catalog,
-        module: &Module,
-        hook: mesh_core::policy::Hook,
+        name: &str,
+        digest: Option<Digest>,
+        hook: Hook,
         question: &serde_json::Value,
     ) -> Run {
-        let digest = catalog.policies.digest(module);
         let mut warned = false;
         loop {
             let loaded = match digest {
                 Some(digest) => self.program(digest).await,
-                None => self.cache.shipped(module.name()).await,
+                None => self.cache.shipped(name).await,
             };
             match loaded {
                 Ok(program) => {
@@ -221,23 +173,41 @@ impl PolicyLibrary {
                     };
                     return program.ask(hook, question.clone(), permit).await;
                 }
-                Err(LoadError::Unusable(error)) => {
-                    return Run { answer: Err(error), output: String::new() };
-                }
+                Err(LoadError::Unusable(error)) => return Run::failed(error),
                 Err(error) if !std::mem::replace(&mut warned, true) => {
-                    tracing::warn!("policy {} is not ready: {error}", module.name())
+                    tracing::warn!("policy {name} is not ready: {error}")
                 }
                 Err(_) => {}
             }
             tokio::time::sleep(RETRY_PAUSE).await;
         }
     }
+
+    fn shipped_digest(&self, name: &str) -> Option<Digest> {
+        self.cache.shipped_digest(name)
+    }
 }
 
-fn utc_offset(zone: Option<&str>, at: Timestamp) -> i32 {
-    let offset = || {
-        let instant = jiff::Timestamp::from_millisecond(i64::try_from(at.0).ok()?).ok()?;
-        Some(jiff::tz::TimeZone::get(zone?).ok()?.to_offset(instant).seconds())
-    };
-    offset().unwrap_or(0)
+/// How a policy has done on the questions that came together.
+enum History {
+    Unasked,
+    SlowToFail(String),
+    Answered,
+}
+
+impl History {
+    fn add(&mut self, error: Option<&String>, took: Duration) {
+        match (error, &self) {
+            (None, _) => *self = Self::Answered,
+            (Some(error), Self::Unasked) if took > SLOW_FAILURE => {
+                *self = Self::SlowToFail(error.clone())
+            }
+            _ => {}
+        }
+    }
+
+    fn failure(&self) -> Option<String> {
+        let Self::SlowToFail(error) = self else { return None };
+        Some(format!("it was not asked, as it had just failed: {error}"))
+    }
 }

@@ -26,7 +26,7 @@ use mesh_os::clock;
 use mesh_wire::peer;
 use tokio::time::timeout;
 
-use super::{Dependencies, Inbox};
+use super::{Dependencies, Inbox, signals};
 use crate::catalog::WriteError;
 
 /// How long a plan is held back so that the policies' answers can go into the same write.
@@ -49,6 +49,7 @@ pub struct Supervisor {
     running: BTreeSet<JobId>,
     results: BTreeMap<JobId, Result<String, String>>,
     committing: bool,
+    gathering: bool,
     timer: Option<SpawnHandle>,
 }
 
@@ -72,6 +73,7 @@ impl Supervisor {
             running: BTreeSet::new(),
             results: BTreeMap::new(),
             committing: false,
+            gathering: false,
             timer: None,
         }
     }
@@ -108,10 +110,18 @@ impl Supervisor {
     fn act(&mut self, context: &mut Context<Self>) {
         self.inbox.is_woken.store(false, Ordering::Release);
         let Some((catalog, service)) = self.state() else { return context.stop() };
+        if catalog.needs_signals(&service) && !std::mem::replace(&mut self.gathering, true) {
+            let gathering =
+                signals::gather(self.service, self.dependencies.clone(), self.inbox.clone());
+            context.spawn(gathering.into_actor(self).map(|(), this, context| {
+                this.gathering = false;
+                this.act(context);
+            }));
+        }
         if self.committing {
             return;
         }
-        let Outcome { plan, questions, answered, jobs, waiting, wake_at } =
+        let Outcome { plan, questions, answered, jobs, waiting, wake_at, .. } =
             self.plan(&catalog, &service);
         let wants_room = |it: &Waiting| {
             matches!(
@@ -162,12 +172,17 @@ impl Supervisor {
         }
         let mut hold_for = None;
         for (hook, questions) in by_hook {
+            let is_awaited = !questions[0].0.is_periodic();
             if !self.asking.contains_key(&hook) {
                 let asking =
                     self.ask_hook(catalog.clone(), service.clone(), hook, questions, context);
                 self.asking.insert(hook, asking);
             }
-            hold_for = hold_for.max(ANSWER_TIMEOUT.checked_sub(self.asking[&hook].since.elapsed()));
+            hold_for = hold_for.max(
+                ANSWER_TIMEOUT
+                    .checked_sub(self.asking[&hook].since.elapsed())
+                    .filter(|_| is_awaited),
+            );
         }
         hold_for
     }

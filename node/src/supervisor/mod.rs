@@ -1,6 +1,7 @@
 //! The supervisors that the catalog has placed on this node: starting them, and waking them.
 
 mod actor;
+mod signals;
 
 use std::{
     collections::HashMap,
@@ -99,6 +100,7 @@ impl Supervisors {
             if !stays
                 || inbox.follows_everything.load(Ordering::Acquire)
                 || !previous.nodes.ptr_eq(&catalog.nodes)
+                || !Arc::ptr_eq(&previous.policies, &catalog.policies)
             {
                 inbox.wake();
             }

@@ -11,7 +11,8 @@ use std::{
 use anyhow::Result;
 use mesh_core::{
     catalog::KeyPair,
-    ids::{Index, MeshId},
+    ids::{Index, MeshId, ServiceId},
+    signals::Counts,
 };
 use mesh_gateway::control::Connection;
 use mesh_os::{data_dir::DataDir, this_program};
@@ -74,10 +75,18 @@ impl Gateway {
 
     /// All zeros if there is none.
     pub async fn report(self: &Arc<Self>) -> Status {
+        self.ask(Request::Report).await
+    }
+
+    pub async fn counts(self: &Arc<Self>, service: ServiceId) -> Option<Counts> {
+        self.ask(Request::Count(service)).await.counts
+    }
+
+    async fn ask(self: &Arc<Self>, question: Request) -> Status {
         // In a task of its own, as a call that is given up halfway would spoil the connection.
         let this = self.clone();
         let asking =
-            tokio::spawn(async move { this.0.lock().await.reconcile(Some(Request::Report)).await });
+            tokio::spawn(async move { this.0.lock().await.reconcile(Some(question)).await });
         asking.await.unwrap_or_default()
     }
 

@@ -13,7 +13,7 @@ use mesh_core::{
     catalog::KeyPair,
     ids::{Index, MeshId, ServiceId},
     routes::{Backends, Ingress, Listener, Names},
-    signals::Responses,
+    signals::{Counts, Responses},
 };
 use serde::{Deserialize, Serialize};
 
@@ -41,6 +41,7 @@ pub enum Request {
     /// By host.
     Certify(Arc<BTreeMap<String, Arc<KeyPair>>>),
     Report,
+    Count(ServiceId),
 }
 
 /// All that a gateway serves.
@@ -73,4 +74,6 @@ pub struct Status {
     pub unrouted: u64,
     /// Only for [`Request::Report`].
     pub responses: BTreeMap<ServiceId, Responses>,
+    /// Only for [`Request::Count`], and only if it serves that service's requests.
+    pub counts: Option<Counts>,
 }

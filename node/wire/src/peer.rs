@@ -17,6 +17,7 @@ use mesh_core::{
     model::{Image, Login, Port, Profile},
     report::Report,
     routes::Offer,
+    signals::Sample,
     status::ServiceStatus,
     time::Timestamp,
 };
@@ -182,6 +183,8 @@ calls! {
     /// Answered once the node's gateway follows the catalog at `index`.
     Work Settle since 2 { index: Index } -> ();
     Bulk ReadAccessLog since 2 { service: ServiceId, from: Cursor } -> Result<Page, String>;
+    /// With `settle_at`, it is answered once the node's gateway follows the catalog at that index.
+    Work ReadSignals since 2 { service: ServiceId, settle_at: Option<Index> } -> Sample;
 }
 
 /// The members as of one index. It stands in for a catalog that is absent or far behind, which

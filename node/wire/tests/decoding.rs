@@ -64,11 +64,7 @@ fn deploy() -> Proposal {
     let template = Template { command: vec!["run".into()], ..Template::default() };
     let spec =
         ServiceSpec { name: ServiceName::new("app", "web"), template, ..ServiceSpec::default() };
-    Proposal {
-        request: RequestId(1),
-        at: Timestamp(1),
-        command: Command::Deploy { services: vec![spec], prune: None },
-    }
+    Proposal::new(RequestId(1), Timestamp(1), Command::Deploy { services: vec![spec], prune: None })
 }
 
 fn entry() -> Entry<Types> {

@@ -1,8 +1,12 @@
 //! meshnode's default behaviour: what the Compose file says, and nothing more.
 
-use mesh_policy::{cleanup, on_delete, on_duplicate, on_failure, on_node_lost, pace};
+use mesh_policy::{
+    cleanup, on_delete, on_duplicate, on_failure, on_node_lost, pace,
+    v2::{admit, judge, placement, scale},
+};
 
 mesh_policy::export!(on_failure, cleanup, on_delete, on_node_lost, on_duplicate, pace);
+mesh_policy::v2::export!(judge, placement, scale, admit);
 
 fn on_failure(question: on_failure::Question) -> on_failure::Answer {
     use on_failure::{Action, Answer};
@@ -52,6 +56,24 @@ fn on_duplicate(question: on_duplicate::Question) -> on_duplicate::Answer {
 
 fn pace(question: pace::Question) -> pace::Answer {
     question.configured_step()
+}
+
+// A node knows that these four change nothing, and asks them only beside a shadow.
+
+fn judge(_: judge::Question) -> judge::Answer {
+    judge::Answer::new(judge::Action::Pass, "no judge is chosen")
+}
+
+fn placement(_: placement::Question) -> placement::Answer {
+    placement::Answer::new(placement::Action::Place, "they are spread over the nodes")
+}
+
+fn scale(_: scale::Question) -> scale::Answer {
+    scale::Answer::hold("no policy is chosen")
+}
+
+fn admit(_: admit::Question) -> admit::Answer {
+    admit::Answer::new(admit::Action::Allow, "no policy is chosen")
 }
 
 #[cfg(test)]

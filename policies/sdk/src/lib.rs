@@ -18,10 +18,12 @@
 //! ```
 //!
 //! Build it as a `cdylib` for `wasm32-unknown-unknown`. meshnode takes the result as it is.
+//!
+//! These are the first six hooks as release 0.1 has them. [`v2`] has all ten, with signals and a memo.
 
+#[macro_use]
 mod answers;
 
-use serde::de::DeserializeOwned;
 pub use types::{Context, Label, Node};
 
 /// What several hooks share.
@@ -38,13 +40,13 @@ pub mod types {
 
 /// One world to a hook, so that a policy exports only those that it has.
 macro_rules! hook {
-    ($module:ident, $world:tt, $export:tt, $macro:ident, $bindings:tt) => {
+    ($module:ident, $path:tt, $world:tt, $export:tt, $macro:ident, $bindings:tt, $($types:tt)+) => {
         #[doc = concat!("The question and answer of the `", stringify!($module), "` hook.")]
         pub mod $module {
             wit_bindgen::generate!({
-                path: "../../wit",
+                path: $path,
                 world: $world,
-                with: { "mesh:policy/types@1.0.0": crate::types },
+                with: { $($types)+ },
                 pub_export_macro: true,
                 export_macro_name: $export,
                 default_bindings_module: $bindings,
@@ -58,42 +60,36 @@ macro_rules! hook {
 
 include!(concat!(env!("OUT_DIR"), "/hooks.rs"));
 
+pub mod v2;
+
 /// Exports functions as the hooks that they are named after: `export!(on_failure, pace)`.
 #[macro_export]
 macro_rules! export {
     ($($hook:ident),+ $(,)?) => {$(
+        $crate::export_hook!($hook, $crate::$hook);
+    )+};
+}
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! export_hook {
+    ($function:ident, $($module:tt)+) => {
         const _: () = {
             struct Policy;
 
-            impl $crate::$hook::Guest for Policy {
-                fn decide(question: $crate::$hook::Question) -> $crate::$hook::Answer {
-                    $hook(question)
+            impl $($module)+::Guest for Policy {
+                fn decide(question: $($module)+::Question) -> $($module)+::Answer {
+                    $function(question)
                 }
             }
 
             // Natively there is nothing to export to, and the function still counts as used.
-            const _: fn($crate::$hook::Question) -> $crate::$hook::Answer =
-                <Policy as $crate::$hook::Guest>::decide;
+            const _: fn($($module)+::Question) -> $($module)+::Answer = <Policy as $($module)+::Guest>::decide;
 
             #[cfg(target_arch = "wasm32")]
-            $crate::$hook::export!(Policy);
+            $($module)+::export!(Policy);
         };
-    )+};
+    };
 }
 
-impl Context {
-    /// The `settings` that were given with this policy.
-    pub fn settings<T: DeserializeOwned>(&self) -> Result<T, serde_json::Error> {
-        serde_json::from_str(if self.settings.is_empty() { "{}" } else { &self.settings })
-    }
-
-    /// Milliseconds since 1970 as the mesh's wall clocks show them.
-    pub fn local_ms(&self) -> u64 {
-        self.now_ms.saturating_add_signed(i64::from(self.utc_offset_seconds) * 1000)
-    }
-}
-
-/// The value of the label `key`.
-pub fn label<'a>(labels: &'a [Label], key: &str) -> Option<&'a str> {
-    labels.iter().find(|label| label.key == key).map(|label| label.value.as_str())
-}
+helpers!();

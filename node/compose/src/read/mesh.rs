@@ -2,7 +2,10 @@
 
 use mesh_core::{
     ids::Digest,
-    model::{Condition, DeleteAction, DuplicateAction, ProxyProtocol, Reschedule, ServiceSpec},
+    model::{
+        Condition, DeleteAction, DuplicateAction, ProxyProtocol, Reschedule, ScaleBounds,
+        ServiceSpec, SignalSource,
+    },
     policy::{Hook, MAX_SETTINGS_BYTES, Module, PolicyChoice},
 };
 
@@ -72,24 +75,59 @@ impl Reader<'_> {
                 fields.get("unbind", Node::words)?.filter(|words| !words.is_empty());
             fields.set("timeout", &mut settings.bindings.timeout, timeout)
         })?;
+        fields.set("watch", &mut *settings.watch, Node::duration)?;
+        fields.set("scale", &mut *settings.scale_bounds, |node| {
+            let (min, max) = node.fields(|fields| {
+                Ok((fields.get("min", Node::count)?, fields.get("max", Node::count)?))
+            })?;
+            Ok(Some(ScaleBounds {
+                min: min.unwrap_or(1),
+                max: max.ok_or_else(|| node.at.error("`max` is missing"))?,
+            }))
+        })?;
+        fields.set("signals", &mut *settings.signals, |node| {
+            let read = |(name, (_, node)): (&String, &(_, Node))| {
+                Ok((name.clone(), signal(node).map_err(|it| it.within(name))?))
+            };
+            node.map()?.iter().map(read).collect()
+        })?;
         fields.nested("policies", |fields| {
             for (word, hook) in Hook::WORDS {
-                settings
-                    .policies
-                    .extend(fields.get(word, |node| self.policy(node))?.map(|it| (*hook, it)));
+                fields.get(word, |node| {
+                    for node in node.list().unwrap_or(std::slice::from_ref(node)) {
+                        let (choice, is_shadow) = self.policy(node)?;
+                        let choices =
+                            if is_shadow { &mut *settings.shadows } else { &mut settings.policies };
+                        if choices.insert(*hook, choice).is_some() {
+                            return Err(node
+                                .at
+                                .error("a hook has one policy, and one with `shadow: true`"));
+                        }
+                    }
+                    Ok(())
+                })?;
             }
             Ok(())
         })
     }
 
-    fn policy(&mut self, node: &Node) -> Result<PolicyChoice, Error> {
-        let (module, settings) = match node.value {
-            Value::Map(_) => node
-                .fields(|fields| Ok((fields.node("module"), fields.get("settings", settings)?)))?,
-            _ => (Some(node), None),
+    /// With whether it is a shadow.
+    fn policy(&mut self, node: &Node) -> Result<(PolicyChoice, bool), Error> {
+        let (module, settings, is_shadow) = match node.value {
+            Value::Map(_) => node.fields(|fields| {
+                Ok((
+                    fields.node("module"),
+                    fields.get("settings", settings)?,
+                    fields.get("shadow", Node::boolean)?,
+                ))
+            })?,
+            _ => (Some(node), None, None),
         };
         let module = self.module(module.ok_or_else(|| node.at.error("`module` is missing"))?)?;
-        Ok(PolicyChoice { module, settings: settings.unwrap_or_else(|| "{}".into()) })
+        Ok((
+            PolicyChoice { module, settings: settings.unwrap_or_else(|| "{}".into()) },
+            is_shadow.unwrap_or(false),
+        ))
     }
 
     fn module(&mut self, node: &Node) -> Result<Module, Error> {
@@ -111,6 +149,25 @@ impl Reader<'_> {
         self.modules.insert(digest, PolicyFile { path, bytes });
         Ok(Module::File { name, digest })
     }
+}
+
+fn signal(node: &Node) -> Result<SignalSource, Error> {
+    node.fields(|fields| {
+        let (command, metric) =
+            (fields.get("command", Node::words)?, fields.get("metric", Node::owned)?);
+        let (port, path) = (fields.get("port", Node::port)?, fields.get("path", Node::owned)?);
+        Ok(match (command, metric, port, fields.get("labels", Node::texts)?) {
+            (Some(words), None, None, None) if path.is_none() => Some(SignalSource::Command(words)),
+            (None, Some(name), Some(port), labels) => Some(SignalSource::Metric {
+                name,
+                labels: labels.unwrap_or_default(),
+                port,
+                path: path.unwrap_or("/metrics".into()),
+            }),
+            _ => None,
+        })
+    })?
+    .ok_or_else(|| node.at.error("a signal has either `metric` and `port`, or `command`"))
 }
 
 fn timeout(node: &Node) -> Result<std::time::Duration, Error> {

@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{CertificateCommand, Plan, PolicyModule, Setting, VolumeCopy, Write};
 use crate::{
-    codec,
+    codec::{self, Since},
     ids::{Digest, Index, NodeId, RequestId, RevisionNo, ServiceId, ServiceName, TaskId},
     model::{ContentKind, EventKind, Profile, ServiceSpec},
-    policy::{Decision, Hook},
+    policy::{Decision, Hook, PolicyChoice},
     text,
     time::Timestamp,
     words::words,
@@ -24,6 +24,14 @@ pub struct Proposal {
     /// The proposer's clock: applying a command reads none.
     pub at: Timestamp,
     pub command: Command,
+    /// Who gave the command, as `USER@NODE`.
+    pub actor: Since<2, Option<String>>,
+}
+
+impl Proposal {
+    pub fn new(request: RequestId, at: Timestamp, command: Command) -> Self {
+        Self { request, at, command, actor: Since(None) }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -79,6 +87,8 @@ pub enum Command {
         leaving: NodeId,
     },
     Certificate(#[serde(serialize_with = "codec::needs::<2, _, _>")] CertificateCommand),
+    /// The mesh's shadow for a hook, or none.
+    DefaultShadow(#[serde(serialize_with = "codec::needs::<2, _, _>")] Hook, Option<PolicyChoice>),
 }
 
 impl Write {
@@ -99,6 +109,7 @@ impl Write {
             Command::DefaultPolicy { hook, name, settings } => {
                 self.default_policy(*hook, name, settings);
             }
+            Command::DefaultShadow(hook, choice) => self.default_shadow(*hook, choice.as_ref()),
             Command::Set(setting) => self.set(setting)?,
             Command::RotateToken(token) => {
                 self.catalog.token = token.as_str().into();

@@ -9,6 +9,7 @@ use imbl::{OrdMap, Vector};
 
 use super::{Effect, Rejection, RemovalOrder, Submission, Write};
 use crate::{
+    codec::{FIRST_FORMAT, Since},
     ids::{RevisionNo, ServiceId, ServiceName, mix},
     model::{
         Binding, Condition, Course, EventKind, MAX_REVISIONS, Phase, Revision, Role, Rollout,
@@ -130,7 +131,7 @@ impl Write {
             name: new.spec.name.clone(),
             version: 0,
             supervisor,
-            scale: new.spec.scale.unwrap_or(Scale::Replicas(1)),
+            scale: new.spec.scale_from(None),
             settings: Arc::new(new.spec.settings.clone()),
             needs: new.needs.clone(),
             logins: Arc::new(new.spec.logins.clone()),
@@ -139,7 +140,7 @@ impl Write {
             last_revision: 0,
             past_rollouts: Vector::new(),
             revisions: OrdMap::new(),
-            rollout: Rollout::new(self.catalog.index, 1, Course::Initial, self.now),
+            rollout: self.new_rollout(1, Course::Initial),
             rebalancing: false,
             bindings: OrdMap::new(),
             slots: OrdMap::new(),
@@ -150,6 +151,7 @@ impl Write {
         };
         service.rollout.gated = !service.needs.is_empty();
         self.add_revision(&mut service, Arc::new(new.template.clone()));
+        self.record_labels(&mut service, &new.spec.settings.labels);
         check_scale(&service)?;
         self.event(EventKind::Service, Some(&service.name), "created at revision 1");
         let changes = vec![describe(service.scale)];
@@ -171,7 +173,8 @@ impl Write {
                 service.name
             )));
         }
-        if let Some(scale) = new.spec.scale.filter(|scale| *scale != service.scale) {
+        let scale = new.spec.scale_from(Some(service.scale));
+        if scale != service.scale {
             changes.push(format!("from {} to {}", describe(service.scale), describe(scale)));
             service.scale = scale;
         }
@@ -223,7 +226,7 @@ impl Write {
 
     /// On the revision that `service` is heading for.
     fn record_labels(&self, service: &mut Service, labels: &BTreeMap<String, String>) {
-        let wanted = self.catalog.settings.ingress.traefik_labels.then(|| Arc::new(labels.clone()));
+        let wanted = (self.catalog.format > FIRST_FORMAT).then(|| Arc::new(labels.clone()));
         if *service.revisions[&service.rollout.target].labels != wanted {
             *service.revisions[&service.rollout.target].labels = wanted;
         }
@@ -255,11 +258,18 @@ impl Write {
         service.last_revision
     }
 
+    pub(super) fn new_rollout(&self, revision: RevisionNo, course: Course) -> Rollout {
+        Rollout {
+            actor: Since(self.actor.clone()),
+            ..Rollout::new(self.catalog.index, revision, course, self.now)
+        }
+    }
+
     pub(super) fn roll_forward(&mut self, service: &mut Service, revision: RevisionNo) {
         let nothing_to_protect = service.newest_stable(None).is_none()
             && service.slots.values().all(|it| *it == revision);
         let course = if nothing_to_protect { Course::Initial } else { Course::Update };
-        let rollout = Rollout::new(self.catalog.index, revision, course, self.now);
+        let rollout = self.new_rollout(revision, course);
         service.begin(Rollout { gated: !service.needs.is_empty(), ..rollout });
         self.event(
             EventKind::Rollout,

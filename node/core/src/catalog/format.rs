@@ -80,7 +80,7 @@ impl Proposal {
             Some(leaving) => Command::RaiseFormatWithout { format, leaving },
             None => Command::RaiseFormat(format),
         };
-        Self { request, at: self.at, command }
+        Self::new(request, self.at, command)
     }
 }
 

@@ -4,15 +4,18 @@
 //! gives readers consistent views, commands all-or-nothing effects, and dry runs for free.
 
 mod addresses;
+mod admit;
 mod audit;
 mod certificates;
 mod claims;
 mod command;
 mod contents;
 mod deploy;
+mod facts;
 mod fit;
 mod format;
 mod ingress;
+mod judging;
 mod nodes;
 mod plan;
 mod policies;
@@ -107,7 +110,7 @@ impl Catalog {
     pub fn found(mesh: MeshId, token: &str, founder: Profile, now: Timestamp) -> Self {
         let catalog =
             Self { mesh, token: token.into(), format: FIRST_FORMAT, index: 1, ..Self::default() };
-        let mut write = Write { catalog, request: RequestId(mesh.0), now };
+        let mut write = Write { catalog, request: RequestId(mesh.0), now, actor: None };
         write.event(EventKind::Mesh, None, format!("mesh {mesh} was founded"));
         write.add_node(founder);
         write.catalog
@@ -115,7 +118,8 @@ impl Catalog {
 
     /// The same intent under a new mesh id, with every node but `survivor` lost.
     pub fn recovered(&self, mesh: MeshId, survivor: Profile, now: Timestamp) -> Self {
-        let mut write = Write { catalog: self.clone(), request: RequestId(mesh.0), now };
+        let mut write =
+            Write { catalog: self.clone(), request: RequestId(mesh.0), now, actor: None };
         write.recover(mesh, survivor);
         write.catalog
     }
@@ -133,12 +137,13 @@ impl Catalog {
     /// Applies all of a command, or none of it. Every release must make the same of it, to the byte,
     /// so a rule here changes only behind a format level.
     pub fn apply(&mut self, proposal: &Proposal) -> Verdict {
-        let Proposal { request, at, command } = proposal;
+        let Proposal { request, at, command, actor } = proposal;
         if let Some(earlier) = self.receipt_for(*request) {
             return Ok(earlier.clone());
         }
         self.check_first_rules(command)?;
-        let mut write = Write { catalog: self.clone(), request: *request, now: *at };
+        let mut write =
+            Write { catalog: self.clone(), request: *request, now: *at, actor: actor.0.clone() };
         write.catalog.index += 1;
         let services = write.run(command)?;
         *self = write.catalog;
@@ -257,6 +262,7 @@ struct Write {
     catalog: Catalog,
     request: RequestId,
     now: Timestamp,
+    actor: Option<String>,
 }
 
 impl Write {

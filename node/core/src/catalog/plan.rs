@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Claim, NodeCapacity, Rejection, Volumes, Write};
 use crate::{
+    codec::Since,
     ids::{Index, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
-    model::{Binding, EndedTask, EventKind, Rollout, Service, Task},
+    model::{Binding, EndedTask, EventKind, Rollout, Scale, Service, Task},
     policy::Decision,
 };
 
@@ -42,6 +43,7 @@ pub struct Changes {
     pub events: Vec<(EventKind, String)>,
     /// The removal is complete, and the record goes.
     pub removed: bool,
+    pub replicas: Since<2, Option<u32>>,
 }
 
 pub fn edits<K: Ord + Clone, V: Clone + PartialEq>(
@@ -98,6 +100,7 @@ impl Write {
         if let Some(rollout) = &changes.rollout {
             service.rollout = rollout.clone();
         }
+        service.scale = changes.replicas.map_or(service.scale, Scale::Replicas);
         service.rebalancing &= !changes.rebalanced;
         if let Some(revision) = changes.stable.and_then(|it| service.revisions.get_mut(&it)) {
             revision.stable_at = Some(self.catalog.index);
@@ -109,7 +112,10 @@ impl Write {
         }
         changes.ended.iter().for_each(|task| service.record_ended(task.clone()));
         changes.deleted_revisions.iter().for_each(|number| service.delete_revision(*number));
-        changes.decisions.iter().for_each(|it| service.record_decision(Arc::new(it.clone())));
+        changes
+            .decisions
+            .iter()
+            .for_each(|it| service.record_decision(Arc::new(it.clone()), self.catalog.format));
         service
     }
 
@@ -153,7 +159,7 @@ impl Write {
             if let Some(failure) = decision.failure_notice() {
                 self.event(EventKind::Policy, Some(&service.name), failure);
             }
-            service.record_decision(Arc::new(decision.clone()));
+            service.record_decision(Arc::new(decision.clone()), self.catalog.format);
             self.put(service);
         }
     }

@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     ids::{RevisionNo, ServiceId},
-    model::{Course, EventKind, Phase, Rollout, Scale, Service},
+    model::{Course, EventKind, Phase, Scale, Service},
     text,
 };
 
@@ -153,7 +153,7 @@ impl Write {
     }
 
     fn roll_back(&mut self, service: &mut Service, revision: RevisionNo) {
-        service.begin(Rollout::new(self.catalog.index, revision, Course::Undo, self.now));
+        service.begin(self.new_rollout(revision, Course::Undo));
         let message = format!("rolling back to revision {revision}, as an operator asked");
         self.event(EventKind::Rollout, Some(&service.name), message);
     }

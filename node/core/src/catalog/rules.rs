@@ -15,6 +15,10 @@ pub const SHIPPED: &[(&str, &[Hook])] = &[
     ("deploy-window", &[Hook::Pace]),
     ("protect", &[Hook::OnDelete]),
     ("quorum-guard", &[Hook::OnFailure, Hook::Pace]),
+    ("regression-guard", &[Hook::Judge]),
+    ("pack", &[Hook::Placement]),
+    ("autoscale", &[Hook::Scale]),
+    ("restricted", &[Hook::Admit]),
 ];
 
 pub(super) struct Rules {
@@ -49,12 +53,17 @@ impl Rules {
             Command::DefaultPolicy { hook, name, .. } => {
                 self.check_choice(catalog, name, *hook).map_err(Rejection::Invalid)
             }
-            // One that was added before a release shipped its like keeps the name.
-            Command::AddPolicy { name, .. } | Command::RemovePolicy(name)
+            Command::DefaultShadow(hook, Some(choice)) => {
+                self.check_choice(catalog, choice.module.name(), *hook).map_err(Rejection::Invalid)
+            }
+            // A name that was free in release 1 stays so: an added policy hides the shipped one.
+            Command::AddPolicy { name, .. } if Self::FIRST.hooks_of(name).is_some() => {
+                Err(is_shipped(name))
+            }
+            Command::RemovePolicy(name)
                 if !catalog.policies.added.contains_key(name) && self.hooks_of(name).is_some() =>
             {
-                let why = format!("`{name}` is the name of a policy that ships with meshnode");
-                Err(Rejection::Refused(why))
+                Err(is_shipped(name))
             }
             _ => Ok(()),
         }
@@ -62,7 +71,8 @@ impl Rules {
 
     fn check_spec(&self, catalog: &Catalog, spec: &ServiceSpec) -> Result<(), String> {
         spec.check_ports(self.reserved_ports)?;
-        spec.settings.policies.iter().try_for_each(|(hook, choice)| match &choice.module {
+        spec.check_policies()?;
+        spec.settings.choices().try_for_each(|(hook, choice)| match &choice.module {
             Module::Named(name) => self.check_choice(catalog, name, *hook),
             // The node that receives it checks its hooks, as that takes a compiler.
             Module::File { .. } => Ok(()),
@@ -70,9 +80,11 @@ impl Rules {
     }
 
     fn check_choice(&self, catalog: &Catalog, name: &str, hook: Hook) -> Result<(), String> {
-        let added = catalog.policies.added.get(name).map(|module| &module.hooks[..]);
-        match added.or_else(|| self.hooks_of(name)) {
-            Some(hooks) if hooks.contains(&hook) => Ok(()),
+        let added = catalog.policies.added.get(name);
+        match added.map(|module| &module.hooks[..]).or_else(|| self.hooks_of(name)) {
+            Some(hooks) if hooks.contains(&hook) || added.is_some_and(|it| it.may_have(hook)) => {
+                Ok(())
+            }
             Some(hooks) => {
                 Err(format!("policy `{name}` has no {hook} hook, only {}", text::list(hooks)))
             }
@@ -83,6 +95,10 @@ impl Rules {
     fn hooks_of(&self, shipped: &str) -> Option<&'static [Hook]> {
         self.shipped.iter().find(|(name, _)| *name == shipped).map(|(_, hooks)| *hooks)
     }
+}
+
+fn is_shipped(name: &str) -> Rejection {
+    Rejection::Refused(format!("`{name}` is the name of a policy that ships with meshnode"))
 }
 
 impl Command {

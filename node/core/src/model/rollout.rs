@@ -1,6 +1,6 @@
 //! The progress of a service towards one revision.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use imbl::Vector;
 use schemars::JsonSchema;
@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Failure;
 use crate::{
+    codec::Since,
     ids::{Index, RevisionNo, SlotNo, TaskId},
     time::Timestamp,
     words::words,
@@ -41,6 +42,31 @@ pub struct Rollout {
     pub given_up_at: Option<Index>,
     /// `cleanup` has been asked since it ended.
     pub cleaned: bool,
+    /// Who gave the command.
+    pub actor: Since<2, Option<String>>,
+    pub judgement: Since<2, Judgement>,
+    /// When its last task had been replaced, if it is watched from then on.
+    pub replaced_at: Since<2, Option<Timestamp>>,
+    /// How often `on-failure` has had each slot tried again.
+    pub retries: Since<2, BTreeMap<SlotNo, u32>>,
+    /// `on-failure` has said that its failures do not keep it from being stable.
+    pub is_accepted: Since<2, bool>,
+}
+
+/// What `judge` has made of a rollout.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Judgement {
+    #[default]
+    Unasked,
+    Waiting {
+        share: Option<f64>,
+    },
+    Passed,
+    /// It is being rolled back. No task moves before every node has taken the traffic off, or `deadline`.
+    Withdrawing {
+        deadline: Timestamp,
+    },
+    Withdrawn,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -139,6 +165,11 @@ impl Rollout {
             reached: Milestone::Nothing,
             given_up_at: None,
             cleaned: false,
+            actor: Since::default(),
+            judgement: Since::default(),
+            replaced_at: Since::default(),
+            retries: Since::default(),
+            is_accepted: Since::default(),
         }
     }
 

@@ -10,13 +10,13 @@ use imbl::{OrdMap, Vector};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Binding, Condition, EndedTask, Login, PastRollout, Phase, Reschedule, Rollout, RolloutConfig,
-    RolloutState, Scale, Settings, Task, Template, push_bounded,
+    Binding, Condition, Course, EndedTask, Login, PastRollout, Phase, Reschedule, Rollout,
+    RolloutConfig, RolloutState, Scale, Settings, Task, Template, push_bounded,
 };
 use crate::{
-    codec::Since,
+    codec::{FIRST_FORMAT, Since},
     ids::{Index, NodeId, RevisionNo, ServiceId, ServiceName, SlotNo, TaskId},
-    policy::Decision,
+    policy::{Decision, Hook},
     time::Timestamp,
 };
 
@@ -25,6 +25,8 @@ pub const MAX_REVISIONS: usize = 256;
 const PAST_ROLLOUTS: usize = 16;
 /// Per hook, so that a long rollout's steps do not push out its one failure.
 const DECISIONS_PER_HOOK: usize = 32;
+/// Of their questions, past the first format level. The last decision stays whatever its size.
+const DECISION_BYTES_PER_HOOK: usize = 256 << 10;
 const ENDED_TASKS: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -93,8 +95,8 @@ pub struct Revision {
     pub stable_at: Option<Index>,
     /// It has run to completion, so going back to it would run it a second time.
     pub ran_to_completion: bool,
-    /// The service's labels as last deployed with it, while labels make ingress rules. Changing one
-    /// makes no revision, and yet those rules are to follow a rollback.
+    /// The service's labels as last deployed with it. Changing one makes no revision, and yet policies
+    /// go by them, and the ingress rules that they make are to follow a rollback.
     pub labels: Since<2, Option<Arc<BTreeMap<String, String>>>>,
 }
 
@@ -210,12 +212,42 @@ impl Service {
         push_bounded(&mut self.past_rollouts, past, PAST_ROLLOUTS);
     }
 
-    pub(crate) fn record_decision(&mut self, decision: Arc<Decision>) {
-        let same_hook = |other: &Arc<Decision>| other.hook == decision.hook;
-        if self.decisions.iter().filter(|other| same_hook(other)).count() >= DECISIONS_PER_HOOK
-            && let Some(oldest) = self.decisions.iter().position(same_hook)
-        {
-            self.decisions.remove(oldest);
+    /// Whether its latest rollout is one that `judge` has a say in.
+    pub fn has_unproven_update(&self) -> bool {
+        self.rollout.course == Course::Update
+            && !self.settings.must_complete
+            && self.revisions[&self.rollout.target].stable_at.is_none()
+    }
+
+    /// The latest first.
+    pub fn decisions_on(&self, hook: Hook) -> impl Iterator<Item = &Decision> {
+        self.decisions.iter().rev().map(|it| &**it).filter(move |it| it.hook == hook)
+    }
+
+    /// What the policy `name` last said that it wants to remember for `hook`, as a shadow or not.
+    pub fn memo(&self, hook: Hook, name: &str, is_shadow: bool) -> Option<String> {
+        let answer = self.decisions_on(hook).find_map(|decision| match is_shadow {
+            false => {
+                (decision.policy == name && decision.error.is_none()).then_some(&decision.answer)
+            }
+            true => decision.shadow.as_ref().filter(|it| it.policy == name)?.answer.as_ref().ok(),
+        });
+        answer?.memo.0.clone()
+    }
+
+    pub(crate) fn record_decision(&mut self, decision: Arc<Decision>, format: u8) {
+        let hook = decision.hook;
+        let mut bytes = decision.question.len();
+        let fits = |it: &&Decision| {
+            bytes += it.question.len();
+            format == FIRST_FORMAT || bytes <= DECISION_BYTES_PER_HOOK
+        };
+        let kept = self.decisions_on(hook).take(DECISIONS_PER_HOOK - 1).take_while(fits).count();
+        for _ in kept..self.decisions_on(hook).count() {
+            self.decisions
+                .iter()
+                .position(|it| it.hook == hook)
+                .map(|oldest| self.decisions.remove(oldest));
         }
         self.decisions.push_back(decision);
     }

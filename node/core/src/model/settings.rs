@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     BindCommands, Condition, Login, MAX_INGRESS_RULES, MountSource, PortMode, RESERVED_PORTS,
-    Template, check_inner_path, check_volume_name,
+    SignalSource, Template, check_inner_path, check_signals, check_volume_name,
 };
 use crate::{
+    codec::Since,
     ids::{NodeId, ServiceName, check_name},
     policy::{DeleteAction, DuplicateAction, FailureAction, Hook, PolicyChoice, Reschedule},
     words::words,
@@ -75,6 +76,36 @@ pub struct Settings {
     pub on_delete: DeleteAction,
     pub bindings: BindCommands,
     pub policies: BTreeMap<Hook, PolicyChoice>,
+    /// They are asked too, and not followed.
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub shadows: Since<2, BTreeMap<Hook, PolicyChoice>>,
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub signals: Since<2, BTreeMap<String, SignalSource>>,
+    /// With these, the `scale` policy has the number of replicas, and no deploy does.
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub scale_bounds: Since<2, Option<ScaleBounds>>,
+    /// How long `judge` is still asked once the last task has been replaced.
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub watch: Since<2, Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ScaleBounds {
+    pub min: u32,
+    pub max: u32,
+}
+
+impl ScaleBounds {
+    pub fn nearest(self, replicas: u32) -> u32 {
+        replicas.max(self.min).min(self.max)
+    }
+}
+
+impl Settings {
+    /// Its shadows too.
+    pub fn choices(&self) -> impl Iterator<Item = (&Hook, &PolicyChoice)> {
+        self.policies.iter().chain(&*self.shadows)
+    }
 }
 
 impl Default for Settings {
@@ -92,6 +123,10 @@ impl Default for Settings {
             on_delete: DeleteAction::Refuse,
             bindings: BindCommands::default(),
             policies: BTreeMap::new(),
+            shadows: Since::default(),
+            signals: Since::default(),
+            scale_bounds: Since::default(),
+            watch: Since::default(),
         }
     }
 }
@@ -148,7 +183,40 @@ impl ServiceSpec {
     pub fn check(&self) -> Result<(), String> {
         self.check_form()?;
         self.check_ports(RESERVED_PORTS)?;
+        self.check_policies()?;
         self.check_ingress()
+    }
+
+    pub(crate) fn check_policies(&self) -> Result<(), String> {
+        let has = |hook| self.settings.choices().any(|(it, _)| *it == hook);
+        if has(Hook::Admit) {
+            return Err(
+                "`admit` is the mesh's; choose it with `meshnode policy default admit NAME`".into(),
+            );
+        }
+        match *self.settings.scale_bounds {
+            None if has(Hook::Scale) => {
+                Err("a `scale` policy needs `x-mesh.scale`, with its `min` and `max`".into())
+            }
+            None => Ok(()),
+            Some(_) if self.scale == Some(Scale::Global) => {
+                Err("a global service has one task a node; drop `x-mesh.scale`".into())
+            }
+            Some(it) if it.min > it.max => {
+                Err("the `min` of `x-mesh.scale` is above its `max`".into())
+            }
+            Some(it) => Scale::Replicas(it.max).check(&self.template),
+        }?;
+        check_signals(&self.settings.signals)
+    }
+
+    /// What deploying it makes of a service that has `present`.
+    pub(crate) fn scale_from(&self, present: Option<Scale>) -> Scale {
+        let or_one = |scale: Option<Scale>| scale.unwrap_or(Scale::Replicas(1));
+        match (*self.settings.scale_bounds, or_one(present.or(self.scale))) {
+            (Some(bounds), Scale::Replicas(count)) => Scale::Replicas(bounds.nearest(count)),
+            _ => or_one(self.scale.or(present)),
+        }
     }
 
     pub(crate) fn check_ingress(&self) -> Result<(), String> {

@@ -6,7 +6,7 @@ use super::Topic;
 use crate::{
     catalog::{Catalog, Policies},
     ids::{Index, RevisionNo},
-    model::{Phase, Scale, Service, Settings, Steps, Task},
+    model::{Course, Phase, Scale, Service, Settings, Steps, Task},
     policy::Decision,
 };
 
@@ -36,6 +36,8 @@ enum Facts {
         rollout: Index,
         stable: Option<RevisionNo>,
     },
+    Course(Index, Course),
+    Scale(Scale),
     /// The task, with when its node last came or went.
     Task(Option<(Task, Option<Index>)>),
 }
@@ -53,6 +55,8 @@ impl Premise {
             Topic::Cleanup(_) => {
                 Facts::Revisions { rollout: rollout.id, stable: service.newest_stable(None) }
             }
+            Topic::Judge | Topic::Placement(_) => Facts::Course(rollout.id, rollout.course),
+            Topic::Scale => Facts::Scale(service.scale),
             Topic::Loss(task) | Topic::Duplicate { task, .. } => {
                 Facts::Task(service.tasks.get(&task).map(|task| {
                     let node = task.node.and_then(|node| catalog.nodes.get(&node));
@@ -76,6 +80,10 @@ impl Answers {
 
     /// `premise` is as of when it was asked.
     pub fn insert(&mut self, topic: Topic, premise: Premise, decision: Decision) {
+        // There is one wave at a time, so any other has changed since it was asked about.
+        if matches!(topic, Topic::Placement(_)) {
+            self.premises.retain(|it, _| !matches!(it, Topic::Placement(_)));
+        }
         self.premises.insert(topic, premise);
         self.decisions.insert(topic, decision);
     }

@@ -4,7 +4,7 @@ use super::{Draft, Topic};
 use crate::{
     ids::RevisionNo,
     model::EventKind,
-    policy::{Action, CleanupQuestion, Hook, Question},
+    policy::{Action, CleanupQuestion, Hook, Question, RevisionFacts},
 };
 
 impl Draft<'_> {
@@ -63,6 +63,7 @@ impl Draft<'_> {
             stable: revision.stable_at.is_some(),
             created_at_ms: revision.created_at.0,
             newer,
+            details: RevisionFacts::new(&self.service, number),
             current_revision: self.service.rollout.target,
             keep: self.service.settings.keep_revisions,
         })

@@ -1,14 +1,17 @@
 //! The working copy of a service's record, and the few verbs that every duty uses.
 
-use std::collections::BTreeSet;
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use super::{Input, Outcome, Topic, Waiting};
 use crate::{
     catalog::{Catalog, Changes, Plan, Volumes, edits},
     codec,
-    ids::{RevisionNo, SlotNo, TaskId, mix},
+    ids::{NodeId, RevisionNo, SlotNo, TaskId, mix},
     model::{EndedTask, Ending, EventKind, Intent, Node, Role, Service, Task, TaskState},
-    policy::{self, Answer, Context, Hook, NodeFacts, Question},
+    policy::{self, Answer, Context, Decision, Hook, NodeFacts, Question},
     report::TaskReport,
     text,
     time::Timestamp,
@@ -32,6 +35,8 @@ pub(super) struct Draft<'a> {
     pub outcome: Outcome,
     by_slot: BTreeSet<(SlotNo, TaskId)>,
     tasks_made: u64,
+    /// A lost node may raise thousands of questions, which all have the same.
+    pub contexts: RefCell<BTreeMap<(Hook, bool), Context>>,
 }
 
 impl<'a> Draft<'a> {
@@ -46,6 +51,7 @@ impl<'a> Draft<'a> {
             outcome: Outcome::default(),
             by_slot: input.service.tasks.values().map(|task| (task.slot, task.id)).collect(),
             tasks_made: 0,
+            contexts: RefCell::default(),
         }
     }
 
@@ -153,6 +159,11 @@ impl<'a> Draft<'a> {
         }
     }
 
+    /// Where a slot is, or is moving to.
+    pub fn destination(&self, slot: SlotNo) -> Option<NodeId> {
+        self.candidate(slot).and_then(|task| task.node).or_else(|| self.primary(slot)?.node)
+    }
+
     pub fn node_facts(&self, task: &Task) -> Option<NodeFacts> {
         let node = self.node_of(task)?;
         Some(NodeFacts { name: node.name().into(), labels: policy::labels(&node.labels) })
@@ -216,10 +227,6 @@ impl<'a> Draft<'a> {
         }
     }
 
-    pub fn context(&self, hook: Hook) -> Context {
-        Context::new(self.catalog, &self.service, hook, self.now)
-    }
-
     /// The policy's answer, now part of the plan; or nothing, and the question goes out.
     pub fn ask(
         &mut self,
@@ -232,12 +239,16 @@ impl<'a> Draft<'a> {
             self.outcome.questions.push((topic, question));
             return None;
         };
+        self.record(decision);
+        self.outcome.answered.push(topic);
+        Some(decision.answer.clone())
+    }
+
+    pub fn record(&mut self, decision: &Decision) {
         if let Some(notice) = decision.failure_notice() {
             self.event(EventKind::Policy, notice);
         }
         self.changes.decisions.push(decision.clone());
-        self.outcome.answered.push(topic);
-        Some(decision.answer.clone())
     }
 
     /// Notes that a promise keeps the last answer from being followed.

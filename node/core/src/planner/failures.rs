@@ -1,22 +1,28 @@
 //! Tasks that fail, and during a rollout what `on-failure` makes of that.
 
+use std::time::Duration;
+
 use super::{Draft, Topic, Waiting, placement::Where};
 use crate::{
     model::{
-        Cause, Course, EventKind, Failure, Incident, Phase, Role, Steps, Task, TaskState,
-        push_bounded,
+        Cause, Course, EventKind, Failure, Incident, Judgement, Phase, Role, Steps, Task,
+        TaskState, push_bounded,
     },
     policy::{Action, Answer, FailureQuestion, Hook, PastFailure, Question, RevisionHealth},
     text,
 };
 
 const INCIDENTS: usize = 8;
+/// Of one slot in one rollout. A new task has no backoff, so `retry` must end somewhere.
+const MAX_RETRIES: u32 = 10;
+/// For a node that does not say that it has taken the traffic off a revision.
+const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Draft<'_> {
     pub fn judge_failures(&mut self) {
         let watched = |task: &Task| task.is(Role::Primary) || task.is(Role::Candidate);
         for task in self.tasks_where(watched) {
-            if !self.service.rollout.is_active() {
+            if !self.service.rollout.is_active() || self.is_watched() {
                 return;
             }
             if !self.is_on_trial(&task) {
@@ -26,13 +32,24 @@ impl Draft<'_> {
             if self.counts_against_rollout(&task, &failure) {
                 // The next question's count depends on this answer.
                 let Some(answer) = self.ask_about(&task, &failure) else { return };
-                self.service.rollout.failed.insert(task.slot);
+                self.edit(task.id).judged = count;
                 self.record_incident(&task, failure);
-                self.follow(answer);
-            } else if self.service.rollout.course == Course::Initial {
+                self.follow(&task, answer);
+                continue;
+            }
+            if self.service.rollout.course == Course::Initial {
                 self.record_incident(&task, failure);
             }
             self.edit(task.id).judged = count;
+        }
+    }
+
+    /// For when `judge` ends a rollout, so that the deploying user sees them.
+    pub fn record_unjudged_failures(&mut self) {
+        for task in self.tasks_where(|task| self.is_on_trial(task) && task.node.is_some()) {
+            if let Some((_, failure)) = self.new_failure(&task) {
+                self.record_incident(&task, failure);
+            }
         }
     }
 
@@ -134,20 +151,37 @@ impl Draft<'_> {
         push_bounded(incidents, incident, INCIDENTS);
     }
 
-    fn follow(&mut self, answer: Answer) {
-        match answer.action {
-            Action::Continue => {
-                self.event(EventKind::Rollout, format!("continuing: {}", answer.reason));
-            }
-            Action::Rollback => match self.rollback_target() {
-                Ok(revision) => self.roll_back(revision, answer.reason),
-                Err(promise) => {
-                    self.overrule(promise);
-                    self.abort(format!("{}; but {promise}", answer.reason));
-                }
-            },
-            _ => self.abort(answer.reason),
+    fn follow(&mut self, task: &Task, Answer { action, reason, .. }: Answer) {
+        let rollout = &mut self.service.rollout;
+        if action == Action::Retry && rollout.retries.get(&task.slot) < Some(&MAX_RETRIES) {
+            *rollout.retries.entry(task.slot).or_default() += 1;
+            rollout.failed.remove(&task.slot);
+            self.event(
+                EventKind::Rollout,
+                format!("trying {} again: {reason}", self.service.slot_name(task.slot)),
+            );
+            return self.stop(task.id);
         }
+        rollout.failed.insert(task.slot);
+        *rollout.is_accepted = action == Action::Accept;
+        match action {
+            Action::Continue | Action::Accept => {
+                self.event(EventKind::Rollout, format!("continuing: {reason}"))
+            }
+            _ => self.give_up(action, reason),
+        }
+    }
+
+    /// Rolls back if that is the last answer's `action` and can be done, and else aborts.
+    pub fn give_up(&mut self, action: Action, reason: String) {
+        let promise = match (action, self.rollback_target()) {
+            (Action::Rollback, Ok(revision)) => return self.roll_back(revision, reason),
+            (Action::Rollback, Err(promise)) => promise.into(),
+            (Action::Retry, _) => format!("a slot is tried again {MAX_RETRIES} times at most"),
+            _ => return self.abort(reason),
+        };
+        self.overrule(&promise);
+        self.abort(format!("{reason}; but {promise}"));
     }
 
     fn rollback_target(&self) -> Result<u32, &'static str> {
@@ -165,7 +199,12 @@ impl Draft<'_> {
 
     fn roll_back(&mut self, revision: u32, reason: String) {
         self.event(EventKind::Rollout, format!("rolling back to revision {revision}: {reason}"));
+        if self.catalog.is_judged(&self.service) {
+            *self.service.rollout.judgement =
+                Judgement::Withdrawing { deadline: self.now + WITHDRAWAL_TIMEOUT };
+        }
         let rollout = &mut self.service.rollout;
+        (rollout.retries, rollout.is_accepted) = Default::default();
         rollout.failed_before_rollback = std::mem::take(&mut rollout.failed).len() as u32;
         rollout.target = revision;
         rollout.course = Course::Rollback;
@@ -203,6 +242,7 @@ impl Draft<'_> {
             revision: task.revision,
             cause: failure.cause,
             message: failure.message.clone(),
+            output: failure.output.clone(),
             exit_status: failure.exit.and_then(|exit| exit.status()),
             node: self.node_facts(task),
             revisions: service.revisions.iter().filter_map(health).collect(),

@@ -11,14 +11,18 @@ mod dependencies;
 mod draft;
 mod duplicates;
 mod failures;
+mod judge;
 mod loss;
 mod moves;
 mod placement;
 mod placer;
+mod readings;
 mod rollout;
+mod scaling;
 mod slots;
 pub(crate) mod tasks;
 mod waiting;
+mod waves;
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -58,6 +62,8 @@ pub struct Outcome {
     pub waiting: Vec<Waiting>,
     /// When to plan again even if nothing has happened.
     pub wake_at: Option<Timestamp>,
+    /// The reason of the latest `scale` answer, which is recorded only when it changes something.
+    pub scaling: Option<String>,
 }
 
 /// One attempt at a provider's `bind` or `unbind` command.
@@ -96,11 +102,15 @@ pub fn plan(input: &Input) -> Outcome {
     draft.settle_duplicates();
     draft.handle_lost_tasks();
     draft.await_dependencies();
+    draft.autoscale();
     draft.resize();
     draft.judge_failures();
-    draft.drop_stale_candidates();
-    draft.promote_candidates();
-    draft.advance_rollout();
+    draft.consult_judge();
+    if !draft.awaits_withdrawal() {
+        draft.drop_stale_candidates();
+        draft.promote_candidates();
+        draft.advance_rollout();
+    }
     draft.fill_empty_slots();
     draft.place_pending_tasks();
     draft.move_tasks();

@@ -6,9 +6,8 @@ use crate::model::{EventKind, Intent, Role, Scale, Task};
 impl Draft<'_> {
     pub fn move_tasks(&mut self) {
         let drained = self.tasks_where(|task| self.is_movable(task) && self.is_being_drained(task));
-        if !drained.is_empty() {
-            self.drain(drained);
-        }
+        let twins = drained.iter().map(|task| self.twin(task)).collect();
+        self.place_all(twins, Where::Elsewhere);
         for task in self.tasks_where(|task| task.is(Role::Extra) && self.is_being_drained(task)) {
             if self.primary(task.slot).is_some_and(|primary| self.is_up(primary)) {
                 self.stop(task.id);
@@ -45,22 +44,6 @@ impl Draft<'_> {
     /// The same revision on another node, and no rollout's business.
     fn twin(&mut self, task: &Task) -> Task {
         Task { rollout: None, ..self.new_task(task.slot, task.revision, Role::Candidate) }
-    }
-
-    fn drain(&mut self, tasks: Vec<Task>) {
-        let mut placer = self.placer();
-        for task in tasks {
-            let twin = self.twin(&task);
-            match self.choose_node(&mut placer, &twin, true, Where::Elsewhere) {
-                Ok(placed) => self.place(&mut placer, placed),
-                Err(misfits) => {
-                    self.wait(Waiting::RoomToMove {
-                        slot: self.service.slot_name(task.slot),
-                        misfits,
-                    });
-                }
-            }
-        }
     }
 
     fn watch_move(&mut self, task: &Task) {

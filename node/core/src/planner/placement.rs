@@ -5,6 +5,7 @@ use crate::{
     catalog::{Claim, Claims, NodeCapacity, Unfit, VolumeGroup},
     ids::NodeId,
     model::{EventKind, Intent, Node, Order, Role, Task},
+    policy::Hook,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -15,32 +16,41 @@ pub(super) enum Where {
 
 impl<'a> Draft<'a> {
     pub fn place_pending_tasks(&mut self) {
-        let pending = self.tasks_where(|task| task.node.is_none());
-        if pending.is_empty() {
+        self.place_all(self.tasks_where(|task| task.node.is_none()), Where::Anywhere);
+    }
+
+    /// Those that wait for the `placement` policy, or fit nowhere, are left as they are.
+    pub fn place_all(&mut self, mut tasks: Vec<Task>, scope: Where) {
+        if tasks.is_empty() {
             return;
         }
         let mut placer = self.placer();
-        for task in pending {
-            let start_first =
-                task.role == Role::Candidate && self.service.config().order == Order::StartFirst;
-            match self.choose_node(&mut placer, &task, start_first, Where::Anywhere) {
+        if self.catalog.policies.is_consulted(&self.service, Hook::Placement) {
+            tasks = self.place_by_policy(&mut placer, tasks, scope);
+        }
+        for task in tasks {
+            let slot = |draft: &Self| draft.service.slot_name(task.slot);
+            match self.choose_node(&mut placer, &task, self.starts_first(&task, scope), scope) {
                 Ok(placed) => self.place(&mut placer, placed),
+                Err(misfits) if scope == Where::Elsewhere => {
+                    self.wait(Waiting::RoomToMove { slot: slot(self), misfits })
+                }
                 Err(misfits) => {
-                    self.wait(Waiting::Room { slot: self.service.slot_name(task.slot), misfits });
+                    self.wait(Waiting::Room { slot: slot(self), misfits });
                     self.has_passed(task.created_at + self.service.settings.start_timeout);
                 }
             }
         }
     }
 
+    pub fn starts_first(&self, task: &Task, scope: Where) -> bool {
+        scope == Where::Elsewhere
+            || task.role == Role::Candidate && self.service.config().order == Order::StartFirst
+    }
+
     pub fn placer(&self) -> Placer<'a> {
         let destinations = self.service.slots.keys().filter_map(|slot| self.destination(*slot));
         Placer::new(self.catalog, self.input.service, &self.service, destinations)
-    }
-
-    /// Where a slot is, or is moving to.
-    fn destination(&self, slot: u32) -> Option<NodeId> {
-        self.candidate(slot).and_then(|task| task.node).or_else(|| self.primary(slot)?.node)
     }
 
     /// `task` with a node and an intent. If it is to start first and has room nowhere beside the
@@ -52,12 +62,27 @@ impl<'a> Draft<'a> {
         start_first: bool,
         scope: Where,
     ) -> Result<Task, UnfitNodes> {
+        self.choose_node_preferring(None, placer, task, start_first, scope)
+    }
+
+    /// The same, but on `wanted` if it fits there.
+    pub fn choose_node_preferring(
+        &mut self,
+        wanted: Option<&Node>,
+        placer: &mut Placer,
+        task: &Task,
+        start_first: bool,
+        scope: Where,
+    ) -> Result<Task, UnfitNodes> {
         let exclusive =
             self.is_singleton(task) || self.tasks_in(task.slot).any(|it| self.is_singleton(it));
         let beside =
             (start_first && !exclusive).then(|| Task { intent: Intent::Run, ..task.clone() });
         let placed = beside.iter().chain([task]).find_map(|task| {
-            Some(Task { node: Some(self.best_node(placer, task, scope)?), ..task.clone() })
+            let wanted = wanted.filter(|node| self.fit(node, &placer.own, task, scope).is_ok());
+            let node =
+                wanted.map(|node| node.id).or_else(|| self.best_node(placer, task, scope))?;
+            Some(Task { node: Some(node), ..task.clone() })
         });
         placed.ok_or_else(|| {
             // The reasons take a look at every node, so they are found only while they can be shown.
@@ -80,7 +105,13 @@ impl<'a> Draft<'a> {
         self.service.homes.get(&task.slot).copied().or(self.destination(task.slot))
     }
 
-    fn fit(&mut self, node: &Node, own: &Claims, task: &Task, scope: Where) -> Result<(), Unfit> {
+    pub fn fit(
+        &mut self,
+        node: &Node,
+        own: &Claims,
+        task: &Task,
+        scope: Where,
+    ) -> Result<(), Unfit> {
         if self.service.pin(task.slot, task.revision).is_some_and(|pin| pin != node.id) {
             return Err(Unfit::AwayFromData);
         }

@@ -58,10 +58,12 @@ impl Draft<'_> {
         }
         let candidates = self.tasks_where(|task| task.is(Role::Candidate));
         let on_probation = !candidates.is_empty() && self.is_on_probation();
+        let awaits_judge = !candidates.is_empty() && self.awaits_judge();
         for task in candidates {
             let must_prove = on_probation || self.service.rollout.failed.contains(&task.slot);
             let ready = match task.intent {
                 Intent::Prepare => self.state(&task) == TaskState::Ready,
+                _ if task.rollout.is_some() && awaits_judge => false,
                 _ if task.rollout.is_some() && must_prove => self.is_proven(&task),
                 _ => self.is_up(&task),
             };
@@ -96,7 +98,7 @@ impl Draft<'_> {
         if !rollout.is_active() || rollout.gated || self.awaits_verdict() || !self.finish_step() {
             return;
         }
-        if self.service.rollout.phase == Phase::Paused {
+        if self.service.rollout.phase == Phase::Paused || self.awaits_judge() {
             return;
         }
         let slots: Vec<_> =
@@ -217,7 +219,12 @@ impl Draft<'_> {
         let unhealthy = due.iter().take_while(|slot| !self.is_sound(**slot)).count();
         if self.service.rollout.course != Course::Initial {
             let Some(count) = self.pace(slots, due.len(), unhealthy) else { return };
-            due.truncate(count);
+            // So that a judge has old tasks to compare with, and to give the traffic back to.
+            due.truncate(if self.has_yet_to_pass() {
+                count.min((slots.len() / 2).max(1))
+            } else {
+                count
+            });
         }
         due.iter().for_each(|slot| self.add_candidate(*slot));
         let steps = &mut self.service.rollout.steps;
@@ -311,8 +318,15 @@ impl Draft<'_> {
             return;
         }
         let proven = slots.iter().filter(|(_, progress)| *progress == SlotProgress::Proven).count();
+        if proven > 0 && self.keep_watching() {
+            return;
+        }
         let (failed, total) = (self.service.rollout.failed.len(), slots.len());
-        let ratio = self.service.config().max_failure_ratio;
+        let ratio = if *self.service.rollout.is_accepted {
+            1.0
+        } else {
+            self.service.config().max_failure_ratio
+        };
         let missed = self.nodes_lost_meanwhile(slots);
         let shortfall = if !missed.is_empty() {
             Some(format!("it did not reach {}, lost meanwhile", text::list(missed)))
@@ -384,7 +398,9 @@ impl Draft<'_> {
                 };
                 self.service.rollout.reached = rollout.reached.max(reached);
             }
-        } else if self.service.revisions[&target].stable_at.is_none() {
+        } else if self.service.revisions[&target].stable_at.is_none()
+            && (rollout.phase == Phase::Completed || !self.catalog.is_judged(&self.service))
+        {
             // It was deployed with no replicas, or its first deployment came right after all.
             let spotless =
                 |task: &Task| initial || self.report(task).is_some_and(|it| it.failures == 0);

@@ -8,7 +8,7 @@ use crate::{
     codec,
     ids::{NodeId, RevisionNo, SlotNo},
     model::{Course, Ending, EventKind, Failure, Intent, Phase, Role, Scale, Task, TaskState},
-    policy::{BUILT_IN, Hook},
+    policy::Hook,
     report::TaskReport,
 };
 
@@ -99,8 +99,9 @@ impl Draft<'_> {
         let rollout = &self.service.rollout;
         // Nor past a chosen `pace` policy, which is to be asked about every slot.
         let is_paced = rollout.course == Course::Update
-            && !self.catalog.policies.choice(&self.service, Hook::Pace).is_named(BUILT_IN);
-        let trusted = rollout.phase == Phase::Running && !is_paced || rollout.went_through();
+            && self.catalog.policies.is_chosen(&self.service, Hook::Pace);
+        let trusted = rollout.phase == Phase::Running && !is_paced && !self.has_yet_to_pass()
+            || rollout.went_through();
         match self.service.newest_stable(None) {
             stable if rollout.gated => stable,
             Some(stable) if !trusted => Some(stable),

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::{
     catalog::Unfit,
-    ids::ServiceName,
+    ids::{RevisionNo, ServiceName},
     model::{BindingState, Condition, TaskState},
     policy::Hook,
     text,
@@ -59,6 +59,12 @@ pub enum Waiting {
     StalledDependency(ServiceName),
     #[error("`rollout restart` or a new deploy, as {slot} has failed for good")]
     Redeploy { slot: String },
+    #[error("its judge: {0}")]
+    Judge(String),
+    #[error("{until}, the end of `x-mesh.watch`{}", .reason.as_ref().map(|it| format!(": {it}")).unwrap_or_default())]
+    Watch { until: Timestamp, reason: Option<String> },
+    #[error("every node to take the traffic off revision {0}")]
+    Withdrawal(RevisionNo),
 }
 
 fn aside(error: &Option<String>) -> String {

@@ -29,6 +29,7 @@ macro_rules! hooks {
 
         #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
         #[serde(tag = "hook")]
+        #[expect(clippy::large_enum_variant, reason = "the released variants cannot be boxed, and most of each is its context")]
         pub enum Question {
             $(#[serde(rename = $word)] $hook($question),)+
         }

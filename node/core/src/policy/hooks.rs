@@ -1,23 +1,25 @@
-//! The table of hooks, with their questions and answers.
-//!
-//! The questions serialise to the JSON form of the records in `wit/`, which documents each field.
+//! The table of hooks, and their actions.
 
 use serde::{Deserialize, Serialize};
 
-use super::define::{hooks, records};
+use super::{define::hooks, questions::*};
 use crate::{
-    ids::{RevisionNo, SlotNo, TaskId},
+    ids::{RevisionNo, TaskId},
     words::words,
 };
 
 // Each with its question, its answers, and the answer that holds if the policy fails.
 hooks! {
-    OnFailure = "on-failure", FailureQuestion -> [Abort, Rollback, Continue] else Some(Abort);
+    OnFailure = "on-failure", FailureQuestion -> [Abort, Rollback, Continue, Retry, Accept] else Some(Abort);
     Cleanup = "cleanup", CleanupQuestion -> [Delete, Preserve] else Some(Preserve);
     OnDelete = "on-delete", DeleteQuestion -> [Refuse, Unbind, Cascade] else Some(Refuse);
     OnNodeLost = "on-node-lost", NodeLostQuestion -> [Reschedule, Wait, Stay] else None;
     OnDuplicate = "on-duplicate", DuplicateQuestion -> [KeepOriginal, KeepReplacement, KeepBoth] else None;
     Pace = "pace", PaceQuestion -> [Advance, Hold, Pause] else Some(Pause);
+    Judge = "judge" since 2, JudgeQuestion -> [Wait, Pass, Rollback, Abort] else Some(Abort);
+    Placement = "placement" since 2, PlacementQuestion -> [Place] else None;
+    Scale = "scale" since 2, ScaleQuestion -> [Hold, Set] else Some(Hold);
+    Admit = "admit" since 2, AdmitQuestion -> [Allow, Warn, Deny] else Some(Deny);
 }
 
 words! {
@@ -40,184 +42,44 @@ words! {
         Advance = "advance",
         Hold = "hold",
         Pause = "pause",
+        Retry = "retry" since 2,
+        Accept = "accept" since 2,
+        Pass = "pass" since 2,
+        Place = "place" since 2,
+        Set = "set" since 2,
+        Allow = "allow" since 2,
+        Warn = "warn" since 2,
+        Deny = "deny" since 2,
     }
 }
 
 /// What a supervisor's question is about, with the facts that must still hold for its answer to apply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Topic {
-    Failure { task: TaskId, failed: usize, rolling_back: bool },
-    Pace { rolling_back: bool, failed: usize },
+    Failure {
+        task: TaskId,
+        failed: usize,
+        rolling_back: bool,
+    },
+    Pace {
+        rolling_back: bool,
+        failed: usize,
+    },
     Cleanup(RevisionNo),
     Loss(TaskId),
-    Duplicate { task: TaskId, healthy: [bool; 2] },
+    Duplicate {
+        task: TaskId,
+        healthy: [bool; 2],
+    },
+    /// A digest of the slots and of the tasks that they have.
+    Placement(u64),
+    Judge,
+    Scale,
 }
 
-records! {
-    Label {
-        key: String,
-        value: String,
-    }
-    Context {
-        project: String,
-        service: String,
-        labels: Vec<Label>,
-        settings: String,
-        now_ms: u64,
-        utc_offset_seconds: i32,
-    }
-    NodeFacts {
-        name: String,
-        labels: Vec<Label>,
-    }
-    RevisionHealth {
-        revision: RevisionNo,
-        stable: bool,
-        tasks: u32,
-        healthy: u32,
-    }
-    PastFailure {
-        slot: SlotNo,
-        node: Option<String>,
-        cause: Cause,
-    }
-    FailureQuestion {
-        context: Context,
-        failed: u32,
-        total: u32,
-        slot: SlotNo,
-        revision: RevisionNo,
-        cause: Cause,
-        message: String,
-        exit_status: Option<i32>,
-        node: Option<NodeFacts>,
-        revisions: Vec<RevisionHealth>,
-        earlier_failures: Vec<PastFailure>,
-        stable_revision: Option<RevisionNo>,
-        rolling_back: bool,
-        started_at_ms: u64,
-        failure_action: FailureAction,
-        max_failure_ratio: f64,
-    }
-    CleanupQuestion {
-        context: Context,
-        revision: RevisionNo,
-        stable: bool,
-        created_at_ms: u64,
-        newer: u32,
-        current_revision: RevisionNo,
-        keep: Option<u32>,
-    }
-    Consumer {
-        project: String,
-        service: String,
-        labels: Vec<Label>,
-        slots: u32,
-    }
-    DeleteQuestion {
-        context: Context,
-        consumer: Consumer,
-        depth: u32,
-        cascade_requested: bool,
-        on_delete: DeleteAction,
-    }
-    NodeLostQuestion {
-        context: Context,
-        slot: SlotNo,
-        revision: RevisionNo,
-        node: NodeFacts,
-        lost_for_ms: u64,
-        lost_nodes: u32,
-        total_nodes: u32,
-        healthy: u32,
-        total: u32,
-        has_local_state: bool,
-        singleton: bool,
-        reschedule: Reschedule,
-    }
-    Twin {
-        node: Option<NodeFacts>,
-        revision: RevisionNo,
-        healthy: bool,
-        restarts: u32,
-        created_at_ms: u64,
-    }
-    DuplicateQuestion {
-        context: Context,
-        slot: SlotNo,
-        original: Twin,
-        replacement: Twin,
-        has_local_state: bool,
-        on_duplicate: DuplicateAction,
-    }
-    PaceQuestion {
-        context: Context,
-        revision: RevisionNo,
-        total: u32,
-        updated: u32,
-        remaining: u32,
-        remaining_unhealthy: u32,
-        failed: u32,
-        healthy: u32,
-        steps_taken: u32,
-        since_last_step_ms: Option<u64>,
-        resumed: bool,
-        rolling_back: bool,
-        start_first: bool,
-        started_at_ms: u64,
-        parallelism: u32,
-        delay_ms: u64,
-    }
-}
-
-words! {
-    #[derive(Default)]
-    FailureAction {
-        #[default]
-        Abort = "abort",
-        Rollback = "rollback",
-        Continue = "continue",
-    }
-}
-
-words! {
-    #[derive(Default)]
-    Reschedule {
-        #[default]
-        Auto = "auto",
-        Always = "always",
-        Never = "never",
-    }
-}
-
-words! {
-    #[derive(Default)]
-    DuplicateAction {
-        KeepOriginal = "keep-original",
-        #[default]
-        KeepReplacement = "keep-replacement",
-        KeepBoth = "keep-both",
-    }
-}
-
-words! {
-    #[derive(Default)]
-    DeleteAction {
-        #[default]
-        Refuse = "refuse",
-        Unbind = "unbind",
-        Cascade = "cascade",
-    }
-}
-
-words! {
-    #[derive(Default)]
-    Cause {
-        #[default]
-        Exited = "exited",
-        Unhealthy = "unhealthy",
-        StartTimeout = "start-timeout",
-        CannotStart = "cannot-start",
-        Unschedulable = "unschedulable",
+impl Topic {
+    /// It is asked again and again, and so nothing waits for its next answer.
+    pub fn is_periodic(self) -> bool {
+        matches!(self, Self::Judge | Self::Scale)
     }
 }

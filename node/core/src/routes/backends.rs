@@ -21,6 +21,8 @@ pub struct Backends {
     pub tasks: Vec<BackendTask>,
     /// They are balanced by request.
     pub is_http: bool,
+    /// The revision that gets only a part of the traffic, and that part.
+    pub share: Option<(RevisionNo, f64)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -68,7 +70,8 @@ impl<'a> Finder<'a> {
         };
         let (addresses, tasks) = self.targets.of(service).iter().filter_map(backend).unzip();
         let are_expected = super::expects_tasks(service);
-        Backends { addresses, are_expected, service: service.id, tasks, is_http }
+        let share = self.catalog.traffic_share(service);
+        Backends { addresses, are_expected, service: service.id, tasks, is_http, share }
     }
 
     fn backend(

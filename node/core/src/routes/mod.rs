@@ -54,6 +54,18 @@ impl<'a> Targets<'a> {
     fn of(&self, service: &Service) -> &[(&'a Endpoint, &'a Template)] {
         self.0.get(&service.id).map_or(&[], Vec::as_slice)
     }
+
+    /// Here, so that it holds for the connections between containers too, which pass no gateway.
+    fn drop_those_without_a_share(&mut self, catalog: &Catalog) {
+        for (id, targets) in &mut self.0 {
+            let service = &catalog.services[id];
+            let Some((revision, 0.0)) = catalog.traffic_share(service) else { continue };
+            let is_other = |(it, _): &(&Endpoint, _)| service.tasks[&it.task].revision != revision;
+            if targets.iter().any(is_other) {
+                targets.retain(is_other);
+            }
+        }
+    }
 }
 
 impl Routes {
@@ -86,7 +98,8 @@ impl Routes {
         let doubtful = unsure.values().flatten().map(|(endpoint, _)| endpoint.address).collect();
         // A silent node may only have lost its daemon, so its tasks are better than none.
         unsure.append(&mut sure);
-        let targets = Targets(unsure);
+        let mut targets = Targets(unsure);
+        targets.drop_those_without_a_share(catalog);
         let (overlay, names) = overlay::plan(catalog, me, &targets).unzip();
         let finder = backends::Finder::new(catalog, me, &targets);
         let (listeners, rules) = (listeners::plan(catalog, me, &finder), catalog.ingress());

@@ -35,7 +35,7 @@ pub fn profile(number: u8) -> Profile {
 }
 
 pub fn apply(catalog: &mut Catalog, command: Command) -> Verdict {
-    catalog.apply(&Proposal { request: RequestId(catalog.index), at: NOW, command })
+    catalog.apply(&Proposal::new(RequestId(catalog.index), NOW, command))
 }
 
 pub fn deployed(services: Vec<ServiceSpec>) -> Catalog {

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use mesh_core::ids::TaskId;
+use mesh_core::{ids::TaskId, routes::Backends};
 use tokio::{
     sync::watch,
     time::{Instant, timeout},
@@ -32,6 +32,27 @@ pub struct Pool {
 pub struct Members {
     pub backends: Vec<Arc<Backend>>,
     pub are_expected: bool,
+    /// How many of `backends`, from the first, are held to a part of the traffic, and that part.
+    share: Option<(usize, f64)>,
+}
+
+impl Members {
+    pub fn new(mut backends: Vec<Arc<Backend>>, wanted: &Backends) -> Self {
+        let share = wanted.share.map(|(revision, share)| {
+            backends.sort_by_key(|it| it.task.revision != revision);
+            (backends.partition_point(|it| it.task.revision == revision), share)
+        });
+        Self { backends, are_expected: wanted.are_expected, share }
+    }
+
+    /// Those whose turn it is. Multiples of the golden ratio fall evenly, so that a share holds over
+    /// any run of turns, however short.
+    fn at_turn(&self, turn: usize) -> Option<&[Arc<Backend>]> {
+        let (count, share) = self.share?;
+        let point = (turn as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) as f64 / u64::MAX as f64;
+        let (held, others) = self.backends.split_at(count);
+        Some(if point < share { held } else { others })
+    }
 }
 
 impl Default for Pool {
@@ -81,6 +102,11 @@ impl<'a> Search<'a> {
         None
     }
 
+    /// Whether any task has, or it has had to wait for one.
+    pub fn has_failed(&self) -> bool {
+        self.deadline.is_some()
+    }
+
     pub fn failed(&mut self, backend: Arc<Backend>) {
         self.deadline.get_or_insert_with(|| Instant::now() + HOLD);
         self.failed.push(backend);
@@ -88,16 +114,26 @@ impl<'a> Search<'a> {
 
     /// The least busy of the next few in turn. One that is down is tried only when no other is left.
     fn pick(&self) -> Option<Arc<Backend>> {
-        let members = self.pool.members();
-        let start = self.pool.turn.fetch_add(1, Relaxed).checked_rem(members.backends.len())?;
-        let (before, after) = members.backends.split_at(start);
-        let mut untried = after
-            .iter()
-            .chain(before)
-            .filter(|it| !self.failed.iter().any(|other| Arc::ptr_eq(it, other)));
-        let up = untried.clone().filter(|it| !it.is_down());
-        let preferred = self.preferred.and_then(|task| up.clone().find(|it| it.task.id == task));
-        let least_busy = || up.take(CANDIDATES).min_by_key(|it| it.busy.load(Relaxed));
-        preferred.or_else(least_busy).or_else(|| untried.next()).cloned()
+        let (members, turn) = (self.pool.members(), self.pool.turn.fetch_add(1, Relaxed));
+        let untried = |backends| {
+            from_turn(backends, turn)
+                .filter(|it| !self.failed.iter().any(|other| Arc::ptr_eq(it, other)))
+        };
+        let up = |backends| untried(backends).filter(|it| !it.is_down());
+        let least_busy =
+            |backends| up(backends).take(CANDIDATES).min_by_key(|it| it.busy.load(Relaxed));
+        let all = &members.backends[..];
+        let preferred = self.preferred.and_then(|task| up(all).find(|it| it.task.id == task));
+        let by_share = || members.at_turn(turn).and_then(least_busy);
+        preferred
+            .or_else(by_share)
+            .or_else(|| least_busy(all))
+            .or_else(|| untried(all).next())
+            .cloned()
     }
+}
+
+fn from_turn<T>(items: &[T], turn: usize) -> impl Iterator<Item = &T> {
+    let (before, after) = items.split_at(turn.checked_rem(items.len()).unwrap_or(0));
+    after.iter().chain(before)
 }

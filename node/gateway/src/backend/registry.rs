@@ -32,10 +32,7 @@ impl Registry {
             backend
         };
         let keys = wanted.addresses.iter().copied().zip(wanted.tasks.iter().copied());
-        Arc::new(Members {
-            backends: keys.map(backend).collect(),
-            are_expected: wanted.are_expected,
-        })
+        Arc::new(Members::new(keys.map(backend).collect(), wanted))
     }
 
     /// Withdraws all that have not been made [members](Self::members) since the last call. Once this

@@ -69,7 +69,7 @@ impl Backend {
     }
 
     /// It failed its last connection, and no probe has got through since.
-    pub(super) fn is_down(&self) -> bool {
+    pub fn is_down(&self) -> bool {
         self.is_down.load(Relaxed)
     }
 

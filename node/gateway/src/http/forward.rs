@@ -14,18 +14,21 @@ use hyper::{
     upgrade::OnUpgrade,
 };
 use hyper_util::rt::TokioIo;
-use mesh_core::ids::TaskId;
+use mesh_core::{ids::TaskId, signals::Meter};
+use parking_lot::Mutex;
 
 use super::{
     body::{Content, refusal},
     client::Client,
     headers::remove_those_of_one_hop,
+    measurement::Measurement,
 };
 use crate::backend::{BodyError, Pool, RequestBody, Search, SendError, TaskBody};
 
 pub struct Forwarding<'a> {
     pub client: &'a Arc<Client>,
     pub pool: &'a Pool,
+    pub meter: &'a Mutex<Meter>,
     /// The protocol that the client asks to switch to.
     pub upgrade: Option<HeaderValue>,
     pub is_grpc: bool,
@@ -64,11 +67,21 @@ impl Forwarding<'_> {
             let Some(backend) = search.next().await else {
                 return refusal(StatusCode::SERVICE_UNAVAILABLE, "the service has no healthy task");
             };
+            let measurement = Measurement::begin(self.meter, backend.task);
             match backend.send(request, self.is_grpc).await {
-                Ok(response) => break response,
-                Err(SendError::Failed(cause)) => return failure(cause),
+                Ok(response) => {
+                    measurement.end(response.status().is_server_error());
+                    break response;
+                }
+                Err(SendError::Failed(cause)) => {
+                    let answer = failure(cause);
+                    measurement.end(answer.status().is_server_error());
+                    return answer;
+                }
                 Err(SendError::Unsent(unsent)) => request = *unsent,
             }
+            // Once, however long it goes on trying.
+            measurement.end_unsent(backend.is_down() && !search.has_failed());
             search.failed(backend);
         };
         let task = response.body().backend().task.id;

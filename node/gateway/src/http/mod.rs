@@ -6,6 +6,7 @@ mod client;
 mod connection;
 mod forward;
 mod headers;
+mod measurement;
 mod request;
 mod watchdog;
 

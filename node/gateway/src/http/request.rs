@@ -75,6 +75,7 @@ async fn answer(
                 let forwarding = Forwarding {
                     client,
                     pool,
+                    meter: &route.meter,
                     upgrade,
                     is_grpc,
                     is_https: origin.is_https,

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use mesh_core::{
     ingress::{Path, Schemes},
-    signals::Responses,
+    signals::{Meter, Responses},
 };
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
@@ -20,6 +20,7 @@ pub struct Route {
     pub pool: Option<Arc<Pool>>,
     pub sticky_cookie: Option<String>,
     pub responses: Arc<Mutex<Responses>>,
+    pub meter: Arc<Mutex<Meter>>,
     pub access_log: Option<Arc<mesh_log::Writer>>,
 }
 

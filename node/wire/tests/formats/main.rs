@@ -82,7 +82,7 @@ fn roots() -> Vec<Root> {
         Join Gossip Append Vote Snapshot Survey Propose Barrier Lease Deliver Collect Inspect
         ReadLog Execute ReadBlob HoldBlob TakeInventory ResolveImage DeleteVolume OpenSession
         WriteSession ReadSession CloseSession Exchange ReadDigest ReadSnapshot Echo Settle
-        ReadAccessLog
+        ReadAccessLog ReadSignals
     });
     roots
 }

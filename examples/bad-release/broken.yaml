@@ -1,0 +1,3 @@
+services:
+  web:
+    environment: [FAIL_EVERY=3]

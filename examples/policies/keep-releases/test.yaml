@@ -1,0 +1,5 @@
+steps:
+  - deploy: {labels: {release: "1.0"}}
+  - deploy: {}
+  - deploy: {}
+  - expect: {revisions: [2, 4], says: it is release 1.0}

@@ -1,0 +1,95 @@
+//! The questions that a command raises for `admit`.
+
+use std::sync::Arc;
+
+use super::{Catalog, Command, ServiceCommand, facts::changes};
+use crate::{
+    model::{ContentKind, Scale, Service},
+    policy::{AdmitQuestion, BUILT_IN, CommandKind, Context, Hook, Question, ServiceFacts, labels},
+    time::Timestamp,
+};
+
+impl Catalog {
+    /// What `command` is to `admit`, if that is asked about it.
+    pub fn admission_of(&self, command: &Command) -> Option<CommandKind> {
+        let is_chosen =
+            self.policies.defaults.get(&Hook::Admit).is_some_and(|it| !it.is_named(BUILT_IN));
+        let kind = match command {
+            Command::Deploy { .. } => CommandKind::Deploy,
+            Command::Scale(_) => CommandKind::Scale,
+            Command::Service(_, ServiceCommand::Undo { .. }) => CommandKind::Undo,
+            Command::Service(_, ServiceCommand::Restart) => CommandKind::Restart,
+            Command::Remove(_) => CommandKind::Remove,
+            Command::SetContent { .. } => CommandKind::SetContent,
+            _ => return None,
+        };
+        (is_chosen || self.policies.shadows.contains_key(&Hook::Admit)).then_some(kind)
+    }
+
+    /// One for each service that differs in `after`, which is the catalog as the command would leave it.
+    pub fn admit_questions(
+        &self,
+        after: &Self,
+        command: CommandKind,
+        actor: &str,
+        dry_run: bool,
+        now: Timestamp,
+    ) -> Vec<(Arc<Service>, Question)> {
+        let question = |new: &Arc<Service>| {
+            let old = self.services.get(&new.id);
+            // What its dependents or its supervisor do to it is no change that was asked for.
+            let intent = |it: &Service| {
+                (
+                    it.scale,
+                    it.settings.clone(),
+                    it.needs.clone(),
+                    it.rollout.id,
+                    it.removal.is_some(),
+                )
+            };
+            (old.map(|it| intent(it)) != Some(intent(new))).then_some(())?;
+            let question = AdmitQuestion {
+                context: Context::new(after, new, Hook::Admit, now),
+                command: if new.removal.is_some() { CommandKind::Remove } else { command },
+                actor: actor.into(),
+                dry_run,
+                before: old.map(|it| describe(it)),
+                after: new.removal.is_none().then(|| describe(new)),
+                changes: old.map(|it| changes(new.target(), it.target())).unwrap_or_default(),
+            };
+            Some((new.clone(), Question::Admit(question)))
+        };
+        let changed =
+            after.services_changed_since(self).filter_map(|(_, new)| after.services.get(&new?.id));
+        let mut questions: Vec<_> = changed.filter_map(question).collect();
+        questions.sort_by(|a, b| a.0.name.cmp(&b.0.name));
+        questions
+    }
+}
+
+fn describe(service: &Service) -> ServiceFacts {
+    let template = service.target();
+    let stored = template.files.iter().filter_map(|file| file.stored.as_ref());
+    ServiceFacts {
+        replicas: match service.scale {
+            Scale::Replicas(count) => Some(count),
+            Scale::Global => None,
+        },
+        labels: labels(&service.settings.labels),
+        image: template.container().map(|it| it.image.name.clone()),
+        program: template.argv().next().cloned(),
+        user: template.user.clone(),
+        environment: template.environment.keys().cloned().collect(),
+        secrets: stored
+            .filter(|(kind, _)| *kind == ContentKind::Secret)
+            .map(|(_, name)| name.clone())
+            .collect(),
+        privileges: template.privileges(),
+        host_mounts: template.host_mounts(),
+        ports: template.ports().map(|it| it.to_string()).collect(),
+        hosts: template.networking.ingress.iter().map(|it| it.host.clone()).collect(),
+        millicpus_limit: template.limits.millicpus,
+        memory_limit: template.limits.memory,
+        has_healthcheck: template.healthcheck.is_some(),
+    }
+}

@@ -1,0 +1,86 @@
+//! What a task has of its host beyond the usual.
+
+use super::{MountSource, NetworkMode, Template};
+
+impl Template {
+    /// By the keys that give them.
+    pub fn privileges(&self) -> Vec<String> {
+        let Some(container) = self.container() else { return Vec::new() };
+        let options = container.options.iter().filter(|(_, json)| is_privilege(json));
+        let others = [
+            ("network_mode", container.network_mode == NetworkMode::Host),
+            ("post_start", self.post_start.iter().any(|hook| hook.privileged)),
+            ("pre_stop", self.pre_stop.iter().any(|hook| hook.privileged)),
+        ];
+        let others =
+            others.into_iter().filter(|(_, is_given)| *is_given).map(|(key, _)| key.into());
+        options.map(|(key, _)| key.clone()).chain(others).collect()
+    }
+
+    pub fn host_mounts(&self) -> Vec<String> {
+        let paths = self.mounts.iter().filter_map(|mount| match &mount.source {
+            MountSource::Bind { path, .. } => Some(path),
+            MountSource::Volume(volume) => {
+                let is_elsewhere =
+                    |kind: &String| ["tmpfs", "nfs", "nfs4", "cifs"].contains(&kind.as_str());
+                let options = &volume.driver_options;
+                let is_bound = options.get("o").is_some_and(|it| it.contains("bind"));
+                options
+                    .get("device")
+                    .filter(|_| is_bound || !options.get("type").is_some_and(is_elsewhere))
+            }
+            MountSource::Copy(_) => None,
+        });
+        paths.cloned().collect()
+    }
+}
+
+/// It goes by what the engine is sent, since a client of the API may put that under any key. So a
+/// field that is not known to be harmless counts.
+fn is_privilege(json: &str) -> bool {
+    use serde_json::Value;
+    let is_harmless = |(field, value): (&String, &Value)| match (field.as_str(), value) {
+        (_, Value::Null | Value::Bool(false)) => true,
+        (_, Value::Array(items)) if items.is_empty() => true,
+        ("CgroupnsMode" | "IpcMode", mode) => {
+            ["private", "shareable", "none"].iter().any(|it| mode == it)
+        }
+        ("SecurityOpt", Value::Array(options)) => options
+            .iter()
+            .all(|it| it.as_str().is_some_and(|it| it.starts_with("no-new-privileges"))),
+        (field, _) => HARMLESS.contains(&field),
+    };
+    let Ok(Value::Object(request)) = serde_json::from_str(json) else { return true };
+    !request.iter().all(|(field, value)| match value {
+        Value::Object(host) if field == "HostConfig" => host.iter().all(is_harmless),
+        _ => is_harmless((field, value)),
+    })
+}
+
+const HARMLESS: &[&str] = &[
+    "Annotations",
+    "CapDrop",
+    "CpuPeriod",
+    "CpuQuota",
+    "CpuShares",
+    "CpusetCpus",
+    "DnsOptions",
+    "DnsSearch",
+    "Domainname",
+    "ExtraHosts",
+    "GroupAdd",
+    "Init",
+    "LogConfig",
+    "MemorySwap",
+    "MemorySwappiness",
+    "OomKillDisable",
+    "OomScoreAdj",
+    "OpenStdin",
+    "ReadonlyRootfs",
+    "ShmSize",
+    "StorageOpt",
+    "Sysctls",
+    "Tmpfs",
+    "Tty",
+    "Ulimits",
+];

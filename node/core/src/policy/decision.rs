@@ -1,0 +1,229 @@
+//! A policy's answer, and its record.
+
+use std::{fmt, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::hooks::{Action, Hook};
+use crate::{
+    codec::{self, Since},
+    ids::Digest,
+    text,
+    time::Timestamp,
+};
+
+pub const MAX_MEMO_BYTES: usize = 1024;
+/// The slots of one `placement` question.
+pub const MAX_WAVE: usize = 1000;
+const MAX_NODE_NAME_BYTES: usize = 255;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Answer {
+    pub action: Action,
+    pub reason: String,
+    /// For `advance`.
+    #[serde(default)]
+    pub slots: u32,
+    /// For the `wait` of `on-node-lost`, and the `hold` of `pace`.
+    #[serde(default)]
+    pub seconds: f64,
+    #[serde(default)]
+    pub memo: Since<2, Option<String>>,
+    /// For the `wait` of `judge`.
+    #[serde(default)]
+    pub share: Since<2, Option<f64>>,
+    /// For `set`.
+    #[serde(default)]
+    pub replicas: Since<2, Option<u32>>,
+    /// For `place`: where the slots go that `nodes` does not reach.
+    #[serde(default)]
+    pub node: Since<2, Option<String>>,
+    #[serde(default)]
+    pub nodes: Since<2, Vec<String>>,
+}
+
+impl Hook {
+    /// The fields that its answers have, besides `action`, `reason` and `memo`.
+    pub fn answer_fields(self) -> &'static [&'static str] {
+        match self {
+            Self::Pace => &["slots", "seconds"],
+            Self::OnNodeLost => &["seconds"],
+            Self::Judge => &["share"],
+            Self::Placement => &["node", "nodes"],
+            Self::Scale => &["replicas"],
+            _ => &[],
+        }
+    }
+}
+
+impl Answer {
+    pub fn new(action: Action, reason: impl Into<String>) -> Self {
+        let (slots, seconds, memo, share, replicas, node, nodes) = Default::default();
+        Self { action, reason: reason.into(), slots, seconds, memo, share, replicas, node, nodes }
+    }
+
+    pub fn check(&self, hook: Hook) -> Result<(), String> {
+        let is_timed = hook.answer_fields().contains(&"seconds");
+        let mut names = self.node.iter().chain(&*self.nodes);
+        match self.action {
+            action if !hook.actions().contains(&action) => Err(format!(
+                "`{action}` is no answer to {hook}, which takes {}",
+                text::list(hook.actions())
+            )),
+            Action::Advance if self.slots == 0 => {
+                Err("`advance` needs `slots` of 1 or more".into())
+            }
+            Action::Wait | Action::Hold
+                if is_timed && !(self.seconds > 0.0 && self.seconds.is_finite()) =>
+            {
+                Err(format!("`{}` needs `seconds` above 0", self.action))
+            }
+            Action::Set if self.replicas.is_none() => Err("`set` needs `replicas`".into()),
+            _ if self.share.is_some_and(|it| !(0.0..=1.0).contains(&it)) => {
+                Err("`share` must be from 0 to 1".into())
+            }
+            _ if self.memo.as_ref().is_some_and(|it| it.len() > MAX_MEMO_BYTES) => {
+                Err(format!("a `memo` takes up to {MAX_MEMO_BYTES} bytes"))
+            }
+            _ if self.nodes.len() > MAX_WAVE || names.any(|it| it.len() > MAX_NODE_NAME_BYTES) => {
+                Err("`node` and `nodes` take the names of nodes, and one for each slot at most"
+                    .into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// How long to wait or hold. The floor keeps a policy from spinning the catalog, and the
+    /// ceiling has it asked again at least daily.
+    pub fn delay(&self) -> Duration {
+        Duration::try_from_secs_f64(self.seconds.clamp(0.05, 86_400.0)).unwrap_or_default()
+    }
+
+    /// For the slot at `position` in a wave.
+    pub fn node_at(&self, position: usize) -> Option<&String> {
+        self.nodes.get(position).or(self.node.as_ref())
+    }
+
+    /// Whether following either comes to the same. A reason in other words is no other decision.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        let mut positions = 0..self.nodes.len().max(other.nodes.len()).max(1);
+        self.action == other.action
+            && match self.action {
+                Action::Advance => self.slots == other.slots,
+                Action::Wait | Action::Hold => {
+                    (self.seconds, self.share) == (other.seconds, other.share)
+                }
+                Action::Set => self.replicas == other.replicas,
+                Action::Place => positions.all(|at| self.node_at(at) == other.node_at(at)),
+                _ => true,
+            }
+    }
+
+    /// The JSON form, with only the fields that its action uses.
+    pub fn to_json(&self) -> serde_json::Value {
+        let mut json = serde_json::json!({"action": self.action, "reason": self.reason});
+        match self.action {
+            Action::Advance => json["slots"] = self.slots.into(),
+            Action::Wait | Action::Hold if self.seconds > 0.0 => {
+                json["seconds"] = self.seconds.into()
+            }
+            Action::Wait if self.share.is_some() => json["share"] = self.share.0.into(),
+            Action::Set => json["replicas"] = self.replicas.0.into(),
+            _ => {}
+        }
+        if !self.nodes.is_empty() {
+            json["nodes"] = self.nodes.as_slice().into();
+        }
+        for (key, text) in [("node", &self.node), ("memo", &self.memo)] {
+            text.iter().for_each(|text| json[key] = text.as_str().into());
+        }
+        json
+    }
+}
+
+/// "wait, share 0.1: it lacks 200 requests".
+impl fmt::Display for Answer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.action)?;
+        let json = self.to_json();
+        for (key, value) in json
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(key, _)| !["action", "reason"].contains(&key.as_str()))
+        {
+            write!(f, ", {key} {}", text::clip(&value.to_string(), 200))?;
+        }
+        write!(f, ": {}", self.reason)
+    }
+}
+
+/// A question and its answer, as recorded.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Decision {
+    pub at: Timestamp,
+    pub hook: Hook,
+    pub policy: String,
+    pub digest: Option<Digest>,
+    /// As JSON, just as the policy saw it.
+    pub question: String,
+    pub answer: Answer,
+    /// Why the policy gave no answer, in which case `answer` is the fallback.
+    pub error: Option<String>,
+    /// What the policy printed.
+    pub output: String,
+    /// The promise that kept the answer from being followed.
+    pub overruled: Option<String>,
+    pub shadow: Since<2, Option<Box<Shadow>>>,
+}
+
+/// What a policy said that is asked too, and not followed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shadow {
+    pub policy: String,
+    pub answer: Result<Answer, String>,
+    pub output: String,
+}
+
+/// Drops the oldest decisions of one write until their record cannot keep it from being committed.
+pub fn keep_recordable<T>(entries: &mut Vec<T>, decision: fn(&T) -> &Decision) {
+    const BYTES_PER_WRITE: usize = 512 << 10;
+    let mut size = 0;
+    let fits = |entry: &&T| {
+        size += codec::size_of(decision(entry));
+        size <= BYTES_PER_WRITE
+    };
+    let kept = entries.iter().rev().take_while(fits).count();
+    entries.drain(..entries.len() - kept);
+}
+
+impl Decision {
+    /// The event for a policy that gave no answer.
+    pub fn failure_notice(&self) -> Option<String> {
+        let Self { policy, hook, answer, .. } = self;
+        let error = self.error.as_ref()?;
+        Some(format!(
+            "policy {policy} failed at {hook}, so the answer is {}: {error}",
+            answer.action
+        ))
+    }
+
+    /// Whether it would add nothing to a record that ends with `last`.
+    pub fn repeats(&self, last: &Self) -> bool {
+        let is_same = |a: &Answer, b: &Answer| a.agrees_with(b) && a.memo == b.memo;
+        let shadows_repeat = match (&*self.shadow, &*last.shadow) {
+            (Some(a), Some(b)) if a.policy == b.policy => match (&a.answer, &b.answer) {
+                (Ok(a), Ok(b)) => is_same(a, b),
+                (a, b) => a.is_err() && b.is_err(),
+            },
+            (a, b) => a.is_none() && b.is_none(),
+        };
+        let source = |it: &Self| (it.digest, it.error.is_some());
+        source(self) == source(last) && is_same(&self.answer, &last.answer) && shadows_repeat
+    }
+
+    pub fn shadow_disagrees(&self) -> bool {
+        let agrees = |it: &Shadow| it.answer.as_ref().is_ok_and(|it| it.agrees_with(&self.answer));
+        self.shadow.as_deref().is_some_and(|it| !agrees(it))
+    }
+}

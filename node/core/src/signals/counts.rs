@@ -1,0 +1,125 @@
+//! Counts of requests, which can be added up over gateways and over time.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::policy::{Bucket, TrafficFacts};
+
+/// Ten buckets to a decade, each a quarter wider than the last. The usual bounds 1, 2.5 and 5 are among them.
+const STEPS: [u64; 10] = [100, 125, 160, 200, 250, 320, 400, 500, 630, 800];
+/// From 0.1 ms to 80 s, and one for all that is slower.
+pub const BUCKETS: usize = 61;
+
+/// The upper bound of each bucket but the last, in microseconds.
+pub const BOUNDS: [u64; BUCKETS - 1] = {
+    let (mut bounds, mut index) = ([0; BUCKETS - 1], 0);
+    while index < bounds.len() {
+        bounds[index] = STEPS[index % 10] * 10u64.pow(index as u32 / 10);
+        index += 1;
+    }
+    bounds
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Histogram {
+    /// By bucket, up to the last that has any.
+    pub counts: Vec<u64>,
+    pub total_micros: u64,
+}
+
+impl Histogram {
+    pub fn record(&mut self, latency: Duration) {
+        let micros = u64::try_from(latency.as_micros()).unwrap_or(u64::MAX);
+        let bucket = BOUNDS.partition_point(|bound| *bound < micros);
+        self.counts.resize(self.counts.len().max(bucket + 1), 0);
+        self.counts[bucket] += 1;
+        self.total_micros = self.total_micros.saturating_add(micros);
+    }
+
+    /// How many took no longer than `micros`, which is one of [`BOUNDS`].
+    pub fn count_within(&self, micros: u64) -> u64 {
+        self.counts.iter().zip(BOUNDS).filter(|(_, bound)| *bound <= micros).map(|it| it.0).sum()
+    }
+
+    pub fn count(&self) -> u64 {
+        self.counts.iter().sum()
+    }
+}
+
+/// What one gateway has answered for one service.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Responses {
+    /// From 1xx to 5xx.
+    pub by_class: [u64; 5],
+    /// Until the head of the response.
+    pub latency: Histogram,
+}
+
+impl Responses {
+    pub fn record(&mut self, status: u16, latency: Duration) {
+        self.by_class[usize::from(status / 100).clamp(1, 5) - 1] += 1;
+        self.latency.record(latency);
+    }
+}
+
+/// The requests that were sent to some tasks.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Traffic {
+    pub requests: u64,
+    pub errors: u64,
+    pub latency: Histogram,
+}
+
+/// One request to one task.
+#[derive(Clone, Copy)]
+pub struct Attempt {
+    pub has_failed: bool,
+    /// None if the task took no connection.
+    pub latency: Option<Duration>,
+}
+
+impl Traffic {
+    pub fn record(&mut self, attempt: Attempt) {
+        self.requests += 1;
+        self.errors += u64::from(attempt.has_failed);
+        attempt.latency.into_iter().for_each(|it| self.latency.record(it));
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.combine(other, u64::saturating_add);
+    }
+
+    /// What has been counted since `earlier`.
+    #[must_use]
+    pub fn since(&self, earlier: &Self) -> Self {
+        let mut rest = self.clone();
+        rest.combine(earlier, u64::saturating_sub);
+        rest
+    }
+
+    fn combine(&mut self, other: &Self, operation: fn(u64, u64) -> u64) {
+        let Histogram { counts, total_micros } = &mut self.latency;
+        counts.resize(counts.len().max(other.latency.counts.len()).min(BUCKETS), 0);
+        let own = [&mut self.requests, &mut self.errors, total_micros].into_iter().chain(counts);
+        let theirs = [&other.requests, &other.errors, &other.latency.total_micros]
+            .into_iter()
+            .chain(&other.latency.counts);
+        own.zip(theirs).for_each(|(own, theirs)| *own = operation(*own, *theirs));
+    }
+
+    pub fn sum<'a>(parts: impl IntoIterator<Item = &'a Self>) -> Self {
+        let mut sum = Self::default();
+        parts.into_iter().for_each(|part| sum.add(part));
+        sum
+    }
+
+    pub fn facts(&self) -> TrafficFacts {
+        const SLOWEST_MICROS: u64 = 100_000_000;
+        let buckets = self.latency.counts.iter().zip(BOUNDS.into_iter().chain([SLOWEST_MICROS]));
+        let latency = buckets
+            .filter(|(count, _)| **count > 0)
+            .map(|(&count, micros)| Bucket { up_to_ms: micros as f64 / 1000.0, count });
+        TrafficFacts { requests: self.requests, errors: self.errors, latency: latency.collect() }
+    }
+}

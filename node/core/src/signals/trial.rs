@@ -1,0 +1,85 @@
+//! The requests of a rollout's new and stable revision, side by side.
+
+use std::{collections::VecDeque, time::Duration};
+
+use super::counts::Traffic;
+use crate::{
+    ids::{Index, RevisionNo},
+    model::{Intent, Judgement, Service},
+    time::Timestamp,
+};
+
+const PERIODS: usize = 32;
+/// A period also ends once it is this long and the new revision has had this many requests in it.
+const FULL_PERIOD: (Duration, u64) = (Duration::from_secs(30), 100);
+
+#[derive(Clone, Debug)]
+pub struct Trial {
+    pub rollout: Index,
+    pub began_at: Timestamp,
+    /// When a request of the new revision was last found to have failed.
+    pub last_error_at: Option<Timestamp>,
+    pub periods: VecDeque<Period>,
+    new: RevisionNo,
+    stable: Option<RevisionNo>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Period {
+    pub from: Timestamp,
+    pub until: Timestamp,
+    pub new: Traffic,
+    pub stable: Traffic,
+    /// What the split between the two depends on: the share, and how many tasks each has.
+    split: (Judgement, usize, usize),
+}
+
+impl Trial {
+    pub(super) fn new(service: &Service, now: Timestamp) -> Self {
+        let (rollout, new) = (service.rollout.id, service.rollout.target);
+        let stable = service.newest_stable(Some(new));
+        Self { rollout, began_at: now, last_error_at: None, periods: VecDeque::new(), new, stable }
+    }
+
+    /// Begins a period, if one is due.
+    pub(super) fn follow(&mut self, service: &Service, now: Timestamp) {
+        let running = |revision| {
+            service
+                .tasks
+                .values()
+                .filter(|it| it.intent == Intent::Run && Some(it.revision) == revision)
+                .count()
+        };
+        let split = (*service.rollout.judgement, running(Some(self.new)), running(self.stable));
+        if let Some(last) = self.periods.back_mut() {
+            last.until = now;
+            if last.split == split
+                && (now.since(last.from) < FULL_PERIOD.0 || last.new.requests < FULL_PERIOD.1)
+            {
+                return;
+            }
+        }
+        // One in which the new revision had no request has nothing to compare.
+        self.periods.retain(|it| it.new.requests > 0);
+        self.periods.drain(..self.periods.len().saturating_sub(PERIODS - 1));
+        self.periods.push_back(Period {
+            from: now,
+            until: now,
+            new: Traffic::default(),
+            stable: Traffic::default(),
+            split,
+        });
+    }
+
+    /// Returns whether the new revision has failed a request.
+    pub(super) fn add(&mut self, revision: RevisionNo, traffic: &Traffic, now: Timestamp) -> bool {
+        match self.periods.back_mut() {
+            Some(period) if revision == self.new => period.new.add(traffic),
+            Some(period) if Some(revision) == self.stable => period.stable.add(traffic),
+            _ => {}
+        }
+        let has_failed = revision == self.new && traffic.errors > 0;
+        self.last_error_at = self.last_error_at.max(has_failed.then_some(now));
+        has_failed
+    }
+}

@@ -1,0 +1,135 @@
+//! From a question to a decision, whatever the policy and its shadow do.
+
+use std::time::Duration;
+
+use mesh_core::{
+    catalog::Catalog,
+    codec::{self, Since},
+    ids::Digest,
+    model::Service,
+    policy::{Answer, BUILT_IN, Decision, Hook, Module, Question, Shadow},
+    time::Timestamp,
+};
+use serde_json::Value as Json;
+
+use crate::{program::Run, sandbox};
+
+/// Where the policies are: on a node, or with a command that needs none.
+pub trait Modules: Sync {
+    /// `digest` is absent for a shipped policy.
+    fn run(
+        &self,
+        name: &str,
+        digest: Option<Digest>,
+        hook: Hook,
+        question: &Json,
+    ) -> impl Future<Output = Run> + Send;
+
+    fn shipped_digest(&self, name: &str) -> Option<Digest>;
+}
+
+/// With a reason here, the policy or its shadow is taken to have failed so, and is not run.
+#[derive(Clone, Default)]
+pub struct Failures {
+    pub policy: Option<String>,
+    pub shadow: Option<String>,
+}
+
+pub async fn decide(
+    modules: &impl Modules,
+    catalog: &Catalog,
+    service: &Service,
+    mut question: Question,
+    known: Failures,
+) -> Decision {
+    let hook = question.hook();
+    let context = question.context_mut();
+    let at = Timestamp(context.now_ms);
+    context.utc_offset_seconds = utc_offset(catalog.settings.time_zone.as_deref(), at);
+    let json = serde_json::to_value(&question).unwrap_or_default();
+    let module = catalog.policies.choice(service, hook).module;
+    let shadow = async {
+        let choice = catalog.policies.shadow(service, hook)?;
+        let (mut json, policy) = (json.clone(), choice.module.name());
+        json["context"]["settings"] = choice.settings.as_str().into();
+        json["context"]["memo"] = service.memo(hook, policy, true).into();
+        // One that is still being fetched or compiled must not hold up the decision.
+        let running = tokio::time::timeout(
+            sandbox::TIME + Duration::from_millis(500),
+            run(modules, catalog, &choice.module, hook, &json, known.shadow),
+        );
+        let Run { answer, output } =
+            running.await.unwrap_or_else(|_| Run::failed("its module is not ready"));
+        Some(Box::new(Shadow { policy: policy.into(), answer, output }))
+    };
+    let (Run { answer, output }, shadow) =
+        tokio::join!(run(modules, catalog, &module, hook, &json, known.policy), shadow);
+    let (answer, error) = match (answer.and_then(|it| within_format(catalog, it)), hook.fallback())
+    {
+        (Ok(answer), _) => (answer, None),
+        (Err(error), Some(action)) => {
+            (Answer::new(action, format!("policy {} failed: {error}", module.name())), Some(error))
+        }
+        (Err(error), None) => {
+            // Should even that fail, the last action of each such hook disturbs nothing.
+            let inert = |why| Answer::new(hook.actions()[hook.actions().len() - 1], why);
+            (
+                modules.run(BUILT_IN, None, hook, &json).await.answer.unwrap_or_else(inert),
+                Some(error),
+            )
+        }
+    };
+    Decision {
+        at,
+        hook,
+        policy: module.name().into(),
+        digest: catalog.policies.digest(&module).or_else(|| modules.shipped_digest(module.name())),
+        question: json.to_string(),
+        answer,
+        error,
+        output,
+        overruled: None,
+        shadow: Since(shadow),
+    }
+}
+
+async fn run(
+    modules: &impl Modules,
+    catalog: &Catalog,
+    module: &Module,
+    hook: Hook,
+    question: &Json,
+    failure: Option<String>,
+) -> Run {
+    match failure {
+        Some(error) => Run::failed(error),
+        None => modules.run(module.name(), catalog.policies.digest(module), hook, question).await,
+    }
+}
+
+/// A plan that an older node could not read would be refused for good.
+fn within_format(catalog: &Catalog, answer: Answer) -> Result<Answer, String> {
+    let older = |answer: &Answer| {
+        let needed = codec::format_of(answer);
+        catalog.nodes.values().find(|it| needed > catalog.format && it.profile.format() < needed)
+    };
+    // Release 1 took no notice of a `memo`.
+    let answer =
+        if older(&answer).is_some() { Answer { memo: Since(None), ..answer } } else { answer };
+    match older(&answer) {
+        Some(node) => Err(format!(
+            "`{}` is an answer that the meshnode on {} is too old for",
+            answer.action,
+            node.name()
+        )),
+        None => Ok(answer),
+    }
+}
+
+fn utc_offset(zone: Option<&str>, at: Timestamp) -> i32 {
+    let offset = || {
+        let instant = jiff::Timestamp::from_millisecond(i64::try_from(at.0).ok()?).ok()?;
+        Some(jiff::tz::TimeZone::get(zone?).ok()?.to_offset(instant).seconds())
+    };
+    offset().unwrap_or(0)
+}

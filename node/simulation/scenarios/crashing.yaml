@@ -1,0 +1,2 @@
+steps:
+  - deploy: {exit: 1, output: it cannot start}

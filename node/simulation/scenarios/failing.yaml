@@ -1,0 +1,2 @@
+steps:
+  - deploy: {errors: 0.33}

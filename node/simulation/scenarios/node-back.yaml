@@ -1,0 +1,5 @@
+steps:
+  - lose
+  - wait: 2m
+  - return
+  - wait: 1m

@@ -1,0 +1,3 @@
+steps:
+  - lose
+  - wait: 10m

@@ -1,0 +1,2 @@
+steps:
+  - deploy: {latency: 200ms}

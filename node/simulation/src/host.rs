@@ -1,0 +1,130 @@
+//! One node: a real agent, and processes that do as the scenario says.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use mesh_core::{
+    agent::{Action, Agent, Assignment, Findings, Lease, Observation, Process},
+    catalog::Catalog,
+    ids::{NodeId, RevisionNo, ServiceId, TaskId},
+    model::Exit,
+    report::Report,
+    signals::Meter,
+    time::Timestamp,
+};
+
+use crate::scenario::Behaviour;
+
+const TIME_TO_START: Duration = Duration::from_millis(500);
+const TIME_TO_STOP: Duration = Duration::from_millis(100);
+const TIME_TO_COMPLETE: Duration = Duration::from_secs(1);
+/// No scenario turns on a lease, and renewing one would wake the world every second.
+const END_OF_LEASE: Timestamp = Timestamp(u64::MAX / 2);
+
+/// Those that are not here are good.
+pub type Behaviours = BTreeMap<(ServiceId, RevisionNo), Behaviour>;
+
+pub struct Host {
+    pub agent: Agent,
+    pub is_cut_off: bool,
+    pub meters: BTreeMap<ServiceId, Meter>,
+    /// What each process is yet to do, in order.
+    future: BTreeMap<TaskId, Vec<(Timestamp, Process)>>,
+    runs: BTreeMap<TaskId, u32>,
+}
+
+impl Host {
+    pub fn new(id: NodeId) -> Self {
+        let (meters, future, runs) = Default::default();
+        Self { agent: Agent::new(id, 1), is_cut_off: false, meters, future, runs }
+    }
+
+    pub fn wake_at(&self) -> Option<Timestamp> {
+        let processes = self.future.values().filter_map(|it| Some(it.first()?.0));
+        processes.chain(self.agent.wake_at()).min().filter(|_| !self.is_cut_off)
+    }
+
+    /// Gives the reports that come of it.
+    pub fn run(
+        &mut self,
+        catalog: &Catalog,
+        behaviours: &mut Behaviours,
+        now: Timestamp,
+    ) -> Vec<Report> {
+        self.agent.follow(catalog, now);
+        if self.agent.needs_lease() {
+            self.agent.grant(Lease { index: catalog.index, until: END_OF_LEASE });
+        }
+        self.future.retain(|task, future| {
+            let due = future.extract_if(.., |(at, _)| *at <= now);
+            due.for_each(|(_, process)| {
+                self.agent.observe(*task, Observation::Process(process), now)
+            });
+            !future.is_empty()
+        });
+        while let actions @ [_, ..] = &self.agent.step(now)[..] {
+            actions.iter().for_each(|(task, action)| {
+                self.carry_out(*task, *action, catalog, behaviours, now)
+            });
+        }
+        self.agent.take_reports().into_iter().map(|(_, report)| report).collect()
+    }
+
+    fn carry_out(
+        &mut self,
+        task: TaskId,
+        action: Action,
+        catalog: &Catalog,
+        behaviours: &mut Behaviours,
+        now: Timestamp,
+    ) {
+        let exited = |run, status, output| Process::Exited {
+            run,
+            exit: Exit::Code(status),
+            fenced: false,
+            output,
+        };
+        match (action, self.agent.runner(task)) {
+            (Action::Check, _) => {
+                self.agent.observe(task, Observation::Checked(Ok(Findings::default())), now)
+            }
+            (Action::Start { run, .. }, Some(runner)) => {
+                let started = now + TIME_TO_START;
+                let end = end_of(&runner.assignment, catalog, behaviours)
+                    .map(|(after, status, output)| (started + after, exited(run, status, output)));
+                self.future.insert(
+                    task,
+                    [(started, Process::Running { run, pid: 1 })].into_iter().chain(end).collect(),
+                );
+                self.runs.insert(task, run);
+            }
+            (Action::Stop, _) => {
+                let run = self.runs.get(&task).copied().unwrap_or_default();
+                self.future.insert(task, vec![(now + TIME_TO_STOP, exited(run, 0, String::new()))]);
+            }
+            _ => {}
+        }
+    }
+}
+
+/// When a run ends by itself, with what status and what last words.
+fn end_of(
+    task: &Assignment,
+    catalog: &Catalog,
+    behaviours: &mut Behaviours,
+) -> Option<(Duration, i32, String)> {
+    let behaviour = behaviours.get_mut(&(task.service, task.revision));
+    match behaviour
+        .filter(|it| it.times > 0 && (it.slots.is_empty() || it.slots.contains(&task.slot)))
+    {
+        Some(Behaviour { exit: Some(status), after, output, times, .. }) => {
+            *times -= 1;
+            Some((*after, *status, output.clone()))
+        }
+        _ => catalog
+            .services
+            .get(&task.service)?
+            .settings
+            .must_complete
+            .then(|| (TIME_TO_COMPLETE, 0, String::new())),
+    }
+}

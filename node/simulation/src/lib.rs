@@ -1,0 +1,14 @@
+//! Runs services and their policies through a scenario, with no node.
+//!
+//! The catalog, the planner, the agents' decisions and the policies are the real ones. Time, tasks and
+//! requests are made up, and the same on every run.
+
+mod host;
+mod load;
+mod run;
+mod scenario;
+mod world;
+
+pub use run::{Report, Setup, run};
+pub use scenario::{BUILT_IN_SCENARIOS, Scenario};
+pub use world::Line;

@@ -1,0 +1,130 @@
+//! The requests that a service gets, and what its tasks' signals make of them.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use fastrand::Rng;
+use mesh_core::{
+    catalog::Catalog,
+    ids::{NodeId, TaskId},
+    model::{Service, Task, TaskState},
+    signals::{Attempt, Sample},
+    time::Timestamp,
+};
+
+use crate::{
+    host::{Behaviours, Host},
+    scenario::Behaviour,
+};
+
+/// Of a longer time, only so much is played: nothing looked at the rest.
+const LONGEST_SPAN: Duration = Duration::from_secs(3);
+const CORES_A_REQUEST: f64 = 0.002;
+const MEMORY_BYTES: f64 = (64 << 20) as f64;
+
+pub struct Load {
+    /// A second.
+    pub requests: u32,
+    /// Over all tasks. One that is not here is a tenth of `requests`.
+    pub signals: BTreeMap<String, f64>,
+    pub failed: u64,
+    /// The part of a request that is left over from the last span.
+    owed: f64,
+    random: Rng,
+}
+
+impl Load {
+    pub fn new() -> Self {
+        Self {
+            requests: 200,
+            signals: BTreeMap::new(),
+            failed: 0,
+            owed: 0.0,
+            random: Rng::with_seed(1),
+        }
+    }
+
+    /// Plays the requests of the `span` that ends `now`, through each node's gateway.
+    pub fn serve(
+        &mut self,
+        (catalog, service): (&Catalog, &Service),
+        hosts: &mut BTreeMap<NodeId, Host>,
+        behaviours: &Behaviours,
+        span: Duration,
+        now: Timestamp,
+    ) {
+        let (healthy, share) = (healthy_tasks(service, hosts), catalog.traffic_share(service));
+        if healthy.is_empty() || !service.may_get_requests() {
+            return;
+        }
+        let (held, others): (Vec<&Task>, Vec<_>) = healthy
+            .iter()
+            .partition(|it| share.is_some_and(|(revision, _)| revision == it.revision));
+        let mut gateways = Vec::from_iter(
+            hosts
+                .values_mut()
+                .filter(|it| !it.is_cut_off)
+                .map(|it| it.meters.entry(service.id).or_default()),
+        );
+        self.owed += f64::from(self.requests) * span.min(LONGEST_SPAN).as_secs_f64();
+        let (good, random) = (Behaviour::default(), &mut self.random);
+        while self.owed >= 1.0 {
+            let is_held = others.is_empty()
+                || !held.is_empty() && share.is_some_and(|(_, share)| random.f64() < share);
+            let tasks = if is_held { &held } else { &others };
+            let task = tasks[random.usize(..tasks.len())];
+            let behaviour = behaviours.get(&(service.id, task.revision)).unwrap_or(&good);
+            let latency = behaviour.latency.mul_f64(0.5 + random.f64());
+            let attempt =
+                Attempt { has_failed: random.f64() < behaviour.errors, latency: Some(latency) };
+            let gateway = random.usize(..gateways.len());
+            gateways[gateway].record(task.id, task.revision, attempt, now);
+            (self.owed, self.failed) =
+                (self.owed - 1.0, self.failed + u64::from(attempt.has_failed));
+        }
+    }
+
+    /// What each node that answers would say.
+    pub fn samples(
+        &self,
+        service: &Service,
+        hosts: &BTreeMap<NodeId, Host>,
+    ) -> BTreeMap<NodeId, Sample> {
+        let (healthy, requests) = (healthy_tasks(service, hosts), f64::from(self.requests));
+        let own = service.settings.signals.keys().map(|name| (name.clone(), requests / 10.0));
+        let totals = own.chain([
+            ("cpu".into(), requests * CORES_A_REQUEST),
+            ("memory".into(), MEMORY_BYTES * healthy.len() as f64),
+        ]);
+        let each: BTreeMap<_, _> = totals
+            .chain(self.signals.clone())
+            .map(|(name, total)| (name, total / healthy.len() as f64))
+            .collect();
+        let sample = |(id, host): (&NodeId, &Host)| {
+            let counts = service
+                .may_get_requests()
+                .then(|| host.meters.get(&service.id).map(|it| it.counts()).unwrap_or_default());
+            let gauges: BTreeMap<TaskId, _> = healthy
+                .iter()
+                .filter(|it| it.node == Some(*id))
+                .map(|it| (it.id, each.clone()))
+                .collect();
+            (*id, Sample { counts, gauges })
+        };
+        hosts.iter().filter(|(_, it)| !it.is_cut_off).map(sample).collect()
+    }
+}
+
+fn healthy_tasks<'a>(service: &'a Service, hosts: &BTreeMap<NodeId, Host>) -> Vec<&'a Task> {
+    let state = |task: &Task| {
+        Some(
+            hosts
+                .get(&task.node?)
+                .filter(|it| !it.is_cut_off)?
+                .agent
+                .runner(task.id)?
+                .report()
+                .state,
+        )
+    };
+    service.tasks.values().filter(|task| state(task) == Some(TaskState::Running)).collect()
+}

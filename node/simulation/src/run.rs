@@ -1,0 +1,404 @@
+//! Deploying a project, and taking it through a scenario's steps.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use mesh_core::{
+    catalog::{Catalog, Command, NodeCommand, PolicyModule, Proposal, ServiceCommand, Submission},
+    codec,
+    ids::{Digest, MeshId, NodeId, RequestId, ServiceName},
+    model::{ContentKind, MountSource, Profile, Resources, RolloutState, Service, ServiceSpec},
+    policy::{Action, Hook},
+    steward::fencing_delay,
+    text,
+};
+use mesh_policy_host::{Failures, Modules, decide};
+use serde::Serialize;
+
+use crate::{
+    scenario::{Expectation, Release, Scenario, Step},
+    world::{ACTOR, Line, World},
+};
+
+const FAILURE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A command is given up on after this many moments with no change, which for a judge is five minutes.
+const QUIET_MOMENTS: u32 = 3000;
+const MAX_MOMENTS: u32 = 200_000;
+
+pub struct Setup {
+    pub services: Vec<ServiceSpec>,
+    /// The one that the steps are about, unless the scenario says.
+    pub service: Option<String>,
+    /// As after `policy add`.
+    pub policies: BTreeMap<String, PolicyModule>,
+    /// As after `policy default`, each with its name and settings.
+    pub defaults: Vec<(Hook, String, String)>,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    pub scenario: String,
+    pub service: String,
+    /// The state of the last command's rollout, or `denied` or `waiting`; with no command, the service's.
+    pub outcome: String,
+    pub healthy: u32,
+    pub replicas: u32,
+    pub failed_requests: u64,
+    pub timeline: Vec<Line>,
+    /// The expectations that were not met.
+    pub unmet: Vec<String>,
+}
+
+struct Run<'a, M> {
+    world: World<'a, M>,
+    specs: Vec<ServiceSpec>,
+    subject: ServiceName,
+    outcome: Option<String>,
+    /// How much of the timeline there was at the last expectation.
+    checked: usize,
+}
+
+pub async fn run(setup: &Setup, scenario: &Scenario, modules: &impl Modules) -> Result<Report> {
+    let specs = Vec::from_iter(setup.services.iter().map(|it| runnable(it.clone(), scenario)));
+    let subject = subject(&specs, scenario.service.as_ref().or(setup.service.as_ref()))?;
+    let world = World::new(found(setup, scenario)?, modules, scenario.start);
+    let mut run = Run { world, specs: specs.clone(), subject, outcome: None, checked: 0 };
+    run.command(Command::Deploy { services: specs, prune: None }).await?;
+    let is_deployed = run.outcome.take_if(|it| it == RolloutState::Completed.word()).is_some();
+    let mut unmet = Vec::new();
+    for (at, step) in &scenario.steps {
+        match step {
+            Step::Expect(expectation) => {
+                unmet.extend(run.check(expectation).into_iter().map(|why| format!("{at}: {why}")))
+            }
+            _ if is_deployed => run.take(step).await.with_context(|| at.to_string())?,
+            _ => {}
+        }
+    }
+    let (outcome, healthy, replicas) = run.state();
+    let World { timeline, load, .. } = run.world;
+    let (scenario, service) = (scenario.name.clone(), run.subject.name);
+    Ok(Report {
+        scenario,
+        service,
+        outcome,
+        healthy,
+        replicas,
+        failed_requests: load.failed,
+        timeline,
+        unmet,
+    })
+}
+
+/// Without what only real hosts could meet.
+fn runnable(mut spec: ServiceSpec, scenario: &Scenario) -> ServiceSpec {
+    spec.template.placement.constraints.retain(|_| !scenario.nodes.is_empty());
+    for mount in &mut spec.template.mounts {
+        if let MountSource::Volume(volume) = &mut mount.source {
+            volume.external = false;
+        }
+    }
+    spec
+}
+
+/// By default the first of those that have the most policies, and that is no one-shot.
+fn subject(specs: &[ServiceSpec], named: Option<&String>) -> Result<ServiceName> {
+    let chosen = match named {
+        Some(name) => specs.iter().find(|it| it.name.name == *name),
+        None => specs
+            .iter()
+            .rev()
+            .max_by_key(|it| (it.settings.choices().count(), !it.settings.must_complete)),
+    };
+    let names = || text::list(specs.iter().map(|it| &it.name.name));
+    Ok(chosen
+        .with_context(|| format!("there is no such service; the files have {}", names()))?
+        .name
+        .clone())
+}
+
+fn found(setup: &Setup, scenario: &Scenario) -> Result<Catalog> {
+    let usual = (1..=3).map(|number| (format!("node-{number}"), BTreeMap::new())).collect();
+    let nodes = if scenario.nodes.is_empty() { &usual } else { &scenario.nodes };
+    let mut profiles =
+        (1..).zip(nodes).map(|(number, (name, labels))| profile(number, name, labels));
+    let mut catalog =
+        Catalog::found(MeshId(1), "", profiles.next().context("it has no node")?, scenario.start);
+    let joins = profiles.map(|profile| {
+        Command::Node(profile.id(), NodeCommand::Admit { profile, token: Digest::of(b"") })
+    });
+    let policies = setup
+        .policies
+        .iter()
+        .map(|(name, it)| Command::AddPolicy { name: name.clone(), module: it.clone() });
+    let defaults = setup
+        .defaults
+        .iter()
+        .cloned()
+        .map(|(hook, name, settings)| Command::DefaultPolicy { hook, name, settings });
+    let files =
+        setup.services.iter().flat_map(|it| &it.template.files).filter_map(|it| it.stored.clone());
+    let contents = files.map(|(kind, name)| Command::SetContent { kind, name, bytes: Vec::new() });
+    for command in [Command::RaiseFormat(codec::FORMAT)]
+        .into_iter()
+        .chain(joins)
+        .chain(policies)
+        .chain(defaults)
+        .chain(contents)
+    {
+        (catalog, _) =
+            catalog.preview(&Proposal::new(RequestId(catalog.index), scenario.start, command))?;
+    }
+    Ok(catalog)
+}
+
+fn profile(number: u32, name: &str, labels: &BTreeMap<String, String>) -> Profile {
+    Profile {
+        key: number.to_be_bytes().into(),
+        name: name.into(),
+        address: (std::net::Ipv4Addr::from(0xc612_0000 + number), 7421).into(),
+        generation: 1,
+        version: "simulated".into(),
+        max_format: codec::FORMAT,
+        os: "linux".into(),
+        arch: "x86_64".into(),
+        has_engine: true,
+        underlay: None,
+        capacity: Resources { millicpus: 16_000, memory: 64 << 30 },
+        labels: labels.clone(),
+        failure_timeout: FAILURE_TIMEOUT,
+    }
+}
+
+impl<M: Modules> Run<'_, M> {
+    fn service(&self) -> Result<&Service> {
+        Ok(self.world.catalog.service_named(&self.subject).context("the service is gone")?)
+    }
+
+    async fn take(&mut self, step: &Step) -> Result<()> {
+        let id = self.service()?.id;
+        match step {
+            Step::Deploy(release) => self.deploy(release).await,
+            Step::Undo => {
+                self.command(Command::Service(id, ServiceCommand::Undo { to: None })).await
+            }
+            Step::Resume => self.command(Command::Service(id, ServiceCommand::Resume)).await,
+            Step::Scale(count) => self.command(Command::Scale(vec![(id, *count)])).await,
+            Step::Secret(name) => {
+                let (kind, name) = (ContentKind::Secret, name.clone());
+                ensure!(
+                    self.world.catalog.contents.contains_key(&(kind, name.clone())),
+                    "no service uses an external secret `{name}`"
+                );
+                self.command(Command::SetContent {
+                    kind,
+                    name,
+                    bytes: self.world.catalog.index.to_string().into(),
+                })
+                .await
+            }
+            Step::Wait(time) => self.wait(*time).await,
+            Step::Lose(name) => self.lose(name.as_deref()).await,
+            Step::Return => self.bring_back().await,
+            Step::Load { requests, signals } => {
+                let load = &mut self.world.load;
+                load.requests = requests.unwrap_or(load.requests);
+                load.signals.extend(signals.clone());
+                let text = format!("the load is now {} requests a second", load.requests);
+                self.world.note(
+                    signals.iter().fold(text, |text, (name, sum)| format!("{text}, {name} {sum}")),
+                );
+                Ok(())
+            }
+            Step::Expect(_) => Ok(()),
+        }
+    }
+
+    /// Each begins from the files, and not from the release before.
+    async fn deploy(&mut self, release: &Release) -> Result<()> {
+        let (id, revision) = self.service().map(|it| (it.id, it.last_revision + 1))?;
+        let mut services = Vec::new();
+        for name in [&self.subject.name].into_iter().chain(&release.with) {
+            let mut spec = self
+                .specs
+                .iter()
+                .find(|it| it.name.name == *name)
+                .with_context(|| format!("there is no service `{name}`"))?
+                .clone();
+            let (is_subject, template) = (spec.name == self.subject, &mut spec.template);
+            match template.container_mut().filter(|it| !it.image.name.contains('@')) {
+                _ if is_subject && !release.environment.is_empty() => {
+                    template.environment.extend(release.environment.clone())
+                }
+                Some(container) => {
+                    container.image.name = format!("{}-{revision}", container.image.reference())
+                }
+                None => drop(template.environment.insert("RELEASE".into(), revision.to_string())),
+            }
+            spec.settings.labels.extend(release.labels.clone().into_iter().filter(|_| is_subject));
+            services.push(spec);
+        }
+        let command = Command::Deploy { services, prune: None };
+        let (_, receipt) = self.world.catalog.preview(&self.world.proposal(command.clone()))?;
+        self.world.behaviours.insert((id, receipt.services[0].revision), release.behaviour.clone());
+        self.command(command).await
+    }
+
+    /// Gives it, and waits as the command line does.
+    async fn command(&mut self, command: Command) -> Result<()> {
+        if !self.is_admitted(&command).await? {
+            self.outcome = Some("denied".into());
+            return Ok(());
+        }
+        let submitted = self.world.commit(command)?.services;
+        self.world.settle().await?;
+        let (mut quiet, mut index) = (0, self.world.catalog.index);
+        for _ in 0..MAX_MOMENTS {
+            let has_changed = std::mem::replace(&mut index, self.world.catalog.index) != index;
+            let is_watched = self.service()?.rollout.is_active()
+                && self.service()?.rollout.replaced_at.is_some();
+            quiet = if has_changed || is_watched { 0 } else { quiet + 1 };
+            if submitted.iter().all(|it| self.has_ended(it))
+                || quiet > QUIET_MOMENTS
+                || !self.world.advance(None).await?
+            {
+                break;
+            }
+        }
+        let status = self.world.status(self.service()?);
+        let is_waiting =
+            self.service()?.rollout.is_active() && status.rollout.state != RolloutState::Paused;
+        if is_waiting {
+            status.waiting_for.iter().for_each(|it| {
+                self.world.note(format!("{}: it still waits for {it}", status.name))
+            });
+        }
+        self.outcome =
+            Some(if is_waiting { "waiting".into() } else { status.rollout.state.to_string() });
+        // So that no two commands have the same time, as none have in a mesh.
+        self.wait(Duration::from_secs(3)).await
+    }
+
+    fn has_ended(&self, submitted: &Submission) -> bool {
+        let service = self.world.catalog.services.get(&submitted.id);
+        let is_judged = |it: &Service| {
+            self.world.catalog.is_being_judged(it) && it.rollout.state() != RolloutState::Paused
+        };
+        service.is_none_or(|it| {
+            !is_judged(it) && self.world.status(it).rollout_ended(submitted.rollout).is_some()
+        })
+    }
+
+    async fn is_admitted(&mut self, command: &Command) -> Result<bool> {
+        let before = self.world.catalog.clone();
+        let (after, _) = before.preview(&self.world.proposal(command.clone()))?;
+        let Some(kind) = before.admission_of(command) else { return Ok(true) };
+        let (mut is_admitted, mut decisions) = (true, Vec::new());
+        for (service, question) in
+            before.admit_questions(&after, kind, ACTOR, false, self.world.now)
+        {
+            let decision =
+                decide(self.world.modules, &before, &service, question, Failures::default()).await;
+            self.world.note_decision(&service, &decision);
+            is_admitted &= decision.answer.action != Action::Deny;
+            decisions.push((service.id, decision));
+        }
+        self.world.commit(Command::Record(decisions))?;
+        Ok(is_admitted)
+    }
+
+    async fn wait(&mut self, time: Duration) -> Result<()> {
+        let until = self.world.now + time;
+        for _ in 0..MAX_MOMENTS {
+            if self.world.now >= until {
+                return Ok(());
+            }
+            self.world.advance(Some(until)).await?;
+        }
+        anyhow::bail!("too much happens in this time to simulate; wait for less")
+    }
+
+    /// By default the node of the service's first slot.
+    async fn lose(&mut self, name: Option<&str>) -> Result<()> {
+        let catalog = &self.world.catalog;
+        let is_connected = |node: &NodeId| !self.world.hosts[node].is_cut_off;
+        let first = self
+            .service()?
+            .tasks
+            .values()
+            .filter_map(|it| Some((it.slot, it.node.filter(is_connected)?)))
+            .min();
+        let id = match name {
+            Some(name) => catalog.nodes.values().find(|it| it.name() == name).map(|it| it.id),
+            None => first.map(|(_, node)| node),
+        };
+        let id = id.filter(is_connected).context("there is no such node to lose")?;
+        ensure!(
+            catalog.nodes.keys().filter(|it| is_connected(it)).count() > 1,
+            "it is the last node"
+        );
+        let (delay, name) = (fencing_delay(&catalog.nodes[&id]), catalog.node_name(id));
+        self.world.note(format!("{name} is cut off"));
+        self.world.hosts.entry(id).and_modify(|it| it.is_cut_off = true);
+        self.wait(FAILURE_TIMEOUT).await?;
+        self.find(id, |seen| NodeCommand::Lose { seen }).await?;
+        self.wait(delay).await?;
+        self.find(id, |seen| NodeCommand::Fence { seen }).await
+    }
+
+    async fn bring_back(&mut self) -> Result<()> {
+        let lost = Vec::from_iter(
+            self.world
+                .hosts
+                .iter_mut()
+                .filter_map(|(id, it)| std::mem::take(&mut it.is_cut_off).then_some(*id)),
+        );
+        for id in lost {
+            self.find(id, |seen| NodeCommand::Return { seen }).await?;
+        }
+        Ok(())
+    }
+
+    /// As the leader would.
+    async fn find(&mut self, node: NodeId, finding: fn(u64) -> NodeCommand) -> Result<()> {
+        self.world
+            .commit(Command::Node(node, finding(self.world.catalog.nodes[&node].changed_at)))?;
+        self.world.settle().await
+    }
+
+    /// The outcome, and the healthy and the wanted replicas.
+    fn state(&self) -> (String, u32, u32) {
+        let status = self.service().ok().map(|it| self.world.status(it));
+        let outcome = self.outcome.clone().or_else(|| Some(status.as_ref()?.state.to_string()));
+        let (healthy, replicas) = status.map(|it| (it.healthy, it.replicas)).unwrap_or_default();
+        (outcome.unwrap_or_default(), healthy, replicas)
+    }
+
+    fn check(&mut self, expected: &Expectation) -> Vec<String> {
+        fn differs<T: PartialEq + std::fmt::Debug>(
+            what: &str,
+            expected: &Option<T>,
+            found: T,
+        ) -> Option<String> {
+            expected
+                .as_ref()
+                .filter(|it| **it != found)
+                .map(|it| format!("expected {what} {it:?}, found {found:?}"))
+        }
+        let (outcome, healthy, replicas) = self.state();
+        let revisions =
+            self.service().map(|it| it.revisions.keys().copied().collect()).unwrap_or_default();
+        let lines =
+            &self.world.timeline[std::mem::replace(&mut self.checked, self.world.timeline.len())..];
+        let unsaid =
+            expected.says.as_ref().filter(|text| !lines.iter().any(|it| it.text.contains(*text)));
+        let all = [
+            differs("outcome", &expected.outcome, outcome),
+            differs("revisions", &expected.revisions, revisions),
+            differs("healthy", &expected.healthy, healthy),
+            differs("replicas", &expected.replicas, replicas),
+            unsaid.map(|text| format!("expected a line with {text:?}, found none")),
+        ];
+        all.into_iter().flatten().collect()
+    }
+}

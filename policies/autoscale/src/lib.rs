@@ -1,0 +1,112 @@
+//! Keeps a signal near a target for each task. It grows at once, and shrinks only to the most that was
+//! needed for a while.
+
+use mesh_policy::v2::scale::{Answer, Question};
+use serde::Deserialize;
+
+mesh_policy::v2::export!(scale);
+
+/// A load this little over the target adds no replica, so that noise does not.
+const TOLERANCE: f64 = 1.1;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Settings {
+    signal: String,
+    /// How much of it one task is to have.
+    target: f64,
+    /// Every task reports the same whole, such as the length of a queue that they share.
+    #[serde(default)]
+    shared: bool,
+    shrink_after: Option<String>,
+}
+
+fn scale(question: Question) -> Answer {
+    let read = || {
+        let settings: Settings = question.context.settings().map_err(|error| error.to_string())?;
+        let delay = humantime::parse_duration(settings.shrink_after.as_deref().unwrap_or("5m"));
+        let delay = delay.map_err(|error| format!("`shrink_after`: {error}"))?;
+        (settings.target > 0.0)
+            .then_some((settings, delay))
+            .ok_or("`target` must be above 0".to_owned())
+    };
+    let (Settings { signal: name, target, shared, .. }, delay) = match read() {
+        Ok(read) => read,
+        Err(why) => return Answer::hold(format!("the settings of autoscale are wrong: {why}")),
+    };
+    if question.rolling_out {
+        return Answer::hold("a rollout is under way");
+    }
+    let Some(signal) = question.signals.iter().find(|it| it.name == name) else {
+        return Answer::hold(format!("no task has the signal `{name}`"));
+    };
+    let load = if shared { signal.sum / f64::from(signal.tasks) } else { signal.sum };
+    let needed =
+        ((load / target).ceil() as u32).clamp(question.min, question.max.max(question.min));
+    let figures = format!("{name} is {load:.2} in all, and each replica is to have {target}");
+    if needed > question.replicas && load > f64::from(question.replicas) * target * TOLERANCE {
+        return Answer::set(needed, figures);
+    }
+    if needed >= question.replicas {
+        return Answer::hold(figures);
+    }
+    if !shared && signal.tasks < question.replicas {
+        return Answer::hold(format!(
+            "only {} of {} replicas have the signal `{name}`",
+            signal.tasks, question.replicas
+        ));
+    }
+    // Any answer without a memo begins the wait anew.
+    let now = question.context.now_ms;
+    let (since, most) = question.context.memo.as_deref().and_then(remembered).unwrap_or((now, 0));
+    let most = most.max(needed);
+    if u128::from(now.saturating_sub(since)) >= delay.as_millis() {
+        return Answer::set(most.min(question.replicas), figures);
+    }
+    let reason =
+        format!("{figures}; it shrinks if that lasts {}", humantime::format_duration(delay));
+    Answer { memo: Some(format!("{since} {most}")), ..Answer::hold(reason) }
+}
+
+/// Since when fewer replicas would do, and the most that were needed in that time.
+fn remembered(memo: &str) -> Option<(u64, u32)> {
+    let (since, most) = memo.split_once(' ')?;
+    since.parse().ok().zip(most.parse().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use mesh_policy::v2::Signal;
+
+    use super::*;
+
+    /// The replicas after each minute's load, from 4.
+    fn follow(loads: &[Option<f64>]) -> Vec<u32> {
+        let mut question = Question { replicas: 4, min: 2, max: 10, ..Question::default() };
+        question.context.settings =
+            r#"{"signal": "queue", "target": 10, "shrink_after": "2m"}"#.into();
+        let step = |load: &Option<f64>| {
+            let signal = |sum| Signal { name: "queue".into(), sum, tasks: question.replicas };
+            question.signals = Vec::from_iter(load.map(signal));
+            let answer = scale(question.clone());
+            question.context.now_ms += 60_000;
+            (question.replicas, question.context.memo) =
+                (answer.replicas.unwrap_or(question.replicas), answer.memo);
+            question.replicas
+        };
+        loads.iter().map(step).collect()
+    }
+
+    #[test]
+    fn it_grows_at_once_and_shrinks_late_to_the_most_that_was_needed() {
+        assert_eq!(follow(&[43.0, 75.0, 900.0, 5.0, 55.0, 5.0].map(Some)), [4, 8, 10, 10, 10, 6]);
+    }
+
+    #[test]
+    fn a_missing_signal_is_not_a_low_one() {
+        assert_eq!(
+            follow(&[Some(0.0), None, None, Some(0.0), Some(0.0), Some(0.0)]),
+            [4, 4, 4, 4, 4, 2]
+        );
+    }
+}

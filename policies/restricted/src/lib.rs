@@ -1,0 +1,87 @@
+//! Admits no container with privileges, no mount of a host's path, and no image that could be anything.
+
+use mesh_policy::v2::admit::{Action, Answer, Command, Question, Service};
+use serde::Deserialize;
+
+mesh_policy::v2::export!(admit);
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Settings {
+    /// Projects, or services as `PROJECT/NAME`, that may do anything.
+    exempt: Vec<String>,
+    /// A tag is not enough.
+    require_digest: bool,
+    /// They have all that the daemon's user has, unless their file names another.
+    deny_processes: bool,
+    /// It only warns, as while it is being brought in.
+    warn: bool,
+}
+
+fn admit(question: Question) -> Answer {
+    let Some(after) = &question.after else {
+        return Answer::new(Action::Allow, "anything may be removed");
+    };
+    let settings: Settings = match question.context.settings() {
+        Ok(settings) => settings,
+        Err(error) => {
+            return Answer::new(
+                Action::Deny,
+                format!("the settings of restricted are wrong: {error}"),
+            );
+        }
+    };
+    let (project, service) = (&question.context.project, &question.context.service);
+    if settings.exempt.iter().any(|it| it == project || *it == format!("{project}/{service}")) {
+        return Answer::new(Action::Allow, "it is exempt");
+    }
+    let faults = faults(after, &settings);
+    // What runs already can still be scaled, restarted and given a new password.
+    let is_upkeep =
+        matches!(question.command, Command::Scale | Command::Restart | Command::SetContent);
+    match faults.is_empty() {
+        true => Answer::new(Action::Allow, "it is within the restrictions"),
+        false => Answer::new(
+            if settings.warn || is_upkeep { Action::Warn } else { Action::Deny },
+            faults.join("; "),
+        ),
+    }
+}
+
+fn faults(service: &Service, settings: &Settings) -> Vec<String> {
+    let privileges =
+        service.privileges.iter().map(|key| format!("`{key}` gives it privileges on its host"));
+    let mounts = service
+        .host_mounts
+        .iter()
+        .map(|path| format!("it mounts the host's {path}; use a named volume"));
+    let image = match &service.image {
+        None => settings.deny_processes.then(|| "it is a process; give it an `image`".into()),
+        Some(image) if image.contains('@') => None,
+        Some(image) if settings.require_digest => {
+            Some(format!("its image {image} is not pinned; add its digest"))
+        }
+        Some(image) => {
+            let tag =
+                image.rsplit('/').next().and_then(|name| name.split_once(':')).map(|(_, tag)| tag);
+            (tag.unwrap_or("latest") == "latest")
+                .then(|| format!("its image {image} is not pinned; give it a version's tag"))
+        }
+    };
+    privileges.chain(mounts).chain(image).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_image_with_a_version_or_a_digest_is_pinned() {
+        let action = |image: &str| {
+            let after = Some(Service { image: Some(image.into()), ..Service::default() });
+            admit(Question { after, ..Question::default() }).action
+        };
+        assert_eq!(["a", "a:latest", "host:5000/a"].map(action), [Action::Deny; 3]);
+        assert_eq!(["a:1", "host:5000/a:1", "a@sha256:00"].map(action), [Action::Allow; 3]);
+    }
+}

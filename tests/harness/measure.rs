@@ -55,3 +55,10 @@ pub fn summary(samples: impl IntoIterator<Item = f64>) -> String {
     let places = (2.0 - median.abs().max(1e-9).log10().floor()).clamp(0.0, 6.0) as usize;
     format!("{median:.places$} ({least:.places$} to {most:.places$})")
 }
+
+/// Runs the parts of a benchmark that its arguments name, or else all.
+pub fn run_chosen(parts: &[(&str, fn())]) {
+    let is_named = |part: &str| std::env::args().any(|word| word == part);
+    let all = !parts.iter().any(|(name, _)| is_named(name));
+    parts.iter().filter(|(name, _)| all || is_named(name)).for_each(|(_, measure)| measure());
+}

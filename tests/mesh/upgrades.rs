@@ -203,3 +203,29 @@ fn a_gateway_gives_its_ports_up_to_a_daemon_that_goes_back_and_app_protocol_wait
     mesh.restart_as(0, &release_1());
     until("release 1 serves", || mesh.gateways(0).is_empty() && is_served());
 }
+
+#[test]
+#[ignore = "needs the binary of release 1 in RELEASE_1"]
+fn the_new_hooks_wait_for_the_last_old_node_and_the_old_ones_do_not() {
+    let mut mesh = mesh_of_release_1(Mesh::empty(None), 2);
+    mesh.restart_as(0, &this_build());
+    mesh.dir.program = this_build();
+    let canary = json!({"deploy": {"replicas": 2}, "x-mesh": {"policies": {"pace": "canary"}}});
+    ["v1", "v2"].iter().for_each(|version| _ = mesh.deploy(version, "", &canary).ok());
+    let keys = [
+        json!({"policies": {"judge": "regression-guard"}}),
+        json!({"policies": {"pace": {"module": "canary", "shadow": true}}}),
+        json!({"signals": {"one": {"command": "echo 1"}}}),
+    ];
+    for via in 0..2 {
+        mesh.via = via;
+        for keys in &keys {
+            mesh.deploy("v3", "", &json!({"x-mesh": keys})).exits(6).says("n1 runs an older");
+        }
+        for command in ["policy default admit restricted", "policy default pace canary --shadow"] {
+            mesh.run(command).exits(6).says("n1 runs an older");
+        }
+    }
+    mesh.restart_as(0, &release_1());
+    mesh.run("why web").ok().says("pace by canary");
+}

@@ -15,7 +15,7 @@ use std::{process::Command, time::Duration};
 
 use harness::{
     Mesh,
-    measure::{cpu_percent, footprint, seconds},
+    measure::{cpu_percent, footprint, run_chosen, seconds},
     until,
 };
 use serde_json::{Value, json};
@@ -27,9 +27,7 @@ fn main() {
         ("services", || [100, 1000].into_iter().for_each(services)),
         ("soak", soak::measure),
     ];
-    let is_named = |part: &str| std::env::args().any(|word| word == part);
-    let all = !parts.iter().any(|(name, _)| is_named(name));
-    parts.iter().filter(|(name, _)| all || is_named(name)).for_each(|(_, measure)| measure());
+    run_chosen(&parts);
 }
 
 /// It leaves a line in the file `marks` as it starts.

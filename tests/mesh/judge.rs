@@ -1,6 +1,10 @@
 //! Releases that are judged by their requests.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{
+    io::Write,
+    net::{SocketAddr, TcpStream},
+    time::Duration,
+};
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -104,6 +108,25 @@ fn a_release_that_is_several_times_slower_is_rolled_back() {
             .exits(3)
             .says("it is slower");
     });
+}
+
+#[test]
+fn a_release_that_never_answers_is_rolled_back_while_its_clients_still_wait() {
+    let site = Site::new(1, 1, "start-first");
+    site.warm_up();
+    let judge = json!({"module": "regression-guard", "settings": {"requests": 20, "share": 0.5}});
+    let hanging =
+        json!({"environment": {"DELAY_MS": 3_600_000}, "x-mesh": {"policies": {"judge": judge}}});
+    let (deploying, mut clients) = (site.deploy("v2", hanging), Vec::new());
+    site.until_waiting_for("it lacks 20 requests: revision 2");
+    until("it is found slower", || {
+        let mut client = TcpStream::connect(site.mesh.at(0, 9000)).unwrap();
+        client.write_all(b"GET / HTTP/1.1\r\nhost: a.example\r\n\r\n").unwrap();
+        clients.push(client);
+        site.mesh.run("why web").stdout.contains("it is slower")
+    });
+    drop(clients);
+    deploying.finish().exits(3);
 }
 
 #[test]

@@ -65,6 +65,67 @@ fn a_release_that_crashes_a_minute_later_is_rolled_back_only_if_it_is_watched() 
     }
 }
 
+/// A judged service with `keys` meets every expectation in `steps`.
+fn judged_through(keys: Value, steps: &str) -> Value {
+    let mut all = judged();
+    overlay(&mut all, keys);
+    let scratch = with_web(all);
+    scratch.write("test.yaml", format!("steps: [{steps}]"));
+    let reports = simulate(&scratch, "compose.yaml --scenario test.yaml --json").ok().stdout;
+    serde_json::from_str::<Value>(&reports).unwrap()[0].take()
+}
+
+#[test]
+fn resuming_replaces_the_tasks_that_an_aborted_rollout_left_broken() {
+    judged_through(
+        json!({"restart": "no"}),
+        "{deploy: {exit: 1, times: 1}}, {expect: {outcome: aborted}}, resume, {expect: {outcome: completed}}",
+    );
+}
+
+#[test]
+fn a_lost_canary_does_not_hold_up_a_global_service() {
+    judged_through(
+        json!({"deploy": {"mode": "global", "replicas": null}}),
+        "{load: {requests: 0}}, deploy, {expect: {outcome: waiting}}, lose, {load: {requests: 200}}, \
+         {wait: 2m}, {expect: {says: revision 2 has passed}}",
+    );
+}
+
+#[test]
+fn a_revision_that_was_deployed_with_no_replicas_is_judged_when_it_gets_some() {
+    judged_through(
+        json!({"deploy": {"replicas": 0}}),
+        "{scale: 3}, {wait: 1m}, {deploy: {errors: 0.5}}, {scale: 3}, {wait: 1m}, \
+         {expect: {says: rolled back to revision 1, healthy: 3}}",
+    );
+}
+
+#[test]
+fn an_undo_gives_no_traffic_to_a_revision_that_has_not_passed() {
+    let report = judged_through(
+        json!({"deploy": {"replicas": 6, "update_config": {"parallelism": 3}}}),
+        "{load: {requests: 0}}, {deploy: {errors: 1}}, {expect: {outcome: waiting}}, \
+         {load: {requests: 200}}, undo, {expect: {outcome: completed}}",
+    );
+    assert_eq!(report["failed_requests"], 0);
+}
+
+#[test]
+fn requests_fail_while_no_task_is_healthy() {
+    let keys = json!({"restart": "no", "deploy": {"replicas": 1}});
+    let report = judged_through(keys, "{deploy: {exit: 1}}, {wait: 1m}");
+    assert!(report["failed_requests"].as_u64() > Some(40 * 200), "{report}");
+}
+
+#[test]
+fn a_first_deploy_that_fails_is_not_taken_for_the_outcome_of_the_steps() {
+    let scratch = with_web(json!({"deploy": {"resources": {"reservations": {"memory": "900G"}}}}));
+    simulate(&scratch, "compose.yaml --scenario crashing --expect aborted")
+        .exits(1)
+        .says("no step was taken");
+}
+
 #[test]
 fn a_judge_that_gets_no_requests_is_shown_to_wait() {
     let scratch = with_web(json!({"x-mesh": {"policies": {"judge": "regression-guard"}}}));

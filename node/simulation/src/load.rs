@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use fastrand::Rng;
 use mesh_core::{
     catalog::Catalog,
-    ids::{NodeId, TaskId},
+    ids::{NodeId, ServiceId, TaskId},
     model::{Service, Task, TaskState},
     signals::{Attempt, Sample},
     time::Timestamp,
@@ -18,6 +18,8 @@ use crate::{
 
 /// Of a longer time, only so much is played: nothing looked at the rest.
 const LONGEST_SPAN: Duration = Duration::from_secs(3);
+/// How long a gateway keeps a request waiting for a healthy task.
+const HOLD: Duration = Duration::from_secs(15);
 const CORES_A_REQUEST: f64 = 0.002;
 const MEMORY_BYTES: f64 = (64 << 20) as f64;
 
@@ -29,6 +31,8 @@ pub struct Load {
     pub failed: u64,
     /// The part of a request that is left over from the last span.
     owed: f64,
+    /// When each last had a healthy task.
+    served_at: BTreeMap<ServiceId, Timestamp>,
     random: Rng,
 }
 
@@ -39,6 +43,7 @@ impl Load {
             signals: BTreeMap::new(),
             failed: 0,
             owed: 0.0,
+            served_at: BTreeMap::new(),
             random: Rng::with_seed(1),
         }
     }
@@ -52,10 +57,19 @@ impl Load {
         span: Duration,
         now: Timestamp,
     ) {
-        let (healthy, share) = (healthy_tasks(service, hosts), catalog.traffic_share(service));
-        if healthy.is_empty() || !service.may_get_requests() {
+        let (mut healthy, share) = (healthy_tasks(service, hosts), catalog.traffic_share(service));
+        if !service.may_get_requests() {
             return;
         }
+        if healthy.is_empty() {
+            let outage =
+                self.served_at.get(&service.id).map(|at| now.since(*at)).unwrap_or_default();
+            let refused = outage.saturating_sub(HOLD).min(span);
+            self.failed += (f64::from(self.requests) * refused.as_secs_f64()) as u64;
+            return;
+        }
+        self.served_at.insert(service.id, now);
+        catalog.withdraw(service, &mut healthy, |it| it.revision);
         let (held, others): (Vec<&Task>, Vec<_>) = healthy
             .iter()
             .partition(|it| share.is_some_and(|(revision, _)| revision == it.revision));
@@ -74,8 +88,11 @@ impl Load {
             let task = tasks[random.usize(..tasks.len())];
             let behaviour = behaviours.get(&(service.id, task.revision)).unwrap_or(&good);
             let latency = behaviour.latency.mul_f64(0.5 + random.f64());
-            let attempt =
-                Attempt { has_failed: random.f64() < behaviour.errors, latency: Some(latency) };
+            let attempt = Attempt {
+                has_failed: random.f64() < behaviour.errors,
+                latency: Some(latency),
+                is_counted: false,
+            };
             let gateway = random.usize(..gateways.len());
             gateways[gateway].record(task.id, task.revision, attempt, now);
             (self.owed, self.failed) =

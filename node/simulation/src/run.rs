@@ -20,6 +20,7 @@ use crate::{
     world::{ACTOR, Line, World},
 };
 
+const DENIED: &str = "denied";
 const FAILURE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A command is given up on after this many moments with no change, which for a judge is five minutes.
 const QUIET_MOMENTS: u32 = 3000;
@@ -65,7 +66,14 @@ pub async fn run(setup: &Setup, scenario: &Scenario, modules: &impl Modules) -> 
     let mut run = Run { world, specs: specs.clone(), subject, outcome: None, checked: 0 };
     run.command(Command::Deploy { services: specs, prune: None }).await?;
     let is_deployed = run.outcome.take_if(|it| it == RolloutState::Completed.word()).is_some();
-    let mut unmet = Vec::new();
+    // A denial is an outcome that a test of `admit` may expect. Any other would pass for the steps'.
+    let failure = run.outcome.iter().filter(|it| *it != DENIED);
+    let mut unmet = Vec::from_iter(failure.map(|outcome| {
+        format!(
+            "{}: no step was taken, as the first deploy of the files ended {outcome:?}",
+            scenario.name
+        )
+    }));
     for (at, step) in &scenario.steps {
         match step {
             Step::Expect(expectation) => {
@@ -247,7 +255,7 @@ impl<M: Modules> Run<'_, M> {
     /// Gives it, and waits as the command line does.
     async fn command(&mut self, command: Command) -> Result<()> {
         if !self.is_admitted(&command).await? {
-            self.outcome = Some("denied".into());
+            self.outcome = Some(DENIED.into());
             return Ok(());
         }
         let submitted = self.world.commit(command)?.services;

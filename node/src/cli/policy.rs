@@ -95,8 +95,9 @@ pub async fn policy(client: &Client, command: Command) -> Result<()> {
             .await
             .map(drop),
         Command::Default { hook, name, settings, shadow } => {
-            // An older node would take no notice of `shadow`, and follow the policy.
-            let nodes = if shadow { client.nodes().await? } else { Vec::new() };
+            // An older node cannot read a new hook's name. It would ignore `shadow`, and follow the policy.
+            let is_new = shadow || !hook.is_of_first_format();
+            let nodes = if is_new { client.nodes().await? } else { Vec::new() };
             refuse_older_nodes(2, nodes.iter().map(|it| (&*it.name, it.format)))
                 .map_err(Failure::from)?;
             client

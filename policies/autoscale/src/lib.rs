@@ -41,8 +41,8 @@ fn scale(question: Question) -> Answer {
         return Answer::hold(format!("no task has the signal `{name}`"));
     };
     let load = if shared { signal.sum / f64::from(signal.tasks) } else { signal.sum };
-    let needed =
-        ((load / target).ceil() as u32).clamp(question.min, question.max.max(question.min));
+    // With no task there would be no signal to grow by.
+    let needed = ((load / target).ceil() as u32).max(question.min.max(1)).min(question.max);
     let figures = format!("{name} is {load:.2} in all, and each replica is to have {target}");
     if needed > question.replicas && load > f64::from(question.replicas) * target * TOLERANCE {
         return Answer::set(needed, figures);
@@ -100,6 +100,15 @@ mod tests {
     #[test]
     fn it_grows_at_once_and_shrinks_late_to_the_most_that_was_needed() {
         assert_eq!(follow(&[43.0, 75.0, 900.0, 5.0, 55.0, 5.0].map(Some)), [4, 8, 10, 10, 10, 6]);
+    }
+
+    #[test]
+    fn it_keeps_one_task_to_give_the_signal() {
+        let mut question = Question { replicas: 1, min: 0, max: 10, ..Question::default() };
+        question.context.settings =
+            r#"{"signal": "queue", "target": 10, "shrink_after": "0s"}"#.into();
+        question.signals = vec![Signal { name: "queue".into(), sum: 0.0, tasks: 1 }];
+        assert_eq!(scale(question).replicas, None);
     }
 
     #[test]

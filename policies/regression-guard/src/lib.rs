@@ -141,7 +141,7 @@ fn wait(question: &Question, settings: &Settings, requests: u64, reason: String)
     }
     let wanted =
         if requests < settings.requests / 5 { settings.share } else { settings.share.max(0.25) };
-    Answer::wait(wanted.min((2.0 * even).max(settings.share / 2.0)), reason)
+    Answer::wait(wanted.min(2.0 * even), reason)
 }
 
 fn errors(question: &Question, baseline: Option<&Traffic>, settings: &Settings) -> f64 {

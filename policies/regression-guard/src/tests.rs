@@ -116,7 +116,7 @@ fn of_a_thousand_that_are_as_good_fewer_than_ten_are_rolled_back() {
         rolled_back(&Rollout { old_tasks: 0, ..Rollout::of(FLAWED, FLAWED) }.endings(1000)) < 10
     );
     assert_eq!(
-        rolled_back(&Rollout { old_tasks: 99, ..Rollout::of(PERFECT, PERFECT) }.endings(20)),
+        rolled_back(&Rollout { old_tasks: 29, ..Rollout::of(PERFECT, PERFECT) }.endings(20)),
         0
     );
 }
@@ -142,4 +142,11 @@ fn with_no_requests_it_waits_and_says_how_many_it_lacks() {
             answer.action == Action::Wait && answer.reason.starts_with("it lacks 500 requests")
         );
     }
+}
+
+#[test]
+fn one_new_task_of_a_hundred_gets_twice_its_even_part() {
+    let mut question = Question::default();
+    (question.new.healthy, question.stable.healthy) = (1, 99);
+    assert_eq!(judge(question).share, Some(0.02));
 }

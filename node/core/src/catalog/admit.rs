@@ -5,7 +5,10 @@ use std::sync::Arc;
 use super::{Catalog, Command, ServiceCommand, facts::changes};
 use crate::{
     model::{ContentKind, Scale, Service},
-    policy::{AdmitQuestion, BUILT_IN, CommandKind, Context, Hook, Question, ServiceFacts, labels},
+    policy::{
+        AdmitQuestion, BUILT_IN, CommandKind, Context, Hook, Label, Module, PolicyChoice, Question,
+        ServiceFacts, labels,
+    },
     time::Timestamp,
 };
 
@@ -70,11 +73,17 @@ impl Catalog {
 fn describe(service: &Service) -> ServiceFacts {
     let template = service.target();
     let stored = template.files.iter().filter_map(|file| file.stored.as_ref());
+    let policy = |(hook, choice): (&Hook, &PolicyChoice)| {
+        let (Module::Named(name) | Module::File { name, .. }) = &choice.module;
+        Label { key: hook.to_string(), value: name.clone() }
+    };
     ServiceFacts {
         replicas: match service.scale {
             Scale::Replicas(count) => Some(count),
             Scale::Global => None,
         },
+        max_replicas: service.settings.scale_bounds.map(|it| it.max),
+        policies: service.settings.policies.iter().map(policy).collect(),
         labels: labels(&service.settings.labels),
         image: template.container().map(|it| it.image.name.clone()),
         program: template.argv().next().cloned(),

@@ -265,12 +265,26 @@ impl Write {
         }
     }
 
+    pub(super) fn begin_rollout(
+        &self,
+        service: &mut Service,
+        revision: RevisionNo,
+        course: Course,
+    ) {
+        // By the stored record: this command may already have changed the policies in `service`.
+        let stored = self.catalog.services.get(&service.id);
+        let withdrawn =
+            stored.map(|it| self.catalog.withdrawn_after(it, revision)).unwrap_or_default();
+        service
+            .begin(Rollout { withdrawn: Since(withdrawn), ..self.new_rollout(revision, course) });
+    }
+
     pub(super) fn roll_forward(&mut self, service: &mut Service, revision: RevisionNo) {
         let nothing_to_protect = service.newest_stable(None).is_none()
             && service.slots.values().all(|it| *it == revision);
         let course = if nothing_to_protect { Course::Initial } else { Course::Update };
-        let rollout = self.new_rollout(revision, course);
-        service.begin(Rollout { gated: !service.needs.is_empty(), ..rollout });
+        self.begin_rollout(service, revision, course);
+        service.rollout.gated = !service.needs.is_empty();
         self.event(
             EventKind::Rollout,
             Some(&service.name),

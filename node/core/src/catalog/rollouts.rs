@@ -153,7 +153,7 @@ impl Write {
     }
 
     fn roll_back(&mut self, service: &mut Service, revision: RevisionNo) {
-        service.begin(self.new_rollout(revision, Course::Undo));
+        self.begin_rollout(service, revision, Course::Undo);
         let message = format!("rolling back to revision {revision}, as an operator asked");
         self.event(EventKind::Rollout, Some(&service.name), message);
     }

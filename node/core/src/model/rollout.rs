@@ -51,6 +51,8 @@ pub struct Rollout {
     pub retries: Since<2, BTreeMap<SlotNo, u32>>,
     /// `on-failure` has said that its failures do not keep it from being stable.
     pub is_accepted: Since<2, bool>,
+    /// The revisions that `judge` did not pass in earlier rollouts, and that still had tasks.
+    pub withdrawn: Since<2, BTreeSet<RevisionNo>>,
 }
 
 /// What `judge` has made of a rollout.
@@ -170,6 +172,7 @@ impl Rollout {
             replaced_at: Since::default(),
             retries: Since::default(),
             is_accepted: Since::default(),
+            withdrawn: Since::default(),
         }
     }
 

@@ -87,14 +87,16 @@ impl<'a> Draft<'a> {
         true
     }
 
-    /// Whether there are new tasks to judge, and they have not passed. It goes by the record and not by
-    /// their health, which a supervisor that has just taken over does not know.
+    /// Whether there are new tasks to judge, and they have not passed. They need not be known to be
+    /// healthy, as a supervisor that has just taken over knows that of none.
     pub fn awaits_judge(&self) -> bool {
         let rollout = &self.service.rollout;
         let is_new = |it: &Task| {
             it.revision == rollout.target
                 && it.intent != Intent::Stop
                 && !rollout.failed.contains(&it.slot)
+                && !self.is_on_lost_node(it)
+                && !self.was_left_broken(it)
         };
         rollout.is_active() && self.has_yet_to_pass() && self.service.tasks.values().any(is_new)
     }
@@ -146,12 +148,8 @@ impl<'a> Draft<'a> {
     fn judge_question(&self, watch_end: Option<Timestamp>) -> Question {
         let (rollout, signals) = (&self.service.rollout, self.signals());
         let stable_revision = self.service.newest_stable(Some(rollout.target));
-        let periods = self
-            .trial()
-            .filter(|_| signals.is_some_and(|it| it.has_traffic(self.now)))
-            .map(|it| &it.periods);
-        let total =
-            |side: fn(&Period) -> &Traffic| periods.map(|all| Traffic::sum(all.iter().map(side)));
+        let trial = self.trial().filter(|_| signals.is_some_and(|it| it.has_traffic(self.now)));
+        let (new, stable) = trial.map(Trial::totals).unzip();
         let facts = |it: &Period| PeriodFacts {
             seconds: it.until.since(it.from).as_secs_f64(),
             new: it.new.facts(),
@@ -162,9 +160,9 @@ impl<'a> Draft<'a> {
             context: self.context(Hook::Judge),
             revision: rollout.target,
             stable_revision,
-            new: self.side(Some(rollout.target), total(|it| &it.new)),
-            stable: self.side(stable_revision, total(|it| &it.stable)),
-            periods: periods.into_iter().flatten().map(facts).collect(),
+            new: self.side(Some(rollout.target), new),
+            stable: self.side(stable_revision, stable),
+            periods: trial.into_iter().flat_map(|it| &it.periods).map(facts).collect(),
             baseline: signals
                 .and_then(|it| it.recent(stable_revision?, self.now))
                 .map(|it| it.facts()),

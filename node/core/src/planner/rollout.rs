@@ -89,7 +89,7 @@ impl Draft<'_> {
     }
 
     pub fn advance_rollout(&mut self) {
-        self.reopen_for_outdated_slots();
+        self.reopen_if_unfinished();
         let rollout = &self.service.rollout;
         if rollout.phase == Phase::Paused {
             self.wait(Waiting::Resume(rollout.reason.clone().unwrap_or_default()));
@@ -133,11 +133,15 @@ impl Draft<'_> {
                 SlotProgress::Underway
             }
             _ if !on_target => SlotProgress::Due,
-            // Left broken by an earlier rollout of this revision.
-            Some(task) if !self.is_on_trial(task) && self.is_broken(task) => SlotProgress::Due,
+            Some(task) if self.was_left_broken(task) => SlotProgress::Due,
             Some(task) if self.is_up(task) => SlotProgress::Up,
             _ => SlotProgress::Underway,
         }
+    }
+
+    /// By an earlier rollout of its revision, so that this one replaces it.
+    pub fn was_left_broken(&self, task: &Task) -> bool {
+        !self.is_on_trial(task) && self.is_broken(task)
     }
 
     fn is_broken(&self, task: &Task) -> bool {
@@ -363,13 +367,19 @@ impl Draft<'_> {
         lately.map(|node| node.name().into()).collect()
     }
 
-    /// A global slot that was out of reach catches up when its node returns.
-    fn reopen_for_outdated_slots(&mut self) {
-        let straggles = |(slot, revision): (&SlotNo, &u32)| {
-            *revision != self.service.rollout.target && self.progress_of(*slot) == SlotProgress::Due
-        };
+    /// A global slot that was out of reach catches up when its node returns, and a revision that was
+    /// deployed with no replicas is judged once it has some.
+    fn reopen_if_unfinished(&mut self) {
         let rollout = &self.service.rollout;
-        if rollout.went_through() && self.service.slots.iter().any(straggles) {
+        let is_unjudged = rollout.phase == Phase::Completed && self.has_yet_to_pass();
+        let is_unfinished = |(slot, revision): (&SlotNo, &u32)| match *revision == rollout.target {
+            true if !is_unjudged => false,
+            true => {
+                !matches!(self.progress_of(*slot), SlotProgress::OutOfReach | SlotProgress::Failed)
+            }
+            false => self.progress_of(*slot) == SlotProgress::Due,
+        };
+        if rollout.went_through() && self.service.slots.iter().any(is_unfinished) {
             self.service.rollout =
                 Rollout { phase: Phase::Running, cleaned: false, ..rollout.clone() };
         }
@@ -400,6 +410,7 @@ impl Draft<'_> {
             }
         } else if self.service.revisions[&target].stable_at.is_none()
             && (rollout.phase == Phase::Completed || !self.catalog.is_judged(&self.service))
+            && !self.has_yet_to_pass()
         {
             // It was deployed with no replicas, or its first deployment came right after all.
             let spotless =

@@ -238,6 +238,8 @@ records! {
     }
     ServiceFacts {
         replicas: Option<u32>,
+        max_replicas: Option<u32>,
+        policies: Vec<Label>,
         labels: Vec<Label>,
         image: Option<String>,
         program: Option<String>,

@@ -59,11 +59,7 @@ impl<'a> Targets<'a> {
     fn drop_those_without_a_share(&mut self, catalog: &Catalog) {
         for (id, targets) in &mut self.0 {
             let service = &catalog.services[id];
-            let Some((revision, 0.0)) = catalog.traffic_share(service) else { continue };
-            let is_other = |(it, _): &(&Endpoint, _)| service.tasks[&it.task].revision != revision;
-            if targets.iter().any(is_other) {
-                targets.retain(is_other);
-            }
+            catalog.withdraw(service, targets, |(it, _)| service.tasks[&it.task].revision);
         }
     }
 }

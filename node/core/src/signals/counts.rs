@@ -77,11 +77,13 @@ pub struct Attempt {
     pub has_failed: bool,
     /// None if the task took no connection.
     pub latency: Option<Duration>,
+    /// It was recorded before, when it had been without an answer for long.
+    pub is_counted: bool,
 }
 
 impl Traffic {
     pub fn record(&mut self, attempt: Attempt) {
-        self.requests += 1;
+        self.requests += u64::from(!attempt.is_counted);
         self.errors += u64::from(attempt.has_failed);
         attempt.latency.into_iter().for_each(|it| self.latency.record(it));
     }

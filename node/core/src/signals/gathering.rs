@@ -123,10 +123,10 @@ impl Signals {
         let Some(held) = self.nodes.get_mut(&node) else { return false };
         let mut is_urgent = is_settled && self.settled.insert(node);
         // Counts are totals, so a node's first say nothing of when those requests came.
-        if let Some((_, before)) = held.take().filter(|(at, _)| now.since(*at) < STALE) {
+        let before = held.take().filter(|(at, _)| now.since(*at) < STALE);
+        if let Some(before) = before.and_then(|(_, sample)| sample.counts) {
             for (task, counts) in sample.counts.iter().flat_map(|it| &it.tasks) {
-                let earlier = before.counts.as_ref().and_then(|it| it.tasks.get(task));
-                let earlier = earlier.filter(|it| it.since == counts.since);
+                let earlier = before.tasks.get(task).filter(|it| it.since == counts.since);
                 let traffic = earlier
                     .map_or_else(|| counts.traffic.clone(), |it| counts.traffic.since(&it.traffic));
                 is_urgent |=

@@ -20,6 +20,8 @@ pub struct Trial {
     /// When a request of the new revision was last found to have failed.
     pub last_error_at: Option<Timestamp>,
     pub periods: VecDeque<Period>,
+    /// The new and the stable revision's requests in the periods that are no longer kept.
+    earlier: (Traffic, Traffic),
     new: RevisionNo,
     stable: Option<RevisionNo>,
 }
@@ -34,11 +36,26 @@ pub struct Period {
     split: (Judgement, usize, usize),
 }
 
+impl Period {
+    fn add_to(&self, (new, stable): &mut (Traffic, Traffic)) {
+        new.add(&self.new);
+        stable.add(&self.stable);
+    }
+}
+
 impl Trial {
     pub(super) fn new(service: &Service, now: Timestamp) -> Self {
         let (rollout, new) = (service.rollout.id, service.rollout.target);
         let stable = service.newest_stable(Some(new));
-        Self { rollout, began_at: now, last_error_at: None, periods: VecDeque::new(), new, stable }
+        let (periods, earlier) = Default::default();
+        Self { rollout, began_at: now, last_error_at: None, periods, earlier, new, stable }
+    }
+
+    /// Of the new and of the stable revision.
+    pub fn totals(&self) -> (Traffic, Traffic) {
+        let mut totals = self.earlier.clone();
+        self.periods.iter().for_each(|period| period.add_to(&mut totals));
+        totals
     }
 
     /// Begins a period, if one is due.
@@ -61,7 +78,8 @@ impl Trial {
         }
         // One in which the new revision had no request has nothing to compare.
         self.periods.retain(|it| it.new.requests > 0);
-        self.periods.drain(..self.periods.len().saturating_sub(PERIODS - 1));
+        let surplus = self.periods.len().saturating_sub(PERIODS - 1);
+        self.periods.drain(..surplus).for_each(|period| period.add_to(&mut self.earlier));
         self.periods.push_back(Period {
             from: now,
             until: now,

@@ -1,6 +1,6 @@
 //! Passing a request on to a task, and its response back.
 
-use std::{error::Error, sync::Arc};
+use std::{error::Error, pin::pin, sync::Arc};
 
 use ::headers::{Cookie, HeaderMapExt};
 use http::{
@@ -67,8 +67,9 @@ impl Forwarding<'_> {
             let Some(backend) = search.next().await else {
                 return refusal(StatusCode::SERVICE_UNAVAILABLE, "the service has no healthy task");
             };
-            let measurement = Measurement::begin(self.meter, backend.task);
-            match backend.send(request, self.is_grpc).await {
+            let mut measurement = Measurement::begin(self.meter, backend.task);
+            let sent = measurement.wait_for(pin!(backend.send(request, self.is_grpc))).await;
+            match sent {
                 Ok(response) => {
                     measurement.end(response.status().is_server_error());
                     break response;

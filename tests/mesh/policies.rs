@@ -179,7 +179,7 @@ fn a_module_for_another_contract_is_refused() {
     let dir = Scratch::new();
     let built = include_bytes!("../fixtures/policy-1.0.0-component.wasm");
     let edits: [(&[u8], &[u8], &str); 2] = [
-        (b"@1.0.0", b"@2.0.0", "needs contract mesh:policy 2.0.0"),
+        (b"@1.0.0", b"@9.0.0", "needs contract mesh:policy 9.0.0"),
         (b"max-failure", b"min-failure", "differs from contract"),
     ];
     for (from, to, complaint) in edits {

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use mesh_core::time::{Timestamp, millis};
+
 /// `30s`, `2m`, or a number of seconds.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
@@ -9,6 +11,15 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         .or_else(|| humantime::parse_duration(text).ok())
         .filter(|it| it.as_secs() < 1 << 32);
     parsed.ok_or_else(|| "expected a duration, such as 30s or 2m".into())
+}
+
+/// A time ago, or an instant.
+pub fn instant(text: &str) -> Result<Timestamp, String> {
+    let ago = |it| mesh_os::clock::wall().0.saturating_sub(millis(it));
+    let at = || text.parse::<jiff::Timestamp>().map(|it| it.as_millisecond().max(0) as u64);
+    duration(text).map(ago).or_else(|_| at()).map(Timestamp).map_err(|_| {
+        "expected a duration such as 10m, or a time with its zone, such as 2030-01-31T12:00Z".into()
+    })
 }
 
 pub fn failure_timeout(text: &str) -> Result<Duration, String> {

@@ -141,6 +141,8 @@ json! {
     }
     LogLine {
         at: Timestamp,
+        #[serde(default)]
+        project: String,
         service: String,
         /// In an access log it is 0, as are the task and the revision, and `node` is the gateway's.
         slot: SlotNo,

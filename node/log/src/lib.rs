@@ -3,6 +3,7 @@
 //! It is a series of files `log.N`, of which the last two are kept. Each line is the time in Unix
 //! milliseconds, a letter for the stream, and the text.
 
+mod seek;
 mod writer;
 
 use std::{
@@ -16,6 +17,7 @@ use std::{
 use mesh_core::time::Timestamp;
 use mesh_os::clock;
 use mesh_wire::log::{Cursor, Line, Page, Stream};
+pub use seek::seek;
 pub use writer::Writer;
 
 const SEGMENT_BYTES: u64 = 4 << 20;

@@ -24,12 +24,12 @@ use tokio::{
 };
 
 use super::{
-    connect, deploy,
-    deploy::Files,
+    connect,
+    deploy::{self, Files},
     dev_cleanup::{Cleanup, Item},
     exit::Exit,
-    output,
-    output::say,
+    logs,
+    output::{self, say},
     reads,
     wait::{WaitOptions, Waiter},
 };
@@ -182,7 +182,7 @@ async fn stream(nodes: &[Node], services: &BTreeSet<String>) -> Result<()> {
                 let print = |line: LogLine| {
                     if printed.get(&line.task) < Some(&line.at) {
                         logs_seen.borrow_mut().insert(line.task, line.at);
-                        reads::print_log_line(&line);
+                        logs::print_line(&line, false);
                     }
                 };
                 // The service may not be there yet, or be removed and deployed again.

@@ -8,6 +8,7 @@ mod doctor;
 mod exec;
 mod exit;
 mod ingress;
+mod logs;
 mod mesh;
 mod modules;
 mod output;

@@ -2,17 +2,18 @@
 
 use anyhow::Result;
 use mesh_api::{
-    EventView, LogLine, Problem, ServiceView, ShadowSummary, ShadowView, Why,
+    EventView, Problem, ServiceView, ShadowSummary, ShadowView, Why,
     client::{Client, escape},
 };
 use mesh_core::{
     status::{ServiceStatus, TaskStatus},
     text,
+    time::Timestamp,
 };
 
 use super::{
-    output,
-    output::{or_dash, say, say_line, show, table},
+    logs,
+    output::{self, or_dash, say, say_line, show, table},
     progress::{Progress, describe_failure},
 };
 use crate::flags;
@@ -34,25 +35,16 @@ pub enum Command {
         target: String,
     },
     /// Print tasks' output
-    Logs {
-        #[arg(value_name = "SERVICE|SLOT|TASK")]
-        target: String,
-        /// Go on printing as it comes
-        #[arg(short, long)]
-        follow: bool,
-        /// Only of this revision
-        #[arg(long, value_parser = flags::whole_number)]
-        revision: Option<u32>,
-        /// The service's requests, for the rules that have `access_log`
-        #[arg(long, conflicts_with = "revision")]
-        access: bool,
-    },
+    Logs(logs::Options),
     /// Print what has happened lately
     Events {
         service: Option<String>,
         /// Go on printing as it happens
         #[arg(short, long)]
         follow: bool,
+        /// Only those of the last T, or from a time on
+        #[arg(long, value_name = "T", value_parser = flags::instant)]
+        since: Option<Timestamp>,
     },
     /// Say what a service waits for, and what its policies decided
     Why { service: String },
@@ -63,10 +55,10 @@ pub async fn run(client: &Client, command: Command) -> Result<()> {
         Command::Ls => ls(client).await,
         Command::Ps { service, all } => ps(client, service.as_deref(), all).await,
         Command::Inspect { target } => inspect(client, &target).await,
-        Command::Logs { target, follow, revision, access } => {
-            logs(client, &target, follow, revision, access).await
+        Command::Logs(options) => logs::logs(client, options).await,
+        Command::Events { service, follow, since } => {
+            events(client, service.as_deref(), follow, since.unwrap_or_default()).await
         }
-        Command::Events { service, follow } => events(client, service.as_deref(), follow).await,
         Command::Why { service } => why(client, &service).await,
     }
 }
@@ -223,11 +215,19 @@ fn describe_event(it: &EventView) -> String {
     format!("{} {}{}", it.at, subject.unwrap_or_default(), it.message)
 }
 
-async fn events(client: &Client, service: Option<&str>, follow: bool) -> Result<()> {
+async fn events(
+    client: &Client,
+    service: Option<&str>,
+    follow: bool,
+    since: Timestamp,
+) -> Result<()> {
+    let mut events: Vec<EventView> =
+        client.get(&format!("events?{}", service_filter(service))).await?;
+    let earlier = events.iter().take_while(|it| it.at < since).count();
+    let mut seen = events.drain(..earlier).next_back().map_or(0, |it| it.number);
     if follow {
-        return follow_events(client, service, &mut 0).await;
+        return follow_events(client, service, &mut seen).await;
     }
-    let events: Vec<EventView> = client.get(&format!("events?{}", service_filter(service))).await?;
     show(&events, |events| events.iter().map(describe_event).for_each(say_line));
     Ok(())
 }
@@ -241,23 +241,4 @@ pub async fn follow_events(client: &Client, service: Option<&str>, seen: &mut u6
             *seen = event.number;
         }
     }
-}
-
-pub fn print_log_line(line: &LogLine) {
-    output::show_line(line, |it| match it.slot {
-        0 => format!("{} {} {} | {}", it.at, it.service, it.node, it.text),
-        slot => format!("{}.{slot} {} | {}", it.service, it.node, it.text),
-    });
-}
-
-async fn logs(
-    client: &Client,
-    target: &str,
-    follow: bool,
-    revision: Option<u32>,
-    access: bool,
-) -> Result<()> {
-    let revision = revision.map(|number| format!("&revision={number}")).unwrap_or_default();
-    let path = format!("logs/{}?follow={follow}&access={access}{revision}", escape(target));
-    client.lines(&path, |line| print_log_line(&line)).await
 }

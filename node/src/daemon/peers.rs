@@ -1,13 +1,12 @@
 //! Answering other nodes.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{io, path::Path, sync::Arc};
 
 use futures::FutureExt;
 use mesh_core::ids::NodeId;
 use mesh_wire::{
-    log::{Cursor, Page},
-    peer,
-    peer::{Lane, Request},
+    log::LogId,
+    peer::{self, Lane, Request},
 };
 use tokio::runtime::Handle;
 
@@ -57,7 +56,7 @@ impl Daemon {
             Deliver call => self.supervisors.deliver(from, call.reports),
             Collect call => self.agent.report_on(call.service).await,
             Inspect call => self.supervisors.inspect(call).await,
-            ReadLog call => read_log(self.data.task(call.task), call.from).await,
+            ReadLog call => self.with_log(LogId::Task(call.task), move |it| mesh_log::read(it, call.from)).await,
             Execute call => self.agent.execute(call).await,
             ReadBlob call => policies.blobs.chunk(call.digest, call.offset).await.map(Into::into),
             HoldBlob call => match policies.blobs.claim(call.digest) {
@@ -77,14 +76,23 @@ impl Daemon {
             ReadSnapshot call => replica.snapshot_chunk(call).await.map_err(in_words),
             Settle call => self.router.settle_at(call.index).await,
             ReadSignals call => self.agent.sample(call).await,
-            ReadAccessLog call => read_log(self.data.access_log(call.service), call.from).await,
+            ReadAccessLog call => self.with_log(LogId::Access(call.service), move |it| mesh_log::read(it, call.from)).await,
+            SeekLog call => self.with_log(call.log, move |it| mesh_log::seek(it, call.window)).await,
         }
     }
-}
 
-async fn read_log(directory: PathBuf, from: Cursor) -> Result<Page, String> {
-    let page = tokio::task::spawn_blocking(move || mesh_log::read(&directory, from)).await;
-    page.map_err(|error| error.to_string())?.map_err(|error| error.to_string())
+    async fn with_log<T: Send + 'static>(
+        &self,
+        log: LogId,
+        read: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
+    ) -> Result<T, String> {
+        let directory = match log {
+            LogId::Task(task) => self.data.task(task),
+            LogId::Access(service) => self.data.access_log(service),
+        };
+        let result = tokio::task::spawn_blocking(move || read(&directory)).await;
+        result.map_err(|error| error.to_string())?.map_err(|error| error.to_string())
+    }
 }
 
 fn in_words(error: anyhow::Error) -> String {

@@ -1,6 +1,9 @@
 //! A task's log, as it is read.
 
-use mesh_core::time::Timestamp;
+use mesh_core::{
+    ids::{ServiceId, TaskId},
+    time::Timestamp,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -42,4 +45,18 @@ pub struct Page {
     pub next: Cursor,
     /// There is more to read at once.
     pub more: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum LogId {
+    Task(TaskId),
+    /// A service's requests through one gateway.
+    Access(ServiceId),
+}
+
+/// The end of a log: what meets both conditions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Window {
+    pub tail: Option<u32>,
+    pub since: Option<Timestamp>,
 }

@@ -29,7 +29,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
 
 use crate::{
-    log::{Cursor, Page},
+    log::{Cursor, LogId, Page, Window},
     raft::Types,
     session::{Input, Invocation, Output},
 };
@@ -185,6 +185,7 @@ calls! {
     Bulk ReadAccessLog since 2 { service: ServiceId, from: Cursor } -> Result<Page, String>;
     /// With `settle_at`, it is answered once the node's gateway follows the catalog at that index.
     Work ReadSignals since 2 { service: ServiceId, settle_at: Option<Index> } -> Sample;
+    Bulk SeekLog since 2 { log: LogId, window: Window } -> Result<Cursor, String>;
 }
 
 /// The members as of one index. It stands in for a catalog that is absent or far behind, which

@@ -171,6 +171,22 @@ impl Catalog {
         self.derived.names.values().filter_map(|id| self.services.get(id))
     }
 
+    /// In the order of their names.
+    pub fn services_of<'a>(&'a self, project: &'a str) -> impl Iterator<Item = &'a Arc<Service>> {
+        let from_first = self.derived.names.range(ServiceName::new(project, "")..);
+        from_first
+            .take_while(move |(name, _)| name.project == project)
+            .filter_map(|(_, id)| self.services.get(id))
+    }
+
+    pub fn check_project(&self, project: &str) -> Result<(), Rejection> {
+        self.services_of(project).next().map(drop).ok_or_else(|| {
+            Rejection::NotFound(format!(
+                "there is no project `{project}`; `meshnode ls` lists those there are"
+            ))
+        })
+    }
+
     /// Each service that was made, changed or removed since `earlier`: as it was, and as it is. It
     /// skips what the two catalogs share, so it costs little however many services there are.
     pub fn services_changed_since<'a>(

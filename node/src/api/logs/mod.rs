@@ -1,0 +1,215 @@
+//! Gathering tasks' logs from their nodes, as one JSON object a line.
+
+mod source;
+
+use std::{collections::BTreeMap, convert::Infallible, time::Duration};
+
+use axum::{
+    body::Body,
+    extract::{Path, Query, State},
+};
+use futures::{StreamExt, future::join_all};
+use mesh_api::{FailureKind, LogLine};
+use mesh_core::{
+    catalog::Catalog,
+    ids::{NodeId, RevisionNo},
+    time::Timestamp,
+};
+use mesh_os::clock;
+use mesh_wire::log::{LogId, Window};
+use serde::Deserialize;
+use source::Source;
+use tokio::{sync::mpsc, time::timeout};
+
+use super::{Reply, openapi, openapi::Route, target::Target, view::Reader};
+
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
+/// With a page from each, this bounds what is held in order to merge it.
+const LOGS_AT_ONCE: usize = 64;
+
+#[derive(Deserialize)]
+pub struct Options {
+    project: Option<String>,
+    #[serde(default)]
+    follow: bool,
+    revision: Option<RevisionNo>,
+    /// The requests that the gateways have logged, in place of the output.
+    #[serde(default)]
+    access: bool,
+    tail: Option<u32>,
+    since: Option<Timestamp>,
+}
+
+type Sources = BTreeMap<(LogId, NodeId), Source>;
+
+pub fn routes() -> Vec<Route> {
+    const QUERY: &[(&str, &str)] = &[
+        ("project", "string"),
+        ("follow", "boolean"),
+        ("revision", "integer"),
+        ("access", "boolean"),
+        ("tail", "integer"),
+        ("since", "string"),
+    ];
+    let lines = openapi::Body::lines::<LogLine>;
+    vec![
+        Route::new(
+            "GET logs/{*target}",
+            of_targets,
+            "The output of services, slots or tasks, with commas between",
+        )
+        .query(&QUERY[1..])
+        .gives(lines()),
+        Route::new("GET logs", of_project, "The output of a project").query(QUERY).gives(lines()),
+    ]
+}
+
+async fn of_targets(
+    State(reader): State<Reader>,
+    Path(targets): Path<String>,
+    Query(options): Query<Options>,
+) -> Reply<Body> {
+    let catalog = reader.view().await.catalog;
+    let targets =
+        targets.split(',').map(|it| Target::find(&catalog, it)).collect::<Result<_, _>>()?;
+    stream(reader, &catalog, targets, Options { project: None, ..options })
+}
+
+async fn of_project(State(reader): State<Reader>, Query(options): Query<Options>) -> Reply<Body> {
+    let catalog = reader.view().await.catalog;
+    let project = options
+        .project
+        .as_ref()
+        .ok_or_else(|| FailureKind::Invalid.because("`project` is missing"))?;
+    catalog.check_project(project)?;
+    stream(reader, &catalog, Vec::new(), options)
+}
+
+fn stream(
+    reader: Reader,
+    catalog: &Catalog,
+    targets: Vec<Target>,
+    options: Options,
+) -> Reply<Body> {
+    if options.access
+        && wanted(catalog, &targets, &options).iter().all(|it| !keeps_access_log(catalog, it))
+    {
+        let why = "it keeps no access log; give a rule of its `x-mesh.ingress` `access_log: true`";
+        return Err(FailureKind::NotFound.because(why));
+    }
+    let (sender, mut receiver) = mpsc::channel(1);
+    tokio::spawn(gather(reader, targets, options, sender));
+    let texts = futures::stream::poll_fn(move |context| receiver.poll_recv(context));
+    Ok(Body::from_stream(texts.map(Ok::<_, Infallible>)))
+}
+
+/// Those of `targets` that still exist, and the services that the project has by now.
+fn wanted(catalog: &Catalog, targets: &[Target], options: &Options) -> Vec<Target> {
+    let services = options.project.iter().flat_map(|project| catalog.services_of(project));
+    let whole = services.map(|it| Target { service: it.id, slot: None, task: None });
+    targets
+        .iter()
+        .copied()
+        .filter(|it| catalog.services.contains_key(&it.service))
+        .chain(whole)
+        .collect()
+}
+
+fn keeps_access_log(catalog: &Catalog, target: &Target) -> bool {
+    let templates = catalog.services[&target.service].templates_in_use();
+    templates.flat_map(|it| it.networking.ingress.iter()).any(|rule| rule.access_log)
+}
+
+async fn gather(
+    reader: Reader,
+    targets: Vec<Target>,
+    options: Options,
+    output: mpsc::Sender<String>,
+) {
+    let (mut sources, mut window) =
+        (Sources::new(), Window { tail: options.tail, since: options.since });
+    loop {
+        let catalog = reader.replica.catalog();
+        let targets = wanted(&catalog, &targets, &options);
+        refresh(&mut sources, &catalog, &targets, &options, window);
+        // A task that starts later is shown from its first line.
+        window.tail = None;
+        let mut open: Vec<_> = sources.values_mut().filter(|it| !it.is_drained).collect();
+        for batch in open.chunks_mut(LOGS_AT_ONCE) {
+            if catch_up(&reader, batch, options.follow.then(clock::wall), &output).await.is_none() {
+                return;
+            }
+        }
+        if !options.follow
+            || targets.is_empty()
+            || timeout(FOLLOW_INTERVAL, output.closed()).await.is_ok()
+        {
+            return;
+        }
+    }
+}
+
+fn refresh(
+    sources: &mut Sources,
+    catalog: &Catalog,
+    targets: &[Target],
+    options: &Options,
+    window: Window,
+) {
+    let mut known = std::mem::take(sources);
+    for target in targets {
+        let service = &catalog.services[&target.service];
+        let mut add = |key @ (log, node), slot, revision, has_ended| {
+            let new = || Source::new(log, node, service.name.clone(), slot, revision, window);
+            sources
+                .entry(key)
+                .or_insert_with(|| known.remove(&key).unwrap_or_else(new))
+                .has_ended = has_ended;
+        };
+        if options.access {
+            let nodes = catalog.nodes.keys().filter(|_| keeps_access_log(catalog, target));
+            nodes.for_each(|node| add((LogId::Access(service.id), *node), 0, 0, false));
+            continue;
+        }
+        let live = service
+            .tasks
+            .values()
+            .filter_map(|it| Some((it.id, it.slot, it.revision, it.node?, false)));
+        let ended = service.ended.iter().map(|it| (it.id, it.slot, it.revision, it.node, true));
+        for (task, slot, revision, node, has_ended) in live.chain(ended) {
+            if target.covers(slot, task) && options.revision.is_none_or(|it| it == revision) {
+                add((LogId::Task(task), node), slot, revision, has_ended);
+            }
+        }
+    }
+}
+
+/// Sends what the logs hold, merged by time. Nothing once the caller has gone.
+async fn catch_up(
+    reader: &Reader,
+    sources: &mut [&mut Source],
+    until: Option<Timestamp>,
+    output: &mpsc::Sender<String>,
+) -> Option<()> {
+    sources.iter_mut().for_each(|it| it.has_more = true);
+    loop {
+        let emptied = sources.iter_mut().filter(|it| it.has_more && it.held.is_empty());
+        join_all(emptied.map(|it| it.read_page(reader, until)).collect::<Vec<_>>()).await;
+        // A later line must wait, as a next page may have an earlier one.
+        let horizon = sources.iter().filter(|it| it.has_more).map(|it| it.latest).min();
+        let mut lines = Vec::new();
+        for source in sources.iter_mut() {
+            let due = source.held.partition_point(|(at, _)| horizon.is_none_or(|it| *at <= it));
+            lines.extend(source.held.drain(..due));
+        }
+        lines.sort_by_key(|(at, _)| *at);
+        let texts = lines.iter().filter_map(|(_, line)| serde_json::to_string(line).ok());
+        let text: String = texts.map(|json| json + "\n").collect();
+        if !text.is_empty() {
+            output.send(text).await.ok()?;
+        }
+        if horizon.is_none() {
+            return Some(());
+        }
+    }
+}

@@ -22,6 +22,7 @@ mod hooks;
 mod ingress;
 mod judge;
 mod languages;
+mod listings;
 mod logs;
 mod monitoring;
 mod names;

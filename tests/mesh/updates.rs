@@ -316,7 +316,7 @@ fn a_rollback_that_fails_stops_there() {
 }
 
 #[test]
-fn a_dry_run_names_what_differs_but_no_value_and_changes_nothing() {
+fn a_dry_run_names_what_differs_but_no_password_and_changes_nothing() {
     let mesh = deployed(&json!({}));
     mesh.compose(
         json!({"web": mesh.service("v1", "", json!({"environment": {"PASSWORD": "hunter2"}}))}),

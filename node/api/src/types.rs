@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use mesh_core::{
     catalog::Submission,
     ids::{Digest, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
-    model::{RolloutState, ServiceSpec, TaskState},
+    model::{Difference, RolloutState, ServiceSpec, TaskState},
     policy::Hook,
     status::ServiceState,
     time::Timestamp,
@@ -67,6 +67,9 @@ json! {
         rollout: RolloutState,
         /// Such as `*:8080->80/tcp`.
         ports: Vec<String>,
+        /// Its image, or a process's command.
+        #[serde(default)]
+        runs: String,
     }
     RevisionView {
         revision: RevisionNo,
@@ -78,6 +81,9 @@ json! {
         changes: Vec<String>,
         /// The revision that ran before it.
         compared_with: Option<RevisionNo>,
+        /// Its image, or a process's command.
+        #[serde(default)]
+        runs: String,
     }
     Why {
         /// A few of the tasks that have failed, those that are down first.
@@ -180,6 +186,9 @@ json! {
         removed: Vec<Removed>,
         unbound: Vec<Unbound>,
         warnings: Vec<String>,
+        /// Of a dry run.
+        #[serde(default)]
+        differences: Vec<Difference>,
     }
     Removed {
         id: ServiceId,

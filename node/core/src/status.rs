@@ -1,5 +1,7 @@
 //! A service as users see it, and how a command that waits on it ends.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -113,6 +115,9 @@ pub struct TaskStatus {
     /// Such as how far the pull of its image has come.
     pub progress: Option<String>,
     pub created_at: Timestamp,
+    /// Its image, or a process's command. The node that is asked adds it, and no supervisor does.
+    #[serde(default)]
+    pub runs: Since<2, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -343,6 +348,7 @@ impl<'a> Sources<'a> {
             error: failure.map(|failure| failure.message.clone()),
             progress: report.and_then(|report| report.progress.clone()),
             created_at: task.created_at,
+            runs: Since::default(),
         }
     }
 
@@ -374,6 +380,17 @@ pub enum Ended {
 }
 
 impl ServiceStatus {
+    /// Says what each task runs.
+    #[must_use]
+    pub fn with_summaries(mut self, service: &Service) -> Self {
+        let summaries: BTreeMap<_, _> =
+            service.revisions.iter().map(|(number, it)| (*number, it.template.summary())).collect();
+        for task in self.tasks.iter_mut().chain(&mut self.ended_tasks) {
+            *task.runs = summaries.get(&task.revision).cloned().unwrap_or_default();
+        }
+        self
+    }
+
     /// How rollout `id` has ended, or nothing while it goes on.
     pub fn rollout_ended(&self, id: Index) -> Option<Ended> {
         let rollout = &self.rollout;

@@ -38,6 +38,12 @@ impl Admission {
             let (scratch, receipt) = catalog.preview(&proposal)?;
             changed.services = receipt.services;
             changed.warnings.extend(ingress::label_warnings(&scratch, &changed.services));
+            if request.dry_run {
+                let updated =
+                    scratch.services_changed_since(&catalog).filter_map(|(old, new)| old.zip(new));
+                changed.differences =
+                    updated.flat_map(|(old, new)| new.differences_from(old)).collect();
+            }
             if request.dry_run && scratch.format > catalog.format {
                 changed.warnings.push(format!(
                     "this change would raise the mesh to format {}, after which no node can go back \

@@ -8,7 +8,9 @@ use axum::{
 };
 use mesh_api::{EventView, FailureKind, RevisionView, ServiceView, VERSION_HEADER};
 use mesh_core::{
-    model::{Event, Port},
+    catalog::Catalog,
+    ids::NodeId,
+    model::{Event, Port, Service},
     status::{ServiceStatus, TaskStatus},
 };
 use schemars::JsonSchema;
@@ -32,11 +34,11 @@ enum Inspected {
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new("GET services", services, "List the services").lists::<ServiceView>(),
+        Route::new("GET services", services, "List the services").query(&[("project", "string"), ("node", "string")]).lists::<ServiceView>(),
         Route::new("GET services/{*target}", inspect, "A service, a slot or a task. With the last `mesh-version` header as `after`, it waits a moment for a change")
             .query(&[("after", "integer")])
             .gives(Body::json::<Inspected>()),
-        Route::new("GET tasks", tasks, "List the live tasks, or all").query(&[("service", "string"), ("all", "boolean")]).lists::<TaskStatus>(),
+        Route::new("GET tasks", tasks, "List the live tasks, or all").query(&[("service", "string"), ("project", "string"), ("node", "string"), ("all", "boolean")]).lists::<TaskStatus>(),
         Route::new("GET revisions/{*service}", revisions, "A service's revisions, oldest first").lists::<RevisionView>(),
         Route::new("GET events", events, "Recent events. With `after`, it waits for later ones")
             .query(&[("service", "string"), ("after", "integer")])
@@ -44,9 +46,10 @@ pub fn routes() -> Vec<Route> {
     ]
 }
 
-async fn services(State(reader): State<Reader>) -> Response {
+async fn services(State(reader): State<Reader>, Query(filter): Query<Filter>) -> Reply<Response> {
     let mut view = reader.view().await;
     let catalog = view.catalog.clone();
+    let node = filter.check(&catalog)?;
     let summary = |it: ServiceStatus| {
         let ServiceStatus {
             project, name, id, state, revision, replicas, healthy, rollout, ..
@@ -63,18 +66,34 @@ async fn services(State(reader): State<Reader>) -> Response {
             healthy,
             rollout: rollout.state,
             ports: template.networking.ports.iter().map(Port::to_string).collect(),
+            runs: template.summary(),
         }
     };
-    let services: Vec<_> = view.statuses(None).await.into_iter().map(summary).collect();
-    view.reply(services)
+    let is_there = |it: &Service| node.is_none() || it.tasks.values().any(|task| task.node == node);
+    let statuses = view.statuses(|it| filter.covers(it) && is_there(it)).await;
+    Ok(view.reply(Vec::from_iter(statuses.into_iter().map(summary))))
 }
 
 #[derive(Deserialize)]
 pub struct Filter {
     service: Option<String>,
+    project: Option<String>,
+    node: Option<String>,
     #[serde(default)]
     all: bool,
     after: Option<u64>,
+}
+
+impl Filter {
+    /// Refuses names that stand for nothing, and gives the node.
+    fn check(&self, catalog: &Catalog) -> Reply<Option<NodeId>> {
+        self.project.iter().try_for_each(|it| catalog.check_project(it))?;
+        Ok(self.node.as_ref().map(|it| catalog.find_node(it)).transpose()?.map(|it| it.id))
+    }
+
+    fn covers(&self, service: &Service) -> bool {
+        self.project.as_ref().is_none_or(|it| *it == service.name.project)
+    }
 }
 
 async fn inspect(
@@ -84,11 +103,13 @@ async fn inspect(
 ) -> Reply<Response> {
     let mut view = reader.view().await;
     let found = Target::find(&view.catalog, &target)?;
-    let status = view.status(&view.catalog.services[&found.service], filter.after).await;
+    let service = view.catalog.services[&found.service].clone();
+    let status = view.bare_status(&service, filter.after).await;
     view.stale = status.stale;
+    let (version, status) = (fingerprint(&status), status.with_summaries(&service));
     if found.slot.is_none() && found.task.is_none() {
         let mut response = view.reply(&status);
-        response.headers_mut().insert(VERSION_HEADER, fingerprint(&status).into());
+        response.headers_mut().insert(VERSION_HEADER, version.into());
         return Ok(response);
     }
     let live = status.tasks.iter().filter(|it| it.role.is_none()).rev().chain(&status.tasks);
@@ -100,8 +121,12 @@ async fn inspect(
 
 async fn tasks(State(reader): State<Reader>, Query(filter): Query<Filter>) -> Reply<Response> {
     let mut view = reader.view().await;
-    let target = filter.service.map(|text| Target::find(&view.catalog, &text)).transpose()?;
-    let statuses = view.statuses(target.map(|it| it.service)).await;
+    let node = filter.check(&view.catalog)?;
+    let target =
+        filter.service.as_ref().map(|text| Target::find(&view.catalog, text)).transpose()?;
+    let statuses = view
+        .statuses(|it| filter.covers(it) && target.is_none_or(|target| target.service == it.id))
+        .await;
     let mut tasks: Vec<_> = statuses
         .into_iter()
         .flat_map(|it| {
@@ -111,7 +136,9 @@ async fn tasks(State(reader): State<Reader>, Query(filter): Query<Filter>) -> Re
     // A task on a lost node that has been replaced or given up is history, until the node returns.
     let is_live = |it: &TaskStatus| !it.state.has_ended() && !it.given_up;
     tasks.retain(|it| {
-        (filter.all || is_live(it)) && target.is_none_or(|target| target.covers(it.slot, it.id))
+        (filter.all || is_live(it))
+            && (node.is_none() || it.node_id == node)
+            && target.is_none_or(|target| target.covers(it.slot, it.id))
     });
     Ok(view.reply(tasks))
 }
@@ -130,6 +157,7 @@ async fn revisions(State(reader): State<Reader>, Path(name): Path<String>) -> Re
             .map(|old| revision.template.differences(service.template(old)))
             .unwrap_or_default(),
         compared_with: service.predecessor(*number),
+        runs: revision.template.summary(),
     });
     Ok(view.reply(revisions.collect::<Vec<_>>()))
 }

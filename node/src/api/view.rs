@@ -16,7 +16,7 @@ use futures::{StreamExt, future::join_all};
 use mesh_api::STALE_HEADER;
 use mesh_core::{
     catalog::Catalog,
-    ids::{NodeId, ServiceId},
+    ids::NodeId,
     model::Service,
     planner::{self, Input},
     report::{Report, Reports},
@@ -75,8 +75,12 @@ impl View {
         response
     }
 
-    /// From the service's supervisor, or else from its agents.
     pub async fn status(&self, service: &Service, seen: Option<u64>) -> ServiceStatus {
+        self.bare_status(service, seen).await.with_summaries(service)
+    }
+
+    /// From the service's supervisor, or else from its agents.
+    pub async fn bare_status(&self, service: &Service, seen: Option<u64>) -> ServiceStatus {
         let call = Inspect { service: service.id, index: self.catalog.index, seen };
         let limit = if seen.is_some() { LONG_POLL + READ_TIMEOUT } else { READ_TIMEOUT };
         if let Ok(Some(status)) = self.net.call(service.supervisor.node, call, limit).await {
@@ -108,11 +112,9 @@ impl View {
         self.net.call(node, Collect { service: service.id }, READ_TIMEOUT / 2).await.ok()?
     }
 
-    pub async fn statuses(&mut self, only: Option<ServiceId>) -> Vec<ServiceStatus> {
+    pub async fn statuses(&mut self, is_wanted: impl Fn(&Service) -> bool) -> Vec<ServiceStatus> {
         let mut pending = Vec::new();
-        for service in
-            self.catalog.services_by_name().filter(|it| only.is_none_or(|id| id == it.id))
-        {
+        for service in self.catalog.services_by_name().filter(|it| is_wanted(it)) {
             pending.push(self.status(service, None));
         }
         let statuses: Vec<_> =

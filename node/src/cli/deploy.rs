@@ -150,6 +150,10 @@ pub async fn submit(
     output::show(&changed, |_| {});
     for (submission, spec) in changed.services.iter().zip(&request.services) {
         say(describe(submission, spec, dry_run));
+        for it in changed.differences.iter().filter(|it| it.service == spec.name.to_string()) {
+            let [old, new] = [&it.old, &it.new].map(|it| it.as_deref().unwrap_or("(none)"));
+            output::say_line(format_args!("  {}: {old} -> {new}", it.key));
+        }
     }
     describe_removal(&changed, dry_run);
     if dry_run {

@@ -95,6 +95,16 @@ fn table_lines<const N: usize>(
     rows.iter().map(line).collect()
 }
 
+/// For a column that must leave room for others. Both ends are kept, as versions differ at the last.
+pub fn brief(text: &str) -> String {
+    const HALF: usize = 30;
+    if text.len() <= 2 * HALF {
+        return text.into();
+    }
+    let (head, tail) = (text.floor_char_boundary(HALF), text.ceil_char_boundary(text.len() - HALF));
+    format!("{}…{}", &text[..head], &text[tail..])
+}
+
 pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }

@@ -18,16 +18,37 @@ use super::{
 };
 use crate::flags;
 
+#[derive(clap::Args)]
+pub struct Filter {
+    /// Only of this project
+    #[arg(short, long)]
+    project: Option<String>,
+    /// Only on this node
+    #[arg(long)]
+    node: Option<String>,
+}
+
+impl Filter {
+    pub fn query(&self) -> String {
+        let given = [("project", &self.project), ("node", &self.node)].into_iter();
+        given
+            .filter_map(|(key, value)| Some(format!("{key}={}&", escape(value.as_ref()?))))
+            .collect()
+    }
+}
+
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// List services
-    Ls,
+    Ls(Filter),
     /// List tasks
     Ps {
         service: Option<String>,
         /// Ended and given-up tasks too
         #[arg(short, long)]
         all: bool,
+        #[command(flatten)]
+        filter: Filter,
     },
     /// Ask a supervisor about its service, or one slot or task of it
     Inspect {
@@ -52,8 +73,8 @@ pub enum Command {
 
 pub async fn run(client: &Client, command: Command) -> Result<()> {
     match command {
-        Command::Ls => ls(client).await,
-        Command::Ps { service, all } => ps(client, service.as_deref(), all).await,
+        Command::Ls(filter) => ls(client, &filter).await,
+        Command::Ps { service, all, filter } => ps(client, service.as_deref(), all, &filter).await,
         Command::Inspect { target } => inspect(client, &target).await,
         Command::Logs(options) => logs::logs(client, options).await,
         Command::Events { service, follow, since } => {
@@ -63,7 +84,7 @@ pub async fn run(client: &Client, command: Command) -> Result<()> {
     }
 }
 
-async fn ls(client: &Client) -> Result<()> {
+async fn ls(client: &Client, filter: &Filter) -> Result<()> {
     let row = |it: &ServiceView| {
         let (name, healthy) =
             (format!("{}/{}", it.project, it.name), format!("{}/{}", it.healthy, it.replicas));
@@ -74,11 +95,15 @@ async fn ls(client: &Client) -> Result<()> {
             it.revision.to_string(),
             it.rollout.to_string(),
             it.ports.join(", "),
+            output::brief(&it.runs),
         ]
     };
-    let services: Vec<ServiceView> = client.get("services").await?;
+    let services: Vec<ServiceView> = client.get(&format!("services?{}", filter.query())).await?;
     show(&services, |it| {
-        table(["SERVICE", "STATE", "HEALTHY", "REVISION", "ROLLOUT", "PORTS"], it.iter().map(row))
+        table(
+            ["SERVICE", "STATE", "HEALTHY", "REVISION", "ROLLOUT", "PORTS", "RUNS"],
+            it.iter().map(row),
+        )
     });
     Ok(())
 }
@@ -87,9 +112,10 @@ fn service_filter(service: Option<&str>) -> String {
     service.map(|name| format!("service={}", escape(name))).unwrap_or_default()
 }
 
-async fn ps(client: &Client, service: Option<&str>, all: bool) -> Result<()> {
-    let tasks: Vec<TaskStatus> =
-        client.get(&format!("tasks?all={all}&{}", service_filter(service))).await?;
+async fn ps(client: &Client, service: Option<&str>, all: bool, filter: &Filter) -> Result<()> {
+    let tasks: Vec<TaskStatus> = client
+        .get(&format!("tasks?all={all}&{}{}", filter.query(), service_filter(service)))
+        .await?;
     show(&tasks, |tasks| print_tasks(tasks));
     Ok(())
 }
@@ -108,11 +134,12 @@ fn print_tasks(tasks: &[TaskStatus]) {
             state,
             or_dash(it.pid),
             it.restarts.to_string(),
+            output::brief(&it.runs),
             error,
         ]
     };
     table(
-        ["SLOT", "TASK", "NODE", "REVISION", "STATE", "PID", "RESTARTS", "LAST FAILURE"],
+        ["SLOT", "TASK", "NODE", "REVISION", "STATE", "PID", "RESTARTS", "RUNS", "LAST FAILURE"],
         tasks.iter().map(row),
     );
 }

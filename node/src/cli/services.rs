@@ -196,11 +196,15 @@ async fn history(client: &Client, service: &str) -> Result<()> {
             stable.into(),
             it.slots.to_string(),
             it.created_at.to_string(),
+            output::brief(&it.runs),
             text::list(&it.changes),
         ]
     };
     output::show(&revisions, |it| {
-        output::table(["REVISION", "STABLE", "SLOTS", "CREATED", "CHANGED"], it.iter().map(row))
+        output::table(
+            ["REVISION", "STABLE", "SLOTS", "CREATED", "RUNS", "CHANGED"],
+            it.iter().map(row),
+        )
     });
     Ok(())
 }

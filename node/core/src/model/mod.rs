@@ -2,6 +2,7 @@
 
 mod binding;
 mod container;
+mod difference;
 mod event;
 mod ingress;
 mod network;
@@ -18,6 +19,7 @@ mod template;
 
 pub use binding::*;
 pub use container::*;
+pub use difference::*;
 pub use event::*;
 pub use ingress::*;
 pub use network::*;

@@ -1,0 +1,129 @@
+//! What a change does to a service, value by value, for a person to read.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Scale, Service, Template};
+use crate::{ids::Digest, text};
+
+const MAX_DIFFERENCES: usize = 256;
+const VALUE_BYTES: usize = 200;
+const HIDDEN: &str = "(hidden)";
+/// A dry run ends up in the log of a CI job, so a value is hidden if its name has one of these.
+const SECRET_WORDS: &[&str] = &[
+    "auth",
+    "cert",
+    "content",
+    "credential",
+    "dsn",
+    "hash",
+    "key",
+    "pass",
+    "private",
+    "pwd",
+    "salt",
+    "secret",
+    "token",
+    "webhook",
+];
+/// Where the model's paths differ most from a file's.
+const SPELLINGS: &[(&str, &str)] = &[
+    ("runtime.container.image.name", "image"),
+    ("runtime.container.", ""),
+    ("networking.", ""),
+    ("update.", "update_config."),
+    ("rollback.", "rollback_config."),
+];
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Difference {
+    pub service: String,
+    pub key: String,
+    pub old: Option<String>,
+    pub new: Option<String>,
+}
+
+impl Template {
+    /// Its image, or a process's command.
+    pub fn summary(&self) -> String {
+        match self.container() {
+            Some(container) => container.image.name.clone(),
+            None => {
+                text::clip(&Vec::from_iter(self.argv().map(String::as_str)).join(" "), VALUE_BYTES)
+            }
+        }
+    }
+}
+
+impl Service {
+    pub fn differences_from(&self, old: &Self) -> Vec<Difference> {
+        let (new, old) = (self.values(), old.values());
+        let keys: BTreeSet<_> = new.keys().chain(old.keys()).collect();
+        let difference = |key: &String| {
+            let [old, new] = [&old, &new].map(|it| it.get(key).map(|value| shown(key, value)));
+            Difference { service: self.name.to_string(), key: spelling(key), old, new }
+        };
+        let changed = keys.into_iter().filter(|key| new.get(*key) != old.get(*key));
+        changed.take(MAX_DIFFERENCES).map(difference).collect()
+    }
+
+    fn values(&self) -> BTreeMap<String, String> {
+        let mut values = BTreeMap::new();
+        for part in [serde_json::to_value(self.target()), serde_json::to_value(&self.settings)] {
+            flatten("", part.unwrap_or_default(), &mut values);
+        }
+        if let Scale::Replicas(count) = self.scale {
+            values.insert("replicas".into(), count.to_string());
+        }
+        values
+    }
+}
+
+fn flatten(path: &str, value: Value, values: &mut BTreeMap<String, String>) {
+    let within = |key: &str| if path.is_empty() { key.into() } else { format!("{path}.{key}") };
+    let plain = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+    let text = match value {
+        Value::Null => return,
+        Value::Array(items) if items.is_empty() => return,
+        Value::Array(_) if path.ends_with(".content") => {
+            Digest::of(value.to_string().as_bytes()).hex()
+        }
+        Value::Array(items) if items.iter().any(Value::is_object) => {
+            return (1..)
+                .zip(items)
+                .for_each(|(number, it)| flatten(&within(&u32::to_string(&number)), it, values));
+        }
+        Value::Array(items) => Vec::from_iter(items.iter().map(plain)).join(" "),
+        Value::Object(entries) => match Duration::deserialize(&entries) {
+            Ok(duration) => text::duration(duration).to_string(),
+            Err(_) => {
+                return entries
+                    .into_iter()
+                    .for_each(|(key, it)| flatten(&within(&key), it, values));
+            }
+        },
+        scalar => plain(&scalar),
+    };
+    values.insert(path.into(), text);
+}
+
+fn shown(key: &str, value: &str) -> String {
+    let key = key.to_lowercase();
+    let has_login = value.split_once("://").is_some_and(|(_, rest)| rest.contains('@'));
+    if has_login || SECRET_WORDS.iter().any(|word| key.contains(word)) {
+        return HIDDEN.into();
+    }
+    text::clip(value, VALUE_BYTES)
+}
+
+fn spelling(path: &str) -> String {
+    let respell =
+        |(model, file): &(&str, &str)| Some(format!("{file}{}", path.strip_prefix(model)?));
+    SPELLINGS.iter().find_map(respell).unwrap_or(path.into())
+}

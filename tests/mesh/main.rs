@@ -1,6 +1,7 @@
 //! Black-box tests of the real binary.
 
 #[path = "../harness/mod.rs"]
+mod suspend;
 mod harness;
 
 mod admit;

@@ -11,7 +11,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::net::UnixStream;
 
-use crate::{Changed, Failure, NodeView, STALE_HEADER};
+use crate::{Changed, Failure, FailureKind, NodeView, STALE_HEADER};
 
 pub struct Client {
     socket: PathBuf,
@@ -66,7 +66,14 @@ impl Client {
             return Ok(response);
         }
         let (status, body) = (response.status(), bytes(response).await?);
-        let failure = serde_json::from_slice::<Failure>(&body);
+        let failure = serde_json::from_slice::<Failure>(&body).map(|it| {
+            match it.error.starts_with("there is no such route") {
+                true => FailureKind::Refused.because(
+                    "this node runs an older meshnode, which lacks this command; upgrade it first",
+                ),
+                false => it,
+            }
+        });
         Err(failure.map_or_else(
             |_| anyhow!("the node answered {status}: {}", String::from_utf8_lossy(&body)),
             Into::into,

@@ -35,6 +35,7 @@ words! {
         RollingBack = "rolling-back",
         Paused = "paused",
         Removing = "removing",
+        Suspended = "suspended" since 2,
     }
 }
 
@@ -170,6 +171,7 @@ impl<'a> Sources<'a> {
             (count(TaskState::Running), count(TaskState::Completed), service.slots.len());
         let state = match service.rollout.state() {
             _ if service.removal.is_some() => ServiceState::Removing,
+            _ if *service.is_suspended => ServiceState::Suspended,
             RolloutState::Deploying => ServiceState::Deploying,
             RolloutState::Updating => ServiceState::Updating,
             RolloutState::RollingBack => ServiceState::RollingBack,
@@ -242,6 +244,10 @@ impl<'a> Sources<'a> {
 
     fn is_settled(&self, task: &Task) -> bool {
         match self.state(task) {
+            state if self.service.is_stopped() => {
+                state == TaskState::Completed
+                    || state == TaskState::Lost && task.role != Role::Primary
+            }
             _ if self.is_excused(task) => true,
             TaskState::Lost => !task.is(Role::Primary) || self.service.scale == Scale::Global,
             _ if task.is(Role::Extra) || task.is(Role::Superseded) => true,
@@ -251,11 +257,21 @@ impl<'a> Sources<'a> {
 
     /// Its dependencies have yet to let it start.
     fn lacks_slots(&self) -> bool {
-        matches!(self.service.scale, Scale::Replicas(count) if self.service.slots.len() < count as usize)
+        !self.service.is_stopped()
+            && matches!(self.service.scale, Scale::Replicas(count) if self.service.slots.len() < count as usize)
     }
 
     fn stuck(&self) -> Option<String> {
         let rollout = &self.service.rollout;
+        if self.service.is_stopped() {
+            let is_lost =
+                |it: &&Task| self.state(it) == TaskState::Lost && it.role == Role::Primary;
+            let task = self.service.tasks.values().find(is_lost)?;
+            return Some(format!(
+                "{} is on a lost node, and stops only once that is back",
+                self.service.slot_name(task.slot)
+            ));
+        }
         if self.at_rest && self.lacks_slots() && !rollout.is_active() {
             return Some(format!(
                 "it has never started: {}",
@@ -288,7 +304,12 @@ impl<'a> Sources<'a> {
 
     fn is_blocked(&self) -> bool {
         let is_upstream = |it: &Waiting| {
-            matches!(it, Waiting::PausedDependency(_) | Waiting::StalledDependency(_))
+            matches!(
+                it,
+                Waiting::PausedDependency(_)
+                    | Waiting::StalledDependency(_)
+                    | Waiting::SuspendedDependency(_)
+            )
         };
         let stays = |task: &Task| task.reprieve == Some(Reprieve::Stay);
         self.waiting.iter().any(is_upstream)

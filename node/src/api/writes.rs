@@ -8,7 +8,7 @@ use axum::{
 };
 use mesh_api::{Changed, Deploy, FailureKind, Remove};
 use mesh_core::{
-    catalog::{Command, ServiceCommand},
+    catalog::{Catalog, Command, ServiceCommand},
     ids::{RevisionNo, TaskId},
 };
 use serde::Deserialize;
@@ -27,6 +27,20 @@ pub fn routes() -> Vec<Route> {
         Route::new("POST scale", scale, "Set the replicas of services")
             .takes(Body::json::<BTreeMap<String, u32>>())
             .changes(),
+        Route::new(
+            "POST suspend",
+            |acting, names| suspend(acting, names, true),
+            "Stop services until they are resumed",
+        )
+        .takes(Body::json::<Vec<String>>())
+        .changes(),
+        Route::new(
+            "POST resume",
+            |acting, names| suspend(acting, names, false),
+            "Start suspended services",
+        )
+        .takes(Body::json::<Vec<String>>())
+        .changes(),
         Route::new("POST remove", remove, "Begin to remove services")
             .takes(Body::json::<Remove>())
             .changes(),
@@ -54,6 +68,18 @@ async fn scale(
     Json(counts): Json<BTreeMap<String, u32>>,
 ) -> Reply<Json<Changed>> {
     admission.scale(counts).await.map(Json)
+}
+
+async fn suspend(
+    Acting(admission): Acting,
+    Json(names): Json<Vec<String>>,
+    is_suspended: bool,
+) -> Reply<Json<Changed>> {
+    let command = |catalog: &Catalog| {
+        let ids = names.iter().map(|name| catalog.find_service(name).map(|it| it.id));
+        Ok(Command::Suspend(ids.collect::<Result<_, _>>()?, is_suspended))
+    };
+    admission.write(command).await.map(Json)
 }
 
 #[derive(Deserialize)]

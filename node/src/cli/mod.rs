@@ -15,6 +15,7 @@ mod output;
 mod policy;
 mod progress;
 mod reads;
+mod rollout;
 mod scaffold;
 mod services;
 mod shutdown;

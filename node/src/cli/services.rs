@@ -1,52 +1,29 @@
-//! Commands that change running services: `scale`, `rollout`, `rebalance` and `rm`.
+//! Commands that change running services: `scale`, `suspend`, `rebalance` and `rm`.
 
 use std::{collections::BTreeMap, io::IsTerminal};
 
 use anyhow::Result;
 use mesh_api::{
-    Changed, FailureKind, Remove, RevisionView, ServiceView,
+    Changed, FailureKind, Remove, ServiceView,
     client::{Client, escape},
 };
-use mesh_core::{catalog::Effect, ids::RevisionNo, status::ServiceStatus, text};
+use mesh_core::catalog::{Effect, Submission};
 
 use super::{
     exit::Exit,
     output,
     output::say,
-    reads,
+    rollout,
     wait::{Goal, WaitOptions, Waiter, Watch},
 };
 use crate::flags;
 
 #[derive(clap::Args)]
-pub struct Awaited {
-    service: String,
+pub struct Several {
+    #[arg(required = true, value_name = "SERVICE")]
+    services: Vec<String>,
     #[command(flatten)]
     wait: WaitOptions,
-}
-
-#[derive(clap::Subcommand)]
-pub enum Rollout {
-    /// Show how far the latest rollout has come
-    Status { service: String },
-    /// List the kept revisions, oldest first
-    History { service: String },
-    /// Take no further step until it is resumed
-    Pause { service: String },
-    /// Go on with a paused rollout, or try an aborted one again
-    Resume(Awaited),
-    /// End it, each slot keeping its revision
-    Cancel { service: String },
-    /// Replace every task, as an update would
-    Restart(Awaited),
-    /// Go back to the newest stable revision before this one
-    Undo {
-        #[command(flatten)]
-        target: Awaited,
-        /// Go to this revision instead
-        #[arg(long, value_name = "REVISION", value_parser = flags::whole_number)]
-        to: Option<RevisionNo>,
-    },
 }
 
 #[derive(clap::Args)]
@@ -81,9 +58,13 @@ pub enum Command {
         #[command(flatten)]
         wait: WaitOptions,
     },
+    /// Stop services' tasks until `resume`; no deploy starts them
+    Suspend(Several),
+    /// Start suspended services, with the replicas that they had
+    Resume(Several),
     /// Watch and steer updates
     #[command(subcommand)]
-    Rollout(Rollout),
+    Rollout(rollout::Rollout),
     /// Even out tasks over the nodes
     Rebalance {
         service: Option<String>,
@@ -99,7 +80,9 @@ pub enum Command {
 pub async fn run(client: &Client, command: Command) -> Result<Exit> {
     match command {
         Command::Scale { counts, wait } => scale(client, counts.into_iter().collect(), &wait).await,
-        Command::Rollout(command) => rollout(client, command).await,
+        Command::Suspend(several) => suspend(client, "suspend", several).await,
+        Command::Resume(several) => suspend(client, "resume", several).await,
+        Command::Rollout(command) => rollout::run(client, command).await,
         Command::Rebalance { service, wait } => rebalance(client, service, &wait).await,
         Command::Rm(options) => remove(client, options).await,
         Command::Stop { task } => {
@@ -124,6 +107,21 @@ async fn scale(client: &Client, counts: BTreeMap<String, u32>, wait: &WaitOption
     waiter.wait(client, watches.collect()).await
 }
 
+async fn suspend(
+    client: &Client,
+    action: &str,
+    Several { services, wait }: Several,
+) -> Result<Exit> {
+    let mut waiter = Waiter::new(&wait)?;
+    let changed = client.change(action, &services).await?;
+    output::show(&changed, |_| {});
+    let watch = |it: &Submission| match it.effect {
+        Effect::Retry => Watch::rollout(it),
+        _ => Watch::settled(it),
+    };
+    waiter.wait(client, changed.services.iter().map(watch).collect()).await
+}
+
 async fn rebalance(client: &Client, service: Option<String>, wait: &WaitOptions) -> Result<Exit> {
     let mut waiter = Waiter::new(wait)?;
     let names = match service {
@@ -139,74 +137,9 @@ async fn rebalance(client: &Client, service: Option<String>, wait: &WaitOptions)
     let mut watches = Vec::new();
     for name in names {
         let changed = client.change(&format!("rollouts/rebalance/{}", escape(&name)), &()).await?;
-        watches.extend(changed.services.iter().map(|it| Watch {
-            id: it.id,
-            name: it.name.to_string(),
-            goal: Goal::Settled(None),
-        }));
+        watches.extend(changed.services.iter().map(Watch::settled));
     }
     waiter.wait(client, watches).await
-}
-
-async fn rollout(client: &Client, command: Rollout) -> Result<Exit> {
-    let at_once = |service| Awaited { service, wait: WaitOptions { detach: true, timeout: None } };
-    let (action, Awaited { service, wait }, to) = match command {
-        Rollout::Status { service } => {
-            let status: ServiceStatus =
-                client.get(&format!("services/{}", escape(&service))).await?;
-            output::show(&status.rollout, |_| reads::print_rollout(&status));
-            return Ok(Exit::Done);
-        }
-        Rollout::History { service } => {
-            return history(client, &service).await.map(|()| Exit::Done);
-        }
-        Rollout::Pause { service } => ("pause", at_once(service), None),
-        Rollout::Cancel { service } => ("cancel", at_once(service), None),
-        Rollout::Resume(target) => ("resume", target, None),
-        Rollout::Restart(target) => ("restart", target, None),
-        Rollout::Undo { target, to } => ("undo", target, to),
-    };
-    let mut waiter = Waiter::new(&wait)?;
-    let query = to.map(|revision| format!("?to={revision}")).unwrap_or_default();
-    let changed =
-        client.change(&format!("rollouts/{action}/{}{query}", escape(&service)), &()).await?;
-    output::show(&changed, |_| {});
-    let watches = changed.services.iter().map(|it| {
-        let action_taken = match action {
-            "pause" => "paused the rollout of",
-            "cancel" => "cancelled the rollout of",
-            "undo" => "rolling back to",
-            _ if it.effect == Effect::Nothing => "nothing to resume, at",
-            _ => "rolling out",
-        };
-        say(format_args!("{}: {action_taken} revision {}", it.name, it.revision));
-        Watch { id: it.id, name: it.name.to_string(), goal: Goal::Rollout(it.rollout) }
-    });
-    waiter.wait(client, watches.collect()).await
-}
-
-async fn history(client: &Client, service: &str) -> Result<()> {
-    let revisions: Vec<RevisionView> =
-        client.get(&format!("revisions/{}", escape(service))).await?;
-    let row = |it: &RevisionView| {
-        let revision = format!("{}{}", it.revision, if it.current { " (current)" } else { "" });
-        let stable = if it.stable { "yes" } else { "no" };
-        [
-            revision,
-            stable.into(),
-            it.slots.to_string(),
-            it.created_at.to_string(),
-            output::brief(&it.runs),
-            text::list(&it.changes),
-        ]
-    };
-    output::show(&revisions, |it| {
-        output::table(
-            ["REVISION", "STABLE", "SLOTS", "CREATED", "RUNS", "CHANGED"],
-            it.iter().map(row),
-        )
-    });
-    Ok(())
 }
 
 async fn remove(client: &Client, options: RemoveOptions) -> Result<Exit> {

@@ -52,6 +52,10 @@ pub struct Watch {
 }
 
 impl Watch {
+    pub fn settled(submission: &Submission) -> Self {
+        Self { goal: Goal::Settled(None), ..Self::rollout(submission) }
+    }
+
     pub fn rollout(submission: &Submission) -> Self {
         Self {
             id: submission.id,

@@ -131,6 +131,7 @@ impl Supervisor {
                     | Waiting::Dependency { .. }
                     | Waiting::PausedDependency(_)
                     | Waiting::StalledDependency(_)
+                    | Waiting::SuspendedDependency(_)
             )
         };
         let is_global = service.scale == mesh_core::model::Scale::Global;

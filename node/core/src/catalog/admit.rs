@@ -19,7 +19,7 @@ impl Catalog {
             self.policies.defaults.get(&Hook::Admit).is_some_and(|it| !it.is_named(BUILT_IN));
         let kind = match command {
             Command::Deploy { .. } => CommandKind::Deploy,
-            Command::Scale(_) => CommandKind::Scale,
+            Command::Scale(_) | Command::Suspend(..) => CommandKind::Scale,
             Command::Service(_, ServiceCommand::Undo { .. }) => CommandKind::Undo,
             Command::Service(_, ServiceCommand::Restart) => CommandKind::Restart,
             Command::Remove(_) => CommandKind::Remove,
@@ -48,6 +48,7 @@ impl Catalog {
                     it.needs.clone(),
                     it.rollout.id,
                     it.removal.is_some(),
+                    it.is_suspended,
                 )
             };
             (old.map(|it| intent(it)) != Some(intent(new))).then_some(())?;
@@ -79,6 +80,7 @@ fn describe(service: &Service) -> ServiceFacts {
     };
     ServiceFacts {
         replicas: match service.scale {
+            _ if *service.is_suspended => Some(0),
             Scale::Replicas(count) => Some(count),
             Scale::Global => None,
         },

@@ -89,6 +89,8 @@ pub enum Command {
     Certificate(#[serde(serialize_with = "codec::needs::<2, _, _>")] CertificateCommand),
     /// The mesh's shadow for a hook, or none.
     DefaultShadow(#[serde(serialize_with = "codec::needs::<2, _, _>")] Hook, Option<PolicyChoice>),
+    /// Suspends services, or with `false` resumes them.
+    Suspend(#[serde(serialize_with = "codec::needs::<2, _, _>")] BTreeSet<ServiceId>, bool),
 }
 
 impl Write {
@@ -98,6 +100,9 @@ impl Write {
             Command::Service(id, command) => return Ok(vec![self.change_rollout(*id, command)?]),
             Command::Scale(counts) => {
                 return counts.iter().map(|(id, count)| self.scale(*id, *count)).collect();
+            }
+            Command::Suspend(ids, is_suspended) => {
+                return ids.iter().map(|id| self.suspend(*id, *is_suspended)).collect();
             }
             Command::Node(id, command) => self.change_node(*id, command)?,
             Command::Remove(order) => self.remove(order)?,

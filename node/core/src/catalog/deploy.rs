@@ -148,6 +148,7 @@ impl Write {
             tasks: OrdMap::new(),
             ended: Vector::new(),
             decisions: Vector::new(),
+            is_suspended: Since::default(),
         };
         service.rollout.gated = !service.needs.is_empty();
         self.add_revision(&mut service, Arc::new(new.template.clone()));

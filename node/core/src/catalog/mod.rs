@@ -26,6 +26,7 @@ mod rules;
 mod settings;
 mod size;
 mod succession;
+mod suspension;
 mod volumes;
 
 use std::sync::Arc;
@@ -316,6 +317,11 @@ impl Write {
         let old = self.catalog.services.remove(&id);
         self.catalog.derived.replace(id, old.as_deref(), None);
         self.catalog.addresses.replace(id, old.as_deref(), None);
+    }
+
+    /// "suspended by ann@h1".
+    fn by_actor(&self, deed: &str) -> String {
+        self.actor.as_ref().map_or(deed.into(), |actor| format!("{deed} by {actor}"))
     }
 
     fn event(&mut self, kind: EventKind, service: Option<&ServiceName>, message: impl AsRef<str>) {

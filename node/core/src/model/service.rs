@@ -72,6 +72,9 @@ pub struct Service {
     pub ended: Vector<EndedTask>,
     #[serde(deserialize_with = "crate::codec::collected")]
     pub decisions: Vector<Arc<Decision>>,
+
+    /// It runs no task, whatever its scale.
+    pub is_suspended: Since<2, bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -192,6 +195,11 @@ impl Service {
         let stays_with_data = self.template(revision).has_local_state()
             && self.settings.reschedule != Reschedule::Always;
         self.homes.get(&slot).copied().filter(|_| stays_with_data || self.scale == Scale::Global)
+    }
+
+    /// Whether it is to run no task for now.
+    pub fn is_stopped(&self) -> bool {
+        *self.is_suspended
     }
 
     pub fn slot_name(&self, slot: SlotNo) -> String {

@@ -86,6 +86,9 @@ fn readiness(provider: &Service, condition: Condition, consumer: &Service) -> Re
 }
 
 fn completion(provider: &Service) -> Readiness {
+    if *provider.is_suspended && provider.slots.is_empty() {
+        return Readiness::NotYet;
+    }
     let primaries = provider.tasks.values().filter(|task| task.is(Role::Primary));
     let mut ends = primaries.map(|task| task.end.as_ref().map(|end| end.state));
     match ends.find(|state| *state != Some(TaskState::Completed)) {
@@ -115,6 +118,12 @@ fn halt_upstream(catalog: &Catalog, service: &Service) -> Option<Waiting> {
                 if provider.tasks.values().any(|it| it.reprieve == Some(Reprieve::Stay)) =>
             {
                 return Some(Waiting::StalledDependency(provider.name.clone()));
+            }
+            _ if *provider.is_suspended
+                && provider.settings.must_complete
+                && provider.slots.is_empty() =>
+            {
+                return Some(Waiting::SuspendedDependency(provider.name.clone()));
             }
             Phase::Running if provider.rollout.gated => unvisited.extend(awaited(provider)),
             _ => {}

@@ -21,6 +21,7 @@ impl Draft<'_> {
             return;
         };
         if self.service.removal.is_some()
+            || self.service.is_stopped()
             || !self.catalog.policies.is_consulted(&self.service, Hook::Scale)
         {
             return;

@@ -75,6 +75,10 @@ impl Draft<'_> {
 
     pub fn resize(&mut self) {
         let wanted = match self.service.scale {
+            // Only its slot remembers that a one-shot has run.
+            _ if self.service.is_stopped() => {
+                self.slots().into_iter().filter(|it| self.has_completed_target(*it)).collect()
+            }
             Scale::Replicas(count) => (1..=count).collect(),
             Scale::Global => self.global_slots(),
         };

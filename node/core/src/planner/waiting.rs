@@ -65,6 +65,8 @@ pub enum Waiting {
     Watch { until: Timestamp, reason: Option<String> },
     #[error("every node to take the traffic off revision {0}")]
     Withdrawal(RevisionNo),
+    #[error("{0}, which is suspended")]
+    SuspendedDependency(ServiceName),
 }
 
 fn aside(error: &Option<String>) -> String {

@@ -132,26 +132,3 @@ fn no_service_starts_on_an_empty_copy_while_the_real_one_is_out_of_reach() {
         mesh.run("rm -p app").ok();
     }
 }
-
-#[test]
-fn a_new_secret_does_not_release_a_paused_rollout() {
-    let mesh = Mesh::of(1);
-    let deploy = |version| {
-        let pace = json!({"module": "canary", "settings": {"steps": [50], "pause": true}});
-        let web = mesh.service(
-            version,
-            "",
-            json!({"scale": 2, "secrets": ["key"], "x-mesh": {"policies": {"pace": pace}}}),
-        );
-        mesh.dir.write(
-            "compose.yaml",
-            json!({"services": {"web": web}, "secrets": {"key": {"external": true}}}).to_string(),
-        );
-        mesh.run("deploy compose.yaml")
-    };
-    mesh.run("secret set key task.sh").ok();
-    deploy("v1").ok();
-    deploy("v2").exits(4);
-    mesh.run("secret set key compose.yaml").exits(4).says("while its rollout was halted");
-    assert_eq!(mesh.marks("start", "v2").len(), 1);
-}

@@ -1,8 +1,10 @@
 //! Black-box tests of the real binary.
 
-#[path = "../harness/mod.rs"]
-mod suspend;
 mod harness;
+mod projects;
+#[path = "../harness/mod.rs"]
+mod rotation;
+mod suspend;
 
 mod admit;
 mod answers;

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 pub use hyper::Method;
 use hyper::{Request, Response, body::Incoming};
+use mesh_core::catalog::refuse_older_nodes;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::net::UnixStream;
@@ -118,6 +119,13 @@ impl Client {
             (node.version, node.format) = (release.into(), format);
         }
         Ok(nodes)
+    }
+
+    /// For a request with a flag that an older node would ignore.
+    pub async fn require_format(&self, format: u8) -> Result<()> {
+        let nodes = self.nodes().await?;
+        Ok(refuse_older_nodes(format, nodes.iter().map(|it| (&*it.name, it.format)))
+            .map_err(Failure::from)?)
     }
 
     /// Calls `each` with every JSON line of a streamed answer.

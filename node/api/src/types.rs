@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use mesh_core::{
     catalog::Submission,
     ids::{Digest, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
-    model::{Difference, RolloutState, ServiceSpec, TaskState},
+    model::{Difference, ReleaseNo, RolloutState, ServiceSpec, TaskState},
     policy::Hook,
     status::ServiceState,
     time::Timestamp,
@@ -85,7 +85,37 @@ json! {
         #[serde(default)]
         runs: String,
     }
-    Why {
+    ReleaseView {
+        release: ReleaseNo,
+        /// `under-way`, `completed`, `failed` or `rolled-back`.
+        state: String,
+        at: Option<Timestamp>,
+        /// As `USER@NODE`. It is recorded once the mesh uses format 2.
+        actor: Option<String>,
+        message: String,
+        /// The release that it went back to, if it is an undo.
+        restores: Option<ReleaseNo>,
+        atomic: bool,
+        failure: Option<String>,
+        /// Those that it gave another revision.
+        services: Vec<ReleasedService>,
+    }
+    ReleasedService {
+        service: String,
+        from: Option<RevisionNo>,
+        to: Option<RevisionNo>,
+        /// Its image, or a process's command, while the revision is kept.
+        runs: Option<String>,
+    }
+    UndoRelease {
+        /// By default, the last good one before the latest.
+        to: Option<ReleaseNo>,
+        #[serde(default)]
+        current_secrets: bool,
+        #[serde(default)]
+        message: String,
+    }
+Why {
         /// A few of the tasks that have failed, those that are down first.
         #[serde(default)]
         problems: Vec<Problem>,
@@ -164,6 +194,12 @@ json! {
         prune: Option<String>,
         #[serde(default)]
         dry_run: bool,
+        /// For the release's history.
+        #[serde(default)]
+        message: String,
+        /// If one service fails, all go back.
+        #[serde(default)]
+        atomic: bool,
     }
     Remove {
         #[serde(default)]
@@ -189,6 +225,8 @@ json! {
         /// Of a dry run.
         #[serde(default)]
         differences: Vec<Difference>,
+        /// The release that a deploy made, or that an undo went back to.
+        release: Option<ReleaseNo>,
     }
     Removed {
         id: ServiceId,
@@ -224,6 +262,9 @@ json! {
         name: String,
         updated_at: Timestamp,
         used_by: Vec<String>,
+        /// The services that still have an earlier content.
+        #[serde(default)]
+        behind: Vec<String>,
     }
     VolumeView {
         name: String,

@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 pub use crate::planner::tasks::{is_up, task_state, trouble};
 use crate::{
     catalog::Catalog,
-    codec::Since,
+    codec::{FIRST_FORMAT, Since},
     ids::{BindingId, Index, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
     model::{
-        BindingState, Course, EndedTask, Incident, Intent, PastRollout, Reprieve, Role,
+        BindingState, Course, EndedTask, Incident, Intent, PastRollout, Phase, Reprieve, Role,
         RolloutState, Scale, Service, Task, TaskState,
     },
     planner::{Outcome, Waiting},
@@ -68,6 +68,9 @@ pub struct ServiceStatus {
     /// Why its `scale` policy last answered as it did.
     #[serde(default)]
     pub scaling: Since<2, Option<String>>,
+    /// Its rollout is paused, and slots are getting a new task all the same.
+    #[serde(default)]
+    pub is_replacing: Since<2, bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -222,10 +225,12 @@ impl<'a> Sources<'a> {
             settled: self.at_rest
                 && !self.lacks_slots()
                 && !service.rebalancing
+                && service.replacements.is_empty()
                 && service.tasks.values().all(|task| self.is_settled(task)),
             stuck: self.stuck(),
             stale: false,
             scaling: Since(self.scaling.cloned()),
+            is_replacing: Since(self.is_replacing()),
         }
     }
 
@@ -235,6 +240,30 @@ impl<'a> Sources<'a> {
 
     fn report(&self, task: &Task) -> Option<&TaskReport> {
         self.reports.fresh(self.catalog.nodes.get(&task.node?)?, task)
+    }
+
+    /// It is over with the first failure, and does not wait for a lost node.
+    fn is_replacing(&self) -> bool {
+        let service = self.service;
+        if self.catalog.format == FIRST_FORMAT || service.rollout.phase != Phase::Paused {
+            return false;
+        }
+        let tasks = || {
+            service
+                .tasks
+                .values()
+                .filter(|it| it.intent != Intent::Stop && self.state(it) != TaskState::Lost)
+        };
+        let starting = || {
+            tasks().filter(|it| {
+                it.rollout.is_none() && it.node.is_some() && !is_up(service, self.state(it))
+            })
+        };
+        let has_failed =
+            |task: &Task| task.end.is_some() || self.report(task).is_some_and(|it| it.failures > 0);
+        (starting().next().is_some()
+            || tasks().any(|it| service.replacements.contains_key(&it.slot)))
+            && !starting().any(has_failed)
     }
 
     /// A failure that an ended rollout has dealt with keeps no later command waiting.
@@ -424,6 +453,7 @@ impl ServiceStatus {
         }
         match ended(rollout.state, rollout.reason.as_deref()) {
             Some(Ended::Done) if rollout.finished => self.settling_ended(),
+            Some(_) if *self.is_replacing && self.stuck.is_none() => None,
             Some(ended) if rollout.finished || rollout.state == RolloutState::Paused => Some(ended),
             _ if self.state == ServiceState::Removing => {
                 Some(Ended::Superseded("it is being removed".into()))

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use mesh_api::{Changed, Deploy, Failure};
+use mesh_api::{Changed, Deploy, Failure, FailureKind};
 use mesh_core::{
-    catalog::{Command, RemovalOrder},
+    catalog::{Command, Options, RemovalOrder},
     ingress::has_traefik_labels,
 };
 
@@ -13,6 +13,11 @@ use crate::catalog::{proposal, write_deadline};
 
 impl Admission {
     pub async fn deploy(&self, mut request: Deploy) -> Result<Changed, Failure> {
+        if request.atomic && request.prune.is_some() {
+            return Err(FailureKind::Invalid.because(
+                "a removal cannot be taken back; deploy with --atomic, and then again with --prune",
+            ));
+        }
         let needs_second_contract = self.replicate_modules(&request).await?;
         if request.services.iter().any(|it| !it.template.networking.ingress.is_empty()) {
             ingress::check_certificates(
@@ -25,7 +30,10 @@ impl Admission {
         let has_labels = request.services.iter().any(|it| has_traefik_labels(&it.settings.labels));
         // What to prune is decided on a copy of the catalog that has the deploy in it.
         let prune = request.prune.as_ref().map(|_| RemovalOrder::default());
-        let mut proposal = proposal(Command::Deploy { services: request.services, prune });
+        let options =
+            Options { message: request.message, is_atomic: request.atomic, ..Options::default() };
+        let mut proposal =
+            proposal(Command::Deploy { services: request.services, prune }).with(options);
         if needs_second_contract {
             // So that the mesh rises to the level at which every node can load the module.
             proposal = self.signed(proposal);
@@ -68,7 +76,7 @@ impl Admission {
                 .extend(self.admit(&catalog, &proposal, true, deadline).await?.warnings);
         } else {
             let committed = self.commit(&proposal, deadline).await?;
-            changed.services = committed.services;
+            (changed.services, changed.release) = (committed.services, committed.release);
             changed.warnings.extend(committed.warnings);
         }
         Ok(changed)

@@ -4,7 +4,7 @@ use mesh_api::{Changed, Failure, FailureKind};
 use mesh_core::{
     catalog::{Catalog, Command, ServiceIngress, Setting, Submission},
     ingress::has_traefik_labels,
-    model::{ContentKind, IngressSetting, ServiceSpec, Template, Tls},
+    model::{IngressSetting, ServiceSpec, Template, Tls},
     text,
 };
 use mesh_os::clock;
@@ -64,22 +64,13 @@ impl Admission {
         }
         Ok(changed)
     }
+}
 
-    /// A certificate and its key are set one at a time, so a mismatch is no reason to refuse.
-    pub async fn set_content(
-        &self,
-        kind: ContentKind,
-        name: String,
-        bytes: Vec<u8>,
-    ) -> Result<Changed, Failure> {
-        let mut changed =
-            self.write(|_| Ok(Command::SetContent { kind, name: name.clone(), bytes })).await?;
-        let catalog = self.replica.catalog();
-        let users = catalog.ingress_users_of(&name).filter(|_| kind == ContentKind::Secret);
-        let faults = users.flat_map(|it| own_certificate_faults(&catalog, it.target()));
-        let warning =
-            |why| format!("{why}; the last pair that worked is served until that is mended");
-        changed.warnings.extend(faults.map(warning).take(WARNINGS_SHOWN));
-        Ok(changed)
-    }
+/// `catalog` has the secret `name` in it. A certificate and its key are set one at a time, so a mismatch
+/// is no reason to refuse.
+pub(super) fn certificate_warnings(catalog: &Catalog, name: &str) -> Vec<String> {
+    let faults =
+        catalog.ingress_users_of(name).flat_map(|it| own_certificate_faults(catalog, it.target()));
+    let warning = |why| format!("{why}; the last pair that worked is served until that is mended");
+    faults.map(warning).take(WARNINGS_SHOWN).collect()
 }

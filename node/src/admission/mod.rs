@@ -1,6 +1,7 @@
 //! From a request to a catalog command: what has to be found out or asked before it is proposed.
 
 mod admit;
+mod contents;
 mod deploy;
 mod ingress;
 mod modules;
@@ -19,10 +20,11 @@ use mesh_core::{
     catalog::{Catalog, Command, Proposal, Receipt, check_change_size},
     codec::{self, FIRST_FORMAT, Since},
     ids::Index,
+    model::ReleaseNo,
 };
 use mesh_wire::peer::Settle;
 pub use modules::load_failure;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use crate::{
     catalog::{Replica, proposal, write_deadline},
@@ -80,7 +82,23 @@ impl Admission {
                  release from now on"
             )
         }));
-        Ok(Changed { services, warnings, ..Changed::default() })
+        let release = match (&proposal.command, services.first()) {
+            (Command::Deploy { .. }, Some(first)) => {
+                self.release_at(&first.name.project, index, deadline).await
+            }
+            _ => None,
+        };
+        Ok(Changed { services, warnings, release, ..Changed::default() })
+    }
+
+    async fn release_at(
+        &self,
+        project: &str,
+        index: Index,
+        deadline: Instant,
+    ) -> Option<ReleaseNo> {
+        let catalog = timeout_at(deadline, self.replica.reach(index)).await.ok()?;
+        catalog.releases_of(project).iter().find(|it| it.id == index).map(|it| it.number)
     }
 
     /// With who asks. Only the second level holds that.

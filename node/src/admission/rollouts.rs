@@ -2,22 +2,42 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mesh_api::{Changed, Failure};
-use mesh_core::catalog::{Command, Effect, Rejection, ServiceCommand};
+use mesh_api::{Changed, Failure, UndoRelease};
+use mesh_core::catalog::{Command, Effect, Options, Rejection, ServiceCommand};
 
-use super::Admission;
+use super::{Admission, contents::outdated_secrets};
 use crate::catalog::{WriteError, proposal, write_deadline};
 
 impl Admission {
-    pub async fn steer(&self, name: &str, command: ServiceCommand) -> Result<Changed, Failure> {
+    pub async fn steer(
+        &self,
+        name: &str,
+        command: ServiceCommand,
+        options: Options,
+    ) -> Result<Changed, Failure> {
         let deadline = write_deadline();
         loop {
-            let service = self.replica.fresh(deadline).await?.find_service(name)?.clone();
+            let catalog = self.replica.fresh(deadline).await?;
+            let service = catalog.find_service(name)?;
             let Some(end) = service.end_of_hold().filter(|_| command == ServiceCommand::Resume)
             else {
-                return self
-                    .commit(&proposal(Command::Service(service.id, command)), deadline)
-                    .await;
+                let (may_be_outdated, slot) = match command {
+                    ServiceCommand::Undo { .. } | ServiceCommand::Restart => {
+                        (!options.takes_current_secrets, None)
+                    }
+                    ServiceCommand::RestartSlot(slot) => (true, Some(slot)),
+                    _ => (false, None),
+                };
+                let mut changed = self
+                    .commit(
+                        &proposal(Command::Service(service.id, command)).with(options),
+                        deadline,
+                    )
+                    .await?;
+                if may_be_outdated {
+                    changed.warnings.extend(outdated_secrets(&catalog, &changed.services, slot));
+                }
+                return Ok(changed);
             };
             match self.replica.submit(&proposal(end), deadline).await {
                 Err(WriteError::Rejected(Rejection::Outdated(_) | Rejection::Deposed)) => continue,
@@ -26,6 +46,32 @@ impl Admission {
             let services = vec![service.submission(Effect::Reconfigure, Vec::new())];
             return Ok(Changed { services, ..Changed::default() });
         }
+    }
+
+    pub async fn undo_release(
+        &self,
+        project: String,
+        request: UndoRelease,
+    ) -> Result<Changed, Failure> {
+        let UndoRelease { to, current_secrets, message } = request;
+        let deadline = write_deadline();
+        let catalog = self.replica.fresh(deadline).await?;
+        let (release, targets) = catalog.undo_targets(&project, to)?;
+        let options =
+            Options { takes_current_secrets: current_secrets, message, ..Options::default() };
+        let command = Command::UndoRelease { project, to: Some(release) };
+        let mut changed = self.commit(&proposal(command).with(options), deadline).await?;
+        let one_shots = targets
+            .iter()
+            .map(|(id, to)| (&catalog.services[id], to))
+            .filter(|(it, to)| it.is_one_shot_at(**to));
+        changed.warnings.extend(one_shots.map(|(it, _)| {
+            format!("{} is a one-shot: it is not run again, and what it did stays", it.name)
+        }));
+        if !current_secrets {
+            changed.warnings.extend(outdated_secrets(&catalog, &changed.services, None));
+        }
+        Ok(Changed { release: Some(release), ..changed })
     }
 
     pub async fn scale(&self, counts: BTreeMap<String, u32>) -> Result<Changed, Failure> {

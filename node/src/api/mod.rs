@@ -13,6 +13,7 @@ mod monitoring;
 mod openapi;
 mod policies;
 mod reads;
+mod releases;
 mod socket;
 mod storage;
 mod target;
@@ -42,6 +43,7 @@ fn routes() -> Vec<Route> {
         why::routes,
         logs::routes,
         writes::routes,
+        releases::routes,
         exec::routes,
         ingress::routes,
         storage::routes,

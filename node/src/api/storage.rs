@@ -17,14 +17,21 @@ use super::{
 };
 
 pub fn routes() -> Vec<Route> {
-    let of_kind = |kind, [list, set, remove]: [&'static str; 3]| {
+    let of_kind = |kind, [list, set, preview, remove]: [&'static str; 4]| {
         [
             Route::new(list, move |node| contents(kind, node), "List them, without their content")
                 .lists::<ContentView>(),
             Route::new(
                 set,
-                move |node, name, bytes| set_content(kind, node, name, bytes),
+                move |node, name, bytes| set_content(kind, false, node, name, bytes),
                 "Store one, and update its users",
+            )
+            .takes(BYTES)
+            .changes(),
+            Route::new(
+                preview,
+                move |node, name, bytes| set_content(kind, true, node, name, bytes),
+                "What storing it would do",
             )
             .takes(BYTES)
             .changes(),
@@ -47,11 +54,21 @@ pub fn routes() -> Vec<Route> {
     ];
     routes.extend(of_kind(
         ContentKind::Secret,
-        ["GET secrets", "POST secrets/{name}", "DELETE secrets/{name}"],
+        [
+            "GET secrets",
+            "POST secrets/{name}",
+            "POST secrets/{name}/dry-run",
+            "DELETE secrets/{name}",
+        ],
     ));
     routes.extend(of_kind(
         ContentKind::Config,
-        ["GET configs", "POST configs/{name}", "DELETE configs/{name}"],
+        [
+            "GET configs",
+            "POST configs/{name}",
+            "POST configs/{name}/dry-run",
+            "DELETE configs/{name}",
+        ],
     ));
     routes
 }
@@ -62,6 +79,7 @@ async fn contents(kind: ContentKind, State(reader): State<Reader>) -> Response {
     let contents = contents.map(|(key, content)| ContentView {
         name: key.1.clone(),
         updated_at: content.updated_at,
+        behind: view.catalog.services_behind(key).map(|it| it.name.to_string()).collect(),
         used_by: view.catalog.content_user_names(key).iter().map(ToString::to_string).collect(),
     });
     view.reply(contents.collect::<Vec<_>>())
@@ -69,11 +87,12 @@ async fn contents(kind: ContentKind, State(reader): State<Reader>) -> Response {
 
 async fn set_content(
     kind: ContentKind,
+    dry_run: bool,
     Acting(admission): Acting,
     Path(name): Path<String>,
     bytes: Bytes,
 ) -> Reply<Json<Changed>> {
-    admission.set_content(kind, name, bytes.into()).await.map(Json)
+    admission.set_content(kind, name, bytes.into(), dry_run).await.map(Json)
 }
 
 async fn remove_content(

@@ -8,7 +8,7 @@ use axum::{
 };
 use mesh_api::{Changed, Deploy, FailureKind, Remove};
 use mesh_core::{
-    catalog::{Catalog, Command, ServiceCommand},
+    catalog::{Catalog, Command, Options, ServiceCommand},
     ids::{RevisionNo, TaskId},
 };
 use serde::Deserialize;
@@ -17,6 +17,7 @@ use super::{
     Reply,
     caller::Acting,
     openapi::{Body, Route},
+    target::Target,
 };
 
 pub fn routes() -> Vec<Route> {
@@ -49,7 +50,7 @@ pub fn routes() -> Vec<Route> {
             steer,
             "pause, resume, cancel, restart, undo or rebalance",
         )
-        .query(&[("to", "integer")])
+        .query(&[("to", "integer"), ("current-secrets", "boolean")])
         .changes(),
         Route::new("POST tasks/{task}/stop", stop_task, "Stop a task that no slot needs").changes(),
     ]
@@ -83,28 +84,39 @@ async fn suspend(
 }
 
 #[derive(Deserialize)]
-pub struct UndoTo {
+pub struct Steering {
     to: Option<RevisionNo>,
+    #[serde(default, rename = "current-secrets")]
+    takes_current_secrets: bool,
 }
 
 async fn steer(
     Acting(admission): Acting,
-    Path((action, name)): Path<(String, String)>,
-    Query(undo): Query<UndoTo>,
+    Path((action, mut name)): Path<(String, String)>,
+    Query(Steering { to, takes_current_secrets }): Query<Steering>,
 ) -> Reply<Json<Changed>> {
     let command = match action.as_str() {
         "pause" => ServiceCommand::Pause,
         "resume" => ServiceCommand::Resume,
         "cancel" => ServiceCommand::Cancel,
-        "restart" => ServiceCommand::Restart,
-        "undo" => ServiceCommand::Undo { to: undo.to },
+        "restart" => match Target::find(&admission.replica.catalog(), &name) {
+            Ok(Target { service, slot: Some(slot), .. }) => {
+                name = service.to_string();
+                ServiceCommand::RestartSlot(slot)
+            }
+            _ => ServiceCommand::Restart,
+        },
+        "undo" => ServiceCommand::Undo { to },
         "rebalance" => ServiceCommand::Rebalance,
         _ => {
             return Err(FailureKind::NotFound
                 .because("the actions are pause, resume, cancel, restart, undo and rebalance"));
         }
     };
-    admission.steer(&name, command).await.map(Json)
+    admission
+        .steer(&name, command, Options { takes_current_secrets, ..Options::default() })
+        .await
+        .map(Json)
 }
 
 async fn stop_task(Acting(admission): Acting, Path(task): Path<String>) -> Reply<Json<Changed>> {

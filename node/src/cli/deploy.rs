@@ -40,14 +40,26 @@ pub struct Files {
 pub struct Options {
     #[command(flatten)]
     files: Files,
+    #[command(flatten)]
+    flags: Flags,
+    #[command(flatten)]
+    wait: WaitOptions,
+}
+
+#[derive(Default, clap::Args)]
+pub struct Flags {
     /// Show what differs and what would happen, and change nothing
     #[arg(long)]
     dry_run: bool,
     /// Remove the project's services that the files no longer have
     #[arg(long)]
     prune: bool,
-    #[command(flatten)]
-    wait: WaitOptions,
+    /// If one service fails, take the whole release back
+    #[arg(long)]
+    atomic: bool,
+    /// A note for the release's history
+    #[arg(short, long, value_name = "TEXT")]
+    message: Option<String>,
 }
 
 impl Files {
@@ -110,19 +122,27 @@ pub fn check(files: &Files) -> Result<()> {
 
 pub async fn deploy(client: &Client, options: Options) -> Result<Exit> {
     let project = options.files.load()?;
-    submit(client, project, options.dry_run, options.prune, Waiter::new(&options.wait)?).await
+    submit(client, project, options.flags, Waiter::new(&options.wait)?).await
 }
 
 pub async fn submit(
     client: &Client,
     project: Project,
-    dry_run: bool,
-    prune: bool,
+    Flags { dry_run, prune, atomic, message }: Flags,
     mut waiter: Waiter,
 ) -> Result<Exit> {
     let mut services = project.services;
     spare_older_nodes(client, &mut services).await;
-    let request = Deploy { services, prune: prune.then_some(project.name), dry_run };
+    if atomic || message.is_some() {
+        client.require_format(2).await?;
+    }
+    let request = Deploy {
+        services,
+        prune: prune.then_some(project.name.clone()),
+        dry_run,
+        atomic,
+        message: message.unwrap_or_default(),
+    };
     check_change_size(codec::size_of(&request.services)).map_err(Failure::from)?;
     let submitting = async {
         for file in project.modules.into_values() {
@@ -148,6 +168,10 @@ pub async fn submit(
         }
     };
     output::show(&changed, |_| {});
+    changed
+        .release
+        .iter()
+        .for_each(|number| say(format_args!("{}: release {number}", project.name)));
     for (submission, spec) in changed.services.iter().zip(&request.services) {
         say(describe(submission, spec, dry_run));
         for it in changed.differences.iter().filter(|it| it.service == spec.name.to_string()) {

@@ -118,7 +118,9 @@ async fn run(
         for release in releases {
             let mut waiter = Waiter::new(&WaitOptions::default())?;
             waiter.live = false;
-            if deploy::submit(&client, release, false, false, waiter).await? != Exit::Done {
+            if deploy::submit(&client, release, deploy::Flags::default(), waiter).await?
+                != Exit::Done
+            {
                 break;
             }
         }

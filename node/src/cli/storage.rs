@@ -22,6 +22,9 @@ pub enum ContentCommand {
         name: String,
         /// Where its content is [default: standard input]
         file: Option<PathBuf>,
+        /// Show which services would be updated, and change nothing
+        #[arg(long)]
+        dry_run: bool,
         #[command(flatten)]
         wait: WaitOptions,
     },
@@ -68,30 +71,40 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
 
 async fn content(client: &Client, kind: ContentKind, command: ContentCommand) -> Result<Exit> {
     match command {
-        ContentCommand::Set { name, file, wait } => {
+        ContentCommand::Set { name, file, dry_run, wait } => {
             let file = file.filter(|path| path.as_os_str() != "-");
             let bytes = match file {
                 Some(path) => mesh_compose::read_bytes(&path, MAX_FILE_BYTES as u64)?,
                 None => read_input()?,
             };
             let mut waiter = Waiter::new(&wait)?;
-            let stored =
-                client.send(Method::POST, &format!("{kind}s/{}", escape(&name)), bytes).await?;
-            let changed = client.changed(stored).await?;
-            show(&changed, |_| say(format_args!("{kind} {name} is set")));
+            let path =
+                format!("{kind}s/{}{}", escape(&name), if dry_run { "/dry-run" } else { "" });
+            let changed = client.changed(client.send(Method::POST, &path, bytes).await?).await?;
+            let (set, updating) =
+                if dry_run { ("would be set", "would update") } else { ("is set", "updating") };
+            show(&changed, |_| say(format_args!("{kind} {name} {set}")));
             for it in &changed.services {
-                say(format_args!("{}: updating to revision {}", it.name, it.revision));
+                say(format_args!("{}: {updating} to revision {}", it.name, it.revision));
             }
+            waiter.detach |= dry_run;
             return waiter
                 .wait(client, changed.services.iter().map(Watch::rollout).collect())
                 .await;
         }
         ContentCommand::Ls => {
             let row = |it: &ContentView| {
-                [it.name.clone(), it.updated_at.to_string(), it.used_by.join(", ")]
+                [
+                    it.name.clone(),
+                    it.updated_at.to_string(),
+                    it.used_by.join(", "),
+                    it.behind.join(", "),
+                ]
             };
             let contents: Vec<ContentView> = client.get(&format!("{kind}s")).await?;
-            show(&contents, |all| table(["NAME", "UPDATED", "USED BY"], all.iter().map(row)));
+            show(&contents, |all| {
+                table(["NAME", "UPDATED", "USED BY", "BEHIND"], all.iter().map(row))
+            });
         }
         ContentCommand::Rm { names } => remove(client, kind.word(), &names).await?,
     }

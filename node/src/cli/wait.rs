@@ -42,6 +42,8 @@ pub enum Goal {
     Rollout(Index),
     /// Every slot is healthy and in place; with this many replicas, if given.
     Settled(Option<u32>),
+    /// The same, once any rollout that is under way has ended, however that went.
+    Quiet,
     Gone,
 }
 
@@ -164,6 +166,9 @@ async fn follow(
                 Some(Ended::Superseded("it was scaled again".into()))
             }
             Goal::Settled(_) => status.settling_ended(),
+            Goal::Quiet => {
+                status.rollout_ended(status.rollout.id).and_then(|_| status.settling_ended())
+            }
             Goal::Gone => None,
         };
         if matches!(watch.goal, Goal::Rollout(id) if id == status.rollout.id) {
@@ -190,6 +195,9 @@ async fn follow(
             Exit::Done,
             format!("{}, {}/{} at revision {revision}", it.state, it.healthy, it.replicas),
         ),
+        (Ended::RolledBack(why), Some(it)) if it.rollout.total == 0 && it.replicas > 0 => {
+            (Exit::RolledBack, format!("stopped: {why}"))
+        }
         (Ended::RolledBack(why), _) => {
             (Exit::RolledBack, format!("rolled back to revision {revision}: {why}"))
         }

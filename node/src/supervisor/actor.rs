@@ -132,6 +132,7 @@ impl Supervisor {
                     | Waiting::PausedDependency(_)
                     | Waiting::StalledDependency(_)
                     | Waiting::SuspendedDependency(_)
+                    | Waiting::Consumer(_)
             )
         };
         let is_global = service.scale == mesh_core::model::Scale::Global;

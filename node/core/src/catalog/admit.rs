@@ -20,8 +20,12 @@ impl Catalog {
         let kind = match command {
             Command::Deploy { .. } => CommandKind::Deploy,
             Command::Scale(_) | Command::Suspend(..) => CommandKind::Scale,
-            Command::Service(_, ServiceCommand::Undo { .. }) => CommandKind::Undo,
-            Command::Service(_, ServiceCommand::Restart) => CommandKind::Restart,
+            Command::Service(_, ServiceCommand::Undo { .. }) | Command::UndoRelease { .. } => {
+                CommandKind::Undo
+            }
+            Command::Service(_, ServiceCommand::Restart | ServiceCommand::RestartSlot(_)) => {
+                CommandKind::Restart
+            }
             Command::Remove(_) => CommandKind::Remove,
             Command::SetContent { .. } => CommandKind::SetContent,
             _ => return None,
@@ -49,6 +53,7 @@ impl Catalog {
                     it.rollout.id,
                     it.removal.is_some(),
                     it.is_suspended,
+                    it.replacements.clone(),
                 )
             };
             (old.map(|it| intent(it)) != Some(intent(new))).then_some(())?;

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::{CertificateCommand, Plan, PolicyModule, Setting, VolumeCopy, Write};
 use crate::{
     codec::{self, Since},
-    ids::{Digest, Index, NodeId, RequestId, RevisionNo, ServiceId, ServiceName, TaskId},
-    model::{ContentKind, EventKind, Profile, ServiceSpec},
+    ids::{Digest, Index, NodeId, RequestId, RevisionNo, ServiceId, ServiceName, SlotNo, TaskId},
+    model::{ContentKind, EventKind, Profile, ReleaseNo, ServiceSpec},
     policy::{Decision, Hook, PolicyChoice},
     text,
     time::Timestamp,
@@ -26,11 +26,28 @@ pub struct Proposal {
     pub command: Command,
     /// Who gave the command, as `USER@NODE`.
     pub actor: Since<2, Option<String>>,
+    pub options: Since<2, Options>,
+}
+
+/// The flags of commands that release 1 had without them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Options {
+    /// An undo or a restart takes each external secret as it is now.
+    pub takes_current_secrets: bool,
+    /// Of the release that a deploy or a project's undo makes.
+    pub message: String,
+    /// If one service of a deploy fails, all go back.
+    pub is_atomic: bool,
 }
 
 impl Proposal {
     pub fn new(request: RequestId, at: Timestamp, command: Command) -> Self {
-        Self { request, at, command, actor: Since(None) }
+        Self { request, at, command, actor: Since(None), options: Since::default() }
+    }
+
+    #[must_use]
+    pub fn with(self, options: Options) -> Self {
+        Self { options: Since(options), ..self }
     }
 }
 
@@ -91,6 +108,11 @@ pub enum Command {
     DefaultShadow(#[serde(serialize_with = "codec::needs::<2, _, _>")] Hook, Option<PolicyChoice>),
     /// Suspends services, or with `false` resumes them.
     Suspend(#[serde(serialize_with = "codec::needs::<2, _, _>")] BTreeSet<ServiceId>, bool),
+    UndoRelease {
+        #[serde(serialize_with = "codec::needs::<2, _, _>")]
+        project: String,
+        to: Option<ReleaseNo>,
+    },
 }
 
 impl Write {
@@ -104,6 +126,7 @@ impl Write {
             Command::Suspend(ids, is_suspended) => {
                 return ids.iter().map(|id| self.suspend(*id, *is_suspended)).collect();
             }
+            Command::UndoRelease { project, to } => return self.undo_release(project, *to),
             Command::Node(id, command) => self.change_node(*id, command)?,
             Command::Remove(order) => self.remove(order)?,
             Command::Plan(plan) => self.apply_plan(plan)?,
@@ -184,6 +207,7 @@ pub enum ServiceCommand {
     Restart,
     Undo { to: Option<RevisionNo> },
     Rebalance,
+    RestartSlot(#[serde(serialize_with = "codec::needs::<2, _, _>")] SlotNo),
 }
 
 /// A whole cascade, decided beforehand.

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, Effect, Rejection, Submission, Write};
+use super::{Catalog, Rejection, Submission, Write};
 use crate::{
     ids::{ServiceName, check_name},
-    model::{ContentKind, EventKind, MAX_FILE_BYTES, Phase, Service, Template},
+    model::{ContentKind, EventKind, MAX_FILE_BYTES, Service, Template},
     text,
     time::Timestamp,
 };
@@ -47,9 +47,12 @@ impl Catalog {
         &self,
         owner: &ServiceName,
         template: &mut Template,
+        is_wanted: impl Fn(ContentKind) -> bool,
     ) -> Result<(), Rejection> {
         for file in &mut template.files {
-            let Some(key @ (kind, name)) = &file.stored else { continue };
+            let Some(key @ (kind, name)) = file.stored.as_ref().filter(|it| is_wanted(it.0)) else {
+                continue;
+            };
             let content = self.contents.get(key).ok_or_else(|| {
                 Rejection::Invalid(format!(
                     "{owner} uses the external {kind} `{name}`, which does not exist; give it with \
@@ -88,33 +91,12 @@ impl Write {
             self.catalog.contents.insert(key.clone(), Arc::new(content));
             self.event(EventKind::Mesh, None, format!("{kind} {name} was set"));
         }
-        let users: Vec<_> = self.catalog.content_users(&key).map(|it| Service::clone(it)).collect();
-        let mut submissions = Vec::new();
-        for mut service in users {
-            let mut template = Template::clone(service.target());
-            let files = template.files.iter_mut().filter(|it| it.stored.as_ref() == Some(&key));
-            files.for_each(|file| file.content = bytes.into());
-            if template != **service.target() {
-                let revision = self.add_revision(&mut service, Arc::new(template));
-                let is_held = matches!(
-                    service.rollout.phase,
-                    Phase::Paused | Phase::Aborted | Phase::Cancelled
-                );
-                self.roll_forward(&mut service, revision);
-                if is_held {
-                    // The new revision has all that was held back, too.
-                    service.rollout.phase = Phase::Paused;
-                    service.rollout.reason =
-                        Some(format!("{kind} {name} changed while its rollout was halted"));
-                }
-                submissions.push(self.submit(
-                    service,
-                    Effect::Update,
-                    vec![format!("{kind} {name}")],
-                ));
-            }
-        }
-        Ok(submissions)
+        let users = self.catalog.services_by_name().filter(|it| it.removal.is_none());
+        let users: Vec<_> = users
+            .filter(|it| self.catalog.is_due_for(it, &key))
+            .map(|it| Service::clone(it))
+            .collect();
+        Ok(users.into_iter().map(|service| self.renew(service, &key)).collect())
     }
 
     pub(super) fn remove_content(

@@ -34,7 +34,7 @@ impl Write {
         specs: &[ServiceSpec],
         prune: Option<&RemovalOrder>,
     ) -> Result<Vec<Submission>, Rejection> {
-        let mut resolved = self.resolve(specs)?;
+        let (mut resolved, before) = (self.resolve(specs)?, self.catalog.clone());
         if specs.iter().any(|spec| spec.template.is_networked()) {
             self.choose_subnet()?;
         }
@@ -60,6 +60,7 @@ impl Write {
         for id in &together {
             self.catalog.refuse_clashes(&self.catalog.services[id], &together, is_pruned)?;
         }
+        self.record_deploy(&before, &submissions)?;
         Ok(submissions)
     }
 
@@ -90,7 +91,7 @@ impl Write {
         batch: &BTreeMap<&ServiceName, (ServiceId, &ServiceSpec)>,
     ) -> Result<Resolved<'a>, Rejection> {
         let mut template = Template { bound_to: BTreeSet::new(), ..spec.template.clone() };
-        self.catalog.fill_in(&spec.name, &mut template)?;
+        self.catalog.fill_in(&spec.name, &mut template, |_| true)?;
         let running = self.catalog.service_named(&spec.name).and_then(|it| it.target().container());
         if let Some((new, old)) = template.container_mut().zip(running) {
             new.image.keep_pin_of(&old.image);
@@ -149,6 +150,7 @@ impl Write {
             ended: Vector::new(),
             decisions: Vector::new(),
             is_suspended: Since::default(),
+            replacements: Since::default(),
         };
         service.rollout.gated = !service.needs.is_empty();
         self.add_revision(&mut service, Arc::new(new.template.clone()));
@@ -340,7 +342,7 @@ fn needs_retry(service: &Service) -> bool {
     let rollout = &service.rollout;
     let straggles = service.slots.values().any(|revision| *revision != rollout.target);
     match rollout.phase {
-        _ if rollout.course == Course::Rollback => true,
+        _ if rollout.course == Course::Rollback || *rollout.runs_nothing => true,
         Phase::Running | Phase::Paused => false,
         Phase::Completed => gave_up || straggles && !rollout.failed.is_empty(),
         _ => true,

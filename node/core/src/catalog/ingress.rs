@@ -209,6 +209,7 @@ impl Command {
             self,
             Self::Deploy { .. }
                 | Self::Service(_, ServiceCommand::Undo { .. })
+                | Self::UndoRelease { .. }
                 | Self::Set(Setting::Ingress(_))
                 | Self::SetContent { .. }
         )

@@ -5,6 +5,7 @@
 
 mod addresses;
 mod admit;
+mod atomic;
 mod audit;
 mod certificates;
 mod claims;
@@ -20,8 +21,10 @@ mod nodes;
 mod plan;
 mod policies;
 mod ports;
+mod releases;
 mod removal;
 mod rollouts;
+mod rotation;
 mod rules;
 mod settings;
 mod size;
@@ -44,6 +47,7 @@ pub use ingress::*;
 pub use nodes::can_be_forgotten;
 pub use plan::*;
 pub use policies::*;
+pub use releases::Releases;
 pub use rules::SHIPPED;
 use serde::{Deserialize, Serialize};
 pub use settings::*;
@@ -94,6 +98,7 @@ pub struct Catalog {
     #[serde(deserialize_with = "crate::codec::collected")]
     receipts: Vector<Arc<(RequestId, Receipt)>>,
     pub certificates: Since<2, Certificates>,
+    releases: Since<2, Releases>,
     #[serde(skip)]
     derived: Derived,
 }
@@ -111,7 +116,7 @@ impl Catalog {
     pub fn found(mesh: MeshId, token: &str, founder: Profile, now: Timestamp) -> Self {
         let catalog =
             Self { mesh, token: token.into(), format: FIRST_FORMAT, index: 1, ..Self::default() };
-        let mut write = Write { catalog, request: RequestId(mesh.0), now, actor: None };
+        let mut write = Write::new(catalog, RequestId(mesh.0), now);
         write.event(EventKind::Mesh, None, format!("mesh {mesh} was founded"));
         write.add_node(founder);
         write.catalog
@@ -119,8 +124,7 @@ impl Catalog {
 
     /// The same intent under a new mesh id, with every node but `survivor` lost.
     pub fn recovered(&self, mesh: MeshId, survivor: Profile, now: Timestamp) -> Self {
-        let mut write =
-            Write { catalog: self.clone(), request: RequestId(mesh.0), now, actor: None };
+        let mut write = Write::new(self.clone(), RequestId(mesh.0), now);
         write.recover(mesh, survivor);
         write.catalog
     }
@@ -138,15 +142,21 @@ impl Catalog {
     /// Applies all of a command, or none of it. Every release must make the same of it, to the byte,
     /// so a rule here changes only behind a format level.
     pub fn apply(&mut self, proposal: &Proposal) -> Verdict {
-        let Proposal { request, at, command, actor } = proposal;
+        let Proposal { request, at, command, actor, options } = proposal;
         if let Some(earlier) = self.receipt_for(*request) {
             return Ok(earlier.clone());
         }
         self.check_first_rules(command)?;
-        let mut write =
-            Write { catalog: self.clone(), request: *request, now: *at, actor: actor.0.clone() };
+        let mut write = Write {
+            actor: actor.0.clone(),
+            options: options.0.clone(),
+            ..Write::new(self.clone(), *request, *at)
+        };
         write.catalog.index += 1;
         let services = write.run(command)?;
+        if self.format > FIRST_FORMAT {
+            write.follow_rollouts(self);
+        }
         *self = write.catalog;
         let receipt = Receipt { index: self.index, services };
         // Plans and the leader's findings are conditional, so they need no memory.
@@ -280,9 +290,14 @@ struct Write {
     request: RequestId,
     now: Timestamp,
     actor: Option<String>,
+    options: Options,
 }
 
 impl Write {
+    fn new(catalog: Catalog, request: RequestId, now: Timestamp) -> Self {
+        Self { catalog, request, now, actor: None, options: Options::default() }
+    }
+
     fn service(&self, id: ServiceId) -> Result<Service, Rejection> {
         let service = self.catalog.services.get(&id).map(|service| Service::clone(service));
         service.ok_or_else(|| Rejection::NotFound("the service has been removed".into()))
@@ -317,6 +332,7 @@ impl Write {
         let old = self.catalog.services.remove(&id);
         self.catalog.derived.replace(id, old.as_deref(), None);
         self.catalog.addresses.replace(id, old.as_deref(), None);
+        old.iter().for_each(|it| self.forget_releases_if_empty(&it.name.project));
     }
 
     /// "suspended by ann@h1".

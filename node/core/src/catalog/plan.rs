@@ -44,6 +44,8 @@ pub struct Changes {
     /// The removal is complete, and the record goes.
     pub removed: bool,
     pub replicas: Since<2, Option<u32>>,
+    /// The slots whose replacement has been made, or is no longer called for.
+    pub replaced: Since<2, Vec<SlotNo>>,
 }
 
 pub fn edits<K: Ord + Clone, V: Clone + PartialEq>(
@@ -102,6 +104,7 @@ impl Write {
         }
         service.scale = changes.replicas.map_or(service.scale, Scale::Replicas);
         service.rebalancing &= !changes.rebalanced;
+        changes.replaced.iter().for_each(|slot| _ = service.replacements.remove(slot));
         if let Some(revision) = changes.stable.and_then(|it| service.revisions.get_mut(&it)) {
             revision.stable_at = Some(self.catalog.index);
         }

@@ -5,7 +5,7 @@ use super::{
     deploy::{check_scale, describe},
 };
 use crate::{
-    ids::{RevisionNo, ServiceId},
+    ids::{RevisionNo, ServiceId, SlotNo},
     model::{Course, EventKind, Phase, Scale, Service},
     text,
 };
@@ -72,11 +72,12 @@ impl Write {
             ServiceCommand::Cancel => self.cancel(&mut service)?,
             ServiceCommand::Undo { to } => self.undo(&mut service, *to)?,
             ServiceCommand::Restart => {
-                let template = service.target().clone();
+                let template = self.with_wanted_secrets(&service, service.rollout.target)?;
                 let revision = self.add_revision(&mut service, template);
                 self.roll_forward(&mut service, revision);
                 Effect::Update
             }
+            ServiceCommand::RestartSlot(slot) => self.restart_slot(&mut service, *slot)?,
             ServiceCommand::Rebalance => {
                 service.rebalancing = true;
                 Effect::Reconfigure
@@ -87,6 +88,32 @@ impl Write {
             self.catalog.refuse_clashes(&self.catalog.services[&id], &[id].into(), |_| false)?;
         }
         Ok(submission)
+    }
+
+    fn restart_slot(&mut self, service: &mut Service, slot: SlotNo) -> Result<Effect, Rejection> {
+        let (name, slot_name) = (service.name.clone(), service.slot_name(slot));
+        let revision = *service.slots.get(&slot).ok_or_else(|| {
+            Rejection::NotFound(format!(
+                "{name} has no slot {slot}; `meshnode ps` lists those there are"
+            ))
+        })?;
+        if service.rollout.phase == Phase::Running {
+            return Err(Rejection::Refused(format!(
+                "{name} is being rolled out; wait for that, or pause it"
+            )));
+        }
+        if self.options.takes_current_secrets {
+            return Err(Rejection::Invalid(
+                "other secrets make another revision, so restart the whole service".into(),
+            ));
+        }
+        service.replacements.entry(slot).or_insert(revision);
+        self.event(
+            EventKind::Task,
+            Some(&name),
+            self.by_actor(&format!("{slot_name} is being restarted")),
+        );
+        Ok(Effect::Reconfigure)
     }
 
     fn pause(&mut self, service: &mut Service) -> Result<Effect, Rejection> {
@@ -147,12 +174,13 @@ impl Write {
                 ))
             })?,
         };
+        let revision = self.revision_with_wanted_secrets(service, revision)?;
         self.roll_back(service, revision);
         check_scale(service)?;
         Ok(if revision == current { Effect::Retry } else { Effect::Update })
     }
 
-    fn roll_back(&mut self, service: &mut Service, revision: RevisionNo) {
+    pub(super) fn roll_back(&mut self, service: &mut Service, revision: RevisionNo) {
         self.begin_rollout(service, revision, Course::Undo);
         let message = format!("rolling back to revision {revision}, as an operator asked");
         self.event(EventKind::Rollout, Some(&service.name), message);

@@ -29,7 +29,8 @@ impl Command {
             self,
             Self::Deploy { .. }
                 | Self::SetContent { .. }
-                | Self::Service(_, ServiceCommand::Restart)
+                | Self::UndoRelease { .. }
+                | Self::Service(_, ServiceCommand::Restart | ServiceCommand::Undo { .. })
         )
     }
 }

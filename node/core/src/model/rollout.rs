@@ -1,6 +1,9 @@
 //! The progress of a service towards one revision.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use imbl::Vector;
 use schemars::JsonSchema;
@@ -13,6 +16,9 @@ use crate::{
     time::Timestamp,
     words::words,
 };
+
+/// For a node that does not say that it has taken the traffic off a revision.
+const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// All that a successor needs to carry on is here, or in the agents' reports.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,6 +59,10 @@ pub struct Rollout {
     pub is_accepted: Since<2, bool>,
     /// The revisions that `judge` did not pass in earlier rollouts, and that still had tasks.
     pub withdrawn: Since<2, BTreeSet<RevisionNo>>,
+    /// It is part of an atomic release that may yet be taken back.
+    pub is_provisional: Since<2, bool>,
+    /// It goes back to before the service's first release, and so to no task.
+    pub runs_nothing: Since<2, bool>,
 }
 
 /// What `judge` has made of a rollout.
@@ -140,6 +150,19 @@ words! {
     }
 }
 
+impl RolloutState {
+    pub fn is_failure(self) -> bool {
+        matches!(
+            self,
+            Self::Aborted
+                | Self::Cancelled
+                | Self::Unstable
+                | Self::RolledBack
+                | Self::RollbackFailed
+        )
+    }
+}
+
 /// What is remembered of an earlier rollout, for a command that still waits on it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PastRollout {
@@ -173,6 +196,8 @@ impl Rollout {
             retries: Since::default(),
             is_accepted: Since::default(),
             withdrawn: Since::default(),
+            is_provisional: Since::default(),
+            runs_nothing: Since::default(),
         }
     }
 
@@ -189,11 +214,44 @@ impl Rollout {
         matches!(self.course, Course::Rollback | Course::Undo)
     }
 
+    /// Whether it was rolled back, or ended short of its goal for any reason but a later rollout.
+    pub fn has_failed(&self) -> bool {
+        self.state().is_failure() || self.course == Course::Rollback
+    }
+
+    /// `is_judged` if the traffic is to leave the submitted revision first.
+    pub fn turn_back(
+        &mut self,
+        revision: RevisionNo,
+        reason: String,
+        is_judged: bool,
+        index: Index,
+        now: Timestamp,
+    ) {
+        if is_judged {
+            *self.judgement = Judgement::Withdrawing { deadline: now + WITHDRAWAL_TIMEOUT };
+        }
+        (self.retries, self.is_accepted) = Default::default();
+        self.failed_before_rollback = std::mem::take(&mut self.failed).len() as u32;
+        (self.target, self.course, self.phase) = (revision, Course::Rollback, Phase::Running);
+        (self.reason, self.given_up_at) = (Some(reason), Some(index));
+        (self.steps, self.cleaned) = Default::default();
+    }
+
     pub fn give_up(&mut self, phase: Phase, reason: String, index: Index) {
         self.phase = phase;
         self.reason = Some(reason);
         self.given_up_at = Some(index);
         self.steps.batch.clear();
+    }
+
+    pub fn summary(&self) -> PastRollout {
+        PastRollout {
+            id: self.id,
+            revision: self.submitted,
+            state: self.state(),
+            reason: self.reason.clone(),
+        }
     }
 
     pub fn state(&self) -> RolloutState {

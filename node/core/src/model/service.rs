@@ -75,6 +75,8 @@ pub struct Service {
 
     /// It runs no task, whatever its scale.
     pub is_suspended: Since<2, bool>,
+    /// The slots that are to get a new task outside any rollout, each with its revision.
+    pub replacements: Since<2, BTreeMap<SlotNo, RevisionNo>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -187,7 +189,11 @@ impl Service {
     pub fn protected_revisions(&self) -> BTreeSet<RevisionNo> {
         let in_use =
             self.tasks.values().map(|task| task.revision).chain(self.slots.values().copied());
-        in_use.chain([self.rollout.target]).chain(self.newest_stable(None)).collect()
+        in_use
+            .chain(self.replacements.values().copied())
+            .chain([self.rollout.target])
+            .chain(self.newest_stable(None))
+            .collect()
     }
 
     /// The node that a task of `revision` in `slot` must run on, if there is only one.
@@ -199,7 +205,17 @@ impl Service {
 
     /// Whether it is to run no task for now.
     pub fn is_stopped(&self) -> bool {
-        *self.is_suspended
+        *self.is_suspended || *self.rollout.runs_nothing
+    }
+
+    /// The revision that it has settled on, which a release that comes next would go back to.
+    pub fn settled_revision(&self) -> Option<RevisionNo> {
+        match self.rollout.phase {
+            _ if *self.rollout.runs_nothing => None,
+            Phase::Completed => Some(self.rollout.target),
+            _ if self.rollout.goes_back() => Some(self.rollout.target),
+            _ => self.newest_stable(None).or(Some(self.current_revision())),
+        }
     }
 
     pub fn slot_name(&self, slot: SlotNo) -> String {
@@ -207,17 +223,12 @@ impl Service {
     }
 
     pub(crate) fn begin(&mut self, rollout: Rollout) {
+        self.replacements.clear();
         let mut old = std::mem::replace(&mut self.rollout, rollout);
         if old.is_active() {
             old.phase = Phase::Superseded;
         }
-        let past = PastRollout {
-            id: old.id,
-            revision: old.submitted,
-            state: old.state(),
-            reason: old.reason,
-        };
-        push_bounded(&mut self.past_rollouts, past, PAST_ROLLOUTS);
+        push_bounded(&mut self.past_rollouts, old.summary(), PAST_ROLLOUTS);
     }
 
     /// Whether its latest rollout is one that `judge` has a say in.

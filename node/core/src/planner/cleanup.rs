@@ -9,6 +9,9 @@ use crate::{
 
 impl Draft<'_> {
     pub fn clean_up(&mut self) {
+        if !self.service.rollout.is_active() && self.awaits_release() {
+            return;
+        }
         let rollout = &self.service.rollout;
         // A task that is still stopping would keep its revision until the next rollout.
         if rollout.is_active()

@@ -21,6 +21,9 @@ impl Draft<'_> {
         if !self.service.rollout.gated || !self.service.rollout.is_active() {
             return;
         }
+        if self.service.rollout.goes_back() {
+            return self.await_consumers();
+        }
         let mut ready = true;
         for (provider, binding) in self.catalog.providers_of(self.service.id) {
             let Some(&condition) = self.service.needs.get(&provider.id) else { continue };
@@ -55,6 +58,40 @@ impl Draft<'_> {
         } else if let Some(halt) = halt_upstream(self.catalog, &self.service) {
             self.outcome.waiting.insert(0, halt);
         }
+    }
+
+    /// A release goes back in the opposite order: a new consumer may need its new provider.
+    fn await_consumers(&mut self) {
+        let (mut unvisited, mut seen) =
+            (Vec::from_iter(self.service.bindings.keys().copied()), BTreeSet::new());
+        while let Some(id) = unvisited.pop() {
+            let Some(consumer) = self.catalog.services.get(&id).filter(|_| seen.insert(id)) else {
+                continue;
+            };
+            if consumer.rollout.id == self.service.rollout.id
+                && consumer.rollout.is_active()
+                && consumer.removal.is_none()
+            {
+                return self
+                    .wait(halt_of(consumer).unwrap_or(Waiting::Consumer(consumer.name.clone())));
+            }
+            unvisited.extend(consumer.bindings.keys());
+        }
+        self.service.rollout.gated = false;
+    }
+
+    /// Whether its atomic release may yet need the revision before.
+    pub fn awaits_release(&mut self) -> bool {
+        let rollout = &self.service.rollout;
+        if *rollout.is_provisional {
+            let members = self
+                .catalog
+                .services_of(&self.service.name.project)
+                .filter(|it| it.rollout.id == rollout.id);
+            let halt = members.filter_map(|it| halt_of(it)).next();
+            self.wait(halt.unwrap_or(Waiting::Release));
+        }
+        *self.service.rollout.is_provisional
     }
 }
 
@@ -112,22 +149,24 @@ fn halt_upstream(catalog: &Catalog, service: &Service) -> Option<Waiting> {
         let Some(provider) = catalog.services.get(&id).filter(|_| seen.insert(id)) else {
             continue;
         };
-        match provider.rollout.phase {
-            Phase::Paused => return Some(Waiting::PausedDependency(provider.name.clone())),
-            Phase::Running
-                if provider.tasks.values().any(|it| it.reprieve == Some(Reprieve::Stay)) =>
-            {
-                return Some(Waiting::StalledDependency(provider.name.clone()));
-            }
-            _ if *provider.is_suspended
-                && provider.settings.must_complete
-                && provider.slots.is_empty() =>
-            {
-                return Some(Waiting::SuspendedDependency(provider.name.clone()));
-            }
-            Phase::Running if provider.rollout.gated => unvisited.extend(awaited(provider)),
-            _ => {}
+        if let Some(halt) = halt_of(provider) {
+            return Some(halt);
+        }
+        if *provider.is_suspended && provider.settings.must_complete && provider.slots.is_empty() {
+            return Some(Waiting::SuspendedDependency(provider.name.clone()));
+        }
+        if provider.rollout.phase == Phase::Running && provider.rollout.gated {
+            unvisited.extend(awaited(provider));
         }
     }
     None
+}
+
+fn halt_of(service: &Service) -> Option<Waiting> {
+    let stays = || service.tasks.values().any(|it| it.reprieve == Some(Reprieve::Stay));
+    match service.rollout.phase {
+        Phase::Paused => Some(Waiting::PausedDependency(service.name.clone())),
+        Phase::Running if stays() => Some(Waiting::StalledDependency(service.name.clone())),
+        _ => None,
+    }
 }

@@ -70,6 +70,13 @@ impl<'a> Draft<'a> {
             bindings,
             rollout: (old.rollout != new.rollout).then(|| new.rollout.clone()),
             rebalanced: old.rebalancing && !new.rebalancing,
+            replaced: codec::Since(
+                old.replacements
+                    .keys()
+                    .copied()
+                    .filter(|it| !new.replacements.contains_key(it))
+                    .collect(),
+            ),
             ..self.changes
         };
         self.outcome.plan = (changes != Changes::default()).then_some(Plan {

@@ -1,12 +1,9 @@
 //! Tasks that fail, and during a rollout what `on-failure` makes of that.
 
-use std::time::Duration;
-
 use super::{Draft, Topic, Waiting, placement::Where};
 use crate::{
     model::{
-        Cause, Course, EventKind, Failure, Incident, Judgement, Phase, Role, Steps, Task,
-        TaskState, push_bounded,
+        Cause, Course, EventKind, Failure, Incident, Phase, Role, Task, TaskState, push_bounded,
     },
     policy::{Action, Answer, FailureQuestion, Hook, PastFailure, Question, RevisionHealth},
     text,
@@ -15,8 +12,6 @@ use crate::{
 const INCIDENTS: usize = 8;
 /// Of one slot in one rollout. A new task has no backoff, so `retry` must end somewhere.
 const MAX_RETRIES: u32 = 10;
-/// For a node that does not say that it has taken the traffic off a revision.
-const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Draft<'_> {
     pub fn judge_failures(&mut self) {
@@ -199,19 +194,8 @@ impl Draft<'_> {
 
     fn roll_back(&mut self, revision: u32, reason: String) {
         self.event(EventKind::Rollout, format!("rolling back to revision {revision}: {reason}"));
-        if self.catalog.is_judged(&self.service) {
-            *self.service.rollout.judgement =
-                Judgement::Withdrawing { deadline: self.now + WITHDRAWAL_TIMEOUT };
-        }
-        let rollout = &mut self.service.rollout;
-        (rollout.retries, rollout.is_accepted) = Default::default();
-        rollout.failed_before_rollback = std::mem::take(&mut rollout.failed).len() as u32;
-        rollout.target = revision;
-        rollout.course = Course::Rollback;
-        rollout.phase = Phase::Running;
-        rollout.reason = Some(reason);
-        rollout.steps = Steps::default();
-        rollout.given_up_at = Some(self.catalog.index);
+        let is_judged = self.catalog.is_judged(&self.service);
+        self.service.rollout.turn_back(revision, reason, is_judged, self.catalog.index, self.now);
     }
 
     pub fn abort(&mut self, reason: String) {

@@ -17,6 +17,7 @@ mod moves;
 mod placement;
 mod placer;
 mod readings;
+mod replacements;
 mod rollout;
 mod scaling;
 mod slots;
@@ -111,6 +112,7 @@ pub fn plan(input: &Input) -> Outcome {
         draft.promote_candidates();
         draft.advance_rollout();
     }
+    draft.replace_slots();
     draft.fill_empty_slots();
     draft.place_pending_tasks();
     draft.move_tasks();

@@ -39,6 +39,7 @@ impl Draft<'_> {
                         self.primary(task.slot).is_some_and(|it| self.is_being_drained(it));
                     let current = self.service.slots.get(&task.slot) == Some(&task.revision);
                     (drained || self.service.rebalancing) && current
+                        || self.service.replacements.get(&task.slot) == Some(&task.revision)
                 }
                 Some(_) if !self.is_on_trial(&task) => false,
                 // One that failed, and was let go on, may yet prove itself.
@@ -80,6 +81,7 @@ impl Draft<'_> {
         }
         self.edit(task.id).role = Role::Primary;
         self.service.slots.insert(task.slot, task.revision);
+        self.note_replaced(task);
         self.settle_home(task);
     }
 
@@ -237,7 +239,7 @@ impl Draft<'_> {
         (steps.hold_until, steps.resumed) = (None, false);
     }
 
-    fn is_sound(&self, slot: SlotNo) -> bool {
+    pub fn is_sound(&self, slot: SlotNo) -> bool {
         self.primary(slot).is_some_and(|task| self.is_up(task) && !self.is_broken(task))
     }
 
@@ -353,7 +355,7 @@ impl Draft<'_> {
     }
 
     /// In the draft too, so that this plan's cleanup no longer protects the stable one before.
-    fn mark_stable(&mut self, revision: u32) {
+    pub fn mark_stable(&mut self, revision: u32) {
         self.changes.stable = Some(revision);
         self.service.revisions[&revision].stable_at = Some(self.catalog.index + 1);
     }

@@ -74,6 +74,12 @@ impl Draft<'_> {
     }
 
     pub fn resize(&mut self) {
+        let rollout = &self.service.rollout;
+        match (*rollout.runs_nothing && !*self.service.is_suspended, rollout.gated) {
+            (true, true) => return,
+            (true, false) => self.wait(Waiting::Deploy),
+            _ => {}
+        }
         let wanted = match self.service.scale {
             // Only its slot remembers that a one-shot has run.
             _ if self.service.is_stopped() => {
@@ -107,7 +113,7 @@ impl Draft<'_> {
         let trusted = rollout.phase == Phase::Running && !is_paced && !self.has_yet_to_pass()
             || rollout.went_through();
         match self.service.newest_stable(None) {
-            stable if rollout.gated => stable,
+            stable if rollout.gated && !rollout.goes_back() => stable,
             Some(stable) if !trusted => Some(stable),
             _ => Some(rollout.target),
         }

@@ -67,6 +67,12 @@ pub enum Waiting {
     Withdrawal(RevisionNo),
     #[error("{0}, which is suspended")]
     SuspendedDependency(ServiceName),
+    #[error("{0}, which depends on it, to go back first")]
+    Consumer(ServiceName),
+    #[error("the rest of its atomic release")]
+    Release,
+    #[error("a deploy, as the release that brought it was taken back")]
+    Deploy,
 }
 
 fn aside(error: &Option<String>) -> String {

@@ -1,0 +1,103 @@
+//! What the end of one rollout means for its release. An atomic one is taken back here, in the write
+//! that records the failure, so no client or supervisor has to outlive that.
+
+use super::{Catalog, Write};
+use crate::{
+    ids::{Index, RevisionNo, ServiceId},
+    model::{Course, EventKind, Phase, Service},
+};
+
+impl Write {
+    /// After each command. `before` is the catalog that it was applied to.
+    pub(super) fn follow_rollouts(&mut self, before: &Catalog) {
+        let after = self.catalog.clone();
+        let stage = |it: &Service| (it.rollout.id, it.rollout.course, it.rollout.phase, it.removal);
+        for (old, new) in after.services_changed_since(before) {
+            let Some((old, new)) = old.zip(new).filter(|(old, new)| stage(old) != stage(new))
+            else {
+                continue;
+            };
+            if old.rollout.id == new.rollout.id
+                && new.rollout.has_failed()
+                && !old.rollout.has_failed()
+            {
+                self.fail_release(new);
+            }
+            if *old.rollout.is_provisional {
+                self.confirm_if_over(&old.name.project, old.rollout.id);
+            }
+        }
+    }
+
+    fn provisional(&self, project: &str, release: Index) -> Vec<Service> {
+        let is_member = |it: &Service| it.rollout.id == release && *it.rollout.is_provisional;
+        self.catalog
+            .services_of(project)
+            .filter(|it| is_member(it))
+            .map(|it| Service::clone(it))
+            .collect()
+    }
+
+    fn confirm_if_over(&mut self, project: &str, release: Index) {
+        let is_open = |it: &Service| {
+            it.rollout.id == release && it.rollout.is_active() && it.removal.is_none()
+        };
+        if !self.catalog.services_of(project).any(|it| is_open(it)) {
+            self.confirm(project, release);
+        }
+    }
+
+    fn confirm(&mut self, project: &str, release: Index) {
+        for mut service in self.provisional(project, release) {
+            *service.rollout.is_provisional = false;
+            self.put(service);
+        }
+    }
+
+    fn fail_release(&mut self, failed: &Service) {
+        let (project, rollout) = (&failed.name.project, &failed.rollout);
+        let Some(release) = self.catalog.releases.find(project, rollout.id) else { return };
+        let failure =
+            format!("{}: {}", failed.name.name, rollout.reason.as_deref().unwrap_or_default());
+        release.failure.get_or_insert(failure.clone());
+        let (number, changes) = (release.number, release.changes.clone());
+        // Whoever cancels a rollout wants each slot to keep its revision.
+        if *rollout.is_provisional && rollout.phase != Phase::Cancelled {
+            let reason = format!("release {number} failed, in {failure}");
+            for service in
+                self.provisional(project, rollout.id).into_iter().filter(|it| it.removal.is_none())
+            {
+                let from = changes.get(&service.id).and_then(|it| it.from);
+                self.take_back(
+                    service.id,
+                    from.filter(|it| service.revisions.contains_key(it)),
+                    &reason,
+                );
+            }
+        }
+        self.confirm(project, rollout.id);
+    }
+
+    fn take_back(&mut self, id: ServiceId, from: Option<RevisionNo>, reason: &str) {
+        let Ok(mut service) = self.service(id) else { return };
+        let (rollout, is_one_shot) = (&service.rollout, service.is_one_shot_at(from));
+        let to = match from {
+            _ if rollout.course == Course::Rollback => return,
+            // It has not begun.
+            from if rollout.gated => {
+                from.filter(|from| !is_one_shot || service.slots.values().any(|it| it == from))
+            }
+            _ if is_one_shot && rollout.has_failed() => None,
+            // What it has done cannot be undone, and cutting it short might be worse.
+            _ if is_one_shot => return,
+            from => from,
+        };
+        let (is_judged, index) = (self.catalog.is_judged(&service), self.catalog.index);
+        let rollout = &mut service.rollout;
+        rollout.turn_back(to.unwrap_or(rollout.target), reason.into(), is_judged, index, self.now);
+        (rollout.gated, *rollout.runs_nothing) = (true, to.is_none());
+        let deed = to.map_or("stopping".into(), |it| format!("rolling back to revision {it}"));
+        self.event(EventKind::Rollout, Some(&service.name), format!("{deed}: {reason}"));
+        self.put(service);
+    }
+}

@@ -1,0 +1,37 @@
+//! One deploy of a project, as a whole.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    ids::{Index, RevisionNo, ServiceId},
+    time::Timestamp,
+};
+
+/// A release's number within its project, from 1.
+pub type ReleaseNo = u32;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Release {
+    pub number: ReleaseNo,
+    /// The index of its command, which is the id of its rollouts too.
+    pub id: Index,
+    pub at: Option<Timestamp>,
+    pub actor: Option<String>,
+    pub message: String,
+    /// The services that it gave another revision.
+    pub changes: BTreeMap<ServiceId, Transition>,
+    /// The release that it went back to, if it is an undo.
+    pub restores: Option<ReleaseNo>,
+    pub is_atomic: bool,
+    /// The first of its rollouts to fail, in words.
+    pub failure: Option<String>,
+}
+
+/// In place of a revision, nothing stands for a service that runs none.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Transition {
+    pub from: Option<RevisionNo>,
+    pub to: Option<RevisionNo>,
+}

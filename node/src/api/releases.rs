@@ -1,0 +1,78 @@
+//! A project's releases.
+
+use axum::{
+    Json,
+    extract::{Path, State},
+    response::Response,
+};
+use mesh_api::{Changed, ReleaseView, ReleasedService, UndoRelease};
+use mesh_core::{catalog::Catalog, model::Release};
+
+use super::{
+    Reply,
+    caller::Acting,
+    openapi::{Body, Route},
+    view::Reader,
+};
+
+pub fn routes() -> Vec<Route> {
+    vec![
+        Route::new("GET releases/{project}", releases, "A project's releases, oldest first")
+            .lists::<ReleaseView>(),
+        Route::new(
+            "POST releases/{project}/undo",
+            undo,
+            "Take a project back to an earlier release",
+        )
+        .takes(Body::json::<UndoRelease>())
+        .changes(),
+    ]
+}
+
+async fn releases(State(reader): State<Reader>, Path(project): Path<String>) -> Reply<Response> {
+    let view = reader.view().await;
+    view.catalog.check_project(&project)?;
+    Ok(view.reply(Vec::from_iter(
+        view.catalog.releases_of(&project).iter().map(|it| describe(&view.catalog, it)),
+    )))
+}
+
+fn describe(catalog: &Catalog, release: &Release) -> ReleaseView {
+    let Release { number, id, at, actor, message, changes, restores, is_atomic, failure } =
+        release.clone();
+    let changed =
+        || changes.iter().filter_map(|(id, change)| Some((catalog.services.get(id)?, change)));
+    let state = match &failure {
+        _ if changed().any(|(it, _)| it.rollout.id == id && it.rollout.is_active()) => "under-way",
+        Some(_) if is_atomic => "rolled-back",
+        Some(_) => "failed",
+        None => "completed",
+    };
+    let services = changed().map(|(service, change)| ReleasedService {
+        service: service.name.name.clone(),
+        from: change.from,
+        to: change.to,
+        runs: change.to.and_then(|it| Some(service.revisions.get(&it)?.template.summary())),
+    });
+    let mut services: Vec<_> = services.collect();
+    services.sort_by(|a, b| a.service.cmp(&b.service));
+    ReleaseView {
+        release: number,
+        state: state.into(),
+        at,
+        actor,
+        message,
+        restores,
+        atomic: is_atomic,
+        failure,
+        services,
+    }
+}
+
+async fn undo(
+    Acting(admission): Acting,
+    Path(project): Path<String>,
+    Json(request): Json<UndoRelease>,
+) -> Reply<Json<Changed>> {
+    admission.undo_release(project, request).await.map(Json)
+}

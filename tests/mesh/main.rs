@@ -4,6 +4,7 @@ mod harness;
 mod projects;
 #[path = "../harness/mod.rs"]
 mod rotation;
+mod schedules;
 mod suspend;
 
 mod admit;

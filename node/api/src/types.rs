@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use mesh_core::{
     catalog::Submission,
     ids::{Digest, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
-    model::{Difference, ReleaseNo, RolloutState, ServiceSpec, TaskState},
+    model::{Difference, ReleaseNo, RolloutState, Run, ServiceSpec, TaskState},
     policy::Hook,
     status::ServiceState,
     time::Timestamp,
@@ -70,6 +70,10 @@ json! {
         /// Its image, or a process's command.
         #[serde(default)]
         runs: String,
+        /// Of a scheduled service.
+        next_tick: Option<Timestamp>,
+        /// The latest that has ended.
+        last_run: Option<Run>,
     }
     RevisionView {
         revision: RevisionNo,

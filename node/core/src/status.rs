@@ -12,7 +12,7 @@ use crate::{
     ids::{BindingId, Index, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
     model::{
         BindingState, Course, EndedTask, Incident, Intent, PastRollout, Phase, Reprieve, Role,
-        RolloutState, Scale, Service, Task, TaskState,
+        RolloutState, Run, RunResult, Scale, Service, Task, TaskState,
     },
     planner::{Outcome, Waiting},
     report::{Reports, TaskReport},
@@ -36,6 +36,8 @@ words! {
         Paused = "paused",
         Removing = "removing",
         Suspended = "suspended" since 2,
+        /// It waits for its next tick.
+        Scheduled = "scheduled" since 2,
     }
 }
 
@@ -71,6 +73,17 @@ pub struct ServiceStatus {
     /// Its rollout is paused, and slots are getting a new task all the same.
     #[serde(default)]
     pub is_replacing: Since<2, bool>,
+    #[serde(default)]
+    pub schedule: Since<2, Option<ScheduleStatus>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ScheduleStatus {
+    pub cron: String,
+    /// None while it is suspended.
+    pub next: Option<Timestamp>,
+    /// The latest, oldest first.
+    pub runs: Vec<Run>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -179,6 +192,8 @@ impl<'a> Sources<'a> {
             RolloutState::Updating => ServiceState::Updating,
             RolloutState::RollingBack => ServiceState::RollingBack,
             RolloutState::Paused => ServiceState::Paused,
+            _ if service.job.running().is_some() => ServiceState::Running,
+            _ if service.is_scheduled() && !service.is_stopped() => ServiceState::Scheduled,
             _ if slots == 0 => ServiceState::Idle,
             _ if completed == slots => ServiceState::Completed,
             _ if running + completed == slots => ServiceState::Running,
@@ -231,6 +246,7 @@ impl<'a> Sources<'a> {
             stale: false,
             scaling: Since(self.scaling.cloned()),
             is_replacing: Since(self.is_replacing()),
+            schedule: Since(self.schedule()),
         }
     }
 
@@ -240,6 +256,16 @@ impl<'a> Sources<'a> {
 
     fn report(&self, task: &Task) -> Option<&TaskReport> {
         self.reports.fresh(self.catalog.nodes.get(&task.node?)?, task)
+    }
+
+    fn schedule(&self) -> Option<ScheduleStatus> {
+        let (service, schedule) = (self.service, self.service.settings.schedule.as_ref()?);
+        let ticks = schedule
+            .ticks(self.catalog.settings.time_zone.as_deref())
+            .ok()
+            .filter(|_| !service.is_stopped());
+        let next = ticks.and_then(|it| it.after(self.now.max(service.job.handled_until)));
+        Some(ScheduleStatus { cron: schedule.cron.clone(), next, runs: service.job.runs.clone() })
     }
 
     /// It is over with the first failure, and does not wait for a lost node.
@@ -277,7 +303,7 @@ impl<'a> Sources<'a> {
                 state == TaskState::Completed
                     || state == TaskState::Lost && task.role != Role::Primary
             }
-            _ if self.is_excused(task) => true,
+            _ if self.is_excused(task) || self.service.is_scheduled() => true,
             TaskState::Lost => !task.is(Role::Primary) || self.service.scale == Scale::Global,
             _ if task.is(Role::Extra) || task.is(Role::Superseded) => true,
             state => task.is(Role::Primary) && is_up(self.service, state),
@@ -287,6 +313,7 @@ impl<'a> Sources<'a> {
     /// Its dependencies have yet to let it start.
     fn lacks_slots(&self) -> bool {
         !self.service.is_stopped()
+            && !self.service.is_scheduled()
             && matches!(self.service.scale, Scale::Replicas(count) if self.service.slots.len() < count as usize)
     }
 
@@ -300,6 +327,9 @@ impl<'a> Sources<'a> {
                 "{} is on a lost node, and stops only once that is back",
                 self.service.slot_name(task.slot)
             ));
+        }
+        if self.service.is_scheduled() {
+            return None;
         }
         if self.at_rest && self.lacks_slots() && !rollout.is_active() {
             return Some(format!(
@@ -462,6 +492,37 @@ impl ServiceStatus {
                 Some(Ended::Halted(format!("it waits for {}", self.waiting_for.join("; "))))
             }
             _ => None,
+        }
+    }
+
+    /// How the run that was triggered at `request` has ended, or nothing while it goes on.
+    pub fn run_ended(&self, request: Index) -> Option<Ended> {
+        let Some(schedule) = &*self.schedule else {
+            return Some(Ended::Superseded("its schedule is gone".into()));
+        };
+        let Some(run) = schedule.runs.iter().find(|it| it.request >= Some(request)) else {
+            let is_hopeless = schedule.next.is_none()
+                || self.rollout.state.is_failure() && self.settled && self.tasks.is_empty();
+            return is_hopeless.then(|| {
+                Ended::Halted(format!(
+                    "it cannot run: it is {}, and its rollout is {}",
+                    self.state, self.rollout.state
+                ))
+            });
+        };
+        let why = || {
+            format!(
+                "run {} {}: {}",
+                run.number,
+                run.result,
+                run.error.as_deref().unwrap_or_default()
+            )
+        };
+        match run.result {
+            RunResult::Running => None,
+            RunResult::Succeeded => Some(Ended::Done),
+            RunResult::Failed => Some(Ended::Halted(why())),
+            RunResult::Stopped => Some(Ended::Superseded(why())),
         }
     }
 

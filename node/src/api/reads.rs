@@ -52,7 +52,16 @@ async fn services(State(reader): State<Reader>, Query(filter): Query<Filter>) ->
     let node = filter.check(&catalog)?;
     let summary = |it: ServiceStatus| {
         let ServiceStatus {
-            project, name, id, state, revision, replicas, healthy, rollout, ..
+            project,
+            name,
+            id,
+            state,
+            revision,
+            replicas,
+            healthy,
+            rollout,
+            schedule,
+            ..
         } = it;
         let service = &catalog.services[&id];
         let template = service.template(service.current_revision());
@@ -67,6 +76,10 @@ async fn services(State(reader): State<Reader>, Query(filter): Query<Filter>) ->
             rollout: rollout.state,
             ports: template.networking.ports.iter().map(Port::to_string).collect(),
             runs: template.summary(),
+            next_tick: schedule.as_ref().and_then(|it| it.next),
+            last_run: schedule
+                .0
+                .and_then(|it| it.runs.into_iter().rfind(|it| it.ended_at.is_some())),
         }
     };
     let is_there = |it: &Service| node.is_none() || it.tasks.values().any(|task| task.node == node);

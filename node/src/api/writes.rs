@@ -42,6 +42,12 @@ pub fn routes() -> Vec<Route> {
         )
         .takes(Body::json::<Vec<String>>())
         .changes(),
+        Route::new(
+            "POST trigger/{*service}",
+            trigger,
+            "Run a scheduled service now. The run's `request` is the answer's `rollout`",
+        )
+        .changes(),
         Route::new("POST remove", remove, "Begin to remove services")
             .takes(Body::json::<Remove>())
             .changes(),
@@ -81,6 +87,10 @@ async fn suspend(
         Ok(Command::Suspend(ids.collect::<Result<_, _>>()?, is_suspended))
     };
     admission.write(command).await.map(Json)
+}
+
+async fn trigger(Acting(admission): Acting, Path(name): Path<String>) -> Reply<Json<Changed>> {
+    admission.write(|catalog| Ok(Command::Trigger(catalog.find_service(&name)?.id))).await.map(Json)
 }
 
 #[derive(Deserialize)]

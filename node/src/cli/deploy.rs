@@ -11,7 +11,7 @@ use mesh_compose::Project;
 use mesh_core::{
     catalog::{Effect, Submission, check_change_size, refuse_older_nodes},
     codec,
-    model::{Order, ServiceSpec},
+    model::{Order, Schedule, ServiceSpec},
     text,
 };
 
@@ -191,20 +191,32 @@ pub async fn submit(
         .await
 }
 
-/// Release 1 took `app_protocol` and ignored it, and so a file that has it must still deploy beside
-/// that release.
+/// Release 1 took `app_protocol` and swarm-cronjob's labels and ignored them, and so a file that has
+/// them must still deploy beside that release.
 async fn spare_older_nodes(client: &Client, services: &mut [ServiceSpec]) {
-    if services.iter().all(|it| it.template.networking.http_ports.is_empty()) {
+    let is_labelled = |it: &Schedule| it.replicas.is_some();
+    let used = [
+        ("`app_protocol`", services.iter().any(|it| !it.template.networking.http_ports.is_empty())),
+        (
+            "swarm-cronjob's schedule",
+            services.iter().any(|it| it.settings.schedule.as_ref().is_some_and(is_labelled)),
+        ),
+    ];
+    if used.iter().all(|(_, is_used)| !is_used) {
         return;
     }
     let nodes = client.nodes().await.unwrap_or_default();
     let older =
         text::list(nodes.iter().filter(|it| it.format <= codec::FIRST_FORMAT).map(|it| &it.name));
-    if !older.is_empty() {
-        output::warn(format_args!(
-            "`app_protocol` is ignored until meshnode is upgraded on {older}"
-        ));
-        services.iter_mut().for_each(|it| it.template.networking.http_ports.clear());
+    if older.is_empty() {
+        return;
+    }
+    for (what, _) in used.iter().filter(|(_, is_used)| *is_used) {
+        output::warn(format_args!("{what} is ignored until meshnode is upgraded on {older}"));
+    }
+    for service in services {
+        service.template.networking.http_ports.clear();
+        service.settings.schedule.take_if(|it| is_labelled(it));
     }
 }
 
@@ -243,6 +255,10 @@ fn describe(submission: &Submission, spec: &ServiceSpec, dry_run: bool) -> Strin
         Effect::Create => {
             format!("{name}: {} with {changes}", verb("would be created", "creating"))
         }
+        Effect::Update if spec.settings.schedule.is_some() => format!(
+            "{name}: its next run {} of revision {revision} (changed: {changes})",
+            verb("would be", "is")
+        ),
         Effect::Update => format!(
             "{name}: {} to revision {revision}, {pace}, {order} (changed: {changes})",
             verb("would update", "updating")

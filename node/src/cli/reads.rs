@@ -6,7 +6,8 @@ use mesh_api::{
     client::{Client, escape},
 };
 use mesh_core::{
-    status::{ServiceStatus, TaskStatus},
+    model::Run,
+    status::{ScheduleStatus, ServiceStatus, TaskStatus},
     text,
     time::Timestamp,
 };
@@ -90,7 +91,7 @@ async fn ls(client: &Client, filter: &Filter) -> Result<()> {
             (format!("{}/{}", it.project, it.name), format!("{}/{}", it.healthy, it.replicas));
         [
             name,
-            it.state.to_string(),
+            describe_state(it),
             healthy,
             it.revision.to_string(),
             it.rollout.to_string(),
@@ -106,6 +107,13 @@ async fn ls(client: &Client, filter: &Filter) -> Result<()> {
         )
     });
     Ok(())
+}
+
+fn describe_state(service: &ServiceView) -> String {
+    let next =
+        service.next_tick.map(|it| format!(", next {}", it.to_string().replace(".000Z", "Z")));
+    let last = service.last_run.as_ref().map(|it| format!(", last {}", it.result));
+    format!("{}{}{}", service.state, next.unwrap_or_default(), last.unwrap_or_default())
 }
 
 fn service_filter(service: Option<&str>) -> String {
@@ -164,10 +172,27 @@ async fn inspect(client: &Client, target: &str) -> Result<()> {
             say(format_args!("used by: {} ({})", binding.service, binding.state))
         });
         print_rollout(&it);
+        it.schedule.iter().for_each(print_runs);
         say("");
         print_tasks(&it.tasks);
     }
     Ok(())
+}
+
+fn print_runs(schedule: &ScheduleStatus) {
+    say(format_args!("schedule: {}; next tick: {}\n", schedule.cron, or_dash(schedule.next)));
+    let row = |it: &Run| {
+        let took = it.ended_at.map(|at| text::duration(at.since(it.started_at)));
+        [
+            it.number.to_string(),
+            it.revision.to_string(),
+            it.started_at.to_string(),
+            or_dash(took),
+            it.result.to_string(),
+            it.error.clone().unwrap_or_default(),
+        ]
+    };
+    table(["RUN", "REVISION", "STARTED", "TOOK", "RESULT", "ERROR"], schedule.runs.iter().map(row));
 }
 
 pub fn print_rollout(status: &ServiceStatus) {

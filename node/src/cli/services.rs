@@ -62,6 +62,12 @@ pub enum Command {
     Suspend(Several),
     /// Start suspended services, with the replicas that they had
     Resume(Several),
+    /// Run a scheduled service now, and wait for the result
+    Trigger {
+        service: String,
+        #[command(flatten)]
+        wait: WaitOptions,
+    },
     /// Watch and steer updates
     #[command(subcommand)]
     Rollout(rollout::Rollout),
@@ -82,6 +88,7 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
         Command::Scale { counts, wait } => scale(client, counts.into_iter().collect(), &wait).await,
         Command::Suspend(several) => suspend(client, "suspend", several).await,
         Command::Resume(several) => suspend(client, "resume", several).await,
+        Command::Trigger { service, wait } => trigger(client, &service, &wait).await,
         Command::Rollout(command) => rollout::run(client, command).await,
         Command::Rebalance { service, wait } => rebalance(client, service, &wait).await,
         Command::Rm(options) => remove(client, options).await,
@@ -119,6 +126,14 @@ async fn suspend(
         Effect::Retry => Watch::rollout(it),
         _ => Watch::settled(it),
     };
+    waiter.wait(client, changed.services.iter().map(watch).collect()).await
+}
+
+async fn trigger(client: &Client, service: &str, wait: &WaitOptions) -> Result<Exit> {
+    let mut waiter = Waiter::new(wait)?;
+    let changed = client.change(&format!("trigger/{}", escape(service)), &()).await?;
+    output::show(&changed, |_| {});
+    let watch = |it: &Submission| Watch { goal: Goal::Run(it.rollout), ..Watch::rollout(it) };
     waiter.wait(client, changed.services.iter().map(watch).collect()).await
 }
 

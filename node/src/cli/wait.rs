@@ -10,8 +10,9 @@ use mesh_api::{
 };
 use mesh_core::{
     catalog::Submission,
+    codec::Since,
     ids::{Index, ServiceId},
-    status::{Ended, ServiceStatus},
+    status::{Ended, ScheduleStatus, ServiceState, ServiceStatus},
     text::one_line,
 };
 use tokio::{
@@ -44,6 +45,8 @@ pub enum Goal {
     Settled(Option<u32>),
     /// The same, once any rollout that is under way has ended, however that went.
     Quiet,
+    /// The run of a scheduled service that was asked for at this index.
+    Run(Index),
     Gone,
 }
 
@@ -169,6 +172,7 @@ async fn follow(
             Goal::Quiet => {
                 status.rollout_ended(status.rollout.id).and_then(|_| status.settling_ended())
             }
+            Goal::Run(request) => status.run_ended(request),
             Goal::Gone => None,
         };
         if matches!(watch.goal, Goal::Rollout(id) if id == status.rollout.id) {
@@ -191,11 +195,21 @@ async fn follow(
     let revision = last.as_ref().map(|status| status.revision).unwrap_or_default();
     let (exit, text) = match (ended, last) {
         (Ended::Done, None) => (Exit::Done, "removed".into()),
+        (Ended::Done, Some(_)) if matches!(watch.goal, Goal::Run(_)) => {
+            (Exit::Done, "succeeded".into())
+        }
+        (
+            Ended::Done,
+            Some(ServiceStatus {
+                schedule: Since(Some(ScheduleStatus { next: Some(next), .. })),
+                ..
+            }),
+        ) => (Exit::Done, format!("scheduled, at revision {revision}; the next tick is at {next}")),
         (Ended::Done, Some(it)) => (
             Exit::Done,
             format!("{}, {}/{} at revision {revision}", it.state, it.healthy, it.replicas),
         ),
-        (Ended::RolledBack(why), Some(it)) if it.rollout.total == 0 && it.replicas > 0 => {
+        (Ended::RolledBack(why), Some(it)) if it.state == ServiceState::Idle && it.replicas > 0 => {
             (Exit::RolledBack, format!("stopped: {why}"))
         }
         (Ended::RolledBack(why), _) => {

@@ -76,6 +76,7 @@ impl Reader<'_> {
             fields.set("timeout", &mut settings.bindings.timeout, timeout)
         })?;
         fields.set("watch", &mut *settings.watch, Node::duration)?;
+        *settings.schedule = fields.get("schedule", super::schedule::schedule)?;
         fields.set("scale", &mut *settings.scale_bounds, |node| {
             let (min, max) = node.fields(|fields| {
                 Ok((fields.get("min", Node::count)?, fields.get("max", Node::count)?))

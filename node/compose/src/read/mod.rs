@@ -8,6 +8,7 @@ mod ingress;
 mod mesh;
 mod mounts;
 mod network;
+mod schedule;
 mod service;
 mod swarm;
 

@@ -64,6 +64,7 @@ impl Reader<'_> {
                 None => "it needs an `image`, or `runtime: process` to run `command` on the host",
             }));
         }
+        self.complete_schedule(node, &mut spec)?;
         self.warn_of_swarm(node, &spec);
         spec.scale
             .map_or(Ok(()), |scale| scale.check(&spec.template))

@@ -113,6 +113,8 @@ pub enum Command {
         project: String,
         to: Option<ReleaseNo>,
     },
+    /// Runs a scheduled service now.
+    Trigger(#[serde(serialize_with = "codec::needs::<2, _, _>")] ServiceId),
 }
 
 impl Write {
@@ -127,6 +129,7 @@ impl Write {
                 return ids.iter().map(|id| self.suspend(*id, *is_suspended)).collect();
             }
             Command::UndoRelease { project, to } => return self.undo_release(project, *to),
+            Command::Trigger(id) => return Ok(vec![self.trigger(*id)?]),
             Command::Node(id, command) => self.change_node(*id, command)?,
             Command::Remove(order) => self.remove(order)?,
             Command::Plan(plan) => self.apply_plan(plan)?,

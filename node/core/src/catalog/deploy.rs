@@ -13,7 +13,7 @@ use crate::{
     ids::{RevisionNo, ServiceId, ServiceName, mix},
     model::{
         Binding, Condition, Course, EventKind, MAX_REVISIONS, Phase, Revision, Role, Rollout,
-        Scale, Service, ServiceSpec, Supervisor, TaskState, Template,
+        Scale, Service, ServiceSpec, Settings, Supervisor, TaskState, Template,
     },
     text,
 };
@@ -151,7 +151,9 @@ impl Write {
             decisions: Vector::new(),
             is_suspended: Since::default(),
             replacements: Since::default(),
+            job: Since::default(),
         };
+        service.skip_ticks_until(self.now);
         service.rollout.gated = !service.needs.is_empty();
         self.add_revision(&mut service, Arc::new(new.template.clone()));
         self.record_labels(&mut service, &new.spec.settings.labels);
@@ -199,7 +201,11 @@ impl Write {
         }
         // New settings may call for another pace.
         service.rollout.steps.hold_until = None;
-        service.settings = Arc::new(new.spec.settings.clone());
+        let before = std::mem::replace(&mut service.settings, Arc::new(new.spec.settings.clone()));
+        let cron = |it: &Settings| it.schedule.as_ref().map(|it| it.cron.clone());
+        if cron(&before) != cron(&service.settings) {
+            service.skip_ticks_until(self.now);
+        }
         service.needs = new.needs.clone();
 
         let effect = if template_changed {
@@ -344,6 +350,7 @@ fn needs_retry(service: &Service) -> bool {
     match rollout.phase {
         _ if rollout.course == Course::Rollback || *rollout.runs_nothing => true,
         Phase::Running | Phase::Paused => false,
+        Phase::Completed if service.is_scheduled() => false,
         Phase::Completed => gave_up || straggles && !rollout.failed.is_empty(),
         _ => true,
     }

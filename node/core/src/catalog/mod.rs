@@ -16,6 +16,7 @@ mod facts;
 mod fit;
 mod format;
 mod ingress;
+mod jobs;
 mod judging;
 mod nodes;
 mod plan;

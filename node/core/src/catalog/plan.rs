@@ -12,7 +12,7 @@ use super::{Claim, NodeCapacity, Rejection, Volumes, Write};
 use crate::{
     codec::Since,
     ids::{Index, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
-    model::{Binding, EndedTask, EventKind, Rollout, Scale, Service, Task},
+    model::{Binding, EndedTask, EventKind, JobState, Rollout, Scale, Service, Task},
     policy::Decision,
 };
 
@@ -46,6 +46,7 @@ pub struct Changes {
     pub replicas: Since<2, Option<u32>>,
     /// The slots whose replacement has been made, or is no longer called for.
     pub replaced: Since<2, Vec<SlotNo>>,
+    pub job: Since<2, Option<JobState>>,
 }
 
 pub fn edits<K: Ord + Clone, V: Clone + PartialEq>(
@@ -114,6 +115,7 @@ impl Write {
             }
         }
         changes.ended.iter().for_each(|task| service.record_ended(task.clone()));
+        changes.job.iter().for_each(|job| service.record_job(job));
         changes.deleted_revisions.iter().for_each(|number| service.delete_revision(*number));
         changes
             .decisions

@@ -128,10 +128,10 @@ impl Catalog {
 impl Service {
     /// Whether going back to `revision` would run a one-shot.
     pub fn is_one_shot_at(&self, revision: Option<RevisionNo>) -> bool {
-        self.settings.must_complete
-            || revision
-                .filter(|it| self.revisions.contains_key(it))
-                .is_some_and(|it| self.would_run_again(it))
+        let has_run = revision
+            .filter(|it| self.revisions.contains_key(it))
+            .is_some_and(|it| self.would_run_again(it));
+        !self.is_scheduled() && (self.settings.must_complete || has_run)
     }
 }
 

@@ -97,6 +97,11 @@ impl Write {
                 "{name} has no slot {slot}; `meshnode ps` lists those there are"
             ))
         })?;
+        if service.is_scheduled() {
+            return Err(Rejection::Refused(format!(
+                "{name} is scheduled; `meshnode trigger {name}` runs it again"
+            )));
+        }
         if service.rollout.phase == Phase::Running {
             return Err(Rejection::Refused(format!(
                 "{name} is being rolled out; wait for that, or pause it"

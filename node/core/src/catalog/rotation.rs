@@ -63,7 +63,8 @@ impl Catalog {
         let is_reachable = self.format > FIRST_FORMAT
             && key.0 == ContentKind::Secret
             && service.is_halted()
-            && !service.settings.must_complete;
+            && !service.settings.must_complete
+            && !service.is_scheduled();
         let slots = service.slots.iter().filter(|_| is_reachable);
         let slots = slots.map(|(slot, it)| (*slot, *service.replacements.get(slot).unwrap_or(it)));
         slots.filter(|(_, it)| self.has_outdated(service.template(*it), key)).collect()

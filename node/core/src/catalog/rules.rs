@@ -72,6 +72,7 @@ impl Rules {
     fn check_spec(&self, catalog: &Catalog, spec: &ServiceSpec) -> Result<(), String> {
         spec.check_ports(self.reserved_ports)?;
         spec.check_policies()?;
+        spec.check_schedule()?;
         spec.settings.choices().try_for_each(|(hook, choice)| match &choice.module {
             Module::Named(name) => self.check_choice(catalog, name, *hook),
             // The node that receives it checks its hooks, as that takes a compiler.

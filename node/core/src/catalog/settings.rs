@@ -34,7 +34,9 @@ impl Write {
                 format!("disable-cascading-deletion is now {value}")
             }
             Setting::TimeZone(zone) => {
-                settings.time_zone = Some(zone.clone());
+                if settings.time_zone.replace(zone.clone()).as_ref() != Some(zone) {
+                    self.restart_schedules();
+                }
                 self.end_holds();
                 format!("time-zone is now {zone}")
             }

@@ -22,6 +22,7 @@ impl Write {
             Some(&service.name),
             self.by_actor(if is_suspended { "suspended" } else { "resumed" }),
         );
+        service.skip_ticks_until(self.now);
         if is_suspended || !self.needs_trial(&service) {
             return Ok(self.submit(service, Effect::Reconfigure, Vec::new()));
         }
@@ -34,6 +35,7 @@ impl Write {
     fn needs_trial(&self, service: &Service) -> bool {
         let rollout = &service.rollout;
         (rollout.course, rollout.phase) == (Course::Update, Phase::Completed)
+            && !service.is_scheduled()
             && service.revisions[&rollout.target].stable_at.is_none()
             && ![Hook::Pace, Hook::Judge]
                 .into_iter()

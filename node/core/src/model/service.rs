@@ -10,8 +10,8 @@ use imbl::{OrdMap, Vector};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Binding, Condition, Course, EndedTask, Login, PastRollout, Phase, Reschedule, Rollout,
-    RolloutConfig, RolloutState, Scale, Settings, Task, Template, push_bounded,
+    Binding, Condition, Course, EndedTask, JobState, Login, PastRollout, Phase, Reschedule,
+    Rollout, RolloutConfig, RolloutState, Scale, Settings, Task, Template, push_bounded,
 };
 use crate::{
     codec::{FIRST_FORMAT, Since},
@@ -77,6 +77,7 @@ pub struct Service {
     pub is_suspended: Since<2, bool>,
     /// The slots that are to get a new task outside any rollout, each with its revision.
     pub replacements: Since<2, BTreeMap<SlotNo, RevisionNo>>,
+    pub job: Since<2, JobState>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -203,6 +204,10 @@ impl Service {
         self.homes.get(&slot).copied().filter(|_| stays_with_data || self.scale == Scale::Global)
     }
 
+    pub fn is_scheduled(&self) -> bool {
+        self.settings.schedule.is_some()
+    }
+
     /// Whether it is to run no task for now.
     pub fn is_stopped(&self) -> bool {
         *self.is_suspended || *self.rollout.runs_nothing
@@ -235,6 +240,7 @@ impl Service {
     pub fn has_unproven_update(&self) -> bool {
         self.rollout.course == Course::Update
             && !self.settings.must_complete
+            && !self.is_scheduled()
             && self.revisions[&self.rollout.target].stable_at.is_none()
     }
 

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     BindCommands, Condition, Login, MAX_INGRESS_RULES, MountSource, PortMode, RESERVED_PORTS,
-    SignalSource, Template, check_inner_path, check_signals, check_volume_name,
+    RestartCondition, Schedule, SignalSource, Template, check_inner_path, check_signals,
+    check_volume_name,
 };
 use crate::{
     codec::Since,
@@ -87,6 +88,8 @@ pub struct Settings {
     /// How long `judge` is still asked once the last task has been replaced.
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub watch: Since<2, Duration>,
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub schedule: Since<2, Option<Schedule>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -127,6 +130,7 @@ impl Default for Settings {
             signals: Since::default(),
             scale_bounds: Since::default(),
             watch: Since::default(),
+            schedule: Since::default(),
         }
     }
 }
@@ -184,6 +188,7 @@ impl ServiceSpec {
         self.check_form()?;
         self.check_ports(RESERVED_PORTS)?;
         self.check_policies()?;
+        self.check_schedule()?;
         self.check_ingress()
     }
 
@@ -208,6 +213,18 @@ impl ServiceSpec {
             Some(it) => Scale::Replicas(it.max).check(&self.template),
         }?;
         check_signals(&self.settings.signals)
+    }
+
+    pub fn check_schedule(&self) -> Result<(), String> {
+        let Some(schedule) = &*self.settings.schedule else { return Ok(()) };
+        if self.template.restart.condition == RestartCondition::Always {
+            return Err("a scheduled service cannot always be restarted".into());
+        }
+        if self.settings.scale_bounds.is_some() {
+            return Err("`x-mesh.scale` does not go with a schedule".into());
+        }
+        schedule.replicas.map_or(Ok(()), |it| Scale::Replicas(it).check(&self.template))?;
+        schedule.check()
     }
 
     /// What deploying it makes of a service that has `present`.

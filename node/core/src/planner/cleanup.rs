@@ -16,7 +16,8 @@ impl Draft<'_> {
         // A task that is still stopping would keep its revision until the next rollout.
         if rollout.is_active()
             || rollout.cleaned
-            || self.service.tasks.values().any(|it| self.is_stopping(it))
+            || !self.service.is_scheduled()
+                && self.service.tasks.values().any(|it| self.is_stopping(it))
         {
             return;
         }

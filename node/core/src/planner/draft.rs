@@ -77,6 +77,7 @@ impl<'a> Draft<'a> {
                     .filter(|it| !new.replacements.contains_key(it))
                     .collect(),
             ),
+            job: codec::Since((old.job != new.job).then(|| new.job.0.clone())),
             ..self.changes
         };
         self.outcome.plan = (changes != Changes::default()).then_some(Plan {

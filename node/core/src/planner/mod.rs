@@ -20,6 +20,7 @@ mod readings;
 mod replacements;
 mod rollout;
 mod scaling;
+mod schedule;
 mod slots;
 pub(crate) mod tasks;
 mod waiting;
@@ -98,6 +99,10 @@ pub fn plan(input: &Input) -> Outcome {
     draft.reconcile_bindings();
     if draft.is_ready_for_removal() {
         draft.stop_all_tasks();
+        return draft.finish();
+    }
+    if let Some(schedule) = &*input.service.settings.schedule {
+        draft.follow_schedule(schedule);
         return draft.finish();
     }
     draft.settle_duplicates();

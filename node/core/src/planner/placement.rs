@@ -191,10 +191,13 @@ impl<'a> Draft<'a> {
             placer.own.insert(node.id, claim);
             self.volumes.settle(self.catalog, &self.service, &task, node);
         }
-        self.event(
-            EventKind::Task,
-            format!("{} is placed, at revision {}", self.describe(&task), task.revision),
-        );
+        // A frequent job would flush every other event from the history.
+        if !self.service.is_scheduled() {
+            self.event(
+                EventKind::Task,
+                format!("{} is placed, at revision {}", self.describe(&task), task.revision),
+            );
+        }
         if task.role == Role::Primary {
             self.settle_home(&task);
         }

@@ -65,11 +65,14 @@ impl Draft<'_> {
             _ => "completed".into(),
         };
         if ending.state == TaskState::Completed
+            && !self.service.is_scheduled()
             && !self.changes.ran_to_completion.contains(&task.revision)
         {
             self.changes.ran_to_completion.push(task.revision);
         }
-        self.event(EventKind::Task, format!("{} {news}", self.describe(task)));
+        if !self.service.is_scheduled() {
+            self.event(EventKind::Task, format!("{} {news}", self.describe(task)));
+        }
         self.edit(task.id).end = Some(ending);
     }
 
@@ -105,7 +108,7 @@ impl Draft<'_> {
     }
 
     /// A revision that is held up or in doubt is not spread further.
-    fn revision_for_new_slots(&self) -> Option<RevisionNo> {
+    pub fn revision_for_new_slots(&self) -> Option<RevisionNo> {
         let rollout = &self.service.rollout;
         // Nor past a chosen `pace` policy, which is to be asked about every slot.
         let is_paced = rollout.course == Course::Update
@@ -120,7 +123,7 @@ impl Draft<'_> {
     }
 
     /// A slot for each node that can take a task, and for each that is merely out of reach.
-    fn global_slots(&mut self) -> BTreeSet<SlotNo> {
+    pub fn global_slots(&mut self) -> BTreeSet<SlotNo> {
         let revision = self.revision_for_new_slots().unwrap_or(self.service.rollout.target);
         let homes: std::collections::BTreeMap<NodeId, SlotNo> =
             self.service.homes.iter().map(|(slot, node)| (*node, *slot)).collect();

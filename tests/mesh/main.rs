@@ -1,6 +1,7 @@
 //! Black-box tests of the real binary.
 
 mod harness;
+mod one_offs;
 mod projects;
 #[path = "../harness/mod.rs"]
 mod rotation;

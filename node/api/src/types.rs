@@ -306,6 +306,8 @@ Why {
     Opened {
         /// The rest of its route, after `/v1/sessions/`.
         session: String,
+        #[serde(default)]
+        warnings: Vec<String>,
     }
     StoredModule {
         digest: Digest,

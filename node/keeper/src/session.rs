@@ -1,4 +1,4 @@
-//! A command run beside a task, as the task itself would be run.
+//! A command with a caller at its other end: one beside a task, or a one-off task itself.
 
 use std::{
     os::{fd::OwnedFd, unix::process::ExitStatusExt},
@@ -8,10 +8,12 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use bollard::{
-    container::LogOutput, exec::StartExecResults, models::ExecConfig,
-    query_parameters::ResizeExecOptions,
+    container::LogOutput,
+    exec::StartExecResults,
+    models::ExecConfig,
+    query_parameters::{AttachContainerOptions, ResizeContainerTTYOptions, ResizeExecOptions},
 };
-use futures::StreamExt;
+use futures::{Stream, StreamExt};
 use mesh_core::model::{Exit, LifecycleHook};
 use mesh_wire::{
     keeper::{Program, Workload},
@@ -32,7 +34,7 @@ use tokio::{
 };
 
 use crate::{
-    engine::{Engine, explain, is_bad_request, pidfd::kill_exec},
+    engine::{Engine, RETRY_PAUSE, explain, is_bad_request, pidfd::kill_exec},
     spawn,
 };
 
@@ -47,16 +49,16 @@ pub struct Session {
 }
 
 /// The command's side of a [`Session`].
-struct Ends {
-    input: mpsc::Receiver<Input>,
-    output: mpsc::Sender<Output>,
+pub struct Ends {
+    pub input: mpsc::Receiver<Input>,
+    pub output: mpsc::Sender<Output>,
 }
 
 type Reader = Box<dyn AsyncRead + Send + Unpin>;
 type Writer = Box<dyn AsyncWrite + Send + Unpin>;
 
 impl Session {
-    fn new() -> (Self, Ends) {
+    pub fn new() -> (Self, Ends) {
         let ((input, inputs), (outputs, output)) = (mpsc::channel(1), mpsc::channel(4));
         (Self { input, output }, Ends { input: inputs, output: outputs })
     }
@@ -68,6 +70,20 @@ impl Session {
             Workload::Container { engine, id } => {
                 in_container(&Engine::at(engine), id, invocation, ExecConfig::default(), ends)
                     .await?
+            }
+        }
+        Ok(session)
+    }
+
+    /// Starts the workload itself. A container outlasts its session, until it is removed.
+    pub async fn of_one_off(workload: &Workload, invocation: Invocation) -> Result<Self> {
+        let (session, ends) = Self::new();
+        match workload {
+            Workload::Process(program) => {
+                on_host(program, Invocation { command: program.argv.clone(), ..invocation }, ends)?
+            }
+            Workload::Container { engine, id } => {
+                as_container(&Engine::at(engine), id.clone(), invocation.terminal, ends).await?
             }
         }
         Ok(session)
@@ -229,7 +245,7 @@ async fn in_container(
         tty: terminal.is_some(),
         output_capacity: Some(CHUNK_BYTES),
     };
-    let StartExecResults::Attached { output: mut frames, input: stdin } =
+    let StartExecResults::Attached { output: frames, input: stdin } =
         docker.start_exec(&exec, Some(options)).await.map_err(explain)?
     else {
         bail!("the engine did not attach to it");
@@ -249,14 +265,7 @@ async fn in_container(
         };
         let running = async {
             futures::future::OptionFuture::from(terminal.map(resize)).await;
-            while let Some(Ok(frame)) = frames.next().await {
-                let wrap = if matches!(frame, LogOutput::StdErr { .. }) {
-                    Output::Stderr
-                } else {
-                    Output::Stdout
-                };
-                let _ = output.send(wrap(frame.as_ref().to_vec().into())).await;
-            }
+            forward_frames(frames, &output).await;
             loop {
                 match docker.inspect_exec(&exec).await {
                     Ok(state) if state.running == Some(true) => {
@@ -274,6 +283,61 @@ async fn in_container(
                 let pid = state.pid.filter(|_| state.running == Some(true));
                 futures::future::OptionFuture::from(pid.map(|pid| kill_exec(&id, pid))).await;
             },
+        }
+    });
+    Ok(())
+}
+
+async fn forward_frames(
+    frames: impl Stream<Item = Result<LogOutput, bollard::errors::Error>>,
+    output: &mpsc::Sender<Output>,
+) {
+    let mut frames = std::pin::pin!(frames);
+    while let Some(Ok(frame)) = frames.next().await {
+        let wrap =
+            if matches!(frame, LogOutput::StdErr { .. }) { Output::Stderr } else { Output::Stdout };
+        let _ = output.send(wrap(frame.as_ref().to_vec().into())).await;
+    }
+}
+
+async fn as_container(
+    engine: &Engine,
+    id: String,
+    terminal: Option<Size>,
+    ends: Ends,
+) -> Result<()> {
+    let docker = engine.connect().await.map_err(explain)?;
+    let options = AttachContainerOptions {
+        stream: true,
+        stdin: true,
+        stdout: true,
+        stderr: true,
+        ..Default::default()
+    };
+    let attached = docker.attach_container(&id, Some(options)).await.map_err(explain)?;
+    docker.start_container(&id, None).await.map_err(explain)?;
+    let Ends { input, output } = ends;
+    tokio::spawn(async move {
+        let (docker, id) = (&docker, &id);
+        let resize = |size: Size| async move {
+            let options = ResizeContainerTTYOptions { h: size.rows.into(), w: size.columns.into() };
+            let _ = docker.resize_container_tty(id, options).await;
+        };
+        let running = async {
+            futures::future::OptionFuture::from(terminal.map(resize)).await;
+            forward_frames(attached.output, &output).await;
+            loop {
+                docker.wait_container(id, None).next().await;
+                match docker.inspect_container(id, None).await.ok().and_then(|it| it.state) {
+                    Some(state) if state.running == Some(true) => sleep(RETRY_PAUSE).await,
+                    state => break state.and_then(|it| it.exit_code),
+                }
+            }
+        };
+        tokio::select! {
+            code = running => drop(output.send(Output::Exit(code.map_or(Exit::Unknown, |it| Exit::Code(it as i32)))).await),
+            () = feed(input, Some(Box::new(attached.input)), resize) => {}
+            () = output.closed() => {}
         }
     });
     Ok(())

@@ -6,6 +6,7 @@ mod deploy;
 mod ingress;
 mod modules;
 mod nodes;
+mod one_off;
 mod preflight;
 mod removal;
 mod rollouts;

@@ -167,11 +167,14 @@ impl AgentActor {
         let mut unused = self.host.data.task_ids();
         unused
             .retain(|task| self.agent.runner(*task).is_none() && !self.agent.is_unreachable(*task));
+        unused.retain(|task| !self.host.one_offs.lock().contains(task));
         let data = self.host.data.clone();
         tokio::task::spawn_blocking(move || {
             let services = catalog.services.values();
-            let remembered: BTreeSet<_> =
-                services.flat_map(|it| it.ended.iter().map(|task| task.id)).collect();
+            let remembered = services.flat_map(|it| {
+                it.ended.iter().map(|task| task.id).chain(it.one_offs.keys().copied())
+            });
+            let remembered: BTreeSet<_> = remembered.collect();
             for task in unused.into_iter().filter(|task| !remembered.contains(task)) {
                 let _ = std::fs::remove_dir_all(data.task(task));
             }

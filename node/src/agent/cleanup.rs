@@ -107,7 +107,10 @@ impl AgentHandle {
             own.extend(containers::own(docker, former).await?);
         }
         // After the listing, as a task has its driver before its container is made.
-        let managed = self.actor.send(ManagedTasks).await?;
+        let mut managed = self.actor.send(ManagedTasks).await?;
+        managed.extend(
+            self.host.replica.catalog().services.values().flat_map(|it| it.one_offs.keys()),
+        );
         let unmanaged = futures::stream::iter(own)
             .filter(|(task, _)| std::future::ready(!managed.contains(task)));
         let removals = unmanaged.map(async |(_, id)| containers::remove(docker, &id).await);

@@ -174,7 +174,7 @@ impl Driver {
         progress: watch::Sender<String>,
     ) -> LocalBoxFuture<'static, Observation> {
         let (preparing, input) =
-            (self.host.clone().prepare(assignment, progress), self.input.clone());
+            (self.host.clone().prepare(assignment, false, progress), self.input.clone());
         Box::pin(async move {
             let prepared = preparing.await.and_then(Prepared::within_bounds);
             let prepared = prepared.map_err(|error| format!("{error:#}"));

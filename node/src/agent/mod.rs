@@ -7,6 +7,7 @@ mod driver;
 mod execute;
 mod gauges;
 mod inventory;
+mod one_off;
 mod prepare;
 mod reporter;
 pub mod sessions;
@@ -78,7 +79,7 @@ impl AgentHandle {
             agent.delay_singletons(recorded.unwrap_or_default().max(profile.lease()));
         }
         let host = Arc::new(prepare::Host::new(net.me, data, replica.clone(), router, engine));
-        let (has_engine, silence_limit) = (profile.has_engine, profile.failure_timeout);
+        let Profile { has_engine, failure_timeout: silence_limit, generation, .. } = *profile;
         let (publisher, summary) = watch::channel(Summary::default());
         let (started, handle) = oneshot::channel();
         let run = move || async move {
@@ -108,6 +109,7 @@ impl AgentHandle {
                 handle.declare_strays(&replica, me),
                 handle.watch_engine(silence_limit),
                 handle.keep_clean(),
+                handle.end_abandoned_one_offs(generation),
             );
         };
         Arbiter::new().spawn_fn(|| drop(actix::spawn(run())));

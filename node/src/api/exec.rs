@@ -1,4 +1,4 @@
-//! `exec`: a command runs on its task's node, and its caller polls through this one.
+//! `exec` and `run`: a command runs on its task's node, and its caller polls through this one.
 
 use std::time::Duration;
 
@@ -11,22 +11,24 @@ use axum::{
 };
 use mesh_api::{EXIT_HEADER, FailureKind, Opened, STREAM_HEADER};
 use mesh_core::{
-    ids::NodeId,
+    ids::{NodeId, TaskId},
     model::{Intent, Role},
 };
 use mesh_wire::{
-    peer::{Call, CloseSession, OpenSession, ReadSession, WriteSession},
+    peer::{Call, CloseSession, OpenOneOff, OpenSession, ReadSession, WriteSession},
     session::{Input, Invocation, Output, Size},
 };
 use serde::Deserialize;
+use tokio::sync::oneshot;
 
 use super::{
     Reply,
+    caller::Acting,
     openapi::{BYTES, Body, Route},
     target::Target,
     view::Reader,
 };
-use crate::agent::sessions::LONG_POLL;
+use crate::{agent::sessions::LONG_POLL, catalog::write_deadline};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10).saturating_add(LONG_POLL);
 
@@ -35,7 +37,8 @@ type Session = Path<(NodeId, u64)>;
 pub fn routes() -> Vec<Route> {
     vec![
         Route::new("POST exec/{*target}", open, "Start a command in a task").takes(Body::json::<Invocation>()).gives(Body::json::<Opened>()),
-        Route::new("GET sessions/{node}/{session}", read, "The command's next output, named by the header `mesh-stream`; at its end the header `mesh-exit`; or 204 if it is quiet")
+                Route::new("POST run/{*target}", run, "Start a one-off task of a service, with a command in place of its own").takes(Body::json::<Invocation>()).gives(Body::json::<Opened>()),
+Route::new("GET sessions/{node}/{session}", read, "The command's next output, named by the header `mesh-stream`; at its end the header `mesh-exit`; or 204 if it is quiet")
             .gives(BYTES),
         Route::new("POST sessions/{node}/{session}", write, "Give the command input, or its terminal's size. An empty body ends its input")
             .query(&[("rows", "integer"), ("columns", "integer")])
@@ -73,7 +76,22 @@ async fn open(
         .min_by_key(|(task, _)| (!task.is(Role::Primary), task.slot))
         .ok_or_else(|| FailureKind::NotFound.because(format!("`{text}` has no running task")))?;
     let session = call(&reader, node, OpenSession { task: task.id, invocation }).await?;
-    Ok(Json(Opened { session: format!("{node}/{session}") }))
+    Ok(Json(Opened { session: format!("{node}/{session}"), warnings: Vec::new() }))
+}
+
+async fn run(
+    State(reader): State<Reader>,
+    Acting(admission): Acting,
+    Path(text): Path<String>,
+    Json(invocation): Json<Invocation>,
+) -> Reply<Json<Opened>> {
+    let Target { service, slot, .. } =
+        Target::find(&*reader.replica.fresh(write_deadline()).await?, &text)?;
+    let task = TaskId(rand::random());
+    let (node, index, warnings) = admission.begin_one_off(service, slot, task).await?;
+
+    let session = call(&reader, node, OpenOneOff { service, task, index, invocation }).await?;
+    Ok(Json(Opened { session: format!("{node}/{session}"), warnings }))
 }
 
 #[derive(Deserialize)]
@@ -99,7 +117,17 @@ async fn write(
 }
 
 async fn read(State(reader): State<Reader>, Path((node, session)): Session) -> Reply<Response> {
-    Ok(match call(&reader, node, ReadSession { session }).await? {
+    // A caller that hangs up during a read has lost that output, and so cannot go on.
+    let (is_waiting, has_hung_up) = oneshot::channel::<()>();
+    let closer = reader.clone();
+    tokio::spawn(async move {
+        if has_hung_up.await.is_err() {
+            close(State(closer), Path((node, session))).await;
+        }
+    });
+    let output = call(&reader, node, ReadSession { session }).await;
+    let _ = is_waiting.send(());
+    Ok(match output? {
         None => StatusCode::NO_CONTENT.into_response(),
         Some(Output::Stdout(bytes)) => {
             ([(STREAM_HEADER, "stdout")], bytes.into_vec()).into_response()

@@ -1,4 +1,4 @@
-//! `exec`.
+//! `exec` and `run`.
 
 use std::io::{IsTerminal, Read, Write, stderr, stdin, stdout};
 
@@ -14,7 +14,8 @@ use tokio::{
     sync::mpsc,
 };
 
-use super::exit::Exit;
+use super::{exit::Exit, output};
+use crate::flags;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -25,6 +26,22 @@ pub struct Options {
     #[arg(short = 'T', long)]
     no_tty: bool,
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<String>,
+}
+
+#[derive(clap::Args)]
+pub struct RunOptions {
+    /// With a slot, it gets that slot's volumes
+    #[arg(value_name = "SERVICE|SLOT")]
+    target: String,
+    /// Give the command no terminal, even when this is one
+    #[arg(short = 'T', long)]
+    no_tty: bool,
+    /// Set a variable, besides the service's own
+    #[arg(short, long = "env", value_name = "KEY=VALUE", value_parser = flags::pair)]
+    environment: Vec<(String, String)>,
+    /// It goes after the entrypoint [default: the service's own]
+    #[arg(trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<String>,
 }
 
@@ -51,16 +68,26 @@ fn size() -> Option<Size> {
     tcgetwinsize(stdout()).ok().map(|it| Size { rows: it.ws_row, columns: it.ws_col })
 }
 
+pub async fn exec(client: &Client, Options { target, no_tty, command }: Options) -> Result<u8> {
+    attach(client, "exec", RunOptions { target, no_tty, environment: Vec::new(), command }).await
+}
+
+pub async fn run(client: &Client, options: RunOptions) -> Result<u8> {
+    attach(client, "run", options).await
+}
+
 /// Returns the command's own exit status.
-pub async fn exec(client: &Client, options: Options) -> Result<u8> {
+async fn attach(client: &Client, route: &str, options: RunOptions) -> Result<u8> {
     let terminal = size().filter(|_| !options.no_tty && stdin().is_terminal());
     let kind = std::env::var("TERM").ok().filter(|_| terminal.is_some());
-    let environment = kind.map(|kind| ("TERM".into(), kind)).into_iter().collect();
+    let environment =
+        kind.map(|kind| ("TERM".into(), kind)).into_iter().chain(options.environment).collect();
     let invocation = Invocation { command: options.command, environment, terminal };
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let opened: Opened =
-        client.post(&format!("exec/{}", escape(&options.target)), &invocation).await?;
+        client.post(&format!("{route}/{}", escape(&options.target)), &invocation).await?;
+    opened.warnings.iter().for_each(output::warn);
     let path = format!("sessions/{}", opened.session);
     let _raw = terminal.map(|_| Raw::enter()).transpose()?;
     let status = tokio::select! {

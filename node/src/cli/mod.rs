@@ -77,6 +77,8 @@ enum Command {
     Check(deploy::Files),
     /// Run a command in a task, and exit with its status
     Exec(exec::Options),
+    /// Run a command once in a new task of a service, and exit with its status
+    Run(exec::RunOptions),
     #[command(flatten)]
     Remote(Remote),
     /// Print a shell's completions
@@ -145,6 +147,9 @@ pub fn main() -> ExitCode {
         Command::Check(files) => done(deploy::check(&files)),
         Command::Exec(options) => {
             block_on(async { exec::exec(&connect::find(socket)?, options).await })
+        }
+        Command::Run(options) => {
+            block_on(async { exec::run(&connect::find(socket)?, options).await })
         }
         Command::Remote(command) => {
             block_on(async { call(&connect::find(socket)?, command).await }).map(|exit| exit as u8)

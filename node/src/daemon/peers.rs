@@ -67,6 +67,7 @@ impl Daemon {
             ResolveImage call => self.agent.resolve_image(call).await.map_err(in_words),
             DeleteVolume call => self.agent.delete_volume(call).await.map_err(in_words),
             OpenSession call => self.agent.open_session(call).await,
+            OpenOneOff call => self.agent.open_one_off(call).await,
             WriteSession call => self.agent.sessions.write(call.session, call.input).await,
             ReadSession call => self.agent.sessions.read(call.session).await,
             Exchange call => self.router.receive(from, call).await,

@@ -186,6 +186,8 @@ calls! {
     /// With `settle_at`, it is answered once the node's gateway follows the catalog at that index.
     Work ReadSignals since 2 { service: ServiceId, settle_at: Option<Index> } -> Sample;
     Bulk SeekLog since 2 { log: LogId, window: Window } -> Result<Cursor, String>;
+    /// Starts a one-off task that the catalog has as of `index`, and gives the number of its session.
+    Bulk OpenOneOff since 2 { service: ServiceId, task: TaskId, index: Index, invocation: Invocation } -> Result<u64, String>;
 }
 
 /// The members as of one index. It stands in for a catalog that is absent or far behind, which

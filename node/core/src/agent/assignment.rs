@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     catalog::Catalog,
+    codec::Since,
     ids::{NodeId, RevisionNo, ServiceId, ServiceName, SlotNo, TaskId},
-    model::{Intent, Login, Role, Service, Template},
+    model::{Intent, Login, OneOff, Role, Service, Task, Template},
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,6 +30,8 @@ pub struct Assignment {
     pub monitor: Duration,
     pub start_timeout: Duration,
     pub drain_timeout: Duration,
+    /// It is the task of a `run`, which nothing is to find by the service's name.
+    pub is_one_off: Since<2, bool>,
 }
 
 /// Whether the catalog still has a use for a task.
@@ -45,36 +48,68 @@ pub enum Disposition {
 }
 
 impl Assignment {
+    fn new(
+        catalog: &Catalog,
+        service: &Service,
+        task: TaskId,
+        slot: SlotNo,
+        revision: RevisionNo,
+    ) -> Self {
+        let template = service.template(revision).clone();
+        let bindings =
+            catalog.providers_of(service.id).filter(|(it, _)| template.bound_to.contains(&it.name));
+        Self {
+            task,
+            service: service.id,
+            name: service.name.clone(),
+            slot,
+            revision,
+            bound: bindings.flat_map(|(_, binding)| binding.environment.clone()).collect(),
+            labels: service.settings.labels.clone(),
+            login: template
+                .container()
+                .and_then(|it| service.logins.get(it.image.registry()))
+                .cloned(),
+            template,
+            intent: Intent::Run,
+            standing: Disposition::Wanted,
+            monitor: service.monitor(),
+            start_timeout: service.settings.start_timeout,
+            drain_timeout: service.settings.drain_timeout,
+            is_one_off: Since(false),
+        }
+    }
+
+    /// With `command`, if that is not empty, and without all that makes a task a replica.
+    pub fn of_one_off(
+        catalog: &Catalog,
+        service: &Service,
+        task: TaskId,
+        command: Vec<String>,
+    ) -> Option<Self> {
+        let OneOff { slot, revision, .. } = *service.one_offs.get(&task)?;
+        let mut template = Template::clone(service.template(revision));
+        if !command.is_empty() {
+            template.command = command;
+        }
+        let networking = &mut template.networking;
+        networking.expose = networking.targets().collect();
+        (networking.ports, networking.ingress, template.post_start, template.pre_stop) =
+            Default::default();
+        let assignment = Self::new(catalog, service, task, slot, revision);
+        Some(Self { template: Arc::new(template), is_one_off: Since(true), ..assignment })
+    }
+
     /// The tasks of `service` on `node`.
     pub(super) fn all(catalog: &Catalog, service: &Service, node: NodeId) -> Vec<Self> {
-        let assignment = |task: &crate::model::Task| {
-            let template = service.template(task.revision).clone();
-            let bindings = catalog
-                .providers_of(service.id)
-                .filter(|(it, _)| template.bound_to.contains(&it.name));
-            Self {
-                task: task.id,
-                service: service.id,
-                name: service.name.clone(),
-                slot: task.slot,
-                revision: task.revision,
-                bound: bindings.flat_map(|(_, binding)| binding.environment.clone()).collect(),
-                labels: service.settings.labels.clone(),
-                login: template
-                    .container()
-                    .and_then(|it| service.logins.get(it.image.registry()))
-                    .cloned(),
-                template,
-                intent: task.intent,
-                standing: match task.role {
-                    _ if task.end.is_some() => Disposition::Finished,
-                    Role::Primary | Role::Candidate => Disposition::Wanted,
-                    Role::Superseded | Role::Extra => Disposition::Tolerated,
-                },
-                monitor: service.monitor(),
-                start_timeout: service.settings.start_timeout,
-                drain_timeout: service.settings.drain_timeout,
-            }
+        let assignment = |task: &Task| Self {
+            intent: task.intent,
+            standing: match task.role {
+                _ if task.end.is_some() => Disposition::Finished,
+                Role::Primary | Role::Candidate => Disposition::Wanted,
+                Role::Superseded | Role::Extra => Disposition::Tolerated,
+            },
+            ..Self::new(catalog, service, task.id, task.slot, task.revision)
         };
         service.tasks.values().filter(|task| task.node == Some(node)).map(assignment).collect()
     }

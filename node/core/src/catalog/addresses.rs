@@ -115,6 +115,13 @@ impl Addresses {
             Some(_) => self.grant(Holder::Service(id)),
             None => self.revoke(Holder::Service(id)),
         }
+        for task in old
+            .iter()
+            .flat_map(|it| it.one_offs.keys())
+            .filter(|task| new.is_none_or(|it| !it.one_offs.contains_key(task)))
+        {
+            self.revoke(Holder::Task(*task));
+        }
         let tasks = |it: Option<&Service>| it.map(|it| it.tasks.clone()).unwrap_or_default();
         for change in tasks(old).diff(&tasks(new)) {
             match change {

@@ -11,7 +11,7 @@ use super::{CertificateCommand, Plan, PolicyModule, Setting, VolumeCopy, Write};
 use crate::{
     codec::{self, Since},
     ids::{Digest, Index, NodeId, RequestId, RevisionNo, ServiceId, ServiceName, SlotNo, TaskId},
-    model::{ContentKind, EventKind, Profile, ReleaseNo, ServiceSpec},
+    model::{ContentKind, EventKind, OneOff, Profile, ReleaseNo, ServiceSpec},
     policy::{Decision, Hook, PolicyChoice},
     text,
     time::Timestamp,
@@ -115,6 +115,19 @@ pub enum Command {
     },
     /// Runs a scheduled service now.
     Trigger(#[serde(serialize_with = "codec::needs::<2, _, _>")] ServiceId),
+    BeginOneOff {
+        #[serde(serialize_with = "codec::needs::<2, _, _>")]
+        service: ServiceId,
+        task: TaskId,
+        one_off: OneOff,
+    },
+    EndOneOff {
+        #[serde(serialize_with = "codec::needs::<2, _, _>")]
+        service: ServiceId,
+        task: TaskId,
+        /// Completes "the task …".
+        ending: String,
+    },
 }
 
 impl Write {
@@ -130,6 +143,12 @@ impl Write {
             }
             Command::UndoRelease { project, to } => return self.undo_release(project, *to),
             Command::Trigger(id) => return Ok(vec![self.trigger(*id)?]),
+            Command::BeginOneOff { service, task, one_off } => {
+                self.begin_one_off(*service, *task, one_off)?
+            }
+            Command::EndOneOff { service, task, ending } => {
+                self.end_one_off(*service, *task, ending)
+            }
             Command::Node(id, command) => self.change_node(*id, command)?,
             Command::Remove(order) => self.remove(order)?,
             Command::Plan(plan) => self.apply_plan(plan)?,

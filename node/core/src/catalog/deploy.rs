@@ -152,6 +152,7 @@ impl Write {
             is_suspended: Since::default(),
             replacements: Since::default(),
             job: Since::default(),
+            one_offs: Since::default(),
         };
         service.skip_ticks_until(self.now);
         service.rollout.gated = !service.needs.is_empty();

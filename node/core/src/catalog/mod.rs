@@ -19,6 +19,7 @@ mod ingress;
 mod jobs;
 mod judging;
 mod nodes;
+mod one_offs;
 mod plan;
 mod policies;
 mod ports;

@@ -357,6 +357,7 @@ impl Write {
     /// Moves supervisors off lost and drained nodes, and outdates every plan that took the old
     /// state of `node` for granted.
     fn follow_node(&mut self, node: NodeId, restarted: bool) {
+        self.drop_one_offs_if_gone(node);
         let mut counts = self.supervisor_counts();
         for (id, service) in self.catalog.services.clone() {
             let Supervisor { node: current, epoch } = service.supervisor;

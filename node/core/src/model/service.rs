@@ -10,7 +10,7 @@ use imbl::{OrdMap, Vector};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Binding, Condition, Course, EndedTask, JobState, Login, PastRollout, Phase, Reschedule,
+    Binding, Condition, Course, EndedTask, JobState, Login, OneOff, PastRollout, Phase, Reschedule,
     Rollout, RolloutConfig, RolloutState, Scale, Settings, Task, Template, push_bounded,
 };
 use crate::{
@@ -78,6 +78,7 @@ pub struct Service {
     /// The slots that are to get a new task outside any rollout, each with its revision.
     pub replacements: Since<2, BTreeMap<SlotNo, RevisionNo>>,
     pub job: Since<2, JobState>,
+    pub one_offs: Since<2, BTreeMap<TaskId, OneOff>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -170,6 +171,12 @@ impl Service {
         [self.rollout.target].into_iter().chain(others)
     }
 
+    /// Each task and each one-off, with its revision and its node.
+    pub fn placements(&self) -> impl Iterator<Item = (TaskId, RevisionNo, Option<NodeId>)> {
+        let one_offs = self.one_offs.iter().map(|(id, it)| (*id, it.revision, Some(it.node)));
+        self.tasks.values().map(|it| (it.id, it.revision, it.node)).chain(one_offs)
+    }
+
     pub fn config(&self) -> &RolloutConfig {
         if self.rollout.goes_back() { &self.settings.rollback } else { &self.settings.update }
     }
@@ -189,7 +196,7 @@ impl Service {
     /// The revisions that no cleanup may delete.
     pub fn protected_revisions(&self) -> BTreeSet<RevisionNo> {
         let in_use =
-            self.tasks.values().map(|task| task.revision).chain(self.slots.values().copied());
+            self.placements().map(|(_, revision, _)| revision).chain(self.slots.values().copied());
         in_use
             .chain(self.replacements.values().copied())
             .chain([self.rollout.target])

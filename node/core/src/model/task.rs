@@ -33,6 +33,17 @@ pub struct Task {
     pub end: Option<Ending>,
 }
 
+/// The task of a `run`. It is in no slot, and lasts only as long as its caller and its node's daemon.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OneOff {
+    pub node: NodeId,
+    /// Of that node's daemon.
+    pub generation: u64,
+    pub revision: RevisionNo,
+    /// The one whose volumes it has.
+    pub slot: SlotNo,
+}
+
 /// A slot has at most one primary and one candidate that are not being stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {

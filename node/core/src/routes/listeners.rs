@@ -11,7 +11,7 @@ use super::backends::{Backends, Entrance, Finder};
 use crate::{
     catalog::Catalog,
     ids::{Digest, NodeId, ServiceName},
-    model::{Node, Port, PortMode, Protocol, Task, Template},
+    model::{Node, Port, PortMode, Protocol, Template},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -61,11 +61,11 @@ pub(super) fn plan(catalog: &Catalog, me: NodeId, finder: &Finder) -> BTreeMap<L
                 owners.entry(wanted).or_insert_with(Vec::new).push((claim, service));
             }
         }
-        let is_process_here = |task: &Task| {
-            task.node == Some(me) && service.template(task.revision).container().is_none()
+        let is_process_here = |(_, revision, node)| {
+            node == Some(me) && service.template(revision).container().is_none()
         };
         let providers = catalog.providers_of(service.id).map(|(provider, _)| provider);
-        for provider in providers.take_while(|_| service.tasks.values().any(is_process_here)) {
+        for provider in providers.take_while(|_| service.placements().any(is_process_here)) {
             let (address, template) = (relay_address(me, &provider.name), provider.target());
             if template.may_listen() {
                 let protocol =

@@ -156,14 +156,14 @@ pub(super) fn plan(catalog: &Catalog, me: NodeId, targets: &Targets) -> Option<(
     let (mut members, mut names) =
         (BTreeMap::<&str, BTreeSet<_>>::new(), Names { subnet: Some(subnet), ..Names::default() });
     for service in catalog.services.values() {
-        for task in service.tasks.values() {
-            let Some(address) = catalog.addresses.of(Holder::Task(task.id)) else { continue };
-            let networking = &service.template(task.revision).networking;
+        for (task, revision, node) in service.placements() {
+            let Some(address) = catalog.addresses.of(Holder::Task(task)) else { continue };
+            let networking = &service.template(revision).networking;
             networking
                 .networks
                 .keys()
                 .for_each(|it| _ = members.entry(it).or_default().insert(address));
-            if task.node == Some(me) {
+            if node == Some(me) {
                 let client = Client {
                     project: service.name.project.clone(),
                     networks: networking.networks.keys().cloned().collect(),

@@ -124,7 +124,7 @@ impl Bridges {
             bridges.push((
                 name,
                 EndpointSettings {
-                    aliases: Some(aliases.collect()),
+                    aliases: (!*assignment.is_one_off).then(|| aliases.collect()),
                     ..EndpointSettings::default()
                 },
             ));

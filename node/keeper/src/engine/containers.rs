@@ -49,6 +49,12 @@ pub async fn remove(docker: &Docker, id: &str) -> Result<()> {
     found(docker.remove_container(id, Some(options)).await).map(drop)
 }
 
+/// The same, with the volumes that the engine made for it alone.
+pub async fn remove_one_off(docker: &Docker, id: &str) -> Result<()> {
+    let options = RemoveContainerOptions { force: true, v: true, link: false };
+    found(docker.remove_container(id, Some(options)).await).map(drop)
+}
+
 pub async fn has_file(docker: &Docker, id: &str, path: String) -> Result<bool> {
     let answer =
         docker.get_container_archive_info(id, Some(ContainerArchiveInfoOptions { path })).await;

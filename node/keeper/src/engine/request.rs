@@ -33,6 +33,8 @@ pub struct Request<'a> {
     pub caps_engine_log: bool,
     /// The engine uses SELinux, under which a container can read only what is labelled for it.
     pub relabels: bool,
+    /// For a one-off task, whose caller attaches to it: whether that has a terminal.
+    pub attached: Option<bool>,
 }
 
 impl Request<'_> {
@@ -89,7 +91,16 @@ impl Request<'_> {
                 .chain(given["Tmpfs"].as_object().into_iter().flat_map(|it| it.keys()));
             targets.any(|target| Path::new(target) == Path::new(path))
         };
-        for path in self.image_volumes.iter().filter(|path| !is_covered(path)) {
+        if let Some(has_terminal) = self.attached {
+            merge(
+                &mut body,
+                json!({"Tty": has_terminal, "OpenStdin": true, "StdinOnce": true, "AttachStdin": true}),
+            );
+        }
+        // Those of a one-off task are the engine's to name, and go with its container.
+        for path in
+            self.image_volumes.iter().filter(|path| !is_covered(path) && self.attached.is_none())
+        {
             merge(&mut body, self.mount(&self.image_volume(path)));
         }
         request_cdi_devices(&mut body);

@@ -82,6 +82,7 @@ impl Preparation {
             networking: wiring.request,
             caps_engine_log: *logs_to_json_files,
             relabels: *uses_selinux,
+            attached: assignment.is_one_off.then_some(self.has_terminal),
         };
         let created = match existing {
             Some(existing) => existing,

@@ -20,7 +20,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use mesh_compose::swarm_template::Facts;
 use mesh_core::{
     agent::{Assignment, Findings},
-    ids::NodeId,
+    ids::{NodeId, TaskId},
     model::{File, MountSource, Node},
 };
 use mesh_keeper::engine::{Engine, RETRY_PAUSE, Unreachable, images::Images};
@@ -44,6 +44,8 @@ pub struct Host {
     pub images: Images,
     /// A container may have been left over.
     pub needs_cleanup: Notify,
+    /// Those that this daemon runs.
+    pub one_offs: Mutex<BTreeSet<TaskId>>,
     path: String,
     user: Option<User>,
     /// The images and programs for which a container was seen to have the program.
@@ -91,6 +93,7 @@ impl Host {
             me,
             images: Images::new(&data),
             needs_cleanup: Notify::new(),
+            one_offs: Mutex::default(),
             data,
             replica,
             router,
@@ -102,10 +105,11 @@ impl Host {
         }
     }
 
-    /// Safe to cancel. `progress` completes "the task is …".
+    /// Safe to cancel. Only a one-off task can have a terminal. `progress` completes "the task is …".
     pub async fn prepare(
         self: Arc<Self>,
         assignment: Assignment,
+        has_terminal: bool,
         progress: watch::Sender<String>,
     ) -> Result<Prepared> {
         let node = self
@@ -115,7 +119,7 @@ impl Host {
             .get(&self.me)
             .cloned()
             .context("this node is no member")?;
-        let task = Arc::new(Preparation { host: self, assignment, node });
+        let task = Arc::new(Preparation { host: self, assignment, has_terminal, node });
         let Some(container) = task.assignment.template.container() else {
             if task.host.replica.catalog().providers_of(task.assignment.service).next().is_some() {
                 // Its relays must be listening before it starts.
@@ -140,6 +144,7 @@ impl Host {
 struct Preparation {
     host: Arc<Host>,
     assignment: Assignment,
+    has_terminal: bool,
     node: Arc<Node>,
 }
 

@@ -1,0 +1,178 @@
+//! The tasks of `meshnode run`. Each is the daemon's own child, and has no keeper: with its caller cut
+//! off, there is nothing for it to outlive.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use futures::future::join_all;
+use mesh_core::{
+    agent::Assignment,
+    catalog::{Catalog, Command},
+    ids::{ServiceId, TaskId},
+    model::Exit,
+};
+use mesh_keeper::{
+    cgroup,
+    engine::containers,
+    leftovers,
+    session::{Ends, Session},
+};
+use mesh_wire::{
+    peer::OpenOneOff,
+    session::{Invocation, Output},
+};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+
+use super::{AgentHandle, prepare::Host};
+
+/// As `docker run` has it.
+const COULD_NOT_START: Exit = Exit::Code(125);
+/// From a task's record until its caller has it started.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(15);
+const ENGINE_TIMEOUT: Duration = Duration::from_secs(10);
+
+impl AgentHandle {
+    /// It returns before the task is prepared, as that may take a pull.
+    pub async fn open_one_off(&self, call: OpenOneOff) -> Result<u64, String> {
+        let OpenOneOff { service, task, index, mut invocation } = call;
+        let (host, catalog) = (self.host.clone(), self.host.replica.reach(index).await);
+        let record = catalog.services.get(&service).ok_or("its service has been removed")?;
+        let mut assignment =
+            Assignment::of_one_off(&catalog, record, task, std::mem::take(&mut invocation.command))
+                .ok_or("it has been given up")?;
+        Arc::make_mut(&mut assignment.template).environment.append(&mut invocation.environment);
+        let (session, mut ends) = Session::new();
+        let id = self.sessions.add(session)?;
+        host.one_offs.lock().insert(task);
+        tokio::spawn(async move {
+            let (output, mut catalogs) = (ends.output.clone(), host.replica.subscribe());
+            let is_dropped = |catalog: &Catalog| {
+                catalog.services.get(&service).is_none_or(|it| !it.one_offs.contains_key(&task))
+            };
+            let result = tokio::select! {
+                result = run(&host, assignment, invocation, &mut ends) => result.context("it cannot start"),
+                () = output.closed() => Ok(None),
+                _ = catalogs.wait_for(|it| is_dropped(&it.catalog)) => Err(anyhow::anyhow!("it was ended, as its service was removed or its node was lost")),
+            };
+            let ending = match &result {
+                Ok(Some(exit)) => exit.to_string(),
+                Ok(None) => "was ended, as its caller has gone".into(),
+                Err(error) => format!("failed: {error:#}"),
+            };
+            // First, so that nothing is left by the time that the command returns.
+            end(&host, &catalog, service, task, ending).await;
+            host.one_offs.lock().remove(&task);
+            if let Err(error) = &result {
+                let _ = output
+                    .send(Output::Stderr(format!("error: {error:#}\n").into_bytes().into()))
+                    .await;
+            }
+            let _ =
+                output.send(Output::Exit(result.ok().flatten().unwrap_or(COULD_NOT_START))).await;
+        });
+        Ok(id)
+    }
+
+    /// Ends those that are recorded for this node and do not run: a former daemon's, and any whose
+    /// caller never came.
+    pub(super) async fn end_abandoned_one_offs(&self, generation: u64) {
+        let host = &self.host;
+        let abandoned = |catalog: &Catalog| {
+            let running = host.one_offs.lock().clone();
+            let all = catalog.services.values().flat_map(|service| {
+                service.one_offs.iter().map(|(task, it)| (service.id, *task, it))
+            });
+            let own = all.filter(|(_, task, it)| it.node == host.me && !running.contains(task));
+            own.map(|(service, task, it)| (service, task, it.generation != generation))
+                .collect::<BTreeSet<_>>()
+        };
+        let _ = host.replica.registered.subscribe().wait_for(|it| *it).await;
+        let mut before = BTreeSet::new();
+        loop {
+            let catalog = host.replica.catalog();
+            let now = abandoned(&catalog);
+            let due = now.iter().filter(|it @ (.., is_former)| *is_former || before.contains(*it));
+            join_all(due.map(|(service, task, _)| {
+                end(host, &catalog, *service, *task, "was cut off".into())
+            }))
+            .await;
+            before = now;
+            sleep(OPEN_TIMEOUT).await;
+        }
+    }
+}
+
+/// Nothing if its caller has gone.
+async fn run(
+    host: &Arc<Host>,
+    assignment: Assignment,
+    invocation: Invocation,
+    ends: &mut Ends,
+) -> Result<Option<Exit>> {
+    let (progress, mut updates) = watch::channel(String::new());
+    let tell = async {
+        // A pull that is under way would tell of each layer.
+        while updates.changed().await.is_ok() {
+            let line = format!("the task is {}\n", *updates.borrow_and_update());
+            let _ = ends.output.send(Output::Stderr(line.into_bytes().into())).await;
+            sleep(Duration::from_secs(5)).await;
+        }
+        std::future::pending().await
+    };
+    let prepared = tokio::select! {
+        prepared = host.clone().prepare(assignment, invocation.terminal.is_some(), progress) => prepared?,
+        never = tell => never,
+    };
+
+    let Session { input, mut output } =
+        Session::of_one_off(&prepared.launch.workload, invocation).await?;
+    let feed = async {
+        while let Some(next) = ends.input.recv().await {
+            let _ = input.send(next).await;
+        }
+    };
+    let forward = async {
+        loop {
+            match output.recv().await.unwrap_or(Output::Exit(Exit::Unknown)) {
+                Output::Exit(exit) => return Some(exit),
+                bytes => ends.output.send(bytes).await.ok()?,
+            }
+        }
+    };
+    tokio::select! {
+        exit = forward => Ok(exit),
+        () = feed => Ok(None),
+    }
+}
+
+/// `catalog` has its record. If its container cannot be removed now, the record stays for another try.
+async fn end(host: &Host, catalog: &Catalog, service: ServiceId, task: TaskId, ending: String) {
+    let Some((record, one_off)) =
+        catalog.services.get(&service).and_then(|it| Some((it, it.one_offs.get(&task)?)))
+    else {
+        return;
+    };
+    let (template, directory) = (record.template(one_off.revision).clone(), host.data.task(task));
+    if template.container().is_some() {
+        let name = containers::name_of(&record.name, one_off.slot, task);
+        let remove =
+            async { containers::remove_one_off(&host.engine.connect().await?, &name).await };
+        if !matches!(timeout(ENGINE_TIMEOUT, remove).await, Ok(Ok(()))) {
+            return;
+        }
+    }
+    let _ = tokio::task::spawn_blocking(move || {
+        if template.container().is_none() {
+            leftovers::kill_all([task]);
+            cgroup::remove(&cgroup::create(task, &template.limits).unwrap_or_default());
+        }
+        std::fs::remove_dir_all(directory)
+    })
+    .await;
+    let _ = host.replica.write(Command::EndOneOff { service, task, ending }).await;
+    // A container that was still being made when its caller went.
+    host.needs_cleanup.notify_one();
+}

@@ -6,6 +6,7 @@ mod projects;
 #[path = "../harness/mod.rs"]
 mod rotation;
 mod schedules;
+mod stats;
 mod suspend;
 
 mod admit;

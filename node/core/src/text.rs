@@ -48,3 +48,15 @@ pub fn count(number: usize, noun: &str) -> String {
 pub fn duration(duration: Duration) -> impl Display {
     humantime::format_duration(Duration::from_millis(crate::time::millis(duration)))
 }
+
+/// "512 B", "1.5 GiB".
+pub fn bytes(count: u64) -> String {
+    match count.max(1).ilog(1024).min(4) {
+        0 => format!("{count} B"),
+        power => format!(
+            "{:.1} {}iB",
+            count as f64 / 1024f64.powi(power as i32),
+            ["K", "M", "G", "T"][power as usize - 1]
+        ),
+    }
+}

@@ -213,6 +213,8 @@ messages! {
     ManagedTasks -> Vec<TaskId>;
     ReportOn(ServiceId) -> Option<Report>;
     HealthyTasks(ServiceId) -> Vec<Subject>;
+    /// The first process of each of these services' tasks that has one.
+    Processes(BTreeSet<ServiceId>) -> Vec<(TaskId, u32)>;
 }
 
 impl Handler<Step> for AgentActor {
@@ -343,5 +345,15 @@ impl Handler<HealthyTasks> for AgentActor {
         };
         let service = self.catalog.as_ref().and_then(|it| it.services.get(&service));
         service.into_iter().flat_map(|it| it.tasks.keys()).filter_map(subject).collect()
+    }
+}
+
+impl Handler<Processes> for AgentActor {
+    type Result = Vec<(TaskId, u32)>;
+
+    fn handle(&mut self, Processes(services): Processes, _: &mut Context<Self>) -> Self::Result {
+        let runners = self.drivers.keys().filter_map(|task| self.agent.runner(*task));
+        let runners = runners.filter(|it| services.contains(&it.assignment.service));
+        runners.filter_map(|it| Some((it.assignment.task, it.report().pid?))).collect()
     }
 }

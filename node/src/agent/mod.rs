@@ -12,11 +12,16 @@ mod prepare;
 mod reporter;
 pub mod sessions;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use actix::{Actor, Addr, Arbiter};
 use actor::{
-    AgentActor, DismissAll, Follow, Granted, HealthyTasks, ReportOn, Resolved, Summary, WorkloadOf,
+    AgentActor, DismissAll, Follow, Granted, HealthyTasks, Processes, ReportOn, Resolved, Summary,
+    WorkloadOf,
 };
 use adoption::Search;
 use futures::StreamExt;
@@ -27,7 +32,7 @@ use mesh_core::{
     ids::{ServiceId, TaskId},
     model::Profile,
     report::Report,
-    signals::Sample,
+    signals::{Sample, Usage},
     steward::fencing_delay,
     text,
 };
@@ -171,6 +176,30 @@ impl AgentHandle {
         Sample {
             gauges: service.map(|it| self.gauges.read(&it, subjects)).unwrap_or_default(),
             counts: router.gateway.counts(call.service).await,
+        }
+    }
+
+    pub async fn usage(&self, services: BTreeSet<ServiceId>) -> Usage {
+        let (catalog, mut requests) = (self.host.replica.catalog(), BTreeMap::new());
+        let served = services
+            .iter()
+            .filter(|id| catalog.services.get(*id).is_some_and(|it| it.target().may_listen()));
+        for service in Vec::from_iter(served.copied()) {
+            requests
+                .extend(self.host.router.gateway.counts(service).await.unwrap_or_default().tasks);
+        }
+        let processes = self.actor.send(Processes(services)).await.unwrap_or_default();
+        let at = clock::monotonic();
+        let read = || {
+            processes
+                .into_iter()
+                .filter_map(|(task, pid)| Some((task, mesh_keeper::usage(pid)?)))
+                .collect()
+        };
+        Usage {
+            at,
+            resources: tokio::task::spawn_blocking(read).await.unwrap_or_default(),
+            requests,
         }
     }
 

@@ -15,6 +15,7 @@ mod policies;
 mod reads;
 mod releases;
 mod socket;
+mod stats;
 mod storage;
 mod target;
 mod view;
@@ -42,6 +43,7 @@ fn routes() -> Vec<Route> {
         reads::routes,
         why::routes,
         logs::routes,
+        stats::routes,
         writes::routes,
         releases::routes,
         exec::routes,

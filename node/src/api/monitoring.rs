@@ -27,6 +27,7 @@ use super::{
     Reply, gateway_metrics,
     handles::Handle,
     openapi::{Body, Route},
+    stats,
     view::{Reader, View},
 };
 use crate::{
@@ -198,6 +199,7 @@ pub async fn metrics(
     metrics.describe_process();
     metrics.describe_services(&services);
     gateway_metrics::register(&mut metrics.0, &catalog, gateway.report().await);
+    stats::register(&mut metrics.0, &reader, &catalog).await;
     encode(&mut text, &metrics.0).map_err(anyhow::Error::from)?;
     let accepted = request.get(ACCEPT).and_then(|it| it.to_str().ok()).unwrap_or_default();
     Ok(match accepted.contains("application/openmetrics-text") {

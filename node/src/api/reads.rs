@@ -89,7 +89,7 @@ async fn services(State(reader): State<Reader>, Query(filter): Query<Filter>) ->
 
 #[derive(Deserialize)]
 pub struct Filter {
-    service: Option<String>,
+    pub service: Option<String>,
     project: Option<String>,
     node: Option<String>,
     #[serde(default)]
@@ -99,12 +99,12 @@ pub struct Filter {
 
 impl Filter {
     /// Refuses names that stand for nothing, and gives the node.
-    fn check(&self, catalog: &Catalog) -> Reply<Option<NodeId>> {
+    pub fn check(&self, catalog: &Catalog) -> Reply<Option<NodeId>> {
         self.project.iter().try_for_each(|it| catalog.check_project(it))?;
         Ok(self.node.as_ref().map(|it| catalog.find_node(it)).transpose()?.map(|it| it.id))
     }
 
-    fn covers(&self, service: &Service) -> bool {
+    pub fn covers(&self, service: &Service) -> bool {
         self.project.as_ref().is_none_or(|it| *it == service.name.project)
     }
 }

@@ -20,6 +20,7 @@ mod scaffold;
 mod services;
 mod shutdown;
 mod simulate;
+mod stats;
 mod storage;
 mod wait;
 
@@ -103,6 +104,8 @@ enum Remote {
     Deploy(deploy::Options),
     #[command(flatten)]
     Reads(reads::Command),
+    /// Show what tasks use, live on a terminal
+    Stats(stats::Options),
     #[command(flatten)]
     Services(services::Command),
     #[command(flatten)]
@@ -181,6 +184,7 @@ async fn call(client: &Client, command: Remote) -> Result<Exit> {
     match command {
         Remote::Deploy(options) => deploy::deploy(client, options).await,
         Remote::Reads(command) => reads::run(client, command).await.map(|()| Exit::Done),
+        Remote::Stats(options) => stats::stats(client, options).await.map(|()| Exit::Done),
         Remote::Services(command) => services::run(client, command).await,
         Remote::Storage(command) => storage::run(client, command).await,
         Remote::Ingress { command } => ingress::run(client, command).await.map(|()| Exit::Done),

@@ -77,7 +77,7 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     table_lines(header, rows).into_iter().for_each(say);
 }
 
-fn table_lines<const N: usize>(
+pub fn table_lines<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> Vec<String> {

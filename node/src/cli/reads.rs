@@ -116,7 +116,7 @@ fn describe_state(service: &ServiceView) -> String {
     format!("{}{}{}", service.state, next.unwrap_or_default(), last.unwrap_or_default())
 }
 
-fn service_filter(service: Option<&str>) -> String {
+pub fn service_filter(service: Option<&str>) -> String {
     service.map(|name| format!("service={}", escape(name))).unwrap_or_default()
 }
 

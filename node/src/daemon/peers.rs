@@ -77,6 +77,7 @@ impl Daemon {
             ReadSnapshot call => replica.snapshot_chunk(call).await.map_err(in_words),
             Settle call => self.router.settle_at(call.index).await,
             ReadSignals call => self.agent.sample(call).await,
+            ReadUsage call => self.agent.usage(call.services).await,
             ReadAccessLog call => self.with_log(LogId::Access(call.service), move |it| mesh_log::read(it, call.from)).await,
             SeekLog call => self.with_log(call.log, move |it| mesh_log::seek(it, call.window)).await,
         }

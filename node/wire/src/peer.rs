@@ -17,7 +17,7 @@ use mesh_core::{
     model::{Image, Login, Port, Profile},
     report::Report,
     routes::Offer,
-    signals::Sample,
+    signals::{Sample, Usage},
     status::ServiceStatus,
     time::Timestamp,
 };
@@ -188,6 +188,7 @@ calls! {
     Bulk SeekLog since 2 { log: LogId, window: Window } -> Result<Cursor, String>;
     /// Starts a one-off task that the catalog has as of `index`, and gives the number of its session.
     Bulk OpenOneOff since 2 { service: ServiceId, task: TaskId, index: Index, invocation: Invocation } -> Result<u64, String>;
+    Bulk ReadUsage since 2 { services: BTreeSet<ServiceId> } -> Usage;
 }
 
 /// The members as of one index. It stands in for a catalog that is absent or far behind, which

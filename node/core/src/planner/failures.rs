@@ -1,5 +1,7 @@
 //! Tasks that fail, and during a rollout what `on-failure` makes of that.
 
+use std::time::Duration;
+
 use super::{Draft, Topic, Waiting, placement::Where};
 use crate::{
     model::{
@@ -12,6 +14,9 @@ use crate::{
 const INCIDENTS: usize = 8;
 /// Of one slot in one rollout. A new task has no backoff, so `retry` must end somewhere.
 const MAX_RETRIES: u32 = 10;
+/// A task's first few failures each make an event. Later ones are merged, for up to `QUIET`.
+const FAILURES_TOLD: u32 = 3;
+const QUIET: Duration = Duration::from_secs(300);
 
 impl Draft<'_> {
     pub fn judge_failures(&mut self) {
@@ -50,6 +55,7 @@ impl Draft<'_> {
 
     /// Tells of the tasks that fail with no rollout watching them.
     pub fn note_later_failures(&mut self) {
+        let mut is_quiet = None;
         let is_judged = |task: &Task| self.service.rollout.is_active() && self.is_on_trial(task);
         let has_trouble = |task: &Task| {
             task.end.as_ref().is_some_and(|end| end.state == TaskState::Failed)
@@ -67,10 +73,14 @@ impl Draft<'_> {
                 _ if is_at_rest => self.wait(self.awaited_health(&task)),
                 _ => {}
             }
+            let report =
+                self.report(&task).filter(|it| !it.state.has_ended() && it.failures > task.judged);
             // Ever more rarely, so that a crash loop costs the catalog few writes.
-            let report = self.report(&task).filter(|it| !it.state.has_ended());
-            let Some(report) = report.filter(|it| it.failures > task.judged.saturating_mul(4))
-            else {
+            let Some(report) = report.filter(|it| {
+                it.failures <= FAILURES_TOLD
+                    || it.failures > task.judged.saturating_mul(4)
+                    || *is_quiet.get_or_insert_with(|| self.is_quiet())
+            }) else {
                 continue;
             };
             let message = format!(
@@ -83,6 +93,14 @@ impl Draft<'_> {
             self.event(EventKind::Task, message);
             self.edit(task.id).judged = report.failures;
         }
+    }
+
+    /// Whether nothing has been told of the service's tasks for a while.
+    fn is_quiet(&self) -> bool {
+        let mut recent =
+            self.catalog.events.iter().rev().take_while(|it| self.now.since(it.at) < QUIET);
+        !recent
+            .any(|it| it.kind == EventKind::Task && it.service.as_ref() == Some(&self.service.name))
     }
 
     /// The task's count of failures and its latest, if the rollout has yet to deal with that.

@@ -42,6 +42,16 @@ impl Histogram {
         self.counts.iter().zip(BOUNDS).filter(|(_, bound)| *bound <= micros).map(|it| it.0).sum()
     }
 
+    /// The upper bound of the bucket that it falls in.
+    pub fn quantile_ms(&self, quantile: f64) -> Option<f64> {
+        let wanted = (self.count() as f64 * quantile).ceil() as u64;
+        let bound = BOUNDS
+            .into_iter()
+            .find(|it| self.count_within(*it) >= wanted)
+            .unwrap_or(BOUNDS[BUCKETS - 2]);
+        (wanted > 0).then_some(bound as f64 / 1000.0)
+    }
+
     pub fn count(&self) -> u64 {
         self.counts.iter().sum()
     }

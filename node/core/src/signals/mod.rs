@@ -8,8 +8,10 @@ mod counts;
 mod gathering;
 mod meter;
 mod trial;
+mod usage;
 
 pub use counts::*;
 pub use gathering::*;
 pub use meter::*;
 pub use trial::*;
+pub use usage::*;

@@ -83,7 +83,7 @@ fn roots() -> Vec<Root> {
         ReadLog Execute ReadBlob HoldBlob TakeInventory ResolveImage DeleteVolume OpenSession
         WriteSession ReadSession CloseSession Exchange ReadDigest ReadSnapshot Echo Settle
         ReadAccessLog ReadSignals
-        SeekLog OpenOneOff
+        SeekLog OpenOneOff ReadUsage
     });
     roots
 }

@@ -12,10 +12,10 @@ const LAYERS: &[&[&str]] = &[
     &["daemon"],
     &["api"],
     &["admission", "backup", "doctor"],
-    &["supervisor", "agent", "membership", "certificates"],
+    &["supervisor", "agent", "membership", "certificates", "webhooks"],
     &["traffic", "policy"],
     &["catalog"],
-    &["net", "flags"],
+    &["net", "https", "flags"],
 ];
 
 fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> {

@@ -10,11 +10,13 @@ mod cli;
 mod daemon;
 mod doctor;
 mod flags;
+mod https;
 mod membership;
 mod net;
 mod policy;
 mod supervisor;
 mod traffic;
+mod webhooks;
 
 fn main() -> std::process::ExitCode {
     cli::main()

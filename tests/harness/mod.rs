@@ -7,6 +7,7 @@ mod journal;
 #[allow(dead_code, reason = "the tests use only a part")]
 pub mod measure;
 mod network;
+mod receiver;
 mod server;
 pub mod wasi;
 
@@ -26,6 +27,7 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
+pub use receiver::Receiver;
 use serde_json::Value;
 pub use server::{http, request};
 use tempfile::TempDir;

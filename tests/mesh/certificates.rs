@@ -222,6 +222,9 @@ fn an_authority_that_cannot_be_reached_is_named_and_a_local_name_is_never_ordere
     mesh.run(&format!("settings set acme-directory https://{nobody}/dir")).ok();
     deploy(&mesh, json!([{"host": "a.example"}, {"host": "a.localhost"}]), json!({})).ok();
     until("it says why", || mesh.run("why web").stdout.contains(&format!("cannot reach {nobody}")));
+    let receiver = Receiver::start();
+    mesh.run(&format!("webhook add chat {}", receiver.url)).ok();
+    receiver.until_told("certificate-failed", "cannot get a certificate");
     mesh.run("why web")
         .says("a.localhost: it has no certificate, as no authority vouches for such a name");
 }

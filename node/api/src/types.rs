@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use mesh_core::{
     catalog::Submission,
     ids::{Digest, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
-    model::{Difference, ReleaseNo, RolloutState, Run, ServiceSpec, TaskState},
+    model::{AlertKind, Difference, ReleaseNo, RolloutState, Run, ServiceSpec, TaskState},
     policy::Hook,
     status::ServiceState,
     time::Timestamp,
@@ -300,7 +300,28 @@ Why {
         message: String,
         remedy: Option<String>,
     }
-    Token {
+    WebhookView {
+        name: String,
+        /// The scheme and the host of its URL. The rest may be secret.
+        origin: String,
+        events: Vec<AlertKind>,
+        queued: u32,
+        /// How many alerts it never got.
+        dropped: u64,
+        /// Of the last attempt.
+        failure: Option<String>,
+    }
+    SetWebhook {
+        url: String,
+        /// All of them if empty.
+        #[serde(default)]
+        events: Vec<AlertKind>,
+    }
+    WebhookSecret {
+        secret: String,
+        warnings: Vec<String>,
+    }
+Token {
         token: String,
     }
     Opened {

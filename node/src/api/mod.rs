@@ -19,6 +19,7 @@ mod stats;
 mod storage;
 mod target;
 mod view;
+mod webhooks;
 mod why;
 mod writes;
 
@@ -51,6 +52,7 @@ fn routes() -> Vec<Route> {
         storage::routes,
         policies::routes,
         mesh::routes,
+        webhooks::routes,
         monitoring::routes,
     ];
     let describe = async || Json(openapi::document(&routes()));

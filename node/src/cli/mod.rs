@@ -23,6 +23,7 @@ mod simulate;
 mod stats;
 mod storage;
 mod wait;
+mod webhook;
 
 use std::{io::IsTerminal, path::PathBuf, process::ExitCode};
 
@@ -120,6 +121,9 @@ enum Remote {
     /// Write, try, add and replay policies
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Have a URL told of rollbacks, lost nodes and other trouble
+    #[command(subcommand)]
+    Webhook(webhook::Command),
     /// Check this host and its links to the others, and say what to do about each fault
     Doctor(doctor::Options),
 }
@@ -185,6 +189,7 @@ async fn call(client: &Client, command: Remote) -> Result<Exit> {
         Remote::Deploy(options) => deploy::deploy(client, options).await,
         Remote::Reads(command) => reads::run(client, command).await.map(|()| Exit::Done),
         Remote::Stats(options) => stats::stats(client, options).await.map(|()| Exit::Done),
+        Remote::Webhook(command) => webhook::run(client, command).await.map(|()| Exit::Done),
         Remote::Services(command) => services::run(client, command).await,
         Remote::Storage(command) => storage::run(client, command).await,
         Remote::Ingress { command } => ingress::run(client, command).await.map(|()| Exit::Done),

@@ -37,6 +37,7 @@ use crate::{
     policy::PolicyLibrary,
     supervisor::{Dependencies, Supervisors},
     traffic::Router,
+    webhooks,
 };
 
 /// Set when the daemon runs itself again, so that `--restore` is not applied twice.
@@ -206,6 +207,7 @@ async fn run(
         daemon.net.clone(),
         daemon.gossip.alive.clone(),
     ));
+    tokio::spawn(webhooks::keep_sending(daemon.replica.clone()));
     let serving = api::serve(socket.bind()?, handles.clone());
     let monitoring = OptionFuture::from(monitors.map(|it| api::serve_monitoring(it, handles)));
     let (name, address) = (&daemon.membership.profile.name, daemon.net.address);

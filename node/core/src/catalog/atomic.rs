@@ -4,7 +4,7 @@
 use super::{Catalog, Write};
 use crate::{
     ids::{Index, RevisionNo, ServiceId},
-    model::{Course, EventKind, Phase, Service},
+    model::{AlertKind, Course, EventKind, Phase, Service},
 };
 
 impl Write {
@@ -17,11 +17,11 @@ impl Write {
             else {
                 continue;
             };
-            if old.rollout.id == new.rollout.id
-                && new.rollout.has_failed()
-                && !old.rollout.has_failed()
-            {
-                self.fail_release(new);
+            if old.rollout.id == new.rollout.id {
+                self.alert_of_rollout(old, new);
+                if new.rollout.has_failed() && !old.rollout.has_failed() {
+                    self.fail_release(new);
+                }
             }
             if *old.rollout.is_provisional {
                 self.confirm_if_over(&old.name.project, old.rollout.id);
@@ -63,6 +63,11 @@ impl Write {
         let (number, changes) = (release.number, release.changes.clone());
         // Whoever cancels a rollout wants each slot to keep its revision.
         if *rollout.is_provisional && rollout.phase != Phase::Cancelled {
+            self.alert(
+                AlertKind::Rollback,
+                None,
+                &format!("release {number} of {project} is rolled back, as it failed in {failure}"),
+            );
             let reason = format!("release {number} failed, in {failure}");
             for service in
                 self.provisional(project, rollout.id).into_iter().filter(|it| it.removal.is_none())

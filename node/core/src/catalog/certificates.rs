@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Catalog, Rejection, Write};
 use crate::{
     ids::Index,
-    model::{EventKind, Tls, push_bounded},
+    model::{AlertKind, EventKind, Tls, push_bounded},
     text,
     time::Timestamp,
 };
@@ -245,12 +245,22 @@ impl Write {
                 record.unreachable = if is_void { record.unreachable.saturating_add(1) } else { 0 };
                 (record.is_ordering, record.challenge, record.paused_until) =
                     (false, None, now + *pause);
-                if record.failure.replace(why.clone()).is_none() {
-                    self.event(
-                        EventKind::Mesh,
-                        None,
-                        format!("cannot get a certificate for {host}: {why}"),
-                    );
+                let (is_first, message) = (
+                    record.failure.replace(why.clone()).is_none(),
+                    format!("cannot get a certificate for {host}: {why}"),
+                );
+                let expiry = record
+                    .issued
+                    .as_ref()
+                    .map(|it| format!("; the present one ends at {}", it.not_after));
+                self.alert_once(
+                    AlertKind::CertificateFailed,
+                    host,
+                    None,
+                    &(message.clone() + &expiry.unwrap_or_default()),
+                );
+                if is_first {
+                    self.event(EventKind::Mesh, None, message);
                 }
             }
             CertificateCommand::Retry(host) => {

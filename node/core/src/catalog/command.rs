@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{CertificateCommand, Plan, PolicyModule, Setting, VolumeCopy, Write};
+use super::{CertificateCommand, Plan, PolicyModule, Setting, VolumeCopy, WebhookCommand, Write};
 use crate::{
     codec::{self, Since},
     ids::{Digest, Index, NodeId, RequestId, RevisionNo, ServiceId, ServiceName, SlotNo, TaskId},
@@ -128,6 +128,7 @@ pub enum Command {
         /// Completes "the task …".
         ending: String,
     },
+    Webhook(#[serde(serialize_with = "codec::needs::<2, _, _>")] String, WebhookCommand),
 }
 
 impl Write {
@@ -149,6 +150,7 @@ impl Write {
             Command::EndOneOff { service, task, ending } => {
                 self.end_one_off(*service, *task, ending)
             }
+            Command::Webhook(name, command) => self.change_webhook(name, command)?,
             Command::Node(id, command) => self.change_node(*id, command)?,
             Command::Remove(order) => self.remove(order)?,
             Command::Plan(plan) => self.apply_plan(plan)?,

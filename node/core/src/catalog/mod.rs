@@ -33,6 +33,7 @@ mod size;
 mod succession;
 mod suspension;
 mod volumes;
+mod webhooks;
 
 use std::sync::Arc;
 
@@ -55,6 +56,7 @@ use serde::{Deserialize, Serialize};
 pub use settings::*;
 pub use size::*;
 pub use volumes::*;
+pub use webhooks::*;
 
 use crate::{
     codec::{FIRST_FORMAT, Since},
@@ -101,6 +103,7 @@ pub struct Catalog {
     receipts: Vector<Arc<(RequestId, Receipt)>>,
     pub certificates: Since<2, Certificates>,
     releases: Since<2, Releases>,
+    pub webhooks: Since<2, Webhooks>,
     #[serde(skip)]
     derived: Derived,
 }
@@ -164,7 +167,11 @@ impl Catalog {
         // Plans and the leader's findings are conditional, so they need no memory.
         if !matches!(
             command,
-            Command::Plan(_) | Command::Node(..) | Command::Record(_) | Command::Certificate(_)
+            Command::Plan(_)
+                | Command::Node(..)
+                | Command::Record(_)
+                | Command::Certificate(_)
+                | Command::Webhook(_, WebhookCommand::Delivered(_) | WebhookCommand::Failed(..))
         ) {
             push_bounded(&mut self.receipts, Arc::new((*request, receipt.clone())), RECEIPTS);
         }

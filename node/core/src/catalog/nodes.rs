@@ -6,8 +6,8 @@ use super::{Catalog, Holder, NodeCommand, Rejection, Write};
 use crate::{
     ids::{Digest, Index, MeshId, NodeId, ServiceId, check_name, mix},
     model::{
-        EventKind, Flaps, Node, NodeRemoval, Presence, Profile, Service, Stray, Supervisor,
-        push_bounded,
+        AlertKind, EventKind, Flaps, Node, NodeRemoval, Presence, Profile, Service, Stray,
+        Supervisor, push_bounded,
     },
     text,
 };
@@ -79,6 +79,7 @@ impl Write {
             NodeCommand::Lose { seen } => {
                 check_unchanged(&node, *seen, !node.is_lost())?;
                 self.lose(&mut node);
+                self.alert(AlertKind::NodeLost, None, &format!("node {name} is lost"));
                 Some("is lost")
             }
             NodeCommand::Fence { seen } => {

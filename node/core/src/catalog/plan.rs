@@ -12,7 +12,7 @@ use super::{Claim, NodeCapacity, Rejection, Volumes, Write};
 use crate::{
     codec::Since,
     ids::{Index, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
-    model::{Binding, EndedTask, EventKind, JobState, Rollout, Scale, Service, Task},
+    model::{AlertKind, Binding, EndedTask, EventKind, JobState, Rollout, Scale, Service, Task},
     policy::Decision,
 };
 
@@ -47,6 +47,8 @@ pub struct Changes {
     /// The slots whose replacement has been made, or is no longer called for.
     pub replaced: Since<2, Vec<SlotNo>>,
     pub job: Since<2, Option<JobState>>,
+    /// One of each kind at most.
+    pub alerts: Since<2, BTreeMap<AlertKind, String>>,
 }
 
 pub fn edits<K: Ord + Clone, V: Clone + PartialEq>(
@@ -86,6 +88,14 @@ impl Write {
         self.catalog.volumes = self.check_placements(&old, &new, changes)?;
         for (kind, message) in &changes.events {
             self.event(*kind, Some(&new.name), message);
+        }
+        for (kind, message) in &*changes.alerts {
+            match kind {
+                AlertKind::CrashLoop => {
+                    self.alert_once(*kind, &new.id.to_string(), Some(&new.name), message)
+                }
+                _ => self.alert(*kind, Some(&new.name), message),
+            }
         }
         if changes.removed {
             self.delete(new.id);

@@ -16,6 +16,20 @@ words! {
     }
 }
 
+words! {
+    /// What a webhook can be told of.
+    AlertKind {
+        Rollback = "rollback",
+        /// It was aborted, or ended unstable.
+        RolloutFailed = "rollout-failed",
+        NodeLost = "node-lost",
+        CrashLoop = "crash-loop",
+        /// A scheduled run, or a task that will not be restarted.
+        JobFailed = "job-failed",
+        CertificateFailed = "certificate-failed",
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
     /// Counts all events, so that a follower can ask for those after it.

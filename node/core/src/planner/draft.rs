@@ -10,7 +10,9 @@ use crate::{
     catalog::{Catalog, Changes, Plan, Volumes, edits},
     codec,
     ids::{NodeId, RevisionNo, SlotNo, TaskId, mix},
-    model::{EndedTask, Ending, EventKind, Intent, Node, Role, Service, Task, TaskState},
+    model::{
+        AlertKind, EndedTask, Ending, EventKind, Intent, Node, Role, Service, Task, TaskState,
+    },
     policy::{self, Answer, Context, Decision, Hook, NodeFacts, Question},
     report::TaskReport,
     text,
@@ -269,6 +271,13 @@ impl<'a> Draft<'a> {
     pub fn event(&mut self, kind: EventKind, message: String) {
         if self.changes.events.iter().filter(|(it, _)| *it == kind).count() < EVENTS_PER_PLAN {
             self.changes.events.push((kind, text::clip(&message, 1024)));
+        }
+    }
+
+    /// Only if a webhook wants it, so that a mesh without any stays at its format level.
+    pub fn alert(&mut self, kind: AlertKind, message: &str) {
+        if self.catalog.webhooks.by_name.values().any(|it| it.kinds.contains(&kind)) {
+            self.changes.alerts.entry(kind).or_insert_with(|| text::clip(message, 1024));
         }
     }
 

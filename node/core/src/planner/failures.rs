@@ -5,7 +5,8 @@ use std::time::Duration;
 use super::{Draft, Topic, Waiting, placement::Where};
 use crate::{
     model::{
-        Cause, Course, EventKind, Failure, Incident, Phase, Role, Task, TaskState, push_bounded,
+        AlertKind, Cause, Course, EventKind, Failure, Incident, Phase, Role, Task, TaskState,
+        push_bounded,
     },
     policy::{Action, Answer, FailureQuestion, Hook, PastFailure, Question, RevisionHealth},
     text,
@@ -17,6 +18,8 @@ const MAX_RETRIES: u32 = 10;
 /// A task's first few failures each make an event. Later ones are merged, for up to `QUIET`.
 const FAILURES_TOLD: u32 = 3;
 const QUIET: Duration = Duration::from_secs(300);
+/// A task that fails again within this is in a crash loop.
+const SHORT_RUN: Duration = Duration::from_secs(60);
 
 impl Draft<'_> {
     pub fn judge_failures(&mut self) {
@@ -39,6 +42,7 @@ impl Draft<'_> {
             }
             if self.service.rollout.course == Course::Initial {
                 self.record_incident(&task, failure);
+                self.alert_if_looping(&task);
             }
             self.edit(task.id).judged = count;
         }
@@ -92,6 +96,22 @@ impl Draft<'_> {
             );
             self.event(EventKind::Task, message);
             self.edit(task.id).judged = report.failures;
+            self.alert_if_looping(&task);
+        }
+    }
+
+    fn alert_if_looping(&mut self, task: &Task) {
+        let report = self.report(task).filter(|it| it.failures >= FAILURES_TOLD);
+        let last = report.and_then(|it| Some((it.failures, it.last_failure.as_ref()?)));
+        if let Some((count, last)) = last.filter(|(_, it)| it.healthy_for < Some(SHORT_RUN)) {
+            self.alert(
+                AlertKind::CrashLoop,
+                &format!(
+                    "{} keeps failing, {count} times so far; it last {}",
+                    self.describe(task),
+                    last.message
+                ),
+            );
         }
     }
 

@@ -8,8 +8,8 @@ use std::time::Duration;
 use super::Draft;
 use crate::{
     model::{
-        EventKind, Intent, Missed, Overlap, Phase, RUNS_KEPT, Role, Run, RunResult, Scale,
-        Schedule, Task, TaskState,
+        AlertKind, EventKind, Intent, Missed, Overlap, Phase, RUNS_KEPT, Role, Run, RunResult,
+        Scale, Schedule, Task, TaskState,
     },
     text,
     time::Timestamp,
@@ -115,7 +115,11 @@ impl Draft<'_> {
         (run.result, run.error, run.ended_at) = (result, error.clone(), Some(self.now));
         let Run { number, revision, .. } = *run;
         if let Some(error) = error {
-            self.event(EventKind::Task, format!("run {number} {result}: {error}"));
+            let message = format!("run {number} {result}: {error}");
+            if result == RunResult::Failed {
+                self.alert(AlertKind::JobFailed, &message);
+            }
+            self.event(EventKind::Task, message);
         } else if self.service.revisions.contains_key(&revision)
             && revision == self.service.rollout.target
             && self.service.newest_stable(None) != Some(revision)

@@ -7,7 +7,9 @@ use crate::{
     catalog::{Claim, NodeCapacity},
     codec,
     ids::{NodeId, RevisionNo, SlotNo},
-    model::{Course, Ending, EventKind, Failure, Intent, Phase, Role, Scale, Task, TaskState},
+    model::{
+        AlertKind, Course, Ending, EventKind, Failure, Intent, Phase, Role, Scale, Task, TaskState,
+    },
     policy::Hook,
     report::TaskReport,
 };
@@ -70,8 +72,13 @@ impl Draft<'_> {
         {
             self.changes.ran_to_completion.push(task.revision);
         }
+        // A scheduled service tells of whole runs.
         if !self.service.is_scheduled() {
-            self.event(EventKind::Task, format!("{} {news}", self.describe(task)));
+            let message = format!("{} {news}", self.describe(task));
+            if ending.state == TaskState::Failed {
+                self.alert(AlertKind::JobFailed, &message);
+            }
+            self.event(EventKind::Task, message);
         }
         self.edit(task.id).end = Some(ending);
     }

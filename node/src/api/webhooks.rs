@@ -1,0 +1,76 @@
+//! Webhooks.
+
+use axum::{
+    Json,
+    extract::{Path, State},
+    response::Response,
+};
+use mesh_api::{Changed, FailureKind, SetWebhook, WebhookSecret, WebhookView};
+use mesh_core::{
+    catalog::{Command, WebhookCommand, no_webhook},
+    model::AlertKind,
+};
+
+use super::{
+    Reply,
+    caller::Acting,
+    openapi::{Body, Route},
+    view::Reader,
+};
+use crate::webhooks;
+
+pub fn routes() -> Vec<Route> {
+    vec![
+        Route::new("GET webhooks", list, "List the webhooks").lists::<WebhookView>(),
+        Route::new("POST webhooks/{name}", set, "Add or replace a webhook, with a new secret")
+            .takes(Body::json::<SetWebhook>())
+            .gives(Body::json::<WebhookSecret>()),
+        Route::new("DELETE webhooks/{name}", remove, "Remove a webhook, with its queue").changes(),
+        Route::new("POST webhooks/{name}/test", test, "Send it a trial message from this node"),
+    ]
+}
+
+async fn list(State(reader): State<Reader>) -> Response {
+    let view = reader.view().await;
+    let all = view.catalog.webhooks.by_name.iter().map(|(name, it)| WebhookView {
+        name: name.clone(),
+        origin: webhooks::origin(&it.url).unwrap_or_default(),
+        events: it.kinds.iter().copied().collect(),
+        queued: it.queue.len() as u32,
+        dropped: it.dropped,
+        failure: it.failure.clone(),
+    });
+    view.reply(Vec::from_iter(all))
+}
+
+async fn set(
+    Acting(admission): Acting,
+    Path(name): Path<String>,
+    Json(SetWebhook { url, events }): Json<SetWebhook>,
+) -> Reply<Json<WebhookSecret>> {
+    let url = url.trim().to_owned();
+    webhooks::origin(&url).ok_or_else(|| FailureKind::Invalid.because("give a URL that starts with https:// or http://, with no user or password before its host"))?;
+    let kinds = AlertKind::WORDS
+        .iter()
+        .map(|(_, it)| *it)
+        .filter(|it| events.is_empty() || events.contains(it))
+        .collect();
+    let key = rand::random::<[u8; 32]>().to_vec();
+    let secret = webhooks::secret(&key);
+    let Changed { warnings, .. } = admission
+        .write(|_| Ok(Command::Webhook(name, WebhookCommand::Set { url, key, kinds })))
+        .await?;
+    Ok(Json(WebhookSecret { secret, warnings }))
+}
+
+async fn remove(Acting(admission): Acting, Path(name): Path<String>) -> Reply<Json<Changed>> {
+    admission.write(|_| Ok(Command::Webhook(name, WebhookCommand::Remove))).await.map(Json)
+}
+
+async fn test(State(reader): State<Reader>, Path(name): Path<String>) -> Reply<()> {
+    let catalog = reader.view().await.catalog;
+    let webhook = catalog.webhooks.by_name.get(&name).ok_or_else(|| no_webhook(&name))?;
+    webhooks::send_trial(webhook).await.map_err(|why| {
+        FailureKind::Internal.because(format!("webhook {name} did not take the message: {why}"))
+    })
+}

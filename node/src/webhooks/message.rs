@@ -1,0 +1,97 @@
+//! What a webhook is sent. It is signed as Standard Webhooks has it, and has the fields that Slack and
+//! Discord each read.
+
+use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use hmac::{Hmac, KeyInit, Mac};
+use http::{
+    Request,
+    header::{CONTENT_TYPE, USER_AGENT},
+};
+use mesh_core::{
+    catalog::{Alert, Webhook},
+    ids::{RequestId, ServiceName},
+    text,
+    time::Timestamp,
+};
+use serde_json::json;
+use sha2::Sha256;
+
+pub struct Message<'a> {
+    pub id: RequestId,
+    pub at: Timestamp,
+    pub kind: &'a str,
+    pub service: Option<&'a ServiceName>,
+    pub text: &'a str,
+}
+
+impl<'a> From<&'a Alert> for Message<'a> {
+    fn from(Alert { id, at, kind, service, message }: &'a Alert) -> Self {
+        Self { id: *id, at: *at, kind: kind.word(), service: service.as_ref(), text: message }
+    }
+}
+
+impl Message<'_> {
+    fn body(&self) -> String {
+        let subject = self.service.map(|name| format!("{name}: ")).unwrap_or_default();
+        // Discord takes 2,000 characters.
+        let line = text::clip(&text::one_line(&format!("meshnode: {subject}{}", self.text)), 1900);
+        json!({
+            "id": self.id,
+            "type": self.kind,
+            "timestamp": self.at,
+            "data": {"project": self.service.map(|it| &it.project), "service": self.service.map(|it| &it.name), "message": self.text},
+            // A task's words must neither mention anyone nor make a link.
+            "text": line.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;"),
+            "mrkdwn": false,
+            "content": format!("`{}`", line.replace('`', "'")),
+            "allowed_mentions": {"parse": []},
+        })
+        .to_string()
+    }
+
+    pub fn request(&self, webhook: &Webhook, now: Timestamp) -> Result<Request<Bytes>> {
+        let (id, seconds, body) = (self.id.to_string(), now.0 / 1000, self.body());
+        let request = Request::post(&webhook.url)
+            .header(CONTENT_TYPE, "application/json")
+            .header(USER_AGENT, concat!("meshnode/", env!("CARGO_PKG_VERSION")))
+            .header("webhook-signature", signature(&webhook.key, &id, seconds, &body)?)
+            .header("webhook-id", id)
+            .header("webhook-timestamp", seconds);
+        Ok(request.body(body.into())?)
+    }
+}
+
+fn signature(key: &[u8], id: &str, seconds: u64, body: &str) -> Result<String> {
+    let mac = Hmac::<Sha256>::new_from_slice(key)?.chain_update(format!("{id}.{seconds}.{body}"));
+    Ok(format!("v1,{}", BASE64_STANDARD.encode(mac.finalize().into_bytes())))
+}
+
+/// As a receiver's library takes it.
+pub fn secret(key: &[u8]) -> String {
+    format!("whsec_{}", BASE64_STANDARD.encode(key))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_signature_is_that_of_the_standards_example() {
+        let key = BASE64_STANDARD.decode("MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw").unwrap();
+        let signed =
+            signature(&key, "msg_p5jXN8AQM9LWM0D4loKWxJek", 1614265330, r#"{"test": 2432232314}"#);
+        assert_eq!(signed.unwrap(), "v1,g0hM9SsE+OTPJTGt/tmIKtSyZlE3uFJELVlNIOLJ1OE=");
+    }
+
+    #[test]
+    fn a_tasks_words_stay_text_in_a_chat() {
+        let text = "<!channel> `[a](b)`\n";
+        let message =
+            Message { id: RequestId(1), at: Timestamp(0), kind: "test", service: None, text };
+        let body: serde_json::Value = serde_json::from_str(&message.body()).unwrap();
+        assert_eq!(body["text"], r"meshnode: &lt;!channel&gt; `[a](b)`\n");
+        assert_eq!(body["content"], r"`meshnode: <!channel> '[a](b)'\n`");
+    }
+}

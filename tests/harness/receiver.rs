@@ -1,0 +1,76 @@
+//! A webhook's receiver on loopback.
+
+use std::{
+    collections::BTreeMap,
+    io::{BufRead, BufReader, Read, Write},
+    net::{TcpListener, TcpStream},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU16, Ordering},
+    },
+};
+
+use serde_json::Value;
+
+#[derive(Clone, Debug)]
+pub struct Delivery {
+    pub headers: BTreeMap<String, String>,
+    pub body: String,
+    pub status: u16,
+}
+
+#[derive(Clone)]
+pub struct Receiver {
+    pub url: String,
+    status: Arc<AtomicU16>,
+    deliveries: Arc<Mutex<Vec<Delivery>>>,
+}
+
+impl Receiver {
+    pub fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}/hooks/t0ken", listener.local_addr().unwrap());
+        let receiver = Self { url, status: Arc::new(200.into()), deliveries: Arc::default() };
+        let server = receiver.clone();
+        std::thread::spawn(move || {
+            listener.incoming().flatten().for_each(|it| _ = server.answer(it))
+        });
+        receiver
+    }
+
+    fn answer(&self, stream: TcpStream) -> Option<()> {
+        let mut stream = BufReader::new(stream);
+        let head = stream.by_ref().lines().map_while(Result::ok).take_while(|it| !it.is_empty());
+        let headers: BTreeMap<String, String> = head
+            .filter_map(|it| it.split_once(": ").map(|(name, value)| (name.into(), value.into())))
+            .collect();
+        let (mut body, status) = (String::new(), self.status.load(Ordering::Relaxed));
+        stream
+            .by_ref()
+            .take(headers.get("content-length")?.parse().ok()?)
+            .read_to_string(&mut body)
+            .ok()?;
+        self.deliveries.lock().unwrap().push(Delivery { headers, body, status });
+        write!(stream.get_mut(), "HTTP/1.1 {status} X\r\ncontent-length: 0\r\n\r\n").ok()
+    }
+
+    pub fn answer_with(&self, status: u16) {
+        self.status.store(status, Ordering::Relaxed);
+    }
+
+    pub fn deliveries(&self) -> Vec<Delivery> {
+        self.deliveries.lock().unwrap().clone()
+    }
+
+    /// The bodies that it has taken.
+    pub fn taken(&self) -> Vec<Value> {
+        let taken = self.deliveries().into_iter().filter(|it| it.status == 200);
+        taken.map(|it| serde_json::from_str(&it.body).unwrap()).collect()
+    }
+
+    #[track_caller]
+    pub fn until_told(&self, kind: &str, words: &str) {
+        let says = |it: &Value| it["type"] == kind && it["text"].as_str().unwrap().contains(words);
+        super::until(&format!("it is told of a {kind}"), || self.taken().iter().any(says));
+    }
+}

@@ -1,0 +1,96 @@
+//! What the receiver has after a round, in the order of the walk. The next round is compared with it,
+//! so the receiver is never asked and reads nothing.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::spool::Replay;
+
+/// An entry is followed by what is in it, entries or pieces, and then by an end.
+#[derive(Serialize, Deserialize)]
+pub enum Record {
+    Entry(ByteBuf, Stamp),
+    Piece(Piece),
+    End,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Stamp {
+    pub kind: Kind,
+    pub inode: u64,
+    /// Its `ctime`, unless that is too recent to show the next change.
+    pub changed: Option<(i64, u32)>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub enum Kind {
+    Directory,
+    File,
+    /// With its original's path.
+    HardLink(ByteBuf),
+    Other,
+}
+
+/// A run of a file's data, within one block.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Piece {
+    pub offset: u64,
+    pub length: u64,
+    pub hash: [u64; 2],
+}
+
+/// The last round's journal, read in step with this round's walk. Before the first it is empty.
+#[derive(Default)]
+pub struct Earlier {
+    records: Option<Replay<Record>>,
+    next: Option<Record>,
+}
+
+impl Earlier {
+    pub fn new(mut records: Replay<Record>) -> Result<Self> {
+        Ok(Self { next: records.read()?, records: Some(records) })
+    }
+
+    pub fn next(&mut self) -> Result<Record> {
+        let following = self.records.as_mut().map(Replay::read).transpose()?.flatten();
+        Ok(std::mem::replace(&mut self.next, following).unwrap_or(Record::End))
+    }
+
+    pub fn entry_if(
+        &mut self,
+        is_wanted: impl Fn(&[u8]) -> bool,
+    ) -> Result<Option<(ByteBuf, Stamp)>> {
+        let is_next = matches!(&self.next, Some(Record::Entry(name, _)) if is_wanted(name));
+        Ok(match is_next.then(|| self.next()).transpose()? {
+            Some(Record::Entry(name, stamp)) => Some((name, stamp)),
+            _ => None,
+        })
+    }
+
+    pub fn piece_before(&mut self, end: u64) -> Result<Option<Piece>> {
+        match self.next {
+            Some(Record::Piece(piece)) if piece.offset < end => self.next().map(|_| Some(piece)),
+            _ => Ok(None),
+        }
+    }
+
+    /// Gives `each` the rest of the entry that was begun last, with its end.
+    pub fn finish_entry(&mut self, mut each: impl FnMut(&Record) -> Result<()>) -> Result<()> {
+        let mut depth = 1;
+        while depth > 0 {
+            let record = self.next()?;
+            match record {
+                Record::Entry(..) => depth += 1,
+                Record::End => depth -= 1,
+                Record::Piece(_) => {}
+            }
+            each(&record)?;
+        }
+        Ok(())
+    }
+
+    pub fn skip_entry(&mut self) -> Result<()> {
+        self.finish_entry(|_| Ok(()))
+    }
+}

@@ -1,0 +1,216 @@
+//! Looking at a tree through descriptors.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet, hash_map::Entry},
+    ffi::OsStr,
+    fs::File,
+    io,
+    os::{
+        fd::AsRawFd,
+        unix::ffi::{OsStrExt, OsStringExt},
+    },
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use mesh_wire::volume::{Attributes, Space};
+use rustix::{
+    fs::{self, AtFlags, Dir, FileType, Mode, OFlags, RenameFlags, Stat},
+    io::Errno,
+};
+use serde_bytes::ByteBuf;
+use xattr::FileExt;
+
+/// Each level holds a descriptor and a frame of the stack.
+pub const MAX_DEPTH: usize = 256;
+
+/// One name in a directory.
+pub struct Node<'a> {
+    pub directory: &'a File,
+    pub name: &'a [u8],
+    pub stat: Stat,
+}
+
+impl<'a> Node<'a> {
+    /// Nothing if it has gone.
+    pub fn find(directory: &'a File, name: &'a [u8]) -> io::Result<Option<Self>> {
+        Ok(unless_gone(fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW))?.map(|stat| Self {
+            directory,
+            name,
+            stat,
+        }))
+    }
+
+    pub fn kind(&self) -> FileType {
+        FileType::from_raw_mode(self.stat.st_mode)
+    }
+
+    /// A file or a directory. Nothing if its name has since been given to another.
+    pub fn open(&self) -> io::Result<Option<File>> {
+        let flags =
+            OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let open = |flags| fs::openat(self.directory, self.name, flags, Mode::empty());
+        let opened = open(flags | OFlags::NOATIME)
+            .or_else(|error| if error == Errno::PERM { open(flags) } else { Err(error) });
+        let Some(file) = unless_gone(opened)? else { return Ok(None) };
+        let now = fs::fstat(&file)?;
+        Ok(((now.st_ino, FileType::from_raw_mode(now.st_mode)) == (self.stat.st_ino, self.kind()))
+            .then(|| file.into()))
+    }
+
+    pub fn link_target(&self) -> io::Result<Option<Vec<u8>>> {
+        Ok(unless_gone(fs::readlinkat(self.directory, self.name, []))?.map(|it| it.into_bytes()))
+    }
+
+    /// Of one that cannot be opened.
+    pub fn attributes(&self) -> io::Result<Attributes> {
+        let path = path_in(self.directory, self.name);
+        attributes(&self.stat, xattr::list(&path), |name| xattr::get(&path, name))
+    }
+}
+
+fn unless_gone<T>(result: rustix::io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(Errno::NOENT | Errno::LOOP | Errno::NXIO | Errno::INVAL) => Ok(None),
+        result => Ok(Some(result?)),
+    }
+}
+
+pub fn attributes_of(file: &File, stat: &Stat) -> io::Result<Attributes> {
+    attributes(stat, file.list_xattr(), |name| file.get_xattr(name))
+}
+
+fn attributes(
+    stat: &Stat,
+    names: io::Result<xattr::XAttrs>,
+    get: impl Fn(&OsStr) -> io::Result<Option<Vec<u8>>>,
+) -> io::Result<Attributes> {
+    let mut extended = BTreeMap::new();
+    let names = names.map(Some).or_else(|error| {
+        if [io::ErrorKind::Unsupported, io::ErrorKind::NotFound].contains(&error.kind()) {
+            Ok(None)
+        } else {
+            Err(error)
+        }
+    })?;
+    for name in names.into_iter().flatten() {
+        extended.extend(get(&name)?.map(|value| (ByteBuf::from(name.into_vec()), value.into())));
+    }
+    Ok(Attributes {
+        mode: stat.st_mode,
+        uid: stat.st_uid,
+        gid: stat.st_gid,
+        accessed: (stat.st_atime, stat.st_atime_nsec as u32),
+        modified: (stat.st_mtime, stat.st_mtime_nsec as u32),
+        extended,
+    })
+}
+
+/// For the calls that have no form which takes a directory.
+pub fn path_in(directory: &File, name: &[u8]) -> PathBuf {
+    Path::new("/proc/self/fd").join(directory.as_raw_fd().to_string()).join(OsStr::from_bytes(name))
+}
+
+/// In order.
+pub fn names(directory: &File, depth: usize) -> Result<Vec<Vec<u8>>> {
+    ensure!(depth <= MAX_DEPTH, "its directories are nested more than {MAX_DEPTH} deep");
+    let entries =
+        Dir::read_from(directory)?.map(|entry| entry.map(|it| it.file_name().to_bytes().to_vec()));
+    let mut names: Vec<_> = entries.collect::<Result<_, _>>()?;
+    names.retain(|name| name != b"." && name != b"..");
+    names.sort_unstable();
+    names.dedup();
+    Ok(names)
+}
+
+pub fn join(path: &[u8], name: &[u8]) -> Vec<u8> {
+    if path.is_empty() { name.into() } else { [path, name].join(&b'/') }
+}
+
+pub fn describe(path: &[u8]) -> String {
+    format!("./{}", String::from_utf8_lossy(&path[..path.len().min(512)]))
+}
+
+/// The first path that a walk has met of each file with several names.
+#[derive(Default)]
+pub struct HardLinks(HashMap<(u64, u64), Vec<u8>>);
+
+impl HardLinks {
+    pub fn original_of(&self, node: &Node) -> Option<&Vec<u8>> {
+        self.0.get(&(node.stat.st_dev, node.stat.st_ino)).filter(|_| node.stat.st_nlink > 1)
+    }
+
+    pub fn note(&mut self, node: &Node, path: &[u8]) {
+        if node.stat.st_nlink > 1
+            && node.kind() != FileType::Directory
+            && let Entry::Vacant(entry) = self.0.entry((node.stat.st_dev, node.stat.st_ino))
+        {
+            entry.insert(path.into());
+        }
+    }
+}
+
+/// With the root itself left out, so that an empty volume has no files.
+pub fn measure(root: &Path) -> Result<Space> {
+    fn add(
+        directory: &File,
+        depth: usize,
+        space: &mut Space,
+        linked: &mut HashSet<u64>,
+    ) -> Result<()> {
+        for name in names(directory, depth)? {
+            let Some(node) = Node::find(directory, &name)? else { continue };
+            let is_directory = node.kind() == FileType::Directory;
+            if is_directory || node.stat.st_nlink == 1 || linked.insert(node.stat.st_ino) {
+                *space = Space {
+                    bytes: space.bytes + node.stat.st_blocks as u64 * 512,
+                    files: space.files + 1,
+                };
+            }
+            if is_directory && let Some(inner) = node.open()? {
+                add(&inner, depth + 1, space, linked)?;
+            }
+        }
+        Ok(())
+    }
+    let mut space = Space::default();
+    add(&File::open(root)?, 0, &mut space, &mut HashSet::new()).map(|()| space)
+}
+
+pub fn free_space(path: &Path) -> Result<Space> {
+    let it = fs::statvfs(path)?;
+    // Some file systems have no fixed number of files.
+    Ok(Space {
+        bytes: it.f_bavail.saturating_mul(it.f_frsize),
+        files: if it.f_files == 0 { u64::MAX } else { it.f_favail },
+    })
+}
+
+/// Swaps two directories of one file system, at once and durably.
+pub fn exchange(a: &Path, b: &Path) -> Result<()> {
+    fs::renameat_with(fs::CWD, a, fs::CWD, b, RenameFlags::EXCHANGE)
+        .context("its file system cannot exchange two directories")?;
+    [a, b].into_iter().filter_map(Path::parent).try_for_each(|it| Ok(File::open(it)?.sync_all()?))
+}
+
+/// Read-only directories too, which stop a user who is not root. It is no fault if nothing is there.
+pub fn remove(directory: &File, name: &[u8]) -> Result<()> {
+    match fs::unlinkat(directory, name, AtFlags::empty()) {
+        Err(Errno::ISDIR) => {}
+        result => return Ok(unless_gone(result).map(drop)?),
+    }
+    let inner = open_directory(directory, name)?;
+    fs::fchmod(&inner, Mode::RWXU)?;
+    names(&inner, 0)?.iter().try_for_each(|name| remove(&inner, name))?;
+    Ok(fs::unlinkat(directory, name, AtFlags::REMOVEDIR)?)
+}
+
+pub fn remove_all(path: &Path) -> Result<()> {
+    let (parent, name) = path.parent().zip(path.file_name()).context("it is the root")?;
+    remove(&File::open(parent)?, name.as_bytes())
+}
+
+pub fn open_directory(parent: &File, name: &[u8]) -> rustix::io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    fs::openat(parent, name, flags, Mode::empty()).map(File::from)
+}

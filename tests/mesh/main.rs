@@ -8,6 +8,7 @@ mod rotation;
 mod schedules;
 mod stats;
 mod suspend;
+mod volumes;
 mod webhooks;
 
 mod admit;

@@ -88,7 +88,12 @@ fn the_description_is_valid_and_every_read_answers_as_it_says() {
             let (status, body) = mesh.http(
                 0,
                 "GET",
-                &(path.replace("{target}", "web").replace("{service}", "web") + "?all=true"),
+                &(path
+                    .replace("{target}", "web")
+                    .replace("{service}", "web")
+                    .replace("{project}", "app")
+                    .replace("{node}", "n0")
+                    + "?all=true"),
             );
             assert_eq!(status, 200, "{path}");
             (schemas[path], answers[path]) = (schema.clone(), serde_json::from_str(&body).unwrap());

@@ -1,12 +1,15 @@
 //! Calling the API on a node's socket.
 
-use std::{cell::Cell, io::ErrorKind, path::PathBuf};
+use std::{cell::Cell, error::Error, io::ErrorKind, path::PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 pub use hyper::Method;
-use hyper::{Request, Response, body::Incoming};
+use hyper::{
+    Request, Response,
+    body::{Body, Incoming},
+};
 use mesh_core::catalog::refuse_older_nodes;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Serialize, de::DeserializeOwned};
@@ -42,6 +45,18 @@ impl Client {
         path: &str,
         body: Vec<u8>,
     ) -> Result<Response<Incoming>> {
+        let media_type = (!body.is_empty()).then_some("application/json");
+        self.stream(method, path, media_type, Full::new(Bytes::from(body))).await
+    }
+
+    /// The same for a body of any length.
+    pub async fn stream(
+        &self,
+        method: Method,
+        path: &str,
+        media_type: Option<&str>,
+        body: impl Body<Data = Bytes, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,
+    ) -> Result<Response<Incoming>> {
         let socket = self.socket.display();
         let stream = UnixStream::connect(&self.socket).await.map_err(|error| match error.kind() {
             ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
@@ -55,10 +70,10 @@ impl Client {
         tokio::spawn(connection);
         let mut request =
             Request::builder().method(&method).uri(format!("/v1/{path}")).header("host", "mesh");
-        if !body.is_empty() {
-            request = request.header("content-type", "application/json");
+        if let Some(media_type) = media_type {
+            request = request.header("content-type", media_type);
         }
-        let response = sender.send_request(request.body(Full::new(Bytes::from(body)))?).await;
+        let response = sender.send_request(request.body(body)?).await;
         let response = response.with_context(|| match method {
             Method::GET => "the node hung up",
             _ => "outcome unknown: the node hung up; the command is safe to repeat",

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use mesh_core::{
-    catalog::Submission,
-    ids::{Digest, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
+    catalog::{MoveState, Submission},
+    ids::{Digest, Index, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
     model::{AlertKind, Difference, ReleaseNo, RolloutState, Run, ServiceSpec, TaskState},
     policy::Hook,
     status::ServiceState,
@@ -276,8 +276,26 @@ Why {
         /// Nodes that have a volume of this name, which no task is placed with.
         unused_copies: Vec<String>,
         used_by: Vec<String>,
+        moving_to: Option<String>,
     }
-    /// One rule of the ingress.
+    MoveView {
+        id: Index,
+        /// All that move together.
+        volumes: Vec<String>,
+        from: String,
+        to: String,
+        state: MoveState,
+        /// As measured beforehand.
+        bytes: u64,
+        /// While it is under way and its turn has come. What changes is sent again, so it may pass `bytes`.
+        bytes_sent: Option<u64>,
+        waiting_for: Option<String>,
+        error: Option<String>,
+    }
+    MoveVolume {
+        node: String,
+    }
+/// One rule of the ingress.
     IngressView {
         /// `*` for any.
         host: String,

@@ -5,6 +5,7 @@ mod contents;
 mod deploy;
 mod ingress;
 mod modules;
+mod moves;
 mod nodes;
 mod one_off;
 mod preflight;

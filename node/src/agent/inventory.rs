@@ -1,7 +1,6 @@
 //! The images and volumes that this node has, for deploys and for `volume rm`.
 
 use std::{
-    fs, io,
     net::{Ipv4Addr, SocketAddr},
     time::Duration,
 };
@@ -75,12 +74,14 @@ impl AgentHandle {
     pub async fn delete_volume(&self, call: peer::DeleteVolume) -> Result<()> {
         check_volume_name(&call.name).map_err(anyhow::Error::msg)?;
         // A deploy may have come in between.
-        if !self.host.replica.reach(call.index).await.unused_volume(&call.name)?.in_engine {
+        let catalog = self.host.replica.reach(call.index).await;
+        let is_spare = catalog.spare_copies(&call.name).is_ok_and(|it| it.contains(&self.host.me));
+        if !if is_spare { catalog.volume(&call.name) } else { catalog.unused_volume(&call.name) }?
+            .in_engine
+        {
             let directory = self.host.data.volumes().join(&call.name);
-            return match tokio::task::spawn_blocking(|| fs::remove_dir_all(directory)).await? {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-                removed => Ok(removed?),
-            };
+            return tokio::task::spawn_blocking(move || mesh_volume::remove_all(&directory))
+                .await?;
         }
         let docker = self.host.engine.connect().await.map_err(explain)?;
         let began = tokio::time::Instant::now();

@@ -9,8 +9,10 @@ mod gauges;
 mod inventory;
 mod one_off;
 mod prepare;
+pub mod remote_session;
 mod reporter;
 pub mod sessions;
+mod volumes;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -64,6 +66,7 @@ pub struct AgentHandle {
     summary: watch::Receiver<Summary>,
     host: Arc<prepare::Host>,
     pub sessions: Arc<Sessions>,
+    pub volumes: Arc<volumes::Volumes>,
     gauges: Arc<Gauges>,
 }
 
@@ -99,8 +102,15 @@ impl AgentHandle {
                 actor
             });
             host.router.begin();
-            let handle =
-                Self { actor, summary, host, sessions: Arc::default(), gauges: Arc::default() };
+            let volumes = Arc::new(volumes::Volumes::new(host.clone()));
+            let handle = Self {
+                actor,
+                summary,
+                host,
+                volumes,
+                sessions: Arc::default(),
+                gauges: Arc::default(),
+            };
             let _ = started.send(handle.clone());
             if has_engine {
                 handle.remove_orphans().await;
@@ -114,6 +124,7 @@ impl AgentHandle {
                 handle.declare_strays(&replica, me),
                 handle.watch_engine(silence_limit),
                 handle.keep_clean(),
+                handle.volumes.keep_receiving(&net),
                 handle.end_abandoned_one_offs(generation),
             );
         };

@@ -1,4 +1,4 @@
-//! The commands of `meshnode exec` that run on this node, between their callers' calls.
+//! The commands and transfers that run on this node, between their callers' calls.
 
 use std::{
     collections::BTreeMap,
@@ -45,6 +45,10 @@ impl Sessions {
             sessions.close(id);
         });
         Ok(id)
+    }
+
+    pub fn keep(&self, id: u64) {
+        let _ = self.get(id);
     }
 
     pub fn close(&self, id: u64) {

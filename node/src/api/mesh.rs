@@ -12,6 +12,7 @@ use mesh_core::{
     catalog::{Command, NodeCommand, Setting, Subnet},
     codec::FORMAT,
     model::{IngressSetting, Presence},
+    planner::{self, DrainStep},
 };
 use mesh_os::clock;
 use serde_json::{Value, json};
@@ -40,6 +41,12 @@ pub fn routes() -> Vec<Route> {
         )
         .takes(Body::json::<Labels>())
         .changes(),
+        Route::new(
+            "GET drains/{node}",
+            preview_drain,
+            "What draining a node would do to each of its tasks",
+        )
+        .lists::<DrainStep>(),
         Route::new("GET doctor", doctor, "Check this node's host, and its links to the others")
             .lists::<Check>(),
         Route::new("GET token", token, "The join token").gives(Body::json::<Token>()),
@@ -120,6 +127,15 @@ async fn change_node(
         .write(|catalog| Ok(Command::Node(catalog.find_node(&name)?.id, command)))
         .await
         .map(Json)
+}
+
+async fn preview_drain(State(reader): State<Reader>, Path(name): Path<String>) -> Reply<Response> {
+    let view = reader.view().await;
+    Ok(view.reply(planner::preview_drain(
+        &view.catalog,
+        view.catalog.find_node(&name)?,
+        clock::wall(),
+    )?))
 }
 
 async fn doctor(State(doctor): Handle<Doctor>) -> Json<Vec<Check>> {

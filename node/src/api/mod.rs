@@ -19,6 +19,7 @@ mod stats;
 mod storage;
 mod target;
 mod view;
+mod volumes;
 mod webhooks;
 mod why;
 mod writes;
@@ -50,6 +51,7 @@ fn routes() -> Vec<Route> {
         exec::routes,
         ingress::routes,
         storage::routes,
+        volumes::routes,
         policies::routes,
         mesh::routes,
         webhooks::routes,

@@ -1,4 +1,4 @@
-//! Secrets, configs and volumes.
+//! Secrets and configs.
 
 use axum::{
     Json,
@@ -6,7 +6,7 @@ use axum::{
     extract::{Path, State},
     response::Response,
 };
-use mesh_api::{Changed, ContentView, VolumeView};
+use mesh_api::{Changed, ContentView};
 use mesh_core::{catalog::Command, model::ContentKind};
 
 use super::{
@@ -43,15 +43,7 @@ pub fn routes() -> Vec<Route> {
             .changes(),
         ]
     };
-    let mut routes = vec![
-        Route::new("GET volumes", volumes, "List the volumes").lists::<VolumeView>(),
-        Route::new(
-            "DELETE volumes/{name}",
-            remove_volume,
-            "Delete an unused volume, with its data",
-        )
-        .changes(),
-    ];
+    let mut routes = Vec::new();
     routes.extend(of_kind(
         ContentKind::Secret,
         [
@@ -101,23 +93,4 @@ async fn remove_content(
     Path(name): Path<String>,
 ) -> Reply<Json<Changed>> {
     admission.write(|_| Ok(Command::RemoveContent { kind, name })).await.map(Json)
-}
-
-async fn volumes(State(reader): State<Reader>) -> Response {
-    let view = reader.view().await;
-    let (catalog, users) = (&view.catalog, view.catalog.volume_users());
-    let volumes = catalog.volumes.0.iter().map(|(name, volume)| VolumeView {
-        name: name.clone(),
-        nodes: volume.holders.iter().map(|node| catalog.node_name(*node)).collect(),
-        unused_copies: volume.copies.iter().map(|node| catalog.node_name(*node)).collect(),
-        used_by: users.get(name).into_iter().flatten().map(|it| it.name.to_string()).collect(),
-    });
-    view.reply(volumes.collect::<Vec<_>>())
-}
-
-async fn remove_volume(
-    Acting(admission): Acting,
-    Path(name): Path<String>,
-) -> Reply<Json<Changed>> {
-    admission.remove_volume(name).await.map(Json)
 }

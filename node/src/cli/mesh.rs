@@ -7,52 +7,17 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use mesh_api::{
-    FailureKind, NodeView, client,
-    client::{Client, escape},
-};
-use mesh_core::{
-    status::{ServiceStatus, TaskStatus},
-    text,
-};
+use mesh_api::{FailureKind, NodeView, client, client::Client};
+use mesh_core::text;
 use serde_json::Value;
 
 use super::{
     exit::Exit,
-    output,
+    node,
     output::{say, show, table},
-    wait::{WaitOptions, Waiter},
 };
-use crate::flags;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-
-#[derive(clap::Subcommand)]
-pub enum NodeCommand {
-    /// Move a node's tasks away, each replacement being healthy first
-    Drain {
-        node: String,
-        #[command(flatten)]
-        wait: WaitOptions,
-    },
-    /// Let a drained node take tasks again
-    Activate { node: String },
-    /// Drain a node, and revoke its key
-    Rm {
-        node: String,
-        /// Treat it as lost, and give up its local data
-        #[arg(long)]
-        force: bool,
-        #[command(flatten)]
-        wait: WaitOptions,
-    },
-    /// Set labels with K=V, or remove them with K-
-    Label {
-        node: String,
-        #[arg(required = true, value_name = "K=V", value_parser = flags::label)]
-        labels: Vec<(String, Option<String>)>,
-    },
-}
 
 #[derive(clap::Subcommand)]
 pub enum Settings {
@@ -68,7 +33,7 @@ pub enum Command {
     Nodes,
     /// Drain, label or remove a node
     #[command(subcommand)]
-    Node(NodeCommand),
+    Node(node::Command),
     /// Print the join token
     Token {
         /// Replace it first; no member is evicted
@@ -86,7 +51,7 @@ pub enum Command {
 
 pub async fn run(client: &Client, command: Command) -> Result<Exit> {
     match command {
-        Command::Node(command) => return node(client, command).await,
+        Command::Node(command) => return node::run(client, command).await,
         Command::Nodes => nodes(client).await?,
         Command::Token { rotate } => token(client, rotate).await?,
         Command::Settings(command) => settings(client, command).await?,
@@ -161,76 +126,6 @@ async fn nodes(client: &Client) -> Result<()> {
         }
     });
     Ok(())
-}
-
-async fn node(client: &Client, command: NodeCommand) -> Result<Exit> {
-    let (node, action, labels, wait) = match command {
-        NodeCommand::Drain { node, wait } => (node, "drain", Vec::new(), Some(wait)),
-        NodeCommand::Activate { node } => (node, "activate", Vec::new(), None),
-        NodeCommand::Rm { node, force, wait } => {
-            (node, if force { "force-remove" } else { "remove" }, Vec::new(), Some(wait))
-        }
-        NodeCommand::Label { node, labels } => (node, "label", labels, None),
-    };
-    client
-        .change(&format!("nodes/{}/{action}", escape(&node)), &BTreeMap::from_iter(labels))
-        .await?;
-    let Some(wait) = wait.filter(|wait| !wait.detach) else { return Ok(Exit::Done) };
-    Waiter::new(&wait)?
-        .until_interrupted(until_vacated(client, &node, action != "drain"))
-        .await
-        .unwrap_or_else(|exit| {
-            output::note("stopped waiting; the work goes on");
-            Ok(exit)
-        })
-}
-
-async fn until_vacated(client: &Client, name: &str, is_leaving: bool) -> Result<Exit> {
-    let mut told = None;
-    loop {
-        let nodes: Vec<NodeView> = client.get("nodes").await?;
-        let Some(node) = nodes.into_iter().find(|it| it.name == name || it.id.to_string() == name)
-        else {
-            say(format_args!("{name}: removed"));
-            return Ok(Exit::Done);
-        };
-        if node.availability != "removing" && (is_leaving || node.availability != "drained") {
-            output::note(format_args!("{name}: superseded: it has been activated again"));
-            return Ok(Exit::Superseded);
-        }
-        let is_lost = node.state == "lost";
-        let mut tasks: Vec<TaskStatus> = client.get("tasks").await?;
-        // Removing a lost node gives up its tasks.
-        tasks.retain(|task| task.node_id == Some(node.id) && !(is_lost && is_leaving));
-        if tasks.is_empty() && !is_leaving {
-            say(format_args!("{name}: drained"));
-            return Ok(Exit::Done);
-        }
-        if told.replace(tasks.len()) != Some(tasks.len()) {
-            say(format_args!("{name}: {} to move", text::count(tasks.len(), "task")));
-        }
-        if let Some(reasons) = all_stuck(client, &tasks, is_lost).await {
-            reasons.iter().for_each(output::note);
-            return Ok(Exit::Halted);
-        }
-        tokio::time::sleep(POLL_INTERVAL).await;
-    }
-}
-
-/// Why each of `tasks` stays, if none of them is going anywhere.
-async fn all_stuck(client: &Client, tasks: &[TaskStatus], is_lost: bool) -> Option<Vec<String>> {
-    let services: std::collections::BTreeSet<_> =
-        tasks.iter().map(|it| format!("{}/{}", it.project, it.service)).collect();
-    let mut reasons = Vec::new();
-    for name in services {
-        let status: ServiceStatus =
-            client.get(&format!("services/{}", escape(&name))).await.ok()?;
-        let stays_there =
-            status.waiting_for.iter().find(|it| is_lost && it.starts_with("lost node"));
-        let reason = status.stuck.or(stays_there.map(|it| format!("it waits for {it}")))?;
-        reasons.push(format!("{name} stays: {reason}"));
-    }
-    (!reasons.is_empty()).then_some(reasons)
 }
 
 async fn token(client: &Client, rotate: bool) -> Result<()> {

@@ -11,6 +11,7 @@ mod ingress;
 mod logs;
 mod mesh;
 mod modules;
+mod node;
 mod output;
 mod policy;
 mod progress;
@@ -22,6 +23,7 @@ mod shutdown;
 mod simulate;
 mod stats;
 mod storage;
+mod volume;
 mod wait;
 mod webhook;
 
@@ -111,6 +113,9 @@ enum Remote {
     Services(services::Command),
     #[command(flatten)]
     Storage(storage::Command),
+    /// List, move, export, import and delete volumes
+    #[command(subcommand)]
+    Volume(volume::Command),
     #[command(flatten)]
     Mesh(mesh::Command),
     /// List the hosts that the mesh serves, and their certificates
@@ -190,6 +195,7 @@ async fn call(client: &Client, command: Remote) -> Result<Exit> {
         Remote::Reads(command) => reads::run(client, command).await.map(|()| Exit::Done),
         Remote::Stats(options) => stats::stats(client, options).await.map(|()| Exit::Done),
         Remote::Webhook(command) => webhook::run(client, command).await.map(|()| Exit::Done),
+        Remote::Volume(command) => volume::run(client, command).await,
         Remote::Services(command) => services::run(client, command).await,
         Remote::Storage(command) => storage::run(client, command).await,
         Remote::Ingress { command } => ingress::run(client, command).await.map(|()| Exit::Done),

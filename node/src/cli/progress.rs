@@ -45,6 +45,10 @@ impl Progress {
             ),
         };
         line.extend(status.waiting_for.first().map(|reason| format!("; waiting for {reason}")));
+        self.show(name, line);
+    }
+
+    pub fn show(&mut self, name: &str, line: String) {
         if self.terminal.is_some() {
             self.lines.insert(name.into(), line);
             return self.draw();

@@ -1,10 +1,10 @@
-//! `secret`, `config` and `volume`.
+//! `secret` and `config`.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 use mesh_api::{
-    ContentView, VolumeView,
+    ContentView,
     client::{Client, Method, escape},
 };
 use mesh_core::model::{ContentKind, MAX_FILE_BYTES};
@@ -38,17 +38,6 @@ pub enum ContentCommand {
 }
 
 #[derive(clap::Subcommand)]
-pub enum VolumeCommand {
-    /// List volumes, with the nodes that hold them
-    Ls,
-    /// Delete volumes that no service uses, with their data
-    Rm {
-        #[arg(required = true, value_name = "NAME")]
-        names: Vec<String>,
-    },
-}
-
-#[derive(clap::Subcommand)]
 pub enum Command {
     /// Store secrets for files that declare them `external`
     #[command(subcommand)]
@@ -56,16 +45,12 @@ pub enum Command {
     /// Store configs for files that declare them `external`
     #[command(subcommand)]
     Config(ContentCommand),
-    /// List and delete volumes
-    #[command(subcommand)]
-    Volume(VolumeCommand),
 }
 
 pub async fn run(client: &Client, command: Command) -> Result<Exit> {
     match command {
         Command::Secret(command) => content(client, ContentKind::Secret, command).await,
         Command::Config(command) => content(client, ContentKind::Config, command).await,
-        Command::Volume(command) => volume(client, command).await.map(|()| Exit::Done),
     }
 }
 
@@ -116,20 +101,6 @@ fn read_input() -> std::io::Result<Vec<u8>> {
     use std::io::Read;
     let mut bytes = Vec::new();
     std::io::stdin().take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes).map(|_| bytes)
-}
-
-async fn volume(client: &Client, command: VolumeCommand) -> Result<()> {
-    if let VolumeCommand::Rm { names } = command {
-        return remove(client, "volume", &names).await;
-    }
-    let row = |it: &VolumeView| {
-        [it.name.clone(), it.nodes.join(", "), it.unused_copies.join(", "), it.used_by.join(", ")]
-    };
-    let volumes: Vec<VolumeView> = client.get("volumes").await?;
-    show(&volumes, |all| {
-        table(["VOLUME", "NODES", "UNUSED COPIES", "USED BY"], all.iter().map(row))
-    });
-    Ok(())
 }
 
 async fn remove(client: &Client, kind: &str, names: &[String]) -> Result<()> {

@@ -32,6 +32,7 @@ use crate::{
     log::{Cursor, LogId, Page, Window},
     raft::Types,
     session::{Input, Invocation, Output},
+    volume::{Measures, Transfer},
 };
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -189,6 +190,13 @@ calls! {
     /// Starts a one-off task that the catalog has as of `index`, and gives the number of its session.
     Bulk OpenOneOff since 2 { service: ServiceId, task: TaskId, index: Index, invocation: Invocation } -> Result<u64, String>;
     Bulk ReadUsage since 2 { services: BTreeSet<ServiceId> } -> Usage;
+    /// For a caller that is not yet ready for more of a session's output.
+    Work KeepSession since 2 { session: u64 } -> ();
+    Bulk MeasureVolumes since 2 { names: BTreeSet<String>, in_engine: bool } -> Result<Measures, String>;
+    /// Gives the number of a session. Its standard error has why it failed.
+    Bulk OpenVolumes since 2 { names: Vec<String>, in_engine: bool, transfer: Transfer } -> Result<u64, String>;
+    /// The move that a node is receiving, how many bytes of it have come, and what it waits for.
+    Work ReadMoveProgress since 2 {} -> Option<(Index, u64, Option<String>)>;
 }
 
 /// The members as of one index. It stands in for a catalog that is absent or far behind, which

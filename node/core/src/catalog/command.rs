@@ -7,7 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{CertificateCommand, Plan, PolicyModule, Setting, VolumeCopy, WebhookCommand, Write};
+use super::{
+    CertificateCommand, MoveCommand, Plan, PolicyModule, Setting, VolumeCopy, WebhookCommand, Write,
+};
 use crate::{
     codec::{self, Since},
     ids::{Digest, Index, NodeId, RequestId, RevisionNo, ServiceId, ServiceName, SlotNo, TaskId},
@@ -129,6 +131,9 @@ pub enum Command {
         ending: String,
     },
     Webhook(#[serde(serialize_with = "codec::needs::<2, _, _>")] String, WebhookCommand),
+    Move(#[serde(serialize_with = "codec::needs::<2, _, _>")] MoveCommand),
+    /// The node's unused copy of a volume has been deleted.
+    ForgetCopy(#[serde(serialize_with = "codec::needs::<2, _, _>")] String, NodeId),
 }
 
 impl Write {
@@ -151,6 +156,8 @@ impl Write {
                 self.end_one_off(*service, *task, ending)
             }
             Command::Webhook(name, command) => self.change_webhook(name, command)?,
+            Command::Move(command) => return self.change_move(command),
+            Command::ForgetCopy(name, node) => self.forget_copy(name, *node)?,
             Command::Node(id, command) => self.change_node(*id, command)?,
             Command::Remove(order) => self.remove(order)?,
             Command::Plan(plan) => self.apply_plan(plan)?,

@@ -40,6 +40,8 @@ pub enum Unfit {
     NoEngine,
     #[error("does not hold volume {0}")]
     Volume(String),
+    #[error("cannot have volume {0} until that has been moved")]
+    Moving(String),
 }
 
 /// One node as one service sees it: with what the others have claimed there.

@@ -18,6 +18,7 @@ mod format;
 mod ingress;
 mod jobs;
 mod judging;
+mod moves;
 mod nodes;
 mod one_offs;
 mod plan;
@@ -47,6 +48,7 @@ pub use fit::*;
 pub use format::refuse_older_nodes;
 use imbl::{OrdMap, OrdSet, Vector, ordmap::DiffItem};
 pub use ingress::*;
+pub use moves::*;
 pub use nodes::can_be_forgotten;
 pub use plan::*;
 pub use policies::*;
@@ -104,6 +106,8 @@ pub struct Catalog {
     pub certificates: Since<2, Certificates>,
     releases: Since<2, Releases>,
     pub webhooks: Since<2, Webhooks>,
+    /// Oldest first, with the last few that have ended.
+    pub moves: Since<2, Vec<VolumeMove>>,
     #[serde(skip)]
     derived: Derived,
 }

@@ -359,6 +359,7 @@ impl Write {
     /// state of `node` for granted.
     fn follow_node(&mut self, node: NodeId, restarted: bool) {
         self.drop_one_offs_if_gone(node);
+        self.abort_moves_if_down(node, restarted);
         let mut counts = self.supervisor_counts();
         for (id, service) in self.catalog.services.clone() {
             let Supervisor { node: current, epoch } = service.supervisor;

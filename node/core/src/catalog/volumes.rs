@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Catalog, Command, Rejection, Unfit, Write};
 use crate::{
+    codec::Since,
     ids::NodeId,
     model::{
         EventKind, MAX_REPLICAS, NamedVolume, Node, Reschedule, Scale, Service, ServiceSpec, Task,
@@ -36,6 +37,10 @@ pub struct Volume {
     pub holders: BTreeSet<NodeId>,
     /// Where it was found without the mesh having used it, or was left behind.
     pub copies: BTreeSet<NodeId>,
+    /// Where a move has left a copy, which a move back may replace.
+    pub outdated: Since<2, BTreeSet<NodeId>>,
+    /// A move is sending its last changes, so no task may have it.
+    pub is_frozen: Since<2, bool>,
 }
 
 /// A volume on one node.
@@ -77,8 +82,9 @@ impl Volume {
         }
     }
 
-    fn hold(&mut self, node: NodeId) {
+    pub(super) fn hold(&mut self, node: NodeId) {
         self.copies.remove(&node);
+        self.outdated.remove(&node);
         self.holders.insert(node);
     }
 }
@@ -115,7 +121,7 @@ impl<'a> VolumeGroup<'a> {
     }
 }
 
-fn copies_wanted(service: &Service, volume: &NamedVolume) -> usize {
+pub(super) fn copies_wanted(service: &Service, volume: &NamedVolume) -> usize {
     match (service.scale, service.target().placement.max_per_node) {
         (Scale::Global, _) => usize::MAX,
         (Scale::Replicas(count), Some(_)) if volume.is_fixed() => count.max(1) as usize,
@@ -138,6 +144,9 @@ impl Volumes {
         for wanted in service.template(task.revision).local_volumes() {
             let (name, copies) = (wanted.name_at(task.slot, node), copies_wanted(service, wanted));
             let volume = self.0.get(&name).cloned().unwrap_or_default();
+            if *volume.is_frozen {
+                return Err(Unfit::Moving(name));
+            }
             let exists = volume.nodes().any(|it| it == node.id);
             let may_add = copies > 1 && volume.holders.len() < copies || may_leave_data(service);
             if !(volume.is_best_on(node.id, copies) || may_add) || wanted.external && !exists {
@@ -227,6 +236,7 @@ impl Volumes {
             volume.home.take_if(|home| *home == node);
             volume.holders.remove(&node);
             volume.copies.remove(&node);
+            volume.outdated.remove(&node);
             let is_left = volume.nodes().next().is_some();
             is_left.then_some((name, volume))
         };
@@ -274,6 +284,23 @@ impl Catalog {
             let users = text::list(users.iter().map(|service| &service.name));
             return Err(Rejection::Refused(format!("volume {name} is used by {users}")));
         }
+        self.refuse_if_moving(name)?;
+        self.volume(name)
+    }
+
+    /// The nodes whose copies of a volume no task is placed with, if it is in use elsewhere.
+    pub fn spare_copies(&self, name: &str) -> Result<&BTreeSet<NodeId>, Rejection> {
+        self.refuse_if_moving(name)?;
+        let volume = self.volume(name)?;
+        if volume.holders.is_empty() {
+            return Err(Rejection::Refused(format!(
+                "no task has been placed with any copy of {name}, so none is spare; `meshnode volume rm {name}` deletes them all"
+            )));
+        }
+        Ok(&volume.copies)
+    }
+
+    pub fn volume(&self, name: &str) -> Result<&Volume, Rejection> {
         self.volumes.0.get(name).ok_or_else(|| {
             Rejection::NotFound(format!(
                 "there is no volume `{name}`; `meshnode volume ls` lists those there are"
@@ -320,6 +347,23 @@ impl Write {
             let volume = volumes.0.entry(name.clone()).or_insert_with(fresh);
             volume.copies.extend(Some(*node).filter(|node| !volume.holders.contains(node)));
         }
+    }
+
+    pub(super) fn forget_copy(&mut self, name: &str, node: NodeId) -> Result<(), Rejection> {
+        if self.catalog.spare_copies(name)?.contains(&node) {
+            let volume = &mut self.catalog.volumes.0[name];
+            volume.copies.remove(&node);
+            volume.outdated.remove(&node);
+            self.event(
+                EventKind::Mesh,
+                None,
+                format!(
+                    "the unused copy of volume {name} on {} was removed",
+                    self.catalog.node_name(node)
+                ),
+            );
+        }
+        Ok(())
     }
 
     pub(super) fn forget_volume(&mut self, name: &str) -> Result<(), Rejection> {

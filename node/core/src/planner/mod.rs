@@ -9,6 +9,7 @@ mod bindings;
 mod cleanup;
 mod dependencies;
 mod draft;
+mod drain;
 mod duplicates;
 mod failures;
 mod judge;
@@ -31,6 +32,7 @@ use std::{collections::BTreeMap, time::Duration};
 pub use answers::{Answers, Premise};
 pub use bindings::variable;
 use draft::Draft;
+pub use drain::{DrainAction, DrainStep, preview_drain};
 pub use waiting::{UnfitNodes, Waiting};
 
 pub use crate::policy::Topic;
@@ -101,6 +103,7 @@ pub fn plan(input: &Input) -> Outcome {
         draft.stop_all_tasks();
         return draft.finish();
     }
+    draft.stop_for_volume_move();
     if let Some(schedule) = &*input.service.settings.schedule {
         draft.follow_schedule(schedule);
         return draft.finish();

@@ -1,9 +1,35 @@
 //! Moving slots off drained nodes and dead engines, and evening them out on request.
 
-use super::{Draft, Waiting, placement::Where};
-use crate::model::{EventKind, Intent, Role, Scale, Task};
+use super::{Draft, UnfitNodes, Waiting, placement::Where};
+use crate::{
+    ids::{NodeId, TaskId},
+    model::{EventKind, Intent, Role, Scale, Task},
+};
 
 impl Draft<'_> {
+    /// Their slots get new tasks as usual, which fit nowhere until the move has ended.
+    pub fn stop_for_volume_move(&mut self) {
+        for task in self.tasks_where(|it| {
+            it.end.is_none()
+                && it.intent != Intent::Stop
+                && self.catalog.has_frozen_volume(&self.service, it)
+        }) {
+            self.stop(task.id);
+        }
+    }
+
+    /// Where the built-in placement would move each of `node`'s tasks that are to move.
+    pub fn preview_moves(&mut self, node: NodeId) -> Vec<(TaskId, Result<NodeId, UnfitNodes>)> {
+        let (mut placer, mut moves) = (self.placer(), Vec::new());
+        for task in self.tasks_where(|task| task.node == Some(node) && self.is_movable(task)) {
+            let twin = self.twin(&task);
+            let placed = self.choose_node(&mut placer, &twin, true, Where::Elsewhere);
+            placed.iter().for_each(|it| self.place(&mut placer, it.clone()));
+            moves.push((task.id, placed.map(|it| it.node.unwrap_or(node))));
+        }
+        moves
+    }
+
     pub fn move_tasks(&mut self) {
         let drained = self.tasks_where(|task| self.is_movable(task) && self.is_being_drained(task));
         let twins = drained.iter().map(|task| self.twin(task)).collect();
@@ -36,7 +62,8 @@ impl Draft<'_> {
     fn is_movable(&self, task: &Task) -> bool {
         let settled = self.candidate(task.slot).is_none() && !self.is_on_lost_node(task);
         // A one-shot is left to finish, as a second copy would do its work twice.
-        let is_one_shot = self.service.settings.must_complete && task.intent == Intent::Run;
+        let is_one_shot = (self.service.settings.must_complete || self.service.is_scheduled())
+            && task.intent == Intent::Run;
         let placed = task.node.is_some() && task.end.is_none() && !is_one_shot;
         task.is(Role::Primary) && placed && settled && self.service.scale != Scale::Global
     }

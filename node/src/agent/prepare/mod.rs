@@ -37,6 +37,8 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 /// What every task on a node starts from.
 pub struct Host {
     pub me: NodeId,
+    /// Tells this daemon from the node's earlier ones.
+    pub instance: u32,
     pub data: DataDir,
     pub replica: Arc<Replica>,
     pub router: Arc<Router>,
@@ -91,6 +93,7 @@ impl Host {
     ) -> Self {
         Self {
             me,
+            instance: rand::random(),
             images: Images::new(&data),
             needs_cleanup: Notify::new(),
             one_offs: Mutex::default(),

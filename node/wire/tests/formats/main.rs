@@ -23,7 +23,7 @@ use mesh_core::{
     ids::NodeId,
     routes::Offer,
 };
-use mesh_wire::{gateway, gossip, keeper, peer, raft, stored};
+use mesh_wire::{gateway, gossip, keeper, peer, raft, stored, volume};
 use sampler::{Sample, sample};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
@@ -67,6 +67,8 @@ fn roots() -> Vec<Root> {
         root::<gateway::Greeting>("gateway-greeting"),
         root::<gateway::Status>("from-gateway"),
         root::<Runner>("keeper-memo"),
+        root::<volume::Round>("volume-round"),
+        root::<Vec<volume::Change>>("volume-changes"),
         root::<Proposal>("proposal"),
         root::<Catalog>("catalog"),
         root::<(Catalog, Vec<ByteBuf>)>("backup"),
@@ -83,7 +85,7 @@ fn roots() -> Vec<Root> {
         ReadLog Execute ReadBlob HoldBlob TakeInventory ResolveImage DeleteVolume OpenSession
         WriteSession ReadSession CloseSession Exchange ReadDigest ReadSnapshot Echo Settle
         ReadAccessLog ReadSignals
-        SeekLog OpenOneOff ReadUsage
+        SeekLog OpenOneOff ReadUsage KeepSession MeasureVolumes OpenVolumes ReadMoveProgress
     });
     roots
 }

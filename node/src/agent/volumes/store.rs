@@ -1,0 +1,119 @@
+//! Where a node keeps volumes: in its data directory for processes, and in its engine for containers.
+//!
+//! What arrives is staged in a volume of another name, and takes the real one's place all at once.
+
+use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc};
+
+use anyhow::{Context, Result};
+use bollard::Docker;
+use mesh_core::model::check_volume_name;
+use mesh_keeper::engine::{explain, volumes};
+use mesh_os::data_dir::{create_private, sync_parent};
+use tokio::task::spawn_blocking;
+
+use crate::agent::prepare::Host;
+
+const STAGED: &str = "meshnode-incoming";
+
+pub struct Store {
+    host: Arc<Host>,
+    engine: Option<Docker>,
+}
+
+pub struct Staged {
+    name: String,
+    pub path: PathBuf,
+}
+
+impl Store {
+    pub async fn open(host: &Arc<Host>, in_engine: bool) -> Result<Self> {
+        let engine =
+            if in_engine { Some(host.engine.connect().await.map_err(explain)?) } else { None };
+        Ok(Self { host: host.clone(), engine })
+    }
+
+    /// A path on its file system.
+    pub async fn root(&self) -> Result<PathBuf> {
+        match &self.engine {
+            Some(docker) => volumes::root(docker).await,
+            None => Ok(self.host.data.volumes()),
+        }
+    }
+
+    pub async fn find(&self, name: &str) -> Result<Option<PathBuf>> {
+        check_volume_name(name).map_err(anyhow::Error::msg)?;
+        match &self.engine {
+            Some(docker) => volumes::directory(docker, name).await,
+            None => Ok(Some(self.host.data.volumes().join(name)).filter(|it| it.is_dir())),
+        }
+    }
+
+    pub async fn find_or_make(&self, name: &str) -> Result<PathBuf> {
+        if let Some(path) = self.find(name).await? {
+            return Ok(path);
+        }
+        match &self.engine {
+            Some(docker) => {
+                volumes::create(docker, name, self.host.me, self.labels_of(name)).await?
+            }
+            None => create_private(&self.host.data.volumes().join(name))?,
+        }
+        let path = self.find(name).await?.context("it has vanished")?;
+        path.ancestors().take(2).try_for_each(sync_parent)?;
+        Ok(path)
+    }
+
+    fn labels_of(&self, name: &str) -> BTreeMap<String, String> {
+        let catalog = self.host.replica.catalog();
+        let mut declared = catalog.services.values().flat_map(|it| it.target().local_volumes());
+        declared.find(|it| it.name == name).map(|it| it.labels.clone()).unwrap_or_default()
+    }
+
+    /// By the node too, as the nodes of `dev` share an engine, and by its daemon.
+    fn prefixes(&self) -> (String, String) {
+        let any = format!("{STAGED}-{}-", self.host.me);
+        (format!("{any}{:x}-", self.host.instance), any)
+    }
+
+    pub async fn stage(&self) -> Result<Staged> {
+        let name = format!("{}{:x}", self.prefixes().0, rand::random::<u64>());
+        Ok(Staged { path: self.find_or_make(&name).await?, name })
+    }
+
+    /// What the volume held until now is then in `staged`.
+    pub async fn install(&self, staged: &Staged, name: &str) -> Result<()> {
+        let (new, old) = (staged.path.clone(), self.find_or_make(name).await?);
+        spawn_blocking(move || mesh_volume::exchange(&new, &old)).await?
+    }
+
+    /// If it fails, the next daemon tries again.
+    pub async fn discard(&self, staged: &Staged) {
+        if let Err(error) = self.remove(&staged.name).await {
+            tracing::warn!("cannot delete {}: {error:#}", staged.path.display());
+        }
+    }
+
+    async fn remove(&self, name: &str) -> Result<()> {
+        let directory = self.host.data.volumes().join(name);
+        match &self.engine {
+            Some(docker) => volumes::remove(docker, name).await,
+            None => spawn_blocking(move || mesh_volume::remove_all(&directory)).await?,
+        }
+    }
+
+    /// What earlier daemons of this node had staged.
+    pub async fn discard_leftovers(&self) -> Result<()> {
+        let names = match &self.engine {
+            Some(docker) => volumes::names(docker, Some(self.host.me)).await?,
+            None => fs::read_dir(self.host.data.volumes())?
+                .flatten()
+                .flat_map(|it| it.file_name().into_string())
+                .collect(),
+        };
+        let (own, any) = self.prefixes();
+        for name in names.iter().filter(|it| it.starts_with(&any) && !it.starts_with(&own)) {
+            self.remove(name).await?;
+        }
+        Ok(())
+    }
+}

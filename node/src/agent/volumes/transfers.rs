@@ -1,0 +1,154 @@
+//! The sessions in which a volume's files leave this node, or an archive arrives.
+
+use std::{
+    io::{self, BufWriter, Read, Write},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, ensure};
+use mesh_core::{codec, model::Exit};
+use mesh_keeper::session::{Ends, Session};
+use mesh_volume::Sender;
+use mesh_wire::{
+    peer::OpenVolumes,
+    session::{Input, Output},
+    volume::{Change, Round, Transfer},
+};
+use tokio::task::spawn_blocking;
+
+use super::{Volumes, store::Store};
+use crate::{agent::prepare::Host, catalog::write_deadline};
+
+/// Of one output. Each takes a round trip, and a few are in memory at each end.
+const CHUNK_BYTES: usize = 2 << 20;
+
+impl Volumes {
+    pub fn open(&self, call: OpenVolumes) -> Session {
+        let ((session, ends), host) = (Session::new(), self.host.clone());
+        tokio::spawn(async move {
+            let output = ends.output.clone();
+            let last =
+                match transfer(&host, call, Pipe { ends, unread: io::Cursor::default() }).await {
+                    Ok(()) => Output::Exit(Exit::Code(0)),
+                    Err(error) => Output::Stderr(format!("{error:#}").into_bytes().into()),
+                };
+            let _ = output.send(last).await;
+        });
+        session
+    }
+}
+
+async fn transfer(host: &Arc<Host>, call: OpenVolumes, pipe: Pipe) -> Result<()> {
+    let (store, scratch) = (Store::open(host, call.in_engine).await?, host.data.path().to_owned());
+    let first = call.names.first().context("no volume is named")?;
+    match call.transfer {
+        Transfer::Changes => {
+            let mut roots = Vec::new();
+            for name in &call.names {
+                // A service that has yet to start has none.
+                roots.push(store.find_or_make(name).await?);
+            }
+            spawn_blocking(move || send_rounds(&roots, &scratch, pipe)).await?
+        }
+        Transfer::Export => {
+            let root = store.find(first).await?.context("its node does not have it")?;
+            spawn_blocking(move || {
+                mesh_volume::export(&root, BufWriter::with_capacity(CHUNK_BYTES, pipe))
+            })
+            .await?
+        }
+        Transfer::Import => {
+            let staged = store.stage().await?;
+            let imported = async {
+                let root = staged.path.clone();
+                let read = move || {
+                    let mut pipe = pipe;
+                    mesh_volume::import(&root, &scratch, &mut pipe)?;
+                    // Padding may follow, and the caller must be seen to have sent it all.
+                    anyhow::Ok(io::copy(&mut pipe, &mut io::sink())?)
+                };
+                spawn_blocking(read).await??;
+                let catalog = host.replica.fresh(write_deadline()).await?;
+                catalog.refuse_if_moving(first)?;
+                ensure!(
+                    catalog.tasks_using(&[first.clone()].into(), host.me).is_empty(),
+                    "a task has begun to use it"
+                );
+                store.install(&staged, first).await
+            };
+            let imported = imported.await;
+            store.discard(&staged).await;
+            imported
+        }
+    }
+}
+
+fn send_rounds(roots: &[PathBuf], scratch: &Path, mut pipe: Pipe) -> Result<()> {
+    let mut senders: Vec<_> =
+        roots.iter().map(|root| Sender::new(root, scratch)).collect::<Result<_>>()?;
+    while let Some(request) = pipe.receive()? {
+        let Round { volume, is_last } = codec::decode(&request)?;
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        let mut send = |change: Change| {
+            let is_end = matches!(change, Change::End);
+            bytes += codec::size_of(&change);
+            batch.push(change);
+            if is_end || bytes >= CHUNK_BYTES {
+                pipe.send(codec::encode(&std::mem::take(&mut batch)))?;
+                bytes = 0;
+            }
+            Ok(())
+        };
+        senders
+            .get_mut(volume as usize)
+            .context("there is no such volume")?
+            .round(is_last, &mut send)?;
+    }
+    Ok(())
+}
+
+/// A session's end for a thread that blocks.
+struct Pipe {
+    ends: Ends,
+    unread: io::Cursor<Vec<u8>>,
+}
+
+fn caller_gone() -> io::Error {
+    io::Error::new(io::ErrorKind::BrokenPipe, "its caller has gone")
+}
+
+impl Pipe {
+    /// Nothing at the end of its input.
+    fn receive(&mut self) -> io::Result<Option<Vec<u8>>> {
+        match self.ends.input.blocking_recv().ok_or_else(caller_gone)? {
+            Input::Bytes(bytes) => Ok(Some(bytes.into_vec())),
+            Input::Resize(_) | Input::End => Ok(None),
+        }
+    }
+
+    fn send(&self, bytes: Vec<u8>) -> io::Result<()> {
+        self.ends.output.blocking_send(Output::Stdout(bytes.into())).map_err(|_| caller_gone())
+    }
+}
+
+impl Read for Pipe {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.unread.position() == self.unread.get_ref().len() as u64 {
+            let Some(bytes) = self.receive()? else { return Ok(0) };
+            self.unread = io::Cursor::new(bytes);
+        }
+        self.unread.read(buffer)
+    }
+}
+
+impl Write for Pipe {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let chunk = &bytes[..bytes.len().min(CHUNK_BYTES)];
+        self.send(chunk.into()).map(|()| chunk.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

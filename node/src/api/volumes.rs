@@ -1,0 +1,229 @@
+//! Volumes: listing, deleting and moving them, and their archives.
+
+use std::time::Duration;
+
+use axum::{
+    Json,
+    body::Body as Stream,
+    extract::{Path, Query, State},
+    http::header::CONTENT_TYPE,
+    response::{IntoResponse, Response},
+};
+use futures::{StreamExt, TryStreamExt, future::join_all, stream};
+use mesh_api::{Changed, FailureKind, MoveView, MoveVolume, VolumeView};
+use mesh_core::catalog::{Catalog, VolumeCopy, VolumeMove, refuse_older_nodes};
+use mesh_wire::{
+    peer::{OpenVolumes, ReadMoveProgress},
+    volume::Transfer,
+};
+use serde::Deserialize;
+
+use super::{
+    Reply,
+    caller::Acting,
+    openapi::{Body, Route},
+    view::Reader,
+};
+use crate::agent::remote_session::{RemoteSession, TransferError};
+
+const TAR: &str = "application/x-tar";
+const CHUNK_BYTES: usize = 2 << 20;
+const PROGRESS_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub fn routes() -> Vec<Route> {
+    vec![
+        Route::new("GET volumes", volumes, "List the volumes").lists::<VolumeView>(),
+        Route::new("DELETE volumes/{name}", remove, "Delete an unused volume, with its data")
+            .changes(),
+        Route::new(
+            "DELETE volumes/{name}/unused",
+            remove_unused,
+            "Delete the copies of a volume that no task is placed with",
+        )
+        .changes(),
+        Route::new(
+            "GET volumes/{name}/archive",
+            export,
+            "Its files. An archive that breaks off is not whole",
+        )
+        .query(&[("node", "string")])
+        .gives(Body::text(TAR)),
+        Route::new(
+            "POST volumes/{name}/archive",
+            import,
+            "Replace its files, or make it: in the engine, or else for processes",
+        )
+        .query(&[("node", "string"), ("engine", "boolean")])
+        .takes(Body::text(TAR))
+        .changes(),
+        Route::new(
+            "POST volumes/{name}/move",
+            begin_move,
+            "Begin to move it, with the tasks that use it",
+        )
+        .takes(Body::json::<MoveVolume>())
+        .changes(),
+        Route::new("DELETE volumes/{name}/move", cancel_move, "Give its move up").changes(),
+        Route::new(
+            "GET moves",
+            moves,
+            "The moves under way and the last that have ended, oldest first",
+        )
+        .lists::<MoveView>(),
+    ]
+}
+
+async fn volumes(State(reader): State<Reader>) -> Response {
+    let view = reader.view().await;
+    let (catalog, users) = (&view.catalog, view.catalog.volume_users());
+    let volumes = catalog.volumes.0.iter().map(|(name, volume)| VolumeView {
+        name: name.clone(),
+        nodes: volume.holders.iter().map(|node| catalog.node_name(*node)).collect(),
+        unused_copies: volume.copies.iter().map(|node| catalog.node_name(*node)).collect(),
+        used_by: users.get(name).into_iter().flatten().map(|it| it.name.to_string()).collect(),
+        moving_to: catalog.move_of(name).map(|it| catalog.node_name(it.to)),
+    });
+    view.reply(volumes.collect::<Vec<_>>())
+}
+
+async fn remove(Acting(admission): Acting, Path(name): Path<String>) -> Reply<Json<Changed>> {
+    admission.remove_volume(name).await.map(Json)
+}
+
+async fn remove_unused(
+    Acting(admission): Acting,
+    Path(name): Path<String>,
+) -> Reply<Json<Changed>> {
+    admission.remove_spare_copies(name).await.map(Json)
+}
+
+async fn begin_move(
+    Acting(admission): Acting,
+    Path(name): Path<String>,
+    Json(request): Json<MoveVolume>,
+) -> Reply<Json<Changed>> {
+    admission.move_volume(name, &request.node).await.map(Json)
+}
+
+async fn cancel_move(Acting(admission): Acting, Path(name): Path<String>) -> Reply<Json<Changed>> {
+    admission.cancel_move(&name).await.map(Json)
+}
+
+async fn moves(State(reader): State<Reader>) -> Response {
+    let view = reader.view().await;
+    let (catalog, net) = (&view.catalog, &reader.net);
+    let describe = |it: VolumeMove| async move {
+        let progress = match it.is_under_way() {
+            true => net.call(it.to, ReadMoveProgress {}, PROGRESS_TIMEOUT).await.ok().flatten(),
+            false => None,
+        };
+        let (bytes_sent, waiting_for) = match progress {
+            Some((id, bytes, why)) if id == it.id => (Some(bytes), why),
+            Some(_) => (None, Some("another move to that node is under way".into())),
+            None => (None, None),
+        };
+        let VolumeMove { id, volumes, from, to, bytes, state, error, .. } = it;
+        let [from, to] = [from, to].map(|node| catalog.node_name(node));
+        MoveView {
+            id,
+            volumes: volumes.into_iter().collect(),
+            from,
+            to,
+            state,
+            bytes,
+            bytes_sent,
+            waiting_for,
+            error,
+        }
+    };
+    view.reply(join_all(Vec::from_iter(catalog.moves.iter().cloned().map(describe))).await)
+}
+
+#[derive(Deserialize)]
+pub struct Place {
+    node: Option<String>,
+    engine: Option<bool>,
+}
+
+async fn open(
+    reader: &Reader,
+    catalog: &Catalog,
+    copy: VolumeCopy,
+    transfer: Transfer,
+) -> Reply<RemoteSession> {
+    refuse_older_nodes(
+        2,
+        catalog.nodes.get(&copy.node).into_iter().map(|it| (it.name(), it.profile.format())),
+    )?;
+    let request = OpenVolumes { names: vec![copy.name], in_engine: copy.in_engine, transfer };
+    Ok(RemoteSession::open(&reader.net, copy.node, request).await?)
+}
+
+async fn export(
+    State(reader): State<Reader>,
+    Path(name): Path<String>,
+    Query(place): Query<Place>,
+) -> Reply<Response> {
+    let catalog = reader.view().await.catalog;
+    let in_engine = catalog.volume(&name)?.in_engine;
+    let node = match &place.node {
+        Some(node) => catalog.find_node(node)?.id,
+        None => catalog.home_of(&name).map_err(|why| {
+            FailureKind::Refused.because(format!("{why}; choose one with --node"))
+        })?,
+    };
+    let session = open(
+        &reader,
+        &catalog,
+        VolumeCopy { name: name.clone(), in_engine, node },
+        Transfer::Export,
+    )
+    .await?;
+    // Most faults show at once, while they can still be told as such.
+    let first = session.read().await?;
+    let rest = stream::try_unfold(session, async |session| {
+        anyhow::Ok(session.read().await?.map(|bytes| (bytes, session)))
+    });
+    let rest = rest.inspect_err(move |error| {
+        tracing::warn!("the export of volume {name} broke off: {error:#}")
+    });
+    Ok(([(CONTENT_TYPE, TAR)], Stream::from_stream(stream::iter(first.map(Ok)).chain(rest)))
+        .into_response())
+}
+
+async fn import(
+    State(reader): State<Reader>,
+    Acting(admission): Acting,
+    Path(name): Path<String>,
+    Query(place): Query<Place>,
+    body: Stream,
+) -> Reply<Json<Changed>> {
+    let (copy, record) = admission.place_import(&name, place.node.as_deref(), place.engine).await?;
+    let session = open(&reader, &reader.replica.catalog(), copy, Transfer::Import).await?;
+    let feed = async {
+        let (mut pieces, mut chunk) = (body.into_data_stream(), Vec::new());
+        while let Some(piece) = pieces.try_next().await? {
+            chunk.extend_from_slice(&piece);
+            if chunk.len() >= CHUNK_BYTES {
+                session.write(&chunk).await?;
+                chunk.clear();
+            }
+        }
+        if !chunk.is_empty() {
+            session.write(&chunk).await?;
+        }
+        session.write(&[]).await
+    };
+    let ended = tokio::select! {
+        ended = session.read() => ended,
+        Err(error) = feed => Err(error),
+    };
+    ended.map_err(|error| match error.is::<TransferError>() {
+        true => FailureKind::Invalid.because(format!("nothing was imported: {error}")),
+        false => error.into(),
+    })?;
+    match record {
+        Some(command) => admission.write(|_| Ok(command)).await.map(Json),
+        None => Ok(Json(Changed::default())),
+    }
+}

@@ -1,0 +1,165 @@
+//! `node`.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::Result;
+use mesh_api::{
+    NodeView,
+    client::{Client, escape},
+};
+use mesh_core::{
+    planner::{DrainAction, DrainStep},
+    status::{ServiceStatus, TaskStatus},
+    text,
+};
+
+use super::{
+    exit::Exit,
+    output::{self, say},
+    volume,
+    wait::{WaitOptions, Waiter},
+};
+use crate::flags;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Move a node's tasks away, each replacement being healthy first
+    Drain {
+        node: String,
+        /// Show where each task would go, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+        /// Move the volumes that hold tasks there too, which stops each of those for a moment
+        #[arg(long, conflicts_with = "detach")]
+        move_volumes: bool,
+        #[command(flatten)]
+        wait: WaitOptions,
+    },
+    /// Let a drained node take tasks again
+    Activate { node: String },
+    /// Drain a node, and revoke its key
+    Rm {
+        node: String,
+        /// Treat it as lost, and give up its local data
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        wait: WaitOptions,
+    },
+    /// Set labels with K=V, or remove them with K-
+    Label {
+        node: String,
+        #[arg(required = true, value_name = "K=V", value_parser = flags::label)]
+        labels: Vec<(String, Option<String>)>,
+    },
+}
+
+pub async fn run(client: &Client, command: Command) -> Result<Exit> {
+    let moves_volumes = matches!(command, Command::Drain { move_volumes: true, .. });
+    let (node, action, labels, wait) = match command {
+        Command::Drain { node, dry_run: true, .. } => {
+            output::show(&preview(client, &node).await?, |steps| {
+                steps.iter().map(describe).for_each(output::say_line)
+            });
+            return Ok(Exit::Done);
+        }
+        Command::Drain { node, wait, .. } => (node, "drain", Vec::new(), Some(wait)),
+        Command::Activate { node } => (node, "activate", Vec::new(), None),
+        Command::Rm { node, force, wait } => {
+            (node, if force { "force-remove" } else { "remove" }, Vec::new(), Some(wait))
+        }
+        Command::Label { node, labels } => (node, "label", labels, None),
+    };
+    client
+        .change(&format!("nodes/{}/{action}", escape(&node)), &BTreeMap::from_iter(labels))
+        .await?;
+    let Some(wait) = wait.filter(|wait| !wait.detach) else { return Ok(Exit::Done) };
+    let mut waiter = Waiter::new(&wait)?;
+    // Each is planned anew, on the room that the one before has left.
+    while moves_volumes
+        && let Some((volume, to)) =
+            preview(client, &node).await?.into_iter().find_map(|it| it.volume.zip(it.node))
+    {
+        match volume::move_volume(client, &volume, &to, &mut waiter).await? {
+            Exit::Done => {}
+            exit => return Ok(exit),
+        }
+    }
+    waiter.until_interrupted(until_vacated(client, &node, action != "drain")).await.unwrap_or_else(
+        |exit| {
+            output::note("stopped waiting; the work goes on");
+            Ok(exit)
+        },
+    )
+}
+
+async fn preview(client: &Client, node: &str) -> Result<Vec<DrainStep>> {
+    client.get(&format!("drains/{}", escape(node))).await
+}
+
+fn describe(step: &DrainStep) -> String {
+    let (node, reason) =
+        (step.node.as_deref().unwrap_or_default(), step.reason.as_deref().unwrap_or_default());
+    let fate = match (step.action, &step.volume) {
+        (DrainAction::Move, _) => format!("would move to {node}"),
+        (DrainAction::Stop, _) => "would stop".into(),
+        (DrainAction::Finish, _) => "would be left to finish".into(),
+        (DrainAction::Stay, None) => format!("would stay: {reason}"),
+        (DrainAction::Stay, Some(volume)) => format!(
+            "stays with its data, unless you run `meshnode volume move {volume} {node}`, or drain with --move-volumes"
+        ),
+    };
+    format!("{}/{}.{}: {fate}", step.project, step.service, step.slot)
+}
+
+async fn until_vacated(client: &Client, name: &str, is_leaving: bool) -> Result<Exit> {
+    let mut told = None;
+    loop {
+        let nodes: Vec<NodeView> = client.get("nodes").await?;
+        let Some(node) = nodes.into_iter().find(|it| it.name == name || it.id.to_string() == name)
+        else {
+            say(format_args!("{name}: removed"));
+            return Ok(Exit::Done);
+        };
+        if node.availability != "removing" && (is_leaving || node.availability != "drained") {
+            output::note(format_args!("{name}: superseded: it has been activated again"));
+            return Ok(Exit::Superseded);
+        }
+        let is_lost = node.state == "lost";
+        let mut tasks: Vec<TaskStatus> = client.get("tasks").await?;
+        // Removing a lost node gives up its tasks.
+        tasks.retain(|task| task.node_id == Some(node.id) && !(is_lost && is_leaving));
+        if tasks.is_empty() && !is_leaving {
+            say(format_args!("{name}: drained"));
+            return Ok(Exit::Done);
+        }
+        if told.replace(tasks.len()) != Some(tasks.len()) {
+            say(format_args!("{name}: {} to move", text::count(tasks.len(), "task")));
+        }
+        if let Some(reasons) = all_stuck(client, &tasks, is_lost).await {
+            reasons.iter().for_each(output::note);
+            let steps = preview(client, name).await.unwrap_or_default();
+            steps.iter().filter(|it| it.volume.is_some()).map(describe).for_each(output::note);
+            return Ok(Exit::Halted);
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+/// Why each of `tasks` stays, if none of them is going anywhere.
+async fn all_stuck(client: &Client, tasks: &[TaskStatus], is_lost: bool) -> Option<Vec<String>> {
+    let services: std::collections::BTreeSet<_> =
+        tasks.iter().map(|it| format!("{}/{}", it.project, it.service)).collect();
+    let mut reasons = Vec::new();
+    for name in services {
+        let status: ServiceStatus =
+            client.get(&format!("services/{}", escape(&name))).await.ok()?;
+        let stays_there =
+            status.waiting_for.iter().find(|it| is_lost && it.starts_with("lost node"));
+        let reason = status.stuck.or(stays_there.map(|it| format!("it waits for {it}")))?;
+        reasons.push(format!("{name} stays: {reason}"));
+    }
+    (!reasons.is_empty()).then_some(reasons)
+}

@@ -10,6 +10,7 @@ use http::{
     uri::Scheme,
 };
 use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use rustls::{ClientConfig, RootCertStore};
 use tokio::{
@@ -28,7 +29,7 @@ pub struct Client(Arc<OnceCell<TlsConnector>>);
 
 impl Client {
     /// Without TLS only if the URL says `http`.
-    pub async fn send(&self, mut request: Request<Bytes>) -> Result<Response<Bytes>> {
+    pub async fn send(&self, mut request: Request<Bytes>) -> Result<Response<Incoming>> {
         let uri = request.uri().clone();
         let (authority, is_plain) =
             (uri.authority().context("the URL has no host")?, uri.scheme() == Some(&Scheme::HTTP));
@@ -62,11 +63,15 @@ impl Client {
 async fn exchange(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     request: Request<Bytes>,
-) -> Result<Response<Bytes>> {
+) -> Result<Response<Incoming>> {
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection);
-    let (head, body) = sender.send_request(request.map(Full::new)).await?.into_parts();
+    Ok(sender.send_request(request.map(Full::new)).await?)
+}
+
+pub async fn read_body(response: Response<Incoming>) -> Result<Response<Bytes>> {
+    let (head, body) = response.into_parts();
     let body = Limited::new(body, MAX_RESPONSE_BYTES)
         .collect()
         .await

@@ -42,6 +42,7 @@ fn a_run_has_the_services_environment_secrets_and_volumes_though_no_task_is_heal
         .says("aside");
     assert_eq!(done.stdout, "me too hush stored piped\n");
     mesh.run("run web -- nope").exits(125).says("`nope` was not found");
+    mesh.run("run web.7 -- true").exits(1).says("no slot 7");
     assert!(has_ended(&mesh, 2) && mesh.list("ps -a").len() == 1);
     assert_eq!(std::fs::read_dir(mesh.dir.path(&format!("n{node}/tasks"))).unwrap().count(), 1);
 
@@ -54,6 +55,21 @@ fn a_run_has_the_services_environment_secrets_and_volumes_though_no_task_is_heal
         .stdout(terminal.slave);
     assert!(command.status().unwrap().success());
     assert_eq!(mesh.dir.read("size"), "31 97\n");
+}
+
+#[test]
+fn a_run_goes_to_the_data_of_a_service_that_may_leave_it() {
+    let mesh = Mesh::of(3);
+    let web = mesh.service(
+        "v1",
+        "echo stored >data/file",
+        json!({"volumes": ["data:data"], "x-mesh": {"reschedule": "always"}}),
+    );
+    let file = json!({"services": {"web": web, "busy": mesh.service("v1", "", json!({"x-mesh": {"placement": {"with": ["web"]}}}))}, "volumes": {"data": {}}});
+    mesh.dir.write("compose.yaml", file.to_string());
+    mesh.run("deploy compose.yaml").ok();
+    mesh.run("suspend web").ok();
+    assert_eq!(mesh.run("run web -- cat data/file").ok().stdout, "stored\n");
 }
 
 #[test]

@@ -19,7 +19,8 @@ fn set(mesh: &Mesh, content: &str, flags: &str) -> Finished {
 
 /// Each live task's version, with the secret that it read.
 fn running(mesh: &Mesh) -> Vec<String> {
-    let read = mesh.journal().into_iter().filter(|it| it.event.starts_with("key=") && is_alive(it.pid));
+    let read =
+        mesh.journal().into_iter().filter(|it| it.event.starts_with("key=") && is_alive(it.pid));
     let mut all: Vec<_> = read.map(|it| format!("{} {}", it.version, it.event)).collect();
     all.sort();
     all
@@ -66,7 +67,12 @@ fn a_new_secret_reaches_both_revisions_of_a_paused_rollout_and_does_not_release_
 #[test]
 fn one_slot_is_restarted_alone_and_in_the_order_of_an_update() {
     let mesh = Mesh::of(2);
-    mesh.deploy("v1", "", &json!({"scale": 3, "deploy": {"update_config": {"order": "start-first"}}})).ok();
+    mesh.deploy(
+        "v1",
+        "",
+        &json!({"scale": 3, "deploy": {"update_config": {"order": "start-first"}}}),
+    )
+    .ok();
     let before = mesh.alive();
     mesh.run("rollout restart web.2").ok();
     let same: Vec<_> = mesh.alive().iter().zip(&before).map(|(new, old)| new == old).collect();
@@ -75,4 +81,19 @@ fn one_slot_is_restarted_alone_and_in_the_order_of_an_update() {
     assert_eq!(events, ["start", "signalled", "exit"]);
     assert_eq!(mesh.list("rollout history web").len(), 1);
     mesh.run("rollout restart web.4").exits(1).says("no slot 4");
+}
+
+#[test]
+fn a_secret_that_changes_while_a_halted_service_is_suspended_is_the_one_it_resumes_with() {
+    let mesh = Mesh::of(1);
+    let pace = json!({"module": "canary", "settings": {"steps": [50], "pause": true}});
+    let extra = json!({"scale": 2, "x-mesh": {"policies": {"pace": pace}}});
+    set(&mesh, "old", "").ok();
+    deploy(&mesh, "v1", extra.clone()).ok();
+    deploy(&mesh, "v2", extra).exits(4);
+    mesh.run("suspend web").ok();
+    set(&mesh, "new", "--detach").ok();
+    mesh.run("resume web --detach").ok();
+    until("it runs", || running(&mesh).len() == 2);
+    assert_eq!(running(&mesh), ["v1 key=new"; 2]);
 }

@@ -140,6 +140,20 @@ fn a_drain_says_what_it_would_do_offers_to_move_data_and_then_the_node_can_go() 
 }
 
 #[test]
+fn a_drain_moves_the_data_of_a_suspended_service_too() {
+    let mut mesh = Mesh::of(2);
+    mesh.dir.write("stop", "");
+    let (from, to) = deploy_writer(&mesh);
+    mesh.via = to;
+    mesh.run("suspend db").ok();
+    mesh.run(&format!("node drain n{from}")).ok().says("meshnode volume move app_data");
+    mesh.run(&format!("node drain n{from} --move-volumes")).ok();
+    mesh.run("resume db").ok();
+    assert_eq!(mesh.alive()[0].node, format!("n{to}"));
+    assert_nothing_lost(&mesh, 1);
+}
+
+#[test]
 fn an_export_is_restored_from_any_node_but_not_under_a_running_task_nor_in_part() {
     let mut mesh = Mesh::of(2);
     deploy(&mesh, json!({"db": mesh.service("v1", "", json!({"volumes": ["data:data"]}))}));

@@ -339,8 +339,11 @@ impl<'a> Sources<'a> {
         }
         let is_dead_end =
             |it: &&Waiting| matches!(it, Waiting::RoomToMove { .. } | Waiting::FailedMove { .. });
-        let primaries =
-            self.service.tasks.values().filter(|it| it.is(Role::Primary) && !self.is_excused(it));
+        let primaries = self.service.tasks.values().filter(|it| {
+            it.is(Role::Primary)
+                && !self.is_excused(it)
+                && !self.service.replacements.contains_key(&it.slot)
+        });
         let mut troubles = primaries.filter_map(|task| {
             let trouble = trouble(self.service, task, self.report(task), self.now)?;
             Some(format!("{} {trouble}", self.service.slot_name(task.slot)))

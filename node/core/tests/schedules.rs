@@ -83,6 +83,31 @@ fn after_an_outage_one_tick_is_made_up_or_none() {
 }
 
 #[test]
+fn the_latest_tick_is_found_from_any_minute_around_a_change_of_the_clocks() {
+    for (cron, day) in ["*/20 * * * *", "30 2 * * *", "10 1-4 * * *"]
+        .into_iter()
+        .flat_map(|it| [(it, "03-31"), (it, "10-27")])
+    {
+        let (ticks, since) = (
+            Schedule::new(cron).ticks(Some("Europe/Paris")).unwrap(),
+            at(&format!("{day}T00:00")).0 - 3_600_000,
+        );
+        let all: Vec<_> =
+            std::iter::successors(ticks.after(Timestamp(since)), |it| ticks.after(*it))
+                .take(20)
+                .collect();
+        for now in (since..since + 5 * 3_600_000).step_by(420_000).map(Timestamp) {
+            assert!(ticks.after(now) > Some(now), "{cron} at {now}");
+            assert_eq!(
+                ticks.latest(Timestamp(since), now),
+                all.iter().copied().rfind(|it| *it <= now),
+                "{cron} at {now}"
+            );
+        }
+    }
+}
+
+#[test]
 fn a_tick_during_a_run_is_skipped_queued_or_replaces_it() {
     use RunResult::{Running, Stopped};
     for (overlap, results, is_queued) in [

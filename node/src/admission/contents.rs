@@ -9,7 +9,7 @@ use mesh_core::{
     text,
 };
 
-use super::{Admission, check_growth, ingress};
+use super::{Admission, check_growth, format_warning, ingress};
 use crate::catalog::{proposal, write_deadline};
 
 impl Admission {
@@ -37,6 +37,7 @@ impl Admission {
         }
         check_growth(&catalog, &proposal).await?;
         let (after, Receipt { services, .. }) = catalog.preview(&proposal)?;
+        warnings.extend(format_warning(&catalog, &after).filter(|_| dry_run));
         if kind == ContentKind::Secret {
             warnings.extend(ingress::certificate_warnings(&after, &key.1));
         }

@@ -8,7 +8,7 @@ use mesh_core::{
     ingress::has_traefik_labels,
 };
 
-use super::{Admission, check_growth, ingress, removal::describe};
+use super::{Admission, check_growth, format_warning, ingress, removal::describe};
 use crate::catalog::{proposal, write_deadline};
 
 impl Admission {
@@ -52,13 +52,7 @@ impl Admission {
                 changed.differences =
                     updated.flat_map(|(old, new)| new.differences_from(old)).collect();
             }
-            if request.dry_run && scratch.format > catalog.format {
-                changed.warnings.push(format!(
-                    "this change would raise the mesh to format {}, after which no node can go back \
-                     to an earlier release",
-                    scratch.format
-                ));
-            }
+            changed.warnings.extend(format_warning(&catalog, &scratch).filter(|_| request.dry_run));
             let deployed: BTreeSet<_> = changed.services.iter().map(|it| it.id).collect();
             let others = scratch.services.values().filter(|it| {
                 Some(&it.name.project) == request.prune.as_ref() && !deployed.contains(&it.id)

@@ -123,6 +123,11 @@ impl Admission {
     }
 }
 
+/// For a dry run.
+fn format_warning(before: &Catalog, after: &Catalog) -> Option<String> {
+    (after.format > before.format).then(|| format!("this change would raise the mesh to format {}, after which no node can go back to an earlier release", after.format))
+}
+
 async fn check_growth(catalog: &Arc<Catalog>, proposal: &Proposal) -> Result<(), Failure> {
     if !proposal.command.stores_data() {
         return Ok(());

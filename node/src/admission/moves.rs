@@ -43,6 +43,9 @@ impl Admission {
         let refuse = |why: String| {
             Err(FailureKind::Refused.because(format!("volume {name} cannot move to {node}: {why}")))
         };
+        if self.is_same_copy(&catalog, &name, to).await? {
+            return refuse("the two nodes share a container engine".into());
+        }
         if !source.used.contains_key(&name) {
             return refuse(format!("{} does not have it", catalog.node_name(plan.from)));
         }

@@ -9,12 +9,13 @@ use mesh_core::{
     model::check_volume_name,
     text,
 };
-use mesh_wire::peer::DeleteVolume;
+use mesh_wire::peer::{DeleteVolume, IdentifyEngine};
 
 use super::Admission;
 use crate::catalog::{proposal, write_deadline};
 
 const DELETION_TIMEOUT: Duration = Duration::from_secs(600);
+const ENGINE_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Admission {
     /// The data goes first and the record last, so that a failure can be repeated.
@@ -39,12 +40,41 @@ impl Admission {
         for node in nodes {
             // First, as it raises the mesh's format if need be, and so may be refused.
             catalog.preview(&proposal(Command::ForgetCopy(name.clone(), *node)))?;
-            self.delete_on(&catalog, &name, &[*node].into()).await?;
+            if !self.is_same_copy(&catalog, &name, *node).await? {
+                self.delete_on(&catalog, &name, &[*node].into()).await?;
+            }
             changed.warnings.extend(
                 self.write(|_| Ok(Command::ForgetCopy(name.clone(), *node))).await?.warnings,
             );
         }
         Ok(changed)
+    }
+
+    /// Whether what `node` has of a volume is a copy that is in use, through a shared engine.
+    pub(super) async fn is_same_copy(
+        &self,
+        catalog: &Catalog,
+        name: &str,
+        node: NodeId,
+    ) -> Result<bool, Failure> {
+        let volume = catalog.volume(name)?;
+        if !volume.in_engine {
+            return Ok(false);
+        }
+        let identify = async |node| {
+            let answer = self.net.call(node, IdentifyEngine {}, ENGINE_TIMEOUT).await;
+            answer.unwrap_or_else(|error| Err(format!("{error:#}"))).map_err(|why| {
+                FailureKind::Refused
+                    .because(format!("cannot ask the engine of {}: {why}", catalog.node_name(node)))
+            })
+        };
+        let own = identify(node).await?;
+        for &holder in &volume.holders {
+            if identify(holder).await? == own {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     async fn delete_on(

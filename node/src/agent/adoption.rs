@@ -14,10 +14,11 @@ use mesh_keeper::{
     engine::{self, containers},
     leftovers,
 };
+use mesh_os::data_dir::DataDir;
 use mesh_wire::keeper::DesiredState;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::prepare::Host;
+use super::{one_off, prepare::Host};
 
 /// How long the daemon's start waits for a keeper. A later answer is as good.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
@@ -42,6 +43,7 @@ pub struct Search {
 
 /// `is_repaired` if the catalog that they were assigned from has been replaced by another.
 pub async fn search(host: &Arc<Host>, is_repaired: bool) -> Search {
+    one_off::kill_former(DataDir::clone(&host.data)).await;
     let mut open = discovery::tasks(&host.data);
     let look_for = |(&task, &process): (&TaskId, &Option<KeeperProcess>)| -> LocalBoxFuture<_> {
         let host = host.clone();

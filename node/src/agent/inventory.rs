@@ -71,6 +71,14 @@ impl AgentHandle {
         images::digest(&docker, &call.image, call.login.as_ref()).await
     }
 
+    /// Hosts that were cloned from one disk have the same id for their engines.
+    pub async fn identify_engine(&self) -> Result<String> {
+        let info =
+            self.host.engine.connect().await.map_err(explain)?.info().await.map_err(explain)?;
+        let (id, root) = (info.id.unwrap_or_default(), info.docker_root_dir.unwrap_or_default());
+        Ok(format!("{} {id} {root}", procfs::sys::kernel::random::boot_id()?))
+    }
+
     pub async fn delete_volume(&self, call: peer::DeleteVolume) -> Result<()> {
         check_volume_name(&call.name).map_err(anyhow::Error::msg)?;
         // A deploy may have come in between.

@@ -1,13 +1,14 @@
 //! The tasks of `meshnode run`. Each is the daemon's own child, and has no keeper: with its caller cut
 //! off, there is nothing for it to outlive.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, fs, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use futures::future::join_all;
 use mesh_core::{
     agent::Assignment,
     catalog::{Catalog, Command},
+    codec,
     ids::{ServiceId, TaskId},
     model::Exit,
 };
@@ -17,6 +18,7 @@ use mesh_keeper::{
     leftovers,
     session::{Ends, Session},
 };
+use mesh_os::data_dir::DataDir;
 use mesh_wire::{
     peer::OpenOneOff,
     session::{Invocation, Output},
@@ -28,6 +30,8 @@ use tokio::{
 
 use super::{AgentHandle, prepare::Host};
 
+/// In the directory of a one-off process. It has the limits, which say what cgroups there are.
+const MARKER: &str = "one-off";
 /// As `docker run` has it.
 const COULD_NOT_START: Exit = Exit::Code(125);
 /// From a task's record until its caller has it started.
@@ -122,11 +126,16 @@ async fn run(
         }
         std::future::pending().await
     };
+    let (task, template) = (assignment.task, assignment.template.clone());
     let prepared = tokio::select! {
         prepared = host.clone().prepare(assignment, invocation.terminal.is_some(), progress) => prepared?,
         never = tell => never,
     };
 
+    if template.container().is_none() {
+        tokio::fs::write(host.data.task(task).join(MARKER), codec::encode(&template.limits))
+            .await?;
+    }
     let Session { input, mut output } =
         Session::of_one_off(&prepared.launch.workload, invocation).await?;
     let feed = async {
@@ -165,14 +174,27 @@ async fn end(host: &Host, catalog: &Catalog, service: ServiceId, task: TaskId, e
         }
     }
     let _ = tokio::task::spawn_blocking(move || {
-        if template.container().is_none() {
-            leftovers::kill_all([task]);
-            cgroup::remove(&cgroup::create(task, &template.limits).unwrap_or_default());
-        }
-        std::fs::remove_dir_all(directory)
+        kill_processes(&directory, task);
+        fs::remove_dir_all(directory)
     })
     .await;
     let _ = host.replica.write(Command::EndOneOff { service, task, ending }).await;
     // A container that was still being made when its caller went.
     host.needs_cleanup.notify_one();
+}
+
+/// Of a former daemon's, whether or not the catalog still has them.
+pub(super) async fn kill_former(data: DataDir) {
+    let kill =
+        move || data.task_ids().into_iter().for_each(|task| kill_processes(&data.task(task), task));
+    let _ = tokio::task::spawn_blocking(kill).await;
+}
+
+/// Nothing unless `directory` is that of a one-off process.
+fn kill_processes(directory: &Path, task: TaskId) {
+    let Ok(marker) = fs::read(directory.join(MARKER)) else { return };
+    leftovers::kill_all([task]);
+    cgroup::remove(
+        &cgroup::create(task, &codec::decode(&marker).unwrap_or_default()).unwrap_or_default(),
+    );
 }

@@ -15,7 +15,7 @@ use mesh_core::{
     model::{Intent, Role},
 };
 use mesh_wire::{
-    peer::{Call, CloseSession, OpenOneOff, OpenSession, ReadSession, WriteSession},
+    peer::{Call, CloseSession, KeepSession, OpenOneOff, OpenSession, ReadSession, WriteSession},
     session::{Input, Invocation, Output, Size},
 };
 use serde::Deserialize;
@@ -37,12 +37,15 @@ type Session = Path<(NodeId, u64)>;
 pub fn routes() -> Vec<Route> {
     vec![
         Route::new("POST exec/{*target}", open, "Start a command in a task").takes(Body::json::<Invocation>()).gives(Body::json::<Opened>()),
-                Route::new("POST run/{*target}", run, "Start a one-off task of a service, with a command in place of its own").takes(Body::json::<Invocation>()).gives(Body::json::<Opened>()),
-Route::new("GET sessions/{node}/{session}", read, "The command's next output, named by the header `mesh-stream`; at its end the header `mesh-exit`; or 204 if it is quiet")
+                Route::new("POST run/{*target}", run, "Start a one-off task of a service, with a command in place of its own")
+            .takes(Body::json::<Invocation>())
+            .gives(Body::json::<Opened>()),
+        Route::new("GET sessions/{node}/{session}", read, "The command's next output, named by the header `mesh-stream`; at its end the header `mesh-exit`; or 204 if it is quiet")
             .gives(BYTES),
         Route::new("POST sessions/{node}/{session}", write, "Give the command input, or its terminal's size. An empty body ends its input")
             .query(&[("rows", "integer"), ("columns", "integer")])
             .takes(BYTES),
+        Route::new("POST sessions/{node}/{session}/keep", keep, "Keep the command, though its output is not being read"),
         Route::new("DELETE sessions/{node}/{session}", close, "End the command"),
     ]
 }
@@ -85,8 +88,9 @@ async fn run(
     Path(text): Path<String>,
     Json(invocation): Json<Invocation>,
 ) -> Reply<Json<Opened>> {
-    let Target { service, slot, .. } =
-        Target::find(&*reader.replica.fresh(write_deadline()).await?, &text)?;
+    let catalog = reader.replica.fresh(write_deadline()).await?;
+    let target = Target::find(&catalog, &text)?;
+    let (service, slot) = (target.service, target.slot_in(&catalog)?);
     let task = TaskId(rand::random());
     let (node, index, warnings) = admission.begin_one_off(service, slot, task).await?;
 
@@ -142,6 +146,10 @@ async fn read(State(reader): State<Reader>, Path((node, session)): Session) -> R
             [(EXIT_HEADER, status.to_string())].into_response()
         }
     })
+}
+
+async fn keep(State(reader): State<Reader>, Path((node, session)): Session) {
+    let _ = reader.net.call(node, KeepSession { session }, LONG_POLL).await;
 }
 
 async fn close(State(reader): State<Reader>, Path((node, session)): Session) {

@@ -6,7 +6,10 @@ use axum::{
     response::Response,
 };
 use mesh_api::{Changed, ReleaseView, ReleasedService, UndoRelease};
-use mesh_core::{catalog::Catalog, model::Release};
+use mesh_core::{
+    catalog::Catalog,
+    model::{Release, ReleaseOutcome},
+};
 
 use super::{
     Reply,
@@ -38,15 +41,16 @@ async fn releases(State(reader): State<Reader>, Path(project): Path<String>) -> 
 }
 
 fn describe(catalog: &Catalog, release: &Release) -> ReleaseView {
-    let Release { number, id, at, actor, message, changes, restores, is_atomic, failure } =
+    let Release { number, id, at, actor, message, changes, restores, is_atomic, failure, outcome } =
         release.clone();
     let changed =
         || changes.iter().filter_map(|(id, change)| Some((catalog.services.get(id)?, change)));
-    let state = match &failure {
+    let state = match outcome {
         _ if changed().any(|(it, _)| it.rollout.id == id && it.rollout.is_active()) => "under-way",
-        Some(_) if is_atomic => "rolled-back",
-        Some(_) => "failed",
-        None => "completed",
+        ReleaseOutcome::RolledBack => "rolled-back",
+        ReleaseOutcome::Failed => "failed",
+        ReleaseOutcome::Superseded => "superseded",
+        ReleaseOutcome::Completed => "completed",
     };
     let services = changed().map(|(service, change)| ReleasedService {
         service: service.name.name.clone(),

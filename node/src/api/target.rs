@@ -5,7 +5,7 @@ use std::sync::Arc;
 use mesh_core::{
     catalog::{Catalog, Rejection},
     ids::{ServiceId, SlotNo, TaskId},
-    model::Service,
+    model::{Scale, Service},
 };
 
 /// What `SERVICE`, `SERVICE.SLOT` or a task's id stands for.
@@ -37,6 +37,23 @@ impl Target {
         let by_name =
             catalog.find_service(text).map(|it| Self { service: it.id, slot: None, task: None });
         by_name.or_else(|missing| by_slot().or_else(by_task).unwrap_or(Err(missing)))
+    }
+
+    /// The slot that it names, or that its task is of. One that the service never had is refused.
+    pub fn slot_in(&self, catalog: &Catalog) -> Result<Option<SlotNo>, Rejection> {
+        let service = &catalog.services[&self.service];
+        let tasks = service.tasks.values().map(|it| (it.id, it.slot));
+        let mut tasks = tasks.chain(service.ended.iter().map(|it| (it.id, it.slot)));
+        let is_known = |slot: &SlotNo| {
+            service.homes.contains_key(slot)
+                || matches!(service.scale, Scale::Replicas(count) if (1..=count.max(1)).contains(slot))
+        };
+        match self.slot {
+            Some(slot) if !is_known(&slot) => {
+                Err(Rejection::NotFound(format!("{} has no slot {slot}", service.name)))
+            }
+            slot => Ok(slot.or(tasks.find(|(id, _)| Some(*id) == self.task).map(|(_, slot)| slot))),
+        }
     }
 
     pub fn covers(&self, slot: SlotNo, task: TaskId) -> bool {

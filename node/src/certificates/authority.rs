@@ -39,7 +39,7 @@ impl Authority {
         {
             *self.retry_after.lock() = pause.min(MAX_RETRY_AFTER);
         }
-        Ok(response.map(Full::new))
+        Ok(https::read_body(response).await?.map(Full::new))
     }
 }
 

@@ -1,6 +1,9 @@
 //! `exec` and `run`.
 
-use std::io::{IsTerminal, Read, Write, stderr, stdin, stdout};
+use std::{
+    io::{IsTerminal, Read, Write, stderr, stdin, stdout},
+    time::Duration,
+};
 
 use anyhow::Result;
 use mesh_api::{
@@ -12,10 +15,14 @@ use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetat
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::mpsc,
+    time::timeout,
 };
 
 use super::{exit::Exit, output};
 use crate::flags;
+
+/// A node ends a command whose caller has been silent for five times as long.
+const KEEP_INTERVAL: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -115,7 +122,15 @@ async fn print_output(client: &Client, path: &str) -> Result<u8> {
             true => stderr().write_all(&bytes),
             false => stdout().write_all(&bytes).and_then(|()| stdout().flush()),
         };
-        tokio::task::spawn_blocking(print).await??;
+        let mut printing = tokio::task::spawn_blocking(print);
+        loop {
+            match timeout(KEEP_INTERVAL, &mut printing).await {
+                Ok(printed) => break printed??,
+                Err(_) => {
+                    drop(client.send(Method::POST, &format!("{path}/keep"), Vec::new()).await)
+                }
+            }
+        }
     }
 }
 

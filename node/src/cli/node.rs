@@ -72,21 +72,22 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
         }
         Command::Label { node, labels } => (node, "label", labels, None),
     };
-    client
-        .change(&format!("nodes/{}/{action}", escape(&node)), &BTreeMap::from_iter(labels))
-        .await?;
-    let Some(wait) = wait.filter(|wait| !wait.detach) else { return Ok(Exit::Done) };
-    let mut waiter = Waiter::new(&wait)?;
+    let mut waiter = wait.filter(|wait| !wait.detach).map(|wait| Waiter::new(&wait)).transpose()?;
+    // First, or a task that may leave its data would.
     // Each is planned anew, on the room that the one before has left.
-    while moves_volumes
+    while let Some(waiter) = waiter.as_mut().filter(|_| moves_volumes)
         && let Some((volume, to)) =
             preview(client, &node).await?.into_iter().find_map(|it| it.volume.zip(it.node))
     {
-        match volume::move_volume(client, &volume, &to, &mut waiter).await? {
+        match volume::move_volume(client, &volume, &to, waiter).await? {
             Exit::Done => {}
             exit => return Ok(exit),
         }
     }
+    client
+        .change(&format!("nodes/{}/{action}", escape(&node)), &BTreeMap::from_iter(labels))
+        .await?;
+    let Some(mut waiter) = waiter else { return Ok(Exit::Done) };
     waiter.until_interrupted(until_vacated(client, &node, action != "drain")).await.unwrap_or_else(
         |exit| {
             output::note("stopped waiting; the work goes on");
@@ -103,7 +104,10 @@ fn describe(step: &DrainStep) -> String {
     let (node, reason) =
         (step.node.as_deref().unwrap_or_default(), step.reason.as_deref().unwrap_or_default());
     let fate = match (step.action, &step.volume) {
-        (DrainAction::Move, _) => format!("would move to {node}"),
+        (DrainAction::Move, None) => format!("would move to {node}"),
+        (DrainAction::Move, Some(volume)) => format!(
+            "would move to {node} without its volume {volume}, unless you drain with --move-volumes"
+        ),
         (DrainAction::Stop, _) => "would stop".into(),
         (DrainAction::Finish, _) => "would be left to finish".into(),
         (DrainAction::Stay, None) => format!("would stay: {reason}"),
@@ -131,12 +135,23 @@ async fn until_vacated(client: &Client, name: &str, is_leaving: bool) -> Result<
         let mut tasks: Vec<TaskStatus> = client.get("tasks").await?;
         // Removing a lost node gives up its tasks.
         tasks.retain(|task| task.node_id == Some(node.id) && !(is_lost && is_leaving));
-        if tasks.is_empty() && !is_leaving {
-            say(format_args!("{name}: drained"));
-            return Ok(Exit::Done);
+        let mut left = tasks.len();
+        if left == 0 && !is_leaving {
+            // One-off tasks, and data that no task has now. A node of release 1 knows of neither.
+            let steps = preview(client, name).await.unwrap_or_default();
+            left = steps.iter().filter(|it| it.action == DrainAction::Finish).count();
+            if left == 0 {
+                steps
+                    .iter()
+                    .filter(|it| it.action == DrainAction::Stay)
+                    .map(describe)
+                    .for_each(output::warn);
+                say(format_args!("{name}: drained"));
+                return Ok(Exit::Done);
+            }
         }
-        if told.replace(tasks.len()) != Some(tasks.len()) {
-            say(format_args!("{name}: {} to move", text::count(tasks.len(), "task")));
+        if told.replace(left) != Some(left) {
+            say(format_args!("{name}: {} to move", text::count(left, "task")));
         }
         if let Some(reasons) = all_stuck(client, &tasks, is_lost).await {
             reasons.iter().for_each(output::note);

@@ -76,6 +76,7 @@ impl Daemon {
             MeasureVolumes call => self.agent.volumes.measure(call).await.map_err(in_words),
             OpenVolumes call => self.agent.sessions.add(self.agent.volumes.open(call)),
             ReadMoveProgress _ => self.agent.volumes.progress(),
+            IdentifyEngine _ => self.agent.identify_engine().await.map_err(in_words),
             ReadDigest call => replica.digest(call.log_index).await,
             Echo _ => peer::Echoed { at: mesh_os::clock::wall(), gateway: self.router.name_server() },
             ReadSnapshot call => replica.snapshot_chunk(call).await.map_err(in_words),

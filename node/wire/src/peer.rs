@@ -197,6 +197,8 @@ calls! {
     Bulk OpenVolumes since 2 { names: Vec<String>, in_engine: bool, transfer: Transfer } -> Result<u64, String>;
     /// The move that a node is receiving, how many bytes of it have come, and what it waits for.
     Work ReadMoveProgress since 2 {} -> Option<(Index, u64, Option<String>)>;
+    /// The same for nodes that share an engine, as those of `dev` do.
+    Bulk IdentifyEngine since 2 {} -> Result<String, String>;
 }
 
 /// The members as of one index. It stands in for a catalog that is absent or far behind, which

@@ -1,6 +1,6 @@
 //! `x-mesh.schedule`, and the labels of swarm-cronjob that mean the same.
 
-use mesh_core::model::{Missed, Overlap, RestartCondition, Schedule, ServiceSpec};
+use mesh_core::model::{Missed, Overlap, Schedule, ServiceSpec};
 
 use super::Reader;
 use crate::{
@@ -44,10 +44,6 @@ impl Reader<'_> {
                     self.warn(service, format!("swarm-cronjob's labels are ignored: {why}"))
                 }
             }
-        }
-        let restart = &mut spec.template.restart;
-        if spec.settings.schedule.is_some() && restart.condition == RestartCondition::Always {
-            restart.condition = RestartCondition::Never;
         }
         spec.check_schedule().map_err(|why| service.at.error(why))
     }

@@ -4,7 +4,7 @@
 use super::{Catalog, Write};
 use crate::{
     ids::{Index, RevisionNo, ServiceId},
-    model::{AlertKind, Course, EventKind, Phase, Service},
+    model::{AlertKind, Course, EventKind, Phase, ReleaseOutcome, Service},
 };
 
 impl Write {
@@ -60,9 +60,14 @@ impl Write {
         let failure =
             format!("{}: {}", failed.name.name, rollout.reason.as_deref().unwrap_or_default());
         release.failure.get_or_insert(failure.clone());
-        let (number, changes) = (release.number, release.changes.clone());
         // Whoever cancels a rollout wants each slot to keep its revision.
-        if *rollout.is_provisional && rollout.phase != Phase::Cancelled {
+        let goes_back = *rollout.is_provisional && rollout.phase != Phase::Cancelled;
+        if release.outcome != ReleaseOutcome::RolledBack {
+            release.outcome =
+                if goes_back { ReleaseOutcome::RolledBack } else { ReleaseOutcome::Failed };
+        }
+        let (number, changes) = (release.number, release.changes.clone());
+        if goes_back {
             self.alert(
                 AlertKind::Rollback,
                 None,
@@ -89,9 +94,7 @@ impl Write {
         let to = match from {
             _ if rollout.course == Course::Rollback => return,
             // It has not begun.
-            from if rollout.gated => {
-                from.filter(|from| !is_one_shot || service.slots.values().any(|it| it == from))
-            }
+            from if rollout.gated && is_one_shot => service.still_on(from),
             _ if is_one_shot && rollout.has_failed() => None,
             // What it has done cannot be undone, and cutting it short might be worse.
             _ if is_one_shot => return,

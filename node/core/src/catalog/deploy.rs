@@ -12,8 +12,8 @@ use crate::{
     codec::{FIRST_FORMAT, Since},
     ids::{RevisionNo, ServiceId, ServiceName, mix},
     model::{
-        Binding, Condition, Course, EventKind, MAX_REVISIONS, Phase, Revision, Role, Rollout,
-        Scale, Service, ServiceSpec, Settings, Supervisor, TaskState, Template,
+        Binding, Condition, Course, EventKind, MAX_REVISIONS, Phase, RestartCondition, Revision,
+        Role, Rollout, Scale, Service, ServiceSpec, Settings, Supervisor, TaskState, Template,
     },
     text,
 };
@@ -92,6 +92,12 @@ impl Write {
     ) -> Result<Resolved<'a>, Rejection> {
         let mut template = Template { bound_to: BTreeSet::new(), ..spec.template.clone() };
         self.catalog.fill_in(&spec.name, &mut template, |_| true)?;
+        if spec.settings.schedule.is_some()
+            && template.restart.condition == RestartCondition::Always
+        {
+            // Or no run would ever end.
+            template.restart.condition = RestartCondition::Never;
+        }
         let running = self.catalog.service_named(&spec.name).and_then(|it| it.target().container());
         if let Some((new, old)) = template.container_mut().zip(running) {
             new.image.keep_pin_of(&old.image);

@@ -209,8 +209,11 @@ impl Catalog {
         {
             let homes =
                 service.homes.iter().filter(|(_, node)| **node == from.id).map(|(slot, _)| *slot);
-            let placed =
-                service.tasks.values().filter(|it| it.node == Some(from.id)).map(|it| it.slot);
+            // With those that a move has stopped, and that wait for it.
+            let is_here = |it: &&Task| {
+                it.node.map_or(!service.homes.contains_key(&it.slot), |node| node == from.id)
+            };
+            let placed = service.tasks.values().filter(is_here).map(|it| it.slot);
             // One that has no task now would still start with it.
             let slots: BTreeSet<_> = homes
                 .chain(placed)
@@ -396,12 +399,14 @@ impl Write {
 
     fn abort_move(&mut self, it: &VolumeMove, why: &str) {
         for name in &it.volumes {
-            self.catalog
-                .volumes
-                .0
-                .get_mut(name)
-                .into_iter()
-                .for_each(|volume| *volume.is_frozen = false);
+            let Some(volume) = self.catalog.volumes.0.get_mut(name) else { continue };
+            // The destination may have put its copy in place.
+            if std::mem::take(&mut *volume.is_frozen)
+                && !volume.holders.is_empty()
+                && self.catalog.nodes.contains_key(&it.to)
+            {
+                volume.copies.insert(it.to);
+            }
         }
         self.advance_move(it, MoveState::Failed, &format!("given up, as {why}"));
     }

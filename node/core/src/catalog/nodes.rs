@@ -50,6 +50,7 @@ pub fn can_be_forgotten(catalog: &Catalog, node: &Node) -> bool {
             || !services.any(|it| it.revisions.values().any(|it| it.template.singleton))
     } else {
         services.next().is_none()
+            && catalog.services.values().all(|it| it.one_offs.values().all(|it| it.node != node.id))
     };
     node.removal.is_some() && harmless
 }

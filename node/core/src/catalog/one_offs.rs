@@ -74,9 +74,10 @@ impl Catalog {
 
     fn fit_one_off(&self, service: &Service, one_off: &OneOff, node: &Node) -> Result<(), Unfit> {
         let template = service.template(one_off.revision);
-        if template.has_local_state()
-            && service.pin(one_off.slot, one_off.revision).is_some_and(|it| it != node.id)
-        {
+        // Even where the service's own tasks may leave their data: an empty volume would take its place.
+        let is_pinned_elsewhere = template.has_local_state()
+            && service.pin(one_off.slot, one_off.revision).is_some_and(|it| it != node.id);
+        if is_pinned_elsewhere || !self.volumes.are_on(service, &one_off.as_task(), node) {
             return Err(Unfit::AwayFromData);
         }
         let room = NodeCapacity::new(self, service, node);

@@ -91,7 +91,7 @@ impl Write {
         }
         for (kind, message) in &*changes.alerts {
             match kind {
-                AlertKind::CrashLoop => {
+                AlertKind::CrashLoop | AlertKind::JobFailed => {
                     self.alert_once(*kind, &new.id.to_string(), Some(&new.name), message)
                 }
                 _ => self.alert(*kind, Some(&new.name), message),

@@ -12,7 +12,8 @@ use crate::{
     codec::FIRST_FORMAT,
     ids::{Index, RevisionNo, ServiceId},
     model::{
-        EventKind, PastRollout, Release, ReleaseNo, RolloutState, Service, Template, Transition,
+        Course, EventKind, PastRollout, Release, ReleaseNo, ReleaseOutcome, RolloutState, Service,
+        Template, Transition,
     },
     text,
 };
@@ -48,9 +49,13 @@ impl Service {
         let (mut deploys, mut ran, mut newest) = (Vec::new(), None, 0);
         for rollout in self.past_rollouts.iter().cloned().chain([self.rollout.summary()]) {
             let (revision, state) = (rollout.revision, rollout.state);
-            let from = ran.or_else(|| self.predecessor(revision));
+            // Only the first revision follows nothing. Before another came one that is now gone.
+            let from =
+                ran.or_else(|| self.predecessor(revision)).or((revision > 1).then(|| revision - 1));
+            // Only the latest rollout still says whether a deploy or an undo went back.
+            let is_revert = rollout.id == self.rollout.id && self.rollout.course != Course::Undo;
             let is_alike = from.and_then(bare).is_some_and(|it| Some(it) == bare(revision));
-            if revision >= newest && from != Some(revision) && !is_alike {
+            if (revision >= newest || is_revert) && from != Some(revision) && !is_alike {
                 deploys.push((rollout, from));
             }
             newest = newest.max(revision);
@@ -78,7 +83,10 @@ impl Catalog {
                 release.changes.insert(service.id, Transition { from, to: Some(revision) });
                 release.at =
                     release.at.max(service.revisions.get(&revision).map(|it| it.created_at));
-                if state.is_failure() {
+                if state == RolloutState::Superseded && release.failure.is_none() {
+                    release.outcome = ReleaseOutcome::Superseded;
+                } else if state.is_failure() {
+                    release.outcome = ReleaseOutcome::Failed;
                     release.failure.get_or_insert(format!(
                         "{}: {}",
                         service.name.name,
@@ -105,8 +113,14 @@ impl Catalog {
         self.check_project(project)?;
         let releases = self.releases_of(project);
         let history = format!("`meshnode rollout history -p {project}` lists them");
-        let good_before =
-            || releases.iter().rev().skip(1).find(|it| it.failure.is_none()).map(|it| it.number);
+        let good_before = || {
+            releases
+                .iter()
+                .rev()
+                .skip(1)
+                .find(|it| it.outcome == ReleaseOutcome::Completed)
+                .map(|it| it.number)
+        };
         // Repeating an undo must neither toggle back nor go further.
         let number = to.or(releases.last().and_then(|it| it.restores)).or_else(good_before).ok_or_else(|| {
             Rejection::Refused(format!("{project} has no earlier release that went well; choose one with --to; {history}"))
@@ -128,10 +142,17 @@ impl Catalog {
 impl Service {
     /// Whether going back to `revision` would run a one-shot.
     pub fn is_one_shot_at(&self, revision: Option<RevisionNo>) -> bool {
+        let is_over =
+            |revision| self.tasks.values().all(|it| it.revision != revision || it.end.is_some());
         let has_run = revision
             .filter(|it| self.revisions.contains_key(it))
-            .is_some_and(|it| self.would_run_again(it));
+            .is_some_and(|it| self.would_run_again(it) && is_over(it));
         !self.is_scheduled() && (self.settings.must_complete || has_run)
+    }
+
+    /// `revision`, if a one-shot whose rollout has not begun can go back to it without running.
+    pub(super) fn still_on(&self, revision: Option<RevisionNo>) -> Option<RevisionNo> {
+        revision.filter(|revision| self.slots.values().any(|it| it == revision))
     }
 }
 
@@ -142,15 +163,16 @@ impl Write {
         submissions: &[Submission],
     ) -> Result<(), Rejection> {
         let mut by_project = BTreeMap::<&str, BTreeMap<_, _>>::new();
-        for it in submissions
-            .iter()
-            .filter(|it| self.catalog.format > FIRST_FORMAT && it.effect != Effect::Nothing)
+        let is_rolled_out =
+            |it: &&Submission| !matches!(it.effect, Effect::Nothing | Effect::Reconfigure);
+        for it in
+            submissions.iter().filter(is_rolled_out).filter(|_| self.catalog.format > FIRST_FORMAT)
         {
-            let changes = by_project.entry(&it.name.project).or_default();
-            if it.effect != Effect::Reconfigure {
-                let from = before.services.get(&it.id).and_then(|it| it.settled_revision());
-                changes.insert(it.id, Transition { from, to: Some(it.revision) });
-            }
+            let from = before.services.get(&it.id).and_then(|it| it.settled_revision());
+            by_project
+                .entry(&it.name.project)
+                .or_default()
+                .insert(it.id, Transition { from, to: Some(it.revision) });
         }
         let is_atomic = self.options.is_atomic;
         for (project, changes) in by_project {
@@ -179,6 +201,17 @@ impl Write {
             )));
         }
         let mut releases = before.releases_of(project);
+        let replaced = release
+            .changes
+            .keys()
+            .filter_map(|id| before.services.get(id))
+            .filter(|it| it.rollout.is_active());
+        let cut_short: Vec<_> = replaced.map(|it| it.rollout.id).collect();
+        for earlier in
+            releases.iter_mut().filter(|it| cut_short.contains(&it.id) && it.failure.is_none())
+        {
+            Arc::make_mut(earlier).outcome = ReleaseOutcome::Superseded;
+        }
         let number = releases.last().map_or(1, |last| last.number + 1);
         let (id, at, actor) = (self.catalog.index, Some(self.now), self.actor.clone());
         releases.push(Arc::new(Release { number, id, at, actor, message, ..release }));
@@ -208,9 +241,11 @@ impl Write {
         let (mut submissions, mut changes) = (Vec::new(), BTreeMap::new());
         for (id, wanted) in targets {
             let mut service = self.service(id)?;
-            if service.is_one_shot_at(wanted) {
+            let is_one_shot = service.is_one_shot_at(wanted);
+            if is_one_shot && !(service.rollout.gated && service.rollout.is_active()) {
                 continue;
             }
+            let wanted = if is_one_shot { service.still_on(wanted) } else { wanted };
             if let Some(gone) = wanted.filter(|it| !service.revisions.contains_key(it)) {
                 return Err(Rejection::Refused(format!(
                     "{} no longer keeps revision {gone}, which it ran in release {number}, but only {}; deploy that release's file",
@@ -219,8 +254,12 @@ impl Write {
                 )));
             }
             let from = service.settled_revision();
-            let to =
-                wanted.map(|it| self.revision_with_wanted_secrets(&mut service, it)).transpose()?;
+            let to = match wanted {
+                Some(it) if !is_one_shot => {
+                    Some(self.revision_with_wanted_secrets(&mut service, it)?)
+                }
+                wanted => wanted,
+            };
             let is_there = from == to
                 && to.is_none_or(|it| it == service.rollout.target)
                 && (service.rollout.goes_back() || !service.rollout.has_failed());

@@ -19,6 +19,13 @@ impl Service {
     pub fn is_halted(&self) -> bool {
         matches!(self.rollout.phase, Phase::Paused | Phase::Aborted | Phase::Cancelled)
     }
+
+    /// The revision that it would start with, if it is halted and has no lasting slots.
+    fn standby(&self) -> Option<RevisionNo> {
+        let is_idle = self.slots.is_empty() || self.is_scheduled();
+        self.newest_stable(None)
+            .filter(|it| is_idle && self.is_halted() && *it != self.rollout.target)
+    }
 }
 
 impl Catalog {
@@ -48,23 +55,37 @@ impl Catalog {
     pub fn services_behind<'a>(&'a self, key: &'a Key) -> impl Iterator<Item = &'a Arc<Service>> {
         self.services_by_name().filter(move |service| {
             let live = service.tasks.values().filter(|it| it.end.is_none()).map(|it| it.revision);
-            let revisions: BTreeSet<_> = live.chain([service.rollout.target]).collect();
+            let revisions: BTreeSet<_> =
+                live.chain([service.rollout.target]).chain(service.standby()).collect();
             revisions.into_iter().any(|it| self.has_outdated(service.template(it), key))
         })
     }
 
     /// Whether storing `key` has anything to change in `service`.
     pub(super) fn is_due_for(&self, service: &Service, key: &Key) -> bool {
-        self.has_outdated(service.target(), key) || !self.slots_to_renew(service, key).is_empty()
+        // One that was taken back gets the content with its next deploy.
+        !*service.rollout.runs_nothing
+            && (self.has_outdated(service.target(), key)
+                || !self.slots_to_renew(service, key).is_empty()
+                || self.standby_to_renew(service, key).is_some())
+    }
+
+    fn reaches_halted(&self, service: &Service, key: &Key) -> bool {
+        self.format > FIRST_FORMAT
+            && key.0 == ContentKind::Secret
+            && service.is_halted()
+            && !service.settings.must_complete
+    }
+
+    fn standby_to_renew(&self, service: &Service, key: &Key) -> Option<RevisionNo> {
+        service.standby().filter(|it| {
+            self.reaches_halted(service, key) && self.has_outdated(service.template(*it), key)
+        })
     }
 
     /// Those of a halted rollout, each with the revision that it is on or is getting.
     fn slots_to_renew(&self, service: &Service, key: &Key) -> Vec<(u32, RevisionNo)> {
-        let is_reachable = self.format > FIRST_FORMAT
-            && key.0 == ContentKind::Secret
-            && service.is_halted()
-            && !service.settings.must_complete
-            && !service.is_scheduled();
+        let is_reachable = self.reaches_halted(service, key) && !service.is_scheduled();
         let slots = service.slots.iter().filter(|_| is_reachable);
         let slots = slots.map(|(slot, it)| (*slot, *service.replacements.get(slot).unwrap_or(it)));
         slots.filter(|(_, it)| self.has_outdated(service.template(*it), key)).collect()
@@ -76,8 +97,9 @@ impl Write {
         let (was_halted, target) = (service.is_halted(), service.rollout.target);
         let (slots, mut replacements) =
             (self.catalog.slots_to_renew(&service, key), service.replacements.0.clone());
+        let standby = self.catalog.standby_to_renew(&service, key);
         let outdated: BTreeSet<_> =
-            slots.iter().map(|(_, it)| *it).filter(|it| *it != target).collect();
+            slots.iter().map(|(_, it)| *it).chain(standby).filter(|it| *it != target).collect();
         let mut renewed = BTreeMap::new();
         for old in outdated.into_iter().chain([target]) {
             let mut template = Template::clone(service.template(old));
@@ -85,6 +107,9 @@ impl Write {
                 file.content.clone_from(&self.catalog.contents[key].bytes);
             }
             renewed.insert(old, self.revise(&mut service, old, Arc::new(template)));
+        }
+        if let Some(old) = standby {
+            service.revisions[&renewed[&old]].stable_at = Some(self.catalog.index);
         }
         self.roll_forward(&mut service, renewed[&target]);
         let (kind, name) = key;

@@ -156,6 +156,11 @@ impl Volumes {
         Ok(())
     }
 
+    /// Whether every volume of `task` that has data has it on `node`.
+    pub(super) fn are_on(&self, service: &Service, task: &Task, node: &Node) -> bool {
+        self.distance(&VolumeGroup::default(), service, task, node)[0] == 0
+    }
+
     /// How bad a place `node` is for `task`'s data: the volumes that are elsewhere, and then the
     /// services that share them and could not follow.
     pub fn distance(

@@ -27,6 +27,19 @@ pub struct Release {
     pub is_atomic: bool,
     /// The first of its rollouts to fail, in words.
     pub failure: Option<String>,
+    pub outcome: ReleaseOutcome,
+}
+
+/// What a release has come to, once none of its rollouts is under way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum ReleaseOutcome {
+    #[default]
+    Completed,
+    Failed,
+    /// It was atomic, and failed.
+    RolledBack,
+    /// A later one replaced a rollout of it that had not ended.
+    Superseded,
 }
 
 /// In place of a revision, nothing stands for a service that runs none.

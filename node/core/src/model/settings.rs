@@ -217,9 +217,6 @@ impl ServiceSpec {
 
     pub fn check_schedule(&self) -> Result<(), String> {
         let Some(schedule) = &*self.settings.schedule else { return Ok(()) };
-        if self.template.restart.condition == RestartCondition::Always {
-            return Err("a scheduled service cannot always be restarted".into());
-        }
         if self.settings.scale_bounds.is_some() {
             return Err("`x-mesh.scale` does not go with a schedule".into());
         }

@@ -24,7 +24,8 @@ impl Draft<'_> {
         let protected = self.service.protected_revisions();
         let old =
             self.service.revisions.iter().rev().filter(|(number, _)| **number != rollout.target);
-        let old: Vec<_> = old.map(|(number, it)| (*number, it.stable_at.is_some())).collect();
+        let old: Vec<_> =
+            old.map(|(number, _)| (*number, self.counts_as_stable(*number))).collect();
         let decision = |number| self.input.decisions.get(&Topic::Cleanup(number));
         let is_deleted =
             |number| decision(number).is_some_and(|it| it.answer.action == Action::Delete);
@@ -59,12 +60,17 @@ impl Draft<'_> {
         }
     }
 
+    /// A job's revision may be replaced before its first run, and its release may be gone back to.
+    fn counts_as_stable(&self, number: RevisionNo) -> bool {
+        self.service.revisions[&number].stable_at.is_some() || self.service.is_scheduled()
+    }
+
     fn cleanup_question(&self, number: RevisionNo, newer: u32) -> Question {
         let revision = &self.service.revisions[&number];
         Question::Cleanup(CleanupQuestion {
             context: self.context(Hook::Cleanup),
             revision: number,
-            stable: revision.stable_at.is_some(),
+            stable: self.counts_as_stable(number),
             created_at_ms: revision.created_at.0,
             newer,
             details: RevisionFacts::new(&self.service, number),

@@ -9,13 +9,13 @@ use super::{Draft, Input};
 use crate::{
     catalog::{Catalog, Command, NodeCommand, Proposal, Rejection},
     ids::{NodeId, RequestId, SlotNo},
-    model::{Intent, Node, Scale, Service, Task},
+    model::{Intent, Node, Scale, Service},
     report::Reports,
     time::Timestamp,
     words::words,
 };
 
-/// For one task.
+/// For one task, or for a slot that has none and whose data is there.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct DrainStep {
     pub project: String,
@@ -53,6 +53,28 @@ pub fn preview_drain(
     let (mut scratch, mut steps) = (catalog.clone(), Vec::new());
     apply(&mut scratch, Command::Node(node.id, NodeCommand::Drain(true)))?;
     let (reports, decisions, results) = (&Reports::default(), &BTreeMap::new(), &BTreeMap::new());
+    let step = |service: &Service, slot, action, to: Option<NodeId>, reason, volume| DrainStep {
+        project: service.name.project.clone(),
+        service: service.name.name.clone(),
+        slot,
+        action,
+        node: to.map(|it| catalog.node_name(it)),
+        reason,
+        volume,
+    };
+    let stay = |service: &Service, slot| {
+        Some(match volume_to_move(catalog, service, slot, node)? {
+            Ok((volume, to)) => step(
+                service,
+                slot,
+                DrainAction::Stay,
+                Some(to),
+                Some(format!("its volume {volume} is there")),
+                Some(volume),
+            ),
+            Err(why) => step(service, slot, DrainAction::Stay, None, Some(why.to_string()), None),
+        })
+    };
     for id in catalog.services_on(node.id).map(|it| it.id) {
         let service = &scratch.services[&id].clone();
         let input = Input { catalog: &scratch, service, reports, decisions, results, now };
@@ -62,50 +84,56 @@ pub fn preview_drain(
         {
             let is_job = (service.settings.must_complete || service.is_scheduled())
                 && service.scale != Scale::Global;
-            let (action, to, reason, volume) = match moves.get(&task.id) {
-                Some(Ok(to)) => (DrainAction::Move, Some(*to), None, None),
-                Some(Err(unfit)) => match volume_to_move(catalog, service, task, node) {
-                    Some(Ok((volume, to))) => (
-                        DrainAction::Stay,
-                        Some(to),
-                        Some(format!("its volume {volume} is there")),
-                        Some(volume),
-                    ),
-                    Some(Err(why)) => (DrainAction::Stay, None, Some(why.to_string()), None),
-                    None => (DrainAction::Stay, None, Some(unfit.to_string()), None),
-                },
-                None if is_job && task.intent != Intent::Stop => {
-                    (DrainAction::Finish, None, None, None)
+            let plain = |action, reason| step(service, task.slot, action, None, reason, None);
+            steps.push(match moves.get(&task.id) {
+                Some(Ok(to)) => {
+                    let volume = volume_on(catalog, service, task.slot, node)
+                        .filter(|it| catalog.plan_move(it, *to).is_ok());
+                    step(service, task.slot, DrainAction::Move, Some(*to), None, volume)
                 }
-                None => (DrainAction::Stop, None, None, None),
-            };
-            let (project, name) = (service.name.project.clone(), service.name.name.clone());
-            steps.push(DrainStep {
-                project,
-                service: name,
-                slot: task.slot,
-                action,
-                node: to.map(|it| catalog.node_name(it)),
-                reason,
-                volume,
+                Some(Err(unfit)) => stay(service, task.slot)
+                    .unwrap_or_else(|| plain(DrainAction::Stay, Some(unfit.to_string()))),
+                None if is_job && task.intent != Intent::Stop => plain(DrainAction::Finish, None),
+                None => plain(DrainAction::Stop, None),
             });
         }
         if let Some(plan) = draft.finish().plan {
             apply(&mut scratch, Command::Plan(Box::new(plan)))?;
         }
     }
+    for service in catalog.services.values() {
+        let one_offs = service.one_offs.values().filter(|it| it.node == node.id);
+        steps.extend(
+            one_offs.map(|it| step(service, it.slot, DrainAction::Finish, None, None, None)),
+        );
+        // A job between its runs, or a suspended service, could not start again.
+        let is_idle =
+            |slot: SlotNo| service.tasks.values().all(|it| it.slot != slot || it.node.is_none());
+        let idle = service.homes.iter().filter(|(slot, home)| {
+            **home == node.id && is_idle(**slot) && service.scale != Scale::Global
+        });
+        steps.extend(idle.filter_map(|(slot, _)| stay(service, *slot)));
+    }
     steps.sort_by_key(|it| (it.project.clone(), it.service.clone(), it.slot));
     Ok(steps)
+}
+
+fn volume_on(catalog: &Catalog, service: &Service, slot: SlotNo, node: &Node) -> Option<String> {
+    let mut names = service
+        .templates_in_use()
+        .flat_map(|it| it.local_volumes())
+        .map(|it| it.name_at(slot, node));
+    names.find(|it| catalog.home_of(it) == Ok(node.id))
 }
 
 /// With the idlest node that could take it.
 fn volume_to_move(
     catalog: &Catalog,
     service: &Service,
-    task: &Task,
+    slot: SlotNo,
     node: &Node,
 ) -> Option<Result<(String, NodeId), Rejection>> {
-    let volume = service.template(task.revision).local_volumes().next()?.name_at(task.slot, node);
+    let volume = volume_on(catalog, service, slot, node)?;
     let others = catalog.nodes.values().filter(|it| it.id != node.id && it.is_available());
     let plans = others.map(|it| (catalog.plan_move(&volume, it.id), it.id));
     let (plan, to) =

@@ -37,6 +37,7 @@ impl Draft<'_> {
         self.place_pending_tasks();
         self.start_prepared_tasks();
         self.note_unreachable_tasks();
+        self.note_later_failures();
         self.clean_up();
     }
 

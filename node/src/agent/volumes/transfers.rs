@@ -1,7 +1,9 @@
 //! The sessions in which a volume's files leave this node, or an archive arrives.
 
 use std::{
+    fs::{self, Permissions},
     io::{self, BufWriter, Read, Write},
+    os::unix::fs::{MetadataExt, PermissionsExt, chown},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -62,6 +64,8 @@ async fn transfer(host: &Arc<Host>, call: OpenVolumes, pipe: Pipe) -> Result<()>
             let staged = store.stage().await?;
             let imported = async {
                 let root = staged.path.clone();
+                // For an archive that says nothing of its root.
+                inherit_access(&root, store.find(first).await?.as_deref())?;
                 let read = move || {
                     let mut pipe = pipe;
                     mesh_volume::import(&root, &scratch, &mut pipe)?;
@@ -75,6 +79,11 @@ async fn transfer(host: &Arc<Host>, call: OpenVolumes, pipe: Pipe) -> Result<()>
                     catalog.tasks_using(&[first.clone()].into(), host.me).is_empty(),
                     "a task has begun to use it"
                 );
+                let holders = catalog.volumes.0.get(first).map(|it| &it.holders);
+                ensure!(
+                    holders.is_none_or(|it| it.is_empty() || it.contains(&host.me)),
+                    "it has come into use on another node"
+                );
                 store.install(&staged, first).await
             };
             let imported = imported.await;
@@ -82,6 +91,14 @@ async fn transfer(host: &Arc<Host>, call: OpenVolumes, pipe: Pipe) -> Result<()>
             imported
         }
     }
+}
+
+fn inherit_access(new: &Path, old: Option<&Path>) -> io::Result<()> {
+    let Some(old) = old.map(fs::metadata).transpose()? else {
+        return fs::set_permissions(new, Permissions::from_mode(0o755));
+    };
+    chown(new, Some(old.uid()), Some(old.gid()))?;
+    fs::set_permissions(new, old.permissions())
 }
 
 fn send_rounds(roots: &[PathBuf], scratch: &Path, mut pipe: Pipe) -> Result<()> {

@@ -18,7 +18,8 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde_json::json;
 
 const RUNS: usize = 5;
-const IDLE_CONNECTIONS: usize = 5000;
+/// Within what one address may have under a limit of 16,384 descriptors.
+const IDLE_CONNECTIONS: usize = 3000;
 const NGINX: &str = r#"echo "daemon off; pid nginx.pid; error_log stderr; events { worker_connections 8000; }
     http { access_log off; keepalive_requests 10000000; server { listen $$PORT backlog=4096; return 200 hello; } }" >nginx.conf
     exec nginx -e stderr -p $$PWD -c nginx.conf"#;

@@ -1,15 +1,7 @@
 //! Black-box tests of the real binary.
 
-mod harness;
-mod one_offs;
-mod projects;
 #[path = "../harness/mod.rs"]
-mod rotation;
-mod schedules;
-mod stats;
-mod suspend;
-mod volumes;
-mod webhooks;
+mod harness;
 
 mod admit;
 mod answers;
@@ -35,21 +27,29 @@ mod logs;
 mod monitoring;
 mod names;
 mod once;
+mod one_offs;
 mod operations;
 mod ordering;
 mod placement;
 mod policies;
 mod ports;
 mod processes;
+mod projects;
 mod releases;
 mod removal;
 mod restored;
+mod rotation;
 mod scaling;
+mod schedules;
 mod services;
 mod shadows;
 mod shop;
 mod simulate;
+mod stats;
 mod stuck;
+mod suspend;
 mod traefik;
 mod updates;
 mod upgrades;
+mod volumes;
+mod webhooks;

@@ -34,7 +34,8 @@ fn a_bad_revision_deployed_meanwhile_is_rolled_back_on_resuming() {
 fn a_finished_one_shot_is_not_run_again_and_a_suspended_one_holds_its_dependents() {
     let mesh = Mesh::of(1);
     let deploy = |version| {
-        let after = json!({"depends_on": {"migrate": {"condition": "service_completed_successfully"}}});
+        let after =
+            json!({"depends_on": {"migrate": {"condition": "service_completed_successfully"}}});
         mesh.compose(json!({"migrate": mesh.service(version, "exit 0", json!({})), "web": mesh.service(version, "", after)}));
         mesh.run("deploy compose.yaml")
     };

@@ -33,7 +33,7 @@ impl Admission {
             .volume(&name)?
             .holders
             .iter()
-            .find(|id| catalog.nodes.get(id).is_some_and(|it| it.is_lost()))
+            .find(|id| catalog.nodes.get(*id).is_some_and(|it| it.is_lost()))
         {
             return Err(FailureKind::Refused.because(format!("the copy of {name} that is in use is on the lost node {}, so the others may be all that is left", catalog.node_name(*lost))));
         }
@@ -84,7 +84,7 @@ impl Admission {
         nodes: &BTreeSet<NodeId>,
     ) -> Result<(), Failure> {
         if let Some(lost) =
-            nodes.iter().find(|id| catalog.nodes.get(id).is_some_and(|node| node.is_lost()))
+            nodes.iter().find(|id| catalog.nodes.get(*id).is_some_and(|node| node.is_lost()))
         {
             let lost = catalog.node_name(*lost);
             return Err(FailureKind::Refused.because(format!("volume {name} is on the lost node {lost}; wait for it, or give it up with `node rm --force`")));

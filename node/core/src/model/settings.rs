@@ -10,8 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     BindCommands, Condition, Login, MAX_INGRESS_RULES, MountSource, PortMode, RESERVED_PORTS,
-    RestartCondition, Schedule, SignalSource, Template, check_inner_path, check_signals,
-    check_volume_name,
+    Schedule, SignalSource, Template, check_inner_path, check_signals, check_volume_name,
 };
 use crate::{
     codec::Since,

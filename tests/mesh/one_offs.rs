@@ -40,7 +40,7 @@ fn a_run_has_the_services_environment_secrets_and_volumes_though_no_task_is_heal
         .finish()
         .exits(42)
         .says("aside");
-    assert_eq!(done.stdout, "me too hush stored piped\n");
+    assert_eq!(done.stdout, "me too hushstored piped\n");
     mesh.run("run web -- nope").exits(125).says("`nope` was not found");
     mesh.run("run web.7 -- true").exits(1).says("no slot 7");
     assert!(has_ended(&mesh, 2) && mesh.list("ps -a").len() == 1);

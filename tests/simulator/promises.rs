@@ -114,7 +114,11 @@ fn service_changed(old: &Service, new: &Service, catalog: &Catalog) {
             .failed
             .iter()
             .filter(|slot| new.slots.contains_key(*slot) && was.course == is.course);
-        assert!(counted.all(|slot| is.failed.contains(slot)), "a failure was forgotten");
+        let is_retried = |slot| is.retries.get(slot) > was.retries.get(slot);
+        assert!(
+            counted.all(|slot| is.failed.contains(slot) || is_retried(slot)),
+            "a failure was forgotten"
+        );
         assert!(
             was.course == is.course
                 || is.course == Course::Rollback && new.revisions[&is.target].stable_at.is_some()

@@ -9,13 +9,14 @@ use std::{
 /// A part may import only those in the rows below its own. Crates come below them all.
 const LAYERS: &[&[&str]] = &[
     &["cli"],
-    &["daemon"],
+    &["daemon", "remote"],
     &["api"],
     &["admission", "backup", "doctor"],
     &["supervisor", "agent", "membership", "certificates", "webhooks"],
     &["traffic", "policy"],
     &["catalog"],
-    &["net", "https", "flags"],
+    &["net", "https"],
+    &["credential", "flags", "load_failure", "transport"],
 ];
 
 fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> {

@@ -1,15 +1,20 @@
 //! A backup: the catalog and its blobs in one file, after a signature and a checksum.
 
-use std::path::Path;
+use std::{io::Read, path::Path};
+
+use age::{Decryptor, Identity, IdentityFile};
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::{catalog::Catalog, codec, ids::Digest};
 use mesh_os::data_dir::{DataDir, write_durably};
 use serde_bytes::ByteBuf;
 
-use crate::policy::PolicyLibrary;
+use crate::{flags, policy::PolicyLibrary};
 
 const SIGNATURE: &[u8] = b"meshnode backup\n";
+const AGE_SIGNATURE: &[u8] = b"age-encryption.org/";
+/// The highest of `age` itself, which takes 4 GiB. The default goes by how fast this host is just now.
+const MAX_SCRYPT_WORK: u8 = 22;
 
 pub async fn pack(catalog: &Catalog, policies: &PolicyLibrary) -> Result<Vec<u8>> {
     let mut blobs = Vec::new();
@@ -21,9 +26,12 @@ pub async fn pack(catalog: &Catalog, policies: &PolicyLibrary) -> Result<Vec<u8>
 }
 
 /// Puts the backup's blobs into `data`, and returns its catalog.
-pub fn unpack(path: &Path, data: &DataDir) -> Result<Catalog> {
+pub fn unpack(path: &Path, key_file: Option<&Path>, data: &DataDir) -> Result<Catalog> {
     let read = || {
-        let bytes = std::fs::read(path)?;
+        let mut bytes = std::fs::read(path)?;
+        if bytes.starts_with(AGE_SIGNATURE) {
+            bytes = decrypt(&bytes, key_file)?;
+        }
         let (checksum, body) = bytes
             .strip_prefix(SIGNATURE)
             .and_then(<[u8]>::split_first_chunk)
@@ -36,4 +44,26 @@ pub fn unpack(path: &Path, data: &DataDir) -> Result<Catalog> {
         Ok(catalog.reindexed())
     };
     read().with_context(|| format!("cannot restore {}", path.display()))
+}
+
+fn decrypt(bytes: &[u8], key_file: Option<&Path>) -> Result<Vec<u8>> {
+    let key = flags::secret_text(key_file.context(
+        "it is encrypted; give a file with its age key or its passphrase as --restore-key-file",
+    )?)?;
+    let (decryptor, mut plain) = (Decryptor::new_buffered(bytes)?, Vec::new());
+    let identities = if decryptor.is_scrypt() {
+        let mut passphrase = age::scrypt::Identity::new(key.into());
+        passphrase.set_max_work_factor(MAX_SCRYPT_WORK);
+        vec![Box::new(passphrase) as _]
+    } else {
+        IdentityFile::from_buffer(key.as_bytes())
+            .context("it is encrypted to an age key, and the key file has none")?
+            .into_identities()?
+    };
+    let opened = decryptor.decrypt(identities.iter().map(|it| &**it as &dyn Identity));
+    opened
+        .context("the key or the passphrase is not its own")?
+        .read_to_end(&mut plain)
+        .context("it is damaged or cut short")?;
+    Ok(plain)
 }

@@ -1,6 +1,6 @@
 //! Values on the command line.
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
 use mesh_core::time::{Timestamp, millis};
 
@@ -62,4 +62,17 @@ pub fn host_and_port(text: &str) -> Result<String, String> {
 
 pub fn json_object(text: &str) -> Result<serde_json::Map<String, serde_json::Value>, String> {
     serde_json::from_str(text).map_err(|error| format!("expected a JSON object: {error}"))
+}
+
+/// The text of a file with a key or a passphrase, without what an editor adds around it.
+pub fn secret_text(path: &Path) -> anyhow::Result<String> {
+    let text = String::from_utf8(mesh_compose::read_bytes(path, 64 << 10)?)
+        .ok()
+        .filter(|it| !it.contains('\0'));
+    let text = text.ok_or_else(|| {
+        anyhow::anyhow!("{} is not UTF-8 text; save it as that, or as base64", path.display())
+    })?;
+    let text = text.trim_start_matches('\u{feff}').trim();
+    anyhow::ensure!(!text.is_empty(), "{} is empty", path.display());
+    Ok(text.lines().collect::<Vec<_>>().join("\n"))
 }

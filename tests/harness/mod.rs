@@ -8,6 +8,7 @@ mod journal;
 pub mod measure;
 mod network;
 mod receiver;
+mod remote;
 mod server;
 pub mod wasi;
 

@@ -11,8 +11,7 @@ use serde_json::Value;
 use crate::harness::*;
 
 /// Why meshnode may refuse a file that Docker reads.
-const REFUSALS: [&str; 3] =
-    ["meshnode builds no images", "`encrypted` cannot be enforced", "with its variables set"];
+const REFUSALS: [&str; 2] = ["meshnode builds no images", "with its variables set"];
 
 fn compose_files(directory: &Path) -> Vec<PathBuf> {
     let within = |path: PathBuf| match path.extension().and_then(|it| it.to_str()) {

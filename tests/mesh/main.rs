@@ -53,3 +53,7 @@ mod updates;
 mod upgrades;
 mod volumes;
 mod webhooks;
+mod at_rest;
+mod encryption;
+mod remote;
+mod roles;

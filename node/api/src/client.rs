@@ -1,6 +1,6 @@
-//! Calling the API on a node's socket.
+//! Calling a node's API, on its socket or over any other stream.
 
-use std::{cell::Cell, error::Error, io::ErrorKind, path::PathBuf};
+use std::{cell::Cell, error::Error, io::ErrorKind, path::PathBuf, pin::Pin};
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
@@ -13,12 +13,46 @@ use hyper::{
 use mesh_core::catalog::refuse_older_nodes;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::net::UnixStream;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::UnixStream,
+};
 
 use crate::{Changed, Failure, FailureKind, NodeView, STALE_HEADER};
 
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+pub type Connecting<'a> = Pin<Box<dyn Future<Output = Result<Box<dyn Stream>>> + 'a>>;
+
+/// Gives a stream to a node for each request.
+pub trait Connector {
+    fn connect(&self) -> Connecting<'_>;
+}
+
+struct Socket(PathBuf);
+
+impl Connector for Socket {
+    fn connect(&self) -> Connecting<'_> {
+        Box::pin(async move { Ok(Box::new(open_socket(&self.0).await?) as _) })
+    }
+}
+
+pub async fn open_socket(path: &std::path::Path) -> Result<UnixStream> {
+    let socket = path.display();
+    UnixStream::connect(path).await.map_err(|error| match error.kind() {
+        ErrorKind::NotFound | ErrorKind::ConnectionRefused => anyhow!(
+            "no meshnode is running at {socket}; start one with `meshnode start`, or name its socket with --socket"
+        ),
+        ErrorKind::PermissionDenied => {
+            anyhow!("the socket {socket} belongs to another user; run this as that user, or as root")
+        }
+        _ => anyhow!("cannot connect to {socket}: {error}"),
+    })
+}
+
 pub struct Client {
-    socket: PathBuf,
+    connector: Box<dyn Connector>,
     warn: fn(&str),
     has_warned_of_staleness: Cell<bool>,
 }
@@ -29,7 +63,15 @@ pub fn escape(text: &str) -> impl std::fmt::Display {
 
 impl Client {
     pub fn at(socket: PathBuf) -> Self {
-        Self { socket, warn: |_| {}, has_warned_of_staleness: Cell::new(false) }
+        Self::over(Socket(socket))
+    }
+
+    pub fn over(connector: impl Connector + 'static) -> Self {
+        Self {
+            connector: Box::new(connector),
+            warn: |_| {},
+            has_warned_of_staleness: Cell::new(false),
+        }
     }
 
     /// `warn` is given each write's warnings, and one for the first answer that may be stale.
@@ -57,14 +99,7 @@ impl Client {
         media_type: Option<&str>,
         body: impl Body<Data = Bytes, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,
     ) -> Result<Response<Incoming>> {
-        let socket = self.socket.display();
-        let stream = UnixStream::connect(&self.socket).await.map_err(|error| match error.kind() {
-            ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
-                anyhow!("no meshnode is running at {socket}; start one with `meshnode start`, or name its socket with --socket")
-            }
-            ErrorKind::PermissionDenied => anyhow!("the socket {socket} belongs to another user; run this as that user, or as root"),
-            _ => anyhow!("cannot connect to {socket}: {error}"),
-        })?;
+        let stream = self.connector.connect().await?;
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(hyper_util::rt::TokioIo::new(stream)).await?;
         tokio::spawn(connection);

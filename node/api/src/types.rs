@@ -1,11 +1,14 @@
 //! What is asked and answered.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use mesh_core::{
     catalog::{MoveState, Submission},
     ids::{Digest, Index, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
-    model::{AlertKind, Difference, ReleaseNo, RolloutState, Run, ServiceSpec, TaskState},
+    model::{
+        AccessRole, AlertKind, Difference, Grant, ReleaseNo, RolloutState, Run, ServiceSpec,
+        TaskState,
+    },
     policy::Hook,
     status::ServiceState,
     time::Timestamp,
@@ -85,6 +88,8 @@ json! {
         changes: Vec<String>,
         /// The revision that ran before it.
         compared_with: Option<RevisionNo>,
+        /// Who made it. It is recorded once the mesh uses format 2.
+        actor: Option<String>,
         /// Its image, or a process's command.
         #[serde(default)]
         runs: String,
@@ -94,7 +99,7 @@ json! {
         /// `under-way`, `completed`, `failed` or `rolled-back`.
         state: String,
         at: Option<Timestamp>,
-        /// As `USER@NODE`. It is recorded once the mesh uses format 2.
+        /// As `USER@NODE` or `credential:NAME`. It is recorded once the mesh uses format 2.
         actor: Option<String>,
         message: String,
         /// The release that it went back to, if it is an undo.
@@ -178,6 +183,8 @@ Why {
         project: Option<String>,
         service: Option<String>,
         message: String,
+        /// Whose command caused it, as `USER@NODE` or `credential:NAME`.
+        actor: Option<String>,
     }
     LogLine {
         at: Timestamp,
@@ -339,7 +346,34 @@ Why {
         secret: String,
         warnings: Vec<String>,
     }
-Token {
+CreateAccess {
+        role: AccessRole,
+        /// Every project if empty.
+        #[serde(default)]
+        projects: BTreeSet<String>,
+        #[serde(default)]
+        allow: BTreeSet<Grant>,
+        expires_in_seconds: Option<u32>,
+    }
+
+    CreatedAccess {
+        /// The mesh does not keep it.
+        credential: String,
+        warnings: Vec<String>,
+    }
+
+    AccessView {
+        name: String,
+        role: AccessRole,
+        /// Every project if empty.
+        projects: BTreeSet<String>,
+        allow: BTreeSet<Grant>,
+        created_at: Timestamp,
+        expires_at: Option<Timestamp>,
+        expired: bool,
+    }
+
+    Token {
         token: String,
     }
     Opened {

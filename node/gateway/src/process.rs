@@ -23,10 +23,6 @@ use mesh_wire::{
     framing,
     gateway::{Greeting, MAX_MESSAGE_BYTES, Request, Status, Table},
 };
-use nix::sys::{
-    signal::{SigSet, Signal},
-    signalfd::SignalFd,
-};
 use tokio::{
     net::{UnixListener, UnixStream},
     runtime::Builder,
@@ -76,7 +72,7 @@ pub fn main(data: DataDir) -> Result<()> {
     this_program::name_process(c"meshnode-gateway");
     this_program::allow_many_files();
     let _ = nix::unistd::setsid();
-    heed_only_init()?;
+    this_program::heed_only_init()?;
     let first = net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     first.set_nonblocking(true)?;
     // Half of the processors, as the tasks need the rest.
@@ -105,20 +101,6 @@ pub fn main(data: DataDir) -> Result<()> {
         // A look-up on the host may never return, and dropping the runtime would wait for it.
         std::process::exit(0)
     })
-}
-
-/// The daemon shares its name and command line, and `pkill meshnode` must not close the ports.
-fn heed_only_init() -> Result<()> {
-    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
-    signals.thread_block()?;
-    let signals = SignalFd::new(&signals)?;
-    std::thread::Builder::new().spawn(move || {
-        signals
-            .into_iter()
-            .any(|it| it.ssi_signo == Signal::SIGTERM as u32 && it.ssi_pid == 1)
-            .then(|| std::process::exit(0))
-    })?;
-    Ok(())
 }
 
 /// Returns once there is nothing left to serve.

@@ -1,9 +1,8 @@
 //! The two clocks that the pure code is handed.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use mesh_core::time::{Timestamp, millis};
-use nix::time::ClockId;
 
 /// For the catalog, and for people.
 pub fn wall() -> Timestamp {
@@ -12,7 +11,9 @@ pub fn wall() -> Timestamp {
 
 /// For timeouts and leases. It is the same in the daemon and its keepers, is never set, and
 /// counts the time that the host spends suspended.
+#[cfg(target_os = "linux")]
 pub fn monotonic() -> Timestamp {
-    let now = ClockId::CLOCK_BOOTTIME.now().expect("Linux has had this clock since 2.6.39");
-    Timestamp(millis(Duration::from(now)))
+    let now =
+        nix::time::ClockId::CLOCK_BOOTTIME.now().expect("Linux has had this clock since 2.6.39");
+    Timestamp(millis(now.into()))
 }

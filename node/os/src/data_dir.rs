@@ -6,7 +6,7 @@ use std::{
     fs::{File, TryLockError},
     io,
     io::Write,
-    os::unix::fs::{DirBuilderExt, MetadataExt},
+    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -75,9 +75,10 @@ impl DataDir {
     }
 
     /// Whether some process has it [locked](Self::lock).
+    #[cfg(target_os = "linux")]
     pub fn is_locked(&self) -> bool {
         let Ok(file) = File::open(self.0.join("lock")) else { return false };
-        let inode = file.metadata().map(|it| it.ino()).ok();
+        let inode = file.metadata().map(|it| std::os::unix::fs::MetadataExt::ino(&it)).ok();
         // Trying a lock that is free would keep out a daemon that starts at that moment.
         procfs::locks().is_ok_and(|all| all.iter().any(|it| Some(it.inode) == inode))
             && matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))

@@ -3,27 +3,38 @@
 use std::{
     ffi::CStr,
     os::unix::{fs::MetadataExt, process::CommandExt},
+    path::PathBuf,
     process::Command,
 };
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+fn path() -> PathBuf {
+    if cfg!(target_os = "linux") {
+        "/proc/self/exe".into()
+    } else {
+        std::env::current_exe().unwrap_or_default()
+    }
+}
+
 /// It works even after an upgrade has replaced the file.
 pub fn command() -> Command {
-    let mut command = Command::new("/proc/self/exe");
+    let mut command = Command::new(path());
     command.arg0(std::env::args_os().next().unwrap_or_else(|| "meshnode".into()));
     command
 }
 
 /// It differs between two binaries, even of one version.
 pub fn identity() -> String {
-    let file = std::fs::metadata("/proc/self/exe");
+    let file = std::fs::metadata(path());
     file.map(|it| format!("{}:{}:{}:{}", it.dev(), it.ino(), it.len(), it.mtime()))
         .unwrap_or_default()
 }
 
 /// Without this, `ps` would list the process as `exe`.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 pub fn name_process(name: &CStr) {
+    #[cfg(target_os = "linux")]
     let _ = nix::sys::prctl::set_name(name);
 }
 
@@ -52,4 +63,24 @@ pub fn release_memory() {
     unsafe {
         nix::libc::malloc_trim(0)
     };
+}
+
+/// The daemon shares its name and command line, and `pkill meshnode` must not close the ports.
+#[cfg(target_os = "linux")]
+pub fn heed_only_init() -> std::io::Result<()> {
+    use nix::sys::{
+        signal::{SigSet, Signal},
+        signalfd::SignalFd,
+    };
+
+    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
+    signals.thread_block()?;
+    let signals = SignalFd::new(&signals)?;
+    std::thread::Builder::new().spawn(move || {
+        signals
+            .into_iter()
+            .any(|it| it.ssi_signo == Signal::SIGTERM as u32 && it.ssi_pid == 1)
+            .then(|| std::process::exit(0))
+    })?;
+    Ok(())
 }

@@ -169,6 +169,7 @@ async fn compile_in_child(wasm: &[u8], output: &Path) -> Result<Result<(), Strin
 /// The child's side: a module on standard input, and machine code in `output`.
 pub fn compiler_main(output: &Path) -> Result<u8> {
     this_program::name_process(c"meshnode-wasm");
+    #[cfg(target_os = "linux")]
     let _ = nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL);
     // Lower limits than these may be in force already.
     let _ = setrlimit(Resource::RLIMIT_CPU, COMPILE_SECONDS, COMPILE_SECONDS + 1);

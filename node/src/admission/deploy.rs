@@ -18,10 +18,18 @@ impl Admission {
                 "a removal cannot be taken back; deploy with --atomic, and then again with --prune",
             ));
         }
+        if let Some(holder) = &self.holder {
+            // Before the nodes are asked anything on its behalf.
+            let mut projects =
+                request.services.iter().map(|it| &it.name.project).chain(&request.prune);
+            projects.try_for_each(|it| holder.credential.check_project(it))?;
+            // It would be recorded as where volumes are, whoever's they are.
+            request.services.iter_mut().for_each(|it| it.found = Default::default());
+        }
         let needs_second_contract = self.replicate_modules(&request).await?;
         if request.services.iter().any(|it| !it.template.networking.ingress.is_empty()) {
             ingress::check_certificates(
-                &*self.replica.fresh(write_deadline()).await?,
+                &self.restrict(self.replica.fresh(write_deadline()).await?),
                 &request.services,
             )?;
         }
@@ -32,8 +40,8 @@ impl Admission {
         let prune = request.prune.as_ref().map(|_| RemovalOrder::default());
         let options =
             Options { message: request.message, is_atomic: request.atomic, ..Options::default() };
-        let mut proposal =
-            proposal(Command::Deploy { services: request.services, prune }).with(options);
+        let mut proposal = self
+            .scoped(proposal(Command::Deploy { services: request.services, prune }).with(options));
         if needs_second_contract {
             // So that the mesh rises to the level at which every node can load the module.
             proposal = self.signed(proposal);
@@ -62,6 +70,9 @@ impl Admission {
             describe(&scratch, &order, &mut changed);
             if let Command::Deploy { prune: Some(prune), .. } = &mut proposal.command {
                 *prune = order;
+            }
+            if self.holder.is_some() {
+                catalog.preview(&proposal)?;
             }
         }
         if request.dry_run {

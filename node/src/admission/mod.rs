@@ -3,6 +3,7 @@
 mod admit;
 mod contents;
 mod deploy;
+mod encryption;
 mod ingress;
 mod modules;
 mod moves;
@@ -21,11 +22,11 @@ use mesh_api::{Changed, Failure};
 use mesh_core::{
     catalog::{Catalog, Command, Proposal, Receipt, check_change_size},
     codec::{self, FIRST_FORMAT, Since},
-    ids::Index,
-    model::ReleaseNo,
+    ids::{Digest, Index},
+    model::{Credential, ReleaseNo},
 };
 use mesh_wire::peer::Settle;
-pub use modules::load_failure;
+
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
@@ -42,8 +43,17 @@ pub struct Admission {
     pub replica: Arc<Replica>,
     pub alive: Alive,
     pub policies: Arc<PolicyLibrary>,
-    /// On whose behalf, as `USER@NODE`. The API gives each request a copy that has it.
+    /// On whose behalf, as `USER@NODE` or `credential:NAME`. The API gives each request a copy that has it.
     pub actor: Option<String>,
+    /// Absent for a user of the socket.
+    pub holder: Option<Holder>,
+}
+
+/// Who has shown a credential.
+#[derive(Clone)]
+pub struct Holder {
+    pub key: Digest,
+    pub credential: Arc<Credential>,
 }
 
 impl Admission {
@@ -53,11 +63,23 @@ impl Admission {
         make: impl FnOnce(&Catalog) -> Result<Command, Failure>,
     ) -> Result<Changed, Failure> {
         let deadline = write_deadline();
-        let command = make(&*self.replica.fresh(deadline).await?)?;
+        let command = make(&self.restrict(self.replica.fresh(deadline).await?))?;
         self.commit(&proposal(command), deadline).await
     }
 
+    /// As much of `catalog` as the caller may see, to look names up in.
+    pub fn restrict(&self, catalog: Arc<Catalog>) -> Arc<Catalog> {
+        self.holder.iter().fold(catalog, |catalog, it| catalog.restricted_to(&it.credential))
+    }
+
+    /// With the caller's credential, which every [check](Catalog::check) then holds it to.
+    fn scoped(&self, proposal: Proposal) -> Proposal {
+        Proposal { credential: Since(self.holder.as_ref().map(|it| it.key)), ..proposal }
+    }
+
     async fn commit(&self, proposal: &Proposal, deadline: Instant) -> Result<Changed, Failure> {
+        let proposal = &self.scoped(proposal.clone());
+
         // The leader checks too, but one of an older release knows neither these rules nor who is
         // too old. Only a current catalog may say no.
         let (mut catalog, encoded_at) = (self.replica.catalog(), codec::format_of(proposal));
@@ -84,6 +106,12 @@ impl Admission {
                  release from now on"
             )
         }));
+        if format > FIRST_FORMAT
+            && proposal.command.affects_ingress()
+            && !catalog.encrypts_traffic()
+        {
+            warnings.extend(self.encryption_warnings());
+        }
         let release = match (&proposal.command, services.first()) {
             (Command::Deploy { .. }, Some(first)) => {
                 self.release_at(&first.name.project, index, deadline).await

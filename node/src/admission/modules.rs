@@ -1,5 +1,6 @@
 //! Policy modules, which must be checked and stored before a command refers to them.
 
+use crate::load_failure::load_failure;
 use std::collections::BTreeSet;
 
 use mesh_api::{Changed, Deploy, Failure, FailureKind, StoredModule};
@@ -8,17 +9,9 @@ use mesh_core::{
     ids::Digest,
     policy::{BUILT_IN, Hook, Module, PolicyChoice},
 };
-use mesh_policy_host::LoadError;
 
 use super::Admission;
 use crate::catalog::{WriteError, proposal, write_deadline};
-
-pub fn load_failure(error: LoadError) -> Failure {
-    match error {
-        LoadError::Unusable(why) => FailureKind::Invalid.because(why),
-        LoadError::Unavailable(error) => error.into(),
-    }
-}
 
 impl Admission {
     /// Checks a module and keeps it for a while, for a deploy to refer to.

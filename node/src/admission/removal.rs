@@ -18,7 +18,11 @@ impl Admission {
         let began = tokio::time::Instant::now();
         let catalog = self.replica.fresh(write_deadline()).await?;
         let waited = began.elapsed();
-        let named = request.services.iter().map(|name| catalog.find_service(name).map(|it| it.id));
+        let visible = self.restrict(catalog.clone());
+        if let Some((holder, project)) = self.holder.as_ref().zip(request.project.as_ref()) {
+            holder.credential.check_project(project)?;
+        }
+        let named = request.services.iter().map(|name| visible.find_service(name).map(|it| it.id));
         let mut named = named.collect::<Result<BTreeSet<_>, _>>()?;
         named.extend(
             catalog
@@ -45,7 +49,11 @@ impl Admission {
             return Err(FailureKind::Refused
                 .because(format!("{unseen} has just bound to one of these; nothing was changed")));
         }
-        let (removal, deadline) = (proposal(Command::Remove(order)), write_deadline() - waited);
+        let (removal, deadline) =
+            (self.scoped(proposal(Command::Remove(order))), write_deadline() - waited);
+        if self.holder.is_some() {
+            catalog.preview(&removal)?;
+        }
         changed.warnings = match request.dry_run {
             true => self.admit(&catalog, &removal, true, deadline).await?.warnings,
             false => self.commit(&removal, deadline).await?.warnings,

@@ -1,5 +1,6 @@
 //! Steering a rollout, and scaling.
 
+use mesh_core::codec::FIRST_FORMAT;
 use std::collections::{BTreeMap, BTreeSet};
 
 use mesh_api::{Changed, Failure, UndoRelease};
@@ -17,7 +18,7 @@ impl Admission {
     ) -> Result<Changed, Failure> {
         let deadline = write_deadline();
         loop {
-            let catalog = self.replica.fresh(deadline).await?;
+            let catalog = self.restrict(self.replica.fresh(deadline).await?);
             let service = catalog.find_service(name)?;
             let Some(end) = service.end_of_hold().filter(|_| command == ServiceCommand::Resume)
             else {
@@ -35,11 +36,20 @@ impl Admission {
                     )
                     .await?;
                 if may_be_outdated {
-                    changed.warnings.extend(outdated_secrets(&catalog, &changed.services, slot));
+                    changed.warnings.extend(outdated_secrets(
+                        catalog.whole(),
+                        &changed.services,
+                        slot,
+                    ));
                 }
                 return Ok(changed);
             };
-            match self.replica.submit(&proposal(end), deadline).await {
+            let end = if catalog.format > FIRST_FORMAT {
+                self.signed(proposal(end))
+            } else {
+                proposal(end)
+            };
+            match self.replica.submit(&end, deadline).await {
                 Err(WriteError::Rejected(Rejection::Outdated(_) | Rejection::Deposed)) => continue,
                 written => written?,
             };
@@ -55,7 +65,7 @@ impl Admission {
     ) -> Result<Changed, Failure> {
         let UndoRelease { to, current_secrets, message } = request;
         let deadline = write_deadline();
-        let catalog = self.replica.fresh(deadline).await?;
+        let catalog = self.restrict(self.replica.fresh(deadline).await?);
         let (release, targets) = catalog.undo_targets(&project, to)?;
         let options =
             Options { takes_current_secrets: current_secrets, message, ..Options::default() };
@@ -69,14 +79,14 @@ impl Admission {
             format!("{} is a one-shot: it is not run again, and what it did stays", it.name)
         }));
         if !current_secrets {
-            changed.warnings.extend(outdated_secrets(&catalog, &changed.services, None));
+            changed.warnings.extend(outdated_secrets(catalog.whole(), &changed.services, None));
         }
         Ok(Changed { release: Some(release), ..changed })
     }
 
     pub async fn scale(&self, counts: BTreeMap<String, u32>) -> Result<Changed, Failure> {
         let deadline = write_deadline();
-        let catalog = self.replica.fresh(deadline).await?;
+        let catalog = self.restrict(self.replica.fresh(deadline).await?);
         let (mut command, mut volumes) = (Vec::new(), BTreeSet::new());
         for (name, count) in counts {
             let service = catalog.find_service(&name)?;

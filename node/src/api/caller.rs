@@ -1,15 +1,18 @@
-//! Who is at the other end of the socket.
+//! Who asks: a user of the socket, who may do anything, or the holder of a credential.
 
 use axum::{
-    extract::{ConnectInfo, FromRequestParts, connect_info::Connected},
+    extract::{ConnectInfo, FromRequestParts, Request, State, connect_info::Connected},
     http::request::Parts,
     serve::IncomingStream,
 };
+use axum::{middleware::Next, response::Response};
+use mesh_api::Failure;
+use mesh_core::model::AccessRole;
 use nix::unistd::{Uid, User};
 use tokio::net::UnixListener;
 
 use super::handles::Handles;
-use crate::admission::Admission;
+use crate::admission::{Admission, Holder};
 
 /// By the kernel's word.
 #[derive(Clone, Copy)]
@@ -19,6 +22,16 @@ impl Connected<IncomingStream<'_, UnixListener>> for Caller {
     fn connect_info(stream: IncomingStream<UnixListener>) -> Self {
         Self(stream.io().peer_cred().ok().map(|it| it.uid()))
     }
+}
+
+/// Around every route, before its body is read.
+pub async fn require_role(
+    State(role): State<AccessRole>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Failure> {
+    request.extensions().get::<Holder>().map_or(Ok(()), |it| it.credential.check_role(role))?;
+    Ok(next.run(request).await)
 }
 
 /// Admission on the caller's behalf.
@@ -31,6 +44,10 @@ impl FromRequestParts<Handles> for Acting {
         request: &mut Parts,
         handles: &Handles,
     ) -> Result<Self, Self::Rejection> {
+        if let Some(holder) = request.extensions.get::<Holder>() {
+            let (actor, holder) = (Some(holder.credential.actor()), Some(holder.clone()));
+            return Ok(Self(Admission { actor, holder, ..Admission::clone(&handles.admission) }));
+        }
         let uid = request.extensions.get::<ConnectInfo<Caller>>().and_then(|it| it.0.0);
         // The host may have to ask a directory for it.
         let name = move || {

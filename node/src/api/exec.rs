@@ -1,11 +1,12 @@
 //! `exec` and `run`: a command runs on its task's node, and its caller polls through this one.
 
+use mesh_core::model::AccessRole::Deploy;
 use std::time::Duration;
 
 use axum::{
     Json,
     body::Bytes,
-    extract::{Path, Query, State},
+    extract::{Path, Query},
     http::StatusCode,
     response::{IntoResponse, Response},
 };
@@ -36,17 +37,17 @@ type Session = Path<(NodeId, u64)>;
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new("POST exec/{*target}", open, "Start a command in a task").takes(Body::json::<Invocation>()).gives(Body::json::<Opened>()),
-                Route::new("POST run/{*target}", run, "Start a one-off task of a service, with a command in place of its own")
+        Route::new(Deploy, "POST exec/{*target}", open, "Start a command in a task").takes(Body::json::<Invocation>()).gives(Body::json::<Opened>()),
+                Route::new(Deploy, "POST run/{*target}", run, "Start a one-off task of a service, with a command in place of its own")
             .takes(Body::json::<Invocation>())
             .gives(Body::json::<Opened>()),
-        Route::new("GET sessions/{node}/{session}", read, "The command's next output, named by the header `mesh-stream`; at its end the header `mesh-exit`; or 204 if it is quiet")
+        Route::new(Deploy, "GET sessions/{node}/{session}", read, "The command's next output, named by the header `mesh-stream`; at its end the header `mesh-exit`; or 204 if it is quiet")
             .gives(BYTES),
-        Route::new("POST sessions/{node}/{session}", write, "Give the command input, or its terminal's size. An empty body ends its input")
+        Route::new(Deploy, "POST sessions/{node}/{session}", write, "Give the command input, or its terminal's size. An empty body ends its input")
             .query(&[("rows", "integer"), ("columns", "integer")])
             .takes(BYTES),
-        Route::new("POST sessions/{node}/{session}/keep", keep, "Keep the command, though its output is not being read"),
-        Route::new("DELETE sessions/{node}/{session}", close, "End the command"),
+        Route::new(Deploy, "POST sessions/{node}/{session}/keep", keep, "Keep the command, though its output is not being read"),
+        Route::new(Deploy, "DELETE sessions/{node}/{session}", close, "End the command"),
     ]
 }
 
@@ -62,7 +63,7 @@ async fn call<T>(
 }
 
 async fn open(
-    State(reader): State<Reader>,
+    reader: Reader,
     Path(text): Path<String>,
     Json(invocation): Json<Invocation>,
 ) -> Reply<Json<Opened>> {
@@ -78,17 +79,22 @@ async fn open(
         })
         .min_by_key(|(task, _)| (!task.is(Role::Primary), task.slot))
         .ok_or_else(|| FailureKind::NotFound.because(format!("`{text}` has no running task")))?;
+    let service = &catalog.services[&target.service];
+    reader
+        .credential
+        .iter()
+        .try_for_each(|it| it.check_entry(service, service.template(task.revision)))?;
     let session = call(&reader, node, OpenSession { task: task.id, invocation }).await?;
     Ok(Json(Opened { session: format!("{node}/{session}"), warnings: Vec::new() }))
 }
 
 async fn run(
-    State(reader): State<Reader>,
+    reader: Reader,
     Acting(admission): Acting,
     Path(text): Path<String>,
     Json(invocation): Json<Invocation>,
 ) -> Reply<Json<Opened>> {
-    let catalog = reader.replica.fresh(write_deadline()).await?;
+    let catalog = reader.restrict(reader.replica.fresh(write_deadline()).await?);
     let target = Target::find(&catalog, &text)?;
     let (service, slot) = (target.service, target.slot_in(&catalog)?);
     let task = TaskId(rand::random());
@@ -106,7 +112,7 @@ pub struct Resize {
 
 /// An empty body ends the command's input.
 async fn write(
-    State(reader): State<Reader>,
+    reader: Reader,
     Path((node, session)): Session,
     Query(size): Query<Resize>,
     bytes: Bytes,
@@ -120,13 +126,13 @@ async fn write(
     Ok(())
 }
 
-async fn read(State(reader): State<Reader>, Path((node, session)): Session) -> Reply<Response> {
+async fn read(reader: Reader, Path((node, session)): Session) -> Reply<Response> {
     // A caller that hangs up during a read has lost that output, and so cannot go on.
     let (is_waiting, has_hung_up) = oneshot::channel::<()>();
     let closer = reader.clone();
     tokio::spawn(async move {
         if has_hung_up.await.is_err() {
-            close(State(closer), Path((node, session))).await;
+            close(closer, Path((node, session))).await;
         }
     });
     let output = call(&reader, node, ReadSession { session }).await;
@@ -148,11 +154,11 @@ async fn read(State(reader): State<Reader>, Path((node, session)): Session) -> R
     })
 }
 
-async fn keep(State(reader): State<Reader>, Path((node, session)): Session) {
+async fn keep(reader: Reader, Path((node, session)): Session) {
     let _ = reader.net.call(node, KeepSession { session }, LONG_POLL).await;
 }
 
-async fn close(State(reader): State<Reader>, Path((node, session)): Session) {
+async fn close(reader: Reader, Path((node, session)): Session) {
     // If this is lost, the command is ended a little later for want of a reader.
     let _ = reader.net.call(node, CloseSession { session }, LONG_POLL).await;
 }

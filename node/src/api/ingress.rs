@@ -1,12 +1,9 @@
 //! The ingress's hosts and certificates.
 
-use axum::{
-    Json,
-    extract::{Path, State},
-    response::Response,
-};
+use axum::{Json, extract::Path, response::Response};
 use mesh_api::{Changed, IngressView};
 use mesh_core::catalog::{CertificateCommand, Command};
+use mesh_core::model::AccessRole::{Admin, Read};
 use mesh_os::clock;
 
 use super::{Reply, caller::Acting, openapi::Route, view::Reader};
@@ -14,14 +11,19 @@ use crate::certificates::describe;
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new("GET ingress", list, "List the ingress's rules, with their certificates")
+        Route::new(Read, "GET ingress", list, "List the ingress's rules, with their certificates")
             .lists::<IngressView>(),
-        Route::new("POST ingress/{host}/retry", retry, "Order a host's certificate again now")
-            .changes(),
+        Route::new(
+            Admin,
+            "POST ingress/{host}/retry",
+            retry,
+            "Order a host's certificate again now",
+        )
+        .changes(),
     ]
 }
 
-async fn list(State(reader): State<Reader>) -> Response {
+async fn list(reader: Reader) -> Response {
     let view = reader.view().await;
     view.reply(describe(&view.catalog, None, clock::wall()))
 }

@@ -1,5 +1,6 @@
 //! The mesh itself: its nodes, token, settings, backups and recovery.
 
+use mesh_core::model::AccessRole::{Admin, Read};
 use std::collections::BTreeMap;
 
 use axum::{
@@ -33,8 +34,9 @@ use crate::{
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new("GET nodes", nodes, "List the nodes").lists::<NodeView>(),
+        Route::new(Read, "GET nodes", nodes, "List the nodes").lists::<NodeView>(),
         Route::new(
+            Admin,
             "POST nodes/{node}/{action}",
             change_node,
             "drain, activate, remove, force-remove, or label with the labels to set or drop",
@@ -42,29 +44,35 @@ pub fn routes() -> Vec<Route> {
         .takes(Body::json::<Labels>())
         .changes(),
         Route::new(
+            Admin,
             "GET drains/{node}",
             preview_drain,
             "What draining a node would do to each of its tasks",
         )
         .lists::<DrainStep>(),
-        Route::new("GET doctor", doctor, "Check this node's host, and its links to the others")
-            .lists::<Check>(),
-        Route::new("GET token", token, "The join token").gives(Body::json::<Token>()),
-        Route::new("POST token", rotate_token, "Replace the join token")
+        Route::new(
+            Admin,
+            "GET doctor",
+            doctor,
+            "Check this node's host, and its links to the others",
+        )
+        .lists::<Check>(),
+        Route::new(Admin, "GET token", token, "The join token").gives(Body::json::<Token>()),
+        Route::new(Admin, "POST token", rotate_token, "Replace the join token")
             .gives(Body::json::<Token>()),
-        Route::new("GET settings", settings, "The mesh's settings")
+        Route::new(Read, "GET settings", settings, "The mesh's settings")
             .gives(Body::json::<BTreeMap<String, Value>>()),
-        Route::new("POST settings", set, "Change a setting, given as its key and its value")
+        Route::new(Admin, "POST settings", set, "Change a setting, given as its key and its value")
             .takes(Body::json::<(String, String)>())
             .changes(),
-        Route::new("GET backup", backup, "The catalog and its policies, with every secret")
+        Route::new(Admin, "GET backup", backup, "The catalog and its policies, with every secret")
             .gives(BYTES),
-        Route::new("POST recover", recover, "Found a new mesh from this node's catalog")
+        Route::new(Admin, "POST recover", recover, "Found a new mesh from this node's catalog")
             .gives(Body::json::<BTreeMap<String, Value>>()),
     ]
 }
 
-async fn nodes(State(reader): State<Reader>, State(membership): Handle<Membership>) -> Response {
+async fn nodes(reader: Reader, State(membership): Handle<Membership>) -> Response {
     let view = reader.view().await;
     let voters = reader.replica.voters();
     let leader = reader.replica.leader().filter(|_| !view.stale);
@@ -129,7 +137,7 @@ async fn change_node(
         .map(Json)
 }
 
-async fn preview_drain(State(reader): State<Reader>, Path(name): Path<String>) -> Reply<Response> {
+async fn preview_drain(reader: Reader, Path(name): Path<String>) -> Reply<Response> {
     let view = reader.view().await;
     Ok(view.reply(planner::preview_drain(
         &view.catalog,
@@ -142,7 +150,7 @@ async fn doctor(State(doctor): Handle<Doctor>) -> Json<Vec<Check>> {
     Json(doctor.examine().await)
 }
 
-async fn token(State(reader): State<Reader>) -> Reply<Response> {
+async fn token(reader: Reader) -> Reply<Response> {
     let view = reader.view().await;
     if view.catalog.token.is_empty() {
         return Err(
@@ -158,7 +166,7 @@ async fn rotate_token(Acting(admission): Acting) -> Reply<Json<Token>> {
     Ok(Json(Token { token }))
 }
 
-async fn settings(State(reader): State<Reader>) -> Response {
+async fn settings(reader: Reader) -> Response {
     let view = reader.view().await;
     let settings = &view.catalog.settings;
     let zone = settings.time_zone.as_deref().unwrap_or("UTC");
@@ -169,6 +177,7 @@ async fn settings(State(reader): State<Reader>) -> Response {
         "acme-email": ingress.acme_email,
         "container-subnet": view.catalog.addresses.subnet,
         "disable-cascading-deletion": settings.disable_cascading_deletion,
+        "encrypt-traffic": settings.encrypt_traffic,
         "format": view.catalog.format,
         "http-port": ingress.http_port,
         "https-port": ingress.https_port,
@@ -204,6 +213,9 @@ fn parse_setting(key: &str, value: String) -> Result<Setting, String> {
             .parse()
             .map(Setting::DisableCascadingDeletion)
             .map_err(|_| "it takes true or false"),
+        "encrypt-traffic" => {
+            value.parse().map(Setting::EncryptTraffic).map_err(|_| "it takes true or false")
+        }
         "time-zone" => jiff::tz::TimeZone::get(&value)
             .map(|_| Setting::TimeZone(value))
             .map_err(|_| "it takes a name such as Europe/Paris"),
@@ -213,16 +225,13 @@ fn parse_setting(key: &str, value: String) -> Result<Setting, String> {
             .map_err(|_| "it takes a subnet such as 10.210.0.0/16"),
         _ => Err(
             "the settings are acme-directory, acme-email, container-subnet, disable-cascading-deletion, \
-             format, http-port, https-port, time-zone, traefik-labels and trusted-proxies",
+             encrypt-traffic, format, http-port, https-port, time-zone, traefik-labels and trusted-proxies",
         ),
     };
     Ok(setting?)
 }
 
-async fn backup(
-    State(reader): State<Reader>,
-    State(policies): Handle<PolicyLibrary>,
-) -> Reply<Response> {
+async fn backup(reader: Reader, State(policies): Handle<PolicyLibrary>) -> Reply<Response> {
     let view = reader.view().await;
     let (mut head, _) = view.reply(()).into_parts();
     head.headers.remove("content-type");

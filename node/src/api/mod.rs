@@ -1,7 +1,8 @@
-//! HTTP and JSON on the local socket. The CLI uses nothing else.
+//! HTTP and JSON, on the local socket and for credentials. The CLI uses nothing else.
 //!
 //! A handler reads its request, calls one part of the node, and writes the answer. It decides nothing.
 
+mod access;
 mod caller;
 mod exec;
 mod gateway_metrics;
@@ -14,6 +15,7 @@ mod openapi;
 mod policies;
 mod reads;
 mod releases;
+mod remote;
 mod socket;
 mod stats;
 mod storage;
@@ -33,6 +35,7 @@ use axum::{
 };
 pub use handles::Handles;
 use mesh_api::{Failure, FailureKind};
+use mesh_core::model::AccessRole::Read;
 use openapi::{Body, Route};
 pub use socket::Socket;
 use tokio::net::{TcpListener, UnixListener};
@@ -54,11 +57,12 @@ fn routes() -> Vec<Route> {
         volumes::routes,
         policies::routes,
         mesh::routes,
+        access::routes,
         webhooks::routes,
         monitoring::routes,
     ];
     let describe = async || Json(openapi::document(&routes()));
-    let itself = Route::new("GET openapi.json", describe, "This description");
+    let itself = Route::new(Read, "GET openapi.json", describe, "This description");
     let others = subjects.into_iter().flat_map(|routes| routes());
     others.chain([itself.gives(Body::json::<serde_json::Value>())]).collect()
 }
@@ -71,6 +75,10 @@ pub async fn serve(listener: UnixListener, handles: Handles) -> anyhow::Result<(
             .into_make_service_with_connect_info::<caller::Caller>(),
     )
     .await?)
+}
+
+pub fn greeter(handles: Handles) -> crate::net::Greeter {
+    remote::greeter(handles, router(routes()))
 }
 
 /// Only health and metrics, for monitors that cannot open the socket.

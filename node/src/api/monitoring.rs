@@ -2,6 +2,7 @@
 //!
 //! A service's figures come from its supervisor's node alone, so a mesh has each series once.
 
+use mesh_core::model::AccessRole::Read;
 use std::{fs, sync::atomic::Ordering};
 
 use axum::{
@@ -40,14 +41,14 @@ pub const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; chars
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new("GET health", health, "Succeeds if this node is current with a quorum")
+        Route::new(Read, "GET health", health, "Succeeds if this node is current with a quorum")
             .gives(Body::text("text/plain")),
-        Route::new("GET metrics", metrics, "This node's metrics, for Prometheus")
+        Route::new(Read, "GET metrics", metrics, "This node's metrics, for Prometheus")
             .gives(Body::text(MEDIA_TYPE)),
     ]
 }
 
-async fn health(State(reader): State<Reader>) -> Reply<&'static str> {
+async fn health(reader: Reader) -> Reply<&'static str> {
     if !*reader.replica.registered.borrow() || reader.view().await.stale {
         return Err(FailureKind::NoQuorum
             .because("this node is not current with a quorum; its tasks run on"));
@@ -180,7 +181,7 @@ impl Metrics {
 }
 
 pub async fn metrics(
-    State(reader): State<Reader>,
+    reader: Reader,
     State(membership): Handle<Membership>,
     State(supervisors): Handle<Supervisors>,
     State(data): Handle<DataDir>,

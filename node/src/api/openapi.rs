@@ -3,21 +3,24 @@
 //! The schemas come from schemars. `aide` is stable only with an older one, and `utoipa` would have every
 //! type of the model derive a second schema.
 
+use axum::middleware::from_fn_with_state;
 use axum::{
     extract::DefaultBodyLimit,
     handler::Handler,
     routing::{MethodFilter, MethodRouter, on},
 };
 use mesh_api::{Changed, Failure};
+use mesh_core::model::AccessRole;
 use schemars::{JsonSchema, Schema, SchemaGenerator, generate::SchemaSettings};
 use serde_json::{Value, json};
 
-use super::handles::Handles;
+use super::{caller, handles::Handles};
 
 /// JSON spells a file's bytes out, so a request may be several times the change that it makes.
 pub const MAX_REQUEST_BYTES: usize = 16 << 20;
 
 pub struct Route {
+    role: AccessRole,
     method: &'static str,
     pub path: String,
     pub handler: MethodRouter<Handles>,
@@ -49,8 +52,9 @@ impl Body {
 }
 
 impl Route {
-    /// `line` is the method and the path after `/v1/`.
+    /// `role` is the least that a credential needs for it. `line` is the method and the path after `/v1/`.
     pub fn new<T: 'static>(
+        role: AccessRole,
         line: &'static str,
         handler: impl Handler<T, Handles>,
         summary: &'static str,
@@ -61,8 +65,11 @@ impl Route {
             "DELETE" => MethodFilter::DELETE,
             _ => MethodFilter::GET,
         };
-        let handler = on(filter, handler).layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES));
+        let handler = on(filter, handler)
+            .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES))
+            .route_layer(from_fn_with_state(role, caller::require_role));
         Self {
+            role,
             method,
             path: format!("/v1/{path}"),
             handler,
@@ -104,6 +111,7 @@ impl Route {
             .map(|(name, kind)| json!({"name": name, "in": "query", "schema": {"type": kind}}));
         let mut operation = json!({
             "summary": self.summary,
+            "x-role": self.role,
             "parameters": in_path.chain(in_query).collect::<Vec<_>>(),
             "responses": {
                 "200": {"description": "It is done", "content": self.response.as_ref().map_or(json!({}), &mut content)},
@@ -130,7 +138,7 @@ pub fn document(routes: &[Route]) -> Value {
         "info": {
             "title": "meshnode",
             "version": env!("CARGO_PKG_VERSION"),
-            "description": "Served on a node's Unix socket. A read that may be out of date has the header `mesh-stale`.",
+            "description": "Served on a node's Unix socket, and to credentials that have at least an operation's `x-role`. A read that may be out of date has the header `mesh-stale`.",
         },
         "paths": paths,
         "components": {"schemas": schemas.take_definitions(true)},

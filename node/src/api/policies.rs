@@ -1,5 +1,6 @@
 //! Policy modules: storing, naming and choosing them.
 
+use mesh_core::model::AccessRole::{Admin, Deploy, Read};
 use std::collections::{BTreeMap, BTreeSet};
 
 use axum::{
@@ -31,28 +32,35 @@ pub fn routes() -> Vec<Route> {
     let limit = DefaultBodyLimit::max(mesh_compose::MAX_MODULE_BYTES as usize);
     vec![
         Route::new(
+            Read,
             "GET policies",
             list,
             "List the policies; the hooks of format 2 only with `all`, or in a mesh of that format",
         )
         .query(&[("all", "boolean")])
         .lists::<PolicyView>(),
-        Route::new("GET policies/{name}", download, "An added policy's module").gives(BYTES),
-        Route::new("POST policies/{name}", add.layer(limit), "Add or replace a policy")
+        Route::new(Admin, "GET policies/{name}", download, "An added policy's module").gives(BYTES),
+        Route::new(Admin, "POST policies/{name}", add.layer(limit), "Add or replace a policy")
             .takes(BYTES)
             .gives(Body::json::<StoredModule>()),
-        Route::new("DELETE policies/{name}", remove, "Remove a policy that is not in use")
+        Route::new(Admin, "DELETE policies/{name}", remove, "Remove a policy that is not in use")
             .changes(),
         Route::new(
+            Deploy,
             "POST modules",
             store.layer(limit),
             "Store a module for a deploy to name by its digest",
         )
         .takes(BYTES)
         .gives(Body::json::<StoredModule>()),
-        Route::new("POST default-policy", set_default, "Choose the mesh's policy for a hook")
-            .takes(Body::json::<DefaultPolicy>())
-            .changes(),
+        Route::new(
+            Admin,
+            "POST default-policy",
+            set_default,
+            "Choose the mesh's policy for a hook",
+        )
+        .takes(Body::json::<DefaultPolicy>())
+        .changes(),
     ]
 }
 
@@ -69,7 +77,7 @@ async fn add(
 }
 
 async fn download(
-    State(reader): State<Reader>,
+    reader: Reader,
     State(policies): Handle<PolicyLibrary>,
     Path(name): Path<String>,
 ) -> Reply<Vec<u8>> {
@@ -91,7 +99,7 @@ struct Listing {
 }
 
 async fn list(
-    State(reader): State<Reader>,
+    reader: Reader,
     State(library): Handle<PolicyLibrary>,
     Query(listing): Query<Listing>,
 ) -> Response {

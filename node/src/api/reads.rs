@@ -1,14 +1,15 @@
 //! Reading services.
 
+use mesh_core::model::AccessRole::Read;
 use std::{sync::Arc, time::Duration};
 
 use axum::{
-    extract::{Path, Query, State},
+    extract::{Path, Query},
     response::Response,
 };
 use mesh_api::{EventView, FailureKind, RevisionView, ServiceView, VERSION_HEADER};
 use mesh_core::{
-    catalog::Catalog,
+    catalog::{Catalog, Rejection},
     ids::NodeId,
     model::{Event, Port, Service},
     status::{ServiceStatus, TaskStatus},
@@ -34,19 +35,19 @@ enum Inspected {
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new("GET services", services, "List the services").query(&[("project", "string"), ("node", "string")]).lists::<ServiceView>(),
-        Route::new("GET services/{*target}", inspect, "A service, a slot or a task. With the last `mesh-version` header as `after`, it waits a moment for a change")
+        Route::new(Read, "GET services", services, "List the services").query(&[("project", "string"), ("node", "string")]).lists::<ServiceView>(),
+        Route::new(Read, "GET services/{*target}", inspect, "A service, a slot or a task. With the last `mesh-version` header as `after`, it waits a moment for a change")
             .query(&[("after", "integer")])
             .gives(Body::json::<Inspected>()),
-        Route::new("GET tasks", tasks, "List the live tasks, or all").query(&[("service", "string"), ("project", "string"), ("node", "string"), ("all", "boolean")]).lists::<TaskStatus>(),
-        Route::new("GET revisions/{*service}", revisions, "A service's revisions, oldest first").lists::<RevisionView>(),
-        Route::new("GET events", events, "Recent events. With `after`, it waits for later ones")
+        Route::new(Read, "GET tasks", tasks, "List the live tasks, or all").query(&[("service", "string"), ("project", "string"), ("node", "string"), ("all", "boolean")]).lists::<TaskStatus>(),
+        Route::new(Read, "GET revisions/{*service}", revisions, "A service's revisions, oldest first").lists::<RevisionView>(),
+        Route::new(Read, "GET events", events, "Recent events. With `after`, it waits for later ones")
             .query(&[("service", "string"), ("after", "integer")])
             .lists::<EventView>(),
     ]
 }
 
-async fn services(State(reader): State<Reader>, Query(filter): Query<Filter>) -> Reply<Response> {
+async fn services(reader: Reader, Query(filter): Query<Filter>) -> Reply<Response> {
     let mut view = reader.view().await;
     let catalog = view.catalog.clone();
     let node = filter.check(&catalog)?;
@@ -110,7 +111,7 @@ impl Filter {
 }
 
 async fn inspect(
-    State(reader): State<Reader>,
+    reader: Reader,
     Path(target): Path<String>,
     Query(filter): Query<Filter>,
 ) -> Reply<Response> {
@@ -132,7 +133,7 @@ async fn inspect(
     ))
 }
 
-async fn tasks(State(reader): State<Reader>, Query(filter): Query<Filter>) -> Reply<Response> {
+async fn tasks(reader: Reader, Query(filter): Query<Filter>) -> Reply<Response> {
     let mut view = reader.view().await;
     let node = filter.check(&view.catalog)?;
     let target =
@@ -156,7 +157,7 @@ async fn tasks(State(reader): State<Reader>, Query(filter): Query<Filter>) -> Re
     Ok(view.reply(tasks))
 }
 
-async fn revisions(State(reader): State<Reader>, Path(name): Path<String>) -> Reply<Response> {
+async fn revisions(reader: Reader, Path(name): Path<String>) -> Reply<Response> {
     let view = reader.view().await;
     let service = view.catalog.find_service(&name)?;
     let revisions = service.revisions.iter().map(|(number, revision)| RevisionView {
@@ -171,18 +172,27 @@ async fn revisions(State(reader): State<Reader>, Path(name): Path<String>) -> Re
             .unwrap_or_default(),
         compared_with: service.predecessor(*number),
         runs: revision.template.summary(),
+        actor: revision.actor.0.clone(),
     });
     Ok(view.reply(revisions.collect::<Vec<_>>()))
 }
 
 /// With `after`, it waits a while for events beyond that number.
-async fn events(State(reader): State<Reader>, Query(filter): Query<Filter>) -> Response {
+async fn events(reader: Reader, Query(filter): Query<Filter>) -> Reply<Response> {
+    if let Some(name) = &filter.service
+        && let Err(refusal @ Rejection::Refused(_)) =
+            reader.restrict(reader.replica.catalog()).find_service(name)
+    {
+        return Err(refusal.into());
+    }
+
     // By name, so that a removed service's events can still be read.
     let is_wanted = |event: &Event| {
         let concerns = |wanted: &String| {
             event.service.as_ref().is_some_and(|it| it.name == *wanted || it.to_string() == *wanted)
         };
         filter.service.as_ref().is_none_or(concerns)
+            && reader.credential.as_ref().is_none_or(|it| it.sees(event))
     };
     let is_new = |event: &&Arc<Event>| Some(event.number) > filter.after;
     if filter.after.is_some() {
@@ -201,6 +211,7 @@ async fn events(State(reader): State<Reader>, Query(filter): Query<Filter>) -> R
         project: event.service.as_ref().map(|name| name.project.clone()),
         service: event.service.as_ref().map(|name| name.name.clone()),
         message: event.message.clone(),
+        actor: event.actor.0.clone(),
     });
-    view.reply(events.collect::<Vec<_>>())
+    Ok(view.reply(events.collect::<Vec<_>>()))
 }

@@ -1,11 +1,8 @@
 //! A project's releases.
 
-use axum::{
-    Json,
-    extract::{Path, State},
-    response::Response,
-};
+use axum::{Json, extract::Path, response::Response};
 use mesh_api::{Changed, ReleaseView, ReleasedService, UndoRelease};
+use mesh_core::model::AccessRole::{Deploy, Read};
 use mesh_core::{
     catalog::Catalog,
     model::{Release, ReleaseOutcome},
@@ -20,9 +17,10 @@ use super::{
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new("GET releases/{project}", releases, "A project's releases, oldest first")
+        Route::new(Read, "GET releases/{project}", releases, "A project's releases, oldest first")
             .lists::<ReleaseView>(),
         Route::new(
+            Deploy,
             "POST releases/{project}/undo",
             undo,
             "Take a project back to an earlier release",
@@ -32,7 +30,7 @@ pub fn routes() -> Vec<Route> {
     ]
 }
 
-async fn releases(State(reader): State<Reader>, Path(project): Path<String>) -> Reply<Response> {
+async fn releases(reader: Reader, Path(project): Path<String>) -> Reply<Response> {
     let view = reader.view().await;
     view.catalog.check_project(&project)?;
     Ok(view.reply(Vec::from_iter(

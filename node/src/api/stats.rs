@@ -1,11 +1,9 @@
 //! What tasks use: as `stats`, and as metrics.
 
+use mesh_core::model::AccessRole::Read;
 use std::{collections::BTreeSet, sync::atomic::AtomicU64, time::Duration};
 
-use axum::{
-    extract::{Query, State},
-    response::Response,
-};
+use axum::{extract::Query, response::Response};
 use futures::{StreamExt, stream};
 use mesh_core::{
     catalog::Catalog,
@@ -28,6 +26,7 @@ const NODES_AT_ONCE: usize = 256;
 pub fn routes() -> Vec<Route> {
     vec![
         Route::new(
+            Read,
             "GET stats",
             stats,
             "What each live task uses. It takes a second, to measure rates",
@@ -41,7 +40,7 @@ async fn read(reader: &Reader, node: NodeId, services: &BTreeSet<ServiceId>) -> 
     reader.net.call(node, ReadUsage { services: services.clone() }, CALL_TIMEOUT).await.ok()
 }
 
-async fn stats(State(reader): State<Reader>, Query(filter): Query<Filter>) -> Reply<Response> {
+async fn stats(reader: Reader, Query(filter): Query<Filter>) -> Reply<Response> {
     let view = reader.view().await;
     let catalog = &view.catalog;
     let node = filter.check(catalog)?.map(|id| catalog.node_name(id));

@@ -1,12 +1,8 @@
 //! Secrets and configs.
 
-use axum::{
-    Json,
-    body::Bytes,
-    extract::{Path, State},
-    response::Response,
-};
+use axum::{Json, body::Bytes, extract::Path, response::Response};
 use mesh_api::{Changed, ContentView};
+use mesh_core::model::AccessRole::{Admin, Read};
 use mesh_core::{catalog::Command, model::ContentKind};
 
 use super::{
@@ -19,9 +15,15 @@ use super::{
 pub fn routes() -> Vec<Route> {
     let of_kind = |kind, [list, set, preview, remove]: [&'static str; 4]| {
         [
-            Route::new(list, move |node| contents(kind, node), "List them, without their content")
-                .lists::<ContentView>(),
             Route::new(
+                Read,
+                list,
+                move |node| contents(kind, node),
+                "List them, without their content",
+            )
+            .lists::<ContentView>(),
+            Route::new(
+                Admin,
                 set,
                 move |node, name, bytes| set_content(kind, false, node, name, bytes),
                 "Store one, and update its users",
@@ -29,6 +31,7 @@ pub fn routes() -> Vec<Route> {
             .takes(BYTES)
             .changes(),
             Route::new(
+                Admin,
                 preview,
                 move |node, name, bytes| set_content(kind, true, node, name, bytes),
                 "What storing it would do",
@@ -36,6 +39,7 @@ pub fn routes() -> Vec<Route> {
             .takes(BYTES)
             .changes(),
             Route::new(
+                Admin,
                 remove,
                 move |node, name| remove_content(kind, node, name),
                 "Remove one that is not in use",
@@ -65,7 +69,7 @@ pub fn routes() -> Vec<Route> {
     routes
 }
 
-async fn contents(kind: ContentKind, State(reader): State<Reader>) -> Response {
+async fn contents(kind: ContentKind, reader: Reader) -> Response {
     let view = reader.view().await;
     let contents = view.catalog.contents.iter().filter(|((it, _), _)| *it == kind);
     let contents = contents.map(|(key, content)| ContentView {

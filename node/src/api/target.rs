@@ -36,7 +36,10 @@ impl Target {
         };
         let by_name =
             catalog.find_service(text).map(|it| Self { service: it.id, slot: None, task: None });
-        by_name.or_else(|missing| by_slot().or_else(by_task).unwrap_or(Err(missing)))
+        let hidden = || catalog.refuse_hidden(text, |whole| Self::find(whole, text).is_ok()).err();
+        by_name.or_else(|missing| {
+            by_slot().or_else(by_task).unwrap_or_else(|| Err(hidden().unwrap_or(missing)))
+        })
     }
 
     /// The slot that it names, or that its task is of. One that the service never had is refused.

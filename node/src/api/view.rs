@@ -8,8 +8,8 @@ use std::{
 
 use axum::{
     Json,
-    extract::FromRef,
-    http::HeaderValue,
+    extract::FromRequestParts,
+    http::{HeaderValue, request::Parts},
     response::{IntoResponse, Response},
 };
 use futures::{StreamExt, future::join_all};
@@ -17,7 +17,7 @@ use mesh_api::STALE_HEADER;
 use mesh_core::{
     catalog::Catalog,
     ids::NodeId,
-    model::Service,
+    model::{Credential, Service},
     planner::{self, Input},
     report::{Report, Reports},
     status::{ServiceStatus, Sources},
@@ -28,13 +28,14 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use super::handles::Handles;
-use crate::{catalog::Replica, net::Net, supervisor::LONG_POLL};
+use crate::{admission::Holder, catalog::Replica, net::Net, supervisor::LONG_POLL};
 
 /// How long a read waits for a quorum, a supervisor or an agent before it makes do without.
 const READ_TIMEOUT: Duration = Duration::from_secs(1);
 const SUPERVISORS_AT_ONCE: usize = 128;
 
 pub struct View {
+    /// As much of it as the caller may see.
     pub catalog: Arc<Catalog>,
     pub stale: bool,
     net: Arc<Net>,
@@ -45,21 +46,33 @@ pub struct View {
 pub struct Reader {
     pub replica: Arc<Replica>,
     pub net: Arc<Net>,
+    pub credential: Option<Arc<Credential>>,
 }
 
-impl FromRef<Handles> for Reader {
-    fn from_ref(handles: &Handles) -> Self {
-        Self { replica: handles.replica.clone(), net: handles.net.clone() }
+impl FromRequestParts<Handles> for Reader {
+    type Rejection = std::convert::Infallible;
+
+    async fn from_request_parts(
+        request: &mut Parts,
+        handles: &Handles,
+    ) -> Result<Self, Self::Rejection> {
+        let credential = request.extensions.get::<Holder>().map(|it| it.credential.clone());
+        Ok(Self { replica: handles.replica.clone(), net: handles.net.clone(), credential })
     }
 }
 
 impl Reader {
+    /// As much of `catalog` as the caller may see.
+    pub fn restrict(&self, catalog: Arc<Catalog>) -> Arc<Catalog> {
+        self.credential.iter().fold(catalog, |catalog, it| catalog.restricted_to(it))
+    }
+
     pub async fn view(&self) -> View {
         let fresh =
             self.replica.fresh(Instant::now() + self.net.allowing_for_distance(READ_TIMEOUT)).await;
         let stale = fresh.is_err();
         View {
-            catalog: fresh.unwrap_or_else(|_| self.replica.catalog()),
+            catalog: self.restrict(fresh.unwrap_or_else(|_| self.replica.catalog())),
             stale,
             net: self.net.clone(),
         }
@@ -98,7 +111,7 @@ impl View {
             .flatten()
             .for_each(|(node, report)| reports.receive(node, report));
         let (catalog, now, decisions, results) =
-            (&*self.catalog, clock::wall(), &BTreeMap::new(), &BTreeMap::new());
+            (self.catalog.whole(), clock::wall(), &BTreeMap::new(), &BTreeMap::new());
         let outcome =
             planner::plan(&Input { catalog, service, reports: &reports, decisions, results, now });
         ServiceStatus {

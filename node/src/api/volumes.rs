@@ -1,11 +1,12 @@
 //! Volumes: listing, deleting and moving them, and their archives.
 
+use mesh_core::model::AccessRole::{Admin, Read};
 use std::time::Duration;
 
 use axum::{
     Json,
     body::Body as Stream,
-    extract::{Path, Query, State},
+    extract::{Path, Query},
     http::header::CONTENT_TYPE,
     response::{IntoResponse, Response},
 };
@@ -32,16 +33,23 @@ const PROGRESS_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new("GET volumes", volumes, "List the volumes").lists::<VolumeView>(),
-        Route::new("DELETE volumes/{name}", remove, "Delete an unused volume, with its data")
-            .changes(),
+        Route::new(Read, "GET volumes", volumes, "List the volumes").lists::<VolumeView>(),
         Route::new(
+            Admin,
+            "DELETE volumes/{name}",
+            remove,
+            "Delete an unused volume, with its data",
+        )
+        .changes(),
+        Route::new(
+            Admin,
             "DELETE volumes/{name}/unused",
             remove_unused,
             "Delete the copies of a volume that no task is placed with",
         )
         .changes(),
         Route::new(
+            Admin,
             "GET volumes/{name}/archive",
             export,
             "Its files. An archive that breaks off is not whole",
@@ -49,6 +57,7 @@ pub fn routes() -> Vec<Route> {
         .query(&[("node", "string")])
         .gives(Body::text(TAR)),
         Route::new(
+            Admin,
             "POST volumes/{name}/archive",
             import,
             "Replace its files, or make it: in the engine, or else for processes",
@@ -57,14 +66,16 @@ pub fn routes() -> Vec<Route> {
         .takes(Body::text(TAR))
         .changes(),
         Route::new(
+            Admin,
             "POST volumes/{name}/move",
             begin_move,
             "Begin to move it, with the tasks that use it",
         )
         .takes(Body::json::<MoveVolume>())
         .changes(),
-        Route::new("DELETE volumes/{name}/move", cancel_move, "Give its move up").changes(),
+        Route::new(Admin, "DELETE volumes/{name}/move", cancel_move, "Give its move up").changes(),
         Route::new(
+            Read,
             "GET moves",
             moves,
             "The moves under way and the last that have ended, oldest first",
@@ -73,7 +84,7 @@ pub fn routes() -> Vec<Route> {
     ]
 }
 
-async fn volumes(State(reader): State<Reader>) -> Response {
+async fn volumes(reader: Reader) -> Response {
     let view = reader.view().await;
     let (catalog, users) = (&view.catalog, view.catalog.volume_users());
     let volumes = catalog.volumes.0.iter().map(|(name, volume)| VolumeView {
@@ -109,7 +120,7 @@ async fn cancel_move(Acting(admission): Acting, Path(name): Path<String>) -> Rep
     admission.cancel_move(&name).await.map(Json)
 }
 
-async fn moves(State(reader): State<Reader>) -> Response {
+async fn moves(reader: Reader) -> Response {
     let view = reader.view().await;
     let (catalog, net) = (&view.catalog, &reader.net);
     let describe = |it: VolumeMove| async move {
@@ -160,7 +171,7 @@ async fn open(
 }
 
 async fn export(
-    State(reader): State<Reader>,
+    reader: Reader,
     Path(name): Path<String>,
     Query(place): Query<Place>,
 ) -> Reply<Response> {
@@ -192,7 +203,7 @@ async fn export(
 }
 
 async fn import(
-    State(reader): State<Reader>,
+    reader: Reader,
     Acting(admission): Acting,
     Path(name): Path<String>,
     Query(place): Query<Place>,

@@ -1,11 +1,8 @@
 //! Webhooks.
 
-use axum::{
-    Json,
-    extract::{Path, State},
-    response::Response,
-};
+use axum::{Json, extract::Path, response::Response};
 use mesh_api::{Changed, FailureKind, SetWebhook, WebhookSecret, WebhookView};
+use mesh_core::model::AccessRole::Admin;
 use mesh_core::{
     catalog::{Command, WebhookCommand, no_webhook},
     model::AlertKind,
@@ -21,16 +18,27 @@ use crate::webhooks;
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new("GET webhooks", list, "List the webhooks").lists::<WebhookView>(),
-        Route::new("POST webhooks/{name}", set, "Add or replace a webhook, with a new secret")
-            .takes(Body::json::<SetWebhook>())
-            .gives(Body::json::<WebhookSecret>()),
-        Route::new("DELETE webhooks/{name}", remove, "Remove a webhook, with its queue").changes(),
-        Route::new("POST webhooks/{name}/test", test, "Send it a trial message from this node"),
+        Route::new(Admin, "GET webhooks", list, "List the webhooks").lists::<WebhookView>(),
+        Route::new(
+            Admin,
+            "POST webhooks/{name}",
+            set,
+            "Add or replace a webhook, with a new secret",
+        )
+        .takes(Body::json::<SetWebhook>())
+        .gives(Body::json::<WebhookSecret>()),
+        Route::new(Admin, "DELETE webhooks/{name}", remove, "Remove a webhook, with its queue")
+            .changes(),
+        Route::new(
+            Admin,
+            "POST webhooks/{name}/test",
+            test,
+            "Send it a trial message from this node",
+        ),
     ]
 }
 
-async fn list(State(reader): State<Reader>) -> Response {
+async fn list(reader: Reader) -> Response {
     let view = reader.view().await;
     let all = view.catalog.webhooks.by_name.iter().map(|(name, it)| WebhookView {
         name: name.clone(),
@@ -67,7 +75,7 @@ async fn remove(Acting(admission): Acting, Path(name): Path<String>) -> Reply<Js
     admission.write(|_| Ok(Command::Webhook(name, WebhookCommand::Remove))).await.map(Json)
 }
 
-async fn test(State(reader): State<Reader>, Path(name): Path<String>) -> Reply<()> {
+async fn test(reader: Reader, Path(name): Path<String>) -> Reply<()> {
     let catalog = reader.view().await.catalog;
     let webhook = catalog.webhooks.by_name.get(&name).ok_or_else(|| no_webhook(&name))?;
     webhooks::send_trial(webhook).await.map_err(|why| {

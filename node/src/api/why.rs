@@ -1,11 +1,9 @@
 //! What is wrong with a service, what it waits for, and what its policies decided.
 
+use mesh_core::model::AccessRole::Read;
 use std::collections::BTreeMap;
 
-use axum::{
-    extract::{Path, State},
-    response::Response,
-};
+use axum::{extract::Path, response::Response};
 use futures::future::join_all;
 use mesh_api::{DecisionView, Problem, ShadowSummary, ShadowView, Why};
 use mesh_core::{
@@ -28,10 +26,10 @@ const PROBLEMS_SHOWN: usize = 3;
 
 pub fn routes() -> Vec<Route> {
     let summary = "A service's failing tasks, what it waits for, and its decisions";
-    vec![Route::new("GET why/{*service}", why, summary).gives(Body::json::<Why>())]
+    vec![Route::new(Read, "GET why/{*service}", why, summary).gives(Body::json::<Why>())]
 }
 
-async fn why(State(reader): State<Reader>, Path(name): Path<String>) -> Reply<Response> {
+async fn why(reader: Reader, Path(name): Path<String>) -> Reply<Response> {
     let mut view = reader.view().await;
     let service = view.catalog.find_service(&name)?.clone();
     let status = view.status(&service, None).await;

@@ -1,12 +1,13 @@
 //! Changing services. Each handler makes one write, and returns once it is confirmed.
 
+use mesh_core::model::AccessRole::{Admin, Deploy};
 use std::collections::BTreeMap;
 
 use axum::{
     Json,
     extract::{Path, Query},
 };
-use mesh_api::{Changed, Deploy, FailureKind, Remove};
+use mesh_api::{Changed, FailureKind, Remove};
 use mesh_core::{
     catalog::{Catalog, Command, Options, ServiceCommand},
     ids::{RevisionNo, TaskId},
@@ -22,13 +23,14 @@ use super::{
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new("POST deploy", deploy, "Create or update services, in one write")
-            .takes(Body::json::<Deploy>())
+        Route::new(Deploy, "POST deploy", deploy, "Create or update services, in one write")
+            .takes(Body::json::<mesh_api::Deploy>())
             .changes(),
-        Route::new("POST scale", scale, "Set the replicas of services")
+        Route::new(Deploy, "POST scale", scale, "Set the replicas of services")
             .takes(Body::json::<BTreeMap<String, u32>>())
             .changes(),
         Route::new(
+            Deploy,
             "POST suspend",
             |acting, names| suspend(acting, names, true),
             "Stop services until they are resumed",
@@ -36,6 +38,7 @@ pub fn routes() -> Vec<Route> {
         .takes(Body::json::<Vec<String>>())
         .changes(),
         Route::new(
+            Deploy,
             "POST resume",
             |acting, names| suspend(acting, names, false),
             "Start suspended services",
@@ -43,26 +46,32 @@ pub fn routes() -> Vec<Route> {
         .takes(Body::json::<Vec<String>>())
         .changes(),
         Route::new(
+            Deploy,
             "POST trigger/{*service}",
             trigger,
             "Run a scheduled service now. The run's `request` is the answer's `rollout`",
         )
         .changes(),
-        Route::new("POST remove", remove, "Begin to remove services")
+        Route::new(Deploy, "POST remove", remove, "Begin to remove services")
             .takes(Body::json::<Remove>())
             .changes(),
         Route::new(
+            Deploy,
             "POST rollouts/{action}/{*service}",
             steer,
             "pause, resume, cancel, restart, undo or rebalance",
         )
         .query(&[("to", "integer"), ("current-secrets", "boolean")])
         .changes(),
-        Route::new("POST tasks/{task}/stop", stop_task, "Stop a task that no slot needs").changes(),
+        Route::new(Admin, "POST tasks/{task}/stop", stop_task, "Stop a task that no slot needs")
+            .changes(),
     ]
 }
 
-async fn deploy(Acting(admission): Acting, Json(request): Json<Deploy>) -> Reply<Json<Changed>> {
+async fn deploy(
+    Acting(admission): Acting,
+    Json(request): Json<mesh_api::Deploy>,
+) -> Reply<Json<Changed>> {
     admission.deploy(request).await.map(Json)
 }
 
@@ -109,7 +118,7 @@ async fn steer(
         "pause" => ServiceCommand::Pause,
         "resume" => ServiceCommand::Resume,
         "cancel" => ServiceCommand::Cancel,
-        "restart" => match Target::find(&admission.replica.catalog(), &name) {
+        "restart" => match Target::find(&admission.restrict(admission.replica.catalog()), &name) {
             Ok(Target { service, slot: Some(slot), .. }) => {
                 name = service.to_string();
                 ServiceCommand::RestartSlot(slot)

@@ -161,7 +161,7 @@ mod tests {
     impl StoreBuilder<Types, Log, Machine, TempDir> for Fresh {
         async fn build(&self) -> Stored<(TempDir, Log, Machine)> {
             let directory = TempDir::new().unwrap();
-            let store = Store::open(&directory.path().join("store")).unwrap();
+            let store = Store::open(&directory.path().join("store"), Default::default()).unwrap();
             // The suite purges without taking snapshots.
             let log = Log::new(store.clone(), watch::channel(Ok(u64::MAX)).1);
             Ok((directory, log, Machine::open(store, |_| {}).unwrap()))
@@ -176,7 +176,7 @@ mod tests {
     #[tokio::test]
     async fn a_snapshot_that_is_received_but_never_saved_leaves_a_log_that_opens() {
         let directory = TempDir::new().unwrap();
-        let store = Store::open(&directory.path().join("store")).unwrap();
+        let store = Store::open(&directory.path().join("store"), Default::default()).unwrap();
         let open = || {
             let machine = Machine::open(store.clone(), |_| {}).unwrap();
             (Log::new(store.clone(), machine.saved()), machine)

@@ -7,6 +7,7 @@ mod log;
 mod machine;
 mod network;
 pub mod store;
+pub mod store_key;
 
 use std::{
     collections::BTreeSet,

@@ -1,5 +1,6 @@
 //! The node's one durable file: its identity, its Raft log and vote, and its latest snapshot.
 
+use std::borrow::Cow;
 use std::{
     ops::{Bound, RangeBounds},
     panic::{AssertUnwindSafe, catch_unwind},
@@ -11,6 +12,8 @@ use anyhow::{Context, Result, anyhow};
 use mesh_core::codec;
 use redb::{Database, ReadableDatabase, ReadableTable, Table, TableDefinition};
 use serde::{Serialize, de::DeserializeOwned};
+
+use super::store_key::{StoreKey, StoreKeys, decrypt, encrypt};
 
 const META: TableDefinition<&str, &[u8]> = TableDefinition::new("meta");
 const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
@@ -28,19 +31,44 @@ pub mod key {
 }
 
 #[derive(Clone)]
-pub struct Store(Arc<Database>);
+pub struct Store(Arc<Database>, Option<StoreKey>);
 
 /// One transaction, which is on disk before [`Store::write`] returns.
 pub struct Writer<'a> {
     meta: Table<'a, &'static str, &'static [u8]>,
     log: Table<'a, u64, &'static [u8]>,
+    key: Option<&'a StoreKey>,
 }
 
 impl Store {
     /// Opens the store at `path`, or makes an empty one if there is no file.
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path, keys: StoreKeys) -> Result<Self> {
+        let store = Self::open_with(path, keys.current.clone())?;
+        let Some(sample) = store.0.begin_read()?.open_table(META)?.get_owned(key::IDENTITY)? else {
+            return Ok(store);
+        };
+        let opens = |key: &Option<StoreKey>| decrypt(key.as_ref(), sample.value()).is_some();
+        if opens(&keys.current) {
+            return Ok(store);
+        }
+        let old = [None, keys.old].into_iter().find(opens).with_context(|| {
+let with = if keys.current.is_some() { "another key" } else { "a key" };
+format!("the store {} is encrypted with {with}; give that as --store-key-file, or as --old-store-key-file to change it", path.display())
+})?;
+        // Into a new file, as the free pages of this one would keep what they hold.
+        create(path, keys.current.as_ref(), |writer| writer.copy(&Self(store.0.clone(), old)))
+            .with_context(|| format!("cannot change the key of the store {}", path.display()))?;
+        tracing::info!(
+            "the store is now {}",
+            if keys.current.is_some() { "encrypted with the given key" } else { "not encrypted" }
+        );
+        Self::open_with(path, keys.current)
+    }
+
+    fn open_with(path: &Path, key: Option<StoreKey>) -> Result<Self> {
         if !path.try_exists()? {
-            create(path).with_context(|| format!("cannot create the store {}", path.display()))?;
+            create(path, None, |_| Ok(()))
+                .with_context(|| format!("cannot create the store {}", path.display()))?;
         }
         // redb trusts a file that was closed cleanly, and may panic on one damaged since.
         let hook = std::panic::take_hook();
@@ -53,13 +81,13 @@ impl Store {
         }));
         std::panic::set_hook(hook);
         let database = opened.unwrap_or_else(|_| Err(anyhow!("its structure is broken")));
-        database.map(|it| Self(Arc::new(it))).map_err(|error| explain(path, error))
+        database.map(|it| Self(Arc::new(it), key)).map_err(|error| explain(path, error))
     }
 
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let stored = self.0.begin_read()?.open_table(META)?.get_owned(key)?;
         let decode = |bytes: &[u8]| {
-            codec::decode(bytes).with_context(|| format!("cannot read the stored {key}"))
+            self.decode(bytes).with_context(|| format!("cannot read the stored {key}"))
         };
         stored.map(|bytes| decode(bytes.value())).transpose()
     }
@@ -74,7 +102,7 @@ impl Store {
         let (mut entries, mut bytes) = (Vec::new(), 0);
         for row in table.range(bounds(range))? {
             let (index, entry) = row?;
-            entries.push(decode_entry(index.value(), entry.value())?);
+            entries.push(self.decode_entry(index.value(), entry.value())?);
             bytes += entry.value().len();
             if bytes >= most_bytes {
                 break;
@@ -85,31 +113,60 @@ impl Store {
 
     pub fn last_entry<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         let table = self.0.begin_read()?.open_table(LOG)?;
-        table.last()?.map(|(index, entry)| decode_entry(index.value(), entry.value())).transpose()
+        table
+            .last()?
+            .map(|(index, entry)| self.decode_entry(index.value(), entry.value()))
+            .transpose()
+    }
+
+    fn decrypt<'a>(&self, stored: &'a [u8]) -> Result<Cow<'a, [u8]>> {
+        decrypt(self.1.as_ref(), stored).context("it cannot be decrypted")
+    }
+
+    fn decode<T: DeserializeOwned>(&self, stored: &[u8]) -> Result<T> {
+        Ok(codec::decode(&self.decrypt(stored)?)?)
+    }
+
+    fn decode_entry<T: DeserializeOwned>(&self, index: u64, stored: &[u8]) -> Result<T> {
+        self.decode(stored).with_context(|| format!("cannot read log entry {index}"))
     }
 
     pub async fn write(
         &self,
         change: impl FnOnce(&mut Writer) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let database = self.0.clone();
-        tokio::task::spawn_blocking(move || transact(&database, change)).await?
+        let Self(database, key) = self.clone();
+        tokio::task::spawn_blocking(move || transact(&database, key.as_ref(), change)).await?
     }
 }
 
 impl Writer<'_> {
     pub fn put(&mut self, key: &str, value: &impl Serialize) -> Result<()> {
-        self.meta.insert(key, &*codec::encode(value))?;
+        self.meta.insert(key, &*encrypt(self.key, codec::encode(value))?)?;
         Ok(())
     }
 
     pub fn append(&mut self, index: u64, entry: &impl Serialize) -> Result<()> {
-        self.log.insert(index, &*codec::encode(entry))?;
+        self.log.insert(index, &*encrypt(self.key, codec::encode(entry))?)?;
         Ok(())
     }
 
     pub fn remove_entries(&mut self, range: impl RangeBounds<u64>) -> Result<()> {
         Ok(self.log.retain_in(bounds(range), |_, _| false)?)
+    }
+
+    fn copy(&mut self, from: &Store) -> Result<()> {
+        let (tables, key) = (from.0.begin_read()?, self.key);
+        let convert = |stored: &[u8]| encrypt(key, from.decrypt(stored)?.into_owned());
+        for row in tables.open_table(META)?.iter()? {
+            let (name, record) = row?;
+            self.meta.insert(name.value(), &*convert(record.value())?)?;
+        }
+        for row in tables.open_table(LOG)?.iter()? {
+            let (index, entry) = row?;
+            self.log.insert(index.value(), &*convert(entry.value())?)?;
+        }
+        Ok(())
     }
 
     /// Forgets the mesh, and keeps the node's identity.
@@ -123,21 +180,29 @@ fn bounds(range: impl RangeBounds<u64>) -> (Bound<u64>, Bound<u64>) {
     (range.start_bound().cloned(), range.end_bound().cloned())
 }
 
-fn decode_entry<T: DeserializeOwned>(index: u64, bytes: &[u8]) -> Result<T> {
-    codec::decode(bytes).with_context(|| format!("cannot read log entry {index}"))
-}
-
-fn transact(database: &Database, change: impl FnOnce(&mut Writer) -> Result<()>) -> Result<()> {
+fn transact(
+    database: &Database,
+    key: Option<&StoreKey>,
+    change: impl FnOnce(&mut Writer) -> Result<()>,
+) -> Result<()> {
     let transaction = database.begin_write()?;
-    change(&mut Writer { meta: transaction.open_table(META)?, log: transaction.open_table(LOG)? })?;
+    change(&mut Writer {
+        meta: transaction.open_table(META)?,
+        log: transaction.open_table(LOG)?,
+        key,
+    })?;
     Ok(transaction.commit()?)
 }
 
 /// The file appears whole, so an empty one is always damage and never a fresh start.
-fn create(path: &Path) -> Result<()> {
+fn create(
+    path: &Path,
+    key: Option<&StoreKey>,
+    fill: impl FnOnce(&mut Writer) -> Result<()>,
+) -> Result<()> {
     let fresh = path.with_extension("new");
     let _ = std::fs::remove_file(&fresh);
-    transact(&Database::create(&fresh)?, |_| Ok(()))?;
+    transact(&Database::create(&fresh)?, key, fill)?;
     std::fs::rename(&fresh, path)?;
     Ok(mesh_os::data_dir::sync_parent(path)?)
 }

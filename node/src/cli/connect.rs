@@ -1,5 +1,6 @@
 //! Finding the node to call.
 
+use clap::{ArgMatches, parser::ValueSource};
 use std::{
     io::ErrorKind,
     os::unix::fs::MetadataExt,
@@ -7,13 +8,85 @@ use std::{
 };
 
 use anyhow::Result;
-use mesh_api::client::Client;
+use mesh_api::{FailureKind, client::Client};
 use mesh_os::data_dir::{DataDir, SYSTEM_DIR};
 
-use super::output;
+use super::{
+    context::{self, Context, Contexts},
+    output,
+};
+use crate::remote::Remote;
 
 /// Of the temporary directory that holds the nodes of `meshnode dev`.
 pub const DEV_PREFIX: &str = "meshnode-dev-";
+
+#[derive(clap::Args)]
+pub struct Destination {
+    /// The node's socket [default: meshnode.sock in the data directory]
+    #[arg(long, global = true, env = "MESHNODE_SOCKET", value_name = "PATH")]
+    pub socket: Option<PathBuf>,
+    /// A mesh elsewhere: HOST:PORT with the credential in MESHNODE_ACCESS, or ssh://[USER@]HOST; several with commas between
+    #[arg(long = "host", global = true, env = "MESHNODE_HOST", value_name = "HOSTS")]
+    pub hosts: Option<String>,
+    /// The same by a name from `context add`
+    #[arg(long, global = true, env = "MESHNODE_CONTEXT", value_name = "NAME")]
+    context: Option<String>,
+}
+
+impl Destination {
+    /// Any of the flags beats all of the variables.
+    pub fn prefer_flags(&mut self, matches: &ArgMatches) -> Result<()> {
+        let given = ["socket", "hosts", "context"]
+            .map(|id| matches.value_source(id) == Some(ValueSource::CommandLine));
+        match given {
+            [false, false, false] => {}
+            [true, false, false] => (self.hosts, self.context) = (None, None),
+            [false, true, false] => self.context = None,
+            [false, false, true] => self.hosts = None,
+            _ => {
+                return Err(FailureKind::Invalid
+                    .because("give only one of --socket, --host and --context")
+                    .into());
+            }
+        }
+        // An unset variable of a CI job is empty.
+        self.hosts.take_if(|it| it.is_empty() && !given[1]);
+        self.context.take_if(|it| it.is_empty() && !given[2]);
+        Ok(())
+    }
+
+    /// Nothing for a node on this host.
+    fn elsewhere(&self) -> Result<Option<Context>> {
+        if let Some(host) = self.hosts.clone() {
+            return Ok(Some(Context { host, access: context::access_from_environment() }));
+        }
+        let names_node = self.socket.is_some() || std::env::var_os("MESHNODE_DATA_DIR").is_some();
+        if self.context.as_ref().map_or(names_node, |it| it == context::LOCAL) {
+            return Ok(None);
+        }
+        let all = Contexts::load()?;
+        self.context
+            .as_ref()
+            .or(all.current.as_ref())
+            .map(|name| all.get(name).cloned())
+            .transpose()
+    }
+
+    /// Runs `work` with a client, and with whether that leads to another host.
+    pub async fn call<T>(self, work: impl AsyncFnOnce(&Client, bool) -> Result<T>) -> Result<T> {
+        let Some(context) = self.elsewhere()? else {
+            return work(&at(find_socket(self.socket)?), false).await;
+        };
+        let (hosts, secret) = context.parse()?;
+        let remote = Remote::new(hosts, secret)?;
+        match work(&Client::over(remote.clone()).on_warning(|warning| output::warn(warning)), true)
+            .await
+        {
+            Err(error) => Err(remote.explain(error).await),
+            done => done,
+        }
+    }
+}
 
 pub fn at(socket: PathBuf) -> Client {
     Client::at(socket).on_warning(|warning| output::warn(warning))
@@ -21,12 +94,12 @@ pub fn at(socket: PathBuf) -> Client {
 
 /// The given socket; or else the first that answers of the user's own node, a running
 /// `meshnode dev` and the system's node.
-pub fn find(socket: Option<PathBuf>) -> Result<Client> {
+pub fn find_socket(socket: Option<PathBuf>) -> Result<PathBuf> {
     let in_directory = |directory: &Path| DataDir::at(directory).map(|data| data.socket());
     let from_variable =
         std::env::var_os("MESHNODE_DATA_DIR").map(|it| in_directory(it.as_ref())).transpose()?;
     if let Some(socket) = socket.or(from_variable) {
-        return Ok(at(socket));
+        return Ok(socket);
     }
     let system = in_directory(SYSTEM_DIR.as_ref())?;
     let own = DataDir::default_path().and_then(|it| in_directory(&it)).unwrap_or(system.clone());
@@ -47,5 +120,5 @@ pub fn find(socket: Option<PathBuf>) -> Result<Client> {
             .err()
             .is_none_or(|error| error.kind() == ErrorKind::PermissionDenied)
     };
-    Ok(at([own.clone()].into_iter().chain(dev).chain([system]).find(answers).unwrap_or(own)))
+    Ok([own.clone()].into_iter().chain(dev).chain([system]).find(answers).unwrap_or(own))
 }

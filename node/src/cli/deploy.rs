@@ -94,9 +94,8 @@ impl Files {
             else {
                 continue;
             };
-            let login = logins
-                .entry(registry.clone())
-                .or_insert_with(|| mesh_keeper::engine::logins::own(&registry));
+            let login =
+                logins.entry(registry.clone()).or_insert_with(|| mesh_os::login::own(&registry));
             spec.logins.extend(login.clone().map(|login| (registry, login)));
         }
         Ok(project)

@@ -4,14 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use mesh_api::{Check, CheckStatus, client::Client};
-use mesh_keeper::engine::Engine;
-use mesh_os::data_dir::DataDir;
 
 use super::{
     exit::Exit,
     output::{say_line, show},
 };
-use crate::doctor::host;
 
 /// For a host whose node is not running. One that is has its own.
 #[derive(clap::Args)]
@@ -24,16 +21,11 @@ pub struct Options {
     docker_host: Option<String>,
 }
 
-pub async fn doctor(client: &Client, options: Options) -> Result<Exit> {
+pub async fn doctor(client: &Client, is_elsewhere: bool, options: Options) -> Result<Exit> {
     let checks = match client.get::<Vec<Check>>("doctor").await {
         Ok(checks) => checks,
-        Err(error) => {
-            let data = DataDir::given_or_default(options.data_dir)?;
-            let engine = Engine::find(options.docker_host.as_deref())?;
-            let remedy = "run this again once the node runs, to check its links too";
-            let node = Check::warning("node", format!("{error:#}"), remedy);
-            [vec![node], host::examine(&data, &engine).await, host::default_ports()].concat()
-        }
+        Err(error) if is_elsewhere => return Err(error),
+        Err(error) => without_node(options, error).await?,
     };
     show(&checks, |checks| {
         for Check { subject, status, message, remedy } in checks {
@@ -44,4 +36,20 @@ pub async fn doctor(client: &Client, options: Options) -> Result<Exit> {
     });
     let has_problem = checks.iter().any(|check| check.status == CheckStatus::Problem);
     Ok(if has_problem { Exit::Error } else { Exit::Done })
+}
+
+#[cfg(target_os = "linux")]
+async fn without_node(options: Options, error: anyhow::Error) -> Result<Vec<Check>> {
+    use crate::doctor::host;
+
+    let data = mesh_os::data_dir::DataDir::given_or_default(options.data_dir)?;
+    let engine = mesh_keeper::engine::Engine::find(options.docker_host.as_deref())?;
+    let remedy = "run this again once the node runs, to check its links too";
+    let node = Check::warning("node", format!("{error:#}"), remedy);
+    Ok([vec![node], host::examine(&data, &engine).await, host::default_ports()].concat())
+}
+
+#[cfg(not(target_os = "linux"))]
+async fn without_node(_: Options, error: anyhow::Error) -> Result<Vec<Check>> {
+    Err(error)
 }

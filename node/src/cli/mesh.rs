@@ -1,10 +1,6 @@
 //! Commands about the mesh itself.
 
-use std::{
-    collections::BTreeMap,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result};
 use mesh_api::{FailureKind, NodeView, client, client::Client};
@@ -12,6 +8,7 @@ use mesh_core::text;
 use serde_json::Value;
 
 use super::{
+    backup,
     exit::Exit,
     node,
     output::{say, show, table},
@@ -44,7 +41,7 @@ pub enum Command {
     #[command(subcommand)]
     Settings(Settings),
     /// Write the catalog and its policies to a file, for `start --restore`
-    Backup { file: PathBuf },
+    Backup(backup::Options),
     /// Found a new mesh from this node's catalog, once a quorum is gone for good
     Recover,
 }
@@ -55,7 +52,7 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
         Command::Nodes => nodes(client).await?,
         Command::Token { rotate } => token(client, rotate).await?,
         Command::Settings(command) => settings(client, command).await?,
-        Command::Backup { file } => backup(client, &file).await?,
+        Command::Backup(options) => backup::backup(client, options).await?,
         Command::Recover => recover(client).await?,
     }
     Ok(Exit::Done)
@@ -155,14 +152,6 @@ async fn settings(client: &Client, command: Settings) -> Result<()> {
                 .into());
         }
     }
-    Ok(())
-}
-
-async fn backup(client: &Client, file: &Path) -> Result<()> {
-    let bytes = client::bytes(client.read("backup").await?).await?;
-    mesh_os::data_dir::write_durably(file, &bytes)
-        .with_context(|| format!("cannot write {}", file.display()))?;
-    say(format_args!("wrote {}; it holds every secret of the mesh", file.display()));
     Ok(())
 }
 

@@ -1,12 +1,15 @@
 //! The command line.
 
+mod access;
+mod backup;
 mod connect;
+mod context;
 mod deploy;
-mod dev;
-mod dev_cleanup;
 mod doctor;
 mod exec;
 mod exit;
+#[cfg(target_os = "linux")]
+mod host;
 mod ingress;
 mod logs;
 mod mesh;
@@ -16,10 +19,11 @@ mod output;
 mod policy;
 mod progress;
 mod reads;
+mod request;
 mod rollout;
 mod scaffold;
 mod services;
-mod shutdown;
+
 mod simulate;
 mod stats;
 mod storage;
@@ -27,25 +31,22 @@ mod volume;
 mod wait;
 mod webhook;
 
-use std::{io::IsTerminal, path::PathBuf, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser};
+use connect::Destination;
 use exit::{Exit, exit_for};
 use mesh_api::client::Client;
-use mesh_core::text::one_line;
-use mesh_os::data_dir::DataDir;
-use tracing_subscriber::{filter::Targets, fmt::format::debug_fn, prelude::*};
 
-use crate::{daemon, flags};
+use crate::remote::relay;
 
 /// Runs Compose files on a mesh of Linux hosts
 #[derive(Parser)]
 #[command(name = "meshnode", version)]
 struct Cli {
-    /// The node's socket [default: meshnode.sock in the data directory]
-    #[arg(long, global = true, env = "MESHNODE_SOCKET", value_name = "PATH")]
-    socket: Option<PathBuf>,
+    #[command(flatten)]
+    destination: Destination,
     /// Print JSON
     #[arg(long, global = true)]
     json: bool,
@@ -55,28 +56,9 @@ struct Cli {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Run a node in the foreground
-    Start(daemon::Options),
-    /// Stop the tasks that a stopped node has left running, as before a shutdown
-    StopTasks {
-        /// The node's data directory [default: as for start]
-        #[arg(long, env = "MESHNODE_DATA_DIR", value_name = "DIR")]
-        data_dir: Option<PathBuf>,
-    },
-    /// Run Compose files on a throw-away mesh on this machine
-    Dev {
-        /// How many nodes to start
-        #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
-        nodes: u8,
-        /// A setting of the mesh, as for `settings set`
-        #[arg(long = "set", value_name = "KEY=VALUE", value_parser = flags::pair)]
-        settings: Vec<(String, String)>,
-        /// Once they run, deploy them again with this file overriding them
-        #[arg(long, value_name = "FILE")]
-        then: Option<PathBuf>,
-        #[command(flatten)]
-        files: deploy::Files,
-    },
+    #[cfg(target_os = "linux")]
+    #[command(flatten)]
+    Host(host::Command),
     /// Read Compose files, and list what would be ignored; needs no node
     Check(deploy::Files),
     /// Run a command in a task, and exit with its status
@@ -85,17 +67,16 @@ enum Command {
     Run(exec::RunOptions),
     #[command(flatten)]
     Remote(Remote),
+    /// Save meshes elsewhere by name, and choose among them
+    #[command(subcommand)]
+    Context(context::Command),
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
     /// Write the man pages into a directory
     #[command(hide = true)]
     ManPages { directory: PathBuf },
     #[command(hide = true)]
-    DevCleanup { directory: PathBuf },
-    #[command(hide = true)]
-    Keeper { data_dir: PathBuf },
-    #[command(hide = true)]
-    Gateway { data_dir: PathBuf },
+    Relay,
     #[command(hide = true)]
     CompilePolicy { output: PathBuf },
 }
@@ -126,46 +107,49 @@ enum Remote {
     /// Write, try, add and replay policies
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Make and revoke credentials, for a laptop or CI
+    #[command(subcommand)]
+    Access(access::Command),
     /// Have a URL told of rollbacks, lost nodes and other trouble
     #[command(subcommand)]
     Webhook(webhook::Command),
     /// Check this host and its links to the others, and say what to do about each fault
     Doctor(doctor::Options),
+    /// Call the HTTP API, and print its answer
+    Request(request::Options),
 }
 
 pub fn main() -> ExitCode {
-    let Cli { socket, json, command } = Cli::parse();
+    let matches = Cli::command().get_matches();
+    let Cli { mut destination, json, command } =
+        Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     if json {
         output::use_json();
     }
+    let status = destination.prefer_flags(&matches).and_then(|()| run(command, destination));
+    ExitCode::from(status.unwrap_or_else(|error| {
+        output::note(format_args!("error: {error:#}"));
+        exit_for(&error) as u8
+    }))
+}
+
+fn run(command: Command, destination: Destination) -> Result<u8> {
     let done = |result: Result<()>| result.map(|()| Exit::Done as u8);
-    let status = match command {
-        Command::Start(options) => {
-            let as_json = json || options.log_format == daemon::LogFormat::Json;
-            let ran = start_logging(as_json).and_then(|()| daemon::main(options, socket));
-            match &ran {
-                Err(error) if as_json && tracing::enabled!(tracing::Level::ERROR) => {
-                    tracing::error!("{error:#}");
-                    Ok(exit_for(error) as u8)
-                }
-                _ => done(ran),
-            }
-        }
-        Command::StopTasks { data_dir } => done(block_on(shutdown::stop_tasks(data_dir, socket))),
-        Command::Dev { nodes, settings, then, files } => {
-            done(block_on(dev::dev(nodes, settings, &files, then)))
-        }
-        Command::DevCleanup { directory } => done(block_on(dev_cleanup::main(&directory))),
+    match command {
+        #[cfg(target_os = "linux")]
+        Command::Host(command) => host::run(command, destination.socket),
         Command::Check(files) => done(deploy::check(&files)),
         Command::Exec(options) => {
-            block_on(async { exec::exec(&connect::find(socket)?, options).await })
+            block_on(destination.call(async |client, _| exec::exec(client, options).await))
         }
         Command::Run(options) => {
-            block_on(async { exec::run(&connect::find(socket)?, options).await })
+            block_on(destination.call(async |client, _| exec::run(client, options).await))
         }
-        Command::Remote(command) => {
-            block_on(async { call(&connect::find(socket)?, command).await }).map(|exit| exit as u8)
-        }
+        Command::Remote(command) => block_on(destination.call(async |client, is_elsewhere| {
+            Ok(call(client, is_elsewhere, command).await? as u8)
+        })),
+        Command::Context(command) => done(context::run(command, destination.hosts)),
+        Command::Relay => done(block_on(relay::main(connect::find_socket(destination.socket)?))),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "meshnode", &mut script);
@@ -175,31 +159,23 @@ pub fn main() -> ExitCode {
         Command::ManPages { directory } => {
             done(clap_mangen::generate_to(Cli::command(), directory).map_err(Into::into))
         }
-        Command::Keeper { data_dir } => {
-            done(DataDir::at(&data_dir).and_then(|data| Ok(mesh_keeper::zygote::main(&data)?)))
-        }
-        Command::Gateway { data_dir } => {
-            done(DataDir::at(&data_dir).and_then(mesh_gateway::process::main))
-        }
         Command::CompilePolicy { output } => mesh_policy_host::cache::compiler_main(&output),
-    };
-    ExitCode::from(status.unwrap_or_else(|error| {
-        output::note(format_args!("error: {error:#}"));
-        exit_for(&error) as u8
-    }))
+    }
 }
 
-async fn call(client: &Client, command: Remote) -> Result<Exit> {
+async fn call(client: &Client, is_elsewhere: bool, command: Remote) -> Result<Exit> {
     match command {
         Remote::Deploy(options) => deploy::deploy(client, options).await,
         Remote::Reads(command) => reads::run(client, command).await.map(|()| Exit::Done),
         Remote::Stats(options) => stats::stats(client, options).await.map(|()| Exit::Done),
+        Remote::Access(command) => access::run(client, command).await.map(|()| Exit::Done),
+        Remote::Request(options) => request::request(client, options).await.map(|()| Exit::Done),
         Remote::Webhook(command) => webhook::run(client, command).await.map(|()| Exit::Done),
         Remote::Volume(command) => volume::run(client, command).await,
         Remote::Services(command) => services::run(client, command).await,
         Remote::Storage(command) => storage::run(client, command).await,
         Remote::Ingress { command } => ingress::run(client, command).await.map(|()| Exit::Done),
-        Remote::Doctor(options) => doctor::doctor(client, options).await,
+        Remote::Doctor(options) => doctor::doctor(client, is_elsewhere, options).await,
         Remote::Mesh(command) => mesh::run(client, command).await,
         Remote::Policy(command) => policy::policy(client, command).await.map(|()| Exit::Done),
     }
@@ -207,25 +183,4 @@ async fn call(client: &Client, command: Remote) -> Result<Exit> {
 
 fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
-}
-
-fn start_logging(as_json: bool) -> Result<()> {
-    let filter = std::env::var("MESHNODE_LOG").unwrap_or_else(|_| "meshnode=info".into());
-    let filter: Targets = filter.parse().map_err(|error| {
-        anyhow::anyhow!("MESHNODE_LOG is not a filter such as meshnode=debug: {error}")
-    })?;
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false);
-    let lines = match as_json {
-        true => lines.json().flatten_event(true).boxed(),
-        false => {
-            let fields =
-                debug_fn(|line, _, value| line.write_str(&one_line(&format!("{value:?}"))));
-            lines.fmt_fields(fields).with_ansi(std::io::stderr().is_terminal()).boxed()
-        }
-    };
-    tracing_subscriber::registry().with(lines).with(filter).init();
-    Ok(())
 }

@@ -8,7 +8,7 @@ use mesh_compose::{MAX_MODULE_BYTES, read_bytes};
 use mesh_core::ids::Digest;
 use mesh_policy_host::{Cache, Program, cache};
 
-use crate::admission::load_failure;
+use crate::load_failure::load_failure;
 
 /// `module` is a file or a name. Only a name from `policy add` takes a node.
 pub async fn load(client: &Client, module: &str) -> Result<(Digest, Arc<Program>)> {

@@ -264,7 +264,12 @@ fn describe_event(it: &EventView) -> String {
         .as_ref()
         .zip(it.service.as_ref())
         .map(|(project, name)| format!("{project}/{name}: "));
-    format!("{} {}{}", it.at, subject.unwrap_or_default(), it.message)
+    let actor = it
+        .actor
+        .as_ref()
+        .filter(|actor| !it.message.contains(*actor))
+        .map(|actor| format!(" (by {actor})"));
+    format!("{} {}{}{}", it.at, subject.unwrap_or_default(), it.message, actor.unwrap_or_default())
 }
 
 async fn events(

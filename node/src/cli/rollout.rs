@@ -181,13 +181,14 @@ async fn revisions(client: &Client, service: &str) -> Result<Exit> {
             stable.into(),
             it.slots.to_string(),
             it.created_at.to_string(),
+            or_dash(it.actor.as_ref()),
             output::brief(&it.runs),
             text::list(&it.changes),
         ]
     };
     output::show(&revisions, |it| {
         output::table(
-            ["REVISION", "STABLE", "SLOTS", "CREATED", "RUNS", "CHANGED"],
+            ["REVISION", "STABLE", "SLOTS", "CREATED", "BY", "RUNS", "CHANGED"],
             it.iter().map(row),
         )
     });

@@ -234,7 +234,7 @@ async fn next_status(
         "services/{id}{}",
         version.as_ref().map(|it| format!("?after={it}")).unwrap_or_default()
     );
-    let began = Instant::now();
+    let mut failing_since = None;
     loop {
         let attempt = async {
             let response = client.send(Method::GET, &path, Vec::new()).await?;
@@ -254,7 +254,14 @@ async fn next_status(
             {
                 return Ok(None);
             }
-            Err(error) if began.elapsed() > OUTAGE => {
+            Err(error)
+                if error
+                    .downcast_ref::<Failure>()
+                    .is_some_and(|it| it.kind == FailureKind::Refused) =>
+            {
+                return Err(error);
+            }
+            Err(error) if failing_since.get_or_insert_with(Instant::now).elapsed() > OUTAGE => {
                 return Err(error.context("lost touch with the node; the work goes on"));
             }
             Err(_) => tokio::time::sleep(RETRY_PAUSE).await,

@@ -1,5 +1,6 @@
 //! From a data directory and some flags to a member of a mesh.
 
+use libp2p_identity::Keypair;
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
@@ -33,6 +34,7 @@ const SURVEY_TIMEOUT: Duration = Duration::from_millis(2500);
 
 /// The parts that run on the mesh's own thread.
 pub struct Member {
+    pub key: Keypair,
     pub store: Store,
     pub profile: Profile,
     pub net: Arc<Net>,
@@ -47,7 +49,7 @@ pub struct Member {
 
 pub async fn become_member(data: DataDir, options: Options) -> Result<Member> {
     let unreadable = |error| store::explain(&data.store(), error);
-    let store = Store::open(&data.store())?;
+    let store = Store::open(&data.store(), options.store_keys()?)?;
     let stored = store.get::<Identity>(key::IDENTITY).map_err(unreadable)?;
     let known = known_roster(&store).map_err(unreadable)?;
     let mut identity = identity::next(stored, &options)?;
@@ -113,11 +115,8 @@ pub async fn become_member(data: DataDir, options: Options) -> Result<Member> {
             }
         }
         (None, Some(path)) => {
-            let catalog = backup::unpack(path, &data)?.recovered(
-                MeshId(rand::random()),
-                profile.clone(),
-                clock::wall(),
-            );
+            let catalog = backup::unpack(path, options.restore_key_file.as_deref(), &data)?
+                .recovered(MeshId(rand::random()), profile.clone(), clock::wall());
             catalog::found(&store, &catalog, me).await?;
             tracing::info!("restored {} as mesh {}", path.display(), catalog.mesh);
         }
@@ -154,7 +153,7 @@ pub async fn become_member(data: DataDir, options: Options) -> Result<Member> {
             .await
             .map_err(unreadable)?;
     let has_moved = !elsewhere.is_empty();
-    Ok(Member { store, profile, net, listener, gossip, replica, engine, has_moved, is_behind })
+    Ok(Member { key, store, profile, net, listener, gossip, replica, engine, has_moved, is_behind })
 }
 
 /// Joins the mesh that was recovered from this node's, as the same node, so that it keeps its tasks

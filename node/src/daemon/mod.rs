@@ -36,7 +36,7 @@ use crate::{
     net::Net,
     policy::PolicyLibrary,
     supervisor::{Dependencies, Supervisors},
-    traffic::Router,
+    traffic::{Router, tunnel::WireGuard},
     webhooks,
 };
 
@@ -115,6 +115,7 @@ async fn run(
     let seeds = options.join.clone();
     let member = mesh.spawn(bootstrap::become_member(data.clone(), options)).await??;
     let bootstrap::Member {
+        key,
         store,
         profile,
         net,
@@ -148,6 +149,7 @@ async fn run(
         replica.clone(),
         gossip.alive.clone(),
         gateway,
+        WireGuard::new(data.clone(), key, listener.address.port()),
     )?;
     let agent = AgentHandle::start(
         data.clone(),
@@ -168,6 +170,7 @@ async fn run(
         alive,
         policies: policies.clone(),
         actor: None,
+        holder: None,
     };
     let handles = api::Handles {
         admission: Arc::new(admission),
@@ -197,7 +200,7 @@ async fn run(
         router,
         agent,
     });
-    daemon.net.serve(listener, peers::handler(daemon.clone()));
+    daemon.net.serve(listener, peers::handler(daemon.clone()), api::greeter(handles.clone()));
     {
         let _context = mesh.enter();
         steward::start(&daemon.replica, daemon.net.me, &daemon.gossip.alive, is_behind);

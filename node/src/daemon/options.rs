@@ -4,7 +4,10 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
 
-use crate::flags;
+use crate::{
+    catalog::store_key::{StoreKey, StoreKeys},
+    flags,
+};
 
 #[derive(Clone, clap::Args)]
 pub struct Options {
@@ -45,6 +48,15 @@ pub struct Options {
     /// Found a mesh from a backup, in an empty data directory
     #[arg(long, env = "MESHNODE_RESTORE", value_name = "BACKUP", conflicts_with = "join")]
     pub(super) restore: Option<PathBuf>,
+    /// A file with the age key or the passphrase of an encrypted backup
+    #[arg(long, env = "MESHNODE_RESTORE_KEY_FILE", value_name = "FILE")]
+    pub(super) restore_key_file: Option<PathBuf>,
+    /// A file with a key that encrypts the node's store [default: the systemd credential store-key, if any]
+    #[arg(long, env = "MESHNODE_STORE_KEY_FILE", value_name = "FILE")]
+    store_key_file: Option<PathBuf>,
+    /// The key that the store has had so far, to change to another or to none
+    #[arg(long, env = "MESHNODE_OLD_STORE_KEY_FILE", value_name = "FILE")]
+    old_store_key_file: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -55,6 +67,16 @@ pub enum LogFormat {
 }
 
 impl Options {
+    pub(super) fn store_keys(&self) -> Result<StoreKeys> {
+        let credential =
+            std::env::var_os("CREDENTIALS_DIRECTORY").map(|it| PathBuf::from(it).join("store-key"));
+        let read = |path: Option<PathBuf>| {
+            path.map(|it| StoreKey::read(&it)).transpose().context("cannot read the store's key")
+        };
+        let current = self.store_key_file.clone().or(credential.filter(|it| it.exists()));
+        Ok(StoreKeys { current: read(current)?, old: read(self.old_store_key_file.clone())? })
+    }
+
     pub(super) fn token(&self) -> Result<Option<String>> {
         let token = match &self.token_file {
             Some(path) => {

@@ -77,6 +77,7 @@ impl Daemon {
             OpenVolumes call => self.agent.sessions.add(self.agent.volumes.open(call)),
             ReadMoveProgress _ => self.agent.volumes.progress(),
             IdentifyEngine _ => self.agent.identify_engine().await.map_err(in_words),
+            Greet _ => Err("a node cannot be its own client".into()),
             ReadDigest call => replica.digest(call.log_index).await,
             Echo _ => peer::Echoed { at: mesh_os::clock::wall(), gateway: self.router.name_server() },
             ReadSnapshot call => replica.snapshot_chunk(call).await.map_err(in_words),

@@ -4,7 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
 use mesh_api::Check;
-use mesh_core::{model::Node, routes::Overlay, text};
+use mesh_core::{
+    model::{Node, VXLAN_PORT, WIREGUARD_PORT},
+    routes::Overlay,
+    text,
+};
 use mesh_gateway::dns;
 use mesh_os::clock;
 use mesh_wire::peer::{Echo, Echoed, Refusal};
@@ -89,8 +93,8 @@ async fn link(net: &Arc<Net>, node: &Node, overlay: Option<&Overlay>) -> Vec<Che
             MTU_REMEDY,
         ));
     } else if let Some((overlay, gateway)) = overlay.zip(gateway) {
-        findings.extend(containers(net, subject, gateway, overlay.mtu).await);
-        state += &format!("; containers' packets of {} bytes get through", overlay.mtu);
+        findings.extend(containers(net, subject, gateway, overlay).await);
+        state += &format!("; containers' packets of {} bytes get through", overlay.path_mtu());
     }
     or_ok(findings, subject, state)
 }
@@ -99,8 +103,10 @@ async fn containers(
     net: &Net,
     subject: &str,
     gateway: std::net::Ipv4Addr,
-    mtu: u32,
+    overlay: &Overlay,
 ) -> Option<Check> {
+    let (mtu, port) =
+        (overlay.path_mtu(), if overlay.is_encrypted { WIREGUARD_PORT } else { VXLAN_PORT });
     let gets_through = async |bytes| {
         for _ in 0..PROBE_ATTEMPTS {
             if dns::probe(gateway, bytes, net.allowing_for_distance(PROBE_TIMEOUT)).await {
@@ -110,7 +116,7 @@ async fn containers(
         false
     };
     if !gets_through(0).await {
-        let remedy = "open UDP port 7421 between the two hosts, both ways";
+        let remedy = &format!("open UDP port {port} between the two hosts, both ways");
         return Some(Check::problem(subject, "containers' packets do not get through", remedy));
     }
     let is_too_large = !gets_through((mtu as usize).saturating_sub(IP_AND_UDP_HEADERS)).await;

@@ -3,6 +3,7 @@
 pub mod host;
 mod links;
 
+use mesh_core::model::WIREGUARD_PORT;
 use std::sync::Arc;
 
 use mesh_api::{Check, CheckStatus};
@@ -23,7 +24,22 @@ impl Doctor {
     pub async fn examine(&self) -> Vec<Check> {
         let links = links::examine(&self.net, &self.replica, &self.router);
         let (host, links) = tokio::join!(host::examine(&self.data, &self.engine), links);
-        [host, self.ports().await, links].concat()
+        [host, self.ports().await, self.encryption(), links].concat()
+    }
+
+    fn encryption(&self) -> Vec<Check> {
+        if !self.replica.catalog().encrypts_traffic() {
+            return Vec::new();
+        }
+        let failure = self.router.tunnel_failure().map(|why| {
+let remedy = format!("run meshnode as root, on a kernel with WireGuard or TUN, with UDP port {WIREGUARD_PORT} free");
+Check::problem("encryption", format!("cannot encrypt, so no traffic goes to other hosts: {why}"), &remedy)
+});
+        or_ok(
+            Vec::from_iter(failure),
+            "encryption",
+            "no service's traffic leaves this host in the clear",
+        )
     }
 
     async fn ports(&self) -> Vec<Check> {

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
 };
 
 use mesh_core::{
@@ -52,6 +52,10 @@ impl Directory {
     /// The whole key counts: an id is too short to stand for it.
     pub fn is_member(&self, key: &[u8]) -> bool {
         self.roster.members.get(&NodeId::of_key(key)).is_some_and(|member| member.key == key)
+    }
+
+    pub fn is_members_host(&self, host: IpAddr) -> bool {
+        self.roster.members.values().any(|it| it.address.ip() == host)
     }
 
     pub fn admit(&self, key: &[u8], mesh: MeshId) -> Result<(), Refusal> {

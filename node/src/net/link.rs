@@ -9,7 +9,7 @@ use mesh_wire::MAX_MESSAGE_BYTES;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
-use super::{frame, transport};
+use crate::transport::{self, frame};
 
 /// Half of yamux's limit, beyond which it would end the connection.
 pub const STREAMS: usize = 256;

@@ -3,11 +3,12 @@
 
 mod directory;
 mod distance;
-mod frame;
-mod link;
-mod server;
-mod transport;
 
+mod link;
+mod pool;
+mod server;
+
+use libp2p_core::muxing::SubstreamBox;
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     net::SocketAddr,
@@ -26,8 +27,12 @@ pub use link::Link;
 use mesh_core::{catalog::Catalog, codec, ids::NodeId};
 use mesh_wire::peer::{Call, Envelope, Lane, Member, Refusal, Request, Roster};
 use parking_lot::Mutex;
-use tokio::{runtime::Handle, sync::watch};
-use transport::Transport;
+use tokio::{
+    runtime::Handle,
+    sync::{mpsc, watch},
+};
+
+use crate::transport::{self, Transport};
 
 /// Of a member's recorded address, before the one that it last called from is tried as well.
 const HEAD_START: Duration = Duration::from_millis(300);
@@ -35,6 +40,14 @@ const HEAD_START: Duration = Duration::from_millis(300);
 /// Answers a request from the holder of a key, with an encoded `Ok(reply)`.
 pub type Handler =
     Box<dyn Fn(Arc<[u8]>, Request) -> BoxFuture<'static, Option<Vec<u8>>> + Send + Sync>;
+
+/// Admits the holder of a credential, by its key. It gives the proof of the mesh, and takes the
+/// connection's further streams; the connection ends when their receiver is dropped.
+pub type Greeter = Box<
+    dyn Fn(Arc<[u8]>) -> BoxFuture<'static, Result<([u8; 32], mpsc::Sender<SubstreamBox>), String>>
+        + Send
+        + Sync,
+>;
 
 /// The other nodes that gossip holds to be neither suspected nor down.
 pub type Alive = watch::Receiver<BTreeSet<NodeId>>;
@@ -91,9 +104,9 @@ impl Net {
         }))
     }
 
-    pub fn serve(self: &Arc<Self>, listener: Listener, handler: Handler) {
+    pub fn serve(self: &Arc<Self>, listener: Listener, handler: Handler, greeter: Greeter) {
         self.handler.get_or_init(|| handler);
-        self.runtime.spawn(server::serve(self.clone(), listener.transport));
+        self.runtime.spawn(server::serve(self.clone(), listener.transport, Arc::new(greeter)));
     }
 
     pub fn roster(&self) -> Roster {

@@ -1,51 +1,62 @@
-//! Accepting connections, and refusing all but members.
+//! Accepting connections, and refusing all but members and the holders of credentials.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    net::IpAddr,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
-use futures::StreamExt;
+use futures::{StreamExt, future::OptionFuture};
 use libp2p_core::{
+    Multiaddr,
+    multiaddr::Protocol,
     muxing::{StreamMuxerBox, SubstreamBox},
     transport::TransportEvent,
 };
 use mesh_core::{codec, ids::NodeId};
 use mesh_wire::{
     MAX_MESSAGE_BYTES,
-    peer::{Envelope, Refusal, Request},
+    peer::{Envelope, Greet, Refusal, Request},
 };
-use tokio::{sync::Semaphore, task::JoinSet, time::timeout};
+use tokio::{sync::mpsc, task::JoinSet, time::timeout};
 
-use super::{
-    Net, frame, link, transport,
-    transport::{HANDSHAKE_TIMEOUT, Transport},
-};
+use super::{Greeter, Net, link, pool::Pool, reply};
+use crate::transport::{self, HANDSHAKE_TIMEOUT, Transport, frame};
 
-/// Connections that have not shown a member's key. They cannot crowd out those that have.
+/// Of each kind: handshakes from members' hosts, other handshakes, and unknown keys.
 const UNKNOWN_PEERS: usize = 512;
 const UNKNOWN_PEER_STREAMS: usize = 4;
 const UNKNOWN_PEER_TIMEOUT: Duration = Duration::from_secs(15);
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub async fn serve(net: Arc<Net>, mut transport: Transport) {
-    let unknown_peers = Arc::new(Semaphore::new(UNKNOWN_PEERS));
+struct Connection {
+    net: Arc<Net>,
+    greeter: Arc<Greeter>,
+    key: Arc<[u8]>,
+    /// Takes the streams once a client has been admitted.
+    client: OnceLock<mpsc::Sender<SubstreamBox>>,
+}
+
+pub async fn serve(net: Arc<Net>, mut transport: Transport, greeter: Arc<Greeter>) {
+    let pools = Arc::new([(); 3].map(|()| Pool::new(UNKNOWN_PEERS)));
     while let Some(event) = transport.next().await {
         match event {
-            TransportEvent::Incoming { upgrade, .. } => {
-                let Ok(permit) = unknown_peers.clone().try_acquire_owned() else { continue };
-                let net = net.clone();
+            TransportEvent::Incoming { upgrade, send_back_addr, .. } => {
+                let is_near = host_of(&send_back_addr)
+                    .is_some_and(|it| net.directory.lock().is_members_host(it));
+                let (net, greeter, pools) = (net.clone(), greeter.clone(), pools.clone());
                 tokio::spawn(async move {
-                    let Ok(Ok((peer, muxer))) = timeout(HANDSHAKE_TIMEOUT, upgrade).await else {
-                        return;
+                    let [near, far, unknown] = &*pools;
+                    let handshake =
+                        if is_near { near } else { far }.run(timeout(HANDSHAKE_TIMEOUT, upgrade));
+                    let Some(Ok(Ok((peer, muxer)))) = handshake.await else { return };
+                    let connection = Connection {
+                        net,
+                        greeter,
+                        key: peer.to_bytes().into(),
+                        client: OnceLock::new(),
                     };
-                    let key: Arc<[u8]> = peer.to_bytes().into();
-                    let mut serving =
-                        std::pin::pin!(serve_connection(net.clone(), key.clone(), muxer));
-                    // A new member may call before word of it has come.
-                    let left = !net.is_member(&key)
-                        && timeout(UNKNOWN_PEER_TIMEOUT, &mut serving).await.is_ok();
-                    if !left && net.is_member(&key) {
-                        drop(permit);
-                        serving.await;
-                    }
+                    Arc::new(connection).serve_if_known(muxer, unknown).await;
                 });
             }
             TransportEvent::ListenerError { error, .. } => {
@@ -56,42 +67,81 @@ pub async fn serve(net: Arc<Net>, mut transport: Transport) {
     }
 }
 
-async fn serve_connection(net: Arc<Net>, key: Arc<[u8]>, mut muxer: StreamMuxerBox) {
-    let mut answering = JoinSet::new();
-    loop {
-        let next = timeout(link::IDLE * 2, transport::accept_stream(&mut muxer)).await;
-        while answering.try_join_next().is_some() {}
-        let most_streams =
-            if net.is_member(&key) { link::STREAMS * 2 } else { UNKNOWN_PEER_STREAMS };
-        match next {
-            Ok(Ok(stream)) if answering.len() < most_streams => {
-                answering.spawn(answer(net.clone(), key.clone(), stream));
-            }
-            Ok(Ok(_)) => {}
-            // A command may run for longer than a connection may idle.
-            Err(_) if !answering.is_empty() => {}
-            _ => return answering.detach_all(),
-        }
+fn host_of(address: &Multiaddr) -> Option<IpAddr> {
+    match address.iter().next()? {
+        Protocol::Ip4(ip) => Some(ip.into()),
+        Protocol::Ip6(ip) => Some(ip.to_canonical()),
+        _ => None,
     }
 }
 
-async fn answer(net: Arc<Net>, key: Arc<[u8]>, mut stream: SubstreamBox) {
-    let limit = if net.is_member(&key) { MAX_MESSAGE_BYTES } else { frame::UNKNOWN_PEER_LIMIT };
-    let Ok(Ok(bytes)) = timeout(TRANSFER_TIMEOUT, frame::read(&mut stream, limit)).await else {
-        return;
-    };
-    let reply = match admit(&net, &key, &bytes) {
-        Ok(request) => net.handle(key, request).await,
-        Err(refusal) => Some(codec::encode(&Err::<(), _>(refusal))),
-    };
-    let Some(reply) = reply else { return };
-    let _ = timeout(TRANSFER_TIMEOUT, frame::write(stream, reply)).await;
+impl Connection {
+    async fn serve_if_known(self: Arc<Self>, muxer: StreamMuxerBox, unknown: &Pool) {
+        let is_known = || self.net.is_member(&self.key) || self.client.get().is_some();
+        let mut serving = std::pin::pin!(self.clone().serve(muxer));
+        // A new member may call before word of it has come, and a client has yet to greet.
+        let has_left = !is_known()
+            && matches!(
+                unknown.run(timeout(UNKNOWN_PEER_TIMEOUT, &mut serving)).await,
+                Some(Ok(()))
+            );
+        if !has_left && is_known() {
+            serving.await;
+        }
+    }
+
+    async fn serve(self: Arc<Self>, mut muxer: StreamMuxerBox) {
+        let mut answering = JoinSet::new();
+        loop {
+            let next = tokio::select! {
+                next = timeout(link::IDLE * 2, transport::accept_stream(&mut muxer)) => next,
+                Some(()) = OptionFuture::from(self.client.get().map(|it| it.closed())) => return,
+            };
+            while answering.try_join_next().is_some() {}
+            let most_streams = if self.net.is_member(&self.key) {
+                link::STREAMS * 2
+            } else {
+                UNKNOWN_PEER_STREAMS
+            };
+            match (next, self.client.get()) {
+                (Ok(Ok(stream)), Some(client)) => drop(client.try_send(stream)),
+                (Ok(Ok(stream)), None) if answering.len() < most_streams => {
+                    answering.spawn(self.clone().answer(stream));
+                }
+                (Ok(Ok(_)), None) => {}
+                // A command may run for longer than a connection may idle.
+                (Err(_), _) if !answering.is_empty() => {}
+                _ => return answering.detach_all(),
+            }
+        }
+    }
+
+    async fn answer(self: Arc<Self>, mut stream: SubstreamBox) {
+        let Self { net, key, .. } = &*self;
+        let limit = if net.is_member(key) { MAX_MESSAGE_BYTES } else { frame::UNKNOWN_PEER_LIMIT };
+        let Ok(Ok(bytes)) = timeout(TRANSFER_TIMEOUT, frame::read(&mut stream, limit)).await else {
+            return;
+        };
+        let reply = match admit(net, key, &bytes) {
+            Ok(Request::Greet(_)) => Some(reply::<Greet>(self.greet().await)),
+            Ok(request) => net.handle(key.clone(), request).await,
+            Err(refusal) => Some(codec::encode(&Err::<(), _>(refusal))),
+        };
+        let Some(reply) = reply else { return };
+        let _ = timeout(TRANSFER_TIMEOUT, frame::write(stream, reply)).await;
+    }
+
+    async fn greet(&self) -> Result<[u8; 32], String> {
+        let (proof, streams) = (self.greeter)(self.key.clone()).await?;
+        self.client.set(streams).map_err(|_| "it has greeted already")?;
+        Ok(proof)
+    }
 }
 
 fn admit(net: &Net, key: &[u8], bytes: &[u8]) -> Result<Request, Refusal> {
     let Envelope { mesh, address, request } =
         codec::decode(bytes).map_err(|error| Refusal::Unreadable(error.to_string()))?;
-    if !matches!(request, Request::Join(_)) {
+    if !matches!(request, Request::Join(_) | Request::Greet(_)) {
         let mut directory = net.directory.lock();
         directory.admit(key, mesh)?;
         let id = NodeId::of_key(key);

@@ -5,22 +5,35 @@
 
 pub mod drain;
 mod gateway;
+mod netlink;
 mod offers;
 pub mod overlay;
+pub mod tunnel;
 
+use futures::future::OptionFuture;
 use std::{
-    collections::BTreeMap, io, net::Ipv4Addr, os::unix::net::UnixStream, path::PathBuf, sync::Arc,
+    collections::BTreeMap,
+    io,
+    net::Ipv4Addr,
+    os::unix::net::UnixStream,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
+use tunnel::WireGuard;
 
 use anyhow::{Context, Result};
 pub use gateway::Gateway;
 use gateway::Wanted;
 use mesh_core::{
+    catalog::Catalog,
     codec,
     ids::{Index, NodeId},
     model::Profile,
-    routes::{Offer, Overlay, Routes},
+    routes::{Offer, Overlay, Routes, Tunnel},
 };
 use mesh_os::data_dir::DataDir;
 use mesh_wire::{gateway::Table, peer};
@@ -56,6 +69,9 @@ pub struct Router {
     asked: watch::Sender<u64>,
     applied: watch::Sender<Applied>,
     leave: Notify,
+    /// Absent unless this node has its host's network. It is taken once the routes are being followed.
+    wireguard: Mutex<Option<WireGuard>>,
+    links_changed: AtomicBool,
 }
 
 #[derive(Default)]
@@ -66,6 +82,8 @@ struct Applied {
     overlay: Option<Result<Overlay, String>>,
     name_server: Option<Ipv4Addr>,
     has_left: bool,
+    /// Why this node does not encrypt, though it is to.
+    tunnel_failure: Option<String>,
 }
 
 impl Router {
@@ -77,6 +95,7 @@ impl Router {
         replica: Arc<Replica>,
         alive: Alive,
         gateway: io::Result<UnixStream>,
+        wireguard: WireGuard,
     ) -> Result<Arc<Self>> {
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(1)
@@ -101,6 +120,8 @@ impl Router {
             asked: watch::Sender::new(0),
             applied: watch::Sender::default(),
             leave: Notify::new(),
+            wireguard: Mutex::new(profile.underlay.is_some().then_some(wireguard)),
+            links_changed: AtomicBool::new(false),
         });
         runtime.spawn(router.clone().remember_offers(data.offers()));
         std::mem::forget(runtime);
@@ -176,6 +197,10 @@ impl Router {
         self.applied.borrow().overlay.clone()
     }
 
+    pub fn tunnel_failure(&self) -> Option<String> {
+        self.applied.borrow().tunnel_failure.clone()
+    }
+
     pub fn name_server(&self) -> Option<Ipv4Addr> {
         self.applied.borrow().name_server
     }
@@ -194,7 +219,47 @@ impl Router {
         let _ = self.applied.subscribe().wait_for(|it| it.has_left).await;
     }
 
+    async fn watch_links(self: Arc<Self>) {
+        let changed = || {
+            self.links_changed.store(true, Ordering::Relaxed);
+            self.asked.send_modify(|count| *count += 1);
+        };
+        if let Err(error) = overlay::watch_links(changed).await {
+            tracing::warn!(
+                "cannot watch this host's links, so a restarted container may be cut off for a while: {error:#}"
+            );
+        }
+    }
+
+    /// Gives why it failed.
+    async fn encrypt(
+        &self,
+        wireguard: Option<&mut WireGuard>,
+        catalog: &Catalog,
+    ) -> Option<String> {
+        let failure = match wireguard {
+            Some(it) => it
+                .follow(Tunnel::plan(catalog, self.me))
+                .await
+                .err()
+                .map(|error| format!("{error:#}")),
+            None => catalog
+                .nodes_without_encryption()
+                .any(|it| it.id == self.me)
+                .then(|| "that takes root, and a host of its own".into()),
+        };
+        if let Some(why) = failure.as_ref().filter(|_| failure != self.tunnel_failure()) {
+            tracing::error!("cannot encrypt the traffic to other hosts, so none goes there: {why}");
+        }
+        failure
+    }
+
     async fn run(self: Arc<Self>) {
+        let mut wireguard = self.wireguard.lock().take();
+        if wireguard.is_some() {
+            tokio::spawn(self.clone().watch_links());
+        }
+
         // The kernel still has the last daemon's routes, which beat any made from half the picture.
         let catalog = self.replica.catalog();
         self.offers
@@ -214,10 +279,22 @@ impl Router {
             let is_confirmed = *registered.borrow_and_update();
             let (asked_now, catalog) =
                 (*asked.borrow_and_update(), catalogs.borrow_and_update().catalog.clone());
+            let tunnel_failure = self.encrypt(wireguard.as_mut(), &catalog).await;
+            // The kernel holds the rest back, unless it was the very rules for that which failed.
+            let is_cut_off =
+                tunnel_failure.is_some() && wireguard.is_some() && catalog.encrypts_traffic();
             let routes = {
                 let mut known = self.known.lock();
                 known.retain(|node, _| !catalog.revoked.contains(node));
-                Routes::new(&catalog, self.me, &known, &alive.borrow_and_update())
+                let own = is_cut_off.then(|| {
+                    BTreeMap::from_iter(known.get(&self.me).map(|it| (self.me, it.clone())))
+                });
+                Routes::new(
+                    &catalog,
+                    self.me,
+                    own.as_ref().unwrap_or(&known),
+                    &alive.borrow_and_update(),
+                )
             };
             let Routes { listeners: ports, doubtful, mut overlay, names, ingress, certificates } =
                 routes;
@@ -225,6 +302,7 @@ impl Router {
                 .iter_mut()
                 .zip(gateway_in_use)
                 .for_each(|(it, in_use)| it.keep_gateway(in_use, &catalog));
+            overlay.iter_mut().filter(|_| is_cut_off).for_each(|it| it.other_hosts.clear());
             let has_containers = || {
                 catalog
                     .services
@@ -237,7 +315,7 @@ impl Router {
             let overlay = match overlay {
                 Some(overlay) => Some(
                     kernel
-                        .follow(&overlay)
+                        .follow(&overlay, self.links_changed.swap(false, Ordering::Relaxed))
                         .await
                         .map(|()| overlay)
                         .map_err(|error| format!("{error:#}")),
@@ -256,6 +334,7 @@ impl Router {
                 overlay,
                 name_server,
                 has_left: false,
+                tunnel_failure,
             });
             if let Some(why) =
                 failure.as_ref().filter(|why| before.overlay != Some(Err((*why).clone())))
@@ -267,13 +346,19 @@ impl Router {
                 _ = asked.changed() => {}
                 _ = alive.changed() => {}
                 _ = registered.changed() => {}
-                () = tokio::time::sleep(if failure.is_some() { RETRY_PAUSE } else { REPAIR_INTERVAL }) => {}
+                () = tokio::time::sleep(if failure.is_some() || is_cut_off { RETRY_PAUSE } else { REPAIR_INTERVAL }) => {}
+                Some(()) = OptionFuture::from(wireguard.as_mut().map(WireGuard::until_broken)) => {}
                 () = self.leave.notified() => break,
             }
         }
         self.gateway.stop().await;
         if let Err(error) = kernel.clear().await {
             tracing::error!("cannot remove the containers' network: {error:#}");
+        }
+        if let Some(wireguard) = &mut wireguard
+            && let Err(error) = wireguard.follow(None).await
+        {
+            tracing::error!("cannot remove the tunnel: {error:#}");
         }
         self.applied.send_modify(|it| it.has_left = true);
     }

@@ -11,6 +11,7 @@ pub mod peer;
 pub mod raft;
 pub mod session;
 pub mod stored;
+pub mod tunnel;
 pub mod volume;
 
 use tokio_util::codec::LengthDelimitedCodec;

@@ -199,6 +199,9 @@ calls! {
     Work ReadMoveProgress since 2 {} -> Option<(Index, u64, Option<String>)>;
     /// The same for nodes that share an engine, as those of `dev` do.
     Bulk IdentifyEngine since 2 {} -> Result<String, String>;
+    /// From the holder of a credential, which is the key of its connection. The reply proves the mesh,
+    /// and from then on each stream of the connection is one exchange of HTTP.
+    Work Greet since 2 {} -> Result<[u8; 32], String>;
 }
 
 /// The members as of one index. It stands in for a catalog that is absent or far behind, which

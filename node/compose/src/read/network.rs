@@ -1,5 +1,6 @@
 //! Networks and ports.
 
+use mesh_core::codec::Since;
 use std::net::IpAddr;
 
 use mesh_core::model::{Attachment, NetworkMode, Port, PortMode, Protocol, ServiceSpec, Template};
@@ -104,18 +105,20 @@ impl Reader<'_> {
             );
             &nothing
         });
+        let mut encrypted = Since(false);
         let internal = declaration.fields(|fields| {
             fields.get("name", Node::text)?;
             fields.get("external", Node::boolean)?;
             fields.get("driver", |node| node.one_of(&[("overlay", ()), ("bridge", ())]))?;
-            if let Some(encrypted) = declaration.get("driver_opts").and_then(|it| it.map().ok()?.get("encrypted")) {
-                return Err(encrypted.0.error(
-                    "`encrypted` cannot be enforced, as traffic between containers is not encrypted; \
-                     join the nodes over a private network or a VPN, and remove it",
-                ));
-            }
-            fields.ignore(&[("driver_opts", "meshnode's networks have no driver")], &mut self.warnings);
-            fields.ignore(IGNORED_OF_A_NETWORK, &mut self.warnings);
+            let options = fields.get("driver_opts", Node::map)?.into_iter().flatten();
+for (key, (at, _)) in options {
+// As in Swarm, it is on whatever its value.
+match key.as_str() {
+"encrypted" => *encrypted = true,
+_ => self.warn(&Node::string(key, at), format!("`{key}` of `driver_opts` is ignored: meshnode's networks have no driver")),
+}
+}
+fields.ignore(IGNORED_OF_A_NETWORK, &mut self.warnings);
             fields.get("internal", Node::boolean)
         })?;
         let aliases = options.fields(|fields| {
@@ -124,7 +127,7 @@ impl Reader<'_> {
         })?;
         let aliases = aliases.into_iter().flatten().collect();
         let name = resource_name(self.project, reference.text()?, declaration);
-        Ok((name, Attachment { aliases, internal: internal == Some(true) }))
+        Ok((name, Attachment { aliases, internal: internal == Some(true), encrypted }))
     }
 
     fn port(&mut self, node: &Node, is_process: bool, network: NetworkMode) -> Result<Port, Error> {

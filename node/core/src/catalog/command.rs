@@ -13,7 +13,7 @@ use super::{
 use crate::{
     codec::{self, Since},
     ids::{Digest, Index, NodeId, RequestId, RevisionNo, ServiceId, ServiceName, SlotNo, TaskId},
-    model::{ContentKind, EventKind, OneOff, Profile, ReleaseNo, ServiceSpec},
+    model::{ContentKind, Credential, EventKind, OneOff, Profile, ReleaseNo, ServiceSpec},
     policy::{Decision, Hook, PolicyChoice},
     text,
     time::Timestamp,
@@ -26,9 +26,11 @@ pub struct Proposal {
     /// The proposer's clock: applying a command reads none.
     pub at: Timestamp,
     pub command: Command,
-    /// Who gave the command, as `USER@NODE`.
+    /// Who gave the command, as `USER@NODE` or `credential:NAME`.
     pub actor: Since<2, Option<String>>,
     pub options: Since<2, Options>,
+    /// The one that it was given with, unless it came by the socket.
+    pub credential: Since<2, Option<Digest>>,
 }
 
 /// The flags of commands that release 1 had without them.
@@ -44,7 +46,14 @@ pub struct Options {
 
 impl Proposal {
     pub fn new(request: RequestId, at: Timestamp, command: Command) -> Self {
-        Self { request, at, command, actor: Since(None), options: Since::default() }
+        Self {
+            request,
+            at,
+            command,
+            actor: Since(None),
+            options: Since::default(),
+            credential: Since(None),
+        }
     }
 
     #[must_use]
@@ -134,6 +143,8 @@ pub enum Command {
     Move(#[serde(serialize_with = "codec::needs::<2, _, _>")] MoveCommand),
     /// The node's unused copy of a volume has been deleted.
     ForgetCopy(#[serde(serialize_with = "codec::needs::<2, _, _>")] String, NodeId),
+    AddCredential(#[serde(serialize_with = "codec::needs::<2, _, _>")] Digest, Credential),
+    RemoveCredential(#[serde(serialize_with = "codec::needs::<2, _, _>")] String),
 }
 
 impl Write {
@@ -158,6 +169,8 @@ impl Write {
             Command::Webhook(name, command) => self.change_webhook(name, command)?,
             Command::Move(command) => return self.change_move(command),
             Command::ForgetCopy(name, node) => self.forget_copy(name, *node)?,
+            Command::AddCredential(key, credential) => self.add_credential(*key, credential)?,
+            Command::RemoveCredential(name) => self.remove_credential(name)?,
             Command::Node(id, command) => self.change_node(*id, command)?,
             Command::Remove(order) => self.remove(order)?,
             Command::Plan(plan) => self.apply_plan(plan)?,

@@ -264,6 +264,7 @@ impl Write {
             created_at: self.now,
             stable_at: None,
             ran_to_completion: false,
+            actor: Since(self.actor.clone()),
             labels: service
                 .revisions
                 .get(&service.rollout.target)

@@ -18,8 +18,11 @@ impl Catalog {
         if self.receipt_for(proposal.request).is_some() {
             return Ok(self.format);
         }
+
         Rules::CURRENT.check(self, &proposal.command)?;
         self.check_undo(&proposal.command)?;
+        self.authorize(proposal)?;
+        self.check_wireguard_port(&proposal.command)?;
         // What level 1's own rules refuse can be applied only past that level.
         let is_refused = self.check_first_rules(&proposal.command).is_err();
         let needed = self.format.max(encoded_at).max(FIRST_FORMAT + u8::from(is_refused));

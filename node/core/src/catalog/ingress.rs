@@ -210,7 +210,7 @@ impl Command {
             Self::Deploy { .. }
                 | Self::Service(_, ServiceCommand::Undo { .. })
                 | Self::UndoRelease { .. }
-                | Self::Set(Setting::Ingress(_))
+                | Self::Set(Setting::Ingress(_) | Setting::EncryptTraffic(_))
                 | Self::SetContent { .. }
         )
     }

@@ -3,10 +3,12 @@
 //! A [`Catalog`] is made of persistent collections, so a clone is cheap and never changes. That
 //! gives readers consistent views, commands all-or-nothing effects, and dry runs for free.
 
+mod access;
 mod addresses;
 mod admit;
 mod atomic;
 mod audit;
+mod authorize;
 mod certificates;
 mod claims;
 mod command;
@@ -21,11 +23,13 @@ mod judging;
 mod moves;
 mod nodes;
 mod one_offs;
+mod ownership;
 mod plan;
 mod policies;
 mod ports;
 mod releases;
 mod removal;
+mod restriction;
 mod rollouts;
 mod rotation;
 mod rules;
@@ -36,7 +40,7 @@ mod suspension;
 mod volumes;
 mod webhooks;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 pub use addresses::*;
 pub use audit::*;
@@ -62,8 +66,10 @@ pub use webhooks::*;
 
 use crate::{
     codec::{FIRST_FORMAT, Since},
-    ids::{Index, MeshId, NodeId, RequestId, ServiceId, ServiceName},
-    model::{Binding, ContentKind, Event, EventKind, Node, Profile, Service, push_bounded},
+    ids::{Digest, Index, MeshId, NodeId, RequestId, ServiceId, ServiceName},
+    model::{
+        Binding, ContentKind, Credential, Event, EventKind, Node, Profile, Service, push_bounded,
+    },
     text,
     time::Timestamp,
 };
@@ -108,6 +114,8 @@ pub struct Catalog {
     pub webhooks: Since<2, Webhooks>,
     /// Oldest first, with the last few that have ended.
     pub moves: Since<2, Vec<VolumeMove>>,
+    /// By the digest of each one's public key.
+    pub credentials: Since<2, Arc<BTreeMap<Digest, Arc<Credential>>>>,
     #[serde(skip)]
     derived: Derived,
 }
@@ -119,6 +127,8 @@ struct Derived {
     /// Consumer and provider of each binding.
     bindings: OrdSet<(ServiceId, ServiceId)>,
     ledger: Ledger,
+    /// Of a [restricted](Catalog::restricted_to) catalog: the one it was made from, and for whom.
+    restriction: Option<(Arc<Catalog>, Arc<Credential>)>,
 }
 
 impl Catalog {
@@ -151,7 +161,7 @@ impl Catalog {
     /// Applies all of a command, or none of it. Every release must make the same of it, to the byte,
     /// so a rule here changes only behind a format level.
     pub fn apply(&mut self, proposal: &Proposal) -> Verdict {
-        let Proposal { request, at, command, actor, options } = proposal;
+        let Proposal { request, at, command, actor, options, credential: _ } = proposal;
         if let Some(earlier) = self.receipt_for(*request) {
             return Ok(earlier.clone());
         }
@@ -204,6 +214,7 @@ impl Catalog {
     }
 
     pub fn check_project(&self, project: &str) -> Result<(), Rejection> {
+        self.holder().map_or(Ok(()), |it| it.check_project(project))?;
         self.services_of(project).next().map(drop).ok_or_else(|| {
             Rejection::NotFound(format!(
                 "there is no project `{project}`; `meshnode ls` lists those there are"
@@ -234,9 +245,14 @@ impl Catalog {
         let matches: Vec<_> = named.filter_map(|(_, id)| self.services.get(id)).collect();
         match matches[..] {
             [service] => Ok(service),
-            [] => Err(Rejection::NotFound(format!(
-                "there is no service `{text}`; `meshnode ls` lists those there are"
-            ))),
+            [] => {
+                self.refuse_hidden(text, |whole| {
+                    !matches!(whole.find_service(text), Err(Rejection::NotFound(_)))
+                })?;
+                Err(Rejection::NotFound(format!(
+                    "there is no service `{text}`; `meshnode ls` lists those there are"
+                )))
+            }
             _ => Err(Rejection::Invalid(format!(
                 "`{text}` could be {}; say which",
                 text::list(matches.iter().map(|service| &service.name))
@@ -360,6 +376,7 @@ impl Write {
             kind,
             service: service.cloned(),
             message: text::clip(message.as_ref(), EVENT_BYTES),
+            actor: Since(self.actor.clone()),
         };
         push_bounded(&mut self.catalog.events, Arc::new(event), EVENTS);
     }

@@ -2,16 +2,50 @@
 
 use std::{collections::BTreeSet, ops::RangeInclusive};
 
-use super::{Catalog, Rejection};
+use super::{Catalog, Command, Rejection, Setting};
 use crate::{
     ids::{ServiceId, ServiceName},
-    model::{Port, PortMode, Service, Template},
+    model::{Port, PortMode, Protocol, Service, Template, WIREGUARD_PORT},
 };
 
 /// For ports that a file leaves to the mesh, as in Swarm.
 const CHOSEN_PORTS: RangeInclusive<u16> = 30_000..=32_767;
 
 impl Catalog {
+    /// While the mesh encrypts, that port is the tunnel's.
+    pub(super) fn check_wireguard_port(&self, command: &Command) -> Result<(), Rejection> {
+        let (specs, is_turned_on) = match command {
+            Command::Deploy { services, .. } => {
+                (&services[..], services.iter().any(|it| it.template.networking.is_encrypted()))
+            }
+            Command::Set(Setting::EncryptTraffic(true)) => (&[][..], true),
+            _ => return Ok(()),
+        };
+        let held = self
+            .services
+            .values()
+            .filter(|_| is_turned_on)
+            .flat_map(|service| service.templates_in_use().map(|it| (&service.name, &**it)));
+        let takes_it = |template: &Template| {
+            template
+                .ports()
+                .any(|it| (it.published, it.protocol) == (Some(WIREGUARD_PORT), Protocol::Udp))
+        };
+        match specs
+            .iter()
+            .map(|it| (&it.name, &it.template))
+            .chain(held)
+            .find(|(_, it)| takes_it(it))
+        {
+            Some((name, _)) if is_turned_on || self.encrypts_traffic() => {
+                Err(Rejection::Refused(format!(
+                    "{name} publishes UDP port {WIREGUARD_PORT}, which encryption needs on every node; publish another"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub fn published_ports(&self) -> BTreeSet<u16> {
         let templates = self.services.values().flat_map(|service| service.templates_in_use());
         templates.flat_map(|it| it.ports()).filter_map(|port| port.published).collect()

@@ -111,6 +111,9 @@ impl Command {
             self,
             Self::AddPolicy { .. }
                 | Self::RemovePolicy(_)
+                | Self::AddCredential(..)
+                | Self::RemoveCredential(_)
+                | Self::Set(_)
                 | Self::Node(_, Admit { .. } | Register(_))
         ) || self.affects_ingress()
     }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Rejection, Write};
+use super::{Catalog, Rejection, Write};
 use crate::{
     codec::{self, Since},
     model::{EventKind, IngressSetting, IngressSettings, RESERVED_PORTS, parse_network},
@@ -15,6 +15,7 @@ pub struct MeshSettings {
     /// An IANA name; UTC if absent.
     pub time_zone: Option<String>,
     pub ingress: Since<2, IngressSettings>,
+    pub encrypt_traffic: Since<2, bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,6 +24,14 @@ pub enum Setting {
     TimeZone(String),
     ContainerSubnet(super::Subnet),
     Ingress(#[serde(serialize_with = "codec::needs::<2, _, _>")] IngressSetting),
+    EncryptTraffic(#[serde(serialize_with = "codec::needs::<2, _, _>")] bool),
+}
+
+impl Catalog {
+    pub fn encrypts_traffic(&self) -> bool {
+        let mut templates = self.services.values().flat_map(|it| it.templates_in_use());
+        *self.settings.encrypt_traffic || templates.any(|it| it.networking.is_encrypted())
+    }
 }
 
 impl Write {
@@ -39,6 +48,10 @@ impl Write {
                 }
                 self.end_holds();
                 format!("time-zone is now {zone}")
+            }
+            Setting::EncryptTraffic(value) => {
+                *settings.encrypt_traffic = *value;
+                format!("encrypt-traffic is now {value}")
             }
             Setting::ContainerSubnet(subnet) => return self.set_subnet(*subnet),
             Setting::Ingress(setting) => return self.set_ingress(setting),

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Catalog, Command, Rejection, Unfit, Write};
 use crate::{
-    codec::Since,
+    codec::{FIRST_FORMAT, Since},
     ids::NodeId,
     model::{
         EventKind, MAX_REPLICAS, NamedVolume, Node, Reschedule, Scale, Service, ServiceSpec, Task,
@@ -41,6 +41,10 @@ pub struct Volume {
     pub outdated: Since<2, BTreeSet<NodeId>>,
     /// A move is sending its last changes, so no task may have it.
     pub is_frozen: Since<2, bool>,
+    /// Those whose tasks have been placed with it. It stays theirs when their services are gone.
+    pub projects: Since<2, BTreeSet<String>>,
+    /// It was declared with a driver or its options.
+    pub has_driver: Since<2, bool>,
 }
 
 /// A volume on one node.
@@ -193,6 +197,10 @@ impl Volumes {
             let name = wanted.name_at(task.slot, node);
             let volume = self.record(name.clone(), template);
             volume.hold(node.id);
+            if catalog.format > FIRST_FORMAT {
+                volume.projects.insert(service.name.project.clone());
+                *volume.has_driver |= wanted.has_driver();
+            }
             let all_may_follow = || {
                 catalog.volume_users().get(&name).into_iter().flatten().all(|it| may_leave_data(it))
             };

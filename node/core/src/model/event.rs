@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ids::ServiceName, time::Timestamp, words::words};
+use crate::{codec::Since, ids::ServiceName, time::Timestamp, words::words};
 
 words! {
     EventKind {
@@ -38,4 +38,6 @@ pub struct Event {
     pub kind: EventKind,
     pub service: Option<ServiceName>,
     pub message: String,
+    /// Whose command caused it.
+    pub actor: Since<2, Option<String>>,
 }

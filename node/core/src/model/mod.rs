@@ -1,5 +1,6 @@
 //! The nouns of a mesh.
 
+mod access;
 mod binding;
 mod container;
 mod difference;
@@ -19,6 +20,7 @@ mod storage;
 mod task;
 mod template;
 
+pub use access::*;
 pub use binding::*;
 pub use container::*;
 pub use difference::*;

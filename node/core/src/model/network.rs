@@ -22,6 +22,8 @@ pub const VXLAN_PORT: u16 = 7421;
 /// Of the containers' name server. The kernel brings port 53 here, which leaves that to others.
 pub const DNS_PORT: u16 = 7422;
 pub const RESERVED_PORTS: &[u16] = &[VXLAN_PORT, DNS_PORT];
+/// Over UDP. It is not reserved, as release 1 let services publish it.
+pub const WIREGUARD_PORT: u16 = 7423;
 /// The link that joins a host's containers to that network.
 pub const BRIDGE: &str = "meshnode0";
 
@@ -53,6 +55,9 @@ pub struct Attachment {
     pub aliases: BTreeSet<String>,
     /// The network leads nowhere outside the mesh.
     pub internal: bool,
+    /// Swarm's option. It has the whole mesh encrypt its traffic.
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub encrypted: Since<2, bool>,
 }
 
 #[derive(
@@ -105,6 +110,10 @@ impl Endpoint {
 }
 
 impl Networking {
+    pub fn is_encrypted(&self) -> bool {
+        self.networks.values().any(|it| *it.encrypted)
+    }
+
     pub fn ports_of(&self, mode: PortMode) -> impl Iterator<Item = &Port> {
         self.ports.iter().filter(move |port| port.mode == mode)
     }

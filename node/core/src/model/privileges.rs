@@ -40,11 +40,21 @@ impl Template {
 fn is_privilege(json: &str) -> bool {
     use serde_json::Value;
     let is_harmless = |(field, value): (&String, &Value)| match (field.as_str(), value) {
-        (_, Value::Null | Value::Bool(false)) => true,
-        (_, Value::Array(items)) if items.is_empty() => true,
+        ("Privileged", Value::Bool(false)) => true,
+        // Not any empty list: one for `MaskedPaths` uncovers the host's files in /proc.
+        ("CapAdd" | "DeviceCgroupRules" | "DeviceRequests" | "Devices", Value::Array(items)) => {
+            items.is_empty()
+        }
         ("CgroupnsMode" | "IpcMode", mode) => {
             ["private", "shareable", "none"].iter().any(|it| mode == it)
         }
+        // Any other driver has the engine connect to an address, from the host.
+        ("LogConfig", Value::Object(config)) => config.iter().all(|(key, value)| {
+            key == "Config"
+                || key == "Type"
+                    && (value.is_null()
+                        || ["json-file", "local", "journald", "none"].iter().any(|it| value == it))
+        }),
         ("SecurityOpt", Value::Array(options)) => options
             .iter()
             .all(|it| it.as_str().is_some_and(|it| it.starts_with("no-new-privileges"))),
@@ -58,7 +68,6 @@ fn is_privilege(json: &str) -> bool {
 }
 
 const HARMLESS: &[&str] = &[
-    "Annotations",
     "CapDrop",
     "CpuPeriod",
     "CpuQuota",
@@ -70,7 +79,6 @@ const HARMLESS: &[&str] = &[
     "ExtraHosts",
     "GroupAdd",
     "Init",
-    "LogConfig",
     "MemorySwap",
     "MemorySwappiness",
     "OomKillDisable",

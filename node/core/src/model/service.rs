@@ -105,6 +105,8 @@ pub struct Revision {
     /// The service's labels as last deployed with it. Changing one makes no revision, and yet policies
     /// go by them, and the ingress rules that they make are to follow a rollback.
     pub labels: Since<2, Option<Arc<BTreeMap<String, String>>>>,
+    /// Whose command made it.
+    pub actor: Since<2, Option<String>>,
 }
 
 impl Service {

@@ -87,6 +87,11 @@ impl NamedVolume {
         name.replace(Self::NODE_ID, node_id).replace(Self::NODE_NAME, node_name)
     }
 
+    /// Whether it may be anything but a directory of its own.
+    pub fn has_driver(&self) -> bool {
+        !self.driver_options.is_empty() || self.driver.as_deref().is_some_and(|it| it != "local")
+    }
+
     /// Whether every task means the same volume by it.
     pub fn is_fixed(&self) -> bool {
         !self.name.contains("{{")

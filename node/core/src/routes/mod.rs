@@ -7,6 +7,7 @@ mod backends;
 mod ingress;
 mod listeners;
 mod overlay;
+mod tunnel;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,11 +20,12 @@ pub use ingress::{Ingress, Route};
 pub use listeners::{Listener, relay_address};
 pub use overlay::{Client, Names, Overlay, Virtual};
 use serde::{Deserialize, Serialize};
+pub use tunnel::Tunnel;
 
 use crate::{
     catalog::{Catalog, KeyPair},
     ids::{NodeId, ServiceId},
-    model::{Endpoint, Intent, Role, Service, Task, Template},
+    model::{Endpoint, Intent, Node, Role, Service, Task, Template},
 };
 
 /// All of one node's healthy tasks. Each replaces the one before.
@@ -73,7 +75,14 @@ impl Routes {
         heard: &BTreeSet<NodeId>,
     ) -> Self {
         let (mut sure, mut unsure) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
-        for (node, offer) in offers.iter().filter(|(node, _)| catalog.nodes.contains_key(*node)) {
+        let is_encrypted = catalog.encrypts_traffic();
+        let is_usable = |node: &NodeId| {
+            let is_private = |other: &Arc<Node>| {
+                catalog.nodes.get(&me).is_some_and(|own| own.reaches_privately(other))
+            };
+            catalog.nodes.get(node).is_some_and(|it| !is_encrypted || is_private(it))
+        };
+        for (node, offer) in offers.iter().filter(|(node, _)| is_usable(node)) {
             for endpoint in &offer.endpoints {
                 let Some(service) = catalog.services.get(&endpoint.service) else { continue };
                 let is_heard = *node == me || heard.contains(node);

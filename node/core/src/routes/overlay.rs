@@ -8,22 +8,22 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::Targets;
+use super::{Targets, tunnel};
 use crate::{
     catalog::{Catalog, Holder, Subnet},
     ids::NodeId,
     model::{Endpoint, Service},
 };
 
-/// Beyond this, paths between hosts cannot be trusted to carry what their ends do.
-const LARGEST_MTU: u32 = 1500;
-
 /// What the kernel is to be told.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Overlay {
     pub subnet: Subnet,
     pub gateway: Ipv4Addr,
+    /// Of its links. Encryption does not lower it, as running containers keep theirs.
     pub mtu: u32,
+    /// Its packets go through the tunnel.
+    pub is_encrypted: bool,
     /// The hosts, whose packets alone are let in.
     pub own_host: IpAddr,
     pub other_hosts: BTreeSet<IpAddr>,
@@ -31,10 +31,17 @@ pub struct Overlay {
     pub networks: BTreeSet<BTreeSet<Ipv4Addr>>,
     /// This node's containers whose networks are all internal.
     pub sealed: BTreeSet<Ipv4Addr>,
+    /// The addresses of this node's containers.
+    pub local: BTreeSet<Ipv4Addr>,
     pub virtuals: BTreeMap<Ipv4Addr, Virtual>,
 }
 
 impl Overlay {
+    /// The largest packet that crosses between hosts in one piece.
+    pub fn path_mtu(&self) -> u32 {
+        self.mtu.saturating_sub(if self.is_encrypted { tunnel::headers(self.own_host) } else { 0 })
+    }
+
     /// Keeps to the gateway that this host's running containers have, which a former self of this node
     /// was given, unless a live node has it now.
     pub fn keep_gateway(&mut self, in_use: Ipv4Addr, catalog: &Catalog) {
@@ -148,9 +155,6 @@ pub(super) fn plan(catalog: &Catalog, me: NodeId, targets: &Targets) -> Option<(
     let (own_host, hosts) = (node.profile.address.ip(), || {
         catalog.nodes.values().filter(|it| it.profile.underlay.is_some())
     });
-    let mtu = hosts()
-        .filter_map(|it| Some(it.profile.underlay.as_ref()?.mtu))
-        .fold(LARGEST_MTU, u32::min);
     let headers = if own_host.is_ipv4() { 50 } else { 70 };
 
     let (mut members, mut names) =
@@ -184,7 +188,8 @@ pub(super) fn plan(catalog: &Catalog, me: NodeId, targets: &Targets) -> Option<(
     let overlay = Overlay {
         subnet,
         gateway: catalog.addresses.of(Holder::Node(me))?,
-        mtu: mtu.saturating_sub(headers),
+        mtu: tunnel::path_mtu(catalog).saturating_sub(headers),
+        is_encrypted: catalog.encrypts_traffic(),
         own_host,
         other_hosts: hosts()
             .map(|it| it.profile.address.ip())
@@ -197,6 +202,7 @@ pub(super) fn plan(catalog: &Catalog, me: NodeId, targets: &Targets) -> Option<(
             .filter(|(_, it)| it.is_sealed)
             .map(|(address, _)| *address)
             .collect(),
+        local: names.clients.keys().copied().collect(),
         virtuals,
     };
     Some((overlay, names))

@@ -2,21 +2,9 @@
 
 use anyhow::Result;
 use bollard::auth::DockerCredentials;
-use docker_credential::DockerCredential;
 use mesh_core::model::{Image, Login};
 
 use super::Unreachable;
-
-/// This user's, from `docker login` or a credential helper. It may run a program.
-pub fn own(registry: &str) -> Option<Login> {
-    let server = if registry == "docker.io" { "https://index.docker.io/v1/" } else { registry };
-    match docker_credential::get_credential(server).ok()? {
-        DockerCredential::UsernamePassword(user, password) => {
-            Some(Login::Password { user, password })
-        }
-        DockerCredential::IdentityToken(token) => Some(Login::Token(token)),
-    }
-}
 
 /// Makes `request` with the deployer's login. As that may have expired, it then tries this node's own,
 /// and none. The error is the first one.
@@ -30,7 +18,7 @@ pub(super) async fn try_each<T, F: Future<Output = Result<T>>>(
         result => return result,
     };
     let registry = image.registry().to_owned();
-    let nodes = tokio::task::spawn_blocking(move || own(&registry)).await?;
+    let nodes = tokio::task::spawn_blocking(move || mesh_os::login::own(&registry)).await?;
     let mut others = vec![nodes.as_ref(), None];
     others.dedup();
     for login in others.into_iter().filter(|login| *login != deployers) {

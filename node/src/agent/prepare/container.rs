@@ -1,5 +1,6 @@
 //! Preparing a container: its image, its files, its networks, and the container itself.
 
+use std::path::Component;
 use std::{
     collections::BTreeMap,
     fs,
@@ -218,7 +219,12 @@ impl Preparation {
                 mounts.chain(template.files.iter().map(|file| (&file.target, true)))
             {
                 let within = copies.clone().filter_map(|(outer, _)| {
-                    Some(places[outer].join(Path::new(target).strip_prefix(outer).ok()?))
+                    let inner = Path::new(target).strip_prefix(outer).ok()?;
+                    // With `..` it would be a path of the host's.
+                    inner
+                        .components()
+                        .all(|it| matches!(it, Component::Normal(_)))
+                        .then(|| places[outer].join(inner))
                 });
                 for point in within.filter(|point| !point.exists()) {
                     fs::create_dir_all(point.parent().filter(|_| is_file).unwrap_or(&point))?;

@@ -2,11 +2,12 @@
 
 mod source;
 
+use mesh_core::model::AccessRole::Read;
 use std::{collections::BTreeMap, convert::Infallible, time::Duration};
 
 use axum::{
     body::Body,
-    extract::{Path, Query, State},
+    extract::{Path, Query},
 };
 use futures::{StreamExt, future::join_all};
 use mesh_api::{FailureKind, LogLine};
@@ -54,18 +55,21 @@ pub fn routes() -> Vec<Route> {
     let lines = openapi::Body::lines::<LogLine>;
     vec![
         Route::new(
+            Read,
             "GET logs/{*target}",
             of_targets,
             "The output of services, slots or tasks, with commas between",
         )
         .query(&QUERY[1..])
         .gives(lines()),
-        Route::new("GET logs", of_project, "The output of a project").query(QUERY).gives(lines()),
+        Route::new(Read, "GET logs", of_project, "The output of a project")
+            .query(QUERY)
+            .gives(lines()),
     ]
 }
 
 async fn of_targets(
-    State(reader): State<Reader>,
+    reader: Reader,
     Path(targets): Path<String>,
     Query(options): Query<Options>,
 ) -> Reply<Body> {
@@ -75,7 +79,7 @@ async fn of_targets(
     stream(reader, &catalog, targets, Options { project: None, ..options })
 }
 
-async fn of_project(State(reader): State<Reader>, Query(options): Query<Options>) -> Reply<Body> {
+async fn of_project(reader: Reader, Query(options): Query<Options>) -> Reply<Body> {
     let catalog = reader.view().await.catalog;
     let project = options
         .project
@@ -129,6 +133,7 @@ async fn gather(
     let (mut sources, mut window) =
         (Sources::new(), Window { tail: options.tail, since: options.since });
     loop {
+        // The targets and the project were checked at the start.
         let catalog = reader.replica.catalog();
         let targets = wanted(&catalog, &targets, &options);
         refresh(&mut sources, &catalog, &targets, &options, window);

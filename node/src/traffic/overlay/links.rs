@@ -26,25 +26,22 @@ use rtnetlink::{
     },
 };
 
-const VXLAN: &str = "meshnode-vxlan";
+use crate::traffic::{
+    netlink::{connect, find, infos},
+    tunnel,
+};
+
+pub const VXLAN: &str = "meshnode-vxlan";
 const VNI: u32 = 7421;
 const MAX_SUBNETS: usize = 512;
 
-/// The connection ends with its last handle.
-fn connect() -> Result<Handle> {
-    let (connection, handle, _) = rtnetlink::new_connection()?;
-    tokio::spawn(connection);
-    Ok(handle)
-}
-
-async fn find(handle: &Handle, name: &str) -> Option<LinkMessage> {
-    handle.link().get().match_name(name.into()).execute().try_next().await.ok()?
-}
-
 /// The link that has `address`.
 async fn owner(handle: &Handle, address: IpAddr) -> Option<u32> {
-    let found = handle.address().get().set_address_filter(address).execute().try_next().await;
-    Some(found.ok()??.header.index)
+    // The tunnel has the host's address too.
+    let tunnel = find(handle, tunnel::LINK).await.map(|it| it.header.index);
+    let found: Vec<_> =
+        handle.address().get().set_address_filter(address).execute().try_collect().await.ok()?;
+    found.iter().map(|it| it.header.index).find(|it| Some(*it) != tunnel)
 }
 
 /// Nothing if this node cannot be on the containers' network: that takes root, and a host of its own.
@@ -120,7 +117,8 @@ pub async fn ensure(overlay: &Overlay, same_peers: bool) -> Result<()> {
         IpAddr::V6(ip) => InfoVxlan::Local6(ip),
     });
     let is_current = |link: &LinkMessage| {
-        local.as_ref().is_none_or(|it| vxlan_settings(link).any(|own| own == it))
+        vxlan_settings(link).find(|it| matches!(it, InfoVxlan::Local(_) | InfoVxlan::Local6(_)))
+            == local.as_ref()
     };
     let (vxlan, is_new) = match find(&handle, VXLAN).await {
         Some(link) if is_current(&link) => (link.header.index, false),
@@ -139,13 +137,6 @@ pub async fn ensure(overlay: &Overlay, same_peers: bool) -> Result<()> {
         flood_to(handle, vxlan, overlay).await?;
     }
     Ok(())
-}
-
-fn infos(link: &LinkMessage) -> impl Iterator<Item = &LinkInfo> {
-    link.attributes
-        .iter()
-        .filter_map(|it| if let LinkAttribute::LinkInfo(it) = it { Some(it) } else { None })
-        .flatten()
 }
 
 fn vxlan_settings(link: &LinkMessage) -> impl Iterator<Item = &InfoVxlan> {
@@ -233,7 +224,7 @@ pub async fn gateway_in_use() -> Option<Ipv4Addr> {
     })
 }
 
-async fn container_ports(handle: &Handle, bridge: u32) -> Result<Vec<LinkMessage>> {
+pub async fn container_ports(handle: &Handle, bridge: u32) -> Result<Vec<LinkMessage>> {
     let mut request = handle.link().get();
     request.message_mut().attributes.push(LinkAttribute::Controller(bridge));
     let mut ports: Vec<_> = request.execute().try_collect().await?;

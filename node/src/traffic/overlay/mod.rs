@@ -3,9 +3,10 @@
 
 mod conntrack;
 mod links;
+mod ports;
 mod rules;
 
-use std::{process::Stdio, time::Instant};
+use std::{collections::BTreeSet, net::Ipv4Addr, process::Stdio, time::Instant};
 
 use anyhow::{Context, Result, ensure};
 pub use links::{allow_hairpins, gateway_in_use, underlay};
@@ -13,6 +14,7 @@ use mesh_core::{
     model::{BRIDGE, DNS_PORT},
     routes::Overlay,
 };
+pub use ports::watch_links;
 use tokio::{io::AsyncWriteExt, process::Command};
 
 use super::REPAIR_INTERVAL;
@@ -22,10 +24,12 @@ use super::REPAIR_INTERVAL;
 pub struct Kernel {
     applied: Option<(Overlay, Instant)>,
     was_touched: bool,
+    /// The containers' addresses that the ports were last bound for.
+    bound: Option<BTreeSet<Ipv4Addr>>,
 }
 
 impl Kernel {
-    pub async fn follow(&mut self, overlay: &Overlay) -> Result<()> {
+    pub async fn follow(&mut self, overlay: &Overlay, links_changed: bool) -> Result<()> {
         self.was_touched = true;
         let before = self.applied.take();
         let fresh = before.as_ref().filter(|(_, at)| at.elapsed() < REPAIR_INTERVAL);
@@ -33,8 +37,20 @@ impl Kernel {
         if fresh.is_none_or(|(old, _)| old != overlay) {
             apply(rules::ruleset(overlay)).await?;
         }
-        let wiring =
-            |it: &Overlay| (it.subnet, it.gateway, it.mtu, it.own_host, it.other_hosts.clone());
+        let bound = self
+            .bound
+            .take()
+            .filter(|it| *it == overlay.local && fresh.is_some() && !links_changed);
+        if bound.is_none() {
+            let bindings = ports::read(&overlay.local)
+                .await
+                .context("cannot read its containers' addresses")?;
+            apply(rules::bindings(overlay, &bindings)).await?;
+        }
+        self.bound = Some(overlay.local.clone());
+        let wiring = |it: &Overlay| {
+            (it.subnet, it.gateway, it.mtu, it.is_encrypted, it.own_host, it.other_hosts.clone())
+        };
         if fresh.is_none_or(|(old, _)| wiring(old) != wiring(overlay)) {
             let same_peers =
                 before.as_ref().is_some_and(|(old, _)| old.other_hosts == overlay.other_hosts);

@@ -12,19 +12,30 @@ use mesh_core::{
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::{links::VXLAN, ports::Bindings};
+use crate::traffic::tunnel;
+
 const TABLE: &str = "meshnode";
+/// It changes with every start of a container, and so is apart from the rest.
+const PORTS_TABLE: &str = "meshnode-ports";
 const FAMILIES: [&str; 3] = ["bridge", "inet", "ip"];
 
 struct Table {
     family: &'static str,
+    name: &'static str,
     commands: Vec<Value>,
 }
 
 impl Table {
     fn new(family: &'static str) -> Self {
+        Self::named(family, TABLE)
+    }
+
+    fn named(family: &'static str, name: &'static str) -> Self {
         Self {
             family,
-            commands: vec![json!({"add": {"table": {"family": family, "name": TABLE}}})],
+            name,
+            commands: vec![json!({"add": {"table": {"family": family, "name": name}}})],
         }
     }
 
@@ -35,13 +46,13 @@ impl Table {
         hook: Option<(&str, &str, i32)>,
         rules: impl IntoIterator<Item = Vec<Value>>,
     ) {
-        let mut chain = json!({"family": self.family, "table": TABLE, "name": name});
+        let mut chain = json!({"family": self.family, "table": self.name, "name": name});
         if let Some((kind, hook, priority)) = hook {
             [chain["type"], chain["hook"], chain["prio"]] =
                 [json!(kind), json!(hook), json!(priority)];
         }
         self.commands.push(json!({"add": {"chain": chain}}));
-        let rule = |rule| json!({"add": {"rule": {"family": self.family, "table": TABLE, "chain": name, "expr": rule}}});
+        let rule = |rule| json!({"add": {"rule": {"family": self.family, "table": self.name, "chain": name, "expr": rule}}});
         self.commands.extend(rules.into_iter().map(rule));
     }
 }
@@ -99,17 +110,74 @@ pub fn mark(service: Ipv4Addr) -> u32 {
     service.to_bits()
 }
 
+/// Adding first, as deleting what is not there fails.
+fn delete(family: &str, name: &str) -> [Value; 2] {
+    ["add", "delete"].map(|verb| json!({verb: {"table": {"family": family, "name": name}}}))
+}
+
 pub fn removal() -> Vec<Value> {
-    // Adding first, as deleting what is not there fails.
-    let commands = |family| {
-        ["add", "delete"].map(|verb| json!({verb: {"table": {"family": family, "name": TABLE}}}))
+    FAMILIES
+        .into_iter()
+        .flat_map(|it| delete(it, TABLE))
+        .chain(delete("bridge", PORTS_TABLE))
+        .collect()
+}
+
+/// A container sends only IPv4 and ARP, from its own addresses. The walls go by those.
+pub fn bindings(overlay: &Overlay, bindings: &Bindings) -> Vec<Value> {
+    let (port, accept, drop) = (meta("iifname"), then("accept"), then("drop"));
+    let (hardware, ip, arp) =
+        (field("ether", "saddr"), field("ip", "saddr"), field("arp", "saddr ip"));
+    let bound = Vec::from_iter(bindings.iter().filter_map(|(name, it)| {
+        let (hardware, address) = it.as_ref()?;
+        Some((name, hardware.map(|it| format!("{it:02x}")).join(":"), *address))
+    }));
+    let among = |key: &Value, items: Vec<Value>| {
+        (!items.is_empty()).then(|| is(key.clone(), any_of(items)))
     };
-    FAMILIES.into_iter().flat_map(commands).collect()
+    let each = |item: fn(&str, &str, Ipv4Addr) -> Value| {
+        Vec::from_iter(bound.iter().map(|(name, hardware, ip)| item(name, hardware, *ip)))
+    };
+    let packets = among(
+        &json!({"concat": [port, hardware, ip]}),
+        each(|port, hardware, ip| json!({"concat": [port, hardware, ip]})),
+    );
+    let announcements = among(
+        &json!({"concat": [port, hardware, field("arp", "saddr ether"), arp]}),
+        each(|port, hardware, ip| json!({"concat": [port, hardware, hardware, ip]})),
+    );
+    // A container that has just started is not known yet. It may be any that is still to come.
+    let unclaimed = Vec::from_iter(
+        overlay.local.iter().filter(|ip| bound.iter().all(|it| it.2 != **ip)).map(|it| json!(it)),
+    );
+    let (known, ours) =
+        (Vec::from_iter(bindings.keys().map(|it| json!(it))), within(overlay.subnet.0));
+    let rules = [
+        (packets, &accept),
+        (announcements, &accept),
+        (among(&port, known), &drop),
+        (Some(is(port.clone(), VXLAN)), &accept),
+        (among(&hardware, each(|_, hardware, _| json!(hardware))), &drop),
+        (among(&ip, unclaimed.clone()), &accept),
+        (among(&arp, unclaimed), &accept),
+        (Some(is(ip.clone(), &ours)), &drop),
+        (Some(is(arp.clone(), &ours)), &drop),
+    ];
+    let mut table = Table::named("bridge", PORTS_TABLE);
+    let rules = rules
+        .into_iter()
+        .filter_map(|(condition, verdict)| Some(vec![condition?, verdict.clone()]));
+    table.chain("prerouting", Some(("filter", "prerouting", -200)), rules);
+    delete("bridge", PORTS_TABLE).into_iter().chain(table.commands).collect()
 }
 
 pub fn ruleset(overlay: &Overlay) -> Vec<Value> {
     let tables = [bridged(overlay), routed(overlay), translated(overlay)];
-    removal().into_iter().chain(tables.into_iter().flat_map(|table| table.commands)).collect()
+    FAMILIES
+        .into_iter()
+        .flat_map(|it| delete(it, TABLE))
+        .chain(tables.into_iter().flat_map(|table| table.commands))
+        .collect()
 }
 
 /// Hosts reach every container, and containers those with which they share a network.
@@ -127,7 +195,7 @@ fn bridged(overlay: &Overlay) -> Table {
     let ours = from(within(overlay.subnet.segment()));
     // A container keeps the MTU that it started with, and a host with a smaller one may join later.
     let opens = json!({"match": {"op": "in", "left": field("tcp", "flags"), "right": "syn"}});
-    let clamp = json!({"mangle": {"key": {"tcp option": {"name": "maxseg", "field": "size"}}, "value": overlay.mtu.saturating_sub(40)}});
+    let clamp = json!({"mangle": {"key": {"tcp option": {"name": "maxseg", "field": "size"}}, "value": overlay.path_mtu().saturating_sub(40)}});
     table.chain(
         "forward",
         Some(("filter", "forward", 0)),
@@ -146,7 +214,11 @@ fn routed(overlay: &Overlay) -> Table {
         any_of(BTreeSet::from_iter(overlay.other_hosts.iter().chain([&overlay.own_host])));
     let from_member = vec![
         vxlan.clone(),
-        is_not(meta("iifname"), BRIDGE),
+        if overlay.is_encrypted {
+            is(meta("iifname"), tunnel::LINK)
+        } else {
+            is_not(meta("iifname"), BRIDGE)
+        },
         is(field(family, "saddr"), &members),
         then("accept"),
     ];

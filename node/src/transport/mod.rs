@@ -3,6 +3,8 @@
 //! Every exchange here is a call to a known member. A swarm's behaviours add nothing to that,
 //! and their defaults drop work silently, so this module drives the connections itself.
 
+pub mod frame;
+
 use std::{io, net::SocketAddr, task::Poll, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -12,13 +14,17 @@ use libp2p_core::{
     multiaddr::Protocol,
     muxing::{StreamMuxerBox, StreamMuxerExt, SubstreamBox},
     transport::{Boxed, DialOpts, ListenerId, PortUse},
-    upgrade::Version,
+    upgrade::{InboundConnectionUpgrade, OutboundConnectionUpgrade, Version},
 };
 use libp2p_identity::{Keypair, PeerId};
 use libp2p_noise as noise;
 use libp2p_tcp as tcp;
 use libp2p_yamux as yamux;
-use tokio::sync::{mpsc, oneshot};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::{mpsc, oneshot},
+};
+use tokio_util::compat::TokioAsyncReadCompatExt;
 
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -64,6 +70,17 @@ pub fn dial(
         // libp2p's error repeats its cause at each of several layers.
         connected.map_err(|_| anyhow!("it does not answer"))?.map_err(|error| anyhow!("{error}"))
     }
+}
+
+/// Streams over a connection that is private already. One of its two ends `is_dialler`.
+pub async fn multiplex(
+    io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    is_dialler: bool,
+) -> io::Result<StreamMuxerBox> {
+    let (config, io) = (yamux::Config::default(), io.compat());
+    let muxer =
+        if is_dialler { config.upgrade_outbound(io, "") } else { config.upgrade_inbound(io, "") };
+    muxer.await.map(StreamMuxerBox::new)
 }
 
 fn multiaddr(address: SocketAddr) -> Multiaddr {

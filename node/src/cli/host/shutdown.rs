@@ -25,6 +25,7 @@ pub async fn stop_tasks(data_dir: Option<PathBuf>, socket: Option<PathBuf>) -> R
     let left = keepers::stop_all(&data, None).await;
     // Last, so that the tasks' last answers get out.
     control::stop(gateway.or_else(|_| control::connect(&data))).await;
+    crate::traffic::tunnel::stop_process(&data).await;
     match &left[..] {
         [] => Ok(()),
         all @ [(task, error), ..] => {

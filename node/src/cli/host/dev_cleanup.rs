@@ -17,7 +17,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 use tokio::{io::AsyncWriteExt, net::unix::pipe, process::Child};
 
-use super::output::warn;
+use crate::cli::output::warn;
 
 /// The most that a task is given to stop.
 const GRACE: Duration = Duration::from_secs(3);

@@ -23,10 +23,10 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use super::{
+use super::dev_cleanup::{Cleanup, Item};
+use crate::cli::{
     connect,
     deploy::{self, Files},
-    dev_cleanup::{Cleanup, Item},
     exit::Exit,
     logs,
     output::{self, say},

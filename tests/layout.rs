@@ -13,7 +13,7 @@ const LAYERS: &[&[&str]] = &[
     &["api"],
     &["admission", "backup", "doctor"],
     &["supervisor", "agent", "membership", "certificates", "webhooks"],
-    &["traffic", "policy"],
+    &["traffic", "policy", "images"],
     &["catalog"],
     &["net", "https"],
     &["credential", "flags", "load_failure", "transport"],

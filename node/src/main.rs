@@ -32,6 +32,8 @@ mod doctor;
 #[cfg(target_os = "linux")]
 mod https;
 #[cfg(target_os = "linux")]
+mod images;
+#[cfg(target_os = "linux")]
 mod membership;
 #[cfg(target_os = "linux")]
 mod net;

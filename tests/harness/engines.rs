@@ -22,6 +22,11 @@ fn other_engine() -> Option<String> {
     std::env::var("ENGINE_ROOT").ok()
 }
 
+fn search_path() -> String {
+    let first = other_engine().map(|it| format!("{it}/usr/sbin:{it}/usr/bin:")).unwrap_or_default();
+    format!("{first}/usr/sbin:/usr/bin:/sbin:/bin")
+}
+
 impl Mesh {
     /// `nodes` nodes, each on a test host with an engine of its own. It needs root.
     pub fn with_engines(nodes: usize, flags: &str) -> Self {
@@ -34,9 +39,13 @@ impl Mesh {
     pub fn engines_alone(nodes: usize) -> Self {
         let mut mesh = Self::empty(Some(Network::new(nodes)));
         let mut config = json!({"insecure-registries": [REGISTRY]});
-        if other_engine().is_some() {
-            // The default of a new installation since version 29.
-            config["features"] = json!({"containerd-snapshotter": true});
+        if let Some(root) = other_engine() {
+            // That store is the default of a new installation since version 29.
+            config["features"] =
+                json!({"containerd-snapshotter": std::env::var("CLASSIC_STORE").is_err()});
+            mesh.dir.shell(&format!(
+                "mkdir .docker; ln -s {root}/usr/libexec/docker/cli-plugins .docker"
+            ));
         }
         mesh.dir.write("engine.json", config.to_string());
         mesh.engines = (0..nodes).map(|host| mesh.spawn_engine(host)).collect();
@@ -82,12 +91,34 @@ impl Mesh {
     pub fn on_host(&self, host: usize, script: &str) -> Command {
         let mut command = Command::new("sh");
         command.args(["-ec", script]).current_dir(self.dir.path(""));
-        let first =
-            other_engine().map(|it| format!("{it}/usr/sbin:{it}/usr/bin:")).unwrap_or_default();
-        command
-            .env("PATH", format!("{first}/usr/sbin:/usr/bin:/sbin:/bin"))
-            .env("DIR", self.dir.path(""));
+        command.env("PATH", search_path()).env("DIR", self.dir.path(""));
         self.network().on(host, &command)
+    }
+
+    /// A `meshnode` command, for a user of `host` who has its engine and Docker's tools.
+    pub fn as_user_of(&self, host: usize, mut command: Command) -> Command {
+        command.env("PATH", search_path()).env("DOCKER_HOST", self.engine_socket(host));
+        self.network().on(host, &command)
+    }
+
+    pub fn run_on(&self, host: usize, arguments: &str) -> Finished {
+        let mut command = self.dir.command(arguments);
+        command.env("MESHNODE_SOCKET", self.socket(self.via));
+        Running::start(&mut self.as_user_of(host, command)).finish()
+    }
+
+    /// The bytes that have come to `host` from the others.
+    #[allow(dead_code, reason = "only the benchmarks use it")]
+    pub fn received(&self, host: usize) -> u64 {
+        let links: Value =
+            serde_json::from_str(&self.shell(host, "ip -s -j link show wire").ok().stdout).unwrap();
+        links[0]["stats64"]["rx"]["bytes"].as_u64().unwrap()
+    }
+
+    /// The bytes in a node's store of images.
+    pub fn stored(&self, node: usize) -> u64 {
+        let files = fs::read_dir(self.dir.path(&format!("n{node}/layers"))).unwrap();
+        files.filter_map(|it| Some(it.ok()?.metadata().ok()?.len())).sum()
     }
 
     pub fn shell(&self, host: usize, script: &str) -> Finished {

@@ -188,20 +188,6 @@ fn a_tag_is_pinned_in_a_private_registry_and_only_pulled_images_are_cleaned_up()
 
 #[test]
 #[ignore = "needs root and Docker"]
-fn an_image_on_one_node_alone_runs_there_and_a_rebuild_is_an_update() {
-    let mesh = Mesh::with_engines(2, "");
-    for edition in ["one", "two"] {
-        mesh.dir.write("busybox/edition", edition);
-        mesh.import(1, "busybox", "mine", &[]);
-        mesh.deploy_container("v", "", &json!({"image": "mine", "scale": 2})).ok();
-        assert_eq!(mesh.exec("web.2", "cat /edition").stdout, edition);
-    }
-    mesh.run("rollout undo web").ok();
-    assert_eq!(mesh.exec("web.2", "cat /edition").stdout, "one");
-}
-
-#[test]
-#[ignore = "needs root and Docker"]
 fn a_volume_that_exists_is_found_and_its_users_stay_with_it_beyond_their_removal() {
     let mesh = Mesh::with_engines(3, "");
     mesh.docker(2, &format!("run --rm -v app_data:/data {BUSYBOX} touch /data/old")).ok();

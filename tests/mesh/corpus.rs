@@ -10,9 +10,6 @@ use serde_json::Value;
 
 use crate::harness::*;
 
-/// Why meshnode may refuse a file that Docker reads.
-const REFUSALS: [&str; 2] = ["meshnode builds no images", "with its variables set"];
-
 fn compose_files(directory: &Path) -> Vec<PathBuf> {
     let within = |path: PathBuf| match path.extension().and_then(|it| it.to_str()) {
         _ if path.is_dir() => compose_files(&path),
@@ -77,7 +74,7 @@ fn compare(files: &[PathBuf], may_refuse: fn(&str) -> bool) {
 fn check_agrees_with_docker_compose_on_real_files() {
     let files = compose_files(std::env::var("COMPOSE_CORPUS").unwrap().as_ref());
     assert!(!files.is_empty());
-    compare(&files, |error| REFUSALS.iter().any(|it| error.contains(it)));
+    compare(&files, |error| error.contains("with its variables set"));
 }
 
 #[test]

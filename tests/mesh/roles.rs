@@ -11,7 +11,7 @@ const READ: &str = "GET services, GET services/{target}, GET tasks, GET revision
 const DEPLOY: &str = "POST deploy, POST scale, POST suspend, POST resume, POST trigger/{service}, POST remove, \
     POST rollouts/{action}/{service}, POST releases/{project}/undo, POST modules, POST exec/{target}, POST run/{target}, \
     GET sessions/{node}/{session}, POST sessions/{node}/{session}, POST sessions/{node}/{session}/keep, \
-    DELETE sessions/{node}/{session}";
+    DELETE sessions/{node}/{session}, POST images/needs, GET images/blobs/{digest}, POST images/blobs/{digest}";
 
 #[test]
 fn every_route_is_closed_to_the_roles_below_its_own() {

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use mesh_core::{
     catalog::{MoveState, Submission},
-    ids::{Digest, Index, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
+    ids::{Digest, Index, NodeId, RevisionNo, ServiceId, ServiceName, SlotNo, TaskId},
     model::{
-        AccessRole, AlertKind, Difference, Grant, ReleaseNo, RolloutState, Run, ServiceSpec,
-        TaskState,
+        AccessRole, AlertKind, Constraint, Difference, Grant, Image, Login, ReleaseNo,
+        RolloutState, Run, ServiceSpec, StoredImage, TaskState,
     },
     policy::Hook,
     status::ServiceState,
@@ -38,6 +38,29 @@ macro_rules! json {
 }
 
 json! {
+    /// A container service, as far as its image goes.
+    ImageQuestion {
+        service: ServiceName,
+        image: Image,
+        constraints: Vec<Constraint>,
+        login: Option<Login>,
+        /// The caller builds it, so nobody need look for it elsewhere.
+        is_built: bool,
+    }
+    ImageNeeds {
+        /// Of the nodes that may run it, as `amd64`.
+        architectures: BTreeSet<String>,
+        /// Neither a node nor a registry has it by its name, so the caller should send it.
+        is_lacking: bool,
+        /// What the service runs now, by architecture, where the mesh has all of that.
+        stored: BTreeMap<String, StoredImage>,
+    }
+    BlobState {
+        /// If some node has it whole.
+        size: Option<u64>,
+        /// Otherwise, the offset from which this node wants it.
+        received: u64,
+    }
     NodeView {
         name: String,
         id: NodeId,

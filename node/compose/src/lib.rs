@@ -6,6 +6,7 @@
 //! dropped silently.
 
 mod assemble;
+mod build;
 mod complete;
 mod env_file;
 mod error;
@@ -25,6 +26,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub use build::{Build, BuildSecret};
 pub use error::{Error, Position, Warning};
 pub use fields::Fields;
 use mesh_core::{ids::Digest, model::ServiceSpec};
@@ -48,6 +50,8 @@ pub struct Project {
     pub services: Vec<ServiceSpec>,
     /// The policy files that the services name.
     pub modules: BTreeMap<Digest, PolicyFile>,
+    /// By service, for those whose images are to be built.
+    pub builds: BTreeMap<String, Build>,
     pub warnings: Vec<Warning>,
     /// Configs and secrets that could not be read. The files are valid, and cannot be deployed
     /// from here.
@@ -60,6 +64,7 @@ pub struct Resolved {
     root: Node,
     variables: Variables,
     warnings: Vec<Warning>,
+    builds_all: bool,
 }
 
 pub struct PolicyFile {
@@ -69,8 +74,7 @@ pub struct PolicyFile {
 
 /// Reads `files` for a deploy.
 pub fn load(files: &[PathBuf], options: &Options) -> Result<Project, Error> {
-    let mut project = resolve(files, options)?.read()?;
-    std::mem::take(&mut project.unreadable).into_iter().next().map_or(Ok(project), Err)
+    resolve(files, options)?.load()
 }
 
 /// Merges `files`, the later ones overriding. Relative paths start from the first one's directory.
@@ -92,7 +96,7 @@ pub fn resolve(files: &[PathBuf], options: &Options) -> Result<Resolved, Error> 
     complete::drop_empty_values(&mut root);
     complete::project(&mut root, &variables);
     complete::read_files(&mut root, &variables)?;
-    Ok(Resolved { name, root, variables, warnings: assembler.warnings })
+    Ok(Resolved { name, root, variables, warnings: assembler.warnings, builds_all: false })
 }
 
 /// Any other file of meshnode's, to be read with the same care. `file` is for messages.
@@ -106,6 +110,18 @@ impl Resolved {
     /// As `docker compose config --format json` prints it.
     pub fn json(&self) -> serde_json::Value {
         json::resolved(&self.root, &self.name, &self.variables)
+    }
+
+    /// With `all`, a service that has an `image` is built too, if it has a `build`.
+    #[must_use]
+    pub fn building(self, all: bool) -> Self {
+        Self { builds_all: all, ..self }
+    }
+
+    /// Reads it for a deploy.
+    pub fn load(&self) -> Result<Project, Error> {
+        let mut project = self.read()?;
+        std::mem::take(&mut project.unreadable).into_iter().next().map_or(Ok(project), Err)
     }
 
     pub fn read(&self) -> Result<Project, Error> {

@@ -449,6 +449,7 @@ impl<'a> Sources<'a> {
             judged: 0,
             reprieve: None,
             end: Some(ending),
+            main: Default::default(),
         })
     }
 }

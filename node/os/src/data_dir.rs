@@ -51,6 +51,7 @@ impl DataDir {
                 &self.tasks(),
                 &self.volumes(),
                 &self.images(),
+                &self.layers(),
                 &self.blobs(),
                 &self.compiled(),
             ]
@@ -110,9 +111,14 @@ impl DataDir {
         self.0.join("volumes")
     }
 
-    /// A note of each image that this node pulled, and so may remove.
+    /// A note of each image that this node pulled or loaded, and so may remove.
     pub fn images(&self) -> PathBuf {
         self.0.join("images")
+    }
+
+    /// The mesh's own images, in the parts that travel between nodes.
+    pub fn layers(&self) -> PathBuf {
+        self.0.join("layers")
     }
 
     /// The other nodes' healthy tasks, as last heard. It is a cache.

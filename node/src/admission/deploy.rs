@@ -33,7 +33,7 @@ impl Admission {
                 &request.services,
             )?;
         }
-        let warnings = self.preflight(&mut request.services).await?;
+        let warnings = self.preflight(&mut request.services, request.dry_run).await?;
         let deadline = write_deadline();
         let has_labels = request.services.iter().any(|it| has_traefik_labels(&it.settings.labels));
         // What to prune is decided on a copy of the catalog that has the deploy in it.

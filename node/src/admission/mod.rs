@@ -4,7 +4,9 @@ mod admit;
 mod contents;
 mod deploy;
 mod encryption;
+mod images;
 mod ingress;
+mod inquiry;
 mod modules;
 mod moves;
 mod nodes;
@@ -31,6 +33,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::{
     catalog::{Replica, proposal, write_deadline},
+    images::ImageLibrary,
     net::{Alive, Net},
     policy::PolicyLibrary,
 };
@@ -43,6 +46,7 @@ pub struct Admission {
     pub replica: Arc<Replica>,
     pub alive: Alive,
     pub policies: Arc<PolicyLibrary>,
+    pub images: Arc<ImageLibrary>,
     /// On whose behalf, as `USER@NODE` or `credential:NAME`. The API gives each request a copy that has it.
     pub actor: Option<String>,
     /// Absent for a user of the socket.

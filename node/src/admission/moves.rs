@@ -14,7 +14,7 @@ use mesh_wire::{
     volume::Measures,
 };
 
-use super::{Admission, preflight::take_inventory};
+use super::{Admission, inquiry::take_inventory};
 use crate::catalog::{proposal, write_deadline};
 
 /// It walks the whole tree.

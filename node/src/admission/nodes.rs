@@ -13,7 +13,7 @@ use mesh_core::{
 use mesh_wire::peer::TakeInventory;
 use tokio::time::Instant;
 
-use super::{Admission, preflight::take_inventory};
+use super::{Admission, inquiry::take_inventory};
 use crate::catalog::{proposal, write_deadline};
 
 /// What the live nodes said of some volumes.

@@ -3,33 +3,34 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::{Arc, OnceLock},
-    time::Duration,
 };
 
 use futures::future::join_all;
 use mesh_api::{Failure, FailureKind};
 use mesh_core::{
     catalog::Catalog,
+    codec::FIRST_FORMAT,
     ids::NodeId,
     model::{
-        Image, ImagePin, Login, MAX_REPLICAS, MountSource, Node, Port, PortMode, Protocol,
-        PullPolicy, Scale, ServiceSpec, Tls,
+        Image, ImageKey, ImagePin, MAX_REPLICAS, MountSource, Node, Port, PortMode, Protocol,
+        PullPolicy, Scale, ServiceSpec, Tls, image_architecture,
     },
     text,
 };
-use mesh_wire::peer::{Inventory, ResolveImage, TakeInventory};
+use mesh_wire::peer::{Inventory, TakeInventory};
 
-use super::Admission;
-use crate::net::Net;
-
-const INVENTORY_TIMEOUT: Duration = Duration::from_secs(2);
-const REGISTRY_TIMEOUT: Duration = Duration::from_secs(10);
+use super::{
+    Admission,
+    inquiry::{resolve, take_inventory},
+};
 
 /// What the nodes answered.
 struct Preflight<'a> {
     catalog: &'a Catalog,
     inventories: BTreeMap<NodeId, Inventory>,
     warnings: BTreeSet<String>,
+    /// By name, the images that one engine alone has.
+    scarce: BTreeMap<String, ImageKey>,
 }
 
 impl Admission {
@@ -37,6 +38,7 @@ impl Admission {
     pub(super) async fn preflight(
         &self,
         specs: &mut [ServiceSpec],
+        is_dry_run: bool,
     ) -> Result<Vec<String>, Failure> {
         let (catalog, alive) = (self.replica.catalog(), self.alive.borrow().clone());
         let published = OnceLock::new();
@@ -50,7 +52,8 @@ impl Admission {
         let inventories =
             join_all(asking.collect::<Vec<_>>()).await.into_iter().flatten().collect();
         let warnings = network_warnings(&catalog, specs, &inventories);
-        let mut preflight = Preflight { catalog: &catalog, inventories, warnings };
+        let mut preflight =
+            Preflight { catalog: &catalog, inventories, warnings, scarce: BTreeMap::new() };
 
         // Any engine that has just answered can ask; this node's own for choice.
         let engines =
@@ -69,12 +72,15 @@ impl Admission {
             (name, resolve(&self.net, asker, image, login).await)
         });
         let digests: BTreeMap<_, _> = join_all(resolving).await.into_iter().collect();
-        for spec in specs {
+        for spec in &mut *specs {
             preflight.find_volumes(spec);
             preflight.check_registry(spec, &digests)?;
             let with_image = preflight.pin_image(spec, &digests);
             preflight.find_equipped(spec, with_image);
         }
+        preflight
+            .warnings
+            .extend(self.replicate_images(specs, &preflight.scarce, is_dry_run).await?);
         Ok(preflight.warnings.into_iter().collect())
     }
 }
@@ -150,7 +156,7 @@ impl Preflight<'_> {
         Ok(())
     }
 
-    /// Returns the nodes that have the image, if others cannot get it.
+    /// Returns the nodes that have the image or can fetch it, if no registry has it.
     fn pin_image(
         &mut self,
         spec: &mut ServiceSpec,
@@ -162,7 +168,7 @@ impl Preflight<'_> {
         let (pin, nodes) = match answer {
             Some(Ok(digest)) => (ImagePin::Digest(digest.clone()), None),
             _ if !holders.is_empty() => {
-                (self.local_pin(spec, image, &holders), Some(holders.into_keys().collect()))
+                (self.local_pin(spec, image, &holders), Some(self.able_to_fetch(image, &holders)))
             }
             answer => {
                 let why = answer?.as_ref().err()?;
@@ -175,6 +181,28 @@ impl Preflight<'_> {
         };
         spec.template.container_mut()?.image.pin = pin;
         nodes
+    }
+
+    /// The nodes of release 1 neither give nor fetch.
+    fn able_to_fetch(
+        &mut self,
+        image: &Image,
+        holders: &BTreeMap<NodeId, String>,
+    ) -> BTreeSet<NodeId> {
+        let architecture = |id: &NodeId| {
+            let profile = &self.catalog.nodes[id].profile;
+            (profile.format() > FIRST_FORMAT)
+                .then(|| image.architecture().unwrap_or(image_architecture(&profile.arch)))
+        };
+        if let [(node, id)] = Vec::from_iter(holders)[..]
+            && let Some(architecture) = architecture(node)
+        {
+            let key = ImageKey::Engine { reference: id.clone(), architecture: architecture.into() };
+            self.scarce.insert(image.name.clone(), key);
+        }
+        let given: BTreeSet<_> = holders.keys().filter_map(architecture).collect();
+        let can_fetch = |id: &NodeId| architecture(id).is_some_and(|it| given.contains(it));
+        self.inventories.keys().filter(|it| can_fetch(it)).chain(holders.keys()).copied().collect()
     }
 
     fn local_pin(
@@ -330,27 +358,4 @@ fn new_ingress_ports(catalog: &Catalog, specs: &[ServiceSpec]) -> Vec<Port> {
         .filter(|_| !is_open)
         .map(port)
         .collect()
-}
-
-pub(super) async fn take_inventory(
-    net: &Arc<Net>,
-    node: NodeId,
-    call: TakeInventory,
-) -> Option<(NodeId, Inventory)> {
-    let TakeInventory { images, volumes, directories, paths, ports } = &call;
-    if [images, volumes, directories, paths].iter().all(|it| it.is_empty()) && ports.is_empty() {
-        return Some((node, Inventory::default()));
-    }
-    Some((node, net.call(node, call, INVENTORY_TIMEOUT).await.ok()?.ok()?))
-}
-
-async fn resolve(
-    net: &Arc<Net>,
-    asker: Option<NodeId>,
-    image: Image,
-    login: Option<Login>,
-) -> Result<String, String> {
-    let asker = asker.ok_or("no node has a container engine to ask it with")?;
-    let answer = net.call(asker, ResolveImage { image, login }, REGISTRY_TIMEOUT).await;
-    answer.unwrap_or_else(|error| Err(format!("{error:#}")))
 }

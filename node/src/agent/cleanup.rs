@@ -9,7 +9,7 @@ use mesh_core::{
     catalog::{Catalog, Command, NodeCommand},
     model::Service,
 };
-use mesh_keeper::engine::{bridges, containers, explain, images};
+use mesh_keeper::engine::{bridges, containers, explain, flaws, images};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{AgentHandle, actor::ManagedTasks};
@@ -39,7 +39,7 @@ impl AgentHandle {
                 match &answer {
                     Ok(()) => {
                         host.needs_cleanup.notify_one();
-                        let flaws = host.engine.flaws(&host.data, silence_limit).await;
+                        let flaws = flaws::of(&host.engine, &host.data, silence_limit).await;
                         flaws
                             .iter()
                             .flatten()

@@ -38,7 +38,7 @@ use mesh_core::{
     steward::fencing_delay,
     text,
 };
-use mesh_keeper::{engine::Engine, session::Session};
+use mesh_keeper::session::Session;
 use mesh_os::{clock, data_dir::DataDir};
 use mesh_wire::{keeper::Workload, peer, session::Invocation};
 use sessions::Sessions;
@@ -47,7 +47,7 @@ use tokio::{
     time::Instant,
 };
 
-use crate::{catalog::Replica, net::Net, traffic::Router};
+use crate::{catalog::Replica, images::ImageLibrary, net::Net, traffic::Router};
 
 const LEASE_CALL_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
@@ -78,7 +78,7 @@ impl AgentHandle {
         net: Arc<Net>,
         replica: Arc<Replica>,
         router: Arc<Router>,
-        engine: Engine,
+        library: Arc<ImageLibrary>,
         past: Past,
     ) -> anyhow::Result<Self> {
         let mut agent = Agent::new(net.me, profile.generation);
@@ -86,7 +86,7 @@ impl AgentHandle {
             let recorded = replica.catalog().nodes.get(&net.me).map(|node| fencing_delay(node));
             agent.delay_singletons(recorded.unwrap_or_default().max(profile.lease()));
         }
-        let host = Arc::new(prepare::Host::new(net.me, data, replica.clone(), router, engine));
+        let host = Arc::new(prepare::Host::new(net.me, data, replica.clone(), router, library));
         let Profile { has_engine, failure_timeout: silence_limit, generation, .. } = *profile;
         let (publisher, summary) = watch::channel(Summary::default());
         let (started, handle) = oneshot::channel();

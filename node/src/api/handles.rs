@@ -6,8 +6,9 @@ use axum::extract::{FromRef, State};
 use mesh_os::data_dir::DataDir;
 
 use crate::{
-    admission::Admission, catalog::Replica, doctor::Doctor, membership::Membership, net::Net,
-    policy::PolicyLibrary, supervisor::Supervisors, traffic::Gateway,
+    admission::Admission, catalog::Replica, doctor::Doctor, images::ImageLibrary,
+    membership::Membership, net::Net, policy::PolicyLibrary, supervisor::Supervisors,
+    traffic::Gateway,
 };
 
 pub type Handle<T> = State<Arc<T>>;
@@ -32,6 +33,7 @@ handles! {
     data: DataDir,
     doctor: Doctor,
     gateway: Gateway,
+    images: ImageLibrary,
     membership: Membership,
     net: Net,
     policies: PolicyLibrary,

@@ -7,6 +7,7 @@ mod caller;
 mod exec;
 mod gateway_metrics;
 mod handles;
+mod images;
 mod ingress;
 mod logs;
 mod mesh;
@@ -52,6 +53,7 @@ fn routes() -> Vec<Route> {
         writes::routes,
         releases::routes,
         exec::routes,
+        images::routes,
         ingress::routes,
         storage::routes,
         volumes::routes,

@@ -7,7 +7,7 @@ use mesh_api::{
     Changed, Deploy, Failure, FailureKind,
     client::{Client, Method},
 };
-use mesh_compose::Project;
+use mesh_compose::{Project, Resolved};
 use mesh_core::{
     catalog::{Effect, Submission, check_change_size, refuse_older_nodes},
     codec,
@@ -17,7 +17,7 @@ use mesh_core::{
 
 use super::{
     exit::Exit,
-    ingress, output,
+    images, ingress, output,
     output::say,
     services::{describe_removal, removal_watches},
     wait::{WaitOptions, Waiter, Watch},
@@ -34,6 +34,9 @@ pub struct Files {
     /// A profile to enable, in place of COMPOSE_PROFILES
     #[arg(long, value_name = "NAME")]
     profile: Vec<String>,
+    /// Build each service that has a `build`, even if it has an `image`
+    #[arg(long)]
+    build: bool,
 }
 
 #[derive(clap::Args)]
@@ -63,15 +66,16 @@ pub struct Flags {
 }
 
 impl Files {
-    fn options(&self) -> mesh_compose::Options {
+    fn resolve(&self) -> Result<Resolved> {
         let variables = std::env::vars_os()
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         let profiles =
             (!self.profile.is_empty()).then(|| ("COMPOSE_PROFILES".into(), self.profile.join(",")));
-        mesh_compose::Options {
+        let options = mesh_compose::Options {
             project: self.project.clone(),
             environment: variables.chain(profiles).collect(),
-        }
+        };
+        Ok(mesh_compose::resolve(&self.files, &options)?.building(self.build))
     }
 
     pub fn overridden_by(&self, file: PathBuf) -> Self {
@@ -80,13 +84,13 @@ impl Files {
 
     /// For a project that is not to run, so its secrets and logins may be missing.
     pub fn read(&self) -> Result<Project> {
-        let project = mesh_compose::resolve(&self.files, &self.options())?.read()?;
+        let project = self.resolve()?.read()?;
         project.warnings.iter().for_each(output::warn);
         Ok(project)
     }
 
     pub fn load(&self) -> Result<Project> {
-        let mut project = mesh_compose::load(&self.files, &self.options())?;
+        let mut project = self.resolve()?.load()?;
         project.warnings.iter().for_each(output::warn);
         let mut logins = BTreeMap::new();
         for spec in &mut project.services {
@@ -104,7 +108,7 @@ impl Files {
 
 /// The JSON is printed even for a project that meshnode cannot run, as it helps to see why.
 pub fn check(files: &Files) -> Result<()> {
-    let resolved = mesh_compose::resolve(&files.files, &files.options())?;
+    let resolved = files.resolve()?;
     output::show(&resolved.json(), |_| {});
     let project = resolved.read()?;
     project.warnings.iter().for_each(output::warn);
@@ -126,10 +130,17 @@ pub async fn deploy(client: &Client, options: Options) -> Result<Exit> {
 
 pub async fn submit(
     client: &Client,
-    project: Project,
+    mut project: Project,
     Flags { dry_run, prune, atomic, message }: Flags,
     mut waiter: Waiter,
 ) -> Result<Exit> {
+    match waiter.until_interrupted(images::provide(client, &mut project, dry_run)).await {
+        Ok(provided) => provided?,
+        Err(exit) => {
+            output::note("stopped before the images were ready; nothing was changed");
+            return Ok(exit);
+        }
+    }
     let mut services = project.services;
     spare_older_nodes(client, &mut services).await;
     if atomic || message.is_some() {

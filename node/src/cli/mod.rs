@@ -10,6 +10,7 @@ mod exec;
 mod exit;
 #[cfg(target_os = "linux")]
 mod host;
+mod images;
 mod ingress;
 mod logs;
 mod mesh;

@@ -9,7 +9,7 @@ use mesh_core::{
     ids::{MeshId, NodeId},
     model::Profile,
 };
-use mesh_keeper::engine::Engine;
+use mesh_keeper::engine::{Engine, flaws};
 use mesh_os::{clock, data_dir::DataDir};
 use mesh_wire::{peer::Roster, stored::Identity};
 
@@ -20,6 +20,7 @@ use crate::{
         Replica, store,
         store::{Store, key},
     },
+    images,
     membership::{
         comeback::{self, Findings},
         gossip::Gossip,
@@ -85,7 +86,7 @@ pub async fn become_member(data: DataDir, options: Options) -> Result<Member> {
     }
     let mut flaws = Vec::new();
     if answer.is_ok() {
-        flaws = engine.flaws(&data, ENGINE_TIMEOUT).await.unwrap_or_default();
+        flaws = flaws::of(&engine, &data, ENGINE_TIMEOUT).await.unwrap_or_default();
         flaws.iter().for_each(|flaw| tracing::warn!("{flaw}; {}", flaw.remedy()));
     }
     let underlay = overlay::underlay(net.address.ip()).await.filter(|_| flaws.is_empty());
@@ -119,6 +120,11 @@ pub async fn become_member(data: DataDir, options: Options) -> Result<Member> {
                 .recovered(MeshId(rand::random()), profile.clone(), clock::wall());
             catalog::found(&store, &catalog, me).await?;
             tracing::info!("restored {} as mesh {}", path.display(), catalog.mesh);
+            for (service, image) in images::missing_from(&catalog, &engine, &profile.arch).await {
+                tracing::warn!(
+                    "the image {image} of {service} is missing: no backup holds images. Join a node that had it, or deploy it again from where it was built"
+                );
+            }
         }
         (None, None) if options.join.is_empty() => {
             let catalog = Catalog::found(

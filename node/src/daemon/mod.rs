@@ -32,6 +32,7 @@ use crate::{
     catalog::Replica,
     certificates,
     doctor::Doctor,
+    images::ImageLibrary,
     membership::{Membership, gossip::Gossip, steward},
     net::Net,
     policy::PolicyLibrary,
@@ -52,6 +53,7 @@ struct Daemon {
     replica: Arc<Replica>,
     membership: Arc<Membership>,
     policies: Arc<PolicyLibrary>,
+    images: Arc<ImageLibrary>,
     supervisors: Arc<Supervisors>,
     router: Arc<Router>,
     agent: AgentHandle,
@@ -137,6 +139,13 @@ async fn run(
     }));
 
     let policies = PolicyLibrary::start(&data, net.clone(), replica.clone())?;
+    let images = ImageLibrary::start(
+        &data,
+        engine.clone(),
+        net.clone(),
+        replica.clone(),
+        gossip.alive.clone(),
+    );
     let supervisors = Supervisors::start(Dependencies {
         net: net.clone(),
         replica: replica.clone(),
@@ -157,7 +166,7 @@ async fn run(
         net.clone(),
         replica.clone(),
         router.clone(),
-        engine.clone(),
+        images.clone(),
         Past { has_moved, is_repaired },
     )
     .await?;
@@ -169,6 +178,7 @@ async fn run(
         replica: replica.clone(),
         alive,
         policies: policies.clone(),
+        images: images.clone(),
         actor: None,
         holder: None,
     };
@@ -183,6 +193,7 @@ async fn run(
             router: router.clone(),
         }),
         gateway: router.gateway.clone(),
+        images: images.clone(),
         membership: membership.clone(),
         net: net.clone(),
         policies: policies.clone(),
@@ -196,6 +207,7 @@ async fn run(
         replica,
         membership,
         policies,
+        images,
         supervisors,
         router,
         agent,

@@ -34,7 +34,7 @@ pub(super) fn handler(daemon: Arc<Daemon>) -> Handler {
 
 impl Daemon {
     async fn answer(self: Arc<Self>, key: Arc<[u8]>, request: Request) -> Vec<u8> {
-        let Self { net, replica, policies, .. } = &*self;
+        let Self { net, replica, policies, images, .. } = &*self;
         let from = NodeId::of_key(&key);
         macro_rules! answers {
             ($($name:ident $call:tt => $answer:expr,)+) => {
@@ -78,6 +78,11 @@ impl Daemon {
             ReadMoveProgress _ => self.agent.volumes.progress(),
             IdentifyEngine _ => self.agent.identify_engine().await.map_err(in_words),
             Greet _ => Err("a node cannot be its own client".into()),
+            FindImage call => images.own_copy(&call.key).await,
+            HoldImage call => images.hold(&call.key).await.map_err(in_words),
+            FindImageBlob call => images.own_size(call.digest).await,
+            ReadImageBlob call => images.read(call).await.map(Into::into).map_err(in_words),
+            VerifyImageBlob call => images.verify(call.digest).await,
             ReadDigest call => replica.digest(call.log_index).await,
             Echo _ => peer::Echoed { at: mesh_os::clock::wall(), gateway: self.router.name_server() },
             ReadSnapshot call => replica.snapshot_chunk(call).await.map_err(in_words),

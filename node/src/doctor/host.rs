@@ -12,7 +12,10 @@ use mesh_core::{
     model::{Limits, VXLAN_PORT},
     text,
 };
-use mesh_keeper::{cgroup, engine::Engine};
+use mesh_keeper::{
+    cgroup,
+    engine::{Engine, flaws},
+};
 use mesh_os::data_dir::DataDir;
 use nix::{sys::statvfs::statvfs, unistd::geteuid};
 use tokio::{process::Command, task::spawn_blocking};
@@ -54,7 +57,9 @@ pub fn default_ports() -> Vec<Check> {
 
 async fn engine(data: &DataDir, engine: &Engine) -> Vec<Check> {
     let flaws = match engine.ping(ENGINE_TIMEOUT).await {
-        Ok(()) => engine.flaws(data, ENGINE_TIMEOUT).await.map_err(|error| format!("{error:#}")),
+        Ok(()) => {
+            flaws::of(engine, data, ENGINE_TIMEOUT).await.map_err(|error| format!("{error:#}"))
+        }
         Err(why) => Err(why),
     };
     let flaws = match flaws {

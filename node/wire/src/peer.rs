@@ -14,7 +14,7 @@ use mesh_core::{
     catalog::{Catalog, Verdict},
     codec,
     ids::{Digest, Index, MeshId, NodeId, ServiceId, TaskId},
-    model::{Image, Login, Port, Profile},
+    model::{Image, ImageKey, Login, Port, Profile},
     report::Report,
     routes::Offer,
     signals::{Sample, Usage},
@@ -202,6 +202,15 @@ calls! {
     /// From the holder of a credential, which is the key of its connection. The reply proves the mesh,
     /// and from then on each stream of the connection is one exchange of HTTP.
     Work Greet since 2 {} -> Result<[u8; 32], String>;
+    Bulk FindImage since 2 { key: ImageKey } -> Option<ImageCopy>;
+    /// Has a node put an image whole into its store, from its engine or from other nodes. It gives the
+    /// manifest.
+    Bulk HoldImage since 2 { key: ImageKey } -> Result<Digest, String>;
+    /// The size of a layer, a configuration or a manifest that a node has whole, and will now keep a while.
+    Bulk FindImageBlob since 2 { digest: Digest } -> Option<u64>;
+    Bulk ReadImageBlob since 2 { digest: Digest, offset: u64 } -> Result<ByteBuf, String>;
+    /// From a node that could not get a blob whole from this one. A copy that is damaged is deleted.
+    Bulk VerifyImageBlob since 2 { digest: Digest } -> ();
 }
 
 /// The members as of one index. It stands in for a catalog that is absent or far behind, which
@@ -236,6 +245,14 @@ pub struct Inventory {
     pub missing_paths: BTreeSet<String>,
     /// Each with the reason.
     pub unusable_ports: Vec<(Port, String)>,
+}
+
+/// Where a node has an image.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ImageCopy {
+    /// With its manifest.
+    InStore(Digest),
+    InEngine,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

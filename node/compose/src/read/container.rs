@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use mesh_core::model::{CheckTiming, Container, Image, ImagePin, PullPolicy, Ulimit};
+use mesh_core::{
+    codec::Since,
+    model::{CheckTiming, Container, Image, ImagePin, PullPolicy, Ulimit},
+};
 
 use super::{
     Reader,
@@ -11,7 +14,6 @@ use super::{
 use crate::{Error, Warning, fields::Fields, yaml::Node};
 
 const IGNORED: &[(&str, &str)] = &[
-    ("build", "meshnode builds no images, and runs `image` as it finds it"),
     ("mac_address", "each task gets an address of its own"),
     ("external_links", "only services that share a network find each other, by their own names"),
     ("blkio_config", "disk I/O is not limited"),
@@ -37,20 +39,32 @@ impl Reader<'_> {
     pub(super) fn container(
         &mut self,
         fields: &mut Fields,
+        name: &str,
         service: &Node,
         labels: &BTreeMap<String, String>,
     ) -> Result<Container, Error> {
         fields.ignore(IGNORED, &mut self.warnings);
-        fields.refuse(
-            &["volumes_from"],
-            "is not supported, and data would be lost without it; mount a named volume in both services",
-        )?;
-        let image = Image {
-            name: fields.get("image", image_name)?.unwrap_or_default(),
+        let named = fields.get("image", image_name)?;
+        let mut image = Image {
+            name: named
+                .clone()
+                .unwrap_or_else(|| format!("{}-{name}", self.project).to_lowercase()),
             platform: fields.get("platform", Node::owned)?,
             pull: fields.get("pull_policy", pull_policy)?.unwrap_or_default(),
             pin: ImagePin::Unknown,
         };
+        if named.is_some() && !self.builds_all {
+            fields.ignore(
+                &[("build", "the service has an `image`, which only `deploy --build` builds")],
+                &mut self.warnings,
+            );
+        } else if let Some(build) = fields.get("build", |it| self.build(it))? {
+            self.builds.insert(name.into(), build);
+        }
+        if named.is_none() {
+            // A registry's image of that name would be a stranger's.
+            image.pull = PullPolicy::Never;
+        }
         Ok(Container {
             image,
             replaces_entrypoint: service.get("entrypoint").is_some(),
@@ -58,6 +72,7 @@ impl Reader<'_> {
             hostname: fields.get("hostname", Node::owned)?,
             labels: labels.clone(),
             options: self.engine_options(fields)?,
+            sidecar: Since(self.sidecar(fields)?),
             ..Container::default()
         })
     }
@@ -89,7 +104,7 @@ pub(super) fn open_files(node: &Node) -> Result<Option<Ulimit>, Error> {
     node.fields(|fields| fields.get("nofile", read))
 }
 
-fn image_name(node: &Node) -> Result<String, Error> {
+pub(super) fn image_name(node: &Node) -> Result<String, Error> {
     let name = node.text()?;
     let allowed = |c: char| c.is_ascii_alphanumeric() || "._-/:@".contains(c);
     let is_whole = !name.split(['/', ':', '@']).any(|part| ["", ".", ".."].contains(&part));

@@ -1,5 +1,6 @@
 //! From the merged tree to the model.
 
+mod build;
 mod container;
 mod deploy;
 mod engine_keys;
@@ -10,6 +11,7 @@ mod mounts;
 mod network;
 mod schedule;
 mod service;
+mod sidecar;
 mod swarm;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,7 +22,8 @@ use mesh_core::{
 };
 
 use crate::{
-    Error, PolicyFile, Project, Resolved, Variables, Warning, fields::unknown, yaml::Node,
+    Error, PolicyFile, Project, Resolved, Variables, Warning, build::Build, fields::unknown,
+    yaml::Node,
 };
 
 /// What reading one service needs of the project, and adds to it.
@@ -30,12 +33,14 @@ struct Reader<'a> {
     variables: &'a Variables,
     services: BTreeSet<&'a str>,
     modules: BTreeMap<Digest, PolicyFile>,
+    builds_all: bool,
+    builds: BTreeMap<String, Build>,
     warnings: Vec<Warning>,
     unreadable: Vec<Error>,
 }
 
 pub fn project(resolved: &Resolved) -> Result<Project, Error> {
-    let Resolved { name: project, root, variables, warnings } = resolved;
+    let Resolved { name: project, root, variables, warnings, builds_all } = resolved;
     let mut warnings = warnings.clone();
     let services = root.fields(|fields| {
         fields.node("name");
@@ -56,6 +61,8 @@ pub fn project(resolved: &Resolved) -> Result<Project, Error> {
         variables,
         services: services.keys().map(String::as_str).collect(),
         modules: BTreeMap::new(),
+        builds_all: *builds_all,
+        builds: BTreeMap::new(),
         warnings,
         unreadable: Vec::new(),
     };
@@ -69,6 +76,18 @@ pub fn project(resolved: &Resolved) -> Result<Project, Error> {
     }
     let blame = |(name, why): (String, String)| services[&name].0.error(why);
     refuse_cycles(&specs).map_err(blame)?;
+    build::check_bases(&reader.builds).map_err(blame)?;
+    sidecar::complete(&mut specs);
+    for spec in &specs {
+        if let Some(main) =
+            spec.template.sidecar().filter(|it| !it.shares_anything()).map(|it| &it.of)
+        {
+            let (name, why) = (&spec.name.name, "as another service shares with both");
+            reader.warnings.push(
+                services[name].0.warning(format!("`{name}` is placed beside `{main}`, {why}")),
+            );
+        }
+    }
     mounts::refuse_mixed_sharing(&specs).map_err(blame)?;
     mounts::refuse_bulk(&specs).map_err(blame)?;
     mark_one_shots(&mut specs, root)?;
@@ -77,8 +96,8 @@ pub fn project(resolved: &Resolved) -> Result<Project, Error> {
     let mut seen = BTreeSet::new();
     reader.warnings.retain(|warning| seen.insert(warning.to_string()));
     reader.unreadable.retain(|error| seen.insert(error.to_string()));
-    let Reader { modules, warnings, unreadable, .. } = reader;
-    Ok(Project { name: project.clone(), services: specs, modules, warnings, unreadable })
+    let Reader { modules, builds, warnings, unreadable, .. } = reader;
+    Ok(Project { name: project.clone(), services: specs, modules, builds, warnings, unreadable })
 }
 
 impl<'a> Reader<'a> {

@@ -188,11 +188,12 @@ fn address(node: &Node) -> Result<IpAddr, Error> {
 }
 
 fn network_mode(node: &Node, is_process: bool) -> Result<NetworkMode, Error> {
-    if node.text()?.contains(':') {
-        return Err(node.at.error(
-            "a task cannot share another's network stack; remove this, and reach the other by name",
-        ));
-    }
+    match node.text()?.split_once(':') {
+ // It has no stack of its own.
+ Some(("service", _)) if !is_process => return Ok(NetworkMode::None),
+ Some(("container", _)) => return Err(node.at.error("a container of another's making may be on any host; name a service of this file, as `service:NAME`")),
+ _ => {}
+}
     node.one_of(if is_process { &[("host", NetworkMode::Host)] } else { NetworkMode::WORDS })
 }
 

@@ -42,7 +42,7 @@ impl Reader<'_> {
                 container::set_aside(fields, &mut self.warnings)?;
                 fields.set("ulimits", &mut *spec.template.open_files, container::open_files)?;
             } else {
-                let container = self.container(fields, node, &spec.settings.labels)?;
+                let container = self.container(fields, name, node, &spec.settings.labels)?;
                 spec.template.runtime = Runtime::Container(Box::new(container));
             }
             self.program(fields, &mut spec.template)?;
@@ -55,14 +55,8 @@ impl Reader<'_> {
             self.mounts(fields, &mut spec)?;
             self.files(fields, &mut spec)
         })?;
-        if !is_process && node.get("image").is_none() {
-            return Err(node.at.error(match node.get("build") {
-                Some(_) => {
-                    "meshnode builds no images: add `image: REGISTRY/NAME`, and run `docker compose \
-                     build --push` before you deploy"
-                }
-                None => "it needs an `image`, or `runtime: process` to run `command` on the host",
-            }));
+        if !is_process && node.get("image").is_none() && !self.builds.contains_key(name) {
+            return Err(node.at.error("it needs an `image` or a `build`, or `runtime: process` to run `command` on the host"));
         }
         self.complete_schedule(node, &mut spec)?;
         self.warn_of_swarm(node, &spec);

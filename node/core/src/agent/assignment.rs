@@ -32,6 +32,8 @@ pub struct Assignment {
     pub drain_timeout: Duration,
     /// It is the task of a `run`, which nothing is to find by the service's name.
     pub is_one_off: Since<2, bool>,
+    /// The task that a sidecar's runs beside.
+    pub main: Since<2, Option<TaskId>>,
 }
 
 /// Whether the catalog still has a use for a task.
@@ -77,6 +79,7 @@ impl Assignment {
             start_timeout: service.settings.start_timeout,
             drain_timeout: service.settings.drain_timeout,
             is_one_off: Since(false),
+            main: Since(None),
         }
     }
 
@@ -97,13 +100,31 @@ impl Assignment {
         (networking.ports, networking.ingress, template.post_start, template.pre_stop) =
             Default::default();
         let assignment = Self::new(catalog, service, task, slot, revision);
-        Some(Self { template: Arc::new(template), is_one_off: Since(true), ..assignment })
+        let main = Since(catalog.main_task(service, &template, slot).map(|it| it.id));
+        Some(Self { template: Arc::new(template), is_one_off: Since(true), main, ..assignment })
+    }
+
+    /// The task of the service `name` that this sidecar gets a network or volumes from on `node`.
+    pub fn shared_task<'a>(
+        &self,
+        catalog: &'a Catalog,
+        name: &str,
+        node: NodeId,
+    ) -> Option<(&'a Service, &'a Task)> {
+        let service = catalog.service_named(&ServiceName::new(&self.name.project, name))?;
+        if self.template.sidecar()?.of == name {
+            return Some((service, service.tasks.get(&(*self.main)?)?));
+        }
+        let here =
+            service.tasks.values().filter(|it| it.node == Some(node) && it.intent == Intent::Run);
+        Some((service, here.max_by_key(|it| (it.slot == self.slot, it.role == Role::Primary))?))
     }
 
     /// The tasks of `service` on `node`.
     pub(super) fn all(catalog: &Catalog, service: &Service, node: NodeId) -> Vec<Self> {
         let assignment = |task: &Task| Self {
             intent: task.intent,
+            main: task.main,
             standing: match task.role {
                 _ if task.end.is_some() => Disposition::Finished,
                 Role::Primary | Role::Candidate => Disposition::Wanted,

@@ -267,6 +267,11 @@ impl Agent {
             if runner.is_released() && runner.assignment.standing == Disposition::Dismissed {
                 self.remove_runner(task);
             }
+            if taken.iter().any(|it| matches!(it, Action::Start { run: 2.., .. })) {
+                self.dirty.extend(
+                    self.runners.iter_mut().filter_map(|(id, it)| it.rejoin(task).then_some(*id)),
+                );
+            }
             actions.extend(taken.into_iter().map(|action| (task, action)));
         }
         actions

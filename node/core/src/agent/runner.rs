@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     codec,
-    ids::{Index, MeshId},
+    ids::{Index, MeshId, TaskId},
     model::{Cause, Endpoint, Exit, Failure, Intent, RestartCondition, TaskState},
     report::TaskReport,
     text,
@@ -80,6 +80,8 @@ pub struct Runner {
     probe_output: String,
     lease: Option<Timestamp>,
     released: bool,
+    /// Its main task has been restarted, and so has another network stack.
+    must_rejoin: codec::Since<2, bool>,
     #[serde(skip)]
     progress: Option<String>,
     #[serde(skip)]
@@ -115,6 +117,7 @@ impl Runner {
             probe_output: String::new(),
             lease: None,
             released: false,
+            must_rejoin: Default::default(),
             wake_at: None,
             hold: None,
             remembered: None,
@@ -160,6 +163,16 @@ impl Runner {
     pub(super) fn may_be_running(&self) -> bool {
         use Phase::{Launching, PostStart, Running, Stopping};
         matches!(self.phase, Launching | PostStart { .. } | Running { .. } | Stopping { .. })
+    }
+
+    /// Has it restarted if it is in the network stack of `task`, and returns whether it is.
+    pub(super) fn rejoin(&mut self, task: TaskId) -> bool {
+        let Assignment { main, template, .. } = &self.assignment;
+        let is_affected = **main == Some(task)
+            && template.sidecar().is_some_and(|it| it.shares_network)
+            && self.may_be_running();
+        *self.must_rejoin |= is_affected;
+        is_affected
     }
 
     pub(super) fn is_about_to_start(&self) -> bool {
@@ -294,8 +307,8 @@ impl Runner {
         (self.exit, self.owes_stop) = (Some(exit), false);
         if self.assignment.intent == Intent::Stop {
             self.phase = Phase::Ended(TaskState::Stopped);
-        } else if fenced {
-            // No fault of the task's: it starts again when there is a lease.
+        } else if fenced || *self.must_rejoin {
+            // No fault of the task's: it starts again when there is a lease, or a network stack.
             (self.phase, self.unproven_since) = (Phase::Unchecked, Some(now));
         } else {
             let succeeded = exit == Exit::Code(0) && !unhealthy;
@@ -390,7 +403,7 @@ impl Runner {
             }
             Phase::Running { pid, health: Health { started_at, .. } }
             | Phase::PostStart { pid, started_at }
-                if intent == Intent::Stop =>
+                if intent == Intent::Stop || *self.must_rejoin =>
             {
                 self.phase =
                     Phase::Stopping { pid: *pid, started_at: *started_at, unhealthy: false };
@@ -422,7 +435,7 @@ impl Runner {
                 if singleton && lease.is_none_or(|until| until < now + LEASE_TO_START) {
                     return None;
                 }
-                self.phase = Phase::Launching;
+                (self.phase, *self.must_rejoin) = (Phase::Launching, false);
                 self.runs += 1;
                 self.probe_output.clear();
                 self.lease = lease.filter(|_| singleton);

@@ -118,7 +118,13 @@ impl Change<'_> {
         let is_of_host = |(kind, volume): &Resource| {
             *kind == ResourceKind::Volume && ownership.has_driver(volume)
         };
-        if let Some((_, volume)) = resources_of(service.target())
+        // Through `volumes_from` it may come by any volume of its project.
+        let borrows = service.target().sidecar().is_some_and(|it| !it.volumes_from.is_empty());
+        let lenders =
+            self.after.services_of(&name.project).filter(|_| borrows).map(|it| it.target());
+        if let Some((_, volume)) = lenders
+            .chain([service.target()])
+            .flat_map(|it| resources_of(it))
             .find(is_of_host)
             .filter(|_| !credential.grants.contains(&Grant::HostMounts))
         {

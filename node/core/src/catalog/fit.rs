@@ -42,6 +42,10 @@ pub enum Unfit {
     Volume(String),
     #[error("cannot have volume {0} until that has been moved")]
     Moving(String),
+    #[error("is of an architecture that the image was not built for")]
+    Architecture,
+    #[error("does not suit its sidecar {0}, for that one's data, constraints or image")]
+    Sidecar(ServiceName),
 }
 
 /// One node as one service sees it: with what the others have claimed there.
@@ -70,6 +74,9 @@ impl<'a> NodeCapacity<'a> {
         }
         if template.container().is_some() && !self.node.has_engine {
             return Err(Unfit::NoEngine);
+        }
+        if template.container().is_some_and(|it| !it.image.runs_on(&self.node.profile.arch)) {
+            return Err(Unfit::Architecture);
         }
         let placement = &template.placement;
         if let Some(unmet) = placement.constraints.iter().find(|it| !it.admits(self.node)) {

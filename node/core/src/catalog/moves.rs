@@ -223,6 +223,12 @@ impl Catalog {
                 if !service.templates_in_use().any(|it| mounts_any(it, slot, from, &plan.volumes)) {
                     continue;
                 }
+                if let Some(other) = self.borrower_of_volumes(service) {
+                    return Err(Rejection::Refused(format!(
+                        "{} has the volumes of {} through `volumes_from`; suspend it for the move",
+                        other.name, service.name
+                    )));
+                }
                 plan.slots.entry(service.id).or_default().insert(slot);
                 for template in service.templates_in_use() {
                     check_movable(service, template).map_err(|why| {

@@ -3,7 +3,7 @@
 
 use super::{Catalog, Claim, Holder, NodeCapacity, Rejection, Unfit, Write};
 use crate::{
-    ids::{NodeId, ServiceId, SlotNo, TaskId},
+    ids::{NodeId, ServiceId, ServiceName, SlotNo, TaskId},
     model::{EventKind, Intent, Node, OneOff, Role, Service, Task},
     text,
     time::Timestamp,
@@ -26,6 +26,7 @@ impl OneOff {
             judged: 0,
             reprieve: None,
             end: None,
+            main: Default::default(),
         }
     }
 }
@@ -79,6 +80,13 @@ impl Catalog {
             && service.pin(one_off.slot, one_off.revision).is_some_and(|it| it != node.id);
         if is_pinned_elsewhere || !self.volumes.are_on(service, &one_off.as_task(), node) {
             return Err(Unfit::AwayFromData);
+        }
+        if let Some(sidecar) = template.sidecar()
+            && self
+                .main_task(service, template, one_off.slot)
+                .is_none_or(|it| it.node != Some(node.id))
+        {
+            return Err(Unfit::Without(ServiceName::new(&service.name.project, &sidecar.of)));
         }
         let room = NodeCapacity::new(self, service, node);
         room.admits(template)?;

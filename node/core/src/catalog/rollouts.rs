@@ -50,6 +50,14 @@ impl Write {
             let name = service.name;
             return Err(Rejection::Refused(format!("{name} is global: it has one task a node")));
         }
+        if let Some(sidecar) =
+            service.target().sidecar().filter(|_| *service.settings.follows_scale)
+        {
+            return Err(Rejection::Refused(format!(
+                "{} has a task beside each of {}; scale that",
+                service.name, sidecar.of
+            )));
+        }
         if from == to {
             return Ok(service.submission(Effect::Nothing, Vec::new()));
         }

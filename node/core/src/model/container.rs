@@ -1,16 +1,12 @@
 //! What a container has that a process has not.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fmt,
-    time::Duration,
-};
+use std::{collections::BTreeMap, time::Duration};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Healthcheck;
-use crate::words::words;
+use super::{Healthcheck, Image};
+use crate::{codec::Since, words::words};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -26,6 +22,22 @@ pub struct Container {
     /// The keys that only the engine acts on, each with its part of the engine's JSON for creating
     /// a container. So a new key needs no new format.
     pub options: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub sidecar: Since<2, Option<Sidecar>>,
+}
+
+/// How a container is tied to other services of its project, which are named without that.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sidecar {
+    /// Each task runs beside one of this service's, its *main task*, and ends with that.
+    pub of: String,
+    pub shares_network: bool,
+    /// Each with whether it is read-only.
+    pub volumes_from: Vec<(String, bool)>,
+    /// What it shares includes the host's network or files. It is said here so that it counts as this
+    /// template's privilege, and no task gets them without.
+    pub reaches_host: bool,
 }
 
 words! {
@@ -35,74 +47,6 @@ words! {
         Networks = "bridge",
         Host = "host",
         None = "none",
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Image {
-    /// As the file has it.
-    pub name: String,
-    pub platform: Option<String>,
-    pub pull: PullPolicy,
-    pub pin: ImagePin,
-}
-
-words! {
-    #[derive(Default)]
-    PullPolicy {
-        /// What the registry has, if it answers.
-        #[default]
-        Always = "always",
-        /// What the nodes have, if any has it.
-        Missing = "missing",
-        Never = "never",
-    }
-}
-
-/// The bytes that an image's name stood for when it was deployed.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum ImagePin {
-    #[default]
-    Unknown,
-    Digest(String),
-    /// The ids that it had on the nodes, each of which may have built its own.
-    Local(BTreeSet<String>),
-}
-
-impl Image {
-    /// Its name without a tag or a digest.
-    pub fn repository(&self) -> &str {
-        let name = self.name.split('@').next().unwrap_or_default();
-        name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(name, |(name, _)| name)
-    }
-
-    pub fn registry(&self) -> &str {
-        let is_host = |first: &&str| first.contains(['.', ':']) || *first == "localhost";
-        self.name.split_once('/').map(|(first, _)| first).filter(is_host).unwrap_or("docker.io")
-    }
-
-    /// What to ask an engine for. It always has a tag or a digest: without, a pull takes every tag.
-    pub fn reference(&self) -> String {
-        match &self.pin {
-            ImagePin::Digest(digest) => format!("{}@{digest}", self.repository()),
-            _ if self.name == self.repository() => format!("{}:latest", self.name),
-            _ => self.name.clone(),
-        }
-    }
-
-    /// A registry that does not answer today, or is not to be asked again, is no reason for an update.
-    pub fn keep_pin_of(&mut self, old: &Self) {
-        let is_no_news = match (&self.pin, &old.pin) {
-            (ImagePin::Unknown, _) => true,
-            (ImagePin::Local(_), ImagePin::Digest(_)) => self.pull == PullPolicy::Always,
-            (ImagePin::Digest(_), ImagePin::Digest(_)) => self.pull == PullPolicy::Missing,
-            _ => false,
-        };
-        if is_no_news && self.name == old.name {
-            self.pin = old.pin.clone();
-        }
     }
 }
 
@@ -131,19 +75,5 @@ impl CheckTiming {
             start_interval: or(self.start_interval, check.start_interval),
             command: check.command,
         }
-    }
-}
-
-/// What `docker login` stored for a registry.
-#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum Login {
-    Password { user: String, password: String },
-    Token(String),
-}
-
-impl fmt::Debug for Login {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Login(..)")
     }
 }

@@ -1,6 +1,6 @@
 //! What a task has of its host beyond the usual.
 
-use super::{MountSource, NetworkMode, Template};
+use super::{MountSource, NetworkMode, Sidecar, Template};
 
 impl Template {
     /// By the keys that give them.
@@ -9,6 +9,7 @@ impl Template {
         let options = container.options.iter().filter(|(_, json)| is_privilege(json));
         let others = [
             ("network_mode", container.network_mode == NetworkMode::Host),
+            ("network_mode or volumes_from", self.sidecar().is_some_and(|it| it.reaches_host)),
             ("post_start", self.post_start.iter().any(|hook| hook.privileged)),
             ("pre_stop", self.pre_stop.iter().any(|hook| hook.privileged)),
         ];
@@ -32,6 +33,34 @@ impl Template {
             MountSource::Copy(_) => None,
         });
         paths.cloned().collect()
+    }
+}
+
+impl MountSource {
+    pub fn is_of_host(&self) -> bool {
+        match self {
+            Self::Bind { .. } => true,
+            Self::Volume(volume) => volume.has_driver(),
+            Self::Copy(_) => false,
+        }
+    }
+}
+
+impl Sidecar {
+    /// One that does not is only placed beside its main service, for the sake of a third that shares with both.
+    pub fn shares_anything(&self) -> bool {
+        self.shares_network || !self.volumes_from.is_empty()
+    }
+
+    /// Whether what it shares with the service `name`, which runs `other`, is the host's.
+    pub fn reaches_host_through(&self, name: &str, other: &Template) -> bool {
+        let (network, volumes) = (
+            self.shares_network && self.of == name,
+            self.volumes_from.iter().any(|(it, _)| it == name),
+        );
+        network && other.container().is_some_and(|it| it.network_mode == NetworkMode::Host)
+            || volumes && other.mounts.iter().any(|it| it.source.is_of_host())
+            || (network || volumes) && other.sidecar().is_some_and(|it| it.reaches_host)
     }
 }
 

@@ -89,6 +89,9 @@ pub struct Settings {
     pub watch: Since<2, Duration>,
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub schedule: Since<2, Option<Schedule>>,
+    /// A sidecar has as many replicas as the service that it runs beside.
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub follows_scale: Since<2, bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -130,6 +133,7 @@ impl Default for Settings {
             scale_bounds: Since::default(),
             watch: Since::default(),
             schedule: Since::default(),
+            follows_scale: Since::default(),
         }
     }
 }
@@ -275,6 +279,17 @@ impl ServiceSpec {
             return Err("a health check needs a command, and intervals above zero".into());
         }
         template.hooks().try_for_each(|hook| hook.check(template))?;
+        if let Some(sidecar) = template.sidecar() {
+            let is_needed = |name: &String| {
+                self.needs.iter().any(|(it, _)| *it == ServiceName::new(&self.name.project, name))
+            };
+            let mut others = sidecar.volumes_from.iter().map(|(name, _)| name).chain([&sidecar.of]);
+            if let Some(name) = others.find(|name| !is_needed(name)) {
+                return Err(format!(
+                    "it shares with `{name}`, which must be a service that it depends on"
+                ));
+            }
+        }
         let balanced = || template.networking.ports_of(PortMode::Ingress);
         if template
             .declared_port()

@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    codec::Since,
     ids::{Index, NodeId, RevisionNo, SlotNo, TaskId},
     policy::Cause,
     text,
@@ -31,6 +32,8 @@ pub struct Task {
     pub reprieve: Option<Reprieve>,
     /// It ended by itself and will not run again.
     pub end: Option<Ending>,
+    /// The task that a sidecar's runs beside.
+    pub main: Since<2, Option<TaskId>>,
 }
 
 /// The task of a `run`. It is in no slot, and lasts only as long as its caller and its node's daemon.

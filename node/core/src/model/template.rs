@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Container, File, Mount, MountSource, NamedVolume, NetworkMode, Networking, Placement, Port,
-    PortMode, Protocol, Resources,
+    PortMode, Protocol, Resources, Sidecar,
 };
 use crate::{codec::Since, ids::ServiceName, words::words};
 
@@ -193,6 +193,10 @@ impl Template {
         }
     }
 
+    pub fn sidecar(&self) -> Option<&Sidecar> {
+        self.container()?.sidecar.as_ref()
+    }
+
     /// Whether a task has a network stack of its own, on the mesh's networks.
     pub fn is_networked(&self) -> bool {
         self.container().is_some_and(|it| it.network_mode == NetworkMode::Networks)
@@ -319,6 +323,7 @@ impl Runtime {
             labels,
             network_mode,
             options,
+            sidecar,
         } = new;
         let fields = [
             ("image", *image != old.image),
@@ -327,6 +332,7 @@ impl Runtime {
             ("hostname", *hostname != old.hostname),
             ("labels", *labels != old.labels),
             ("network_mode", *network_mode != old.network_mode),
+            ("what it shares with other services", *sidecar != old.sidecar),
         ];
         let fields = fields.into_iter().filter(|(_, differs)| *differs).map(|(name, _)| name);
         fields.chain(changed_keys(options, &old.options)).collect()

@@ -97,6 +97,19 @@ impl Draft<'_> {
 
 fn readiness(provider: &Service, condition: Condition, consumer: &Service) -> Readiness {
     let rollout = &provider.rollout;
+    // A new sidecar may be just what its main service's update needs in order to become healthy.
+    let is_its_sidecar = consumer
+        .target()
+        .sidecar()
+        .is_some_and(|it| it.shares_network && it.of == provider.name.name);
+    if is_its_sidecar
+        && consumer.rollout.course == Course::Initial
+        && condition == Condition::Started
+        && rollout.course == Course::Update
+        && rollout.is_active()
+    {
+        return Readiness::Ready;
+    }
     if condition == Condition::Bound {
         return Readiness::Ready;
     }

@@ -202,6 +202,7 @@ impl<'a> Draft<'a> {
             judged: 0,
             reprieve: None,
             end: None,
+            main: Default::default(),
         }
     }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Draft, Input};
 use crate::{
     catalog::{Catalog, Command, NodeCommand, Proposal, Rejection},
-    ids::{NodeId, RequestId, SlotNo},
+    ids::{NodeId, RequestId, ServiceName, SlotNo},
     model::{Intent, Node, Scale, Service},
     report::Reports,
     time::Timestamp,
@@ -114,8 +114,40 @@ pub fn preview_drain(
         });
         steps.extend(idle.filter_map(|(slot, _)| stay(service, *slot)));
     }
+    // A sidecar goes where its main task does. Each pass reaches one further along a chain.
+    while follow_main_steps(catalog, &mut steps) {}
     steps.sort_by_key(|it| (it.project.clone(), it.service.clone(), it.slot));
     Ok(steps)
+}
+
+/// Returns whether it changed any.
+fn follow_main_steps(catalog: &Catalog, steps: &mut [DrainStep]) -> bool {
+    let mut has_changed = false;
+    for at in 0..steps.len() {
+        let DrainStep { project, service, slot, action, .. } = &steps[at];
+        let service = catalog
+            .service_named(&ServiceName::new(project, service))
+            .filter(|_| *action == DrainAction::Stop);
+        let main = service.and_then(|it| {
+            Some((
+                catalog.main_service(it, it.target())?,
+                catalog.main_task(it, it.target(), *slot)?,
+            ))
+        });
+        let Some((main, task)) = main else { continue };
+        let is_of_main = |it: &&DrainStep| {
+            (&it.project, &it.service, it.slot) == (project, &main.name.name, task.slot)
+        };
+        if let Some(led) = steps.iter().find(is_of_main).filter(|it| it.action != DrainAction::Stop)
+        {
+            let (action, node) =
+                (led.action, led.node.clone().filter(|_| led.action == DrainAction::Move));
+            let step = &mut steps[at];
+            (step.action, step.node, step.reason, has_changed) =
+                (action, node, Some(format!("it runs beside {}", main.name)), true);
+        }
+    }
+    has_changed
 }
 
 fn volume_on(catalog: &Catalog, service: &Service, slot: SlotNo, node: &Node) -> Option<String> {

@@ -22,6 +22,7 @@ mod replacements;
 mod rollout;
 mod scaling;
 mod schedule;
+mod sidecars;
 mod slots;
 pub(crate) mod tasks;
 mod waiting;
@@ -104,12 +105,14 @@ pub fn plan(input: &Input) -> Outcome {
         return draft.finish();
     }
     draft.stop_for_volume_move();
+    draft.follow_main_scale();
     if let Some(schedule) = &*input.service.settings.schedule {
         draft.follow_schedule(schedule);
         return draft.finish();
     }
     draft.settle_duplicates();
     draft.handle_lost_tasks();
+    draft.follow_main_tasks();
     draft.await_dependencies();
     draft.autoscale();
     draft.resize();

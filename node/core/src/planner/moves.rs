@@ -65,7 +65,9 @@ impl Draft<'_> {
         let is_one_shot = (self.service.settings.must_complete || self.service.is_scheduled())
             && task.intent == Intent::Run;
         let placed = task.node.is_some() && task.end.is_none() && !is_one_shot;
-        task.is(Role::Primary) && placed && settled && self.service.scale != Scale::Global
+        // A sidecar goes where its main task does.
+        let is_tied = self.service.scale == Scale::Global || task.main.is_some();
+        task.is(Role::Primary) && placed && settled && !is_tied
     }
 
     /// The same revision on another node, and no rollout's business.

@@ -3,7 +3,7 @@
 use super::{Draft, UnfitNodes, Waiting, placer::Placer};
 use crate::{
     catalog::{Claim, Claims, NodeCapacity, Unfit, VolumeGroup},
-    ids::NodeId,
+    ids::{NodeId, ServiceName},
     model::{EventKind, Intent, Node, Order, Role, Task},
     policy::Hook,
 };
@@ -45,6 +45,8 @@ impl<'a> Draft<'a> {
 
     pub fn starts_first(&self, task: &Task, scope: Where) -> bool {
         scope == Where::Elsewhere
+            || self.is_beside_successor(task)
+                && !self.service.template(task.revision).has_local_state()
             || task.role == Role::Candidate && self.service.config().order == Order::StartFirst
     }
 
@@ -112,13 +114,23 @@ impl<'a> Draft<'a> {
         task: &Task,
         scope: Where,
     ) -> Result<(), Unfit> {
+        let followed = self.followed_service(task);
+        if let Some(main) =
+            followed.filter(|_| self.main_of(task).is_none_or(|it| it.node != Some(node.id)))
+        {
+            return Err(Unfit::Without(ServiceName::new(&self.service.name.project, main)));
+        }
+        let is_at_home = followed.is_some() || Some(node.id) == self.home(task);
+        if !is_at_home {
+            self.suits_sidecars(node, task)?;
+        }
         if self.service.pin(task.slot, task.revision).is_some_and(|pin| pin != node.id) {
             return Err(Unfit::AwayFromData);
         }
         if scope == Where::Elsewhere && Some(node.id) == self.destination(task.slot) {
             return Err(Unfit::Current);
         }
-        if Some(node.id) != self.home(task) && !self.has_passed(node.flaps.quarantined_until()) {
+        if !is_at_home && !self.has_passed(node.flaps.quarantined_until()) {
             return Err(Unfit::Quarantined);
         }
         let template = self.service.template(task.revision);
@@ -134,7 +146,7 @@ impl<'a> Draft<'a> {
         placer.rank_for(task.revision, &template.placement.spread_over);
         let has_volumes =
             template.local_volumes().chain(self.service.target().local_volumes()).next().is_some();
-        let (heads, mut special) = match self.service.pin(task.slot, task.revision) {
+        let (heads, mut special) = match self.pin_of(task) {
             Some(pin) => (Vec::new(), placer.position_of(pin).into_iter().collect()),
             None if has_volumes => (Vec::new(), (0..placer.loads.len()).collect()),
             None => {
@@ -184,7 +196,8 @@ impl<'a> Draft<'a> {
         claim
     }
 
-    pub fn place(&mut self, placer: &mut Placer, task: Task) {
+    pub fn place(&mut self, placer: &mut Placer, mut task: Task) {
+        *task.main = self.tie_of(&task);
         let (slot, left) = (task.slot, self.destination(task.slot));
         if let Some(node) = self.node_of(&task) {
             let claim = self.claim_with(node.id, &placer.own, &task);

@@ -38,7 +38,8 @@ impl Draft<'_> {
                     let drained =
                         self.primary(task.slot).is_some_and(|it| self.is_being_drained(it));
                     let current = self.service.slots.get(&task.slot) == Some(&task.revision);
-                    (drained || self.service.rebalancing) && current
+                    (drained || self.service.rebalancing || self.is_beside_successor(&task))
+                        && current
                         || self.service.replacements.get(&task.slot) == Some(&task.revision)
                 }
                 Some(_) if !self.is_on_trial(&task) => false,
@@ -63,6 +64,7 @@ impl Draft<'_> {
         for task in candidates {
             let must_prove = on_probation || self.service.rollout.failed.contains(&task.slot);
             let ready = match task.intent {
+                _ if self.is_beside_successor(&task) => false,
                 Intent::Prepare => self.state(&task) == TaskState::Ready,
                 _ if task.rollout.is_some() && awaits_judge => false,
                 _ if task.rollout.is_some() && must_prove => self.is_proven(&task),
@@ -74,7 +76,7 @@ impl Draft<'_> {
         }
     }
 
-    fn promote(&mut self, task: &Task) {
+    pub fn promote(&mut self, task: &Task) {
         let outgoing = |it: &&Task| it.is(Role::Primary) || it.is(Role::Extra);
         for id in self.tasks_in(task.slot).filter(outgoing).map(|it| it.id).collect::<Vec<_>>() {
             self.stop(id);

@@ -23,7 +23,7 @@ impl<'a> Draft<'a> {
     ) -> Vec<Task> {
         let (mut rest, mut by_revision) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
         for task in tasks {
-            match self.service.pin(task.slot, task.revision) {
+            match self.pin_of(&task) {
                 Some(_) => rest.push(task),
                 None => by_revision.entry(task.revision).or_default().push(task),
             }

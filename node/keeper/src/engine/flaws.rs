@@ -55,46 +55,49 @@ impl Flaw {
     }
 }
 
-impl Engine {
-    /// Any of them keeps its node off the containers' network.
-    pub async fn flaws(&self, data: &DataDir, limit: Duration) -> Result<Vec<Flaw>> {
-        let asking = async {
-            let docker = self.connect().await?;
-            tokio::try_join!(docker.info(), docker.version())
-        };
-        let (info, version) = tokio::time::timeout(limit, asking).await?.map_err(explain)?;
-        Ok(self.flaws_in(&info, &version, data.path()))
-    }
+/// Any of them keeps its node off the containers' network.
+pub async fn of(engine: &Engine, data: &DataDir, limit: Duration) -> Result<Vec<Flaw>> {
+    let asking = async {
+        let docker = engine.connect().await?;
+        tokio::try_join!(docker.info(), docker.version())
+    };
+    let (info, version) = tokio::time::timeout(limit, asking).await?.map_err(explain)?;
+    Ok(among(engine, &info, &version, data.path()))
+}
 
-    pub fn flaws_in(&self, info: &SystemInfo, version: &SystemVersion, data: &Path) -> Vec<Flaw> {
-        let is_snap = info.docker_root_dir.as_ref().is_some_and(|it| it.starts_with(SNAP_DATA));
-        let is_hidden = data.iter().any(|part| part.as_encoded_bytes().starts_with(b"."));
-        let snap_can_read = data.starts_with(SNAP_DATA)
-            || !is_hidden && OPEN_TO_SNAPS.iter().any(|it| data.starts_with(it));
-        let mut components = version.components.iter().flatten();
-        let found = [
-            (Flaw::Snap, is_snap && !snap_can_read),
-            (Flaw::Remote, self.is_remote(info)),
-            (Flaw::Rootless, has_security_option(info, "rootless")),
-            (Flaw::Podman, components.any(|it| it.name.contains("Podman"))),
-        ];
-        found.into_iter().filter(|(_, is_there)| *is_there).map(|(flaw, _)| flaw).collect()
-    }
+pub fn among(
+    engine: &Engine,
+    info: &SystemInfo,
+    version: &SystemVersion,
+    data: &Path,
+) -> Vec<Flaw> {
+    let is_snap = info.docker_root_dir.as_ref().is_some_and(|it| it.starts_with(SNAP_DATA));
+    let is_hidden = data.iter().any(|part| part.as_encoded_bytes().starts_with(b"."));
+    let snap_can_read = data.starts_with(SNAP_DATA)
+        || !is_hidden && OPEN_TO_SNAPS.iter().any(|it| data.starts_with(it));
+    let mut components = version.components.iter().flatten();
+    let found = [
+        (Flaw::Snap, is_snap && !snap_can_read),
+        (Flaw::Remote, is_remote(engine, info)),
+        (Flaw::Rootless, has_security_option(info, "rootless")),
+        (Flaw::Podman, components.any(|it| it.name.contains("Podman"))),
+    ];
+    found.into_iter().filter(|(_, is_there)| *is_there).map(|(flaw, _)| flaw).collect()
+}
 
-    /// A socket may be forwarded too, so another kernel shows it as well as another address.
-    fn is_remote(&self, info: &SystemInfo) -> bool {
-        let own = nix::sys::utsname::uname().ok();
-        let kernels = own.as_ref().map(|it| it.release()).zip(info.kernel_version.as_ref());
-        let host = self.0.host.strip_prefix("tcp://").and_then(|it| Some(it.rsplit_once(':')?.0));
-        let is_elsewhere = |host: &str| match host.trim_matches(['[', ']']).parse::<IpAddr>() {
-            Ok(address) => std::net::UdpSocket::bind((address, 0)).is_err(),
-            Err(_) => {
-                host != "localhost"
-                    && info.name.as_deref() != own.as_ref().and_then(|it| it.nodename().to_str())
-            }
-        };
-        kernels.is_some_and(|(own, its)| own != its.as_str()) || host.is_some_and(is_elsewhere)
-    }
+/// A socket may be forwarded too, so another kernel shows it as well as another address.
+fn is_remote(engine: &Engine, info: &SystemInfo) -> bool {
+    let own = nix::sys::utsname::uname().ok();
+    let kernels = own.as_ref().map(|it| it.release()).zip(info.kernel_version.as_ref());
+    let host = engine.host().strip_prefix("tcp://").and_then(|it| Some(it.rsplit_once(':')?.0));
+    let is_elsewhere = |host: &str| match host.trim_matches(['[', ']']).parse::<IpAddr>() {
+        Ok(address) => std::net::UdpSocket::bind((address, 0)).is_err(),
+        Err(_) => {
+            host != "localhost"
+                && info.name.as_deref() != own.as_ref().and_then(|it| it.nodename().to_str())
+        }
+    };
+    kernels.is_some_and(|(own, its)| own != its.as_str()) || host.is_some_and(is_elsewhere)
 }
 
 pub fn has_security_option(info: &SystemInfo, name: &str) -> bool {
@@ -110,7 +113,7 @@ mod tests {
 
     fn flaws(host: &str, info: Value, version: Value, data: &str) -> Vec<Flaw> {
         let (info, version) = (serde_json::from_value(info), serde_json::from_value(version));
-        Engine::find(Some(host)).unwrap().flaws_in(&info.unwrap(), &version.unwrap(), data.as_ref())
+        among(&Engine::find(Some(host)).unwrap(), &info.unwrap(), &version.unwrap(), data.as_ref())
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Pulling images, and removing those that this node pulled once nothing needs them.
+//! Pulling images, and removing those that this node pulled or loaded once nothing needs them.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,7 +13,7 @@ use bollard::{
     Docker,
     auth::DockerCredentials,
     models::{ImageInspect, ProgressDetail},
-    query_parameters::{CreateImageOptions, RemoveImageOptions},
+    query_parameters::CreateImageOptions,
 };
 use futures::TryStreamExt;
 use mesh_core::{
@@ -25,12 +25,12 @@ use mesh_os::data_dir::{DataDir, write_durably};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::{explain, found, logins};
+use super::{explain, found, logins, untag};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Images {
-    /// A file for each image that this node pulled.
+    /// A file for each name that this node gave an image.
     records: PathBuf,
     pulls: Mutex<BTreeMap<String, Weak<Pull>>>,
 }
@@ -113,10 +113,7 @@ impl Images {
         while let Some(report) = reports.try_next().await.map_err(explain)? {
             if told_at.is_none() {
                 // Only now that it has begun: an image of this name that comes another way is not ours.
-                let reference = image.reference();
-                let entry = self.records.join(Digest::of(reference.as_bytes()).hex());
-                tokio::task::spawn_blocking(move || write_durably(&entry, reference.as_bytes()))
-                    .await??;
+                self.record(image.reference()).await?;
             }
             match (report.status.as_deref(), report.progress_detail) {
                 (
@@ -145,17 +142,25 @@ impl Images {
         Ok(())
     }
 
+    /// Notes that this node is about to give an image this name, and so may take that away again.
+    pub async fn record(&self, reference: String) -> Result<()> {
+        let entry = self.records.join(Digest::of(reference.as_bytes()).hex());
+        Ok(tokio::task::spawn_blocking(move || write_durably(&entry, reference.as_bytes()))
+            .await??)
+    }
+
     /// The ledger's entries for the images that no kept revision has.
     pub fn unneeded(&self, catalog: &Catalog) -> Vec<(PathBuf, String)> {
         let entries = fs::read_dir(&self.records).into_iter().flatten().flatten();
         let mut pulled: Vec<_> = entries
             .filter_map(|it| Some((it.path(), fs::read_to_string(it.path()).ok()?)))
             .collect();
-        let services = catalog.services.values().take_while(|_| !pulled.is_empty());
-        let kept = services.flat_map(|service| service.revisions.values());
-        let needed: BTreeSet<_> =
-            kept.filter_map(|it| Some(it.template.container()?.image.reference())).collect();
-        pulled.retain(|(_, reference)| !needed.contains(reference));
+        if !pulled.is_empty() {
+            let loaded = catalog.image_keys().into_iter().map(|key| key.tag());
+            let needed: BTreeSet<_> =
+                catalog.images().map(|(_, it)| it.reference()).chain(loaded).collect();
+            pulled.retain(|(_, reference)| !needed.contains(reference));
+        }
         pulled
     }
 }
@@ -167,7 +172,7 @@ pub async fn remove(docker: &Docker, (entry, reference): (PathBuf, String)) -> R
     if reference.contains('@') && tags.iter().flatten().any(|tag| !tag.contains('@')) {
         return Ok(());
     }
-    found(docker.remove_image(&reference, None::<RemoveImageOptions>, None).await)?;
+    untag(docker, &reference).await?;
     Ok(fs::remove_file(entry)?)
 }
 
@@ -187,15 +192,7 @@ async fn present(docker: &Docker, image: &Image) -> Result<Option<ImageInspect>>
 
 /// Whether it is for the `platform` that the file gives, if that gives one.
 fn is_for_platform(found: &ImageInspect, image: &Image) -> bool {
-    let Some(wanted) = image.platform.as_ref().and_then(|it| it.split('/').nth(1)) else {
-        return true;
-    };
-    let wanted = match wanted {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        name => name,
-    };
-    found.architecture.as_ref().is_none_or(|it| it == wanted)
+    image.architecture().zip(found.architecture.as_deref()).is_none_or(|(wanted, it)| wanted == it)
 }
 
 /// What `image`'s tag stands for in its registry.

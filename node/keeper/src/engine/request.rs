@@ -101,25 +101,11 @@ impl Request<'_> {
         for path in
             self.image_volumes.iter().filter(|path| !is_covered(path) && self.attached.is_none())
         {
-            merge(&mut body, self.mount(&self.image_volume(path)));
+            let Assignment { service, name, slot, .. } = self.assignment;
+            merge(&mut body, self.mount(&image_volume(*service, name, *slot, path)));
         }
         request_cdi_devices(&mut body);
         serde_json::from_value(body).context("an option does not fit the engine's API")
-    }
-
-    /// Named for its slot, so that the next task there finds it, as after `docker compose up`.
-    fn image_volume(&self, path: &str) -> Mount {
-        let Assignment { service, name, slot, .. } = self.assignment;
-        let volume = NamedVolume {
-            name: image_volume_name(*service, name, *slot, path),
-            ..NamedVolume::default()
-        };
-        Mount {
-            source: MountSource::Volume(volume),
-            target: path.into(),
-            read_only: false,
-            shared: false,
-        }
     }
 
     fn labels(&self) -> BTreeMap<String, String> {
@@ -173,6 +159,18 @@ impl Request<'_> {
                 }))
             }
         }
+    }
+}
+
+/// Named for its slot, so that the next task there finds it, as after `docker compose up`.
+pub fn image_volume(id: ServiceId, service: &ServiceName, slot: SlotNo, path: &str) -> Mount {
+    let volume =
+        NamedVolume { name: image_volume_name(id, service, slot, path), ..NamedVolume::default() };
+    Mount {
+        source: MountSource::Volume(volume),
+        target: path.into(),
+        read_only: false,
+        shared: false,
     }
 }
 

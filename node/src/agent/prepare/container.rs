@@ -24,7 +24,7 @@ use mesh_core::{
 };
 use mesh_keeper::engine::{
     Engine, containers, explain,
-    flaws::{Flaw, has_security_option},
+    flaws::{self, Flaw, has_security_option},
     found,
     request::Request,
 };
@@ -58,19 +58,25 @@ impl Preparation {
             bail!("{flaw}; {}{or_else}", flaw.remedy());
         }
         let docker = &Engine::at(address).connect().await.map_err(explain)?;
-        let image = host
-            .images
-            .ensure(docker, &container.image, assignment.login.as_ref(), progress)
-            .await?;
+        let image = self.image(docker, &container.image, progress).await?;
+        let shared_network = match template.sidecar().filter(|it| it.shares_network) {
+            Some(sidecar) => Some(self.shared_network(docker, sidecar, progress).await?),
+            None => None,
+        };
         let this = self.clone();
         let written = tokio::task::spawn_blocking(move || this.write_container_files()).await??;
 
         let hostname = container.hostname.as_ref().map(|it| self.facts().expand(it).into_owned());
-        let (config, existing) =
-            (image.config.unwrap_or_default(), self.stopped_container(docker).await?);
+        let (config, existing) = (
+            image.config.unwrap_or_default(),
+            self.stopped_container(docker, shared_network.clone()).await?,
+        );
         let exposed = config.exposed_ports.unwrap_or_default();
-        let wiring =
+        let mut wiring =
             self.wire(docker, container, hostname.as_ref(), &exposed, existing.as_ref()).await?;
+        if let Some(mode) = shared_network {
+            wiring.request["HostConfig"]["NetworkMode"] = mode.into();
+        }
         let request = Request {
             assignment,
             container,
@@ -124,11 +130,23 @@ impl Preparation {
     }
 
     /// A restart in place finds its container there, with what it wrote before.
-    async fn stopped_container(&self, docker: &Docker) -> Result<Option<ContainerInspectResponse>> {
+    async fn stopped_container(
+        &self,
+        docker: &Docker,
+        shared_network: Option<String>,
+    ) -> Result<Option<ContainerInspectResponse>> {
         let name = containers::name(&self.assignment);
         match found(docker.inspect_container(&name, None).await)? {
             // No keeper is watching it.
             Some(running) if running.state.as_ref().is_some_and(|it| it.running == Some(true)) => {
+                containers::remove(docker, &name).await.map(|()| None)
+            }
+            // The container whose network it was in has been made anew.
+            Some(stopped)
+                if shared_network.is_some()
+                    && shared_network
+                        != stopped.host_config.as_ref().and_then(|it| it.network_mode.clone()) =>
+            {
                 containers::remove(docker, &name).await.map(|()| None)
             }
             stopped => Ok(stopped),
@@ -292,7 +310,7 @@ impl super::Host {
             address: self.engine.as_agreed_by(&docker),
             logs_to_json_files: info.logging_driver.as_deref() == Some("json-file"),
             uses_selinux: has_security_option(&info, "selinux"),
-            flaws: self.engine.flaws_in(&info, &version, self.data.path()),
+            flaws: flaws::among(&self.engine, &info, &version, self.data.path()),
         };
         Ok(held.insert((info, Instant::now())).0.clone())
     }

@@ -2,8 +2,10 @@
 
 mod account;
 mod container;
+mod image;
 mod ports;
 mod process;
+mod sidecar;
 mod wiring;
 
 use std::{
@@ -30,7 +32,7 @@ use nix::unistd::{User, geteuid};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-use crate::{catalog::Replica, traffic::Router};
+use crate::{catalog::Replica, images::ImageLibrary, traffic::Router};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -44,6 +46,7 @@ pub struct Host {
     pub router: Arc<Router>,
     pub engine: Engine,
     pub images: Images,
+    library: Arc<ImageLibrary>,
     /// A container may have been left over.
     pub needs_cleanup: Notify,
     /// Those that this daemon runs.
@@ -89,7 +92,7 @@ impl Host {
         data: DataDir,
         replica: Arc<Replica>,
         router: Arc<Router>,
-        engine: Engine,
+        library: Arc<ImageLibrary>,
     ) -> Self {
         Self {
             me,
@@ -100,7 +103,8 @@ impl Host {
             data,
             replica,
             router,
-            engine,
+            engine: library.engine.clone(),
+            library,
             path: std::env::var("PATH").unwrap_or_else(|_| DEFAULT_PATH.into()),
             user: User::from_uid(geteuid()).ok().flatten(),
             known_programs: Mutex::default(),
@@ -131,8 +135,11 @@ impl Host {
             return tokio::task::spawn_blocking(move || task.process()).await?;
         };
         loop {
+            let preparing = async {
+                task.with_borrowed_mounts(&progress).await?.container(container, &progress).await
+            };
             // An engine that is away is no fault of the task's, and uses up none of its restarts.
-            match task.container(container, &progress).await {
+            match preparing.await {
                 Err(error) if error.is::<Unreachable>() => {
                     progress.send_replace("waiting for its node's container engine".into());
                     tokio::time::sleep(RETRY_PAUSE).await;

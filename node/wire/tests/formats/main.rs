@@ -23,7 +23,7 @@ use mesh_core::{
     ids::NodeId,
     routes::Offer,
 };
-use mesh_wire::{gateway, gossip, keeper, peer, raft, stored, volume};
+use mesh_wire::{gateway, gossip, keeper, peer, raft, stored, tunnel, volume};
 use sampler::{Sample, sample};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
@@ -66,6 +66,8 @@ fn roots() -> Vec<Root> {
         root::<gateway::Request>("to-gateway"),
         root::<gateway::Greeting>("gateway-greeting"),
         root::<gateway::Status>("from-gateway"),
+        root::<tunnel::Request>("to-tunnel"),
+        root::<tunnel::Reply>("from-tunnel"),
         root::<Runner>("keeper-memo"),
         root::<volume::Round>("volume-round"),
         root::<Vec<volume::Change>>("volume-changes"),
@@ -85,7 +87,8 @@ fn roots() -> Vec<Root> {
         ReadLog Execute ReadBlob HoldBlob TakeInventory ResolveImage DeleteVolume OpenSession
         WriteSession ReadSession CloseSession Exchange ReadDigest ReadSnapshot Echo Settle
         ReadAccessLog ReadSignals
-        SeekLog OpenOneOff ReadUsage KeepSession MeasureVolumes OpenVolumes ReadMoveProgress
+        SeekLog OpenOneOff ReadUsage KeepSession MeasureVolumes OpenVolumes ReadMoveProgress Greet IdentifyEngine
+        FindImage HoldImage FindImageBlob ReadImageBlob VerifyImageBlob
     });
     roots
 }

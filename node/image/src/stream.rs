@@ -1,0 +1,37 @@
+//! Between code that blocks, as `tar` does, and streams.
+
+use std::io::{self, PipeReader, PipeWriter};
+
+use anyhow::Result;
+use bytes::Bytes;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use tokio::{io::AsyncWriteExt, net::unix::pipe, task::spawn_blocking};
+use tokio_util::io::ReaderStream;
+
+/// What `write` writes, on a thread of its own, and then its error if it has one.
+pub fn written_by<F: FnOnce(PipeWriter) -> io::Result<()> + Send + 'static>(
+    write: F,
+) -> io::Result<impl Stream<Item = io::Result<Bytes>> + use<F>> {
+    let (reader, writer) = io::pipe()?;
+    let bytes = ReaderStream::with_capacity(pipe::Receiver::from_owned_fd(reader.into())?, 1 << 16);
+    let writing = spawn_blocking(move || write(writer));
+    let failure = stream::once(async { writing.await?.map(|()| None) });
+    Ok(bytes.chain(failure.try_filter_map(async |nothing| Ok(nothing))))
+}
+
+/// Has `read` read `bytes`, on a thread of its own.
+pub async fn read_by<T: Send + 'static>(
+    bytes: impl Stream<Item = Result<Bytes>>,
+    read: impl FnOnce(PipeReader) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (reader, writer) = io::pipe()?;
+    let reading = spawn_blocking(move || read(reader));
+    let (mut bytes, mut writer) =
+        (std::pin::pin!(bytes), pipe::Sender::from_owned_fd(writer.into())?);
+    // If the reader has stopped, its result says why.
+    while let Some(piece) = bytes.try_next().await?
+        && writer.write_all(&piece).await.is_ok()
+    {}
+    drop(writer);
+    reading.await?
+}

@@ -1,0 +1,63 @@
+//! Where a container's image comes from: its engine, its registry, or other nodes.
+
+use anyhow::{Context, Result, anyhow};
+use bollard::{Docker, models::ImageInspect};
+use mesh_core::model::{Image, ImageKey, ImagePin};
+use mesh_keeper::engine::Unreachable;
+use tokio::sync::watch;
+
+use super::Preparation;
+use crate::images::in_engine;
+
+impl Preparation {
+    pub(super) async fn image(
+        &self,
+        docker: &Docker,
+        image: &Image,
+        progress: &watch::Sender<String>,
+    ) -> Result<ImageInspect> {
+        let keys = image.keys(&self.node.profile.arch);
+        for key in &keys {
+            if let Some(present) = in_engine(docker, key).await? {
+                return Ok(present);
+            }
+        }
+        let from_peers = || self.fetch_image(docker, image, &keys, progress);
+        let by_name =
+            || self.host.images.ensure(docker, image, self.assignment.login.as_ref(), progress);
+        match image.pin {
+            ImagePin::Stored(_) => from_peers().await.with_context(|| {
+                format!("cannot get the image {}; if it is lost, deploy it again from where it was built", image.name)
+            }),
+            ImagePin::Local(_) => match from_peers().await {
+                Err(error) if !error.is::<Unreachable>() => by_name().await,
+                fetched => fetched,
+            },
+            ImagePin::Digest(_) | ImagePin::Unknown => match by_name().await {
+                Err(error) if !error.is::<Unreachable>() => from_peers().await.map_err(|_| error),
+                pulled => pulled,
+            },
+        }
+    }
+
+    async fn fetch_image(
+        &self,
+        docker: &Docker,
+        image: &Image,
+        keys: &[ImageKey],
+        progress: &watch::Sender<String>,
+    ) -> Result<ImageInspect> {
+        let mut result = Err(anyhow!("it was not built for this node's architecture"));
+        for key in keys {
+            progress.send_replace(format!("fetching {}", image.name));
+            let tell =
+                |amount| _ = progress.send_replace(format!("fetching {}: {amount}", image.name));
+            self.host.images.record(key.tag()).await?;
+            result = self.host.library.load(docker, key, tell).await;
+            if result.is_ok() {
+                break;
+            }
+        }
+        result
+    }
+}

@@ -1,0 +1,99 @@
+//! Images that a caller sends, for a deploy to name by their manifests.
+
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use axum::{
+    Json,
+    body::Body as Stream,
+    extract::{Path, Query, State},
+};
+use futures::{TryStreamExt, stream};
+use mesh_api::{BlobState, FailureKind, ImageNeeds, ImageQuestion};
+use mesh_core::{ids::Digest, model::AccessRole::Deploy};
+use mesh_image::{Blob, Mismatch};
+use serde::Deserialize;
+
+use super::{
+    Reply,
+    caller::Acting,
+    handles::Handle,
+    openapi::{BYTES, Body, Route},
+};
+use crate::images::ImageLibrary;
+
+/// A sender that has gone without a word holds up its own next attempt for this long.
+const SILENCE: Duration = Duration::from_secs(30);
+
+pub fn routes() -> Vec<Route> {
+    vec![
+        Route::new(
+            Deploy,
+            "POST images/needs",
+            needs,
+            "Find which images to build or send, and for what",
+        )
+        .takes(Body::json::<Vec<ImageQuestion>>())
+        .lists::<ImageNeeds>(),
+        Route::new(
+            Deploy,
+            "GET images/blobs/{digest}",
+            find,
+            "Whether the mesh has an image's layer, configuration or manifest",
+        )
+        .gives(Body::json::<BlobState>()),
+        Route::new(
+            Deploy,
+            "POST images/blobs/{digest}",
+            receive,
+            "Store one, or the rest of it from `offset`",
+        )
+        .query(&[("size", "integer"), ("offset", "integer")])
+        .takes(BYTES)
+        .gives(Body::json::<BlobState>()),
+    ]
+}
+
+async fn needs(
+    Acting(admission): Acting,
+    Json(questions): Json<Vec<ImageQuestion>>,
+) -> Reply<Json<Vec<ImageNeeds>>> {
+    admission.image_needs(questions).await.map(Json)
+}
+
+async fn find(State(images): Handle<ImageLibrary>, Path(digest): Path<Digest>) -> Json<BlobState> {
+    Json(BlobState {
+        size: images.size_anywhere(digest).await,
+        received: images.store.received(digest),
+    })
+}
+
+#[derive(Deserialize)]
+struct Extent {
+    size: u64,
+    #[serde(default)]
+    offset: u64,
+}
+
+async fn receive(
+    State(images): Handle<ImageLibrary>,
+    Path(digest): Path<Digest>,
+    Query(Extent { size, offset }): Query<Extent>,
+    body: Stream,
+) -> Reply<Json<BlobState>> {
+    let pieces = stream::try_unfold(body.into_data_stream(), async |mut body| {
+        let piece = tokio::time::timeout(SILENCE, body.try_next())
+            .await
+            .context("the sender fell silent")??;
+        Ok(piece.map(|it| (it, body)))
+    });
+    let rest_from = |received| {
+        ensure!(received == offset, "this node has {received} bytes of it; go on from there");
+        Ok(pieces)
+    };
+    images.store.receive(Blob { digest, size }, rest_from).await.map_err(|error| {
+        let kind = if error.is::<Mismatch>() { FailureKind::Invalid } else { FailureKind::Refused };
+        kind.because(format!("{digest}: {error:#}"))
+    })?;
+    Ok(Json(BlobState { size: Some(size), received: 0 }))
+}

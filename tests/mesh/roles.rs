@@ -7,11 +7,12 @@ use crate::harness::*;
 /// A change to either list is a change to what credentials may do. Every other route is an admin's.
 const READ: &str = "GET services, GET services/{target}, GET tasks, GET revisions/{service}, GET events, GET why/{service}, \
     GET logs, GET logs/{target}, GET stats, GET releases/{project}, GET ingress, GET volumes, GET moves, GET secrets, \
-    GET configs, GET policies, GET nodes, GET settings, GET health, GET metrics, GET openapi.json";
+    GET configs, GET policies, GET nodes, GET settings, GET health, GET metrics, GET openapi.json, GET caller";
 const DEPLOY: &str = "POST deploy, POST scale, POST suspend, POST resume, POST trigger/{service}, POST remove, \
     POST rollouts/{action}/{service}, POST releases/{project}/undo, POST modules, POST exec/{target}, POST run/{target}, \
     GET sessions/{node}/{session}, POST sessions/{node}/{session}, POST sessions/{node}/{session}/keep, \
-    DELETE sessions/{node}/{session}, POST images/needs, GET images/blobs/{digest}, POST images/blobs/{digest}";
+    DELETE sessions/{node}/{session}, GET differences/{service}, \
+    POST images/needs, GET images/blobs/{digest}, POST images/blobs/{digest}";
 
 #[test]
 fn every_route_is_closed_to_the_roles_below_its_own() {
@@ -200,7 +201,7 @@ fn another_projects_things_are_out_of_reach_until_an_admin_shares_them() {
     let route = |host| json!({"x-mesh": {"ingress": [{"host": host, "path": "/admin", "port": 80, "tls": "off"}]}});
     let secret = |name| json!({"secrets": {"s": {"external": true, "name": name}}});
     let process =
-        json!({"runtime": "process", "command": "true", "volumes": ["v:v"]});
+        json!({"image": null, "pull_policy": null, "command": "true", "volumes": ["v:v"]});
     let labels = json!({"traefik.enable": "true", "traefik.http.routers.r.rule": "Host(`my.example`)", "traefik.http.routers.r.middlewares": "key"});
     for (keys, top) in [
         (

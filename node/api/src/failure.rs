@@ -30,20 +30,23 @@ impl FailureKind {
     pub fn because(self, error: impl Into<String>) -> Failure {
         Failure { kind: self, error: error.into() }
     }
+
+    pub fn status(self) -> StatusCode {
+        match self {
+            Self::Invalid => StatusCode::BAD_REQUEST,
+            Self::NotFound => StatusCode::NOT_FOUND,
+            Self::Refused | Self::Removing => StatusCode::CONFLICT,
+            Self::NoQuorum => StatusCode::SERVICE_UNAVAILABLE,
+            Self::OutcomeUnknown => StatusCode::GATEWAY_TIMEOUT,
+            Self::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+        }
+    }
 }
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        let status = match self.kind {
-            FailureKind::Invalid => StatusCode::BAD_REQUEST,
-            FailureKind::NotFound => StatusCode::NOT_FOUND,
-            FailureKind::Refused | FailureKind::Removing => StatusCode::CONFLICT,
-            FailureKind::NoQuorum => StatusCode::SERVICE_UNAVAILABLE,
-            FailureKind::OutcomeUnknown => StatusCode::GATEWAY_TIMEOUT,
-            FailureKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
-        };
         let body = serde_json::to_string(&self).unwrap_or_default();
-        (status, [(CONTENT_TYPE, "application/json")], body).into_response()
+        (self.kind.status(), [(CONTENT_TYPE, "application/json")], body).into_response()
     }
 }
 

@@ -100,6 +100,9 @@ json! {
         next_tick: Option<Timestamp>,
         /// The latest that has ended.
         last_run: Option<Run>,
+        /// It will not settle, or its rollout will not go on, without help.
+        #[serde(default)]
+        stuck: bool,
     }
     RevisionView {
         revision: RevisionNo,
@@ -116,6 +119,12 @@ json! {
         /// Its image, or a process's command.
         #[serde(default)]
         runs: String,
+        /// `rollout undo` goes here unless it is told.
+        #[serde(default)]
+        undo_target: bool,
+        /// Going to it would repeat work that has been completed.
+        #[serde(default)]
+        runs_again: bool,
     }
     ReleaseView {
         release: ReleaseNo,
@@ -396,6 +405,13 @@ CreateAccess {
         expired: bool,
     }
 
+    CallerView {
+        /// As `USER@NODE` or `credential:NAME`.
+        actor: String,
+        role: AccessRole,
+        /// Every project if empty.
+        projects: BTreeSet<String>,
+    }
     Token {
         token: String,
     }

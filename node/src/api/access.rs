@@ -3,11 +3,14 @@
 use std::time::Duration;
 
 use axum::{Json, extract::Path, response::Response};
-use mesh_api::{AccessView, Changed, CreateAccess, CreatedAccess};
+use mesh_api::{AccessView, CallerView, Changed, CreateAccess, CreatedAccess};
 use mesh_core::{
     catalog::Command,
     ids::Digest,
-    model::{AccessRole::Admin, Credential},
+    model::{
+        AccessRole::{Admin, Read},
+        Credential,
+    },
 };
 use mesh_os::clock;
 
@@ -21,6 +24,8 @@ use crate::credential::Secret;
 
 pub fn routes() -> Vec<Route> {
     vec![
+        Route::new(Read, "GET caller", caller, "Who asks, and with what role")
+            .gives(Body::json::<CallerView>()),
         Route::new(Admin, "GET access", list, "List the credentials").lists::<AccessView>(),
         Route::new(Admin, "POST access/{name}", create, "Make a credential")
             .takes(Body::json::<CreateAccess>())
@@ -33,6 +38,13 @@ pub fn routes() -> Vec<Route> {
         )
         .changes(),
     ]
+}
+
+async fn caller(Acting(admission): Acting) -> Json<CallerView> {
+    let (role, projects) = admission.holder.map_or((Admin, Default::default()), |it| {
+        (it.credential.role, it.credential.projects.clone())
+    });
+    Json(CallerView { actor: admission.actor.unwrap_or_default(), role, projects })
 }
 
 async fn list(reader: Reader) -> Response {

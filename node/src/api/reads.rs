@@ -1,6 +1,6 @@
 //! Reading services.
 
-use mesh_core::model::AccessRole::Read;
+use mesh_core::model::AccessRole::{Deploy, Read};
 use std::{sync::Arc, time::Duration};
 
 use axum::{
@@ -10,8 +10,8 @@ use axum::{
 use mesh_api::{EventView, FailureKind, RevisionView, ServiceView, VERSION_HEADER};
 use mesh_core::{
     catalog::{Catalog, Rejection},
-    ids::NodeId,
-    model::{Event, Port, Service},
+    ids::{NodeId, RevisionNo},
+    model::{Difference, Event, Port, Service},
     status::{ServiceStatus, TaskStatus},
 };
 use schemars::JsonSchema;
@@ -35,12 +35,15 @@ enum Inspected {
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new(Read, "GET services", services, "List the services").query(&[("project", "string"), ("node", "string")]).lists::<ServiceView>(),
+        Route::new(Read, "GET services", services, "List the services").query(&[("service", "string"), ("project", "string"), ("node", "string")]).lists::<ServiceView>(),
         Route::new(Read, "GET services/{*target}", inspect, "A service, a slot or a task. With the last `mesh-version` header as `after`, it waits a moment for a change")
             .query(&[("after", "integer")])
             .gives(Body::json::<Inspected>()),
         Route::new(Read, "GET tasks", tasks, "List the live tasks, or all").query(&[("service", "string"), ("project", "string"), ("node", "string"), ("all", "boolean")]).lists::<TaskStatus>(),
         Route::new(Read, "GET revisions/{*service}", revisions, "A service's revisions, oldest first").lists::<RevisionView>(),
+        Route::new(Deploy, "GET differences/{*service}", differences, "What differs between two kept revisions, value by value")
+            .query(&[("from", "integer"), ("to", "integer")])
+            .lists::<Difference>(),
         Route::new(Read, "GET events", events, "Recent events. With `after`, it waits for later ones")
             .query(&[("service", "string"), ("after", "integer")])
             .lists::<EventView>(),
@@ -62,6 +65,7 @@ async fn services(reader: Reader, Query(filter): Query<Filter>) -> Reply<Respons
             healthy,
             rollout,
             schedule,
+            stuck,
             ..
         } = it;
         let service = &catalog.services[&id];
@@ -75,6 +79,7 @@ async fn services(reader: Reader, Query(filter): Query<Filter>) -> Reply<Respons
             replicas,
             healthy,
             rollout: rollout.state,
+            stuck: stuck.is_some() || rollout.blocked,
             ports: template.networking.ports.iter().map(Port::to_string).collect(),
             runs: template.summary(),
             next_tick: schedule.as_ref().and_then(|it| it.next),
@@ -84,7 +89,11 @@ async fn services(reader: Reader, Query(filter): Query<Filter>) -> Reply<Respons
         }
     };
     let is_there = |it: &Service| node.is_none() || it.tasks.values().any(|task| task.node == node);
-    let statuses = view.statuses(|it| filter.covers(it) && is_there(it)).await;
+    let only = filter.service.as_ref().map(|name| catalog.find_service(name)).transpose()?;
+    let is_wanted = |it: &Service| {
+        filter.covers(it) && is_there(it) && only.is_none_or(|only| only.id == it.id)
+    };
+    let statuses = view.statuses(is_wanted).await;
     Ok(view.reply(Vec::from_iter(statuses.into_iter().map(summary))))
 }
 
@@ -173,8 +182,28 @@ async fn revisions(reader: Reader, Path(name): Path<String>) -> Reply<Response> 
         compared_with: service.predecessor(*number),
         runs: revision.template.summary(),
         actor: revision.actor.0.clone(),
+        undo_target: service.undo_target() == Some(*number),
+        runs_again: service.would_run_again(*number),
     });
     Ok(view.reply(revisions.collect::<Vec<_>>()))
+}
+
+#[derive(Deserialize)]
+struct Between {
+    from: RevisionNo,
+    to: RevisionNo,
+}
+
+async fn differences(
+    reader: Reader,
+    Path(name): Path<String>,
+    Query(Between { from, to }): Query<Between>,
+) -> Reply<Response> {
+    let view = reader.view().await;
+    let differences = view.catalog.find_service(&name)?.differences_between(from, to);
+    Ok(view.reply(differences.ok_or_else(|| {
+        FailureKind::NotFound.because(format!("{name} does not keep both revision {from} and {to}"))
+    })?))
 }
 
 /// With `after`, it waits a while for events beyond that number.

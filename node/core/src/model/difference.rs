@@ -10,7 +10,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Scale, Service, Template};
-use crate::{ids::Digest, text};
+use crate::{
+    ids::{Digest, RevisionNo},
+    text,
+};
 
 const MAX_DIFFERENCES: usize = 256;
 const VALUE_BYTES: usize = 200;
@@ -63,7 +66,28 @@ impl Template {
 
 impl Service {
     pub fn differences_from(&self, old: &Self) -> Vec<Difference> {
-        let (new, old) = (self.values(), old.values());
+        self.differences(old.values(), self.values())
+    }
+
+    /// Nothing unless it keeps both.
+    pub fn differences_between(&self, old: RevisionNo, new: RevisionNo) -> Option<Vec<Difference>> {
+        let values = |number| {
+            let mut values = BTreeMap::new();
+            flatten(
+                "",
+                serde_json::to_value(&self.revisions.get(&number)?.template).ok()?,
+                &mut values,
+            );
+            Some(values)
+        };
+        Some(self.differences(values(old)?, values(new)?))
+    }
+
+    fn differences(
+        &self,
+        old: BTreeMap<String, String>,
+        new: BTreeMap<String, String>,
+    ) -> Vec<Difference> {
         let keys: BTreeSet<_> = new.keys().chain(old.keys()).collect();
         let difference = |key: &String| {
             let [old, new] = [&old, &new].map(|it| it.get(key).map(|value| shown(key, value)));

@@ -20,11 +20,18 @@ use mesh_os::clock;
 use mesh_wire::log::{LogId, Window};
 use serde::Deserialize;
 use source::Source;
-use tokio::{sync::mpsc, time::timeout};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, timeout},
+};
 
 use super::{Reply, openapi, openapi::Route, target::Target, view::Reader};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
+/// That grows with the time since a line or a change, up to this.
+const QUIET_FOLLOW_INTERVAL: Duration = Duration::from_secs(2);
+/// It is longer too where there are many logs to ask for.
+const FOLLOW_INTERVAL_PER_LOG: Duration = Duration::from_millis(20);
 /// With a page from each, this bounds what is held in order to merge it.
 const LOGS_AT_ONCE: usize = 64;
 
@@ -132,6 +139,7 @@ async fn gather(
 ) {
     let (mut sources, mut window) =
         (Sources::new(), Window { tail: options.tail, since: options.since });
+    let mut news = (None, Instant::now());
     loop {
         // The targets and the project were checked at the start.
         let catalog = reader.replica.catalog();
@@ -145,10 +153,15 @@ async fn gather(
                 return;
             }
         }
-        if !options.follow
-            || targets.is_empty()
-            || timeout(FOLLOW_INTERVAL, output.closed()).await.is_ok()
-        {
+        let (logs, latest) =
+            (open.len() as u32, Some((catalog.index, open.iter().map(|it| it.latest).max())));
+        if news.0 != latest {
+            news = (latest, Instant::now());
+        }
+        let pause = (news.1.elapsed() / 10)
+            .clamp(FOLLOW_INTERVAL, QUIET_FOLLOW_INTERVAL)
+            .max(FOLLOW_INTERVAL_PER_LOG * logs);
+        if !options.follow || targets.is_empty() || timeout(pause, output.closed()).await.is_ok() {
             return;
         }
     }

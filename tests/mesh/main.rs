@@ -56,6 +56,7 @@ mod stats;
 mod stuck;
 mod suspend;
 mod traefik;
+mod ui;
 mod updates;
 mod upgrades;
 mod volumes;

@@ -93,7 +93,8 @@ fn the_description_is_valid_and_every_read_answers_as_it_says() {
                     .replace("{service}", "web")
                     .replace("{project}", "app")
                     .replace("{node}", "n0")
-                    + "?all=true"),
+                    .replace("{digest}", &"0".repeat(64))
+                    + "?all=true&from=1&to=2"),
             );
             assert_eq!(status, 200, "{path}");
             (schemas[path], answers[path]) = (schema.clone(), serde_json::from_str(&body).unwrap());

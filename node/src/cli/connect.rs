@@ -55,6 +55,20 @@ impl Destination {
         Ok(())
     }
 
+    /// Those that take another command to the same mesh.
+    pub fn flags(&self) -> Vec<String> {
+        let socket = self.socket.as_ref().map(|it| it.display().to_string());
+        let given = [
+            ("--host", self.hosts.clone()),
+            ("--context", self.context.clone()),
+            ("--socket", socket),
+        ];
+        given
+            .into_iter()
+            .find_map(|(flag, value)| Some(vec![flag.into(), value?]))
+            .unwrap_or_default()
+    }
+
     /// Nothing for a node on this host.
     fn elsewhere(&self) -> Result<Option<Context>> {
         if let Some(host) = self.hosts.clone() {

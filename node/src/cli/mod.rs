@@ -20,6 +20,7 @@ mod output;
 mod policy;
 mod progress;
 mod reads;
+mod replay;
 mod request;
 mod rollout;
 mod scaffold;
@@ -28,6 +29,7 @@ mod services;
 mod simulate;
 mod stats;
 mod storage;
+mod ui;
 mod volume;
 mod wait;
 mod webhook;
@@ -66,6 +68,8 @@ enum Command {
     Exec(exec::Options),
     /// Run a command once in a new task of a service, and exit with its status
     Run(exec::RunOptions),
+    /// Open the dashboard in a browser, served from this machine
+    Ui(ui::Options),
     #[command(flatten)]
     Remote(Remote),
     /// Save meshes elsewhere by name, and choose among them
@@ -146,6 +150,10 @@ fn run(command: Command, destination: Destination) -> Result<u8> {
         Command::Run(options) => {
             block_on(destination.call(async |client, _| exec::run(client, options).await))
         }
+        Command::Ui(options) => {
+            let flags = destination.flags();
+            done(block_on(destination.call(async |client, _| ui::ui(client, flags, options).await)))
+        }
         Command::Remote(command) => block_on(destination.call(async |client, is_elsewhere| {
             Ok(call(client, is_elsewhere, command).await? as u8)
         })),
@@ -168,6 +176,7 @@ async fn call(client: &Client, is_elsewhere: bool, command: Remote) -> Result<Ex
     match command {
         Remote::Deploy(options) => deploy::deploy(client, options).await,
         Remote::Reads(command) => reads::run(client, command).await.map(|()| Exit::Done),
+
         Remote::Stats(options) => stats::stats(client, options).await.map(|()| Exit::Done),
         Remote::Access(command) => access::run(client, command).await.map(|()| Exit::Done),
         Remote::Request(options) => request::request(client, options).await.map(|()| Exit::Done),

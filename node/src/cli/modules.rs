@@ -3,25 +3,34 @@
 use std::{path::Path, sync::Arc};
 
 use anyhow::{Context, Result};
-use mesh_api::client::{self, Client, escape};
+use mesh_api::{
+    Failure, FailureKind,
+    client::{self, Client, escape},
+};
 use mesh_compose::{MAX_MODULE_BYTES, read_bytes};
-use mesh_core::ids::Digest;
+use mesh_core::{ids::Digest, policy::Hook, text};
 use mesh_policy_host::{Cache, Program, cache};
 
 use crate::load_failure::load_failure;
 
 /// `module` is a file or a name. Only a name from `policy add` takes a node.
 pub async fn load(client: &Client, module: &str) -> Result<(Digest, Arc<Program>)> {
-    let wasm = match cache::shipped(module) {
-        _ if module.contains('/') || module.ends_with(".wasm") || Path::new(module).is_file() => {
-            read_bytes(module.as_ref(), MAX_MODULE_BYTES)?
-        }
-        Some(wasm) => wasm.to_vec(),
-        None => {
-            client::bytes(client.read(&format!("policies/{}", escape(module))).await?).await?.into()
-        }
+    let is_file = module.contains('/') || module.ends_with(".wasm") || Path::new(module).is_file();
+    let wasm = if is_file {
+        read_bytes(module.as_ref(), MAX_MODULE_BYTES)?
+    } else {
+        named(client, module).await?
     };
     compile(module, wasm).await
+}
+
+pub async fn named(client: &Client, name: &str) -> Result<Vec<u8>> {
+    match cache::shipped(name) {
+        Some(wasm) => Ok(wasm.to_vec()),
+        None => Ok(client::bytes(client.read(&format!("policies/{}", escape(name))).await?)
+            .await?
+            .into()),
+    }
 }
 
 pub async fn compile(name: &str, wasm: Vec<u8>) -> Result<(Digest, Arc<Program>)> {
@@ -29,4 +38,13 @@ pub async fn compile(name: &str, wasm: Vec<u8>) -> Result<(Digest, Arc<Program>)
     let (directory, digest) = (tempfile::tempdir()?, Digest::of(&wasm));
     let program = Cache::new(directory.path().into())?.get(digest, async { Ok(wasm) }).await;
     Ok((digest, program.map_err(load_failure).with_context(|| format!("cannot use {name}"))?))
+}
+
+pub fn require(program: &Program, module: &str, hook: Hook) -> Result<(), Failure> {
+    let lack = || format!("{module} has no {hook} hook, only {}", text::list(program.hooks()));
+    program
+        .hooks()
+        .contains(&hook)
+        .then_some(())
+        .ok_or_else(|| FailureKind::Invalid.because(lack()))
 }

@@ -13,15 +13,16 @@ use mesh_api::{
 use mesh_compose::{MAX_MODULE_BYTES, read_bytes};
 use mesh_core::{
     catalog::refuse_older_nodes,
-    policy::{Answer, BUILT_IN, Hook, Question},
+    policy::{BUILT_IN, Hook},
     text,
 };
-use mesh_policy_host::Program;
+
 use serde_json::{Map, Value, json};
 
 use super::{
     modules, output,
     output::{or_dash, say, show, table},
+    replay::{Replayed, complete},
     scaffold,
     scaffold::Language,
     simulate,
@@ -150,21 +151,12 @@ async fn list(client: &Client) -> Result<()> {
     Ok(())
 }
 
-fn require(program: &Program, module: &str, hook: Hook) -> Result<(), Failure> {
-    let lack = || format!("{module} has no {hook} hook, only {}", text::list(program.hooks()));
-    program
-        .hooks()
-        .contains(&hook)
-        .then_some(())
-        .ok_or_else(|| FailureKind::Invalid.because(lack()))
-}
-
 async fn run(client: &Client, module: &str, hook: Hook) -> Result<()> {
     let question = read_question(hook).map_err(|error| {
         FailureKind::Invalid.because(format!("standard input is no {hook} question: {error:#}"))
     })?;
     let (_, program) = modules::load(client, module).await?;
-    require(&program, module, hook)?;
+    modules::require(&program, module, hook)?;
     let run = program.ask(hook, question, None).await;
     run.output.lines().for_each(output::note);
     match run.answer {
@@ -192,25 +184,6 @@ fn read_question(hook: Hook) -> Result<Value> {
     complete(given.into())
 }
 
-/// With blanks for the fields that were left out, or that came after it was recorded.
-fn complete(question: Value) -> Result<Value> {
-    let mut question: Question = serde_json::from_value(question)?;
-    let context = question.context_mut();
-    for json in [&mut context.settings, &mut context.extra].into_iter().filter(|it| it.is_empty()) {
-        *json = "{}".into();
-    }
-    Ok(serde_json::to_value(question)?)
-}
-
-#[derive(serde::Serialize)]
-struct Replayed {
-    recorded: DecisionView,
-    answer: Option<Value>,
-    error: Option<String>,
-    /// A reason in other words is no other decision.
-    differs: bool,
-}
-
 async fn replay(
     client: &Client,
     module: &str,
@@ -220,7 +193,7 @@ async fn replay(
 ) -> Result<()> {
     let mut decisions = client.get::<Why>(&format!("why/{}", escape(service))).await?.decisions;
     let (digest, program) = modules::load(client, module).await?;
-    hook.map_or(Ok(()), |hook| require(&program, module, hook))?;
+    hook.map_or(Ok(()), |hook| modules::require(&program, module, hook))?;
     decisions
         .retain(|it| program.hooks().contains(&it.hook) && hook.is_none_or(|hook| hook == it.hook));
     // A command cannot say which hooks it is for. So take those that it has answered, or else those
@@ -236,27 +209,7 @@ async fn replay(
     }
     let mut replayed = Vec::new();
     for recorded in decisions {
-        let mut question =
-            complete(recorded.question.clone()).unwrap_or_else(|_| recorded.question.clone());
-        if let Some((given, held)) =
-            settings.as_ref().zip(question.pointer_mut("/context/settings"))
-        {
-            *held = serde_json::to_string(given)?.into();
-        }
-        let answer = program.ask(recorded.hook, question, None).await.answer;
-        let before = serde_json::from_value::<Answer>(recorded.answer.clone());
-        let differs = match &answer {
-            Ok(answer) => {
-                recorded.error.is_some() || !before.is_ok_and(|it| it.agrees_with(answer))
-            }
-            Err(_) => recorded.error.is_none(),
-        };
-        replayed.push(Replayed {
-            recorded,
-            answer: answer.as_ref().ok().map(Answer::to_json),
-            error: answer.err(),
-            differs,
-        });
+        replayed.push(Replayed::by(&program, recorded, settings.as_ref()).await?);
     }
     show(&replayed, |all| {
         for Replayed { recorded, answer, error, .. } in all.iter().filter(|it| it.differs) {

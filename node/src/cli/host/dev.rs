@@ -11,7 +11,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use mesh_api::{LogLine, NodeView, client, client::Client};
+use futures::FutureExt;
+use mesh_api::{
+    LogLine, NodeView, client,
+    client::{Client, Connecting, Connector},
+};
 use mesh_compose::Project;
 use mesh_core::{
     ingress::has_traefik_labels,
@@ -31,6 +35,7 @@ use crate::cli::{
     logs,
     output::{self, say},
     reads,
+    ui::Server,
     wait::{WaitOptions, Waiter},
 };
 
@@ -109,6 +114,9 @@ async fn run(
         client.change("settings", setting).await?;
     }
     show_addresses(&client, &project).await?;
+    let flags = vec!["--socket".into(), nodes[0].data.socket().display().to_string()];
+    let dashboard = Server::bind(Server::ANY_PORT, flags).await?;
+    say(format_args!("dashboard: {}", dashboard.address()));
     say("Other meshnode commands find this mesh by themselves. Ctrl-C ends it.");
 
     let releases: Vec<_> = [project].into_iter().chain(next).collect();
@@ -126,7 +134,24 @@ async fn run(
         }
         Ok(())
     };
-    tokio::try_join!(deploying, stream(nodes, &names)).map(drop)
+    let any_node = Client::over(AnyNode(nodes.iter().map(|it| it.data.socket()).collect()));
+    tokio::try_join!(deploying, stream(nodes, &names), dashboard.serve(&any_node).map(Ok)).map(drop)
+}
+
+/// The first that answers, so that any of them may be killed.
+struct AnyNode(Vec<PathBuf>);
+
+impl Connector for AnyNode {
+    fn connect(&self) -> Connecting<'_> {
+        Box::pin(async {
+            for socket in &self.0 {
+                if let Ok(stream) = client::open_socket(socket).await {
+                    return Ok(Box::new(stream) as _);
+                }
+            }
+            bail!("no node is running")
+        })
+    }
 }
 
 /// No authority could reach this mesh, and a user may not have the usual ports.

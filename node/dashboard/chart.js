@@ -1,0 +1,53 @@
+// A line chart of the last few minutes.
+
+import { html, nothing, svg } from "./vendor/lit-html.js";
+
+const WIDTH = 300;
+const HEIGHT = 60;
+const SHORTEST_SPAN = 15_000;
+/** Between two samples, beyond which the line is broken. */
+const GAP = 15_000;
+
+/**
+ * @typedef {object} Series
+ * @property {string} name
+ * @property {[number, number | undefined][]} points Each a time and a value.
+ */
+
+/**
+ * The first series is solid, and the second dashed.
+ * @param {string} title
+ * @param {Series[]} series
+ * @param {(value: number | undefined) => string} format
+ */
+export function chart(title, series, format) {
+  const points = series.flatMap((it) => it.points);
+  const end = Math.max(0, ...points.map(([time]) => time));
+  const span = Math.max(SHORTEST_SPAN, ...points.map(([time]) => end - time));
+  const known = points.flatMap(([, value]) => value ?? []);
+  const peak = known.length > 0 ? Math.max(...known) : undefined;
+
+  /** @param {Series} it */
+  const line = (it) => {
+    const steps = it.points.map(([time, value], at) => {
+      if (value == null) return "";
+      const [before, was] = it.points[at - 1] ?? [];
+      const x = WIDTH * (1 - (end - time) / span);
+      const y = HEIGHT - 2 - (HEIGHT - 8) * (value / (peak || 1));
+      return `${was != null && time - (before ?? 0) < GAP ? "L" : "M"}${x.toFixed(1)} ${y.toFixed(1)}h0`;
+    });
+    return steps.join("");
+  };
+  /** @type {(it: Series, at: number) => unknown} */
+  const latest = (it, at) => html`<div class="series-${at}">
+    <b>${format(it.points.at(-1)?.[1])}</b>${series.length > 1 ? html`<small><i></i>${it.name}</small>` : nothing}
+  </div>`;
+  return html`<figure class="card chart ${series.length > 1 ? "double" : ""}">
+    <figcaption>${title}</figcaption>
+    <div class="latest">${series.map(latest)}</div>
+    <svg viewBox="0 0 ${WIDTH} ${HEIGHT}" preserveAspectRatio="none" aria-hidden="true">
+      ${series.map((it, at) => svg`<path class="series-${at}" d=${line(it)}/>`)}
+    </svg>
+    <footer><span>last ${span < 90_000 ? `${Math.round(span / 1_000)} s` : `${Math.round(span / 60_000)} min`}</span><span>${peak == null ? "nothing measured" : `peak ${format(peak)}`}</span></footer>
+  </figure>`;
+}

@@ -1,0 +1,81 @@
+// Asking before a change: what will happen, and the command that does the same.
+
+import { asApiError } from "./api.js";
+import { notices } from "./parts.js";
+import { html, nothing, render } from "./vendor/lit-html.js";
+
+/** @import { Schemas } from "./api.js" */
+
+/**
+ * @typedef {object} Plan
+ * @property {unknown[]} effects
+ * @property {string} command
+ * @property {() => Promise<Schemas["Changed"]>} [apply] Absent if there is nothing to do.
+ */
+
+/**
+ * @typedef {object} Action
+ * @property {string} verb
+ * @property {string} subject
+ * @property {() => Promise<Plan> | Plan} plan
+ * @property {(replan: () => void) => unknown} [fields]
+ * @property {boolean} [isDestructive]
+ */
+
+/**
+ * @param {Action} action
+ * @param {() => void} onChange
+ */
+export function confirm({ verb, subject, plan: makePlan, fields, isDestructive }, onChange) {
+  const dialog = document.body.appendChild(document.createElement("dialog"));
+  dialog.setAttribute("aria-label", `${verb} ${subject}`);
+  dialog.addEventListener("close", () => dialog.remove());
+  /** @type {{plan?: Plan, error?: string, warnings?: string[], isBusy?: boolean}} */
+  let now = {};
+  let latest = 0;
+
+  /** @param {typeof now} next */
+  const show = (next) => {
+    now = next;
+    const { plan, error, warnings, isBusy } = now;
+    const question = html`${fields?.(replan)}
+      ${plan ? html`<ul class="effects">${plan.effects.map((it) => html`<li>${it}</li>`)}</ul>` : nothing}
+      ${plan ? html`<p class="muted">The same from a terminal:</p><code class="command">${plan.command}</code>` : nothing}
+      ${isBusy && !plan ? html`<p class="muted">Finding out what would happen…</p>` : nothing}`;
+    const go = html`<button class=${isDestructive ? "primary destructive" : "primary"} ?disabled=${!plan?.apply || isBusy}>${verb}</button>`;
+    const content = html`<form @submit=${apply}>
+      <h2>${verb} ${subject}</h2>
+      ${warnings ? notices(warnings.map((reason) => ({ tone: "warning", title: "Done, with a warning", reason }))) : question}
+      <div role="alert">${error ? notices([{ tone: "bad", title: "That does not work", reason: error }]) : nothing}</div>
+      <div class="actions"><button type="button" @click=${() => dialog.close()}>${warnings ? "Close" : "Cancel"}</button>${warnings ? nothing : go}</div>
+    </form>`;
+    render(content, dialog);
+  };
+  const replan = async () => {
+    const turn = ++latest;
+    show({ plan: now.plan, isBusy: true });
+    const next = await Promise.resolve()
+      .then(makePlan)
+      .then(
+        (plan) => ({ plan }),
+        (error) => ({ error: asApiError(error).message }),
+      );
+    if (turn === latest) show(next);
+  };
+  /** @param {Event} event */
+  const apply = async (event) => {
+    event.preventDefault();
+    const { plan, isBusy } = now;
+    if (!plan?.apply || isBusy) return;
+    show({ plan, isBusy: true });
+    try {
+      const { warnings } = await plan.apply();
+      warnings.length > 0 ? show({ warnings }) : dialog.close();
+    } catch (error) {
+      show({ plan, error: asApiError(error).message });
+    }
+    onChange();
+  };
+  replan();
+  dialog.showModal();
+}

@@ -1,0 +1,83 @@
+// Figures, times and names as people read them. What is not known is a dash, and never zero.
+
+/** @typedef {number | null | undefined} Figure */
+
+const FIGURES = new Intl.NumberFormat(undefined, { maximumSignificantDigits: 3 });
+const RELATIVE = new Intl.RelativeTimeFormat("en", { style: "short" });
+
+/**
+ * @param {Figure} value
+ * @param {string} [unit]
+ */
+export function figure(value, unit = "") {
+  return value == null || Number.isNaN(value) ? "–" : FIGURES.format(Math.round(value * 100) / 100) + unit;
+}
+
+/** @param {Figure} ratio */
+export const percent = (ratio) => figure(ratio == null ? ratio : ratio * 100, "%");
+/** @param {Figure} value */
+export const rate = (value) => figure(value, "/s");
+/** @param {Figure} value */
+export const millis = (value) => figure(value, " ms");
+
+/** @param {Figure} value */
+export function bytes(value) {
+  if (value == null) return "–";
+  return value < 1000 * 2 ** 20 ? figure(value / 2 ** 20, " MiB") : figure(value / 2 ** 30, " GiB");
+}
+
+/**
+ * @param {number} number
+ * @param {string} noun
+ */
+export function count(number, noun) {
+  return `${number.toLocaleString()} ${noun}${number === 1 ? "" : "s"}`;
+}
+
+/** @param {string | number} time */
+export function clock(time) {
+  return new Date(time).toLocaleTimeString(undefined, { hourCycle: "h23" });
+}
+
+/** @param {string} time */
+export function relative(time) {
+  const seconds = (Date.parse(time) - Date.now()) / 1000;
+  /** @type {[Intl.RelativeTimeFormatUnit, number][]} */
+  const units = [
+    ["day", 86_400],
+    ["hour", 3_600],
+    ["minute", 60],
+  ];
+  const unit = units.find(([, size]) => Math.abs(seconds) >= size);
+  if (unit) return RELATIVE.format(Math.trunc(seconds / unit[1]), unit[0]);
+  return seconds > 5 ? "within a minute" : "just now";
+}
+
+/** @param {{project?: string | null, name?: string, service?: string | null}} subject */
+export function fullName({ project, name, service }) {
+  return `${project}/${name ?? service}`;
+}
+
+/** @type {string[]} The flags that lead a command to this mesh. */
+export const destination = [];
+
+/**
+ * A command line that a shell reads as these words.
+ * @param {(string | number)[]} words
+ */
+export function command(...words) {
+  const quoted = [...words, ...destination]
+    .map(String)
+    .map((word) => (/^[\w./=:@-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`));
+  return ["meshnode", ...quoted].join(" ");
+}
+
+/**
+ * @template T
+ * @param {T[]} items
+ * @param {(item: T) => Figure} value
+ */
+export function sum(items, value) {
+  const known = items.map(value).filter((it) => it != null);
+  return known.length > 0 ? known.reduce((a, b) => a + b) : undefined;
+}

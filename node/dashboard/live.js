@@ -1,0 +1,113 @@
+// Keeping a page's data current for as long as the page is open and in view.
+
+import { asApiError, request } from "./api.js";
+
+const TIMEOUT = 8_000;
+const RETRY_PAUSE = 2_000;
+
+/**
+ * The last answer of a route, which stays when a later request fails.
+ * @template T
+ * @typedef {object} Feed
+ * @property {T} [data]
+ * @property {string} [version]
+ * @property {import("./api.js").ApiError} [error]
+ * @property {boolean} [stale]
+ * @property {number} [at]
+ * @property {boolean} waits
+ * @property {() => void} refresh
+ */
+
+/**
+ * @template T
+ * @typedef {object} Polling
+ * @property {number | ((data: T) => number)} pause
+ * @property {number} [timeout] For a route that waits for a change.
+ * @property {(data: T) => void} [received]
+ */
+
+export class Live {
+  #ending = new AbortController();
+  /** @type {Feed<unknown>[]} */
+  feeds = [];
+
+  /** @param {() => void} redraw */
+  constructor(redraw) {
+    this.redraw = redraw;
+  }
+
+  get signal() {
+    return this.#ending.signal;
+  }
+
+  close() {
+    this.#ending.abort();
+  }
+
+  refresh() {
+    for (const feed of this.feeds) feed.refresh();
+  }
+
+  /**
+   * @template T
+   * @param {string | ((feed: Feed<T>) => string | undefined)} route Nothing is asked while it gives none.
+   * @param {Polling<T>} polling
+   * @returns {Feed<T>}
+   */
+  feed(route, { pause, timeout = TIMEOUT, received }) {
+    let [wake, isDue] = [() => {}, false];
+    /** @type {Feed<T>} */
+    const feed = {
+      waits: timeout > TIMEOUT,
+      refresh() {
+        isDue = true;
+        wake();
+      },
+    };
+    /** @param {string} address */
+    const ask = async (address) => {
+      const signal = AbortSignal.any([this.signal, AbortSignal.timeout(timeout)]);
+      const response = await request(`v1/${address}`, { signal });
+      const data = /** @type {T} */ (await response.json());
+      const { headers } = response;
+      Object.assign(feed, {
+        data,
+        error: undefined,
+        at: Date.now(),
+        stale: headers.has("mesh-stale"),
+        version: headers.get("mesh-version"),
+      });
+      received?.(data);
+      return typeof pause === "number" ? pause : pause(data);
+    };
+    const run = async () => {
+      for (await inView(); !this.signal.aborted; await inView()) {
+        isDue = false;
+        const address = typeof route === "string" ? route : route(feed);
+        let wait = RETRY_PAUSE;
+        try {
+          if (address) wait = await ask(address);
+          if (feed.stale) wait = Math.min(wait, 5 * RETRY_PAUSE);
+        } catch (error) {
+          feed.error = asApiError(error);
+        }
+        if (address) this.redraw();
+        if (isDue) continue;
+        await new Promise((resolve) => {
+          wake = () => resolve(undefined);
+          setTimeout(wake, wait);
+        });
+      }
+    };
+    this.feeds.push(feed);
+    run();
+    return feed;
+  }
+}
+
+/** A tab in the background asks nothing of the mesh. */
+export async function inView() {
+  while (document.hidden) {
+    await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
+  }
+}

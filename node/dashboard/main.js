@@ -1,0 +1,129 @@
+// The frame around every page, and which page an address stands for.
+
+import { request } from "./api.js";
+import { confirm } from "./dialog.js";
+import { clock, destination } from "./format.js";
+import { Live } from "./live.js";
+import { decisionPage } from "./pages/decision.js";
+import { nodePage, nodesPage } from "./pages/nodes.js";
+import { overviewPage } from "./pages/overview.js";
+import { rolloutPage } from "./pages/rollout.js";
+import { servicePage } from "./pages/service.js";
+import { empty, heading, notices, state } from "./parts.js";
+import { html, nothing, render } from "./vendor/lit-html.js";
+
+/** @import { Schemas } from "./api.js" */
+/** @import { Feed } from "./live.js" */
+
+/**
+ * What a page is given. It returns the function that draws it.
+ * @typedef {object} Context
+ * @property {Live} live Ends with the page.
+ * @property {Feed<Schemas["NodeView"][]>} nodes
+ * @property {(action: import("./dialog.js").Action, role?: Schemas["AccessRole"], label?: string) => unknown} button
+ */
+
+const ROLES = ["read", "deploy", "admin"];
+/** So that a flood of output cannot keep the page busy. */
+const DRAW_INTERVAL = 50;
+
+let isDrawDue = false;
+function redraw() {
+  if (isDrawDue) return;
+  isDrawDue = true;
+  setTimeout(() => {
+    isDrawDue = false;
+    draw();
+  }, DRAW_INTERVAL);
+}
+
+// Before any feed begins, as its answer draws the page.
+destination.push(...(await (await request("flags", {})).json()));
+const frame = new Live(redraw);
+/** @type {Feed<Schemas["NodeView"][]>} */
+const nodes = frame.feed("nodes", { pause: 2_000 });
+/** @type {Feed<Schemas["CallerView"]>} */
+const caller = frame.feed("caller", { pause: 600_000 });
+
+/** @type {Context["button"]} */
+function button(action, role = "deploy", label = action.verb) {
+  const lacks = caller.data != null && ROLES.indexOf(caller.data.role) < ROLES.indexOf(role);
+  const refresh = () => [frame, page.live].map((it) => it.refresh());
+  return html`<button ?disabled=${lacks} title=${lacks ? `It takes the role ${role}` : nothing} @click=${() => confirm(action, refresh)}>${label}</button>`;
+}
+
+function open() {
+  const [kind = "", ...names] = location.hash
+    .slice(2)
+    .split("/")
+    .map((it) => new URLSearchParams(`it=${it}`).get("it") ?? "");
+  const live = new Live(redraw);
+  const [context, service] = [{ live, nodes, button }, names.slice(0, 2).join("/")];
+  /** @type {Record<string, () => () => unknown>} */
+  const pages = {
+    "/0": () => overviewPage(context),
+    "nodes/0": () => nodesPage(context),
+    "nodes/1": () => nodePage(context, names[0]),
+    "services/2": () => servicePage(context, service),
+    "rollouts/2": () => rolloutPage(context, service),
+    "decisions/3": () => decisionPage(context, service, names[2]),
+  };
+  const unknown = () => html`${heading([], "No such page")}${empty(html`Start from the <a href="#/">overview</a>.`)}`;
+  // An element of its own, so that no field keeps what was typed on another page.
+  return { kind, live, view: pages[`${kind}/${names.length}`]?.() ?? unknown, element: document.createElement("main") };
+}
+
+/** @returns {{word: string, tone: import("./parts.js").Tone, notice?: import("./parts.js").Notice}} */
+function freshness() {
+  // One that waits for a change would keep an old error for as long.
+  const feeds = [...frame.feeds, ...page.live.feeds].filter((it) => !it.waits);
+  // Any role may list the nodes, so a refusal there means that the credential is gone.
+  const failed = nodes.error ? nodes : feeds.find((it) => it.error?.kind === "unreachable");
+  if (failed) {
+    const shown = nodes.at ? ` What you see is from ${clock(Math.min(nodes.at, failed.at ?? nodes.at))}.` : "";
+    return {
+      word: "cut off",
+      tone: "bad",
+      notice: {
+        tone: "bad",
+        title: "Cut off from the mesh",
+        reason: `Trying again, as ${failed.error?.message}.${shown}`,
+      },
+    };
+  }
+  if (feeds.some((it) => it.stale)) {
+    const reason = "A quorum or a supervisor does not answer, so this is what one node last knew.";
+    return { word: "stale", tone: "warning", notice: { tone: "warning", title: "This may be out of date", reason } };
+  }
+  return nodes.data ? { word: "live", tone: "good" } : { word: "connecting", tone: "busy" };
+}
+
+function draw() {
+  const { word, tone, notice } = freshness();
+  /** @type {(kind: string, name: string) => unknown} */
+  const tab = (kind, name) =>
+    html`<a href="#/${kind}" aria-current=${page.kind === kind ? "page" : nothing}>${name}</a>`;
+  render(page.view(), page.element);
+  const content = html`<header class="top"><div>
+      <span class="brand"><img src="icon.svg" alt="" width="22" height="22">meshnode</span>
+      <nav aria-label="Pages">${tab("", "Overview")}${tab("nodes", "Nodes")}</nav>
+      <span class="caller">${[destination[0] !== "--socket" && destination[1], caller.data?.actor, caller.data?.role].filter(Boolean).join(" · ")}</span>
+      ${state(word, tone)}
+    </div></header>
+    <div class="freshness" role="status">${notices(notice ? [notice] : [])}</div>
+    ${page.element}`;
+  render(content, document.body);
+  document.title = `${page.element.querySelector("h1")?.textContent} · meshnode`;
+}
+
+let page = open();
+draw();
+addEventListener("hashchange", () => {
+  page.live.close();
+  document.querySelector("dialog")?.close();
+  page = open();
+  draw();
+  scrollTo(0, 0);
+  page.element.tabIndex = -1;
+  page.element.focus({ preventScroll: true });
+});

@@ -1,0 +1,122 @@
+// The nodes, and one of them.
+
+import { activate, drain } from "../actions.js";
+import { bytes, count, fullName, percent, rate } from "../format.js";
+import { empty, facts, heading, nodeLink, notices, section, serviceLink, state, table, to, waiting } from "../parts.js";
+import { statsPause, total } from "../usage.js";
+import { html, nothing } from "../vendor/lit-html.js";
+
+/** @import { Schemas } from "../api.js" */
+/** @import { Feed, Live } from "../live.js" */
+/** @import { Context } from "../main.js" */
+/** @typedef {Schemas["NodeView"]} Node */
+
+/** @param {Node} node */
+const role = ({ leader, voter }) => (leader ? "leader" : voter ? "voter" : "member");
+
+/** @param {Node} node */
+const condition = (node) =>
+  html`${state(node.state)} ${node.availability === "active" ? nothing : html`<span class="tag">${node.availability}</span>`}`;
+
+/** @type {(button: Context["button"], node: Node) => unknown} */
+const action = (button, node) =>
+  button(["drained", "removing"].includes(node.availability) ? activate(node) : drain(node), "admin");
+
+/** @param {Live} live */
+function follow(live) {
+  /** @type {Feed<Schemas["TaskStats"][]>} */
+  const stats = live.feed("stats", { pause: (tasks) => 2_000 + statsPause(tasks) });
+  /** @type {Feed<Schemas["VolumeView"][]>} */
+  const volumes = live.feed("volumes", { pause: 30_000 });
+  return {
+    /** @param {Node} node */
+    tasksOn: (node) => stats.data?.filter((it) => it.node === node.name && !node.successor),
+    /** @param {Node} node */
+    volumesOn: (node) => volumes.data?.filter((it) => [...it.nodes, ...it.unused_copies].includes(node.name)),
+  };
+}
+
+/** @param {Context} context */
+export function nodesPage({ live, nodes, button }) {
+  const { tasksOn, volumesOn } = follow(live);
+  /** @param {Node} node */
+  const row = (node) => {
+    const { cpu, memory } = total(tasksOn(node) ?? []);
+    return [
+      nodeLink(node.name),
+      condition(node),
+      role(node),
+      node.version,
+      percent(cpu),
+      bytes(memory),
+      node.tasks,
+      volumesOn(node)?.length ?? "–",
+      action(button, node),
+    ];
+  };
+  return () => {
+    if (!nodes.data) return waiting("Nodes", nodes);
+    const join = `meshnode start --join ${nodes.data[0]?.address} --token-file FILE`;
+    const advice = html`It takes three nodes to outlast the loss of one. On another host, put the output of <code>meshnode token</code> in a file, and run:`;
+    return html`${heading([], "Nodes")}
+      <p class="lead">CPU and memory are what a node's tasks use. 100% is one core.</p>
+      ${table(["Node", "State", "Role", "Version", "CPU", "Memory", "Tasks", "Volumes", "Action"], nodes.data.map(row))}
+      ${nodes.data.length < 3 ? empty(advice, join) : nothing}`;
+  };
+}
+
+/**
+ * @param {Context} context
+ * @param {string} name
+ */
+export function nodePage({ live, nodes, button }, name) {
+  const { tasksOn, volumesOn } = follow(live);
+  const above = [html`<a href="#/nodes">Nodes</a>`];
+  return () => {
+    if (!nodes.data) return waiting(name, nodes);
+    const node =
+      nodes.data.find((it) => it.name === name && !it.successor) ?? nodes.data.find((it) => it.name === name);
+    if (!node) return html`${heading(above, name)}${empty("The mesh has no node of this name.")}`;
+    const [tasks, volumes] = [tasksOn(node), volumesOn(node)];
+    const taskRows = tasks?.map((it) => [
+      html`<a href=${to("services", it.project, it.service)}>${fullName(it)}.${it.slot}</a>`,
+      percent(it.cpu),
+      bytes(it.memory_bytes),
+      rate(it.requests_per_second),
+    ]);
+    const volumeRows = volumes?.map((it) => [
+      it.name,
+      it.used_by.length > 0 ? it.used_by.map((user) => html`${serviceLink(user)} `) : "–",
+      it.moving_to ? `moving to ${it.moving_to}` : it.nodes.includes(name) ? "–" : "an unused copy",
+    ]);
+    const unknown = Object.entries(node.unknown_tasks).map(([id, what]) => ({
+      tone: /** @type {const} */ ("warning"),
+      title: "It runs a task that the mesh does not know",
+      reason: html`${what}. <code>meshnode stop ${id}</code> ends it.`,
+    }));
+    const noTasks =
+      node.state === "lost"
+        ? `It had ${count(node.tasks, "task")} when it was lost.`
+        : tasks
+          ? "It runs no task."
+          : "Measuring…";
+    return html`${heading(above, name, condition(node), action(button, node))}
+      ${notices(unknown)}
+      <div class="card">${facts([
+        ["Role", role(node)],
+        ["Address", html`<code>${node.address}</code>`],
+        ["Version", `${node.version}, up to format ${node.format}`],
+        ["Containers", node.engine ? "its engine answers" : "it has no engine, and runs only processes"],
+        [
+          "Labels",
+          Object.entries(node.labels)
+            .map(([key, value]) => `${key}=${value}`)
+            .join(", "),
+        ],
+      ])}</div>
+      <div class="columns">
+        ${section("Tasks", taskRows?.length ? table(["Task", "CPU", "Memory", "Requests"], taskRows) : empty(noTasks))}
+        ${section("Volumes", volumeRows?.length ? table(["Volume", "Used by", "Notes"], volumeRows) : empty("It holds no volume."))}
+      </div>`;
+  };
+}

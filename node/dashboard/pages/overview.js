@@ -1,0 +1,291 @@
+// Is all well? What is not comes first.
+
+import { get, path } from "../api.js";
+import { count, fullName } from "../format.js";
+import {
+  ago,
+  empty,
+  heading,
+  icon,
+  nodeLink,
+  notices,
+  prose,
+  section,
+  serviceLink,
+  state,
+  table,
+  to,
+  toneOf,
+  waiting,
+} from "../parts.js";
+import { html, nothing } from "../vendor/lit-html.js";
+
+/** @import { Schemas } from "../api.js" */
+/** @import { Feed } from "../live.js" */
+/** @import { Notice } from "../parts.js" */
+/** @typedef {Schemas["ServiceView"]} Service */
+
+const EVENTS_SHOWN = 8;
+const NOTICES_SHOWN = 12;
+const SERVICES_SHOWN = 200;
+/** Of the services that are asked about one by one, between two listings of all. */
+const WATCHED = 12;
+const WATCHED_IN_TURN = 3;
+const WATCH_INTERVAL = 2_000;
+
+/**
+ * The word for what is wrong with it.
+ * @param {Service} service
+ */
+function trouble({ state, rollout, last_run, stuck }) {
+  const words = state === "suspended" ? [] : [state, rollout, last_run?.result ?? "", stuck ? "stuck" : ""];
+  return words.find((it) => toneOf(it) === "bad") ?? words.find((it) => toneOf(it) === "warning");
+}
+
+/** @param {Schemas["ServiceStatus"]} status */
+function reasonOf({ stuck, rollout, state, waiting_for, tasks, schedule }) {
+  const failing = tasks.find((it) => it.error && it.state !== "running" && it.state !== "completed");
+  const now =
+    stuck ?? (failing && `slot ${failing.slot}: ${failing.error}`) ?? waiting_for.map((it) => `it waits for ${it}`)[0];
+  return (
+    (state === "degraded" ? (now ?? rollout.reason) : (rollout.reason ?? now)) ??
+    schedule?.runs.findLast((it) => it.ended_at)?.error
+  );
+}
+
+/**
+ * Listing costs the mesh more with each service, so it is done less often for many. In between, those
+ * are asked about that have had an event, or are not at rest.
+ * @param {import("../live.js").Live} live
+ */
+function followServices(live) {
+  /** @type {Set<string>} */
+  const changed = new Set();
+  /** @type {Map<string, string | null | undefined>} */
+  const reasons = new Map();
+  let isWatching = false;
+
+  /** @param {string} name */
+  const update = async (name) => {
+    /** @type {Service[] | undefined} */
+    const found = await get(path`services?service=${name}`).catch((error) =>
+      error.kind === "not-found" ? [] : undefined,
+    );
+    const own = found?.filter((it) => fullName(it) === name);
+    if (!own || !services.data) return;
+    services.data = [...services.data.filter((it) => fullName(it) !== name), ...own];
+    if (own.some(trouble)) reasons.set(name, await get(path`services/${name}`).then(reasonOf, () => undefined));
+  };
+  const watch = async () => {
+    if (isWatching || document.hidden || !services.data) return;
+    if (changed.size > WATCHED * 2 && Date.now() - (services.at ?? 0) > 2 * WATCH_INTERVAL) {
+      changed.clear();
+      return services.refresh();
+    }
+    const unexplained = inOrder(services.data)
+      .slice(0, NOTICES_SHOWN)
+      .filter((it) => !reasons.has(fullName(it)));
+    // Trouble may last for days, so it is looked at a few at a time, in turns.
+    const unsettled = services.data.filter((it) => it.stuck || !["good", "quiet"].includes(toneOf(it.state)));
+    const moving = unsettled.slice(0, WATCHED_IN_TURN);
+    const names = [...new Set([...changed, ...[...unexplained, ...moving].map(fullName)])].slice(0, WATCHED);
+    for (const name of names) changed.delete(name);
+    isWatching = true;
+    await Promise.all(names.map(update));
+    isWatching = false;
+    live.redraw();
+  };
+  /** @type {Feed<Service[]>} */
+  const services = live.feed("services", { pause: (all) => Math.max(3_000, 40 * all.length), received: watch });
+  const timer = setInterval(watch, WATCH_INTERVAL);
+  live.signal.addEventListener("abort", () => clearInterval(timer));
+  return { services, reasons, changed };
+}
+
+/**
+ * Those in trouble, the worst first.
+ * @param {Service[]} services
+ */
+function inOrder(services) {
+  /** @param {Service} service */
+  const rank = (service) => Number(toneOf(trouble(service) ?? "") !== "bad");
+  return services.filter(trouble).sort((a, b) => rank(a) - rank(b) || fullName(a).localeCompare(fullName(b)));
+}
+
+/**
+ * @param {Schemas["NodeView"][]} nodes
+ * @returns {Notice[]}
+ */
+function nodeNotices(nodes) {
+  const voters = nodes.filter((it) => it.voter);
+  const silent = `${voters.filter((it) => it.state !== "alive").length} of ${count(voters.length, "voter")} cannot be reached.`;
+  /** @type {Notice} */
+  const noQuorum = {
+    tone: "bad",
+    title: "There is no quorum",
+    reason: `${silent} Tasks run on, but nothing can be changed or replaced until a majority is back.`,
+  };
+  /** @type {Record<string, string>} */
+  const reasons = {
+    lost: "It has not answered for its failure timeout. Check its host and its daemon.",
+    suspect: "It has stopped answering, and may only be restarting.",
+    flapping: "It keeps coming and going, so it gets no new tasks for a while.",
+  };
+  const unwell = nodes.flatMap((node) => {
+    const word = node.state === "alive" ? node.availability : node.state;
+    return word in reasons
+      ? [{ tone: toneOf(word), title: html`Node ${nodeLink(node.name)} is ${word}`, reason: reasons[word] }]
+      : [];
+  });
+  return nodes.some((it) => it.leader) ? unwell : [noQuorum, ...unwell];
+}
+
+/**
+ * @param {Service[]} services
+ * @param {Schemas["NodeView"][]} nodes
+ * @param {Schemas["IngressView"][]} rules
+ */
+function summary(services, nodes, rules) {
+  const voters = nodes.filter((it) => it.voter);
+  const [alive, aliveVoters] = [nodes, voters].map((all) => all.filter((it) => it.state === "alive").length);
+  const leader = nodes.find((it) => it.leader);
+  const spare = aliveVoters - (Math.floor(voters.length / 2) + 1);
+  const secured = [...new Map(rules.filter((it) => it.tls !== "off").map((it) => [it.host, it])).values()];
+  const expiries = secured.flatMap((it) => it.expires_at ?? []).sort();
+  const tiles = [
+    [
+      "Services",
+      `${services.filter((it) => !trouble(it)).length} of ${services.length} well`,
+      count(
+        services.reduce((sum, it) => sum + it.healthy, 0),
+        "healthy task",
+      ),
+    ],
+    ["Nodes", `${alive} of ${nodes.length} alive`, html`<a href="#/nodes">See them</a>`],
+    [
+      "Quorum",
+      leader ? `${aliveVoters} of ${count(voters.length, "voter")}` : "None",
+      leader ? `${leader.name} leads; can lose ${spare > 0 ? spare : "none"}` : "There is no leader",
+    ],
+    [
+      "Certificates",
+      secured.length > 0 ? `${expiries.length} of ${secured.length} issued` : "None",
+      expiries[0] ? html`The first expires ${ago(expiries[0])}` : secured.length > 0 ? "" : "No host has HTTPS",
+    ],
+  ];
+  return html`<dl class="tiles">${tiles.map(([name, value, note]) => html`<div class="card"><dt>${name}</dt><dd><b>${value}</b><small>${note}</small></dd></div>`)}</dl>`;
+}
+
+/** @param {Service[]} services */
+function byProject(services) {
+  /** @param {Service} it */
+  const row = (it) => [
+    html`<a href=${to("services", it.project, it.name)}>${it.name}</a>`,
+    state(it.state),
+    it.next_tick ? html`next ${ago(it.next_tick)}` : `${it.healthy} of ${it.replicas}`,
+    html`<a href=${to("rollouts", it.project, it.name)}>${it.revision}${it.rollout === "completed" ? "" : `, ${it.rollout.replaceAll("-", " ")}`}</a>`,
+    html`<code class="clipped" title=${it.runs}>${it.runs}</code>`,
+  ];
+  const projects = [...Map.groupBy(services, (it) => it.project)];
+  return projects.map(
+    ([project, its]) =>
+      html`<div class="project"><h3>${project}</h3>${table(["Service", "State", "Healthy", "Revision", "Runs"], its.map(row))}</div>`,
+  );
+}
+
+/** @param {import("../main.js").Context} context */
+export function overviewPage({ live, nodes }) {
+  const { services, reasons, changed } = followServices(live);
+  /** @type {Feed<Schemas["IngressView"][]>} */
+  const ingress = live.feed("ingress", { pause: (rules) => Math.max(10_000, 30 * rules.length) });
+  /** @type {Schemas["EventView"][] | undefined} */
+  let events;
+  live.feed(() => (events ? `events?after=${events.at(-1)?.number ?? 0}` : "events"), {
+    pause: 1_000,
+    timeout: 45_000,
+    /** @param {Schemas["EventView"][]} news */
+    received(news) {
+      for (const event of events ? news : []) if (event.service) changed.add(fullName(event));
+      events = [...(events ?? []), ...news].slice(-EVENTS_SHOWN);
+    },
+  });
+  let [filter, limit] = ["", SERVICES_SHOWN];
+  /** @param {{target: HTMLInputElement}} event */
+  const setFilter = ({ target }) => {
+    filter = target.value.trim().toLowerCase();
+    live.redraw();
+  };
+  const showMore = () => {
+    limit += SERVICES_SHOWN;
+    live.redraw();
+  };
+
+  /** @param {Service[]} all */
+  const listing = (all) => {
+    if (all.length === 0)
+      return section(
+        "Services",
+        empty("Nothing is deployed yet. Deploy a Compose file, and it appears here.", "meshnode deploy compose.yaml"),
+      );
+    const found = all
+      .filter((it) => fullName(it).toLowerCase().includes(filter))
+      .sort((a, b) => fullName(a).localeCompare(fullName(b)));
+    const more =
+      found.length > limit
+        ? html`<button class="more" @click=${showMore}>Show more of the other ${found.length - limit}</button>`
+        : nothing;
+    return section(
+      "Services",
+      found.length > 0 ? html`${byProject(found.slice(0, limit))}${more}` : empty("No service has that in its name."),
+      html`<input type="search" placeholder="Filter" aria-label="Filter the services" @input=${setFilter}>`,
+    );
+  };
+  /** @param {Schemas["EventView"]} event */
+  const eventItem = (event) => html`<li>
+    <small>${ago(event.at)}${event.actor && ` · ${event.actor}`}</small><p>${event.service ? html`${serviceLink(fullName(event))} ` : nothing}${prose(event.message)}</p>
+  </li>`;
+
+  return () => {
+    if (!services.data || !nodes.data) return waiting("Overview", services);
+    const rules = ingress.data ?? [];
+    /** @type {Notice[]} */
+    const problems = [
+      ...nodeNotices(nodes.data),
+      ...inOrder(services.data).map((it) => {
+        const word = trouble(it) ?? "";
+        const what =
+          word === it.state || word === "stuck"
+            ? "is"
+            : word === it.rollout
+              ? html`had a <a href=${to("rollouts", it.project, it.name)}>rollout</a> that ended:`
+              : "had a run that";
+        return {
+          tone: toneOf(word),
+          title: html`${serviceLink(fullName(it))} ${what} ${word.replaceAll("-", " ")}`,
+          reason: reasons.get(fullName(it)),
+        };
+      }),
+      ...rules
+        .filter((it) => it.problem)
+        .map(
+          (it) =>
+            /** @type {Notice} */ ({
+              tone: "warning",
+              title: html`${it.host}${it.path} of ${serviceLink(fullName(it))}`,
+              reason: it.problem,
+            }),
+        ),
+    ];
+    const title = problems.length > 0 ? `${count(problems.length, "thing")} to look at` : "All is well";
+    const tone = problems.length === 0 ? "good" : problems.some((it) => it.tone === "bad") ? "bad" : "warning";
+    const unshown = problems.length - NOTICES_SHOWN;
+    return html`${heading([], html`${icon(tone)}${title}`)}
+      ${notices(problems.slice(0, NOTICES_SHOWN))}
+      ${unshown > 0 ? html`<p class="muted">And ${unshown} more.</p>` : nothing}
+      ${summary(services.data, nodes.data, rules)}
+      <div class="columns wide-first">
+        ${listing(services.data)}
+        ${section("Recent events", events?.length ? html`<ol class="card events">${events.toReversed().map(eventItem)}</ol>` : empty("Nothing has happened yet."))}
+      </div>`;
+  };
+}

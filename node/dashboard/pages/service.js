@@ -1,0 +1,174 @@
+// One service: its slots, its load, its addresses, its bindings and its output.
+
+import { remove, scale, undo } from "../actions.js";
+import { path } from "../api.js";
+import { bindings } from "../bindings.js";
+import { chart } from "../chart.js";
+import { entries, timeline } from "../decisions.js";
+import { bytes, count, figure, millis, percent, rate } from "../format.js";
+import { logs } from "../logs.js";
+import { ago, empty, facts, heading, nodeLink, notices, section, state, table, to, waiting } from "../parts.js";
+import { followService, rolloutButtons } from "../service.js";
+import { followUsage } from "../usage.js";
+import { html, nothing } from "../vendor/lit-html.js";
+
+/** @import { Schemas } from "../api.js" */
+/** @import { Feed } from "../live.js" */
+/** @import { Notice } from "../parts.js" */
+
+const DECISIONS_SHOWN = 6;
+const TASKS_SHOWN = 300;
+
+/**
+ * @param {Schemas["ServiceStatus"]} status
+ * @param {Schemas["Why"]} [why]
+ * @returns {Notice[]}
+ */
+function problems({ stuck }, why) {
+  /** @type {(tone: Notice["tone"], title: string, reason: string | null | undefined) => Notice[]} */
+  const ifAny = (tone, title, reason) => (reason ? [{ tone, title, reason }] : []);
+  /** @type {(problem: Schemas["Problem"]) => Notice} */
+  const failing = ({ slot, node, restarts, state, failure }) => ({
+    tone: state === "running" ? "warning" : "bad",
+    title: `Slot ${slot} has failed${node && ` on ${node}`}${restarts > 0 ? `, with ${count(restarts, "restart")}` : ""}`,
+    reason: failure.message,
+    output: failure.output || failure.probe_output,
+  });
+  return [
+    ...ifAny("bad", "It needs help", stuck),
+    ...(why?.problems ?? []).map(failing),
+    ...ifAny("busy", "It waits for", why?.waiting_for),
+    ...(why?.ingress ?? []).flatMap((it) => ifAny("warning", "Ingress", it)),
+  ];
+}
+
+/**
+ * @param {Schemas["ServiceStatus"]} status
+ * @param {Schemas["TaskStats"][]} [stats]
+ */
+function slots({ tasks, name }, stats = []) {
+  if (tasks.length === 0) return empty("It has no tasks at present.");
+  const usage = new Map(stats.map((it) => [it.task, it]));
+  /** @param {Schemas["TaskStatus"]} task */
+  const slot = (task) => {
+    const [used, note] = [usage.get(task.id), task.progress ?? (task.state === "running" ? undefined : task.error)];
+    return html`<li>
+      <b>${name}.${task.slot}</b>${state(task.state)}
+      <small>revision ${task.revision}${task.role && `, ${task.role}`}${task.restarts > 0 ? `, ${count(task.restarts, "restart")}` : ""}</small>
+      <small>${used ? `${percent(used.cpu)} · ${bytes(used.memory_bytes)}` : ""}</small>
+      ${note ? html`<p>${note}</p>` : nothing}
+    </li>`;
+  };
+  const shown = tasks
+    .toSorted((a, b) => Number(a.state === "running") - Number(b.state === "running"))
+    .slice(0, TASKS_SHOWN);
+  const byNode = [
+    ...Map.groupBy(
+      shown.sort((a, b) => a.slot - b.slot),
+      (it) => it.node ?? "",
+    ),
+  ].sort(([a], [b]) => a.localeCompare(b));
+  return html`<div class="slots">${byNode.map(([node, its]) => html`<div class="card"><h3>${node ? nodeLink(node) : "Not placed"}</h3><ul>${its.map(slot)}</ul></div>`)}</div>
+    ${tasks.length > TASKS_SHOWN ? html`<p class="muted">And ${count(tasks.length - TASKS_SHOWN, "other task")}.</p>` : nothing}`;
+}
+
+/**
+ * @param {Schemas["ServiceStatus"]} status
+ * @param {string[]} ports
+ * @param {Schemas["IngressView"][]} rules
+ */
+function addresses({ project, name }, ports, rules) {
+  /** @type {(rule: Schemas["IngressView"]) => [string, unknown]} */
+  const route = ({ tls, host, path, expires_at, issuer }) => [
+    "Ingress",
+    html`<code>${tls === "off" ? "http" : "https"}://${host}${path}</code>${expires_at && html` <small>certificate of ${issuer}, expires ${ago(expires_at)}</small>`}`,
+  ];
+  const routes = rules.filter((it) => it.project === project && it.service === name).map(route);
+  /** @type {[string, unknown][]} */
+  const published = ports.map((it) => ["Port", html`<code>${it}</code>`]);
+  const hint =
+    routes.length + published.length === 0
+      ? html`<p class="muted">Nothing reaches it from outside. Give it <code>ports</code>, or <code>x-mesh.ingress</code>.</p>`
+      : nothing;
+  return html`<div class="card">${facts([...routes, ...published, ["In its project", html`<code>${name}</code>`]])}${hint}</div>`;
+}
+
+/** @param {Schemas["ScheduleStatus"]} schedule */
+function runs({ cron, next, runs }) {
+  /** @param {Schemas["Run"]} run */
+  const row = (run) => [
+    run.number,
+    state(run.result),
+    ago(run.started_at),
+    run.ended_at ? figure((Date.parse(run.ended_at) - Date.parse(run.started_at)) / 1000, " s") : "–",
+    [run.error, run.skipped > 0 && `${count(run.skipped, "tick")} skipped`].filter(Boolean).join("; ") || "–",
+  ];
+  const content =
+    runs.length > 0
+      ? table(["Run", "Result", "Started", "Took", "Notes"], runs.toReversed().map(row))
+      : empty("It has not run yet.");
+  return section(
+    "Runs",
+    content,
+    html`<span class="muted"><code>${cron}</code>${next && html`, next ${ago(next)}`}</span>`,
+  );
+}
+
+/**
+ * @param {import("../main.js").Context} context
+ * @param {string} name
+ */
+export function servicePage({ live, button }, name) {
+  const { status, why, revisions } = followService(live, name);
+  const { stats, series } = followUsage(live, name, status);
+  /** @type {Feed<Schemas["ServiceView"][]>} */
+  const listed = live.feed(path`services?service=${name}`, { pause: 30_000 });
+  /** @type {Feed<Schemas["IngressView"][]>} */
+  const ingress = live.feed("ingress", { pause: 30_000 });
+  const output = logs(live, name);
+
+  return () => {
+    const service = status.data;
+    if (!service || status.error?.kind === "not-found") return waiting(name, status);
+    const { rollout, schedule } = service;
+    const ports = listed.data?.find((it) => it.id === service.id)?.ports ?? [];
+    const decisions = entries(name, why.data?.decisions ?? []).slice(-DECISIONS_SHOWN);
+    /** @param {Schemas["RevisionView"]} it */
+    const revisionRow = (it) => [
+      html`${it.revision} ${it.current ? html`<span class="tag">current</span>` : nothing} ${it.stable ? html`<span class="tag">stable</span>` : nothing}`,
+      html`${ago(it.created_at)}${it.actor && html` <small>by ${it.actor}</small>`}`,
+      it.changes.join(", ") || "–",
+      it.current ? "–" : button(undo(service, it.revision), "deploy", `Go to ${it.revision}`),
+    ];
+    const actions = [
+      rolloutButtons(button, service, revisions.data),
+      service.global || schedule ? nothing : button(scale(service)),
+      button(remove(service)),
+    ];
+    return html`${heading([html`<a href="#/">Overview</a>`, service.project], service.name, state(service.state), actions)}
+      <p class="lead">
+        ${service.healthy} of ${count(service.replicas, "slot")} healthy, on revision ${service.revision}.
+        <a href=${to("rollouts", service.project, service.name)}>Rollout of revision ${rollout.revision}</a>:  ${state(rollout.state)}
+        ${why.data?.scaling && html`<br>Scaling: ${why.data.scaling}`}
+      </p>
+      ${notices(problems(service, why.data))}
+      <div class="charts">
+        ${chart("Requests", [series("all", "requests")], rate)}
+        ${chart("Errors", [series("all", "errors")], percent)}
+        ${chart("Latency", [series("median", "median"), series("p99", "p99")], millis)}
+        ${chart("CPU, of one core", [series("all", "cpu")], percent)}
+        ${chart("Memory", [series("all", "memory")], bytes)}
+      </div>
+      ${schedule ? runs(schedule) : nothing}
+      ${section("Slots", slots(service, stats.data))}
+      <div class="columns">
+        ${section("Addresses", addresses(service, ports, ingress.data ?? []))}
+        ${section("Bindings", bindings(service))}
+      </div>
+      ${output()}
+      <div class="columns">
+        ${section("Latest decisions", decisions.length > 0 ? timeline(decisions) : empty("No policy has been asked about it yet."))}
+        ${section("Revisions", table(["Revision", "Made", "Changed", "Action"], (revisions.data ?? []).toReversed().map(revisionRow)))}
+      </div>`;
+  };
+}

@@ -1,0 +1,52 @@
+// What the pages of one service all follow.
+
+import { pause, resume, undo } from "./actions.js";
+import { path } from "./api.js";
+import { nothing } from "./vendor/lit-html.js";
+
+/** @import { Schemas } from "./api.js" */
+/** @import { Feed } from "./live.js" */
+
+/** @param {Schemas["RolloutStatus"]} rollout */
+export const isMoving = ({ state }) => ["deploying", "updating", "rolling-back"].includes(state);
+
+/**
+ * @param {import("./live.js").Live} live
+ * @param {string} name
+ */
+export function followService(live, name) {
+  /** @type {string | undefined} */
+  let seen;
+  const received = () => {
+    if (seen && seen !== status.version) for (const feed of [why, revisions]) feed.refresh();
+    seen = status.version;
+  };
+  /** @type {Feed<Schemas["ServiceStatus"]>} */
+  const status = live.feed(path`services/${name}`, {
+    pause: (it) => Math.max(isMoving(it.rollout) ? 400 : 1_500, 10 * it.tasks.length),
+    received,
+  });
+  /** @type {Feed<Schemas["Why"]>} */
+  const why = live.feed(path`why/${name}`, {
+    pause: () => (status.data && isMoving(status.data.rollout) ? 1_000 : 10_000),
+  });
+  /** @type {Feed<Schemas["RevisionView"][]>} */
+  const revisions = live.feed(path`revisions/${name}`, { pause: 30_000 });
+  return { status, why, revisions };
+}
+
+/**
+ * @param {import("./main.js").Context["button"]} button
+ * @param {Schemas["ServiceStatus"]} status
+ * @param {Schemas["RevisionView"][]} [revisions]
+ */
+export function rolloutButtons(button, status, revisions = []) {
+  const { state } = status.rollout;
+  const isHalted = ["paused", "aborted", "rollback-failed"].includes(state);
+  const isHeld = isMoving(status.rollout) && status.waiting_for.some((it) => it.endsWith("as the pace policy asked"));
+  return [
+    isMoving(status.rollout) ? button(pause(status)) : nothing,
+    isHalted || isHeld ? button(resume(status)) : nothing,
+    revisions.some((it) => it.undo_target && (!it.current || state === "aborted")) ? button(undo(status)) : nothing,
+  ];
+}

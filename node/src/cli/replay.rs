@@ -1,0 +1,57 @@
+//! Putting a recorded question to another policy.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use mesh_api::DecisionView;
+use mesh_core::policy::{Answer, Question};
+use mesh_policy_host::Program;
+use serde_json::{Map, Value};
+
+/// With blanks for the fields that were left out, or that came after it was recorded.
+pub fn complete(question: Value) -> Result<Value> {
+    let mut question: Question = serde_json::from_value(question)?;
+    let context = question.context_mut();
+    for json in [&mut context.settings, &mut context.extra].into_iter().filter(|it| it.is_empty()) {
+        *json = "{}".into();
+    }
+    Ok(serde_json::to_value(question)?)
+}
+
+#[derive(serde::Serialize)]
+pub struct Replayed {
+    pub recorded: DecisionView,
+    pub answer: Option<Value>,
+    pub error: Option<String>,
+    /// A reason in other words is no other decision.
+    pub differs: bool,
+}
+
+impl Replayed {
+    /// `settings` replace those that were recorded.
+    pub async fn by(
+        program: &Arc<Program>,
+        recorded: DecisionView,
+        settings: Option<&Map<String, Value>>,
+    ) -> Result<Self> {
+        let mut question =
+            complete(recorded.question.clone()).unwrap_or_else(|_| recorded.question.clone());
+        if let Some((given, held)) = settings.zip(question.pointer_mut("/context/settings")) {
+            *held = serde_json::to_string(given)?.into();
+        }
+        let answer = program.ask(recorded.hook, question, None).await.answer;
+        let before = serde_json::from_value::<Answer>(recorded.answer.clone());
+        let differs = match &answer {
+            Ok(answer) => {
+                recorded.error.is_some() || !before.is_ok_and(|it| it.agrees_with(answer))
+            }
+            Err(_) => recorded.error.is_none(),
+        };
+        Ok(Self {
+            recorded,
+            answer: answer.as_ref().ok().map(Answer::to_json),
+            error: answer.err(),
+            differs,
+        })
+    }
+}

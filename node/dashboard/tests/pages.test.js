@@ -1,0 +1,157 @@
+import assert from "node:assert/strict";
+import { test } from "node:test";
+import { browse, checkAccessibility, freePort, idle, region, sees, site, startMesh, until } from "./harness.js";
+
+const MARKUP = '<img src=x onerror="document.title=1"><b id=planted>';
+
+function shop(port, environment = {}) {
+  const web = {
+    ...site("serve"),
+    environment: { GREETING: MARKUP, ...environment },
+    ports: [{ published: port, target: 80, app_protocol: "http" }],
+    depends_on: ["db"],
+    deploy: { replicas: 3, update_config: { order: "start-first", monitor: "1s" } },
+    "x-mesh": { policies: { judge: "regression-guard" } },
+  };
+  return {
+    db: idle,
+    web,
+    visitors: { ...site("visit"), environment: { SITE: `http://127.0.0.1:${port}` }, depends_on: ["web"] },
+  };
+}
+
+/** Presses a button, sees what it would do, and confirms. */
+async function act(page, verb, ...preview) {
+  await page.getByRole("button", { name: verb, exact: true }).first().click();
+  const dialog = page.getByRole("dialog");
+  for (const text of preview) await sees(dialog, text);
+  await dialog.getByRole("button", { name: verb }).click();
+  await dialog.waitFor({ state: "detached" });
+}
+
+test("a bad release is watched, explained, and put to another policy", async (t) => {
+  const port = await freePort();
+  const mesh = await startMesh(t, shop(port));
+  const page = await browse(t, mesh.address);
+  await sees(page, "All is well");
+  await checkAccessibility(page);
+
+  await region(page, "Services").getByRole("link", { name: "web" }).click();
+  await sees(region(page, "Slots"), "web.3");
+  await sees(region(page, "Addresses"), String(port));
+  await sees(page.getByRole("list", { name: "Needs", exact: true }), "shop/db");
+  await sees(page.getByRole("list", { name: "Needed by" }), "shop/visitors");
+  await sees(page.locator("figure", { hasText: "Requests" }), /peak [1-9]/);
+  await page.getByLabel("Filter the logs").fill("onerror");
+  await region(page, "Logs").getByText("listening").first().waitFor({ state: "detached" });
+  await sees(region(page, "Logs"), MARKUP);
+  assert.equal(await page.locator("#planted").count(), 0);
+  await checkAccessibility(page);
+
+  await page.getByRole("link", { name: "rollout of revision 1" }).click();
+  await mesh.deploy(shop(port, { FAIL_EVERY: "3" }));
+  await sees(page, "Why it is rolled back");
+  await sees(region(page, "What changed"), "environment.FAIL_EVERY");
+  await sees(region(page, "Evidence"), "New: revision 2");
+  await checkAccessibility(page);
+
+  await page.getByRole("link", { name: "judge: rollback" }).click();
+  await page.reload();
+  await sees(region(page, "Answer"), "regression-guard answers");
+  await sees(region(page, "Question"), "silent");
+  await page.getByLabel("Policy", { exact: false }).and(page.locator("select")).selectOption("regression-guard");
+  await page.getByRole("button", { name: "Ask" }).click();
+  await sees(page, "decides the same");
+  await page.getByLabel("Settings").fill('{"false_alarms": 1e-200}');
+  await page.keyboard.press("Enter");
+  await sees(page, "decides otherwise");
+  await checkAccessibility(page);
+
+  await page.getByRole("link", { name: "Overview" }).first().click();
+  await sees(page, "1 thing to look at");
+  await sees(page.locator(".notices"), "it fails more requests");
+});
+
+test("each change shows what it will do and its command, and then does it", async (t) => {
+  const slow = (edition) => ({
+    db: idle,
+    web: {
+      ...idle,
+      environment: { edition },
+      depends_on: ["db"],
+      deploy: { replicas: 2, update_config: { delay: "1h", monitor: "0s" }, rollback_config: { monitor: "0s" } },
+    },
+  });
+  const mesh = await startMesh(t, slow("one"));
+  const web = () => mesh.json("inspect web");
+  const page = await browse(t, `${mesh.address}#/services/shop/web`);
+
+  await page.getByRole("button", { name: "Scale" }).focus();
+  await page.keyboard.press("Enter");
+  await sees(page, "It has 2 replicas now");
+  await page.keyboard.press("ArrowUp");
+  await sees(page, "meshnode scale shop/web=3");
+  await checkAccessibility(page);
+  assert.equal((await web()).replicas, 2);
+  await page.keyboard.press("Enter");
+  await sees(page, "3 of 3 slots healthy");
+
+  await mesh.deploy(slow("two"));
+  await until("a step is done", async () => (await web()).rollout.updated === 1);
+  await act(page, "Pause", "takes no further step", "meshnode rollout pause shop/web");
+  assert.equal((await web()).state, "paused");
+  await act(page, "Resume", "meshnode rollout resume shop/web");
+  assert.equal((await web()).state, "updating");
+  await act(page, "Undo", "goes from two to one", "meshnode rollout undo shop/web --to 1");
+  await until("it is back", async () => (await web()).tasks.every((it) => it.revision === 1));
+
+  const { node } = (await web()).tasks[0];
+  await page.goto(`${mesh.address}#/nodes/${node}`);
+  await sees(region(page, "Tasks"), "shop/web.1");
+  await checkAccessibility(page);
+  await act(page, "Drain", /shop\/web\.1 moves to node-/, `meshnode node drain ${node}`);
+  await sees(page, "It runs no task");
+  await act(page, "Activate");
+
+  await page.goto(`${mesh.address}#/services/shop/db`);
+  await page.getByRole("button", { name: "Remove" }).click();
+  await page.getByLabel("Also remove").check();
+  await sees(page.getByRole("dialog"), "shop/web will be stopped and removed");
+  await sees(page.getByRole("dialog"), "meshnode rm shop/db --cascade");
+  await page.getByRole("dialog").getByRole("button", { name: "Remove" }).click();
+  await page.getByRole("link", { name: "Overview" }).first().click();
+  await sees(page, "Nothing is deployed yet");
+});
+
+test("trouble comes first, a reader changes nothing, and a page says when it is stale or cut off", async (t) => {
+  const nightly = { runtime: "process", command: "true", "x-mesh": { schedule: { cron: "0 3 * * *" } } };
+  const mesh = await startMesh(t, { web: idle, nightly });
+  const reader = await mesh.uiAs("read");
+  const page = await browse(t, `${reader.address}#/services/shop/nightly`);
+  await sees(region(page, "Runs"), "It has not run yet");
+  await mesh.run("trigger nightly");
+  await sees(region(page, "Runs"), "succeeded");
+  await sees(page, "credential:read");
+  assert(await page.getByRole("button", { name: "Remove" }).isDisabled());
+
+  await page.goto(reader.address);
+  await sees(page, "All is well");
+  await mesh.deploy({
+    lonely: {
+      ...idle,
+      deploy: { placement: { constraints: [`node.labels.a == ${MARKUP.replaceAll("=", "")}`] } },
+      "x-mesh": { start_timeout: "1s" },
+    },
+  });
+  await sees(page.locator(".notices"), "<b idplanted>");
+
+  for (const pid of mesh.pids.slice(1)) process.kill(pid, "SIGKILL");
+  await sees(page, "This may be out of date");
+  await sees(page, "There is no quorum");
+  await page.getByRole("link", { name: "Nodes" }).click();
+  await sees(page, "suspect");
+  await checkAccessibility(page);
+  reader.child.kill();
+  await sees(page, "Cut off from the mesh");
+  await sees(page, "node-3");
+});

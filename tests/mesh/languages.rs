@@ -44,7 +44,7 @@ fn begins_with_any_hook(language: &str, hook: &str, action: &str) {
 macro_rules! languages {
     ($($language:ident: $hook:literal $action:literal),+) => {$(
         #[test]
-        #[ignore = "needs the language's WASM toolchain, and a release build to compile the result"]
+        #[ignore = "needs the language's WASM toolchain"]
         fn $language() {
             decides_a_rollout_and_replays_it(stringify!($language));
             begins_with_any_hook(stringify!($language), $hook, $action);

@@ -200,8 +200,7 @@ fn another_projects_things_are_out_of_reach_until_an_admin_shares_them() {
 
     let route = |host| json!({"x-mesh": {"ingress": [{"host": host, "path": "/admin", "port": 80, "tls": "off"}]}});
     let secret = |name| json!({"secrets": {"s": {"external": true, "name": name}}});
-    let process =
-        json!({"image": null, "pull_policy": null, "command": "true", "volumes": ["v:v"]});
+    let process = json!({"runtime": "process", "command": "true", "volumes": ["v:v"]});
     let labels = json!({"traefik.enable": "true", "traefik.http.routers.r.rule": "Host(`my.example`)", "traefik.http.routers.r.middlewares": "key"});
     for (keys, top) in [
         (
@@ -248,7 +247,8 @@ fn another_projects_things_are_out_of_reach_until_an_admin_shares_them() {
         json!({"user": mesh.service("v1", "", json!({"x-mesh": {"binds": ["app/web"]}}))}),
     );
     mesh.run("deploy -d compose.yaml -p other").ok();
-    for flags in ["--cascade --yes", "--force --yes", "--cascade --dry-run"] {
+    laptop.run("rm web --force --yes").exits(6);
+    for flags in ["--cascade --yes", "--cascade --dry-run"] {
         laptop.may_not(&format!("rm web {flags}"));
     }
     // A volume stays its project's when nothing else is left of that.

@@ -18,7 +18,7 @@ use tokio::{
     net::UnixStream,
 };
 
-use crate::{Changed, Failure, FailureKind, NodeView, STALE_HEADER};
+use crate::{Changed, Failure, FailureKind, NodeView, STALE_HEADER, early_answer::ReadToTheEnd};
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
@@ -99,7 +99,7 @@ impl Client {
         media_type: Option<&str>,
         body: impl Body<Data = Bytes, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,
     ) -> Result<Response<Incoming>> {
-        let stream = self.connector.connect().await?;
+        let stream = ReadToTheEnd(self.connector.connect().await?);
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(hyper_util::rt::TokioIo::new(stream)).await?;
         tokio::spawn(connection);

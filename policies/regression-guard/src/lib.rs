@@ -95,7 +95,7 @@ fn judge(question: Question) -> Answer {
     let stable =
         question.stable.traffic.as_ref().filter(|it| it.requests >= BASELINE_REQUESTS).or(baseline);
     let (errors, slowness) =
-        (errors(&question, baseline, &settings), slowness(&question, stable, baseline, &settings));
+        (errors(&question, baseline, &settings), slowness(&question, baseline, &settings));
     let evidence = format!(
         "revision {} {}; {}",
         question.revision,
@@ -156,12 +156,7 @@ fn errors(question: &Question, baseline: Option<&Traffic>, settings: &Settings) 
 
 /// Whether more of the new revision's requests take `slowdown` times some time than the stable one's
 /// take that time.
-fn slowness(
-    question: &Question,
-    stable: Option<&Traffic>,
-    baseline: Option<&Traffic>,
-    settings: &Settings,
-) -> f64 {
+fn slowness(question: &Question, baseline: Option<&Traffic>, settings: &Settings) -> f64 {
     let count = |it: &Traffic, ms| Count {
         bad: it.slower_than(ms) as f64,
         all: it.slower_than(0.0) as f64,
@@ -175,8 +170,15 @@ fn slowness(
             baseline.map(|it| count(it, usual)).unwrap_or_default(),
         )
     };
-    QUANTILES.into_iter().filter_map(|part| stable?.quantile(part)).map(at).sum::<f64>()
-        / QUANTILES.len() as f64
+    // The times come from both of what it is compared with. If the stable revision is slower now than
+    // before, all its requests take the baseline's times, which then tell the two apart no more.
+    let stable = question.stable.traffic.as_ref();
+    let sources =
+        [stable, baseline.filter(|_| stable.is_none_or(|it| it.requests < BASELINE_REQUESTS))];
+    let times =
+        sources.into_iter().flatten().flat_map(|it| QUANTILES.map(|part| it.quantile(part)));
+    let evidence = Vec::from_iter(times.flatten().map(at));
+    evidence.iter().sum::<f64>() / evidence.len().max(1) as f64
 }
 
 fn describe(traffic: &Traffic) -> String {

@@ -110,6 +110,22 @@ fn one_that_is_several_times_slower_is_rolled_back_and_one_that_is_a_little_slow
 }
 
 #[test]
+fn one_that_hangs_is_rolled_back_though_the_stable_one_has_slowed_since_its_baseline() {
+    let traffic = |count, up_to_ms| Traffic {
+        requests: count,
+        errors: 0,
+        latency: vec![Bucket { up_to_ms, count }],
+    };
+    let (new, stable) = (traffic(20, 6300.0), traffic(29, 2.0));
+    let mut question = Question { baseline: Some(traffic(500, 0.63)), ..Question::default() };
+    question.context.settings = r#"{"requests": 20}"#.into();
+    (question.new.traffic, question.stable.traffic) = (Some(new.clone()), Some(stable.clone()));
+    question.periods.push(Period { new, stable, ..Period::default() });
+    let answer = judge(question);
+    assert!(answer.action == Action::Rollback, "{}", answer.reason);
+}
+
+#[test]
 fn of_a_thousand_that_are_as_good_fewer_than_ten_are_rolled_back() {
     assert!(rolled_back(&Rollout::of(FLAWED, FLAWED).endings(1000)) < 10);
     assert!(

@@ -8,7 +8,10 @@ use mesh_core::{
     catalog::{Catalog, Command, NodeCommand, Plan, Proposal, Rejection, ServiceCommand},
     codec,
     ids::{MeshId, NodeId, RequestId, ServiceName, TaskId},
-    model::{Condition, Exit, Profile, Resources, ServiceSpec, Template},
+    model::{
+        AccessRole, Condition, Credential, Exit, Grant, Mount, MountSource, NamedVolume, Profile,
+        Resources, ServiceSpec, Template,
+    },
 };
 
 fn spec(name: &str) -> ServiceSpec {
@@ -142,4 +145,35 @@ fn restarts_back_off_up_to_a_ceiling() {
         agent.step(now);
     }
     assert_eq!(pauses, [100, 200, 400, 800, 1600, 3200, 6400, 12_800, 25_600, 30_000, 30_000]);
+}
+
+#[test]
+fn a_command_in_a_service_takes_a_grant_if_its_volume_was_ever_made_with_a_driver() {
+    let mounting = |driver: Option<&str>| {
+        let volume =
+            NamedVolume { name: "v".into(), driver: driver.map(Into::into), ..Default::default() };
+        let source = MountSource::Volume(volume);
+        let mut spec = spec("web");
+        spec.template.mounts =
+            vec![Mount { source, target: "v".into(), read_only: false, shared: false }];
+        vec![spec]
+    };
+    let mut catalog = deployed(mounting(Some("local-persist")));
+    apply(&mut catalog, Command::Deploy { services: mounting(None), prune: None }).unwrap();
+    let entry = |grants: &[Grant]| {
+        let credential = Credential {
+            name: "ci".into(),
+            role: AccessRole::Deploy,
+            projects: Default::default(),
+            grants: grants.iter().copied().collect(),
+            proof_key: [0; 32],
+            created_at: NOW,
+            expires_at: None,
+        };
+        let web = service(&catalog, "web");
+        catalog.check_entry(&credential, web, web.target())
+    };
+    let refusal = entry(&[Grant::Processes]).unwrap_err().to_string();
+    assert!(refusal.contains("was made with a driver"), "{refusal}");
+    entry(&[Grant::Processes, Grant::HostMounts]).unwrap();
 }

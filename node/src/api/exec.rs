@@ -1,6 +1,5 @@
 //! `exec` and `run`: a command runs on its task's node, and its caller polls through this one.
 
-use mesh_core::model::AccessRole::Deploy;
 use std::time::Duration;
 
 use axum::{
@@ -13,7 +12,7 @@ use axum::{
 use mesh_api::{EXIT_HEADER, FailureKind, Opened, STREAM_HEADER};
 use mesh_core::{
     ids::{NodeId, TaskId},
-    model::{Intent, Role},
+    model::{AccessRole::Deploy, Intent, Role},
 };
 use mesh_wire::{
     peer::{Call, CloseSession, KeepSession, OpenOneOff, OpenSession, ReadSession, WriteSession},
@@ -83,7 +82,7 @@ async fn open(
     reader
         .credential
         .iter()
-        .try_for_each(|it| it.check_entry(service, service.template(task.revision)))?;
+        .try_for_each(|it| catalog.check_entry(it, service, service.template(task.revision)))?;
     let session = call(&reader, node, OpenSession { task: task.id, invocation }).await?;
     Ok(Json(Opened { session: format!("{node}/{session}"), warnings: Vec::new() }))
 }

@@ -3,7 +3,7 @@
 
 use super::{
     Catalog, Command, Proposal, Rejection, RemovalOrder, ServiceCommand,
-    ownership::{Ownership, Resource, ResourceKind, resources_of},
+    ownership::{Ownership, ResourceKind, resources_of},
 };
 use crate::{
     ids::ServiceId,
@@ -26,8 +26,9 @@ impl Catalog {
                     .services
                     .get(service)
                     .and_then(|it| Some((it, it.revisions.get(&one_off.revision)?)));
-                revision
-                    .map_or(Ok(()), |(service, it)| credential.check_entry(service, &it.template))
+                revision.map_or(Ok(()), |(service, it)| {
+                    self.check_entry(credential, service, &it.template)
+                })
             }
             command => {
                 let mut after = self.clone();
@@ -64,12 +65,47 @@ impl Catalog {
     }
 }
 
-impl Credential {
+impl Catalog {
     /// For `exec` and `run`, whose command gets all that the task has.
-    pub fn check_entry(&self, service: &Service, template: &Template) -> Result<(), Rejection> {
+    pub fn check_entry(
+        &self,
+        credential: &Credential,
+        service: &Service,
+        template: &Template,
+    ) -> Result<(), Rejection> {
+        let whole = self.whole();
         let refusal =
-            |what| self.refusal(format_args!("run a command in {}: it {what}", service.name));
-        self.lacks_for(template).map(refusal).map_or(Ok(()), Err)
+            |what| credential.refusal(format_args!("run a command in {}: it {what}", service.name));
+        whole
+            .grant_lacking(credential, service, template, &Ownership::new(whole))
+            .map(refusal)
+            .map_or(Ok(()), Err)
+    }
+
+    /// What `template` does that takes a grant which `credential` lacks.
+    fn grant_lacking(
+        &self,
+        credential: &Credential,
+        service: &Service,
+        template: &Template,
+        ownership: &Ownership,
+    ) -> Option<String> {
+        let declared = credential.lacks_for(template);
+        if declared.is_some() || credential.is_granted(Grant::HostMounts) {
+            return declared;
+        }
+        // Through `volumes_from` it may come by any volume of its project.
+        let borrows = template.sidecar().is_some_and(|it| !it.volumes_from.is_empty());
+        let lenders =
+            self.services_of(&service.name.project).filter(|_| borrows).map(|it| &**it.target());
+        let (_, volume) = lenders
+            .chain([template])
+            .flat_map(resources_of)
+            .find(|(kind, name)| *kind == ResourceKind::Volume && ownership.has_driver(name))?;
+        Some(format!(
+            "mounts `{volume}`, a volume that was made with a driver or its options, which takes \
+             `--allow host-mounts`"
+        ))
     }
 }
 
@@ -110,25 +146,12 @@ impl Change<'_> {
 
     fn check_template(&self, service: &Service, ownership: &Ownership) -> Result<(), Rejection> {
         let (Service { name, .. }, credential) = (service, self.credential);
-        if let Some(what) = credential.lacks_for(service.target()) {
+        if let Some(what) =
+            self.after.grant_lacking(credential, service, service.target(), ownership)
+        {
             return Err(
                 credential.refusal(format_args!("roll out this revision of {name}: it {what}"))
             );
-        }
-        let is_of_host = |(kind, volume): &Resource| {
-            *kind == ResourceKind::Volume && ownership.has_driver(volume)
-        };
-        // Through `volumes_from` it may come by any volume of its project.
-        let borrows = service.target().sidecar().is_some_and(|it| !it.volumes_from.is_empty());
-        let lenders =
-            self.after.services_of(&name.project).filter(|_| borrows).map(|it| it.target());
-        if let Some((_, volume)) = lenders
-            .chain([service.target()])
-            .flat_map(|it| resources_of(it))
-            .find(is_of_host)
-            .filter(|_| !credential.grants.contains(&Grant::HostMounts))
-        {
-            return Err(credential.refusal(format_args!("give {name} the volume `{volume}`: it was made with a driver or its options, which takes `--allow host-mounts`")));
         }
         let foreign = resources_of(service.target())
             .find(|it| !ownership.allows(credential, Some(&name.project), *it));
@@ -187,7 +210,7 @@ impl Change<'_> {
         service
             .revisions
             .values()
-            .try_for_each(|it| self.credential.check_entry(service, &it.template))
+            .try_for_each(|it| self.after.check_entry(self.credential, service, &it.template))
     }
 
     fn check_providers(&self, old: Option<&Service>, new: &Service) -> Result<(), Rejection> {

@@ -54,10 +54,13 @@ impl Credential {
 
     /// What `template` has of its host that this credential was not granted, in words.
     pub fn lacks_for(&self, template: &Template) -> Option<String> {
-        let is_granted =
-            |grant: &Grant| self.role == AccessRole::Admin || self.grants.contains(grant);
-        let (grant, what) = template.needed_grants().into_iter().find(|(it, _)| !is_granted(it))?;
+        let (grant, what) =
+            template.needed_grants().into_iter().find(|(it, _)| !self.is_granted(*it))?;
         Some(format!("{what}, which takes `--allow {grant}`"))
+    }
+
+    pub fn is_granted(&self, grant: Grant) -> bool {
+        self.role == AccessRole::Admin || self.grants.contains(&grant)
     }
 }
 

@@ -130,6 +130,23 @@ fn an_undo_passes_over_a_change_of_replicas_and_a_release_that_was_cut_short() {
 }
 
 #[test]
+fn a_release_in_which_one_service_was_undone_midway_is_none_to_go_back_to() {
+    let mesh = Mesh::of(1);
+    write_release(&mesh, "1", "", json!({"web": {"scale": 2}}));
+    mesh.run("deploy compose.yaml -m note").ok();
+    let canary = json!({"module": "canary", "settings": {"steps": [50], "pause": true}});
+    write_release(
+        &mesh,
+        "2",
+        "",
+        json!({"web": {"scale": 2, "x-mesh": {"policies": {"pace": canary}}}}),
+    );
+    mesh.run("deploy compose.yaml").exits(4);
+    mesh.run("rollout undo web --detach").ok();
+    assert_eq!(mesh.list("rollout history -p app")[1]["state"], "superseded");
+}
+
+#[test]
 fn an_undo_keeps_a_one_shot_that_has_not_begun_from_ever_running() {
     let mesh = Mesh::of(1);
     let canary = json!({"module": "canary", "settings": {"steps": [50], "pause": true}});

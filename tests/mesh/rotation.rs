@@ -4,11 +4,15 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-fn deploy(mesh: &Mesh, version: &str, mut extra: Value) -> Finished {
+fn write_file(mesh: &Mesh, version: &str, mut extra: Value) {
     overlay(&mut extra, json!({"secrets": ["key"]}));
     let web = mesh.service(version, "mark key=$(cat key)", extra);
     let file = json!({"services": {"web": web}, "secrets": {"key": {"external": true}}});
     mesh.dir.write("compose.yaml", file.to_string());
+}
+
+fn deploy(mesh: &Mesh, version: &str, extra: Value) -> Finished {
+    write_file(mesh, version, extra);
     mesh.run("deploy compose.yaml")
 }
 
@@ -96,4 +100,18 @@ fn a_secret_that_changes_while_a_halted_service_is_suspended_is_the_one_it_resum
     mesh.run("resume web --detach").ok();
     until("it runs", || running(&mesh).len() == 2);
     assert_eq!(running(&mesh), ["v1 key=new"; 2]);
+}
+
+#[test]
+fn an_atomic_release_under_way_is_not_left_by_a_rotation_or_a_restart() {
+    let mesh = Mesh::of(1);
+    set(&mesh, "old", "").ok();
+    deploy(&mesh, "v1", json!({"scale": 2})).ok();
+    let canary = json!({"module": "canary", "settings": {"steps": [50], "pause": true}});
+    write_file(&mesh, "v2", json!({"scale": 2, "x-mesh": {"policies": {"pace": canary}}}));
+    mesh.run("deploy --atomic --detach compose.yaml").ok();
+    set(&mesh, "new", "").exits(6).says("atomic release");
+    mesh.run("rollout restart web").exits(6).says("rollout cancel");
+    mesh.run("rollout cancel web").ok();
+    set(&mesh, "new", "--dry-run").ok();
 }

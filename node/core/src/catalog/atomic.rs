@@ -1,11 +1,25 @@
 //! What the end of one rollout means for its release. An atomic one is taken back here, in the write
 //! that records the failure, so no client or supervisor has to outlive that.
 
-use super::{Catalog, Write};
+use super::{Catalog, Rejection, Write};
 use crate::{
     ids::{Index, RevisionNo, ServiceId},
     model::{AlertKind, Course, EventKind, Phase, ReleaseOutcome, Service},
 };
+
+impl Service {
+    /// For a restart or a new secret, whose rollout would take it out of its atomic release.
+    pub(super) fn check_not_provisional(&self) -> Result<(), Rejection> {
+        match *self.rollout.is_provisional {
+            false => Ok(()),
+            true => Err(Rejection::Refused(format!(
+                "{} is part of an atomic release that is still under way; wait for that, or end it \
+                 with `meshnode rollout cancel` on a service that is rolling out",
+                self.name
+            ))),
+        }
+    }
+}
 
 impl Write {
     /// After each command. `before` is the catalog that it was applied to.
@@ -22,10 +36,20 @@ impl Write {
                 if new.rollout.has_failed() && !old.rollout.has_failed() {
                     self.fail_release(new);
                 }
+            } else if old.rollout.is_active() {
+                self.cut_short(old);
             }
             if *old.rollout.is_provisional {
                 self.confirm_if_over(&old.name.project, old.rollout.id);
             }
+        }
+    }
+
+    /// Another rollout has taken the place of `service`'s, so its release is none to go back to.
+    fn cut_short(&mut self, service: &Service) {
+        let release = self.catalog.releases.find(&service.name.project, service.rollout.id);
+        if let Some(release) = release.filter(|it| it.failure.is_none()) {
+            release.outcome = ReleaseOutcome::Superseded;
         }
     }
 

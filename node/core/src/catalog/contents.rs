@@ -96,6 +96,7 @@ impl Write {
             .filter(|it| self.catalog.is_due_for(it, &key))
             .map(|it| Service::clone(it))
             .collect();
+        users.iter().try_for_each(Service::check_not_provisional)?;
         Ok(users.into_iter().map(|service| self.renew(service, &key)).collect())
     }
 

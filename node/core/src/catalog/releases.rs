@@ -201,17 +201,6 @@ impl Write {
             )));
         }
         let mut releases = before.releases_of(project);
-        let replaced = release
-            .changes
-            .keys()
-            .filter_map(|id| before.services.get(id))
-            .filter(|it| it.rollout.is_active());
-        let cut_short: Vec<_> = replaced.map(|it| it.rollout.id).collect();
-        for earlier in
-            releases.iter_mut().filter(|it| cut_short.contains(&it.id) && it.failure.is_none())
-        {
-            Arc::make_mut(earlier).outcome = ReleaseOutcome::Superseded;
-        }
         let number = releases.last().map_or(1, |last| last.number + 1);
         let (id, at, actor) = (self.catalog.index, Some(self.now), self.actor.clone());
         releases.push(Arc::new(Release { number, id, at, actor, message, ..release }));

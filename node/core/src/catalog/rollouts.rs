@@ -80,6 +80,7 @@ impl Write {
             ServiceCommand::Cancel => self.cancel(&mut service)?,
             ServiceCommand::Undo { to } => self.undo(&mut service, *to)?,
             ServiceCommand::Restart => {
+                service.check_not_provisional()?;
                 let template = self.with_wanted_secrets(&service, service.rollout.target)?;
                 let revision = self.add_revision(&mut service, template);
                 self.roll_forward(&mut service, revision);

@@ -83,6 +83,17 @@ fn after_an_outage_one_tick_is_made_up_or_none() {
 }
 
 #[test]
+fn a_tick_is_made_up_after_a_run_that_was_under_way_when_the_outage_began() {
+    for (missed, is_queued) in [(Missed::RunOnce, true), (Missed::Skip, false)] {
+        let mut catalog =
+            scheduled(Schedule { missed, ..Schedule::new("0 * * * *") }, "06-01T00:10");
+        settle(&mut catalog, at("06-01T01:00"));
+        settle(&mut catalog, at("06-03T09:30"));
+        assert_eq!(service(&catalog, "job").job.queued.is_some(), is_queued);
+    }
+}
+
+#[test]
 fn the_latest_tick_is_found_from_any_minute_around_a_change_of_the_clocks() {
     for (cron, day) in ["*/20 * * * *", "30 2 * * *", "10 1-4 * * *"]
         .into_iter()

@@ -156,7 +156,9 @@ impl Draft<'_> {
             );
         }
         if let Some(tick) = due.filter(|_| self.service.job.running().is_some()) {
-            self.overlap(tick, schedule.overlap);
+            // After an outage the run may have ended long before the tick, with its node yet to say so.
+            let is_made_up = schedule.overlap == Overlap::Skip && self.now.since(tick) > LATE;
+            self.overlap(tick, if is_made_up { Overlap::Queue } else { schedule.overlap });
         }
         if self.service.job.running().is_none()
             && (due.is_some() || self.service.job.queued.is_some())

@@ -33,9 +33,12 @@ fn stats_and_metrics_have_each_tasks_use_and_its_requests_through_every_node() {
     mesh.run("stats web").ok().says("app/web.1");
     mesh.run("stats --by node").ok().says("TASKS");
     let metrics: String = (0..2).map(|node| mesh.http(node, "GET", "/v1/metrics").1).collect();
-    for (name, series) in
-        [("cpu_seconds_total", 2), ("memory_bytes", 2), ("http_requests_total", 2)]
-    {
+    for (name, series) in [
+        ("cpu_seconds_total", 2),
+        ("memory_bytes", 2),
+        ("http_requests_total", 2),
+        ("http_duration_seconds_count", 2),
+    ] {
         assert_eq!(metrics.matches(&format!("meshnode_task_{name}{{")).count(), series, "{name}");
     }
 }

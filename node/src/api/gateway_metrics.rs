@@ -77,7 +77,7 @@ pub fn register(registry: &mut Registry, catalog: &Catalog, status: Status) {
 }
 
 #[derive(Debug)]
-struct Latencies(Vec<(Labels, Histogram)>);
+pub(super) struct Latencies(pub Vec<(Labels, Histogram)>);
 
 impl EncodeMetric for Latencies {
     fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {

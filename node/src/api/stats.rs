@@ -1,6 +1,5 @@
 //! What tasks use: as `stats`, and as metrics.
 
-use mesh_core::model::AccessRole::Read;
 use std::{collections::BTreeSet, sync::atomic::AtomicU64, time::Duration};
 
 use axum::{extract::Query, response::Response};
@@ -8,6 +7,7 @@ use futures::{StreamExt, stream};
 use mesh_core::{
     catalog::Catalog,
     ids::{NodeId, ServiceId},
+    model::AccessRole::Read,
     signals::{Readings, TaskStats, Usage},
 };
 use mesh_wire::peer::ReadUsage;
@@ -16,7 +16,9 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::{Reply, openapi::Route, reads::Filter, target::Target, view::Reader};
+use super::{
+    Reply, gateway_metrics::Latencies, openapi::Route, reads::Filter, target::Target, view::Reader,
+};
 
 /// Between the two readings that a rate is made from.
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -77,6 +79,7 @@ pub async fn register(registry: &mut Registry, reader: &Reader, catalog: &Catalo
     let (cpu, memory) =
         (Family::<Labels, Counter<f64, AtomicU64>>::default(), Family::<Labels, Gauge>::default());
     let [requests, errors] = <[Family<Labels, Counter>; 2]>::default();
+    let mut latencies = Vec::new();
     for (service, task) in
         catalog.services.values().flat_map(|it| it.tasks.values().map(move |task| (it, task)))
     {
@@ -95,6 +98,7 @@ pub async fn register(registry: &mut Registry, reader: &Reader, catalog: &Catalo
         if let Some(counts) = usage.requests.get(&task.id) {
             requests.get_or_create(&labels()).inc_by(counts.traffic.requests);
             errors.get_or_create(&labels()).inc_by(counts.traffic.errors);
+            latencies.push((labels(), counts.traffic.latency.clone()));
         }
     }
     registry.register(
@@ -109,4 +113,9 @@ pub async fn register(registry: &mut Registry, reader: &Reader, catalog: &Catalo
         requests,
     );
     registry.register("meshnode_task_http_errors", "Those that failed, or got a 5xx", errors);
+    registry.register(
+        "meshnode_task_http_duration_seconds",
+        "Their time until a response's head",
+        Latencies(latencies),
+    );
 }

@@ -92,6 +92,22 @@ fn a_copy_that_goes_with_its_node_is_made_again_and_a_damaged_one_is_not_passed_
 }
 
 #[test]
+fn the_last_node_with_an_image_hands_it_on_before_it_leaves() {
+    let (mut mesh, layer) = (Mesh::of(1), layer());
+    post(&mesh, 0, &layer, 0, &layer);
+    deploy_stored(&mesh, &layer).ok();
+    // In the way of the copy that the new node would make by itself.
+    let obstacle = format!("n1/layers/{}.part", Digest::of(&layer).hex());
+    mesh.dir.shell(&format!("mkdir -p {obstacle}"));
+    mesh.grow("");
+    mesh.run("node rm n0").exits(6).says("no other node has an image of app/web");
+    mesh.dir.shell(&format!("rmdir {obstacle}"));
+    mesh.via = 1;
+    mesh.run("node rm n0").ok();
+    assert_eq!(holders(&mesh, 1..2, &layer), [1]);
+}
+
+#[test]
 #[ignore = "needs root and Docker"]
 fn an_image_that_one_engine_has_runs_anywhere_and_a_rebuild_is_an_update() {
     let mut mesh = Mesh::engines_alone(3);

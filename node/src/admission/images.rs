@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use anyhow::Context;
 use futures::{FutureExt, StreamExt, TryStreamExt, future::join_all, stream};
 use mesh_api::{Failure, FailureKind, ImageNeeds, ImageQuestion};
 use mesh_core::{
     catalog::{Catalog, IMAGE_COPIES, refuse_older_nodes},
     codec::FIRST_FORMAT,
-    ids::NodeId,
+    ids::{NodeId, ServiceName},
     model::{Image, ImageKey, ImagePin, PullPolicy, ServiceSpec},
     text,
 };
@@ -124,6 +125,26 @@ impl Admission {
         let copied: Vec<_> =
             stream::iter(copies).buffer_unordered(IMAGES_AT_ONCE).try_collect().await?;
         Ok(warnings.into_iter().chain(copied.into_iter().flatten()).collect())
+    }
+
+    /// Before `node` leaves: a node that stays gets each image that would otherwise go with it.
+    pub(super) async fn keep_images_without(
+        &self,
+        catalog: &Catalog,
+        node: NodeId,
+    ) -> anyhow::Result<()> {
+        let stays = |id: &NodeId| *id != node && catalog.nodes[id].removal.is_none();
+        let keep = async |(key, service): (ImageKey, &ServiceName)| {
+            let staying = Vec::from_iter(catalog.image_holders(service).into_iter().filter(stays));
+            if staying.is_empty() {
+                return Ok(());
+            }
+            let kept = self.images.keep_on_one_of(&key, &staying).await;
+            kept.with_context(|| format!("no other node has an image of {service}, or can get it"))
+        };
+        let each =
+            Vec::from_iter(catalog.images_of_no_registry().into_iter().map(|it| keep(it).boxed()));
+        stream::iter(each).buffer_unordered(IMAGES_AT_ONCE).try_collect().await
     }
 
     async fn replicate_image(

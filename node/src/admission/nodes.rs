@@ -57,8 +57,21 @@ impl Admission {
             )));
         }
         let has_paths = paths.is_some_and(|(_, it)| it.missing_paths.is_empty());
+        let commands = catalog.removal_of(node, force, &copies.found, has_paths)?;
         let mut changed = Changed::default();
-        for command in catalog.removal_of(node, force, &copies.found, has_paths)? {
+        if !node.is_lost()
+            && let Err(error) = self.keep_images_without(&catalog, node.id).await
+        {
+            if !force {
+                return Err(
+                    FailureKind::Refused.because(format!("{error:#}; mend that, or use --force"))
+                );
+            }
+            changed.warnings.push(format!("{error:#}"));
+        }
+        // Copying an image may have used up the first.
+        let deadline = write_deadline();
+        for command in commands {
             changed.warnings.extend(self.commit(&proposal(command), deadline).await?.warnings);
         }
         let others = copies.silent.into_iter().filter(|it| force && *it != node.id).collect();

@@ -18,9 +18,9 @@ use futures::{
 };
 use mesh_core::{codec::FIRST_FORMAT, ids::NodeId, model::ImageKey};
 use mesh_engine::Engine;
-use mesh_image::{Locks, Store, TRANSFER_TIMEOUT};
+use mesh_image::{Locks, Store};
 use mesh_os::data_dir::DataDir;
-use mesh_wire::peer::{Call, FindImage, HoldImage, ImageCopy};
+use mesh_wire::peer::{Call, FindImage, ImageCopy};
 use parking_lot::Mutex;
 use rand::seq::SliceRandom;
 use tokio::sync::Notify;
@@ -101,6 +101,20 @@ impl ImageLibrary {
         self.own_copy(key).await.is_some() || self.other_copies(key).next().await.is_some()
     }
 
+    /// Has one of `nodes` hold an image, if only other nodes do.
+    pub async fn keep_on_one_of(&self, key: &ImageKey, nodes: &[NodeId]) -> Result<()> {
+        let own = self.own_copy(key).await.map(|_| self.net.me);
+        let mut holders = stream::iter(own).chain(self.other_copies(key).map(|(node, _)| node));
+        let mut exists = false;
+        while let Some(holder) = holders.next().await {
+            if nodes.contains(&holder) {
+                return Ok(());
+            }
+            exists = true;
+        }
+        if exists { self.spread(key, nodes, 1).await } else { Ok(()) }
+    }
+
     /// Has `count` of `nodes` hold an image, the first that can. The error is the last that one gave.
     pub async fn spread(&self, key: &ImageKey, nodes: &[NodeId], count: usize) -> Result<()> {
         let is_up = |id: &NodeId| *id == self.net.me || self.alive.borrow().contains(id);
@@ -109,9 +123,7 @@ impl ImageLibrary {
         let make_copy = || async {
             let mut failure = anyhow!("too few nodes answer");
             while let Some(node) = next() {
-                let answer =
-                    self.net.call(node, HoldImage { key: key.clone() }, TRANSFER_TIMEOUT).await;
-                match answer.and_then(|it| it.map_err(anyhow::Error::msg)) {
+                match self.ask_to_hold(node, key).await {
                     Ok(_) => return Ok(()),
                     Err(error) => {
                         failure = error

@@ -27,11 +27,21 @@ impl Catalog {
         self.images().flat_map(|(_, image)| keys_of(image, &architectures)).flatten().collect()
     }
 
+    /// Those that no registry has, each with a service that may run it.
+    pub fn images_of_no_registry(&self) -> BTreeMap<ImageKey, &ServiceName> {
+        let architectures = self.architectures_for(&[]);
+        let own = self.images().filter(|(_, image)| is_of_no_registry(image));
+        own.flat_map(|(service, image)| {
+            keys_of(image, &architectures).into_iter().flatten().map(|key| (key, &service.name))
+        })
+        .collect()
+    }
+
     /// Those that no registry has, and that `node` is to make up the copies of.
     pub fn images_kept_by(&self, node: NodeId) -> BTreeSet<Vec<ImageKey>> {
         let (architectures, mut is_chosen) = (self.architectures_for(&[]), BTreeMap::new());
         let own = self.images().filter(|(service, image)| {
-            matches!(image.pin, ImagePin::Stored(_) | ImagePin::Local(_))
+            is_of_no_registry(image)
                 && *is_chosen.entry(service.id).or_insert_with(|| {
                     self.image_holders(&service.name)
                         .into_iter()
@@ -62,6 +72,10 @@ impl Catalog {
             .map(|it| image_architecture(&it.profile.arch))
             .collect()
     }
+}
+
+fn is_of_no_registry(image: &Image) -> bool {
+    matches!(image.pin, ImagePin::Stored(_) | ImagePin::Local(_))
 }
 
 /// A list for each architecture, of which any one key will do.

@@ -93,8 +93,11 @@ fn each_builder_honours_the_keys_and_the_dockerignore() {
             "context": "web", "dockerfile": "../docker/other", "target": "wanted", "args": ["GIVEN=--a b", "BARE"],
             "labels": {"by": builder}, "extra_hosts": ["added.test:10.0.0.1"], "tags": ["also:1"],
         });
+        let tagged = mesh.container("v", "", json!({"image": "also:1"}));
         let inline = json!({"dockerfile_inline": format!("FROM {BUSYBOX}\nRUN echo {builder} >/inline"), "context": "docker"});
-        mesh.compose(json!({"web": built(&mesh, build, json!({})), "other": built(&mesh, inline, json!({}))}));
+        mesh.compose(json!({
+            "web": built(&mesh, build, json!({})), "other": built(&mesh, inline, json!({})), "tagged": tagged,
+        }));
         // Without them it is also on another host than its engine, which cannot push to it then.
         let mut bare = mesh.dir.command("deploy compose.yaml");
         bare.env("PATH", "/nonexistent")
@@ -113,6 +116,7 @@ fn each_builder_honours_the_keys_and_the_dockerignore() {
         assert_eq!(found, format!("./kept\n./link\n./logs/keep\nkept\n--a b {builder} 1\n"));
         mesh.exec("other", "cat /inline").says(builder);
         mesh.docker(1, "inspect -f {{.Config.Labels.by}} also:1 app-web").ok().says(builder);
+        mesh.exec("tagged", "cat /args").says(builder);
         deploy().ok().says("app/web: unchanged").says("app/other: unchanged");
     }
 }

@@ -53,7 +53,8 @@ pub async fn provide(client: &Client, project: &mut Project, is_dry_run: bool) -
     let mut sender = Sender::new(client, &docker, is_dry_run)?;
     for (service, needs) in needs.iter().filter(|(_, it)| it.is_lacking) {
         let source = builder_of(project, service).and_then(|it| built.get(it));
-        let Some(ids) = source.cloned().or_else(|| present.remove(service)) else { continue };
+        let as_before = || Some(with_other_architectures(present.remove(service)?, needs));
+        let Some(ids) = source.cloned().or_else(as_before) else { continue };
         let spec = project.services.iter_mut().find(|it| it.name.name == *service);
         let Some(container) = spec.and_then(|it| it.template.container_mut()) else { continue };
         let Image { name, pull, .. } = &container.image;
@@ -79,6 +80,13 @@ pub async fn provide(client: &Client, project: &mut Project, is_dry_run: bool) -
             .for_each(|it| it.logins.clear());
     }
     Ok(())
+}
+
+/// An engine has one architecture under a name. If the mesh runs just that image, it keeps the others
+/// that were built with it.
+fn with_other_architectures(ids: Ids, needs: &ImageNeeds) -> Ids {
+    let stored = Ids::from_iter(needs.stored.iter().map(|(key, it)| (key.clone(), it.id.clone())));
+    if ids.iter().all(|(key, id)| stored.get(key) == Some(id)) { stored } else { ids }
 }
 
 /// By service, the images that the engine has.
@@ -115,4 +123,22 @@ async fn ask(
     let questions: Vec<_> = images(project).filter_map(question).collect();
     let answers: Vec<ImageNeeds> = client.post("images/needs", &questions).await?;
     Ok(questions.into_iter().map(|it| it.service.name).zip(answers).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use mesh_core::{ids::Digest, model::StoredImage};
+
+    use super::*;
+
+    #[test]
+    fn the_other_architectures_stay_only_with_the_image_that_they_were_built_with() {
+        let stored =
+            |id: &str| (id.into(), StoredImage { manifest: Digest::of(b""), id: id.into() });
+        let stored = ["amd64", "arm64"].map(stored).into();
+        let needs = ImageNeeds { architectures: Default::default(), is_lacking: true, stored };
+        let count =
+            |id: &str| with_other_architectures([("amd64".into(), id.into())].into(), &needs).len();
+        assert_eq!([count("amd64"), count("rebuilt")], [2, 1]);
+    }
 }

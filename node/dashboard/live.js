@@ -4,6 +4,8 @@ import { asApiError, request } from "./api.js";
 
 const TIMEOUT = 8_000;
 const RETRY_PAUSE = 2_000;
+/** What the caller may not see, they may not see in two seconds either. */
+const PAUSE_WHEN_REFUSED = 60_000;
 
 /**
  * The last answer of a route, which stays when a later request fails.
@@ -90,6 +92,7 @@ export class Live {
           if (feed.stale) wait = Math.min(wait, 5 * RETRY_PAUSE);
         } catch (error) {
           feed.error = asApiError(error);
+          if (feed.error.kind === "refused") wait = PAUSE_WHEN_REFUSED;
         }
         if (address) this.redraw();
         if (isDue) continue;

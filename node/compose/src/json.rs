@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use serde_json::{Map, Value as Json, json};
 
 use crate::{
-    Variables,
+    Build, Variables,
     complete::resource_name,
     yaml::{Node, Value},
 };
@@ -123,7 +123,7 @@ impl Printer<'_> {
 
     fn path(&self, node: &Node) -> Json {
         let text = node.text().unwrap_or_default();
-        let stands = text.starts_with('/') || text.contains("://") || text.starts_with("git@");
+        let stands = text.starts_with('/') || Build::is_url(text);
         json!(node.path_text(self.variables).ok().filter(|_| !stands).unwrap_or(text.into()))
     }
 

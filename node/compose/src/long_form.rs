@@ -109,7 +109,7 @@ fn list_to_map(
     Ok(())
 }
 
-fn pairs(node: &mut Node) -> Result<(), Error> {
+pub fn pairs(node: &mut Node) -> Result<(), Error> {
     list_to_map(node, |item| {
         let text = item.text()?;
         Ok(match text.split_once('=') {

@@ -64,8 +64,9 @@ pub(super) fn outdated_secrets(
         let revision = slot.and_then(|slot| service.slots.get(&slot)).unwrap_or(&it.revision);
         let template = service.revisions.get(revision).map_or(service.target(), |it| &it.template);
         let outdated = text::list(catalog.outdated_secrets(template));
+        let remedy = if slot.is_some() { "restart the whole service" } else { "repeat this" };
         (!outdated.is_empty()).then(|| {
-            format!("{} gets an outdated secret: {outdated} has changed since that revision was made; if the old one is revoked, repeat this with --current-secrets", it.name)
+            format!("{} gets an outdated secret: {outdated} has changed since that revision was made; if the old one is revoked, {remedy} with --current-secrets", it.name)
         })
     };
     changed.iter().filter_map(warning).collect()

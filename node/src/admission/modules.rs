@@ -1,6 +1,5 @@
 //! Policy modules, which must be checked and stored before a command refers to them.
 
-use crate::load_failure::load_failure;
 use std::collections::BTreeSet;
 
 use mesh_api::{Changed, Deploy, Failure, FailureKind, StoredModule};
@@ -11,7 +10,10 @@ use mesh_core::{
 };
 
 use super::Admission;
-use crate::catalog::{WriteError, proposal, write_deadline};
+use crate::{
+    catalog::{WriteError, proposal, write_deadline},
+    load_failure::load_failure,
+};
 
 impl Admission {
     /// Checks a module and keeps it for a while, for a deploy to refer to.

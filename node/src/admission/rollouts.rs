@@ -1,10 +1,12 @@
 //! Steering a rollout, and scaling.
 
-use mesh_core::codec::FIRST_FORMAT;
 use std::collections::{BTreeMap, BTreeSet};
 
 use mesh_api::{Changed, Failure, UndoRelease};
-use mesh_core::catalog::{Command, Effect, Options, Rejection, ServiceCommand};
+use mesh_core::{
+    catalog::{Command, Effect, Options, Rejection, ServiceCommand},
+    codec::FIRST_FORMAT,
+};
 
 use super::{Admission, contents::outdated_secrets};
 use crate::catalog::{WriteError, proposal, write_deadline};

@@ -1,6 +1,5 @@
 //! The mesh itself: its nodes, token, settings, backups and recovery.
 
-use mesh_core::model::AccessRole::{Admin, Read};
 use std::collections::BTreeMap;
 
 use axum::{
@@ -12,7 +11,10 @@ use mesh_api::{Changed, Check, FailureKind, NodeView, Token};
 use mesh_core::{
     catalog::{Command, NodeCommand, Setting, Subnet},
     codec::FORMAT,
-    model::{IngressSetting, Presence},
+    model::{
+        AccessRole::{Admin, Read},
+        IngressSetting, Presence,
+    },
     planner::{self, DrainStep},
 };
 use mesh_os::clock;

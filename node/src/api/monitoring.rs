@@ -2,7 +2,6 @@
 //!
 //! A service's figures come from its supervisor's node alone, so a mesh has each series once.
 
-use mesh_core::model::AccessRole::Read;
 use std::{fs, sync::atomic::Ordering};
 
 use axum::{
@@ -14,7 +13,10 @@ use axum::{
     response::IntoResponse,
 };
 use mesh_api::FailureKind;
-use mesh_core::status::{ServiceState, ServiceStatus};
+use mesh_core::{
+    model::AccessRole::Read,
+    status::{ServiceState, ServiceStatus},
+};
 use mesh_os::data_dir::DataDir;
 use mesh_wire::peer::Inspect;
 use procfs::process::Process;

@@ -1,6 +1,5 @@
 //! Policy modules: storing, naming and choosing them.
 
-use mesh_core::model::AccessRole::{Admin, Deploy, Read};
 use std::collections::{BTreeMap, BTreeSet};
 
 use axum::{
@@ -14,6 +13,7 @@ use mesh_api::{Changed, DefaultPolicy, FailureKind, PolicyView, StoredModule};
 use mesh_core::{
     catalog::{Catalog, Command, SHIPPED},
     codec::FIRST_FORMAT,
+    model::AccessRole::{Admin, Deploy, Read},
     policy::{BUILT_IN, Hook, Module, PolicyChoice},
 };
 use mesh_policy_host::Modules;

@@ -1,6 +1,5 @@
 //! Reading services.
 
-use mesh_core::model::AccessRole::{Deploy, Read};
 use std::{sync::Arc, time::Duration};
 
 use axum::{
@@ -11,7 +10,10 @@ use mesh_api::{EventView, FailureKind, RevisionView, ServiceView, VERSION_HEADER
 use mesh_core::{
     catalog::{Catalog, Rejection},
     ids::{NodeId, RevisionNo},
-    model::{Difference, Event, Port, Service},
+    model::{
+        AccessRole::{Deploy, Read},
+        Difference, Event, Port, Service,
+    },
     status::{ServiceStatus, TaskStatus},
 };
 use schemars::JsonSchema;

@@ -1,6 +1,5 @@
 //! Volumes: listing, deleting and moving them, and their archives.
 
-use mesh_core::model::AccessRole::{Admin, Read};
 use std::time::Duration;
 
 use axum::{
@@ -12,7 +11,10 @@ use axum::{
 };
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use mesh_api::{Changed, FailureKind, MoveView, MoveVolume, VolumeView};
-use mesh_core::catalog::{Catalog, VolumeCopy, VolumeMove, refuse_older_nodes};
+use mesh_core::{
+    catalog::{Catalog, VolumeCopy, VolumeMove, refuse_older_nodes},
+    model::AccessRole::{Admin, Read},
+};
 use mesh_wire::{
     peer::{OpenVolumes, ReadMoveProgress},
     volume::Transfer,

@@ -1,6 +1,5 @@
 //! What is wrong with a service, what it waits for, and what its policies decided.
 
-use mesh_core::model::AccessRole::Read;
 use std::collections::BTreeMap;
 
 use axum::{extract::Path, response::Response};
@@ -8,7 +7,7 @@ use futures::future::join_all;
 use mesh_api::{DecisionView, Problem, ShadowSummary, ShadowView, Why};
 use mesh_core::{
     ids::TaskId,
-    model::{Failure, Phase, Service, TaskState},
+    model::{AccessRole::Read, Failure, Phase, Service, TaskState},
     policy::{Answer, Decision},
     status::TaskStatus,
     text,

@@ -1,6 +1,5 @@
 //! Changing services. Each handler makes one write, and returns once it is confirmed.
 
-use mesh_core::model::AccessRole::{Admin, Deploy};
 use std::collections::BTreeMap;
 
 use axum::{
@@ -11,6 +10,7 @@ use mesh_api::{Changed, FailureKind, Remove};
 use mesh_core::{
     catalog::{Catalog, Command, Options, ServiceCommand},
     ids::{RevisionNo, TaskId},
+    model::AccessRole::{Admin, Deploy},
 };
 use serde::Deserialize;
 

@@ -52,9 +52,13 @@ impl Store {
             return Ok(store);
         }
         let old = [None, keys.old].into_iter().find(opens).with_context(|| {
-let with = if keys.current.is_some() { "another key" } else { "a key" };
-format!("the store {} is encrypted with {with}; give that as --store-key-file, or as --old-store-key-file to change it", path.display())
-})?;
+            let with = if keys.current.is_some() { "another key" } else { "a key" };
+            format!(
+                "the store {} is encrypted with {with}; give that as --store-key-file, or as \
+                 --old-store-key-file to change it",
+                path.display()
+            )
+        })?;
         // Into a new file, as the free pages of this one would keep what they hold.
         create(path, keys.current.as_ref(), |writer| writer.copy(&Self(store.0.clone(), old)))
             .with_context(|| format!("cannot change the key of the store {}", path.display()))?;

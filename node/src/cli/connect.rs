@@ -1,6 +1,5 @@
 //! Finding the node to call.
 
-use clap::{ArgMatches, parser::ValueSource};
 use std::{
     io::ErrorKind,
     os::unix::fs::MetadataExt,
@@ -8,6 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
+use clap::{ArgMatches, parser::ValueSource};
 use mesh_api::{FailureKind, client::Client};
 use mesh_os::data_dir::{DataDir, SYSTEM_DIR};
 

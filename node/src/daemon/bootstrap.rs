@@ -1,9 +1,9 @@
 //! From a data directory and some flags to a member of a mesh.
 
-use libp2p_identity::Keypair;
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
+use libp2p_identity::Keypair;
 use mesh_core::{
     catalog::Catalog,
     ids::{MeshId, NodeId},

@@ -3,10 +3,10 @@
 pub mod host;
 mod links;
 
-use mesh_core::model::WIREGUARD_PORT;
 use std::sync::Arc;
 
 use mesh_api::{Check, CheckStatus};
+use mesh_core::model::WIREGUARD_PORT;
 use mesh_keeper::engine::Engine;
 use mesh_os::data_dir::DataDir;
 
@@ -32,9 +32,13 @@ impl Doctor {
             return Vec::new();
         }
         let failure = self.router.tunnel_failure().map(|why| {
-let remedy = format!("run meshnode as root, on a kernel with WireGuard or TUN, with UDP port {WIREGUARD_PORT} free");
-Check::problem("encryption", format!("cannot encrypt, so no traffic goes to other hosts: {why}"), &remedy)
-});
+            let remedy = format!(
+                "run meshnode as root, on a kernel with WireGuard or TUN, with UDP port \
+                 {WIREGUARD_PORT} free"
+            );
+            let problem = format!("cannot encrypt, so no traffic goes to other hosts: {why}");
+            Check::problem("encryption", problem, &remedy)
+        });
         or_ok(
             Vec::from_iter(failure),
             "encryption",

@@ -29,11 +29,7 @@ impl ImageLibrary {
     pub(super) async fn manifest(&self, key: &ImageKey) -> Result<(Digest, Manifest)> {
         let digest = match key {
             ImageKey::Manifest(digest) => *digest,
-            ImageKey::Engine { .. } => {
-                let (digest, key) = (self.identify(key).await?, key.clone());
-                self.in_store(move |store| store.record_alias(&key, digest)).await??;
-                digest
-            }
+            ImageKey::Engine { .. } => self.identify(key).await?,
         };
         self.fetch(digest).await?;
         self.needs_cleaning.notify_one();
@@ -43,37 +39,41 @@ impl ImageLibrary {
     /// The manifest of an image that came from an engine. It has one only once some node has saved it.
     async fn identify(&self, key: &ImageKey) -> Result<Digest> {
         let _turn = self.saving.take(key.digest()).await;
-        match self.own_copy(key).await {
+        let digest = match self.own_copy(key).await {
             Some(ImageCopy::InStore(digest)) => return Ok(digest),
-            Some(ImageCopy::InEngine) => {
-                let docker = &self.engine.connect().await.map_err(explain)?;
-                let id = in_engine(docker, key)
-                    .await?
-                    .and_then(|it| it.id)
-                    .context("it is gone again")?;
-                let (digest, key) =
-                    (mesh_image::save(docker, &id, &self.store).await?, key.clone());
-                // Before the next in turn looks.
-                return Ok(self
-                    .in_store(move |store| store.record_alias(&key, digest).map(|()| digest))
-                    .await??);
-            }
-            None => {}
-        }
+            Some(ImageCopy::InEngine) => self.save(key).await?,
+            None => self.identify_elsewhere(key).await?,
+        };
+        // Before the next in turn looks.
+        let key = key.clone();
+        self.in_store(move |store| store.record_alias(&key, digest)).await??;
+        Ok(digest)
+    }
+
+    async fn save(&self, key: &ImageKey) -> Result<Digest> {
+        let docker = &self.engine.connect().await.map_err(explain)?;
+        let id = in_engine(docker, key).await?.and_then(|it| it.id).context("it is gone again")?;
+        mesh_image::save(docker, &id, &self.store).await
+    }
+
+    async fn identify_elsewhere(&self, key: &ImageKey) -> Result<Digest> {
         let (mut copies, mut failure) = (self.other_copies(key), anyhow!(NOWHERE));
         while let Some((node, copy)) = copies.next().await {
             let answer = match copy {
                 ImageCopy::InStore(digest) => return Ok(digest),
-                ImageCopy::InEngine => {
-                    self.net.call(node, HoldImage { key: key.clone() }, TRANSFER_TIMEOUT).await
-                }
+                ImageCopy::InEngine => self.ask_to_hold(node, key).await,
             };
-            match answer.and_then(|it| it.map_err(anyhow::Error::msg)) {
+            match answer {
                 Ok(digest) => return Ok(digest),
                 Err(error) => failure = self.blame(node, error),
             }
         }
         Err(failure)
+    }
+
+    pub(super) async fn ask_to_hold(&self, node: NodeId, key: &ImageKey) -> Result<Digest> {
+        let answer = self.net.call(node, HoldImage { key: key.clone() }, TRANSFER_TIMEOUT).await?;
+        answer.map_err(anyhow::Error::msg)
     }
 
     pub(super) async fn fetch_all(&self, manifest: &Manifest) -> Result<()> {

@@ -8,7 +8,6 @@ mod link;
 mod pool;
 mod server;
 
-use libp2p_core::muxing::SubstreamBox;
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     net::SocketAddr,
@@ -22,6 +21,7 @@ use futures::{
     FutureExt,
     future::{BoxFuture, Shared},
 };
+use libp2p_core::muxing::SubstreamBox;
 use libp2p_identity::Keypair;
 pub use link::Link;
 use mesh_core::{catalog::Catalog, codec, ids::NodeId};

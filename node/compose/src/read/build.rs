@@ -9,7 +9,8 @@ use crate::{
     Error,
     build::{Build, BuildSecret},
     fields::Fields,
-    yaml::{Node, Value},
+    long_form,
+    yaml::Node,
 };
 
 const NO_ATTESTATIONS: &str = "the mesh keeps an image without its attestations";
@@ -126,22 +127,11 @@ impl Reader<'_> {
 
 /// From a mapping, a list of `NAME[=VALUE]`, or one such.
 fn pairs(node: &Node) -> Result<Vec<(String, Option<Node>)>, Error> {
-    let split = |item: &Node| {
-        let text = item.text()?;
-        Ok(text.split_once('=').map_or((text.into(), None), |(name, value)| {
-            (name.into(), Some(Node::string(value, &item.at)))
-        }))
-    };
-    match &node.value {
-        Value::Map(map) => Ok(map
-            .iter()
-            .map(|(name, (_, value))| {
-                (name.clone(), Some(value.clone()).filter(|it| !it.is_null()))
-            })
-            .collect()),
-        Value::List(_) => node.each(split),
-        _ => Ok(vec![split(node)?]),
-    }
+    let mut node = node.clone();
+    long_form::listed(&mut node);
+    long_form::pairs(&mut node)?;
+    let value = |it: &Node| Some(it.clone()).filter(|it| !it.is_null());
+    Ok(node.entries().map(|(name, it)| (name.clone(), value(it))).collect())
 }
 
 fn platform(node: &Node) -> Result<String, Error> {

@@ -1,9 +1,11 @@
 //! Networks and ports.
 
-use mesh_core::codec::Since;
 use std::net::IpAddr;
 
-use mesh_core::model::{Attachment, NetworkMode, Port, PortMode, Protocol, ServiceSpec, Template};
+use mesh_core::{
+    codec::Since,
+    model::{Attachment, NetworkMode, Port, PortMode, Protocol, ServiceSpec, Template},
+};
 
 use super::{Reader, ingress::APP_PROTOCOLS};
 use crate::{
@@ -111,14 +113,17 @@ impl Reader<'_> {
             fields.get("external", Node::boolean)?;
             fields.get("driver", |node| node.one_of(&[("overlay", ()), ("bridge", ())]))?;
             let options = fields.get("driver_opts", Node::map)?.into_iter().flatten();
-for (key, (at, _)) in options {
-// As in Swarm, it is on whatever its value.
-match key.as_str() {
-"encrypted" => *encrypted = true,
-_ => self.warn(&Node::string(key, at), format!("`{key}` of `driver_opts` is ignored: meshnode's networks have no driver")),
-}
-}
-fields.ignore(IGNORED_OF_A_NETWORK, &mut self.warnings);
+            for (key, (at, _)) in options {
+                // As in Swarm, it is on whatever its value.
+                if key == "encrypted" {
+                    *encrypted = true;
+                } else {
+                    let why = "meshnode's networks have no driver";
+                    let warning = format!("`{key}` of `driver_opts` is ignored: {why}");
+                    self.warn(&Node::string(key, at), warning);
+                }
+            }
+            fields.ignore(IGNORED_OF_A_NETWORK, &mut self.warnings);
             fields.get("internal", Node::boolean)
         })?;
         let aliases = options.fields(|fields| {

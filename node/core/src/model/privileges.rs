@@ -46,6 +46,14 @@ impl MountSource {
     }
 }
 
+impl Template {
+    /// Whether its container has the host's network, as its own or through the service that it shares with.
+    pub fn is_on_host_network(&self) -> bool {
+        self.container().is_some_and(|it| it.network_mode == NetworkMode::Host)
+            || self.sidecar().is_some_and(|it| it.shares_network && it.reaches_host)
+    }
+}
+
 impl Sidecar {
     /// One that does not is only placed beside its main service, for the sake of a third that shares with both.
     pub fn shares_anything(&self) -> bool {
@@ -58,7 +66,7 @@ impl Sidecar {
             self.shares_network && self.of == name,
             self.volumes_from.iter().any(|(it, _)| it == name),
         );
-        network && other.container().is_some_and(|it| it.network_mode == NetworkMode::Host)
+        network && other.is_on_host_network()
             || volumes && other.mounts.iter().any(|it| it.source.is_of_host())
             || (network || volumes) && other.sidecar().is_some_and(|it| it.reaches_host)
     }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use bollard::Docker;
 use mesh_core::{
     agent::Assignment,
-    model::{Mount, MountSource, NetworkMode, Service, Sidecar, Task},
+    model::{Mount, MountSource, Service, Sidecar, Task},
 };
 use mesh_keeper::engine::{containers, explain, found, request::image_volume};
 use tokio::sync::watch;
@@ -32,6 +32,7 @@ impl Preparation {
             (*self.assignment.template).clone(),
         );
         let (mut lenders, mut seen) = (sidecar.volumes_from.clone(), Vec::new());
+        // Where two lend the same path, the one named last wins, as in Docker.
         while let Some((name, read_only)) = lenders.pop() {
             if seen.contains(&name) {
                 continue;
@@ -98,11 +99,8 @@ impl Preparation {
         loop {
             let (service, task) = self.await_task(&sidecar.of, progress).await;
             let its = service.template(task.revision);
-            let is_the_hosts =
-                its.container().is_some_and(|it| it.network_mode == NetworkMode::Host)
-                    || its.sidecar().is_some_and(|it| it.shares_network && it.reaches_host);
             ensure!(
-                sidecar.reaches_host || !is_the_hosts,
+                sidecar.reaches_host || !its.is_on_host_network(),
                 "`{}` has been given the host's network since this revision was made; deploy this service again",
                 sidecar.of
             );

@@ -2,7 +2,6 @@
 
 mod source;
 
-use mesh_core::model::AccessRole::Read;
 use std::{collections::BTreeMap, convert::Infallible, time::Duration};
 
 use axum::{
@@ -14,6 +13,7 @@ use mesh_api::{FailureKind, LogLine};
 use mesh_core::{
     catalog::Catalog,
     ids::{NodeId, RevisionNo},
+    model::AccessRole::Read,
     time::Timestamp,
 };
 use mesh_os::clock;

@@ -130,6 +130,28 @@ fn only_a_later_word_from_its_own_mesh_stops_a_task() {
 }
 
 #[test]
+fn a_restart_in_place_before_the_first_catalog_stops_no_other_task_of_its_slot() {
+    let node = profile(1).id();
+    let (mut first, task) = agent_on(&planned("web"), node);
+    let running = Process::Running { run: 1, pid: 9 };
+    first.observe(task, Observation::Process(running.clone()), NOW);
+    let old = first.runner(task).unwrap().clone();
+    let mut new = old.clone();
+    new.assignment.task = TaskId(task.0 ^ 1);
+    let exited =
+        Process::Exited { run: 1, exit: Exit::Code(1), fenced: false, output: String::new() };
+    let mut agent = Agent::new(node, 2);
+    agent.adopt(old, exited, NOW);
+    agent.adopt(new, running, NOW);
+    let later = NOW + std::time::Duration::from_secs(1);
+    assert!(agent.step(later).contains(&(task, Action::Check)));
+    agent.observe(task, Observation::Checked(Ok(Default::default())), later);
+    let actions = [agent.step(later), agent.step(later)].concat();
+    assert!(actions.contains(&(task, Action::Start { run: 2, lease: None })));
+    assert!(actions.iter().all(|(_, action)| *action != Action::Stop));
+}
+
+#[test]
 fn restarts_back_off_up_to_a_ceiling() {
     let (mut agent, task) = agent_on(&planned("web"), profile(1).id());
     let (mut now, mut pauses) = (NOW, Vec::new());

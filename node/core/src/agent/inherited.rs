@@ -87,6 +87,10 @@ impl Agent {
         if own.template.singleton && now < self.singletons_from {
             return Some("waiting out the lease that its node had at its former address".into());
         }
+        // Before the first catalog no task is placed, and those that ran side by side may go on so.
+        if self.unplaced.contains(&task) {
+            return None;
+        }
         let mut others = self.unplaced.iter().map(|task| &self.runners[task]);
         let earlier = &others
             .find(|it| {

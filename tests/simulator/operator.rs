@@ -148,6 +148,8 @@ impl World {
             let needs_help = is_bad || is_halted || is_short && !service.rollout.is_active();
             match service.removal {
                 None if needs_help => self.deploy(&service.name.name),
+                // A consumer has gone back to a revision that uses it, so the policy is asked anew.
+                Some(_) if catalog.dependents(service).next().is_some() => self.remove(service.id),
                 Some(removal)
                     if !removal.force
                         && service.name.name == "data"

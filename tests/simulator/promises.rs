@@ -62,10 +62,11 @@ pub fn no_healthy_task_is_given_up(
     plan: &Plan,
 ) {
     let is_healthy = |task: &Task| task_state(catalog, reports, task) == TaskState::Running;
+    // One that has failed, and is healthy again, may be replaced for that failure.
     let stopped = |task: &Task| {
-        plan.changes.tasks.iter().any(|(id, new)| {
-            *id == task.id && new.as_ref().is_none_or(|it| it.intent == Intent::Stop)
-        })
+        let is_given_up = |new: &Task| new.intent == Intent::Stop && new.judged == task.judged;
+        let mut edits = plan.changes.tasks.iter();
+        edits.any(|(id, new)| *id == task.id && new.as_ref().is_none_or(is_given_up))
     };
     // Scaling, removal and rollouts stop tasks for reasons of their own.
     if !plan.changes.slots.is_empty()

@@ -37,6 +37,22 @@ fn tasks_run_again_elsewhere_when_the_supervisors_host_dies() {
 }
 
 #[test]
+fn a_host_that_runs_nothing_is_told_from_a_crashed_daemon_by_its_gateway() {
+    let lose = |fault: fn(&mut Mesh, usize)| {
+        let mut mesh = Mesh::of(3);
+        mesh.compose(json!({"web": mesh.server("v1", json!({"ports": ["8080:80"]}))}));
+        mesh.run("deploy compose.yaml").ok();
+        let victim = mesh.nodes().iter().position(|it| it["leader"] == false).unwrap();
+        until("its gateway serves", || request(mesh.at(victim, 8080), "hello").is_ok());
+        fault(&mut mesh, victim);
+        until("it is lost", || mesh.node(victim)["state"] == "lost");
+        move || (0..3).any(|it| mesh.log(it).contains(&format!("n{victim} refuses connections")))
+    };
+    until("it has been found to refuse", lose(Mesh::kill_host));
+    assert!(!lose(|mesh, node| mesh.stop_daemon(node, Signal::SIGKILL))());
+}
+
+#[test]
 fn a_power_cut_of_every_host_loses_nothing_that_was_confirmed() {
     let mut mesh = Mesh::with(3, "--failure-timeout 60s");
     mesh.compose(json!({"web": mesh.service("v1", "", json!({"deploy": {"replicas": 3}}))}));

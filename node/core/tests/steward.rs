@@ -7,9 +7,9 @@ use std::{collections::BTreeSet, time::Duration};
 use common::{NOW, apply, profile};
 use mesh_core::{
     catalog::{Catalog, Command, NodeCommand},
-    ids::{Digest, MeshId, NodeId},
-    model::Flaps,
-    steward::{FailureDetector, Observations, choose_voters},
+    ids::{Digest, MeshId, NodeId, ServiceName},
+    model::{Flaps, Port, PortMode, Protocol, ServiceSpec, Template},
+    steward::{FailureDetector, Observations, Probe, choose_voters},
 };
 
 fn mesh_of(size: u8) -> Catalog {
@@ -33,6 +33,10 @@ fn ids(numbers: impl IntoIterator<Item = u8>) -> BTreeSet<NodeId> {
 
 /// The seconds at which nodes are lost, if all but `answering` fall silent at second 0.
 fn losses(catalog: &mut Catalog, answering: u8) -> Vec<u64> {
+    losses_with(catalog, answering, |_| false)
+}
+
+fn losses_with(catalog: &mut Catalog, answering: u8, refuses: fn(&Probe) -> bool) -> Vec<u64> {
     let (mut judge, vouched_for, mut lost_at) =
         (FailureDetector::new(NOW, None), ids(1..=answering), Vec::new());
     for second in 0..70 {
@@ -44,6 +48,9 @@ fn losses(catalog: &mut Catalog, answering: u8) -> Vec<u64> {
             lost_at.extend(matches!(finding, NodeCommand::Lose { .. }).then_some(second));
             apply(catalog, Command::Node(node, finding)).unwrap();
         }
+        let probes = judge.probes(catalog, &seen);
+        assert_eq!(judge.probes(catalog, &seen), []);
+        probes.into_iter().filter(refuses).for_each(|it| judge.note_refusal(it.node));
     }
     lost_at
 }
@@ -52,6 +59,50 @@ fn losses(catalog: &mut Catalog, answering: u8) -> Vec<u64> {
 fn a_third_of_the_nodes_is_lost_at_the_timeout_and_more_later_and_gradually() {
     assert_eq!(losses(&mut mesh_of(9), 6), [5, 5, 5]);
     assert_eq!(losses(&mut mesh_of(9), 5)[..2], [15, 20]);
+}
+
+#[test]
+fn a_host_that_refuses_for_its_daemon_and_its_gateway_is_lost_sooner() {
+    let serving = |size, protocol, mode, host_ip| {
+        let (mut catalog, mut template) = (mesh_of(size), Template::default());
+        template.command = vec!["run".into()];
+        let port = Port { published: Some(8080), target: 80, protocol, host_ip, mode };
+        template.networking.ports.push(port);
+        let name = ServiceName::new("app", "web");
+        let services = vec![ServiceSpec { name, template, ..ServiceSpec::default() }];
+        apply(&mut catalog, Command::Deploy { services, prune: None }).unwrap();
+        catalog
+    };
+    let site = |size| serving(size, Protocol::Tcp, PortMode::Ingress, None);
+    let is_right =
+        |it: &Probe| it.daemon == profile(3).address && it.gateway == ([127, 0, 0, 3], 8080).into();
+    // The first review after half the timeout probes, and the next has the answer.
+    assert_eq!(losses_with(&mut site(3), 2, is_right), [4]);
+    assert_eq!(losses_with(&mut site(3), 2, |_| false), [5]);
+    // So many at once may be a firewall's doing.
+    assert_eq!(losses_with(&mut site(9), 5, |_| true)[0], 15);
+    let (catalog, mut judge) = (site(5), FailureDetector::new(NOW, None));
+    let mut review = |millis, silent: [u64; 2]| {
+        let now = NOW + Duration::from_millis(millis);
+        let at = |number: u8| silent.get(usize::from(5 - number)).map_or(millis, |it| millis - it);
+        let heard = (1..=5).map(|it| (profile(it).id(), NOW + Duration::from_millis(at(it))));
+        let (heard, vouched_for) = (&heard.collect(), &ids(1..=3));
+        judge.note_refusal(profile(5).id());
+        judge.review(&catalog, &Observations { me: profile(1).id(), now, heard, vouched_for }).len()
+    };
+    // Even if they do not all begin at once.
+    assert_eq!([review(0, [0, 0]), review(3000, [3000, 2000]), review(3000, [3000, 0])], [0, 0, 1]);
+    for mut unprobed in [
+        mesh_of(3),
+        serving(3, Protocol::Udp, PortMode::Ingress, None),
+        serving(3, Protocol::Tcp, PortMode::Host, None),
+        serving(3, Protocol::Tcp, PortMode::Ingress, Some([127, 0, 0, 1].into())),
+    ] {
+        assert_eq!(losses_with(&mut unprobed, 2, |_| true), [5]);
+    }
+    let (mut catalog, leave) = (site(3), NodeCommand::Leave { generation: 1 });
+    apply(&mut catalog, Command::Node(profile(3).id(), leave)).unwrap();
+    assert_eq!(losses_with(&mut catalog, 2, |_| true), [60]);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    io::ErrorKind,
     sync::Arc,
     time::Duration,
 };
@@ -10,10 +11,11 @@ use std::{
 use mesh_core::{
     catalog::{Catalog, Command, NodeCommand},
     ids::NodeId,
-    steward::{FailureDetector, Observations, can_be_forgotten, choose_voters},
+    steward::{FailureDetector, Observations, Probe, can_be_forgotten, choose_voters},
 };
 use mesh_os::clock;
 use openraft::{ChangeMembers, EmptyNode};
+use tokio::{net::TcpStream, task::JoinSet};
 
 use crate::{
     catalog::{Replica, Timing},
@@ -23,6 +25,7 @@ use crate::{
 /// How far behind the leader a node may be, in entries, and still be promoted.
 const CAUGHT_UP_WITHIN: u64 = 16;
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(5);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// `is_behind` if another node was seen to have a longer log.
 pub fn start(replica: &Arc<Replica>, me: NodeId, alive: &Alive, is_behind: bool) {
@@ -53,11 +56,12 @@ async fn until_leading(replica: &Replica) -> bool {
 async fn detect_failures(replica: Arc<Replica>, me: NodeId, alive: Alive) {
     let timing = replica.timing;
     let (mut detector, mut last_review) = (None, clock::monotonic());
+    let mut probes = JoinSet::new();
     while until_leading(&replica).await {
         let now = clock::monotonic();
         let stalled = now.since(std::mem::replace(&mut last_review, now)) > timing.election_max * 2;
         if stalled || !replica.leads_a_quorum() {
-            detector = None;
+            (detector, probes) = (None, JoinSet::new());
         } else {
             // After an ordinary election, the old leader's silence has been heard all along.
             let recent = |(_, at): &(NodeId, _)| now.since(*at) < timing.election_max * 4;
@@ -65,10 +69,19 @@ async fn detect_failures(replica: Arc<Replica>, me: NodeId, alive: Alive) {
                 FailureDetector::new(now, replica.last_beat.lock().take().filter(recent))
             });
             let (heard, vouched_for) = (replica.heard.lock().clone(), alive.borrow().clone());
-            let findings = detector.review(
-                &replica.catalog(),
-                &Observations { me, now, heard: &heard, vouched_for: &vouched_for },
+            let (catalog, seen) = (
+                replica.catalog(),
+                Observations { me, now, heard: &heard, vouched_for: &vouched_for },
             );
+            for node in std::iter::from_fn(|| probes.try_join_next()).flatten().flatten() {
+                let name = catalog.node_name(node);
+                tracing::info!("node {name} refuses connections to its daemon and its gateway");
+                detector.note_refusal(node);
+            }
+            let findings = detector.review(&catalog, &seen);
+            for probe in detector.probes(&catalog, &seen) {
+                probes.spawn(refusing_node(probe));
+            }
             // An entry written without a quorum could still be committed after a partition heals.
             if !findings.is_empty() && replica.confirmed().await.is_ok() {
                 let writes = findings
@@ -79,6 +92,14 @@ async fn detect_failures(replica: Arc<Replica>, me: NodeId, alive: Alive) {
         }
         tokio::time::sleep(timing.heartbeat / 2).await;
     }
+}
+
+async fn refusing_node(probe: Probe) -> Option<NodeId> {
+    for address in [probe.daemon, probe.gateway] {
+        let connected = tokio::time::timeout(PROBE_TIMEOUT, TcpStream::connect(address)).await;
+        connected.ok()?.err().filter(|it| it.kind() == ErrorKind::ConnectionRefused)?;
+    }
+    Some(probe.node)
 }
 
 async fn keep_members(replica: Arc<Replica>, me: NodeId) {

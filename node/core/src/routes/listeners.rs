@@ -49,6 +49,19 @@ pub fn relay_address(node: NodeId, provider: &ServiceName) -> SocketAddr {
     SocketAddr::new(Ipv4Addr::new(127, 128 + a % 127, b, c).into(), 19_000 + u16::from(d))
 }
 
+/// A TCP port on which every node's gateway is to listen. The ingress's comes first, as a connection
+/// to that reaches no task.
+pub(crate) fn gateway_port(catalog: &Catalog) -> Option<u16> {
+    if catalog.ingress().iter().any(|it| it.rules().next().is_some()) {
+        return Some(catalog.settings.ingress.http_port);
+    }
+    let templates = catalog.services.values().flat_map(|it| it.templates_in_use());
+    templates
+        .flat_map(|it| it.networking.ports_of(PortMode::Ingress))
+        .filter(|it| it.protocol == Protocol::Tcp && it.host_ip.is_none())
+        .find_map(|it| it.published)
+}
+
 pub(super) fn plan(catalog: &Catalog, me: NodeId, finder: &Finder) -> BTreeMap<Listener, Backends> {
     let listener = |port: &Port| Listener::of(port, catalog.nodes.get(&me)?);
 

@@ -17,6 +17,7 @@ use std::{
 
 pub use backends::{BackendTask, Backends};
 pub use ingress::{Ingress, Route};
+pub(crate) use listeners::gateway_port;
 pub use listeners::{Listener, relay_address};
 pub use overlay::{Client, Names, Overlay, Virtual};
 use serde::{Deserialize, Serialize};

@@ -2,13 +2,16 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
     time::Duration,
 };
 
 use crate::{
     catalog::{Catalog, NodeCommand},
+    codec::FIRST_FORMAT,
     ids::{Index, NodeId},
     model::{Node, NodeRemoval, Presence},
+    routes::gateway_port,
     time::Timestamp,
 };
 
@@ -19,6 +22,14 @@ const MASS_LOSS_FACTOR: u32 = 3;
 /// A node that gossips but does not answer the leader, as one with a failed store, can be given
 /// no work. It is lost too, much later.
 const GOSSIP_ONLY_FACTOR: u32 = 12;
+const PROBE_INTERVAL: Duration = Duration::from_millis(500);
+
+/// The silence after which a node is lost, if its host says that its daemon and gateway are gone.
+/// It leaves init the time to start a daemon again.
+fn timeout_if_refused(node: &Node) -> Duration {
+    let timeout = node.profile.failure_timeout;
+    (timeout / 2).max(Duration::from_secs(2)).min(timeout)
+}
 
 /// How long after recording a loss the leader waits, before it takes the node's singletons for
 /// stopped. The margin covers clocks that run at different rates, and the kill itself.
@@ -36,6 +47,15 @@ pub struct Observations<'a> {
     pub vouched_for: &'a BTreeSet<NodeId>,
 }
 
+/// Connections to try. Silence may be the network's fault, but a refusal is the host's own word.
+#[derive(Debug, PartialEq)]
+pub struct Probe {
+    pub node: NodeId,
+    pub daemon: SocketAddr,
+    /// It outlives a daemon that has only crashed, as the tasks do.
+    pub gateway: SocketAddr,
+}
+
 /// One leader's timers, for as long as it keeps a quorum and is not stalled. A new one starts
 /// them all again, so that silence that it could not have heard loses no node.
 pub struct FailureDetector {
@@ -45,11 +65,41 @@ pub struct FailureDetector {
     /// Each node's `changed_at`, and when that value was first seen.
     observed: BTreeMap<NodeId, (Index, Timestamp)>,
     last_loss: Option<Timestamp>,
+    last_probed: BTreeMap<NodeId, Timestamp>,
+    /// Since the last review.
+    refused: BTreeSet<NodeId>,
 }
 
 impl FailureDetector {
     pub fn new(now: Timestamp, predecessor: Option<(NodeId, Timestamp)>) -> Self {
-        Self { since: now, predecessor, observed: BTreeMap::new(), last_loss: None }
+        let (observed, last_probed, refused) = Default::default();
+        Self { since: now, predecessor, observed, last_loss: None, last_probed, refused }
+    }
+
+    /// For the nodes that a refusal would have lost before their timeout.
+    pub fn probes(&mut self, catalog: &Catalog, seen: &Observations) -> Vec<Probe> {
+        self.last_probed.retain(|_, at| seen.now.since(*at) < PROBE_INTERVAL);
+        let is_due = |node: &Node| {
+            let in_doubt = timeout_if_refused(node)..node.profile.failure_timeout;
+            // Release 1 has no gateway, so its ports close with its daemon.
+            node.profile.format() > FIRST_FORMAT
+                && node.presence == Presence::Alive
+                && self.observed.contains_key(&node.id)
+                && !self.last_probed.contains_key(&node.id)
+                && in_doubt.contains(&self.silence(node, seen))
+        };
+        let due: Vec<_> = catalog.nodes.values().filter(|it| is_due(it)).collect();
+        let Some(port) = due.first().and_then(|_| gateway_port(catalog)) else { return Vec::new() };
+        self.last_probed.extend(due.iter().map(|it| (it.id, seen.now)));
+        let addresses = due.iter().map(|it| (it.id, it.profile.address));
+        addresses
+            .map(|(node, daemon)| Probe { node, daemon, gateway: (daemon.ip(), port).into() })
+            .collect()
+    }
+
+    /// Both connections of a [`Probe`] were refused. That counts for the next review alone.
+    pub fn note_refusal(&mut self, node: NodeId) {
+        self.refused.insert(node);
     }
 
     pub fn review(&mut self, catalog: &Catalog, seen: &Observations) -> Vec<(NodeId, NodeCommand)> {
@@ -61,7 +111,11 @@ impl FailureDetector {
                 *observed = (node.changed_at, now);
             }
         }
-        let mass_loss = self.is_mass_loss(catalog, seen);
+        let mass_loss = self.is_mass_loss(catalog, seen, 2);
+        // An earlier loss needs an earlier look at who else is falling silent.
+        if !self.refused.is_empty() && self.is_mass_loss(catalog, seen, 4) {
+            self.refused.clear();
+        }
         let mut findings = Vec::new();
         for node in catalog.nodes.values() {
             let (index, unchanged_since) = self.observed[&node.id];
@@ -83,6 +137,7 @@ impl FailureDetector {
             };
             findings.push((node.id, finding));
         }
+        self.refused.clear();
         findings
     }
 
@@ -99,7 +154,8 @@ impl FailureDetector {
         seen.now.since(heard.unwrap_or_default().max(listening_since))
     }
 
-    fn is_mass_loss(&self, catalog: &Catalog, seen: &Observations) -> bool {
+    /// A node counts once it has been silent for its timeout over `divisor`.
+    fn is_mass_loss(&self, catalog: &Catalog, seen: &Observations, divisor: u32) -> bool {
         // A node lost under an earlier leader, or long ago, is no part of what is happening now.
         let lately_lost = |node: &Node| {
             let (_, since) = self.observed[&node.id];
@@ -107,7 +163,7 @@ impl FailureDetector {
         };
         let (mut gone, mut all) = (0, 0);
         for node in catalog.nodes.values().filter(|node| !node.is_lost() || lately_lost(node)) {
-            let silent = self.silence(node, seen) >= node.profile.failure_timeout / 2;
+            let silent = self.silence(node, seen) >= node.profile.failure_timeout / divisor;
             gone += usize::from(node.is_lost() || silent);
             all += 1;
         }
@@ -121,6 +177,8 @@ impl FailureDetector {
             limit = timeout * GOSSIP_ONLY_FACTOR;
         } else if mass_loss {
             limit = timeout * MASS_LOSS_FACTOR;
+        } else if self.refused.contains(&node.id) {
+            limit = timeout_if_refused(node);
         }
         if node.presence == Presence::Away {
             limit = limit.max(RESTART_GRACE);

@@ -42,3 +42,20 @@ fn a_dry_run_shows_old_and_new_values_but_none_that_looks_secret() {
         .says("files.1.content: (hidden) -> (hidden)");
     assert!(!mesh.json("deploy compose.yaml --dry-run").to_string().contains("hunter"));
 }
+
+#[test]
+fn a_listing_that_takes_several_calls_to_each_node_is_whole_and_in_order() {
+    let mesh = Mesh::of(2);
+    let nowhere = json!({"replicas": 100, "placement": {"constraints": ["node.hostname == n9"]}});
+    let names = Vec::from_iter(('a'..='l').map(String::from));
+    let service = mesh.service("v", "", json!({"deploy": nowhere}));
+    mesh.compose(names.iter().map(|name| (name, service.clone())).collect());
+    mesh.run("deploy compose.yaml --detach").ok();
+    until("every task is listed by its supervisor", || {
+        let listing = mesh.run("ps --json").ok();
+        let tasks: Vec<serde_json::Value> = serde_json::from_str(&listing.stdout).unwrap();
+        tasks.len() == 1200 && !listing.stderr.contains("stale")
+    });
+    let listed = mesh.list("ls");
+    assert_eq!(Vec::from_iter(listed.iter().map(|it| it["name"].as_str().unwrap())), names);
+}

@@ -53,6 +53,7 @@ fn assert_nothing_changes(mesh: &mut Mesh, before: &(Vec<[Value; 3]>, usize)) {
         let deployed = mesh.json("deploy compose.yaml");
         let services = deployed["services"].as_array().unwrap();
         assert!(services.iter().all(|it| it["effect"] == "unchanged"), "{deployed}");
+        until("every supervisor answers", || !mesh.run("ls").ok().stderr.contains("stale"));
     }
     assert_eq!(&state(mesh), before);
     until("every node has the same bytes", || {

@@ -12,18 +12,18 @@ use axum::{
     http::{HeaderValue, request::Parts},
     response::{IntoResponse, Response},
 };
-use futures::{StreamExt, future::join_all};
+use futures::{FutureExt, StreamExt, future::join_all};
 use mesh_api::STALE_HEADER;
 use mesh_core::{
     catalog::Catalog,
-    ids::NodeId,
+    ids::{NodeId, ServiceId},
     model::{Credential, Service},
     planner::{self, Input},
     report::{Report, Reports},
     status::{ServiceStatus, Sources},
 };
 use mesh_os::clock;
-use mesh_wire::peer::{Collect, Inspect};
+use mesh_wire::peer::{Collect, Inspect, InspectMany, Refusal};
 use serde::Serialize;
 use tokio::time::Instant;
 
@@ -32,7 +32,9 @@ use crate::{admission::Holder, catalog::Replica, net::Net, supervisor::LONG_POLL
 
 /// How long a read waits for a quorum, a supervisor or an agent before it makes do without.
 const READ_TIMEOUT: Duration = Duration::from_secs(1);
-const SUPERVISORS_AT_ONCE: usize = 128;
+const CALLS_AT_ONCE: usize = 128;
+/// Services, tasks and bindings. It keeps a reply within a message's size; a larger service goes alone.
+const ROWS_PER_CALL: usize = 256;
 
 pub struct View {
     /// As much of it as the caller may see.
@@ -99,6 +101,10 @@ impl View {
         if let Ok(Some(status)) = self.net.call(service.supervisor.node, call, limit).await {
             return ServiceStatus { stale: self.stale, ..status };
         }
+        self.status_by_agents(service).await
+    }
+
+    async fn status_by_agents(&self, service: &Service) -> ServiceStatus {
         let nodes: BTreeSet<_> = service.tasks.values().filter_map(|task| task.node).collect();
         let nodes = nodes
             .into_iter()
@@ -126,13 +132,56 @@ impl View {
     }
 
     pub async fn statuses(&mut self, is_wanted: impl Fn(&Service) -> bool) -> Vec<ServiceStatus> {
-        let mut pending = Vec::new();
-        for service in self.catalog.services_by_name().filter(|it| is_wanted(it)) {
-            pending.push(self.status(service, None));
+        let wanted: Vec<_> = self.catalog.services_by_name().filter(|it| is_wanted(it)).collect();
+        let index = self.catalog.index;
+        let calls = batches(&wanted).into_iter().map(|(node, services)| {
+            self.net
+                .call(node, InspectMany { services, index }, READ_TIMEOUT)
+                .map(move |it| (node, it))
+        });
+        let (mut found, mut on_release_1) = (BTreeMap::new(), BTreeSet::new());
+        for (node, reply) in in_order(calls.collect()).await {
+            match reply {
+                Ok(statuses) => found.extend(
+                    statuses
+                        .into_iter()
+                        .map(|it| (it.id, ServiceStatus { stale: self.stale, ..it })),
+                ),
+                Err(error) if matches!(error.downcast_ref(), Some(Refusal::Unreadable(_))) => {
+                    on_release_1.insert(node);
+                }
+                Err(_) => {}
+            }
         }
-        let statuses: Vec<_> =
-            futures::stream::iter(pending).buffered(SUPERVISORS_AT_ONCE).collect().await;
-        self.stale |= statuses.iter().any(|status| status.stale);
-        statuses
+        let unanswered = wanted.iter().filter(|it| !found.contains_key(&it.id));
+        let calls = unanswered.map(|it| match on_release_1.contains(&it.supervisor.node) {
+            true => self.bare_status(it, None).left_future(),
+            false => self.status_by_agents(it).right_future(),
+        });
+        let rest = in_order(calls.collect()).await;
+        found.extend(rest.into_iter().map(|it| (it.id, it)));
+        self.stale |= found.values().any(|status| status.stale);
+        wanted.iter().filter_map(|it| Some(found.remove(&it.id)?.with_summaries(it))).collect()
     }
+}
+
+async fn in_order<F: Future>(calls: Vec<F>) -> Vec<F::Output> {
+    futures::stream::iter(calls).buffered(CALLS_AT_ONCE).collect().await
+}
+
+/// The services to ask about in each call, with the node of their supervisors.
+fn batches(services: &[&Arc<Service>]) -> Vec<(NodeId, Vec<ServiceId>)> {
+    let (mut full, mut open) = (Vec::new(), BTreeMap::<_, (usize, Vec<_>)>::new());
+    for service in services {
+        let node = service.supervisor.node;
+        let size = 1 + service.tasks.len() + service.ended.len() + service.bindings.len();
+        let (rows, batch) = open.entry(node).or_default();
+        if *rows > 0 && *rows + size > ROWS_PER_CALL {
+            full.push((node, std::mem::take(batch)));
+            *rows = 0;
+        }
+        *rows += size;
+        batch.push(service.id);
+    }
+    full.into_iter().chain(open.into_iter().map(|(node, (_, batch))| (node, batch))).collect()
 }

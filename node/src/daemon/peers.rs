@@ -56,6 +56,7 @@ impl Daemon {
             Deliver call => self.supervisors.deliver(from, call.reports),
             Collect call => self.agent.report_on(call.service).await,
             Inspect call => self.supervisors.inspect(call).await,
+            InspectMany call => self.supervisors.inspect_many(call).await,
             ReadLog call => self.with_log(LogId::Task(call.task), move |it| mesh_log::read(it, call.from)).await,
             Execute call => self.agent.execute(call).await,
             ReadBlob call => policies.blobs.chunk(call.digest, call.offset).await.map(Into::into),

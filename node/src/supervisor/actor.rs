@@ -51,6 +51,9 @@ pub struct Supervisor {
     committing: bool,
     gathering: bool,
     timer: Option<SpawnHandle>,
+    /// What the planner last made of things for a reader, and the catalog's index then. It is dropped
+    /// whenever the actor is woken to plan again.
+    inspected: Option<(Index, Outcome)>,
 }
 
 struct Asking {
@@ -75,6 +78,7 @@ impl Supervisor {
             committing: false,
             gathering: false,
             timer: None,
+            inspected: None,
         }
     }
 
@@ -109,6 +113,7 @@ impl Supervisor {
 
     fn act(&mut self, context: &mut Context<Self>) {
         self.inbox.is_woken.store(false, Ordering::Release);
+        self.inspected = None;
         let Some((catalog, service)) = self.state() else { return context.stop() };
         if catalog.needs_signals(&service) && !std::mem::replace(&mut self.gathering, true) {
             let gathering =
@@ -314,10 +319,15 @@ impl Handler<Inspect> for Supervisor {
 
     fn handle(&mut self, _: Inspect, _: &mut Context<Self>) -> Option<ServiceStatus> {
         let (catalog, service) = self.state()?;
-        let outcome = self.plan(&catalog, &service);
-        Some(
-            Sources::new(&catalog, &service, &self.inbox.reports.lock(), &outcome, clock::wall())
-                .status(),
-        )
+        let now = clock::wall();
+        let is_current = |(index, outcome): &(Index, Outcome)| {
+            *index == catalog.index
+                && !self.inbox.is_woken.load(Ordering::Acquire)
+                && outcome.wake_at.is_none_or(|at| now < at)
+        };
+        let kept = self.inspected.take().filter(is_current);
+        let inspected = kept.unwrap_or_else(|| (catalog.index, self.plan(&catalog, &service)));
+        let (_, outcome) = self.inspected.insert(inspected);
+        Some(Sources::new(&catalog, &service, &self.inbox.reports.lock(), outcome, now).status())
     }
 }

@@ -15,17 +15,21 @@ use std::{
 
 use actix::{Actor, Addr};
 use actor::{Inspect, Supervisor, Wake};
+use futures::future::join_all;
 use mesh_core::{
     catalog::Catalog,
     codec,
-    ids::{NodeId, ServiceId},
+    ids::{Index, NodeId, ServiceId},
     model::Service,
     report::{Report, Reports},
     status::ServiceStatus,
 };
 use mesh_wire::peer;
 use parking_lot::Mutex;
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout, timeout_at},
+};
 
 use crate::{catalog::Replica, net::Net, policy::PolicyLibrary};
 
@@ -61,6 +65,11 @@ impl Inbox {
         {
             actor.do_send(Wake);
         }
+    }
+
+    async fn status(&self) -> Option<ServiceStatus> {
+        let (_, actor) = self.actor.lock().clone()?;
+        actor.send(Inspect).await.ok()?
     }
 }
 
@@ -145,22 +154,31 @@ impl Supervisors {
     /// Nothing, if the service's supervisor is not on this node.
     pub async fn inspect(&self, call: peer::Inspect) -> Option<ServiceStatus> {
         let deadline = Instant::now() + LONG_POLL;
-        let mut followed = self.followed.subscribe();
-        tokio::time::timeout_at(deadline, followed.wait_for(|index| *index >= call.index.max(1)))
-            .await
-            .ok()?
-            .ok()?;
+        timeout_at(deadline, self.reach(call.index)).await.ok()?;
         let inbox = self.inboxes.lock().get(&call.service)?.clone();
         let mut changed = inbox.changed.subscribe();
         loop {
-            let (_, actor) = inbox.actor.lock().clone()?;
-            let status = actor.send(Inspect).await.ok()??;
+            let status = inbox.status().await?;
             if call.seen != Some(fingerprint(&status))
-                || tokio::time::timeout_at(deadline, changed.changed()).await.is_err()
+                || timeout_at(deadline, changed.changed()).await.is_err()
             {
                 return Some(status);
             }
         }
+    }
+
+    pub async fn inspect_many(&self, call: peer::InspectMany) -> Vec<ServiceStatus> {
+        if timeout(LONG_POLL, self.reach(call.index)).await.is_err() {
+            return Vec::new();
+        }
+        let inboxes: Vec<_> =
+            call.services.iter().filter_map(|id| self.inboxes.lock().get(id).cloned()).collect();
+        join_all(inboxes.iter().map(|it| it.status())).await.into_iter().flatten().collect()
+    }
+
+    /// Waits until the actors have been started from the catalog at `index`.
+    async fn reach(&self, index: Index) {
+        let _ = self.followed.subscribe().wait_for(|followed| *followed >= index.max(1)).await;
     }
 }
 

@@ -211,6 +211,8 @@ calls! {
     Bulk ReadImageBlob since 2 { digest: Digest, offset: u64 } -> Result<ByteBuf, String>;
     /// From a node that could not get a blob whole from this one. A copy that is damaged is deleted.
     Bulk VerifyImageBlob since 2 { digest: Digest } -> ();
+    /// [`Inspect`] for a listing. It leaves out the services that the node does not supervise.
+    Bulk InspectMany since 2 { services: Vec<ServiceId>, index: Index } -> Vec<ServiceStatus>;
 }
 
 /// The members as of one index. It stands in for a catalog that is absent or far behind, which

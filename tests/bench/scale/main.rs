@@ -1,6 +1,6 @@
 //! How cost grows: each part is measured at a tenth of its size too.
 //!
-//! `cargo bench --bench scale`. Words after `--` choose: `nodes`, `services`, `planner`, `soak`.
+//! `cargo bench --bench scale`. Words after `--` choose: `nodes`, `services`, `readers`, `planner`, `soak`.
 
 #![allow(dead_code, unused_imports, reason = "the tests use the rest of the harness")]
 
@@ -11,20 +11,25 @@ mod harness;
 mod planner;
 mod soak;
 
-use std::{process::Command, time::Duration};
+use std::{
+    process::Command,
+    sync::Barrier,
+    time::{Duration, Instant},
+};
 
 use harness::{
     Mesh,
-    measure::{cpu_percent, footprint, run_chosen, seconds},
+    measure::{cpu_percent, footprint, run_chosen, seconds, summary},
     until,
 };
 use serde_json::{Value, json};
 
 fn main() {
-    let parts: [(&str, fn()); 4] = [
+    let parts: [(&str, fn()); 5] = [
         ("planner", planner::measure),
         ("nodes", || [(5, 1), (50, 5)].into_iter().for_each(nodes)),
         ("services", || [100, 1000].into_iter().for_each(services)),
+        ("readers", || [(30, 20), (300, 200)].into_iter().for_each(readers)),
         ("soak", soak::measure),
     ];
     run_chosen(&parts);
@@ -115,6 +120,38 @@ fn services(count: usize) {
          {taken_over:.2} s, and all tasks ran in {:.2} s",
         now() - lost_at
     );
+}
+
+fn readers((services, readers): (usize, usize)) {
+    let mesh = Mesh::of(3);
+    mesh.compose((0..services).map(|it| (format!("s{it}"), sleeper(&mesh, 3, 0))).collect());
+    mesh.run("deploy compose.yaml").ok();
+    std::thread::sleep(Duration::from_secs(5));
+    for _ in 0..3 {
+        let start = &Barrier::new(readers);
+        let read = |mut command: Command| {
+            start.wait();
+            let (began, output) = (Instant::now(), command.output().unwrap());
+            assert!(output.status.success());
+            (
+                began.elapsed().as_secs_f64(),
+                String::from_utf8_lossy(&output.stderr).contains("stale"),
+            )
+        };
+        let results: Vec<_> = std::thread::scope(|scope| {
+            let threads = (0..readers).map(|_| {
+                let mut command = mesh.dir.command("ls");
+                command.env("MESHNODE_SOCKET", mesh.socket(0));
+                scope.spawn(move || read(command))
+            });
+            Vec::from_iter(threads).into_iter().map(|it| it.join().unwrap()).collect()
+        });
+        println!(
+            "{services:4} services, {readers} `ls` at once: {} s each, and {} stale",
+            summary(results.iter().map(|it| it.0)),
+            results.iter().filter(|it| it.1).count()
+        );
+    }
 }
 
 /// The 50th and the 99th of a thousand of each call, taken in turns, in milliseconds.

@@ -88,7 +88,7 @@ fn roots() -> Vec<Root> {
         WriteSession ReadSession CloseSession Exchange ReadDigest ReadSnapshot Echo Settle
         ReadAccessLog ReadSignals
         SeekLog OpenOneOff ReadUsage KeepSession MeasureVolumes OpenVolumes ReadMoveProgress Greet IdentifyEngine
-        FindImage HoldImage FindImageBlob ReadImageBlob VerifyImageBlob
+        FindImage HoldImage FindImageBlob ReadImageBlob VerifyImageBlob InspectMany
     });
     roots
 }

@@ -74,6 +74,7 @@ impl Admission {
         let digests: BTreeMap<_, _> = join_all(resolving).await.into_iter().collect();
         for spec in &mut *specs {
             preflight.find_volumes(spec);
+            preflight.warnings.extend(ambiguous_volumes(&catalog, spec));
             preflight.check_registry(spec, &digests)?;
             let with_image = preflight.pin_image(spec, &digests);
             preflight.find_equipped(spec, with_image);
@@ -306,6 +307,45 @@ fn volume_names(catalog: &Catalog, spec: &ServiceSpec, node: &Node) -> BTreeSet<
         .flat_map(|it| {
             (1..=if it.is_fixed() { 1 } else { slots }).map(|slot| it.name_at(slot, node))
         })
+        .collect()
+}
+
+/// Warns of each volume that is yet to get a home, and that more of the possible nodes have than need it.
+fn ambiguous_volumes(catalog: &Catalog, spec: &ServiceSpec) -> Vec<String> {
+    let placement = &spec.template.placement;
+    let replicas = match spec.scale {
+        Some(Scale::Global) => return Vec::new(),
+        Some(Scale::Replicas(count)) if placement.max_per_node.is_some() => count.max(1) as usize,
+        _ => 1,
+    };
+    let copies_wanted = |name: &str| {
+        if spec.template.local_volumes().any(|it| it.is_fixed() && it.name == name) {
+            replicas
+        } else {
+            1
+        }
+    };
+    let mut nodes_with = BTreeMap::<_, BTreeSet<_>>::new();
+    for (name, node) in &spec.found.volumes {
+        let node = &catalog.nodes[node];
+        if catalog.volumes.0.get(name).is_none_or(|it| it.holders.is_empty())
+            && placement.constraints.iter().all(|it| it.admits(node))
+        {
+            nodes_with.entry(name).or_default().insert(node.name());
+        }
+    }
+    let warning = |(name, nodes)| {
+        format!(
+            "nodes {} each have a volume {name}, and {} keeps the one that it first gets; choose by a \
+             constraint before that, or later with `meshnode volume export --node` and `import`",
+            text::list(nodes),
+            spec.name
+        )
+    };
+    nodes_with
+        .into_iter()
+        .filter(|(name, nodes)| nodes.len() > copies_wanted(name))
+        .map(warning)
         .collect()
 }
 

@@ -63,7 +63,6 @@ impl Mesh {
     }
 
     /// Makes every engine a manager of one swarm.
-    #[allow(dead_code, reason = "only the benchmarks use it")]
     pub fn form_swarm(&self, flags: &str) {
         let first = Network::address(0);
         self.docker(0, &format!("swarm init --advertise-addr {first} {flags}")).ok();

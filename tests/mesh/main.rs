@@ -55,6 +55,7 @@ mod simulate;
 mod stats;
 mod stuck;
 mod suspend;
+mod swarm;
 mod traefik;
 mod ui;
 mod updates;

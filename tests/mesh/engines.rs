@@ -42,14 +42,24 @@ fn an_expired_login_fails_a_deploy_that_cannot_tell_and_a_node_falls_back_on_its
 fn a_probe_that_times_out_leaves_nothing_in_its_container() {
     let mesh = Mesh::with_engines(1, "");
     let test = "[ ! -e /stop ] || exit 0; echo >> /probes; sleep 771 || exit 1";
-    let check = json!({"test": test, "timeout": "300ms", "interval": "200ms", "retries": 1000});
-    mesh.compose(json!({"web": {"image": BUSYBOX, "command": "sleep 3600", "stop_grace_period": "0s", "healthcheck": check}}));
+    // The shorter ones run out while the engine is still starting the command.
+    let timeouts = ["300ms", "20ms", "4ms"];
+    let service = |timeout| {
+        let check = json!({"test": test, "timeout": timeout, "interval": "200ms", "retries": 1000});
+        json!({"image": BUSYBOX, "command": "sleep 3600", "stop_grace_period": "0s", "healthcheck": check})
+    };
+    mesh.compose(timeouts.into_iter().map(|it| (format!("web{it}"), service(it))).collect());
     mesh.run("deploy compose.yaml --detach").ok();
-    until("some have timed out", || mesh.exec("web", "cat /probes").stdout.len() >= 4);
-    mesh.exec("web", "touch /stop").ok();
-    until("only the task is left", || {
-        mesh.exec("web", "ps -o comm").stdout.matches("sleep").count() == 1
-    });
+    until("some have timed out", || mesh.exec("web300ms", "cat /probes").stdout.len() >= 4);
+    for name in timeouts.map(|it| format!("web{it}")) {
+        until("it is told to stop", || mesh.exec(&name, "touch /stop").status == Some(0));
+    }
+    for name in timeouts.map(|it| format!("web{it}")) {
+        until("only the task is left", || {
+            let listed = mesh.exec(&name, "ps -o stat,comm").stdout;
+            listed.lines().filter(|it| it.ends_with("sleep") && !it.starts_with('Z')).count() == 1
+        });
+    }
 }
 
 #[test]

@@ -6,8 +6,9 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow};
 use bollard::{
+    Docker,
     container::LogOutput,
     exec::StartExecResults,
     models::ExecConfig,
@@ -29,7 +30,7 @@ use serde_bytes::ByteBuf;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::unix::pipe,
-    sync::mpsc,
+    sync::{mpsc, oneshot},
     time::{sleep, timeout},
 };
 
@@ -41,6 +42,8 @@ use crate::{
 const CHUNK_BYTES: usize = 64 << 10;
 /// For pipes that something outside the process group still holds.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(200);
+const EXEC_START_TIMEOUT: Duration = Duration::from_secs(30);
+const POLL_PAUSE: Duration = Duration::from_millis(10);
 
 /// Dropping `output` ends the command.
 pub struct Session {
@@ -245,13 +248,15 @@ async fn in_container(
         tty: terminal.is_some(),
         output_capacity: Some(CHUNK_BYTES),
     };
-    let StartExecResults::Attached { output: frames, input: stdin } =
-        docker.start_exec(&exec, Some(options)).await.map_err(explain)?
-    else {
-        bail!("the engine did not attach to it");
-    };
-    let Ends { input, output } = ends;
+    let (Ends { input, output }, (started, has_started)) = (ends, oneshot::channel());
+    // The start too, as the engine goes through with one that its caller has given up.
     tokio::spawn(async move {
+        let (frames, stdin) = match docker.start_exec(&exec, Some(options)).await {
+            Ok(StartExecResults::Attached { output, input }) => (output, input),
+            Ok(_) => return drop(started.send(Err(anyhow!("the engine did not attach to it")))),
+            Err(error) => return drop(started.send(Err(explain(error)))),
+        };
+        let _ = started.send(Ok(()));
         let resize = |size: Size| {
             let (docker, exec) = (docker.clone(), exec.clone());
             async move {
@@ -268,9 +273,7 @@ async fn in_container(
             forward_frames(frames, &output).await;
             loop {
                 match docker.inspect_exec(&exec).await {
-                    Ok(state) if state.running == Some(true) => {
-                        sleep(Duration::from_millis(10)).await
-                    }
+                    Ok(state) if state.running == Some(true) => sleep(POLL_PAUSE).await,
                     state => break state.ok().and_then(|it| it.exit_code),
                 }
             }
@@ -279,13 +282,24 @@ async fn in_container(
             code = running => drop(output.send(Output::Exit(code.map_or(Exit::Unknown, |it| Exit::Code(it as i32)))).await),
             () = feed(input, Some(Box::new(stdin)), resize) => {}
             // The engine's API cannot end what it started.
-            () = output.closed() => if let Ok(Ok(state)) = timeout(Duration::from_secs(10), docker.inspect_exec(&exec)).await {
-                let pid = state.pid.filter(|_| state.running == Some(true));
-                futures::future::OptionFuture::from(pid.map(|pid| kill_exec(&id, pid))).await;
+            () = output.closed() => if let Ok(Some(pid)) = timeout(EXEC_START_TIMEOUT, pid_of(&docker, &exec)).await {
+                kill_exec(&id, pid).await;
             },
         }
     });
-    Ok(())
+    has_started.await?
+}
+
+/// Nothing if it has ended. The engine attaches to a command before that has a process.
+async fn pid_of(docker: &Docker, exec: &str) -> Option<i64> {
+    loop {
+        let state = docker.inspect_exec(exec).await.ok()?;
+        match (state.running, state.pid, state.exit_code) {
+            (Some(true), Some(pid @ 1..), _) => return Some(pid),
+            (Some(false), _, Some(_)) => return None,
+            _ => sleep(POLL_PAUSE).await,
+        }
+    }
 }
 
 async fn forward_frames(

@@ -60,8 +60,7 @@ pub async fn kill_exec(container: &str, pid: i64) {
             return;
         }
         // Children first, for their parents to reap: a container's first process seldom does.
-        let is_due =
-            |it: &&&Stat| round == ROUNDS || living.iter().all(|other| other.ppid != it.pid);
+        let is_due = |it: &&&Stat| round == ROUNDS || all.iter().all(|other| other.ppid != it.pid);
         for process in
             living.iter().filter(is_due).filter_map(|it| PidFd::find(container, it.pid.into()))
         {

@@ -22,6 +22,7 @@ mod ingress;
 mod jobs;
 mod judging;
 mod moves;
+mod node_index;
 mod nodes;
 mod one_offs;
 mod ownership;
@@ -56,6 +57,7 @@ pub use images::IMAGE_COPIES;
 use imbl::{OrdMap, OrdSet, Vector, ordmap::DiffItem};
 pub use ingress::*;
 pub use moves::*;
+pub(crate) use node_index::{Grouping, NodeIndex};
 pub use nodes::can_be_forgotten;
 pub use plan::*;
 pub use policies::*;
@@ -129,7 +131,10 @@ struct Derived {
     names: OrdMap<ServiceName, ServiceId>,
     /// Consumer and provider of each binding.
     bindings: OrdSet<(ServiceId, ServiceId)>,
+    /// The services that use a network which is to be encrypted.
+    encrypted: OrdSet<ServiceId>,
     ledger: Ledger,
+    node_index: node_index::Cache,
     /// Of a [restricted](Catalog::restricted_to) catalog: the one it was made from, and for whom.
     restriction: Option<(Arc<Catalog>, Arc<Credential>)>,
 }
@@ -312,6 +317,12 @@ impl Derived {
                 DiffItem::Update { .. } => {}
             }
         }
+        let is_encrypted =
+            |it: &Service| it.templates_in_use().any(|it| it.networking.is_encrypted());
+        match new.is_some_and(is_encrypted) {
+            true => self.encrypted.insert(id),
+            false => self.encrypted.remove(&id),
+        };
         self.ledger.replace(id, old, new);
     }
 }

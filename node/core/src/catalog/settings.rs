@@ -29,8 +29,7 @@ pub enum Setting {
 
 impl Catalog {
     pub fn encrypts_traffic(&self) -> bool {
-        let mut templates = self.services.values().flat_map(|it| it.templates_in_use());
-        *self.settings.encrypt_traffic || templates.any(|it| it.networking.is_encrypted())
+        *self.settings.encrypt_traffic || !self.derived.encrypted.is_empty()
     }
 }
 

@@ -171,7 +171,9 @@ impl<'a> Draft<'a> {
 
     /// Where a slot is, or is moving to.
     pub fn destination(&self, slot: SlotNo) -> Option<NodeId> {
-        self.candidate(slot).and_then(|task| task.node).or_else(|| self.primary(slot)?.node)
+        let holders =
+            self.tasks_in(slot).filter(|it| it.is(Role::Candidate) || it.is(Role::Primary));
+        holders.filter(|it| it.node.is_some()).min_by_key(|it| it.role != Role::Candidate)?.node
     }
 
     pub fn node_facts(&self, task: &Task) -> Option<NodeFacts> {
@@ -270,9 +272,13 @@ impl<'a> Draft<'a> {
     }
 
     pub fn event(&mut self, kind: EventKind, message: String) {
-        if self.changes.events.iter().filter(|(it, _)| *it == kind).count() < EVENTS_PER_PLAN {
+        if self.shows_more_events(kind) {
             self.changes.events.push((kind, text::clip(&message, 1024)));
         }
+    }
+
+    pub fn shows_more_events(&self, kind: EventKind) -> bool {
+        self.changes.events.iter().filter(|(it, _)| *it == kind).count() < EVENTS_PER_PLAN
     }
 
     /// Only if a webhook wants it, so that a mesh without any stays at its format level.

@@ -31,7 +31,7 @@ impl Draft<'_> {
     }
 
     pub fn move_tasks(&mut self) {
-        let drained = self.tasks_where(|task| self.is_movable(task) && self.is_being_drained(task));
+        let drained = self.tasks_where(|task| self.is_being_drained(task) && self.is_movable(task));
         let twins = drained.iter().map(|task| self.twin(task)).collect();
         self.place_all(twins, Where::Elsewhere);
         for task in self.tasks_where(|task| task.is(Role::Extra) && self.is_being_drained(task)) {

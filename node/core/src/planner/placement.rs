@@ -1,6 +1,11 @@
 //! Choosing a node for a task.
 
-use super::{Draft, UnfitNodes, Waiting, placer::Placer};
+use std::sync::Arc;
+
+use super::{
+    Draft, UnfitNodes, Waiting,
+    placer::{NodeLoad, Placer},
+};
 use crate::{
     catalog::{Claim, Claims, NodeCapacity, Unfit, VolumeGroup},
     ids::{NodeId, ServiceName},
@@ -77,9 +82,9 @@ impl<'a> Draft<'a> {
         scope: Where,
     ) -> Result<Task, UnfitNodes> {
         let exclusive =
-            self.is_singleton(task) || self.tasks_in(task.slot).any(|it| self.is_singleton(it));
+            || self.is_singleton(task) || self.tasks_in(task.slot).any(|it| self.is_singleton(it));
         let beside =
-            (start_first && !exclusive).then(|| Task { intent: Intent::Run, ..task.clone() });
+            (start_first && !exclusive()).then(|| Task { intent: Intent::Run, ..task.clone() });
         let placed = beside.iter().chain([task]).find_map(|task| {
             let wanted = wanted.filter(|node| self.fit(node, &placer.own, task, scope).is_ok());
             let node =
@@ -88,18 +93,12 @@ impl<'a> Draft<'a> {
         });
         placed.ok_or_else(|| {
             // The reasons take a look at every node, so they are found only while they can be shown.
-            let loads = if self.shows_more_waiting() { &placer.loads[..] } else { &[] };
-            UnfitNodes(
-                loads
-                    .iter()
-                    .filter_map(|it| {
-                        Some((
-                            it.node.name().into(),
-                            self.fit(it.node, &placer.own, task, scope).err()?,
-                        ))
-                    })
-                    .collect(),
-            )
+            let count = if self.shows_more_waiting() { usize::MAX } else { 0 };
+            let nodes = self.catalog.nodes.values().take(count);
+            let reason = |node: &Arc<Node>| {
+                Some((node.name().into(), self.fit(node, &placer.own, task, scope).err()?))
+            };
+            UnfitNodes(nodes.filter_map(reason).collect())
         })
     }
 
@@ -120,9 +119,10 @@ impl<'a> Draft<'a> {
         {
             return Err(Unfit::Without(ServiceName::new(&self.service.name.project, main)));
         }
-        let is_at_home = followed.is_some() || Some(node.id) == self.home(task);
-        if !is_at_home {
-            self.suits_sidecars(node, task)?;
+        let follows = followed.is_some();
+        let is_new_here = |draft: &Self| !follows && Some(node.id) != draft.home(task);
+        if let Some(unfit) = self.suits_sidecars(node, task).err().filter(|_| is_new_here(self)) {
+            return Err(unfit);
         }
         if self.service.pin(task.slot, task.revision).is_some_and(|pin| pin != node.id) {
             return Err(Unfit::AwayFromData);
@@ -130,7 +130,8 @@ impl<'a> Draft<'a> {
         if scope == Where::Elsewhere && Some(node.id) == self.destination(task.slot) {
             return Err(Unfit::Current);
         }
-        if !is_at_home && !self.has_passed(node.flaps.quarantined_until()) {
+        let until = node.flaps.quarantined_until();
+        if until > self.now && is_new_here(self) && !self.has_passed(until) {
             return Err(Unfit::Quarantined);
         }
         let template = self.service.template(task.revision);
@@ -140,48 +141,54 @@ impl<'a> Draft<'a> {
         self.volumes.admit(&self.service, task, node)
     }
 
-    /// The positions of the nodes that fit `task`, and could be best for it.
-    fn shortlist(&mut self, placer: &mut Placer, task: &Task, scope: Where) -> Vec<usize> {
-        let template = self.service.template(task.revision);
+    /// The nodes that fit `task`, and could be best for it.
+    fn shortlist(&mut self, placer: &mut Placer, task: &Task, scope: Where) -> Vec<NodeLoad> {
+        let (template, nodes) = (self.service.template(task.revision), &self.catalog.nodes);
         placer.rank_for(task.revision, &template.placement.spread_over);
         let has_volumes =
             template.local_volumes().chain(self.service.target().local_volumes()).next().is_some();
-        let (heads, mut special) = match self.pin_of(task) {
-            Some(pin) => (Vec::new(), placer.position_of(pin).into_iter().collect()),
-            None if has_volumes => (Vec::new(), (0..placer.loads.len()).collect()),
+        let (mut shortlist, special) = match self.pin_of(task) {
+            Some(pin) => (Vec::new(), vec![pin]),
+            None if has_volumes => (Vec::new(), nodes.keys().copied().collect()),
             None => {
-                let nodes =
-                    self.tasks_in(task.slot).filter_map(|it| it.node).chain(self.home(task));
-                let special: Vec<_> = nodes.filter_map(|node| placer.position_of(node)).collect();
+                let own = self.tasks_in(task.slot).filter_map(|it| it.node);
+                let special =
+                    Vec::from_iter(own.chain(self.service.homes.get(&task.slot).copied()));
+                let current = special.first().and_then(|_| self.destination(task.slot));
                 let fits = |node: &Node, own: &Claims| self.fit(node, own, task, scope).is_ok();
-                (placer.heads(task.revision, &special, fits), special)
+                (placer.heads(task.revision, &special, current, fits), special)
             }
         };
-        special.retain(|it| self.fit(placer.loads[*it].node, &placer.own, task, scope).is_ok());
-        [heads, special].concat()
+        for node in special.iter().filter_map(|id| nodes.get(id)) {
+            if self.fit(node, &placer.own, task, scope).is_ok() {
+                shortlist.push(placer.load(node.id));
+            }
+        }
+        shortlist
     }
 
     fn best_node(&mut self, placer: &mut Placer, task: &Task, scope: Where) -> Option<NodeId> {
         let shortlist = self.shortlist(placer, task, scope);
-        let (home, current) =
-            (self.home(task), self.destination(task.slot).and_then(|it| placer.position_of(it)));
+        if let [only] = shortlist[..] {
+            return Some(only.id);
+        }
+        let (home, current) = (self.home(task), self.destination(task.slot));
         let (group, has_state) = (
             VolumeGroup::of(self.catalog, self.input.service),
             self.service.template(task.revision).has_local_state(),
         );
-        let rank = |number: usize| {
-            let load = &placer.loads[number];
-            let (node, leaves_home) = (load.node, Some(load.id) != home);
+        let rank = |load: NodeLoad| {
+            let (node, leaves_home) = (&self.catalog.nodes[&load.id], Some(load.id) != home);
             (
                 load.lacks_files,
                 leaves_home && has_state,
                 self.volumes.distance(&group, &self.service, task, node),
-                placer.crowding(task.revision, number, current),
-                load.slots - u32::from(Some(number) == current),
+                placer.crowding(task.revision, load.id, current),
+                load.slots - u32::from(Some(load.id) == current),
                 leaves_home,
                 load.other_tasks,
                 load.tie_break,
-                node.id,
+                load.id,
             )
         };
         shortlist.into_iter().map(rank).min().map(|(.., node)| node)
@@ -189,7 +196,8 @@ impl<'a> Draft<'a> {
 
     /// What the service would claim of `node`, given its `own` claims, with `task` placed there.
     fn claim_with(&self, node: NodeId, own: &Claims, task: &Task) -> Claim {
-        let siblings = self.tasks_in(task.slot).filter(|sibling| sibling.node == Some(node));
+        let siblings = Vec::from_iter(self.tasks_in(task.slot).filter(|it| it.node == Some(node)));
+        let siblings = siblings.iter().copied();
         let mut claim = own.get(&node).cloned().unwrap_or_default();
         claim.subtract(&Claim::of_slot(&self.service, siblings.clone()));
         claim.add(&Claim::of_slot(&self.service, siblings.chain([task])));
@@ -205,7 +213,7 @@ impl<'a> Draft<'a> {
             self.volumes.settle(self.catalog, &self.service, &task, node);
         }
         // A frequent job would flush every other event from the history.
-        if !self.service.is_scheduled() {
+        if !self.service.is_scheduled() && self.shows_more_events(EventKind::Task) {
             self.event(
                 EventKind::Task,
                 format!("{} is placed, at revision {}", self.describe(&task), task.revision),

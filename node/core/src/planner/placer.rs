@@ -2,102 +2,153 @@
 //!
 //! Ranking every node for every task would cost their product. But nodes that hold nothing of a
 //! task differ only in how full they are, so they wait in queues, and only the heads are ranked.
+//! The queues are filled from the catalog's index, as far as they are needed.
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, BinaryHeap},
+    collections::{BTreeMap, BTreeSet, BinaryHeap},
+    sync::Arc,
 };
 
 use crate::{
-    catalog::{Catalog, Claim, Claims},
-    ids::{NodeId, RevisionNo, mix},
+    catalog::{Catalog, Claims, Grouping, NodeIndex},
+    ids::{NodeId, RevisionNo, ServiceId, mix},
     model::{Attribute, Node, Service},
 };
 
+/// How many nodes join the queues at once. Their tie breaks decide among these alone.
+const BATCH: usize = 64;
+
 pub(super) struct Placer<'a> {
-    /// In the order of their nodes' ids.
-    pub loads: Vec<NodeLoad<'a>>,
+    loads: Loads<'a>,
     /// What the service takes up, with the placements so far.
     pub own: Claims,
     rankings: BTreeMap<RevisionNo, Ranking>,
 }
 
-/// Every wave makes one for each node, so it has only what ranks the node.
-pub(super) struct NodeLoad<'a> {
-    pub id: NodeId,
-    pub node: &'a Node,
+/// What ranks a node. The least is the best.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct NodeLoad {
+    pub lacks_files: bool,
     /// The slots that are there, or moving there.
     pub slots: u32,
     /// Those of other services.
     pub other_tasks: u32,
-    pub lacks_files: bool,
     /// Supervisors that plan at the same moment must not all pick the same node.
     pub tie_break: u64,
+    pub id: NodeId,
+}
+
+struct Loads<'a> {
+    catalog: &'a Catalog,
+    index: Arc<NodeIndex>,
+    service: ServiceId,
+    equipped: BTreeSet<NodeId>,
+    /// What the service takes up in the catalog.
+    recorded: Claims,
+    slots: BTreeMap<NodeId, u32>,
 }
 
 /// The nodes as the tasks of one revision see them.
 struct Ranking {
-    /// One for each attribute that it spreads over.
-    spreads: Vec<Spread>,
-    /// One for each combination of those attributes' values, and each node's among them.
-    queues: Vec<BinaryHeap<Reverse<Place>>>,
-    queue_of: Vec<usize>,
-}
-
-struct Spread {
-    /// By node.
-    group_of: Vec<usize>,
-    /// By group.
+    /// By the attributes that it spreads over.
+    grouping: Arc<Grouping>,
+    /// By value of those.
     slots: Vec<u32>,
+    /// By group.
+    queues: Vec<Queue>,
+    queued: BTreeSet<NodeId>,
+    /// The index's next node, and its tasks.
+    next: Option<(u32, NodeId)>,
 }
 
-/// A node's rank when it joined a queue, and its position. It joins anew whenever that changes.
-type Place = ((bool, u32, u32, u64), usize);
+struct Queue {
+    /// A node joins anew whenever its load changes.
+    loads: BinaryHeap<Reverse<NodeLoad>>,
+    /// How many of the group have yet to join.
+    absent: usize,
+}
 
-impl NodeLoad<'_> {
-    fn place(&self, number: usize) -> Reverse<Place> {
-        Reverse(((self.lacks_files, self.slots, self.other_tasks, self.tie_break), number))
+impl Loads<'_> {
+    fn of(&self, id: NodeId) -> NodeLoad {
+        let own_tasks = self.recorded.get(&id).map_or(0, |it| it.tasks);
+        self.with_tasks(id, self.catalog.ledger().tasks_on(id) - own_tasks)
     }
-}
 
-/// Numbers the distinct values, and says how many there are.
-fn group<T: Ord>(values: impl Iterator<Item = T>) -> (Vec<usize>, usize) {
-    let mut numbers = BTreeMap::new();
-    let number = |value| {
-        let next = numbers.len();
-        *numbers.entry(value).or_insert(next)
-    };
-    (values.map(number).collect(), numbers.len())
-}
+    fn with_tasks(&self, id: NodeId, other_tasks: u32) -> NodeLoad {
+        NodeLoad {
+            lacks_files: !self.equipped.is_empty() && !self.equipped.contains(&id),
+            slots: self.slots_on(id),
+            other_tasks,
+            tie_break: mix(&[self.service.0, id.0]),
+            id,
+        }
+    }
 
-/// Looks up counts by node. It has to be asked in the order that they come in, and so never searches.
-fn in_step(counts: impl Iterator<Item = (NodeId, u32)>) -> impl FnMut(NodeId) -> u32 {
-    let mut counts = counts.peekable();
-    move |node| {
-        while counts.next_if(|(it, _)| *it < node).is_some() {}
-        counts.next_if(|(it, _)| *it == node).map_or(0, |(_, count)| count)
+    fn slots_on(&self, id: NodeId) -> u32 {
+        self.slots.get(&id).copied().unwrap_or(0)
+    }
+
+    fn next(&self, last: Option<(u32, NodeId)>) -> Option<(u32, NodeId)> {
+        self.index.next(last, mix(&[self.service.0]).into())
     }
 }
 
 impl Ranking {
-    fn new(loads: &[NodeLoad], attributes: &[Attribute]) -> Self {
-        let spread = |attribute: &Attribute| {
-            let (group_of, count) = group(loads.iter().map(|load| attribute.of(load.node)));
-            let mut slots = vec![0; count];
-            loads.iter().zip(&group_of).for_each(|(load, group)| slots[*group] += load.slots);
-            Spread { group_of, slots }
-        };
-        let spreads: Vec<_> = attributes.iter().map(spread).collect();
-        let (queue_of, count) =
-            spreads.iter().fold((vec![0; loads.len()], 1), |(so_far, _), it| {
-                group(so_far.into_iter().zip(it.group_of.iter().copied()))
-            });
-        let mut queues = vec![Vec::new(); count];
-        loads
+    fn new(loads: &Loads, attributes: &[Attribute]) -> Self {
+        let grouping = loads.catalog.grouping(attributes);
+        let queues =
+            grouping.groups.iter().map(|it| Queue { loads: BinaryHeap::new(), absent: it.size });
+        let (slots, queues) = (vec![0; grouping.values], queues.collect());
+        let mut ranking =
+            Self { grouping, slots, queues, queued: BTreeSet::new(), next: loads.next(None) };
+        // The index has the order of all the others.
+        let known = loads.slots.keys().chain(loads.recorded.keys()).chain(&loads.equipped);
+        for &id in BTreeSet::from_iter(known) {
+            ranking.enqueue(loads.of(id), loads.slots_on(id) as i32);
+        }
+        ranking
+    }
+
+    fn enqueue(&mut self, load: NodeLoad, more_slots: i32) {
+        let Some(&group) = self.grouping.group_of.get(&load.id) else { return };
+        let queue = &mut self.queues[group];
+        queue.absent -= usize::from(self.queued.insert(load.id));
+        queue.loads.push(Reverse(load));
+        for &value in &self.grouping.groups[group].values {
+            self.slots[value] = self.slots[value].saturating_add_signed(more_slots);
+        }
+    }
+
+    fn crowding(&self, group: usize, current: Option<NodeId>) -> Vec<u32> {
+        let Grouping { group_of, groups, .. } = &*self.grouping;
+        let left =
+            current.and_then(|it| group_of.get(&it)).map_or(&[][..], |it| &groups[*it].values);
+        groups[group]
+            .values
             .iter()
-            .enumerate()
-            .for_each(|(number, load)| queues[queue_of[number]].push(load.place(number)));
-        Self { spreads, queues: queues.into_iter().map(BinaryHeap::from).collect(), queue_of }
+            .map(|it| self.slots[*it] - u32::from(left.contains(it)))
+            .collect()
+    }
+
+    /// The best node of a group, once none that is absent could be better.
+    fn head(&mut self, loads: &Loads, group: usize) -> Option<NodeLoad> {
+        loop {
+            let Queue { loads: queue, absent } = &self.queues[group];
+            let head = queue.peek().map(|Reverse(it)| *it);
+            let Some((tasks, _)) = self.next.filter(|_| *absent > 0) else { return head };
+            let best_absent = (!loads.equipped.is_empty(), 0, tasks);
+            if head.is_some_and(|it| (it.lacks_files, it.slots, it.other_tasks) <= best_absent) {
+                return head;
+            }
+            for _ in 0..BATCH {
+                let Some((tasks, id)) = self.next else { break };
+                if !self.queued.contains(&id) {
+                    self.enqueue(loads.with_tasks(id, tasks), 0);
+                }
+                self.next = loads.next(self.next);
+            }
+        }
     }
 }
 
@@ -111,84 +162,79 @@ impl<'a> Placer<'a> {
     ) -> Self {
         let mut slots = BTreeMap::<NodeId, u32>::new();
         destinations.for_each(|node| *slots.entry(node).or_default() += 1);
-        let (ledger, before) = (catalog.ledger(), catalog.ledger().of(recorded.id));
-        let tasks = |(node, claim): (&NodeId, &Claim)| (*node, claim.tasks);
-        let mut all_tasks = in_step(ledger.totals().iter().map(tasks));
-        let mut own_tasks = in_step(before.iter().map(tasks));
-        let mut slots = in_step(slots.into_iter());
-        let loads = catalog.nodes.iter().map(|(&id, node)| NodeLoad {
-            id,
-            node,
-            slots: slots(id),
-            other_tasks: all_tasks(id) - own_tasks(id),
-            lacks_files: !draft.equipped.is_empty() && !draft.equipped.contains(&id),
-            tie_break: mix(&[draft.id.0, id.0]),
-        });
-        Self {
-            loads: loads.collect(),
-            own: ledger.after(recorded, draft),
-            rankings: BTreeMap::new(),
-        }
+        let loads = Loads {
+            catalog,
+            index: catalog.node_index(),
+            service: draft.id,
+            equipped: draft.equipped.clone(),
+            recorded: catalog.ledger().of(recorded.id),
+            slots,
+        };
+        Self { loads, own: catalog.ledger().after(recorded, draft), rankings: BTreeMap::new() }
     }
 
-    pub fn position_of(&self, node: NodeId) -> Option<usize> {
-        self.loads.binary_search_by_key(&node, |load| load.id).ok()
+    pub fn load(&self, node: NodeId) -> NodeLoad {
+        self.loads.of(node)
     }
 
     pub fn rank_for(&mut self, revision: RevisionNo, spread_over: &[Attribute]) {
         self.rankings.entry(revision).or_insert_with(|| Ranking::new(&self.loads, spread_over));
     }
 
-    /// The best node of each queue, of those that are not `special`. One that `fits` no more is
-    /// dropped for the rest of the wave, in which room only shrinks.
+    /// The best node of each of the least crowded groups, of those that are not `special`. One that
+    /// `fits` no more is dropped for the rest of the wave, in which room only shrinks.
     pub fn heads(
         &mut self,
         revision: RevisionNo,
-        special: &[usize],
+        special: &[NodeId],
+        current: Option<NodeId>,
         mut fits: impl FnMut(&Node, &Claims) -> bool,
-    ) -> Vec<usize> {
-        let queues = self.rankings.get_mut(&revision).into_iter().flat_map(|it| &mut it.queues);
-        let head = |queue: &mut BinaryHeap<Reverse<Place>>| {
-            let (mut set_aside, mut head) = (Vec::new(), None);
-            while let (None, Some(&place @ Reverse((_, number)))) = (head, queue.peek()) {
-                let load = &self.loads[number];
-                match place == load.place(number) {
-                    true if special.contains(&number) => set_aside.extend(queue.pop()),
-                    true if fits(load.node, &self.own) => head = Some(number),
-                    _ => drop(queue.pop()),
-                }
+    ) -> Vec<NodeLoad> {
+        let Some(ranking) = self.rankings.get_mut(&revision) else { return Vec::new() };
+        let groups = (0..ranking.queues.len()).map(|it| (ranking.crowding(it, current), it));
+        let (mut groups, mut heads) = (Vec::from_iter(groups), Vec::<NodeLoad>::new());
+        groups.sort_unstable();
+        for equals in groups.chunk_by(|a, b| a.0 == b.0) {
+            if heads.iter().any(|it| !it.lacks_files) {
+                break;
             }
-            queue.extend(set_aside);
-            head
-        };
-        queues.filter_map(head).collect()
+            for &(_, group) in equals {
+                let mut set_aside = Vec::new();
+                while let Some(head) = ranking.head(&self.loads, group) {
+                    let queue = &mut ranking.queues[group].loads;
+                    match head.slots == self.loads.slots_on(head.id) {
+                        true if special.contains(&head.id) => set_aside.extend(queue.pop()),
+                        true if fits(&self.loads.catalog.nodes[&head.id], &self.own) => {
+                            heads.push(head);
+                            break;
+                        }
+                        _ => drop(queue.pop()),
+                    }
+                }
+                ranking.queues[group].loads.extend(set_aside);
+            }
+        }
+        heads
     }
 
-    /// For each attribute to spread over, the slots on the nodes like the one at `position`, but for the one at `current`.
+    /// For each attribute to spread over, the slots on the nodes like `node`, but for the one on `current`.
     pub fn crowding(
         &self,
         revision: RevisionNo,
-        position: usize,
-        current: Option<usize>,
+        node: NodeId,
+        current: Option<NodeId>,
     ) -> Vec<u32> {
-        let slots = |Spread { group_of, slots }: &Spread| {
-            slots[group_of[position]]
-                - u32::from(current.is_some_and(|it| group_of[it] == group_of[position]))
-        };
-        self.rankings[&revision].spreads.iter().map(slots).collect()
+        let ranking = &self.rankings[&revision];
+        ranking.crowding(ranking.grouping.group_of[&node], current)
     }
 
     pub fn move_slot(&mut self, from: Option<NodeId>, to: Option<NodeId>) {
         for (node, change) in [(from, -1), (to, 1)].into_iter().filter(|_| from != to) {
-            let Some(number) = node.and_then(|node| self.position_of(node)) else { continue };
-            let load = &mut self.loads[number];
-            load.slots = load.slots.saturating_add_signed(change);
-            for Ranking { spreads, queues, queue_of } in self.rankings.values_mut() {
-                queues[queue_of[number]].push(load.place(number));
-                for Spread { group_of, slots } in spreads {
-                    slots[group_of[number]] = slots[group_of[number]].saturating_add_signed(change);
-                }
-            }
+            let Some(node) = node else { continue };
+            let slots = self.loads.slots.entry(node).or_default();
+            *slots = slots.saturating_add_signed(change);
+            let load = self.loads.of(node);
+            self.rankings.values_mut().for_each(|it| it.enqueue(load, change));
         }
     }
 }

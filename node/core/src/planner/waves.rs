@@ -63,17 +63,16 @@ impl<'a> Draft<'a> {
         // A full node still has room for a task that replaces one there.
         let replacing: BTreeMap<NodeId, &Task> =
             wave.iter().filter_map(|it| Some((self.destination(it.slot)?, it))).collect();
-        let mut fitting: Vec<_> = placer.loads.iter().collect();
-        fitting.retain(|load| {
-            let mut tasks = wave.iter().take(1).chain(replacing.get(&load.id).copied());
-            tasks.any(|task| self.fit(load.node, &placer.own, task, scope).is_ok())
+        let mut fitting: Vec<_> = self.catalog.nodes.values().map(|it| &**it).collect();
+        fitting.retain(|node| {
+            let mut tasks = wave.iter().take(1).chain(replacing.get(&node.id).copied());
+            tasks.any(|task| self.fit(node, &placer.own, task, scope).is_ok())
         });
-        let all_lack_files = fitting.iter().all(|it| it.lacks_files);
-        fitting
-            .into_iter()
-            .filter(|it| all_lack_files || !it.lacks_files)
-            .map(|it| (it.node.name(), it.node))
-            .collect()
+        let lacks_files = |node: &&Node| placer.load(node.id).lacks_files;
+        if !fitting.iter().all(lacks_files) {
+            fitting.retain(|node| !lacks_files(node));
+        }
+        fitting.into_iter().map(|node| (node.name(), node)).collect()
     }
 
     /// Gives back those that fit nowhere after all.

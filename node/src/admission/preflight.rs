@@ -312,18 +312,11 @@ fn volume_names(catalog: &Catalog, spec: &ServiceSpec, node: &Node) -> BTreeSet<
 
 /// Warns of each volume that is yet to get a home, and that more of the possible nodes have than need it.
 fn ambiguous_volumes(catalog: &Catalog, spec: &ServiceSpec) -> Vec<String> {
-    let placement = &spec.template.placement;
-    let replicas = match spec.scale {
-        Some(Scale::Global) => return Vec::new(),
-        Some(Scale::Replicas(count)) if placement.max_per_node.is_some() => count.max(1) as usize,
-        _ => 1,
-    };
+    let (placement, scale) = (&spec.template.placement, spec.scale.unwrap_or(Scale::Replicas(1)));
     let copies_wanted = |name: &str| {
-        if spec.template.local_volumes().any(|it| it.is_fixed() && it.name == name) {
-            replicas
-        } else {
-            1
-        }
+        // A slot's own volume has the slot in its name.
+        let volumes = spec.template.local_volumes().filter(|it| it.name == name || !it.is_fixed());
+        volumes.map(|it| it.copies_wanted(scale, placement)).max().unwrap_or(1)
     };
     let mut nodes_with = BTreeMap::<_, BTreeSet<_>>::new();
     for (name, node) in &spec.found.volumes {

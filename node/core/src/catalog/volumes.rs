@@ -16,8 +16,8 @@ use crate::{
     codec::{FIRST_FORMAT, Since},
     ids::NodeId,
     model::{
-        EventKind, MAX_REPLICAS, NamedVolume, Node, Reschedule, Scale, Service, ServiceSpec, Task,
-        Template,
+        EventKind, MAX_REPLICAS, NamedVolume, Node, Placement, Reschedule, Scale, Service,
+        ServiceSpec, Task, Template,
     },
     text,
 };
@@ -125,12 +125,19 @@ impl<'a> VolumeGroup<'a> {
     }
 }
 
-pub(super) fn copies_wanted(service: &Service, volume: &NamedVolume) -> usize {
-    match (service.scale, service.target().placement.max_per_node) {
-        (Scale::Global, _) => usize::MAX,
-        (Scale::Replicas(count), Some(_)) if volume.is_fixed() => count.max(1) as usize,
-        (Scale::Replicas(_), _) => 1,
+impl NamedVolume {
+    /// On how many nodes one of its names is to exist.
+    pub fn copies_wanted(&self, scale: Scale, placement: &Placement) -> usize {
+        match (scale, placement.max_per_node) {
+            (Scale::Global, _) => usize::MAX,
+            (Scale::Replicas(count), Some(_)) if self.is_fixed() => count.max(1) as usize,
+            (Scale::Replicas(_), _) => 1,
+        }
     }
+}
+
+pub(super) fn copies_wanted(service: &Service, volume: &NamedVolume) -> usize {
+    volume.copies_wanted(service.scale, &service.target().placement)
 }
 
 fn may_leave_data(service: &Service) -> bool {

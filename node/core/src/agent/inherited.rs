@@ -83,12 +83,17 @@ impl Agent {
     /// Why `task` may not start yet, if it is about to. An earlier task of its slot is stopped for it,
     /// unless that has data: the catalog's may be an older version, and do that harm.
     pub(super) fn hold_for(&mut self, task: TaskId, now: Timestamp) -> Option<String> {
-        let own = &self.runners.get(&task).filter(|it| it.is_about_to_start())?.assignment;
-        if own.template.singleton && now < self.singletons_from {
+        let runner = self.runners.get(&task)?;
+        let own = &runner.assignment;
+        // It may run there, so it can no more be said to have ended than be started.
+        if own.template.singleton
+            && now < self.singletons_from
+            && (runner.is_new() || runner.is_about_to_start())
+        {
             return Some("waiting out the lease that its node had at its former address".into());
         }
         // Before the first catalog no task is placed, and those that ran side by side may go on so.
-        if self.unplaced.contains(&task) {
+        if !runner.is_about_to_start() || self.unplaced.contains(&task) {
             return None;
         }
         let mut others = self.unplaced.iter().map(|task| &self.runners[task]);

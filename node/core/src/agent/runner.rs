@@ -175,6 +175,10 @@ impl Runner {
         is_affected
     }
 
+    pub(super) fn is_new(&self) -> bool {
+        self.phase == Phase::Unchecked && self.runs == 0
+    }
+
     pub(super) fn is_about_to_start(&self) -> bool {
         self.phase == Phase::Ready && self.assignment.intent == Intent::Run
     }
@@ -416,6 +420,7 @@ impl Runner {
                 due.map(|_| Action::Probe { run: self.runs })
             }
             Phase::Launching | Phase::PostStart { .. } | Phase::Stopping { .. } => None,
+            Phase::Unchecked if self.hold.is_some() => None,
             _ if intent == Intent::Stop || standing != Disposition::Wanted => {
                 self.phase = Phase::Ended(TaskState::Stopped);
                 self.advance(now, lease)

@@ -7,8 +7,11 @@ use mesh_core::{
     catalog::{Command, Options, RemovalOrder},
     ingress::has_traefik_labels,
 };
+use tokio::time::Instant;
 
-use super::{Admission, check_growth, format_warning, ingress, removal::describe};
+use super::{
+    Admission, check_growth, format_warning, ingress, inquiry::INVENTORY_TIMEOUT, removal::describe,
+};
 use crate::catalog::{proposal, write_deadline};
 
 impl Admission {
@@ -33,8 +36,10 @@ impl Admission {
                 &request.services,
             )?;
         }
+        let began = Instant::now();
         let warnings = self.preflight(&mut request.services, request.dry_run).await?;
-        let deadline = write_deadline();
+        // The wait for silent nodes is part of a write's time. That for registries and images is not.
+        let deadline = write_deadline() - began.elapsed().min(INVENTORY_TIMEOUT);
         let has_labels = request.services.iter().any(|it| has_traefik_labels(&it.settings.labels));
         // What to prune is decided on a copy of the catalog that has the deploy in it.
         let prune = request.prune.as_ref().map(|_| RemovalOrder::default());

@@ -10,7 +10,7 @@ use mesh_wire::peer::{Inventory, ResolveImage, TakeInventory};
 
 use crate::net::Net;
 
-const INVENTORY_TIMEOUT: Duration = Duration::from_secs(2);
+pub(super) const INVENTORY_TIMEOUT: Duration = Duration::from_secs(2);
 const REGISTRY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) async fn take_inventory(

@@ -144,14 +144,8 @@ impl Admission {
     async fn until_routed(&self, index: Index, deadline: Instant) {
         let mut nodes = self.alive.borrow().clone();
         nodes.insert(self.net.me);
-        let limit = deadline.saturating_duration_since(Instant::now()).min(ROUTING_TIMEOUT);
-        join_all(
-            nodes
-                .into_iter()
-                .map(|node| self.net.call(node, Settle { index }, limit))
-                .collect::<Vec<_>>(),
-        )
-        .await;
+        let settle = |node| self.net.call(node, Settle { index }, ROUTING_TIMEOUT);
+        let _ = timeout_at(deadline, join_all(Vec::from_iter(nodes.into_iter().map(settle)))).await;
     }
 }
 

@@ -183,6 +183,16 @@ impl Gateway {
                 }
                 self.relay(request).await;
             }
+            Request::Change(version, changes) => {
+                self.follows = Some(*version);
+                if !changes.names.is_empty() {
+                    self.shared
+                        .names
+                        .send_modify(|names| changes.names.iter().for_each(|it| names.apply(it)));
+                }
+                self.resources.change(changes).await;
+                self.relay(request).await;
+            }
         }
         Status {
             blocked: self.sockets.blocked.clone(),

@@ -12,7 +12,7 @@ use mesh_core::{
     ids::ServiceId,
     ingress::{Path, Schemes},
     model::{DNS_PORT, Protocol},
-    routes::{self, Backends, Listener},
+    routes::{self, Backends, Listener, RouteChanges},
     signals::{Counts, Meter, Responses},
 };
 use mesh_os::data_dir::{DataDir, create_private};
@@ -61,6 +61,8 @@ pub struct Resources {
     data: DataDir,
     pub backends: Registry,
     pools: Generations<PoolKey, Pool>,
+    /// Those that each of the table's ingress pools stands for.
+    rule_pools: BTreeMap<usize, Vec<Arc<Pool>>>,
     responses: Generations<ServiceId, Mutex<Responses>>,
     meters: Generations<ServiceId, Mutex<Meter>>,
     access_logs: Generations<ServiceId, mesh_log::Writer>,
@@ -96,6 +98,7 @@ impl Resources {
             data,
             backends: Registry::default(),
             pools,
+            rule_pools: BTreeMap::new(),
             responses,
             meters: Generations::new(),
             access_logs,
@@ -124,6 +127,7 @@ impl Resources {
         let pools: Vec<_> =
             ingress.pools.iter().map(|it| (it.service, self.backends.members(it))).collect();
         let (mut hosts, https_port) = (Hosts::default(), ingress.https.map_or(443, |it| it.port));
+        self.rule_pools.clear();
         for (host, routes) in &ingress.hosts {
             let route = |it: &routes::Route| {
                 Some(Arc::new(self.route(it, pools.get(it.pool)?, https_port)))
@@ -141,6 +145,26 @@ impl Resources {
             challenges: ingress.challenges.clone(),
             trusted_proxies: ingress.trusted_proxies.clone(),
         }
+    }
+
+    /// Once this returns, no task that `changes` drop gets a new connection or request.
+    pub async fn change(&mut self, changes: &RouteChanges) {
+        let ports = changes.listeners.iter().filter_map(|(listener, wanted)| {
+            Some((std::slice::from_ref(self.pools.current.get(&PoolKey::Port(*listener))?), wanted))
+        });
+        let rules = changes
+            .pools
+            .iter()
+            .filter_map(|(place, wanted)| Some((&self.rule_pools.get(place)?[..], wanted)));
+        let mut former = Vec::new();
+        for (pools, wanted) in ports.chain(rules) {
+            let members = self.backends.members(wanted);
+            for pool in pools {
+                former.extend(pool.members().backends.clone());
+                pool.set(members.clone());
+            }
+        }
+        self.backends.withdraw_unwanted(former).await;
     }
 
     fn port(&mut self, listener: Listener, wanted: &Backends) -> Purpose {
@@ -163,13 +187,14 @@ impl Resources {
 
     fn route(
         &mut self,
-        routes::Route { rule, .. }: &routes::Route,
+        routes::Route { rule, pool: place }: &routes::Route,
         (service, members): &(ServiceId, Arc<Members>),
         https_port: u16,
     ) -> Route {
         let key = PoolKey::Rule(*service, rule.host.clone(), rule.path.clone(), rule.schemes);
         let pool = self.pools.keep(key, Pool::default);
         pool.set(members.clone());
+        self.rule_pools.entry(*place).or_default().push(pool.clone());
         let steps: Option<Vec<_>> = rule.steps.iter().map(|it| Step::new(it, https_port)).collect();
         let open_log = || {
             let directory = self.data.access_log(*service);

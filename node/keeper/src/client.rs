@@ -12,7 +12,7 @@ use mesh_wire::{
     keeper::{DesiredState, KeeperMessage, Workload},
 };
 use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
+    io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, Lines},
     net::UnixStream,
     process::{Child, ChildStdin, ChildStdout},
     sync::Mutex,
@@ -88,14 +88,21 @@ impl Keepers {
     }
 }
 
-pub struct Connection(Framed<UnixStream, LengthDelimitedCodec>);
+pub trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Stream for T {}
+
+pub struct Connection(Framed<Box<dyn Stream>, LengthDelimitedCodec>);
 
 impl Connection {
     pub async fn open(task_dir: &Path) -> io::Result<Self> {
-        let stream = UnixStream::connect(SocketPath::of(task_dir, SOCKET_NAME)?.path()).await?;
+        UnixStream::connect(SocketPath::of(task_dir, SOCKET_NAME)?.path()).await.map(Self::over)
+    }
+
+    pub fn over(stream: impl Stream + 'static) -> Self {
         // There is one for each task, and most are quiet, so the buffers start empty. They are
         // let go after each message too, as one may hold a whole template.
-        Ok(Self(Framed::with_capacity(stream, framing(MAX_MESSAGE_BYTES), 0)))
+        Self(Framed::with_capacity(Box::new(stream), framing(MAX_MESSAGE_BYTES), 0))
     }
 
     /// Fails, with an error that [`is_absent`], only once there is certainly no keeper.

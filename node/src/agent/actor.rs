@@ -14,7 +14,7 @@ use mesh_core::{
     model::TaskState,
     report::Report,
 };
-use mesh_keeper::client::{Connection, Keepers};
+use mesh_keeper::client::Connection;
 use mesh_os::{clock, this_program};
 use mesh_wire::keeper::{DesiredState, Workload};
 use tokio::sync::watch;
@@ -33,7 +33,6 @@ const SWEEP_DELAY: Duration = Duration::from_millis(500);
 pub struct AgentActor {
     agent: Agent,
     host: Arc<Host>,
-    keepers: Arc<Keepers>,
     reporter: Reporter,
     drivers: BTreeMap<TaskId, watch::Sender<DriverInput>>,
     catalog: Option<Arc<Catalog>>,
@@ -63,7 +62,6 @@ impl AgentActor {
     ) -> Self {
         Self {
             agent,
-            keepers: Arc::new(Keepers::new(host.data.clone())),
             host,
             reporter,
             drivers: BTreeMap::new(),
@@ -93,16 +91,9 @@ impl AgentActor {
         context: &mut Context<Self>,
     ) {
         let (task, sender) = (input.assignment.task, watch::Sender::new(input.clone()));
-        let (host, keepers) = (self.host.clone(), self.keepers.clone());
-        let agent = context.address();
-        let driver = Driver {
-            task,
-            host,
-            keepers,
-            agent: agent.clone().recipient(),
-            input: sender.clone(),
-            keeper,
-        };
+        let (host, agent) = (self.host.clone(), context.address());
+        let driver =
+            Driver { task, host, agent: agent.clone().recipient(), input: sender.clone(), keeper };
         actix::spawn(async move {
             driver.run(input).await;
             agent.do_send(DriverEnded);
@@ -341,7 +332,8 @@ impl Handler<HealthyTasks> for AgentActor {
             let runner = self.agent.runner(task)?;
             let pid = Some(runner.report()).filter(|it| it.state == TaskState::Running)?.pid?;
             let workload = self.drivers.get(&task)?.borrow().workload()?.clone();
-            Some(Subject { task, pid, workload, endpoint: runner.offer().cloned() })
+            let executor = self.host.executor.clone();
+            Some(Subject { executor, task, pid, workload, endpoint: runner.offer().cloned() })
         };
         let service = self.catalog.as_ref().and_then(|it| it.services.get(&service));
         service.into_iter().flat_map(|it| it.tasks.keys()).filter_map(subject).collect()

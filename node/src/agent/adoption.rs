@@ -10,9 +10,8 @@ use mesh_core::{
 };
 use mesh_keeper::{
     client::Connection,
-    discovery::{self, KeeperProcess},
+    discovery::KeeperProcess,
     engine::{self, containers},
-    leftovers,
 };
 use mesh_os::data_dir::DataDir;
 use mesh_wire::keeper::DesiredState;
@@ -44,7 +43,7 @@ pub struct Search {
 /// `is_repaired` if the catalog that they were assigned from has been replaced by another.
 pub async fn search(host: &Arc<Host>, is_repaired: bool) -> Search {
     one_off::kill_former(DataDir::clone(&host.data)).await;
-    let mut open = discovery::tasks(&host.data);
+    let mut open = host.executor.tasks();
     let look_for = |(&task, &process): (&TaskId, &Option<KeeperProcess>)| -> LocalBoxFuture<_> {
         let host = host.clone();
         Box::pin(async move {
@@ -78,7 +77,7 @@ pub async fn search(host: &Arc<Host>, is_repaired: bool) -> Search {
 /// Returns only once it is sure.
 async fn find(host: &Host, task: TaskId, process: Option<KeeperProcess>) -> Option<FoundTask> {
     loop {
-        let mut keeper = match Connection::reach(&host.data.task(task), process).await {
+        let mut keeper = match host.executor.reach_keeper(task, process).await {
             Ok(keeper) => keeper,
             // A keeper that exits removes its socket.
             Err(error) if error.kind() == ErrorKind::NotFound && process.is_none() => return None,
@@ -117,7 +116,7 @@ fn share_template(host: &Host, Runner { assignment, .. }: &mut Runner) {
 
 /// Ends what is left of a task whose keeper was killed.
 async fn end_orphan(host: &Host, task: TaskId) {
-    let _ = tokio::task::spawn_blocking(move || leftovers::kill_all([task])).await;
+    host.executor.kill_leftovers(task).await;
     let find = || {
         host.replica.catalog().services.values().find_map(|service| {
             let record = service.tasks.get(&task)?;

@@ -1,6 +1,6 @@
 //! The I/O for one task: it does what the agent asks, and reports what it sees.
 
-use std::{future::pending, sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc};
 
 use actix::{Message, Recipient};
 use futures::future::LocalBoxFuture;
@@ -11,18 +11,18 @@ use mesh_core::{
     model::Exit,
 };
 use mesh_keeper::{
-    cgroup, client as keepers,
-    client::{Connection, Keepers},
+    cgroup,
+    client::Connection,
     engine,
     engine::{Engine, containers},
-    leftovers,
 };
-use mesh_os::host_lock::HostLock;
 use mesh_wire::keeper::{DesiredState, KeeperMessage, Workload};
 use tokio::{sync::watch, task::spawn_blocking};
 
 use super::{
-    execute, prepare,
+    execute,
+    executor::PortLock,
+    prepare,
     prepare::{Host, Prepared},
 };
 use crate::traffic::drain;
@@ -43,7 +43,7 @@ pub struct DriverInput {
     pub gate: (u32, bool),
     /// Of its current run.
     pub pid: Option<u32>,
-    locks: Arc<[HostLock]>,
+    locks: Arc<[PortLock]>,
 }
 
 impl DriverInput {
@@ -76,7 +76,6 @@ impl Message for Observed {
 pub struct Driver {
     pub task: TaskId,
     pub host: Arc<Host>,
-    pub keepers: Arc<Keepers>,
     pub agent: Recipient<Observed>,
     pub input: watch::Sender<DriverInput>,
     pub keeper: Option<Connection>,
@@ -102,7 +101,7 @@ impl Driver {
                     if wanted.checks > done.checks {
                         check_or_probe = Some(self.check(wanted.assignment.clone(), progress.clone()));
                     } else if wanted.probes > done.probes {
-                        check_or_probe = Some(Box::pin(probe(wanted.clone())));
+                        check_or_probe = Some(Box::pin(probe(self.host.clone(), wanted.clone())));
                     }
                     if wanted.gate != done.gate {
                         routing = Some(Box::pin(move_gate(self.host.clone(), wanted.clone())));
@@ -159,13 +158,8 @@ impl Driver {
         }
         // Probes are the daemon's children, so the keeper cannot end what they left.
         if done.probes > 0 {
-            self.kill_leftovers().await;
+            self.host.executor.kill_leftovers(self.task).await;
         }
-    }
-
-    async fn kill_leftovers(&self) {
-        let task = self.task;
-        let _ = spawn_blocking(move || leftovers::kill_all([task])).await;
     }
 
     fn check(
@@ -192,7 +186,7 @@ impl Driver {
     async fn send_to_keeper(&mut self, input: &DriverInput, starts: bool) {
         let desired = &input.desired;
         if starts && self.keeper.is_none() {
-            match self.keepers.spawn(self.task).await {
+            match self.host.executor.spawn_keeper(self.task).await {
                 Ok(keeper) => self.keeper = Some(keeper),
                 Err(error) => {
                     let process =
@@ -211,18 +205,11 @@ impl Driver {
     /// A keeper hangs up on a daemon that is frozen, so only one that is not there is dead.
     async fn reconnect(&mut self, done: &DriverInput) {
         let desired = &done.desired;
-        loop {
-            match Connection::open(&self.host.data.task(self.task)).await {
-                Ok(keeper) => {
-                    self.keeper = Some(keeper);
-                    return self.send_to_keeper(done, false).await;
-                }
-                Err(error) if keepers::is_absent(&error) => break,
-                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-            }
+        self.keeper = self.host.executor.reach_keeper(self.task, None).await.ok();
+        if self.keeper.is_some() {
+            return self.send_to_keeper(done, false).await;
         }
-        self.keeper = None;
-        self.kill_leftovers().await;
+        self.host.executor.kill_leftovers(self.task).await;
         if let Some(Workload::Container { engine, id }) = done.workload() {
             while containers::remove(&Engine::at(engine).reach().await, id).await.is_err() {
                 tokio::time::sleep(engine::RETRY_PAUSE).await;
@@ -238,11 +225,11 @@ impl Driver {
     }
 }
 
-async fn probe(input: DriverInput) -> Observation {
+async fn probe(host: Arc<Host>, input: DriverInput) -> Observation {
     let (Some(workload), Some(check)) = (input.workload(), &input.findings.healthcheck) else {
         return pending().await;
     };
-    let verdict = execute::probe(workload, check).await;
+    let verdict = execute::probe(&*host.executor, workload, check).await;
     Observation::Probed {
         run: input.desired.run,
         passed: verdict.is_ok(),

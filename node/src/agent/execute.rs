@@ -6,11 +6,13 @@ use mesh_core::{
     model::{Exit, Healthcheck},
     text,
 };
-use mesh_keeper::{engine::Engine, session::Session};
+use mesh_keeper::engine::Engine;
 use mesh_wire::{
     keeper::Workload,
     session::{Invocation, Output},
 };
+
+use super::executor::Executor;
 
 /// Of each stream. The rest is read and dropped.
 const OUTPUT_BYTES: usize = 16 << 10;
@@ -25,10 +27,15 @@ pub struct Finished {
     pub stderr: String,
 }
 
-pub async fn execute(workload: &Workload, invocation: Invocation, timeout: Duration) -> Finished {
+pub async fn execute(
+    executor: &dyn Executor,
+    workload: &Workload,
+    invocation: Invocation,
+    timeout: Duration,
+) -> Finished {
     let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
     let running = async {
-        let mut output = Session::start(workload, invocation).await?.output;
+        let mut output = executor.start_session(workload, invocation).await?.output;
         loop {
             let (kept, bytes) = match output.recv().await.unwrap_or(Output::Exit(Exit::Unknown)) {
                 Output::Stdout(bytes) => (&mut stdout, bytes),
@@ -49,11 +56,15 @@ pub async fn execute(workload: &Workload, invocation: Invocation, timeout: Durat
 }
 
 /// What a failed probe said. While an engine does not answer there is no verdict.
-pub async fn probe(workload: &Workload, check: &Healthcheck) -> Result<(), String> {
+pub async fn probe(
+    executor: &dyn Executor,
+    workload: &Workload,
+    check: &Healthcheck,
+) -> Result<(), String> {
     loop {
         let invocation = Invocation { command: check.command.clone(), ..Invocation::default() };
         let Finished { failure, stdout, stderr } =
-            execute(workload, invocation, check.timeout).await;
+            execute(executor, workload, invocation, check.timeout).await;
         let Some(failure) = failure else { return Ok(()) };
         if let Workload::Container { engine, .. } = workload
             && let engine = Engine::at(engine)

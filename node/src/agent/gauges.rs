@@ -26,7 +26,7 @@ use parking_lot::Mutex;
 use prometheus_parse::{Scrape, Value};
 use tokio::{net::TcpStream, time::timeout};
 
-use super::execute::execute;
+use super::{execute::execute, executor::Executor};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 /// For one command, or one page of metrics.
@@ -38,6 +38,7 @@ const MAX_PAGE_BYTES: usize = 4 << 20;
 
 /// A healthy task.
 pub struct Subject {
+    pub executor: Arc<dyn Executor>,
     pub task: TaskId,
     pub pid: u32,
     pub workload: Workload,
@@ -177,7 +178,7 @@ async fn measure(
 
 async fn run(subject: &Subject, command: &[String]) -> Result<Number, String> {
     let invocation = Invocation { command: command.into(), ..Invocation::default() };
-    let finished = execute(&subject.workload, invocation, TIMEOUT).await;
+    let finished = execute(&*subject.executor, &subject.workload, invocation, TIMEOUT).await;
     finished.failure.map_or(Ok(()), |failure| Err(format!("its command {failure}")))?;
     let number = finished.stdout.trim().parse().map(Number::Level);
     number.map_err(|_| {

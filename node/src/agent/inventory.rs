@@ -7,9 +7,7 @@ use std::{
 
 use anyhow::Result;
 use mesh_core::{model::check_volume_name, routes::Listener};
-use mesh_gateway::sockets;
 use mesh_keeper::engine::{RETRY_PAUSE, explain, found, images, volumes};
-use mesh_os::host_lock::HostLock;
 use mesh_wire::{peer, peer::Inventory};
 
 use super::{AgentHandle, prepare::is_missing};
@@ -33,8 +31,6 @@ impl AgentHandle {
         // A path on a hung network mount must not hang the node.
         let missing = move || call.paths.into_iter().filter(|path| is_missing(path)).collect();
         inventory.missing_paths = tokio::task::spawn_blocking(missing).await?;
-        // The nodes of one machine would find each other's sockets.
-        let turn = HostLock::take("port check").await?;
         let catalog = self.host.replica.catalog();
         for port in call.ports {
             let Some(listener) =
@@ -44,11 +40,10 @@ impl AgentHandle {
             };
             let address =
                 SocketAddr::new(listener.ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), listener.port);
-            inventory.unusable_ports.extend(
-                sockets::bind(address, port.protocol).err().map(|error| (port, error.to_string())),
-            );
+            if let Err(error) = self.host.executor.check_port(address, port.protocol).await {
+                inventory.unusable_ports.push((port, error.to_string()));
+            }
         }
-        drop(turn);
         if !self.has_engine() || call.images.is_empty() && call.volumes.is_empty() {
             return Ok(inventory);
         }

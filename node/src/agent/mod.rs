@@ -5,6 +5,7 @@ mod adoption;
 mod cleanup;
 mod driver;
 mod execute;
+pub mod executor;
 mod gauges;
 mod inventory;
 mod one_off;
@@ -20,12 +21,13 @@ use std::{
     time::Duration,
 };
 
-use actix::{Actor, Addr, Arbiter};
+use actix::{Actor, Addr};
 use actor::{
     AgentActor, DismissAll, Follow, Granted, HealthyTasks, Processes, ReportOn, Resolved, Summary,
     WorkloadOf,
 };
 use adoption::Search;
+use executor::Executor;
 use futures::StreamExt;
 use gauges::Gauges;
 use mesh_core::{
@@ -38,14 +40,10 @@ use mesh_core::{
     steward::fencing_delay,
     text,
 };
-use mesh_keeper::session::Session;
 use mesh_os::{clock, data_dir::DataDir};
 use mesh_wire::{keeper::Workload, peer, session::Invocation};
 use sessions::Sessions;
-use tokio::{
-    sync::{oneshot, watch},
-    time::Instant,
-};
+use tokio::{sync::watch, time::Instant};
 
 use crate::{catalog::Replica, images::ImageLibrary, net::Net, traffic::Router};
 
@@ -70,49 +68,44 @@ pub struct AgentHandle {
     gauges: Arc<Gauges>,
 }
 
+pub struct Dependencies {
+    pub data: DataDir,
+    pub net: Arc<Net>,
+    pub replica: Arc<Replica>,
+    pub router: Arc<Router>,
+    pub images: Arc<ImageLibrary>,
+}
+
 impl AgentHandle {
-    /// Starts the agent on a thread of its own, with the tasks that it finds still running.
+    /// Starts the agent on this actix thread, with the tasks that it finds still running.
     pub async fn start(
-        data: DataDir,
-        profile: &Profile,
-        net: Arc<Net>,
-        replica: Arc<Replica>,
-        router: Arc<Router>,
-        library: Arc<ImageLibrary>,
+        Dependencies { data, net, replica, router, images }: Dependencies,
+        executor: Arc<dyn Executor>,
+        profile: Profile,
         past: Past,
-    ) -> anyhow::Result<Self> {
+    ) -> Self {
         let mut agent = Agent::new(net.me, profile.generation);
         if past.has_moved {
             let recorded = replica.catalog().nodes.get(&net.me).map(|node| fencing_delay(node));
             agent.delay_singletons(recorded.unwrap_or_default().max(profile.lease()));
         }
-        let host = Arc::new(prepare::Host::new(net.me, data, replica.clone(), router, library));
-        let Profile { has_engine, failure_timeout: silence_limit, generation, .. } = *profile;
-        let (publisher, summary) = watch::channel(Summary::default());
-        let (started, handle) = oneshot::channel();
-        let run = move || async move {
-            let Search { found, unreachable, late } =
-                adoption::search(&host, past.is_repaired).await;
-            unreachable.into_iter().for_each(|(task, why)| agent.mark_unreachable(task, why));
-            let me = net.me;
-            let actor = AgentActor::create(|context| {
-                let reporter = reporter::Reporter::new(net.clone());
-                let mut actor = AgentActor::new(agent, host.clone(), reporter, publisher);
-                found.into_iter().for_each(|found| actor.adopt(found, context));
-                actor
-            });
-            host.router.begin();
-            let volumes = Arc::new(volumes::Volumes::new(host.clone()));
-            let handle = Self {
-                actor,
-                summary,
-                host,
-                volumes,
-                sessions: Arc::default(),
-                gauges: Arc::default(),
-            };
-            let _ = started.send(handle.clone());
-            if has_engine {
+        let host = prepare::Host::new(net.me, data, replica.clone(), router, images, executor);
+        let (host, (publisher, summary)) = (Arc::new(host), watch::channel(Summary::default()));
+        let Search { found, unreachable, late } = adoption::search(&host, past.is_repaired).await;
+        unreachable.into_iter().for_each(|(task, why)| agent.mark_unreachable(task, why));
+        let actor = AgentActor::create(|context| {
+            let reporter = reporter::Reporter::new(net.clone());
+            let mut actor = AgentActor::new(agent, host.clone(), reporter, publisher);
+            found.into_iter().for_each(|found| actor.adopt(found, context));
+            actor
+        });
+        host.router.begin();
+        let volumes = Arc::new(volumes::Volumes::new(host.clone()));
+        let (sessions, gauges) = Default::default();
+        let started = Self { actor, summary, host, volumes, sessions, gauges };
+        let handle = started.clone();
+        actix::spawn(async move {
+            if profile.has_engine {
                 handle.remove_orphans().await;
             }
             tokio::join!(
@@ -121,15 +114,14 @@ impl AgentHandle {
                     async |(task, found)| _ = handle.actor.send(Resolved(task, found)).await
                 ),
                 handle.keep_lease(&replica, &net),
-                handle.declare_strays(&replica, me),
-                handle.watch_engine(silence_limit),
+                handle.declare_strays(&replica, net.me),
+                handle.watch_engine(profile.failure_timeout),
                 handle.keep_clean(),
                 handle.volumes.keep_receiving(&net),
-                handle.end_abandoned_one_offs(generation),
+                handle.end_abandoned_one_offs(profile.generation),
             );
-        };
-        Arbiter::new().spawn_fn(|| drop(actix::spawn(run())));
-        Ok(handle.await?)
+        });
+        started
     }
 
     async fn keep_lease(&self, replica: &Replica, net: &Net) {
@@ -220,14 +212,16 @@ impl AgentHandle {
     }
 
     pub async fn open_session(&self, call: peer::OpenSession) -> Result<u64, String> {
-        let session = Session::start(&self.workload_of(call.task).await?, call.invocation).await;
+        let workload = self.workload_of(call.task).await?;
+        let session = self.host.executor.start_session(&workload, call.invocation).await;
         self.sessions.add(session.map_err(|error| format!("{error:#}"))?)
     }
 
     pub async fn execute(&self, call: peer::Execute) -> Result<String, String> {
         let peer::Execute { task, command, environment, timeout } = call;
         let invocation = Invocation { command, environment, terminal: None };
-        let finished = execute::execute(&self.workload_of(task).await?, invocation, timeout).await;
+        let workload = self.workload_of(task).await?;
+        let finished = execute::execute(&*self.host.executor, &workload, invocation, timeout).await;
         let Some(failure) = finished.failure else { return Ok(finished.stdout) };
         // The variables that a failed `bind` had printed are secret all the same.
         let stdout =

@@ -69,14 +69,14 @@ fn routes() -> Vec<Route> {
     others.chain([itself.gives(Body::json::<serde_json::Value>())]).collect()
 }
 
+/// What answers on the socket.
+pub fn service(handles: Handles) -> Router {
+    router(routes()).with_state(handles)
+}
+
 pub async fn serve(listener: UnixListener, handles: Handles) -> anyhow::Result<()> {
-    Ok(axum::serve(
-        listener,
-        router(routes())
-            .with_state(handles)
-            .into_make_service_with_connect_info::<caller::Caller>(),
-    )
-    .await?)
+    let service = service(handles).into_make_service_with_connect_info::<caller::Caller>();
+    Ok(axum::serve(listener, service).await?)
 }
 
 pub fn greeter(handles: Handles) -> crate::net::Greeter {

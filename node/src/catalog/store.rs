@@ -230,3 +230,15 @@ pub fn explain(path: &Path, error: anyhow::Error) -> anyhow::Error {
         path.display()
     )
 }
+
+#[cfg(test)]
+impl Store {
+    /// On a disk that is no file.
+    pub fn on(disk: impl redb::StorageBackend) -> Result<Self> {
+        let database = Database::builder().set_cache_size(CACHE_BYTES).create_with_backend(disk)?;
+        if database.begin_read()?.open_table(META).is_err() {
+            transact(&database, None, |_| Ok(()))?;
+        }
+        Ok(Self(Arc::new(database), None))
+    }
+}

@@ -12,8 +12,9 @@ use mesh_core::{
 use mesh_keeper::engine::{Engine, flaws};
 use mesh_os::{clock, data_dir::DataDir};
 use mesh_wire::{peer::Roster, stored::Identity};
+use tokio::runtime::Handle;
 
-use super::{identity, options::Options};
+use super::{identity, options::Options, platform::Platform};
 use crate::{
     backup, catalog,
     catalog::{
@@ -35,6 +36,10 @@ const SURVEY_TIMEOUT: Duration = Duration::from_millis(2500);
 
 /// The parts that run on the mesh's own thread.
 pub struct Member {
+    pub runtime: Handle,
+    pub data: DataDir,
+    /// Those of `--join`.
+    pub seeds: Vec<String>,
     pub key: Keypair,
     pub store: Store,
     pub profile: Profile,
@@ -48,9 +53,23 @@ pub struct Member {
     pub is_behind: bool,
 }
 
-pub async fn become_member(data: DataDir, options: Options) -> Result<Member> {
+impl Member {
+    pub async fn start(
+        platform: Arc<dyn Platform>,
+        data: DataDir,
+        options: Options,
+    ) -> Result<Self> {
+        platform.runtime("mesh")?.spawn(become_member(platform, data, options)).await?
+    }
+}
+
+async fn become_member(
+    platform: Arc<dyn Platform>,
+    data: DataDir,
+    options: Options,
+) -> Result<Member> {
     let unreadable = |error| store::explain(&data.store(), error);
-    let store = Store::open(&data.store(), options.store_keys()?)?;
+    let store = platform.open_store(options.store_keys()?)?;
     let stored = store.get::<Identity>(key::IDENTITY).map_err(unreadable)?;
     let known = known_roster(&store).map_err(unreadable)?;
     let mut identity = identity::next(stored, &options)?;
@@ -59,9 +78,10 @@ pub async fn become_member(data: DataDir, options: Options) -> Result<Member> {
     let before =
         known.as_ref().and_then(|roster| roster.members.get(&me)).map(|member| member.address);
 
-    let listener = Listener::bind(&key, identity.listen)?;
+    let network = platform.network();
+    let listener = network.listen(&key, identity.listen)?;
     identity.listen = listener.address;
-    let net = Net::new(&key, identity::address(&identity, &options.join, before))?;
+    let net = Net::new(network, &key, identity::address(&identity, &options.join, before))?;
     let mut findings = Findings::default();
     if let Some(roster) = known.clone() {
         net.learn(roster);
@@ -90,7 +110,7 @@ pub async fn become_member(data: DataDir, options: Options) -> Result<Member> {
         flaws.iter().for_each(|flaw| tracing::warn!("{flaw}; {}", flaw.remedy()));
     }
     let underlay = overlay::underlay(net.address.ip()).await.filter(|_| flaws.is_empty());
-    let profile = identity::profile(&identity, &net, answer.is_ok(), underlay);
+    let profile = identity::profile(&identity, &net, platform.capacity(), answer.is_ok(), underlay);
     store
         .write(move |writer| writer.put(key::IDENTITY, &identity))
         .await
@@ -159,7 +179,21 @@ pub async fn become_member(data: DataDir, options: Options) -> Result<Member> {
             .await
             .map_err(unreadable)?;
     let has_moved = !elsewhere.is_empty();
-    Ok(Member { key, store, profile, net, listener, gossip, replica, engine, has_moved, is_behind })
+    Ok(Member {
+        runtime: Handle::current(),
+        data,
+        seeds: options.join,
+        key,
+        store,
+        profile,
+        net,
+        listener,
+        gossip,
+        replica,
+        engine,
+        has_moved,
+        is_behind,
+    })
 }
 
 /// Joins the mesh that was recovered from this node's, as the same node, so that it keeps its tasks

@@ -81,11 +81,10 @@ pub fn address(identity: &Identity, peers: &[String], before: Option<SocketAddr>
 pub fn profile(
     identity: &Identity,
     net: &Net,
+    capacity: Resources,
     has_engine: bool,
     underlay: Option<Underlay>,
 ) -> Profile {
-    let cpus = std::thread::available_parallelism().map_or(1, usize::from) as u64;
-    let memory = nix::sys::sysinfo::sysinfo().map_or(0, |info| info.ram_total());
     Profile {
         key: net.key.to_vec(),
         name: identity.name.clone(),
@@ -95,7 +94,7 @@ pub fn profile(
         max_format: FIRST_FORMAT,
         os: std::env::consts::OS.into(),
         arch: std::env::consts::ARCH.into(),
-        capacity: Resources { millicpus: cpus * 1000, memory },
+        capacity,
         has_engine,
         underlay,
         labels: identity.labels.clone(),

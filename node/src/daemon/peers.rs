@@ -72,6 +72,7 @@ impl Daemon {
             WriteSession call => self.agent.sessions.write(call.session, call.input).await,
             ReadSession call => self.agent.sessions.read(call.session).await,
             Exchange call => self.router.receive(from, call).await,
+            ChangeOffer call => self.router.receive_change(from, call).await,
             CloseSession call => self.agent.sessions.close(call.session),
             KeepSession call => self.agent.sessions.keep(call.session),
             MeasureVolumes call => self.agent.volumes.measure(call).await.map_err(in_words),

@@ -3,7 +3,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    io::ErrorKind,
     sync::Arc,
     time::Duration,
 };
@@ -15,11 +14,11 @@ use mesh_core::{
 };
 use mesh_os::clock;
 use openraft::{ChangeMembers, EmptyNode};
-use tokio::{net::TcpStream, task::JoinSet};
+use tokio::{task::JoinSet, time::timeout};
 
 use crate::{
     catalog::{Replica, Timing},
-    net::Alive,
+    net::{Alive, Net},
 };
 
 /// How far behind the leader a node may be, in entries, and still be promoted.
@@ -28,8 +27,9 @@ const CHANGE_TIMEOUT: Duration = Duration::from_secs(5);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// `is_behind` if another node was seen to have a longer log.
-pub fn start(replica: &Arc<Replica>, me: NodeId, alive: &Alive, is_behind: bool) {
-    tokio::spawn(detect_failures(replica.clone(), me, alive.clone()));
+pub fn start(replica: &Arc<Replica>, net: &Arc<Net>, alive: &Alive, is_behind: bool) {
+    let me = net.me;
+    tokio::spawn(detect_failures(replica.clone(), net.clone(), alive.clone()));
     tokio::spawn(keep_members(replica.clone(), me));
     let (replica, alive) = (replica.clone(), alive.clone());
     tokio::spawn(async move {
@@ -53,8 +53,8 @@ async fn until_leading(replica: &Replica) -> bool {
     replica.raft.server_metrics().wait_for(|it| it.state.is_leader()).await.is_ok()
 }
 
-async fn detect_failures(replica: Arc<Replica>, me: NodeId, alive: Alive) {
-    let timing = replica.timing;
+async fn detect_failures(replica: Arc<Replica>, net: Arc<Net>, alive: Alive) {
+    let (timing, me) = (replica.timing, net.me);
     let (mut detector, mut last_review) = (None, clock::monotonic());
     let mut probes = JoinSet::new();
     while until_leading(&replica).await {
@@ -80,7 +80,7 @@ async fn detect_failures(replica: Arc<Replica>, me: NodeId, alive: Alive) {
             }
             let findings = detector.review(&catalog, &seen);
             for probe in detector.probes(&catalog, &seen) {
-                probes.spawn(refusing_node(probe));
+                probes.spawn(refusing_node(net.clone(), probe));
             }
             // An entry written without a quorum could still be committed after a partition heals.
             if !findings.is_empty() && replica.confirmed().await.is_ok() {
@@ -94,10 +94,9 @@ async fn detect_failures(replica: Arc<Replica>, me: NodeId, alive: Alive) {
     }
 }
 
-async fn refusing_node(probe: Probe) -> Option<NodeId> {
+async fn refusing_node(net: Arc<Net>, probe: Probe) -> Option<NodeId> {
     for address in [probe.daemon, probe.gateway] {
-        let connected = tokio::time::timeout(PROBE_TIMEOUT, TcpStream::connect(address)).await;
-        connected.ok()?.err().filter(|it| it.kind() == ErrorKind::ConnectionRefused)?;
+        timeout(PROBE_TIMEOUT, net.network.is_refused(address)).await.ok().filter(|it| *it)?;
     }
     Some(probe.node)
 }
@@ -109,11 +108,8 @@ async fn keep_members(replica: Arc<Replica>, me: NodeId) {
         if replica.leads_a_quorum() {
             let acted = if let Some(change) = next_change(&replica, &catalog, me) {
                 tracing::debug!("changing Raft's members: {change:?}");
-                let changed = tokio::time::timeout(
-                    CHANGE_TIMEOUT,
-                    replica.raft.change_membership(change, true),
-                )
-                .await;
+                let changed =
+                    timeout(CHANGE_TIMEOUT, replica.raft.change_membership(change, true)).await;
                 matches!(changed, Ok(Ok(_)))
             } else if let Some(command) = next_command(&replica, &catalog) {
                 replica.write(command).await.is_ok()

@@ -3,8 +3,8 @@
 
 mod directory;
 mod distance;
-
 mod link;
+mod network;
 mod pool;
 mod server;
 
@@ -26,6 +26,7 @@ use libp2p_identity::Keypair;
 pub use link::Link;
 use mesh_core::{catalog::Catalog, codec, ids::NodeId};
 use mesh_wire::peer::{Call, Envelope, Lane, Member, Refusal, Request, Roster};
+pub use network::{Listener, Network, Tcp};
 use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
@@ -59,6 +60,7 @@ pub struct Net {
     pub key: Arc<[u8]>,
     /// Where peers reach this node.
     pub address: SocketAddr,
+    pub network: Arc<dyn Network>,
     runtime: Handle,
     dialler: Mutex<Transport>,
     directory: Mutex<Directory>,
@@ -70,31 +72,17 @@ pub struct Net {
     dismissal: watch::Sender<Option<Refusal>>,
 }
 
-/// A bound port, on which nothing is answered yet.
-pub struct Listener {
-    transport: Transport,
-    pub address: SocketAddr,
-}
-
-impl Listener {
-    /// Must be called on the runtime that is to carry the connections.
-    pub fn bind(key: &Keypair, address: SocketAddr) -> Result<Self> {
-        let mut transport = transport::new(key)?;
-        let address = transport::listen(&mut transport, address)?;
-        Ok(Self { transport, address })
-    }
-}
-
 impl Net {
     /// Must be called on the runtime that is to carry the connections.
-    pub fn new(key: &Keypair, address: SocketAddr) -> Result<Arc<Self>> {
+    pub fn new(network: Arc<dyn Network>, key: &Keypair, address: SocketAddr) -> Result<Arc<Self>> {
         let public = key.public().to_peer_id().to_bytes();
         Ok(Arc::new(Self {
             me: NodeId::of_key(&public),
             key: public.into(),
             address,
             runtime: Handle::current(),
-            dialler: Mutex::new(transport::new(key)?),
+            dialler: Mutex::new(network.dialler(key)?),
+            network,
             directory: Mutex::default(),
             links: Mutex::default(),
             round_trips: Mutex::default(),
@@ -115,6 +103,16 @@ impl Net {
 
     pub fn peers(&self) -> Vec<NodeId> {
         self.directory.lock().roster.members.keys().copied().filter(|id| *id != self.me).collect()
+    }
+
+    /// With this node.
+    pub fn size(&self) -> usize {
+        self.directory.lock().roster.members.len()
+    }
+
+    /// Whether `node` has the calls of a format level, as far as this one's catalog says.
+    pub fn knows_format(&self, node: NodeId, level: u8) -> bool {
+        self.directory.lock().format_of(node) >= Some(level)
     }
 
     pub fn learn(&self, roster: Roster) {
@@ -145,11 +143,10 @@ impl Net {
     /// `before` are the members, if they have changed.
     fn after_update(&self, before: Option<BTreeMap<NodeId, Member>>) {
         let Some(before) = before else { return };
-        let members = self.roster().members;
+        let (mut links, directory) = (self.links.lock(), self.directory.lock());
+        let members = &directory.roster.members;
         // What still answers where a node has moved from is a copy of it.
-        self.links
-            .lock()
-            .retain(|(id, _), _| members.get(id).is_some_and(|it| before.get(id) == Some(it)));
+        links.retain(|(id, _), _| members.get(id).is_some_and(|it| before.get(id) == Some(it)));
         self.members_changed.send_replace(());
     }
 
@@ -179,6 +176,12 @@ impl Net {
         limit.saturating_add(self.round_trip() * 4)
     }
 
+    pub fn is_connected<C: Call>(&self, node: NodeId) -> bool {
+        let links = self.links.lock();
+        let dialed = links.get(&(node, C::LANE)).and_then(|dialing| dialing.peek());
+        dialed.is_some_and(|it| it.as_ref().is_ok_and(|link| link.is_usable()))
+    }
+
     /// Begins to connect for a call that is soon to come.
     pub fn prepare<C: Call>(self: &Arc<Self>, node: NodeId) {
         if node != self.me {
@@ -193,8 +196,18 @@ impl Net {
         call: C,
         limit: Duration,
     ) -> Result<C::Reply> {
+        self.call_in_lane(C::LANE, node, call, limit).await
+    }
+
+    pub async fn call_in_lane<C: Call>(
+        self: &Arc<Self>,
+        lane: Lane,
+        node: NodeId,
+        call: C,
+        limit: Duration,
+    ) -> Result<C::Reply> {
         let limit = self.allowing_for_distance(limit);
-        let reply = tokio::time::timeout(limit, self.exchange(node, C::LANE, call.into())).await;
+        let reply = tokio::time::timeout(limit, self.exchange(node, lane, call.into())).await;
         let reply = decode::<C>(&reply.map_err(|_| anyhow!("it does not answer"))??)?;
         if let Err(refusal @ (Refusal::Removed | Refusal::Recovered)) = &reply {
             self.dismissal
@@ -222,7 +235,8 @@ impl Net {
         }
         let link = self.link(node, lane).await.map_err(Unsent)?;
         // Gossip is answered at once, so its time is the network's.
-        let (began, is_sample) = (Instant::now(), matches!(request, Request::Gossip(_)));
+        let is_sample = matches!(request, Request::Gossip(_));
+        let began = Instant::now();
         let reply = link.exchange(self.seal(request)).await?;
         if is_sample {
             self.round_trips.lock().record(node, began.elapsed());

@@ -2,8 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    io,
-    os::unix::net::UnixStream,
     sync::{Arc, LazyLock},
     time::Duration,
 };
@@ -12,52 +10,66 @@ use anyhow::Result;
 use mesh_core::{
     catalog::KeyPair,
     ids::{Index, MeshId, ServiceId},
+    routes::RouteChanges,
     signals::Counts,
 };
-use mesh_gateway::control::Connection;
-use mesh_os::{data_dir::DataDir, this_program};
+use mesh_os::this_program;
 use mesh_wire::gateway::{Request, Status, Table};
 use tokio::{
     sync::Mutex,
     time::{sleep, timeout},
 };
 
+use super::launcher::{Control, Launcher};
+
 const PING_INTERVAL: Duration = Duration::from_secs(2);
 /// Keeps one that cannot start from being started without pause.
 const RESTART_PAUSE: Duration = Duration::from_millis(50);
 static PROGRAM: LazyLock<String> = LazyLock::new(this_program::identity);
 
-#[derive(Clone)]
-pub struct Wanted {
-    pub version: (MeshId, Index),
+#[derive(Clone, Copy)]
+pub struct Version {
+    pub catalog: (MeshId, Index),
     /// Until a quorum has confirmed it, the catalog may be behind that of the last daemon.
     pub is_confirmed: bool,
-    pub table: Arc<Table>,
-    pub certificates: Arc<BTreeMap<String, Arc<KeyPair>>>,
 }
+
+/// By host.
+type Certificates = Arc<BTreeMap<String, Arc<KeyPair>>>;
 
 pub struct Gateway(Mutex<State>);
 
 struct State {
-    data: DataDir,
-    wanted: Option<Wanted>,
-    connection: Option<Connection>,
-    /// What the other end of `connection` has been sent.
-    sent: Option<Wanted>,
+    launcher: Arc<dyn Launcher>,
+    /// Absent while no gateway is wanted.
+    version: Option<Version>,
+    table: Arc<Table>,
+    certificates: Certificates,
+    connection: Option<Box<dyn Control>>,
+    /// What the other end of `connection` has yet to be sent.
+    unsent: Unsent,
+    are_certificates_sent: bool,
     /// The latest, so that each fault is logged once.
     blocked: BTreeMap<String, String>,
     failure: Option<String>,
 }
 
+enum Unsent {
+    Nothing,
+    Changes(RouteChanges),
+    Table,
+}
+
 impl Gateway {
-    /// `found` leads to the gateway that outlived the last daemon.
-    pub fn start(data: DataDir, found: io::Result<UnixStream>) -> Arc<Self> {
-        let connection = found.and_then(Connection::over).ok();
+    pub fn start(launcher: Arc<dyn Launcher>) -> Arc<Self> {
         let state = State {
-            data,
-            wanted: None,
-            connection,
-            sent: None,
+            connection: launcher.adopt(),
+            launcher,
+            version: None,
+            table: Arc::default(),
+            certificates: Arc::default(),
+            unsent: Unsent::Table,
+            are_certificates_sent: false,
             blocked: BTreeMap::new(),
             failure: None,
         };
@@ -66,10 +78,28 @@ impl Gateway {
         gateway
     }
 
-    /// Once this returns, no new connection or request goes against `wanted`.
-    pub async fn follow(&self, wanted: Wanted) {
+    /// Once this returns, no new connection or request goes against `table`.
+    pub async fn follow(&self, version: Version, table: Table, certificates: Certificates) {
         let mut state = self.0.lock().await;
-        state.wanted = Some(wanted);
+        if *state.table != table {
+            (state.table, state.unsent) = (Arc::new(table), Unsent::Table);
+        }
+        state.are_certificates_sent &= state.certificates == certificates;
+        (state.version, state.certificates) = (Some(version), certificates);
+        state.reconcile(None).await;
+    }
+
+    /// The same, for a table that differs from the last by `changes`.
+    pub async fn follow_changes(&self, version: Version, changes: RouteChanges) {
+        let mut state = self.0.lock().await;
+        if changes != RouteChanges::default() {
+            Arc::make_mut(&mut state.table).apply(&changes);
+            state.unsent = match state.unsent {
+                Unsent::Nothing => Unsent::Changes(changes),
+                _ => Unsent::Table,
+            };
+        }
+        state.version = Some(version);
         state.reconcile(None).await;
     }
 
@@ -92,7 +122,7 @@ impl Gateway {
 
     pub async fn stop(&self) {
         let mut state = self.0.lock().await;
-        state.wanted = None;
+        state.version = None;
         if let Some(connection) = state.connection.take() {
             connection.stop().await;
         }
@@ -100,7 +130,7 @@ impl Gateway {
 
     async fn supervise(self: Arc<Self>) {
         loop {
-            let ended = self.0.lock().await.connection.as_ref().map(Connection::until_ended);
+            let ended = self.0.lock().await.connection.as_ref().map(|it| it.until_ended());
             match ended {
                 Some(ended) => drop(timeout(PING_INTERVAL, ended).await),
                 None => sleep(PING_INTERVAL).await,
@@ -114,14 +144,14 @@ impl Gateway {
 impl State {
     /// Brings the gateway up to date, starting one if need be, and then asks it `question`.
     async fn reconcile(&mut self, question: Option<Request>) -> Status {
-        let Some(wanted) = self.wanted.clone() else { return Status::default() };
-        let mut result = self.bring_to(&wanted, question.as_ref()).await;
+        let Some(version) = self.version else { return Status::default() };
+        let mut result = self.bring_to(version, question.as_ref()).await;
         if let Err(error) = &result {
-            if !wanted.table.is_empty() && self.connection.is_some() {
+            if !self.table.is_empty() && self.connection.is_some() {
                 tracing::warn!("starting another gateway, as {error:#}");
             }
             self.connection = None;
-            result = self.bring_to(&wanted, question.as_ref()).await;
+            result = self.bring_to(version, question.as_ref()).await;
         }
         let failure = result.as_ref().err().map(|error| format!("{error:#}"));
         if let Some(why) = &failure {
@@ -144,7 +174,7 @@ impl State {
     /// Gives the last reply, if there was a call.
     async fn bring_to(
         &mut self,
-        wanted: &Wanted,
+        version: Version,
         question: Option<&Request>,
     ) -> Result<Option<Status>> {
         // It stays open until its successor has the sockets, or it would think that no daemon wants it.
@@ -152,11 +182,11 @@ impl State {
         if let Some(connection) = &mut self.connection {
             let greeting = connection.greeting().await?;
             let (mesh, index) = greeting.follows;
-            if !wanted.is_confirmed && mesh == wanted.version.0 && index > wanted.version.1 {
+            if !version.is_confirmed && mesh == version.catalog.0 && index > version.catalog.1 {
                 return connection.call(&Request::Ping).await.map(Some);
             }
             if greeting.program != *PROGRAM {
-                if wanted.table.is_empty() {
+                if self.table.is_empty() {
                     connection.call(&Request::Retire).await?;
                 }
                 _outgoing = self.connection.take();
@@ -164,26 +194,24 @@ impl State {
         }
         let connection = match &mut self.connection {
             Some(connection) => connection,
-            None if wanted.table.is_empty() => return Ok(None),
+            None if self.table.is_empty() => return Ok(None),
             None => {
-                self.sent = None;
-                self.connection.insert(Connection::spawn(&self.data)?)
+                (self.unsent, self.are_certificates_sent) = (Unsent::Table, false);
+                self.connection.insert(self.launcher.spawn()?)
             }
         };
-        let (sent, mut status) = (self.sent.take(), None);
-        if sent.as_ref().is_none_or(|it| it.certificates != wanted.certificates) {
-            connection.call(&Request::Certify(wanted.certificates.clone())).await?;
+        if !std::mem::replace(&mut self.are_certificates_sent, true) {
+            connection.call(&Request::Certify(self.certificates.clone())).await?;
         }
-        if sent.is_none_or(|it| !Arc::ptr_eq(&it.table, &wanted.table) && it.table != wanted.table)
-        {
-            status = Some(
-                connection.call(&Request::Follow(wanted.version, wanted.table.clone())).await?,
-            );
+        let request = match std::mem::replace(&mut self.unsent, Unsent::Nothing) {
+            Unsent::Nothing => None,
+            Unsent::Changes(changes) => Some(Request::Change(version.catalog, changes.into())),
+            Unsent::Table => Some(Request::Follow(version.catalog, self.table.clone())),
+        };
+        let mut status = None;
+        for request in request.iter().chain(question) {
+            status = Some(connection.call(request).await?);
         }
-        self.sent = Some(wanted.clone());
-        match question {
-            Some(question) => connection.call(question).await.map(Some),
-            None => Ok(status),
-        }
+        Ok(status)
     }
 }

@@ -5,6 +5,7 @@
 
 pub mod drain;
 mod gateway;
+pub mod launcher;
 mod netlink;
 mod offers;
 pub mod overlay;
@@ -13,9 +14,7 @@ pub mod tunnel;
 use futures::future::OptionFuture;
 use std::{
     collections::BTreeMap,
-    io,
     net::Ipv4Addr,
-    os::unix::net::UnixStream,
     path::PathBuf,
     sync::{
         Arc,
@@ -27,13 +26,14 @@ use tunnel::WireGuard;
 
 use anyhow::{Context, Result};
 pub use gateway::Gateway;
-use gateway::Wanted;
+use gateway::Version;
+use launcher::Launcher;
 use mesh_core::{
     catalog::Catalog,
     codec,
     ids::{Index, NodeId},
     model::Profile,
-    routes::{Offer, Overlay, Routes, Tunnel},
+    routes::{KnownOffers, Offer, Overlay, RouteTracker, Routes, Standpoint, Tunnel},
 };
 use mesh_os::data_dir::DataDir;
 use mesh_wire::{gateway::Table, peer};
@@ -45,10 +45,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{
-    catalog::Replica,
-    net::{Alive, Net},
-};
+use crate::catalog::Replica;
 
 /// For this node's catalog to catch up with an offer, and for its routes to follow.
 const CATCH_UP: Duration = Duration::from_secs(1);
@@ -64,7 +61,7 @@ pub struct Router {
     pub offers: Arc<Offers>,
     pub gateway: Arc<Gateway>,
     /// The latest from each node, this one included.
-    known: Mutex<BTreeMap<NodeId, Offer>>,
+    known: Mutex<KnownOffers>,
     /// How many times someone has asked for the routes to be brought up to date.
     asked: watch::Sender<u64>,
     applied: watch::Sender<Applied>,
@@ -87,36 +84,27 @@ struct Applied {
 }
 
 impl Router {
-    /// On a thread of its own, so that routes and the rest of the daemon never wait for each other.
+    /// `runtime` is its own, so that routes and the rest of the daemon never wait for each other.
     pub fn start(
         data: &DataDir,
         profile: &Profile,
-        net: Arc<Net>,
-        replica: Arc<Replica>,
-        alive: Alive,
-        gateway: io::Result<UnixStream>,
+        runtime: Handle,
+        launcher: Arc<dyn Launcher>,
+        offers: Offers,
         wireguard: WireGuard,
-    ) -> Result<Arc<Self>> {
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(1)
-            .thread_name("traffic")
-            .enable_all()
-            .build()?;
+    ) -> Arc<Self> {
+        let (me, _context) = (offers.net.me, runtime.enter());
         let remembered =
             std::fs::read(data.offers()).ok().and_then(|bytes| codec::decode(&bytes).ok());
         let mut remembered: BTreeMap<NodeId, Offer> = remembered.unwrap_or_default();
-        remembered.remove(&net.me);
-        let gateway = {
-            let _context = runtime.enter();
-            Gateway::start(data.clone(), gateway)
-        };
+        remembered.remove(&me);
         let router = Arc::new(Self {
-            gateway,
-            me: net.me,
-            offers: Arc::new(Offers::new(profile.generation, net, replica.clone(), alive.clone())),
-            replica,
-            runtime: runtime.handle().clone(),
-            known: Mutex::new(remembered),
+            gateway: Gateway::start(launcher),
+            me,
+            replica: offers.replica.clone(),
+            offers: Arc::new(offers),
+            runtime: runtime.clone(),
+            known: Mutex::new(remembered.into_iter().collect()),
             asked: watch::Sender::new(0),
             applied: watch::Sender::default(),
             leave: Notify::new(),
@@ -124,8 +112,7 @@ impl Router {
             links_changed: AtomicBool::new(false),
         });
         runtime.spawn(router.clone().remember_offers(data.offers()));
-        std::mem::forget(runtime);
-        Ok(router)
+        router
     }
 
     /// Once the tasks that outlived the last daemon are in [`Self::offers`].
@@ -138,7 +125,8 @@ impl Router {
     async fn remember_offers(self: Arc<Self>, path: PathBuf) {
         let mut asked = self.asked.subscribe();
         while asked.changed().await.is_ok() {
-            let (bytes, draft) = (codec::encode(&*self.known.lock()), path.with_extension("new"));
+            let (bytes, draft) =
+                (codec::encode(&self.known.lock().by_node()), path.with_extension("new"));
             if tokio::fs::write(&draft, bytes).await.is_ok() {
                 let _ = tokio::fs::rename(draft, &path).await;
             }
@@ -147,9 +135,7 @@ impl Router {
     }
 
     fn learn(&self, node: NodeId, offer: Offer) {
-        let mut known = self.known.lock();
-        if known.get(&node).is_none_or(|held| held.sequence < offer.sequence) {
-            known.insert(node, offer);
+        if self.known.lock().learn(node, offer) {
             self.asked.send_modify(|count| *count += 1);
         }
     }
@@ -157,11 +143,25 @@ impl Router {
     /// Answers once no new connection will go against the offer. The reply is this node's own.
     pub async fn receive(&self, from: NodeId, call: peer::Exchange) -> Option<Offer> {
         self.learn(from, call.offer);
-        let _ = timeout(CATCH_UP, self.replica.reach(call.index)).await;
+        self.put_into_effect(call.index).await;
+        call.wants_reply.then(|| self.offers.current())?
+    }
+
+    /// The same, unless it lacks the offer that was changed.
+    pub async fn receive_change(&self, from: NodeId, call: peer::ChangeOffer) -> bool {
+        let is_taken = self.known.lock().learn_change(from, call.change);
+        if is_taken {
+            self.asked.send_modify(|count| *count += 1);
+            self.put_into_effect(call.index).await;
+        }
+        is_taken
+    }
+
+    async fn put_into_effect(&self, index: Index) {
+        let _ = timeout(CATCH_UP, self.replica.reach(index)).await;
         if self.applied.borrow().asked > 0 {
             self.settle().await;
         }
-        self.offers.current().filter(|_| call.wants_reply)
     }
 
     /// Waits until the routes follow all that this node knows now.
@@ -271,7 +271,9 @@ impl Router {
         drop(catalog);
         let (mut catalogs, mut asked, mut alive) =
             (self.replica.subscribe(), self.asked.subscribe(), self.offers.alive.clone());
-        let gateway_in_use = overlay::gateway_in_use().await;
+        let gateway_in_use = OptionFuture::from(wireguard.is_some().then(overlay::gateway_in_use));
+        let gateway_in_use = gateway_in_use.await.flatten();
+        let (mut tracker, mut name_server) = (RouteTracker::default(), None);
         let (mut kernel, mut registered) =
             (overlay::Kernel::default(), self.replica.registered.subscribe());
         self.asked.send_modify(|count| *count += 1);
@@ -283,34 +285,26 @@ impl Router {
             // The kernel holds the rest back, unless it was the very rules for that which failed.
             let is_cut_off =
                 tunnel_failure.is_some() && wireguard.is_some() && catalog.encrypts_traffic();
-            let routes = {
+            let standpoint =
+                Standpoint { me: self.me, heard: alive.borrow_and_update().clone(), is_cut_off };
+            let changes = {
                 let mut known = self.known.lock();
-                known.retain(|node, _| !catalog.revoked.contains(node));
-                let own = is_cut_off.then(|| {
-                    BTreeMap::from_iter(known.get(&self.me).map(|it| (self.me, it.clone())))
-                });
-                Routes::new(
-                    &catalog,
-                    self.me,
-                    own.as_ref().unwrap_or(&known),
-                    &alive.borrow_and_update(),
-                )
+                catalog.revoked.iter().for_each(|node| known.forget(*node));
+                tracker.follow(&catalog, &mut known, &standpoint)
             };
-            let Routes { listeners: ports, doubtful, mut overlay, names, ingress, certificates } =
-                routes;
+            let mut overlay = tracker.routes().overlay.clone();
             overlay
                 .iter_mut()
                 .zip(gateway_in_use)
                 .for_each(|(it, in_use)| it.keep_gateway(in_use, &catalog));
             overlay.iter_mut().filter(|_| is_cut_off).for_each(|it| it.other_hosts.clear());
-            let has_containers = || {
-                catalog
-                    .services
-                    .values()
-                    .flat_map(|it| it.templates_in_use())
-                    .any(|it| it.is_networked())
-            };
-            let name_server = overlay.as_ref().filter(|_| has_containers()).map(|it| it.gateway);
+            if changes.is_none() {
+                let mut templates = catalog.services.values().flat_map(|it| it.templates_in_use());
+                name_server = overlay
+                    .as_ref()
+                    .map(|it| it.gateway)
+                    .filter(|_| templates.any(|it| it.is_networked()));
+            }
             // The kernel first, as the name server's address is the bridge's.
             let overlay = match overlay {
                 Some(overlay) => Some(
@@ -322,11 +316,15 @@ impl Router {
                 ),
                 None => None,
             };
-            let table = Arc::new(Table { ports, ingress, doubtful, name_server, names });
-            let version = (catalog.mesh, catalog.index);
-            self.gateway
-                .follow(Wanted { version, is_confirmed, table, certificates: certificates.into() })
-                .await;
+            let version = Version { catalog: (catalog.mesh, catalog.index), is_confirmed };
+            match changes {
+                Some(changes) => self.gateway.follow_changes(version, changes).await,
+                None => {
+                    let routes = tracker.routes();
+                    let certificates = routes.certificates.clone().into();
+                    self.gateway.follow(version, table(routes, name_server), certificates).await;
+                }
+            }
             let failure = overlay.as_ref().and_then(|it| it.clone().err());
             let before = self.applied.send_replace(Applied {
                 asked: asked_now,
@@ -361,5 +359,15 @@ impl Router {
             tracing::error!("cannot remove the tunnel: {error:#}");
         }
         self.applied.send_modify(|it| it.has_left = true);
+    }
+}
+
+fn table(routes: &Routes, name_server: Option<Ipv4Addr>) -> Table {
+    Table {
+        ports: routes.listeners.clone(),
+        ingress: routes.ingress.clone(),
+        doubtful: routes.doubtful.clone(),
+        name_server,
+        names: routes.names.clone(),
     }
 }

@@ -1,13 +1,21 @@
 //! Telling every node which of this one's tasks take connections, and knowing when they have heard.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
+use anyhow::Result;
 use mesh_core::{
     ids::{NodeId, TaskId},
     model::Endpoint,
-    routes::Offer,
+    routes::{Offer, OwnOffer},
 };
-use mesh_wire::peer::Exchange;
+use mesh_wire::peer::{ChangeOffer, Exchange};
 use tokio::{
     sync::watch,
     task::{AbortHandle, JoinSet},
@@ -27,46 +35,30 @@ const RETRY_PAUSE_IF_SILENT: Duration = Duration::from_secs(5);
 
 pub struct Offers {
     generation: u64,
-    net: Arc<Net>,
-    replica: Arc<Replica>,
+    pub(super) net: Arc<Net>,
+    pub(super) replica: Arc<Replica>,
     pub(super) alive: Alive,
-    own: watch::Sender<Own>,
+    own: watch::Sender<OwnOffer>,
+    /// Until then, the tasks of the last daemon are still being found.
+    is_whole: AtomicBool,
     /// The version that each node has put into effect.
     acknowledged: watch::Sender<BTreeMap<NodeId, u64>>,
 }
 
-#[derive(Default)]
-struct Own {
-    version: u64,
-    endpoints: BTreeMap<TaskId, Endpoint>,
-    /// Until then, the tasks of the last daemon are still being found.
-    is_whole: bool,
-}
-
 impl Offers {
-    pub(super) fn new(generation: u64, net: Arc<Net>, replica: Arc<Replica>, alive: Alive) -> Self {
-        // A new node has nothing to say or to ask. One that has restarted has both.
-        let own = watch::Sender::new(Own { version: u64::from(generation > 1), ..Own::default() });
-        Self { generation, net, replica, alive, own, acknowledged: watch::Sender::default() }
+    pub fn new(generation: u64, net: Arc<Net>, replica: Arc<Replica>, alive: Alive) -> Self {
+        let (own, (is_whole, acknowledged)) =
+            (watch::Sender::new(OwnOffer::new(generation)), Default::default());
+        Self { generation, net, replica, alive, own, is_whole, acknowledged }
     }
 
     /// Adds a task, or with no endpoint withdraws it.
     pub fn set(&self, task: TaskId, endpoint: Option<Endpoint>) {
-        self.own.send_if_modified(|own| {
-            let before = match endpoint {
-                Some(endpoint) => own.endpoints.insert(task, endpoint),
-                None => own.endpoints.remove(&task),
-            };
-            let has_changed = before.as_ref() != own.endpoints.get(&task);
-            own.version += u64::from(has_changed);
-            has_changed
-        });
+        self.own.send_if_modified(|own| own.set(task, endpoint));
     }
 
     pub(super) fn current(&self) -> Option<Offer> {
-        let own = self.own.borrow();
-        let endpoints = own.endpoints.values().cloned().collect();
-        own.is_whole.then_some(Offer { sequence: (self.generation, own.version), endpoints })
+        self.is_whole.load(Ordering::Acquire).then(|| self.own.borrow().whole())
     }
 
     /// Waits until every node that is not suspected acts on the offer as it is now.
@@ -76,7 +68,7 @@ impl Offers {
     }
 
     pub(super) async fn until_heard_by(&self, counts: impl Fn(&NodeId) -> bool, limit: Duration) {
-        let version = self.own.borrow().version;
+        let version = self.own.borrow().version();
         let (mut alive, mut acknowledged) = (self.alive.clone(), self.acknowledged.subscribe());
         let waiting = async {
             loop {
@@ -100,11 +92,11 @@ impl Offers {
 
     /// Keeps one sender for each member.
     pub(super) async fn spread(self: Arc<Self>, router: Arc<Router>) {
-        self.own.send_modify(|own| own.is_whole = true);
+        self.is_whole.store(true, Ordering::Release);
         let (mut members_changed, mut tasks) = (self.net.members_changed(), JoinSet::new());
         let mut senders = BTreeMap::<NodeId, AbortHandle>::new();
         loop {
-            let members: Vec<_> = self.net.peers().into_iter().chain([self.net.me]).collect();
+            let members: BTreeSet<_> = self.net.peers().into_iter().chain([self.net.me]).collect();
             senders
                 .extract_if(.., |node, _| !members.contains(node))
                 .for_each(|(_, sender)| sender.abort());
@@ -123,21 +115,10 @@ impl Offers {
 
     async fn send_to(self: Arc<Self>, node: NodeId, router: Arc<Router>) {
         let (mut own, mut alive, mut delivered) = (self.own.subscribe(), self.alive.clone(), 0);
-        // What it told the last daemon is lost, and it has no way to know.
-        let mut wants_reply = self.generation > 1;
-        while own.wait_for(|own| own.version > delivered).await.is_ok() {
-            let Some(offer) = self.current() else { return };
-            let version = offer.sequence.1;
-            let call = Exchange { offer, index: self.replica.catalog().index, wants_reply };
-            let reply = match node == self.net.me {
-                true => Ok(router.receive(node, call).await),
-                false => self.net.call(node, call, ACKNOWLEDGEMENT_TIMEOUT).await,
-            };
-            match reply {
-                Ok(theirs) => {
-                    // A peer that has none ready has restarted too, and will send its own unasked.
-                    theirs.into_iter().for_each(|offer| router.learn(node, offer));
-                    (delivered, wants_reply) = (version, false);
+        while own.wait_for(|own| own.version() > delivered).await.is_ok() {
+            match self.deliver(node, delivered, &router).await {
+                Ok(version) => {
+                    delivered = version;
                     self.acknowledged.send_modify(|it| _ = it.insert(node, version));
                 }
                 Err(_) => {
@@ -147,5 +128,32 @@ impl Offers {
                 }
             }
         }
+    }
+
+    /// Gives the version that `node` now has. It has had `delivered` from this daemon.
+    async fn deliver(&self, node: NodeId, delivered: u64, router: &Router) -> Result<u64> {
+        let (is_own, index) = (node == self.net.me, self.replica.catalog().index);
+        let change = self.own.borrow().change_since(delivered);
+        if let Some(change) = change.filter(|_| delivered > 0 && self.net.knows_format(node, 2)) {
+            let (version, call) = (change.sequence.1, ChangeOffer { change, index });
+            let is_taken = match is_own {
+                true => router.receive_change(node, call).await,
+                false => self.net.call(node, call, ACKNOWLEDGEMENT_TIMEOUT).await.unwrap_or(false),
+            };
+            if is_taken {
+                return Ok(version);
+            }
+        }
+        // What it told the last daemon is lost, and it has no way to know.
+        let (offer, wants_reply) =
+            (self.own.borrow().whole(), self.generation > 1 && delivered == 0);
+        let (version, call) = (offer.sequence.1, Exchange { offer, index, wants_reply });
+        let theirs = match is_own {
+            true => router.receive(node, call).await,
+            false => self.net.call(node, call, ACKNOWLEDGEMENT_TIMEOUT).await?,
+        };
+        // A peer that has none ready has restarted too, and will send its own unasked.
+        theirs.into_iter().for_each(|offer| router.learn(node, offer));
+        Ok(version)
     }
 }

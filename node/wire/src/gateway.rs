@@ -12,7 +12,7 @@ use std::{
 use mesh_core::{
     catalog::KeyPair,
     ids::{Index, MeshId, ServiceId},
-    routes::{Backends, Ingress, Listener, Names},
+    routes::{Backends, Ingress, Listener, Names, RouteChanges},
     signals::{Counts, Responses},
 };
 use serde::{Deserialize, Serialize};
@@ -42,10 +42,12 @@ pub enum Request {
     Certify(Arc<BTreeMap<String, Arc<KeyPair>>>),
     Report,
     Count(ServiceId),
+    /// Of the last table, and answered as that was.
+    Change((MeshId, Index), Arc<RouteChanges>),
 }
 
 /// All that a gateway serves.
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Table {
     pub ports: BTreeMap<Listener, Backends>,
     pub ingress: Ingress,
@@ -57,6 +59,14 @@ pub struct Table {
 }
 
 impl Table {
+    pub fn apply(&mut self, changes: &RouteChanges) {
+        self.ports.extend(changes.listeners.clone());
+        for (place, backends) in &changes.pools {
+            self.ingress.pools.get_mut(*place).into_iter().for_each(|it| it.clone_from(backends));
+        }
+        changes.names.iter().for_each(|it| self.names.apply(it));
+    }
+
     pub fn is_empty(&self) -> bool {
         self.ports.is_empty() && self.ingress.http.is_none() && self.name_server.is_none()
     }

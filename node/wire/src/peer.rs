@@ -16,7 +16,7 @@ use mesh_core::{
     ids::{Digest, Index, MeshId, NodeId, ServiceId, TaskId},
     model::{Image, ImageKey, Login, Port, Profile},
     report::Report,
-    routes::Offer,
+    routes::{Offer, OfferChange},
     signals::{Sample, Usage},
     status::ServiceStatus,
     time::Timestamp,
@@ -71,6 +71,8 @@ pub enum Lane {
     Work,
     /// Large, or long in coming.
     Bulk,
+    /// Large appends to the log.
+    Log,
 }
 
 pub trait Call: Into<Request> {
@@ -213,6 +215,8 @@ calls! {
     Bulk VerifyImageBlob since 2 { digest: Digest } -> ();
     /// [`Inspect`] for a listing. It leaves out the services that the node does not supervise.
     Bulk InspectMany since 2 { services: Vec<ServiceId>, index: Index } -> Vec<ServiceStatus>;
+    /// [`Exchange`] for a node that has an earlier offer. It says whether that was so.
+    Work ChangeOffer since 2 { change: OfferChange, index: Index } -> bool;
 }
 
 /// The members as of one index. It stands in for a catalog that is absent or far behind, which

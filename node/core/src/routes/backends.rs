@@ -4,10 +4,10 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::Targets;
+use super::targets::{Targets, expects_tasks};
 use crate::{
     catalog::{Catalog, Holder},
-    ids::{NodeId, RevisionNo, ServiceId, TaskId},
+    ids::{RevisionNo, ServiceId, TaskId},
     model::{AppProtocol, Endpoint, ProxyProtocol, Service},
 };
 
@@ -47,14 +47,15 @@ pub(super) struct Finder<'a> {
 }
 
 impl<'a> Finder<'a> {
-    pub fn new(catalog: &'a Catalog, me: NodeId, targets: &'a Targets) -> Self {
+    pub fn new(targets: &'a Targets) -> Self {
+        let (catalog, me) = (targets.catalog, targets.standpoint.me);
         let is_on_overlay =
             catalog.nodes.get(&me).is_some_and(|node| catalog.addresses.has_room_for(node));
         Self { catalog, targets, is_on_overlay }
     }
 
     pub fn has_tasks(&self, service: &Service, revision: RevisionNo) -> bool {
-        self.targets.of(service).iter().any(|(it, _)| service.tasks[&it.task].revision == revision)
+        self.targets.of(service).iter().any(|it| service.tasks[&it.task].revision == revision)
     }
 
     /// `entrance` is asked for each task by its own revision, as an update may move the port inside.
@@ -64,12 +65,12 @@ impl<'a> Finder<'a> {
         is_http: bool,
         entrance: impl Fn(&Endpoint, RevisionNo) -> Option<Entrance>,
     ) -> Backends {
-        let backend = |(endpoint, _): &(&Endpoint, _)| {
+        let backend = |endpoint: &Endpoint| {
             let revision = service.tasks.get(&endpoint.task)?.revision;
             self.backend(service, endpoint, revision, entrance(endpoint, revision)?)
         };
-        let (addresses, tasks) = self.targets.of(service).iter().filter_map(backend).unzip();
-        let are_expected = super::expects_tasks(service);
+        let (addresses, tasks) = self.targets.of(service).into_iter().filter_map(backend).unzip();
+        let are_expected = expects_tasks(service);
         let share = self.catalog.traffic_share(service);
         Backends { addresses, are_expected, service: service.id, tasks, is_http, share }
     }

@@ -16,9 +16,9 @@ use super::{
 };
 use crate::{
     catalog::{Catalog, KeyPair, ServiceIngress},
-    ids::NodeId,
-    ingress::{Path, Rule, Step},
-    model::{SecretSource, Tls},
+    ids::{NodeId, RevisionNo, ServiceId},
+    ingress::{Path, Reading, Rule, Step},
+    model::{AppProtocol, SecretSource, Service, Tls},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -42,12 +42,37 @@ pub struct Route {
     pub pool: usize,
 }
 
+/// A port and a protocol, each where a rule gives one.
+type Target = (Option<u16>, Option<AppProtocol>);
+
+/// What an ingress's pools are made from.
+#[derive(Default)]
+pub(super) struct Pools {
+    /// For each, the target of each revision that has its rules.
+    targets: Vec<BTreeMap<RevisionNo, Target>>,
+    in_flux: BTreeSet<ServiceId>,
+}
+
+impl Pools {
+    pub fn backends(&self, place: usize, service: &Service, finder: &Finder) -> Backends {
+        finder.backends(service, true, |endpoint, revision| {
+            let (port, protocol) = *self.targets[place].get(&revision)?;
+            Some(Entrance { port: port.or(endpoint.main_port)?, protocol })
+        })
+    }
+
+    /// Whether an update adds or drops a rule, which is then routed only while that suits the tasks.
+    pub fn has_rules_in_flux(&self, service: ServiceId) -> bool {
+        self.in_flux.contains(&service)
+    }
+}
+
 pub(super) fn plan(
     catalog: &Catalog,
     me: NodeId,
     all: &[ServiceIngress],
     finder: &Finder,
-) -> Ingress {
+) -> (Ingress, Pools) {
     let settings = &catalog.settings.ingress;
     let mut ingress =
         Ingress { trusted_proxies: settings.trusted_proxies.clone(), ..Ingress::default() };
@@ -58,10 +83,20 @@ pub(super) fn plan(
             .or_default()
             .extend(it.rules().map(|it| &it.host));
     }
-    let mut hosts = BTreeMap::<_, Vec<_>>::new();
+    let (mut hosts, mut pools) = (BTreeMap::<_, Vec<_>>::new(), Pools::default());
     for it in all {
         let current: BTreeSet<_> = it.current().rules.iter().map(Rule::key).collect();
-        for (rule, pool) in with_pools(it, finder, &mut ingress.pools) {
+        let has_current_rules = |reading: &Reading| {
+            reading.rules.iter().map(Rule::key).collect::<BTreeSet<_>>() == current
+        };
+        pools.in_flux.extend(
+            (!it.revisions.iter().all(|(_, it)| has_current_rules(it))).then_some(it.service.id),
+        );
+        let rules = with_pools(it, &mut pools);
+        for place in ingress.pools.len()..pools.targets.len() {
+            ingress.pools.push(pools.backends(place, it.service, finder));
+        }
+        for (rule, pool) in rules {
             // Where a rule is changing hands, it leads to the service that is to keep it.
             let claim =
                 (rule.priority, it.service.removal.is_none(), current.contains(&rule.key()));
@@ -99,23 +134,19 @@ pub(super) fn plan(
         ingress.hosts.insert(host.clone(), routes.into_iter().map(|(.., route)| route).collect());
     }
     let Some(node) = catalog.nodes.get(&me).filter(|_| !ingress.hosts.is_empty()) else {
-        return ingress;
+        return (ingress, pools);
     };
     let has_tls = all.iter().flat_map(|it| it.rules()).any(|rule| rule.tls != Tls::Off);
     ingress.http = Some(Listener::tcp(settings.http_port, node));
     ingress.https = has_tls.then(|| Listener::tcp(settings.https_port, node));
     ingress.challenges =
         catalog.certificates.hosts.values().filter_map(|it| it.challenge.clone()).collect();
-    ingress
+    (ingress, pools)
 }
 
 /// Each rule of a service, with its tasks' place in `pools`. Only a task whose own revision has a rule
 /// gets its requests.
-fn with_pools<'a>(
-    ingress: &'a ServiceIngress,
-    finder: &Finder,
-    pools: &mut Vec<Backends>,
-) -> Vec<(&'a Rule, usize)> {
+fn with_pools<'a>(ingress: &'a ServiceIngress, pools: &mut Pools) -> Vec<(&'a Rule, usize)> {
     let mut targets = BTreeMap::<_, BTreeMap<_, _>>::new();
     for (revision, reading) in &ingress.revisions {
         for rule in reading.rules.iter().rev() {
@@ -127,11 +158,8 @@ fn with_pools<'a>(
     let with_pool = |rule: &'a Rule| {
         let by_revision = &targets[&rule.key()];
         let pool = known.entry(by_revision).or_insert_with(|| {
-            pools.push(finder.backends(ingress.service, true, |endpoint, revision| {
-                let (port, protocol) = *by_revision.get(&revision)?;
-                Some(Entrance { port: port.or(endpoint.main_port)?, protocol })
-            }));
-            pools.len() - 1
+            pools.targets.push(by_revision.clone());
+            pools.targets.len() - 1
         });
         (rule, *pool)
     };

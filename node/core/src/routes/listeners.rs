@@ -11,7 +11,7 @@ use super::backends::{Backends, Entrance, Finder};
 use crate::{
     catalog::Catalog,
     ids::{Digest, NodeId, ServiceName},
-    model::{Node, Port, PortMode, Protocol, Template},
+    model::{Node, Port, PortMode, Protocol, Service, Template},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -63,49 +63,64 @@ pub(crate) fn gateway_port(catalog: &Catalog) -> Option<u16> {
 }
 
 pub(super) fn plan(catalog: &Catalog, me: NodeId, finder: &Finder) -> BTreeMap<Listener, Backends> {
-    let listener = |port: &Port| Listener::of(port, catalog.nodes.get(&me)?);
-
-    let (mut listeners, mut owners) = (BTreeMap::new(), BTreeMap::new());
+    let Some(node) = catalog.nodes.get(&me) else { return BTreeMap::new() };
+    let (mut relays, mut claims) = (BTreeMap::new(), BTreeMap::new());
     for service in catalog.services.values() {
         for (position, template) in service.templates_in_use().enumerate() {
             // A port that is changing hands leads to one service at a time: the one that is to keep it.
             let claim = (service.removal.is_none(), position == 0);
-            for wanted in template.networking.ports_of(PortMode::Ingress).filter_map(listener) {
-                owners.entry(wanted).or_insert_with(Vec::new).push((claim, service));
+            let ports = template.networking.ports_of(PortMode::Ingress);
+            for wanted in ports.filter_map(|port| Listener::of(port, node)) {
+                claims.entry(wanted).or_insert_with(Vec::new).push((claim, &**service));
             }
         }
-        let is_process_here = |(_, revision, node)| {
-            node == Some(me) && service.template(revision).container().is_none()
-        };
-        let providers = catalog.providers_of(service.id).map(|(provider, _)| provider);
-        for provider in providers.take_while(|_| service.placements().any(is_process_here)) {
-            let (address, template) = (relay_address(me, &provider.name), provider.target());
-            if template.may_listen() {
-                let protocol =
-                    template.networking.ports.first().map_or(Protocol::Tcp, |port| port.protocol);
+        if has_relays(catalog, me, service) {
+            let providers = catalog.providers_of(service.id).map(|(provider, _)| provider);
+            for provider in providers.filter(|it| it.target().may_listen()) {
+                let (address, ports) =
+                    (relay_address(me, &provider.name), &provider.target().networking.ports);
+                let protocol = ports.first().map_or(Protocol::Tcp, |port| port.protocol);
                 let relay = Listener { ip: Some(address.ip()), port: address.port(), protocol };
-                let is_http = is_http(template, template.networking.targets().next(), protocol);
-                listeners.entry(relay).or_insert_with(|| {
-                    finder.backends(provider, is_http, |it, _| it.main_port.map(entrance))
-                });
+                relays.entry(relay).or_insert(provider);
             }
         }
     }
-    for (wanted, claims) in owners {
-        let Some((_, service)) = claims.into_iter().max_by_key(|(claim, _)| *claim) else {
-            continue;
-        };
-        let target = |template: &Template| {
-            let mut ports = template.networking.ports_of(PortMode::Ingress);
-            ports.find(|port| listener(port) == Some(wanted)).map(|port| port.target)
-        };
-        // By request only once every task takes HTTP there.
-        let mut templates = service.templates_in_use().filter(|it| target(it).is_some());
-        let is_http = templates.all(|it| is_http(it, target(it), wanted.protocol));
-        let entrance = |_: &_, revision| target(service.template(revision)).map(entrance);
-        listeners.insert(wanted, finder.backends(service, is_http, entrance));
+    let published = claims.into_iter().filter_map(|(wanted, claims)| {
+        Some((wanted, claims.into_iter().max_by_key(|(claim, _)| *claim)?.1))
+    });
+    let owners = relays.into_iter().chain(published);
+    owners.map(|(wanted, service)| (wanted, backends(wanted, node, service, finder))).collect()
+}
+
+/// Whether it has a process on `node` that is to reach its providers.
+pub(super) fn has_relays(catalog: &Catalog, node: NodeId, service: &Service) -> bool {
+    let is_process_here = |(_, revision, placed_on)| {
+        placed_on == Some(node) && service.template(revision).container().is_none()
+    };
+    catalog.providers_of(service.id).next().is_some() && service.placements().any(is_process_here)
+}
+
+/// `wanted` is a port that `service` publishes, or else its relay.
+pub(super) fn backends(
+    wanted: Listener,
+    node: &Node,
+    service: &Service,
+    finder: &Finder,
+) -> Backends {
+    let target = |template: &Template| {
+        let mut ports = template.networking.ports_of(PortMode::Ingress);
+        ports.find(|port| Listener::of(port, node) == Some(wanted)).map(|port| port.target)
+    };
+    let mut templates = service.templates_in_use().filter(|it| target(it).is_some()).peekable();
+    if templates.peek().is_none() {
+        let template = service.target();
+        let is_http = is_http(template, template.networking.targets().next(), wanted.protocol);
+        return finder.backends(service, is_http, |it, _| it.main_port.map(entrance));
     }
-    listeners
+    // By request only once every task takes HTTP there.
+    let is_http = templates.all(|it| is_http(it, target(it), wanted.protocol));
+    finder
+        .backends(service, is_http, |_, revision| target(service.template(revision)).map(entrance))
 }
 
 fn entrance(port: u16) -> Entrance {

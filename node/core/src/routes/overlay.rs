@@ -6,12 +6,14 @@ use std::{
     net::{IpAddr, Ipv4Addr},
 };
 
-use serde::{Deserialize, Serialize};
-
-use super::{Targets, tunnel};
+use super::{
+    names::{Client, NameChange, Names},
+    targets::{Targets, expects_tasks},
+    tunnel,
+};
 use crate::{
     catalog::{Catalog, Holder, Subnet},
-    ids::NodeId,
+    ids::ServiceId,
     model::{Endpoint, Service},
 };
 
@@ -37,6 +39,12 @@ pub struct Overlay {
 }
 
 impl Overlay {
+    /// Whether the two differ only in their containers and services.
+    pub fn has_wiring_of(&self, other: &Self) -> bool {
+        let wiring = |it: &Self| (it.subnet, it.gateway, it.mtu, it.is_encrypted, it.own_host);
+        wiring(self) == wiring(other) && self.other_hosts == other.other_hosts
+    }
+
     /// The largest packet that crosses between hosts in one piece.
     pub fn path_mtu(&self) -> u32 {
         self.mtu.saturating_sub(if self.is_encrypted { tunnel::headers(self.own_host) } else { 0 })
@@ -62,165 +70,153 @@ pub struct Virtual {
     pub is_awaited: bool,
 }
 
-/// What this node's containers find by name.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Names {
-    pub clients: BTreeMap<Ipv4Addr, Client>,
-    /// By name, in lower case.
-    records: BTreeMap<String, Vec<Record>>,
-    /// The name of each address, on each of its networks.
-    pointers: BTreeMap<Ipv4Addr, BTreeMap<String, String>>,
-    subnet: Option<Subnet>,
+/// What each service has put into an [`Overlay`] and its [`Names`], so that it can be taken out again.
+#[derive(Default)]
+pub(super) struct OverlayParts {
+    /// Those that this node's containers are on.
+    networks: BTreeMap<String, Network>,
+    services: BTreeMap<ServiceId, Part>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Client {
-    project: String,
-    networks: BTreeSet<String>,
-    pub is_sealed: bool,
-    pub nameservers: Vec<IpAddr>,
+#[derive(Default)]
+struct Network {
+    members: BTreeSet<Ipv4Addr>,
+    /// How many of them are on this node.
+    local: usize,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Record {
-    network: String,
-    project: String,
-    addresses: Vec<Ipv4Addr>,
+#[derive(Default)]
+struct Part {
+    /// The address of each container, with each of its networks.
+    members: Vec<(String, Ipv4Addr)>,
+    names: Names,
 }
 
-impl Names {
-    /// Nothing unless `name` is a service's that `client` can see. Where projects share a network
-    /// and a name, each gets its own. As in Docker, `NAME.NETWORK` is the name on that network.
-    pub fn look_up(&self, client: &Client, name: &str) -> Option<BTreeSet<Ipv4Addr>> {
-        let name = name.trim_end_matches('.').to_ascii_lowercase();
-        let on_one = || {
-            let mut parts =
-                client.networks.iter().filter_map(|it| Some((before_network(&name, it)?, it)));
-            parts.find_map(|(name, network)| self.look_up_on(client, name, |it| it == network))
-        };
-        self.look_up_on(client, &name, |network| client.networks.contains(network)).or_else(on_one)
-    }
-
-    /// Whether `name` could only be a service's, so that no other server is to hear of it.
-    pub fn is_internal(&self, client: &Client, name: &str) -> bool {
-        let name = name.trim_end_matches('.').to_ascii_lowercase();
-        // A network may be called `app` or `net`, but no domain outside has an underscore.
-        client.networks.iter().any(|it| it.contains('_') && before_network(&name, it).is_some())
-    }
-
-    /// Nothing unless `address` is of the containers' network; then its name, if `client` can see it.
-    pub fn look_up_address(&self, client: &Client, address: Ipv4Addr) -> Option<Option<String>> {
-        self.subnet.filter(|it| it.0.contains(&address))?;
-        let mut names = self.pointers.get(&address).into_iter().flatten();
-        let visible = names.find(|(network, _)| client.networks.contains(*network));
-        Some(visible.map(|(network, name)| format!("{name}.{network}")))
-    }
-
-    fn look_up_on(
-        &self,
-        client: &Client,
-        name: &str,
-        is_wanted: impl Fn(&String) -> bool + Copy,
-    ) -> Option<BTreeSet<Ipv4Addr>> {
-        let visible = self.records.get(name)?.iter().filter(move |it| is_wanted(&it.network));
-        let is_own = |record: &Record| record.project == client.project;
-        let nearest = visible.clone().map(is_own).max()?;
-        Some(
-            visible
-                .filter(|it| is_own(it) == nearest)
-                .flat_map(|it| it.addresses.clone())
-                .collect(),
-        )
-    }
-
-    fn add(&mut self, service: &Service, network: &str, name: &str, addresses: &[Ipv4Addr]) {
-        let record = Record {
-            network: network.into(),
-            project: service.name.project.clone(),
-            addresses: addresses.into(),
-        };
-        self.records.entry(name.to_ascii_lowercase()).or_default().push(record);
-    }
-}
-
-fn before_network<'a>(name: &'a str, network: &str) -> Option<&'a str> {
-    name.strip_suffix(&network.to_ascii_lowercase())?.strip_suffix('.')
-}
-
-pub(super) fn plan(catalog: &Catalog, me: NodeId, targets: &Targets) -> Option<(Overlay, Names)> {
-    let (subnet, node) = (catalog.addresses.subnet?, catalog.nodes.get(&me)?);
-    if !catalog.addresses.has_room_for(node) {
-        return None;
-    }
-    let (own_host, hosts) = (node.profile.address.ip(), || {
-        catalog.nodes.values().filter(|it| it.profile.underlay.is_some())
-    });
-    let headers = if own_host.is_ipv4() { 50 } else { 70 };
-
-    let (mut members, mut names) =
-        (BTreeMap::<&str, BTreeSet<_>>::new(), Names { subnet: Some(subnet), ..Names::default() });
-    for service in catalog.services.values() {
+impl Part {
+    /// Without its names, which depend on the other services' networks.
+    fn of(targets: &Targets, service: &Service) -> Self {
+        let mut part = Self::default();
         for (task, revision, node) in service.placements() {
-            let Some(address) = catalog.addresses.of(Holder::Task(task)) else { continue };
+            let Some(address) = targets.catalog.addresses.of(Holder::Task(task)) else { continue };
             let networking = &service.template(revision).networking;
-            networking
-                .networks
-                .keys()
-                .for_each(|it| _ = members.entry(it).or_default().insert(address));
-            if node == Some(me) {
-                let client = Client {
-                    project: service.name.project.clone(),
-                    networks: networking.networks.keys().cloned().collect(),
-                    is_sealed: networking.networks.values().all(|it| it.internal),
-                    nameservers: networking.nameservers.clone(),
-                };
-                names.clients.insert(address, client);
+            part.members.extend(networking.networks.keys().map(|it| (it.clone(), address)));
+            if node == Some(targets.standpoint.me) {
+                part.names.clients.insert(address, Client::new(service, networking));
             }
         }
+        part
     }
-    let local: BTreeSet<String> =
-        names.clients.values().flat_map(|it| it.networks.clone()).collect();
-    members.retain(|network, _| local.contains(*network));
-    let services = catalog.services.values().take_while(|_| !local.is_empty());
-    let virtuals = services
-        .filter_map(|service| name(catalog, service, targets, &local, &mut names))
-        .collect();
-    let overlay = Overlay {
-        subnet,
-        gateway: catalog.addresses.of(Holder::Node(me))?,
-        mtu: tunnel::path_mtu(catalog).saturating_sub(headers),
-        is_encrypted: catalog.encrypts_traffic(),
-        own_host,
-        other_hosts: hosts()
-            .map(|it| it.profile.address.ip())
-            .filter(|ip| *ip != own_host && ip.is_ipv4() == own_host.is_ipv4())
-            .collect(),
-        networks: members.into_values().collect(),
-        sealed: names
-            .clients
-            .iter()
-            .filter(|(_, it)| it.is_sealed)
-            .map(|(address, _)| *address)
-            .collect(),
-        local: names.clients.keys().copied().collect(),
-        virtuals,
-    };
-    Some((overlay, names))
+
+    /// One for each container on this node that is on it.
+    fn local_networks(&self) -> impl Iterator<Item = &String> {
+        self.names.clients.values().flat_map(|it| &it.networks)
+    }
+}
+
+impl OverlayParts {
+    pub fn plan(&mut self, targets: &Targets, names: &mut Names) -> Option<Overlay> {
+        let (catalog, me) = (targets.catalog, targets.standpoint.me);
+        let (subnet, node) = (catalog.addresses.subnet?, catalog.nodes.get(&me)?);
+        let gateway = catalog
+            .addresses
+            .of(Holder::Node(me))
+            .filter(|_| catalog.addresses.has_room_for(node))?;
+        let own_host = node.profile.address.ip();
+        let hosts = catalog.nodes.values().filter(|it| it.profile.underlay.is_some());
+        let mut overlay = Overlay {
+            subnet,
+            gateway,
+            mtu: tunnel::path_mtu(catalog).saturating_sub(if own_host.is_ipv4() { 50 } else { 70 }),
+            is_encrypted: catalog.encrypts_traffic(),
+            own_host,
+            other_hosts: hosts
+                .map(|it| it.profile.address.ip())
+                .filter(|ip| *ip != own_host && ip.is_ipv4() == own_host.is_ipv4())
+                .collect(),
+            networks: BTreeSet::new(),
+            sealed: BTreeSet::new(),
+            local: BTreeSet::new(),
+            virtuals: BTreeMap::new(),
+        };
+        let parts = Vec::from_iter(catalog.services.values().map(|it| (it, Part::of(targets, it))));
+        for network in parts.iter().flat_map(|(_, it)| it.local_networks()) {
+            self.networks.entry(network.clone()).or_default().local += 1;
+        }
+        names.subnet = Some(subnet);
+        for (service, part) in parts {
+            names.merge(self.add(targets, service, part, &mut overlay));
+        }
+        overlay.networks = self.member_sets();
+        Some(overlay)
+    }
+
+    /// Follows a change of one service's tasks. It gives up halfway if this node has joined or left a
+    /// network by that.
+    pub fn follow(
+        &mut self,
+        targets: &Targets,
+        service: &Service,
+        overlay: &mut Overlay,
+    ) -> Option<NameChange> {
+        let (old, new) = (self.services.remove(&service.id)?, Part::of(targets, service));
+        for network in new.local_networks() {
+            self.networks.get_mut(network)?.local += 1;
+        }
+        for network in old.local_networks() {
+            self.networks.get_mut(network).filter(|it| it.local > 1)?.local -= 1;
+        }
+        for (network, address) in &old.members {
+            self.networks.get_mut(network).map(|it| it.members.remove(address));
+        }
+        for address in old.names.clients.keys() {
+            overlay.local.remove(address);
+            overlay.sealed.remove(address);
+        }
+        let has_same_members = old.members == new.members;
+        let added = self.add(targets, service, new, overlay).clone();
+        if !has_same_members {
+            overlay.networks = self.member_sets();
+        }
+        Some(NameChange { removed: old.names, added })
+    }
+
+    fn add(
+        &mut self,
+        targets: &Targets,
+        service: &Service,
+        mut part: Part,
+        overlay: &mut Overlay,
+    ) -> &Names {
+        for (network, address) in &part.members {
+            self.networks.get_mut(network).map(|it| it.members.insert(*address));
+        }
+        for (address, client) in &part.names.clients {
+            overlay.local.insert(*address);
+            overlay.sealed.extend(client.is_sealed.then_some(address));
+        }
+        if !self.networks.is_empty() {
+            overlay.virtuals.extend(name(service, targets, &self.networks, &mut part.names));
+        }
+        &self.services.entry(service.id).or_insert(part).names
+    }
+
+    fn member_sets(&self) -> BTreeSet<BTreeSet<Ipv4Addr>> {
+        self.networks.values().map(|it| it.members.clone()).collect()
+    }
 }
 
 /// Enters `service`'s names on the `local` networks, and returns its address if it has any there.
 fn name(
-    catalog: &Catalog,
     service: &Service,
     targets: &Targets,
-    local: &BTreeSet<String>,
+    local: &BTreeMap<String, Network>,
     names: &mut Names,
 ) -> Option<(Ipv4Addr, Virtual)> {
-    let address = catalog.addresses.of(Holder::Service(service.id))?;
+    let address = targets.catalog.addresses.of(Holder::Service(service.id))?;
     let ipv4 =
         |it: &Endpoint| if let IpAddr::V4(address) = it.address { Some(address) } else { None };
     let endpoints: Vec<_> =
-        targets.of(service).iter().map(|(it, _)| *it).filter(|it| ipv4(it).is_some()).collect();
+        targets.of(service).into_iter().filter(|it| ipv4(it).is_some()).collect();
     let tasks: Vec<_> = endpoints.iter().filter_map(|it| ipv4(it)).collect();
     let front = if service.target().networking.round_robin { &tasks[..] } else { &[address] };
     let own =
@@ -228,7 +224,7 @@ fn name(
     let templates = service.templates_in_use().filter(|template| template.may_listen());
     let mut is_visible = false;
     for (network, attachment) in
-        templates.flat_map(|it| &it.networking.networks).filter(|(it, _)| local.contains(*it))
+        templates.flat_map(|it| &it.networking.networks).filter(|(it, _)| local.contains_key(*it))
     {
         is_visible = true;
         let known_as: BTreeSet<_> = own.iter().chain(&attachment.aliases).collect();
@@ -236,17 +232,17 @@ fn name(
             names.add(service, network, name, front);
             names.add(service, network, &format!("tasks.{name}"), &tasks);
         }
-        names.pointers.entry(address).or_default().insert(network.clone(), own[1].clone());
+        names.add_pointer(address, network, &own[1]);
         for (endpoint, task) in endpoints.iter().zip(&tasks) {
             let slot = service.tasks.get(&endpoint.task).map_or(0, |it| it.slot);
             let name = format!("{}.{slot}.{}", own[1], endpoint.task);
             names.add(service, network, &name, &[*task]);
-            names.pointers.entry(*task).or_default().insert(network.clone(), name);
+            names.add_pointer(*task, network, &name);
             let hostname = endpoint.hostname.iter().filter(|it| !known_as.contains(it));
             hostname.for_each(|name| names.add(service, network, name, &[*task]));
         }
     }
-    let is_awaited = endpoints.is_empty() && super::expects_tasks(service);
+    let is_awaited = endpoints.is_empty() && expects_tasks(service);
     is_visible
         .then(|| (address, Virtual { tasks: endpoints.into_iter().cloned().collect(), is_awaited }))
 }

@@ -35,33 +35,36 @@ impl Registry {
         Arc::new(Members::new(keys.map(backend).collect(), wanted))
     }
 
-    /// Withdraws all that have not been made [members](Self::members) since the last call. Once this
-    /// returns, none of them gets a new connection or request.
+    /// [Withdraws](Self::withdraw_unwanted) all that a whole table has left out.
     pub async fn withdraw_the_rest(&mut self, doubtful: &BTreeSet<IpAddr>) {
-        let wanted = std::mem::take(&mut self.wanted);
-        self.known.retain(|_, backend| backend.strong_count() > 0);
-        let mut withdrawn = Vec::new();
-        for backend in self.known.values().filter_map(Weak::upgrade) {
+        let all = Vec::from_iter(self.known.values().filter_map(Weak::upgrade));
+        for backend in &all {
             let ip = backend.address.ip();
             if doubtful.contains(&ip) && !self.doubtful.contains(&ip) {
                 tokio::spawn(backend.clone().end_connections_if_dead());
             }
-            if !wanted.contains(&(backend.address, backend.task)) && backend.set_offered(false) {
-                withdrawn.push(backend);
-            }
         }
-        for backend in withdrawn {
-            let is_doubtful = doubtful.contains(&backend.address.ip());
+        self.doubtful.clone_from(doubtful);
+        self.withdraw_unwanted(all).await;
+    }
+
+    /// Withdraws those of `backends` that have not been made [members](Self::members) since the last
+    /// call. Once this returns, none of them gets a new connection or request.
+    pub async fn withdraw_unwanted(&mut self, mut backends: Vec<Arc<Backend>>) {
+        let wanted = std::mem::take(&mut self.wanted);
+        backends.retain(|it| !wanted.contains(&(it.address, it.task)) && it.set_offered(false));
+        for backend in backends {
+            let is_doubtful = self.doubtful.contains(&backend.address.ip());
             let finishing = tokio::spawn(async move { backend.finish_withdrawal().await });
             // A connection to a silent host takes its whole time to fail.
             if !is_doubtful {
                 let _ = finishing.await;
             }
         }
-        self.doubtful.clone_from(doubtful);
     }
 
-    pub fn close_expired(&self) {
-        self.known.values().filter_map(Weak::upgrade).for_each(|it| it.close_expired());
+    pub fn close_expired(&mut self) {
+        self.known
+            .retain(|_, backend| backend.upgrade().inspect(|it| it.close_expired()).is_some());
     }
 }

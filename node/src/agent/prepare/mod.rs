@@ -26,12 +26,13 @@ use mesh_core::{
     model::{File, MountSource, Node},
 };
 use mesh_keeper::engine::{Engine, RETRY_PAUSE, Unreachable, images::Images};
-use mesh_os::{data_dir::DataDir, host_lock::HostLock};
+use mesh_os::data_dir::DataDir;
 use mesh_wire::keeper::Launch;
 use nix::unistd::{User, geteuid};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
+use super::executor::{Executor, PortLock};
 use crate::{catalog::Replica, images::ImageLibrary, traffic::Router};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -44,6 +45,7 @@ pub struct Host {
     pub data: DataDir,
     pub replica: Arc<Replica>,
     pub router: Arc<Router>,
+    pub executor: Arc<dyn Executor>,
     pub engine: Engine,
     pub images: Images,
     library: Arc<ImageLibrary>,
@@ -62,7 +64,7 @@ pub struct Prepared {
     pub launch: Launch,
     pub findings: Findings,
     /// On the ports that were chosen for it.
-    pub locks: Vec<HostLock>,
+    pub locks: Vec<PortLock>,
 }
 
 impl Prepared {
@@ -93,6 +95,7 @@ impl Host {
         replica: Arc<Replica>,
         router: Arc<Router>,
         library: Arc<ImageLibrary>,
+        executor: Arc<dyn Executor>,
     ) -> Self {
         Self {
             me,
@@ -103,6 +106,7 @@ impl Host {
             data,
             replica,
             router,
+            executor,
             engine: library.engine.clone(),
             library,
             path: std::env::var("PATH").unwrap_or_else(|_| DEFAULT_PATH.into()),

@@ -1,17 +1,12 @@
 //! Ports on the host for tasks that share its network.
 
-use std::{
-    collections::BTreeMap,
-    net::{Ipv4Addr, SocketAddr},
-    ops::Range,
-};
+use std::{collections::BTreeMap, net::Ipv4Addr, ops::Range};
 
 use anyhow::{Context, Result};
-use mesh_core::model::{Endpoint, PortMode, Protocol};
-use mesh_gateway::sockets;
-use mesh_os::host_lock::HostLock;
+use mesh_core::model::{Endpoint, PortMode};
 
 use super::Preparation;
+use crate::agent::executor::PortLock;
 
 /// Below those that the kernel gives to outgoing connections, which could take one first.
 const FREE_PORTS: Range<u16> = 20_000..30_000;
@@ -21,7 +16,7 @@ pub struct HostPorts {
     /// The port on the host for each of the task's.
     pub numbers: BTreeMap<u16, u16>,
     /// They keep others from choosing the same before the task has bound its own.
-    pub locks: Vec<HostLock>,
+    pub locks: Vec<PortLock>,
 }
 
 impl Preparation {
@@ -38,16 +33,9 @@ impl Preparation {
             }
             let published =
                 published.get_or_insert_with(|| self.host.replica.catalog().published_ports());
-            let is_free = |port: u16| {
-                let address = SocketAddr::new(Ipv4Addr::UNSPECIFIED.into(), port);
-                !published.contains(&port)
-                    && [Protocol::Tcp, Protocol::Udp]
-                        .iter()
-                        .all(|it| sockets::bind(address, *it).is_ok())
-            };
             let take = |port: u16| {
-                Some((HostLock::try_take(&format!("port {port}")).ok()??, port))
-                    .filter(|_| is_free(port))
+                let port = Some(port).filter(|it| !published.contains(it))?;
+                Some((self.host.executor.reserve_port(port)?, port))
             };
             let start = rand::random_range(FREE_PORTS);
             let found = (start..FREE_PORTS.end).chain(FREE_PORTS.start..start).find_map(take);

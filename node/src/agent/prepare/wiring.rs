@@ -19,17 +19,17 @@ use mesh_keeper::engine::{
     bridges::Bridges,
     request::{binding, merge, own_file},
 };
-use mesh_os::host_lock::HostLock;
 use serde_json::{Value, json};
 
 use super::{Preparation, home, ports::HostPorts};
+use crate::agent::executor::PortLock;
 
 pub struct Wiring {
     /// Its part of the request that creates the container.
     pub request: Value,
     pub bridges: Option<Bridges>,
     pub endpoint: Option<Endpoint>,
-    pub locks: Vec<HostLock>,
+    pub locks: Vec<PortLock>,
 }
 
 impl Preparation {

@@ -57,7 +57,7 @@ pub fn run(command: Command, socket: Option<PathBuf>) -> Result<u8> {
     let ran = match command {
         Command::Start(options) => {
             let as_json = output::wants_json() || options.log_format == daemon::LogFormat::Json;
-            let ran = start_logging(as_json).and_then(|()| daemon::main(*options, socket));
+            let ran = start_logging(as_json).and_then(|()| daemon::process::main(*options, socket));
             if let Err(error) = &ran
                 && as_json
                 && tracing::enabled!(tracing::Level::ERROR)

@@ -34,7 +34,12 @@ impl Kernel {
         let before = self.applied.take();
         let fresh = before.as_ref().filter(|(_, at)| at.elapsed() < REPAIR_INTERVAL);
         // The rules first, so that the network is never up without them.
-        if fresh.is_none_or(|(old, _)| old != overlay) {
+        let is_changed = match fresh.and_then(|(old, _)| rules::changes(old, overlay)) {
+            // It fails if a firewall's reload has flushed them.
+            Some(changes) => changes.is_empty() || apply(changes).await.is_ok(),
+            None => false,
+        };
+        if !is_changed {
             apply(rules::ruleset(overlay)).await?;
         }
         let bound = self
@@ -48,10 +53,7 @@ impl Kernel {
             apply(rules::bindings(overlay, &bindings)).await?;
         }
         self.bound = Some(overlay.local.clone());
-        let wiring = |it: &Overlay| {
-            (it.subnet, it.gateway, it.mtu, it.is_encrypted, it.own_host, it.other_hosts.clone())
-        };
-        if fresh.is_none_or(|(old, _)| wiring(old) != wiring(overlay)) {
+        if fresh.is_none_or(|(old, _)| !old.has_wiring_of(overlay)) {
             let same_peers =
                 before.as_ref().is_some_and(|(old, _)| old.other_hosts == overlay.other_hosts);
             links::ensure(overlay, same_peers)

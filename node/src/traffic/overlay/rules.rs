@@ -18,6 +18,7 @@ use crate::traffic::tunnel;
 const TABLE: &str = "meshnode";
 /// It changes with every start of a container, and so is apart from the rest.
 const PORTS_TABLE: &str = "meshnode-ports";
+const WALLS: &str = "walls";
 const FAMILIES: [&str; 3] = ["bridge", "inet", "ip"];
 
 struct Table {
@@ -52,6 +53,18 @@ impl Table {
                 [json!(kind), json!(hook), json!(priority)];
         }
         self.commands.push(json!({"add": {"chain": chain}}));
+        self.add_rules(name, rules);
+    }
+
+    /// Replaces the rules of a chain that exists.
+    fn refill(family: &'static str, name: &str, rules: Vec<Vec<Value>>) -> Vec<Value> {
+        let flush = json!({"flush": {"chain": {"family": family, "table": TABLE, "name": name}}});
+        let mut table = Self { family, name: TABLE, commands: vec![flush] };
+        table.add_rules(name, rules);
+        table.commands
+    }
+
+    fn add_rules(&mut self, name: &str, rules: impl IntoIterator<Item = Vec<Value>>) {
         let rule = |rule| json!({"add": {"rule": {"family": self.family, "table": self.name, "chain": name, "expr": rule}}});
         self.commands.extend(rules.into_iter().map(rule));
     }
@@ -180,18 +193,36 @@ pub fn ruleset(overlay: &Overlay) -> Vec<Value> {
         .collect()
 }
 
+/// What makes the ruleset of `new` from that of `old`, if only tasks have changed.
+pub fn changes(old: &Overlay, new: &Overlay) -> Option<Vec<Value>> {
+    if !old.has_wiring_of(new)
+        || old.sealed != new.sealed
+        || !old.virtuals.keys().eq(new.virtuals.keys())
+    {
+        return None;
+    }
+    let families = ["bridge", "inet"].into_iter().filter(|_| old.networks != new.networks);
+    let walls = families.flat_map(|family| Table::refill(family, WALLS, walls(new)));
+    let services =
+        new.virtuals.iter().zip(old.virtuals.values()).filter(|((_, new), old)| new != old);
+    let services = services.flat_map(|((address, new), _)| {
+        Table::refill("ip", &service_chain(*address), service_rules(*address, new))
+    });
+    Some(walls.chain(services).collect())
+}
+
 /// Hosts reach every container, and containers those with which they share a network.
-fn add_walls(table: &mut Table, overlay: &Overlay) {
+fn walls(overlay: &Overlay) -> Vec<Vec<Value>> {
     let (gateways, accept) = (within(overlay.subnet.gateways()), then("accept"));
     let hosts = [vec![from(&gateways), accept.clone()], vec![to(&gateways), accept.clone()]];
     let shared =
         overlay.networks.iter().map(|it| vec![from(any_of(it)), to(any_of(it)), accept.clone()]);
-    table.chain("walls", None, hosts.into_iter().chain(shared).chain([vec![then("drop")]]));
+    hosts.into_iter().chain(shared).chain([vec![then("drop")]]).collect()
 }
 
 fn bridged(overlay: &Overlay) -> Table {
     let mut table = Table::new("bridge");
-    add_walls(&mut table, overlay);
+    table.chain(WALLS, None, walls(overlay));
     let ours = from(within(overlay.subnet.segment()));
     // A container keeps the MTU that it started with, and a host with a smaller one may join later.
     let opens = json!({"match": {"op": "in", "left": field("tcp", "flags"), "right": "syn"}});
@@ -199,7 +230,7 @@ fn bridged(overlay: &Overlay) -> Table {
     table.chain(
         "forward",
         Some(("filter", "forward", 0)),
-        [vec![ours.clone(), opens, clamp], vec![ours, jump("walls")]],
+        [vec![ours.clone(), opens, clamp], vec![ours, jump(WALLS)]],
     );
     table
 }
@@ -228,14 +259,14 @@ fn routed(overlay: &Overlay) -> Table {
         [from_member, vec![vxlan.clone(), drop.clone()]],
     );
 
-    add_walls(&mut table, overlay);
+    table.chain(WALLS, None, walls(overlay));
     let forward = [
         // A container's packets leave with its host's address, which peers would take for a member's.
         Some(vec![vxlan, is(field(family, "daddr"), &members), drop.clone()]),
         Some(vec![has("state", &["established", "related"]), then("accept")]),
         // Only a service with no healthy task is still addressed as such by now.
         Some(vec![enters.clone(), to(within(overlay.subnet.services())), json!({"reject": {}})]),
-        Some(vec![enters, leaves.clone(), jump("walls")]),
+        Some(vec![enters, leaves.clone(), jump(WALLS)]),
         (!overlay.sealed.is_empty()).then(|| vec![from(any_of(&overlay.sealed)), drop.clone()]),
         // From outside, only through a port that the engine publishes.
         Some(vec![leaves.clone(), has("status", &["dnat"]), then("accept")]),
@@ -258,12 +289,8 @@ fn translated(overlay: &Overlay) -> Table {
     };
     let mut rules = Vec::from(["udp", "tcp"].map(to_names));
     for (address, service) in &overlay.virtuals {
-        let name = format!("service-{address}");
-        let marking = vec![
-            is(meta("l4proto"), "udp"),
-            json!({"mangle": {"key": {"ct": {"key": "mark"}}, "value": mark(*address)}}),
-        ];
-        table.chain(&name, None, [marking].into_iter().chain(balance(service)));
+        let name = service_chain(*address);
+        table.chain(&name, None, service_rules(*address, service));
         rules.push(vec![enters.clone(), to(address), jump(&name)]);
     }
     // Ahead of the engine's own.
@@ -277,6 +304,18 @@ fn translated(overlay: &Overlay) -> Table {
     ];
     table.chain("postrouting", Some(("nat", "postrouting", 99)), [rule]);
     table
+}
+
+fn service_chain(address: Ipv4Addr) -> String {
+    format!("service-{address}")
+}
+
+fn service_rules(address: Ipv4Addr, service: &Virtual) -> Vec<Vec<Value>> {
+    let marking = vec![
+        is(meta("l4proto"), "udp"),
+        json!({"mangle": {"key": {"ct": {"key": "mark"}}, "value": mark(address)}}),
+    ];
+    [marking].into_iter().chain(balance(service)).collect()
 }
 
 /// Round robin: the first of n tasks takes every nth connection, and leaves the rest to the others.

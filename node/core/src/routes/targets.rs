@@ -1,0 +1,71 @@
+//! The tasks that a node sends a service's connections to.
+
+use std::{collections::BTreeSet, net::IpAddr};
+
+use super::offers::KnownOffers;
+use crate::{
+    catalog::Catalog,
+    ids::NodeId,
+    model::{Endpoint, Intent, Role, Service},
+};
+
+/// How one node stands to the others.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Standpoint {
+    pub me: NodeId,
+    /// The nodes that gossip does not suspect.
+    pub heard: BTreeSet<NodeId>,
+    /// It is to encrypt and cannot, so it sends nothing to any other.
+    pub is_cut_off: bool,
+}
+
+pub(super) struct Targets<'a> {
+    pub catalog: &'a Catalog,
+    pub offers: &'a KnownOffers,
+    pub standpoint: &'a Standpoint,
+}
+
+impl<'a> Targets<'a> {
+    pub fn of(&self, service: &Service) -> Vec<&'a Endpoint> {
+        let mut targets = self.offered(service, true);
+        // A silent node may only have lost its daemon, so its tasks are better than none.
+        if targets.is_empty() {
+            targets = self.offered(service, false);
+        }
+        // Here, so that it holds for the connections between containers too, which pass no gateway.
+        self.catalog.withdraw(service, &mut targets, |it| service.tasks[&it.task].revision);
+        targets
+    }
+
+    /// The addresses of its tasks whose nodes are silent.
+    pub fn doubtful(&self, service: &Service) -> BTreeSet<IpAddr> {
+        self.offered(service, false).into_iter().map(|it| it.address).collect()
+    }
+
+    fn offered(&self, service: &Service, is_heard: bool) -> Vec<&'a Endpoint> {
+        let Standpoint { me, heard, .. } = self.standpoint;
+        let is_wanted = |(node, endpoint): &(NodeId, &Endpoint)| {
+            (node == me || heard.contains(node)) == is_heard
+                && self.may_reach(*node)
+                && service.tasks.get(&endpoint.task).is_some_and(|task| {
+                    // A silent node could not say that it has withdrawn one.
+                    task.role != Role::Superseded && (is_heard || task.intent != Intent::Stop)
+                })
+        };
+        self.offers.of(service.id).filter(is_wanted).map(|(_, endpoint)| endpoint).collect()
+    }
+
+    fn may_reach(&self, node: NodeId) -> bool {
+        let (Standpoint { me, is_cut_off, .. }, nodes) = (self.standpoint, &self.catalog.nodes);
+        let Some(other) = nodes.get(&node).filter(|_| !is_cut_off || node == *me) else {
+            return false;
+        };
+        !self.catalog.encrypts_traffic()
+            || nodes.get(me).is_some_and(|it| it.reaches_privately(other))
+    }
+}
+
+/// Whether a task is on its way, if none is healthy.
+pub(super) fn expects_tasks(service: &Service) -> bool {
+    service.tasks.values().any(|task| task.intent != Intent::Stop && task.end.is_none())
+}

@@ -1,0 +1,46 @@
+//! What carries the connections between nodes.
+
+use std::{io::ErrorKind, net::SocketAddr};
+
+use anyhow::Result;
+use futures::{FutureExt, future::BoxFuture};
+use libp2p_identity::Keypair;
+use tokio::net::TcpStream;
+
+use crate::transport::{self, Transport};
+
+/// Each method must be called on the runtime that is to carry the connections.
+pub trait Network: Send + Sync {
+    fn listen(&self, key: &Keypair, address: SocketAddr) -> Result<Listener>;
+
+    fn dialler(&self, key: &Keypair) -> Result<Transport>;
+
+    /// Whether the host at `address` says that nothing listens there. It may never answer.
+    fn is_refused(&self, address: SocketAddr) -> BoxFuture<'static, bool>;
+}
+
+/// A bound port, on which nothing is answered yet.
+pub struct Listener {
+    pub transport: Transport,
+    pub address: SocketAddr,
+}
+
+pub struct Tcp;
+
+impl Network for Tcp {
+    fn listen(&self, key: &Keypair, address: SocketAddr) -> Result<Listener> {
+        let mut transport = transport::new(key)?;
+        let address = transport::listen(&mut transport, address)?;
+        Ok(Listener { transport, address })
+    }
+
+    fn dialler(&self, key: &Keypair) -> Result<Transport> {
+        transport::new(key)
+    }
+
+    fn is_refused(&self, address: SocketAddr) -> BoxFuture<'static, bool> {
+        TcpStream::connect(address)
+            .map(|connected| connected.is_err_and(|it| it.kind() == ErrorKind::ConnectionRefused))
+            .boxed()
+    }
+}

@@ -6,7 +6,8 @@ use anyhow::Context;
 use mesh_core::ids::NodeId;
 use mesh_wire::raft::Types;
 use openraft::{
-    AnyError, Entry, LogId, LogState, RaftLogReader, StorageError, StorageIOError, Vote,
+    AnyError, Entry, EntryPayload, LogId, LogState, RaftLogReader, StorageError, StorageIOError,
+    Vote,
     storage::{LogFlushed, RaftLogStorage},
 };
 use parking_lot::Mutex;
@@ -22,6 +23,14 @@ pub type Stored<T> = Result<T, StorageError<NodeId>>;
 
 pub fn failure(error: anyhow::Error) -> StorageError<NodeId> {
     StorageIOError::write(AnyError::error(format!("{error:#}"))).into()
+}
+
+pub fn proposal_bytes(entries: &[Entry<Types>]) -> usize {
+    let size = |entry: &Entry<Types>| match &entry.payload {
+        EntryPayload::Normal(proposals) => proposals.iter().map(|it| it.len()).sum(),
+        _ => 0,
+    };
+    entries.iter().map(size).sum()
 }
 
 #[derive(Clone)]

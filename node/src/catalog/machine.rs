@@ -16,13 +16,15 @@ use openraft::{
 use tokio::sync::{Mutex, watch};
 
 use super::{
-    log::{Stored, failure},
+    log::{Stored, failure, proposal_bytes},
     store::{Store, key},
 };
 
 type Meta = SnapshotMeta<NodeId, EmptyNode>;
 
 const CHECKPOINT_ENTRIES: u64 = 64;
+/// Applying more would hold up gossip and the heartbeats, which share Raft's thread.
+const INLINE_BYTES: usize = 64 << 10;
 
 /// The catalog, and how much of the log it reflects.
 #[derive(Clone, Default)]
@@ -76,6 +78,22 @@ impl Machine {
         (self.publish)(&self.applied);
     }
 
+    fn apply_all(&mut self, entries: Vec<Entry<Types>>) -> Result<Vec<Vec<Verdict>>> {
+        let mut verdicts = Vec::new();
+        for entry in entries {
+            verdicts.push(apply(Arc::make_mut(&mut self.applied.catalog), &entry)?);
+            self.applied.log_id = Some(entry.log_id);
+            if entry.log_id.index.is_multiple_of(CHECKPOINT_ENTRIES) {
+                self.applied.checkpoint = Some((entry.log_id.index, self.applied.catalog.clone()));
+            }
+            if let EntryPayload::Membership(membership) = entry.payload {
+                self.membership = StoredMembership::new(Some(entry.log_id), membership);
+            }
+        }
+        (self.publish)(&self.applied);
+        Ok(verdicts)
+    }
+
     async fn save(&self, snapshot: StoredSnapshot) -> Stored<()> {
         let (_turn, length) = (self.saving.lock().await, snapshot.length());
         let stored = self.saved.borrow().clone()?;
@@ -89,6 +107,12 @@ impl Machine {
         }
         Ok(())
     }
+}
+
+async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await?
 }
 
 /// Makes `store` hold a new mesh: `catalog` as its first snapshot, and `founder` as its one voter.
@@ -178,19 +202,14 @@ impl RaftStateMachine<Types> for Machine {
         &mut self,
         entries: I,
     ) -> Stored<Vec<Vec<Verdict>>> {
-        let mut verdicts = Vec::new();
-        for entry in entries {
-            let applied = apply(Arc::make_mut(&mut self.applied.catalog), &entry);
-            verdicts.push(applied.map_err(|error| self.fail(error))?);
-            self.applied.log_id = Some(entry.log_id);
-            if entry.log_id.index.is_multiple_of(CHECKPOINT_ENTRIES) {
-                self.applied.checkpoint = Some((entry.log_id.index, self.applied.catalog.clone()));
-            }
-            if let EntryPayload::Membership(membership) = entry.payload {
-                self.membership = StoredMembership::new(Some(entry.log_id), membership);
-            }
+        let entries = Vec::from_iter(entries);
+        if proposal_bytes(&entries) <= INLINE_BYTES {
+            return self.apply_all(entries).map_err(|error| self.fail(error));
         }
-        (self.publish)(&self.applied);
+        let mut machine = self.clone();
+        let applied = off_thread(move || Ok((machine.apply_all(entries)?, machine))).await;
+        let verdicts;
+        (verdicts, *self) = applied.map_err(|error| self.fail(error))?;
         Ok(verdicts)
     }
 
@@ -208,14 +227,18 @@ impl RaftStateMachine<Types> for Machine {
         snapshot: Box<Cursor<Vec<u8>>>,
     ) -> Stored<()> {
         let bytes = snapshot.into_inner();
-        let catalog = decode_catalog(&bytes).map_err(|error| self.fail(error))?;
+        let decoded = off_thread(|| Ok((decode_catalog(&bytes)?, bytes))).await;
+        let (catalog, bytes) = decoded.map_err(|error| self.fail(error))?;
         self.save(StoredSnapshot { meta: meta.clone(), catalog: bytes.into() }).await?;
         self.load(meta, catalog);
         Ok(())
     }
 
     async fn get_current_snapshot(&mut self) -> Stored<Option<Snapshot<Types>>> {
-        let stored = self.store.get::<StoredSnapshot>(key::SNAPSHOT).map_err(failure)?;
+        let store = self.store.clone();
+        let stored = off_thread(move || store.get::<StoredSnapshot>(key::SNAPSHOT))
+            .await
+            .map_err(failure)?;
         Ok(stored.map(|it| Snapshot {
             meta: it.meta,
             snapshot: Box::new(Cursor::new(it.catalog.into_vec())),
@@ -226,8 +249,7 @@ impl RaftStateMachine<Types> for Machine {
 impl RaftSnapshotBuilder<Types> for Machine {
     async fn build_snapshot(&mut self) -> Stored<Snapshot<Types>> {
         let catalog = self.applied.catalog.clone();
-        let bytes = tokio::task::spawn_blocking(move || codec::encode(&*catalog)).await;
-        let bytes = bytes.map_err(|error| failure(error.into()))?;
+        let bytes = off_thread(move || Ok(codec::encode(&*catalog))).await.map_err(failure)?;
         let meta = meta(self.applied.log_id, self.membership.clone());
         self.save(StoredSnapshot { meta: meta.clone(), catalog: bytes.clone().into() }).await?;
         Ok(Snapshot { meta, snapshot: Box::new(Cursor::new(bytes)) })

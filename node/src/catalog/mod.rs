@@ -95,11 +95,14 @@ impl Replica {
         failure_timeout: Duration,
     ) -> Result<Arc<Self>> {
         let timing = Timing::new(failure_timeout);
+        // openraft would choose at random too, and once, but in a way that no simulation can repeat.
+        let election =
+            rand::random_range(millis(timing.heartbeat * 4)..millis(timing.election_max));
         let config = openraft::Config {
             heartbeat_interval: millis(timing.heartbeat),
             // A follower waits out the leader's lease, which is `election_timeout_max`, first.
-            election_timeout_min: millis(timing.heartbeat * 3),
-            election_timeout_max: millis(timing.election_max),
+            election_timeout_min: election,
+            election_timeout_max: election + 1,
             install_snapshot_timeout: 30_000,
             snapshot_max_chunk_size: 1 << 20,
             snapshot_policy: SnapshotPolicy::LogsSinceLast(1000),
@@ -118,10 +121,13 @@ impl Replica {
             net: net.clone(),
             heard: Arc::default(),
             acknowledged: Default::default(),
+            vouched_for: vouched_for.clone(),
+            server: Arc::default(),
         };
-        let (heard, acknowledged) = (network.heard.clone(), network.acknowledged.clone());
+        let network::Network { heard, acknowledged, server, .. } = network.clone();
         let log = log::Log::new(store.clone(), machine.saved());
         let raft = Raft::new(net.me, Arc::new(config.validate()?), network, log, machine).await?;
+        server.get_or_init(|| raft.server_metrics());
         let (queue, queued) = mpsc::channel(leader::QUEUE);
         tokio::spawn(leader::commit_batches(raft.clone(), applied.subscribe(), queued));
         Ok(Arc::new(Self {

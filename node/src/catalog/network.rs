@@ -1,14 +1,22 @@
 //! openraft's network, on [`Net`].
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow};
-use mesh_core::{ids::NodeId, time::Timestamp};
+use mesh_core::{ids::NodeId, steward::is_heartbeat_due, time::Timestamp};
 use mesh_os::clock;
-use mesh_wire::{peer, raft::Types};
+use mesh_wire::{
+    peer::{self, Lane},
+    raft::Types,
+};
 use openraft::{
     AnyError, EmptyNode, LogId, RaftNetwork, RaftNetworkFactory, Vote,
     error::{InstallSnapshotError, RPCError, RaftError, RemoteError, Unreachable},
+    metrics::RaftServerMetrics,
     network::{Backoff, RPCOption},
     raft::{
         AppendEntriesRequest, AppendEntriesResponse, InstallSnapshotRequest,
@@ -18,9 +26,12 @@ use openraft::{
 use parking_lot::Mutex;
 use tokio::{sync::watch, task::JoinHandle, time::Instant};
 
-use crate::net::Net;
+use super::log::proposal_bytes;
+use crate::net::{Alive, Net};
 
 const APPEND_TIMEOUT: Duration = Duration::from_secs(3);
+/// A larger append takes a connection of its own, so that no gossip or vote waits behind it.
+const SMALL_APPEND_BYTES: usize = 32 << 10;
 
 type Sent<T, E = RaftError<NodeId>> = Result<T, RPCError<NodeId, EmptyNode, E>>;
 
@@ -35,13 +46,21 @@ pub struct Network {
     pub net: Arc<Net>,
     pub heard: Heard,
     pub acknowledged: Acknowledged,
+    pub vouched_for: Alive,
+    /// Set once Raft has started.
+    pub server: Arc<OnceLock<watch::Receiver<RaftServerMetrics<NodeId, EmptyNode>>>>,
 }
 
 pub struct Peer {
     network: Network,
     target: NodeId,
     append: Option<Appending>,
+    /// The last heartbeat, if it was accepted, and when that was.
+    accepted: Option<(Heartbeat, Timestamp)>,
 }
+
+/// The leader's vote, the end of the log, and how much of that is committed.
+type Heartbeat = (Vote<NodeId>, Option<LogId<NodeId>>, Option<LogId<NodeId>>);
 
 /// openraft gives an append one heartbeat interval, and then sends it again from the start. On a
 /// slow link or disk that would never end, so a repeat waits for the first attempt instead.
@@ -55,7 +74,7 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Peer;
 
     async fn new_client(&mut self, target: NodeId, _: &EmptyNode) -> Peer {
-        Peer { network: self.clone(), target, append: None }
+        Peer { network: self.clone(), target, append: None, accepted: None }
     }
 }
 
@@ -65,16 +84,13 @@ impl Network {
         target: NodeId,
         request: AppendEntriesRequest<Types>,
     ) -> Result<AppendEntriesResponse<NodeId>> {
-        let size = |entry: &openraft::Entry<Types>| match &entry.payload {
-            openraft::EntryPayload::Normal(proposals) => proposals.iter().map(|it| it.len()).sum(),
-            _ => 0,
-        };
-        let megabytes = request.entries.iter().map(size).sum::<usize>() >> 20;
-        let limit = APPEND_TIMEOUT * (1 + megabytes as u32);
+        let bytes = proposal_bytes(&request.entries);
+        let lane = if bytes > SMALL_APPEND_BYTES { Lane::Log } else { Lane::Control };
+        let limit = APPEND_TIMEOUT * (1 + (bytes >> 20) as u32);
         let sent = (Instant::now(), request.vote);
         let response = self
             .net
-            .call(target, peer::Append { request }, limit)
+            .call_in_lane(lane, target, peer::Append { request }, limit)
             .await?
             .map_err(|error| anyhow!(error))?;
         self.heard.lock().insert(target, clock::monotonic());
@@ -85,6 +101,40 @@ impl Network {
             });
         }
         Ok(response)
+    }
+}
+
+impl Peer {
+    /// It is always sent anew to a voter, as only a fresh answer shows that there is a quorum.
+    async fn heartbeat(
+        &mut self,
+        request: AppendEntriesRequest<Types>,
+    ) -> Result<AppendEntriesResponse<NodeId>> {
+        let heartbeat = (request.vote, request.prev_log_id, request.leader_commit);
+        if self
+            .accepted
+            .is_some_and(|(last, at)| last == heartbeat && self.can_do_without_heartbeat(at))
+        {
+            self.network.heard.lock().insert(self.target, clock::monotonic());
+            return Ok(AppendEntriesResponse::Success);
+        }
+        self.accepted = None;
+        let response = tokio::spawn(self.network.clone().append(self.target, request)).await??;
+        self.accepted = response.is_success().then(|| (heartbeat, clock::monotonic()));
+        Ok(response)
+    }
+
+    /// In a large mesh, gossip's word stands in for most of the answers of a node that does not vote.
+    fn can_do_without_heartbeat(&self, accepted_at: Timestamp) -> bool {
+        let (Network { net, vouched_for, server, .. }, node) = (&self.network, self.target);
+        let is_learner = |server: &watch::Receiver<RaftServerMetrics<_, _>>| {
+            server.borrow().membership_config.voter_ids().all(|it| it != node)
+        };
+        !is_heartbeat_due(node, net.size(), accepted_at, clock::monotonic())
+            && vouched_for.borrow().contains(&node)
+            && server.get().is_some_and(is_learner)
+            // Release 1 would go looking for a leader.
+            && net.knows_format(node, 2)
     }
 }
 
@@ -102,10 +152,8 @@ impl RaftNetwork<Types> for Peer {
     ) -> Sent<AppendEntriesResponse<NodeId>> {
         let after = (request.vote, request.prev_log_id);
         let through = request.entries.last().map(|entry| entry.log_id);
-        // A heartbeat is always sent anew, as only a fresh answer shows that there is a quorum.
         if through.is_none() {
-            let reply = tokio::spawn(self.network.clone().append(self.target, request)).await;
-            return reply.map_err(unreachable)?.map_err(unreachable);
+            return self.heartbeat(request).await.map_err(unreachable);
         }
         let earlier = self.append.take().filter(|it| it.after == after && it.through <= through);
         let append = self.append.insert(earlier.unwrap_or_else(|| Appending {

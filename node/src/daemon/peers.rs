@@ -46,6 +46,7 @@ impl Daemon {
         answers! {
             Join call => join::admit(net, replica, &key, call).await,
             Gossip call => self.gossip.receive(call.packet.into_vec()),
+            ForwardGossip call => self.gossip.forward(call.to, call.packet),
             Append call => replica.append(from, call.request).await,
             Vote call => replica.raft.vote(call.request).await.map_err(|error| error.to_string()),
             Snapshot call => replica.install(call.request).await,

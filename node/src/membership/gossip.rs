@@ -9,12 +9,16 @@ use std::{
 };
 
 use foca::{AccumulatingRuntime, Config, Foca, NoCustomBroadcast, State, Timer};
-use mesh_core::ids::NodeId;
+use mesh_core::{
+    ids::NodeId,
+    steward::{gossip_hop, is_large},
+};
 use mesh_wire::{
     gossip::{Codec, Identity},
     peer,
 };
 use rand::{rngs::StdRng, seq::SliceRandom};
+use serde_bytes::ByteBuf;
 use tokio::{
     sync::{Semaphore, mpsc, watch},
     time::Instant,
@@ -26,9 +30,12 @@ use crate::net::{Alive, Net};
 const QUEUED: usize = 256;
 const IN_FLIGHT: usize = 256;
 const ANNOUNCEMENTS: usize = 3;
+/// About how many nodes greet one that is missing. Gossip tells the others.
+const ANNOUNCERS: f64 = 8.0;
 
 pub struct Gossip {
     inbox: mpsc::Sender<Vec<u8>>,
+    outbox: Outbox,
     /// The peers that are neither suspected nor down.
     pub alive: Alive,
 }
@@ -39,20 +46,50 @@ impl Gossip {
         let (publisher, alive) = watch::channel(BTreeSet::new());
         let period = (failure_timeout / 10).min(Duration::from_secs(1));
         let me = Identity { node: net.me, life: (generation, 0) };
+        let outbox =
+            Outbox { net: net.clone(), in_flight: Arc::new(Semaphore::new(IN_FLIGHT)), period };
         let swim = Swim {
             foca: Foca::new(me, config(period, failure_timeout), rand::make_rng(), Codec),
             output: AccumulatingRuntime::new(),
             timers: BinaryHeap::new(),
-            in_flight: Arc::new(Semaphore::new(IN_FLIGHT)),
+            outbox: outbox.clone(),
             net,
             period,
         };
         tokio::spawn(swim.run(packets, publisher));
-        Self { inbox, alive }
+        Self { inbox, outbox, alive }
     }
 
     pub fn receive(&self, packet: Vec<u8>) {
         let _ = self.inbox.try_send(packet);
+    }
+
+    pub fn forward(&self, to: NodeId, packet: ByteBuf) {
+        self.outbox.send(None, to, packet);
+    }
+}
+
+#[derive(Clone)]
+struct Outbox {
+    net: Arc<Net>,
+    in_flight: Arc<Semaphore>,
+    period: Duration,
+}
+
+impl Outbox {
+    /// Through `hop`, unless that is slow to take it.
+    fn send(&self, hop: Option<NodeId>, to: NodeId, packet: ByteBuf) {
+        let Ok(permit) = self.in_flight.clone().try_acquire_owned() else { return };
+        let (net, period) = (self.net.clone(), self.period);
+        tokio::spawn(async move {
+            let (_permit, forward) = (permit, |packet| peer::ForwardGossip { to, packet });
+            if let Some(hop) = hop
+                && net.call(hop, forward(packet.clone()), probe_timeout(period)).await.is_ok()
+            {
+                return;
+            }
+            let _ = net.call(to, peer::Gossip { packet }, period * 4).await;
+        });
     }
 }
 
@@ -83,7 +120,7 @@ struct Swim {
     foca: Foca<Identity, Codec, StdRng, NoCustomBroadcast>,
     output: AccumulatingRuntime<Identity>,
     timers: BinaryHeap<Reverse<(Instant, Timer<Identity>)>>,
-    in_flight: Arc<Semaphore>,
+    outbox: Outbox,
     net: Arc<Net>,
     period: Duration,
 }
@@ -114,8 +151,8 @@ impl Swim {
             if let Err(error) = handled {
                 tracing::debug!("gossip: {error}");
             }
-            self.flush();
             let alive = self.alive();
+            self.flush(&alive);
             publisher.send_if_modified(|held| std::mem::replace(held, alive) != *held);
         }
     }
@@ -127,6 +164,9 @@ impl Swim {
 
     /// Greets a few members that gossip has lost track of. An isolated foca never would.
     fn announce(&mut self) -> Result<(), foca::Error> {
+        if !rand::random_bool((ANNOUNCERS / self.foca.num_members() as f64).min(1.0)) {
+            return Ok(());
+        }
         let known: BTreeSet<_> = self.foca.iter_members().map(|member| member.id().node).collect();
         let mut missing = self.net.peers();
         missing.retain(|node| !known.contains(node));
@@ -137,11 +177,13 @@ impl Swim {
         })
     }
 
-    fn flush(&mut self) {
+    fn flush(&mut self, alive: &BTreeSet<NodeId>) {
         while self.output.to_notify().is_some() {}
         // foca's own probe times are fixed, and would have every distant node suspected.
         let wanted = self.net.round_trip().as_secs_f64() * 1.5;
         let stretch = (wanted / probe_timeout(self.period).as_secs_f64()).max(1.0);
+        // A packet may take two hops.
+        let stretch = if is_large(alive.len()) { stretch * 2.0 } else { stretch };
         while let Some((delay, timer)) = self.output.to_schedule() {
             let is_probe =
                 matches!(timer, Timer::ProbeRandomMember(_) | Timer::SendIndirectProbe { .. });
@@ -149,13 +191,10 @@ impl Swim {
             self.timers.push(Reverse((Instant::now() + delay, timer)));
         }
         while let Some((to, packet)) = self.output.to_send() {
-            let Ok(permit) = self.in_flight.clone().try_acquire_owned() else { continue };
-            let (net, limit) = (self.net.clone(), self.period * 4);
-            tokio::spawn(async move {
-                let _ =
-                    net.call(to.node, peer::Gossip { packet: packet.to_vec().into() }, limit).await;
-                drop(permit);
+            let hop = gossip_hop(self.net.me, to.node, alive).filter(|hop| {
+                self.net.knows_format(*hop, 2) && !self.net.is_connected::<peer::Gossip>(to.node)
             });
+            self.outbox.send(hop, to.node, packet.to_vec().into());
         }
     }
 }

@@ -10,6 +10,7 @@ use anyhow::{Result, bail};
 use mesh_core::{
     catalog::{Command, NodeCommand, Rejection},
     model::Node,
+    steward::quiet_period,
 };
 use mesh_wire::peer::Refusal;
 use tokio::time::{Instant, sleep};
@@ -75,9 +76,10 @@ impl Membership {
         loop {
             sleep(SURVEY_INTERVAL).await;
             let beat = *self.replica.last_beat.lock();
-            let is_led = beat
-                .is_some_and(|(_, at)| mesh_os::clock::monotonic().since(at) < SURVEY_INTERVAL * 2);
-            if !is_led && !self.replica.leads_a_quorum() && !self.net.peers().is_empty() {
+            let patience = SURVEY_INTERVAL * 2 + quiet_period(self.net.size());
+            let is_led =
+                beat.is_some_and(|(_, at)| mesh_os::clock::monotonic().since(at) < patience);
+            if !is_led && !self.replica.leads_a_quorum() && self.net.size() > 1 {
                 comeback::survey(&self.net, seeds, SURVEY_TIMEOUT).await;
             }
         }

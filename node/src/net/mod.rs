@@ -235,7 +235,7 @@ impl Net {
         }
         let link = self.link(node, lane).await.map_err(Unsent)?;
         // Gossip is answered at once, so its time is the network's.
-        let is_sample = matches!(request, Request::Gossip(_));
+        let is_sample = matches!(request, Request::Gossip(_) | Request::ForwardGossip(_));
         let began = Instant::now();
         let reply = link.exchange(self.seal(request)).await?;
         if is_sample {

@@ -217,6 +217,8 @@ calls! {
     Bulk InspectMany since 2 { services: Vec<ServiceId>, index: Index } -> Vec<ServiceStatus>;
     /// [`Exchange`] for a node that has an earlier offer. It says whether that was so.
     Work ChangeOffer since 2 { change: OfferChange, index: Index } -> bool;
+    /// Has a node send a packet on, as its own [`Gossip`].
+    Control ForwardGossip since 2 { to: NodeId, packet: ByteBuf } -> ();
 }
 
 /// The members as of one index. It stands in for a catalog that is absent or far behind, which

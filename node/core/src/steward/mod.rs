@@ -1,8 +1,10 @@
 //! The leader's duties towards the membership, as decisions.
 
+mod fanout;
 mod liveness;
 mod voters;
 
+pub use fanout::*;
 pub use liveness::*;
 pub use voters::*;
 

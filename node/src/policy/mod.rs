@@ -22,7 +22,10 @@ use mesh_os::data_dir::DataDir;
 use mesh_policy_host::{Cache, Failures, LoadError, Modules, Program, Run, decide};
 use tokio::sync::Semaphore;
 
-use crate::{catalog::Replica, net::Net};
+use crate::{
+    catalog::{Applied, Replica},
+    net::Net,
+};
 
 /// Bounds the threads and the memory that users' policies take at once.
 const RUNNING_AT_ONCE: usize = 64;
@@ -31,6 +34,7 @@ const ASKED_AT_ONCE: usize = 4;
 /// A run that fails after this long has most likely met a limit, as the next one would.
 const SLOW_FAILURE: Duration = Duration::from_millis(200);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const FIRST_COMPILE_DELAY: Duration = Duration::from_millis(500);
 const HOUSEKEEPING: Duration = Duration::from_secs(60);
 
 pub struct PolicyLibrary {
@@ -76,10 +80,18 @@ impl PolicyLibrary {
 
     /// Fetches and compiles every module in use, so that no failover waits for a compiler.
     async fn prepare_ahead(self: Arc<Self>) {
+        let mut catalogs = self.replica.subscribe();
+        // A new mesh has more urgent work, and its first tasks too.
+        if self.replica.catalog().services.is_empty() {
+            let is_needed = |it: &Applied| {
+                !it.catalog.services.is_empty() || !it.catalog.policies.added.is_empty()
+            };
+            let _ = catalogs.wait_for(is_needed).await;
+            tokio::time::sleep(FIRST_COMPILE_DELAY).await;
+        }
         if let Err(error) = self.cache.shipped(BUILT_IN).await {
             tracing::error!("cannot load the built-in policy: {error}");
         }
-        let mut catalogs = self.replica.subscribe();
         let mut cleaned_at = tokio::time::Instant::now();
         loop {
             let catalog = catalogs.borrow_and_update().catalog.clone();

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
 use mesh_core::{
-    policy::{Answer, Hook},
+    policy::{Answer, Hook, MAX_REASON_BYTES},
     text,
 };
 use serde_json::Value as Json;
@@ -21,7 +21,6 @@ use crate::{
 };
 
 const PACKAGE: &str = "mesh:policy";
-const REASON_BYTES: usize = 1024;
 /// How much of what a policy prints is kept with its decision.
 const KEPT_OUTPUT_BYTES: usize = 4096;
 
@@ -175,10 +174,15 @@ impl Program {
         let answer = match called {
             _ if stdout.len().max(stderr.len()) > sandbox::OUTPUT_BYTES => Err(flooded()),
             Err(error) => Err(explain(&error)),
-            Ok(Some(json)) => read_answer(hook, json),
+            Ok(Some(json))
+                if json["reason"].as_str().map_or(0, str::len) > sandbox::OUTPUT_BYTES =>
+            {
+                Err(flooded())
+            }
+            Ok(Some(json)) => Answer::read(hook, json),
             Ok(None) => serde_json::from_slice(&stdout)
                 .map_err(|error| format!("its standard output is not one JSON answer: {error}"))
-                .and_then(|json| read_answer(hook, json)),
+                .and_then(|json| Answer::read(hook, json)),
         };
         let printed =
             if is_command && answer.is_ok() { stderr.to_vec() } else { [stdout, stderr].concat() };
@@ -305,31 +309,6 @@ fn not_offered(error: wasmtime::Error) -> anyhow::Error {
     anyhow!("it imports what is not offered: {error}")
 }
 
-fn read_answer(hook: Hook, mut json: Json) -> Result<Answer, String> {
-    if let Some(object) = json.as_object_mut() {
-        let has = |key: &str| {
-            ["action", "reason", "memo"].contains(&key) || hook.answer_fields().contains(&key)
-        };
-        object.retain(|key, value| has(key) && !value.is_null());
-        // A command may remember any JSON, which comes back as its text.
-        object
-            .get_mut("memo")
-            .filter(|it| !it.is_string())
-            .into_iter()
-            .for_each(|it| *it = it.to_string().into());
-    }
-    let nonsense =
-        |why: String| format!("its answer makes no sense: {}", text::clip(&why, REASON_BYTES));
-    let mut answer: Answer =
-        serde_json::from_value(json).map_err(|error| nonsense(error.to_string()))?;
-    answer.check(hook).map_err(nonsense)?;
-    if answer.reason.len() > sandbox::OUTPUT_BYTES {
-        return Err(flooded());
-    }
-    answer.reason = text::clip(&answer.reason, REASON_BYTES);
-    Ok(answer)
-}
-
 fn flooded() -> String {
     format!("its output is over the limit of {} KiB", sandbox::OUTPUT_BYTES >> 10)
 }
@@ -342,6 +321,6 @@ fn explain(error: &wasmtime::Error) -> String {
         }
         (Some(trap), _) => format!("it trapped ({trap})"),
         (_, Some(exit)) => format!("it exited with status {}", exit.0),
-        _ => text::clip(&error.root_cause().to_string(), REASON_BYTES),
+        _ => text::clip(&error.root_cause().to_string(), MAX_REASON_BYTES),
     }
 }

@@ -13,6 +13,7 @@ use crate::{
 };
 
 pub const MAX_MEMO_BYTES: usize = 1024;
+pub const MAX_REASON_BYTES: usize = 1024;
 /// The slots of one `placement` question.
 pub const MAX_WAVE: usize = 1000;
 const MAX_NODE_NAME_BYTES: usize = 255;
@@ -60,6 +61,27 @@ impl Answer {
     pub fn new(action: Action, reason: impl Into<String>) -> Self {
         let (slots, seconds, memo, share, replicas, node, nodes) = Default::default();
         Self { action, reason: reason.into(), slots, seconds, memo, share, replicas, node, nodes }
+    }
+
+    /// From what a policy has said.
+    pub fn read(hook: Hook, mut json: serde_json::Value) -> Result<Self, String> {
+        if let Some(object) = json.as_object_mut() {
+            let has = |key: &str| {
+                ["action", "reason", "memo"].contains(&key) || hook.answer_fields().contains(&key)
+            };
+            object.retain(|key, value| has(key) && !value.is_null());
+            // A command may remember any JSON, which comes back as its text.
+            if let Some(memo) = object.get_mut("memo").filter(|it| !it.is_string()) {
+                *memo = memo.to_string().into();
+            }
+        }
+        let nonsense = |why: String| {
+            format!("its answer makes no sense: {}", text::clip(&why, MAX_REASON_BYTES))
+        };
+        let answer: Self =
+            serde_json::from_value(json).map_err(|error| nonsense(error.to_string()))?;
+        answer.check(hook).map_err(nonsense)?;
+        Ok(Self { reason: text::clip(&answer.reason, MAX_REASON_BYTES), ..answer })
     }
 
     pub fn check(&self, hook: Hook) -> Result<(), String> {

@@ -225,6 +225,22 @@ impl Mesh {
         self.start(node, &flags);
     }
 
+    /// The same for `count` nodes on loopback that all start at once.
+    #[allow(dead_code, reason = "a benchmark uses it")]
+    pub fn grow_by(&mut self, count: usize) {
+        self.dir.write("token", self.run("token").ok().stdout);
+        let (seed, first) = (self.address(self.via), self.daemons.len());
+        for node in first..first + count {
+            self.daemons.push(None);
+            let address = own_address();
+            self.launch(
+                node,
+                &format!("--name n{node} --listen {address}:0 --join {seed} --token-file token"),
+            );
+        }
+        (first..first + count).for_each(|node| self.until_listening(node));
+    }
+
     /// Starts a node that has lost its key, at the address that it had.
     pub fn join_anew(&mut self, node: usize, address: &str) {
         let seed = self.list("nodes").into_iter().find(|it| it["leader"] == true).unwrap();
@@ -243,6 +259,12 @@ impl Mesh {
     }
 
     pub fn start(&mut self, node: usize, flags: &str) {
+        self.launch(node, flags);
+        self.until_listening(node);
+    }
+
+    /// Starts a daemon, and does not wait for it.
+    pub fn launch(&mut self, node: usize, flags: &str) {
         let log = File::options()
             .create(true)
             .append(true)
@@ -263,8 +285,11 @@ impl Mesh {
             .env("DAEMON_ONLY", "1")
             .stdout(Stdio::null())
             .stderr(log);
-        let socket = self.socket(node);
-        let daemon = self.daemons[node].insert(command.spawn().unwrap());
+        self.daemons[node] = Some(command.spawn().unwrap());
+    }
+
+    pub fn until_listening(&mut self, node: usize) {
+        let (socket, daemon) = (self.socket(node), self.daemons[node].as_mut().unwrap());
         until("the node listens", || {
             assert!(daemon.try_wait().unwrap().is_none(), "n{node} did not start");
             std::os::unix::net::UnixStream::connect(&socket).is_ok()
@@ -309,6 +334,16 @@ impl Mesh {
         self.dir.kill_all(&format!("n{node}"));
         self.dir.kill_all(&format!("e{node}"));
         self.stop_daemon(node, Signal::SIGKILL);
+    }
+
+    /// The same for several, within a moment of each other.
+    #[allow(dead_code, reason = "a benchmark uses it")]
+    pub fn kill_hosts(&mut self, nodes: &[usize]) {
+        let pids =
+            Vec::from_iter(nodes.iter().flat_map(|it| self.dir.processes(&format!("n{it}"))));
+        for how in [Signal::SIGSTOP, Signal::SIGKILL] {
+            pids.iter().for_each(|pid| signal(*pid, how));
+        }
     }
 
     pub fn spawn(&self, arguments: &str) -> Running {

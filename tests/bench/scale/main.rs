@@ -1,6 +1,7 @@
 //! How cost grows: each part is measured at a tenth of its size too.
 //!
-//! `cargo bench --bench scale`. Words after `--` choose: `nodes`, `services`, `readers`, `planner`, `soak`.
+//! `cargo bench --bench scale`. Words after `--` choose: `nodes`, `services`, `readers`, `change`,
+//! `planner`, `soak`.
 
 #![allow(dead_code, unused_imports, reason = "the tests use the rest of the harness")]
 
@@ -19,17 +20,21 @@ use std::{
 
 use harness::{
     Mesh,
-    measure::{cpu_percent, footprint, run_chosen, seconds, summary},
+    measure::{cpu_percent, cpu_time, footprint, run_chosen, seconds, summary},
     until,
 };
 use serde_json::{Value, json};
 
+/// How many nodes start at once.
+const WAVE: usize = 50;
+
 fn main() {
-    let parts: [(&str, fn()); 5] = [
+    let parts: [(&str, fn()); 6] = [
         ("planner", planner::measure),
-        ("nodes", || [(5, 1), (50, 5)].into_iter().for_each(nodes)),
+        ("nodes", || [(25, 3), (250, 25)].into_iter().for_each(nodes)),
         ("services", || [100, 1000].into_iter().for_each(services)),
         ("readers", || [(30, 20), (300, 200)].into_iter().for_each(readers)),
+        ("change", || [10, 1000].into_iter().for_each(one_change)),
         ("soak", soak::measure),
     ];
     run_chosen(&parts);
@@ -52,26 +57,35 @@ fn starts(mesh: &Mesh) -> usize {
 fn nodes((count, victims): (usize, usize)) {
     let mut mesh = Mesh::empty(None);
     let formed = seconds(|| {
-        mesh.populate(count, "");
+        mesh.grow("");
+        (1..count).step_by(WAVE).for_each(|started| mesh.grow_by(WAVE.min(count - started)));
         until("all are alive", || {
             mesh.nodes().iter().filter(|it| it["state"] == "alive").count() == count
         });
     });
     mesh.compose(json!({"web": sleeper(&mesh, count * 2, 0)}));
     mesh.run("deploy compose.yaml").ok();
-    // Until every node has compiled the built-in policy, and the news of the joins has died down.
-    std::thread::sleep(Duration::from_secs(30));
+    println!("{count:4} nodes: formed in {formed:.1} s");
     let daemons: Vec<_> = (0..count).map(|node| mesh.pid(node)).collect();
+    let compiled =
+        |node| std::fs::read_dir(mesh.dir.path(&format!("n{node}/compiled"))).unwrap().count() > 0;
+    (0..count).for_each(|node| until("it has compiled the built-in policy", || compiled(node)));
+    // Until gossip has made its connections.
+    std::thread::sleep(Duration::from_millis(200) * count as u32);
     let (idle, memory) =
         (cpu_percent(&daemons, Duration::from_secs(20)), footprint(&daemons[1..2]));
     // The leader, and then nodes that do not vote, so that a quorum is left.
     let mut doomed = mesh.nodes();
     doomed.sort_by_key(|it| (it["leader"] != true, it["voter"] == true));
-    doomed[..victims].iter().for_each(|node| mesh.kill_host(harness::number(&node["name"])));
+    let lost_tasks =
+        doomed[..victims].iter().map(|it| it["tasks"].as_u64().unwrap() as usize).sum::<usize>();
+    mesh.kill_hosts(&Vec::from_iter(
+        doomed[..victims].iter().map(|it| harness::number(&it["name"])),
+    ));
     let replaced =
-        seconds(|| until("their tasks are replaced", || starts(&mesh) == (count + victims) * 2));
+        seconds(|| until("their tasks are replaced", || starts(&mesh) >= count * 2 + lost_tasks));
     println!(
-        "{count:4} nodes: formed in {formed:.1} s; idle at {idle:.1}% of a core in all, and {memory:.1} MiB a node; \
+        "{count:4} nodes: idle at {idle:.1}% of a core in all, and {memory:.1} MiB a node; \
          the tasks of {victims} killed, the leader among them, replaced in {replaced:.1} s"
     );
 }
@@ -119,6 +133,35 @@ fn services(count: usize) {
          command, beside {by_starting:.1?} ms for --version; after a loss was recorded, all supervisors answered in \
          {taken_over:.2} s, and all tasks ran in {:.2} s",
         now() - lost_at
+    );
+}
+
+/// What the daemons and the gateways spend on one task that comes or goes, with a port for every service.
+fn one_change(services: usize) {
+    const CHANGES: usize = 200;
+    let mesh = Mesh::of(3);
+    let service = |number: usize| {
+        let mut service = sleeper(&mesh, 1, 0);
+        service["ports"] = json!([format!("{}:80", 10_000 + number)]);
+        (format!("s{number}"), service)
+    };
+    mesh.compose((0..services).map(service).collect());
+    mesh.run("deploy compose.yaml").ok();
+    std::thread::sleep(Duration::from_secs(5));
+    let pids = Vec::from_iter(
+        (0..3).flat_map(|node| mesh.gateways(node).into_iter().chain([mesh.pid(node)])),
+    );
+    let at_rest = cpu_percent(&pids, Duration::from_secs(10)) / 100.0;
+    let costs = [(); 3].map(|()| {
+        let before = cpu_time(&pids);
+        let taken = seconds(|| {
+            (0..CHANGES).for_each(|turn| _ = mesh.run(&format!("scale s0={}", 2 - turn % 2)).ok())
+        });
+        1000.0 * ((cpu_time(&pids) - before).as_secs_f64() - at_rest * taken) / CHANGES as f64
+    });
+    println!(
+        "{services:4} services: one task's change takes {} ms of the processors",
+        summary(costs)
     );
 }
 

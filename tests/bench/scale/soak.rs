@@ -1,4 +1,4 @@
-//! Continuous deploys, crashes and removals. `SOAK_MINUTES` shortens it.
+//! Continuous judged deploys under traffic, with crashes, removals and a schedule. `SOAK_MINUTES` shortens it.
 
 use std::{
     fs,
@@ -7,26 +7,36 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
-    harness::{Mesh, eventually, measure::mib, signal, until},
+    harness::{Mesh, eventually, measure::mib, signal, until, visiting},
     sleeper,
 };
 
 const SAMPLES: u32 = 10;
+const ROUNDS_A_RELEASE: usize = 25;
 
 pub fn measure() {
     let minutes = std::env::var("SOAK_MINUTES").map_or(30, |it| it.parse().unwrap());
     let (mut mesh, began, mut rounds) = (Mesh::of(3), Instant::now(), 0);
+    let (addresses, mut failed) = ([0, 1, 2].map(|node| mesh.at(node, 9000)), 0);
+    let tick = json!({"runtime": "process", "command": ["sh", "-c", "echo >>$DIR/ticks"], "x-mesh": {"schedule": "@every 2s"}});
+    mesh.compose(json!({"tick": tick, "site": site(&mesh, 0, false)}));
+    mesh.run("deploy compose.yaml").ok();
     println!(
-        "each figure is the most of three nodes\nminute  rounds  MiB resident  MiB on disk  descriptors  Raft entries"
+        "each figure is the most of three nodes\nminute  rounds  MiB resident  MiB on disk  descriptors  Raft entries  failed requests  ticks"
     );
     for sample in 1..=SAMPLES {
-        while began.elapsed() < Duration::from_secs(60) * minutes * sample / SAMPLES {
-            rounds += 1;
-            round(&mesh, rounds);
-        }
+        failed += visiting(&addresses, || {
+            // Always the same one, so that the other two show what builds up.
+            mesh.stop_daemon(2, Signal::SIGKILL);
+            mesh.start(2, "");
+            while began.elapsed() < Duration::from_secs(60) * minutes * sample / SAMPLES {
+                rounds += 1;
+                round(&mesh, rounds);
+            }
+        });
         let most = |figure: &dyn Fn(usize) -> f64| (0..3).map(figure).fold(0.0, f64::max);
         let entries = |node| {
             let metrics = mesh.http(node, "GET", "/v1/metrics").1;
@@ -36,21 +46,31 @@ pub fn measure() {
                 .unwrap()
         };
         println!(
-            "{:6.0} {rounds:7} {:13.1} {:12.1} {:12} {:13}",
+            "{:6.0} {rounds:7} {:13.1} {:12.1} {:12} {:13} {failed:16} {:6}",
             began.elapsed().as_secs_f64() / 60.0,
             most(&|node| mib(mesh.pid(node), "VmRSS:")),
             most(&|node| size(&mesh.dir.path(&format!("n{node}"))) as f64 / f64::from(1 << 20)),
             most(&|node| fs::read_dir(format!("/proc/{}/fd", mesh.pid(node))).unwrap().count()
                 as f64),
             most(&entries),
+            mesh.dir.read("ticks").len(),
         );
-        // Always the same one, so that the other two show what builds up.
-        mesh.stop_daemon(2, Signal::SIGKILL);
-        mesh.start(2, "");
     }
 }
 
-/// One service lasts and is updated. Another comes, loses a task, fails an update, and goes.
+/// A bad one passes its health check, and is slow.
+fn site(mesh: &Mesh, version: usize, is_bad: bool) -> Value {
+    let keys = json!({
+        "environment": {"DELAY_MS": if is_bad { 200 } else { 10 }},
+        "ports": [{"published": 9000, "target": 80, "app_protocol": "http"}],
+        "deploy": {"replicas": 3},
+        "x-mesh": {"policies": {"judge": "regression-guard"}},
+    });
+    mesh.web(&format!("v{version}"), keys)
+}
+
+/// One service lasts and is updated. Another comes, loses a task, fails an update, and goes. Now
+/// and then the site gets a release, good and bad by turns.
 fn round(mesh: &Mesh, number: usize) {
     let deploy = |passing| {
         mesh.compose(
@@ -71,6 +91,11 @@ fn round(mesh: &Mesh, number: usize) {
     passing["command"] = json!(["no-such-program"]);
     deploy(passing).exits(3);
     mesh.run(&format!("rm passing-{number}")).ok();
+    if number.is_multiple_of(ROUNDS_A_RELEASE) {
+        let is_bad = (number / ROUNDS_A_RELEASE).is_multiple_of(2);
+        mesh.compose(json!({"site": site(mesh, number, is_bad)}));
+        mesh.run("deploy compose.yaml").exits(if is_bad { 3 } else { 0 });
+    }
 }
 
 fn size(path: &Path) -> u64 {

@@ -49,3 +49,8 @@ mod webhooks;
 fn main() -> std::process::ExitCode {
     cli::main()
 }
+
+#[cfg(test)]
+#[cfg(target_os = "linux")]
+#[path = "../../tests/simulator/mod.rs"]
+mod simulator;

@@ -1,234 +1,305 @@
-//! One host: a daemon that may die or freeze, and keepers that outlive it.
+//! One host: its disk, its keepers and its gateway, and a daemon that init keeps running.
 
-use std::{collections::BTreeMap, rc::Rc, time::Duration};
-
-use mesh_core::{
-    agent::{Action, Agent, Assignment, Findings, Lease, Observation, Process, Runner},
-    catalog::{Catalog, Command, NodeCommand},
-    codec,
-    ids::{NodeId, ServiceId, TaskId},
-    model::{Endpoint, Exit, Profile},
-    report::{Report, Reports},
-    time::Timestamp,
+use std::{
+    cell::OnceCell,
+    fs, io,
+    net::{IpAddr, SocketAddr},
+    path::Path,
+    rc::Rc,
+    sync::Arc,
 };
 
+use clap::Parser;
+use fastrand::Rng;
+use http::StatusCode;
+use hyper::service::Service;
+use hyper_util::service::TowerToHyperService;
+use mesh_core::model::Resources;
+use mesh_os::data_dir::DataDir;
+use parking_lot::Mutex;
+use serde_json::Value;
+use tokio::{runtime::Handle, sync::oneshot};
+
+use super::{
+    clock, disk::Disk, gateway::Gateway, keepers::Keepers, network::Interface, policy,
+    process::Process, seeds,
+};
 use crate::{
-    promises,
-    supervisor::Supervisor,
-    world::{Message, World},
+    agent::executor::Executor,
+    api,
+    catalog::{store::Store, store_key::StoreKeys},
+    daemon::{Daemon, Ending, Member, Options, platform::Platform},
+    net,
+    traffic::launcher::Launcher,
 };
+
+pub const PORT: u16 = 7421;
 
 pub struct Host {
-    pub id: NodeId,
-    pub profile: Profile,
-    pub is_cut: bool,
+    pub name: String,
+    pub flags: Vec<String>,
+    pub data: DataDir,
+    pub disk: Disk,
+    pub interface: Interface,
+    pub keepers: Keepers,
+    pub gateway: Gateway,
+    pub wall_offset: u64,
     pub is_frozen: bool,
-    pub daemon: Option<Daemon>,
-    pub keepers: BTreeMap<TaskId, Keeper>,
+    /// Its node has moved to another host, and cannot stop the tasks on this one.
+    pub is_abandoned: bool,
+    pub disk_stalls_until: u64,
+    /// When init starts the daemon next.
+    pub start_at: Option<u64>,
+    /// Why its last daemon would not go on.
+    pub refusal: Option<String>,
+    random: Rng,
+    running: Option<Running>,
 }
 
-pub struct Daemon {
-    pub agent: Agent,
-    /// Absent until it has registered.
-    pub view: Option<Rc<Catalog>>,
-    pub supervisors: BTreeMap<(ServiceId, u64), Supervisor>,
-    pub reports: BTreeMap<ServiceId, Reports>,
-    outbox: BTreeMap<ServiceId, (NodeId, Report)>,
-}
-
-pub struct Keeper {
-    pub assignment: Assignment,
-    memo: Vec<u8>,
+struct Running {
     process: Process,
-    lease: Option<Timestamp>,
-    exit_at: Option<Timestamp>,
+    platform: Arc<Simulated>,
+    daemon: Rc<OnceCell<(Arc<Daemon>, axum::Router)>>,
+    stop: Option<oneshot::Sender<()>>,
+    ending: oneshot::Receiver<anyhow::Result<Ending>>,
 }
 
-impl Keeper {
-    pub fn is_running(&self) -> bool {
-        matches!(self.process, Process::Running { .. })
-    }
+#[derive(Debug)]
+pub struct Reply {
+    pub status: StatusCode,
+    pub is_stale: bool,
+    pub body: Value,
+}
 
-    fn tick(&mut self, now: Timestamp) {
-        let fenced = self.lease.is_some_and(|lease| lease <= now);
-        if let Process::Running { run, .. } = self.process
-            && (fenced || self.exit_at.is_some_and(|at| at <= now))
-        {
-            self.process =
-                Process::Exited { run, exit: Exit::Code(1), fenced, output: String::new() };
-        }
-    }
+#[derive(Parser)]
+struct Flags {
+    #[command(flatten)]
+    options: Options,
 }
 
 impl Host {
-    pub fn new(number: u8) -> Self {
-        let profile = Profile {
-            generation: 0,
-            labels: [("zone".into(), (number % 2).to_string())].into(),
-            failure_timeout: Duration::from_secs(2),
-            ..crate::common::profile(number)
-        };
+    pub fn new(name: String, interface: Interface, mut random: Rng) -> Self {
+        let data = DataDir::at(&seeds::directory().join(interface.ip.to_string())).unwrap();
+        furnish(&data);
         Self {
-            id: profile.id(),
-            profile,
-            is_cut: false,
+            name,
+            flags: Vec::new(),
+            disk: Disk::new(),
+            keepers: Keepers::new(data.clone(), random.fork()),
+            gateway: Gateway::new(interface.clone()),
+            data,
+            interface,
+            wall_offset: random.u64(..500),
             is_frozen: false,
-            daemon: None,
-            keepers: BTreeMap::new(),
+            is_abandoned: false,
+            disk_stalls_until: 0,
+            start_at: None,
+            refusal: None,
+            random,
+            running: None,
         }
     }
 
-    pub fn is_reachable(&self) -> bool {
-        self.daemon.is_some() && !self.is_cut && !self.is_frozen
+    pub fn ip(&self) -> IpAddr {
+        self.interface.ip
     }
 
-    pub fn start_daemon(&mut self, now: Timestamp) {
-        self.profile.generation += 1;
-        let mut agent = Agent::new(self.id, self.profile.generation);
-        for keeper in self.keepers.values() {
-            agent.adopt(
-                codec::decode::<Runner>(&keeper.memo).unwrap(),
-                keeper.process.clone(),
-                now,
-            );
-        }
-        let (supervisors, reports, outbox) = Default::default();
-        self.daemon = Some(Daemon { agent, view: None, supervisors, reports, outbox });
+    pub fn address(&self) -> SocketAddr {
+        (self.ip(), PORT).into()
+    }
+
+    pub fn handles(&self) -> Option<api::Handles> {
+        Some(self.running.as_ref()?.daemon.get()?.0.handles.clone())
+    }
+
+    pub fn replica(&self) -> Option<Arc<crate::catalog::Replica>> {
+        Some(self.running.as_ref()?.daemon.get()?.0.handles.replica.clone())
+    }
+
+    pub fn store(&self) -> Option<Store> {
+        self.running.as_ref()?.platform.store.lock().clone()
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.running.is_some()
+    }
+
+    fn start(&mut self) {
+        self.interface.set_powered(true);
+        let (platform, data) = (Arc::new(Simulated::of(self)), self.data.clone());
+        let own = format!(
+            "start --name {} --listen {} --docker-host unix:///absent",
+            self.name,
+            self.address()
+        );
+        let options =
+            Flags::parse_from(own.split(' ').chain(self.flags.iter().map(|it| &**it))).options;
+        let ((stop, stopped), (ended, ending)) = (oneshot::channel(), oneshot::channel());
+        let daemon = Rc::new(OnceCell::new());
+        let (own_platform, started) = (platform.clone(), daemon.clone());
+        let main = async move {
+            let member = Member::start(own_platform.clone(), data, options).await?;
+            let daemon = Daemon::start(own_platform, member, false).await?;
+            started.get_or_init(|| (daemon.clone(), api::service(daemon.handles.clone())));
+            daemon.run(stopped).await
+        };
+        let process = Process::start(async { drop(ended.send(main.await)) });
+        self.running = Some(Running { process, platform, daemon, stop: Some(stop), ending });
+        (self.start_at, self.refusal) = (None, None);
+    }
+
+    /// As with SIGTERM.
+    pub fn stop_daemon(&mut self) {
+        self.running.as_mut().and_then(|it| it.stop.take()).map(|it| it.send(()));
+    }
+
+    pub fn kill_daemon(&mut self) {
+        self.disk.close();
+        (self.running, self.is_frozen, self.start_at) = (None, false, None);
+    }
+
+    pub fn kill_every_process(&mut self) {
+        self.kill_daemon();
+        self.keepers.lock().kill_all();
+        self.gateway.kill();
     }
 
     pub fn lose_power(&mut self) {
-        self.daemon = None;
-        self.keepers.clear();
+        self.interface.set_powered(false);
+        self.kill_every_process();
+        self.disk.lose_unsynced_writes(&mut self.random);
     }
 
-    pub fn heal(&mut self, now: Timestamp) {
-        (self.is_cut, self.is_frozen) = (false, false);
-        if self.daemon.is_none() {
-            self.start_daemon(now);
+    pub fn start_within(&mut self, most: u64) {
+        if self.running.is_none() && self.start_at.is_none() {
+            self.start_at = Some(clock::now() + self.random.u64(..=most));
         }
     }
 
-    pub fn receive(&mut self, from: NodeId, report: Report) {
-        self.daemon
-            .as_mut()
-            .unwrap()
-            .reports
-            .entry(report.service)
-            .or_default()
-            .receive(from, report);
+    /// Its daemon must not be running.
+    pub fn replace_store(&mut self, disk: Disk) {
+        // Or the whole directory, with the volumes.
+        if self.random.bool() {
+            fs::remove_dir_all(self.data.path()).unwrap();
+            furnish(&self.data);
+        }
+        self.disk = disk;
     }
 
-    pub fn acknowledge(&mut self, to: NodeId, report: &Report) {
-        if let Some(daemon) = &mut self.daemon {
-            daemon.outbox.retain(|_, (node, waiting)| {
-                (*node, waiting.service, waiting.sequence) != (to, report.service, report.sequence)
-            });
+    pub fn run_daemon(&mut self) {
+        clock::set_wall_offset(self.wall_offset);
+        if self.start_at.is_some_and(|it| it <= clock::now()) {
+            self.start();
         }
+        let Some(running) = self.running.as_mut().filter(|_| !self.is_frozen) else { return };
+        running.process.run();
+        // Most of it is for the disk, which now and then takes a tick.
+        while self.disk_stalls_until <= clock::now()
+            && self.random.u8(..4) > 0
+            && running.process.run_blocking_work()
+        {
+            if self.disk.has_lost_power() {
+                tracing::info!("loses power in a write");
+                self.lose_power();
+                return self.start_within(5000);
+            }
+            running.process.run();
+        }
+        let Ok(ending) = running.ending.try_recv() else { return };
+        self.kill_daemon();
+        match ending {
+            Ok(Ending::Repaired) => {
+                panic!("the catalog of {} differed from the others'", self.name)
+            }
+            Ok(Ending::Stop | Ending::Restart) => self.start_within(1000),
+            Err(error) => {
+                tracing::info!("exits: {error:#}");
+                self.refusal = Some(format!("{error:#}"));
+            }
+        }
+    }
+
+    pub fn spawn(&self, work: impl Future<Output: Send> + Send + 'static) {
+        self.running.as_ref().unwrap().process.spawn(work);
+    }
+
+    /// Nothing if there is no socket to connect to. `route` is as in `POST deploy`.
+    pub fn request(&self, route: &str, body: Vec<u8>) -> Option<oneshot::Receiver<Reply>> {
+        let (_, router) = self.running.as_ref()?.daemon.get()?.clone();
+        let (method, path) = route.split_once(' ').unwrap();
+        let mut request = http::Request::builder().method(method).uri(format!("/v1/{path}"));
+        if !body.is_empty() {
+            request = request.header("content-type", "application/json");
+        }
+        let (request, (sender, reply)) =
+            (request.body(axum::body::Body::from(body)).unwrap(), oneshot::channel());
+        self.spawn(async move {
+            let (head, body) =
+                TowerToHyperService::new(router).call(request).await.unwrap().into_parts();
+            let body =
+                serde_json::from_slice(&axum::body::to_bytes(body, usize::MAX).await.unwrap())
+                    .unwrap();
+            sender.send(Reply {
+                status: head.status,
+                is_stale: head.headers.contains_key("mesh-stale"),
+                body,
+            })
+        });
+        Some(reply)
     }
 }
 
-impl World {
-    pub fn run_host(&mut self, id: NodeId) {
-        let (now, connected) = (self.now, self.hosts[&id].is_reachable() && self.has_quorum());
-        let is_unregistered = self.hosts[&id].daemon.as_ref().is_some_and(|it| it.view.is_none());
-        if connected && is_unregistered {
-            self.commit(Command::Node(id, NodeCommand::Register(self.hosts[&id].profile.clone())))
-                .unwrap();
-        }
-        let mut host = self.hosts.remove(&id).unwrap();
-        host.keepers.values_mut().for_each(|keeper| keeper.tick(now));
-        if let Some(daemon) = host.daemon.as_mut().filter(|_| !host.is_frozen) {
-            if connected && (is_unregistered || !self.chance(3)) {
-                daemon.agent.follow(daemon.view.insert(self.catalog.clone()), now);
-            }
-            for (task, keeper) in &host.keepers {
-                daemon.agent.observe(*task, Observation::Process(keeper.process.clone()), now);
-            }
-            let mut memos = BTreeMap::new();
-            for (task, action) in daemon.agent.step(now) {
-                self.carry_out(task, action, &mut daemon.agent, &mut host.keepers, &mut memos);
-            }
-            host.keepers.iter_mut().for_each(|(task, it)| {
-                memos.remove(task).into_iter().for_each(|memo| it.memo = memo)
-            });
-
-            daemon
-                .outbox
-                .extend(daemon.agent.take_reports().into_iter().map(|it| (it.1.service, it)));
-            for (to, report) in daemon.outbox.values().filter(|_| !host.is_cut).cloned() {
-                self.send(Message::Report { from: id, to, report });
-            }
-            let node = &self.catalog.nodes[&id];
-            if connected && daemon.agent.needs_lease() && !node.is_lost() {
-                let lease = Lease { index: self.catalog.index, until: now + node.profile.lease() };
-                self.send(Message::Lease { to: id, generation: host.profile.generation, lease });
-            }
-        }
-        self.hosts.insert(id, host);
-    }
-
-    fn carry_out(
-        &mut self,
-        task: TaskId,
-        action: Action,
-        agent: &mut Agent,
-        keepers: &mut BTreeMap<TaskId, Keeper>,
-        memos: &mut BTreeMap<TaskId, Vec<u8>>,
-    ) {
-        let Some(runner) = agent.runner(task) else { return drop(keepers.remove(&task)) };
-        let (now, assignment) = (self.now, runner.assignment.clone());
-        let behaviour = assignment.template.command[0].clone();
-        let soon = now + Duration::from_millis(self.random.u64(..3000));
-        match action {
-            Action::Remember => drop(memos.insert(task, codec::encode(runner))),
-            Action::Check => agent.observe(
-                task,
-                Observation::Checked(if behaviour == "missing" {
-                    Err("missing".into())
-                } else {
-                    Ok(findings(&assignment))
-                }),
-                now,
-            ),
-            Action::Start { run, lease } => {
-                let exit_at = (behaviour == "crash" || self.chance(20)).then_some(soon);
-                let keeper = Keeper {
-                    assignment,
-                    memo: Vec::new(),
-                    process: Process::Running { run, pid: 1 },
-                    lease,
-                    exit_at,
-                };
-                assert!(
-                    !keepers.insert(task, keeper).is_some_and(|old| old.is_running()),
-                    "{task} runs twice"
-                );
-            }
-            Action::Probe { run } => agent.observe(
-                task,
-                Observation::Probed { run, passed: behaviour != "sick", output: String::new() },
-                now,
-            ),
-            Action::Open | Action::Close => agent.observe(task, Observation::Routed, now),
-            Action::Renew(until) => keepers.get_mut(&task).unwrap().lease = Some(until),
-            Action::Stop => {
-                promises::stop_is_justified(&self.catalog, &assignment, behaviour == "sick");
-                keepers.get_mut(&task).unwrap().exit_at = Some(soon);
-            }
-            Action::Release => assert!(!keepers.remove(&task).is_some_and(|it| it.is_running())),
-        }
+fn furnish(data: &DataDir) {
+    // That makes its directories.
+    data.lock().unwrap();
+    let compiled = seeds::directory().parent().map(|it: &Path| it.join(policy::COMPILED)).unwrap();
+    for file in fs::read_dir(compiled).unwrap().flatten() {
+        fs::hard_link(file.path(), data.compiled().join(file.file_name())).unwrap();
     }
 }
 
-/// Every other task takes connections, and so has a gate to pass.
-fn findings(assignment: &Assignment) -> Findings {
-    let endpoint = assignment.task.0.is_multiple_of(2).then(|| Endpoint {
-        service: assignment.service,
-        task: assignment.task,
-        address: [127, 0, 0, 1].into(),
-        ports: BTreeMap::new(),
-        main_port: None,
-        hostname: None,
-    });
-    Findings { healthcheck: assignment.template.healthcheck.clone(), endpoint }
+struct Simulated {
+    disk: Disk,
+    interface: Interface,
+    keepers: Keepers,
+    gateway: Gateway,
+    store: Mutex<Option<Store>>,
+}
+
+impl Simulated {
+    fn of(Host { disk, interface, keepers, gateway, .. }: &Host) -> Self {
+        let (disk, interface, keepers, gateway) =
+            (disk.clone(), interface.clone(), keepers.clone(), gateway.clone());
+        Self { disk, interface, keepers, gateway, store: Mutex::default() }
+    }
+}
+
+impl Platform for Simulated {
+    fn open_store(&self, _: StoreKeys) -> anyhow::Result<Store> {
+        Ok(self.store.lock().insert(self.disk.open()?).clone())
+    }
+
+    fn network(&self) -> Arc<dyn net::Network> {
+        Arc::new(self.interface.clone())
+    }
+
+    fn capacity(&self) -> Resources {
+        Resources { millicpus: 1000, memory: 1 << 30 }
+    }
+
+    fn executor(&self) -> Arc<dyn Executor> {
+        Arc::new(self.keepers.clone())
+    }
+
+    fn gateway_launcher(&self) -> Arc<dyn Launcher> {
+        Arc::new(self.gateway.clone())
+    }
+
+    fn runtime(&self, _: &str) -> io::Result<Handle> {
+        Ok(Handle::current())
+    }
+
+    fn spawn_actors(&self, start: Box<dyn FnOnce() + Send>) {
+        start();
+    }
 }

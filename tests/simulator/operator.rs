@@ -1,63 +1,82 @@
-//! People giving commands at any moment, and mending things once the faults have stopped.
+//! People giving commands at any moment, through any node.
 
 use std::time::Duration;
 
 use mesh_core::{
-    cascade::Cascade,
-    catalog::{Command, NodeCommand, ServiceCommand},
-    ids::{Digest, ServiceId, ServiceName},
+    ids::ServiceName,
     model::{
-        Condition, Healthcheck, Mount, MountSource, NamedVolume, Order, Phase, Scale, ScaleBounds,
-        ServiceSpec,
+        Condition, Healthcheck, Mount, MountSource, NamedVolume, Order, Port, PortMode, Protocol,
+        Scale, ScaleBounds, ServiceSpec,
     },
-    policy::{Hook, Module, PolicyChoice},
+    policy::Hook,
 };
+use serde_json::{Value, json};
 
-use crate::world::World;
+use super::{policy, seeds::SECRET, world::World};
 
 /// Each may depend on those before it, which makes chains and diamonds.
 const SERVICES: [&str; 5] = ["data", "singleton", "web", "worker", "global"];
+const ACTIONS: [&str; 6] = ["pause", "resume", "cancel", "restart", "undo", "rebalance"];
 
 impl World {
-    pub fn operate(&mut self) {
-        if !self.has_quorum() || !self.chance(10) {
-            return;
-        }
-        let name = self.random.choice(SERVICES).unwrap();
-        let Ok(id) = self.catalog.find_service(name).map(|it| it.id) else {
-            return self.deploy(name);
-        };
-        let node = *self.random.choice(self.hosts.keys()).unwrap();
-        let steering = [
-            ServiceCommand::Pause,
-            ServiceCommand::Resume,
-            ServiceCommand::Cancel,
-            ServiceCommand::Restart,
-            ServiceCommand::Undo { to: None },
-            ServiceCommand::Rebalance,
-        ];
-        let command = match self.random.u8(..12) {
-            0..4 => return self.deploy(name),
-            4 => return self.remove(id),
-            5 | 6 => Command::Scale(vec![(id, self.random.u32(..4))]),
-            7 => Command::Node(node, NodeCommand::Drain(self.chance(3))),
-            _ => Command::Service(id, self.random.choice(steering).unwrap()),
-        };
-        // A refusal is an answer too.
-        let _ = self.commit(command);
+    pub fn add_random_policy(&mut self) {
+        let reply = self.call(0, &format!("POST policies/{}", policy::NAME), policy::module());
+        assert!(reply.status.is_success(), "{reply:?}");
+        self.history.write(&self.hosts, 0);
+        SERVICES.into_iter().for_each(|name| self.deploy(name, true));
+        self.run_for(1000);
+        self.history.read(&self.hosts, 0);
     }
 
-    fn deploy(&mut self, name: &str) {
-        self.versions_made += 1;
-        let behaviour = if self.chance(3) {
-            self.random.choice(["crash", "sick", "missing"]).unwrap()
-        } else {
-            "good"
+    /// For one tick.
+    pub fn operate(&mut self) {
+        let host = self.any_host();
+        match self.random.u8(..100) {
+            // A node that has just started is the likeliest to answer wrongly.
+            _ if self.hosts[host].replica().is_some() && !self.has_started(host) => {
+                self.history.read(&self.hosts, host)
+            }
+            0..3 => self.history.write(&self.hosts, host),
+            3..12 => self.history.read(&self.hosts, host),
+            12 | 13 => self.change_something(),
+            _ => {}
+        }
+    }
+
+    fn change_something(&mut self) {
+        let name = self.random.choice(SERVICES).unwrap();
+        if self.catalog().find_service(name).is_err() {
+            return self.deploy(name, false);
+        }
+        let (route, body) = match self.random.u8(..12) {
+            0..4 => return self.deploy(name, false),
+            4 => ("remove".into(), json!({"services": [name], "cascade": self.chance(3)})),
+            5 | 6 => ("scale".into(), json!({name: self.random.u32(..4)})),
+            7 => {
+                let node =
+                    *self.random.choice(self.catalog().nodes.keys().collect::<Vec<_>>()).unwrap();
+                (
+                    format!("nodes/{node}/{}", if self.chance(3) { "drain" } else { "activate" }),
+                    Value::Null,
+                )
+            }
+            _ => (format!("rollouts/{}/{name}", self.random.choice(ACTIONS).unwrap()), Value::Null),
         };
+        self.command(&format!("POST {route}"), body);
+    }
+
+    /// A plain one is good, needs no other, and has the built-in policy.
+    pub fn deploy(&mut self, name: &str, is_plain: bool) {
+        self.versions_made += 1;
+        let faults = ["crash", "sick", "missing"];
+        let behaviour =
+            if !is_plain && self.chance(3) { self.random.choice(faults).unwrap() } else { "good" };
         let mut spec =
             ServiceSpec { name: ServiceName::new("app", name), ..ServiceSpec::default() };
-        let ServiceSpec { template, settings, scale, needs, .. } = &mut spec;
-        template.command = vec![behaviour.into(), self.versions_made.to_string()];
+        let ServiceSpec { template, settings, scale, .. } = &mut spec;
+        let program = if behaviour == "missing" { "/missing" } else { "/bin/sh" };
+        template.command = vec![program.into(), behaviour.into(), self.versions_made.to_string()];
+        template.environment.insert("PASSWORD".into(), SECRET.into());
         template.reservations.millicpus = 100;
         let check = Healthcheck {
             interval: Duration::from_secs(1),
@@ -67,102 +86,56 @@ impl World {
         *scale = Some(Scale::Replicas(self.random.u32(1..=3)));
         match name {
             "data" => {
-                template.mounts = vec![Mount {
-                    source: MountSource::Volume(NamedVolume {
-                        name: "data".into(),
-                        ..NamedVolume::default()
-                    }),
-                    target: "data".into(),
-                    read_only: false,
-                    shared: false,
-                }]
+                let source = MountSource::Volume(NamedVolume {
+                    name: "data".into(),
+                    ..NamedVolume::default()
+                });
+                template.mounts =
+                    vec![Mount { source, target: "data".into(), read_only: false, shared: false }];
+                template.networking.expose = vec![5432];
+                (settings.bindings.bind, settings.bindings.unbind) =
+                    (Some(vec!["bind".into()]), Some(vec!["unbind".into()]));
             }
             "singleton" => (template.singleton, *scale) = (true, Some(Scale::Replicas(1))),
             "web" => {
-                template.placement.constraints = vec!["node.labels.zone == 1".parse().unwrap()]
+                template.placement.constraints = vec!["node.labels.zone == 1".parse().unwrap()];
+                let (protocol, mode) = (Protocol::Tcp, PortMode::Ingress);
+                template.networking.ports =
+                    vec![Port { published: Some(8080), target: 80, protocol, host_ip: None, mode }];
             }
             "worker" => template.placement.max_per_node = Some(1),
             _ => *scale = Some(Scale::Global),
         }
-        settings.start_timeout = Duration::from_secs(15);
+        settings.start_timeout = Duration::from_secs(10);
         for config in [&mut settings.update, &mut settings.rollback] {
             config.order = self.random.choice([Order::StopFirst, Order::StartFirst]).unwrap();
-            config.monitor = Duration::from_secs(self.random.u64(..3));
+            config.monitor = Duration::from_millis(self.random.u64(..1000));
         }
-        if name == "worker" && self.random.bool() {
+        if !is_plain {
+            self.complicate(&mut spec);
+        }
+        self.command("POST deploy", json!({"services": [spec]}));
+    }
+
+    fn complicate(&mut self, ServiceSpec { name, settings, needs, .. }: &mut ServiceSpec) {
+        if self.random.bool() {
+            let hooks =
+                Hook::ALL.iter().copied().filter(|it| ![Hook::Scale, Hook::Admit].contains(it));
+            settings
+                .policies
+                .extend(hooks.filter(|_| self.random.bool()).map(|it| (it, policy::choice(it))));
+        }
+        if name.name == "worker" && self.random.bool() {
             *settings.scale_bounds = Some(ScaleBounds { min: 1, max: 3 });
+            settings.policies.insert(Hook::Scale, policy::choice(Hook::Scale));
         }
-        for hook in [Hook::Judge, Hook::Placement, Hook::Scale] {
-            let module = Module::File { name: "random".into(), digest: Digest::of(b"") };
-            if self.random.bool() && (hook != Hook::Scale || settings.scale_bounds.is_some()) {
-                settings.policies.insert(hook, PolicyChoice { module, settings: "{}".into() });
-            }
-        }
-        if name == "data" {
-            (settings.bindings.bind, settings.bindings.unbind) =
-                (Some(vec!["bind".into()]), Some(vec!["unbind".into()]));
-        }
-        for provider in SERVICES.into_iter().take_while(|it| *it != name) {
-            if self.catalog.find_service(provider).is_ok() && self.chance(3) {
-                let condition = self
-                    .random
-                    .choice([Condition::Bound, Condition::Started, Condition::Healthy])
-                    .unwrap();
-                needs.push((ServiceName::new("app", provider), condition));
-            }
-        }
-        let _ = self.commit(Command::Deploy { services: vec![spec], prune: None });
-    }
-
-    fn remove(&mut self, id: ServiceId) {
-        let catalog = self.catalog.clone();
-        let mut cascade = Cascade::new(&catalog, [id].into(), false, self.chance(5));
-        while let questions @ [_, ..] = &cascade.questions(self.now)[..] {
-            questions
-                .iter()
-                .for_each(|(link, _)| cascade.answer(*link, self.decide(Hook::OnDelete)));
-        }
-        let outcome = cascade.finish();
-        // A new binding may come between the decision and its write.
-        if self.chance(2) {
-            self.deploy("global");
-        }
-        if outcome.refusals.is_empty() {
-            let _ = self.commit(Command::Remove(outcome.order));
-        }
-    }
-
-    /// Does what only a person can: undrains, deploys good versions, and forces a removal whose
-    /// provider has nothing healthy to unbind with.
-    pub fn mend(&mut self) {
-        let catalog = self.catalog.clone();
-        for node in catalog.nodes.values().filter(|node| node.draining) {
-            self.commit(Command::Node(node.id, NodeCommand::Drain(false))).unwrap();
-        }
-        for service in catalog.services.values() {
-            let is_bad =
-                service.target().command[0] != "good" || service.scale == Scale::Replicas(0);
-            let is_short =
-                service.slots.values().any(|revision| *revision != service.rollout.target);
-            let is_halted = !matches!(service.rollout.phase, Phase::Running | Phase::Completed);
-            let needs_help = is_bad || is_halted || is_short && !service.rollout.is_active();
-            match service.removal {
-                None if needs_help => self.deploy(&service.name.name),
-                // A consumer has gone back to a revision that uses it, so the policy is asked anew.
-                Some(_) if catalog.dependents(service).next().is_some() => self.remove(service.id),
-                Some(removal)
-                    if !removal.force
-                        && service.name.name == "data"
-                        && self.random.u32(..400) == 0 =>
-                {
-                    let order = mesh_core::catalog::RemovalOrder {
-                        named: [service.id].into(),
-                        force: true,
-                        ..Default::default()
-                    };
-                    self.commit(Command::Remove(order)).unwrap();
-                }
-                _ => {}
+        for provider in SERVICES.into_iter().take_while(|it| *it != name.name) {
+            if self.catalog().find_service(provider).is_ok() && self.chance(3) {
+                let conditions = [Condition::Bound, Condition::Started, Condition::Healthy];
+                needs.push((
+                    ServiceName::new("app", provider),
+                    self.random.choice(conditions).unwrap(),
+                ));
             }
         }
     }

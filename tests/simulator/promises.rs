@@ -1,108 +1,156 @@
-//! What must hold at every step, and at the end.
+//! What must hold at every step.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use mesh_core::{
     agent::Assignment,
-    catalog::{Catalog, Plan, Rejection, Verdict},
+    catalog::{Catalog, Command, Proposal, Rejection},
+    codec,
     ids::NodeId,
-    model::{Course, Intent, Phase, Role, Scale, Service, Supervisor, Task, TaskState},
-    report::Reports,
-    status::task_state,
+    model::{Course, Intent, Role, Scale, Service, Task},
 };
+use mesh_wire::raft::Types;
+use openraft::{Entry, EntryPayload, LogId};
 
-use crate::{host::Host, world::World};
+use super::{clock, host::Host};
+use crate::catalog::{Applied, store::Store};
 
-type Hosts = BTreeMap<NodeId, Host>;
+/// For every node to hear every other again.
+const SETTLING_TIME: u64 = 3000;
 
-fn running(hosts: &Hosts) -> impl Iterator<Item = &Assignment> {
-    hosts
-        .values()
-        .flat_map(|host| host.keepers.values())
-        .filter(|it| it.is_running())
-        .map(|it| &it.assignment)
+#[derive(Default)]
+pub struct Promises {
+    /// The furthest that any node has come.
+    pub latest: Applied,
+    /// Since when nothing has gone wrong.
+    pub calm_since: Option<u64>,
+    /// What each entry of the log makes of the catalog, by its index.
+    history: BTreeMap<u64, (LogId<NodeId>, Arc<Catalog>)>,
+    /// What each host was last seen to have applied.
+    checked: BTreeMap<usize, Option<LogId<NodeId>>>,
 }
 
-pub fn singletons_never_overlap(hosts: &Hosts) {
-    let mut seen = BTreeSet::new();
-    for assignment in running(hosts).filter(|it| it.template.singleton) {
-        assert!(seen.insert(assignment.service), "two tasks of a singleton run");
+impl Promises {
+    /// Every node goes through the same history, whatever it has lost or been sent in between.
+    pub fn follow_catalog(&mut self, hosts: &[Host], number: usize) {
+        let Some(replica) = hosts[number].replica() else { return };
+        let applied = replica.subscribe().borrow().clone();
+        let is_new = self.checked.insert(number, applied.log_id) != Some(applied.log_id);
+        let Some(log_id) = applied.log_id.filter(|_| is_new) else { return };
+        if self.history.is_empty() {
+            self.history.insert(log_id.index, (log_id, applied.catalog.clone()));
+        }
+        self.replay(&hosts[number].store().unwrap(), log_id.index, hosts);
+        if let Some((known_id, known)) = self.history.get(&log_id.index) {
+            assert_eq!(*known_id, log_id, "a committed entry has been replaced");
+            assert!(
+                *known == applied.catalog,
+                "{} has another catalog at {log_id}",
+                hosts[number].name
+            );
+        }
+        if self.latest.log_id.is_none_or(|it| it.index < log_id.index) {
+            self.latest = applied;
+        }
     }
-}
 
-pub fn plan_was_judged_rightly(
-    verdict: &Verdict,
-    supervisor: Option<Supervisor>,
-    node: NodeId,
-    epoch: u64,
-) {
-    assert!(
-        verdict.is_err() || supervisor == Some(Supervisor { node, epoch }),
-        "a deposed supervisor's plan took effect"
-    );
-    assert!(
-        !matches!(verdict, Err(Rejection::Invalid(_))),
-        "the planner made a faulty plan: {verdict:?}"
-    );
-}
-
-pub fn stop_is_justified(catalog: &Catalog, assignment: &Assignment, is_sick: bool) {
-    let task =
-        catalog.services.get(&assignment.service).and_then(|it| it.tasks.get(&assignment.task));
-    assert!(
-        is_sick || task.is_none_or(|it| it.intent == Intent::Stop),
-        "a task was stopped with no recorded intent"
-    );
-}
-
-pub fn no_healthy_task_is_given_up(
-    catalog: &Catalog,
-    service: &Service,
-    reports: &Reports,
-    plan: &Plan,
-) {
-    let is_healthy = |task: &Task| task_state(catalog, reports, task) == TaskState::Running;
-    // One that has failed, and is healthy again, may be replaced for that failure.
-    let stopped = |task: &Task| {
-        let is_given_up = |new: &Task| new.intent == Intent::Stop && new.judged == task.judged;
-        let mut edits = plan.changes.tasks.iter();
-        edits.any(|(id, new)| *id == task.id && new.as_ref().is_none_or(is_given_up))
-    };
-    // Scaling, removal and rollouts stop tasks for reasons of their own.
-    if !plan.changes.slots.is_empty()
-        || service.tasks.values().any(|it| it.role == Role::Candidate || it.role == Role::Extra)
-    {
-        return;
+    /// A store that has failed cannot be read, and then another node's will serve.
+    fn replay(&mut self, store: &Store, through: u64, hosts: &[Host]) {
+        let (&last, (_, catalog)) = self.history.last_key_value().unwrap();
+        if last >= through {
+            return;
+        }
+        let mut catalog = Catalog::clone(catalog);
+        let entries =
+            store.entries::<Entry<Types>>(last + 1..=through, usize::MAX).unwrap_or_default();
+        for (index, Entry { log_id, payload }) in (last + 1..).zip(entries) {
+            assert_eq!(index, log_id.index, "a part of the history was never seen");
+            if let EntryPayload::Normal(proposals) = payload {
+                proposals
+                    .iter()
+                    .for_each(|it| apply(&mut catalog, &codec::decode(it).unwrap(), hosts));
+            }
+            self.history.insert(index, (log_id, Arc::new(catalog.clone())));
+        }
     }
-    for original in service.tasks.values().filter(|it| it.is(Role::Superseded)) {
-        let slot = || {
-            service
-                .tasks
-                .values()
-                .filter(|it| it.slot == original.slot && it.intent != Intent::Stop)
-        };
-        let had_one = slot().any(is_healthy);
+
+    pub fn check_singletons(&self, hosts: &[Host]) {
+        let mut seen = BTreeSet::new();
+        for host in hosts {
+            for task in host.keepers.lock().running().filter(|it| it.template.singleton) {
+                assert!(
+                    seen.insert(task.service),
+                    "two tasks of a singleton run, one of them {}",
+                    task.task
+                );
+            }
+        }
+    }
+
+    pub fn check_stop(
+        &self,
+        hosts: &[Host],
+        host: usize,
+        Assignment { service, task, template, .. }: &Assignment,
+    ) {
+        let record = self.latest.catalog.services.get(service).and_then(|it| it.tasks.get(task));
+        // A host that has joined anew stops what its former self ran, once that has a replacement.
+        let is_inherited =
+            |it: &Task| hosts[host].handles().is_some_and(|own| it.node != Some(own.net.me));
+        let is_intended = record.is_none_or(|it| {
+            it.intent == Intent::Stop || is_inherited(it) && !it.is(Role::Primary)
+        });
         assert!(
-            !had_one || slot().any(|it| is_healthy(it) && !stopped(it)),
-            "a healthy task was given up for an unhealthy one"
+            is_intended || template.command[1] == "sick",
+            "task {task} is stopped with no recorded intent"
+        );
+        if self.calm_since.is_some_and(|it| it + SETTLING_TIME < clock::now()) {
+            for host in hosts {
+                assert!(
+                    !host.gateway.tasks().contains(task),
+                    "task {task} is stopped while {} routes to it",
+                    host.name
+                );
+            }
+        }
+    }
+}
+
+fn apply(catalog: &mut Catalog, proposal: &Proposal, hosts: &[Host]) {
+    let before = catalog.clone();
+    let verdict = catalog.apply(proposal);
+    if let Command::Plan(plan) = &proposal.command {
+        let epoch = before.services.get(&plan.service).map(|it| it.supervisor.epoch);
+        assert!(
+            verdict.is_err() || epoch == Some(plan.epoch),
+            "a deposed supervisor's plan took effect"
+        );
+        assert!(
+            !matches!(verdict, Err(Rejection::Invalid(_))),
+            "the planner made a faulty plan: {verdict:?}"
         );
     }
-}
-
-/// Checks one step of the catalog's history.
-pub fn between(before: &Catalog, after: &Catalog, hosts: &Hosts) {
-    for old in before.services.values() {
-        let is_forced = old.removal.is_some_and(|removal| removal.force);
-        match after.services.get(&old.id) {
-            Some(new) if new.version == old.version => {}
-            Some(new) => service_changed(old, new, after),
-            None => {
-                assert!(old.removal.is_some() && before.providers_of(old.id).next().is_none());
+    for (old, new) in catalog.services_changed_since(&before) {
+        match (old, new) {
+            (Some(old), Some(new)) => service_changed(old, new, catalog),
+            (Some(old), None) => {
                 assert!(
-                    is_forced || running(hosts).all(|it| it.service != old.id),
+                    before.providers_of(old.id).next().is_none(),
+                    "a record went before its bindings"
+                );
+                let runs = |host: &Host| {
+                    !host.is_abandoned
+                        && host.keepers.lock().running().any(|it| it.service == old.id)
+                };
+                assert!(
+                    old.removal.unwrap().force || !hosts.iter().any(runs),
                     "a record went before its tasks"
                 );
             }
+            _ => {}
         }
     }
 }
@@ -150,17 +198,18 @@ fn service_changed(old: &Service, new: &Service, catalog: &Catalog) {
             "a slot has two tasks in one role"
         );
         let earlier = old.tasks.get(&task.id);
-        assert!(earlier.is_none_or(
-            |it| it.intent <= task.intent && it.node.is_none_or(|node| Some(node) == task.node)
-        ));
+        assert!(earlier.is_none_or(|it| it.intent <= task.intent
+            && it.node.is_none_or(|node| is_same_host(catalog, node, task.node))));
         if let Some(node) = task.node.filter(|_| earlier.is_none_or(|it| it.node.is_none())) {
             let template = new.template(task.revision);
             assert!(
                 template.placement.constraints.iter().all(|it| it.admits(&catalog.nodes[&node]))
             );
+            // Only `--force` removes a node that holds data.
+            let home = old.homes.get(&task.slot).filter(|it| catalog.nodes.contains_key(*it));
             assert!(
                 !template.has_local_state()
-                    || old.homes.get(&task.slot).is_none_or(|home| *home == node),
+                    || home.is_none_or(|it| is_same_host(catalog, *it, Some(node))),
                 "a task left its data"
             );
             let reserved = catalog.ledger().totals()[&node].reserved.millicpus;
@@ -172,46 +221,6 @@ fn service_changed(old: &Service, new: &Service, catalog: &Catalog) {
     }
 }
 
-/// Whether every slot runs its one task, nothing else runs, and there is nothing left to plan.
-pub fn converged(world: &World) -> Result<(), String> {
-    let mut wanted = BTreeSet::new();
-    for service in world.catalog.services.values() {
-        let Supervisor { node, epoch } = service.supervisor;
-        let daemon = world.hosts[&node].daemon.as_ref().unwrap();
-        let supervising =
-            daemon.supervisors.get(&(service.id, epoch)).zip(daemon.reports.get(&service.id));
-        let (supervisor, reports) = supervising.ok_or("a supervisor is missing")?;
-        let outcome = supervisor.plan(&world.catalog, service, reports, world.now);
-        let primaries = service
-            .tasks
-            .values()
-            .filter(|it| it.is(Role::Primary) && it.revision == service.rollout.target);
-        let size = match service.scale {
-            Scale::Replicas(count) => count as usize,
-            Scale::Global => world.hosts.len(),
-        };
-        // A kept duplicate may take the last room, until someone stops it.
-        let lacks_room =
-            outcome.waiting.iter().any(|it| matches!(it, mesh_core::planner::Waiting::Room { .. }));
-        let is_done = service.rollout.phase == Phase::Completed
-            && primaries.count() == size
-            && outcome.waiting.is_empty();
-        if !(is_done || lacks_room)
-            || service.removal.is_some()
-            || outcome.plan.is_some()
-            || outcome.questions.iter().any(|(topic, _)| !topic.is_periodic())
-        {
-            return Err(format!(
-                "{} is {:?}, waits for {:?}, and plans {:?}",
-                service.name, service.rollout.phase, outcome.waiting, outcome.plan
-            ));
-        }
-        wanted.extend(service.tasks.values().filter(|it| it.node.is_some()).map(|it| it.id));
-    }
-    let running: BTreeSet<_> = running(&world.hosts).map(|it| it.task).collect();
-    if running == wanted {
-        Ok(())
-    } else {
-        Err(format!("these run, or should: {:?}", running.symmetric_difference(&wanted)))
-    }
+fn is_same_host(catalog: &Catalog, was: NodeId, is: Option<NodeId>) -> bool {
+    is.is_some_and(|is| is == was || catalog.nodes[&is].former_ids.contains(&was))
 }

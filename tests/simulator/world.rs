@@ -1,174 +1,156 @@
-//! The history of the catalog, the network between the hosts, the leader, and the faults.
+//! The hosts together, and the passing of time.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    rc::Rc,
-    time::Duration,
-};
+use std::{fs, net::Ipv4Addr, sync::Arc};
 
 use fastrand::Rng;
-use mesh_core::{
-    agent::Lease,
-    catalog::{Catalog, Command, NodeCommand, Plan, Proposal, Verdict},
-    ids::{Digest, MeshId, NodeId, RequestId},
-    report::Report,
-    steward::{FailureDetector, Observations},
-    time::Timestamp,
+use mesh_core::catalog::Catalog;
+use serde_json::Value;
+
+use super::{
+    clock,
+    disk::Disk,
+    history::History,
+    host::{Host, Reply},
+    network::Network,
+    promises::Promises,
+    seeds,
 };
 
-use crate::{TICK, host::Host, promises};
-
-pub enum Message {
-    Plan { from: NodeId, plan: Box<Plan> },
-    Report { from: NodeId, to: NodeId, report: Report },
-    Lease { to: NodeId, generation: u64, lease: Lease },
-}
+const TICK: u64 = 10;
 
 pub struct World {
     pub random: Rng,
-    pub now: Timestamp,
-    /// Faults have stopped, and policies answer sensibly.
-    pub is_calm: bool,
-    pub catalog: Rc<Catalog>,
-    pub hosts: BTreeMap<NodeId, Host>,
+    pub network: Network,
+    pub hosts: Vec<Host>,
+    pub promises: Promises,
+    pub history: History,
+    /// Copies of the hosts' disks from earlier times, by place in `hosts`.
+    pub backups: Vec<(usize, Disk)>,
     pub versions_made: u32,
-    in_flight: Vec<(Timestamp, Message)>,
-    detector: Option<(NodeId, FailureDetector)>,
-    heard: BTreeMap<NodeId, Timestamp>,
+    hosts_made: u8,
+    /// Those of a node that joins.
+    flags: Vec<String>,
 }
 
 impl World {
     pub fn new(seed: u64) -> Self {
-        let (mut random, now) = (Rng::with_seed(seed), Timestamp(1_000_000));
-        let hosts: Vec<_> = (1..=random.u8(3..=5)).map(Host::new).collect();
-        let mut world = Self {
-            catalog: Catalog::found(MeshId(1), "token", hosts[0].profile.clone(), now).into(),
+        let mut random = Rng::with_seed(seed);
+        let (hosts, promises, history, backups, flags) = Default::default();
+        let network = Network::new(random.fork());
+        Self {
             random,
-            now,
-            is_calm: false,
-            hosts: BTreeMap::new(),
+            network,
+            hosts,
+            promises,
+            history,
+            backups,
             versions_made: 0,
-            in_flight: Vec::new(),
-            detector: None,
-            heard: BTreeMap::new(),
-        };
-        world.commit(Command::RaiseFormat(mesh_core::codec::FORMAT)).unwrap();
-        for mut host in hosts {
-            let admit =
-                NodeCommand::Admit { profile: host.profile.clone(), token: Digest::of(b"token") };
-            world.commit(Command::Node(host.id, admit)).unwrap();
-            host.start_daemon(now);
-            world.hosts.insert(host.id, host);
+            hosts_made: 0,
+            flags,
         }
-        world
     }
 
-    pub fn commit(&mut self, command: Command) -> Verdict {
-        let mut next = Catalog::clone(&self.catalog);
-        let verdict = next.apply(&Proposal::new(RequestId(self.random.u64(..)), self.now, command));
-        promises::between(&self.catalog, &next, &self.hosts);
-        self.catalog = next.into();
-        verdict
+    /// Its daemon is not started yet.
+    pub fn add_host(&mut self, name: String) -> usize {
+        self.hosts_made += 1;
+        // On loopback, where a daemon leaves the kernel's network alone.
+        let interface = self.network.interface(Ipv4Addr::new(127, 0, 0, self.hosts_made).into());
+        self.hosts.push(Host::new(name, interface, self.random.fork()));
+        self.hosts.len() - 1
+    }
+
+    pub fn form(&mut self, size: usize, failure_timeout: &str) {
+        self.flags = vec![format!("--failure-timeout={failure_timeout}")];
+        self.add_host("n0".into());
+        self.hosts[0].flags = self.flags.clone();
+        self.hosts[0].start_within(0);
+        self.until("the mesh is founded", 5000, |it| it.has_started(0));
+        let token = seeds::directory().join("token");
+        fs::write(&token, &*self.catalog().token).unwrap();
+        self.flags.push(format!("--token-file={}", token.display()));
+        for number in 1..size {
+            self.add_host(format!("n{number}"));
+            self.join_through(number, 0);
+            self.hosts[number].start_within(500);
+        }
+        self.until("all have joined", 60_000, |it| (0..size).all(|host| it.has_started(host)));
+        self.until("the voters are chosen", 60_000, |it| {
+            it.hosts[0].replica().unwrap().voters().len() >= 3
+        });
+    }
+
+    pub fn join_through(&mut self, host: usize, seed: usize) {
+        self.hosts[host].flags.clone_from(&self.flags);
+        let flags = [
+            format!("--join={}", self.hosts[seed].address()),
+            format!("--label=zone={}", host % 2),
+        ];
+        self.hosts[host].flags.extend(flags);
+    }
+
+    pub fn has_started(&self, host: usize) -> bool {
+        self.hosts[host].replica().is_some_and(|it| *it.registered.borrow())
+    }
+
+    /// The latest that any node has.
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.promises.latest.catalog.clone()
     }
 
     pub fn chance(&mut self, one_in: u32) -> bool {
-        !self.is_calm && self.random.u32(..one_in) == 0
+        self.random.u32(..one_in) == 0
     }
 
-    pub fn has_quorum(&self) -> bool {
-        self.hosts.values().filter(|host| host.is_reachable()).count() * 2 > self.hosts.len()
-    }
-
-    /// Most messages take a tick, and some take many seconds.
-    pub fn send(&mut self, message: Message) {
-        let delay = if self.chance(10) { self.random.u64(..12_000) } else { 0 };
-        self.in_flight.push((self.now + Duration::from_millis(delay), message));
-    }
-
-    pub fn inject_fault(&mut self) {
-        if !self.chance(12) {
-            return;
-        }
-        let (which, fault, now) =
-            (self.random.usize(..self.hosts.len()), self.random.u8(..14), self.now);
-        let host = self.hosts.values_mut().nth(which).unwrap();
-        match fault {
-            0 | 1 => host.is_cut = true,
-            2 => host.is_frozen = true,
-            3 => host.daemon = None,
-            4 => host.lose_power(),
-            5 => self.detector = None,
-            6 => {
-                host.daemon = None;
-                host.start_daemon(now);
-            }
-            _ => host.heal(now),
-        }
-    }
-
-    pub fn heal(&mut self) {
-        self.is_calm = true;
-        self.hosts.values_mut().for_each(|host| host.heal(self.now));
+    pub fn any_host(&mut self) -> usize {
+        self.random.usize(..self.hosts.len())
     }
 
     pub fn tick(&mut self) {
-        self.now = self.now + TICK;
-        self.deliver();
-        self.judge_liveness();
-        for id in self.hosts.keys().copied().collect::<Vec<_>>() {
-            self.run_host(id);
-            self.run_supervisors(id);
+        clock::advance(TICK);
+        self.network.deliver();
+        for number in 0..self.hosts.len() {
+            let _span = tracing::info_span!("", message = %self.hosts[number].name).entered();
+            self.hosts[number].run_daemon();
+            self.promises.follow_catalog(&self.hosts, number);
+            let stopped = self.hosts[number].keepers.lock().tick();
+            stopped.iter().for_each(|task| self.promises.check_stop(&self.hosts, number, task));
         }
-        promises::singletons_never_overlap(&self.hosts);
+        self.promises.check_singletons(&self.hosts);
+        self.history.collect_replies(&self.hosts);
     }
 
-    fn deliver(&mut self) {
-        let (due, later) =
-            std::mem::take(&mut self.in_flight).into_iter().partition(|(at, _)| *at <= self.now);
-        self.in_flight = later;
-        for (_, message) in due as Vec<_> {
-            match message {
-                Message::Plan { from, plan } if self.has_quorum() => {
-                    let (supervisor, epoch) = (
-                        self.catalog.services.get(&plan.service).map(|it| it.supervisor),
-                        plan.epoch,
-                    );
-                    let verdict = self.commit(Command::Plan(plan));
-                    promises::plan_was_judged_rightly(&verdict, supervisor, from, epoch);
-                }
-                Message::Plan { .. } => {}
-                Message::Report { from, to, report } => {
-                    if self.hosts[&to].is_reachable() && !self.chance(8) {
-                        self.hosts.get_mut(&from).unwrap().acknowledge(to, &report);
-                        self.hosts.get_mut(&to).unwrap().receive(from, report);
-                    }
-                }
-                Message::Lease { to, generation, lease } => {
-                    let host = self
-                        .hosts
-                        .get_mut(&to)
-                        .filter(|it| it.is_reachable() && it.profile.generation == generation);
-                    host.and_then(|it| it.daemon.as_mut())
-                        .into_iter()
-                        .for_each(|it| it.agent.grant(lease));
-                }
+    pub fn run_for(&mut self, time: u64) {
+        (0..time / TICK).for_each(|_| self.tick());
+    }
+
+    pub fn until(&mut self, what: &str, limit: u64, is_done: impl Fn(&Self) -> bool) {
+        let deadline = clock::now() + limit;
+        while !is_done(self) {
+            assert!(clock::now() < deadline, "timed out waiting until {what}");
+            self.tick();
+        }
+    }
+
+    /// Waits for the reply.
+    pub fn call(&mut self, host: usize, route: &str, body: Vec<u8>) -> Reply {
+        let mut reply = self.hosts[host].request(route, body).expect("its daemon runs");
+        for _ in 0..60_000 / TICK {
+            self.tick();
+            if let Ok(reply) = reply.try_recv() {
+                tracing::info!(
+                    "{route}: {} {}",
+                    reply.status,
+                    reply.body["error"].as_str().unwrap_or("")
+                );
+                return reply;
             }
         }
+        panic!("{route} got no reply")
     }
 
-    fn judge_liveness(&mut self) {
-        let reachable: BTreeSet<_> =
-            self.hosts.values().filter(|it| it.is_reachable()).map(|it| it.id).collect();
-        let has_quorum = self.has_quorum();
-        self.detector.take_if(|(leader, _)| !has_quorum || !reachable.contains(leader));
-        let Some(candidate) = self.random.choice(&reachable).filter(|_| has_quorum) else { return };
-        self.heard.extend(reachable.iter().map(|id| (*id, self.now)));
-        let (me, detector) =
-            self.detector.get_or_insert_with(|| (*candidate, FailureDetector::new(self.now, None)));
-        let seen =
-            Observations { me: *me, now: self.now, heard: &self.heard, vouched_for: &reachable };
-        for (node, finding) in detector.review(&self.catalog, &seen) {
-            self.commit(Command::Node(node, finding)).unwrap();
-        }
+    /// Through any host, without waiting. A refusal is an answer too.
+    pub fn command(&mut self, route: &str, body: Value) {
+        let host = self.any_host();
+        self.history.command(&self.hosts, host, route, body);
     }
 }

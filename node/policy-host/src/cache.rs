@@ -129,6 +129,11 @@ impl Cache {
         loaded.await?.clone().map_err(LoadError::Unusable)
     }
 
+    /// For a caller that can start no process. A later [`Self::get`] finds it compiled.
+    pub fn compile_here(&self, wasm: &[u8]) -> Result<()> {
+        Ok(write_durably(&self.path(Digest::of(wasm)), &program::compile(&self.engine, wasm)?)?)
+    }
+
     fn path(&self, digest: Digest) -> PathBuf {
         self.directory.join(format!("{}-{:016x}", digest.hex(), self.compatibility))
     }

@@ -188,7 +188,7 @@ impl Supervisor {
             hold_for = hold_for.max(
                 ANSWER_TIMEOUT
                     .checked_sub(self.asking[&hook].since.elapsed())
-                    .filter(|_| is_awaited),
+                    .filter(|left| is_awaited && !left.is_zero()),
             );
         }
         hold_for

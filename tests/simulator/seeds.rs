@@ -1,0 +1,111 @@
+//! Running each seed in a process of its own, as it takes over the clock.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    sync::atomic::{AtomicUsize, Ordering},
+    thread,
+};
+
+use parking_lot::Mutex;
+use tracing_subscriber::{filter::Targets, fmt::format::Writer, prelude::*};
+
+use super::{clock, policy};
+
+pub const DIGEST: &str = "digest of all traffic: ";
+/// In every service's environment, and in no log.
+pub const SECRET: &str = "correct-horse";
+const CHILD_SEED: &str = "SIMULATED_SEED";
+const CHILD_DIRECTORY: &str = "SIMULATED_IN";
+const LONGEST_SECONDS: u32 = 1200;
+
+pub fn chosen() -> Vec<u64> {
+    let number = |text: &str| text.parse::<u64>().expect("SEED and SEEDS take numbers");
+    if let Ok(seed) = env::var("SEED") {
+        return vec![number(&seed)];
+    }
+    let seeds = env::var("SEEDS").unwrap_or("2".into());
+    let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
+    (number(first)..number(end)).collect()
+}
+
+/// The child's own. The compiled policies are beside it.
+pub fn directory() -> PathBuf {
+    env::var_os(CHILD_DIRECTORY).unwrap().into()
+}
+
+/// Gives the digest that each seed printed. `test` is the name of the caller, which the children run.
+pub fn run(test: &str, seeds: Vec<u64>, scenario: fn(u64)) -> Vec<String> {
+    if let Ok(seed) = env::var(CHILD_SEED) {
+        be_child(seed.parse().unwrap(), scenario);
+    }
+    let root = tempfile::tempdir().unwrap();
+    policy::compile_into(&root.path().join(policy::COMPILED));
+    let (next, results) = (AtomicUsize::new(0), Mutex::new(vec![Ok(String::new()); seeds.len()]));
+    let work = || loop {
+        let at = next.fetch_add(1, Ordering::Relaxed);
+        let Some(&seed) = seeds.get(at) else { break };
+        let result = run_child(test, seed, root.path(), seeds.len() == 1);
+        results.lock()[at] =
+            result.map_err(|why| format!("SEED={seed}: {why}")).inspect_err(|it| println!("{it}"));
+    };
+    let workers = thread::available_parallelism().map_or(1, usize::from);
+    thread::scope(|scope| (0..workers).for_each(|_| drop(scope.spawn(work))));
+    let results = results.into_inner();
+    let failures = results.iter().filter(|it| it.is_err()).count();
+    assert!(failures == 0, "{failures} of {} seeds failed", seeds.len());
+    results.into_iter().flatten().collect()
+}
+
+fn run_child(test: &str, seed: u64, root: &Path, shows_log: bool) -> Result<String, String> {
+    let directory = tempfile::tempdir_in(root).unwrap();
+    let log = fs::File::create(directory.path().join("log")).unwrap();
+    let status = Command::new(env::current_exe().unwrap())
+        .args([&format!("simulator::{test}"), "--exact", "--nocapture", "--include-ignored"])
+        // Or a second thread would wait for the first with a timeout, which on this clock spins.
+        .arg("--test-threads=1")
+        .env_clear()
+        .envs(env::vars().filter(|(name, _)| ["MESHNODE_LOG", "RUST_BACKTRACE"].contains(&&**name)))
+        .env(CHILD_SEED, seed.to_string())
+        .env(CHILD_DIRECTORY, directory.path())
+        .stdin(Stdio::null())
+        .stdout(log.try_clone().unwrap())
+        .stderr(log)
+        .status()
+        .unwrap();
+    let log = fs::read_to_string(directory.path().join("log")).unwrap();
+    if shows_log {
+        println!("{log}");
+    }
+    match log.lines().find_map(|line| Some(line.split_once(DIGEST)?.1)) {
+        _ if log.contains(SECRET) => Err("a secret is in the log".into()),
+        Some(digest) if status.success() => Ok(digest.into()),
+        _ => Err(log
+            .find("panicked at")
+            .map_or(status.to_string(), |at| mesh_core::text::clip(&log[at..], 600))),
+    }
+}
+
+fn be_child(seed: u64, scenario: fn(u64)) -> ! {
+    // Ends one that is stuck.
+    nix::unistd::alarm::set(LONGEST_SECONDS);
+    // A runtime would swallow a daemon's panic.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::exit(101);
+    }));
+    let filter = env::var("MESHNODE_LOG").unwrap_or("meshnode=info".into());
+    let time: fn(&mut Writer) -> std::fmt::Result =
+        |to| write!(to, "{:.2}", clock::now() as f64 / 1000.0);
+    let lines =
+        tracing_subscriber::fmt::layer().with_timer(time).with_target(false).with_ansi(false);
+    tracing_subscriber::registry().with(lines).with(filter.parse::<Targets>().unwrap()).init();
+    clock::take_over(seed);
+    let simulation = thread::Builder::new().stack_size(64 << 20).spawn(move || {
+        scenario(seed);
+        std::process::exit(0)
+    });
+    simulation.unwrap().join().unwrap()
+}

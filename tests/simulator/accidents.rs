@@ -96,7 +96,12 @@ impl World {
         self.take_down(host, "moves to a copy");
         let copy = self.copy(host);
         self.hosts[host].is_abandoned = true;
-        self.work_for(8000);
+        self.work_for(1000);
+        if self.random.bool() {
+            self.hosts[copy].kill_daemon();
+            self.hosts[copy].start_within(0);
+        }
+        self.work_for(7000);
         self.until("every command is answered", 10_000, |it| it.history.is_quiet());
         self.hosts.swap(host, copy);
         self.hosts.remove(copy).lose_power();

@@ -21,7 +21,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Replica, machine::decode_catalog, store::key};
+use super::{Replica, machine::decode_catalog, snapshot, store::key};
 
 /// Older nodes have neither call.
 const SINCE_FORMAT: u8 = 2;
@@ -202,7 +202,7 @@ impl Replica {
         timeout(CALL_TIMEOUT, renew).await??;
         let store = self.store.clone();
         spawn_blocking(move || {
-            let snapshot: StoredSnapshot = store.get(key::SNAPSHOT)?.context("it has none")?;
+            let snapshot = snapshot::read(&store)?.context("it has none")?;
             let bytes = codec::encode(&snapshot);
             let chunk = bytes.iter().skip(call.offset as usize).take(CHUNK_BYTES).copied();
             Ok(SnapshotChunk { length: snapshot.length(), bytes: Vec::from_iter(chunk).into() })
@@ -249,7 +249,7 @@ impl Replica {
                     writer.put(key::PURGED, &through)?;
                     writer.put(key::COMMITTED, &through)?;
                 }
-                writer.put(key::SNAPSHOT, &snapshot)
+                snapshot::put(writer, &snapshot)
             });
             write.await
         };

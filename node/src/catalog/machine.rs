@@ -17,6 +17,7 @@ use tokio::sync::{Mutex, watch};
 
 use super::{
     log::{Stored, failure, proposal_bytes},
+    snapshot,
     store::{Store, key},
 };
 
@@ -49,7 +50,7 @@ pub struct Machine {
 
 impl Machine {
     pub fn open(store: Store, publish: impl Fn(&Applied) + Send + Sync + 'static) -> Result<Self> {
-        let snapshot = store.get::<StoredSnapshot>(key::SNAPSHOT)?;
+        let snapshot = snapshot::read(&store)?;
         let saved = watch::Sender::new(Ok(snapshot.as_ref().map_or(0, StoredSnapshot::length)));
         let (applied, membership, saving) = Default::default();
         let publish = Arc::new(publish);
@@ -99,10 +100,7 @@ impl Machine {
         let stored = self.saved.borrow().clone()?;
         // One that was slow to build must not replace a newer one.
         if length >= stored {
-            self.store
-                .write(move |writer| writer.put(key::SNAPSHOT, &snapshot))
-                .await
-                .map_err(|error| self.fail(error))?;
+            snapshot::save(&self.store, snapshot).await.map_err(|error| self.fail(error))?;
             self.saved.send_modify(|saved| saved.iter_mut().for_each(|it| *it = length));
         }
         Ok(())
@@ -120,17 +118,14 @@ pub async fn found(store: &Store, catalog: &Catalog, founder: NodeId) -> Result<
     let log_id = LogId::new(CommittedLeaderId::new(1, founder), 1);
     let membership =
         StoredMembership::new(Some(log_id), Membership::new(vec![BTreeSet::from([founder])], None));
-    let snapshot = StoredSnapshot {
-        meta: meta(Some(log_id), membership),
-        catalog: codec::encode(catalog).into(),
-    };
+    let snapshot = StoredSnapshot::new(meta(Some(log_id), membership), codec::encode(catalog));
     store
         .write(move |writer| {
             writer.forget_mesh()?;
             writer.put(key::VOTE, &Vote::new_committed(1, founder))?;
             writer.put(key::PURGED, &log_id)?;
             writer.put(key::COMMITTED, &log_id)?;
-            writer.put(key::SNAPSHOT, &snapshot)
+            snapshot::put(writer, &snapshot)
         })
         .await
 }
@@ -156,7 +151,7 @@ pub async fn step_down(store: &Store, me: NodeId) -> Result<()> {
 /// The catalog with the whole stored log applied, committed or not. A confirmed change may be
 /// in the log of a survivor that never heard of its commit.
 pub fn salvage(store: &Store) -> Result<Option<Catalog>> {
-    let Some(snapshot) = store.get::<StoredSnapshot>(key::SNAPSHOT)? else { return Ok(None) };
+    let Some(snapshot) = snapshot::read(store)? else { return Ok(None) };
     let mut catalog = decode_catalog(&snapshot.catalog)?;
     for entry in store.entries::<Entry<Types>>(snapshot.length().., usize::MAX)? {
         apply(&mut catalog, &entry)?;
@@ -229,16 +224,14 @@ impl RaftStateMachine<Types> for Machine {
         let bytes = snapshot.into_inner();
         let decoded = off_thread(|| Ok((decode_catalog(&bytes)?, bytes))).await;
         let (catalog, bytes) = decoded.map_err(|error| self.fail(error))?;
-        self.save(StoredSnapshot { meta: meta.clone(), catalog: bytes.into() }).await?;
+        self.save(StoredSnapshot::new(meta.clone(), bytes)).await?;
         self.load(meta, catalog);
         Ok(())
     }
 
     async fn get_current_snapshot(&mut self) -> Stored<Option<Snapshot<Types>>> {
         let store = self.store.clone();
-        let stored = off_thread(move || store.get::<StoredSnapshot>(key::SNAPSHOT))
-            .await
-            .map_err(failure)?;
+        let stored = off_thread(move || snapshot::read(&store)).await.map_err(failure)?;
         Ok(stored.map(|it| Snapshot {
             meta: it.meta,
             snapshot: Box::new(Cursor::new(it.catalog.into_vec())),
@@ -251,7 +244,7 @@ impl RaftSnapshotBuilder<Types> for Machine {
         let catalog = self.applied.catalog.clone();
         let bytes = off_thread(move || Ok(codec::encode(&*catalog))).await.map_err(failure)?;
         let meta = meta(self.applied.log_id, self.membership.clone());
-        self.save(StoredSnapshot { meta: meta.clone(), catalog: bytes.clone().into() }).await?;
+        self.save(StoredSnapshot::new(meta.clone(), bytes.clone())).await?;
         Ok(Snapshot { meta, snapshot: Box::new(Cursor::new(bytes)) })
     }
 }

@@ -6,6 +6,7 @@ mod leader;
 mod log;
 mod machine;
 mod network;
+mod snapshot;
 pub mod store;
 pub mod store_key;
 

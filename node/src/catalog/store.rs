@@ -1,7 +1,8 @@
 //! The node's one durable file: its identity, its Raft log and vote, and its latest snapshot.
 
-use std::borrow::Cow;
 use std::{
+    borrow::Cow,
+    collections::BTreeSet,
     ops::{Bound, RangeBounds},
     panic::{AssertUnwindSafe, catch_unwind},
     path::Path,
@@ -10,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use mesh_core::codec;
-use redb::{Database, ReadableDatabase, ReadableTable, Table, TableDefinition};
+use redb::{Database, ReadOnlyTable, ReadableDatabase, ReadableTable, Table, TableDefinition};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::store_key::{StoreKey, StoreKeys, decrypt, encrypt};
@@ -28,10 +29,20 @@ pub mod key {
     pub const COMMITTED: &str = "committed";
     pub const PURGED: &str = "purged";
     pub const SNAPSHOT: &str = "snapshot";
+    /// With a number after it.
+    pub const SNAPSHOT_PART: &str = "snapshot/";
+    /// The node's singletons may still run where it was.
+    pub const HAS_MOVED: &str = "has-moved";
 }
 
 #[derive(Clone)]
 pub struct Store(Arc<Database>, Option<StoreKey>);
+
+/// The `meta` table as it was at one moment.
+pub struct Reader<'a> {
+    store: &'a Store,
+    meta: ReadOnlyTable<&'static str, &'static [u8]>,
+}
 
 /// One transaction, which is on disk before [`Store::write`] returns.
 pub struct Writer<'a> {
@@ -89,11 +100,11 @@ impl Store {
     }
 
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        let stored = self.0.begin_read()?.open_table(META)?.get_owned(key)?;
-        let decode = |bytes: &[u8]| {
-            self.decode(bytes).with_context(|| format!("cannot read the stored {key}"))
-        };
-        stored.map(|bytes| decode(bytes.value())).transpose()
+        self.read()?.get(key)
+    }
+
+    pub fn read(&self) -> Result<Reader<'_>> {
+        Ok(Reader { store: self, meta: self.0.begin_read()?.open_table(META)? })
     }
 
     /// The log entries in `range`, stopping after the one that passes `most_bytes`.
@@ -144,7 +155,26 @@ impl Store {
     }
 }
 
+impl Reader<'_> {
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let decode = |bytes: &[u8]| {
+            self.store.decode(bytes).with_context(|| format!("cannot read the stored {key}"))
+        };
+        self.meta.get_owned(key)?.map(|bytes| decode(bytes.value())).transpose()
+    }
+}
+
 impl Writer<'_> {
+    /// Of the keys that start with `prefix`, deletes all but `wanted`. Returns how many are left.
+    pub fn retain(&mut self, prefix: &str, wanted: &BTreeSet<String>) -> Result<usize> {
+        let mut left = 0;
+        self.meta.retain(|key, _| {
+            left += usize::from(wanted.contains(key));
+            wanted.contains(key) || !key.starts_with(prefix)
+        })?;
+        Ok(left)
+    }
+
     pub fn put(&mut self, key: &str, value: &impl Serialize) -> Result<()> {
         self.meta.insert(key, &*encrypt(self.key, codec::encode(value))?)?;
         Ok(())

@@ -111,8 +111,14 @@ async fn become_member(
     }
     let underlay = overlay::underlay(net.address.ip()).await.filter(|_| flaws.is_empty());
     let profile = identity::profile(&identity, &net, platform.capacity(), answer.is_ok(), underlay);
+    let has_moved =
+        !elsewhere.is_empty() || store.get(key::HAS_MOVED).map_err(unreadable)? == Some(true);
     store
-        .write(move |writer| writer.put(key::IDENTITY, &identity))
+        .write(move |writer| {
+            writer
+                .put(key::IDENTITY, &identity)
+                .and_then(|()| writer.put(key::HAS_MOVED, &has_moved))
+        })
         .await
         .context("cannot write to the store")?;
 
@@ -178,7 +184,6 @@ async fn become_member(
         Replica::start(store.clone(), net.clone(), gossip.alive.clone(), profile.failure_timeout)
             .await
             .map_err(unreadable)?;
-    let has_moved = !elsewhere.is_empty();
     Ok(Member {
         runtime: Handle::current(),
         data,

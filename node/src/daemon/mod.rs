@@ -174,7 +174,7 @@ impl Daemon {
     pub async fn run(&self, stop: impl Future) -> Result<Ending> {
         let registered = async {
             self.membership.register().await?;
-            self.log_events().await;
+            tokio::join!(self.membership.forget_move(), self.log_events());
             anyhow::Ok(Ending::Stop)
         };
         tokio::select! {

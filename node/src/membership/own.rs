@@ -10,13 +10,13 @@ use anyhow::{Result, bail};
 use mesh_core::{
     catalog::{Command, NodeCommand, Rejection},
     model::Node,
-    steward::quiet_period,
+    steward::{fencing_delay, quiet_period},
 };
 use mesh_wire::peer::Refusal;
 use tokio::time::{Instant, sleep};
 
 use super::{Membership, comeback};
-use crate::catalog::{WriteError, proposal};
+use crate::catalog::{WriteError, proposal, store::key};
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(3);
@@ -54,6 +54,16 @@ impl Membership {
                 }
             }
         }
+    }
+
+    /// For a node that has registered. Until then, a restart waits for its former lease all over again.
+    pub async fn forget_move(&self) {
+        if !matches!(self.store.get(key::HAS_MOVED), Ok(Some(true))) {
+            return;
+        }
+        let delay = self.replica.catalog().nodes.get(&self.net.me).map(|it| fencing_delay(it));
+        sleep(delay.unwrap_or_default() * 2).await;
+        let _ = self.store.write(|writer| writer.put(key::HAS_MOVED, &false)).await;
     }
 
     fn mention_former_self(&self) {

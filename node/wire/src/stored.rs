@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
-use mesh_core::ids::NodeId;
+use mesh_core::{
+    codec::Since,
+    ids::{Digest, NodeId},
+};
 use openraft::{EmptyNode, SnapshotMeta};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -24,9 +27,21 @@ pub struct Identity {
 pub struct StoredSnapshot {
     pub meta: SnapshotMeta<NodeId, EmptyNode>,
     pub catalog: ByteBuf,
+    /// The records that hold `catalog` in its place, in order.
+    pub parts: Since<2, Vec<SnapshotPart>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SnapshotPart {
+    pub digest: Digest,
+    pub number: u64,
 }
 
 impl StoredSnapshot {
+    pub fn new(meta: SnapshotMeta<NodeId, EmptyNode>, catalog: Vec<u8>) -> Self {
+        Self { meta, catalog: catalog.into(), parts: Since::default() }
+    }
+
     /// How many entries of the log it stands for.
     pub fn length(&self) -> u64 {
         self.meta.last_log_id.map_or(0, |id| id.index + 1)

@@ -21,8 +21,20 @@ fn includes(now: &Value, then: &Value) -> bool {
 
 #[test]
 fn a_data_directory_of_format_1_opens_whole() {
+    open_whole(include_bytes!("../fixtures/data-format-1.tar.gz"));
+}
+
+#[test]
+fn a_data_directory_of_format_2_opens_whole() {
+    let mesh = open_whole(include_bytes!("../fixtures/data-format-2.tar.gz"));
+    mesh.run("ls").says("suspended").says("succeeded");
+    mesh.run("logs report").says("reported");
+    mesh.run("trigger report").ok();
+}
+
+fn open_whole(archive: &[u8]) -> Mesh {
     let mut mesh = Mesh::empty(None);
-    mesh.dir.write("old.tar.gz", include_bytes!("../fixtures/data-format-1.tar.gz"));
+    mesh.dir.write("old.tar.gz", archive);
     Running::start(Command::new("tar").args(["-xzf", "old.tar.gz"]).current_dir(mesh.dir.path("")))
         .finish()
         .ok();
@@ -50,4 +62,5 @@ fn a_data_directory_of_format_1_opens_whole() {
     mesh.run("policy replay guard db").ok();
     mesh.run("rollout undo db --detach").ok();
     until("it is back at the first", || mesh.exec("db", "echo $EDITION").stdout == "1\n");
+    mesh
 }

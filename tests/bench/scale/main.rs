@@ -1,7 +1,7 @@
 //! How cost grows: each part is measured at a tenth of its size too.
 //!
 //! `cargo bench --bench scale`. Words after `--` choose: `nodes`, `services`, `readers`, `change`,
-//! `planner`, `soak`.
+//! `planner`, `soak`. `NODES` is the size of the larger mesh.
 
 #![allow(dead_code, unused_imports, reason = "the tests use the rest of the harness")]
 
@@ -26,12 +26,12 @@ use harness::{
 use serde_json::{Value, json};
 
 /// How many nodes start at once.
-const WAVE: usize = 50;
+const WAVE: usize = 10;
 
 fn main() {
     let parts: [(&str, fn()); 6] = [
         ("planner", planner::measure),
-        ("nodes", || [(25, 3), (250, 25)].into_iter().for_each(nodes)),
+        ("nodes", || [mesh_size() / 10, mesh_size()].into_iter().for_each(nodes)),
         ("services", || [100, 1000].into_iter().for_each(services)),
         ("readers", || [(30, 20), (300, 200)].into_iter().for_each(readers)),
         ("change", || [10, 1000].into_iter().for_each(one_change)),
@@ -54,7 +54,12 @@ fn starts(mesh: &Mesh) -> usize {
     std::fs::read_to_string(mesh.dir.path("marks")).unwrap_or_default().lines().count()
 }
 
-fn nodes((count, victims): (usize, usize)) {
+fn mesh_size() -> usize {
+    std::env::var("NODES").map_or(100, |it| it.parse().unwrap())
+}
+
+fn nodes(count: usize) {
+    let victims = count.div_ceil(10);
     let mut mesh = Mesh::empty(None);
     let formed = seconds(|| {
         mesh.grow("");

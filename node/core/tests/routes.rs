@@ -135,6 +135,28 @@ fn a_change_of_tasks_touches_the_routes_of_their_service_alone() {
 }
 
 #[test]
+fn an_address_may_pass_between_two_services_in_one_step() {
+    let base = mesh(12);
+    let [one, other] = ["s0", "s2"].map(|name| {
+        let mut catalog = base.clone();
+        apply(&mut catalog, Command::Scale(vec![(service(&base, name).id, 2)])).unwrap();
+        settle(&mut catalog, name);
+        catalog
+    });
+    for &me in base.nodes.keys() {
+        let (standpoint, mut tracker) =
+            (Standpoint { me, ..Standpoint::default() }, RouteTracker::default());
+        for catalog in [&one, &other, &one] {
+            tracker.follow(catalog, &mut KnownOffers::default(), &standpoint);
+            assert_eq!(
+                *tracker.routes(),
+                Routes::new(catalog, me, &BTreeMap::new(), &standpoint.heard)
+            );
+        }
+    }
+}
+
+#[test]
 fn a_change_of_an_offer_is_taken_only_by_a_node_that_has_what_it_changes() {
     let (node, mut own, mut known) = (NodeId(1), OwnOffer::new(2), KnownOffers::default());
     let mut add = |task| {

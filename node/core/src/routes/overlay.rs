@@ -151,7 +151,7 @@ impl OverlayParts {
     }
 
     /// Follows a change of one service's tasks. It gives up halfway if this node has joined or left a
-    /// network by that.
+    /// network by that, or if an address has come from a service that is yet to be followed.
     pub fn follow(
         &mut self,
         targets: &Targets,
@@ -171,6 +171,13 @@ impl OverlayParts {
         for address in old.names.clients.keys() {
             overlay.local.remove(address);
             overlay.sealed.remove(address);
+        }
+        let is_taken = |(network, address): &(String, Ipv4Addr)| {
+            overlay.local.contains(address)
+                || self.networks.get(network).is_some_and(|it| it.members.contains(address))
+        };
+        if new.members.iter().any(is_taken) {
+            return None;
         }
         let has_same_members = old.members == new.members;
         let added = self.add(targets, service, new, overlay).clone();

@@ -12,15 +12,19 @@ use tokio_util::{
 
 /// Enough to ask to join.
 pub const UNKNOWN_PEER_LIMIT: usize = 64 << 10;
+/// Most messages fit, and the buffer grows for the others.
+const BUFFER_BYTES: usize = 512;
 
 /// Ends this side of the stream.
 pub async fn write(stream: impl AsyncWrite + Unpin, message: Vec<u8>) -> io::Result<()> {
-    let frames = FramedWrite::new(stream.compat_write(), framing(MAX_MESSAGE_BYTES));
+    let frames =
+        FramedWrite::with_capacity(stream.compat_write(), framing(MAX_MESSAGE_BYTES), BUFFER_BYTES);
     stream::iter([Ok(Bytes::from(message))]).forward(frames).await
 }
 
 pub async fn read(stream: impl AsyncRead + Unpin, limit: usize) -> io::Result<Vec<u8>> {
-    let frame = FramedRead::new(stream.compat(), framing(limit)).next().await;
+    let frame =
+        FramedRead::with_capacity(stream.compat(), framing(limit), BUFFER_BYTES).next().await;
     frame.ok_or(io::ErrorKind::UnexpectedEof)?.map(Vec::from)
 }
 

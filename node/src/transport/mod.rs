@@ -4,6 +4,7 @@
 //! and their defaults drop work silently, so this module drives the connections itself.
 
 pub mod frame;
+mod multiplexer;
 
 use std::{io, net::SocketAddr, task::Poll, time::Duration};
 
@@ -19,7 +20,7 @@ use libp2p_core::{
 use libp2p_identity::{Keypair, PeerId};
 use libp2p_noise as noise;
 use libp2p_tcp as tcp;
-use libp2p_yamux as yamux;
+use multiplexer::Multiplexer;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     sync::{mpsc, oneshot},
@@ -35,7 +36,7 @@ pub fn new(key: &Keypair) -> Result<Transport> {
     Ok(tcp::tokio::Transport::new(tcp::Config::new().nodelay(true))
         .upgrade(Version::V1Lazy)
         .authenticate(noise)
-        .multiplex(yamux::Config::default())
+        .multiplex(Multiplexer::default())
         .boxed())
 }
 
@@ -77,7 +78,7 @@ pub async fn multiplex(
     io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     is_dialler: bool,
 ) -> io::Result<StreamMuxerBox> {
-    let (config, io) = (yamux::Config::default(), io.compat());
+    let (config, io) = (Multiplexer::default(), io.compat());
     let muxer =
         if is_dialler { config.upgrade_outbound(io, "") } else { config.upgrade_inbound(io, "") };
     muxer.await.map(StreamMuxerBox::new)

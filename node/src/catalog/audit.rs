@@ -11,7 +11,7 @@ use mesh_core::{
     text,
 };
 use mesh_wire::{
-    peer::{Barrier, ReadDigest, ReadSnapshot, SnapshotChunk, Survey},
+    peer::{Barrier, Call, ReadDigest, ReadSnapshot, SnapshotChunk, Survey},
     raft::Types,
     stored::StoredSnapshot,
 };
@@ -23,8 +23,6 @@ use tokio::{
 
 use super::{Replica, machine::decode_catalog, snapshot, store::key};
 
-/// Older nodes have neither call.
-const SINCE_FORMAT: u8 = 2;
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const CHUNK_BYTES: usize = 4 << 20;
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(2);
@@ -160,10 +158,8 @@ impl Replica {
     }
 
     async fn compare(&self, log_index: u64) -> Comparison {
-        let (voters, catalog) = (self.voters(), self.catalog());
-        let can_answer = |id: &&NodeId| {
-            catalog.nodes.get(*id).is_some_and(|node| node.profile.format() >= SINCE_FORMAT)
-        };
+        let voters = self.voters();
+        let can_answer = |id: &&NodeId| self.net.knows_format(**id, ReadDigest::SINCE);
         let asked: Vec<_> = voters.iter().filter(can_answer).copied().collect();
         if asked.iter().all(|id| *id == self.net.me) {
             return Comparison::Unknown;

@@ -32,6 +32,8 @@ use crate::net::{Alive, Net};
 const APPEND_TIMEOUT: Duration = Duration::from_secs(3);
 /// A larger append takes a connection of its own, so that no gossip or vote waits behind it.
 const SMALL_APPEND_BYTES: usize = 32 << 10;
+/// A node of an earlier format level would go looking for a leader.
+const FEWER_HEARTBEATS_SINCE: u8 = 2;
 
 type Sent<T, E = RaftError<NodeId>> = Result<T, RPCError<NodeId, EmptyNode, E>>;
 
@@ -133,8 +135,7 @@ impl Peer {
         !is_heartbeat_due(node, net.size(), accepted_at, clock::monotonic())
             && vouched_for.borrow().contains(&node)
             && server.get().is_some_and(is_learner)
-            // Release 1 would go looking for a leader.
-            && net.knows_format(node, 2)
+            && net.knows_format(node, FEWER_HEARTBEATS_SINCE)
     }
 }
 

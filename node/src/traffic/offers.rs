@@ -15,7 +15,7 @@ use mesh_core::{
     model::Endpoint,
     routes::{Offer, OwnOffer},
 };
-use mesh_wire::peer::{ChangeOffer, Exchange};
+use mesh_wire::peer::{Call, ChangeOffer, Exchange};
 use tokio::{
     sync::watch,
     task::{AbortHandle, JoinSet},
@@ -34,7 +34,6 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const RETRY_PAUSE_IF_SILENT: Duration = Duration::from_secs(5);
 
 pub struct Offers {
-    generation: u64,
     pub(super) net: Arc<Net>,
     pub(super) replica: Arc<Replica>,
     pub(super) alive: Alive,
@@ -49,7 +48,7 @@ impl Offers {
     pub fn new(generation: u64, net: Arc<Net>, replica: Arc<Replica>, alive: Alive) -> Self {
         let (own, (is_whole, acknowledged)) =
             (watch::Sender::new(OwnOffer::new(generation)), Default::default());
-        Self { generation, net, replica, alive, own, is_whole, acknowledged }
+        Self { net, replica, alive, own, is_whole, acknowledged }
     }
 
     /// Adds a task, or with no endpoint withdraws it.
@@ -134,20 +133,22 @@ impl Offers {
     async fn deliver(&self, node: NodeId, delivered: u64, router: &Router) -> Result<u64> {
         let (is_own, index) = (node == self.net.me, self.replica.catalog().index);
         let change = self.own.borrow().change_since(delivered);
-        if let Some(change) = change.filter(|_| delivered > 0 && self.net.knows_format(node, 2)) {
+        if let Some(change) =
+            change.filter(|_| delivered > 0 && self.net.knows_format(node, ChangeOffer::SINCE))
+        {
             let (version, call) = (change.sequence.1, ChangeOffer { change, index });
             let is_taken = match is_own {
                 true => router.receive_change(node, call).await,
-                false => self.net.call(node, call, ACKNOWLEDGEMENT_TIMEOUT).await.unwrap_or(false),
+                false => self.net.call(node, call, ACKNOWLEDGEMENT_TIMEOUT).await?,
             };
             if is_taken {
                 return Ok(version);
             }
         }
+        let offer = self.own.borrow().whole();
+        let (generation, version) = offer.sequence;
         // What it told the last daemon is lost, and it has no way to know.
-        let (offer, wants_reply) =
-            (self.own.borrow().whole(), self.generation > 1 && delivered == 0);
-        let (version, call) = (offer.sequence.1, Exchange { offer, index, wants_reply });
+        let call = Exchange { offer, index, wants_reply: generation > 1 && delivered == 0 };
         let theirs = match is_own {
             true => router.receive(node, call).await,
             false => self.net.call(node, call, ACKNOWLEDGEMENT_TIMEOUT).await?,

@@ -78,6 +78,8 @@ pub enum Lane {
 pub trait Call: Into<Request> {
     type Reply: Serialize + DeserializeOwned;
     const LANE: Lane;
+    /// The first format level whose nodes answer it.
+    const SINCE: u8 = mesh_core::codec::FIRST_FORMAT;
 }
 
 macro_rules! calls {
@@ -118,6 +120,7 @@ macro_rules! calls {
             impl Call for $name {
                 type Reply = $reply;
                 const LANE: Lane = Lane::$lane;
+                $(const SINCE: u8 = $level;)?
             }
         )+
     };

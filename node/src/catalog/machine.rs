@@ -18,7 +18,7 @@ use tokio::sync::{Mutex, watch};
 use super::{
     log::{Stored, failure, proposal_bytes},
     snapshot,
-    store::{Store, key},
+    store::{Store, key, off_thread},
 };
 
 type Meta = SnapshotMeta<NodeId, EmptyNode>;
@@ -105,12 +105,6 @@ impl Machine {
         }
         Ok(())
     }
-}
-
-async fn off_thread<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work).await?
 }
 
 /// Makes `store` hold a new mesh: `catalog` as its first snapshot, and `founder` as its one voter.

@@ -12,7 +12,7 @@ use mesh_core::{codec::FIRST_FORMAT, ids::Digest};
 use mesh_wire::stored::{SnapshotPart, StoredSnapshot};
 use serde_bytes::ByteBuf;
 
-use super::store::{Store, Writer, key};
+use super::store::{Store, Writer, key, off_thread};
 
 const PART_BYTES: usize = 32 << 10;
 const PARTS_A_WRITE: usize = 32;
@@ -32,11 +32,11 @@ pub fn read(store: &Store) -> Result<Option<StoredSnapshot>> {
 /// Until it returns, the store has the last one.
 pub async fn save(store: &Store, snapshot: StoredSnapshot) -> Result<()> {
     let reader = store.clone();
-    let cutting = tokio::task::spawn_blocking(move || {
+    let cutting = off_thread(move || {
         let last = reader.get::<StoredSnapshot>(key::SNAPSHOT)?;
-        anyhow::Ok((cut(&snapshot.catalog, last.as_ref().map_or(&[], |it| &it.parts)), snapshot))
+        Ok((cut(&snapshot.catalog, last.as_ref().map_or(&[], |it| &it.parts)), snapshot))
     });
-    let (Cut { parts, new }, mut snapshot) = cutting.await??;
+    let (Cut { parts, new }, mut snapshot) = cutting.await?;
     for batch in new.chunks(PARTS_A_WRITE) {
         let record = |(part, range): &(_, Range<usize>)| {
             (key_of(part), ByteBuf::from(&snapshot.catalog[range.clone()]))

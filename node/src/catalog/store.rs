@@ -151,7 +151,7 @@ impl Store {
         change: impl FnOnce(&mut Writer) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let Self(database, key) = self.clone();
-        tokio::task::spawn_blocking(move || transact(&database, key.as_ref(), change)).await?
+        off_thread(move || transact(&database, key.as_ref(), change)).await
     }
 }
 
@@ -208,6 +208,12 @@ impl Writer<'_> {
         self.meta.retain(|key, _| key == key::IDENTITY)?;
         self.remove_entries(..)
     }
+}
+
+pub(super) async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await?
 }
 
 fn bounds(range: impl RangeBounds<u64>) -> (Bound<u64>, Bound<u64>) {

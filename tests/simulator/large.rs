@@ -41,6 +41,8 @@ fn a_large_mesh_loses_its_dead_nodes_in_time_and_no_other() {
         world.until("every node hears every other", 20_000, |world| {
             world.hosts.iter().all(|it| it.handles().unwrap().admission.alive.borrow().len() == 39)
         });
+        let entries = world.hosts[0].replica().unwrap().last_log_index().unwrap();
+        assert!(entries < 40, "the joins took {entries} entries of the log");
         world.run_for(3000);
         let voters = world.hosts[0].replica().unwrap().voters();
         let learners =

@@ -9,7 +9,7 @@ use mesh_core::{
     catalog::{Catalog, Command, NodeCommand},
     ids::{Digest, MeshId, NodeId, ServiceName},
     model::{Flaps, Port, PortMode, Protocol, ServiceSpec, Template},
-    steward::{FailureDetector, Observations, Probe, choose_voters},
+    steward::{FailureDetector, GossipHops, Observations, Probe, choose_voters},
 };
 
 fn mesh_of(size: u8) -> Catalog {
@@ -161,4 +161,37 @@ fn no_zone_has_a_majority_of_the_voters_where_that_can_be_helped() {
         );
         assert!(chosen.contains(&leader) && choose(&chosen) == chosen);
     }
+}
+
+#[test]
+fn reviews_may_be_rare_only_while_every_node_has_just_been_heard() {
+    let (catalog, mut detector) = (mesh_of(3), FailureDetector::new(NOW, None));
+    let (heard, vouched_for) = (ids(1..=3).into_iter().map(|id| (id, NOW)).collect(), ids(1..=3));
+    let verdicts = [0, 900, 1100].map(|millis| {
+        let now = NOW + Duration::from_millis(millis);
+        let seen =
+            Observations { me: profile(1).id(), now, heard: &heard, vouched_for: &vouched_for };
+        assert!(detector.review(&catalog, &seen).is_empty());
+        detector.has_heard_all(&catalog, &seen)
+    });
+    assert_eq!(verdicts, [true, true, false]);
+}
+
+#[test]
+fn gossip_keeps_its_hops_as_the_mesh_grows_and_leaves_one_that_is_suspected() {
+    let (me, mut hops) = (NodeId(0), GossipHops::default());
+    let mut connections = |alive: &BTreeSet<NodeId>| {
+        BTreeSet::from_iter(alive.iter().map(|to| hops.choose(me, *to, alive).unwrap_or(*to)))
+    };
+    let up_to = |size| BTreeSet::from_iter((1..size).map(NodeId));
+    assert_eq!(connections(&up_to(32)), up_to(32));
+
+    let (early, mut alive) = (connections(&up_to(48)), up_to(256));
+    let late = connections(&alive);
+    assert!(late.is_superset(&early) && late.len() == 30, "{late:?}");
+
+    let hop = *late.iter().find(|it| it.0 % 16 == 1).unwrap();
+    alive.remove(&hop);
+    let after = connections(&alive);
+    assert!(!after.contains(&hop) && after.len() == 30);
 }

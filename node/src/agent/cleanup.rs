@@ -14,7 +14,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{AgentHandle, actor::ManagedTasks};
 
-const PING_INTERVAL: Duration = Duration::from_secs(1);
+const PING_INTERVAL: Duration = Duration::from_secs(2);
+/// While the engine is not as the catalog has it.
+const PING_RETRY: Duration = Duration::from_millis(500);
 const REMOVALS_AT_ONCE: usize = 2;
 /// Lets a wave of starts have the engine first.
 const CLEANUP_DELAY: Duration = Duration::from_millis(200);
@@ -52,7 +54,7 @@ impl AgentHandle {
                     .write(Command::Node(host.me, NodeCommand::Engine(answer.is_ok())))
                     .await;
             }
-            sleep(PING_INTERVAL).await;
+            sleep(if recorded == Some(answer.is_ok()) { PING_INTERVAL } else { PING_RETRY }).await;
         }
     }
 

@@ -6,6 +6,7 @@ use mesh_core::{
     catalog::{Catalog, MAX_PROPOSAL_BYTES, Proposal, Rejection, Verdict},
     codec,
     ids::{Index, NodeId},
+    steward::batching_delay,
 };
 use mesh_os::clock;
 use mesh_wire::{peer::Declined, raft::Types};
@@ -16,7 +17,7 @@ use openraft::{
 use serde_bytes::ByteBuf;
 use tokio::{
     sync::{mpsc, oneshot, watch},
-    time::{Instant, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{Applied, Replica};
@@ -45,6 +46,8 @@ struct Batch {
     proposals: Vec<(ByteBuf, Option<Sender>)>,
     /// The next proposal must be checked against a catalog that has this batch in it.
     is_closed: bool,
+    /// So must any but another join.
+    has_join: bool,
 }
 
 impl Batch {
@@ -52,9 +55,13 @@ impl Batch {
         !self.is_closed && self.proposals.iter().map(|it| it.0.len()).sum::<usize>() < BATCH_BYTES
     }
 
-    /// Adds a proposal or refuses it. One that raises the format must be first, and else comes back.
+    /// Adds a proposal or refuses it. One that must wait for the next batch comes back.
     fn add(&mut self, catalog: &Catalog, queued: Queued) -> Option<Queued> {
         let Queued { proposal, bytes, .. } = &queued;
+        let is_join = proposal.command.is_join();
+        if self.has_join && !is_join {
+            return Some(queued);
+        }
         let checked = match catalog.check(proposal, bytes[0]) {
             Ok(format) if format == catalog.format => Ok(None),
             Ok(_) if !self.proposals.is_empty() => return Some(queued),
@@ -66,7 +73,8 @@ impl Batch {
         };
         match checked {
             Ok(raise) => {
-                self.is_closed = raise.is_some() || proposal.command.affects_checks();
+                self.is_closed = raise.is_some() || proposal.command.affects_checks() && !is_join;
+                self.has_join = is_join;
                 self.proposals.extend(raise.map(|it| (codec::encode(&it).into(), None)));
                 self.proposals.push((queued.bytes, Some(queued.verdict)));
             }
@@ -86,6 +94,12 @@ pub async fn commit_batches(
     loop {
         if next.is_none() {
             let Some(first) = queue.recv().await else { return };
+            let delay = batching_delay(applied.borrow().catalog.nodes.len());
+            if let Some(delay) =
+                delay.filter(|_| first.proposal.command.is_join() && queue.is_empty())
+            {
+                sleep(delay).await;
+            }
             next = Some(first);
         }
         let Some(catalog) = whole_log_applied(&raft, &mut applied).await else {
@@ -138,6 +152,11 @@ impl Replica {
         let mut configs = metrics.membership_config.membership().get_joint_config().iter();
         metrics.state.is_leader()
             && configs.all(|voters| voters.iter().filter(lately).count() * 2 > voters.len())
+    }
+
+    /// False once Raft has stopped.
+    pub async fn until_leading(&self) -> bool {
+        self.raft.server_metrics().wait_for(|it| it.state.is_leader()).await.is_ok()
     }
 
     fn not_leader(&self) -> Declined {

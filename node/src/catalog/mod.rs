@@ -31,7 +31,7 @@ use mesh_os::clock;
 use mesh_wire::{peer::SnapshotRefusal, raft::Types};
 use openraft::{
     EmptyNode, Raft, RaftMetrics, SnapshotPolicy,
-    error::RaftError,
+    error::{Fatal, RaftError},
     raft::{
         AppendEntriesRequest, AppendEntriesResponse, InstallSnapshotRequest,
         InstallSnapshotResponse,
@@ -175,6 +175,13 @@ impl Replica {
                 return;
             }
         }
+    }
+
+    /// Why it did.
+    pub async fn until_stopped(&self) -> Option<Fatal<NodeId>> {
+        // The other metrics change with every heartbeat.
+        let _ = self.raft.server_metrics().wait_for(|_| false).await;
+        self.metrics.borrow().running_state.clone().err()
     }
 
     pub fn leader(&self) -> Option<NodeId> {

@@ -30,9 +30,17 @@ pub async fn keep_current(replica: Arc<Replica>, net: Arc<Net>, alive: Alive) {
     let (mut ordering, mut orders) = (BTreeSet::new(), FuturesUnordered::new());
     let (mut wanted, mut wanted_at) = (BTreeSet::new(), None);
     loop {
+        let tick = async {
+            replica.until_leading().await;
+            if wanted.is_empty() {
+                let _ =
+                    replica.subscribe().wait_for(|it| Some(it.catalog.index) != wanted_at).await;
+            }
+            sleep(if wanted.is_empty() { IDLE_TICK } else { TICK }).await;
+        };
         tokio::select! {
             Some(host) = orders.next() => drop(ordering.remove(&host)),
-            () = sleep(if wanted.is_empty() { IDLE_TICK } else { TICK }) => {}
+            () = tick => {}
         }
         if !replica.leads_a_quorum() || !*replica.registered.borrow() {
             // Those under way go on: one that the next leader has begun anew can record nothing.

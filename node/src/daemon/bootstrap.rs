@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use libp2p_identity::Keypair;
 use mesh_core::{
     catalog::Catalog,
-    ids::{MeshId, NodeId},
+    ids::{Index, MeshId, NodeId},
     model::Profile,
 };
 use mesh_keeper::engine::{Engine, flaws};
@@ -49,6 +49,8 @@ pub struct Member {
     pub replica: Arc<Replica>,
     pub engine: Engine,
     pub has_moved: bool,
+    /// The change of the catalog by which it has just joined.
+    pub joined_at: Option<Index>,
     /// Another node has a longer log.
     pub is_behind: bool,
 }
@@ -122,6 +124,7 @@ async fn become_member(
         .await
         .context("cannot write to the store")?;
 
+    let mut joined_at = None;
     match (known, &options.restore) {
         (Some(_), Some(_)) => bail!(
             "{} already holds a mesh; restore into an empty data directory",
@@ -169,6 +172,7 @@ async fn become_member(
             let roster = join::join(&net, &options.join, options.token()?.as_deref(), &profile)
                 .await?
                 .roster;
+            joined_at = Some(roster.index);
             net.learn(roster.clone());
             store.write(move |writer| writer.put(key::ROSTER, &roster)).await?;
             tracing::info!("joined the mesh");
@@ -197,6 +201,7 @@ async fn become_member(
         replica,
         engine,
         has_moved,
+        joined_at,
         is_behind,
     })
 }

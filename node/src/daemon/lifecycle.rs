@@ -25,15 +25,7 @@ impl Daemon {
     /// Returns once the store has failed and the disk works again. Until then the node does not
     /// vote, and keeps its tasks.
     pub(super) async fn until_store_needs_reopening(&self) {
-        let failure = self
-            .replica
-            .metrics
-            .clone()
-            .wait_for(|it| it.running_state.is_err())
-            .await
-            .ok()
-            .and_then(|it| it.running_state.clone().err());
-        let failure = match failure {
+        let failure = match self.replica.until_stopped().await {
             Some(openraft::error::Fatal::Stopped) => return std::future::pending().await,
             Some(fatal) => anyhow!(fatal),
             None => anyhow!("Raft has stopped"),

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 pub use bootstrap::Member;
-use mesh_core::model::Profile;
+use mesh_core::{ids::Index, model::Profile};
 use mesh_os::data_dir::DataDir;
 pub use options::{LogFormat, Options};
 use platform::Platform;
@@ -40,6 +40,7 @@ use crate::{
 pub struct Daemon {
     pub handles: api::Handles,
     seeds: Vec<String>,
+    joined_at: Option<Index>,
     data: DataDir,
     net: Arc<Net>,
     gossip: Gossip,
@@ -80,6 +81,7 @@ impl Daemon {
             replica,
             engine,
             has_moved,
+            joined_at,
             is_behind,
         } = member;
         let policies = PolicyLibrary::start(&data, net.clone(), replica.clone())?;
@@ -145,6 +147,7 @@ impl Daemon {
         let daemon = Arc::new(Self {
             handles: handles.clone(),
             seeds,
+            joined_at,
             data,
             net,
             gossip,
@@ -173,7 +176,7 @@ impl Daemon {
     /// Takes part in the mesh until `stop` completes, or it has a reason of its own to end.
     pub async fn run(&self, stop: impl Future) -> Result<Ending> {
         let registered = async {
-            self.membership.register().await?;
+            self.membership.register(self.joined_at).await?;
             tokio::join!(self.membership.forget_move(), self.log_events());
             anyhow::Ok(Ending::Stop)
         };

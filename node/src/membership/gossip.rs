@@ -8,20 +8,21 @@ use std::{
     time::Duration,
 };
 
-use foca::{AccumulatingRuntime, Config, Foca, NoCustomBroadcast, State, Timer};
+use foca::{AccumulatingRuntime, Config, Foca, NoCustomBroadcast, OwnedNotification, State, Timer};
+use futures::future::OptionFuture;
 use mesh_core::{
     ids::NodeId,
-    steward::{gossip_hop, is_large},
+    steward::{GossipHops, is_large},
 };
 use mesh_wire::{
     gossip::{Codec, Identity},
-    peer,
+    peer::{self, Call},
 };
-use rand::{rngs::StdRng, seq::SliceRandom};
+use rand::{rngs::StdRng, seq::IndexedRandom};
 use serde_bytes::ByteBuf;
 use tokio::{
     sync::{Semaphore, mpsc, watch},
-    time::Instant,
+    time::{Instant, sleep_until},
 };
 
 use crate::net::{Alive, Net};
@@ -46,17 +47,19 @@ impl Gossip {
         let (publisher, alive) = watch::channel(BTreeSet::new());
         let period = (failure_timeout / 10).min(Duration::from_secs(1));
         let me = Identity { node: net.me, life: (generation, 0) };
-        let outbox =
-            Outbox { net: net.clone(), in_flight: Arc::new(Semaphore::new(IN_FLIGHT)), period };
+        let outbox = Outbox { net, in_flight: Arc::new(Semaphore::new(IN_FLIGHT)), period };
         let swim = Swim {
             foca: Foca::new(me, config(period, failure_timeout), rand::make_rng(), Codec),
             output: AccumulatingRuntime::new(),
             timers: BinaryHeap::new(),
+            paused: None,
+            hops: GossipHops::default(),
             outbox: outbox.clone(),
-            net,
-            period,
+            alive: publisher,
+            listed: Vec::new(),
+            may_miss_members: true,
         };
-        tokio::spawn(swim.run(packets, publisher));
+        tokio::spawn(swim.run(packets));
         Self { inbox, outbox, alive }
     }
 
@@ -84,7 +87,7 @@ impl Outbox {
         tokio::spawn(async move {
             let (_permit, forward) = (permit, |packet| peer::ForwardGossip { to, packet });
             if let Some(hop) = hop
-                && net.call(hop, forward(packet.clone()), probe_timeout(period)).await.is_ok()
+                && net.call(hop, forward(packet.clone()), period).await.is_ok()
             {
                 return;
             }
@@ -120,79 +123,103 @@ struct Swim {
     foca: Foca<Identity, Codec, StdRng, NoCustomBroadcast>,
     output: AccumulatingRuntime<Identity>,
     timers: BinaryHeap<Reverse<(Instant, Timer<Identity>)>>,
+    /// The timer that spreads news, while there is none.
+    paused: Option<Timer<Identity>>,
+    hops: GossipHops,
     outbox: Outbox,
-    net: Arc<Net>,
-    period: Duration,
+    alive: watch::Sender<BTreeSet<NodeId>>,
+    /// The same in foca's order, in which a change is quick to see.
+    listed: Vec<NodeId>,
+    may_miss_members: bool,
 }
 
 impl Swim {
-    async fn run(
-        mut self,
-        mut packets: mpsc::Receiver<Vec<u8>>,
-        publisher: watch::Sender<BTreeSet<NodeId>>,
-    ) {
-        let mut members_changed = self.net.members_changed();
-        let mut announcements = tokio::time::interval(self.period * 2);
+    async fn run(mut self, mut packets: mpsc::Receiver<Vec<u8>>) {
+        let Outbox { net, period, .. } = self.outbox.clone();
+        let mut members_changed = net.members_changed();
+        let mut announcements = tokio::time::interval(period * 2);
         announcements.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
-            let next_timer =
-                self.timers.peek().map_or(Instant::now() + self.period, |Reverse((at, _))| *at);
+            let next_timer = self.timers.peek().map(|Reverse((at, _))| sleep_until(*at));
             let handled = tokio::select! {
                 // After a stall, the acknowledgements that came meanwhile count before any timeout.
                 biased;
                 Some(packet) = packets.recv() => self.foca.handle_data(&packet, &mut self.output),
-                () = tokio::time::sleep_until(next_timer) => match self.timers.pop() {
-                    Some(Reverse((_, timer))) => self.foca.handle_timer(timer, &mut self.output),
-                    None => Ok(()),
-                },
-                _ = announcements.tick() => self.announce(),
+                Some(()) = OptionFuture::from(next_timer) => self.fire_timer(),
+                _ = announcements.tick(), if self.may_miss_members => self.announce(),
                 Ok(()) = members_changed.changed() => self.announce(),
             };
             if let Err(error) = handled {
                 tracing::debug!("gossip: {error}");
             }
-            let alive = self.alive();
-            self.flush(&alive);
-            publisher.send_if_modified(|held| std::mem::replace(held, alive) != *held);
+            while let Some(notification) = self.output.to_notify() {
+                self.may_miss_members |= matches!(notification, OwnedNotification::MemberDown(_));
+            }
+            self.publish_alive();
+            self.schedule_timers();
+            self.send_packets();
         }
     }
 
-    fn alive(&self) -> BTreeSet<NodeId> {
-        let alive = self.foca.iter_members().filter(|member| member.state() == State::Alive);
-        alive.map(|member| member.id().node).collect()
+    fn fire_timer(&mut self) -> Result<(), foca::Error> {
+        match self.timers.pop().map(|Reverse((_, timer))| timer) {
+            Some(timer @ Timer::PeriodicGossip(_)) if self.foca.updates_backlog() == 0 => {
+                self.paused = Some(timer);
+                Ok(())
+            }
+            Some(timer) => self.foca.handle_timer(timer, &mut self.output),
+            None => Ok(()),
+        }
+    }
+
+    fn publish_alive(&mut self) {
+        let alive = || {
+            let alive = self.foca.iter_members().filter(|member| member.state() == State::Alive);
+            alive.map(|member| member.id().node)
+        };
+        if !alive().eq(self.listed.iter().copied()) {
+            self.listed = alive().collect();
+            let alive = alive().collect();
+            self.alive.send_if_modified(|held| std::mem::replace(held, alive) != *held);
+        }
     }
 
     /// Greets a few members that gossip has lost track of. An isolated foca never would.
     fn announce(&mut self) -> Result<(), foca::Error> {
-        if !rand::random_bool((ANNOUNCERS / self.foca.num_members() as f64).min(1.0)) {
+        let known: BTreeSet<_> = self.foca.iter_members().map(|member| member.id().node).collect();
+        let mut missing = self.outbox.net.peers();
+        missing.retain(|node| !known.contains(node));
+        self.may_miss_members = !missing.is_empty();
+        if !rand::random_bool((ANNOUNCERS / known.len() as f64).min(1.0)) {
             return Ok(());
         }
-        let known: BTreeSet<_> = self.foca.iter_members().map(|member| member.id().node).collect();
-        let mut missing = self.net.peers();
-        missing.retain(|node| !known.contains(node));
-        missing.shuffle(&mut rand::rng());
-        missing.truncate(ANNOUNCEMENTS);
-        missing.into_iter().try_for_each(|node| {
+        missing.sample(&mut rand::rng(), ANNOUNCEMENTS).try_for_each(|&node| {
             self.foca.announce(Identity { node, life: (0, 0) }, &mut self.output)
         })
     }
 
-    fn flush(&mut self, alive: &BTreeSet<NodeId>) {
-        while self.output.to_notify().is_some() {}
+    fn schedule_timers(&mut self) {
         // foca's own probe times are fixed, and would have every distant node suspected.
-        let wanted = self.net.round_trip().as_secs_f64() * 1.5;
-        let stretch = (wanted / probe_timeout(self.period).as_secs_f64()).max(1.0);
+        let wanted = self.outbox.net.round_trip().as_secs_f64() * 1.5;
+        let stretch = (wanted / probe_timeout(self.outbox.period).as_secs_f64()).max(1.0);
         // A packet may take two hops.
-        let stretch = if is_large(alive.len()) { stretch * 2.0 } else { stretch };
+        let stretch = if is_large(self.listed.len()) { stretch * 2.0 } else { stretch };
         while let Some((delay, timer)) = self.output.to_schedule() {
             let is_probe =
                 matches!(timer, Timer::ProbeRandomMember(_) | Timer::SendIndirectProbe { .. });
             let delay = if is_probe { delay.mul_f64(stretch) } else { delay };
             self.timers.push(Reverse((Instant::now() + delay, timer)));
         }
+        let resumed = self.paused.take_if(|_| self.foca.updates_backlog() > 0);
+        self.timers.extend(resumed.map(|timer| Reverse((Instant::now(), timer))));
+    }
+
+    fn send_packets(&mut self) {
+        let (net, alive) = (&self.outbox.net, self.alive.borrow());
         while let Some((to, packet)) = self.output.to_send() {
-            let hop = gossip_hop(self.net.me, to.node, alive).filter(|hop| {
-                self.net.knows_format(*hop, 2) && !self.net.is_connected::<peer::Gossip>(to.node)
+            let hop = self.hops.choose(net.me, to.node, &alive).filter(|hop| {
+                net.knows_format(*hop, peer::ForwardGossip::SINCE)
+                    && !net.is_connected::<peer::Gossip>(to.node)
             });
             self.outbox.send(hop, to.node, packet.to_vec().into());
         }

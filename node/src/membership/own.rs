@@ -7,8 +7,10 @@ use std::{
 };
 
 use anyhow::{Result, bail};
+use futures::future::OptionFuture;
 use mesh_core::{
     catalog::{Command, NodeCommand, Rejection},
+    ids::Index,
     model::Node,
     steward::{fencing_delay, quiet_period},
 };
@@ -26,7 +28,20 @@ const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
 impl Membership {
     /// Records this start in the catalog. The agent and the supervisors wait for that, since only
     /// then is this node's copy known to be current.
-    pub async fn register(&self) -> Result<()> {
+    ///
+    /// A node that has just joined was recorded by that, at `joined_at`.
+    pub async fn register(&self, joined_at: Option<Index>) -> Result<()> {
+        let joined = OptionFuture::from(joined_at.map(|index| self.replica.reach(index))).await;
+        let record = joined.and_then(|catalog| catalog.nodes.get(&self.net.me).cloned());
+        if record.is_none_or(|it| it.profile != self.profile) {
+            self.replica.reach(self.write_profile().await?).await;
+        }
+        self.replica.registered.send_replace(true);
+        self.mention_former_self();
+        Ok(())
+    }
+
+    async fn write_profile(&self) -> Result<Index> {
         let mut warned = false;
         loop {
             match self
@@ -34,12 +49,7 @@ impl Membership {
                 .write(Command::Node(self.net.me, NodeCommand::Register(self.profile.clone())))
                 .await
             {
-                Ok(receipt) => {
-                    self.replica.reach(receipt.index).await;
-                    self.replica.registered.send_replace(true);
-                    self.mention_former_self();
-                    return Ok(());
-                }
+                Ok(receipt) => return Ok(receipt.index),
                 Err(WriteError::Rejected(Rejection::NotFound(_))) => sleep(SURVEY_INTERVAL).await,
                 Err(WriteError::Rejected(rejection)) => {
                     bail!("the mesh refused this node: {rejection}")
@@ -83,13 +93,17 @@ impl Membership {
     /// joined while this one was away, and would be turned away as no member. It asks the `seeds` of
     /// `--join` too, as the members may all have moved.
     pub async fn look_for_leader(&self, seeds: &[String]) {
+        let mut time_left = None;
         loop {
-            sleep(SURVEY_INTERVAL).await;
+            sleep(time_left.unwrap_or(SURVEY_INTERVAL)).await;
             let beat = *self.replica.last_beat.lock();
             let patience = SURVEY_INTERVAL * 2 + quiet_period(self.net.size());
-            let is_led =
-                beat.is_some_and(|(_, at)| mesh_os::clock::monotonic().since(at) < patience);
-            if !is_led && !self.replica.leads_a_quorum() && self.net.size() > 1 {
+            let silence = match self.replica.leads_a_quorum() {
+                true => Some(Duration::ZERO),
+                false => beat.map(|(_, at)| mesh_os::clock::monotonic().since(at)),
+            };
+            time_left = silence.filter(|it| *it < patience).map(|it| patience - it);
+            if time_left.is_none() && self.net.size() > 1 {
                 comeback::survey(&self.net, seeds, SURVEY_TIMEOUT).await;
             }
         }

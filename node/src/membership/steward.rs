@@ -7,10 +7,13 @@ use std::{
     time::Duration,
 };
 
+use futures::future::{OptionFuture, join_all};
 use mesh_core::{
     catalog::{Catalog, Command, NodeCommand},
     ids::NodeId,
-    steward::{FailureDetector, Observations, Probe, can_be_forgotten, choose_voters},
+    steward::{
+        FailureDetector, Observations, Probe, batching_delay, can_be_forgotten, choose_voters,
+    },
 };
 use mesh_os::clock;
 use openraft::{ChangeMembers, EmptyNode};
@@ -49,16 +52,12 @@ async fn let_others_campaign(replica: &Replica) {
     }
 }
 
-async fn until_leading(replica: &Replica) -> bool {
-    replica.raft.server_metrics().wait_for(|it| it.state.is_leader()).await.is_ok()
-}
-
 async fn detect_failures(replica: Arc<Replica>, net: Arc<Net>, alive: Alive) {
     let (timing, me) = (replica.timing, net.me);
     let (mut detector, mut last_review) = (None, clock::monotonic());
     let mut probes = JoinSet::new();
-    while until_leading(&replica).await {
-        let now = clock::monotonic();
+    while replica.until_leading().await {
+        let (now, mut pause) = (clock::monotonic(), timing.heartbeat / 2);
         let stalled = now.since(std::mem::replace(&mut last_review, now)) > timing.election_max * 2;
         if stalled || !replica.leads_a_quorum() {
             (detector, probes) = (None, JoinSet::new());
@@ -82,15 +81,18 @@ async fn detect_failures(replica: Arc<Replica>, net: Arc<Net>, alive: Alive) {
             for probe in detector.probes(&catalog, &seen) {
                 probes.spawn(refusing_node(net.clone(), probe));
             }
+            if detector.has_heard_all(&catalog, &seen) {
+                pause = timing.heartbeat * 2;
+            }
             // An entry written without a quorum could still be committed after a partition heals.
             if !findings.is_empty() && replica.confirmed().await.is_ok() {
                 let writes = findings
                     .into_iter()
                     .map(|(node, finding)| replica.write(Command::Node(node, finding)));
-                futures::future::join_all(writes).await;
+                join_all(writes).await;
             }
         }
-        tokio::time::sleep(timing.heartbeat / 2).await;
+        tokio::time::sleep(pause).await;
     }
 }
 
@@ -103,7 +105,7 @@ async fn refusing_node(net: Arc<Net>, probe: Probe) -> Option<NodeId> {
 
 async fn keep_members(replica: Arc<Replica>, me: NodeId) {
     let (mut metrics, mut catalogs) = (replica.metrics.clone(), replica.subscribe());
-    while until_leading(&replica).await {
+    while replica.until_leading().await {
         let catalog = catalogs.borrow_and_update().catalog.clone();
         if replica.leads_a_quorum() {
             let acted = if let Some(change) = next_change(&replica, &catalog, me) {
@@ -120,9 +122,14 @@ async fn keep_members(replica: Arc<Replica>, me: NodeId) {
                 continue;
             }
         }
+        // Every answer to the leader is such a change.
+        let progress = async {
+            OptionFuture::from(batching_delay(catalog.nodes.len()).map(tokio::time::sleep)).await;
+            metrics.changed().await
+        };
         tokio::select! {
             Ok(()) = catalogs.changed() => {}
-            Ok(()) = metrics.changed() => {}
+            Ok(()) = progress => {}
             () = tokio::time::sleep(Duration::from_secs(1)) => {}
         }
     }

@@ -1,7 +1,7 @@
 //! The rules that differ between releases. They are checked before a command is proposed: replicas
 //! that each applied their own would drift apart.
 
-use super::{Catalog, Command, Rejection};
+use super::{Catalog, Command, NodeCommand, Rejection};
 use crate::{
     model::{RESERVED_PORTS, ServiceSpec},
     policy::{BUILT_IN, Hook, Module},
@@ -106,7 +106,6 @@ impl Command {
     /// Whether it changes how later commands are [checked](Catalog::check), so that it must have
     /// been applied before they are.
     pub fn affects_checks(&self) -> bool {
-        use super::NodeCommand::{Admit, Register};
         matches!(
             self,
             Self::AddPolicy { .. }
@@ -114,7 +113,12 @@ impl Command {
                 | Self::AddCredential(..)
                 | Self::RemoveCredential(_)
                 | Self::Set(_)
-                | Self::Node(_, Admit { .. } | Register(_))
-        ) || self.affects_ingress()
+        ) || self.is_join()
+            || self.affects_ingress()
+    }
+
+    /// Whether it records a node's first start, or a later one. No such command affects another's check.
+    pub fn is_join(&self) -> bool {
+        matches!(self, Self::Node(_, NodeCommand::Admit { .. } | NodeCommand::Register(_)))
     }
 }

@@ -141,6 +141,12 @@ impl FailureDetector {
         findings
     }
 
+    /// After a review of the same catalog: whether the next may wait, as no finding is near.
+    pub fn has_heard_all(&self, catalog: &Catalog, seen: &Observations) -> bool {
+        let is_heard = |node: &Node| self.silence(node, seen) < node.profile.failure_timeout / 5;
+        catalog.nodes.values().all(|node| !node.is_lost() && is_heard(node))
+    }
+
     fn silence(&self, node: &Node, seen: &Observations) -> Duration {
         if node.id == seen.me {
             return Duration::ZERO;

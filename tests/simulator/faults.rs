@@ -31,7 +31,7 @@ impl World {
         let all = Vec::from_iter(self.hosts.iter().map(|it| it.ip()));
         let (host, random, network) = (&mut self.hosts[number], &mut self.random, &self.network);
         let (own, other) = (host.ip(), *random.choice(&all).unwrap());
-        let fault = match random.u8(..25) {
+        let fault = match random.u8(..26) {
             0..3 => {
                 all.iter()
                     .flat_map(|it| [(own, *it), (*it, own)])
@@ -88,6 +88,7 @@ impl World {
             }
             17 | 18 => return self.harm_keeper(number),
             19 => return self.compact_log(number),
+            20 => return self.leave_behind(number),
             _ => return self.heal_host(number),
         };
         tracing::info!("*** {} {fault}", host.name);
@@ -128,6 +129,22 @@ impl World {
             metrics.wait_for(|it| it.snapshot >= applied).await.ok()?;
             replica.raft.trigger().purge_log(applied?.index).await.ok()
         });
+    }
+
+    /// It comes back in need of a snapshot, and may lose power as it takes one.
+    fn leave_behind(&mut self, host: usize) {
+        tracing::info!("*** {} is left behind", self.hosts[host].name);
+        self.hosts[host].kill_daemon();
+        self.history.write(&self.hosts, (host + 1) % self.hosts.len());
+        self.run_for(200);
+        (0..self.hosts.len()).for_each(|it| self.compact_log(it));
+        self.run_for(200);
+        self.hosts[host].start_within(0);
+        let deadline = clock::now() + 1000;
+        while self.hosts[host].replica().is_none() && clock::now() < deadline {
+            self.tick();
+        }
+        self.hosts[host].disk.fail_power_after(Some(self.random.u32(1..30)));
     }
 
     fn heal_host(&mut self, number: usize) {

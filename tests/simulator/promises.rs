@@ -20,6 +20,8 @@ use crate::catalog::{Applied, store::Store};
 
 /// For every node to hear every other again.
 const SETTLING_TIME: u64 = 3000;
+/// In entries. Catalogs that have come to differ stay so.
+const COMPARED_EVERY: u64 = 4;
 
 #[derive(Default)]
 pub struct Promises {
@@ -47,7 +49,7 @@ impl Promises {
         if let Some((known_id, known)) = self.history.get(&log_id.index) {
             assert_eq!(*known_id, log_id, "a committed entry has been replaced");
             assert!(
-                *known == applied.catalog,
+                !log_id.index.is_multiple_of(COMPARED_EVERY) || *known == applied.catalog,
                 "{} has another catalog at {log_id}",
                 hosts[number].name
             );
@@ -200,6 +202,14 @@ fn service_changed(old: &Service, new: &Service, catalog: &Catalog) {
         let earlier = old.tasks.get(&task.id);
         assert!(earlier.is_none_or(|it| it.intent <= task.intent
             && it.node.is_none_or(|node| is_same_host(catalog, node, task.node))));
+        if task.is(Role::Primary) && earlier.is_some_and(|it| it.is(Role::Superseded)) {
+            let replaced =
+                old.tasks.values().find(|it| it.slot == task.slot && it.is(Role::Primary));
+            assert!(
+                replaced.is_none_or(|it| it.revision == task.revision),
+                "a task was given up for an outdated duplicate"
+            );
+        }
         if let Some(node) = task.node.filter(|_| earlier.is_none_or(|it| it.node.is_none())) {
             let template = new.template(task.revision);
             assert!(

@@ -4,7 +4,10 @@ use std::{
     env, fs,
     path::{Path, PathBuf},
     process::{Command, Stdio},
-    sync::atomic::{AtomicUsize, Ordering},
+    sync::{
+        LazyLock,
+        atomic::{AtomicUsize, Ordering},
+    },
     thread,
 };
 
@@ -18,6 +21,7 @@ pub const DIGEST: &str = "digest of all traffic: ";
 pub const SECRET: &str = "correct-horse";
 const CHILD_SEED: &str = "SIMULATED_SEED";
 const CHILD_DIRECTORY: &str = "SIMULATED_IN";
+const INHERITED: [&str; 3] = ["MESHNODE_LOG", "RUST_BACKTRACE", "SEED"];
 const LONGEST_SECONDS: u32 = 1200;
 
 pub fn chosen() -> Vec<u64> {
@@ -28,6 +32,11 @@ pub fn chosen() -> Vec<u64> {
     let seeds = env::var("SEEDS").unwrap_or("2".into());
     let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
     (number(first)..number(end)).collect()
+}
+
+pub fn shows_log() -> bool {
+    static IS_ONE_SEED: LazyLock<bool> = LazyLock::new(|| env::var_os("SEED").is_some());
+    *IS_ONE_SEED
 }
 
 /// The child's own. The compiled policies are beside it.
@@ -66,7 +75,9 @@ fn run_child(test: &str, seed: u64, root: &Path, shows_log: bool) -> Result<Stri
         // Or a second thread would wait for the first with a timeout, which on this clock spins.
         .arg("--test-threads=1")
         .env_clear()
-        .envs(env::vars().filter(|(name, _)| ["MESHNODE_LOG", "RUST_BACKTRACE"].contains(&&**name)))
+        .envs(env::vars().filter(|(name, _)| INHERITED.contains(&&**name)))
+        // Or each error would have one.
+        .env("RUST_LIB_BACKTRACE", "0")
         .env(CHILD_SEED, seed.to_string())
         .env(CHILD_DIRECTORY, directory.path())
         .stdin(Stdio::null())

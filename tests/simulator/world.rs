@@ -109,7 +109,9 @@ impl World {
         clock::advance(TICK);
         self.network.deliver();
         for number in 0..self.hosts.len() {
-            let _span = tracing::info_span!("", message = %self.hosts[number].name).entered();
+            let name = &self.hosts[number].name;
+            let _span =
+                seeds::shows_log().then(|| tracing::info_span!("", message = %name).entered());
             self.hosts[number].run_daemon();
             self.promises.follow_catalog(&self.hosts, number);
             let stopped = self.hosts[number].keepers.lock().tick();

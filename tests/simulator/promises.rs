@@ -20,8 +20,6 @@ use crate::catalog::{Applied, store::Store};
 
 /// For every node to hear every other again.
 const SETTLING_TIME: u64 = 3000;
-/// In entries. Catalogs that have come to differ stay so.
-const COMPARED_EVERY: u64 = 4;
 
 #[derive(Default)]
 pub struct Promises {
@@ -49,7 +47,7 @@ impl Promises {
         if let Some((known_id, known)) = self.history.get(&log_id.index) {
             assert_eq!(*known_id, log_id, "a committed entry has been replaced");
             assert!(
-                !log_id.index.is_multiple_of(COMPARED_EVERY) || *known == applied.catalog,
+                *known == applied.catalog,
                 "{} has another catalog at {log_id}",
                 hosts[number].name
             );

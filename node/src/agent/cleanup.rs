@@ -27,16 +27,15 @@ const CLEANUP_TIMEOUT: Duration = Duration::from_secs(10);
 impl AgentHandle {
     /// Records that the engine is gone once it has been silent for `silence_limit`, and when it is back.
     pub(super) async fn watch_engine(&self, silence_limit: Duration) {
-        let (host, mut last_heard) = (&self.host, Instant::now());
+        let (host, mut silent_since) = (&self.host, None);
         let _ = host.replica.registered.subscribe().wait_for(|it| *it).await;
         loop {
+            let began = Instant::now();
             let answer = host.engine.ping(silence_limit).await;
-            if answer.is_ok() {
-                last_heard = Instant::now();
-            }
+            silent_since = silent_since.or(Some(began)).filter(|_| answer.is_err());
             let recorded = host.replica.catalog().nodes.get(&host.me).map(|node| node.has_engine);
             if recorded == Some(answer.is_err())
-                && (answer.is_ok() || last_heard.elapsed() >= silence_limit)
+                && silent_since.is_none_or(|it| it.elapsed() >= silence_limit)
             {
                 match &answer {
                     Ok(()) => {

@@ -157,6 +157,7 @@ impl Replica {
     /// False once Raft has stopped.
     pub async fn until_leading(&self) -> bool {
         self.raft.server_metrics().wait_for(|it| it.state.is_leader()).await.is_ok()
+            && self.metrics.borrow().running_state.is_ok()
     }
 
     fn not_leader(&self) -> Declined {

@@ -15,7 +15,7 @@ use mesh_core::{
     model::Endpoint,
     routes::{Offer, OwnOffer},
 };
-use mesh_wire::peer::{Call, ChangeOffer, Exchange};
+use mesh_wire::peer::{Call, ChangeOffer, Exchange, Refusal};
 use tokio::{
     sync::watch,
     task::{AbortHandle, JoinSet},
@@ -139,7 +139,11 @@ impl Offers {
             let (version, call) = (change.sequence.1, ChangeOffer { change, index });
             let is_taken = match is_own {
                 true => router.receive_change(node, call).await,
-                false => self.net.call(node, call, ACKNOWLEDGEMENT_TIMEOUT).await?,
+                false => match self.net.call(node, call, ACKNOWLEDGEMENT_TIMEOUT).await {
+                    // It may have gone back to an earlier release.
+                    Err(error) if error.is::<Refusal>() => false,
+                    reply => reply?,
+                },
             };
             if is_taken {
                 return Ok(version);

@@ -6,7 +6,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 use anyhow::Result;
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use mesh_wire::peer::{Refusal, Survey, Surveyed};
-use rand::seq::IndexedRandom;
+use rand::seq::SliceRandom;
 use tokio::time::{Instant, timeout_at};
 
 use crate::net::Net;
@@ -25,9 +25,15 @@ pub struct Findings {
 }
 
 pub async fn survey(net: &Arc<Net>, seeds: &[String], limit: Duration) -> Findings {
-    let peers: Vec<_> = net.peers().sample(&mut rand::rng(), PEERS_ASKED).copied().collect();
+    let mut peers = net.peers();
+    peers.shuffle(&mut rand::rng());
+    // Every node may be asking, and new connections would add to the load that has silenced the leader.
+    if let Some((_any, others)) = peers.split_first_mut() {
+        others.sort_by_cached_key(|it| !net.is_connected::<Survey>(*it));
+    }
     let peers = peers
         .into_iter()
+        .take(PEERS_ASKED)
         .map(|peer| net.call(peer, Survey {}, limit).map(|it| (it, false)).boxed());
     let seeds = seeds.iter().map(|seed| survey_seed(net, seed).map(|it| (it, true)).boxed());
     let mut answers: FuturesUnordered<_> = peers.chain(seeds).collect();

@@ -47,7 +47,8 @@ impl Gossip {
         let (publisher, alive) = watch::channel(BTreeSet::new());
         let period = (failure_timeout / 10).min(Duration::from_secs(1));
         let me = Identity { node: net.me, life: (generation, 0) };
-        let outbox = Outbox { net, in_flight: Arc::new(Semaphore::new(IN_FLIGHT)), period };
+        let [in_flight, bypass] = [IN_FLIGHT, 1].map(|it| Arc::new(Semaphore::new(it)));
+        let outbox = Outbox { net, in_flight, bypass, period };
         let swim = Swim {
             foca: Foca::new(me, config(period, failure_timeout), rand::make_rng(), Codec),
             output: AccumulatingRuntime::new(),
@@ -76,6 +77,8 @@ impl Gossip {
 struct Outbox {
     net: Arc<Net>,
     in_flight: Arc<Semaphore>,
+    /// Going round a hop takes a new connection, and under load every hop is slow.
+    bypass: Arc<Semaphore>,
     period: Duration,
 }
 
@@ -83,13 +86,14 @@ impl Outbox {
     /// Through `hop`, unless that is slow to take it.
     fn send(&self, hop: Option<NodeId>, to: NodeId, packet: ByteBuf) {
         let Ok(permit) = self.in_flight.clone().try_acquire_owned() else { return };
-        let (net, period) = (self.net.clone(), self.period);
+        let Self { net, period, bypass, .. } = self.clone();
         tokio::spawn(async move {
-            let (_permit, forward) = (permit, |packet| peer::ForwardGossip { to, packet });
-            if let Some(hop) = hop
-                && net.call(hop, forward(packet.clone()), period).await.is_ok()
-            {
-                return;
+            let mut permits = vec![permit];
+            if let Some(hop) = hop {
+                let forward = peer::ForwardGossip { to, packet: packet.clone() };
+                let Err(_) = net.call(hop, forward, period).await else { return };
+                let Ok(turn) = bypass.try_acquire_owned() else { return };
+                permits.push(turn);
             }
             let _ = net.call(to, peer::Gossip { packet }, period * 4).await;
         });

@@ -93,19 +93,22 @@ impl Membership {
     /// joined while this one was away, and would be turned away as no member. It asks the `seeds` of
     /// `--join` too, as the members may all have moved.
     pub async fn look_for_leader(&self, seeds: &[String]) {
-        let mut time_left = None;
+        let mut pause = SURVEY_INTERVAL;
         loop {
-            sleep(time_left.unwrap_or(SURVEY_INTERVAL)).await;
+            sleep(pause).await;
             let beat = *self.replica.last_beat.lock();
-            let patience = SURVEY_INTERVAL * 2 + quiet_period(self.net.size());
             let silence = match self.replica.leads_a_quorum() {
                 true => Some(Duration::ZERO),
                 false => beat.map(|(_, at)| mesh_os::clock::monotonic().since(at)),
             };
-            time_left = silence.filter(|it| *it < patience).map(|it| patience - it);
+            // A new leader takes the longer to reach every node, the more there are.
+            let interval = SURVEY_INTERVAL + quiet_period(self.net.size()) * 4;
+            let patience = SURVEY_INTERVAL + interval;
+            let time_left = silence.filter(|it| *it < patience).map(|it| patience - it);
             if time_left.is_none() && self.net.size() > 1 {
                 comeback::survey(&self.net, seeds, SURVEY_TIMEOUT).await;
             }
+            pause = time_left.unwrap_or(interval);
         }
     }
 

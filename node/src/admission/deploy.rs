@@ -30,16 +30,17 @@ impl Admission {
             request.services.iter_mut().for_each(|it| it.found = Default::default());
         }
         let needs_second_contract = self.replicate_modules(&request).await?;
+        let deadline = write_deadline();
         if request.services.iter().any(|it| !it.template.networking.ingress.is_empty()) {
             ingress::check_certificates(
-                &self.restrict(self.replica.fresh(write_deadline()).await?),
+                &self.restrict(self.replica.fresh(deadline).await?),
                 &request.services,
             )?;
         }
         let began = Instant::now();
         let warnings = self.preflight(&mut request.services, request.dry_run).await?;
         // The wait for silent nodes is part of a write's time. That for registries and images is not.
-        let deadline = write_deadline() - began.elapsed().min(INVENTORY_TIMEOUT);
+        let deadline = deadline + began.elapsed().saturating_sub(INVENTORY_TIMEOUT);
         let has_labels = request.services.iter().any(|it| has_traefik_labels(&it.settings.labels));
         // What to prune is decided on a copy of the catalog that has the deploy in it.
         let prune = request.prune.as_ref().map(|_| RemovalOrder::default());
@@ -71,7 +72,8 @@ impl Admission {
                 Some(&it.name.project) == request.prune.as_ref() && !deployed.contains(&it.id)
             });
             let named = others.map(|it| it.id).collect();
-            let order = self.decide_removal(&scratch, named, false, false, request.dry_run).await?;
+            let record_within = (!request.dry_run).then(|| deadline - Instant::now());
+            let order = self.decide_removal(&scratch, named, false, false, record_within).await?;
             describe(&scratch, &order, &mut changed);
             if let Command::Deploy { prune: Some(prune), .. } = &mut proposal.command {
                 *prune = order;

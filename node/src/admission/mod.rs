@@ -94,8 +94,9 @@ impl Admission {
         // Naming the actor takes the second level, and is no reason to raise the mesh to that.
         let proposal =
             &if format > FIRST_FORMAT { self.signed(proposal.clone()) } else { proposal.clone() };
-        check_growth(&catalog, proposal).await?;
+        // However long these take, that says nothing of the quorum.
         let began = Instant::now();
+        check_growth(&catalog, proposal).await?;
         let Admitted { mut warnings, decisions } =
             self.admit(&catalog, proposal, false, deadline).await?;
         let deadline = deadline + began.elapsed();

@@ -9,15 +9,17 @@ use mesh_core::{
     ids::ServiceId,
 };
 use mesh_os::clock;
+use tokio::time::{Duration, Instant};
 
 use super::Admission;
 use crate::catalog::{proposal, write_deadline};
 
 impl Admission {
     pub async fn remove(&self, request: Remove) -> Result<Changed, Failure> {
-        let began = tokio::time::Instant::now();
-        let catalog = self.replica.fresh(write_deadline()).await?;
-        let waited = began.elapsed();
+        let deadline = write_deadline();
+        let catalog = self.replica.fresh(deadline).await?;
+        // The policies' time is not the write's.
+        let time_left = deadline - Instant::now();
         let visible = self.restrict(catalog.clone());
         if let Some((holder, project)) = self.holder.as_ref().zip(request.project.as_ref()) {
             holder.credential.check_project(project)?;
@@ -37,8 +39,9 @@ impl Admission {
                 "there is no project `{project}`; `meshnode ls` lists the services"
             )));
         }
+        let record_within = (!request.dry_run).then_some(time_left);
         let order = self
-            .decide_removal(&catalog, named, request.cascade, request.force, request.dry_run)
+            .decide_removal(&catalog, named, request.cascade, request.force, record_within)
             .await?;
         let mut changed = Changed::default();
         describe(&catalog, &order, &mut changed);
@@ -50,7 +53,7 @@ impl Admission {
                 .because(format!("{unseen} has just bound to one of these; nothing was changed")));
         }
         let (removal, deadline) =
-            (self.scoped(proposal(Command::Remove(order))), write_deadline() - waited);
+            (self.scoped(proposal(Command::Remove(order))), Instant::now() + time_left);
         if self.holder.is_some() {
             catalog.preview(&removal)?;
         }
@@ -61,13 +64,14 @@ impl Admission {
         Ok(changed)
     }
 
+    /// A refusal is recorded if that can be done `record_within`.
     pub(super) async fn decide_removal(
         &self,
         catalog: &Catalog,
         named: BTreeSet<ServiceId>,
         cascade: bool,
         force: bool,
-        dry_run: bool,
+        record_within: Option<Duration>,
     ) -> Result<RemovalOrder, Failure> {
         let mut deciding = Cascade::new(catalog, named, cascade, force);
         loop {
@@ -86,9 +90,8 @@ impl Admission {
         if refusals.is_empty() {
             return Ok(order);
         }
-        if !dry_run {
-            // The refusal stands whether or not its record does.
-            let _ = self.replica.write(Command::Record(order.decisions)).await;
+        if let Some(limit) = record_within {
+            self.record(order.decisions, Instant::now() + limit).await;
         }
         let name = |id: &ServiceId| &catalog.services[id].name;
         let lines: String = refusals

@@ -7,6 +7,7 @@ use mesh_core::{
     catalog::{Command, Effect, Options, Rejection, ServiceCommand},
     codec::FIRST_FORMAT,
 };
+use tokio::time::timeout_at;
 
 use super::{Admission, contents::outdated_secrets};
 use crate::catalog::{WriteError, proposal, write_deadline};
@@ -95,7 +96,9 @@ impl Admission {
             command.push((service.id, count));
             volumes.extend(service.volumes_of_new_slots(count));
         }
-        let warnings = self.record_copies(&self.find_copies(&volumes).await, deadline).await?;
+        let copies = timeout_at(deadline, self.find_copies(&volumes)).await;
+        let copies = copies.map_err(|_| WriteError::NoQuorum(self.replica.missing_voters()))?;
+        let warnings = self.record_copies(&copies, deadline).await?;
         let changed = self.commit(&proposal(Command::Scale(command)), deadline).await?;
         Ok(Changed { warnings: [warnings, changed.warnings].concat(), ..changed })
     }

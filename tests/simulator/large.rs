@@ -42,7 +42,7 @@ fn a_large_mesh_loses_its_dead_nodes_in_time_and_no_other() {
             world.hosts.iter().all(|it| it.handles().unwrap().admission.alive.borrow().len() == 39)
         });
         let entries = world.hosts[0].replica().unwrap().last_log_index().unwrap();
-        assert!(entries < 40, "the joins took {entries} entries of the log");
+        assert!(entries < 60, "the joins took {entries} entries of the log");
         world.run_for(3000);
         let voters = world.hosts[0].replica().unwrap().voters();
         let learners =

@@ -35,7 +35,9 @@ impl Admission {
                 false => warnings.push(format!("the tasks of {halted} keep the old secret while the rollout is halted, as some nodes run an older meshnode")),
             }
         }
-        check_growth(&catalog, &proposal).await?;
+        if dry_run {
+            check_growth(&catalog, &proposal).await?;
+        }
         let (after, Receipt { services, .. }) = catalog.preview(&proposal)?;
         warnings.extend(format_warning(&catalog, &after).filter(|_| dry_run));
         if kind == ContentKind::Secret {

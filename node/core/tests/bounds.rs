@@ -6,10 +6,12 @@ use std::collections::BTreeMap;
 
 use common::*;
 use mesh_core::{
-    catalog::{Command, MAX_PROPOSAL_BYTES, Proposal, ServiceCommand},
+    catalog::{Catalog, Command, MAX_PROPOSAL_BYTES, Proposal, ServiceCommand},
     codec,
     ids::{RequestId, ServiceName},
-    model::{Cause, Failure, MAX_REPLICAS, Scale, ServiceSpec, TaskState, Template},
+    model::{
+        Cause, ContentKind, Failure, File, MAX_REPLICAS, Scale, ServiceSpec, TaskState, Template,
+    },
     planner::{self, Input, Premise, Topic},
     report::{Report, Reports, TaskReport},
 };
@@ -87,4 +89,27 @@ fn scaling_outdates_an_answer_on_the_pace_and_not_one_on_a_task() {
     };
     assert!(holds(Topic::Loss(*web.tasks.keys().next().unwrap())));
     assert!(!holds(Topic::Pace { rolling_back: false, failed: 0 }));
+}
+
+#[test]
+fn revisions_share_their_secrets_in_memory_also_after_a_snapshot() {
+    let (kind, name) = (ContentKind::Secret, String::from("key"));
+    let mut catalog = deployed(Vec::new());
+    let set = Command::SetContent { kind, name: name.clone(), bytes: b"stored".into() };
+    apply(&mut catalog, set).unwrap();
+    for version in 0..3 {
+        let mut web = spec("web", 1, version.to_string());
+        web.template.files = vec![
+            File { target: "a".into(), stored: Some((kind, name.clone())), ..File::default() },
+            File { target: "b".into(), content: b"inline".to_vec().into(), ..File::default() },
+        ];
+        apply(&mut catalog, Command::Deploy { services: vec![web], prune: None }).unwrap();
+    }
+    let restored: Catalog = codec::decode(&codec::encode(&catalog)).unwrap();
+    for catalog in [catalog, restored] {
+        let revisions = catalog.services.values().flat_map(|it| it.revisions.values());
+        let files = Vec::from_iter(revisions.flat_map(|it| &it.template.files));
+        let copies = BTreeMap::from_iter(files.iter().map(|it| (it.content.as_ptr(), &it.content)));
+        assert_eq!((files.len(), copies.len()), (6, 2), "{copies:?}");
+    }
 }

@@ -84,7 +84,7 @@ impl Reader<'_> {
             }
             match from_file.or(inline).or(from_variable) {
                 Some(content) if content.len() <= MAX_FILE_BYTES => {
-                    Ok(File { content, is_template, ..File::default() })
+                    Ok(File { content: content.into(), is_template, ..File::default() })
                 }
                 Some(_) => Err(declaration
                     .at

@@ -99,7 +99,7 @@ impl Reader<'_> {
         if let Some((_, name)) = file.stored {
             return Ok(SecretSource::Stored(name));
         }
-        String::from_utf8(file.content).map(SecretSource::Inline).map_err(|_| {
+        String::from_utf8(file.content.to_vec()).map(SecretSource::Inline).map_err(|_| {
             reference
                 .at
                 .error("this secret is not UTF-8 text; a certificate or a key must be in PEM")

@@ -311,7 +311,7 @@ fn tmpfs(entry: &Entry, spec: &mut ServiceSpec) -> Result<(), Error> {
 
 fn small_file(path: &Path) -> Option<File> {
     let metadata = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
-    let content = source::read_bytes(path, MAX_FILE_BYTES as u64).ok()?;
+    let content = source::read_bytes(path, MAX_FILE_BYTES as u64).ok()?.into();
     // As in git, so that another checkout's umask is no reason for an update. But a private file stays so.
     let mode = if metadata.mode() & 0o100 == 0 { 0o644 } else { 0o755 };
     Some(match metadata.mode() & 0o077 {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Catalog, Rejection, Submission, Write};
 use crate::{
     ids::{ServiceName, check_name},
-    model::{ContentKind, EventKind, MAX_FILE_BYTES, Service, Template},
+    model::{ContentKind, EventKind, MAX_FILE_BYTES, Service, SharedBytes, Template},
     text,
     time::Timestamp,
 };
@@ -16,7 +16,7 @@ const MAX_CONTENTS: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Content {
-    pub bytes: Vec<u8>,
+    pub bytes: SharedBytes,
     pub updated_at: Timestamp,
 }
 
@@ -86,8 +86,8 @@ impl Write {
                 format!("the mesh stores up to {MAX_CONTENTS} secrets and configs; remove one");
             return Err(Rejection::Refused(why));
         }
-        if known.is_none_or(|known| known.bytes != bytes) {
-            let content = Content { bytes: bytes.into(), updated_at: self.now };
+        if known.is_none_or(|known| *known.bytes != *bytes) {
+            let content = Content { bytes: bytes.to_vec().into(), updated_at: self.now };
             self.catalog.contents.insert(key.clone(), Arc::new(content));
             self.event(EventKind::Mesh, None, format!("{kind} {name} was set"));
         }

@@ -118,7 +118,7 @@ impl RevisionFacts {
 /// As [`Template::differences`], but it names each secret and config whose content alone is new.
 pub(super) fn changes(new: &Template, old: &Template) -> Vec<String> {
     let pairs = || new.files.iter().zip(&old.files);
-    let bare = |file: &File| File { content: Vec::new(), ..file.clone() };
+    let bare = |file: &File| File { content: Default::default(), ..file.clone() };
     let mut changes = new.differences(old);
     if new.files != old.files
         && new.files.len() == old.files.len()

@@ -43,7 +43,7 @@ impl Service {
                 .files
                 .iter_mut()
                 .filter(|it| it.stored.is_some())
-                .for_each(|it| it.content.clear());
+                .for_each(|it| it.content = Default::default());
             Some(template)
         };
         let (mut deploys, mut ran, mut newest) = (Vec::new(), None, 0);

@@ -1,7 +1,8 @@
 //! The files and the data that a task is given.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Deref};
 
+use internment::ArcIntern;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -11,13 +12,33 @@ use crate::{ids::SlotNo, words::words};
 /// Of one config or secret. Contents travel in the revision, which every node holds in memory.
 pub const MAX_FILE_BYTES: usize = 500 << 10;
 
+/// Equal ones are held in memory once, however many revisions have them and wherever they came from.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct SharedBytes(ArcIntern<Vec<u8>>);
+
+impl From<Vec<u8>> for SharedBytes {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self(ArcIntern::new(bytes))
+    }
+}
+
+impl Deref for SharedBytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
 /// A config, a secret or a small mounted file, with its content.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct File {
     /// In a container; or for a process, relative to the task's directory.
     pub target: String,
-    pub content: Vec<u8>,
+    #[schemars(with = "Vec<u8>")]
+    pub content: SharedBytes,
     /// The catalog fills in the content, from `secret set` or `config set`.
     pub stored: Option<(ContentKind, String)>,
     pub mode: u32,

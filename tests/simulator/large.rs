@@ -105,7 +105,13 @@ fn heartbeats_a_second(size: u32) -> u64 {
         for ((key, ip), interface) in nodes.iter().zip(interfaces) {
             let (listener, appends) =
                 (interface.listen(key, (*ip, PORT).into()).unwrap(), appends.clone());
-            let net = Net::new(Arc::new(interface), key, listener.address).unwrap();
+            let net = Net::new(
+                Arc::new(interface),
+                key,
+                listener.address,
+                tokio::runtime::Handle::current(),
+            )
+            .unwrap();
             net.learn(roster.clone());
             let accept = move |_, _| {
                 appends.fetch_add(1, Ordering::Relaxed);

@@ -83,7 +83,8 @@ async fn become_member(
     let network = platform.network();
     let listener = network.listen(&key, identity.listen)?;
     identity.listen = listener.address;
-    let net = Net::new(network, &key, identity::address(&identity, &options.join, before))?;
+    let address = identity::address(&identity, &options.join, before);
+    let net = Net::new(network, &key, address, platform.runtime("transfers")?)?;
     let mut findings = Findings::default();
     if let Some(roster) = known.clone() {
         net.learn(roster);

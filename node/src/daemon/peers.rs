@@ -16,8 +16,8 @@ use crate::{
     net::{Handler, reply},
 };
 
-/// Gossip and Raft are answered on the mesh's thread, where they arrive. All else goes to the
-/// calling thread's runtime, so that no load can starve those two.
+/// Gossip and Raft are answered on the thread where they arrive. All else goes to the
+/// calling thread's runtime, so that the actors' load cannot starve those two.
 pub(super) fn handler(daemon: Arc<Daemon>) -> Handler {
     let actors = Handle::current();
     Box::new(move |key, request| {

@@ -7,6 +7,8 @@ mod link;
 mod network;
 mod pool;
 mod server;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -62,6 +64,8 @@ pub struct Net {
     pub address: SocketAddr,
     pub network: Arc<dyn Network>,
     runtime: Handle,
+    /// Carries transfers and the sending of large appends, so that encrypting those holds up no heartbeat.
+    transfers: Handle,
     dialler: Mutex<Transport>,
     directory: Mutex<Directory>,
     links: Mutex<HashMap<(NodeId, Lane), Dialing>>,
@@ -73,14 +77,20 @@ pub struct Net {
 }
 
 impl Net {
-    /// Must be called on the runtime that is to carry the connections.
-    pub fn new(network: Arc<dyn Network>, key: &Keypair, address: SocketAddr) -> Result<Arc<Self>> {
+    /// Must be called on the runtime that is to carry the connections, but for those of transfers.
+    pub fn new(
+        network: Arc<dyn Network>,
+        key: &Keypair,
+        address: SocketAddr,
+        transfers: Handle,
+    ) -> Result<Arc<Self>> {
         let public = key.public().to_peer_id().to_bytes();
         Ok(Arc::new(Self {
             me: NodeId::of_key(&public),
             key: public.into(),
             address,
             runtime: Handle::current(),
+            transfers,
             dialler: Mutex::new(network.dialler(key)?),
             network,
             directory: Mutex::default(),
@@ -259,7 +269,7 @@ impl Net {
         }
         let net = self.clone();
         let dialing =
-            async move { net.dial_member(node).await.map_err(|error| format!("{error:#}")) };
+            async move { net.dial_member(node, lane).await.map_err(|error| format!("{error:#}")) };
         let dialing = self
             .runtime
             .spawn(dialing)
@@ -270,15 +280,19 @@ impl Net {
         dialing
     }
 
-    async fn dial_member(&self, node: NodeId) -> Result<Arc<Link>> {
+    async fn dial_member(&self, node: NodeId, lane: Lane) -> Result<Arc<Link>> {
         let addresses = self.directory.lock().addresses(node);
         ensure!(!addresses.is_empty(), "it is no member");
+        let carrier = match lane {
+            Lane::Control | Lane::Work => &self.runtime,
+            Lane::Bulk | Lane::Log => &self.transfers,
+        };
         let attempts = (0..).zip(addresses).map(|(position, address)| {
             Box::pin(async move {
                 if position > 0 {
                     tokio::time::sleep(HEAD_START).await;
                 }
-                let link = self.dial(address).await?;
+                let link = self.dial_on(carrier, address).await?;
                 let is_right = NodeId::of_key(&link.key) == node && self.is_member(&link.key);
                 ensure!(is_right, "another node now has the address {address}");
                 Ok(Arc::new(link))
@@ -304,13 +318,15 @@ impl Net {
     }
 
     pub async fn dial(&self, address: SocketAddr) -> Result<Link> {
+        self.dial_on(&self.runtime, address).await
+    }
+
+    async fn dial_on(&self, carrier: &Handle, address: SocketAddr) -> Result<Link> {
         let dialing = {
-            let _context = self.runtime.enter();
+            let _context = carrier.enter();
             transport::dial(&mut self.dialler.lock(), address)
         };
-        self.runtime
-            .spawn(async { dialing.await.map(|(peer, muxer)| Link::spawn(peer, muxer)) })
-            .await?
+        carrier.spawn(async { dialing.await.map(|(peer, muxer)| Link::spawn(peer, muxer)) }).await?
     }
 }
 

@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 
 use crate::transport::{self, Transport};
 
-/// Each method must be called on the runtime that is to carry the connections.
+/// Each method must be called on the runtime that is to watch the sockets.
 pub trait Network: Send + Sync {
     fn listen(&self, key: &Keypair, address: SocketAddr) -> Result<Listener>;
 

@@ -16,9 +16,13 @@ use libp2p_core::{
 use mesh_core::{codec, ids::NodeId};
 use mesh_wire::{
     MAX_MESSAGE_BYTES,
-    peer::{Envelope, Greet, Refusal, Request},
+    peer::{Envelope, Greet, Lane, Refusal, Request},
 };
-use tokio::{sync::mpsc, task::JoinSet, time::timeout};
+use tokio::{
+    sync::{Notify, mpsc},
+    task::JoinSet,
+    time::timeout,
+};
 
 use super::{Greeter, Net, link, pool::Pool, reply};
 use crate::transport::{self, HANDSHAKE_TIMEOUT, Transport, frame};
@@ -35,6 +39,8 @@ struct Connection {
     key: Arc<[u8]>,
     /// Takes the streams once a client has been admitted.
     client: OnceLock<mpsc::Sender<SubstreamBox>>,
+    /// Only its first call shows what a connection is for.
+    is_for_transfers: Notify,
 }
 
 pub async fn serve(net: Arc<Net>, mut transport: Transport, greeter: Arc<Greeter>) {
@@ -55,6 +61,7 @@ pub async fn serve(net: Arc<Net>, mut transport: Transport, greeter: Arc<Greeter
                         greeter,
                         key: peer.to_bytes().into(),
                         client: OnceLock::new(),
+                        is_for_transfers: Notify::new(),
                     };
                     Arc::new(connection).serve_if_known(muxer, unknown).await;
                 });
@@ -90,7 +97,19 @@ impl Connection {
         }
     }
 
-    async fn serve(self: Arc<Self>, mut muxer: StreamMuxerBox) {
+    async fn serve(self: Arc<Self>, muxer: StreamMuxerBox) {
+        let mut accepting = Box::pin(self.clone().accept_streams(muxer));
+        tokio::select! {
+            () = &mut accepting => return,
+            () = self.is_for_transfers.notified() => {}
+        }
+        // In a set, so that dropping this still ends the connection.
+        let mut moved = JoinSet::new();
+        moved.spawn_on(accepting, &self.net.transfers);
+        moved.join_next().await;
+    }
+
+    async fn accept_streams(self: Arc<Self>, mut muxer: StreamMuxerBox) {
         let mut answering = JoinSet::new();
         loop {
             let next = tokio::select! {
@@ -124,7 +143,12 @@ impl Connection {
         };
         let reply = match admit(net, key, &bytes) {
             Ok(Request::Greet(_)) => Some(reply::<Greet>(self.greet().await)),
-            Ok(request) => net.handle(key.clone(), request).await,
+            Ok(request) => {
+                if request.lane() == Lane::Bulk {
+                    self.is_for_transfers.notify_one();
+                }
+                net.handle(key.clone(), request).await
+            }
             Err(refusal) => Some(codec::encode(&Err::<(), _>(refusal))),
         };
         let Some(reply) = reply else { return };
@@ -134,6 +158,8 @@ impl Connection {
     async fn greet(&self) -> Result<[u8; 32], String> {
         let (proof, streams) = (self.greeter)(self.key.clone()).await?;
         self.client.set(streams).map_err(|_| "it has greeted already")?;
+        // A client may send images and volumes.
+        self.is_for_transfers.notify_one();
         Ok(proof)
     }
 }

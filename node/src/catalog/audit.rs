@@ -21,7 +21,12 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Replica, machine::decode_catalog, snapshot, store::key};
+use super::{
+    Replica,
+    machine::decode_catalog,
+    snapshot,
+    store::{key, off_thread},
+};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const CHUNK_BYTES: usize = 4 << 20;
@@ -197,13 +202,13 @@ impl Replica {
         };
         timeout(CALL_TIMEOUT, renew).await??;
         let store = self.store.clone();
-        spawn_blocking(move || {
+        off_thread(move || {
             let snapshot = snapshot::read(&store)?.context("it has none")?;
             let bytes = codec::encode(&snapshot);
             let chunk = bytes.iter().skip(call.offset as usize).take(CHUNK_BYTES).copied();
             Ok(SnapshotChunk { length: snapshot.length(), bytes: Vec::from_iter(chunk).into() })
         })
-        .await?
+        .await
     }
 
     /// If the log is to be kept, one that it goes on from.

@@ -73,7 +73,7 @@ impl Batch {
         };
         match checked {
             Ok(raise) => {
-                self.is_closed = raise.is_some() || proposal.command.affects_checks() && !is_join;
+                self.is_closed = raise.is_some() || proposal.command.affects_checks();
                 self.has_join = is_join;
                 self.proposals.extend(raise.map(|it| (codec::encode(&it).into(), None)));
                 self.proposals.push((queued.bytes, Some(queued.verdict)));

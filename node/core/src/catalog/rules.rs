@@ -113,11 +113,11 @@ impl Command {
                 | Self::AddCredential(..)
                 | Self::RemoveCredential(_)
                 | Self::Set(_)
-        ) || self.is_join()
-            || self.affects_ingress()
+        ) || self.affects_ingress()
     }
 
-    /// Whether it records a node's first start, or a later one. No such command affects another's check.
+    /// Whether it records a node's first start, or a later one. That affects the checks of all
+    /// commands but another such.
     pub fn is_join(&self) -> bool {
         matches!(self, Self::Node(_, NodeCommand::Admit { .. } | NodeCommand::Register(_)))
     }

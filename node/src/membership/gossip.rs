@@ -25,6 +25,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
+use super::suspicions::Suspicions;
 use crate::net::{Alive, Net};
 
 /// Like datagrams, packets are dropped beyond these.
@@ -54,6 +55,7 @@ impl Gossip {
             output: AccumulatingRuntime::new(),
             timers: BinaryHeap::new(),
             paused: None,
+            suspicions: Suspicions::new(failure_timeout),
             hops: GossipHops::default(),
             outbox: outbox.clone(),
             alive: publisher,
@@ -129,6 +131,7 @@ struct Swim {
     timers: BinaryHeap<Reverse<(Instant, Timer<Identity>)>>,
     /// The timer that spreads news, while there is none.
     paused: Option<Timer<Identity>>,
+    suspicions: Suspicions,
     hops: GossipHops,
     outbox: Outbox,
     alive: watch::Sender<BTreeSet<NodeId>>,
@@ -145,11 +148,13 @@ impl Swim {
         announcements.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             let next_timer = self.timers.peek().map(|Reverse((at, _))| sleep_until(*at));
+            let next_expiry = self.suspicions.next_deadline().map(sleep_until);
             let handled = tokio::select! {
                 // After a stall, the acknowledgements that came meanwhile count before any timeout.
                 biased;
                 Some(packet) = packets.recv() => self.foca.handle_data(&packet, &mut self.output),
                 Some(()) = OptionFuture::from(next_timer) => self.fire_timer(),
+                Some(()) = OptionFuture::from(next_expiry) => self.expire_suspicions(),
                 _ = announcements.tick(), if self.may_miss_members => self.announce(),
                 Ok(()) = members_changed.changed() => self.announce(),
             };
@@ -159,6 +164,7 @@ impl Swim {
             while let Some(notification) = self.output.to_notify() {
                 self.may_miss_members |= matches!(notification, OwnedNotification::MemberDown(_));
             }
+            self.suspicions.follow(self.foca.iter_members(), Instant::now());
             self.publish_alive();
             self.schedule_timers();
             self.send_packets();
@@ -174,6 +180,11 @@ impl Swim {
             Some(timer) => self.foca.handle_timer(timer, &mut self.output),
             None => Ok(()),
         }
+    }
+
+    /// Without telling the others, who may well hear those members.
+    fn expire_suspicions(&mut self) -> Result<(), foca::Error> {
+        self.foca.apply_many(self.suspicions.expired(Instant::now()), false, &mut self.output)
     }
 
     fn publish_alive(&mut self) {

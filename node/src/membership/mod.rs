@@ -6,6 +6,7 @@ pub mod join;
 mod own;
 mod recovery;
 pub mod steward;
+mod suspicions;
 
 use std::sync::{
     Arc,

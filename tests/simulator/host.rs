@@ -205,7 +205,10 @@ impl Host {
             }
             running.process.run();
         }
-        let Ok(ending) = running.ending.try_recv() else { return };
+    }
+
+    pub fn notice_exit(&mut self) {
+        let Some(Ok(ending)) = self.running.as_mut().map(|it| it.ending.try_recv()) else { return };
         self.kill_daemon();
         match ending {
             Ok(Ending::Repaired) => {

@@ -96,12 +96,18 @@ impl Promises {
         host: usize,
         Assignment { service, task, template, .. }: &Assignment,
     ) {
-        let record = self.latest.catalog.services.get(service).and_then(|it| it.tasks.get(task));
-        // A host that has joined anew stops what its former self ran, once that has a replacement.
-        let is_inherited =
-            |it: &Task| hosts[host].handles().is_some_and(|own| it.node != Some(own.net.me));
-        let is_intended = record.is_none_or(|it| {
-            it.intent == Intent::Stop || is_inherited(it) && !it.is(Role::Primary)
+        let tasks = self.latest.catalog.services.get(service).map(|it| &it.tasks);
+        let here = hosts[host].handles().map(|it| it.net.me);
+        // A host that has joined anew stops what its former self ran, once that has been replaced, or
+        // its slot's next task is to run on this very host.
+        let is_inherited = |it: &Task| here.is_some() && it.node != here;
+        let makes_way = |old: &Task| {
+            let mut others = tasks.into_iter().flat_map(|it| it.values());
+            others.any(|it| (it.slot, it.node, it.intent) == (old.slot, here, Intent::Run))
+        };
+        let is_intended = tasks.and_then(|it| it.get(task)).is_none_or(|it| {
+            it.intent == Intent::Stop
+                || is_inherited(it) && (!it.is(Role::Primary) || makes_way(it))
         });
         assert!(
             is_intended || template.command[1] == "sick",

@@ -34,7 +34,8 @@ pub fn chosen() -> Vec<u64> {
     (number(first)..number(end)).collect()
 }
 
-pub fn shows_log() -> bool {
+/// The log then names the host of each line, which takes time.
+pub fn is_one_seed() -> bool {
     static IS_ONE_SEED: LazyLock<bool> = LazyLock::new(|| env::var_os("SEED").is_some());
     *IS_ONE_SEED
 }

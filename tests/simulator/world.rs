@@ -111,9 +111,11 @@ impl World {
         for number in 0..self.hosts.len() {
             let name = &self.hosts[number].name;
             let _span =
-                seeds::shows_log().then(|| tracing::info_span!("", message = %name).entered());
+                seeds::is_one_seed().then(|| tracing::info_span!("", message = %name).entered());
             self.hosts[number].run_daemon();
+            // A daemon that is ending may be the only one to have applied what it has just acted on.
             self.promises.follow_catalog(&self.hosts, number);
+            self.hosts[number].notice_exit();
             let stopped = self.hosts[number].keepers.lock().tick();
             stopped.iter().for_each(|task| self.promises.check_stop(&self.hosts, number, task));
         }

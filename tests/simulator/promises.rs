@@ -9,8 +9,8 @@ use mesh_core::{
     agent::Assignment,
     catalog::{Catalog, Command, Proposal, Rejection},
     codec,
-    ids::NodeId,
-    model::{Course, Intent, Role, Scale, Service, Task},
+    ids::{NodeId, TaskId},
+    model::{Course, Intent, NodeRemoval, Role, Scale, Service, Task},
 };
 use mesh_wire::raft::Types;
 use openraft::{Entry, EntryPayload, LogId};
@@ -31,6 +31,8 @@ pub struct Promises {
     history: BTreeMap<u64, (LogId<NodeId>, Arc<Catalog>)>,
     /// What each host was last seen to have applied.
     checked: BTreeMap<usize, Option<LogId<NodeId>>>,
+    /// The tasks of nodes that were removed by force. Nothing waits for those to end.
+    given_up: BTreeSet<TaskId>,
 }
 
 impl Promises {
@@ -69,9 +71,10 @@ impl Promises {
         for (index, Entry { log_id, payload }) in (last + 1..).zip(entries) {
             assert_eq!(index, log_id.index, "a part of the history was never seen");
             if let EntryPayload::Normal(proposals) = payload {
-                proposals
-                    .iter()
-                    .for_each(|it| apply(&mut catalog, &codec::decode(it).unwrap(), hosts));
+                for proposal in proposals {
+                    apply(&mut catalog, &codec::decode(&proposal).unwrap(), hosts, &self.given_up);
+                    self.given_up.extend(tasks_given_up(&catalog));
+                }
             }
             self.history.insert(index, (log_id, Arc::new(catalog.clone())));
         }
@@ -125,7 +128,15 @@ impl Promises {
     }
 }
 
-fn apply(catalog: &mut Catalog, proposal: &Proposal, hosts: &[Host]) {
+fn tasks_given_up(catalog: &Catalog) -> impl Iterator<Item = TaskId> {
+    let nodes = catalog.nodes.values().filter(|it| it.removal == Some(NodeRemoval::Forced));
+    nodes.flat_map(|node| {
+        let tasks = catalog.services.values().flat_map(|it| it.tasks.values());
+        tasks.filter(|it| it.node == Some(node.id)).map(|it| it.id)
+    })
+}
+
+fn apply(catalog: &mut Catalog, proposal: &Proposal, hosts: &[Host], given_up: &BTreeSet<TaskId>) {
     let before = catalog.clone();
     let verdict = catalog.apply(proposal);
     if let Command::Plan(plan) = &proposal.command {
@@ -147,9 +158,10 @@ fn apply(catalog: &mut Catalog, proposal: &Proposal, hosts: &[Host]) {
                     before.providers_of(old.id).next().is_none(),
                     "a record went before its bindings"
                 );
+                let is_awaited =
+                    |it: &Assignment| it.service == old.id && !given_up.contains(&it.task);
                 let runs = |host: &Host| {
-                    !host.is_abandoned
-                        && host.keepers.lock().running().any(|it| it.service == old.id)
+                    !host.is_abandoned && host.keepers.lock().running().any(is_awaited)
                 };
                 assert!(
                     old.removal.unwrap().force || !hosts.iter().any(runs),

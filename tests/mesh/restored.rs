@@ -63,6 +63,22 @@ fn a_host_that_has_lost_its_key_takes_over_from_its_former_self() {
 }
 
 #[test]
+fn a_refused_removal_of_a_former_self_hands_over_nothing() {
+    let mut mesh = Mesh::of(3);
+    deploy_with_data(&mesh, mesh.service("v1", KEEPS_DATA, json!({"volumes": ["data:data"]})));
+    let (id, address) = (mesh.node(2)["id"].as_str().unwrap().to_owned(), mesh.address(2));
+    mesh.kill_host(2);
+    mesh.dir.shell("rm -r n2");
+    mesh.join_anew(2, &address);
+    let successor = || mesh.nodes().into_iter().find(|it| it["name"] == "n2" && it["id"] != id);
+    mesh.run("nodes").says(&format!("`meshnode node rm {id}` hands over"));
+    mesh.run(&format!("node rm {id}")).exits(6).says("holds the local data of app/db");
+    assert_eq!(successor().unwrap()["labels"], json!({}));
+    mesh.run(&format!("node rm --force {id}")).ok();
+    assert_eq!(successor().unwrap()["labels"], json!({"disk": "fast"}));
+}
+
+#[test]
 fn a_volume_that_turns_up_under_another_name_is_not_started_empty_elsewhere() {
     let mut mesh = Mesh::with(3, "--failure-timeout 2s");
     deploy_with_data(&mesh, mesh.service("v1", KEEPS_DATA, json!({"volumes": ["data:data"]})));

@@ -58,6 +58,11 @@ impl Admission {
         }
         let has_paths = paths.is_some_and(|(_, it)| it.missing_paths.is_empty());
         let commands = catalog.removal_of(node, force, &copies.found, has_paths)?;
+        // Or a removal that is refused would have handed over the labels.
+        let mut scratch = Catalog::clone(&catalog);
+        for command in &commands {
+            (scratch, _) = scratch.preview(&proposal(command.clone()))?;
+        }
         let mut changed = Changed::default();
         if !node.is_lost()
             && let Err(error) = self.keep_images_without(&catalog, node.id).await

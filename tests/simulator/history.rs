@@ -34,6 +34,18 @@ struct Request {
     reply: Receiver<Reply>,
 }
 
+impl Request {
+    /// Some first ask the nodes, whose answers may have far to come. The daemon goes by what it has
+    /// measured when it asks, which a frozen one does later.
+    fn allow_for_distance(&mut self, host: &Host) {
+        let asks_nodes = self.route == "POST deploy" || self.route.ends_with("remove");
+        if let Some(handles) = host.handles().filter(|_| asks_nodes) {
+            let limit = handles.net.allowing_for_distance(Duration::from_millis(ANSWER_WITHIN));
+            self.limit = self.limit.max(limit.as_millis() as u64);
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 enum Access {
     Write(String),
@@ -90,23 +102,13 @@ impl History {
         }
         let body = if body.is_null() { Vec::new() } else { body.to_string().into() };
         let Some(reply) = hosts[host].request(route, body) else { return };
-        let mut limit = ANSWER_WITHIN;
-        // These first ask the nodes, whose answers may have far to come.
-        if route == "POST deploy" || route.ends_with("remove") {
-            limit += hosts[host]
-                .handles()
-                .unwrap()
-                .net
-                .allowing_for_distance(Duration::ZERO)
-                .as_millis() as u64;
-        }
         let now = clock::now();
         self.waiting.push(Request {
             host,
             route: route.into(),
             began: now,
             waited: 0,
-            limit,
+            limit: ANSWER_WITHIN,
             last_seen: now,
             access,
             reply,
@@ -126,6 +128,7 @@ impl History {
                     let passed = now - std::mem::replace(&mut request.last_seen, now);
                     request.waited +=
                         if host.is_frozen || host.disk_stalls_until > now { 0 } else { passed };
+                    request.allow_for_distance(host);
                     assert!(
                         request.waited <= request.limit,
                         "{} took over 5 s on {}",

@@ -10,19 +10,32 @@ use mesh_core::{
 };
 
 /// Each history is a catalog, the proposals that followed, refused ones too, and the digest of the
-/// catalog that release 1 made of them. Even the words of an event are part of that.
-#[test]
-fn the_commands_of_level_1_lead_to_the_very_catalog_that_release_1_made() {
+/// catalog that the release made of them. Even the words of an event are part of that.
+///
+/// To record them for a level, run that release's black-box tests, and take the first snapshot and
+/// the log from their nodes' stores.
+fn replay(level: u8) {
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
-    let histories: Vec<_> = fs::read_dir(fixtures.join("format-1/histories")).unwrap().collect();
-    assert!(!histories.is_empty());
-    for path in histories.into_iter().map(|entry| entry.unwrap().path()) {
+    let histories = fs::read_dir(fixtures.join(format!("format-{level}/histories"))).unwrap();
+    let paths = Vec::from_iter(histories.map(|entry| entry.unwrap().path()));
+    assert!(!paths.is_empty());
+    for path in paths {
         let (first, proposals, digest): (Catalog, Vec<Proposal>, Digest) =
             codec::decode(&fs::read(&path).unwrap()).unwrap();
         let mut catalog = first.reindexed();
         proposals.iter().for_each(|proposal| _ = catalog.apply(proposal));
         assert_eq!(Digest::of(&codec::encode(&catalog)), digest, "{}", path.display());
     }
+}
+
+#[test]
+fn the_commands_of_level_1_lead_to_the_very_catalog_that_release_1_made() {
+    replay(1);
+}
+
+#[test]
+fn the_commands_of_level_2_lead_to_the_very_catalog_that_release_2_made() {
+    replay(2);
 }
 
 #[test]

@@ -28,7 +28,7 @@ use sampler::{Sample, sample};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
 
-const RELEASED: &[u8] = &[1];
+const RELEASED: &[u8] = &[1, 2];
 const SEEDS: u64 = 2000;
 
 type Encoded = Sample<Vec<u8>>;

@@ -28,7 +28,6 @@ fn an_undo_takes_consumers_back_first_runs_no_one_shot_and_is_safe_to_repeat() {
         write_release(&mesh, version, "", json!({}));
         mesh.run("deploy compose.yaml").ok().says(&format!("app: release {number}"));
     }
-    assert_eq!(mesh.json("settings get format"), 1, "plain deploys leave going back open");
     mesh.run("rollout undo -p app -m oops")
         .ok()
         .says("back to release 2")

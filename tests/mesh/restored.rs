@@ -55,7 +55,7 @@ fn a_host_that_has_lost_its_key_takes_over_from_its_former_self() {
     mesh.dir.shell("rm n2/catalog.redb");
     mesh.join_anew(2, &address);
     mesh.run("nodes").says(&format!("`meshnode node rm {id}` hands over"));
-    mesh.run(&format!("node rm --force {id}")).ok().says("raised the mesh to format 2");
+    mesh.run(&format!("node rm --force {id}")).ok();
     until_db_runs(&mesh);
     assert_eq!((mesh.journal(), &mesh.node(2)["labels"]), (before, &json!({"disk": "fast"})));
     mesh.run("rollout restart db").ok();

@@ -36,7 +36,6 @@ fn a_shadow_is_asked_and_recorded_and_changes_nothing() {
 #[test]
 fn a_memo_comes_back_with_the_next_question_and_so_do_who_asked_and_what_changed() {
     let mut mesh = Mesh::of(1);
-    mesh.run("settings set format 2").ok().says("raised the mesh to format 2");
     mesh.dir.write(
         "pace.wasm",
         wasi::answering(
@@ -67,7 +66,7 @@ fn a_memo_comes_back_with_the_next_question_and_so_do_who_asked_and_what_changed
 }
 
 #[test]
-fn a_component_of_the_second_contract_raises_the_format_and_knows_each_revisions_labels() {
+fn a_component_of_the_second_contract_knows_each_revisions_labels() {
     let mesh = Mesh::of(1);
     let policy =
         concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/policies/keep-releases/policy.wasm");
@@ -79,7 +78,7 @@ fn a_component_of_the_second_contract_raises_the_format_and_knows_each_revisions
         )
         .ok()
     };
-    deploy("v1", json!({"release": "1.0"})).says("raised the mesh to format 2");
+    deploy("v1", json!({"release": "1.0"}));
     ["v2", "v3"].into_iter().for_each(|version| _ = deploy(version, json!({})));
     let mut kept = Vec::from_iter(
         mesh.list("rollout history web").iter().map(|it| it["revision"].as_u64().unwrap()),

@@ -1,4 +1,4 @@
-//! A live mesh of release 1, upgraded and taken back node by node.
+//! A live mesh of release 2, upgraded and taken back node by node.
 
 use std::path::PathBuf;
 
@@ -8,15 +8,16 @@ use crate::harness::*;
 
 const POLICY: &[u8] = include_bytes!("../../examples/policies/two-strikes.wasm");
 
-fn release_1() -> PathBuf {
-    std::env::var_os("RELEASE_1")
-        .expect("RELEASE_1 names its binary; see tests/build-release")
+fn release_2() -> PathBuf {
+    std::env::var_os("RELEASE_2")
+        .expect("RELEASE_2 names its binary; see tests/build-release")
         .into()
 }
 
-fn mesh_of_release_1(mut mesh: Mesh, nodes: usize) -> Mesh {
-    mesh.dir.program = release_1();
+fn mesh_of_release_2(mut mesh: Mesh, nodes: usize) -> Mesh {
+    mesh.dir.program = release_2();
     mesh.populate(nodes, "");
+    mesh.run("settings set format 2").ok();
     mesh
 }
 
@@ -48,7 +49,7 @@ fn tasks(mesh: &Mesh) -> Vec<[Value; 3]> {
 
 /// Through each node, by each release's command line.
 fn assert_nothing_changes(mesh: &mut Mesh, before: &(Vec<[Value; 3]>, usize)) {
-    for (via, program) in (0..3).flat_map(|via| [(via, release_1()), (via, this_build())]) {
+    for (via, program) in (0..3).flat_map(|via| [(via, release_2()), (via, this_build())]) {
         (mesh.via, mesh.dir.program) = (via, program);
         let deployed = mesh.json("deploy compose.yaml");
         let services = deployed["services"].as_array().unwrap();
@@ -71,9 +72,9 @@ fn state(mesh: &Mesh) -> (Vec<[Value; 3]>, usize) {
 }
 
 #[test]
-#[ignore = "needs root, Docker, and the binary of release 1 in RELEASE_1"]
+#[ignore = "needs root, Docker, and the binary of release 2 in RELEASE_2"]
 fn a_live_mesh_is_upgraded_and_taken_back_and_then_deploys_rolls_back_and_fails_over() {
-    let mut mesh = mesh_of_release_1(Mesh::engines_alone(3), 3);
+    let mut mesh = mesh_of_release_2(Mesh::engines_alone(3), 3);
     mesh.dir.write("strikes.wasm", POLICY);
     mesh.run("policy add strikes strikes.wasm").ok();
     for version in ["v0", "v1"] {
@@ -84,7 +85,7 @@ fn a_live_mesh_is_upgraded_and_taken_back_and_then_deploys_rolls_back_and_fails_
     for node in 0..3 {
         mesh.restart_as(node, &this_build());
         assert_nothing_changes(&mut mesh, &before);
-        assert_eq!(formats(&mesh), [0, 1, 2].map(|other| 1 + u64::from(other <= node)));
+        assert_eq!(formats(&mesh), [0, 1, 2].map(|other| 2 + u64::from(other <= node)));
     }
 
     // Back again, now with keepers of both releases.
@@ -92,7 +93,7 @@ fn a_live_mesh_is_upgraded_and_taken_back_and_then_deploys_rolls_back_and_fails_
     mesh.run("deploy compose.yaml").ok();
     let before = state(&mesh);
     for node in 0..3 {
-        mesh.restart_as(node, &release_1());
+        mesh.restart_as(node, &release_2());
         assert_nothing_changes(&mut mesh, &before);
     }
     mesh.run("rollout restart web").ok();
@@ -103,11 +104,11 @@ fn a_live_mesh_is_upgraded_and_taken_back_and_then_deploys_rolls_back_and_fails_
         hooked[name]["pre_stop"] = json!([{"command": "echo leaving"}]);
     }
     mesh.compose(hooked);
-    mesh.run("deploy compose.yaml").ok().says("no node can go back");
+    mesh.run("deploy compose.yaml").ok();
     mesh.compose(services(&mesh, "v4", "crash"));
     mesh.run("deploy compose.yaml").exits(3).says("strike two");
     mesh.run("rollout undo boxed --to 1").ok();
-    assert_eq!(mesh.marks("start", "v0").len(), 9, "a revision of release 1 runs again");
+    assert_eq!(mesh.marks("start", "v0").len(), 9, "a revision of release 2 runs again");
     mesh.run("logs boxed --revision 4").says("leaving");
 
     let first = mesh.journal().into_iter().filter(|it| it.service == "only").collect::<Vec<_>>();
@@ -117,47 +118,42 @@ fn a_live_mesh_is_upgraded_and_taken_back_and_then_deploys_rolls_back_and_fails_
         let running = mesh.list("ps").into_iter().filter(|it| it["state"] == "running");
         running.filter(|it| it["node"] != *first[0].node).count() == 7
     });
+    mesh.via = (number(&json!(first[0].node)) + 1) % 3;
+    assert_eq!(mesh.json("settings get format"), 2, "nothing here needs a newer format");
 }
 
 #[test]
-#[ignore = "needs the binary of release 1 in RELEASE_1"]
-fn a_change_that_needs_format_2_waits_for_the_last_old_node_and_then_ends_going_back() {
-    let mut mesh = mesh_of_release_1(Mesh::empty(None), 3);
+#[ignore = "needs the binary of release 2 in RELEASE_2"]
+fn format_3_waits_for_the_last_old_node_and_then_ends_going_back() {
+    let mut mesh = mesh_of_release_2(Mesh::empty(None), 3);
     mesh.deploy("v1", "", &json!({})).ok();
     mesh.dir.program = this_build();
-    let hooked = json!({"post_start": [{"command": "true"}]});
     // First under an old leader, and then under a new one.
     for (upgraded, old) in [(1, "n0, n2 run an older"), (0, "and n2 runs an older")] {
         mesh.restart_as(upgraded, &this_build());
-        for via in 0..3 {
-            mesh.via = via;
-            mesh.deploy("v2", "", &hooked).exits(6).says(old);
-            mesh.run("deploy --dry-run compose.yaml").exits(6).says(old);
-        }
+        mesh.via = upgraded;
+        mesh.run("settings set format 3").exits(6).says(old);
     }
     mesh.restart_as(2, &this_build());
-    mesh.run("deploy --dry-run compose.yaml").ok().says("would raise the mesh to format 2");
-    let mut unbound = hooked.clone();
-    unbound["x-mesh"] = json!({"binds": ["other/missing"]});
-    mesh.deploy("v2", "", &unbound).exits(2);
-    mesh.restart_as(2, &release_1());
+    mesh.deploy("v2", "", &json!({})).ok();
+    mesh.restart_as(2, &release_2());
     mesh.restart_as(2, &this_build());
-    assert_eq!(mesh.journal().len(), 1);
 
-    mesh.deploy("v2", "", &hooked).ok().says("raised the mesh to format 2");
-    assert!(!mesh.deploy("v3", "", &hooked).ok().stderr.contains("format"));
-    mesh.run("events").says("the mesh now uses format 2");
+    mesh.run("settings set format 3").ok().says("raised the mesh to format 3");
+    mesh.run("settings set format 2").ok().says("already uses format 3");
+    assert!(!mesh.deploy("v3", "", &json!({})).ok().stderr.contains("format"));
+    mesh.run("events").says("the mesh now uses format 3");
 
     let before = mesh.journal();
     mesh.stop_daemon(2, nix::sys::signal::Signal::SIGTERM);
     mesh.dir.write("token", mesh.run("token").ok().stdout);
-    mesh.dir.program = release_1();
+    mesh.dir.program = release_2();
     let refused = mesh.run("start --data-dir n2 --socket second").exits(1).says("upgrade it");
     assert!(!refused.stderr.contains("damaged"), "{refused:?}");
     let join =
         format!("--join {} --token-file token --listen {}:0", mesh.address(0), own_address());
     mesh.run(&format!("start --data-dir n3 --socket second --name n3 {join}"))
-        .says("the mesh uses format 2");
+        .says("the mesh uses format 3");
     mesh.dir.program = this_build();
     mesh.start(2, "");
     mesh.run("deploy compose.yaml").ok().says("unchanged");
@@ -165,12 +161,12 @@ fn a_change_that_needs_format_2_waits_for_the_last_old_node_and_then_ends_going_
 }
 
 #[test]
-#[ignore = "needs the binary of release 1 in RELEASE_1"]
+#[ignore = "needs the binary of release 2 in RELEASE_2"]
 fn a_backup_of_either_release_restores_in_the_other() {
-    for (writer, reader) in [(release_1(), this_build()), (this_build(), release_1())] {
-        let mut mesh = Mesh::empty(None);
+    for (writer, reader) in [(release_2(), this_build()), (this_build(), release_2())] {
+        let mut mesh = mesh_of_release_2(Mesh::empty(None), 1);
+        mesh.restart_as(0, &writer);
         mesh.dir.program = writer;
-        mesh.grow("");
         mesh.dir.write("strikes.wasm", POLICY);
         let extra = json!({"x-mesh": {"policies": {"on-failure": "./strikes.wasm"}}});
         mesh.deploy("v1", "", &extra).ok();
@@ -188,45 +184,20 @@ fn a_backup_of_either_release_restores_in_the_other() {
 }
 
 #[test]
-#[ignore = "needs release 1"]
-fn a_gateway_gives_its_ports_up_to_a_daemon_that_goes_back_and_app_protocol_waits_for_the_upgrade()
-{
-    let mut mesh = mesh_of_release_1(Mesh::empty(None), 2);
-    let port = json!({"published": 8080, "target": 80, "app_protocol": "http"});
-    mesh.compose(json!({"web": mesh.web("v1", json!({"ports": [port]}))}));
-    mesh.run("deploy compose.yaml").ok();
-    let address = mesh.at(0, 8080);
-    let is_served = || Browser::at(address).try_get("web", &[]).is_ok();
+#[ignore = "needs the binary of release 2 in RELEASE_2"]
+fn a_policys_memo_does_not_raise_the_format_and_a_persons_command_does() {
+    let mut mesh = Mesh::empty(None);
+    mesh.dir.program = release_2();
+    mesh.grow("");
     mesh.restart_as(0, &this_build());
-    until("the gateway serves", || is_served() && mesh.gateways(0).len() == 1);
     mesh.dir.program = this_build();
-    mesh.run("deploy compose.yaml").ok().says("unchanged").says("until meshnode is upgraded on n1");
-    mesh.restart_as(0, &release_1());
-    until("release 1 serves", || mesh.gateways(0).is_empty() && is_served());
-}
+    let answer = json!({"action": "advance", "slots": 1, "reason": "", "memo": {"seen": 1}});
+    mesh.dir.write("pace.wasm", wasi::answering(answer));
+    let mut extra = json!({"x-mesh": {"policies": {"pace": "./pace.wasm"}}});
+    ["v1", "v2"].iter().for_each(|version| _ = mesh.deploy(version, "", &extra).ok());
+    mesh.run("why web").says("pace by pace.wasm");
+    assert_eq!(mesh.json("settings get format"), 1);
 
-#[test]
-#[ignore = "needs the binary of release 1 in RELEASE_1"]
-fn the_new_hooks_wait_for_the_last_old_node_and_the_old_ones_do_not() {
-    let mut mesh = mesh_of_release_1(Mesh::empty(None), 2);
-    mesh.restart_as(0, &this_build());
-    mesh.dir.program = this_build();
-    let canary = json!({"deploy": {"replicas": 2}, "x-mesh": {"policies": {"pace": "canary"}}});
-    ["v1", "v2"].iter().for_each(|version| _ = mesh.deploy(version, "", &canary).ok());
-    let keys = [
-        json!({"policies": {"judge": "regression-guard"}}),
-        json!({"policies": {"pace": {"module": "canary", "shadow": true}}}),
-        json!({"signals": {"one": {"command": "echo 1"}}}),
-    ];
-    for via in 0..2 {
-        mesh.via = via;
-        for keys in &keys {
-            mesh.deploy("v3", "", &json!({"x-mesh": keys})).exits(6).says("n1 runs an older");
-        }
-        for command in ["policy default admit restricted", "policy default pace canary --shadow"] {
-            mesh.run(command).exits(6).says("n1 runs an older");
-        }
-    }
-    mesh.restart_as(0, &release_1());
-    mesh.run("why web").ok().says("pace by canary");
+    extra["post_start"] = json!([{"command": "true"}]);
+    mesh.deploy("v3", "", &extra).ok().says("raised the mesh to format 2");
 }

@@ -8,9 +8,15 @@ use common::*;
 use mesh_core::{
     catalog::{Catalog, Command, Comparison, NodeCommand, Proposal, Rejection, compare_digests},
     codec::{self, Since},
-    ids::{Digest, NodeId, RequestId, ServiceName},
+    ids::{Digest, MeshId, NodeId, RequestId, ServiceName},
     model::{LifecycleHook, Mount, MountSource, Profile, ServiceSpec, Template},
 };
+
+fn of_release_1() -> Catalog {
+    let mut catalog = Catalog::found(MeshId(1), "token", profile(1), NOW);
+    catalog.format = 1;
+    catalog
+}
 
 fn deploy(post_start: Vec<LifecycleHook>) -> Proposal {
     let template = Template {
@@ -36,17 +42,31 @@ fn admit_old_node(catalog: &mut Catalog) -> Result<(), Rejection> {
 
 #[test]
 fn the_level_rises_with_the_first_change_that_needs_it_and_then_shuts_older_nodes_out() {
-    let (unraised, _) = deployed(Vec::new()).preview(&deploy(Vec::new())).unwrap();
+    let (unraised, _) = of_release_1().preview(&deploy(Vec::new())).unwrap();
     assert_eq!((unraised.format, codec::format_of(&unraised)), (1, 1));
 
-    let (mut raised, _) = deployed(Vec::new()).preview(&hooked()).unwrap();
+    let (mut raised, _) = of_release_1().preview(&hooked()).unwrap();
     assert_eq!((raised.format, codec::format_of(&raised)), (2, 2));
     assert!(admit_old_node(&mut raised).unwrap_err().to_string().contains("upgrade it"));
 }
 
 #[test]
+fn a_new_mesh_starts_at_the_newest_level() {
+    assert_eq!(deployed(Vec::new()).format, codec::FORMAT);
+}
+
+#[test]
+fn a_supervisors_plan_never_raises_the_level() {
+    let (catalog, _) = of_release_1().preview(&deploy(Vec::new())).unwrap();
+    let mut plan = plan(&catalog, "web").unwrap();
+    *plan.changes.replicas = Some(2);
+    let refusal = catalog.preview(&Proposal::new(RequestId(100), NOW, Command::Plan(plan)));
+    assert!(refusal.unwrap_err().to_string().contains("settings set format 2"));
+}
+
+#[test]
 fn an_older_node_holds_the_level_down_and_is_named() {
-    let mut catalog = deployed(Vec::new());
+    let mut catalog = of_release_1();
     admit_old_node(&mut catalog).unwrap();
     let Err(Rejection::Refused(why)) = catalog.preview(&hooked()) else { panic!() };
     assert!(why.contains("n2 runs an older meshnode"), "{why}");
@@ -70,7 +90,7 @@ fn a_copy_is_given_up_only_for_one_that_a_majority_of_the_voters_has() {
 
 /// A dead node of release 1 with `template` placed on it, and a new one that has its name.
 fn with_former_self(template: Template) -> (Catalog, NodeId) {
-    let mut catalog = deployed(Vec::new());
+    let mut catalog = of_release_1();
     admit_old_node(&mut catalog).unwrap();
     apply(&mut catalog, Command::Node(profile(1).id(), NodeCommand::Drain(true))).unwrap();
     let spec = ServiceSpec { name: ServiceName::new("app", "db"), template, ..Default::default() };

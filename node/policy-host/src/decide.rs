@@ -107,23 +107,20 @@ async fn run(
     }
 }
 
-/// A plan that an older node could not read would be refused for good.
+/// Only a person's command raises the mesh's format, so an answer must fit the one that it has.
 fn within_format(catalog: &Catalog, answer: Answer) -> Result<Answer, String> {
-    let older = |answer: &Answer| {
-        let needed = codec::format_of(answer);
-        catalog.nodes.values().find(|it| needed > catalog.format && it.profile.format() < needed)
-    };
-    // Release 1 took no notice of a `memo`.
-    let answer =
-        if older(&answer).is_some() { Answer { memo: Since(None), ..answer } } else { answer };
-    match older(&answer) {
-        Some(node) => Err(format!(
-            "`{}` is an answer that the meshnode on {} is too old for",
-            answer.action,
-            node.name()
-        )),
-        None => Ok(answer),
+    let fits = |answer: &Answer| codec::format_of(answer) <= catalog.format;
+    // The first format has no place for a `memo`.
+    let answer = if fits(&answer) { answer } else { Answer { memo: Since(None), ..answer } };
+    if fits(&answer) {
+        return Ok(answer);
     }
+    let needed = codec::format_of(&answer);
+    Err(format!(
+        "the answer `{}` needs format {needed}, and the mesh uses format {}; run `meshnode \
+         settings set format {needed}`",
+        answer.action, catalog.format
+    ))
 }
 
 fn utc_offset(zone: Option<&str>, at: Timestamp) -> i32 {

@@ -147,13 +147,7 @@ fn found(setup: &Setup, scenario: &Scenario) -> Result<Catalog> {
     let files =
         setup.services.iter().flat_map(|it| &it.template.files).filter_map(|it| it.stored.clone());
     let contents = files.map(|(kind, name)| Command::SetContent { kind, name, bytes: Vec::new() });
-    for command in [Command::RaiseFormat(codec::FORMAT)]
-        .into_iter()
-        .chain(joins)
-        .chain(policies)
-        .chain(defaults)
-        .chain(contents)
-    {
+    for command in joins.chain(policies).chain(defaults).chain(contents) {
         (catalog, _) =
             catalog.preview(&Proposal::new(RequestId(catalog.index), scenario.start, command))?;
     }

@@ -194,12 +194,17 @@ async fn set(
     Json((key, value)): Json<(String, String)>,
 ) -> Reply<Json<Changed>> {
     if key == "format" {
-        let level = value.trim().parse().ok().filter(|it| *it == FORMAT);
+        let level = value.trim().parse().ok().filter(|it| (1..=FORMAT).contains(it));
         let level = level.ok_or_else(|| {
             FailureKind::Invalid
-                .because(format!("cannot set format: it can only be raised to {FORMAT}"))
+                .because(format!("cannot set format: give a level from 1 to {FORMAT}"))
         })?;
-        return admission.write(|_| Ok(Command::RaiseFormat(level))).await.map(Json);
+        let mut changed = admission.write(|_| Ok(Command::RaiseFormat(level))).await?;
+        let current = admission.replica.catalog().format;
+        changed.warnings.extend((current > level).then(|| {
+            format!("the mesh already uses format {current}, and a format is never lowered")
+        }));
+        return Ok(Json(changed));
     }
     let setting = parse_setting(&key, value)
         .map_err(|why| FailureKind::Invalid.because(format!("cannot set {key}: {why}")))?;

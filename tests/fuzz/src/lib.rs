@@ -43,7 +43,6 @@ fn compose(input: &[u8]) {
     let Ok(project) = resolved.read() else { return };
     let mut catalog = Catalog::found(MeshId(1), "token", profile(), NOW);
     let deploy = Command::Deploy { services: project.services, prune: None };
-    apply(&mut catalog, Command::RaiseFormat(codec::FORMAT));
     apply(&mut catalog, deploy);
     for service in catalog.services.clone().values().filter(|it| it.slots.len() < 100) {
         let (reports, decisions, results) =

@@ -4,13 +4,13 @@
 
 use std::{collections::BTreeSet, net::IpAddr, sync::Arc, time::Duration};
 
-use imbl::{OrdMap, Vector};
+use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Catalog, Rejection, Write};
 use crate::{
     ids::Index,
-    model::{AlertKind, EventKind, Tls, push_bounded},
+    model::{AlertKind, EventKind, History, Tls},
     text,
     time::Timestamp,
 };
@@ -27,8 +27,7 @@ pub struct Certificates {
     #[serde(deserialize_with = "crate::codec::collected")]
     pub hosts: OrdMap<String, Arc<HostCertificate>>,
     /// When the latest orders began.
-    #[serde(deserialize_with = "crate::codec::collected")]
-    orders: Vector<Timestamp>,
+    orders: History<Timestamp>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -212,7 +211,7 @@ impl Write {
                     )));
                 }
                 certificates.hosts.entry(host.clone()).or_default();
-                push_bounded(&mut certificates.orders, now, ORDERS_IN_WINDOW);
+                certificates.orders.push_bounded(now, ORDERS_IN_WINDOW);
                 let record = self.order(host, *after)?;
                 (record.order, record.is_ordering, record.challenge) = (index, true, None);
                 (record.attempts, record.paused_until) =

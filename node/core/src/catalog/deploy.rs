@@ -5,15 +5,16 @@ use std::{
     sync::Arc,
 };
 
-use imbl::{OrdMap, Vector};
+use imbl::OrdMap;
 
 use super::{Effect, Rejection, RemovalOrder, Submission, Write};
 use crate::{
     codec::{FIRST_FORMAT, Since},
     ids::{RevisionNo, ServiceId, ServiceName, mix},
     model::{
-        Binding, Condition, Course, EventKind, MAX_REVISIONS, Phase, RestartCondition, Revision,
-        Role, Rollout, Scale, Service, ServiceSpec, Settings, Supervisor, TaskState, Template,
+        Binding, Condition, Course, EventKind, History, MAX_REVISIONS, Phase, RestartCondition,
+        Revision, Role, Rollout, Scale, Service, ServiceSpec, Settings, Supervisor, TaskState,
+        Template,
     },
     text,
 };
@@ -145,7 +146,7 @@ impl Write {
             equipped: new.spec.found.equipped.clone(),
             removal: None,
             last_revision: 0,
-            past_rollouts: Vector::new(),
+            past_rollouts: History::default(),
             revisions: OrdMap::new(),
             rollout: self.new_rollout(1, Course::Initial),
             rebalancing: false,
@@ -153,8 +154,8 @@ impl Write {
             slots: OrdMap::new(),
             homes: OrdMap::new(),
             tasks: OrdMap::new(),
-            ended: Vector::new(),
-            decisions: Vector::new(),
+            ended: History::default(),
+            decisions: History::default(),
             is_suspended: Since::default(),
             replacements: Since::default(),
             job: Since::default(),

@@ -1,17 +1,21 @@
-//! The catalog's format level. It rises with the first change that needs it and never by itself,
-//! since no node can go back to an earlier release afterwards.
+//! The catalog's format level. An upgraded mesh rises when a person's command first needs that, and
+//! never by itself, since no node can go back to an earlier release afterwards.
 
 use serde::{Serialize, Serializer};
 
 use super::{Catalog, Command, NodeCommand, Proposal, Receipt, Rejection, Write, rules::Rules};
 use crate::{
-    codec::{self, FIRST_FORMAT},
+    codec::{self, FIRST_FORMAT, Feature},
     ids::{NodeId, RequestId, mix},
     model::EventKind,
     text,
 };
 
 impl Catalog {
+    pub fn has(&self, feature: Feature) -> bool {
+        self.format >= feature.level()
+    }
+
     /// Checks `proposal` by this release's rules, and gives the level that the catalog must have for
     /// it, which every member supports. `encoded_at` is the level of its bytes.
     pub fn check(&self, proposal: &Proposal, encoded_at: u8) -> Result<u8, Rejection> {
@@ -27,6 +31,12 @@ impl Catalog {
         let is_refused = self.check_first_rules(&proposal.command).is_err();
         let needed = self.format.max(encoded_at).max(FIRST_FORMAT + u8::from(is_refused));
         if needed > self.format {
+            if matches!(proposal.command, Command::Plan(_) | Command::Record(_)) {
+                return Err(Rejection::Refused(format!(
+                    "this decision needs format {needed}, and only a command raises the mesh's \
+                     format; run `meshnode settings set format {needed}`"
+                )));
+            }
             self.refuse_older_nodes(needed, proposal.command.leaving_node())?;
         }
         self.check_ingress(proposal, needed)?;

@@ -7,7 +7,7 @@ use std::{
 
 use super::{Catalog, Command, Proposal, Rejection, ServiceCommand, Setting};
 use crate::{
-    codec::{FIRST_FORMAT, FORMAT},
+    codec::FIRST_FORMAT,
     ids::{RevisionNo, ServiceId},
     ingress::{self, Path, Reading, Rule, Source},
     model::{ContentKind, Protocol, SecretSource, Service, Tls, password_hashes},
@@ -92,7 +92,7 @@ impl Catalog {
         if format == FIRST_FORMAT || !proposal.command.affects_ingress() {
             return Ok(());
         }
-        let mut after = Self { format: FORMAT, ..self.clone() };
+        let mut after = Self { format, ..self.clone() };
         let Ok(receipt) = after.apply(proposal) else { return Ok(()) };
         let changed: BTreeSet<_> = receipt.services.iter().map(|it| it.id).collect();
         if let Command::Deploy { services, prune: Some(_) } = &proposal.command {

@@ -23,12 +23,7 @@ impl Service {
     pub(super) fn record_job(&mut self, job: &JobState) {
         job.clone_into(&mut self.job);
         if let Some(oldest) = job.runs.first().filter(|_| job.runs.len() == RUNS_KEPT) {
-            self.ended = self
-                .ended
-                .iter()
-                .filter(|it| it.created_at >= oldest.started_at)
-                .cloned()
-                .collect();
+            self.ended.retain(|it| it.created_at >= oldest.started_at);
         }
     }
 }

@@ -54,7 +54,7 @@ pub use contents::*;
 pub use fit::*;
 pub use format::refuse_older_nodes;
 pub use images::IMAGE_COPIES;
-use imbl::{OrdMap, OrdSet, Vector, ordmap::DiffItem};
+use imbl::{OrdMap, OrdSet, ordmap::DiffItem};
 pub use ingress::*;
 pub use moves::*;
 pub(crate) use node_index::{Grouping, NodeIndex};
@@ -70,11 +70,9 @@ pub use volumes::*;
 pub use webhooks::*;
 
 use crate::{
-    codec::{FIRST_FORMAT, Since},
+    codec::{FIRST_FORMAT, FORMAT, Since},
     ids::{Digest, Index, MeshId, NodeId, RequestId, ServiceId, ServiceName},
-    model::{
-        Binding, ContentKind, Credential, Event, EventKind, Node, Profile, Service, push_bounded,
-    },
+    model::{Binding, ContentKind, Credential, Event, EventKind, History, Node, Profile, Service},
     text,
     time::Timestamp,
 };
@@ -88,18 +86,16 @@ const RECEIPTS: usize = 64;
 pub struct Catalog {
     pub mesh: MeshId,
     /// The meshes that this one was recovered from, latest last.
-    #[serde(deserialize_with = "crate::codec::collected")]
-    pub ancestors: Vector<MeshId>,
+    pub ancestors: History<MeshId>,
     pub token: Arc<str>,
-    /// The highest format level that a change has needed. Every member supports it.
+    /// The format level that the mesh was founded at, or has been raised to. Every member supports it.
     #[serde(serialize_with = "format::at_own_level")]
     pub format: u8,
     pub index: Index,
     #[serde(deserialize_with = "crate::codec::collected")]
     pub nodes: OrdMap<NodeId, Arc<Node>>,
     /// Removed nodes, latest last. Their keys cannot join again.
-    #[serde(deserialize_with = "crate::codec::collected")]
-    pub revoked: Vector<NodeId>,
+    pub revoked: History<NodeId>,
     #[serde(deserialize_with = "crate::codec::collected")]
     pub services: OrdMap<ServiceId, Arc<Service>>,
     pub addresses: Addresses,
@@ -109,11 +105,9 @@ pub struct Catalog {
     pub contents: OrdMap<(ContentKind, String), Arc<Content>>,
     pub policies: Arc<Policies>,
     pub settings: MeshSettings,
-    #[serde(deserialize_with = "crate::codec::collected")]
-    pub events: Vector<Arc<Event>>,
+    pub events: History<Arc<Event>>,
     /// So that a write repeated after a lost answer takes effect once.
-    #[serde(deserialize_with = "crate::codec::collected")]
-    receipts: Vector<Arc<(RequestId, Receipt)>>,
+    receipts: History<Arc<(RequestId, Receipt)>>,
     pub certificates: Since<2, Certificates>,
     releases: Since<2, Releases>,
     pub webhooks: Since<2, Webhooks>,
@@ -142,7 +136,7 @@ struct Derived {
 impl Catalog {
     pub fn found(mesh: MeshId, token: &str, founder: Profile, now: Timestamp) -> Self {
         let catalog =
-            Self { mesh, token: token.into(), format: FIRST_FORMAT, index: 1, ..Self::default() };
+            Self { mesh, token: token.into(), format: FORMAT, index: 1, ..Self::default() };
         let mut write = Write::new(catalog, RequestId(mesh.0), now);
         write.event(EventKind::Mesh, None, format!("mesh {mesh} was founded"));
         write.add_node(founder);
@@ -195,7 +189,7 @@ impl Catalog {
                 | Command::Certificate(_)
                 | Command::Webhook(_, WebhookCommand::Delivered(_) | WebhookCommand::Failed(..))
         ) {
-            push_bounded(&mut self.receipts, Arc::new((*request, receipt.clone())), RECEIPTS);
+            self.receipts.push_bounded(Arc::new((*request, receipt.clone())), RECEIPTS);
         }
         Ok(receipt)
     }
@@ -392,6 +386,6 @@ impl Write {
             message: text::clip(message.as_ref(), EVENT_BYTES),
             actor: Since(self.actor.clone()),
         };
-        push_bounded(&mut self.catalog.events, Arc::new(event), EVENTS);
+        self.catalog.events.push_bounded(Arc::new(event), EVENTS);
     }
 }

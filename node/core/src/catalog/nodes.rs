@@ -7,7 +7,7 @@ use crate::{
     ids::{Digest, Index, MeshId, NodeId, ServiceId, check_name, mix},
     model::{
         AlertKind, EventKind, Flaps, Node, NodeRemoval, Presence, Profile, Service, Stray,
-        Supervisor, push_bounded,
+        Supervisor,
     },
     text,
 };
@@ -314,13 +314,13 @@ impl Write {
         self.catalog.nodes.remove(&id);
         self.catalog.volumes.forget_node(id);
         self.catalog.addresses.revoke(Holder::Node(id));
-        push_bounded(&mut self.catalog.revoked, id, REVOKED_KEYS);
+        self.catalog.revoked.push_bounded(id, REVOKED_KEYS);
         self.follow_node(id, false);
     }
 
     pub(super) fn recover(&mut self, mesh: MeshId, survivor: Profile) {
         let ancestor = std::mem::replace(&mut self.catalog.mesh, mesh);
-        push_bounded(&mut self.catalog.ancestors, ancestor, ANCESTORS);
+        self.catalog.ancestors.push_bounded(ancestor, ANCESTORS);
         self.catalog.index += 1;
         self.event(
             EventKind::Mesh,

@@ -5,13 +5,13 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use imbl::{OrdMap, Vector};
+use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Rejection, Write};
 use crate::{
     ids::{RequestId, ServiceName, check_name, mix},
-    model::{AlertKind, Course, EventKind, Phase, Service},
+    model::{AlertKind, Course, EventKind, History, Phase, Service},
     text,
     time::Timestamp,
 };
@@ -40,8 +40,7 @@ pub struct Webhook {
     pub url: String,
     pub key: Vec<u8>,
     pub kinds: BTreeSet<AlertKind>,
-    #[serde(deserialize_with = "crate::codec::collected")]
-    pub queue: Vector<Arc<Alert>>,
+    pub queue: History<Arc<Alert>>,
     /// How many alerts it never got.
     pub dropped: u64,
     /// Of the last attempt.

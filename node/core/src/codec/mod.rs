@@ -6,16 +6,18 @@
 //! A released type may grow in two ways only: by a [`Since`] field at its end, or by a variant at
 //! its end that says what level it [`needs`].
 
+mod feature;
 mod level;
 
 use bincode::config::{self, Config};
+pub use feature::Feature;
 pub use level::{Since, needs, require};
 use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 
-/// The level at which a mesh is founded.
+/// The level of the first release.
 pub const FIRST_FORMAT: u8 = 1;
-/// The highest level that this build reads and writes.
-pub const FORMAT: u8 = 2;
+/// The highest level that this build reads and writes. A new mesh starts at it.
+pub const FORMAT: u8 = 3;
 
 #[derive(Debug, thiserror::Error)]
 pub enum DecodeError {

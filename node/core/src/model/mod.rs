@@ -5,6 +5,7 @@ mod binding;
 mod container;
 mod difference;
 mod event;
+mod history;
 mod image;
 mod ingress;
 mod network;
@@ -26,6 +27,7 @@ pub use binding::*;
 pub use container::*;
 pub use difference::*;
 pub use event::*;
+pub use history::*;
 pub use image::*;
 pub use ingress::*;
 pub use network::*;
@@ -42,11 +44,3 @@ pub use task::*;
 pub use template::*;
 
 pub use crate::policy::{Cause, DeleteAction, DuplicateAction, FailureAction, Reschedule};
-
-/// Appends to a history, dropping its oldest entries beyond `limit`.
-pub(crate) fn push_bounded<T: Clone>(history: &mut imbl::Vector<T>, entry: T, limit: usize) {
-    history.push_back(entry);
-    while history.len() > limit {
-        history.pop_front();
-    }
-}

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Resources;
 use crate::{
-    codec::{FIRST_FORMAT, FORMAT, Since},
+    codec::{FIRST_FORMAT, FORMAT, Feature, Since},
     ids::{Index, NodeId, TaskId},
     time::Timestamp,
 };
@@ -69,6 +69,10 @@ impl Profile {
     /// gone back to that release would do so, and then be refused.
     pub fn format(&self) -> u8 {
         split_version(&self.version).1.max(self.max_format)
+    }
+
+    pub fn supports(&self, feature: Feature) -> bool {
+        self.format() >= feature.level()
     }
 
     pub fn id(&self) -> NodeId {

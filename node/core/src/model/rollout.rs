@@ -5,11 +5,10 @@ use std::{
     time::Duration,
 };
 
-use imbl::Vector;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Failure;
+use super::{Failure, History};
 use crate::{
     codec::Since,
     ids::{Index, RevisionNo, SlotNo, TaskId},
@@ -40,8 +39,7 @@ pub struct Rollout {
     pub failed: BTreeSet<SlotNo>,
     pub failed_before_rollback: u32,
     /// The latest few, for people to read.
-    #[serde(deserialize_with = "crate::codec::collected")]
-    pub incidents: Vector<Incident>,
+    pub incidents: History<Incident>,
     /// How far a first deployment has come, for those that depend on it.
     pub reached: Milestone,
     /// When it was given up, so that dependents can tell whether that concerns them.
@@ -186,7 +184,7 @@ impl Rollout {
             steps: Steps::default(),
             failed: BTreeSet::new(),
             failed_before_rollback: 0,
-            incidents: Vector::new(),
+            incidents: History::default(),
             reached: Milestone::Nothing,
             given_up_at: None,
             cleaned: false,

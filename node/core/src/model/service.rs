@@ -6,12 +6,12 @@ use std::{
     time::Duration,
 };
 
-use imbl::{OrdMap, Vector};
+use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Binding, Condition, Course, EndedTask, JobState, Login, OneOff, PastRollout, Phase, Reschedule,
-    Rollout, RolloutConfig, RolloutState, Scale, Settings, Task, Template, push_bounded,
+    Binding, Condition, Course, EndedTask, History, JobState, Login, OneOff, PastRollout, Phase,
+    Reschedule, Rollout, RolloutConfig, RolloutState, Scale, Settings, Task, Template,
 };
 use crate::{
     codec::{FIRST_FORMAT, Since},
@@ -47,8 +47,7 @@ pub struct Service {
     pub equipped: BTreeSet<NodeId>,
     pub removal: Option<Removal>,
     pub last_revision: RevisionNo,
-    #[serde(deserialize_with = "crate::codec::collected")]
-    pub past_rollouts: Vector<PastRollout>,
+    pub past_rollouts: History<PastRollout>,
 
     // Begun by commands, and carried on by plans.
     #[serde(deserialize_with = "crate::codec::collected")]
@@ -68,10 +67,8 @@ pub struct Service {
     pub homes: OrdMap<SlotNo, NodeId>,
     #[serde(deserialize_with = "crate::codec::collected")]
     pub tasks: OrdMap<TaskId, Task>,
-    #[serde(deserialize_with = "crate::codec::collected")]
-    pub ended: Vector<EndedTask>,
-    #[serde(deserialize_with = "crate::codec::collected")]
-    pub decisions: Vector<Arc<Decision>>,
+    pub ended: History<EndedTask>,
+    pub decisions: History<Arc<Decision>>,
 
     /// It runs no task, whatever its scale.
     pub is_suspended: Since<2, bool>,
@@ -242,7 +239,7 @@ impl Service {
         if old.is_active() {
             old.phase = Phase::Superseded;
         }
-        push_bounded(&mut self.past_rollouts, old.summary(), PAST_ROLLOUTS);
+        self.past_rollouts.push_bounded(old.summary(), PAST_ROLLOUTS);
     }
 
     /// Whether its latest rollout is one that `judge` has a say in.
@@ -304,6 +301,6 @@ impl Service {
 
     pub(crate) fn delete_revision(&mut self, number: RevisionNo) {
         self.revisions.remove(&number);
-        self.ended = self.ended.iter().filter(|task| task.revision != number).cloned().collect();
+        self.ended.retain(|task| task.revision != number);
     }
 }

@@ -4,10 +4,7 @@ use std::time::Duration;
 
 use super::{Draft, Topic, Waiting, placement::Where};
 use crate::{
-    model::{
-        AlertKind, Cause, Course, EventKind, Failure, Incident, Phase, Role, Task, TaskState,
-        push_bounded,
-    },
+    model::{AlertKind, Cause, Course, EventKind, Failure, Incident, Phase, Role, Task, TaskState},
     policy::{Action, Answer, FailureQuestion, Hook, PastFailure, Question, RevisionHealth},
     text,
 };
@@ -181,7 +178,7 @@ impl Draft<'_> {
             node,
             failure,
         };
-        push_bounded(incidents, incident, INCIDENTS);
+        incidents.push_bounded(incident, INCIDENTS);
     }
 
     fn follow(&mut self, task: &Task, Answer { action, reason, .. }: Answer) {

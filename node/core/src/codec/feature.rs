@@ -1,0 +1,24 @@
+//! What each format level adds. Code asks for a feature, and never for a number.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Feature {
+    /// Traffic between hosts is encrypted unless an admin turns that off.
+    DefaultEncryption,
+    /// An operation's outcome is recorded for the command that waits on it.
+    OperationOutcomes,
+    /// Names that are shared across the mesh record their project.
+    ProjectIsolation,
+    /// The catalog remembers data that was lost with a node, and the age of each unused copy.
+    VolumeSafety,
+}
+
+impl Feature {
+    pub const fn level(self) -> u8 {
+        match self {
+            Self::DefaultEncryption => 3,
+            Self::OperationOutcomes => 3,
+            Self::ProjectIsolation => 3,
+            Self::VolumeSafety => 3,
+        }
+    }
+}

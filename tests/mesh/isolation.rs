@@ -1,0 +1,1 @@
+//! One project cannot reach another, or the host.

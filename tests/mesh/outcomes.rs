@@ -1,0 +1,1 @@
+//! A command reports what happened, and ends.

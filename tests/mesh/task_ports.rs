@@ -1,0 +1,1 @@
+//! Only members reach a port that the file does not publish.

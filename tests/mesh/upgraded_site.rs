@@ -1,0 +1,1 @@
+//! A live site of release 2 is upgraded and encrypted under traffic.

@@ -16,6 +16,7 @@ use mesh_core::{
 use super::{
     exit::Exit,
     output::{self, say},
+    progress::Progress,
     volume,
     wait::{WaitOptions, Waiter},
 };
@@ -119,9 +120,15 @@ fn describe(step: &DrainStep) -> String {
 }
 
 async fn until_vacated(client: &Client, name: &str, is_leaving: bool) -> Result<Exit> {
-    let mut told = None;
+    let (mut told, mut progress) = (None, Progress::new(false));
     loop {
-        let nodes: Vec<NodeView> = client.get("nodes").await?;
+        let response = client.read("nodes").await?;
+        // An old copy of the catalog may lack the drain, or a task.
+        if !is_leaving && response.headers().contains_key(mesh_api::STALE_HEADER) {
+            tokio::time::sleep(POLL_INTERVAL).await;
+            continue;
+        }
+        let nodes: Vec<NodeView> = mesh_api::client::json(response).await?;
         let Some(node) = nodes.into_iter().find(|it| it.name == name || it.id.to_string() == name)
         else {
             say(format_args!("{name}: removed"));
@@ -153,7 +160,13 @@ async fn until_vacated(client: &Client, name: &str, is_leaving: bool) -> Result<
         if told.replace(left) != Some(left) {
             say(format_args!("{name}: {} to move", text::count(left, "task")));
         }
-        if let Some(reasons) = all_stuck(client, &tasks, is_lost).await {
+        let statuses = statuses_of(client, &tasks).await.unwrap_or_default();
+        for (service, status) in &statuses {
+            if let Some(reason) = status.waiting_for.first() {
+                progress.show(service, format!("{service}: waiting for {reason}"));
+            }
+        }
+        if let Some(reasons) = all_stuck(statuses, is_lost) {
             reasons.iter().for_each(output::note);
             let steps = preview(client, name).await.unwrap_or_default();
             steps.iter().filter(|it| it.volume.is_some()).map(describe).for_each(output::note);
@@ -163,14 +176,25 @@ async fn until_vacated(client: &Client, name: &str, is_leaving: bool) -> Result<
     }
 }
 
-/// Why each of `tasks` stays, if none of them is going anywhere.
-async fn all_stuck(client: &Client, tasks: &[TaskStatus], is_lost: bool) -> Option<Vec<String>> {
-    let services: std::collections::BTreeSet<_> =
-        tasks.iter().map(|it| format!("{}/{}", it.project, it.service)).collect();
+/// Of the services that `tasks` belong to, by name.
+async fn statuses_of(
+    client: &Client,
+    tasks: &[TaskStatus],
+) -> Result<BTreeMap<String, ServiceStatus>> {
+    let mut statuses = BTreeMap::new();
+    for name in tasks.iter().map(|it| format!("{}/{}", it.project, it.service)) {
+        if let std::collections::btree_map::Entry::Vacant(entry) = statuses.entry(name) {
+            let status = client.get(&format!("services/{}", escape(entry.key()))).await?;
+            entry.insert(status);
+        }
+    }
+    Ok(statuses)
+}
+
+/// Why each of these services stays, if none of them is going anywhere.
+fn all_stuck(statuses: BTreeMap<String, ServiceStatus>, is_lost: bool) -> Option<Vec<String>> {
     let mut reasons = Vec::new();
-    for name in services {
-        let status: ServiceStatus =
-            client.get(&format!("services/{}", escape(&name))).await.ok()?;
+    for (name, status) in statuses {
         let stays_there =
             status.waiting_for.iter().find(|it| is_lost && it.starts_with("lost node"));
         let reason = status.stuck.or(stays_there.map(|it| format!("it waits for {it}")))?;

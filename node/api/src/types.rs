@@ -243,6 +243,9 @@ Why {
         /// If one service fails, all go back.
         #[serde(default)]
         atomic: bool,
+        /// Have a dry run show environment values, but for those that look like secrets.
+        #[serde(default)]
+        show_env: bool,
     }
     Remove {
         #[serde(default)]

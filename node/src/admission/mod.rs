@@ -4,6 +4,8 @@ mod admit;
 mod contents;
 mod deploy;
 mod encryption;
+mod foreign_images;
+mod host_ports;
 mod images;
 mod ingress;
 mod inquiry;

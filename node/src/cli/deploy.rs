@@ -152,6 +152,7 @@ pub async fn submit(
         dry_run,
         atomic,
         message: message.unwrap_or_default(),
+        show_env: false,
     };
     check_change_size(codec::size_of(&request.services)).map_err(Failure::from)?;
     let submitting = async {

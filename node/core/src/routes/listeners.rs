@@ -1,7 +1,7 @@
 //! The sockets on which a node takes connections for services.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, Ipv4Addr, SocketAddr},
 };
 
@@ -33,6 +33,12 @@ impl Listener {
         let is_in_range =
             matches!(self.ip, Some(IpAddr::V4(ip)) if ip.is_loopback() && ip.octets()[1] >= 128);
         is_in_range && (19_000..19_256).contains(&self.port)
+    }
+
+    /// Only at the address that `node` advertises, if it was for all of the host's.
+    fn narrowed(self, node: &Node) -> Self {
+        let ip = self.ip.filter(|it| !it.is_unspecified()).or(Some(node.profile.address.ip()));
+        Self { ip, ..self }
     }
 
     pub fn tcp(port: u16, node: &Node) -> Self {
@@ -88,7 +94,13 @@ pub(super) fn plan(catalog: &Catalog, me: NodeId, finder: &Finder) -> BTreeMap<L
     let published = claims.into_iter().filter_map(|(wanted, claims)| {
         Some((wanted, claims.into_iter().max_by_key(|(claim, _)| *claim)?.1))
     });
-    let owners = relays.into_iter().chain(published);
+    // A relay comes first, or its connections would go to whoever has published its port.
+    let relayed: BTreeSet<_> = relays.keys().map(|it| (it.port, it.protocol)).collect();
+    let published = published.map(|(wanted, service)| {
+        let is_in_the_way = relayed.contains(&(wanted.port, wanted.protocol));
+        (if is_in_the_way { wanted.narrowed(node) } else { wanted }, service)
+    });
+    let owners = published.chain(relays);
     owners.map(|(wanted, service)| (wanted, backends(wanted, node, service, finder))).collect()
 }
 
@@ -109,7 +121,8 @@ pub(super) fn backends(
 ) -> Backends {
     let target = |template: &Template| {
         let mut ports = template.networking.ports_of(PortMode::Ingress);
-        ports.find(|port| Listener::of(port, node) == Some(wanted)).map(|port| port.target)
+        let is_wanted = |it: Listener| it == wanted || it.narrowed(node) == wanted;
+        ports.find(|port| Listener::of(port, node).is_some_and(is_wanted)).map(|port| port.target)
     };
     let mut templates = service.templates_in_use().filter(|it| target(it).is_some()).peekable();
     if templates.peek().is_none() {

@@ -1,0 +1,1 @@
+//! Which project an image belongs to.

@@ -1,0 +1,1 @@
+//! What one project's services may do to another's.

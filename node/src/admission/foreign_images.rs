@@ -1,0 +1,1 @@
+//! Keeping a project from running another's images.

@@ -1,0 +1,1 @@
+//! Keeping a service from publishing a port that its host needs.

@@ -157,12 +157,13 @@ async fn become_member(
             }
         }
         (None, None) if options.join.is_empty() => {
-            let catalog = Catalog::found(
+            let mut catalog = Catalog::found(
                 MeshId(rand::random()),
                 &join::new_token(),
                 profile.clone(),
                 clock::wall(),
             );
+            *catalog.settings.encrypt_traffic = true;
             catalog::found(&store, &catalog, me).await?;
             let address = net.address;
             tracing::info!(

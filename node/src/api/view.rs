@@ -72,7 +72,8 @@ impl Reader {
     pub async fn view(&self) -> View {
         let fresh =
             self.replica.fresh(Instant::now() + self.net.allowing_for_distance(READ_TIMEOUT)).await;
-        let stale = fresh.is_err();
+        let stale =
+            fresh.is_err() || self.replica.has_diverged.load(std::sync::atomic::Ordering::Relaxed);
         View {
             catalog: self.restrict(fresh.unwrap_or_else(|_| self.replica.catalog())),
             stale,

@@ -21,6 +21,8 @@ use serde::{Deserialize, Serialize};
 pub const STALE_HEADER: &str = "mesh-stale";
 /// On a service's status. Given back as `?after=`, the answer waits a moment for a change.
 pub const VERSION_HEADER: &str = "mesh-version";
+/// The query parameter of a write that is to take effect once, however often it is repeated.
+pub const REQUEST_ID: &str = "request-id";
 
 /// On a piece of an `exec`'s output: `stdout` or `stderr`.
 pub const STREAM_HEADER: &str = "mesh-stream";
@@ -273,6 +275,8 @@ Why {
         differences: Vec<Difference>,
         /// The release that a deploy made, or that an undo went back to.
         release: Option<ReleaseNo>,
+        /// Of the write in the catalog. It is the id of a move that the write began.
+        index: Option<Index>,
     }
     Removed {
         id: ServiceId,

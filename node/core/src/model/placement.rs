@@ -86,7 +86,11 @@ impl FromStr for Attribute {
 
     fn from_str(text: &str) -> Result<Self, String> {
         // Swarm tells an engine's labels from its node's. Here a node has one set.
-        let label = text.strip_prefix("node.labels.").or(text.strip_prefix("engine.labels."));
+        // As there, the case matters only in the label's own name.
+        let label = ["node.labels.", "engine.labels."].into_iter().find_map(|prefix| {
+            let (start, key) = text.split_at_checked(prefix.len())?;
+            start.eq_ignore_ascii_case(prefix).then_some(key)
+        });
         if let Some(key) = label.filter(|key| !key.is_empty()) {
             return Ok(Self::Label(key.into()));
         }
@@ -146,5 +150,18 @@ impl FromStr for Constraint {
 impl fmt::Display for Constraint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {} {}", self.attribute, if self.equal { "==" } else { "!=" }, self.value)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn as_in_swarm_only_a_labels_own_name_has_a_case() {
+        for text in ["node.labels.Zone", "node.Labels.Zone", "ENGINE.LABELS.Zone"] {
+            assert_eq!(text.parse(), Ok(Attribute::Label("Zone".into())));
+        }
+        assert!("node.Labels.".parse::<Attribute>().is_err());
     }
 }

@@ -35,3 +35,17 @@ fn the_end_of_each_log_of_a_project_is_read_in_order_from_any_node() {
     mesh.run("logs web --since yesterday").exits(2).says("such as 10m");
     mesh.run("logs -p nope").exits(1).says("there is no project `nope`");
 }
+
+#[test]
+fn a_line_of_the_longest_length_is_followed_by_no_empty_one() {
+    let mesh = Mesh::of(1);
+    let script = r"printf '%016384d\n%032768d\n%016384d\r\n%016385d\n\nend\n' 0 0 0 0";
+    mesh.deploy("v", script, &json!({})).ok();
+    let lengths = eventually("all is written", || {
+        let printed = mesh.run("logs --json web").ok().stdout;
+        let lines = printed.lines().map(|it| serde_json::from_str::<Value>(it).unwrap());
+        let lengths: Vec<_> = lines.map(|it| it["text"].as_str().unwrap().len()).collect();
+        lengths.iter().position(|it| *it == 3).map(|end| lengths[..end].to_vec())
+    });
+    assert_eq!(lengths, [16384, 16384, 16384, 16384, 16384, 1, 0]);
+}

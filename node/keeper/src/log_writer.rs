@@ -88,11 +88,13 @@ impl Output {
             let prefix = format!("{now} {} ", pipe.stream.letter());
             let mut rest = &pipe.unfinished[..];
             while !rest.is_empty() {
-                let window = &rest[..rest.len().min(LINE_BYTES)];
+                // With room for the ending of the longest line, which would else be a line of its own.
+                let ending = if rest.get(LINE_BYTES) == Some(&b'\r') { 2 } else { 1 };
+                let window = &rest[..rest.len().min(LINE_BYTES + ending)];
                 let (line, taken) = match window.iter().position(|byte| *byte == b'\n') {
                     Some(end) => (&window[..end], end + 1),
-                    None if window.len() == LINE_BYTES => {
-                        let line = whole_characters(window);
+                    None if window.len() == LINE_BYTES + ending => {
+                        let line = whole_characters(&window[..LINE_BYTES]);
                         (line, line.len())
                     }
                     None if unfinished_too => (window, window.len()),

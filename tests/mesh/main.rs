@@ -55,6 +55,7 @@ mod shadows;
 mod shop;
 mod sidecars;
 mod simulate;
+mod start_flags;
 mod stats;
 mod stuck;
 mod suspend;

@@ -1,6 +1,6 @@
 //! From a data directory and some flags to a member of a mesh.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use libp2p_identity::Keypair;
@@ -10,7 +10,10 @@ use mesh_core::{
     model::Profile,
 };
 use mesh_keeper::engine::{Engine, flaws};
-use mesh_os::{clock, data_dir::DataDir};
+use mesh_os::{
+    clock,
+    data_dir::{DataDir, write_durably},
+};
 use mesh_wire::{peer::Roster, stored::Identity};
 use tokio::runtime::Handle;
 
@@ -33,6 +36,8 @@ use crate::{
 
 const ENGINE_TIMEOUT: Duration = Duration::from_secs(1);
 const SURVEY_TIMEOUT: Duration = Duration::from_millis(2500);
+/// In the data directory: the `--restore` that its mesh was founded by.
+const RESTORED_FROM: &str = "restored-from";
 
 /// The parts that run on the mesh's own thread.
 pub struct Member {
@@ -73,8 +78,24 @@ async fn become_member(
     let unreadable = |error| store::explain(&data.store(), error);
     let store = platform.open_store(options.store_keys()?)?;
     let stored = store.get::<Identity>(key::IDENTITY).map_err(unreadable)?;
-    let known = known_roster(&store).map_err(unreadable)?;
-    let mut identity = identity::next(stored, &options)?;
+    let own = catalog::salvage(&store).map_err(unreadable)?;
+    let known = known_roster(&store, own.as_ref()).map_err(unreadable)?;
+    let mut identity = identity::next(stored, own.as_ref(), &options)?;
+    drop(own);
+    let restore = match &options.restore {
+        Some(path) if known.is_some() && !was_restored_from(&data, path) => bail!(
+            "{} already holds a mesh; restore into an empty data directory",
+            data.path().display()
+        ),
+        Some(path) if known.is_some() => {
+            tracing::warn!(
+                "--restore is ignored, as this node was already restored from {}; to restore it again, start with an empty data directory",
+                path.display()
+            );
+            None
+        }
+        path => path.as_ref(),
+    };
     let key = identity::key(&identity).map_err(unreadable)?;
     let me = NodeId::of_key(&key.public().to_peer_id().to_bytes());
     let before =
@@ -126,19 +147,15 @@ async fn become_member(
         .context("cannot write to the store")?;
 
     let mut joined_at = None;
-    match (known, &options.restore) {
-        (Some(_), Some(_)) => bail!(
-            "{} already holds a mesh; restore into an empty data directory",
-            data.path().display()
-        ),
-        (Some(_), None) if findings.is_superseded => {
+    match (known, restore) {
+        (Some(_), _) if findings.is_superseded => {
             if let Err(error) = rejoin(&data, &store, &net, &options, &profile).await {
                 tracing::error!(
                     "the mesh was recovered without this node, which stays out: {error:#}"
                 );
             }
         }
-        (Some(roster), None) => {
+        (Some(roster), _) => {
             if !options.join.is_empty() && roster.members.len() == 1 {
                 tracing::warn!(
                     "--join is ignored, as this node has a mesh of its own; to join another, start with an empty data directory"
@@ -148,6 +165,7 @@ async fn become_member(
         (None, Some(path)) => {
             let catalog = backup::unpack(path, options.restore_key_file.as_deref(), &data)?
                 .recovered(MeshId(rand::random()), profile.clone(), clock::wall());
+            write_durably(&data.path().join(RESTORED_FROM), path.as_os_str().as_encoded_bytes())?;
             catalog::found(&store, &catalog, me).await?;
             tracing::info!("restored {} as mesh {}", path.display(), catalog.mesh);
             for (service, image) in images::missing_from(&catalog, &engine, &profile.arch).await {
@@ -231,9 +249,15 @@ async fn rejoin(
     Ok(())
 }
 
+/// A unit or a script gives each start the same flags, also after the one that restored.
+fn was_restored_from(data: &DataDir, backup: &Path) -> bool {
+    let recorded = std::fs::read(data.path().join(RESTORED_FROM));
+    recorded.is_ok_and(|it| it == backup.as_os_str().as_encoded_bytes())
+}
+
 /// The newest list of members in the store, if it belongs to a mesh.
-fn known_roster(store: &Store) -> Result<Option<Roster>> {
-    let own = catalog::salvage(store)?.map(|catalog| Roster::of(&catalog));
+fn known_roster(store: &Store, own: Option<&Catalog>) -> Result<Option<Roster>> {
+    let own = own.map(Roster::of);
     // The log's tail may never be committed, so any real roster must count as newer.
     Ok(own.map(|roster| Roster { index: 0, ..roster }).or(store.get(key::ROSTER)?))
 }

@@ -6,11 +6,13 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use libp2p_identity::Keypair;
 use mesh_core::{
+    catalog::Catalog,
     codec::FIRST_FORMAT,
-    model::{Profile, Resources, Underlay, advertised_version},
+    ids::NodeId,
+    model::{Node, Profile, Resources, Underlay, advertised_version},
 };
 use mesh_wire::stored::Identity;
 
@@ -21,8 +23,28 @@ const DEFAULT_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIF
 const DEFAULT_FAILURE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The identity for this start: the stored one or a new one, with the flags laid over it.
-pub fn next(stored: Option<Identity>, options: &Options) -> Result<Identity> {
+///
+/// What it returns is stored, so it refuses all that a later start, or the mesh, would.
+pub fn next(
+    stored: Option<Identity>,
+    catalog: Option<&Catalog>,
+    options: &Options,
+) -> Result<Identity> {
     let mut identity = stored.map_or_else(fresh, Ok)?;
+    // The last start may have been refused for its name, which then never was the node's.
+    let me = NodeId::of_key(&key(&identity)?.public().to_peer_id().to_bytes());
+    if let Some(node) = catalog.and_then(|it| it.nodes.get(&me)) {
+        identity.name = node.name().into();
+    }
+    for (flag, address) in [("--listen", options.listen), ("--advertise", options.advertise)] {
+        if let Some(SocketAddr::V6(address)) = address
+            && address.scope_id() != 0
+        {
+            bail!(
+                "{flag} {address} names an interface, which means nothing to other nodes; give an address without `%`"
+            );
+        }
+    }
     // Peers ignore an earlier generation, and a data directory may be put back to an older copy.
     let floor = if identity.generation == 0 { 0 } else { mesh_os::clock::wall().0 };
     identity.generation = (identity.generation + 1).max(floor);
@@ -43,6 +65,8 @@ pub fn next(stored: Option<Identity>, options: &Options) -> Result<Identity> {
     }
     mesh_core::ids::check_name("node", &identity.name)
         .map_err(|why| anyhow::anyhow!("{why}; give one with --name"))?;
+    Node::check_labels(&identity.labels)
+        .map_err(|why| anyhow::anyhow!("{why}; give others with --label"))?;
     Ok(identity)
 }
 

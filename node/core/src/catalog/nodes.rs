@@ -387,6 +387,13 @@ fn check_unchanged(node: &Node, seen: Index, applies: bool) -> Result<(), Reject
     Err(Rejection::Outdated(format!("node {} has changed", node.name())))
 }
 
+impl Node {
+    /// Whether a mesh would take a node that starts with `labels`.
+    pub fn check_labels(labels: &BTreeMap<String, String>) -> Result<(), Rejection> {
+        check_labels(labels)
+    }
+}
+
 fn check_labels(labels: &BTreeMap<String, String>) -> Result<(), Rejection> {
     let fits = |(key, value): (&String, &String)| {
         !key.is_empty() && key.len() + value.len() <= MAX_LABEL_BYTES

@@ -135,3 +135,71 @@ fn a_containers_run_is_on_its_networks_gets_no_traffic_and_is_removed() {
         until("its container is gone", || left(&mesh) == 0);
     }
 }
+
+/// Interrupts a run of `web`, whose stop signal is SIGUSR1, in each way that there is.
+fn check_interruptions(mesh: &mut Mesh) {
+    let trapped = mesh.dir.path("trapped");
+    // It prints more than any pipe holds, which must not block it when nobody reads.
+    let script = format!(
+        "trap 'sleep 0.3; seq 99999; echo bye; touch {0}; exit 3' USR1; touch {0}.ready; sleep 600 & wait",
+        trapped.display()
+    );
+    let is_there = |mesh: &Mesh, name| std::fs::remove_file(mesh.dir.path(name)).is_ok();
+    let mut ended = 0;
+    for how in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGKILL] {
+        let caller = Running::start(&mut run(mesh, "web", &script));
+        until("it runs", || is_there(mesh, "trapped.ready"));
+        signal(caller.pid(), how);
+        let done = caller.finish();
+        if matches!(how, Signal::SIGINT | Signal::SIGTERM) {
+            assert!(
+                done.status == Some(130)
+                    && done.stdout.ends_with("99999\nbye\n")
+                    && trapped.exists(),
+                "{how}"
+            );
+        }
+        until("its trap has run", || is_there(mesh, "trapped"));
+
+        let terminal = nix::pty::openpty(None, None).unwrap();
+        let mut command = run(mesh, "web", &script);
+        command.stdin(terminal.slave.try_clone().unwrap()).stdout(terminal.slave);
+        let (mut caller, mut screen) = (command.spawn().unwrap(), File::from(terminal.master));
+        drop(command);
+        std::thread::spawn(move || std::io::copy(&mut screen, &mut std::io::sink()));
+        until("it runs on a terminal", || is_there(mesh, "trapped.ready"));
+        signal(caller.id() as i32, how);
+        until("its trap has run on a terminal", || is_there(mesh, "trapped"));
+        caller.wait().unwrap();
+        ended += 2;
+    }
+
+    let deaf = Running::start(&mut run(mesh, "brief", "trap '' TERM; echo up; sleep 600"));
+    until("it runs", || deaf.printed()[0] == "up\n");
+    signal(deaf.pid(), Signal::SIGTERM);
+    deaf.finish().exits(130);
+    until("all have ended", || has_ended(mesh, ended + 1));
+}
+
+#[test]
+fn an_interrupted_run_gets_its_stop_signal_and_its_grace_period() {
+    let mut mesh = Mesh::of(1);
+    mesh.compose(json!({
+        "web": mesh.service("v1", "", json!({"scale": 0, "stop_signal": "SIGUSR1", "stop_grace_period": "1m"})),
+        "brief": mesh.service("v1", "", json!({"scale": 0, "stop_grace_period": "300ms"})),
+    }));
+    mesh.run("deploy compose.yaml").ok();
+    check_interruptions(&mut mesh);
+}
+
+#[test]
+#[ignore = "needs root and a container engine"]
+fn an_interrupted_run_of_a_container_gets_its_stop_signal_and_its_grace_period() {
+    let mut mesh = Mesh::with_engines(1, "");
+    mesh.compose(json!({
+        "web": mesh.container("v1", "", json!({"scale": 0, "stop_signal": "SIGUSR1", "stop_grace_period": "1m"})),
+        "brief": mesh.container("v1", "", json!({"scale": 0, "stop_grace_period": "300ms"})),
+    }));
+    mesh.run("deploy compose.yaml").ok();
+    check_interruptions(&mut mesh);
+}

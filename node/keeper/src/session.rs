@@ -1,5 +1,7 @@
 //! A command with a caller at its other end: one beside a task, or a one-off task itself.
 
+pub mod stop;
+
 use std::{
     os::{fd::OwnedFd, unix::process::ExitStatusExt},
     process::Stdio,
@@ -69,7 +71,7 @@ impl Session {
     pub async fn start(workload: &Workload, invocation: Invocation) -> Result<Self> {
         let (session, ends) = Self::new();
         match workload {
-            Workload::Process(program) => on_host(program, invocation, ends)?,
+            Workload::Process(program) => on_host(program, invocation, None, ends)?,
             Workload::Container { engine, id } => {
                 in_container(&Engine::at(engine), id, invocation, ExecConfig::default(), ends)
                     .await?
@@ -79,14 +81,22 @@ impl Session {
     }
 
     /// Starts the workload itself. A container outlasts its session, until it is removed.
-    pub async fn of_one_off(workload: &Workload, invocation: Invocation) -> Result<Self> {
+    pub async fn of_one_off(
+        workload: &Workload,
+        invocation: Invocation,
+        stop: stop::Stop,
+    ) -> Result<Self> {
         let (session, ends) = Self::new();
         match workload {
-            Workload::Process(program) => {
-                on_host(program, Invocation { command: program.argv.clone(), ..invocation }, ends)?
-            }
+            Workload::Process(program) => on_host(
+                program,
+                Invocation { command: program.argv.clone(), ..invocation },
+                Some(stop),
+                ends,
+            )?,
             Workload::Container { engine, id } => {
-                as_container(&Engine::at(engine), id.clone(), invocation.terminal, ends).await?
+                as_container(&Engine::at(engine), id.clone(), invocation.terminal, ends).await?;
+                stop.watch_container(Engine::at(engine), id.clone(), session.input.clone());
             }
         }
         Ok(session)
@@ -112,7 +122,12 @@ impl Drop for Group {
     }
 }
 
-fn on_host(program: &Program, invocation: Invocation, ends: Ends) -> Result<()> {
+fn on_host(
+    program: &Program,
+    invocation: Invocation,
+    stop: Option<stop::Stop>,
+    ends: Ends,
+) -> Result<()> {
     let mut command = tokio::process::Command::from(spawn::command(
         program,
         &invocation.command,
@@ -148,7 +163,7 @@ fn on_host(program: &Program, invocation: Invocation, ends: Ends) -> Result<()> 
                 std::future::ready(())
             };
             let status = tokio::select! {
-                status = child.wait() => status.ok(),
+                status = stop::wait(&mut child, stop) => status.ok(),
                 () = feed(input, stdin, resize) => None,
             };
             drop(group);

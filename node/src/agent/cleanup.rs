@@ -112,6 +112,8 @@ impl AgentHandle {
         managed.extend(
             self.host.replica.catalog().services.values().flat_map(|it| it.one_offs.keys()),
         );
+        // One whose record is gone may still be in its grace period.
+        managed.extend(self.host.one_offs.lock().iter());
         let unmanaged = futures::stream::iter(own)
             .filter(|(task, _)| std::future::ready(!managed.contains(task)));
         let removals = unmanaged.map(async |(_, id)| containers::remove(docker, &id).await);

@@ -16,7 +16,7 @@ use mesh_keeper::{
     cgroup,
     engine::containers,
     leftovers,
-    session::{Ends, Session},
+    session::{Ends, Session, stop},
 };
 use mesh_os::data_dir::DataDir;
 use mesh_wire::{
@@ -27,6 +27,7 @@ use tokio::{
     sync::watch,
     time::{sleep, timeout},
 };
+use tokio_util::sync::CancellationToken;
 
 use super::{AgentHandle, prepare::Host};
 
@@ -37,6 +38,8 @@ const COULD_NOT_START: Exit = Exit::Code(125);
 /// From a task's record until its caller has it started.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(15);
 const ENGINE_TIMEOUT: Duration = Duration::from_secs(10);
+/// While a task stops, its output is dropped once its caller has taken none for this long.
+const READER_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl AgentHandle {
     /// It returns before the task is prepared, as that may take a pull.
@@ -49,19 +52,36 @@ impl AgentHandle {
                 .ok_or("it has been given up")?;
         Arc::make_mut(&mut assignment.template).environment.append(&mut invocation.environment);
         let (session, mut ends) = Session::new();
-        let id = self.sessions.add(session)?;
+        let stop = CancellationToken::new();
+        let id = self.sessions.add_with_stop(session, Some(stop.clone()))?;
         host.one_offs.lock().insert(task);
         tokio::spawn(async move {
             let (output, mut catalogs) = (ends.output.clone(), host.replica.subscribe());
             let is_dropped = |catalog: &Catalog| {
                 catalog.services.get(&service).is_none_or(|it| !it.one_offs.contains_key(&task))
             };
-            let result = tokio::select! {
-                result = run(&host, assignment, invocation, &mut ends) => result.context("it cannot start"),
-                () = output.closed() => Ok(None),
-                _ = catalogs.wait_for(|it| is_dropped(&it.catalog)) => Err(anyhow::anyhow!("it was ended, as its service was removed or its node was lost")),
+            let longest_stop = assignment.template.stop.grace.saturating_add(ENGINE_TIMEOUT);
+            let mut was_dropped = false;
+            let overdue = async {
+                tokio::select! {
+                    () = stop.cancelled() => {}
+                    () = output.closed() => {}
+                    _ = catalogs.wait_for(|it| is_dropped(&it.catalog)) => was_dropped = true,
+                }
+                stop.cancel();
+                sleep(longest_stop).await;
             };
+            let mut result = tokio::select! {
+                result = run(&host, assignment, invocation, &mut ends, &stop) => result.context("it cannot start"),
+                () = overdue => Ok(None),
+            };
+            if was_dropped {
+                result = Err(anyhow::anyhow!(
+                    "it was ended, as its service was removed or its node was lost"
+                ));
+            }
             let ending = match &result {
+                Ok(Some(exit)) if stop.is_cancelled() => format!("was interrupted, and {exit}"),
                 Ok(Some(exit)) => exit.to_string(),
                 Ok(None) => "was ended, as its caller has gone".into(),
                 Err(error) => format!("failed: {error:#}"),
@@ -109,12 +129,13 @@ impl AgentHandle {
     }
 }
 
-/// Nothing if its caller has gone.
+/// Nothing if it was stopped before it began.
 async fn run(
     host: &Arc<Host>,
     assignment: Assignment,
     invocation: Invocation,
     ends: &mut Ends,
+    wanted: &CancellationToken,
 ) -> Result<Option<Exit>> {
     let (progress, mut updates) = watch::channel(String::new());
     let tell = async {
@@ -130,30 +151,52 @@ async fn run(
     let prepared = tokio::select! {
         prepared = host.clone().prepare(assignment, invocation.terminal.is_some(), progress) => prepared?,
         never = tell => never,
+        () = wanted.cancelled() => return Ok(None),
     };
 
     if template.container().is_none() {
         tokio::fs::write(host.data.task(task).join(MARKER), codec::encode(&template.limits))
             .await?;
     }
+    let launch = &prepared.launch;
+    let stop = stop::Stop {
+        wanted: wanted.clone(),
+        signal: launch.stop_signal.clone(),
+        grace: launch.grace,
+    };
     let Session { input, mut output } =
-        Session::of_one_off(&prepared.launch.workload, invocation).await?;
+        Session::of_one_off(&launch.workload, invocation, stop).await?;
+    // Its input stays open when its caller goes, or input that was cut off would pass for the whole.
     let feed = async {
         while let Some(next) = ends.input.recv().await {
             let _ = input.send(next).await;
         }
+        std::future::pending().await
     };
     let forward = async {
+        let mut patience = READER_TIMEOUT;
         loop {
-            match output.recv().await.unwrap_or(Output::Exit(Exit::Unknown)) {
-                Output::Exit(exit) => return Some(exit),
-                bytes => ends.output.send(bytes).await.ok()?,
-            }
+            let bytes = match output.recv().await.unwrap_or(Output::Exit(Exit::Unknown)) {
+                Output::Exit(exit) => return exit,
+                bytes => bytes,
+            };
+            // What nobody reads must not block its trap.
+            let is_unread = async {
+                wanted.cancelled().await;
+                if !patience.is_zero() {
+                    sleep(patience).await;
+                }
+            };
+            patience = tokio::select! {
+                biased;
+                _ = ends.output.send(bytes) => READER_TIMEOUT,
+                () = is_unread => Duration::ZERO,
+            };
         }
     };
     tokio::select! {
-        exit = forward => Ok(exit),
-        () = feed => Ok(None),
+        exit = forward => Ok(Some(exit)),
+        never = feed => never,
     }
 }
 
@@ -167,6 +210,14 @@ async fn end(host: &Host, catalog: &Catalog, service: ServiceId, task: TaskId, e
     let (template, directory) = (record.template(one_off.revision).clone(), host.data.task(task));
     if template.container().is_some() {
         let name = containers::name_of(&record.name, one_off.slot, task);
+        // One of a daemon that was killed still runs.
+        let (signal, grace) = (template.stop.signal.clone(), template.stop.grace);
+        let stopping = async {
+            if let Ok(docker) = host.engine.connect().await {
+                stop::container(&docker, &name, signal, grace).await;
+            }
+        };
+        let _ = timeout(grace.saturating_add(ENGINE_TIMEOUT), stopping).await;
         let remove =
             async { containers::remove_one_off(&host.engine.connect().await?, &name).await };
         if !matches!(timeout(ENGINE_TIMEOUT, remove).await, Ok(Ok(()))) {

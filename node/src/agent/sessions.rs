@@ -10,6 +10,7 @@ use mesh_keeper::session::Session;
 use mesh_wire::session::{Input, Output};
 use parking_lot::Mutex;
 use tokio::{sync::mpsc, time::timeout};
+use tokio_util::sync::CancellationToken;
 
 const MAX_SESSIONS: usize = 256;
 /// Short, as a connection with no reply for long counts as dead.
@@ -24,17 +25,32 @@ struct Open {
     input: mpsc::Sender<Input>,
     output: tokio::sync::Mutex<mpsc::Receiver<Output>>,
     last_call: Mutex<Instant>,
+    /// Of a one-off task, which takes its time to stop, and can be read meanwhile.
+    stop: Option<CancellationToken>,
 }
 
 impl Sessions {
-    pub fn add(self: &Arc<Self>, Session { input, output }: Session) -> Result<u64, String> {
+    pub fn add(self: &Arc<Self>, session: Session) -> Result<u64, String> {
+        self.add_with_stop(session, None)
+    }
+
+    pub fn add_with_stop(
+        self: &Arc<Self>,
+        Session { input, output }: Session,
+        stop: Option<CancellationToken>,
+    ) -> Result<u64, String> {
         let (id, mut open) = (rand::random(), self.0.lock());
         if open.len() >= MAX_SESSIONS {
             return Err(format!("its node already runs {MAX_SESSIONS} such commands"));
         }
         open.insert(
             id,
-            Arc::new(Open { input, output: output.into(), last_call: Mutex::new(Instant::now()) }),
+            Arc::new(Open {
+                input,
+                output: output.into(),
+                last_call: Mutex::new(Instant::now()),
+                stop,
+            }),
         );
         let sessions = self.clone();
         tokio::spawn(async move {
@@ -42,7 +58,7 @@ impl Sessions {
             while sessions.0.lock().get(&id).is_some_and(is_wanted) {
                 tokio::time::sleep(LONG_POLL).await;
             }
-            sessions.close(id);
+            sessions.0.lock().remove(&id);
         });
         Ok(id)
     }
@@ -52,7 +68,11 @@ impl Sessions {
     }
 
     pub fn close(&self, id: u64) {
-        self.0.lock().remove(&id);
+        let mut open = self.0.lock();
+        match open.get(&id).and_then(|it| it.stop.as_ref()) {
+            Some(stop) => stop.cancel(),
+            None => drop(open.remove(&id)),
+        }
     }
 
     fn get(&self, id: u64) -> Result<Arc<Open>, String> {
@@ -71,7 +91,7 @@ impl Sessions {
         let open = self.get(id)?;
         let output = timeout(LONG_POLL, async { open.output.lock().await.recv().await }).await;
         if matches!(output, Ok(None | Some(Output::Exit(_)))) {
-            self.close(id);
+            self.0.lock().remove(&id);
         }
         Ok(output.ok().flatten())
     }

@@ -2,10 +2,12 @@
 
 use std::{
     io::{IsTerminal, Read, Write, stderr, stdin, stdout},
+    pin::pin,
     time::Duration,
 };
 
 use anyhow::Result;
+use futures::future::OptionFuture;
 use mesh_api::{
     EXIT_HEADER, Opened, STREAM_HEADER, client,
     client::{Client, Method, escape},
@@ -92,19 +94,36 @@ async fn attach(client: &Client, route: &str, options: RunOptions) -> Result<u8>
     let invocation = Invocation { command: options.command, environment, terminal };
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    // Only to put a terminal back: without one, catching it would defeat `nohup`.
+    let mut hangup = terminal.map(|_| signal(SignalKind::hangup())).transpose()?;
     let opened: Opened =
         client.post(&format!("{route}/{}", escape(&options.target)), &invocation).await?;
     opened.warnings.iter().for_each(output::warn);
     let path = format!("sessions/{}", opened.session);
     let _raw = terminal.map(|_| Raw::enter()).transpose()?;
+    let mut interrupted = async || {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            Some(_) = OptionFuture::from(hangup.as_mut().map(|it| it.recv())) => {}
+        }
+    };
+    let (mut printing, mut sending) =
+        (pin!(print_output(client, &path)), pin!(send_input(client, &path)));
     let status = tokio::select! {
-        status = print_output(client, &path) => status,
-        Err(error) = send_input(client, &path) => Err(error),
-        _ = interrupt.recv() => Ok(Exit::Interrupted as u8),
-        _ = terminate.recv() => Ok(Exit::Interrupted as u8),
+        status = &mut printing => Some(status),
+        Err(error) = &mut sending => Some(Err(error)),
+        () = interrupted() => None,
     };
     let _ = client.send(Method::DELETE, &path, Vec::new()).await;
-    status
+    if status.is_none() && route == "run" {
+        // The task has its grace period now. A second signal ends only the wait for it.
+        tokio::select! {
+            _ = printing => {}
+            () = interrupted() => {}
+        }
+    }
+    status.unwrap_or(Ok(Exit::Interrupted as u8))
 }
 
 /// The command's bytes go out as they are, since they may be an archive or a screen.

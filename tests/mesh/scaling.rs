@@ -34,7 +34,10 @@ fn it_follows_a_metric_within_its_bounds_and_a_deploy_keeps_the_count() {
     until("it is missing", || mesh.json("why web")["scaling"] == "no task has the signal `queue`");
     until_replicas(&mesh, 2);
     mesh.dir.write("lag", " 1.5\n");
-    mesh.dir.write("metrics", "# TYPE jobs_waiting gauge\njobs_waiting 38\n");
+    mesh.dir.write(
+        "metrics",
+        "# TYPE jobs_waiting gauge\njobs_waiting{uri=\"/\"} 1\njobs_waiting{uri=\"/{a,b}\",} 37\n",
+    );
     until_replicas(&mesh, 4);
     deploy(&mesh, "v2", settings);
     assert_eq!(mesh.list("ls")[0]["replicas"], 4);

@@ -19,11 +19,11 @@ use hyper_util::rt::TokioIo;
 use mesh_core::{
     ids::{ServiceId, TaskId},
     model::{Endpoint, Service, SignalSource},
+    signals::{MetricSum, sum_metric},
     text,
 };
 use mesh_wire::{keeper::Workload, session::Invocation};
 use parking_lot::Mutex;
-use prometheus_parse::{Scrape, Value};
 use tokio::{net::TcpStream, time::timeout};
 
 use super::{execute::execute, executor::Executor};
@@ -162,7 +162,7 @@ async fn measure(
             SignalSource::Metric { name, labels, port, path } => pages[&(*port, path)]
                 .as_ref()
                 .map_err(String::clone)
-                .and_then(|page| find(page, name, labels).map_err(|error| error.to_string())),
+                .and_then(|page| find(page, name, labels)),
         };
         results.push((signal.clone(), number));
     }
@@ -208,23 +208,9 @@ async fn fetch(subject: &Subject, port: u16, path: &str) -> Result<String> {
     tokio::join!(exchange, connection).0
 }
 
-fn find(page: &str, name: &str, labels: &BTreeMap<String, String>) -> Result<Number> {
-    // Only these are parsed, as a page may have thousands.
-    let lines = page.lines().filter(|line| line.contains(name.trim_end_matches("_total")));
-    let mut series = Scrape::parse(lines.map(|line| Ok(line.into())))?.samples;
-    series.retain(|it| {
-        it.metric == name && labels.iter().all(|(key, value)| it.labels.get(key) == Some(value))
-    });
-    let (mut sum, mut is_total) = (None, name.ends_with("_total"));
-    for it in series {
-        is_total |= matches!(it.value, Value::Counter(_));
-        if let Value::Counter(value) | Value::Gauge(value) | Value::Untyped(value) = it.value {
-            *sum.get_or_insert(0.0) += value;
-        }
-    }
-    let sum =
-        sum.with_context(|| format!("its metrics have no such gauge or counter as `{name}`"))?;
-    Ok(if is_total { Number::Total(sum) } else { Number::Level(sum) })
+fn find(page: &str, name: &str, labels: &BTreeMap<String, String>) -> Result<Number, String> {
+    let MetricSum { value, is_counter } = sum_metric(page, name, labels)?;
+    Ok(if is_counter { Number::Total(value) } else { Number::Level(value) })
 }
 
 #[cfg(test)]

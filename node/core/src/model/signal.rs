@@ -32,8 +32,8 @@ pub fn check_signals(signals: &BTreeMap<String, SignalSource>) -> Result<(), Str
         SignalSource::Metric { path, .. } if !path.starts_with('/') || !path.bytes().all(|it| it.is_ascii_graphic()) => {
             Err(format!("the `path` of signal `{name}` must be one such as /metrics"))
         }
-        SignalSource::Metric { name: metric, .. } if metric.is_empty() || metric.contains(|it: char| !it.is_ascii_alphanumeric() && it != '_') => {
-            Err(format!("the `metric` of signal `{name}` must be a name of letters, digits and `_`; choose its series with `labels`"))
+        SignalSource::Metric { name: metric, .. } if metric.is_empty() || metric.contains(|it: char| !it.is_ascii_alphanumeric() && it != '_' && it != ':') => {
+            Err(format!("the `metric` of signal `{name}` must be a name of letters, digits, `_` and `:`; choose its series with `labels`"))
         }
         _ => check_name("signal", name),
     })

@@ -5,12 +5,14 @@
 //! successor begins anew.
 
 mod counts;
+mod exposition;
 mod gathering;
 mod meter;
 mod trial;
 mod usage;
 
 pub use counts::*;
+pub use exposition::{MetricSum, sum_metric};
 pub use gathering::*;
 pub use meter::*;
 pub use trial::*;

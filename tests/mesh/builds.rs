@@ -179,3 +179,23 @@ fn dev_builds_too_and_leaves_only_the_built_image() {
         "app-web\nbusybox\n"
     );
 }
+
+#[test]
+#[ignore = "needs root and Docker"]
+fn an_image_is_built_on_the_new_image_of_its_base() {
+    let mesh = Mesh::with_engines(1, "");
+    mesh.dir.shell("mkdir empty");
+    let from = |text: &str, extra| {
+        built(&mesh, json!({"context": "empty", "dockerfile_inline": text}), extra)
+    };
+    mesh.compose(json!({
+        "child": from("ARG BASE\nFROM $${BASE:-app-web}", json!({"depends_on": ["web"]})),
+        "loose": from("FROM app-web\nRUN touch /loose", json!({})),
+        "web": built(&mesh, json!("web"), json!({})),
+    }));
+    for edition in ["one", "two"] {
+        write_source(&mesh, edition);
+        mesh.run_on(0, "deploy compose.yaml").ok();
+        assert_eq!(["child", "loose"].map(|it| mesh.exec(it, "cat /edition").stdout), [edition; 2]);
+    }
+}

@@ -4,6 +4,7 @@
 mod api;
 mod command;
 mod context;
+mod dockerfile;
 mod ignore;
 mod job;
 
@@ -12,6 +13,7 @@ use std::{path::Path, process::Stdio};
 use anyhow::{Context, Result, anyhow, ensure};
 use bollard::Docker;
 use command::Tool;
+pub use dockerfile::images_used_by;
 pub use job::Job;
 use mesh_compose::Build;
 use mesh_core::model::{image_architecture, platform_architecture};

@@ -6,11 +6,11 @@ use anyhow::Result;
 use bollard::Docker;
 use futures::{StreamExt, TryStreamExt, stream};
 use mesh_api::{FailureKind, ImageNeeds};
-use mesh_build::{Builder, Job};
+use mesh_build::{Builder, Job, images_used_by};
 use mesh_compose::{Build, Project};
 use mesh_core::{model::platform_architecture, text};
 
-use super::project::{Ids, builder_of, images};
+use super::project::{Ids, builder_of, builders_of, dependencies, images};
 use crate::cli::output;
 
 const BUILDS_AT_ONCE: usize = 8;
@@ -21,6 +21,10 @@ struct Plan<'a> {
     name: String,
     /// By architecture.
     platforms: BTreeMap<String, String>,
+    /// The services whose images it is known to be built from.
+    bases: BTreeSet<&'a str>,
+    /// Those that it may be built from, as it depends on them.
+    dependencies: BTreeSet<&'a str>,
 }
 
 /// Returns each built service's image. The first failure ends the other builds.
@@ -35,23 +39,15 @@ pub async fn all(
     }
     let builder = &Builder::on(docker.clone()).await?;
     let plans = plan(project, needs, &builder.architecture)?;
-    for architecture in BTreeSet::from_iter(plans.iter().flat_map(|it| it.platforms.keys())) {
+    let architectures = BTreeSet::from_iter(plans.iter().flat_map(|it| it.platforms.keys()));
+    let mut architectures = Vec::from_iter(architectures);
+    // The engine's own comes last, so that the images' plain names are left with it.
+    architectures.sort_by_key(|it| **it == builder.architecture);
+    for architecture in architectures {
         let mut waiting: Vec<_> =
             plans.iter().filter(|it| it.platforms.contains_key(architecture)).collect();
         while !waiting.is_empty() {
-            let unbuilt: BTreeSet<_> = waiting.iter().map(|it| it.service).collect();
-            // A twin is built after the first, and so from the cache, and is the same image.
-            let is_first = |plan: &Plan| {
-                plans
-                    .iter()
-                    .find(|it| it.build == plan.build && unbuilt.contains(it.service))
-                    .is_some_and(|it| it.service == plan.service)
-            };
-            let ready: Vec<_> = waiting
-                .extract_if(.., |it| {
-                    is_first(it) && it.build.base_services().all(|it| !unbuilt.contains(it))
-                })
-                .collect();
+            let ready = take_ready(&mut waiting);
             let builds = stream::iter(ready).map(|plan| run(builder, plan, &plans, architecture));
             for (service, id) in
                 builds.buffer_unordered(BUILDS_AT_ONCE).try_collect::<Vec<_>>().await?
@@ -61,6 +57,24 @@ pub async fn all(
         }
     }
     Ok(built)
+}
+
+/// Those that need wait for no other. Where the reasons to wait form a circle, the weakest give way.
+fn take_ready<'a, 'b>(waiting: &mut Vec<&'a Plan<'b>>) -> Vec<&'a Plan<'b>> {
+    let held_by = |plan: &Plan| {
+        let others = || waiting.iter().filter(|it| it.service != plan.service);
+        // A twin is built after the first, and so from the cache, and is the same image.
+        let earlier = waiting.iter().take_while(|it| it.service != plan.service);
+        [
+            others().any(|it| plan.build.base_services().any(|base| base == it.service)),
+            others().any(|it| plan.bases.contains(it.service)),
+            others().any(|it| plan.dependencies.contains(it.service)),
+            earlier.into_iter().any(|it| it.build == plan.build),
+        ]
+    };
+    let reasons: BTreeMap<_, _> = waiting.iter().map(|it| (it.service, held_by(it))).collect();
+    let least = reasons.values().min();
+    waiting.extract_if(.., |it| reasons.get(it.service) == least).collect()
 }
 
 async fn run(
@@ -76,7 +90,13 @@ async fn run(
         false => format!("{}-{architecture}", plan.name),
     };
     let bases = plans.iter().map(|it| (it.service, name_of(it))).collect();
-    let job = Job { build, name: &name_of(plan), platform: &platforms[architecture], bases };
+    // A Dockerfile knows its base by the plain name, whichever the architecture.
+    let is_base =
+        plans.iter().any(|it| it.bases.contains(service) || it.dependencies.contains(service));
+    let mut build = Build::clone(build);
+    build.tags.extend(is_base.then(|| plan.name.clone()));
+    let job =
+        Job { build: &build, name: &name_of(plan), platform: &platforms[architecture], bases };
     output::note(format_args!("{service}: building for {}", job.platform));
     let say = |line: &str| output::note(format_args!("{service} | {}", text::one_line(line)));
     let id = builder.build(&job, &say).await.map_err(|error| {
@@ -107,14 +127,22 @@ fn plan<'a>(
         let allowed = image.platform.as_ref().map_or(&build.platforms[..], std::slice::from_ref);
         let platforms = platforms(allowed, nodes, own)
             .map_err(|why| FailureKind::Invalid.because(format!("{service}: {why}")))?;
-        plans.push(Plan { service, build, name: image.reference(), platforms });
+        let used = images_used_by(build);
+        let bases =
+            used.iter().flat_map(|it| builders_of(project, it)).chain(build.base_services());
+        plans.push(Plan {
+            service,
+            build,
+            name: image.reference(),
+            platforms,
+            bases: bases.collect(),
+            dependencies: dependencies(project, service),
+        });
     }
     // A base is needed for whatever is built from it. Each pass reaches one further down.
     for at in (0..plans.len()).cycle().take(plans.len().pow(2)) {
-        let (build, wanted) = (plans[at].build, plans[at].platforms.clone());
-        for base in
-            plans.iter_mut().filter(|it| build.base_services().any(|base| base == it.service))
-        {
+        let (bases, wanted) = (plans[at].bases.clone(), plans[at].platforms.clone());
+        for base in plans.iter_mut().filter(|it| bases.contains(it.service)) {
             base.platforms.extend(wanted.clone());
         }
     }
@@ -147,6 +175,26 @@ fn platforms<'a>(
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn a_base_is_built_before_what_is_built_from_it() {
+        let directory = tempfile::tempdir().unwrap();
+        let file = directory.path().join("compose.yaml");
+        let services = "name: app\nservices:
+          a: {build: {dockerfile_inline: FROM app-base}}
+          b: {build: {dockerfile_inline: 'FROM $${X:-app-base}'}, depends_on: [db]}
+          db: {image: db, depends_on: [base]}
+          base: {build: {dockerfile_inline: FROM scratch}, depends_on: [twin]}
+          twin: {build: {dockerfile_inline: FROM scratch}}";
+        std::fs::write(&file, services).unwrap();
+        let project = mesh_compose::load(&[file], &Default::default()).unwrap();
+        let plans = super::plan(&project, &Default::default(), "amd64").unwrap();
+        let mut waiting = plans.iter().collect();
+        let rounds = [(); 3].map(|()| {
+            Vec::from_iter(super::take_ready(&mut waiting).iter().map(|it| it.service)).join(" ")
+        });
+        assert_eq!(rounds, ["twin", "base", "a b"]);
+    }
+
     #[test]
     fn it_is_built_for_the_nodes_that_the_file_allows() {
         let platforms = |allowed: &str, nodes: &str| {

@@ -1,6 +1,6 @@
 //! A project's images, and which build gives each.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use mesh_compose::Project;
 use mesh_core::model::{Image, ServiceSpec};
@@ -15,12 +15,31 @@ pub fn images(project: &Project) -> impl Iterator<Item = (&ServiceSpec, &Image)>
 /// The service whose build gives `service` its image: itself, or another that makes one of that name.
 pub fn builder_of<'a>(project: &'a Project, service: &str) -> Option<&'a str> {
     let (_, own) = images(project).find(|(it, _)| it.name.name == service)?;
-    let is_own = |name: &String| {
-        Image { name: name.clone(), ..Image::default() }.reference() == own.reference()
+    builders_of(project, &own.name).into_iter().max_by_key(|it| *it == service)
+}
+
+/// The services whose builds make an image of that name.
+pub fn builders_of<'a>(project: &'a Project, image: &str) -> Vec<&'a str> {
+    let reference = |name: &str| {
+        let name = name.trim_start_matches("docker.io/").trim_start_matches("library/");
+        Image { name: name.into(), ..Image::default() }.reference()
     };
-    let builders = images(project).filter(|(it, image)| {
-        let build = project.builds.get(&it.name.name);
-        build.is_some_and(|it| it.tags.iter().chain([&image.name]).any(is_own))
+    let builders = images(project).filter(|(it, own)| {
+        let names = project.builds.get(&it.name.name).map(|it| it.tags.iter().chain([&own.name]));
+        names.into_iter().flatten().any(|it| reference(it) == reference(image))
     });
-    builders.map(|(it, _)| it.name.name.as_str()).max_by_key(|it| *it == service)
+    builders.map(|(it, _)| it.name.name.as_str()).collect()
+}
+
+/// All that `service` depends on, directly or not.
+pub fn dependencies<'a>(project: &'a Project, service: &'a str) -> BTreeSet<&'a str> {
+    let (mut found, mut pending) = (BTreeSet::new(), vec![service]);
+    while let Some(name) = pending.pop() {
+        let needs =
+            project.services.iter().filter(|it| it.name.name == name).flat_map(|it| &it.needs);
+        let own =
+            needs.filter(|(it, _)| it.project == project.name).map(|(it, _)| it.name.as_str());
+        pending.extend(own.filter(|it| found.insert(*it)));
+    }
+    found
 }

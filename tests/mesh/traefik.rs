@@ -183,3 +183,81 @@ fn no_router_gets_the_requests_of_a_longer_path_that_is_protected() {
         .exits(6)
         .says("app/web has it");
 }
+
+#[test]
+fn the_middlewares_of_traefiks_entry_point_guard_every_router_and_outlast_it() {
+    let (mesh, mut browser) = with_labels_on();
+    deploy(&mesh, "app", "v1", &["routers.web.rule=Host(`a.example`)"]).ok();
+    mesh.run("check compose.yaml").ok().says("put no middleware on Traefik's entry points");
+    let definition = format!("middlewares.login.basicauth.users={USER}");
+    let label = "traefik.entrypoints.web.http.middlewares=login@docker";
+    let mut keeper = labelled(&mesh, "v1", &[&definition]);
+    mesh.compose(json!({"keeper": keeper}));
+    mesh.run("check compose.yaml").ok().says("not wholly").says("uses the middleware `login`");
+
+    let flag = "--entryPoints.web.http.middlewares=login@docker";
+    let proxy = mesh.service(
+        "v1",
+        "",
+        json!({"command": ["sh", mesh.dir.path("task.sh"), "v1", "", flag]}),
+    );
+    mesh.compose(json!({"keeper": keeper, "proxy": proxy}));
+    mesh.run("deploy compose.yaml -p edge").ok().says(label);
+    let mut statuses = || [&[][..], &[LOGIN]].map(|it| browser.get_with("a.example", it).status);
+    until("it is guarded", || statuses() == [401, 200]);
+
+    mesh.run("rm edge/proxy").exits(6).says(label);
+    mesh.compose(json!({"keeper": keeper}));
+    mesh.run("deploy compose.yaml -p edge --prune").exits(6).says(label);
+    keeper["deploy"]["labels"].as_array_mut().unwrap().push(label.into());
+    mesh.compose(json!({"keeper": keeper}));
+    mesh.run("check compose.yaml").ok().says("are wholly understood");
+    mesh.run("deploy compose.yaml -p edge --prune").ok();
+    assert_eq!(statuses(), [401, 200]);
+
+    keeper["deploy"]["labels"] = json!(["traefik.entrypoints.web.http.middlewares=sso@file"]);
+    mesh.compose(json!({"keeper": keeper}));
+    mesh.run("deploy compose.yaml -p edge").ok();
+    until("it is closed", || statuses() == [503, 503]);
+    mesh.run("why app/web").says("on the entry point `web` of edge/keeper");
+}
+
+#[test]
+fn a_protected_router_keeps_its_path_in_any_case_and_over_plain_http() {
+    let (mesh, mut browser) = with_labels_on();
+    let labels = [
+        "routers.site.rule=Host(`a.example`)",
+        "routers.one.rule=Host(`a.example`) && Path(`/one`)",
+        "routers.one.middlewares=login",
+        "routers.closed.rule=Host(`a.example`) && PathPrefix(`/closed/`)",
+        "routers.closed.middlewares=sso@file",
+        "routers.secure.rule=Host(`a.example`) && PathPrefix(`/secure`)",
+        "routers.secure.entrypoints=websecure",
+        "routers.secure.middlewares=login",
+        &format!("middlewares.login.basicauth.users={USER}"),
+    ];
+    deploy(&mesh, "app", "v1", &labels).ok();
+    let paths = ["/ONE", "/one/", "/one/more", "/Closed", "/secure", "/Secure/x"];
+    let statuses = paths.map(|path| browser.get(&format!("a.example{path}")).status);
+    assert_eq!(statuses, [401, 401, 200, 503, 301, 301]);
+}
+
+#[test]
+#[ignore = "needs root and Docker"]
+fn a_router_with_no_port_leads_to_the_lowest_of_the_file_and_the_image() {
+    let mesh = Mesh::with_engines(1, "");
+    mesh.run("settings set traefik-labels true").ok();
+    let serving = "for port in 81 82 83; do mkdir /$port; echo at$port >/$port/index.html; httpd -p $port -h /$port; done";
+    let service = |host: &str, exposed: u16| {
+        let build = json!({"context": "empty", "dockerfile_inline": format!("FROM {BUSYBOX}\nEXPOSE {exposed}")});
+        let labels = [format!("traefik.http.routers.{host}.rule=Host(`{host}`)")];
+        let own = json!({"ingress": [{"host": format!("own.{host}"), "tls": "off"}]});
+        mesh.container("v1", serving, json!({"image": null, "build": build, "expose": [83, 82], "labels": labels, "x-mesh": own}))
+    };
+    mesh.dir.shell("mkdir empty");
+    mesh.compose(json!({"low": service("low", 81), "high": service("high", 84)}));
+    mesh.run_on(0, "deploy compose.yaml").ok();
+    for (host, page) in [("low", "at81"), ("high", "at82"), ("own.low", "at83")] {
+        mesh.shell(0, &format!("curl -fsS -H 'host: {host}' http://127.0.0.1/")).ok().says(page);
+    }
+}

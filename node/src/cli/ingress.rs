@@ -54,7 +54,8 @@ pub fn show_rules(specs: &[ServiceSpec]) {
         template: &it.template,
         labels: Some(&it.settings.labels),
     });
-    let readings = ingress::read(&sources.collect::<Vec<_>>());
+    let sources: Vec<_> = sources.collect();
+    let readings = ingress::read(&sources);
     for (spec, reading) in specs.iter().zip(&readings) {
         let name = &spec.name.name;
         reading.problems.iter().for_each(|why| output::warn(format_args!("{name}: {why}")));
@@ -62,13 +63,31 @@ pub fn show_rules(specs: &[ServiceSpec]) {
             reading.rules.iter().for_each(|rule| say_line(format_args!("{name}: {rule}")));
         }
     }
-    if specs.iter().any(|it| has_traefik_labels(&it.settings.labels)) && !output::wants_json() {
-        let verdict = match readings.iter().map(|it| it.problems.len()).sum() {
-            0 => "are wholly understood".into(),
-            count => format!("are not wholly understood ({})", text::count(count, "warning")),
-        };
-        say(format_args!(
-            "Traefik's labels {verdict}; they make rules once `traefik-labels` is set"
+    let unused = ingress::unused_middlewares(&sources);
+    for (service, name) in &unused {
+        output::warn(format_args!(
+            "{}: no router in these files uses the middleware `{name}`; if Traefik had it on an entry \
+             point, add the label `traefik.entrypoints.NAME.http.middlewares={name}`",
+            service.name
         ));
+    }
+    let labels = || specs.iter().map(|it| &it.settings.labels);
+    if !labels().any(has_traefik_labels) || output::wants_json() {
+        return;
+    }
+    let verdict = match readings.iter().map(|it| it.problems.len()).sum::<usize>() + unused.len() {
+        0 => "are wholly understood".into(),
+        count => format!("are not wholly understood ({})", text::count(count, "warning")),
+    };
+    say(format_args!("Traefik's labels {verdict}; they make rules once `traefik-labels` is set"));
+    let entry_points = Vec::from_iter(labels().flat_map(ingress::entry_point_labels));
+    for (key, value) in &entry_points {
+        say_line(format_args!("For the routers of every project: {key}={value}"));
+    }
+    if entry_points.is_empty() && labels().any(ingress::has_traefik_routers) {
+        say(
+            "These files put no middleware on Traefik's entry points. If its own configuration does, \
+             add the label `traefik.entrypoints.NAME.http.middlewares`, or the routers go without",
+        );
     }
 }

@@ -25,7 +25,7 @@ impl Reader<'_> {
                 .ok_or_else(|| node.at.error("`host` is missing"))?;
             rule.host = host.trim().trim_end_matches('.').to_ascii_lowercase();
             fields.set("path", &mut rule.path, |it| {
-                Ok(it.text()?.trim().trim_end_matches('/').into())
+                Ok(mesh_core::model::decode_path(it.text()?.trim().trim_end_matches('/')))
             })?;
             rule.port = fields.get("port", Node::port)?;
             rule.app_protocol = fields.get("app_protocol", |it| it.one_of(APP_PROTOCOLS))?;

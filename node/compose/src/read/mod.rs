@@ -13,6 +13,7 @@ mod schedule;
 mod service;
 mod sidecar;
 mod swarm;
+mod traefik;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -70,7 +71,8 @@ pub fn project(resolved: &Resolved) -> Result<Project, Error> {
     let mut specs = Vec::new();
     for (name, (at, node)) in services {
         let within = |error: Error| error.within(name).within("services");
-        let spec = reader.service(name, node).map_err(|error| within(error.or_at(at)))?;
+        let mut spec = reader.service(name, node).map_err(|error| within(error.or_at(at)))?;
+        reader.warnings.extend(traefik::label_entry_points(node, &mut spec));
         spec.check().map_err(|why| within(at.error(why)))?;
         specs.push(spec);
     }

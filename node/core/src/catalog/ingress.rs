@@ -5,7 +5,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
-use super::{Catalog, Command, Proposal, Rejection, ServiceCommand, Setting};
+use super::{Catalog, Command, Proposal, Rejection, RemovalOrder, ServiceCommand, Setting};
 use crate::{
     codec::FIRST_FORMAT,
     ids::{RevisionNo, ServiceId},
@@ -38,6 +38,11 @@ impl ServiceIngress<'_> {
 impl Catalog {
     /// Of each service that has any rule or label for it.
     pub fn ingress(&self) -> Vec<ServiceIngress<'_>> {
+        self.ingress_with(true)
+    }
+
+    /// Without Traefik's entry points, the rules are what the services' own labels ask for.
+    pub fn ingress_with(&self, entry_points: bool) -> Vec<ServiceIngress<'_>> {
         let (mut owners, mut sources) = (Vec::new(), Vec::new());
         for service in self.services.values() {
             let source = |revision| Source {
@@ -60,7 +65,7 @@ impl Catalog {
                 owners.push((&**service, revisions));
             }
         }
-        let mut readings = ingress::read(&sources).into_iter();
+        let mut readings = ingress::read_with(&sources, entry_points).into_iter();
         let gather = |(service, revisions): (_, Vec<_>)| ServiceIngress {
             service,
             revisions: revisions.into_iter().zip(&mut readings).collect(),
@@ -89,6 +94,11 @@ impl Catalog {
                     .map_err(|why| Rejection::Invalid(format!("{}: {why}", spec.name)))?;
             }
         }
+        if let Command::Remove(order) | Command::Deploy { prune: Some(order), .. } =
+            &proposal.command
+        {
+            self.check_entry_points_stay(order, &proposal.command)?;
+        }
         if format == FIRST_FORMAT || !proposal.command.affects_ingress() {
             return Ok(());
         }
@@ -108,6 +118,41 @@ impl Catalog {
         let faults = after.ingress_faults(&changed);
         let before = if faults.is_empty() { Vec::new() } else { self.ingress_faults(&changed) };
         faults.into_iter().find(|fault| !before.contains(fault)).map_or(Ok(()), Err)
+    }
+
+    /// Dropping Traefik's own service must not open the routers that its entry points have guarded.
+    fn check_entry_points_stay(
+        &self,
+        order: &RemovalOrder,
+        command: &Command,
+    ) -> Result<(), Rejection> {
+        let specs =
+            if let Command::Deploy { services, .. } = command { &services[..] } else { &[] };
+        let (going, staying): (Vec<_>, Vec<_>) = (self.services.values())
+            .filter(|it| it.removal.is_none() && specs.iter().all(|new| new.name != it.name))
+            .partition(|it| order.named.contains(&it.id) || order.cascaded.contains(&it.id));
+        let staying = || {
+            let deployed = specs.iter().map(|it| &it.settings.labels);
+            staying.iter().map(|it| &it.settings.labels).chain(deployed)
+        };
+        for service in going.into_iter().filter(|_| !order.force) {
+            let is_lost = |(key, value): &(String, &str)| {
+                ingress::guards_entry_point(key)
+                    && !value.is_empty()
+                    && staying().all(|it| !ingress::entry_point_labels(it).contains_key(key))
+            };
+            let lost =
+                ingress::entry_point_labels(&service.settings.labels).into_iter().find(is_lost);
+            if let Some((key, value)) = lost.filter(|_| staying().any(ingress::has_traefik_routers))
+            {
+                return Err(Rejection::Refused(format!(
+                    "removing {} would take `{value}` off Traefik's routers; first give a service that \
+                     stays the label `{key}={value}`, or remove it with --force to do without",
+                    service.name
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// A rule or a port may pass between the services of one change, `changed`.

@@ -21,6 +21,8 @@ pub struct Labels<'a> {
     pub routers: BTreeMap<String, Options<'a>>,
     pub services: BTreeMap<String, Options<'a>>,
     pub middlewares: BTreeMap<String, Options<'a>>,
+    /// No label of Traefik's: these stand for its own configuration, and count whatever `enable` says.
+    pub entry_points: BTreeMap<String, Options<'a>>,
     pub others: Vec<&'a str>,
 }
 
@@ -39,6 +41,10 @@ impl<'a> Labels<'a> {
                 ["http", "routers", name, option] => (&mut sorted.routers, name, option),
                 ["http", "services", name, option] => (&mut sorted.services, name, option),
                 ["http", "middlewares", name, option] => (&mut sorted.middlewares, name, option),
+                ["entrypoints", name, _, ..] => {
+                    let option = &key["entrypoints..".len() + name.len()..];
+                    (&mut sorted.entry_points, name, option)
+                }
                 ["enable"] => {
                     sorted.is_disabled = boolean(value) != Ok(true);
                     continue;
@@ -50,14 +56,38 @@ impl<'a> Labels<'a> {
             };
             group.entry(name.into()).or_default().insert(option.into(), value.trim());
         }
-        if sorted.is_disabled { Self { is_disabled: true, ..Self::default() } } else { sorted }
+        match sorted.is_disabled {
+            true => {
+                Self { is_disabled: true, entry_points: sorted.entry_points, ..Self::default() }
+            }
+            false => sorted,
+        }
     }
 }
 
 /// Whether they ask Traefik for anything.
 pub fn has_traefik_labels(labels: &BTreeMap<String, String>) -> bool {
-    let Labels { routers, middlewares, others, .. } = Labels::sort(Some(labels));
-    !routers.is_empty() || !middlewares.is_empty() || !others.is_empty()
+    let Labels { routers, middlewares, entry_points, others, .. } = Labels::sort(Some(labels));
+    !routers.is_empty() || !middlewares.is_empty() || !entry_points.is_empty() || !others.is_empty()
+}
+
+pub fn has_traefik_routers(labels: &BTreeMap<String, String>) -> bool {
+    !Labels::sort(Some(labels)).routers.is_empty()
+}
+
+/// Whether a router may lead to no `server.port`, and so to the task's lowest.
+pub fn routes_to_lowest_port(labels: &BTreeMap<String, String>) -> bool {
+    let Labels { routers, services, .. } = Labels::sort(Some(labels));
+    let has_no_port = |it: &Options| !it.contains_key("loadbalancer.server.port");
+    !routers.is_empty() && (services.is_empty() || services.values().any(has_no_port))
+}
+
+/// What they say of Traefik's entry points, by the whole key in lower case.
+pub fn entry_point_labels(labels: &BTreeMap<String, String>) -> BTreeMap<String, &str> {
+    let all = Labels::sort(Some(labels)).entry_points.into_iter().flat_map(|(name, options)| {
+        options.into_iter().map(move |(key, it)| (format!("traefik.entrypoints.{name}.{key}"), it))
+    });
+    all.collect()
 }
 
 pub fn traefik_ports(labels: &BTreeMap<String, String>) -> Vec<u16> {

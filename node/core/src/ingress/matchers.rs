@@ -2,7 +2,7 @@
 
 use super::rule::Path;
 use crate::{
-    model::{check_host, check_path},
+    model::{check_host, check_path, decode_path},
     text,
 };
 
@@ -110,7 +110,8 @@ impl<'a> Parser<'a> {
 
 fn matcher(name: &str, argument: &str) -> Result<Match, String> {
     let path = |kind: fn(String) -> Path| {
-        check_path(argument).map(|()| Match { host: String::new(), path: kind(argument.into()) })
+        let path = decode_path(argument);
+        check_path(&path).map(|()| Match { host: String::new(), path: kind(path) })
     };
     match name.to_ascii_lowercase().as_str() {
         "host" if !argument.contains('*') => {

@@ -8,7 +8,10 @@ use super::{
 };
 use crate::{
     ids::ServiceName,
-    model::{SecretSource, check_header, check_origin, check_path, parse_network, password_hashes},
+    model::{
+        SecretSource, check_header, check_origin, check_path, decode_path, parse_network,
+        password_hashes,
+    },
 };
 
 /// Of one router, with its chains undone. It also ends a chain that includes itself.
@@ -110,7 +113,7 @@ fn read(options: &Options) -> Result<Vec<Step>, String> {
         }],
         "stripprefix" => {
             fields.take("forceslash");
-            let prefixes: Vec<_> = list(fields.need("prefixes")?).map(String::from).collect();
+            let prefixes: Vec<_> = list(fields.need("prefixes")?).map(decode_path).collect();
             prefixes.iter().try_for_each(|it| check_path(it))?;
             vec![Step::StripPrefix(prefixes)]
         }

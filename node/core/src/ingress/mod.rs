@@ -1,15 +1,20 @@
 //! Ingress rules in the one form that the gateway serves, whether they came from `x-mesh.ingress` or
 //! from Traefik's labels.
 
+mod entry_points;
 mod labels;
 mod matchers;
 mod middlewares;
 mod rule;
 mod traefik;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-pub use labels::{has_traefik_labels, traefik_ports};
+pub use entry_points::{ENTRY_POINT_OPTIONS, entry_point_scheme, guards_entry_point};
+pub use labels::{
+    entry_point_labels, has_traefik_labels, has_traefik_routers, routes_to_lowest_port,
+    traefik_ports,
+};
 pub use rule::*;
 
 use crate::{
@@ -35,15 +40,37 @@ pub struct Reading {
 /// All together, as one service's labels may use a middleware that another's define. Where a service
 /// has several sources, the first is the one that defines.
 pub fn read(sources: &[Source]) -> Vec<Reading> {
+    read_with(sources, true)
+}
+
+pub(crate) fn read_with(sources: &[Source], with_entry_points: bool) -> Vec<Reading> {
     let labels: Vec<_> = sources.iter().map(|it| labels::Labels::sort(it.labels)).collect();
-    let definitions = middlewares::Definitions::new(sources.iter().map(|it| it.name).zip(&labels));
+    let services: Vec<_> = sources.iter().map(|it| it.name).zip(&labels).collect();
+    let definitions = middlewares::Definitions::new(services.iter().copied());
+    let entry_points =
+        entry_points::EntryPoints::new(if with_entry_points { &services } else { &[] });
     let read = |(source, labels): (&Source, _)| {
-        let mut reading = traefik::read(source, labels, &definitions);
+        let mut reading = traefik::read(source, labels, &definitions, &entry_points);
         let own = source.template.networking.ingress.iter();
         reading.rules.splice(..0, own.map(|rule| from_file(rule, source)));
         reading
     };
     sources.iter().zip(&labels).map(read).collect()
+}
+
+/// The middlewares that `sources` define and never name. Traefik may have had them on an entry point.
+pub fn unused_middlewares<'a>(sources: &[Source<'a>]) -> Vec<(&'a ServiceName, String)> {
+    let labels: Vec<_> = sources.iter().map(|it| labels::Labels::sort(it.labels)).collect();
+    let groups = labels.iter().flat_map(|it| [&it.routers, &it.middlewares, &it.entry_points]);
+    let references = groups.flat_map(|it| it.values().flatten());
+    let used: BTreeSet<_> = references
+        .filter(|(key, _)| key.ends_with("middlewares"))
+        .flat_map(|(_, names)| labels::list(names).map(labels::local_name))
+        .collect();
+    let defined = sources.iter().zip(&labels).flat_map(|(source, labels)| {
+        labels.middlewares.keys().map(|name| (source.name, name.clone()))
+    });
+    defined.filter(|(_, name)| !used.contains(name)).collect()
 }
 
 fn from_file(rule: &IngressRule, Source { name, template, .. }: &Source) -> Rule {
@@ -80,6 +107,7 @@ fn from_file(rule: &IngressRule, Source { name, template, .. }: &Source) -> Rule
             port: *port,
             protocol: rule.app_protocol.or_else(of_port),
             sticky_cookie: rule.sticky.then(|| sticky_cookie(name)),
+            yields_to_image: false,
         }),
         access_log: rule.access_log,
     }

@@ -48,12 +48,15 @@ pub enum Schemes {
     Both,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Target {
     /// If absent, the task's main one.
     pub port: Option<u16>,
     pub protocol: Option<AppProtocol>,
     pub sticky_cookie: Option<String>,
+    /// A lower port that the task's image exposes takes the place of `port`. No gateway needs to know.
+    #[serde(skip)]
+    pub yields_to_image: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -96,6 +99,21 @@ pub struct Cors {
     pub varies: bool,
 }
 
+/// What is left of a request's `path` after a rule's. Clients percent-encode what is not ASCII, or not.
+pub fn after_prefix<'a>(path: &'a str, prefix: &str) -> Option<&'a str> {
+    if prefix.is_ascii() {
+        return path.strip_prefix(prefix);
+    }
+    let mut at = 0;
+    for byte in prefix.bytes() {
+        let escape = path.as_bytes().get(at..at + 3).filter(|_| !byte.is_ascii());
+        let is_escaped = escape.is_some_and(|it| percent_encoding::percent_decode(it).eq([byte]));
+        (is_escaped || path.as_bytes().get(at) == Some(&byte)).then_some(())?;
+        at += if is_escaped { 3 } else { 1 };
+    }
+    path.get(at..)
+}
+
 impl Path {
     pub fn text(&self) -> &str {
         let (Self::Under(text) | Self::Prefix(text) | Self::Exact(text)) = self;
@@ -106,10 +124,11 @@ impl Path {
         match self {
             Self::Under(own) => {
                 own.is_empty()
-                    || path.strip_prefix(own).is_some_and(|it| it.is_empty() || it.starts_with('/'))
+                    || after_prefix(path, own)
+                        .is_some_and(|it| it.is_empty() || it.starts_with('/'))
             }
-            Self::Prefix(own) => path.starts_with(own),
-            Self::Exact(own) => path == own,
+            Self::Prefix(own) => after_prefix(path, own).is_some(),
+            Self::Exact(own) => after_prefix(path, own) == Some(""),
         }
     }
 
@@ -162,6 +181,10 @@ impl fmt::Display for Rule {
         };
         match (self.steps.iter().find_map(redirect), target.port) {
             (Some(to), _) => write!(f, "redirect to {to}")?,
+            (None, Some(port)) if target.yields_to_image => {
+                write!(f, "port {port}, or a lower one that its image exposes")?
+            }
+            (None, None) if target.yields_to_image => f.write_str("its image's lowest port")?,
             (None, Some(port)) => write!(f, "port {port}")?,
             (None, None) => f.write_str("its main port")?,
         }

@@ -3,13 +3,14 @@
 
 use super::{
     Reading, Source,
-    labels::{Labels, Options, boolean, list, local_name, number, unknown},
+    entry_points::{EntryPoints, entry_point_scheme},
+    labels::{Labels, Options, boolean, local_name, number, unknown},
     matchers::{self, Match},
     middlewares::Definitions,
     rule::{Rule, Schemes, Step, Target, sticky_cookie},
 };
 use crate::{
-    model::{AppProtocol, MAX_INGRESS_RULES, Tls, check_header},
+    model::{AppProtocol, MAX_INGRESS_RULES, Protocol, Tls, check_header},
     text,
 };
 
@@ -20,7 +21,12 @@ struct Router {
     target: Option<Target>,
 }
 
-pub(super) fn read(source: &Source, labels: &Labels, definitions: &Definitions) -> Reading {
+pub(super) fn read(
+    source: &Source,
+    labels: &Labels,
+    definitions: &Definitions,
+    entry_points: &EntryPoints,
+) -> Reading {
     let mut reading = Reading::default();
     if !labels.others.is_empty() {
         reading.problems.push(format!(
@@ -34,11 +40,11 @@ pub(super) fn read(source: &Source, labels: &Labels, definitions: &Definitions) 
             "" => (Vec::new(), Some("it has no `rule`".into())),
             rule => matchers::read(rule),
         };
-        let understood =
-            unreadable.map_or_else(|| router(source, labels, definitions, options), Err);
+        let understood = unreadable
+            .map_or_else(|| router(source, labels, definitions, entry_points, options), Err);
         let router = understood.unwrap_or_else(|why| {
             reading.problems.push(text::clip(&format!("router `{name}` is closed: {why}"), 512));
-            let schemes = schemes(options).unwrap_or(Schemes::Both);
+            let schemes = schemes(options, &entry_points.of(options)).unwrap_or(Schemes::Both);
             Router { schemes, has_tls: false, steps: Vec::new(), target: None }
         });
         let priority = options.get("priority").and_then(|it| it.parse().ok()).filter(|it| *it != 0);
@@ -79,13 +85,17 @@ fn add_redirects(rules: &mut Vec<Rule>) {
             .any(|it| it.schemes.cover(false) && (&it.host, &it.path) == (&rule.host, &rule.path))
     };
     let redirect = |rule: &Rule| Rule {
-        priority: i64::MIN,
+        // Over plain HTTP too, no laxer router gets the requests of one that keeps anyone out.
+        priority: match rule.target.is_none() || rule.steps.iter().any(Step::protects) {
+            true => rule.priority,
+            false => i64::MIN,
+        },
         schemes: Schemes::Http,
         tls: Tls::Off,
         steps: vec![Step::RequireHttps { host: None, port: None, is_permanent: true }],
         ..rule.clone()
     };
-    let secure = rules.iter().filter(|it| it.target.is_some() && !has_plain(it));
+    let secure = rules.iter().filter(|it| !has_plain(it));
     rules.extend(secure.map(redirect).collect::<Vec<_>>());
 }
 
@@ -93,6 +103,7 @@ fn router(
     source: &Source,
     labels: &Labels,
     definitions: &Definitions,
+    entry_points: &EntryPoints,
     options: &Options,
 ) -> Result<Router, String> {
     const KNOWN: [&str; 7] =
@@ -102,15 +113,19 @@ fn router(
     options.keys().find(|key| !is_known(key)).map_or(Ok(()), |key| Err(unknown(key)))?;
     options.get("priority").map(|it| number::<i64>(it)).transpose()?;
     let middlewares = options.get("middlewares").copied().unwrap_or_default();
-    let mut steps = definitions.steps(source.name, labels, middlewares)?;
-    let schemes = schemes(options)?;
-    let redirects = steps.iter().any(|step| matches!(step, Step::RequireHttps { .. }));
+    let own_steps = definitions.steps(source.name, labels, middlewares)?;
+    let names = entry_points.of(options);
+    let schemes = schemes(options, &names)?;
+    let redirects = |steps: &[Step]| steps.iter().any(|it| matches!(it, Step::RequireHttps { .. }));
     // One that names no entry point is on all, and asks for no certificate by that.
-    let is_named = options.get("entrypoints").is_some_and(|it| list(it).next().is_some());
-    if redirects && (schemes == Schemes::Http || schemes == Schemes::Both && !is_named) {
-        let target = Target { port: None, protocol: None, sticky_cookie: None };
-        return Ok(Router { schemes: Schemes::Http, has_tls: false, steps, target: Some(target) });
+    let is_named = !names.is_empty();
+    if redirects(&own_steps) && (schemes == Schemes::Http || schemes == Schemes::Both && !is_named)
+    {
+        let steps = [entry_points.steps(&names, Schemes::Http)?, own_steps].concat();
+        let target = Some(Target::default());
+        return Ok(Router { schemes: Schemes::Http, has_tls: false, steps, target });
     }
+    let mut steps = [entry_points.steps(&names, schemes)?, own_steps].concat();
     let none = Options::new();
     let service = match (options.get("service"), &Vec::from_iter(labels.services.values())[..]) {
         (Some(name), _) => labels
@@ -122,23 +137,18 @@ fn router(
         (None, _) => return Err("it does not say which `service` it leads to".into()),
     };
     let target = target(source, service, &mut steps)?;
-    let has_tls = schemes == Schemes::Https || schemes == Schemes::Both && is_named;
+    let has_tls =
+        schemes == Schemes::Https || schemes == Schemes::Both && (is_named || redirects(&steps));
     Ok(Router { schemes, has_tls, steps, target: Some(target) })
 }
 
-/// By the usual names of the entry points. Any other may be a port that only insiders reach.
-fn schemes(options: &Options) -> Result<Schemes, String> {
+fn schemes(options: &Options, entry_points: &[&str]) -> Result<Schemes, String> {
     let (mut plain, mut secure) = (false, false);
-    for name in list(options.get("entrypoints").copied().unwrap_or_default()) {
-        match name.to_ascii_lowercase().as_str() {
-            "web" | "http" => plain = true,
-            "websecure" | "web-secure" | "https" => secure = true,
-            _ => {
-                return Err(format!(
-                    "its entry point `{name}` is not web, http, websecure or https"
-                ));
-            }
-        }
+    for name in entry_points {
+        let scheme = entry_point_scheme(name).ok_or_else(|| {
+            format!("its entry point `{name}` is not web, http, websecure or https")
+        })?;
+        (plain, secure) = (plain || scheme.cover(false), secure || scheme.cover(true));
     }
     let has_tls = options
         .get("tls")
@@ -153,7 +163,7 @@ fn schemes(options: &Options) -> Result<Schemes, String> {
 }
 
 fn target(source: &Source, service: &Options, steps: &mut Vec<Step>) -> Result<Target, String> {
-    let mut target = Target { port: None, protocol: None, sticky_cookie: None };
+    let mut target = Target::default();
     for (key, value) in service {
         match (key.strip_prefix("loadbalancer.").unwrap_or_default(), *value) {
             ("server.port", port) => target.port = Some(number(port)?),
@@ -175,9 +185,71 @@ fn target(source: &Source, service: &Options, steps: &mut Vec<Step>) -> Result<T
         }
     }
     let template = source.template;
+    if target.port.is_none() {
+        // Traefik takes the lowest that is exposed, by the file or by the image.
+        let networking = &template.networking;
+        let published = networking.ports.iter().filter(|it| it.protocol == Protocol::Tcp);
+        let exposed = published.map(|it| it.target).chain(networking.expose.iter().copied());
+        (target.port, target.yields_to_image) = (exposed.min(), template.container().is_some());
+    }
     let is_reachable = match (template.container(), target.port) {
         (None, Some(port)) => template.networking.targets().any(|it| it == port),
         _ => template.may_listen(),
     };
     is_reachable.then_some(target).ok_or("the service does not `expose` its port".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use crate::{
+        ids::ServiceName,
+        ingress::{Source, read},
+        model::Template,
+    };
+
+    /// The rules and problems of `app/web`, with the options of one router, beside `edge/proxy`.
+    fn web(proxy: &[&str], router: &[&str]) -> String {
+        let labels = |prefix: &str, lines: &[&[&str]]| -> BTreeMap<_, _> {
+            let pairs = lines.iter().copied().flatten().filter_map(|it| it.split_once('='));
+            pairs.map(|(key, value)| (format!("traefik.{prefix}{key}"), value.into())).collect()
+        };
+        let near = ["http.middlewares.near.ipallowlist.sourcerange=10.0.0.0/8"];
+        let labels = [
+            labels("", &[proxy, &near]),
+            labels("http.routers.r.", &[router, &["rule=Host(`a`)"]]),
+        ];
+        let names = [ServiceName::new("edge", "proxy"), ServiceName::new("app", "web")];
+        let mut template = Template::default();
+        template.networking.expose = vec![9000, 80];
+        let sources = [0, 1].map(|at| Source {
+            name: &names[at],
+            template: &template,
+            labels: Some(&labels[at]),
+        });
+        let reading = read(&sources).remove(1);
+        let rules = reading.rules.iter().map(ToString::to_string);
+        Vec::from_iter(rules.chain(reading.problems)).join("; ")
+    }
+
+    #[test]
+    fn a_router_gets_the_middlewares_of_its_entry_points_or_is_closed() {
+        const GUARDED: &str = "entrypoints.websecure.http.middlewares=near@docker";
+        const REDIRECTED: &str = "entrypoints.web.http.redirections.entrypoint.to=websecure";
+        for (proxy, router, expected) in [
+            (&[GUARDED][..], "entrypoints=https", "https://a -> port 80 (allowed addresses);"),
+            (&[GUARDED], "", "http://a -> port 80 (allowed addresses)"),
+            (&[GUARDED, REDIRECTED], "", "https://a -> port 80 (allowed addresses)"),
+            (&[GUARDED, REDIRECTED], "entrypoints=web", "http://a -> redirect to https"),
+            (&["entrypoints.public.http.middlewares=near"], "", "(allowed addresses)"),
+            (&["entrypoints.web.http.middlewares=x@file"], "", "closed: on the entry point `web`"),
+            (&["entrypoints.https.http.tls.options=mtls"], "tls=true", "`http.tls.options` is not"),
+            (&["entrypoints.lan.asDefault=true"], "", "closed: its entry point `lan`"),
+        ] {
+            let found = web(proxy, &[router]);
+            assert!(found.contains(expected), "{proxy:?} {router}: {found}");
+        }
+        assert_eq!(web(&[GUARDED], &["entrypoints=web"]), "http://a -> port 80");
+    }
 }

@@ -158,12 +158,20 @@ pub fn check_host(host: &str) -> Result<(), String> {
     ))
 }
 
+/// A rule's path as it is kept: `/men%C3%BC` is `/menü`. Any other escape stays, to be refused.
+pub fn decode_path(path: &str) -> String {
+    let decoded = percent_encoding::percent_decode_str(path).decode_utf8().ok();
+    let ascii = |text: &str| text.bytes().filter(u8::is_ascii).count();
+    let escapes = path.matches('%').count();
+    decoded.filter(|it| ascii(it) + escapes * 3 == ascii(path)).map_or(path.into(), String::from)
+}
+
 /// Only what every server reads alike, so that no spelling of it gets round a rule.
 pub fn check_path(path: &str) -> Result<(), String> {
-    let is_plain = |it: u8| it.is_ascii_alphanumeric() || b"/-._~!$&'()+,=:@".contains(&it);
+    let is_plain = |it: char| it.is_alphanumeric() || "/-._~!$&'()+,=:@".contains(it);
     if path.starts_with('/')
         && path.len() <= 1024
-        && path.bytes().all(is_plain)
+        && path.chars().all(is_plain)
         && !path.contains("//")
         && !path.split('/').any(|segment| segment == "." || segment == "..")
     {

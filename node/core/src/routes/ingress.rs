@@ -42,8 +42,8 @@ pub struct Route {
     pub pool: usize,
 }
 
-/// A port and a protocol, each where a rule gives one.
-type Target = (Option<u16>, Option<AppProtocol>);
+/// A port and a protocol, each where a rule gives one, and whether the image's port counts if lower.
+type Target = (Option<u16>, Option<AppProtocol>, bool);
 
 /// What an ingress's pools are made from.
 #[derive(Default)]
@@ -56,8 +56,16 @@ pub(super) struct Pools {
 impl Pools {
     pub fn backends(&self, place: usize, service: &Service, finder: &Finder) -> Backends {
         finder.backends(service, true, |endpoint, revision| {
-            let (port, protocol) = *self.targets[place].get(&revision)?;
-            Some(Entrance { port: port.or(endpoint.main_port)?, protocol })
+            let (port, protocol, yields_to_image) = *self.targets[place].get(&revision)?;
+            let first = service.template(revision).networking.targets().next();
+            let port = match yields_to_image {
+                // The task's node has made the image's port the main one, if that is the lowest.
+                true => {
+                    port.into_iter().chain(endpoint.main_port.filter(|it| Some(*it) != first)).min()
+                }
+                false => port,
+            };
+            Some(Entrance { port: port.or(first).or(endpoint.main_port)?, protocol })
         })
     }
 
@@ -150,7 +158,10 @@ fn with_pools<'a>(ingress: &'a ServiceIngress, pools: &mut Pools) -> Vec<(&'a Ru
     let mut targets = BTreeMap::<_, BTreeMap<_, _>>::new();
     for (revision, reading) in &ingress.revisions {
         for rule in reading.rules.iter().rev() {
-            let target = rule.target.as_ref().map(|it| (*revision, (it.port, it.protocol)));
+            let target = rule
+                .target
+                .as_ref()
+                .map(|it| (*revision, (it.port, it.protocol, it.yields_to_image)));
             targets.entry(rule.key()).or_default().extend(target);
         }
     }
@@ -201,6 +212,7 @@ fn for_gateway(catalog: &Catalog, ingress: &ServiceIngress, rule: &Rule) -> Rule
         steps,
         ..rule.clone()
     };
+    rule.target.iter_mut().for_each(|it| it.yields_to_image = false);
     for step in &mut rule.steps {
         if let Step::BasicAuth(auth) = step {
             // With its secret gone, it lets nobody in.

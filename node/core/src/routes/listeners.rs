@@ -128,7 +128,10 @@ pub(super) fn backends(
     if templates.peek().is_none() {
         let template = service.target();
         let is_http = is_http(template, template.networking.targets().next(), wanted.protocol);
-        return finder.backends(service, is_http, |it, _| it.main_port.map(entrance));
+        return finder.backends(service, is_http, |endpoint, revision| {
+            let first = service.template(revision).networking.targets().next();
+            first.or(endpoint.main_port).map(entrance)
+        });
     }
     // By request only once every task takes HTTP there.
     let is_http = templates.all(|it| is_http(it, target(it), wanted.protocol));

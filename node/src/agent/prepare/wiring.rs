@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use bollard::{Docker, models::ContainerInspectResponse};
 use mesh_core::{
     catalog::Holder,
-    ingress::traefik_ports,
+    ingress::{routes_to_lowest_port, traefik_ports},
     model::{Container, Endpoint, NetworkMode, Port, PortMode, Protocol},
 };
 use mesh_gateway::dns::resolver_file;
@@ -45,8 +45,13 @@ impl Preparation {
         let (host, networking) = (&self.host, &self.assignment.template.networking);
         let exposed = exposed.iter().filter_map(|it| it.strip_suffix("/tcp")?.parse().ok()).min();
         let mut endpoint = self.endpoint_on_host(BTreeMap::new());
+        // Whatever the setting is now, as turning it on restarts no task.
+        let lowest = routes_to_lowest_port(&self.assignment.labels)
+            .then(|| networking.targets().chain(exposed).min())
+            .flatten();
+        let first = endpoint.main_port.or(exposed);
         (endpoint.main_port, endpoint.hostname) =
-            (endpoint.main_port.or(exposed), hostname.cloned());
+            (lowest.filter(|it| Some(*it) == exposed).or(first), hostname.cloned());
         if container.network_mode != NetworkMode::Networks {
             let request = json!({"HostConfig": {"NetworkMode": container.network_mode}});
             let endpoint = Some(endpoint).filter(|_| container.network_mode == NetworkMode::Host);
@@ -81,15 +86,13 @@ impl Preparation {
             fixed.extend(self.fixed_ports());
             let balanced =
                 networking.ports_of(PortMode::Ingress).map(|port| (port.target, port.protocol));
-            let main = endpoint
-                .main_port
-                .filter(|_| networking.ports.is_empty())
-                .map(|port| (port, Protocol::Tcp));
+            let main =
+                first.filter(|_| networking.ports.is_empty()).map(|port| (port, Protocol::Tcp));
             let labelled = catalog
                 .settings
                 .ingress
                 .traefik_labels
-                .then(|| traefik_ports(&self.assignment.labels));
+                .then(|| traefik_ports(&self.assignment.labels).into_iter().chain(lowest));
             let routed = networking
                 .ingress
                 .iter()

@@ -1,7 +1,7 @@
 //! A task that serves HTTP/1.1 on `$PORT`. Usage: `web VERSION DIRECTORY`
 //!
-//! It answers with its version and slot, the head that it got, and the length of the body. It never
-//! closes a connection, and has no graceful shutdown.
+//! It answers with its version and slot, the head that it got, and the length of the body. It keeps
+//! connections open, and has no graceful shutdown.
 //!
 //! | Path ends in | Does |
 //! |---|---|
@@ -11,6 +11,8 @@
 //! | `/drop` | Adds a line to the file `dropped`, and hangs up |
 //! | `/socket` | Switches protocols, and echoes |
 //! | `/metrics` | Sends the file `metrics` |
+//! | `/user` | Sends the NTLM or Negotiate login that its connection has had, or else 401 |
+//! | `/once` | Answers, and closes a moment later without having said so |
 //!
 //! It fails each `$FAIL_EVERY`th request, and all while there is the file `outage`. Each takes `$DELAY_MS`.
 
@@ -47,6 +49,7 @@ fn serve(mut stream: &TcpStream, name: &str, directory: &Path) -> io::Result<()>
             thread::sleep(Duration::from_millis(10));
         }
     };
+    let mut login = None;
     loop {
         let lines = input.by_ref().lines().map_while(Result::ok);
         let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
@@ -85,6 +88,23 @@ fn serve(mut stream: &TcpStream, name: &str, directory: &Path) -> io::Result<()>
                     b"HTTP/1.1 101 Switching\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n",
                 )?;
                 return io::copy(&mut input, &mut stream).map(drop);
+            }
+            "user" => {
+                let given = head.iter().find_map(|line| line.strip_prefix("authorization: "));
+                login = given.map(String::from).or(login);
+                let status = if login.is_some() { "200 OK" } else { "401 Unauthorized" };
+                let text = format!("{name}\n{}", login.as_deref().unwrap_or_default());
+                write!(
+                    stream,
+                    "HTTP/1.1 {status}\r\ncontent-length: {}\r\n\r\n{text}",
+                    text.len()
+                )?;
+                continue;
+            }
+            "once" => {
+                stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")?;
+                thread::sleep(Duration::from_millis(20));
+                return Ok(());
             }
             "metrics" => text = fs::read_to_string(directory.join("metrics"))?,
             _ => {}

@@ -404,3 +404,107 @@ fn while_only_old_tasks_are_healthy_they_keep_their_paths_and_their_protection()
     until("the old task is gone", || browser.get("b.example").status == 200);
     assert_eq!(browser.get("a.example/api").task(), "v2.1");
 }
+
+#[test]
+fn every_spelling_of_a_protected_path_is_protected() {
+    let (_mesh, mut browser) = serve(
+        1,
+        json!([
+            {"host": "a.example"},
+            {"host": "a.example", "path": "/admin", "basic_auth": "me:{SHA}5en6G6MezRroT3XKqkdPOmY/BfQ="},
+            {"host": "a.example", "path": "/menü", "allow": ["192.0.2.1"]},
+        ]),
+    );
+    for (paths, status) in [
+        ("/admin /Admin/users /%41DMIN /adm%C4%B1n /admin./x /admin%20 /%2561dmin //Admin", 401),
+        ("/men%C3%BC /men%c3%bc/x /MEN%C3%9C /menu%CC%88", 403),
+        ("/ /Administer /admin.css /x/Admin /menu /100%25", 200),
+    ] {
+        for path in paths.split(' ') {
+            assert_eq!(browser.get(&format!("a.example{path}")).status, status, "{path}");
+        }
+    }
+    let page = browser.get_with("a.example/Admin/x", &[("authorization", "Basic bWU6c2VjcmV0")]);
+    assert!(page.text.contains("GET /Admin/x "), "{page:?}");
+}
+
+#[test]
+fn a_path_beyond_ascii_is_routed_however_the_file_spells_it() {
+    let rule = |path| json!({"host": "a.example", "path": path, "strip_prefix": true});
+    let (_mesh, mut browser) = serve(1, json!([rule("/menü"), rule("/caf%C3%A9")]));
+    for prefix in ["/men%C3%BC", "/men%c3%bc", "/caf%C3%A9"] {
+        let page = browser.get(&format!("a.example{prefix}/x"));
+        assert!(page.text.contains("GET /x "), "{page:?}");
+        assert_eq!(page.received("x-forwarded-prefix"), Some(prefix));
+    }
+}
+
+#[test]
+fn a_login_that_is_bound_to_a_connection_serves_its_own_client_and_no_other() {
+    let (mesh, mut stranger) = serve(2, json!([{"host": "a.example"}]));
+    let mut clients = ["NTLM alice", "Negotiate bob", "ntlm carol"].map(|login| {
+        let mut browser = Browser::at(mesh.at(0, 8080));
+        let page = browser.get_with("a.example/user", &[("authorization", login)]);
+        assert!(page.text.ends_with(login), "{page:?}");
+        (browser, page.text)
+    });
+    // Past the time from which connections are shared, and that for which idle ones are kept.
+    let began = std::time::Instant::now();
+    while began.elapsed().as_millis() < 1500 {
+        assert_eq!(stranger.get("a.example/user").status, 401);
+    }
+    for (browser, own) in &mut clients {
+        assert_eq!(
+            [(); 3].map(|()| browser.get("a.example/user").text),
+            [(); 3].map(|()| own.clone())
+        );
+    }
+
+    mesh.run("settings set trusted-proxies 127.0.0.0/8").ok();
+    let (first, second) = (("x-forwarded-for", "192.0.2.1"), ("x-forwarded-for", "192.0.2.2"));
+    let mut proxy = Browser::at(mesh.at(0, 8080));
+    proxy.get_with("a.example/user", &[first, ("authorization", "NTLM dave")]);
+    assert_eq!(
+        [second, first].map(|it| proxy.get_with("a.example/user", &[it]).status),
+        [401, 200]
+    );
+
+    // Such connections hold up no update.
+    let mut web = site(&mesh, "v2", json!([{"host": "a.example"}]));
+    overlay(&mut web, json!({"x-mesh": {"drain_timeout": "1h"}}));
+    mesh.compose(json!({"web": web}));
+    mesh.run("deploy compose.yaml").ok();
+    assert_eq!(clients[0].0.get("a.example/user").status, 401);
+}
+
+#[test]
+fn a_task_that_closes_after_each_response_without_saying_so_loses_no_request() {
+    let (mesh, _) = serve(1, json!([{"host": "a.example"}]));
+    let address = mesh.at(0, 8080);
+    let ask = || {
+        let mut browser = Browser::at(address);
+        (0..200).for_each(|_| assert_eq!(browser.get("a.example/once").status, 200));
+    };
+    std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(ask))));
+}
+
+#[test]
+fn a_websocket_reaches_a_task_of_http2_over_http1() {
+    let (_mesh, mut browser) = serve(1, json!([{"host": "a.example", "app_protocol": "h2c"}]));
+    let headers = [("connection", "Upgrade"), ("upgrade", "websocket")];
+    let switching = browser.send("GET", "a.example/socket", &headers, Full::default().boxed());
+    assert_eq!(block_on(switching).unwrap().status(), 101);
+}
+
+#[test]
+fn a_client_that_sends_its_whole_body_first_reads_the_refusal() {
+    let (mesh, _) = serve(1, json!([{"host": "a.example", "max_body": "1m"}]));
+    let body = "x".repeat(20 << 20);
+    for framing in [
+        format!("content-length: {}\r\n\r\n{body}", body.len()),
+        format!("transfer-encoding: chunked\r\n\r\n{:x}\r\n{body}\r\n0\r\n\r\n", body.len()),
+    ] {
+        let request = format!("PUT / HTTP/1.1\r\nhost: a.example\r\n{framing}");
+        assert!(raw(mesh.at(0, 8080), request.as_bytes()).starts_with("HTTP/1.1 413 "));
+    }
+}

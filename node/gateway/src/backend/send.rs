@@ -8,7 +8,10 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderValue, Request, Response, Uri, Version, header::HOST};
+use http::{
+    HeaderValue, Request, Response, Uri, Version,
+    header::{HOST, UPGRADE},
+};
 use hyper::{
     body::{Body, Frame, Incoming, SizeHint},
     client::conn::{TrySendError, http2},
@@ -20,6 +23,7 @@ use tokio::sync::futures::OwnedNotified;
 
 use super::{
     http1::{Http1, without_waking},
+    login::{Login, binds_connection},
     request_body::RequestBody,
     task::{Backend, Http2},
 };
@@ -46,10 +50,18 @@ impl From<TrySendError<Request<RequestBody>>> for SendError {
     }
 }
 
+/// What decides which connection a request takes.
+pub struct Passage {
+    pub is_grpc: bool,
+    pub login: Option<Arc<Login>>,
+}
+
 /// Counts as one of a backend's requests, and gives back its connection when it ends.
 struct Lease {
     backend: Arc<Backend>,
     connection: Option<Http1>,
+    /// Whose the connection is, if it is not shared.
+    login: Option<Arc<Login>>,
     stream: Option<Arc<()>>,
 }
 
@@ -57,7 +69,7 @@ impl Drop for Lease {
     fn drop(&mut self) {
         self.backend.busy.fetch_sub(1, Relaxed);
         if let Some(connection) = self.connection.take_if(Http1::is_reusable) {
-            self.backend.put_idle(connection);
+            self.backend.put_idle(connection, self.login.as_deref());
         }
     }
 }
@@ -74,27 +86,37 @@ impl Backend {
     pub async fn send(
         self: &Arc<Self>,
         mut request: Request<RequestBody>,
-        is_grpc: bool,
+        Passage { is_grpc, login }: Passage,
     ) -> Result<Response<TaskBody>, SendError> {
         self.busy.fetch_add(1, Relaxed);
-        let mut lease = Lease { backend: self.clone(), connection: None, stream: None };
+        let mut lease = Lease { backend: self.clone(), connection: None, login, stream: None };
         if let http::header::Entry::Vacant(host) = request.headers_mut().entry(HOST)
             && let Ok(own) = HeaderValue::try_from(self.address.to_string())
         {
             host.insert(own);
         }
         let sending = async {
-            if is_grpc || self.task.app_protocol == AppProtocol::H2c {
+            // HTTP/2 cannot switch protocols.
+            let switches = request.headers().contains_key(UPGRADE);
+            if is_grpc || self.task.app_protocol == AppProtocol::H2c && !switches {
                 return Box::pin(self.send_http2(request, &mut lease.stream)).await;
             }
-            let connection = match self.take_idle() {
+            let idle = match &lease.login {
+                Some(login) => login.connection.lock().take_if(Http1::is_reusable),
+                None => self.take_idle(),
+            };
+            let connection = match idle {
                 None => Box::pin(async { Http1::over(self.connect(None).await?).await }).await,
                 idle => idle,
             };
             let Some(connection) = connection else {
                 return Err(SendError::Unsent(request.into()));
             };
-            Ok(lease.connection.insert(connection).send(request).await?)
+            let sent = lease.connection.insert(connection).send(request).await;
+            if sent.as_ref().is_err_and(|it| !it.error().is_user()) {
+                self.keeps_alive.store(false, Relaxed);
+            }
+            Ok(sent?)
         };
         let response = tokio::select! {
             biased;
@@ -109,7 +131,11 @@ impl Backend {
         mut request: Request<RequestBody>,
         stream: &mut Option<Arc<()>>,
     ) -> Result<Response<Incoming>, SendError> {
-        let Some(Http2 { mut sender, streams }) = self.http2_connection().await else {
+        let connection = match binds_connection(request.headers()) {
+            true => self.open_http2().await,
+            false => self.http2_connection().await,
+        };
+        let Some(Http2 { mut sender, streams }) = connection else {
             return Err(SendError::Unsent(request.into()));
         };
         *stream = Some(streams);
@@ -137,14 +163,18 @@ impl Backend {
         }
         // Those that queued behind an attempt do not each repeat it.
         (was_down || !self.is_down()).then_some(())?;
+        open.push(self.open_http2().await?);
+        open.last().cloned()
+    }
+
+    async fn open_http2(self: &Arc<Self>) -> Option<Http2> {
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder.initial_stream_window_size(STREAM_WINDOW_BYTES);
         builder.initial_connection_window_size(CONNECTION_WINDOW_BYTES);
         let stream = TokioIo::new(self.connect(None).await?);
         let (sender, connection) = builder.handshake(stream).await.ok()?;
         tokio::spawn(connection);
-        open.push(Http2 { sender, streams: Arc::default() });
-        open.last().cloned()
+        Some(Http2 { sender, streams: Arc::default() })
     }
 }
 

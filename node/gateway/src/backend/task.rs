@@ -21,7 +21,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{http1::Http1, request_body::RequestBody};
+use super::{http1::Http1, login::Login, request_body::RequestBody};
 use crate::{proxy_protocol, sockets};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -29,6 +29,9 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(250);
 /// Less than any common server keeps one. A request sent just as the server closes is lost, and
 /// nothing then tells whether it took effect.
 const MAX_IDLE: Duration = Duration::from_secs(1);
+/// Some servers, such as uWSGI, close after each response without saying so. One that has left a
+/// connection open for this long does not.
+const KEEP_ALIVE_PROOF: Duration = Duration::from_millis(250);
 
 pub struct Backend {
     pub address: SocketAddr,
@@ -43,6 +46,11 @@ pub struct Backend {
     pub(super) is_dead: Arc<Notify>,
     /// The latest last.
     idle: Mutex<Vec<(Http1, Instant)>>,
+    /// Until it has shown that it keeps connections open, none is used twice.
+    pub(super) keeps_alive: AtomicBool,
+    is_proving: AtomicBool,
+    /// The connections that belong to one client each.
+    logins: Mutex<Vec<Weak<Login>>>,
     pub(super) http2: tokio::sync::Mutex<Vec<Http2>>,
 }
 
@@ -64,6 +72,9 @@ impl Backend {
             connecting: RwLock::default(),
             is_dead: Arc::default(),
             idle: Mutex::default(),
+            keeps_alive: AtomicBool::new(false),
+            is_proving: AtomicBool::new(false),
+            logins: Mutex::default(),
             http2: tokio::sync::Mutex::default(),
         }
     }
@@ -76,7 +87,10 @@ impl Backend {
     /// Gives what it was before.
     pub(super) fn set_offered(&self, is_offered: bool) -> bool {
         let mut idle = self.idle.lock();
-        idle.retain(|_| is_offered);
+        if !is_offered {
+            idle.clear();
+            self.close_logins(|_| true);
+        }
         self.is_offered.swap(is_offered, Relaxed)
     }
 
@@ -117,6 +131,7 @@ impl Backend {
         let opened = self.open(None, CONNECT_TIMEOUT * 2).await;
         if opened.is_err_and(|error| error.kind() != io::ErrorKind::ConnectionRefused) {
             self.idle.lock().clear();
+            self.close_logins(|_| true);
             self.http2.lock().await.clear();
             self.is_dead.notify_waiters();
         }
@@ -131,13 +146,37 @@ impl Backend {
         }
     }
 
-    pub(super) fn put_idle(&self, connection: Http1) {
+    /// Keeps a connection for the next request: that of `owner`, if it has one, or else anyone's.
+    pub(super) fn put_idle(self: &Arc<Self>, connection: Http1, owner: Option<&Login>) {
         let mut idle = self.idle.lock();
-        idle.extend(self.is_offered.load(Relaxed).then(|| (connection, Instant::now())));
+        match owner {
+            _ if !self.is_offered.load(Relaxed) => {}
+            Some(login) => *login.connection.lock() = Some(connection),
+            None if self.keeps_alive.load(Relaxed) => idle.push((connection, Instant::now())),
+            None if self.is_proving.swap(true, Relaxed) => {}
+            None => drop(tokio::spawn(self.clone().prove_keep_alive(connection))),
+        }
+    }
+
+    async fn prove_keep_alive(self: Arc<Self>, mut connection: Http1) {
+        sleep(KEEP_ALIVE_PROOF).await;
+        self.keeps_alive.store(connection.is_reusable(), Relaxed);
+        self.is_proving.store(false, Relaxed);
+    }
+
+    pub(super) fn add_login(&self, login: &Arc<Login>) {
+        self.logins.lock().push(Arc::downgrade(login));
+    }
+
+    fn close_logins(&self, is_due: impl Fn(&mut Http1) -> bool) {
+        self.logins.lock().retain(|login| {
+            login.upgrade().inspect(|it| _ = it.connection.lock().take_if(&is_due)).is_some()
+        });
     }
 
     pub(super) fn close_expired(&self) {
         self.idle.lock().retain(|(_, since)| since.elapsed() < MAX_IDLE);
+        self.close_logins(|it| !it.is_reusable());
     }
 }
 

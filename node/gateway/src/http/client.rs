@@ -10,6 +10,7 @@ use mesh_core::routes::Listener;
 
 use super::watchdog::Activity;
 use crate::{
+    backend::Logins,
     limits::{CONNECTIONS, Permit},
     shared::Shared,
 };
@@ -23,6 +24,7 @@ pub struct Client {
     pub is_tls: bool,
     pub is_http2: AtomicBool,
     pub activity: Arc<Activity>,
+    pub logins: Logins,
     pub _permit: Permit,
 }
 

@@ -64,7 +64,7 @@ pub async fn serve(
         address = announced.unwrap_or(address);
     }
     let activity = Arc::new(Activity::default());
-    let stream = Watched(stream, activity.clone());
+    let stream = Watched::new(stream, activity.clone());
     let client = Arc::new(Client {
         shared,
         listener,
@@ -73,6 +73,7 @@ pub async fn serve(
         is_tls,
         is_http2: false.into(),
         activity,
+        logins: Default::default(),
         _permit: permit,
     });
     // Each is boxed, so that a connection takes only the room of its own kind.

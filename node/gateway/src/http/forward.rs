@@ -1,6 +1,6 @@
 //! Passing a request on to a task, and its response back.
 
-use std::{error::Error, pin::pin, sync::Arc};
+use std::{error::Error, net::IpAddr, pin::pin, sync::Arc};
 
 use ::headers::{Cookie, HeaderMapExt};
 use http::{
@@ -23,10 +23,12 @@ use super::{
     headers::remove_those_of_one_hop,
     measurement::Measurement,
 };
-use crate::backend::{BodyError, Pool, RequestBody, Search, SendError, TaskBody};
+use crate::backend::{BodyError, Passage, Pool, RequestBody, Search, SendError, TaskBody};
 
 pub struct Forwarding<'a> {
     pub client: &'a Arc<Client>,
+    /// The client's own, if it is behind a trusted proxy.
+    pub address: IpAddr,
     pub pool: &'a Pool,
     pub meter: &'a Mutex<Meter>,
     /// The protocol that the client asks to switch to.
@@ -60,7 +62,9 @@ impl Forwarding<'_> {
         let sticks_to = self
             .sticky_cookie
             .and_then(|name| head.headers.typed_get::<Cookie>()?.get(name)?.parse().ok());
-        let mut search = Search::new(self.pool, sticks_to);
+        let logins = &self.client.logins;
+        let mut search =
+            Search::new(self.pool, logins.task_in(self.pool, self.address).or(sticks_to));
         let mut request =
             Request::from_parts(head, RequestBody::new(body, self.max_body, self.is_grpc));
         let mut response = loop {
@@ -68,7 +72,9 @@ impl Forwarding<'_> {
                 return refusal(StatusCode::SERVICE_UNAVAILABLE, "the service has no healthy task");
             };
             let mut measurement = Measurement::begin(self.meter, backend.task);
-            let sent = measurement.wait_for(pin!(backend.send(request, self.is_grpc))).await;
+            let login = logins.for_request(self.address, &backend, request.headers());
+            let passage = Passage { is_grpc: self.is_grpc, login };
+            let sent = measurement.wait_for(pin!(backend.send(request, passage))).await;
             match sent {
                 Ok(response) => {
                     measurement.end(response.status().is_server_error());

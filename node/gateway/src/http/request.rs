@@ -8,7 +8,7 @@ use std::{
 
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONNECTION};
 use http_body_util::Either;
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 
 use super::{
     access_log::Entry,
@@ -27,10 +27,13 @@ const CHALLENGES: &str = "/.well-known/acme-challenge/";
 pub async fn respond(open: OpenRequest, request: Request<Incoming>) -> Response<ResponseBody> {
     let (client, version, mut log_entry) = (&open.client, request.version(), None);
     client.is_http2.store(version == Version::HTTP_2, Relaxed);
+    let has_body = !request.body().is_end_stream();
     let mut response = match open.is_admitted() {
         true => answer(client, request, &mut log_entry).await,
         false => refusal(StatusCode::TOO_MANY_REQUESTS, "this address has too many requests open"),
     };
+    let is_tunnel = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+    client.activity.note_upload(has_body && !is_tunnel && version < Version::HTTP_2);
     *response.version_mut() = Version::HTTP_11;
     if client.shared.is_retiring.load(Relaxed) && version < Version::HTTP_2 {
         response.headers_mut().entry(CONNECTION).or_insert(HeaderValue::from_static("close"));
@@ -74,6 +77,7 @@ async fn answer(
             (None, Some(pool)) => {
                 let forwarding = Forwarding {
                     client,
+                    address: origin.client,
                     pool,
                     meter: &route.meter,
                     upgrade,

@@ -8,13 +8,14 @@ use std::{
         Arc,
         atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     },
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
     time::Duration,
 };
 
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
+    time::{Sleep, sleep},
 };
 
 pub const TICK: Duration = Duration::from_secs(2);
@@ -27,12 +28,16 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const CROWDED_TIMEOUT: Duration = Duration::from_secs(4);
 /// For a connection that has been asked to close.
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(2);
+/// For the rest of a body that was answered without being read.
+const LINGER_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Activity {
     open_requests: AtomicU32,
     has_had_request: AtomicBool,
     is_write_blocked: AtomicBool,
+    /// The last request had a body, which the client may still be sending.
+    may_be_uploading: AtomicBool,
     /// The responses that have more to send. HTTP/2 lets a client hold one up with its socket unblocked.
     held_responses: AtomicU32,
     /// Since a request ended, or the client took part of an answer.
@@ -56,6 +61,10 @@ impl Activity {
     pub fn end_request(&self) {
         self.quiet_ticks.store(0, Relaxed);
         self.open_requests.fetch_sub(1, Relaxed);
+    }
+
+    pub fn note_upload(&self, has_body: bool) {
+        self.may_be_uploading.store(has_body, Relaxed);
     }
 
     pub fn note_response(&self, is_held: bool) {
@@ -92,7 +101,18 @@ impl Activity {
 }
 
 /// A client's socket, whose writes are noted.
-pub struct Watched(pub TcpStream, pub Arc<Activity>);
+pub struct Watched {
+    stream: TcpStream,
+    activity: Arc<Activity>,
+    /// Once its writing side is closed, the time that is left for the client to close its own.
+    linger: Option<Pin<Box<Sleep>>>,
+}
+
+impl Watched {
+    pub fn new(stream: TcpStream, activity: Arc<Activity>) -> Self {
+        Self { stream, activity, linger: None }
+    }
+}
 
 impl AsyncRead for Watched {
     fn poll_read(
@@ -100,7 +120,7 @@ impl AsyncRead for Watched {
         context: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(context, buffer)
+        Pin::new(&mut self.stream).poll_read(context, buffer)
     }
 }
 
@@ -110,8 +130,8 @@ impl AsyncWrite for Watched {
         context: &mut Context,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.0).poll_write(context, bytes);
-        self.1.note_write(written)
+        let written = Pin::new(&mut self.stream).poll_write(context, bytes);
+        self.activity.note_write(written)
     }
 
     fn poll_write_vectored(
@@ -119,8 +139,8 @@ impl AsyncWrite for Watched {
         context: &mut Context,
         parts: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.0).poll_write_vectored(context, parts);
-        self.1.note_write(written)
+        let written = Pin::new(&mut self.stream).poll_write_vectored(context, parts);
+        self.activity.note_write(written)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -131,8 +151,26 @@ impl AsyncWrite for Watched {
         Poll::Ready(Ok(()))
     }
 
+    /// Closing with a body unread resets the connection, and a client that sends all before it reads
+    /// would never see its answer, such as a 413. So the rest is read and dropped first.
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(context)
+        let Self { stream, activity, linger } = &mut *self;
+        if linger.is_none() {
+            ready!(Pin::new(&mut *stream).poll_shutdown(context))?;
+            if !activity.may_be_uploading.load(Relaxed) {
+                return Poll::Ready(Ok(()));
+            }
+        }
+        let deadline = linger.get_or_insert_with(|| Box::pin(sleep(LINGER_TIMEOUT)));
+        let mut space = [0; 16 << 10];
+        while deadline.as_mut().poll(context).is_pending() {
+            let mut rest = ReadBuf::new(&mut space);
+            let read = ready!(Pin::new(&mut *stream).poll_read(context, &mut rest));
+            if read.is_err() || rest.filled().is_empty() {
+                break;
+            }
+        }
+        Poll::Ready(Ok(()))
     }
 }
 

@@ -9,7 +9,10 @@ use mesh_core::{
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 
-use super::steps::Step;
+use super::{
+    spelling::{FoldedPath, fold},
+    steps::Step,
+};
 use crate::backend::Pool;
 
 pub struct Route {
@@ -24,12 +27,36 @@ pub struct Route {
     pub access_log: Option<Arc<mesh_log::Writer>>,
 }
 
+impl Route {
+    fn requires_https(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step, Step::RequireHttps { .. }))
+    }
+
+    /// No request of it reaches a task.
+    fn serves_nothing(&self) -> bool {
+        self.pool.is_none() || self.schemes == Schemes::Http && self.requires_https()
+    }
+
+    /// Whether it keeps anyone out.
+    fn is_guarded(&self) -> bool {
+        self.serves_nothing()
+            || self.steps.iter().any(|it| matches!(it, Step::Allow(_) | Step::BasicAuth { .. }))
+    }
+}
+
+struct Entry {
+    route: Arc<Route>,
+    folded: FoldedPath,
+    /// It also takes the other spellings of its path.
+    guards_a_path: bool,
+}
+
 #[derive(Default)]
 pub struct Hosts {
     /// The empty name is for all others.
-    exact: HashMap<String, Vec<Arc<Route>>>,
+    exact: HashMap<String, Vec<Entry>>,
     /// By what follows the `*.`.
-    wildcards: HashMap<String, Vec<Arc<Route>>>,
+    wildcards: HashMap<String, Vec<Entry>>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -41,12 +68,20 @@ pub enum NoRoute {
 
 impl Hosts {
     pub fn insert(&mut self, host: &str, routes: Vec<Arc<Route>>) {
+        let entry = |route: Arc<Route>| Entry {
+            folded: FoldedPath::new(&route.path),
+            guards_a_path: route.is_guarded() && !route.path.is_everything(),
+            route,
+        };
+        let routes = routes.into_iter().map(entry).collect();
         match host.strip_prefix("*.") {
             Some(domain) => self.wildcards.insert(domain.into(), routes),
             None => self.exact.insert(host.into(), routes),
         };
     }
 
+    /// A protected rule also gets the other spellings of its path, as tasks may not tell them apart.
+    ///
     /// `host` is in lower case. `is_tls` is of the connection, and `is_https` may be a proxy's word.
     pub fn find(
         &self,
@@ -59,18 +94,36 @@ impl Hosts {
         let wildcard = host.split_once('.').and_then(|(_, domain)| self.wildcards.get(domain));
         let others = own.or(wildcard).map_or_else(|| self.exact.get(""), |_| None);
         let all = [own, wildcard, others].into_iter().flatten().flatten();
-        let routes = all.filter(|it| {
-            let redirects =
-                || it.steps.iter().any(|step| matches!(step, Step::RequireHttps { .. }));
-            it.schemes.cover(is_https) || it.schemes.cover(is_tls) && !redirects()
+        let entries = all.filter(|Entry { route, .. }| {
+            route.schemes.cover(is_https) || route.schemes.cover(is_tls) && !route.requires_https()
         });
-        let find = |path: &str| routes.clone().find(|it| it.path.matches(path));
-        let route = find(path).ok_or(NoRoute::Unknown)?;
+        let find =
+            |path: &str| entries.clone().enumerate().find(|(_, it)| it.route.path.matches(path));
+        let (place, found) = find(path).ok_or(NoRoute::Unknown)?;
         let is_clear = is_plain(path)
-            || routes.clone().all(|it| it.path.is_everything())
-            || plain(path)
-                .is_some_and(|it| find(&it).is_some_and(|other| Arc::ptr_eq(route, other)));
-        if is_clear { Ok(route) } else { Err(NoRoute::Ambiguous) }
+            || entries.clone().all(|it| it.route.path.is_everything())
+            || plain(path).is_some_and(|it| find(&it).is_some_and(|(other, _)| other == place));
+        if !is_clear {
+            return Err(NoRoute::Ambiguous);
+        }
+        let mut guards = entries.enumerate().filter(|(_, it)| it.guards_a_path).peekable();
+        if guards.peek().is_none() || found.route.serves_nothing() {
+            return Ok(&found.route);
+        }
+        let (folded, is_guarded) =
+            (fold(path).ok_or(NoRoute::Ambiguous)?, found.route.is_guarded());
+        let overrules = |(other, guard): &(usize, &Entry)| {
+            let is_twin = guard.folded == found.folded && guard.route.path != found.route.path;
+            guard.folded.covers(&folded) && if is_twin { !is_guarded } else { *other < place }
+        };
+        match guards.find(overrules) {
+            None => Ok(&found.route),
+            // Following either rule would skip the other's protection.
+            Some((_, guard)) if is_guarded && !guard.route.serves_nothing() => {
+                Err(NoRoute::Ambiguous)
+            }
+            Some((_, guard)) => Ok(&guard.route),
+        }
     }
 }
 
@@ -93,4 +146,44 @@ fn plain(path: &str) -> Option<String> {
     }
     plain.extend((plain.is_empty() || decoded.ends_with('/')).then_some('/'));
     Some(plain)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Of `rules`, in their order, the path of the one that gets `path`. Those with a `!` are protected.
+    fn rule_for(rules: &[&str], path: &str) -> Result<String, NoRoute> {
+        let route = |rule: &&str| Route {
+            path: Path::Under(rule.trim_end_matches('!').into()),
+            schemes: Schemes::Both,
+            steps: Vec::from_iter(rule.ends_with('!').then(|| Step::Allow(Vec::new()))),
+            pool: Some(Arc::default()),
+            sticky_cookie: None,
+            responses: Arc::default(),
+            meter: Arc::default(),
+            access_log: None,
+        };
+        let mut hosts = Hosts::default();
+        hosts.insert("a", rules.iter().map(route).map(Arc::new).collect());
+        hosts.find("a", path, false, false).map(|it| it.path.text().into())
+    }
+
+    #[test]
+    fn another_spelling_never_gets_less_protection() {
+        let rules = ["/admin/public", "/admin!", "/api", ""];
+        for (path, rule) in [
+            ("/Admin/users", "/admin"),
+            ("/admin/Public", "/admin"),
+            ("/admin/public/X", "/admin/public"),
+            ("/API", ""),
+            ("/Administer", ""),
+        ] {
+            assert_eq!(rule_for(&rules, path).unwrap(), rule, "{path}");
+        }
+        assert_eq!(rule_for(&["/Admin", "/admin!"], "/Admin").unwrap(), "/admin");
+        assert_eq!(rule_for(&["/Admin!", "/admin!"], "/admin").unwrap(), "/admin");
+        assert_eq!(rule_for(&["/hook!", "!"], "/Hook"), Err(NoRoute::Ambiguous));
+        assert_eq!(rule_for(&rules, "/admin/public/%252e%252e/x"), Err(NoRoute::Ambiguous));
+    }
 }

@@ -2,6 +2,7 @@
 
 mod auth;
 mod hosts;
+mod spelling;
 mod steps;
 
 pub use hosts::{Hosts, NoRoute, Route};

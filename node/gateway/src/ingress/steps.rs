@@ -215,10 +215,8 @@ fn redirect(method: &Method, origin: String, target: &Uri, is_permanent: bool) -
 
 fn strip_prefix(request: &mut Parts, prefixes: &[String]) {
     let target = request.uri.path_and_query().map_or("", |it| it.as_str());
-    let Some((prefix, rest)) = prefixes.iter().find_map(|it| Some((it, target.strip_prefix(it)?)))
-    else {
-        return;
-    };
+    let Some(rest) = prefixes.iter().find_map(|it| rule::after_prefix(target, it)) else { return };
+    let prefix = &target[..target.len() - rest.len()];
     let slash = if rest.starts_with('/') { "" } else { "/" };
     if let (Ok(uri), Ok(prefix)) = (format!("{slash}{rest}").try_into(), prefix.try_into()) {
         request.uri = uri;

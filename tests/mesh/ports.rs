@@ -216,3 +216,22 @@ fn dev_publishes_ports_though_its_nodes_share_a_machine() {
     dev.finish().ok();
     assert!(TcpStream::connect(address).is_err());
 }
+
+#[test]
+fn the_only_task_takes_new_connections_while_it_waits_for_pooled_ones() {
+    let mesh = Mesh::of(1);
+    let extra = json!({"ports": ["8080:80"], "x-mesh": {"drain_timeout": "1h"}});
+    deploy(&mesh, "v1", &extra).ok();
+    let address = mesh.at(0, 8080);
+    let mut pooled = TcpStream::connect(address).unwrap();
+    pooled.write_all(b"hello\n").and_then(|()| pooled.read_exact(&mut [0; 5])).unwrap();
+    under_load(&[address], || {
+        mesh.compose(json!({"web": mesh.server("v2", extra.clone())}));
+        let update = mesh.spawn("deploy compose.yaml");
+        until("it is to stop", || mesh.list("ps").iter().any(|it| it["state"] == "stopping"));
+        (0..200).for_each(|_| assert_eq!(hello(address), "v1.1"));
+        drop(pooled);
+        update.finish().ok();
+    });
+    assert_eq!(hello(address), "v2.1");
+}

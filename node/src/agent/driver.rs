@@ -1,6 +1,6 @@
 //! The I/O for one task: it does what the agent asks, and reports what it sees.
 
-use std::{future::pending, sync::Arc};
+use std::{collections::BTreeSet, future::pending, sync::Arc, time::Duration};
 
 use actix::{Message, Recipient};
 use futures::future::LocalBoxFuture;
@@ -17,7 +17,11 @@ use mesh_keeper::{
     engine::{Engine, containers},
 };
 use mesh_wire::keeper::{DesiredState, KeeperMessage, Workload};
-use tokio::{sync::watch, task::spawn_blocking};
+use tokio::{
+    sync::watch,
+    task::spawn_blocking,
+    time::{Instant, timeout},
+};
 
 use super::{
     execute,
@@ -26,6 +30,9 @@ use super::{
     prepare::{Host, Prepared},
 };
 use crate::traffic::drain;
+
+/// For the connections that a task took at the very end of its drain.
+const LAST_DRAIN: Duration = Duration::from_secs(1);
 
 /// What the agent wants of a task. It is a state and not a queue, so it cannot back up.
 #[derive(Clone)]
@@ -251,17 +258,33 @@ async fn move_gate(host: Arc<Host>, input: DriverInput) -> Observation {
     if open && assignment.template.is_networked() {
         host.router.prepare_for_container().await;
     }
-    offers.set(assignment.task, findings.endpoint.clone().filter(|_| open));
-    offers.until_spread().await;
-    if let (false, Some(pid), Some(endpoint)) = (open, pid, findings.endpoint) {
-        let scope = match assignment.template.is_networked() {
-            true => drain::Scope::All,
-            false if endpoint.ports.is_empty() => drain::Scope::Ports(
-                assignment.template.networking.targets().chain(endpoint.main_port).collect(),
-            ),
-            false => drain::Scope::Ports(endpoint.ports.into_values().collect()),
-        };
-        let _ = tokio::time::timeout(assignment.drain_timeout, drain::until_idle(pid, scope)).await;
+    let (false, Some(pid), Some(endpoint)) = (open, pid, &findings.endpoint) else {
+        offers.set(assignment.task, findings.endpoint.filter(|_| open));
+        offers.until_spread().await;
+        return Observation::Routed;
+    };
+    let scope = &match assignment.template.is_networked() {
+        true => drain::Scope::All,
+        false if endpoint.ports.is_empty() => drain::Scope::Ports(
+            assignment.template.networking.targets().chain(endpoint.main_port).collect(),
+        ),
+        false => drain::Scope::Ports(endpoint.ports.values().copied().collect()),
+    };
+    // Clients' pools may keep connections for the whole drain. With no other task to take the new ones,
+    // this one goes on taking them meanwhile.
+    let (mut lasting, mut time_left) = (BTreeSet::new(), assignment.drain_timeout);
+    if assignment.is_last_to_serve(&host.replica.catalog()) {
+        let (began, by_request) = (Instant::now(), assignment.ports_served_by_request(endpoint));
+        lasting = drain::connections(pid, scope).await;
+        lasting.retain(|it| !by_request.contains(&it.port));
+        if !lasting.is_empty() {
+            let _ =
+                timeout(time_left, drain::until_idle(pid, scope, |it| lasting.contains(it))).await;
+            time_left = time_left.saturating_sub(began.elapsed()).max(time_left.min(LAST_DRAIN));
+        }
     }
+    offers.set(assignment.task, None);
+    offers.until_spread().await;
+    let _ = timeout(time_left, drain::until_idle(pid, scope, |it| !lasting.contains(it))).await;
     Observation::Routed
 }

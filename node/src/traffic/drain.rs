@@ -22,49 +22,66 @@ pub enum Scope {
     Ports(BTreeSet<u16>),
 }
 
-/// Returns at once if the process is gone.
-pub async fn until_idle(pid: u32, scope: Scope) {
-    loop {
-        let scope = scope.clone();
-        let look = move || {
-            let tables = ["tcp", "tcp6"].map(|it| File::open(format!("/proc/{pid}/net/{it}")));
-            let rows = |table| BufReader::new(table).lines().map_while(Result::ok);
-            is_busy(tables.into_iter().flatten().flat_map(rows), &scope)
-        };
-        if !tokio::task::spawn_blocking(look).await.unwrap_or(false) {
-            return;
-        }
+/// One that another has made to the task.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Connection {
+    /// The task's.
+    pub port: u16,
+    client: String,
+}
+
+/// Those that are open now. There are none if the process is gone.
+pub async fn connections(pid: u32, scope: &Scope) -> BTreeSet<Connection> {
+    let scope = scope.clone();
+    let look = move || {
+        let tables = ["tcp", "tcp6"].map(|it| File::open(format!("/proc/{pid}/net/{it}")));
+        let rows = |table| BufReader::new(table).lines().map_while(Result::ok);
+        in_table(tables.into_iter().flatten().flat_map(rows), &scope)
+    };
+    tokio::task::spawn_blocking(look).await.unwrap_or_default()
+}
+
+/// Waits until the task has no connection that `counts`.
+pub async fn until_idle(pid: u32, scope: &Scope, counts: impl Fn(&Connection) -> bool) {
+    while connections(pid, scope).await.iter().any(&counts) {
         tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
 /// Row by row, as a busy host's table is megabytes of closed connections.
-fn is_busy(table: impl Iterator<Item = String>, scope: &Scope) -> bool {
-    let (mut listening, mut used_by_others) = (BTreeSet::new(), BTreeSet::new());
+fn in_table(table: impl Iterator<Item = String>, scope: &Scope) -> BTreeSet<Connection> {
+    let (mut listening, mut found) = (BTreeSet::new(), BTreeSet::new());
     for row in table {
-        let Some((port, state, is_internal)) = socket(&row) else { continue };
-        let in_use = IN_USE.contains(&state);
-        match scope {
-            Scope::Ports(ports) if in_use && ports.contains(&port) => return true,
-            Scope::All if state == LISTENING => _ = listening.insert(port),
-            Scope::All if in_use && !is_internal => _ = used_by_others.insert(port),
-            _ => {}
+        let Some((port, client, state, is_internal)) = socket(&row) else { continue };
+        let may_be_its_own = match scope {
+            Scope::Ports(ports) => ports.contains(&port),
+            Scope::All => !is_internal,
+        };
+        if state == LISTENING {
+            listening.insert(port);
+        } else if may_be_its_own && IN_USE.contains(&state) {
+            found.insert(Connection { port, client: client.into() });
         }
     }
-    !listening.is_disjoint(&used_by_others)
+    found.retain(|it| matches!(scope, Scope::Ports(_)) || listening.contains(&it.port));
+    found
 }
 
-/// Its local port, its state, and whether both ends have the same address.
-fn socket(row: &str) -> Option<(u16, &str, bool)> {
+/// Its local port, its other end, its state, and whether both ends have the same address.
+fn socket(row: &str) -> Option<(u16, &str, &str, bool)> {
     let mut columns = row.split_whitespace().skip(1);
-    let ((local, port), (remote, _)) =
-        (columns.next()?.split_once(':')?, columns.next()?.split_once(':')?);
-    Some((u16::from_str_radix(port, 16).ok()?, columns.next()?, local == remote))
+    let ((local, port), client) = (columns.next()?.split_once(':')?, columns.next()?);
+    let is_internal = client.split_once(':')?.0 == local;
+    Some((u16::from_str_radix(port, 16).ok()?, client, columns.next()?, is_internal))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn is_busy(table: impl Iterator<Item = String>, scope: &Scope) -> bool {
+        !in_table(table, scope).is_empty()
+    }
 
     #[test]
     fn only_connections_that_others_made_to_the_task_keep_it_busy() {

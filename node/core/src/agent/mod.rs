@@ -9,6 +9,7 @@ mod health;
 mod inherited;
 mod runner;
 mod signals;
+mod withdrawal;
 
 use std::{
     collections::{BTreeMap, BTreeSet},

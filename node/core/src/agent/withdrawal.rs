@@ -1,0 +1,41 @@
+//! What decides how a task leaves the routes.
+
+use std::collections::BTreeSet;
+
+use super::Assignment;
+use crate::{
+    catalog::Catalog,
+    ingress::{routes_to_lowest_port, traefik_ports},
+    model::{Endpoint, Intent, Task},
+};
+
+impl Assignment {
+    /// Whether it is to stop, while its service stays and has no other task to take connections.
+    pub fn is_last_to_serve(&self, catalog: &Catalog) -> bool {
+        let Some(service) = catalog.services.get(&self.service) else { return false };
+        let may_serve =
+            |it: &Task| it.intent == Intent::Run && it.end.is_none() && it.node.is_some();
+        service.removal.is_none()
+            && service.tasks.get(&self.task).is_some_and(|it| it.intent == Intent::Stop)
+            && !service.tasks.values().any(may_serve)
+    }
+
+    /// Those at `endpoint` that gateways speak HTTP to. Their connections end once it is withdrawn, and
+    /// not before.
+    pub fn ports_served_by_request(&self, endpoint: &Endpoint) -> BTreeSet<u16> {
+        let networking = &self.template.networking;
+        let first = networking.targets().next().or(endpoint.main_port);
+        let of_rules = networking.ingress.iter().filter_map(|it| it.port.or(first));
+        let lowest = networking.targets().chain(endpoint.main_port).min();
+        let of_labels = traefik_ports(&self.labels)
+            .into_iter()
+            .chain(lowest.filter(|_| routes_to_lowest_port(&self.labels)));
+        let all = networking.http_ports.keys().copied().chain(of_rules).chain(of_labels);
+        // In a network of its own, the task has the port itself, whichever its host has for it.
+        let own = |port| match self.template.is_networked() {
+            true => Some(port),
+            false => endpoint.socket(port).map(|it| it.port()),
+        };
+        all.filter_map(own).collect()
+    }
+}

@@ -18,7 +18,9 @@ use tokio::{
     net::UnixStream,
 };
 
-use crate::{Changed, Failure, FailureKind, NodeView, STALE_HEADER, early_answer::ReadToTheEnd};
+use crate::{
+    Changed, Failure, FailureKind, NodeView, REQUEST_ID, STALE_HEADER, early_answer::ReadToTheEnd,
+};
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
@@ -49,6 +51,30 @@ pub async fn open_socket(path: &std::path::Path) -> Result<UnixStream> {
         }
         _ => anyhow!("cannot connect to {socket}: {error}"),
     })
+}
+
+/// A write was sent, and no whole answer came.
+#[derive(Debug, thiserror::Error)]
+pub enum HungUp {
+    #[error("outcome unknown: the node hung up; the command is safe to repeat")]
+    Repeatable,
+    #[error(
+        "outcome unknown: the node hung up, and the command may have taken effect; find out before you repeat it"
+    )]
+    Unrepeatable,
+}
+
+impl HungUp {
+    fn at(path: &str) -> Self {
+        // Every other write says what is to be, and so does nothing the second time.
+        const DEEDS: [&str; 6] =
+            ["exec/", "run/", "sessions/", "trigger/", "rollouts/restart/", "rollouts/resume/"];
+        let has_id = path.split(['?', '&']).skip(1).any(|it| it.starts_with(REQUEST_ID));
+        match !has_id && DEEDS.iter().any(|it| path.starts_with(it)) {
+            true => Self::Unrepeatable,
+            false => Self::Repeatable,
+        }
+    }
 }
 
 pub struct Client {
@@ -109,10 +135,10 @@ impl Client {
             request = request.header("content-type", media_type);
         }
         let response = sender.send_request(request.body(body)?).await;
-        let response = response.with_context(|| match method {
-            Method::GET => "the node hung up",
-            _ => "outcome unknown: the node hung up; the command is safe to repeat",
-        })?;
+        let response = match method {
+            Method::GET => response.context("the node hung up")?,
+            _ => response.context(HungUp::at(path))?,
+        };
         if response.status().is_success() {
             return Ok(response);
         }
@@ -151,7 +177,11 @@ impl Client {
     }
 
     pub async fn change(&self, path: &str, body: &impl Serialize) -> Result<Changed> {
-        self.changed(self.send(Method::POST, path, serde_json::to_vec(body)?).await?).await
+        let response = self.send(Method::POST, path, serde_json::to_vec(body)?).await?;
+        self.changed(response).await.map_err(|error| match error.is::<hyper::Error>() {
+            true => error.context(HungUp::at(path)),
+            false => error,
+        })
     }
 
     /// The answer to a write.

@@ -1,7 +1,10 @@
-//! A service as users see it, and how a command that waits on it ends.
+//! A service as users see it.
+
+mod goal;
 
 use std::collections::BTreeMap;
 
+pub use goal::{Ended, Follower, Goal};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -11,8 +14,8 @@ use crate::{
     codec::{FIRST_FORMAT, Since},
     ids::{BindingId, Index, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
     model::{
-        BindingState, Course, EndedTask, Incident, Intent, PastRollout, Phase, Reprieve, Role,
-        RolloutState, Run, RunResult, Scale, Service, Task, TaskState,
+        BindingState, Course, EndedTask, Incident, Intent, Judgement, PastRollout, Phase, Reprieve,
+        Role, RolloutState, Run, Scale, Service, Task, TaskState,
     },
     planner::{Outcome, Waiting},
     report::{Reports, TaskReport},
@@ -105,7 +108,7 @@ pub struct RolloutStatus {
     pub total: u32,
     pub reason: Option<String>,
     pub incidents: Vec<Incident>,
-    /// It waits for a lost node, or depends on a rollout that does or is paused.
+    /// It waits for a lost node or for tasks to try, or depends on a rollout that does or is paused.
     pub blocked: bool,
     /// It has ended, and its cleanup too.
     pub finished: bool,
@@ -207,6 +210,18 @@ impl<'a> Sources<'a> {
             state: binding.state,
             error: binding.setback.as_ref().map(|setback| setback.error.clone()),
         };
+        // Rebalancing begins only after a rollout, and other commands do not wait for that.
+        let settled = self.at_rest
+            && !self.lacks_slots()
+            && (!service.rebalancing || service.rollout.is_active())
+            && service.replacements.is_empty()
+            && service.tasks.values().all(|task| self.is_settled(task));
+        let is_waiting = !settled
+            || !self.is_rollout_finished()
+            || service.removal.is_some()
+            || service.job.running().is_some();
+        let implied = (is_waiting && self.waiting.is_empty()).then(|| self.implied_wait());
+        let waiting = self.waiting.iter().chain(&implied);
         ServiceStatus {
             id: service.id,
             project: service.name.project.clone(),
@@ -236,18 +251,61 @@ impl<'a> Sources<'a> {
                 .values()
                 .map(|link| binding(link.consumer.to_string(), link))
                 .collect(),
-            waiting_for: self.waiting.iter().map(|it| text::one_line(&it.to_string())).collect(),
-            settled: self.at_rest
-                && !self.lacks_slots()
-                && !service.rebalancing
-                && service.replacements.is_empty()
-                && service.tasks.values().all(|task| self.is_settled(task)),
-            stuck: self.stuck(),
+            waiting_for: waiting.map(|it| text::one_line(&it.to_string())).collect(),
+            settled,
+            stuck: self.stuck().or_else(|| self.held_rebalancing().filter(|_| settled)),
             stale: false,
             scaling: Since(self.scaling.cloned()),
             is_replacing: Since(self.is_replacing()),
             schedule: Since(self.schedule()),
         }
+    }
+
+    /// What a service that has not come to rest waits for, where the planner has named nothing. There
+    /// is always an answer, so no service waits without a reason.
+    fn implied_wait(&self) -> Waiting {
+        let service = self.service;
+        let is_awaited = |task: &&Task| match service.is_scheduled() {
+            true => task.end.is_none(),
+            false => !self.is_settled(task),
+        };
+        let Some(task) = service.tasks.values().filter(is_awaited).min_by_key(|it| it.slot) else {
+            let has_given_up = self.lacks_slots() && self.at_rest && !service.rollout.is_active();
+            return if has_given_up { Waiting::FirstStart } else { Waiting::Supervisor };
+        };
+        let slot = service.slot_name(task.slot);
+        let node = task.node.map(|it| self.catalog.node_name(it)).unwrap_or_default();
+        match self.state(task) {
+            TaskState::Stopping => Waiting::Exit { slot, node },
+            TaskState::Lost => Waiting::LostNode { slot, node, has_data: false },
+            TaskState::Running if service.settings.must_complete || service.is_scheduled() => {
+                Waiting::Completion { slot }
+            }
+            TaskState::Running if task.is(Role::Candidate) => Waiting::Monitor { slot },
+            TaskState::Running => Waiting::Supervisor,
+            state => Waiting::Health { slot, state },
+        }
+    }
+
+    fn is_rollout_finished(&self) -> bool {
+        !self.service.rollout.is_active() && self.service.rollout.cleaned
+    }
+
+    /// Why `rebalance` has to wait for a rollout that may take any time.
+    fn held_rebalancing(&self) -> Option<String> {
+        let is_open_ended = |it: &&Waiting| {
+            it.is_halt()
+                || matches!(
+                    it,
+                    Waiting::Resume(_)
+                        | Waiting::Judge(_)
+                        | Waiting::Hold(_)
+                        | Waiting::Watch { .. }
+                )
+        };
+        let reason = self.waiting.iter().find(is_open_ended)?;
+        (self.service.rebalancing && self.service.rollout.is_active())
+            .then(|| format!("it will be rebalanced after its rollout, which waits for {reason}"))
     }
 
     fn state(&self, task: &Task) -> TaskState {
@@ -306,8 +364,20 @@ impl<'a> Sources<'a> {
             _ if self.is_excused(task) || self.service.is_scheduled() => true,
             TaskState::Lost => !task.is(Role::Primary) || self.service.scale == Scale::Global,
             _ if task.is(Role::Extra) || task.is(Role::Superseded) => true,
-            state => task.is(Role::Primary) && is_up(self.service, state),
+            state => {
+                (task.is(Role::Primary) || self.is_before_judge(task)) && is_up(self.service, state)
+            }
         }
+    }
+
+    /// Whether it runs beside its slot's task until a verdict, which only the rollout waits for.
+    fn is_before_judge(&self, task: &Task) -> bool {
+        let rollout = &self.service.rollout;
+        task.is(Role::Candidate)
+            && task.rollout == Some(rollout.id)
+            && rollout.is_active()
+            && *rollout.judgement != Judgement::Passed
+            && self.catalog.is_judged(self.service)
     }
 
     /// Its dependencies have yet to let it start.
@@ -337,8 +407,15 @@ impl<'a> Sources<'a> {
                 rollout.reason.as_deref().unwrap_or_default()
             ));
         }
-        let is_dead_end =
-            |it: &&Waiting| matches!(it, Waiting::RoomToMove { .. } | Waiting::FailedMove { .. });
+        let is_freeing_room = self.service.tasks.values().any(|task| {
+            self.state(task) == TaskState::Stopping
+                && self.report(task).is_some_and(|it| it.state != TaskState::Unknown)
+        });
+        let is_dead_end = |it: &&Waiting| match it {
+            Waiting::RoomToMove { .. } => !is_freeing_room,
+            Waiting::FailedMove { .. } | Waiting::JudgedSlot { .. } => true,
+            _ => false,
+        };
         let primaries = self.service.tasks.values().filter(|it| {
             it.is(Role::Primary)
                 && !self.is_excused(it)
@@ -365,16 +442,8 @@ impl<'a> Sources<'a> {
     }
 
     fn is_blocked(&self) -> bool {
-        let is_upstream = |it: &Waiting| {
-            matches!(
-                it,
-                Waiting::PausedDependency(_)
-                    | Waiting::StalledDependency(_)
-                    | Waiting::SuspendedDependency(_)
-            )
-        };
         let stays = |task: &Task| task.reprieve == Some(Reprieve::Stay);
-        self.waiting.iter().any(is_upstream)
+        self.waiting.iter().any(Waiting::is_halt)
             || self.service.rollout.is_active()
                 && self.awaited_node().is_some()
                 && self.service.tasks.values().any(stays)
@@ -397,7 +466,7 @@ impl<'a> Sources<'a> {
             reason: rollout.reason.clone(),
             incidents: rollout.incidents.iter().cloned().collect(),
             blocked: self.is_blocked(),
-            finished: !rollout.is_active() && rollout.cleaned,
+            finished: self.is_rollout_finished(),
         }
     }
 
@@ -454,15 +523,6 @@ impl<'a> Sources<'a> {
     }
 }
 
-/// How the work that a command submitted has ended, in the order of their exit statuses.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Ended {
-    Done,
-    RolledBack(String),
-    Halted(String),
-    Superseded(String),
-}
-
 impl ServiceStatus {
     /// Says what each task runs.
     #[must_use]
@@ -473,82 +533,5 @@ impl ServiceStatus {
             *task.runs = summaries.get(&task.revision).cloned().unwrap_or_default();
         }
         self
-    }
-
-    /// How rollout `id` has ended, or nothing while it goes on.
-    pub fn rollout_ended(&self, id: Index) -> Option<Ended> {
-        let rollout = &self.rollout;
-        if rollout.id != id {
-            // A status from before the rollout began says nothing of it.
-            let past = self.past_rollouts.iter().find(|past| past.id == id);
-            let ended = past.and_then(|past| ended(past.state, past.reason.as_deref()));
-            return (rollout.id > id)
-                .then(|| ended.unwrap_or(Ended::Superseded("a later rollout took over".into())));
-        }
-        match ended(rollout.state, rollout.reason.as_deref()) {
-            Some(Ended::Done) if rollout.finished => self.settling_ended(),
-            Some(_) if *self.is_replacing && self.stuck.is_none() => None,
-            Some(ended) if rollout.finished || rollout.state == RolloutState::Paused => Some(ended),
-            _ if self.state == ServiceState::Removing => {
-                Some(Ended::Superseded("it is being removed".into()))
-            }
-            _ if rollout.blocked => {
-                Some(Ended::Halted(format!("it waits for {}", self.waiting_for.join("; "))))
-            }
-            _ => None,
-        }
-    }
-
-    /// How the run that was triggered at `request` has ended, or nothing while it goes on.
-    pub fn run_ended(&self, request: Index) -> Option<Ended> {
-        let Some(schedule) = &*self.schedule else {
-            return Some(Ended::Superseded("its schedule is gone".into()));
-        };
-        let Some(run) = schedule.runs.iter().find(|it| it.request >= Some(request)) else {
-            let is_hopeless = schedule.next.is_none()
-                || self.rollout.state.is_failure() && self.settled && self.tasks.is_empty();
-            return is_hopeless.then(|| {
-                Ended::Halted(format!(
-                    "it cannot run: it is {}, and its rollout is {}",
-                    self.state, self.rollout.state
-                ))
-            });
-        };
-        let why = || {
-            format!(
-                "run {} {}: {}",
-                run.number,
-                run.result,
-                run.error.as_deref().unwrap_or_default()
-            )
-        };
-        match run.result {
-            RunResult::Running => None,
-            RunResult::Succeeded => Some(Ended::Done),
-            RunResult::Failed => Some(Ended::Halted(why())),
-            RunResult::Stopped => Some(Ended::Superseded(why())),
-        }
-    }
-
-    /// How scaling or moving has ended, or nothing while it goes on.
-    pub fn settling_ended(&self) -> Option<Ended> {
-        match &self.stuck {
-            _ if self.state == ServiceState::Removing => {
-                Some(Ended::Superseded("it is being removed".into()))
-            }
-            _ if self.settled => Some(Ended::Done),
-            stuck => stuck.clone().map(Ended::Halted),
-        }
-    }
-}
-
-fn ended(state: RolloutState, reason: Option<&str>) -> Option<Ended> {
-    let reason = reason.unwrap_or_default();
-    match state {
-        RolloutState::Deploying | RolloutState::Updating | RolloutState::RollingBack => None,
-        RolloutState::Completed => Some(Ended::Done),
-        RolloutState::RolledBack => Some(Ended::RolledBack(reason.into())),
-        RolloutState::Superseded => Some(Ended::Superseded("a later rollout took over".into())),
-        halted => Some(Ended::Halted(format!("{halted}: {reason}"))),
     }
 }

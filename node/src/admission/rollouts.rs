@@ -1,13 +1,15 @@
-//! Steering a rollout, and scaling.
+//! Steering a rollout, triggering a run, and scaling.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mesh_api::{Changed, Failure, UndoRelease};
+use mesh_api::{Changed, Failure, FailureKind, UndoRelease};
 use mesh_core::{
-    catalog::{Command, Effect, Options, Rejection, ServiceCommand},
-    codec::FIRST_FORMAT,
+    catalog::{Catalog, Command, Effect, Options, Proposal, Rejection, ServiceCommand},
+    codec::{self, FIRST_FORMAT, Feature},
+    ids::{Digest, RequestId},
+    text,
 };
-use tokio::time::timeout_at;
+use tokio::time::{Instant, timeout_at};
 
 use super::{Admission, contents::outdated_secrets};
 use crate::catalog::{WriteError, proposal, write_deadline};
@@ -18,13 +20,24 @@ impl Admission {
         name: &str,
         command: ServiceCommand,
         options: Options,
+        request_id: Option<&str>,
     ) -> Result<Changed, Failure> {
         let deadline = write_deadline();
         loop {
             let catalog = self.restrict(self.replica.fresh(deadline).await?);
             let service = catalog.find_service(name)?;
-            let Some(end) = service.end_of_hold().filter(|_| command == ServiceCommand::Resume)
-            else {
+            // Nothing would ever come of it, and a supervisor of release 2 would wait for that.
+            if command == ServiceCommand::Rebalance && service.is_scheduled() {
+                let services = vec![service.submission(Effect::Nothing, Vec::new())];
+                return Ok(Changed { services, ..Changed::default() });
+            }
+            let steering =
+                proposal(Command::Service(service.id, command.clone())).with(options.clone());
+            let steering = self.identified(steering, request_id);
+            let needs_plan = command == ServiceCommand::Resume
+                && !catalog.has(Feature::OperationOutcomes)
+                && !catalog.whole().has_applied(steering.request);
+            let Some(end) = service.end_of_hold().filter(|_| needs_plan) else {
                 let (may_be_outdated, slot) = match command {
                     ServiceCommand::Undo { .. } | ServiceCommand::Restart => {
                         (!options.takes_current_secrets, None)
@@ -32,12 +45,8 @@ impl Admission {
                     ServiceCommand::RestartSlot(slot) => (true, Some(slot)),
                     _ => (false, None),
                 };
-                let mut changed = self
-                    .commit(
-                        &proposal(Command::Service(service.id, command)).with(options),
-                        deadline,
-                    )
-                    .await?;
+                let mut changed =
+                    self.commit_once(&catalog, &steering, request_id, deadline).await?;
                 if may_be_outdated {
                     changed.warnings.extend(outdated_secrets(
                         catalog.whole(),
@@ -54,11 +63,63 @@ impl Admission {
             };
             match self.replica.submit(&end, deadline).await {
                 Err(WriteError::Rejected(Rejection::Outdated(_) | Rejection::Deposed)) => continue,
+                Err(WriteError::Unknown(_)) => return Err(self.unknown_and_unrepeatable()),
                 written => written?,
             };
             let services = vec![service.submission(Effect::Reconfigure, Vec::new())];
             return Ok(Changed { services, ..Changed::default() });
         }
+    }
+
+    pub async fn trigger(&self, name: &str, request_id: Option<&str>) -> Result<Changed, Failure> {
+        let deadline = write_deadline();
+        let catalog = self.restrict(self.replica.fresh(deadline).await?);
+        let trigger = proposal(Command::Trigger(catalog.find_service(name)?.id));
+        self.commit_once(&catalog, &self.identified(trigger, request_id), request_id, deadline)
+            .await
+    }
+
+    /// Makes the same request of each repeat, on whichever node. No caller can name another's request,
+    /// or another command's, as the catalog answers a known one without any check.
+    fn identified(&self, proposal: Proposal, request_id: Option<&str>) -> Proposal {
+        let Some(id) = request_id.filter(|_| proposal.command.repeats_its_work()) else {
+            return proposal;
+        };
+        let caller = self.holder.as_ref().map(|it| it.key);
+        let digest =
+            Digest::of(&codec::encode(&(id, caller, &proposal.command, &*proposal.options)));
+        let request = RequestId(u64::from_be_bytes(std::array::from_fn(|at| digest.0[at])));
+        Proposal { request, ..proposal }
+    }
+
+    /// For a proposal that has been [identified](Self::identified) by `request_id`.
+    async fn commit_once(
+        &self,
+        catalog: &Catalog,
+        proposal: &Proposal,
+        request_id: Option<&str>,
+        deadline: Instant,
+    ) -> Result<Changed, Failure> {
+        let is_unrepeatable = request_id.is_none() && proposal.command.repeats_its_work();
+        let mut changed = match self.commit(proposal, deadline).await {
+            Err(failure) if failure.kind == FailureKind::OutcomeUnknown && is_unrepeatable => {
+                return Err(self.unknown_and_unrepeatable());
+            }
+            committed => committed?,
+        };
+        changed.warnings.extend(catalog.whole().has_applied(proposal.request).then(|| {
+            "this repeats a command that has already taken effect, so nothing new was started"
+                .into()
+        }));
+        Ok(changed)
+    }
+
+    fn unknown_and_unrepeatable(&self) -> Failure {
+        FailureKind::OutcomeUnknown.because(format!(
+            "outcome unknown: no quorum confirmed the change (missing: {}). It may yet take effect, \
+             and a repeat would then take effect too; look at `meshnode events` first",
+            text::list(self.replica.missing_voters())
+        ))
     }
 
     pub async fn undo_release(

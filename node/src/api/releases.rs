@@ -44,7 +44,9 @@ fn describe(catalog: &Catalog, release: &Release) -> ReleaseView {
     let changed =
         || changes.iter().filter_map(|(id, change)| Some((catalog.services.get(id)?, change)));
     let state = match outcome {
-        _ if changed().any(|(it, _)| it.rollout.id == id && it.rollout.is_active()) => "under-way",
+        _ if changed().any(|(it, _)| it.rollout.is_active() && catalog.release_id_of(it) == id) => {
+            "under-way"
+        }
         ReleaseOutcome::RolledBack => "rolled-back",
         ReleaseOutcome::Failed => "failed",
         ReleaseOutcome::Superseded => "superseded",

@@ -6,7 +6,7 @@ use axum::{
     Json,
     extract::{Path, Query},
 };
-use mesh_api::{Changed, FailureKind, Remove};
+use mesh_api::{Changed, FailureKind, REQUEST_ID, Remove};
 use mesh_core::{
     catalog::{Catalog, Command, Options, ServiceCommand},
     ids::{RevisionNo, TaskId},
@@ -51,6 +51,7 @@ pub fn routes() -> Vec<Route> {
             trigger,
             "Run a scheduled service now. The run's `request` is the answer's `rollout`",
         )
+        .query(&[(REQUEST_ID, "string")])
         .changes(),
         Route::new(Deploy, "POST remove", remove, "Begin to remove services")
             .takes(Body::json::<Remove>())
@@ -61,7 +62,7 @@ pub fn routes() -> Vec<Route> {
             steer,
             "pause, resume, cancel, restart, undo or rebalance",
         )
-        .query(&[("to", "integer"), ("current-secrets", "boolean")])
+        .query(&[("to", "integer"), ("current-secrets", "boolean"), (REQUEST_ID, "string")])
         .changes(),
         Route::new(Admin, "POST tasks/{task}/stop", stop_task, "Stop a task that no slot needs")
             .changes(),
@@ -98,8 +99,18 @@ async fn suspend(
     admission.write(command).await.map(Json)
 }
 
-async fn trigger(Acting(admission): Acting, Path(name): Path<String>) -> Reply<Json<Changed>> {
-    admission.write(|catalog| Ok(Command::Trigger(catalog.find_service(&name)?.id))).await.map(Json)
+#[derive(Deserialize)]
+pub struct Once {
+    #[serde(rename = "request-id")]
+    id: Option<String>,
+}
+
+async fn trigger(
+    Acting(admission): Acting,
+    Path(name): Path<String>,
+    Query(once): Query<Once>,
+) -> Reply<Json<Changed>> {
+    admission.trigger(&name, once.id.as_deref()).await.map(Json)
 }
 
 #[derive(Deserialize)]
@@ -113,6 +124,7 @@ async fn steer(
     Acting(admission): Acting,
     Path((action, mut name)): Path<(String, String)>,
     Query(Steering { to, takes_current_secrets }): Query<Steering>,
+    Query(once): Query<Once>,
 ) -> Reply<Json<Changed>> {
     let command = match action.as_str() {
         "pause" => ServiceCommand::Pause,
@@ -133,7 +145,12 @@ async fn steer(
         }
     };
     admission
-        .steer(&name, command, Options { takes_current_secrets, ..Options::default() })
+        .steer(
+            &name,
+            command,
+            Options { takes_current_secrets, ..Options::default() },
+            once.id.as_deref(),
+        )
         .await
         .map(Json)
 }

@@ -16,6 +16,7 @@ mod logs;
 mod mesh;
 mod modules;
 mod node;
+mod once;
 mod output;
 mod policy;
 mod progress;

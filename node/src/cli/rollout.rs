@@ -13,6 +13,7 @@ use mesh_core::{
 
 use super::{
     exit::Exit,
+    once::Once,
     output::{self, or_dash, say},
     reads,
     wait::{Goal, WaitOptions, Waiter, Watch},
@@ -47,6 +48,8 @@ pub enum Rollout {
     Resume {
         service: String,
         #[command(flatten)]
+        once: Once,
+        #[command(flatten)]
         wait: WaitOptions,
     },
     /// End it, each slot keeping its revision
@@ -57,6 +60,8 @@ pub enum Rollout {
         service: String,
         #[command(flatten)]
         secrets: Secrets,
+        #[command(flatten)]
+        once: Once,
         #[command(flatten)]
         wait: WaitOptions,
     },
@@ -79,6 +84,10 @@ pub enum Rollout {
 
 pub async fn run(client: &Client, command: Rollout) -> Result<Exit> {
     let at_once = WaitOptions { detach: true, timeout: None };
+    let once = match &command {
+        Rollout::Resume { once, .. } | Rollout::Restart { once, .. } => Some(once.clone()),
+        _ => None,
+    };
     let (action, service, wait, to, Secrets { current_secrets }) = match command {
         Rollout::Status { service } => {
             let status: ServiceStatus =
@@ -111,8 +120,12 @@ pub async fn run(client: &Client, command: Rollout) -> Result<Exit> {
         }
         Rollout::Pause { service } => ("pause", service, at_once, None, Secrets::default()),
         Rollout::Cancel { service } => ("cancel", service, at_once, None, Secrets::default()),
-        Rollout::Resume { service, wait } => ("resume", service, wait, None, Secrets::default()),
-        Rollout::Restart { service, secrets, wait } => ("restart", service, wait, None, secrets),
+        Rollout::Resume { service, wait, .. } => {
+            ("resume", service, wait, None, Secrets::default())
+        }
+        Rollout::Restart { service, secrets, wait, .. } => {
+            ("restart", service, wait, None, secrets)
+        }
     };
     let mut waiter = Waiter::new(&wait)?;
     if current_secrets {
@@ -121,13 +134,16 @@ pub async fn run(client: &Client, command: Rollout) -> Result<Exit> {
     let to = to.map(|revision| format!("&to={revision}")).unwrap_or_default();
     let path =
         format!("rollouts/{action}/{}?current-secrets={current_secrets}{to}", escape(&service));
-    let changed = client.change(&path, &()).await?;
+    let changed = match once {
+        Some(once) => once.change(client, &path).await?,
+        None => client.change(&path, &()).await?,
+    };
     output::show(&changed, |_| {});
     let watch = |it: &Submission| {
         let action_taken = match (action, it.effect) {
             ("restart", Effect::Reconfigure) => {
                 say(format_args!("{service}: restarting"));
-                return Watch::settled(it);
+                return Watch::of(it, Goal::Restarted(it.rollout));
             }
             ("pause", _) => "paused the rollout of",
             ("cancel", _) => "cancelled the rollout of",
@@ -159,7 +175,7 @@ async fn undo_release(
     }
     let watch = |it: &Submission| {
         match (it.effect, it.changes.is_empty()) {
-            (Effect::Nothing, _) => return Watch { goal: Goal::Quiet, ..Watch::rollout(it) },
+            (Effect::Nothing, _) => return Watch::of(it, Goal::EarlierRollout(it.rollout)),
             (_, true) => say(format_args!("{}: rolling back to revision {}", it.name, it.revision)),
             (_, false) => {
                 say(format_args!("{}: stopping, as that release did not have it", it.name))

@@ -11,6 +11,7 @@ use mesh_core::catalog::{Effect, Submission};
 
 use super::{
     exit::Exit,
+    once::Once,
     output,
     output::say,
     rollout,
@@ -66,6 +67,8 @@ pub enum Command {
     Trigger {
         service: String,
         #[command(flatten)]
+        once: Once,
+        #[command(flatten)]
         wait: WaitOptions,
     },
     /// Watch and steer updates
@@ -88,7 +91,7 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
         Command::Scale { counts, wait } => scale(client, counts.into_iter().collect(), &wait).await,
         Command::Suspend(several) => suspend(client, "suspend", several).await,
         Command::Resume(several) => suspend(client, "resume", several).await,
-        Command::Trigger { service, wait } => trigger(client, &service, &wait).await,
+        Command::Trigger { service, once, wait } => trigger(client, &service, once, &wait).await,
         Command::Rollout(command) => rollout::run(client, command).await,
         Command::Rebalance { service, wait } => rebalance(client, service, &wait).await,
         Command::Rm(options) => remove(client, options).await,
@@ -109,7 +112,7 @@ async fn scale(client: &Client, counts: BTreeMap<String, u32>, wait: &WaitOption
             it.name,
             it.changes.first().map_or("unchanged".into(), |change| format!("scaling {change}"))
         ));
-        Watch { id: it.id, name: it.name.to_string(), goal: Goal::Settled(Some(*count)) }
+        Watch::of(it, Goal::Scaled(*count))
     });
     waiter.wait(client, watches.collect()).await
 }
@@ -124,16 +127,16 @@ async fn suspend(
     output::show(&changed, |_| {});
     let watch = |it: &Submission| match it.effect {
         Effect::Retry => Watch::rollout(it),
-        _ => Watch::settled(it),
+        _ => Watch::of(it, Goal::Suspended(action == "suspend")),
     };
     waiter.wait(client, changed.services.iter().map(watch).collect()).await
 }
 
-async fn trigger(client: &Client, service: &str, wait: &WaitOptions) -> Result<Exit> {
+async fn trigger(client: &Client, service: &str, once: Once, wait: &WaitOptions) -> Result<Exit> {
     let mut waiter = Waiter::new(wait)?;
-    let changed = client.change(&format!("trigger/{}", escape(service)), &()).await?;
+    let changed = once.change(client, &format!("trigger/{}", escape(service))).await?;
     output::show(&changed, |_| {});
-    let watch = |it: &Submission| Watch { goal: Goal::Run(it.rollout), ..Watch::rollout(it) };
+    let watch = |it: &Submission| Watch::of(it, Goal::Run(it.rollout));
     waiter.wait(client, changed.services.iter().map(watch).collect()).await
 }
 
@@ -152,7 +155,7 @@ async fn rebalance(client: &Client, service: Option<String>, wait: &WaitOptions)
     let mut watches = Vec::new();
     for name in names {
         let changed = client.change(&format!("rollouts/rebalance/{}", escape(&name)), &()).await?;
-        watches.extend(changed.services.iter().map(Watch::settled));
+        watches.extend(changed.services.iter().map(|it| Watch::of(it, Goal::Rebalanced)));
     }
     waiter.wait(client, watches).await
 }

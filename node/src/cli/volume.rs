@@ -14,7 +14,7 @@ use mesh_api::{
     FailureKind, MoveView, MoveVolume, VolumeView,
     client::{Client, Method, escape},
 };
-use mesh_core::{catalog::MoveState, text};
+use mesh_core::{catalog::MoveState, ids::Index, text};
 use tokio::io::AsyncRead;
 use tokio_util::io::ReaderStream;
 
@@ -152,21 +152,13 @@ pub async fn move_volume(
 ) -> Result<Exit> {
     let is_detached = waiter.detach;
     let moving = async {
-        let before: Vec<MoveView> = client.get("moves").await?;
         let changed = client
             .change(&format!("volumes/{}/move", escape(name)), &MoveVolume { node: node.into() })
             .await?;
         show(&changed, |_| {});
-        let ended = Vec::from_iter(
-            before
-                .iter()
-                .filter(|it| matches!(it.state, MoveState::Done | MoveState::Failed))
-                .map(|it| it.id),
-        );
-        anyhow::Ok((
-            if is_detached { Exit::Done } else { follow(client, name, &ended).await? },
-            changed,
-        ))
+        let exit =
+            if is_detached { Exit::Done } else { follow(client, name, changed.index).await? };
+        anyhow::Ok((exit, changed))
     };
     match waiter.until_interrupted(moving).await {
         Ok(Ok((Exit::Done, changed))) => {
@@ -182,8 +174,8 @@ pub async fn move_volume(
     }
 }
 
-/// The latest move of `name`, unless that is one of those that had `ended` before.
-async fn follow(client: &Client, name: &str, ended: &[u64]) -> Result<Exit> {
+/// The move `id`. A command that began none follows the move of `name` that it finds under way.
+async fn follow(client: &Client, name: &str, mut id: Option<Index>) -> Result<Exit> {
     let (mut progress, mut missed) = (Progress::new(true), 0);
     loop {
         let moves: Vec<MoveView> = match client.get("moves").await {
@@ -198,12 +190,23 @@ async fn follow(client: &Client, name: &str, ended: &[u64]) -> Result<Exit> {
             }
         };
         missed = 0;
-        let Some(it) = moves
-            .iter()
-            .rfind(|it| !ended.contains(&it.id) && it.volumes.iter().any(|it| it == name))
-        else {
+        let is_under_way = |it: &&MoveView| {
+            matches!(it.state, MoveState::Copying | MoveState::Switching)
+                && it.volumes.iter().any(|it| it == name)
+        };
+        id = id.or_else(|| Some(moves.iter().find(is_under_way)?.id));
+        let Some(id) = id else {
             say(format_args!("volume {name} is there already"));
             return Ok(Exit::Done);
+        };
+        let Some(it) = moves.iter().find(|it| it.id == id) else {
+            anyhow::ensure!(
+                moves.iter().all(|it| it.id < id),
+                "the move of volume {name} has ended, and is no longer on record; `meshnode volume ls` shows where the volume is"
+            );
+            // This node's copy of the catalog is behind.
+            tokio::time::sleep(POLL_INTERVAL).await;
+            continue;
         };
         let (MoveView { from, to, bytes, .. }, volumes) = (it, text::list(&it.volumes));
         let sent = text::bytes(it.bytes_sent.unwrap_or(0).min(*bytes));

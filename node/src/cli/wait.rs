@@ -8,11 +8,12 @@ use mesh_api::{
     Failure, FailureKind, VERSION_HEADER, client,
     client::{Client, Method},
 };
+pub use mesh_core::status::Goal;
 use mesh_core::{
     catalog::Submission,
     codec::Since,
-    ids::{Index, ServiceId},
-    status::{Ended, ScheduleStatus, ServiceState, ServiceStatus},
+    ids::ServiceId,
+    status::{Ended, Follower, ScheduleStatus, ServiceState, ServiceStatus},
     text::one_line,
 };
 use tokio::{
@@ -38,18 +39,6 @@ pub struct WaitOptions {
     pub timeout: Option<Duration>,
 }
 
-#[derive(Clone, Copy)]
-pub enum Goal {
-    Rollout(Index),
-    /// Every slot is healthy and in place; with this many replicas, if given.
-    Settled(Option<u32>),
-    /// The same, once any rollout that is under way has ended, however that went.
-    Quiet,
-    /// The run of a scheduled service that was asked for at this index.
-    Run(Index),
-    Gone,
-}
-
 pub struct Watch {
     pub id: ServiceId,
     pub name: String,
@@ -58,15 +47,15 @@ pub struct Watch {
 
 impl Watch {
     pub fn settled(submission: &Submission) -> Self {
-        Self { goal: Goal::Settled(None), ..Self::rollout(submission) }
+        Self::of(submission, Goal::Settled)
     }
 
     pub fn rollout(submission: &Submission) -> Self {
-        Self {
-            id: submission.id,
-            name: submission.name.to_string(),
-            goal: Goal::Rollout(submission.rollout),
-        }
+        Self::of(submission, Goal::Rollout(submission.rollout))
+    }
+
+    pub fn of(submission: &Submission, goal: Goal) -> Self {
+        Self { id: submission.id, name: submission.name.to_string(), goal }
     }
 }
 
@@ -155,6 +144,7 @@ async fn follow(
     seen: impl Fn(&ServiceStatus),
 ) -> Result<Exit> {
     let (mut version, mut told, name) = (None, None, &watch.name);
+    let mut follower = Follower::new(watch.goal);
     let (ended, last) = loop {
         let Some(status) = next_status(client, watch.id, &mut version).await? else {
             let is_goal = matches!(watch.goal, Goal::Gone);
@@ -163,18 +153,7 @@ async fn follow(
                 None,
             );
         };
-        let ended = match watch.goal {
-            Goal::Rollout(id) => status.rollout_ended(id),
-            Goal::Settled(Some(count)) if count != status.replicas && !status.stale => {
-                Some(Ended::Superseded("it was scaled again".into()))
-            }
-            Goal::Settled(_) => status.settling_ended(),
-            Goal::Quiet => {
-                status.rollout_ended(status.rollout.id).and_then(|_| status.settling_ended())
-            }
-            Goal::Run(request) => status.run_ended(request),
-            Goal::Gone => None,
-        };
+        let ended = follower.ended(&status);
         if matches!(watch.goal, Goal::Rollout(id) if id == status.rollout.id) {
             for incident in &status.rollout.incidents {
                 if Some(incident.number) > told {
@@ -184,8 +163,8 @@ async fn follow(
             }
         }
         match ended {
-            Some(ended) if !status.stale => break (ended, Some(status)),
-            _ => progress.borrow_mut().update(name, &status),
+            Some(ended) => break (ended, Some(status)),
+            None => progress.borrow_mut().update(name, &status),
         }
         seen(&status);
         if status.stale && !matches!(watch.goal, Goal::Gone) {

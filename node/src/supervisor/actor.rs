@@ -128,22 +128,11 @@ impl Supervisor {
         }
         let Outcome { plan, questions, answered, jobs, waiting, wake_at, .. } =
             self.plan(&catalog, &service);
-        let wants_room = |it: &Waiting| {
-            matches!(
-                it,
-                Waiting::Room { .. }
-                    | Waiting::RoomToMove { .. }
-                    | Waiting::Dependency { .. }
-                    | Waiting::PausedDependency(_)
-                    | Waiting::StalledDependency(_)
-                    | Waiting::SuspendedDependency(_)
-                    | Waiting::Consumer(_)
-            )
-        };
         let is_global = service.scale == mesh_core::model::Scale::Global;
-        self.inbox
-            .follows_everything
-            .store(is_global || waiting.iter().any(wants_room), Ordering::Release);
+        self.inbox.follows_everything.store(
+            is_global || waiting.iter().any(Waiting::depends_on_any_service),
+            Ordering::Release,
+        );
         let mut sleep =
             wake_at.map_or(LONGEST_SLEEP, |at| at.since(clock::wall()).min(LONGEST_SLEEP));
 

@@ -3,6 +3,7 @@
 
 use super::{Catalog, Rejection, Write};
 use crate::{
+    codec::Feature,
     ids::{Index, RevisionNo, ServiceId},
     model::{AlertKind, Course, EventKind, Phase, ReleaseOutcome, Service},
 };
@@ -37,24 +38,25 @@ impl Write {
                     self.fail_release(new);
                 }
             } else if old.rollout.is_active() {
-                self.cut_short(old);
+                self.cut_short(&old.name.project, before.release_id_of(old));
             }
             if *old.rollout.is_provisional {
-                self.confirm_if_over(&old.name.project, old.rollout.id);
+                self.confirm_if_over(&old.name.project, before.release_id_of(old));
             }
         }
     }
 
-    /// Another rollout has taken the place of `service`'s, so its release is none to go back to.
-    fn cut_short(&mut self, service: &Service) {
-        let release = self.catalog.releases.find(&service.name.project, service.rollout.id);
+    /// Something later has taken the place of a part of `release`, so it is none to go back to.
+    pub(super) fn cut_short(&mut self, project: &str, release: Index) {
+        let release = self.catalog.releases.find(project, release);
         if let Some(release) = release.filter(|it| it.failure.is_none()) {
             release.outcome = ReleaseOutcome::Superseded;
         }
     }
 
     fn provisional(&self, project: &str, release: Index) -> Vec<Service> {
-        let is_member = |it: &Service| it.rollout.id == release && *it.rollout.is_provisional;
+        let is_member =
+            |it: &Service| *it.rollout.is_provisional && self.catalog.release_id_of(it) == release;
         self.catalog
             .services_of(project)
             .filter(|it| is_member(it))
@@ -64,7 +66,9 @@ impl Write {
 
     fn confirm_if_over(&mut self, project: &str, release: Index) {
         let is_open = |it: &Service| {
-            it.rollout.id == release && it.rollout.is_active() && it.removal.is_none()
+            it.rollout.is_active()
+                && it.removal.is_none()
+                && self.catalog.release_id_of(it) == release
         };
         if !self.catalog.services_of(project).any(|it| is_open(it)) {
             self.confirm(project, release);
@@ -80,7 +84,8 @@ impl Write {
 
     fn fail_release(&mut self, failed: &Service) {
         let (project, rollout) = (&failed.name.project, &failed.rollout);
-        let Some(release) = self.catalog.releases.find(project, rollout.id) else { return };
+        let id = self.catalog.release_id_of(failed);
+        let Some(release) = self.catalog.releases.find(project, id) else { return };
         let failure =
             format!("{}: {}", failed.name.name, rollout.reason.as_deref().unwrap_or_default());
         release.failure.get_or_insert(failure.clone());
@@ -99,7 +104,7 @@ impl Write {
             );
             let reason = format!("release {number} failed, in {failure}");
             for service in
-                self.provisional(project, rollout.id).into_iter().filter(|it| it.removal.is_none())
+                self.provisional(project, id).into_iter().filter(|it| it.removal.is_none())
             {
                 let from = changes.get(&service.id).and_then(|it| it.from);
                 self.take_back(
@@ -109,14 +114,20 @@ impl Write {
                 );
             }
         }
-        self.confirm(project, rollout.id);
+        self.confirm(project, id);
     }
 
     fn take_back(&mut self, id: ServiceId, from: Option<RevisionNo>, reason: &str) {
         let Ok(mut service) = self.service(id) else { return };
         let (rollout, is_one_shot) = (&service.rollout, service.is_one_shot_at(from));
+        let has_turned = rollout.course == Course::Rollback;
+        // Its own policy goes to the newest stable revision, which may be of a release that this one
+        // took over.
+        let is_astray = self.catalog.has(Feature::OperationOutcomes)
+            && !is_one_shot
+            && from != Some(rollout.target);
         let to = match from {
-            _ if rollout.course == Course::Rollback => return,
+            _ if has_turned && !is_astray => return,
             // It has not begun.
             from if rollout.gated && is_one_shot => service.still_on(from),
             _ if is_one_shot && rollout.has_failed() => None,
@@ -126,7 +137,11 @@ impl Write {
         };
         let (is_judged, index) = (self.catalog.is_judged(&service), self.catalog.index);
         let rollout = &mut service.rollout;
+        let failed = rollout.failed_before_rollback;
         rollout.turn_back(to.unwrap_or(rollout.target), reason.into(), is_judged, index, self.now);
+        if has_turned {
+            rollout.failed_before_rollback = failed;
+        }
         (rollout.gated, *rollout.runs_nothing) = (true, to.is_none());
         let deed = to.map_or("stopping".into(), |it| format!("rolling back to revision {it}"));
         self.event(EventKind::Rollout, Some(&service.name), format!("{deed}: {reason}"));

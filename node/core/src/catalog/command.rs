@@ -147,6 +147,15 @@ pub enum Command {
     RemoveCredential(#[serde(serialize_with = "codec::needs::<2, _, _>")] String),
 }
 
+impl Command {
+    /// Whether a person who gives it twice gets its work done twice: another run, another restart, or a
+    /// step past the next pause. The others say what is to be, and change nothing the second time.
+    pub fn repeats_its_work(&self) -> bool {
+        use ServiceCommand::{Restart, RestartSlot, Resume};
+        matches!(self, Self::Trigger(_) | Self::Service(_, Restart | RestartSlot(_) | Resume))
+    }
+}
+
 impl Write {
     pub(super) fn run(&mut self, command: &Command) -> Result<Vec<Submission>, Rejection> {
         match command {

@@ -26,6 +26,7 @@ impl Catalog {
         Rules::CURRENT.check(self, &proposal.command)?;
         self.check_undo(&proposal.command)?;
         self.authorize(proposal)?;
+        self.check_overlap(proposal)?;
         self.check_wireguard_port(&proposal.command)?;
         // What level 1's own rules refuse can be applied only past that level.
         let is_refused = self.check_first_rules(&proposal.command).is_err();

@@ -27,6 +27,7 @@ mod neighbours;
 mod node_index;
 mod nodes;
 mod one_offs;
+mod overlap;
 mod ownership;
 mod plan;
 mod policies;
@@ -194,6 +195,11 @@ impl Catalog {
             self.receipts.push_bounded(Arc::new((*request, receipt.clone())), RECEIPTS);
         }
         Ok(receipt)
+    }
+
+    /// Whether `request` is among the latest commands that have taken effect.
+    pub fn has_applied(&self, request: RequestId) -> bool {
+        self.receipt_for(request).is_some()
     }
 
     fn receipt_for(&self, request: RequestId) -> Option<&Receipt> {

@@ -7,9 +7,11 @@ use std::{collections::BTreeMap, sync::Arc};
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, Effect, Rejection, Submission, Write, deploy::check_scale};
+use super::{
+    Catalog, Effect, Rejection, Submission, Write, deploy::check_scale, overlap::Transitions,
+};
 use crate::{
-    codec::FIRST_FORMAT,
+    codec::{FIRST_FORMAT, Feature},
     ids::{Index, RevisionNo, ServiceId},
     model::{
         Course, EventKind, PastRollout, Release, ReleaseNo, ReleaseOutcome, RolloutState, Service,
@@ -18,7 +20,7 @@ use crate::{
     text,
 };
 
-const KEPT: usize = 32;
+pub(super) const KEPT: usize = 32;
 const MAX_MESSAGE_BYTES: usize = 1024;
 
 /// By project, oldest first.
@@ -28,6 +30,10 @@ pub struct Releases(
 );
 
 impl Releases {
+    pub(super) fn stored(&self, project: &str) -> &[Arc<Release>] {
+        self.0.get(project).map_or(&[], Vec::as_slice)
+    }
+
     pub(super) fn find(&mut self, project: &str, id: Index) -> Option<&mut Release> {
         self.0.get_mut(project)?.iter_mut().find(|it| it.id == id).map(Arc::make_mut)
     }
@@ -103,6 +109,24 @@ impl Catalog {
             .collect()
     }
 
+    /// By project, what a deploy that gave `submissions` on this catalog does to the revisions.
+    pub(super) fn transitions<'a>(
+        &self,
+        submissions: &'a [Submission],
+    ) -> BTreeMap<&'a str, Transitions> {
+        let mut by_project = BTreeMap::<&str, Transitions>::new();
+        let is_rolled_out =
+            |it: &&Submission| !matches!(it.effect, Effect::Nothing | Effect::Reconfigure);
+        for it in submissions.iter().filter(is_rolled_out) {
+            let from = self.services.get(&it.id).and_then(|it| it.settled_revision());
+            by_project
+                .entry(&it.name.project)
+                .or_default()
+                .insert(it.id, Transition { from, to: Some(it.revision) });
+        }
+        by_project
+    }
+
     /// The release that an undo of `project` goes to, and what each service that has changed since
     /// ran then.
     pub fn undo_targets(
@@ -125,17 +149,24 @@ impl Catalog {
         let number = to.or(releases.last().and_then(|it| it.restores)).or_else(good_before).ok_or_else(|| {
             Rejection::Refused(format!("{project} has no earlier release that went well; choose one with --to; {history}"))
         })?;
-        if releases.iter().all(|it| it.number != number) {
+        let Some(wanted) = releases.iter().find(|it| it.number == number) else {
             return Err(Rejection::NotFound(format!(
                 "{project} has no release {number}; {history}"
             )));
-        }
+        };
         // The earliest change of each service comes last, and so stays.
         let later = releases.iter().rev().take_while(|it| it.number > number);
         let changes = later
             .flat_map(|it| &it.changes)
             .filter(|(id, _)| self.services.get(*id).is_some_and(|it| it.removal.is_none()));
-        Ok((number, changes.map(|(id, it)| (*id, it.from)).collect()))
+        let mut targets: BTreeMap<_, _> = changes.map(|(id, it)| (*id, it.from)).collect();
+        // What followed a release that was cut short goes back to before that release.
+        if wanted.outcome == ReleaseOutcome::Superseded && self.has(Feature::OperationOutcomes) {
+            for (id, target) in &mut targets {
+                *target = wanted.changes.get(id).map_or(*target, |it| it.to);
+            }
+        }
+        Ok((number, targets))
     }
 }
 
@@ -162,28 +193,29 @@ impl Write {
         before: &Catalog,
         submissions: &[Submission],
     ) -> Result<(), Rejection> {
-        let mut by_project = BTreeMap::<&str, BTreeMap<_, _>>::new();
-        let is_rolled_out =
-            |it: &&Submission| !matches!(it.effect, Effect::Nothing | Effect::Reconfigure);
-        for it in
-            submissions.iter().filter(is_rolled_out).filter(|_| self.catalog.format > FIRST_FORMAT)
-        {
-            let from = before.services.get(&it.id).and_then(|it| it.settled_revision());
-            by_project
-                .entry(&it.name.project)
-                .or_default()
-                .insert(it.id, Transition { from, to: Some(it.revision) });
+        if self.catalog.format == FIRST_FORMAT {
+            return Ok(());
         }
-        let is_atomic = self.options.is_atomic;
-        for (project, changes) in by_project {
+        for (project, mut changes) in before.transitions(submissions) {
+            let mut is_atomic = self.options.is_atomic;
+            let overlaps = match self.catalog.has(Feature::OperationOutcomes) {
+                true => before.overlaps(project, &changes, is_atomic),
+                false => Vec::new(),
+            };
+            is_atomic |= !overlaps.is_empty();
+            overlaps.iter().for_each(|it| it.extend(&mut changes));
             for id in changes.keys().filter(|_| is_atomic) {
-                self.edit(*id, |service| *service.rollout.is_provisional = true);
+                // One that was taken over may have ended already, and now has to wait for the rest.
+                self.edit(*id, |it| {
+                    (*it.rollout.is_provisional, it.rollout.cleaned) = (true, false)
+                });
             }
             self.add_release(
                 before,
                 project,
                 Release { changes, is_atomic, ..Release::default() },
             )?;
+            overlaps.iter().for_each(|it| self.cut_short(project, it.id));
         }
         Ok(())
     }

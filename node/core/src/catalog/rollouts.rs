@@ -5,6 +5,7 @@ use super::{
     deploy::{check_scale, describe},
 };
 use crate::{
+    codec::Feature,
     ids::{RevisionNo, ServiceId, SlotNo},
     model::{Course, EventKind, Phase, Scale, Service},
     text,
@@ -29,8 +30,8 @@ impl Catalog {
 }
 
 impl Service {
-    /// What `rollout resume` takes during a hold, so that `pace` is asked again. It is a plan because
-    /// release 1 applies `Resume` to a running rollout as no change.
+    /// What `rollout resume` takes during a hold, so that `pace` is asked again, in a mesh whose
+    /// format applies `Resume` to a running rollout as no change.
     pub fn end_of_hold(&self) -> Option<Command> {
         let mut rollout = self.rollout.clone();
         rollout.steps.hold_until.take().filter(|_| rollout.phase == Phase::Running)?;
@@ -144,6 +145,15 @@ impl Write {
     fn resume(&mut self, service: &mut Service) -> Result<Effect, Rejection> {
         let target = service.rollout.target;
         match service.rollout.phase {
+            Phase::Running
+                if service.rollout.steps.hold_until.is_some()
+                    && self.catalog.has(Feature::OperationOutcomes) =>
+            {
+                let steps = &mut service.rollout.steps;
+                (steps.resumed, steps.hold_until) = (true, None);
+                self.event(EventKind::Rollout, Some(&service.name), "resumed during a hold");
+                return Ok(Effect::Reconfigure);
+            }
             Phase::Running | Phase::Completed => return Ok(Effect::Nothing),
             Phase::Paused => {
                 let rollout = &mut service.rollout;

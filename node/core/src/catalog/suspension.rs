@@ -3,9 +3,22 @@
 use super::{Effect, Rejection, Submission, Write};
 use crate::{
     ids::ServiceId,
-    model::{Course, EventKind, Phase, Service},
+    model::{Course, EventKind, Phase, Scale, Service},
     policy::Hook,
 };
+
+impl Service {
+    /// Whether its update had begun, and not proved itself, when the service lost all its slots. It
+    /// goes on once there are some again: ending it would let them all start on the new revision.
+    pub fn has_interrupted_update(&self) -> bool {
+        let (rollout, steps) = (&self.rollout, &self.rollout.steps);
+        rollout.phase == Phase::Running
+            && self.slots.is_empty()
+            && (self.is_stopped() || matches!(self.scale, Scale::Replicas(0) | Scale::Global))
+            && (steps.taken > 0 || steps.hold_until.is_some())
+            && self.has_unproven_update()
+    }
+}
 
 impl Write {
     pub(super) fn suspend(
@@ -31,7 +44,8 @@ impl Write {
     }
 
     /// Whether it was updated while it had no task, so that `on-failure` has yet to watch the new
-    /// revision. Under `pace` or `judge`, an open rollout would first start the revision before.
+    /// revision. Under `pace`, an open rollout would first start the revision before. Under `judge`,
+    /// the planner opens it again.
     fn needs_trial(&self, service: &Service) -> bool {
         let rollout = &service.rollout;
         (rollout.course, rollout.phase) == (Course::Update, Phase::Completed)

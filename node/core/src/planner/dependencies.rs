@@ -68,7 +68,10 @@ impl Draft<'_> {
             let Some(consumer) = self.catalog.services.get(&id).filter(|_| seen.insert(id)) else {
                 continue;
             };
-            if consumer.rollout.id == self.service.rollout.id
+            // The rollouts of a release that took another over have different ids.
+            let is_taken_back_too = consumer.name.project == self.service.name.project
+                && [consumer.rollout.course, self.service.rollout.course] == [Course::Rollback; 2];
+            if (consumer.rollout.id == self.service.rollout.id || is_taken_back_too)
                 && consumer.rollout.is_active()
                 && consumer.removal.is_none()
             {
@@ -84,10 +87,11 @@ impl Draft<'_> {
     pub fn awaits_release(&mut self) -> bool {
         let rollout = &self.service.rollout;
         if *rollout.is_provisional {
+            let release = self.catalog.release_id_of(self.input.service);
             let members = self
                 .catalog
                 .services_of(&self.service.name.project)
-                .filter(|it| it.rollout.id == rollout.id);
+                .filter(|it| it.rollout.is_active() && self.catalog.release_id_of(it) == release);
             let halt = members.filter_map(|it| halt_of(it)).next();
             self.wait(halt.unwrap_or(Waiting::Release));
         }
@@ -179,6 +183,9 @@ fn halt_of(service: &Service) -> Option<Waiting> {
     let stays = || service.tasks.values().any(|it| it.reprieve == Some(Reprieve::Stay));
     match service.rollout.phase {
         Phase::Paused => Some(Waiting::PausedDependency(service.name.clone())),
+        Phase::Running if service.has_interrupted_update() => {
+            Some(Waiting::InterruptedDependency(service.name.clone()))
+        }
         Phase::Running if stays() => Some(Waiting::StalledDependency(service.name.clone())),
         _ => None,
     }

@@ -3,6 +3,7 @@
 use std::{
     cell::RefCell,
     collections::{BTreeMap, BTreeSet},
+    mem::discriminant,
 };
 
 use super::{Input, Outcome, Topic, Waiting};
@@ -24,6 +25,7 @@ const EVENTS_PER_PLAN: usize = 32;
 /// For each part of a plan whose entries may be large. With the largest service's tasks and slots
 /// they come to less than a proposal may take.
 pub const BYTES_PER_PART: usize = 256 << 10;
+/// Past this, only the first reason of each kind is kept.
 const WAITING_SHOWN: usize = 16;
 
 pub(super) struct Draft<'a> {
@@ -35,6 +37,8 @@ pub(super) struct Draft<'a> {
     pub volumes: Volumes,
     pub changes: Changes,
     pub outcome: Outcome,
+    /// The slots that leave a drained node before the rollout gives them a new task.
+    pub moving_first: BTreeSet<SlotNo>,
     by_slot: BTreeSet<(SlotNo, TaskId)>,
     tasks_made: u64,
     /// A lost node may raise thousands of questions, which all have the same.
@@ -51,10 +55,18 @@ impl<'a> Draft<'a> {
             volumes: input.catalog.volumes.clone(),
             changes: Changes::default(),
             outcome: Outcome::default(),
+            moving_first: BTreeSet::new(),
             by_slot: input.service.tasks.values().map(|task| (task.slot, task.id)).collect(),
             tasks_made: 0,
             contexts: RefCell::default(),
         }
+    }
+
+    /// A copy to try something on, which leads to no plan.
+    pub fn scratch(&self) -> Self {
+        let (service, volumes) = (self.service.clone(), self.volumes.clone());
+        let (by_slot, tasks_made) = (self.by_slot.clone(), self.tasks_made);
+        Self { service, volumes, by_slot, tasks_made, ..Self::new(self.input) }
     }
 
     pub fn finish(mut self) -> Outcome {
@@ -288,14 +300,18 @@ impl<'a> Draft<'a> {
         }
     }
 
+    /// No kind of reason is ever left out, as the kinds decide what wakes the supervisor, and whether a
+    /// command that waits gives up.
     pub fn wait(&mut self, reason: Waiting) {
-        if self.shows_more_waiting() && !self.outcome.waiting.contains(&reason) {
+        let is_alike = |it: &Waiting| discriminant(it) == discriminant(&reason);
+        if self.keeps_waiting(is_alike) && !self.outcome.waiting.contains(&reason) {
             self.outcome.waiting.push(reason);
         }
     }
 
-    pub fn shows_more_waiting(&self) -> bool {
-        self.outcome.waiting.len() < WAITING_SHOWN
+    /// Whether one more reason of a kind would be kept.
+    pub fn keeps_waiting(&self, is_of_kind: impl Fn(&Waiting) -> bool) -> bool {
+        self.outcome.waiting.len() < WAITING_SHOWN || !self.outcome.waiting.iter().any(is_of_kind)
     }
 
     /// Whether `deadline` has come. If not, the supervisor will be woken for it.

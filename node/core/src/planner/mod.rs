@@ -12,6 +12,7 @@ mod draft;
 mod drain;
 mod duplicates;
 mod failures;
+mod give_way;
 mod judge;
 mod loss;
 mod moves;
@@ -120,6 +121,7 @@ pub fn plan(input: &Input) -> Outcome {
     draft.consult_judge();
     if !draft.awaits_withdrawal() {
         draft.drop_stale_candidates();
+        draft.give_way_to_moves();
         draft.promote_candidates();
         draft.advance_rollout();
     }

@@ -31,7 +31,11 @@ impl Draft<'_> {
     }
 
     pub fn move_tasks(&mut self) {
-        let drained = self.tasks_where(|task| self.is_being_drained(task) && self.is_movable(task));
+        let drained = self.tasks_where(|task| {
+            self.is_being_drained(task)
+                && self.is_movable(task)
+                && !self.awaits_candidates_exit(task)
+        });
         let twins = drained.iter().map(|task| self.twin(task)).collect();
         self.place_all(twins, Where::Elsewhere);
         for task in self.tasks_where(|task| task.is(Role::Extra) && self.is_being_drained(task)) {
@@ -59,7 +63,7 @@ impl Draft<'_> {
         node.is_some_and(|node| node.draining || needs_engine && !node.has_engine)
     }
 
-    fn is_movable(&self, task: &Task) -> bool {
+    pub fn is_movable(&self, task: &Task) -> bool {
         let settled = self.candidate(task.slot).is_none() && !self.is_on_lost_node(task);
         // A one-shot is left to finish, as a second copy would do its work twice.
         let is_one_shot = (self.service.settings.must_complete || self.service.is_scheduled())
@@ -71,7 +75,7 @@ impl Draft<'_> {
     }
 
     /// The same revision on another node, and no rollout's business.
-    fn twin(&mut self, task: &Task) -> Task {
+    pub fn twin(&mut self, task: &Task) -> Task {
         Task { rollout: None, ..self.new_task(task.slot, task.revision, Role::Candidate) }
     }
 

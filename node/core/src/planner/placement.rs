@@ -93,7 +93,11 @@ impl<'a> Draft<'a> {
         });
         placed.ok_or_else(|| {
             // The reasons take a look at every node, so they are found only while they can be shown.
-            let count = if self.shows_more_waiting() { usize::MAX } else { 0 };
+            let is_alike = |it: &Waiting| match scope {
+                Where::Anywhere => matches!(it, Waiting::Room { .. }),
+                Where::Elsewhere => matches!(it, Waiting::RoomToMove { .. }),
+            };
+            let count = if self.keeps_waiting(is_alike) { usize::MAX } else { 0 };
             let nodes = self.catalog.nodes.values().take(count);
             let reason = |node: &Arc<Node>| {
                 Some((node.name().into(), self.fit(node, &placer.own, task, scope).err()?))

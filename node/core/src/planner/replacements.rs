@@ -3,10 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use super::Draft;
+use super::{Draft, Waiting};
 use crate::{
     ids::{RevisionNo, SlotNo},
-    model::{Phase, Role, Task},
+    model::{Intent, Phase, Role, Task},
 };
 
 impl Draft<'_> {
@@ -14,6 +14,15 @@ impl Draft<'_> {
         let (slots, is_rolling) =
             (&self.service.slots, self.service.rollout.phase == Phase::Running);
         self.service.replacements.retain(|slot, _| !is_rolling && slots.contains_key(slot));
+        for slot in Vec::from_iter(self.service.replacements.keys().copied()) {
+            match self.candidate(slot).filter(|it| it.rollout.is_some()) {
+                Some(failed) if self.has_failed_in_rollout(failed) => self.stop(failed.id),
+                Some(new) if new.intent == Intent::Run && self.awaits_judge() => {
+                    self.wait(Waiting::JudgedSlot { slot: self.service.slot_name(slot) })
+                }
+                _ => {}
+            }
+        }
         let mut by_revision = BTreeMap::<_, Vec<_>>::new();
         for (slot, revision) in &*self.service.replacements {
             by_revision.entry(*revision).or_default().push(*slot);

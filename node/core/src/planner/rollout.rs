@@ -94,6 +94,9 @@ impl Draft<'_> {
 
     pub fn advance_rollout(&mut self) {
         self.reopen_if_unfinished();
+        if self.service.has_interrupted_update() {
+            return self.await_slots();
+        }
         let rollout = &self.service.rollout;
         if rollout.phase == Phase::Paused {
             self.wait(Waiting::Resume(rollout.reason.clone().unwrap_or_default()));
@@ -112,6 +115,19 @@ impl Draft<'_> {
         } else {
             self.conclude(&slots);
         }
+    }
+
+    fn await_slots(&mut self) {
+        let rollout = &mut self.service.rollout;
+        // Neither the step nor `x-mesh.watch` has anything left to go by.
+        rollout.steps.batch.clear();
+        *rollout.replaced_at = None;
+        let (revision, service) = (rollout.target, self.service.name.clone());
+        let reason = match *self.service.is_suspended {
+            true => Waiting::Unsuspend { service, revision },
+            false => Waiting::Replicas(revision),
+        };
+        self.outcome.waiting.insert(0, reason);
     }
 
     fn progress_of(&self, slot: SlotNo) -> SlotProgress {
@@ -148,7 +164,7 @@ impl Draft<'_> {
         !self.is_on_trial(task) && self.is_broken(task)
     }
 
-    fn is_broken(&self, task: &Task) -> bool {
+    pub fn is_broken(&self, task: &Task) -> bool {
         let has_failed = self.report(task).is_some_and(|report| report.failures > 0);
         has_failed && !self.is_proven(task)
             || self.state(task) == TaskState::Pending
@@ -198,6 +214,9 @@ impl Draft<'_> {
     }
 
     fn add_candidate(&mut self, slot: SlotNo) {
+        if self.moving_first.contains(&slot) {
+            return;
+        }
         if let Some(other) = self.candidate(slot) {
             self.stop(other.id);
         }

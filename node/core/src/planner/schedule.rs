@@ -20,6 +20,8 @@ const LATE: Duration = Duration::from_secs(60);
 
 impl Draft<'_> {
     pub fn follow_schedule(&mut self, schedule: &Schedule) {
+        // Each run is placed anew, and is left to finish where it is.
+        self.service.rebalancing = false;
         self.await_dependencies();
         self.adopt_target();
         if let Some((result, error)) = self.result_of_run(schedule) {

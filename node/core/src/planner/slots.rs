@@ -120,8 +120,8 @@ impl Draft<'_> {
         // Nor past a chosen `pace` policy, which is to be asked about every slot.
         let is_paced = rollout.course == Course::Update
             && self.catalog.policies.is_chosen(&self.service, Hook::Pace);
-        let trusted = rollout.phase == Phase::Running && !is_paced && !self.has_yet_to_pass()
-            || rollout.went_through();
+        let trusted = (rollout.phase == Phase::Running && !is_paced || rollout.went_through())
+            && !self.has_yet_to_pass();
         match self.service.newest_stable(None) {
             stable if rollout.gated && !rollout.goes_back() => stable,
             Some(stable) if !trusted => Some(stable),

@@ -73,6 +73,50 @@ pub enum Waiting {
     Release,
     #[error("a deploy, as the release that brought it was taken back")]
     Deploy,
+    #[error(
+        "`meshnode resume {service}`, as it was suspended before revision {revision} had proved itself"
+    )]
+    Unsuspend { service: ServiceName, revision: RevisionNo },
+    #[error("replicas to try revision {0} on, as it lost them all before that had proved itself")]
+    Replicas(RevisionNo),
+    #[error("{0}, whose update cannot go on while it has no tasks")]
+    InterruptedDependency(ServiceName),
+    #[error(
+        "its judge's verdict or `rollout undo`, as {slot} cannot get another task while its new one is judged"
+    )]
+    JudgedSlot { slot: String },
+    #[error("a new deploy, as its first one ended before any task could start")]
+    FirstStart,
+    #[error("its supervisor to take the next step")]
+    Supervisor,
+}
+
+impl Waiting {
+    /// Whether a change to any other service may end the wait. For the rest, a supervisor is woken by
+    /// its own service, its bindings, the nodes, a report or its timer.
+    pub fn depends_on_any_service(&self) -> bool {
+        self.is_halt()
+            || matches!(
+                self,
+                Self::Room { .. }
+                    | Self::RoomToMove { .. }
+                    | Self::Dependency { .. }
+                    | Self::Consumer(_)
+            )
+    }
+
+    /// Whether the rollout goes on only after a person has acted, or a lost node is back.
+    pub fn is_halt(&self) -> bool {
+        matches!(
+            self,
+            Self::PausedDependency(_)
+                | Self::StalledDependency(_)
+                | Self::SuspendedDependency(_)
+                | Self::InterruptedDependency(_)
+                | Self::Unsuspend { .. }
+                | Self::Replicas(_)
+        )
+    }
 }
 
 fn aside(error: &Option<String>) -> String {

@@ -71,8 +71,8 @@ impl Catalog {
 
 impl Credential {
     pub fn sees(&self, event: &Event) -> bool {
-        match &event.service {
-            Some(name) => self.covers(&name.project),
+        match event.project() {
+            Some(project) => self.covers(project),
             None => self.projects.is_empty() || event.kind == EventKind::Node,
         }
     }

@@ -41,3 +41,18 @@ pub struct Event {
     /// Whose command caused it.
     pub actor: Since<2, Option<String>>,
 }
+
+impl Event {
+    /// The project that it is about, if any.
+    pub fn project(&self) -> Option<&str> {
+        if let Some(service) = &self.service {
+            return Some(&service.project);
+        }
+        // A release's event has its project only in its wording, which is part of the stored format.
+        let mut words = self.message.split(' ');
+        match (self.kind, words.next(), words.nth(1)) {
+            (EventKind::Rollout, Some("release"), Some("of")) => words.next(),
+            _ => None,
+        }
+    }
+}

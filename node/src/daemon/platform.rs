@@ -36,7 +36,7 @@ pub trait Platform: Send + Sync {
 
 pub struct Linux {
     data: DataDir,
-    launcher: Arc<ProcessLauncher>,
+    pub(super) launcher: Arc<ProcessLauncher>,
 }
 
 impl Linux {

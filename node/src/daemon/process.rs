@@ -1,6 +1,7 @@
 //! The daemon as a process: its lock, its sockets, its signals, and running itself again.
 
 use std::{
+    net::SocketAddr,
     os::{
         linux::net::SocketAddrExt,
         unix::{net, process::CommandExt},
@@ -16,7 +17,7 @@ use nix::sys::stat::{Mode, umask};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Daemon, Ending, Member, Options, platform::Linux};
-use crate::api;
+use crate::{api, traffic::launcher::take_port_from_gateway, transport::PortInUse};
 
 /// Set when the daemon runs itself again, so that `--restore` is not applied twice.
 const RESTARTED: &str = "MESHNODE_RESTARTED";
@@ -59,14 +60,26 @@ async fn run(
     options: Options,
     socket: &api::Socket,
 ) -> Result<Ending> {
-    let bind = async |address| {
-        let bound = tokio::net::TcpListener::bind(address).await;
+    let bind = async |address: SocketAddr| {
+        let mut bound = tokio::net::TcpListener::bind(address).await;
+        if bound.is_err() && take_port_from_gateway(&data, address).await {
+            bound = tokio::net::TcpListener::bind(address).await;
+        }
         bound.with_context(|| {
             format!("cannot serve metrics at {address}; choose another --metrics-listen")
         })
     };
     let monitors = OptionFuture::from(options.metrics_listen.map(bind)).await.transpose()?;
-    let member = Member::start(platform.clone(), data, options).await?;
+    let start = || Member::start(platform.clone(), data.clone(), options.clone());
+    let mut started = start().await;
+    if let Some(&PortInUse(address)) = started.as_ref().err().and_then(|it| it.downcast_ref())
+        && take_port_from_gateway(&data, address).await
+    {
+        started = start().await;
+    }
+    let member = started?;
+    let metrics = monitors.iter().filter_map(|it| it.local_addr().ok());
+    platform.launcher.keep_gateway_off(metrics.chain([member.listener.address]));
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     // A half-dead daemon would hold leases and epochs. A dead one is replaced, and its tasks run on.

@@ -1,7 +1,7 @@
 //! Keeping this node's gateway running, of this build, and on the latest routes.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, LazyLock},
     time::Duration,
 };
@@ -10,7 +10,8 @@ use anyhow::Result;
 use mesh_core::{
     catalog::KeyPair,
     ids::{Index, MeshId, ServiceId},
-    routes::RouteChanges,
+    model::Protocol,
+    routes::{Listener, RouteChanges},
     signals::Counts,
 };
 use mesh_os::this_program;
@@ -52,6 +53,8 @@ struct State {
     /// The latest, so that each fault is logged once.
     blocked: BTreeMap<String, String>,
     failure: Option<String>,
+    /// Those of the last table that are the daemon's.
+    withheld: BTreeSet<Listener>,
 }
 
 enum Unsent {
@@ -72,6 +75,7 @@ impl Gateway {
             are_certificates_sent: false,
             blocked: BTreeMap::new(),
             failure: None,
+            withheld: BTreeSet::new(),
         };
         let gateway = Arc::new(Self(Mutex::new(state)));
         tokio::spawn(gateway.clone().supervise());
@@ -79,8 +83,9 @@ impl Gateway {
     }
 
     /// Once this returns, no new connection or request goes against `table`.
-    pub async fn follow(&self, version: Version, table: Table, certificates: Certificates) {
+    pub async fn follow(&self, version: Version, mut table: Table, certificates: Certificates) {
         let mut state = self.0.lock().await;
+        state.withhold_daemon_ports(&mut table);
         if *state.table != table {
             (state.table, state.unsent) = (Arc::new(table), Unsent::Table);
         }
@@ -90,8 +95,9 @@ impl Gateway {
     }
 
     /// The same, for a table that differs from the last by `changes`.
-    pub async fn follow_changes(&self, version: Version, changes: RouteChanges) {
+    pub async fn follow_changes(&self, version: Version, mut changes: RouteChanges) {
         let mut state = self.0.lock().await;
+        changes.listeners.retain(|it, _| !state.withheld.contains(it));
         if changes != RouteChanges::default() {
             Arc::make_mut(&mut state.table).apply(&changes);
             state.unsent = match state.unsent {
@@ -142,6 +148,30 @@ impl Gateway {
 }
 
 impl State {
+    /// The gateway would get such a port when the daemon stops, and then no daemon could start.
+    fn withhold_daemon_ports(&mut self, table: &mut Table) {
+        let addresses = self.launcher.daemon_addresses();
+        let is_daemons = |listener: &Listener| {
+            let only = listener.ip.filter(|it| !it.is_unspecified());
+            listener.protocol == Protocol::Tcp
+                && addresses.iter().any(|own| {
+                    own.port() == listener.port
+                        && (own.ip().is_unspecified() || only.is_none_or(|it| it == own.ip()))
+                })
+        };
+        let ingress = [&mut table.ingress.http, &mut table.ingress.https];
+        let ingress = ingress.into_iter().filter_map(|it| it.take_if(|it| is_daemons(it)));
+        let published = table.ports.extract_if(.., |it, _| is_daemons(it)).map(|(it, _)| it);
+        let withheld: BTreeSet<_> = ingress.chain(published).collect();
+        for Listener { port, .. } in withheld.difference(&self.withheld) {
+            tracing::warn!(
+                "port {port} is not published on this node, because meshnode itself listens on it; \
+                 publish another port"
+            );
+        }
+        self.withheld = withheld;
+    }
+
     /// Brings the gateway up to date, starting one if need be, and then asks it `question`.
     async fn reconcile(&mut self, question: Option<Request>) -> Status {
         let Some(version) = self.version else { return Status::default() };

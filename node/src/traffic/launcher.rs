@@ -1,13 +1,18 @@
 //! Finding or starting this node's gateway, and talking to it.
 
-use std::{io, os::unix::net::UnixStream};
+use std::{io, net::SocketAddr, os::unix::net::UnixStream};
 
 use anyhow::Result;
 use futures::{FutureExt, future::BoxFuture};
 use mesh_gateway::control::{self, Connection};
 use mesh_os::data_dir::DataDir;
 use mesh_wire::gateway::{Greeting, Request, Status};
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use parking_lot::Mutex;
+use procfs::{
+    net::TcpState,
+    process::{FDTarget, Process},
+};
 
 /// Each method must be called on the runtime that is to carry the connection.
 pub trait Launcher: Send + Sync {
@@ -16,6 +21,11 @@ pub trait Launcher: Send + Sync {
 
     /// A new one. It takes over from any other with its first table.
     fn spawn(&self) -> io::Result<Box<dyn Control>>;
+
+    /// Where the daemon itself listens, over TCP.
+    fn daemon_addresses(&self) -> Vec<SocketAddr> {
+        Vec::new()
+    }
 }
 
 pub trait Control: Send {
@@ -31,12 +41,19 @@ pub trait Control: Send {
 pub struct ProcessLauncher {
     data: DataDir,
     found: Mutex<Option<UnixStream>>,
+    daemon_addresses: Mutex<Vec<SocketAddr>>,
 }
 
 impl ProcessLauncher {
     /// Connects at once to a gateway that is running.
     pub fn new(data: DataDir) -> Self {
-        Self { found: Mutex::new(control::connect(&data).ok()), data }
+        let found = Mutex::new(control::connect(&data).ok());
+        Self { found, data, daemon_addresses: Mutex::default() }
+    }
+
+    /// Must be called before the routes are followed.
+    pub fn keep_gateway_off(&self, addresses: impl IntoIterator<Item = SocketAddr>) {
+        self.daemon_addresses.lock().extend(addresses);
     }
 }
 
@@ -47,6 +64,10 @@ impl Launcher for ProcessLauncher {
 
     fn spawn(&self) -> io::Result<Box<dyn Control>> {
         Ok(Box::new(Connection::spawn(&self.data)?))
+    }
+
+    fn daemon_addresses(&self) -> Vec<SocketAddr> {
+        self.daemon_addresses.lock().clone()
     }
 }
 
@@ -66,4 +87,27 @@ impl Control for Connection {
     fn stop(self: Box<Self>) -> BoxFuture<'static, ()> {
         Connection::stop(*self).boxed()
     }
+}
+
+/// Stops the node's gateway if that is what listens on a port which the daemon needs, and says whether it
+/// did. A gateway of release 2 takes a published port when the daemon stops, and the daemon may have been
+/// given another `--listen`.
+pub async fn take_port_from_gateway(data: &DataDir, address: SocketAddr) -> bool {
+    let Ok(stream) = control::connect(data) else { return false };
+    let pid = getsockopt(&stream, PeerCredentials).map(|it| it.pid());
+    if !pid.is_ok_and(|pid| listens_on(pid, address.port()).unwrap_or(false)) {
+        return false;
+    }
+    tracing::warn!("restarting the gateway, which holds port {} for a service", address.port());
+    control::stop(Ok(stream)).await;
+    true
+}
+
+fn listens_on(pid: i32, port: u16) -> procfs::ProcResult<bool> {
+    let process = Process::new(pid)?;
+    let mut sockets = process.tcp()?;
+    sockets.extend(process.tcp6().unwrap_or_default());
+    sockets.retain(|it| it.state == TcpState::Listen && it.local_address.port() == port);
+    let is_one = |inode| sockets.iter().any(|it| it.inode == inode);
+    Ok(process.fd()?.flatten().any(|it| matches!(it.target, FDTarget::Socket(it) if is_one(it))))
 }

@@ -40,15 +40,19 @@ pub fn new(key: &Keypair) -> Result<Transport> {
         .boxed())
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "cannot listen on {0}: the port is in use; stop what holds it, or choose another with --listen"
+)]
+pub struct PortInUse(pub SocketAddr);
+
 /// Starts to listen, and returns the address with its port filled in.
 pub fn listen(transport: &mut Transport, address: SocketAddr) -> Result<SocketAddr> {
     // libp2p sets SO_REUSEPORT, and would share a port with another node unnoticed.
     let address = match std::net::TcpListener::bind(address).and_then(|it| it.local_addr()) {
         Ok(address) => address,
         Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
-            bail!(
-                "cannot listen on {address}: the port is in use; stop what holds it, or choose another with --listen"
-            )
+            bail!(PortInUse(address))
         }
         Err(error) => {
             bail!("cannot listen on {address}: {error}; choose another address with --listen")

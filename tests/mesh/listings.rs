@@ -23,7 +23,7 @@ fn listings_say_what_runs_and_can_be_narrowed_to_a_project_or_a_node() {
 }
 
 #[test]
-fn a_dry_run_shows_old_and_new_values_but_none_that_looks_secret() {
+fn a_dry_run_shows_old_and_new_values_but_the_environment_only_on_request_and_no_secret() {
     let mesh = Mesh::of(1);
     let write = |word: &str, scale: u32| {
         let environment = json!({"MODE": format!("mode-{scale}"), "DB_PASSWORD": word, "DB": format!("pg://me:{word}@db")});
@@ -36,11 +36,23 @@ fn a_dry_run_shows_old_and_new_values_but_none_that_looks_secret() {
     write("hunter2", 2);
     mesh.run("deploy compose.yaml --dry-run")
         .ok()
+        .says("environment.MODE: (hidden) -> (hidden)")
+        .says("replicas: 1 -> 2")
+        .says("--show-env");
+    assert!(!mesh.json("deploy compose.yaml --dry-run").to_string().contains("mode-"));
+    mesh.run("deploy compose.yaml --dry-run --show-env")
+        .ok()
         .says("environment.MODE: mode-1 -> mode-2")
         .says("replicas: 1 -> 2")
         .says("stop.grace: 1s -> 2s")
         .says("files.1.content: (hidden) -> (hidden)");
-    assert!(!mesh.json("deploy compose.yaml --dry-run").to_string().contains("hunter"));
+    assert!(!mesh.json("deploy compose.yaml --dry-run --show-env").to_string().contains("hunter"));
+
+    mesh.run("deploy compose.yaml").ok();
+    let between = |route| mesh.run(&format!("request GET {route}/web?from=1&to=2")).ok().stdout;
+    assert!(!between("differences").contains("mode-"));
+    let asked = between("differences-with-env");
+    assert!(asked.contains("mode-1") && asked.contains("mode-2") && !asked.contains("hunter"));
 }
 
 #[test]

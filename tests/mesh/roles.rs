@@ -11,7 +11,7 @@ const READ: &str = "GET services, GET services/{target}, GET tasks, GET revision
 const DEPLOY: &str = "POST deploy, POST scale, POST suspend, POST resume, POST trigger/{service}, POST remove, \
     POST rollouts/{action}/{service}, POST releases/{project}/undo, POST modules, POST exec/{target}, POST run/{target}, \
     GET sessions/{node}/{session}, POST sessions/{node}/{session}, POST sessions/{node}/{session}/keep, \
-    DELETE sessions/{node}/{session}, GET differences/{service}, \
+    DELETE sessions/{node}/{session}, GET differences/{service}, GET differences-with-env/{service}, \
     POST images/needs, GET images/blobs/{digest}, POST images/blobs/{digest}";
 
 #[test]
@@ -255,4 +255,58 @@ fn another_projects_things_are_out_of_reach_until_an_admin_shares_them() {
     mesh.run("rm -p app_eu").ok();
     write_file(&mesh, process, json!({"volumes": {"v": {"name": "app_eu_data"}}}));
     laptop.may_not("deploy -d compose.yaml");
+}
+
+#[test]
+fn without_a_quorum_a_credential_reads_but_reaches_no_task_data_or_secret() {
+    let mut mesh = Mesh::with(3, "--failure-timeout 30s");
+    let here = json!({"placement": {"constraints": ["node.hostname == n0"]}});
+    let web = mesh.service("v1", "", json!({"volumes": ["data:data"], "deploy": here}));
+    let file = json!({"services": {"web": web}, "volumes": {"data": {}}});
+    mesh.dir.write("compose.yaml", file.to_string());
+    mesh.run("deploy compose.yaml").ok();
+    let laptop = mesh.laptop("ann --role admin");
+    let (hosts, credential) = (laptop.hosts, laptop.credential);
+    mesh.kill_host(1);
+    mesh.kill_host(2);
+
+    let spawn = |arguments: &str| {
+        let mut command = mesh.dir.command(arguments);
+        Running::start(command.env("MESHNODE_HOST", &hosts).env("MESHNODE_ACCESS", &credential))
+    };
+    let refused = [
+        "exec web -- touch entered",
+        "run web -- true",
+        "volume export app_data",
+        "backup mesh.backup",
+        "token",
+        "request POST recover",
+        "request GET differences-with-env/web?from=1&to=1",
+    ];
+    for (running, command) in refused.map(spawn).into_iter().zip(refused) {
+        let answer = running.finish();
+        assert!(
+            answer.status != Some(0) && answer.stderr.contains("revoked"),
+            "{command}: {answer:?}"
+        );
+    }
+    for running in ["ls", "logs web", "why web"].map(spawn) {
+        running.finish().ok();
+    }
+    mesh.exec("web", "[ ! -e entered ]").ok();
+}
+
+#[test]
+fn a_projects_credential_gets_its_own_release_events() {
+    let mesh = Mesh::of(1);
+    let laptop = mesh.laptop("ann --role read --project mine");
+    write_file(&mesh, json!({}), json!({}));
+    for project in ["mine", "theirs"] {
+        mesh.run(&format!("deploy -d compose.yaml -p {project}")).ok();
+    }
+    let events: Vec<Value> =
+        serde_json::from_str(&laptop.run("events --json").ok().stdout).unwrap();
+    let is_release = |it: &&Value| it["message"].as_str().unwrap().starts_with("release 1 of");
+    let projects = Vec::from_iter(events.iter().filter(is_release).map(|it| &it["project"]));
+    assert_eq!(projects, ["mine"]);
 }

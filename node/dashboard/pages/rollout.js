@@ -14,6 +14,8 @@ import { html, nothing, svg } from "../vendor/lit-html.js";
 /** @import { Decision } from "../decisions.js" */
 /** @import { Feed } from "../live.js" */
 /** @typedef {{requests: number, errors: number}} Traffic */
+
+const HIDDEN_UNLESS_ASKED = /(^|\.)(environment|driver_options|logging)(\.|$)/;
 /** @typedef {Record<"new" | "stable", {traffic?: Traffic | null}>} Evidence */
 
 const SLOTS_SHOWN = 200;
@@ -107,8 +109,12 @@ function evidence(judged, [fresh, old]) {
 /**
  * @param {Feed<Schemas["Difference"][]>} differences
  * @param {Schemas["RevisionView"] | undefined} revision
+ * @param {boolean} showsEnv
+ * @param {() => void} toggleEnv
  */
-function changes({ data, error }, revision) {
+function changes({ data, error }, revision, showsEnv, toggleEnv) {
+  const toggle = html`<p><button type="button" @click=${toggleEnv}>${showsEnv ? "Hide" : "Show"} environment values</button></p>`;
+  if (showsEnv && error) return html`${empty(error.message)}${toggle}`;
   if (error && error.kind !== "unreachable") {
     const names = revision?.changes.length ? `It changes ${revision.changes.join(", ")}. ` : "";
     return empty(
@@ -118,10 +124,11 @@ function changes({ data, error }, revision) {
   if (!data?.length) return empty(data ? "The two revisions have the same keys." : "It is the first revision.");
   /** @param {string | null | undefined} value */
   const cell = (value) => (value == null ? html`<span class="muted">none</span>` : html`<code>${value}</code>`);
-  return table(
+  const rows = table(
     ["Key", "Old", "New"],
     data.map((it) => [it.key, cell(it.old), cell(it.new)]),
   );
+  return html`${rows}${data.some((it) => HIDDEN_UNLESS_ASKED.test(it.key)) ? toggle : nothing}`;
 }
 
 /**
@@ -135,6 +142,11 @@ export function rolloutPage({ live, button }, name) {
   let pair;
   /** @type {Feed<Schemas["Difference"][]>} */
   const differences = live.feed(() => pair, { pause: 600_000 });
+  /**
+   * The two revisions whose environment values were asked for. The next rollout's are hidden again.
+   * @type {string | undefined}
+   */
+  let revealed;
 
   return () => {
     const service = status.data;
@@ -144,7 +156,13 @@ export function rolloutPage({ live, button }, name) {
     const isOfIt = (it) => Date.parse(it.at) >= Date.parse(rollout.started_at);
     const decisions = (why.data?.decisions ?? []).filter(isOfIt);
     const [fresh, old] = compared(service, revisions.data ?? [], decisions);
-    const wanted = old == null ? undefined : path`differences/${name}?from=${old}&to=${fresh}`;
+    const between = old == null ? undefined : path`${name}?from=${old}&to=${fresh}`;
+    const showsEnv = between != null && revealed === between;
+    const wanted = between && `${showsEnv ? "differences-with-env" : "differences"}/${between}`;
+    const toggleEnv = () => {
+      revealed = showsEnv ? undefined : between;
+      live.redraw();
+    };
     if (pair !== wanted) {
       [pair, differences.data, differences.error] = [wanted, undefined, undefined];
       differences.refresh();
@@ -193,7 +211,7 @@ export function rolloutPage({ live, button }, name) {
       <div class="columns">
         ${section("Timeline", timeline([began, ...entries(name, why.data?.decisions ?? []).filter(isOfIt)]))}
         <div>
-          ${section("What changed", changes(differences, revision))}
+          ${section("What changed", changes(differences, revision, showsEnv, toggleEnv))}
           ${judged && answerOf(judged).action !== "wait" ? section("Evidence", evidence(judged, [fresh, old])) : nothing}
         </div>
       </div>`;

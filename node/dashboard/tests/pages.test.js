@@ -52,6 +52,12 @@ test("a bad release is watched, explained, and put to another policy", async (t)
   await mesh.deploy(shop(port, { FAIL_EVERY: "3" }));
   await sees(page, "Why it is rolled back");
   await sees(region(page, "What changed"), "environment.FAIL_EVERY");
+  const changed = region(page, "What changed");
+  await sees(changed, "(hidden)");
+  await changed.getByRole("button", { name: "Show environment values" }).click();
+  await changed.getByRole("cell", { name: "3", exact: true }).waitFor();
+  await changed.getByRole("button", { name: "Hide environment values" }).click();
+  await sees(changed, "(hidden)");
   await sees(region(page, "Evidence"), "New: revision 2");
   await checkAccessibility(page);
 

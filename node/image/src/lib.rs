@@ -18,7 +18,7 @@ pub use locks::Locks;
 pub use manifest::{Blob, Manifest};
 pub use push::push;
 pub use save::save;
-pub use store::{CHUNK_BYTES, Mismatch, Store};
+pub use store::{CHUNK_BYTES, Mismatch, Store, verify};
 pub use stream::written_by;
 
 /// An engine may say nothing until it has gone through a whole image.

@@ -2,6 +2,7 @@
 //!
 //! A blob gets that name only once it is whole, verified and on disk. Until then it is `HEX.part`, from
 //! which a transfer goes on. `HEX.alias` holds the manifest of an image that is known by another key.
+//! An empty `HEX.sent` records that some sender has sent some blob.
 
 use std::{
     collections::BTreeSet,
@@ -54,6 +55,21 @@ impl Store {
 
     fn alias(&self, key: &ImageKey) -> PathBuf {
         self.path(key.digest()).with_extension("alias")
+    }
+
+    fn receipt(&self, sender: Digest, blob: Digest) -> PathBuf {
+        self.path(Digest::of(&[sender.0, blob.0].concat())).with_extension("sent")
+    }
+
+    /// The record belongs to no image, so it is [deleted](Self::delete) like a blob that none has used.
+    pub fn record_sender(&self, sender: Digest, blob: Digest) -> io::Result<()> {
+        fs::write(self.receipt(sender, blob), "")
+    }
+
+    /// Asking keeps the record for a while.
+    pub fn was_sent_by(&self, sender: Digest, blob: Digest) -> bool {
+        let record = File::open(self.receipt(sender, blob));
+        record.map(|it| it.set_modified(SystemTime::now())).is_ok()
     }
 
     /// The size of a blob that is whole. Asking keeps it from being [deleted](Self::delete) for a while.
@@ -232,6 +248,17 @@ impl Store {
         let digest = Digest::of(bytes);
         write_durably(&self.path(digest), bytes).map(|()| digest)
     }
+}
+
+/// Reads `content` to its end without keeping it, and fails unless it is `blob`.
+pub async fn verify(blob: Blob, content: impl Stream<Item = Result<Bytes>>) -> Result<()> {
+    let (mut content, mut hashed) = (std::pin::pin!(content), Hashed::new(io::sink()));
+    while let Some(piece) = content.try_next().await? {
+        ensure!(hashed.size + piece.len() as u64 <= blob.size, "there is more of it than its size");
+        hashed = spawn_blocking(move || hashed.write_all(&piece).map(|()| hashed)).await??;
+    }
+    ensure!(hashed.blob() == blob, Mismatch);
+    Ok(())
 }
 
 /// It has the lock with it, so that a write that outlasts its caller still excludes the next.

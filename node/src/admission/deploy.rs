@@ -6,6 +6,7 @@ use mesh_api::{Changed, Deploy, Failure, FailureKind};
 use mesh_core::{
     catalog::{Command, Options, RemovalOrder},
     ingress::has_traefik_labels,
+    model::EnvValues,
 };
 use tokio::time::Instant;
 
@@ -63,8 +64,9 @@ impl Admission {
             if request.dry_run {
                 let updated =
                     scratch.services_changed_since(&catalog).filter_map(|(old, new)| old.zip(new));
+                let env = if request.show_env { EnvValues::Shown } else { EnvValues::Hidden };
                 changed.differences =
-                    updated.flat_map(|(old, new)| new.differences_from(old)).collect();
+                    updated.flat_map(|(old, new)| new.differences_from(old, env)).collect();
             }
             changed.warnings.extend(format_warning(&catalog, &scratch).filter(|_| request.dry_run));
             let deployed: BTreeSet<_> = changed.services.iter().map(|it| it.id).collect();
@@ -82,6 +84,7 @@ impl Admission {
                 catalog.preview(&proposal)?;
             }
         }
+        self.check_host_ports(&catalog, &proposal).await?;
         if request.dry_run {
             changed
                 .warnings

@@ -48,8 +48,10 @@ impl Admission {
             let pin =
                 running.map(|it| &it.image).filter(|it| it.name == image.name).map(|it| &it.pin);
             // The caller's copy of a registry's image may be an old one.
-            let is_known =
-                present.contains(&image.reference()) || matches!(pin, Some(ImagePin::Digest(_)));
+            let is_on_nodes = present.get(&image.reference()).is_some_and(|ids| {
+                !self.is_foreign_on_nodes(&catalog, &service.project, &image, ids)
+            });
+            let is_known = is_on_nodes || matches!(pin, Some(ImagePin::Digest(_)));
             let is_lacking = is_built
                 || older.is_ok()
                     && !is_known
@@ -71,12 +73,12 @@ impl Admission {
         Ok(stream::iter(answers).buffered(IMAGES_AT_ONCE).collect().await)
     }
 
-    /// Those of `references` that some node has, and a node whose engine can ask a registry.
+    /// Those of `references` that some node has, with their ids, and a node whose engine can ask a registry.
     async fn images_on_nodes(
         &self,
         catalog: &Catalog,
         references: BTreeSet<String>,
-    ) -> (BTreeSet<String>, Option<NodeId>) {
+    ) -> (BTreeMap<String, BTreeSet<String>>, Option<NodeId>) {
         let is_up = |id: &NodeId| *id == self.net.me || self.alive.borrow().contains(id);
         let engines = catalog.nodes.values().filter(|it| it.has_engine && is_up(&it.id));
         let ask = |node| {
@@ -94,7 +96,11 @@ impl Admission {
             .flatten()
             .collect();
         let asker = answers.iter().map(|(node, _)| *node).max_by_key(|it| *it == self.net.me);
-        (answers.into_iter().flat_map(|(_, it)| it.images.into_keys()).collect(), asker)
+        let mut present = BTreeMap::<_, BTreeSet<_>>::new();
+        for (reference, id) in answers.into_iter().flat_map(|(_, it)| it.images) {
+            present.entry(reference).or_default().insert(id);
+        }
+        (present, asker)
     }
 
     /// Checks the images that the caller has sent, and has each on enough nodes. So too, if it can,

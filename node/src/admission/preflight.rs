@@ -41,6 +41,7 @@ impl Admission {
         is_dry_run: bool,
     ) -> Result<Vec<String>, Failure> {
         let (catalog, alive) = (self.replica.catalog(), self.alive.borrow().clone());
+        self.drop_claimed_ids(specs);
         let published = OnceLock::new();
         let reachable = catalog
             .nodes
@@ -76,7 +77,12 @@ impl Admission {
             preflight.find_volumes(spec);
             preflight.warnings.extend(ambiguous_volumes(&catalog, spec));
             preflight.check_registry(spec, &digests)?;
-            let with_image = preflight.pin_image(spec, &digests);
+            let mut with_image = preflight.pin_image(spec, &digests);
+            let from_registry = self.check_image(&catalog, spec, asker, is_dry_run).await?;
+            if let Some((digest, container)) = from_registry.zip(spec.template.container_mut()) {
+                preflight.scarce.remove(&container.image.name);
+                (container.image.pin, with_image) = (ImagePin::Digest(digest), None);
+            }
             preflight.find_equipped(spec, with_image);
         }
         preflight

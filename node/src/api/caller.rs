@@ -1,18 +1,24 @@
 //! Who asks: a user of the socket, who may do anything, or the holder of a credential.
 
+use std::sync::Arc;
+
 use axum::{
     extract::{ConnectInfo, FromRequestParts, Request, State, connect_info::Connected},
     http::request::Parts,
     serve::IncomingStream,
 };
 use axum::{middleware::Next, response::Response};
-use mesh_api::Failure;
+use mesh_api::{Failure, FailureKind};
 use mesh_core::model::AccessRole;
+use mesh_os::clock;
 use nix::unistd::{Uid, User};
 use tokio::net::UnixListener;
 
 use super::handles::Handles;
-use crate::admission::{Admission, Holder};
+use crate::{
+    admission::{Admission, Holder},
+    catalog::{Replica, write_deadline},
+};
 
 /// By the kernel's word.
 #[derive(Clone, Copy)]
@@ -31,6 +37,26 @@ pub async fn require_role(
     next: Next,
 ) -> Result<Response, Failure> {
     request.extensions().get::<Holder>().map_or(Ok(()), |it| it.credential.check_role(role))?;
+    Ok(next.run(request).await)
+}
+
+/// A node that is cut off does not hear of a revocation, so it must not go by its own catalog.
+pub async fn confirm_credential(
+    State(replica): State<Arc<Replica>>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Failure> {
+    if let Some(key) = request.extensions().get::<Holder>().map(|it| it.key) {
+        let catalog = replica.fresh(write_deadline()).await.map_err(|_| {
+            FailureKind::NoQuorum.because(format!(
+                "refused: the mesh has no quorum (missing: {}), so this node cannot tell whether \
+                 your credential has been revoked. Nothing was changed. Try another node, or use \
+                 this one's socket, as with `--host ssh://HOST`",
+                mesh_core::text::list(replica.missing_voters())
+            ))
+        })?;
+        catalog.credential(&key, clock::wall())?;
+    }
     Ok(next.run(request).await)
 }
 

@@ -61,11 +61,16 @@ async fn needs(
     admission.image_needs(questions).await.map(Json)
 }
 
-async fn find(State(images): Handle<ImageLibrary>, Path(digest): Path<Digest>) -> Json<BlobState> {
-    Json(BlobState {
-        size: images.size_anywhere(digest).await,
-        received: images.store.received(digest),
-    })
+async fn find(
+    Acting(admission): Acting,
+    State(images): Handle<ImageLibrary>,
+    Path(digest): Path<Digest>,
+) -> Json<BlobState> {
+    let size = match admission.may_reuse_blob(digest).await {
+        true => images.size_anywhere(digest).await,
+        false => None,
+    };
+    Json(BlobState { size, received: images.store.received(digest) })
 }
 
 #[derive(Deserialize)]
@@ -76,6 +81,7 @@ struct Extent {
 }
 
 async fn receive(
+    Acting(admission): Acting,
     State(images): Handle<ImageLibrary>,
     Path(digest): Path<Digest>,
     Query(Extent { size, offset }): Query<Extent>,
@@ -87,11 +93,22 @@ async fn receive(
             .context("the sender fell silent")??;
         Ok(piece.map(|it| (it, body)))
     });
+    let (blob, mut unread) = (Blob { digest, size }, Some(pieces));
     let rest_from = |received| {
         ensure!(received == offset, "this node has {received} bytes of it; go on from there");
-        Ok(pieces)
+        unread.take().context("the request has been read already")
     };
-    images.store.receive(Blob { digest, size }, rest_from).await.map_err(|error| {
+    let mut stored = images.store.receive(blob, rest_from).await;
+    if let Some(sender) = admission.sender().filter(|_| stored.is_ok()) {
+        // The store had it already, maybe from another project.
+        if let Some(pieces) = unread {
+            stored = mesh_image::verify(blob, pieces).await;
+        }
+        if stored.is_ok() {
+            stored = images.record_sender(sender, digest).await;
+        }
+    }
+    stored.map_err(|error| {
         let kind = if error.is::<Mismatch>() { FailureKind::Invalid } else { FailureKind::Refused };
         kind.because(format!("{digest}: {error:#}"))
     })?;

@@ -4,6 +4,7 @@
 
 mod access;
 mod caller;
+mod environment;
 mod exec;
 mod gateway_metrics;
 mod handles;
@@ -30,7 +31,7 @@ mod writes;
 use axum::{
     Json, Router,
     http::{StatusCode, header::CONTENT_TYPE},
-    middleware::map_response,
+    middleware::{from_fn_with_state, map_response},
     response::{IntoResponse, Response},
     routing::get,
 };
@@ -47,6 +48,7 @@ type Reply<T> = Result<T, Failure>;
 fn routes() -> Vec<Route> {
     let subjects = [
         reads::routes,
+        environment::routes,
         why::routes,
         logs::routes,
         stats::routes,
@@ -80,7 +82,15 @@ pub async fn serve(listener: UnixListener, handles: Handles) -> anyhow::Result<(
 }
 
 pub fn greeter(handles: Handles) -> crate::net::Greeter {
-    remote::greeter(handles, router(routes()))
+    let guarded = routes().into_iter().map(|mut route| {
+        if route.needs_confirmed_credential() {
+            let confirm = from_fn_with_state(handles.replica.clone(), caller::confirm_credential);
+            route.handler = route.handler.route_layer(confirm);
+        }
+        route
+    });
+    let router = router(guarded.collect());
+    remote::greeter(handles, router)
 }
 
 /// Only health and metrics, for monitors that cannot open the socket.

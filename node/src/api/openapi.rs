@@ -19,6 +19,11 @@ use super::{caller, handles::Handles};
 /// JSON spells a file's bytes out, so a request may be several times the change that it makes.
 pub const MAX_REQUEST_BYTES: usize = 16 << 20;
 
+/// By the start of their paths: what a node that is cut off still gives a credential, besides the `read`
+/// role's routes. They tell what is wrong, or carry on a command that has begun.
+const SERVED_WITHOUT_QUORUM: &[&str] =
+    &["/v1/differences/", "/v1/doctor", "/v1/drains/", "/v1/sessions/"];
+
 pub struct Route {
     role: AccessRole,
     method: &'static str,
@@ -78,6 +83,12 @@ impl Route {
             request: None,
             response: None,
         }
+    }
+
+    /// Whether a quorum must first confirm that the caller's credential has not been revoked.
+    pub fn needs_confirmed_credential(&self) -> bool {
+        self.role > AccessRole::Read
+            && !SERVED_WITHOUT_QUORUM.iter().any(|it| self.path.starts_with(it))
     }
 
     pub fn query(self, query: &'static [(&'static str, &'static str)]) -> Self {

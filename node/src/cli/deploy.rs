@@ -11,7 +11,7 @@ use mesh_compose::{Project, Resolved};
 use mesh_core::{
     catalog::{Effect, Submission, check_change_size, refuse_older_nodes},
     codec,
-    model::{Order, Schedule, ServiceSpec},
+    model::{Difference, Order, Schedule, ServiceSpec},
     text,
 };
 
@@ -54,6 +54,9 @@ pub struct Flags {
     /// Show what differs and what would happen, and change nothing
     #[arg(long)]
     dry_run: bool,
+    /// In a dry run, show environment values too, except those that look like secrets
+    #[arg(long, requires = "dry_run")]
+    show_env: bool,
     /// Remove the project's services that the files no longer have
     #[arg(long)]
     prune: bool,
@@ -131,7 +134,7 @@ pub async fn deploy(client: &Client, options: Options) -> Result<Exit> {
 pub async fn submit(
     client: &Client,
     mut project: Project,
-    Flags { dry_run, prune, atomic, message }: Flags,
+    Flags { dry_run, show_env, prune, atomic, message }: Flags,
     mut waiter: Waiter,
 ) -> Result<Exit> {
     match waiter.until_interrupted(images::provide(client, &mut project, dry_run)).await {
@@ -152,7 +155,7 @@ pub async fn submit(
         dry_run,
         atomic,
         message: message.unwrap_or_default(),
-        show_env: false,
+        show_env,
     };
     check_change_size(codec::size_of(&request.services)).map_err(Failure::from)?;
     let submitting = async {
@@ -171,13 +174,17 @@ pub async fn submit(
         }
         posted
     };
-    let changed = match waiter.until_interrupted(submitting).await {
+    let mut changed = match waiter.until_interrupted(submitting).await {
         Ok(changed) => changed?,
         Err(exit) => {
             output::note("stopped waiting before the deploy was confirmed; it is safe to repeat");
             return Ok(exit);
         }
     };
+    if !show_env {
+        // A node that has not been upgraded yet gives them unasked.
+        changed.differences.iter_mut().for_each(Difference::hide_env);
+    }
     output::show(&changed, |_| {});
     changed
         .release
@@ -189,6 +196,9 @@ pub async fn submit(
             let [old, new] = [&it.old, &it.new].map(|it| it.as_deref().unwrap_or("(none)"));
             output::say_line(format_args!("  {}: {old} -> {new}", it.key));
         }
+    }
+    if !show_env && changed.differences.iter().any(Difference::is_of_env) {
+        output::note("environment values are hidden; add --show-env to see them");
     }
     describe_removal(&changed, dry_run);
     if dry_run {

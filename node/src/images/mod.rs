@@ -6,6 +6,7 @@
 mod answers;
 mod fetch;
 mod load;
+mod senders;
 mod upkeep;
 
 use std::{sync::Arc, time::Duration};

@@ -2,24 +2,27 @@
 //! it holds however a revision comes to run. The leader checks it last, on the state that it writes to.
 
 use super::{
-    Catalog, Command, Proposal, Rejection, RemovalOrder, ServiceCommand,
+    Catalog, Command, Proposal, Rejection, RemovalOrder, ServiceCommand, Setting,
     ownership::{Ownership, ResourceKind, resources_of},
 };
 use crate::{
     ids::ServiceId,
     ingress::{Rule, has_traefik_labels},
-    model::{AccessRole, BindingState, Credential, Grant, Service, Settings, Template},
+    model::{
+        AccessRole, BindingState, Credential, Grant, IngressSetting, Service, Settings, Template,
+    },
 };
 
 impl Catalog {
     pub(super) fn authorize(&self, proposal: &Proposal) -> Result<(), Rejection> {
-        let Some(key) = &*proposal.credential else { return Ok(()) };
-        let credential = self.credential(key, proposal.at)?;
-        if credential.role == AccessRole::Admin {
-            return Ok(());
-        }
+        let credential = proposal.credential.map(|it| self.credential(&it, proposal.at));
+        let Some(credential) = credential.transpose()?.filter(|it| it.role != AccessRole::Admin)
+        else {
+            return self.check_shared_names(None, &proposal.command);
+        };
         credential.check_role(AccessRole::Deploy)?;
         self.check_reach(credential, &proposal.command)?;
+        self.check_shared_names(Some(credential), &proposal.command)?;
         match &proposal.command {
             Command::BeginOneOff { service, one_off, .. } => {
                 let revision = self
@@ -36,6 +39,24 @@ impl Catalog {
                 let is_restart = matches!(command, Command::Service(_, ServiceCommand::Restart));
                 Change { credential, before: self, after: &after, is_restart }.check()
             }
+        }
+    }
+
+    /// These hold for an admin too, who would take another's port or volume only by mistake.
+    fn check_shared_names(
+        &self,
+        credential: Option<&Credential>,
+        command: &Command,
+    ) -> Result<(), Rejection> {
+        match command {
+            Command::Deploy { services, .. } => services.iter().try_for_each(|spec| {
+                self.check_gained_ports(credential, &spec.name, &spec.template)?;
+                self.check_names_are_free(spec)
+            }),
+            Command::Set(Setting::Ingress(
+                IngressSetting::HttpPort(port) | IngressSetting::HttpsPort(port),
+            )) => self.check_ingress_port(*port),
+            _ => Ok(()),
         }
     }
 
@@ -153,6 +174,9 @@ impl Change<'_> {
                 credential.refusal(format_args!("roll out this revision of {name}: it {what}"))
             );
         }
+        // Again, for an undo and for the ports that the mesh has chosen.
+        self.before.check_gained_ports(Some(credential), name, service.target())?;
+        self.before.check_neighbours(credential, name, service.target())?;
         let foreign = resources_of(service.target())
             .find(|it| !ownership.allows(credential, Some(&name.project), *it));
         foreign.map_or(Ok(()), |(kind, resource)| {

@@ -119,8 +119,11 @@ impl<'a> NodeCapacity<'a> {
 
     /// Keeping apart is mutual, whichever service asked for it.
     fn repelled_by(&self) -> Option<ServiceName> {
-        let mut pairs = self.others.repels.keys();
-        pairs.find(|(repelled, _)| repelled == self.service).map(|(_, by)| by.clone())
+        let pairs = self.others.repels.keys().filter(|(repelled, _)| repelled == self.service);
+        pairs
+            .map(|(_, by)| by)
+            .find(|by| self.catalog.repels(by, self.service, self.node.id))
+            .cloned()
     }
 }
 

@@ -18,7 +18,9 @@ use crate::{
 const MAX_DIFFERENCES: usize = 256;
 const VALUE_BYTES: usize = 200;
 const HIDDEN: &str = "(hidden)";
-/// A dry run ends up in the log of a CI job, so a value is hidden if its name has one of these.
+/// No name tells whether a value under one of these is a secret, so each is hidden unless asked for.
+const OPAQUE_KEYS: &[&str] = &["environment", "driver_options", "logging"];
+/// A dry run ends up in the log of a CI job, so a value is always hidden if its name has one of these.
 const SECRET_WORDS: &[&str] = &[
     "auth",
     "cert",
@@ -52,6 +54,27 @@ pub struct Difference {
     pub new: Option<String>,
 }
 
+/// What a difference gives of environment values, and of the options of log and volume drivers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum EnvValues {
+    Hidden,
+    /// Still not those that look like secrets.
+    Shown,
+}
+
+impl Difference {
+    /// Whether its values are given only on request.
+    pub fn is_of_env(&self) -> bool {
+        is_opaque(&self.key)
+    }
+
+    pub fn hide_env(&mut self) {
+        for value in [&mut self.old, &mut self.new].into_iter().flatten() {
+            *value = shown(&self.key, value, EnvValues::Hidden);
+        }
+    }
+}
+
 impl Template {
     /// Its image, or a process's command.
     pub fn summary(&self) -> String {
@@ -65,12 +88,21 @@ impl Template {
 }
 
 impl Service {
-    pub fn differences_from(&self, old: &Self) -> Vec<Difference> {
-        self.differences(old.values(), self.values())
+    pub fn differences_from(&self, old: &Self, env: EnvValues) -> Vec<Difference> {
+        self.differences(old.values(), self.values(), env)
     }
 
     /// Nothing unless it keeps both.
     pub fn differences_between(&self, old: RevisionNo, new: RevisionNo) -> Option<Vec<Difference>> {
+        self.compare_revisions(old, new, EnvValues::Hidden)
+    }
+
+    pub fn compare_revisions(
+        &self,
+        old: RevisionNo,
+        new: RevisionNo,
+        env: EnvValues,
+    ) -> Option<Vec<Difference>> {
         let values = |number| {
             let mut values = BTreeMap::new();
             flatten(
@@ -80,17 +112,18 @@ impl Service {
             );
             Some(values)
         };
-        Some(self.differences(values(old)?, values(new)?))
+        Some(self.differences(values(old)?, values(new)?, env))
     }
 
     fn differences(
         &self,
         old: BTreeMap<String, String>,
         new: BTreeMap<String, String>,
+        env: EnvValues,
     ) -> Vec<Difference> {
         let keys: BTreeSet<_> = new.keys().chain(old.keys()).collect();
         let difference = |key: &String| {
-            let [old, new] = [&old, &new].map(|it| it.get(key).map(|value| shown(key, value)));
+            let [old, new] = [&old, &new].map(|it| it.get(key).map(|value| shown(key, value, env)));
             Difference { service: self.name.to_string(), key: spelling(key), old, new }
         };
         let changed = keys.into_iter().filter(|key| new.get(*key) != old.get(*key));
@@ -137,10 +170,15 @@ fn flatten(path: &str, value: Value, values: &mut BTreeMap<String, String>) {
     values.insert(path.into(), text);
 }
 
-fn shown(key: &str, value: &str) -> String {
+fn is_opaque(key: &str) -> bool {
+    key.split('.').any(|it| OPAQUE_KEYS.contains(&it))
+}
+
+fn shown(key: &str, value: &str, env: EnvValues) -> String {
+    let is_withheld = env == EnvValues::Hidden && is_opaque(key);
     let key = key.to_lowercase();
     let has_login = value.split_once("://").is_some_and(|(_, rest)| rest.contains('@'));
-    if has_login || SECRET_WORDS.iter().any(|word| key.contains(word)) {
+    if is_withheld || has_login || SECRET_WORDS.iter().any(|word| key.contains(word)) {
         return HIDDEN.into();
     }
     text::clip(value, VALUE_BYTES)

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::{codec, ids::Digest, words::words};
 
 /// No registry can have this name, so no engine will try to pull it.
-const LOADED_REPOSITORY: &str = "meshnode.invalid/image";
+pub(crate) const LOADED_REPOSITORY: &str = "meshnode.invalid/image";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]

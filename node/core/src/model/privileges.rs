@@ -18,6 +18,29 @@ impl Template {
         options.map(|(key, _)| key.clone()).chain(others).collect()
     }
 
+    /// What has the kernel kill or starve other tasks, and the host's own programs, before this one.
+    pub fn priorities(&self) -> Vec<&'static str> {
+        let options = self.container().into_iter().flat_map(|it| it.options.values());
+        let requests = options.filter_map(|it| serde_json::from_str::<serde_json::Value>(it).ok());
+        let mut keys = Vec::new();
+        for request in requests {
+            let host = &request["HostConfig"];
+            let has_limit = |name: &str| {
+                let mut limits = host["Ulimits"].as_array().into_iter().flatten();
+                limits.any(|it| it["Name"] == name && it["Hard"] != 0)
+            };
+            let is_spared = host["OomScoreAdj"].as_i64().is_some_and(i64::is_negative);
+            let given = [
+                ("`oom_kill_disable`", host["OomKillDisable"] == true),
+                ("a negative `oom_score_adj`", is_spared),
+                ("`ulimits.rtprio`", has_limit("rtprio")),
+                ("`ulimits.nice`", has_limit("nice")),
+            ];
+            keys.extend(given.into_iter().filter(|(_, is_given)| *is_given).map(|(key, _)| key));
+        }
+        keys
+    }
+
     pub fn host_mounts(&self) -> Vec<String> {
         let paths = self.mounts.iter().filter_map(|mount| match &mount.source {
             MountSource::Bind { path, .. } => Some(path),

@@ -1,6 +1,6 @@
 //! Where a container's image comes from: its engine, its registry, or other nodes.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use bollard::{Docker, models::ImageInspect};
 use mesh_core::model::{Image, ImageKey, ImagePin};
 use mesh_keeper::engine::Unreachable;
@@ -23,8 +23,11 @@ impl Preparation {
             }
         }
         let from_peers = || self.fetch_image(docker, image, &keys, progress);
-        let by_name =
-            || self.host.images.ensure(docker, image, self.assignment.login.as_ref(), progress);
+        let by_name = async || {
+            let login = self.assignment.login.as_ref();
+            let found = self.host.images.ensure(docker, image, login, progress).await?;
+            self.refuse_foreign_build(image, &found).map(|()| found)
+        };
         match image.pin {
             ImagePin::Stored(_) => from_peers().await.with_context(|| {
                 format!("cannot get the image {}; if it is lost, deploy it again from where it was built", image.name)
@@ -38,6 +41,22 @@ impl Preparation {
                 pulled => pulled,
             },
         }
+    }
+
+    /// A tag may have come to stand for another project's build since the deploy was checked.
+    fn refuse_foreign_build(&self, image: &Image, found: &ImageInspect) -> Result<()> {
+        let (catalog, id) = (self.host.replica.catalog(), found.id.as_deref().unwrap_or_default());
+        let is_pinned = match &image.pin {
+            ImagePin::Local(ids) => ids.contains(id),
+            _ => image.reference().contains('@'),
+        };
+        ensure!(
+            is_pinned
+                || !catalog.is_foreign_build(self.assignment.service, self.assignment.revision, id),
+            "the image {} on this node is another project's; deploy again with an image of your own",
+            image.name
+        );
+        Ok(())
     }
 
     async fn fetch_image(

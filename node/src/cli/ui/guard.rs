@@ -9,6 +9,7 @@ use http::{HeaderMap, Method, header, uri::Authority};
 const ROUTES: &[&str] = &[
     "GET caller",
     "GET differences/*",
+    "GET differences-with-env/*",
     "GET drains/*",
     "GET events",
     "GET ingress",

@@ -191,6 +191,52 @@ fn a_third_that_was_away_meanwhile_says_that_it_is_forked_and_loses_nothing() {
     assert_eq!((mesh.list("ls"), mesh.journal()), (Vec::new(), before));
 }
 
+/// Two of three nodes go back to before `lost` was deployed, and go on while the `third` is away.
+fn restore_a_majority_without(third: usize) -> Mesh {
+    let mut mesh = Mesh::of(3);
+    let deploy = |mesh: &Mesh, project: &str| {
+        mesh.compose(json!({project: mesh.service("v1", "", json!({"scale": 0}))}));
+        mesh.run(&format!("deploy -p {project} compose.yaml")).ok();
+    };
+    deploy(&mesh, "kept");
+    let restored = Vec::from_iter((0..3).filter(|it| *it != third));
+    for &node in &restored {
+        mesh.via = node;
+        mesh.run("inspect kept").ok();
+        signal(mesh.pid(node), Signal::SIGSTOP);
+        mesh.dir.shell(&format!("cp n{node}/catalog.redb saved{node}"));
+        signal(mesh.pid(node), Signal::SIGCONT);
+    }
+    mesh.via = third;
+    deploy(&mesh, "lost");
+    mesh.run("inspect lost").ok();
+    (0..3).for_each(|node| mesh.stop_daemon(node, Signal::SIGKILL));
+    for &node in &restored {
+        mesh.dir.shell(&format!("mv saved{node} n{node}/catalog.redb"));
+        mesh.start(node, "");
+    }
+    until("the two go on", || mesh.http(restored[1], "GET", "/v1/health").0 == 200);
+    mesh.start(third, "");
+    mesh.via = third;
+    mesh
+}
+
+#[test]
+fn a_node_that_repairs_itself_lists_the_meshs_services_or_warns_even_if_it_is_the_founder() {
+    for third in [0, 2] {
+        let mut mesh = restore_a_majority_without(third);
+        until("it lists what the mesh has", || {
+            let listed = mesh.run("ls");
+            let is_sure = listed.status == Some(0) && !listed.stderr.contains("stale");
+            assert!(!is_sure || listed.stdout.contains("kept/kept"), "{listed:?}");
+            is_sure && !listed.stdout.contains("lost/lost")
+        });
+        mesh.run("node label n1 repaired=yes").ok();
+        mesh.via = 1;
+        assert_eq!(mesh.node(1)["labels"], json!({"repaired": "yes"}), "they are one mesh");
+    }
+}
+
 #[test]
 fn a_voter_that_is_wiped_and_joins_again_has_the_vote_before_its_former_self_is_lost() {
     let mut mesh = Mesh::with(3, "--failure-timeout 1h");

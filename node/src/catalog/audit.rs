@@ -31,6 +31,8 @@ use super::{
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const CHUNK_BYTES: usize = 4 << 20;
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(2);
+/// How often a copy that is in doubt is compared without the usual wait.
+const HURRIED_ROUNDS: u32 = 10;
 
 /// What becomes of this node's log when its snapshot is replaced.
 #[derive(Clone, Copy, PartialEq)]
@@ -46,8 +48,14 @@ impl Replica {
     /// `keep` saves the copy first, as it may have changes that the others have lost.
     pub async fn audit(&self, interval: Duration, keep: impl AsyncFn() -> Result<()>) {
         let (mut previous, mut confirmed, mut fork) = (None, None, self.fork.subscribe());
+        let mut hurried_rounds = 0_u32;
         loop {
-            let _ = timeout(interval, fork.changed()).await;
+            let pause = if hurried_rounds > 0 { self.timing.heartbeat * 2 } else { interval };
+            hurried_rounds = tokio::select! {
+                biased;
+                _ = timeout(pause, fork.changed()) => hurried_rounds.saturating_sub(1),
+                () = self.doubt.notified(), if hurried_rounds == 0 => HURRIED_ROUNDS,
+            };
             let latest = self.applied_index();
             // A state that is still changing is gone before the others can be asked about it.
             let has_rested = std::mem::replace(&mut previous, latest) == latest;
@@ -59,7 +67,7 @@ impl Replica {
             };
             let is_repaired = match comparison {
                 Comparison::Same => {
-                    confirmed = due;
+                    (confirmed, hurried_rounds) = (due, 0);
                     self.has_diverged.store(false, Ordering::Relaxed);
                     false
                 }
@@ -211,10 +219,14 @@ impl Replica {
         .await
     }
 
-    /// If the log is to be kept, one that it goes on from.
+    /// If the log is to be kept, one that it goes on from, and otherwise one of the present. An older one
+    /// has the voters of its time: the first has the founder alone, who would then lead an empty mesh.
     async fn fetch_snapshot(&self, source: NodeId, log: Log) -> Result<StoredSnapshot> {
-        let (log_index, mut bytes, mut length) =
-            (self.applied_index().filter(|_| log == Log::Keep).unwrap_or(0), Vec::new(), None);
+        let log_index = match log {
+            Log::Keep => self.applied_index(),
+            Log::Drop => self.net.call(source, Survey {}, SURVEY_TIMEOUT).await?.last_log_index,
+        };
+        let (log_index, mut bytes, mut length) = (log_index.unwrap_or(0), Vec::new(), None);
         loop {
             let call = ReadSnapshot { log_index, offset: bytes.len() as u64 };
             let chunk =

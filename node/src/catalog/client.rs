@@ -84,8 +84,14 @@ impl Replica {
     /// The catalog with every change that was confirmed before this call.
     pub async fn fresh(&self, deadline: Instant) -> Result<Arc<Catalog>, WriteError> {
         self.leader().into_iter().for_each(|leader| self.net.prepare::<peer::Propose>(leader));
+        let own = self.catalog().index;
         let index = self.ask_leader(|| peer::Barrier {}, deadline).await;
         let catalog = match index {
+            // The mesh has lost changes that this copy has, so the two have different histories.
+            Ok(index) if index < own => {
+                self.doubt.notify_one();
+                None
+            }
             Ok(index) => timeout_at(deadline, self.reach(index)).await.ok(),
             Err(_) => None,
         };

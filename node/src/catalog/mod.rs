@@ -39,7 +39,7 @@ use openraft::{
 };
 use parking_lot::Mutex;
 use store::Store;
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{Notify, Semaphore, mpsc, watch};
 
 use crate::net::{Alive, Net};
 
@@ -75,6 +75,8 @@ pub struct Replica {
     acknowledged: network::Acknowledged,
     /// A leader whose log contradicts what this node has applied.
     fork: watch::Sender<Option<NodeId>>,
+    /// There is reason to compare this copy with the others soon.
+    doubt: Notify,
     /// The last one worked out, with its log index.
     digest: tokio::sync::Mutex<Option<(u64, Digest)>>,
     store: Store,
@@ -138,6 +140,7 @@ impl Replica {
             heard,
             acknowledged,
             fork: watch::Sender::new(None),
+            doubt: Notify::new(),
             last_beat: Mutex::default(),
             registered: watch::Sender::new(false),
             has_diverged: AtomicBool::new(false),
@@ -212,7 +215,14 @@ impl Replica {
         let response =
             self.raft.append_entries(request).await.map_err(|error| error.to_string())?;
         if !matches!(response, AppendEntriesResponse::HigherVote(_)) {
-            *self.last_beat.lock() = Some((from, clock::monotonic()));
+            let now = clock::monotonic();
+            let before = self.last_beat.lock().replace((from, now));
+            // The others may have been restored meanwhile. Only a voter is sent every heartbeat.
+            if before.is_none_or(|(_, at)| {
+                now.since(at) > self.timing.election_max && self.voters().contains(&self.net.me)
+            }) {
+                self.doubt.notify_one();
+            }
         }
         Ok(response)
     }

@@ -58,7 +58,7 @@ impl Running {
     }
 
     pub fn finish(self) -> Finished {
-        self.finish_within(super::PATIENCE)
+        self.finish_within(super::patience())
     }
 
     pub fn finish_within(mut self, patience: Duration) -> Finished {

@@ -37,7 +37,16 @@ impl Mesh {
 
     /// The hosts and their engines, with no node yet.
     pub fn engines_alone(nodes: usize) -> Self {
-        let mut mesh = Self::empty(Some(Network::new(nodes)));
+        Self::engines_on(Network::new(nodes), nodes)
+    }
+
+    /// The same with one more host, which has no engine.
+    pub fn with_engines_and_a_visitor(nodes: usize) -> Self {
+        Self::engines_on(Network::new(nodes + 1), nodes)
+    }
+
+    fn engines_on(network: Network, nodes: usize) -> Self {
+        let mut mesh = Self::empty(Some(network));
         let mut config = json!({"insecure-registries": [REGISTRY]});
         if let Some(root) = other_engine() {
             // That store is the default of a new installation since version 29.

@@ -1,6 +1,7 @@
 //! Real `meshnode` processes on loopback, for the tests and the benchmark.
 
 mod browser;
+mod capture;
 mod command;
 mod engines;
 mod journal;
@@ -20,6 +21,7 @@ use std::{
 };
 
 pub use browser::{Browser, block_on, browsing, visiting};
+pub use capture::Capture;
 pub use command::{Finished, Running, this_build};
 pub use engines::{BUSYBOX, REGISTRY};
 pub use journal::overlay;
@@ -36,6 +38,11 @@ use tempfile::TempDir;
 /// Only a failing test ever waits this long.
 const PATIENCE: Duration = Duration::from_secs(90);
 
+/// `TEST_SLOWNESS` multiplies it, for an emulated machine.
+fn patience() -> Duration {
+    PATIENCE * std::env::var("TEST_SLOWNESS").map_or(1, |it| it.parse().unwrap())
+}
+
 /// Polls until `check` gives a value.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
@@ -44,7 +51,7 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = check() {
             return value;
         }
-        assert!(began.elapsed() < PATIENCE, "timed out waiting until {what}");
+        assert!(began.elapsed() < patience(), "timed out waiting until {what}");
         std::thread::sleep(Duration::from_millis(20));
     }
 }
@@ -108,6 +115,17 @@ impl Scratch {
         Running::start(Command::new("sh").args(["-ec", script]).current_dir(self.root.path()))
             .finish()
             .ok();
+    }
+
+    /// A program that runs this build behind `prefix`, such as `env A=1`.
+    pub fn wrapped(&self, prefix: &str) -> PathBuf {
+        self.write(
+            "wrapped.sh",
+            format!("#!/bin/sh\nexec {prefix} {} \"$@\"", this_build().display()),
+        );
+        // Another process makes it, or a thread that forks now could hold it open for writing.
+        self.shell("install wrapped.sh wrapped");
+        self.path("wrapped")
     }
 
     /// The binary, with `arguments` split at spaces, and this directory as `$DIR` and `$TMPDIR`.

@@ -38,6 +38,7 @@ fn it_names_a_taken_port_and_a_node_that_is_down_and_needs_no_node_itself() {
 #[ignore = "needs root, Docker and libfaketime"]
 fn it_finds_a_closed_vxlan_port_a_narrow_path_a_firewall_and_a_wrong_clock() {
     let mut mesh = Mesh::with_engines(2, "");
+    mesh.run("settings set encrypt-traffic false").ok();
     mesh.deploy_container("v1", "", &json!({"deploy": {"replicas": 2}})).ok();
     mesh.run("doctor").ok().says("containers' packets of 1450 bytes get through");
     for (rule, expected) in

@@ -1,5 +1,7 @@
 //! What crosses between hosts, as their wires see it, and whose addresses a container can use.
 
+use std::time::{Duration, Instant};
+
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -34,15 +36,14 @@ fn process(node: usize) -> Value {
 
 /// How often the text is on host 1's wire while `work` runs.
 fn seen_during(mesh: &Mesh, work: impl FnOnce()) -> usize {
-    let capture = Running::start(
-        &mut mesh.on_host(1, "exec tcpdump -Z root --immediate-mode -U -i wire -w -"),
-    );
-    until("it captures", || capture.printed()[1].contains("listening"));
+    let capture = Capture::start(mesh, 1, "ip or ip6");
     work();
-    mesh.shell(1, "busybox arping -c 1 -I wire 10.99.0.126 || true").ok();
-    // The request for that address comes after all else.
-    until("all is written", || capture.printed()[0].contains("\nc\0~"));
-    capture.printed()[0].matches(TEXT).count()
+    capture.finish().matches(TEXT).count()
+}
+
+fn turn_off(mesh: &Mesh, nodes: usize) {
+    mesh.run("settings set encrypt-traffic false").ok();
+    until("the tunnels are gone", || (0..nodes).all(|node| tunnels(mesh, node).is_empty()));
 }
 
 fn through_port(mesh: &Mesh, host: usize, port: u16) -> bool {
@@ -61,6 +62,7 @@ fn tunnels(mesh: &Mesh, node: usize) -> Vec<i32> {
 #[ignore = "needs root, Docker and tcpdump"]
 fn turning_it_on_restarts_nothing_and_then_no_path_is_in_the_clear_with_or_without_daemons() {
     let mut mesh = Mesh::with_engines(2, "");
+    turn_off(&mesh, 2);
     mesh.shell(0, "echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter").ok();
     mesh.compose(json!({"web": container(0, json!({})), "db": container(1, json!({"ports": ["7008:7"]})), "plain": process(1)}));
     mesh.run("deploy compose.yaml").ok();
@@ -114,6 +116,7 @@ fn turning_it_on_restarts_nothing_and_then_no_path_is_in_the_clear_with_or_witho
 #[ignore = "needs root and tcpdump"]
 fn a_node_that_cannot_encrypt_says_so_and_sends_nothing_and_a_removed_one_loses_its_key() {
     let mut mesh = Mesh::on_hosts(3, "");
+    turn_off(&mesh, 3);
     let squatter =
         Running::start(&mut mesh.on_host(2, "exec socat -d -d -u UDP-RECV:7423 /dev/null"));
     until("the port is taken", || squatter.printed()[1].contains("starting data transfer"));
@@ -135,7 +138,8 @@ fn a_node_that_cannot_encrypt_says_so_and_sends_nothing_and_a_removed_one_loses_
     mesh.run("rm plain").ok();
     mesh.run("node rm n1").ok();
     until("nothing is left", || {
-        let state = mesh.shell(1, "ip link; ip rule; ip route show table all").stdout;
+        let state =
+            mesh.shell(1, "ip link; ip rule; ip route show table all; nft list tables").stdout;
         !state.contains("meshnode") && !state.contains("7423") && tunnels(&mesh, 1).is_empty()
     });
 }
@@ -144,6 +148,7 @@ fn a_node_that_cannot_encrypt_says_so_and_sends_nothing_and_a_removed_one_loses_
 #[ignore = "needs root, Docker and tcpdump"]
 fn an_encrypted_network_is_so_from_its_first_packet() {
     let mesh = Mesh::with_engines(2, "");
+    turn_off(&mesh, 2);
     let mut web = container(0, json!({}));
     web["command"] = json!(["sh", "-c", "trap exit TERM; while sleep 0.1; do nc -w 1 db 7; done"]);
     let networks = json!({"default": {"driver_opts": {"encrypted": ""}}});
@@ -157,6 +162,178 @@ fn an_encrypted_network_is_so_from_its_first_packet() {
         until("it is answered", || mesh.run("logs web").stdout.contains(TEXT));
     });
     assert_eq!(seen, 0);
+}
+
+const DELETE_RULES: &str = "for family in -4 -6; do for priority in 743 742 744; do
+    while ip $family rule del priority $priority 2>/dev/null; do :; done; done; done";
+
+/// Two nodes at these addresses, with `plain` on the second, and no word about encryption.
+fn new_mesh(addresses: [&str; 2]) -> Mesh {
+    let mut mesh = Mesh::empty(Some(Network::new(2)));
+    for (host, address) in addresses.iter().enumerate() {
+        mesh.shell(host, &format!("ip address add fd99::{}/64 dev wire nodad", host + 1)).ok();
+        let join = if host == 0 {
+            String::new()
+        } else {
+            format!("--join {}:7421 --token-file token", addresses[0])
+        };
+        mesh.add_host();
+        mesh.start(host, &format!("--name n{host} --listen {address}:742{} {join}", 1 + 3 * host));
+        mesh.dir.write("token", mesh.run("token").ok().stdout);
+    }
+    mesh.compose(json!({"plain": process(1)}));
+    mesh.run("deploy compose.yaml").ok();
+    mesh
+}
+
+/// Host 0 sends the text to `address`, whether or not anything answers.
+fn send_text(mesh: &Mesh, address: &str) {
+    mesh.shell(0, &format!("echo {TEXT} | socat -u - UDP:{address}:9 || true")).ok();
+}
+
+#[test]
+#[ignore = "needs root, socat and tcpdump"]
+fn a_new_mesh_encrypts_and_fails_closed_whatever_is_deleted_and_that_is_back_at_once() {
+    for addresses in [["10.99.0.1", "10.99.0.2"], ["[fd99::1]", "[fd99::2]"]] {
+        let mesh = new_mesh(addresses);
+        let is_served = || through_port(&mesh, 0, 7007);
+        assert_eq!(seen_during(&mesh, || until("it is served", is_served)), 0);
+        mesh.run("doctor").ok().says("no service's traffic leaves this host in the clear");
+
+        let state = || {
+            let script = "for family in -4 -6; do ip $family rule | sort; ip $family route show table all | grep 'table 742'; done
+                nft list table inet meshnode-tunnel";
+            mesh.shell(0, &format!("set +e; {script}")).stdout
+        };
+        let whole = state();
+        let flush_routes =
+            "for family in -4 -6; do ip $family route flush table 7423 || true; done";
+        for damage in [DELETE_RULES, flush_routes, "ip link del meshnode-wg"] {
+            signal(mesh.pid(0), Signal::SIGSTOP);
+            mesh.shell(0, damage).ok();
+            assert_eq!(seen_during(&mesh, || send_text(&mesh, addresses[1])), 0, "{damage}");
+            signal(mesh.pid(0), Signal::SIGCONT);
+            until("it is repaired", || state() == whole);
+        }
+        // The timer would repair one of these in time, but not all.
+        for damage in
+            [DELETE_RULES, flush_routes, "nft flush ruleset", "ip link set meshnode-wg down"]
+        {
+            mesh.shell(0, damage).ok();
+            let began = Instant::now();
+            until("it is repaired", || state() == whole);
+            assert!(began.elapsed() < Duration::from_secs(8), "{damage}");
+        }
+        assert_eq!(seen_during(&mesh, || until("it is served", is_served)), 0);
+    }
+}
+
+#[test]
+#[ignore = "needs root, socat and tcpdump"]
+fn a_host_that_boots_sends_nothing_in_the_clear_before_its_daemon_or_without_a_quorum() {
+    let mut mesh = new_mesh(["10.99.0.1", "10.99.0.2"]);
+    let boot = |mesh: &mut Mesh| {
+        mesh.kill_host(1);
+        mesh.shell(1, &format!("{DELETE_RULES}; nft flush ruleset; ip link del meshnode-wg")).ok();
+    };
+    let seen = |mesh: &Mesh| {
+        let script = format!("echo {TEXT} | socat -u - UDP:10.99.0.1:9 || true");
+        seen_during(mesh, || _ = mesh.shell(1, &script).ok())
+    };
+    mesh.stop_daemon(0, Signal::SIGKILL);
+    boot(&mut mesh);
+    assert_eq!(seen(&mesh), 1);
+    let unit = include_str!("../../packaging/meshnode-guard.service");
+    let command = unit.lines().find_map(|it| it.strip_prefix("ExecStart=")).unwrap();
+    mesh.shell(1, &format!("MESHNODE_DATA_DIR=n1 {}", command.replace("$$", "$"))).ok();
+    assert_eq!(seen(&mesh), 0);
+
+    mesh.start(1, "");
+    until("the tunnel works", || {
+        mesh.shell(1, "busybox ping -c 1 -W 1 10.99.0.1").status == Some(0)
+    });
+    assert_eq!(seen(&mesh), 0);
+
+    mesh.start(0, "");
+    until("it is turned off", || mesh.run("settings set encrypt-traffic false").status == Some(0));
+    until("the next boot is left alone", || !mesh.dir.path("n1/tunnel-guard.json").exists());
+    mesh.run("nodes").ok().says("an admin turned encryption off");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn doctor_finds_what_the_kernel_lacks() {
+    let mut mesh = Mesh::on_hosts(2, "");
+    // Without `nft`, the daemon cannot put the table back.
+    mesh.restart_as(0, &mesh.dir.wrapped("env PATH=/nonexistent"));
+    mesh.shell(0, "nft flush ruleset").ok();
+    mesh.run("doctor").exits(1).says("the kernel lacks the tunnel's firewall table");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_node_that_cannot_encrypt_is_told_so_as_it_joins_with_the_ways_out() {
+    let mut mesh = Mesh::empty(Some(Network::new(3)));
+    mesh.grow("");
+    assert_eq!(mesh.shell(0, "nft list tables; ip link | grep meshnode || true").ok().stdout, "");
+    mesh.shell(1, "iptables -A INPUT -p udp --dport 7423 -j DROP").ok();
+    mesh.grow("");
+    until("it says so", || mesh.log(1).contains("n1 cannot reach n0 through the tunnel"));
+    mesh.run("doctor").exits(1).says("open UDP port 7423");
+
+    mesh.dir.program = mesh.dir.wrapped("unshare --map-user=65534");
+    let flags = format!("--listen 10.99.0.3:0 --join {} --token-file token", mesh.address(0));
+    mesh.run_on(2, &format!("start --data-dir refused --socket refused.sock {flags}"))
+        .exits(1)
+        .says("this node cannot encrypt. Give this node root")
+        .says("`meshnode settings set encrypt-traffic false`");
+    mesh.run("settings set encrypt-traffic false").ok();
+    mesh.grow("");
+    assert_eq!(mesh.nodes().len(), 3);
+}
+
+#[test]
+#[ignore = "needs root, Docker, tcpdump, and the kernel of tests/in-a-vm"]
+fn in_a_vm_containers_talk_through_the_kernels_wireguard_and_its_sessions_last() {
+    let mesh = Mesh::with_engines(2, "--failure-timeout 60s");
+    let limits = json!({"deploy": {"resources": {"limits": {"memory": "64M"}}}});
+    let mut plain = process(1);
+    overlay(&mut plain, limits.clone());
+    mesh.compose(
+        json!({"web": container(0, limits), "db": container(1, json!({})), "plain": plain}),
+    );
+    mesh.run("deploy compose.yaml").ok();
+    mesh.shell(0, "ip -d link show meshnode-wg").ok().says("wireguard");
+    for service in ["web", "plain"] {
+        let pid = &mesh.list(&format!("ps {service}"))[0]["pid"];
+        let limit =
+            format!("cat /sys/fs/cgroup$(sed -n 's/^0:://p' /proc/{pid}/cgroup)/memory.max");
+        mesh.shell(0, &limit).ok().says("67108864");
+    }
+    let client = mesh.list("ps web")[0]["pid"].clone();
+    let talk = || {
+        for name in ["db", "plain"] {
+            let script = format!("nsenter -t {client} -n -m timeout 10 nc {name} 7");
+            until(name, || mesh.shell(0, &script).stdout.contains(TEXT));
+        }
+    };
+    let damage = |script: &str| {
+        mesh.shell(0, script).ok();
+        until("it is repaired", || {
+            let check = "ip route show table 7424 | grep meshnode-wg; ip rule | grep icmp";
+            mesh.shell(0, check).status == Some(0)
+        });
+        talk();
+    };
+    // A new link has a new session, which WireGuard itself replaces only after two minutes.
+    assert_eq!(seen_during(&mesh, || damage("ip link del meshnode-wg")), 0);
+    let first_of_handshake = "udp dst port 7423 and udp[8] = 1";
+    let script = format!("exec tcpdump -Z root --immediate-mode -lni wire '{first_of_handshake}'");
+    let handshakes = Running::start(&mut mesh.on_host(1, &script));
+    until("it captures", || handshakes.printed()[1].contains("listening"));
+    // Each repair sets the key again, as the timer does.
+    assert_eq!(seen_during(&mesh, || damage(DELETE_RULES)), 0);
+    assert_eq!(handshakes.printed()[0], "");
 }
 
 #[test]

@@ -179,6 +179,8 @@ fn a_steady_udp_stream_follows_a_service_through_an_update() {
 #[ignore = "needs root and Docker"]
 fn later_nodes_with_a_smaller_mtu_or_on_the_same_host_break_nothing() {
     let mut mesh = Mesh::with_engines(3, "");
+    // A host's second node cannot encrypt.
+    mesh.run("settings set encrypt-traffic false").ok();
     mesh.compose(json!({"db": server(Some(1), json!({"ports": ["8007:7"]})), "web": server(Some(0), json!({}))}));
     mesh.run("deploy compose.yaml").ok();
     mesh.shell(2, "ip link set wire mtu 1400").ok();

@@ -101,6 +101,7 @@ impl Admission {
         check_growth(&catalog, proposal).await?;
         let Admitted { mut warnings, decisions } =
             self.admit(&catalog, proposal, false, deadline).await?;
+        warnings.extend(self.prepare_encryption(&catalog, &proposal.command).await);
         let deadline = deadline + began.elapsed();
         let Receipt { index, services } = self.replica.submit(proposal, deadline).await?;
         self.record(decisions, deadline).await;

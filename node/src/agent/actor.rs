@@ -94,8 +94,12 @@ impl AgentActor {
         let (host, agent) = (self.host.clone(), context.address());
         let driver =
             Driver { task, host, agent: agent.clone().recipient(), input: sender.clone(), keeper };
+        // A new task has no ports yet, and closes those that it is given as it is prepared.
+        let endpoint = input.findings.endpoint.as_ref();
+        let ports = self.host.router.task_ports.close(&input.assignment.template, endpoint);
         actix::spawn(async move {
             driver.run(input).await;
+            drop(ports);
             agent.do_send(DriverEnded);
         });
         self.drivers.insert(task, sender);

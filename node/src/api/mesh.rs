@@ -29,7 +29,7 @@ use super::{
 };
 use crate::{
     backup,
-    doctor::Doctor,
+    doctor::{self, Doctor},
     membership::{Membership, join},
     policy::PolicyLibrary,
 };
@@ -57,6 +57,13 @@ pub fn routes() -> Vec<Route> {
             "GET doctor",
             doctor,
             "Check this node's host, and its links to the others",
+        )
+        .lists::<Check>(),
+        Route::new(
+            Read,
+            "GET encryption",
+            encryption,
+            "Why traffic between hosts is not encrypted; empty if it is",
         )
         .lists::<Check>(),
         Route::new(Admin, "GET token", token, "The join token").gives(Body::json::<Token>()),
@@ -150,6 +157,10 @@ async fn preview_drain(reader: Reader, Path(name): Path<String>) -> Reply<Respon
 
 async fn doctor(State(doctor): Handle<Doctor>) -> Json<Vec<Check>> {
     Json(doctor.examine().await)
+}
+
+async fn encryption(reader: Reader) -> Json<Vec<Check>> {
+    Json(doctor::encryption::of_mesh(&reader.restrict(reader.replica.catalog())))
 }
 
 async fn token(reader: Reader) -> Reply<Response> {

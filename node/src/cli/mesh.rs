@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result};
-use mesh_api::{FailureKind, NodeView, client, client::Client};
+use mesh_api::{Check, FailureKind, NodeView, client, client::Client};
 use mesh_core::text;
 use serde_json::Value;
 
@@ -11,7 +11,7 @@ use super::{
     backup,
     exit::Exit,
     node,
-    output::{say, show, table},
+    output::{say, show, table, warn},
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -122,6 +122,12 @@ async fn nodes(client: &Client) -> Result<()> {
             }
         }
     });
+    // A node of an earlier release has no such route.
+    for Check { message, remedy, .. } in
+        client.get::<Vec<Check>>("encryption").await.unwrap_or_default()
+    {
+        warn(format_args!("{message}; {}", remedy.unwrap_or_default()));
+    }
     Ok(())
 }
 

@@ -33,7 +33,7 @@ use crate::{
     net::Net,
     policy::PolicyLibrary,
     supervisor::{self, Supervisors},
-    traffic::{Offers, Router, tunnel::WireGuard},
+    traffic::{Offers, Router, trial, tunnel::WireGuard},
     webhooks,
 };
 
@@ -130,6 +130,7 @@ impl Daemon {
             admission: Arc::new(admission),
             data: Arc::new(data.clone()),
             doctor: Arc::new(Doctor {
+                alive: gossip.alive.clone(),
                 data: data.clone(),
                 engine,
                 net: net.clone(),
@@ -169,6 +170,10 @@ impl Daemon {
             daemon.net.clone(),
             daemon.gossip.alive.clone(),
         ));
+        tokio::spawn(trial::encrypt_when_ready(daemon.replica.clone(), daemon.net.clone()));
+        if joined_at.is_some() {
+            tokio::spawn(trial::check_newcomer(daemon.replica.clone(), daemon.net.clone()));
+        }
         tokio::spawn(webhooks::keep_sending(daemon.replica.clone()));
         Ok(daemon)
     }

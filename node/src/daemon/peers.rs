@@ -89,6 +89,8 @@ impl Daemon {
             ReadDigest call => replica.digest(call.log_index).await,
             Echo _ => peer::Echoed { at: mesh_os::clock::wall(), gateway: self.router.name_server() },
             ReadSnapshot call => replica.snapshot_chunk(call).await.map_err(in_words),
+            PrepareTunnel call => self.router.prepare_tunnel(call.index).await.map_err(in_words),
+            ProbeTunnel call => self.router.probe_tunnel(call).await.map_err(in_words),
             Settle call => self.router.settle_at(call.index).await,
             ReadSignals call => self.agent.sample(call).await,
             ReadUsage call => self.agent.usage(call.services).await,

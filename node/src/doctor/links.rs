@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::{StreamExt, stream};
 use mesh_api::Check;
 use mesh_core::{
-    model::{Node, VXLAN_PORT, WIREGUARD_PORT},
+    model::{Node, VXLAN_PORT},
     routes::Overlay,
     text,
 };
@@ -14,7 +14,11 @@ use mesh_os::clock;
 use mesh_wire::peer::{Echo, Echoed, Refusal};
 
 use super::or_ok;
-use crate::{catalog::Replica, net::Net, traffic::Router};
+use crate::{
+    catalog::Replica,
+    net::Net,
+    traffic::{Router, trial},
+};
 
 const TIMEOUT: Duration = Duration::from_secs(4);
 const NODES_AT_ONCE: usize = 64;
@@ -105,8 +109,7 @@ async fn containers(
     gateway: std::net::Ipv4Addr,
     overlay: &Overlay,
 ) -> Option<Check> {
-    let (mtu, port) =
-        (overlay.path_mtu(), if overlay.is_encrypted { WIREGUARD_PORT } else { VXLAN_PORT });
+    let mtu = overlay.path_mtu();
     let gets_through = async |bytes| {
         for _ in 0..PROBE_ATTEMPTS {
             if dns::probe(gateway, bytes, net.allowing_for_distance(PROBE_TIMEOUT)).await {
@@ -116,7 +119,10 @@ async fn containers(
         false
     };
     if !gets_through(0).await {
-        let remedy = &format!("open UDP port {port} between the two hosts, both ways");
+        let remedy = &match overlay.is_encrypted {
+            true => trial::remedy(),
+            false => format!("open UDP port {VXLAN_PORT} between the two hosts, both ways"),
+        };
         return Some(Check::problem(subject, "containers' packets do not get through", remedy));
     }
     let is_too_large = !gets_through((mtu as usize).saturating_sub(IP_AND_UDP_HEADERS)).await;

@@ -1,18 +1,23 @@
 //! Checking a host, and its links to the others, for what is known to go wrong.
 
+pub mod encryption;
 pub mod host;
 mod links;
 
 use std::sync::Arc;
 
 use mesh_api::{Check, CheckStatus};
-use mesh_core::model::WIREGUARD_PORT;
 use mesh_keeper::engine::Engine;
 use mesh_os::data_dir::DataDir;
 
-use crate::{catalog::Replica, net::Net, traffic::Router};
+use crate::{
+    catalog::Replica,
+    net::{Alive, Net},
+    traffic::Router,
+};
 
 pub struct Doctor {
+    pub alive: Alive,
     pub data: DataDir,
     pub engine: Engine,
     pub net: Arc<Net>,
@@ -23,27 +28,11 @@ pub struct Doctor {
 impl Doctor {
     pub async fn examine(&self) -> Vec<Check> {
         let links = links::examine(&self.net, &self.replica, &self.router);
-        let (host, links) = tokio::join!(host::examine(&self.data, &self.engine), links);
-        [host, self.ports().await, self.encryption(), links].concat()
-    }
-
-    fn encryption(&self) -> Vec<Check> {
-        if !self.replica.catalog().encrypts_traffic() {
-            return Vec::new();
-        }
-        let failure = self.router.tunnel_failure().map(|why| {
-            let remedy = format!(
-                "run meshnode as root, on a kernel with WireGuard or TUN, with UDP port \
-                 {WIREGUARD_PORT} free"
-            );
-            let problem = format!("cannot encrypt, so no traffic goes to other hosts: {why}");
-            Check::problem("encryption", problem, &remedy)
-        });
-        or_ok(
-            Vec::from_iter(failure),
-            "encryption",
-            "no service's traffic leaves this host in the clear",
-        )
+        let (catalog, alive) = (self.replica.catalog(), self.alive.borrow().clone());
+        let encryption = encryption::examine(&self.net, &catalog, &self.router, &alive);
+        let (host, encryption, links) =
+            tokio::join!(host::examine(&self.data, &self.engine), encryption, links);
+        [host, self.ports().await, encryption::task_ports(&self.router), encryption, links].concat()
     }
 
     async fn ports(&self) -> Vec<Check> {

@@ -65,9 +65,11 @@ async fn welcome(
     };
     let given = request.proof.ok_or(JoinRefusal::NoToken)?;
     let deadline = write_deadline();
-    let token = replica.fresh(deadline).await.map_err(failed)?.token.clone();
-    proof(&token, key, &net.key).verify_slice(&given).map_err(|_| JoinRefusal::WrongToken)?;
+    let catalog = replica.fresh(deadline).await.map_err(failed)?;
+    let token = &catalog.token;
+    proof(token, key, &net.key).verify_slice(&given).map_err(|_| JoinRefusal::WrongToken)?;
     let profile = Profile { key: key.to_vec(), ..request.profile };
+    catalog.check_newcomer_can_encrypt(&profile).map_err(JoinRefusal::Rejected)?;
     if let Some(member) = net.roster().members.get(&profile.id()) {
         refuse_duplicate(net, key, member.address, profile.address)
             .await
@@ -81,7 +83,7 @@ async fn welcome(
     let catalog = replica.reach(receipt.index).await;
     Ok(Welcome {
         roster: Roster::of(&catalog),
-        proof: proof(&token, &net.key, key).finalize().into_bytes().into(),
+        proof: proof(token, &net.key, key).finalize().into_bytes().into(),
     })
 }
 

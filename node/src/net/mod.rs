@@ -12,7 +12,7 @@ mod tests;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
@@ -74,6 +74,7 @@ pub struct Net {
     members_changed: watch::Sender<()>,
     /// A peer's word that this node no longer belongs.
     dismissal: watch::Sender<Option<Refusal>>,
+    sources: watch::Sender<HashMap<NodeId, IpAddr>>,
 }
 
 impl Net {
@@ -99,6 +100,7 @@ impl Net {
             handler: OnceLock::new(),
             members_changed: watch::Sender::new(()),
             dismissal: watch::Sender::new(None),
+            sources: watch::Sender::default(),
         }))
     }
 
@@ -162,6 +164,22 @@ impl Net {
 
     pub fn members_changed(&self) -> watch::Receiver<()> {
         self.members_changed.subscribe()
+    }
+
+    /// The address that each member's latest connection came from.
+    pub fn sources(&self) -> watch::Receiver<HashMap<NodeId, IpAddr>> {
+        self.sources.subscribe()
+    }
+
+    fn note_source(&self, member: NodeId, source: IpAddr) {
+        self.sources.send_if_modified(|sources| {
+            let is_news = sources.insert(member, source) != Some(source);
+            if is_news {
+                let directory = self.directory.lock();
+                sources.retain(|id, _| directory.roster.members.contains_key(id));
+            }
+            is_news
+        });
     }
 
     pub fn dismissal(&self) -> watch::Receiver<Option<Refusal>> {

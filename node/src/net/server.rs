@@ -37,6 +37,7 @@ struct Connection {
     net: Arc<Net>,
     greeter: Arc<Greeter>,
     key: Arc<[u8]>,
+    source: Option<IpAddr>,
     /// Takes the streams once a client has been admitted.
     client: OnceLock<mpsc::Sender<SubstreamBox>>,
     /// Only its first call shows what a connection is for.
@@ -48,8 +49,8 @@ pub async fn serve(net: Arc<Net>, mut transport: Transport, greeter: Arc<Greeter
     while let Some(event) = transport.next().await {
         match event {
             TransportEvent::Incoming { upgrade, send_back_addr, .. } => {
-                let is_near = host_of(&send_back_addr)
-                    .is_some_and(|it| net.directory.lock().is_members_host(it));
+                let source = host_of(&send_back_addr);
+                let is_near = source.is_some_and(|it| net.directory.lock().is_members_host(it));
                 let (net, greeter, pools) = (net.clone(), greeter.clone(), pools.clone());
                 tokio::spawn(async move {
                     let [near, far, unknown] = &*pools;
@@ -60,6 +61,7 @@ pub async fn serve(net: Arc<Net>, mut transport: Transport, greeter: Arc<Greeter
                         net,
                         greeter,
                         key: peer.to_bytes().into(),
+                        source,
                         client: OnceLock::new(),
                         is_for_transfers: Notify::new(),
                     };
@@ -144,6 +146,10 @@ impl Connection {
         let reply = match admit(net, key, &bytes) {
             Ok(Request::Greet(_)) => Some(reply::<Greet>(self.greet().await)),
             Ok(request) => {
+                // Anyone may ask to join.
+                if let Some(source) = self.source.filter(|_| !matches!(request, Request::Join(_))) {
+                    net.note_source(NodeId::of_key(key), source);
+                }
                 if request.lane() == Lane::Bulk {
                     self.is_for_transfers.notify_one();
                 }

@@ -7,14 +7,17 @@ pub mod drain;
 mod gateway;
 pub mod launcher;
 mod netlink;
+mod nft;
 mod offers;
 pub mod overlay;
+mod task_ports;
+pub mod trial;
 pub mod tunnel;
 
 use futures::future::OptionFuture;
 use std::{
-    collections::BTreeMap,
-    net::Ipv4Addr,
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, Ipv4Addr},
     path::PathBuf,
     sync::{
         Arc,
@@ -22,7 +25,7 @@ use std::{
     },
     time::Duration,
 };
-use tunnel::WireGuard;
+use tunnel::{Mode, WireGuard};
 
 use anyhow::{Context, Result};
 pub use gateway::Gateway;
@@ -33,16 +36,21 @@ use mesh_core::{
     codec,
     ids::{Index, NodeId},
     model::Profile,
-    routes::{KnownOffers, Offer, Overlay, RouteTracker, Routes, Standpoint, Tunnel},
+    routes::{
+        KnownOffers, Offer, Overlay, RouteTracker, Routes, Standpoint, TUNNEL_NEEDS, TURN_OFF,
+        Tunnel,
+    },
 };
 use mesh_os::data_dir::DataDir;
 use mesh_wire::{gateway::Table, peer};
 pub use offers::Offers;
 use parking_lot::Mutex;
+pub use task_ports::Exposure;
+use task_ports::TaskPorts;
 use tokio::{
     runtime::Handle,
     sync::{Notify, watch},
-    time::timeout,
+    time::{Instant, timeout},
 };
 
 use crate::catalog::Replica;
@@ -51,8 +59,12 @@ use crate::catalog::Replica;
 const CATCH_UP: Duration = Duration::from_secs(1);
 /// Covers a firewall reload that has flushed the kernel's rules.
 const REPAIR_INTERVAL: Duration = Duration::from_secs(30);
+/// The least time between two repairs, should another program undo each.
+const REPAIR_PAUSE: Duration = Duration::from_millis(100);
 const REMEMBER_INTERVAL: Duration = Duration::from_millis(100);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// How long a tunnel stays up for a trial, if encryption is not turned on after it.
+const TRIAL: Duration = Duration::from_secs(60);
 
 pub struct Router {
     me: NodeId,
@@ -60,6 +72,7 @@ pub struct Router {
     runtime: Handle,
     pub offers: Arc<Offers>,
     pub gateway: Arc<Gateway>,
+    pub task_ports: Arc<TaskPorts>,
     /// The latest from each node, this one included.
     known: Mutex<KnownOffers>,
     /// How many times someone has asked for the routes to be brought up to date.
@@ -69,6 +82,9 @@ pub struct Router {
     /// Absent unless this node has its host's network. It is taken once the routes are being followed.
     wireguard: Mutex<Option<WireGuard>>,
     links_changed: AtomicBool,
+    listen_port: u16,
+    is_tunnel_disturbed: AtomicBool,
+    trial_ends: Mutex<Option<Instant>>,
 }
 
 #[derive(Default)]
@@ -79,8 +95,14 @@ struct Applied {
     overlay: Option<Result<Overlay, String>>,
     name_server: Option<Ipv4Addr>,
     has_left: bool,
-    /// Why this node does not encrypt, though it is to.
-    tunnel_failure: Option<String>,
+    tunnel: TunnelState,
+}
+
+#[derive(Clone, Default)]
+struct TunnelState {
+    mode: Mode,
+    /// Why it is not so.
+    failure: Option<String>,
 }
 
 impl Router {
@@ -108,6 +130,10 @@ impl Router {
             asked: watch::Sender::new(0),
             applied: watch::Sender::default(),
             leave: Notify::new(),
+            task_ports: Arc::new(TaskPorts::new(data, profile.address.ip())),
+            listen_port: wireguard.listen_port,
+            is_tunnel_disturbed: AtomicBool::new(false),
+            trial_ends: Mutex::default(),
             wireguard: Mutex::new(profile.underlay.is_some().then_some(wireguard)),
             links_changed: AtomicBool::new(false),
         });
@@ -198,7 +224,41 @@ impl Router {
     }
 
     pub fn tunnel_failure(&self) -> Option<String> {
-        self.applied.borrow().tunnel_failure.clone()
+        self.applied.borrow().tunnel.failure.clone()
+    }
+
+    /// What the kernel lacks at this moment, of a tunnel that is on.
+    pub async fn missing_from_tunnel(&self) -> Vec<&'static str> {
+        let mode = self.applied.borrow().tunnel.mode.clone();
+        match mode {
+            Mode::On(tunnel) => tunnel::missing(&tunnel, self.listen_port).await,
+            _ => Vec::new(),
+        }
+    }
+
+    /// Brings the tunnel up for a trial, and gives the port at which probes are echoed.
+    pub async fn prepare_tunnel(&self, index: Index) -> Result<u16> {
+        timeout(CATCH_UP * 2, self.replica.reach(index)).await.context("its catalog is behind")?;
+        *self.trial_ends.lock() = Some(Instant::now() + TRIAL);
+        self.asked.send_modify(|count| *count += 1);
+        self.settle().await;
+        let tunnel = self.working_tunnel().inspect_err(|_| *self.trial_ends.lock() = None)?;
+        tunnel::probe::answer(&tunnel).await
+    }
+
+    pub async fn probe_tunnel(&self, call: peer::ProbeTunnel) -> Result<BTreeSet<IpAddr>> {
+        let patience = self.offers.net.allowing_for_distance(call.patience);
+        tunnel::probe::silent_peers(&self.working_tunnel()?, call.ports, patience).await
+    }
+
+    fn working_tunnel(&self) -> Result<Tunnel> {
+        match self.applied.borrow().tunnel.clone() {
+            TunnelState { failure: Some(why), .. } => anyhow::bail!(why),
+            TunnelState { mode: Mode::On(tunnel) | Mode::Trial(tunnel), .. } => Ok(tunnel),
+            TunnelState { mode: Mode::Off, .. } => {
+                anyhow::bail!("it is still starting, or has no other host to reach")
+            }
+        }
     }
 
     pub fn name_server(&self) -> Option<Ipv4Addr> {
@@ -231,34 +291,63 @@ impl Router {
         }
     }
 
-    /// Gives why it failed.
+    async fn watch_tunnel(self: Arc<Self>) {
+        let disturbed = || {
+            self.is_tunnel_disturbed.store(true, Ordering::Relaxed);
+            self.asked.send_modify(|count| *count += 1);
+        };
+        if let Err(error) = tunnel::watch(disturbed).await {
+            tracing::warn!(
+                "cannot watch this host's routes, so deleted ones may take a while to come back: {error:#}"
+            );
+        }
+    }
+
     async fn encrypt(
         &self,
         wireguard: Option<&mut WireGuard>,
         catalog: &Catalog,
-    ) -> Option<String> {
-        let failure = match wireguard {
-            Some(it) => it
-                .follow(Tunnel::plan(catalog, self.me))
-                .await
-                .err()
-                .map(|error| format!("{error:#}")),
-            None => catalog
-                .nodes_without_encryption()
-                .any(|it| it.id == self.me)
-                .then(|| "that takes root, and a host of its own".into()),
+        is_confirmed: bool,
+    ) -> TunnelState {
+        let state = match wireguard {
+            Some(wireguard) => {
+                let is_tried = self.trial_ends.lock().is_some_and(|it| Instant::now() < it);
+                let Some(mode) = wireguard.plan(catalog, self.me, is_confirmed, is_tried) else {
+                    return TunnelState::default();
+                };
+                let is_disturbed = self.is_tunnel_disturbed.swap(false, Ordering::Relaxed);
+                let followed = wireguard.follow(&mode, catalog.index, is_disturbed).await;
+                let is_on = matches!(mode, Mode::On(_));
+                self.trial_ends.lock().take_if(|_| is_on);
+                self.task_ports.set_tunnel_only(is_on && !wireguard.is_changing_over());
+                TunnelState { mode, failure: followed.err() }
+            }
+            None => {
+                let is_wanted = catalog.nodes_without_encryption().any(|it| it.id == self.me);
+                let failure = is_wanted.then(|| format!("that needs {TUNNEL_NEEDS}"));
+                TunnelState { mode: Mode::Off, failure }
+            }
         };
-        if let Some(why) = failure.as_ref().filter(|_| failure != self.tunnel_failure()) {
-            tracing::error!("cannot encrypt the traffic to other hosts, so none goes there: {why}");
+        let is_news = catalog.encrypts_traffic() && state.failure != self.tunnel_failure();
+        if let Some(why) = state.failure.as_ref().filter(|_| is_news) {
+            tracing::error!(
+                "cannot encrypt the traffic to other hosts, so none goes there: {why}. Fix that; or, {TURN_OFF}"
+            );
         }
-        failure
+        state
     }
 
     async fn run(self: Arc<Self>) {
         let mut wireguard = self.wireguard.lock().take();
         if wireguard.is_some() {
             tokio::spawn(self.clone().watch_links());
+            tokio::spawn(self.clone().watch_tunnel());
         }
+        // First, as a host that has just booted has no rules. No task starts until its ports are closed.
+        let tunnel = self.encrypt(wireguard.as_mut(), &self.replica.catalog(), false).await;
+        self.applied.send_modify(|it| it.tunnel = tunnel);
+        let (replica, net) = (self.replica.clone(), self.offers.net.clone());
+        tokio::spawn(self.task_ports.clone().keep_closed(replica, net));
 
         // The kernel still has the last daemon's routes, which beat any made from half the picture.
         let catalog = self.replica.catalog();
@@ -281,10 +370,10 @@ impl Router {
             let is_confirmed = *registered.borrow_and_update();
             let (asked_now, catalog) =
                 (*asked.borrow_and_update(), catalogs.borrow_and_update().catalog.clone());
-            let tunnel_failure = self.encrypt(wireguard.as_mut(), &catalog).await;
+            let tunnel = self.encrypt(wireguard.as_mut(), &catalog, is_confirmed).await;
             // The kernel holds the rest back, unless it was the very rules for that which failed.
-            let is_cut_off =
-                tunnel_failure.is_some() && wireguard.is_some() && catalog.encrypts_traffic();
+            let is_cut_off = tunnel.failure.is_some() && matches!(tunnel.mode, Mode::On(_));
+            let is_changing_over = wireguard.as_ref().is_some_and(WireGuard::is_changing_over);
             let standpoint =
                 Standpoint { me: self.me, heard: alive.borrow_and_update().clone(), is_cut_off };
             let changes = {
@@ -298,6 +387,7 @@ impl Router {
                 .zip(gateway_in_use)
                 .for_each(|(it, in_use)| it.keep_gateway(in_use, &catalog));
             overlay.iter_mut().filter(|_| is_cut_off).for_each(|it| it.other_hosts.clear());
+            overlay.iter_mut().for_each(|it| it.accepts_clear |= is_changing_over);
             if changes.is_none() {
                 let mut templates = catalog.services.values().flat_map(|it| it.templates_in_use());
                 name_server = overlay
@@ -332,7 +422,7 @@ impl Router {
                 overlay,
                 name_server,
                 has_left: false,
-                tunnel_failure,
+                tunnel,
             });
             if let Some(why) =
                 failure.as_ref().filter(|why| before.overlay != Some(Err((*why).clone())))
@@ -344,7 +434,7 @@ impl Router {
                 _ = asked.changed() => {}
                 _ = alive.changed() => {}
                 _ = registered.changed() => {}
-                () = tokio::time::sleep(if failure.is_some() || is_cut_off { RETRY_PAUSE } else { REPAIR_INTERVAL }) => {}
+                () = tokio::time::sleep(if failure.is_some() || is_cut_off || is_changing_over { RETRY_PAUSE } else { REPAIR_INTERVAL }) => {}
                 Some(()) = OptionFuture::from(wireguard.as_mut().map(WireGuard::until_broken)) => {}
                 () = self.leave.notified() => break,
             }
@@ -354,9 +444,9 @@ impl Router {
             tracing::error!("cannot remove the containers' network: {error:#}");
         }
         if let Some(wireguard) = &mut wireguard
-            && let Err(error) = wireguard.follow(None).await
+            && let Err(error) = wireguard.follow(&Mode::Off, 0, false).await
         {
-            tracing::error!("cannot remove the tunnel: {error:#}");
+            tracing::error!("cannot remove the tunnel: {error}");
         }
         self.applied.send_modify(|it| it.has_left = true);
     }

@@ -6,7 +6,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     time::Duration,
 };
 
@@ -222,6 +222,11 @@ calls! {
     Work ChangeOffer since 2 { change: OfferChange, index: Index } -> bool;
     /// Has a node send a packet on, as its own [`Gossip`].
     Control ForwardGossip since 2 { to: NodeId, packet: ByteBuf } -> ();
+    /// Has a node bring its tunnel up for a while, to the nodes of the catalog at `index`, whether or not
+    /// the mesh encrypts. It gives the UDP port at which it echoes probes.
+    Work PrepareTunnel since 3 { index: Index } -> Result<u16, String>;
+    /// Has a node probe these hosts through its tunnel. It gives those that did not answer.
+    Work ProbeTunnel since 3 { ports: BTreeMap<IpAddr, u16>, patience: Duration } -> Result<BTreeSet<IpAddr>, String>;
 }
 
 /// The members as of one index. It stands in for a catalog that is absent or far behind, which

@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Catalog, Rejection, Write};
 use crate::{
-    codec::{self, Since},
+    codec::{self, Feature, Since},
+    ids::Index,
     model::{EventKind, IngressSetting, IngressSettings, RESERVED_PORTS, parse_network},
     text,
 };
@@ -16,6 +17,8 @@ pub struct MeshSettings {
     pub time_zone: Option<String>,
     pub ingress: Since<2, IngressSettings>,
     pub encrypt_traffic: Since<2, bool>,
+    /// An admin has turned encryption off since it became the default, so it stays off.
+    pub encryption_declined: Since<3, bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -25,6 +28,11 @@ pub enum Setting {
     ContainerSubnet(super::Subnet),
     Ingress(#[serde(serialize_with = "codec::needs::<2, _, _>")] IngressSetting),
     EncryptTraffic(#[serde(serialize_with = "codec::needs::<2, _, _>")] bool),
+    /// The leader's finding that the tunnel works between all the nodes of the catalog at `tested_at`.
+    EncryptByDefault {
+        #[serde(serialize_with = "codec::needs::<3, _, _>")]
+        tested_at: Index,
+    },
 }
 
 impl Catalog {
@@ -35,6 +43,7 @@ impl Catalog {
 
 impl Write {
     pub(super) fn set(&mut self, setting: &Setting) -> Result<(), Rejection> {
+        let encrypts_by_default = self.catalog.has(Feature::DefaultEncryption);
         let settings = &mut self.catalog.settings;
         let message = match setting {
             Setting::DisableCascadingDeletion(value) => {
@@ -50,12 +59,30 @@ impl Write {
             }
             Setting::EncryptTraffic(value) => {
                 *settings.encrypt_traffic = *value;
+                *settings.encryption_declined = encrypts_by_default && !*value;
                 format!("encrypt-traffic is now {value}")
             }
+            Setting::EncryptByDefault { tested_at } => return self.encrypt_by_default(*tested_at),
             Setting::ContainerSubnet(subnet) => return self.set_subnet(*subnet),
             Setting::Ingress(setting) => return self.set_ingress(setting),
         };
         self.event(EventKind::Mesh, None, message);
+        Ok(())
+    }
+
+    fn encrypt_by_default(&mut self, tested_at: Index) -> Result<(), Rejection> {
+        let catalog = &mut self.catalog;
+        if *catalog.settings.encrypt_traffic
+            || *catalog.settings.encryption_declined
+            || catalog.nodes.values().any(|it| it.changed_at > tested_at)
+            || catalog.publisher_of_wireguard_port().is_some()
+        {
+            return Err(Rejection::Outdated(
+                "the mesh has changed since its tunnel was tested".into(),
+            ));
+        }
+        *catalog.settings.encrypt_traffic = true;
+        self.event(EventKind::Mesh, None, "encrypt-traffic is now true, which is the default");
         Ok(())
     }
 

@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
     net::{IpAddr, SocketAddr},
+    ops::Range,
 };
 
 use schemars::JsonSchema;
@@ -24,6 +25,9 @@ pub const DNS_PORT: u16 = 7422;
 pub const RESERVED_PORTS: &[u16] = &[VXLAN_PORT, DNS_PORT];
 /// Over UDP. It is not reserved, as release 1 let services publish it.
 pub const WIREGUARD_PORT: u16 = 7423;
+/// For tasks that listen on their host. They are below those that the kernel gives to outgoing
+/// connections, which could take one first.
+pub const TASK_PORTS: Range<u16> = 20_000..30_000;
 /// The link that joins a host's containers to that network.
 pub const BRIDGE: &str = "meshnode0";
 

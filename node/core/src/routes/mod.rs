@@ -4,6 +4,7 @@
 //! connections, and each works out its own routes from that.
 
 mod backends;
+mod encryption;
 mod ingress;
 mod listeners;
 mod names;
@@ -14,6 +15,7 @@ mod tracker;
 mod tunnel;
 
 pub use backends::{BackendTask, Backends};
+pub use encryption::{TUNNEL_NEEDS, TURN_OFF, Unencrypted};
 pub use ingress::{Ingress, Route};
 pub(crate) use listeners::gateway_port;
 pub use listeners::{Listener, relay_address};

@@ -26,6 +26,8 @@ pub struct Overlay {
     pub mtu: u32,
     /// Its packets go through the tunnel.
     pub is_encrypted: bool,
+    /// Packets from the other hosts are let in though they did not come through the tunnel.
+    pub accepts_clear: bool,
     /// The hosts, whose packets alone are let in.
     pub own_host: IpAddr,
     pub other_hosts: BTreeSet<IpAddr>,
@@ -42,7 +44,9 @@ impl Overlay {
     /// Whether the two differ only in their containers and services.
     pub fn has_wiring_of(&self, other: &Self) -> bool {
         let wiring = |it: &Self| (it.subnet, it.gateway, it.mtu, it.is_encrypted, it.own_host);
-        wiring(self) == wiring(other) && self.other_hosts == other.other_hosts
+        wiring(self) == wiring(other)
+            && self.accepts_clear == other.accepts_clear
+            && self.other_hosts == other.other_hosts
     }
 
     /// The largest packet that crosses between hosts in one piece.
@@ -123,11 +127,13 @@ impl OverlayParts {
             .filter(|_| catalog.addresses.has_room_for(node))?;
         let own_host = node.profile.address.ip();
         let hosts = catalog.nodes.values().filter(|it| it.profile.underlay.is_some());
+        let is_encrypted = catalog.encrypts_traffic() && catalog.spans_hosts();
         let mut overlay = Overlay {
             subnet,
             gateway,
             mtu: tunnel::path_mtu(catalog).saturating_sub(if own_host.is_ipv4() { 50 } else { 70 }),
-            is_encrypted: catalog.encrypts_traffic(),
+            is_encrypted,
+            accepts_clear: !is_encrypted,
             own_host,
             other_hosts: hosts
                 .map(|it| it.profile.address.ip())

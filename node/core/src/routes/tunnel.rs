@@ -5,12 +5,18 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use crate::{catalog::Catalog, ids::NodeId, model::Node};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    catalog::Catalog,
+    ids::NodeId,
+    model::{Node, Profile},
+};
 
 /// Beyond this, paths between hosts cannot be trusted to carry what their ends do.
 const LARGEST_MTU: u32 = 1500;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tunnel {
     pub own_host: IpAddr,
     pub mtu: u32,
@@ -26,21 +32,18 @@ impl Tunnel {
         self.mtu + headers(self.own_host)
     }
 
-    /// Nothing unless the mesh encrypts, and this node can.
+    /// Nothing unless this node can encrypt, and has another host to reach.
     pub fn plan(catalog: &Catalog, me: NodeId) -> Option<Self> {
-        let own = catalog
-            .nodes
-            .get(&me)
-            .filter(|it| it.profile.underlay.is_some() && catalog.encrypts_traffic())?;
-        let own_host = own.profile.address.ip();
+        let own = &catalog.nodes.get(&me).filter(|it| it.profile.underlay.is_some())?.profile;
+        let own_host = own.address.ip();
         let mut others =
-            Vec::from_iter(catalog.nodes.values().filter(|it| !own.shares_host_with(it)));
-        let node_ports = others
-            .iter()
-            .map(|it| it.profile.address)
-            .filter(|it| it.is_ipv4() == own_host.is_ipv4())
-            .collect();
-        others.retain(|it| own.has_tunnel_to(it));
+            Vec::from_iter(catalog.nodes.values().filter(|it| !own.shares_host_with(&it.profile)));
+        let addresses = others.iter().map(|it| it.profile.address);
+        let node_ports = Vec::from_iter(addresses.filter(|it| it.is_ipv4() == own_host.is_ipv4()));
+        if node_ports.is_empty() {
+            return None;
+        }
+        others.retain(|it| own.has_tunnel_to(&it.profile));
         // A host that has joined anew comes last, and so has the address.
         others.sort_by_key(|it| (!it.is_lost(), it.changed_at));
         let peers =
@@ -67,31 +70,33 @@ pub(super) fn path_mtu(catalog: &Catalog) -> u32 {
         .fold(LARGEST_MTU, u32::min)
 }
 
-impl Node {
-    fn shares_host_with(&self, other: &Self) -> bool {
-        let [own, other] = [self, other].map(|it| it.profile.address.ip());
+impl Profile {
+    pub(super) fn shares_host_with(&self, other: &Self) -> bool {
+        let [own, other] = [self, other].map(|it| it.address.ip());
         own == other || own.is_loopback() && other.is_loopback()
     }
 
-    fn has_tunnel_to(&self, other: &Self) -> bool {
-        let can = |node: &Self| node.profile.underlay.is_some();
-        can(self) && can(other) && self.profile.address.is_ipv4() == other.profile.address.is_ipv4()
+    pub(super) fn has_tunnel_to(&self, other: &Self) -> bool {
+        self.underlay.is_some()
+            && other.underlay.is_some()
+            && self.address.is_ipv4() == other.address.is_ipv4()
     }
+}
 
+impl Node {
     /// Whether its traffic to `other` would be encrypted, or never leave the host.
     pub(super) fn reaches_privately(&self, other: &Self) -> bool {
-        self.shares_host_with(other) || self.has_tunnel_to(other)
+        self.profile.shares_host_with(&other.profile) || self.profile.has_tunnel_to(&other.profile)
     }
 }
 
 impl Catalog {
     /// While the mesh encrypts: the nodes that cannot, and so exchange no traffic with other hosts.
     pub fn nodes_without_encryption(&self) -> impl Iterator<Item = &Node> {
-        let (nodes, is_on) = (self.nodes.values().map(|it| &**it), self.encrypts_traffic());
-        nodes.filter(move |it| {
-            is_on
-                && it.profile.underlay.is_none()
-                && self.nodes.values().any(|other| !it.shares_host_with(other))
-        })
+        let is_needed = self.encrypts_traffic() && self.spans_hosts();
+        self.nodes
+            .values()
+            .map(|it| &**it)
+            .filter(move |it| is_needed && it.profile.underlay.is_none())
     }
 }

@@ -123,6 +123,19 @@ impl Host {
         has_terminal: bool,
         progress: watch::Sender<String>,
     ) -> Result<Prepared> {
+        let (ports, template) = (self.router.task_ports.clone(), assignment.template.clone());
+        let mut prepared = self.prepare_workload(assignment, has_terminal, progress).await?;
+        prepared.locks.push(Box::new(ports.close(&template, prepared.findings.endpoint.as_ref())));
+        ports.until_applied().await;
+        Ok(prepared)
+    }
+
+    async fn prepare_workload(
+        self: Arc<Self>,
+        assignment: Assignment,
+        has_terminal: bool,
+        progress: watch::Sender<String>,
+    ) -> Result<Prepared> {
         let node = self
             .replica
             .catalog()

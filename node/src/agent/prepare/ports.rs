@@ -1,15 +1,12 @@
 //! Ports on the host for tasks that share its network.
 
-use std::{collections::BTreeMap, net::Ipv4Addr, ops::Range};
+use std::{collections::BTreeMap, net::Ipv4Addr};
 
 use anyhow::{Context, Result};
-use mesh_core::model::{Endpoint, PortMode};
+use mesh_core::model::{Endpoint, PortMode, TASK_PORTS};
 
 use super::Preparation;
 use crate::agent::executor::PortLock;
-
-/// Below those that the kernel gives to outgoing connections, which could take one first.
-const FREE_PORTS: Range<u16> = 20_000..30_000;
 
 #[derive(Default)]
 pub struct HostPorts {
@@ -37,8 +34,8 @@ impl Preparation {
                 let port = Some(port).filter(|it| !published.contains(it))?;
                 Some((self.host.executor.reserve_port(port)?, port))
             };
-            let start = rand::random_range(FREE_PORTS);
-            let found = (start..FREE_PORTS.end).chain(FREE_PORTS.start..start).find_map(take);
+            let start = rand::random_range(TASK_PORTS);
+            let found = (start..TASK_PORTS.end).chain(TASK_PORTS.start..start).find_map(take);
             let (lock, port) = found.context("this node has no free port left for it")?;
             ports.numbers.insert(target, port);
             ports.locks.push(lock);

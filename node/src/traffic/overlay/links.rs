@@ -86,6 +86,14 @@ pub async fn underlay(address: IpAddr) -> Option<Underlay> {
     Some(Underlay { mtu: mtu.unwrap_or(1500), subnets })
 }
 
+/// The advertised address, if this host can send from it. Behind NAT only the tunnel has that address,
+/// which is of no use to traffic that goes around it during a trial.
+pub async fn source(overlay: &Overlay) -> Option<IpAddr> {
+    let own = overlay.own_host;
+    UdpSocket::bind((own, 0)).ok()?;
+    (overlay.is_encrypted || owner(&connect().ok()?, own).await.is_some()).then_some(own)
+}
+
 /// Changes only what differs, as traffic may be flowing. `same_peers` if the list is known to be right.
 pub async fn ensure(overlay: &Overlay, same_peers: bool) -> Result<()> {
     let (handle, gateway) = (connect()?, IpAddr::from(overlay.gateway));
@@ -112,7 +120,7 @@ pub async fn ensure(overlay: &Overlay, same_peers: bool) -> Result<()> {
     handle.link().set(settings.build()).execute().await?;
 
     // Peers let in only the address that this node advertises, so it must send from that one.
-    let local = UdpSocket::bind((overlay.own_host, 0)).is_ok().then_some(match overlay.own_host {
+    let local = source(overlay).await.map(|it| match it {
         IpAddr::V4(ip) => InfoVxlan::Local(ip),
         IpAddr::V6(ip) => InfoVxlan::Local6(ip),
     });

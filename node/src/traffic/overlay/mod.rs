@@ -6,18 +6,18 @@ mod links;
 mod ports;
 mod rules;
 
-use std::{collections::BTreeSet, net::Ipv4Addr, process::Stdio, time::Instant};
+use std::{collections::BTreeSet, net::Ipv4Addr, time::Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 pub use links::{allow_hairpins, gateway_in_use, underlay};
 use mesh_core::{
     model::{BRIDGE, DNS_PORT},
     routes::Overlay,
 };
 pub use ports::watch_links;
-use tokio::{io::AsyncWriteExt, process::Command};
+use tokio::process::Command;
 
-use super::REPAIR_INTERVAL;
+use super::{REPAIR_INTERVAL, nft::apply};
 
 /// What the kernel was last told, and when it was last told all of it.
 #[derive(Default)]
@@ -40,7 +40,7 @@ impl Kernel {
             None => false,
         };
         if !is_changed {
-            apply(rules::ruleset(overlay)).await?;
+            apply(rules::ruleset(overlay, links::source(overlay).await)).await?;
         }
         let bound = self
             .bound
@@ -108,19 +108,4 @@ async fn open_firewall(wanted: bool) {
             run(if wanted { "--insert" } else { "--delete" }).await;
         }
     }
-}
-
-/// In one transaction, so that no packet meets half of it.
-async fn apply(commands: Vec<serde_json::Value>) -> Result<()> {
-    let ruleset = serde_json::json!({"nftables": commands}).to_string();
-    let mut nft = Command::new("nft");
-    nft.args(["--json", "--file", "-"]).stdin(Stdio::piped()).stdout(Stdio::null());
-    let mut nft =
-        nft.stderr(Stdio::piped()).spawn().context("cannot run nft; is nftables installed?")?;
-    let mut input = nft.stdin.take().context("nft has no input")?;
-    // If it stops reading, its status and its words say why.
-    let feed = async move { input.write_all(ruleset.as_bytes()).await };
-    let finished = tokio::join!(feed, nft.wait_with_output()).1?;
-    ensure!(finished.status.success(), "nft: {}", String::from_utf8_lossy(&finished.stderr).trim());
-    Ok(())
 }

@@ -2,7 +2,10 @@
 //!
 //! They live in tables of their own, so they let nothing through that another firewall drops.
 
-use std::{collections::BTreeSet, net::Ipv4Addr};
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, Ipv4Addr},
+};
 
 use ipnet::Ipv4Net;
 use mesh_core::{
@@ -13,82 +16,16 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{links::VXLAN, ports::Bindings};
-use crate::traffic::tunnel;
+use crate::traffic::{
+    nft::{Table, any_of, delete, field, has, is, is_not, jump, meta, then},
+    tunnel,
+};
 
 const TABLE: &str = "meshnode";
 /// It changes with every start of a container, and so is apart from the rest.
 const PORTS_TABLE: &str = "meshnode-ports";
 const WALLS: &str = "walls";
 const FAMILIES: [&str; 3] = ["bridge", "inet", "ip"];
-
-struct Table {
-    family: &'static str,
-    name: &'static str,
-    commands: Vec<Value>,
-}
-
-impl Table {
-    fn new(family: &'static str) -> Self {
-        Self::named(family, TABLE)
-    }
-
-    fn named(family: &'static str, name: &'static str) -> Self {
-        Self {
-            family,
-            name,
-            commands: vec![json!({"add": {"table": {"family": family, "name": name}}})],
-        }
-    }
-
-    /// `hook` is its type, where it hooks in, and its priority.
-    fn chain(
-        &mut self,
-        name: &str,
-        hook: Option<(&str, &str, i32)>,
-        rules: impl IntoIterator<Item = Vec<Value>>,
-    ) {
-        let mut chain = json!({"family": self.family, "table": self.name, "name": name});
-        if let Some((kind, hook, priority)) = hook {
-            [chain["type"], chain["hook"], chain["prio"]] =
-                [json!(kind), json!(hook), json!(priority)];
-        }
-        self.commands.push(json!({"add": {"chain": chain}}));
-        self.add_rules(name, rules);
-    }
-
-    /// Replaces the rules of a chain that exists.
-    fn refill(family: &'static str, name: &str, rules: Vec<Vec<Value>>) -> Vec<Value> {
-        let flush = json!({"flush": {"chain": {"family": family, "table": TABLE, "name": name}}});
-        let mut table = Self { family, name: TABLE, commands: vec![flush] };
-        table.add_rules(name, rules);
-        table.commands
-    }
-
-    fn add_rules(&mut self, name: &str, rules: impl IntoIterator<Item = Vec<Value>>) {
-        let rule = |rule| json!({"add": {"rule": {"family": self.family, "table": self.name, "chain": name, "expr": rule}}});
-        self.commands.extend(rules.into_iter().map(rule));
-    }
-}
-
-fn field(protocol: &str, name: &str) -> Value {
-    json!({"payload": {"protocol": protocol, "field": name}})
-}
-
-fn meta(key: &str) -> Value {
-    json!({"meta": {"key": key}})
-}
-
-fn is(left: Value, right: impl Serialize) -> Value {
-    json!({"match": {"op": "==", "left": left, "right": right}})
-}
-
-fn is_not(left: Value, right: impl Serialize) -> Value {
-    json!({"match": {"op": "!=", "left": left, "right": right}})
-}
-
-fn has(key: &str, flags: &[&str]) -> Value {
-    json!({"match": {"op": "in", "left": {"ct": {"key": key}}, "right": flags}})
-}
 
 fn from(addresses: impl Serialize) -> Value {
     is(field("ip", "saddr"), addresses)
@@ -102,18 +39,6 @@ fn within(subnet: Ipv4Net) -> Value {
     json!({"prefix": {"addr": subnet.network(), "len": subnet.prefix_len()}})
 }
 
-fn any_of(items: impl Serialize) -> Value {
-    json!({"set": items})
-}
-
-fn then(verdict: &str) -> Value {
-    json!({verdict: null})
-}
-
-fn jump(chain: &str) -> Value {
-    json!({"jump": {"target": chain}})
-}
-
 fn to_port(protocol: &str, port: u16) -> Value {
     is(field(protocol, "dport"), port)
 }
@@ -121,11 +46,6 @@ fn to_port(protocol: &str, port: u16) -> Value {
 /// On the UDP flows to a service, so that they can be found again.
 pub fn mark(service: Ipv4Addr) -> u32 {
     service.to_bits()
-}
-
-/// Adding first, as deleting what is not there fails.
-fn delete(family: &str, name: &str) -> [Value; 2] {
-    ["add", "delete"].map(|verb| json!({verb: {"table": {"family": family, "name": name}}}))
 }
 
 pub fn removal() -> Vec<Value> {
@@ -176,7 +96,7 @@ pub fn bindings(overlay: &Overlay, bindings: &Bindings) -> Vec<Value> {
         (Some(is(ip.clone(), &ours)), &drop),
         (Some(is(arp.clone(), &ours)), &drop),
     ];
-    let mut table = Table::named("bridge", PORTS_TABLE);
+    let mut table = Table::new("bridge", PORTS_TABLE);
     let rules = rules
         .into_iter()
         .filter_map(|(condition, verdict)| Some(vec![condition?, verdict.clone()]));
@@ -184,8 +104,9 @@ pub fn bindings(overlay: &Overlay, bindings: &Bindings) -> Vec<Value> {
     delete("bridge", PORTS_TABLE).into_iter().chain(table.commands).collect()
 }
 
-pub fn ruleset(overlay: &Overlay) -> Vec<Value> {
-    let tables = [bridged(overlay), routed(overlay), translated(overlay)];
+/// `source` is the advertised address, if this host can send from it.
+pub fn ruleset(overlay: &Overlay, source: Option<IpAddr>) -> Vec<Value> {
+    let tables = [bridged(overlay), routed(overlay), translated(overlay, source)];
     FAMILIES
         .into_iter()
         .flat_map(|it| delete(it, TABLE))
@@ -202,11 +123,11 @@ pub fn changes(old: &Overlay, new: &Overlay) -> Option<Vec<Value>> {
         return None;
     }
     let families = ["bridge", "inet"].into_iter().filter(|_| old.networks != new.networks);
-    let walls = families.flat_map(|family| Table::refill(family, WALLS, walls(new)));
+    let walls = families.flat_map(|family| Table::refill(family, TABLE, WALLS, walls(new)));
     let services =
         new.virtuals.iter().zip(old.virtuals.values()).filter(|((_, new), old)| new != old);
     let services = services.flat_map(|((address, new), _)| {
-        Table::refill("ip", &service_chain(*address), service_rules(*address, new))
+        Table::refill("ip", TABLE, &service_chain(*address), service_rules(*address, new))
     });
     Some(walls.chain(services).collect())
 }
@@ -221,7 +142,7 @@ fn walls(overlay: &Overlay) -> Vec<Vec<Value>> {
 }
 
 fn bridged(overlay: &Overlay) -> Table {
-    let mut table = Table::new("bridge");
+    let mut table = Table::new("bridge", TABLE);
     table.chain(WALLS, None, walls(overlay));
     let ours = from(within(overlay.subnet.segment()));
     // A container keeps the MTU that it started with, and a host with a smaller one may join later.
@@ -236,7 +157,7 @@ fn bridged(overlay: &Overlay) -> Table {
 }
 
 fn routed(overlay: &Overlay) -> Table {
-    let mut table = Table::new("inet");
+    let mut table = Table::new("inet", TABLE);
     let (enters, leaves, drop) =
         (is(meta("iifname"), BRIDGE), is(meta("oifname"), BRIDGE), then("drop"));
     let (vxlan, family) =
@@ -245,10 +166,10 @@ fn routed(overlay: &Overlay) -> Table {
         any_of(BTreeSet::from_iter(overlay.other_hosts.iter().chain([&overlay.own_host])));
     let from_member = vec![
         vxlan.clone(),
-        if overlay.is_encrypted {
-            is(meta("iifname"), tunnel::LINK)
-        } else {
+        if overlay.accepts_clear {
             is_not(meta("iifname"), BRIDGE)
+        } else {
+            is(meta("iifname"), tunnel::LINK)
         },
         is(field(family, "saddr"), &members),
         then("accept"),
@@ -276,8 +197,8 @@ fn routed(overlay: &Overlay) -> Table {
     table
 }
 
-fn translated(overlay: &Overlay) -> Table {
-    let mut table = Table::new("ip");
+fn translated(overlay: &Overlay, source: Option<IpAddr>) -> Table {
+    let mut table = Table::new("ip", TABLE);
     let (enters, gateway) = (is(meta("iifname"), BRIDGE), overlay.gateway);
     let to_names = |protocol| {
         vec![
@@ -302,7 +223,18 @@ fn translated(overlay: &Overlay) -> Table {
         has("status", &["dnat"]),
         then("masquerade"),
     ];
-    table.chain("postrouting", Some(("nat", "postrouting", 99)), [rule]);
+    // The engine would masquerade these, and the kernel ends a masqueraded connection when its route
+    // changes, as it does when encryption is turned on.
+    let to_hosts =
+        source.filter(|it| it.is_ipv4() && !overlay.other_hosts.is_empty()).map(|source| {
+            let ours = from(within(overlay.subnet.segment()));
+            vec![ours, to(any_of(&overlay.other_hosts)), json!({"snat": {"addr": source}})]
+        });
+    table.chain(
+        "postrouting",
+        Some(("nat", "postrouting", 99)),
+        [rule].into_iter().chain(to_hosts),
+    );
     table
 }
 

@@ -82,14 +82,6 @@ impl Device {
         Ok(())
     }
 
-    /// Peers go on sending in the sessions of a former process, until they hear from this one.
-    pub fn shake_hands(&self, tunnel: &Tunnel) {
-        let Ok(socket) = UdpSocket::bind((tunnel.own_host, 0)) else { return };
-        if self.control.is_some() && socket.set_nonblocking(true).is_ok() {
-            tunnel.peers.keys().for_each(|host| _ = socket.send_to(&[], (*host, VXLAN_PORT)));
-        }
-    }
-
     pub async fn until_ended(&mut self) {
         match &mut self.control {
             Some(control) => drop(control.next().await),
@@ -101,6 +93,14 @@ impl Device {
     pub async fn stop(&mut self) {
         self.control = None;
         stop_process(&self.data).await;
+    }
+}
+
+/// Peers go on sending in the sessions of a former link or process, until they hear from this one.
+pub fn shake_hands(tunnel: &Tunnel) {
+    let Ok(socket) = UdpSocket::bind((tunnel.own_host, 0)) else { return };
+    if socket.set_nonblocking(true).is_ok() {
+        tunnel.peers.keys().for_each(|host| _ = socket.send_to(&[], (*host, VXLAN_PORT)));
     }
 }
 

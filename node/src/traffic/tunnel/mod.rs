@@ -5,67 +5,226 @@
 //! connections carry on.
 
 mod device;
+mod guard;
 mod keys;
+mod memory;
+pub mod probe;
 pub mod process;
 mod routing;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use device::Device;
 pub use device::stop_process;
 use libp2p_identity::Keypair;
-use mesh_core::routes::Tunnel;
+use memory::Memory;
+use mesh_core::{
+    catalog::Catalog,
+    ids::{Index, NodeId},
+    routes::Tunnel,
+};
 use mesh_os::data_dir::DataDir;
 
-use super::REPAIR_INTERVAL;
+use super::{REPAIR_INTERVAL, REPAIR_PAUSE, RETRY_PAUSE, nft};
 
 pub const LINK: &str = "meshnode-wg";
+/// The nodes do not all hear at one instant that encryption is on. For this long after a trial, what
+/// the later ones send in the clear is still let in.
+const CHANGEOVER: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Mode {
+    #[default]
+    Off,
+    /// The link is up, and carries only probes.
+    Trial(Tunnel),
+    On(Tunnel),
+}
 
 pub struct WireGuard {
     key: Keypair,
-    listen_port: u16,
+    /// The node's own.
+    pub listen_port: u16,
     device: Device,
-    applied: Option<(Option<Tunnel>, Instant)>,
+    memory: Memory,
+    applied: Option<(Mode, Instant)>,
+    /// The last attempt, if it failed, and why.
+    failed: Option<(Mode, Instant, String)>,
+    changeover_ends: Option<Instant>,
+    guard_failure: Option<String>,
 }
 
 impl WireGuard {
-    /// `listen_port` is the node's own.
     pub fn new(data: DataDir, key: Keypair, listen_port: u16) -> Self {
-        Self { key, listen_port, device: Device::new(data), applied: None }
+        Self {
+            key,
+            listen_port,
+            memory: Memory::load(&data),
+            device: Device::new(data),
+            applied: None,
+            failed: None,
+            changeover_ends: None,
+            guard_failure: None,
+        }
     }
 
-    /// Only for the node that has its host's network. With nothing, it removes what there is.
-    pub async fn follow(&mut self, tunnel: Option<Tunnel>) -> Result<()> {
-        let is_current = |(old, at): &(Option<_>, Instant)| {
-            *old == tunnel && (old.is_none() || at.elapsed() < REPAIR_INTERVAL)
-        };
-        if self.applied.as_ref().is_some_and(is_current) {
-            return Ok(());
+    /// `is_confirmed` once `catalog` is known to be current. Until then it may lack the change that turned
+    /// encryption on, so nothing is planned that would undo that.
+    pub fn plan(
+        &self,
+        catalog: &Catalog,
+        me: NodeId,
+        is_confirmed: bool,
+        is_tried: bool,
+    ) -> Option<Mode> {
+        if let Some(tunnel) = self.memory.newer_than(catalog.index).filter(|_| !is_confirmed) {
+            return Some(Mode::On(tunnel.clone()));
         }
-        self.applied = None;
-        match &tunnel {
-            Some(tunnel) => {
-                // First, so that whatever fails after it leaves no way in the clear.
-                routing::divert(tunnel, self.listen_port)
-                    .await
-                    .context("cannot add its routing rules")?;
-                self.device.follow(keys::of(&self.key, tunnel)?).await?;
-                routing::connect(tunnel).await.context("cannot add its routes")?;
-                self.device.shake_hands(tunnel);
+        let is_on = catalog.encrypts_traffic();
+        match (is_on || is_tried).then(|| Tunnel::plan(catalog, me)).flatten() {
+            Some(tunnel) if is_on => Some(Mode::On(tunnel)),
+            _ if !is_confirmed => None,
+            Some(tunnel) => Some(Mode::Trial(tunnel)),
+            None => Some(Mode::Off),
+        }
+    }
+
+    pub fn is_changing_over(&self) -> bool {
+        self.changeover_ends.is_some_and(|it| Instant::now() < it)
+    }
+
+    /// Only for the node that has its host's network. `mode` is planned from the catalog at `index`.
+    /// `is_disturbed` if something may have changed the kernel's state since the last call.
+    pub async fn follow(
+        &mut self,
+        mode: &Mode,
+        index: Index,
+        is_disturbed: bool,
+    ) -> Result<(), String> {
+        // An attempt disturbs the kernel's state itself, and so would bring on the next at once.
+        if let Some((tried, at, why)) = &self.failed
+            && tried == mode
+            && at.elapsed() < RETRY_PAUSE
+        {
+            return Err(why.clone());
+        }
+        let result =
+            self.apply(mode, index, is_disturbed).await.map_err(|error| format!("{error:#}"));
+        self.failed = result.clone().err().map(|why| (mode.clone(), Instant::now(), why));
+        result
+    }
+
+    async fn apply(&mut self, mode: &Mode, index: Index, is_disturbed: bool) -> Result<()> {
+        let before = self.applied.take();
+        if let Some((_, at)) = before.as_ref().filter(|(old, _)| old == mode) {
+            let missing = match mode {
+                Mode::On(tunnel) if is_disturbed => missing(tunnel, self.listen_port).await,
+                _ => Vec::new(),
+            };
+            if !missing.is_empty() {
+                tracing::warn!("restoring the tunnel's {}", mesh_core::text::list(missing));
+                tokio::time::sleep(REPAIR_PAUSE.saturating_sub(at.elapsed())).await;
+            } else if *mode == Mode::Off || at.elapsed() < REPAIR_INTERVAL {
+                self.applied = before;
+                return Ok(());
             }
-            None => {
+        }
+        let before = before.map(|(mode, _)| mode).unwrap_or_default();
+        match mode {
+            Mode::On(tunnel) => {
+                if matches!(before, Mode::Trial(_)) {
+                    self.changeover_ends = Some(Instant::now() + CHANGEOVER);
+                }
+                self.turn_on(tunnel, index, before != Mode::Off).await?;
+            }
+            Mode::Trial(tunnel) => {
+                self.unguard().await?;
+                routing::admit_probes(tunnel).await.context("cannot add its routing rules")?;
+                self.bring_up(tunnel).await?;
+            }
+            Mode::Off => {
+                self.unguard().await?;
+                routing::remove_rules().await?;
                 self.device.stop().await;
                 routing::remove().await?;
             }
         }
-        self.applied = Some((tunnel, Instant::now()));
+        self.applied = Some((mode.clone(), Instant::now()));
         Ok(())
+    }
+
+    /// The order loses the fewest packets. A link that `is_up` takes them at once. Until one is, the guard
+    /// drops them, which TCP outlasts, while the routing rules alone would have connections refused.
+    async fn turn_on(&mut self, tunnel: &Tunnel, index: Index, is_up: bool) -> Result<()> {
+        let listen_port = self.listen_port;
+        let divert = async || {
+            routing::divert(tunnel, listen_port).await.context("cannot add its routing rules")
+        };
+        let diverted = if is_up { Some(divert().await) } else { None };
+        let guard = guard::table(tunnel, listen_port);
+        // Without it the traffic is still encrypted, so that is no reason to stop it.
+        let failure = guard.replace().await.err().map(|error| format!("{error:#}"));
+        if let Some(why) = failure.as_ref().filter(|_| failure != self.guard_failure) {
+            tracing::error!(
+                "cannot add the firewall table {}, so traffic would cross in the clear if another \
+                 program deleted the routing rules: {why}",
+                guard::TABLE
+            );
+        }
+        self.guard_failure = failure;
+        let brought_up = self.bring_up(tunnel).await;
+        let diverted = match diverted {
+            Some(done) => done,
+            None => divert().await,
+        };
+        if brought_up.is_ok() && diverted.is_ok() {
+            device::shake_hands(tunnel);
+        }
+        if let Err(error) = self.memory.store(index, tunnel, &guard).await {
+            tracing::warn!("cannot save the tunnel's rules for this host's next boot: {error}");
+        }
+        diverted.and(brought_up)
+    }
+
+    async fn bring_up(&mut self, tunnel: &Tunnel) -> Result<()> {
+        self.device.follow(keys::of(&self.key, tunnel)?).await?;
+        routing::connect(tunnel).await.context("cannot add its routes")
+    }
+
+    async fn unguard(&mut self) -> Result<()> {
+        self.memory.forget();
+        nft::remove("inet", guard::TABLE).await
     }
 
     /// Until the process has ended, and so must be started again.
     pub async fn until_broken(&mut self) {
         self.device.until_ended().await;
         self.applied = None;
+    }
+}
+
+/// The parts of a tunnel that is on which the kernel does not have now.
+pub async fn missing(tunnel: &Tunnel, listen_port: u16) -> Vec<&'static str> {
+    let guard = guard::table(tunnel, listen_port);
+    let (missing, is_guarded) =
+        tokio::join!(routing::missing(tunnel, listen_port), guard.is_in_kernel());
+    let mut missing = missing.unwrap_or_else(|_| vec!["routes"]);
+    missing.extend((!is_guarded).then_some("firewall table"));
+    missing
+}
+
+/// Calls `disturbed` whenever a part of the tunnel may have been removed.
+pub async fn watch(disturbed: impl Fn()) -> Result<()> {
+    let firewall = async {
+        let watcher = nft::Watcher::new(guard::TABLE);
+        loop {
+            watcher.changed().await;
+            disturbed();
+        }
+    };
+    tokio::select! {
+        result = routing::watch(&disturbed) => result,
+        never = firewall => never,
     }
 }

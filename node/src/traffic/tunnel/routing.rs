@@ -2,21 +2,28 @@
 //!
 //! The rules name each protocol, since one for all would also catch the reverse-path check of ARP. Behind
 //! each host's route is an `unreachable` one, which is what is left if the link goes.
+//!
+//! Rules and routes are marked as the kernel's own, since systemd-networkd deletes all others.
 
 use std::{collections::BTreeSet, net::IpAddr};
 
 use anyhow::{Context, Result};
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use ipnet::IpNet;
 use mesh_core::{
     model::{VXLAN_PORT, WIREGUARD_PORT},
     routes::Tunnel,
 };
 use rtnetlink::{
-    Handle, IpVersion, LinkUnspec, RouteMessageBuilder,
+    Handle, IpVersion, LinkUnspec, MulticastGroup, RouteMessageBuilder,
+    packet_core::NetlinkPayload,
     packet_route::{
-        AddressFamily, IpProtocol,
-        route::{RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteType},
+        AddressFamily, IpProtocol, RouteNetlinkMessage,
+        address::AddressAttribute,
+        link::{LinkAttribute, LinkFlags},
+        route::{
+            RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteProtocol, RouteType,
+        },
         rule::{RuleAction, RuleAttribute, RuleMessage, RulePortRange},
     },
 };
@@ -34,24 +41,31 @@ const EXEMPT: u32 = 742;
 const DIVERT: u32 = 743;
 const CARRY_ON: u32 = 744;
 /// So that a host whose tunnel is broken can still be reached from the others, to mend it.
-const SSH_PORT: u16 = 22;
+pub const SSH_PORT: u16 = 22;
+
+fn rule(
+    tunnel: &Tunnel,
+    priority: u32,
+    action: RuleAction,
+    attributes: Vec<RuleAttribute>,
+) -> RuleMessage {
+    let family = if tunnel.own_host.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+    let mut rule = RuleMessage::default();
+    (rule.header.family, rule.header.action) = (family, action);
+    let common =
+        [RuleAttribute::Priority(priority), RuleAttribute::Protocol(RouteProtocol::Kernel)];
+    rule.attributes = common.into_iter().chain(attributes).collect();
+    rule
+}
 
 fn rules(tunnel: &Tunnel, listen_port: u16) -> Vec<RuleMessage> {
     use IpProtocol::{Tcp, Udp};
     use RuleAttribute::{
-        Destination, DestinationPortRange as To, Goto, Priority, SourcePortRange as From, Table,
+        Destination, DestinationPortRange as To, Goto, SourcePortRange as From, Table,
     };
 
-    let (family, icmp) = match tunnel.own_host {
-        IpAddr::V4(_) => (AddressFamily::Inet, IpProtocol::Icmp),
-        IpAddr::V6(_) => (AddressFamily::Inet6, IpProtocol::from(58)),
-    };
-    let rule = |priority, action, attributes: Vec<RuleAttribute>| {
-        let mut rule = RuleMessage::default();
-        (rule.header.family, rule.header.action) = (family, action);
-        rule.attributes = [vec![Priority(priority)], attributes].concat();
-        rule
-    };
+    let icmp = if tunnel.own_host.is_ipv4() { IpProtocol::Icmp } else { IpProtocol::from(58) };
+    let rule = |priority, action, attributes| rule(tunnel, priority, action, attributes);
     let port = |port| RulePortRange { start: port, end: port };
     let exempt = |protocol, port| {
         rule(
@@ -91,7 +105,7 @@ fn rules(tunnel: &Tunnel, listen_port: u16) -> Vec<RuleMessage> {
 fn route(host: IpAddr, priority: u32) -> Result<RouteMessageBuilder<IpAddr>> {
     let route = RouteMessageBuilder::<IpAddr>::new()
         .destination_prefix(host, IpNet::from(host).prefix_len())?;
-    Ok(route.table_id(TABLE).priority(priority))
+    Ok(route.table_id(TABLE).priority(priority).protocol(RouteProtocol::Kernel))
 }
 
 /// From here on nothing for another node's host leaves in the clear.
@@ -110,6 +124,12 @@ pub async fn divert(tunnel: &Tunnel, listen_port: u16) -> Result<()> {
     remove_routes(&handle, |host| !hosts.contains(host)).await
 }
 
+/// Sends into the tunnel only what is bound to its link.
+pub async fn admit_probes(tunnel: &Tunnel) -> Result<()> {
+    let bound = vec![RuleAttribute::Table(TABLE), RuleAttribute::Oifname(LINK.into())];
+    set_rules(&netlink::connect()?, &[rule(tunnel, DIVERT, RuleAction::ToTable, bound)]).await
+}
+
 pub async fn connect(tunnel: &Tunnel) -> Result<()> {
     let (handle, own) = (netlink::connect()?, tunnel.own_host);
     let link = netlink::find(&handle, LINK).await.context("its link has vanished")?.header.index;
@@ -118,6 +138,9 @@ pub async fn connect(tunnel: &Tunnel) -> Result<()> {
         .set(LinkUnspec::new_with_index(link).mtu(tunnel.mtu).up().build())
         .execute()
         .await?;
+    // WireGuard checks each source itself. A strict check of the reverse path would drop the probes, and
+    // the packets of a peer that has begun to encrypt a moment before this node.
+    let _ = std::fs::write(format!("/proc/sys/net/ipv4/conf/{LINK}/rp_filter"), "2");
     // Peers take only this source, and it is the one that a container's packets are then given.
     handle.address().add(link, own, IpNet::from(own).prefix_len()).replace().execute().await?;
     for host in tunnel.peers.keys() {
@@ -133,9 +156,13 @@ pub async fn connect(tunnel: &Tunnel) -> Result<()> {
     Ok(())
 }
 
+pub async fn remove_rules() -> Result<()> {
+    set_rules(&netlink::connect()?, &[]).await
+}
+
+/// The routes and the link.
 pub async fn remove() -> Result<()> {
     let handle = netlink::connect()?;
-    set_rules(&handle, &[]).await?;
     remove_routes(&handle, |_| true).await?;
     if let Some(link) = netlink::find(&handle, LINK).await {
         handle.link().del(link.header.index).execute().await?;
@@ -143,8 +170,70 @@ pub async fn remove() -> Result<()> {
     Ok(())
 }
 
-/// It adds before it removes, so that there is no gap.
-async fn set_rules(handle: &Handle, wanted: &[RuleMessage]) -> Result<()> {
+/// Which of the parts that [`divert`] and [`connect`] set the kernel does not have now.
+pub async fn missing(tunnel: &Tunnel, listen_port: u16) -> Result<Vec<&'static str>> {
+    let handle = netlink::connect()?;
+    let (present, routes) = (own_rules(&handle).await, own_routes(&handle).await?);
+    let has_rules =
+        rules(tunnel, listen_port).iter().all(|own| present.iter().any(|it| is_same(own, it)));
+    let routes = BTreeSet::from_iter(routes.iter().filter_map(|it| {
+        Some((table_of(it)?, destination(it)?, it.header.kind == RouteType::Unreachable))
+    }));
+    let backstops = tunnel.node_ports.iter().map(|it| (TABLE, it.ip(), true));
+    let through =
+        tunnel.peers.keys().flat_map(|it| [(TABLE, *it, false), (VXLAN_TABLE, *it, false)]);
+    let has_routes = backstops.chain(through).all(|it| routes.contains(&it));
+    let is_up = netlink::find(&handle, LINK)
+        .await
+        .is_some_and(|it| it.header.flags.contains(LinkFlags::Up));
+    let parts = [("routing rules", has_rules), ("routes", has_routes), ("link", is_up)];
+    Ok(parts.into_iter().filter(|(_, is_there)| !is_there).map(|(name, _)| name).collect())
+}
+
+/// Calls `disturbed` whenever one of those parts may have gone.
+pub async fn watch(disturbed: impl Fn()) -> Result<()> {
+    use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Route, Ipv6Rule, Link};
+    use RouteNetlinkMessage::{DelAddress, DelLink, DelRoute, DelRule, NewLink};
+
+    let groups = [Link, Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Route, Ipv6Rule];
+    let (connection, _handle, mut messages) = rtnetlink::new_multicast_connection(&groups)?;
+    tokio::spawn(connection);
+    while let Some((message, _)) = messages.next().await {
+        let matters = match message.payload {
+            NetlinkPayload::InnerMessage(DelRule(rule)) => is_ours(&rule),
+            NetlinkPayload::InnerMessage(DelRoute(route)) => table_of(&route).is_some(),
+            // IPv4 routes go with their link or their source, and the kernel does not announce that.
+            NetlinkPayload::InnerMessage(NewLink(link) | DelLink(link)) => {
+                link.attributes.contains(&LinkAttribute::IfName(LINK.into()))
+            }
+            NetlinkPayload::InnerMessage(DelAddress(address)) => {
+                address.attributes.contains(&AddressAttribute::Label(LINK.into()))
+            }
+            NetlinkPayload::Overrun(_) => true,
+            _ => false,
+        };
+        if matters {
+            disturbed();
+        }
+    }
+    Ok(())
+}
+
+fn is_ours(rule: &RuleMessage) -> bool {
+    let has = |it| rule.attributes.contains(&it);
+    has(RuleAttribute::Priority(EXEMPT)) && has(RuleAttribute::Goto(CARRY_ON))
+        || has(RuleAttribute::Priority(DIVERT))
+            && [TABLE, VXLAN_TABLE].into_iter().any(|it| has(RuleAttribute::Table(it)))
+        || has(RuleAttribute::Priority(CARRY_ON)) && rule.header.action == RuleAction::Nop
+}
+
+/// The kernel lists a rule with more than it was given.
+fn is_same(own: &RuleMessage, listed: &RuleMessage) -> bool {
+    (own.header.family, own.header.dst_len) == (listed.header.family, listed.header.dst_len)
+        && own.attributes.iter().all(|it| listed.attributes.contains(it))
+}
+
+async fn own_rules(handle: &Handle) -> Vec<RuleMessage> {
     let mut present = Vec::new();
     for version in [IpVersion::V4, IpVersion::V6] {
         // A kernel may lack a family, or rules altogether.
@@ -152,19 +241,13 @@ async fn set_rules(handle: &Handle, wanted: &[RuleMessage]) -> Result<()> {
             handle.rule().get(version).execute().try_collect::<Vec<_>>().await.unwrap_or_default(),
         );
     }
-    let is_ours = |rule: &RuleMessage| {
-        let has = |it| rule.attributes.contains(&it);
-        has(RuleAttribute::Priority(EXEMPT)) && has(RuleAttribute::Goto(CARRY_ON))
-            || has(RuleAttribute::Priority(DIVERT))
-                && [TABLE, VXLAN_TABLE].into_iter().any(|it| has(RuleAttribute::Table(it)))
-            || has(RuleAttribute::Priority(CARRY_ON)) && rule.header.action == RuleAction::Nop
-    };
     present.retain(is_ours);
-    // The kernel lists a rule with more than it was given.
-    let is_same = |own: &RuleMessage, listed: &RuleMessage| {
-        (own.header.family, own.header.dst_len) == (listed.header.family, listed.header.dst_len)
-            && own.attributes.iter().all(|it| listed.attributes.contains(it))
-    };
+    present
+}
+
+/// It adds before it removes, so that there is no gap.
+async fn set_rules(handle: &Handle, wanted: &[RuleMessage]) -> Result<()> {
+    let present = own_rules(handle).await;
     for rule in wanted.iter().filter(|own| !present.iter().any(|it| is_same(own, it))) {
         let mut request = handle.rule().add().replace();
         *request.message_mut() = rule.clone();
@@ -179,24 +262,29 @@ async fn set_rules(handle: &Handle, wanted: &[RuleMessage]) -> Result<()> {
     Ok(())
 }
 
-async fn remove_routes(handle: &Handle, is_gone: impl Fn(&IpAddr) -> bool) -> Result<()> {
-    let host = |route: &RouteMessage| {
-        route.attributes.iter().find_map(|it| match it {
-            RouteAttribute::Destination(RouteAddress::Inet(ip)) => Some(IpAddr::from(*ip)),
-            RouteAttribute::Destination(RouteAddress::Inet6(ip)) => Some(IpAddr::from(*ip)),
-            _ => None,
-        })
-    };
+/// Nothing unless it is one of the tunnel's.
+fn table_of(route: &RouteMessage) -> Option<u32> {
+    [TABLE, VXLAN_TABLE]
+        .into_iter()
+        .find(|it| route.attributes.contains(&RouteAttribute::Table(*it)))
+}
+
+fn destination(route: &RouteMessage) -> Option<IpAddr> {
+    route.attributes.iter().find_map(|it| match it {
+        RouteAttribute::Destination(RouteAddress::Inet(ip)) => Some(IpAddr::from(*ip)),
+        RouteAttribute::Destination(RouteAddress::Inet6(ip)) => Some(IpAddr::from(*ip)),
+        _ => None,
+    })
+}
+
+async fn own_routes(handle: &Handle) -> Result<Vec<RouteMessage>> {
     let routes = handle.route().get(RouteMessageBuilder::<IpAddr>::new().build()).execute();
-    let is_ours = |it: &RouteMessage| {
-        std::future::ready(
-            [TABLE, VXLAN_TABLE]
-                .into_iter()
-                .any(|table| it.attributes.contains(&RouteAttribute::Table(table))),
-        )
-    };
-    for route in routes.try_filter(is_ours).try_collect::<Vec<_>>().await? {
-        if host(&route).as_ref().is_some_and(&is_gone) {
+    Ok(routes.try_filter(|it| std::future::ready(table_of(it).is_some())).try_collect().await?)
+}
+
+async fn remove_routes(handle: &Handle, is_gone: impl Fn(&IpAddr) -> bool) -> Result<()> {
+    for route in own_routes(handle).await? {
+        if destination(&route).as_ref().is_some_and(&is_gone) {
             handle.route().del(route).execute().await?;
         }
     }

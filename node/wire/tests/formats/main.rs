@@ -89,7 +89,7 @@ fn roots() -> Vec<Root> {
         ReadAccessLog ReadSignals
         SeekLog OpenOneOff ReadUsage KeepSession MeasureVolumes OpenVolumes ReadMoveProgress Greet IdentifyEngine
         FindImage HoldImage FindImageBlob ReadImageBlob VerifyImageBlob InspectMany
-        ChangeOffer ForwardGossip
+        ChangeOffer ForwardGossip PrepareTunnel ProbeTunnel
     });
     roots
 }

@@ -1,0 +1,153 @@
+//! Whether a mesh encrypts the traffic between its hosts, what keeps it from that, and who may join it.
+
+use crate::{
+    catalog::Catalog,
+    codec::Feature,
+    ids::ServiceName,
+    model::{Node, Profile, Protocol, WIREGUARD_PORT},
+    text,
+};
+
+/// What a node needs to have a tunnel. It completes "encryption needs …".
+pub const TUNNEL_NEEDS: &str =
+    "root, a host with no other node, and no container engine that `meshnode doctor` finds unfit";
+/// The way out for a mesh that has a node which cannot encrypt.
+pub const TURN_OFF: &str = "if the network between the hosts is trusted, run `meshnode settings set \
+                            encrypt-traffic false` on a member";
+
+/// Why the traffic between a mesh's hosts is in the clear.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Unencrypted {
+    TurnedOff,
+    OldFormat,
+    /// By name.
+    UnableNodes(Vec<String>),
+    MixedFamilies,
+    PortPublished(ServiceName),
+    LostNodes(Vec<String>),
+    /// Nothing is in the way, but the tunnel has not yet passed its trial.
+    Untested,
+}
+
+impl Unencrypted {
+    pub fn message(&self) -> String {
+        let reason = match self {
+            Self::TurnedOff => "an admin turned encryption off".into(),
+            Self::OldFormat => "the mesh still uses the format of an earlier release".into(),
+            Self::UnableNodes(names) => format!("{} cannot encrypt", text::list(names)),
+            Self::MixedFamilies => "some nodes advertise IPv4 addresses, and others IPv6".into(),
+            Self::PortPublished(service) => {
+                format!("{service} publishes UDP port {WIREGUARD_PORT}, which the tunnel needs")
+            }
+            Self::LostNodes(names) => {
+                format!("the tunnel cannot be tested on lost nodes ({})", text::list(names))
+            }
+            Self::Untested => "the tunnel has not yet worked between every pair of nodes".into(),
+        };
+        format!("traffic between hosts is not encrypted, because {reason}")
+    }
+
+    pub fn remedy(&self) -> String {
+        let open = format!("open UDP port {WIREGUARD_PORT} between the hosts");
+        let step = match self {
+            Self::TurnedOff => {
+                return format!("{open}, and run `meshnode settings set encrypt-traffic true`");
+            }
+            Self::OldFormat => format!(
+                "upgrade every node, {open}, and run `meshnode settings set format {}`",
+                Feature::DefaultEncryption.level()
+            ),
+            Self::UnableNodes(_) => format!("give every node {TUNNEL_NEEDS}"),
+            Self::MixedFamilies => "give every node an --advertise address of one family".into(),
+            Self::PortPublished(_) => "publish another port".into(),
+            Self::LostNodes(_) => "start them, or remove them with `meshnode node rm`".into(),
+            Self::Untested => format!("{open}, and see `meshnode doctor` for the pairs that fail"),
+        };
+        format!("{step}; encryption then starts by itself")
+    }
+}
+
+impl Catalog {
+    pub fn spans_hosts(&self) -> bool {
+        let mut profiles = self.nodes.values().map(|it| &it.profile);
+        profiles.next().is_some_and(|first| profiles.any(|it| !first.shares_host_with(it)))
+    }
+
+    /// Nothing if the mesh encrypts, or if its traffic never leaves one host.
+    pub fn why_unencrypted(&self) -> Option<Unencrypted> {
+        (!self.encrypts_traffic() && self.spans_hosts())
+            .then(|| self.obstacle_to_encryption().unwrap_or(Unencrypted::Untested))
+    }
+
+    /// Whether encryption is to be turned on as soon as the tunnel passes its trial.
+    pub fn is_ready_for_encryption(&self) -> bool {
+        !*self.settings.encrypt_traffic && self.obstacle_to_encryption().is_none()
+    }
+
+    fn obstacle_to_encryption(&self) -> Option<Unencrypted> {
+        if *self.settings.encryption_declined {
+            return Some(Unencrypted::TurnedOff);
+        }
+        if !self.has(Feature::DefaultEncryption) {
+            return Some(Unencrypted::OldFormat);
+        }
+        if let Some(service) = self.publisher_of_wireguard_port() {
+            return Some(Unencrypted::PortPublished(service.clone()));
+        }
+        if !self.spans_hosts() {
+            return None;
+        }
+        let names = |is_one: fn(&Node) -> bool| {
+            let nodes = self.nodes.values().filter(|it| is_one(it));
+            let mut names = Vec::from_iter(nodes.map(|it| it.name().to_owned()));
+            names.sort();
+            (!names.is_empty()).then_some(names)
+        };
+        let is_mixed = names(|it| it.profile.address.is_ipv4())
+            .and(names(|it| it.profile.address.is_ipv6()))
+            .is_some();
+        names(|it| it.profile.underlay.is_none())
+            .map(Unencrypted::UnableNodes)
+            .or(is_mixed.then_some(Unencrypted::MixedFamilies))
+            .or_else(|| names(Node::is_lost).map(Unencrypted::LostNodes))
+    }
+
+    pub(crate) fn publisher_of_wireguard_port(&self) -> Option<&ServiceName> {
+        let publisher = self.services_by_name().find(|service| {
+            let mut ports = service.templates_in_use().flat_map(|it| it.ports());
+            ports.any(|it| (it.published, it.protocol) == (Some(WIREGUARD_PORT), Protocol::Udp))
+        });
+        publisher.map(|it| &it.name)
+    }
+
+    /// Refuses a new node that could exchange no traffic with the other hosts. Tasks would be placed on
+    /// it all the same, and nothing could reach them.
+    pub fn check_newcomer_can_encrypt(&self, newcomer: &Profile) -> Result<(), String> {
+        let members = self.nodes.values().map(|it| &it.profile);
+        let elsewhere = Vec::from_iter(members.filter(|it| !it.shares_host_with(newcomer)));
+        if !self.encrypts_traffic()
+            || !self.has(Feature::DefaultEncryption)
+            || self.nodes.contains_key(&newcomer.id())
+            || elsewhere.is_empty()
+            || elsewhere.iter().any(|it| it.has_tunnel_to(newcomer))
+        {
+            return Ok(());
+        }
+        let (fault, remedy) = if newcomer.underlay.is_none() {
+            ("this node cannot encrypt".into(), format!("Give this node {TUNNEL_NEEDS}"))
+        } else if elsewhere.iter().all(|it| it.underlay.is_none()) {
+            let names = text::list(elsewhere.iter().map(|it| &it.name));
+            (format!("{names} cannot encrypt"), format!("Give every node {TUNNEL_NEEDS}"))
+        } else {
+            let family = if newcomer.address.is_ipv4() { "IPv6" } else { "IPv4" };
+            (
+                format!("its tunnels use {family}"),
+                format!("Give this node an {family} address with --advertise"),
+            )
+        };
+        Err(format!(
+            "the mesh encrypts the traffic between its hosts, and {fault}. {remedy}; or, {TURN_OFF}, \
+             and join again"
+        ))
+    }
+}

@@ -1,0 +1,192 @@
+//! Writing nftables rules in the JSON that `nft` takes, applying them, and noticing when they change.
+
+use std::{process::Stdio, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use rtnetlink::sys::{AsyncSocket, AsyncSocketExt, TokioSocket, protocols::NETLINK_NETFILTER};
+use serde::Serialize;
+use serde_json::{Value, json};
+use tokio::{io::AsyncWriteExt, process::Command};
+
+/// From the kernel's nfnetlink.h.
+const NFNLGRP_NFTABLES: u32 = 7;
+
+#[derive(PartialEq)]
+pub struct Table {
+    family: &'static str,
+    name: String,
+    pub commands: Vec<Value>,
+}
+
+impl Table {
+    pub fn new(family: &'static str, name: &str) -> Self {
+        let commands = vec![json!({"add": {"table": {"family": family, "name": name}}})];
+        Self { family, name: name.into(), commands }
+    }
+
+    /// `hook` is its type, where it hooks in, and its priority.
+    pub fn chain(
+        &mut self,
+        name: &str,
+        hook: Option<(&str, &str, i32)>,
+        rules: impl IntoIterator<Item = Vec<Value>>,
+    ) {
+        let mut chain = json!({"family": self.family, "table": self.name, "name": name});
+        if let Some((kind, hook, priority)) = hook {
+            [chain["type"], chain["hook"], chain["prio"]] =
+                [json!(kind), json!(hook), json!(priority)];
+        }
+        self.commands.push(json!({"add": {"chain": chain}}));
+        self.add_rules(name, rules);
+    }
+
+    /// Replaces the rules of a chain that exists.
+    pub fn refill(
+        family: &'static str,
+        table: &str,
+        chain: &str,
+        rules: Vec<Vec<Value>>,
+    ) -> Vec<Value> {
+        let flush = json!({"flush": {"chain": {"family": family, "table": table, "name": chain}}});
+        let mut table = Self { family, name: table.into(), commands: vec![flush] };
+        table.add_rules(chain, rules);
+        table.commands
+    }
+
+    fn add_rules(&mut self, name: &str, rules: impl IntoIterator<Item = Vec<Value>>) {
+        let rule = |rule| json!({"add": {"rule": {"family": self.family, "table": self.name, "chain": name, "expr": rule}}});
+        self.commands.extend(rules.into_iter().map(rule));
+    }
+
+    /// What puts this table in the place of any other of its name.
+    pub fn script(&self) -> String {
+        script([&delete(self.family, &self.name)[..], &self.commands[..]].concat())
+    }
+
+    pub async fn replace(&self) -> Result<()> {
+        run(self.script()).await
+    }
+
+    /// Whether the kernel has it, awake and with as many rules. `nft` lists them in words of its own.
+    pub async fn is_in_kernel(&self) -> bool {
+        let Some(listed) = list(self.family, &self.name).await else { return false };
+        let wanted = self.commands.iter().filter(|it| it["add"]["rule"].is_object());
+        listed.iter().filter(|it| it["rule"].is_object()).count() == wanted.count()
+            && listed.iter().all(|it| it["table"]["flags"].is_null())
+    }
+}
+
+pub fn field(protocol: &str, name: &str) -> Value {
+    json!({"payload": {"protocol": protocol, "field": name}})
+}
+
+pub fn meta(key: &str) -> Value {
+    json!({"meta": {"key": key}})
+}
+
+pub fn is(left: Value, right: impl Serialize) -> Value {
+    json!({"match": {"op": "==", "left": left, "right": right}})
+}
+
+pub fn is_not(left: Value, right: impl Serialize) -> Value {
+    json!({"match": {"op": "!=", "left": left, "right": right}})
+}
+
+pub fn has(key: &str, flags: &[&str]) -> Value {
+    json!({"match": {"op": "in", "left": {"ct": {"key": key}}, "right": flags}})
+}
+
+pub fn any_of(items: impl Serialize) -> Value {
+    json!({"set": items})
+}
+
+pub fn then(verdict: &str) -> Value {
+    json!({verdict: null})
+}
+
+pub fn jump(chain: &str) -> Value {
+    json!({"jump": {"target": chain}})
+}
+
+/// Whether the packet's `saddr` or `daddr` is one of this host's.
+pub fn is_local(address: &str) -> Value {
+    is(json!({"fib": {"result": "type", "flags": [address]}}), "local")
+}
+
+/// Adding first, as deleting what is not there fails.
+pub fn delete(family: &str, name: &str) -> [Value; 2] {
+    ["add", "delete"].map(|verb| json!({verb: {"table": {"family": family, "name": name}}}))
+}
+
+/// It changes nothing on a host that lacks the table, or `nft` altogether.
+pub async fn remove(family: &str, name: &str) -> Result<()> {
+    match list(family, name).await {
+        Some(_) => apply(delete(family, name).into()).await,
+        None => Ok(()),
+    }
+}
+
+async fn list(family: &str, name: &str) -> Option<Vec<Value>> {
+    let mut nft = Command::new("nft");
+    let listed = nft.args(["--json", "list", "table", family, name]).output().await.ok()?;
+    let mut listed: Value =
+        serde_json::from_slice(&listed.stdout).ok().filter(|_| listed.status.success())?;
+    serde_json::from_value(listed.get_mut("nftables")?.take()).ok()
+}
+
+fn script(commands: Vec<Value>) -> String {
+    json!({"nftables": commands}).to_string()
+}
+
+/// In one transaction, so that no packet meets half of it.
+pub async fn apply(commands: Vec<Value>) -> Result<()> {
+    run(script(commands)).await
+}
+
+async fn run(script: String) -> Result<()> {
+    let mut nft = Command::new("nft");
+    nft.args(["--json", "--file", "-"]).stdin(Stdio::piped()).stdout(Stdio::null());
+    let mut nft =
+        nft.stderr(Stdio::piped()).spawn().context("cannot run nft; is nftables installed?")?;
+    let mut input = nft.stdin.take().context("nft has no input")?;
+    // If it stops reading, its status and its words say why.
+    let feed = async move { input.write_all(script.as_bytes()).await };
+    let finished = tokio::join!(feed, nft.wait_with_output()).1?;
+    ensure!(finished.status.success(), "nft: {}", String::from_utf8_lossy(&finished.stderr).trim());
+    Ok(())
+}
+
+/// Hears of changes to one table, this daemon's own included.
+pub struct Watcher {
+    /// Absent on a kernel without nftables.
+    socket: Option<TokioSocket>,
+    /// As the kernel writes it.
+    name: Vec<u8>,
+}
+
+impl Watcher {
+    pub fn new(table: &str) -> Self {
+        let subscribe = || {
+            let mut socket = TokioSocket::new(NETLINK_NETFILTER)?;
+            socket.socket_mut().bind_auto()?;
+            socket.socket_mut().add_membership(NFNLGRP_NFTABLES)?;
+            std::io::Result::Ok(socket)
+        };
+        Self { socket: subscribe().ok(), name: format!("{table}\0").into_bytes() }
+    }
+
+    /// Every notice of a change names its table, so none needs to be parsed.
+    pub async fn changed(&self) {
+        let Some(socket) = &self.socket else { return std::future::pending().await };
+        loop {
+            match socket.recv_from_full().await {
+                Ok((notices, _)) if notices.windows(self.name.len()).any(|it| it == self.name) => {
+                    return;
+                }
+                Ok(_) => {}
+                // Notices were lost. The pause keeps an error that lasts from taking a processor.
+                Err(_) => return tokio::time::sleep(Duration::from_millis(20)).await,
+            }
+        }
+    }
+}

@@ -85,7 +85,8 @@ fn a_volume_that_turns_up_under_another_name_is_not_started_empty_elsewhere() {
     mesh.kill_host(2);
     mesh.dir.shell("mkdir n3; mv n2/volumes n3");
     mesh.grow("");
-    mesh.run("node rm --force n2").ok();
+    mesh.run("node rm --force n2").ok().says("the copy on n3");
+    mesh.run("volume use app_data n3 --accept-data-loss").ok();
     until_db_runs(&mesh);
     assert_eq!((&mesh.alive()[0].node[..], mesh.marks("empty", "v1").len()), ("n3", 1));
 }

@@ -37,18 +37,19 @@ fn a_stack_moves_over_with_its_volume_and_its_secret() {
         let starts = mesh.docker(host, &format!("exec {container} cat /data/starts"));
         (starts.stdout == "hunter2\n").then_some((host, container))
     });
-    mesh.docker(1 - host, "volume create shop_data").ok();
+    let stale = format!("run --rm --network none -v shop_data:/data {BUSYBOX} touch /data/starts");
+    mesh.docker(1 - host, &stale).ok();
 
     let secret = mesh.docker(host, &format!("exec {container} cat /run/secrets/key")).ok().stdout;
     mesh.dir.write("copied", secret);
     mesh.run("secret set key copied").ok();
     mesh.run("deploy -p shop stack.yaml --dry-run")
-        .ok()
-        .says("n0, n1 each have a volume shop_data");
+        .exits(6)
+        .says("several nodes have a volume shop_data");
     write_file(&[&format!("node.hostname == n{host}")]);
     mesh.docker(0, "stack rm shop").ok();
     until("Swarm has stopped it", || mesh.containers(host).is_empty());
-    assert!(!mesh.run("deploy -p shop stack.yaml").ok().stderr.contains("each have"));
+    mesh.run("deploy -p shop stack.yaml").ok();
     until("it has started on the old data", || {
         mesh.exec("db", "cat /data/starts").stdout == "hunter2\nhunter2\n"
     });

@@ -59,7 +59,7 @@ impl World {
         for node in catalog.nodes.values() {
             let action = match catalog.successor_of(node) {
                 // Its data may be gone.
-                Some(_) if node.is_fenced() && round.is_multiple_of(4) => "force-remove",
+                Some(_) if node.is_fenced() && round.is_multiple_of(4) => "discard",
                 Some(_) if node.removal.is_none() => "remove",
                 None if node.draining && node.removal.is_none() => "activate",
                 _ => continue,

@@ -114,7 +114,7 @@ impl World {
         if !is_plain {
             self.complicate(&mut spec);
         }
-        self.command("POST deploy", json!({"services": [spec]}));
+        self.command("POST deploy", json!({"services": [spec], "create_volumes": true}));
     }
 
     fn complicate(&mut self, ServiceSpec { name, settings, needs, .. }: &mut ServiceSpec) {

@@ -165,6 +165,9 @@ Why {
         /// What is wrong with its routes and their certificates.
         #[serde(default)]
         ingress: Vec<String>,
+        /// What ties its tasks to their nodes that its file does not show, and what to do about lost data.
+        #[serde(default)]
+        data: Vec<String>,
         waiting_for: Option<String>,
         decisions: Vec<DecisionView>,
         /// Over `decisions`.
@@ -245,6 +248,9 @@ Why {
         /// If one service fails, all go back.
         #[serde(default)]
         atomic: bool,
+        /// Make a volume that no node is known to have, even if some node did not answer.
+        #[serde(default)]
+        create_volumes: bool,
         /// Have a dry run show environment values, but for those that look like secrets.
         #[serde(default)]
         show_env: bool,
@@ -323,6 +329,9 @@ Why {
         unused_copies: Vec<String>,
         used_by: Vec<String>,
         moving_to: Option<String>,
+        /// The node with the copy that counts is lost, or has been removed.
+        #[serde(default)]
+        lost: bool,
     }
     MoveView {
         id: Index,
@@ -337,6 +346,15 @@ Why {
         bytes_sent: Option<u64>,
         waiting_for: Option<String>,
         error: Option<String>,
+    }
+    UseVolume {
+        node: String,
+        /// Start without any data.
+        #[serde(default)]
+        empty: bool,
+        /// Needed where it takes the place of a copy that has been in use.
+        #[serde(default)]
+        accept_data_loss: bool,
     }
     MoveVolume {
         node: String,

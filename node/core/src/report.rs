@@ -1,10 +1,14 @@
 //! What agents tell supervisors. Reports never pass through the catalog.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    codec::Since,
     ids::{Index, NodeId, ServiceId, TaskId},
     model::{Ending, Exit, Failure, Node, Task, TaskState},
     signals::Signals,
@@ -37,6 +41,8 @@ pub struct TaskReport {
     pub exit: Option<Exit>,
     /// While it is being prepared or started. Completes "the task is …".
     pub progress: Option<String>,
+    /// The paths at which its container has a volume that only the image declares, once that is known.
+    pub image_volumes: Since<3, Option<BTreeSet<String>>>,
 }
 
 impl TaskReport {
@@ -52,6 +58,7 @@ impl TaskReport {
             last_failure: None,
             exit: None,
             progress: Some(why.into()),
+            image_volumes: Since(None),
         }
     }
 

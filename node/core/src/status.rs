@@ -413,7 +413,9 @@ impl<'a> Sources<'a> {
         });
         let is_dead_end = |it: &&Waiting| match it {
             Waiting::RoomToMove { .. } => !is_freeing_room,
-            Waiting::FailedMove { .. } | Waiting::JudgedSlot { .. } => true,
+            Waiting::FailedMove { .. } | Waiting::JudgedSlot { .. } | Waiting::LostData { .. } => {
+                true
+            }
             _ => false,
         };
         let primaries = self.service.tasks.values().filter(|it| {
@@ -443,7 +445,12 @@ impl<'a> Sources<'a> {
 
     fn is_blocked(&self) -> bool {
         let stays = |task: &Task| task.reprieve == Some(Reprieve::Stay);
+        let lacks_data = |it: &Waiting| matches!(it, Waiting::LostData { .. });
         self.waiting.iter().any(Waiting::is_halt)
+            || self.service.rollout.is_active()
+                && self.at_rest
+                && !self.waiting.is_empty()
+                && self.waiting.iter().all(lacks_data)
             || self.service.rollout.is_active()
                 && self.awaited_node().is_some()
                 && self.service.tasks.values().any(stays)

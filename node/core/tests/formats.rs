@@ -6,7 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use common::*;
 use mesh_core::{
-    catalog::{Catalog, Command, Comparison, NodeCommand, Proposal, Rejection, compare_digests},
+    catalog::{
+        Catalog, Command, Comparison, NodeCommand, Proposal, Rejection, RemovalMode,
+        compare_digests,
+    },
     codec::{self, Since},
     ids::{Digest, MeshId, NodeId, RequestId, ServiceName},
     model::{LifecycleHook, Mount, MountSource, Profile, ServiceSpec, Template},
@@ -120,7 +123,9 @@ fn with_data() -> Template {
 fn a_dead_older_node_does_not_hold_down_the_level_that_taking_over_from_it_needs() {
     let (catalog, former) = with_former_self(with_data());
     let removal = |has_paths| {
-        catalog.removal_of(&catalog.nodes[&former], false, &BTreeSet::new(), has_paths).unwrap()
+        catalog
+            .removal_of(&catalog.nodes[&former], RemovalMode::Orderly, &BTreeSet::new(), has_paths)
+            .unwrap()
     };
     let preview = |command| catalog.preview(&Proposal::new(RequestId(99), NOW, command));
     let (after, _) = preview(removal(true).remove(0)).unwrap();
@@ -134,7 +139,9 @@ fn a_dead_older_node_does_not_hold_down_the_level_that_taking_over_from_it_needs
 #[test]
 fn a_singleton_is_not_handed_to_a_namesake_while_its_lease_may_hold() {
     let (catalog, former) = with_former_self(Template { singleton: true, ..with_data() });
-    let removal =
-        |force| catalog.removal_of(&catalog.nodes[&former], force, &BTreeSet::new(), true);
-    assert!(removal(false).unwrap_err().to_string().contains("lease") && removal(true).is_ok());
+    let removal = |mode| catalog.removal_of(&catalog.nodes[&former], mode, &BTreeSet::new(), true);
+    assert!(
+        removal(RemovalMode::Orderly).unwrap_err().to_string().contains("lease")
+            && removal(RemovalMode::Forced).is_ok()
+    );
 }

@@ -1,7 +1,7 @@
 //! Starting a process as its task.
 
 use std::{
-    ffi::CString,
+    ffi::{CStr, CString},
     os::unix::{ffi::OsStrExt, process::CommandExt},
     path::PathBuf,
     process::{Command, Stdio},
@@ -12,6 +12,8 @@ use mesh_wire::keeper::Program;
 use nix::{
     fcntl::{OFlag, open},
     libc,
+    mount::{MsFlags, mount},
+    sched::{CloneFlags, unshare},
     sys::{
         prctl,
         resource::{Resource, getrlimit, setrlimit},
@@ -51,6 +53,8 @@ pub fn command(program: &Program, argv: &[String], on_terminal: bool) -> Command
         let groups: Vec<_> = it.groups.iter().copied().map(Gid::from_raw).collect();
         (Uid::from_raw(it.uid), Gid::from_raw(it.gid), groups)
     });
+    let read_only = program.read_only.iter().flat_map(|it| CString::new(it.as_os_str().as_bytes()));
+    let read_only = Vec::from_iter(read_only);
     let terminal = std::io::stdin();
     let task = program.environment.get(TASK_VARIABLE).and_then(|it| it.parse().ok());
     let (open_files, mark) = (*program.open_files, task.map(mark));
@@ -62,6 +66,8 @@ pub fn command(program: &Program, argv: &[String], on_terminal: bool) -> Command
             setsid()?;
             rustix::process::ioctl_tiocsctty(&terminal)?;
         }
+        // Where mounts are not allowed, as in most containers, the files' permissions are all there is.
+        let _ = mount_read_only(&read_only);
         shed_inheritance()?;
         match open_files {
             Some(Ulimit { soft, hard }) => setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?,
@@ -81,6 +87,21 @@ pub fn command(program: &Program, argv: &[String], on_terminal: bool) -> Command
     // neither allocate nor lock. This one makes system calls on values built beforehand.
     unsafe { command.pre_exec(in_child) };
     command
+}
+
+/// In a mount namespace of its own, which still follows the host's and leaves nothing to clean up.
+fn mount_read_only(files: &[CString]) -> nix::Result<()> {
+    const NONE: Option<&CStr> = None;
+    if files.is_empty() {
+        return Ok(());
+    }
+    unshare(CloneFlags::CLONE_NEWNS)?;
+    mount(NONE, c"/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
+    for file in files.iter().map(CString::as_c_str) {
+        mount(Some(file), file, NONE, MsFlags::MS_BIND, NONE)?;
+        mount(NONE, file, NONE, MsFlags::MS_BIND | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, NONE)?;
+    }
+    Ok(())
 }
 
 fn set_soft_limit(resource: Resource, soft: u64) -> nix::Result<()> {

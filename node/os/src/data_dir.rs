@@ -111,6 +111,11 @@ impl DataDir {
         self.0.join("volumes")
     }
 
+    /// A note of each volume that has been in use on this node.
+    pub fn volume_notes(&self) -> PathBuf {
+        self.0.join("volume-notes")
+    }
+
     /// A note of each image that this node pulled or loaded, and so may remove.
     pub fn images(&self) -> PathBuf {
         self.0.join("images")

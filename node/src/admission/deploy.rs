@@ -39,7 +39,8 @@ impl Admission {
             )?;
         }
         let began = Instant::now();
-        let warnings = self.preflight(&mut request.services, request.dry_run).await?;
+        let warnings =
+            self.preflight(&mut request.services, request.dry_run, request.create_volumes).await?;
         // The wait for silent nodes is part of a write's time. That for registries and images is not.
         let deadline = deadline + began.elapsed().saturating_sub(INVENTORY_TIMEOUT);
         let has_labels = request.services.iter().any(|it| has_traefik_labels(&it.settings.labels));

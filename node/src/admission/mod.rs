@@ -2,6 +2,7 @@
 
 mod admit;
 mod contents;
+mod copies;
 mod deploy;
 mod encryption;
 mod foreign_images;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use futures::future::join_all;
 use mesh_api::{Changed, Failure, FailureKind};
 use mesh_core::{
-    catalog::{Catalog, VolumeCopy},
+    catalog::{Catalog, Command, DataCommand, RemovalMode, VolumeCopy},
     ids::NodeId,
     model::Node,
     text,
@@ -19,8 +19,8 @@ use crate::catalog::{proposal, write_deadline};
 /// What the live nodes said of some volumes.
 #[derive(Default)]
 pub(super) struct Copies {
-    found: BTreeSet<VolumeCopy>,
-    silent: Vec<NodeId>,
+    pub found: BTreeSet<VolumeCopy>,
+    pub silent: Vec<NodeId>,
 }
 
 impl Copies {
@@ -35,10 +35,15 @@ impl Copies {
 }
 
 impl Admission {
-    pub async fn remove_node(&self, name: &str, force: bool) -> Result<Changed, Failure> {
+    pub async fn remove_node(&self, name: &str, mode: RemovalMode) -> Result<Changed, Failure> {
         let deadline = write_deadline();
         let catalog = self.replica.fresh(deadline).await?;
-        let node = catalog.find_node(name)?;
+        if let Some(former) =
+            catalog.find_former_node(name).filter(|_| mode == RemovalMode::DiscardingData)
+        {
+            return self.discard_data(&catalog, former).await;
+        }
+        let (node, force) = (catalog.find_node(name)?, mode != RemovalMode::Orderly);
         let successor = catalog.successor_of(node);
         let volumes = catalog.volumes_on(node.id).map(|it| (it.name, it.in_engine)).collect();
         let look_for_paths = async {
@@ -57,13 +62,16 @@ impl Admission {
             )));
         }
         let has_paths = paths.is_some_and(|(_, it)| it.missing_paths.is_empty());
-        let commands = catalog.removal_of(node, force, &copies.found, has_paths)?;
+        let commands = catalog.removal_of(node, mode, &copies.found, has_paths)?;
         // Or a removal that is refused would have handed over the labels.
         let mut scratch = Catalog::clone(&catalog);
         for command in &commands {
             (scratch, _) = scratch.preview(&proposal(command.clone()))?;
         }
         let mut changed = Changed::default();
+        if scratch.nodes.contains_key(&node.id) && force {
+            changed.warnings = self.prepare_for_loss(&scratch, node.id, mode).await?;
+        }
         if !node.is_lost()
             && let Err(error) = self.keep_images_without(&catalog, node.id).await
         {
@@ -80,8 +88,70 @@ impl Admission {
             changed.warnings.extend(self.commit(&proposal(command), deadline).await?.warnings);
         }
         let others = copies.silent.into_iter().filter(|it| force && *it != node.id).collect();
-        changed.warnings.extend(Copies { silent: others, ..Copies::default() }.warning(&catalog));
+        let unsure = Copies { silent: others, ..Copies::default() }.warning(&catalog);
+        changed.warnings.extend(unsure.filter(|_| mode == RemovalMode::DiscardingData));
         Ok(changed)
+    }
+
+    /// For a node that has been removed already.
+    async fn discard_data(&self, catalog: &Catalog, node: NodeId) -> Result<Changed, Failure> {
+        let volumes = catalog.volumes_on(node).map(|it| (it.name, it.in_engine)).collect();
+        self.record_copies(&self.find_copies(&volumes).await, write_deadline()).await?;
+        let catalog = self.replica.fresh(write_deadline()).await?;
+        let warnings = self.prepare_for_loss(&catalog, node, RemovalMode::DiscardingData).await?;
+        self.write(|_| Ok(Command::Data(DataCommand::Discard(node)))).await?;
+        Ok(Changed { warnings, ..Changed::default() })
+    }
+
+    /// Says what becomes of each volume and slot whose data is on `node`. If that is discarded, the
+    /// copies that take its place are made ready for it.
+    async fn prepare_for_loss(
+        &self,
+        catalog: &Catalog,
+        node: NodeId,
+        mode: RemovalMode,
+    ) -> Result<Vec<String>, Failure> {
+        let (lost, discards) = (catalog.node_name(node), mode == RemovalMode::DiscardingData);
+        let (mut news, mut successors) = (Vec::new(), Vec::new());
+        for (name, volume) in catalog.volumes_homed_on(node) {
+            let others = volume.nodes().filter(|it| *it != node && catalog.nodes.contains_key(it));
+            let others = others.map(|node| VolumeCopy {
+                name: name.clone(),
+                in_engine: volume.in_engine,
+                node,
+            });
+            let others =
+                join_all(Vec::from_iter(others.map(|it| self.describe_copy(catalog, it)))).await;
+            let list = text::list(&others);
+            news.push(match (discards, others.is_empty()) {
+                (false, true) => format!("volume {name} was only on {lost}; restore it with `meshnode volume import {name} FILE`"),
+                (false, false) => format!("volume {name} was on {lost}; import it, or go back to {list} with `meshnode volume use {name} NODE`"),
+                (true, true) => format!("volume {name} starts empty, as no other node has a copy"),
+                (true, false) if self.count_distinct(catalog, &others).await > 1 => {
+                    return Err(FailureKind::Refused.because(format!(
+                        "volume {name} could go back to any of {list}; choose one first, with `meshnode volume use {name} NODE`"
+                    )));
+                }
+                (true, false) => format!("volume {name} goes back to {list}, without what was written on {lost} since"),
+            });
+            successors.extend(others.into_iter().filter(|_| discards).map(|it| it.copy));
+        }
+        for copy in successors {
+            self.accept_copy(catalog, &copy).await?;
+        }
+        let owners =
+            catalog.services_by_name().filter(|it| it.slots_with_data_on(node).next().is_some());
+        let owners = text::list(
+            owners.filter(|it| discards || catalog.waits_for_lost_data(it)).map(|it| &it.name),
+        );
+        news.extend((!owners.is_empty()).then(|| match discards {
+            true => format!("the tasks of {owners} start without the data that {lost} held"),
+            false => format!(
+                "the tasks of {owners} wait for the data that {lost} held; to start them without it, run \
+                 `meshnode node rm --force {lost} --discard-volumes`"
+            ),
+        }));
+        Ok(news)
     }
 
     /// `volumes` are names, each with whether it is the engine's.

@@ -17,6 +17,7 @@ impl Admission {
         service: ServiceId,
         slot: Option<SlotNo>,
         task: TaskId,
+        has_command: bool,
     ) -> Result<(NodeId, Index, Vec<String>), Failure> {
         let (deadline, catalog) = (write_deadline(), self.replica.catalog());
         let record = catalog
@@ -30,6 +31,9 @@ impl Admission {
                 UnfitNodes(unfit)
             ))
         })?;
+        if !has_command {
+            catalog.refuse_second_copy(record, &one_off)?;
+        }
         let node = one_off.node;
         let changed = self
             .commit(&proposal(Command::BeginOneOff { service, task, one_off }), deadline)

@@ -39,6 +39,7 @@ impl Admission {
         &self,
         specs: &mut [ServiceSpec],
         is_dry_run: bool,
+        creates_volumes: bool,
     ) -> Result<Vec<String>, Failure> {
         let (catalog, alive) = (self.replica.catalog(), self.alive.borrow().clone());
         self.drop_claimed_ids(specs);
@@ -74,8 +75,10 @@ impl Admission {
         });
         let digests: BTreeMap<_, _> = join_all(resolving).await.into_iter().collect();
         for spec in &mut *specs {
-            preflight.find_volumes(spec);
-            preflight.warnings.extend(ambiguous_volumes(&catalog, spec));
+            preflight.find_volumes(spec, creates_volumes)?;
+            let mut found = std::mem::take(&mut spec.found.volumes);
+            self.refuse_ambiguous_volumes(&catalog, spec, &mut found).await?;
+            spec.found.volumes = found;
             preflight.check_registry(spec, &digests)?;
             let mut with_image = preflight.pin_image(spec, &digests);
             let from_registry = self.check_image(&catalog, spec, asker, is_dry_run).await?;
@@ -84,6 +87,8 @@ impl Admission {
                 (container.image.pin, with_image) = (ImagePin::Digest(digest), None);
             }
             preflight.find_equipped(spec, with_image);
+            let answered = Vec::from_iter(preflight.inventories.keys().copied());
+            self.prefer_nodes_with_data(&catalog, spec, &answered).await;
         }
         preflight
             .warnings
@@ -114,7 +119,12 @@ impl Preflight<'_> {
         self.catalog.nodes.values().filter(|node| !self.inventories.contains_key(&node.id))
     }
 
-    fn find_volumes(&mut self, spec: &mut ServiceSpec) {
+    /// Unless it `creates_volumes`, a volume that may be on a silent node is not made anew elsewhere.
+    fn find_volumes(
+        &mut self,
+        spec: &mut ServiceSpec,
+        creates_volumes: bool,
+    ) -> Result<(), Failure> {
         for (node, inventory) in &self.inventories {
             let held = volume_names(self.catalog, spec, &self.catalog.nodes[node]).into_iter();
             spec.found.volumes.extend(
@@ -125,13 +135,44 @@ impl Preflight<'_> {
             !self.catalog.volumes.0.contains_key(name)
                 && spec.found.volumes.iter().all(|(it, _)| it != name)
         };
+        // A node whose engine is down answers, and cannot tell.
+        let lacks_engine = |node: &&Arc<Node>| {
+            spec.template.container().is_some() && node.profile.has_engine && !node.has_engine
+        };
+        let is_possible = |node: &&Arc<Node>| {
+            spec.template.placement.constraints.iter().all(|it| it.admits(node))
+        };
+        let unsure = self.silent_nodes().chain(self.catalog.nodes.values().filter(lacks_engine));
         let mut warnings = Vec::new();
-        for node in self.silent_nodes() {
-            let unknown =
-                text::list(volume_names(self.catalog, spec, node).into_iter().filter(is_unknown));
-            warnings.extend((!unknown.is_empty()).then(|| format!("node {} did not say whether it has {unknown}, which will start empty elsewhere", node.name())));
+        for node in unsure.filter(is_possible) {
+            let names = Vec::from_iter(
+                volume_names(self.catalog, spec, node).into_iter().filter(is_unknown),
+            );
+            // One that each node or slot has its own of holds up no other.
+            let is_single = |name: &String| {
+                let scale = spec.scale.unwrap_or(Scale::Replicas(1));
+                spec.template.local_volumes().any(|it| {
+                    it.name == *name && it.copies_wanted(scale, &spec.template.placement) == 1
+                })
+            };
+            let doubt = format!(
+                "node {} did not say whether it has volume {}",
+                node.name(),
+                text::list(&names)
+            );
+            if names.iter().any(is_single) && !creates_volumes {
+                return Err(FailureKind::Refused.because(format!(
+                    "{doubt}, so {} could start empty while its data is there. Try again once that node \
+                     and its container engine run, or if the volume is new, deploy with --create-volumes",
+                    spec.name
+                )));
+            }
+            warnings.extend(
+                (!names.is_empty()).then(|| format!("{doubt}, which will start empty elsewhere")),
+            );
         }
         self.warnings.extend(warnings);
+        Ok(())
     }
 
     /// Without the registry's word, a tag that has moved would pass for unchanged.
@@ -313,38 +354,6 @@ fn volume_names(catalog: &Catalog, spec: &ServiceSpec, node: &Node) -> BTreeSet<
         .flat_map(|it| {
             (1..=if it.is_fixed() { 1 } else { slots }).map(|slot| it.name_at(slot, node))
         })
-        .collect()
-}
-
-/// Warns of each volume that is yet to get a home, and that more of the possible nodes have than need it.
-fn ambiguous_volumes(catalog: &Catalog, spec: &ServiceSpec) -> Vec<String> {
-    let (placement, scale) = (&spec.template.placement, spec.scale.unwrap_or(Scale::Replicas(1)));
-    let copies_wanted = |name: &str| {
-        // A slot's own volume has the slot in its name.
-        let volumes = spec.template.local_volumes().filter(|it| it.name == name || !it.is_fixed());
-        volumes.map(|it| it.copies_wanted(scale, placement)).max().unwrap_or(1)
-    };
-    let mut nodes_with = BTreeMap::<_, BTreeSet<_>>::new();
-    for (name, node) in &spec.found.volumes {
-        let node = &catalog.nodes[node];
-        if catalog.volumes.0.get(name).is_none_or(|it| it.holders.is_empty())
-            && placement.constraints.iter().all(|it| it.admits(node))
-        {
-            nodes_with.entry(name).or_default().insert(node.name());
-        }
-    }
-    let warning = |(name, nodes)| {
-        format!(
-            "nodes {} each have a volume {name}, and {} keeps the one that it first gets; choose by a \
-             constraint before that, or later with `meshnode volume export --node` and `import`",
-            text::list(nodes),
-            spec.name
-        )
-    };
-    nodes_with
-        .into_iter()
-        .filter(|(name, nodes)| nodes.len() > copies_wanted(name))
-        .map(warning)
         .collect()
 }
 

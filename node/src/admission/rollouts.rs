@@ -7,6 +7,7 @@ use mesh_core::{
     catalog::{Catalog, Command, Effect, Options, Proposal, Rejection, ServiceCommand},
     codec::{self, FIRST_FORMAT, Feature},
     ids::{Digest, RequestId},
+    model::{Scale, ServiceSpec, Template},
     text,
 };
 use tokio::time::{Instant, timeout_at};
@@ -151,14 +152,28 @@ impl Admission {
     pub async fn scale(&self, counts: BTreeMap<String, u32>) -> Result<Changed, Failure> {
         let deadline = write_deadline();
         let catalog = self.restrict(self.replica.fresh(deadline).await?);
-        let (mut command, mut volumes) = (Vec::new(), BTreeSet::new());
+        let (mut command, mut specs, mut volumes) = (Vec::new(), Vec::new(), BTreeSet::new());
         for (name, count) in counts {
             let service = catalog.find_service(&name)?;
             command.push((service.id, count));
             volumes.extend(service.volumes_of_new_slots(count));
+            let template = Template::clone(service.target());
+            specs.push(ServiceSpec {
+                name: service.name.clone(),
+                scale: Some(Scale::Replicas(count)),
+                template,
+                ..ServiceSpec::default()
+            });
         }
         let copies = timeout_at(deadline, self.find_copies(&volumes)).await;
-        let copies = copies.map_err(|_| WriteError::NoQuorum(self.replica.missing_voters()))?;
+        let mut copies = copies.map_err(|_| WriteError::NoQuorum(self.replica.missing_voters()))?;
+        let (began, whole) = (Instant::now(), catalog.whole());
+        let mut found = copies.found.iter().map(|it| (it.name.clone(), it.node)).collect();
+        for spec in specs.iter().filter(|it| it.template.local_volumes().next().is_some()) {
+            self.refuse_ambiguous_volumes(whole, spec, &mut found).await?;
+        }
+        copies.found.retain(|it| found.contains(&(it.name.clone(), it.node)));
+        let deadline = deadline + began.elapsed();
         let warnings = self.record_copies(&copies, deadline).await?;
         let changed = self.commit(&proposal(Command::Scale(command)), deadline).await?;
         Ok(Changed { warnings: [warnings, changed.warnings].concat(), ..changed })

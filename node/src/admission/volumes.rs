@@ -1,12 +1,12 @@
 //! Deleting a volume or its spare copies, and finding the node for an import.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use mesh_api::{Changed, Failure, FailureKind};
 use mesh_core::{
-    catalog::{Catalog, Command, VolumeCopy},
+    catalog::{Catalog, Command, DataCommand, VolumeCopy},
     ids::NodeId,
-    model::check_volume_name,
+    model::{Node, check_volume_name},
     text,
 };
 use mesh_wire::peer::{DeleteVolume, IdentifyEngine};
@@ -29,11 +29,8 @@ impl Admission {
     pub async fn remove_spare_copies(&self, name: String) -> Result<Changed, Failure> {
         let catalog = self.replica.fresh(write_deadline()).await?;
         let (nodes, mut changed) = (catalog.spare_copies(&name)?, Changed::default());
-        if let Some(lost) = catalog
-            .volume(&name)?
-            .holders
-            .iter()
-            .find(|id| catalog.nodes.get(*id).is_some_and(|it| it.is_lost()))
+        if let Some(lost) =
+            catalog.volume(&name)?.holders.iter().find(|id| catalog.is_out_of_reach(**id))
         {
             return Err(FailureKind::Refused.because(format!("the copy of {name} that is in use is on the lost node {}, so the others may be all that is left", catalog.node_name(*lost))));
         }
@@ -61,20 +58,25 @@ impl Admission {
         if !volume.in_engine {
             return Ok(false);
         }
-        let identify = async |node| {
-            let answer = self.net.call(node, IdentifyEngine {}, ENGINE_TIMEOUT).await;
-            answer.unwrap_or_else(|error| Err(format!("{error:#}"))).map_err(|why| {
-                FailureKind::Refused
-                    .because(format!("cannot ask the engine of {}: {why}", catalog.node_name(node)))
-            })
-        };
-        let own = identify(node).await?;
-        for &holder in &volume.holders {
-            if identify(holder).await? == own {
+        let own = self.identify_engine(catalog, node).await?;
+        for &holder in volume.holders.iter().filter(|it| catalog.nodes.contains_key(*it)) {
+            if self.identify_engine(catalog, holder).await? == own {
                 return Ok(true);
             }
         }
         Ok(false)
+    }
+
+    pub(super) async fn identify_engine(
+        &self,
+        catalog: &Catalog,
+        node: NodeId,
+    ) -> Result<String, Failure> {
+        let answer = self.net.call(node, IdentifyEngine {}, ENGINE_TIMEOUT).await;
+        answer.unwrap_or_else(|error| Err(format!("{error:#}"))).map_err(|why| {
+            FailureKind::Refused
+                .because(format!("cannot ask the engine of {}: {why}", catalog.node_name(node)))
+        })
     }
 
     async fn delete_on(
@@ -89,7 +91,7 @@ impl Admission {
             let lost = catalog.node_name(*lost);
             return Err(FailureKind::Refused.because(format!("volume {name} is on the lost node {lost}; wait for it, or give it up with `node rm --force`")));
         }
-        for &node in nodes {
+        for &node in nodes.iter().filter(|it| catalog.nodes.contains_key(*it)) {
             let deleted = self
                 .net
                 .call(
@@ -122,6 +124,9 @@ impl Admission {
             catalog.volumes.0.get(name),
             node.map(|it| catalog.find_node(it)).transpose()?.map(|it| it.id),
         );
+        if let Some(home) = known.and_then(|it| it.home).filter(|it| catalog.is_out_of_reach(*it)) {
+            return self.place_import_without_home(&catalog, name, home, chosen).await;
+        }
         let node =
             match (known, chosen) {
                 (None, chosen) => chosen.unwrap_or(self.net.me),
@@ -138,9 +143,7 @@ impl Admission {
                     FailureKind::Refused.because(format!("{why}; choose one with --node"))
                 })?,
             };
-        let users = text::list(
-            catalog.tasks_using(&[name.into()].into(), node).into_iter().map(|(it, _)| &it.name),
-        );
+        let users = text::list(catalog.users_of_copy(name, node).into_iter().map(|it| &it.name));
         if !users.is_empty() {
             return Err(FailureKind::Refused.because(format!(
                 "volume {name} is in use by {users}; `meshnode suspend` stops that for the import"
@@ -159,20 +162,70 @@ impl Admission {
         let command = catalog.unrecorded(&[copy.clone()].into(), None);
         if let Some(command) = &command {
             catalog.preview(&proposal(command.clone()))?;
-            // An import replaces what is there, and nobody has named this.
-            if self
-                .measure(&catalog, node, [name.into()].into(), copy.in_engine)
-                .await?
-                .used
-                .values()
-                .any(|it| it.files > 0)
-            {
-                return Err(FailureKind::Refused.because(format!(
-                    "{} has a volume {name} that the mesh does not know; choose another name",
-                    catalog.node_name(node)
-                )));
-            }
+            self.refuse_unknown_data(&catalog, &copy).await?;
         }
         Ok((copy, command))
+    }
+
+    /// The archive becomes the volume, on another node. An older copy is replaced only on a node that
+    /// the caller has named, as it may be all that is left.
+    async fn place_import_without_home(
+        &self,
+        catalog: &Catalog,
+        name: &str,
+        home: NodeId,
+        chosen: Option<NodeId>,
+    ) -> Result<(VolumeCopy, Option<Command>), Failure> {
+        let (volume, users) =
+            (catalog.volume(name)?, catalog.volume_users().remove(name).unwrap_or_default());
+        let has_copy = |node: NodeId| volume.nodes().any(|it| it == node);
+        let suits = |node: &&Arc<Node>| {
+            let mut constraints = users.iter().flat_map(|it| &it.target().placement.constraints);
+            node.is_available()
+                && (node.has_engine || !volume.in_engine)
+                && constraints.all(|it| it.admits(node))
+        };
+        // Beside the other volumes of its services, if one of those has been restored already.
+        let companions = users.iter().flat_map(|it| it.target().local_volumes());
+        let homes =
+            BTreeSet::from_iter(companions.filter_map(|it| catalog.volumes.0.get(&it.name)?.home));
+        let best = catalog
+            .nodes
+            .values()
+            .filter(suits)
+            .min_by_key(|it| (!homes.contains(&it.id), has_copy(it.id), it.id != self.net.me));
+        let node = chosen.or(best.map(|it| it.id).filter(|it| !has_copy(*it))).ok_or_else(|| {
+            FailureKind::Refused.because(format!(
+                "volume {name} is on lost node {}, and no other node can take it without an older copy \
+                 being replaced; choose one with --node",
+                catalog.node_name(home)
+            ))
+        })?;
+        let copy = VolumeCopy { name: name.into(), in_engine: volume.in_engine, node };
+        let command =
+            Command::Data(DataCommand::UseCopy { copy: copy.clone(), replacing: Some(home) });
+        catalog.preview(&proposal(command.clone()))?;
+        if !has_copy(node) {
+            self.refuse_unknown_data(catalog, &copy).await?;
+        }
+        Ok((copy, Some(command)))
+    }
+
+    /// An import replaces what is there, and nobody has named this.
+    async fn refuse_unknown_data(
+        &self,
+        catalog: &Catalog,
+        copy: &VolumeCopy,
+    ) -> Result<(), Failure> {
+        let measures =
+            self.measure(catalog, copy.node, [copy.name.clone()].into(), copy.in_engine).await?;
+        if measures.used.values().all(|it| it.files == 0) {
+            return Ok(());
+        }
+        Err(FailureKind::Refused.because(format!(
+            "{} has a volume {} that the mesh does not know; choose another name or another node",
+            catalog.node_name(copy.node),
+            copy.name
+        )))
     }
 }

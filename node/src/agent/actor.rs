@@ -16,7 +16,7 @@ use mesh_core::{
 };
 use mesh_keeper::client::Connection;
 use mesh_os::{clock, this_program};
-use mesh_wire::keeper::{DesiredState, Workload};
+use mesh_wire::keeper::DesiredState;
 use tokio::sync::watch;
 
 use super::{
@@ -25,6 +25,7 @@ use super::{
     gauges::Subject,
     prepare::Host,
     reporter::Reporter,
+    side_commands::SideCommands,
 };
 
 /// How soon after a change the directories of forgotten tasks are deleted.
@@ -76,7 +77,8 @@ impl AgentActor {
 
     pub fn adopt(&mut self, found_task: FoundTask, context: &mut Context<Self>) {
         let FoundTask { runner, process, desired, keeper } = found_task;
-        let input = DriverInput::new(&runner, desired);
+        let mut input = DriverInput::new(&runner, desired);
+        input.side_commands = Arc::new(SideCommands::inherited());
         self.spawn_driver(input, Some(keeper), context);
         let task = runner.assignment.task;
         self.agent.adopt(runner, process, clock::monotonic());
@@ -203,7 +205,8 @@ messages! {
     Resolved(TaskId, Option<FoundTask>) -> ();
     /// This node has been removed from its mesh.
     DismissAll -> ();
-    WorkloadOf(TaskId) -> Option<Workload>;
+    /// Of a task that has a process.
+    InputOf(TaskId) -> Option<DriverInput>;
     /// The tasks whose containers are to stay.
     ManagedTasks -> Vec<TaskId>;
     ReportOn(ServiceId) -> Option<Report>;
@@ -299,12 +302,12 @@ impl Handler<DismissAll> for AgentActor {
     }
 }
 
-impl Handler<WorkloadOf> for AgentActor {
-    type Result = Option<Workload>;
+impl Handler<InputOf> for AgentActor {
+    type Result = Option<DriverInput>;
 
-    fn handle(&mut self, WorkloadOf(task): WorkloadOf, _: &mut Context<Self>) -> Option<Workload> {
+    fn handle(&mut self, InputOf(task): InputOf, _: &mut Context<Self>) -> Option<DriverInput> {
         self.agent.runner(task)?.report().pid?;
-        self.drivers.get(&task)?.borrow().workload().cloned()
+        Some(self.drivers.get(&task)?.borrow().clone())
     }
 }
 

@@ -14,7 +14,7 @@ use mesh_keeper::{
     engine::{self, containers},
 };
 use mesh_os::data_dir::DataDir;
-use mesh_wire::keeper::DesiredState;
+use mesh_wire::keeper::{DesiredState, Workload};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{one_off, prepare::Host};
@@ -90,6 +90,13 @@ async fn find(host: &Host, task: TaskId, process: Option<KeeperProcess>) -> Opti
             Ok((mut desired, process)) => {
                 if let Ok(mut runner) = codec::decode(&std::mem::take(&mut desired.memo)) {
                     share_template(host, &mut runner);
+                    let workload = desired.launch.as_ref().map(|it| &it.workload);
+                    if let (Process::Exited { .. }, Some(Workload::Process(_))) =
+                        (&process, workload)
+                    {
+                        // It ended with no daemon there to end the commands beside it.
+                        host.executor.kill_leftovers(task).await;
+                    }
                     return Some(FoundTask { runner, process, desired, keeper });
                 }
             }

@@ -16,7 +16,7 @@ use mesh_keeper::{
     engine,
     engine::{Engine, containers},
 };
-use mesh_wire::keeper::{DesiredState, KeeperMessage, Workload};
+use mesh_wire::keeper::{DesiredState, EngineAddress, KeeperMessage, Workload};
 use tokio::{
     sync::watch,
     task::spawn_blocking,
@@ -28,6 +28,7 @@ use super::{
     executor::PortLock,
     prepare,
     prepare::{Host, Prepared},
+    side_commands::SideCommands,
 };
 use crate::traffic::drain;
 
@@ -50,6 +51,7 @@ pub struct DriverInput {
     pub gate: (u32, bool),
     /// Of its current run.
     pub pid: Option<u32>,
+    pub side_commands: Arc<SideCommands>,
     locks: Arc<[PortLock]>,
 }
 
@@ -65,6 +67,7 @@ impl DriverInput {
             probes: 0,
             gate: (0, false),
             pid: None,
+            side_commands: Arc::default(),
             locks: Arc::default(),
         }
     }
@@ -97,6 +100,11 @@ impl Driver {
         // A check or a probe. Either may take long, and the task may be stopped meanwhile.
         let mut check_or_probe: Option<LocalBoxFuture<Observation>> = None;
         let mut routing: Option<LocalBoxFuture<Observation>> = None;
+        let mut inspection: Option<LocalBoxFuture<Observation>> = None;
+        if let Some(Workload::Container { engine, id }) = done.workload() {
+            inspection =
+                Some(Box::pin(image_volumes(engine.clone(), id.clone(), done.assignment.clone())));
+        }
         let (progress, mut progress_updates) = watch::channel(String::new());
         while !done.desired.release {
             tokio::select! {
@@ -129,10 +137,11 @@ impl Driver {
                     self.observe(Observation::Progress(progress)).await;
                 }
                 observation = finish(&mut check_or_probe) => self.observe(observation).await,
+                observation = finish(&mut inspection) => self.observe(observation).await,
                 observation = finish(&mut routing) => self.observe(observation).await,
             }
         }
-        drop((check_or_probe, routing));
+        drop((check_or_probe, routing, inspection));
         self.host.router.offers.set(self.task, None);
         if let Some(keeper) = self.keeper {
             keeper.closed().await;
@@ -164,7 +173,7 @@ impl Driver {
             *exit = Exit::OutOfMemory;
         }
         // Probes are the daemon's children, so the keeper cannot end what they left.
-        if done.probes > 0 {
+        if done.side_commands.close(done.desired.run).await || done.probes > 0 {
             self.host.executor.kill_leftovers(self.task).await;
         }
     }
@@ -174,10 +183,18 @@ impl Driver {
         assignment: Assignment,
         progress: watch::Sender<String>,
     ) -> LocalBoxFuture<'static, Observation> {
-        let (preparing, input) =
-            (self.host.clone().prepare(assignment, false, progress), self.input.clone());
+        let preparing = self.host.clone().prepare(assignment.clone(), false, progress);
+        let (input, agent) = (self.input.clone(), self.agent.clone());
         Box::pin(async move {
             let prepared = preparing.await.and_then(Prepared::within_bounds);
+            // Before it can start, so that no report has it running and lacks these.
+            if let Ok(Workload::Container { engine, id }) =
+                prepared.as_ref().map(|it| it.launch.workload.clone())
+            {
+                let task = assignment.task;
+                let _ =
+                    agent.send(Observed(task, image_volumes(engine, id, assignment).await)).await;
+            }
             let prepared = prepared.map_err(|error| format!("{error:#}"));
             Observation::Checked(prepared.map(|prepared| {
                 input.send_modify(|input| {
@@ -216,6 +233,7 @@ impl Driver {
         if self.keeper.is_some() {
             return self.send_to_keeper(done, false).await;
         }
+        done.side_commands.close(desired.run).await;
         self.host.executor.kill_leftovers(self.task).await;
         if let Some(Workload::Container { engine, id }) = done.workload() {
             while containers::remove(&Engine::at(engine).reach().await, id).await.is_err() {
@@ -229,6 +247,16 @@ impl Driver {
             output: String::new(),
         };
         self.observe(Observation::Process(process)).await;
+    }
+}
+
+/// Waits for an engine that is away. A container that is gone has none.
+async fn image_volumes(engine: EngineAddress, id: String, task: Assignment) -> Observation {
+    loop {
+        match containers::image_volumes(&Engine::at(&engine).reach().await, &id, &task).await {
+            Ok(paths) => return Observation::ImageVolumes(paths),
+            Err(_) => tokio::time::sleep(engine::RETRY_PAUSE).await,
+        }
     }
 }
 

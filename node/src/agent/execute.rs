@@ -6,7 +6,7 @@ use mesh_core::{
     model::{Exit, Healthcheck},
     text,
 };
-use mesh_keeper::engine::Engine;
+use mesh_keeper::{engine::Engine, session::Session};
 use mesh_wire::{
     keeper::Workload,
     session::{Invocation, Output},
@@ -33,9 +33,16 @@ pub async fn execute(
     invocation: Invocation,
     timeout: Duration,
 ) -> Finished {
+    finish(executor.start_session(workload, invocation), timeout).await
+}
+
+pub async fn finish(
+    start: impl Future<Output = anyhow::Result<Session>>,
+    timeout: Duration,
+) -> Finished {
     let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
     let running = async {
-        let mut output = executor.start_session(workload, invocation).await?.output;
+        let mut output = start.await?.output;
         loop {
             let (kept, bytes) = match output.recv().await.unwrap_or(Output::Exit(Exit::Unknown)) {
                 Output::Stdout(bytes) => (&mut stdout, bytes),

@@ -1,16 +1,18 @@
 //! The images and volumes that this node has, for deploys and for `volume rm`.
 
 use std::{
+    collections::BTreeSet,
+    fs,
     net::{Ipv4Addr, SocketAddr},
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use mesh_core::{model::check_volume_name, routes::Listener};
 use mesh_keeper::engine::{RETRY_PAUSE, explain, found, images, volumes};
 use mesh_wire::{peer, peer::Inventory};
 
-use super::{AgentHandle, prepare::is_missing};
+use super::{AgentHandle, prepare::is_missing, volumes::notes};
 
 /// For the containers of a service that was just removed to go.
 const IN_USE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -74,11 +76,30 @@ impl AgentHandle {
         Ok(format!("{} {id} {root}", procfs::sys::kernel::random::boot_id()?))
     }
 
+    /// The paths that have anything in them.
+    pub async fn find_data(&self, call: peer::FindData) -> BTreeSet<String> {
+        let has_data = |path: &String| match fs::read_dir(path) {
+            Ok(entries) => entries.flatten().any(|it| it.file_name() != "lost+found"),
+            Err(_) => fs::metadata(path).is_ok_and(|it| it.is_dir() || it.len() > 0),
+        };
+        let find = move || call.paths.into_iter().filter(has_data).collect();
+        tokio::task::spawn_blocking(find).await.unwrap_or_default()
+    }
+
     pub async fn delete_volume(&self, call: peer::DeleteVolume) -> Result<()> {
+        self.delete_files(&call).await?;
+        Ok(notes::set(&self.host.data, &call.name, None)?)
+    }
+
+    async fn delete_files(&self, call: &peer::DeleteVolume) -> Result<()> {
         check_volume_name(&call.name).map_err(anyhow::Error::msg)?;
         // A deploy may have come in between.
         let catalog = self.host.replica.reach(call.index).await;
         let is_spare = catalog.spare_copies(&call.name).is_ok_and(|it| it.contains(&self.host.me));
+        // A task that was replaced while this node was lost may be running on it still.
+        if let Some(user) = catalog.users_of_copy(&call.name, self.host.me).first() {
+            bail!("a task of {} is still using that copy", user.name);
+        }
         if !if is_spare { catalog.volume(&call.name) } else { catalog.unused_volume(&call.name) }?
             .in_engine
         {

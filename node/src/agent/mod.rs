@@ -13,6 +13,7 @@ mod prepare;
 pub mod remote_session;
 mod reporter;
 pub mod sessions;
+mod side_commands;
 mod volumes;
 
 use std::{
@@ -23,10 +24,11 @@ use std::{
 
 use actix::{Actor, Addr};
 use actor::{
-    AgentActor, DismissAll, Follow, Granted, HealthyTasks, Processes, ReportOn, Resolved, Summary,
-    WorkloadOf,
+    AgentActor, DismissAll, Follow, Granted, HealthyTasks, InputOf, Processes, ReportOn, Resolved,
+    Summary,
 };
 use adoption::Search;
+use anyhow::Context as _;
 use executor::Executor;
 use futures::StreamExt;
 use gauges::Gauges;
@@ -40,6 +42,7 @@ use mesh_core::{
     steward::fencing_delay,
     text,
 };
+use mesh_keeper::session::Session;
 use mesh_os::{clock, data_dir::DataDir};
 use mesh_wire::{keeper::Workload, peer, session::Invocation};
 use sessions::Sessions;
@@ -118,6 +121,7 @@ impl AgentHandle {
                 handle.watch_engine(profile.failure_timeout),
                 handle.keep_clean(),
                 handle.volumes.keep_receiving(&net),
+                handle.volumes.keep_notes(),
                 handle.end_abandoned_one_offs(profile.generation),
             );
         });
@@ -206,22 +210,30 @@ impl AgentHandle {
         }
     }
 
-    async fn workload_of(&self, task: TaskId) -> Result<Workload, String> {
-        let workload = self.actor.send(WorkloadOf(task)).await.ok().flatten();
-        workload.ok_or("the task to run it in is not running".into())
+    /// Starts a command that ends with the current run of `task`.
+    async fn start_beside(&self, task: TaskId, invocation: Invocation) -> anyhow::Result<Session> {
+        const NOT_RUNNING: &str = "the task to run it in is not running";
+        let input = self.actor.send(InputOf(task)).await.ok().flatten().context(NOT_RUNNING)?;
+        let start =
+            self.host.executor.start_session(input.workload().context(NOT_RUNNING)?, invocation);
+        match input.workload() {
+            Some(Workload::Process(_)) => {
+                input.side_commands.start(input.desired.run, start).await.context(NOT_RUNNING)?
+            }
+            // Its commands end with it, and an engine that hangs must not hold up the news of its end.
+            _ => start.await,
+        }
     }
 
     pub async fn open_session(&self, call: peer::OpenSession) -> Result<u64, String> {
-        let workload = self.workload_of(call.task).await?;
-        let session = self.host.executor.start_session(&workload, call.invocation).await;
+        let session = self.start_beside(call.task, call.invocation).await;
         self.sessions.add(session.map_err(|error| format!("{error:#}"))?)
     }
 
     pub async fn execute(&self, call: peer::Execute) -> Result<String, String> {
         let peer::Execute { task, command, environment, timeout } = call;
         let invocation = Invocation { command, environment, terminal: None };
-        let workload = self.workload_of(task).await?;
-        let finished = execute::execute(&*self.host.executor, &workload, invocation, timeout).await;
+        let finished = execute::finish(self.start_beside(task, invocation), timeout).await;
         let Some(failure) = finished.failure else { return Ok(finished.stdout) };
         // The variables that a failed `bind` had printed are secret all the same.
         let stdout =

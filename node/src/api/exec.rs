@@ -97,7 +97,8 @@ async fn run(
     let target = Target::find(&catalog, &text)?;
     let (service, slot) = (target.service, target.slot_in(&catalog)?);
     let task = TaskId(rand::random());
-    let (node, index, warnings) = admission.begin_one_off(service, slot, task).await?;
+    let (node, index, warnings) =
+        admission.begin_one_off(service, slot, task, !invocation.command.is_empty()).await?;
 
     let session = call(&reader, node, OpenOneOff { service, task, index, invocation }).await?;
     Ok(Json(Opened { session: format!("{node}/{session}"), warnings }))

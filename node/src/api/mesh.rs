@@ -9,7 +9,7 @@ use axum::{
 };
 use mesh_api::{Changed, Check, FailureKind, NodeView, Token};
 use mesh_core::{
-    catalog::{Command, NodeCommand, Setting, Subnet},
+    catalog::{Command, NodeCommand, RemovalMode, Setting, Subnet},
     codec::FORMAT,
     model::{
         AccessRole::{Admin, Read},
@@ -41,7 +41,7 @@ pub fn routes() -> Vec<Route> {
             Admin,
             "POST nodes/{node}/{action}",
             change_node,
-            "drain, activate, remove, force-remove, or label with the labels to set or drop",
+            "drain, activate, remove, force-remove, discard (force-remove, and give up its data), or label with the labels to set or drop",
         )
         .takes(Body::json::<Labels>())
         .changes(),
@@ -128,16 +128,18 @@ async fn change_node(
     Path((name, action)): Path<(String, String)>,
     labels: Option<Json<Labels>>,
 ) -> Reply<Json<Changed>> {
+    let remove = async |mode| admission.remove_node(&name, mode).await.map(Json);
     let command = match action.as_str() {
         "drain" => NodeCommand::Drain(true),
         "activate" => NodeCommand::Drain(false),
-        "remove" | "force-remove" => {
-            return admission.remove_node(&name, action == "force-remove").await.map(Json);
-        }
+        "remove" => return remove(RemovalMode::Orderly).await,
+        "force-remove" => return remove(RemovalMode::Forced).await,
+        "discard" => return remove(RemovalMode::DiscardingData).await,
         "label" => NodeCommand::Label(labels.unwrap_or_default().0),
         _ => {
-            return Err(FailureKind::NotFound
-                .because("the actions are drain, activate, remove, force-remove and label"));
+            return Err(FailureKind::NotFound.because(
+                "the actions are drain, activate, remove, force-remove, discard and label",
+            ));
         }
     };
     admission

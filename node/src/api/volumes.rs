@@ -10,7 +10,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
-use mesh_api::{Changed, FailureKind, MoveView, MoveVolume, VolumeView};
+use mesh_api::{Changed, FailureKind, MoveView, MoveVolume, UseVolume, VolumeView};
 use mesh_core::{
     catalog::{Catalog, VolumeCopy, VolumeMove, refuse_older_nodes},
     model::AccessRole::{Admin, Read},
@@ -75,6 +75,9 @@ pub fn routes() -> Vec<Route> {
         )
         .takes(Body::json::<MoveVolume>())
         .changes(),
+        Route::new(Admin, "POST volumes/{name}/use", use_copy, "Make one node's copy the volume")
+            .takes(Body::json::<UseVolume>())
+            .changes(),
         Route::new(Admin, "DELETE volumes/{name}/move", cancel_move, "Give its move up").changes(),
         Route::new(
             Read,
@@ -94,6 +97,7 @@ async fn volumes(reader: Reader) -> Response {
         nodes: volume.holders.iter().map(|node| catalog.node_name(*node)).collect(),
         unused_copies: volume.copies.iter().map(|node| catalog.node_name(*node)).collect(),
         used_by: users.get(name).into_iter().flatten().map(|it| it.name.to_string()).collect(),
+        lost: volume.home.is_some_and(|home| catalog.is_out_of_reach(home)),
         moving_to: catalog.move_of(name).map(|it| catalog.node_name(it.to)),
     });
     view.reply(volumes.collect::<Vec<_>>())
@@ -116,6 +120,14 @@ async fn begin_move(
     Json(request): Json<MoveVolume>,
 ) -> Reply<Json<Changed>> {
     admission.move_volume(name, &request.node).await.map(Json)
+}
+
+async fn use_copy(
+    Acting(admission): Acting,
+    Path(name): Path<String>,
+    Json(request): Json<UseVolume>,
+) -> Reply<Json<Changed>> {
+    admission.use_volume(name, request).await.map(Json)
 }
 
 async fn cancel_move(Acting(admission): Acting, Path(name): Path<String>) -> Reply<Json<Changed>> {
@@ -185,6 +197,12 @@ async fn export(
             FailureKind::Refused.because(format!("{why}; choose one with --node"))
         })?,
     };
+    if catalog.is_out_of_reach(node) {
+        return Err(FailureKind::Refused.because(format!(
+            "volume {name} is on lost node {}; `meshnode volume ls` shows any older copies, which --node exports",
+            catalog.node_name(node)
+        )));
+    }
     let session = open(
         &reader,
         &catalog,

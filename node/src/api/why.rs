@@ -55,6 +55,7 @@ async fn why(reader: Reader, Path(name): Path<String>) -> Reply<Response> {
     }
     Ok(view.reply(Why {
         problems,
+        data: view.catalog.data_advice(&service),
         ingress: certificates::problems(&view.catalog, service.id, clock::wall()),
         waiting_for: (!waiting.is_empty()).then(|| waiting.join("\n")),
         decisions: service.decisions.iter().map(|it| describe(it)).collect(),

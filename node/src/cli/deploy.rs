@@ -63,6 +63,9 @@ pub struct Flags {
     /// If one service fails, take the whole release back
     #[arg(long)]
     atomic: bool,
+    /// Make new volumes even though a node that might have them does not answer
+    #[arg(long)]
+    create_volumes: bool,
     /// A note for the release's history
     #[arg(short, long, value_name = "TEXT")]
     message: Option<String>,
@@ -134,7 +137,7 @@ pub async fn deploy(client: &Client, options: Options) -> Result<Exit> {
 pub async fn submit(
     client: &Client,
     mut project: Project,
-    Flags { dry_run, show_env, prune, atomic, message }: Flags,
+    Flags { dry_run, show_env, prune, atomic, create_volumes, message }: Flags,
     mut waiter: Waiter,
 ) -> Result<Exit> {
     match waiter.until_interrupted(images::provide(client, &mut project, dry_run)).await {
@@ -154,6 +157,7 @@ pub async fn submit(
         prune: prune.then_some(project.name.clone()),
         dry_run,
         atomic,
+        create_volumes,
         message: message.unwrap_or_default(),
         show_env,
     };

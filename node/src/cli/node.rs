@@ -43,9 +43,12 @@ pub enum Command {
     /// Drain a node, and revoke its key
     Rm {
         node: String,
-        /// Treat it as lost, and give up its local data
+        /// Treat it as lost for good. Tasks that have data there wait for that data
         #[arg(long)]
         force: bool,
+        /// Start those tasks on an older copy of their data, or else empty. It also works after the removal
+        #[arg(long, requires = "force")]
+        discard_volumes: bool,
         #[command(flatten)]
         wait: WaitOptions,
     },
@@ -68,7 +71,10 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
         }
         Command::Drain { node, wait, .. } => (node, "drain", Vec::new(), Some(wait)),
         Command::Activate { node } => (node, "activate", Vec::new(), None),
-        Command::Rm { node, force, wait } => {
+        Command::Rm { node, discard_volumes: true, wait, .. } => {
+            (node, "discard", Vec::new(), Some(wait))
+        }
+        Command::Rm { node, force, wait, .. } => {
             (node, if force { "force-remove" } else { "remove" }, Vec::new(), Some(wait))
         }
         Command::Label { node, labels } => (node, "label", labels, None),

@@ -219,6 +219,7 @@ async fn why(client: &Client, service: &str) -> Result<()> {
         let nothing = (why.problems.is_empty() && why.ingress.is_empty()).then_some("nothing");
         let reasons = why.waiting_for.as_deref().or(nothing).unwrap_or_default().lines();
         reasons.for_each(|reason| say(format_args!("waiting for {reason}")));
+        why.data.iter().for_each(|advice| say_line(format_args!("data: {advice}")));
         for it in &why.decisions {
             let field = |name: &str| it.answer[name].as_str().unwrap_or_default();
             let revision =

@@ -11,7 +11,7 @@ use futures::TryStreamExt;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use mesh_api::{
-    FailureKind, MoveView, MoveVolume, VolumeView,
+    FailureKind, MoveView, MoveVolume, UseVolume, VolumeView,
     client::{Client, Method, escape},
 };
 use mesh_core::{catalog::MoveState, ids::Index, text};
@@ -41,6 +41,19 @@ pub enum Command {
         /// Give up a move that is under way
         #[arg(long)]
         cancel: bool,
+        #[command(flatten)]
+        wait: WaitOptions,
+    },
+    /// Choose which node's copy is the volume, where several have one or its node is lost
+    Use {
+        name: String,
+        node: String,
+        /// Start with no data, on a node that has no copy
+        #[arg(long)]
+        empty: bool,
+        /// Go back to an older copy. Without this, the command only shows that copy's age
+        #[arg(long)]
+        accept_data_loss: bool,
         #[command(flatten)]
         wait: WaitOptions,
     },
@@ -103,6 +116,16 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
                 .await?;
             say(format_args!("volume {name} stays where it is"));
         }
+        Command::Use { name, node, empty, accept_data_loss, wait } => {
+            let (request, mut waiter) =
+                (UseVolume { node, empty, accept_data_loss }, Waiter::new(&wait)?);
+            let changed =
+                client.change(&format!("volumes/{}/use", escape(&name)), &request).await?;
+            show(&changed, |_| {});
+            return waiter
+                .wait(client, changed.services.iter().map(Watch::settled).collect())
+                .await;
+        }
         Command::Export(archive) => export(client, &archive).await?,
         Command::Import { archive, kind } => import(client, &archive, kind).await?,
         Command::Rm { names, unused } => {
@@ -132,7 +155,7 @@ async fn ls(client: &Client) -> Result<()> {
             it.moving_to.as_ref().map(|node| format!(" (moving to {node})")).unwrap_or_default();
         [
             it.name.clone(),
-            it.nodes.join(", ") + &moving,
+            it.nodes.join(", ") + if it.lost { " (lost)" } else { &moving },
             it.unused_copies.join(", "),
             it.used_by.join(", "),
         ]

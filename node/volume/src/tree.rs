@@ -13,7 +13,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use mesh_wire::volume::{Attributes, Space};
+use mesh_wire::volume::{Attributes, Contents, Space};
 use rustix::{
     fs::{self, AtFlags, Dir, FileType, Mode, OFlags, RenameFlags, Stat},
     io::Errno,
@@ -151,30 +151,30 @@ impl HardLinks {
 }
 
 /// With the root itself left out, so that an empty volume has no files.
-pub fn measure(root: &Path) -> Result<Space> {
+pub fn measure(root: &Path) -> Result<Contents> {
     fn add(
         directory: &File,
         depth: usize,
-        space: &mut Space,
+        contents: &mut Contents,
         linked: &mut HashSet<u64>,
     ) -> Result<()> {
         for name in names(directory, depth)? {
             let Some(node) = Node::find(directory, &name)? else { continue };
             let is_directory = node.kind() == FileType::Directory;
             if is_directory || node.stat.st_nlink == 1 || linked.insert(node.stat.st_ino) {
-                *space = Space {
-                    bytes: space.bytes + node.stat.st_blocks as u64 * 512,
-                    files: space.files + 1,
-                };
+                contents.space.bytes += node.stat.st_blocks as u64 * 512;
+                contents.space.files += 1;
             }
+            let seconds = u64::try_from(node.stat.st_mtime).unwrap_or(0);
+            contents.written_at.0 = contents.written_at.0.max(seconds.saturating_mul(1000));
             if is_directory && let Some(inner) = node.open()? {
-                add(&inner, depth + 1, space, linked)?;
+                add(&inner, depth + 1, contents, linked)?;
             }
         }
         Ok(())
     }
-    let mut space = Space::default();
-    add(&File::open(root)?, 0, &mut space, &mut HashSet::new()).map(|()| space)
+    let mut contents = Contents::default();
+    add(&File::open(root)?, 0, &mut contents, &mut HashSet::new()).map(|()| contents)
 }
 
 pub fn free_space(path: &Path) -> Result<Space> {

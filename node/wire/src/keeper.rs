@@ -79,6 +79,8 @@ pub struct Program {
     /// The cgroups that hold it to its limits.
     pub cgroups: Vec<PathBuf>,
     pub open_files: Since<2, Option<Ulimit>>,
+    /// Files whose permissions alone would not stop it from changing them.
+    pub read_only: Since<3, Vec<PathBuf>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

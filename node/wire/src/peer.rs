@@ -32,7 +32,7 @@ use crate::{
     log::{Cursor, LogId, Page, Window},
     raft::Types,
     session::{Input, Invocation, Output},
-    volume::{Measures, Transfer},
+    volume::{Contents, Measures, Transfer},
 };
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -227,6 +227,12 @@ calls! {
     Work PrepareTunnel since 3 { index: Index } -> Result<u16, String>;
     /// Has a node probe these hosts through its tunnel. It gives those that did not answer.
     Work ProbeTunnel since 3 { ports: BTreeMap<IpAddr, u16>, patience: Duration } -> Result<BTreeSet<IpAddr>, String>;
+    /// Nothing if the node has no such volume.
+    Bulk DescribeVolume since 3 { name: String, in_engine: bool } -> Result<Option<Contents>, String>;
+    /// A person has chosen the node's copy of a volume. It is made, empty, if it does not exist.
+    Bulk AcceptVolume since 3 { name: String, in_engine: bool } -> Result<(), String>;
+    /// Those of these host paths that are not empty.
+    Bulk FindData since 3 { paths: BTreeSet<String> } -> BTreeSet<String>;
 }
 
 /// The members as of one index. It stands in for a catalog that is absent or far behind, which

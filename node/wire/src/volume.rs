@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use mesh_core::time::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -88,4 +89,12 @@ pub struct Measures {
     /// Of those that the node has.
     pub used: BTreeMap<String, Space>,
     pub free: Space,
+}
+
+/// What a person tells two copies of a volume apart by.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Contents {
+    pub space: Space,
+    /// When anything in it was last modified.
+    pub written_at: Timestamp,
 }

@@ -41,6 +41,13 @@ impl Reader<'_> {
         })?;
         fields
             .set("on_delete", &mut settings.on_delete, |node| node.one_of(DeleteAction::WORDS))?;
+        fields.set("disposable", &mut *settings.disposable, |node| {
+            let path = |item: &Node| match item.owned()? {
+                path if template.container().is_none() || path.starts_with('/') => Ok(path),
+                _ => Err(item.expected("an absolute path in the container")),
+            };
+            Ok(node.each(path)?.into_iter().collect())
+        })?;
         fields.set("singleton", &mut template.singleton, Node::boolean)?;
         fields.set("ingress", &mut *template.networking.ingress, |node| {
             node.each(|rule| self.ingress_rule(rule))

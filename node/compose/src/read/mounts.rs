@@ -47,7 +47,27 @@ struct Entry<'a> {
     node: &'a Node,
     target: String,
     read_only: bool,
+    sharing: Sharing,
+}
+
+/// The `x-mesh` of a mount or of its volume.
+#[derive(Clone, Copy, Default)]
+struct Sharing {
+    /// Every node sees the same data.
     shared: bool,
+    /// An old and a new task may have it at once.
+    concurrent: bool,
+}
+
+impl Sharing {
+    fn add(&mut self, fields: &mut Fields) -> Result<(), Error> {
+        fields.nested("x-mesh", |fields| {
+            self.shared |= fields.get("shared", Node::boolean)? == Some(true);
+            self.concurrent |= fields.get("concurrent", Node::boolean)? == Some(true);
+            Ok(())
+        })?;
+        Ok(())
+    }
 }
 
 impl Reader<'_> {
@@ -62,17 +82,19 @@ impl Reader<'_> {
     }
 
     fn mount(&mut self, node: &Node, spec: &mut ServiceSpec) -> Result<(), Error> {
-        let (kind, read_only, shared) = node.fields(|fields| {
+        let mut sharing = Sharing::default();
+        let (kind, read_only) = node.fields(|fields| {
             for key in ["source", "target", "bind", "volume", "tmpfs"] {
                 fields.node(key);
             }
             fields.ignore(&[("consistency", "it is for macOS")], &mut self.warnings);
             let kinds = [("volume", Kind::Volume), ("bind", Kind::Bind), ("tmpfs", Kind::Tmpfs)];
             let kind = fields.get("type", |node| node.one_of(&kinds))?.unwrap_or(Kind::Volume);
-            Ok((kind, fields.get("read_only", Node::boolean)? == Some(true), is_shared(fields)?))
+            sharing.add(fields)?;
+            Ok((kind, fields.get("read_only", Node::boolean)? == Some(true)))
         })?;
         let target = node.get("target").ok_or_else(|| node.at.error("`target` is missing"))?;
-        let mut entry = Entry { node, target: target.owned()?, read_only, shared };
+        let mut entry = Entry { node, target: target.owned()?, read_only, sharing };
         if spec.template.container().is_none() {
             self.fit_to_process(&mut entry, kind, target)?;
         } else if !entry.target.starts_with('/') {
@@ -86,7 +108,8 @@ impl Reader<'_> {
             },
             Kind::Tmpfs => return tmpfs(&entry, spec),
         };
-        let Entry { target, shared, .. } = entry;
+        let Entry { target, sharing: Sharing { shared, concurrent }, .. } = entry;
+        spec.settings.concurrent.extend(concurrent.then(|| target.clone()));
         let is_copy = matches!(source, MountSource::Copy(_));
         if read_only && !is_copy && spec.template.container().is_none() {
             return Err(node.at.error(
@@ -117,7 +140,7 @@ impl Reader<'_> {
 
     fn volume(&mut self, entry: &mut Entry, spec: &ServiceSpec) -> Result<MountSource, Error> {
         let mut volume = match entry.node.get("source") {
-            Some(source) => self.declared_volume(source, &mut entry.shared, spec)?,
+            Some(source) => self.declared_volume(source, &mut entry.sharing, spec)?,
             // Compose keeps an anonymous volume through an update, so it needs a name to be kept by.
             None => {
                 let (service, place) =
@@ -133,7 +156,7 @@ impl Reader<'_> {
                 fields.set("nocopy", &mut volume.no_copy, Node::boolean)
             })?;
         }
-        if entry.shared && spec.template.container().is_none() {
+        if entry.sharing.shared && spec.template.container().is_none() {
             return Err(entry
                 .node
                 .at
@@ -145,13 +168,13 @@ impl Reader<'_> {
     fn declared_volume(
         &mut self,
         reference: &Node,
-        shared: &mut bool,
+        sharing: &mut Sharing,
         spec: &ServiceSpec,
     ) -> Result<NamedVolume, Error> {
         let declaration = self.declaration("volumes", reference)?;
         let name = resource_name(self.project, reference.text()?, declaration);
         let volume = declaration.fields(|fields| {
-            *shared |= is_shared(fields)?;
+            sharing.add(fields)?;
             fields.get("name", Node::text)?;
             Ok(NamedVolume {
                 name: with_plain_placeholders(name, spec)
@@ -170,12 +193,12 @@ impl Reader<'_> {
                 "`driver` and `driver_opts` cannot be enforced for a process; use a bind mount",
             ));
         }
-        *shared |= volume
+        sharing.shared |= volume
             .driver_options
             .get("type")
             .is_some_and(|it| NETWORK_FILE_SYSTEMS.contains(&it.as_str()));
         if let Some(driver) =
-            declaration.get("driver").filter(|_| volume.driver.is_some() && !*shared)
+            declaration.get("driver").filter(|_| volume.driver.is_some() && !sharing.shared)
         {
             self.warn(
                 driver,
@@ -222,7 +245,7 @@ impl Reader<'_> {
             })?;
         }
         let (path, written) = (source.path_text(self.variables)?, source.text()?);
-        if !written.starts_with(['/', '~']) && !entry.shared && path != entry.target {
+        if !written.starts_with(['/', '~']) && !entry.sharing.shared && path != entry.target {
             let is_settled = !self.may_be_written(node, path.as_ref());
             // What is empty, binary or private, and may be written, is data and no setting.
             let is_setting = |file: &File| {
@@ -233,17 +256,18 @@ impl Reader<'_> {
             if let Some(file) = small_file(path.as_ref()).filter(|it| {
                 if entry.read_only { is_settled || is_setting(it) } else { is_setting(it) }
             }) {
-                if !entry.read_only {
+                // Each task gets a copy, so a write has to fail unless the file says that it may be lost.
+                let is_disposable = spec.settings.disposable.remove(&entry.target);
+                if !entry.read_only && !is_disposable {
                     self.warn(node, format!(
-                        "{written} travels with the revision, so what a task writes to it is lost; add \
-                         `:ro`, or keep data in a volume"
+                        "{written} is embedded in the revision, so it is mounted read-only; add `:ro` to \
+                         say so. To keep what a task writes, use a volume or an absolute path. If that \
+                         may be lost, list {} under `x-mesh.disposable`",
+                        entry.target
                     ));
                 }
-                spec.template.files.push(File {
-                    target: entry.target.clone(),
-                    writable: !entry.read_only,
-                    ..file
-                });
+                let writable = !entry.read_only && is_disposable;
+                spec.template.files.push(File { target: entry.target.clone(), writable, ..file });
                 return Ok(None);
             }
             if let Some(files) =
@@ -258,15 +282,10 @@ impl Reader<'_> {
                 ));
             }
         }
-        entry.shared |= SYSTEM_PATHS.iter().any(|system| Path::new(&path).starts_with(system));
+        entry.sharing.shared |=
+            SYSTEM_PATHS.iter().any(|system| Path::new(&path).starts_with(system));
         Ok(Some(MountSource::Bind { path, propagation, relabel }))
     }
-}
-
-fn is_shared(fields: &mut Fields) -> Result<bool, Error> {
-    let mut shared = false;
-    fields.nested("x-mesh", |fields| fields.set("shared", &mut shared, Node::boolean))?;
-    Ok(shared)
 }
 
 /// Placement must know a volume's name, and runs no templates. So all that varies between tasks

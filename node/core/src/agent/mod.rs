@@ -61,6 +61,8 @@ pub struct Agent {
     catalog: Catalog,
     stamp: Option<Stamp>,
     node_changed_at: Index,
+    /// Every node can read a report that has them.
+    reports_image_volumes: bool,
     lease: Option<Timestamp>,
     /// A lease that waits for the catalog to reach its index.
     next_lease: Option<Lease>,
@@ -93,6 +95,7 @@ impl Agent {
             catalog: Catalog::default(),
             stamp: None,
             node_changed_at: 0,
+            reports_image_volumes: false,
             lease: None,
             next_lease: None,
             dirty: BTreeSet::new(),
@@ -130,7 +133,9 @@ impl Agent {
         }
         let node = catalog.nodes.get(&self.node);
         let changed_at = node.map_or(0, |node| node.changed_at);
-        if std::mem::replace(&mut self.node_changed_at, changed_at) != changed_at {
+        let is_readable = catalog.all_nodes_support(codec::Feature::VolumeSafety);
+        if (self.node_changed_at, self.reports_image_volumes) != (changed_at, is_readable) {
+            (self.node_changed_at, self.reports_image_volumes) = (changed_at, is_readable);
             self.unreported.extend(self.services.keys());
         }
 
@@ -307,6 +312,9 @@ impl Agent {
             None => Some((0, *task, TaskReport::unknown(self.unreachable.get(task)?))),
         };
         let mut reports: Vec<_> = tasks.filter_map(report).collect();
+        if !self.reports_image_volumes {
+            reports.iter_mut().for_each(|(.., report)| *report.image_volumes = None);
+        }
         // By slot, as that is the order in which a supervisor deals with failures.
         reports.sort_unstable_by_key(|(slot, ..)| *slot);
         let mut failures: Vec<_> =

@@ -1,6 +1,6 @@
 //! The life of one task on its node: checked, started, probed, restarted in place, stopped.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -85,6 +85,8 @@ pub struct Runner {
     #[serde(skip)]
     progress: Option<String>,
     #[serde(skip)]
+    image_volumes: Option<BTreeSet<String>>,
+    #[serde(skip)]
     pub(super) wake_at: Option<Timestamp>,
     /// Why it may not start yet. Completes "the task is …".
     #[serde(skip)]
@@ -104,6 +106,7 @@ impl Runner {
             findings: Findings::default(),
             gate: Gate::Closed,
             progress: None,
+            image_volumes: None,
             phase: Phase::Unchecked,
             runs: 0,
             attempts: 0,
@@ -227,6 +230,7 @@ impl Runner {
                 Phase::PostStart { .. } => Some("running its `post_start` hook".into()),
                 _ => None,
             },
+            image_volumes: codec::Since(self.image_volumes.clone()),
         }
     }
 
@@ -236,6 +240,7 @@ impl Runner {
             (Observation::Checked(Ok(findings)), Phase::Checking) => {
                 (self.phase, self.findings) = (Phase::Ready, findings);
             }
+            (Observation::ImageVolumes(paths), _) => self.image_volumes = Some(paths),
             (Observation::Routed, _) => self.gate.finish_move(),
             (Observation::Checked(Err(error)), Phase::Checking) => {
                 self.could_not_start(&error, String::new(), now);

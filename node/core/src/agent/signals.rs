@@ -34,6 +34,8 @@ pub enum Action {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Observation {
+    /// The paths at which its container has a volume that only the image declares.
+    ImageVolumes(std::collections::BTreeSet<String>),
     /// How far a check has come.
     Progress(String),
     Checked(Result<Findings, String>),

@@ -8,7 +8,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CertificateCommand, MoveCommand, Plan, PolicyModule, Setting, VolumeCopy, WebhookCommand, Write,
+    CertificateCommand, DataCommand, MoveCommand, Plan, PolicyModule, Setting, VolumeCopy,
+    WebhookCommand, Write,
 };
 use crate::{
     codec::{self, Since},
@@ -145,6 +146,7 @@ pub enum Command {
     ForgetCopy(#[serde(serialize_with = "codec::needs::<2, _, _>")] String, NodeId),
     AddCredential(#[serde(serialize_with = "codec::needs::<2, _, _>")] Digest, Credential),
     RemoveCredential(#[serde(serialize_with = "codec::needs::<2, _, _>")] String),
+    Data(#[serde(serialize_with = "codec::needs::<3, _, _>")] DataCommand),
 }
 
 impl Command {
@@ -177,6 +179,7 @@ impl Write {
             }
             Command::Webhook(name, command) => self.change_webhook(name, command)?,
             Command::Move(command) => return self.change_move(command),
+            Command::Data(command) => return self.change_data(command),
             Command::ForgetCopy(name, node) => self.forget_copy(name, *node)?,
             Command::AddCredential(key, credential) => self.add_credential(*key, credential)?,
             Command::RemoveCredential(name) => self.remove_credential(name)?,

@@ -9,7 +9,7 @@ use imbl::OrdMap;
 
 use super::{Effect, Rejection, RemovalOrder, Submission, Write};
 use crate::{
-    codec::{FIRST_FORMAT, Since},
+    codec::{FIRST_FORMAT, Feature, Since},
     ids::{RevisionNo, ServiceId, ServiceName, mix},
     model::{
         Binding, Condition, Course, EventKind, History, MAX_REVISIONS, Phase, RestartCondition,
@@ -91,7 +91,7 @@ impl Write {
         spec: &'a ServiceSpec,
         batch: &BTreeMap<&ServiceName, (ServiceId, &ServiceSpec)>,
     ) -> Result<Resolved<'a>, Rejection> {
-        let mut template = Template { bound_to: BTreeSet::new(), ..spec.template.clone() };
+        let mut template = Template { bound_to: BTreeSet::new(), ..spec.template.as_deployed() };
         self.catalog.fill_in(&spec.name, &mut template, |_| true)?;
         if spec.settings.schedule.is_some()
             && template.restart.condition == RestartCondition::Always
@@ -215,10 +215,22 @@ impl Write {
             service.skip_ticks_until(self.now);
         }
         service.needs = new.needs.clone();
+        service.refresh_image_volumes();
+        if self.catalog.has(Feature::VolumeSafety) && before != service.settings {
+            // They may now let a slot leave its lost node, so `on-node-lost` is asked again.
+            for (id, _) in service.tasks.clone().into_iter().filter(|(_, it)| it.reprieve.is_some())
+            {
+                service.tasks[&id].reprieve = None;
+            }
+        }
 
         let effect = if template_changed {
             // Reusing an equal revision leaves alone the slots that still run it.
-            let equal = service.revisions.iter().rev().find(|(_, it)| *it.template == new.template);
+            let equal = service
+                .revisions
+                .iter()
+                .rev()
+                .find(|(_, it)| it.template.as_deployed() == new.template);
             let revision = match equal.filter(|_| !is_rebound) {
                 Some((number, _)) => *number,
                 None => self.add_revision(&mut service, Arc::new(new.template.clone())),
@@ -273,6 +285,7 @@ impl Write {
                 .unwrap_or_default(),
         };
         service.revisions.insert(service.last_revision, revision);
+        service.refresh_image_volumes();
         service.last_revision
     }
 

@@ -3,7 +3,9 @@
 
 use serde::{Serialize, Serializer};
 
-use super::{Catalog, Command, NodeCommand, Proposal, Receipt, Rejection, Write, rules::Rules};
+use super::{
+    Catalog, Command, DataCommand, NodeCommand, Proposal, Receipt, Rejection, Write, rules::Rules,
+};
 use crate::{
     codec::{self, FIRST_FORMAT, Feature},
     ids::{NodeId, RequestId, mix},
@@ -14,6 +16,10 @@ use crate::{
 impl Catalog {
     pub fn has(&self, feature: Feature) -> bool {
         self.format >= feature.level()
+    }
+
+    pub fn all_nodes_support(&self, feature: Feature) -> bool {
+        self.has(feature) || self.nodes.values().all(|it| it.profile.supports(feature))
     }
 
     /// Checks `proposal` by this release's rules, and gives the level that the catalog must have for
@@ -103,6 +109,7 @@ impl Command {
     fn leaving_node(&self) -> Option<NodeId> {
         match self {
             Self::Node(_, NodeCommand::TakeOver { former }) => Some(*former),
+            Self::Data(DataCommand::RemoveNode(node)) => Some(*node),
             Self::RecordCopies { leaving, .. } => *leaving,
             _ => None,
         }

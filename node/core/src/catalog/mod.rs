@@ -13,6 +13,7 @@ mod certificates;
 mod claims;
 mod command;
 mod contents;
+mod data_advice;
 mod deploy;
 mod facts;
 mod fit;
@@ -22,6 +23,7 @@ mod images;
 mod ingress;
 mod jobs;
 mod judging;
+mod lost_data;
 mod moves;
 mod neighbours;
 mod node_index;
@@ -59,6 +61,7 @@ pub use format::refuse_older_nodes;
 pub use images::IMAGE_COPIES;
 use imbl::{OrdMap, OrdSet, ordmap::DiffItem};
 pub use ingress::*;
+pub use lost_data::DataCommand;
 pub use moves::*;
 pub(crate) use node_index::{Grouping, NodeIndex};
 pub use nodes::can_be_forgotten;
@@ -69,6 +72,7 @@ pub use rules::SHIPPED;
 use serde::{Deserialize, Serialize};
 pub use settings::*;
 pub use size::*;
+pub use succession::RemovalMode;
 pub use volumes::*;
 pub use webhooks::*;
 
@@ -118,6 +122,8 @@ pub struct Catalog {
     pub moves: Since<2, Vec<VolumeMove>>,
     /// By the digest of each one's public key.
     pub credentials: Since<2, Arc<BTreeMap<Digest, Arc<Credential>>>>,
+    /// The names of the nodes that were removed with data that is still awaited.
+    pub former_nodes: Since<3, BTreeMap<NodeId, String>>,
     #[serde(skip)]
     derived: Derived,
 }
@@ -181,6 +187,7 @@ impl Catalog {
         if self.format > FIRST_FORMAT {
             write.follow_rollouts(self);
         }
+        write.forget_former_nodes();
         *self = write.catalog;
         let receipt = Receipt { index: self.index, services };
         // Plans and the leader's findings are conditional, so they need no memory.
@@ -287,7 +294,9 @@ impl Catalog {
     }
 
     pub fn node_name(&self, id: NodeId) -> String {
-        self.nodes.get(&id).map_or_else(|| id.to_string(), |node| node.name().into())
+        let former = || self.former_nodes.get(&id).map(String::as_str);
+        let name = self.nodes.get(&id).map(|node| node.name()).or_else(former);
+        name.map_or_else(|| id.to_string(), String::from)
     }
 
     /// The bindings that `consumer` has, each with its provider.

@@ -73,7 +73,12 @@ impl VolumeMove {
     }
 }
 
-fn mounts_any(template: &Template, slot: SlotNo, node: &Node, volumes: &BTreeSet<String>) -> bool {
+pub(super) fn mounts_any(
+    template: &Template,
+    slot: SlotNo,
+    node: &Node,
+    volumes: &BTreeSet<String>,
+) -> bool {
     template.local_volumes().any(|it| volumes.contains(&it.name_at(slot, node)))
 }
 
@@ -269,7 +274,10 @@ fn check_movable(service: &Service, template: &Template) -> Result<(), String> {
             _ => {}
         }
     }
-    Ok(())
+    match template.image_volumes.kept().find(|(_, it)| copies_wanted(service, it) > 1) {
+        Some((path, _)) => Err(format!("it has a volume at {path} on each of its nodes")),
+        None => Ok(()),
+    }
 }
 
 impl Write {

@@ -275,7 +275,8 @@ impl Write {
         let owners: Vec<_> = self.catalog.services_by_name().filter(has_data_there).collect();
         if !force && !owners.is_empty() {
             return Err(Rejection::Refused(format!(
-                "{name} holds the local data of {}; with --force, they start elsewhere without it",
+                "{name} holds the local data of {}; move it with `meshnode node drain {name} \
+                 --move-volumes`, or if the host is gone for good, use --force",
                 text::list(owners.iter().map(|service| &service.name))
             )));
         }
@@ -288,8 +289,8 @@ impl Write {
         let only_there = text::list(only_there.map(|(name, _)| name));
         if !force && !only_there.is_empty() {
             return Err(Rejection::Refused(format!(
-                "{name} alone holds the volumes {only_there}; delete them with `volume rm`, or give \
-                 them up with --force"
+                "{name} alone holds the volumes {only_there}; move them with `meshnode volume move`, delete \
+                 them with `meshnode volume rm`, or if the host is gone for good, use --force"
             )));
         }
         node.draining = true;
@@ -312,7 +313,9 @@ impl Write {
 
     pub(super) fn drop_node(&mut self, id: NodeId) {
         self.catalog.nodes.remove(&id);
-        self.catalog.volumes.forget_node(id);
+        if !self.catalog.former_nodes.contains_key(&id) {
+            self.catalog.volumes.forget_node(id);
+        }
         self.catalog.addresses.revoke(Holder::Node(id));
         self.catalog.revoked.push_bounded(id, REVOKED_KEYS);
         self.follow_node(id, false);

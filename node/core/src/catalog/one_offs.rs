@@ -73,6 +73,30 @@ impl Catalog {
         })
     }
 
+    /// With no command of its own, a one-off task is a second copy of the service.
+    pub fn refuse_second_copy(&self, service: &Service, one_off: &OneOff) -> Result<(), Rejection> {
+        let is_live = |it: &&Task| it.intent != Intent::Prepare && it.end.is_none();
+        let data = service.exclusive_data(one_off.revision);
+        // A one-off task has its own volumes where only the image declares them.
+        let of_image = |name| {
+            service.template(one_off.revision).image_volumes.kept().any(|(_, it)| it.name == name)
+        };
+        let data = text::list(data.iter().map(|(name, _)| *name).filter(|it| !of_image(*it)));
+        let conflict =
+            match service.tasks.values().filter(is_live).find(|it| it.slot == one_off.slot) {
+                Some(task) if service.template(task.revision).singleton => {
+                    "is a singleton, and is running".into()
+                }
+                Some(_) if !data.is_empty() => format!("is running and writes to {data}"),
+                _ => return Ok(()),
+            };
+        Err(Rejection::Refused(format!(
+            "{} {conflict}, so its own command cannot run a second time; give another command, use \
+             `meshnode exec`, or suspend the service first",
+            service.name
+        )))
+    }
+
     fn fit_one_off(&self, service: &Service, one_off: &OneOff, node: &Node) -> Result<(), Unfit> {
         let template = service.template(one_off.revision);
         // Even where the service's own tasks may leave their data: an empty volume would take its place.

@@ -1,7 +1,7 @@
 //! A supervisor's plan: the difference between its service's record and the next one.
 
 use std::{
-    collections::{BTreeMap, btree_map::Entry},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     sync::Arc,
 };
 
@@ -49,6 +49,8 @@ pub struct Changes {
     pub job: Since<2, Option<JobState>>,
     /// One of each kind at most.
     pub alerts: Since<2, BTreeMap<AlertKind, String>>,
+    /// The paths that each revision's image was reported to declare.
+    pub image_volumes: Since<3, BTreeMap<RevisionNo, BTreeSet<String>>>,
 }
 
 pub fn edits<K: Ord + Clone, V: Clone + PartialEq>(
@@ -85,6 +87,9 @@ impl Write {
         let changes = &plan.changes;
         let new = self.changed(old.clone(), changes);
         check_references(&new, changes)?;
+        if !changes.homes.is_empty() || !changes.image_volumes.is_empty() {
+            self.record_volumes_in_use(&old, &new);
+        }
         self.catalog.volumes = self.check_placements(&old, &new, changes)?;
         for (kind, message) in &changes.events {
             self.event(*kind, Some(&new.name), message);
@@ -123,6 +128,9 @@ impl Write {
             if let Some(revision) = service.revisions.get_mut(number) {
                 revision.ran_to_completion = true;
             }
+        }
+        for (revision, paths) in &*changes.image_volumes {
+            service.record_image_volumes(*revision, paths);
         }
         changes.ended.iter().for_each(|task| service.record_ended(task.clone()));
         changes.job.iter().for_each(|job| service.record_job(job));

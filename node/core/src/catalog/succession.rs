@@ -3,15 +3,26 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{Catalog, Command, NodeCommand, Rejection, VolumeCopy, Write};
+use super::{Catalog, Command, DataCommand, NodeCommand, Rejection, VolumeCopy, Write};
 use crate::{
     codec::FIRST_FORMAT,
     ids::NodeId,
-    model::{EventKind, MountSource, Node, Scale, Service},
+    model::{EventKind, Node, Scale, Service},
+    text,
 };
 
 /// Its containers are labelled with the id that it had when it made them.
 const FORMER_IDS: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RemovalMode {
+    /// Its tasks move first, and it may hold no data.
+    Orderly,
+    /// It counts as lost, and its slots wait for their data.
+    Forced,
+    /// The same, but they start without.
+    DiscardingData,
+}
 
 impl Catalog {
     /// The live node that has joined under the name of `former`, which no longer answers.
@@ -35,13 +46,7 @@ impl Catalog {
     /// The paths on `node` that tasks keep their data in.
     pub fn data_paths_on(&self, node: NodeId) -> BTreeSet<String> {
         let services = self.services.values().filter(|it| it.has_data_on(node));
-        let mounts =
-            services.flat_map(|it| &it.target().mounts).filter(|it| !it.read_only && !it.shared);
-        let path = |source: &MountSource| match source {
-            MountSource::Bind { path, .. } => Some(path.clone()),
-            _ => None,
-        };
-        mounts.filter_map(|it| path(&it.source)).collect()
+        services.flat_map(|it| it.target().data_paths()).cloned().collect()
     }
 
     /// What `node rm` comes to. `copies` are those of the node's volumes that live nodes have, and
@@ -49,14 +54,15 @@ impl Catalog {
     pub fn removal_of(
         &self,
         node: &Node,
-        force: bool,
+        mode: RemovalMode,
         copies: &BTreeSet<VolumeCopy>,
         has_paths: bool,
     ) -> Result<Vec<Command>, Rejection> {
-        let remove = Command::Node(node.id, NodeCommand::Remove { force });
+        let force = mode != RemovalMode::Orderly;
+        let remove = self.plain_removal(node, mode);
         let found = self.unrecorded(copies, Some(node.id)).filter(|_| force);
         let Some(successor) = self.successor_of(node) else {
-            return Ok(found.into_iter().chain([remove]).collect());
+            return Ok(found.into_iter().chain(remove?).collect());
         };
         let mut volumes = self.volumes_on(node.id).peekable();
         let has_data =
@@ -83,14 +89,37 @@ impl Catalog {
         let labels = node.labels.iter().filter(|(key, _)| !successor.labels.contains_key(*key));
         let labels = labels.map(|(key, value)| (key.clone(), Some(value.clone()))).collect();
         let label = Command::Node(successor.id, NodeCommand::Label(labels));
-        Ok(found.into_iter().chain([label, remove]).collect())
+        Ok(found.into_iter().chain([label]).chain(remove?).collect())
+    }
+
+    fn plain_removal(&self, node: &Node, mode: RemovalMode) -> Result<Vec<Command>, Rejection> {
+        let remove = |force| Command::Node(node.id, NodeCommand::Remove { force });
+        let unrecorded = self.services_by_name().filter(|it| {
+            !it.target().has_local_state() && it.slots_with_data_on(node.id).next().is_some()
+        });
+        let unrecorded = text::list(unrecorded.map(|it| &it.name));
+        Ok(match mode {
+            RemovalMode::Orderly if !unrecorded.is_empty() => {
+                return Err(Rejection::Refused(format!(
+                    "{} holds the local data of {unrecorded}; `meshnode why SERVICE` gives the ways out",
+                    node.name()
+                )));
+            }
+            RemovalMode::Orderly => vec![remove(false)],
+            RemovalMode::Forced if self.has_data_on(node.id) => {
+                vec![Command::Data(DataCommand::RemoveNode(node.id))]
+            }
+            RemovalMode::DiscardingData if self.former_nodes.contains_key(&node.id) => {
+                vec![remove(true), Command::Data(DataCommand::Discard(node.id))]
+            }
+            RemovalMode::Forced | RemovalMode::DiscardingData => vec![remove(true)],
+        })
     }
 }
 
 impl Service {
     fn has_data_on(&self, node: NodeId) -> bool {
-        let writes = self.target().has_local_state() && self.scale != Scale::Global;
-        writes && self.homes.values().any(|home| *home == node)
+        self.slots_with_data_on(node).next().is_some()
     }
 
     fn replace_node(&mut self, former: NodeId, successor: NodeId) {

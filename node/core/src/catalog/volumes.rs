@@ -8,15 +8,15 @@ use std::{
     sync::Arc,
 };
 
-use imbl::OrdMap;
+use imbl::{OrdMap, ordmap::DiffItem};
 use serde::{Deserialize, Serialize};
 
 use super::{Catalog, Command, Rejection, Unfit, Write};
 use crate::{
-    codec::{FIRST_FORMAT, Since},
+    codec::{FIRST_FORMAT, Feature, Since},
     ids::NodeId,
     model::{
-        EventKind, MAX_REPLICAS, NamedVolume, Node, Placement, Reschedule, Scale, Service,
+        EventKind, MAX_REPLICAS, NamedVolume, Node, Placement, Reschedule, Role, Scale, Service,
         ServiceSpec, Task, Template,
     },
     text,
@@ -61,9 +61,7 @@ impl Service {
         let (template, slots) =
             (self.target(), self.slots.len() as u32 + 1..=count.min(MAX_REPLICAS));
         let new = template.local_volumes().filter(|it| !it.is_fixed() || self.slots.is_empty());
-        let names = new.flat_map(|volume| {
-            slots.clone().map(|slot| volume.name.replace(NamedVolume::SLOT, &slot.to_string()))
-        });
+        let names = new.flat_map(|volume| slots.clone().map(|slot| volume.name_in(slot)));
         // One that is named after its node is nowhere else.
         names
             .filter(|name| !name.contains("{{"))
@@ -251,6 +249,33 @@ impl Volumes {
         }
     }
 
+    pub(super) fn forget_unused_copies_on(&mut self, node: NodeId) {
+        for (name, mut volume) in
+            self.0.clone().into_iter().filter(|(_, it)| it.copies.contains(&node))
+        {
+            volume.copies.remove(&node);
+            volume.outdated.remove(&node);
+            match volume.nodes().next() {
+                Some(_) => self.0.insert(name, volume.clone()),
+                None => self.0.remove(&name),
+            };
+        }
+    }
+
+    /// The volumes whose copy on `node` was in use in `earlier`, and has been left behind since.
+    pub fn left_behind_since<'a>(
+        &'a self,
+        earlier: &'a Self,
+        node: NodeId,
+    ) -> impl Iterator<Item = &'a String> {
+        earlier.0.diff(&self.0).filter_map(move |change| match change {
+            DiffItem::Update { old: (name, old), new: (_, new) } => {
+                (old.holders.contains(&node) && new.copies.contains(&node)).then_some(name)
+            }
+            _ => None,
+        })
+    }
+
     pub(super) fn forget_node(&mut self, node: NodeId) {
         let without_node = |(name, mut volume): (String, Volume)| {
             volume.home.take_if(|home| *home == node);
@@ -356,6 +381,25 @@ impl Write {
             ))),
             None => Ok(()),
         }
+    }
+
+    /// For the tasks that were placed earlier: one whose image has turned out to declare volumes, and
+    /// one that has taken its slot back from its replacement.
+    pub(super) fn record_volumes_in_use(&mut self, old: &Service, new: &Service) {
+        if !self.catalog.has(Feature::VolumeSafety) {
+            return;
+        }
+        let was_placed = |task: &Task| old.tasks.get(&task.id).is_some_and(|it| it.node.is_some());
+        let mut volumes = self.catalog.volumes.clone();
+        for task in new.tasks.values().filter(|it| it.is(Role::Primary) && was_placed(it)) {
+            let Some(node) = task.node.and_then(|id| self.catalog.nodes.get(&id)) else { continue };
+            let is_held =
+                |name| volumes.0.get(&name).is_some_and(|it| it.holders.contains(&node.id));
+            if !names_at(new, task, node).all(is_held) {
+                volumes.settle(&self.catalog, new, task, node);
+            }
+        }
+        self.catalog.volumes = volumes;
     }
 
     pub(super) fn record_copies(&mut self, copies: &[VolumeCopy]) {

@@ -8,7 +8,7 @@ pub enum Feature {
     OperationOutcomes,
     /// Names that are shared across the mesh record their project.
     ProjectIsolation,
-    /// The catalog remembers data that was lost with a node, and the age of each unused copy.
+    /// The catalog records the volumes that images declare, and the data that removed nodes held.
     VolumeSafety,
 }
 

@@ -29,6 +29,11 @@ fn is_below(level: u8) -> bool {
     LEVEL.get().is_some_and(|current| current < level)
 }
 
+/// For `skip_serializing_if` on a field that is only stored.
+pub fn is_json<T>(_: &T) -> bool {
+    LEVEL.get().is_none()
+}
+
 /// For a `Serialize` whose value needs `level`. Its error has the codec try the next one.
 pub fn require<E: ser::Error>(level: u8) -> Result<(), E> {
     if is_below(level) { Err(E::custom("it needs a higher format level")) } else { Ok(()) }

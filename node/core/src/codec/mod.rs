@@ -11,7 +11,7 @@ mod level;
 
 use bincode::config::{self, Config};
 pub use feature::Feature;
-pub use level::{Since, needs, require};
+pub use level::{Since, is_json, needs, require};
 use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 
 /// The level of the first release.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Binding, Condition, Course, EndedTask, History, JobState, Login, OneOff, PastRollout, Phase,
-    Reschedule, Rollout, RolloutConfig, RolloutState, Scale, Settings, Task, Template,
+    Rollout, RolloutConfig, RolloutState, Scale, Settings, Task, Template,
 };
 use crate::{
     codec::{FIRST_FORMAT, Since},
@@ -201,13 +201,6 @@ impl Service {
             .chain([self.rollout.target])
             .chain(self.newest_stable(None))
             .collect()
-    }
-
-    /// The node that a task of `revision` in `slot` must run on, if there is only one.
-    pub fn pin(&self, slot: SlotNo, revision: RevisionNo) -> Option<NodeId> {
-        let stays_with_data = self.template(revision).has_local_state()
-            && self.settings.reschedule != Reschedule::Always;
-        self.homes.get(&slot).copied().filter(|_| stays_with_data || self.scale == Scale::Global)
     }
 
     pub fn is_scheduled(&self) -> bool {

@@ -92,6 +92,12 @@ pub struct Settings {
     /// A sidecar has as many replicas as the service that it runs beside.
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub follows_scale: Since<2, bool>,
+    /// The paths of its image's volumes that may start empty.
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub disposable: Since<3, BTreeSet<String>>,
+    /// The targets of the mounts that an old and a new task may write to at once.
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub concurrent: Since<3, BTreeSet<String>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -134,6 +140,8 @@ impl Default for Settings {
             watch: Since::default(),
             schedule: Since::default(),
             follows_scale: Since::default(),
+            disposable: Since::default(),
+            concurrent: Since::default(),
         }
     }
 }

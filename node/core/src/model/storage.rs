@@ -103,6 +103,11 @@ impl NamedVolume {
         self.name_for(&slot.to_string(), &node.first_id().to_string(), node.name())
     }
 
+    /// Its name in `slot`, with the placeholders for a node left in.
+    pub fn name_in(&self, slot: SlotNo) -> String {
+        self.name.replace(Self::SLOT, &slot.to_string())
+    }
+
     pub fn name_for(&self, slot: &str, node_id: &str, node_name: &str) -> String {
         let name = self.name.replace(Self::SLOT, slot);
         name.replace(Self::NODE_ID, node_id).replace(Self::NODE_NAME, node_name)

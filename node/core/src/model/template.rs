@@ -9,10 +9,14 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Container, File, Mount, MountSource, NamedVolume, NetworkMode, Networking, Placement, Port,
-    PortMode, Protocol, Resources, Sidecar,
+    Container, File, ImageVolumes, Mount, MountSource, NamedVolume, NetworkMode, Networking,
+    Placement, Port, PortMode, Protocol, Resources, Sidecar,
 };
-use crate::{codec::Since, ids::ServiceName, words::words};
+use crate::{
+    codec::{self, Since},
+    ids::ServiceName,
+    words::words,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -44,6 +48,10 @@ pub struct Template {
     /// A process's. A container's is among its engine's options.
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub open_files: Since<2, Option<Ulimit>>,
+    /// What its image turned out to declare. The catalog fills this in, and it makes no revision.
+    #[serde(skip_serializing_if = "codec::is_json")]
+    #[schemars(skip)]
+    pub image_volumes: Since<3, ImageVolumes>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -236,8 +244,17 @@ impl Template {
 
     /// The named volumes whose data is on one node.
     pub fn local_volumes(&self) -> impl Iterator<Item = &NamedVolume> {
-        self.mounts.iter().filter_map(|mount| match &mount.source {
+        let mounted = self.mounts.iter().filter_map(|mount| match &mount.source {
             MountSource::Volume(volume) if !mount.shared => Some(volume),
+            _ => None,
+        });
+        mounted.chain(self.image_volumes.kept().map(|(_, volume)| volume))
+    }
+
+    /// The paths on its host that a task keeps data in.
+    pub fn data_paths(&self) -> impl Iterator<Item = &String> {
+        self.mounts.iter().filter_map(|mount| match &mount.source {
+            MountSource::Bind { path, .. } if !mount.read_only && !mount.shared => Some(path),
             _ => None,
         })
     }
@@ -245,6 +262,13 @@ impl Template {
     /// Whether a task writes data that exists on its node alone.
     pub fn has_local_state(&self) -> bool {
         self.mounts.iter().any(|mount| !mount.read_only && !mount.shared)
+            || self.image_volumes.kept().next().is_some()
+    }
+
+    /// As a deploy gave it, without what was learnt of its image since.
+    #[must_use]
+    pub fn as_deployed(&self) -> Self {
+        Self { image_volumes: Since::default(), ..self.clone() }
     }
 
     /// Names what differs from `old`. It gives no values, as any of them may be a secret.
@@ -271,6 +295,7 @@ impl Template {
             post_start,
             pre_stop,
             open_files,
+            image_volumes: _,
         } = self;
         let fields = [
             ("entrypoint", *entrypoint != old.entrypoint),

@@ -92,7 +92,7 @@ impl Draft<'_> {
             slot: original.slot,
             original: twin(original),
             replacement: twin(replacement),
-            has_local_state: self.service.template(original.revision).has_local_state(),
+            has_local_state: self.service.has_data(original.slot, original.revision),
             on_duplicate: self.service.settings.on_duplicate,
         })
     }

@@ -1,11 +1,17 @@
 //! Tasks on lost nodes.
 
+use std::time::Duration;
+
 use super::{Draft, Topic, Waiting};
 use crate::{
     model::{EventKind, Intent, Presence, Reprieve, Role, Scale, Task},
     policy::{Action, Hook, NodeLostQuestion, Question},
     time::millis,
 };
+
+/// A policy that failed is asked again, at intervals that double.
+const FIRST_RETRY: Duration = Duration::from_secs(10);
+const LONGEST_RETRY: Duration = Duration::from_secs(600);
 
 impl Draft<'_> {
     pub fn handle_lost_tasks(&mut self) {
@@ -23,7 +29,7 @@ impl Draft<'_> {
                 self.wait(Waiting::LostNode {
                     slot: self.service.slot_name(task.slot),
                     node: self.node_facts(&task).unwrap_or_default().name,
-                    has_data: self.service.template(task.revision).has_local_state(),
+                    has_data: self.service.has_data(task.slot, task.revision),
                 });
             }
         }
@@ -41,7 +47,15 @@ impl Draft<'_> {
             return false;
         };
         let lost = self.describe(task);
+        let has_failed = self.input.decisions[&Topic::Loss(task.id)].error.is_some();
         match answer.action {
+            // The policy may be all that keeps this slot with its data, and `builtin` cannot know.
+            Action::Reschedule if has_failed && self.service.has_data(task.slot, task.revision) => {
+                self.overrule("the policy failed, so the task waits for its data");
+                let until = self.now + self.lost_for(task).clamp(FIRST_RETRY, LONGEST_RETRY);
+                self.edit(task.id).reprieve = Some(Reprieve::Until(until));
+                self.has_passed(until);
+            }
             Action::Reschedule if self.service.pin(task.slot, task.revision).is_none() => {
                 self.event(
                     EventKind::Task,
@@ -78,23 +92,26 @@ impl Draft<'_> {
         }
     }
 
+    fn lost_for(&self, task: &Task) -> Duration {
+        match self.node_of(task).map(|node| node.presence) {
+            Some(Presence::Lost { since, .. }) => self.now.since(since),
+            _ => Duration::ZERO,
+        }
+    }
+
     fn loss_question(&self, task: &Task, healthy: u32) -> Question {
         let template = self.service.template(task.revision);
-        let lost_since = match self.node_of(task).map(|node| node.presence) {
-            Some(Presence::Lost { since, .. }) => since,
-            _ => self.now,
-        };
         Question::OnNodeLost(NodeLostQuestion {
             context: self.context(Hook::OnNodeLost),
             slot: task.slot,
             revision: task.revision,
             node: self.node_facts(task).unwrap_or_default(),
-            lost_for_ms: millis(self.now.since(lost_since)),
+            lost_for_ms: millis(self.lost_for(task)),
             lost_nodes: self.catalog.nodes.values().filter(|node| node.is_lost()).count() as u32,
             total_nodes: self.catalog.nodes.len() as u32,
             healthy,
             total: self.service.slots.len() as u32,
-            has_local_state: template.has_local_state(),
+            has_local_state: self.service.has_data(task.slot, task.revision),
             singleton: template.singleton,
             reschedule: self.service.settings.reschedule,
         })

@@ -7,6 +7,7 @@
 mod answers;
 mod bindings;
 mod cleanup;
+mod data;
 mod dependencies;
 mod draft;
 mod drain;
@@ -99,6 +100,8 @@ pub struct Job {
 
 pub fn plan(input: &Input) -> Outcome {
     let mut draft = Draft::new(input);
+    draft.note_image_volumes();
+    draft.forget_removed_homes();
     draft.retire_ended_tasks();
     draft.reconcile_bindings();
     if draft.is_ready_for_removal() {

@@ -21,7 +21,17 @@ pub(super) enum Where {
 
 impl<'a> Draft<'a> {
     pub fn place_pending_tasks(&mut self) {
-        self.place_all(self.tasks_where(|task| task.node.is_none()), Where::Anywhere);
+        let mut pending = self.tasks_where(|task| task.node.is_none());
+        pending.retain(|task| {
+            let Some(node) = self.catalog.awaited_node(&self.service, task.slot, task.revision)
+            else {
+                return true;
+            };
+            let (slot, node) = (self.service.slot_name(task.slot), self.catalog.node_name(node));
+            self.wait(Waiting::LostData { slot, node, service: self.service.name.clone() });
+            false
+        });
+        self.place_all(pending, Where::Anywhere);
     }
 
     /// Those that wait for the `placement` policy, or fit nowhere, are left as they are.
@@ -50,8 +60,7 @@ impl<'a> Draft<'a> {
 
     pub fn starts_first(&self, task: &Task, scope: Where) -> bool {
         scope == Where::Elsewhere
-            || self.is_beside_successor(task)
-                && !self.service.template(task.revision).has_local_state()
+            || self.is_beside_successor(task) && !self.service.has_data(task.slot, task.revision)
             || task.role == Role::Candidate && self.service.config().order == Order::StartFirst
     }
 
@@ -81,8 +90,11 @@ impl<'a> Draft<'a> {
         start_first: bool,
         scope: Where,
     ) -> Result<Task, UnfitNodes> {
-        let exclusive =
-            || self.is_singleton(task) || self.tasks_in(task.slot).any(|it| self.is_singleton(it));
+        let exclusive = || {
+            self.is_singleton(task)
+                || self.tasks_in(task.slot).any(|it| self.is_singleton(it))
+                || self.shares_data_with_predecessor(task, scope)
+        };
         let beside =
             (start_first && !exclusive()).then(|| Task { intent: Intent::Run, ..task.clone() });
         let placed = beside.iter().chain([task]).find_map(|task| {
@@ -128,7 +140,12 @@ impl<'a> Draft<'a> {
         if let Some(unfit) = self.suits_sidecars(node, task).err().filter(|_| is_new_here(self)) {
             return Err(unfit);
         }
-        if self.service.pin(task.slot, task.revision).is_some_and(|pin| pin != node.id) {
+        if self.service.pin(task.slot, task.revision).is_some_and(|pin| pin != node.id)
+            || self
+                .catalog
+                .awaited_node(&self.service, task.slot, task.revision)
+                .is_some_and(|it| it != node.id)
+        {
             return Err(Unfit::AwayFromData);
         }
         if scope == Where::Elsewhere && Some(node.id) == self.destination(task.slot) {

@@ -134,8 +134,10 @@ impl Draft<'_> {
         let rollout = &self.service.rollout;
         let primary = self.primary(slot);
         let pinned_to = self.service.pin(slot, self.service.slots[&slot]);
-        let home_is_lost =
-            pinned_to.and_then(|id| self.catalog.nodes.get(&id)).is_some_and(|it| it.is_lost());
+        let home_is_lost = pinned_to
+            .and_then(|id| self.catalog.nodes.get(&id))
+            .is_some_and(|it| it.is_lost())
+            || self.catalog.awaited_node(&self.service, slot, self.service.slots[&slot]).is_some();
         let on_target = self.service.slots[&slot] == rollout.target;
         match primary {
             _ if rollout.failed.contains(&slot) => SlotProgress::Failed,

@@ -20,12 +20,6 @@ const FAILURES_IN_FULL: usize = 32;
 impl Draft<'_> {
     /// Records the tasks that are known to have ended, or as many as one plan takes.
     pub fn retire_ended_tasks(&mut self) {
-        let catalog = self.catalog;
-        let homeless =
-            self.service.homes.iter().filter(|(_, node)| !catalog.nodes.contains_key(*node));
-        for slot in homeless.map(|(slot, _)| *slot).collect::<Vec<_>>() {
-            self.service.homes.remove(&slot);
-        }
         let has_failure = |task: &&Task| task.end.as_ref().is_some_and(|it| it.failure.is_some());
         let (mut failures, mut bytes) =
             (self.service.tasks.values().filter(has_failure).count(), 0);

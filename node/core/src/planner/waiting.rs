@@ -47,6 +47,10 @@ pub enum Waiting {
     Exit { slot: String, node: String },
     #[error("lost node {node}, where {slot} {}", if *.has_data { "has its data" } else { "stays" })]
     LostNode { slot: String, node: String, has_data: bool },
+    #[error(
+        "lost node {node}, which has the data of {slot}; `meshnode why {service}` gives the ways out"
+    )]
+    LostData { slot: String, node: String, service: ServiceName },
     #[error("lost node {node} to return and stop {slot}; `rm --force` gives up on it")]
     LostExit { slot: String, node: String },
     #[error("the lease of node {node} to run out, as singleton {slot} may still run there")]

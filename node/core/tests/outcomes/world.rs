@@ -231,6 +231,7 @@ impl World {
             last_failure: has_failed.then(|| Failure::new(Cause::Exited, "exited with 1")),
             exit: None,
             progress: None,
+            image_volumes: Default::default(),
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Finding and removing this node's own containers, and no others.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use bollard::{
     Docker,
@@ -11,6 +13,7 @@ use bollard::{
 use mesh_core::{
     agent::Assignment,
     ids::{NodeId, ServiceName, SlotNo, TaskId},
+    model::{MAX_IMAGE_VOLUME_PATH_BYTES, MAX_IMAGE_VOLUMES, NamedVolume},
 };
 
 use super::{explain, found, made_by};
@@ -41,6 +44,39 @@ pub async fn own(docker: &Docker, node: NodeId) -> Result<Vec<(TaskId, String)>>
     };
     let listed = docker.list_containers(Some(options)).await.map_err(explain)?;
     Ok(listed.into_iter().filter_map(identify).collect())
+}
+
+/// The paths at which a task's container has a volume that only its image declares.
+pub async fn image_volumes(
+    docker: &Docker,
+    id: &str,
+    task: &Assignment,
+) -> Result<BTreeSet<String>> {
+    let container = found(docker.inspect_container(id, None).await)?.unwrap_or_default();
+    let mounted =
+        BTreeSet::from_iter(container.mounts.into_iter().flatten().filter_map(|it| it.name));
+    let is_mounted = |path: &String| {
+        path.len() <= MAX_IMAGE_VOLUME_PATH_BYTES
+            && mounted
+                .contains(&NamedVolume::of_image(task.service, &task.name, path).name_in(task.slot))
+    };
+    let declared = container.config.and_then(|it| it.volumes).unwrap_or_default();
+    let paths = BTreeSet::from_iter(declared.into_iter().filter(is_mounted));
+    Ok(paths.into_iter().take(MAX_IMAGE_VOLUMES).collect())
+}
+
+/// The name of a running container that can write to `volume`, and that is no task.
+pub async fn foreign_writer(docker: &Docker, volume: &str) -> Result<Option<String>> {
+    let filters = Some([("volume".to_owned(), vec![volume.to_owned()])].into());
+    let options = ListContainersOptions { filters, ..ListContainersOptions::default() };
+    let writes = |it: &ContainerSummary| {
+        let mut mounts = it.mounts.iter().flatten();
+        it.labels.as_ref().is_none_or(|labels| !labels.contains_key(TASK_LABEL))
+            && mounts.any(|it| it.name.as_deref() == Some(volume) && it.rw == Some(true))
+    };
+    let listed = docker.list_containers(Some(options)).await.map_err(explain)?;
+    let name = listed.into_iter().find(writes).and_then(|it| it.names?.pop().or(it.id));
+    Ok(name.map(|it| it.trim_start_matches('/').into()))
 }
 
 /// Kills it if need be. Its volumes stay.

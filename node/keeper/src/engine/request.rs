@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use bollard::models::ContainerCreateBody;
 use mesh_core::{
     agent::Assignment,
-    ids::{Digest, ServiceId, ServiceName, SlotNo},
+    ids::{ServiceId, ServiceName, SlotNo},
     model::{Container, Mount, MountSource, NamedVolume, Node, Port},
 };
 use serde_json::{Value, json};
@@ -164,20 +164,14 @@ impl Request<'_> {
 
 /// Named for its slot, so that the next task there finds it, as after `docker compose up`.
 pub fn image_volume(id: ServiceId, service: &ServiceName, slot: SlotNo, path: &str) -> Mount {
-    let volume =
-        NamedVolume { name: image_volume_name(id, service, slot, path), ..NamedVolume::default() };
+    let name = NamedVolume::of_image(id, service, path).name_in(slot);
+    let volume = NamedVolume { name, ..NamedVolume::default() };
     Mount {
         source: MountSource::Volume(volume),
         target: path.into(),
         read_only: false,
         shared: false,
     }
-}
-
-/// Frozen: under another name, a slot would find its data gone.
-fn image_volume_name(id: ServiceId, service: &ServiceName, slot: SlotNo, path: &str) -> String {
-    let place = Digest::of(format!("{id}{path}").as_bytes()).short();
-    format!("{}_{}_{place}_{slot}", service.project, service.name)
 }
 
 /// Mounts what meshnode has written for the task.
@@ -252,7 +246,8 @@ mod tests {
 
     #[test]
     fn an_images_volume_keeps_the_name_that_release_1_gave_it() {
-        let name = image_volume_name(ServiceId(1), &ServiceName::new("app", "db"), 2, "/data");
+        let name =
+            NamedVolume::of_image(ServiceId(1), &ServiceName::new("app", "db"), "/data").name_in(2);
         assert_eq!(name, "app_db_70abcf1cc50e_2");
     }
 }

@@ -6,6 +6,7 @@ mod image;
 mod ports;
 mod process;
 mod sidecar;
+mod volumes;
 mod wiring;
 
 use std::{
@@ -149,11 +150,19 @@ impl Host {
                 // Its relays must be listening before it starts.
                 task.host.router.settle().await;
             }
-            return tokio::task::spawn_blocking(move || task.process()).await?;
+            task.check_volumes(&progress).await?;
+            let prepare = move || task.process().and_then(|it| task.note_volumes().map(|()| it));
+            return tokio::task::spawn_blocking(prepare).await?;
         };
         loop {
             let preparing = async {
-                task.with_borrowed_mounts(&progress).await?.container(container, &progress).await
+                task.check_volumes(&progress).await?;
+                let prepared = task
+                    .with_borrowed_mounts(&progress)
+                    .await?
+                    .container(container, &progress)
+                    .await?;
+                task.note_volumes().map(|()| prepared)
             };
             // An engine that is away is no fault of the task's, and uses up none of its restarts.
             match preparing.await {

@@ -11,14 +11,17 @@ use std::{
 use anyhow::{Context, Result, bail};
 use mesh_core::{
     agent::Findings,
-    codec::Since,
+    codec::{Feature, Since},
     model::{File, LifecycleHook, MountSource, Template},
     routes::relay_address,
 };
 use mesh_keeper::cgroup;
 use mesh_os::data_dir::create_private;
 use mesh_wire::keeper::{Account, HookCommand, Launch, Program, Workload};
-use nix::{sys::signal::Signal, unistd::User};
+use nix::{
+    sys::signal::Signal,
+    unistd::{User, geteuid},
+};
 
 use super::{DEFAULT_PATH, Preparation, Prepared, account::look_up, home, ports::HostPorts};
 
@@ -48,6 +51,7 @@ impl Preparation {
             account,
             cgroups: Vec::new(),
             open_files: template.open_files,
+            read_only: Since(self.read_only_files(&home)),
         };
         find_executable(&program)?;
         program.cgroups = cgroup::create(self.assignment.task, &template.limits).context(
@@ -74,6 +78,17 @@ impl Preparation {
             findings: Findings { healthcheck: template.healthcheck.clone(), endpoint },
             locks: ports.locks,
         })
+    }
+
+    /// Root can write to any file, and a file's owner can replace it. Either write would be lost with the
+    /// task. Configs and secrets are left out, as nothing expects to write to those.
+    fn read_only_files(&self, home: &Path) -> Vec<PathBuf> {
+        // A daemon that may yet go back to an older release must be able to read what its keepers hold.
+        let is_possible =
+            geteuid().is_root() && self.host.replica.catalog().has(Feature::VolumeSafety);
+        let files = self.assignment.template.files.iter();
+        let mounted = files.filter(|it| is_possible && !it.writable && it.mode & 0o200 != 0);
+        mounted.map(|it| home.join(&it.target)).collect()
     }
 
     /// It gets a free one for each that its file does not fix, so that any number of tasks fit on a node.

@@ -7,10 +7,11 @@ use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc};
 use anyhow::{Context, Result};
 use bollard::Docker;
 use mesh_core::model::check_volume_name;
-use mesh_keeper::engine::{explain, volumes};
+use mesh_keeper::engine::{containers, explain, found, volumes};
 use mesh_os::data_dir::{create_private, sync_parent};
 use tokio::task::spawn_blocking;
 
+use super::notes::{self, Note};
 use crate::agent::prepare::Host;
 
 const STAGED: &str = "meshnode-incoming";
@@ -48,16 +49,32 @@ impl Store {
         }
     }
 
+    /// Unlike [`Self::find`], it needs no access to the volume's files.
+    pub async fn exists(&self, name: &str) -> Result<bool> {
+        match &self.engine {
+            Some(docker) => Ok(found(docker.inspect_volume(name).await)?.is_some()),
+            None => Ok(self.host.data.volumes().join(name).is_dir()),
+        }
+    }
+
+    pub async fn make(&self, name: &str) -> Result<()> {
+        match &self.engine {
+            Some(docker) => volumes::create(docker, name, self.host.me, self.labels_of(name)).await,
+            None => Ok(create_private(&self.host.data.volumes().join(name))?),
+        }
+    }
+
+    /// The name of a container that is no task, and that can write to the volume.
+    pub async fn foreign_writer(&self, name: &str) -> Result<Option<String>> {
+        let Some(docker) = &self.engine else { return Ok(None) };
+        containers::foreign_writer(docker, name).await
+    }
+
     pub async fn find_or_make(&self, name: &str) -> Result<PathBuf> {
         if let Some(path) = self.find(name).await? {
             return Ok(path);
         }
-        match &self.engine {
-            Some(docker) => {
-                volumes::create(docker, name, self.host.me, self.labels_of(name)).await?
-            }
-            None => create_private(&self.host.data.volumes().join(name))?,
-        }
+        self.make(name).await?;
         let path = self.find(name).await?.context("it has vanished")?;
         path.ancestors().take(2).try_for_each(sync_parent)?;
         Ok(path)
@@ -83,7 +100,8 @@ impl Store {
     /// What the volume held until now is then in `staged`.
     pub async fn install(&self, staged: &Staged, name: &str) -> Result<()> {
         let (new, old) = (staged.path.clone(), self.find_or_make(name).await?);
-        spawn_blocking(move || mesh_volume::exchange(&new, &old)).await?
+        spawn_blocking(move || mesh_volume::exchange(&new, &old)).await??;
+        Ok(notes::set(&self.host.data, name, Some(Note::InUse))?)
     }
 
     /// If it fails, the next daemon tries again.

@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use mesh_core::{codec, model::Exit};
 use mesh_keeper::session::{Ends, Session};
 use mesh_volume::Sender;
@@ -19,7 +19,7 @@ use mesh_wire::{
 };
 use tokio::task::spawn_blocking;
 
-use super::{Volumes, store::Store};
+use super::{Volumes, notes::Note, store::Store};
 use crate::{agent::prepare::Host, catalog::write_deadline};
 
 /// Of one output. Each takes a round trip, and a few are in memory at each end.
@@ -49,6 +49,9 @@ async fn transfer(host: &Arc<Host>, call: OpenVolumes, pipe: Pipe) -> Result<()>
             let mut roots = Vec::new();
             for name in &call.names {
                 // A service that has yet to start has none.
+                let has_vanished =
+                    Note::of(&host.data, name).is_some() && !store.exists(name).await?;
+                ensure!(!has_vanished, "volume {name} has been deleted from its node");
                 roots.push(store.find_or_make(name).await?);
             }
             spawn_blocking(move || send_rounds(&roots, &scratch, pipe)).await?
@@ -76,14 +79,18 @@ async fn transfer(host: &Arc<Host>, call: OpenVolumes, pipe: Pipe) -> Result<()>
                 let catalog = host.replica.fresh(write_deadline()).await?;
                 catalog.refuse_if_moving(first)?;
                 ensure!(
-                    catalog.tasks_using(&[first.clone()].into(), host.me).is_empty(),
+                    catalog.users_of_copy(first, host.me).is_empty(),
                     "a task has begun to use it"
                 );
-                let holders = catalog.volumes.0.get(first).map(|it| &it.holders);
-                ensure!(
-                    holders.is_none_or(|it| it.is_empty() || it.contains(&host.me)),
-                    "it has come into use on another node"
-                );
+                let is_elsewhere = catalog.volumes.0.get(first).is_some_and(|it| {
+                    !it.holders.is_empty()
+                        && !it.holders.contains(&host.me)
+                        && !it.home.is_some_and(|home| catalog.is_out_of_reach(home))
+                });
+                ensure!(!is_elsewhere, "it has come into use on another node");
+                if let Some(container) = store.foreign_writer(first).await? {
+                    bail!("the container {container} is using it; stop that first");
+                }
                 store.install(&staged, first).await
             };
             let imported = imported.await;

@@ -90,6 +90,7 @@ fn roots() -> Vec<Root> {
         SeekLog OpenOneOff ReadUsage KeepSession MeasureVolumes OpenVolumes ReadMoveProgress Greet IdentifyEngine
         FindImage HoldImage FindImageBlob ReadImageBlob VerifyImageBlob InspectMany
         ChangeOffer ForwardGossip PrepareTunnel ProbeTunnel
+        DescribeVolume AcceptVolume FindData
     });
     roots
 }

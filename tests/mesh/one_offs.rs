@@ -179,6 +179,12 @@ fn check_interruptions(mesh: &mut Mesh) {
     signal(deaf.pid(), Signal::SIGTERM);
     deaf.finish().exits(130);
     until("all have ended", || has_ended(mesh, ended + 1));
+
+    let caller = Running::start(&mut run(mesh, "web", &script));
+    until("it runs", || is_there(mesh, "trapped.ready"));
+    mesh.restart_as(0, &this_build());
+    assert!(is_there(mesh, "trapped"), "its daemon was stopped");
+    drop(caller);
 }
 
 #[test]

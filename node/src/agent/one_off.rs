@@ -40,6 +40,7 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(15);
 const ENGINE_TIMEOUT: Duration = Duration::from_secs(10);
 /// While a task stops, its output is dropped once its caller has taken none for this long.
 const READER_TIMEOUT: Duration = Duration::from_secs(1);
+const POLL_PAUSE: Duration = Duration::from_millis(50);
 
 impl AgentHandle {
     /// It returns before the task is prepared, as that may take a pull.
@@ -98,6 +99,14 @@ impl AgentHandle {
                 output.send(Output::Exit(result.ok().flatten().unwrap_or(COULD_NOT_START))).await;
         });
         Ok(id)
+    }
+
+    /// For a daemon that is to stop, as they would be killed with it.
+    pub async fn stop_one_offs(&self) {
+        while !self.host.one_offs.lock().is_empty() {
+            self.sessions.stop_one_offs();
+            sleep(POLL_PAUSE).await;
+        }
     }
 
     /// Ends those that are recorded for this node and do not run: a former daemon's, and any whose

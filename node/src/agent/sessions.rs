@@ -75,6 +75,10 @@ impl Sessions {
         }
     }
 
+    pub fn stop_one_offs(&self) {
+        self.0.lock().values().flat_map(|it| &it.stop).for_each(CancellationToken::cancel);
+    }
+
     fn get(&self, id: u64) -> Result<Arc<Open>, String> {
         let open = self.0.lock().get(&id).cloned().ok_or("the command has been ended")?;
         *open.last_call.lock() = Instant::now();

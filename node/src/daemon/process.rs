@@ -98,10 +98,17 @@ async fn run(
     if let Err(error) = tell_service_manager() {
         tracing::warn!("cannot tell NOTIFY_SOCKET that the node is ready: {error}");
     }
-    let stop = async {
+    let mut signalled = async || {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
+        }
+    };
+    let stop = async {
+        signalled().await;
+        tokio::select! {
+            () = daemon.agent.stop_one_offs() => {}
+            () = signalled() => {}
         }
     };
     tokio::select! {

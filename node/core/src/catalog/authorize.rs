@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     ids::ServiceId,
-    ingress::{Rule, has_traefik_labels},
+    ingress::{Rule, entry_point_labels, has_traefik_labels},
     model::{
         AccessRole, BindingState, Credential, Grant, IngressSetting, Service, Settings, Template,
     },
@@ -150,6 +150,7 @@ impl Change<'_> {
             self.check_bind_output(old, new, is_revised)?;
             self.check_commands(old, new)?;
             self.check_providers(old, new)?;
+            self.check_entry_points(old, new)?;
             may_route |= old.is_none_or(|old| {
                 (old.rollout.id, &old.settings) != (new.rollout.id, &new.settings)
             });
@@ -245,9 +246,20 @@ impl Change<'_> {
         foreign.map_or(Ok(()), |it| Err(self.credential.out_of_reach(&it.name.to_string())))
     }
 
+    fn check_entry_points(&self, old: Option<&Service>, new: &Service) -> Result<(), Rejection> {
+        let before = old.map(|it| entry_point_labels(&it.settings.labels)).unwrap_or_default();
+        if self.credential.projects.is_empty() || entry_point_labels(&new.settings.labels) == before
+        {
+            return Ok(());
+        }
+        Err(self
+            .credential
+            .refusal("change Traefik's entry points, which every project's routers are on"))
+    }
+
     fn check_ingress(&self) -> Result<(), Rejection> {
-        let (own, others) = self.rules(self.after);
-        let (own_before, others_before) = self.rules(self.before);
+        let (own, others) = self.rules(self.after, false);
+        let (own_before, others_before) = self.rules(self.before, false);
         // Traefik's labels may name any project's middleware, and so read it or contradict it.
         let mut alone = self.after.clone();
         alone.services = alone
@@ -255,8 +267,9 @@ impl Change<'_> {
             .into_iter()
             .filter(|(_, it)| self.credential.covers(&it.name.project))
             .collect();
-        let (own_alone, _) = self.rules(&alone);
+        let (own_alone, _) = self.rules(&alone, false);
         if others != others_before
+            || self.rules(self.after, true).1 != self.rules(self.before, true).1
             || own.iter().any(|it| !own_alone.contains(it) && !own_before.contains(it))
         {
             return Err(self.credential.refusal("share a Traefik middleware with another project; define one of its own, under another name"));
@@ -275,9 +288,9 @@ impl Change<'_> {
     }
 
     /// The credential's, and the rest.
-    fn rules(&self, catalog: &Catalog) -> (Vec<Rule>, Vec<Rule>) {
+    fn rules(&self, catalog: &Catalog, entry_points: bool) -> (Vec<Rule>, Vec<Rule>) {
         let (mut own, mut others) = (Vec::new(), Vec::new());
-        for ingress in catalog.ingress() {
+        for ingress in catalog.ingress_with(entry_points) {
             let side = if self.credential.covers(&ingress.service.name.project) {
                 &mut own
             } else {

@@ -127,7 +127,7 @@ impl Admission {
             }
             _ => None,
         };
-        Ok(Changed { services, warnings, release, ..Changed::default() })
+        Ok(Changed { services, warnings, release, index: Some(index), ..Changed::default() })
     }
 
     async fn release_at(

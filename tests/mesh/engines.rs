@@ -24,6 +24,10 @@ fn an_expired_login_fails_a_deploy_that_cannot_tell_and_a_node_falls_back_on_its
     mesh.run("node activate n2").ok();
     mesh.run("node drain n1").ok();
 
+    // A registry that does not answer may have a newer image too.
+    signal(mesh.engine_pid(3), nix::sys::signal::Signal::SIGKILL);
+    mesh.run("deploy compose.yaml").exits(6).says("pull_policy: missing");
+
     // What a user has tagged is theirs.
     let id = mesh.docker(2, "ps --format {{.Image}}").ok().stdout;
     mesh.docker(2, &format!("tag {} {REGISTRY}/app:mine", id.trim())).ok();

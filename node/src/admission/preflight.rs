@@ -191,14 +191,14 @@ impl Preflight<'_> {
         });
         let doubt =
             format!("cannot tell whether {} has moved, as its registry says: {why}", image.name);
-        if came_from_it && is_refusal(why) {
+        if came_from_it {
             return Err(FailureKind::Refused.because(format!(
                 "{doubt}. Nothing was changed. Run `docker login`, or try later; or keep the image \
                  that runs, with `pull_policy: missing`"
             )));
         }
         // A bare name is mostly that of an image that was built on the nodes.
-        if came_from_it || image.registry() != "docker.io" && !self.holders(image).is_empty() {
+        if image.registry() != "docker.io" && !self.holders(image).is_empty() {
             self.warnings.insert(doubt);
         }
         Ok(())
@@ -320,14 +320,6 @@ fn network_warnings(
         && specs.iter().any(|it| it.template.is_networked());
     let apart = matters.then(|| format!("meshnode is not root on {apart}, so containers there are cut off from those on other hosts"));
     unusable.chain(apart).collect()
-}
-
-/// Whether a registry was reached, and turned the caller away. The engine passes on only its words.
-fn is_refusal(error: &str) -> bool {
-    let error = error.to_lowercase().replace(' ', "");
-    ["unauthorized", "denied", "forbidden", "authcredentials", "toomanyrequests", "ratelimit"]
-        .iter()
-        .any(|word| error.contains(word))
 }
 
 fn unpinned(spec: &ServiceSpec) -> Option<&Image> {

@@ -1,0 +1,179 @@
+//! No plan places a slot away from its data, whichever way that data's node went.
+
+mod common;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use common::*;
+use mesh_core::{
+    catalog::{Catalog, Command, DataCommand, NodeCommand, Proposal, RemovalMode, VolumeCopy},
+    codec::{self, Since},
+    ids::{Digest, NodeId, RequestId, ServiceName},
+    model::{
+        Mount, MountSource, NamedVolume, Role, Runtime, Scale, ServiceSpec, TaskState, Template,
+    },
+    planner::{self, Input},
+    report::{Report, Reports, TaskReport},
+};
+
+fn spec(template: Template) -> ServiceSpec {
+    let template = Template { command: vec!["a".into()], ..template };
+    ServiceSpec { name: ServiceName::new("app", "db"), template, ..ServiceSpec::default() }
+}
+
+fn with_volumes(names: &[&str]) -> Template {
+    let mount = |name: &&str| Mount {
+        source: MountSource::Volume(NamedVolume { name: (*name).into(), ..NamedVolume::default() }),
+        target: (*name).into(),
+        read_only: false,
+        shared: false,
+    };
+    Template { mounts: names.iter().map(mount).collect(), ..Template::default() }
+}
+
+fn container() -> Template {
+    Template { runtime: Runtime::Container(Box::default()), ..Template::default() }
+}
+
+fn deploy(catalog: &mut Catalog, spec: ServiceSpec) {
+    apply(catalog, Command::Deploy { services: vec![spec], prune: None }).unwrap();
+}
+
+fn three_nodes(format: u8, spec: ServiceSpec) -> Catalog {
+    let mut catalog = deployed(Vec::new());
+    catalog.format = format;
+    for profile in [profile(2), profile(3)] {
+        let id = profile.id();
+        let admit = NodeCommand::Admit { profile, token: Digest::of(b"token") };
+        apply(&mut catalog, Command::Node(id, admit)).unwrap();
+    }
+    for number in 1..=3 {
+        apply(&mut catalog, Command::Node(profile(number).id(), NodeCommand::Engine(true)))
+            .unwrap();
+    }
+    deploy(&mut catalog, spec);
+    settle(&mut catalog, &[]);
+    catalog
+}
+
+/// Plans until nothing changes, with each placed task reporting `image_volumes`.
+fn settle(catalog: &mut Catalog, image_volumes: &[&str]) {
+    for _ in 0..20 {
+        let (db, mut reports) = (service(catalog, "db"), Reports::default());
+        let paths = BTreeSet::from_iter(image_volumes.iter().map(|it| it.to_string()));
+        let report = TaskReport {
+            state: TaskState::Running,
+            image_volumes: Since(Some(paths).filter(|it| !it.is_empty())),
+            progress: None,
+            ..TaskReport::unknown("")
+        };
+        for node in catalog.nodes.keys() {
+            let there = db.tasks.values().filter(|it| it.node == Some(*node));
+            let tasks = there.map(|it| (it.id, report.clone())).collect();
+            reports.receive(
+                *node,
+                Report { service: db.id, stamp: catalog.index, sequence: (1, 1), tasks },
+            );
+        }
+        let (decisions, results) = (&BTreeMap::new(), &BTreeMap::new());
+        let input = Input { catalog, service: db, reports: &reports, decisions, results, now: NOW };
+        let Some(plan) = planner::plan(&input).plan else { return };
+        // As the leader does, which refuses a plan that the mesh's format cannot hold.
+        let proposal = Proposal::new(RequestId(catalog.index), NOW, Command::Plan(plan.into()));
+        (*catalog, _) = catalog.preview(&proposal).unwrap();
+    }
+    panic!("the plans do not end");
+}
+
+fn node_of_db(catalog: &Catalog) -> Option<NodeId> {
+    service(catalog, "db").tasks.values().find(|it| it.is(Role::Primary))?.node
+}
+
+fn remove(catalog: &mut Catalog, node: NodeId, mode: RemovalMode) {
+    let commands =
+        catalog.removal_of(&catalog.nodes[&node], mode, &BTreeSet::new(), false).unwrap();
+    for command in commands.into_iter().chain([Command::Node(node, NodeCommand::Forget)]) {
+        apply(catalog, command).unwrap();
+    }
+    settle(catalog, &[]);
+}
+
+#[test]
+fn a_slot_waits_until_each_of_its_volumes_has_been_given_another_home() {
+    let mut catalog = three_nodes(codec::FORMAT, spec(with_volumes(&["a", "b"])));
+    let home = node_of_db(&catalog).unwrap();
+    remove(&mut catalog, home, RemovalMode::Forced);
+    let node = *catalog.nodes.keys().next().unwrap();
+    for name in ["a", "b"] {
+        assert_eq!(node_of_db(&catalog), None, "before {name}");
+        let advice = catalog.data_advice(service(&catalog, "db")).join("\n");
+        assert!(advice.contains(&format!("volume import {name}")), "{advice}");
+        let copy = VolumeCopy { name: name.into(), in_engine: false, node };
+        apply(&mut catalog, Command::Data(DataCommand::UseCopy { copy, replacing: Some(home) }))
+            .unwrap();
+        settle(&mut catalog, &[]);
+    }
+    assert_eq!(node_of_db(&catalog), Some(node));
+    assert!(catalog.former_nodes.is_empty() && catalog.volumes.0["a"].nodes().eq([node]));
+}
+
+#[test]
+fn a_slot_that_is_scaled_away_and_back_still_waits_for_a_removed_nodes_data() {
+    let mut catalog = three_nodes(codec::FORMAT, spec(with_volumes(&["a"])));
+    let (home, id) = (node_of_db(&catalog).unwrap(), service(&catalog, "db").id);
+    remove(&mut catalog, home, RemovalMode::Forced);
+    for count in [0, 1] {
+        apply(&mut catalog, Command::Scale(vec![(id, count)])).unwrap();
+        settle(&mut catalog, &[]);
+        assert_eq!(node_of_db(&catalog), None);
+    }
+    apply(&mut catalog, Command::Data(DataCommand::Discard(home))).unwrap();
+    settle(&mut catalog, &[]);
+    assert!(node_of_db(&catalog).is_some());
+}
+
+#[test]
+fn a_global_service_does_not_wait_for_the_data_of_a_removed_node() {
+    let global = ServiceSpec { scale: Some(Scale::Global), ..spec(with_volumes(&["a"])) };
+    let mut catalog = three_nodes(codec::FORMAT, global);
+    remove(&mut catalog, profile(2).id(), RemovalMode::Forced);
+    assert!(catalog.former_nodes.is_empty() && service(&catalog, "db").tasks.len() == 2);
+}
+
+#[test]
+fn an_images_volume_holds_its_slot_through_a_drain_at_every_level() {
+    for format in 1..=codec::FORMAT {
+        let mut catalog = three_nodes(format, spec(container()));
+        settle(&mut catalog, &["/data"]);
+        let home = node_of_db(&catalog).unwrap();
+        apply(&mut catalog, Command::Node(home, NodeCommand::Drain(true))).unwrap();
+        settle(&mut catalog, &["/data"]);
+        assert!(
+            service(&catalog, "db").tasks.values().all(|it| it.node == Some(home)),
+            "level {format}"
+        );
+        assert_eq!(catalog.format, format);
+    }
+}
+
+#[test]
+fn a_new_revision_has_its_images_volumes_before_any_task_reports_them_and_a_deploy_cannot_name_any()
+{
+    let mut catalog = three_nodes(codec::FORMAT, spec(container()));
+    settle(&mut catalog, &["/data", "/cache"]);
+    let mut next = spec(Template { user: Some("1".into()), ..container() });
+    next.settings.disposable.insert("/cache".into());
+    next.template.image_volumes = service(&catalog, "db").target().image_volumes.clone();
+    next.template
+        .image_volumes
+        .by_path
+        .values_mut()
+        .for_each(|it| it.volume.name = "theirs".into());
+    deploy(&mut catalog, next);
+    let db = service(&catalog, "db");
+    let expected = NamedVolume::of_image(db.id, &db.name, "/data");
+    assert_eq!(
+        (db.rollout.target, Vec::from_iter(db.target().local_volumes())),
+        (2, vec![&expected])
+    );
+}

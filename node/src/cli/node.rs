@@ -201,6 +201,10 @@ async fn statuses_of(
 fn all_stuck(statuses: BTreeMap<String, ServiceStatus>, is_lost: bool) -> Option<Vec<String>> {
     let mut reasons = Vec::new();
     for (name, status) in statuses {
+        // A sidecar has nothing to do by itself, and goes or stays with its main task.
+        if status.settled && status.stuck.is_none() && status.schedule.is_none() && !is_lost {
+            continue;
+        }
         let stays_there =
             status.waiting_for.iter().find(|it| is_lost && it.starts_with("lost node"));
         let reason = status.stuck.or(stays_there.map(|it| format!("it waits for {it}")))?;

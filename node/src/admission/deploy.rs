@@ -85,8 +85,8 @@ impl Admission {
                 catalog.preview(&proposal)?;
             }
         }
-        self.check_host_ports(&catalog, &proposal).await?;
         if request.dry_run {
+            self.check_host_ports(&catalog, &proposal).await?;
             changed
                 .warnings
                 .extend(self.admit(&catalog, &proposal, true, deadline).await?.warnings);

@@ -100,6 +100,7 @@ impl Admission {
         // However long these take, that says nothing of the quorum.
         let began = Instant::now();
         check_growth(&catalog, proposal).await?;
+        self.check_host_ports(&catalog, proposal).await?;
         let Admitted { mut warnings, decisions } =
             self.admit(&catalog, proposal, false, deadline).await?;
         warnings.extend(self.prepare_encryption(&catalog, &proposal.command).await);

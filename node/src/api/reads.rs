@@ -239,7 +239,7 @@ async fn events(reader: Reader, Query(filter): Query<Filter>) -> Reply<Response>
         number: event.number,
         at: event.at,
         kind: event.kind.to_string(),
-        project: event.service.as_ref().map(|name| name.project.clone()),
+        project: event.project().map(String::from),
         service: event.service.as_ref().map(|name| name.name.clone()),
         message: event.message.clone(),
         actor: event.actor.0.clone(),

@@ -10,6 +10,7 @@ mod netlink;
 mod nft;
 mod offers;
 pub mod overlay;
+mod process_walls;
 mod task_ports;
 pub mod trial;
 pub mod tunnel;
@@ -37,8 +38,8 @@ use mesh_core::{
     ids::{Index, NodeId},
     model::Profile,
     routes::{
-        KnownOffers, Offer, Overlay, RouteTracker, Routes, Standpoint, TUNNEL_NEEDS, TURN_OFF,
-        Tunnel,
+        KnownOffers, Offer, Overlay, ProcessWall, RouteTracker, Routes, Standpoint, TUNNEL_NEEDS,
+        TURN_OFF, Tunnel,
     },
 };
 use mesh_os::data_dir::DataDir;
@@ -365,6 +366,7 @@ impl Router {
         let (mut tracker, mut name_server) = (RouteTracker::default(), None);
         let (mut kernel, mut registered) =
             (overlay::Kernel::default(), self.replica.registered.subscribe());
+        let mut walls = process_walls::ProcessWalls::default();
         self.asked.send_modify(|count| *count += 1);
         loop {
             let is_confirmed = *registered.borrow_and_update();
@@ -394,6 +396,10 @@ impl Router {
                     .as_ref()
                     .map(|it| it.gateway)
                     .filter(|_| templates.any(|it| it.is_networked()));
+            }
+            if overlay.is_some() {
+                let wanted = ProcessWall::plan(&catalog, self.me, &self.known.lock());
+                walls.follow(wanted).await;
             }
             // The kernel first, as the name server's address is the bridge's.
             let overlay = match overlay {
@@ -436,10 +442,14 @@ impl Router {
                 _ = registered.changed() => {}
                 () = tokio::time::sleep(if failure.is_some() || is_cut_off || is_changing_over { RETRY_PAUSE } else { REPAIR_INTERVAL }) => {}
                 Some(()) = OptionFuture::from(wireguard.as_mut().map(WireGuard::until_broken)) => {}
+                () = walls.until_disturbed() => {}
                 () = self.leave.notified() => break,
             }
         }
         self.gateway.stop().await;
+        if wireguard.is_some() {
+            walls.follow(Vec::new()).await;
+        }
         if let Err(error) = kernel.clear().await {
             tracing::error!("cannot remove the containers' network: {error:#}");
         }

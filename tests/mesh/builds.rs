@@ -199,3 +199,23 @@ fn an_image_is_built_on_the_new_image_of_its_base() {
         assert_eq!(["child", "loose"].map(|it| mesh.exec(it, "cat /edition").stdout), [edition; 2]);
     }
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_docker_login_is_found_with_no_home_variable() {
+    let mesh = Mesh::of(1);
+    mesh.compose(json!({"web": {"image": "registry.invalid/web:1"}}));
+    mesh.dir.shell(
+        r#"mkdir -p home/.docker bin; echo '{"credsStore": "probe"}' >home/.docker/config.json
+        printf '#!/bin/sh\ncat >asked' >bin/docker-credential-probe; chmod +x bin/*
+        echo "root:x:0:0::$PWD/home:/bin/sh" >passwd"#,
+    );
+    // The account's home is moved for this one process, whose environment is as bare as a unit's.
+    mesh.dir.shell(&format!(
+        "unshare --mount sh -c 'mount --bind passwd /etc/passwd && env -i PATH=$PWD/bin:/bin \
+         MESHNODE_SOCKET={} {} deploy compose.yaml -p app --dry-run' || true",
+        mesh.socket(0).display(),
+        this_build().display()
+    ));
+    assert_eq!(mesh.dir.read("asked"), "registry.invalid");
+}

@@ -261,3 +261,22 @@ fn a_router_with_no_port_leads_to_the_lowest_of_the_file_and_the_image() {
         mesh.shell(0, &format!("curl -fsS -H 'host: {host}' http://127.0.0.1/")).ok().says(page);
     }
 }
+
+#[test]
+fn a_projects_credential_gets_the_entry_points_middlewares_and_cannot_set_them() {
+    let (mesh, mut browser) = with_labels_on();
+    let mut guard = labelled(&mesh, "v1", &[&format!("middlewares.login.basicauth.users={USER}")]);
+    let label = "traefik.entrypoints.web.http.middlewares=login";
+    guard["deploy"]["labels"].as_array_mut().unwrap().push(label.into());
+    mesh.compose(json!({"guard": guard}));
+    let laptop = mesh.laptop("ci --role deploy --project app --allow processes");
+    laptop.may_not("deploy compose.yaml").says("entry points");
+    mesh.run("deploy compose.yaml -p edge").ok();
+
+    let lax = "middlewares.login.ipallowlist.sourcerange=0.0.0.0/0";
+    mesh.compose(
+        json!({"web": labelled(&mesh, "v1", &["routers.web.rule=Host(`a.example`)", lax])}),
+    );
+    laptop.run("deploy compose.yaml").ok();
+    assert_eq!(browser.get("a.example").status, 401);
+}

@@ -83,6 +83,7 @@ pub struct Router {
     /// Absent unless this node has its host's network. It is taken once the routes are being followed.
     wireguard: Mutex<Option<WireGuard>>,
     links_changed: AtomicBool,
+    rules_flushed: AtomicBool,
     listen_port: u16,
     is_tunnel_disturbed: AtomicBool,
     trial_ends: Mutex<Option<Instant>>,
@@ -137,6 +138,7 @@ impl Router {
             trial_ends: Mutex::default(),
             wireguard: Mutex::new(profile.underlay.is_some().then_some(wireguard)),
             links_changed: AtomicBool::new(false),
+            rules_flushed: AtomicBool::new(false),
         });
         runtime.spawn(router.clone().remember_offers(data.offers()));
         router
@@ -292,6 +294,14 @@ impl Router {
         }
     }
 
+    async fn watch_rules(self: Arc<Self>) {
+        let flushed = || {
+            self.rules_flushed.store(true, Ordering::Relaxed);
+            self.asked.send_modify(|count| *count += 1);
+        };
+        overlay::watch_rules(flushed).await;
+    }
+
     async fn watch_tunnel(self: Arc<Self>) {
         let disturbed = || {
             self.is_tunnel_disturbed.store(true, Ordering::Relaxed);
@@ -342,6 +352,7 @@ impl Router {
         let mut wireguard = self.wireguard.lock().take();
         if wireguard.is_some() {
             tokio::spawn(self.clone().watch_links());
+            tokio::spawn(self.clone().watch_rules());
             tokio::spawn(self.clone().watch_tunnel());
         }
         // First, as a host that has just booted has no rules. No task starts until its ports are closed.
@@ -401,6 +412,7 @@ impl Router {
                 let wanted = ProcessWall::plan(&catalog, self.me, &self.known.lock());
                 walls.follow(wanted).await;
             }
+            kernel.was_flushed = self.rules_flushed.swap(false, Ordering::Relaxed);
             // The kernel first, as the name server's address is the bridge's.
             let overlay = match overlay {
                 Some(overlay) => Some(

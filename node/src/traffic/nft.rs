@@ -3,6 +3,7 @@
 use std::{process::Stdio, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use futures::FutureExt;
 use rtnetlink::sys::{AsyncSocket, AsyncSocketExt, TokioSocket, protocols::NETLINK_NETFILTER};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -120,10 +121,11 @@ pub fn delete(family: &str, name: &str) -> [Value; 2] {
 
 /// It changes nothing on a host that lacks the table, or `nft` altogether.
 pub async fn remove(family: &str, name: &str) -> Result<()> {
-    match list(family, name).await {
-        Some(_) => apply(delete(family, name).into()).await,
-        None => Ok(()),
-    }
+    if exists(family, name).await { apply(delete(family, name).into()).await } else { Ok(()) }
+}
+
+pub async fn exists(family: &str, name: &str) -> bool {
+    list(family, name).await.is_some()
 }
 
 async fn list(family: &str, name: &str) -> Option<Vec<Value>> {
@@ -181,6 +183,8 @@ impl Watcher {
         loop {
             match socket.recv_from_full().await {
                 Ok((notices, _)) if notices.windows(self.name.len()).any(|it| it == self.name) => {
+                    // The caller reads the table next, so those that have queued up tell it no more.
+                    while let Some(Ok(_)) = socket.recv_from_full().now_or_never() {}
                     return;
                 }
                 Ok(_) => {}

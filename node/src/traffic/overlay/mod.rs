@@ -17,13 +17,18 @@ use mesh_core::{
 pub use ports::watch_links;
 use tokio::process::Command;
 
-use super::{REPAIR_INTERVAL, nft::apply};
+use super::{
+    REPAIR_INTERVAL, REPAIR_PAUSE,
+    nft::{self, apply},
+};
 
 /// What the kernel was last told, and when it was last told all of it.
 #[derive(Default)]
 pub struct Kernel {
     applied: Option<(Overlay, Instant)>,
     was_touched: bool,
+    /// Another program has deleted the rules since.
+    pub was_flushed: bool,
     /// The containers' addresses that the ports were last bound for.
     bound: Option<BTreeSet<Ipv4Addr>>,
 }
@@ -32,7 +37,9 @@ impl Kernel {
     pub async fn follow(&mut self, overlay: &Overlay, links_changed: bool) -> Result<()> {
         self.was_touched = true;
         let before = self.applied.take();
-        let fresh = before.as_ref().filter(|(_, at)| at.elapsed() < REPAIR_INTERVAL);
+        let was_flushed = std::mem::take(&mut self.was_flushed);
+        let fresh =
+            before.as_ref().filter(|(_, at)| !was_flushed && at.elapsed() < REPAIR_INTERVAL);
         // The rules first, so that the network is never up without them.
         let is_changed = match fresh.and_then(|(old, _)| rules::changes(old, overlay)) {
             // It fails if a firewall's reload has flushed them.
@@ -81,6 +88,20 @@ impl Kernel {
             apply(rules::removal()).await?;
         }
         Ok(())
+    }
+}
+
+/// Calls `flushed` whenever the rules have been deleted, as a firewall's reload does. Without them any
+/// host could send into the containers' network.
+pub async fn watch_rules(flushed: impl Fn()) {
+    let watcher = nft::Watcher::new(rules::TABLE);
+    loop {
+        watcher.changed().await;
+        if !nft::exists("inet", rules::TABLE).await {
+            flushed();
+        }
+        // The daemon's own changes come in bursts, and one look covers them all.
+        tokio::time::sleep(REPAIR_PAUSE).await;
     }
 }
 

@@ -21,7 +21,7 @@ use crate::traffic::{
     tunnel,
 };
 
-const TABLE: &str = "meshnode";
+pub const TABLE: &str = "meshnode";
 /// It changes with every start of a container, and so is apart from the rest.
 const PORTS_TABLE: &str = "meshnode-ports";
 const WALLS: &str = "walls";

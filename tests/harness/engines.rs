@@ -57,7 +57,12 @@ impl Mesh {
             ));
         }
         mesh.dir.write("engine.json", config.to_string());
-        mesh.engines = (0..nodes).map(|host| mesh.spawn_engine(host)).collect();
+        for host in 0..nodes {
+            mesh.engines.push(mesh.spawn_engine(host));
+            if super::slowness() > 1 {
+                mesh.await_engine(host);
+            }
+        }
         let root = mesh.dir.path("busybox");
         ["bin", "tmp", "etc"].iter().for_each(|it| fs::create_dir_all(root.join(it)).unwrap());
         fs::copy("/bin/busybox", root.join("bin/busybox")).unwrap();
@@ -116,7 +121,6 @@ impl Mesh {
     }
 
     /// The bytes that have come to `host` from the others.
-    #[allow(dead_code, reason = "only the benchmarks use it")]
     pub fn received(&self, host: usize) -> u64 {
         let links: Value =
             serde_json::from_str(&self.shell(host, "ip -s -j link show wire").ok().stdout).unwrap();
@@ -143,8 +147,15 @@ impl Mesh {
         self.serve(host, &format!("engine{host}"), &script)
     }
 
-    fn await_engine(&self, host: usize) {
-        until("the engine answers", || self.docker(host, "version").status == Some(0));
+    fn await_engine(&mut self, host: usize) {
+        until("the engine answers", || {
+            // It gives its containerd 15 s to start, however busy the machine is.
+            if self.engines[host].try_wait().unwrap().is_some() {
+                self.engines[host] = self.spawn_engine(host);
+            }
+            self.dir.path(&format!("e{host}/socket")).exists()
+                && self.docker(host, "version").status == Some(0)
+        });
     }
 
     pub fn engine_pid(&self, host: usize) -> i32 {

@@ -38,9 +38,13 @@ use tempfile::TempDir;
 /// Only a failing test ever waits this long.
 const PATIENCE: Duration = Duration::from_secs(90);
 
-/// `TEST_SLOWNESS` multiplies it, for an emulated machine.
+/// How many times slower than usual this machine is, as an emulated one is.
+fn slowness() -> u32 {
+    std::env::var("TEST_SLOWNESS").map_or(1, |it| it.parse().unwrap())
+}
+
 fn patience() -> Duration {
-    PATIENCE * std::env::var("TEST_SLOWNESS").map_or(1, |it| it.parse().unwrap())
+    PATIENCE * slowness()
 }
 
 /// Polls until `check` gives a value.
@@ -52,7 +56,7 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
             return value;
         }
         assert!(began.elapsed() < patience(), "timed out waiting until {what}");
-        std::thread::sleep(Duration::from_millis(20));
+        std::thread::sleep(Duration::from_millis(20) * slowness().pow(2));
     }
 }
 

@@ -145,6 +145,38 @@ fn a_node_that_cannot_encrypt_says_so_and_sends_nothing_and_a_removed_one_loses_
 }
 
 #[test]
+#[ignore = "needs root and wrk"]
+fn turning_it_on_under_load_fails_no_request() {
+    let mesh = Mesh::on_hosts(2, "");
+    turn_off(&mesh, 2);
+    let port = json!({"published": 8080, "target": 80, "app_protocol": "http"});
+    mesh.compose(json!({"web": on(1, mesh.web("v1", json!({"ports": [port]})))}));
+    mesh.run("deploy compose.yaml").ok();
+    // Connections that are open, through the gateway, and new ones, straight to the other host.
+    let clients =
+        ["http://10.99.0.1:8080", "-H 'Connection: close' http://10.99.0.2:8080"].map(|it| {
+            Running::start(
+                &mut mesh.on_host(0, &format!("exec wrk -t 1 -c 2 -d 1h --timeout 30s {it}")),
+            )
+        });
+    let until_more_crosses = || {
+        let before = mesh.received(0);
+        until("requests are answered", || mesh.received(0) > before + 500_000);
+    };
+    until_more_crosses();
+    mesh.run("settings set encrypt-traffic true").ok();
+    until("both encrypt", || {
+        (0..2).all(|host| mesh.shell(host, "ip rule").stdout.contains("icmp"))
+    });
+    until_more_crosses();
+    for client in clients {
+        signal(client.pid(), Signal::SIGINT);
+        let report = client.finish().ok().says("requests in").stdout;
+        assert!(!report.contains("Socket errors") && !report.contains("Non-2xx"), "{report}");
+    }
+}
+
+#[test]
 #[ignore = "needs root, Docker and tcpdump"]
 fn an_encrypted_network_is_so_from_its_first_packet() {
     let mesh = Mesh::with_engines(2, "");
@@ -362,6 +394,15 @@ fn a_container_cannot_use_anothers_address() {
     until("it has rules again", || {
         mesh.shell(0, "nft list table bridge meshnode-ports").stdout.contains(&own)
     });
+    // The timer would put the rules back in time once, but not twice.
+    for _ in 0..2 {
+        mesh.shell(0, "nft delete table inet meshnode; nft delete table bridge meshnode").ok();
+        let began = Instant::now();
+        until("they are back", || {
+            mesh.shell(0, "nft list table bridge meshnode").status == Some(0)
+        });
+        assert!(began.elapsed() < Duration::from_secs(8));
+    }
     until("it knows its tasks", || mesh.exec("db", "true").status == Some(0));
 
     let before = echoes(&mesh);

@@ -148,6 +148,17 @@ fn a_drain_ends_while_a_start_first_release_waits_for_its_judge() {
 }
 
 #[test]
+#[ignore = "needs root and Docker"]
+fn a_drain_ends_when_a_task_that_cannot_move_has_a_sidecar() {
+    let mesh = Mesh::with_engines(1, "");
+    let side = mesh.container("side", "", json!({"network_mode": "service:web"}));
+    mesh.compose(json!({"web": mesh.container("v1", "", json!({})), "side": side}));
+    mesh.run("deploy compose.yaml").ok();
+    mesh.run("node drain n0 --timeout 60").exits(4).says("app/web stays");
+    mesh.run("why side").says("waiting for the task that side.1 runs beside");
+}
+
+#[test]
 fn a_trigger_that_is_repeated_after_an_unknown_outcome_runs_once() {
     let mut mesh = Mesh::of(2);
     mesh.compose(json!({"job": nightly(&mesh, "job")}));

@@ -219,6 +219,7 @@ impl<'a> Sources<'a> {
         let is_waiting = !settled
             || !self.is_rollout_finished()
             || service.removal.is_some()
+            || service.tasks.values().any(|task| self.is_on_drained_node(task))
             || service.job.running().is_some();
         let implied = (is_waiting && self.waiting.is_empty()).then(|| self.implied_wait());
         let waiting = self.waiting.iter().chain(&implied);
@@ -267,7 +268,7 @@ impl<'a> Sources<'a> {
         let service = self.service;
         let is_awaited = |task: &&Task| match service.is_scheduled() {
             true => task.end.is_none(),
-            false => !self.is_settled(task),
+            false => !self.is_settled(task) || self.is_on_drained_node(task),
         };
         let Some(task) = service.tasks.values().filter(is_awaited).min_by_key(|it| it.slot) else {
             let has_given_up = self.lacks_slots() && self.at_rest && !service.rollout.is_active();
@@ -282,9 +283,17 @@ impl<'a> Sources<'a> {
                 Waiting::Completion { slot }
             }
             TaskState::Running if task.is(Role::Candidate) => Waiting::Monitor { slot },
+            TaskState::Running if task.main.is_some() && self.is_on_drained_node(task) => {
+                Waiting::MainTask { slot, node }
+            }
             TaskState::Running => Waiting::Supervisor,
             state => Waiting::Health { slot, state },
         }
+    }
+
+    fn is_on_drained_node(&self, task: &Task) -> bool {
+        let node = task.node.and_then(|it| self.catalog.nodes.get(&it));
+        task.end.is_none() && node.is_some_and(|it| it.draining && !it.is_lost())
     }
 
     fn is_rollout_finished(&self) -> bool {

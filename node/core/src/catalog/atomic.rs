@@ -22,6 +22,18 @@ impl Service {
     }
 }
 
+impl Catalog {
+    /// Where the service's atomic release would take it back to, if that is stable. A newer stable
+    /// revision may be of a release that the other services are not going back to.
+    pub fn stable_before_release(&self, service: &Service) -> Option<RevisionNo> {
+        let id = service.rollout.is_provisional.then(|| self.release_id_of(service))?;
+        let release = self.releases.stored(&service.name.project).iter().find(|it| it.id == id)?;
+        let from = release.changes.get(&service.id)?.from?;
+        let is_stable = service.revisions.get(&from)?.stable_at.is_some();
+        (is_stable && from != service.rollout.target).then_some(from)
+    }
+}
+
 impl Write {
     /// After each command. `before` is the catalog that it was applied to.
     pub(super) fn follow_rollouts(&mut self, before: &Catalog) {
@@ -121,8 +133,7 @@ impl Write {
         let Ok(mut service) = self.service(id) else { return };
         let (rollout, is_one_shot) = (&service.rollout, service.is_one_shot_at(from));
         let has_turned = rollout.course == Course::Rollback;
-        // Its own policy goes to the newest stable revision, which may be of a release that this one
-        // took over.
+        // Its own policy goes to a stable revision, even if it had none before the release.
         let is_astray = self.catalog.has(Feature::OperationOutcomes)
             && !is_one_shot
             && from != Some(rollout.target);

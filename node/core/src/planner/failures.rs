@@ -219,7 +219,8 @@ impl Draft<'_> {
         if service.rollout.goes_back() {
             return Err("a rollback is never rolled back");
         }
-        let stable = service.newest_stable(Some(service.rollout.target));
+        let stable = self.catalog.stable_before_release(service);
+        let stable = stable.or_else(|| service.newest_stable(Some(service.rollout.target)));
         let stable = stable.ok_or("there is no stable revision to go back to")?;
         if service.revisions[&stable].ran_to_completion {
             return Err("going back would run a one-shot a second time");

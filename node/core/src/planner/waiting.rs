@@ -91,6 +91,8 @@ pub enum Waiting {
     JudgedSlot { slot: String },
     #[error("a new deploy, as its first one ended before any task could start")]
     FirstStart,
+    #[error("the task that {slot} runs beside to leave drained node {node}")]
+    MainTask { slot: String, node: String },
     #[error("its supervisor to take the next step")]
     Supervisor,
 }

@@ -193,6 +193,37 @@ fn an_upgraded_mesh_refuses_only_the_overlap_that_it_could_not_take_back() {
 }
 
 #[test]
+fn a_release_that_fails_while_the_last_is_being_taken_back_does_not_go_back_to_that() {
+    for level in [UPGRADED, FORMAT] {
+        let mut world = World::new(1, level);
+        world.deploy(release("v1", "old"));
+        // `api` proves itself at v2, and goes back only after `web`, which takes its time.
+        world.fates.insert("old", TaskState::Starting);
+        world.deploy_atomic(release("v2", "bad")).unwrap();
+        assert_eq!(world.runs(), ["v2", "old"]);
+        let mut third = release("bad", "v3");
+        third[0].settings.update.failure_action = FailureAction::Rollback;
+        world.deploy_atomic(third).unwrap();
+        world.fates.remove("old");
+        world.settle();
+        assert_eq!(world.runs(), ["v1", "old"]);
+    }
+}
+
+#[test]
+fn a_service_that_two_overlapping_releases_brought_is_stopped_whatever_its_own_policy() {
+    let mut world = World::new(1, FORMAT);
+    world.deploy(release("v1", "v1"));
+    for version in ["v2", "bad"] {
+        let mut added = spec("added", version, 1);
+        added.settings.update.failure_action = FailureAction::Rollback;
+        world.deploy_atomic([release("v1", "slow"), vec![added]].concat()).unwrap();
+    }
+    assert_eq!((world.runs(), world.versions("added").len()), (vec!["v1", "v1"], 0));
+    assert_eq!(world.status("added").rollout.failed, 1);
+}
+
+#[test]
 fn an_update_that_loses_its_slots_while_it_is_judged_waits_for_them_and_for_its_verdict() {
     type Switch = fn(&mut World, bool);
     let ways: [(Switch, &str); 2] = [

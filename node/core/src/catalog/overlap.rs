@@ -4,16 +4,17 @@
 //! release and some on the one before it. So the later release takes the earlier one over. It is
 //! atomic, has that one's services too, and goes back to where that one would have.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use super::{Catalog, Command, Proposal, Rejection, releases::KEPT};
+use super::{
+    Catalog, Command, Proposal, Rejection,
+    releases::{KEPT, Transitions},
+};
 use crate::{
     codec::Feature,
-    ids::{Index, ServiceId},
+    ids::Index,
     model::{Release, ReleaseNo, Service, Transition},
 };
-
-pub(super) type Transitions = BTreeMap<ServiceId, Transition>;
 
 /// A release that a deploy takes over.
 pub(super) struct Overlap {

@@ -7,9 +7,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Catalog, Effect, Rejection, Submission, Write, deploy::check_scale, overlap::Transitions,
-};
+use super::{Catalog, Effect, Rejection, Submission, Write, deploy::check_scale};
 use crate::{
     codec::{FIRST_FORMAT, Feature},
     ids::{Index, RevisionNo, ServiceId},
@@ -22,6 +20,8 @@ use crate::{
 
 pub(super) const KEPT: usize = 32;
 const MAX_MESSAGE_BYTES: usize = 1024;
+
+pub(super) type Transitions = BTreeMap<ServiceId, Transition>;
 
 /// By project, oldest first.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

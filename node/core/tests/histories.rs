@@ -2,14 +2,18 @@
 
 mod common;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use common::*;
 use mesh_core::{
-    catalog::{Catalog, Command, ServiceCommand},
-    codec,
-    ids::ServiceName,
-    model::{AccessRole, Credential, Event, History, ServiceSpec, Template},
+    catalog::{Catalog, CertificateCommand, Changes, Command, NodeCommand, Plan, WebhookCommand},
+    codec::{self, Since},
+    ids::{Digest, MeshId, NodeId, ServiceName, TaskId},
+    model::{
+        AccessRole, AlertKind, Credential, EndedTask, Ending, Event, History, Profile, Service,
+        ServiceSpec, TaskState, Template,
+    },
+    policy::{Action, Answer, Decision, Hook},
 };
 
 #[test]
@@ -30,44 +34,145 @@ fn a_history_past_its_bound_keeps_its_newest_entries_through_every_kind_of_chang
     }
 }
 
-/// Its events, receipts and past rollouts have all passed their bounds.
-fn aged() -> Arc<Catalog> {
-    let spec = |project| ServiceSpec {
+fn spec(project: &str, version: u32) -> ServiceSpec {
+    ServiceSpec {
         name: ServiceName::new(project, "web"),
-        template: Template { command: vec!["a".into()], ..Template::default() },
+        template: Template { command: vec![version.to_string()], ..Template::default() },
         ..ServiceSpec::default()
+    }
+}
+
+fn numbered(key: u16) -> Profile {
+    Profile { key: key.to_be_bytes().into(), ..profile(2) }
+}
+
+fn admit(catalog: &mut Catalog, profile: Profile) -> NodeId {
+    let id = profile.id();
+    apply(catalog, Command::Node(id, NodeCommand::Admit { profile, token: Digest::of(b"token") }))
+        .unwrap();
+    id
+}
+
+/// Ended tasks on `node`, decisions and alerts, as a supervisor would record them.
+fn record_history(catalog: &mut Catalog, name: &str, node: NodeId, round: u64) {
+    let Service { id, supervisor, version, rollout, .. } = service(catalog, name);
+    let ending = Ending { state: TaskState::Stopped, exit: None, failure: None };
+    let ended = EndedTask {
+        id: TaskId(round),
+        slot: 1,
+        revision: rollout.target,
+        node,
+        created_at: NOW,
+        ending,
     };
-    let mut catalog = deployed(vec![spec("blog"), spec("shop")]);
-    let ids = Vec::from_iter(catalog.services.keys().copied());
-    for id in &ids {
-        for _ in 0..40 {
-            apply(&mut catalog, Command::Service(*id, ServiceCommand::Restart)).unwrap();
+    let decision = Decision {
+        at: NOW,
+        hook: Hook::Pace,
+        policy: "builtin".into(),
+        digest: None,
+        question: "{}".into(),
+        answer: Answer::new(Action::Advance, "test"),
+        error: None,
+        output: String::new(),
+        overruled: None,
+        shadow: Since(None),
+    };
+    let alerts = Since([(AlertKind::Rollback, "test".into())].into());
+    let changes =
+        Changes { ended: vec![ended], decisions: vec![decision], alerts, ..Changes::default() };
+    let plan = Plan { service: *id, epoch: supervisor.epoch, version: *version, changes };
+    apply(catalog, Command::Plan(plan.into())).unwrap();
+}
+
+/// With each of its histories past its bound. The node is the one that the ended tasks ran on.
+fn aged() -> (Catalog, NodeId) {
+    let mut catalog = deployed(Vec::new());
+    for mesh in 2..20 {
+        catalog = catalog.recovered(MeshId(mesh), profile(1), NOW);
+    }
+    for key in 0..4100 {
+        let id = admit(&mut catalog, numbered(key));
+        for command in [NodeCommand::Remove { force: true }, NodeCommand::Forget] {
+            apply(&mut catalog, Command::Node(id, command)).unwrap();
         }
     }
-    for round in 0..1100 {
+    let node = admit(&mut catalog, numbered(5000));
+    let webhook = WebhookCommand::Set {
+        url: "http://127.0.0.1/".into(),
+        key: vec![1],
+        kinds: [AlertKind::Rollback].into(),
+    };
+    apply(&mut catalog, Command::Webhook("ops".into(), webhook)).unwrap();
+    for (version, project) in (0..260).flat_map(|it| [(it, "blog"), (it, "shop")]) {
+        apply(
+            &mut catalog,
+            Command::Deploy { services: vec![spec(project, version)], prune: None },
+        )
+        .unwrap();
+    }
+    for round in 0..300 {
+        ["blog/web", "shop/web"]
+            .iter()
+            .for_each(|name| record_history(&mut catalog, name, node, round));
+        let order = CertificateCommand::Begin {
+            host: format!("h{round}.test"),
+            after: 0,
+            pause: Duration::ZERO,
+        };
+        apply(&mut catalog, Command::Certificate(order)).unwrap();
+    }
+    let ids = Vec::from_iter(catalog.services.keys().copied());
+    for round in 0..1010 {
         let counts = ids.iter().map(|id| (*id, 2 + round % 2)).collect();
         apply(&mut catalog, Command::Scale(counts)).unwrap();
     }
-    assert!(catalog.events[0].number > 1, "no event has been dropped");
-    Arc::new(catalog)
+    (catalog, node)
+}
+
+fn lengths(catalog: &Catalog) -> [usize; 8] {
+    let web = service(catalog, "shop/web");
+    [
+        catalog.ancestors.len(),
+        catalog.revoked.len(),
+        catalog.webhooks.by_name["ops"].queue.len(),
+        catalog.releases_of("shop").len(),
+        web.revisions.len(),
+        web.past_rollouts.len(),
+        web.ended.len(),
+        web.decisions.len(),
+    ]
 }
 
 #[test]
-fn each_role_sees_its_own_projects_part_of_a_full_history() {
-    let catalog = aged();
-    for (_, role) in AccessRole::WORDS {
+fn a_catalog_with_full_histories_answers_every_role_and_takes_changes_to_them() {
+    let (mut catalog, node) = aged();
+    let full = [16, 4096, 256, 32, 256, 16, 256, 32];
+    assert_eq!((lengths(&catalog), catalog.events.len()), (full, 2000));
+
+    for (role, projects) in
+        AccessRole::WORDS.iter().flat_map(|(_, role)| [(role, vec![]), (role, vec!["shop"])])
+    {
         let credential = Credential {
             name: "ci".into(),
             role: *role,
-            projects: ["shop".into()].into(),
+            projects: projects.iter().map(|it| it.to_string()).collect(),
             grants: [].into(),
             proof_key: [0; 32],
             created_at: NOW,
             expires_at: None,
         };
-        let part = catalog.restricted_to(&Arc::new(credential));
-        let of_shop = |it: &&Arc<Event>| it.service.as_ref().is_some_and(|it| it.project == "shop");
-        assert!(part.events.iter().eq(catalog.events.iter().filter(of_shop)));
-        assert_eq!((part.events.len(), catalog.events.len()), (1000, 2000));
+        let part = Arc::new(catalog.clone()).restricted_to(&Arc::new(credential));
+        let is_seen = |it: &&Arc<Event>| projects.is_empty() || it.project() == Some("shop");
+        assert!(part.events.iter().eq(catalog.events.iter().filter(is_seen)));
+        assert_eq!((lengths(&part), part.events.len()), (full, 2000 / (1 + projects.len())));
     }
+
+    // Taking over rewrites every ended task in place.
+    let lose = NodeCommand::Lose { seen: catalog.nodes[&node].changed_at };
+    apply(&mut catalog, Command::Node(node, lose)).unwrap();
+    let successor = admit(&mut catalog, numbered(5001));
+    apply(&mut catalog, Command::Node(successor, NodeCommand::TakeOver { former: node })).unwrap();
+    assert!(service(&catalog, "shop/web").ended.iter().all(|it| it.node == successor));
+    let restored = codec::decode::<Catalog>(&codec::encode(&catalog)).unwrap().reindexed();
+    assert_eq!(lengths(&restored), full);
 }

@@ -199,6 +199,10 @@ fn a_task_waits_for_its_data_when_the_policy_that_may_move_it_fails() {
     let home = deploy(&mesh, json!({"x-mesh": keys}));
     mesh.kill_host(home);
     until("it is overruled", || mesh.run("why db").stdout.contains("the task waits for its data"));
+    mesh.run("suspend db --detach").ok();
+    until("its task is to stop", || !mesh.run("why db").stdout.contains("has its data"));
+    mesh.run("resume db --detach").ok();
+    assert_waits(&mesh);
     mesh.run(&format!("node rm --force n{home}")).ok();
     assert_waits(&mesh);
 

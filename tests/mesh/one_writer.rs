@@ -127,3 +127,18 @@ fn a_task_waits_for_the_container_that_its_volume_is_taken_over_from() {
     mesh.docker(0, "kill old").ok();
     deploying.finish().ok();
 }
+
+#[test]
+#[ignore = "needs root, and the binary of release 2 in RELEASE_2"]
+fn a_process_with_an_embedded_file_restarts_under_its_old_keeper_once_the_format_has_risen() {
+    let mut mesh = Mesh::empty(None);
+    mesh.dir.program = std::env::var_os("RELEASE_2").unwrap().into();
+    mesh.grow("");
+    mesh.dir.write("conf", "a");
+    mesh.deploy("v1", "", &json!({"volumes": ["./conf:conf:ro"]})).ok();
+    mesh.restart_as(0, &this_build());
+    mesh.dir.program = this_build();
+    mesh.run("settings set format 3").ok();
+    signal(mesh.alive()[0].pid, nix::sys::signal::Signal::SIGKILL);
+    until("it has restarted", || mesh.marks("start", "v1").len() == 2);
+}

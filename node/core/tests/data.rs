@@ -6,11 +6,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use common::*;
 use mesh_core::{
-    catalog::{Catalog, Command, DataCommand, NodeCommand, Proposal, RemovalMode, VolumeCopy},
+    catalog::{
+        Catalog, Changes, Command, DataCommand, MoveCommand, NodeCommand, Plan, Proposal,
+        RemovalMode, VolumeCopy,
+    },
     codec::{self, Since},
     ids::{Digest, NodeId, RequestId, ServiceName},
     model::{
-        Mount, MountSource, NamedVolume, Role, Runtime, Scale, ServiceSpec, TaskState, Template,
+        Ending, Mount, MountSource, NamedVolume, Profile, Role, Runtime, Scale, Service,
+        ServiceSpec, Task, TaskState, Template,
     },
     planner::{self, Input},
     report::{Report, Reports, TaskReport},
@@ -176,4 +180,98 @@ fn a_new_revision_has_its_images_volumes_before_any_task_reports_them_and_a_depl
         (db.rollout.target, Vec::from_iter(db.target().local_volumes())),
         (2, vec![&expected])
     );
+}
+
+#[test]
+fn a_revision_has_the_volumes_of_an_earlier_image_though_the_one_between_had_none() {
+    let mut catalog = three_nodes(codec::FORMAT, spec(container()));
+    settle(&mut catalog, &["/data"]);
+    deploy(&mut catalog, spec(Template { user: Some("2".into()), ..container() }));
+    let Service { id, supervisor, version, .. } = service(&catalog, "db");
+    let changes =
+        Changes { image_volumes: Since([(2, BTreeSet::new())].into()), ..Changes::default() };
+    let confirmation = Plan { service: *id, epoch: supervisor.epoch, version: *version, changes };
+    apply(&mut catalog, Command::Plan(confirmation.into())).unwrap();
+    deploy(&mut catalog, spec(Template { user: Some("3".into()), ..container() }));
+    let has_data = [1, 2, 3].map(|it| service(&catalog, "db").template(it).has_local_state());
+    assert_eq!(has_data, [true, false, true]);
+}
+
+#[test]
+fn an_images_volume_that_is_no_longer_disposable_is_at_home_where_its_task_runs() {
+    let mut catalog = three_nodes(codec::FORMAT, spec(container()));
+    settle(&mut catalog, &["/data"]);
+    let (first, mut disposable) = (node_of_db(&catalog).unwrap(), spec(container()));
+    disposable.settings.disposable.insert("/data".into());
+    deploy(&mut catalog, disposable);
+    apply(&mut catalog, Command::Node(first, NodeCommand::Drain(true))).unwrap();
+    settle(&mut catalog, &["/data"]);
+    deploy(&mut catalog, spec(container()));
+    let volume = catalog.volumes.0.values().next().unwrap();
+    assert_eq!((volume.home, &volume.copies), (node_of_db(&catalog), &[first].into()));
+}
+
+#[test]
+fn a_task_that_has_ended_does_not_take_a_moved_volume_back() {
+    let job = Template {
+        mounts: with_volumes(&["a"])
+            .mounts
+            .into_iter()
+            .map(|it| Mount { target: "/a".into(), ..it })
+            .collect(),
+        ..container()
+    };
+    let mut catalog = three_nodes(codec::FORMAT, spec(job));
+    let Service { id, supervisor, version, tasks, .. } = service(&catalog, "db");
+    let end = Some(Ending { state: TaskState::Completed, exit: None, failure: None });
+    let tasks =
+        tasks.iter().map(|(id, it)| (*id, Some(Task { end: end.clone(), ..it.clone() }))).collect();
+    let ending = Plan {
+        service: *id,
+        epoch: supervisor.epoch,
+        version: *version,
+        changes: Changes { tasks, ..Changes::default() },
+    };
+    apply(&mut catalog, Command::Plan(ending.into())).unwrap();
+    let home = node_of_db(&catalog);
+    let to = *catalog.nodes.keys().find(|it| Some(**it) != home).unwrap();
+    let begun =
+        apply(&mut catalog, Command::Move(MoveCommand::Begin { name: "a".into(), to, bytes: 0 }))
+            .unwrap()
+            .index;
+    for step in [MoveCommand::Switch(begun), MoveCommand::Finish(begun)] {
+        apply(&mut catalog, Command::Move(step)).unwrap();
+    }
+    settle(&mut catalog, &["/data"]);
+    assert_eq!(
+        (service(&catalog, "db").homes[&1], &catalog.volumes.0["a"].holders),
+        (to, &[to].into())
+    );
+}
+
+#[test]
+fn discarding_a_removed_nodes_data_again_does_not_hit_the_node_that_has_its_name_now() {
+    let mut catalog = three_nodes(codec::FORMAT, spec(with_volumes(&["a"])));
+    let home = node_of_db(&catalog).unwrap();
+    let name = catalog.node_name(home);
+    remove(&mut catalog, home, RemovalMode::Forced);
+    let profile = Profile { name: name.clone(), ..profile(4) };
+    let id = profile.id();
+    apply(
+        &mut catalog,
+        Command::Node(id, NodeCommand::Admit { profile, token: Digest::of(b"token") }),
+    )
+    .unwrap();
+    assert_eq!(catalog.find_former_node(&name), Some(home));
+    apply(&mut catalog, Command::Data(DataCommand::Discard(home))).unwrap();
+    assert!(catalog.refuse_namesake(&name, &catalog.nodes[&id]).is_err());
+    assert!(catalog.refuse_namesake(&id.to_string(), &catalog.nodes[&id]).is_ok());
+}
+
+#[test]
+fn a_slots_own_volume_counts_as_used_while_the_slot_waits_for_it() {
+    let mut catalog = three_nodes(codec::FORMAT, spec(with_volumes(&["a{{.Task.Slot}}"])));
+    let home = node_of_db(&catalog).unwrap();
+    remove(&mut catalog, home, RemovalMode::Forced);
+    assert!(catalog.unused_volume("a1").unwrap_err().to_string().contains("used by app/db"));
 }

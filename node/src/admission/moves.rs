@@ -5,16 +5,20 @@ use std::{collections::BTreeSet, time::Duration};
 use mesh_api::{Changed, Failure, FailureKind};
 use mesh_core::{
     catalog::{Catalog, Command, Effect, MoveCommand, MovePlan},
-    ids::NodeId,
+    codec::Feature,
+    ids::{NodeId, ServiceName},
     model::MountSource,
     text,
 };
 use mesh_wire::{
-    peer::{MeasureVolumes, TakeInventory},
+    peer::{Collect, MeasureVolumes, TakeInventory},
     volume::Measures,
 };
 
-use super::{Admission, inquiry::take_inventory};
+use super::{
+    Admission,
+    inquiry::{INVENTORY_TIMEOUT, take_inventory},
+};
 use crate::catalog::{proposal, write_deadline};
 
 /// It walks the whole tree.
@@ -45,6 +49,13 @@ impl Admission {
         };
         if self.is_same_copy(&catalog, &name, to).await? {
             return refuse("the two nodes share a container engine".into());
+        }
+        if let Some(service) = self.with_unrecorded_volume(&catalog, &plan).await {
+            return refuse(format!(
+                "the image of {service} declares a volume too, which would stay behind; run `meshnode \
+                 settings set format {}`, and try again",
+                Feature::VolumeSafety.level()
+            ));
         }
         if !source.used.contains_key(&name) {
             return refuse(format!("{} does not have it", catalog.node_name(plan.from)));
@@ -104,6 +115,29 @@ impl Admission {
                 catalog.node_name(node)
             ))
         })
+    }
+
+    /// A service of `plan` whose tasks have a volume of their image that the catalog does not list.
+    async fn with_unrecorded_volume<'a>(
+        &self,
+        catalog: &'a Catalog,
+        plan: &MovePlan,
+    ) -> Option<&'a ServiceName> {
+        for service in plan.slots.keys().map(|id| &catalog.services[id]) {
+            if service
+                .templates_in_use()
+                .all(|it| it.container().is_none() || it.image_volumes.is_confirmed)
+            {
+                continue;
+            }
+            let report =
+                self.net.call(plan.from, Collect { service: service.id }, INVENTORY_TIMEOUT).await;
+            let mut tasks = report.ok().flatten().into_iter().flat_map(|it| it.tasks.into_values());
+            if tasks.any(|it| it.image_volumes.0.is_some_and(|paths| !paths.is_empty())) {
+                return Some(&service.name);
+            }
+        }
+        None
     }
 
     async fn check_paths(

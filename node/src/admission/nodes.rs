@@ -44,6 +44,9 @@ impl Admission {
             return self.discard_data(&catalog, former).await;
         }
         let (node, force) = (catalog.find_node(name)?, mode != RemovalMode::Orderly);
+        if mode == RemovalMode::DiscardingData {
+            catalog.refuse_namesake(name, node)?;
+        }
         let successor = catalog.successor_of(node);
         let volumes = catalog.volumes_on(node.id).map(|it| (it.name, it.in_engine)).collect();
         let look_for_paths = async {

@@ -196,8 +196,12 @@ impl Driver {
                     agent.send(Observed(task, image_volumes(engine, id, assignment).await)).await;
             }
             let prepared = prepared.map_err(|error| format!("{error:#}"));
-            Observation::Checked(prepared.map(|prepared| {
+            Observation::Checked(prepared.map(|mut prepared| {
                 input.send_modify(|input| {
+                    // A restart in place goes to the same keeper, which may be too old to read them.
+                    if input.desired.launch.as_ref().is_some_and(|it| !it.has_read_only_files()) {
+                        prepared.launch.drop_read_only_files();
+                    }
                     input.desired.launch = Some(prepared.launch.into());
                     input.findings = prepared.findings.clone();
                     input.locks = prepared.locks.into();

@@ -46,6 +46,21 @@ pub struct Launch {
 }
 
 impl Launch {
+    pub fn has_read_only_files(&self) -> bool {
+        matches!(&self.workload, Workload::Process(it) if !it.read_only.is_empty())
+    }
+
+    pub fn drop_read_only_files(&mut self) {
+        if let Workload::Process(program) = &mut self.workload {
+            program.read_only.clear();
+        }
+        for hook in self.post_start.iter_mut().chain(&mut *self.pre_stop) {
+            if let HookCommand::Process(program) = hook {
+                program.read_only.clear();
+            }
+        }
+    }
+
     /// The `pre_stop` hooks have a grace period of their own.
     pub fn longest_stop(&self) -> Duration {
         self.grace.saturating_mul(if self.pre_stop.is_empty() { 1 } else { 2 })

@@ -216,6 +216,9 @@ impl Write {
         }
         service.needs = new.needs.clone();
         service.refresh_image_volumes();
+        if before.disposable != service.settings.disposable {
+            self.record_volumes_in_use(&service, &service);
+        }
         if self.catalog.has(Feature::VolumeSafety) && before != service.settings {
             // They may now let a slot leave its lost node, so `on-node-lost` is asked again.
             for (id, _) in service.tasks.clone().into_iter().filter(|(_, it)| it.reprieve.is_some())

@@ -13,10 +13,12 @@ use super::{
 };
 use crate::{
     ids::{NodeId, RevisionNo, SlotNo},
-    model::{EventKind, Intent, Reschedule, Scale, Service},
+    model::{EventKind, Intent, Node, Reschedule, Scale, Service},
     policy::Hook,
     text,
 };
+
+const FORMER_NAMES: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum DataCommand {
@@ -64,9 +66,10 @@ impl Catalog {
         let volumes =
             service.template(revision).local_volumes().filter(|it| copies_wanted(service, it) == 1);
         let of_volumes = volumes.filter_map(|it| self.volumes.0.get(&it.name_in(slot))?.home);
+        // Where a slot may leave its data, `on-node-lost` lets it go by taking its home away.
+        let is_free = service.settings.reschedule == Reschedule::Always && of_slot.is_none();
         let is_awaited = |id: &NodeId| match self.nodes.get(id) {
-            // While the node is a member, `on-node-lost` decides for a slot that may leave its data.
-            Some(node) => node.is_lost() && service.settings.reschedule != Reschedule::Always,
+            Some(node) => node.is_lost() && !is_free,
             None => self.former_nodes.contains_key(id),
         };
         of_slot
@@ -83,6 +86,20 @@ impl Catalog {
             .into_iter()
             .find(|(id, name)| *name == text || id.to_string() == text)
             .map(|(id, _)| *id)
+    }
+
+    /// A command that was meant for a removed node's data must not hit the node that has its name now.
+    pub fn refuse_namesake(&self, text: &str, node: &Node) -> Result<(), Rejection> {
+        let is_reused = self.former_names.iter().any(|it| it == text)
+            && !self.former_nodes.contains_key(&node.id);
+        if !is_reused || node.is_lost() {
+            return Ok(());
+        }
+        Err(Rejection::Refused(format!(
+            "nothing waits for the data of the {text} that was removed, and {text} is now a node that is \
+             running; to remove that one too, name it by its id, {}",
+            node.id
+        )))
     }
 
     /// The services that may be using `node`'s copy of a volume, through `volumes_from` too.
@@ -137,6 +154,7 @@ impl Write {
             DataCommand::RemoveNode(id) => {
                 self.change_node(*id, &NodeCommand::Remove { force: true })?;
                 let name = self.catalog.node_name(*id);
+                self.catalog.former_names.push_bounded(name.clone(), FORMER_NAMES);
                 self.catalog.former_nodes.insert(*id, name);
             }
             DataCommand::Discard(id) => self.discard_data(*id),
@@ -178,11 +196,8 @@ impl Write {
                 "volume {name} has just got another home; try again"
             )));
         }
-        // It may hold the only record of its last writes, so it is not one that a move may replace.
+        volume.make_home(*node);
         let old = replacing.filter(|old| old != node);
-        volume.copies.extend(old.filter(|old| volume.holders.remove(old)));
-        volume.hold(*node);
-        volume.home = Some(*node);
         let message =
             format!("volume {name} was switched to the copy on {}", self.catalog.node_name(*node));
         self.event(EventKind::Mesh, None, self.by_actor(&message));

@@ -124,6 +124,8 @@ pub struct Catalog {
     pub credentials: Since<2, Arc<BTreeMap<Digest, Arc<Credential>>>>,
     /// The names of the nodes that were removed with data that is still awaited.
     pub former_nodes: Since<3, BTreeMap<NodeId, String>>,
+    /// Those of the last nodes that were removed in that way, which a new node may have taken since.
+    former_names: Since<3, History<String>>,
     #[serde(skip)]
     derived: Derived,
 }
@@ -187,7 +189,11 @@ impl Catalog {
         if self.format > FIRST_FORMAT {
             write.follow_rollouts(self);
         }
-        write.forget_former_nodes();
+        // Most commands are plans, and most of those leave all data where it is.
+        if !matches!(command, Command::Plan(it) if it.changes.homes.is_empty() && !it.changes.removed)
+        {
+            write.forget_former_nodes();
+        }
         *self = write.catalog;
         let receipt = Receipt { index: self.index, services };
         // Plans and the leader's findings are conditional, so they need no memory.

@@ -84,6 +84,13 @@ impl Volume {
         }
     }
 
+    /// The old home's copy may hold the only record of its last writes, so no move may replace it.
+    pub(super) fn make_home(&mut self, node: NodeId) {
+        let old = self.home.replace(node).filter(|old| self.holders.remove(old));
+        self.copies.extend(old);
+        self.hold(node);
+    }
+
     pub(super) fn hold(&mut self, node: NodeId) {
         self.copies.remove(&node);
         self.outdated.remove(&node);
@@ -299,7 +306,15 @@ impl Catalog {
                 .tasks
                 .values()
                 .filter_map(|task| Some(names_at(service, task, self.nodes.get(&task.node?)?)));
-            let names = fixed.map(|volume| volume.name.clone()).chain(placed.flatten());
+            let awaiting = service.homes.iter().filter(|(slot, home)| {
+                self.has(Feature::VolumeSafety)
+                    && service.slots.contains_key(*slot)
+                    && self.is_out_of_reach(**home)
+            });
+            let awaited = awaiting
+                .flat_map(|(slot, _)| service.target().local_volumes().map(|it| it.name_in(*slot)));
+            let names =
+                fixed.map(|volume| volume.name.clone()).chain(placed.flatten()).chain(awaited);
             for name in names.collect::<BTreeSet<_>>() {
                 users.entry(name).or_default().push(service);
             }
@@ -394,9 +409,21 @@ impl Write {
         for task in new.tasks.values().filter(|it| it.is(Role::Primary) && was_placed(it)) {
             let Some(node) = task.node.and_then(|id| self.catalog.nodes.get(&id)) else { continue };
             let is_held =
-                |name| volumes.0.get(&name).is_some_and(|it| it.holders.contains(&node.id));
-            if !names_at(new, task, node).all(is_held) {
-                volumes.settle(&self.catalog, new, task, node);
+                |name: &String| volumes.0.get(name).is_some_and(|it| it.holders.contains(&node.id));
+            let missing = Vec::from_iter(names_at(new, task, node).filter(|it| !is_held(it)));
+            // Volumes may have moved on since a task ended.
+            let is_outdated =
+                task.end.is_some() && missing.iter().any(|it| volumes.0.contains_key(it));
+            if missing.is_empty() || is_outdated {
+                continue;
+            }
+            volumes.settle(&self.catalog, new, task, node);
+            // While it was disposable, its slot may have left an image's volume behind.
+            for (_, volume) in new.template(task.revision).image_volumes.kept() {
+                let volume = &mut volumes.0[&volume.name_at(task.slot, node)];
+                if volume.home.is_some() {
+                    volume.make_home(node.id);
+                }
             }
         }
         self.catalog.volumes = volumes;

@@ -68,14 +68,15 @@ impl Service {
 
     /// After a change to its revisions, or to `x-mesh.disposable`.
     pub(crate) fn refresh_image_volumes(&mut self) {
-        let all = || self.revisions.values().rev().map(|it| &*it.template.image_volumes);
-        let likeliest =
-            all().find(|it| it.is_confirmed).or(all().find(|it| !it.by_path.is_empty()));
-        let Some(likeliest) = likeliest.cloned() else { return };
-        for (number, revision) in self.revisions.clone() {
-            let own = &*revision.template.image_volumes;
-            let paths = if own.is_confirmed { own } else { &likeliest }.by_path.keys();
-            self.set_image_volumes(number, &paths.cloned().collect(), own.is_confirmed);
+        let all = self.revisions.values().flat_map(|it| it.template.image_volumes.by_path.keys());
+        let all = BTreeSet::from_iter(all.cloned());
+        for (number, revision) in self.revisions.clone().iter().filter(|_| !all.is_empty()) {
+            match &*revision.template.image_volumes {
+                own if own.is_confirmed => {
+                    self.set_image_volumes(*number, &own.by_path.keys().cloned().collect(), true)
+                }
+                _ => self.set_image_volumes(*number, &all, false),
+            }
         }
     }
 

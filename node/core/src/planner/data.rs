@@ -3,6 +3,7 @@
 use super::{Draft, placement::Where};
 use crate::{
     codec::Feature,
+    ids::ServiceName,
     model::{Intent, Role, Scale, Task},
 };
 
@@ -25,7 +26,9 @@ impl Draft<'_> {
                 false => !paths.is_empty(),
             };
             let home = self.service.homes.get(&task.slot).copied();
-            if has_data && home != Some(node) {
+            // A task that has ended stays on its node's record, even after its volumes have moved.
+            let is_outdated = task.end.is_some() && home.is_some();
+            if has_data && home != Some(node) && !is_outdated {
                 self.service.homes.insert(task.slot, node);
             } else if !has_data && home.is_some() && !self.service.has_ever_had_local_state() {
                 self.service.homes.remove(&task.slot);
@@ -58,6 +61,21 @@ impl Draft<'_> {
             let [new, old] = [task, other].map(|it| self.service.exclusive_data(it.revision));
             new.intersection(&old).any(|(_, is_shared)| stays || *is_shared)
                 || stays && self.service.has_unrecorded_data(other.slot, other.revision)
+                || stays && self.borrows_exclusive_data(task) && self.borrows_exclusive_data(other)
         })
+    }
+
+    /// Through `volumes_from`.
+    fn borrows_exclusive_data(&self, task: &Task) -> bool {
+        let borrowed = self
+            .service
+            .template(task.revision)
+            .sidecar()
+            .into_iter()
+            .flat_map(|it| &it.volumes_from);
+        let mut lenders = borrowed.filter(|(_, read_only)| !read_only).filter_map(|(name, _)| {
+            self.catalog.service_named(&ServiceName::new(&self.service.name.project, name))
+        });
+        lenders.any(|it| !it.exclusive_data(it.rollout.target).is_empty())
     }
 }

@@ -61,6 +61,7 @@ impl Draft<'_> {
                     EventKind::Task,
                     format!("{lost} is lost, and moves: {}", answer.reason),
                 );
+                self.service.homes.remove(&task.slot);
                 self.supersede(task);
                 return true;
             }

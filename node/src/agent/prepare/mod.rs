@@ -151,8 +151,9 @@ impl Host {
                 task.host.router.settle().await;
             }
             task.check_volumes(&progress).await?;
-            let prepare = move || task.process().and_then(|it| task.note_volumes().map(|()| it));
-            return tokio::task::spawn_blocking(prepare).await?;
+            let process = task.clone();
+            let prepared = tokio::task::spawn_blocking(move || process.process()).await??;
+            return task.note_volumes().await.map(|()| prepared);
         };
         loop {
             let preparing = async {
@@ -162,7 +163,7 @@ impl Host {
                     .await?
                     .container(container, &progress)
                     .await?;
-                task.note_volumes().map(|()| prepared)
+                task.note_volumes().await.map(|()| prepared)
             };
             // An engine that is away is no fault of the task's, and uses up none of its restarts.
             match preparing.await {

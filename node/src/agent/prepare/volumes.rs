@@ -65,12 +65,18 @@ impl Preparation {
         })
     }
 
-    /// Once they exist.
-    pub(super) fn note_volumes(&self) -> Result<()> {
-        self.volume_names().iter().try_for_each(|name| {
-            notes::set(&self.host.data, name, Some(Note::InUse))
-                .with_context(|| format!("cannot note that volume {name} is in use"))
-        })
+    /// Of those that exist: a new revision may list one that its image turns out not to declare.
+    pub(super) async fn note_volumes(&self) -> Result<()> {
+        let is_news = |name: &String| Note::of(&self.host.data, name) != Some(Note::InUse);
+        for name in self.volume_names().into_iter().filter(is_news) {
+            let store =
+                Store::open(&self.host, self.assignment.template.container().is_some()).await?;
+            if store.exists(&name).await? {
+                notes::set(&self.host.data, &name, Some(Note::InUse))
+                    .with_context(|| format!("cannot note that volume {name} is in use"))?;
+            }
+        }
+        Ok(())
     }
 }
 

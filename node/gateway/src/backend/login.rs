@@ -12,7 +12,10 @@ use http::{HeaderMap, header::AUTHORIZATION};
 use mesh_core::ids::TaskId;
 use parking_lot::Mutex;
 
-use super::{http1::Http1, pool::Pool, task::Backend};
+use super::{
+    pool::Pool,
+    task::{Backend, Reserved},
+};
 
 /// Of one client's connection. It has to log in again for one that is pushed out.
 const MAX_LOGINS: usize = 4;
@@ -27,17 +30,16 @@ pub(super) fn binds_connection(headers: &HeaderMap) -> bool {
 }
 
 /// One client's own connection to one task.
-pub struct Login {
+struct Login {
     /// A trusted proxy may send the requests of many clients over one connection.
     client: IpAddr,
     backend: Weak<Backend>,
-    /// Absent while a request has it.
-    pub(super) connection: Mutex<Option<Http1>>,
+    connection: Arc<Reserved>,
 }
 
 /// Those of one connection from a client, the latest last.
 #[derive(Default)]
-pub struct Logins(Mutex<Vec<Arc<Login>>>);
+pub struct Logins(Mutex<Vec<Login>>);
 
 impl Login {
     fn is_between(&self, client: IpAddr, backend: &Arc<Backend>) -> bool {
@@ -60,19 +62,21 @@ impl Logins {
         client: IpAddr,
         backend: &Arc<Backend>,
         headers: &HeaderMap,
-    ) -> Option<Arc<Login>> {
+    ) -> Option<Arc<Reserved>> {
         let mut all = self.0.lock();
         let known = all.iter().find(|it| it.is_between(client, backend));
         if known.is_some() || !binds_connection(headers) {
-            return known.cloned();
+            return known.map(|it| it.connection.clone());
         }
         if all.len() == MAX_LOGINS {
             all.remove(0);
         }
-        let login =
-            Arc::new(Login { client, backend: Arc::downgrade(backend), connection: None.into() });
-        backend.add_login(&login);
-        all.push(login.clone());
-        Some(login)
+        let connection = backend.reserve();
+        all.push(Login {
+            client,
+            backend: Arc::downgrade(backend),
+            connection: connection.clone(),
+        });
+        Some(connection)
     }
 }

@@ -23,9 +23,9 @@ use tokio::sync::futures::OwnedNotified;
 
 use super::{
     http1::{Http1, without_waking},
-    login::{Login, binds_connection},
+    login::binds_connection,
     request_body::RequestBody,
-    task::{Backend, Http2},
+    task::{Backend, Http2, Reserved},
 };
 
 /// The least that servers are asked to allow on one connection. Past their limit, a request would queue.
@@ -53,7 +53,7 @@ impl From<TrySendError<Request<RequestBody>>> for SendError {
 /// What decides which connection a request takes.
 pub struct Passage {
     pub is_grpc: bool,
-    pub login: Option<Arc<Login>>,
+    pub login: Option<Arc<Reserved>>,
 }
 
 /// Counts as one of a backend's requests, and gives back its connection when it ends.
@@ -61,7 +61,7 @@ struct Lease {
     backend: Arc<Backend>,
     connection: Option<Http1>,
     /// Whose the connection is, if it is not shared.
-    login: Option<Arc<Login>>,
+    login: Option<Arc<Reserved>>,
     stream: Option<Arc<()>>,
 }
 
@@ -102,7 +102,7 @@ impl Backend {
                 return Box::pin(self.send_http2(request, &mut lease.stream)).await;
             }
             let idle = match &lease.login {
-                Some(login) => login.connection.lock().take_if(Http1::is_reusable),
+                Some(login) => login.0.lock().take_if(Http1::is_reusable),
                 None => self.take_idle(),
             };
             let connection = match idle {

@@ -21,7 +21,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{http1::Http1, login::Login, request_body::RequestBody};
+use super::{http1::Http1, request_body::RequestBody};
 use crate::{proxy_protocol, sockets};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -50,9 +50,13 @@ pub struct Backend {
     pub(super) keeps_alive: AtomicBool,
     is_proving: AtomicBool,
     /// The connections that belong to one client each.
-    logins: Mutex<Vec<Weak<Login>>>,
+    logins: Mutex<Vec<Weak<Reserved>>>,
     pub(super) http2: tokio::sync::Mutex<Vec<Http2>>,
 }
+
+/// A connection that is one client's alone. It is absent while a request has it.
+#[derive(Default)]
+pub struct Reserved(pub(super) Mutex<Option<Http1>>);
 
 #[derive(Clone)]
 pub(super) struct Http2 {
@@ -147,11 +151,11 @@ impl Backend {
     }
 
     /// Keeps a connection for the next request: that of `owner`, if it has one, or else anyone's.
-    pub(super) fn put_idle(self: &Arc<Self>, connection: Http1, owner: Option<&Login>) {
+    pub(super) fn put_idle(self: &Arc<Self>, connection: Http1, owner: Option<&Reserved>) {
         let mut idle = self.idle.lock();
         match owner {
             _ if !self.is_offered.load(Relaxed) => {}
-            Some(login) => *login.connection.lock() = Some(connection),
+            Some(login) => *login.0.lock() = Some(connection),
             None if self.keeps_alive.load(Relaxed) => idle.push((connection, Instant::now())),
             None if self.is_proving.swap(true, Relaxed) => {}
             None => drop(tokio::spawn(self.clone().prove_keep_alive(connection))),
@@ -164,13 +168,15 @@ impl Backend {
         self.is_proving.store(false, Relaxed);
     }
 
-    pub(super) fn add_login(&self, login: &Arc<Login>) {
-        self.logins.lock().push(Arc::downgrade(login));
+    pub(super) fn reserve(&self) -> Arc<Reserved> {
+        let reserved = Arc::default();
+        self.logins.lock().push(Arc::downgrade(&reserved));
+        reserved
     }
 
     fn close_logins(&self, is_due: impl Fn(&mut Http1) -> bool) {
         self.logins.lock().retain(|login| {
-            login.upgrade().inspect(|it| _ = it.connection.lock().take_if(&is_due)).is_some()
+            login.upgrade().inspect(|it| _ = it.0.lock().take_if(&is_due)).is_some()
         });
     }
 

@@ -35,7 +35,7 @@ fn addresses(mesh: &Mesh, from: &str, name: &str) -> Vec<String> {
 #[ignore = "needs root and Docker"]
 fn a_name_leads_to_the_healthy_tasks_on_any_host_and_outlasts_the_daemon() {
     let mut mesh = Mesh::with_engines(3, "");
-    let firewall = "for rule in '-i lo' '-m conntrack --ctstate ESTABLISHED' '-i wire' '-p tcp --dport 20000:29999'; do
+    let firewall = "for rule in '-i lo' '-m conntrack --ctstate ESTABLISHED' '-i wire' '-i meshnode-wg' '-p tcp --dport 20000:29999'; do
         iptables -A INPUT $rule -j ACCEPT; done; iptables -P INPUT DROP";
     mesh.shell(0, firewall).ok();
     let db = json!({"scale": 3, "hostname": "db{{.Task.Slot}}", "networks": {"default": {"aliases": ["store"]}}});

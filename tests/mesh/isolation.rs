@@ -31,7 +31,7 @@ fn a_credential_publishes_no_port_that_a_program_on_any_host_listens_on() {
     for port in [on_host, json!("2222:22")] {
         write_web(&mesh, json!({"ports": [port]}));
         for flag in ["-d", "--dry-run"] {
-            laptop.may_not(&format!("deploy {flag} compose.yaml")).says("listens on it on node n1");
+            laptop.may_not(&format!("deploy {flag} compose.yaml")).says("another program listens");
         }
     }
 
@@ -233,4 +233,52 @@ fn a_project_runs_no_image_that_another_built_or_pulled() {
     mesh.docker(1, "tag blog-web shop-web").ok();
     deploy(json!({"web": idle(json!({"image": "shop-web", "pull_policy": "never"}))}), false).ok();
     assert_eq!(mesh.exec("blog/web", "cat /text").ok().stdout, "own\n");
+}
+
+#[test]
+#[ignore = "needs root and Docker"]
+fn a_container_reaches_another_projects_process_only_where_that_is_published() {
+    let mesh = Mesh::with_engines(2, "");
+    let everywhere = json!({"mode": "global", "update_config": {"monitor": "0s"}});
+    let idle = json!({"image": BUSYBOX, "command": "sleep 600", "stop_grace_period": "0s", "deploy": everywhere});
+    let script = format!(
+        "echo $$PORT >{}$$MESH_NODE; exec busybox nc -ll -p $$PORT -e echo hello",
+        mesh.dir.path("port-").display()
+    );
+    let db = json!({"runtime": "process", "command": ["sh", "-c", script], "ports": ["7007:7"], "deploy": everywhere});
+    mesh.compose(json!({"db": db, "web": idle}));
+    mesh.run("deploy compose.yaml -p shop").ok();
+    mesh.compose(json!({"web": idle}));
+    mesh.run("deploy compose.yaml -p blog").ok();
+
+    let service = mesh.exec("shop/web", "ping -c 1 -W 1 db").stdout;
+    let service = service.split(['(', ')']).nth(1).unwrap();
+    let direct = [0, 1].map(|host| {
+        format!("{} {}", Network::address(host), mesh.dir.read(&format!("port-n{host}")).trim())
+    });
+    let answers = |slot: &str, address: &str| {
+        mesh.exec(slot, &format!("sleep 1 | nc -w 1 {address}")).stdout.contains("hello")
+    };
+    let assert_walled = || {
+        for address in direct.iter().cloned().chain([format!("{service} 7")]) {
+            until("its own project is answered", || answers("shop/web.1", &address));
+            assert!(!answers("blog/web.1", &address), "{address}");
+        }
+    };
+    assert_walled();
+    until("the published port answers", || answers("blog/web.1", "10.99.0.2 7007"));
+    let one_off = |project| mesh.run(&format!("run {project}/web -- nc -w 1 {}", direct[1]));
+    assert!(!one_off("blog").stdout.contains("hello"));
+    one_off("shop").says("hello");
+
+    for host in 0..2 {
+        mesh.shell(host, "nft delete table inet meshnode-processes").ok();
+        let is_back = || mesh.shell(host, "nft list tables").stdout.contains("meshnode-processes");
+        until("the rules are back", is_back);
+    }
+    assert_walled();
+    mesh.run("rm -p blog").ok();
+    until("none is left", || {
+        !mesh.shell(0, "nft list tables").stdout.contains("meshnode-processes")
+    });
 }

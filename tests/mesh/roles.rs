@@ -183,6 +183,7 @@ fn another_projects_things_are_out_of_reach_until_an_admin_shares_them() {
     let mesh = Mesh::with_ingress(1);
     let laptop = mesh.laptop("ci --role deploy --project app --allow processes");
     mesh.run("settings set traefik-labels true").ok();
+    mesh.run("settings set encrypt-traffic false").ok();
     mesh.dir.write("secret", "x");
     ["token", "app_token"]
         .iter()

@@ -193,11 +193,22 @@ fn a_project_runs_no_image_that_another_built_or_pulled() {
     mesh.import(0, "busybox", &private, &["ENV PRIVATE=1"]);
     let pushed = mesh.docker(0, &format!("push {private}")).ok().stdout;
     let digest = pushed.split_whitespace().find(|it| it.starts_with("sha256:")).unwrap();
+    let laptop = mesh.laptop("ci --role deploy --project blog");
+    // It asks for a name that nothing has yet.
+    mesh.compose(
+        json!({"early": idle(json!({"image": "extra:1", "pull_policy": "never", "scale": 0}))}),
+    );
+    let early = laptop.command("deploy compose.yaml -p blog");
+    Running::start(&mut mesh.as_user_of(1, early)).finish().ok();
     let built = idle(json!({"build": {"context": "shop", "tags": ["extra:1"]}}));
     mesh.compose(json!({"web": built, "api": idle(json!({"image": private}))}));
     mesh.run_on(0, "deploy compose.yaml -p shop").ok();
+    mesh.run("scale early=1 -d").ok();
+    until("its task is refused the image", || {
+        mesh.run("why early").stdout.contains("another project's")
+    });
+    mesh.run("rm early").ok();
 
-    let laptop = mesh.laptop("ci --role deploy --project blog");
     let deploy = |services: Value, has_login: bool| {
         mesh.compose(services);
         let mut command = laptop.command("deploy compose.yaml -p blog");
@@ -281,4 +292,25 @@ fn a_container_reaches_another_projects_process_only_where_that_is_published() {
     until("none is left", || {
         !mesh.shell(0, "nft list tables").stdout.contains("meshnode-processes")
     });
+}
+
+#[test]
+fn a_credentials_revision_keeps_no_other_project_off_a_node() {
+    let mesh = Mesh::of(1);
+    let laptop = mesh.laptop("ci --role deploy --project blog --allow processes");
+    let write_blog = |version| {
+        let apart = json!({"x-mesh": {"placement": {"apart_from": ["shop/db"]}}});
+        mesh.dir.write(
+            "blog.yaml",
+            json!({"services": {"web": mesh.service(version, "", apart)}}).to_string(),
+        );
+    };
+    write_blog("by-admin");
+    mesh.run("deploy blog.yaml -p blog").ok();
+    mesh.compose(json!({"db": mesh.service("db", "", json!({}))}));
+    mesh.run("deploy -d compose.yaml -p shop").ok();
+    until("an admin's word holds", || mesh.run("why db").stdout.contains("kept apart"));
+    write_blog("by-credential");
+    laptop.run("deploy -d blog.yaml -p blog").ok();
+    until("the other project runs", || !mesh.marks("start", "db").is_empty());
 }

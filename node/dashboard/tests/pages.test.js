@@ -108,7 +108,7 @@ test("each change shows what it will do and its command, and then does it", asyn
   assert.equal((await web()).state, "paused");
   await act(page, "Resume", "meshnode rollout resume shop/web");
   assert.equal((await web()).state, "updating");
-  await act(page, "Undo", "goes from two to one", "meshnode rollout undo shop/web --to 1");
+  await act(page, "Undo", "goes from (hidden) to (hidden)", "meshnode rollout undo shop/web --to 1");
   await until("it is back", async () => (await web()).tasks.every((it) => it.revision === 1));
 
   const { node } = (await web()).tasks[0];

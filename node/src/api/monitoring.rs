@@ -51,13 +51,14 @@ pub fn routes() -> Vec<Route> {
 }
 
 async fn health(reader: Reader) -> Reply<&'static str> {
-    if !*reader.replica.registered.borrow() || reader.view().await.stale {
-        return Err(FailureKind::NoQuorum
-            .because("this node is not current with a quorum; its tasks run on"));
-    }
+    // First, as such a copy also counts as stale.
     if reader.replica.has_diverged.load(Ordering::Relaxed) {
         return Err(FailureKind::NoQuorum
             .because("this node's catalog differs from a voter's; see its log"));
+    }
+    if !*reader.replica.registered.borrow() || reader.view().await.stale {
+        return Err(FailureKind::NoQuorum
+            .because("this node is not current with a quorum; its tasks run on"));
     }
     Ok("ok\n")
 }

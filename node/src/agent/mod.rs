@@ -95,6 +95,10 @@ impl AgentHandle {
         let host = prepare::Host::new(net.me, data, replica.clone(), router, images, executor);
         let (host, (publisher, summary)) = (Arc::new(host), watch::channel(Summary::default()));
         let Search { found, unreachable, late } = adoption::search(&host, past.is_repaired).await;
+        let inherited_ports = match unreachable.is_empty() {
+            true => None,
+            false => host.router.task_ports.keep_inherited().await,
+        };
         unreachable.into_iter().for_each(|(task, why)| agent.mark_unreachable(task, why));
         let actor = AgentActor::create(|context| {
             let reporter = reporter::Reporter::new(net.clone());
@@ -113,9 +117,13 @@ impl AgentHandle {
             }
             tokio::join!(
                 replica.follow(async |catalog| _ = handle.actor.send(Follow(catalog)).await),
-                late.for_each(
-                    async |(task, found)| _ = handle.actor.send(Resolved(task, found)).await
-                ),
+                async {
+                    late.for_each(async |(task, found)| {
+                        _ = handle.actor.send(Resolved(task, found)).await
+                    })
+                    .await;
+                    drop(inherited_ports);
+                },
                 handle.keep_lease(&replica, &net),
                 handle.declare_strays(&replica, net.me),
                 handle.watch_engine(profile.failure_timeout),

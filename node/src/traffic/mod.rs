@@ -82,6 +82,8 @@ pub struct Router {
     leave: Notify,
     /// Absent unless this node has its host's network. It is taken once the routes are being followed.
     wireguard: Mutex<Option<WireGuard>>,
+    /// Of a node that could encrypt, and no longer can. Its rules hold all traffic to other hosts back.
+    abandoned_tunnel: Mutex<Option<WireGuard>>,
     links_changed: AtomicBool,
     rules_flushed: AtomicBool,
     listen_port: u16,
@@ -122,6 +124,11 @@ impl Router {
             std::fs::read(data.offers()).ok().and_then(|bytes| codec::decode(&bytes).ok());
         let mut remembered: BTreeMap<NodeId, Offer> = remembered.unwrap_or_default();
         remembered.remove(&me);
+        let listen_port = wireguard.listen_port;
+        let (wireguard, abandoned_tunnel) = match profile.underlay {
+            Some(_) => (Some(wireguard), None),
+            None => (None, Some(wireguard).filter(WireGuard::is_left_on)),
+        };
         let router = Arc::new(Self {
             gateway: Gateway::start(launcher),
             me,
@@ -133,10 +140,11 @@ impl Router {
             applied: watch::Sender::default(),
             leave: Notify::new(),
             task_ports: Arc::new(TaskPorts::new(data, profile.address.ip())),
-            listen_port: wireguard.listen_port,
+            listen_port,
             is_tunnel_disturbed: AtomicBool::new(false),
             trial_ends: Mutex::default(),
-            wireguard: Mutex::new(profile.underlay.is_some().then_some(wireguard)),
+            wireguard: Mutex::new(wireguard),
+            abandoned_tunnel: Mutex::new(abandoned_tunnel),
             links_changed: AtomicBool::new(false),
             rules_flushed: AtomicBool::new(false),
         });
@@ -323,7 +331,12 @@ impl Router {
         let state = match wireguard {
             Some(wireguard) => {
                 let is_tried = self.trial_ends.lock().is_some_and(|it| Instant::now() < it);
-                let Some(mode) = wireguard.plan(catalog, self.me, is_confirmed, is_tried) else {
+                let Some(mode) = wireguard.plan(
+                    catalog,
+                    (self.me, self.offers.net.address.ip()),
+                    is_confirmed,
+                    is_tried,
+                ) else {
                     return TunnelState::default();
                 };
                 let is_disturbed = self.is_tunnel_disturbed.swap(false, Ordering::Relaxed);
@@ -334,6 +347,10 @@ impl Router {
                 TunnelState { mode, failure: followed.err() }
             }
             None => {
+                if is_confirmed && !catalog.encrypts_traffic() {
+                    let abandoned = self.abandoned_tunnel.lock().take();
+                    remove_tunnel(abandoned).await;
+                }
                 let is_wanted = catalog.nodes_without_encryption().any(|it| it.id == self.me);
                 let failure = is_wanted.then(|| format!("that needs {TUNNEL_NEEDS}"));
                 TunnelState { mode: Mode::Off, failure }
@@ -465,12 +482,17 @@ impl Router {
         if let Err(error) = kernel.clear().await {
             tracing::error!("cannot remove the containers' network: {error:#}");
         }
-        if let Some(wireguard) = &mut wireguard
-            && let Err(error) = wireguard.follow(&Mode::Off, 0, false).await
-        {
-            tracing::error!("cannot remove the tunnel: {error}");
-        }
+        let wireguard = wireguard.or_else(|| self.abandoned_tunnel.lock().take());
+        remove_tunnel(wireguard).await;
         self.applied.send_modify(|it| it.has_left = true);
+    }
+}
+
+async fn remove_tunnel(wireguard: Option<WireGuard>) {
+    if let Some(mut wireguard) = wireguard
+        && let Err(error) = wireguard.follow(&Mode::Off, 0, false).await
+    {
+        tracing::error!("cannot remove the tunnel: {error}");
     }
 }
 

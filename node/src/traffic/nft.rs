@@ -128,6 +128,26 @@ pub async fn exists(family: &str, name: &str) -> bool {
     list(family, name).await.is_some()
 }
 
+/// Those that the rules of one of the kernel's tables match.
+pub async fn destination_ports(family: &str, name: &str) -> Vec<u16> {
+    let listed = list(family, name).await.unwrap_or_default();
+    let matches = listed
+        .iter()
+        .filter_map(|it| it["rule"]["expr"].as_array())
+        .flatten()
+        .map(|it| &it["match"]);
+    let operands =
+        matches.filter(|it| it["left"]["payload"]["field"] == "dport").map(|it| &it["right"]);
+    // `nft` lists a set of one as its element, and may join neighbours into a range.
+    let elements = operands
+        .flat_map(|it| it["set"].as_array().map_or(std::slice::from_ref(it), Vec::as_slice));
+    let port = |it: &Value| u16::try_from(it.as_u64()?).ok();
+    let range = |it: &Value| {
+        Some(port(it).or(port(&it["range"][0]))?..=port(it).or(port(&it["range"][1]))?)
+    };
+    elements.filter_map(range).flatten().collect()
+}
+
 async fn list(family: &str, name: &str) -> Option<Vec<Value>> {
     let mut nft = Command::new("nft");
     let listed = nft.args(["--json", "list", "table", family, name]).output().await.ok()?;

@@ -114,8 +114,15 @@ impl TaskPorts {
         endpoint: Option<&Endpoint>,
     ) -> ClosedPorts {
         let ports = endpoint.iter().flat_map(|it| it.ports.values().copied());
-        let ports =
-            Vec::from_iter(ports.filter(|port| template.host_ports().all(|it| it != *port)));
+        self.hold(ports.filter(|port| template.host_ports().all(|it| it != *port)).collect())
+    }
+
+    /// Those that the last daemon had closed, for its tasks that have yet to be found.
+    pub async fn keep_inherited(self: &Arc<Self>) -> Option<ClosedPorts> {
+        Some(self.hold(nft::destination_ports("inet", self.table.as_ref().ok()?).await))
+    }
+
+    fn hold(self: &Arc<Self>, ports: Vec<u16>) -> ClosedPorts {
         self.wanted.send_if_modified(|wanted| {
             ports.iter().for_each(|port| *wanted.ports.entry(*port).or_default() += 1);
             wanted.version += u64::from(!ports.is_empty());

@@ -12,7 +12,10 @@ pub mod probe;
 pub mod process;
 mod routing;
 
-use std::time::{Duration, Instant};
+use std::{
+    net::IpAddr,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use device::Device;
@@ -74,20 +77,30 @@ impl WireGuard {
     pub fn plan(
         &self,
         catalog: &Catalog,
-        me: NodeId,
+        (me, address): (NodeId, IpAddr),
         is_confirmed: bool,
         is_tried: bool,
     ) -> Option<Mode> {
+        // Until this daemon has registered, what is stored may have the host's former address.
+        let here = |tunnel: Tunnel| match tunnel.own_host.is_ipv4() == address.is_ipv4() {
+            true => Tunnel { own_host: address, ..tunnel },
+            false => tunnel,
+        };
         if let Some(tunnel) = self.memory.newer_than(catalog.index).filter(|_| !is_confirmed) {
-            return Some(Mode::On(tunnel.clone()));
+            return Some(Mode::On(here(tunnel.clone())));
         }
         let is_on = catalog.encrypts_traffic();
-        match (is_on || is_tried).then(|| Tunnel::plan(catalog, me)).flatten() {
+        match (is_on || is_tried).then(|| Tunnel::plan(catalog, me)).flatten().map(here) {
             Some(tunnel) if is_on => Some(Mode::On(tunnel)),
             _ if !is_confirmed => None,
             Some(tunnel) => Some(Mode::Trial(tunnel)),
             None => Some(Mode::Off),
         }
+    }
+
+    /// Whether an earlier daemon of this node has left a tunnel on.
+    pub fn is_left_on(&self) -> bool {
+        self.memory.newer_than(0).is_some()
     }
 
     pub fn is_changing_over(&self) -> bool {

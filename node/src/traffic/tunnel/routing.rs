@@ -143,6 +143,14 @@ pub async fn connect(tunnel: &Tunnel) -> Result<()> {
     let _ = std::fs::write(format!("/proc/sys/net/ipv4/conf/{LINK}/rp_filter"), "2");
     // Peers take only this source, and it is the one that a container's packets are then given.
     handle.address().add(link, own, IpNet::from(own).prefix_len()).replace().execute().await?;
+    // The host would go on answering for an address that it no longer has.
+    let addresses: Vec<_> =
+        handle.address().get().set_link_index_filter(link).execute().try_collect().await?;
+    for old in
+        addresses.into_iter().filter(|it| !it.attributes.contains(&AddressAttribute::Address(own)))
+    {
+        handle.address().del(old).execute().await?;
+    }
     for host in tunnel.peers.keys() {
         let through = || anyhow::Ok(route(*host, 1)?.output_interface(link).pref_source(own)?);
         let mut for_vxlan = through()?.table_id(VXLAN_TABLE).build();

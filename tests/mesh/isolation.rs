@@ -314,3 +314,18 @@ fn a_credentials_revision_keeps_no_other_project_off_a_node() {
     laptop.run("deploy -d blog.yaml -p blog").ok();
     until("the other project runs", || !mesh.marks("start", "db").is_empty());
 }
+
+#[test]
+fn a_credentials_first_ingress_rule_takes_no_port_that_a_program_listens_on() {
+    let mesh = Mesh::of(1);
+    mesh.run("settings set http-port 8088").ok();
+    let laptop = mesh.laptop("ci --role deploy --project app");
+    let nginx = TcpListener::bind(mesh.at(0, 8088)).unwrap();
+    write_web(
+        &mesh,
+        json!({"x-mesh": {"ingress": [{"host": "a.test", "port": 80, "tls": "off"}]}}),
+    );
+    laptop.may_not("deploy -d compose.yaml").says("port 8088/tcp");
+    drop(nginx);
+    laptop.run("deploy -d compose.yaml").ok();
+}

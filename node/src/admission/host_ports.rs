@@ -26,6 +26,10 @@ impl Admission {
         let Some(credential) = credential.filter(|it| !it.is_granted(Grant::Privileges)) else {
             return Ok(());
         };
+        // Only a new or an earlier revision can bring a port.
+        if !proposal.command.stores_data() {
+            return Ok(());
+        }
         let (after, _) = catalog.preview(proposal)?;
         if self.first_port_in_use(catalog, &after).await?.is_none() {
             return Ok(());

@@ -9,7 +9,9 @@ use std::{
 use super::{Catalog, Command, Rejection, Setting};
 use crate::{
     ids::{ServiceId, ServiceName},
-    model::{Credential, Grant, Node, Port, PortMode, Protocol, Service, Template, WIREGUARD_PORT},
+    model::{
+        Credential, Grant, Node, Port, PortMode, Protocol, Service, Template, Tls, WIREGUARD_PORT,
+    },
 };
 
 /// For ports that a file leaves to the mesh, as in Swarm.
@@ -229,16 +231,42 @@ impl Catalog {
         self.nodes.values().map(|it| &**it).find(|it| it.profile.address.port() == port)
     }
 
+    /// Those that the gateways have open for the ingress.
+    fn ingress_ports(&self) -> BTreeSet<Port> {
+        let (all, settings) = (self.ingress(), &self.settings.ingress);
+        let rules = || all.iter().flat_map(|it| it.rules());
+        let http = rules().next().map(|_| settings.http_port);
+        let https = rules().find(|it| it.tls != Tls::Off).map(|_| settings.https_port);
+        let port = |target| Port {
+            published: Some(target),
+            target,
+            protocol: Protocol::Tcp,
+            host_ip: None,
+            mode: PortMode::Ingress,
+        };
+        http.into_iter().chain(https).map(port).collect()
+    }
+
     /// The ports that services publish here and did not in `before`, each at an address of `node` where
     /// the mesh had nothing. Whatever listens there is one of the host's own programs.
     pub fn ports_opened_since(&self, before: &Self, node: &Node) -> BTreeSet<Port> {
         let changed = self.services_changed_since(before).filter_map(|(_, new)| new);
-        let wanted = changed.flat_map(|it| it.target().ports()).filter(|it| it.published.is_some());
+        // A port of `mode: host` is opened only where its service may run.
+        let ports_on_node = |template: &Template| {
+            let may_run = template.placement.constraints.iter().all(|it| it.admits(node));
+            Vec::from_iter(template.ports().filter(|it| may_run || it.mode == PortMode::Ingress))
+        };
+        let ingress =
+            Vec::from_iter(self.ingress_ports().difference(&before.ingress_ports()).copied());
+        let wanted = changed
+            .flat_map(|it| ports_on_node(it.target()))
+            .filter(|it| it.published.is_some())
+            .chain(ingress);
         let mut opened = BTreeSet::new();
         for port in wanted {
             let held = before.services.values().flat_map(|it| it.templates_in_use());
             let held = held
-                .flat_map(|it| it.ports())
+                .flat_map(|it| ports_on_node(it))
                 .filter(|it| (it.published, it.protocol) == (port.published, port.protocol));
             let held = Vec::from_iter(held.flat_map(|it| addresses(&it, node)));
             let is_new = |ip: &IpAddr| !held.iter().any(|it| includes(*it, *ip));

@@ -278,5 +278,25 @@ fn a_projects_credential_gets_the_entry_points_middlewares_and_cannot_set_them()
         json!({"web": labelled(&mesh, "v1", &["routers.web.rule=Host(`a.example`)", lax])}),
     );
     laptop.run("deploy compose.yaml").ok();
+    mesh.laptop("edge --role deploy --project edge")
+        .may_not("rm --force edge/guard")
+        .says("entry points");
+    assert_eq!(browser.get("a.example").status, 401);
+}
+
+#[test]
+fn going_back_to_a_revision_without_the_entry_points_middlewares_opens_no_router() {
+    let (mesh, mut browser) = with_labels_on();
+    deploy(&mesh, "app", "v1", &["routers.web.rule=Host(`a.example`)"]).ok();
+    let definition = format!("middlewares.login.basicauth.users={USER}");
+    deploy(&mesh, "edge", "v1", &[&definition]).ok();
+    let mut guard = labelled(&mesh, "v2", &[&definition]);
+    guard["deploy"]["labels"]
+        .as_array_mut()
+        .unwrap()
+        .push("traefik.entrypoints.web.http.middlewares=login".into());
+    mesh.compose(json!({"web": guard}));
+    mesh.run("deploy compose.yaml -p edge").ok();
+    mesh.run("rollout undo edge/web").ok();
     assert_eq!(browser.get("a.example").status, 401);
 }

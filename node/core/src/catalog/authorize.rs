@@ -247,9 +247,11 @@ impl Change<'_> {
     }
 
     fn check_entry_points(&self, old: Option<&Service>, new: &Service) -> Result<(), Rejection> {
-        let before = old.map(|it| entry_point_labels(&it.settings.labels)).unwrap_or_default();
-        if self.credential.projects.is_empty() || entry_point_labels(&new.settings.labels) == before
-        {
+        let [before, after] = [old, Some(new)].map(|service| {
+            let staying = service.filter(|it| it.removal.is_none());
+            staying.map(|it| entry_point_labels(&it.settings.labels)).unwrap_or_default()
+        });
+        if self.credential.projects.is_empty() || after == before {
             return Ok(());
         }
         Err(self

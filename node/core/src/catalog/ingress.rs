@@ -35,6 +35,19 @@ impl ServiceIngress<'_> {
     }
 }
 
+/// Those of its current revision, with what its latest deploy put on Traefik's entry points. Other
+/// services' routers depend on that, so no rollback may take it off. Nothing if it has none to add.
+fn labels_with_latest_guards(service: &Service) -> Option<BTreeMap<String, String>> {
+    let mut guards = ingress::entry_point_labels(&service.settings.labels);
+    guards.retain(|key, value| ingress::guards_entry_point(key) && !value.is_empty());
+    if guards.is_empty() {
+        return None;
+    }
+    let mut labels = service.labels_of(service.current_revision()).clone();
+    labels.extend(guards.into_iter().map(|(key, value)| (key, value.into())));
+    Some(labels)
+}
+
 impl Catalog {
     /// Of each service that has any rule or label for it.
     pub fn ingress(&self) -> Vec<ServiceIngress<'_>> {
@@ -44,11 +57,20 @@ impl Catalog {
     /// Without Traefik's entry points, the rules are what the services' own labels ask for.
     pub fn ingress_with(&self, entry_points: bool) -> Vec<ServiceIngress<'_>> {
         let (mut owners, mut sources) = (Vec::new(), Vec::new());
+        let labelled = self.services.values().filter(|_| self.settings.ingress.traefik_labels);
+        let guarded = BTreeMap::from_iter(
+            labelled.filter_map(|it| Some((it.id, labels_with_latest_guards(it)?))),
+        );
         for service in self.services.values() {
+            let labels = |revision| {
+                let current =
+                    guarded.get(&service.id).filter(|_| revision == service.current_revision());
+                current.unwrap_or(service.labels_of(revision))
+            };
             let source = |revision| Source {
                 name: &service.name,
                 template: service.template(revision),
-                labels: self.settings.ingress.traefik_labels.then(|| service.labels_of(revision)),
+                labels: self.settings.ingress.traefik_labels.then(|| labels(revision)),
             };
             let has_any = |it: Source| {
                 !it.template.networking.ingress.is_empty()
@@ -139,7 +161,9 @@ impl Catalog {
             let is_lost = |(key, value): &(String, &str)| {
                 ingress::guards_entry_point(key)
                     && !value.is_empty()
-                    && staying().all(|it| !ingress::entry_point_labels(it).contains_key(key))
+                    && staying().all(|it| {
+                        ingress::entry_point_labels(it).get(key).is_none_or(|it| it.is_empty())
+                    })
             };
             let lost =
                 ingress::entry_point_labels(&service.settings.labels).into_iter().find(is_lost);

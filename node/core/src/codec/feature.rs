@@ -4,6 +4,8 @@
 pub enum Feature {
     /// Traffic between hosts is encrypted unless an admin turns that off.
     DefaultEncryption,
+    /// A task's main port may be its image's lowest, for a Traefik router that names none.
+    LowestImagePort,
     /// An operation's outcome is recorded for the command that waits on it.
     OperationOutcomes,
     /// Names that are shared across the mesh record their project.
@@ -16,6 +18,7 @@ impl Feature {
     pub const fn level(self) -> u8 {
         match self {
             Self::DefaultEncryption => 3,
+            Self::LowestImagePort => 3,
             Self::OperationOutcomes => 3,
             Self::ProjectIsolation => 3,
             Self::VolumeSafety => 3,

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail};
 use bollard::{Docker, models::ContainerInspectResponse};
 use mesh_core::{
     catalog::Holder,
+    codec::Feature,
     ingress::{routes_to_lowest_port, traefik_ports},
     model::{Container, Endpoint, NetworkMode, Port, PortMode, Protocol},
 };
@@ -46,7 +47,9 @@ impl Preparation {
         let exposed = exposed.iter().filter_map(|it| it.strip_suffix("/tcp")?.parse().ok()).min();
         let mut endpoint = self.endpoint_on_host(BTreeMap::new());
         // Whatever the setting is now, as turning it on restarts no task.
-        let lowest = routes_to_lowest_port(&self.assignment.labels)
+        // Older gateways send every rule that names no port to the main one.
+        let is_understood = host.replica.catalog().all_nodes_support(Feature::LowestImagePort);
+        let lowest = (is_understood && routes_to_lowest_port(&self.assignment.labels))
             .then(|| networking.targets().chain(exposed).min())
             .flatten();
         let first = endpoint.main_port.or(exposed);

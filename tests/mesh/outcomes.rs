@@ -167,6 +167,13 @@ fn a_trigger_that_is_repeated_after_an_unknown_outcome_runs_once() {
     until("it has run", || {
         mesh.json("inspect job")["schedule"]["runs"][0]["result"] == "succeeded"
     });
+    // The same command line for another mesh is another command.
+    let staging = Mesh::of(1);
+    staging.compose(json!({"job": nightly(&staging, "job")}));
+    staging.run("deploy compose.yaml").ok();
+    Running::start(mesh.dir.command("trigger job").env("MESHNODE_SOCKET", staging.socket(0)))
+        .finish()
+        .ok();
     mesh.via = 1;
     mesh.run("trigger job").ok().says("already taken effect");
     let id = lost.stderr.split("--request-id ").nth(1).unwrap().lines().next().unwrap();

@@ -436,6 +436,8 @@ CreateAccess {
         role: AccessRole,
         /// Every project if empty.
         projects: BTreeSet<String>,
+        /// The id of the mesh. A node that gives none takes no `request-id` either.
+        mesh: Option<String>,
     }
     Token {
         token: String,

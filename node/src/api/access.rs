@@ -44,7 +44,8 @@ async fn caller(Acting(admission): Acting) -> Json<CallerView> {
     let (role, projects) = admission.holder.map_or((Admin, Default::default()), |it| {
         (it.credential.role, it.credential.projects.clone())
     });
-    Json(CallerView { actor: admission.actor.unwrap_or_default(), role, projects })
+    let mesh = Some(admission.replica.catalog().mesh.to_string());
+    Json(CallerView { actor: admission.actor.unwrap_or_default(), role, projects, mesh })
 }
 
 async fn list(reader: Reader) -> Response {

@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::Result;
 use mesh_api::{
-    Changed, Failure, FailureKind, REQUEST_ID,
+    CallerView, Changed, Failure, FailureKind, REQUEST_ID,
     client::{Client, HungUp, escape},
 };
 use mesh_core::ids::Digest;
@@ -37,10 +37,16 @@ impl Once {
             let separator = if path.contains('?') { '&' } else { '?' };
             client.change(&format!("{path}{separator}{REQUEST_ID}={}", escape(id)), &()).await
         };
+        let Some(mesh) = client.get::<CallerView>("caller").await?.mesh else {
+            return match self.request_id {
+                None => client.change(path, &()).await,
+                Some(_) => Err(FailureKind::Refused.because("--request-id needs a newer meshnode on the node that is called; upgrade it").into()),
+            };
+        };
         if let Some(id) = self.request_id {
             return send(&id).await;
         }
-        let name = Digest::of(path.as_bytes()).hex();
+        let name = Digest::of(format!("{mesh} {path}").as_bytes()).hex();
         let kept = directories().filter(|it| is_private(it)).map(|it| it.join(&name));
         let kept = kept.filter(|it| is_fresh(it)).find_map(|it| Some((read_id(&it)?, it)));
         let id = kept.as_ref().map_or_else(new_id, |(id, _)| id.clone());

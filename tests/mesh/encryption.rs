@@ -419,3 +419,42 @@ fn a_container_cannot_use_anothers_address() {
     }
     assert_ne!(echoes(&mesh), before);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_host_that_restarts_at_another_address_gives_the_old_one_up() {
+    let mut mesh = new_mesh(["10.99.0.1", "10.99.0.2"]);
+    let addresses = |mesh: &Mesh| mesh.shell(1, "ip -brief address show meshnode-wg").stdout;
+    until("it has a tunnel", || addresses(&mesh).contains("10.99.0.2/32"));
+    mesh.stop_daemon(1, Signal::SIGTERM);
+    mesh.shell(1, "ip address del 10.99.0.2/24 dev wire; ip address add 10.99.0.9/24 dev wire")
+        .ok();
+    mesh.start(1, "--listen 10.99.0.9:7424");
+    until("it is reached there", || {
+        through_port(&mesh, 0, 7007) && addresses(&mesh).contains("10.99.0.9/32")
+    });
+    until("the old address is gone", || !addresses(&mesh).contains("10.99.0.2/32"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_node_that_can_no_longer_encrypt_removes_its_rules_once_encryption_is_off() {
+    let mut mesh = new_mesh(["10.99.0.1", "10.99.0.2"]);
+    let is_guarded =
+        |mesh: &Mesh| mesh.shell(1, "nft list tables").stdout.contains("meshnode-tunnel");
+    until("it has rules", || is_guarded(&mesh));
+    mesh.stop_daemon(1, Signal::SIGTERM);
+    // Another node takes the host's part of the containers' network, which a tunnel needs. It has no
+    // `nft`, and so leaves the rules alone.
+    mesh.dir.shell("mkdir bin; ln -s $(command -v nsenter) bin");
+    let mut other = mesh.dir.command("start --listen 10.99.0.2:0 --data-dir other");
+    let other = Running::start(&mut mesh.network().on(1, other.env("PATH", mesh.dir.path("bin"))));
+    until("it runs", || other.printed()[1].contains("founded"));
+    mesh.start(1, "");
+    until("it says so", || mesh.log(1).contains("cannot encrypt"));
+    assert!(is_guarded(&mesh));
+    mesh.run("settings set encrypt-traffic false").ok();
+    until("they are gone", || {
+        !is_guarded(&mesh) && !mesh.dir.path("n1/tunnel-guard.json").exists()
+    });
+}

@@ -1,7 +1,7 @@
 //! Commands end, report what came of their own work, and are safe to repeat.
 
 use std::{
-    io::{self, Read},
+    io::{self, Read, Write},
     net::Shutdown,
     os::unix::net::{UnixListener, UnixStream},
 };
@@ -42,13 +42,23 @@ fn with_lost_answer(mesh: &Mesh, arguments: &str) -> Finished {
     let path = mesh.dir.path("lossy.sock");
     let listener = UnixListener::bind(&path).unwrap();
     let running = mesh.spawn(&format!("{arguments} --socket {}", path.display()));
-    let (client, _) = listener.accept().unwrap();
-    let node = UnixStream::connect(mesh.socket(mesh.via)).unwrap();
-    std::thread::scope(|scope| {
-        scope.spawn(|| io::copy(&mut &client, &mut &node));
-        (&node).read_exact(&mut [0]).unwrap();
-        client.shutdown(Shutdown::Both).unwrap();
-    });
+    let mut is_read = true;
+    while is_read {
+        let (mut client, _) = listener.accept().unwrap();
+        let mut node = UnixStream::connect(mesh.socket(mesh.via)).unwrap();
+        let mut method = [0; 3];
+        client.read_exact(&mut method).unwrap();
+        node.write_all(&method).unwrap();
+        is_read = method == *b"GET";
+        let (mut from, mut to) = (client.try_clone().unwrap(), node.try_clone().unwrap());
+        std::thread::spawn(move || io::copy(&mut from, &mut to));
+        if is_read {
+            std::thread::spawn(move || io::copy(&mut node, &mut client));
+        } else {
+            node.read_exact(&mut [0]).unwrap();
+            client.shutdown(Shutdown::Both).unwrap();
+        }
+    }
     std::fs::remove_file(path).unwrap();
     running.finish().exits(1).says("outcome unknown")
 }

@@ -76,17 +76,27 @@ fn a_stranger_reaches_what_is_published_and_other_programs_but_not_a_processs_ow
     (0..2).for_each(|node| mesh.stop_daemon(node, Signal::SIGKILL));
     mesh.shell(1, "nft flush ruleset").ok();
     (0..2).for_each(|node| mesh.start(node, ""));
-    let is_closed = || mesh.shell(1, "nft list ruleset").stdout.contains(&port.to_string());
-    until("it has rules", is_closed);
+    let is_closed =
+        |mesh: &Mesh| mesh.shell(1, "nft list ruleset").stdout.contains(&port.to_string());
+    until("it has rules", || is_closed(&mesh));
     mesh.shell(1, "nft flush ruleset").ok();
-    until("they are back", is_closed);
+    until("they are back", || is_closed(&mesh));
     assert_only_members_reach(&mesh, port);
+
+    // Nor does one that has yet to hear from the task's keeper open it.
+    let keeper = parent(mesh.list("ps")[0]["pid"].as_i64().unwrap() as i32);
+    signal(keeper, Signal::SIGSTOP);
+    mesh.stop_daemon(1, Signal::SIGKILL);
+    mesh.start(1, "");
+    until("it is current", || mesh.http(1, "GET", "/v1/health").0 == 200);
+    assert_only_members_reach(&mesh, port);
+    signal(keeper, Signal::SIGCONT);
 
     let on_host = json!([{"target": 80, "published": 26000, "mode": "host"}]);
     mesh.compose(json!({"web": process(&mesh, on_host)}));
     until("it is updated", || mesh.run("deploy compose.yaml").status == Some(0));
     until("a port of the host is open", || answers(&mesh, STRANGER, "TCP:10.99.0.2:26000"));
-    until("the old port is free for others", || !is_closed());
+    until("the old port is free for others", || !is_closed(&mesh));
 }
 
 #[test]

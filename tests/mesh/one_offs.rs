@@ -138,6 +138,10 @@ fn a_containers_run_is_on_its_networks_gets_no_traffic_and_is_removed() {
 
 /// Interrupts a run of `web`, whose stop signal is SIGUSR1, in each way that there is.
 fn check_interruptions(mesh: &mut Mesh) {
+    // Under `nohup` a command would inherit that SIGHUP is ignored. A handler is not inherited.
+    block_on(async {
+        drop(tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup()).unwrap())
+    });
     let trapped = mesh.dir.path("trapped");
     // It prints more than any pipe holds, which must not block it when nobody reads.
     let script = format!(

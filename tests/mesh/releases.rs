@@ -51,6 +51,13 @@ fn open_whole(archive: &[u8]) -> Mesh {
             .into_iter()
             .flatten()
             .for_each(|it| _ = it.as_object_mut().unwrap().remove("pid"));
+        // The event of a release names its project now.
+        for event in then.as_array_mut().into_iter().flatten() {
+            let words = Vec::from_iter(event["message"].as_str().unwrap_or_default().split(' '));
+            if let ["release", _, "of", project, ..] = words[..] {
+                event["project"] = project.to_owned().into();
+            }
+        }
         let now = mesh.json(answer.file_name().to_str().unwrap());
         assert!(includes(&now, &then), "{:?} was {then}, and is {now}", answer.file_name());
     }

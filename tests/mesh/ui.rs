@@ -89,9 +89,10 @@ fn it_has_the_callers_role_and_replays_no_file() {
     assert!(reader.ask("GET v1/caller", "").contains(r#""role":"read""#));
     assert!(reader.ask("POST v1/scale", r#"{"web": 2}"#).contains("may not"));
     assert!(reader.ask("GET v1/differences/web?from=1&to=2", "").contains("may not"));
-    assert!(
-        admin.ask("GET v1/differences/web?from=1&to=2", "").contains(r#""old":"red","new":"blue""#)
-    );
+    let hidden = admin.ask("GET v1/differences/web?from=1&to=2", "");
+    assert!(hidden.contains("COLOUR") && !hidden.contains("blue"), "{hidden}");
+    let shown = admin.ask("GET v1/differences-with-env/web?from=1&to=2", "");
+    assert!(shown.contains(r#""old":"red","new":"blue""#), "{shown}");
 
     let decisions = mesh.json("why web")["decisions"].clone();
     let decision = decisions.as_array().unwrap().iter().find(|it| it["hook"] == "pace").unwrap();

@@ -89,7 +89,10 @@ impl Admission {
             nodes.iter().find(|id| catalog.nodes.get(*id).is_some_and(|node| node.is_lost()))
         {
             let lost = catalog.node_name(*lost);
-            return Err(FailureKind::Refused.because(format!("volume {name} is on the lost node {lost}; wait for it, or give it up with `node rm --force`")));
+            return Err(FailureKind::Refused.because(format!(
+                "volume {name} is on the lost node {lost}; wait for it to return, or give up all of \
+                 its data with `meshnode node rm --force {lost} --discard-volumes`"
+            )));
         }
         for &node in nodes.iter().filter(|it| catalog.nodes.contains_key(*it)) {
             let deleted = self

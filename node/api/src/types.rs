@@ -251,7 +251,7 @@ Why {
         /// Make a volume that no node is known to have, even if some node did not answer.
         #[serde(default)]
         create_volumes: bool,
-        /// Have a dry run show environment values, but for those that look like secrets.
+        /// Have a dry run show environment values and commands, but for values that look like secrets.
         #[serde(default)]
         show_env: bool,
     }

@@ -10,7 +10,7 @@ use mesh_core::{
     codec::{self, Since},
     ids::{Digest, MeshId, RequestId, ServiceName},
     model::{
-        AccessRole, Container, Credential, EnvValues, Image, ImagePin, IngressSetting,
+        AccessRole, Container, Credential, EnvValues, Healthcheck, Image, ImagePin, IngressSetting,
         LifecycleHook, Login, Mount, MountSource, NamedVolume, Port, PortMode, Profile, Protocol,
         Runtime, ServiceSpec, StoredImage, Underlay,
     },
@@ -449,8 +449,11 @@ fn a_difference_has_no_environment_value_or_drivers_option_unless_asked() {
         let web = spec("blog/web", |it| {
             let environment = [("STRIPE_SK".to_owned(), value.to_owned())];
             it.template.environment = environment.clone().into();
+            let command = vec![value.to_owned()];
+            (it.template.command, it.template.entrypoint) = (command.clone(), command.clone());
+            it.template.healthcheck = Some(Healthcheck::new(command.clone()));
             it.template.post_start.push(LifecycleHook {
-                command: vec!["true".into()],
+                command,
                 environment: environment.clone().into(),
                 ..LifecycleHook::default()
             });
@@ -467,7 +470,7 @@ fn a_difference_has_no_environment_value_or_drivers_option_unless_asked() {
         web.differences_between(1, 2).unwrap(),
         web.compare_revisions(1, 2, EnvValues::Shown).unwrap(),
     );
-    assert_eq!(hidden.len(), 4);
+    assert_eq!(hidden.len(), 8);
     assert!(!format!("{hidden:?}").contains("plain"));
     assert!(asked.iter().all(|it| it.new.as_deref() == Some("plain-2")), "{asked:?}");
     asked.iter_mut().for_each(|it| it.hide_env());

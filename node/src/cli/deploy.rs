@@ -54,7 +54,7 @@ pub struct Flags {
     /// Show what differs and what would happen, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// In a dry run, show environment values too, except those that look like secrets
+    /// In a dry run, show environment values and commands too, except values that look like secrets
     #[arg(long, requires = "dry_run")]
     show_env: bool,
     /// Remove the project's services that the files no longer have
@@ -202,7 +202,7 @@ pub async fn submit(
         }
     }
     if !show_env && changed.differences.iter().any(Difference::is_of_env) {
-        output::note("environment values are hidden; add --show-env to see them");
+        output::note("environment values and commands are hidden; add --show-env to see them");
     }
     describe_removal(&changed, dry_run);
     if dry_run {

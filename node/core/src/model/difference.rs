@@ -19,7 +19,9 @@ const MAX_DIFFERENCES: usize = 256;
 const VALUE_BYTES: usize = 200;
 const HIDDEN: &str = "(hidden)";
 /// No name tells whether a value under one of these is a secret, so each is hidden unless asked for.
-const OPAQUE_KEYS: &[&str] = &["environment", "driver_options", "logging"];
+/// Commands are among them because of the likes of `redis-server --requirepass ${PW}`.
+const OPAQUE_KEYS: &[&str] =
+    &["environment", "driver_options", "logging", "command", "entrypoint", "bind", "unbind"];
 /// A dry run ends up in the log of a CI job, so a value is always hidden if its name has one of these.
 const SECRET_WORDS: &[&str] = &[
     "auth",
@@ -54,7 +56,7 @@ pub struct Difference {
     pub new: Option<String>,
 }
 
-/// What a difference gives of environment values, and of the options of log and volume drivers.
+/// What a difference gives of environment values, commands, and the options of log and volume drivers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum EnvValues {
     Hidden,

@@ -18,7 +18,10 @@ impl Daemon {
     /// Returns once this node has been removed from its mesh, and has stopped its tasks.
     pub(super) async fn until_removed(&self) {
         self.membership.until_removed().await;
-        tracing::info!("this node has been removed from the mesh, and stops its tasks");
+        tracing::info!(
+            "this node has been removed from the mesh, and stops its tasks; its volumes stay. To \
+             join again, start it with an empty data directory and --join"
+        );
         tokio::join!(self.agent.dismiss_all(), sleep(ANSWER_AFTER_REMOVAL));
     }
 

@@ -131,6 +131,10 @@ impl Membership {
 
     pub async fn until_removed(&self) {
         let (mut dismissal, mut catalogs) = (self.net.dismissal(), self.replica.subscribe());
+        // A peer may have answered while the daemon was still starting, and is not heard twice.
+        if dismissal.borrow().is_some() {
+            dismissal.mark_changed();
+        }
         while !self.replica.catalog().revoked.contains(&self.net.me) {
             tokio::select! {
                 _ = catalogs.changed() => {}

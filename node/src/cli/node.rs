@@ -95,12 +95,10 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
         .change(&format!("nodes/{}/{action}", escape(&node)), &BTreeMap::from_iter(labels))
         .await?;
     let Some(mut waiter) = waiter else { return Ok(Exit::Done) };
-    waiter.until_interrupted(until_vacated(client, &node, action != "drain")).await.unwrap_or_else(
-        |exit| {
-            output::note("stopped waiting; the work goes on");
-            Ok(exit)
-        },
-    )
+    waiter.until_interrupted(until_vacated(client, &node, action)).await.unwrap_or_else(|exit| {
+        output::note("stopped waiting; the work goes on");
+        Ok(exit)
+    })
 }
 
 async fn preview(client: &Client, node: &str) -> Result<Vec<DrainStep>> {
@@ -125,8 +123,9 @@ fn describe(step: &DrainStep) -> String {
     format!("{}/{}.{}: {fate}", step.project, step.service, step.slot)
 }
 
-async fn until_vacated(client: &Client, name: &str, is_leaving: bool) -> Result<Exit> {
+async fn until_vacated(client: &Client, name: &str, action: &str) -> Result<Exit> {
     let (mut told, mut progress) = (None, Progress::new(false));
+    let (is_leaving, mut seen) = (action != "drain", None);
     loop {
         let response = client.read("nodes").await?;
         // An old copy of the catalog may lack the drain, or a task.
@@ -135,11 +134,22 @@ async fn until_vacated(client: &Client, name: &str, is_leaving: bool) -> Result<
             continue;
         }
         let nodes: Vec<NodeView> = mesh_api::client::json(response).await?;
-        let Some(node) = nodes.into_iter().find(|it| it.name == name || it.id.to_string() == name)
-        else {
+        // Once it is gone, a new node may take its name.
+        let is_meant = |it: &NodeView| match seen {
+            Some(id) => it.id == id,
+            None => it.name == name || it.id.to_string() == name,
+        };
+        let Some(node) = nodes.into_iter().find(is_meant) else {
             say(format_args!("{name}: removed"));
             return Ok(Exit::Done);
         };
+        let is_first_look = seen.replace(node.id).is_none();
+        if action == "discard" && is_first_look && node.availability != "removing" {
+            say(format_args!(
+                "{name}: the removed node's data is given up; the node that has its name now stays"
+            ));
+            return Ok(Exit::Done);
+        }
         if node.availability != "removing" && (is_leaving || node.availability != "drained") {
             output::note(format_args!("{name}: superseded: it has been activated again"));
             return Ok(Exit::Superseded);

@@ -88,6 +88,39 @@ fn discarding_a_nodes_volumes_says_what_each_starts_on() {
 }
 
 #[test]
+fn a_removed_nodes_data_is_discarded_once_and_the_node_that_took_its_name_stays() {
+    let mut mesh = Mesh::with(3, "--failure-timeout 2s");
+    let home = deploy(&mesh, json!({}));
+    let address = mesh.address(home);
+    mesh.kill_host(home);
+    until_lost(&mesh, home);
+    mesh.run(&format!("node rm n{home}")).exits(6).says("bring the node back");
+    mesh.run(&format!("node rm --force n{home}")).ok();
+    mesh.dir.shell(&format!("rm -r n{home}"));
+    mesh.join_anew(home, &address);
+    until("it has joined", || mesh.nodes().len() == 3);
+    assert_waits(&mesh);
+
+    let discard = format!("node rm --force n{home} --discard-volumes");
+    mesh.run(&discard).ok().says("starts empty").says("has its name now stays");
+    until("it has started", || found(&mesh) == ["", ""]);
+    mesh.run(&discard).exits(6).says("name it by its id");
+    assert_eq!(mesh.node(home)["availability"], "active");
+}
+
+#[test]
+fn a_node_that_was_removed_while_it_was_down_learns_that_and_keeps_its_volume() {
+    let mut mesh = Mesh::with(3, "--failure-timeout 2s");
+    let home = deploy(&mesh, json!({}));
+    mesh.kill_host(home);
+    mesh.run(&format!("node rm --force n{home}")).ok();
+    mesh.launch(home, "");
+    until("it has ended", || !is_alive(mesh.pid(home)));
+    assert!(mesh.log(home).contains("has been removed from the mesh"));
+    assert_eq!(mesh.dir.read(&format!("n{home}/volumes/app_data/orders")), "1\n");
+}
+
+#[test]
 fn data_can_be_discarded_after_its_node_was_removed() {
     let mut mesh = Mesh::with(3, "--failure-timeout 2s");
     std::fs::create_dir(mesh.dir.path("logs")).unwrap();
@@ -111,7 +144,10 @@ fn an_import_replaces_a_lost_home_whose_copy_is_set_aside_when_it_returns() {
     mesh.start(second, "");
     until("its old task is forgotten", || mesh.list("ps").len() == 1);
     assert_eq!(mesh.list("volume ls")[0]["unused_copies"].as_array().unwrap().len(), 2);
-    mesh.run(&format!("volume move app_data n{second}")).exits(6).says("other data");
+    mesh.run(&format!("volume move app_data n{second}"))
+        .exits(6)
+        .says("other data")
+        .says("last written");
     let orders = |node| mesh.dir.read(&format!("n{node}/volumes/app_data/orders"));
     assert_eq!((orders(first), orders(second), found(&mesh).len()), ("1\n".into(), "3".into(), 3));
 }

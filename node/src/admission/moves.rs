@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use mesh_api::{Changed, Failure, FailureKind};
 use mesh_core::{
-    catalog::{Catalog, Command, Effect, MoveCommand, MovePlan},
+    catalog::{Catalog, Command, Effect, MoveCommand, MovePlan, VolumeCopy},
     codec::Feature,
     ids::{NodeId, ServiceName},
     model::MountSource,
@@ -65,8 +65,12 @@ impl Admission {
         if let Some((other, _)) =
             destination.used.iter().find(|(name, it)| it.files > 0 && !is_outdated(name))
         {
+            let in_engine = catalog.volumes.0.get(other).is_some_and(|it| it.in_engine);
+            let copy = VolumeCopy { name: other.clone(), in_engine, node: to };
+            let copy = self.describe_copy(&catalog, copy).await;
             return refuse(format!(
-                "that has other data under the name {other}; delete it there, or with `meshnode volume rm --unused {other}`"
+                "that has other data under the name {other}: {copy}. If you do not need that, delete it \
+                 there, or delete every unused copy with `meshnode volume rm --unused {other}`"
             ));
         }
         let (bytes, files) = source

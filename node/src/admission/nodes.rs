@@ -128,11 +128,11 @@ impl Admission {
             let list = text::list(&others);
             news.push(match (discards, others.is_empty()) {
                 (false, true) => format!("volume {name} was only on {lost}; restore it with `meshnode volume import {name} FILE`"),
-                (false, false) => format!("volume {name} was on {lost}; import it, or go back to {list} with `meshnode volume use {name} NODE`"),
+                (false, false) => format!("volume {name} was on {lost}; import it, or go back to {list} with `meshnode volume use {name} NODE --accept-data-loss`"),
                 (true, true) => format!("volume {name} starts empty, as no other node has a copy"),
                 (true, false) if self.count_distinct(catalog, &others).await > 1 => {
                     return Err(FailureKind::Refused.because(format!(
-                        "volume {name} could go back to any of {list}; choose one first, with `meshnode volume use {name} NODE`"
+                        "volume {name} could go back to any of {list}; choose one first, with `meshnode volume use {name} NODE --accept-data-loss`"
                     )));
                 }
                 (true, false) => format!("volume {name} goes back to {list}, without what was written on {lost} since"),

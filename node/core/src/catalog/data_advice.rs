@@ -38,7 +38,8 @@ impl Catalog {
             let import = format!("restore an export with `meshnode volume import {name} FILE`");
             Some(match others.is_empty() {
                 true => format!(
-                    "volume {name} is on lost node {lost}, and no other node has a copy; {import}"
+                    "volume {name} is on lost node {lost}, and no other node has a copy; {import}, or start \
+                     empty with `meshnode volume use {name} NODE --empty`"
                 ),
                 false => format!(
                     "volume {name} is on lost node {lost}, with an older copy on {others}; {import}, or see \
@@ -47,7 +48,7 @@ impl Catalog {
             })
         };
         let give_up = format!(
-            "to start without the data on {lost}, run `meshnode node rm --force {lost} --discard-volumes`"
+            "to give up all the data on {lost}, run `meshnode node rm --force {lost} --discard-volumes`"
         );
         names.filter_map(describe).chain([give_up]).collect()
     }

@@ -274,9 +274,12 @@ impl Write {
         };
         let owners: Vec<_> = self.catalog.services_by_name().filter(has_data_there).collect();
         if !force && !owners.is_empty() {
+            let remedy = match node.is_lost() {
+                true => "bring the node back".to_owned(),
+                false => format!("move it with `meshnode node drain {name} --move-volumes`"),
+            };
             return Err(Rejection::Refused(format!(
-                "{name} holds the local data of {}; move it with `meshnode node drain {name} \
-                 --move-volumes`, or if the host is gone for good, use --force",
+                "{name} holds the local data of {}; {remedy}, or if the host is gone for good, use --force",
                 text::list(owners.iter().map(|service| &service.name))
             )));
         }

@@ -96,7 +96,7 @@ fn a_deploy_whose_service_is_stopped_during_judging_fails_and_is_judged_later() 
         let deploying = judged_update(&mesh, 3, "stop-first");
         mesh.run(stop).ok();
         deploying.finish().exits(4).says("had proved itself");
-        mesh.run(start).ok();
+        mesh.run(start).ok().says("the update to revision 2 goes on");
         until_waiting_for(&mesh, "its judge");
         assert_eq!(mesh.versions(), ["v2", "v1", "v1"]);
         judge(&mesh, verdict);

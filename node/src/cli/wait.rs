@@ -184,6 +184,14 @@ async fn follow(
                 ..
             }),
         ) => (Exit::Done, format!("scheduled, at revision {revision}; the next tick is at {next}")),
+        // `scale` and `resume` end while an update goes on.
+        (Ended::Done, Some(it)) if it.state == ServiceState::Updating => (
+            Exit::Done,
+            format!(
+                "{}/{} healthy; the update to revision {revision} goes on, with {} updated",
+                it.healthy, it.replicas, it.rollout.updated
+            ),
+        ),
         (Ended::Done, Some(it)) => (
             Exit::Done,
             format!("{}, {}/{} at revision {revision}", it.state, it.healthy, it.replicas),

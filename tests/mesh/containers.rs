@@ -256,7 +256,8 @@ fn secrets_configs_small_files_options_and_bind_commands_reach_a_container() {
 fn limits_hold_for_containers_and_processes_and_running_out_of_memory_is_said() {
     let mesh = Mesh::with_engines(1, "");
     let limits = json!({"restart": "no", "deploy": {"resources": {"limits": {"memory": "32m", "cpus": "0.5", "pids": 20}}}});
-    let glutton = "exec awk 'BEGIN { for (text = \"x\";;) text = text text }'";
+    // An engine hears of the kill and of the exit separately, and drops the first if it comes second.
+    let glutton = "awk 'BEGIN { for (text = \"x\";;) text = text text }'; sleep 2; exit 137";
     for (name, service) in
         [("boxed", Mesh::container as fn(&_, &_, &_, _) -> _), ("plain", Mesh::service)]
     {

@@ -467,8 +467,8 @@ fn a_difference_has_no_environment_value_or_drivers_option_unless_asked() {
     }
     let web = service(&catalog, "web");
     let (hidden, mut asked) = (
-        web.differences_between(1, 2).unwrap(),
-        web.compare_revisions(1, 2, EnvValues::Shown).unwrap(),
+        web.differences_between(1, 2, EnvValues::Hidden).unwrap(),
+        web.differences_between(1, 2, EnvValues::Shown).unwrap(),
     );
     assert_eq!(hidden.len(), 8);
     assert!(!format!("{hidden:?}").contains("plain"));

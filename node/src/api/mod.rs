@@ -4,7 +4,7 @@
 
 mod access;
 mod caller;
-mod environment;
+mod differences;
 mod exec;
 mod gateway_metrics;
 mod handles;
@@ -48,7 +48,7 @@ type Reply<T> = Result<T, Failure>;
 fn routes() -> Vec<Route> {
     let subjects = [
         reads::routes,
-        environment::routes,
+        differences::routes,
         why::routes,
         logs::routes,
         stats::routes,

@@ -9,11 +9,8 @@ use axum::{
 use mesh_api::{EventView, FailureKind, RevisionView, ServiceView, VERSION_HEADER};
 use mesh_core::{
     catalog::{Catalog, Rejection},
-    ids::{NodeId, RevisionNo},
-    model::{
-        AccessRole::{Deploy, Read},
-        Difference, Event, Port, Service,
-    },
+    ids::NodeId,
+    model::{AccessRole::Read, Event, Port, Service},
     status::{ServiceStatus, TaskStatus},
 };
 use schemars::JsonSchema;
@@ -43,9 +40,6 @@ pub fn routes() -> Vec<Route> {
             .gives(Body::json::<Inspected>()),
         Route::new(Read, "GET tasks", tasks, "List the live tasks, or all").query(&[("service", "string"), ("project", "string"), ("node", "string"), ("all", "boolean")]).lists::<TaskStatus>(),
         Route::new(Read, "GET revisions/{*service}", revisions, "A service's revisions, oldest first").lists::<RevisionView>(),
-        Route::new(Deploy, "GET differences/{*service}", differences, "What differs between two kept revisions, value by value")
-            .query(&[("from", "integer"), ("to", "integer")])
-            .lists::<Difference>(),
         Route::new(Read, "GET events", events, "Recent events. With `after`, it waits for later ones")
             .query(&[("service", "string"), ("after", "integer")])
             .lists::<EventView>(),
@@ -188,24 +182,6 @@ async fn revisions(reader: Reader, Path(name): Path<String>) -> Reply<Response> 
         runs_again: service.would_run_again(*number),
     });
     Ok(view.reply(revisions.collect::<Vec<_>>()))
-}
-
-#[derive(Deserialize)]
-struct Between {
-    from: RevisionNo,
-    to: RevisionNo,
-}
-
-async fn differences(
-    reader: Reader,
-    Path(name): Path<String>,
-    Query(Between { from, to }): Query<Between>,
-) -> Reply<Response> {
-    let view = reader.view().await;
-    let differences = view.catalog.find_service(&name)?.differences_between(from, to);
-    Ok(view.reply(differences.ok_or_else(|| {
-        FailureKind::NotFound.because(format!("{name} does not keep both revision {from} and {to}"))
-    })?))
 }
 
 /// With `after`, it waits a while for events beyond that number.

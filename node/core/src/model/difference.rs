@@ -95,11 +95,7 @@ impl Service {
     }
 
     /// Nothing unless it keeps both.
-    pub fn differences_between(&self, old: RevisionNo, new: RevisionNo) -> Option<Vec<Difference>> {
-        self.compare_revisions(old, new, EnvValues::Hidden)
-    }
-
-    pub fn compare_revisions(
+    pub fn differences_between(
         &self,
         old: RevisionNo,
         new: RevisionNo,

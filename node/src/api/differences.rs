@@ -1,0 +1,65 @@
+//! What differs between two revisions. No other read gives an environment value.
+
+use axum::{
+    extract::{Path, Query},
+    response::Response,
+};
+use mesh_api::FailureKind;
+use mesh_core::{
+    ids::RevisionNo,
+    model::{AccessRole::Deploy, Difference, EnvValues},
+};
+use serde::Deserialize;
+
+use super::{Reply, openapi::Route, view::Reader};
+
+pub fn routes() -> Vec<Route> {
+    let routes = [
+        Route::new(
+            Deploy,
+            "GET differences/{*service}",
+            without_env,
+            "What differs between two kept revisions, value by value",
+        ),
+        Route::new(
+            Deploy,
+            "GET differences-with-env/{*service}",
+            with_env,
+            "As `differences`, with the commands and environment values that do not look like secrets",
+        ),
+    ];
+    routes
+        .map(|it| it.query(&[("from", "integer"), ("to", "integer")]).lists::<Difference>())
+        .into()
+}
+
+#[derive(Deserialize)]
+struct Between {
+    from: RevisionNo,
+    to: RevisionNo,
+}
+
+async fn without_env(
+    reader: Reader,
+    name: Path<String>,
+    between: Query<Between>,
+) -> Reply<Response> {
+    differences(reader, name, between, EnvValues::Hidden).await
+}
+
+async fn with_env(reader: Reader, name: Path<String>, between: Query<Between>) -> Reply<Response> {
+    differences(reader, name, between, EnvValues::Shown).await
+}
+
+async fn differences(
+    reader: Reader,
+    Path(name): Path<String>,
+    Query(Between { from, to }): Query<Between>,
+    env: EnvValues,
+) -> Reply<Response> {
+    let view = reader.view().await;
+    let found = view.catalog.find_service(&name)?.differences_between(from, to, env);
+    Ok(view.reply(found.ok_or_else(|| {
+        FailureKind::NotFound.because(format!("{name} does not keep both revision {from} and {to}"))
+    })?))
+}

@@ -1,12 +1,13 @@
 //! Finding the tasks that outlived the last daemon. No answer is never taken for no task.
 
-use std::{io::ErrorKind, sync::Arc, time::Duration};
+use std::{io::ErrorKind, net::IpAddr, sync::Arc, time::Duration};
 
 use futures::{StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
 use mesh_core::{
     agent::{Process, Runner},
     codec,
     ids::TaskId,
+    model::Endpoint,
 };
 use mesh_keeper::{
     client::Connection,
@@ -41,13 +42,14 @@ pub struct Search {
 }
 
 /// `is_repaired` if the catalog that they were assigned from has been replaced by another.
-pub async fn search(host: &Arc<Host>, is_repaired: bool) -> Search {
+pub async fn search(host: &Arc<Host>, address: IpAddr, is_repaired: bool) -> Search {
     one_off::kill_former(DataDir::clone(&host.data)).await;
     let mut open = host.executor.tasks();
     let look_for = |(&task, &process): (&TaskId, &Option<KeeperProcess>)| -> LocalBoxFuture<_> {
         let host = host.clone();
         Box::pin(async move {
             let mut found = find(&host, task, process).await;
+            found.iter_mut().for_each(|it| follow_host(&mut it.runner, address));
             found.iter_mut().filter(|_| is_repaired).for_each(|it| it.runner.forget_history());
             (task, found)
         })
@@ -107,6 +109,16 @@ async fn find(host: &Host, task: TaskId, process: Option<KeeperProcess>) -> Opti
     }
     end_orphan(host, task).await;
     None
+}
+
+/// The host may have got another address since the task started.
+fn follow_host(Runner { assignment, findings, .. }: &mut Runner, address: IpAddr) {
+    let template = &assignment.template;
+    if let Some(endpoint) = &mut findings.endpoint
+        && (template.container().is_none() || template.is_on_host_network())
+    {
+        endpoint.address = Endpoint::address_on_host(address);
+    }
 }
 
 /// So that the replicas of a service do not each hold a copy.

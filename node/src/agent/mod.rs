@@ -94,7 +94,8 @@ impl AgentHandle {
         }
         let host = prepare::Host::new(net.me, data, replica.clone(), router, images, executor);
         let (host, (publisher, summary)) = (Arc::new(host), watch::channel(Summary::default()));
-        let Search { found, unreachable, late } = adoption::search(&host, past.is_repaired).await;
+        let Search { found, unreachable, late } =
+            adoption::search(&host, net.address.ip(), past.is_repaired).await;
         let inherited_ports = match unreachable.is_empty() {
             true => None,
             false => host.router.task_ports.keep_inherited().await,

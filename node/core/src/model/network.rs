@@ -107,6 +107,12 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    /// Where tasks that share the network of the host at `own` are reached. On one machine, that
+    /// includes those that listen on localhost alone.
+    pub fn address_on_host(own: IpAddr) -> IpAddr {
+        if own.is_loopback() { IpAddr::from([127, 0, 0, 1]) } else { own }
+    }
+
     pub fn socket(&self, port: u16) -> Option<SocketAddr> {
         let actual = if self.ports.is_empty() { Some(&port) } else { self.ports.get(&port) };
         Some(SocketAddr::new(self.address, *actual?))

@@ -1,6 +1,6 @@
 //! Ports on the host for tasks that share its network.
 
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use mesh_core::model::{Endpoint, PortMode, TASK_PORTS};
@@ -50,12 +50,10 @@ impl Preparation {
     }
 
     pub(super) fn endpoint_on_host(&self, ports: BTreeMap<u16, u16>) -> Endpoint {
-        let own = self.node.profile.address.ip();
         Endpoint {
             service: self.assignment.service,
             task: self.assignment.task,
-            // On one machine, a task that listens on localhost alone can be reached too.
-            address: if own.is_loopback() { Ipv4Addr::LOCALHOST.into() } else { own },
+            address: Endpoint::address_on_host(self.node.profile.address.ip()),
             ports,
             main_port: self.assignment.template.networking.targets().next(),
             hostname: None,

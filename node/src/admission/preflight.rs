@@ -12,8 +12,8 @@ use mesh_core::{
     codec::FIRST_FORMAT,
     ids::NodeId,
     model::{
-        Image, ImageKey, ImagePin, MAX_REPLICAS, MountSource, Node, Port, PortMode, Protocol,
-        PullPolicy, Scale, ServiceSpec, Tls, image_architecture,
+        Image, ImageKey, ImagePin, MAX_REPLICAS, MountSource, Node, Port, PortMode, PullPolicy,
+        Scale, ServiceSpec, image_architecture,
     },
     text,
 };
@@ -377,25 +377,13 @@ fn question(
 /// Those that the gateways do not have open yet.
 fn new_ingress_ports(catalog: &Catalog, specs: &[ServiceSpec]) -> Vec<Port> {
     let settings = &catalog.settings.ingress;
-    let is_wanted = specs.iter().any(|it| !it.template.networking.ingress.is_empty());
     let mut in_use = catalog.services.values().flat_map(|it| it.templates_in_use());
-    let is_open =
-        settings.traefik_labels || !is_wanted || in_use.any(|it| !it.networking.ingress.is_empty());
-    let has_tls = specs
-        .iter()
-        .flat_map(|it| it.template.networking.ingress.iter())
-        .any(|it| it.tls != Tls::Off);
-    let port = |target| Port {
-        published: Some(target),
-        target,
-        protocol: Protocol::Tcp,
-        host_ip: None,
-        mode: PortMode::Ingress,
-    };
-    [settings.http_port]
-        .into_iter()
-        .chain(has_tls.then_some(settings.https_port))
-        .filter(|_| !is_open)
-        .map(port)
-        .collect()
+    let mut rules = specs.iter().flat_map(|it| it.template.networking.ingress.iter()).peekable();
+    if settings.traefik_labels
+        || rules.peek().is_none()
+        || in_use.any(|it| !it.networking.ingress.is_empty())
+    {
+        return Vec::new();
+    }
+    settings.ports_for(rules.map(|it| &it.tls))
 }

@@ -9,9 +9,7 @@ use std::{
 use super::{Catalog, Command, Rejection, Setting};
 use crate::{
     ids::{ServiceId, ServiceName},
-    model::{
-        Credential, Grant, Node, Port, PortMode, Protocol, Service, Template, Tls, WIREGUARD_PORT,
-    },
+    model::{Credential, Grant, Node, Port, PortMode, Protocol, Service, Template, WIREGUARD_PORT},
 };
 
 /// For ports that a file leaves to the mesh, as in Swarm.
@@ -233,18 +231,9 @@ impl Catalog {
 
     /// Those that the gateways have open for the ingress.
     fn ingress_ports(&self) -> BTreeSet<Port> {
-        let (all, settings) = (self.ingress(), &self.settings.ingress);
-        let rules = || all.iter().flat_map(|it| it.rules());
-        let http = rules().next().map(|_| settings.http_port);
-        let https = rules().find(|it| it.tls != Tls::Off).map(|_| settings.https_port);
-        let port = |target| Port {
-            published: Some(target),
-            target,
-            protocol: Protocol::Tcp,
-            host_ip: None,
-            mode: PortMode::Ingress,
-        };
-        http.into_iter().chain(https).map(port).collect()
+        let all = self.ingress();
+        let rules = all.iter().flat_map(|it| it.rules());
+        self.settings.ingress.ports_for(rules.map(|it| &it.tls)).into_iter().collect()
     }
 
     /// The ports that services publish here and did not in `before`, each at an address of `node` where

@@ -6,6 +6,7 @@ use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::{Port, PortMode, Protocol};
 use crate::{text, words::words};
 
 /// Of one service.
@@ -87,6 +88,23 @@ pub struct IngressSettings {
     pub trusted_proxies: Vec<IpNet>,
     pub http_port: u16,
     pub https_port: u16,
+}
+
+impl IngressSettings {
+    /// Those that a gateway opens for rules with these kinds of TLS.
+    pub fn ports_for<'a>(&self, rules: impl Iterator<Item = &'a Tls>) -> Vec<Port> {
+        let mut rules = rules.peekable();
+        let http = rules.peek().map(|_| self.http_port);
+        let https = rules.any(|tls| *tls != Tls::Off).then_some(self.https_port);
+        let port = |target| Port {
+            published: Some(target),
+            target,
+            protocol: Protocol::Tcp,
+            host_ip: None,
+            mode: PortMode::Ingress,
+        };
+        http.into_iter().chain(https).map(port).collect()
+    }
 }
 
 impl Default for IngressSettings {

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use nix::sys::signal::Signal;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::harness::*;
+use crate::{harness::*, upgrades::tasks};
 
 const PAGE: &str = "page-in-the-clear";
 
@@ -18,17 +18,6 @@ fn of_release_2(mut mesh: Mesh, nodes: usize) -> Mesh {
 
 fn is_encrypted(mesh: &Mesh) -> bool {
     mesh.json("settings get")["encrypt-traffic"] == true
-}
-
-fn tasks(mesh: &Mesh) -> Vec<[Value; 3]> {
-    eventually("every task is reported", || {
-        let tasks = mesh.list("ps");
-        let identity = |task: &Value| ["id", "pid", "restarts"].map(|key| task[key].clone());
-        tasks
-            .iter()
-            .all(|it| it["state"] == "running")
-            .then(|| tasks.iter().map(identity).collect())
-    })
 }
 
 /// `web` runs on every node behind the ingress, and gets each page from `db`, which has it in a volume.

@@ -36,7 +36,7 @@ fn services(mesh: &Mesh, version: &str, prelude: &str) -> Value {
     })
 }
 
-fn tasks(mesh: &Mesh) -> Vec<[Value; 3]> {
+pub fn tasks(mesh: &Mesh) -> Vec<[Value; 3]> {
     eventually("every task is reported", || {
         let tasks = mesh.list("ps");
         let identity = |task: &Value| ["id", "pid", "restarts"].map(|key| task[key].clone());

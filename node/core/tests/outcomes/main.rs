@@ -31,6 +31,13 @@ fn release(api: &str, web: &str) -> Vec<ServiceSpec> {
     services
 }
 
+/// A release whose services keep their earlier revisions.
+fn keeping(api: &str, web: &str) -> Vec<ServiceSpec> {
+    let mut services = release(api, web);
+    services.iter_mut().for_each(|it| it.settings.keep_revisions = None);
+    services
+}
+
 fn with_policy(mut spec: ServiceSpec, hook: Hook, name: &str) -> ServiceSpec {
     let choice = PolicyChoice { module: Module::Named(name.into()), settings: "{}".into() };
     spec.settings.policies.insert(hook, choice);
@@ -130,11 +137,6 @@ fn a_release_that_was_taken_over_still_takes_the_later_one_back_when_it_fails() 
 #[test]
 fn an_atomic_release_that_cuts_a_plain_one_short_goes_back_to_before_that() {
     let mut world = World::new(1, FORMAT);
-    let keeping = |api, web| {
-        let mut services = release(api, web);
-        services.iter_mut().for_each(|it| it.settings.keep_revisions = None);
-        services
-    };
     world.deploy(keeping("v1", "v1"));
     world.deploy(keeping("v2", "slow"));
     world.deploy_atomic(keeping("v2", "bad")).unwrap();
@@ -144,11 +146,6 @@ fn an_atomic_release_that_cuts_a_plain_one_short_goes_back_to_before_that() {
 #[test]
 fn releases_that_overlapped_are_confirmed_together_and_each_can_be_gone_back_to() {
     let mut world = World::new(1, FORMAT);
-    let keeping = |api, web| {
-        let mut services = release(api, web);
-        services.iter_mut().for_each(|it| it.settings.keep_revisions = None);
-        services
-    };
     world.deploy(keeping("v1", "v1"));
     world.deploy_atomic(keeping("v2", "slow")).unwrap();
     for it in world.deploy_atomic(keeping("v2", "v3")).unwrap() {

@@ -1,27 +1,59 @@
-//! What each format level adds. Code asks for a feature, and never for a number.
+//! What each format level adds. Code asks for a feature, never for a number.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Feature {
-    /// Traffic between hosts is encrypted unless an admin turns that off.
-    DefaultEncryption,
-    /// A task's main port may be its image's lowest, for a Traefik router that names none.
-    LowestImagePort,
-    /// An operation's outcome is recorded for the command that waits on it.
-    OperationOutcomes,
-    /// Names that are shared across the mesh record their project.
-    ProjectIsolation,
-    /// The catalog records the volumes that images declare, and the data that removed nodes held.
-    VolumeSafety,
+macro_rules! features {
+    ($(level $level:literal { $($(#[$doc:meta])* $name:ident,)+ })+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Feature {
+            $($($(#[$doc])* $name,)+)+
+        }
+
+        impl Feature {
+            pub const fn level(self) -> u8 {
+                match self {
+                    $($(Self::$name)|+ => $level,)+
+                }
+            }
+        }
+    };
 }
 
-impl Feature {
-    pub const fn level(self) -> u8 {
-        match self {
-            Self::DefaultEncryption => 3,
-            Self::LowestImagePort => 3,
-            Self::OperationOutcomes => 3,
-            Self::ProjectIsolation => 3,
-            Self::VolumeSafety => 3,
-        }
+features! {
+    level 2 {
+        /// Events, rollouts and revisions record who made the change.
+        Actors,
+        /// The decisions that a service keeps are bounded in bytes, not only in number.
+        BoundedDecisions,
+        /// A host that joins again can take over the tasks and data of its former node.
+        HostTakeover,
+        /// HTTP routing by host name, with its settings and certificates.
+        Ingress,
+        /// The `judge`, `placement`, `scale` and `admit` hooks, and shadow policies.
+        MoreHooks,
+        /// Deploys are recorded as releases, and each revision keeps its service's labels.
+        Releases,
+        /// A rotated secret also reaches the tasks of a halted rollout.
+        RotationWhileHalted,
+        /// Rules that vary between versions are checked before proposing, not while applying.
+        RulesCheckedByLeader,
+        /// A snapshot is stored in parts, so that unchanged parts are written once.
+        SnapshotParts,
+        /// A volume records which projects use it, and whether it has a driver.
+        VolumeOwners,
+    }
+    level 3 {
+        /// Traffic between hosts is encrypted unless an admin turns that off.
+        DefaultEncryption,
+        /// A task's main port may be its image's lowest, for a Traefik router that names none.
+        LowestImagePort,
+        /// An operation's outcome is recorded for the command that waits on it.
+        OperationOutcomes,
+        /// Names that are shared across the mesh record their project.
+        ProjectIsolation,
+        /// `rollout resume` is a command of its own, not a plan.
+        ResumeCommand,
+        /// Events are stored as data, and put into words when they are read.
+        TypedEvents,
+        /// The catalog records the volumes that images declare, and removed nodes' data.
+        VolumeSafety,
     }
 }

@@ -16,6 +16,8 @@ use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 
 /// The level of the first release.
 pub const FIRST_FORMAT: u8 = 1;
+/// The lowest level that another node must support: a mesh upgrades one version at a time.
+pub const OLDEST_PEER_FORMAT: u8 = 2;
 /// The highest level that this build reads and writes. A new mesh starts at it.
 pub const FORMAT: u8 = 3;
 

@@ -20,7 +20,11 @@ use mesh_core::{
     ids::TaskId,
     model::{Exit, Protocol},
 };
-use mesh_keeper::{client::Connection, discovery::KeeperProcess, session::Session};
+use mesh_keeper::{
+    client::Connection,
+    discovery::KeeperProcess,
+    session::{Session, stop::Stop},
+};
 use mesh_os::data_dir::DataDir;
 use mesh_wire::{
     MAX_MESSAGE_BYTES, framing,
@@ -261,6 +265,15 @@ impl Executor for Keepers {
             ends.output.try_send(output).unwrap();
         }
         ready(Ok(session)).boxed()
+    }
+
+    fn start_one_off<'a>(
+        &'a self,
+        workload: &'a Workload,
+        invocation: Invocation,
+        _: Stop,
+    ) -> BoxFuture<'a, anyhow::Result<Session>> {
+        self.start_session(workload, invocation)
     }
 
     fn reserve_port(&self, _: u16) -> Option<PortLock> {

@@ -14,7 +14,6 @@ use mesh_keeper::{
     discovery::KeeperProcess,
     engine::{self, containers},
 };
-use mesh_os::data_dir::DataDir;
 use mesh_wire::keeper::{DesiredState, Workload};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
@@ -43,7 +42,7 @@ pub struct Search {
 
 /// `is_repaired` if the catalog that they were assigned from has been replaced by another.
 pub async fn search(host: &Arc<Host>, address: IpAddr, is_repaired: bool) -> Search {
-    one_off::kill_former(DataDir::clone(&host.data)).await;
+    one_off::kill_former(host).await;
     let mut open = host.executor.tasks();
     let look_for = |(&task, &process): (&TaskId, &Option<KeeperProcess>)| -> LocalBoxFuture<_> {
         let host = host.clone();

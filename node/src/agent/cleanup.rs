@@ -31,7 +31,10 @@ impl AgentHandle {
         let _ = host.replica.registered.subscribe().wait_for(|it| *it).await;
         loop {
             let began = Instant::now();
-            let answer = host.engine.ping(silence_limit).await;
+            let answer = match host.executor.emulates_containers() {
+                true => Ok(()),
+                false => host.engine.ping(silence_limit).await,
+            };
             silent_since = silent_since.or(Some(began)).filter(|_| answer.is_err());
             let recorded = host.replica.catalog().nodes.get(&host.me).map(|node| node.has_engine);
             if recorded == Some(answer.is_err())

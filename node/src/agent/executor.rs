@@ -15,7 +15,7 @@ use mesh_keeper::{
     client::{Connection, Keepers},
     discovery::{self, KeeperProcess},
     leftovers,
-    session::Session,
+    session::{Session, stop::Stop},
 };
 use mesh_os::{data_dir::DataDir, host_lock::HostLock};
 use mesh_wire::{keeper::Workload, session::Invocation};
@@ -45,6 +45,19 @@ pub trait Executor: Send + Sync {
         workload: &'a Workload,
         invocation: Invocation,
     ) -> BoxFuture<'a, Result<Session>>;
+
+    /// Starts a one-off task, which has no keeper.
+    fn start_one_off<'a>(
+        &'a self,
+        workload: &'a Workload,
+        invocation: Invocation,
+        stop: Stop,
+    ) -> BoxFuture<'a, Result<Session>>;
+
+    /// Whether containers run as plain processes, with no Docker engine. Only the simulator's do.
+    fn emulates_containers(&self) -> bool {
+        false
+    }
 
     /// Nothing unless the port is free.
     fn reserve_port(&self, port: u16) -> Option<PortLock>;
@@ -91,6 +104,15 @@ impl Executor for LocalExecutor {
         invocation: Invocation,
     ) -> BoxFuture<'a, Result<Session>> {
         Session::start(workload, invocation).boxed()
+    }
+
+    fn start_one_off<'a>(
+        &'a self,
+        workload: &'a Workload,
+        invocation: Invocation,
+        stop: Stop,
+    ) -> BoxFuture<'a, Result<Session>> {
+        Session::of_one_off(workload, invocation, stop).boxed()
     }
 
     fn reserve_port(&self, port: u16) -> Option<PortLock> {

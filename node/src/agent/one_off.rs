@@ -1,7 +1,7 @@
 //! The tasks of `meshnode run`. Each is the daemon's own child, and has no keeper: with its caller cut
 //! off, there is nothing for it to outlive.
 
-use std::{collections::BTreeSet, fs, path::Path, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, fs, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use futures::future::join_all;
@@ -15,10 +15,8 @@ use mesh_core::{
 use mesh_keeper::{
     cgroup,
     engine::containers,
-    leftovers,
     session::{Ends, Session, stop},
 };
-use mesh_os::data_dir::DataDir;
 use mesh_wire::{
     peer::OpenOneOff,
     session::{Invocation, Output},
@@ -174,7 +172,7 @@ async fn run(
         grace: launch.grace,
     };
     let Session { input, mut output } =
-        Session::of_one_off(&launch.workload, invocation, stop).await?;
+        host.executor.start_one_off(&launch.workload, invocation, stop).await?;
     // Its input stays open when its caller goes, or input that was cut off would pass for the whole.
     let feed = async {
         while let Some(next) = ends.input.recv().await {
@@ -233,28 +231,25 @@ async fn end(host: &Host, catalog: &Catalog, service: ServiceId, task: TaskId, e
             return;
         }
     }
-    let _ = tokio::task::spawn_blocking(move || {
-        kill_processes(&directory, task);
-        fs::remove_dir_all(directory)
-    })
-    .await;
+    kill_processes(host, task).await;
+    let _ = tokio::fs::remove_dir_all(directory).await;
     let _ = host.replica.write(Command::EndOneOff { service, task, ending }).await;
     // A container that was still being made when its caller went.
     host.needs_cleanup.notify_one();
 }
 
 /// Of a former daemon's, whether or not the catalog still has them.
-pub(super) async fn kill_former(data: DataDir) {
-    let kill =
-        move || data.task_ids().into_iter().for_each(|task| kill_processes(&data.task(task), task));
-    let _ = tokio::task::spawn_blocking(kill).await;
+pub(super) async fn kill_former(host: &Host) {
+    for task in host.data.task_ids() {
+        kill_processes(host, task).await;
+    }
 }
 
-/// Nothing unless `directory` is that of a one-off process.
-fn kill_processes(directory: &Path, task: TaskId) {
-    let Ok(marker) = fs::read(directory.join(MARKER)) else { return };
-    leftovers::kill_all([task]);
-    cgroup::remove(
-        &cgroup::create(task, &codec::decode(&marker).unwrap_or_default()).unwrap_or_default(),
-    );
+/// Does nothing unless `task` is a one-off process.
+async fn kill_processes(host: &Host, task: TaskId) {
+    let Ok(marker) = fs::read(host.data.task(task).join(MARKER)) else { return };
+    host.executor.kill_leftovers(task).await;
+    let limits = codec::decode(&marker).unwrap_or_default();
+    let remove = move || cgroup::remove(&cgroup::create(task, &limits).unwrap_or_default());
+    let _ = tokio::task::spawn_blocking(remove).await;
 }

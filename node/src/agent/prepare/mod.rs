@@ -145,7 +145,8 @@ impl Host {
             .cloned()
             .context("this node is no member")?;
         let task = Arc::new(Preparation { host: self, assignment, has_terminal, node });
-        let Some(container) = task.assignment.template.container() else {
+        let needs_engine = !task.host.executor.emulates_containers();
+        let Some(container) = task.assignment.template.container().filter(|_| needs_engine) else {
             if task.host.replica.catalog().providers_of(task.assignment.service).next().is_some() {
                 // Its relays must be listening before it starts.
                 task.host.router.settle().await;

@@ -2,6 +2,7 @@
 
 mod access;
 mod binding;
+mod catalog_event;
 mod container;
 mod difference;
 mod event;
@@ -13,6 +14,7 @@ mod local_data;
 mod network;
 mod node;
 mod placement;
+mod plan_event;
 mod privileges;
 mod release;
 mod rollout;
@@ -26,6 +28,7 @@ mod template;
 
 pub use access::*;
 pub use binding::*;
+pub use catalog_event::*;
 pub use container::*;
 pub use difference::*;
 pub use event::*;
@@ -36,6 +39,7 @@ pub use ingress::*;
 pub use network::*;
 pub use node::*;
 pub use placement::*;
+pub use plan_event::*;
 pub use release::*;
 pub use rollout::*;
 pub use schedule::*;

@@ -1,0 +1,132 @@
+//! The events and alerts that applying a command records, and their wording.
+
+use std::net::SocketAddr;
+
+use super::{AccessRole, ContentKind, ReleaseNo, RolloutState, Scale, Text, event::events};
+use crate::{
+    ids::{Digest, MeshId, NodeId, RevisionNo, TaskId},
+    policy::{Action, Hook},
+    text,
+    time::Timestamp,
+};
+
+events! {
+    /// The event's service and actor, if it has them, are shown beside the message.
+    CatalogEvent {
+        Mesh MeshFounded(mesh: MeshId) => "mesh {mesh} was created";
+        Mesh MeshRecovered(mesh: MeshId, from: MeshId) =>
+            "mesh {mesh} was recovered from mesh {from}";
+        Mesh FormatRaised(format: u8) =>
+            "the mesh now uses format {format}, so nodes can no longer be downgraded";
+        Mesh TokenRotated => "the join token was rotated";
+        Mesh SettingChanged(key: Text, value: Text) => "{key} is now {value}";
+        Mesh EncryptedByDefault => "encrypt-traffic is now true, which is the default";
+        Mesh SubnetChosen(subnet: Text) => "containers get their addresses from {subnet}";
+        Mesh ContentSet(kind: ContentKind, name: Text) => "{kind} {name} was set";
+        Mesh ContentRemoved(kind: ContentKind, name: Text) => "{kind} {name} was removed";
+        Mesh CredentialCreated(name: Text, role: AccessRole) =>
+            "credential {name} was created with the `{role}` role";
+        Mesh CredentialRevoked(name: Text) => "credential {name} was revoked";
+
+        Mesh CertificateIssued(host: Text, issuer: Text, expiry: Timestamp) =>
+            "{host} has a certificate from {issuer}, valid until {expiry}";
+        Mesh CertificateFailed(host: Text, error: Text) =>
+            "cannot get a certificate for {host}: {error}";
+        Mesh RenewalFailed(host: Text, error: Text, expiry: Timestamp) =>
+            "cannot get a certificate for {host}: {error}; the current one expires at {expiry}";
+
+        Mesh WebhookSet(name: Text) => "webhook {name} was set";
+        Mesh WebhookRemoved(name: Text) => "webhook {name} was removed";
+        Mesh WebhookFailing(name: Text, error: Text) => "webhook {name} is failing: {error}";
+        Mesh WebhookRecovered(name: Text) => "webhook {name} works again";
+
+        Mesh VolumeRemoved(name: Text) => "volume {name} was removed";
+        Mesh VolumeCopyRemoved(name: Text, node: Text) =>
+            "the unused copy of volume {name} on {node} was removed";
+        Mesh VolumeSwitched(name: Text, node: Text) =>
+            "volume {name} was switched to the copy on {node}";
+        Mesh VolumeMove(volumes: Text, from: Text, to: Text, step: MoveStep) =>
+            "moving volume {volumes} from {from} to {to}: {}", match step {
+                MoveStep::Started => "started".into(),
+                MoveStep::Switching => "stopping the tasks that use it".into(),
+                MoveStep::Done => "done".into(),
+                MoveStep::Failed(why) => format!("failed because {why}"),
+            };
+
+        Node NodeJoined(node: Text, address: SocketAddr) => "node {node} joined at {address}";
+        Node NodeRestarted(node: Text) => "node {node} restarted";
+        Node NodeStopped(node: Text) => "node {node} stopped cleanly";
+        Node NodeLost(node: Text) => "node {node} is lost";
+        Node NodeBack(node: Text) => "node {node} is back";
+        Node NodeDraining(node: Text) => "node {node} is being drained";
+        Node NodeActive(node: Text) => "node {node} is active";
+        Node NodeRelabelled(node: Text) => "node {node} has new labels";
+        Node NodeRemoving(node: Text) => "node {node} is being removed";
+        Node NodeRemoved(node: Text) => "node {node} was removed";
+        Node EngineFound(node: Text) => "node {node} has a container engine";
+        Node EngineLost(node: Text) => "node {node} cannot reach its container engine";
+        Node StraysFound(node: Text) =>
+            "node {node} runs tasks that are not in the catalog; `meshnode nodes` lists them";
+        Node NodeTookOver(node: Text, former: NodeId) =>
+            "node {node} took over from node {former}, which ran on the same host";
+        Node DataDiscarded(node: Text) => "the data on node {node} was discarded";
+
+        Policy PolicyAdded(name: Text, module: Digest) =>
+            "policy {name} is now {}", module.short();
+        Policy PolicyRemoved(name: Text) => "policy {name} was removed";
+        Policy DefaultPolicySet(hook: Hook, name: Text) =>
+            "the default policy for {hook} is now {name}";
+        Policy ShadowPolicySet(hook: Hook, name: Text) =>
+            "the shadow policy for {hook} is now {name}";
+        Policy PolicyFailed(name: Text, hook: Hook, fallback: Action, error: Text) =>
+            "policy {name} failed at {hook}, so the answer is {fallback}: {error}";
+
+        Service ServiceCreated => "created at revision 1";
+        Service Reconfigured(changes: Text) => "reconfigured: {changes}";
+        Service Scaled(from: Scale, to: Scale) => "scaled from {} to {}", size(from), size(to);
+        Service Suspended => "suspended";
+        Service Unsuspended => "resumed";
+        Service Triggered => "triggered";
+        Service Removing => "being removed";
+        Service RemovingByCascade => "being removed by a cascading removal";
+
+        Task SlotRestarting(slot: Text) => "{slot} is being restarted";
+        Task OneOffStarted(task: TaskId, revision: RevisionNo, node: Text) =>
+            "one-off task {task} of revision {revision} was started on {node}";
+        Task OneOffEnded(task: TaskId, ending: Text) => "one-off task {task} {ending}";
+
+        Rollout RollingOut(revision: RevisionNo) => "rolling out revision {revision}";
+        Rollout Undoing(revision: RevisionNo) =>
+            "rolling back to revision {revision} at an operator's request";
+        Rollout Paused => "paused by an operator";
+        Rollout Resumed => "resumed";
+        Rollout HoldEnded => "resumed during a hold";
+        Rollout Cancelled => "cancelled by an operator";
+        Rollout RolledBack(revision: RevisionNo, reason: Text) =>
+            "revision {revision} is being rolled back: {reason}";
+        Rollout RolloutFailed(revision: RevisionNo, state: RolloutState, reason: Text) =>
+            "the rollout of revision {revision} ended as {state}: {reason}";
+        Rollout ReleaseCreated(project: Text, release: ReleaseNo) =>
+            "release {release} of {project} was created";
+        Rollout ReleaseRolledBack(project: Text, release: ReleaseNo, failure: Text) =>
+            "release {release} of {project} is being rolled back because it failed in {failure}";
+        Rollout RollingBackWithRelease(revision: RevisionNo, reason: Text) =>
+            "rolling back to revision {revision}: {reason}";
+        Rollout StoppingWithRelease(reason: Text) => "stopping: {reason}";
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub enum MoveStep {
+    Started,
+    Switching,
+    Done,
+    Failed(Text),
+}
+
+fn size(scale: &Scale) -> String {
+    match scale {
+        Scale::Replicas(count) => text::count(*count as usize, "replica"),
+        Scale::Global => "one task per node".into(),
+    }
+}

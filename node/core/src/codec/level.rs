@@ -1,4 +1,4 @@
-//! How a type says which of its parts came with which level.
+//! How a type declares which level added each of its fields and variants.
 
 use std::{
     borrow::Cow,
@@ -10,7 +10,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
 
 thread_local! {
-    /// Of the value being encoded or decoded, as serde passes no context. Absent for JSON.
+    /// The level being encoded or decoded, since serde passes no context. `None` for JSON.
     static LEVEL: Cell<Option<u8>> = const { Cell::new(None) };
 }
 
@@ -29,17 +29,17 @@ fn is_below(level: u8) -> bool {
     LEVEL.get().is_some_and(|current| current < level)
 }
 
-/// For `skip_serializing_if` on a field that is only stored.
+/// For `skip_serializing_if` on a field that is stored, but not shown in JSON.
 pub fn is_json<T>(_: &T) -> bool {
     LEVEL.get().is_none()
 }
 
-/// For a `Serialize` whose value needs `level`. Its error has the codec try the next one.
+/// For a `Serialize` whose value needs `level`. The error makes the codec try the next level.
 pub fn require<E: ser::Error>(level: u8) -> Result<(), E> {
-    if is_below(level) { Err(E::custom("it needs a higher format level")) } else { Ok(()) }
+    if is_below(level) { Err(E::custom("the value needs a higher format")) } else { Ok(()) }
 }
 
-/// For any one field of a variant that came with level `N`:
+/// For any one field of a variant that was added in level `N`:
 /// `#[serde(serialize_with = "codec::needs::<2, _, _>")]`.
 pub fn needs<const N: u8, T: Serialize, S: Serializer>(
     value: &T,
@@ -49,14 +49,13 @@ pub fn needs<const N: u8, T: Serialize, S: Serializer>(
     value.serialize(to)
 }
 
-/// A field that came with level `N`. At its default it takes no bytes below that level; any other
-/// value needs the level. In JSON it is a plain `T`.
+/// A field that was added in level `N`. Below that level its default takes no bytes, and any other
+/// value cannot be encoded. In JSON it is a plain `T`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Since<const N: u8, T>(pub T);
 
 impl<const N: u8, T: Default + PartialEq> Since<N, T> {
-    /// For `skip_serializing_if` on a field of a request, as older nodes refuse keys that they do
-    /// not know.
+    /// For `skip_serializing_if` on a field of a request, since older nodes reject unknown keys.
     pub fn is_left_out_of_json(&self) -> bool {
         LEVEL.get().is_none() && self.0 == T::default()
     }

@@ -1,20 +1,26 @@
 //! The one binary encoding, for the wire and the disk: a format level in one byte, then bincode.
 //!
-//! Bincode does not describe itself, so the level says which fields are there. A value is written at
-//! the lowest level that holds it whole, and so older releases read all that uses nothing new.
+//! Bincode is not self-describing, so the level says which fields are present. A value is written
+//! at the lowest level that can represent it, so older versions can read whatever uses nothing new.
 //!
-//! A released type may grow in two ways only: by a [`Since`] field at its end, or by a variant at
-//! its end that says what level it [`needs`].
+//! A released type may grow in only two ways: by a [`Since`] field at its end, or by a variant at
+//! its end that declares the level it [`needs`].
 
 mod feature;
 mod level;
 
-use bincode::config::{self, Config};
+use bincode::{
+    Decode, config,
+    de::Decoder,
+    enc::write::Writer,
+    error::{DecodeError as BincodeError, EncodeError},
+    serde::Compat,
+};
 pub use feature::Feature;
 pub use level::{Since, is_json, needs, require};
 use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 
-/// The level of the first release.
+/// The level of version 0.1.
 pub const FIRST_FORMAT: u8 = 1;
 /// The lowest level that another node must support: a mesh upgrades one version at a time.
 pub const OLDEST_PEER_FORMAT: u8 = 2;
@@ -23,39 +29,61 @@ pub const FORMAT: u8 = 3;
 
 #[derive(Debug, thiserror::Error)]
 pub enum DecodeError {
-    #[error("it is empty")]
+    #[error("the data is empty")]
     Empty,
-    #[error("it has format {0}, and this meshnode knows only up to {FORMAT}: upgrade it")]
+    #[error("the data has format {0}, but this meshnode supports up to {FORMAT}; upgrade it")]
     UnknownFormat(u8),
-    #[error("it is malformed: {0}")]
-    Malformed(#[from] bincode::error::DecodeError),
-    #[error("it is followed by {0} stray bytes")]
+    #[error("the data is malformed: {0}")]
+    Malformed(#[from] BincodeError),
+    #[error("the data is followed by {0} unexpected bytes")]
     Trailing(usize),
 }
 
 pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
     let at = |format| {
-        let mut bytes = vec![format];
-        let write = || bincode::serde::encode_into_std_write(value, &mut bytes, config::standard());
-        level::at(format, write).ok().map(|_| bytes)
+        let mut output = Output { bytes: Some(vec![format]), size: 1 };
+        output.encode(value, format).ok().and(output.bytes)
     };
-    (FIRST_FORMAT..=FORMAT).find_map(at).expect("the highest level holds all of our own types")
+    (FIRST_FORMAT..=FORMAT).find_map(at).expect("the highest level can encode all of our types")
 }
 
-/// The lowest level that holds `value`.
+/// The lowest level that can represent `value`.
 pub fn format_of<T: Serialize + ?Sized>(value: &T) -> u8 {
     encode(value)[0]
 }
 
-/// How many bytes `value` takes at the highest level, and so at most at any.
+/// The encoded size of `value` at the highest level, which is an upper bound for every level.
 pub fn size_of<T: Serialize + ?Sized>(value: &T) -> usize {
-    let count =
-        || bincode::serde::encode_into_std_write(value, &mut std::io::sink(), config::standard());
-    1 + level::at(FORMAT, count).expect("the highest level holds all of our own types")
+    let mut output = Output { bytes: None, size: 1 };
+    output.encode(value, FORMAT).expect("the highest level can encode all of our types");
+    output.size
 }
 
-/// How many of `items`, from the first, come to `bytes`. The one that passes the bound counts too, so
-/// that work always moves on.
+/// Keeps the bytes, or only counts them. One type does both, so that each encoder is compiled once.
+struct Output {
+    bytes: Option<Vec<u8>>,
+    size: usize,
+}
+
+impl Output {
+    fn encode<T: Serialize + ?Sized>(&mut self, value: &T, format: u8) -> Result<(), EncodeError> {
+        level::at(format, || bincode::serde::encode_into_writer(value, self, config::standard()))
+    }
+}
+
+impl Writer for Output {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> Result<(), EncodeError> {
+        self.size += bytes.len();
+        if let Some(kept) = &mut self.bytes {
+            kept.extend_from_slice(bytes);
+        }
+        Ok(())
+    }
+}
+
+/// How many leading `items` fit in `bytes`. The one that crosses the limit counts too, so that a
+/// caller always makes progress.
 pub fn count_within<T: Serialize>(items: impl IntoIterator<Item = T>, bytes: usize) -> usize {
     let mut used = 0;
     let has_room = |item: &T| {
@@ -73,29 +101,32 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
     }
 }
 
-/// Decodes one value from the front of `bytes`, and says how many it took.
+/// Decodes one value from the front of `bytes`, and returns how many bytes it used.
 pub fn decode_prefix<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, usize), DecodeError> {
     let (&format, body) = bytes.split_first().ok_or(DecodeError::Empty)?;
     if !(FIRST_FORMAT..=FORMAT).contains(&format) {
         return Err(DecodeError::UnknownFormat(format));
     }
-    // Bincode allocates what a length field claims, up to a limit fixed at compile time, against
-    // which a one-byte integer may count sixteen. Choosing the limit by the input's size keeps a
-    // short forged message from claiming a large allocation.
-    let standard = config::standard();
-    let (value, used) = level::at(format, || match body.len() {
-        0..0x1_0000 => decode_with(body, standard.with_limit::<0x10_0000>()),
-        0x1_0000..0x100_0000 => decode_with(body, standard.with_limit::<0x1000_0000>()),
-        _ => decode_with(body, standard.with_limit::<0xffff_ffff>()),
-    })?;
+    let config = config::standard().with_limit::<{ usize::MAX }>();
+    let decode = || bincode::decode_from_slice_with_context(body, config, body.len());
+    let (Bounded(value), used) = level::at(format, decode)?;
     Ok((value, used + 1))
 }
 
-fn decode_with<T: DeserializeOwned>(
-    body: &[u8],
-    config: impl Config,
-) -> Result<(T, usize), bincode::error::DecodeError> {
-    bincode::serde::decode_from_slice(body, config)
+/// Decodes a `T` with allocations in proportion to the input's length, which is the context.
+///
+/// Bincode allocates whatever a length field claims, up to a limit that is a const parameter, so
+/// each distinct limit would compile every decoder again. Instead there is one limit, and all of it
+/// that this input could not need is used up in advance.
+struct Bounded<T>(T);
+
+impl<T: DeserializeOwned> Decode<usize> for Bounded<T> {
+    fn decode<D: Decoder<Context = usize>>(from: &mut D) -> Result<Self, BincodeError> {
+        // An integer that is encoded in one byte counts at its full width.
+        let budget = from.context().saturating_mul(std::mem::size_of::<u128>());
+        from.claim_bytes_read(usize::MAX - budget)?;
+        Compat::decode(from).map(|Compat(value)| Self(value))
+    }
 }
 
 /// For every field that is one of imbl's collections. Their own `Deserialize` allocates whatever
@@ -107,4 +138,25 @@ where
     C::Item: Deserialize<'de>,
 {
     Vec::<C::Item>::deserialize(deserializer).map(C::from_iter)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_forged_length_is_refused_before_anything_is_allocated() {
+        // The length of a string, in two, four and eight bytes, with no contents after it.
+        for length in [&[251, 255, 0][..], &[252, 255, 255, 255, 255], &[253; 9]] {
+            let error = decode::<String>(&[&[1], length].concat()).unwrap_err();
+            assert!(matches!(error, DecodeError::Malformed(BincodeError::LimitExceeded)));
+        }
+    }
+
+    #[test]
+    fn the_densest_value_stays_within_the_limit() {
+        let dense = vec![0u128; 100_000];
+        assert_eq!(size_of(&dense), encode(&dense).len());
+        assert_eq!(decode::<Vec<u128>>(&encode(&dense)).unwrap(), dense);
+    }
 }

@@ -332,7 +332,7 @@ fn a_rule_that_is_wrong_is_refused_with_the_way_out() {
     let mesh = Mesh::empty(None);
     for (rule, complaint) in [
         (json!({"host": "https://a.example"}), "with no scheme, port or path"),
-        (json!({"host": "*.a.example"}), "a wildcard takes a DNS challenge"),
+        (json!({"host": "*.a.example"}), "a wildcard needs a DNS challenge"),
         (json!({"host": "a.example", "path": "/api/*"}), "not a plain path"),
         (json!({"host": "a.example", "basic_auth": "me:hunter2"}), "htpasswd"),
         (json!({"host": "a.example", "allow": []}), "it is empty"),

@@ -175,7 +175,7 @@ fn a_clash_is_refused_and_a_host_address_is_obeyed() {
     mesh.compose(json!({"a": mesh.server("v", on_host)}));
     mesh.run("deploy compose.yaml").exits(6).says("while that is balanced");
     mesh.compose(json!({"c": mesh.server("v", json!({"ports": ["3000:3000"], "environment": {"PORT": 3000}}))}));
-    mesh.run("deploy compose.yaml").exits(2).says("drop `PORT`");
+    mesh.run("deploy compose.yaml").exits(2).says("remove `PORT`");
     // A port passes to a renamed service in one deploy.
     mesh.compose(json!({"renamed": mesh.server("new", json!({"ports": ["8080:80"]}))}));
     mesh.run("deploy compose.yaml --prune").ok();

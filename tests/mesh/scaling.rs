@@ -92,7 +92,7 @@ fn keys_that_are_wrong_are_refused_with_the_way_out() {
         (json!({"signals": {"a": {"metric": "a"}}}), "either `metric` and `port`, or `command`"),
         (
             json!({"signals": {"a": {"metric": "a{b=c}", "port": 1}}}),
-            "choose its series with `labels`",
+            "select its series with `labels`",
         ),
     ] {
         mesh.compose(json!({"web": mesh.service("v1", "", json!({"x-mesh": keys}))}));

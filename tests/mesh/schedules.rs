@@ -64,7 +64,7 @@ fn a_triggered_run_gives_its_result_and_only_the_last_runs_are_kept() {
     mesh.until_versions(&[]);
     mesh.deploy("bad", "", &json!({"x-mesh": {"schedule": "2 30 * * *"}}))
         .exits(2)
-        .says("is no schedule");
+        .says("is not a valid schedule");
 }
 
 #[test]

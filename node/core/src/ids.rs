@@ -84,7 +84,7 @@ macro_rules! opaque_id {
 }
 
 opaque_id!(
-    /// One history of a catalog. Recovery starts a new one.
+    /// Identifies one history of a catalog. Recovery starts a new one.
     MeshId
 );
 opaque_id!(
@@ -146,7 +146,7 @@ impl Digest {
         hex::encode(self.0)
     }
 
-    /// Enough to tell modules apart in a listing.
+    /// A prefix that is long enough to tell modules apart in a listing.
     pub fn short(&self) -> String {
         hex::encode(&self.0[..6])
     }
@@ -198,7 +198,7 @@ impl fmt::Display for ServiceName {
     }
 }
 
-/// Names end up in paths, URLs and terminals, so they keep to Compose's alphabet.
+/// Names end up in paths, URLs and terminals, so only Compose's characters are allowed.
 pub fn check_name(kind: &str, name: &str) -> Result<(), String> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
     if name.len() <= 63 && name.chars().all(allowed) && name.starts_with(|c| c != '.' && c != '-') {
@@ -206,6 +206,6 @@ pub fn check_name(kind: &str, name: &str) -> Result<(), String> {
     }
     Err(format!(
         "{name:?} is not a valid {kind} name: use 1 to 63 letters, digits, `_`, `.` or `-`, \
-         and start with neither of the last two"
+         and do not start with `.` or `-`"
     ))
 }

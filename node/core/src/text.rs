@@ -1,4 +1,5 @@
-//! Text that goes to people.
+//! Formatting text for people. Applying a command stores what `clip`, `one_line`, `list` and
+//! `count` return, so their output must never change.
 
 use std::{fmt::Display, time::Duration};
 
@@ -10,7 +11,7 @@ pub fn clip(text: &str, limit: usize) -> String {
     format!("{}…", &text[..text.floor_char_boundary(limit)])
 }
 
-/// `text` with every control character but line feed and tab spelt out, so that it cannot steer
+/// `text` with every control character except line feed and tab escaped, so that it cannot control
 /// a terminal.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
@@ -24,7 +25,7 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
-/// The same with line feeds spelt out too, so that it cannot pass for several entries of a list.
+/// Like [`printable`], but also escapes line feeds, so that it cannot pose as several lines.
 pub fn one_line(text: &str) -> String {
     printable(text).replace('\n', "\\n").replace(['\u{2028}', '\u{2029}'], " ")
 }

@@ -8,8 +8,8 @@ use std::{
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
 
-/// Milliseconds on some clock. The catalog's are Unix time. Those of an agent or a steward come
-/// from its own monotonic clock, and never leave its node.
+/// Milliseconds on some clock. Timestamps in the catalog are Unix time. Those of an agent or the
+/// membership controller come from the node's monotonic clock, and never leave that node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Timestamp(pub u64);
 

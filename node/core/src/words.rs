@@ -1,9 +1,11 @@
-//! Enums that users spell.
+//! Enums whose variants are keywords that users read and write.
 
-/// Declares a fieldless enum whose variants have one spelling in files, JSON and messages. One that
-/// came after the first format level says with which: `Judge = "judge" since 2,`.
+/// Declares a fieldless enum whose variants have one spelling in files, JSON and messages. A
+/// variant added after the first format level names its level: `Judge = "judge" since 2,`.
 macro_rules! words {
-    ($(#[$meta:meta])* $name:ident { $($(#[$attr:meta])* $variant:ident = $word:literal $(since $level:literal)?,)+ }) => {
+    ($(#[$meta:meta])* $name:ident {
+        $($(#[$attr:meta])* $variant:ident = $word:literal $(since $level:literal)?,)+
+    }) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[derive(serde::Deserialize, schemars::JsonSchema)]

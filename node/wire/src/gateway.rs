@@ -1,7 +1,8 @@
 //! Between a daemon and its gateway, and between a gateway and the one that replaces it.
 //!
-//! The gateway greets each connection, and then answers each request in turn. One of any age must
-//! read [`Request::HandOver`], [`Request::Retire`] and [`Request::Stop`], and any daemon its greeting.
+//! The gateway greets each connection, and then answers each request in turn. Every version of the
+//! gateway must understand [`Request::HandOver`], [`Request::Retire`] and [`Request::Stop`], and
+//! every version of the daemon must understand the greeting.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,7 +18,7 @@ use mesh_core::{
 };
 use serde::{Deserialize, Serialize};
 
-/// Everything in one comes from the catalog, which is bounded below this.
+/// A message's contents come from the catalog, whose size limit is lower than this.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,19 +31,20 @@ pub struct Greeting {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Before its reply come its listening sockets, each with one byte, and then a zero.
+    /// The gateway sends its listening sockets, each with one byte, then a zero byte, then its
+    /// reply.
     HandOver,
-    /// Another has the sockets now. It finishes its connections, and exits.
+    /// A successor has the sockets now. The gateway finishes its connections, and exits.
     Retire,
     Stop,
     Ping,
-    /// Answered once no new connection or request goes against it.
+    /// Answered once all new connections and requests use this table.
     Follow((MeshId, Index), Arc<Table>),
-    /// By host.
+    /// The certificates, by host name.
     Certify(Arc<BTreeMap<String, Arc<KeyPair>>>),
     Report,
     Count(ServiceId),
-    /// Of the last table, and answered as that was.
+    /// Changes to the last table. Answered like [`Request::Follow`].
     Change((MeshId, Index), Arc<RouteChanges>),
 }
 
@@ -53,7 +55,7 @@ pub struct Table {
     pub ingress: Ingress,
     /// The addresses of the tasks whose nodes are silent.
     pub doubtful: BTreeSet<IpAddr>,
-    /// Where containers ask for `names`.
+    /// The address of the DNS server that answers for `names`.
     pub name_server: Option<Ipv4Addr>,
     pub names: Names,
 }
@@ -75,7 +77,7 @@ impl Table {
 /// The reply to every request.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
-    /// Each address that it is to listen on and cannot, with the reason.
+    /// Each address that the gateway cannot listen on, with the reason.
     pub blocked: BTreeMap<String, String>,
     pub connections: u64,
     /// Connections that were turned away at a limit.

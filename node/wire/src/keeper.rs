@@ -1,5 +1,5 @@
-//! What a daemon and a keeper say to each other. A keeper outlives upgrades, so every later
-//! daemon must still speak this.
+//! The messages between a daemon and a keeper. Keepers outlive upgrades, so every later daemon must
+//! still speak this protocol.
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
@@ -12,10 +12,11 @@ use mesh_core::{
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-/// The whole state that the daemon wants. Hearing it twice, or only the last, is harmless.
+/// The whole state that the daemon wants. Repeating a message, or skipping to the last, is
+/// harmless.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DesiredState {
-    /// Kept unread, for the next daemon.
+    /// Opaque to the keeper, which holds it for the next daemon.
     pub memo: ByteBuf,
     pub launch: Option<Arc<Launch>>,
     /// The latest run to have begun.
@@ -94,7 +95,7 @@ pub struct Program {
     /// The cgroups that hold it to its limits.
     pub cgroups: Vec<PathBuf>,
     pub open_files: Since<2, Option<Ulimit>>,
-    /// Files whose permissions alone would not stop it from changing them.
+    /// Files that file permissions alone would not stop the process from changing.
     pub read_only: Since<3, Vec<PathBuf>>,
 }
 
@@ -108,6 +109,6 @@ pub struct Account {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EngineAddress {
     pub host: String,
-    /// The API's, once it has been agreed. Agreeing is costly: the engine runs programs to answer.
+    /// The negotiated API version. Negotiating is slow, since the engine runs programs to answer.
     pub version: Option<(usize, usize)>,
 }

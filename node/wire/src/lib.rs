@@ -1,7 +1,7 @@
 //! Every message that meshnode sends, and every record that it stores besides the catalog.
 //!
-//! All are written by [`mesh_core::codec`], and read by other releases. What may change in them is
-//! said there, and `tests/formats` holds them to it.
+//! All are encoded by [`mesh_core::codec`] and read by other versions. That module says how they
+//! may change, and `tests/formats` enforces it.
 
 pub mod gateway;
 pub mod gossip;
@@ -16,10 +16,10 @@ pub mod volume;
 
 use tokio_util::codec::LengthDelimitedCodec;
 
-/// Of one message between members, or between a daemon and a keeper.
+/// The limit for one message between members, or between a daemon and a keeper.
 pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
 
-/// A message goes after its length, in four bytes. One over `limit` is refused by its length alone.
+/// Each message has a four-byte length prefix. One over `limit` is rejected before it is read.
 pub fn framing(limit: usize) -> LengthDelimitedCodec {
     LengthDelimitedCodec::builder().max_frame_length(limit).new_codec()
 }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub enum Stream {
     Stdout,
     Stderr,
-    /// The keeper's own word, such as that it dropped lines.
+    /// A note from the keeper, for example that it dropped lines.
     Meshnode,
 }
 
@@ -54,7 +54,7 @@ pub enum LogId {
     Access(ServiceId),
 }
 
-/// The end of a log: what meets both conditions.
+/// Selects the lines at the end of a log that meet both conditions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Window {
     pub tail: Option<u32>,

@@ -11,7 +11,7 @@ use serde_bytes::ByteBuf;
 #[serde(default, deny_unknown_fields)]
 pub struct Invocation {
     pub command: Vec<String>,
-    /// Besides the task's own.
+    /// Added to the task's own environment.
     pub environment: BTreeMap<String, String>,
     pub terminal: Option<Size>,
 }

@@ -27,7 +27,7 @@ pub struct Identity {
 pub struct StoredSnapshot {
     pub meta: SnapshotMeta<NodeId, EmptyNode>,
     pub catalog: ByteBuf,
-    /// The records that hold `catalog` in its place, in order.
+    /// If not empty, the catalog is stored in these records, in order, instead of in `catalog`.
     pub parts: Since<2, Vec<SnapshotPart>>,
 }
 
@@ -42,7 +42,7 @@ impl StoredSnapshot {
         Self { meta, catalog: catalog.into(), parts: Since::default() }
     }
 
-    /// How many entries of the log it stands for.
+    /// How many log entries the snapshot covers.
     pub fn length(&self) -> u64 {
         self.meta.last_log_id.map_or(0, |id| id.index + 1)
     }

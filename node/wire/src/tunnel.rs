@@ -1,4 +1,4 @@
-//! Between a daemon and its process for WireGuard, which may be of an earlier release.
+//! Messages between a daemon and its WireGuard process, which may be of an earlier version.
 
 use std::{collections::BTreeMap, net::IpAddr};
 
@@ -17,5 +17,5 @@ pub enum Request {
     Stop,
 }
 
-/// What tells its binary from another, or why it cannot encrypt.
+/// An identifier of the process's binary, or the reason why it cannot encrypt.
 pub type Reply = Result<String, String>;

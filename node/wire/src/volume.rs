@@ -1,4 +1,4 @@
-//! A volume's files on their way to another node.
+//! The protocol for copying a volume's files to another node.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +17,7 @@ pub enum Transfer {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Round {
-    /// By its position in the call.
+    /// The volume's position in the call that opened the session.
     pub volume: u32,
     /// Nothing uses the volume any more.
     pub is_last: bool,
@@ -28,9 +28,9 @@ pub struct Round {
 pub enum Change {
     Remove(ByteBuf),
     MakeDirectory(ByteBuf),
-    /// After all changes in it, as those set its times.
+    /// Comes after all changes in the directory, since those alter its times.
     FinishDirectory(ByteBuf, Attributes),
-    /// The next three are of this file.
+    /// The following `Write`, `Punch` and `Close` apply to this file.
     Open {
         path: ByteBuf,
         is_new: bool,
@@ -62,7 +62,7 @@ pub enum Change {
         device: u64,
         attributes: Attributes,
     },
-    /// Of a round.
+    /// The end of a round.
     End,
 }
 
@@ -86,12 +86,12 @@ pub struct Space {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Measures {
-    /// Of those that the node has.
+    /// The size of each requested volume that the node has.
     pub used: BTreeMap<String, Space>,
     pub free: Space,
 }
 
-/// What a person tells two copies of a volume apart by.
+/// A summary that helps a person tell two copies of a volume apart.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Contents {
     pub space: Space,

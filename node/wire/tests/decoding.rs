@@ -14,7 +14,7 @@ use openraft::{Entry, EntryPayload, raft::AppendEntriesRequest};
 use serde::{Serialize, de::DeserializeOwned};
 
 const SEEDS: u64 = 3000;
-/// The codec's limit for a small input, and serde's for a collection's claimed size.
+/// Serde preallocates up to 1 MiB for a collection's claimed size, at each level of nesting.
 const MOST_ALLOCATED: u64 = 4 << 20;
 
 fn survives_mangling<T: Serialize + DeserializeOwned>(sample: &T) {

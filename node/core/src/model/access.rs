@@ -8,7 +8,7 @@ use super::{MountSource, Template};
 use crate::{text, time::Timestamp, words::words};
 
 words! {
-    /// Each may do all that those before it may.
+    /// Each role includes the permissions of those before it.
     AccessRole {
         Read = "read",
         Deploy = "deploy",
@@ -17,7 +17,7 @@ words! {
 }
 
 words! {
-    /// What a `deploy` credential can be allowed besides. Each can be turned into root on a host.
+    /// Extra permissions for a `deploy` credential. Each can be used to gain root on a host.
     Grant {
         Processes = "processes",
         HostMounts = "host-mounts",
@@ -32,7 +32,8 @@ pub struct Credential {
     /// Every project if empty.
     pub projects: BTreeSet<String>,
     pub grants: BTreeSet<Grant>,
-    /// A second hash of the secret, with which a node proves the mesh to its holder. It opens nothing.
+    /// A second hash of the secret, with which a node proves to the holder that it belongs to the
+    /// mesh. It grants no access.
     pub proof_key: [u8; 32],
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
@@ -47,16 +48,16 @@ impl Credential {
         self.expires_at.is_some_and(|at| at <= now)
     }
 
-    /// As events and revisions name it.
+    /// The name under which events and revisions record it.
     pub fn actor(&self) -> String {
         format!("credential:{}", self.name)
     }
 
-    /// What `template` has of its host that this credential was not granted, in words.
+    /// Describes the first host access that `template` needs and this credential was not granted.
     pub fn lacks_for(&self, template: &Template) -> Option<String> {
         let (grant, what) =
             template.needed_grants().into_iter().find(|(it, _)| !self.is_granted(*it))?;
-        Some(format!("{what}, which takes `--allow {grant}`"))
+        Some(format!("{what}, which needs `--allow {grant}`"))
     }
 
     pub fn is_granted(&self, grant: Grant) -> bool {
@@ -66,7 +67,7 @@ impl Credential {
 
 impl Template {
     fn needed_grants(&self) -> Vec<(Grant, String)> {
-        // No list of harmless drivers or options can be right: even NFS mounts what the host may mount.
+        // No driver or option is safe to allow: even NFS can mount whatever the host can.
         let mounts = text::list(self.mounts.iter().filter_map(|mount| match &mount.source {
             MountSource::Bind { path, .. } => Some(path.clone()),
             MountSource::Volume(it) => {

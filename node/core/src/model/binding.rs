@@ -12,7 +12,7 @@ use crate::{
 };
 
 words! {
-    /// What a consumer's rollout waits for in its provider's.
+    /// The state of the provider that a consumer's rollout waits for.
     Condition {
         Bound = "bound",
         Started = "service_started",
@@ -21,7 +21,7 @@ words! {
     }
 }
 
-/// What a provider runs, in one of its healthy tasks, as consumers come and go.
+/// The commands that a provider runs, in a healthy task, when a consumer is added or removed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct BindCommands {
@@ -54,9 +54,9 @@ pub struct Binding {
     pub state: BindingState,
     /// `bind`'s output. It is secret.
     pub environment: BTreeMap<String, String>,
-    /// `on-delete` said to unbind, though the consumer runs on.
+    /// `on-delete` chose to unbind, although the consumer keeps running.
     pub severed: bool,
-    /// Of the command that the state calls for.
+    /// The last failure of the `bind` or `unbind` command that is due.
     pub setback: Option<Setback>,
 }
 

@@ -1,4 +1,4 @@
-//! What a container has that a process has not.
+//! The parts of a template that apply only to containers.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -14,29 +14,29 @@ pub struct Container {
     pub image: Image,
     /// The image's own entrypoint is dropped, even if the template gives none.
     pub replaces_entrypoint: bool,
-    /// How to run the image's own health check where the template has none; absent for not at all.
+    /// Timing for the image's own health check, used if the template has none. `None` disables it.
     pub image_check: Option<CheckTiming>,
     pub hostname: Option<String>,
     pub labels: BTreeMap<String, String>,
     pub network_mode: NetworkMode,
-    /// The keys that only the engine acts on, each with its part of the engine's JSON for creating
-    /// a container. So a new key needs no new format.
+    /// The Compose keys that only the engine acts on, each with its part of the engine's JSON for
+    /// creating a container. A new key therefore needs no new format level.
     pub options: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub sidecar: Since<2, Option<Sidecar>>,
 }
 
-/// How a container is tied to other services of its project, which are named without that.
+/// How a container is tied to other services of its project, named without the project prefix.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Sidecar {
-    /// Each task runs beside one of this service's, its *main task*, and ends with that.
+    /// Each task runs beside a task of this service, its *main task*, and ends when that does.
     pub of: String,
     pub shares_network: bool,
-    /// Each with whether it is read-only.
+    /// Service names, each with a read-only flag.
     pub volumes_from: Vec<(String, bool)>,
-    /// What it shares includes the host's network or files. It is said here so that it counts as this
-    /// template's privilege, and no task gets them without.
+    /// The shared network or volumes include the host's. Recording that here makes it count as a
+    /// privilege of this template, so no task gets host access without it.
     pub reaches_host: bool,
 }
 
@@ -50,7 +50,7 @@ words! {
     }
 }
 
-/// What a `healthcheck` says besides its `test`.
+/// The fields of a `healthcheck` other than `test`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct CheckTiming {

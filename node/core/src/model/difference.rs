@@ -18,11 +18,11 @@ use crate::{
 const MAX_DIFFERENCES: usize = 256;
 const VALUE_BYTES: usize = 200;
 const HIDDEN: &str = "(hidden)";
-/// No name tells whether a value under one of these is a secret, so each is hidden unless asked for.
-/// Commands are among them because of the likes of `redis-server --requirepass ${PW}`.
+/// A value under one of these keys may be a secret whatever its name, so it is hidden unless asked
+/// for. Commands are included because of cases like `redis-server --requirepass ${PW}`.
 const OPAQUE_KEYS: &[&str] =
     &["environment", "driver_options", "logging", "command", "entrypoint", "bind", "unbind"];
-/// A dry run ends up in the log of a CI job, so a value is always hidden if its name has one of these.
+/// Dry runs end up in CI logs, so a value is always hidden if its name contains one of these.
 const SECRET_WORDS: &[&str] = &[
     "auth",
     "cert",
@@ -39,7 +39,7 @@ const SECRET_WORDS: &[&str] = &[
     "token",
     "webhook",
 ];
-/// Where the model's paths differ most from a file's.
+/// Translates the model's paths to Compose keys, where they differ most.
 const SPELLINGS: &[(&str, &str)] = &[
     ("runtime.container.image.name", "image"),
     ("runtime.container.", ""),
@@ -56,16 +56,16 @@ pub struct Difference {
     pub new: Option<String>,
 }
 
-/// What a difference gives of environment values, commands, and the options of log and volume drivers.
+/// Whether differences show environment values, commands, and log and volume driver options.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum EnvValues {
     Hidden,
-    /// Still not those that look like secrets.
+    /// Values that look like secrets stay hidden.
     Shown,
 }
 
 impl Difference {
-    /// Whether its values are given only on request.
+    /// Whether the values are shown only on request.
     pub fn is_of_env(&self) -> bool {
         is_opaque(&self.key)
     }
@@ -94,7 +94,7 @@ impl Service {
         self.differences(old.values(), self.values(), env)
     }
 
-    /// Nothing unless it keeps both.
+    /// `None` unless the service still has both revisions.
     pub fn differences_between(
         &self,
         old: RevisionNo,

@@ -37,13 +37,13 @@ words! {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
-    /// Counts all events, so that a follower can ask for those after it.
+    /// A sequence number, so that a follower can ask for later events.
     pub number: u64,
     pub at: Timestamp,
     pub kind: EventKind,
     pub service: Option<ServiceName>,
     pub message: String,
-    /// Whose command caused it.
+    /// Who gave the command that caused it.
     pub actor: Since<2, Option<String>>,
 }
 
@@ -53,7 +53,8 @@ impl Event {
         if let Some(service) = &self.service {
             return Some(&service.project);
         }
-        // A release's event has its project only in its wording, which is part of the stored format.
+        // A release's event has its project only in its wording, which is part of the stored
+        // format.
         let mut words = self.message.split(' ');
         match (self.kind, words.next(), words.nth(1)) {
             (EventKind::Rollout, Some("release"), Some("of")) => words.next(),

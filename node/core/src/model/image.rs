@@ -1,4 +1,4 @@
-//! A container's image, and what it is known by between nodes.
+//! A container's image, and how nodes identify it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -16,7 +16,7 @@ pub(crate) const LOADED_REPOSITORY: &str = "meshnode.invalid/image";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Image {
-    /// As the file has it.
+    /// As written in the Compose file.
     pub name: String,
     pub platform: Option<String>,
     pub pull: PullPolicy,
@@ -26,23 +26,23 @@ pub struct Image {
 words! {
     #[derive(Default)]
     PullPolicy {
-        /// What the registry has, if it answers.
+        /// Use the registry's image, if the registry answers.
         #[default]
         Always = "always",
-        /// What the nodes have, if any has it.
+        /// Use the nodes' image, if any node has it.
         Missing = "missing",
         Never = "never",
     }
 }
 
-/// The bytes that an image's name stood for when it was deployed.
+/// What an image's name resolved to when it was deployed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum ImagePin {
     #[default]
     Unknown,
     Digest(String),
-    /// The ids that it had on the nodes, each of which may have built its own.
+    /// The image's ids on the nodes. Each node may have built its own.
     Local(BTreeSet<String>),
     /// In the mesh's own store, by architecture.
     Stored(#[serde(serialize_with = "codec::needs::<2, _, _>")] BTreeMap<String, StoredImage>),
@@ -51,7 +51,7 @@ pub enum ImagePin {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct StoredImage {
     pub manifest: Digest,
-    /// In the engine that it came from.
+    /// The image's id in the engine that it came from.
     pub id: String,
 }
 
@@ -67,7 +67,7 @@ impl Image {
         self.name.split_once('/').map(|(first, _)| first).filter(is_host).unwrap_or("docker.io")
     }
 
-    /// What to ask an engine for. It always has a tag or a digest: without, a pull takes every tag.
+    /// The reference to pull. It always has a tag or a digest, or a pull would fetch every tag.
     pub fn reference(&self) -> String {
         match &self.pin {
             ImagePin::Digest(digest) => format!("{}@{digest}", self.repository()),
@@ -76,17 +76,17 @@ impl Image {
         }
     }
 
-    /// The one that `platform` asks for.
+    /// The architecture that `platform` asks for.
     pub fn architecture(&self) -> Option<&str> {
         self.platform.as_deref().and_then(platform_architecture)
     }
 
-    /// Only of a stored image is it known what it is for.
+    /// Only a stored image's architectures are known, so any other is assumed to run anywhere.
     pub fn runs_on(&self, host_architecture: &str) -> bool {
         !matches!(self.pin, ImagePin::Stored(_)) || !self.keys(host_architecture).is_empty()
     }
 
-    /// Those that a host may run for it: any one will do.
+    /// The images that a host may run for this one. Any of them will do.
     pub fn keys(&self, host_architecture: &str) -> Vec<ImageKey> {
         let host = image_architecture(host_architecture);
         let in_engine = |reference| ImageKey::Engine {
@@ -103,9 +103,10 @@ impl Image {
         }
     }
 
-    /// A registry that does not answer today, or is not to be asked again, is no reason for an update.
+    /// Keeps the old pin if nothing new is known. A registry that is unreachable, or is not to be
+    /// asked again, must not cause an update.
     pub fn keep_pin_of(&mut self, old: &Self) {
-        let is_no_news = match (&self.pin, &old.pin) {
+        let is_unchanged = match (&self.pin, &old.pin) {
             (ImagePin::Unknown, _) => true,
             (ImagePin::Local(_), ImagePin::Digest(_)) => self.pull == PullPolicy::Always,
             (ImagePin::Digest(_), ImagePin::Digest(_) | ImagePin::Stored(_)) => {
@@ -119,7 +120,7 @@ impl Image {
             }
             _ => false,
         };
-        if is_no_news && self.name == old.name {
+        if is_unchanged && self.name == old.name {
             self.pin = old.pin.clone();
         }
     }
@@ -129,7 +130,7 @@ impl Image {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum ImageKey {
     Manifest(Digest),
-    /// `reference` is one that cannot move: an id, or a repository with a digest.
+    /// `reference` is immutable: an id, or a repository with a digest.
     Engine {
         reference: String,
         architecture: String,
@@ -146,14 +147,14 @@ impl ImageKey {
         }
     }
 
-    /// Its name in an engine that was given it by the mesh. An id would not do: each kind of
-    /// image store has its own.
+    /// The image's name once the mesh has loaded it into an engine. An id would not work, since ids
+    /// differ between kinds of image store.
     pub fn tag(&self) -> String {
         format!("{LOADED_REPOSITORY}:{}", self.digest().hex())
     }
 }
 
-/// As images name it, from a node's or a file's word for it.
+/// Translates a node's or a Compose file's name for an architecture to the one that images use.
 pub fn image_architecture(name: &str) -> &str {
     match name {
         "x86_64" | "x86-64" => "amd64",
@@ -165,7 +166,7 @@ pub fn image_architecture(name: &str) -> &str {
     }
 }
 
-/// Of `OS/ARCH[/VARIANT]`.
+/// The architecture in `OS/ARCH[/VARIANT]`.
 pub fn platform_architecture(platform: &str) -> Option<&str> {
     platform.split('/').nth(1).map(image_architecture)
 }

@@ -14,14 +14,14 @@ use serde::{Deserialize, Serialize};
 use super::{NamedVolume, Service};
 use crate::ids::{Digest, RevisionNo, ServiceId, ServiceName};
 
-/// Of one image. The bounds keep reports and plans small.
+/// Per image. The limits keep reports and plans small.
 pub const MAX_IMAGE_VOLUMES: usize = 32;
 pub const MAX_IMAGE_VOLUME_PATH_BYTES: usize = 512;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ImageVolumes {
-    /// A task of this revision has reported them. Until then they are those of the other revisions,
-    /// so that an update keeps each slot with its data.
+    /// A task of this revision has reported the paths. Until then they are copied from the other
+    /// revisions, so that an update keeps each slot with its data.
     pub is_confirmed: bool,
     pub by_path: BTreeMap<String, ImageVolume>,
 }
@@ -34,7 +34,7 @@ pub struct ImageVolume {
 }
 
 impl ImageVolumes {
-    /// Those whose data counts, each with its path.
+    /// The volumes that are not disposable, each with its path.
     pub fn kept(&self) -> impl Iterator<Item = (&str, &NamedVolume)> {
         let kept = self.by_path.iter().filter(|(_, it)| !it.is_disposable);
         kept.map(|(path, it)| (path.as_str(), &it.volume))
@@ -46,7 +46,7 @@ impl ImageVolumes {
 }
 
 impl NamedVolume {
-    /// Each slot has its own. The name is frozen: under another, a slot would find its data gone.
+    /// Each slot has its own volume. The name must never change, or slots would lose their data.
     pub fn of_image(id: ServiceId, service: &ServiceName, path: &str) -> Self {
         let place = Digest::of(format!("{id}{path}").as_bytes()).short();
         let name = format!("{}_{}_{place}_{}", service.project, service.name, Self::SLOT);
@@ -66,7 +66,7 @@ impl Service {
         self.refresh_image_volumes();
     }
 
-    /// After a change to its revisions, or to `x-mesh.disposable`.
+    /// Call this after a change to the revisions or to `x-mesh.disposable`.
     pub(crate) fn refresh_image_volumes(&mut self) {
         let all = self.revisions.values().flat_map(|it| it.template.image_volumes.by_path.keys());
         let all = BTreeSet::from_iter(all.cloned());

@@ -1,4 +1,4 @@
-//! How HTTP reaches a service: `x-mesh.ingress` as the file has it, and the mesh's settings for it.
+//! How HTTP reaches a service: its `x-mesh.ingress` rules, and the mesh's ingress settings.
 
 use std::{collections::BTreeMap, net::IpAddr};
 
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Port, PortMode, Protocol};
 use crate::{text, words::words};
 
-/// Of one service.
+/// Per service.
 pub const MAX_INGRESS_RULES: usize = 2000;
 pub const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
 
@@ -18,21 +18,21 @@ pub const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
 pub struct IngressRule {
     /// In lower case. `*.` stands for any one label.
     pub host: String,
-    /// With no slash at its end, so it is empty for the whole host.
+    /// Has no trailing slash, so it is empty for the whole host.
     pub path: String,
-    /// If absent, the task's main one.
+    /// Defaults to the task's main port.
     pub port: Option<u16>,
     pub app_protocol: Option<AppProtocol>,
     pub tls: Tls,
     /// Lines as `htpasswd` writes them.
     pub basic_auth: Option<SecretSource>,
-    /// Everyone if it is empty.
+    /// The client networks that are allowed. Empty allows all.
     #[schemars(with = "Vec<String>")]
     pub allow: Vec<IpNet>,
     /// Set on each response. An empty value removes the header.
     pub headers: BTreeMap<String, String>,
     pub strip_prefix: bool,
-    /// `[SCHEME://]HOST[:PORT]`, where requests are sent in place of a task.
+    /// `[SCHEME://]HOST[:PORT]` to redirect requests to, instead of passing them to a task.
     pub redirect: Option<String>,
     pub sticky: bool,
     pub max_body: Option<u64>,
@@ -57,14 +57,15 @@ pub enum Tls {
 #[serde(rename_all = "kebab-case")]
 pub enum SecretSource {
     Inline(String),
-    /// By its name in `secret set`. It is always the present content, and so changes with no rollout.
+    /// The name given to `secret set`. The current content is always used, so a change needs no
+    /// rollout.
     Stored(String),
 }
 
 words! {
     /// What the gateway speaks to a task.
     AppProtocol {
-        /// HTTP/1.1, but for a gRPC request.
+        /// HTTP/1.1, except for gRPC requests.
         Http = "http",
         /// HTTP/2 with no TLS.
         H2c = "h2c",
@@ -91,7 +92,7 @@ pub struct IngressSettings {
 }
 
 impl IngressSettings {
-    /// Those that a gateway opens for rules with these kinds of TLS.
+    /// The ports that a gateway opens for rules with these TLS settings.
     pub fn ports_for<'a>(&self, rules: impl Iterator<Item = &'a Tls>) -> Vec<Port> {
         let mut rules = rules.peekable();
         let http = rules.peek().map(|_| self.http_port);
@@ -108,7 +109,7 @@ impl IngressSettings {
 }
 
 impl Default for IngressSettings {
-    /// What level 1 means by having none, so it never changes.
+    /// A level 1 catalog implies these values, so they must never change.
     fn default() -> Self {
         Self {
             acme_directory: Some(LETS_ENCRYPT.into()),
@@ -142,8 +143,8 @@ impl IngressRule {
         }
         if self.tls == Tls::Auto && self.host.starts_with("*.") {
             return Err(format!(
-                "no certificate can be ordered for {}, as a wildcard takes a DNS challenge; give \
-                 `tls: {{cert: SECRET, key: SECRET}}`, or `tls: off`",
+                "no certificate can be ordered for {}, because a wildcard needs a DNS \
+                 challenge; use `tls: {{cert: SECRET, key: SECRET}}`, or `tls: off`",
                 self.host
             ));
         }
@@ -170,13 +171,14 @@ pub fn check_host(host: &str) -> Result<(), String> {
         return Ok(());
     }
     Err(format!(
-        "{:?} is not a host: give a name such as shop.example or *.shop.example, in ASCII, with no \
-         scheme, port or path",
+        "{:?} is not a host name: use one such as shop.example or *.shop.example, in ASCII, with \
+         no scheme, port or path",
         text::clip(host, 80)
     ))
 }
 
-/// A rule's path as it is kept: `/men%C3%BC` is `/menü`. Any other escape stays, to be refused.
+/// Normalizes a rule's path: `/men%C3%BC` becomes `/menü`. Escaped ASCII is left as it is, for
+/// [`check_path`] to reject.
 pub fn decode_path(path: &str) -> String {
     let decoded = percent_encoding::percent_decode_str(path).decode_utf8().ok();
     let ascii = |text: &str| text.bytes().filter(u8::is_ascii).count();
@@ -184,7 +186,7 @@ pub fn decode_path(path: &str) -> String {
     decoded.filter(|it| ascii(it) + escapes * 3 == ascii(path)).map_or(path.into(), String::from)
 }
 
-/// Only what every server reads alike, so that no spelling of it gets round a rule.
+/// Allows only paths that all servers interpret alike, so that no other spelling bypasses a rule.
 pub fn check_path(path: &str) -> Result<(), String> {
     let is_plain = |it: char| it.is_alphanumeric() || "/-._~!$&'()+,=:@".contains(it);
     if path.starts_with('/')
@@ -196,7 +198,7 @@ pub fn check_path(path: &str) -> Result<(), String> {
         return Ok(());
     }
     Err(format!(
-        "{:?} is not a plain path such as /api, which covers all that is under it",
+        "{:?} is not a plain path: use a prefix such as /api, which matches everything under it",
         text::clip(path, 80)
     ))
 }
@@ -207,8 +209,8 @@ pub fn check_origin(origin: &str) -> Result<(), String> {
     let host = host.map_or(rest, |(host, _)| host);
     check_host(host).ok().filter(|()| !host.contains(['*', ':'])).ok_or_else(|| {
         format!(
-            "cannot redirect to {:?}: give a host such as www.shop.example, with a scheme and a port \
-             if need be; the path is kept",
+            "cannot redirect to {:?}: use a host such as www.shop.example, with an optional \
+             scheme and port; the path is kept",
             text::clip(origin, 80)
         )
     })
@@ -218,7 +220,7 @@ pub fn check_header(name: &str, value: &str) -> Result<(), String> {
     const FRAMING: [&str; 4] = ["connection", "content-length", "transfer-encoding", "upgrade"];
     let is_token = |it: u8| it.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&it);
     if !(1..=256).contains(&name.len()) || !name.bytes().all(is_token) {
-        return Err(format!("{:?} is not a header's name", text::clip(name, 80)));
+        return Err(format!("{:?} is not a valid header name", text::clip(name, 80)));
     }
     if FRAMING.contains(&name.to_ascii_lowercase().as_str()) {
         return Err(format!("the header {name} belongs to the connection, and cannot be set"));
@@ -237,7 +239,7 @@ pub fn parse_network(text: &str) -> Result<IpNet, String> {
     })
 }
 
-/// Each user's hash, from lines as `htpasswd` writes them. An error quotes no hash.
+/// Parses `htpasswd` lines into each user's hash. Errors never quote a hash.
 pub fn password_hashes(lines: &str) -> Result<BTreeMap<&str, &str>, String> {
     const PREFIXES: [&str; 8] = ["$2y$", "$2a$", "$2b$", "$apr1$", "$1$", "$5$", "$6$", "{SHA}"];
     let lines = lines.trim_start_matches('\u{feff}').lines().map(str::trim);
@@ -248,8 +250,8 @@ pub fn password_hashes(lines: &str) -> Result<BTreeMap<&str, &str>, String> {
             && hash.bytes().all(|it| it.is_ascii_alphanumeric() || b"./".contains(&it));
         if !is_des && !PREFIXES.iter().any(|prefix| hash.starts_with(prefix)) {
             return Err(format!(
-                "the password of {:?} is not a hash; make one with `htpasswd -nB`, and in a Compose \
-                 file write each `$` as `$$`",
+                "the password of {:?} is not a hash; make one with `htpasswd -nB`, and in a \
+                 Compose file write each `$` as `$$`",
                 text::clip(user, 80)
             ));
         }

@@ -1,4 +1,4 @@
-//! Which of a service's data ties a slot to its node, and which admits one task at a time.
+//! Which of a service's data ties a slot to its node, and which allows only one task at a time.
 
 use std::collections::BTreeSet;
 
@@ -11,8 +11,8 @@ impl Service {
         self.template(revision).has_local_state() || self.has_unrecorded_data(slot, revision)
     }
 
-    /// Below the format that records an image's volumes, only a home that no mount accounts for
-    /// shows that a slot has one.
+    /// Without `Feature::VolumeSafety`, the only sign that a slot has an image's volume is a home
+    /// node that no mount explains.
     pub fn has_unrecorded_data(&self, slot: SlotNo, revision: RevisionNo) -> bool {
         let template = self.template(revision);
         self.homes.contains_key(&slot)
@@ -34,7 +34,8 @@ impl Service {
         self.homes.get(&slot).copied().filter(|_| self.scale == Scale::Global || stays_with_data())
     }
 
-    /// The slots whose data is on `node`. A global service's data is about its node, and ends with it.
+    /// The slots whose data is on `node`. A global service has none: its data belongs to the node,
+    /// and goes away with it.
     pub fn slots_with_data_on(&self, node: NodeId) -> impl Iterator<Item = SlotNo> {
         let there = self
             .homes
@@ -44,8 +45,8 @@ impl Service {
         there.map(|(slot, _)| *slot).filter(move |slot| self.has_data(*slot, revision(slot)))
     }
 
-    /// The volumes and host paths that a task of `revision` expects to be the only writer of, each
-    /// with whether every node sees it.
+    /// The volumes and host paths that a task of `revision` expects to write alone, each with
+    /// whether it is shared between nodes.
     pub fn exclusive_data(&self, revision: RevisionNo) -> BTreeSet<(&str, bool)> {
         let template = self.template(revision);
         let has_replicas = matches!(self.scale, Scale::Replicas(2..));
@@ -55,7 +56,7 @@ impl Service {
             .filter(|it| !it.read_only && !self.settings.concurrent.contains(&it.target));
         let mounted = written.filter_map(|mount| match &mount.source {
             MountSource::Volume(volume) => {
-                // Replicas that all have one volume already write to it side by side.
+                // Replicas that share one volume already write to it concurrently.
                 let is_one_copy =
                     mount.shared || volume.copies_wanted(self.scale, &template.placement) == 1;
                 let is_common = has_replicas && volume.is_fixed() && is_one_copy;

@@ -1,4 +1,4 @@
-//! The nouns of a mesh.
+//! The mesh's data model.
 
 mod access;
 mod binding;

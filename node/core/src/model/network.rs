@@ -17,16 +17,17 @@ use crate::{
     words::words,
 };
 
-/// The containers' network, over UDP. It is the mesh's default TCP port too, so a firewall has one
-/// number to open.
+/// The UDP port of the containers' network. It is also the mesh's default TCP port, so a firewall
+/// has only one number to open.
 pub const VXLAN_PORT: u16 = 7421;
-/// Of the containers' name server. The kernel brings port 53 here, which leaves that to others.
+/// The containers' DNS server. The kernel redirects port 53 here, so that 53 stays free on the
+/// host.
 pub const DNS_PORT: u16 = 7422;
 pub const RESERVED_PORTS: &[u16] = &[VXLAN_PORT, DNS_PORT];
-/// Over UDP. It is not reserved, as release 1 let services publish it.
+/// UDP. It is not reserved, because a service deployed with version 0.1 may publish it.
 pub const WIREGUARD_PORT: u16 = 7423;
-/// For tasks that listen on their host. They are below those that the kernel gives to outgoing
-/// connections, which could take one first.
+/// For tasks that listen on their host. The range is below the kernel's ephemeral ports, so an
+/// outgoing connection cannot take one first.
 pub const TASK_PORTS: Range<u16> = 20_000..30_000;
 /// The link that joins a host's containers to that network.
 pub const BRIDGE: &str = "meshnode0";
@@ -34,21 +35,21 @@ pub const BRIDGE: &str = "meshnode0";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Networking {
-    /// By their names in the whole mesh.
+    /// Keyed by the network's mesh-wide name.
     pub networks: BTreeMap<String, Attachment>,
     pub ports: Vec<Port>,
     /// Ports that it listens on and does not publish.
     pub expose: Vec<u16>,
-    /// Its name stands for its tasks' addresses, and not for one address in front of them.
+    /// The service's name resolves to its tasks' addresses, not to one virtual address.
     pub round_robin: bool,
-    /// For the names that are no service's; the host's if there are none.
+    /// DNS servers for names outside the mesh. If empty, the host's are used.
     pub nameservers: Vec<IpAddr>,
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub ingress: Since<2, Vec<IngressRule>>,
-    /// The targets that are balanced by request.
+    /// The target ports that are balanced per request.
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub http_ports: Since<2, BTreeMap<u16, AppProtocol>>,
-    /// Its other balanced TCP ports are told each client's address.
+    /// The other balanced TCP ports get each client's address by the PROXY protocol.
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub proxy_protocol: Since<2, Option<ProxyProtocol>>,
 }
@@ -57,9 +58,9 @@ pub struct Networking {
 #[serde(default, deny_unknown_fields)]
 pub struct Attachment {
     pub aliases: BTreeSet<String>,
-    /// The network leads nowhere outside the mesh.
+    /// The network has no route out of the mesh.
     pub internal: bool,
-    /// Swarm's option. It has the whole mesh encrypt its traffic.
+    /// Swarm's option. It turns on encryption for the whole mesh.
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub encrypted: Since<2, bool>,
 }
@@ -99,16 +100,16 @@ pub struct Endpoint {
     pub service: ServiceId,
     pub task: TaskId,
     pub address: IpAddr,
-    /// What each of its ports is at that address. If there are none, every port is itself.
+    /// Maps each target port to the actual port at that address. If empty, they are the same.
     pub ports: BTreeMap<u16, u16>,
-    /// The one that a process which is bound to it is led to.
+    /// The port that a process bound to this service connects to.
     pub main_port: Option<u16>,
     pub hostname: Option<String>,
 }
 
 impl Endpoint {
-    /// Where tasks that share the network of the host at `own` are reached. On one machine, that
-    /// includes those that listen on localhost alone.
+    /// The address of tasks that use the network of the host at `own`. In a one-machine mesh this
+    /// also reaches tasks that listen only on localhost.
     pub fn address_on_host(own: IpAddr) -> IpAddr {
         if own.is_loopback() { IpAddr::from([127, 0, 0, 1]) } else { own }
     }
@@ -134,7 +135,7 @@ impl Networking {
         declared.chain(self.ingress.iter().filter_map(|rule| rule.port))
     }
 
-    /// What a task expects at the start of each connection to `target`.
+    /// The PROXY header, if any, that a task expects on each connection to `target`.
     pub fn proxy_protocol_at(&self, target: u16) -> Option<ProxyProtocol> {
         let is_it = |port: &Port| (port.target, port.protocol) == (target, Protocol::Tcp);
         self.proxy_protocol.filter(|_| {

@@ -12,50 +12,50 @@ use crate::{
     time::Timestamp,
 };
 
-/// What a node says of itself each time it starts.
+/// What a node reports about itself each time it starts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
     /// Its libp2p identity, which the Noise handshake proves.
     pub key: Vec<u8>,
     pub name: String,
     pub address: SocketAddr,
-    /// 1 at its first start, and higher at each.
+    /// Starts at 1, and increases with each start.
     pub generation: u64,
-    /// As [`advertised_version`] makes it.
+    /// See [`advertised_version`].
     pub version: String,
-    /// Always 1: see [`Self::format`].
+    /// Use [`Self::format`] instead: version 0.2 always sends 1 here.
     pub max_format: u8,
     pub os: String,
     pub arch: String,
     pub capacity: Resources,
-    /// Counts only as it joins: a host that boots may start meshnode before its engine.
+    /// Used only when the node joins, since a booting host may start meshnode before its engine.
     pub has_engine: bool,
     /// Absent if it cannot join the containers' network.
     pub underlay: Option<Underlay>,
     pub labels: BTreeMap<String, String>,
-    /// The silence after which it is lost.
+    /// The node is declared lost after being silent for this long.
     pub failure_timeout: Duration,
 }
 
-/// A host's own network, over which the containers' is carried.
+/// The host network that carries the containers' network.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Underlay {
     pub mtu: u32,
-    /// Those that it has routes to.
+    /// The subnets that the host has routes to.
     pub subnets: Vec<Ipv4Net>,
 }
 
 const FORMAT_TAG: &str = "+format.";
 
-/// A release's number with the highest format level that it supports, such as `0.2.0+format.2`.
-pub fn advertised_version(release: &str) -> String {
-    format!("{release}{FORMAT_TAG}{FORMAT}")
+/// A version number tagged with the highest format level it supports, such as `0.2.0+format.2`.
+pub fn advertised_version(number: &str) -> String {
+    format!("{number}{FORMAT_TAG}{FORMAT}")
 }
 
 /// The two parts of an [`advertised_version`].
 pub fn split_version(version: &str) -> (&str, u8) {
     let tagged = version.split_once(FORMAT_TAG);
-    let parts = tagged.and_then(|(release, format)| Some((release, format.parse().ok()?)));
+    let parts = tagged.and_then(|(number, format)| Some((number, format.parse().ok()?)));
     parts.unwrap_or((version, FIRST_FORMAT))
 }
 
@@ -64,9 +64,7 @@ impl Profile {
         split_version(&self.version).0
     }
 
-    /// The highest format level that it supports. That travels in `version`, because a leader of
-    /// release 1 raises the mesh's level, unasked, to the lowest `max_format`. A node that had just
-    /// gone back to that release would do so, and then be refused.
+    /// The highest format level that the node supports. Version 0.2 gives it only in `version`.
     pub fn format(&self) -> u8 {
         split_version(&self.version).1.max(self.max_format)
     }
@@ -79,7 +77,7 @@ impl Profile {
         NodeId::of_key(&self.key)
     }
 
-    /// How long its singletons may run without word from a quorum.
+    /// How long the node's singletons may run without hearing from a quorum.
     pub fn lease(&self) -> Duration {
         self.failure_timeout.saturating_mul(3).max(Duration::from_secs(5))
     }
@@ -89,10 +87,10 @@ impl Profile {
 pub struct Node {
     pub id: NodeId,
     pub profile: Profile,
-    /// Those it started with, as `node label` has changed them since.
+    /// The profile's labels, with later changes by `node label`.
     pub labels: BTreeMap<String, String>,
     pub presence: Presence,
-    /// When it last started, was lost or came back. Reports from before say nothing of now.
+    /// When the node last started, was lost or came back. Earlier reports are stale.
     pub changed_at: Index,
     pub draining: bool,
     /// It has a container engine that answers.
@@ -104,7 +102,7 @@ pub struct Node {
     pub flaps: Flaps,
     /// Tasks from before a recovery that run there, and that the catalog does not know.
     pub strays: BTreeMap<TaskId, Stray>,
-    /// Those of the nodes that it has taken over from, oldest first.
+    /// The ids of the nodes that it has taken over from, oldest first.
     pub former_ids: Since<2, Vec<NodeId>>,
 }
 
@@ -122,7 +120,7 @@ pub enum Presence {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NodeRemoval {
-    /// Its tasks move first.
+    /// Its tasks are rescheduled first.
     Orderly,
     /// It counts as lost for good.
     Forced,
@@ -142,13 +140,13 @@ pub struct Flaps {
 }
 
 impl Flaps {
-    const FORGIVEN_AFTER: Duration = Duration::from_secs(600);
+    const RESET_AFTER: Duration = Duration::from_secs(600);
     const FIRST_QUARANTINE: Duration = Duration::from_secs(30);
     const LONGEST_QUARANTINE: Duration = Duration::from_secs(3600);
 
     pub fn returned(&mut self, now: Timestamp) {
         let clean_since = self.quarantined_until().max(self.last_return);
-        if now.since(clean_since) > Self::FORGIVEN_AFTER {
+        if now.since(clean_since) > Self::RESET_AFTER {
             self.returns = 0;
         }
         *self = Self { returns: self.returns.saturating_add(1), last_return: now };
@@ -169,7 +167,7 @@ impl Node {
         &self.profile.name
     }
 
-    /// The one from which the names of its volumes are made.
+    /// The id that the node's volumes are named after.
     pub fn first_id(&self) -> NodeId {
         self.former_ids.first().copied().unwrap_or(self.id)
     }

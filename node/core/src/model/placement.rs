@@ -47,7 +47,7 @@ impl Add for Resources {
     }
 }
 
-/// Something that can be asked of a node.
+/// A property of a node that constraints and spreading can use.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Attribute {
@@ -72,7 +72,8 @@ impl Attribute {
         match self {
             Self::Id => Some(node.id.to_string().into()),
             Self::Hostname => Some(node.name().into()),
-            // A label, and not the set of voters: that moves, and tasks must not move with it.
+            // A label rather than Raft membership: the voters change, and tasks must not follow
+            // them.
             Self::Role => Some(node.labels.get("role").map_or("manager", String::as_str).into()),
             Self::Os => Some(Cow::from(&node.profile.os)),
             Self::Arch => Some(Cow::from(&node.profile.arch)),
@@ -85,8 +86,8 @@ impl FromStr for Attribute {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        // Swarm tells an engine's labels from its node's. Here a node has one set.
-        // As there, the case matters only in the label's own name.
+        // Swarm has separate engine and node labels; here both prefixes name the same set. As in
+        // Swarm, only the label's own name is case-sensitive.
         let label = ["node.labels.", "engine.labels."].into_iter().find_map(|prefix| {
             let (start, key) = text.split_at_checked(prefix.len())?;
             start.eq_ignore_ascii_case(prefix).then_some(key)

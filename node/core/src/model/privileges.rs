@@ -1,9 +1,9 @@
-//! What a task has of its host beyond the usual.
+//! The access to its host that a task has beyond the default.
 
 use super::{MountSource, NetworkMode, Sidecar, Template};
 
 impl Template {
-    /// By the keys that give them.
+    /// The Compose keys that give the task privileges.
     pub fn privileges(&self) -> Vec<String> {
         let Some(container) = self.container() else { return Vec::new() };
         let options = container.options.iter().filter(|(_, json)| is_privilege(json));
@@ -18,7 +18,8 @@ impl Template {
         options.map(|(key, _)| key.clone()).chain(others).collect()
     }
 
-    /// What has the kernel kill or starve other tasks, and the host's own programs, before this one.
+    /// The settings that make the kernel kill or starve other tasks and host programs before this
+    /// one.
     pub fn priorities(&self) -> Vec<&'static str> {
         let options = self.container().into_iter().flat_map(|it| it.options.values());
         let requests = options.filter_map(|it| serde_json::from_str::<serde_json::Value>(it).ok());
@@ -70,7 +71,7 @@ impl MountSource {
 }
 
 impl Template {
-    /// Whether its container has the host's network, as its own or through the service that it shares with.
+    /// Whether the container uses the host's network, directly or through its main service.
     pub fn is_on_host_network(&self) -> bool {
         self.container().is_some_and(|it| it.network_mode == NetworkMode::Host)
             || self.sidecar().is_some_and(|it| it.shares_network && it.reaches_host)
@@ -78,12 +79,13 @@ impl Template {
 }
 
 impl Sidecar {
-    /// One that does not is only placed beside its main service, for the sake of a third that shares with both.
+    /// A sidecar that shares nothing is only placed beside its main service, so that a third
+    /// service can share with both.
     pub fn shares_anything(&self) -> bool {
         self.shares_network || !self.volumes_from.is_empty()
     }
 
-    /// Whether what it shares with the service `name`, which runs `other`, is the host's.
+    /// Whether sharing with the service `name`, which runs `other`, gives access to the host.
     pub fn reaches_host_through(&self, name: &str, other: &Template) -> bool {
         let (network, volumes) = (
             self.shares_network && self.of == name,
@@ -95,20 +97,20 @@ impl Sidecar {
     }
 }
 
-/// It goes by what the engine is sent, since a client of the API may put that under any key. So a
-/// field that is not known to be harmless counts.
+/// Inspects the JSON sent to the engine, since an API client may put that under any key. A field
+/// counts as a privilege unless it is known to be harmless.
 fn is_privilege(json: &str) -> bool {
     use serde_json::Value;
     let is_harmless = |(field, value): (&String, &Value)| match (field.as_str(), value) {
         ("Privileged", Value::Bool(false)) => true,
-        // Not any empty list: one for `MaskedPaths` uncovers the host's files in /proc.
+        // Not every empty list is harmless: an empty `MaskedPaths` exposes the host's /proc.
         ("CapAdd" | "DeviceCgroupRules" | "DeviceRequests" | "Devices", Value::Array(items)) => {
             items.is_empty()
         }
         ("CgroupnsMode" | "IpcMode", mode) => {
             ["private", "shareable", "none"].iter().any(|it| mode == it)
         }
-        // Any other driver has the engine connect to an address, from the host.
+        // Any other driver makes the engine connect to an address from the host.
         ("LogConfig", Value::Object(config)) => config.iter().all(|(key, value)| {
             key == "Config"
                 || key == "Type"

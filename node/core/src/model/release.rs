@@ -25,12 +25,12 @@ pub struct Release {
     /// The release that it went back to, if it is an undo.
     pub restores: Option<ReleaseNo>,
     pub is_atomic: bool,
-    /// The first of its rollouts to fail, in words.
+    /// Describes the first of its rollouts that failed.
     pub failure: Option<String>,
     pub outcome: ReleaseOutcome,
 }
 
-/// What a release has come to, once none of its rollouts is under way.
+/// How a release ended, once none of its rollouts is in progress.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum ReleaseOutcome {
     #[default]
@@ -38,11 +38,11 @@ pub enum ReleaseOutcome {
     Failed,
     /// It was atomic, and failed.
     RolledBack,
-    /// A later one replaced a rollout of it that had not ended.
+    /// A later release replaced one of its unfinished rollouts.
     Superseded,
 }
 
-/// In place of a revision, nothing stands for a service that runs none.
+/// `None` means that the service runs no revision.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Transition {
     pub from: Option<RevisionNo>,

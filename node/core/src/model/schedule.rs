@@ -17,7 +17,7 @@ use crate::{
     words::words,
 };
 
-/// With their tasks' logs.
+/// How many runs are kept, with their tasks' logs.
 pub const RUNS_KEPT: usize = 20;
 const MAX_BYTES: usize = 256;
 
@@ -29,34 +29,34 @@ pub struct Schedule {
     pub missed: Missed,
     /// A run that takes longer is stopped, and has failed.
     pub timeout: Option<Duration>,
-    /// In place of the service's own. Only swarm-cronjob's labels give it.
+    /// Overrides the service's replica count. Only swarm-cronjob's labels set it.
     pub replicas: Option<u32>,
 }
 
 words! {
-    /// What becomes of a tick while the last run goes on.
+    /// What to do with a tick while the previous run is still in progress.
     Overlap {
         Skip = "skip",
-        /// One run follows that one, however many ticks have come.
+        /// Run once afterwards, however many ticks have passed.
         Queue = "queue",
         Replace = "replace",
     }
 }
 
 words! {
-    /// What becomes of the ticks of an outage.
+    /// What to do with the ticks that were missed during an outage.
     Missed {
         RunOnce = "run-once",
         Skip = "skip",
     }
 }
 
-/// How far a service's schedule has come.
+/// The progress of a service's schedule.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobState {
     /// Every tick up to here has been run or skipped.
     pub handled_until: Timestamp,
-    /// A run is to begin as soon as none is under way, as was asked for at this index.
+    /// A run was requested at this index, and starts once none is in progress.
     pub queued: Option<Index>,
     /// Oldest first. Only the last can be under way.
     pub runs: Vec<Run>,
@@ -66,7 +66,7 @@ pub struct JobState {
 pub struct Run {
     pub number: u64,
     pub revision: RevisionNo,
-    /// The tick that it is for. One that was queued or triggered has none.
+    /// The tick that started it. `None` for a queued or triggered run.
     pub tick: Option<Timestamp>,
     /// The index at which it was queued or triggered.
     pub request: Option<Index>,
@@ -83,7 +83,7 @@ words! {
         Running = "running",
         Succeeded = "succeeded",
         Failed = "failed",
-        /// By `suspend`, or for the next tick.
+        /// Stopped by `suspend`, or replaced by the next tick's run.
         Stopped = "stopped",
     }
 }
@@ -113,18 +113,19 @@ impl Schedule {
     }
 
     pub fn check(&self) -> Result<(), String> {
-        // In a year that a leap day is still to follow.
+        // A time shortly before a leap day, so that 29 February is found.
         const SOME_TIME: Timestamp = Timestamp(1_700_000_000_000);
         let next = self.ticks(None)?.after(SOME_TIME);
         next.map(drop)
-            .ok_or_else(|| format!("the schedule `{}` names no day that exists", self.cron))
+            .ok_or_else(|| format!("the schedule `{}` matches no day that exists", self.cron))
     }
 
-    /// In `zone`, unless it names its own.
+    /// Uses `zone`, unless the schedule names its own.
     pub fn ticks(&self, zone: Option<&str>) -> Result<Ticks, String> {
         let invalid = |why: &dyn std::fmt::Display| {
             format!(
-                "`{}` is no schedule: {why}; give five fields such as \"30 2 * * *\", or six with seconds first",
+                "`{}` is not a valid schedule: {why}; use five fields such as \"30 2 * * *\", or \
+                 six with seconds first",
                 text::clip(&self.cron, 80)
             )
         };
@@ -166,8 +167,8 @@ impl Ticks {
         }
     }
 
-    /// The last that is after `since`, and not after `now`. Only forward searches are made, so the
-    /// two can never disagree about a change of the clocks.
+    /// The last tick after `since` and not after `now`. It only searches forwards, so it always
+    /// agrees with [`Self::after`] about daylight saving changes.
     pub fn latest(&self, since: Timestamp, now: Timestamp) -> Option<Timestamp> {
         let is_due = |it: &Timestamp| *it <= now;
         let (mut latest, mut end) = (self.after(since).filter(is_due)?, now);

@@ -1,4 +1,4 @@
-//! A service's record: what its owner asked for, and what its supervisor has made of that.
+//! A service's record: what its owner asked for, and what its supervisor has done about it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,7 +14,7 @@ use super::{
     Rollout, RolloutConfig, RolloutState, Scale, Settings, Task, Template,
 };
 use crate::{
-    codec::{FIRST_FORMAT, Since},
+    codec::{Feature, Since},
     ids::{Index, NodeId, RevisionNo, ServiceId, ServiceName, SlotNo, TaskId},
     policy::{Decision, Hook},
     time::Timestamp,
@@ -25,7 +25,7 @@ pub const MAX_REVISIONS: usize = 256;
 const PAST_ROLLOUTS: usize = 16;
 /// Per hook, so that a long rollout's steps do not push out its one failure.
 const DECISIONS_PER_HOOK: usize = 32;
-/// Of their questions, past the first format level. The last decision stays whatever its size.
+/// Counts the questions' bytes. The newest decision is kept whatever its size.
 const DECISION_BYTES_PER_HOOK: usize = 256 << 10;
 const ENDED_TASKS: usize = 256;
 
@@ -43,13 +43,13 @@ pub struct Service {
     pub needs: BTreeMap<ServiceId, Condition>,
     /// By registry.
     pub logins: Arc<BTreeMap<String, Login>>,
-    /// The nodes to prefer, as they had its image and its bind mounts' sources when it was deployed.
+    /// The preferred nodes: those that had the image and the bind mounts' sources at deploy time.
     pub equipped: BTreeSet<NodeId>,
     pub removal: Option<Removal>,
     pub last_revision: RevisionNo,
     pub past_rollouts: History<PastRollout>,
 
-    // Begun by commands, and carried on by plans.
+    // Started by commands, and continued by plans.
     #[serde(deserialize_with = "crate::codec::collected")]
     pub revisions: OrdMap<RevisionNo, Revision>,
     pub rollout: Rollout,
@@ -95,14 +95,15 @@ pub struct Removal {
 pub struct Revision {
     pub template: Arc<Template>,
     pub created_at: Timestamp,
-    /// When it last proved stable. This, and not its number, says which stable one is newest.
+    /// When it last became stable. This, not its number, decides which stable revision is newest.
     pub stable_at: Option<Index>,
     /// It has run to completion, so going back to it would run it a second time.
     pub ran_to_completion: bool,
-    /// The service's labels as last deployed with it. Changing one makes no revision, and yet policies
-    /// go by them, and the ingress rules that they make are to follow a rollback.
+    /// The service's labels when this revision was last deployed. Changing a label creates no
+    /// revision, but policies use labels, and the ingress rules made from them must follow a
+    /// rollback.
     pub labels: Since<2, Option<Arc<BTreeMap<String, String>>>>,
-    /// Whose command made it.
+    /// Who gave the command that created it.
     pub actor: Since<2, Option<String>>,
 }
 
@@ -117,7 +118,8 @@ impl Service {
         self.template(self.rollout.target)
     }
 
-    /// The revision that it is on or is heading for: not one that was given up before any slot had it.
+    /// The revision that the service runs or is rolling out. One that was abandoned before it
+    /// reached any slot does not count.
     pub fn current_revision(&self) -> RevisionNo {
         let (target, mut running) = (self.rollout.target, self.slots.values().copied());
         if self.rollout.is_active() || running.any(|revision| revision == target) {
@@ -126,8 +128,8 @@ impl Service {
         self.slots.values().copied().max().unwrap_or(target)
     }
 
-    /// The kept revision that the service was on when `revision` was first rolled out, or failing any
-    /// record of that, the likeliest.
+    /// The kept revision that the service ran when `revision` was first rolled out, or the best
+    /// guess if there is no record of that.
     pub fn predecessor(&self, revision: RevisionNo) -> Option<RevisionNo> {
         let earlier = self.past_rollouts.iter().take_while(|it| it.revision < revision);
         let went_through = |it: &&PastRollout| {
@@ -139,7 +141,7 @@ impl Service {
         ran.filter(|it| self.revisions.contains_key(it)).or_else(|| Some(*stable()?.0))
     }
 
-    /// Where `rollout undo` goes unless it is told.
+    /// The default target of `rollout undo`.
     pub fn undo_target(&self) -> Option<RevisionNo> {
         let current = self.rollout.target;
         // Repeating an undo must not toggle back to what was undone.
@@ -180,7 +182,7 @@ impl Service {
         if self.rollout.goes_back() { &self.settings.rollback } else { &self.settings.update }
     }
 
-    /// How long a task must stay healthy to have proved itself.
+    /// How long a new task must stay healthy to count as a success.
     pub fn monitor(&self) -> Duration {
         if self.settings.must_complete { Duration::MAX } else { self.config().monitor }
     }
@@ -212,7 +214,7 @@ impl Service {
         *self.is_suspended || *self.rollout.runs_nothing
     }
 
-    /// The revision that it has settled on, which a release that comes next would go back to.
+    /// The revision that rolling back the next release would return to.
     pub fn settled_revision(&self) -> Option<RevisionNo> {
         match self.rollout.phase {
             _ if *self.rollout.runs_nothing => None,
@@ -235,7 +237,7 @@ impl Service {
         self.past_rollouts.push_bounded(old.summary(), PAST_ROLLOUTS);
     }
 
-    /// Whether its latest rollout is one that `judge` has a say in.
+    /// Whether the `judge` hook applies to the latest rollout.
     pub fn has_unproven_update(&self) -> bool {
         self.rollout.course == Course::Update
             && !self.settings.must_complete
@@ -248,7 +250,7 @@ impl Service {
         self.decisions.iter().rev().map(|it| &**it).filter(move |it| it.hook == hook)
     }
 
-    /// What the policy `name` last said that it wants to remember for `hook`, as a shadow or not.
+    /// The last memo that policy `name` left for `hook`, as a shadow or as the active policy.
     pub fn memo(&self, hook: Hook, name: &str, is_shadow: bool) -> Option<String> {
         let answer = self.decisions_on(hook).find_map(|decision| match is_shadow {
             false => {
@@ -264,7 +266,7 @@ impl Service {
         let mut bytes = decision.question.len();
         let fits = |it: &&Decision| {
             bytes += it.question.len();
-            format == FIRST_FORMAT || bytes <= DECISION_BYTES_PER_HOOK
+            format < Feature::BoundedDecisions.level() || bytes <= DECISION_BYTES_PER_HOOK
         };
         let kept = self.decisions_on(hook).take(DECISIONS_PER_HOOK - 1).take_while(fits).count();
         for _ in kept..self.decisions_on(hook).count() {

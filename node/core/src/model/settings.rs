@@ -32,13 +32,13 @@ pub struct ServiceSpec {
     pub template: Template,
     pub settings: Settings,
     pub needs: Vec<(ServiceName, Condition)>,
-    /// By registry. Those of earlier deploys are kept, for their revisions.
+    /// By registry. Logins from earlier deploys are kept, since their revisions may need them.
     pub logins: BTreeMap<String, Login>,
-    /// The node that takes the deploy fills this in.
+    /// Filled in by the node that receives the deploy.
     pub found: Found,
 }
 
-/// What the nodes have already of what a service needs.
+/// Which nodes already have the volumes, paths and image that a service needs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Found {
@@ -46,7 +46,7 @@ pub struct Found {
     /// The nodes that have all of its bind mounts' sources, and its image if no registry has that.
     /// Empty if all do, or none.
     pub equipped: BTreeSet<NodeId>,
-    /// The nodes that lack a bind mount's source.
+    /// The nodes that are missing a bind mount's source.
     pub lacking: BTreeSet<NodeId>,
 }
 
@@ -65,7 +65,7 @@ pub struct Settings {
     pub update: RolloutConfig,
     pub rollback: RolloutConfig,
     pub start_timeout: Duration,
-    /// How long a task that is to stop may first finish its connections.
+    /// How long a stopping task gets to finish its connections.
     pub drain_timeout: Duration,
     /// Another service waits for this one to complete, so being healthy is not enough.
     pub must_complete: bool,
@@ -76,12 +76,12 @@ pub struct Settings {
     pub on_delete: DeleteAction,
     pub bindings: BindCommands,
     pub policies: BTreeMap<Hook, PolicyChoice>,
-    /// They are asked too, and not followed.
+    /// Shadow policies: their answers are recorded, but not followed.
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub shadows: Since<2, BTreeMap<Hook, PolicyChoice>>,
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub signals: Since<2, BTreeMap<String, SignalSource>>,
-    /// With these, the `scale` policy has the number of replicas, and no deploy does.
+    /// If set, the `scale` policy controls the number of replicas, and deploys do not.
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub scale_bounds: Since<2, Option<ScaleBounds>>,
     /// How long `judge` is still asked once the last task has been replaced.
@@ -113,7 +113,7 @@ impl ScaleBounds {
 }
 
 impl Settings {
-    /// Its shadows too.
+    /// The chosen policies, including shadows.
     pub fn choices(&self) -> impl Iterator<Item = (&Hook, &PolicyChoice)> {
         self.policies.iter().chain(&*self.shadows)
     }
@@ -194,7 +194,7 @@ impl Scale {
 }
 
 impl ServiceSpec {
-    /// What must hold of a spec from any client. The Compose reader says the same with positions.
+    /// Validates a spec from any client. The Compose reader makes the same checks, with positions.
     pub fn check(&self) -> Result<(), String> {
         self.check_form()?;
         self.check_ports(RESERVED_PORTS)?;
@@ -207,7 +207,8 @@ impl ServiceSpec {
         let has = |hook| self.settings.choices().any(|(it, _)| *it == hook);
         if has(Hook::Admit) {
             return Err(
-                "`admit` is the mesh's; choose it with `meshnode policy default admit NAME`".into(),
+                "`admit` applies to the whole mesh; use `meshnode policy default admit NAME`"
+                    .into(),
             );
         }
         match *self.settings.scale_bounds {
@@ -216,7 +217,7 @@ impl ServiceSpec {
             }
             None => Ok(()),
             Some(_) if self.scale == Some(Scale::Global) => {
-                Err("a global service has one task a node; drop `x-mesh.scale`".into())
+                Err("a global service has one task per node; remove `x-mesh.scale`".into())
             }
             Some(it) if it.min > it.max => {
                 Err("the `min` of `x-mesh.scale` is above its `max`".into())
@@ -229,13 +230,13 @@ impl ServiceSpec {
     pub fn check_schedule(&self) -> Result<(), String> {
         let Some(schedule) = &*self.settings.schedule else { return Ok(()) };
         if self.settings.scale_bounds.is_some() {
-            return Err("`x-mesh.scale` does not go with a schedule".into());
+            return Err("`x-mesh.scale` cannot be used with a schedule".into());
         }
         schedule.replicas.map_or(Ok(()), |it| Scale::Replicas(it).check(&self.template))?;
         schedule.check()
     }
 
-    /// What deploying it makes of a service that has `present`.
+    /// The scale after deploying this spec to a service whose scale is `present`.
     pub(crate) fn scale_from(&self, present: Option<Scale>) -> Scale {
         let or_one = |scale: Option<Scale>| scale.unwrap_or(Scale::Replicas(1));
         match (*self.settings.scale_bounds, or_one(present.or(self.scale))) {
@@ -247,7 +248,7 @@ impl ServiceSpec {
     pub(crate) fn check_ingress(&self) -> Result<(), String> {
         let rules = &self.template.networking.ingress;
         if rules.len() > MAX_INGRESS_RULES {
-            return Err(format!("a service has up to {MAX_INGRESS_RULES} ingress rules"));
+            return Err(format!("a service can have at most {MAX_INGRESS_RULES} ingress rules"));
         }
         let mut seen = BTreeSet::new();
         for rule in rules.iter() {
@@ -256,7 +257,7 @@ impl ServiceSpec {
                 return Err(format!("two ingress rules are for {}{}", rule.host, rule.path));
             }
             if rule.redirect.is_none() && !self.template.may_listen() {
-                return Err(format!("the ingress for {} needs a `port` to lead to", rule.host));
+                return Err(format!("the ingress for {} needs a `port` to forward to", rule.host));
             }
         }
         Ok(())
@@ -264,12 +265,12 @@ impl ServiceSpec {
 
     pub(crate) fn check_ports(&self, reserved: &[u16]) -> Result<(), String> {
         match self.template.ports().filter_map(|it| it.published).find(|it| reserved.contains(it)) {
-            Some(port) => Err(format!("port {port} is meshnode's own; publish another")),
+            Some(port) => Err(format!("port {port} is reserved for meshnode; publish another")),
             None => Ok(()),
         }
     }
 
-    /// The part that is the same in every release, and so may be checked as a deploy is applied.
+    /// The checks that are the same in every version, and so may run while a deploy is applied.
     pub(crate) fn check_form(&self) -> Result<(), String> {
         check_name("project", &self.name.project)?;
         check_name("service", &self.name.name)?;
@@ -294,7 +295,7 @@ impl ServiceSpec {
             let mut others = sidecar.volumes_from.iter().map(|(name, _)| name).chain([&sidecar.of]);
             if let Some(name) = others.find(|name| !is_needed(name)) {
                 return Err(format!(
-                    "it shares with `{name}`, which must be a service that it depends on"
+                    "the service shares a network or volumes with `{name}`, so it must depend on it"
                 ));
             }
         }
@@ -303,7 +304,9 @@ impl ServiceSpec {
             .declared_port()
             .is_some_and(|own| balanced().any(|port| port.published == own.published))
         {
-            return Err("meshnode listens on the published port, so the process cannot; drop `PORT` to get a free one".into());
+            return Err("meshnode listens on the published port, so the process cannot; remove \
+                        `PORT` to get a free one"
+                .into());
         }
         let check_target = |target: &str| match template.container() {
             None => check_inner_path(target),

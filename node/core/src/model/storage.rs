@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use super::Node;
 use crate::{ids::SlotNo, words::words};
 
-/// Of one config or secret. Contents travel in the revision, which every node holds in memory.
+/// Per config or secret. Contents are embedded in the revision, which every node holds in memory.
 pub const MAX_FILE_BYTES: usize = 500 << 10;
 
-/// Equal ones are held in memory once, however many revisions have them and wherever they came from.
+/// Interned: equal contents are held in memory once, however many revisions have them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct SharedBytes(ArcIntern<Vec<u8>>);
@@ -35,7 +35,7 @@ impl Deref for SharedBytes {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct File {
-    /// In a container; or for a process, relative to the task's directory.
+    /// A path in the container, or for a process, relative to the task's directory.
     pub target: String,
     #[schemars(with = "Vec<u8>")]
     pub content: SharedBytes,
@@ -59,7 +59,7 @@ words! {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Mount {
     pub source: MountSource,
-    /// As a [`File`]'s. For a process it may also be the very path of a bind mount's source.
+    /// Like [`File::target`]. For a process it may also equal a bind mount's source path.
     pub target: String,
     pub read_only: bool,
     /// Every node sees the same data here.
@@ -76,7 +76,7 @@ pub enum MountSource {
         /// SELinux's `z` or `Z`.
         relabel: Option<String>,
     },
-    /// A small directory that travels with the revision. The targets are relative to it.
+    /// A small directory embedded in the revision. The files' targets are relative to it.
     Copy(Vec<File>),
 }
 
@@ -113,12 +113,12 @@ impl NamedVolume {
         name.replace(Self::NODE_ID, node_id).replace(Self::NODE_NAME, node_name)
     }
 
-    /// Whether it may be anything but a directory of its own.
+    /// Whether the volume may be something other than a plain local directory.
     pub fn has_driver(&self) -> bool {
         !self.driver_options.is_empty() || self.driver.as_deref().is_some_and(|it| it != "local")
     }
 
-    /// Whether every task means the same volume by it.
+    /// Whether the name is the same for every task.
     pub fn is_fixed(&self) -> bool {
         !self.name.contains("{{")
     }
@@ -138,7 +138,7 @@ pub fn check_volume_name(name: &str) -> Result<(), String> {
     ))
 }
 
-/// A path that stays inside a task's directory.
+/// Checks that `path` stays inside a task's directory.
 pub fn check_inner_path(path: &str) -> Result<(), String> {
     if path.split('/').any(|part| ["", ".", ".."].contains(&part)) {
         return Err(format!("`{path}` is not a plain path inside the task's directory"));

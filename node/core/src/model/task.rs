@@ -19,31 +19,32 @@ pub struct Task {
     pub id: TaskId,
     pub slot: SlotNo,
     pub revision: RevisionNo,
-    /// Absent while it fits nowhere. Once set, it changes only to the same host under a new id.
+    /// `None` while no node fits. Once set, it changes only when the same host gets a new id.
     pub node: Option<NodeId>,
     pub role: Role,
     pub intent: Intent,
     pub created_at: Timestamp,
-    /// The rollout that made it, and that judges its failures.
+    /// The rollout that created the task, and that handles its failures.
     pub rollout: Option<Index>,
-    /// How many of its failures that rollout has dealt with, or an event has told of since.
+    /// How many of its failures have been handled by that rollout or reported in an event.
     pub judged: u32,
-    /// What `on-node-lost` said, while its node is lost.
+    /// The answer of `on-node-lost`, while the task's node is lost.
     pub reprieve: Option<Reprieve>,
     /// It ended by itself and will not run again.
     pub end: Option<Ending>,
-    /// The task that a sidecar's runs beside.
+    /// For a sidecar's task, the main task that it runs beside.
     pub main: Since<2, Option<TaskId>>,
 }
 
-/// The task of a `run`. It is in no slot, and lasts only as long as its caller and its node's daemon.
+/// The task of a `run`. It is in no slot, and lasts only as long as its caller and its node's
+/// daemon.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct OneOff {
     pub node: NodeId,
-    /// Of that node's daemon.
+    /// The generation of that node's daemon.
     pub generation: u64,
     pub revision: RevisionNo,
-    /// The one whose volumes it has.
+    /// The slot whose volumes it mounts.
     pub slot: SlotNo,
 }
 
@@ -51,7 +52,7 @@ pub struct OneOff {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
     Primary,
-    /// On its way to replacing the primary, for an update or a move.
+    /// Will replace the primary, for an update or a relocation.
     Candidate,
     /// Replaced while its node was lost. `on-duplicate` settles it if the node returns.
     Superseded,
@@ -132,7 +133,7 @@ pub struct EndedTask {
 pub enum Exit {
     Code(i32),
     Signal(i32),
-    /// Its keeper or its engine died with it, and took the status along.
+    /// The task's keeper or container engine died with it, so the status is lost.
     Unknown,
     OutOfMemory,
 }
@@ -154,8 +155,8 @@ impl fmt::Display for Exit {
         match self {
             Self::Code(code) => write!(f, "exited with status {code}"),
             Self::Signal(signal) => write!(f, "was killed by signal {signal}"),
-            Self::Unknown => f.write_str("ended with its keeper or its engine"),
-            Self::OutOfMemory => f.write_str("was killed, as it ran out of memory (OOM)"),
+            Self::Unknown => f.write_str("ended with its keeper or its container engine"),
+            Self::OutOfMemory => f.write_str("was killed because it ran out of memory (OOM)"),
         }
     }
 }
@@ -168,7 +169,7 @@ pub struct Failure {
     pub exit: Option<Exit>,
     /// How long it had been healthy, if it was.
     pub healthy_for: Option<Duration>,
-    /// Its last lines.
+    /// The last lines of the task's output.
     pub output: String,
     pub probe_output: String,
 }
@@ -178,8 +179,8 @@ impl Failure {
         Self { cause, message: message.into(), ..Self::default() }
     }
 
-    /// Where thousands of tasks fail at once, all but a few are told of only this briefly. Their
-    /// logs have the rest.
+    /// When thousands of tasks fail at once, most are reported only this briefly. Their logs have
+    /// the details.
     pub(crate) fn abridge(&mut self) {
         const MESSAGE_BYTES: usize = 120;
         self.message = text::clip(&self.message, MESSAGE_BYTES);

@@ -45,10 +45,10 @@ pub struct Template {
     pub post_start: Since<2, Vec<LifecycleHook>>,
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub pre_stop: Since<2, Vec<LifecycleHook>>,
-    /// A process's. A container's is among its engine's options.
+    /// For a process. A container's limit is in its engine options.
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub open_files: Since<2, Option<Ulimit>>,
-    /// What its image turned out to declare. The catalog fills this in, and it makes no revision.
+    /// The volumes that the image declares. The catalog fills this in without creating a revision.
     #[serde(skip_serializing_if = "codec::is_json")]
     #[schemars(skip)]
     pub image_volumes: Since<3, ImageVolumes>,
@@ -60,8 +60,8 @@ pub struct Ulimit {
     pub hard: u64,
 }
 
-/// A command run beside a task, just after its start or just before its stop signal. What it does
-/// not say is as for the task.
+/// A command that runs beside a task, just after it starts or just before its stop signal. Unset
+/// fields are inherited from the task.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct LifecycleHook {
@@ -163,7 +163,7 @@ pub struct Restart {
     /// Before the first restart; it doubles with each short run that follows.
     pub delay: Duration,
     pub max_attempts: Option<u32>,
-    /// A run this long makes the earlier attempts count no more.
+    /// A run that lasts this long resets the count of attempts.
     pub window: Option<Duration>,
 }
 
@@ -210,7 +210,7 @@ impl Template {
         self.container().is_some_and(|it| it.network_mode == NetworkMode::Networks)
     }
 
-    /// Whether a task can be sent connections. A container needs no word on its ports for that.
+    /// Whether a task can receive connections. A container need not declare its ports for that.
     pub fn may_listen(&self) -> bool {
         match self.container() {
             Some(container) => container.network_mode != NetworkMode::None,
@@ -218,7 +218,7 @@ impl Template {
         }
     }
 
-    /// The main port of a process whose file says which that is on the host.
+    /// The host port that a process's `PORT` variable fixes for its main port.
     pub fn declared_port(&self) -> Option<Port> {
         let published =
             self.environment.get("PORT").filter(|_| self.container().is_none())?.parse().ok();
@@ -232,12 +232,12 @@ impl Template {
         })
     }
 
-    /// All that it takes of a host's ports, on its own node or on every one.
+    /// Every host port that the service uses, on its own node or on all nodes.
     pub fn ports(&self) -> impl Iterator<Item = Port> {
         self.networking.ports.iter().copied().chain(self.declared_port())
     }
 
-    /// Those that a task takes on its node, so that two such tasks cannot share one.
+    /// The ports that a task binds on its node, so that two such tasks cannot share a node.
     pub fn host_ports(&self) -> impl Iterator<Item = u16> {
         self.ports().filter(|port| port.mode == PortMode::Host).filter_map(|port| port.published)
     }
@@ -265,13 +265,14 @@ impl Template {
             || self.image_volumes.kept().next().is_some()
     }
 
-    /// As a deploy gave it, without what was learnt of its image since.
+    /// The template as it was deployed, without what has since been learned about its image.
     #[must_use]
     pub fn as_deployed(&self) -> Self {
         Self { image_volumes: Since::default(), ..self.clone() }
     }
 
-    /// Names what differs from `old`. It gives no values, as any of them may be a secret.
+    /// Names what differs from `old`, without values, since any may be a secret. Applying a deploy
+    /// stores these names, so the existing ones must never change.
     pub fn differences(&self, old: &Self) -> Vec<String> {
         // No `..`: a new field must be given a line below.
         let Self {

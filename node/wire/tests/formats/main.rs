@@ -54,7 +54,9 @@ fn root<T: Serialize + DeserializeOwned>(name: &'static str) -> Root {
 fn roots() -> Vec<Root> {
     macro_rules! replies {
         ($($call:ident)+) => {
-            [$(root::<Result<<peer::$call as peer::Call>::Reply, peer::Refusal>>(concat!("reply-to-", stringify!($call)))),+]
+            [$(root::<Result<<peer::$call as peer::Call>::Reply, peer::Refusal>>(
+                concat!("reply-to-", stringify!($call))
+            )),+]
         };
     }
     let mut roots = vec![
@@ -86,8 +88,8 @@ fn roots() -> Vec<Root> {
         Join Gossip Append Vote Snapshot Survey Propose Barrier Lease Deliver Collect Inspect
         ReadLog Execute ReadBlob HoldBlob TakeInventory ResolveImage DeleteVolume OpenSession
         WriteSession ReadSession CloseSession Exchange ReadDigest ReadSnapshot Echo Settle
-        ReadAccessLog ReadSignals
-        SeekLog OpenOneOff ReadUsage KeepSession MeasureVolumes OpenVolumes ReadMoveProgress Greet IdentifyEngine
+        ReadAccessLog ReadSignals SeekLog OpenOneOff ReadUsage KeepSession MeasureVolumes
+        OpenVolumes ReadMoveProgress Greet IdentifyEngine
         FindImage HoldImage FindImageBlob ReadImageBlob VerifyImageBlob InspectMany
         ChangeOffer ForwardGossip PrepareTunnel ProbeTunnel
         DescribeVolume AcceptVolume FindData

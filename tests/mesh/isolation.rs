@@ -309,7 +309,7 @@ fn a_credentials_revision_keeps_no_other_project_off_a_node() {
     mesh.run("deploy blog.yaml -p blog").ok();
     mesh.compose(json!({"db": mesh.service("db", "", json!({}))}));
     mesh.run("deploy -d compose.yaml -p shop").ok();
-    until("an admin's word holds", || mesh.run("why db").stdout.contains("kept apart"));
+    until("an admin's word holds", || mesh.run("why db").stdout.contains("keeps it away from"));
     write_blog("by-credential");
     laptop.run("deploy -d blog.yaml -p blog").ok();
     until("the other project runs", || !mesh.marks("start", "db").is_empty());

@@ -104,7 +104,7 @@ fn a_removed_nodes_data_is_discarded_once_and_the_node_that_took_its_name_stays(
     let discard = format!("node rm --force n{home} --discard-volumes");
     mesh.run(&discard).ok().says("starts empty").says("has its name now stays");
     until("it has started", || found(&mesh) == ["", ""]);
-    mesh.run(&discard).exits(6).says("name it by its id");
+    mesh.run(&discard).exits(6).says("give its id");
     assert_eq!(mesh.node(home)["availability"], "active");
 }
 

@@ -104,7 +104,7 @@ fn commands_end_while_a_service_waits_for_its_lost_node() {
     mesh.run("deploy compose.yaml").ok();
     mesh.kill_host(2);
     until("it is lost", || mesh.node(2)["state"] == "lost");
-    mesh.run("deploy compose.yaml").exits(4).says("app/db: it waits for lost node n2");
+    mesh.run("deploy compose.yaml").exits(4).says("app/db: waiting for lost node n2");
     mesh.run("scale db=1").exits(4);
     compose(&mesh, "v2");
     mesh.run("deploy compose.yaml").exits(4).says("whose rollout waits for a lost node");

@@ -1,47 +1,52 @@
-//! What can be asked of the catalog, and what it answers.
+//! What can be asked of the catalog.
 //!
-//! Commands are stored, so a released one keeps its position and its meaning for good.
+//! Commands are stored in the log, so a released variant keeps its position and its meaning.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
-use super::{
-    CertificateCommand, DataCommand, MoveCommand, Plan, PolicyModule, Setting, VolumeCopy,
-    WebhookCommand, Write,
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
 };
+
+use imbl::{OrdMap, ordmap::DiffItem};
+use serde::{Deserialize, Serialize, Serializer};
+
+use super::{Account, Issued, OrderFault, PolicyModule, Subnet, VolumeCopy};
 use crate::{
-    codec::{self, Since},
-    ids::{Digest, Index, NodeId, RequestId, RevisionNo, ServiceId, ServiceName, SlotNo, TaskId},
-    model::{ContentKind, Credential, EventKind, OneOff, Profile, ReleaseNo, ServiceSpec},
+    codec::{Feature, Since},
+    ids::{Digest, Index, NodeId, RequestId, RevisionNo, ServiceId, SlotNo, TaskId},
+    model::{
+        AlertKind, Binding, ContentKind, Credential, EndedTask, EventKind, IngressSetting,
+        JobState, OneOff, Profile, ReleaseNo, Rollout, ServiceSpec, Task,
+    },
     policy::{Decision, Hook, PolicyChoice},
-    text,
     time::Timestamp,
-    words::words,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Proposal {
     pub request: RequestId,
-    /// The proposer's clock: applying a command reads none.
+    /// The proposer's clock. Applying a command never reads a clock.
     pub at: Timestamp,
     pub command: Command,
     /// Who gave the command, as `USER@NODE` or `credential:NAME`.
     pub actor: Since<2, Option<String>>,
     pub options: Since<2, Options>,
-    /// The one that it was given with, unless it came by the socket.
+    /// The credential that the command came with. None if it came through the local socket.
     pub credential: Since<2, Option<Digest>>,
+    /// The level of the features that it [needs](Self::needing). This takes no bytes: it raises the
+    /// level at which the proposal is encoded, which is how a leader of any version learns of it.
+    #[serde(skip_deserializing, serialize_with = "require_level")]
+    pub min_format: u8,
 }
 
-/// The flags of commands that release 1 had without them.
+/// Flags that were added to commands after level 1.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Options {
     /// An undo or a restart takes each external secret as it is now.
     pub takes_current_secrets: bool,
-    /// Of the release that a deploy or a project's undo makes.
+    /// The message of the release that a deploy or a project's undo creates.
     pub message: String,
-    /// If one service of a deploy fails, all go back.
+    /// If one service of a deploy fails, all are rolled back.
     pub is_atomic: bool,
 }
 
@@ -54,13 +59,31 @@ impl Proposal {
             actor: Since(None),
             options: Since::default(),
             credential: Since(None),
+            min_format: 0,
         }
+    }
+
+    /// Unlike [`codec::decode`], this keeps the level that the proposer asked for.
+    pub fn decode(bytes: &[u8]) -> Result<Self, codec::DecodeError> {
+        codec::decode(bytes).map(|proposal| Self { min_format: bytes[0], ..proposal })
+    }
+
+    /// States that the command needs `feature`, where its bytes do not show that. The mesh's format
+    /// is then raised to the feature's level, or the command is refused.
+    #[must_use]
+    pub fn needing(self, feature: Feature) -> Self {
+        Self { min_format: self.min_format.max(feature.level()), ..self }
     }
 
     #[must_use]
     pub fn with(self, options: Options) -> Self {
         Self { options: Since(options), ..self }
     }
+}
+
+fn require_level<S: Serializer>(level: &u8, to: S) -> Result<S::Ok, S::Error> {
+    codec::require(*level)?;
+    to.serialize_unit()
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -89,7 +112,7 @@ pub enum Command {
     },
     Set(Setting),
     RotateToken(String),
-    RaiseFormat(#[serde(serialize_with = "super::format::at_own_level")] u8),
+    RaiseFormat(#[serde(serialize_with = "super::state::at_own_level")] u8),
     /// Stores a secret or a config, and updates the services that use it.
     SetContent {
         kind: ContentKind,
@@ -100,7 +123,7 @@ pub enum Command {
         kind: ContentKind,
         name: String,
     },
-    /// Its data has been deleted.
+    /// Forgets a volume whose data has been deleted.
     ForgetVolume(String),
     /// Volumes that were found where the catalog did not know of them.
     RecordCopies {
@@ -109,7 +132,7 @@ pub enum Command {
         /// The node whose removal they are recorded for.
         leaving: Option<NodeId>,
     },
-    /// The same as `RaiseFormat`, whatever release `leaving` ran: it is gone, and is removed next.
+    /// As `RaiseFormat`, but ignores the version of `leaving`, which is dead and is removed next.
     RaiseFormatWithout {
         #[serde(serialize_with = "codec::needs::<2, _, _>")]
         format: u8,
@@ -150,74 +173,45 @@ pub enum Command {
 }
 
 impl Command {
-    /// Whether a person who gives it twice gets its work done twice: another run, another restart, or a
-    /// step past the next pause. The others say what is to be, and change nothing the second time.
+    /// Whether giving it twice does the work twice: another run, another restart, or a step past
+    /// the next pause. The other commands are idempotent.
     pub fn repeats_its_work(&self) -> bool {
         use ServiceCommand::{Restart, RestartSlot, Resume};
         matches!(self, Self::Trigger(_) | Self::Service(_, Restart | RestartSlot(_) | Resume))
     }
-}
 
-impl Write {
-    pub(super) fn run(&mut self, command: &Command) -> Result<Vec<Submission>, Rejection> {
-        match command {
-            Command::Deploy { services, prune } => return self.deploy(services, prune.as_ref()),
-            Command::Service(id, command) => return Ok(vec![self.change_rollout(*id, command)?]),
-            Command::Scale(counts) => {
-                return counts.iter().map(|(id, count)| self.scale(*id, *count)).collect();
-            }
-            Command::Suspend(ids, is_suspended) => {
-                return ids.iter().map(|id| self.suspend(*id, *is_suspended)).collect();
-            }
-            Command::UndoRelease { project, to } => return self.undo_release(project, *to),
-            Command::Trigger(id) => return Ok(vec![self.trigger(*id)?]),
-            Command::BeginOneOff { service, task, one_off } => {
-                self.begin_one_off(*service, *task, one_off)?
-            }
-            Command::EndOneOff { service, task, ending } => {
-                self.end_one_off(*service, *task, ending)
-            }
-            Command::Webhook(name, command) => self.change_webhook(name, command)?,
-            Command::Move(command) => return self.change_move(command),
-            Command::Data(command) => return self.change_data(command),
-            Command::ForgetCopy(name, node) => self.forget_copy(name, *node)?,
-            Command::AddCredential(key, credential) => self.add_credential(*key, credential)?,
-            Command::RemoveCredential(name) => self.remove_credential(name)?,
-            Command::Node(id, command) => self.change_node(*id, command)?,
-            Command::Remove(order) => self.remove(order)?,
-            Command::Plan(plan) => self.apply_plan(plan)?,
-            Command::Record(decisions) => self.record(decisions),
-            Command::StopTask(task) => self.stop_task(*task)?,
-            Command::AddPolicy { name, module } => self.add_policy(name, module)?,
-            Command::RemovePolicy(name) => self.remove_policy(name)?,
-            Command::DefaultPolicy { hook, name, settings } => {
-                self.default_policy(*hook, name, settings);
-            }
-            Command::DefaultShadow(hook, choice) => self.default_shadow(*hook, choice.as_ref()),
-            Command::Set(setting) => self.set(setting)?,
-            Command::RotateToken(token) => {
-                self.catalog.token = token.as_str().into();
-                self.event(EventKind::Mesh, None, "the join token was rotated");
-            }
-            Command::RaiseFormat(format) => self.raise_format(*format, None)?,
-            Command::RaiseFormatWithout { format, leaving } => {
-                self.raise_format(*format, Some(*leaving))?
-            }
-            Command::SetContent { kind, name, bytes } => {
-                return self.set_content(*kind, name, bytes);
-            }
-            Command::RemoveContent { kind, name } => self.remove_content(*kind, name)?,
-            Command::ForgetVolume(name) => self.forget_volume(name)?,
-            Command::RecordCopies { copies, .. } => self.record_copies(copies),
-            Command::Certificate(command) => self.change_certificates(command)?,
-        }
-        Ok(Vec::new())
+    /// Whether it can add user-supplied data. All other growth is bounded by the histories' limits.
+    pub fn stores_data(&self) -> bool {
+        matches!(
+            self,
+            Self::Deploy { .. }
+                | Self::SetContent { .. }
+                | Self::UndoRelease { .. }
+                | Self::Service(_, ServiceCommand::Restart | ServiceCommand::Undo { .. })
+        )
+    }
+
+    pub fn affects_ingress(&self) -> bool {
+        matches!(
+            self,
+            Self::Deploy { .. }
+                | Self::Service(_, ServiceCommand::Undo { .. })
+                | Self::UndoRelease { .. }
+                | Self::Set(Setting::Ingress(_) | Setting::EncryptTraffic(_))
+                | Self::SetContent { .. }
+        )
+    }
+
+    /// Whether it records that a node has joined or restarted.
+    pub fn is_join(&self) -> bool {
+        matches!(self, Self::Node(_, NodeCommand::Admit { .. } | NodeCommand::Register(_)))
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum NodeCommand {
-    /// `token` is the digest of the one that it proved, which may have been rotated since.
+    /// `token` is the digest of the join token that the node proved, which may have been rotated
+    /// since.
     Admit {
         profile: Profile,
         token: Digest,
@@ -228,7 +222,8 @@ pub enum NodeCommand {
     Leave {
         generation: u64,
     },
-    // The leader's findings. `seen` is the node's `changed_at`, so a late one does nothing.
+    // What the leader has observed. `seen` is the node's `changed_at`, so a late report does
+    // nothing.
     Lose {
         seen: Index,
     },
@@ -248,7 +243,7 @@ pub enum NodeCommand {
     Strays(BTreeMap<TaskId, String>),
     /// Whether its container engine answers.
     Engine(bool),
-    /// It is the host that `former` was, and gets that node's labels, volumes and tasks.
+    /// This node is the same host as `former`, and gets that node's labels, volumes and tasks.
     TakeOver {
         #[serde(serialize_with = "codec::needs::<2, _, _>")]
         former: NodeId,
@@ -277,51 +272,130 @@ pub struct RemovalOrder {
     pub decisions: Vec<(ServiceId, Decision)>,
 }
 
+/// The entries of a map to set, or to remove.
+pub type Edits<K, V> = Vec<(K, Option<V>)>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    pub service: ServiceId,
+    pub epoch: u64,
+    pub version: Index,
+    pub changes: Changes,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Changes {
+    pub tasks: Edits<TaskId, Task>,
+    pub slots: Edits<SlotNo, RevisionNo>,
+    pub homes: Edits<SlotNo, NodeId>,
+    pub bindings: Edits<ServiceId, Binding>,
+    pub rollout: Option<Rollout>,
+    pub rebalanced: bool,
+    pub stable: Option<RevisionNo>,
+    pub ran_to_completion: Vec<RevisionNo>,
+    pub deleted_revisions: Vec<RevisionNo>,
+    pub ended: Vec<EndedTask>,
+    pub decisions: Vec<Decision>,
+    pub events: Vec<(EventKind, String)>,
+    /// The removal is complete, so the service's record is deleted.
+    pub removed: bool,
+    pub replicas: Since<2, Option<u32>>,
+    /// The slots whose replacement is done, or is no longer needed.
+    pub replaced: Since<2, Vec<SlotNo>>,
+    pub job: Since<2, Option<JobState>>,
+    /// One of each kind at most.
+    pub alerts: Since<2, BTreeMap<AlertKind, String>>,
+    /// The paths that each revision's image was reported to declare.
+    pub image_volumes: Since<3, BTreeMap<RevisionNo, BTreeSet<String>>>,
+}
+
+pub fn edits<K: Ord + Clone, V: Clone + PartialEq>(
+    old: &OrdMap<K, V>,
+    new: &OrdMap<K, V>,
+) -> Edits<K, V> {
+    let edit = |change: DiffItem<K, V>| match change {
+        DiffItem::Add(key, value) | DiffItem::Update { new: (key, value), .. } => {
+            (key.clone(), Some(value.clone()))
+        }
+        DiffItem::Remove(key, _) => (key.clone(), None),
+    };
+    old.diff(new).map(edit).collect()
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Receipt {
-    pub index: Index,
-    pub services: Vec<Submission>,
+pub enum MoveCommand {
+    Begin { name: String, to: NodeId, bytes: u64 },
+    Switch(Index),
+    Finish(Index),
+    Abort(Index, String),
 }
 
-/// What a command did to one service, and what to wait for.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Submission {
-    pub id: ServiceId,
-    pub name: ServiceName,
-    pub effect: Effect,
-    pub rollout: Index,
-    pub revision: RevisionNo,
-    pub changes: Vec<String>,
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum CertificateCommand {
+    Register(Account),
+    /// `after` is the previous order, so that only one of two racing nodes begins.
+    Begin {
+        host: String,
+        after: Index,
+        pause: Duration,
+    },
+    Challenge {
+        host: String,
+        order: Index,
+        token: String,
+        answer: String,
+    },
+    Issue {
+        host: String,
+        order: Index,
+        issued: Issued,
+        pause: Duration,
+    },
+    Fail {
+        host: String,
+        order: Index,
+        why: String,
+        pause: Duration,
+        fault: OrderFault,
+    },
+    /// An operator has fixed the cause, so the next order need not wait.
+    Retry(String),
+    Forget(String),
 }
 
-words! {
-    Effect {
-        Create = "create",
-        Update = "update",
-        /// Only what restarts nothing has changed.
-        Reconfigure = "reconfigure",
-        /// The same revision is rolled out anew.
-        Retry = "retry",
-        Nothing = "unchanged",
-    }
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum WebhookCommand {
+    Set {
+        url: String,
+        key: Vec<u8>,
+        kinds: BTreeSet<AlertKind>,
+    },
+    Remove,
+    Delivered(RequestId),
+    /// With an alert's id, that alert is dropped.
+    Failed(String, Option<RequestId>),
 }
 
-/// Why a command changed nothing.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
-pub enum Rejection {
-    #[error("{0}")]
-    Invalid(String),
-    #[error("{0}")]
-    NotFound(String),
-    #[error("{0}")]
-    Refused(String),
-    #[error("{} is being removed; wait for that to finish", text::list(.0))]
-    Removing(Vec<ServiceName>),
-    /// It was made for a state that has since changed. Making it anew may succeed.
-    #[error("{0}")]
-    Outdated(String),
-    #[error("another supervisor has taken over")]
-    Deposed,
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum DataCommand {
+    /// Removes a node by force, and keeps its slots waiting for their data.
+    RemoveNode(NodeId),
+    /// Discards the data of a node that was removed by `RemoveNode`.
+    Discard(NodeId),
+    /// Makes `copy` the volume's home, if its home is still `replacing`.
+    UseCopy { copy: VolumeCopy, replacing: Option<NodeId> },
 }
 
-pub type Verdict = Result<Receipt, Rejection>;
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Setting {
+    DisableCascadingDeletion(bool),
+    TimeZone(String),
+    ContainerSubnet(Subnet),
+    Ingress(#[serde(serialize_with = "codec::needs::<2, _, _>")] IngressSetting),
+    EncryptTraffic(#[serde(serialize_with = "codec::needs::<2, _, _>")] bool),
+    /// The leader has tested the tunnel between all the nodes that the catalog had at `tested_at`.
+    EncryptByDefault {
+        #[serde(serialize_with = "codec::needs::<3, _, _>")]
+        tested_at: Index,
+    },
+}

@@ -1,4 +1,4 @@
-//! How a command that waits ends. It follows what it submitted, and not what a later command did.
+//! How a command that waits for a service ends. It follows its own change, not a later command's.
 
 use std::collections::BTreeSet;
 
@@ -8,17 +8,20 @@ use crate::{
     model::{RolloutState, RunResult},
 };
 
+const REMOVING: &str = "the service is being removed";
+const TAKEN_OVER: &str = "a later rollout took over";
+
 /// What a command waits for in one service.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Goal {
     Rollout(Index),
-    /// The same for one that an earlier command began, and that may be a rollback.
+    /// A rollout that an earlier command began, which may be a rollback.
     EarlierRollout(Index),
     /// Every slot is healthy and in place.
     Settled,
-    /// The same, with this many replicas.
+    /// Settled, with this many replicas.
     Scaled(u32),
-    /// The same, and it is suspended, or with `false` no longer.
+    /// Settled, and suspended (or with `false`, resumed).
     Suspended(bool),
     /// A slot has a new task. The index is that of the service's rollout at the time.
     Restarted(Index),
@@ -51,9 +54,8 @@ impl Follower {
         Self { goal, was_under_way: false, ended_before: None }
     }
 
-    /// Nothing while the work goes on, or if `status` may be stale.
+    /// None while the work continues, or if `status` may be stale.
     pub fn ended(&mut self, status: &ServiceStatus) -> Option<Ended> {
-        let superseded = |why: &str| Some(Ended::Superseded(why.into()));
         match self.goal {
             _ if status.stale => None,
             Goal::Gone => None,
@@ -62,14 +64,18 @@ impl Follower {
                 Ended::RolledBack(_) => status.settling_ended(),
                 ended => Some(ended),
             },
-            _ if status.state == ServiceState::Removing => superseded("it is being removed"),
+            _ if status.state == ServiceState::Removing => superseded(REMOVING),
             Goal::Run(request) => status.run_ended(request),
-            Goal::Scaled(count) if count != status.replicas => superseded("it was scaled again"),
-            Goal::Suspended(true) if !status.is_suspended() => superseded("it was resumed"),
-            Goal::Suspended(false) | Goal::Restarted(_) if status.is_suspended() => {
-                superseded("it was suspended")
+            Goal::Scaled(count) if count != status.replicas => {
+                superseded("the service was scaled again")
             }
-            // That drops the restart.
+            Goal::Suspended(true) if !status.is_suspended() => {
+                superseded("the service was resumed")
+            }
+            Goal::Suspended(false) | Goal::Restarted(_) if status.is_suspended() => {
+                superseded("the service was suspended")
+            }
+            // A rollout cancels the restart of a slot.
             Goal::Restarted(id) if id != status.rollout.id || status.is_rolling_out() => {
                 superseded("a rollout took over")
             }
@@ -80,7 +86,8 @@ impl Follower {
         }
     }
 
-    /// A rollout that is left with no slots has nothing more to do, but has not done what was asked.
+    /// A rollout that is left with no slots has nothing more to do, but has not done what was
+    /// asked.
     fn rollout_ended(&mut self, status: &ServiceStatus, id: Index) -> Option<Ended> {
         let is_own = status.rollout.id == id && status.schedule.is_none();
         let is_stopped = status.is_suspended() || status.replicas == 0 && !status.global;
@@ -91,7 +98,9 @@ impl Follower {
         match status.rollout_ended(id)? {
             Ended::Done if is_own && is_stopped && self.was_under_way => {
                 let how = if status.is_suspended() { "suspended" } else { "scaled to 0" };
-                Some(Ended::Superseded(format!("it was {how} before its rollout had ended")))
+                Some(Ended::Superseded(format!(
+                    "the service was {how} before its rollout had ended"
+                )))
             }
             ended => Some(ended),
         }
@@ -114,8 +123,8 @@ impl Follower {
         };
         let failure = status.ended_tasks.iter().find_map(|it| {
             let error = it.error.as_ref().filter(|_| !ended_before.contains(&it.id))?;
-            let is_failed_move = status.tasks.iter().any(|kept| was_to_replace(it, kept));
-            is_failed_move
+            let was_replacement = status.tasks.iter().any(|kept| was_to_replace(it, kept));
+            was_replacement
                 .then(|| format!("rebalancing stopped: the new {}.{} {error}", it.service, it.slot))
         });
         match status.settling_ended()? {
@@ -135,65 +144,53 @@ impl ServiceStatus {
     }
 
     fn halted(&self) -> Ended {
-        Ended::Halted(format!("it waits for {}", self.waiting_for.join("; ")))
+        Ended::Halted(format!("waiting for {}", self.waiting_for.join("; ")))
     }
 
-    /// How rollout `id` has ended, or nothing while it goes on.
+    /// How rollout `id` has ended, or None while it continues.
     pub fn rollout_ended(&self, id: Index) -> Option<Ended> {
         let rollout = &self.rollout;
         if rollout.id != id {
             // A status from before the rollout began says nothing of it.
             let past = self.past_rollouts.iter().find(|past| past.id == id);
             let ended = past.and_then(|past| ended(past.state, past.reason.as_deref()));
-            return (rollout.id > id)
-                .then(|| ended.unwrap_or(Ended::Superseded("a later rollout took over".into())));
+            return ended.or_else(|| superseded(TAKEN_OVER)).filter(|_| rollout.id > id);
         }
         match ended(rollout.state, rollout.reason.as_deref()) {
             Some(Ended::Done) if rollout.finished => self.settling_ended(),
             Some(_) if *self.is_replacing && self.stuck.is_none() => None,
             Some(ended) if rollout.finished || rollout.state == RolloutState::Paused => Some(ended),
-            _ if self.state == ServiceState::Removing => {
-                Some(Ended::Superseded("it is being removed".into()))
-            }
+            _ if self.state == ServiceState::Removing => superseded(REMOVING),
             _ if rollout.blocked => Some(self.halted()),
             _ => None,
         }
     }
 
-    /// How the run that was triggered at `request` has ended, or nothing while it goes on.
+    /// How the run that was triggered at `request` has ended, or None while it continues.
     pub fn run_ended(&self, request: Index) -> Option<Ended> {
         let Some(schedule) = &*self.schedule else {
-            return Some(Ended::Superseded("its schedule is gone".into()));
+            return superseded("the schedule was removed");
         };
         let Some(run) = schedule.runs.iter().find(|it| it.request == Some(request)) else {
             // A run that is still wanted begins as soon as nothing holds it back.
             let is_free = self.settled && schedule.runs.iter().all(|it| it.ended_at.is_some());
             if schedule.next.is_none() || is_free && self.rollout.state.is_failure() {
                 return Some(Ended::Halted(format!(
-                    "it cannot run: it is {}, and its rollout is {}",
+                    "the run cannot start: the service is {}, and its rollout is {}",
                     self.state, self.rollout.state
                 )));
             }
             let is_gone = schedule.runs.iter().any(|it| it.request > Some(request))
                 || is_free && self.rollout.state == RolloutState::Completed;
+            let is_held =
+                is_free && (self.rollout.state == RolloutState::Paused || self.rollout.blocked);
             return match is_gone {
-                true => Some(Ended::Superseded(
-                    "its run was dropped by `suspend`, or is no longer among the kept runs".into(),
-                )),
-                false if is_free && self.rollout.state == RolloutState::Paused => {
-                    Some(self.halted())
-                }
-                false => (is_free && self.rollout.blocked).then(|| self.halted()),
+                true => superseded("the run was dropped by `suspend`, or is no longer kept"),
+                false => is_held.then(|| self.halted()),
             };
         };
-        let why = || {
-            format!(
-                "run {} {}: {}",
-                run.number,
-                run.result,
-                run.error.as_deref().unwrap_or_default()
-            )
-        };
+        let error = run.error.as_deref().unwrap_or_default();
+        let why = || format!("run {} {}: {error}", run.number, run.result);
         match run.result {
             RunResult::Running => None,
             RunResult::Succeeded => Some(Ended::Done),
@@ -202,12 +199,10 @@ impl ServiceStatus {
         }
     }
 
-    /// How scaling or moving has ended, or nothing while it goes on.
+    /// How scaling or rescheduling has ended, or None while it continues.
     pub fn settling_ended(&self) -> Option<Ended> {
         match &self.stuck {
-            _ if self.state == ServiceState::Removing => {
-                Some(Ended::Superseded("it is being removed".into()))
-            }
+            _ if self.state == ServiceState::Removing => superseded(REMOVING),
             _ if self.settled => Some(Ended::Done),
             stuck => stuck.clone().map(Ended::Halted),
         }
@@ -220,7 +215,11 @@ fn ended(state: RolloutState, reason: Option<&str>) -> Option<Ended> {
         RolloutState::Deploying | RolloutState::Updating | RolloutState::RollingBack => None,
         RolloutState::Completed => Some(Ended::Done),
         RolloutState::RolledBack => Some(Ended::RolledBack(reason.into())),
-        RolloutState::Superseded => Some(Ended::Superseded("a later rollout took over".into())),
+        RolloutState::Superseded => superseded(TAKEN_OVER),
         halted => Some(Ended::Halted(format!("{halted}: {reason}"))),
     }
+}
+
+fn superseded(why: &str) -> Option<Ended> {
+    Some(Ended::Superseded(why.into()))
 }

@@ -8,16 +8,18 @@ pub use goal::{Ended, Follower, Goal};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use crate::planner::tasks::{is_up, task_state, trouble};
 use crate::{
     catalog::Catalog,
-    codec::{FIRST_FORMAT, Since},
-    ids::{BindingId, Index, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
+    codec::{Feature, Since},
+    ids::{BindingId, Index, NodeId, RevisionNo, ServiceId, ServiceName, SlotNo, TaskId},
     model::{
-        BindingState, Course, EndedTask, Incident, Intent, Judgement, PastRollout, Phase, Reprieve,
-        Role, RolloutState, Run, Scale, Service, Task, TaskState,
+        Binding, BindingState, Course, EndedTask, Incident, Intent, Judgement, PastRollout, Phase,
+        Reprieve, Role, RolloutState, Run, Scale, Service, Task, TaskState,
     },
-    planner::{Outcome, Waiting},
+    planner::{
+        Outcome, Waiting,
+        tasks::{is_up, task_state, trouble},
+    },
     report::{Reports, TaskReport},
     text,
     time::Timestamp,
@@ -64,11 +66,11 @@ pub struct ServiceStatus {
     /// The services that are bound to it.
     pub consumers: Vec<BindingStatus>,
     pub waiting_for: Vec<String>,
-    /// It has the slots that it should, each healthy, and no task is starting, moving or stopping.
+    /// It has all its slots, each healthy, and no task is starting, being rescheduled or stopping.
     pub settled: bool,
     /// Why it will not settle without help.
     pub stuck: Option<String>,
-    /// This was put together without its supervisor, or without a quorum.
+    /// This status was made without its supervisor, or without a quorum.
     pub stale: bool,
     /// Why its `scale` policy last answered as it did.
     #[serde(default)]
@@ -108,7 +110,8 @@ pub struct RolloutStatus {
     pub total: u32,
     pub reason: Option<String>,
     pub incidents: Vec<Incident>,
-    /// It waits for a lost node or for tasks to try, or depends on a rollout that does or is paused.
+    /// It waits for a lost node or for tasks to try, or depends on a rollout that does or is
+    /// paused.
     pub blocked: bool,
     /// It has ended, and its cleanup too.
     pub finished: bool,
@@ -135,7 +138,7 @@ pub struct TaskStatus {
     /// Such as how far the pull of its image has come.
     pub progress: Option<String>,
     pub created_at: Timestamp,
-    /// Its image, or a process's command. The node that is asked adds it, and no supervisor does.
+    /// Its image, or a process's command. The node that answers fills this in, not the supervisor.
     #[serde(default)]
     pub runs: Since<2, String>,
 }
@@ -171,15 +174,8 @@ impl<'a> Sources<'a> {
     ) -> Self {
         let at_rest = outcome.plan.is_none()
             && outcome.questions.iter().all(|(topic, _)| topic.is_periodic());
-        Self {
-            catalog,
-            service,
-            reports,
-            waiting: &outcome.waiting,
-            scaling: outcome.scaling.as_ref(),
-            at_rest,
-            now,
-        }
+        let (waiting, scaling) = (&outcome.waiting, outcome.scaling.as_ref());
+        Self { catalog, service, reports, waiting, scaling, at_rest, now }
     }
 
     pub fn status(&self) -> ServiceStatus {
@@ -204,15 +200,11 @@ impl<'a> Sources<'a> {
         };
         let mut tasks: Vec<_> = service.tasks.values().map(|task| self.task(task)).collect();
         tasks.sort_by_key(|task| (task.slot, task.created_at));
-        let binding = |name: String, binding: &crate::model::Binding| BindingStatus {
-            id: binding.id,
-            service: name,
-            state: binding.state,
-            error: binding.setback.as_ref().map(|setback| setback.error.clone()),
-        };
+        let providers = catalog.providers_of(service.id).map(|(it, link)| binding(&it.name, link));
+        let consumers = service.bindings.values().map(|link| binding(&link.consumer, link));
         // Rebalancing begins only after a rollout, and other commands do not wait for that.
         let settled = self.at_rest
-            && !self.lacks_slots()
+            && !self.is_missing_slots()
             && (!service.rebalancing || service.rollout.is_active())
             && service.replacements.is_empty()
             && service.tasks.values().all(|task| self.is_settled(task));
@@ -243,15 +235,8 @@ impl<'a> Sources<'a> {
             past_rollouts: service.past_rollouts.iter().cloned().collect(),
             tasks,
             ended_tasks: service.ended.iter().map(|task| self.ended_task(task)).collect(),
-            providers: catalog
-                .providers_of(service.id)
-                .map(|(it, link)| binding(it.name.to_string(), link))
-                .collect(),
-            consumers: service
-                .bindings
-                .values()
-                .map(|link| binding(link.consumer.to_string(), link))
-                .collect(),
+            providers: providers.collect(),
+            consumers: consumers.collect(),
             waiting_for: waiting.map(|it| text::one_line(&it.to_string())).collect(),
             settled,
             stuck: self.stuck().or_else(|| self.held_rebalancing().filter(|_| settled)),
@@ -262,8 +247,8 @@ impl<'a> Sources<'a> {
         }
     }
 
-    /// What a service that has not come to rest waits for, where the planner has named nothing. There
-    /// is always an answer, so no service waits without a reason.
+    /// What an unsettled service waits for, if the planner has named nothing. There is always an
+    /// answer, so no service waits without a reason.
     fn implied_wait(&self) -> Waiting {
         let service = self.service;
         let is_awaited = |task: &&Task| match service.is_scheduled() {
@@ -271,7 +256,8 @@ impl<'a> Sources<'a> {
             false => !self.is_settled(task) || self.is_on_drained_node(task),
         };
         let Some(task) = service.tasks.values().filter(is_awaited).min_by_key(|it| it.slot) else {
-            let has_given_up = self.lacks_slots() && self.at_rest && !service.rollout.is_active();
+            let has_given_up =
+                self.is_missing_slots() && self.at_rest && !service.rollout.is_active();
             return if has_given_up { Waiting::FirstStart } else { Waiting::Supervisor };
         };
         let slot = service.slot_name(task.slot);
@@ -303,18 +289,13 @@ impl<'a> Sources<'a> {
     /// Why `rebalance` has to wait for a rollout that may take any time.
     fn held_rebalancing(&self) -> Option<String> {
         let is_open_ended = |it: &&Waiting| {
-            it.is_halt()
-                || matches!(
-                    it,
-                    Waiting::Resume(_)
-                        | Waiting::Judge(_)
-                        | Waiting::Hold(_)
-                        | Waiting::Watch { .. }
-                )
+            use Waiting::{Hold, Judge, Resume, Watch};
+            it.is_halt() || matches!(it, Resume(_) | Judge(_) | Hold(_) | Watch { .. })
         };
         let reason = self.waiting.iter().find(is_open_ended)?;
-        (self.service.rebalancing && self.service.rollout.is_active())
-            .then(|| format!("it will be rebalanced after its rollout, which waits for {reason}"))
+        (self.service.rebalancing && self.service.rollout.is_active()).then(|| {
+            format!("the service is rebalanced after its rollout, which waits for {reason}")
+        })
     }
 
     fn state(&self, task: &Task) -> TaskState {
@@ -327,39 +308,32 @@ impl<'a> Sources<'a> {
 
     fn schedule(&self) -> Option<ScheduleStatus> {
         let (service, schedule) = (self.service, self.service.settings.schedule.as_ref()?);
-        let ticks = schedule
-            .ticks(self.catalog.settings.time_zone.as_deref())
-            .ok()
-            .filter(|_| !service.is_stopped());
+        let ticks = schedule.ticks(self.catalog.settings.time_zone.as_deref());
+        let ticks = ticks.ok().filter(|_| !service.is_stopped());
         let next = ticks.and_then(|it| it.after(self.now.max(service.job.handled_until)));
         Some(ScheduleStatus { cron: schedule.cron.clone(), next, runs: service.job.runs.clone() })
     }
 
-    /// It is over with the first failure, and does not wait for a lost node.
+    /// Whether a paused rollout's slots are being replaced. That ends at the first failure, and
+    /// does not wait for a lost node.
     fn is_replacing(&self) -> bool {
         let service = self.service;
-        if self.catalog.format == FIRST_FORMAT || service.rollout.phase != Phase::Paused {
+        if !self.catalog.has(Feature::RotationWhileHalted) || service.rollout.phase != Phase::Paused
+        {
             return false;
         }
-        let tasks = || {
-            service
-                .tasks
-                .values()
-                .filter(|it| it.intent != Intent::Stop && self.state(it) != TaskState::Lost)
-        };
-        let starting = || {
-            tasks().filter(|it| {
-                it.rollout.is_none() && it.node.is_some() && !is_up(service, self.state(it))
-            })
+        let is_live = |it: &&Task| it.intent != Intent::Stop && self.state(it) != TaskState::Lost;
+        let is_starting = |it: &&Task| {
+            it.rollout.is_none() && it.node.is_some() && !is_up(service, self.state(it))
         };
         let has_failed =
             |task: &Task| task.end.is_some() || self.report(task).is_some_and(|it| it.failures > 0);
-        (starting().next().is_some()
-            || tasks().any(|it| service.replacements.contains_key(&it.slot)))
-            && !starting().any(has_failed)
+        let mut live = service.tasks.values().filter(is_live);
+        live.any(|it| is_starting(&it) || service.replacements.contains_key(&it.slot))
+            && !service.tasks.values().filter(is_live).filter(is_starting).any(has_failed)
     }
 
-    /// A failure that an ended rollout has dealt with keeps no later command waiting.
+    /// A failure that an ended rollout has handled does not keep a later command waiting.
     fn is_excused(&self, task: &Task) -> bool {
         !self.service.rollout.is_active() && self.service.rollout.failed.contains(&task.slot)
     }
@@ -389,11 +363,11 @@ impl<'a> Sources<'a> {
             && self.catalog.is_judged(self.service)
     }
 
-    /// Its dependencies have yet to let it start.
-    fn lacks_slots(&self) -> bool {
-        !self.service.is_stopped()
-            && !self.service.is_scheduled()
-            && matches!(self.service.scale, Scale::Replicas(count) if self.service.slots.len() < count as usize)
+    /// Whether it has fewer slots than replicas, as its dependencies have not let it start yet.
+    fn is_missing_slots(&self) -> bool {
+        let Scale::Replicas(count) = self.service.scale else { return false };
+        let has_too_few = self.service.slots.len() < count as usize;
+        has_too_few && !self.service.is_stopped() && !self.service.is_scheduled()
     }
 
     fn stuck(&self) -> Option<String> {
@@ -402,19 +376,17 @@ impl<'a> Sources<'a> {
             let is_lost =
                 |it: &&Task| self.state(it) == TaskState::Lost && it.role == Role::Primary;
             let task = self.service.tasks.values().find(is_lost)?;
+            let slot = self.service.slot_name(task.slot);
             return Some(format!(
-                "{} is on a lost node, and stops only once that is back",
-                self.service.slot_name(task.slot)
+                "{slot} is on a lost node, and stops only once that node is back"
             ));
         }
         if self.service.is_scheduled() {
             return None;
         }
-        if self.at_rest && self.lacks_slots() && !rollout.is_active() {
-            return Some(format!(
-                "it has never started: {}",
-                rollout.reason.as_deref().unwrap_or_default()
-            ));
+        if self.at_rest && self.is_missing_slots() && !rollout.is_active() {
+            let reason = rollout.reason.as_deref().unwrap_or_default();
+            return Some(format!("the service has never started: {reason}"));
         }
         let is_freeing_room = self.service.tasks.values().any(|task| {
             self.state(task) == TaskState::Stopping
@@ -438,11 +410,11 @@ impl<'a> Sources<'a> {
         });
         troubles.next().or_else(|| {
             let halt = self.waiting.iter().find(is_dead_end).or_else(|| self.awaited_node());
-            halt.map(|it| format!("it waits for {it}"))
+            halt.map(|it| format!("waiting for {it}"))
         })
     }
 
-    /// A lost node, if a slot stays on that and nothing else is left to do.
+    /// The wait for a lost node, if a slot stays there and nothing else is left to do.
     fn awaited_node(&self) -> Option<&Waiting> {
         let mut tasks = self.service.tasks.values();
         let is_all_else_done = self.at_rest
@@ -454,15 +426,13 @@ impl<'a> Sources<'a> {
 
     fn is_blocked(&self) -> bool {
         let stays = |task: &Task| task.reprieve == Some(Reprieve::Stay);
-        let lacks_data = |it: &Waiting| matches!(it, Waiting::LostData { .. });
+        let is_lost_data = |it: &Waiting| matches!(it, Waiting::LostData { .. });
+        let waits_for_data =
+            self.at_rest && !self.waiting.is_empty() && self.waiting.iter().all(is_lost_data);
+        let waits_for_node =
+            || self.awaited_node().is_some() && self.service.tasks.values().any(stays);
         self.waiting.iter().any(Waiting::is_halt)
-            || self.service.rollout.is_active()
-                && self.at_rest
-                && !self.waiting.is_empty()
-                && self.waiting.iter().all(lacks_data)
-            || self.service.rollout.is_active()
-                && self.awaited_node().is_some()
-                && self.service.tasks.values().any(stays)
+            || self.service.rollout.is_active() && (waits_for_data || waits_for_node())
     }
 
     fn rollout(&self) -> RolloutStatus {
@@ -539,8 +509,13 @@ impl<'a> Sources<'a> {
     }
 }
 
+fn binding(other: &ServiceName, binding: &Binding) -> BindingStatus {
+    let error = binding.setback.as_ref().map(|setback| setback.error.clone());
+    BindingStatus { id: binding.id, service: other.to_string(), state: binding.state, error }
+}
+
 impl ServiceStatus {
-    /// Says what each task runs.
+    /// Fills in what each task runs.
     #[must_use]
     pub fn with_summaries(mut self, service: &Service) -> Self {
         let summaries: BTreeMap<_, _> =

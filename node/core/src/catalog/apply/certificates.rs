@@ -1,0 +1,99 @@
+//! Recording the steps of an ACME order.
+
+use std::sync::Arc;
+
+use super::{Write, webhooks};
+use crate::{
+    catalog::{
+        CertificateCommand, HostCertificate, Issued, OrderFault, Rejection, Result, refuse,
+        state::{self, MAX_HOSTS},
+    },
+    ids::Index,
+    model::{AlertKind, EventKind},
+    text,
+};
+
+pub fn change(write: &mut Write, command: &CertificateCommand) -> Result<()> {
+    let (now, index) = (write.now, write.catalog.index);
+    let certificates = &mut *write.catalog.certificates;
+    match command {
+        CertificateCommand::Register(account) => {
+            certificates.account = Some(Arc::new(account.clone()))
+        }
+        CertificateCommand::Begin { host, after, pause } => {
+            if !certificates.hosts.contains_key(host)
+                && certificates.hosts.len() >= state::MAX_HOSTS
+            {
+                refuse!("the mesh keeps up to {MAX_HOSTS} certificates");
+            }
+            certificates.hosts.entry(host.clone()).or_default();
+            certificates.orders.push_bounded(now, state::ORDERS_IN_WINDOW);
+            let record = record_of(write, host, *after)?;
+            (record.order, record.is_ordering, record.challenge) = (index, true, None);
+            (record.attempts, record.paused_until) =
+                (record.attempts.saturating_add(1), now + *pause);
+        }
+        CertificateCommand::Challenge { host, order, token, answer } => {
+            record_of(write, host, *order)?.challenge = Some((token.clone(), answer.clone()));
+        }
+        CertificateCommand::Issue { host, order, issued, pause } => {
+            *record_of(write, host, *order)? = HostCertificate {
+                order: *order,
+                issued: Some(issued.clone()),
+                paused_until: now + *pause,
+                ..HostCertificate::default()
+            };
+            let Issued { issuer, not_after, .. } = issued;
+            write.event(
+                EventKind::Mesh,
+                None,
+                format!("{host} has a certificate from {issuer}, until {not_after}"),
+            );
+        }
+        CertificateCommand::Fail { host, order, why, pause, fault } => {
+            let is_unreachable = *fault == OrderFault::Unreachable;
+            if is_unreachable {
+                certificates.orders.pop_back();
+            }
+            let (record, why) = (record_of(write, host, *order)?, text::clip(why, 1024));
+            record.attempts = record.attempts.saturating_sub(is_unreachable.into());
+            record.unreachable =
+                if is_unreachable { record.unreachable.saturating_add(1) } else { 0 };
+            (record.is_ordering, record.challenge, record.paused_until) =
+                (false, None, now + *pause);
+            let is_first = record.failure.replace(why.clone()).is_none();
+            let message = format!("cannot get a certificate for {host}: {why}");
+            let alert = match &record.issued {
+                Some(it) => format!("{message}; the present one ends at {}", it.not_after),
+                None => message.clone(),
+            };
+            webhooks::alert_once(write, AlertKind::CertificateFailed, host, None, &alert);
+            if is_first {
+                write.event(EventKind::Mesh, None, message);
+            }
+        }
+        CertificateCommand::Retry(host) => {
+            let failed = certificates.hosts.get_mut(host).filter(|it| it.failure.is_some());
+            let failed = failed.ok_or_else(|| {
+                Rejection::NotFound(format!(
+                    "no order for `{host}` has failed; `meshnode ingress ls` lists the hosts"
+                ))
+            })?;
+            Arc::make_mut(failed).paused_until = now;
+        }
+        CertificateCommand::Forget(host) => drop(certificates.hosts.remove(host)),
+    }
+    Ok(())
+}
+
+/// The record of `host`, unless an order later than `order` has begun.
+fn record_of<'a>(
+    write: &'a mut Write,
+    host: &str,
+    order: Index,
+) -> Result<&'a mut HostCertificate> {
+    match write.catalog.certificates.hosts.get_mut(host) {
+        Some(record) if record.order == order => Ok(Arc::make_mut(record)),
+        _ => Err(Rejection::Outdated(format!("another order for {host} has begun"))),
+    }
+}

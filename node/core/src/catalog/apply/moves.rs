@@ -1,0 +1,144 @@
+//! The steps of moving a volume: begin, switch, and finish or abort.
+
+use super::Write;
+use crate::{
+    catalog::{
+        Effect, MoveCommand, MovePlan, MoveState, Rejection, Result, Submission, VolumeMove,
+        refuse, state,
+    },
+    ids::NodeId,
+    model::{EventKind, Phase, Presence},
+    text,
+};
+
+const MAX_UNDER_WAY: usize = 64;
+/// How many ended moves are kept, for the commands that wait on them.
+const ENDED_KEPT: usize = 64;
+
+pub fn change(write: &mut Write, command: &MoveCommand) -> Result<Vec<Submission>> {
+    let (id, state) = match command {
+        MoveCommand::Begin { name, to, bytes } => return begin(write, name, *to, *bytes),
+        MoveCommand::Switch(id) => (id, Some(MoveState::Copying)),
+        MoveCommand::Finish(id) => (id, Some(MoveState::Switching)),
+        MoveCommand::Abort(id, _) => (id, None),
+    };
+    let is_meant = |it: &&VolumeMove| {
+        it.id == *id && it.is_under_way() && state.is_none_or(|state| state == it.state)
+    };
+    let Some(it) = write.catalog.moves.iter().find(is_meant).cloned() else {
+        refuse!("the move has ended");
+    };
+    if let MoveCommand::Abort(_, why) = command {
+        abort(write, &it, why);
+        return Ok(Vec::new());
+    }
+    let plan = state::plan_move(&write.catalog, &it.name, it.to)?;
+    if (plan.from, &plan.volumes) != (it.from, &it.volumes) {
+        refuse!("the services that use the volume have changed");
+    }
+    let is_switch = it.state == MoveState::Copying;
+    let users = state::tasks_using(&write.catalog, &it.volumes, it.from);
+    if let Some((user, _)) = users.into_iter().find(|(_, is_job)| *is_job || !is_switch) {
+        return Err(Rejection::Outdated(format!("a task of {} still uses the volume", user.name)));
+    }
+    for name in &it.volumes {
+        let volume = write.catalog.volumes.entry(name, it.in_engine);
+        *volume.is_frozen = is_switch;
+        // The destination puts its copy in place before the move finishes, and may die in between.
+        volume.outdated.insert(if is_switch { it.to } else { it.from });
+        if !is_switch {
+            volume.hold(it.to);
+            volume.holders.remove(&it.from);
+            volume.copies.insert(it.from);
+            volume.home = Some(it.to);
+        }
+    }
+    for (id, slots) in plan.slots {
+        write.edit(id, |service| {
+            let moved = slots
+                .into_iter()
+                .filter(|slot| !is_switch && service.homes.get(slot) == Some(&it.from));
+            service.homes.extend(Vec::from_iter(moved.map(|slot| (slot, it.to))));
+        });
+    }
+    let (state, news) = if is_switch {
+        (MoveState::Switching, "its tasks are being stopped")
+    } else {
+        (MoveState::Done, "done")
+    };
+    advance(write, &it, state, news);
+    Ok(Vec::new())
+}
+
+fn begin(write: &mut Write, name: &str, to: NodeId, bytes: u64) -> Result<Vec<Submission>> {
+    let MovePlan { from, volumes, slots } = state::plan_move(&write.catalog, name, to)?;
+    volumes.iter().try_for_each(|it| state::refuse_if_moving(&write.catalog, it))?;
+    let users = || slots.keys().map(|id| &write.catalog.services[id]);
+    if let Some(user) =
+        users().find(|it| it.rollout.phase == Phase::Running && it.newest_stable(None).is_some())
+    {
+        refuse!("{} is being rolled out; wait for that, or cancel it", user.name);
+    }
+    if write.catalog.moves.iter().filter(|it| it.is_under_way()).count() >= MAX_UNDER_WAY {
+        refuse!("{MAX_UNDER_WAY} volume moves are in progress; wait for one to finish");
+    }
+    let submissions = users().map(|it| it.submission(Effect::Reconfigure, Vec::new())).collect();
+    let (id, in_engine) = (write.catalog.index, write.catalog.volume(name)?.in_engine);
+    let new = VolumeMove {
+        id,
+        name: name.into(),
+        volumes,
+        in_engine,
+        from,
+        to,
+        bytes,
+        state: MoveState::Copying,
+        error: None,
+    };
+    let ended = write.catalog.moves.iter().filter(|it| !it.is_under_way());
+    let expired = Vec::from_iter(ended.rev().skip(ENDED_KEPT).map(|it| it.id));
+    write.catalog.moves.retain(|it| !expired.contains(&it.id));
+    write.catalog.moves.push(new.clone());
+    advance(write, &new, MoveState::Copying, &write.by_actor("begun"));
+    Ok(submissions)
+}
+
+fn advance(write: &mut Write, it: &VolumeMove, state: MoveState, news: &str) {
+    for record in write.catalog.moves.iter_mut().filter(|record| record.id == it.id) {
+        (record.state, record.error) =
+            (state, (state == MoveState::Failed).then(|| text::clip(news, 1024)));
+    }
+    let [from, to] = [it.from, it.to].map(|node| write.catalog.node_name(node));
+    write.event(
+        EventKind::Mesh,
+        None,
+        format!("moving volume {} from {from} to {to}: {news}", text::list(&it.volumes)),
+    );
+}
+
+fn abort(write: &mut Write, it: &VolumeMove, why: &str) {
+    for name in &it.volumes {
+        let Some(volume) = write.catalog.volumes.0.get_mut(name) else { continue };
+        // The destination may have put its copy in place.
+        if std::mem::take(&mut *volume.is_frozen)
+            && !volume.holders.is_empty()
+            && write.catalog.nodes.contains_key(&it.to)
+        {
+            volume.copies.insert(it.to);
+        }
+    }
+    advance(write, it, MoveState::Failed, &format!("given up, as {why}"));
+}
+
+/// Both ends keep a move's progress only in memory, so it cannot outlive either daemon.
+pub fn abort_if_down(write: &mut Write, node: NodeId, has_restarted: bool) {
+    if !has_restarted
+        && write.catalog.nodes.get(&node).is_some_and(|it| it.presence == Presence::Alive)
+    {
+        return;
+    }
+    let is_affected = |it: &&VolumeMove| it.is_under_way() && [it.from, it.to].contains(&node);
+    for it in Vec::from_iter(write.catalog.moves.iter().filter(is_affected).cloned()) {
+        abort(write, &it, &format!("node {} went down", write.catalog.node_name(node)));
+    }
+}

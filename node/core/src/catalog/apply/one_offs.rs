@@ -1,0 +1,67 @@
+//! The tasks of `meshnode run`. They are recorded so that each has an address, its revision is
+//! kept, and its remains can be found after a daemon dies.
+
+use super::Write;
+use crate::{
+    catalog::{Holder, Rejection, Result, refuse, state},
+    ids::{NodeId, ServiceId, TaskId},
+    model::{EventKind, Node, OneOff},
+    text,
+};
+
+const MAX_PER_SERVICE: usize = 64;
+
+pub fn begin(write: &mut Write, id: ServiceId, task: TaskId, one_off: &OneOff) -> Result<()> {
+    let mut service = write.open_service(id)?;
+    if service.one_offs.len() >= MAX_PER_SERVICE {
+        refuse!("{} already has {MAX_PER_SERVICE} one-off tasks", service.name);
+    }
+    let is_fit = |node: &Node| {
+        node.profile.generation == one_off.generation
+            && service.revisions.contains_key(&one_off.revision)
+            && state::fit_one_off(&write.catalog, &service, one_off, node).is_ok()
+    };
+    let node = write.catalog.nodes.get(&one_off.node).filter(|it| is_fit(it)).cloned();
+    let node = node.ok_or_else(|| {
+        Rejection::Outdated("the service or its node has just changed; try again".into())
+    })?;
+    let mut volumes = write.catalog.volumes.clone();
+    volumes.settle(&write.catalog, &service, &one_off.as_task(), &node);
+    write.catalog.volumes = volumes;
+    if service.template(one_off.revision).is_networked() {
+        write.catalog.addresses.grant(Holder::Task(task));
+    }
+    service.one_offs.insert(task, one_off.clone());
+    let message = write.by_actor(&format!(
+        "one-off task {task} of revision {} was started on {}",
+        one_off.revision,
+        node.name()
+    ));
+    write.event(EventKind::Task, Some(&service.name), message);
+    write.put(service);
+    Ok(())
+}
+
+pub fn end(write: &mut Write, id: ServiceId, task: TaskId, ending: &str) {
+    let Ok(mut service) = write.service(id) else { return };
+    if service.one_offs.remove(&task).is_some() {
+        write.event(
+            EventKind::Task,
+            Some(&service.name),
+            format!("one-off task {task} {}", text::one_line(ending)),
+        );
+        write.put(service);
+    }
+}
+
+/// If the node returns, its agent stops the tasks, as they are no longer recorded.
+pub fn end_if_node_gone(write: &mut Write, node: NodeId) {
+    if write.catalog.nodes.get(&node).is_some_and(|it| !it.is_lost()) {
+        return;
+    }
+    for (id, service) in write.catalog.services.clone() {
+        for (task, _) in service.one_offs.iter().filter(|(_, it)| it.node == node) {
+            end(write, id, *task, "was lost with its node");
+        }
+    }
+}

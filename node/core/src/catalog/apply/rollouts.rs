@@ -1,0 +1,197 @@
+//! An operator's commands to one service: `scale`, `suspend`, `rollout` and `rebalance`.
+
+use super::{Write, atomic, ports, revisions, schedules};
+use crate::{
+    catalog::{Catalog, Effect, Rejection, Result, ServiceCommand, Submission, refuse},
+    codec::Feature,
+    ids::{RevisionNo, ServiceId, SlotNo},
+    model::{Course, EventKind, Phase, Scale, Service},
+    policy::Hook,
+    text,
+};
+
+pub fn scale(write: &mut Write, id: ServiceId, count: u32) -> Result<Submission> {
+    let mut service = write.open_service(id)?;
+    let (from, to) = (service.scale, Scale::Replicas(count));
+    if from == Scale::Global {
+        refuse!("{} is global, so it has one task on each node", service.name);
+    }
+    if let Some(sidecar) = service.target().sidecar().filter(|_| *service.settings.follows_scale) {
+        refuse!(
+            "{} is a sidecar of {}, and follows its scale; scale that service instead",
+            service.name,
+            sidecar.of
+        );
+    }
+    if from == to {
+        return Ok(service.submission(Effect::Nothing, Vec::new()));
+    }
+    service.scale = to;
+    revisions::check_scale(&service)?;
+    let change = revisions::describe_scaling(from, to);
+    write.event(EventKind::Service, Some(&service.name), format!("scaled {change}"));
+    Ok(write.submit(service, Effect::Reconfigure, vec![change]))
+}
+
+pub fn change(write: &mut Write, id: ServiceId, command: &ServiceCommand) -> Result<Submission> {
+    let mut service = write.open_service(id)?;
+    let effect = match command {
+        ServiceCommand::Pause => pause(write, &mut service)?,
+        ServiceCommand::Resume => resume(write, &mut service)?,
+        ServiceCommand::Cancel => cancel(write, &mut service)?,
+        ServiceCommand::Undo { to } => undo(write, &mut service, *to)?,
+        ServiceCommand::Restart => {
+            atomic::check_not_provisional(&service)?;
+            let template = revisions::with_wanted_secrets(write, &service, service.rollout.target)?;
+            let revision = revisions::add(write, &mut service, template);
+            revisions::roll_forward(write, &mut service, revision);
+            Effect::Update
+        }
+        ServiceCommand::RestartSlot(slot) => restart_slot(write, &mut service, *slot)?,
+        ServiceCommand::Rebalance => {
+            service.rebalancing = true;
+            Effect::Reconfigure
+        }
+    };
+    let submission = write.submit(service, effect, Vec::new());
+    if effect == Effect::Update {
+        let catalog = &write.catalog;
+        ports::refuse_clashes(catalog, &catalog.services[&id], &[id].into(), |_| false)?;
+    }
+    Ok(submission)
+}
+
+fn restart_slot(write: &mut Write, service: &mut Service, slot: SlotNo) -> Result<Effect> {
+    let (name, slot_name) = (service.name.clone(), service.slot_name(slot));
+    let no_slot =
+        || Rejection::NotFound(format!("{name} has no slot {slot}; `meshnode ps` lists them"));
+    let revision = *service.slots.get(&slot).ok_or_else(no_slot)?;
+    if service.is_scheduled() {
+        refuse!("{name} is scheduled; `meshnode trigger {name}` runs it again");
+    }
+    if service.rollout.phase == Phase::Running {
+        refuse!("{name} is being rolled out; wait for that, or pause it");
+    }
+    if write.options.takes_current_secrets {
+        return Err(Rejection::Invalid(
+            "--current-secrets creates a new revision, so restart the whole service".into(),
+        ));
+    }
+    service.replacements.entry(slot).or_insert(revision);
+    write.event(
+        EventKind::Task,
+        Some(&name),
+        write.by_actor(&format!("{slot_name} is being restarted")),
+    );
+    Ok(Effect::Reconfigure)
+}
+
+fn pause(write: &mut Write, service: &mut Service) -> Result<Effect> {
+    match service.rollout.phase {
+        Phase::Paused => return Ok(Effect::Nothing),
+        Phase::Running => service.rollout.phase = Phase::Paused,
+        _ => return Err(nothing_to("pause", service)),
+    }
+    service.rollout.reason = Some("paused by an operator".into());
+    write.event(EventKind::Rollout, Some(&service.name), "paused by an operator");
+    Ok(Effect::Reconfigure)
+}
+
+fn resume(write: &mut Write, service: &mut Service) -> Result<Effect> {
+    let target = service.rollout.target;
+    match service.rollout.phase {
+        Phase::Running
+            if service.rollout.steps.hold_until.is_some()
+                && write.catalog.has(Feature::OperationOutcomes) =>
+        {
+            let steps = &mut service.rollout.steps;
+            (steps.resumed, steps.hold_until) = (true, None);
+            write.event(EventKind::Rollout, Some(&service.name), "resumed during a hold");
+            return Ok(Effect::Reconfigure);
+        }
+        Phase::Running | Phase::Completed => return Ok(Effect::Nothing),
+        Phase::Paused => {
+            let rollout = &mut service.rollout;
+            (rollout.phase, rollout.reason) = (Phase::Running, None);
+            (rollout.steps.resumed, rollout.steps.hold_until) = (true, None);
+            write.event(EventKind::Rollout, Some(&service.name), "resumed");
+            return Ok(Effect::Reconfigure);
+        }
+        // A new rollout, with a clean slate: the slots that failed are tried again.
+        Phase::Aborted if service.rollout.goes_back() => {
+            revisions::roll_back(write, service, target)
+        }
+        Phase::Aborted => revisions::roll_forward(write, service, target),
+        _ => return Err(nothing_to("resume", service)),
+    }
+    Ok(Effect::Retry)
+}
+
+fn cancel(write: &mut Write, service: &mut Service) -> Result<Effect> {
+    match service.rollout.phase {
+        Phase::Cancelled => return Ok(Effect::Nothing),
+        Phase::Running | Phase::Paused | Phase::Aborted => {}
+        _ => return Err(nothing_to("cancel", service)),
+    }
+    let reason = "cancelled by an operator";
+    service.rollout.give_up(Phase::Cancelled, reason.into(), write.catalog.index);
+    write.event(EventKind::Rollout, Some(&service.name), reason);
+    Ok(Effect::Reconfigure)
+}
+
+fn undo(write: &mut Write, service: &mut Service, to: Option<RevisionNo>) -> Result<Effect> {
+    let (name, current) = (&service.name, service.rollout.target);
+    let kept = text::list(service.revisions.keys());
+    let revision = match to {
+        Some(number) if service.revisions.contains_key(&number) => number,
+        Some(number) => {
+            let message = format!("{name} has no revision {number}; it keeps {kept}");
+            return Err(Rejection::NotFound(message));
+        }
+        None => match service.undo_target() {
+            Some(number) => number,
+            None => {
+                refuse!("{name} has no earlier stable revision; choose one of {kept} with --to")
+            }
+        },
+    };
+    let revision = revisions::revision_with_wanted_secrets(write, service, revision)?;
+    revisions::roll_back(write, service, revision);
+    revisions::check_scale(service)?;
+    Ok(if revision == current { Effect::Retry } else { Effect::Update })
+}
+
+fn nothing_to(verb: &str, service: &Service) -> Rejection {
+    let (name, state) = (&service.name, service.rollout.state());
+    Rejection::Refused(format!("{name} has no rollout to {verb}: the last one is {state}"))
+}
+
+pub fn suspend(write: &mut Write, id: ServiceId, is_suspended: bool) -> Result<Submission> {
+    let mut service = write.open_service(id)?;
+    if std::mem::replace(&mut *service.is_suspended, is_suspended) == is_suspended {
+        return Ok(service.submission(Effect::Nothing, Vec::new()));
+    }
+    write.event(
+        EventKind::Service,
+        Some(&service.name),
+        write.by_actor(if is_suspended { "suspended" } else { "resumed" }),
+    );
+    schedules::skip_ticks_until(&mut service, write.now);
+    if is_suspended || !needs_trial(&write.catalog, &service) {
+        return Ok(write.submit(service, Effect::Reconfigure, Vec::new()));
+    }
+    (service.rollout.phase, service.rollout.cleaned) = (Phase::Running, false);
+    Ok(write.submit(service, Effect::Retry, Vec::new()))
+}
+
+/// Whether the service was updated while it had no task, so that `on-failure` has not yet watched
+/// the new revision. With a `pace` policy, reopening the rollout would first start the previous
+/// revision. With a `judge`, the planner reopens it.
+fn needs_trial(catalog: &Catalog, service: &Service) -> bool {
+    let rollout = &service.rollout;
+    (rollout.course, rollout.phase) == (Course::Update, Phase::Completed)
+        && !service.is_scheduled()
+        && service.revisions[&rollout.target].stable_at.is_none()
+        && !catalog.policies.is_chosen(service, Hook::Pace)
+        && !catalog.policies.is_chosen(service, Hook::Judge)
+}

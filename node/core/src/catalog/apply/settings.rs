@@ -1,0 +1,146 @@
+//! Changing the mesh-wide settings.
+
+use ipnet::Ipv4Net;
+
+use super::{Write, policies, schedules};
+use crate::{
+    catalog::{
+        Rejection, Result, Setting, Subnet, refuse,
+        state::{self, SUBNET_PREFIX},
+    },
+    codec::Feature,
+    ids::Index,
+    model::{EventKind, IngressSetting},
+    text,
+};
+
+pub fn set(write: &mut Write, setting: &Setting) -> Result<()> {
+    let encrypts_by_default = write.catalog.has(Feature::DefaultEncryption);
+    let settings = &mut write.catalog.settings;
+    let message = match setting {
+        Setting::DisableCascadingDeletion(value) => {
+            settings.disable_cascading_deletion = *value;
+            format!("disable-cascading-deletion is now {value}")
+        }
+        Setting::TimeZone(zone) => {
+            if settings.time_zone.replace(zone.clone()).as_ref() != Some(zone) {
+                schedules::restart_all(write);
+            }
+            policies::end_holds(write);
+            format!("time-zone is now {zone}")
+        }
+        Setting::EncryptTraffic(value) => {
+            *settings.encrypt_traffic = *value;
+            *settings.encryption_declined = encrypts_by_default && !*value;
+            format!("encrypt-traffic is now {value}")
+        }
+        Setting::EncryptByDefault { tested_at } => return encrypt_by_default(write, *tested_at),
+        Setting::ContainerSubnet(subnet) => return set_subnet(write, *subnet),
+        Setting::Ingress(setting) => return set_ingress(write, setting),
+    };
+    write.event(EventKind::Mesh, None, message);
+    Ok(())
+}
+
+fn encrypt_by_default(write: &mut Write, tested_at: Index) -> Result<()> {
+    let catalog = &mut write.catalog;
+    if *catalog.settings.encrypt_traffic
+        || *catalog.settings.encryption_declined
+        || catalog.nodes.values().any(|it| it.changed_at > tested_at)
+        || state::wireguard_port_publisher(catalog).is_some()
+    {
+        return Err(Rejection::Outdated("the mesh has changed since its tunnel was tested".into()));
+    }
+    *catalog.settings.encrypt_traffic = true;
+    write.event(EventKind::Mesh, None, "encrypt-traffic is now true, which is the default");
+    Ok(())
+}
+
+fn set_ingress(write: &mut Write, setting: &IngressSetting) -> Result<()> {
+    let settings = &mut write.catalog.settings.ingress;
+    let before = settings.acme_directory.clone();
+    let or = |value: &Option<String>, absent: &str| value.clone().unwrap_or(absent.into());
+    let (key, value) = match setting {
+        IngressSetting::AcmeDirectory(url) => {
+            settings.acme_directory.clone_from(url);
+            ("acme-directory", or(url, "off"))
+        }
+        IngressSetting::AcmeEmail(address) => {
+            settings.acme_email.clone_from(address);
+            ("acme-email", or(address, "none"))
+        }
+        IngressSetting::TraefikLabels(is_on) => {
+            settings.traefik_labels = *is_on;
+            ("traefik-labels", is_on.to_string())
+        }
+        IngressSetting::TrustedProxies(networks) => {
+            settings.trusted_proxies.clone_from(networks);
+            let list = if networks.is_empty() { "none".into() } else { text::list(networks) };
+            ("trusted-proxies", list)
+        }
+        IngressSetting::HttpPort(port) => {
+            settings.http_port = *port;
+            ("http-port", port.to_string())
+        }
+        IngressSetting::HttpsPort(port) => {
+            settings.https_port = *port;
+            ("https-port", port.to_string())
+        }
+    };
+    if settings.http_port == settings.https_port {
+        return Err(Rejection::Invalid("http-port and https-port must differ".into()));
+    }
+    if settings.acme_directory != before || matches!(setting, IngressSetting::AcmeEmail(_)) {
+        write.catalog.certificates.forget_failures();
+    }
+    write.event(EventKind::Mesh, None, format!("{key} is now {value}"));
+    Ok(())
+}
+
+/// Picks the first private subnet that no host has a route to, unless there is one already.
+pub fn choose_subnet(write: &mut Write) -> Result<()> {
+    if write.catalog.addresses.subnet.is_some() {
+        return Ok(());
+    }
+    // These avoid the defaults of Docker, Swarm, Kubernetes and common routers.
+    let starts = (210..240).map(|it| [10, it]).chain((90..100).map(|it| [100, it]));
+    let starts = starts.chain([[172, 16], [198, 19]]);
+    let mut subnets =
+        starts.map(|[a, b]| Subnet(Ipv4Net::new_assert([a, b, 0, 0].into(), state::SUBNET_PREFIX)));
+    let free =
+        subnets.find(|it| write.catalog.nodes.values().all(|node| it.clash_on(node).is_none()));
+    match free {
+        Some(subnet) => set_subnet(write, subnet),
+        None => refuse!(
+            "the hosts already use every default subnet for containers; choose one with `meshnode \
+             settings set container-subnet`"
+        ),
+    }
+}
+
+fn set_subnet(write: &mut Write, subnet: Subnet) -> Result<()> {
+    let Subnet(range) = subnet;
+    if write.catalog.addresses.subnet == Some(subnet) {
+        return Ok(());
+    }
+    if range.prefix_len() != state::SUBNET_PREFIX || range.trunc() != range {
+        return Err(Rejection::Invalid(format!(
+            "{range} is not a whole /{SUBNET_PREFIX}, such as 10.210.0.0/16"
+        )));
+    }
+    if let Some((node, own)) =
+        write.catalog.nodes.values().find_map(|it| Some((it, subnet.clash_on(it)?)))
+    {
+        refuse!("{range} overlaps {own}, which node {} uses", node.name());
+    }
+    let mut services = write.catalog.services.values();
+    if let Some(service) = services.find(|it| it.templates_in_use().any(|it| it.is_networked())) {
+        refuse!(
+            "the subnet cannot change while {} uses it; remove the containers first",
+            service.name
+        );
+    }
+    write.catalog.addresses.subnet = Some(subnet);
+    write.event(EventKind::Mesh, None, format!("containers get their addresses from {range}"));
+    Ok(())
+}

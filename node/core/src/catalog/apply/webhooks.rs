@@ -1,0 +1,114 @@
+//! Changing webhooks, and queueing alerts for them.
+
+use std::{sync::Arc, time::Duration};
+
+use super::Write;
+use crate::{
+    catalog::{Alert, Rejection, Result, WebhookCommand, refuse, state},
+    ids::{RequestId, ServiceName, check_name, mix},
+    model::{AlertKind, Course, EventKind, Phase, Service},
+    text,
+    time::Timestamp,
+};
+
+const MAX_WEBHOOKS: usize = 16;
+const MAX_URL_BYTES: usize = 2048;
+/// Beyond this many, the oldest alert is dropped.
+const MAX_QUEUED: usize = 256;
+const MESSAGE_BYTES: usize = 1024;
+/// A crash loop or a failing certificate raises at most one alert in this time.
+const REPEAT_AFTER: Duration = Duration::from_secs(3600);
+
+pub fn change(write: &mut Write, name: &str, command: &WebhookCommand) -> Result<()> {
+    let all = &mut write.catalog.webhooks.by_name;
+    if let WebhookCommand::Set { url, .. } = command {
+        check_name("webhook", name).map_err(Rejection::Invalid)?;
+        if url.len() > MAX_URL_BYTES || !all.contains_key(name) && all.len() >= MAX_WEBHOOKS {
+            refuse!(
+                "the mesh can have up to {MAX_WEBHOOKS} webhooks, each with a URL of up to \
+                 {MAX_URL_BYTES} bytes"
+            );
+        }
+        all.entry(name.into()).or_default();
+    }
+    let webhook = all.get_mut(name).ok_or_else(|| state::no_webhook(name))?;
+    let news = match command {
+        WebhookCommand::Set { url, key, kinds } => {
+            (webhook.url, webhook.key, webhook.kinds, webhook.failure) =
+                (url.clone(), key.clone(), kinds.clone(), None);
+            Some("was set".into())
+        }
+        WebhookCommand::Remove => all.remove(name).map(|_| "was removed".into()),
+        WebhookCommand::Delivered(id) => {
+            webhook.take(*id);
+            webhook.failure.take().map(|_| "works again".into())
+        }
+        WebhookCommand::Failed(why, given_up) => {
+            webhook.dropped += u64::from(given_up.is_some_and(|id| webhook.take(id)));
+            let is_first = webhook.failure.replace(text::clip(why, MESSAGE_BYTES)).is_none();
+            is_first.then(|| format!("fails: {why}"))
+        }
+    };
+    news.into_iter().for_each(|news: String| {
+        write.event(EventKind::Mesh, None, format!("webhook {name} {news}"))
+    });
+    Ok(())
+}
+
+pub fn alert(write: &mut Write, kind: AlertKind, service: Option<&ServiceName>, message: &str) {
+    let webhooks = &mut *write.catalog.webhooks;
+    let subscribed = webhooks.by_name.iter().filter(|(_, it)| it.kinds.contains(&kind));
+    let names: Vec<_> = subscribed.map(|(name, _)| name.clone()).collect();
+    webhooks.raised += u64::from(!names.is_empty());
+    let id = RequestId(mix(&[write.request.0, webhooks.raised]));
+    let message = text::clip(message, MESSAGE_BYTES);
+    let alert = Arc::new(Alert { id, at: write.now, kind, service: service.cloned(), message });
+    for name in names {
+        let webhook = &mut webhooks.by_name[&name];
+        webhook.queue.push_back(alert.clone());
+        if webhook.queue.len() > MAX_QUEUED {
+            webhook.queue.pop_front();
+            webhook.dropped += 1;
+        }
+    }
+}
+
+/// For an ongoing problem of `subject`: alerts at most once in [`REPEAT_AFTER`].
+pub fn alert_once(
+    write: &mut Write,
+    kind: AlertKind,
+    subject: &str,
+    service: Option<&ServiceName>,
+    message: &str,
+) {
+    let (webhooks, now) = (&mut *write.catalog.webhooks, write.now);
+    let is_recent = |at: &Timestamp| now.since(*at) < REPEAT_AFTER;
+    let key = (kind, subject.to_owned());
+    if webhooks.by_name.values().any(|it| it.kinds.contains(&kind))
+        && !webhooks.told.get(&key).is_some_and(is_recent)
+    {
+        let recent = webhooks.told.clone().into_iter().filter(|(_, at)| is_recent(at));
+        webhooks.told = recent.chain([(key, now)]).collect();
+        alert(write, kind, service, message);
+    }
+}
+
+pub fn alert_of_rollout(write: &mut Write, old: &Service, new: &Service) {
+    let (was, is) = (&old.rollout, &new.rollout);
+    let reason = is.reason.as_deref().unwrap_or_default();
+    if is.course == Course::Rollback && was.course != Course::Rollback {
+        alert(
+            write,
+            AlertKind::Rollback,
+            Some(&new.name),
+            &format!("revision {} is rolled back: {reason}", is.submitted),
+        );
+    } else if was.is_active() && matches!(is.phase, Phase::Aborted | Phase::Unstable) {
+        alert(
+            write,
+            AlertKind::RolloutFailed,
+            Some(&new.name),
+            &format!("the rollout of revision {} ended as {}: {reason}", is.target, is.state()),
+        );
+    }
+}

@@ -1,0 +1,305 @@
+//! What a credential may change. The rules compare the catalog before and after the command,
+//! instead of reading the request, so they hold however a revision comes to run.
+
+use super::{neighbours::check_neighbours, ports::check_gained_ports};
+use crate::{
+    catalog::{
+        Catalog, Command, Proposal, RemovalOrder, Result, ServiceCommand, state,
+        view::{
+            ingress::ingress_rules_with,
+            ownership::{Ownership, ResourceKind, resources_of},
+        },
+    },
+    ids::ServiceId,
+    ingress::{Rule, entry_point_labels, has_traefik_labels},
+    model::{AccessRole, BindingState, Credential, Grant, Service, Settings, Template},
+};
+
+/// Returns the credential that limits `proposal`. An admin has none.
+pub fn check_command<'a>(
+    catalog: &'a Catalog,
+    proposal: &Proposal,
+) -> Result<Option<&'a Credential>> {
+    let credential = proposal.credential.map(|it| catalog.credential(&it, proposal.at));
+    let Some(credential) = credential.transpose()?.filter(|it| it.role != AccessRole::Admin) else {
+        return Ok(None);
+    };
+    credential.check_role(AccessRole::Deploy)?;
+    check_reach(catalog, credential, &proposal.command)?;
+    if let Command::BeginOneOff { service, one_off, .. } = &proposal.command
+        && let Some(service) = catalog.services.get(service)
+        && let Some(revision) = service.revisions.get(&one_off.revision)
+    {
+        check_entry(catalog, credential, service, &revision.template)?;
+    }
+    Ok(Some(credential))
+}
+
+pub fn check_effect(
+    before: &Catalog,
+    after: &Catalog,
+    credential: &Credential,
+    command: &Command,
+) -> Result<()> {
+    // A restart makes a revision of the same template, with the current secrets.
+    let is_restart = matches!(command, Command::Service(_, ServiceCommand::Restart));
+    Change { credential, before, after }.check(is_restart)
+}
+
+/// Refuses a command that names another project's service, and any that is not about services.
+fn check_reach(catalog: &Catalog, credential: &Credential, command: &Command) -> Result<()> {
+    let removed = |order: &RemovalOrder| {
+        let unbound = order.severed.iter().map(|(_, consumer)| consumer);
+        Vec::from_iter(order.named.iter().chain(&order.cascaded).chain(unbound).copied())
+    };
+    let named: Vec<ServiceId> = match command {
+        Command::Deploy { services, prune } => {
+            services.iter().try_for_each(|it| credential.check_project(&it.name.project))?;
+            prune.iter().flat_map(removed).collect()
+        }
+        Command::UndoRelease { project, .. } => return credential.check_project(project),
+        Command::Service(id, _)
+        | Command::Trigger(id)
+        | Command::BeginOneOff { service: id, .. } => vec![*id],
+        Command::Scale(counts) => counts.iter().map(|(id, _)| *id).collect(),
+        Command::Suspend(ids, _) => ids.iter().copied().collect(),
+        Command::Remove(order) => removed(order),
+        _ => return credential.check_role(AccessRole::Admin),
+    };
+    let mut services = named.iter().filter_map(|id| catalog.services.get(id));
+    let foreign = services.find(|it| !credential.covers(&it.name.project));
+    foreign.map_or(Ok(()), |it| Err(credential.out_of_reach(&it.name.to_string())))
+}
+
+/// Whether `credential` may `exec` or `run` in `template`. Such a command gets all the task's
+/// access.
+pub fn check_entry(
+    catalog: &Catalog,
+    credential: &Credential,
+    service: &Service,
+    template: &Template,
+) -> Result<()> {
+    let whole = catalog.whole();
+    let refusal =
+        |what| credential.refusal(format_args!("run a command in {}: it {what}", service.name));
+    missing_grant(whole, credential, service, template, &state::DriverVolumes::of(whole))
+        .map(refusal)
+        .map_or(Ok(()), Err)
+}
+
+/// Describes what `template` does that needs a grant which `credential` does not have.
+fn missing_grant(
+    catalog: &Catalog,
+    credential: &Credential,
+    service: &Service,
+    template: &Template,
+    with_driver: &state::DriverVolumes,
+) -> Option<String> {
+    let declared = credential.lacks_for(template);
+    if declared.is_some() || credential.is_granted(Grant::HostMounts) {
+        return declared;
+    }
+    // Through `volumes_from`, a sidecar can reach any volume of its project.
+    let borrows = template.sidecar().is_some_and(|it| !it.volumes_from.is_empty());
+    let lenders =
+        catalog.services_of(&service.name.project).filter(|_| borrows).map(|it| &**it.target());
+
+    let (_, volume) = lenders
+        .chain([template])
+        .flat_map(resources_of)
+        .find(|(kind, name)| *kind == ResourceKind::Volume && with_driver.contains(name))?;
+    Some(format!(
+        "mounts `{volume}`, a volume that was made with a driver or its options, which needs \
+         `--allow host-mounts`"
+    ))
+}
+
+struct Change<'a> {
+    credential: &'a Credential,
+    before: &'a Catalog,
+    after: &'a Catalog,
+}
+
+impl Change<'_> {
+    fn check(&self, is_restart: bool) -> Result<()> {
+        let (ownership, with_driver) =
+            (Ownership::new(self.before), state::DriverVolumes::of(self.before));
+        let mut may_route = false;
+        for (old, new) in self.after.services_changed_since(self.before) {
+            let Some(new) = new else { continue };
+            let is_revised = !is_restart && old.is_none_or(|old| old.target() != new.target());
+            if is_revised {
+                self.check_template(new, &ownership, &with_driver)?;
+            }
+            self.check_bind_output(old, new, is_revised)?;
+            self.check_commands(old, new)?;
+            self.check_providers(old, new)?;
+            self.check_entry_points(old, new)?;
+            may_route |= old.is_none_or(|old| {
+                (old.rollout.id, &old.settings) != (new.rollout.id, &new.settings)
+            });
+        }
+        if self.after.encrypts_traffic() && !self.before.encrypts_traffic() {
+            let action = "turn on encryption, which is mesh-wide; an admin does that with \
+                          `meshnode settings set encrypt-traffic true`";
+            return Err(self.credential.refusal(action));
+        }
+        if may_route && !self.credential.projects.is_empty() {
+            self.check_ingress()?;
+        }
+        Ok(())
+    }
+
+    fn check_template(
+        &self,
+        service: &Service,
+        ownership: &Ownership,
+        with_driver: &state::DriverVolumes,
+    ) -> Result<()> {
+        let (Service { name, .. }, credential) = (service, self.credential);
+        if let Some(what) =
+            missing_grant(self.after, credential, service, service.target(), with_driver)
+        {
+            return Err(
+                credential.refusal(format_args!("roll out this revision of {name}: it {what}"))
+            );
+        }
+        // Checked again here, to cover an undo and the ports that the mesh has chosen.
+        check_gained_ports(self.before, Some(credential), name, service.target())?;
+        check_neighbours(self.before, credential, name, service.target())?;
+        let foreign = resources_of(service.target())
+            .find(|it| !ownership.allows(credential, Some(&name.project), *it));
+        foreign.map_or(Ok(()), |(kind, resource)| {
+            Err(credential.refusal(format_args!(
+                "give {name} the {kind} `{resource}`, which does not belong to its project; use \
+                 one named {}_…, or have an admin deploy this once",
+                name.project
+            )))
+        })
+    }
+
+    /// The settings' commands and probes apply to whichever revision is running or is rolled back
+    /// to, so the credential must be allowed into all of them.
+    fn check_commands(&self, old: Option<&Service>, new: &Service) -> Result<()> {
+        let none = Settings::default();
+        let (old, new_settings) = (old.map_or(&none, |it| &it.settings), &*new.settings);
+        let is_new_signal = |it| old.signals.values().all(|known| known != it);
+        let runs_more = has_new_bind_command(old, new_settings)
+            || new_settings.signals.values().any(is_new_signal)
+            || has_traefik_labels(&new_settings.labels) && new_settings.labels != old.labels;
+        if runs_more { self.check_every_revision(new) } else { Ok(()) }
+    }
+
+    /// The output of `bind` goes into its consumers' environment, which is as powerful as running a
+    /// command there.
+    fn check_bind_output(
+        &self,
+        old: Option<&Service>,
+        new: &Service,
+        is_revised: bool,
+    ) -> Result<()> {
+        let services = &self.after.services;
+        if self.gained_providers(old, new).any(|it| it.settings.bindings.bind.is_some()) {
+            self.check_every_revision(new)?;
+        }
+        let may_differ =
+            is_revised || old.is_none_or(|old| has_new_bind_command(&old.settings, &new.settings));
+        let mut awaited = new.bindings.iter().filter(|(_, it)| {
+            may_differ && new.settings.bindings.bind.is_some() && it.state != BindingState::Bound
+        });
+        awaited.try_for_each(|(id, _)| {
+            services.get(id).map_or(Ok(()), |it| {
+                self.credential.check_project(&it.name.project)?;
+                self.check_every_revision(it)
+            })
+        })
+    }
+
+    fn check_every_revision(&self, service: &Service) -> Result<()> {
+        let mut templates = service.revisions.values().map(|it| &it.template);
+        templates.try_for_each(|it| check_entry(self.after, self.credential, service, it))
+    }
+
+    fn gained_providers(
+        &self,
+        old: Option<&Service>,
+        new: &Service,
+    ) -> impl Iterator<Item = &Service> {
+        let gained =
+            new.needs.keys().filter(move |id| old.is_none_or(|it| !it.needs.contains_key(*id)));
+        gained.filter_map(|id| self.after.services.get(id)).map(|it| &**it)
+    }
+
+    fn check_providers(&self, old: Option<&Service>, new: &Service) -> Result<()> {
+        let foreign =
+            self.gained_providers(old, new).find(|it| !self.credential.covers(&it.name.project));
+        foreign.map_or(Ok(()), |it| Err(self.credential.out_of_reach(&it.name.to_string())))
+    }
+
+    fn check_entry_points(&self, old: Option<&Service>, new: &Service) -> Result<()> {
+        let [before, after] = [old, Some(new)].map(|service| {
+            let staying = service.filter(|it| it.removal.is_none());
+            staying.map(|it| entry_point_labels(&it.settings.labels)).unwrap_or_default()
+        });
+        if self.credential.projects.is_empty() || after == before {
+            return Ok(());
+        }
+        let action = "change Traefik's entry points, which all projects' routers share";
+        Err(self.credential.refusal(action))
+    }
+
+    fn check_ingress(&self) -> Result<()> {
+        let (own, others) = self.rules(self.after, false);
+        let (own_before, others_before) = self.rules(self.before, false);
+        // Traefik's labels may name any project's middleware, and so could read or override it.
+        let mut alone = self.after.clone();
+        for (id, service) in &self.after.services {
+            if !self.credential.covers(&service.name.project) {
+                alone.services.remove(id);
+            }
+        }
+        let (own_alone, _) = self.rules(&alone, false);
+        if others != others_before
+            || self.rules(self.after, true).1 != self.rules(self.before, true).1
+            || own.iter().any(|it| !own_alone.contains(it) && !own_before.contains(it))
+        {
+            return Err(self.credential.refusal(
+                "share a Traefik middleware with another project; define one of its own, under \
+                 another name",
+            ));
+        }
+        let hosts = own.iter().map(|it| &it.host);
+        let mut added = hosts.filter(|host| own_before.iter().all(|it| it.host != **host));
+        match added.find(|host| others.iter().any(|it| takes_from(host, &it.host))) {
+            Some(host) => Err(self.credential.refusal(format_args!(
+                "serve {}, as another project has that host",
+                if host.is_empty() { "every host" } else { host }
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// The rules of the credential's projects, and those of all others.
+    fn rules(&self, catalog: &Catalog, entry_points: bool) -> (Vec<Rule>, Vec<Rule>) {
+        let (mut own, mut others) = (Vec::new(), Vec::new());
+        for ingress in ingress_rules_with(catalog, entry_points) {
+            let is_own = self.credential.covers(&ingress.service.name.project);
+            let side = if is_own { &mut own } else { &mut others };
+            side.extend(ingress.revisions.into_iter().flat_map(|(_, it)| it.rules));
+        }
+        (own, others)
+    }
+}
+
+fn has_new_bind_command(old: &Settings, new: &Settings) -> bool {
+    let pairs =
+        [(&old.bindings.bind, &new.bindings.bind), (&old.bindings.unbind, &new.bindings.unbind)];
+    pairs.into_iter().any(|(old, new)| new.is_some() && new != old)
+}
+
+/// Whether a rule for `new` could get requests that are meant for `held`. An empty host is any.
+fn takes_from(new: &str, held: &str) -> bool {
+    let covers =
+        |pattern: &str, host: &str| pattern.strip_prefix('*').is_some_and(|it| host.ends_with(it));
+    new.is_empty() || new == held || covers(new, held) || covers(held, new)
+}

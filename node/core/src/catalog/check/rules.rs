@@ -1,0 +1,73 @@
+//! This version's shipped policies, and rules for undos and deploys that were added after `apply`
+//! was frozen.
+
+use crate::{
+    catalog::{
+        Catalog, Command, Proposal, Receipt, Result, ServiceCommand, apply::rules::Rules, refuse,
+        state,
+    },
+    codec::Feature,
+    model::RESERVED_PORTS,
+    policy::{BUILT_IN, Hook},
+};
+
+/// The policies inside the binary, and their hooks.
+pub const SHIPPED: &[(&str, &[Hook])] = &[
+    (BUILT_IN, Hook::ALL),
+    ("canary", &[Hook::Pace]),
+    ("deploy-window", &[Hook::Pace]),
+    ("protect", &[Hook::OnDelete]),
+    ("quorum-guard", &[Hook::OnFailure, Hook::Pace]),
+    ("regression-guard", &[Hook::Judge]),
+    ("pack", &[Hook::Placement]),
+    ("autoscale", &[Hook::Scale]),
+    ("restricted", &[Hook::Admit]),
+];
+
+pub fn check_command(catalog: &Catalog, command: &Command) -> Result<()> {
+    Rules { shipped: SHIPPED, reserved_ports: RESERVED_PORTS }.check(catalog, command)?;
+    check_undo(catalog, command)
+}
+
+/// Refuses a plain undo that would run a finished job again.
+fn check_undo(catalog: &Catalog, command: &Command) -> Result<()> {
+    let Command::Service(id, ServiceCommand::Undo { to: None }) = command else {
+        return Ok(());
+    };
+    let Some(service) = catalog.services.get(id) else { return Ok(()) };
+    if let Some(revision) = service.undo_target().filter(|it| service.would_run_again(*it)) {
+        refuse!(
+            "revision {revision} of {} has run to completion, and rolling back would run it \
+             again; to do that anyway, pass `--to {revision}`",
+            service.name
+        );
+    }
+    Ok(())
+}
+
+/// Below the level at which one release takes another over, refuses a deploy that would need it to.
+pub fn check_overlap(catalog: &Catalog, proposal: &Proposal, receipt: &Receipt) -> Result<()> {
+    if catalog.has(Feature::OperationOutcomes)
+        || !matches!(proposal.command, Command::Deploy { .. })
+    {
+        return Ok(());
+    }
+    let is_atomic = proposal.options.is_atomic;
+    for (project, changes) in state::transitions(catalog, &receipt.services) {
+        for overlap in state::overlaps(catalog, project, &changes, is_atomic) {
+            let mut together = changes.clone();
+            overlap.extend(&mut together);
+            if together != changes {
+                refuse!(
+                    "release {} of {project} is still in progress, and at this mesh's format it \
+                     could not be rolled back together with this deploy. Wait for it, or end it \
+                     with `meshnode rollout undo -p {project}`. After `meshnode settings set \
+                     format {}`, such a deploy takes the earlier release over",
+                    overlap.number,
+                    Feature::OperationOutcomes.level()
+                );
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,141 @@
+//! Whether a task fits on a node. The planner asks in order to choose, and the catalog asks again
+//! in order to refuse, since other supervisors place tasks at the same time.
+
+use super::{Catalog, claims::Claim, credentials::author_of};
+use crate::{
+    codec::Feature,
+    ids::{NodeId, ServiceName},
+    model::{Constraint, Node, Presence, Service, Template},
+};
+
+/// Why a node cannot take a task.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Unfit {
+    #[error("is lost")]
+    Lost,
+    #[error("is restarting")]
+    Away,
+    #[error("is drained")]
+    Drained,
+    #[error("has been flapping, and gets no new tasks for now")]
+    Quarantined,
+    #[error("does not meet `{0}`")]
+    Constraint(Constraint),
+    #[error("runs no task of {0}")]
+    Without(ServiceName),
+    #[error("runs {0}, which `apart_from` keeps it away from")]
+    Beside(ServiceName),
+    #[error("is at max_replicas_per_node ({0})")]
+    Full(u32),
+    #[error("has too little unreserved CPU")]
+    Cpu,
+    #[error("has too little unreserved memory")]
+    Memory,
+    #[error("has port {0} taken")]
+    Port(u16),
+    #[error("does not hold the slot's data")]
+    AwayFromData,
+    #[error("is the node that the task is leaving")]
+    Current,
+    #[error("has no working container engine")]
+    NoEngine,
+    #[error("does not hold volume {0}")]
+    Volume(String),
+    #[error("cannot have volume {0} until that has been moved")]
+    Moving(String),
+    #[error("has an architecture that the image was not built for")]
+    Architecture,
+    #[error("cannot run the sidecar {0}, because of its data, constraints or image")]
+    Sidecar(ServiceName),
+}
+
+/// One node as one service sees it: with what the others have claimed there.
+pub struct NodeCapacity<'a> {
+    catalog: &'a Catalog,
+    service: &'a ServiceName,
+    pub node: &'a Node,
+    pub others: Claim,
+}
+
+impl<'a> NodeCapacity<'a> {
+    pub fn new(catalog: &'a Catalog, service: &'a Service, node: &'a Node) -> Self {
+        let ledger = catalog.ledger();
+        let mut others = ledger.totals().get(&node.id).cloned().unwrap_or_default();
+        ledger.claim(service.id, node.id).into_iter().for_each(|own| others.subtract(own));
+        Self { catalog, service: &service.name, node, others }
+    }
+
+    /// The conditions that do not depend on how many tasks the service has there.
+    pub fn admits(&self, template: &Template) -> Result<(), Unfit> {
+        match self.node.presence {
+            Presence::Lost { .. } => return Err(Unfit::Lost),
+            Presence::Away => return Err(Unfit::Away),
+            Presence::Alive if self.node.draining => return Err(Unfit::Drained),
+            Presence::Alive => {}
+        }
+        if template.container().is_some() && !self.node.has_engine {
+            return Err(Unfit::NoEngine);
+        }
+        if template.container().is_some_and(|it| !it.image.runs_on(&self.node.profile.arch)) {
+            return Err(Unfit::Architecture);
+        }
+        let placement = &template.placement;
+        if let Some(unmet) = placement.constraints.iter().find(|it| !it.admits(self.node)) {
+            return Err(Unfit::Constraint(unmet.clone()));
+        }
+        if let Some(absent) = placement.with.iter().find(|name| !self.hosts(name)) {
+            return Err(Unfit::Without(absent.clone()));
+        }
+        let repelled = placement.apart_from.iter().find(|name| self.hosts(name)).cloned();
+        repelled.or_else(|| self.repelled_by()).map_or(Ok(()), |name| Err(Unfit::Beside(name)))
+    }
+
+    /// Whether the node has room for `own`, the service's whole claim including a new task of
+    /// `template`.
+    pub fn holds(&self, template: &Template, own: &Claim) -> Result<(), Unfit> {
+        if let Some(limit) = template.placement.max_per_node.filter(|limit| own.tasks > *limit) {
+            return Err(Unfit::Full(limit));
+        }
+        self.holds_beside_others(template, own)
+    }
+
+    /// The part of [`Self::holds`] that other services' plans can change.
+    pub fn holds_beside_others(&self, template: &Template, own: &Claim) -> Result<(), Unfit> {
+        let excess = (own.reserved + self.others.reserved).minus(self.node.profile.capacity);
+        if excess.millicpus > 0 && template.reservations.millicpus > 0 {
+            return Err(Unfit::Cpu);
+        }
+        if excess.memory > 0 && template.reservations.memory > 0 {
+            return Err(Unfit::Memory);
+        }
+        let taken =
+            |port: &u16| self.others.ports.contains_key(port) || own.ports.get(port) > Some(&1);
+        template.host_ports().find(taken).map_or(Ok(()), |port| Err(Unfit::Port(port)))
+    }
+
+    fn hosts(&self, name: &ServiceName) -> bool {
+        let service = self.catalog.service_named(name);
+        service.is_some_and(|it| self.catalog.ledger().claim(it.id, self.node.id).is_some())
+    }
+
+    /// Keeping apart is mutual, whichever service asked for it.
+    fn repelled_by(&self) -> Option<ServiceName> {
+        let pairs = self.others.repels.keys().filter(|(repelled, _)| repelled == self.service);
+        let mut repelling = pairs.map(|(_, by)| by);
+        repelling.find(|by| keeps_away(self.catalog, by, self.service, self.node.id)).cloned()
+    }
+}
+
+/// Whether the `apart_from` of `service`'s tasks on `node` also keeps `other` off that node. It
+/// does not if another project's credential deployed it, as that has no say in where `other` runs.
+fn keeps_away(catalog: &Catalog, service: &ServiceName, other: &ServiceName, node: NodeId) -> bool {
+    if service.project == other.project || !catalog.has(Feature::ProjectIsolation) {
+        return true;
+    }
+    let Some(service) = catalog.service_named(service) else { return false };
+    let here = service.tasks.values().filter(|it| it.node == Some(node) && it.end.is_none());
+    here.filter_map(|it| service.revisions.get(&it.revision)).any(|revision| {
+        revision.template.placement.apart_from.contains(other)
+            && author_of(catalog, revision).is_none_or(|it| it.covers(&other.project))
+    })
+}

@@ -1,0 +1,240 @@
+//! Moving volumes to another node.
+//!
+//! The destination copies the volumes while their tasks run. Then the volumes are frozen: the
+//! planners stop those tasks and can place no others. Once the destination has the last changes on
+//! disk, one write makes its copy the home. Until then the source is the home, so aborting a move
+//! only has to unfreeze it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Display,
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Catalog, Rejection, Result,
+    claims::Claim,
+    fit::{NodeCapacity, Unfit},
+    refuse,
+    sidecars::borrower_of_volumes,
+    volumes::copies_wanted,
+};
+use crate::{
+    ids::{Index, NodeId, ServiceId, SlotNo},
+    model::{Intent, MountSource, NamedVolume, Node, Presence, Service, Task, Template},
+    text,
+    words::words,
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct VolumeMove {
+    /// The index of the command that began it.
+    pub id: Index,
+    /// The volume that the command named.
+    pub name: String,
+    /// That volume, and all that must stay on the same node.
+    pub volumes: BTreeSet<String>,
+    pub in_engine: bool,
+    pub from: NodeId,
+    pub to: NodeId,
+    /// As measured beforehand.
+    pub bytes: u64,
+    pub state: MoveState,
+    pub error: Option<String>,
+}
+
+words! {
+    MoveState {
+        Copying = "copying",
+        /// Its tasks are stopping, or have stopped, for the last changes.
+        Switching = "switching",
+        Done = "done",
+        Failed = "failed",
+    }
+}
+
+/// Everything that has to move with a volume.
+pub struct MovePlan {
+    pub from: NodeId,
+    pub volumes: BTreeSet<String>,
+    /// The slots that go with them.
+    pub slots: BTreeMap<ServiceId, BTreeSet<SlotNo>>,
+}
+
+impl VolumeMove {
+    pub fn is_under_way(&self) -> bool {
+        matches!(self.state, MoveState::Copying | MoveState::Switching)
+    }
+}
+
+pub(crate) fn mounts_any(
+    template: &Template,
+    slot: SlotNo,
+    node: &Node,
+    volumes: &BTreeSet<String>,
+) -> bool {
+    template.local_volumes().any(|it| volumes.contains(&it.name_at(slot, node)))
+}
+
+pub fn move_of(catalog: &Catalog, volume: &str) -> Option<&VolumeMove> {
+    catalog.moves.iter().find(|it| it.is_under_way() && it.volumes.contains(volume))
+}
+
+pub fn refuse_if_moving(catalog: &Catalog, volume: &str) -> Result<()> {
+    let Some(it) = move_of(catalog, volume) else { return Ok(()) };
+    refuse!(
+        "volume {volume} is being moved to {}; wait for that, or cancel it with `meshnode volume \
+         move {volume} --cancel`",
+        catalog.node_name(it.to)
+    )
+}
+
+/// The node with the volume's authoritative copy.
+pub fn home_of(catalog: &Catalog, name: &str) -> Result<NodeId> {
+    let volume = catalog.volume(name)?;
+    let nodes = if volume.holders.is_empty() { &volume.copies } else { &volume.holders };
+    if let Some(home) = volume.home.or(nodes.first().copied().filter(|_| nodes.len() == 1)) {
+        return Ok(home);
+    }
+    let nodes = text::list(nodes.iter().map(|it| catalog.node_name(*it)));
+    refuse!("{nodes} each have a volume {name} of their own")
+}
+
+/// The services with a live task on `node` that mounts one of `volumes`. The flag is set if that
+/// task is a job, which must be left to finish.
+pub fn tasks_using(
+    catalog: &Catalog,
+    volumes: &BTreeSet<String>,
+    node: NodeId,
+) -> Vec<(&Service, bool)> {
+    let Some(node) = catalog.nodes.get(&node) else { return Vec::new() };
+    let mut users = Vec::new();
+    for service in catalog.services.values().map(|it| &**it) {
+        let uses = |revision, slot| mounts_any(service.template(revision), slot, node, volumes);
+        let is_job = service.settings.must_complete || service.is_scheduled();
+        let tasks = service.tasks.values().filter(|it| {
+            it.node == Some(node.id) && it.end.is_none() && uses(it.revision, it.slot)
+        });
+        let mut one_offs = service.one_offs.values();
+        let has_one_off = one_offs.any(|it| it.node == node.id && uses(it.revision, it.slot));
+        let must_finish = tasks.map(|it| is_job && it.intent != Intent::Stop);
+        users.extend(must_finish.chain(has_one_off.then_some(true)).max().map(|it| (service, it)));
+    }
+    users
+}
+
+pub fn plan_move(catalog: &Catalog, name: &str, to: NodeId) -> Result<MovePlan> {
+    let node = |id| match catalog.nodes.get(&id).filter(|it| it.presence == Presence::Alive) {
+        Some(node) => Ok(node),
+        None => refuse!("node {} is down, so volume {name} cannot be moved", catalog.node_name(id)),
+    };
+    let (from, to) = (node(home_of(catalog, name)?)?, node(to)?);
+    let mut plan =
+        MovePlan { from: from.id, volumes: [name.into()].into(), slots: BTreeMap::new() };
+    while widen(catalog, &mut plan, from)? {}
+    let unfit = |why: &dyn Display| {
+        Rejection::Refused(format!("volume {name} cannot move to {}, which {why}", to.name()))
+    };
+    if to.draining || catalog.volume(name)?.in_engine && !to.has_engine {
+        return Err(unfit(if to.draining { &Unfit::Drained } else { &Unfit::NoEngine }));
+    }
+    let is_held =
+        |it: &&String| catalog.volumes.0.get(*it).is_some_and(|it| it.holders.contains(&to.id));
+    if let Some(held) = plan.volumes.iter().find(is_held) {
+        return Err(unfit(&format_args!("uses a volume {held} of its own")));
+    }
+    let mut arriving = Claim::default();
+    for (id, slots) in &plan.slots {
+        let service = &catalog.services[id];
+        let (template, mut room) = (service.target(), NodeCapacity::new(catalog, service, to));
+        let mut own = Claim::default();
+        for slot in slots {
+            let is_leaving = |it: &&Task| (it.slot, it.node) == (*slot, Some(from.id));
+            own.add(&Claim::of_slot(service, service.tasks.values().filter(is_leaving)));
+        }
+        room.others.add(&arriving);
+        arriving.add(&own);
+        catalog.ledger().claim(*id, to.id).into_iter().for_each(|there| own.add(there));
+        let mut template = Template::clone(template);
+        template.placement.with.retain(|name| {
+            catalog.service_named(name).is_none_or(|it| !plan.slots.contains_key(&it.id))
+        });
+        room.admits(&template)
+            .and_then(|()| room.holds(&template, &own))
+            .map_err(|why| unfit(&format_args!("{why}, for {}", service.name)))?;
+    }
+    Ok(plan)
+}
+
+/// Adds the slots that mount any of the plan's volumes, and those slots' other volumes. Returns
+/// whether it added a volume.
+fn widen(catalog: &Catalog, plan: &mut MovePlan, from: &Node) -> Result<bool> {
+    let before = plan.volumes.len();
+    let has_volumes = |it: &Arc<Template>| it.local_volumes().next().is_some();
+    for service in catalog.services.values().filter(|it| it.templates_in_use().any(has_volumes)) {
+        let homes =
+            service.homes.iter().filter(|(_, node)| **node == from.id).map(|(slot, _)| *slot);
+        // This includes the tasks that a move has stopped, and that wait for it.
+        let is_here = |it: &&Task| {
+            it.node.map_or(!service.homes.contains_key(&it.slot), |node| node == from.id)
+        };
+        let placed = service.tasks.values().filter(is_here).map(|it| it.slot);
+        // A service that has no task now would still start with the volume.
+        let slots: BTreeSet<_> = homes
+            .chain(placed)
+            .chain(service.homes.is_empty().then_some(1).filter(|_| service.tasks.is_empty()))
+            .collect();
+        for slot in slots {
+            if !service.templates_in_use().any(|it| mounts_any(it, slot, from, &plan.volumes)) {
+                continue;
+            }
+            if let Some(other) = borrower_of_volumes(catalog, service) {
+                refuse!(
+                    "{} has the volumes of {} through `volumes_from`; suspend it for the move",
+                    other.name,
+                    service.name
+                );
+            }
+            plan.slots.entry(service.id).or_default().insert(slot);
+            for template in service.templates_in_use() {
+                check_movable(service, template)?;
+                plan.volumes.extend(template.local_volumes().map(|it| it.name_at(slot, from)));
+            }
+        }
+    }
+    let is_elsewhere = |name: &&String| {
+        catalog.volumes.0.get(*name).is_some_and(|it| it.home.is_some_and(|home| home != from.id))
+    };
+    if let Some(name) = plan.volumes.iter().find(is_elsewhere) {
+        refuse!("volume {name} would have to move too, and is not on {}", from.name());
+    }
+    Ok(plan.volumes.len() > before)
+}
+
+fn check_movable(service: &Service, template: &Template) -> Result<()> {
+    let name = &service.name;
+    for mount in template.mounts.iter().filter(|it| !it.shared) {
+        match &mount.source {
+            MountSource::Bind { path, .. } if !mount.read_only => refuse!(
+                "{name} cannot move: it writes to the host path {path}; mark that mount `ro` or \
+                 `x-mesh.shared`, or put the data in a volume"
+            ),
+            MountSource::Volume(it)
+                if copies_wanted(service, it) > 1
+                    || it.name.contains(NamedVolume::NODE_ID)
+                    || it.name.contains(NamedVolume::NODE_NAME) =>
+            {
+                refuse!("{name} cannot move: it has a volume {} on each of its nodes", it.name);
+            }
+            _ => {}
+        }
+    }
+    match template.image_volumes.kept().find(|(_, it)| copies_wanted(service, it) > 1) {
+        Some((path, _)) => {
+            refuse!("{name} cannot move: it has a volume at {path} on each of its nodes")
+        }
+        None => Ok(()),
+    }
+}

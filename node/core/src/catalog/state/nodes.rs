@@ -1,0 +1,61 @@
+//! Queries and limits for adding and removing nodes.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::{Catalog, Rejection, Result, volumes::Volume};
+use crate::{ids::NodeId, model::Node};
+
+const MAX_LABELS: usize = 64;
+const MAX_LABEL_BYTES: usize = 512;
+
+/// Whether a node that is being removed can no longer run anything that matters.
+pub fn can_be_forgotten(catalog: &Catalog, node: &Node) -> bool {
+    let mut services = catalog.services_on(node.id);
+    let harmless = if node.is_lost() {
+        node.is_fenced()
+            || !services.any(|it| it.revisions.values().any(|it| it.template.singleton))
+    } else {
+        services.next().is_none()
+            && catalog.services.values().all(|it| it.one_offs.values().all(|it| it.node != node.id))
+    };
+    node.removal.is_some() && harmless
+}
+
+pub fn check_labels(labels: &BTreeMap<String, String>) -> Result<()> {
+    let fits = |(key, value): (&String, &String)| {
+        !key.is_empty() && key.len() + value.len() <= MAX_LABEL_BYTES
+    };
+    if labels.len() <= MAX_LABELS && labels.iter().all(fits) {
+        return Ok(());
+    }
+    Err(Rejection::Invalid(format!(
+        "a node can have up to {MAX_LABELS} labels, each with a key and up to {MAX_LABEL_BYTES} \
+         bytes"
+    )))
+}
+
+/// The volumes that `node` is the home of.
+pub fn volumes_homed_on(
+    catalog: &Catalog,
+    node: NodeId,
+) -> impl Iterator<Item = (&String, &Volume)> {
+    catalog.volumes.0.iter().filter(move |(_, it)| it.home == Some(node))
+}
+
+/// Whether anything would have to wait if `node` were gone.
+pub fn has_data_on(catalog: &Catalog, node: NodeId) -> bool {
+    volumes_homed_on(catalog, node).next().is_some()
+        || catalog.services.values().any(|it| it.slots_with_data_on(node).next().is_some())
+}
+
+/// The live node that has joined under the name of `former`, which no longer answers.
+pub fn successor_of(catalog: &Catalog, former: &Node) -> Option<&Arc<Node>> {
+    catalog.nodes.values().find(|node| {
+        let has_displaced_it =
+            node.profile.address == former.profile.address && node.changed_at > former.changed_at;
+        node.name() == former.name()
+            && !node.is_lost()
+            && node.removal.is_none()
+            && (former.is_lost() || has_displaced_it)
+    })
+}

@@ -1,0 +1,20 @@
+//! Read-only answers about a catalog: listings, advice, facts for policies, and the commands that a
+//! request comes to. `apply` uses none of them, so they are free to change in any version.
+
+pub mod admit;
+pub mod cascade;
+pub mod consistency;
+pub mod contents;
+pub mod data;
+pub mod facts;
+pub mod foreign_images;
+pub mod images;
+pub mod ingress;
+pub mod node_removal;
+pub mod one_offs;
+pub mod ownership;
+pub mod policies;
+pub mod ports;
+pub mod restriction;
+pub mod rollouts;
+pub mod traffic;

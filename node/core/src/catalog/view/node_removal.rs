@@ -1,0 +1,128 @@
+//! The commands that remove a node.
+//!
+//! A host that has lost its key joins as a new node. Removing the old node then hands the data that
+//! is still on the host to the new one.
+
+use std::collections::BTreeSet;
+
+use super::data::record_new_copies;
+use crate::{
+    catalog::{Catalog, Command, DataCommand, NodeCommand, Result, VolumeCopy, refuse, state},
+    codec::Feature,
+    ids::NodeId,
+    model::{Node, Service},
+    text,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RemovalMode {
+    /// The node's tasks are rescheduled first, and it must hold no data.
+    Orderly,
+    /// The node counts as lost, and its slots wait for their data.
+    Forced,
+    /// The node counts as lost, and its slots start without their data.
+    DiscardingData,
+}
+
+/// The volumes that `node` is known to have, as they would be recorded for it.
+pub fn volumes_on(catalog: &Catalog, node: NodeId) -> impl Iterator<Item = VolumeCopy> {
+    let held = catalog.volumes.0.iter().filter(move |(_, it)| it.holders.contains(&node));
+    held.map(move |(name, it)| VolumeCopy { name: name.clone(), in_engine: it.in_engine, node })
+}
+
+/// The paths on `node` that tasks keep their data in.
+pub fn data_paths_on(catalog: &Catalog, node: NodeId) -> BTreeSet<String> {
+    let services = catalog.services.values().filter(|it| keeps_data_on(it, node));
+    services.flat_map(|it| it.target().data_paths()).cloned().collect()
+}
+
+/// The commands for `meshnode node rm`. `copies` are the live nodes' copies of its volumes, and
+/// `has_paths` is whether its successor has all of its [paths](data_paths_on).
+pub fn removal_of(
+    catalog: &Catalog,
+    node: &Node,
+    mode: RemovalMode,
+    copies: &BTreeSet<VolumeCopy>,
+    has_paths: bool,
+) -> Result<Vec<Command>> {
+    let force = mode != RemovalMode::Orderly;
+    let remove = plain_removal(catalog, node, mode);
+    let found = record_new_copies(catalog, copies, Some(node.id)).filter(|_| force);
+    let Some(successor) = state::successor_of(catalog, node) else {
+        return Ok(found.into_iter().chain(remove?).collect());
+    };
+    let mut volumes = volumes_on(catalog, node.id).peekable();
+    let has_data =
+        volumes.peek().is_some() || catalog.services.values().any(|it| keeps_data_on(it, node.id));
+    let is_all_there =
+        has_paths && volumes.all(|it| copies.contains(&VolumeCopy { node: successor.id, ..it }));
+    // Tasks without data can simply start again, so they are no reason to raise the mesh's format.
+    if is_all_there && (has_data || catalog.has(Feature::HostTakeover)) {
+        // A name proves nothing: the old host may be running, and only be cut off.
+        let has_singleton =
+            catalog.services_on(node.id).any(|it| it.templates_in_use().any(|it| it.singleton));
+        if has_singleton && !node.is_fenced() && !force {
+            refuse!(
+                "the old {} may still run a singleton; try again in a few seconds, once its lease \
+                 has run out",
+                node.name()
+            );
+        }
+        let take_over = NodeCommand::TakeOver { former: node.id };
+        return Ok(vec![Command::Node(successor.id, take_over)]);
+    }
+    let labels = node.labels.iter().filter(|(key, _)| !successor.labels.contains_key(*key));
+    let labels = labels.map(|(key, value)| (key.clone(), Some(value.clone()))).collect();
+    let label = Command::Node(successor.id, NodeCommand::Label(labels));
+    Ok(found.into_iter().chain([label]).chain(remove?).collect())
+}
+
+fn plain_removal(catalog: &Catalog, node: &Node, mode: RemovalMode) -> Result<Vec<Command>> {
+    let remove = |force| Command::Node(node.id, NodeCommand::Remove { force });
+    let unrecorded = catalog.services_by_name().filter(|it| {
+        !it.target().has_local_state() && it.slots_with_data_on(node.id).next().is_some()
+    });
+    let unrecorded = text::list(unrecorded.map(|it| &it.name));
+    Ok(match mode {
+        RemovalMode::Orderly if !unrecorded.is_empty() => {
+            refuse!(
+                "{} holds the local data of {unrecorded}; `meshnode why SERVICE` lists your \
+                 options",
+                node.name()
+            );
+        }
+        RemovalMode::Orderly => vec![remove(false)],
+        RemovalMode::Forced if state::has_data_on(catalog, node.id) => {
+            vec![Command::Data(DataCommand::RemoveNode(node.id))]
+        }
+        RemovalMode::DiscardingData if catalog.former_nodes.contains_key(&node.id) => {
+            vec![remove(true), Command::Data(DataCommand::Discard(node.id))]
+        }
+        RemovalMode::Forced | RemovalMode::DiscardingData => vec![remove(true)],
+    })
+}
+
+fn keeps_data_on(service: &Service, node: NodeId) -> bool {
+    service.slots_with_data_on(node).next().is_some()
+}
+
+/// A node that has been removed, and whose data is still awaited.
+pub fn find_former_node(catalog: &Catalog, text: &str) -> Option<NodeId> {
+    let mut removed =
+        catalog.former_nodes.iter().filter(|(id, _)| !catalog.nodes.contains_key(*id));
+    removed.find(|(id, name)| *name == text || id.to_string() == text).map(|(id, _)| *id)
+}
+
+/// A command that was meant for a removed node's data must not hit the node that has its name now.
+pub fn refuse_reused_name(catalog: &Catalog, text: &str, node: &Node) -> Result<()> {
+    let is_reused = catalog.former_names.iter().any(|it| it == text)
+        && !catalog.former_nodes.contains_key(&node.id);
+    if !is_reused || node.is_lost() {
+        return Ok(());
+    }
+    refuse!(
+        "nothing waits for the data of the removed node {text}, and a running node now has that \
+         name; to remove that one too, give its id, {}",
+        node.id
+    )
+}

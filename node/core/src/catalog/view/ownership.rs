@@ -1,0 +1,113 @@
+//! Which project a secret, a config, a volume or a network belongs to.
+//!
+//! Their names are mesh-wide. One belongs to a project if an admin has deployed that project with
+//! it, or if it is named `PROJECT_…`, as Compose names them, and no other project uses it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::{
+    catalog::{Catalog, state},
+    model::{ContentKind, Credential, MountSource, SecretSource, Service, Template},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum ResourceKind {
+    Secret,
+    Config,
+    Volume,
+    Network,
+}
+
+impl std::fmt::Display for ResourceKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+type Resource<'a> = (ResourceKind, &'a str);
+
+impl From<ContentKind> for ResourceKind {
+    fn from(kind: ContentKind) -> Self {
+        match kind {
+            ContentKind::Secret => Self::Secret,
+            ContentKind::Config => Self::Config,
+        }
+    }
+}
+
+pub(crate) fn resources_of(template: &Template) -> impl Iterator<Item = Resource<'_>> {
+    let contents = template.files.iter().filter_map(|it| it.stored.as_ref());
+    let contents = contents.map(|(kind, name)| ((*kind).into(), &**name));
+    let of_ingress =
+        template.networking.ingress.iter().flat_map(|it| it.secrets()).filter_map(|it| match it {
+            SecretSource::Stored(name) => Some((ResourceKind::Secret, &**name)),
+            SecretSource::Inline(_) => None,
+        });
+    let volumes = template.mounts.iter().filter_map(|it| match &it.source {
+        MountSource::Volume(volume) => Some((ResourceKind::Volume, &*volume.name)),
+        _ => None,
+    });
+    let networks = template.networking.networks.keys().map(|it| (ResourceKind::Network, &**it));
+    contents.chain(of_ingress).chain(volumes).chain(networks)
+}
+
+pub(crate) struct Ownership<'a> {
+    /// The projects that use each resource now, or whose data a volume holds.
+    users: BTreeMap<Resource<'a>, BTreeSet<&'a str>>,
+    projects: BTreeSet<&'a str>,
+}
+
+impl<'a> Ownership<'a> {
+    pub fn new(catalog: &'a Catalog) -> Self {
+        let mut users = BTreeMap::<_, BTreeSet<&str>>::new();
+        for service in catalog.services.values() {
+            for resource in service.templates_in_use().flat_map(|it| resources_of(it)) {
+                users.entry(resource).or_default().insert(&service.name.project);
+            }
+        }
+        for (name, volume) in catalog.volumes.0.iter().filter(|(_, it)| !it.projects.is_empty()) {
+            let projects = volume.projects.iter().map(String::as_str);
+            users.entry((ResourceKind::Volume, &**name)).or_default().extend(projects);
+        }
+        let deployed = catalog.services.values().map(|it| &it.name.project);
+        let projects = deployed.chain(catalog.credentials.values().flat_map(|it| &it.projects));
+        Self { users, projects: projects.map(String::as_str).collect() }
+    }
+
+    /// `project` is the one that asks, which may be new.
+    pub fn allows(
+        &self,
+        credential: &Credential,
+        project: Option<&str>,
+        (kind, name): Resource,
+    ) -> bool {
+        let is_own = |project: &&str| credential.covers(project);
+        let users = self.users.iter().filter(|((it, _), _)| *it == kind);
+        if users.clone().any(|((_, it), users)| *it == name && users.iter().any(is_own)) {
+            return true;
+        }
+        // A credential for all projects is only kept from what is outside the mesh: a host's own
+        // volumes.
+        if credential.projects.is_empty() && kind != ResourceKind::Volume {
+            return true;
+        }
+        let is_used_elsewhere = users
+            .clone()
+            .any(|((_, it), users)| state::may_be_equal(it, name) && !users.iter().any(is_own));
+        let (fixed, is_template) = state::fixed_part(name);
+        let prefix = |project: &str| format!("{project}_");
+        let known = self.projects.iter().copied().chain(project);
+        // `shop_eu_data` belongs to `shop_eu` if there is such a project, and `shop_{{…}}` might
+        // too.
+        let owner =
+            known.clone().filter(|it| fixed.starts_with(&prefix(it))).max_by_key(|it| it.len());
+        let mut rivals = known.filter(|it| is_template && prefix(it).starts_with(fixed));
+        !is_used_elsewhere && owner.as_ref().is_some_and(is_own) && rivals.all(|it| is_own(&it))
+    }
+}
+
+/// The templates in use, and the one that a rollback would bring back.
+pub(crate) fn held_templates(service: &Service) -> impl Iterator<Item = &Template> {
+    let fallback = service.newest_stable(None).map(|it| service.template(it));
+    service.templates_in_use().chain(fallback).map(|it| &**it)
+}

@@ -12,7 +12,8 @@ use mesh_core::{
     model::{
         Cause, ContentKind, Failure, File, MAX_REPLICAS, Scale, ServiceSpec, TaskState, Template,
     },
-    planner::{self, Input, Premise, Topic},
+    planner::{self, Input, Premise},
+    policy::Topic,
     report::{Report, Reports, TaskReport},
 };
 

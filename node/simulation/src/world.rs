@@ -8,7 +8,7 @@ use mesh_core::{
     codec::Since,
     ids::{NodeId, RequestId, ServiceId},
     model::Service,
-    planner::{self, Answers, Input, JobId, Outcome, Premise},
+    planner::{self, Answers, AttemptId, Input, Outcome, Premise},
     policy::{BUILT_IN, Decision},
     report::Reports,
     status::{ServiceStatus, Sources},
@@ -51,7 +51,7 @@ pub struct World<'a, M> {
 struct Supervisor {
     answers: Answers,
     reports: Reports,
-    results: BTreeMap<JobId, Result<String, String>>,
+    results: BTreeMap<AttemptId, Result<String, String>>,
     /// The catalog's index at its last plan, unless it has had news since.
     planned_at: Option<u64>,
     wake_at: Option<Timestamp>,

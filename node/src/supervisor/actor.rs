@@ -17,9 +17,8 @@ use mesh_core::{
     catalog::{Catalog, Command, Plan, Rejection},
     ids::{Index, ServiceId},
     model::Service,
-    planner,
-    planner::{Answers, Input, Job, JobId, Outcome, Premise, Topic, Waiting},
-    policy::{Hook, Question},
+    planner::{self, Answers, AttemptId, BindingCommand, Input, Outcome, Premise, Waiting},
+    policy::{Hook, Question, Topic},
     status::{ServiceStatus, Sources},
 };
 use mesh_os::clock;
@@ -34,7 +33,6 @@ const ANSWER_TIMEOUT: Duration = Duration::from_millis(100);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// Covers a lost wake-up, and a wall clock that was set.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30);
-const JOBS_AT_ONCE: usize = 8;
 
 pub struct Supervisor {
     service: ServiceId,
@@ -46,8 +44,8 @@ pub struct Supervisor {
     answers: Answers,
     /// The questions that are out. No hook's wait for another's.
     asking: BTreeMap<Hook, Asking>,
-    running: BTreeSet<JobId>,
-    results: BTreeMap<JobId, Result<String, String>>,
+    running: BTreeSet<AttemptId>,
+    results: BTreeMap<AttemptId, Result<String, String>>,
     committing: bool,
     gathering: bool,
     timer: Option<SpawnHandle>,
@@ -93,7 +91,7 @@ impl Supervisor {
         self.answers.drop_outdated(&catalog, &service);
         let has_changed = std::mem::replace(&mut self.version, service.version) != service.version;
         if has_changed && !self.results.is_empty() {
-            let current: BTreeSet<_> = service.bindings.values().map(JobId::of).collect();
+            let current: BTreeSet<_> = service.bindings.values().map(AttemptId::of).collect();
             self.results.retain(|id, _| current.contains(id));
         }
         Some((catalog, service))
@@ -126,7 +124,7 @@ impl Supervisor {
         if self.committing {
             return;
         }
-        let Outcome { plan, questions, answered, jobs, waiting, wake_at, .. } =
+        let Outcome { plan, questions, answered, commands, waiting, wake_at, .. } =
             self.plan(&catalog, &service);
         let is_global = service.scale == mesh_core::model::Scale::Global;
         self.inbox.follows_everything.store(
@@ -136,7 +134,7 @@ impl Supervisor {
         let mut sleep =
             wake_at.map_or(LONGEST_SLEEP, |at| at.since(clock::wall()).min(LONGEST_SLEEP));
 
-        jobs.into_iter().for_each(|job| self.run_job(job, context));
+        commands.into_iter().for_each(|command| self.run_command(command, context));
         let hold_for = self.ask(&catalog, &service, questions, context);
         match (plan, hold_for) {
             (Some(_), Some(left)) => sleep = sleep.min(left),
@@ -211,9 +209,9 @@ impl Supervisor {
         Asking { since: Instant::now(), premise, future }
     }
 
-    fn run_job(&mut self, job: Job, context: &mut Context<Self>) {
-        let Job { id, node, task, command, environment, timeout } = job;
-        if self.running.len() >= JOBS_AT_ONCE || !self.running.insert(id) {
+    fn run_command(&mut self, command: BindingCommand, context: &mut Context<Self>) {
+        let BindingCommand { id, node, task, command, environment, timeout } = command;
+        if self.running.len() >= planner::COMMANDS_AT_ONCE || !self.running.insert(id) {
             return;
         }
         let (net, replica) = (self.dependencies.net.clone(), self.dependencies.replica.clone());

@@ -8,7 +8,7 @@ use std::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, History};
+use super::{Failure, History, Task};
 use crate::{
     codec::Since,
     ids::{Index, RevisionNo, SlotNo, TaskId},
@@ -206,6 +206,15 @@ impl Rollout {
     /// Whether it visited every slot, whatever came of that.
     pub fn went_through(&self) -> bool {
         matches!(self.phase, Phase::Completed | Phase::Unstable)
+    }
+
+    /// Whether this rollout created `task`, and is still heading for its revision.
+    pub fn owns(&self, task: &Task) -> bool {
+        task.rollout == Some(self.id) && task.revision == self.target
+    }
+
+    pub fn is_withdrawing(&self) -> bool {
+        matches!(*self.judgement, Judgement::Withdrawing { .. })
     }
 
     pub fn goes_back(&self) -> bool {

@@ -2,12 +2,11 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::Topic;
 use crate::{
     catalog::{Catalog, Policies},
     ids::{Index, RevisionNo},
     model::{Course, Phase, Scale, Service, Settings, Steps, Task},
-    policy::Decision,
+    policy::{Decision, Topic},
 };
 
 #[derive(Default)]
@@ -16,7 +15,7 @@ pub struct Answers {
     premises: BTreeMap<Topic, Premise>,
 }
 
-/// What a question took for granted, besides its topic. Any other change leaves its answer good.
+/// What a question assumed, besides its topic. Its answer stays valid as long as this is unchanged.
 #[derive(Clone, PartialEq)]
 pub struct Premise {
     policies: Arc<Policies>,
@@ -38,7 +37,7 @@ enum Facts {
     },
     Course(Index, Course),
     Scale(Scale),
-    /// The task, with when its node last came or went.
+    /// The task, and the index at which its node last changed.
     Task(Option<(Task, Option<Index>)>),
 }
 
@@ -78,9 +77,9 @@ impl Answers {
         &self.decisions
     }
 
-    /// `premise` is as of when it was asked.
+    /// `premise` is from the time when the question was sent.
     pub fn insert(&mut self, topic: Topic, premise: Premise, decision: Decision) {
-        // There is one wave at a time, so any other has changed since it was asked about.
+        // Only one placement question is open at a time, so any other is outdated.
         if matches!(topic, Topic::Placement(_)) {
             self.premises.retain(|it, _| !matches!(it, Topic::Placement(_)));
         }
@@ -93,7 +92,7 @@ impl Answers {
         self.decisions.retain(|topic, _| self.premises.contains_key(topic));
     }
 
-    /// For those of a plan that was committed, or may have been.
+    /// Drops the answers of a plan that was committed, or may have been.
     pub fn remove(&mut self, topics: &[Topic]) {
         for topic in topics {
             self.premises.remove(topic);

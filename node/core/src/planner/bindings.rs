@@ -2,169 +2,152 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::{Draft, Job, JobId, Waiting};
+use super::{AttemptId, BindingCommand, Draft, Outbox, ServiceEdit, Waiting};
 use crate::{
     ids::{ServiceId, mix},
     model::{Binding, BindingState, EventKind, Role, Service, Setback, Task, TaskState},
     text,
+    time::Timestamp,
 };
 
-/// How many commands a provider is made to run at once.
-const JOBS: usize = 8;
+pub const COMMANDS_AT_ONCE: usize = 8;
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 
-impl<'a> Draft<'a> {
-    pub fn reconcile_bindings(&mut self) {
-        if self.service.bindings.is_empty() {
-            return;
-        }
-        let host =
-            self.tasks_where(|it| it.is(Role::Primary) && self.state(it) == TaskState::Running);
-        for (consumer, binding) in self.service.bindings.clone() {
-            match self.reconcile_binding(consumer, binding.clone(), host.first()) {
-                Some(tended) if tended == binding => {}
-                Some(tended) => drop(self.service.bindings.insert(consumer, tended)),
-                None => drop(self.service.bindings.remove(&consumer)),
-            }
-        }
+pub fn reconcile(draft: &Draft, out: &mut Outbox) -> Vec<ServiceEdit> {
+    if draft.service.bindings.is_empty() {
+        return Vec::new();
     }
+    let hosts =
+        draft.tasks_where(|it| it.is(Role::Primary) && draft.state(it) == TaskState::Running);
+    let edit = |(consumer, binding): (&ServiceId, &Binding)| {
+        let next = next_state(draft, *consumer, binding.clone(), hosts.first().copied(), out);
+        (next.as_ref() != Some(binding)).then_some(ServiceEdit::Binding(*consumer, next))
+    };
+    draft.service.bindings.iter().filter_map(edit).collect()
+}
 
-    /// The binding's next state, or nothing if it is gone.
-    fn reconcile_binding(
-        &mut self,
-        id: ServiceId,
-        mut binding: Binding,
-        host: Option<&Task>,
-    ) -> Option<Binding> {
-        let consumer = self.catalog.services.get(&id).map(|service| &**service);
-        let released = binding.severed || consumer.is_none_or(|it| self.is_released_by(it));
-        let removals = [self.service.removal, consumer.and_then(|it| it.removal)];
-        let forced = released && removals.iter().flatten().any(|removal| removal.force);
-        let commands = self.service.settings.bindings.clone();
-        let advance = |binding: Binding, state| Some(Binding { state, setback: None, ..binding });
+/// `None` deletes the binding. `host` is the task that commands run in.
+fn next_state(
+    draft: &Draft,
+    id: ServiceId,
+    mut binding: Binding,
+    host: Option<&Task>,
+    out: &mut Outbox,
+) -> Option<Binding> {
+    use BindingState::{Binding as InBind, Bound, Declared, Unbinding};
+    let (provider, consumer) = (&draft.service, draft.catalog.services.get(&id).map(|it| &**it));
+    let is_unused = binding.severed || consumer.is_none_or(|it| has_stopped_using(it, provider));
+    let removals = [provider.removal, consumer.and_then(|it| it.removal)];
+    let is_forced = is_unused && removals.iter().flatten().any(|removal| removal.force);
+    let commands = &provider.settings.bindings;
+    let advance = |binding: Binding, state| Some(Binding { state, setback: None, ..binding });
 
-        match (binding.state, &commands.bind, &commands.unbind) {
-            // With an `unbind` alone, there may be something to undo though nothing was done.
-            (BindingState::Declared, None, Some(_)) | (BindingState::Bound, ..) if released => {
-                advance(binding, BindingState::Unbinding)
-            }
-            (BindingState::Declared, ..) if released => self.unbound(id, &binding),
-            (BindingState::Declared, Some(_), _) if host.is_some() => {
-                advance(binding, BindingState::Binding)
-            }
-            (BindingState::Declared | BindingState::Bound, ..) => Some(binding),
-            (BindingState::Binding, None, _) => advance(binding, BindingState::Bound),
-            (BindingState::Unbinding, _, None) => self.unbound(id, &binding),
-            (BindingState::Binding, Some(command), _)
-            | (BindingState::Unbinding, _, Some(command)) => {
-                let unbinding = binding.state == BindingState::Unbinding;
-                if forced && (host.is_none() || unbinding && binding.setback.is_some()) {
-                    let message = format!("gave up unbinding {}, as forced", binding.consumer);
-                    self.event(EventKind::Binding, message);
-                    return None;
-                }
-                match self.run(&binding, command, host) {
-                    None => Some(binding),
-                    Some(Ok(_)) if unbinding => self.unbound(id, &binding),
-                    Some(Ok(output)) => {
-                        self.event(EventKind::Binding, format!("bound {}", binding.consumer));
-                        binding.environment = output.lines().filter_map(variable).collect();
-                        advance(binding, BindingState::Bound)
-                    }
-                    // Only between attempts, so that `unbind` never overtakes a running `bind`.
-                    Some(Err(_)) if released && !unbinding => {
-                        advance(binding, BindingState::Unbinding)
-                    }
-                    Some(Err(error)) => Some(self.set_back(binding, error)),
-                }
-            }
-        }
-    }
-
-    /// Whether the consumer has stopped using this provider.
-    fn is_released_by(&self, consumer: &Service) -> bool {
-        if consumer.removal.is_some() {
-            return consumer.slots.is_empty()
-                && consumer.tasks.is_empty()
-                && consumer.bindings.is_empty();
-        }
-        if self.service.removal.is_some_and(|removal| removal.force) {
-            return true;
-        }
-        let uses =
-            |revision: u32| consumer.template(revision).bound_to.contains(&self.service.name);
-        // While its rollout runs, it may yet go back to a revision that needs the binding.
-        !consumer.needs.contains_key(&self.service.id)
-            && !consumer.rollout.is_active()
-            && !consumer.tasks.values().any(|task| task.end.is_none() && uses(task.revision))
-    }
-
-    /// The consumer may have declared the binding anew while it was being undone.
-    fn unbound(&mut self, id: ServiceId, binding: &Binding) -> Option<Binding> {
-        if binding.has_effect() {
-            self.event(EventKind::Binding, format!("unbound {}", binding.consumer));
-        }
-        let consumer = self.catalog.services.get(&id)?;
-        let wanted = consumer.removal.is_none() && consumer.needs.contains_key(&self.service.id);
-        wanted.then(|| Binding::new(mix(&[binding.id.0]).into(), binding.consumer.clone()))
-    }
-
-    /// The result of the binding's current attempt, which is asked for if it is due.
-    fn run(
-        &mut self,
-        binding: &Binding,
-        command: &[String],
-        host: Option<&Task>,
-    ) -> Option<&'a Result<String, String>> {
-        let id = JobId::of(binding);
-        if let Some(result) = self.input.results.get(&id) {
-            return Some(result);
-        }
-        if let Some(Setback { error, retry_at, .. }) = binding.setback.clone() {
-            self.wait(Waiting::Retry {
-                consumer: binding.consumer.clone(),
-                state: binding.state,
-                error,
-            });
-            if !self.has_passed(retry_at) {
+    match (binding.state, &commands.bind, &commands.unbind) {
+        // With only an `unbind` command, there may be something to undo although no `bind` ran.
+        (Declared, None, Some(_)) | (Bound, ..) if is_unused => advance(binding, Unbinding),
+        (Declared, ..) if is_unused => unbound(provider, consumer, &binding, out),
+        (Declared, Some(_), _) if host.is_some() => advance(binding, InBind),
+        (Declared | Bound, ..) => Some(binding),
+        (InBind, None, _) => advance(binding, Bound),
+        (Unbinding, _, None) => unbound(provider, consumer, &binding, out),
+        (InBind, Some(command), _) | (Unbinding, _, Some(command)) => {
+            let (is_unbinding, name) = (binding.state == Unbinding, &binding.consumer);
+            if is_forced && (host.is_none() || is_unbinding && binding.setback.is_some()) {
+                out.event(EventKind::Binding, format!("gave up unbinding {name}, as forced"));
                 return None;
             }
-        }
-        match host.and_then(|task| Some((task.node?, task.id))) {
-            None => self.wait(Waiting::HealthyTask(binding.state)),
-            Some(_) if self.outcome.jobs.len() >= JOBS => {}
-            Some((node, task)) => {
-                let environment = BTreeMap::from([
-                    ("MESH_BINDING".into(), binding.id.to_string()),
-                    ("MESH_CONSUMER".into(), binding.consumer.to_string()),
-                ]);
-                let (command, timeout) = (command.to_vec(), self.service.settings.bindings.timeout);
-                self.outcome.jobs.push(Job { id, node, task, command, environment, timeout });
+            match draft.input.results.get(&AttemptId::of(&binding)) {
+                None => {
+                    run_when_due(&binding, command, commands.timeout, host, out);
+                    Some(binding)
+                }
+                Some(Ok(_)) if is_unbinding => unbound(provider, consumer, &binding, out),
+                Some(Ok(output)) => {
+                    out.event(EventKind::Binding, format!("bound {name}"));
+                    binding.environment = output.lines().filter_map(variable).collect();
+                    advance(binding, Bound)
+                }
+                // Only between attempts, so that `unbind` never overtakes a running `bind`.
+                Some(Err(_)) if is_unused && !is_unbinding => advance(binding, Unbinding),
+                Some(Err(error)) => Some(retry_later(binding, error, draft.now, out)),
             }
         }
-        None
-    }
-
-    fn set_back(&mut self, binding: Binding, error: &str) -> Binding {
-        let error = text::clip(error, 2048);
-        if binding.setback.as_ref().is_none_or(|setback| setback.error != error) {
-            self.event(
-                EventKind::Binding,
-                format!("{} {} failed: {error}", binding.state, binding.consumer),
-            );
-        }
-        let pause = (FIRST_RETRY * 2u32.pow(binding.attempts().min(8))).min(LONGEST_RETRY);
-        let setback = Setback {
-            attempts: binding.attempts().saturating_add(1),
-            error,
-            retry_at: self.now + pause,
-        };
-        Binding { setback: Some(setback), ..binding }
     }
 }
 
-/// A `KEY=VALUE` line of a command's output. Other lines are chatter, such as psql's.
+fn has_stopped_using(consumer: &Service, provider: &Service) -> bool {
+    if consumer.removal.is_some() {
+        return consumer.slots.is_empty()
+            && consumer.tasks.is_empty()
+            && consumer.bindings.is_empty();
+    }
+    if provider.removal.is_some_and(|removal| removal.force) {
+        return true;
+    }
+    let uses = |revision| consumer.template(revision).bound_to.contains(&provider.name);
+    // An active rollout may still go back to a revision that needs the binding.
+    !consumer.needs.contains_key(&provider.id)
+        && !consumer.rollout.is_active()
+        && !consumer.tasks.values().any(|task| task.end.is_none() && uses(task.revision))
+}
+
+/// Returns a new binding if the consumer declared it again while it was being undone.
+fn unbound(
+    provider: &Service,
+    consumer: Option<&Service>,
+    binding: &Binding,
+    out: &mut Outbox,
+) -> Option<Binding> {
+    if binding.has_effect() {
+        out.event(EventKind::Binding, format!("unbound {}", binding.consumer));
+    }
+    consumer.filter(|it| it.removal.is_none() && it.needs.contains_key(&provider.id))?;
+    Some(Binding::new(mix(&[binding.id.0]).into(), binding.consumer.clone()))
+}
+
+fn run_when_due(
+    binding: &Binding,
+    command: &[String],
+    timeout: Duration,
+    host: Option<&Task>,
+    out: &mut Outbox,
+) {
+    if let Some(Setback { error, retry_at, .. }) = binding.setback.clone() {
+        out.wait(Waiting::Retry {
+            consumer: binding.consumer.clone(),
+            state: binding.state,
+            error,
+        });
+        if !out.has_passed(retry_at) {
+            return;
+        }
+    }
+    let Some((node, task)) = host.and_then(|task| Some((task.node?, task.id))) else {
+        return out.wait(Waiting::HealthyTask(binding.state));
+    };
+    if out.outcome.commands.len() < COMMANDS_AT_ONCE {
+        let environment = BTreeMap::from([
+            ("MESH_BINDING".into(), binding.id.to_string()),
+            ("MESH_CONSUMER".into(), binding.consumer.to_string()),
+        ]);
+        let (id, command) = (AttemptId::of(binding), command.to_vec());
+        out.outcome.commands.push(BindingCommand { id, node, task, command, environment, timeout });
+    }
+}
+
+fn retry_later(binding: Binding, error: &str, now: Timestamp, out: &mut Outbox) -> Binding {
+    let error = text::clip(error, 2048);
+    if binding.setback.as_ref().is_none_or(|setback| setback.error != error) {
+        let message = format!("{} {} failed: {error}", binding.state, binding.consumer);
+        out.event(EventKind::Binding, message);
+    }
+    let retry_at = now + (FIRST_RETRY * 2u32.pow(binding.attempts().min(8))).min(LONGEST_RETRY);
+    let attempts = binding.attempts().saturating_add(1);
+    Binding { setback: Some(Setback { attempts, error, retry_at }), ..binding }
+}
+
+/// Parses a `KEY=VALUE` line of a command's output. Other lines, such as psql's, are ignored.
 pub fn variable(line: &str) -> Option<(String, String)> {
     let (name, value) = line.split_once('=')?;
     let is_name = name.starts_with(|c: char| !c.is_ascii_digit())

@@ -1,81 +1,64 @@
-//! Keeping slots with their data, and two tasks off the same data.
+//! Tracking which node has each slot's data: the slot's home.
 
-use super::{Draft, placement::Where};
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Draft, ServiceEdit, SlotEdit, TaskEdit};
 use crate::{
     codec::Feature,
-    ids::ServiceName,
     model::{Intent, Role, Scale, Task},
 };
 
-impl Draft<'_> {
-    /// Follows what agents report of the volumes that images declare. It comes before any duty that
-    /// could move a slot, or forget a task that has ended.
-    pub fn note_image_volumes(&mut self) {
-        let is_recorded = self.catalog.has(Feature::VolumeSafety);
-        let paths_of = |draft: &Self, task: &Task| draft.report(task)?.image_volumes.0.clone();
-        for task in self.tasks_where(|task| paths_of(self, task).is_some()) {
-            let paths = paths_of(self, &task).unwrap_or_default();
-            if is_recorded && !self.service.template(task.revision).image_volumes.include(&paths) {
-                self.service.record_image_volumes(task.revision, &paths);
-                self.changes.image_volumes.entry(task.revision).or_default().extend(paths.clone());
-            }
-            let is_replica = task.is(Role::Primary) && self.service.scale != Scale::Global;
-            let Some(node) = task.node.filter(|_| is_replica) else { continue };
-            let has_data = match is_recorded {
-                true => self.service.template(task.revision).has_local_state(),
-                false => !paths.is_empty(),
-            };
-            let home = self.service.homes.get(&task.slot).copied();
-            // A task that has ended stays on its node's record, even after its volumes have moved.
-            let is_outdated = task.end.is_some() && home.is_some();
-            if has_data && home != Some(node) && !is_outdated {
-                self.service.homes.insert(task.slot, node);
-            } else if !has_data && home.is_some() && !self.service.has_ever_had_local_state() {
-                self.service.homes.remove(&task.slot);
-            }
+/// The paths at which the task's image declares volumes, once its agent has reported them.
+fn image_volumes<'a>(draft: &Draft<'a>, task: &Task) -> Option<&'a BTreeSet<String>> {
+    draft.report(task)?.image_volumes.as_ref()
+}
+
+pub fn record_image_volumes(draft: &Draft) -> Vec<ServiceEdit> {
+    let mut found = BTreeMap::<_, BTreeSet<_>>::new();
+    for task in draft.service.tasks.values().filter(|_| draft.catalog.has(Feature::VolumeSafety)) {
+        let known = &draft.template(task).image_volumes;
+        if let Some(paths) = image_volumes(draft, task).filter(|it| !known.include(it)) {
+            found.entry(task.revision).or_default().extend(paths.iter().cloned());
         }
     }
+    found.into_iter().map(|(revision, paths)| ServiceEdit::ImageVolumes(revision, paths)).collect()
+}
 
-    /// A slot forgets its home once that node is gone, unless it is to wait for the data there.
-    pub fn forget_removed_homes(&mut self) {
-        let catalog = self.catalog;
-        let waits = catalog.waits_for_lost_data(&self.service);
-        for (slot, node) in self.service.homes.clone() {
-            let is_awaited = waits && catalog.former_nodes.contains_key(&node);
-            if !catalog.nodes.contains_key(&node) && !is_awaited {
-                self.service.homes.remove(&slot);
-            }
-        }
-    }
+/// Gives a slot a home when its image turns out to declare volumes, and takes it away when not.
+pub fn record_homes(draft: &Draft) -> Vec<SlotEdit> {
+    let service = &draft.service;
+    let edit = |task: &Task| {
+        let (paths, node) = (image_volumes(draft, task)?, task.node?);
+        let has_data = match draft.catalog.has(Feature::VolumeSafety) {
+            true => draft.template(task).has_local_state(),
+            false => !paths.is_empty(),
+        };
+        let home = match (service.homes.get(&task.slot), has_data) {
+            (None, true) => Some(node),
+            // An ended task keeps its node even after its volumes have moved.
+            (Some(home), true) if *home != node && task.end.is_none() => Some(node),
+            (Some(_), false) if !service.has_ever_had_local_state() => None,
+            _ => return None,
+        };
+        Some(SlotEdit::SetHome(task.slot, home))
+    };
+    let is_replica = |task: &&Task| task.is(Role::Primary) && service.scale != Scale::Global;
+    service.tasks.values().filter(is_replica).filter_map(edit).collect()
+}
 
-    /// Whether `task` would write to data that another task of its slot is writing, if it started now.
-    pub fn shares_data_with_predecessor(&self, task: &Task, scope: Where) -> bool {
-        let stays = scope == Where::Anywhere;
-        let mut running = self.tasks_in(task.slot).filter(|it| {
-            it.id != task.id
-                && it.intent != Intent::Prepare
-                && it.end.is_none()
-                && !self.is_on_lost_node(it)
-        });
-        running.any(|other| {
-            let [new, old] = [task, other].map(|it| self.service.exclusive_data(it.revision));
-            new.intersection(&old).any(|(_, is_shared)| stays || *is_shared)
-                || stays && self.service.has_unrecorded_data(other.slot, other.revision)
-                || stays && self.borrows_exclusive_data(task) && self.borrows_exclusive_data(other)
-        })
-    }
+/// A slot forgets a home that has left the mesh, unless it must wait for the data there.
+pub fn forget_removed_homes(Draft { catalog, service, .. }: &Draft) -> Vec<SlotEdit> {
+    let waits = catalog.waits_for_lost_data(service);
+    let is_kept =
+        |id| catalog.nodes.contains_key(id) || waits && catalog.former_nodes.contains_key(id);
+    let removed = service.homes.iter().filter(|(_, node)| !is_kept(*node));
+    removed.map(|(slot, _)| SlotEdit::SetHome(*slot, None)).collect()
+}
 
-    /// Through `volumes_from`.
-    fn borrows_exclusive_data(&self, task: &Task) -> bool {
-        let borrowed = self
-            .service
-            .template(task.revision)
-            .sidecar()
-            .into_iter()
-            .flat_map(|it| &it.volumes_from);
-        let mut lenders = borrowed.filter(|(_, read_only)| !read_only).filter_map(|(name, _)| {
-            self.catalog.service_named(&ServiceName::new(&self.service.name.project, name))
-        });
-        lenders.any(|it| !it.exclusive_data(it.rollout.target).is_empty())
-    }
+/// Their slots get new tasks as usual, which fit on no node until the move has ended.
+pub fn stop_for_volume_move(draft: &Draft) -> Vec<TaskEdit> {
+    let is_frozen = |it: &Task| draft.catalog.has_frozen_volume(&draft.service, it);
+    let tasks =
+        draft.tasks_where(|it| it.end.is_none() && it.intent != Intent::Stop && is_frozen(it));
+    tasks.iter().map(|it| TaskEdit::Stop(it.id)).collect()
 }

@@ -1,215 +1,203 @@
-//! A scheduled service: it has slots only during a run.
+//! The runs of a scheduled service.
 //!
-//! A tick is marked as handled by the plan that begins its run. Only one plan can apply to a version
-//! of the record, so no tick runs twice, whoever supervises.
+//! The plan that begins a run also marks its tick as handled. Only one plan can apply to a version
+//! of the record, so no tick runs twice, whichever node supervises.
 
 use std::time::Duration;
 
-use super::Draft;
+use super::{Draft, Outbox, RolloutEdit, SlotEdit, TaskEdit, slots};
 use crate::{
+    ids::{RevisionNo, SlotNo},
     model::{
-        AlertKind, EventKind, Intent, Missed, Overlap, Phase, RUNS_KEPT, Role, Run, RunResult,
-        Scale, Schedule, Task, TaskState,
+        AlertKind, EventKind, Intent, JobState, Missed, Overlap, Phase, RUNS_KEPT, Role, Run,
+        RunResult, Scale, Schedule, Task, TaskState,
     },
     text,
     time::Timestamp,
 };
 
-/// A tick that is noticed later than this was missed. A supervisor is replaced well within it.
+/// A tick that is noticed later than this counts as missed. A supervisor fails over much faster.
 const LATE: Duration = Duration::from_secs(60);
 
-impl Draft<'_> {
-    pub fn follow_schedule(&mut self, schedule: &Schedule) {
-        // Each run is placed anew, and is left to finish where it is.
-        self.service.rebalancing = false;
-        self.await_dependencies();
-        self.adopt_target();
-        if let Some((result, error)) = self.result_of_run(schedule) {
-            self.end_run(result, error);
-        }
-        if self.service.job.running().is_none() {
-            self.clear_slots();
-        }
-        if self.service.is_stopped() {
-            self.service.job.queued = None;
-        } else {
-            self.follow_ticks(schedule);
-        }
-        self.fill_empty_slots();
-        self.place_pending_tasks();
-        self.start_prepared_tasks();
-        self.note_unreachable_tasks();
-        self.note_later_failures();
-        self.clean_up();
-    }
+/// A run to begin now. One that was triggered or queued has no tick.
+pub struct Start {
+    tick: Option<Timestamp>,
+    revision: RevisionNo,
+}
 
-    /// A rollout has nothing to replace: the next run takes its revision.
-    fn adopt_target(&mut self) {
-        let rollout = &mut self.service.rollout;
-        if rollout.phase == Phase::Running && !rollout.gated {
-            rollout.phase = Phase::Completed;
-            let message = format!("the next run is of revision {}", rollout.target);
-            self.event(EventKind::Rollout, message);
-        }
-    }
+/// A rollout has no tasks to replace, so it completes at once. The next run uses its revision.
+pub fn adopt_target(draft: &Draft, out: &mut Outbox) -> Option<RolloutEdit> {
+    let rollout = draft.rollout();
+    (rollout.phase == Phase::Running && !rollout.gated).then(|| {
+        out.event(EventKind::Rollout, format!("the next run is of revision {}", rollout.target));
+        RolloutEdit::Complete
+    })
+}
 
-    /// Nothing unless a run is under way, and is over.
-    fn result_of_run(&mut self, schedule: &Schedule) -> Option<(RunResult, Option<String>)> {
-        let started_at = self.service.job.running()?.started_at;
-        if self.service.is_stopped() {
-            return Some((RunResult::Stopped, Some("the service was stopped".into())));
+/// Replaces the run's tasks whose node was lost or drained before they started.
+pub fn replace_unstartable(draft: &Draft) -> Vec<TaskEdit> {
+    let service = &draft.service;
+    if service.job.running().is_none() || service.is_stopped() || service.scale == Scale::Global {
+        return Vec::new();
+    }
+    let is_waiting = |it: &Task| it.intent == Intent::Prepare && it.end.is_none();
+    let has_no_node = |it: &Task| draft.is_on_lost_node(it) || draft.must_leave_node(it);
+    let replace = |it: &Task| {
+        [TaskEdit::Stop(it.id), TaskEdit::Put(draft.new_task(it.slot, it.revision, Role::Primary))]
+    };
+    draft
+        .tasks_where(|it| is_waiting(it) && has_no_node(it))
+        .into_iter()
+        .flat_map(replace)
+        .collect()
+}
+
+/// Ends the current run if it is over.
+pub fn watch_run(
+    draft: &Draft,
+    schedule: &Schedule,
+    job: &mut JobState,
+    out: &mut Outbox,
+) -> (Vec<SlotEdit>, Option<RolloutEdit>) {
+    let Some(run) = job.runs.last_mut().filter(|it| it.result == RunResult::Running) else {
+        return Default::default();
+    };
+    if draft.service.is_stopped() {
+        end_run(run, RunResult::Stopped, Some("the service was stopped".into()), draft.now, out);
+        return Default::default();
+    }
+    let error = draft.slots().find_map(|slot| failure(draft, slot));
+    let has_completed = |slot| {
+        let end = draft.primary(slot).and_then(|it| it.end.as_ref());
+        end.is_some_and(|it| it.state == TaskState::Completed)
+    };
+    if draft.slots().all(|slot| has_completed(slot) || failure(draft, slot).is_some()) {
+        let error = error.or(run.error.take());
+        let result = if error.is_some() { RunResult::Failed } else { RunResult::Succeeded };
+        end_run(run, result, error, draft.now, out);
+        let is_newly_stable = result == RunResult::Succeeded
+            && run.revision == draft.rollout().target
+            && draft.service.newest_stable(None) != Some(run.revision);
+        return (Vec::new(), is_newly_stable.then_some(RolloutEdit::MarkStable(run.revision)));
+    }
+    // A slot whose task is gone must not get another while the rest of the run goes on.
+    let empty = draft.slots().filter(|slot| draft.primary(*slot).is_none());
+    let removed = Vec::from_iter(empty.map(SlotEdit::Remove));
+    if !removed.is_empty() {
+        run.error = error;
+    }
+    if let Some(timeout) = schedule.timeout.filter(|it| out.has_passed(run.started_at + *it)) {
+        let error = format!("it did not end within {}", text::duration(timeout));
+        end_run(run, RunResult::Failed, Some(error), draft.now, out);
+    }
+    (removed, None)
+}
+
+fn failure(draft: &Draft, slot: SlotNo) -> Option<String> {
+    let Some(task) = draft.primary(slot) else {
+        return Some(format!("{} was stopped with its node", draft.service.slot_name(slot)));
+    };
+    let trouble = match draft.state(task) {
+        // It may have done some or all of its work, so it is not retried elsewhere.
+        _ if draft.is_on_lost_node(task) => "was lost with its node".into(),
+        TaskState::Running => return None,
+        _ => draft.trouble(task)?,
+    };
+    Some(format!("{} {trouble}", draft.describe(task)))
+}
+
+fn end_run(
+    run: &mut Run,
+    result: RunResult,
+    error: Option<String>,
+    now: Timestamp,
+    out: &mut Outbox,
+) {
+    (run.result, run.ended_at) = (result, Some(now));
+    run.error = error.map(|it| text::clip(&it, 512));
+    if let Some(error) = &run.error {
+        let message = format!("run {} {result}: {error}", run.number);
+        if result == RunResult::Failed {
+            out.alert(AlertKind::JobFailed, &message);
         }
-        let cannot_start = |it: &Task| {
-            it.intent == Intent::Prepare && (self.is_on_lost_node(it) || self.is_being_drained(it))
-        };
-        for task in self.tasks_where(|it| {
-            self.service.scale != Scale::Global && it.end.is_none() && cannot_start(it)
-        }) {
-            self.stop(task.id);
-            self.fill_empty_slots();
-        }
-        let failure = |slot| match self.primary(slot) {
-            // It may have done its work, or some of it, so it is not tried elsewhere.
-            Some(task) if self.is_on_lost_node(task) => {
-                Some(format!("{} was lost with its node", self.describe(task)))
+        out.event(EventKind::Task, message);
+    }
+}
+
+pub fn clear_slots(draft: &Draft) -> (Vec<SlotEdit>, Vec<TaskEdit>) {
+    let replacements = draft.service.replacements.keys().copied().map(SlotEdit::CancelReplacement);
+    let tasks = draft.tasks_where(|it| it.intent != Intent::Stop);
+    let stops = tasks.iter().map(|it| TaskEdit::Stop(it.id));
+    (replacements.chain([SlotEdit::RemoveAll]).collect(), stops.collect())
+}
+
+/// Handles the latest tick, as `missed` and `overlap` say, and returns the run to begin, if any.
+pub fn follow_ticks(
+    draft: &Draft,
+    schedule: &Schedule,
+    job: &mut JobState,
+    out: &mut Outbox,
+) -> Option<Start> {
+    if draft.service.is_stopped() {
+        job.queued = None;
+        return None;
+    }
+    let (now, zone) = (draft.now, draft.catalog.settings.time_zone.as_deref());
+    let ticks = schedule.ticks(zone).ok()?;
+    ticks.after(now.max(job.handled_until)).into_iter().for_each(|next| out.wake_at(next));
+    let revision = slots::revision_for_new_slots(draft)?;
+    let mut due = ticks.latest(job.handled_until, now);
+    job.handled_until = due.unwrap_or(job.handled_until);
+    let is_late = due.is_some_and(|tick| now.since(tick) > LATE);
+    if let Some(tick) = due.take_if(|_| is_late && schedule.missed == Missed::Skip) {
+        out.event(EventKind::Service, format!("the tick of {tick} was missed, and is skipped"));
+    }
+    let running = job.runs.last_mut().filter(|it| it.result == RunResult::Running);
+    if let Some((tick, run)) = due.zip(running) {
+        match schedule.overlap {
+            Overlap::Replace => {
+                end_run(run, RunResult::Stopped, Some("the next tick came".into()), now, out);
             }
-            Some(task) if self.state(task) == TaskState::Running => None,
-            Some(task) => {
-                let trouble =
-                    super::tasks::trouble(&self.service, task, self.report(task), self.now);
-                trouble.map(|it| format!("{} {it}", self.describe(task)))
-            }
-            None => Some(format!("{} was stopped with its node", self.service.slot_name(slot))),
-        };
-        let has_completed = |slot| {
-            self.primary(slot)
-                .and_then(|it| it.end.as_ref())
-                .is_some_and(|it| it.state == TaskState::Completed)
-        };
-        let error = self.slots().into_iter().find_map(failure);
-        if self.slots().into_iter().all(|slot| has_completed(slot) || failure(slot).is_some()) {
-            return Some((
-                if error.is_some() { RunResult::Failed } else { RunResult::Succeeded },
-                error,
-            ));
-        }
-        // One that has failed beside others that go on must not be started again.
-        for slot in
-            self.slots().into_iter().filter(|it| self.primary(*it).is_none()).collect::<Vec<_>>()
-        {
-            self.service.slots.remove(&slot);
-            self.service.job.runs.last_mut()?.error.clone_from(&error);
-        }
-        let timeout = schedule.timeout.filter(|it| self.has_passed(started_at + *it))?;
-        Some((
-            RunResult::Failed,
-            Some(format!("it did not end within {}", text::duration(timeout))),
-        ))
-    }
-
-    fn end_run(&mut self, result: RunResult, error: Option<String>) {
-        let Some(run) = self.service.job.runs.last_mut() else { return };
-        let result = if result == RunResult::Succeeded && run.error.is_some() {
-            RunResult::Failed
-        } else {
-            result
-        };
-        let error = error.or(run.error.take()).map(|it| text::clip(&it, 512));
-        (run.result, run.error, run.ended_at) = (result, error.clone(), Some(self.now));
-        let Run { number, revision, .. } = *run;
-        if let Some(error) = error {
-            let message = format!("run {number} {result}: {error}");
-            if result == RunResult::Failed {
-                self.alert(AlertKind::JobFailed, &message);
-            }
-            self.event(EventKind::Task, message);
-        } else if self.service.revisions.contains_key(&revision)
-            && revision == self.service.rollout.target
-            && self.service.newest_stable(None) != Some(revision)
-        {
-            self.mark_stable(revision);
-        }
-        self.clear_slots();
-    }
-
-    fn clear_slots(&mut self) {
-        self.service.slots.clear();
-        self.service.replacements.clear();
-        for task in self.tasks_where(|it| it.intent != Intent::Stop) {
-            self.stop(task.id);
-        }
-    }
-
-    fn follow_ticks(&mut self, schedule: &Schedule) {
-        let Ok(ticks) = schedule.ticks(self.catalog.settings.time_zone.as_deref()) else { return };
-        let handled_until = self.service.job.handled_until;
-        ticks.after(self.now.max(handled_until)).map(|next| self.has_passed(next));
-        if self.revision_for_new_slots().is_none() {
-            return;
-        }
-        let mut due = ticks.latest(handled_until, self.now);
-        self.service.job.handled_until = due.unwrap_or(handled_until);
-        if let Some(tick) =
-            due.take_if(|it| schedule.missed == Missed::Skip && self.now.since(*it) > LATE)
-        {
-            self.event(
-                EventKind::Service,
-                format!("the tick of {tick} was missed, and is skipped"),
-            );
-        }
-        if let Some(tick) = due.filter(|_| self.service.job.running().is_some()) {
-            // After an outage the run may have ended long before the tick, with its node yet to say so.
-            let is_made_up = schedule.overlap == Overlap::Skip && self.now.since(tick) > LATE;
-            self.overlap(tick, if is_made_up { Overlap::Queue } else { schedule.overlap });
-        }
-        if self.service.job.running().is_none()
-            && (due.is_some() || self.service.job.queued.is_some())
-        {
-            self.begin_run(due, schedule);
-        }
-    }
-
-    fn overlap(&mut self, tick: Timestamp, overlap: Overlap) {
-        match (overlap, self.service.job.runs.last_mut()) {
-            (Overlap::Replace, _) => {
-                self.end_run(RunResult::Stopped, Some("the next tick came".into()))
-            }
-            (Overlap::Skip, Some(run)) => {
+            // A late tick is queued instead: after an outage, the run may have ended long before the
+            // tick, and its node has not reported that yet.
+            Overlap::Skip if !is_late => {
                 run.skipped = run.skipped.saturating_add(1);
                 if let Run { number, skipped: 1, .. } = *run {
-                    self.event(
-                        EventKind::Service,
-                        format!("from {tick} on, ticks are skipped while run {number} goes on"),
-                    );
+                    let message =
+                        format!("from {tick} on, ticks are skipped while run {number} goes on");
+                    out.event(EventKind::Service, message);
                 }
             }
-            _ => _ = self.service.job.queued.get_or_insert(self.catalog.index),
+            _ => _ = job.queued.get_or_insert(draft.catalog.index),
         }
     }
+    let is_wanted = due.is_some() || job.queued.is_some();
+    (is_wanted && job.running().is_none()).then_some(Start { tick: due, revision })
+}
 
-    fn begin_run(&mut self, tick: Option<Timestamp>, schedule: &Schedule) {
-        let Some(revision) = self.revision_for_new_slots() else { return };
-        let slots = match self.service.scale {
-            Scale::Global => self.global_slots(),
-            Scale::Replicas(count) => (1..=schedule.replicas.unwrap_or(count)).collect(),
-        };
-        let job = &mut *self.service.job;
-        job.runs.push(Run {
-            number: job.runs.last().map_or(1, |last| last.number + 1),
-            revision,
-            tick,
-            request: job.queued.take(),
-            started_at: self.now,
-            ended_at: None,
-            result: RunResult::Running,
-            error: slots.is_empty().then(|| "it has no replicas, or no node to run on".into()),
-            skipped: 0,
-        });
-        job.runs.drain(..job.runs.len().saturating_sub(RUNS_KEPT));
-        for slot in slots {
-            self.service.slots.insert(slot, revision);
-            let task = self.new_task(slot, revision, Role::Primary);
-            self.put(task);
-        }
-    }
+pub fn begin_run(
+    draft: &Draft,
+    schedule: &Schedule,
+    Start { tick, revision }: Start,
+    job: &mut JobState,
+) -> Vec<SlotEdit> {
+    let mut edits = Vec::new();
+    let slots = match draft.service.scale {
+        Scale::Global => slots::global_slots(draft, &mut edits),
+        Scale::Replicas(count) => (1..=schedule.replicas.unwrap_or(count)).collect(),
+    };
+    job.runs.push(Run {
+        number: job.runs.last().map_or(1, |last| last.number + 1),
+        revision,
+        tick,
+        request: job.queued.take(),
+        started_at: draft.now,
+        ended_at: None,
+        result: RunResult::Running,
+        error: slots.is_empty().then(|| "it has no replicas, or no node to run on".into()),
+        skipped: 0,
+    });
+    job.runs.drain(..job.runs.len().saturating_sub(RUNS_KEPT));
+    edits.extend(slots.into_iter().map(|slot| SlotEdit::Add(slot, revision)));
+    edits
 }

@@ -1,4 +1,4 @@
-//! What the reports say of a task.
+//! A task's state, according to the agents' reports.
 
 use crate::{
     catalog::Catalog,
@@ -22,12 +22,12 @@ pub fn task_state(catalog: &Catalog, reports: &Reports, task: &Task) -> TaskStat
     }
 }
 
-/// Whether a task in `state` is doing its slot's job.
+/// Whether a task in `state` is serving, or has completed.
 pub fn is_up(service: &Service, state: TaskState) -> bool {
     state == TaskState::Completed || state == TaskState::Running && !service.settings.must_complete
 }
 
-/// Why waiting for a task is pointless, if it is. Completes "the task …".
+/// Why a task will never become healthy, if that is so. Completes "the task …".
 pub fn trouble(
     service: &Service,
     task: &Task,

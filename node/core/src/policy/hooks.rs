@@ -78,6 +78,19 @@ pub enum Topic {
 }
 
 impl Topic {
+    pub fn hook(self) -> Hook {
+        match self {
+            Self::Failure { .. } => Hook::OnFailure,
+            Self::Pace { .. } => Hook::Pace,
+            Self::Cleanup(_) => Hook::Cleanup,
+            Self::Loss(_) => Hook::OnNodeLost,
+            Self::Duplicate { .. } => Hook::OnDuplicate,
+            Self::Placement(_) => Hook::Placement,
+            Self::Judge => Hook::Judge,
+            Self::Scale => Hook::Scale,
+        }
+    }
+
     /// It is asked again and again, and so nothing waits for its next answer.
     pub fn is_periodic(self) -> bool {
         matches!(self, Self::Judge | Self::Scale)

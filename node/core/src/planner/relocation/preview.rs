@@ -5,43 +5,47 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Draft, Input};
+use super::evacuation::can_relocate;
 use crate::{
     catalog::{Catalog, Command, NodeCommand, Proposal, Rejection},
-    ids::{NodeId, RequestId, ServiceName, SlotNo},
-    model::{Intent, Node, Scale, Service},
+    ids::{RequestId, ServiceName, SlotNo},
+    model::{Intent, Node, Scale, Service, Task},
+    planner::{
+        Draft, Input, Outbox,
+        placement::{Scope, Wave},
+    },
     report::Reports,
     time::Timestamp,
     words::words,
 };
 
-/// For one task, or for a slot that has none and whose data is there.
+/// What a drain would do to one task, or to an idle slot whose data is on the node.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct DrainStep {
     pub project: String,
     pub service: String,
     pub slot: SlotNo,
     pub action: DrainAction,
-    /// Where it would move to, by itself or with `volume`.
+    /// The node that the task would be relocated to, by itself or with `volume`.
     pub node: Option<String>,
-    /// Why it stays.
+    /// Why the task stays.
     pub reason: Option<String>,
-    /// Moving this would take it along.
+    /// Moving this volume would relocate the task too.
     pub volume: Option<String>,
 }
 
 words! {
     DrainAction {
         Move = "move",
-        /// It is a global service's, or is being replaced already.
+        /// The task belongs to a global service, or is already being replaced.
         Stop = "stop",
-        /// It is a job, and is left to end.
+        /// The task is a job, and is left to finish.
         Finish = "finish",
         Stay = "stay",
     }
 }
 
-/// By the built-in placement. Each service is planned on the room that those before it have left.
+/// Uses the built-in placement. Each service gets the capacity that those before it have left.
 pub fn preview_drain(
     catalog: &Catalog,
     node: &Node,
@@ -53,88 +57,65 @@ pub fn preview_drain(
     let (mut scratch, mut steps) = (catalog.clone(), Vec::new());
     apply(&mut scratch, Command::Node(node.id, NodeCommand::Drain(true)))?;
     let (reports, decisions, results) = (&Reports::default(), &BTreeMap::new(), &BTreeMap::new());
-    let step = |service: &Service, slot, action, to: Option<NodeId>, reason, volume| DrainStep {
-        project: service.name.project.clone(),
-        service: service.name.name.clone(),
-        slot,
-        action,
-        node: to.map(|it| catalog.node_name(it)),
-        reason,
-        volume,
-    };
-    let stay = |service: &Service, slot| {
-        Some(match volume_to_move(catalog, service, slot, node)? {
-            Ok((volume, to)) => step(
-                service,
-                slot,
-                DrainAction::Stay,
-                Some(to),
-                Some(format!("its volume {volume} is there")),
-                Some(volume),
-            ),
-            Err(why) => step(service, slot, DrainAction::Stay, None, Some(why.to_string()), None),
-        })
-    };
     for id in catalog.services_on(node.id).map(|it| it.id) {
         let service = &scratch.services[&id].clone();
         let input = Input { catalog: &scratch, service, reports, decisions, results, now };
-        let mut draft = Draft::new(&input);
-        let moves = BTreeMap::from_iter(draft.preview_moves(node.id));
-        for task in service.tasks.values().filter(|it| it.node == Some(node.id) && it.end.is_none())
-        {
+        let (mut draft, mut out) = (Draft::new(&input), Outbox::new(&input));
+        let mut wave = Wave::new(draft.clone());
+        for task in draft.tasks_where(|it| it.node == Some(node.id) && it.end.is_none()) {
             let is_job = (service.settings.must_complete || service.is_scheduled())
                 && service.scale != Scale::Global;
-            let plain = |action, reason| step(service, task.slot, action, None, reason, None);
-            steps.push(match moves.get(&task.id) {
-                Some(Ok(to)) => {
-                    let volume = volume_on(catalog, service, task.slot, node)
-                        .filter(|it| catalog.plan_move(it, *to).is_ok());
-                    step(service, task.slot, DrainAction::Move, Some(*to), None, volume)
-                }
-                Some(Err(unfit)) => stay(service, task.slot)
-                    .unwrap_or_else(|| plain(DrainAction::Stay, Some(unfit.to_string()))),
-                None if is_job && task.intent != Intent::Stop => plain(DrainAction::Finish, None),
-                None => plain(DrainAction::Stop, None),
+            let (slot, new) = (task.slot, draft.new_replacement(task.slot, task.revision));
+            steps.push(if !can_relocate(&draft, task) {
+                let finishes = is_job && task.intent != Intent::Stop;
+                step(service, slot, if finishes { DrainAction::Finish } else { DrainAction::Stop })
+            } else if let Some(placed @ Task { node: Some(to), .. }) =
+                wave.choose(&new, None, Scope::OtherNodes)
+            {
+                wave.place(placed);
+                let volume = volume_on(catalog, service, slot, node);
+                let volume = volume.filter(|it| catalog.plan_move(it, to).is_ok());
+                let node = Some(catalog.node_name(to));
+                DrainStep { node, volume, ..step(service, slot, DrainAction::Move) }
+            } else {
+                stay_with_volume(catalog, service, slot, node).unwrap_or_else(|| DrainStep {
+                    reason: Some(wave.unfit_nodes(&new, Scope::OtherNodes).to_string()),
+                    ..step(service, slot, DrainAction::Stay)
+                })
             });
         }
-        if let Some(plan) = draft.finish().plan {
+        draft.apply(wave.finish(&mut out));
+        if let Some(plan) = out.finish(draft).plan {
             apply(&mut scratch, Command::Plan(Box::new(plan)))?;
         }
     }
     for service in catalog.services.values() {
         let one_offs = service.one_offs.values().filter(|it| it.node == node.id);
-        steps.extend(
-            one_offs.map(|it| step(service, it.slot, DrainAction::Finish, None, None, None)),
-        );
+        steps.extend(one_offs.map(|it| step(service, it.slot, DrainAction::Finish)));
         // A job between its runs, or a suspended service, could not start again.
         let is_idle =
             |slot: SlotNo| service.tasks.values().all(|it| it.slot != slot || it.node.is_none());
         let idle = service.homes.iter().filter(|(slot, home)| {
             **home == node.id && is_idle(**slot) && service.scale != Scale::Global
         });
-        steps.extend(idle.filter_map(|(slot, _)| stay(service, *slot)));
+        steps.extend(idle.filter_map(|(slot, _)| stay_with_volume(catalog, service, *slot, node)));
     }
-    // A sidecar goes where its main task does. Each pass reaches one further along a chain.
+    // A sidecar follows its main task. Each pass handles one more link of a chain of sidecars.
     while follow_main_steps(catalog, &mut steps) {}
     steps.sort_by_key(|it| (it.project.clone(), it.service.clone(), it.slot));
     Ok(steps)
 }
 
-/// Returns whether it changed any.
+/// Returns whether any step changed.
 fn follow_main_steps(catalog: &Catalog, steps: &mut [DrainStep]) -> bool {
     let mut has_changed = false;
     for at in 0..steps.len() {
         let DrainStep { project, service, slot, action, .. } = &steps[at];
-        let service = catalog
-            .service_named(&ServiceName::new(project, service))
-            .filter(|_| *action == DrainAction::Stop);
-        let main = service.and_then(|it| {
-            Some((
-                catalog.main_service(it, it.target())?,
-                catalog.main_task(it, it.target(), *slot)?,
-            ))
-        });
-        let Some((main, task)) = main else { continue };
+        let service = catalog.service_named(&ServiceName::new(project, service));
+        let Some(service) = service.filter(|_| *action == DrainAction::Stop) else { continue };
+        let main = catalog.main_service(service, service.target());
+        let task = catalog.main_task(service, service.target(), *slot);
+        let Some((main, task)) = main.zip(task) else { continue };
         let is_of_main = |it: &&DrainStep| {
             (&it.project, &it.service, it.slot) == (project, &main.name.name, task.slot)
         };
@@ -158,17 +139,29 @@ fn volume_on(catalog: &Catalog, service: &Service, slot: SlotNo, node: &Node) ->
     names.find(|it| catalog.home_of(it) == Ok(node.id))
 }
 
-/// With the idlest node that could take it.
-fn volume_to_move(
+/// The step for a slot that one of its volumes keeps on `node`. It suggests the least loaded node
+/// that the volume could move to.
+fn stay_with_volume(
     catalog: &Catalog,
     service: &Service,
     slot: SlotNo,
     node: &Node,
-) -> Option<Result<(String, NodeId), Rejection>> {
+) -> Option<DrainStep> {
     let volume = volume_on(catalog, service, slot, node)?;
     let others = catalog.nodes.values().filter(|it| it.id != node.id && it.is_available());
     let plans = others.map(|it| (catalog.plan_move(&volume, it.id), it.id));
     let (plan, to) =
         plans.min_by_key(|(plan, to)| (plan.is_err(), catalog.ledger().tasks_on(*to)))?;
-    Some(plan.map(|_| (volume, to)))
+    let (reason, node, volume) = match plan {
+        Ok(_) => {
+            (format!("its volume {volume} is there"), Some(catalog.node_name(to)), Some(volume))
+        }
+        Err(refusal) => (refusal.to_string(), None, None),
+    };
+    Some(DrainStep { reason: Some(reason), node, volume, ..step(service, slot, DrainAction::Stay) })
+}
+
+fn step(service: &Service, slot: SlotNo, action: DrainAction) -> DrainStep {
+    let ServiceName { project, name: service } = service.name.clone();
+    DrainStep { project, service, slot, action, node: None, reason: None, volume: None }
 }

@@ -1,8 +1,8 @@
-//! The nodes as one wave of placements finds and leaves them.
+//! Finding the least loaded nodes without visiting them all.
 //!
-//! Ranking every node for every task would cost their product. But nodes that hold nothing of a
-//! task differ only in how full they are, so they wait in queues, and only the heads are ranked.
-//! The queues are filled from the catalog's index, as far as they are needed.
+//! Ranking every node for every task would take nodes × tasks steps. But nodes that have nothing of
+//! a task differ only in their load, so they wait in queues, and only the heads are ranked. The
+//! queues are filled lazily from the catalog's index.
 
 use std::{
     cmp::Reverse,
@@ -13,26 +13,25 @@ use std::{
 use crate::{
     catalog::{Catalog, Claims, Grouping, NodeIndex},
     ids::{NodeId, RevisionNo, ServiceId, mix},
-    model::{Attribute, Node, Service},
+    model::{Attribute, Node},
+    planner::Draft,
 };
 
-/// How many nodes join the queues at once. Their tie breaks decide among these alone.
+/// How many nodes join the queues at once. Tie breaks apply only within a batch.
 const BATCH: usize = 64;
 
-pub(super) struct Placer<'a> {
+pub struct NodeQueues<'a> {
     loads: Loads<'a>,
-    /// What the service takes up, with the placements so far.
-    pub own: Claims,
     rankings: BTreeMap<RevisionNo, Ranking>,
 }
 
-/// What ranks a node. The least is the best.
+/// Ordered so that the best node is the smallest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct NodeLoad {
-    pub lacks_files: bool,
-    /// The slots that are there, or moving there.
+pub struct NodeLoad {
+    pub misses_files: bool,
+    /// The slots that are on the node, or being relocated to it.
     pub slots: u32,
-    /// Those of other services.
+    /// The tasks of other services.
     pub other_tasks: u32,
     /// Supervisors that plan at the same moment must not all pick the same node.
     pub tie_break: u64,
@@ -44,28 +43,28 @@ struct Loads<'a> {
     index: Arc<NodeIndex>,
     service: ServiceId,
     equipped: BTreeSet<NodeId>,
-    /// What the service takes up in the catalog.
+    /// What the service uses on each node, according to the catalog.
     recorded: Claims,
     slots: BTreeMap<NodeId, u32>,
 }
 
-/// The nodes as the tasks of one revision see them.
+/// The queues for the tasks of one revision.
 struct Ranking {
-    /// By the attributes that it spreads over.
+    /// The nodes, grouped by the attributes that the revision spreads over.
     grouping: Arc<Grouping>,
-    /// By value of those.
+    /// How many slots each value of those attributes has.
     slots: Vec<u32>,
-    /// By group.
+    /// One for each group.
     queues: Vec<Queue>,
     queued: BTreeSet<NodeId>,
-    /// The index's next node, and its tasks.
+    /// The next node in the index, with its task count.
     next: Option<(u32, NodeId)>,
 }
 
 struct Queue {
-    /// A node joins anew whenever its load changes.
+    /// A node is pushed again whenever its load changes.
     loads: BinaryHeap<Reverse<NodeLoad>>,
-    /// How many of the group have yet to join.
+    /// How many of the group's nodes have not been queued yet.
     absent: usize,
 }
 
@@ -77,7 +76,7 @@ impl Loads<'_> {
 
     fn with_tasks(&self, id: NodeId, other_tasks: u32) -> NodeLoad {
         NodeLoad {
-            lacks_files: !self.equipped.is_empty() && !self.equipped.contains(&id),
+            misses_files: !self.equipped.is_empty() && !self.equipped.contains(&id),
             slots: self.slots_on(id),
             other_tasks,
             tie_break: mix(&[self.service.0, id.0]),
@@ -102,7 +101,7 @@ impl Ranking {
         let (slots, queues) = (vec![0; grouping.values], queues.collect());
         let mut ranking =
             Self { grouping, slots, queues, queued: BTreeSet::new(), next: loads.next(None) };
-        // The index has the order of all the others.
+        // The index already has all other nodes in the right order.
         let known = loads.slots.keys().chain(loads.recorded.keys()).chain(&loads.equipped);
         for &id in BTreeSet::from_iter(known) {
             ranking.enqueue(loads.of(id), loads.slots_on(id) as i32);
@@ -131,14 +130,14 @@ impl Ranking {
             .collect()
     }
 
-    /// The best node of a group, once none that is absent could be better.
+    /// The best node of a group. Queues more nodes until no unqueued one could be better.
     fn head(&mut self, loads: &Loads, group: usize) -> Option<NodeLoad> {
         loop {
             let Queue { loads: queue, absent } = &self.queues[group];
             let head = queue.peek().map(|Reverse(it)| *it);
             let Some((tasks, _)) = self.next.filter(|_| *absent > 0) else { return head };
             let best_absent = (!loads.equipped.is_empty(), 0, tasks);
-            if head.is_some_and(|it| (it.lacks_files, it.slots, it.other_tasks) <= best_absent) {
+            if head.is_some_and(|it| (it.misses_files, it.slots, it.other_tasks) <= best_absent) {
                 return head;
             }
             for _ in 0..BATCH {
@@ -152,25 +151,17 @@ impl Ranking {
     }
 }
 
-impl<'a> Placer<'a> {
-    /// `recorded` is the service as the catalog has it, and `draft` as the plan has so far.
-    pub fn new(
-        catalog: &'a Catalog,
-        recorded: &'a Service,
-        draft: &Service,
-        destinations: impl Iterator<Item = NodeId>,
-    ) -> Self {
+impl<'a> NodeQueues<'a> {
+    pub fn new(draft: &Draft<'a>) -> Self {
+        let Draft { catalog, service, .. } = draft;
         let mut slots = BTreeMap::<NodeId, u32>::new();
-        destinations.for_each(|node| *slots.entry(node).or_default() += 1);
-        let loads = Loads {
-            catalog,
-            index: catalog.node_index(),
-            service: draft.id,
-            equipped: draft.equipped.clone(),
-            recorded: catalog.ledger().of(recorded.id),
-            slots,
-        };
-        Self { loads, own: catalog.ledger().after(recorded, draft), rankings: BTreeMap::new() }
+        for node in draft.slots().filter_map(|slot| draft.destination(slot)) {
+            *slots.entry(node).or_default() += 1;
+        }
+        let (index, recorded) = (catalog.node_index(), catalog.ledger().of(service.id));
+        let (service, equipped) = (service.id, service.equipped.clone());
+        let loads = Loads { catalog, index, service, equipped, recorded, slots };
+        Self { loads, rankings: BTreeMap::new() }
     }
 
     pub fn load(&self, node: NodeId) -> NodeLoad {
@@ -181,21 +172,21 @@ impl<'a> Placer<'a> {
         self.rankings.entry(revision).or_insert_with(|| Ranking::new(&self.loads, spread_over));
     }
 
-    /// The best node of each of the least crowded groups, of those that are not `special`. One that
-    /// `fits` no more is dropped for the rest of the wave, in which room only shrinks.
+    /// The best node of each of the least crowded groups, leaving out `special`. A node that does
+    /// not fit is dropped for the rest of the wave, because free capacity only shrinks.
     pub fn heads(
         &mut self,
         revision: RevisionNo,
         special: &[NodeId],
         current: Option<NodeId>,
-        mut fits: impl FnMut(&Node, &Claims) -> bool,
+        fits: impl Fn(&Node) -> bool,
     ) -> Vec<NodeLoad> {
         let Some(ranking) = self.rankings.get_mut(&revision) else { return Vec::new() };
         let groups = (0..ranking.queues.len()).map(|it| (ranking.crowding(it, current), it));
         let (mut groups, mut heads) = (Vec::from_iter(groups), Vec::<NodeLoad>::new());
         groups.sort_unstable();
         for equals in groups.chunk_by(|a, b| a.0 == b.0) {
-            if heads.iter().any(|it| !it.lacks_files) {
+            if heads.iter().any(|it| !it.misses_files) {
                 break;
             }
             for &(_, group) in equals {
@@ -204,7 +195,7 @@ impl<'a> Placer<'a> {
                     let queue = &mut ranking.queues[group].loads;
                     match head.slots == self.loads.slots_on(head.id) {
                         true if special.contains(&head.id) => set_aside.extend(queue.pop()),
-                        true if fits(&self.loads.catalog.nodes[&head.id], &self.own) => {
+                        true if fits(&self.loads.catalog.nodes[&head.id]) => {
                             heads.push(head);
                             break;
                         }
@@ -217,7 +208,8 @@ impl<'a> Placer<'a> {
         heads
     }
 
-    /// For each attribute to spread over, the slots on the nodes like `node`, but for the one on `current`.
+    /// For each attribute to spread over, how many slots are on nodes with the same value as
+    /// `node`. The slot being placed, which is on `current`, is not counted.
     pub fn crowding(
         &self,
         revision: RevisionNo,
@@ -228,7 +220,7 @@ impl<'a> Placer<'a> {
         ranking.crowding(ranking.grouping.group_of[&node], current)
     }
 
-    pub fn move_slot(&mut self, from: Option<NodeId>, to: Option<NodeId>) {
+    pub fn relocate_slot(&mut self, from: Option<NodeId>, to: Option<NodeId>) {
         for (node, change) in [(from, -1), (to, 1)].into_iter().filter(|_| from != to) {
             let Some(node) = node else { continue };
             let slots = self.loads.slots.entry(node).or_default();

@@ -1,4 +1,4 @@
-//! A backup: the catalog and its blobs in one file, after a signature and a checksum.
+//! The backup file: a signature, a checksum, then the catalog and its policy modules.
 
 use std::{io::Read, path::Path};
 
@@ -13,7 +13,7 @@ use crate::{flags, policy::PolicyLibrary};
 
 const SIGNATURE: &[u8] = b"meshnode backup\n";
 const AGE_SIGNATURE: &[u8] = b"age-encryption.org/";
-/// The highest of `age` itself, which takes 4 GiB. The default goes by how fast this host is just now.
+/// The maximum of the `age` tool, which needs 4 GiB. The default limit varies with the host's load.
 const MAX_SCRYPT_WORK: u8 = 22;
 
 pub async fn pack(catalog: &Catalog, policies: &PolicyLibrary) -> Result<Vec<u8>> {
@@ -35,8 +35,8 @@ pub fn unpack(path: &Path, key_file: Option<&Path>, data: &DataDir) -> Result<Ca
         let (checksum, body) = bytes
             .strip_prefix(SIGNATURE)
             .and_then(<[u8]>::split_first_chunk)
-            .context("it is no meshnode backup")?;
-        ensure!(Digest::of(body).0 == *checksum, "it is damaged or cut short");
+            .context("the file is not a meshnode backup")?;
+        ensure!(Digest::of(body).0 == *checksum, "the file is damaged or truncated");
         let (catalog, blobs): (Catalog, Vec<ByteBuf>) = codec::decode(body)?;
         blobs
             .iter()
@@ -48,7 +48,7 @@ pub fn unpack(path: &Path, key_file: Option<&Path>, data: &DataDir) -> Result<Ca
 
 fn decrypt(bytes: &[u8], key_file: Option<&Path>) -> Result<Vec<u8>> {
     let key = flags::secret_text(key_file.context(
-        "it is encrypted; give a file with its age key or its passphrase as --restore-key-file",
+        "the backup is encrypted; pass a file with its age key or passphrase as --restore-key-file",
     )?)?;
     let (decryptor, mut plain) = (Decryptor::new_buffered(bytes)?, Vec::new());
     let identities = if decryptor.is_scrypt() {
@@ -57,13 +57,13 @@ fn decrypt(bytes: &[u8], key_file: Option<&Path>) -> Result<Vec<u8>> {
         vec![Box::new(passphrase) as _]
     } else {
         IdentityFile::from_buffer(key.as_bytes())
-            .context("it is encrypted to an age key, and the key file has none")?
+            .context("the backup is encrypted to an age key, but the key file contains none")?
             .into_identities()?
     };
     let opened = decryptor.decrypt(identities.iter().map(|it| &**it as &dyn Identity));
     opened
-        .context("the key or the passphrase is not its own")?
+        .context("wrong key or passphrase")?
         .read_to_end(&mut plain)
-        .context("it is damaged or cut short")?;
+        .context("the file is damaged or truncated")?;
     Ok(plain)
 }

@@ -2,12 +2,12 @@
 
 use std::{cell::Cell, error::Error, io::ErrorKind, path::PathBuf, pin::Pin};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 pub use hyper::Method;
 use hyper::{
-    Request, Response,
+    Request, Response, StatusCode,
     body::{Body, Incoming},
 };
 use mesh_core::catalog::refuse_older_nodes;
@@ -44,33 +44,37 @@ pub async fn open_socket(path: &std::path::Path) -> Result<UnixStream> {
     let socket = path.display();
     UnixStream::connect(path).await.map_err(|error| match error.kind() {
         ErrorKind::NotFound | ErrorKind::ConnectionRefused => anyhow!(
-            "no meshnode is running at {socket}; start one with `meshnode start`, or name its socket with --socket"
+            "no meshnode is running at {socket}; start one with `meshnode start`, or pass its \
+             socket as --socket"
         ),
         ErrorKind::PermissionDenied => {
-            anyhow!("the socket {socket} belongs to another user; run this as that user, or as root")
+            anyhow!(
+                "the socket {socket} belongs to another user; run this as that user, or as root"
+            )
         }
         _ => anyhow!("cannot connect to {socket}: {error}"),
     })
 }
 
-/// A write was sent, and no whole answer came.
+/// A write was sent, but the connection closed before the response was complete.
 #[derive(Debug, thiserror::Error)]
 pub enum HungUp {
     #[error("outcome unknown: the node hung up; the command is safe to repeat")]
     Repeatable,
     #[error(
-        "outcome unknown: the node hung up, and the command may have taken effect; find out before you repeat it"
+        "outcome unknown: the node hung up, and the command may have taken effect; find out \
+         before you repeat it"
     )]
     Unrepeatable,
 }
 
 impl HungUp {
     fn at(path: &str) -> Self {
-        // Every other write says what is to be, and so does nothing the second time.
-        const DEEDS: [&str; 6] =
+        // Every other write states a desired state, so repeating it changes nothing.
+        const NOT_IDEMPOTENT: [&str; 6] =
             ["exec/", "run/", "sessions/", "trigger/", "rollouts/restart/", "rollouts/resume/"];
         let has_id = path.split(['?', '&']).skip(1).any(|it| it.starts_with(REQUEST_ID));
-        match !has_id && DEEDS.iter().any(|it| path.starts_with(it)) {
+        match !has_id && NOT_IDEMPOTENT.iter().any(|it| path.starts_with(it)) {
             true => Self::Unrepeatable,
             false => Self::Repeatable,
         }
@@ -100,13 +104,13 @@ impl Client {
         }
     }
 
-    /// `warn` is given each write's warnings, and one for the first answer that may be stale.
+    /// `warn` receives each write's warnings, and a warning for the first stale response.
     #[must_use]
     pub fn on_warning(self, warn: fn(&str)) -> Self {
         Self { warn, ..self }
     }
 
-    /// The response, if it is a success. A failure is a [`Failure`].
+    /// Returns a successful response. The node's refusal becomes a [`Failure`] error.
     pub async fn send(
         &self,
         method: Method,
@@ -117,8 +121,37 @@ impl Client {
         self.stream(method, path, media_type, Full::new(Bytes::from(body))).await
     }
 
-    /// The same for a body of any length.
+    /// Like [`Self::send`], with a streamed body.
     pub async fn stream(
+        &self,
+        method: Method,
+        path: &str,
+        media_type: Option<&str>,
+        body: impl Body<Data = Bytes, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,
+    ) -> Result<Response<Incoming>> {
+        let response = self.exchange(method, path, media_type, body).await?;
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        let (status, body) = (response.status(), bytes(response).await?);
+        let Ok(failure) = serde_json::from_slice::<Failure>(&body) else {
+            bail!("the node answered {status}: {}", String::from_utf8_lossy(&body))
+        };
+        if failure.kind == FailureKind::NotFound && self.is_unknown_route(path).await {
+            let why = "this node runs an older meshnode without this command; upgrade it first";
+            bail!(FailureKind::Refused.because(why));
+        }
+        Err(failure.into())
+    }
+
+    /// Tells a missing route from a missing object: no route serves `OPTIONS`, so one that exists
+    /// answers 405.
+    async fn is_unknown_route(&self, path: &str) -> bool {
+        let probe = self.exchange(Method::OPTIONS, path, None, Full::<Bytes>::default()).await;
+        probe.is_ok_and(|it| it.status() == StatusCode::NOT_FOUND)
+    }
+
+    async fn exchange(
         &self,
         method: Method,
         path: &str,
@@ -135,26 +168,10 @@ impl Client {
             request = request.header("content-type", media_type);
         }
         let response = sender.send_request(request.body(body)?).await;
-        let response = match method {
-            Method::GET => response.context("the node hung up")?,
-            _ => response.context(HungUp::at(path))?,
-        };
-        if response.status().is_success() {
-            return Ok(response);
+        match method {
+            Method::GET => response.context("the node hung up"),
+            _ => response.context(HungUp::at(path)),
         }
-        let (status, body) = (response.status(), bytes(response).await?);
-        let failure = serde_json::from_slice::<Failure>(&body).map(|it| {
-            match it.error.starts_with("there is no such route") {
-                true => FailureKind::Refused.because(
-                    "this node runs an older meshnode, which lacks this command; upgrade it first",
-                ),
-                false => it,
-            }
-        });
-        Err(failure.map_or_else(
-            |_| anyhow!("the node answered {status}: {}", String::from_utf8_lossy(&body)),
-            Into::into,
-        ))
     }
 
     /// A read, with a warning if its answer may be stale.
@@ -163,7 +180,7 @@ impl Client {
         if response.headers().contains_key(STALE_HEADER)
             && !self.has_warned_of_staleness.replace(true)
         {
-            (self.warn)("this may be stale: a quorum or a supervisor does not answer");
+            (self.warn)("this may be stale: a quorum or a supervisor did not respond");
         }
         Ok(response)
     }
@@ -184,7 +201,7 @@ impl Client {
         })
     }
 
-    /// The answer to a write.
+    /// Parses the response to a write, and reports its warnings.
     pub async fn changed(&self, response: Response<Incoming>) -> Result<Changed> {
         let changed: Changed = json(response).await?;
         changed.warnings.iter().for_each(|warning| (self.warn)(warning));
@@ -192,13 +209,7 @@ impl Client {
     }
 
     pub async fn nodes(&self) -> Result<Vec<NodeView>> {
-        let mut nodes: Vec<NodeView> = self.get("nodes").await?;
-        // A node of release 1 gives no `format`, and each version as it was advertised.
-        for node in nodes.iter_mut().filter(|node| node.format == 0) {
-            let (release, format) = mesh_core::model::split_version(&node.version);
-            (node.version, node.format) = (release.into(), format);
-        }
-        Ok(nodes)
+        self.get("nodes").await
     }
 
     /// For a request with a flag that an older node would ignore.
@@ -233,5 +244,36 @@ pub async fn bytes(response: Response<Incoming>) -> Result<Bytes> {
 
 pub async fn json<T: DeserializeOwned>(response: Response<Incoming>) -> Result<T> {
     serde_json::from_slice(&bytes(response).await?)
-        .context("cannot read the node's answer; is it of another version?")
+        .context("cannot parse the node's response; the node may run a different version")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        io::{BufRead, BufReader, Write},
+        os::unix::net::UnixListener,
+    };
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_missing_route_is_told_from_a_missing_object_by_status_alone() {
+        let directory = tempfile::tempdir().unwrap();
+        let listener = UnixListener::bind(directory.path().join("s")).unwrap();
+        let node = std::thread::spawn(move || {
+            for status in [404, 405, 404, 404] {
+                let (mut stream, _) = listener.accept().unwrap();
+                BufReader::new(&stream).lines().find(|it| it.as_ref().unwrap().is_empty());
+                let body = r#"{"kind": "not-found", "error": "no"}"#;
+                let head = format!("HTTP/1.1 {status} X\r\ncontent-length: {}", body.len());
+                stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).unwrap();
+            }
+        });
+        let client = Client::at(directory.path().join("s"));
+        for kind in [FailureKind::NotFound, FailureKind::Refused] {
+            let error = client.read("x").await.unwrap_err();
+            assert_eq!(error.downcast::<Failure>().unwrap().kind, kind);
+        }
+        node.join().unwrap();
+    }
 }

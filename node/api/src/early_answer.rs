@@ -8,8 +8,8 @@ use std::{
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-/// A stream whose writes stall instead of failing. hyper would give up on the failure, with the refusal
-/// unread; this way it reads that, or else the end of the stream.
+/// A stream whose writes stall instead of failing. On a failed write hyper would give up without
+/// reading the refusal. This way it reads the refusal, or else the end of the stream.
 pub struct ReadToTheEnd<S>(pub S);
 
 fn stall<T>(written: Poll<io::Result<T>>) -> Poll<io::Result<T>> {

@@ -1,4 +1,4 @@
-//! What is asked and answered.
+//! Request and response bodies. Their doc comments become the OpenAPI descriptions.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,9 +19,9 @@ use serde::{Deserialize, Serialize};
 
 /// Set on a read that could not be confirmed with a quorum or a supervisor.
 pub const STALE_HEADER: &str = "mesh-stale";
-/// On a service's status. Given back as `?after=`, the answer waits a moment for a change.
+/// Set on a service's status. Pass it back as `?after=` to wait briefly for a change.
 pub const VERSION_HEADER: &str = "mesh-version";
-/// The query parameter of a write that is to take effect once, however often it is repeated.
+/// The query parameter that makes a write take effect once, however often it is repeated.
 pub const REQUEST_ID: &str = "request-id";
 
 /// On a piece of an `exec`'s output: `stdout` or `stderr`.
@@ -40,27 +40,27 @@ macro_rules! json {
 }
 
 json! {
-    /// A container service, as far as its image goes.
+    /// Asks what the mesh needs for the image of a container service.
     ImageQuestion {
         service: ServiceName,
         image: Image,
         constraints: Vec<Constraint>,
         login: Option<Login>,
-        /// The caller builds it, so nobody need look for it elsewhere.
+        /// The caller builds the image, so the mesh does not look for it.
         is_built: bool,
     }
     ImageNeeds {
-        /// Of the nodes that may run it, as `amd64`.
+        /// The architectures of the nodes that may run the service, such as `amd64`.
         architectures: BTreeSet<String>,
-        /// Neither a node nor a registry has it by its name, so the caller should send it.
+        /// No node or registry has an image of this name, so the caller should upload it.
         is_lacking: bool,
-        /// What the service runs now, by architecture, where the mesh has all of that.
+        /// The service's current images that the mesh has in full, by architecture.
         stored: BTreeMap<String, StoredImage>,
     }
     BlobState {
-        /// If some node has it whole.
+        /// Set if some node has the complete blob.
         size: Option<u64>,
-        /// Otherwise, the offset from which this node wants it.
+        /// Otherwise, the offset from which to resume the upload to this node.
         received: u64,
     }
     NodeView {
@@ -70,18 +70,17 @@ json! {
         voter: bool,
         leader: bool,
         version: String,
-        /// The highest format level that it supports.
-        #[serde(default)]
+        /// The highest format level that the node supports.
         format: u8,
         address: String,
         availability: String,
         labels: BTreeMap<String, String>,
         tasks: u32,
-        /// It has a container engine that answers.
+        /// Whether the node's container engine responds.
         engine: bool,
         /// Tasks from before a recovery, which the mesh does not know.
         unknown_tasks: BTreeMap<TaskId, String>,
-        /// The node that its host has joined as since.
+        /// The node that the same host has since rejoined as.
         successor: Option<NodeId>,
     }
     ServiceView {
@@ -95,15 +94,13 @@ json! {
         rollout: RolloutState,
         /// Such as `*:8080->80/tcp`.
         ports: Vec<String>,
-        /// Its image, or a process's command.
-        #[serde(default)]
+        /// The image, or a process's command.
         runs: String,
-        /// Of a scheduled service.
+        /// When a scheduled service runs next.
         next_tick: Option<Timestamp>,
-        /// The latest that has ended.
+        /// The latest run that has ended.
         last_run: Option<Run>,
-        /// It will not settle, or its rollout will not go on, without help.
-        #[serde(default)]
+        /// The service or its rollout cannot make progress without intervention.
         stuck: bool,
     }
     RevisionView {
@@ -114,66 +111,60 @@ json! {
         created_at: Timestamp,
         /// What differs from `compared_with`.
         changes: Vec<String>,
-        /// The revision that ran before it.
+        /// The revision that ran before this one.
         compared_with: Option<RevisionNo>,
-        /// Who made it. It is recorded once the mesh uses format 2.
+        /// Who created the revision. Recorded once the mesh uses format 2.
         actor: Option<String>,
-        /// Its image, or a process's command.
-        #[serde(default)]
+        /// The image, or a process's command.
         runs: String,
-        /// `rollout undo` goes here unless it is told.
-        #[serde(default)]
+        /// `rollout undo` returns to this revision by default.
         undo_target: bool,
-        /// Going to it would repeat work that has been completed.
-        #[serde(default)]
+        /// Returning to this revision would rerun a job that has completed.
         runs_again: bool,
     }
     ReleaseView {
         release: ReleaseNo,
-        /// `under-way`, `completed`, `failed` or `rolled-back`.
+        /// `under-way`, `completed`, `failed`, `superseded` or `rolled-back`.
         state: String,
         at: Option<Timestamp>,
         /// As `USER@NODE` or `credential:NAME`. It is recorded once the mesh uses format 2.
         actor: Option<String>,
         message: String,
-        /// The release that it went back to, if it is an undo.
+        /// For an undo, the release that was restored.
         restores: Option<ReleaseNo>,
         atomic: bool,
         failure: Option<String>,
-        /// Those that it gave another revision.
+        /// The services whose revision changed.
         services: Vec<ReleasedService>,
     }
     ReleasedService {
         service: String,
         from: Option<RevisionNo>,
         to: Option<RevisionNo>,
-        /// Its image, or a process's command, while the revision is kept.
+        /// The image, or a process's command, while the revision is kept.
         runs: Option<String>,
     }
     UndoRelease {
-        /// By default, the last good one before the latest.
+        /// By default, the last successful release before the latest.
         to: Option<ReleaseNo>,
         #[serde(default)]
         current_secrets: bool,
         #[serde(default)]
         message: String,
     }
-Why {
-        /// A few of the tasks that have failed, those that are down first.
-        #[serde(default)]
+    Why {
+        /// A few of the failed tasks, starting with those that are down.
         problems: Vec<Problem>,
-        /// What is wrong with its routes and their certificates.
-        #[serde(default)]
+        /// Problems with the service's routes and certificates.
         ingress: Vec<String>,
-        /// What ties its tasks to their nodes that its file does not show, and what to do about lost data.
+        /// Data that ties tasks to nodes without appearing in the file, and advice on lost data.
         #[serde(default)]
         data: Vec<String>,
         waiting_for: Option<String>,
         decisions: Vec<DecisionView>,
-        /// Over `decisions`.
-        #[serde(default)]
+        /// How each shadow policy compared, over `decisions`.
         shadows: Vec<ShadowSummary>,
-        /// Why its `scale` policy last answered as it did.
+        /// The reason for the `scale` policy's last answer.
         scaling: Option<String>,
     }
     ShadowSummary {
@@ -196,7 +187,7 @@ Why {
         revision: RevisionNo,
         state: TaskState,
         restarts: u32,
-        /// The latest.
+        /// The latest failure.
         failure: mesh_core::model::Failure,
     }
     DecisionView {
@@ -204,7 +195,7 @@ Why {
         hook: Hook,
         policy: String,
         digest: Option<Digest>,
-        /// The one that the question was about.
+        /// The revision that the question was about.
         revision: Option<RevisionNo>,
         question: serde_json::Value,
         answer: serde_json::Value,
@@ -225,10 +216,9 @@ Why {
     }
     LogLine {
         at: Timestamp,
-        #[serde(default)]
         project: String,
         service: String,
-        /// In an access log it is 0, as are the task and the revision, and `node` is the gateway's.
+        /// In an access log, the slot, task and revision are 0, and `node` is the gateway's.
         slot: SlotNo,
         task: TaskId,
         node: String,
@@ -245,13 +235,13 @@ Why {
         /// For the release's history.
         #[serde(default)]
         message: String,
-        /// If one service fails, all go back.
+        /// If one service fails, roll back all of them.
         #[serde(default)]
         atomic: bool,
-        /// Make a volume that no node is known to have, even if some node did not answer.
+        /// Create a volume that no node is known to have, even if some node did not answer.
         #[serde(default)]
         create_volumes: bool,
-        /// Have a dry run show environment values and commands, but for values that look like secrets.
+        /// In a dry run, show commands and environment values, unless they look like secrets.
         #[serde(default)]
         show_env: bool,
     }
@@ -265,23 +255,22 @@ Why {
         force: bool,
         #[serde(default)]
         dry_run: bool,
-        /// Refuse if any service but these would be touched.
+        /// Refuse if any unnamed service other than these would be affected.
         confirmed: Option<Vec<String>>,
     }
     /// What a write did, or would do.
     #[derive(Default)]
     Changed {
         services: Vec<Submission>,
-        /// In the order in which they go.
+        /// In the order of removal.
         removed: Vec<Removed>,
         unbound: Vec<Unbound>,
         warnings: Vec<String>,
-        /// Of a dry run.
-        #[serde(default)]
+        /// Set by a dry run.
         differences: Vec<Difference>,
-        /// The release that a deploy made, or that an undo went back to.
+        /// The release that a deploy created, or that an undo restored.
         release: Option<ReleaseNo>,
-        /// Of the write in the catalog. It is the id of a move that the write began.
+        /// The write's index in the catalog. If the write started a move, this is the move's id.
         index: Option<Index>,
     }
     Removed {
@@ -298,8 +287,7 @@ Why {
         digest: Option<Digest>,
         hooks: Vec<Hook>,
         shipped: bool,
-        /// A Compose file brought it along, and `name` is the path that it gave.
-        #[serde(default)]
+        /// The module came with a Compose file, and `name` is its path in that file.
         from_file: bool,
         default_for: Vec<Hook>,
         used_by: Vec<String>,
@@ -309,7 +297,7 @@ Why {
         name: String,
         #[serde(default)]
         settings: serde_json::Map<String, serde_json::Value>,
-        /// It is asked too, and not followed.
+        /// Set a shadow policy, which is asked too but never followed.
         #[serde(default)]
         shadow: bool,
     }
@@ -318,31 +306,30 @@ Why {
         name: String,
         updated_at: Timestamp,
         used_by: Vec<String>,
-        /// The services that still have an earlier content.
-        #[serde(default)]
+        /// The services that still use an earlier version.
         behind: Vec<String>,
     }
     VolumeView {
         name: String,
         nodes: Vec<String>,
-        /// Nodes that have a volume of this name, which no task is placed with.
+        /// Nodes with a copy of the volume that no task uses.
         unused_copies: Vec<String>,
         used_by: Vec<String>,
         moving_to: Option<String>,
-        /// The node with the copy that counts is lost, or has been removed.
+        /// The node with the current copy is lost, or has been removed.
         #[serde(default)]
         lost: bool,
     }
     MoveView {
         id: Index,
-        /// All that move together.
+        /// The volumes that move together.
         volumes: Vec<String>,
         from: String,
         to: String,
         state: MoveState,
-        /// As measured beforehand.
+        /// The size, as measured before the move.
         bytes: u64,
-        /// While it is under way and its turn has come. What changes is sent again, so it may pass `bytes`.
+        /// Set while data is being copied. Changed files are sent again, so it may exceed `bytes`.
         bytes_sent: Option<u64>,
         waiting_for: Option<String>,
         error: Option<String>,
@@ -352,21 +339,21 @@ Why {
         /// Start without any data.
         #[serde(default)]
         empty: bool,
-        /// Needed where it takes the place of a copy that has been in use.
+        /// Required when the copy replaces one that has been in use.
         #[serde(default)]
         accept_data_loss: bool,
     }
     MoveVolume {
         node: String,
     }
-/// One rule of the ingress.
+    /// One rule of the ingress.
     IngressView {
         /// `*` for any.
         host: String,
         path: String,
         project: String,
         service: String,
-        /// What it does, in words.
+        /// A description of the rule.
         rule: String,
         /// `auto`, `own` or `off`.
         tls: String,
@@ -384,18 +371,18 @@ Why {
     }
     WebhookView {
         name: String,
-        /// The scheme and the host of its URL. The rest may be secret.
+        /// The scheme and the host of the URL. The rest may be secret.
         origin: String,
         events: Vec<AlertKind>,
         queued: u32,
-        /// How many alerts it never got.
+        /// How many alerts were dropped without being delivered.
         dropped: u64,
-        /// Of the last attempt.
+        /// Why the last attempt failed.
         failure: Option<String>,
     }
     SetWebhook {
         url: String,
-        /// All of them if empty.
+        /// All events if empty.
         #[serde(default)]
         events: Vec<AlertKind>,
     }
@@ -403,7 +390,7 @@ Why {
         secret: String,
         warnings: Vec<String>,
     }
-CreateAccess {
+    CreateAccess {
         role: AccessRole,
         /// Every project if empty.
         #[serde(default)]
@@ -414,7 +401,7 @@ CreateAccess {
     }
 
     CreatedAccess {
-        /// The mesh does not keep it.
+        /// Shown only once: the mesh does not store it.
         credential: String,
         warnings: Vec<String>,
     }
@@ -436,16 +423,15 @@ CreateAccess {
         role: AccessRole,
         /// Every project if empty.
         projects: BTreeSet<String>,
-        /// The id of the mesh. A node that gives none takes no `request-id` either.
+        /// The id of the mesh. A 0.2 node leaves it out, and also ignores `request-id`.
         mesh: Option<String>,
     }
     Token {
         token: String,
     }
     Opened {
-        /// The rest of its route, after `/v1/sessions/`.
+        /// The session's path after `/v1/sessions/`.
         session: String,
-        #[serde(default)]
         warnings: Vec<String>,
     }
     StoredModule {
@@ -475,7 +461,7 @@ impl Check {
 }
 
 impl Changed {
-    /// The services that it touches and that were not named.
+    /// The services that are affected although the request did not name them.
     pub fn bystanders(&self) -> Vec<String> {
         let cascaded = self.removed.iter().filter(|it| it.cascaded).map(|it| it.service.clone());
         cascaded.chain(self.unbound.iter().map(|it| it.consumer.clone())).collect()

@@ -13,6 +13,7 @@ use mesh_core::{
 };
 
 use super::{Admission, Holder, inquiry::resolve};
+use crate::images::senders;
 
 impl Admission {
     /// The caller, if it is held to some of the projects.
@@ -103,7 +104,7 @@ impl Admission {
         login: Option<Login>,
     ) -> Option<String> {
         match catalog.nodes.get(&self.net.me).is_some_and(|it| it.has_engine) {
-            true => self.images.digest_with(&image, login).await,
+            true => senders::digest_with(&self.images, &image, login).await,
             false => resolve(&self.net, asker, image, login).await.ok(),
         }
     }
@@ -112,17 +113,17 @@ impl Admission {
         let own = catalog.manifests_of(&tenant.credential);
         let mut parts = BTreeSet::new();
         for manifest in image.manifests().into_iter().filter(|it| !own.contains(it)) {
-            let Some(more) = self.images.parts_of(manifest).await else { return false };
+            let Some(more) = senders::parts_of(&self.images, manifest).await else { return false };
             parts.extend(more);
         }
-        self.images.has_all(tenant.key, own, parts).await
+        senders::has_all(&self.images, tenant.key, own, parts).await
     }
 
     /// Whether the caller may be told that the mesh has a blob, and so be spared sending it.
     pub async fn may_reuse_blob(&self, digest: Digest) -> bool {
         let Some(tenant) = self.tenant() else { return true };
         let own = self.replica.catalog().manifests_of(&tenant.credential);
-        self.images.has_all(tenant.key, own, [digest].into()).await
+        senders::has_all(&self.images, tenant.key, own, [digest].into()).await
     }
 
     /// The key of a caller that has to show that it has an image.

@@ -2,13 +2,16 @@
 
 use std::{
     collections::BTreeSet,
-    fs,
+    fs, io,
     net::{Ipv4Addr, SocketAddr},
     time::Duration,
 };
 
 use anyhow::{Result, bail};
-use mesh_core::{model::check_volume_name, routes::Listener};
+use mesh_core::{
+    model::{Port, check_volume_name},
+    routes::Listener,
+};
 use mesh_keeper::engine::{RETRY_PAUSE, explain, found, images, volumes};
 use mesh_wire::{peer, peer::Inventory};
 
@@ -22,6 +25,26 @@ impl AgentHandle {
         self.host.replica.catalog().nodes.get(&self.host.me).is_some_and(|node| node.has_engine)
     }
 
+    /// The ports that cannot be opened on this host, each with the reason.
+    async fn unusable_ports(&self, ports: BTreeSet<Port>) -> Vec<(Port, io::Error)> {
+        let (catalog, mut unusable) = (self.host.replica.catalog(), Vec::new());
+        let node = catalog.nodes.get(&self.host.me);
+        for port in ports {
+            let Some(listener) = node.and_then(|it| Listener::of(&port, it)) else { continue };
+            let address =
+                SocketAddr::new(listener.ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), listener.port);
+            if let Err(error) = self.host.executor.check_port(address, port.protocol).await {
+                unusable.push((port, error));
+            }
+        }
+        unusable
+    }
+
+    pub async fn ports_in_use(&self, ports: BTreeSet<Port>) -> BTreeSet<Port> {
+        let unusable = self.unusable_ports(ports).await.into_iter();
+        unusable.filter(|(_, it)| it.kind() == io::ErrorKind::AddrInUse).map(|(it, _)| it).collect()
+    }
+
     pub async fn take_inventory(&self, call: peer::TakeInventory) -> Result<Inventory> {
         let is_directory = |name: &&String| {
             check_volume_name(name).is_ok() && self.host.data.volumes().join(name).is_dir()
@@ -33,19 +56,8 @@ impl AgentHandle {
         // A path on a hung network mount must not hang the node.
         let missing = move || call.paths.into_iter().filter(|path| is_missing(path)).collect();
         inventory.missing_paths = tokio::task::spawn_blocking(missing).await?;
-        let catalog = self.host.replica.catalog();
-        for port in call.ports {
-            let Some(listener) =
-                catalog.nodes.get(&self.host.me).and_then(|node| Listener::of(&port, node))
-            else {
-                continue;
-            };
-            let address =
-                SocketAddr::new(listener.ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), listener.port);
-            if let Err(error) = self.host.executor.check_port(address, port.protocol).await {
-                inventory.unusable_ports.push((port, error.to_string()));
-            }
-        }
+        let unusable = self.unusable_ports(call.ports).await.into_iter();
+        inventory.unusable_ports = unusable.map(|(port, why)| (port, why.to_string())).collect();
         if !self.has_engine() || call.images.is_empty() && call.volumes.is_empty() {
             return Ok(inventory);
         }

@@ -24,19 +24,14 @@ use crate::credential::Secret;
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new(Read, "GET caller", caller, "Who asks, and with what role")
+        Route::new(Read, "GET caller", caller, "Get the caller's identity and role")
             .gives(Body::json::<CallerView>()),
         Route::new(Admin, "GET access", list, "List the credentials").lists::<AccessView>(),
-        Route::new(Admin, "POST access/{name}", create, "Make a credential")
+        Route::new(Admin, "POST access/{name}", create, "Create a credential")
             .takes(Body::json::<CreateAccess>())
             .gives(Body::json::<CreatedAccess>()),
-        Route::new(
-            Admin,
-            "DELETE access/{name}",
-            remove,
-            "Revoke a credential, and end its connections",
-        )
-        .changes(),
+        Route::new(Admin, "DELETE access/{name}", remove, "Revoke and disconnect a credential")
+            .changes(),
     ]
 }
 

@@ -1,4 +1,4 @@
-//! What differs between two revisions. No other read gives an environment value.
+//! The differences between two revisions. No other read returns environment values.
 
 use axum::{
     extract::{Path, Query},
@@ -19,13 +19,14 @@ pub fn routes() -> Vec<Route> {
             Deploy,
             "GET differences/{*service}",
             without_env,
-            "What differs between two kept revisions, value by value",
+            "List the values that differ between two revisions",
         ),
         Route::new(
             Deploy,
             "GET differences-with-env/{*service}",
             with_env,
-            "As `differences`, with the commands and environment values that do not look like secrets",
+            "Like `differences`, and show commands and environment values unless they look like \
+             secrets",
         ),
     ];
     routes
@@ -60,6 +61,7 @@ async fn differences(
     let view = reader.view().await;
     let found = view.catalog.find_service(&name)?.differences_between(from, to, env);
     Ok(view.reply(found.ok_or_else(|| {
-        FailureKind::NotFound.because(format!("{name} does not keep both revision {from} and {to}"))
+        FailureKind::NotFound
+            .because(format!("{name} does not have both revisions {from} and {to}"))
     })?))
 }

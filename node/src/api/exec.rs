@@ -36,17 +36,35 @@ type Session = Path<(NodeId, u64)>;
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new(Deploy, "POST exec/{*target}", open, "Start a command in a task").takes(Body::json::<Invocation>()).gives(Body::json::<Opened>()),
-                Route::new(Deploy, "POST run/{*target}", run, "Start a one-off task of a service, with a command in place of its own")
+        Route::new(Deploy, "POST exec/{*target}", open, "Start a command in a task")
             .takes(Body::json::<Invocation>())
             .gives(Body::json::<Opened>()),
-        Route::new(Deploy, "GET sessions/{node}/{session}", read, "The command's next output, named by the header `mesh-stream`; at its end the header `mesh-exit`; or 204 if it is quiet")
-            .gives(BYTES),
-        Route::new(Deploy, "POST sessions/{node}/{session}", write, "Give the command input, or its terminal's size. An empty body ends its input")
-            .query(&[("rows", "integer"), ("columns", "integer")])
-            .takes(BYTES),
-        Route::new(Deploy, "POST sessions/{node}/{session}/keep", keep, "Keep the command, though its output is not being read"),
-        Route::new(Deploy, "DELETE sessions/{node}/{session}", close, "End the command"),
+        Route::new(Deploy, "POST run/{*target}", run, "Start a one-off task of a service")
+            .takes(Body::json::<Invocation>())
+            .gives(Body::json::<Opened>()),
+        Route::new(
+            Deploy,
+            "GET sessions/{node}/{session}",
+            read,
+            "Read the command's next output, or get 204 if there is none yet. The `mesh-stream` \
+             header names the stream, and `mesh-exit` has the exit status at the end",
+        )
+        .gives(BYTES),
+        Route::new(
+            Deploy,
+            "POST sessions/{node}/{session}",
+            write,
+            "Send input to the command, or resize its terminal. An empty body closes the input",
+        )
+        .query(&[("rows", "integer"), ("columns", "integer")])
+        .takes(BYTES),
+        Route::new(
+            Deploy,
+            "POST sessions/{node}/{session}/keep",
+            keep,
+            "Keep the command running while its output is not being read",
+        ),
+        Route::new(Deploy, "DELETE sessions/{node}/{session}", close, "Stop the command"),
     ]
 }
 
@@ -127,7 +145,7 @@ async fn write(
 }
 
 async fn read(reader: Reader, Path((node, session)): Session) -> Reply<Response> {
-    // A caller that hangs up during a read has lost that output, and so cannot go on.
+    // A caller that disconnects during a read has lost that output, so the session cannot continue.
     let (is_waiting, has_hung_up) = oneshot::channel::<()>();
     let closer = reader.clone();
     tokio::spawn(async move {
@@ -159,6 +177,6 @@ async fn keep(reader: Reader, Path((node, session)): Session) {
 }
 
 async fn close(reader: Reader, Path((node, session)): Session) {
-    // If this is lost, the command is ended a little later for want of a reader.
+    // If this call is lost, the command is stopped a little later because nobody reads its output.
     let _ = reader.net.call(node, CloseSession { session }, LONG_POLL).await;
 }

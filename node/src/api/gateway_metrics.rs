@@ -18,7 +18,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-type Labels = Vec<(&'static str, String)>;
+pub type Labels = Vec<(&'static str, String)>;
 
 pub fn register(registry: &mut Registry, catalog: &Catalog, status: Status) {
     let (requests, mut latencies) = (Family::<Labels, Counter>::default(), Vec::new());
@@ -46,32 +46,28 @@ pub fn register(registry: &mut Registry, catalog: &Catalog, status: Status) {
     let connections = ConstGauge::new(status.connections as i64);
     registry.register(
         "meshnode_connections",
-        "The TCP connections through this node's ports",
+        "Open TCP connections through this node's ports",
         connections,
     );
     registry.register(
         "meshnode_connections_refused",
-        "Those turned away at a limit",
+        "Connections refused because of a limit",
         ConstCounter::new(status.refused),
     );
     registry.register(
         "meshnode_http_unrouted_requests",
-        "The requests that met no rule",
+        "Requests that matched no ingress rule",
         ConstCounter::new(status.unrouted),
     );
-    registry.register(
-        "meshnode_http_requests",
-        "The requests that this node has answered",
-        requests,
-    );
+    registry.register("meshnode_http_requests", "Requests answered by this node", requests);
     registry.register(
         "meshnode_http_request_duration_seconds",
-        "The time until a response's head",
+        "Time until the response headers arrived",
         Latencies(latencies),
     );
     registry.register(
         "meshnode_certificate_expiry_timestamp_seconds",
-        "When a host's ordered certificate ends; 0 without one",
+        "When a host's ACME certificate expires, or 0 if it has none",
         expiries,
     );
 }

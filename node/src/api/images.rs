@@ -1,4 +1,4 @@
-//! Images that a caller sends, for a deploy to name by their manifests.
+//! Uploading images, which a deploy then refers to by their manifests.
 
 use std::time::Duration;
 
@@ -20,33 +20,28 @@ use super::{
     handles::Handle,
     openapi::{BYTES, Body, Route},
 };
-use crate::images::ImageLibrary;
+use crate::images::{ImageLibrary, senders, size_anywhere};
 
-/// A sender that has gone without a word holds up its own next attempt for this long.
+/// An upload that stalls blocks the sender's next attempt for this long.
 const SILENCE: Duration = Duration::from_secs(30);
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new(
-            Deploy,
-            "POST images/needs",
-            needs,
-            "Find which images to build or send, and for what",
-        )
-        .takes(Body::json::<Vec<ImageQuestion>>())
-        .lists::<ImageNeeds>(),
+        Route::new(Deploy, "POST images/needs", needs, "Find which images to build or upload")
+            .takes(Body::json::<Vec<ImageQuestion>>())
+            .lists::<ImageNeeds>(),
         Route::new(
             Deploy,
             "GET images/blobs/{digest}",
             find,
-            "Whether the mesh has an image's layer, configuration or manifest",
+            "Check whether the mesh has an image's layer, configuration or manifest",
         )
         .gives(Body::json::<BlobState>()),
         Route::new(
             Deploy,
             "POST images/blobs/{digest}",
             receive,
-            "Store one, or the rest of it from `offset`",
+            "Upload a blob, from `offset` on",
         )
         .query(&[("size", "integer"), ("offset", "integer")])
         .takes(BYTES)
@@ -67,7 +62,7 @@ async fn find(
     Path(digest): Path<Digest>,
 ) -> Json<BlobState> {
     let size = match admission.may_reuse_blob(digest).await {
-        true => images.size_anywhere(digest).await,
+        true => size_anywhere(&images, digest).await,
         false => None,
     };
     Json(BlobState { size, received: images.store.received(digest) })
@@ -90,22 +85,25 @@ async fn receive(
     let pieces = stream::try_unfold(body.into_data_stream(), async |mut body| {
         let piece = tokio::time::timeout(SILENCE, body.try_next())
             .await
-            .context("the sender fell silent")??;
+            .context("the upload stalled")??;
         Ok(piece.map(|it| (it, body)))
     });
     let (blob, mut unread) = (Blob { digest, size }, Some(pieces));
     let rest_from = |received| {
-        ensure!(received == offset, "this node has {received} bytes of it; go on from there");
+        ensure!(
+            received == offset,
+            "this node has {received} bytes of the blob; resume from there"
+        );
         unread.take().context("the request has been read already")
     };
     let mut stored = images.store.receive(blob, rest_from).await;
     if let Some(sender) = admission.sender().filter(|_| stored.is_ok()) {
-        // The store had it already, maybe from another project.
+        // The store already had the blob, maybe from another project, so verify the upload too.
         if let Some(pieces) = unread {
             stored = mesh_image::verify(blob, pieces).await;
         }
         if stored.is_ok() {
-            stored = images.record_sender(sender, digest).await;
+            stored = senders::record_sender(&images, sender, digest).await;
         }
     }
     stored.map_err(|error| {

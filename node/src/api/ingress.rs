@@ -2,8 +2,10 @@
 
 use axum::{Json, extract::Path, response::Response};
 use mesh_api::{Changed, IngressView};
-use mesh_core::catalog::{CertificateCommand, Command};
-use mesh_core::model::AccessRole::{Admin, Read};
+use mesh_core::{
+    catalog::{CertificateCommand, Command},
+    model::AccessRole::{Admin, Read},
+};
 use mesh_os::clock;
 
 use super::{Reply, caller::Acting, openapi::Route, view::Reader};
@@ -13,13 +15,8 @@ pub fn routes() -> Vec<Route> {
     vec![
         Route::new(Read, "GET ingress", list, "List the ingress's rules, with their certificates")
             .lists::<IngressView>(),
-        Route::new(
-            Admin,
-            "POST ingress/{host}/retry",
-            retry,
-            "Order a host's certificate again now",
-        )
-        .changes(),
+        Route::new(Admin, "POST ingress/{host}/retry", retry, "Retry a certificate order now")
+            .changes(),
     ]
 }
 

@@ -41,42 +41,33 @@ pub fn routes() -> Vec<Route> {
             Admin,
             "POST nodes/{node}/{action}",
             change_node,
-            "drain, activate, remove, force-remove, discard (force-remove, and give up its data), or label with the labels to set or drop",
+            "Change a node. The actions are drain, activate, remove, force-remove, discard \
+             (force-remove and give up its data), and label (with the labels to set or remove)",
         )
         .takes(Body::json::<Labels>())
         .changes(),
-        Route::new(
-            Admin,
-            "GET drains/{node}",
-            preview_drain,
-            "What draining a node would do to each of its tasks",
-        )
-        .lists::<DrainStep>(),
-        Route::new(
-            Admin,
-            "GET doctor",
-            doctor,
-            "Check this node's host, and its links to the others",
-        )
-        .lists::<Check>(),
+        Route::new(Admin, "GET drains/{node}", preview_drain, "Preview the drain of a node")
+            .lists::<DrainStep>(),
+        Route::new(Admin, "GET doctor", doctor, "Check this node's host and its network links")
+            .lists::<Check>(),
         Route::new(
             Read,
             "GET encryption",
             encryption,
-            "Why traffic between hosts is not encrypted; empty if it is",
+            "List the reasons why traffic between hosts is not encrypted",
         )
         .lists::<Check>(),
-        Route::new(Admin, "GET token", token, "The join token").gives(Body::json::<Token>()),
+        Route::new(Admin, "GET token", token, "Get the join token").gives(Body::json::<Token>()),
         Route::new(Admin, "POST token", rotate_token, "Replace the join token")
             .gives(Body::json::<Token>()),
-        Route::new(Read, "GET settings", settings, "The mesh's settings")
+        Route::new(Read, "GET settings", settings, "Get the mesh's settings")
             .gives(Body::json::<BTreeMap<String, Value>>()),
         Route::new(Admin, "POST settings", set, "Change a setting, given as its key and its value")
             .takes(Body::json::<(String, String)>())
             .changes(),
-        Route::new(Admin, "GET backup", backup, "The catalog and its policies, with every secret")
+        Route::new(Admin, "GET backup", backup, "Back up the catalog, with policies and secrets")
             .gives(BYTES),
-        Route::new(Admin, "POST recover", recover, "Found a new mesh from this node's catalog")
+        Route::new(Admin, "POST recover", recover, "Start a new mesh from this node's catalog")
             .gives(Body::json::<BTreeMap<String, Value>>()),
     ]
 }
@@ -138,7 +129,7 @@ async fn change_node(
         "label" => NodeCommand::Label(labels.unwrap_or_default().0),
         _ => {
             return Err(FailureKind::NotFound.because(
-                "the actions are drain, activate, remove, force-remove, discard and label",
+                "unknown action; use drain, activate, remove, force-remove, discard or label",
             ));
         }
     };
@@ -169,7 +160,7 @@ async fn token(reader: Reader) -> Reply<Response> {
     let view = reader.view().await;
     if view.catalog.token.is_empty() {
         return Err(
-            FailureKind::NoQuorum.because("this node has yet to receive the catalog; try again")
+            FailureKind::NoQuorum.because("this node has not received the catalog yet; try again")
         );
     }
     Ok(view.reply(Token { token: view.catalog.token.to_string() }))
@@ -232,21 +223,20 @@ fn parse_setting(key: &str, value: String) -> Result<Setting, String> {
         "disable-cascading-deletion" => value
             .parse()
             .map(Setting::DisableCascadingDeletion)
-            .map_err(|_| "it takes true or false"),
+            .map_err(|_| "expected true or false"),
         "encrypt-traffic" => {
-            value.parse().map(Setting::EncryptTraffic).map_err(|_| "it takes true or false")
+            value.parse().map(Setting::EncryptTraffic).map_err(|_| "expected true or false")
         }
         "time-zone" => jiff::tz::TimeZone::get(&value)
             .map(|_| Setting::TimeZone(value))
-            .map_err(|_| "it takes a name such as Europe/Paris"),
+            .map_err(|_| "expected a name such as Europe/Paris"),
         "container-subnet" => value
             .parse()
             .map(|it| Setting::ContainerSubnet(Subnet(it)))
-            .map_err(|_| "it takes a subnet such as 10.210.0.0/16"),
-        _ => Err(
-            "the settings are acme-directory, acme-email, container-subnet, disable-cascading-deletion, \
-             encrypt-traffic, format, http-port, https-port, time-zone, traefik-labels and trusted-proxies",
-        ),
+            .map_err(|_| "expected a subnet such as 10.210.0.0/16"),
+        _ => Err("the settings are acme-directory, acme-email, container-subnet, \
+                  disable-cascading-deletion, encrypt-traffic, format, http-port, https-port, \
+                  time-zone, traefik-labels and trusted-proxies"),
     };
     Ok(setting?)
 }

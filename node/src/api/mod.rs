@@ -1,9 +1,10 @@
 //! HTTP and JSON, on the local socket and for credentials. The CLI uses nothing else.
 //!
-//! A handler reads its request, calls one part of the node, and writes the answer. It decides nothing.
+//! A handler reads its request, calls one part of the node, and replies. It decides nothing.
 
 mod access;
 mod caller;
+mod contents;
 mod differences;
 mod exec;
 mod gateway_metrics;
@@ -20,7 +21,6 @@ mod releases;
 mod remote;
 mod socket;
 mod stats;
-mod storage;
 mod target;
 mod view;
 mod volumes;
@@ -57,7 +57,7 @@ fn routes() -> Vec<Route> {
         exec::routes,
         images::routes,
         ingress::routes,
-        storage::routes,
+        contents::routes,
         volumes::routes,
         policies::routes,
         mesh::routes,
@@ -66,12 +66,12 @@ fn routes() -> Vec<Route> {
         monitoring::routes,
     ];
     let describe = async || Json(openapi::document(&routes()));
-    let itself = Route::new(Read, "GET openapi.json", describe, "This description");
+    let itself = Route::new(Read, "GET openapi.json", describe, "Get this OpenAPI description");
     let others = subjects.into_iter().flat_map(|routes| routes());
     others.chain([itself.gives(Body::json::<serde_json::Value>())]).collect()
 }
 
-/// What answers on the socket.
+/// The router that serves the socket.
 pub fn service(handles: Handles) -> Router {
     router(routes()).with_state(handles)
 }
@@ -108,7 +108,7 @@ fn router(routes: Vec<Route>) -> Router<Handles> {
     router.fallback(unknown).layer(map_response(explain_refusal))
 }
 
-/// axum turns down a request that it cannot read with plain text, and every failure is to be JSON.
+/// axum rejects a malformed request in plain text. This turns that into JSON, like every failure.
 async fn explain_refusal(response: Response) -> Response {
     let (status, media_type) = (response.status(), response.headers().get(CONTENT_TYPE));
     if !status.is_client_error() || media_type.is_some_and(|it| it == "application/json") {
@@ -116,7 +116,7 @@ async fn explain_refusal(response: Response) -> Response {
     }
     let why = match status {
         StatusCode::PAYLOAD_TOO_LARGE => format!(
-            "the request is larger than the limit of {} MiB, or {} for a module; deploy fewer \
+            "the request is larger than the limit of {} MiB ({} MiB for a module); deploy fewer \
              services at once, and put large data in an image or a volume",
             openapi::MAX_REQUEST_BYTES >> 20,
             mesh_compose::MAX_MODULE_BYTES >> 20

@@ -1,6 +1,6 @@
 //! Health and metrics.
 //!
-//! A service's figures come from its supervisor's node alone, so a mesh has each series once.
+//! Only the node of a service's supervisor exports its metrics, so no series is duplicated.
 
 use std::{fs, sync::atomic::Ordering};
 
@@ -27,7 +27,8 @@ use prometheus_client::{
 };
 
 use super::{
-    Reply, gateway_metrics,
+    Reply,
+    gateway_metrics::{self, Labels},
     handles::Handle,
     openapi::{Body, Route},
     stats,
@@ -43,27 +44,25 @@ pub const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; chars
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new(Read, "GET health", health, "Succeeds if this node is current with a quorum")
+        Route::new(Read, "GET health", health, "Check that this node is in sync with a quorum")
             .gives(Body::text("text/plain")),
-        Route::new(Read, "GET metrics", metrics, "This node's metrics, for Prometheus")
+        Route::new(Read, "GET metrics", metrics, "Get this node's Prometheus metrics")
             .gives(Body::text(MEDIA_TYPE)),
     ]
 }
 
 async fn health(reader: Reader) -> Reply<&'static str> {
-    // First, as such a copy also counts as stale.
+    // Checked first, because a diverged catalog also counts as stale.
     if reader.replica.has_diverged.load(Ordering::Relaxed) {
         return Err(FailureKind::NoQuorum
             .because("this node's catalog differs from a voter's; see its log"));
     }
     if !*reader.replica.registered.borrow() || reader.view().await.stale {
         return Err(FailureKind::NoQuorum
-            .because("this node is not current with a quorum; its tasks run on"));
+            .because("this node is not in sync with a quorum; its tasks keep running"));
     }
     Ok("ok\n")
 }
-
-type Labels = Vec<(&'static str, String)>;
 
 struct Metrics(Registry);
 
@@ -94,18 +93,18 @@ impl Metrics {
         };
         self.each(
             "meshnode_nodes",
-            "The members, as this node sees them",
+            "Nodes by state, as this node sees them",
             STATES.map(|it| (vec![("state", it.into())], count(it))),
         );
         self.one("meshnode_leader", "Whether this node leads a quorum", replica.leads_a_quorum());
         self.one("meshnode_voter", "Whether this node votes", replica.voters().contains(&me));
         self.one(
             "meshnode_engine_up",
-            "Whether this node has a container engine",
+            "Whether this node's container engine responds",
             catalog.nodes.get(&me).is_some_and(|it| it.has_engine),
         );
-        self.one("meshnode_tasks", "The tasks placed on this node", catalog.ledger().tasks_on(me));
-        self.one("meshnode_catalog_index", "The changes that this node has applied", catalog.index);
+        self.one("meshnode_tasks", "Tasks placed on this node", catalog.ledger().tasks_on(me));
+        self.one("meshnode_catalog_index", "Catalog changes applied on this node", catalog.index);
         self.one("meshnode_catalog_format", "The format level that the mesh uses", catalog.format);
         self.one(
             "meshnode_catalog_diverged",
@@ -115,10 +114,10 @@ impl Metrics {
         let raft = replica.metrics.borrow().clone();
         let entries =
             raft.last_log_index.unwrap_or(0).saturating_sub(raft.purged.map_or(0, |it| it.index));
-        self.one("meshnode_raft_log_entries", "The entries in this node's Raft log", entries);
+        self.one("meshnode_raft_log_entries", "Entries in this node's Raft log", entries);
         self.one(
             "meshnode_store_bytes",
-            "The size of this node's store",
+            "Size of this node's store",
             fs::metadata(data.store()).map_or(0, |it| it.len()),
         );
     }
@@ -131,11 +130,7 @@ impl Metrics {
             "The daemon's resident memory",
             pages * procfs::page_size(),
         );
-        self.one(
-            "process_open_fds",
-            "The daemon's open descriptors",
-            process.fd_count().unwrap_or(0),
-        );
+        self.one("process_open_fds", "The daemon's open files", process.fd_count().unwrap_or(0));
     }
 
     fn describe_services(&mut self, services: &[ServiceStatus]) {
@@ -145,35 +140,27 @@ impl Metrics {
         let of = |figure: fn(&ServiceStatus) -> u32| {
             services.iter().map(move |it| (labels(it), figure(it)))
         };
-        self.each(
-            "meshnode_service_replicas",
-            "The tasks that a service should have",
-            of(|it| it.replicas),
-        );
+        self.each("meshnode_service_replicas", "Desired tasks of a service", of(|it| it.replicas));
         self.each(
             "meshnode_service_healthy_replicas",
-            "Those that are healthy or have completed",
+            "Healthy or completed tasks of a service",
             of(|it| it.healthy),
         );
-        self.each(
-            "meshnode_service_revision",
-            "The revision that it is on, or is heading for",
-            of(|it| it.revision),
-        );
+        self.each("meshnode_service_revision", "A service's target revision", of(|it| it.revision));
         self.each(
             "meshnode_service_failed_slots",
-            "The slots that failed in its latest rollout",
+            "Slots that failed in a service's latest rollout",
             of(|it| it.rollout.failed),
         );
         self.each(
             "meshnode_service_restarts",
-            "The restarts of its live tasks",
+            "Restarts of a service's live tasks",
             of(|it| it.tasks.iter().map(|task| task.restarts).sum()),
         );
         let states = services.iter().flat_map(|service| {
-            let series = move |(word, state): &(&str, ServiceState)| {
+            let series = move |(name, state): &(&str, ServiceState)| {
                 (
-                    [labels(service), vec![("state", (*word).into())]].concat(),
+                    [labels(service), vec![("state", (*name).into())]].concat(),
                     u32::from(service.state == *state),
                 )
             };
@@ -198,7 +185,7 @@ pub async fn metrics(
     let services: Vec<_> =
         futures::future::join_all(asking.collect::<Vec<_>>()).await.into_iter().flatten().collect();
     let (mut metrics, mut text) = (Metrics(Registry::default()), String::new());
-    metrics.one("meshnode_quorum", "Whether this node is current with a quorum", !stale);
+    metrics.one("meshnode_quorum", "Whether this node is in sync with a quorum", !stale);
     metrics.describe_node(&reader, &membership, &data);
     metrics.describe_process();
     metrics.describe_services(&services);
@@ -214,7 +201,7 @@ pub async fn metrics(
     })
 }
 
-/// Prometheus's own text format differs in one way: it describes a counter by its name with `_total`.
+/// Converts OpenMetrics to Prometheus's text format, where a counter's metadata ends in `_total`.
 fn in_older_format(text: &str) -> String {
     let counters =
         text.lines().filter_map(|it| it.strip_prefix("# TYPE ")?.strip_suffix(" counter"));

@@ -1,12 +1,12 @@
 //! A route with its description, and the OpenAPI document that the routes add up to.
 //!
-//! The schemas come from schemars. `aide` is stable only with an older one, and `utoipa` would have every
-//! type of the model derive a second schema.
+//! The schemas come from schemars. `aide` is stable only with an older schemars, and `utoipa` would
+//! make every type of the model derive a second schema.
 
-use axum::middleware::from_fn_with_state;
 use axum::{
     extract::DefaultBodyLimit,
     handler::Handler,
+    middleware::from_fn_with_state,
     routing::{MethodFilter, MethodRouter, on},
 };
 use mesh_api::{Changed, Failure};
@@ -19,8 +19,8 @@ use super::{caller, handles::Handles};
 /// JSON spells a file's bytes out, so a request may be several times the change that it makes.
 pub const MAX_REQUEST_BYTES: usize = 16 << 20;
 
-/// By the start of their paths: what a node that is cut off still gives a credential, besides the `read`
-/// role's routes. They tell what is wrong, or carry on a command that has begun.
+/// Path prefixes that a partitioned node still serves to a credential, besides the `read` role's
+/// routes. They help to diagnose the problem, or continue a command that is already running.
 const SERVED_WITHOUT_QUORUM: &[&str] =
     &["/v1/differences/", "/v1/doctor", "/v1/drains/", "/v1/sessions/"];
 
@@ -57,7 +57,7 @@ impl Body {
 }
 
 impl Route {
-    /// `role` is the least that a credential needs for it. `line` is the method and the path after `/v1/`.
+    /// `role` is the lowest role that may call it. `line` is the method and the path after `/v1/`.
     pub fn new<T: 'static>(
         role: AccessRole,
         line: &'static str,
@@ -112,10 +112,18 @@ impl Route {
     }
 
     fn describe(&self, schemas: &mut SchemaGenerator) -> Value {
-        let mut content = |Body(media_type, schema): &Body| json!({*media_type: schema.map_or(json!({}), |it| json!({"schema": it(schemas)}))});
+        let mut content = |Body(media_type, schema): &Body| {
+            let media = schema.map_or(json!({}), |it| json!({"schema": it(schemas)}));
+            json!({*media_type: media})
+        };
         let in_path =
             self.path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
-        let in_path = in_path.map(|name| json!({"name": name.trim_start_matches('*'), "in": "path", "required": true, "schema": {"type": "string"}}));
+        let in_path = in_path.map(|name| {
+            let name = name.trim_start_matches('*');
+            json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}})
+        });
+        let success = self.response.as_ref().map_or(json!({}), &mut content);
+        let failure = content(&Body::json::<Failure>());
         let in_query = self
             .query
             .iter()
@@ -125,8 +133,8 @@ impl Route {
             "x-role": self.role,
             "parameters": in_path.chain(in_query).collect::<Vec<_>>(),
             "responses": {
-                "200": {"description": "It is done", "content": self.response.as_ref().map_or(json!({}), &mut content)},
-                "default": {"description": "It failed or was refused", "content": content(&Body::json::<Failure>())},
+                "200": {"description": "Success", "content": success},
+                "default": {"description": "The request failed or was refused", "content": failure},
             },
         });
         if let Some(request) = &self.request {
@@ -149,7 +157,9 @@ pub fn document(routes: &[Route]) -> Value {
         "info": {
             "title": "meshnode",
             "version": env!("CARGO_PKG_VERSION"),
-            "description": "Served on a node's Unix socket, and to credentials that have at least an operation's `x-role`. A read that may be out of date has the header `mesh-stale`.",
+            "description": "Served on a node's Unix socket, and to credentials that have at least \
+                an operation's `x-role`. A read that may be out of date has the `mesh-stale` \
+                header.",
         },
         "paths": paths,
         "components": {"schemas": schemas.take_definitions(true)},

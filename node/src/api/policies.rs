@@ -5,19 +5,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use axum::{
     Json,
     body::Bytes,
-    extract::{DefaultBodyLimit, Path, Query, State},
+    extract::{DefaultBodyLimit, Path, State},
     handler::Handler,
     response::Response,
 };
 use mesh_api::{Changed, DefaultPolicy, FailureKind, PolicyView, StoredModule};
 use mesh_core::{
     catalog::{Catalog, Command, SHIPPED},
-    codec::FIRST_FORMAT,
     model::AccessRole::{Admin, Deploy, Read},
     policy::{BUILT_IN, Hook, Module, PolicyChoice},
 };
 use mesh_policy_host::Modules;
-use serde::Deserialize;
 
 use super::{
     Reply,
@@ -31,15 +29,9 @@ use crate::policy::PolicyLibrary;
 pub fn routes() -> Vec<Route> {
     let limit = DefaultBodyLimit::max(mesh_compose::MAX_MODULE_BYTES as usize);
     vec![
-        Route::new(
-            Read,
-            "GET policies",
-            list,
-            "List the policies; the hooks of format 2 only with `all`, or in a mesh of that format",
-        )
-        .query(&[("all", "boolean")])
-        .lists::<PolicyView>(),
-        Route::new(Admin, "GET policies/{name}", download, "An added policy's module").gives(BYTES),
+        Route::new(Read, "GET policies", list, "List the policies").lists::<PolicyView>(),
+        Route::new(Admin, "GET policies/{name}", download, "Download a policy's module")
+            .gives(BYTES),
         Route::new(Admin, "POST policies/{name}", add.layer(limit), "Add or replace a policy")
             .takes(BYTES)
             .gives(Body::json::<StoredModule>()),
@@ -49,18 +41,13 @@ pub fn routes() -> Vec<Route> {
             Deploy,
             "POST modules",
             store.layer(limit),
-            "Store a module for a deploy to name by its digest",
+            "Upload a module for a deploy to use",
         )
         .takes(BYTES)
         .gives(Body::json::<StoredModule>()),
-        Route::new(
-            Admin,
-            "POST default-policy",
-            set_default,
-            "Choose the mesh's policy for a hook",
-        )
-        .takes(Body::json::<DefaultPolicy>())
-        .changes(),
+        Route::new(Admin, "POST default-policy", set_default, "Set a hook's default policy")
+            .takes(Body::json::<DefaultPolicy>())
+            .changes(),
     ]
 }
 
@@ -92,35 +79,13 @@ async fn remove(Acting(admission): Acting, Path(name): Path<String>) -> Reply<Js
     admission.write(|_| Ok(Command::RemovePolicy(name))).await.map(Json)
 }
 
-#[derive(Deserialize)]
-struct Listing {
-    #[serde(default)]
-    all: bool,
-}
-
-async fn list(
-    reader: Reader,
-    State(library): Handle<PolicyLibrary>,
-    Query(listing): Query<Listing>,
-) -> Response {
+async fn list(reader: Reader, State(library): Handle<PolicyLibrary>) -> Response {
     let view = reader.view().await;
     let policies = &view.catalog.policies;
-    // The command line of release 1 cannot read the later ones.
-    let is_shown = |hook: &Hook| {
-        listing.all || view.catalog.format > FIRST_FORMAT || hook.is_of_first_format()
-    };
     let shipped = SHIPPED
         .iter()
         .filter(|(name, _)| !policies.added.contains_key(*name))
-        .map(|(name, hooks)| {
-            (
-                *name,
-                library.shipped_digest(name),
-                Vec::from_iter(hooks.iter().copied().filter(is_shown)),
-                true,
-            )
-        })
-        .filter(|(_, _, hooks, _)| !hooks.is_empty());
+        .map(|(name, hooks)| (*name, library.shipped_digest(name), hooks.to_vec(), true));
     let added = policies
         .added
         .iter()
@@ -136,7 +101,7 @@ async fn list(
         PolicyView {
             name: name.into(),
             digest,
-            default_for: Hook::ALL.iter().copied().filter(is_shown).filter(is_default).collect(),
+            default_for: Hook::ALL.iter().copied().filter(is_default).collect(),
             hooks,
             shipped,
             from_file: false,
@@ -148,7 +113,7 @@ async fn list(
     )
 }
 
-/// Each with the hooks that services use it for.
+/// The modules that Compose files refer to by path, each with the hooks that it is used for.
 fn from_files(catalog: &Catalog) -> impl Iterator<Item = PolicyView> {
     let mut files = BTreeMap::<_, (BTreeSet<_>, BTreeSet<_>)>::new();
     for service in catalog.services_by_name() {

@@ -34,15 +34,41 @@ enum Inspected {
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new(Read, "GET services", services, "List the services").query(&[("service", "string"), ("project", "string"), ("node", "string")]).lists::<ServiceView>(),
-        Route::new(Read, "GET services/{*target}", inspect, "A service, a slot or a task. With the last `mesh-version` header as `after`, it waits a moment for a change")
-            .query(&[("after", "integer")])
-            .gives(Body::json::<Inspected>()),
-        Route::new(Read, "GET tasks", tasks, "List the live tasks, or all").query(&[("service", "string"), ("project", "string"), ("node", "string"), ("all", "boolean")]).lists::<TaskStatus>(),
-        Route::new(Read, "GET revisions/{*service}", revisions, "A service's revisions, oldest first").lists::<RevisionView>(),
-        Route::new(Read, "GET events", events, "Recent events. With `after`, it waits for later ones")
-            .query(&[("service", "string"), ("after", "integer")])
-            .lists::<EventView>(),
+        Route::new(Read, "GET services", services, "List the services")
+            .query(&[("service", "string"), ("project", "string"), ("node", "string")])
+            .lists::<ServiceView>(),
+        Route::new(
+            Read,
+            "GET services/{*target}",
+            inspect,
+            "Inspect a service, slot or task. Pass the last `mesh-version` header as `after` to \
+             wait briefly for a change",
+        )
+        .query(&[("after", "integer")])
+        .gives(Body::json::<Inspected>()),
+        Route::new(Read, "GET tasks", tasks, "List the live tasks, or with `all` the ended too")
+            .query(&[
+                ("service", "string"),
+                ("project", "string"),
+                ("node", "string"),
+                ("all", "boolean"),
+            ])
+            .lists::<TaskStatus>(),
+        Route::new(
+            Read,
+            "GET revisions/{*service}",
+            revisions,
+            "List a service's revisions, oldest first",
+        )
+        .lists::<RevisionView>(),
+        Route::new(
+            Read,
+            "GET events",
+            events,
+            "List recent events. With `after`, wait for newer ones",
+        )
+        .query(&[("service", "string"), ("after", "integer")])
+        .lists::<EventView>(),
     ]
 }
 
@@ -104,7 +130,7 @@ pub struct Filter {
 }
 
 impl Filter {
-    /// Refuses names that stand for nothing, and gives the node.
+    /// Rejects an unknown project or node, and returns the node's id.
     pub fn check(&self, catalog: &Catalog) -> Reply<Option<NodeId>> {
         self.project.iter().try_for_each(|it| catalog.check_project(it))?;
         Ok(self.node.as_ref().map(|it| catalog.find_node(it)).transpose()?.map(|it| it.id))
@@ -152,7 +178,7 @@ async fn tasks(reader: Reader, Query(filter): Query<Filter>) -> Reply<Response> 
             it.tasks.into_iter().chain(it.ended_tasks.into_iter().filter(|_| filter.all))
         })
         .collect();
-    // A task on a lost node that has been replaced or given up is history, until the node returns.
+    // A replaced or abandoned task on a lost node is not live, unless the node returns.
     let is_live = |it: &TaskStatus| !it.state.has_ended() && !it.given_up;
     tasks.retain(|it| {
         (filter.all || is_live(it))
@@ -184,7 +210,6 @@ async fn revisions(reader: Reader, Path(name): Path<String>) -> Reply<Response> 
     Ok(view.reply(revisions.collect::<Vec<_>>()))
 }
 
-/// With `after`, it waits a while for events beyond that number.
 async fn events(reader: Reader, Query(filter): Query<Filter>) -> Reply<Response> {
     if let Some(name) = &filter.service
         && let Err(refusal @ Rejection::Refused(_)) =
@@ -217,7 +242,7 @@ async fn events(reader: Reader, Query(filter): Query<Filter>) -> Reply<Response>
         kind: event.kind.to_string(),
         project: event.project().map(String::from),
         service: event.service.as_ref().map(|name| name.name.clone()),
-        message: event.message.clone(),
+        message: event.message.to_string(),
         actor: event.actor.0.clone(),
     });
     Ok(view.reply(events.collect::<Vec<_>>()))

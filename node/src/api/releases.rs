@@ -2,10 +2,12 @@
 
 use axum::{Json, extract::Path, response::Response};
 use mesh_api::{Changed, ReleaseView, ReleasedService, UndoRelease};
-use mesh_core::model::AccessRole::{Deploy, Read};
 use mesh_core::{
     catalog::Catalog,
-    model::{Release, ReleaseOutcome},
+    model::{
+        AccessRole::{Deploy, Read},
+        Release, ReleaseOutcome,
+    },
 };
 
 use super::{
@@ -17,16 +19,11 @@ use super::{
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new(Read, "GET releases/{project}", releases, "A project's releases, oldest first")
+        Route::new(Read, "GET releases/{project}", releases, "List releases, oldest first")
             .lists::<ReleaseView>(),
-        Route::new(
-            Deploy,
-            "POST releases/{project}/undo",
-            undo,
-            "Take a project back to an earlier release",
-        )
-        .takes(Body::json::<UndoRelease>())
-        .changes(),
+        Route::new(Deploy, "POST releases/{project}/undo", undo, "Roll back to an earlier release")
+            .takes(Body::json::<UndoRelease>())
+            .changes(),
     ]
 }
 

@@ -1,4 +1,4 @@
-//! The API for the holders of credentials, on the streams of the nodes' own port.
+//! Serves the API to clients with a credential, over the port that the nodes use with each other.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -19,12 +19,12 @@ use tokio_util::compat::FuturesAsyncReadCompatExt;
 use super::{handles::Handles, view::Reader};
 use crate::{admission::Holder, credential, net::Greeter};
 
-/// It also gives a credential that has just been made time to arrive, so a wrong one costs the leader nothing.
+/// Also gives a new credential time to replicate, so a wrong one needs no call to the leader.
 const WRONG_CREDENTIAL_DELAY: Duration = Duration::from_secs(1);
 const CONNECTIONS: usize = 512;
 const CONNECTIONS_PER_CREDENTIAL: usize = 64;
 const REQUESTS_PER_CONNECTION: usize = 256;
-/// Of the clock, for an expiry.
+/// How often a connection's credential is checked for expiry.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 struct Server {
@@ -66,7 +66,8 @@ impl Server {
             || connections.get(&key) >= Some(&CONNECTIONS_PER_CREDENTIAL)
         {
             return Err(format!(
-                "a node takes up to {CONNECTIONS} clients, and {CONNECTIONS_PER_CREDENTIAL} with one credential; try later"
+                "too many connections: a node accepts {CONNECTIONS} clients, and \
+                 {CONNECTIONS_PER_CREDENTIAL} per credential; try again later"
             ));
         }
         *connections.entry(key).or_default() += 1;
@@ -80,6 +81,8 @@ impl Server {
             (holder.key, self.handles.replica.subscribe(), JoinSet::new());
         let router =
             self.router.clone().with_state(self.handles.clone()).layer(axum::Extension(holder));
+        let (service, mut http) = (TowerToHyperService::new(router), http1::Builder::new());
+        http.timer(TokioTimer::new());
         while catalogs.borrow_and_update().catalog.credential(&key, clock::wall()).is_ok() {
             tokio::select! {
                 biased;
@@ -88,8 +91,8 @@ impl Server {
                 stream = streams.recv() => {
                     let Some(stream) = stream else { break };
                     if requests.len() < REQUESTS_PER_CONNECTION {
-                        let (io, service) = (TokioIo::new(stream.compat()), TowerToHyperService::new(router.clone()));
-                        requests.spawn(http1::Builder::new().timer(TokioTimer::new()).serve_connection(io, service));
+                        let io = TokioIo::new(stream.compat());
+                        requests.spawn(http.serve_connection(io, service.clone()));
                     }
                 }
                 () = sleep(CHECK_INTERVAL) => {}

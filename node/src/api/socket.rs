@@ -13,13 +13,14 @@ use tokio::net::UnixListener;
 pub struct Socket(PathBuf);
 
 impl Socket {
-    /// Checks that `path` can be used, before anything is founded or joined.
+    /// Checks that `path` can be used, before the node creates or joins a mesh.
     pub fn claim(path: PathBuf) -> Result<Self> {
         const LONGEST_PATH: usize = 107;
         let shown = path.display();
         if path.as_os_str().len() > LONGEST_PATH {
             bail!(
-                "the socket's path {shown} is over {LONGEST_PATH} bytes; give a shorter --socket or --data-dir"
+                "the socket's path {shown} is over {LONGEST_PATH} bytes; use a shorter --socket \
+                 or --data-dir"
             );
         }
         match fs::symlink_metadata(&path) {

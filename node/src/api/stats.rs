@@ -1,4 +1,4 @@
-//! What tasks use: as `stats`, and as metrics.
+//! Tasks' resource usage, for `stats` and as metrics.
 
 use std::{collections::BTreeSet, sync::atomic::AtomicU64, time::Duration};
 
@@ -17,24 +17,24 @@ use prometheus_client::{
 };
 
 use super::{
-    Reply, gateway_metrics::Latencies, openapi::Route, reads::Filter, target::Target, view::Reader,
+    Reply,
+    gateway_metrics::{Labels, Latencies},
+    openapi::Route,
+    reads::Filter,
+    target::Target,
+    view::Reader,
 };
 
-/// Between the two readings that a rate is made from.
+/// The time between the two readings that a rate is computed from.
 const INTERVAL: Duration = Duration::from_secs(1);
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 const NODES_AT_ONCE: usize = 256;
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new(
-            Read,
-            "GET stats",
-            stats,
-            "What each live task uses. It takes a second, to measure rates",
-        )
-        .query(&[("service", "string"), ("project", "string"), ("node", "string")])
-        .lists::<TaskStats>(),
+        Route::new(Read, "GET stats", stats, "Measure each live task's resource usage over 1 s")
+            .query(&[("service", "string"), ("project", "string"), ("node", "string")])
+            .lists::<TaskStats>(),
     ]
 }
 
@@ -70,9 +70,8 @@ async fn stats(reader: Reader, Query(filter): Query<Filter>) -> Reply<Response> 
     Ok(view.reply(all))
 }
 
-/// This node's tasks, and what its gateway has sent to any.
+/// Registers the usage of this node's tasks, and the requests that its gateway sent to any task.
 pub async fn register(registry: &mut Registry, reader: &Reader, catalog: &Catalog) {
-    type Labels = Vec<(&'static str, String)>;
     let usage = read(reader, reader.net.me, &catalog.services.keys().copied().collect())
         .await
         .unwrap_or_default();
@@ -101,21 +100,21 @@ pub async fn register(registry: &mut Registry, reader: &Reader, catalog: &Catalo
             latencies.push((labels(), counts.traffic.latency.clone()));
         }
     }
+    registry.register("meshnode_task_cpu_seconds", "CPU time used by a task on this node", cpu);
     registry.register(
-        "meshnode_task_cpu_seconds",
-        "The processor time of a task on this node",
-        cpu,
+        "meshnode_task_memory_bytes",
+        "Resident memory of a task on this node",
+        memory,
     );
-    registry.register("meshnode_task_memory_bytes", "Its resident memory", memory);
+    registry.register("meshnode_task_http_requests", "Requests this node sent to a task", requests);
     registry.register(
-        "meshnode_task_http_requests",
-        "The requests that this node has sent to a task",
-        requests,
+        "meshnode_task_http_errors",
+        "Requests to a task that failed or got a 5xx",
+        errors,
     );
-    registry.register("meshnode_task_http_errors", "Those that failed, or got a 5xx", errors);
     registry.register(
         "meshnode_task_http_duration_seconds",
-        "Their time until a response's head",
+        "Time until a task's response headers arrived",
         Latencies(latencies),
     );
 }

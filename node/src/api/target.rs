@@ -8,7 +8,7 @@ use mesh_core::{
     model::{Scale, Service},
 };
 
-/// What `SERVICE`, `SERVICE.SLOT` or a task's id stands for.
+/// What `SERVICE`, `SERVICE.SLOT` or a task's id refers to.
 #[derive(Clone, Copy)]
 pub struct Target {
     pub service: ServiceId,
@@ -42,15 +42,14 @@ impl Target {
         })
     }
 
-    /// The slot that it names, or that its task is of. One that the service never had is refused.
+    /// The named slot, or the named task's slot. Rejects a slot that the service never had.
     pub fn slot_in(&self, catalog: &Catalog) -> Result<Option<SlotNo>, Rejection> {
         let service = &catalog.services[&self.service];
         let tasks = service.tasks.values().map(|it| (it.id, it.slot));
         let mut tasks = tasks.chain(service.ended.iter().map(|it| (it.id, it.slot)));
-        let is_known = |slot: &SlotNo| {
-            service.homes.contains_key(slot)
-                || matches!(service.scale, Scale::Replicas(count) if (1..=count.max(1)).contains(slot))
-        };
+        let replicas = if let Scale::Replicas(count) = service.scale { count.max(1) } else { 0 };
+        let is_known =
+            |slot: &SlotNo| service.homes.contains_key(slot) || (1..=replicas).contains(slot);
         match self.slot {
             Some(slot) if !is_known(&slot) => {
                 Err(Rejection::NotFound(format!("{} has no slot {slot}", service.name)))

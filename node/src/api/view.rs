@@ -1,4 +1,4 @@
-//! What a read answers from. It is as fresh as the last confirmed write, or says that it may not be.
+//! The state that a read is answered from. It includes every confirmed write, or is marked stale.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,7 +12,7 @@ use axum::{
     http::{HeaderValue, request::Parts},
     response::{IntoResponse, Response},
 };
-use futures::{FutureExt, StreamExt, future::join_all};
+use futures::{StreamExt, future::join_all};
 use mesh_api::STALE_HEADER;
 use mesh_core::{
     catalog::Catalog,
@@ -23,27 +23,28 @@ use mesh_core::{
     status::{ServiceStatus, Sources},
 };
 use mesh_os::clock;
-use mesh_wire::peer::{Collect, Inspect, InspectMany, Refusal};
+use mesh_wire::peer::{Collect, Inspect, InspectMany};
 use serde::Serialize;
 use tokio::time::Instant;
 
 use super::handles::Handles;
 use crate::{admission::Holder, catalog::Replica, net::Net, supervisor::LONG_POLL};
 
-/// How long a read waits for a quorum, a supervisor or an agent before it makes do without.
+/// How long a read waits for a quorum, a supervisor or an agent before it goes on without.
 const READ_TIMEOUT: Duration = Duration::from_secs(1);
 const CALLS_AT_ONCE: usize = 128;
-/// Services, tasks and bindings. It keeps a reply within a message's size; a larger service goes alone.
+/// Counts services, tasks and bindings, to keep a reply within the message size limit. A larger
+/// service gets a call of its own.
 const ROWS_PER_CALL: usize = 256;
 
 pub struct View {
-    /// As much of it as the caller may see.
+    /// Restricted to what the caller may see.
     pub catalog: Arc<Catalog>,
     pub stale: bool,
     net: Arc<Net>,
 }
 
-/// Takes the view. It is not taken beforehand, as a handler may first wait for a change.
+/// Creates a [`View`] on demand, because a handler may first wait for a change.
 #[derive(Clone)]
 pub struct Reader {
     pub replica: Arc<Replica>,
@@ -64,7 +65,7 @@ impl FromRequestParts<Handles> for Reader {
 }
 
 impl Reader {
-    /// As much of `catalog` as the caller may see.
+    /// Restricts `catalog` to what the caller may see.
     pub fn restrict(&self, catalog: Arc<Catalog>) -> Arc<Catalog> {
         self.credential.iter().fold(catalog, |catalog, it| catalog.restricted_to(it))
     }
@@ -136,29 +137,14 @@ impl View {
         let wanted: Vec<_> = self.catalog.services_by_name().filter(|it| is_wanted(it)).collect();
         let index = self.catalog.index;
         let calls = batches(&wanted).into_iter().map(|(node, services)| {
-            self.net
-                .call(node, InspectMany { services, index }, READ_TIMEOUT)
-                .map(move |it| (node, it))
+            self.net.call(node, InspectMany { services, index }, READ_TIMEOUT)
         });
-        let (mut found, mut on_release_1) = (BTreeMap::new(), BTreeSet::new());
-        for (node, reply) in in_order(calls.collect()).await {
-            match reply {
-                Ok(statuses) => found.extend(
-                    statuses
-                        .into_iter()
-                        .map(|it| (it.id, ServiceStatus { stale: self.stale, ..it })),
-                ),
-                Err(error) if matches!(error.downcast_ref(), Some(Refusal::Unreadable(_))) => {
-                    on_release_1.insert(node);
-                }
-                Err(_) => {}
-            }
-        }
+        let answers = in_order(calls.collect()).await.into_iter().flatten().flatten();
+        let mut found = BTreeMap::from_iter(
+            answers.map(|it| (it.id, ServiceStatus { stale: self.stale, ..it })),
+        );
         let unanswered = wanted.iter().filter(|it| !found.contains_key(&it.id));
-        let calls = unanswered.map(|it| match on_release_1.contains(&it.supervisor.node) {
-            true => self.bare_status(it, None).left_future(),
-            false => self.status_by_agents(it).right_future(),
-        });
+        let calls = unanswered.map(|it| self.status_by_agents(it));
         let rest = in_order(calls.collect()).await;
         found.extend(rest.into_iter().map(|it| (it.id, it)));
         self.stale |= found.values().any(|status| status.stale);

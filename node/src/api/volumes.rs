@@ -12,7 +12,7 @@ use axum::{
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use mesh_api::{Changed, FailureKind, MoveView, MoveVolume, UseVolume, VolumeView};
 use mesh_core::{
-    catalog::{Catalog, VolumeCopy, VolumeMove, refuse_older_nodes},
+    catalog::{VolumeCopy, VolumeMove},
     model::AccessRole::{Admin, Read},
 };
 use mesh_wire::{
@@ -36,25 +36,20 @@ const PROGRESS_TIMEOUT: Duration = Duration::from_secs(1);
 pub fn routes() -> Vec<Route> {
     vec![
         Route::new(Read, "GET volumes", volumes, "List the volumes").lists::<VolumeView>(),
-        Route::new(
-            Admin,
-            "DELETE volumes/{name}",
-            remove,
-            "Delete an unused volume, with its data",
-        )
-        .changes(),
+        Route::new(Admin, "DELETE volumes/{name}", remove, "Delete an unused volume and its data")
+            .changes(),
         Route::new(
             Admin,
             "DELETE volumes/{name}/unused",
             remove_unused,
-            "Delete the copies of a volume that no task is placed with",
+            "Delete a volume's unused copies",
         )
         .changes(),
         Route::new(
             Admin,
             "GET volumes/{name}/archive",
             export,
-            "Its files. An archive that breaks off is not whole",
+            "Export a volume. If the response breaks off, the archive is incomplete",
         )
         .query(&[("node", "string")])
         .gives(Body::text(TAR)),
@@ -62,7 +57,8 @@ pub fn routes() -> Vec<Route> {
             Admin,
             "POST volumes/{name}/archive",
             import,
-            "Replace its files, or make it: in the engine, or else for processes",
+            "Import a volume. With `engine`, a new one is created for containers instead of \
+             processes",
         )
         .query(&[("node", "string"), ("engine", "boolean")])
         .takes(Body::text(TAR))
@@ -71,21 +67,16 @@ pub fn routes() -> Vec<Route> {
             Admin,
             "POST volumes/{name}/move",
             begin_move,
-            "Begin to move it, with the tasks that use it",
+            "Start moving a volume and its tasks",
         )
         .takes(Body::json::<MoveVolume>())
         .changes(),
-        Route::new(Admin, "POST volumes/{name}/use", use_copy, "Make one node's copy the volume")
+        Route::new(Admin, "POST volumes/{name}/use", use_copy, "Choose a volume's copy to use")
             .takes(Body::json::<UseVolume>())
             .changes(),
-        Route::new(Admin, "DELETE volumes/{name}/move", cancel_move, "Give its move up").changes(),
-        Route::new(
-            Read,
-            "GET moves",
-            moves,
-            "The moves under way and the last that have ended, oldest first",
-        )
-        .lists::<MoveView>(),
+        Route::new(Admin, "DELETE volumes/{name}/move", cancel_move, "Cancel a move").changes(),
+        Route::new(Read, "GET moves", moves, "List current and recent moves, oldest first")
+            .lists::<MoveView>(),
     ]
 }
 
@@ -144,7 +135,7 @@ async fn moves(reader: Reader) -> Response {
         };
         let (bytes_sent, waiting_for) = match progress {
             Some((id, bytes, why)) if id == it.id => (Some(bytes), why),
-            Some(_) => (None, Some("another move to that node is under way".into())),
+            Some(_) => (None, Some("another move to that node is in progress".into())),
             None => (None, None),
         };
         let VolumeMove { id, volumes, from, to, bytes, state, error, .. } = it;
@@ -170,16 +161,7 @@ pub struct Place {
     engine: Option<bool>,
 }
 
-async fn open(
-    reader: &Reader,
-    catalog: &Catalog,
-    copy: VolumeCopy,
-    transfer: Transfer,
-) -> Reply<RemoteSession> {
-    refuse_older_nodes(
-        2,
-        catalog.nodes.get(&copy.node).into_iter().map(|it| (it.name(), it.profile.format())),
-    )?;
+async fn open(reader: &Reader, copy: VolumeCopy, transfer: Transfer) -> Reply<RemoteSession> {
     let request = OpenVolumes { names: vec![copy.name], in_engine: copy.in_engine, transfer };
     Ok(RemoteSession::open(&reader.net, copy.node, request).await?)
 }
@@ -199,24 +181,20 @@ async fn export(
     };
     if catalog.is_out_of_reach(node) {
         return Err(FailureKind::Refused.because(format!(
-            "volume {name} is on lost node {}; `meshnode volume ls` shows any older copies, which --node exports",
+            "volume {name} is on lost node {}; to export an older copy, find one with `meshnode \
+             volume ls` and pass --node",
             catalog.node_name(node)
         )));
     }
-    let session = open(
-        &reader,
-        &catalog,
-        VolumeCopy { name: name.clone(), in_engine, node },
-        Transfer::Export,
-    )
-    .await?;
-    // Most faults show at once, while they can still be told as such.
+    let copy = VolumeCopy { name: name.clone(), in_engine, node };
+    let session = open(&reader, copy, Transfer::Export).await?;
+    // Most errors show up in the first read, while the response can still have an error status.
     let first = session.read().await?;
     let rest = stream::try_unfold(session, async |session| {
         anyhow::Ok(session.read().await?.map(|bytes| (bytes, session)))
     });
     let rest = rest.inspect_err(move |error| {
-        tracing::warn!("the export of volume {name} broke off: {error:#}")
+        tracing::warn!("the export of volume {name} was interrupted: {error:#}")
     });
     Ok(([(CONTENT_TYPE, TAR)], Stream::from_stream(stream::iter(first.map(Ok)).chain(rest)))
         .into_response())
@@ -230,7 +208,7 @@ async fn import(
     body: Stream,
 ) -> Reply<Json<Changed>> {
     let (copy, record) = admission.place_import(&name, place.node.as_deref(), place.engine).await?;
-    let session = open(&reader, &reader.replica.catalog(), copy, Transfer::Import).await?;
+    let session = open(&reader, copy, Transfer::Import).await?;
     let feed = async {
         let (mut pieces, mut chunk) = (body.into_data_stream(), Vec::new());
         while let Some(piece) = pieces.try_next().await? {

@@ -2,10 +2,9 @@
 
 use axum::{Json, extract::Path, response::Response};
 use mesh_api::{Changed, FailureKind, SetWebhook, WebhookSecret, WebhookView};
-use mesh_core::model::AccessRole::Admin;
 use mesh_core::{
     catalog::{Command, WebhookCommand, no_webhook},
-    model::AlertKind,
+    model::{AccessRole::Admin, AlertKind},
 };
 
 use super::{
@@ -27,14 +26,9 @@ pub fn routes() -> Vec<Route> {
         )
         .takes(Body::json::<SetWebhook>())
         .gives(Body::json::<WebhookSecret>()),
-        Route::new(Admin, "DELETE webhooks/{name}", remove, "Remove a webhook, with its queue")
+        Route::new(Admin, "DELETE webhooks/{name}", remove, "Remove a webhook and its queue")
             .changes(),
-        Route::new(
-            Admin,
-            "POST webhooks/{name}/test",
-            test,
-            "Send it a trial message from this node",
-        ),
+        Route::new(Admin, "POST webhooks/{name}/test", test, "Send a test message from this node"),
     ]
 }
 
@@ -57,7 +51,10 @@ async fn set(
     Json(SetWebhook { url, events }): Json<SetWebhook>,
 ) -> Reply<Json<WebhookSecret>> {
     let url = url.trim().to_owned();
-    webhooks::origin(&url).ok_or_else(|| FailureKind::Invalid.because("give a URL that starts with https:// or http://, with no user or password before its host"))?;
+    webhooks::origin(&url).ok_or_else(|| {
+        FailureKind::Invalid
+            .because("the URL must start with https:// or http://, and have no user or password")
+    })?;
     let kinds = AlertKind::WORDS
         .iter()
         .map(|(_, it)| *it)
@@ -79,6 +76,6 @@ async fn test(reader: Reader, Path(name): Path<String>) -> Reply<()> {
     let catalog = reader.view().await.catalog;
     let webhook = catalog.webhooks.by_name.get(&name).ok_or_else(|| no_webhook(&name))?;
     webhooks::send_trial(webhook).await.map_err(|why| {
-        FailureKind::Internal.because(format!("webhook {name} did not take the message: {why}"))
+        FailureKind::Internal.because(format!("webhook {name} did not accept the message: {why}"))
     })
 }

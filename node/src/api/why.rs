@@ -24,7 +24,7 @@ use crate::certificates;
 const PROBLEMS_SHOWN: usize = 3;
 
 pub fn routes() -> Vec<Route> {
-    let summary = "A service's failing tasks, what it waits for, and its decisions";
+    let summary = "Explain a service: its failing tasks, what it waits for, and policy decisions";
     vec![Route::new(Read, "GET why/{*service}", why, summary).gives(Body::json::<Why>())]
 }
 
@@ -36,10 +36,10 @@ async fn why(reader: Reader, Path(name): Path<String>) -> Reply<Response> {
 
     let has_failed = |it: &&TaskStatus| it.error.is_some() && it.state != TaskState::Completed;
     let mut failing: Vec<_> = status.tasks.iter().filter(has_failed).collect();
-    // Of many failures, only some are recorded with their output.
-    let lacks_output =
+    // When many tasks fail, only some are recorded with their output. Show those first.
+    let has_no_output =
         |task| recorded_failure(&service, task).is_some_and(|it| it.output.is_empty());
-    failing.sort_by_key(|task| (task.state == TaskState::Running, lacks_output(task.id)));
+    failing.sort_by_key(|task| (task.state == TaskState::Running, has_no_output(task.id)));
     let problems = failing.into_iter().take(PROBLEMS_SHOWN).map(|it| problem(&view, &service, it));
     let problems = join_all(problems.collect::<Vec<_>>()).await;
 
@@ -47,7 +47,7 @@ async fn why(reader: Reader, Path(name): Path<String>) -> Reply<Response> {
     if service.rollout.phase == Phase::Aborted {
         let can_undo = service.undo_target().is_some_and(|it| !service.would_run_again(it));
         waiting.push(format!(
-            "`rollout resume`{} or a new deploy, as revision {} was aborted: {}",
+            "`rollout resume`{} or a new deploy, because revision {} was aborted: {}",
             if can_undo { ", `rollout undo`" } else { "" },
             service.rollout.target,
             text::one_line(&status.rollout.reason.unwrap_or_default())

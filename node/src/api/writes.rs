@@ -49,18 +49,18 @@ pub fn routes() -> Vec<Route> {
             Deploy,
             "POST trigger/{*service}",
             trigger,
-            "Run a scheduled service now. The run's `request` is the answer's `rollout`",
+            "Run a scheduled service now. The response's `rollout` matches the run's `request`",
         )
         .query(&[(REQUEST_ID, "string")])
         .changes(),
-        Route::new(Deploy, "POST remove", remove, "Begin to remove services")
+        Route::new(Deploy, "POST remove", remove, "Start removing services")
             .takes(Body::json::<Remove>())
             .changes(),
         Route::new(
             Deploy,
             "POST rollouts/{action}/{*service}",
             steer,
-            "pause, resume, cancel, restart, undo or rebalance",
+            "Control a rollout. The actions are pause, resume, cancel, restart, undo and rebalance",
         )
         .query(&[("to", "integer"), ("current-secrets", "boolean"), (REQUEST_ID, "string")])
         .changes(),
@@ -141,7 +141,7 @@ async fn steer(
         "rebalance" => ServiceCommand::Rebalance,
         _ => {
             return Err(FailureKind::NotFound
-                .because("the actions are pause, resume, cancel, restart, undo and rebalance"));
+                .because("unknown action; use pause, resume, cancel, restart, undo or rebalance"));
         }
     };
     admission

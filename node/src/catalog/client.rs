@@ -28,9 +28,17 @@ const RETRY_PAUSE: Duration = Duration::from_millis(25);
 pub enum WriteError {
     #[error(transparent)]
     Rejected(#[from] Rejection),
-    #[error("refused: the mesh has no quorum{}. Nothing was changed. If those nodes are gone for good, see `meshnode recover`", missing(.0))]
+    #[error(
+        "refused: the mesh has no quorum{}. Nothing was changed. If those nodes are permanently \
+         lost, see `meshnode recover`",
+        missing(.0)
+    )]
     NoQuorum(Vec<String>),
-    #[error("outcome unknown: no quorum confirmed the change{}. It may yet take effect; the command is safe to repeat", missing(.0))]
+    #[error(
+        "outcome unknown: no quorum confirmed the change{}. It may still take effect; the command \
+         is safe to repeat",
+        missing(.0)
+    )]
     Unknown(Vec<String>),
 }
 
@@ -56,8 +64,9 @@ pub fn proposal(command: Command) -> Proposal {
     Proposal::new(RequestId(rand::random()), clock::wall(), command)
 }
 
-/// No leader answered in time. `reached` if one may have acted all the same.
+/// No leader answered in time.
 pub struct NoLeader {
+    /// Whether a leader may have received the call, and acted on it.
     reached: bool,
 }
 
@@ -118,11 +127,13 @@ impl Replica {
             let believed = self.leader();
             let anyone = || self.net.peers().choose(&mut rand::rng()).copied();
             let target = lead.take().or(believed).or_else(anyone).unwrap_or(self.net.me);
+            let is_new = |leader| Some(leader) != believed && leader != target;
+            let elected = metrics.wait_for(|it| it.current_leader.is_some_and(is_new));
             let reply = tokio::select! {
                 reply = self.net.call(target, call(), deadline - Instant::now()) => Some(reply),
                 () = tokio::time::sleep_until(deadline) => None,
-                // A call to a leader that was cut off hangs, while another has long been elected.
-                Ok(_) = metrics.wait_for(|it| it.current_leader.is_some_and(|new| Some(new) != believed && new != target)) => None,
+                // A call to a partitioned leader hangs long after another has been elected.
+                Ok(_) = elected => None,
             };
             match reply {
                 Some(Ok(Ok(answer))) => return Ok(answer),

@@ -202,8 +202,8 @@ impl Replica {
         is_confirmed.then(|| self.catalog()).ok_or_else(|| self.not_leader())
     }
 
-    /// openraft waits one heartbeat interval for the answers to its check. Those that come later show
-    /// as much: that this node still led at `began`.
+    /// openraft waits only one heartbeat interval for the answers to its leadership check. Later
+    /// answers prove the same thing: that this node still led at `began`.
     async fn confirm_late(&self, began: Instant) {
         let RaftMetrics { vote, membership_config, last_log_index, .. } =
             self.metrics.borrow().clone();

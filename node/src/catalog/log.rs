@@ -15,7 +15,7 @@ use tokio::sync::watch;
 
 use super::store::{Store, Writer, key};
 
-/// An append that times out is not made smaller, so it must start small.
+/// openraft retries an append that timed out at the same size, so it must start small.
 const APPEND_BYTES: usize = 512 << 10;
 const COMMIT_NOTE_DELAY: Duration = Duration::from_millis(250);
 
@@ -37,10 +37,10 @@ pub fn proposal_bytes(entries: &[Entry<Types>]) -> usize {
 pub struct Log {
     store: Store,
     /// The commit index, while it is not on disk. Raft is safe without it: it only lets a node
-    /// that restarts without a quorum show more. So it rides along with the next write, or waits
-    /// for a lull, and never costs a change a second sync.
+    /// that restarts without a quorum show more. So it is saved with the next write, or when
+    /// the log is idle, and never costs a change a second sync.
     unsaved_commit: Arc<Mutex<Option<LogId<NodeId>>>>,
-    /// How many entries the snapshot on disk stands for.
+    /// How many entries the snapshot on disk covers.
     in_snapshot: watch::Receiver<Stored<u64>>,
 }
 

@@ -1,6 +1,13 @@
 //! openraft's state machine: the catalog in memory, with snapshots in the store.
 
-use std::{collections::BTreeSet, io::Cursor, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    io::Cursor,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use anyhow::{Context, Result};
 use mesh_core::{
@@ -27,13 +34,17 @@ const CHECKPOINT_ENTRIES: u64 = 64;
 /// Applying more would hold up gossip and the heartbeats, which share Raft's thread.
 const INLINE_BYTES: usize = 64 << 10;
 
+#[derive(Debug, thiserror::Error)]
+#[error("the log holds a command that this meshnode does not know; upgrade it")]
+pub struct UnknownCommand;
+
 /// The catalog, and how much of the log it reflects.
 #[derive(Clone, Default)]
 pub struct Applied {
     pub catalog: Arc<Catalog>,
     pub log_id: Option<LogId<NodeId>>,
     /// A recent state, with its log index. All nodes keep the same one, so they can compare it even
-    /// while the catalog never rests.
+    /// while the catalog keeps changing.
     pub checkpoint: Option<(u64, Arc<Catalog>)>,
 }
 
@@ -43,18 +54,21 @@ pub struct Machine {
     applied: Applied,
     membership: StoredMembership<NodeId, EmptyNode>,
     publish: Arc<dyn Fn(&Applied) + Send + Sync>,
-    /// How many entries of the log the snapshot on disk stands for, or why the machine stopped.
+    /// How many log entries the snapshot on disk covers, or why the machine stopped.
     saved: watch::Sender<Stored<u64>>,
     saving: Arc<Mutex<()>>,
+    /// Set on an [`UnknownCommand`], because openraft keeps only the text of an error.
+    pub needs_upgrade: Arc<AtomicBool>,
 }
 
 impl Machine {
     pub fn open(store: Store, publish: impl Fn(&Applied) + Send + Sync + 'static) -> Result<Self> {
         let snapshot = snapshot::read(&store)?;
         let saved = watch::Sender::new(Ok(snapshot.as_ref().map_or(0, StoredSnapshot::length)));
-        let (applied, membership, saving) = Default::default();
+        let (applied, membership, saving, needs_upgrade) = Default::default();
         let publish = Arc::new(publish);
-        let mut machine = Self { store, applied, membership, publish, saved, saving };
+        let mut machine =
+            Self { store, applied, membership, publish, saved, saving, needs_upgrade };
         if let Some(snapshot) = snapshot {
             machine.load(&snapshot.meta, decode_catalog(&snapshot.catalog)?);
         }
@@ -65,8 +79,9 @@ impl Machine {
         self.saved.subscribe()
     }
 
-    /// Raft may be waiting in the log for a snapshot, and then hears of the error only from there.
+    /// Also publishes the error, because Raft may be waiting in `Log::purge` for a snapshot.
     fn fail(&self, error: anyhow::Error) -> StorageError<NodeId> {
+        self.needs_upgrade.fetch_or(error.is::<UnknownCommand>(), Ordering::Release);
         let error = failure(error);
         self.saved.send_modify(|saved| *saved = Err(error.clone()));
         error
@@ -98,7 +113,7 @@ impl Machine {
     async fn save(&self, snapshot: StoredSnapshot) -> Stored<()> {
         let (_turn, length) = (self.saving.lock().await, snapshot.length());
         let stored = self.saved.borrow().clone()?;
-        // One that was slow to build must not replace a newer one.
+        // A snapshot that was slow to build must not replace a newer one.
         if length >= stored {
             snapshot::save(&self.store, snapshot).await.map_err(|error| self.fail(error))?;
             self.saved.send_modify(|saved| saved.iter_mut().for_each(|it| *it = length));
@@ -129,8 +144,8 @@ pub fn last_log_index(store: &Store) -> Result<Option<u64>> {
     Ok(last.or(store.get(key::PURGED)?).map(|id| id.index))
 }
 
-/// openraft has a leader that restarts lead on in its term. One that has been put back to an older copy
-/// would write entries again that it has forgotten, under the same ids.
+/// openraft lets a restarted leader continue its term. If its store was restored from an older
+/// copy, it would reuse the ids of the entries that it has forgotten.
 pub async fn step_down(store: &Store, me: NodeId) -> Result<()> {
     match store.get::<Vote<NodeId>>(key::VOTE)? {
         Some(vote) if vote.is_committed() && vote.leader_id().voted_for() == Some(me) => {
@@ -174,7 +189,7 @@ pub fn decode_catalog(bytes: &[u8]) -> Result<Catalog> {
 fn apply(catalog: &mut Catalog, entry: &Entry<Types>) -> Result<Vec<Verdict>> {
     let EntryPayload::Normal(proposals) = &entry.payload else { return Ok(Vec::new()) };
     let decoded = proposals.iter().map(|bytes| codec::decode::<Proposal>(bytes));
-    let decoded = decoded.collect::<Result<Vec<_>, _>>().context(super::UNKNOWN_COMMAND)?;
+    let decoded = decoded.collect::<Result<Vec<_>, _>>().context(UnknownCommand)?;
     Ok(decoded.iter().map(|proposal| catalog.apply(proposal)).collect())
 }
 
@@ -257,7 +272,7 @@ mod tests {
         let payload = EntryPayload::Normal(vec![known.into(), from_the_future.into()]);
         let mut catalog = Catalog::default();
         let error = apply(&mut catalog, &Entry { log_id: LogId::default(), payload }).unwrap_err();
-        assert!(format!("{error:#}").contains("upgrade"), "{error:#}");
+        assert!(error.is::<UnknownCommand>() && error.to_string().contains("upgrade"), "{error:#}");
         assert_eq!(catalog, Catalog::default());
     }
 }

@@ -1,7 +1,7 @@
 //! This node's replica of the catalog: openraft over [`Net`], stored with redb.
 
-mod audit;
 mod client;
+pub mod consistency;
 mod leader;
 mod log;
 mod machine;
@@ -21,7 +21,7 @@ use std::{
 
 use anyhow::Result;
 pub use client::{WriteError, proposal, write_deadline};
-pub use machine::{Applied, found, last_log_index, salvage, step_down};
+pub use machine::{Applied, UnknownCommand, found, last_log_index, salvage, step_down};
 use mesh_core::{
     catalog::Catalog,
     ids::{Digest, NodeId},
@@ -42,9 +42,6 @@ use store::Store;
 use tokio::sync::{Notify, Semaphore, mpsc, watch};
 
 use crate::net::{Alive, Net};
-
-pub const UNKNOWN_COMMAND: &str =
-    "the log holds a command that this meshnode does not know; upgrade it";
 
 /// Raft's timers, which follow from the failure timeout.
 #[derive(Clone, Copy)]
@@ -68,20 +65,21 @@ pub struct Replica {
     pub heard: network::Heard,
     /// The leader that last sent an append, and when.
     pub last_beat: Mutex<Option<(NodeId, Timestamp)>>,
-    /// The catalog has recorded this start of the daemon, and this copy has that record.
+    /// Whether this start of the daemon has been recorded in the catalog, and applied here.
     pub registered: watch::Sender<bool>,
-    /// This copy was last found to differ from a voter's.
+    /// Whether the last consistency check found this copy to differ from a voter's.
     pub has_diverged: AtomicBool,
     acknowledged: network::Acknowledged,
     /// A leader whose log contradicts what this node has applied.
     fork: watch::Sender<Option<NodeId>>,
-    /// There is reason to compare this copy with the others soon.
+    /// Notified to run the consistency check early.
     doubt: Notify,
-    /// The last one worked out, with its log index.
+    /// The last digest computed, with its log index.
     digest: tokio::sync::Mutex<Option<(u64, Digest)>>,
+    needs_upgrade: Arc<AtomicBool>,
     store: Store,
     net: Arc<Net>,
-    /// The sender, so that followers wait on and do not end when Raft stops.
+    /// Holding the sender keeps subscribers waiting, instead of ending, when Raft stops.
     applied: watch::Sender<Applied>,
     vouched_for: Alive,
     /// The log index that this copy must reach to be done replaying.
@@ -98,7 +96,7 @@ impl Replica {
         failure_timeout: Duration,
     ) -> Result<Arc<Self>> {
         let timing = Timing::new(failure_timeout);
-        // openraft would choose at random too, and once, but in a way that no simulation can repeat.
+        // openraft would also pick one at random, but in a way that a simulation cannot repeat.
         let election =
             rand::random_range(millis(timing.heartbeat * 4)..millis(timing.election_max));
         let config = openraft::Config {
@@ -110,7 +108,7 @@ impl Replica {
             snapshot_max_chunk_size: 1 << 20,
             snapshot_policy: SnapshotPolicy::LogsSinceLast(1000),
             max_in_snapshot_log_to_keep: 200,
-            // Until the steward allows it.
+            // Until the membership controller allows it.
             enable_elect: false,
             ..Default::default()
         };
@@ -129,7 +127,13 @@ impl Replica {
         };
         let network::Network { heard, acknowledged, server, .. } = network.clone();
         let log = log::Log::new(store.clone(), machine.saved());
-        let raft = Raft::new(net.me, Arc::new(config.validate()?), network, log, machine).await?;
+        let needs_upgrade = machine.needs_upgrade.clone();
+        let raft = match Raft::new(net.me, Arc::new(config.validate()?), network, log, machine)
+            .await
+        {
+            Err(_) if needs_upgrade.load(Ordering::Acquire) => return Err(UnknownCommand.into()),
+            started => started?,
+        };
         server.get_or_init(|| raft.server_metrics());
         let (queue, queued) = mpsc::channel(leader::QUEUE);
         tokio::spawn(leader::commit_batches(raft.clone(), applied.subscribe(), queued));
@@ -145,6 +149,7 @@ impl Replica {
             registered: watch::Sender::new(false),
             has_diverged: AtomicBool::new(false),
             digest: None.into(),
+            needs_upgrade,
             store,
             net,
             applied,
@@ -164,8 +169,8 @@ impl Replica {
         self.applied.subscribe()
     }
 
-    /// Calls `act` with each new state of the catalog that is fit to act on: not one from before
-    /// this start was recorded, nor one passed on the way while catching up.
+    /// Calls `act` with each new state of the catalog that is safe to act on. Skips the states from
+    /// before this start was recorded, and those passed while catching up.
     pub async fn follow(&self, mut act: impl AsyncFnMut(Arc<Catalog>)) {
         let _ = self.registered.subscribe().wait_for(|registered| *registered).await;
         let mut updates = self.subscribe();
@@ -180,7 +185,12 @@ impl Replica {
         }
     }
 
-    /// Why it did.
+    /// Whether Raft stopped at an [`UnknownCommand`].
+    pub fn needs_upgrade(&self) -> bool {
+        self.needs_upgrade.load(Ordering::Acquire)
+    }
+
+    /// Waits for Raft to stop, and returns the reason.
     pub async fn until_stopped(&self) -> Option<Fatal<NodeId>> {
         // The other metrics change with every heartbeat.
         let _ = self.raft.server_metrics().wait_for(|_| false).await;
@@ -204,9 +214,9 @@ impl Replica {
         from: NodeId,
         request: AppendEntriesRequest<Types>,
     ) -> Result<AppendEntriesResponse<NodeId>, String> {
-        if self.is_contradicted_by(&request) {
+        if consistency::is_contradicted_by(self, &request) {
             self.fork.send_if_modified(|held| held.replace(from).is_none());
-            return Err("this node has applied another history".into());
+            return Err("this node has applied entries that contradict the leader's log".into());
         }
         let through = request.entries.last().map(|entry| entry.log_id).or(request.prev_log_id);
         if let Some(commit) = request.leader_commit.filter(|commit| Some(*commit) > through) {
@@ -217,7 +227,8 @@ impl Replica {
         if !matches!(response, AppendEntriesResponse::HigherVote(_)) {
             let now = clock::monotonic();
             let before = self.last_beat.lock().replace((from, now));
-            // The others may have been restored meanwhile. Only a voter is sent every heartbeat.
+            // The other nodes may have been restored from old copies during the silence. Only a
+            // voter gets every heartbeat, so only a voter can tell that there was one.
             if before.is_none_or(|(_, at)| {
                 now.since(at) > self.timing.election_max && self.voters().contains(&self.net.me)
             }) {

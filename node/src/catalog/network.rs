@@ -32,15 +32,13 @@ use crate::net::{Alive, Net};
 const APPEND_TIMEOUT: Duration = Duration::from_secs(3);
 /// A larger append takes a connection of its own, so that no gossip or vote waits behind it.
 const SMALL_APPEND_BYTES: usize = 32 << 10;
-/// A node of an earlier format level would go looking for a leader.
-const FEWER_HEARTBEATS_SINCE: u8 = 2;
 
 type Sent<T, E = RaftError<NodeId>> = Result<T, RPCError<NodeId, EmptyNode, E>>;
 
 /// When each node last answered this one's appends.
 pub type Heard = Arc<Mutex<BTreeMap<NodeId, Timestamp>>>;
 
-/// When the latest append was sent that each node accepted this one's vote with, and that vote.
+/// For each node, the latest append that it accepted: when it was sent, and with which vote.
 pub type Acknowledged = watch::Sender<BTreeMap<NodeId, (Instant, Vote<NodeId>)>>;
 
 #[derive(Clone)]
@@ -107,7 +105,7 @@ impl Network {
 }
 
 impl Peer {
-    /// It is always sent anew to a voter, as only a fresh answer shows that there is a quorum.
+    /// A voter gets every heartbeat, because only a fresh answer proves a quorum.
     async fn heartbeat(
         &mut self,
         request: AppendEntriesRequest<Types>,
@@ -126,7 +124,7 @@ impl Peer {
         Ok(response)
     }
 
-    /// In a large mesh, gossip's word stands in for most of the answers of a node that does not vote.
+    /// In a large mesh, a non-voter that gossip reports as alive can skip most heartbeats.
     fn can_do_without_heartbeat(&self, accepted_at: Timestamp) -> bool {
         let (Network { net, vouched_for, server, .. }, node) = (&self.network, self.target);
         let is_learner = |server: &watch::Receiver<RaftServerMetrics<_, _>>| {
@@ -135,7 +133,6 @@ impl Peer {
         !is_heartbeat_due(node, net.size(), accepted_at, clock::monotonic())
             && vouched_for.borrow().contains(&node)
             && server.get().is_some_and(is_learner)
-            && net.knows_format(node, FEWER_HEARTBEATS_SINCE)
     }
 }
 

@@ -1,14 +1,14 @@
 //! The snapshot in the store.
 //!
-//! Past the first format level it is cut into parts, at places that its bytes decide. So a secret that
-//! many revisions hold is stored once, the next snapshot writes only the parts that have changed, and
-//! no append to the log waits for more than a few of them.
+//! It is split into parts by content-defined chunking. So a secret that many revisions hold is
+//! stored once, the next snapshot writes only the parts that changed, and an append to the log
+//! waits for a few parts at most.
 
 use std::{collections::BTreeMap, ops::Range};
 
 use anyhow::{Context, Result, ensure};
 use fastcdc::v2020::FastCDC;
-use mesh_core::{codec::FIRST_FORMAT, ids::Digest};
+use mesh_core::ids::Digest;
 use mesh_wire::stored::{SnapshotPart, StoredSnapshot};
 use serde_bytes::ByteBuf;
 
@@ -17,7 +17,7 @@ use super::store::{Store, Writer, key, off_thread};
 const PART_BYTES: usize = 32 << 10;
 const PARTS_A_WRITE: usize = 32;
 
-/// With its catalog whole.
+/// Reads the snapshot, and joins its parts.
 pub fn read(store: &Store) -> Result<Option<StoredSnapshot>> {
     let records = store.read()?;
     let Some(mut snapshot) = records.get::<StoredSnapshot>(key::SNAPSHOT)? else { return Ok(None) };
@@ -29,7 +29,7 @@ pub fn read(store: &Store) -> Result<Option<StoredSnapshot>> {
     Ok(Some(snapshot))
 }
 
-/// Until it returns, the store has the last one.
+/// The previous snapshot stays readable until this returns.
 pub async fn save(store: &Store, snapshot: StoredSnapshot) -> Result<()> {
     let reader = store.clone();
     let cutting = off_thread(move || {
@@ -46,13 +46,11 @@ pub async fn save(store: &Store, snapshot: StoredSnapshot) -> Result<()> {
             .write(move |writer| records.iter().try_for_each(|(key, it)| writer.put(key, it)))
             .await?;
     }
-    if !parts.is_empty() {
-        (snapshot.catalog, *snapshot.parts) = (ByteBuf::new(), parts);
-    }
+    (snapshot.catalog, *snapshot.parts) = (ByteBuf::new(), parts);
     store.write(move |writer| put(writer, &snapshot)).await
 }
 
-/// As it is, in place of the last one and its parts.
+/// Stores `snapshot` without splitting it, and deletes the parts that it does not use.
 pub fn put(writer: &mut Writer, snapshot: &StoredSnapshot) -> Result<()> {
     let keys = snapshot.parts.iter().map(key_of).collect();
     let has_all = writer.retain(key::SNAPSHOT_PART, &keys)? == keys.len();
@@ -63,16 +61,12 @@ pub fn put(writer: &mut Writer, snapshot: &StoredSnapshot) -> Result<()> {
 #[derive(Default)]
 struct Cut {
     parts: Vec<SnapshotPart>,
-    /// Those that are not stored yet, each with its place in the catalog.
+    /// The parts that are not stored yet, each with its byte range in the catalog.
     new: Vec<(SnapshotPart, Range<usize>)>,
 }
 
-/// Into no parts at all, if release 1 is to read it.
 fn cut(catalog: &[u8], stored: &[SnapshotPart]) -> Cut {
     let mut cut = Cut::default();
-    if catalog.first() == Some(&FIRST_FORMAT) {
-        return cut;
-    }
     let mut known = BTreeMap::from_iter(stored.iter().map(|it| (it.digest, *it)));
     let first_number = stored.iter().map(|it| it.number + 1).max().unwrap_or(0);
     for chunk in FastCDC::new(catalog, PART_BYTES / 4, PART_BYTES, PART_BYTES * 4) {
@@ -87,7 +81,7 @@ fn cut(catalog: &[u8], stored: &[SnapshotPart]) -> Cut {
     cut
 }
 
-/// Not its digest, as no key is encrypted.
+/// Uses the part's number instead of its digest, because the store's keys are not encrypted.
 fn key_of(part: &SnapshotPart) -> String {
     format!("{}{}", key::SNAPSHOT_PART, part.number)
 }
@@ -133,7 +127,7 @@ mod tests {
             assert!(
                 read(&store).unwrap().unwrap().catalog == with_revisions(format, revisions).catalog
             );
-            assert_eq!(codec::format_of(&stored()), format);
+            assert_eq!(codec::format_of(&stored()), codec::OLDEST_PEER_FORMAT);
             for part in std::mem::replace(&mut earlier_parts, stored().parts.0) {
                 let is_there = store.get::<ByteBuf>(&key_of(&part)).unwrap().is_some();
                 assert_eq!(is_there, earlier_parts.contains(&part));

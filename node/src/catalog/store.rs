@@ -29,9 +29,9 @@ pub mod key {
     pub const COMMITTED: &str = "committed";
     pub const PURGED: &str = "purged";
     pub const SNAPSHOT: &str = "snapshot";
-    /// With a number after it.
+    /// A prefix, followed by the part's number.
     pub const SNAPSHOT_PART: &str = "snapshot/";
-    /// The node's singletons may still run where it was.
+    /// Set while the node's singletons may still be running on its previous host.
     pub const HAS_MOVED: &str = "has-moved";
 }
 
@@ -65,12 +65,12 @@ impl Store {
         let old = [None, keys.old].into_iter().find(opens).with_context(|| {
             let with = if keys.current.is_some() { "another key" } else { "a key" };
             format!(
-                "the store {} is encrypted with {with}; give that as --store-key-file, or as \
+                "the store {} is encrypted with {with}; pass that key as --store-key-file, or as \
                  --old-store-key-file to change it",
                 path.display()
             )
         })?;
-        // Into a new file, as the free pages of this one would keep what they hold.
+        // Copy into a new file, because the free pages of this one still hold old records.
         create(path, keys.current.as_ref(), |writer| writer.copy(&Self(store.0.clone(), old)))
             .with_context(|| format!("cannot change the key of the store {}", path.display()))?;
         tracing::info!(
@@ -95,7 +95,7 @@ impl Store {
             anyhow::Ok(database)
         }));
         std::panic::set_hook(hook);
-        let database = opened.unwrap_or_else(|_| Err(anyhow!("its structure is broken")));
+        let database = opened.unwrap_or_else(|_| Err(anyhow!("the file's structure is broken")));
         database.map(|it| Self(Arc::new(it), key)).map_err(|error| explain(path, error))
     }
 
@@ -135,7 +135,7 @@ impl Store {
     }
 
     fn decrypt<'a>(&self, stored: &'a [u8]) -> Result<Cow<'a, [u8]>> {
-        decrypt(self.1.as_ref(), stored).context("it cannot be decrypted")
+        decrypt(self.1.as_ref(), stored).context("the record cannot be decrypted")
     }
 
     fn decode<T: DeserializeOwned>(&self, stored: &[u8]) -> Result<T> {
@@ -234,7 +234,7 @@ fn transact(
     Ok(transaction.commit()?)
 }
 
-/// The file appears whole, so an empty one is always damage and never a fresh start.
+/// The file appears atomically, so an empty one is always damage and never a fresh start.
 fn create(
     path: &Path,
     key: Option<&StoreKey>,
@@ -257,19 +257,19 @@ pub fn explain(path: &Path, error: anyhow::Error) -> anyhow::Error {
         _ => matches!(cause.downcast_ref(), Some(codec::DecodeError::UnknownFormat(_))),
     };
     // A later build of an open format level may have more commands than this one.
-    if format!("{error:#}").contains(super::UNKNOWN_COMMAND) || error.chain().any(is_intact) {
+    if error.is::<super::UnknownCommand>() || error.chain().any(is_intact) {
         return error.context(format!("cannot open the store {}", path.display()));
     }
     anyhow!(
-        "the store {} is damaged ({error:#}). Move it away; then either join the mesh again \
-         with --join, as a new node, or start with --restore BACKUP",
+        "the store {} is damaged ({error:#}). Move it away; then either join the mesh again with \
+         --join, as a new node, or start with --restore BACKUP",
         path.display()
     )
 }
 
 #[cfg(test)]
 impl Store {
-    /// On a disk that is no file.
+    /// Opens a store on a simulated disk.
     pub fn on(disk: impl redb::StorageBackend) -> Result<Self> {
         let database = Database::builder().set_cache_size(CACHE_BYTES).create_with_backend(disk)?;
         if database.begin_read()?.open_table(META).is_err() {

@@ -1,4 +1,4 @@
-//! Encrypting the records of a store. All of them are, as a secret may be in any revision or command.
+//! Encrypting a store. Every record is encrypted, since any revision or command may hold a secret.
 
 use std::{borrow::Cow, path::Path};
 
@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, ensure};
 use chacha20poly1305::{KeyInit, XChaCha20Poly1305, aead::Aead};
 use mesh_core::ids::Digest;
 
-/// In place of a record's format level. A release that knows no keys says that it is too old.
+/// The first byte of an encrypted record, where a plain one has its format level.
 const ENCRYPTED: u8 = 0xe0;
 /// The file is only hashed, so it must be as hard to guess as a key.
 const SHORTEST_KEY: usize = 32;
@@ -27,7 +27,8 @@ impl StoreKey {
         // The length is the file's, as random bytes may begin or end with a space.
         ensure!(
             bytes.len() >= SHORTEST_KEY && key.len() >= SHORTEST_KEY - 4,
-            "{} has under {SHORTEST_KEY} bytes; make a key with `head -c 32 /dev/urandom | base64`",
+            "{} is shorter than {SHORTEST_KEY} bytes; create a key with `head -c 32 /dev/urandom \
+             | base64`",
             path.display()
         );
         Ok(Self(XChaCha20Poly1305::new(&Digest::of(key).0.into())))
@@ -43,7 +44,7 @@ pub fn encrypt(key: Option<&StoreKey>, record: Vec<u8>) -> Result<Vec<u8>> {
     Ok([&[ENCRYPTED][..], &nonce, &encrypted].concat())
 }
 
-/// Nothing unless `stored` was written with this very key, or like it with none.
+/// `None` unless `stored` was written with `key`, or both are unencrypted.
 pub fn decrypt<'a>(key: Option<&StoreKey>, stored: &'a [u8]) -> Option<Cow<'a, [u8]>> {
     match (key, stored.strip_prefix(&[ENCRYPTED])) {
         (None, None) => Some(stored.into()),

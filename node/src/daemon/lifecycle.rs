@@ -8,7 +8,7 @@ use mesh_os::data_dir::write_durably;
 use tokio::time::sleep;
 
 use super::Daemon;
-use crate::{backup, catalog::UNKNOWN_COMMAND};
+use crate::{backup, catalog::consistency};
 
 /// So that a `node rm` given through the removed node itself learns the result.
 const ANSWER_AFTER_REMOVAL: Duration = Duration::from_secs(4);
@@ -36,7 +36,7 @@ impl Daemon {
         tracing::error!(
             "the catalog has stopped, so this node keeps its tasks and takes no part: {failure:#}"
         );
-        if failure.to_string().contains(UNKNOWN_COMMAND) {
+        if self.replica.needs_upgrade() {
             return std::future::pending().await;
         }
         let probe = self.data.path().join("probe");
@@ -67,7 +67,7 @@ impl Daemon {
             );
             Ok(())
         };
-        self.replica.audit(self.membership.profile.failure_timeout * 2, keep).await;
+        consistency::run(&self.replica, self.membership.profile.failure_timeout * 2, keep).await;
     }
 
     pub(super) async fn log_events(&self) {

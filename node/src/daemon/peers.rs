@@ -12,6 +12,8 @@ use tokio::runtime::Handle;
 
 use super::Daemon;
 use crate::{
+    catalog::consistency,
+    images,
     membership::join,
     net::{Handler, reply},
 };
@@ -80,18 +82,19 @@ impl Daemon {
             DescribeVolume call => self.agent.volumes.describe(call).await.map_err(in_words),
             AcceptVolume call => self.agent.volumes.accept(call).await.map_err(in_words),
             FindData call => self.agent.find_data(call).await,
+            FindPortsInUse call => self.agent.ports_in_use(call.ports).await,
             OpenVolumes call => self.agent.sessions.add(self.agent.volumes.open(call)),
             ReadMoveProgress _ => self.agent.volumes.progress(),
             IdentifyEngine _ => self.agent.identify_engine().await.map_err(in_words),
             Greet _ => Err("a node cannot be its own client".into()),
             FindImage call => images.own_copy(&call.key).await,
-            HoldImage call => images.hold(&call.key).await.map_err(in_words),
+            HoldImage call => images::hold(images, &call.key).await.map_err(in_words),
             FindImageBlob call => images.own_size(call.digest).await,
             ReadImageBlob call => images.read(call).await.map(Into::into).map_err(in_words),
             VerifyImageBlob call => images.verify(call.digest).await,
-            ReadDigest call => replica.digest(call.log_index).await,
+            ReadDigest call => consistency::digest(replica, call.log_index).await,
             Echo _ => peer::Echoed { at: mesh_os::clock::wall(), gateway: self.router.name_server() },
-            ReadSnapshot call => replica.snapshot_chunk(call).await.map_err(in_words),
+            ReadSnapshot call => consistency::snapshot_chunk(replica, call).await.map_err(in_words),
             PrepareTunnel call => self.router.prepare_tunnel(call.index).await.map_err(in_words),
             ProbeTunnel call => self.router.probe_tunnel(call).await.map_err(in_words),
             Settle call => self.router.settle_at(call.index).await,

@@ -1,27 +1,32 @@
-//! The images that the mesh keeps itself, and that nodes get from each other.
+//! The images that the mesh stores itself, and that nodes fetch from each other.
 //!
-//! No node knows where an image is: it asks. So the catalog holds only a digest, whoever has a blob can
-//! give it, and the digest proves what was given.
+//! Nothing records where an image is: a node asks its peers. The catalog holds only a digest, so
+//! any node that has a blob can serve it, and the receiver verifies it against the digest.
 
-mod answers;
+mod engine;
 mod fetch;
 mod load;
-mod senders;
+pub mod senders;
 mod upkeep;
 
 use std::{sync::Arc, time::Duration};
 
-pub use answers::{in_engine, missing_from};
 use anyhow::{Result, anyhow};
+pub use engine::{in_engine, missing_from};
+pub use fetch::{hold, size_anywhere};
 use futures::{
     FutureExt, StreamExt,
     stream::{self, BoxStream},
 };
-use mesh_core::{codec::FIRST_FORMAT, ids::NodeId, model::ImageKey};
+pub use load::load;
+use mesh_core::{
+    ids::{Digest, NodeId},
+    model::ImageKey,
+};
 use mesh_engine::Engine;
-use mesh_image::{Locks, Store};
+use mesh_image::{Locks, Store, TRANSFER_TIMEOUT};
 use mesh_os::data_dir::DataDir;
-use mesh_wire::peer::{Call, FindImage, ImageCopy};
+use mesh_wire::peer::{Call, FindImage, HoldImage, ImageCopy, ReadImageBlob};
 use parking_lot::Mutex;
 use rand::seq::SliceRandom;
 use tokio::sync::Notify;
@@ -40,11 +45,11 @@ pub struct ImageLibrary {
     net: Arc<Net>,
     replica: Arc<Replica>,
     alive: Alive,
-    /// Likely to have the next blob too.
+    /// The node that served the last blob, which probably has the next one too.
     last_source: Mutex<Option<NodeId>>,
     saving: Locks,
     loading: Locks,
-    /// Told when the revisions change, and when the store learns which files one needs.
+    /// Notified when the revisions change, or the store learns which files one of them needs.
     needs_cleaning: Notify,
 }
 
@@ -68,20 +73,50 @@ impl ImageLibrary {
             loading: Locks::default(),
             needs_cleaning: Notify::new(),
         });
-        actix::spawn(library.clone().keep_up());
+        actix::spawn(upkeep::run(library.clone()));
         library
     }
 
-    /// The other nodes' answers as they come. The order of asking is random, to spread the load.
+    pub async fn own_copy(&self, key: &ImageKey) -> Option<ImageCopy> {
+        if let Some(manifest) = self.whole(key).await {
+            return Some(ImageCopy::InStore(manifest));
+        }
+        let has_engine = self.replica.catalog().nodes.get(&self.net.me)?.has_engine;
+        // Saving from the engine would produce a different manifest than the one requested.
+        if !has_engine || matches!(key, ImageKey::Manifest(_)) {
+            return None;
+        }
+        in_engine(&self.engine.connect().await.ok()?, key).await.ok()?.map(|_| ImageCopy::InEngine)
+    }
+
+    async fn whole(&self, key: &ImageKey) -> Option<Digest> {
+        let key = key.clone();
+        self.in_store(move |store| store.whole(&key)).await.ok()?
+    }
+
+    pub async fn own_size(&self, digest: Digest) -> Option<u64> {
+        self.in_store(move |store| store.claim(digest)).await.ok()?
+    }
+
+    pub async fn read(&self, ReadImageBlob { digest, offset }: ReadImageBlob) -> Result<Vec<u8>> {
+        Ok(self.in_store(move |store| store.chunk(digest, offset)).await??)
+    }
+
+    pub async fn verify(&self, digest: Digest) {
+        let _ = self.in_store(move |store| store.discard_if_damaged(digest)).await;
+    }
+
+    async fn ask_to_hold(&self, node: NodeId, key: &ImageKey) -> Result<Digest> {
+        let answer = self.net.call(node, HoldImage { key: key.clone() }, TRANSFER_TIMEOUT).await?;
+        answer.map_err(anyhow::Error::msg)
+    }
+
+    /// Streams the peers' answers as they arrive. They are asked in random order, to spread load.
     fn ask_peers<C: Call<Reply = Option<T>> + Send + 'static, T: Send + 'static>(
         &self,
         call: impl Fn() -> C,
     ) -> BoxStream<'static, (NodeId, T)> {
-        let catalog = self.replica.catalog();
-        let can_answer = |id: &NodeId| {
-            catalog.nodes.get(id).is_some_and(|it| it.profile.format() > FIRST_FORMAT)
-        };
-        let mut peers: Vec<_> = self.alive.borrow().iter().copied().filter(can_answer).collect();
+        let mut peers = Vec::from_iter(self.alive.borrow().iter().copied());
         peers.shuffle(&mut rand::rng());
         let last = *self.last_source.lock();
         peers.sort_by_key(|it| Some(*it) != last);
@@ -97,12 +132,12 @@ impl ImageLibrary {
         self.ask_peers(|| FindImage { key: key.clone() })
     }
 
-    /// Whether some node that answers has all of it.
+    /// Whether a reachable node has the complete image.
     pub async fn exists(&self, key: &ImageKey) -> bool {
         self.own_copy(key).await.is_some() || self.other_copies(key).next().await.is_some()
     }
 
-    /// Has one of `nodes` hold an image, if only other nodes do.
+    /// Copies an image to one of `nodes`, if only other nodes have it.
     pub async fn keep_on_one_of(&self, key: &ImageKey, nodes: &[NodeId]) -> Result<()> {
         let own = self.own_copy(key).await.map(|_| self.net.me);
         let mut holders = stream::iter(own).chain(self.other_copies(key).map(|(node, _)| node));
@@ -116,20 +151,17 @@ impl ImageLibrary {
         if exists { self.spread(key, nodes, 1).await } else { Ok(()) }
     }
 
-    /// Has `count` of `nodes` hold an image, the first that can. The error is the last that one gave.
+    /// Copies an image to the first `count` of `nodes` that accept it. Fails with the last error.
     pub async fn spread(&self, key: &ImageKey, nodes: &[NodeId], count: usize) -> Result<()> {
         let is_up = |id: &NodeId| *id == self.net.me || self.alive.borrow().contains(id);
         let untried = Mutex::new(Vec::from_iter(nodes.iter().copied().filter(is_up)).into_iter());
         let next = || untried.lock().next();
         let make_copy = || async {
-            let mut failure = anyhow!("too few nodes answer");
+            let mut failure = anyhow!("too few nodes are reachable");
             while let Some(node) = next() {
                 match self.ask_to_hold(node, key).await {
                     Ok(_) => return Ok(()),
-                    Err(error) => {
-                        failure = error
-                            .context(format!("node {}", self.replica.catalog().node_name(node)))
-                    }
+                    Err(error) => failure = error.context(self.label(node)),
                 }
             }
             Err(failure)
@@ -139,7 +171,11 @@ impl ImageLibrary {
             .map(drop)
     }
 
-    /// Uses the store off this thread, which a slow disk must not hold up.
+    fn label(&self, node: NodeId) -> String {
+        format!("node {}", self.replica.catalog().node_name(node))
+    }
+
+    /// Runs `work` on the blocking pool, so that a slow disk does not stall this thread.
     async fn in_store<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Store) -> T + Send + 'static,

@@ -1,4 +1,4 @@
-//! Policy modules, known by digest and kept outside the log.
+//! Policy modules, identified by digest and kept outside the log.
 
 use std::{
     collections::BTreeSet,
@@ -65,7 +65,7 @@ impl Blobs {
         spawn_blocking(read).await.ok()?.ok()
     }
 
-    /// The blob from this node, or else from the first of `sources` that has it whole.
+    /// Reads the blob locally, or else fetches it from the first of `sources` with an intact copy.
     pub async fn get(&self, digest: Digest, sources: Vec<NodeId>) -> Result<Vec<u8>> {
         for source in [self.net.me].into_iter().chain(sources) {
             if let Ok(bytes) = self.download(digest, source).await {
@@ -75,7 +75,7 @@ impl Blobs {
                 return Ok(bytes);
             }
         }
-        bail!("no node that answers has module {}", digest.short())
+        bail!("no reachable node has module {}", digest.short())
     }
 
     async fn download(&self, digest: Digest, source: NodeId) -> Result<Vec<u8>> {
@@ -90,18 +90,18 @@ impl Blobs {
                     .await?
                     .map(|it| it.into_vec()),
             };
-            match chunk.context("it is not there")? {
+            match chunk.context("the node does not have the module")? {
                 chunk if chunk.is_empty() => break,
                 chunk => bytes.extend(chunk),
             }
         }
         spawn_blocking(move || {
-            (Digest::of(&bytes) == digest).then_some(bytes).context("it is damaged")
+            (Digest::of(&bytes) == digest).then_some(bytes).context("the module is damaged")
         })
         .await?
     }
 
-    /// Returns whether a majority of `voters` now has the blob on disk.
+    /// Copies the blob to `voters`. Returns whether a majority of them now has it on disk.
     pub async fn spread(&self, digest: Digest, voters: BTreeSet<NodeId>) -> bool {
         let hold = |voter: &NodeId| {
             let (net, voter) = (self.net.clone(), *voter);

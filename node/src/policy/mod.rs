@@ -1,4 +1,5 @@
-//! The mesh's policies on this node: it keeps their modules ready, and turns a question into a decision, whatever the policy does.
+//! Runs the mesh's policies on this node. It keeps their modules compiled, and turns every question
+//! into a decision, even if the policy fails.
 
 mod blobs;
 
@@ -29,9 +30,9 @@ use crate::{
 
 /// Bounds the threads and the memory that users' policies take at once.
 const RUNNING_AT_ONCE: usize = 64;
-/// Of one service's questions for one hook.
+/// Per service and hook.
 const ASKED_AT_ONCE: usize = 4;
-/// A run that fails after this long has most likely met a limit, as the next one would.
+/// A run that fails after this long probably hit a resource limit, and so would the next.
 const SLOW_FAILURE: Duration = Duration::from_millis(200);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const FIRST_COMPILE_DELAY: Duration = Duration::from_millis(500);
@@ -58,7 +59,7 @@ impl PolicyLibrary {
         Ok(host)
     }
 
-    /// Voters first, as a majority of them has every blob that is referred to.
+    /// The nodes to fetch a module from. Voters come first: a majority has every module in use.
     pub fn sources(&self) -> Vec<NodeId> {
         let (catalog, voters, mut peers) =
             (self.replica.catalog(), self.replica.voters(), self.blobs.net.peers());
@@ -81,7 +82,7 @@ impl PolicyLibrary {
     /// Fetches and compiles every module in use, so that no failover waits for a compiler.
     async fn prepare_ahead(self: Arc<Self>) {
         let mut catalogs = self.replica.subscribe();
-        // A new mesh has more urgent work, and its first tasks too.
+        // Do not compete for CPU with the start of a new mesh and its first tasks.
         if self.replica.catalog().services.is_empty() {
             let is_needed = |it: &Applied| {
                 !it.catalog.services.is_empty() || !it.catalog.policies.added.is_empty()
@@ -110,7 +111,7 @@ impl PolicyLibrary {
                 self.cache.retain(&self.blobs.retain(&self.replica.catalog().blobs()));
                 cleaned_at = tokio::time::Instant::now();
             }
-            // It scans every service, so a busy catalog is looked at only now and then.
+            // Each round scans every service, so limit the rate while the catalog is busy.
             tokio::time::sleep(Duration::from_millis(250)).await;
             let _ = tokio::time::timeout(
                 if complete { HOUSEKEEPING } else { RETRY_PAUSE },
@@ -120,8 +121,8 @@ impl PolicyLibrary {
         }
     }
 
-    /// Decides questions of one hook side by side, and gives each with its key as it comes. Once the
-    /// policy has only ever been slow to fail, the rest fail at once: a lost node may leave thousands.
+    /// Decides questions of one hook concurrently, and yields each decision with its key. If the
+    /// policy has only failed slowly so far, the rest fail at once: there may be thousands.
     pub fn decide_all<K>(
         self: Arc<Self>,
         catalog: Arc<Catalog>,
@@ -163,7 +164,7 @@ impl PolicyLibrary {
 }
 
 impl Modules for PolicyLibrary {
-    /// A module that this node cannot get at yet delays its question, and does not fail it.
+    /// If the module cannot be fetched yet, the question waits instead of failing.
     async fn run(
         &self,
         name: &str,
@@ -200,7 +201,7 @@ impl Modules for PolicyLibrary {
     }
 }
 
-/// How a policy has done on the questions that came together.
+/// How a policy has done so far on one batch of questions.
 enum History {
     Unasked,
     SlowToFail(String),
@@ -220,6 +221,6 @@ impl History {
 
     fn failure(&self) -> Option<String> {
         let Self::SlowToFail(error) = self else { return None };
-        Some(format!("it was not asked, as it had just failed: {error}"))
+        Some(format!("the policy was not asked, because it had just failed: {error}"))
     }
 }

@@ -244,6 +244,8 @@ calls! {
     Bulk AcceptVolume since 3 { name: String, in_engine: bool } -> Result<(), String>;
     /// Returns the host paths that are not empty.
     Bulk FindData since 3 { paths: BTreeSet<String> } -> BTreeSet<String>;
+    /// Which of these ports another program listens on.
+    Bulk FindPortsInUse since 3 { ports: BTreeSet<Port> } -> BTreeSet<Port>;
 }
 
 /// The members as of one index. A node whose catalog is missing or far behind needs it to accept a

@@ -72,7 +72,7 @@ impl Preparation {
             let tell =
                 |amount| _ = progress.send_replace(format!("fetching {}: {amount}", image.name));
             self.host.images.record(key.tag()).await?;
-            result = self.host.library.load(docker, key, tell).await;
+            result = crate::images::load(&self.host.library, docker, key, tell).await;
             if result.is_ok() {
                 break;
             }

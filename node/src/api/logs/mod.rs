@@ -28,11 +28,11 @@ use tokio::{
 use super::{Reply, openapi, openapi::Route, target::Target, view::Reader};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
-/// That grows with the time since a line or a change, up to this.
+/// The interval grows up to this while there are no new lines or changes.
 const QUIET_FOLLOW_INTERVAL: Duration = Duration::from_secs(2);
-/// It is longer too where there are many logs to ask for.
+/// The interval also grows with the number of logs.
 const FOLLOW_INTERVAL_PER_LOG: Duration = Duration::from_millis(20);
-/// With a page from each, this bounds what is held in order to merge it.
+/// Bounds the memory for merging, which holds one page of each log.
 const LOGS_AT_ONCE: usize = 64;
 
 #[derive(Deserialize)]
@@ -41,7 +41,7 @@ pub struct Options {
     #[serde(default)]
     follow: bool,
     revision: Option<RevisionNo>,
-    /// The requests that the gateways have logged, in place of the output.
+    /// Read the gateways' access logs instead of the tasks' output.
     #[serde(default)]
     access: bool,
     tail: Option<u32>,
@@ -65,11 +65,11 @@ pub fn routes() -> Vec<Route> {
             Read,
             "GET logs/{*target}",
             of_targets,
-            "The output of services, slots or tasks, with commas between",
+            "Read the logs of a comma-separated list of services, slots or tasks",
         )
         .query(&QUERY[1..])
         .gives(lines()),
-        Route::new(Read, "GET logs", of_project, "The output of a project")
+        Route::new(Read, "GET logs", of_project, "Read a project's logs")
             .query(QUERY)
             .gives(lines()),
     ]
@@ -105,7 +105,8 @@ fn stream(
     if options.access
         && wanted(catalog, &targets, &options).iter().all(|it| !keeps_access_log(catalog, it))
     {
-        let why = "it keeps no access log; give a rule of its `x-mesh.ingress` `access_log: true`";
+        let why =
+            "the service has no access log; set `access_log: true` on an `x-mesh.ingress` rule";
         return Err(FailureKind::NotFound.because(why));
     }
     let (sender, mut receiver) = mpsc::channel(1);
@@ -114,7 +115,7 @@ fn stream(
     Ok(Body::from_stream(texts.map(Ok::<_, Infallible>)))
 }
 
-/// Those of `targets` that still exist, and the services that the project has by now.
+/// The `targets` that still exist, and the project's current services.
 fn wanted(catalog: &Catalog, targets: &[Target], options: &Options) -> Vec<Target> {
     let services = options.project.iter().flat_map(|project| catalog.services_of(project));
     let whole = services.map(|it| Target { service: it.id, slot: None, task: None });
@@ -202,7 +203,7 @@ fn refresh(
     }
 }
 
-/// Sends what the logs hold, merged by time. Nothing once the caller has gone.
+/// Sends the available lines, merged by time. Returns `None` if the caller has disconnected.
 async fn catch_up(
     reader: &Reader,
     sources: &mut [&mut Source],
@@ -213,7 +214,7 @@ async fn catch_up(
     loop {
         let emptied = sources.iter_mut().filter(|it| it.has_more && it.held.is_empty());
         join_all(emptied.map(|it| it.read_page(reader, until)).collect::<Vec<_>>()).await;
-        // A later line must wait, as a next page may have an earlier one.
+        // Later lines must wait, because another log's next page may have earlier ones.
         let horizon = sources.iter().filter(|it| it.has_more).map(|it| it.latest).min();
         let mut lines = Vec::new();
         for source in sources.iter_mut() {

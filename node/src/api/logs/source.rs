@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use anyhow::{Context, Error, Result};
 use mesh_api::LogLine;
 use mesh_core::{
-    codec::FIRST_FORMAT,
     ids::{NodeId, RevisionNo, ServiceName, SlotNo, TaskId},
     time::Timestamp,
 };
@@ -30,7 +30,7 @@ pub struct Source {
     is_unreachable: bool,
     /// Read and not yet sent, each with the time to merge it by.
     pub held: Vec<(Timestamp, LogLine)>,
-    /// That time. It never falls, so lines keep their order where the node's clock was set back.
+    /// The latest merge time. It never decreases, so lines stay in order if a clock is set back.
     pub latest: Timestamp,
     pub has_more: bool,
     pub has_ended: bool,
@@ -63,13 +63,13 @@ impl Source {
         }
     }
 
-    /// It has no more once it is past `until`, so that a busy task keeps no other waiting.
+    /// Clears `has_more` past `until`, so that a busy task does not hold up the other logs.
     pub async fn read_page(&mut self, reader: &Reader, until: Option<Timestamp>) {
         let (node, page) =
             (reader.replica.catalog().node_name(self.node), self.fetch(reader).await);
         let was_unreachable = std::mem::replace(&mut self.is_unreachable, page.is_err());
         let Page { lines, more, .. } = page.unwrap_or_else(|error| {
-            let text = format!("cannot read this log from node {node}: {error}");
+            let text = format!("cannot read this log from node {node}: {error:#}");
             let line = Line { at: clock::wall(), stream: Stream::Meshnode, text };
             Page { lines: Vec::from_iter((!was_unreachable).then_some(line)), ..Page::default() }
         });
@@ -95,18 +95,15 @@ impl Source {
         self.is_drained = !more && self.has_ended;
     }
 
-    async fn fetch(&mut self, reader: &Reader) -> Result<Page, String> {
+    async fn fetch(&mut self, reader: &Reader) -> Result<Page> {
         let (catalog, net) = (reader.replica.catalog(), &reader.net);
-        let node = catalog.nodes.get(&self.node).filter(|it| !it.is_lost()).ok_or("it is lost")?;
-        let in_words = |error: anyhow::Error| format!("{error:#}");
+        let node =
+            catalog.nodes.get(&self.node).filter(|it| !it.is_lost()).context("the node is lost")?;
         let from = match self.from {
             Some(from) => from,
-            None if node.profile.format() == FIRST_FORMAT => {
-                return Err("its meshnode is too old for --tail and --since".into());
-            }
             None => {
                 let call = SeekLog { log: self.log, window: self.window };
-                *self.from.insert(net.call(node.id, call, READ_TIMEOUT).await.map_err(in_words)??)
+                *self.from.insert(net.call(node.id, call, READ_TIMEOUT).await?.map_err(Error::msg)?)
             }
         };
         let page = match self.log {
@@ -115,7 +112,7 @@ impl Source {
                 net.call(node.id, ReadAccessLog { service, from }, READ_TIMEOUT).await
             }
         };
-        let page = page.map_err(in_words)??;
+        let page = page?.map_err(Error::msg)?;
         self.from = Some(page.next);
         Ok(page)
     }

@@ -92,7 +92,7 @@ fn roots() -> Vec<Root> {
         OpenVolumes ReadMoveProgress Greet IdentifyEngine
         FindImage HoldImage FindImageBlob ReadImageBlob VerifyImageBlob InspectMany
         ChangeOffer ForwardGossip PrepareTunnel ProbeTunnel
-        DescribeVolume AcceptVolume FindData
+        DescribeVolume AcceptVolume FindData FindPortsInUse
     });
     roots
 }

@@ -1,4 +1,4 @@
-//! What this node has of an image, for whoever asks.
+//! Looking images up in this node's container engine.
 
 use std::collections::BTreeSet;
 
@@ -6,47 +6,15 @@ use anyhow::Result;
 use bollard::{Docker, models::ImageInspect};
 use mesh_core::{
     catalog::Catalog,
-    ids::{Digest, ServiceName},
+    ids::ServiceName,
     model::{ImageKey, ImagePin, image_architecture},
 };
 use mesh_engine::{Engine, found};
-use mesh_wire::peer::{ImageCopy, ReadImageBlob};
 use tokio::time::timeout;
 
-use super::{ANSWER_TIMEOUT, ImageLibrary};
+use super::ANSWER_TIMEOUT;
 
-impl ImageLibrary {
-    pub async fn own_copy(&self, key: &ImageKey) -> Option<ImageCopy> {
-        if let Some(manifest) = self.whole(key).await {
-            return Some(ImageCopy::InStore(manifest));
-        }
-        let has_engine = self.replica.catalog().nodes.get(&self.net.me)?.has_engine;
-        // Saving would give another manifest than the one that is asked for.
-        if !has_engine || matches!(key, ImageKey::Manifest(_)) {
-            return None;
-        }
-        in_engine(&self.engine.connect().await.ok()?, key).await.ok()?.map(|_| ImageCopy::InEngine)
-    }
-
-    pub(super) async fn whole(&self, key: &ImageKey) -> Option<Digest> {
-        let key = key.clone();
-        self.in_store(move |store| store.whole(&key)).await.ok()?
-    }
-
-    pub async fn own_size(&self, digest: Digest) -> Option<u64> {
-        self.in_store(move |store| store.claim(digest)).await.ok()?
-    }
-
-    pub async fn read(&self, ReadImageBlob { digest, offset }: ReadImageBlob) -> Result<Vec<u8>> {
-        Ok(self.in_store(move |store| store.chunk(digest, offset)).await??)
-    }
-
-    pub async fn verify(&self, digest: Digest) {
-        let _ = self.in_store(move |store| store.discard_if_damaged(digest)).await;
-    }
-}
-
-/// Under the name that the mesh gave it, or else as the key has it.
+/// Finds an image by the tag that the mesh gave it, or else by the key's own reference.
 pub async fn in_engine(docker: &Docker, key: &ImageKey) -> Result<Option<ImageInspect>> {
     match (found(docker.inspect_image(&key.tag()).await)?, key) {
         (None, ImageKey::Engine { reference, architecture }) => {
@@ -59,7 +27,7 @@ pub async fn in_engine(docker: &Docker, key: &ImageKey) -> Result<Option<ImageIn
     }
 }
 
-/// For a node that starts from a backup: the images that only the mesh had, and that its engine lacks.
+/// After a restore from a backup: the images that are in no registry and not in `engine` either.
 pub async fn missing_from(
     catalog: &Catalog,
     engine: &Engine,

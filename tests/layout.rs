@@ -8,15 +8,14 @@ use std::{
 
 /// A part may import only those in the rows below its own. Crates come below them all.
 const LAYERS: &[&[&str]] = &[
-    &["cli"],
-    &["daemon", "remote"],
+    &["host"],
+    &["daemon"],
     &["api"],
     &["admission", "backup", "doctor"],
     &["supervisor", "agent", "membership", "certificates", "webhooks"],
     &["traffic", "policy", "images"],
     &["catalog"],
     &["net", "https"],
-    &["credential", "flags", "load_failure", "transport"],
 ];
 
 fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> {

@@ -5,11 +5,12 @@ use std::{io::Read, path::Path};
 use age::{Decryptor, Identity, IdentityFile};
 
 use anyhow::{Context, Result, ensure};
+use mesh_cli::flags;
 use mesh_core::{catalog::Catalog, codec, ids::Digest};
 use mesh_os::data_dir::{DataDir, write_durably};
 use serde_bytes::ByteBuf;
 
-use crate::{flags, policy::PolicyLibrary};
+use crate::policy::PolicyLibrary;
 
 const SIGNATURE: &[u8] = b"meshnode backup\n";
 const AGE_SIGNATURE: &[u8] = b"age-encryption.org/";

@@ -1,56 +1,37 @@
-//! The `meshnode` binary: the I/O around the decisions in `mesh-core`. A node needs Linux; elsewhere
-//! this is the command line alone.
+//! The `meshnode` binary: the I/O around the decisions in `mesh-core`. A node needs Linux, so on
+//! other systems this is only the command line.
 
-#![cfg_attr(
-    not(target_os = "linux"),
-    allow(dead_code, reason = "a node uses the rest of what it shares")
-)]
+// Not `cfg_select!`, because rustfmt skips the modules that are declared in it.
+cfg_if::cfg_if! {
+    if #[cfg(target_os = "linux")] {
+        mod admission;
+        mod agent;
+        mod api;
+        mod backup;
+        mod catalog;
+        mod certificates;
+        mod daemon;
+        mod doctor;
+        mod host;
+        mod https;
+        mod images;
+        mod membership;
+        mod net;
+        mod policy;
+        mod supervisor;
+        mod traffic;
+        mod webhooks;
 
-mod cli;
-mod credential;
-mod flags;
-mod load_failure;
-mod remote;
-mod transport;
+        #[cfg(test)]
+        #[path = "../../tests/simulator/mod.rs"]
+        mod simulator;
 
-#[cfg(target_os = "linux")]
-mod admission;
-#[cfg(target_os = "linux")]
-mod agent;
-#[cfg(target_os = "linux")]
-mod api;
-#[cfg(target_os = "linux")]
-mod backup;
-#[cfg(target_os = "linux")]
-mod catalog;
-#[cfg(target_os = "linux")]
-mod certificates;
-#[cfg(target_os = "linux")]
-mod daemon;
-#[cfg(target_os = "linux")]
-mod doctor;
-#[cfg(target_os = "linux")]
-mod https;
-#[cfg(target_os = "linux")]
-mod images;
-#[cfg(target_os = "linux")]
-mod membership;
-#[cfg(target_os = "linux")]
-mod net;
-#[cfg(target_os = "linux")]
-mod policy;
-#[cfg(target_os = "linux")]
-mod supervisor;
-#[cfg(target_os = "linux")]
-mod traffic;
-#[cfg(target_os = "linux")]
-mod webhooks;
-
-fn main() -> std::process::ExitCode {
-    cli::main()
+        type HostCommands = host::Command;
+    } else {
+        type HostCommands = mesh_cli::NoHostCommands;
+    }
 }
 
-#[cfg(test)]
-#[cfg(target_os = "linux")]
-#[path = "../../tests/simulator/mod.rs"]
-mod simulator;
+fn main() -> std::process::ExitCode {
+    mesh_cli::main::<HostCommands>()
+}

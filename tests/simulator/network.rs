@@ -29,7 +29,7 @@ use tokio::{
 };
 
 use super::clock;
-use crate::{net, transport};
+use crate::net;
 
 const RETRANSMISSION: u64 = 1500;
 
@@ -241,7 +241,7 @@ impl Interface {
         open.extend(ports.map(|port| SocketAddr::new(self.ip, port)));
     }
 
-    fn endpoint(&self, key: &Keypair) -> (transport::Transport, mpsc::UnboundedSender<Call>) {
+    fn endpoint(&self, key: &Keypair) -> (mesh_transport::Transport, mpsc::UnboundedSender<Call>) {
         let (sender, calls) = mpsc::unbounded_channel();
         let endpoint = Endpoint { interface: self.clone(), key: key.public().to_peer_id(), calls };
         (Transport::boxed(endpoint), sender)
@@ -255,7 +255,7 @@ impl net::Network for Interface {
         Ok(net::Listener { transport, address })
     }
 
-    fn dialler(&self, key: &Keypair) -> anyhow::Result<transport::Transport> {
+    fn dialler(&self, key: &Keypair) -> anyhow::Result<mesh_transport::Transport> {
         Ok(self.endpoint(key).0)
     }
 
@@ -312,7 +312,7 @@ impl Transport for Endpoint {
                 (network.socket_pair(own, ip.into()), oneshot::channel());
             let _ = calls.send(Call { key, socket, answer });
             answered.await.map_err(|_| io::ErrorKind::ConnectionReset)?;
-            Ok((peer, transport::multiplex(near, true).await?))
+            Ok((peer, mesh_transport::multiplex(near, true).await?))
         }))
     }
 
@@ -328,7 +328,8 @@ impl Transport for Endpoint {
             listener_id: ListenerId::next(),
             local_addr: socket.outgoing.from.into(),
             send_back_addr: socket.outgoing.to.into(),
-            upgrade: async move { Ok((key, transport::multiplex(socket, false).await?)) }.boxed(),
+            upgrade: async move { Ok((key, mesh_transport::multiplex(socket, false).await?)) }
+                .boxed(),
         })
     }
 }

@@ -8,12 +8,17 @@ use mesh_core::{
     ids::Digest,
     policy::{BUILT_IN, Hook, Module, PolicyChoice},
 };
+use mesh_policy_host::LoadError;
 
 use super::Admission;
-use crate::{
-    catalog::{WriteError, proposal, write_deadline},
-    load_failure::load_failure,
-};
+use crate::catalog::{WriteError, proposal, write_deadline};
+
+fn load_failure(error: LoadError) -> Failure {
+    match error {
+        LoadError::Unusable(why) => FailureKind::Invalid.because(why),
+        LoadError::Unavailable(error) => error.into(),
+    }
+}
 
 impl Admission {
     /// Checks a module and keeps it for a while, for a deploy to refer to.

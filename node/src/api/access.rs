@@ -13,6 +13,7 @@ use mesh_core::{
     },
 };
 use mesh_os::clock;
+use mesh_transport::credential::Secret;
 
 use super::{
     Reply,
@@ -20,7 +21,6 @@ use super::{
     openapi::{Body, Route},
     view::Reader,
 };
-use crate::credential::Secret;
 
 pub fn routes() -> Vec<Route> {
     vec![

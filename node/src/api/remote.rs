@@ -12,12 +12,13 @@ use hyper_util::{
 use libp2p_core::muxing::SubstreamBox;
 use mesh_core::ids::Digest;
 use mesh_os::clock;
+use mesh_transport::credential;
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::mpsc, task::JoinSet, time::sleep};
 use tokio_util::compat::FuturesAsyncReadCompatExt;
 
 use super::{handles::Handles, view::Reader};
-use crate::{admission::Holder, credential, net::Greeter};
+use crate::{admission::Holder, net::Greeter};
 
 /// Also gives a new credential time to replicate, so a wrong one needs no call to the leader.
 const WRONG_CREDENTIAL_DELAY: Duration = Duration::from_secs(1);

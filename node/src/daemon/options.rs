@@ -3,11 +3,9 @@
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
+use mesh_cli::flags;
 
-use crate::{
-    catalog::store_key::{StoreKey, StoreKeys},
-    flags,
-};
+use crate::catalog::store_key::{StoreKey, StoreKeys};
 
 #[derive(Clone, clap::Args)]
 pub struct Options {

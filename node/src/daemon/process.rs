@@ -13,11 +13,12 @@ use std::{
 use anyhow::{Context, Result};
 use futures::future::OptionFuture;
 use mesh_os::{data_dir::DataDir, this_program};
+use mesh_transport::PortInUse;
 use nix::sys::stat::{Mode, umask};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Daemon, Ending, Member, Options, platform::Linux};
-use crate::{api, traffic::launcher::take_port_from_gateway, transport::PortInUse};
+use crate::{api, traffic::launcher::take_port_from_gateway};
 
 /// Set when the daemon runs itself again, so that `--restore` is not applied twice.
 const RESTARTED: &str = "MESHNODE_RESTARTED";

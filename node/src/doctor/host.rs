@@ -12,10 +12,8 @@ use mesh_core::{
     model::{Limits, VXLAN_PORT},
     text,
 };
-use mesh_keeper::{
-    cgroup,
-    engine::{Engine, flaws},
-};
+use mesh_engine::Engine;
+use mesh_keeper::{cgroup, engine::flaws};
 use mesh_os::data_dir::DataDir;
 use nix::{sys::statvfs::statvfs, unistd::geteuid};
 use tokio::{process::Command, task::spawn_blocking};

@@ -7,7 +7,7 @@ mod links;
 use std::sync::Arc;
 
 use mesh_api::{Check, CheckStatus};
-use mesh_keeper::engine::Engine;
+use mesh_engine::Engine;
 use mesh_os::data_dir::DataDir;
 
 use crate::{

@@ -5,11 +5,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use libp2p_core::muxing::{StreamMuxerBox, SubstreamBox};
 use libp2p_identity::PeerId;
+use mesh_transport::frame;
 use mesh_wire::MAX_MESSAGE_BYTES;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, oneshot};
-
-use crate::transport::{self, frame};
 
 /// Half of yamux's limit, beyond which it would end the connection.
 pub const STREAMS: usize = 256;
@@ -34,7 +33,7 @@ struct Health {
 impl Link {
     pub fn spawn(peer: PeerId, muxer: StreamMuxerBox) -> Self {
         let (opener, requests) = mpsc::channel(STREAMS);
-        tokio::spawn(transport::drive_outbound(muxer, requests));
+        tokio::spawn(mesh_transport::drive_outbound(muxer, requests));
         let health = Mutex::new(Health { last_reply: Instant::now(), unanswered_since: None });
         Self { key: peer.to_bytes(), opener, streams: Semaphore::new(STREAMS), health }
     }

@@ -27,6 +27,7 @@ use libp2p_core::muxing::SubstreamBox;
 use libp2p_identity::Keypair;
 pub use link::Link;
 use mesh_core::{catalog::Catalog, codec, ids::NodeId};
+use mesh_transport::Transport;
 use mesh_wire::peer::{Call, Envelope, Lane, Member, Refusal, Request, Roster};
 pub use network::{Listener, Network, Tcp};
 use parking_lot::Mutex;
@@ -34,8 +35,6 @@ use tokio::{
     runtime::Handle,
     sync::{mpsc, watch},
 };
-
-use crate::transport::{self, Transport};
 
 /// Of a member's recorded address, before the one that it last called from is tried as well.
 const HEAD_START: Duration = Duration::from_millis(300);
@@ -342,7 +341,7 @@ impl Net {
     async fn dial_on(&self, carrier: &Handle, address: SocketAddr) -> Result<Link> {
         let dialing = {
             let _context = carrier.enter();
-            transport::dial(&mut self.dialler.lock(), address)
+            mesh_transport::dial(&mut self.dialler.lock(), address)
         };
         carrier.spawn(async { dialing.await.map(|(peer, muxer)| Link::spawn(peer, muxer)) }).await?
     }

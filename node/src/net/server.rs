@@ -14,6 +14,7 @@ use libp2p_core::{
     transport::TransportEvent,
 };
 use mesh_core::{codec, ids::NodeId};
+use mesh_transport::{HANDSHAKE_TIMEOUT, Transport, frame};
 use mesh_wire::{
     MAX_MESSAGE_BYTES,
     peer::{Envelope, Greet, Lane, Refusal, Request},
@@ -25,7 +26,6 @@ use tokio::{
 };
 
 use super::{Greeter, Net, link, pool::Pool, reply};
-use crate::transport::{self, HANDSHAKE_TIMEOUT, Transport, frame};
 
 /// Of each kind: handshakes from members' hosts, other handshakes, and unknown keys.
 const UNKNOWN_PEERS: usize = 512;
@@ -115,7 +115,7 @@ impl Connection {
         let mut answering = JoinSet::new();
         loop {
             let next = tokio::select! {
-                next = timeout(link::IDLE * 2, transport::accept_stream(&mut muxer)) => next,
+                next = timeout(link::IDLE * 2, mesh_transport::accept_stream(&mut muxer)) => next,
                 Some(()) = OptionFuture::from(self.client.get().map(|it| it.closed())) => return,
             };
             while answering.try_join_next().is_some() {}

@@ -1,0 +1,65 @@
+//! `backup`. It is encrypted here, so that no node sees the passphrase.
+
+use std::{io::Write, path::PathBuf};
+
+use age::{Encryptor, Recipient, secrecy::SecretString};
+use anyhow::{Context, Result};
+use mesh_api::{
+    FailureKind,
+    client::{self, Client},
+};
+
+use crate::{flags, output::say};
+
+#[derive(clap::Args)]
+pub struct Options {
+    file: PathBuf,
+    /// Encrypt it to this age key; give several for any of them to open it
+    #[arg(long = "recipient", value_name = "age1…", conflicts_with = "passphrase_file")]
+    recipients: Vec<String>,
+    /// Encrypt it to the passphrase in this file
+    #[arg(long, value_name = "FILE")]
+    passphrase_file: Option<PathBuf>,
+}
+
+pub async fn backup(client: &Client, options: Options) -> Result<()> {
+    let encryptor =
+        options.encryptor().map_err(|error| FailureKind::Invalid.because(format!("{error:#}")))?;
+    let mut bytes = Vec::from(client::bytes(client.read("backup").await?).await?);
+    let holds =
+        if encryptor.is_some() { ", encrypted" } else { "; it holds every secret of the mesh" };
+    if let Some(encryptor) = encryptor {
+        let mut encrypted = encryptor.wrap_output(Vec::new())?;
+        encrypted.write_all(&bytes)?;
+        bytes = encrypted.finish()?;
+    }
+    let file = options.file.display();
+    mesh_os::data_dir::write_durably(&options.file, &bytes)
+        .with_context(|| format!("cannot write {file}"))?;
+    say(format_args!("wrote {file}{holds}"));
+    Ok(())
+}
+
+impl Options {
+    fn encryptor(&self) -> Result<Option<Encryptor>> {
+        if let Some(path) = &self.passphrase_file {
+            return Ok(Some(Encryptor::with_user_passphrase(SecretString::from(
+                flags::secret_text(path)?,
+            ))));
+        }
+        let recipients: Vec<_> =
+            self.recipients.iter().map(|it| recipient(it.trim())).collect::<Result<_>>()?;
+        let encrypt = || Encryptor::with_recipients(recipients.iter().map(|it| &**it));
+        Ok((!recipients.is_empty()).then(encrypt).transpose()?)
+    }
+}
+
+#[expect(deprecated, reason = "most people's keys are of the classic kind")]
+fn recipient(text: &str) -> Result<Box<dyn Recipient>> {
+    let classic = text.parse::<age::x25519::Recipient>().map(|it| Box::new(it) as _).ok();
+    let hybrid = || text.parse::<age::pq::Recipient>().map(|it| Box::new(it) as _).ok();
+    // Without the text, which may be the secret key.
+    classic.or_else(hybrid).context(
+        "--recipient takes a public key that starts with age1, as `age-keygen -y` prints it",
+    )
+}

@@ -1,0 +1,93 @@
+//! `context`.
+
+use std::io::{IsTerminal, Read, stdin};
+
+use anyhow::{Context as _, Result};
+use mesh_core::ids::check_name;
+use mesh_transport::credential::Secret;
+use serde_json::json;
+
+use crate::{
+    contexts::{Context, Contexts, LOCAL, access_from_environment, needs_credential},
+    exit::invalid,
+    output::{self, say, show, table},
+    remote::Host,
+};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Save --host under a name, with the credential from MESHNODE_ACCESS or standard input
+    Add { name: String },
+    /// Choose the one that commands go to; `local` is this host's node
+    Use { name: String },
+    /// List them
+    Ls,
+    /// Forget one. Its credential is not revoked
+    Rm { name: String },
+}
+
+pub fn run(command: Command, host: Option<String>) -> Result<()> {
+    match command {
+        Command::Add { name } => {
+            add(name, host.ok_or_else(|| invalid("give the mesh's address with --host"))?)
+        }
+        Command::Use { name } => Contexts::edit(|all| {
+            all.current =
+                (name != LOCAL).then(|| all.get(&name).map(|_| name.clone())).transpose()?;
+            Ok(())
+        }),
+        Command::Rm { name } => Contexts::edit(|all| {
+            all.get(&name)?;
+            all.contexts.remove(&name);
+            if all.current.take_if(|it| *it == name).is_some() {
+                output::note("commands now go to this host's node");
+            }
+            Ok(())
+        }),
+        Command::Ls => {
+            let all = Contexts::load()?;
+            let is_current = |name: &String| all.current.as_ref() == Some(name);
+            let listed = all.contexts.iter().map(
+                |(name, it)| json!({"name": name, "host": it.host, "current": is_current(name)}),
+            );
+            let rows = all.contexts.iter().map(|(name, it)| {
+                [name.clone(), it.host.clone(), if is_current(name) { "yes" } else { "" }.into()]
+            });
+            show(&Vec::from_iter(listed), |_| table(["NAME", "HOST", "CURRENT"], rows));
+            Ok(())
+        }
+    }
+}
+
+fn add(name: String, host: String) -> Result<()> {
+    check_name("context", &name).map_err(invalid)?;
+    if name == LOCAL {
+        return Err(invalid("`local` stands for this host's node; choose another name"));
+    }
+    let access = match needs_credential(&Host::parse_list(&host).map_err(invalid)?) {
+        true => Some(
+            access_from_environment()
+                .map_or_else(read_credential, Ok)?
+                .parse::<Secret>()
+                .map_err(invalid)?,
+        ),
+        false => None,
+    };
+    Contexts::edit(|all| {
+        all.contexts
+            .insert(name.clone(), Context { host, access: access.map(|it| it.to_string()) });
+        Ok(())
+    })?;
+    say(format_args!(
+        "saved; choose it with `meshnode context use {name}`, or for one command with --context {name}"
+    ));
+    Ok(())
+}
+
+fn read_credential() -> Result<String> {
+    if stdin().is_terminal() {
+        output::note("Paste the credential, and press Enter:");
+        return Ok(console::Term::stderr().read_secure_line()?);
+    }
+    std::io::read_to_string(stdin().take(4096)).context("cannot read the credential")
+}

@@ -1,0 +1,93 @@
+//! `meshnode ingress`, and what `check` says of a project's rules.
+
+use anyhow::Result;
+use mesh_api::{
+    IngressView,
+    client::{Client, escape},
+};
+use mesh_core::{
+    ingress::{self, Source, has_traefik_labels},
+    model::ServiceSpec,
+    text,
+};
+
+use crate::output::{self, or_dash, say, say_line, show, table};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List hosts and paths, with their services and their certificates' issuers and expiry
+    Ls,
+    /// Order a host's certificate now, without waiting out the pause after a failure
+    Retry { host: String },
+}
+
+pub async fn run(client: &Client, command: Option<Command>) -> Result<()> {
+    if let Some(Command::Retry { host }) = command {
+        return client.change(&format!("ingress/{}/retry", escape(&host)), &()).await.map(drop);
+    }
+    let row = |it: &IngressView| {
+        let service = format!("{}/{}", it.project, it.service);
+        let (issuer, expiry) = (or_dash(it.issuer.as_ref()), or_dash(it.expires_at));
+        [
+            it.host.clone(),
+            it.path.clone(),
+            service,
+            it.tls.clone(),
+            issuer,
+            expiry,
+            it.problem.clone().unwrap_or_default(),
+        ]
+    };
+    show(&client.get::<Vec<IngressView>>("ingress").await?, |rules| {
+        table(
+            ["HOST", "PATH", "SERVICE", "TLS", "ISSUER", "EXPIRES", "PROBLEM"],
+            rules.iter().map(row),
+        )
+    });
+    Ok(())
+}
+
+/// As a mesh with `traefik-labels` on, and no other project, would have them.
+pub fn show_rules(specs: &[ServiceSpec]) {
+    let sources = specs.iter().map(|it| Source {
+        name: &it.name,
+        template: &it.template,
+        labels: Some(&it.settings.labels),
+    });
+    let sources: Vec<_> = sources.collect();
+    let readings = ingress::read(&sources);
+    for (spec, reading) in specs.iter().zip(&readings) {
+        let name = &spec.name.name;
+        reading.problems.iter().for_each(|why| output::warn(format_args!("{name}: {why}")));
+        if !output::wants_json() {
+            reading.rules.iter().for_each(|rule| say_line(format_args!("{name}: {rule}")));
+        }
+    }
+    let unused = ingress::unused_middlewares(&sources);
+    for (service, name) in &unused {
+        output::warn(format_args!(
+            "{}: no router in these files uses the middleware `{name}`; if Traefik had it on an entry \
+             point, add the label `traefik.entrypoints.NAME.http.middlewares={name}`",
+            service.name
+        ));
+    }
+    let labels = || specs.iter().map(|it| &it.settings.labels);
+    if !labels().any(has_traefik_labels) || output::wants_json() {
+        return;
+    }
+    let verdict = match readings.iter().map(|it| it.problems.len()).sum::<usize>() + unused.len() {
+        0 => "are wholly understood".into(),
+        count => format!("are not wholly understood ({})", text::count(count, "warning")),
+    };
+    say(format_args!("Traefik's labels {verdict}; they make rules once `traefik-labels` is set"));
+    let entry_points = Vec::from_iter(labels().flat_map(ingress::entry_point_labels));
+    for (key, value) in &entry_points {
+        say_line(format_args!("For the routers of every project: {key}={value}"));
+    }
+    if entry_points.is_empty() && labels().any(ingress::has_traefik_routers) {
+        say(
+            "These files put no middleware on Traefik's entry points. If its own configuration does, \
+             add the label `traefik.entrypoints.NAME.http.middlewares`, or the routers go without",
+        );
+    }
+}

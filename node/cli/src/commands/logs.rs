@@ -1,0 +1,62 @@
+//! `logs`.
+
+use anyhow::Result;
+use mesh_api::{
+    LogLine,
+    client::{Client, escape},
+};
+use mesh_core::time::Timestamp;
+
+use crate::{flags, output};
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(
+        value_name = "SERVICE|SLOT|TASK",
+        required_unless_present = "project",
+        conflicts_with = "project"
+    )]
+    targets: Vec<String>,
+    /// Of every service of this project
+    #[arg(short, long)]
+    project: Option<String>,
+    /// Go on printing as it comes
+    #[arg(short, long)]
+    follow: bool,
+    /// Only the last N lines of each task
+    #[arg(short = 'n', long, value_name = "N", value_parser = flags::whole_number)]
+    tail: Option<u32>,
+    /// Only those of the last T, or from a time on
+    #[arg(long, value_name = "T", value_parser = flags::instant)]
+    since: Option<Timestamp>,
+    /// Begin each line with its time
+    #[arg(short, long)]
+    timestamps: bool,
+    /// Only of this revision
+    #[arg(long, value_parser = flags::whole_number)]
+    revision: Option<u32>,
+    /// The service's requests, for the rules that have `access_log`
+    #[arg(long, conflicts_with = "revision")]
+    access: bool,
+}
+
+pub async fn logs(client: &Client, options: Options) -> Result<()> {
+    let Options { targets, project, follow, tail, since, timestamps, revision, access } = options;
+    let mut path = match project {
+        Some(project) => format!("logs?project={}&", escape(&project)),
+        None => format!("logs/{}?", escape(&targets.join(","))),
+    };
+    path += &format!("follow={follow}&access={access}");
+    path.extend(revision.map(|number| format!("&revision={number}")));
+    path.extend(tail.map(|count| format!("&tail={count}")));
+    path.extend(since.map(|time| format!("&since={time}")));
+    client.lines(&path, |line| print_line(&line, timestamps)).await
+}
+
+pub fn print_line(line: &LogLine, with_time: bool) {
+    output::show_line(line, |LogLine { at, service, slot, node, text, .. }| match slot {
+        0 => format!("{at} {service} {node} | {text}"),
+        _ if with_time => format!("{at} {service}.{slot} {node} | {text}"),
+        _ => format!("{service}.{slot} {node} | {text}"),
+    });
+}

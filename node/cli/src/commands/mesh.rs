@@ -1,0 +1,181 @@
+//! Commands about the mesh itself.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Context, Result};
+use mesh_api::{Check, FailureKind, NodeView, client, client::Client};
+use mesh_core::text;
+use serde_json::Value;
+
+use super::{backup, node};
+use crate::{
+    exit::Exit,
+    output::{say, show, table, warn},
+};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(clap::Subcommand)]
+pub enum Settings {
+    /// Print one setting, or all
+    Get { key: Option<String> },
+    /// Change a setting
+    Set { key: String, value: String },
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List nodes
+    Nodes,
+    /// Drain, label or remove a node
+    #[command(subcommand)]
+    Node(node::Command),
+    /// Print the join token
+    Token {
+        /// Replace it first; no member is evicted
+        #[arg(long)]
+        rotate: bool,
+    },
+    /// Read or change mesh-wide settings
+    #[command(subcommand)]
+    Settings(Settings),
+    /// Write the catalog and its policies to a file, for `start --restore`
+    Backup(backup::Options),
+    /// Found a new mesh from this node's catalog, once a quorum is gone for good
+    Recover,
+}
+
+pub async fn run(client: &Client, command: Command) -> Result<Exit> {
+    match command {
+        Command::Node(command) => return node::run(client, command).await,
+        Command::Nodes => nodes(client).await?,
+        Command::Token { rotate } => token(client, rotate).await?,
+        Command::Settings(command) => settings(client, command).await?,
+        Command::Backup(options) => backup::backup(client, options).await?,
+        Command::Recover => recover(client).await?,
+    }
+    Ok(Exit::Done)
+}
+
+async fn nodes(client: &Client) -> Result<()> {
+    let row = |it: &NodeView| {
+        let role = if it.leader {
+            "leader"
+        } else if it.voter {
+            "voter"
+        } else {
+            "-"
+        };
+        let labels = text::list(it.labels.iter().map(|(key, value)| format!("{key}={value}")));
+        let it = it.clone();
+        [
+            it.name,
+            it.id.to_string(),
+            it.state,
+            it.availability,
+            role.into(),
+            it.address,
+            it.tasks.to_string(),
+            it.version,
+            labels,
+        ]
+    };
+    show(&client.nodes().await?, |nodes| {
+        table(
+            [
+                "NAME",
+                "ID",
+                "STATE",
+                "AVAILABILITY",
+                "RAFT",
+                "ADDRESS",
+                "TASKS",
+                "VERSION",
+                "LABELS",
+            ],
+            nodes.iter().map(row),
+        );
+        let voters = nodes.iter().filter(|it| it.voter);
+        let spare = voters
+            .clone()
+            .filter(|it| it.state == "alive")
+            .count()
+            .saturating_sub(voters.count() / 2 + 1);
+        let hint = if nodes.len() < 3 { "; that takes three nodes" } else { "" };
+        say(format_args!(
+            "\nThe mesh tolerates {}{hint}.",
+            if spare == 0 { "no failure".into() } else { text::count(spare, "failure") }
+        ));
+        for node in nodes {
+            if node.successor.is_some() {
+                say(format_args!(
+                    "{} has joined anew; `meshnode node rm {}` hands over what its former self had.",
+                    node.name, node.id
+                ));
+            }
+            for (task, name) in &node.unknown_tasks {
+                say(format_args!(
+                    "{} runs {name}, which the mesh does not know; `meshnode stop {task}` stops it.",
+                    node.name
+                ));
+            }
+        }
+    });
+    // A node of an earlier release has no such route.
+    for Check { message, remedy, .. } in
+        client.get::<Vec<Check>>("encryption").await.unwrap_or_default()
+    {
+        warn(format_args!("{message}; {}", remedy.unwrap_or_default()));
+    }
+    Ok(())
+}
+
+async fn token(client: &Client, rotate: bool) -> Result<()> {
+    let reply: Value =
+        if rotate { client.post("token", &()).await? } else { client.get("token").await? };
+    show(&reply, |reply| say(reply["token"].as_str().unwrap_or_default()));
+    Ok(())
+}
+
+async fn settings(client: &Client, command: Settings) -> Result<()> {
+    let key = match command {
+        Settings::Set { key, value } => {
+            return client.change("settings", &(key, value)).await.map(drop);
+        }
+        Settings::Get { key } => key,
+    };
+    let settings: BTreeMap<String, Value> = client.get("settings").await?;
+    let plain = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+    match key.map(|key| settings.get(&key)) {
+        None => show(&settings, |all| {
+            table(["SETTING", "VALUE"], all.iter().map(|(key, value)| [key.clone(), plain(value)]))
+        }),
+        Some(Some(value)) => show(value, |value| say(plain(value))),
+        Some(None) => {
+            return Err(FailureKind::Invalid
+                .because(format!("the settings are {}", text::list(settings.keys())))
+                .into());
+        }
+    }
+    Ok(())
+}
+
+async fn recover(client: &Client) -> Result<()> {
+    let reply: Value = client.post("recover", &()).await?;
+    let leads = async || {
+        let response = client.send(client::Method::GET, "nodes", Vec::new()).await.ok()?;
+        client::json::<Vec<NodeView>>(response).await.ok()?.into_iter().find(|node| node.leader)
+    };
+    let back = async {
+        while leads().await.is_none() {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(30), back)
+        .await
+        .context("the node has not come back; see its log")?;
+    show(&reply, |_| {
+        say("recovered: this node now leads a new mesh, in which every other node is lost")
+    });
+    Ok(())
+}

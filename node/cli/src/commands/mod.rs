@@ -1,0 +1,163 @@
+//! The commands, one subject a file.
+
+mod access;
+mod backup;
+mod context;
+mod deploy;
+pub mod dev;
+pub mod doctor;
+mod exec;
+mod ingress;
+mod logs;
+mod mesh;
+mod node;
+mod policy;
+mod reads;
+mod request;
+mod rollout;
+mod scaffold;
+mod services;
+mod simulate;
+mod stats;
+mod storage;
+mod ui;
+mod volume;
+mod webhook;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use mesh_api::client::Client;
+
+use crate::{
+    block_on,
+    connect::{self, Destination},
+    exit::Exit,
+    output,
+    remote::relay,
+};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Read Compose files, and list what would be ignored; needs no node
+    Check(deploy::Files),
+    /// Run a command in a task, and exit with its status
+    Exec(exec::Options),
+    /// Run a command once in a new task of a service, and exit with its status
+    Run(exec::RunOptions),
+    /// Open the dashboard in a browser, served from this machine
+    Ui(ui::Options),
+    #[command(flatten)]
+    Remote(Remote),
+    /// Save meshes elsewhere by name, and choose among them
+    #[command(subcommand)]
+    Context(context::Command),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a directory
+    #[command(hide = true)]
+    ManPages { directory: PathBuf },
+    #[command(hide = true)]
+    Relay,
+    #[command(hide = true)]
+    CompilePolicy { output: PathBuf },
+}
+
+/// The commands that may call a node. Each subject lists and carries out its own.
+#[derive(clap::Subcommand)]
+pub(crate) enum Remote {
+    /// Apply Compose files, and wait until their services are stable
+    Deploy(deploy::Options),
+    #[command(flatten)]
+    Reads(reads::Command),
+    /// Show what tasks use, live on a terminal
+    Stats(stats::Options),
+    #[command(flatten)]
+    Services(services::Command),
+    #[command(flatten)]
+    Storage(storage::Command),
+    /// List, move, export, import and delete volumes
+    #[command(subcommand)]
+    Volume(volume::Command),
+    #[command(flatten)]
+    Mesh(mesh::Command),
+    /// List the hosts that the mesh serves, and their certificates
+    Ingress {
+        #[command(subcommand)]
+        command: Option<ingress::Command>,
+    },
+    /// Write, try, add and replay policies
+    #[command(subcommand)]
+    Policy(policy::Command),
+    /// Make and revoke credentials, for a laptop or CI
+    #[command(subcommand)]
+    Access(access::Command),
+    /// Have a URL told of rollbacks, lost nodes and other trouble
+    #[command(subcommand)]
+    Webhook(webhook::Command),
+    /// Check this host and its links to the others, and say what to do about each fault
+    Doctor(doctor::Options),
+    /// Call the HTTP API, and print its answer
+    Request(request::Options),
+}
+
+/// Not generic over the host's commands, so that it is compiled here and not with the binary.
+pub(crate) fn run(
+    command: Command,
+    destination: Destination,
+    definition: fn() -> clap::Command,
+    check_host: doctor::CheckHost,
+) -> Result<u8> {
+    let done = |result: Result<()>| result.map(|()| Exit::Done as u8);
+    match command {
+        Command::Check(files) => done(deploy::check(&files)),
+        Command::Exec(options) => {
+            block_on(destination.call(async |client, _| exec::exec(client, options).await))
+        }
+        Command::Run(options) => {
+            block_on(destination.call(async |client, _| exec::run(client, options).await))
+        }
+        Command::Ui(options) => {
+            let flags = destination.flags();
+            done(block_on(destination.call(async |client, _| ui::ui(client, flags, options).await)))
+        }
+        Command::Remote(command) => block_on(destination.call(async |client, is_elsewhere| {
+            Ok(call(client, (!is_elsewhere).then_some(check_host), command).await? as u8)
+        })),
+        Command::Context(command) => done(context::run(command, destination.hosts)),
+        Command::Relay => done(block_on(relay::main(connect::find_socket(destination.socket)?))),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut definition(), "meshnode", &mut script);
+            output::say(String::from_utf8_lossy(&script));
+            done(Ok(()))
+        }
+        Command::ManPages { directory } => {
+            done(clap_mangen::generate_to(definition(), directory).map_err(Into::into))
+        }
+        Command::CompilePolicy { output } => mesh_policy_host::cache::compiler_main(&output),
+    }
+}
+
+async fn call(
+    client: &Client,
+    check_host: Option<doctor::CheckHost>,
+    command: Remote,
+) -> Result<Exit> {
+    match command {
+        Remote::Deploy(options) => deploy::deploy(client, options).await,
+        Remote::Reads(command) => reads::run(client, command).await.map(|()| Exit::Done),
+
+        Remote::Stats(options) => stats::stats(client, options).await.map(|()| Exit::Done),
+        Remote::Access(command) => access::run(client, command).await.map(|()| Exit::Done),
+        Remote::Request(options) => request::request(client, options).await.map(|()| Exit::Done),
+        Remote::Webhook(command) => webhook::run(client, command).await.map(|()| Exit::Done),
+        Remote::Volume(command) => volume::run(client, command).await,
+        Remote::Services(command) => services::run(client, command).await,
+        Remote::Storage(command) => storage::run(client, command).await,
+        Remote::Ingress { command } => ingress::run(client, command).await.map(|()| Exit::Done),
+        Remote::Doctor(options) => doctor::doctor(client, check_host, options).await,
+        Remote::Mesh(command) => mesh::run(client, command).await,
+        Remote::Policy(command) => policy::policy(client, command).await.map(|()| Exit::Done),
+    }
+}

@@ -1,0 +1,248 @@
+//! `rollout`: for one service, or for a project's releases.
+
+use anyhow::Result;
+use mesh_api::{
+    ReleaseView, RevisionView, UndoRelease,
+    client::{Client, escape},
+};
+use mesh_core::{
+    catalog::{Effect, Submission},
+    status::ServiceStatus,
+    text,
+};
+
+use super::reads;
+use crate::{
+    exit::Exit,
+    flags,
+    once::Once,
+    output::{self, or_dash, say},
+    wait::{Goal, WaitOptions, Waiter, Watch},
+};
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+pub struct Subject {
+    service: Option<String>,
+    /// A whole project, by its releases
+    #[arg(short, long)]
+    project: Option<String>,
+}
+
+#[derive(Default, clap::Args)]
+pub struct Secrets {
+    /// Take each external secret as it is now, and not as the revision has it
+    #[arg(long)]
+    current_secrets: bool,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Rollout {
+    /// Show how far the latest rollout has come
+    Status { service: String },
+    /// List a service's kept revisions, or a project's releases, oldest first
+    History(Subject),
+    /// Take no further step until it is resumed
+    Pause { service: String },
+    /// Go on with a paused rollout, or try an aborted one again
+    Resume {
+        service: String,
+        #[command(flatten)]
+        once: Once,
+        #[command(flatten)]
+        wait: WaitOptions,
+    },
+    /// End it, each slot keeping its revision
+    Cancel { service: String },
+    /// Replace every task, as an update would, or the task of one slot
+    Restart {
+        #[arg(value_name = "SERVICE|SLOT")]
+        service: String,
+        #[command(flatten)]
+        secrets: Secrets,
+        #[command(flatten)]
+        once: Once,
+        #[command(flatten)]
+        wait: WaitOptions,
+    },
+    /// Go back to the newest stable revision, or the last good release, before this one
+    Undo {
+        #[command(flatten)]
+        subject: Subject,
+        /// Go to this revision, or release, instead
+        #[arg(long, value_name = "NUMBER", value_parser = flags::whole_number)]
+        to: Option<u32>,
+        /// A note for the project's history
+        #[arg(short, long, value_name = "TEXT", conflicts_with = "service")]
+        message: Option<String>,
+        #[command(flatten)]
+        secrets: Secrets,
+        #[command(flatten)]
+        wait: WaitOptions,
+    },
+}
+
+pub async fn run(client: &Client, command: Rollout) -> Result<Exit> {
+    let at_once = WaitOptions { detach: true, timeout: None };
+    let once = match &command {
+        Rollout::Resume { once, .. } | Rollout::Restart { once, .. } => Some(once.clone()),
+        _ => None,
+    };
+    let (action, service, wait, to, Secrets { current_secrets }) = match command {
+        Rollout::Status { service } => {
+            let status: ServiceStatus =
+                client.get(&format!("services/{}", escape(&service))).await?;
+            output::show(&status.rollout, |_| reads::print_rollout(&status));
+            return Ok(Exit::Done);
+        }
+        Rollout::History(Subject { project: Some(project), .. }) => {
+            return releases(client, &project).await;
+        }
+        Rollout::History(Subject { service, .. }) => {
+            return revisions(client, &service.unwrap_or_default()).await;
+        }
+        Rollout::Undo {
+            subject: Subject { project: Some(project), .. },
+            to,
+            message,
+            secrets,
+            wait,
+        } => {
+            let request = UndoRelease {
+                to,
+                current_secrets: secrets.current_secrets,
+                message: message.unwrap_or_default(),
+            };
+            return undo_release(client, &project, &request, &wait).await;
+        }
+        Rollout::Undo { subject, to, secrets, wait, .. } => {
+            ("undo", subject.service.unwrap_or_default(), wait, to, secrets)
+        }
+        Rollout::Pause { service } => ("pause", service, at_once, None, Secrets::default()),
+        Rollout::Cancel { service } => ("cancel", service, at_once, None, Secrets::default()),
+        Rollout::Resume { service, wait, .. } => {
+            ("resume", service, wait, None, Secrets::default())
+        }
+        Rollout::Restart { service, secrets, wait, .. } => {
+            ("restart", service, wait, None, secrets)
+        }
+    };
+    let mut waiter = Waiter::new(&wait)?;
+    if current_secrets {
+        client.require_format(2).await?;
+    }
+    let to = to.map(|revision| format!("&to={revision}")).unwrap_or_default();
+    let path =
+        format!("rollouts/{action}/{}?current-secrets={current_secrets}{to}", escape(&service));
+    let changed = match once {
+        Some(once) => once.change(client, &path).await?,
+        None => client.change(&path, &()).await?,
+    };
+    output::show(&changed, |_| {});
+    let watch = |it: &Submission| {
+        let action_taken = match (action, it.effect) {
+            ("restart", Effect::Reconfigure) => {
+                say(format_args!("{service}: restarting"));
+                return Watch::of(it, Goal::Restarted(it.rollout));
+            }
+            ("pause", _) => "paused the rollout of",
+            ("cancel", _) => "cancelled the rollout of",
+            ("undo", _) => "rolling back to",
+            (_, Effect::Nothing) => "nothing to resume, at",
+            _ => "rolling out",
+        };
+        say(format_args!("{}: {action_taken} revision {}", it.name, it.revision));
+        Watch::rollout(it)
+    };
+    waiter.wait(client, changed.services.iter().map(watch).collect()).await
+}
+
+async fn undo_release(
+    client: &Client,
+    project: &str,
+    request: &UndoRelease,
+    wait: &WaitOptions,
+) -> Result<Exit> {
+    let mut waiter = Waiter::new(wait)?;
+    let changed = client.change(&format!("releases/{}/undo", escape(project)), request).await?;
+    output::show(&changed, |_| {});
+    let release = or_dash(changed.release);
+    match changed.services.iter().all(|it| it.effect == Effect::Nothing) {
+        true => {
+            say(format_args!("{project}: already back at release {release}; --to goes further"))
+        }
+        false => say(format_args!("{project}: going back to release {release}")),
+    }
+    let watch = |it: &Submission| {
+        match (it.effect, it.changes.is_empty()) {
+            (Effect::Nothing, _) => return Watch::of(it, Goal::EarlierRollout(it.rollout)),
+            (_, true) => say(format_args!("{}: rolling back to revision {}", it.name, it.revision)),
+            (_, false) => {
+                say(format_args!("{}: stopping, as that release did not have it", it.name))
+            }
+        }
+        Watch::rollout(it)
+    };
+    waiter.wait(client, changed.services.iter().map(watch).collect()).await
+}
+
+async fn revisions(client: &Client, service: &str) -> Result<Exit> {
+    let revisions: Vec<RevisionView> =
+        client.get(&format!("revisions/{}", escape(service))).await?;
+    let row = |it: &RevisionView| {
+        let revision = format!("{}{}", it.revision, if it.current { " (current)" } else { "" });
+        let stable = if it.stable { "yes" } else { "no" };
+        [
+            revision,
+            stable.into(),
+            it.slots.to_string(),
+            it.created_at.to_string(),
+            or_dash(it.actor.as_ref()),
+            output::brief(&it.runs),
+            text::list(&it.changes),
+        ]
+    };
+    output::show(&revisions, |it| {
+        output::table(
+            ["REVISION", "STABLE", "SLOTS", "CREATED", "BY", "RUNS", "CHANGED"],
+            it.iter().map(row),
+        )
+    });
+    Ok(Exit::Done)
+}
+
+async fn releases(client: &Client, project: &str) -> Result<Exit> {
+    let releases: Vec<ReleaseView> = client.get(&format!("releases/{}", escape(project))).await?;
+    let row = |it: &ReleaseView| {
+        let changes = it.services.iter().map(|it| {
+            let runs =
+                it.runs.as_deref().map(output::brief).or(it.to.map(|it| format!("revision {it}")));
+            format!("{} ({})", it.service, runs.unwrap_or("stopped".into()))
+        });
+        let undo = it.restores.map(|it| format!("back to release {it}"));
+        let notes = [Some(it.message.clone()), undo, it.failure.clone()]
+            .into_iter()
+            .flatten()
+            .filter(|it| !it.is_empty());
+        [
+            it.release.to_string(),
+            it.state.clone(),
+            or_dash(it.at),
+            or_dash(it.actor.as_ref()),
+            text::list(changes),
+            Vec::from_iter(notes).join("; "),
+        ]
+    };
+    output::show(&releases, |all| {
+        output::table(
+            ["RELEASE", "STATE", "MADE", "BY", "CHANGED", "MESSAGE"],
+            all.iter().map(row),
+        );
+        if all.iter().all(|it| it.actor.is_none()) {
+            output::note(
+                "Who makes a release is recorded once the mesh uses format 2: see `meshnode settings get format`.",
+            );
+        }
+    });
+    Ok(Exit::Done)
+}

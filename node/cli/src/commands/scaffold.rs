@@ -1,0 +1,151 @@
+//! `policy new`: the examples, as projects that stand alone.
+
+use std::{fs, os::unix::fs::PermissionsExt, path::Path};
+
+use anyhow::{Context, Result};
+use mesh_api::FailureKind;
+use mesh_core::policy::{Action, Hook};
+
+use crate::output::say;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Language {
+    Rust,
+    Python,
+    #[value(alias = "js")]
+    Javascript,
+    Go,
+    C,
+}
+
+/// Each file's path in the project, and its path in this repository.
+macro_rules! files {
+    ($($path:literal <- $source:literal,)+) => {
+        &[$(($path, include_str!(concat!("../../../../", $source))),)+]
+    };
+}
+
+impl Language {
+    fn files(self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Self::Rust => files! {
+                "build" <- "policies/template/build",
+                "Cargo.toml" <- "policies/template/workspace.toml",
+                "src/lib.rs" <- "examples/policies/rust/src/lib.rs",
+                "vendor/mesh-policy/Cargo.toml" <- "policies/sdk/Cargo.toml",
+                "vendor/mesh-policy/src/lib.rs" <- "policies/sdk/src/lib.rs",
+                "vendor/mesh-policy/src/answers.rs" <- "policies/sdk/src/answers.rs",
+                "vendor/mesh-policy/src/v2.rs" <- "policies/sdk/src/v2.rs",
+                "vendor/mesh-policy/build.rs" <- "policies/sdk/build.rs",
+            },
+            Self::Python => files! {
+                "build" <- "examples/policies/python/build",
+                "policy.py" <- "examples/policies/python/policy.py",
+            },
+            Self::Javascript => files! {
+                "build" <- "examples/policies/javascript/build",
+                "policy.js" <- "examples/policies/javascript/policy.js",
+            },
+            Self::Go => files! {
+                "build" <- "examples/policies/go/build",
+                "go.mod" <- "examples/policies/go/go.mod",
+                "main.go" <- "examples/policies/go/main.go",
+            },
+            Self::C => files! {
+                "build" <- "examples/policies/c/build",
+                "policy.c" <- "examples/policies/c/policy.c",
+                "question.h" <- "examples/policies/c/question.h",
+            },
+        }
+    }
+
+    /// The file that has the policy, and what takes its place for another hook.
+    fn template(self) -> (&'static str, &'static str) {
+        const ALL: &[(&str, &str)] = files! {
+            "src/lib.rs" <- "policies/template/hook.rs.in",
+            "policy.py" <- "policies/template/hook.py.in",
+            "policy.js" <- "policies/template/hook.js.in",
+            "main.go" <- "policies/template/hook.go.in",
+            "policy.c" <- "policies/template/hook.c.in",
+        };
+        ALL[self as usize]
+    }
+}
+
+/// A template, as a policy that gives the answer to `hook` that disturbs least.
+fn fill_in(template: &str, hook: Hook) -> String {
+    let action = match hook {
+        Hook::Pace => Action::Advance,
+        Hook::Judge => Action::Pass,
+        Hook::Admit => Action::Allow,
+        Hook::OnNodeLost => Action::Reschedule,
+        Hook::OnDuplicate => Action::KeepReplacement,
+        _ => hook.fallback().unwrap_or(Action::Place),
+    };
+    // A component must give every field that is no option, and in Python every one.
+    let (python, json, go, c) = match hook {
+        Hook::Pace => {
+            (", slots=1, seconds=None".into(), ", slots: 1", r#", "slots": 1"#, r#", \"slots\": 1"#)
+        }
+        Hook::Placement => (", node=None, nodes=[]".into(), ", nodes: []", "", ""),
+        _ => (
+            String::from_iter(hook.answer_fields().iter().map(|it| format!(", {it}=None"))),
+            "",
+            "",
+            "",
+        ),
+    };
+    let rust = match hook {
+        Hook::Pace => "Answer { slots: Some(1), ..Answer::new(Action::Advance, reason) }".into(),
+        _ => format!("Answer::new(Action::{action:?}, reason)"),
+    };
+    let (word, name) = (hook.word(), format!("{hook:?}"));
+    let values = [
+        ("{hook}", word),
+        ("{snake}", &word.replace('-', "_")),
+        ("{Camel}", &name),
+        ("{camel}", &format!("{}{}", &word[..1], &name[1..])),
+        ("{action}", action.word()),
+        ("{ACTION}", &action.word().replace('-', "_").to_uppercase()),
+        ("{rust}", &rust),
+        ("{python}", &python),
+        ("{json}", json),
+        ("{go}", go),
+        ("{c}", c),
+    ];
+    values.into_iter().fold(template.into(), |text, (name, value)| text.replace(name, value))
+}
+
+pub fn write(language: Language, hook: Option<Hook>, directory: &Path) -> Result<()> {
+    const CONTRACT: &[(&str, &str)] =
+        files! { "wit/policy.wit" <- "wit/policy.wit", "wit/2/policy.wit" <- "wit/2/policy.wit", };
+    let shown = directory.display();
+    if fs::read_dir(directory).is_ok_and(|mut entries| entries.next().is_some()) {
+        return Err(FailureKind::Invalid
+            .because(format!("{shown} is not empty; name a new directory"))
+            .into());
+    }
+    let write = || {
+        for (name, content) in language.files().iter().chain(CONTRACT) {
+            let path = directory.join(name);
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            let content = match (hook, language.template()) {
+                (Some(hook), (file, template)) if file == *name => fill_in(template, hook),
+                (Some(hook), _) if *name == "build" => content
+                    .replace(" wit --", " wit/2 --")
+                    .replace("on-failure-policy", &format!("{hook}-hook")),
+                _ => (*content).into(),
+            };
+            fs::write(path, content)?;
+        }
+        fs::set_permissions(directory.join("build"), fs::Permissions::from_mode(0o755))
+    };
+    write().with_context(|| format!("cannot write to {shown}"))?;
+    let (question, hook) =
+        hook.map_or((r#"{"failed": 2, "total": 6}"#, Hook::OnFailure), |it| ("{}", it));
+    say(format_args!(
+        "wrote {shown}; its `build` script names the tools that it needs. Then:\n  {shown}/build\n  \
+         echo '{question}' | meshnode policy run {shown}/policy.wasm {hook}"
+    ));
+    Ok(())
+}

@@ -1,0 +1,211 @@
+//! Commands that change running services: `scale`, `suspend`, `rebalance` and `rm`.
+
+use std::{collections::BTreeMap, io::IsTerminal};
+
+use anyhow::Result;
+use mesh_api::{
+    Changed, FailureKind, Remove, ServiceView,
+    client::{Client, escape},
+};
+use mesh_core::catalog::{Effect, Submission};
+
+use super::rollout;
+use crate::{
+    exit::Exit,
+    flags,
+    once::Once,
+    output,
+    output::say,
+    wait::{Goal, WaitOptions, Waiter, Watch},
+};
+
+#[derive(clap::Args)]
+pub struct Several {
+    #[arg(required = true, value_name = "SERVICE")]
+    services: Vec<String>,
+    #[command(flatten)]
+    wait: WaitOptions,
+}
+
+#[derive(clap::Args)]
+pub struct RemoveOptions {
+    #[arg(value_name = "SERVICE", required_unless_present = "project", conflicts_with = "project")]
+    services: Vec<String>,
+    /// Remove every service of this project
+    #[arg(short, long)]
+    project: Option<String>,
+    /// Ask the policies to remove the services that depend on these too
+    #[arg(long)]
+    cascade: bool,
+    /// Wait neither for lost nodes nor for a failing unbind
+    #[arg(long)]
+    force: bool,
+    /// Show what would be removed, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask before touching a service that was not named
+    #[arg(short, long)]
+    yes: bool,
+    #[command(flatten)]
+    wait: WaitOptions,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Change numbers of replicas
+    Scale {
+        #[arg(required = true, value_name = "SERVICE=N", value_parser = flags::replicas)]
+        counts: Vec<(String, u32)>,
+        #[command(flatten)]
+        wait: WaitOptions,
+    },
+    /// Stop services' tasks until `resume`; no deploy starts them
+    Suspend(Several),
+    /// Start suspended services, with the replicas that they had
+    Resume(Several),
+    /// Run a scheduled service now, and wait for the result
+    Trigger {
+        service: String,
+        #[command(flatten)]
+        once: Once,
+        #[command(flatten)]
+        wait: WaitOptions,
+    },
+    /// Watch and steer updates
+    #[command(subcommand)]
+    Rollout(rollout::Rollout),
+    /// Even out tasks over the nodes
+    Rebalance {
+        service: Option<String>,
+        #[command(flatten)]
+        wait: WaitOptions,
+    },
+    /// Remove services, and wait until their tasks have ended
+    Rm(RemoveOptions),
+    /// Stop a task that no slot needs: a kept duplicate, or one unknown after a recovery
+    Stop { task: String },
+}
+
+pub async fn run(client: &Client, command: Command) -> Result<Exit> {
+    match command {
+        Command::Scale { counts, wait } => scale(client, counts.into_iter().collect(), &wait).await,
+        Command::Suspend(several) => suspend(client, "suspend", several).await,
+        Command::Resume(several) => suspend(client, "resume", several).await,
+        Command::Trigger { service, once, wait } => trigger(client, &service, once, &wait).await,
+        Command::Rollout(command) => rollout::run(client, command).await,
+        Command::Rebalance { service, wait } => rebalance(client, service, &wait).await,
+        Command::Rm(options) => remove(client, options).await,
+        Command::Stop { task } => {
+            let path = format!("tasks/{}/stop", escape(&task));
+            client.change(&path, &()).await.map(|_| Exit::Done)
+        }
+    }
+}
+
+async fn scale(client: &Client, counts: BTreeMap<String, u32>, wait: &WaitOptions) -> Result<Exit> {
+    let mut waiter = Waiter::new(wait)?;
+    let changed = client.change("scale", &counts).await?;
+    output::show(&changed, |_| {});
+    let watches = changed.services.iter().zip(counts.values()).map(|(it, count)| {
+        say(format_args!(
+            "{}: {}",
+            it.name,
+            it.changes.first().map_or("unchanged".into(), |change| format!("scaling {change}"))
+        ));
+        Watch::of(it, Goal::Scaled(*count))
+    });
+    waiter.wait(client, watches.collect()).await
+}
+
+async fn suspend(
+    client: &Client,
+    action: &str,
+    Several { services, wait }: Several,
+) -> Result<Exit> {
+    let mut waiter = Waiter::new(&wait)?;
+    let changed = client.change(action, &services).await?;
+    output::show(&changed, |_| {});
+    let watch = |it: &Submission| match it.effect {
+        Effect::Retry => Watch::rollout(it),
+        _ => Watch::of(it, Goal::Suspended(action == "suspend")),
+    };
+    waiter.wait(client, changed.services.iter().map(watch).collect()).await
+}
+
+async fn trigger(client: &Client, service: &str, once: Once, wait: &WaitOptions) -> Result<Exit> {
+    let mut waiter = Waiter::new(wait)?;
+    let changed = once.change(client, &format!("trigger/{}", escape(service))).await?;
+    output::show(&changed, |_| {});
+    let watch = |it: &Submission| Watch::of(it, Goal::Run(it.rollout));
+    waiter.wait(client, changed.services.iter().map(watch).collect()).await
+}
+
+async fn rebalance(client: &Client, service: Option<String>, wait: &WaitOptions) -> Result<Exit> {
+    let mut waiter = Waiter::new(wait)?;
+    let names = match service {
+        Some(name) => vec![name],
+        None => {
+            let all: Vec<ServiceView> = client.get("services").await?;
+            all.iter()
+                .filter(|it| it.state != mesh_core::status::ServiceState::Removing)
+                .map(|it| it.id.to_string())
+                .collect()
+        }
+    };
+    let mut watches = Vec::new();
+    for name in names {
+        let changed = client.change(&format!("rollouts/rebalance/{}", escape(&name)), &()).await?;
+        watches.extend(changed.services.iter().map(|it| Watch::of(it, Goal::Rebalanced)));
+    }
+    waiter.wait(client, watches).await
+}
+
+async fn remove(client: &Client, options: RemoveOptions) -> Result<Exit> {
+    let RemoveOptions { services, project, cascade, force, dry_run, yes, wait } = options;
+    let mut request = Remove { services, project, cascade, force, dry_run, confirmed: None };
+    if !dry_run && !yes && std::io::stdin().is_terminal() {
+        // A refusal is left to the real request, which records it.
+        let preview = client
+            .change("remove", &Remove { dry_run: true, ..request.clone() })
+            .await
+            .unwrap_or_default();
+        if !preview.bystanders().is_empty() {
+            describe_removal(&preview, true);
+            output::note("Go ahead? [y/N]");
+            let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
+            if !["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
+                return Err(FailureKind::Refused.because("nothing was changed").into());
+            }
+        }
+        request.confirmed = Some(preview.bystanders());
+    }
+    let mut waiter = Waiter::new(&wait)?;
+    let changed = client.change("remove", &request).await?;
+    output::show(&changed, |_| {});
+    describe_removal(&changed, dry_run);
+    if dry_run {
+        Ok(Exit::Done)
+    } else {
+        waiter.wait(client, removal_watches(&changed).collect()).await
+    }
+}
+
+pub fn describe_removal(changed: &Changed, dry_run: bool) {
+    let (unbinding, removing) =
+        if dry_run { ("would be unbound", "would be removed") } else { ("unbinding", "removing") };
+    changed
+        .unbound
+        .iter()
+        .for_each(|it| say(format_args!("{}: {unbinding} from {}", it.consumer, it.provider)));
+    for it in &changed.removed {
+        say(format_args!(
+            "{}: {removing}{}",
+            it.service,
+            if it.cascaded { ", by cascade" } else { "" }
+        ));
+    }
+}
+
+pub fn removal_watches(changed: &Changed) -> impl Iterator<Item = Watch> {
+    changed.removed.iter().map(|it| Watch { id: it.id, name: it.service.clone(), goal: Goal::Gone })
+}

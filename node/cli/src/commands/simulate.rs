@@ -1,0 +1,180 @@
+//! `policy simulate`.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use anyhow::{Context, Result, bail};
+use futures::{FutureExt, future::try_join_all};
+use mesh_api::{FailureKind, client::Client};
+use mesh_compose::Project;
+use mesh_core::{
+    catalog::PolicyModule,
+    ids::Digest,
+    policy::{BUILT_IN, Hook, Module},
+    text,
+};
+use mesh_policy_host::{Modules, Program, Run, cache};
+use mesh_simulation::{BUILT_IN_SCENARIOS, Report, Scenario, Setup};
+
+use super::deploy::Files;
+use crate::{
+    flags, modules,
+    output::{say, say_line, show},
+};
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    files: Files,
+    /// good, crashing, failing, slow, node-lost, node-back, surge, or a file [default: all of those names]
+    #[arg(long = "scenario", value_name = "NAME|FILE")]
+    scenarios: Vec<String>,
+    /// The service that the scenarios are about [default: the one with the most policies]
+    #[arg(long)]
+    service: Option<String>,
+    /// Exit 1 unless that scenario, or every one, ends so
+    #[arg(long, value_name = "[SCENARIO=]OUTCOME")]
+    expect: Vec<String>,
+    /// The mesh's policy for a hook, as from `policy default`: a file, or a name
+    #[arg(long = "default", value_name = "HOOK=MODULE", value_parser = flags::pair)]
+    defaults: Vec<(String, String)>,
+    /// A JSON object for those policies to read
+    #[arg(long, default_value = "{}", value_name = "JSON", value_parser = flags::json_object)]
+    settings: serde_json::Map<String, serde_json::Value>,
+}
+
+#[derive(Default)]
+struct Loaded {
+    programs: BTreeMap<Digest, Arc<Program>>,
+    names: BTreeMap<String, Digest>,
+}
+
+impl Modules for Loaded {
+    async fn run(
+        &self,
+        name: &str,
+        digest: Option<Digest>,
+        hook: Hook,
+        question: &serde_json::Value,
+    ) -> Run {
+        match digest.or(self.shipped_digest(name)).and_then(|it| self.programs.get(&it)) {
+            Some(program) => program.ask(hook, question.clone(), None).await,
+            None => Run::failed(format!("there is no policy `{name}`")),
+        }
+    }
+
+    fn shipped_digest(&self, name: &str) -> Option<Digest> {
+        self.names.get(name).copied()
+    }
+}
+
+pub async fn simulate(client: &Client, options: Options) -> Result<()> {
+    let names = match &options.scenarios[..] {
+        [] => BUILT_IN_SCENARIOS.iter().map(|(name, _)| *name).collect(),
+        given => Vec::from_iter(given.iter().map(String::as_str)),
+    };
+    let expected = Vec::from_iter(
+        options
+            .expect
+            .iter()
+            .map(|it| it.rsplit_once('=').map_or((None, &**it), |(name, it)| (Some(name), it))),
+    );
+    if let Some(name) = expected.iter().filter_map(|(name, _)| *name).find(|it| !names.contains(it))
+    {
+        bail!(FailureKind::Invalid.because(format!(
+            "--expect names `{name}`, and the scenarios are {}",
+            text::list(names)
+        )));
+    }
+    let scenarios = names.into_iter().map(Scenario::load).collect::<Result<Vec<_>, _>>()?;
+    let (setup, loaded) = prepare(client, options.files.read()?, &options).await?;
+    let mut reports = Vec::new();
+    for scenario in &scenarios {
+        let ran = mesh_simulation::run(&setup, scenario, &loaded).await;
+        let mut report = ran.map_err(|error| {
+            FailureKind::Invalid.because(format!("cannot run {}: {error:#}", scenario.name))
+        })?;
+        let own = expected.iter().filter(|(name, outcome)| {
+            name.is_none_or(|it| it == scenario.name) && *outcome != report.outcome
+        });
+        let unmet = Vec::from_iter(own.map(|(_, outcome)| {
+            format!("{}: expected outcome {outcome:?}, found {:?}", scenario.name, report.outcome)
+        }));
+        report.unmet.extend(unmet);
+        reports.push(report);
+    }
+    show(&reports, |reports| print(reports));
+    let unmet =
+        Vec::from_iter(reports.iter().flat_map(|it| &it.unmet).map(|it| text::one_line(it)));
+    if !unmet.is_empty() {
+        bail!("{} not met:\n  {}", text::count(unmet.len(), "expectation"), unmet.join("\n  "));
+    }
+    Ok(())
+}
+
+/// Compiles every module that is named, side by side.
+async fn prepare(client: &Client, project: Project, options: &Options) -> Result<(Setup, Loaded)> {
+    let mut setup = Setup {
+        services: project.services,
+        service: options.service.clone(),
+        policies: BTreeMap::new(),
+        defaults: Vec::new(),
+    };
+    // By the name that each has in the mesh.
+    let mut sources = BTreeMap::from([(BUILT_IN.to_owned(), BUILT_IN.to_owned())]);
+    for (_, choice) in setup.services.iter().flat_map(|it| it.settings.choices()) {
+        if let Module::Named(name) = &choice.module {
+            sources.insert(name.clone(), name.clone());
+        }
+    }
+    for (hook, module) in &options.defaults {
+        let hook: Hook = hook
+            .parse()
+            .map_err(|why| FailureKind::Invalid.because(format!("--default: {why}")))?;
+        let name = if cache::shipped(module).is_some() {
+            module.clone()
+        } else {
+            format!("default-{hook}")
+        };
+        sources.insert(name.clone(), module.clone());
+        setup.defaults.push((hook, name, serde_json::to_string(&options.settings)?));
+    }
+    let named = sources.into_iter().map(|(name, source)| {
+        let loading = async move {
+            let loaded = modules::load(client, &source).await;
+            anyhow::Ok((
+                Some(name),
+                loaded.with_context(|| {
+                    format!("cannot get the policy `{source}`; name its file instead")
+                })?,
+            ))
+        };
+        loading.boxed_local()
+    });
+    let files = project.modules.into_values().map(|file| async move { Ok((None, modules::compile(&file.path.to_string_lossy(), file.bytes).await?)) }.boxed_local());
+    let mut loaded = Loaded::default();
+    for (name, (digest, program)) in try_join_all(named.chain(files)).await? {
+        if let Some(name) = name.clone().filter(|it| cache::shipped(it).is_none()) {
+            setup.policies.insert(name, PolicyModule { digest, size: 0, hooks: program.hooks() });
+        }
+        loaded.names.extend(name.map(|it| (it, digest)));
+        loaded.programs.insert(digest, program);
+    }
+    Ok((setup, loaded))
+}
+
+fn print(reports: &[Report]) {
+    for report in reports {
+        say(format_args!("== {}", report.scenario));
+        report
+            .timeline
+            .iter()
+            .for_each(|it| say_line(format_args!("{:8.1}s  {}", it.seconds, it.text)));
+        say("");
+    }
+    for Report { scenario, service, outcome, healthy, replicas, failed_requests, .. } in reports {
+        let failed = text::count(*failed_requests as usize, "request");
+        say(format_args!(
+            "{scenario}: {outcome}; {service} has {healthy}/{replicas} healthy, and {failed} failed"
+        ));
+    }
+}

@@ -1,0 +1,112 @@
+//! `secret` and `config`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use mesh_api::{
+    ContentView,
+    client::{Client, Method, escape},
+};
+use mesh_core::model::{ContentKind, MAX_FILE_BYTES};
+
+use crate::{
+    exit::Exit,
+    output::{say, show, table},
+    wait::{WaitOptions, Waiter, Watch},
+};
+
+#[derive(clap::Subcommand)]
+pub enum ContentCommand {
+    /// Store one, and update the services that use it
+    Set {
+        name: String,
+        /// Where its content is [default: standard input]
+        file: Option<PathBuf>,
+        /// Show which services would be updated, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        wait: WaitOptions,
+    },
+    /// List them, without their content
+    Ls,
+    /// Remove some that no service uses
+    Rm {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Store secrets for files that declare them `external`
+    #[command(subcommand)]
+    Secret(ContentCommand),
+    /// Store configs for files that declare them `external`
+    #[command(subcommand)]
+    Config(ContentCommand),
+}
+
+pub async fn run(client: &Client, command: Command) -> Result<Exit> {
+    match command {
+        Command::Secret(command) => content(client, ContentKind::Secret, command).await,
+        Command::Config(command) => content(client, ContentKind::Config, command).await,
+    }
+}
+
+async fn content(client: &Client, kind: ContentKind, command: ContentCommand) -> Result<Exit> {
+    match command {
+        ContentCommand::Set { name, file, dry_run, wait } => {
+            let file = file.filter(|path| path.as_os_str() != "-");
+            let bytes = match file {
+                Some(path) => mesh_compose::read_bytes(&path, MAX_FILE_BYTES as u64)?,
+                None => read_input()?,
+            };
+            let mut waiter = Waiter::new(&wait)?;
+            let path =
+                format!("{kind}s/{}{}", escape(&name), if dry_run { "/dry-run" } else { "" });
+            let changed = client.changed(client.send(Method::POST, &path, bytes).await?).await?;
+            let (set, updating) =
+                if dry_run { ("would be set", "would update") } else { ("is set", "updating") };
+            show(&changed, |_| say(format_args!("{kind} {name} {set}")));
+            for it in &changed.services {
+                say(format_args!("{}: {updating} to revision {}", it.name, it.revision));
+            }
+            waiter.detach |= dry_run;
+            return waiter
+                .wait(client, changed.services.iter().map(Watch::rollout).collect())
+                .await;
+        }
+        ContentCommand::Ls => {
+            let row = |it: &ContentView| {
+                [
+                    it.name.clone(),
+                    it.updated_at.to_string(),
+                    it.used_by.join(", "),
+                    it.behind.join(", "),
+                ]
+            };
+            let contents: Vec<ContentView> = client.get(&format!("{kind}s")).await?;
+            show(&contents, |all| {
+                table(["NAME", "UPDATED", "USED BY", "BEHIND"], all.iter().map(row))
+            });
+        }
+        ContentCommand::Rm { names } => remove(client, kind.word(), &names).await?,
+    }
+    Ok(Exit::Done)
+}
+
+/// One byte over the limit at most, which is for the node to refuse.
+fn read_input() -> std::io::Result<Vec<u8>> {
+    use std::io::Read;
+    let mut bytes = Vec::new();
+    std::io::stdin().take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes).map(|_| bytes)
+}
+
+async fn remove(client: &Client, kind: &str, names: &[String]) -> Result<()> {
+    for name in names {
+        client.send(Method::DELETE, &format!("{kind}s/{}", escape(name)), Vec::new()).await?;
+        say(format_args!("{kind} {name} is removed"));
+    }
+    Ok(())
+}

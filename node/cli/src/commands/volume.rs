@@ -1,0 +1,319 @@
+//! `volume`.
+
+use std::{
+    io::{IsTerminal, Write},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use futures::TryStreamExt;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
+use mesh_api::{
+    FailureKind, MoveView, MoveVolume, UseVolume, VolumeView,
+    client::{Client, Method, escape},
+};
+use mesh_core::{catalog::MoveState, ids::Index, text};
+use tokio::io::AsyncRead;
+use tokio_util::io::ReaderStream;
+
+use crate::{
+    exit::Exit,
+    output::{self, say, show, table},
+    progress::Progress,
+    wait::{WaitOptions, Waiter, Watch},
+};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// Long enough for the local daemon to be restarted.
+const POLLS_MISSED: u32 = 100;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List volumes, with the nodes that hold them
+    Ls,
+    /// Move one to another node, with the tasks that use it
+    Move {
+        name: String,
+        #[arg(required_unless_present = "cancel")]
+        node: Option<String>,
+        /// Give up a move that is under way
+        #[arg(long)]
+        cancel: bool,
+        #[command(flatten)]
+        wait: WaitOptions,
+    },
+    /// Choose which node's copy is the volume, where several have one or its node is lost
+    Use {
+        name: String,
+        node: String,
+        /// Start with no data, on a node that has no copy
+        #[arg(long)]
+        empty: bool,
+        /// Go back to an older copy. Without this, the command only shows that copy's age
+        #[arg(long)]
+        accept_data_loss: bool,
+        #[command(flatten)]
+        wait: WaitOptions,
+    },
+    /// Write one's files as a tar archive
+    Export(Archive),
+    /// Replace one's files with those of a tar archive, or make a volume of them
+    Import {
+        #[command(flatten)]
+        archive: Archive,
+        /// What a new volume is for [default: containers, if its node has an engine]
+        #[arg(long = "for", value_name = "KIND", value_parser = ["containers", "processes"])]
+        kind: Option<String>,
+    },
+    /// Delete volumes that no service uses, with their data
+    Rm {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+        /// Delete only the unused copies, such as a move leaves
+        #[arg(long)]
+        unused: bool,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Archive {
+    name: String,
+    /// [default: standard output, or input]
+    file: Option<PathBuf>,
+    /// The node, for a new volume or one that several have
+    #[arg(long)]
+    node: Option<String>,
+}
+
+impl Archive {
+    fn path(&self) -> String {
+        let node = self.node.as_ref().map(|it| format!("node={}&", escape(it)));
+        format!("volumes/{}/archive?{}", escape(&self.name), node.unwrap_or_default())
+    }
+
+    /// Nothing for the standard stream, unless that `is_terminal`.
+    fn file(&self, is_terminal: bool) -> Result<Option<&Path>> {
+        match self.file.as_deref().filter(|path| path.as_os_str() != "-") {
+            None if is_terminal => Err(FailureKind::Invalid
+                .because("an archive is not for a terminal; name a file, or use a pipe")
+                .into()),
+            file => Ok(file),
+        }
+    }
+}
+
+pub async fn run(client: &Client, command: Command) -> Result<Exit> {
+    match command {
+        Command::Ls => ls(client).await?,
+        Command::Move { name, node: Some(node), cancel: false, wait } => {
+            return move_volume(client, &name, &node, &mut Waiter::new(&wait)?).await;
+        }
+        Command::Move { name, .. } => {
+            client
+                .send(Method::DELETE, &format!("volumes/{}/move", escape(&name)), Vec::new())
+                .await?;
+            say(format_args!("volume {name} stays where it is"));
+        }
+        Command::Use { name, node, empty, accept_data_loss, wait } => {
+            let (request, mut waiter) =
+                (UseVolume { node, empty, accept_data_loss }, Waiter::new(&wait)?);
+            let changed =
+                client.change(&format!("volumes/{}/use", escape(&name)), &request).await?;
+            show(&changed, |_| {});
+            return waiter
+                .wait(client, changed.services.iter().map(Watch::settled).collect())
+                .await;
+        }
+        Command::Export(archive) => export(client, &archive).await?,
+        Command::Import { archive, kind } => import(client, &archive, kind).await?,
+        Command::Rm { names, unused } => {
+            let (part, whose) = if unused { ("/unused", "each unused copy of ") } else { ("", "") };
+            for name in names {
+                client
+                    .changed(
+                        client
+                            .send(
+                                Method::DELETE,
+                                &format!("volumes/{}{part}", escape(&name)),
+                                Vec::new(),
+                            )
+                            .await?,
+                    )
+                    .await?;
+                say(format_args!("{whose}volume {name} is removed"));
+            }
+        }
+    }
+    Ok(Exit::Done)
+}
+
+async fn ls(client: &Client) -> Result<()> {
+    let row = |it: &VolumeView| {
+        let moving =
+            it.moving_to.as_ref().map(|node| format!(" (moving to {node})")).unwrap_or_default();
+        [
+            it.name.clone(),
+            it.nodes.join(", ") + if it.lost { " (lost)" } else { &moving },
+            it.unused_copies.join(", "),
+            it.used_by.join(", "),
+        ]
+    };
+    let volumes: Vec<VolumeView> = client.get("volumes").await?;
+    show(&volumes, |all| {
+        table(["VOLUME", "NODES", "UNUSED COPIES", "USED BY"], all.iter().map(row))
+    });
+    Ok(())
+}
+
+pub async fn move_volume(
+    client: &Client,
+    name: &str,
+    node: &str,
+    waiter: &mut Waiter,
+) -> Result<Exit> {
+    let is_detached = waiter.detach;
+    let moving = async {
+        let changed = client
+            .change(&format!("volumes/{}/move", escape(name)), &MoveVolume { node: node.into() })
+            .await?;
+        show(&changed, |_| {});
+        let exit =
+            if is_detached { Exit::Done } else { follow(client, name, changed.index).await? };
+        anyhow::Ok((exit, changed))
+    };
+    match waiter.until_interrupted(moving).await {
+        Ok(Ok((Exit::Done, changed))) => {
+            waiter.wait(client, changed.services.iter().map(Watch::settled).collect()).await
+        }
+        Ok(moved) => moved.map(|(exit, _)| exit),
+        Err(exit) => {
+            output::note(format_args!(
+                "stopped waiting; a move that has begun goes on, until `meshnode volume move {name} --cancel`"
+            ));
+            Ok(exit)
+        }
+    }
+}
+
+/// The move `id`. A command that began none follows the move of `name` that it finds under way.
+async fn follow(client: &Client, name: &str, mut id: Option<Index>) -> Result<Exit> {
+    let (mut progress, mut missed) = (Progress::new(true), 0);
+    loop {
+        let moves: Vec<MoveView> = match client.get("moves").await {
+            Ok(moves) => moves,
+            Err(error) if missed == POLLS_MISSED => {
+                return Err(error.context("lost touch with the node; the move goes on"));
+            }
+            Err(_) => {
+                missed += 1;
+                tokio::time::sleep(POLL_INTERVAL).await;
+                continue;
+            }
+        };
+        missed = 0;
+        let is_under_way = |it: &&MoveView| {
+            matches!(it.state, MoveState::Copying | MoveState::Switching)
+                && it.volumes.iter().any(|it| it == name)
+        };
+        id = id.or_else(|| Some(moves.iter().find(is_under_way)?.id));
+        let Some(id) = id else {
+            say(format_args!("volume {name} is there already"));
+            return Ok(Exit::Done);
+        };
+        let Some(it) = moves.iter().find(|it| it.id == id) else {
+            anyhow::ensure!(
+                moves.iter().all(|it| it.id < id),
+                "the move of volume {name} has ended, and is no longer on record; `meshnode volume ls` shows where the volume is"
+            );
+            // This node's copy of the catalog is behind.
+            tokio::time::sleep(POLL_INTERVAL).await;
+            continue;
+        };
+        let (MoveView { from, to, bytes, .. }, volumes) = (it, text::list(&it.volumes));
+        let sent = text::bytes(it.bytes_sent.unwrap_or(0).min(*bytes));
+        let line = match (it.state, &it.waiting_for) {
+            (MoveState::Copying, Some(why)) => format!("waiting, as {why}"),
+            (MoveState::Copying, None) => {
+                format!("copying from {from} to {to}, {sent} of {}", text::bytes(*bytes))
+            }
+            (MoveState::Switching, _) => "stopping its tasks, and sending the last changes".into(),
+            (MoveState::Done, _) => format!(
+                "now on {to}; the copy on {from} stays until `meshnode volume rm --unused {}`",
+                it.volumes.join(" ")
+            ),
+            (MoveState::Failed, _) => {
+                format!("still on {from}: the move was {}", it.error.as_deref().unwrap_or_default())
+            }
+        };
+        let line = text::one_line(&format!("{volumes}: {line}"));
+        if let MoveState::Done | MoveState::Failed = it.state {
+            progress.finish(name);
+            progress.tell(&line, it.state == MoveState::Failed);
+            return Ok(if it.state == MoveState::Failed { Exit::Halted } else { Exit::Done });
+        }
+        progress.show(name, line);
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+async fn export(client: &Client, archive: &Archive) -> Result<()> {
+    let file = archive.file(std::io::stdout().is_terminal())?;
+    let unwritable =
+        || format!("cannot write {}", file.unwrap_or("the archive".as_ref()).display());
+    // An earlier archive there is replaced only by a whole one. A pipe or a device is written as it is.
+    let directory =
+        file.filter(|it| it.is_file() || !it.exists()).map(|it| it.parent().unwrap_or(it));
+    let mut whole = directory
+        .map(|it| tempfile::NamedTempFile::new_in(Path::new(".").join(it)))
+        .transpose()
+        .with_context(unwritable)?;
+    let mut output: Box<dyn Write> = match (&mut whole, file) {
+        (Some(whole), _) => Box::new(whole.reopen()?),
+        (None, Some(file)) => Box::new(std::fs::File::create(file).with_context(unwritable)?),
+        (None, None) => Box::new(std::fs::File::from(
+            std::os::fd::AsFd::as_fd(&std::io::stdout()).try_clone_to_owned()?,
+        )),
+    };
+    let mut pieces = client.read(&archive.path()).await?.into_body().into_data_stream();
+    let copying = async {
+        while let Some(piece) =
+            pieces.try_next().await.context("the archive is not whole; the node's log says why")?
+        {
+            output.write_all(&piece).with_context(unwritable)?;
+        }
+        anyhow::Ok(())
+    };
+    tokio::select! {
+        copied = copying => copied?,
+        _ = tokio::signal::ctrl_c(), if whole.is_some() => anyhow::bail!("interrupted; nothing was written"),
+    }
+    if let Some((whole, file)) = whole.zip(file) {
+        whole.as_file().sync_all().with_context(unwritable)?;
+        whole.persist(file).with_context(unwritable)?;
+    }
+    Ok(())
+}
+
+async fn import(client: &Client, archive: &Archive, kind: Option<String>) -> Result<()> {
+    let input: Box<dyn AsyncRead + Send + Unpin> =
+        match archive.file(std::io::stdin().is_terminal())? {
+            Some(file) => {
+                let opened = tokio::fs::File::open(file).await;
+                Box::new(opened.map_err(|why| {
+                    FailureKind::Invalid.because(format!("cannot read {}: {why}", file.display()))
+                })?)
+            }
+            None => Box::new(tokio::io::stdin()),
+        };
+    let body = StreamBody::new(ReaderStream::with_capacity(input, 1 << 20).map_ok(Frame::data));
+    let kind = kind.map(|it| format!("engine={}", it == "containers")).unwrap_or_default();
+    let response = client
+        .stream(Method::POST, &(archive.path() + &kind), Some("application/x-tar"), body)
+        .await?;
+    show(&client.changed(response).await?, |_| {
+        say(format_args!("volume {} is imported", archive.name))
+    });
+    Ok(())
+}

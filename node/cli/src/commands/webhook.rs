@@ -1,0 +1,67 @@
+//! `webhook`.
+
+use anyhow::Result;
+use mesh_api::{
+    SetWebhook, WebhookSecret, WebhookView,
+    client::{Client, Method, escape},
+};
+use mesh_core::{model::AlertKind, text};
+
+use crate::output::{self, say, show, table};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Add or replace one, and print the secret that its messages are signed with
+    Add {
+        name: String,
+        url: String,
+        /// rollback, rollout-failed, node-lost, crash-loop, job-failed or certificate-failed [default: all]
+        #[arg(long = "on", value_name = "KIND", value_delimiter = ',')]
+        events: Vec<AlertKind>,
+    },
+    /// List them, with what each has yet to take
+    Ls,
+    /// Send a trial message, and say how that went
+    Test { name: String },
+    /// Remove one
+    Rm { name: String },
+}
+
+pub async fn run(client: &Client, command: Command) -> Result<()> {
+    match command {
+        Command::Add { name, url, events } => {
+            let added: WebhookSecret = client
+                .post(&format!("webhooks/{}", escape(&name)), &SetWebhook { url, events })
+                .await?;
+            added.warnings.iter().for_each(output::warn);
+            show(&added, |it| say(&it.secret));
+        }
+        Command::Ls => {
+            let row = |it: &WebhookView| {
+                [
+                    it.name.clone(),
+                    it.origin.clone(),
+                    text::list(&it.events),
+                    it.queued.to_string(),
+                    it.dropped.to_string(),
+                    it.failure.clone().unwrap_or_default(),
+                ]
+            };
+            let all: Vec<WebhookView> = client.get("webhooks").await?;
+            show(&all, |all| {
+                table(["NAME", "TO", "ON", "QUEUED", "DROPPED", "FAILURE"], all.iter().map(row))
+            });
+        }
+        Command::Test { name } => {
+            client
+                .send(Method::POST, &format!("webhooks/{}/test", escape(&name)), Vec::new())
+                .await?;
+            say(format_args!("webhook {name} took the message"));
+        }
+        Command::Rm { name } => {
+            client.send(Method::DELETE, &format!("webhooks/{}", escape(&name)), Vec::new()).await?;
+            say(format_args!("webhook {name} is removed"));
+        }
+    }
+    Ok(())
+}

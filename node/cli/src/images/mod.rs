@@ -1,0 +1,144 @@
+//! A deploy's images that come from the caller's engine: built there, or found nowhere else.
+
+mod build;
+mod project;
+mod send;
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Context, Result};
+use bollard::Docker;
+use mesh_api::{ImageNeeds, ImageQuestion, client::Client};
+use mesh_build::callers_engine;
+use mesh_compose::Project;
+use mesh_core::model::{Image, ImagePin, PullPolicy, ServiceSpec, image_architecture};
+use project::{Ids, builder_of, images};
+use send::Sender;
+
+use crate::output;
+
+/// A deploy that builds nothing does not depend on the caller's engine.
+const OPTIONAL_ENGINE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Pins each such image to what the mesh is sent here, or in a dry run would be.
+pub async fn provide(client: &Client, project: &mut Project, is_dry_run: bool) -> Result<()> {
+    let (docker, mut present) = match project.builds.is_empty() {
+        true if images(project).next().is_none() => return Ok(()),
+        true => {
+            let looking = async {
+                let docker = callers_engine().await.ok()?;
+                let present = find(&docker, project).await;
+                (!present.is_empty()).then_some((docker, present))
+            };
+            let Ok(Some(found)) = tokio::time::timeout(OPTIONAL_ENGINE_TIMEOUT, looking).await
+            else {
+                return Ok(());
+            };
+            found
+        }
+        false => {
+            let docker = callers_engine()
+                .await
+                .context("cannot build without a container engine on this machine")?;
+            let present = find(&docker, project).await;
+            (docker, present)
+        }
+    };
+    let needs = match ask(client, project, &present).await {
+        // The node may be of a release that takes no images. The deploy says whatever else is wrong.
+        Err(_) if project.builds.is_empty() => return Ok(()),
+        needs => needs?,
+    };
+    let built = build::all(&docker, project, &needs).await?;
+    let mut sender = Sender::new(client, &docker, is_dry_run)?;
+    for (service, needs) in needs.iter().filter(|(_, it)| it.is_lacking) {
+        let source = builder_of(project, service).and_then(|it| built.get(it));
+        let as_before = || Some(with_other_architectures(present.remove(service)?, needs));
+        let Some(ids) = source.cloned().or_else(as_before) else { continue };
+        let spec = project.services.iter_mut().find(|it| it.name.name == *service);
+        let Some(container) = spec.and_then(|it| it.template.container_mut()) else { continue };
+        let Image { name, pull, .. } = &container.image;
+        if source.is_none() && *pull != PullPolicy::Never {
+            // The registry may only be away, and this a copy that was pulled from it.
+            if needs.architectures.iter().all(|it| !ids.contains_key(it)) {
+                continue;
+            }
+            output::note(format_args!(
+                "{name} is on no node, and no registry gives it, so this machine's is used"
+            ));
+        }
+        let stored = sender
+            .send(name, ids, &needs.stored)
+            .await
+            .with_context(|| format!("cannot send {name} to the mesh"))?;
+        container.image.pin = ImagePin::Stored(stored);
+        // No registry is asked for it.
+        project
+            .services
+            .iter_mut()
+            .filter(|it| it.name.name == *service)
+            .for_each(|it| it.logins.clear());
+    }
+    Ok(())
+}
+
+/// An engine has one architecture under a name. If the mesh runs just that image, it keeps the others
+/// that were built with it.
+fn with_other_architectures(ids: Ids, needs: &ImageNeeds) -> Ids {
+    let stored = Ids::from_iter(needs.stored.iter().map(|(key, it)| (key.clone(), it.id.clone())));
+    if ids.iter().all(|(key, id)| stored.get(key) == Some(id)) { stored } else { ids }
+}
+
+/// By service, the images that the engine has.
+async fn find(docker: &Docker, project: &Project) -> BTreeMap<String, Ids> {
+    let (mut present, mut by_name) = (BTreeMap::new(), BTreeMap::new());
+    for (spec, image) in images(project).filter(|(_, it)| !it.name.contains('@')) {
+        if !by_name.contains_key(&image.name) {
+            let found = docker.inspect_image(&image.reference()).await.ok();
+            let ids = found.and_then(|it| {
+                Some(Ids::from([(image_architecture(&it.architecture?).into(), it.id?)]))
+            });
+            by_name.insert(&image.name, ids);
+        }
+        present.extend(by_name[&image.name].clone().map(|ids| (spec.name.name.clone(), ids)));
+    }
+    present
+}
+
+async fn ask(
+    client: &Client,
+    project: &Project,
+    present: &BTreeMap<String, Ids>,
+) -> Result<BTreeMap<String, ImageNeeds>> {
+    let question = |(spec, image): (&ServiceSpec, &Image)| {
+        let is_built = !project.builds.is_empty() && builder_of(project, &spec.name.name).is_some();
+        (is_built || present.contains_key(&spec.name.name)).then(|| ImageQuestion {
+            service: spec.name.clone(),
+            image: image.clone(),
+            constraints: spec.template.placement.constraints.clone(),
+            login: spec.logins.get(image.registry()).cloned(),
+            is_built,
+        })
+    };
+    let questions: Vec<_> = images(project).filter_map(question).collect();
+    let answers: Vec<ImageNeeds> = client.post("images/needs", &questions).await?;
+    Ok(questions.into_iter().map(|it| it.service.name).zip(answers).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use mesh_core::{ids::Digest, model::StoredImage};
+
+    use super::*;
+
+    #[test]
+    fn the_other_architectures_stay_only_with_the_image_that_they_were_built_with() {
+        let stored =
+            |id: &str| (id.into(), StoredImage { manifest: Digest::of(b""), id: id.into() });
+        let stored = ["amd64", "arm64"].map(stored).into();
+        let needs = ImageNeeds { architectures: Default::default(), is_lacking: true, stored };
+        let count =
+            |id: &str| with_other_architectures([("amd64".into(), id.into())].into(), &needs).len();
+        assert_eq!([count("amd64"), count("rebuilt")], [2, 1]);
+    }
+}

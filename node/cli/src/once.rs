@@ -1,0 +1,113 @@
+//! The commands that would do their work again if they were repeated, such as `trigger`.
+//!
+//! Each goes out under an id, and the mesh carries an id out once. While the outcome is unknown the id is
+//! kept in a file, so that the same command line sends it again.
+
+use std::{
+    fs::{self, DirBuilder},
+    io,
+    os::unix::fs::{DirBuilderExt, MetadataExt},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::Result;
+use mesh_api::{
+    CallerView, Changed, Failure, FailureKind, REQUEST_ID,
+    client::{Client, HungUp, escape},
+};
+use mesh_core::ids::Digest;
+
+use crate::output;
+
+/// After this, the same command line is a new command. A daily job's next run is one.
+const KEPT_FOR: Duration = Duration::from_secs(12 * 3600);
+
+#[derive(Clone, clap::Args)]
+pub struct Once {
+    /// Take effect once, however often it is repeated with this ID [default: a new one, or that of the
+    /// same command if its outcome was unknown]
+    #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    request_id: Option<String>,
+}
+
+impl Once {
+    pub async fn change(self, client: &Client, path: &str) -> Result<Changed> {
+        let send = async |id: &str| {
+            let separator = if path.contains('?') { '&' } else { '?' };
+            client.change(&format!("{path}{separator}{REQUEST_ID}={}", escape(id)), &()).await
+        };
+        let Some(mesh) = client.get::<CallerView>("caller").await?.mesh else {
+            return match self.request_id {
+                None => client.change(path, &()).await,
+                Some(_) => Err(FailureKind::Refused.because("--request-id needs a newer meshnode on the node that is called; upgrade it").into()),
+            };
+        };
+        if let Some(id) = self.request_id {
+            return send(&id).await;
+        }
+        let name = Digest::of(format!("{mesh} {path}").as_bytes()).hex();
+        let kept = directories().filter(|it| is_private(it)).map(|it| it.join(&name));
+        let kept = kept.filter(|it| is_fresh(it)).find_map(|it| Some((read_id(&it)?, it)));
+        let id = kept.as_ref().map_or_else(new_id, |(id, _)| id.clone());
+        let result = send(&id).await;
+        match &result {
+            Ok(_) => kept.iter().for_each(|(_, file)| _ = fs::remove_file(file)),
+            Err(error) if is_unknown(error) => {
+                let is_kept = directories().any(|it| keep(&it, &name, &id).is_ok());
+                let place = if is_kept { " from another machine or account" } else { "" };
+                output::note(format_args!("To repeat this{place}, add --request-id {id}"));
+            }
+            // A repeat that is refused says nothing of the first attempt, so its id stays.
+            Err(_) => {}
+        }
+        result
+    }
+}
+
+fn is_unknown(error: &anyhow::Error) -> bool {
+    error.is::<HungUp>()
+        || error.downcast_ref::<Failure>().is_some_and(|it| it.kind == FailureKind::OutcomeUnknown)
+}
+
+fn new_id() -> String {
+    format!("{:016x}", rand::random::<u64>())
+}
+
+fn read_id(file: &Path) -> Option<String> {
+    fs::read_to_string(file).ok().filter(|it| !it.is_empty())
+}
+
+/// Where ids are kept: in the user's cache, or for a job with no home, among the temporary files.
+fn directories() -> impl Iterator<Item = PathBuf> {
+    let variable = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+    let cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+    let temporary = format!("meshnode-requests-{}", nix::unistd::geteuid());
+    cache
+        .map(|it| it.join("meshnode/requests"))
+        .into_iter()
+        .chain([std::env::temp_dir().join(temporary)])
+}
+
+/// Whoever could write there could have this user's commands taken for repeats.
+fn is_private(directory: &Path) -> bool {
+    fs::symlink_metadata(directory).is_ok_and(|it| {
+        it.is_dir() && it.uid() == nix::unistd::geteuid().as_raw() && it.mode() & 0o022 == 0
+    })
+}
+
+fn is_fresh(file: &Path) -> bool {
+    let modified = fs::metadata(file).and_then(|it| it.modified());
+    modified.is_ok_and(|at| at.elapsed().unwrap_or_default() < KEPT_FOR)
+}
+
+fn keep(directory: &Path, name: &str, id: &str) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+    if !is_private(directory) {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
+    for old in fs::read_dir(directory)?.flatten().map(|it| it.path()).filter(|it| !is_fresh(it)) {
+        let _ = fs::remove_file(old);
+    }
+    fs::write(directory.join(name), id)
+}

@@ -1,0 +1,116 @@
+//! What a waiting command shows: a live view on a terminal, and plain lines elsewhere.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use console::Term;
+use mesh_core::{
+    model::{Failure, Incident},
+    status::ServiceStatus,
+    text::{one_line, printable},
+};
+
+use crate::output;
+
+/// A plain log gets a line for each change, but no more often than this for one service.
+const PLAIN_INTERVAL: Duration = Duration::from_millis(500);
+
+pub struct Progress {
+    terminal: Option<Term>,
+    /// Each service's latest line.
+    lines: BTreeMap<String, String>,
+    printed: BTreeMap<String, (String, Instant)>,
+    drawn: usize,
+}
+
+impl Progress {
+    pub fn new(live: bool) -> Self {
+        let terminal =
+            Some(Term::stdout()).filter(|it| live && it.is_term() && !output::wants_json());
+        Self { terminal, lines: BTreeMap::new(), printed: BTreeMap::new(), drawn: 0 }
+    }
+
+    pub fn update(&mut self, name: &str, status: &ServiceStatus) {
+        let ServiceStatus { state, healthy, replicas, revision, rollout, .. } = status;
+        let mut line = match state {
+            mesh_core::status::ServiceState::Removing => format!(
+                "{name}: removing, {} left",
+                mesh_core::text::count(status.tasks.len(), "task")
+            ),
+            _ => format!(
+                "{name}: {state}, {}/{replicas} at revision {revision}, {healthy} healthy",
+                rollout.updated
+            ),
+        };
+        line.extend(status.waiting_for.first().map(|reason| format!("; waiting for {reason}")));
+        self.show(name, line);
+    }
+
+    pub fn show(&mut self, name: &str, line: String) {
+        if self.terminal.is_some() {
+            self.lines.insert(name.into(), line);
+            return self.draw();
+        }
+        if self
+            .printed
+            .get(name)
+            .is_none_or(|(last, at)| *last != line && at.elapsed() >= PLAIN_INTERVAL)
+        {
+            output::say(&line);
+            self.printed.insert(name.into(), (line, Instant::now()));
+        }
+    }
+
+    /// Prints text that stays, above the live view.
+    pub fn tell(&mut self, text: &str, is_trouble: bool) {
+        self.clear();
+        if is_trouble {
+            output::note(text)
+        } else {
+            output::say(text)
+        }
+        self.draw();
+    }
+
+    pub fn finish(&mut self, name: &str) {
+        self.lines.remove(name);
+    }
+
+    pub fn describe(service: &str, incident: &Incident) -> String {
+        let Incident { slot, revision, node, failure, .. } = incident;
+        let place = node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
+        describe_failure(&format!("{service}.{slot}{place} (revision {revision})"), failure)
+    }
+
+    pub fn clear(&mut self) {
+        if let Some(terminal) = &self.terminal {
+            let _ = terminal.clear_last_lines(std::mem::take(&mut self.drawn));
+        }
+    }
+
+    fn draw(&mut self) {
+        self.clear();
+        let Some(terminal) = &self.terminal else { return };
+        let (rows, columns) = terminal.size();
+        for line in self.lines.values().take(usize::from(rows).saturating_sub(2)) {
+            let line = printable(line).replace(['\n', '\t'], " ");
+            let _ = terminal.write_line(&console::truncate_str(
+                &line,
+                usize::from(columns).saturating_sub(1),
+                "…",
+            ));
+            self.drawn += 1;
+        }
+    }
+}
+
+/// With the task's last words.
+pub fn describe_failure(task: &str, failure: &Failure) -> String {
+    let mut text = one_line(&format!("{task} {}", failure.message));
+    for (title, lines) in [("log", &failure.output), ("probe", &failure.probe_output)] {
+        text.extend(lines.lines().map(|line| format!("\n  {title} | {line}")));
+    }
+    text
+}

@@ -1,0 +1,202 @@
+//! The two ways to a node elsewhere: its own port, and the user's `ssh`.
+
+use std::{fmt, net::SocketAddr, process::Stdio, str::FromStr, time::Duration};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use hmac::Mac;
+use mesh_api::FailureKind;
+use mesh_core::{codec, ids::MeshId, text};
+use mesh_transport::{
+    credential::{self, Secret},
+    frame,
+};
+use mesh_wire::peer::{Call, Envelope, Greet, Refusal};
+use tokio::{process::Command, time::timeout};
+
+use super::connection::Connection;
+use crate::flags;
+
+const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Host {
+    /// `HOST:PORT`.
+    Node(String),
+    Ssh {
+        destination: String,
+        port: Option<u16>,
+        socket: Option<String>,
+    },
+}
+
+impl Host {
+    /// With commas between.
+    pub fn parse_list(text: &str) -> Result<Vec<Self>, String> {
+        let hosts = text.split(',').map(str::trim).filter(|it| !it.is_empty()).map(str::parse);
+        Some(hosts.collect::<Result<Vec<_>, _>>()?)
+            .filter(|it| !it.is_empty())
+            .ok_or("it names no host".into())
+    }
+
+    pub(super) async fn dial(
+        self,
+        secret: Option<Secret>,
+        silence: Duration,
+    ) -> Result<Connection> {
+        let connection = match self {
+            Self::Node(address) => {
+                dial_node(&address, &secret.context("it takes a credential")?).await?
+            }
+            Self::Ssh { destination, port, socket } => dial_ssh(&destination, port, socket).await?,
+        };
+        tokio::spawn(connection.clone().end_after(silence));
+        Ok(connection)
+    }
+}
+
+async fn dial_node(name: &str, secret: &Secret) -> Result<Connection> {
+    let (mut transport, mut failure) =
+        (mesh_transport::new(&secret.keypair())?, anyhow!("it has no address"));
+    for address in tokio::net::lookup_host(name).await.context("cannot resolve it")? {
+        match mesh_transport::dial(&mut transport, address).await {
+            Ok((peer, muxer)) => {
+                let connection = Connection::spawn(muxer);
+                let proof = timeout(GREETING_TIMEOUT, greet(&connection, address)).await;
+                let proof = proof.map_err(|_| anyhow!("it does not answer"))??;
+                if credential::proof(&secret.proof_key(), &peer.to_bytes())
+                    .verify_slice(&proof)
+                    .is_err()
+                {
+                    bail!(FailureKind::Refused.because(
+                        "it is not of the mesh that made the credential, so nothing was sent to it"
+                    ));
+                }
+                return Ok(connection);
+            }
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure)
+}
+
+async fn greet(connection: &Connection, address: SocketAddr) -> Result<[u8; 32]> {
+    let mut stream = connection.open().await.context("it hung up")?.into_inner();
+    frame::write(
+        &mut stream,
+        codec::encode(&Envelope { mesh: MeshId(0), address, request: Greet {}.into() }),
+    )
+    .await?;
+    let reply = frame::read(&mut stream, frame::UNKNOWN_PEER_LIMIT).await.context("it hung up")?;
+    match codec::decode::<Result<<Greet as Call>::Reply, Refusal>>(&reply)
+        .context("its reply cannot be read")?
+    {
+        Ok(Ok(proof)) => Ok(proof),
+        Ok(Err(why)) => bail!(FailureKind::Refused.because(text::one_line(&text::clip(&why, 256)))),
+        Err(_) => bail!("it runs an older meshnode, which takes no credential; upgrade it"),
+    }
+}
+
+/// One `ssh` carries all requests, so that a password is asked for once.
+async fn dial_ssh(
+    destination: &str,
+    port: Option<u16>,
+    socket: Option<String>,
+) -> Result<Connection> {
+    let mut ssh = Command::new("ssh");
+    ssh.args(port.iter().flat_map(|it| ["-p".into(), it.to_string()])).args([
+        destination,
+        "meshnode",
+        "relay",
+    ]);
+    ssh.args(socket.iter().flat_map(|it| ["--socket", it]));
+    let mut ssh =
+        ssh.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("cannot run ssh")?;
+    let (output, input) = ssh.stdout.take().zip(ssh.stdin.take()).context("ssh has no pipes")?;
+    let connection =
+        Connection::spawn(mesh_transport::multiplex(tokio::io::join(output, input), true).await?);
+    // With no time limit, as a person may be typing.
+    ensure!(
+        connection.ping().await,
+        "`meshnode relay` did not answer there. It takes meshnode 0.2 on the PATH, a user who may open its socket, and a login that prints nothing"
+    );
+    Ok(connection)
+}
+
+impl FromStr for Host {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let expected = || {
+            format!(
+                "{text:?} is neither HOST:PORT, such as 10.0.0.1:7421, nor ssh://[USER@]HOST[:PORT][/SOCKET]"
+            )
+        };
+        let Some(rest) = text.strip_prefix("ssh://") else {
+            return flags::host_and_port(text)
+                .ok()
+                .filter(|it| !it.contains('/'))
+                .map(Self::Node)
+                .ok_or_else(expected);
+        };
+        // The parts go to ssh as arguments, and the path on to a shell.
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-@:/[]".contains(c);
+        let uri = text
+            .parse::<http::Uri>()
+            .ok()
+            .filter(|_| rest.chars().all(is_plain))
+            .ok_or_else(expected)?;
+        let authority = uri.authority().ok_or_else(expected)?;
+        let user = authority
+            .as_str()
+            .rsplit_once('@')
+            .map_or(String::new(), |(user, _)| format!("{user}@"));
+        let destination = user + authority.host().trim_matches(['[', ']']);
+        let has_bad_port =
+            authority.port().is_none() && !authority.as_str().ends_with(authority.host());
+        if destination.starts_with('-') || authority.host().is_empty() || has_bad_port {
+            return Err(expected());
+        }
+        let socket = Some(uri.path()).filter(|it| it.len() > 1).map(String::from);
+        Ok(Self::Ssh { destination, port: authority.port_u16(), socket })
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Node(address) => f.write_str(address),
+            Self::Ssh { destination, .. } => write!(f, "ssh://{destination}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_gives_ssh_no_option_and_its_shell_no_command() {
+        let ssh = Host::Ssh {
+            destination: "me@::1".into(),
+            port: Some(2),
+            socket: Some("/a/b.sock".into()),
+        };
+        assert_eq!(
+            Host::parse_list(" h:1, ssh://me@[::1]:2/a/b.sock,"),
+            Ok(vec![Host::Node("h:1".into()), ssh])
+        );
+        for text in [
+            "",
+            "h",
+            "tcp://h:1",
+            "ssh://",
+            "ssh://-oX",
+            "ssh://-o@h",
+            "ssh://h/a;b",
+            "ssh://h/$(a)",
+            "ssh://h:x",
+        ] {
+            assert!(Host::parse_list(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! Waiting for what a command submitted, and for nothing else, to end.
+
+use std::{cell::RefCell, time::Duration};
+
+use anyhow::Result;
+use futures::{StreamExt, TryStreamExt};
+use mesh_api::{
+    Failure, FailureKind, VERSION_HEADER, client,
+    client::{Client, Method},
+};
+pub use mesh_core::status::Goal;
+use mesh_core::{
+    catalog::Submission,
+    codec::Since,
+    ids::ServiceId,
+    status::{Ended, Follower, ScheduleStatus, ServiceState, ServiceStatus},
+    text::one_line,
+};
+use tokio::{
+    signal::unix::{Signal, SignalKind, signal},
+    time::Instant,
+};
+
+use crate::{exit::Exit, flags, output, progress::Progress};
+
+const WATCHED_AT_ONCE: usize = 64;
+/// Long enough for the local daemon to be restarted.
+const OUTAGE: Duration = Duration::from_secs(10);
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Default, clap::Args)]
+pub struct WaitOptions {
+    /// Return once the change is recorded, without waiting for it
+    #[arg(short, long)]
+    pub detach: bool,
+    /// Stop waiting after this long, with status 5; the work goes on
+    #[arg(long, value_name = "T", value_parser = flags::duration)]
+    pub timeout: Option<Duration>,
+}
+
+pub struct Watch {
+    pub id: ServiceId,
+    pub name: String,
+    pub goal: Goal,
+}
+
+impl Watch {
+    pub fn settled(submission: &Submission) -> Self {
+        Self::of(submission, Goal::Settled)
+    }
+
+    pub fn rollout(submission: &Submission) -> Self {
+        Self::of(submission, Goal::Rollout(submission.rollout))
+    }
+
+    pub fn of(submission: &Submission, goal: Goal) -> Self {
+        Self { id: submission.id, name: submission.name.to_string(), goal }
+    }
+}
+
+/// Waits within the `--timeout` of a whole command, and until Ctrl-C.
+pub struct Waiter {
+    deadline: Option<Instant>,
+    interrupt: Signal,
+    pub detach: bool,
+    /// Whether progress may redraw the terminal.
+    pub live: bool,
+}
+
+impl Waiter {
+    pub fn new(options: &WaitOptions) -> Result<Self> {
+        let deadline = options.timeout.map(|timeout| Instant::now() + timeout);
+        Ok(Self {
+            deadline,
+            interrupt: signal(SignalKind::interrupt())?,
+            detach: options.detach,
+            live: true,
+        })
+    }
+
+    /// The result of `work`, or the status for having stopped waiting for it.
+    pub async fn until_interrupted<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Exit> {
+        let deadline = self.deadline;
+        tokio::select! {
+            biased;
+            result = work => Ok(result),
+            _ = self.interrupt.recv() => Err(Exit::Interrupted),
+            Some(()) = async { tokio::time::sleep_until(deadline?).await; Some(()) } => Err(Exit::TimedOut),
+        }
+    }
+
+    pub async fn wait(&mut self, client: &Client, watches: Vec<Watch>) -> Result<Exit> {
+        if self.detach {
+            return Ok(Exit::Done);
+        }
+        let (progress, exits) = (RefCell::new(Progress::new(self.live)), RefCell::new(Vec::new()));
+        let waiting = RefCell::new(std::collections::BTreeMap::new());
+        let each = futures::stream::iter(watches).map(async |watch| {
+            let exit = follow(client, &watch, &progress, |status| {
+                drop(waiting.borrow_mut().insert(watch.name.clone(), status.waiting_for.clone()))
+            })
+            .await?;
+            waiting.borrow_mut().remove(&watch.name);
+            exits.borrow_mut().push(exit);
+            anyhow::Ok(())
+        });
+        let waited = self
+            .until_interrupted(each.buffer_unordered(WATCHED_AT_ONCE).try_collect::<()>())
+            .await;
+        progress.borrow_mut().clear();
+        match waited {
+            Ok(finished) => finished?,
+            Err(exit) => {
+                for (name, reasons) in waiting.into_inner() {
+                    reasons.iter().for_each(|reason| {
+                        output::note(format_args!("{name} is waiting for {reason}"))
+                    });
+                }
+                output::note(if exit == Exit::TimedOut {
+                    "timed out; the work goes on"
+                } else {
+                    "interrupted; the work goes on"
+                });
+                if exit == Exit::Interrupted {
+                    return Ok(exit);
+                }
+                exits.borrow_mut().push(exit);
+            }
+        }
+        Ok(exits
+            .into_inner()
+            .into_iter()
+            .filter(|exit| *exit != Exit::Done)
+            .min()
+            .unwrap_or(Exit::Done))
+    }
+}
+
+async fn follow(
+    client: &Client,
+    watch: &Watch,
+    progress: &RefCell<Progress>,
+    seen: impl Fn(&ServiceStatus),
+) -> Result<Exit> {
+    let (mut version, mut told, name) = (None, None, &watch.name);
+    let mut follower = Follower::new(watch.goal);
+    let (ended, last) = loop {
+        let Some(status) = next_status(client, watch.id, &mut version).await? else {
+            let is_goal = matches!(watch.goal, Goal::Gone);
+            break (
+                if is_goal { Ended::Done } else { Ended::Superseded("it has been removed".into()) },
+                None,
+            );
+        };
+        let ended = follower.ended(&status);
+        if matches!(watch.goal, Goal::Rollout(id) if id == status.rollout.id) {
+            for incident in &status.rollout.incidents {
+                if Some(incident.number) > told {
+                    told = Some(incident.number);
+                    progress.borrow_mut().tell(&Progress::describe(name, incident), true);
+                }
+            }
+        }
+        match ended {
+            Some(ended) => break (ended, Some(status)),
+            None => progress.borrow_mut().update(name, &status),
+        }
+        seen(&status);
+        if status.stale && !matches!(watch.goal, Goal::Gone) {
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+    };
+    let revision = last.as_ref().map(|status| status.revision).unwrap_or_default();
+    let (exit, text) = match (ended, last) {
+        (Ended::Done, None) => (Exit::Done, "removed".into()),
+        (Ended::Done, Some(_)) if matches!(watch.goal, Goal::Run(_)) => {
+            (Exit::Done, "succeeded".into())
+        }
+        (
+            Ended::Done,
+            Some(ServiceStatus {
+                schedule: Since(Some(ScheduleStatus { next: Some(next), .. })),
+                ..
+            }),
+        ) => (Exit::Done, format!("scheduled, at revision {revision}; the next tick is at {next}")),
+        // `scale` and `resume` end while an update goes on.
+        (Ended::Done, Some(it)) if it.state == ServiceState::Updating => (
+            Exit::Done,
+            format!(
+                "{}/{} healthy; the update to revision {revision} goes on, with {} updated",
+                it.healthy, it.replicas, it.rollout.updated
+            ),
+        ),
+        (Ended::Done, Some(it)) => (
+            Exit::Done,
+            format!("{}, {}/{} at revision {revision}", it.state, it.healthy, it.replicas),
+        ),
+        (Ended::RolledBack(why), Some(it)) if it.state == ServiceState::Idle && it.replicas > 0 => {
+            (Exit::RolledBack, format!("stopped: {why}"))
+        }
+        (Ended::RolledBack(why), _) => {
+            (Exit::RolledBack, format!("rolled back to revision {revision}: {why}"))
+        }
+        (Ended::Halted(why), _) => (Exit::Halted, why),
+        (Ended::Superseded(why), _) => (Exit::Superseded, format!("superseded: {why}")),
+    };
+    let mut progress = progress.borrow_mut();
+    progress.finish(name);
+    progress.tell(&format!("{name}: {}", one_line(&text)), exit != Exit::Done);
+    Ok(exit)
+}
+
+/// The service's status once it differs from `version`, or nothing if the service is gone.
+async fn next_status(
+    client: &Client,
+    id: ServiceId,
+    version: &mut Option<String>,
+) -> Result<Option<ServiceStatus>> {
+    let path = format!(
+        "services/{id}{}",
+        version.as_ref().map(|it| format!("?after={it}")).unwrap_or_default()
+    );
+    let mut failing_since = None;
+    loop {
+        let attempt = async {
+            let response = client.send(Method::GET, &path, Vec::new()).await?;
+            *version = response
+                .headers()
+                .get(VERSION_HEADER)
+                .and_then(|it| it.to_str().ok())
+                .map(String::from);
+            client::json(response).await
+        };
+        match attempt.await {
+            Ok(status) => return Ok(Some(status)),
+            Err(error)
+                if error
+                    .downcast_ref::<Failure>()
+                    .is_some_and(|it| it.kind == FailureKind::NotFound) =>
+            {
+                return Ok(None);
+            }
+            Err(error)
+                if error
+                    .downcast_ref::<Failure>()
+                    .is_some_and(|it| it.kind == FailureKind::Refused) =>
+            {
+                return Err(error);
+            }
+            Err(error) if failing_since.get_or_insert_with(Instant::now).elapsed() > OUTAGE => {
+                return Err(error.context("lost touch with the node; the work goes on"));
+            }
+            Err(_) => tokio::time::sleep(RETRY_PAUSE).await,
+        }
+    }
+}

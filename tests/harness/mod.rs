@@ -3,6 +3,7 @@
 mod browser;
 mod capture;
 mod command;
+mod compiled;
 mod engines;
 mod journal;
 #[allow(dead_code, reason = "the tests use only a part")]
@@ -244,7 +245,8 @@ impl Mesh {
             flags += &format!(" --join {} --token-file token", self.address(self.via));
         }
         self.daemons.push(None);
-        self.start(node, &flags);
+        self.launch(node, &flags);
+        self.finish_first_start(node);
     }
 
     /// The same for `count` nodes on loopback that all start at once.
@@ -260,7 +262,13 @@ impl Mesh {
                 &format!("--name n{node} --listen {address}:0 --join {seed} --token-file token"),
             );
         }
-        (first..first + count).for_each(|node| self.until_listening(node));
+        (first..first + count).for_each(|node| self.finish_first_start(node));
+    }
+
+    /// A new node creates its own data directory, and compiles no policy until it has a service.
+    fn finish_first_start(&mut self, node: usize) {
+        self.until_listening(node);
+        compiled::seed(&self.dir.path(&format!("n{node}/compiled")));
     }
 
     /// Starts a node that has lost its key, at the address that it had.

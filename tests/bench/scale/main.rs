@@ -23,8 +23,6 @@ use harness::{
     measure::{cpu_percent, cpu_time, footprint, run_chosen, seconds, summary},
     until,
 };
-use mesh_core::policy::BUILT_IN;
-use mesh_policy_host::{Cache, cache::shipped};
 use serde_json::{Value, json};
 
 /// How many nodes start at once.
@@ -71,7 +69,6 @@ fn nodes(count: usize) {
         });
     });
     println!("{count:4} nodes: formed in {formed:.1} s");
-    share_compiled_policy(&mesh, count);
     mesh.compose(json!({"web": sleeper(&mesh, count * 2, 0)}));
     mesh.run("deploy compose.yaml").ok();
     let daemons: Vec<_> = (0..count).map(|node| mesh.pid(node)).collect();
@@ -93,18 +90,6 @@ fn nodes(count: usize) {
         "{count:4} nodes: idle at {idle:.1}% of a core in all, and {memory:.1} MiB a node; \
          the tasks of {victims} killed, the leader among them, replaced in {replaced:.1} s"
     );
-}
-
-/// Each node would compile the built-in policy, which real hosts do on cores of their own.
-fn share_compiled_policy(mesh: &Mesh, count: usize) {
-    let directory = |node: usize| mesh.dir.path(&format!("n{node}/compiled"));
-    let cache = Cache::new(directory(0)).unwrap();
-    cache.compile_here(shipped(BUILT_IN).unwrap()).unwrap();
-    for file in std::fs::read_dir(directory(0)).unwrap().flatten() {
-        for node in 1..count {
-            std::fs::hard_link(file.path(), directory(node).join(file.file_name())).unwrap();
-        }
-    }
 }
 
 fn services(count: usize) {

@@ -1,7 +1,7 @@
 # A service whose updates are guarded by a policy of its own, from ../policies/rust.
 #
 #   meshnode dev examples/guarded/compose.yaml
-#   WORK=false meshnode deploy examples/guarded/compose.yaml   forgiven once, then rolled back
+#   WORK=false meshnode deploy examples/guarded/compose.yaml   rolled back at the second failure
 #   meshnode why worker
 services:
   worker:

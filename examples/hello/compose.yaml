@@ -18,7 +18,7 @@ services:
       - sh
       - -c
       - |
-        if [ "$$GREETING" = crash ]; then echo "that is no greeting" >&2; exit 1; fi
+        if [ "$$GREETING" = crash ]; then echo "invalid greeting" >&2; exit 1; fi
         touch ready
         while true; do echo "$$GREETING from $$MESH_NODE"; sleep 10; done
     environment:

@@ -76,7 +76,7 @@ fn bare_call(engine: &Engine, compiled: &std::path::Path, question: &Question) -
             let mut linker = component::Linker::new(&engine);
             wasmtime_wasi::p2::add_to_linker_sync(&mut linker).unwrap();
             let prepared = linker.instantiate_pre(&component).unwrap();
-            let interface = component.get_export_index(None, "mesh:policy/on-failure@1.0.0");
+            let interface = component.get_export_index(None, "mesh:policy/on-failure@2.0.0");
             let Some((ComponentItem::ComponentFunc(kind), index)) =
                 component.get_export(interface.as_ref(), "decide")
             else {

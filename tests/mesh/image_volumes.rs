@@ -24,7 +24,9 @@ fn assert_stays_when_lost(mesh: &mut Mesh, node: usize) {
     let starts = |mesh: &Mesh| mesh.journal().iter().filter(|it| it.event == "start").count();
     let before = starts(mesh);
     mesh.kill_host(node);
-    until("it stays", || mesh.run("why web").stdout.contains("stay: it has local state"));
+    until("it stays", || {
+        mesh.run("why web").stdout.contains("stay: The task has data on its node")
+    });
     mesh.run("why web").says("x-mesh.disposable");
     assert_eq!(starts(mesh), before);
 }

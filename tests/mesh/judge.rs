@@ -80,12 +80,12 @@ fn a_release_that_fails_a_third_of_its_requests_is_rolled_back_and_why_keeps_the
             site.deploy("v2", failing())
                 .finish()
                 .exits(3)
-                .says("it fails more requests: revision 2 failed");
+                .says("fails more requests. Revision 2: ");
         });
         assert!((1..=25).contains(&failed), "{failed} requests failed");
         site.mesh
             .run("why web")
-            .says("judge by regression-guard: rollback: it fails more requests");
+            .says("judge by regression-guard: rollback: The new revision fails more requests");
         assert_eq!(site.answers(0, 10, "v1"), 10);
     }
 }
@@ -95,7 +95,7 @@ fn with_no_old_task_left_a_release_is_compared_with_its_last_requests() {
     let site = Site::new(1, 1, "stop-first");
     site.warm_up();
     visiting(&site.addresses(), || {
-        site.deploy("v2", failing()).finish().exits(3).says("; revision 1 failed 0 of");
+        site.deploy("v2", failing()).finish().exits(3).says(". Revision 1: 0 of");
     });
 }
 
@@ -106,7 +106,7 @@ fn a_release_that_is_several_times_slower_is_rolled_back() {
         site.deploy("v2", json!({"environment": {"DELAY_MS": 250}}))
             .finish()
             .exits(3)
-            .says("it is slower");
+            .says("The new revision is slower");
     });
 }
 
@@ -118,12 +118,12 @@ fn a_release_that_never_answers_is_rolled_back_while_its_clients_still_wait() {
     let hanging =
         json!({"environment": {"DELAY_MS": 3_600_000}, "x-mesh": {"policies": {"judge": judge}}});
     let (deploying, mut clients) = (site.deploy("v2", hanging), Vec::new());
-    site.until_waiting_for("it lacks 20 requests: revision 2");
+    site.until_waiting_for("0 of 20 requests so far. Revision 2");
     until("it is found slower", || {
         let mut client = TcpStream::connect(site.mesh.at(0, 9000)).unwrap();
         client.write_all(b"GET / HTTP/1.1\r\nhost: a.example\r\n\r\n").unwrap();
         clients.push(client);
-        site.mesh.run("why web").stdout.contains("it is slower")
+        site.mesh.run("why web").stdout.contains("The new revision is slower")
     });
     drop(clients);
     deploying.finish().exits(3);
@@ -145,7 +145,8 @@ fn with_no_requests_it_waits_through_a_change_of_supervisor_and_passes_once_they
     let supervisor = number(&site.mesh.json("inspect web")["supervisor"]["node"]);
     site.mesh.via = (supervisor + 1) % 3;
     let (deploying, addresses) = (site.deploy("v2", json!({})), site.addresses());
-    until("it says so", || deploying.printed()[0].contains("it lacks 500 requests"));
+    let waiting = "Waiting for traffic: 0 of 500 requests so far";
+    until("it says so", || deploying.printed()[0].contains(waiting));
     let index = || {
         site.mesh
             .http(0, "GET", "/v1/metrics")
@@ -155,15 +156,18 @@ fn with_no_requests_it_waits_through_a_change_of_supervisor_and_passes_once_they
             .unwrap()
             .to_owned()
     };
-    site.until_waiting_for("it lacks 500 requests: revision 2");
+    site.until_waiting_for(": 0 of 500 requests so far. Revision 2");
     let before = index();
     site.answers(0, 50, "v2");
-    site.until_waiting_for("it lacks 49");
+    until("a few of them are counted", || {
+        let why = site.mesh.run("why web").stdout;
+        (1..=10).any(|seen| why.contains(&format!(": {seen} of 500 requests so far")))
+    });
     assert_eq!(index(), before, "neither signals nor a repeated answer are written");
 
     site.mesh.stop_daemon(supervisor, Signal::SIGKILL);
     site.mesh.start(supervisor, "");
-    site.until_waiting_for("it lacks 500 requests: revision 2");
+    site.until_waiting_for(": 0 of 500 requests so far. Revision 2");
     assert!(!site.is_stable(2));
     assert_eq!(
         visiting(&addresses, || _ = deploying.finish_within(Duration::from_secs(120)).ok()),
@@ -248,7 +252,7 @@ fn the_readmes_bad_release_is_caught_in_dev() {
     );
     let dev = Running::start(&mut dev);
     until("it is rolled back", || {
-        dev.printed()[1].contains("web: rolled back to revision 1: it fails more requests")
+        dev.printed()[1].contains("web: rolled back to revision 1: The new revision fails more")
     });
     signal(dev.pid(), Signal::SIGINT);
     dev.finish().ok().says("a visitor got HTTP/1.0 500");

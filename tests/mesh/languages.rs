@@ -18,7 +18,7 @@ fn decides_a_rollout_and_replays_it(language: &str) {
 
     let extra = json!({"restart": "no", "deploy": {"replicas": 3}, "x-mesh": {"policies": {"on-failure": "strikes"}}});
     mesh.deploy("v1", "", &extra).ok();
-    mesh.deploy("v2", "crash", &extra).exits(3).says("strike two: slot 2 exited with status 7");
+    mesh.deploy("v2", "crash", &extra).exits(3).says("Second failure: slot 2 exited with status 7");
     assert_eq!((mesh.marks("start", "v2").len(), mesh.versions()), (2, vec!["v1".to_owned(); 3]));
     let replay = mesh.spawn("policy replay project/policy.wasm web --json");
     let replayed: Vec<Value> =

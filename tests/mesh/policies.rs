@@ -26,7 +26,7 @@ fn a_users_component_replaces_the_built_in_policy_wherever_the_supervisor_is() {
     mesh.deploy("v1", "", &guarded(4)).ok();
     assert_eq!(mesh.alive(), before, "a change of policy restarts nothing");
 
-    mesh.deploy("v2", "crash", &guarded(4)).exits(3).says("strike two");
+    mesh.deploy("v2", "crash", &guarded(4)).exits(3).says("Second failure");
     assert_eq!((mesh.marks("start", "v2").len(), mesh.versions()), (2, vec!["v1".to_owned(); 4]));
     let decisions = failure_decisions(&mesh);
     assert_eq!(
@@ -136,6 +136,18 @@ fn modules_built_against_the_released_contract_answer_with_no_node() {
     ask(&dir, "canary cleanup", "{}").exits(2).says("only pace");
 }
 
+#[test]
+fn a_module_for_the_first_contract_can_still_be_added_and_decides_a_rollout() {
+    let mesh = Mesh::of(1);
+    mesh.dir.write("old.wasm", include_bytes!("../fixtures/policy-1.0.0-component.wasm"));
+    mesh.run("policy add old.wasm").ok();
+    let extra = json!({"restart": "no", "x-mesh": {"policies": {"on-failure": "old"}}});
+    mesh.deploy("v1", "", &extra).ok();
+    mesh.deploy("v2", "crash", &extra).exits(4);
+    let decision = failure_decisions(&mesh).pop().unwrap();
+    assert_eq!((&decision["policy"], &decision["error"]), (&json!("old"), &Value::Null));
+}
+
 const OTHER_HOOKS: [(&str, &str); 5] = [
     ("cleanup", "preserve"),
     ("on-delete", "refuse"),
@@ -216,7 +228,7 @@ fn an_added_policy_reaches_every_node_and_is_replaced_without_a_restart_and_kept
     };
     until("every node has compiled it ahead of need", || (0..3).all(is_compiled_on));
     assert_eq!(mesh.alive(), before);
-    mesh.deploy("v2", "crash", &extra).exits(3).says("strike two");
+    mesh.deploy("v2", "crash", &extra).exits(3).says("Second failure");
 
     let supervisor = number(&mesh.json("inspect web")["supervisor"]["node"]);
     mesh.kill_host(supervisor);
@@ -241,7 +253,9 @@ fn a_canary_pauses_at_each_step_and_a_closed_window_holds() {
     assert!(mesh.marks("start", "v2").len() == 2, "a new slot waits for the policy too");
     mesh.run("scale web=4").ok();
     mesh.run("rollout resume web").ok();
-    mesh.run(r#"policy replay canary web --settings {"steps":[100]}"#).ok().says("on to 4 of 4");
+    mesh.run(r#"policy replay canary web --settings {"steps":[100]}"#)
+        .ok()
+        .says("Advancing to 4 of 4");
 
     // A window of the next hour but one in UTC is open two hours to the east.
     let hour = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() / 3600;
@@ -251,7 +265,7 @@ fn a_canary_pauses_at_each_step_and_a_closed_window_holds() {
     );
     mesh.compose(json!({"web": mesh.service("v3", "", window)}));
     mesh.run("deploy compose.yaml --detach").ok();
-    until("it holds", || mesh.run("why web").stdout.contains("outside the window"));
+    until("it holds", || mesh.run("why web").stdout.contains("for the deploy window"));
     assert_eq!(mesh.versions(), ["v2"; 4]);
     mesh.run("settings set time-zone Etc/GMT-2").ok();
     mesh.until_versions(&["v3"; 4]);

@@ -31,7 +31,9 @@ fn it_follows_a_metric_within_its_bounds_and_a_deploy_keeps_the_count() {
         json!({"signal": "queue", "target": 10, "shared": true, "shrink_after": "1s"}),
     );
     deploy(&mesh, "v1", settings.clone());
-    until("it is missing", || mesh.json("why web")["scaling"] == "no task has the signal `queue`");
+    until("it is missing", || {
+        mesh.json("why web")["scaling"] == "No task reports the signal `queue`"
+    });
     until_replicas(&mesh, 2);
     mesh.dir.write("lag", " 1.5\n");
     mesh.dir.write(

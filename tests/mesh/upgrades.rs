@@ -106,7 +106,7 @@ fn a_live_mesh_is_upgraded_and_taken_back_and_then_deploys_rolls_back_and_fails_
     mesh.compose(hooked);
     mesh.run("deploy compose.yaml").ok();
     mesh.compose(services(&mesh, "v4", "crash"));
-    mesh.run("deploy compose.yaml").exits(3).says("strike two");
+    mesh.run("deploy compose.yaml").exits(3).says("Second failure");
     mesh.run("rollout undo boxed --to 1").ok();
     assert_eq!(mesh.marks("start", "v0").len(), 9, "a revision of release 2 runs again");
     mesh.run("logs boxed --revision 4").says("leaving");
@@ -179,7 +179,7 @@ fn a_backup_of_either_release_restores_in_the_other() {
         mesh.until_versions(&["v1"]);
         mesh.deploy("v1", "", &extra).ok().says("unchanged");
         mesh.deploy("v2", "crash", &extra).exits(4);
-        mesh.run("why web").says("strike one");
+        mesh.run("why web").says("Tolerating the first failure");
     }
 }
 
@@ -200,4 +200,26 @@ fn a_policys_memo_does_not_raise_the_format_and_a_persons_command_does() {
 
     extra["post_start"] = json!([{"command": "true"}]);
     mesh.deploy("v3", "", &extra).ok().says("raised the mesh to format 2");
+}
+
+#[test]
+#[ignore = "needs the binary of release 2 in RELEASE_2"]
+fn the_shipped_policies_keep_a_mesh_at_format_1_and_agree_with_their_recorded_decisions() {
+    let mut mesh = Mesh::empty(None);
+    mesh.dir.program = release_2();
+    mesh.grow("");
+    let policies = json!({"pace": "canary", "on-failure": "quorum-guard", "on-delete": "protect"});
+    let extra =
+        json!({"restart": "no", "deploy": {"replicas": 2}, "x-mesh": {"policies": policies}});
+    ["v1", "v2"].iter().for_each(|version| _ = mesh.deploy(version, "", &extra).ok());
+
+    mesh.restart_as(0, &this_build());
+    mesh.dir.program = this_build();
+    mesh.run("policy default pace deploy-window").ok();
+    mesh.deploy("v3", "", &extra).ok();
+    mesh.deploy("v4", "crash", &extra).exits(3).says("puts the quorum at risk");
+    let replayed = mesh.list("policy replay canary web");
+    assert!(replayed.iter().any(|it| it["recorded"]["question"]["revision"] == 2), "{replayed:?}");
+    assert!(replayed.iter().all(|it| it["differs"] == false), "{replayed:?}");
+    assert_eq!(mesh.json("settings get format"), 1);
 }

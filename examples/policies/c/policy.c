@@ -1,4 +1,4 @@
-// Forgives one failed slot, and rolls back at the second.
+// Tolerates one failed slot, and rolls back at the second.
 
 #include "question.h"
 
@@ -8,12 +8,12 @@ int main(void) {
     if (!equals(&q, field(&q, "hook", JSMN_STRING), "on-failure")) fail("this policy answers only on-failure");
 
     if (number(&q, "failed") < 2) {
-        puts("{\"action\":\"continue\",\"reason\":\"strike one\"}");
+        puts("{\"action\":\"continue\",\"reason\":\"Tolerating the first failure\"}");
     } else {
         // jsmn leaves strings escaped, so the message can go back into JSON as it is.
         const jsmntok_t *message = field(&q, "message", JSMN_STRING);
-        printf("{\"action\":\"rollback\",\"reason\":\"strike two: slot %lu %.*s\"}\n", number(&q, "slot"),
-               message->end - message->start, q.text + message->start);
+        printf("{\"action\":\"rollback\",\"reason\":\"Second failure: slot %lu %.*s\"}\n",
+               number(&q, "slot"), message->end - message->start, q.text + message->start);
     }
     return 0;
 }

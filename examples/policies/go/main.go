@@ -1,4 +1,4 @@
-// Two-strikes forgives one failed slot, and rolls back at the second.
+// Two-strikes tolerates one failed slot, and rolls back at the second.
 package main
 
 import (
@@ -7,7 +7,7 @@ import (
 	"os"
 )
 
-// question holds the fields that this policy reads. The contract, policy.wit, has the rest.
+// question holds the fields that this policy reads. The contract, wit/2/policy.wit, has the rest.
 type question struct {
 	Hook    string `json:"hook"`
 	Failed  uint32 `json:"failed"`
@@ -22,9 +22,9 @@ type answer struct {
 
 func onFailure(q question) answer {
 	if q.Failed < 2 {
-		return answer{"continue", "strike one"}
+		return answer{"continue", "Tolerating the first failure"}
 	}
-	return answer{"rollback", fmt.Sprintf("strike two: slot %d %s", q.Slot, q.Message)}
+	return answer{"rollback", fmt.Sprintf("Second failure: slot %d %s", q.Slot, q.Message)}
 }
 
 func run() error {

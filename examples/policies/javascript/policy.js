@@ -1,7 +1,7 @@
-// Forgives one failed slot, and rolls back at the second.
+// Tolerates one failed slot, and rolls back at the second.
 
 /**
- * The fields that this policy reads. wit/policy.wit has the rest, which are camelCase here.
+ * The fields that this policy reads. wit/2/policy.wit has the rest, which are camelCase here.
  * @typedef {object} Question
  * @property {number} failed How many slots have failed, this one included.
  * @property {number} slot The failed task's slot.
@@ -10,7 +10,7 @@
 
 /**
  * @typedef {object} Answer
- * @property {"abort" | "rollback" | "continue"} action
+ * @property {"abort" | "rollback" | "continue" | "retry" | "accept"} action
  * @property {string} reason
  */
 
@@ -22,8 +22,8 @@ export const onFailure = {
    */
   decide({ failed, slot, message }) {
     if (failed < 2) {
-      return { action: "continue", reason: "strike one" };
+      return { action: "continue", reason: "Tolerating the first failure" };
     }
-    return { action: "rollback", reason: `strike two: slot ${slot} ${message}` };
+    return { action: "rollback", reason: `Second failure: slot ${slot} ${message}` };
   },
 };

@@ -2,4 +2,4 @@ steps:
   - deploy: {labels: {release: "1.0"}}
   - deploy: {}
   - deploy: {}
-  - expect: {revisions: [2, 4], says: it is release 1.0}
+  - expect: {revisions: [2, 4], says: Keeping release 1.0}

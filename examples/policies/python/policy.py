@@ -1,7 +1,7 @@
-"""Forgives one failed slot, and rolls back at the second."""
+"""Tolerates one failed slot, and rolls back at the second."""
 
 # componentize-py generates wit_world from the contract. For an editor's sake, write it out with
-#   componentize-py --wit-path wit --world on-failure-policy bindings .
+#   componentize-py --wit-path wit/2 --world on-failure-hook bindings .
 from wit_world import exports
 from wit_world.exports.on_failure import Action, Answer, Question
 
@@ -10,6 +10,6 @@ from wit_world.exports.on_failure import Action, Answer, Question
 class OnFailure(exports.OnFailure):
     def decide(self, question: Question) -> Answer:
         if question.failed < 2:
-            return Answer(Action.CONTINUE, "strike one")
-        reason = f"strike two: slot {question.slot} {question.message}"
-        return Answer(Action.ROLLBACK, reason)
+            return Answer(Action.CONTINUE, "Tolerating the first failure", memo=None)
+        reason = f"Second failure: slot {question.slot} {question.message}"
+        return Answer(Action.ROLLBACK, reason, memo=None)

@@ -75,7 +75,7 @@ test("a bad release is watched, explained, and put to another policy", async (t)
 
   await page.getByRole("link", { name: "Overview" }).first().click();
   await sees(page, "1 thing to look at");
-  await sees(page.locator(".notices"), "it fails more requests");
+  await sees(page.locator(".notices"), "The new revision fails more requests");
 });
 
 test("each change shows what it will do and its command, and then does it", async (t) => {

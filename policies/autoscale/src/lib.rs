@@ -1,49 +1,54 @@
-//! Keeps a signal near a target for each task. It grows at once, and shrinks only to the most that was
-//! needed for a while.
+//! Keeps a signal near a target value per replica. Scales up at once, and scales down only after a
+//! delay, to the most replicas that were needed during that delay.
 
-use mesh_policy::v2::scale::{Answer, Question};
+use std::time::Duration;
+
+use mesh_policy::v2::{
+    Context,
+    scale::{Answer, Question},
+};
 use serde::Deserialize;
 
 mesh_policy::v2::export!(scale);
 
-/// A load this little over the target adds no replica, so that noise does not.
+/// Load within this factor of the target adds no replica, so that noise causes no scaling.
 const TOLERANCE: f64 = 1.1;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Settings {
     signal: String,
-    /// How much of it one task is to have.
+    /// The signal's desired value per task.
     target: f64,
-    /// Every task reports the same whole, such as the length of a queue that they share.
+    /// Every task reports the same total, such as the length of a queue that they share.
     #[serde(default)]
     shared: bool,
     shrink_after: Option<String>,
 }
 
+fn read_settings(context: &Context) -> Result<(Settings, Duration), String> {
+    let settings: Settings = context.settings().map_err(|error| error.to_string())?;
+    let delay = humantime::parse_duration(settings.shrink_after.as_deref().unwrap_or("5m"));
+    let delay = delay.map_err(|error| format!("`shrink_after`: {error}"))?;
+    (settings.target > 0.0).then_some((settings, delay)).ok_or("`target` must be above 0".into())
+}
+
 fn scale(question: Question) -> Answer {
-    let read = || {
-        let settings: Settings = question.context.settings().map_err(|error| error.to_string())?;
-        let delay = humantime::parse_duration(settings.shrink_after.as_deref().unwrap_or("5m"));
-        let delay = delay.map_err(|error| format!("`shrink_after`: {error}"))?;
-        (settings.target > 0.0)
-            .then_some((settings, delay))
-            .ok_or("`target` must be above 0".to_owned())
-    };
-    let (Settings { signal: name, target, shared, .. }, delay) = match read() {
-        Ok(read) => read,
-        Err(why) => return Answer::hold(format!("the settings of autoscale are wrong: {why}")),
-    };
+    let (Settings { signal: name, target, shared, .. }, delay) =
+        match read_settings(&question.context) {
+            Ok(read) => read,
+            Err(why) => return Answer::hold(format!("Invalid settings for autoscale: {why}")),
+        };
     if question.rolling_out {
-        return Answer::hold("a rollout is under way");
+        return Answer::hold("Not scaling during a rollout");
     }
     let Some(signal) = question.signals.iter().find(|it| it.name == name) else {
-        return Answer::hold(format!("no task has the signal `{name}`"));
+        return Answer::hold(format!("No task reports the signal `{name}`"));
     };
     let load = if shared { signal.sum / f64::from(signal.tasks) } else { signal.sum };
-    // With no task there would be no signal to grow by.
+    // Keep one task, or nothing would report the signal that scales the service up again.
     let needed = ((load / target).ceil() as u32).max(question.min.max(1)).min(question.max);
-    let figures = format!("{name} is {load:.2} in all, and each replica is to have {target}");
+    let figures = format!("Total {name} is {load:.2}, and the target is {target} per replica");
     if needed > question.replicas && load > f64::from(question.replicas) * target * TOLERANCE {
         return Answer::set(needed, figures);
     }
@@ -52,24 +57,24 @@ fn scale(question: Question) -> Answer {
     }
     if !shared && signal.tasks < question.replicas {
         return Answer::hold(format!(
-            "only {} of {} replicas have the signal `{name}`",
+            "Only {} of {} replicas report the signal `{name}`",
             signal.tasks, question.replicas
         ));
     }
-    // Any answer without a memo begins the wait anew.
+    // Any answer without a memo restarts the delay.
     let now = question.context.now_ms;
-    let (since, most) = question.context.memo.as_deref().and_then(remembered).unwrap_or((now, 0));
+    let (since, most) = question.context.memo.as_deref().and_then(read_memo).unwrap_or((now, 0));
     let most = most.max(needed);
     if u128::from(now.saturating_sub(since)) >= delay.as_millis() {
         return Answer::set(most.min(question.replicas), figures);
     }
     let reason =
-        format!("{figures}; it shrinks if that lasts {}", humantime::format_duration(delay));
+        format!("{figures}. Scaling down if this lasts {}", humantime::format_duration(delay));
     Answer { memo: Some(format!("{since} {most}")), ..Answer::hold(reason) }
 }
 
-/// Since when fewer replicas would do, and the most that were needed in that time.
-fn remembered(memo: &str) -> Option<(u64, u32)> {
+/// When fewer replicas first became enough, and the most that were needed since.
+fn read_memo(memo: &str) -> Option<(u64, u32)> {
     let (since, most) = memo.split_once(' ')?;
     since.parse().ok().zip(most.parse().ok())
 }

@@ -1,11 +1,11 @@
 //! meshnode's default behaviour: what the Compose file says, and nothing more.
 
-use mesh_policy::{
-    cleanup, on_delete, on_duplicate, on_failure, on_node_lost, pace,
-    v2::{admit, judge, placement, scale},
+use mesh_policy::v2::{
+    admit, cleanup, judge, on_delete, on_duplicate, on_failure, on_node_lost, pace, placement,
+    scale,
 };
 
-mesh_policy::export!(on_failure, cleanup, on_delete, on_node_lost, on_duplicate, pace);
+mesh_policy::v2::export!(on_failure, cleanup, on_delete, on_node_lost, on_duplicate, pace);
 mesh_policy::v2::export!(judge, placement, scale, admit);
 
 fn on_failure(question: on_failure::Question) -> on_failure::Answer {
@@ -25,9 +25,9 @@ fn cleanup(question: cleanup::Question) -> cleanup::Answer {
     use cleanup::{Action, Answer};
     match question.keep {
         None => Answer::new(Action::Preserve, "`cleanup` keeps every revision"),
-        // The latest failure's logs are worth a place. Earlier ones would push out what works.
+        // Keep the latest failed revision for its logs. Older ones would push out stable revisions.
         Some(_) if !question.stable && question.newer > 0 => {
-            Answer::new(Action::Delete, "it was never stable, and a later one is kept")
+            Answer::new(Action::Delete, "The revision was never stable, and a newer one is kept")
         }
         Some(keep) => {
             let action = if question.newer < keep { Action::Preserve } else { Action::Delete };
@@ -45,35 +45,37 @@ fn on_node_lost(question: on_node_lost::Question) -> on_node_lost::Answer {
     match question.reschedule {
         Reschedule::Always => Answer::reschedule("`reschedule` is always"),
         Reschedule::Never => Answer::stay("`reschedule` is never"),
-        Reschedule::Auto if question.has_local_state => Answer::stay("it has local state"),
-        Reschedule::Auto => Answer::reschedule("it has no local state"),
+        Reschedule::Auto if question.has_local_state => {
+            Answer::stay("The task has data on its node")
+        }
+        Reschedule::Auto => Answer::reschedule("The task has no data on its node"),
     }
 }
 
 fn on_duplicate(question: on_duplicate::Question) -> on_duplicate::Answer {
-    on_duplicate::Answer::new(question.on_duplicate, "as `on_duplicate` says")
+    on_duplicate::Answer::new(question.on_duplicate, "Following the `on_duplicate` setting")
 }
 
 fn pace(question: pace::Question) -> pace::Answer {
     question.configured_step()
 }
 
-// A node knows that these four change nothing, and asks them only beside a shadow.
+// These four change nothing, so a node calls them only to compare with a shadow policy.
 
 fn judge(_: judge::Question) -> judge::Answer {
-    judge::Answer::new(judge::Action::Pass, "no judge is chosen")
+    judge::Answer::new(judge::Action::Pass, "No `judge` policy is set")
 }
 
 fn placement(_: placement::Question) -> placement::Answer {
-    placement::Answer::new(placement::Action::Place, "they are spread over the nodes")
+    placement::Answer::new(placement::Action::Place, "Spreading the tasks over the nodes")
 }
 
 fn scale(_: scale::Question) -> scale::Answer {
-    scale::Answer::hold("no policy is chosen")
+    scale::Answer::hold("No `scale` policy is set")
 }
 
 fn admit(_: admit::Question) -> admit::Answer {
-    admit::Answer::new(admit::Action::Allow, "no policy is chosen")
+    admit::Answer::new(admit::Action::Allow, "No `admit` policy is set")
 }
 
 #[cfg(test)]

@@ -5,10 +5,10 @@
 
 use std::time::Duration;
 
-use mesh_policy::pace::{Answer, Question};
+use mesh_policy::v2::pace::{Answer, Question};
 use serde::Deserialize;
 
-mesh_policy::export!(pace);
+mesh_policy::v2::export!(pace);
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -32,18 +32,18 @@ impl Default for Settings {
 }
 
 fn pace(question: Question) -> Answer {
-    // The way back is no experiment.
+    // A rollback returns to a proven revision, so it needs no canary.
     if question.rolling_back {
         return question.configured_step();
     }
     step(&question)
-        .unwrap_or_else(|error| Answer::pause(format!("the canary's settings are wrong: {error}")))
+        .unwrap_or_else(|error| Answer::pause(format!("Invalid settings for canary: {error}")))
 }
 
 fn step(question: &Question) -> Result<Answer, String> {
     let settings: Settings = question.context.settings().map_err(|error| error.to_string())?;
     if !settings.steps.is_sorted() || settings.steps.iter().any(|it| *it <= 0.0 || *it > 100.0) {
-        return Err("`steps` must be rising percentages".into());
+        return Err("`steps` must be percentages in increasing order".into());
     }
     let hold = match settings.hold {
         Hold::Seconds(seconds) => Duration::from_secs(seconds),
@@ -60,7 +60,9 @@ fn step(question: &Question) -> Result<Answer, String> {
             return Ok(Answer::hold(hold - idle, progress));
         }
         if settings.pause {
-            return Ok(Answer::pause(format!("{progress}; `rollout resume` goes on")));
+            return Ok(Answer::pause(format!(
+                "{progress}. Run `meshnode rollout resume` to continue"
+            )));
         }
     }
     let mut stages = settings
@@ -70,13 +72,13 @@ fn step(question: &Question) -> Result<Answer, String> {
     let next = stages.find(|stage| *stage > done).unwrap_or(question.total);
     Ok(Answer::advance(
         next.saturating_sub(done).max(1),
-        format!("on to {next} of {} slots", question.total),
+        format!("Advancing to {next} of {} slots", question.total),
     ))
 }
 
 #[cfg(test)]
 mod tests {
-    use mesh_policy::{Context, pace::Action};
+    use mesh_policy::v2::{Context, pace::Action};
 
     use super::*;
 

@@ -1,17 +1,17 @@
-//! Lets an update advance only within given hours, in the mesh's `time-zone`. A rollback never waits.
+//! Lets an update advance only within given hours, in the mesh's `time-zone`. Rollbacks never wait.
 //!
 //! Settings: `from` and `to`, as `HH:MM`, which may span midnight; and `days`, such as
 //! `[mon, tue]`, on which a window opens.
 
 use std::time::Duration;
 
-use mesh_policy::pace::{Answer, Question};
+use mesh_policy::v2::pace::{Answer, Question};
 use serde::Deserialize;
 
-mesh_policy::export!(pace);
+mesh_policy::v2::export!(pace);
 
 const DAY: u64 = 86_400;
-/// It is asked again at least this often, in case the clocks or the time zone change.
+/// Check again at least this often, in case the clock or the time zone changes.
 const LONGEST_HOLD: u64 = 900;
 
 #[derive(Deserialize)]
@@ -39,8 +39,9 @@ fn pace(question: Question) -> Answer {
     if question.rolling_back {
         return question.configured_step();
     }
-    step(&question)
-        .unwrap_or_else(|error| Answer::pause(format!("the window's settings are wrong: {error}")))
+    step(&question).unwrap_or_else(|error| {
+        Answer::pause(format!("Invalid settings for deploy-window: {error}"))
+    })
 }
 
 fn step(question: &Question) -> Result<Answer, String> {
@@ -58,7 +59,7 @@ fn step(question: &Question) -> Result<Answer, String> {
     if opening <= now {
         return Ok(question.configured_step());
     }
-    let reason = format!("outside the window from {} to {}", settings.from, settings.to);
+    let reason = format!("Waiting for the deploy window, {} to {}", settings.from, settings.to);
     Ok(Answer::hold(Duration::from_secs((opening - now).min(LONGEST_HOLD)), reason))
 }
 
@@ -77,7 +78,7 @@ fn seconds(time: &str) -> Result<u64, String> {
 
 #[cfg(test)]
 mod tests {
-    use mesh_policy::{Context, pace::Action};
+    use mesh_policy::v2::{Context, pace::Action};
 
     use super::*;
 

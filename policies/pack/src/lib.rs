@@ -1,4 +1,4 @@
-//! Fills one node before it begins on the next, the fullest first, so that the others stay free.
+//! Fills nodes one at a time, fullest first, so that the others stay free.
 
 use std::cmp::Reverse;
 
@@ -10,7 +10,7 @@ mesh_policy::v2::export!(placement);
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Settings {
-    /// Of all services, on one node. Tasks that reserve nothing would otherwise never fill one.
+    /// Per node, counting all services. Without it, tasks that reserve nothing never fill a node.
     max_tasks: Option<u32>,
 }
 
@@ -18,10 +18,8 @@ fn placement(question: Question) -> Answer {
     let max_tasks = match question.context.settings::<Settings>() {
         Ok(settings) => settings.max_tasks.unwrap_or(100),
         Err(error) => {
-            return Answer::new(
-                Action::Place,
-                format!("spread, as the settings of pack are wrong: {error}"),
-            );
+            let reason = format!("Invalid settings for pack, so tasks are spread: {error}");
+            return Answer::new(Action::Place, reason);
         }
     };
     let mut candidates: Vec<_> = question.candidates.iter().collect();
@@ -30,12 +28,15 @@ fn placement(question: Question) -> Answer {
     let mut places = candidates.iter().flat_map(|it| {
         std::iter::repeat_n(&it.name, it.room.min(max_tasks.saturating_sub(it.tasks)) as usize)
     });
-    // A slot that is being updated has its place already.
+    // A slot that is being updated stays on its node.
     let nodes = question.slots.iter().map_while(|slot| {
         let stays = slot.node.as_ref().filter(|node| candidates.iter().any(|it| it.name == **node));
         stays.or_else(|| places.next()).cloned()
     });
-    Answer { nodes: nodes.collect(), ..Answer::new(Action::Place, "the fullest nodes first") }
+    Answer {
+        nodes: nodes.collect(),
+        ..Answer::new(Action::Place, "Filling the fullest nodes first")
+    }
 }
 
 #[cfg(test)]

@@ -2,10 +2,10 @@
 //!
 //! Settings: `label`, as `KEY` or `KEY=VALUE`. It is `protected` by default.
 
-use mesh_policy::on_delete::{Action, Answer, Question};
+use mesh_policy::v2::on_delete::{Action, Answer, Question};
 use serde::Deserialize;
 
-mesh_policy::export!(on_delete);
+mesh_policy::v2::export!(on_delete);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -17,27 +17,25 @@ fn on_delete(question: Question) -> Answer {
     let label = match question.context.settings::<Settings>() {
         Ok(settings) => settings.label.unwrap_or_else(|| "protected".into()),
         Err(error) => {
-            return Answer::new(
-                Action::Refuse,
-                format!("the settings of protect are wrong: {error}"),
-            );
+            return Answer::new(Action::Refuse, format!("Invalid settings for protect: {error}"));
         }
     };
     let (key, wanted) =
         label.split_once('=').map_or((label.as_str(), None), |(key, value)| (key, Some(value)));
-    let is_protected = mesh_policy::label(&question.consumer.labels, key)
+    let is_protected = mesh_policy::v2::label(&question.consumer.labels, key)
         .is_some_and(|value| wanted.is_none_or(|it| it == value));
     match question.configured_answer() {
-        answer if answer.action == Action::Cascade && is_protected => {
-            Answer::new(Action::Refuse, format!("it has the label {label}"))
-        }
+        answer if answer.action == Action::Cascade && is_protected => Answer::new(
+            Action::Refuse,
+            format!("{} is protected by the label {label}", question.consumer.service),
+        ),
         answer => answer,
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use mesh_policy::Label;
+    use mesh_policy::v2::Label;
 
     use super::*;
 

@@ -3,13 +3,13 @@
 
 use std::time::Duration;
 
-use mesh_policy::{on_failure, pace};
+use mesh_policy::v2::{on_failure, pace};
 
-mesh_policy::export!(on_failure, pace);
+mesh_policy::v2::export!(on_failure, pace);
 
 fn on_failure(question: on_failure::Question) -> on_failure::Answer {
     let reason =
-        format!("slot {} {}, and a quorum can spare no more", question.slot, question.message);
+        format!("Slot {} {}, which puts the quorum at risk", question.slot, question.message);
     on_failure::Answer::new(on_failure::Action::Rollback, reason)
 }
 
@@ -17,20 +17,24 @@ fn pace(question: pace::Question) -> pace::Answer {
     let configured = question.configured_step();
     let Some(wanted) = configured.slots else { return configured };
     let majority = question.total / 2 + 1;
-    // Unhealthy slots go first, and are down already.
+    // Unhealthy slots are updated first, and are already down.
     let spare = question.remaining_unhealthy + question.healthy.saturating_sub(majority);
     match spare {
         1.. => pace::Answer::advance(
             wanted.min(spare),
-            format!("{majority} of {} must stay healthy", question.total),
+            format!("{majority} of {} slots must stay healthy", question.total),
         ),
         0 if question.total > 2 => {
-            let reason =
-                format!("only {} are healthy, and {majority} must stay so", question.healthy);
+            let reason = format!(
+                "Waiting for a spare slot: {} healthy, and the quorum is {majority}",
+                question.healthy
+            );
             pace::Answer::hold(Duration::from_secs(2), reason)
         }
-        0 if question.resumed => pace::Answer::advance(1, "an operator has accepted the outage"),
-        0 => pace::Answer::pause("with fewer than three slots, any step takes the majority down"),
+        0 if question.resumed => pace::Answer::advance(1, "An operator has accepted the outage"),
+        0 => pace::Answer::pause(
+            "With fewer than three slots, any update loses the quorum. Run `meshnode rollout resume` to accept the outage",
+        ),
     }
 }
 

@@ -1,12 +1,12 @@
-//! A test of whether the new revision has more bad requests than the stable one, which may be looked
-//! at after every request.
+//! A sequential test of whether the new revision has more bad requests than the stable one. It
+//! stays valid however often it is evaluated.
 //!
-//! If the two are alike, each bad request falls on the new revision with the probability of its share,
-//! whatever makes it bad and however often that happens. The evidence is how much likelier the split
-//! that was seen is if the new one is worse. It is a likelihood ratio, and so by Ville's inequality it
-//! ever reaches 1/α with a probability of at most α.
+//! If the two are alike, each bad request falls on the new revision with the probability of its
+//! share, whatever the cause and the error rate. The evidence is how much likelier the observed
+//! split is if the new revision is worse. That is a likelihood ratio, so by Ville's inequality the
+//! probability that it ever reaches 1/α is at most α.
 
-/// How many times worse it may be. Each alternative gets an equal part of the belief.
+/// The alternative hypotheses: how many times worse the new revision is. Their priors are equal.
 const RATIOS: [f64; 4] = [2.0, 4.0, 16.0, 256.0];
 
 #[derive(Clone, Copy, Default)]
@@ -15,21 +15,21 @@ pub struct Count {
     pub all: f64,
 }
 
-/// `periods` are the new and the stable revision's counts, and `baseline` stands in where the stable
-/// one had no requests. Periods are compared one by one: shares differ between them, so an outage in
-/// one would otherwise count against whichever revision had more requests then.
+/// `periods` are the new and the stable revision's counts. `baseline` is used where the stable one
+/// had no requests. Periods are compared one by one because their shares differ: otherwise an
+/// outage would count against whichever revision had more requests at the time.
 pub fn of_being_worse(periods: &[(Count, Count)], baseline: Count) -> f64 {
     let (mut paired, mut alone, mut evidence) = ([0.0; RATIOS.len()], Count::default(), 0.0);
     for (index, (new, stable)) in periods.iter().enumerate().rev() {
         if stable.all == 0.0 {
             alone = Count { bad: alone.bad + new.bad, all: alone.all + new.all };
         }
-        // It may have turned worse at the start of any period, the first most likely.
-        let belief = if index == 0 { 0.5 } else { 0.5 / (periods.len() - 1) as f64 };
+        // The regression may have begun in any period, most likely the first.
+        let prior = if index == 0 { 0.5 } else { 0.5 / (periods.len() - 1) as f64 };
         for (sum, ratio) in paired.iter_mut().zip(RATIOS) {
             *sum += log_ratio(*new, *stable, ratio);
             evidence +=
-                belief / RATIOS.len() as f64 * (*sum + log_ratio(alone, baseline, ratio)).exp();
+                prior / RATIOS.len() as f64 * (*sum + log_ratio(alone, baseline, ratio)).exp();
         }
     }
     evidence

@@ -1,5 +1,5 @@
-//! Gives a new revision a small share of the requests, and rolls it back if it fails more of them than
-//! the stable one does, or is much slower.
+//! Sends a new revision a small share of the requests, and rolls it back if it fails more of them
+//! than the stable revision does, or is much slower.
 
 mod evidence;
 #[cfg(test)]
@@ -14,28 +14,28 @@ use serde::Deserialize;
 
 mesh_policy::v2::export!(judge);
 
-/// A task's first requests are often slow for no fault of its own.
+/// A task's first requests are often slow, because its caches are cold.
 const WARM_UP_REQUESTS: u64 = 50;
-/// Less than this is noise, whatever part of the whole it is.
+/// A smaller difference is noise, however large it is in relative terms.
 const NOTICEABLE_MS: f64 = 5.0;
 const QUANTILES: [f64; 2] = [0.5, 0.9];
-/// Evidence that does not convict, and yet is a reason to look for longer.
-const SUSPICION: f64 = 3.0;
-/// A smaller baseline says less than the setting `max_error_rate` does.
+/// Evidence that is too weak for a rollback, but strong enough to keep watching.
+const SUSPICIOUS: f64 = 3.0;
+/// With fewer requests than this, `max_error_rate` is a better reference than the baseline.
 const BASELINE_REQUESTS: u64 = 50;
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Settings {
-    /// How many the new revision must answer before it passes.
+    /// How many requests the new revision must answer before it passes.
     requests: u64,
-    /// Its part of the requests at first. It grows once a fifth of `requests` have gone well.
+    /// Its initial share of the requests, which grows after a fifth of `requests`.
     share: f64,
     /// How many times slower it may be.
     slowdown: f64,
-    /// The part of good releases that may be rolled back by bad luck.
+    /// The fraction of good releases that may be rolled back by chance.
     false_alarms: f64,
-    /// What it is held to if the stable revision has had no requests to compare with.
+    /// The reference if the stable revision has no requests to compare with.
     max_error_rate: f64,
 }
 
@@ -67,72 +67,47 @@ fn judge(question: Question) -> Answer {
     let settings = match settings.and_then(Settings::check) {
         Ok(settings) => settings,
         Err(why) => {
-            return Answer::new(
-                Action::Abort,
-                format!("the settings of regression-guard are wrong: {why}"),
-            );
+            let reason = format!("Invalid settings for regression-guard: {why}");
+            return Answer::new(Action::Abort, reason);
         }
     };
     if question.watch_left_ms.is_some() && question.new.failures > 0 {
-        return Answer::new(
-            Action::Rollback,
-            "its tasks have begun to crash, or to fail their health checks",
-        );
+        let reason = "The new revision's tasks are crashing or failing their health checks";
+        return Answer::new(Action::Rollback, reason);
     }
+    let waiting =
+        |seen| format!("Waiting for traffic: {seen} of {} requests so far", settings.requests);
     let Some(new) = &question.new.traffic else {
-        let why = format!(
-            "it lacks {} requests, and no gateway has counted any; only those through the ingress or a port \
-             with `app_protocol: http` count",
-            settings.requests
-        );
-        return if question.passed {
-            Answer::new(Action::Pass, "it has passed")
-        } else {
-            wait(&question, &settings, 0, why)
-        };
+        if question.passed {
+            return Answer::new(Action::Pass, "The new revision has already passed");
+        }
+        let hint = "Only requests through the ingress or a port with `app_protocol: http` count";
+        return wait(&question, &settings, 0, format!("{}. {hint}", waiting(0)));
     };
     let baseline = question.baseline.as_ref().filter(|it| it.requests >= BASELINE_REQUESTS);
-    let stable =
-        question.stable.traffic.as_ref().filter(|it| it.requests >= BASELINE_REQUESTS).or(baseline);
-    let (errors, slowness) =
-        (errors(&question, baseline, &settings), slowness(&question, baseline, &settings));
-    let evidence = format!(
-        "revision {} {}; {}",
-        question.revision,
-        describe(new),
-        match stable.or(question.stable.traffic.as_ref().filter(|it| it.requests > 0)) {
-            Some(stable) =>
-                format!("revision {} {}", question.stable_revision.unwrap_or(0), describe(stable)),
-            None => "there is none to compare it with".into(),
-        }
-    );
-    // Each of the two tests may use half of the false alarms.
-    let conviction = 2.0 / settings.false_alarms;
-    let lacking = settings.requests.saturating_sub(new.requests);
-    match () {
-        () if errors >= conviction => {
-            Answer::new(Action::Rollback, format!("it fails more requests: {evidence}"))
-        }
-        () if slowness >= conviction && new.requests >= WARM_UP_REQUESTS.min(settings.requests) => {
-            Answer::new(Action::Rollback, format!("it is slower: {evidence}"))
-        }
-        () if question.passed => Answer::new(Action::Pass, evidence),
-        () if lacking > 0 => wait(
-            &question,
-            &settings,
-            new.requests,
-            format!("it lacks {lacking} requests: {evidence}"),
-        ),
-        () if errors.max(slowness) >= SUSPICION
-            && new.requests < settings.requests.saturating_mul(3) =>
-        {
-            wait(&question, &settings, new.requests, format!("it may be worse: {evidence}"))
-        }
-        () => Answer::new(Action::Pass, evidence),
+    let errors = errors(&question, baseline, &settings);
+    let slowness = slowness(&question, baseline, &settings);
+    let figures = compare(&question, new, baseline);
+    // The two tests split the allowed false alarms.
+    let threshold = 2.0 / settings.false_alarms;
+    let is_warm = new.requests >= WARM_UP_REQUESTS.min(settings.requests);
+    let is_inconclusive =
+        errors.max(slowness) >= SUSPICIOUS && new.requests < settings.requests.saturating_mul(3);
+    if errors >= threshold {
+        Answer::new(Action::Rollback, format!("The new revision fails more requests. {figures}"))
+    } else if slowness >= threshold && is_warm {
+        Answer::new(Action::Rollback, format!("The new revision is slower. {figures}"))
+    } else if !question.passed && new.requests < settings.requests {
+        wait(&question, &settings, new.requests, format!("{}. {figures}", waiting(new.requests)))
+    } else if !question.passed && is_inconclusive {
+        let reason = format!("Waiting for more traffic: the new revision may be worse. {figures}");
+        wait(&question, &settings, new.requests, reason)
+    } else {
+        Answer::new(Action::Pass, figures)
     }
 }
 
-/// No new task gets over twice its even part, or it could be slow from load alone. Nor does an old one.
+/// No task, old or new, gets more than twice its even share: load alone could make it slow.
 fn wait(question: &Question, settings: &Settings, requests: u64, reason: String) -> Answer {
     let (new, stable) = (f64::from(question.new.healthy), f64::from(question.stable.healthy));
     let even = new / (new + stable).max(1.0);
@@ -154,8 +129,8 @@ fn errors(question: &Question, baseline: Option<&Traffic>, settings: &Settings) 
     )
 }
 
-/// Whether more of the new revision's requests take `slowdown` times some time than the stable one's
-/// take that time.
+/// Evidence that the new revision exceeds `slowdown` times a typical latency more often than the
+/// stable revision exceeds that latency itself.
 fn slowness(question: &Question, baseline: Option<&Traffic>, settings: &Settings) -> f64 {
     let count = |it: &Traffic, ms| Count {
         bad: it.slower_than(ms) as f64,
@@ -170,8 +145,8 @@ fn slowness(question: &Question, baseline: Option<&Traffic>, settings: &Settings
             baseline.map(|it| count(it, usual)).unwrap_or_default(),
         )
     };
-    // The times come from both of what it is compared with. If the stable revision is slower now than
-    // before, all its requests take the baseline's times, which then tell the two apart no more.
+    // Take typical latencies from live traffic as well as the baseline. If the stable revision has
+    // slowed down, both revisions exceed the baseline's, which then cannot tell them apart.
     let stable = question.stable.traffic.as_ref();
     let sources =
         [stable, baseline.filter(|_| stable.is_none_or(|it| it.requests < BASELINE_REQUESTS))];
@@ -181,10 +156,25 @@ fn slowness(question: &Question, baseline: Option<&Traffic>, settings: &Settings
     evidence.iter().sum::<f64>() / evidence.len().max(1) as f64
 }
 
-fn describe(traffic: &Traffic) -> String {
-    let median = traffic
-        .quantile(0.5)
-        .map(|ms| format!(", and took up to {ms} ms for half"))
-        .unwrap_or_default();
-    format!("failed {} of {}{median}", traffic.errors, traffic.requests)
+/// Both revisions' figures, for the user.
+fn compare(question: &Question, new: &Traffic, baseline: Option<&Traffic>) -> String {
+    let live = |least| question.stable.traffic.as_ref().filter(|it| it.requests >= least);
+    let stable = match live(BASELINE_REQUESTS).or(baseline).or(live(1)) {
+        Some(stable) => describe(question.stable_revision.unwrap_or(0), stable),
+        None => "No stable revision has traffic to compare with".into(),
+    };
+    format!("{}. {stable}", describe(question.revision, new))
+}
+
+/// "Revision 2: 4 of 12 requests failed (33%), median 0.5 ms".
+fn describe(revision: u32, traffic: &Traffic) -> String {
+    let Traffic { errors, requests, .. } = *traffic;
+    let rate = match 100.0 * errors as f64 / requests as f64 {
+        _ if requests == 0 => return format!("Revision {revision}: no requests yet"),
+        0.0 => String::new(),
+        ..1.0 => " (under 1%)".into(),
+        percent => format!(" ({percent:.0}%)"),
+    };
+    let median = traffic.quantile(0.5).map(|ms| format!(", median {ms} ms")).unwrap_or_default();
+    format!("Revision {revision}: {errors} of {requests} requests failed{rate}{median}")
 }

@@ -149,15 +149,21 @@ fn it_is_not_blamed_for_an_outage_that_hits_both_whenever_that_begins() {
 }
 
 #[test]
-fn with_no_requests_it_waits_and_says_how_many_it_lacks() {
+fn with_no_requests_it_waits_and_says_how_many_it_needs() {
     for traffic in [None, Some(Traffic::default())] {
         let mut question = Question::default();
         question.new.traffic = traffic;
         let answer = judge(question);
-        assert!(
-            answer.action == Action::Wait && answer.reason.starts_with("it lacks 500 requests")
-        );
+        assert_eq!(answer.action, Action::Wait);
+        assert!(answer.reason.starts_with("Waiting for traffic: 0 of 500 requests so far"));
     }
+}
+
+#[test]
+fn the_figures_give_the_error_rate_and_the_median() {
+    let latency = vec![Bucket { up_to_ms: 0.5, count: 12 }];
+    let text = describe(2, &Traffic { requests: 12, errors: 4, latency });
+    assert_eq!(text, "Revision 2: 4 of 12 requests failed (33%), median 0.5 ms");
 }
 
 #[test]

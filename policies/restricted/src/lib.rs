@@ -1,4 +1,4 @@
-//! Admits no container with privileges, no mount of a host's path, and no image that could be anything.
+//! Denies privileged containers, mounts of host paths, and images that are not pinned.
 
 use mesh_policy::v2::admit::{Action, Answer, Command, Question, Service};
 use serde::Deserialize;
@@ -12,60 +12,61 @@ struct Settings {
     exempt: Vec<String>,
     /// A tag is not enough.
     require_digest: bool,
-    /// They have all that the daemon's user has, unless their file names another.
+    /// A process has all the rights of the daemon's user, unless it sets `user`.
     deny_processes: bool,
-    /// It only warns, as while it is being brought in.
+    /// Warn instead of denying, for example while introducing the policy.
     warn: bool,
 }
 
 fn admit(question: Question) -> Answer {
     let Some(after) = &question.after else {
-        return Answer::new(Action::Allow, "anything may be removed");
+        return Answer::new(Action::Allow, "Removals are not restricted");
     };
     let settings: Settings = match question.context.settings() {
         Ok(settings) => settings,
         Err(error) => {
-            return Answer::new(
-                Action::Deny,
-                format!("the settings of restricted are wrong: {error}"),
-            );
+            return Answer::new(Action::Deny, format!("Invalid settings for restricted: {error}"));
         }
     };
     let (project, service) = (&question.context.project, &question.context.service);
     if settings.exempt.iter().any(|it| it == project || *it == format!("{project}/{service}")) {
-        return Answer::new(Action::Allow, "it is exempt");
+        return Answer::new(Action::Allow, "The service is exempt");
     }
-    let faults = faults(after, &settings);
-    // What runs already can still be scaled, restarted and given a new password.
-    let is_upkeep =
+    let violations = violations(after, &settings);
+    // A service that already runs can still be scaled, restarted and given a new secret.
+    let is_maintenance =
         matches!(question.command, Command::Scale | Command::Restart | Command::SetContent);
-    match faults.is_empty() {
-        true => Answer::new(Action::Allow, "it is within the restrictions"),
+    match violations.is_empty() {
+        true => Answer::new(Action::Allow, "The service meets the restrictions"),
         false => Answer::new(
-            if settings.warn || is_upkeep { Action::Warn } else { Action::Deny },
-            faults.join("; "),
+            if settings.warn || is_maintenance { Action::Warn } else { Action::Deny },
+            violations.join(". "),
         ),
     }
 }
 
-fn faults(service: &Service, settings: &Settings) -> Vec<String> {
-    let privileges =
-        service.privileges.iter().map(|key| format!("`{key}` gives it privileges on its host"));
+fn violations(service: &Service, settings: &Settings) -> Vec<String> {
+    let privileges = service
+        .privileges
+        .iter()
+        .map(|key| format!("`{key}` gives the service privileges on its host"));
     let mounts = service
         .host_mounts
         .iter()
-        .map(|path| format!("it mounts the host's {path}; use a named volume"));
+        .map(|path| format!("The service mounts the host path {path}; use a named volume"));
     let image = match &service.image {
-        None => settings.deny_processes.then(|| "it is a process; give it an `image`".into()),
+        None => settings
+            .deny_processes
+            .then(|| "The service runs as a process; give it an `image`".into()),
         Some(image) if image.contains('@') => None,
         Some(image) if settings.require_digest => {
-            Some(format!("its image {image} is not pinned; add its digest"))
+            Some(format!("The image {image} is not pinned; add its digest"))
         }
         Some(image) => {
             let tag =
                 image.rsplit('/').next().and_then(|name| name.split_once(':')).map(|(_, tag)| tag);
             (tag.unwrap_or("latest") == "latest")
-                .then(|| format!("its image {image} is not pinned; give it a version's tag"))
+                .then(|| format!("The image {image} is not pinned; add a version tag"))
         }
     };
     privileges.chain(mounts).chain(image).collect()

@@ -11,11 +11,11 @@ fn on_failure(question: Question) -> Answer {
     let last_line = question.output.lines().last().unwrap_or_default();
     let earlier = question.earlier_failures.iter().filter(|it| it.slot == question.slot).count();
     if question.exit_status == Some(78) {
-        Answer::new(Action::Rollback, format!("its configuration is wrong: {last_line}"))
+        Answer::new(Action::Rollback, format!("Invalid configuration: {last_line}"))
     } else if last_line.contains("Address already in use") && earlier < RETRIES {
-        Answer::new(Action::Retry, "its port was taken")
+        Answer::new(Action::Retry, "The task's port was in use")
     } else if question.failed == 1 {
-        Answer::new(Action::Accept, "one failure is tolerated")
+        Answer::new(Action::Accept, "Tolerating one failure")
     } else {
         Answer::new(Action::Rollback, format!("{} slots have failed", question.failed))
     }

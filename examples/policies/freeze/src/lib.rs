@@ -1,4 +1,4 @@
-//! Holds every change for a person to resume, but for a secret's rotation and going back.
+//! Pauses every update until someone resumes it, except secret rotations, undos and rollbacks.
 
 use mesh_policy::v2::{
     Trigger,
@@ -15,7 +15,7 @@ fn pace(question: Question) -> Answer {
     }
     let actor = rollout.actor.as_deref().unwrap_or("someone");
     Answer::pause(format!(
-        "changes are frozen, and {actor} changed {}",
+        "Changes are frozen, and {actor} changed {}",
         rollout.revision.changes.join(", ")
     ))
 }

@@ -9,8 +9,8 @@ mesh_policy::v2::export!(cleanup);
 
 fn cleanup(question: Question) -> Answer {
     match question.details.labels.as_ref().map(|labels| label(labels, "release")) {
-        Some(Some(release)) => Answer::new(Action::Preserve, format!("it is release {release}")),
-        Some(None) => Answer::new(Action::Delete, "it is no release"),
-        None => Answer::new(Action::Preserve, "its labels were not recorded"),
+        Some(Some(release)) => Answer::new(Action::Preserve, format!("Keeping release {release}")),
+        Some(None) => Answer::new(Action::Delete, "The revision has no `release` label"),
+        None => Answer::new(Action::Preserve, "The revision's labels were not recorded"),
     }
 }

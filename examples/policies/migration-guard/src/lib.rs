@@ -7,16 +7,16 @@ mesh_policy::v2::export!(on_failure);
 
 fn on_failure(question: Question) -> Answer {
     let rollout = &question.context.rollout;
-    // One that failed halfway may have changed the database too.
+    // A migration that failed halfway may have changed the database too.
     match rollout.release.iter().find(|it| it.one_shot && (it.ran || it.failed > 0)) {
         Some(migration) => {
             let previous = rollout.previous.as_ref().map_or(0, |it| it.number);
             let why = format!(
-                "{} has run since revision {previous}, so a person must decide",
+                "{} has run since revision {previous}, so a rollback may be unsafe",
                 migration.service
             );
             Answer::new(Action::Abort, why)
         }
-        None => Answer::new(Action::Rollback, "nothing was migrated"),
+        None => Answer::new(Action::Rollback, "No migration has run"),
     }
 }

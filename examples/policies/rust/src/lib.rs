@@ -1,17 +1,15 @@
-//! Forgives one failed slot, and rolls back at the second.
+//! Tolerates one failed slot, and rolls back at the second.
 
-use mesh_policy::on_failure::{Action, Answer, Question};
+use mesh_policy::v2::on_failure::{Action, Answer, Question};
 
-mesh_policy::export!(on_failure);
+mesh_policy::v2::export!(on_failure);
 
 fn on_failure(question: Question) -> Answer {
     if question.failed < 2 {
-        Answer::new(Action::Continue, "strike one")
+        Answer::new(Action::Continue, "Tolerating the first failure")
     } else {
-        Answer::new(
-            Action::Rollback,
-            format!("strike two: slot {} {}", question.slot, question.message),
-        )
+        let reason = format!("Second failure: slot {} {}", question.slot, question.message);
+        Answer::new(Action::Rollback, reason)
     }
 }
 

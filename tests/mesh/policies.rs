@@ -84,7 +84,7 @@ fn an_unusable_module_is_refused_before_anything_changes() {
     for (module, why) in [
         (&b"#!/bin/sh"[..], "not a WASM module"),
         (b"\0asm\x01\0\0\0junk", "not valid WASM"),
-        (&foreign, "not offered"),
+        (&foreign, "an import that policies cannot use"),
     ] {
         mesh.dir.write("guard.wasm", module);
         mesh.deploy("v1", "", &guarded(1)).exits(2).says(why);

@@ -1,19 +1,20 @@
 //! Compiled policies: made in a child process, cached on disk, and mapped from there.
 //!
-//! Compiling a large module takes seconds and hundreds of megabytes, which a daemon would keep.
+//! Compiling a large module takes hundreds of megabytes, which the daemon would never give back.
 
 use std::{
     collections::{BTreeSet, HashMap},
     hash::{DefaultHasher, Hash, Hasher},
     io::{Read, Write},
+    os::unix::process::ExitStatusExt,
     path::{Path, PathBuf},
-    process::Stdio,
+    process::{Output, Stdio},
     sync::Arc,
     time::Duration,
 };
 
-use anyhow::{Context, Result};
-use mesh_core::{ids::Digest, policy::BUILT_IN, text};
+use anyhow::{Context, Result, anyhow};
+use mesh_core::{ids::Digest, text};
 use mesh_os::{
     data_dir::{delete_unused, write_durably},
     this_program,
@@ -28,35 +29,41 @@ use wasmtime::Engine;
 
 use crate::{program, program::Program, sandbox};
 
-/// In processor time, so that a busy host refuses no module that an idle one accepted.
+/// CPU time, not wall time, so that a busy host accepts the same modules as an idle one.
 const COMPILE_SECONDS: u64 = 300;
 const COMPILE_MEMORY_BYTES: u64 = 4 << 30;
-/// How the compiler says that the fault is the module's.
+/// The compiler's exit status when the module is at fault.
 const BAD_MODULE: u8 = 3;
 
-const SHIPPED: &[(&str, &[u8])] = &[
-    (BUILT_IN, include_bytes!("../../../policies/built/builtin.wasm")),
-    ("autoscale", include_bytes!("../../../policies/built/autoscale.wasm")),
-    ("pack", include_bytes!("../../../policies/built/pack.wasm")),
-    ("regression-guard", include_bytes!("../../../policies/built/regression-guard.wasm")),
-    ("restricted", include_bytes!("../../../policies/built/restricted.wasm")),
-    ("canary", include_bytes!("../../../policies/built/canary.wasm")),
-    ("deploy-window", include_bytes!("../../../policies/built/deploy-window.wasm")),
-    ("protect", include_bytes!("../../../policies/built/protect.wasm")),
-    ("quorum-guard", include_bytes!("../../../policies/built/quorum-guard.wasm")),
+macro_rules! shipped {
+    ($($name:literal),+ $(,)?) => {
+        &[$(($name, include_bytes!(concat!("../../../policies/built/", $name, ".wasm")))),+]
+    };
+}
+
+const SHIPPED: &[(&str, &[u8])] = shipped![
+    "builtin",
+    "autoscale",
+    "pack",
+    "regression-guard",
+    "restricted",
+    "canary",
+    "deploy-window",
+    "protect",
+    "quorum-guard",
 ];
 
-/// A policy inside the binary.
+/// The module of a policy that ships in the binary.
 pub fn shipped(name: &str) -> Option<&'static [u8]> {
     SHIPPED.iter().find(|(shipped, _)| *shipped == name).map(|(_, wasm)| *wasm)
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
-    /// The module's own fault, and the same on every node.
+    /// The module is at fault, so every node would fail in the same way.
     #[error("{0}")]
     Unusable(String),
-    /// This node's trouble, which may pass.
+    /// This node is at fault, so a retry may succeed.
     #[error("{0:#}")]
     Unavailable(#[from] anyhow::Error),
 }
@@ -66,7 +73,7 @@ type Loaded = Result<Arc<Program>, String>;
 pub struct Cache {
     engine: Engine,
     directory: PathBuf,
-    /// Machine code suits one version of wasmtime, and one kind of processor.
+    /// Identifies the wasmtime version and the CPU, which machine code is specific to.
     compatibility: u64,
     programs: Mutex<HashMap<Digest, Arc<OnceCell<Loaded>>>>,
     shipped: HashMap<&'static str, Digest>,
@@ -100,36 +107,40 @@ impl Cache {
         self.get(digest, async { Ok(wasm.to_vec()) }).await
     }
 
-    /// `wasm` is awaited only if it has yet to be compiled.
+    /// `wasm` is awaited only if the module is not in the cache.
     pub async fn get(
         &self,
         digest: Digest,
         wasm: impl Future<Output = Result<Vec<u8>>>,
     ) -> Result<Arc<Program>, LoadError> {
         let cell = self.programs.lock().entry(digest).or_default().clone();
-        let loaded = cell.get_or_try_init(async || {
-            let path = self.path(digest);
-            if let Ok(program) = Program::load(&self.engine, &path) {
-                return anyhow::Ok(Ok(Arc::new(program)));
-            }
-            let wasm = wasm.await?;
-            // A shipped policy is small, and must not queue behind a user's.
-            let _permit = if self.shipped.values().any(|it| *it == digest) {
-                None
-            } else {
-                Some(self.compilers.acquire().await?)
-            };
-            let compiled = compile_in_child(&wasm, &path).await?;
-            Ok(compiled.and_then(|()| {
-                Program::load(&self.engine, &path)
-                    .map(Arc::new)
-                    .map_err(|error| format!("{error:#}"))
-            }))
+        // A broken module is remembered. A fault of this node is not, so that it is retried.
+        let loaded = cell.get_or_try_init(async || match self.load(digest, wasm).await {
+            Ok(program) => Ok(Ok(Arc::new(program))),
+            Err(LoadError::Unusable(why)) => Ok(Err(why)),
+            Err(unavailable) => Err(unavailable),
         });
         loaded.await?.clone().map_err(LoadError::Unusable)
     }
 
-    /// For a caller that can start no process. A later [`Self::get`] finds it compiled.
+    async fn load(
+        &self,
+        digest: Digest,
+        wasm: impl Future<Output = Result<Vec<u8>>>,
+    ) -> Result<Program, LoadError> {
+        let path = self.path(digest);
+        if let Ok(program) = Program::load(&self.engine, &path) {
+            return Ok(program);
+        }
+        let wasm = wasm.await?;
+        // A shipped policy is small, and must not queue behind a user's.
+        let is_shipped = self.shipped.values().any(|it| *it == digest);
+        let _permit = if is_shipped { None } else { self.compilers.acquire().await.ok() };
+        compile_in_child(&wasm, &path).await?;
+        Program::load(&self.engine, &path).map_err(|why| LoadError::Unusable(format!("{why:#}")))
+    }
+
+    /// Compiles into the cache without a child process, for programs other than `meshnode`.
     pub fn compile_here(&self, wasm: &[u8]) -> Result<()> {
         Ok(write_durably(&self.path(Digest::of(wasm)), &program::compile(&self.engine, wasm)?)?)
     }
@@ -138,7 +149,7 @@ impl Cache {
         self.directory.join(format!("{}-{:016x}", digest.hex(), self.compatibility))
     }
 
-    /// Forgets every user's module but those in `wanted`, and all that other versions compiled.
+    /// Deletes users' modules that are not in `wanted`, and whatever other versions compiled.
     pub fn retain(&self, wanted: &BTreeSet<Digest>) {
         let wanted: BTreeSet<_> = wanted.iter().chain(self.shipped.values()).copied().collect();
         self.programs.lock().retain(|digest, _| wanted.contains(digest));
@@ -146,37 +157,35 @@ impl Cache {
     }
 }
 
-async fn compile_in_child(wasm: &[u8], output: &Path) -> Result<Result<(), String>> {
-    let mut command = tokio::process::Command::from(this_program::command());
-    command.arg("compile-policy").arg(output).env_clear().kill_on_drop(true);
-    let mut child = command
-        .stdin(Stdio::piped())
-        .stdout(Stdio::null())
-        .stderr(Stdio::piped())
-        .spawn()
-        .context("cannot start the compiler")?;
-    child.stdin.take().context("the compiler has no input")?.write_all(wasm).await?;
-    let finished = child.wait_with_output().await?;
-    let said = text::clip(String::from_utf8_lossy(&finished.stderr).trim(), 2048);
-    match (finished.status.code(), std::os::unix::process::ExitStatusExt::signal(&finished.status))
-    {
-        (Some(0), _) => Ok(Ok(())),
-        (Some(code), _) if code == i32::from(BAD_MODULE) => Ok(Err(said)),
-        (_, Some(nix::libc::SIGXCPU | nix::libc::SIGABRT)) => Ok(Err(format!(
-            "compiling it takes more than {} or {} GiB",
+async fn compile_in_child(wasm: &[u8], output: &Path) -> Result<(), LoadError> {
+    let run = async {
+        let mut command = tokio::process::Command::from(this_program::command());
+        command.arg("compile-policy").arg(output).env_clear().kill_on_drop(true);
+        command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
+        let mut child = command.spawn()?;
+        child.stdin.take().context("its standard input is closed")?.write_all(wasm).await?;
+        anyhow::Ok(child.wait_with_output().await?)
+    };
+    let Output { status, stderr, .. } = run.await.context("cannot run the policy compiler")?;
+    let message = text::clip(String::from_utf8_lossy(&stderr).trim(), 2048);
+    match (status.code(), status.signal()) {
+        (Some(0), _) => Ok(()),
+        (Some(code), _) if code == i32::from(BAD_MODULE) => Err(LoadError::Unusable(message)),
+        (_, Some(nix::libc::SIGXCPU | nix::libc::SIGABRT)) => Err(LoadError::Unusable(format!(
+            "compiling the module needs more than {} of CPU time or {} GiB of memory",
             text::duration(Duration::from_secs(COMPILE_SECONDS)),
             COMPILE_MEMORY_BYTES >> 30
         ))),
-        _ => anyhow::bail!("the compiler failed ({}): {said}", finished.status),
+        _ => Err(anyhow!("the policy compiler failed ({status}): {message}").into()),
     }
 }
 
-/// The child's side: a module on standard input, and machine code in `output`.
+/// The child process: reads a module from standard input, and writes machine code to `output`.
 pub fn compiler_main(output: &Path) -> Result<u8> {
     this_program::name_process(c"meshnode-wasm");
     #[cfg(target_os = "linux")]
     let _ = nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL);
-    // Lower limits than these may be in force already.
+    // These fail if lower limits are already in force, which is fine.
     let _ = setrlimit(Resource::RLIMIT_CPU, COMPILE_SECONDS, COMPILE_SECONDS + 1);
     let _ = setrlimit(Resource::RLIMIT_DATA, COMPILE_MEMORY_BYTES, COMPILE_MEMORY_BYTES);
     let _ = setrlimit(Resource::RLIMIT_CORE, 0, 0);

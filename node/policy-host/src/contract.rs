@@ -1,13 +1,13 @@
-//! What each hook takes and gives, read from `wit/` itself.
+//! The types of each hook's question and answer, read from `wit/` itself.
 
-use std::{collections::BTreeMap, sync::LazyLock};
+use std::{collections::BTreeMap, sync::OnceLock};
 
 use mesh_core::policy::Hook;
 use wit_parser::{Resolve, Type, TypeDefKind};
 
 use crate::values::Shape;
 
-/// Each version of the package. A later one has every fact of those before it.
+/// Each version of the package. A later one's questions have every field of the earlier ones.
 pub const VERSIONS: [(&str, &str); 2] = [
     ("1.0.0", include_str!("../../../wit/policy.wit")),
     ("2.0.0", include_str!("../../../wit/2/policy.wit")),
@@ -17,9 +17,9 @@ type Hooks = BTreeMap<Hook, (Shape, Shape)>;
 
 /// The shapes of a hook's question and of its answer.
 pub fn of(hook: Hook, version: &str) -> Option<&'static (Shape, Shape)> {
-    static ALL: LazyLock<BTreeMap<&str, Hooks>> =
-        LazyLock::new(|| VERSIONS.map(|(version, text)| (version, read(text))).into());
-    ALL.get(version)?.get(&hook)
+    static PARSED: [OnceLock<Hooks>; VERSIONS.len()] = [const { OnceLock::new() }; VERSIONS.len()];
+    let at = VERSIONS.iter().position(|(it, _)| *it == version)?;
+    PARSED[at].get_or_init(|| read(VERSIONS[at].1)).get(&hook)
 }
 
 fn read(text: &str) -> Hooks {

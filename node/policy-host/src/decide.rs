@@ -1,4 +1,4 @@
-//! From a question to a decision, whatever the policy and its shadow do.
+//! Turns a question into a decision, even if the policy or its shadow fails.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use serde_json::Value as Json;
 
 use crate::{program::Run, sandbox};
 
-/// Where the policies are: on a node, or with a command that needs none.
+/// A source of policies: a node's library, or the modules that a command has loaded.
 pub trait Modules: Sync {
     /// `digest` is absent for a shipped policy.
     fn run(
@@ -28,7 +28,7 @@ pub trait Modules: Sync {
     fn shipped_digest(&self, name: &str) -> Option<Digest>;
 }
 
-/// With a reason here, the policy or its shadow is taken to have failed so, and is not run.
+/// Known failures. A policy or shadow with one is not run, and fails with that reason.
 #[derive(Clone, Default)]
 pub struct Failures {
     pub policy: Option<String>,
@@ -53,13 +53,13 @@ pub async fn decide(
         let (mut json, policy) = (json.clone(), choice.module.name());
         json["context"]["settings"] = choice.settings.as_str().into();
         json["context"]["memo"] = service.memo(hook, policy, true).into();
-        // One that is still being fetched or compiled must not hold up the decision.
+        // A shadow that is still being fetched or compiled must not delay the decision.
         let running = tokio::time::timeout(
             sandbox::TIME + Duration::from_millis(500),
             run(modules, catalog, &choice.module, hook, &json, known.shadow),
         );
         let Run { answer, output } =
-            running.await.unwrap_or_else(|_| Run::failed("its module is not ready"));
+            running.await.unwrap_or_else(|_| Run::failed("the policy's module is still loading"));
         Some(Box::new(Shadow { policy: policy.into(), answer, output }))
     };
     let (Run { answer, output }, shadow) =
@@ -71,12 +71,10 @@ pub async fn decide(
             (Answer::new(action, format!("policy {} failed: {error}", module.name())), Some(error))
         }
         (Err(error), None) => {
-            // Should even that fail, the last action of each such hook disturbs nothing.
+            // If the built-in policy fails too, use the hook's last action, which changes nothing.
             let inert = |why| Answer::new(hook.actions()[hook.actions().len() - 1], why);
-            (
-                modules.run(BUILT_IN, None, hook, &json).await.answer.unwrap_or_else(inert),
-                Some(error),
-            )
+            let built_in = modules.run(BUILT_IN, None, hook, &json).await;
+            (built_in.answer.unwrap_or_else(inert), Some(error))
         }
     };
     Decision {
@@ -107,10 +105,10 @@ async fn run(
     }
 }
 
-/// Only a person's command raises the mesh's format, so an answer must fit the one that it has.
+/// Only a user's command raises the mesh's format level, so an answer must fit the current one.
 fn within_format(catalog: &Catalog, answer: Answer) -> Result<Answer, String> {
     let fits = |answer: &Answer| codec::format_of(answer) <= catalog.format;
-    // The first format has no place for a `memo`.
+    // Level 1 cannot store a `memo`.
     let answer = if fits(&answer) { answer } else { Answer { memo: Since(None), ..answer } };
     if fits(&answer) {
         return Ok(answer);

@@ -1,8 +1,8 @@
-//! A compiled policy: checked against the contract once, and instantiated afresh for each question.
+//! A compiled policy. It is checked against the contract once, and instantiated for each question.
 
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use mesh_core::{
     policy::{Answer, Hook, MAX_REASON_BYTES},
     text,
@@ -13,11 +13,12 @@ use wasmtime::{
     component::{Component, ComponentExportIndex, Val, types::ComponentItem},
 };
 
+use wasmtime_wasi::I32Exit;
+
 use crate::{
-    contract, sandbox,
-    sandbox::{Sandbox, flatten},
-    values,
-    values::Shape,
+    contract,
+    sandbox::{self, OUTPUT_BYTES, Sandbox, flatten},
+    values::{self, Shape},
 };
 
 const PACKAGE: &str = "mesh:policy";
@@ -35,14 +36,13 @@ enum Form {
         hooks: BTreeMap<Hook, Export>,
         uses_wasi: bool,
     },
-    /// It cannot say which hooks it has, so it is taken to have all.
+    /// A WASI command cannot declare its hooks, so it is assumed to have all of them.
     Command(wasmtime::InstancePre<Sandbox>),
 }
 
 struct Export {
     function: ComponentExportIndex,
-    question: Shape,
-    answer: Shape,
+    question: &'static Shape,
     is_first_version: bool,
 }
 
@@ -65,14 +65,15 @@ pub fn compile(engine: &Engine, wasm: &[u8]) -> Result<Vec<u8>> {
             Some(component) => engine.precompile_component(&component),
             None => engine.precompile_module(wasm),
         },
-        _ => bail!("it is not a WASM module"),
+        _ => bail!("the file is not a WASM module"),
     };
-    compiled.map_err(|error| anyhow!("it is not valid WASM: {error:#}"))
+    compiled.map_err(|error| anyhow!("the module is not valid WASM: {error:#}"))
 }
 
-/// Makes a component of a core module that wit-bindgen has described, as `cargo build` leaves one.
+/// Turns a core module with wit-bindgen's metadata, as `cargo build` produces, into a component.
 fn wrap(module: &[u8]) -> Result<Option<Vec<u8>>> {
-    let (described, _) = wit_component::metadata::decode(module).context("it is not valid WASM")?;
+    let (described, _) =
+        wit_component::metadata::decode(module).context("the module is not valid WASM")?;
     if described.is_none() {
         return Ok(None);
     }
@@ -81,7 +82,8 @@ fn wrap(module: &[u8]) -> Result<Option<Vec<u8>>> {
         .module(module)
         .and_then(|mut it| it.encode());
     wrapped.map(Some).context(
-        "it cannot be made a component; build it for wasm32-unknown-unknown or wasm32-wasip2",
+        "the module cannot be turned into a component; build it for wasm32-unknown-unknown or \
+         wasm32-wasip2",
     )
 }
 
@@ -92,8 +94,8 @@ impl Program {
         let form = if Engine::detect_precompiled_file(path).map_err(flatten)?
             == Some(Precompiled::Component)
         {
-            // SAFETY: the OS can only run this as machine code, so it must be trusted. It is
-            // meshnode's own output, in a private directory, and is never changed once written.
+            // SAFETY: the file is run as machine code, so it must be trusted. It is meshnode's own
+            // output, in a private directory, and is never changed once written.
             let component =
                 unsafe { Component::deserialize_file(engine, path) }.map_err(flatten)?;
             link_component(engine, &component)?
@@ -116,7 +118,8 @@ impl Program {
         }
     }
 
-    /// As the catalog has them. Release 1 could not read the later ones, which a command has too.
+    /// The hooks to store in the catalog. A command is stored with only those of format level 1,
+    /// which stand for all, so that adding one does not raise the mesh's level.
     pub fn recorded_hooks(&self) -> Vec<Hook> {
         self.hooks()
             .into_iter()
@@ -143,7 +146,7 @@ impl Program {
         let ticker = tokio::spawn(async move {
             loop {
                 tokio::time::sleep(TICK).await;
-                // Has every running policy look at its deadline.
+                // Makes every running policy check its deadline.
                 engine.increment_epoch();
             }
         });
@@ -156,14 +159,11 @@ impl Program {
         running.await.unwrap_or_else(|error| Run::failed(error.to_string()))
     }
 
-    pub async fn run(&self, hook: Hook, question: &Json) -> Run {
+    async fn run(&self, hook: Hook, question: &Json) -> Run {
         let is_command = self.is_command();
         let stdin = if is_command { format!("{question}\n").into_bytes() } else { Vec::new() };
-        let mut store = match Sandbox::store(
-            &self.engine,
-            question["context"]["now_ms"].as_u64().unwrap_or(0),
-            stdin,
-        ) {
+        let now_ms = question["context"]["now_ms"].as_u64().unwrap_or(0);
+        let mut store = match Sandbox::store(&self.engine, now_ms, stdin) {
             Ok(store) => store,
             Err(error) => return Run::failed(format!("{error:#}")),
         };
@@ -171,17 +171,16 @@ impl Program {
             tokio::time::timeout(sandbox::TIME, self.call(&mut store, hook, question)).await;
         let called = called.unwrap_or_else(|_| Err(Trap::Interrupt.into()));
         let (stdout, stderr) = (store.data().stdout.contents(), store.data().stderr.contents());
+        let reason = called.as_ref().ok().and_then(|it| it.as_ref()?["reason"].as_str());
+        let longest = stdout.len().max(stderr.len()).max(reason.map_or(0, str::len));
         let answer = match called {
-            _ if stdout.len().max(stderr.len()) > sandbox::OUTPUT_BYTES => Err(flooded()),
-            Err(error) => Err(explain(&error)),
-            Ok(Some(json))
-                if json["reason"].as_str().map_or(0, str::len) > sandbox::OUTPUT_BYTES =>
-            {
-                Err(flooded())
+            _ if longest > OUTPUT_BYTES => {
+                Err(format!("the policy's output is over the limit of {} KiB", OUTPUT_BYTES >> 10))
             }
+            Err(error) => Err(explain(&error)),
             Ok(Some(json)) => Answer::read(hook, json),
             Ok(None) => serde_json::from_slice(&stdout)
-                .map_err(|error| format!("its standard output is not one JSON answer: {error}"))
+                .map_err(|error| format!("the policy's output is not one JSON answer: {error}"))
                 .and_then(|json| Answer::read(hook, json)),
         };
         let printed =
@@ -189,7 +188,7 @@ impl Program {
         Run { answer, output: text::clip(&String::from_utf8_lossy(&printed), KEPT_OUTPUT_BYTES) }
     }
 
-    /// A component's answer. A command leaves its own on standard output.
+    /// Returns a component's answer. A command writes its answer to standard output instead.
     async fn call(
         &self,
         store: &mut Store<Sandbox>,
@@ -200,34 +199,23 @@ impl Program {
             Form::Component { instance, hooks, uses_wasi } => (instance, hooks, *uses_wasi),
             Form::Command(instance) => {
                 let instance = instance.instantiate_async(&mut *store).await?;
-                return match instance
-                    .get_typed_func::<(), ()>(&mut *store, "_start")?
-                    .call_async(store, ())
-                    .await
-                {
-                    Err(error)
-                        if !matches!(error.downcast_ref(), Some(wasmtime_wasi::I32Exit(0))) =>
-                    {
-                        Err(error)
-                    }
+                let start = instance.get_typed_func::<(), ()>(&mut *store, "_start")?;
+                return match start.call_async(store, ()).await {
+                    Err(error) if !matches!(error.downcast_ref(), Some(I32Exit(0))) => Err(error),
                     _ => Ok(None),
                 };
             }
         };
-        let missing = || wasmtime::format_err!("it has no {hook} hook");
+        let missing = || wasmtime::format_err!("the policy has no {hook} hook");
         let export = hooks.get(&hook).ok_or_else(missing)?;
-        let arguments = [export
-            .question
-            .value(question)
-            .map_err(|error| wasmtime::format_err!("{error:#}"))?];
+        let question = export.question.value(question);
+        let arguments = [question.map_err(|error| wasmtime::format_err!("{error:#}"))?];
         let mut results = [Val::Bool(false)];
-        // Only a WASI call can sleep, and only that needs a stack of its own to be cut short.
+        // An async call needs its own stack. Only WASI needs one, to interrupt a sleeping policy.
         if uses_wasi {
-            let function = instance
-                .instantiate_async(&mut *store)
-                .await?
-                .get_func(&mut *store, export.function);
-            function.ok_or_else(missing)?.call_async(store, &arguments, &mut results).await?;
+            let instance = instance.instantiate_async(&mut *store).await?;
+            let function = instance.get_func(&mut *store, export.function).ok_or_else(missing)?;
+            function.call_async(store, &arguments, &mut results).await?;
         } else {
             let function =
                 instance.instantiate(&mut *store)?.get_func(&mut *store, export.function);
@@ -246,81 +234,77 @@ fn link_component(engine: &Engine, component: &Component) -> Result<Form> {
         else {
             continue;
         };
-        let (word, version) = interface.split_once('@').unwrap_or((interface, "with no version"));
-        let offered = contract::VERSIONS.map(|(version, _)| version);
-        if !offered.contains(&version) {
-            bail!(
-                "it needs contract {PACKAGE} {version}, and this meshnode offers {}; rebuild it against that",
-                offered.join(" and ")
-            );
-        }
-        let Ok(hook) = word.parse::<Hook>() else { continue };
-        let export = find_export(component, name, version == offered[0]).filter(|found| {
-            contract::of(hook, version)
-                .is_some_and(|it| (&found.question, &found.answer) == (&it.0, &it.1))
-        });
-        hooks.insert(hook, export.with_context(|| format!("its {hook} hook differs from contract {PACKAGE}@{version}; rebuild it against that"))?);
+        let (hook, version) = interface.split_once('@').unwrap_or((interface, "with no version"));
+        let supported = contract::VERSIONS.map(|(version, _)| version);
+        ensure!(
+            supported.contains(&version),
+            "the module needs contract {PACKAGE} {version}, but this meshnode supports {}; \
+             rebuild it with the files from `meshnode policy new`",
+            supported.join(" and ")
+        );
+        let Ok(hook) = hook.parse::<Hook>() else { continue };
+        let export = find_export(component, name, hook, version).with_context(|| {
+            format!(
+                "the module's {hook} hook differs from contract {PACKAGE}@{version}; rebuild it \
+                 with an unmodified WIT file"
+            )
+        })?;
+        hooks.insert(hook, export);
     }
-    if hooks.is_empty() {
-        bail!("it exports no hook of {PACKAGE}");
-    }
+    ensure!(!hooks.is_empty(), "the module exports no hook of {PACKAGE}");
     let uses_wasi = kind.imports(engine).any(|(name, _)| name.starts_with("wasi:"));
     let mut linker = component::Linker::new(engine);
     if uses_wasi {
         wasmtime_wasi::p2::add_to_linker_async(&mut linker).map_err(flatten)?;
     }
-    Ok(Form::Component {
-        instance: linker.instantiate_pre(component).map_err(not_offered)?,
-        hooks,
-        uses_wasi,
-    })
+    let instance = linker.instantiate_pre(component).map_err(unsupported_import)?;
+    Ok(Form::Component { instance, hooks, uses_wasi })
 }
 
-fn find_export(component: &Component, interface: &str, is_first_version: bool) -> Option<Export> {
+/// `None` unless the exported function has exactly the types that the contract gives it.
+fn find_export(
+    component: &Component,
+    interface: &str,
+    hook: Hook,
+    version: &str,
+) -> Option<Export> {
     let interface = component.get_export_index(None, interface)?;
     let (ComponentItem::ComponentFunc(kind), function) =
         component.get_export(Some(&interface), "decide")?
     else {
         return None;
     };
-    let (parameters, results): (Vec<_>, Vec<_>) =
-        (kind.params().collect(), kind.results().collect());
+    let (parameters, results) = (Vec::from_iter(kind.params()), Vec::from_iter(kind.results()));
     let ([(_, question)], [answer]) = (&parameters[..], &results[..]) else { return None };
-    Some(Export {
-        function,
-        question: Shape::of(question).ok()?,
-        answer: Shape::of(answer).ok()?,
-        is_first_version,
-    })
+    let found = (Shape::of(question).ok()?, Shape::of(answer).ok()?);
+    let (question, _) = contract::of(hook, version).filter(|expected| **expected == found)?;
+    Some(Export { function, question, is_first_version: version == contract::VERSIONS[0].0 })
 }
 
 fn link_command(engine: &Engine, module: &Module) -> Result<Form> {
-    if module.get_export("_start").is_none_or(|export| export.func().is_none()) {
-        bail!(
-            "it is neither a component of {PACKAGE} nor a WASI command: it exports no hook, and no `_start`"
-        );
-    }
+    ensure!(
+        module.get_export("_start").is_some_and(|export| export.func().is_some()),
+        "the module exports neither a hook of {PACKAGE} nor the `_start` of a WASI command"
+    );
     let mut linker = wasmtime::Linker::new(engine);
     wasmtime_wasi::p1::add_to_linker_async(&mut linker, Sandbox::wasi).map_err(flatten)?;
-    Ok(Form::Command(linker.instantiate_pre(module).map_err(not_offered)?))
+    Ok(Form::Command(linker.instantiate_pre(module).map_err(unsupported_import)?))
 }
 
-fn not_offered(error: wasmtime::Error) -> anyhow::Error {
-    anyhow!("it imports what is not offered: {error}")
-}
-
-fn flooded() -> String {
-    format!("its output is over the limit of {} KiB", sandbox::OUTPUT_BYTES >> 10)
+fn unsupported_import(error: wasmtime::Error) -> anyhow::Error {
+    anyhow!("the module has an import that policies cannot use: {error}")
 }
 
 fn explain(error: &wasmtime::Error) -> String {
-    match (error.downcast_ref::<Trap>(), error.downcast_ref::<wasmtime_wasi::I32Exit>()) {
-        (Some(Trap::OutOfFuel), _) => format!("it ran out of fuel, after {} units", sandbox::FUEL),
-        (Some(Trap::Interrupt), _) => {
-            format!("it ran out of time, after {}", text::duration(sandbox::TIME))
+    match (error.downcast_ref::<Trap>(), error.downcast_ref::<I32Exit>()) {
+        (Some(Trap::OutOfFuel), _) => {
+            format!("the policy ran out of fuel after about {} instructions", sandbox::FUEL)
         }
-        (Some(trap), _) => format!("it trapped ({trap})"),
-        (_, Some(exit)) => format!("it exited with status {}", exit.0),
+        (Some(Trap::Interrupt), _) => {
+            format!("the policy ran out of time after {}", text::duration(sandbox::TIME))
+        }
+        (Some(trap), _) => format!("the policy trapped ({trap})"),
+        (_, Some(exit)) => format!("the policy exited with status {}", exit.0),
         _ => text::clip(&error.root_cause().to_string(), MAX_REASON_BYTES),
     }
 }

@@ -1,4 +1,4 @@
-//! What one run of a policy may use, and the made-up world that it sees.
+//! The limits on one run of a policy, and its deterministic WASI environment.
 
 use std::{
     sync::atomic::{AtomicU64, Ordering},
@@ -16,10 +16,10 @@ use wasmtime_wasi::{
 
 /// About one WASM instruction each. Python's runtime needs a few million for a small policy.
 pub const FUEL: u64 = 1_000_000_000;
-/// Catches what burns no fuel: sleeping, and long calls into the host.
+/// Catches what uses no fuel: sleeping, and long calls into the host.
 pub const TIME: Duration = Duration::from_secs(2);
 pub const MEMORY_BYTES: usize = 256 << 20;
-/// Of standard output and of standard error, each.
+/// For each of standard output and standard error.
 pub const OUTPUT_BYTES: usize = 64 << 10;
 const TABLE_ELEMENTS: usize = 1 << 20;
 const INSTANCES: usize = 256;
@@ -40,7 +40,7 @@ pub fn engine() -> Result<Engine> {
 }
 
 pub struct Sandbox {
-    /// Made at first use: most components never call WASI.
+    /// Created on first use: most components never call WASI.
     wasi: Option<WasiP1Ctx>,
     stdin: Vec<u8>,
     pub stdout: MemoryOutputPipe,
@@ -52,7 +52,7 @@ pub struct Sandbox {
 
 impl Sandbox {
     pub fn store(engine: &Engine, now_ms: u64, stdin: Vec<u8>) -> Result<Store<Self>> {
-        // One byte over, to tell a flood from output that just fits.
+        // One byte over, to tell too much output from output that just fits.
         let pipe = || MemoryOutputPipe::new(OUTPUT_BYTES + 1);
         let now = Duration::from_millis(now_ms);
         let sandbox = Self {
@@ -67,7 +67,7 @@ impl Sandbox {
         let mut store = Store::new(engine, sandbox);
         store.limiter(|sandbox| sandbox);
         store.set_fuel(FUEL).map_err(flatten)?;
-        // Bounds what one call may have the host copy out of the guest, an answer included.
+        // Bounds how much the host copies out of the guest in one call, including the answer.
         store.set_hostcall_fuel(OUTPUT_BYTES * 16);
         store.set_epoch_deadline(1);
         let deadline = Instant::now() + TIME;
@@ -121,7 +121,7 @@ impl ResourceLimiter for Sandbox {
     ) -> wasmtime::Result<bool> {
         self.memory_bytes = self.memory_bytes.saturating_add(desired - current);
         if self.memory_bytes > MEMORY_BYTES {
-            return Err(format_err!("it wanted more than {} MiB of memory", MEMORY_BYTES >> 20));
+            return Err(format_err!("the policy needs over {} MiB of memory", MEMORY_BYTES >> 20));
         }
         Ok(true)
     }
@@ -134,9 +134,7 @@ impl ResourceLimiter for Sandbox {
     ) -> wasmtime::Result<bool> {
         self.table_elements = self.table_elements.saturating_add(desired - current);
         if self.table_elements > TABLE_ELEMENTS {
-            return Err(format_err!(
-                "it wanted more than {TABLE_ELEMENTS} table elements of memory"
-            ));
+            return Err(format_err!("the policy needs over {TABLE_ELEMENTS} table elements"));
         }
         Ok(true)
     }
@@ -164,7 +162,7 @@ impl HostWallClock for StoppedClock {
     }
 }
 
-/// Moves on a little at each reading, as language runtimes insist that time passes.
+/// Advances a little at each reading, because language runtimes expect time to pass.
 #[derive(Default)]
 struct CountingClock(AtomicU64);
 

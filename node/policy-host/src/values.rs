@@ -1,11 +1,11 @@
-//! Between JSON and component values, guided by the contract's own types. So `wit/` needs no
-//! second copy in the host, and both forms of policy are certain to see the same question.
+//! Converts between JSON and component values, guided by the contract's types. The host thus needs
+//! no generated bindings, and components and WASI commands always see the same question.
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value as Json;
 use wasmtime::component::{Type, Val};
 
-/// A WIT type, with its names worked out ahead of the first question.
+/// A WIT type, with its JSON names computed in advance.
 #[derive(Debug, PartialEq)]
 pub enum Shape {
     Bool,
@@ -62,12 +62,8 @@ impl Shape {
             }
             (Self::Record(fields), Json::Object(object)) => {
                 let field = |(wit, key, shape): &(String, String, Self)| {
-                    Ok((
-                        wit.clone(),
-                        shape.value(
-                            object.get(key).with_context(|| format!("`{key}` is missing"))?,
-                        )?,
-                    ))
+                    let json = object.get(key).with_context(|| format!("`{key}` is missing"))?;
+                    Ok((wit.clone(), shape.value(json)?))
                 };
                 Some(Val::Record(fields.iter().map(field).collect::<Result<_>>()?))
             }
@@ -77,7 +73,7 @@ impl Shape {
     }
 }
 
-/// An answer as JSON, without the fields that it leaves out.
+/// An answer as JSON. A field that is `none` becomes null.
 pub fn to_json(value: Val) -> Json {
     match value {
         Val::U32(number) => number.into(),

@@ -71,9 +71,9 @@ fn restricted_denies_privileges_host_mounts_and_unpinned_images() {
         (json!({"security_opt": ["apparmor=unconfined"]}), Some("`security_opt`")),
         (
             json!({"volumes": ["/var/run/docker.sock:/s:ro"]}),
-            Some("the host's /var/run/docker.sock"),
+            Some("the host path /var/run/docker.sock"),
         ),
-        (json!({"volumes": ["etc:/a"]}), Some("the host's /etc")),
+        (json!({"volumes": ["etc:/a"]}), Some("the host path /etc")),
         (json!({"image": "shop"}), Some("is not pinned")),
     ] {
         let mut web = json!({"image": "shop:1"});

@@ -1,4 +1,4 @@
-//! `site serve` answers every request, or fails each `$FAIL_EVERY`th. `site visit` sends it 200 a second.
+//! `site serve` answers requests, and fails every `$FAIL_EVERY`th. `site visit` sends 200 a second.
 
 use std::{
     env, fs,

@@ -74,7 +74,7 @@ fn compare(files: &[PathBuf], may_refuse: fn(&str) -> bool) {
 fn check_agrees_with_docker_compose_on_real_files() {
     let files = compose_files(std::env::var("COMPOSE_CORPUS").unwrap().as_ref());
     assert!(!files.is_empty());
-    compare(&files, |error| error.contains("with its variables set"));
+    compare(&files, |error| error.contains("are its variables set?"));
 }
 
 #[test]

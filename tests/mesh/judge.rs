@@ -220,7 +220,7 @@ fn a_release_that_begins_to_crash_while_it_is_watched_is_rolled_back() {
     visiting(&site.addresses(), || site.until_waiting_for("the end of `x-mesh.watch`"));
     assert!(!site.is_stable(2));
     signal(site.mesh.list("ps")[0]["pid"].as_i64().unwrap() as i32, Signal::SIGKILL);
-    deploying.finish().exits(3).says("its tasks have begun to crash").says("killed by signal 9");
+    deploying.finish().exits(3).says("tasks are crashing").says("killed by signal 9");
 }
 
 #[test]

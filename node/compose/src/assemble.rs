@@ -1,4 +1,4 @@
-//! Putting a project's files together, with all that they extend and include.
+//! Combines a project's files with the files that they extend and include.
 
 use std::path::{Path, PathBuf};
 
@@ -7,12 +7,12 @@ use crate::{
     fields::unknown,
     interpolate,
     json::plain,
-    long_form::{lengthen, listed},
+    long_form::{listed, to_long_form},
     merge, source,
     yaml::{self, MAX_WEIGHT, Merging, Node},
 };
 
-/// Of `extends` and of `include`.
+/// The maximum depth of `extends`, and of `include`.
 const MAX_CHAIN: usize = 32;
 const MAX_FILES: usize = 1024;
 const SECTIONS: [&str; 5] = ["services", "networks", "volumes", "configs", "secrets"];
@@ -21,18 +21,18 @@ const SECTIONS: [&str; 5] = ["services", "networks", "volumes", "configs", "secr
 pub struct Assembler {
     pub warnings: Vec<Warning>,
     files: usize,
-    /// Of all that `extends` and `include` have brought in.
+    /// The total size of what `extends` and `include` have brought in.
     weight: usize,
     /// The included files that are being read.
     including: Vec<PathBuf>,
 }
 
-/// Each of its documents counts as a file of its own.
+/// Each YAML document in the file counts as a separate file.
 pub fn parse(file: &Path, base: &Path) -> Result<Vec<Node>, Error> {
     yaml::parse(&source::read_text(file)?, file, base)
 }
 
-/// `outer`, over the variables of `files`; or of the `.env` in `directory` if there are none.
+/// The variables of `files`, or with none those of `.env` in `directory`. `outer` overrides them.
 pub fn variables(
     outer: &Variables,
     files: &[PathBuf],
@@ -48,7 +48,7 @@ pub fn variables(
 }
 
 impl Assembler {
-    /// One tree from several, the later ones overriding. Nothing if there are none.
+    /// One tree from several, the later ones overriding. `None` if there are no trees.
     pub fn project(
         &mut self,
         trees: Vec<Node>,
@@ -60,7 +60,7 @@ impl Assembler {
             let included = tree.remove("include");
             for entry in included.as_ref().map_or(Ok(&[][..]), Node::list)? {
                 let project = self.include(entry, variables).map_err(|it| it.or_at(&entry.at))?;
-                project.iter().try_for_each(|project| adopt(&mut tree, project))?;
+                project.iter().try_for_each(|project| add_included(&mut tree, project))?;
             }
             let unextended = tree.clone();
             for (_, service) in tree.get_mut("services").into_iter().flat_map(Node::entries_mut) {
@@ -75,31 +75,29 @@ impl Assembler {
 
     fn expand(&mut self, tree: &mut Node, variables: &Variables) -> Result<(), Error> {
         interpolate::tree(tree, variables, &mut self.warnings)?;
-        lengthen(tree)
+        to_long_form(tree)
     }
 
     fn open(&mut self, file: &Path, base: &Path) -> Result<Vec<Node>, Error> {
         self.files += 1;
         if self.files > MAX_FILES {
-            return Err(Error::plain(format!(
+            return Err(Error::new(format!(
                 "more than {MAX_FILES} files are extended or included"
             )));
         }
         let trees = parse(file, base)?;
-        trees.iter().try_for_each(|tree| self.spend(tree)).map(|()| trees)
+        trees.iter().try_for_each(|tree| self.count_size(tree)).map(|()| trees)
     }
 
-    fn spend(&mut self, node: &Node) -> Result<(), Error> {
+    fn count_size(&mut self, node: &Node) -> Result<(), Error> {
         self.weight += node.measure().0;
         if self.weight > MAX_WEIGHT {
-            return Err(node
-                .at
-                .error("the project is too large with all that it extends and includes"));
+            return Err(node.error("`extends` and `include` make the project too large"));
         }
         Ok(())
     }
 
-    /// Lays `service`, which is in the file `root`, over the one that it extends.
+    /// Merges `service`, which is in the file `root`, over the one that it extends.
     fn extend(
         &mut self,
         service: &mut Node,
@@ -109,14 +107,14 @@ impl Assembler {
     ) -> Result<(), Error> {
         let Some(extends) = service.remove("extends") else { return Ok(()) };
         if depth == MAX_CHAIN {
-            return Err(extends
-                .at
-                .error(format!("`extends` goes in a circle, or over {MAX_CHAIN} deep")));
+            return Err(
+                extends.error(format!("`extends` has a cycle, or is over {MAX_CHAIN} levels deep"))
+            );
         }
         let (name, file) = extends.fields(|fields| {
             Ok((fields.get("service", Node::text)?, fields.get("file", |it| it.path(variables))?))
         })?;
-        let name = name.ok_or_else(|| extends.at.error("`extends` needs a `service`"))?;
+        let name = name.ok_or_else(|| extends.error("`extends` needs a `service`"))?;
         let (other, is_elsewhere) =
             (&mut Node::new(yaml::Value::Null, &extends.at), file.is_some());
         let root = match file {
@@ -132,9 +130,9 @@ impl Assembler {
         let services = root.get("services").map(Node::map).transpose()?;
         let (_, base) = services.and_then(|it| it.get(name)).ok_or_else(|| {
             let names = services.into_iter().flatten().map(|(name, _)| name.as_str());
-            extends.at.error(unknown("service", name, names))
+            extends.error(unknown("service", name, names))
         })?;
-        self.spend(base)?;
+        self.count_size(base)?;
         let mut base = base.clone();
         self.extend(&mut base, root, variables, depth + 1)?;
         if is_elsewhere {
@@ -162,10 +160,11 @@ impl Assembler {
             })?,
         };
         let files = files.unwrap_or_default();
-        let first = files.first().ok_or_else(|| entry.at.error("`include` needs a `path`"))?;
+        let first = files.first().ok_or_else(|| entry.error("`include` needs a `path`"))?;
         if self.including.contains(first) || self.including.len() == MAX_CHAIN {
-            let why = format!("{} includes itself, or is over {MAX_CHAIN} deep", first.display());
-            return Err(entry.at.error(why));
+            let why =
+                format!("{} includes itself, or is over {MAX_CHAIN} levels deep", first.display());
+            return Err(entry.error(why));
         }
         let directory = directory.unwrap_or_else(|| first.parent().unwrap_or(first).into());
         let variables = variables(outer, &env_files.unwrap_or_default(), &directory)?;
@@ -178,28 +177,21 @@ impl Assembler {
     }
 }
 
-/// Adds what an included project defines, under whatever `tree` has of the same name.
-fn adopt(tree: &mut Node, included: &Node) -> Result<(), Error> {
+/// Adds what an included project defines. An entry of the same name in `tree` overrides it.
+fn add_included(tree: &mut Node, included: &Node) -> Result<(), Error> {
     for section in SECTIONS {
         for (name, node) in included.get(section).into_iter().flat_map(Node::entries) {
             let Some(own) = tree.section(section) else { continue };
             let mut merged = node.clone();
-            match own
-                .map()?
-                .get(name)
-                .map(|(_, known)| known)
-                .filter(|it| it.merging != Merging::Reset)
-            {
-                // Two projects may well include one file.
+            let known = own.map()?.get(name).map(|(_, known)| known);
+            match known.filter(|it| it.merging != Merging::Reset) {
+                // Two projects may include the same file.
                 Some(known) if known.at.base == node.at.base && plain(known) == plain(node) => {
                     continue;
                 }
                 Some(known) => {
-                    merge::merge(
-                        &mut merged,
-                        Node { merging: Merging::Merge, ..known.clone() },
-                        "",
-                    );
+                    let over = Node { merging: Merging::Merge, ..known.clone() };
+                    merge::merge(&mut merged, over, "");
                     merged.merging = known.merging;
                 }
                 None => {}

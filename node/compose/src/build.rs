@@ -1,4 +1,4 @@
-//! How a service's image is built. It is for the caller's builder, and the mesh never sees it.
+//! How to build a service's image. The command line builds it, and the mesh never sees this.
 
 use std::{collections::BTreeMap, path::PathBuf};
 

@@ -1,4 +1,4 @@
-//! Writing out what Compose leaves implied.
+//! Fills in what Compose leaves implicit.
 
 use crate::{
     Error, Variables, env_file,
@@ -13,13 +13,14 @@ fn services(root: &mut Node) -> impl Iterator<Item = (&String, &mut Node)> {
 
 fn is_enabled(service: &Node, variables: &Variables) -> bool {
     let profiles = service.items("profiles");
-    let is_its = |name: &str| profiles.iter().any(|it| it.text().is_ok_and(|it| it == name.trim()));
+    let has_profile =
+        |name: &str| profiles.iter().any(|it| it.text().is_ok_and(|it| it == name.trim()));
     let mut active = variables.get("COMPOSE_PROFILES").into_iter().flat_map(|it| it.split(','));
-    profiles.is_empty() || active.any(|name| name == "*" || is_its(name))
+    profiles.is_empty() || active.any(|name| name == "*" || has_profile(name))
 }
 
-/// Gives the bare names of `environment` their values. An included project has variables of its own, so
-/// this is done for each.
+/// Looks up the names in `environment` that have no value. This runs once per included project,
+/// because each has its own variables.
 pub fn bare_variables(root: &mut Node, variables: &Variables) {
     let environments = services(root).filter_map(|(_, service)| service.get_mut("environment"));
     for (name, value) in environments.flat_map(Node::entries_mut) {
@@ -29,7 +30,7 @@ pub fn bare_variables(root: &mut Node, variables: &Variables) {
     }
 }
 
-/// The keys for which an empty value is as good as none, as `${UNSET:-}` leaves it. `*` is every entry.
+/// Keys whose empty value, as from `${UNSET:-}`, counts as absent. `*` matches every entry.
 const EMPTY_IS_ABSENT: &[&str] = &[
     "services.*.{restart network_mode ipc pid uts userns_mode stop_signal image}",
     "services.*.dns.{*}",
@@ -72,7 +73,7 @@ fn drop_empty(node: &mut Node, path: &[&str]) {
     }
 }
 
-/// Folds `env_file` and `label_file` in, under what the service itself gives.
+/// Reads `env_file` and `label_file`. The service's own `environment` and `labels` override them.
 pub fn read_files(root: &mut Node, variables: &Variables) -> Result<(), Error> {
     for (name, service) in services(root) {
         let within = |error: Error, key| error.within(key).within(name).within("services");
@@ -84,7 +85,7 @@ pub fn read_files(root: &mut Node, variables: &Variables) -> Result<(), Error> {
             let result = list.each(|file| read_env_file(file, variables, &given, &mut environment));
             result.map_err(|error| within(error, "env_file"))?;
         }
-        // These see no variables but those of the files before them.
+        // A label file can refer only to the labels of the files before it.
         for file in service.items("label_file") {
             let mut found = Variables::new();
             let result = file.path(variables).and_then(|path| {
@@ -118,7 +119,7 @@ fn read_env_file(
         let path = fields.get("path", |it| it.path(variables))?;
         Ok((path, fields.get("required", Node::boolean)?, is_raw))
     })?;
-    let path = path.ok_or_else(|| entry.at.error("`path` is missing"))?;
+    let path = path.ok_or_else(|| entry.missing("path"))?;
     if required == Some(false) && (!path.exists() || path.is_dir()) {
         return Ok(());
     }
@@ -161,11 +162,11 @@ fn dependencies(service: &mut Node) {
     let shared =
         shared.filter_map(|key| Some(service.text_at(key)?.strip_prefix("service:")?.to_owned()));
     let linked = service.items("links").iter().filter_map(first_part).chain(shared);
-    let lenders =
+    let volume_sources =
         service.items("volumes_from").iter().filter_map(first_part).filter(|it| it != "container");
     let implied: Vec<_> = linked
         .map(|name| (name, vec![("restart", "true".into())]))
-        .chain(lenders.map(|name| (name, Vec::new())))
+        .chain(volume_sources.map(|name| (name, Vec::new())))
         .collect();
     let at = service.at.clone();
     for (name, fields) in implied {

@@ -1,7 +1,7 @@
 //! `.env` and `env_file`, in Compose's dialect.
 //!
-//! The dotenv crates speak another: they refuse unquoted spaces, lack `${A:-default}`, and take
-//! variables from the process itself.
+//! The dotenv crates parse a different one: they refuse unquoted spaces, do not support
+//! `${A:-default}`, and read variables from the process's environment.
 
 use std::path::Path;
 
@@ -11,8 +11,8 @@ use crate::{
     source,
 };
 
-/// Adds the file's variables to `variables`. A value's references are looked for in `given` first, and
-/// then among those.
+/// Adds the file's variables to `variables`. References in values are looked up in `given` first,
+/// and then in `variables`.
 pub fn read(path: &Path, given: Lookup, variables: &mut Variables) -> Result<(), Error> {
     let text = source::read_text(path)?;
     let mut lines = (1..).zip(text.lines());
@@ -49,7 +49,7 @@ pub fn read(path: &Path, given: Lookup, variables: &mut Variables) -> Result<(),
     Ok(())
 }
 
-/// The same with every value as it stands, as `docker run --env-file` takes it.
+/// Like [`read`], but takes values literally, as `docker run --env-file` does.
 pub fn read_raw(path: &Path, given: Lookup, variables: &mut Variables) -> Result<(), Error> {
     for line in
         source::read_text(path)?.lines().map(str::trim_start).filter(|it| !it.starts_with('#'))
@@ -76,10 +76,7 @@ fn read_value<'a>(
     let mut characters = start.trim_start().chars().skip(1).chain(following);
     let mut value = String::new();
     loop {
-        match characters
-            .next()
-            .ok_or(format!("the {quote} that opens this value is never closed"))?
-        {
+        match characters.next().ok_or_else(|| format!("this value has no closing {quote}"))? {
             c if c == quote => break,
             '\\' => match (characters.next().unwrap_or('\\'), quote) {
                 (c, _) if c == quote => value.push(c),

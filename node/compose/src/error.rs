@@ -27,27 +27,44 @@ impl Position {
         Warning { at: self.clone(), message: message.into() }
     }
 
-    pub fn error(&self, message: impl Into<String>) -> Error {
-        Error { at: Some(self.clone()), message: message.into() }
+    pub fn error(&self, message: impl ToString) -> Error {
+        Error::new(message).or_at(self)
     }
 }
 
+/// Shown as "compose.yaml:5:9: services.web.ports: MESSAGE".
 #[derive(Debug, thiserror::Error)]
-#[error("{}{message}", at.as_ref().map(|at| format!("{at}: ")).unwrap_or_default())]
 pub struct Error {
-    pub at: Option<Position>,
+    at: Option<Position>,
+    /// The keys that lead to the value, outermost first.
+    keys: Vec<String>,
     pub message: String,
 }
 
 impl Error {
-    pub(crate) fn plain(message: impl Into<String>) -> Self {
-        Self { at: None, message: message.into() }
+    pub fn new(message: impl ToString) -> Self {
+        Self { at: None, keys: Vec::new(), message: message.to_string() }
     }
 
-    /// Blames `position` if nothing more exact is known.
+    /// Points to `position`, unless a more exact one is known.
     pub(crate) fn or_at(mut self, position: &Position) -> Self {
         self.at.get_or_insert_with(|| position.clone());
         self
+    }
+
+    pub(crate) fn within(mut self, key: &str) -> Self {
+        self.keys.insert(0, key.into());
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.at.iter().try_for_each(|at| write!(f, "{at}: "))?;
+        if !self.keys.is_empty() {
+            write!(f, "{}: ", self.keys.join("."))?;
+        }
+        f.write_str(&self.message)
     }
 }
 

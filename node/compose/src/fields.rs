@@ -11,30 +11,12 @@ pub struct Fields<'a> {
     known: Vec<&'static str>,
 }
 
-impl Error {
-    /// Puts `key` in front of the path that the message starts with.
-    pub(crate) fn within(mut self, key: &str) -> Self {
-        let has_path = self.message.split_once(": ").is_some_and(|(head, _)| !head.contains(' '));
-        self.message = format!("{key}{}{}", if has_path { "." } else { ": " }, self.message);
-        self
-    }
-}
-
-impl Node {
-    /// Reads a mapping with `read`, and refuses any key that it did not ask for.
-    pub fn fields<'a, T>(
-        &'a self,
-        read: impl FnOnce(&mut Fields<'a>) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let map = if self.is_null() { None } else { Some(self.map()?) };
-        let mut fields = Fields { map, known: Vec::new() };
-        let value = read(&mut fields)?;
-        fields.refuse_leftovers()?;
-        Ok(value)
-    }
-}
-
 impl<'a> Fields<'a> {
+    pub(crate) fn of(node: &'a Node) -> Result<Self, Error> {
+        let map = if node.is_null() { None } else { Some(node.map()?) };
+        Ok(Self { map, known: Vec::new() })
+    }
+
     pub fn node(&mut self, key: &'static str) -> Option<&'a Node> {
         self.known.push(key);
         self.map?.get(key).map(|(_, node)| node).filter(|node| !node.is_null())
@@ -59,6 +41,21 @@ impl<'a> Fields<'a> {
         Ok(())
     }
 
+    /// Overwrites `field` with the value that goes with the key's word in `choices`.
+    pub fn choose<T: Copy>(
+        &mut self,
+        key: &'static str,
+        field: &mut T,
+        choices: &[(&str, T)],
+    ) -> Result<(), Error> {
+        self.set(key, field, |node| node.one_of(choices))
+    }
+
+    /// A boolean that is false by default.
+    pub fn flag(&mut self, key: &'static str) -> Result<bool, Error> {
+        Ok(self.get(key, Node::boolean)? == Some(true))
+    }
+
     /// Reads a nested mapping, if it is there.
     pub fn nested(
         &mut self,
@@ -68,7 +65,7 @@ impl<'a> Fields<'a> {
         self.get(key, |node| node.fields(read)).map(drop)
     }
 
-    /// Keys that change nothing that matters, each with the reason.
+    /// Warns about keys that are safe to ignore, each with its reason.
     pub fn ignore(&mut self, keys: &[(&'static str, &str)], warnings: &mut Vec<Warning>) {
         for (key, why) in keys {
             if let Some((at, _)) = self.node(key).and(self.map).and_then(|map| map.get(*key)) {
@@ -77,7 +74,7 @@ impl<'a> Fields<'a> {
         }
     }
 
-    /// Keys that are valid Compose, and that cannot be enforced.
+    /// Refuses keys that are valid Compose but that meshnode cannot enforce.
     pub fn refuse(&mut self, keys: &[&'static str], why: &str) -> Result<(), Error> {
         for key in keys {
             if let Some((at, _)) = self.node(key).and(self.map).and_then(|map| map.get(*key)) {
@@ -87,9 +84,9 @@ impl<'a> Fields<'a> {
         Ok(())
     }
 
-    fn refuse_leftovers(&self) -> Result<(), Error> {
+    pub(crate) fn refuse_leftovers(&self) -> Result<(), Error> {
         let mut entries = self.map.into_iter().flatten();
-        // Extensions are anyone's, but a near miss of ours would silently lose every setting.
+        // Any `x-` key is allowed, except a typo of `x-mesh`, whose settings would be lost.
         let is_extension = |key: &str| {
             key.starts_with("x-")
                 && !(self.known.contains(&"x-mesh") && strsim::osa_distance(key, "x-mesh") == 1)
@@ -112,7 +109,7 @@ pub fn unknown<'a>(what: &str, word: &str, valid: impl Iterator<Item = &'a str>)
         Some(nearest) if likeness(&nearest) >= 0.5 => {
             format!("unknown {what} `{word}`; did you mean `{nearest}`?")
         }
-        Some(nearest) => format!("unknown {what} `{word}`; the nearest valid one is `{nearest}`"),
+        Some(nearest) => format!("unknown {what} `{word}`; the closest valid one is `{nearest}`"),
         None => format!("unknown {what} `{word}`"),
     }
 }

@@ -10,7 +10,7 @@ use crate::{
 const MAX_NESTING: usize = 16;
 /// The kernel's limit on one argument or variable.
 const MAX_VALUE_BYTES: usize = 128 << 10;
-/// Of all the text that variables add to one file.
+/// The most text that variables may add to one file.
 const MAX_GROWTH: usize = 64 << 20;
 
 pub type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -26,22 +26,18 @@ pub fn tree(
             Value::Scalar { text: value, plain } if value.contains('$') => {
                 let mut unset = Vec::new();
                 *value = text(value, &|name| environment.get(name).cloned(), &mut unset)
-                    .map_err(|why| node.at.error(why))?;
+                    .map_err(|why| node.error(why))?;
                 *plain = false;
                 growth += value.len();
                 if growth > MAX_GROWTH {
-                    return Err(node
-                        .at
-                        .error("the file is too large once its variables are expanded"));
+                    return Err(node.error("the file is too large once its variables are expanded"));
                 }
-                let message = |name| {
-                    format!("{name} is not set, so it is empty; `$${name}` leaves it to the task")
-                };
-                warnings.extend(
-                    unset
-                        .iter()
-                        .map(|name| Warning { at: node.at.clone(), message: message(name) }),
-                );
+                for name in unset {
+                    warnings.push(node.at.warning(format!(
+                        "the variable {name} is not set, so it is empty; to have the task expand \
+                         it, write `$${name}`"
+                    )));
+                }
             }
             Value::List(items) => unvisited.extend(items.iter_mut().rev()),
             Value::Map(map) => unvisited.extend(map.values_mut().rev().map(|(_, child)| child)),
@@ -63,7 +59,7 @@ fn expand(
     depth: usize,
 ) -> Result<String, String> {
     if depth > MAX_NESTING {
-        return Err(format!("variables are nested more than {MAX_NESTING} deep"));
+        return Err(format!("variables are nested more than {MAX_NESTING} levels deep"));
     }
     let limit = rest.len() + MAX_VALUE_BYTES;
     let mut output = String::new();
@@ -72,7 +68,7 @@ fn expand(
         let (expression, remainder) = match after.strip_prefix('{') {
             Some(inner) => {
                 let end = closing_brace(inner)
-                    .ok_or("`${` is never closed; write `$$` for a dollar sign")?;
+                    .ok_or("`${` has no closing `}`; write `$$` for a dollar sign")?;
                 (Some(&inner[..end]), &inner[end + 1..])
             }
             None => match split_name(after) {
@@ -85,10 +81,7 @@ fn expand(
             None => output.push('$'),
         }
         if output.len() > limit {
-            return Err(format!(
-                "variables make this value more than {} KiB longer",
-                MAX_VALUE_BYTES >> 10
-            ));
+            return Err(format!("variables add over {} KiB to this value", MAX_VALUE_BYTES >> 10));
         }
         rest = remainder;
     }
@@ -101,7 +94,7 @@ fn evaluate(
     unset: &mut Vec<String>,
     depth: usize,
 ) -> Result<String, String> {
-    let invalid = || format!("`${{{expression}}}` is no variable; write `$$` for a dollar sign");
+    let invalid = || format!("invalid variable `${{{expression}}}`; write `$$` for a dollar sign");
     let (name, modifier) = split_name(expression);
     if name.is_empty() {
         return Err(invalid());

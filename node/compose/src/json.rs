@@ -123,8 +123,8 @@ impl Printer<'_> {
 
     fn path(&self, node: &Node) -> Json {
         let text = node.text().unwrap_or_default();
-        let stands = text.starts_with('/') || Build::is_url(text);
-        json!(node.path_text(self.variables).ok().filter(|_| !stands).unwrap_or(text.into()))
+        let is_verbatim = text.starts_with('/') || Build::is_url(text);
+        json!(node.path_text(self.variables).ok().filter(|_| !is_verbatim).unwrap_or(text.into()))
     }
 
     fn value(&self, node: &Node, key: &str, parent: &str) -> Json {
@@ -235,7 +235,7 @@ impl Printer<'_> {
     }
 }
 
-/// Compose leaves out whatever is empty, zero or false, but where that differs from being absent.
+/// Compose omits values that are empty, zero or false, unless that differs from being absent.
 fn is_shown(key: &str, parent: &str, value: &Json) -> bool {
     match value {
         Json::Bool(true) => key != "create_host_path",

@@ -1,9 +1,8 @@
 //! Reads Compose files into meshnode's model.
 //!
-//! Each file is parsed into a tree that keeps positions, interpolated, put into its long forms
-//! and merged over those before it. That gives a [`Resolved`] project, which is Compose's own view.
-//! It is then read key by key. Every key is honoured, named in a warning, or refused: none is
-//! dropped silently.
+//! Each file is parsed into a tree that keeps positions, interpolated, expanded to the long syntax
+//! and merged over the files before it. That gives a [`Resolved`] project, as Compose sees it. It
+//! is then read key by key. Every key is applied, warned about or refused, never dropped silently.
 
 mod assemble;
 mod build;
@@ -50,15 +49,15 @@ pub struct Project {
     pub services: Vec<ServiceSpec>,
     /// The policy files that the services name.
     pub modules: BTreeMap<Digest, PolicyFile>,
-    /// By service, for those whose images are to be built.
+    /// The images to build, by service.
     pub builds: BTreeMap<String, Build>,
     pub warnings: Vec<Warning>,
-    /// Configs and secrets that could not be read. The files are valid, and cannot be deployed
-    /// from here.
+    /// Configs and secrets that could not be read. The Compose files are valid, but cannot be
+    /// deployed from this machine.
     pub unreadable: Vec<Error>,
 }
 
-/// A project as Compose sees it, before meshnode has asked whether it can run it.
+/// A project as Compose sees it, before meshnode has checked that it can run it.
 pub struct Resolved {
     name: String,
     root: Node,
@@ -79,9 +78,9 @@ pub fn load(files: &[PathBuf], options: &Options) -> Result<Project, Error> {
 
 /// Merges `files`, the later ones overriding. Relative paths start from the first one's directory.
 pub fn resolve(files: &[PathBuf], options: &Options) -> Result<Resolved, Error> {
-    let first = files.first().ok_or_else(|| Error::plain("no Compose file was given"))?;
+    let first = files.first().ok_or_else(|| Error::new("no Compose file was given"))?;
     let absolute = std::path::absolute(first)
-        .map_err(|error| Error::plain(format!("{}: {error}", first.display())))?;
+        .map_err(|error| Error::new(format!("{}: {error}", first.display())))?;
     let directory = source::tidy(absolute.parent().unwrap_or(Path::new("/")));
     let mut variables = assemble::variables(&options.environment, &[], &directory)?;
     let trees = files.iter().map(|file| assemble::parse(file, &directory));
@@ -99,11 +98,13 @@ pub fn resolve(files: &[PathBuf], options: &Options) -> Result<Resolved, Error> 
     Ok(Resolved { name, root, variables, warnings: assembler.warnings, builds_all: false })
 }
 
-/// Any other file of meshnode's, to be read with the same care. `file` is for messages.
+/// Parses one of meshnode's other YAML files, with the same limits. `file` is for messages.
 pub fn parse_yaml(text: &str, file: &Path) -> Result<Node, Error> {
     let whole = Position::in_file(file, 1, 1);
     let documents: Result<[_; 1], _> = yaml::parse(text, file, &whole.base)?.try_into();
-    documents.map(|[only]| only).map_err(|_| whole.error("the file must have one YAML document"))
+    documents
+        .map(|[only]| only)
+        .map_err(|_| whole.error("the file must have exactly one YAML document"))
 }
 
 impl Resolved {
@@ -118,7 +119,7 @@ impl Resolved {
         Self { builds_all: all, ..self }
     }
 
-    /// Reads it for a deploy.
+    /// Like [`Self::read`], but an unreadable config or secret is an error.
     pub fn load(&self) -> Result<Project, Error> {
         let mut project = self.read()?;
         std::mem::take(&mut project.unreadable).into_iter().next().map_or(Ok(project), Err)
@@ -143,16 +144,12 @@ fn project_name(
             .replace(|c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '_', "");
         kept.trim_start_matches(['-', '_']).to_owned()
     };
-    let source = match (
-        given.filter(|name| !name.is_empty()),
-        trees
-            .iter()
-            .rev()
-            .find_map(|tree| tree.get("name").filter(|it| it.text().ok() != Some(""))),
-    ) {
+    let mut in_files = trees.iter().rev().filter_map(|tree| tree.get("name"));
+    let in_file = in_files.find(|it| it.text().ok() != Some(""));
+    let source = match (given.filter(|name| !name.is_empty()), in_file) {
         (Some(name), _) if normal(name) == *name => name.clone(),
         (Some(name), _) => {
-            return Err(Error::plain(format!(
+            return Err(Error::new(format!(
                 "{name:?} is not a valid project name: use lower-case letters, digits, `-` and \
                  `_`, and start with a letter or digit"
             )));
@@ -166,12 +163,12 @@ fn project_name(
     };
     let name = normal(&source);
     if name.is_empty() {
-        return Err(Error::plain(format!(
-            "{source:?} has no ASCII letter or digit to name the project by; give a name with -p, \
-             or `name` in the file"
+        return Err(Error::new(format!(
+            "{source:?} has no ASCII letter or digit to make a project name from; set one with \
+             -p, or with `name` in the file"
         )));
     }
     mesh_core::ids::check_name("project", &name)
-        .map_err(|why| Error::plain(format!("{why}; give one with -p, or `name` in the file")))?;
+        .map_err(|why| Error::new(format!("{why}; set one with -p, or with `name` in the file")))?;
     Ok(name)
 }

@@ -1,4 +1,4 @@
-//! Giving each key one form, so that files can be merged and read whichever they use.
+//! Expands Compose's short syntax to the long one, so that merging and reading see only one form.
 
 use std::ops::RangeInclusive;
 
@@ -8,12 +8,12 @@ use crate::{
     yaml::{Map, Node, Value},
 };
 
-/// Of one service. Each is a socket on every node.
+/// Per service. Each port is a socket on every node.
 const MAX_PORTS: usize = 1024;
 pub const DEPENDENCY_DEFAULTS: [(&str, &str); 2] =
     [("condition", "service_started"), ("required", "true")];
 
-pub fn lengthen(root: &mut Node) -> Result<(), Error> {
+pub fn to_long_form(root: &mut Node) -> Result<(), Error> {
     for (section, entries) in root.entries_mut() {
         for (_, entry) in entries.entries_mut() {
             match section.as_str() {
@@ -160,7 +160,7 @@ pub fn record(at: &Position, fields: Record) -> Node {
 
 fn short(node: &mut Node, long: fn(&str) -> Result<Record, String>) -> Result<(), Error> {
     if let Value::Scalar { text, .. } = &node.value {
-        node.value = record(&node.at, long(text).map_err(|why| node.at.error(why))?).value;
+        node.value = record(&node.at, long(text).map_err(|why| node.error(why))?).value;
     }
     Ok(())
 }
@@ -194,9 +194,7 @@ fn volume(text: &str) -> Result<Record, String> {
                 Some(("bind.propagation", option))
             }
             _ => {
-                return Err(format!(
-                    "`{option}` in `{text}` is no option of a mount, such as `ro`"
-                ));
+                return Err(format!("unknown mount option `{option}` in `{text}`"));
             }
         });
     }
@@ -221,15 +219,16 @@ fn ports(list: &mut Node) -> Result<(), Error> {
         match &item.value {
             Value::Scalar { text, .. } => {
                 let ports = short_ports(text).ok_or_else(|| {
-                    item.expected("[[ADDRESS:]PUBLISHED:]TARGET[/udp], with ranges of one length")
+                    item.expected("[[ADDRESS:]PUBLISHED:]TARGET[/udp], with ranges of equal length")
                 })?;
                 long.extend(ports.take(MAX_PORTS + 1).map(|port| record(&item.at, port)));
             }
             _ => long.push(item.clone()),
         }
         if long.len() > MAX_PORTS {
-            let why = format!("a service takes up to {MAX_PORTS} ports; use `network_mode: host`");
-            return Err(item.at.error(why));
+            let why =
+                format!("the limit is {MAX_PORTS} ports per service; use `network_mode: host`");
+            return Err(item.error(why));
         }
     }
     for port in &mut long {

@@ -1,4 +1,4 @@
-//! Laying one file over another, or a service over the one that it extends.
+//! Merges one file over another, or a service over the one that it extends.
 
 use crate::yaml::{Merging, Node, Value};
 
@@ -11,7 +11,7 @@ const NAMED: &[&str] = &["services", "depends_on", "networks", "volumes", "confi
 /// Mappings in which a null replaces an earlier value.
 const NULLABLE_VALUES: &[&str] = &["environment", "labels", "args", "sysctls", "annotations"];
 
-/// Lays `over`, the value of `key`, over `base`.
+/// Merges `over`, the value of `key`, over `base`.
 pub fn merge(base: &mut Node, over: Node, key: &str) {
     // One driver's options mean nothing to another.
     let drivers = base.text_at("driver").zip(over.text_at("driver"));
@@ -29,12 +29,12 @@ pub fn merge(base: &mut Node, over: Node, key: &str) {
         (Value::Map(base), Value::Map(over)) => {
             for (name, (at, node)) in over {
                 let role = if NAMED.contains(&key) { "" } else { &name };
-                let says_nothing = node.is_null()
+                let is_unset = node.is_null()
                     && node.merging == Merging::Merge
                     && !NULLABLE_VALUES.contains(&key)
                     && (role == "test" || !REPLACED.contains(&role));
                 match base.get_mut(&name) {
-                    Some((_, existing)) if says_nothing && existing.merging != Merging::Reset => {}
+                    Some((_, existing)) if is_unset && existing.merging != Merging::Reset => {}
                     Some((_, existing)) => merge(existing, node, role),
                     None => drop(base.insert(name, (at, node))),
                 }
@@ -48,7 +48,7 @@ pub fn merge(base: &mut Node, over: Node, key: &str) {
     }
 }
 
-/// Each of `trees` over those before it.
+/// Merges each of `trees` over those before it.
 pub fn all(trees: Vec<Node>) -> Option<Node> {
     let mut merged = trees.into_iter().reduce(|mut base, over| {
         merge(&mut base, over, "");
@@ -58,7 +58,7 @@ pub fn all(trees: Vec<Node>) -> Option<Node> {
     Some(merged)
 }
 
-/// Drops what is reset. The tags then say nothing of any file that this is laid over.
+/// Drops the `!reset` values and clears all tags, so that they do not affect a later merge.
 pub fn settle_tags(node: &mut Node) {
     node.merging = Merging::Merge;
     if let Value::Map(map) = &mut node.value {
@@ -67,8 +67,7 @@ pub fn settle_tags(node: &mut Node) {
     }
 }
 
-/// Of the entries of the list at `key` that mean the same thing, keeps the last, in the place of
-/// the first.
+/// Removes duplicates from the list at `key`. The last one is kept, at the position of the first.
 pub fn keep_last(items: &mut Vec<Node>, key: &str) {
     let identity = |item: &Node| match key {
         "ports" => ["host_ip", "published", "target", "protocol"]
@@ -76,11 +75,7 @@ pub fn keep_last(items: &mut Vec<Node>, key: &str) {
             .join(" ")
             .into(),
         "ingress" => item.text_at("host").map(|host| {
-            format!(
-                "{}{}",
-                host.to_lowercase(),
-                item.text_at("path").unwrap_or_default().trim_end_matches('/')
-            )
+            host.to_lowercase() + item.text_at("path").unwrap_or_default().trim_end_matches('/')
         }),
         "env_file" | "label_file" => {
             let path = item.text_at("path").or(item.text().ok());

@@ -1,4 +1,4 @@
-//! Reading files as people save them, within limits.
+//! Reads files in the encodings that editors save them in, up to a size limit.
 
 use std::{
     fs::File,
@@ -16,13 +16,10 @@ pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>, Error> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
-        .map_err(|error| Error::plain(format!("cannot read {}: {error}", path.display())))?;
+        .map_err(|error| Error::new(format!("cannot read {}: {error}", path.display())))?;
     if bytes.len() as u64 > limit {
-        return Err(Error::plain(format!(
-            "{} is larger than the limit of {} KiB",
-            path.display(),
-            limit >> 10
-        )));
+        let (path, limit) = (path.display(), limit >> 10);
+        return Err(Error::new(format!("{path} is larger than the limit of {limit} KiB")));
     }
     Ok(bytes)
 }
@@ -42,14 +39,12 @@ pub fn read_text(path: &Path) -> Result<String, Error> {
         let line = before.matches('\n').count() + 1;
         let column = before.chars().rev().take_while(|c| *c != '\n').count() + 1;
         let at = Position::in_file(path, line, column);
-        return Err(
-            at.error(format!("this is not {} text; save the file as UTF-8", encoding.name()))
-        );
+        return Err(at.error(format!("invalid {} text; save the file as UTF-8", encoding.name())));
     }
     Ok(text)
 }
 
-/// Resolves `.` and `..` without asking the disk, as the path may be meant for other hosts.
+/// Resolves `.` and `..` without reading the disk, because the path may be meant for other hosts.
 pub fn tidy(path: &Path) -> PathBuf {
     let mut tidied = PathBuf::new();
     for component in path.components() {

@@ -8,7 +8,7 @@ use mesh_core::{
     model::{File, MAX_FILE_BYTES},
 };
 
-/// What a template can ask about.
+/// The values that a template can refer to.
 pub struct Facts<'a> {
     pub service: &'a ServiceName,
     pub service_id: String,
@@ -20,33 +20,33 @@ pub struct Facts<'a> {
 }
 
 #[derive(Default)]
-struct Surroundings {
+struct Lookups {
     environment: BTreeMap<String, String>,
     /// By target.
     files: BTreeMap<String, String>,
 }
 
 thread_local! {
-    /// A template's functions can capture nothing.
-    static SURROUNDINGS: RefCell<Surroundings> = RefCell::default();
+    /// A template's functions are plain `fn`s, so they cannot capture this.
+    static LOOKUPS: RefCell<Lookups> = RefCell::default();
 }
 
 fn variable(arguments: &[Value]) -> Result<Value, FuncError> {
     let name = arguments.first().map(Value::to_string).unwrap_or_default();
-    Ok(SURROUNDINGS.with_borrow(|it| it.environment.get(&name).cloned()).unwrap_or_default().into())
+    Ok(LOOKUPS.with_borrow(|it| it.environment.get(&name).cloned()).unwrap_or_default().into())
 }
 
 fn other_file(arguments: &[Value]) -> Result<Value, FuncError> {
     let name = arguments.first().map(Value::to_string).unwrap_or_default();
     let targets = [format!("/run/secrets/{name}"), format!("/{name}"), name.clone()];
-    let found = SURROUNDINGS
-        .with_borrow(|it| targets.iter().find_map(|target| it.files.get(target).cloned()));
+    let found =
+        LOOKUPS.with_borrow(|it| targets.iter().find_map(|target| it.files.get(target).cloned()));
     found
         .map(Value::from)
         .ok_or_else(|| FuncError::Generic(format!("the service has no secret or config `{name}`")))
 }
 
-/// Braces that mention none of Swarm's objects are meant for the task, as a Compose file's are.
+/// Braces that mention none of Swarm's objects are left for the task, as Compose leaves them.
 pub fn is_template(text: &str) -> bool {
     let mut actions = text.split("{{").skip(1).filter_map(|rest| rest.split_once("}}"));
     actions
@@ -54,19 +54,19 @@ pub fn is_template(text: &str) -> bool {
 }
 
 impl<'a> Facts<'a> {
-    /// To try a template out before there is a task.
+    /// Placeholder values, to check a template before any task exists.
     pub(crate) fn sample(service: &'a ServiceName, labels: &'a BTreeMap<String, String>) -> Self {
         let [service_id, slot, task_id, node_id] = ["1"; 4].map(String::from);
         Self { service, service_id, labels, slot, task_id, node_id, node_name: "node" }
     }
 
-    /// `text` filled in, or as it is if it is no template of Swarm's.
+    /// Renders `text`, or returns it unchanged if it is not a valid Swarm template.
     pub fn expand<'t>(&self, text: &'t str) -> Cow<'t, str> {
         let rendered = is_template(text).then(|| self.render(text).ok()).flatten();
         rendered.map_or(text.into(), Cow::Owned)
     }
 
-    /// A config's or a secret's template may also ask for the task's variables and its other files.
+    /// A config's or a secret's template may also use the task's variables and its other files.
     pub fn render_file(
         &self,
         file: &File,
@@ -75,12 +75,12 @@ impl<'a> Facts<'a> {
     ) -> Result<String, String> {
         let content = |file: &File| String::from_utf8_lossy(&file.content).into_owned();
         let files = others.iter().map(|file| (file.target.clone(), content(file))).collect();
-        SURROUNDINGS.set(Surroundings { environment, files });
+        LOOKUPS.set(Lookups { environment, files });
         let rendered = self.render_with(
             &content(file),
             &[("env", variable), ("secret", other_file), ("config", other_file)],
         );
-        SURROUNDINGS.take();
+        LOOKUPS.take();
         rendered
     }
 
@@ -108,31 +108,15 @@ impl<'a> Facts<'a> {
         let labels = labels.chain([("com.docker.stack.namespace".into(), text(project))]);
         let (name, task) = (format!("{project}_{name}"), &self.task_id);
         let platform = [("Architecture", text(std::env::consts::ARCH)), ("OS", text("linux"))];
-        object(&[
-            (
-                "Service",
-                object(&[
-                    ("ID", text(&self.service_id)),
-                    ("Name", text(&name)),
-                    ("Labels", Value::Map(labels.collect())),
-                ]),
-            ),
-            (
-                "Node",
-                object(&[
-                    ("ID", text(&self.node_id)),
-                    ("Hostname", text(self.node_name)),
-                    ("Platform", object(&platform)),
-                ]),
-            ),
-            (
-                "Task",
-                object(&[
-                    ("ID", text(task)),
-                    ("Name", text(&format!("{name}.{}.{task}", self.slot))),
-                    ("Slot", text(&self.slot)),
-                ]),
-            ),
-        ])
+        let labels = Value::Map(labels.collect());
+        let service = [("ID", text(&self.service_id)), ("Name", text(&name)), ("Labels", labels)];
+        let node = [
+            ("ID", text(&self.node_id)),
+            ("Hostname", text(self.node_name)),
+            ("Platform", object(&platform)),
+        ];
+        let task_name = format!("{name}.{}.{task}", self.slot);
+        let task = [("ID", text(task)), ("Name", text(&task_name)), ("Slot", text(&self.slot))];
+        object(&[("Service", object(&service)), ("Node", object(&node)), ("Task", object(&task))])
     }
 }

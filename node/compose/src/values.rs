@@ -10,11 +10,19 @@ use std::{
 use mesh_core::text::clip;
 
 use crate::{
-    Error, Variables, source,
+    Error, Fields, Variables, source,
     yaml::{Map, Node, Value},
 };
 
 impl Node {
+    pub fn error(&self, message: impl ToString) -> Error {
+        self.at.error(message)
+    }
+
+    pub fn missing(&self, key: &str) -> Error {
+        self.error(format!("`{key}` is missing"))
+    }
+
     pub fn expected(&self, what: &str) -> Error {
         let found = match &self.value {
             Value::Null => "nothing".into(),
@@ -22,13 +30,13 @@ impl Node {
             Value::List(_) => "a list".into(),
             Value::Map(_) => "a mapping".into(),
         };
-        self.at.error(format!("expected {what}, found {found}"))
+        self.error(format!("expected {what}, found {found}"))
     }
 
     pub fn text(&self) -> Result<&str, Error> {
         match &self.value {
             Value::Scalar { text, .. } => Ok(text),
-            _ => Err(self.expected("text")),
+            _ => Err(self.expected("a string")),
         }
     }
 
@@ -54,12 +62,30 @@ impl Node {
         }
     }
 
+    /// Reads a mapping with `read`, and refuses any key that it did not ask for.
+    pub fn fields<'a, T>(
+        &'a self,
+        read: impl FnOnce(&mut Fields<'a>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let mut fields = Fields::of(self)?;
+        let value = read(&mut fields)?;
+        fields.refuse_leftovers().map(|()| value)
+    }
+
+    /// Reads each value of a mapping whose keys are the user's own.
+    pub fn each_value<T, C: FromIterator<(String, T)>>(
+        &self,
+        mut read: impl FnMut(&Self) -> Result<T, Error>,
+    ) -> Result<C, Error> {
+        self.map()?.iter().map(|(key, (_, node))| Ok((key.clone(), read(node)?))).collect()
+    }
+
     fn scalar<T>(&self, what: &str, read: impl FnOnce(&str) -> Option<T>) -> Result<T, Error> {
         self.text().ok().and_then(|text| read(text.trim())).ok_or_else(|| self.expected(what))
     }
 
-    pub fn parsed<T: FromStr<Err = String>>(&self) -> Result<T, Error> {
-        self.text()?.parse().map_err(|why: String| self.at.error(why))
+    pub fn parsed<T: FromStr<Err: ToString>>(&self) -> Result<T, Error> {
+        self.text()?.parse().map_err(|why| self.error(why))
     }
 
     /// The value that goes with one of the words in `choices`.
@@ -97,13 +123,12 @@ impl Node {
         })
     }
 
-    /// A mapping of texts, in which nothing is the empty text.
+    /// A mapping of strings, in which null is the empty string.
     pub fn texts(&self) -> Result<BTreeMap<String, String>, Error> {
-        let value = |node: &Self| if node.is_null() { Ok(String::new()) } else { node.owned() };
-        self.map()?.iter().map(|(key, (_, node))| Ok((key.clone(), value(node)?))).collect()
+        self.each_value(|node| if node.is_null() { Ok(String::new()) } else { node.owned() })
     }
 
-    /// On the deploying host.
+    /// A path on the deploying host.
     pub fn path(&self, variables: &Variables) -> Result<PathBuf, Error> {
         let text = self.text()?;
         let in_home = text.strip_prefix("~/").or((text == "~").then_some(""));
@@ -116,7 +141,17 @@ impl Node {
 
     pub fn path_text(&self, variables: &Variables) -> Result<String, Error> {
         let path = self.path(variables)?.into_os_string();
-        path.into_string().map_err(|_| self.at.error("this path is not valid UTF-8"))
+        path.into_string().map_err(|_| self.error("this path is not valid UTF-8"))
+    }
+
+    pub fn image_name(&self) -> Result<String, Error> {
+        let name = self.text()?;
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "._-/:@".contains(c);
+        let is_whole = !name.split(['/', ':', '@']).any(|part| ["", ".", ".."].contains(&part));
+        if name.chars().all(allowed) && is_whole {
+            return Ok(name.into());
+        }
+        Err(self.expected("an image name, [REGISTRY/]NAME[:TAG] (are its variables set?)"))
     }
 
     pub fn port(&self) -> Result<u16, Error> {
@@ -160,9 +195,9 @@ impl Node {
     /// A list of words, or a line split as a shell would split it. No shell runs it.
     pub fn words(&self) -> Result<Vec<String>, Error> {
         let Value::Scalar { text, .. } = &self.value else { return self.each(Self::owned) };
-        // To Compose a `#` starts no comment. No value holds a NUL, so that can stand in for it.
+        // In Compose, `#` starts no comment. No value has a NUL, so swap the two while splitting.
         let words = shell_words::split(&text.replace('#', "\0"));
-        let words = words.map_err(|_| self.at.error("a quote in this command is never closed"))?;
+        let words = words.map_err(|_| self.error("this command has an unclosed quote"))?;
         Ok(words.iter().map(|word| word.replace('\0', "#")).collect())
     }
 

@@ -12,7 +12,7 @@ use indexmap::IndexMap;
 use crate::{Error, Position};
 
 const MAX_DEPTH: usize = 64;
-/// Of the tree with its aliases expanded, counting each node as [`NODE_WEIGHT`] plus its text.
+/// The size limit of a tree with its aliases expanded. A node counts [`NODE_WEIGHT`] plus its text.
 pub const MAX_WEIGHT: usize = 64 << 20;
 const NODE_WEIGHT: usize = 128;
 
@@ -38,7 +38,7 @@ pub enum Value {
 /// Each key with its position and its value.
 pub type Map = IndexMap<String, (Position, Node)>;
 
-/// How a value meets that of an earlier file.
+/// How a value combines with that of an earlier file.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Merging {
     Merge,
@@ -72,7 +72,7 @@ impl Node {
         }
     }
 
-    /// Gives nothing for a null or a `!reset`.
+    /// Returns `None` for a null or a `!reset`.
     pub fn remove(&mut self, key: &str) -> Option<Self> {
         let Value::Map(map) = &mut self.value else { return None };
         map.shift_remove(key)
@@ -88,7 +88,7 @@ impl Node {
         self.get_mut(key)
     }
 
-    /// Those of a mapping; nothing of any other value.
+    /// Empty unless this is a mapping.
     pub fn entries(&self) -> impl Iterator<Item = (&String, &Self)> {
         self.map().into_iter().flatten().map(|(key, (_, node))| (key, node))
     }
@@ -128,7 +128,7 @@ impl Node {
     }
 }
 
-/// Its documents, but for the empty ones. Relative paths in them are to start from `base`.
+/// Returns the documents that are not empty. Relative paths in them start from `base`.
 pub fn parse(text: &str, file: &Path, base: &Path) -> Result<Vec<Node>, Error> {
     let mut builder = Builder {
         parser: Parser::new_from_str(text),
@@ -175,15 +175,19 @@ impl<'a> Builder<'a> {
                     let at = position(error.marker().line(), error.marker().col());
                     return Err(at.error(format!("invalid YAML: {}", error.info())));
                 }
-                None => return Err(position(1, 0).error("invalid YAML: it ends too soon")),
+                None => return Err(position(1, 0).error("invalid YAML: unexpected end of file")),
             }
         }
     }
 
-    fn spend(&mut self, (weight, depth): (usize, usize), at: &Position) -> Result<(), Error> {
+    fn check_limits(
+        &mut self,
+        (weight, depth): (usize, usize),
+        at: &Position,
+    ) -> Result<(), Error> {
         self.weight += weight;
         if depth > MAX_DEPTH {
-            return Err(at.error(format!("this is nested more than {MAX_DEPTH} deep")));
+            return Err(at.error(format!("this value is nested more than {MAX_DEPTH} levels deep")));
         }
         if self.weight > MAX_WEIGHT {
             return Err(at.error("the file is too large once its aliases are expanded"));
@@ -192,7 +196,7 @@ impl<'a> Builder<'a> {
     }
 
     fn node(&mut self, event: Event<'a>, at: Position, depth: usize) -> Result<Node, Error> {
-        self.spend((NODE_WEIGHT, depth), &at)?;
+        self.check_limits((NODE_WEIGHT, depth), &at)?;
         let merging = merging(event.tag(), &at)?;
         let value = match &event {
             Event::Alias { anchor_id, .. } => {
@@ -201,7 +205,7 @@ impl<'a> Builder<'a> {
                     .get(anchor_id)
                     .ok_or_else(|| at.error("this alias is inside its own anchor"))?;
                 let (weight, height) = node.measure();
-                self.spend((weight, depth + height), &at)?;
+                self.check_limits((weight, depth + height), &at)?;
                 return Ok(self.anchors[anchor_id].clone());
             }
             Event::Scalar { value, style, tag, .. } => {
@@ -210,7 +214,7 @@ impl<'a> Builder<'a> {
                 match &**value {
                     "" | "~" | "null" | "Null" | "NULL" if plain => Value::Null,
                     text if text.contains('\0') => {
-                        return Err(at.error("a value cannot hold a NUL character"));
+                        return Err(at.error("a value cannot contain a NUL character"));
                     }
                     text => Value::Scalar { text: text.into(), plain },
                 }
@@ -221,7 +225,7 @@ impl<'a> Builder<'a> {
         };
         let node = Node { value, at, merging };
         if let Some(anchor) = event.anchor_id() {
-            self.spend((node.measure().0, depth), &node.at)?;
+            self.check_limits((node.measure().0, depth), &node.at)?;
             self.anchors.insert(anchor, node.clone());
         }
         Ok(node)
@@ -253,22 +257,20 @@ impl<'a> Builder<'a> {
                 },
                 Value::Scalar { text, .. } => {
                     if let Some((first, _)) = map.get(&text) {
-                        return Err(key.at.error(format!(
-                            "`{text}` is given twice, first on line {}",
-                            first.line
-                        )));
+                        let why = format!("duplicate key `{text}`, first on line {}", first.line);
+                        return Err(key.at.error(why));
                     }
                     if node.is_null() {
                         node.at = key.at.clone();
                     }
                     map.insert(text, (key.at, node));
                 }
-                _ => return Err(key.at.error("a key must be text")),
+                _ => return Err(key.at.error("a key must be a string")),
             }
         }
         for source in inherited {
             let Value::Map(entries) = source.value else {
-                return Err(source.at.error("`<<` takes a mapping, or a list of them"));
+                return Err(source.at.error("`<<` needs a mapping or a list of mappings"));
             };
             entries.into_iter().for_each(|(key, entry)| _ = map.entry(key).or_insert(entry));
         }
@@ -281,6 +283,8 @@ fn merging(tag: Option<&Tag>, at: &Position) -> Result<Merging, Error> {
         None => Ok(Merging::Merge),
         Some("!override") => Ok(Merging::Override),
         Some("!reset") => Ok(Merging::Reset),
-        Some(tag) => Err(at.error(format!("unknown tag `{tag}`; quote the value if it is text"))),
+        Some(tag) => {
+            Err(at.error(format!("unknown tag `{tag}`; quote the value if it is a string")))
+        }
     }
 }

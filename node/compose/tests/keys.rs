@@ -70,7 +70,7 @@ fn read(row: &Row, base: &str, with_key: bool) -> Result<Project, String> {
     std::fs::write(&name, "name: app").unwrap();
     let paths: Vec<_> =
         [name].into_iter().chain(files.map(|(name, _)| directory.path().join(name))).collect();
-    load(&paths, &options).map_err(|error| error.message)
+    load(&paths, &options).map_err(|error| error.to_string())
 }
 
 #[test]

@@ -39,16 +39,16 @@ fn an_impossible_or_unenforceable_setting_is_refused_by_name_and_place() {
         ("deploy: {replicas: -1}", "deploy.replicas: expected a whole number"),
         ("deploy: {replicas: 10001}", "more than the limit"),
         ("deploy: {update_config: {monitor: soon}}", "monitor: expected a duration"),
-        ("extends: web", "goes in a circle"),
-        ("ports: ['1-3:4-5']", "with ranges of one length"),
-        ("ports: [1-9999]", "up to 1024 ports"),
+        ("extends: web", "has a cycle"),
+        ("ports: ['1-3:4-5']", "with ranges of equal length"),
+        ("ports: [1-9999]", "the limit is 1024 ports"),
         ("privileged: true", "`privileged` cannot be enforced"),
-        ("volumes: ['/srv:/data']", "nothing can appear at /data"),
+        ("volumes: ['/srv:/data']", "cannot mount anything at /data"),
         ("depends_on: [web]", "dependency cycle: web -> web"),
         ("depends_on: [wbe]", "did you mean `web`"),
         ("enviroment: {}", "did you mean `environment`"),
         ("x-mseh: {}", "did you mean `x-mesh`"),
-        ("command: again", "given twice"),
+        ("command: again", "duplicate key `command`"),
         ("stop_signal: SIGNOPE", "expected a signal"),
         ("user: '${MISSING:?name one}'", "MISSING is required: name one"),
         ("env_file: absent.env", "cannot read"),
@@ -91,7 +91,8 @@ fn env_files_take_quotes_comments_and_earlier_variables() {
 
 #[test]
 fn later_files_override_whichever_form_they_use() {
-    let base = b"x-base: &base {runtime: process, user: me}\nservices: {web: {<<: *base, command: [a, b], environment: [A=1, B=1]}}";
+    let base = b"x-base: &base {runtime: process, user: me}\n\
+        services: {web: {<<: *base, command: [a, b], environment: [A=1, B=1]}}";
     let over = b"services: {web: {command: [c], environment: {B: 1.10}, user: !reset null}}";
     let template =
         read(&[("a.yaml", base), ("b.yaml", over)], &[]).unwrap().services.remove(0).template;
@@ -101,7 +102,8 @@ fn later_files_override_whichever_form_they_use() {
 
 #[test]
 fn a_rollback_inherits_only_order_and_parallelism() {
-    let line = "deploy: {update_config: {order: start-first, parallelism: 4, monitor: 0s, failure_action: pause}}";
+    let line = "deploy: {update_config: {order: start-first, parallelism: 4, \
+        monitor: 0s, failure_action: pause}}";
     let settings = web(line).unwrap().settings;
     assert_eq!(
         (settings.update.monitor, settings.update.failure_action),
@@ -123,7 +125,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
     let services = |bytes: &[u8]| read(&[("a.yaml", bytes)], &[]).map(|it| it.services);
     assert_eq!(services(windows.as_bytes()).unwrap(), services(text.as_bytes()).unwrap());
     assert_eq!(services(&utf16).unwrap(), services(text.as_bytes()).unwrap());
-    assert!(services(b"services:\n  caf\xe9: {}").unwrap_err().contains("2:6: this is not UTF-8"));
+    assert!(services(b"services:\n  caf\xe9: {}").unwrap_err().contains("2:6: invalid UTF-8"));
 }
 
 #[test]
@@ -151,15 +153,15 @@ fn a_hash_in_a_command_is_a_character_like_any_other() {
 }
 
 #[test]
-fn only_what_no_task_keeps_data_in_travels_with_the_revision() {
+fn only_what_no_task_keeps_data_in_is_embedded_in_the_revision() {
     let file = b"services:
       a: {image: a, volumes: ['./app.conf:/app.conf', './state.db:/state.db', './empty:/empty']}
       b: {image: b, volumes: ['.:/all:ro', './state.db:/state.db:ro']}";
     let files =
         [("a.yaml", &file[..]), ("app.conf", b"text"), ("state.db", b"\xff"), ("empty", b"")];
     let project = read(&files, &[]).unwrap();
-    let travelling = project.services.iter().flat_map(|it| &it.template.files).map(|it| &it.target);
-    assert!(travelling.eq(["/app.conf"]));
+    let embedded = project.services.iter().flat_map(|it| &it.template.files).map(|it| &it.target);
+    assert!(embedded.eq(["/app.conf"]));
     let mut mounts = project.services.iter().flat_map(|it| &it.template.mounts);
     assert!(mounts.all(|it| matches!(it.source, mesh_core::model::MountSource::Bind { .. })));
 }

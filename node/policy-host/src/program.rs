@@ -129,7 +129,8 @@ impl Program {
 
     /// Whether release 0.1 could not load it.
     pub fn needs_second_contract(&self) -> bool {
-        matches!(&self.form, Form::Component { hooks, .. } if hooks.values().any(|it| !it.is_first_version))
+        let Form::Component { hooks, .. } = &self.form else { return false };
+        hooks.values().any(|it| !it.is_first_version)
     }
 
     /// Runs on a blocking thread, so that no policy can hold up an actor. `permit` is held, and the

@@ -1,4 +1,4 @@
-//! One node: a real agent, and processes that do as the scenario says.
+//! One node: a real agent, and simulated processes that follow the scenario.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -17,17 +17,17 @@ use crate::scenario::Behaviour;
 const TIME_TO_START: Duration = Duration::from_millis(500);
 const TIME_TO_STOP: Duration = Duration::from_millis(100);
 const TIME_TO_COMPLETE: Duration = Duration::from_secs(1);
-/// No scenario turns on a lease, and renewing one would wake the world every second.
+/// No scenario depends on a lease expiring, and renewals would wake the simulation every second.
 const END_OF_LEASE: Timestamp = Timestamp(u64::MAX / 2);
 
-/// Those that are not here are good.
+/// A revision that is not listed behaves well.
 pub type Behaviours = BTreeMap<(ServiceId, RevisionNo), Behaviour>;
 
 pub struct Host {
     pub agent: Agent,
     pub is_cut_off: bool,
     pub meters: BTreeMap<ServiceId, Meter>,
-    /// What each process is yet to do, in order.
+    /// Each process's upcoming state changes, in order.
     future: BTreeMap<TaskId, Vec<(Timestamp, Process)>>,
     runs: BTreeMap<TaskId, u32>,
 }
@@ -43,7 +43,7 @@ impl Host {
         processes.chain(self.agent.wake_at()).min().filter(|_| !self.is_cut_off)
     }
 
-    /// Gives the reports that come of it.
+    /// Does everything that is due, and returns the agent's reports.
     pub fn run(
         &mut self,
         catalog: &Catalog,
@@ -91,10 +91,8 @@ impl Host {
                 let started = now + TIME_TO_START;
                 let end = end_of(&runner.assignment, catalog, behaviours)
                     .map(|(after, status, output)| (started + after, exited(run, status, output)));
-                self.future.insert(
-                    task,
-                    [(started, Process::Running { run, pid: 1 })].into_iter().chain(end).collect(),
-                );
+                let running = (started, Process::Running { run, pid: 1 });
+                self.future.insert(task, [running].into_iter().chain(end).collect());
                 self.runs.insert(task, run);
             }
             (Action::Stop, _) => {
@@ -106,7 +104,7 @@ impl Host {
     }
 }
 
-/// When a run ends by itself, with what status and what last words.
+/// If a run exits by itself: after how long, with what status, and with what output.
 fn end_of(
     task: &Assignment,
     catalog: &Catalog,

@@ -1,7 +1,7 @@
 //! Runs services and their policies through a scenario, with no node.
 //!
-//! The catalog, the planner, the agents' decisions and the policies are the real ones. Time, tasks and
-//! requests are made up, and the same on every run.
+//! The catalog, the planner, the agents' decisions and the policies are the real ones. Time, tasks
+//! and requests are simulated, and are the same on every run.
 
 mod host;
 mod load;

@@ -1,4 +1,4 @@
-//! The requests that a service gets, and what its tasks' signals make of them.
+//! The requests that a service gets, and the signals that its tasks report as a result.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -16,22 +16,22 @@ use crate::{
     scenario::Behaviour,
 };
 
-/// Of a longer time, only so much is played: nothing looked at the rest.
+/// Only this much of a longer span is simulated, because nothing observed the rest.
 const LONGEST_SPAN: Duration = Duration::from_secs(3);
 /// How long a gateway keeps a request waiting for a healthy task.
 const HOLD: Duration = Duration::from_secs(15);
-const CORES_A_REQUEST: f64 = 0.002;
+const CORES_PER_REQUEST: f64 = 0.002;
 const MEMORY_BYTES: f64 = (64 << 20) as f64;
 
 pub struct Load {
-    /// A second.
+    /// Per second.
     pub requests: u32,
-    /// Over all tasks. One that is not here is a tenth of `requests`.
+    /// Totals over all tasks. A signal that is not listed is a tenth of `requests`.
     pub signals: BTreeMap<String, f64>,
     pub failed: u64,
-    /// The part of a request that is left over from the last span.
+    /// The fraction of a request that is left over from the last span.
     owed: f64,
-    /// When each last had a healthy task.
+    /// When each service last had a healthy task.
     served_at: BTreeMap<ServiceId, Timestamp>,
     random: Rng,
 }
@@ -100,7 +100,7 @@ impl Load {
         }
     }
 
-    /// What each node that answers would say.
+    /// The sample that each reachable node would report.
     pub fn samples(
         &self,
         service: &Service,
@@ -109,7 +109,7 @@ impl Load {
         let (healthy, requests) = (healthy_tasks(service, hosts), f64::from(self.requests));
         let own = service.settings.signals.keys().map(|name| (name.clone(), requests / 10.0));
         let totals = own.chain([
-            ("cpu".into(), requests * CORES_A_REQUEST),
+            ("cpu".into(), requests * CORES_PER_REQUEST),
             ("memory".into(), MEMORY_BYTES * healthy.len() as f64),
         ]);
         let each: BTreeMap<_, _> = totals
@@ -133,15 +133,8 @@ impl Load {
 
 fn healthy_tasks<'a>(service: &'a Service, hosts: &BTreeMap<NodeId, Host>) -> Vec<&'a Task> {
     let state = |task: &Task| {
-        Some(
-            hosts
-                .get(&task.node?)
-                .filter(|it| !it.is_cut_off)?
-                .agent
-                .runner(task.id)?
-                .report()
-                .state,
-        )
+        let host = hosts.get(&task.node?).filter(|it| !it.is_cut_off)?;
+        Some(host.agent.runner(task.id)?.report().state)
     };
     service.tasks.values().filter(|task| state(task) == Some(TaskState::Running)).collect()
 }

@@ -1,4 +1,4 @@
-//! What is to happen, as a small YAML file has it.
+//! Scenarios: small YAML files that list what happens in a simulation.
 
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
@@ -9,7 +9,9 @@ use mesh_core::{
 };
 
 macro_rules! scenarios {
-    ($($name:literal),+) => { &[$(($name, include_str!(concat!("../scenarios/", $name, ".yaml")))),+] };
+    ($($name:literal),+) => {
+        &[$(($name, include_str!(concat!("../scenarios/", $name, ".yaml")))),+]
+    };
 }
 
 /// Each name, with its file.
@@ -27,9 +29,9 @@ const STEPS: &str =
 pub struct Scenario {
     pub name: String,
     pub start: Timestamp,
-    /// The one that the steps are about.
+    /// The service that the steps apply to.
     pub service: Option<String>,
-    /// With their labels. With none there are three, which meet every constraint.
+    /// Each node's labels. If empty, there are three nodes, which meet every constraint.
     pub nodes: BTreeMap<String, BTreeMap<String, String>>,
     pub steps: Vec<(Position, Step)>,
 }
@@ -50,25 +52,25 @@ pub enum Step {
 #[derive(Default)]
 pub struct Release {
     pub labels: BTreeMap<String, String>,
-    /// With none, the image is what is new.
+    /// If empty, the release changes the image instead.
     pub environment: BTreeMap<String, String>,
     /// The other services that get a new revision with it.
     pub with: Vec<String>,
     pub behaviour: Behaviour,
 }
 
-/// How the tasks of a revision do.
+/// How the tasks of a revision behave.
 #[derive(Clone)]
 pub struct Behaviour {
-    /// The part of their requests that fail.
+    /// The fraction of their requests that fail.
     pub errors: f64,
     pub latency: Duration,
     pub exit: Option<i32>,
     pub after: Duration,
     pub output: String,
-    /// Those whose tasks exit; all if there are none.
+    /// The slots whose tasks exit. If empty, all of them.
     pub slots: Vec<SlotNo>,
-    /// How many more times one does.
+    /// How many more times a task exits.
     pub times: u32,
 }
 
@@ -97,27 +99,21 @@ pub struct Expectation {
 }
 
 impl Scenario {
-    /// `name` is a built-in one's, or a file's.
+    /// `name` is a built-in scenario or a file.
     pub fn load(name: &str) -> Result<Self, Error> {
         let text = match BUILT_IN_SCENARIOS.iter().find(|(it, _)| *it == name) {
             Some((_, text)) => (*text).into(),
             None if !name.contains(['.', '/']) && !Path::new(name).exists() => {
                 let names = mesh_core::text::list(BUILT_IN_SCENARIOS.iter().map(|(it, _)| it));
-                return Err(Error {
-                    at: None,
-                    message: format!(
-                        "there is no scenario `{name}`; give a file, or one of {names}"
-                    ),
-                });
+                let why = format!("unknown scenario `{name}`; use a file, or one of {names}");
+                return Err(Error::new(why));
             }
             None => mesh_compose::read_text(name.as_ref())?,
         };
         let root = mesh_compose::parse_yaml(&text, name.as_ref())?;
         let scenario = root.fields(|fields| {
             let nodes = |node: &Node| {
-                let labels =
-                    |it: &Node| if it.is_null() { Ok(BTreeMap::new()) } else { it.texts() };
-                node.map()?.iter().map(|(name, (_, it))| Ok((name.clone(), labels(it)?))).collect()
+                node.each_value(|it| if it.is_null() { Ok(BTreeMap::new()) } else { it.texts() })
             };
             Ok(Self {
                 name: name.into(),
@@ -130,8 +126,8 @@ impl Scenario {
             })
         })?;
         if !(1..=MAX_STEPS).contains(&scenario.steps.len()) || scenario.nodes.len() > MAX_NODES {
-            return Err(root.at.error(format!(
-                "a scenario has 1 to {MAX_STEPS} `steps`, and up to {MAX_NODES} `nodes`"
+            return Err(root.error(format!(
+                "a scenario needs 1 to {MAX_STEPS} `steps`, and up to {MAX_NODES} `nodes`"
             )));
         }
         Ok(scenario)
@@ -161,7 +157,7 @@ fn step(node: &Node) -> Result<Step, Error> {
     match &Vec::from_iter(node.entries())[..] {
         [(word, value)] if value.is_null() => return bare(word),
         [_] => {}
-        _ => return Err(node.expected(&format!("{STEPS}, each after a `-` of its own"))),
+        _ => return Err(node.expected(&format!("{STEPS}, each as its own list item"))),
     }
     let steps = node.fields(|fields| {
         Ok([
@@ -186,7 +182,8 @@ fn release(fields: &mut Fields) -> Result<Release, Error> {
     fields.set("errors", errors, Node::ratio)?;
     fields.set("latency", latency, Node::duration)?;
     fields.set("exit", exit, |it| {
-        Ok(Some(u8::try_from(it.count()?).map_err(|_| it.expected("a status up to 255"))?.into()))
+        let status = u8::try_from(it.count()?);
+        Ok(Some(status.map_err(|_| it.expected("an exit status up to 255"))?.into()))
     })?;
     fields.set("after", after, Node::duration)?;
     fields.set("output", output, Node::owned)?;
@@ -199,21 +196,16 @@ fn load(fields: &mut Fields) -> Result<Step, Error> {
     let rate = |it: &Node| {
         Some(it.count()?)
             .filter(|it| *it <= MAX_REQUESTS)
-            .ok_or_else(|| it.expected(&format!("up to {MAX_REQUESTS} a second")))
+            .ok_or_else(|| it.expected(&format!("at most {MAX_REQUESTS} requests per second")))
     };
     let number = |it: &Node| {
-        it.text()?
-            .parse()
-            .ok()
-            .filter(|it: &f64| it.is_finite())
-            .ok_or_else(|| it.expected("a number"))
+        let number = it.text()?.parse().ok().filter(|it: &f64| it.is_finite());
+        number.ok_or_else(|| it.expected("a number"))
     };
-    let signals = |it: &Node| {
-        it.map()?.iter().map(|(name, (_, it))| Ok((name.clone(), number(it)?))).collect()
-    };
+
     Ok(Step::Load {
         requests: fields.get("requests", rate)?,
-        signals: fields.get("signals", signals)?.unwrap_or_default(),
+        signals: fields.get("signals", |it| it.each_value(number))?.unwrap_or_default(),
     })
 }
 

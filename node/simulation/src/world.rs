@@ -1,4 +1,4 @@
-//! The mesh, moved from one moment at which something is due to the next.
+//! The simulated mesh, which jumps from each moment at which something is due to the next.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -23,7 +23,7 @@ use crate::{
 };
 
 pub const ACTOR: &str = "you@simulation";
-/// At one moment. A policy that takes more is going round in a circle.
+/// Per moment. A policy that needs more is in a loop.
 const MAX_PASSES: usize = 20_000;
 const MAX_LINES: usize = 100_000;
 /// Before a wait ends, signals are gathered for this long, which fills their window.
@@ -52,7 +52,7 @@ struct Supervisor {
     answers: Answers,
     reports: Reports,
     results: BTreeMap<AttemptId, Result<String, String>>,
-    /// The catalog's index at its last plan, unless it has had news since.
+    /// The catalog's index at its last plan, unless its inputs have changed since.
     planned_at: Option<u64>,
     wake_at: Option<Timestamp>,
     next_round_at: Option<Timestamp>,
@@ -102,7 +102,7 @@ impl<'a, M: Modules> World<'a, M> {
             let said = shadow
                 .answer
                 .as_ref()
-                .map_or_else(|error| format!("it failed: {error}"), ToString::to_string);
+                .map_or_else(|error| format!("failed: {error}"), ToString::to_string);
             self.note(format!("{name}: {hook} by shadow {}: {said}", shadow.policy));
         }
     }
@@ -137,7 +137,7 @@ impl<'a, M: Modules> World<'a, M> {
         Sources::new(&self.catalog, service, &supervisor.reports, &outcome, self.now).status()
     }
 
-    /// To the next moment at which something is due, or to `limit`. Returns whether there was either.
+    /// Advances to the next moment that is due, or to `limit`. Returns whether there was either.
     pub async fn advance(&mut self, limit: Option<Timestamp>) -> Result<bool> {
         let wakes = self.supervisors.values().filter_map(|it| it.wake_at);
         let Some(due) =
@@ -194,7 +194,7 @@ impl<'a, M: Modules> World<'a, M> {
                 return Ok(());
             }
         }
-        bail!("the mesh does not come to rest: a policy keeps changing its answer")
+        bail!("the simulation does not settle: a policy keeps changing its answer")
     }
 
     fn gather(&self, supervisor: &mut Supervisor, service: &Service) {
@@ -224,13 +224,13 @@ impl<'a, M: Modules> World<'a, M> {
             supervisor.plan(&self.catalog, service, self.now);
         supervisor.wake_at = wake_at;
         supervisor.results.extend(jobs.iter().map(|job| (job.id, Ok(String::new()))));
-        let has_news = !questions.is_empty() || !jobs.is_empty();
+        let has_new_inputs = !questions.is_empty() || !jobs.is_empty();
         for (topic, question) in questions {
             let decision =
                 decide(self.modules, &self.catalog, service, question, Failures::default()).await;
             supervisor.answers.insert(topic, Premise::of(topic, &self.catalog, service), decision);
         }
-        if has_news {
+        if has_new_inputs {
             supervisor.planned_at = None;
             return true;
         }

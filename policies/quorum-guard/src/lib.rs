@@ -33,7 +33,8 @@ fn pace(question: pace::Question) -> pace::Answer {
         }
         0 if question.resumed => pace::Answer::advance(1, "An operator has accepted the outage"),
         0 => pace::Answer::pause(
-            "With fewer than three slots, any update loses the quorum. Run `meshnode rollout resume` to accept the outage",
+            "With fewer than three slots, any update loses the quorum. Run `meshnode rollout \
+             resume` to accept the outage",
         ),
     }
 }

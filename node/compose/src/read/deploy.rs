@@ -5,8 +5,8 @@ use mesh_core::model::{
     ServiceSpec,
 };
 
-use super::{Reader, engine_keys};
-use crate::{Error, fields::Fields, yaml::Node};
+use super::engine_keys;
+use crate::{Error, Warning, fields::Fields, yaml::Node};
 
 const FAILURE_ACTIONS: &[(&str, FailureAction)] = &[
     ("pause", FailureAction::Abort),
@@ -23,74 +23,66 @@ const MODES: &[(&str, (bool, bool))] = &[
     ("global-job", (true, true)),
 ];
 
-impl Reader<'_> {
-    pub(super) fn deploy(
-        &mut self,
-        fields: &mut Fields,
-        spec: &mut ServiceSpec,
-    ) -> Result<(), Error> {
-        let ServiceSpec { scale, template, settings, .. } = spec;
-        fields.set("endpoint_mode", &mut template.networking.round_robin, |node| {
-            node.one_of(&[("vip", false), ("dnsrr", true)])
-        })?;
-        let (is_global, is_job) =
-            fields.get("mode", |node| node.one_of(MODES))?.unwrap_or_default();
-        if is_global {
-            fields.refuse(
-                &["replicas"],
-                "does not go with `mode: global`, which runs one task a node",
-            )?;
-            *scale = Some(Scale::Global);
-        }
-        fields.set("replicas", scale, |node| {
-            let replicas = Scale::Replicas(node.count()?);
-            replicas.check(template).map_err(|why| node.at.error(why))?;
-            Ok(Some(replicas))
-        })?;
-        settings.labels.extend(fields.get("labels", Node::texts)?.unwrap_or_default());
-
-        fields.nested("update_config", |fields| rollout(fields, &mut settings.update))?;
-        (settings.rollback.order, settings.rollback.parallelism) =
-            (settings.update.order, settings.update.parallelism);
-        fields.nested("rollback_config", |fields| {
-            rollout(fields, &mut settings.rollback)?;
-            if settings.rollback.failure_action == FailureAction::Rollback {
-                settings.rollback.failure_action = FailureAction::Abort;
-                let why = "a rollback is never rolled back, so one that fails is aborted";
-                fields.ignore(&[("failure_action", why)], &mut self.warnings);
-            }
-            Ok(())
-        })?;
-
-        fields.nested("restart_policy", |fields| restart_policy(fields, &mut template.restart))?;
-        settings.must_complete = is_job;
-        if is_job && template.restart.condition == RestartCondition::Always {
-            template.restart.condition = RestartCondition::OnFailure;
-        }
-        fields.nested("placement", |fields| placement(fields, &mut template.placement))?;
-        fields.nested("resources", |fields| {
-            fields.nested("limits", |fields| {
-                limits(fields, ["cpus", "memory", "pids"], &mut template.limits)
-            })?;
-            fields.nested("reservations", |fields| {
-                let why = "no node counts them, so constrain the service by a node label";
-                fields.ignore(&[("generic_resources", why)], &mut self.warnings);
-                match template.container_mut() {
-                    None => fields.refuse(&["devices"], "cannot be enforced for a process")?,
-                    Some(container) => {
-                        let requests = fields.get("devices", engine_keys::device_requests)?;
-                        let requests =
-                            requests.map(|it| engine_keys::at("HostConfig.DeviceRequests", it));
-                        container
-                            .options
-                            .extend(requests.map(|it| ("reserved devices".into(), it)));
-                    }
-                }
-                fields.set("cpus", &mut template.reservations.millicpus, Node::millicpus)?;
-                fields.set("memory", &mut template.reservations.memory, Node::bytes)
-            })
-        })
+pub(super) fn read(
+    fields: &mut Fields,
+    spec: &mut ServiceSpec,
+    warnings: &mut Vec<Warning>,
+) -> Result<(), Error> {
+    let ServiceSpec { scale, template, settings, .. } = spec;
+    let endpoint_modes = [("vip", false), ("dnsrr", true)];
+    fields.choose("endpoint_mode", &mut template.networking.round_robin, &endpoint_modes)?;
+    let (is_global, is_job) = fields.get("mode", |node| node.one_of(MODES))?.unwrap_or_default();
+    if is_global {
+        let why = "cannot be used with `mode: global`, which runs one task per node";
+        fields.refuse(&["replicas"], why)?;
+        *scale = Some(Scale::Global);
     }
+    fields.set("replicas", scale, |node| {
+        let replicas = Scale::Replicas(node.count()?);
+        replicas.check(template).map_err(|why| node.error(why))?;
+        Ok(Some(replicas))
+    })?;
+    settings.labels.extend(fields.get("labels", Node::texts)?.unwrap_or_default());
+
+    fields.nested("update_config", |fields| rollout(fields, &mut settings.update))?;
+    (settings.rollback.order, settings.rollback.parallelism) =
+        (settings.update.order, settings.update.parallelism);
+    fields.nested("rollback_config", |fields| {
+        rollout(fields, &mut settings.rollback)?;
+        if settings.rollback.failure_action == FailureAction::Rollback {
+            settings.rollback.failure_action = FailureAction::Abort;
+            let why = "a rollback is never rolled back, so one that fails is aborted";
+            fields.ignore(&[("failure_action", why)], warnings);
+        }
+        Ok(())
+    })?;
+
+    fields.nested("restart_policy", |fields| restart_policy(fields, &mut template.restart))?;
+    settings.must_complete = is_job;
+    if is_job && template.restart.condition == RestartCondition::Always {
+        template.restart.condition = RestartCondition::OnFailure;
+    }
+    fields.nested("placement", |fields| placement(fields, &mut template.placement))?;
+    fields.nested("resources", |fields| {
+        fields.nested("limits", |fields| {
+            limits(fields, ["cpus", "memory", "pids"], &mut template.limits)
+        })?;
+        fields.nested("reservations", |fields| {
+            let why = "nodes do not track these; use a node label and a constraint instead";
+            fields.ignore(&[("generic_resources", why)], warnings);
+            match template.container_mut() {
+                None => fields.refuse(&["devices"], "cannot be enforced for a process")?,
+                Some(container) => {
+                    let requests = fields.get("devices", engine_keys::device_requests)?;
+                    let option =
+                        requests.map(|it| engine_keys::at("HostConfig.DeviceRequests", it));
+                    container.options.extend(option.map(|it| ("reserved devices".into(), it)));
+                }
+            }
+            fields.set("cpus", &mut template.reservations.millicpus, Node::millicpus)?;
+            fields.set("memory", &mut template.reservations.memory, Node::bytes)
+        })
+    })
 }
 
 /// As in Docker, zero is no limit.
@@ -108,15 +100,14 @@ pub(super) fn limits(
 fn rollout(fields: &mut Fields, config: &mut RolloutConfig) -> Result<(), Error> {
     fields.set("parallelism", &mut config.parallelism, Node::count)?;
     fields.set("delay", &mut config.delay, Node::duration)?;
-    fields.set("order", &mut config.order, |node| node.one_of(Order::WORDS))?;
+    fields.choose("order", &mut config.order, Order::WORDS)?;
     fields.set("monitor", &mut config.monitor, Node::duration)?;
-    fields
-        .set("failure_action", &mut config.failure_action, |node| node.one_of(FAILURE_ACTIONS))?;
+    fields.choose("failure_action", &mut config.failure_action, FAILURE_ACTIONS)?;
     fields.set("max_failure_ratio", &mut config.max_failure_ratio, Node::ratio)
 }
 
 fn restart_policy(fields: &mut Fields, restart: &mut Restart) -> Result<(), Error> {
-    fields.set("condition", &mut restart.condition, |node| node.one_of(RestartCondition::WORDS))?;
+    fields.choose("condition", &mut restart.condition, RestartCondition::WORDS)?;
     fields.set("delay", &mut restart.delay, Node::duration)?;
     // As in Swarm, zero is no limit.
     fields.set("max_attempts", &mut restart.max_attempts, |node| {
@@ -130,7 +121,7 @@ fn restart_policy(fields: &mut Fields, restart: &mut Restart) -> Result<(), Erro
 fn placement(fields: &mut Fields, placement: &mut Placement) -> Result<(), Error> {
     let preference = |node: &Node| {
         let attribute = node.fields(|fields| fields.get("spread", Node::parsed))?;
-        attribute.ok_or_else(|| node.at.error("`spread` is missing"))
+        attribute.ok_or_else(|| node.missing("spread"))
     };
     fields.set("constraints", &mut placement.constraints, |node| node.each(Node::parsed))?;
     fields.set("preferences", &mut placement.spread_over, |node| node.each(preference))?;

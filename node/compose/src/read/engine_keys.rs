@@ -1,10 +1,9 @@
-//! The keys that meshnode only hands on to the container engine.
+//! The keys that meshnode passes straight to the container engine.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Value as Json, json};
 
-use super::Reader;
 use crate::{Error, fields::Fields, source, yaml::Node};
 
 type Read = fn(&Node) -> Result<Json, Error>;
@@ -53,17 +52,12 @@ pub(super) const ENGINE_KEYS: &[(&str, &str, Read)] = &[
     ("uts", "HostConfig.UTSMode", |it| word(it, &["host"])),
 ];
 
-impl Reader<'_> {
-    pub(super) fn engine_options(
-        &self,
-        fields: &mut Fields,
-    ) -> Result<BTreeMap<String, String>, Error> {
-        let mut options = BTreeMap::new();
-        for (key, place, read) in ENGINE_KEYS {
-            options.extend(fields.get(key, read)?.map(|value| ((*key).into(), at(place, value))));
-        }
-        Ok(options)
+pub(super) fn read(fields: &mut Fields) -> Result<BTreeMap<String, String>, Error> {
+    let mut options = BTreeMap::new();
+    for (key, place, read) in ENGINE_KEYS {
+        options.extend(fields.get(key, read)?.map(|value| ((*key).into(), at(place, value))));
     }
+    Ok(options)
 }
 
 /// The JSON text that has `value` at `place`, and nothing else.
@@ -147,7 +141,7 @@ fn logging(node: &Node) -> Result<Json, Error> {
     })
 }
 
-/// The engine takes a seccomp profile itself, and not its path.
+/// The Docker engine needs a seccomp profile's contents, not its path.
 fn security_option(node: &Node) -> Result<String, Error> {
     let option = node.text()?;
     match option.split_once(['=', ':']) {
@@ -168,11 +162,8 @@ fn tmpfs(node: &Node) -> Result<Json, Error> {
 }
 
 fn ulimits(node: &Node) -> Result<Json, Error> {
-    let limit = |(name, (_, node)): (&String, &(_, Node))| {
-        let (soft, hard) = soft_and_hard(node)?;
-        Ok(json!({"Name": name, "Soft": soft, "Hard": hard}))
-    };
-    node.map()?.iter().map(limit).collect()
+    let limit = |(name, (soft, hard))| json!({"Name": name, "Soft": soft, "Hard": hard});
+    Ok(node.each_value::<_, Vec<_>>(soft_and_hard)?.into_iter().map(limit).collect())
 }
 
 pub(super) fn soft_and_hard(node: &Node) -> Result<(i64, i64), Error> {
@@ -181,5 +172,5 @@ pub(super) fn soft_and_hard(node: &Node) -> Result<(i64, i64), Error> {
         Err(_) => node
             .fields(|it| Ok(it.get("soft", Node::integer)?.zip(it.get("hard", Node::integer)?)))?,
     };
-    limits.ok_or_else(|| node.at.error("it needs both `soft` and `hard`"))
+    limits.ok_or_else(|| node.error("a ulimit needs both `soft` and `hard`"))
 }

@@ -9,7 +9,7 @@ use mesh_core::{
     policy::{Hook, MAX_SETTINGS_BYTES, Module, PolicyChoice},
 };
 
-use super::Reader;
+use super::{context::Context, ingress, schedule};
 use crate::{
     Error, MAX_MODULE_BYTES, PolicyFile,
     fields::Fields,
@@ -17,146 +17,126 @@ use crate::{
     yaml::{Node, Value},
 };
 
-impl Reader<'_> {
-    pub(super) fn mesh(
-        &mut self,
-        fields: &mut Fields,
-        spec: &mut ServiceSpec,
-    ) -> Result<(), Error> {
-        let ServiceSpec { template, settings, needs, .. } = spec;
-        fields.set("start_timeout", &mut settings.start_timeout, timeout)?;
-        fields.set("drain_timeout", &mut settings.drain_timeout, Node::duration)?;
-        fields.set("cleanup", &mut settings.keep_revisions, |node| match node.text()? {
-            "preserve" => Ok(None),
-            "delete" => Ok(Some(0)),
-            _ => node
-                .count()
-                .map(Some)
-                .map_err(|_| node.expected("preserve, delete, or how many old revisions to keep")),
-        })?;
-        fields
-            .set("reschedule", &mut settings.reschedule, |node| node.one_of(Reschedule::WORDS))?;
-        fields.set("on_duplicate", &mut settings.on_duplicate, |node| {
-            node.one_of(DuplicateAction::WORDS)
-        })?;
-        fields
-            .set("on_delete", &mut settings.on_delete, |node| node.one_of(DeleteAction::WORDS))?;
-        fields.set("disposable", &mut *settings.disposable, |node| {
-            let path = |item: &Node| match item.owned()? {
-                path if template.container().is_none() || path.starts_with('/') => Ok(path),
-                _ => Err(item.expected("an absolute path in the container")),
-            };
-            Ok(node.each(path)?.into_iter().collect())
-        })?;
-        fields.set("singleton", &mut template.singleton, Node::boolean)?;
-        fields.set("ingress", &mut *template.networking.ingress, |node| {
-            node.each(|rule| self.ingress_rule(rule))
-        })?;
-        fields.set("proxy_protocol", &mut *template.networking.proxy_protocol, |node| {
-            match (node.boolean(), node.one_of(ProxyProtocol::WORDS)) {
-                (Ok(is_on), _) => Ok(is_on.then_some(ProxyProtocol::V2)),
-                (_, version) => {
-                    version.map(Some).map_err(|_| node.expected("true, false, v1 or v2"))
-                }
-            }
-        })?;
-
-        let names = |node: &Node| node.each(|item| self.service_name(item));
-        let others = |node: &Node| match names(node)? {
-            names if names.contains(&spec.name) => Err(node.at.error(
-                "this names the service itself; see `deploy.placement.max_replicas_per_node`",
-            )),
-            names => Ok(names),
+pub(super) fn read(
+    cx: &mut Context,
+    fields: &mut Fields,
+    spec: &mut ServiceSpec,
+) -> Result<(), Error> {
+    let ServiceSpec { template, settings, needs, .. } = spec;
+    fields.set("start_timeout", &mut settings.start_timeout, timeout)?;
+    fields.set("drain_timeout", &mut settings.drain_timeout, Node::duration)?;
+    fields.set("cleanup", &mut settings.keep_revisions, |node| match node.text()? {
+        "preserve" => Ok(None),
+        "delete" => Ok(Some(0)),
+        _ => node
+            .count()
+            .map(Some)
+            .map_err(|_| node.expected("preserve, delete, or how many old revisions to keep")),
+    })?;
+    fields.choose("reschedule", &mut settings.reschedule, Reschedule::WORDS)?;
+    fields.choose("on_duplicate", &mut settings.on_duplicate, DuplicateAction::WORDS)?;
+    fields.choose("on_delete", &mut settings.on_delete, DeleteAction::WORDS)?;
+    fields.set("disposable", &mut *settings.disposable, |node| {
+        let path = |item: &Node| match item.owned()? {
+            path if template.container().is_none() || path.starts_with('/') => Ok(path),
+            _ => Err(item.expected("an absolute path in the container")),
         };
-        fields.nested("placement", |fields| {
-            fields.set("with", &mut template.placement.with, others)?;
-            fields.set("apart_from", &mut template.placement.apart_from, others)
+        Ok(node.each(path)?.into_iter().collect())
+    })?;
+    fields.set("singleton", &mut template.singleton, Node::boolean)?;
+    fields.set("ingress", &mut *template.networking.ingress, |node| {
+        node.each(|rule| ingress::read_rule(cx, rule))
+    })?;
+    fields.set("proxy_protocol", &mut *template.networking.proxy_protocol, |node| {
+        match (node.boolean(), node.one_of(ProxyProtocol::WORDS)) {
+            (Ok(is_on), _) => Ok(is_on.then_some(ProxyProtocol::V2)),
+            (_, version) => version.map(Some).map_err(|_| node.expected("true, false, v1 or v2")),
+        }
+    })?;
+
+    let names = |node: &Node| node.each(|item| cx.service_name(item));
+    let others = |node: &Node| match names(node)? {
+        names if names.contains(&spec.name) => Err(node.error(
+            "a service cannot name itself here; see `deploy.placement.max_replicas_per_node`",
+        )),
+        names => Ok(names),
+    };
+    fields.nested("placement", |fields| {
+        fields.set("with", &mut template.placement.with, others)?;
+        fields.set("apart_from", &mut template.placement.apart_from, others)
+    })?;
+    needs.extend(
+        fields.get("binds", names)?.into_iter().flatten().map(|name| (name, Condition::Bound)),
+    );
+    fields.nested("bindings", |fields| {
+        settings.bindings.bind = fields.get("bind", Node::words)?.filter(|words| !words.is_empty());
+        settings.bindings.unbind =
+            fields.get("unbind", Node::words)?.filter(|words| !words.is_empty());
+        fields.set("timeout", &mut settings.bindings.timeout, timeout)
+    })?;
+    fields.set("watch", &mut *settings.watch, Node::duration)?;
+    *settings.schedule = fields.get("schedule", schedule::read)?;
+    fields.set("scale", &mut *settings.scale_bounds, |node| {
+        let (min, max) = node.fields(|fields| {
+            Ok((fields.get("min", Node::count)?, fields.get("max", Node::count)?))
         })?;
-        needs.extend(
-            fields.get("binds", names)?.into_iter().flatten().map(|name| (name, Condition::Bound)),
-        );
-        fields.nested("bindings", |fields| {
-            settings.bindings.bind =
-                fields.get("bind", Node::words)?.filter(|words| !words.is_empty());
-            settings.bindings.unbind =
-                fields.get("unbind", Node::words)?.filter(|words| !words.is_empty());
-            fields.set("timeout", &mut settings.bindings.timeout, timeout)
-        })?;
-        fields.set("watch", &mut *settings.watch, Node::duration)?;
-        *settings.schedule = fields.get("schedule", super::schedule::schedule)?;
-        fields.set("scale", &mut *settings.scale_bounds, |node| {
-            let (min, max) = node.fields(|fields| {
-                Ok((fields.get("min", Node::count)?, fields.get("max", Node::count)?))
-            })?;
-            Ok(Some(ScaleBounds {
-                min: min.unwrap_or(1),
-                max: max.ok_or_else(|| node.at.error("`max` is missing"))?,
-            }))
-        })?;
-        fields.set("signals", &mut *settings.signals, |node| {
-            let read = |(name, (_, node)): (&String, &(_, Node))| {
-                Ok((name.clone(), signal(node).map_err(|it| it.within(name))?))
-            };
-            node.map()?.iter().map(read).collect()
-        })?;
-        fields.nested("policies", |fields| {
-            for (word, hook) in Hook::WORDS {
-                fields.get(word, |node| {
-                    for node in node.list().unwrap_or(std::slice::from_ref(node)) {
-                        let (choice, is_shadow) = self.policy(node)?;
-                        let choices =
-                            if is_shadow { &mut *settings.shadows } else { &mut settings.policies };
-                        if choices.insert(*hook, choice).is_some() {
-                            return Err(node
-                                .at
-                                .error("a hook has one policy, and one with `shadow: true`"));
-                        }
+        let max = max.ok_or_else(|| node.missing("max"))?;
+        Ok(Some(ScaleBounds { min: min.unwrap_or(1), max }))
+    })?;
+    fields.set("signals", &mut *settings.signals, |node| {
+        let read = |(name, (_, node)): (&String, &(_, Node))| {
+            Ok((name.clone(), signal(node).map_err(|it| it.within(name))?))
+        };
+        node.map()?.iter().map(read).collect()
+    })?;
+    fields.nested("policies", |fields| {
+        for (word, hook) in Hook::WORDS {
+            fields.get(word, |node| {
+                for node in node.list().unwrap_or(std::slice::from_ref(node)) {
+                    let (choice, is_shadow) = read_policy(cx, node)?;
+                    let choices =
+                        if is_shadow { &mut *settings.shadows } else { &mut settings.policies };
+                    if choices.insert(*hook, choice).is_some() {
+                        return Err(node.error("a hook can have only one policy, plus one shadow"));
                     }
-                    Ok(())
-                })?;
-            }
-            Ok(())
-        })
-    }
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
+    })
+}
 
-    /// With whether it is a shadow.
-    fn policy(&mut self, node: &Node) -> Result<(PolicyChoice, bool), Error> {
-        let (module, settings, is_shadow) = match node.value {
-            Value::Map(_) => node.fields(|fields| {
-                Ok((
-                    fields.node("module"),
-                    fields.get("settings", settings)?,
-                    fields.get("shadow", Node::boolean)?,
-                ))
-            })?,
-            _ => (Some(node), None, None),
-        };
-        let module = self.module(module.ok_or_else(|| node.at.error("`module` is missing"))?)?;
-        Ok((
-            PolicyChoice { module, settings: settings.unwrap_or_else(|| "{}".into()) },
-            is_shadow.unwrap_or(false),
-        ))
-    }
+/// Also returns whether the policy is a shadow.
+fn read_policy(cx: &mut Context, node: &Node) -> Result<(PolicyChoice, bool), Error> {
+    let (module, settings, is_shadow) = match node.value {
+        Value::Map(_) => node.fields(|fields| {
+            Ok((fields.node("module"), fields.get("settings", settings)?, fields.flag("shadow")?))
+        })?,
+        _ => (Some(node), None, false),
+    };
+    let module = read_module(cx, module.ok_or_else(|| node.missing("module"))?)?;
+    Ok((PolicyChoice { module, settings: settings.unwrap_or_else(|| "{}".into()) }, is_shadow))
+}
 
-    fn module(&mut self, node: &Node) -> Result<Module, Error> {
-        let text = node.text()?;
-        if !text.contains('/') && !text.ends_with(".wasm") {
-            return Ok(Module::Named(text.into()));
-        }
-        let path = node.path(self.variables)?;
-        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        if let Some((digest, _)) = self.modules.iter().find(|(_, file)| file.path == path) {
-            return Ok(Module::File { name, digest: *digest });
-        }
-        let bytes =
-            source::read_bytes(&path, MAX_MODULE_BYTES).map_err(|error| error.or_at(&node.at))?;
-        if !bytes.starts_with(b"\0asm") {
-            return Err(node.at.error(format!("{} is not a WASM module", path.display())));
-        }
-        let digest = Digest::of(&bytes);
-        self.modules.insert(digest, PolicyFile { path, bytes });
-        Ok(Module::File { name, digest })
+fn read_module(cx: &mut Context, node: &Node) -> Result<Module, Error> {
+    let text = node.text()?;
+    if !text.contains('/') && !text.ends_with(".wasm") {
+        return Ok(Module::Named(text.into()));
     }
+    let path = node.path(cx.variables)?;
+    let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    if let Some((digest, _)) = cx.modules.iter().find(|(_, file)| file.path == path) {
+        return Ok(Module::File { name, digest: *digest });
+    }
+    let bytes =
+        source::read_bytes(&path, MAX_MODULE_BYTES).map_err(|error| error.or_at(&node.at))?;
+    if !bytes.starts_with(b"\0asm") {
+        return Err(node.error(format!("{} is not a WASM module", path.display())));
+    }
+    let digest = Digest::of(&bytes);
+    cx.modules.insert(digest, PolicyFile { path, bytes });
+    Ok(Module::File { name, digest })
 }
 
 fn signal(node: &Node) -> Result<SignalSource, Error> {
@@ -175,7 +155,7 @@ fn signal(node: &Node) -> Result<SignalSource, Error> {
             _ => None,
         })
     })?
-    .ok_or_else(|| node.at.error("a signal has either `metric` and `port`, or `command`"))
+    .ok_or_else(|| node.error("a signal needs either `metric` and `port`, or `command`"))
 }
 
 fn timeout(node: &Node) -> Result<std::time::Duration, Error> {
@@ -188,9 +168,8 @@ fn settings(node: &Node) -> Result<String, Error> {
     node.map()?;
     let text = json::plain(node).to_string();
     if text.len() > MAX_SETTINGS_BYTES {
-        return Err(node
-            .at
-            .error(format!("they are larger than the limit of {} KiB", MAX_SETTINGS_BYTES >> 10)));
+        let limit = MAX_SETTINGS_BYTES >> 10;
+        return Err(node.error(format!("the settings are larger than the limit of {limit} KiB")));
     }
     Ok(text)
 }

@@ -8,19 +8,19 @@ use mesh_core::{
 };
 use serde_json::json;
 
-use super::{Reader, engine_keys, files::inner_path};
+use super::{context::Context, engine_keys, files::inner_path};
 use crate::{
     Error,
     complete::resource_name,
     fields::Fields,
     source,
     swarm_template::{Facts, is_template},
-    yaml::Node,
+    yaml::{Map, Node},
 };
 
-/// In a directory that travels with the revision.
+/// In a directory that is embedded in the revision.
 const MAX_COPIED_ENTRIES: usize = 256;
-/// Of all the files of one deploy, which is one write to the catalog.
+/// For all the embedded files of one deploy, which is a single write to the catalog.
 const MAX_PROJECT_BYTES: usize = 3 << 20;
 const NETWORK_FILE_SYSTEMS: &[&str] = &["nfs", "nfs4", "cifs", "smb3", "ceph", "glusterfs"];
 /// Every host has these, and no service keeps its data there.
@@ -55,241 +55,233 @@ struct Entry<'a> {
 struct Sharing {
     /// Every node sees the same data.
     shared: bool,
-    /// An old and a new task may have it at once.
+    /// An old and a new task may use it at the same time.
     concurrent: bool,
 }
 
 impl Sharing {
     fn add(&mut self, fields: &mut Fields) -> Result<(), Error> {
         fields.nested("x-mesh", |fields| {
-            self.shared |= fields.get("shared", Node::boolean)? == Some(true);
-            self.concurrent |= fields.get("concurrent", Node::boolean)? == Some(true);
+            self.shared |= fields.flag("shared")?;
+            self.concurrent |= fields.flag("concurrent")?;
             Ok(())
-        })?;
-        Ok(())
+        })
     }
 }
 
-impl Reader<'_> {
-    pub(super) fn mounts(
-        &mut self,
-        fields: &mut Fields,
-        spec: &mut ServiceSpec,
-    ) -> Result<(), Error> {
-        fields.get("volumes", |node| node.each(|item| self.mount(item, spec)))?;
-        spec.template.mounts.sort_by(|a, b| a.target.cmp(&b.target));
-        Ok(())
-    }
+pub(super) fn read(
+    cx: &mut Context,
+    fields: &mut Fields,
+    spec: &mut ServiceSpec,
+) -> Result<(), Error> {
+    fields.get("volumes", |node| node.each(|item| read_mount(cx, item, spec)))?;
+    spec.template.mounts.sort_by(|a, b| a.target.cmp(&b.target));
+    Ok(())
+}
 
-    fn mount(&mut self, node: &Node, spec: &mut ServiceSpec) -> Result<(), Error> {
-        let mut sharing = Sharing::default();
-        let (kind, read_only) = node.fields(|fields| {
-            for key in ["source", "target", "bind", "volume", "tmpfs"] {
-                fields.node(key);
-            }
-            fields.ignore(&[("consistency", "it is for macOS")], &mut self.warnings);
-            let kinds = [("volume", Kind::Volume), ("bind", Kind::Bind), ("tmpfs", Kind::Tmpfs)];
-            let kind = fields.get("type", |node| node.one_of(&kinds))?.unwrap_or(Kind::Volume);
-            sharing.add(fields)?;
-            Ok((kind, fields.get("read_only", Node::boolean)? == Some(true)))
+fn read_mount(cx: &mut Context, node: &Node, spec: &mut ServiceSpec) -> Result<(), Error> {
+    let mut sharing = Sharing::default();
+    let (kind, read_only) = node.fields(|fields| {
+        for key in ["source", "target", "bind", "volume", "tmpfs"] {
+            fields.node(key);
+        }
+        fields.ignore(&[("consistency", "this key is for macOS only")], &mut cx.warnings);
+        let kinds = [("volume", Kind::Volume), ("bind", Kind::Bind), ("tmpfs", Kind::Tmpfs)];
+        let kind = fields.get("type", |node| node.one_of(&kinds))?.unwrap_or(Kind::Volume);
+        sharing.add(fields)?;
+        Ok((kind, fields.flag("read_only")?))
+    })?;
+    let target = node.get("target").ok_or_else(|| node.missing("target"))?;
+    let mut entry = Entry { node, target: target.owned()?, read_only, sharing };
+    if spec.template.container().is_none() {
+        fit_to_process(cx, &mut entry, kind, target)?;
+    } else if !entry.target.starts_with('/') {
+        entry.target.insert(0, '/');
+    }
+    let source = match kind {
+        Kind::Volume => read_volume(cx, &mut entry, spec)?,
+        Kind::Bind => match read_bind(cx, &mut entry, spec)? {
+            Some(source) => source,
+            None => return Ok(()),
+        },
+        Kind::Tmpfs => return tmpfs(&entry, spec),
+    };
+    let Entry { target, sharing: Sharing { shared, concurrent }, .. } = entry;
+    spec.settings.concurrent.extend(concurrent.then(|| target.clone()));
+    let is_copy = matches!(source, MountSource::Copy(_));
+    if read_only && !is_copy && spec.template.container().is_none() {
+        return Err(node.error(
+            "read-only cannot be enforced for a process; use `configs`, or file permissions",
+        ));
+    }
+    spec.template.mounts.push(Mount { source, target, read_only, shared });
+    Ok(())
+}
+
+fn fit_to_process(cx: &Context, entry: &mut Entry, kind: Kind, target: &Node) -> Result<(), Error> {
+    let has_options =
+        |key: &&str| entry.node.get(key).is_some_and(|it| it.entries().next().is_some());
+    if let Some(key) = ["bind", "volume"]
+        .into_iter()
+        .find(has_options)
+        .or((kind == Kind::Tmpfs).then_some("tmpfs"))
+    {
+        return Err(entry.node.error(format!("`{key}` cannot be enforced for a process")));
+    }
+    let source = entry.node.get("source").filter(|_| kind == Kind::Bind);
+    entry.target = match source.map(|source| source.path_text(cx.variables)).transpose()? {
+        Some(path) if entry.target.trim_end_matches('/') == path => path,
+        _ => inner_path(target)?,
+    };
+    Ok(())
+}
+
+fn read_volume(
+    cx: &mut Context,
+    entry: &mut Entry,
+    spec: &ServiceSpec,
+) -> Result<MountSource, Error> {
+    let mut volume = match entry.node.get("source") {
+        Some(source) => declared_volume(cx, source, &mut entry.sharing, spec)?,
+        // Compose keeps an anonymous volume across updates, so it needs a stable name.
+        None => {
+            let (service, place) = (&spec.name.name, Digest::of(entry.target.as_bytes()).short());
+            let name = format!("{}_{service}_{place}_{}", cx.project, NamedVolume::SLOT);
+            NamedVolume { name, ..NamedVolume::default() }
+        }
+    };
+    if let Some(options) = entry.node.get("volume") {
+        options.fields(|fields| {
+            volume.subpath = fields.get("subpath", Node::owned)?;
+            volume.labels.extend(fields.get("labels", Node::texts)?.unwrap_or_default());
+            fields.set("nocopy", &mut volume.no_copy, Node::boolean)
         })?;
-        let target = node.get("target").ok_or_else(|| node.at.error("`target` is missing"))?;
-        let mut entry = Entry { node, target: target.owned()?, read_only, sharing };
-        if spec.template.container().is_none() {
-            self.fit_to_process(&mut entry, kind, target)?;
-        } else if !entry.target.starts_with('/') {
-            entry.target.insert(0, '/');
-        }
-        let source = match kind {
-            Kind::Volume => self.volume(&mut entry, spec)?,
-            Kind::Bind => match self.bind(&mut entry, spec)? {
-                Some(source) => source,
-                None => return Ok(()),
-            },
-            Kind::Tmpfs => return tmpfs(&entry, spec),
-        };
-        let Entry { target, sharing: Sharing { shared, concurrent }, .. } = entry;
-        spec.settings.concurrent.extend(concurrent.then(|| target.clone()));
-        let is_copy = matches!(source, MountSource::Copy(_));
-        if read_only && !is_copy && spec.template.container().is_none() {
-            return Err(node.at.error(
-                "read-only cannot be enforced for a process; use `configs`, or file permissions",
-            ));
-        }
-        spec.template.mounts.push(Mount { source, target, read_only, shared });
-        Ok(())
     }
-
-    fn fit_to_process(&self, entry: &mut Entry, kind: Kind, target: &Node) -> Result<(), Error> {
-        let has_options =
-            |key: &&str| entry.node.get(key).is_some_and(|it| it.entries().next().is_some());
-        if let Some(key) = ["bind", "volume"]
-            .into_iter()
-            .find(has_options)
-            .or((kind == Kind::Tmpfs).then_some("tmpfs"))
-        {
-            return Err(entry.node.at.error(format!("`{key}` cannot be enforced for a process")));
-        }
-        let source = entry.node.get("source").filter(|_| kind == Kind::Bind);
-        entry.target = match source.map(|source| source.path_text(self.variables)).transpose()? {
-            Some(path) if entry.target.trim_end_matches('/') == path => path,
-            _ => inner_path(target)?,
-        };
-        Ok(())
+    if entry.sharing.shared && spec.template.container().is_none() {
+        return Err(entry
+            .node
+            .error("a process cannot use a shared named volume; use a bind mount"));
     }
+    Ok(MountSource::Volume(volume))
+}
 
-    fn volume(&mut self, entry: &mut Entry, spec: &ServiceSpec) -> Result<MountSource, Error> {
-        let mut volume = match entry.node.get("source") {
-            Some(source) => self.declared_volume(source, &mut entry.sharing, spec)?,
-            // Compose keeps an anonymous volume through an update, so it needs a name to be kept by.
-            None => {
-                let (service, place) =
-                    (&spec.name.name, Digest::of(entry.target.as_bytes()).short());
-                let name = format!("{}_{service}_{place}_{}", self.project, NamedVolume::SLOT);
-                NamedVolume { name, ..NamedVolume::default() }
+fn declared_volume(
+    cx: &mut Context,
+    reference: &Node,
+    sharing: &mut Sharing,
+    spec: &ServiceSpec,
+) -> Result<NamedVolume, Error> {
+    let declaration = cx.declaration("volumes", reference)?;
+    let name = resource_name(cx.project, reference.text()?, declaration);
+    let volume = declaration.fields(|fields| {
+        sharing.add(fields)?;
+        fields.get("name", Node::text)?;
+        Ok(NamedVolume {
+            name: with_plain_placeholders(name, spec).map_err(|why| declaration.error(why))?,
+            external: fields.flag("external")?,
+            driver: fields.get("driver", Node::owned)?.filter(|driver| driver != "local"),
+            driver_options: fields.get("driver_opts", Node::texts)?.unwrap_or_default(),
+            labels: fields.get("labels", Node::texts)?.unwrap_or_default(),
+            ..NamedVolume::default()
+        })
+    })?;
+    if spec.template.container().is_none()
+        && (volume.driver.is_some() || !volume.driver_options.is_empty())
+    {
+        return Err(declaration.error(
+            "`driver` and `driver_opts` cannot be enforced for a process; use a bind mount",
+        ));
+    }
+    sharing.shared |= volume
+        .driver_options
+        .get("type")
+        .is_some_and(|it| NETWORK_FILE_SYSTEMS.contains(&it.as_str()));
+    if let Some(driver) =
+        declaration.get("driver").filter(|_| volume.driver.is_some() && !sharing.shared)
+    {
+        let warning = "a task stays on the node where it first used this `driver`'s volume; if all \
+                       nodes see the same data, set `x-mesh: {shared: true}`";
+        cx.warn(driver, warning);
+    }
+    Ok(volume)
+}
+
+/// Whether a mount of the project other than `own` lets a task write to `path`, or inside it.
+fn may_be_written(cx: &Context, own: &Node, path: &Path) -> bool {
+    let services = cx.root.get("services").into_iter().flat_map(Node::entries);
+    let mounts = services
+        .flat_map(|(_, service)| service.items("volumes"))
+        .filter(|it| !std::ptr::eq(*it, own));
+    let is_writable =
+        |it: &&Node| it.get("read_only").is_none_or(|it| !it.boolean().unwrap_or(false));
+    let binds = mounts.filter(|it| it.text_at("type") == Some("bind")).filter(is_writable);
+    let mut sources = binds.filter_map(|it| it.get("source")?.path(cx.variables).ok());
+    sources.any(|source| source.starts_with(path) || path.starts_with(source))
+}
+
+/// Returns `None` for a small file, which is embedded in the template instead.
+fn read_bind(
+    cx: &mut Context,
+    entry: &mut Entry,
+    spec: &mut ServiceSpec,
+) -> Result<Option<MountSource>, Error> {
+    let node = entry.node;
+    let source = node.get("source").ok_or_else(|| node.missing("source"))?;
+    let (mut propagation, mut relabel) = (None, None);
+    if let Some(options) = node.get("bind") {
+        options.fields(|fields| {
+            propagation = fields.get("propagation", Node::owned)?;
+            relabel =
+                fields.get("selinux", |it| it.one_of(&[("z", "z"), ("Z", "Z")]))?.map(String::from);
+            if fields.flag("create_host_path")? {
+                let why = "meshnode reports a missing source instead of creating it";
+                fields.ignore(&[("create_host_path", why)], &mut cx.warnings);
             }
-        };
-        if let Some(options) = entry.node.get("volume") {
-            options.fields(|fields| {
-                volume.subpath = fields.get("subpath", Node::owned)?;
-                volume.labels.extend(fields.get("labels", Node::texts)?.unwrap_or_default());
-                fields.set("nocopy", &mut volume.no_copy, Node::boolean)
-            })?;
-        }
-        if entry.sharing.shared && spec.template.container().is_none() {
-            return Err(entry
-                .node
-                .at
-                .error("a process's named volume is local; bind-mount the shared storage"));
-        }
-        Ok(MountSource::Volume(volume))
-    }
-
-    fn declared_volume(
-        &mut self,
-        reference: &Node,
-        sharing: &mut Sharing,
-        spec: &ServiceSpec,
-    ) -> Result<NamedVolume, Error> {
-        let declaration = self.declaration("volumes", reference)?;
-        let name = resource_name(self.project, reference.text()?, declaration);
-        let volume = declaration.fields(|fields| {
-            sharing.add(fields)?;
-            fields.get("name", Node::text)?;
-            Ok(NamedVolume {
-                name: with_plain_placeholders(name, spec)
-                    .map_err(|why| declaration.at.error(why))?,
-                external: fields.get("external", Node::boolean)? == Some(true),
-                driver: fields.get("driver", Node::owned)?.filter(|driver| driver != "local"),
-                driver_options: fields.get("driver_opts", Node::texts)?.unwrap_or_default(),
-                labels: fields.get("labels", Node::texts)?.unwrap_or_default(),
-                ..NamedVolume::default()
-            })
+            fields.refuse(&["recursive"], "is not supported; remove it")
         })?;
-        if spec.template.container().is_none()
-            && (volume.driver.is_some() || !volume.driver_options.is_empty())
-        {
-            return Err(declaration.at.error(
-                "`driver` and `driver_opts` cannot be enforced for a process; use a bind mount",
-            ));
+    }
+    let (path, written) = (source.path_text(cx.variables)?, source.text()?);
+    if !written.starts_with(['/', '~']) && !entry.sharing.shared && path != entry.target {
+        let is_unchanging = entry.read_only && !may_be_written(cx, node, path.as_ref());
+        // A file that may be written is data, not configuration, if it is empty, binary or private.
+        let is_configuration = |file: &File| {
+            !file.content.is_empty() && file.uid.is_none() && str::from_utf8(&file.content).is_ok()
+        };
+        let file = small_file(path.as_ref()).filter(|it| is_unchanging || is_configuration(it));
+        if let Some(file) = file {
+            // Each task gets its own copy, so writes must fail unless they are declared disposable.
+            let target = entry.target.clone();
+            let is_disposable = spec.settings.disposable.remove(&target);
+            if !entry.read_only && !is_disposable {
+                let warning = format!(
+                    "{written} is embedded in the revision, so it is mounted read-only; add `:ro` \
+                     to confirm that. To keep what a task writes, use a volume or an absolute \
+                     path. If the writes may be lost, list {target} under `x-mesh.disposable`"
+                );
+                cx.warn(node, warning);
+            }
+            let writable = !entry.read_only && is_disposable;
+            spec.template.files.push(File { target, writable, ..file });
+            return Ok(None);
         }
-        sharing.shared |= volume
-            .driver_options
-            .get("type")
-            .is_some_and(|it| NETWORK_FILE_SYSTEMS.contains(&it.as_str()));
-        if let Some(driver) =
-            declaration.get("driver").filter(|_| volume.driver.is_some() && !sharing.shared)
-        {
-            self.warn(
-                driver,
-                "a task stays on the node where it first used this `driver`'s volume; if every node \
-                 sees the same data, say so with `x-mesh: {shared: true}`",
+        if let Some(files) = is_unchanging.then(|| small_directory(path.as_ref())).flatten() {
+            return Ok(Some(MountSource::Copy(files)));
+        }
+        if spec.template.container().is_some() {
+            let warning = format!(
+                "{written} is not sent to the nodes, so {path} must exist where the task runs. \
+                 Only a small text file, or a small directory that no service writes to, is \
+                 embedded in the revision"
             );
+            cx.warn(node, warning);
         }
-        Ok(volume)
     }
-
-    /// Whether a mount of the project other than `own` lets a task write in or around `path`.
-    fn may_be_written(&self, own: &Node, path: &Path) -> bool {
-        let services = self.root.get("services").into_iter().flat_map(Node::entries);
-        let mounts = services
-            .flat_map(|(_, service)| service.items("volumes"))
-            .filter(|it| !std::ptr::eq(*it, own));
-        let is_writable =
-            |it: &&Node| it.get("read_only").is_none_or(|it| !it.boolean().unwrap_or(false));
-        let binds = mounts.filter(|it| it.text_at("type") == Some("bind")).filter(is_writable);
-        let mut sources = binds.filter_map(|it| it.get("source")?.path(self.variables).ok());
-        sources.any(|source| source.starts_with(path) || path.starts_with(source))
-    }
-
-    /// Nothing if it is a small file, which has become one of the template's.
-    fn bind(
-        &mut self,
-        entry: &mut Entry,
-        spec: &mut ServiceSpec,
-    ) -> Result<Option<MountSource>, Error> {
-        let node = entry.node;
-        let source = node.get("source").ok_or_else(|| node.at.error("`source` is missing"))?;
-        let (mut propagation, mut relabel) = (None, None);
-        if let Some(options) = node.get("bind") {
-            options.fields(|fields| {
-                propagation = fields.get("propagation", Node::owned)?;
-                relabel = fields
-                    .get("selinux", |it| it.one_of(&[("z", "z"), ("Z", "Z")]))?
-                    .map(String::from);
-                if fields.get("create_host_path", Node::boolean)? == Some(true) {
-                    let why = "a missing source is an error, and never an empty directory";
-                    fields.ignore(&[("create_host_path", why)], &mut self.warnings);
-                }
-                fields.refuse(&["recursive"], "is not supported; remove it")
-            })?;
-        }
-        let (path, written) = (source.path_text(self.variables)?, source.text()?);
-        if !written.starts_with(['/', '~']) && !entry.sharing.shared && path != entry.target {
-            let is_settled = !self.may_be_written(node, path.as_ref());
-            // What is empty, binary or private, and may be written, is data and no setting.
-            let is_setting = |file: &File| {
-                !file.content.is_empty()
-                    && file.uid.is_none()
-                    && str::from_utf8(&file.content).is_ok()
-            };
-            if let Some(file) = small_file(path.as_ref()).filter(|it| {
-                if entry.read_only { is_settled || is_setting(it) } else { is_setting(it) }
-            }) {
-                // Each task gets a copy, so a write has to fail unless the file says that it may be lost.
-                let is_disposable = spec.settings.disposable.remove(&entry.target);
-                if !entry.read_only && !is_disposable {
-                    self.warn(node, format!(
-                        "{written} is embedded in the revision, so it is mounted read-only; add `:ro` to \
-                         say so. To keep what a task writes, use a volume or an absolute path. If that \
-                         may be lost, list {} under `x-mesh.disposable`",
-                        entry.target
-                    ));
-                }
-                let writable = !entry.read_only && is_disposable;
-                spec.template.files.push(File { target: entry.target.clone(), writable, ..file });
-                return Ok(None);
-            }
-            if let Some(files) =
-                (entry.read_only && is_settled).then(|| small_directory(path.as_ref())).flatten()
-            {
-                return Ok(Some(MountSource::Copy(files)));
-            }
-            if spec.template.container().is_some() {
-                self.warn(node, format!(
-                    "{written} is not sent to the nodes, so {path} must exist where the task runs; only a \
-                     small text file, or a small directory that no service writes to, travels with the revision"
-                ));
-            }
-        }
-        entry.sharing.shared |=
-            SYSTEM_PATHS.iter().any(|system| Path::new(&path).starts_with(system));
-        Ok(Some(MountSource::Bind { path, propagation, relabel }))
-    }
+    entry.sharing.shared |= SYSTEM_PATHS.iter().any(|system| Path::new(&path).starts_with(system));
+    Ok(Some(MountSource::Bind { path, propagation, relabel }))
 }
 
-/// Placement must know a volume's name, and runs no templates. So all that varies between tasks
-/// is left as the few placeholders that it can fill in.
+/// Placement needs a volume's name but cannot render templates. So render it here, leaving simple
+/// placeholders for the parts that vary between tasks.
 fn with_plain_placeholders(name: String, spec: &ServiceSpec) -> Result<String, String> {
     if !is_template(&name) {
         return Ok(name);
@@ -307,7 +299,8 @@ fn with_plain_placeholders(name: String, spec: &ServiceSpec) -> Result<String, S
     let is_faithful =
         |slot: &&str| facts(slot).render(&name) == Ok(plain.replace(NamedVolume::SLOT, slot));
     if plain.contains(UNKNOWN) || !["1", "2", "3"].iter().all(is_faithful) {
-        return Err("a volume's name may vary only by a plain {{.Task.Slot}}, {{.Node.ID}} or {{.Node.Hostname}}".into());
+        let allowed = "{{.Task.Slot}}, {{.Node.ID}} or {{.Node.Hostname}}";
+        return Err(format!("a volume's name may vary only by a plain {allowed}"));
     }
     Ok(plain)
 }
@@ -331,7 +324,7 @@ fn tmpfs(entry: &Entry, spec: &mut ServiceSpec) -> Result<(), Error> {
 fn small_file(path: &Path) -> Option<File> {
     let metadata = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
     let content = source::read_bytes(path, MAX_FILE_BYTES as u64).ok()?.into();
-    // As in git, so that another checkout's umask is no reason for an update. But a private file stays so.
+    // Normalised as in git, so that another umask causes no update. A private file stays private.
     let mode = if metadata.mode() & 0o100 == 0 { 0o644 } else { 0o755 };
     Some(match metadata.mode() & 0o077 {
         0 => File { content, mode: mode & 0o700, uid: Some(metadata.uid()), ..File::default() },
@@ -356,13 +349,13 @@ fn small_directory(root: &Path) -> Option<Vec<File>> {
         }
     }
     files.sort_by(|a, b| a.target.cmp(&b.target));
-    // An empty one is there to be filled by something else.
+    // An empty directory is meant to be filled later, so it is not embedded.
     Some(files).filter(|files| !files.is_empty())
 }
 
-/// A process's volume is a directory of its node, and a container's is the engine's. Returns a
-/// service that would see other data than it expects, and the message.
-pub(super) fn refuse_mixed_sharing(specs: &[ServiceSpec]) -> Result<(), (String, String)> {
+/// A process's volume is a directory on its node, and a container's is in the Docker engine. So the
+/// two would see different data under one name.
+pub(super) fn refuse_mixed_sharing(specs: &[ServiceSpec], services: &Map) -> Result<(), Error> {
     let mut in_container = BTreeMap::new();
     for spec in specs {
         let is_container = spec.template.container().is_some();
@@ -371,15 +364,15 @@ pub(super) fn refuse_mixed_sharing(specs: &[ServiceSpec]) -> Result<(), (String,
                 let why = format!(
                     "a process and a container cannot share the volume {name}; use a bind mount"
                 );
-                return Err((spec.name.name.clone(), why));
+                return Err(services[&spec.name.name].0.error(why));
             }
         }
     }
     Ok(())
 }
 
-/// Returns the service with the most, and the message.
-pub(super) fn refuse_bulk(specs: &[ServiceSpec]) -> Result<(), (String, String)> {
+/// The error points to the service that embeds the most.
+pub(super) fn check_embedded_size(specs: &[ServiceSpec], services: &Map) -> Result<(), Error> {
     let size = |spec: &ServiceSpec| -> usize {
         let copied = spec.template.mounts.iter().flat_map(|mount| match &mount.source {
             MountSource::Copy(files) => &files[..],
@@ -393,12 +386,11 @@ pub(super) fn refuse_bulk(specs: &[ServiceSpec]) -> Result<(), (String, String)>
     else {
         return Ok(());
     };
-    let why = format!(
-        "the services' configs, secrets and small mounts take {} KiB together, {} of them here, and the \
-         limit is {}; put some in an image, or mount them by an absolute path",
+    Err(services[&largest.name.name].0.error(format!(
+        "the project's configs, secrets and embedded mounts add up to {} KiB ({} KiB in this \
+         service), and the limit is {} KiB; put some in an image, or use absolute paths",
         total >> 10,
         size(largest) >> 10,
         MAX_PROJECT_BYTES >> 10
-    );
-    Err((largest.name.name.clone(), why))
+    )))
 }

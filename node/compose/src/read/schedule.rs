@@ -2,18 +2,17 @@
 
 use mesh_core::model::{Missed, Overlap, Schedule, ServiceSpec};
 
-use super::Reader;
 use crate::{
-    Error,
+    Error, Warning,
     yaml::{Node, Value},
 };
 
 const PREFIX: &str = "swarm.cronjob.";
 
-pub(super) fn schedule(node: &Node) -> Result<Schedule, Error> {
+pub(super) fn read(node: &Node) -> Result<Schedule, Error> {
     let cron = |node: &Node| {
         let schedule = Schedule::new(node.text()?);
-        schedule.check().map(|()| schedule).map_err(|why| node.at.error(why))
+        schedule.check().map(|()| schedule).map_err(|why| node.error(why))
     };
     if !matches!(node.value, Value::Map(_)) {
         return cron(node);
@@ -21,32 +20,29 @@ pub(super) fn schedule(node: &Node) -> Result<Schedule, Error> {
     let schedule = node.fields(|fields| {
         let given = fields.get("cron", cron)?;
         let mut schedule = given.clone().unwrap_or_else(|| Schedule::new(""));
-        fields.set("overlap", &mut schedule.overlap, |node| node.one_of(Overlap::WORDS))?;
-        fields.set("missed", &mut schedule.missed, |node| node.one_of(Missed::WORDS))?;
+        fields.choose("overlap", &mut schedule.overlap, Overlap::WORDS)?;
+        fields.choose("missed", &mut schedule.missed, Missed::WORDS)?;
         schedule.timeout = fields.get("timeout", Node::duration)?.filter(|it| !it.is_zero());
         Ok(given.and(Some(schedule)))
     })?;
-    schedule.ok_or_else(|| node.at.error("`cron` is missing"))
+    schedule.ok_or_else(|| node.missing("cron"))
 }
 
-impl Reader<'_> {
-    /// Once the rest of `service` has been read.
-    pub(super) fn complete_schedule(
-        &mut self,
-        service: &Node,
-        spec: &mut ServiceSpec,
-    ) -> Result<(), Error> {
-        if spec.settings.schedule.is_none() {
-            // Release 1 deployed any labels, so a fault in them is no error.
-            match from_labels(spec) {
-                Ok(schedule) => *spec.settings.schedule = schedule,
-                Err(why) => {
-                    self.warn(service, format!("swarm-cronjob's labels are ignored: {why}"))
-                }
-            }
+/// Call this after the rest of `service` has been read.
+pub(super) fn complete(
+    service: &Node,
+    spec: &mut ServiceSpec,
+    warnings: &mut Vec<Warning>,
+) -> Result<(), Error> {
+    if spec.settings.schedule.is_none() {
+        // Labels are free-form, so invalid ones are only a warning.
+        match from_labels(spec) {
+            Ok(schedule) => *spec.settings.schedule = schedule,
+            Err(why) => warnings
+                .push(service.at.warning(format!("swarm-cronjob's labels are ignored: {why}"))),
         }
-        spec.check_schedule().map_err(|why| service.at.error(why))
     }
+    spec.check_schedule().map_err(|why| service.error(why))
 }
 
 fn from_labels(spec: &ServiceSpec) -> Result<Option<Schedule>, String> {
@@ -55,7 +51,7 @@ fn from_labels(spec: &ServiceSpec) -> Result<Option<Schedule>, String> {
     let is_on = |name: &str| match label(name).map(str::to_lowercase).as_deref() {
         Some("true" | "t" | "1") => Ok(true),
         Some("false" | "f" | "0") | None => Ok(false),
-        Some(_) => Err(format!("`{PREFIX}{name}` takes true or false")),
+        Some(_) => Err(format!("`{PREFIX}{name}` must be true or false")),
     };
     if !is_on("enable")? {
         return Ok(None);
@@ -64,7 +60,7 @@ fn from_labels(spec: &ServiceSpec) -> Result<Option<Schedule>, String> {
     let schedule = Schedule {
         overlap: if is_on("skip-running")? { Overlap::Skip } else { Overlap::Replace },
         missed: Missed::Skip,
-        replicas: Some(replicas.ok_or(format!("`{PREFIX}replicas` takes a number from 1"))?),
+        replicas: Some(replicas.ok_or(format!("`{PREFIX}replicas` must be 1 or more"))?),
         ..Schedule::new(label("schedule").ok_or(format!("`{PREFIX}schedule` is missing"))?)
     };
     schedule.check().map(|()| Some(schedule))

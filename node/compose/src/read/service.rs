@@ -10,7 +10,7 @@ use mesh_core::{
     },
 };
 
-use super::{Reader, container};
+use super::{container, context::Context, deploy, files, mesh, mounts, network, schedule, swarm};
 use crate::{
     Error,
     fields::{Fields, unknown},
@@ -24,129 +24,128 @@ const IGNORED: &[(&str, &str)] = &[
 
 const UNSUPPORTED: &[&str] = &["models", "provider", "use_api_socket"];
 
-impl Reader<'_> {
-    pub(super) fn service(&mut self, name: &str, node: &Node) -> Result<ServiceSpec, Error> {
-        let mut spec =
-            ServiceSpec { name: ServiceName::new(self.project, name), ..ServiceSpec::default() };
-        let is_process = node.text_at("runtime") == Some("process");
-        node.fields(|fields| {
-            // These have been dealt with, and are named here so that a typo finds them.
-            for key in ["extends", "env_file", "label_file"] {
-                fields.node(key);
-            }
-            fields.get("profiles", |node| node.each(Node::owned))?;
-            fields.ignore(IGNORED, &mut self.warnings);
-            fields.refuse(UNSUPPORTED, "is not supported; remove it")?;
-            fields.set("labels", &mut spec.settings.labels, Node::texts)?;
-            if is_process {
-                container::set_aside(fields, &mut self.warnings)?;
-                fields.set("ulimits", &mut *spec.template.open_files, container::open_files)?;
-            } else {
-                let container = self.container(fields, name, node, &spec.settings.labels)?;
-                spec.template.runtime = Runtime::Container(Box::new(container));
-            }
-            self.program(fields, &mut spec.template)?;
-            resources(fields, &mut spec.template)?;
-            self.networking(fields, &mut spec.template)?;
-            fields.set("depends_on", &mut spec.needs, |node| self.dependencies(node))?;
-            spec.scale = fields.get("scale", Node::count)?.map(Scale::Replicas);
-            fields.nested("deploy", |fields| self.deploy(fields, &mut spec))?;
-            fields.nested("x-mesh", |fields| self.mesh(fields, &mut spec))?;
-            self.mounts(fields, &mut spec)?;
-            self.files(fields, &mut spec)
-        })?;
-        if !is_process && node.get("image").is_none() && !self.builds.contains_key(name) {
-            return Err(node.at.error("it needs an `image` or a `build`, or `runtime: process` to run `command` on the host"));
+pub(super) fn read(cx: &mut Context, name: &str, node: &Node) -> Result<ServiceSpec, Error> {
+    let mut spec =
+        ServiceSpec { name: ServiceName::new(cx.project, name), ..ServiceSpec::default() };
+    let is_process = node.text_at("runtime") == Some("process");
+    node.fields(|fields| {
+        // These are already resolved. They are listed so that "did you mean" can suggest them.
+        for key in ["extends", "env_file", "label_file"] {
+            fields.node(key);
         }
-        self.complete_schedule(node, &mut spec)?;
-        self.warn_of_swarm(node, &spec);
-        spec.scale
-            .map_or(Ok(()), |scale| scale.check(&spec.template))
-            .map_err(|why| node.at.error(why))?;
-        Ok(spec)
+        fields.get("profiles", |node| node.each(Node::owned))?;
+        fields.ignore(IGNORED, &mut cx.warnings);
+        fields.refuse(UNSUPPORTED, "is not supported; remove it")?;
+        fields.set("labels", &mut spec.settings.labels, Node::texts)?;
+        if is_process {
+            container::reject_for_process(fields, &mut cx.warnings)?;
+            fields.set("ulimits", &mut *spec.template.open_files, container::open_files)?;
+        } else {
+            let container = container::read(cx, fields, name, node, &spec.settings.labels)?;
+            spec.template.runtime = Runtime::Container(Box::new(container));
+        }
+        read_program(cx, fields, &mut spec.template)?;
+        resources(fields, &mut spec.template)?;
+        network::read(cx, fields, &mut spec.template)?;
+        fields.set("depends_on", &mut spec.needs, |node| read_dependencies(cx, node))?;
+        spec.scale = fields.get("scale", Node::count)?.map(Scale::Replicas);
+        fields.nested("deploy", |fields| deploy::read(fields, &mut spec, &mut cx.warnings))?;
+        fields.nested("x-mesh", |fields| mesh::read(cx, fields, &mut spec))?;
+        mounts::read(cx, fields, &mut spec)?;
+        files::read(cx, fields, &mut spec)
+    })?;
+    if !is_process && node.get("image").is_none() && !cx.builds.contains_key(name) {
+        return Err(node.error(
+            "the service needs an `image`, a `build`, or `runtime: process` to run `command` on \
+             the host",
+        ));
     }
+    schedule::complete(node, &mut spec, &mut cx.warnings)?;
+    cx.warnings.extend(swarm::warnings(node, &spec));
+    spec.scale
+        .map_or(Ok(()), |scale| scale.check(&spec.template))
+        .map_err(|why| node.error(why))?;
+    Ok(spec)
+}
 
-    fn program(&self, fields: &mut Fields, template: &mut Template) -> Result<(), Error> {
-        fields.set("entrypoint", &mut template.entrypoint, Node::words)?;
-        fields.set("command", &mut template.command, Node::words)?;
-        fields.set("environment", &mut template.environment, environment)?;
-        template.working_dir = self.working_dir(fields, template)?;
-        template.user = user(fields)?;
-        template.stop.signal = fields.get("stop_signal", Node::signal)?;
-        fields.set("stop_grace_period", &mut template.stop.grace, Node::duration)?;
-        fields.get("healthcheck", |node| healthcheck(node, template))?;
-        let hooks = |node: &Node| node.each(|hook| self.hook(hook, template));
-        (*template.post_start, *template.pre_stop) = (
-            fields.get("post_start", hooks)?.unwrap_or_default(),
-            fields.get("pre_stop", hooks)?.unwrap_or_default(),
-        );
-        fields.set("restart", &mut template.restart, restart)
-    }
+fn read_program(cx: &Context, fields: &mut Fields, template: &mut Template) -> Result<(), Error> {
+    fields.set("entrypoint", &mut template.entrypoint, Node::words)?;
+    fields.set("command", &mut template.command, Node::words)?;
+    fields.set("environment", &mut template.environment, environment)?;
+    template.working_dir = working_dir(cx, fields, template)?;
+    template.user = user(fields)?;
+    template.stop.signal = fields.get("stop_signal", Node::signal)?;
+    fields.set("stop_grace_period", &mut template.stop.grace, Node::duration)?;
+    fields.get("healthcheck", |node| healthcheck(node, template))?;
+    let hooks = |node: &Node| node.each(|hook| read_hook(cx, hook, template));
+    (*template.post_start, *template.pre_stop) = (
+        fields.get("post_start", hooks)?.unwrap_or_default(),
+        fields.get("pre_stop", hooks)?.unwrap_or_default(),
+    );
+    fields.set("restart", &mut template.restart, restart)
+}
 
-    fn hook(&self, node: &Node, template: &Template) -> Result<LifecycleHook, Error> {
-        let hook = node.fields(|fields| {
-            Ok(LifecycleHook {
-                command: fields.get("command", Node::words)?.unwrap_or_default(),
-                user: user(fields)?,
-                privileged: fields.get("privileged", Node::boolean)?.unwrap_or(false),
-                working_dir: self.working_dir(fields, template)?,
-                environment: fields.get("environment", environment)?.unwrap_or_default(),
-            })
-        })?;
-        hook.check(template).map(|()| hook).map_err(|why| node.at.error(why))
-    }
-
-    fn working_dir(
-        &self,
-        fields: &mut Fields,
-        template: &Template,
-    ) -> Result<Option<String>, Error> {
-        fields.get("working_dir", |node| match template.container() {
-            Some(_) => node.owned(),
-            None => node.path_text(self.variables),
+fn read_hook(cx: &Context, node: &Node, template: &Template) -> Result<LifecycleHook, Error> {
+    let hook = node.fields(|fields| {
+        Ok(LifecycleHook {
+            command: fields.get("command", Node::words)?.unwrap_or_default(),
+            user: user(fields)?,
+            privileged: fields.flag("privileged")?,
+            working_dir: working_dir(cx, fields, template)?,
+            environment: fields.get("environment", environment)?.unwrap_or_default(),
         })
-    }
+    })?;
+    hook.check(template).map(|()| hook).map_err(|why| node.error(why))
+}
 
-    fn dependencies(&mut self, node: &Node) -> Result<Vec<(ServiceName, Condition)>, Error> {
-        let mut needs = Vec::new();
-        for (name, (at, options)) in node.map()? {
-            let (condition, required) = options.fields(|fields| {
-                if fields.get("restart", Node::boolean)? == Some(true) {
-                    let why = format!("it is not restarted when `{name}` is updated");
-                    fields.ignore(&[("restart", &why)], &mut self.warnings);
-                }
-                let condition =
-                    fields.get("condition", |node| node.one_of(&Condition::WORDS[1..]))?;
-                Ok((
-                    condition.unwrap_or(Condition::Started),
-                    fields.get("required", Node::boolean)?,
-                ))
-            })?;
-            let complaint = || unknown("service", name, self.services.iter().copied());
-            if self.services.contains(name.as_str()) {
-                needs.push((ServiceName::new(self.project, name), condition));
-            } else if required != Some(false) && self.root.get("version").is_some() {
-                // Swarm never looks at this key, so a stack file may have anything in it.
-                self.warnings
-                    .push(at.warning(format!("`depends_on` is ignored for an {}", complaint())));
-            } else if required != Some(false) {
-                return Err(at.error(complaint()));
+fn working_dir(
+    cx: &Context,
+    fields: &mut Fields,
+    template: &Template,
+) -> Result<Option<String>, Error> {
+    fields.get("working_dir", |node| match template.container() {
+        Some(_) => node.owned(),
+        None => node.path_text(cx.variables),
+    })
+}
+
+fn read_dependencies(
+    cx: &mut Context,
+    node: &Node,
+) -> Result<Vec<(ServiceName, Condition)>, Error> {
+    let mut needs = Vec::new();
+    for (name, (at, options)) in node.map()? {
+        let (condition, required) = options.fields(|fields| {
+            if fields.flag("restart")? {
+                let why = format!("this service is not restarted when `{name}` is updated");
+                fields.ignore(&[("restart", &why)], &mut cx.warnings);
             }
+            let condition = fields.get("condition", |node| node.one_of(&Condition::WORDS[1..]))?;
+            Ok((condition.unwrap_or(Condition::Started), fields.get("required", Node::boolean)?))
+        })?;
+        let complaint = || unknown("service", name, cx.services.iter().copied());
+        if cx.services.contains(name.as_str()) {
+            needs.push((ServiceName::new(cx.project, name), condition));
+        } else if required != Some(false) && cx.root.get("version").is_some() {
+            // Swarm ignores this key, so a working stack file may have anything in it.
+            cx.warnings.push(at.warning(format!("`depends_on` is ignored for an {}", complaint())));
+        } else if required != Some(false) {
+            return Err(at.error(complaint()));
         }
-        Ok(needs)
     }
+    Ok(needs)
 }
 
 fn user(fields: &mut Fields) -> Result<Option<String>, Error> {
     Ok(fields.get("user", Node::owned)?.filter(|user| !user.is_empty()))
 }
 
-/// A name that has no value by now is left out.
+/// A name that still has no value is left out.
 fn environment(node: &Node) -> Result<BTreeMap<String, String>, Error> {
     let mut variables = BTreeMap::new();
     for (name, (at, value)) in node.map()? {
         if name.is_empty() || name.contains('=') {
-            return Err(at.error(format!("{name:?} is not a variable's name")));
+            return Err(at.error(format!("{name:?} is not a valid variable name")));
         }
         if !value.is_null() {
             variables.insert(name.clone(), value.owned()?);
@@ -157,7 +156,7 @@ fn environment(node: &Node) -> Result<BTreeMap<String, String>, Error> {
 
 fn resources(fields: &mut Fields, template: &mut Template) -> Result<(), Error> {
     fields.set("mem_reservation", &mut template.reservations.memory, Node::bytes)?;
-    super::deploy::limits(fields, ["cpus", "mem_limit", "pids_limit"], &mut template.limits)
+    deploy::limits(fields, ["cpus", "mem_limit", "pids_limit"], &mut template.limits)
 }
 
 fn healthcheck(node: &Node, template: &mut Template) -> Result<(), Error> {
@@ -169,15 +168,15 @@ fn healthcheck(node: &Node, template: &mut Template) -> Result<(), Error> {
             start_period: fields.get("start_period", Node::duration)?,
             start_interval: fields.get("start_interval", Node::duration)?,
         };
-        let disabled = fields.get("disable", Node::boolean)? == Some(true);
+        let disabled = fields.flag("disable")?;
         Ok((fields.get("test", probe_command)?, timing, disabled))
     })?;
-    let is_the_images = command.is_none() && !disabled;
+    let uses_image_check = command.is_none() && !disabled;
     let command = command.flatten().filter(|_| !disabled);
     template.healthcheck = command.map(|command| timing.applied_to(Healthcheck::new(command)));
     match template.container_mut() {
-        Some(container) => container.image_check = is_the_images.then_some(timing),
-        None if is_the_images => return Err(node.at.error("`test` is missing")),
+        Some(container) => container.image_check = uses_image_check.then_some(timing),
+        None if uses_image_check => return Err(node.missing("test")),
         None => {}
     }
     Ok(())
@@ -188,7 +187,7 @@ fn probe_command(node: &Node) -> Result<Option<Vec<String>>, Error> {
         Value::Scalar { text, .. } => vec!["CMD-SHELL".into(), text.clone()],
         _ => node.each(Node::owned)?,
     };
-    Healthcheck::command_of(&test).map_err(|why| node.at.error(why))
+    Healthcheck::command_of(&test).map_err(|why| node.error(why))
 }
 
 fn restart(node: &Node) -> Result<Restart, Error> {

@@ -1,4 +1,4 @@
-//! `network_mode: service:NAME` and `volumes_from`, which keep a service's tasks beside another's.
+//! `network_mode: service:NAME` and `volumes_from`, which keep two services' tasks on one node.
 
 use std::collections::BTreeMap;
 
@@ -7,74 +7,66 @@ use mesh_core::{
     model::{Condition, Scale, ServiceSpec, Sidecar},
 };
 
-use super::Reader;
+use super::context::Context;
 use crate::{
     Error,
     fields::{Fields, unknown},
     yaml::Node,
 };
 
-/// These are the main service's to give, as the engine has it.
-const OF_THE_NETWORK: &[&str] =
+/// The Docker engine allows these only on the service that owns the network.
+const NETWORK_KEYS: &[&str] =
     &["ports", "networks", "dns", "dns_search", "dns_opt", "hostname", "extra_hosts"];
 
-impl Reader<'_> {
-    pub(super) fn sidecar(&self, fields: &mut Fields) -> Result<Option<Sidecar>, Error> {
-        let network = fields.get("network_mode", |node| {
-            node.text()?
-                .strip_prefix("service:")
-                .map(|name| self.other_service(name, node))
-                .transpose()
-        })?;
-        let network = network.flatten();
-        if let Some(main) = &network {
-            fields.refuse(
-                OF_THE_NETWORK,
-                &format!("is up to `{main}`, whose network this service shares; move it there"),
-            )?;
-        }
-        let volumes_from =
-            fields.get("volumes_from", |node| node.each(|it| self.lender(it)))?.unwrap_or_default();
-        let main = network.clone().or(volumes_from.first().map(|(name, _)| name.clone()));
-        Ok(main.map(|of| Sidecar {
-            of,
-            shares_network: network.is_some(),
-            volumes_from,
-            reaches_host: false,
-        }))
+pub(super) fn read(cx: &Context, fields: &mut Fields) -> Result<Option<Sidecar>, Error> {
+    let network = fields.get("network_mode", |node| {
+        let name = node.text()?.strip_prefix("service:");
+        name.map(|name| other_service(cx, name, node)).transpose()
+    })?;
+    let network = network.flatten();
+    if let Some(main) = &network {
+        let why = format!("must be set on `{main}`, whose network this service shares");
+        fields.refuse(NETWORK_KEYS, &why)?;
     }
+    let volumes_from = fields
+        .get("volumes_from", |node| node.each(|it| read_volumes_from(cx, it)))?
+        .unwrap_or_default();
+    let main = network.clone().or(volumes_from.first().map(|(name, _)| name.clone()));
+    let shares_network = network.is_some();
+    Ok(main.map(|of| Sidecar { of, shares_network, volumes_from, reaches_host: false }))
+}
 
-    fn lender(&self, node: &Node) -> Result<(String, bool), Error> {
-        let (name, mode) = node.text()?.split_once(':').unwrap_or((node.text()?, "rw"));
-        match mode {
-            _ if name == "container" => Err(node.at.error(
-                "a container of another's making may be on any host; name a service of this file",
-            )),
-            "ro" | "rw" => Ok((self.other_service(name, node)?, mode == "ro")),
-            _ => Err(node.expected("SERVICE, SERVICE:ro or SERVICE:rw")),
-        }
-    }
-
-    fn other_service(&self, name: &str, node: &Node) -> Result<String, Error> {
-        let service = self.root.get("services").and_then(|it| it.get(name));
-        match service.map(|it| it.text_at("runtime")) {
-            None => Err(node.at.error(unknown("service", name, self.services.iter().copied()))),
-            Some(Some("process")) => {
-                Err(node.at.error(format!("`{name}` is a process, and only containers can share")))
-            }
-            Some(_) => Ok(name.into()),
-        }
+fn read_volumes_from(cx: &Context, node: &Node) -> Result<(String, bool), Error> {
+    let (name, mode) = node.text()?.split_once(':').unwrap_or((node.text()?, "rw"));
+    match mode {
+        _ if name == "container" => Err(node.error(
+            "`container:NAME` is not supported, because that container may be on any host; name a \
+             service from this file",
+        )),
+        "ro" | "rw" => Ok((other_service(cx, name, node)?, mode == "ro")),
+        _ => Err(node.expected("SERVICE, SERVICE:ro or SERVICE:rw")),
     }
 }
 
-/// Fills in what takes the other services to know. Their dependencies must have no cycle.
+fn other_service(cx: &Context, name: &str, node: &Node) -> Result<String, Error> {
+    let service = cx.root.get("services").and_then(|it| it.get(name));
+    match service.map(|it| it.text_at("runtime")) {
+        None => Err(node.error(unknown("service", name, cx.services.iter().copied()))),
+        Some(Some("process")) => Err(node.error(format!(
+            "`{name}` is a process; only containers can share a network or volumes"
+        ))),
+        Some(_) => Ok(name.into()),
+    }
+}
+
+/// Fills in what sidecars inherit from other services. The dependencies must have no cycle.
 pub(super) fn complete(specs: &mut [ServiceSpec]) {
     let positions: BTreeMap<_, _> =
         specs.iter().enumerate().map(|(at, it)| (it.name.name.clone(), at)).collect();
     let mut project = Sidecars { specs, positions };
-    (0..project.specs.len()).for_each(|at| project.keep_lenders_together(at));
+    (0..project.specs.len()).for_each(|at| project.colocate_sources(at));
     // Each pass carries a fact one service further along a chain.
-    while (0..project.specs.len()).any(|at| project.follow_others(at)) {}
+    while (0..project.specs.len()).any(|at| project.inherit(at)) {}
 }
 
 struct Sidecars<'a> {
@@ -108,13 +100,13 @@ impl Sidecars<'_> {
         reached.contains(&other)
     }
 
-    /// A task that shares with several services needs a task of each on its node. So one of those is
-    /// made a sidecar of the other, that shares nothing and is only placed beside it.
-    fn keep_lenders_together(&mut self, at: usize) {
+    /// A task that shares with several services needs a task of each on its node. So one of them
+    /// becomes a sidecar of the other: it shares nothing, and only follows its placement.
+    fn colocate_sources(&mut self, at: usize) {
         let Some(sidecar) = self.specs[at].template.sidecar().cloned() else { return };
-        for (lender, _) in &sidecar.volumes_from {
+        for (source, _) in &sidecar.volumes_from {
             let (mut main, mut other) =
-                (self.leader(&sidecar.of).to_owned(), self.leader(lender).to_owned());
+                (self.leader(&sidecar.of).to_owned(), self.leader(source).to_owned());
             if main == other {
                 continue;
             }
@@ -133,17 +125,18 @@ impl Sidecars<'_> {
     }
 
     /// Returns whether it changed anything.
-    fn follow_others(&mut self, at: usize) -> bool {
+    fn inherit(&mut self, at: usize) -> bool {
         let spec = &self.specs[at];
         let Some(sidecar) = spec.template.sidecar() else { return false };
         let others = sidecar.volumes_from.iter().map(|(name, _)| name).chain([&sidecar.of]);
         let reaches_host = others
             .into_iter()
             .any(|name| sidecar.reaches_host_through(name, &self.spec(name).template));
-        let is_open = sidecar.shares_anything() && spec.scale.is_none() && !spec.template.singleton;
+        let may_follow =
+            sidecar.shares_anything() && spec.scale.is_none() && !spec.template.singleton;
         let main = self.spec(&sidecar.of);
-        let is_global = is_open && main.scale == Some(Scale::Global);
-        let follows_scale = is_open
+        let is_global = may_follow && main.scale == Some(Scale::Global);
+        let follows_scale = may_follow
             && !is_global
             && spec.settings.schedule.is_none()
             && spec.settings.scale_bounds.is_none();

@@ -1,4 +1,4 @@
-//! What Traefik's own service says of its entry points, as labels that the ingress reads.
+//! Turns the entry points in Traefik's own configuration into labels that the ingress reads.
 
 use std::{collections::BTreeMap, path::Path};
 
@@ -12,19 +12,19 @@ use crate::{Warning, json, parse_yaml, read_text, yaml::Node};
 
 const USUAL_FILES: [&str; 2] = ["/etc/traefik/traefik", "/traefik"];
 const EXTENSIONS: [&str; 3] = ["toml", "yaml", "yml"];
-/// No label can define a middleware of Traefik's file, so the routers are closed.
+/// No label can define an `@file` middleware, so using this one closes the routers.
 const UNKNOWN: &str = "unreadable-configuration@file";
 
 /// By dotted keys in lower case, with lists joined by commas.
 type Configuration = BTreeMap<String, String>;
 
-/// Gives `spec` a label for each option that it has none for, if any entry point keeps anyone out.
+/// If any entry point restricts access, adds a label to `spec` for each option that has none.
 pub(super) fn label_entry_points(service: &Node, spec: &mut ServiceSpec) -> Option<Warning> {
     let given: Vec<_> = entry_point_labels(&spec.settings.labels).into_keys().collect();
-    let mut configuration = from_words(&spec.template);
+    let mut configuration = from_arguments(&spec.template);
     let from_file = from_file(&spec.template, configuration.get("configfile"));
     let unreadable = from_file.as_ref().err().filter(|_| given.is_empty()).cloned();
-    // Traefik heeds only one of its sources. All count here, as that is the safe side.
+    // Traefik uses only one source of configuration. Using all of them here is the safe choice.
     for (key, value) in from_file.unwrap_or_default() {
         configuration.entry(key).or_insert(value);
     }
@@ -55,13 +55,13 @@ pub(super) fn label_entry_points(service: &Node, spec: &mut ServiceSpec) -> Opti
     let wanted = labels.iter().map(|(key, value)| format!("`{key}={value}`"));
     let warning = service.at.warning(match unreadable {
         Some(why) => format!(
-            "Traefik's configuration cannot be read ({why}), and its entry points may have \
-             middlewares, so every router is closed; name them in the label \
-             `traefik.entrypoints.websecure.http.middlewares`, or leave that empty if there are none"
+            "Traefik's configuration cannot be read ({why}). Its entry points may have \
+             middlewares, so every router is closed. List them in the label \
+             `traefik.entrypoints.websecure.http.middlewares`, or set it empty if there are none"
         ),
         None => format!(
-            "Traefik's entry points guard every router, and only this service says so; before you \
-             drop it, give a service that stays the labels {}",
+            "Traefik's entry points protect every router, and only this service configures them. \
+             Before you remove it, add these labels to another service: {}",
             mesh_core::text::list(wanted)
         ),
     });
@@ -70,7 +70,7 @@ pub(super) fn label_entry_points(service: &Node, spec: &mut ServiceSpec) -> Opti
 }
 
 /// From `--a.b=c`, `--a.b c` and `TRAEFIK_A_B=c`.
-fn from_words(template: &Template) -> Configuration {
+fn from_arguments(template: &Template) -> Configuration {
     let variables = template.environment.iter().filter_map(|(name, value)| {
         Some((name.strip_prefix("TRAEFIK_")?.replace('_', ".").to_lowercase(), value.clone()))
     });
@@ -101,7 +101,7 @@ fn add(configuration: &mut Configuration, key: &str, value: &str) {
     }
 }
 
-/// Empty if it has no such file. `named` is that of `--configFile`.
+/// Empty if the service has no configuration file. `named` is the value of `--configFile`.
 fn from_file(template: &Template, named: Option<&String>) -> Result<Configuration, String> {
     let mut configuration = Configuration::new();
     let program = template.container().map(|it| it.image.repository());
@@ -112,18 +112,18 @@ fn from_file(template: &Template, named: Option<&String>) -> Result<Configuratio
     let usual = USUAL_FILES.iter().flat_map(|stem| EXTENSIONS.map(|it| format!("{stem}.{it}")));
     let paths = named.map_or_else(|| usual.collect(), |it| vec![it.clone()]);
     let Some((path, text)) = paths.iter().find_map(|it| Some((it, content(template, it)?))) else {
-        return named.map_or(Ok(configuration), |it| Err(format!("{it} is not among its files")));
+        return named.map_or(Ok(configuration), |it| Err(format!("{it} is not mounted")));
     };
     let text = text.ok_or_else(|| format!("{path} is not on this machine"))?;
     let tree = match path.ends_with(".toml") {
         true => toml::from_str(&text).ok(),
         false => parse_yaml(&text, Path::new(path)).ok().map(|it| json::plain(&it)),
     };
-    flatten(&tree.ok_or_else(|| format!("{path} is not valid"))?, "", &mut configuration);
+    flatten(&tree.ok_or_else(|| format!("{path} has a syntax error"))?, "", &mut configuration);
     Ok(configuration)
 }
 
-/// Nothing if the task gets no file at `path`, and an empty option if its text is not at hand.
+/// `None` if the task has no file at `path`, and `Some(None)` if it cannot be read from here.
 fn content(template: &Template, path: &str) -> Option<Option<String>> {
     let text = |file: &mesh_core::model::File| {
         file.stored.is_none().then(|| String::from_utf8_lossy(&file.content).into_owned())
@@ -143,7 +143,7 @@ fn content(template: &Template, path: &str) -> Option<Option<String>> {
             }
             MountSource::Bind { path: source, .. } => {
                 let file: std::path::PathBuf = Path::new(source).iter().chain(&rest).collect();
-                // A directory that is here, and lacks the file, has none on the nodes either.
+                // If the directory exists here without the file, assume the same of the nodes.
                 (file.exists() || !Path::new(source).is_dir()).then(|| read_text(&file).ok())
             }
             _ => Some(None),

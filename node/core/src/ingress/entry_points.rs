@@ -1,9 +1,9 @@
-//! Traefik's entry points. Their middlewares come before those of every router that is on them.
+//! Traefik's entry points. Their middlewares run before those of every router that uses them.
 
 use std::collections::BTreeMap;
 
 use super::{
-    labels::{Labels, Options, boolean, list, unknown},
+    labels::{Labels, Options, boolean, list, unsupported},
     middlewares::Definitions,
     rule::{Schemes, Step},
 };
@@ -16,12 +16,12 @@ const AS_DEFAULT: &str = "asdefault";
 /// The options of an entry point that decide who gets through it.
 pub const ENTRY_POINT_OPTIONS: [&str; 4] = [MIDDLEWARES, TLS_OPTIONS, REDIRECTION, AS_DEFAULT];
 
-/// Whether the entry point's option `key` keeps anyone out.
+/// Whether the entry point's option `key` restricts access.
 pub fn guards_entry_point(key: &str) -> bool {
     key.ends_with(MIDDLEWARES) || key.ends_with(TLS_OPTIONS)
 }
 
-/// By the usual names. Any other may be a port that only insiders reach.
+/// Only the conventional names are recognised. Any other may be an internal port.
 pub fn entry_point_scheme(name: &str) -> Option<Schemes> {
     match name.to_ascii_lowercase().as_str() {
         "web" | "http" => Some(Schemes::Http),
@@ -33,21 +33,21 @@ pub fn entry_point_scheme(name: &str) -> Option<Schemes> {
 struct EntryPoint<'a> {
     name: &'a str,
     is_default: bool,
-    /// Or why its routers are closed.
+    /// An error closes every router on the entry point.
     steps: Result<Vec<Step>, String>,
 }
 
-/// Those of the whole mesh, as one Traefik serves every project.
+/// The entry points of the whole mesh, because one Traefik serves every project.
 #[derive(Default)]
 pub struct EntryPoints<'a>(Vec<EntryPoint<'a>>);
 
 impl<'a> EntryPoints<'a> {
-    /// Of a service that comes several times, the first counts.
+    /// If a service is listed several times, its first entry counts.
     pub fn new(services: &[(&'a ServiceName, &'a Labels<'a>)]) -> Self {
         let (mut all, mut first) = (Vec::new(), BTreeMap::new());
         services.iter().for_each(|(name, labels)| _ = first.entry(*name).or_insert(*labels));
         for (service, labels) in first.into_iter().filter(|(_, it)| !it.entry_points.is_empty()) {
-            // No other project may define what every router gets.
+            // These middlewares apply to every router, so another project must not define them.
             let near = services.iter().copied().filter(|(it, _)| it.project == service.project);
             let definitions = Definitions::new(near);
             for (name, options) in &labels.entry_points {
@@ -62,7 +62,7 @@ impl<'a> EntryPoints<'a> {
         Self(all)
     }
 
-    /// Those that `router` is on. With none, it is on all.
+    /// The entry points that `router` uses. An empty list means all.
     pub fn of(&self, router: &Options<'a>) -> Vec<&'a str> {
         match Vec::from_iter(list(router.get("entrypoints").copied().unwrap_or_default())) {
             named if !named.is_empty() => named,
@@ -70,7 +70,7 @@ impl<'a> EntryPoints<'a> {
         }
     }
 
-    /// For a router that is on `names`, and serves `schemes`. One that is on several gets the steps of all.
+    /// The combined steps of the entry points `names`, for a router that serves `schemes`.
     pub fn steps(&self, names: &[&str], schemes: Schemes) -> Result<Vec<Step>, String> {
         let is_on = |it: &&EntryPoint| match (names, entry_point_scheme(it.name)) {
             // That one is for Traefik's own dashboard.
@@ -96,11 +96,9 @@ fn steps(
     for (key, value) in options.iter().filter(|(_, value)| !value.is_empty()) {
         match key.as_str() {
             MIDDLEWARES => steps = of_middlewares(value)?,
-            REDIRECTION => {
-                redirect = vec![Step::RequireHttps { host: None, port: None, is_permanent: true }]
-            }
+            REDIRECTION => redirect = vec![Step::REQUIRE_HTTPS],
             AS_DEFAULT => _ = boolean(value)?,
-            _ => return Err(unknown(key)),
+            _ => return Err(unsupported(key)),
         }
     }
     Ok([redirect, steps].concat())

@@ -16,13 +16,15 @@ pub struct Match {
     pub path: Path,
 }
 
-/// What is not understood counts as matching everything, so that the result covers at least all that
-/// the rule does. The second part says what that was.
+/// An unsupported part counts as matching everything, so that the result covers at least what the
+/// rule does. The second value then describes that part.
 pub fn read(rule: &str) -> (Vec<Match>, Option<String>) {
     let mut parser = Parser { rest: rule, problem: None };
     match parser.alternatives(0).filter(|_| parser.rest.trim().is_empty()) {
         Some(matches) => (matches, parser.problem),
-        None => (Match::all(), Some(format!("its rule cannot be read: {}", text::clip(rule, 200)))),
+        None => {
+            (Match::all(), Some(format!("the rule cannot be parsed: {}", text::clip(rule, 200))))
+        }
     }
 }
 
@@ -51,13 +53,13 @@ struct Parser<'a> {
 }
 
 impl<'a> Parser<'a> {
-    fn takes(&mut self, token: &str) -> bool {
+    fn consume(&mut self, token: &str) -> bool {
         self.rest.trim_start().strip_prefix(token).map(|rest| self.rest = rest).is_some()
     }
 
     fn alternatives(&mut self, depth: usize) -> Option<Vec<Match>> {
         let mut matches = self.conjunction(depth)?;
-        while matches.len() <= MAX_ALTERNATIVES && self.takes("||") {
+        while matches.len() <= MAX_ALTERNATIVES && self.consume("||") {
             matches.extend(self.conjunction(depth)?);
         }
         Some(matches).filter(|it| it.len() <= MAX_ALTERNATIVES)
@@ -65,7 +67,7 @@ impl<'a> Parser<'a> {
 
     fn conjunction(&mut self, depth: usize) -> Option<Vec<Match>> {
         let mut matches = self.term(depth)?;
-        while matches.len() <= MAX_ALTERNATIVES && self.takes("&&") {
+        while matches.len() <= MAX_ALTERNATIVES && self.consume("&&") {
             let others = self.term(depth)?;
             let both = |own: &Match| others.iter().filter_map(|it| own.and(it)).collect::<Vec<_>>();
             matches = matches.iter().flat_map(both).collect();
@@ -77,32 +79,32 @@ impl<'a> Parser<'a> {
         if depth == MAX_DEPTH {
             return None;
         }
-        if self.takes("!") {
+        if self.consume("!") {
             self.term(depth + 1)?;
-            return Some(self.give_up("`!` in its rule is not understood".into()));
+            return Some(self.unsupported("`!` is not supported in a rule".into()));
         }
-        if self.takes("(") {
-            return self.alternatives(depth + 1).filter(|_| self.takes(")"));
+        if self.consume("(") {
+            return self.alternatives(depth + 1).filter(|_| self.consume(")"));
         }
         let (name, rest) = self.rest.trim_start().split_once('(')?;
         self.rest = rest;
         let mut arguments = vec![self.string()?];
-        while arguments.len() <= MAX_ALTERNATIVES && self.takes(",") {
+        while arguments.len() <= MAX_ALTERNATIVES && self.consume(",") {
             arguments.push(self.string()?);
         }
-        self.takes(")").then_some(())?;
+        self.consume(")").then_some(())?;
         let matches = arguments.into_iter().map(|it| matcher(name.trim(), it));
-        Some(matches.collect::<Result<_, _>>().unwrap_or_else(|why| self.give_up(why)))
+        Some(matches.collect::<Result<_, _>>().unwrap_or_else(|why| self.unsupported(why)))
     }
 
     fn string(&mut self) -> Option<&'a str> {
-        let quote = ["`", "\""].into_iter().find(|quote| self.takes(quote))?;
+        let quote = ["`", "\""].into_iter().find(|quote| self.consume(quote))?;
         let (text, rest) = self.rest.split_once(quote)?;
         self.rest = rest;
         Some(text)
     }
 
-    fn give_up(&mut self, why: String) -> Vec<Match> {
+    fn unsupported(&mut self, why: String) -> Vec<Match> {
         self.problem.get_or_insert(why);
         Match::all()
     }
@@ -118,10 +120,10 @@ fn matcher(name: &str, argument: &str) -> Result<Match, String> {
             let host = argument.trim_end_matches('.').to_ascii_lowercase();
             check_host(&host).map(|()| Match { host, path: Path::Prefix("/".into()) })
         }
-        "host" => Err("a wildcard in `Host` is not understood".into()),
+        "host" => Err("a wildcard in `Host` is not supported".into()),
         "pathprefix" => path(Path::Prefix),
         "path" => path(Path::Exact),
-        _ => Err(format!("`{}` in its rule is not understood", text::clip(name, 60))),
+        _ => Err(format!("`{}` is not supported in a rule", text::clip(name, 60))),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{
-    labels::{Labels, Options, boolean, list, local_name, number, unknown},
+    labels::{Labels, Options, boolean, list, local_name, number, unsupported},
     rule::{BasicAuth, Cors, Step},
 };
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
     },
 };
 
-/// Of one router, with its chains undone. It also ends a chain that includes itself.
+/// Per router, with chains expanded. This also stops a chain that includes itself.
 const MAX_MIDDLEWARES: usize = 32;
 
 /// Every middleware of the mesh, by name.
@@ -54,7 +54,7 @@ impl<'a> Definitions<'a> {
                 None => steps.extend(read(options).map_err(|why| format!("in `{name}`, {why}"))?),
             }
         }
-        Err(format!("it has over {MAX_MIDDLEWARES} middlewares"))
+        Err(format!("the router has over {MAX_MIDDLEWARES} middlewares"))
     }
 
     /// The project's own, or else the one that other projects agree on.
@@ -65,7 +65,7 @@ impl<'a> Definitions<'a> {
         let mut found = all.iter().filter(|(other, _)| is_near(other) == has_near);
         let (first, options) = found
             .next()
-            .ok_or_else(|| format!("no service's labels define its middleware `{name}`"))?;
+            .ok_or_else(|| format!("no service's labels define the middleware `{name}`"))?;
         match found.find(|(_, other)| other != options) {
             Some((second, _)) => Err(format!("{first} and {second} define `{name}` differently")),
             None => Ok(options),
@@ -73,7 +73,7 @@ impl<'a> Definitions<'a> {
     }
 }
 
-/// The options of one kind of middleware. Those that nothing takes are not understood.
+/// The options of one kind of middleware. Any that is left unread is unsupported.
 struct Fields<'a>(BTreeMap<&'a str, &'a str>);
 
 impl<'a> Fields<'a> {
@@ -100,7 +100,7 @@ fn read(options: &Options) -> Result<Vec<Step>, String> {
     let kind = first.split('.').next().unwrap_or_default();
     let own = options.iter().map(|(key, value)| {
         let option = key.strip_prefix(kind).and_then(|it| it.strip_prefix('.'));
-        Ok((option.ok_or_else(|| unknown(key))?, *value))
+        Ok((option.ok_or_else(|| unsupported(key))?, *value))
     });
     let mut fields = Fields(own.collect::<Result<_, String>>()?);
     let steps = match kind {
@@ -125,14 +125,14 @@ fn read(options: &Options) -> Result<Vec<Step>, String> {
             let bytes = number(fields.need("maxrequestbodybytes")?)?;
             Vec::from_iter((bytes > 0).then_some(Step::MaxBody(bytes)))
         }
-        _ => return Err(unknown(first)),
+        _ => return Err(unsupported(first)),
     };
-    fields.0.keys().next().map_or(Ok(steps), |key| Err(unknown(&format!("{kind}.{key}"))))
+    fields.0.keys().next().map_or(Ok(steps), |key| Err(unsupported(&format!("{kind}.{key}"))))
 }
 
 fn basic_auth(fields: &mut Fields) -> Result<Step, String> {
     if fields.take("usersfile").is_some() {
-        return Err("`usersfile` names a file of Traefik's; give `users`".into());
+        return Err("`usersfile` is not supported; use `users`".into());
     }
     let users = list(fields.need("users")?).collect::<Vec<_>>().join("\n");
     password_hashes(&users)?;
@@ -177,7 +177,7 @@ fn headers(fields: &mut Fields) -> Result<Vec<Step>, String> {
     let all = request.iter().chain(&response).chain(&cors.preflight_headers);
     all.into_iter().try_for_each(|(name, value)| check_header(name, value))?;
 
-    // The setting `trusted-proxies` says whose word on the scheme is taken.
+    // The setting `trusted-proxies` decides whose forwarded scheme is trusted.
     fields.under("sslproxyheaders.");
     let (is_permanent, is_temporary) =
         (fields.flag("sslredirect")?, fields.flag("ssltemporaryredirect")?);

@@ -1,5 +1,4 @@
-//! Ingress rules in the one form that the gateway serves, whether they came from `x-mesh.ingress` or
-//! from Traefik's labels.
+//! Turns `x-mesh.ingress` and Traefik's labels into the rules that the gateway serves.
 
 mod entry_points;
 mod labels;
@@ -33,18 +32,18 @@ pub struct Source<'a> {
 #[derive(Debug, Default)]
 pub struct Reading {
     pub rules: Vec<Rule>,
-    /// What is not understood of its labels, and what follows from that.
+    /// The labels that are invalid or unsupported, each with its consequence.
     pub problems: Vec<String>,
 }
 
-/// All together, as one service's labels may use a middleware that another's define. Where a service
-/// has several sources, the first is the one that defines.
+/// Reads all sources together, because one service may use a middleware that another defines. If a
+/// service has several sources, the first one's definitions count.
 pub fn read(sources: &[Source]) -> Vec<Reading> {
     read_with(sources, true)
 }
 
 pub(crate) fn read_with(sources: &[Source], with_entry_points: bool) -> Vec<Reading> {
-    let labels: Vec<_> = sources.iter().map(|it| labels::Labels::sort(it.labels)).collect();
+    let labels: Vec<_> = sources.iter().map(|it| labels::Labels::parse(it.labels)).collect();
     let services: Vec<_> = sources.iter().map(|it| it.name).zip(&labels).collect();
     let definitions = middlewares::Definitions::new(services.iter().copied());
     let entry_points =
@@ -58,9 +57,9 @@ pub(crate) fn read_with(sources: &[Source], with_entry_points: bool) -> Vec<Read
     sources.iter().zip(&labels).map(read).collect()
 }
 
-/// The middlewares that `sources` define and never name. Traefik may have had them on an entry point.
+/// Middlewares that `sources` define but never use. Traefik may have had them on an entry point.
 pub fn unused_middlewares<'a>(sources: &[Source<'a>]) -> Vec<(&'a ServiceName, String)> {
-    let labels: Vec<_> = sources.iter().map(|it| labels::Labels::sort(it.labels)).collect();
+    let labels: Vec<_> = sources.iter().map(|it| labels::Labels::parse(it.labels)).collect();
     let groups = labels.iter().flat_map(|it| [&it.routers, &it.middlewares, &it.entry_points]);
     let references = groups.flat_map(|it| it.values().flatten());
     let used: BTreeSet<_> = references
@@ -79,18 +78,14 @@ fn from_file(rule: &IngressRule, Source { name, template, .. }: &Source) -> Rule
         |users| BasicAuth { users, realm: host.clone(), removes_header: false, user_header: None };
     let steps = [
         (!allow.is_empty()).then(|| Step::Allow(allow.clone())),
-        (*tls != Tls::Off).then_some(Step::RequireHttps {
-            host: None,
-            port: None,
-            is_permanent: true,
-        }),
+        (*tls != Tls::Off).then_some(Step::REQUIRE_HTTPS),
         (!headers.is_empty()).then(|| Step::ResponseHeaders(headers.clone().into_iter().collect())),
         rule.basic_auth.clone().map(users).map(Step::BasicAuth),
         rule.redirect.clone().map(Step::Redirect),
         rule.max_body.map(Step::MaxBody),
         (rule.strip_prefix && !path.is_empty()).then(|| Step::StripPrefix(vec![path.clone()])),
     ];
-    // What Traefik gives the same rule, for when one of its routers has as long a path.
+    // Traefik's priority for the same rule, so that it ranks fairly against rules from labels.
     let priority = match path.len() {
         0 => "Host(``)".len() + host.len(),
         length => "Host(``) && PathPrefix(``)".len() + host.len() + length,

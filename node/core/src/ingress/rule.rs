@@ -1,4 +1,4 @@
-//! What is done with the requests for one host and path.
+//! How the gateway handles the requests for one host and path.
 
 use std::fmt;
 
@@ -21,22 +21,22 @@ pub struct Rule {
     /// Empty for any.
     pub host: String,
     pub path: Path,
-    /// Of a host's rules that match a request, the highest is followed.
+    /// If several of a host's rules match a request, the highest priority wins.
     pub priority: i64,
     pub schemes: Schemes,
     pub tls: Tls,
-    /// In order. Any of them may answer.
+    /// Applied in order. Any step may answer the request itself.
     pub steps: Vec<Step>,
-    /// Absent if the route is closed: it still matches, so that no laxer rule gets its requests.
+    /// `None` if the route is closed. It still matches, so that no less protected rule is used.
     pub target: Option<Target>,
     pub access_log: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Path {
-    /// Up to the end of a segment.
+    /// A prefix of whole path segments.
     Under(String),
-    /// Up to any character, as in Traefik.
+    /// A prefix that may end within a segment, as in Traefik.
     Prefix(String),
     Exact(String),
 }
@@ -54,7 +54,7 @@ pub struct Target {
     pub port: Option<u16>,
     pub protocol: Option<AppProtocol>,
     pub sticky_cookie: Option<String>,
-    /// A lower port that the task's image exposes takes the place of `port`. No gateway needs to know.
+    /// If the task's image exposes a lower port, that replaces `port`. Not sent to gateways.
     #[serde(skip)]
     pub yields_to_image: bool,
 }
@@ -71,7 +71,7 @@ pub enum Step {
     Redirect(String),
     Allow(Vec<IpNet>),
     BasicAuth(BasicAuth),
-    /// The first of these that the path has.
+    /// Strips the first of these that matches.
     StripPrefix(Vec<String>),
     /// An empty value removes the header.
     RequestHeaders(Vec<(String, String)>),
@@ -86,7 +86,7 @@ pub struct BasicAuth {
     pub realm: String,
     /// The task does not see the password.
     pub removes_header: bool,
-    /// Where the task finds the user's name.
+    /// The header that passes the user's name to the task.
     pub user_header: Option<String>,
 }
 
@@ -94,12 +94,12 @@ pub struct BasicAuth {
 pub struct Cors {
     /// `*` is any.
     pub origins: Vec<String>,
-    /// Of the gateway's own answer to a preflight request.
+    /// The headers of the gateway's own answer to a preflight request.
     pub preflight_headers: Vec<(String, String)>,
     pub varies: bool,
 }
 
-/// What is left of a request's `path` after a rule's. Clients percent-encode what is not ASCII, or not.
+/// The rest of a request's `path` after `prefix`. Non-ASCII bytes may or may not be encoded.
 pub fn after_prefix<'a>(path: &'a str, prefix: &str) -> Option<&'a str> {
     if prefix.is_ascii() {
         return path.strip_prefix(prefix);
@@ -138,7 +138,10 @@ impl Path {
 }
 
 impl Step {
-    /// Whether it keeps anyone out.
+    pub(super) const REQUIRE_HTTPS: Self =
+        Self::RequireHttps { host: None, port: None, is_permanent: true };
+
+    /// Whether it restricts access.
     pub fn protects(&self) -> bool {
         matches!(self, Self::Allow(_) | Self::BasicAuth(_))
     }
@@ -151,7 +154,7 @@ impl Schemes {
 }
 
 impl Rule {
-    /// What tells it from a service's other rules, whichever revision it is of.
+    /// Identifies the rule among a service's rules, across revisions.
     pub fn key(&self) -> (&str, &Path, Schemes) {
         (&self.host, &self.path, self.schemes)
     }
@@ -162,7 +165,6 @@ impl Rule {
         format!("{host}{}", self.path.text().trim_end_matches('/'))
     }
 
-    /// It does nothing but send plain HTTP to HTTPS.
     pub fn only_redirects_to_https(&self) -> bool {
         self.schemes == Schemes::Http
             && self.steps.iter().any(|step| matches!(step, Step::RequireHttps { .. }))

@@ -1,10 +1,10 @@
-//! Traefik's routers, as rules. One that is not wholly understood is closed, since the part that is
-//! not may be what protects it.
+//! Turns Traefik's routers into rules. A router with any unsupported option is closed, because that
+//! option may be what protects it.
 
 use super::{
     Reading, Source,
     entry_points::{EntryPoints, entry_point_scheme},
-    labels::{Labels, Options, boolean, local_name, number, unknown},
+    labels::{Labels, Options, boolean, local_name, number, unsupported},
     matchers::{self, Match},
     middlewares::Definitions,
     rule::{Rule, Schemes, Step, Target, sticky_cookie},
@@ -30,14 +30,14 @@ pub(super) fn read(
     let mut reading = Reading::default();
     if !labels.others.is_empty() {
         reading.problems.push(format!(
-            "nothing is served for {}: only the HTTP labels of Traefik 2 and 3 are understood",
+            "nothing is served for {}: only the HTTP labels of Traefik 2 and 3 are supported",
             text::list(&labels.others)
         ));
     }
     for (name, options) in &labels.routers {
         let rule = options.get("rule").copied().unwrap_or_default();
         let (matches, unreadable) = match rule {
-            "" => (Vec::new(), Some("it has no `rule`".into())),
+            "" => (Vec::new(), Some("`rule` is missing".into())),
             rule => matchers::read(rule),
         };
         let understood = unreadable
@@ -51,12 +51,13 @@ pub(super) fn read(
         let priority = priority.unwrap_or(rule.len() as i64);
         reading.rules.extend(matches.into_iter().map(|it| router.rule(it, priority)));
         if reading.rules.len() > MAX_INGRESS_RULES {
-            let why =
-                format!("nothing is served, as the labels make over {MAX_INGRESS_RULES} rules");
+            let why = format!(
+                "nothing is served, because the labels create over {MAX_INGRESS_RULES} rules"
+            );
             return Reading { rules: Vec::new(), problems: vec![why] };
         }
     }
-    // Highest first, as of several that are alike only the first is used.
+    // Highest priority first, because only the first of several equivalent rules is used.
     reading.rules.sort_by_key(|rule| (std::cmp::Reverse(rule.priority), rule.target.is_some()));
     add_redirects(&mut reading.rules);
     reading
@@ -77,7 +78,7 @@ impl Router {
     }
 }
 
-/// Where no router takes plain HTTP. Most installations have that in Traefik's own configuration.
+/// Redirects to HTTPS where no router serves plain HTTP, as most Traefik installations do.
 fn add_redirects(rules: &mut Vec<Rule>) {
     let has_plain = |rule: &Rule| {
         rules
@@ -85,14 +86,14 @@ fn add_redirects(rules: &mut Vec<Rule>) {
             .any(|it| it.schemes.cover(false) && (&it.host, &it.path) == (&rule.host, &rule.path))
     };
     let redirect = |rule: &Rule| Rule {
-        // Over plain HTTP too, no laxer router gets the requests of one that keeps anyone out.
+        // A protected router's requests must not fall through to another, even over plain HTTP.
         priority: match rule.target.is_none() || rule.steps.iter().any(Step::protects) {
             true => rule.priority,
             false => i64::MIN,
         },
         schemes: Schemes::Http,
         tls: Tls::Off,
-        steps: vec![Step::RequireHttps { host: None, port: None, is_permanent: true }],
+        steps: vec![Step::REQUIRE_HTTPS],
         ..rule.clone()
     };
     let secure = rules.iter().filter(|it| !has_plain(it));
@@ -108,16 +109,16 @@ fn router(
 ) -> Result<Router, String> {
     const KNOWN: [&str; 7] =
         ["rule", "priority", "entrypoints", "middlewares", "service", "tls", "tls.certresolver"];
-    // Each host gets a certificate of its own, whatever names Traefik was to put in one.
+    // `tls.domains` is ignored, because each host gets its own certificate.
     let is_known = |key: &str| KNOWN.contains(&key) || key.starts_with("tls.domains[");
-    options.keys().find(|key| !is_known(key)).map_or(Ok(()), |key| Err(unknown(key)))?;
+    options.keys().find(|key| !is_known(key)).map_or(Ok(()), |key| Err(unsupported(key)))?;
     options.get("priority").map(|it| number::<i64>(it)).transpose()?;
     let middlewares = options.get("middlewares").copied().unwrap_or_default();
     let own_steps = definitions.steps(source.name, labels, middlewares)?;
     let names = entry_points.of(options);
     let schemes = schemes(options, &names)?;
     let redirects = |steps: &[Step]| steps.iter().any(|it| matches!(it, Step::RequireHttps { .. }));
-    // One that names no entry point is on all, and asks for no certificate by that.
+    // A router that names no entry point uses all of them, but that alone orders no certificate.
     let is_named = !names.is_empty();
     if redirects(&own_steps) && (schemes == Schemes::Http || schemes == Schemes::Both && !is_named)
     {
@@ -131,10 +132,12 @@ fn router(
         (Some(name), _) => labels
             .services
             .get(&local_name(name))
-            .ok_or_else(|| format!("its service `{name}` is not among this service's labels"))?,
+            .ok_or_else(|| format!("this service's labels do not define the service `{name}`"))?,
         (None, []) => &none,
         (None, [only]) => *only,
-        (None, _) => return Err("it does not say which `service` it leads to".into()),
+        (None, _) => {
+            return Err("the labels define several services; choose one with `service`".into());
+        }
     };
     let target = target(source, service, &mut steps)?;
     let has_tls =
@@ -146,7 +149,7 @@ fn schemes(options: &Options, entry_points: &[&str]) -> Result<Schemes, String> 
     let (mut plain, mut secure) = (false, false);
     for name in entry_points {
         let scheme = entry_point_scheme(name).ok_or_else(|| {
-            format!("its entry point `{name}` is not web, http, websecure or https")
+            format!("the entry point `{name}` is not web, http, websecure or https")
         })?;
         (plain, secure) = (plain || scheme.cover(false), secure || scheme.cover(true));
     }
@@ -178,10 +181,11 @@ fn target(source: &Source, service: &Options, steps: &mut Vec<Step>) -> Result<T
                 target.sticky_cookie.get_or_insert(sticky_cookie(source.name));
             }
             ("sticky.cookie.name", name) => {
-                check_header(name, "").map_err(|_| format!("{name:?} is not a cookie's name"))?;
+                check_header(name, "")
+                    .map_err(|_| format!("{name:?} is not a valid cookie name"))?;
                 target.sticky_cookie = Some(name.into());
             }
-            _ => return Err(unknown(&format!("{key}={}", text::clip(value, 60)))),
+            _ => return Err(unsupported(&format!("{key}={}", text::clip(value, 60)))),
         }
     }
     let template = source.template;
@@ -245,7 +249,7 @@ mod tests {
             (&["entrypoints.public.http.middlewares=near"], "", "(allowed addresses)"),
             (&["entrypoints.web.http.middlewares=x@file"], "", "closed: on the entry point `web`"),
             (&["entrypoints.https.http.tls.options=mtls"], "tls=true", "`http.tls.options` is not"),
-            (&["entrypoints.lan.asDefault=true"], "", "closed: its entry point `lan`"),
+            (&["entrypoints.lan.asDefault=true"], "", "closed: the entry point `lan`"),
         ] {
             let found = web(proxy, &[router]);
             assert!(found.contains(expected), "{proxy:?} {router}: {found}");

@@ -23,40 +23,29 @@ use tokio_rustls::TlsConnector;
 
 const MAX_RESPONSE_BYTES: usize = 64 << 10;
 
-/// It reads the system's roots once, when it first needs them.
+/// Loads the system's root certificates once, on first use.
 #[derive(Clone, Default)]
 pub struct Client(Arc<OnceCell<TlsConnector>>);
 
 impl Client {
-    /// Without TLS only if the URL says `http`.
+    /// Uses TLS unless the URL's scheme is `http`.
     pub async fn send(&self, mut request: Request<Bytes>) -> Result<Response<Incoming>> {
         let uri = request.uri().clone();
         let (authority, is_plain) =
             (uri.authority().context("the URL has no host")?, uri.scheme() == Some(&Scheme::HTTP));
         *request.uri_mut() = uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
         request.headers_mut().insert(HOST, authority.as_str().try_into()?);
-        let (host, port) = (
-            authority.host().trim_matches(['[', ']']),
-            authority.port_u16().unwrap_or(if is_plain { 80 } else { 443 }),
-        );
+        let host = authority.host().trim_matches(['[', ']']);
+        let port = authority.port_u16().unwrap_or(if is_plain { 80 } else { 443 });
         let unreachable = || format!("cannot reach {authority}");
         let stream = TcpStream::connect((host, port)).await.with_context(unreachable)?;
         if is_plain {
             return exchange(stream, request).await;
         }
-        let connector = self
-            .0
-            .get_or_try_init(async || spawn_blocking(connector).await?)
-            .await
-            .with_context(unreachable)?;
-        exchange(
-            connector
-                .connect(host.to_owned().try_into()?, stream)
-                .await
-                .with_context(unreachable)?,
-            request,
-        )
-        .await
+        let connector = self.0.get_or_try_init(async || spawn_blocking(connector).await?).await;
+        let handshake =
+            connector.with_context(unreachable)?.connect(host.to_owned().try_into()?, stream);
+        exchange(handshake.await.with_context(unreachable)?, request).await
     }
 }
 
@@ -72,28 +61,21 @@ async fn exchange(
 
 pub async fn read_body(response: Response<Incoming>) -> Result<Response<Bytes>> {
     let (head, body) = response.into_parts();
-    let body = Limited::new(body, MAX_RESPONSE_BYTES)
-        .collect()
-        .await
-        .map_err(anyhow::Error::from_boxed)?;
-    Ok(Response::from_parts(head, body.to_bytes()))
+    let body = Limited::new(body, MAX_RESPONSE_BYTES).collect().await;
+    Ok(Response::from_parts(head, body.map_err(anyhow::Error::from_boxed)?.to_bytes()))
 }
 
-/// It may be given as seconds, or as a date.
+/// Parses `Retry-After`, which may be a number of seconds or a date.
 pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let text = headers.get(RETRY_AFTER)?.to_str().ok()?;
     let until = || {
-        jiff::fmt::rfc2822::parse(text)
-            .ok()?
-            .timestamp()
-            .duration_since(jiff::Timestamp::now())
-            .try_into()
-            .ok()
+        let date = jiff::fmt::rfc2822::parse(text).ok()?.timestamp();
+        date.duration_since(jiff::Timestamp::now()).try_into().ok()
     };
     text.parse().ok().map(Duration::from_secs).or_else(until)
 }
 
-/// With the system's roots as they are now, or those of `SSL_CERT_FILE`.
+/// Uses the system's current root certificates, or those of `SSL_CERT_FILE`.
 fn connector() -> Result<TlsConnector> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);

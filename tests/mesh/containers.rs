@@ -58,7 +58,7 @@ fn a_misspelt_image_or_a_missing_program_never_signals_the_old_container() {
         .says("`nope` was not found");
     mesh.deploy_container("v2", "", &json!({"volumes": ["/no/such:/data"]}))
         .exits(4)
-        .says("/no/such, which it mounts");
+        .says("the mount source /no/such does not exist");
     assert!(mesh.marks("signalled", "v1").is_empty() && !std::path::Path::new("/no/such").exists());
 }
 

@@ -449,7 +449,7 @@ fn a_node_that_can_no_longer_encrypt_removes_its_rules_once_encryption_is_off() 
     mesh.dir.shell("mkdir bin; ln -s $(command -v nsenter) bin");
     let mut other = mesh.dir.command("start --listen 10.99.0.2:0 --data-dir other");
     let other = Running::start(&mut mesh.network().on(1, other.env("PATH", mesh.dir.path("bin"))));
-    until("it runs", || other.printed()[1].contains("founded"));
+    until("it runs", || other.printed()[1].contains("created a new mesh"));
     mesh.start(1, "");
     until("it says so", || mesh.log(1).contains("cannot encrypt"));
     assert!(is_guarded(&mesh));

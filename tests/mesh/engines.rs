@@ -77,7 +77,7 @@ fn a_platform_is_held_to_and_the_engines_warnings_reach_the_log() {
         &json!({"network_mode": "host", "dns_search": "a.test", "oom_kill_disable": true}),
     )
     .ok();
-    mesh.run("logs web").says("the engine warns: ");
+    mesh.run("logs web").says("container engine warning: ");
 }
 
 #[test]

@@ -44,7 +44,7 @@ fn hooks_run_in_order_and_outlive_the_daemon(mut mesh: Mesh, deploy: Deploy) {
 
     mesh.run("scale web=0").ok();
     assert_eq!(events(&mesh), ["start", "first", "second", "last", "signalled", "exit"]);
-    mesh.run("logs web --revision 1").says("its pre_stop hook 1 exited with status 3");
+    mesh.run("logs web --revision 1").says("pre_stop hook 1 exited with status 3");
 }
 
 fn a_failed_post_start_fails_the_update_and_a_stuck_pre_stop_is_cut_short(
@@ -59,17 +59,17 @@ fn a_failed_post_start_fails_the_update_and_a_stuck_pre_stop_is_cut_short(
     extra["post_start"] = json!([hook(&mesh, "never", "echo no licence; exit 5")]);
     deploy(&mesh, "v2", "", &extra)
         .exits(3)
-        .says("its post_start hook 1 exited with status 5")
+        .says("post_start hook 1 exited with status 5")
         .says("no licence");
     extra["post_start"] = json!([{"command": "nope"}]);
-    deploy(&mesh, "v2", "", &extra).exits(3).says("its post_start hook 1");
+    deploy(&mesh, "v2", "", &extra).exits(3).says("post_start hook 1");
     assert!(mesh.marks("signalled", "v1").is_empty());
 
     extra["post_start"] = json!([]);
     extra["pre_stop"] = json!([hook(&mesh, "never", "exec sleep 3600")]);
     deploy(&mesh, "v3", "", &extra).ok();
     mesh.run("scale web=0").ok();
-    mesh.run("logs web --revision 4").says("its pre_stop hook 1 timed out");
+    mesh.run("logs web --revision 4").says("pre_stop hook 1 timed out");
     assert_eq!(mesh.marks("exit", "v3").len(), 1, "it still had its signal and its grace period");
 }
 

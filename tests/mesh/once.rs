@@ -122,7 +122,7 @@ fn a_copy_that_starts_first_waits_out_the_singletons_lease_and_the_original_is_r
     let (copy, address) = (mesh.add_host(), own_address());
     mesh.start(copy, &format!("--listen {address}:0"));
     until("it has registered", || mesh.address(2).starts_with(&format!("{address}:")));
-    assert!(mesh.log(copy).contains("If it is a copy"));
+    assert!(mesh.log(copy).contains("If this is a copy"));
     Running::start(&mut mesh.dir.command("start --data-dir n2"))
         .finish()
         .exits(1)
@@ -189,7 +189,7 @@ fn a_container_whose_keeper_was_killed_is_unknown_for_as_long_as_its_engine_hang
     signal(mesh.engine_pid(0), Signal::SIGSTOP);
     mesh.start(0, "");
     mesh.run("scale web=0 --detach").ok();
-    until("it says so", || mesh.run("why web").stdout.contains("perhaps still running"));
+    until("it says so", || mesh.run("why web").stdout.contains("possibly still running"));
     signal(mesh.engine_pid(0), Signal::SIGCONT);
     mesh.run("scale web=0").ok();
     assert_eq!(mesh.containers(0), [""; 0]);

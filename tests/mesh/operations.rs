@@ -79,7 +79,7 @@ fn nodes_leave_in_order_without_losing_the_quorum() {
 fn recovery_is_refused_with_a_quorum_and_keeps_the_survivors_tasks_without_one() {
     let mut mesh = Mesh::of(3);
     mesh.deploy("v1", "", &json!({"deploy": {"replicas": 3}})).ok();
-    mesh.run("recover").exits(6).says("a quorum answers");
+    mesh.run("recover").exits(6).says("the mesh has a quorum");
     mesh.kill_host(1);
     mesh.kill_host(2);
     let survivor = mesh.alive().remove(0);

@@ -106,7 +106,7 @@ fn a_stranger_does_not_reach_a_container_through_the_port_that_its_engine_forwar
     // Another node has the host's part of the containers' network, so n1 stays off that.
     let mut other = mesh.dir.command("start --listen 10.99.0.2:0 --data-dir other");
     let other = Running::start(&mut mesh.network().on(1, other.env("PATH", "/usr/sbin:/usr/bin")));
-    until("it runs", || other.printed()[1].contains("founded"));
+    until("it runs", || other.printed()[1].contains("created a new mesh"));
     mesh.grow("");
     mesh.run("settings set encrypt-traffic false").ok();
     mesh.grow("");

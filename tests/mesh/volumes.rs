@@ -169,7 +169,7 @@ fn an_export_is_restored_from_any_node_but_not_under_a_running_task_nor_in_part(
     mesh.dir.write(&format!("{volume}/later"), "later");
     mesh.run("volume import app_data backup.tar").exits(6).says("meshnode suspend");
     mesh.run("suspend db").ok();
-    mesh.run("volume import app_data cut.tar").exits(2).says("cut short");
+    mesh.run("volume import app_data cut.tar").exits(2).says("truncated");
     mesh.run("volume import app_data backup.tar.gz").exits(2).says("decompress");
     assert_eq!(mesh.dir.read(&format!("{volume}/later")), "later");
 

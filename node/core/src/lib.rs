@@ -8,7 +8,7 @@
 //! - [`agent`] decides for a node's agent.
 //! - [`ingress`] makes HTTP rules from services' files and labels.
 //! - [`routes`] is where a node sends traffic.
-//! - [`steward`] decides for the leader: which nodes are lost, and which vote.
+//! - [`membership`] decides for the leader: which nodes are lost, and which vote.
 
 pub mod agent;
 pub mod cascade;
@@ -17,6 +17,7 @@ pub mod codec;
 pub mod graph;
 pub mod ids;
 pub mod ingress;
+pub mod membership;
 pub mod model;
 pub mod planner;
 pub mod policy;
@@ -24,7 +25,6 @@ pub mod report;
 pub mod routes;
 pub mod signals;
 pub mod status;
-pub mod steward;
 pub mod text;
 pub mod time;
 mod words;

@@ -79,7 +79,9 @@ fn a_node_that_was_not_tested_or_cannot_encrypt_holds_it_back() {
 
 #[test]
 fn a_newcomer_is_refused_only_if_it_could_reach_no_other_host() {
-    let refusal = |catalog: &Catalog, newcomer| catalog.check_newcomer_can_encrypt(&newcomer).err();
+    let refusal = |catalog: &Catalog, newcomer| {
+        catalog.check_newcomer_can_encrypt(&newcomer).err().map(|it| it.to_string())
+    };
     let mut catalog = founded_by(host(1));
     assert_eq!(refusal(&catalog, host(2)), None);
     assert!(refusal(&catalog, unprivileged(2)).unwrap().contains("this node cannot encrypt"));

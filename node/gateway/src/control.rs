@@ -37,18 +37,18 @@ use tokio::{
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
 pub(crate) const SOCKET_NAME: &str = "gateway.sock";
-/// After this many, a gateway is taken to be frozen. They are counted one by one, so that a caller
-/// which was frozen itself does not find the time gone.
+/// After this long, a gateway counts as frozen. The seconds are counted one by one, so that a
+/// caller that was frozen itself does not time out at once.
 const SECONDS_TO_ANSWER: u32 = 10;
 
 pub struct Connection {
     stream: Framed<UnixStream, LengthDelimitedCodec>,
     greeting: Option<Greeting>,
-    /// It turns readable once the process has ended, and to wait for that it may as well be a pipe.
+    /// A pidfd, which becomes readable when the process ends. Tokio can wait for it as a pipe.
     process: Arc<pipe::Receiver>,
 }
 
-/// It waits for nothing, so it serves before there is a runtime.
+/// Does not block, so it can be called before there is a runtime.
 pub fn connect(data: &DataDir) -> io::Result<net::UnixStream> {
     let socket = Socket::new(socket2::Domain::UNIX, socket2::Type::STREAM.nonblocking(), None)?;
     let path = SocketPath::of(data.path(), SOCKET_NAME)?;
@@ -69,16 +69,13 @@ impl Connection {
         Self::new(stream.peer_cred()?.pid(), stream)
     }
 
-    /// A new gateway. It takes over from any other with its first table.
+    /// Starts a gateway, which takes over from any running one when it gets its first table.
     pub fn spawn(data: &DataDir) -> io::Result<Self> {
         let (ours, theirs) = net::UnixStream::pair()?;
         let mut command = tokio::process::Command::from(this_program::command());
         command.arg("gateway").arg(data.path()).env_clear().current_dir("/");
-        let child = command
-            .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()?;
+        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+        let child = command.spawn()?;
         ours.set_nonblocking(true)?;
         Self::new(child.id().and_then(|it| it.try_into().ok()), UnixStream::from_std(ours)?)
     }
@@ -104,7 +101,7 @@ impl Connection {
         Ok(self.greeting.insert(greeting))
     }
 
-    /// It kills a gateway that does not answer, which would otherwise hold the ports for good.
+    /// Kills a gateway that does not answer, which would otherwise hold the ports forever.
     pub async fn call(&mut self, request: &Request) -> Result<Status> {
         self.greeting().await?;
         let exchange = async {
@@ -136,7 +133,7 @@ impl Connection {
 }
 
 async fn next(stream: &mut Framed<UnixStream, LengthDelimitedCodec>) -> Result<Bytes> {
-    Ok(stream.next().await.context("it has ended")??.freeze())
+    Ok(stream.next().await.context("the gateway has exited")??.freeze())
 }
 
 async fn unless_frozen<T>(
@@ -151,17 +148,15 @@ async fn unless_frozen<T>(
     }
     pidfd_send_signal(process, Signal::KILL)?;
     let _ = timeout(Duration::from_secs(1), process.readable()).await;
-    bail!("it gave no answer for {SECONDS_TO_ANSWER} s, and was killed")
+    bail!("the gateway did not answer for {SECONDS_TO_ANSWER} s, and was killed")
 }
 
 /// The other end of [`Connection::take_sockets`].
 pub(crate) async fn give_sockets(stream: &UnixStream, sockets: Vec<Socket>) -> io::Result<()> {
     for socket in sockets.iter().map(Some).chain([None]) {
         let send = || {
-            let (mut space, descriptors) = (
-                [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
-                socket.map(AsFd::as_fd),
-            );
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let descriptors = socket.map(AsFd::as_fd);
             let mut control = SendAncillaryBuffer::new(&mut space);
             if socket.is_some() {
                 control.push(SendAncillaryMessage::ScmRights(descriptors.as_slice()));

@@ -1,8 +1,8 @@
-//! The gateway: the one process of a node that takes the services' traffic. Like a keeper, it outlives
-//! the daemon.
+//! The gateway: the process that receives a node's service traffic. Like a keeper, it outlives the
+//! daemon.
 //!
-//! It serves by the last [table](mesh_wire::gateway::Table) that it was sent, which is plain data, and
-//! knows nothing of the catalog or of policies.
+//! It routes by the last [table](mesh_wire::gateway::Table) that it was sent, which is plain data,
+//! and knows nothing of the catalog or of policies.
 
 mod backend;
 pub mod control;

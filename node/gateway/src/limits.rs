@@ -9,11 +9,11 @@ use std::{
 use nix::sys::resource::{Resource, getrlimit};
 use parking_lot::Mutex;
 
-/// Connections, and the requests of an HTTP/2 one beyond its first. Each takes two descriptors, and a
-/// quarter of those is kept for all else.
+/// Counts connections, and HTTP/2 requests beyond a connection's first. Each takes two file
+/// descriptors, and a quarter of the descriptors is reserved for everything else.
 pub static CONNECTIONS: LazyLock<Limit> =
     LazyLock::new(|| Limit::new((descriptors() / 8 * 3).min(1 << 16)));
-/// Those of this host's processes to their providers, which no flood from outside may crowd out.
+/// Connections from local processes to their providers, which no outside flood may crowd out.
 pub static RELAYED: LazyLock<Limit> =
     LazyLock::new(|| Limit::new((descriptors() / 16).min(1 << 16)));
 
@@ -47,7 +47,7 @@ impl Limit {
         Self { capacity, usage: Mutex::default() }
     }
 
-    /// A client may hold only as much as it leaves free. A proxy, which stands for many, is `None`.
+    /// A client may hold only as much as it leaves free. Pass `None` for a proxy of many clients.
     pub fn admit(&'static self, client: Option<IpAddr>) -> Option<Permit> {
         let (client, mut usage) = (client.map(subscriber), self.usage.lock());
         let held = client.and(usage.by_client.get(&client).copied()).unwrap_or(0);
@@ -83,7 +83,7 @@ impl Drop for Permit {
     }
 }
 
-/// One has a whole /64 to choose from.
+/// An IPv6 client can use any address of its /64.
 fn subscriber(address: IpAddr) -> IpAddr {
     match address {
         IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits() >> 64 << 64).into(),

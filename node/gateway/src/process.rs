@@ -1,4 +1,4 @@
-//! The gateway's life: taking over, following tables, and leaving.
+//! The gateway's lifecycle: taking over, applying tables, and exiting.
 
 use std::{
     collections::BTreeSet,
@@ -42,13 +42,10 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_millis(250);
-/// A daemon of this release connects before it takes its lock. One that has the lock for this long
-/// without connecting is of release 1, and needs the ports.
-const TICKS_OF_ANOTHER_DAEMON: u32 = 3;
-/// For the names that it has asked other servers for.
+/// Time for forwarded DNS queries to finish.
 const TICKS_AFTER_RETIRING: u32 = 8;
 const TICKS_BETWEEN_TRIMS: u32 = 40;
-/// A predecessor that is slower goes on by the table that it has.
+/// A predecessor that is slower than this keeps its old table.
 const RELAY_TIMEOUT: Duration = Duration::from_secs(2);
 
 struct Gateway {
@@ -56,18 +53,18 @@ struct Gateway {
     shared: &'static Shared,
     resources: Resources,
     sockets: Sockets,
-    /// Absent until its first table.
+    /// The catalog that the current table came from. `None` until the first table.
     follows: Option<(MeshId, Index)>,
     /// The task that accepts on its control socket, and that socket's inode.
     control: Option<(AbortHandle, u64)>,
-    /// It has connections to finish, and gets its tables through this one.
+    /// The gateway that this one replaced. It is draining, and gets its tables through this one.
     predecessor: Option<Connection>,
     peers: usize,
 }
 
 type Handle = &'static Mutex<Gateway>;
 
-/// Standard input is its first connection.
+/// Standard input is the first control connection.
 pub fn main(data: DataDir) -> Result<()> {
     this_program::name_process(c"meshnode-gateway");
     this_program::allow_many_files();
@@ -97,26 +94,22 @@ pub fn main(data: DataDir) -> Result<()> {
     let gateway: Handle = Box::leak(Box::new(Mutex::new(gateway)));
     runtime.enable_all().build()?.block_on(async {
         tokio::spawn(serve_peer(gateway, UnixStream::from_std(first)?));
-        look_after(gateway).await;
+        maintain(gateway).await;
         // A look-up on the host may never return, and dropping the runtime would wait for it.
         std::process::exit(0)
     })
 }
 
 /// Returns once there is nothing left to serve.
-async fn look_after(handle: Handle) {
-    let (mut ticks_locked_out, mut ticks_retired) = (0, 0);
+async fn maintain(handle: Handle) {
+    let mut ticks_retired = 0;
     for tick in 1u64.. {
         sleep(TICK).await;
         let mut gateway = handle.lock().await;
         let is_retiring = gateway.shared.is_retiring.load(Relaxed);
         let is_alone = gateway.peers == 0 && !is_retiring;
-        ticks_locked_out =
-            if is_alone && gateway.data.is_locked() { ticks_locked_out + 1 } else { 0 };
         ticks_retired += u32::from(is_retiring);
-        if ticks_locked_out >= TICKS_OF_ANOTHER_DAEMON {
-            gateway.retire().await;
-        } else if is_alone && gateway.has_lost_its_socket() {
+        if is_alone && gateway.has_lost_its_socket() {
             let _ = gateway.listen(handle);
         }
         gateway.open_sockets();
@@ -199,10 +192,9 @@ impl Gateway {
             connections: limits::open_connections(),
             refused: CONNECTIONS.refused(),
             unrouted: self.shared.unrouted.load(Relaxed),
-            responses: if let Request::Report = request {
-                self.resources.responses()
-            } else {
-                Default::default()
+            responses: match request {
+                Request::Report => self.resources.responses(),
+                _ => Default::default(),
             },
             counts: match request {
                 Request::Count(service) => self.resources.counts(*service),
@@ -211,7 +203,7 @@ impl Gateway {
         }
     }
 
-    /// Both accept on them until the other retires, so no connection is refused.
+    /// Both gateways accept on the sockets until the old one retires, so no connection is refused.
     async fn take_sockets(&mut self) {
         let Ok(mut other) = control::connect(&self.data).and_then(Connection::over) else { return };
         other.take_sockets().await.into_iter().flatten().for_each(|it| self.sockets.inherit(it));
@@ -241,7 +233,7 @@ impl Gateway {
         self.shared.is_retiring.store(true, Relaxed);
     }
 
-    /// Whether it still has a predecessor.
+    /// Passes `request` on to the predecessor, and returns whether there still is one.
     async fn relay(&mut self, request: &Request) -> bool {
         if let Some(predecessor) = &mut self.predecessor
             && !matches!(timeout(RELAY_TIMEOUT, predecessor.call(request)).await, Ok(Ok(_)))
@@ -251,7 +243,7 @@ impl Gateway {
         self.predecessor.is_some()
     }
 
-    /// As when the data directory has been wiped, or put back from a copy.
+    /// This happens when the data directory is wiped, or restored from a copy.
     fn has_lost_its_socket(&self) -> bool {
         let inode = fs::metadata(self.data.path().join(SOCKET_NAME)).map(|it| it.ino()).ok();
         self.control.as_ref().map(|(_, own)| *own) != inode && control::connect(&self.data).is_err()

@@ -11,10 +11,10 @@ use ppp::{HeaderResult, PartialResult, v1, v2};
 use tokio::{io::AsyncReadExt, net::TcpStream};
 
 const MAX_HEADER_BYTES: usize = 1024;
-/// Peeking does not wait for more than there is, and a header all but always comes whole.
+/// Peeking does not wait for more data, and a header almost always arrives whole.
 const PARTIAL_RETRY: Duration = Duration::from_millis(10);
 
-/// Without `addresses`, it says that the connection is the gateway's own.
+/// Without `addresses`, the header says that the connection is the gateway's own.
 pub fn header(
     version: ProxyProtocol,
     addresses: Option<(SocketAddr, SocketAddr)>,
@@ -29,17 +29,13 @@ pub fn header(
         }
         (ProxyProtocol::V2, None) => {
             let command = v2::Version::Two | v2::Command::Local;
-            v2::Builder::with_addresses(
-                command,
-                v2::Protocol::Unspecified,
-                v2::Addresses::Unspecified,
-            )
-            .build()
+            let (protocol, addresses) = (v2::Protocol::Unspecified, v2::Addresses::Unspecified);
+            v2::Builder::with_addresses(command, protocol, addresses).build()
         }
     }
 }
 
-/// Takes the header off `stream` if it begins with one, and gives the client that it names.
+/// Consumes the header, if `stream` begins with one, and returns the client that it names.
 pub async fn receive(stream: &mut TcpStream) -> io::Result<Option<IpAddr>> {
     let mut buffer = [0; MAX_HEADER_BYTES];
     let (length, client) = loop {

@@ -1,4 +1,4 @@
-//! A table, made ready to serve by.
+//! The routing table, in the form that serves requests.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -34,7 +34,7 @@ pub struct Routing {
 
 #[derive(Clone)]
 pub enum Purpose {
-    /// A port whose bytes are carried as they are.
+    /// A port whose bytes are relayed unchanged.
     Relay(Arc<Pool>),
     /// A port that is balanced by request.
     Http(Arc<Route>),
@@ -56,12 +56,12 @@ enum PoolKey {
     Rule(ServiceId, String, Path, Schemes),
 }
 
-/// What outlasts a table: connections, clients that wait, counts and logs.
+/// State that survives table changes: connections, waiting clients, counters and logs.
 pub struct Resources {
     data: DataDir,
     pub backends: Registry,
     pools: Generations<PoolKey, Pool>,
-    /// Those that each of the table's ingress pools stands for.
+    /// The pools for each of the table's ingress pools, by index.
     rule_pools: BTreeMap<usize, Vec<Arc<Pool>>>,
     responses: Generations<ServiceId, Mutex<Responses>>,
     meters: Generations<ServiceId, Mutex<Meter>>,
@@ -74,17 +74,19 @@ struct Generations<K, V> {
     next: BTreeMap<K, Arc<V>>,
 }
 
-impl<K: Ord, V> Generations<K, V> {
-    fn new() -> Self {
+impl<K, V> Default for Generations<K, V> {
+    fn default() -> Self {
         Self { current: BTreeMap::new(), next: BTreeMap::new() }
     }
+}
 
+impl<K: Ord, V> Generations<K, V> {
     fn keep(&mut self, key: K, make: impl FnOnce() -> V) -> Arc<V> {
         let kept = self.current.remove(&key);
         self.next.entry(key).or_insert_with(|| kept.unwrap_or_else(|| Arc::new(make()))).clone()
     }
 
-    /// Gives those that were not asked for.
+    /// Starts the next generation, and returns the values that were not kept.
     fn advance(&mut self) -> BTreeMap<K, Arc<V>> {
         std::mem::replace(&mut self.current, std::mem::take(&mut self.next))
     }
@@ -92,17 +94,8 @@ impl<K: Ord, V> Generations<K, V> {
 
 impl Resources {
     pub fn new(data: DataDir) -> Self {
-        let (pools, responses, access_logs) =
-            (Generations::new(), Generations::new(), Generations::new());
-        Self {
-            data,
-            backends: Registry::default(),
-            pools,
-            rule_pools: BTreeMap::new(),
-            responses,
-            meters: Generations::new(),
-            access_logs,
-        }
+        let (backends, pools, rule_pools, responses, meters, access_logs) = Default::default();
+        Self { data, backends, pools, rule_pools, responses, meters, access_logs }
     }
 
     pub fn responses(&self) -> BTreeMap<ServiceId, Responses> {

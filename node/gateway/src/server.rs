@@ -1,4 +1,4 @@
-//! Serving one socket, as its purpose is at each moment.
+//! Serving one socket, according to its current purpose.
 
 use std::{io, sync::Arc, time::Duration};
 

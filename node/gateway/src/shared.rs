@@ -17,7 +17,7 @@ pub struct Shared {
     pub names: watch::Sender<Names>,
     pub certificates: Arc<Certificates>,
     pub tls: TlsAcceptor,
-    /// Another process has the listeners, and clients are to move there.
+    /// Another process has the listeners, and clients should reconnect to it.
     pub is_retiring: AtomicBool,
     pub unrouted: AtomicU64,
 }

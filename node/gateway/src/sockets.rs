@@ -19,7 +19,7 @@ type Server = JoinHandle<io::Result<()>>;
 #[derive(Default)]
 pub(crate) struct Sockets {
     wanted: BTreeMap<Key, Listener>,
-    /// Each with what serves it. Connections that it has accepted go on without it.
+    /// Each socket with its accept loop. Accepted connections outlive the loop.
     open: BTreeMap<Key, (Socket, Option<Server>)>,
     pub blocked: BTreeMap<String, String>,
 }
@@ -44,7 +44,7 @@ impl Sockets {
         }
     }
 
-    /// Closes all others before it returns, as one of these may need the port.
+    /// Closes all other sockets before returning, because one of `listeners` may need the port.
     pub async fn want(&mut self, listeners: BTreeSet<Listener>) {
         let keys = |listener: Listener| {
             let all = vec![Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
@@ -59,18 +59,15 @@ impl Sockets {
         }
     }
 
-    /// To be repeated, for a port that is taken: by a service that is leaving, or by another node of `dev`.
+    /// Call repeatedly: a service that is leaving, or another `dev` node, may still hold a port.
     pub fn open<F>(&mut self, serve: impl Fn(Listener, Socket) -> F)
     where
         F: Future<Output = io::Result<()>> + Send + 'static,
     {
         self.blocked.clear();
         for (&key @ (address, protocol), &listener) in &self.wanted {
-            if self
-                .open
-                .get(&key)
-                .is_some_and(|(_, server)| server.as_ref().is_some_and(|it| !it.is_finished()))
-            {
+            let server = self.open.get(&key).and_then(|(_, server)| server.as_ref());
+            if server.is_some_and(|it| !it.is_finished()) {
                 continue;
             }
             let socket =
@@ -103,6 +100,15 @@ pub fn bind(address: SocketAddr, protocol: Protocol) -> io::Result<Socket> {
         socket.listen(BACKLOG)?;
     }
     Ok(socket)
+}
+
+/// Where to bind a socket that will connect to `peer`.
+pub(crate) fn any_address_for(peer: SocketAddr) -> SocketAddr {
+    if peer.is_ipv4() {
+        (Ipv4Addr::UNSPECIFIED, 0).into()
+    } else {
+        (Ipv6Addr::UNSPECIFIED, 0).into()
+    }
 }
 
 pub(crate) fn tune(socket: &Socket) -> io::Result<()> {

@@ -18,7 +18,7 @@ use rustls::{
 use tokio_rustls::TlsAcceptor;
 use x509_parser::time::ASN1Time;
 
-/// What a certificate says of itself.
+/// A certificate's issuer and validity period.
 pub struct Facts {
     pub issuer: String,
     pub not_before: Timestamp,
@@ -34,10 +34,10 @@ fn load(pair: &KeyPair) -> Result<CertifiedKey> {
     let pem = |text: &'_ String| text.trim_start_matches('\u{feff}').as_bytes().to_vec();
     let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&pem(&pair.chain)).collect();
     let chain =
-        chain.ok().filter(|it| !it.is_empty()).context("`cert` holds no certificate in PEM")?;
+        chain.ok().filter(|it| !it.is_empty()).context("`cert` contains no PEM certificate")?;
     let key = PrivateKeyDer::from_pem_slice(&pem(&pair.key));
     let key =
-        key.ok().context("`key` holds no private key in PEM, or one that takes a password")?;
+        key.ok().context("`key` contains no PEM private key, or the key is password-protected")?;
     CertifiedKey::from_der(chain, key, &provider()).map_err(|error| match error {
         rustls::Error::InconsistentKeys(_) => {
             anyhow!("`key` is not the key of the first certificate in `cert`")
@@ -50,10 +50,10 @@ fn load(pair: &KeyPair) -> Result<CertifiedKey> {
 pub fn examine(pair: &KeyPair, host: &str) -> Result<Facts> {
     let loaded = load(pair)?;
     let first = loaded.end_entity_cert()?;
-    // No certificate names this label but by a wildcard.
+    // Only a wildcard can match this label.
     let name = ServerName::try_from(host.replace('*', "any-label-at-all"))?;
     let covers = rustls::client::verify_server_name(&ParsedCertificate::try_from(first)?, &name);
-    ensure!(covers.is_ok(), "the certificate does not have {host} among its alternative names");
+    ensure!(covers.is_ok(), "the certificate's subject alternative names do not include {host}");
     let (_, parsed) =
         x509_parser::parse_x509_certificate(first).context("the certificate is malformed")?;
     let names = parsed.issuer().iter_organization().chain(parsed.issuer().iter_common_name());
@@ -83,7 +83,7 @@ impl Certificates {
         Ok(Self { by_host: RwLock::default(), fallback: Arc::new(load(&pair)?) })
     }
 
-    /// A pair that cannot be used leaves the last in place: its two secrets are set one at a time.
+    /// An unusable pair leaves the previous one in place, as its two secrets are set one by one.
     pub fn replace(&self, pairs: &BTreeMap<String, Arc<KeyPair>>) {
         let before = self.by_host.read().clone();
         let entry = |(host, pair): (&String, &Arc<KeyPair>)| {
@@ -119,7 +119,7 @@ impl ResolvesServerCert for Certificates {
             Some(host) => {
                 by_host.get(host).or_else(|| by_host.get(&format!("*.{}", host.split_once('.')?.1)))
             }
-            // A client that goes by an address names none.
+            // A client that connects by IP address sends no server name.
             None => {
                 by_host.iter().find(|it| it.0.parse::<std::net::IpAddr>().is_ok()).map(|it| it.1)
             }

@@ -1,4 +1,4 @@
-//! Holding a process to its resource limits, with cgroups of either version.
+//! Enforcing a process's resource limits, with cgroups v1 or v2.
 
 use std::{
     fs, io,
@@ -49,7 +49,7 @@ fn parent(
         let (_, path) = entries.find(|(names, _)| names.iter().any(|name| name == controller))?;
         return Some([ROOT, controller, path].iter().collect());
     }
-    // A cgroup with processes can hand no controller on, so the tasks' go beside the daemon's.
+    // A cgroup with processes cannot delegate controllers, so tasks go beside the daemon's.
     let (_, path) = entries.find(|(names, _)| names.is_empty())?;
     let beside = Path::new(path).parent().filter(|_| !is_root).unwrap_or(Path::new(""));
     Some(Path::new(ROOT).join(beside))
@@ -74,7 +74,7 @@ pub fn create(task: TaskId, limits: &Limits) -> Result<Vec<PathBuf>> {
             write(parent.join("cgroup.subtree_control"), &format!("+{controller}"))?;
         }
         if !cgroups.contains(&cgroup) {
-            // Anew, so that its count of kills is this run's.
+            // Recreate it, so that its OOM kill count covers only this run.
             let _ = fs::remove_dir(&cgroup);
             match fs::create_dir(&cgroup) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}

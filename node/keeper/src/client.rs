@@ -1,4 +1,4 @@
-//! The daemon's side of keepers: having them made, and talking to them.
+//! The daemon's side of keepers: starting them, and talking to them.
 
 use std::{collections::BTreeMap, io, path::Path, process::Stdio, time::Duration};
 
@@ -27,7 +27,7 @@ use crate::{
     socket::SOCKET_NAME,
 };
 
-/// Beyond a grace period. It is more than a keeper gives the engine to say how a container ended.
+/// Added to the grace period. Longer than a keeper waits for a container's exit status.
 const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub struct Keepers {
@@ -47,9 +47,12 @@ impl Zygote {
         command.arg("keeper").arg(data.path()).env_clear().current_dir("/");
         let spawned =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
-        let mut process = spawned.context("cannot start the keepers' parent")?;
-        let (requests, replies) =
-            process.stdin.take().zip(process.stdout.take()).context("it has no pipes")?;
+        let mut process = spawned.context("cannot start the keepers' parent process")?;
+        let (requests, replies) = process
+            .stdin
+            .take()
+            .zip(process.stdout.take())
+            .context("the keepers' parent process has no pipes")?;
         Ok(Self { _process: process, requests, replies: BufReader::new(replies).lines() })
     }
 
@@ -61,7 +64,7 @@ impl Zygote {
 
 impl Keepers {
     pub fn new(data: DataDir) -> Self {
-        // Ahead of need. If it fails now, the first task tries again and reports why.
+        // Start it early. If that fails, the first task tries again and reports why.
         Self { zygote: Mutex::new(Zygote::start(&data).ok()), data }
     }
 
@@ -74,17 +77,16 @@ impl Keepers {
             };
             match reply {
                 Some(reply) => reply,
-                None => held
-                    .insert(Zygote::start(&self.data)?)
-                    .ask(task)
-                    .await
-                    .context("the keepers' parent died")?,
+                None => {
+                    let zygote = held.insert(Zygote::start(&self.data)?);
+                    zygote.ask(task).await.context("the keepers' parent process died")?
+                }
             }
         };
         if !reply.is_empty() {
-            bail!("cannot start its keeper: {reply}");
+            bail!("cannot start the task's keeper: {reply}");
         }
-        Connection::open(&self.data.task(task)).await.context("cannot reach its keeper")
+        Connection::open(&self.data.task(task)).await.context("cannot reach the task's keeper")
     }
 }
 
@@ -100,8 +102,8 @@ impl Connection {
     }
 
     pub fn over(stream: impl Stream + 'static) -> Self {
-        // There is one for each task, and most are quiet, so the buffers start empty. They are
-        // let go after each message too, as one may hold a whole template.
+        // There is one connection per task and most are quiet, so the buffers start empty. They are
+        // freed after each message too, because one may hold a whole template.
         Self(Framed::with_capacity(Box::new(stream), framing(MAX_MESSAGE_BYTES), 0))
     }
 
@@ -134,11 +136,11 @@ impl Connection {
         codec::decode(&frame).map_err(io::Error::other)
     }
 
-    /// What the keeper holds, which is the first thing that it says.
+    /// Receives the keeper's state, which is its first message.
     pub async fn greeting(&mut self) -> io::Result<(DesiredState, Process)> {
         match self.receive().await? {
             KeeperMessage::Greeting(desired, process) => Ok((*desired, process)),
-            KeeperMessage::Process(_) => Err(io::Error::other("the keeper did not greet")),
+            KeeperMessage::Process(_) => Err(io::Error::other("the keeper sent no greeting")),
         }
     }
 
@@ -153,8 +155,8 @@ pub fn is_absent(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
 }
 
-/// Stops every task of `data`, and waits. Each has its own grace period, up to `longest`. No daemon
-/// may be running. Returns those that were not seen to end.
+/// Stops every task of `data`, and waits. Each gets its own grace period, up to `longest`. No
+/// daemon may be running. Returns the tasks that were not seen to end.
 pub async fn stop_all(data: &DataDir, longest: Option<Duration>) -> Vec<(TaskId, io::Error)> {
     let stop = async |(task, keeper): (&TaskId, &Option<KeeperProcess>)| {
         let (directory, keeper) = (data.task(*task), *keeper);

@@ -1,4 +1,4 @@
-//! One run of a container task. A thread talks to the engine, so that the keeper never waits for it.
+//! One run of a container task. A thread talks to the engine, so the keeper never waits for it.
 
 use std::{
     convert::Infallible,
@@ -16,6 +16,7 @@ use bollard::{
 };
 use futures::StreamExt;
 use mesh_core::model::{Exit, LifecycleHook};
+use mesh_engine::{Engine, RETRY_PAUSE, Unreachable, explain, found};
 use mesh_wire::{keeper::EngineAddress, session::Output};
 use nix::{
     sys::signal::{Signal, kill},
@@ -26,34 +27,30 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{
-    engine::{Engine, RETRY_PAUSE, Unreachable, explain, found, pidfd::PidFd},
-    event::Event,
-    session::Session,
-};
+use crate::{engine::pidfd::PidFd, event::Event, session::Session};
 
 /// How long the engine has to give the status of a container that is known to have ended.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
 const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_secs(1);
-/// A hook also fails when its container exits, and the engine may tell of the hook first.
+/// A hook also fails when its container exits, and the engine may report the hook first.
 const OWN_EXIT_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Container {
     messages: mpsc::Receiver<Message>,
-    /// Lets the keeper stop it, and so fence it, even while the engine hangs.
+    /// Lets the keeper stop, and so fence, the container even while the engine hangs.
     process: Option<Arc<PidFd>>,
-    /// The last signal that is left to the engine to deliver.
+    /// The latest signal that the engine is to deliver.
     signal: watch::Sender<Option<String>>,
     hook: watch::Sender<WantedHook>,
     was_asked: bool,
 }
 
-/// The hook that is to be running, and how often that has changed.
+/// The hook that should be running, and a counter of its changes.
 type WantedHook = (Option<LifecycleHook>, u32);
 
 enum Message {
     Run(Event, Option<Arc<PidFd>>),
-    /// With the count from its [`WantedHook`].
+    /// Carries the counter of its [`WantedHook`].
     Hook(Event, u32),
 }
 
@@ -133,7 +130,7 @@ impl Monitor {
 
     fn send(&self, message: Message) {
         let _ = self.messages.send(message);
-        // What wakes the keeper for a child does so for a container too.
+        // The keeper's loop already wakes on SIGCHLD, so containers use that too.
         let _ = kill(Pid::this(), Signal::SIGCHLD);
     }
 
@@ -179,7 +176,7 @@ impl Monitor {
         let attached = self.attach().await.map_err(explain)?;
         let started = async { self.engine.connect().await?.start_container(&self.id, None).await };
         match started.await.map_err(explain) {
-            // It may have started all the same, and must not run unwatched.
+            // The container may have started anyway, and must not run unwatched.
             Err(error) if error.is::<Unreachable>() => match self.state().await {
                 state if state.running == Some(true) => Ok((attached, state)),
                 _ => Err(error),
@@ -199,7 +196,7 @@ impl Monitor {
         self.engine.connect().await?.attach_container(&self.id, Some(options)).await
     }
 
-    /// Blank if someone has removed the container.
+    /// Returns the default state if someone has removed the container.
     async fn state(&self) -> ContainerState {
         loop {
             match found(self.engine.reach().await.inspect_container(&self.id, None).await) {
@@ -211,7 +208,7 @@ impl Monitor {
 
     async fn exit(&self) -> Exit {
         loop {
-            // It also returns if the engine restarts, so its answer is only a reason to look.
+            // This also returns if the engine restarts, so check the state afterwards.
             self.engine.reach().await.wait_container(&self.id, None).next().await;
             match self.state().await {
                 ContainerState { running: Some(true), .. } => sleep(RETRY_PAUSE).await,
@@ -273,7 +270,7 @@ impl Monitor {
     async fn run_hook(&self, hook: LifecycleHook) -> Event {
         let mut output = match Session::of_hook(&self.engine, &self.id, hook).await {
             Ok(session) => session.output,
-            Err(error) => return Event::HookEnded(Err(format!("failed: {error:#}"))),
+            Err(error) => return Event::HookEnded(Err(error.context("failed"))),
         };
         let [mut stdout, mut stderr] = self.pipes.each_ref();
         loop {
@@ -285,7 +282,7 @@ impl Monitor {
         }
     }
 
-    /// Attaches anew whenever the engine has restarted.
+    /// Reattaches whenever the engine has restarted.
     async fn copy_output(
         &self,
         attached: AttachContainerResults,

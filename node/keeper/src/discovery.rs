@@ -1,5 +1,5 @@
-//! Finding keepers among the host's processes, since a data directory may have been wiped, or put back
-//! to a copy from before they started.
+//! Finding keepers among the host's processes, because the data directory may have been wiped, or
+//! restored from a copy that predates them.
 
 use std::{
     collections::BTreeMap,
@@ -21,9 +21,9 @@ use crate::{process_tree::all_processes, socket::LISTEN_AGAIN, zygote::KEEPER_NA
 #[derive(Clone, Copy)]
 pub struct KeeperProcess {
     pub pid: i32,
-    /// Tells it from a later process of that number.
+    /// Distinguishes the keeper from a later process with the same PID.
     started_at: u64,
-    /// It was started for this data directory, and not for the one that this is a copy of.
+    /// The keeper was started for this data directory, not for the original of a copy.
     is_ours: bool,
 }
 
@@ -33,7 +33,7 @@ impl KeeperProcess {
         stat.is_ok_and(|it| it.starttime == self.started_at && it.state != 'Z')
     }
 
-    /// Has it make its socket again. One of release 1 ignores that.
+    /// Asks the keeper to recreate its socket. A keeper of version 0.1 ignores this.
     pub fn ask_to_listen(&self) {
         self.signal(LISTEN_AGAIN);
     }
@@ -67,7 +67,7 @@ fn as_keeper(process: &Process, data: &DataDir) -> Option<(TaskId, KeeperProcess
         FDTarget::Path(path) => task_directory(&path),
         _ => None,
     })?;
-    // Through its own root, as a node in a container may use the same path.
+    // Resolve the path in the keeper's root, as a node in a container may use the same path.
     let started_in = format!("/proc/{}/root{}", process.pid, process.cmdline().ok()?.get(2)?);
     let is_in_use_elsewhere = !is_same(&now_in, data.path())
         && File::open(now_in.join("lock")).is_ok_and(|lock| lock.try_lock_shared().is_err());
@@ -75,7 +75,7 @@ fn as_keeper(process: &Process, data: &DataDir) -> Option<(TaskId, KeeperProcess
     Some((task, KeeperProcess { pid: process.pid, started_at: stat.starttime, is_ours }))
 }
 
-/// The task and the data directory, if `path` is the task's own directory, which a keeper holds open.
+/// The task and the data directory, if `path` is a task's directory, which its keeper holds open.
 fn task_directory(path: &Path) -> Option<(TaskId, PathBuf)> {
     let task = path.file_name()?.to_str()?.trim_end_matches(" (deleted)").parse().ok()?;
     Some((task, path.parent().filter(|it| it.ends_with("tasks"))?.parent()?.into()))

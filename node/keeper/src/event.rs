@@ -1,5 +1,6 @@
 //! What happens to a run, whether it is a process tree or a container.
 
+use anyhow::{Result, anyhow};
 use mesh_core::model::Exit;
 
 pub enum Event {
@@ -8,12 +9,12 @@ pub enum Event {
     },
     NotStarted(String),
     /// The error completes "the hook …".
-    HookEnded(Result<(), String>),
+    HookEnded(Result<()>),
     Ended(Exit),
 }
 
 impl Event {
     pub fn hook_exited(exit: Exit) -> Self {
-        Self::HookEnded(if exit == Exit::Code(0) { Ok(()) } else { Err(exit.to_string()) })
+        Self::HookEnded(if exit == Exit::Code(0) { Ok(()) } else { Err(anyhow!("{exit}")) })
     }
 }

@@ -1,5 +1,5 @@
-//! Killing the processes of an ended task that no keeper holds: what its probes left behind, or its own
-//! descendants if its keeper was killed.
+//! Killing the processes of an ended task that no keeper holds: what its probes left behind, or its
+//! own descendants if its keeper was killed.
 
 use std::{collections::HashSet, ffi::OsStr, time::Duration};
 
@@ -24,7 +24,7 @@ fn mark_of(process: &Process) -> Option<u64> {
     {
         return Some(mark);
     }
-    // A container has only the variable, and so has a process of release 1.
+    // A container has only the variable, and so has a process that version 0.1 started.
     let environment = process.environ().ok()?;
     environment.get(OsStr::new(TASK_VARIABLE))?.to_str()?.parse().ok().map(mark)
 }
@@ -35,7 +35,7 @@ pub fn kill_all(tasks: impl IntoIterator<Item = TaskId>) {
     let is_left = |process: &Process| {
         mark_of(process).is_some_and(|mark| marks.contains(&mark)) && process.is_alive()
     };
-    // Again and again, as one may fork while the others are killed.
+    // Repeat, because a process may fork while the others are killed.
     for _ in 0..ROUNDS {
         let killed =
             all_processes().filter(is_left).map(|it| kill(Pid::from_raw(it.pid), Signal::SIGKILL));

@@ -1,8 +1,9 @@
 //! The keeper: a small process that is a task's parent, so that the task outlives the daemon.
 //!
-//! It holds the task's exit status, writes its logs, runs its hooks, enforces its lease and its grace
-//! period, and adopts every orphan below it so that stopping leaves no descendant. The daemon knows a
-//! task by its keeper's socket and never by a PID, so it cannot mistake another process for it.
+//! It holds the task's exit status, writes its logs, runs its hooks, enforces its lease and its
+//! grace period, and adopts every orphan below it so that stopping leaves no descendant. The daemon
+//! knows a task by its keeper's socket and never by a PID, so it cannot mistake another process for
+//! it.
 //!
 //! A container's parent is the engine, and its keeper does the same through that.
 

@@ -1,4 +1,4 @@
-//! Carrying a task's output to its log, without ever making the task wait for the disk.
+//! Copying a task's output to its log, without ever making the task wait for the disk.
 
 use std::{
     collections::VecDeque,
@@ -15,7 +15,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 /// A longer line is split.
 const LINE_BYTES: usize = 16 << 10;
-/// How long the disk may lag before lines are dropped. It is waited for once a stall.
+/// How long the disk may lag before lines are dropped. We wait once per stall.
 const STALL_TIMEOUT: Duration = Duration::from_millis(200);
 const TAIL_LINES: usize = 10;
 const TAIL_LINE_BYTES: usize = 300;
@@ -25,7 +25,7 @@ pub struct Output {
     /// The last lines of this run, which a failure shows even if the disk is full.
     tail: VecDeque<Vec<u8>>,
     directory: PathBuf,
-    /// Made at the first line, so that a silent task costs no thread.
+    /// Created at the first line, so that a silent task costs no thread.
     log: Option<mesh_log::Writer>,
 }
 
@@ -56,8 +56,8 @@ impl Output {
         Ok([self.pipes[0].writer.try_clone()?, self.pipes[1].writer.try_clone()?])
     }
 
-    /// Takes one read's worth from each pipe, so that a flood cannot starve the keeper's loop.
-    /// Returns whether there was any.
+    /// Reads once from each pipe, so that a flood cannot starve the keeper's loop. Returns whether
+    /// there was any output.
     pub fn pump(&mut self) -> bool {
         let mut any = false;
         for pipe in &mut self.pipes {
@@ -69,7 +69,7 @@ impl Output {
         any
     }
 
-    /// Logs all that the run's processes, now gone, left behind, and returns its last lines.
+    /// Logs the remaining output of a run that has ended, and returns its last lines.
     pub fn finish_run(&mut self) -> String {
         // Bounded, as a process outside the task's tree may have been handed a pipe.
         (0..256).take_while(|_| self.pump()).count();
@@ -88,7 +88,7 @@ impl Output {
             let prefix = format!("{now} {} ", pipe.stream.letter());
             let mut rest = &pipe.unfinished[..];
             while !rest.is_empty() {
-                // With room for the ending of the longest line, which would else be a line of its own.
+                // Leave room for the longest line's ending, or it would become a line of its own.
                 let ending = if rest.get(LINE_BYTES) == Some(&b'\r') { 2 } else { 1 };
                 let window = &rest[..rest.len().min(LINE_BYTES + ending)];
                 let (line, taken) = match window.iter().position(|byte| *byte == b'\n') {
@@ -134,7 +134,7 @@ impl Output {
     }
 }
 
-/// `text`, which was cut off, without the start of a UTF-8 character that it may end in.
+/// Removes an incomplete UTF-8 character from the end of truncated `text`.
 fn whole_characters(text: &[u8]) -> &[u8] {
     let last = text.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
     &text[..text.len() - last.len()]

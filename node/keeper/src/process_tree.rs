@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, fs, io::PipeWriter, time::Duration};
 
+use anyhow::{Result, bail};
 use mesh_core::model::Exit;
 use mesh_wire::keeper::Program;
 use nix::{
@@ -16,24 +17,24 @@ use rustix::{
 
 use crate::{event::Event, spawn};
 
-/// One run of a process task: its main process, its hooks, and all that comes of them.
+/// One run of a process task: its main process, its hooks, and all their descendants.
 pub struct ProcessTree {
     main: Pid,
-    /// The main process's.
+    /// How the main process ended.
     pub exit: Option<Exit>,
-    /// The hook that is running. It has not been reaped, so the number is still its own.
+    /// The running hook. It has not been reaped, so its PID cannot have been reused.
     hook: Option<Pid>,
     is_start_reported: bool,
     asked: BTreeSet<Pid>,
 }
 
 impl ProcessTree {
-    pub fn start(program: &Program, pipes: [PipeWriter; 2]) -> Result<Self, String> {
+    pub fn start(program: &Program, pipes: [PipeWriter; 2]) -> Result<Self> {
         let main = spawn(program, pipes)?;
         Ok(Self { main, exit: None, hook: None, is_start_reported: false, asked: BTreeSet::new() })
     }
 
-    pub fn start_hook(&mut self, program: &Program, pipes: [PipeWriter; 2]) -> Result<(), String> {
+    pub fn start_hook(&mut self, program: &Program, pipes: [PipeWriter; 2]) -> Result<()> {
         self.hook = Some(spawn(program, pipes)?);
         Ok(())
     }
@@ -65,39 +66,39 @@ impl ProcessTree {
         }
     }
 
-    /// The main process is asked alone, so that it can wind its workers down. Those that it leaves
-    /// behind are asked in their turn. None is asked twice.
+    /// Signals only the main process, so that it can shut its workers down. Any that it leaves
+    /// behind are signalled afterwards. No process is signalled twice.
     pub fn ask_to_stop(&mut self, signal: &str) {
         let signal = signal.parse().unwrap_or(Signal::SIGTERM);
         let due = if self.exit.is_none() { vec![self.main] } else { descendants() };
         due.into_iter().filter(|pid| self.asked.insert(*pid)).for_each(|pid| _ = kill(pid, signal));
     }
 
-    /// A child's PID cannot be reused before it is reaped, so this never hits a bystander. Each
-    /// one's own children then fall to the keeper, for the next call.
+    /// A child's PID cannot be reused before it is reaped, so this never hits another process. The
+    /// grandchildren are then reparented to the keeper, for the next call.
     pub fn kill(&self) {
         children(Pid::this()).into_iter().for_each(|pid| _ = kill(pid, Signal::SIGKILL));
     }
 }
 
-fn spawn(program: &Program, [stdout, stderr]: [PipeWriter; 2]) -> Result<Pid, String> {
+fn spawn(program: &Program, [stdout, stderr]: [PipeWriter; 2]) -> Result<Pid> {
     let mut command = spawn::command(program, &program.argv, false);
     match command.stdout(stdout).stderr(stderr).spawn() {
         Ok(child) => Ok(Pid::from_raw(child.id() as i32)),
         Err(_) if !program.directory.is_dir() => {
-            Err(format!("its working_dir {} is no directory", program.directory.display()))
+            bail!("working_dir {} is not a directory", program.directory.display())
         }
-        Err(error) => Err(format!("`{}`: {error}", command.get_program().display())),
+        Err(error) => bail!("`{}`: {error}", command.get_program().display()),
     }
 }
 
-/// Every process below this one. As it is a subreaper, no double fork gets one out.
+/// Every process below this one. The keeper is a subreaper, so a double fork does not escape.
 fn descendants() -> Vec<Pid> {
     descendants_of(Pid::this())
 }
 
-/// The processor time and the resident bytes of `root` and all below it. That time includes what the
-/// children that they have reaped had taken.
+/// The CPU time and resident bytes of `root` and its descendants. The time includes the children
+/// that they have reaped.
 pub fn usage(root: u32) -> Option<(Duration, u64)> {
     let stat = |pid: Pid| Process::new(pid.as_raw()).and_then(|it| it.stat()).ok();
     let root = Pid::from_raw(root.try_into().ok()?);
@@ -105,10 +106,8 @@ pub fn usage(root: u32) -> Option<(Duration, u64)> {
     let (ticks, pages) = all.fold((0, 0), |(ticks, pages), it| {
         (ticks + it.utime + it.stime + (it.cutime + it.cstime).unsigned_abs(), pages + it.rss)
     });
-    Some((
-        Duration::from_millis(ticks * 1000 / procfs::ticks_per_second()),
-        pages * procfs::page_size(),
-    ))
+    let time = Duration::from_millis(ticks * 1000 / procfs::ticks_per_second());
+    Some((time, pages * procfs::page_size()))
 }
 
 fn descendants_of(root: Pid) -> Vec<Pid> {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use anyhow::{Result, anyhow, bail};
 use mesh_core::{agent::Process, model::Exit, time::Timestamp};
 use mesh_os::clock;
 use mesh_wire::keeper::{DesiredState, HookCommand, Launch, Workload};
@@ -10,7 +11,7 @@ use crate::{container::Container, event::Event, log_writer::Output, process_tree
 
 /// How long before its lease ends a singleton is asked to stop.
 pub const LEASE_NOTICE: Duration = Duration::from_secs(1);
-/// The poll's timeout stands still while the host is suspended, and the lease does not.
+/// A poll's timeout does not advance while the host is suspended, but the lease does.
 const LONGEST_SLEEP_ON_LEASE: Duration = Duration::from_millis(250);
 const SWEEP_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -19,8 +20,8 @@ pub struct Run {
     body: Body,
     stage: Stage,
     pid: Option<u32>,
-    /// Absent until the `post_start` hooks have all succeeded, or one has failed.
-    post_start: Option<Result<(), String>>,
+    /// `None` until the `post_start` hooks have all succeeded, or one has failed.
+    post_start: Option<Result<()>>,
     fenced: bool,
 }
 
@@ -29,7 +30,7 @@ enum Body {
     Container(Container),
 }
 
-/// A run only ever moves down this list. `hook` is the position of the one that is running.
+/// A run only ever advances down this list. `hook` is the index of the running hook.
 #[derive(Clone, Copy)]
 enum Stage {
     Launching,
@@ -40,19 +41,19 @@ enum Stage {
 }
 
 impl Run {
-    pub fn start(number: u32, launch: &Launch, output: &Output) -> Result<Self, String> {
-        let pipes = output.writers().map_err(|error| error.to_string())?;
+    pub fn start(number: u32, launch: &Launch, output: &Output) -> Result<Self> {
+        let pipes = output.writers()?;
         let body = match &launch.workload {
             Workload::Process(program) => Body::ProcessTree(ProcessTree::start(program, pipes)?),
-            Workload::Container { engine, id } => Body::Container(
-                Container::start(engine, id, pipes).map_err(|error| error.to_string())?,
-            ),
+            Workload::Container { engine, id } => {
+                Body::Container(Container::start(engine, id, pipes)?)
+            }
         };
         let post_start = launch.post_start.is_empty().then_some(Ok(()));
         Ok(Self { number, body, stage: Stage::Launching, pid: None, post_start, fenced: false })
     }
 
-    /// Takes one thing that has happened, if any has, and says how the run then stands.
+    /// Handles the next event, if there is one, and returns the run's new state.
     pub fn poll(&mut self, launch: &Launch, output: &mut Output) -> Option<Process> {
         let run = self.number;
         let event = match &mut self.body {
@@ -78,12 +79,14 @@ impl Run {
 
     fn ending(&mut self, exit: Exit, output: String) -> Process {
         match self.post_start.take() {
-            Some(Err(error)) => Process::PostStartFailed { run: self.number, error, output },
+            Some(Err(error)) => {
+                Process::PostStartFailed { run: self.number, error: error.to_string(), output }
+            }
             _ => Process::Exited { run: self.number, exit, fenced: self.fenced, output },
         }
     }
 
-    /// Ends any hook that is still running, and starts the one of `stage` or else moves past it.
+    /// Ends any running hook, and starts the hook of `stage`, or skips the stage if it has none.
     fn enter(&mut self, stage: Stage, launch: &Launch, output: &mut Output) {
         self.stage = stage;
         self.body.end_hook();
@@ -95,7 +98,7 @@ impl Run {
         match (hook, stage) {
             (Some(hook), _) => {
                 if let Err(why) = self.body.start_hook(hook, output) {
-                    self.after_hook(Err(format!("failed: {why}")), launch, output);
+                    self.after_hook(Err(why.context("failed")), launch, output);
                 }
             }
             (None, Stage::PostStart { .. }) => {
@@ -107,18 +110,18 @@ impl Run {
         }
     }
 
-    fn after_hook(&mut self, result: Result<(), String>, launch: &Launch, output: &mut Output) {
+    fn after_hook(&mut self, result: Result<()>, launch: &Launch, output: &mut Output) {
         let next = match (self.stage, result) {
             (Stage::PostStart { hook }, Ok(())) => Stage::PostStart { hook: hook + 1 },
             (Stage::PostStart { hook }, Err(why)) => {
-                let error = format!("its post_start hook {} {why}", hook + 1);
-                output.note(&error);
+                let error = anyhow!("post_start hook {} {why:#}", hook + 1);
+                output.note(&error.to_string());
                 self.post_start = Some(Err(error));
                 Stage::PreStop { hook: 0, until: clock::monotonic() + launch.grace }
             }
             (Stage::PreStop { hook, until }, result) => {
                 if let Err(why) = result {
-                    output.note(&format!("its pre_stop hook {} {why}", hook + 1));
+                    output.note(&format!("pre_stop hook {} {why:#}", hook + 1));
                 }
                 Stage::PreStop { hook: hook + 1, until }
             }
@@ -127,7 +130,7 @@ impl Run {
         self.enter(next, launch, output);
     }
 
-    /// Moves towards a stop if one is wanted or due, and sends the signals.
+    /// Advances towards a stop if one is requested or due, and sends the signals.
     pub fn enforce(&mut self, desired: &DesiredState, launch: &Launch, output: &mut Output) {
         let now = clock::monotonic();
         let (is_to_stop, lease) = (desired.stop >= self.number || desired.release, desired.lease);
@@ -142,7 +145,7 @@ impl Run {
             (stage, Some(lease)) => {
                 if !launch.pre_stop.is_empty() && !matches!(stage, Stage::Launching) {
                     output.note(
-                        "its lease is running out, which leaves no time for its pre_stop hooks",
+                        "skipping the pre_stop hooks, because the task's lease is about to expire",
                     );
                 }
                 Some(Stage::Stopping { kill_at: lease })
@@ -151,17 +154,15 @@ impl Run {
                 Some(Stage::Stopping { kill_at: if is_to_stop { grace_ends } else { now } })
             }
             (Stage::PreStop { hook, until }, _) if until <= now => {
-                output.note(&format!("its pre_stop hook {} timed out", hook + 1));
+                output.note(&format!("pre_stop hook {} timed out", hook + 1));
                 Some(Stage::Stopping { kill_at: grace_ends })
             }
             (Stage::Launching, _) if is_to_stop => Some(Stage::Stopping { kill_at: grace_ends }),
             (Stage::PostStart { .. } | Stage::Running, _) if is_to_stop => {
-                // No daemon will renew the lease of a task that it has released.
+                // No daemon will renew the lease of a task whose keeper it has dismissed.
                 let left = lease.filter(|_| desired.release).map(|lease| lease.since(now) / 2);
-                Some(Stage::PreStop {
-                    hook: 0,
-                    until: now + left.unwrap_or(launch.grace).min(launch.grace),
-                })
+                let until = now + left.unwrap_or(launch.grace).min(launch.grace);
+                Some(Stage::PreStop { hook: 0, until })
             }
             _ => None,
         };
@@ -176,7 +177,7 @@ impl Run {
         }
     }
 
-    /// Set once it has been sent its stop signal, or its main process has ended.
+    /// Set once the task has been sent its stop signal, or its main process has ended.
     pub fn kill_at(&self) -> Option<Timestamp> {
         match self.stage {
             Stage::Stopping { kill_at } => Some(kill_at),
@@ -200,16 +201,16 @@ impl Run {
 }
 
 impl Body {
-    fn start_hook(&mut self, hook: &HookCommand, output: &Output) -> Result<(), String> {
+    fn start_hook(&mut self, hook: &HookCommand, output: &Output) -> Result<()> {
         match (self, hook) {
             (Self::ProcessTree(tree), HookCommand::Process(program)) => {
-                tree.start_hook(program, output.writers().map_err(|error| error.to_string())?)
+                tree.start_hook(program, output.writers()?)
             }
             (Self::Container(container), HookCommand::Container(hook)) => {
                 container.start_hook(hook.clone());
                 Ok(())
             }
-            _ => Err("it is for another runtime".into()),
+            _ => bail!("the hook is for another runtime"),
         }
     }
 

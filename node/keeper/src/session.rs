@@ -1,4 +1,5 @@
-//! A command with a caller at its other end: one beside a task, or a one-off task itself.
+//! A command attached to a caller: either beside a task, or a one-off task itself.
+use mesh_engine::{Engine, RETRY_PAUSE, explain, is_bad_request};
 
 pub mod stop;
 
@@ -36,10 +37,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{
-    engine::{Engine, RETRY_PAUSE, explain, is_bad_request, pidfd::kill_exec},
-    spawn,
-};
+use crate::{engine::pidfd::kill_exec, spawn};
 
 const CHUNK_BYTES: usize = 64 << 10;
 /// For pipes that something outside the process group still holds.
@@ -88,12 +86,10 @@ impl Session {
     ) -> Result<Self> {
         let (session, ends) = Self::new();
         match workload {
-            Workload::Process(program) => on_host(
-                program,
-                Invocation { command: program.argv.clone(), ..invocation },
-                Some(stop),
-                ends,
-            )?,
+            Workload::Process(program) => {
+                let invocation = Invocation { command: program.argv.clone(), ..invocation };
+                on_host(program, invocation, Some(stop), ends)?;
+            }
             Workload::Container { engine, id } => {
                 as_container(&Engine::at(engine), id.clone(), invocation.terminal, ends).await?;
                 stop.watch_container(Engine::at(engine), id.clone(), session.input.clone());
@@ -113,7 +109,7 @@ impl Session {
     }
 }
 
-/// Ends whatever the command leaves behind.
+/// Kills the command's process group when dropped.
 struct Group(Pid);
 
 impl Drop for Group {
@@ -128,16 +124,10 @@ fn on_host(
     stop: Option<stop::Stop>,
     ends: Ends,
 ) -> Result<()> {
-    let mut command = tokio::process::Command::from(spawn::command(
-        program,
-        &invocation.command,
-        invocation.terminal.is_some(),
-    ));
-    command
-        .envs(invocation.environment)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
+    let command = spawn::command(program, &invocation.command, invocation.terminal.is_some());
+    let mut command = tokio::process::Command::from(command);
+    command.envs(invocation.environment);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let terminal = invocation.terminal.map(|size| open_terminal(&mut command, size)).transpose()?;
     let mut child = command
         .spawn()
@@ -190,7 +180,7 @@ fn on_host(
                 .0
         };
         tokio::select! {
-            exit = running => drop(output.send(Output::Exit(exit.unwrap_or(Exit::Unknown))).await),
+            exit = running => _ = output.send(Output::Exit(exit.unwrap_or(Exit::Unknown))).await,
             () = output.closed() => {}
         }
     });
@@ -208,10 +198,8 @@ fn open_terminal(command: &mut tokio::process::Command, size: Size) -> Result<Ow
 }
 
 fn resize(terminal: &OwnedFd, size: Size) {
-    let _ = tcsetwinsize(
-        terminal,
-        Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 },
-    );
+    let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
+    let _ = tcsetwinsize(terminal, size);
 }
 
 /// Never returns: a command may well go on after its input has ended.
@@ -264,48 +252,49 @@ async fn in_container(
         output_capacity: Some(CHUNK_BYTES),
     };
     let (Ends { input, output }, (started, has_started)) = (ends, oneshot::channel());
-    // The start too, as the engine goes through with one that its caller has given up.
+    // Spawn the start too, because the engine completes it even if our caller gives up.
     tokio::spawn(async move {
         let (frames, stdin) = match docker.start_exec(&exec, Some(options)).await {
             Ok(StartExecResults::Attached { output, input }) => (output, input),
-            Ok(_) => return drop(started.send(Err(anyhow!("the engine did not attach to it")))),
+            Ok(_) => {
+                return drop(
+                    started
+                        .send(Err(anyhow!("the container engine did not attach to the command"))),
+                );
+            }
             Err(error) => return drop(started.send(Err(explain(error)))),
         };
         let _ = started.send(Ok(()));
-        let resize = |size: Size| {
-            let (docker, exec) = (docker.clone(), exec.clone());
-            async move {
-                _ = docker
-                    .resize_exec(
-                        &exec,
-                        ResizeExecOptions { h: size.rows.into(), w: size.columns.into() },
-                    )
-                    .await
-            }
+        let (docker, exec) = (&docker, &exec);
+        let resize = |size: Size| async move {
+            let options = ResizeExecOptions { h: size.rows.into(), w: size.columns.into() };
+            let _ = docker.resize_exec(exec, options).await;
         };
         let running = async {
             futures::future::OptionFuture::from(terminal.map(resize)).await;
             forward_frames(frames, &output).await;
             loop {
-                match docker.inspect_exec(&exec).await {
+                match docker.inspect_exec(exec).await {
                     Ok(state) if state.running == Some(true) => sleep(POLL_PAUSE).await,
                     state => break state.ok().and_then(|it| it.exit_code),
                 }
             }
         };
         tokio::select! {
-            code = running => drop(output.send(Output::Exit(code.map_or(Exit::Unknown, |it| Exit::Code(it as i32)))).await),
+            code = running => send_exit(&output, code).await,
             () = feed(input, Some(Box::new(stdin)), resize) => {}
-            // The engine's API cannot end what it started.
-            () = output.closed() => if let Ok(Some(pid)) = timeout(EXEC_START_TIMEOUT, pid_of(&docker, &exec)).await {
-                kill_exec(&id, pid).await;
-            },
+            // The Docker API cannot kill an exec.
+            () = output.closed() => {
+                if let Ok(Some(pid)) = timeout(EXEC_START_TIMEOUT, pid_of(docker, exec)).await {
+                    kill_exec(&id, pid).await;
+                }
+            }
         }
     });
     has_started.await?
 }
 
-/// Nothing if it has ended. The engine attaches to a command before that has a process.
+/// `None` if the command has ended. The engine attaches before the command has a process.
 async fn pid_of(docker: &Docker, exec: &str) -> Option<i64> {
     loop {
         let state = docker.inspect_exec(exec).await.ok()?;
@@ -315,6 +304,11 @@ async fn pid_of(docker: &Docker, exec: &str) -> Option<i64> {
             _ => sleep(POLL_PAUSE).await,
         }
     }
+}
+
+async fn send_exit(output: &mpsc::Sender<Output>, code: Option<i64>) {
+    let exit = code.map_or(Exit::Unknown, |it| Exit::Code(it as i32));
+    let _ = output.send(Output::Exit(exit)).await;
 }
 
 async fn forward_frames(
@@ -364,7 +358,7 @@ async fn as_container(
             }
         };
         tokio::select! {
-            code = running => drop(output.send(Output::Exit(code.map_or(Exit::Unknown, |it| Exit::Code(it as i32)))).await),
+            code = running => send_exit(&output, code).await,
             () = feed(input, Some(Box::new(attached.input)), resize) => {}
             () = output.closed() => {}
         }

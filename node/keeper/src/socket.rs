@@ -19,7 +19,7 @@ use tokio_util::codec::{Decoder, Encoder, LengthDelimitedCodec};
 
 pub const SOCKET_NAME: &str = "keeper.sock";
 
-/// From a daemon that cannot find the keeper's socket. By default a process ignores it.
+/// Sent by a daemon that cannot find the keeper's socket. By default a process ignores it.
 pub const LISTEN_AGAIN: Signal = Signal::SIGURG;
 
 pub struct Listener {
@@ -36,7 +36,7 @@ impl Listener {
         Ok(Self { socket, path })
     }
 
-    /// After its directory was deleted or replaced.
+    /// Binds again after the task's directory was deleted or replaced.
     pub fn restore(&mut self, task_dir: &Path) -> io::Result<()> {
         create_private(task_dir)?;
         *self = Self::bind(task_dir)?;

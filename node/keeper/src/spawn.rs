@@ -1,4 +1,4 @@
-//! Starting a process as its task.
+//! Starting a process in a task's environment.
 
 use std::{
     ffi::{CStr, CString},
@@ -27,8 +27,8 @@ pub const TASK_VARIABLE: &str = "MESH_TASK";
 /// The most that `select` can take. A program that needs more may raise it to the hard limit.
 const DEFAULT_OPEN_FILES: u64 = 1024;
 
-/// A process task's limit on file locks, which Linux does not enforce. Unlike a variable, it passes to
-/// every descendant, and servers that rewrite their title do not erase it.
+/// Marks a task's processes through the limit on file locks, which Linux does not enforce. Unlike a
+/// variable, it reaches every descendant, and survives servers that rewrite their title.
 pub(crate) fn mark(task: TaskId) -> u64 {
     task.0 >> 2 | 1 << 62
 }
@@ -66,7 +66,7 @@ pub fn command(program: &Program, argv: &[String], on_terminal: bool) -> Command
             setsid()?;
             rustix::process::ioctl_tiocsctty(&terminal)?;
         }
-        // Where mounts are not allowed, as in most containers, the files' permissions are all there is.
+        // Where mounting is not allowed, as in most containers, only permissions protect the files.
         let _ = mount_read_only(&read_only);
         shed_inheritance()?;
         match open_files {
@@ -89,7 +89,7 @@ pub fn command(program: &Program, argv: &[String], on_terminal: bool) -> Command
     command
 }
 
-/// In a mount namespace of its own, which still follows the host's and leaves nothing to clean up.
+/// Uses a new mount namespace, which still follows the host's and leaves nothing to clean up.
 fn mount_read_only(files: &[CString]) -> nix::Result<()> {
     const NONE: Option<&CStr> = None;
     if files.is_empty() {

@@ -1,4 +1,4 @@
-//! A keeper's event loop. It touches the disk only when a daemon asks, so no disk can delay a deadline.
+//! A keeper's event loop. It touches the disk only on request, so no disk can delay a deadline.
 
 use std::{
     io,
@@ -43,9 +43,9 @@ struct Keeper {
 }
 
 pub fn keep(directory: &Path, listener: &mut Listener) -> io::Result<()> {
-    let heeded = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, LISTEN_AGAIN]);
-    heeded.thread_block()?;
-    let signals = SignalFd::with_flags(&heeded, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+    let handled = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, LISTEN_AGAIN]);
+    handled.thread_block()?;
+    let signals = SignalFd::with_flags(&handled, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
     let output = Output::new(directory)?;
     let mut keeper = Keeper {
         desired: DesiredState::default(),
@@ -129,18 +129,14 @@ impl Keeper {
         let Some(launch) = self.desired.launch.as_ref().filter(|_| is_due) else {
             return;
         };
-        // The message may have been long on its way.
+        // The message may have been delayed.
         if self.desired.lease.is_some_and(|lease| lease <= clock::monotonic() + LEASE_NOTICE) {
-            return self.announce(Process::Exited {
-                run,
-                exit: Exit::Unknown,
-                fenced: true,
-                output: String::new(),
-            });
+            let (exit, output) = (Exit::Unknown, String::new());
+            return self.announce(Process::Exited { run, exit, fenced: true, output });
         }
         match Run::start(run, launch, &self.output) {
             Ok(started) => self.run = Some(started),
-            Err(error) => self.announce(Process::NotStarted { run, error }),
+            Err(error) => self.announce(Process::NotStarted { run, error: format!("{error:#}") }),
         }
     }
 

@@ -57,7 +57,7 @@ fn become_keeper() -> io::Result<()> {
     unistd::dup2_stdout(&null)?;
     reap_children_unasked(false)?;
     // The daemon shares its name and command line, and `pkill meshnode` must not end every task.
-    // Only init's SIGTERM is heeded.
+    // Only a SIGTERM from init is handled.
     SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block()?;
     Ok(nix::sys::prctl::set_child_subreaper(true)?)
 }

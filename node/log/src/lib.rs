@@ -27,7 +27,7 @@ fn segment_path(directory: &Path, segment: u64) -> PathBuf {
     directory.join(format!("log.{segment}"))
 }
 
-/// The numbers of the segments there are, in order.
+/// The numbers of the existing segments, in order.
 fn segments(directory: &Path) -> Vec<u64> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     let mut numbers: Vec<u64> = entries

@@ -7,7 +7,7 @@ use mesh_wire::log::{Cursor, Window};
 use crate::{segment_path, segments};
 
 const BLOCK_BYTES: u64 = 64 << 10;
-/// A line's time has no more.
+/// The longest possible timestamp.
 const TIME_BYTES: u64 = 20;
 
 pub fn seek(directory: &Path, window: Window) -> io::Result<Cursor> {
@@ -19,7 +19,7 @@ pub fn seek(directory: &Path, window: Window) -> io::Result<Cursor> {
         };
         let mut is_last = true;
         let is_done = find_line_start(&file, |offset, line| {
-            // What follows the last line feed is no line yet.
+            // Text after the last line feed is not a complete line yet.
             if !std::mem::take(&mut is_last) {
                 lines += 1;
                 if window.tail.is_some_and(|most| lines > most)
@@ -38,7 +38,7 @@ pub fn seek(directory: &Path, window: Window) -> io::Result<Cursor> {
     Ok(start.unwrap_or_default())
 }
 
-/// Gives `is_it` each line's offset and first bytes, from the last line back, until it says yes.
+/// Calls `is_it` with each line's offset and first bytes, backwards, until it returns true.
 fn find_line_start(file: &File, mut is_it: impl FnMut(u64, &[u8]) -> bool) -> io::Result<bool> {
     let length = file.metadata()?.len();
     let mut end = length;

@@ -40,7 +40,7 @@ impl Writer {
         Self(backlog)
     }
 
-    /// A disk that lags is waited for once a stall, for up to `limit`.
+    /// Waits up to `limit` for a slow disk, once per stall.
     pub fn push(&self, records: &[u8], limit: Duration) {
         let mut state = self.0.state.lock();
         let is_full = |it: &mut Queued| it.records.len() >= BACKLOG_BYTES;
@@ -90,7 +90,7 @@ impl Backlog {
             if lost > 0 {
                 let _ = writeln!(
                     records,
-                    "{} m {lost} lines were dropped, as the disk was full or slow",
+                    "{} m {lost} lines were dropped, because the disk was full or slow",
                     clock::wall().0
                 );
             }

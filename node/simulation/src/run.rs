@@ -7,9 +7,9 @@ use mesh_core::{
     catalog::{Catalog, Command, NodeCommand, PolicyModule, Proposal, ServiceCommand, Submission},
     codec,
     ids::{Digest, MeshId, NodeId, RequestId, ServiceName},
+    membership::fencing_delay,
     model::{ContentKind, MountSource, Profile, Resources, RolloutState, Service, ServiceSpec},
     policy::{Action, Hook},
-    steward::fencing_delay,
     text,
 };
 use mesh_policy_host::{Failures, Modules, decide};

@@ -6,7 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use actix::{Actor, AsyncContext, Context, Handler, Message, SpawnHandle};
+use actix::{
+    Actor, Addr, AsyncContext, Context, Handler, MailboxError, Message, MessageResult, SpawnHandle,
+};
 use mesh_core::{
     agent::{Action, Agent, Lease, Runner},
     catalog::Catalog,
@@ -22,8 +24,8 @@ use tokio::sync::watch;
 use super::{
     adoption::FoundTask,
     driver::{Driver, DriverInput, Observed},
-    gauges::Subject,
-    prepare::Host,
+    gauges::HealthyTask,
+    host::Host,
     reporter::Reporter,
     side_commands::SideCommands,
 };
@@ -40,31 +42,26 @@ pub struct AgentActor {
     summary: watch::Sender<Summary>,
     timer: Option<SpawnHandle>,
     step_is_due: bool,
-    /// A report grows with its service. After a long step the drivers get as long, to catch up.
+    /// A report grows with its service, so after a long step the drivers get as long to catch up.
     rest_until: Instant,
     sweep_is_due: bool,
 }
 
-/// What the agent's helpers need to know of it.
+/// The agent's state, as its background loops need it.
 #[derive(Clone, Default, PartialEq)]
 pub struct Summary {
     pub needs_lease: bool,
     pub is_empty: bool,
-    /// Absent until it has a current catalog to tell them by.
+    /// `None` until the agent has a current catalog.
     pub strays: Option<BTreeMap<TaskId, String>>,
 }
 
 impl AgentActor {
-    pub fn new(
-        agent: Agent,
-        host: Arc<Host>,
-        reporter: Reporter,
-        summary: watch::Sender<Summary>,
-    ) -> Self {
+    pub fn new(agent: Agent, host: Arc<Host>, summary: watch::Sender<Summary>) -> Self {
         Self {
             agent,
+            reporter: Reporter::new(host.net.clone()),
             host,
-            reporter,
             drivers: BTreeMap::new(),
             catalog: None,
             summary,
@@ -96,18 +93,18 @@ impl AgentActor {
         let (host, agent) = (self.host.clone(), context.address());
         let driver =
             Driver { task, host, agent: agent.clone().recipient(), input: sender.clone(), keeper };
-        // A new task has no ports yet, and closes those that it is given as it is prepared.
+        // A new task has no ports yet. Preparing it closes the ports that it is given.
         let endpoint = input.findings.endpoint.as_ref();
         let ports = self.host.router.task_ports.close(&input.assignment.template, endpoint);
         actix::spawn(async move {
             driver.run(input).await;
             drop(ports);
-            agent.do_send(DriverEnded);
+            agent.do_send(Input::DriverEnded);
         });
         self.drivers.insert(task, sender);
     }
 
-    /// Steps once the mailbox is empty, so that a burst of news makes one round of reports.
+    /// Steps once the mailbox is empty, so that a burst of events makes one round of reports.
     fn schedule_step(&mut self, context: &mut Context<Self>) {
         if std::mem::replace(&mut self.step_is_due, true) {
             return;
@@ -118,7 +115,7 @@ impl AgentActor {
         }
     }
 
-    fn carry_out(&mut self, task: TaskId, action: Action, context: &mut Context<Self>) {
+    fn perform(&mut self, task: TaskId, action: Action, context: &mut Context<Self>) {
         if let (Action::Check, None, Some(runner)) =
             (action, self.drivers.get(&task), self.agent.runner(task))
         {
@@ -141,11 +138,11 @@ impl AgentActor {
             (Action::Probe { .. }, _) => input.probes += 1,
             (Action::Renew(until), _) => input.desired.lease = Some(until),
             (Action::Stop, _) => input.desired.stop = input.desired.run,
-            (Action::Release, _) => input.desired.release = true,
+            (Action::Free, _) => input.desired.release = true,
         });
-        if action == Action::Release {
-            let released = self.drivers.remove(&task);
-            if released.is_some_and(|it| it.borrow().assignment.template.container().is_some()) {
+        if action == Action::Free {
+            let freed = self.drivers.remove(&task);
+            if freed.is_some_and(|it| it.borrow().assignment.template.container().is_some()) {
                 self.host.needs_cleanup.notify_one();
             }
         }
@@ -178,41 +175,50 @@ impl AgentActor {
             this_program::release_memory();
         });
     }
+
+    /// `None` unless the task has a process.
+    pub fn input_of(&self, task: TaskId) -> Option<DriverInput> {
+        self.agent.runner(task)?.report().pid?;
+        Some(self.drivers.get(&task)?.borrow().clone())
+    }
+
+    /// The tasks whose containers must not be removed.
+    pub fn managed_tasks(&self) -> Vec<TaskId> {
+        self.drivers.keys().copied().chain(self.agent.unreachable_tasks()).collect()
+    }
+
+    pub fn report_on(&self, service: ServiceId) -> Option<Report> {
+        self.agent.snapshot(service)
+    }
+
+    pub fn healthy_tasks(&self, service: ServiceId) -> Vec<HealthyTask> {
+        let healthy = |&task: &TaskId| {
+            let runner = self.agent.runner(task)?;
+            let pid = Some(runner.report()).filter(|it| it.state == TaskState::Running)?.pid?;
+            let workload = self.drivers.get(&task)?.borrow().workload()?.clone();
+            let executor = self.host.executor.clone();
+            Some(HealthyTask { executor, task, pid, workload, endpoint: runner.offer().cloned() })
+        };
+        let service = self.catalog.as_ref().and_then(|it| it.services.get(&service));
+        service.into_iter().flat_map(|it| it.tasks.keys()).filter_map(healthy).collect()
+    }
+
+    /// The main process of each running task of `services`.
+    pub fn processes(&self, services: &BTreeSet<ServiceId>) -> Vec<(TaskId, u32)> {
+        let runners = self.drivers.keys().filter_map(|task| self.agent.runner(*task));
+        let runners = runners.filter(|it| services.contains(&it.assignment.service));
+        runners.filter_map(|it| Some((it.assignment.task, it.report().pid?))).collect()
+    }
 }
 
 impl Actor for AgentActor {
     type Context = Context<Self>;
 }
 
-macro_rules! messages {
-    ($($(#[$doc:meta])* $name:ident $(($($field:ty),+))? -> $result:ty;)+) => {$(
-        $(#[$doc])*
-        pub struct $name $(($(pub $field),+))?;
+struct Step;
 
-        impl Message for $name {
-            type Result = $result;
-        }
-    )+};
-}
-
-messages! {
-    Step -> ();
-    /// Only now are its task's files and memory free.
-    DriverEnded -> ();
-    Follow(Arc<Catalog>) -> ();
-    Granted(Lease) -> ();
-    /// A task that was unreachable has been found, or is gone.
-    Resolved(TaskId, Option<FoundTask>) -> ();
-    /// This node has been removed from its mesh.
-    DismissAll -> ();
-    /// Of a task that has a process.
-    InputOf(TaskId) -> Option<DriverInput>;
-    /// The tasks whose containers are to stay.
-    ManagedTasks -> Vec<TaskId>;
-    ReportOn(ServiceId) -> Option<Report>;
-    HealthyTasks(ServiceId) -> Vec<Subject>;
-    /// The first process of each of these services' tasks that has one.
-    Processes(BTreeSet<ServiceId>) -> Vec<(TaskId, u32)>;
+impl Message for Step {
+    type Result = ();
 }
 
 impl Handler<Step> for AgentActor {
@@ -222,36 +228,19 @@ impl Handler<Step> for AgentActor {
         self.step_is_due = false;
         let (began, now) = (Instant::now(), clock::monotonic());
         for (task, action) in self.agent.step(now) {
-            self.carry_out(task, action, context);
+            self.perform(task, action, context);
         }
         for (supervisor, report) in self.agent.take_reports() {
             self.reporter.send(supervisor, report);
         }
         let strays = self.catalog.is_some().then(|| self.agent.strays());
-        let summary = Summary {
-            needs_lease: self.agent.needs_lease(),
-            is_empty: self.agent.is_empty(),
-            strays,
-        };
+        let (needs_lease, is_empty) = (self.agent.needs_lease(), self.agent.is_empty());
+        let summary = Summary { needs_lease, is_empty, strays };
         self.summary.send_if_modified(|held| std::mem::replace(held, summary) != *held);
         self.rest_until = Instant::now() + began.elapsed();
         self.timer.take().map(|timer| context.cancel_future(timer));
-        self.timer = self
-            .agent
-            .wake_at()
-            .map(|at| context.notify_later(Step, at.since(now).min(Duration::from_secs(3600))));
-    }
-}
-
-impl Handler<Follow> for AgentActor {
-    type Result = ();
-
-    fn handle(&mut self, Follow(catalog): Follow, context: &mut Context<Self>) {
-        self.agent.follow(&catalog, clock::monotonic());
-        self.reporter.retain(&catalog);
-        self.catalog = Some(catalog);
-        self.schedule_step(context);
-        self.schedule_sweep(context);
+        let delay = self.agent.wake_at().map(|at| at.since(now).min(Duration::from_secs(3600)));
+        self.timer = delay.map(|delay| context.notify_later(Step, delay));
     }
 }
 
@@ -264,95 +253,60 @@ impl Handler<Observed> for AgentActor {
     }
 }
 
-impl Handler<DriverEnded> for AgentActor {
-    type Result = ();
-
-    fn handle(&mut self, _: DriverEnded, context: &mut Context<Self>) {
-        self.schedule_sweep(context);
-    }
+pub enum Input {
+    Catalog(Arc<Catalog>),
+    Lease(Lease),
+    /// A task that was unreachable has been found, or is gone.
+    Resolved(TaskId, Option<Box<FoundTask>>),
+    /// This node has been removed from its mesh.
+    DismissAll,
+    /// Only now are the task's files and memory free.
+    DriverEnded,
 }
 
-impl Handler<Granted> for AgentActor {
+impl Message for Input {
     type Result = ();
-
-    fn handle(&mut self, Granted(lease): Granted, context: &mut Context<Self>) {
-        self.agent.grant(lease);
-        self.schedule_step(context);
-    }
 }
 
-impl Handler<Resolved> for AgentActor {
+impl Handler<Input> for AgentActor {
     type Result = ();
 
-    fn handle(&mut self, Resolved(task, found): Resolved, context: &mut Context<Self>) {
-        match found {
-            Some(found) => self.adopt(found, context),
-            None => self.agent.clear_unreachable(task, clock::monotonic()),
+    fn handle(&mut self, input: Input, context: &mut Context<Self>) {
+        match input {
+            Input::Catalog(catalog) => {
+                self.agent.follow(&catalog, clock::monotonic());
+                self.reporter.retain(&catalog);
+                self.catalog = Some(catalog);
+                self.schedule_sweep(context);
+            }
+            Input::Lease(lease) => self.agent.grant(lease),
+            Input::Resolved(_, Some(found)) => self.adopt(*found, context),
+            Input::Resolved(task, None) => self.agent.clear_unreachable(task, clock::monotonic()),
+            Input::DismissAll => self.agent.dismiss_all(),
+            Input::DriverEnded => return self.schedule_sweep(context),
         }
         self.schedule_step(context);
     }
 }
 
-impl Handler<DismissAll> for AgentActor {
-    type Result = ();
+struct Query<T>(Box<dyn FnOnce(&AgentActor) -> T + Send>);
 
-    fn handle(&mut self, _: DismissAll, context: &mut Context<Self>) {
-        self.agent.dismiss_all();
-        self.schedule_step(context);
+impl<T: 'static> Message for Query<T> {
+    type Result = T;
+}
+
+impl<T: 'static> Handler<Query<T>> for AgentActor {
+    type Result = MessageResult<Query<T>>;
+
+    fn handle(&mut self, Query(read): Query<T>, _: &mut Context<Self>) -> Self::Result {
+        MessageResult(read(self))
     }
 }
 
-impl Handler<InputOf> for AgentActor {
-    type Result = Option<DriverInput>;
-
-    fn handle(&mut self, InputOf(task): InputOf, _: &mut Context<Self>) -> Option<DriverInput> {
-        self.agent.runner(task)?.report().pid?;
-        Some(self.drivers.get(&task)?.borrow().clone())
-    }
-}
-
-impl Handler<ManagedTasks> for AgentActor {
-    type Result = Vec<TaskId>;
-
-    fn handle(&mut self, _: ManagedTasks, _: &mut Context<Self>) -> Vec<TaskId> {
-        self.drivers.keys().copied().chain(self.agent.unreachable_tasks()).collect()
-    }
-}
-
-impl Handler<ReportOn> for AgentActor {
-    type Result = Option<Report>;
-
-    fn handle(&mut self, ReportOn(service): ReportOn, _: &mut Context<Self>) -> Option<Report> {
-        self.agent.snapshot(service)
-    }
-}
-
-impl Handler<HealthyTasks> for AgentActor {
-    type Result = Vec<Subject>;
-
-    fn handle(
-        &mut self,
-        HealthyTasks(service): HealthyTasks,
-        _: &mut Context<Self>,
-    ) -> Vec<Subject> {
-        let subject = |&task: &TaskId| {
-            let runner = self.agent.runner(task)?;
-            let pid = Some(runner.report()).filter(|it| it.state == TaskState::Running)?.pid?;
-            let workload = self.drivers.get(&task)?.borrow().workload()?.clone();
-            let executor = self.host.executor.clone();
-            Some(Subject { executor, task, pid, workload, endpoint: runner.offer().cloned() })
-        };
-        let service = self.catalog.as_ref().and_then(|it| it.services.get(&service));
-        service.into_iter().flat_map(|it| it.tasks.keys()).filter_map(subject).collect()
-    }
-}
-
-impl Handler<Processes> for AgentActor {
-    type Result = Vec<(TaskId, u32)>;
-
-    fn handle(&mut self, Processes(services): Processes, _: &mut Context<Self>) -> Self::Result {
-        let runners = self.drivers.keys().filter_map(|task| self.agent.runner(*task));
-        let runners = runners.filter(|it| services.contains(&it.assignment.service));
-        runners.filter_map(|it| Some((it.assignment.task, it.report().pid?))).collect()
-    }
+/// Reads the actor's state, on its thread.
+pub async fn query<T: Send + 'static>(
+    actor: &Addr<AgentActor>,
+    read: impl FnOnce(&AgentActor) -> T + Send + 'static,
+) -> Result<T, MailboxError> {
+    actor.send(Query(Box::new(read))).await
 }

@@ -1,4 +1,4 @@
-//! Finding the tasks that outlived the last daemon. No answer is never taken for no task.
+//! Finding the tasks that outlived the last daemon. Silence never counts as proof that one is gone.
 
 use std::{io::ErrorKind, net::IpAddr, sync::Arc, time::Duration};
 
@@ -9,17 +9,13 @@ use mesh_core::{
     ids::TaskId,
     model::Endpoint,
 };
-use mesh_keeper::{
-    client::Connection,
-    discovery::KeeperProcess,
-    engine::{self, containers},
-};
+use mesh_keeper::{client::Connection, discovery::KeeperProcess, engine::containers};
 use mesh_wire::keeper::{DesiredState, Workload};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::{one_off, prepare::Host};
+use super::{host::Host, one_off};
 
-/// How long the daemon's start waits for a keeper. A later answer is as good.
+/// How long startup waits for a keeper. A later answer is still accepted.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
 const ENGINE_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
@@ -27,7 +23,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 pub struct FoundTask {
     pub runner: Runner,
     pub process: Process,
-    /// Without its memo, which is `runner`.
+    /// Excludes the memo, which is `runner`.
     pub desired: DesiredState,
     pub keeper: Connection,
 }
@@ -36,11 +32,11 @@ pub struct Search {
     pub found: Vec<FoundTask>,
     /// Each with the reason, which completes "the task is …".
     pub unreachable: Vec<(TaskId, String)>,
-    /// What becomes of those: each is found, or is gone.
+    /// Resolves each unreachable task once it is found, or known to be gone.
     pub late: FuturesUnordered<LocalBoxFuture<'static, (TaskId, Option<FoundTask>)>>,
 }
 
-/// `is_repaired` if the catalog that they were assigned from has been replaced by another.
+/// `is_repaired` means that the catalog that the tasks were assigned from has been replaced.
 pub async fn search(host: &Arc<Host>, address: IpAddr, is_repaired: bool) -> Search {
     one_off::kill_former(host).await;
     let mut open = host.executor.tasks();
@@ -60,22 +56,21 @@ pub async fn search(host: &Arc<Host>, address: IpAddr, is_repaired: bool) -> Sea
         found.extend(outcome);
     }
     let explain = |(task, process): (TaskId, Option<KeeperProcess>)| {
-        let why = match process {
+        let reason = match process {
             Some(KeeperProcess { pid, .. }) => format!(
-                "perhaps still running, and so not started again: its keeper (process {pid}) gives no \
-                 answer that this meshnode can read; if that lasts, end that process"
+                "its keeper (process {pid}) sends no reply that this meshnode can read; if this \
+                 continues, kill that process"
             ),
-            None => "perhaps still running, and so not started again: its keeper or its container \
-                     engine does not answer"
-                .into(),
+            None => "its keeper or its container engine does not answer".into(),
         };
+        let why = format!("possibly still running, so it is not started again: {reason}");
         tracing::warn!("task {task} is {why}");
         (task, why)
     };
     Search { found, unreachable: open.into_iter().map(explain).collect(), late }
 }
 
-/// Returns only once it is sure.
+/// Returns only once the task is found, or is certainly gone.
 async fn find(host: &Host, task: TaskId, process: Option<KeeperProcess>) -> Option<FoundTask> {
     loop {
         let mut keeper = match host.executor.reach_keeper(task, process).await {
@@ -95,7 +90,7 @@ async fn find(host: &Host, task: TaskId, process: Option<KeeperProcess>) -> Opti
                     if let (Process::Exited { .. }, Some(Workload::Process(_))) =
                         (&process, workload)
                     {
-                        // It ended with no daemon there to end the commands beside it.
+                        // The task ended while no daemon was there to kill its side commands.
                         host.executor.kill_leftovers(task).await;
                     }
                     return Some(FoundTask { runner, process, desired, keeper });
@@ -110,7 +105,7 @@ async fn find(host: &Host, task: TaskId, process: Option<KeeperProcess>) -> Opti
     None
 }
 
-/// The host may have got another address since the task started.
+/// The host's address may have changed since the task started.
 fn follow_host(Runner { assignment, findings, .. }: &mut Runner, address: IpAddr) {
     let template = &assignment.template;
     if let Some(endpoint) = &mut findings.endpoint
@@ -120,13 +115,11 @@ fn follow_host(Runner { assignment, findings, .. }: &mut Runner, address: IpAddr
     }
 }
 
-/// So that the replicas of a service do not each hold a copy.
+/// Shares the catalog's template, so that a service's replicas do not each hold a copy.
 fn share_template(host: &Host, Runner { assignment, .. }: &mut Runner) {
     let catalog = host.replica.catalog();
-    let revision = catalog
-        .services
-        .get(&assignment.service)
-        .and_then(|it| it.revisions.get(&assignment.revision));
+    let service = catalog.services.get(&assignment.service);
+    let revision = service.and_then(|it| it.revisions.get(&assignment.revision));
     if let Some(revision) = revision.filter(|it| it.template == assignment.template) {
         assignment.template = revision.template.clone();
     }
@@ -142,17 +135,17 @@ async fn end_orphan(host: &Host, task: TaskId) {
             Some(container.map(|_| containers::name_of(&service.name, record.slot, task)))
         })
     };
-    // A stored catalog may lack its last changes until a leader has confirmed them.
+    // A stored catalog may be missing its last changes until a leader has confirmed them.
     if find().is_none() {
-        let _ = host.replica.registered.subscribe().wait_for(|it| *it).await;
+        host.until_registered().await;
     }
     let Some(name) = find().flatten() else { return };
-    let remove = async || containers::remove(&host.engine.connect().await?, &name).await;
-    // An engine that is down says so at once. One that hangs, or answers with an error, may run it.
+    let remove = async || containers::remove(&host.docker().await?, &name).await;
+    // A stopped engine fails at once. One that hangs or returns errors may still run the task.
     let is_down = async || {
         matches!(timeout(ENGINE_TIMEOUT, host.engine.ping(ENGINE_TIMEOUT * 2)).await, Ok(Err(_)))
     };
     while !matches!(timeout(ENGINE_TIMEOUT, remove()).await, Ok(Ok(()))) && !is_down().await {
-        sleep(engine::RETRY_PAUSE).await;
+        sleep(mesh_engine::RETRY_PAUSE).await;
     }
 }

@@ -10,12 +10,8 @@ use mesh_core::{
     ids::TaskId,
     model::Exit,
 };
-use mesh_keeper::{
-    cgroup,
-    client::Connection,
-    engine,
-    engine::{Engine, containers},
-};
+use mesh_engine::{Engine, RETRY_PAUSE};
+use mesh_keeper::{cgroup, client::Connection, engine::containers};
 use mesh_wire::keeper::{DesiredState, EngineAddress, KeeperMessage, Workload};
 use tokio::{
     sync::watch,
@@ -24,15 +20,14 @@ use tokio::{
 };
 
 use super::{
-    execute,
     executor::PortLock,
-    prepare,
-    prepare::{Host, Prepared},
-    side_commands::SideCommands,
+    host::Host,
+    prepare::{self, Prepared},
+    side_commands::{self, SideCommands},
 };
 use crate::traffic::drain;
 
-/// For the connections that a task took at the very end of its drain.
+/// The minimum drain time for connections that a task accepted at the very end of its drain.
 const LAST_DRAIN: Duration = Duration::from_secs(1);
 
 /// What the agent wants of a task. It is a state and not a queue, so it cannot back up.
@@ -40,16 +35,16 @@ const LAST_DRAIN: Duration = Duration::from_secs(1);
 pub struct DriverInput {
     pub assignment: Assignment,
     pub findings: Findings,
-    /// Without its memo.
+    /// Excludes the memo.
     pub desired: DesiredState,
-    /// It is encoded only to be sent, so that until then it shares its template.
+    /// Encoded only when sent, so that until then it shares its template.
     pub memo: Arc<Runner>,
     /// How many checks and probes have been asked for.
     pub checks: u32,
     pub probes: u32,
-    /// How often its gate has been moved, and whether it was last opened.
+    /// How often the gate has been turned, and whether it was last opened.
     pub gate: (u32, bool),
-    /// Of its current run.
+    /// The PID of the current run.
     pub pid: Option<u32>,
     pub side_commands: Arc<SideCommands>,
     locks: Arc<[PortLock]>,
@@ -92,7 +87,7 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// Runs until the task is released. `done` is what has been carried out already.
+    /// Runs until the task is freed. `done` is the input that has already been acted on.
     pub async fn run(mut self, mut done: DriverInput) {
         let mut changes = self.input.subscribe();
         changes.mark_changed();
@@ -114,22 +109,17 @@ impl Driver {
                         self.send_to_keeper(&wanted, wanted.desired.run > done.desired.run).await;
                     }
                     if wanted.checks > done.checks {
-                        check_or_probe = Some(self.check(wanted.assignment.clone(), progress.clone()));
+                        check_or_probe = Some(self.check(&wanted.assignment, &progress));
                     } else if wanted.probes > done.probes {
                         check_or_probe = Some(Box::pin(probe(self.host.clone(), wanted.clone())));
                     }
                     if wanted.gate != done.gate {
-                        routing = Some(Box::pin(move_gate(self.host.clone(), wanted.clone())));
+                        routing = Some(Box::pin(set_gate(self.host.clone(), wanted.clone())));
                     }
                     done = wanted;
                 }
-                message = async { self.keeper.as_mut()?.receive().await.ok() }, if self.keeper.is_some() => match message {
-                    Some(KeeperMessage::Process(mut process) | KeeperMessage::Greeting(_, mut process)) => {
-                        if let Process::Exited { run, exit, .. } = &mut process && *run == done.desired.run {
-                            self.after_exit(&done, exit).await;
-                        }
-                        self.observe(Observation::Process(process)).await;
-                    }
+                process = receive(&mut self.keeper) => match process {
+                    Some(process) => self.on_keeper_report(process, &done).await,
                     None => self.reconnect(&done).await,
                 },
                 Ok(()) = progress_updates.changed() => {
@@ -146,13 +136,13 @@ impl Driver {
         if let Some(keeper) = self.keeper {
             keeper.closed().await;
         }
-        // It may have the label of an id that this host had before, which no cleanup looks for.
+        // The container may have this host's former node id, which no cleanup looks for.
         if is_adopted && let Some(Workload::Container { engine, id }) = done.workload() {
             let remove =
                 async { containers::remove(&Engine::at(engine).connect().await?, id).await };
             let _ = remove.await;
         }
-        // Its logs stay for as long as the catalog remembers it. Its secrets do not.
+        // The task's logs stay while the catalog remembers it. Its secrets are deleted now.
         let home = prepare::home(&self.host.data.task(self.task));
         let _ = spawn_blocking(move || {
             if let Some(Workload::Process(program)) = done.workload() {
@@ -165,6 +155,15 @@ impl Driver {
 
     async fn observe(&self, observation: Observation) {
         let _ = self.agent.send(Observed(self.task, observation)).await;
+    }
+
+    async fn on_keeper_report(&self, mut process: Process, done: &DriverInput) {
+        if let Process::Exited { run, exit, .. } = &mut process
+            && *run == done.desired.run
+        {
+            self.after_exit(done, exit).await;
+        }
+        self.observe(Observation::Process(process)).await;
     }
 
     async fn after_exit(&self, done: &DriverInput, exit: &mut Exit) {
@@ -180,14 +179,15 @@ impl Driver {
 
     fn check(
         &self,
-        assignment: Assignment,
-        progress: watch::Sender<String>,
+        assignment: &Assignment,
+        progress: &watch::Sender<String>,
     ) -> LocalBoxFuture<'static, Observation> {
-        let preparing = self.host.clone().prepare(assignment.clone(), false, progress);
+        let (assignment, progress) = (assignment.clone(), progress.clone());
+        let preparing = prepare::prepare(self.host.clone(), assignment.clone(), false, progress);
         let (input, agent) = (self.input.clone(), self.agent.clone());
         Box::pin(async move {
             let prepared = preparing.await.and_then(Prepared::within_bounds);
-            // Before it can start, so that no report has it running and lacks these.
+            // Report the volumes first, so that no report shows the task running without them.
             if let Ok(Workload::Container { engine, id }) =
                 prepared.as_ref().map(|it| it.launch.workload.clone())
             {
@@ -198,7 +198,7 @@ impl Driver {
             let prepared = prepared.map_err(|error| format!("{error:#}"));
             Observation::Checked(prepared.map(|mut prepared| {
                 input.send_modify(|input| {
-                    // A restart in place goes to the same keeper, which may be too old to read them.
+                    // A restart in place reuses the keeper, which may predate this field.
                     if input.desired.launch.as_ref().is_some_and(|it| !it.has_read_only_files()) {
                         prepared.launch.drop_read_only_files();
                     }
@@ -230,7 +230,7 @@ impl Driver {
         }
     }
 
-    /// A keeper hangs up on a daemon that is frozen, so only one that is not there is dead.
+    /// A keeper also hangs up on a frozen daemon, so only an unreachable one counts as dead.
     async fn reconnect(&mut self, done: &DriverInput) {
         let desired = &done.desired;
         self.keeper = self.host.executor.reach_keeper(self.task, None).await.ok();
@@ -241,25 +241,29 @@ impl Driver {
         self.host.executor.kill_leftovers(self.task).await;
         if let Some(Workload::Container { engine, id }) = done.workload() {
             while containers::remove(&Engine::at(engine).reach().await, id).await.is_err() {
-                tokio::time::sleep(engine::RETRY_PAUSE).await;
+                tokio::time::sleep(RETRY_PAUSE).await;
             }
         }
-        let process = Process::Exited {
-            run: desired.run,
-            exit: Exit::Unknown,
-            fenced: false,
-            output: String::new(),
-        };
+        let (run, exit) = (desired.run, Exit::Unknown);
+        let process = Process::Exited { run, exit, fenced: false, output: String::new() };
         self.observe(Observation::Process(process)).await;
     }
 }
 
-/// Waits for an engine that is away. A container that is gone has none.
+/// Safe to cancel. Returns `None` if the connection is lost.
+async fn receive(keeper: &mut Option<Connection>) -> Option<Process> {
+    let Some(keeper) = keeper else { return pending().await };
+    let (KeeperMessage::Process(process) | KeeperMessage::Greeting(_, process)) =
+        keeper.receive().await.ok()?;
+    Some(process)
+}
+
+/// Waits for an unreachable engine. A container that is gone has no volumes.
 async fn image_volumes(engine: EngineAddress, id: String, task: Assignment) -> Observation {
     loop {
         match containers::image_volumes(&Engine::at(&engine).reach().await, &id, &task).await {
             Ok(paths) => return Observation::ImageVolumes(paths),
-            Err(_) => tokio::time::sleep(engine::RETRY_PAUSE).await,
+            Err(_) => tokio::time::sleep(RETRY_PAUSE).await,
         }
     }
 }
@@ -268,12 +272,9 @@ async fn probe(host: Arc<Host>, input: DriverInput) -> Observation {
     let (Some(workload), Some(check)) = (input.workload(), &input.findings.healthcheck) else {
         return pending().await;
     };
-    let verdict = execute::probe(&*host.executor, workload, check).await;
-    Observation::Probed {
-        run: input.desired.run,
-        passed: verdict.is_ok(),
-        output: verdict.err().unwrap_or_default(),
-    }
+    let failure = side_commands::probe(&*host.executor, workload, check).await;
+    let (run, passed) = (input.desired.run, failure.is_none());
+    Observation::Probed { run, passed, output: failure.unwrap_or_default() }
 }
 
 /// Safe to cancel.
@@ -284,7 +285,7 @@ async fn finish(work: &mut Option<LocalBoxFuture<'_, Observation>>) -> Observati
     observation
 }
 
-async fn move_gate(host: Arc<Host>, input: DriverInput) -> Observation {
+async fn set_gate(host: Arc<Host>, input: DriverInput) -> Observation {
     let (DriverInput { assignment, findings, gate: (_, open), pid, .. }, offers) =
         (input, &host.router.offers);
     if open && assignment.template.is_networked() {
@@ -302,8 +303,8 @@ async fn move_gate(host: Arc<Host>, input: DriverInput) -> Observation {
         ),
         false => drain::Scope::Ports(endpoint.ports.values().copied().collect()),
     };
-    // Clients' pools may keep connections for the whole drain. With no other task to take the new ones,
-    // this one goes on taking them meanwhile.
+    // Connection pools may stay open for the whole drain. If no other task can take new
+    // connections, this one keeps taking them meanwhile.
     let (mut lasting, mut time_left) = (BTreeSet::new(), assignment.drain_timeout);
     if assignment.is_last_to_serve(&host.replica.catalog()) {
         let (began, by_request) = (Instant::now(), assignment.ports_served_by_request(endpoint));

@@ -59,7 +59,7 @@ pub trait Executor: Send + Sync {
         false
     }
 
-    /// Nothing unless the port is free.
+    /// `None` unless the port is free.
     fn reserve_port(&self, port: u16) -> Option<PortLock>;
 
     /// Whether the gateway could listen there.
@@ -124,7 +124,7 @@ impl Executor for LocalExecutor {
 
     fn check_port(&self, address: SocketAddr, protocol: Protocol) -> BoxFuture<'_, io::Result<()>> {
         Box::pin(async move {
-            // The nodes of one machine would find each other's sockets.
+            // Take turns, or the nodes of one machine would see each other's test sockets.
             let _turn = HostLock::take("port check").await?;
             sockets::bind(address, protocol).map(drop)
         })

@@ -4,17 +4,17 @@ mod actor;
 mod adoption;
 mod cleanup;
 mod driver;
-mod execute;
 pub mod executor;
 mod gauges;
-mod inventory;
-mod one_off;
+mod host;
+pub mod inventory;
+pub mod one_off;
 mod prepare;
 pub mod remote_session;
 mod reporter;
 pub mod sessions;
 mod side_commands;
-mod volumes;
+pub mod volumes;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -23,32 +23,29 @@ use std::{
 };
 
 use actix::{Actor, Addr};
-use actor::{
-    AgentActor, DismissAll, Follow, Granted, HealthyTasks, InputOf, Processes, ReportOn, Resolved,
-    Summary,
-};
+use actor::{AgentActor, Input, Summary, query};
 use adoption::Search;
-use anyhow::Context as _;
+use anyhow::{Context, Result, bail};
 use executor::Executor;
 use futures::StreamExt;
 use gauges::Gauges;
+pub use host::Dependencies;
+use host::Host;
 use mesh_core::{
     agent::{Agent, Lease},
     catalog::{Command, NodeCommand},
     ids::{ServiceId, TaskId},
+    membership::fencing_delay,
     model::Profile,
     report::Report,
     signals::{Sample, Usage},
-    steward::fencing_delay,
     text,
 };
 use mesh_keeper::session::Session;
-use mesh_os::{clock, data_dir::DataDir};
+use mesh_os::clock;
 use mesh_wire::{keeper::Workload, peer, session::Invocation};
 use sessions::Sessions;
 use tokio::{sync::watch, time::Instant};
-
-use crate::{catalog::Replica, images::ImageLibrary, net::Net, traffic::Router};
 
 const LEASE_CALL_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
@@ -56,8 +53,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// What has happened to the node since its tasks were started.
 #[derive(Clone, Copy)]
 pub struct Past {
-    pub has_moved: bool,
-    /// Its catalog differed from the others', and was replaced.
+    pub has_new_address: bool,
+    /// The node's catalog differed from the others', and was replaced.
     pub is_repaired: bool,
 }
 
@@ -65,111 +62,95 @@ pub struct Past {
 pub struct AgentHandle {
     actor: Addr<AgentActor>,
     summary: watch::Receiver<Summary>,
-    host: Arc<prepare::Host>,
+    pub host: Arc<Host>,
     pub sessions: Arc<Sessions>,
-    pub volumes: Arc<volumes::Volumes>,
+    pub receiver: Arc<volumes::Receiver>,
     gauges: Arc<Gauges>,
-}
-
-pub struct Dependencies {
-    pub data: DataDir,
-    pub net: Arc<Net>,
-    pub replica: Arc<Replica>,
-    pub router: Arc<Router>,
-    pub images: Arc<ImageLibrary>,
 }
 
 impl AgentHandle {
     /// Starts the agent on this actix thread, with the tasks that it finds still running.
     pub async fn start(
-        Dependencies { data, net, replica, router, images }: Dependencies,
+        dependencies: Dependencies,
         executor: Arc<dyn Executor>,
         profile: Profile,
         past: Past,
     ) -> Self {
-        let mut agent = Agent::new(net.me, profile.generation);
-        if past.has_moved {
-            let recorded = replica.catalog().nodes.get(&net.me).map(|node| fencing_delay(node));
+        let host = Arc::new(Host::new(dependencies, executor));
+        let mut agent = Agent::new(host.me, profile.generation);
+        if past.has_new_address {
+            let recorded = host.node().map(|node| fencing_delay(&node));
             agent.delay_singletons(recorded.unwrap_or_default().max(profile.lease()));
         }
-        let host = prepare::Host::new(net.me, data, replica.clone(), router, images, executor);
-        let (host, (publisher, summary)) = (Arc::new(host), watch::channel(Summary::default()));
+        let (publisher, summary) = watch::channel(Summary::default());
         let Search { found, unreachable, late } =
-            adoption::search(&host, net.address.ip(), past.is_repaired).await;
+            adoption::search(&host, host.net.address.ip(), past.is_repaired).await;
         let inherited_ports = match unreachable.is_empty() {
             true => None,
             false => host.router.task_ports.keep_inherited().await,
         };
         unreachable.into_iter().for_each(|(task, why)| agent.mark_unreachable(task, why));
         let actor = AgentActor::create(|context| {
-            let reporter = reporter::Reporter::new(net.clone());
-            let mut actor = AgentActor::new(agent, host.clone(), reporter, publisher);
+            let mut actor = AgentActor::new(agent, host.clone(), publisher);
             found.into_iter().for_each(|found| actor.adopt(found, context));
             actor
         });
         host.router.begin();
-        let volumes = Arc::new(volumes::Volumes::new(host.clone()));
+        let receiver = Arc::new(volumes::Receiver::new(host.clone()));
         let (sessions, gauges) = Default::default();
-        let started = Self { actor, summary, host, volumes, sessions, gauges };
+        let started = Self { actor, summary, host, receiver, sessions, gauges };
         let handle = started.clone();
         actix::spawn(async move {
+            let Self { actor, host, .. } = &handle;
             if profile.has_engine {
-                handle.remove_orphans().await;
+                cleanup::remove_orphans(host, actor).await;
             }
+            let resolve_late = async {
+                let resolved = late.map(|(task, found)| Input::Resolved(task, found.map(Box::new)));
+                resolved.for_each(async |input| _ = actor.send(input).await).await;
+                drop(inherited_ports);
+            };
             tokio::join!(
-                replica.follow(async |catalog| _ = handle.actor.send(Follow(catalog)).await),
-                async {
-                    late.for_each(async |(task, found)| {
-                        _ = handle.actor.send(Resolved(task, found)).await
-                    })
-                    .await;
-                    drop(inherited_ports);
-                },
-                handle.keep_lease(&replica, &net),
-                handle.declare_strays(&replica, net.me),
-                handle.watch_engine(profile.failure_timeout),
-                handle.keep_clean(),
-                handle.volumes.keep_receiving(&net),
-                handle.volumes.keep_notes(),
-                handle.end_abandoned_one_offs(profile.generation),
+                host.replica.follow(async |catalog| _ = actor.send(Input::Catalog(catalog)).await),
+                resolve_late,
+                handle.keep_lease(),
+                handle.declare_strays(),
+                cleanup::watch_engine(host, profile.failure_timeout),
+                cleanup::keep_clean(host, actor),
+                handle.receiver.run(),
+                volumes::keep_notes(host),
+                one_off::end_abandoned(host, profile.generation),
             );
         });
         started
     }
 
-    async fn keep_lease(&self, replica: &Replica, net: &Net) {
+    async fn keep_lease(&self) {
         let mut summary = self.summary.clone();
         while summary.wait_for(|it| it.needs_lease).await.is_ok() {
             let asked_at = clock::monotonic();
             let mut pause = RETRY_PAUSE;
-            if let Ok(Some((index, length))) = replica
-                .ask_leader(
-                    || peer::Lease {},
-                    Instant::now() + net.allowing_for_distance(LEASE_CALL_TIMEOUT),
-                )
-                .await
-            {
-                let _ = self.actor.send(Granted(Lease { index, until: asked_at + length })).await;
-                // Often, so that most of a lease is always left for an election or a restart.
+            let deadline = Instant::now() + self.host.net.allowing_for_distance(LEASE_CALL_TIMEOUT);
+            let granted = self.host.replica.ask_leader(|| peer::Lease {}, deadline).await;
+            if let Ok(Some((index, length))) = granted {
+                let lease = Lease { index, until: asked_at + length };
+                let _ = self.actor.send(Input::Lease(lease)).await;
+                // Renew often, so that most of the lease is left for an election or a restart.
                 pause = length / 10;
             }
             tokio::time::sleep(pause).await;
         }
     }
 
-    async fn declare_strays(&self, replica: &Replica, me: mesh_core::ids::NodeId) {
+    async fn declare_strays(&self) {
         let mut summary = self.summary.clone();
         while summary.changed().await.is_ok() {
             let Some(strays) = summary.borrow_and_update().strays.clone() else { continue };
-            if replica
-                .catalog()
-                .nodes
-                .get(&me)
-                .is_none_or(|node| node.strays.keys().eq(strays.keys()))
-            {
+            if self.host.node().is_none_or(|node| node.strays.keys().eq(strays.keys())) {
                 continue;
             }
-            if replica.write(Command::Node(me, NodeCommand::Strays(strays))).await.is_err() {
+            let command = Command::Node(self.host.me, NodeCommand::Strays(strays));
+            if self.host.replica.write(command).await.is_err() {
                 tokio::time::sleep(RETRY_PAUSE).await;
                 summary.mark_changed();
             }
@@ -177,7 +158,7 @@ impl AgentHandle {
     }
 
     pub async fn report_on(&self, service: ServiceId) -> Option<Report> {
-        self.actor.send(ReportOn(service)).await.ok()?
+        query(&self.actor, move |it| it.report_on(service)).await.ok()?
     }
 
     /// What this node knows of a service's tasks and requests.
@@ -186,11 +167,12 @@ impl AgentHandle {
         if let Some(index) = call.settle_at {
             router.settle_at(index).await;
         }
-        let subjects =
-            async move { actor.send(HealthyTasks(call.service)).await.unwrap_or_default() };
+        let tasks = async move {
+            query(&actor, move |it| it.healthy_tasks(call.service)).await.unwrap_or_default()
+        };
         let service = self.host.replica.catalog().services.get(&call.service).cloned();
         Sample {
-            gauges: service.map(|it| self.gauges.read(&it, subjects)).unwrap_or_default(),
+            gauges: service.map(|it| self.gauges.read(&it, tasks)).unwrap_or_default(),
             counts: router.gateway.counts(call.service).await,
         }
     }
@@ -204,59 +186,54 @@ impl AgentHandle {
             requests
                 .extend(self.host.router.gateway.counts(service).await.unwrap_or_default().tasks);
         }
-        let processes = self.actor.send(Processes(services)).await.unwrap_or_default();
-        let at = clock::monotonic();
-        let read = || {
-            processes
-                .into_iter()
-                .filter_map(|(task, pid)| Some((task, mesh_keeper::usage(pid)?)))
-                .collect()
-        };
-        Usage {
-            at,
-            resources: tokio::task::spawn_blocking(read).await.unwrap_or_default(),
-            requests,
-        }
+        let processes = query(&self.actor, move |it| it.processes(&services)).await;
+        let (processes, at) = (processes.unwrap_or_default(), clock::monotonic());
+        let usage = |(task, pid)| Some((task, mesh_keeper::usage(pid)?));
+        let read = move || processes.into_iter().filter_map(usage).collect();
+        let resources = tokio::task::spawn_blocking(read).await.unwrap_or_default();
+        Usage { at, resources, requests }
     }
 
     /// Starts a command that ends with the current run of `task`.
-    async fn start_beside(&self, task: TaskId, invocation: Invocation) -> anyhow::Result<Session> {
-        const NOT_RUNNING: &str = "the task to run it in is not running";
-        let input = self.actor.send(InputOf(task)).await.ok().flatten().context(NOT_RUNNING)?;
+    async fn start_beside(&self, task: TaskId, invocation: Invocation) -> Result<Session> {
+        const NOT_RUNNING: &str = "the task is not running";
+        let input = query(&self.actor, move |it| it.input_of(task)).await;
+        let input = input.ok().flatten().context(NOT_RUNNING)?;
         let start =
             self.host.executor.start_session(input.workload().context(NOT_RUNNING)?, invocation);
         match input.workload() {
             Some(Workload::Process(_)) => {
                 input.side_commands.start(input.desired.run, start).await.context(NOT_RUNNING)?
             }
-            // Its commands end with it, and an engine that hangs must not hold up the news of its end.
+            // A container's commands end with it, and a hung engine must not delay its exit report.
             _ => start.await,
         }
     }
 
-    pub async fn open_session(&self, call: peer::OpenSession) -> Result<u64, String> {
-        let session = self.start_beside(call.task, call.invocation).await;
-        self.sessions.add(session.map_err(|error| format!("{error:#}"))?)
+    pub async fn open_session(&self, call: peer::OpenSession) -> Result<u64> {
+        self.sessions.add(self.start_beside(call.task, call.invocation).await?, None)
     }
 
-    pub async fn execute(&self, call: peer::Execute) -> Result<String, String> {
+    /// Returns the standard output of a command that succeeds.
+    pub async fn run_command(&self, call: peer::Execute) -> Result<String> {
         let peer::Execute { task, command, environment, timeout } = call;
         let invocation = Invocation { command, environment, terminal: None };
-        let finished = execute::finish(self.start_beside(task, invocation), timeout).await;
+        let finished = side_commands::finish(self.start_beside(task, invocation), timeout).await;
         let Some(failure) = finished.failure else { return Ok(finished.stdout) };
-        // The variables that a failed `bind` had printed are secret all the same.
+        // The variables that a failed `bind` printed are still secret.
         let stdout =
             finished.stdout.lines().filter(|line| mesh_core::planner::variable(line).is_none());
-        let said: Vec<_> = stdout.chain(finished.stderr.lines()).collect();
-        let said = text::clip(&said[said.len().saturating_sub(10)..].join("\n"), 1024);
-        Err(if said.is_empty() { format!("it {failure}") } else { format!("it {failure}: {said}") })
+        let output: Vec<_> = stdout.chain(finished.stderr.lines()).collect();
+        let output = text::clip(&output[output.len().saturating_sub(10)..].join("\n"), 1024);
+        let separator = if output.is_empty() { "" } else { ": " };
+        bail!("the command {failure}{separator}{output}")
     }
 
     /// Stops every task, and waits until they have ended.
     pub async fn dismiss_all(&self) {
-        let _ = self.actor.send(DismissAll).await;
+        let _ = self.actor.send(Input::DismissAll).await;
         let _ = self.summary.clone().wait_for(|it| it.is_empty).await;
-        self.clear_engine().await;
+        cleanup::clear_engine(&self.host, &self.actor).await;
         self.host.router.leave().await;
     }
 }

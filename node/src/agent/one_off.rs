@@ -1,5 +1,5 @@
-//! The tasks of `meshnode run`. Each is the daemon's own child, and has no keeper: with its caller cut
-//! off, there is nothing for it to outlive.
+//! The tasks of `meshnode run`. Each is the daemon's own child and has no keeper, because it is of
+//! no use once its caller is disconnected.
 
 use std::{collections::BTreeSet, fs, sync::Arc, time::Duration};
 
@@ -27,116 +27,115 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{AgentHandle, prepare::Host};
+use super::{host::Host, prepare::prepare, sessions::Sessions};
 
-/// In the directory of a one-off process. It has the limits, which say what cgroups there are.
+/// A file in a one-off process's directory. It holds the limits, which identify the cgroups.
 const MARKER: &str = "one-off";
-/// As `docker run` has it.
+/// The status that `docker run` uses.
 const COULD_NOT_START: Exit = Exit::Code(125);
-/// From a task's record until its caller has it started.
+/// How long a caller has to start a task after it is recorded.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(15);
 const ENGINE_TIMEOUT: Duration = Duration::from_secs(10);
-/// While a task stops, its output is dropped once its caller has taken none for this long.
+/// While a task stops, its output is dropped once its caller has read none for this long.
 const READER_TIMEOUT: Duration = Duration::from_secs(1);
 const POLL_PAUSE: Duration = Duration::from_millis(50);
 
-impl AgentHandle {
-    /// It returns before the task is prepared, as that may take a pull.
-    pub async fn open_one_off(&self, call: OpenOneOff) -> Result<u64, String> {
-        let OpenOneOff { service, task, index, mut invocation } = call;
-        let (host, catalog) = (self.host.clone(), self.host.replica.reach(index).await);
-        let record = catalog.services.get(&service).ok_or("its service has been removed")?;
-        let mut assignment =
-            Assignment::of_one_off(&catalog, record, task, std::mem::take(&mut invocation.command))
-                .ok_or("it has been given up")?;
-        Arc::make_mut(&mut assignment.template).environment.append(&mut invocation.environment);
-        let (session, mut ends) = Session::new();
-        let stop = CancellationToken::new();
-        let id = self.sessions.add_with_stop(session, Some(stop.clone()))?;
-        host.one_offs.lock().insert(task);
-        tokio::spawn(async move {
-            let (output, mut catalogs) = (ends.output.clone(), host.replica.subscribe());
-            let is_dropped = |catalog: &Catalog| {
-                catalog.services.get(&service).is_none_or(|it| !it.one_offs.contains_key(&task))
-            };
-            let longest_stop = assignment.template.stop.grace.saturating_add(ENGINE_TIMEOUT);
-            let mut was_dropped = false;
-            let overdue = async {
-                tokio::select! {
-                    () = stop.cancelled() => {}
-                    () = output.closed() => {}
-                    _ = catalogs.wait_for(|it| is_dropped(&it.catalog)) => was_dropped = true,
-                }
-                stop.cancel();
-                sleep(longest_stop).await;
-            };
-            let mut result = tokio::select! {
-                result = run(&host, assignment, invocation, &mut ends, &stop) => result.context("it cannot start"),
-                () = overdue => Ok(None),
-            };
-            if was_dropped {
-                result = Err(anyhow::anyhow!(
-                    "it was ended, as its service was removed or its node was lost"
-                ));
-            }
-            let ending = match &result {
-                Ok(Some(exit)) if stop.is_cancelled() => format!("was interrupted, and {exit}"),
-                Ok(Some(exit)) => exit.to_string(),
-                Ok(None) => "was ended, as its caller has gone".into(),
-                Err(error) => format!("failed: {error:#}"),
-            };
-            // First, so that nothing is left by the time that the command returns.
-            end(&host, &catalog, service, task, ending).await;
-            host.one_offs.lock().remove(&task);
-            if let Err(error) = &result {
-                let _ = output
-                    .send(Output::Stderr(format!("error: {error:#}\n").into_bytes().into()))
-                    .await;
-            }
-            let _ =
-                output.send(Output::Exit(result.ok().flatten().unwrap_or(COULD_NOT_START))).await;
-        });
-        Ok(id)
-    }
-
-    /// For a daemon that is to stop, as they would be killed with it.
-    pub async fn stop_one_offs(&self) {
-        while !self.host.one_offs.lock().is_empty() {
-            self.sessions.stop_one_offs();
-            sleep(POLL_PAUSE).await;
-        }
-    }
-
-    /// Ends those that are recorded for this node and do not run: a former daemon's, and any whose
-    /// caller never came.
-    pub(super) async fn end_abandoned_one_offs(&self, generation: u64) {
-        let host = &self.host;
-        let abandoned = |catalog: &Catalog| {
-            let running = host.one_offs.lock().clone();
-            let all = catalog.services.values().flat_map(|service| {
-                service.one_offs.iter().map(|(task, it)| (service.id, *task, it))
-            });
-            let own = all.filter(|(_, task, it)| it.node == host.me && !running.contains(task));
-            own.map(|(service, task, it)| (service, task, it.generation != generation))
-                .collect::<BTreeSet<_>>()
+/// Returns the session's id before the task is prepared, which may involve an image pull.
+pub async fn open(host: &Arc<Host>, sessions: &Arc<Sessions>, call: OpenOneOff) -> Result<u64> {
+    let OpenOneOff { service, task, index, mut invocation } = call;
+    let (host, catalog) = (host.clone(), host.replica.reach(index).await);
+    let record = catalog.services.get(&service).context("the service has been removed")?;
+    let mut assignment =
+        Assignment::of_one_off(&catalog, record, task, std::mem::take(&mut invocation.command))
+            .context("the task was cancelled before it started")?;
+    Arc::make_mut(&mut assignment.template).environment.append(&mut invocation.environment);
+    let (session, mut ends) = Session::new();
+    let stop = CancellationToken::new();
+    let id = sessions.add(session, Some(stop.clone()))?;
+    host.one_offs.lock().insert(task);
+    tokio::spawn(async move {
+        let (output, mut catalogs) = (ends.output.clone(), host.replica.subscribe());
+        let is_dropped = |catalog: &Catalog| {
+            catalog.services.get(&service).is_none_or(|it| !it.one_offs.contains_key(&task))
         };
-        let _ = host.replica.registered.subscribe().wait_for(|it| *it).await;
-        let mut before = BTreeSet::new();
-        loop {
-            let catalog = host.replica.catalog();
-            let now = abandoned(&catalog);
-            let due = now.iter().filter(|it @ (.., is_former)| *is_former || before.contains(*it));
-            join_all(due.map(|(service, task, _)| {
-                end(host, &catalog, *service, *task, "was cut off".into())
-            }))
-            .await;
-            before = now;
-            sleep(OPEN_TIMEOUT).await;
+        let longest_stop = assignment.template.stop.grace.saturating_add(ENGINE_TIMEOUT);
+        let mut was_dropped = false;
+        let overdue = async {
+            tokio::select! {
+                () = stop.cancelled() => {}
+                () = output.closed() => {}
+                _ = catalogs.wait_for(|it| is_dropped(&it.catalog)) => was_dropped = true,
+            }
+            stop.cancel();
+            sleep(longest_stop).await;
+        };
+        let running = run(&host, assignment, invocation, &mut ends, &stop);
+        let mut result = tokio::select! {
+            result = running => result.context("the task cannot start"),
+            () = overdue => Ok(None),
+        };
+        if was_dropped {
+            result = Err(anyhow::anyhow!(
+                "the task was stopped, because its service was removed or its node was lost"
+            ));
         }
+        let ending = match &result {
+            Ok(Some(exit)) if stop.is_cancelled() => format!("was interrupted, and {exit}"),
+            Ok(Some(exit)) => exit.to_string(),
+            Ok(None) => "was stopped, because its caller disconnected".into(),
+            Err(error) => format!("failed: {error:#}"),
+        };
+        // Clean up first, so that nothing is left when the command returns.
+        end(&host, &catalog, service, task, ending).await;
+        host.one_offs.lock().remove(&task);
+        if let Err(error) = &result {
+            let message = format!("error: {error:#}\n");
+            let _ = output.send(Output::Stderr(message.into_bytes().into())).await;
+        }
+        let _ = output.send(Output::Exit(result.ok().flatten().unwrap_or(COULD_NOT_START))).await;
+    });
+    Ok(id)
+}
+
+/// Stops all one-off tasks gracefully, because they would be killed with the daemon.
+pub async fn stop_all(host: &Host, sessions: &Sessions) {
+    while !host.one_offs.lock().is_empty() {
+        sessions.stop_one_offs();
+        sleep(POLL_PAUSE).await;
     }
 }
 
-/// Nothing if it was stopped before it began.
+/// Ends the one-off tasks that are recorded for this node but not running: an earlier daemon's, and
+/// those whose caller never connected.
+pub(super) async fn end_abandoned(host: &Host, generation: u64) {
+    let abandoned = |catalog: &Catalog| {
+        let running = host.one_offs.lock().clone();
+        let all = catalog
+            .services
+            .values()
+            .flat_map(|service| service.one_offs.iter().map(|(task, it)| (service.id, *task, it)));
+        let own = all.filter(|(_, task, it)| it.node == host.me && !running.contains(task));
+        own.map(|(service, task, it)| (service, task, it.generation != generation))
+            .collect::<BTreeSet<_>>()
+    };
+    host.until_registered().await;
+    let mut before = BTreeSet::new();
+    loop {
+        let catalog = host.replica.catalog();
+        let now = abandoned(&catalog);
+        let due = now.iter().filter(|it @ (.., is_former)| *is_former || before.contains(*it));
+        join_all(
+            due.map(|(service, task, _)| {
+                end(host, &catalog, *service, *task, "was cut off".into())
+            }),
+        )
+        .await;
+        before = now;
+        sleep(OPEN_TIMEOUT).await;
+    }
+}
+
+/// `None` if the task was stopped before it started.
 async fn run(
     host: &Arc<Host>,
     assignment: Assignment,
@@ -145,8 +144,8 @@ async fn run(
     wanted: &CancellationToken,
 ) -> Result<Option<Exit>> {
     let (progress, mut updates) = watch::channel(String::new());
-    let tell = async {
-        // A pull that is under way would tell of each layer.
+    let report_progress = async {
+        // Rate-limited, because a pull reports on every layer.
         while updates.changed().await.is_ok() {
             let line = format!("the task is {}\n", *updates.borrow_and_update());
             let _ = ends.output.send(Output::Stderr(line.into_bytes().into())).await;
@@ -155,9 +154,10 @@ async fn run(
         std::future::pending().await
     };
     let (task, template) = (assignment.task, assignment.template.clone());
+    let preparing = prepare(host.clone(), assignment, invocation.terminal.is_some(), progress);
     let prepared = tokio::select! {
-        prepared = host.clone().prepare(assignment, invocation.terminal.is_some(), progress) => prepared?,
-        never = tell => never,
+        prepared = preparing => prepared?,
+        never = report_progress => never,
         () = wanted.cancelled() => return Ok(None),
     };
 
@@ -166,14 +166,11 @@ async fn run(
             .await?;
     }
     let launch = &prepared.launch;
-    let stop = stop::Stop {
-        wanted: wanted.clone(),
-        signal: launch.stop_signal.clone(),
-        grace: launch.grace,
-    };
+    let (signal, grace) = (launch.stop_signal.clone(), launch.grace);
+    let stop = stop::Stop { wanted: wanted.clone(), signal, grace };
     let Session { input, mut output } =
         host.executor.start_one_off(&launch.workload, invocation, stop).await?;
-    // Its input stays open when its caller goes, or input that was cut off would pass for the whole.
+    // Keep the input open if the caller disconnects, or truncated input would look complete.
     let feed = async {
         while let Some(next) = ends.input.recv().await {
             let _ = input.send(next).await;
@@ -181,20 +178,20 @@ async fn run(
         std::future::pending().await
     };
     let forward = async {
-        let mut patience = READER_TIMEOUT;
+        let mut wait = READER_TIMEOUT;
         loop {
             let bytes = match output.recv().await.unwrap_or(Output::Exit(Exit::Unknown)) {
                 Output::Exit(exit) => return exit,
                 bytes => bytes,
             };
-            // What nobody reads must not block its trap.
+            // Unread output must not block the task's signal handler.
             let is_unread = async {
                 wanted.cancelled().await;
-                if !patience.is_zero() {
-                    sleep(patience).await;
+                if !wait.is_zero() {
+                    sleep(wait).await;
                 }
             };
-            patience = tokio::select! {
+            wait = tokio::select! {
                 biased;
                 _ = ends.output.send(bytes) => READER_TIMEOUT,
                 () = is_unread => Duration::ZERO,
@@ -207,7 +204,7 @@ async fn run(
     }
 }
 
-/// `catalog` has its record. If its container cannot be removed now, the record stays for another try.
+/// Cleans up a task recorded in `catalog`. The record stays if its container cannot be removed.
 async fn end(host: &Host, catalog: &Catalog, service: ServiceId, task: TaskId, ending: String) {
     let Some((record, one_off)) =
         catalog.services.get(&service).and_then(|it| Some((it, it.one_offs.get(&task)?)))
@@ -217,16 +214,15 @@ async fn end(host: &Host, catalog: &Catalog, service: ServiceId, task: TaskId, e
     let (template, directory) = (record.template(one_off.revision).clone(), host.data.task(task));
     if template.container().is_some() {
         let name = containers::name_of(&record.name, one_off.slot, task);
-        // One of a daemon that was killed still runs.
+        // The container is still running if its daemon was killed.
         let (signal, grace) = (template.stop.signal.clone(), template.stop.grace);
         let stopping = async {
-            if let Ok(docker) = host.engine.connect().await {
+            if let Ok(docker) = host.docker().await {
                 stop::container(&docker, &name, signal, grace).await;
             }
         };
         let _ = timeout(grace.saturating_add(ENGINE_TIMEOUT), stopping).await;
-        let remove =
-            async { containers::remove_one_off(&host.engine.connect().await?, &name).await };
+        let remove = async { containers::remove_one_off(&host.docker().await?, &name).await };
         if !matches!(timeout(ENGINE_TIMEOUT, remove).await, Ok(Ok(()))) {
             return;
         }
@@ -234,11 +230,11 @@ async fn end(host: &Host, catalog: &Catalog, service: ServiceId, task: TaskId, e
     kill_processes(host, task).await;
     let _ = tokio::fs::remove_dir_all(directory).await;
     let _ = host.replica.write(Command::EndOneOff { service, task, ending }).await;
-    // A container that was still being made when its caller went.
+    // A container may still have been in creation when the caller disconnected.
     host.needs_cleanup.notify_one();
 }
 
-/// Of a former daemon's, whether or not the catalog still has them.
+/// Kills an earlier daemon's one-off processes, whether or not the catalog still has them.
 pub(super) async fn kill_former(host: &Host) {
     for task in host.data.task_ids() {
         kill_processes(host, task).await;

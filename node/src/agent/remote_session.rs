@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use mesh_core::{ids::NodeId, model::Exit};
 use mesh_wire::{
     peer::{Call, CloseSession, KeepSession, OpenVolumes, ReadSession, WriteSession},
@@ -15,7 +15,7 @@ use crate::net::Net;
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 const KEEP_INTERVAL: Duration = Duration::from_secs(3);
 
-/// The transfer lasts as long as this does, however slowly it is read.
+/// The transfer stays open as long as this value lives, however slowly it is read.
 pub struct RemoteSession {
     net: Arc<Net>,
     node: NodeId,
@@ -29,25 +29,23 @@ async fn call<T>(
     call: impl Call<Reply = Result<T, String>>,
 ) -> Result<T> {
     let reply = net.call(node, call, CALL_TIMEOUT).await;
-    reply
-        .map_err(|error| error.context("the volume's node cannot be reached"))?
-        .map_err(anyhow::Error::msg)
+    reply.context("the volume's node cannot be reached")?.map_err(anyhow::Error::msg)
 }
 
 impl RemoteSession {
     pub async fn open(net: &Arc<Net>, node: NodeId, request: OpenVolumes) -> Result<Self> {
-        let (session, keeper) = (call(net, node, request).await?, net.clone());
+        let (session, caller) = (call(net, node, request).await?, net.clone());
         let (_in_use, mut dropped) = oneshot::channel();
         tokio::spawn(async move {
             while timeout(KEEP_INTERVAL, &mut dropped).await.is_err() {
-                let _ = keeper.call(node, KeepSession { session }, KEEP_INTERVAL).await;
+                let _ = caller.call(node, KeepSession { session }, KEEP_INTERVAL).await;
             }
-            let _ = keeper.call(node, CloseSession { session }, KEEP_INTERVAL).await;
+            let _ = caller.call(node, CloseSession { session }, KEEP_INTERVAL).await;
         });
         Ok(Self { net: net.clone(), node, session, _in_use })
     }
 
-    /// No bytes end its input.
+    /// An empty write ends the input.
     pub async fn write(&self, bytes: &[u8]) -> Result<()> {
         let input =
             || if bytes.is_empty() { Input::End } else { Input::Bytes(bytes.to_vec().into()) };
@@ -57,14 +55,14 @@ impl RemoteSession {
         Ok(())
     }
 
-    /// Nothing once it has ended well.
+    /// Returns `None` once the transfer has succeeded.
     pub async fn read(&self) -> Result<Option<Vec<u8>>> {
         loop {
             match call(&self.net, self.node, ReadSession { session: self.session }).await? {
                 None => {}
                 Some(Output::Stdout(bytes)) => return Ok(Some(bytes.into_vec())),
                 Some(Output::Stderr(why)) => {
-                    return Err(anyhow!(TransferError(String::from_utf8_lossy(&why).into())));
+                    bail!(TransferError(String::from_utf8_lossy(&why).into()))
                 }
                 Some(Output::Exit(Exit::Code(0))) => return Ok(None),
                 Some(Output::Exit(exit)) => bail!("the transfer {exit}"),
@@ -73,7 +71,7 @@ impl RemoteSession {
     }
 }
 
-/// In the words of the volume's node.
+/// The error that the volume's node reported.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct TransferError(String);

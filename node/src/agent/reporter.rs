@@ -1,4 +1,4 @@
-//! Getting reports to supervisors. Only the latest on each service waits, so nothing backs up.
+//! Delivering reports to supervisors. Only the latest per service is kept, so nothing backs up.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -43,7 +43,7 @@ impl Reporter {
         outbox.insert(report.service, report);
     }
 
-    /// Drops the reports for supervisors that have since moved or gone.
+    /// Drops the reports for supervisors that have been relocated or removed.
     pub fn retain(&self, catalog: &Catalog) {
         for (node, outbox) in self.outboxes.lock().iter_mut() {
             outbox.retain(|id, _| {

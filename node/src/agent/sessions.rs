@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use anyhow::{Context, Result, ensure};
 use mesh_keeper::session::Session;
 use mesh_wire::session::{Input, Output};
 use parking_lot::Mutex;
@@ -13,7 +14,7 @@ use tokio::{sync::mpsc, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 const MAX_SESSIONS: usize = 256;
-/// Short, as a connection with no reply for long counts as dead.
+/// Short, because a connection with no reply for long counts as dead.
 pub const LONG_POLL: Duration = Duration::from_secs(1);
 /// A command whose output nobody has asked for in this time is ended.
 const ABANDONED_AFTER: Duration = Duration::from_secs(15);
@@ -25,33 +26,20 @@ struct Open {
     input: mpsc::Sender<Input>,
     output: tokio::sync::Mutex<mpsc::Receiver<Output>>,
     last_call: Mutex<Instant>,
-    /// Of a one-off task, which takes its time to stop, and can be read meanwhile.
+    /// Set for a one-off task, which stops gracefully and can be read meanwhile.
     stop: Option<CancellationToken>,
 }
 
 impl Sessions {
-    pub fn add(self: &Arc<Self>, session: Session) -> Result<u64, String> {
-        self.add_with_stop(session, None)
-    }
-
-    pub fn add_with_stop(
+    pub fn add(
         self: &Arc<Self>,
         Session { input, output }: Session,
         stop: Option<CancellationToken>,
-    ) -> Result<u64, String> {
+    ) -> Result<u64> {
         let (id, mut open) = (rand::random(), self.0.lock());
-        if open.len() >= MAX_SESSIONS {
-            return Err(format!("its node already runs {MAX_SESSIONS} such commands"));
-        }
-        open.insert(
-            id,
-            Arc::new(Open {
-                input,
-                output: output.into(),
-                last_call: Mutex::new(Instant::now()),
-                stop,
-            }),
-        );
+        ensure!(open.len() < MAX_SESSIONS, "the node already runs {MAX_SESSIONS} such commands");
+        let last_call = Mutex::new(Instant::now());
+        open.insert(id, Arc::new(Open { input, output: output.into(), last_call, stop }));
         let sessions = self.clone();
         tokio::spawn(async move {
             let is_wanted = |open: &Arc<Open>| open.last_call.lock().elapsed() < ABANDONED_AFTER;
@@ -79,19 +67,19 @@ impl Sessions {
         self.0.lock().values().flat_map(|it| &it.stop).for_each(CancellationToken::cancel);
     }
 
-    fn get(&self, id: u64) -> Result<Arc<Open>, String> {
-        let open = self.0.lock().get(&id).cloned().ok_or("the command has been ended")?;
+    fn get(&self, id: u64) -> Result<Arc<Open>> {
+        let open = self.0.lock().get(&id).cloned().context("the command has ended")?;
         *open.last_call.lock() = Instant::now();
         Ok(open)
     }
 
-    /// Returns whether the command had room for it. If not, it is to be given again.
-    pub async fn write(&self, id: u64, input: Input) -> Result<bool, String> {
+    /// Returns whether the command accepted the input. If not, send it again.
+    pub async fn write(&self, id: u64, input: Input) -> Result<bool> {
         Ok(timeout(LONG_POLL, self.get(id)?.input.send(input)).await.is_ok())
     }
 
-    /// Nothing if the command has been quiet for a while.
-    pub async fn read(&self, id: u64) -> Result<Option<Output>, String> {
+    /// Returns `None` if the command has been quiet for a while.
+    pub async fn read(&self, id: u64) -> Result<Option<Output>> {
         let open = self.get(id)?;
         let output = timeout(LONG_POLL, async { open.output.lock().await.recv().await }).await;
         if matches!(output, Ok(None | Some(Output::Exit(_)))) {

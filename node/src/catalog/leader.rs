@@ -6,7 +6,7 @@ use mesh_core::{
     catalog::{Catalog, MAX_PROPOSAL_BYTES, Proposal, Rejection, Verdict},
     codec,
     ids::{Index, NodeId},
-    steward::batching_delay,
+    membership::batching_delay,
 };
 use mesh_os::clock;
 use mesh_wire::{peer::Declined, raft::Types};

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use mesh_core::{ids::NodeId, steward::is_heartbeat_due, time::Timestamp};
+use mesh_core::{ids::NodeId, membership::is_heartbeat_due, time::Timestamp};
 use mesh_os::clock;
 use mesh_wire::{
     peer::{self, Lane},

@@ -13,10 +13,10 @@ use tokio::time::timeout;
 use crate::https;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
-/// Let's Encrypt's longest limit is of a week.
+/// Let's Encrypt's longest rate limit lasts a week.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(7 * 86_400);
 
-/// One for each order, so that each knows what it has been told.
+/// Each order has its own, so that it knows the `Retry-After` that it was given.
 #[derive(Clone, Default)]
 pub struct Authority {
     client: https::Client,
@@ -24,14 +24,14 @@ pub struct Authority {
 }
 
 impl Authority {
-    /// How long its refusals have asked to be left alone.
+    /// The delay that the authority's last error response asked for.
     pub fn retry_after(&self) -> Duration {
         *self.retry_after.lock()
     }
 
     async fn send(self, request: Request<BodyWrapper<Bytes>>) -> Result<Response<Full<Bytes>>> {
         let (head, body) = request.into_parts();
-        ensure!(head.uri.scheme() == Some(&Scheme::HTTPS), "{} is no HTTPS URL", head.uri);
+        ensure!(head.uri.scheme() == Some(&Scheme::HTTPS), "{} is not an HTTPS URL", head.uri);
         let response =
             self.client.send(Request::from_parts(head, body.collect().await?.to_bytes())).await?;
         if let Some(pause) =
@@ -50,7 +50,8 @@ impl HttpClient for Authority {
     ) -> Pin<Box<dyn Future<Output = Result<BytesResponse, Error>> + Send>> {
         let sending = timeout(REQUEST_TIMEOUT, self.clone().send(request));
         Box::pin(async move {
-            let response = sending.await.context("the authority does not answer").flatten();
+            let response =
+                sending.await.context("the certificate authority does not answer").flatten();
             response
                 .map(BytesResponse::from)
                 .map_err(|error| Error::Other(format!("{error:#}").into()))

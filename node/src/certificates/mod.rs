@@ -1,4 +1,4 @@
-//! Getting the ingress's certificates. The leader orders them, for the whole mesh.
+//! The ACME client. It runs on the leader, and orders certificates for the whole mesh.
 //!
 //! When to order is decided in [`mesh_core::catalog::Certificates`].
 
@@ -11,7 +11,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use futures::{StreamExt, stream::FuturesUnordered};
 use mesh_core::catalog::{Catalog, CertificateCommand, Command};
 use mesh_os::clock;
-use order::Orderer;
+use order::AcmeClient;
 pub use report::{check_own, describe, problems};
 use tokio::time::sleep;
 
@@ -22,11 +22,11 @@ use crate::{
 
 const ORDERS_AT_ONCE: usize = 16;
 const TICK: Duration = Duration::from_millis(250);
-/// Without any ingress there is little to be quick about.
+/// Used while no host needs a certificate.
 const IDLE_TICK: Duration = Duration::from_secs(1);
 
 pub async fn keep_current(replica: Arc<Replica>, net: Arc<Net>, alive: Alive) {
-    let orderer = &Orderer::new(replica.clone(), net, alive);
+    let client = &AcmeClient::new(replica.clone(), net, alive);
     let (mut ordering, mut orders) = (BTreeSet::new(), FuturesUnordered::new());
     let (mut wanted, mut wanted_at) = (BTreeSet::new(), None);
     loop {
@@ -43,7 +43,7 @@ pub async fn keep_current(replica: Arc<Replica>, net: Arc<Net>, alive: Alive) {
             () = tick => {}
         }
         if !replica.leads_a_quorum() || !*replica.registered.borrow() {
-            // Those under way go on: one that the next leader has begun anew can record nothing.
+            // Running orders continue: one that the next leader restarts can record nothing.
             continue;
         }
         let (catalog, now) = (replica.catalog(), clock::wall());
@@ -56,21 +56,21 @@ pub async fn keep_current(replica: Arc<Replica>, net: Arc<Net>, alive: Alive) {
             .difference(&ordering)
             .map(|it| (catalog.certificates.due(it, directory), it.clone()))
             .collect();
-        // The longest due first, so that hosts which keep failing hold up no other.
+        // Most overdue first, so that hosts that keep failing do not starve the others.
         due.retain(|(at, _)| *at <= now);
         due.sort();
         for (_, host) in due.into_iter().take(ORDERS_AT_ONCE - ordering.len()) {
             ordering.insert(host.clone());
             let catalog = catalog.clone();
             orders.push(async move {
-                orderer.order(&catalog, &host).await;
+                client.order(&catalog, &host).await;
                 host
             });
         }
     }
 }
 
-/// Its write is a change of the catalog, and so leads to the next.
+/// Forgets one obsolete host. The write changes the catalog, which triggers the next call.
 fn forget_one(replica: &Arc<Replica>, catalog: &Catalog, wanted: &BTreeSet<String>) {
     if let Some(host) = catalog.certificates.obsolete(wanted, clock::wall()).next() {
         let (replica, command) = (replica.clone(), CertificateCommand::Forget(host.clone()));

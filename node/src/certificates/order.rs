@@ -32,7 +32,7 @@ const WRITE_RETRY: Duration = Duration::from_secs(1);
 /// With a clock that is far ahead, every new certificate would seem due.
 const MAX_PAUSE_AFTER_ISSUE: Duration = Duration::from_secs(2 * 86_400);
 
-pub struct Orderer {
+pub struct AcmeClient {
     replica: Arc<Replica>,
     net: Arc<Net>,
     alive: Alive,
@@ -49,7 +49,7 @@ struct Attempt<'a> {
     authority: Authority,
 }
 
-impl Orderer {
+impl AcmeClient {
     pub fn new(replica: Arc<Replica>, net: Arc<Net>, alive: Alive) -> Self {
         Self { replica, net, alive, registering: Mutex::default() }
     }
@@ -62,7 +62,7 @@ impl Orderer {
             .hosts
             .get(host)
             .map_or((0, 0, 0), |it| (it.order, it.attempts, it.unreachable));
-        // It holds if this node is lost. The first such loss is made up for at once.
+        // This pause applies if this node is lost. After the first such loss, retry at once.
         let pause =
             if attempts == 0 { Duration::ZERO } else { OrderFault::Refused.pause(attempts) };
         let Ok(order) =
@@ -74,7 +74,7 @@ impl Orderer {
         let attempt = Attempt { host, order, directory, email, authority: Authority::default() };
         let mut fault = OrderFault::Unreachable;
         let outcome = timeout(ORDER_TIMEOUT, self.obtain(&attempt, &mut fault)).await;
-        let outcome = match outcome.context("the order took too long").flatten() {
+        let outcome = match outcome.context("the certificate order timed out").flatten() {
             Ok(issued) => {
                 let pause = (issued.lifetime() / 3).min(MAX_PAUSE_AFTER_ISSUE);
                 CertificateCommand::Issue { host: host.into(), order, issued, pause }
@@ -82,13 +82,13 @@ impl Orderer {
             Err(error) => {
                 let problem = problem_in(&error);
                 let fault = problem.map_or(fault, |_| OrderFault::Refused);
-                let why = problem.map_or_else(|| format!("{error:#}"), in_its_words);
+                let why = problem.map_or_else(|| format!("{error:#}"), describe_problem);
                 let before = if fault == OrderFault::Refused { attempts } else { unreachable };
                 let pause = fault.pause(before + 1).max(attempt.authority.retry_after());
                 CertificateCommand::Fail { host: host.into(), order, why, pause, fault }
             }
         };
-        // A certificate that is dropped for want of a quorum would have to be ordered again.
+        // A certificate that is dropped for lack of a quorum would have to be ordered again.
         while let Err(WriteError::NoQuorum(_) | WriteError::Unknown(_)) =
             self.record(outcome.clone()).await
         {}
@@ -100,12 +100,12 @@ impl Orderer {
         Ok(index)
     }
 
-    /// `fault` is kept at what a failure would count as.
+    /// Keeps `fault` set to how a failure at that point would be classified.
     async fn obtain(&self, attempt: &Attempt<'_>, fault: &mut OrderFault) -> Result<Issued> {
         let identifiers = [Identifier::Dns(attempt.host.into())];
         let request = NewOrder::new(&identifiers);
         let mut order = match self.account(attempt, false).await?.new_order(&request).await {
-            Err(instant_acme::Error::Api(problem)) if is_about_the_account(&problem) => {
+            Err(instant_acme::Error::Api(problem)) if is_unknown_account(&problem) => {
                 self.account(attempt, true).await?.new_order(&request).await?
             }
             order => order?,
@@ -130,7 +130,7 @@ impl Orderer {
         })
     }
 
-    async fn account(&self, attempt: &Attempt<'_>, is_void: bool) -> Result<Account> {
+    async fn account(&self, attempt: &Attempt<'_>, is_rejected: bool) -> Result<Account> {
         let builder = Account::builder_with_http(Box::new(attempt.authority.clone()));
         let stored = || {
             let account = self.replica.catalog().certificates.account.clone();
@@ -138,9 +138,9 @@ impl Orderer {
                 it.directory == attempt.directory && it.email.as_deref() == attempt.email
             })
         };
-        let void = stored().filter(|_| is_void);
+        let rejected = stored().filter(|_| is_rejected);
         let turn = self.registering.lock().await;
-        if let Some(account) = stored().filter(|it| Some(it) != void.as_ref()) {
+        if let Some(account) = stored().filter(|it| Some(it) != rejected.as_ref()) {
             drop(turn);
             return Ok(builder
                 .from_credentials(serde_json::from_str(&account.credentials)?)
@@ -171,7 +171,8 @@ impl Orderer {
                 continue;
             }
             let challenge = authorization.challenge(ChallengeType::Http01);
-            let mut challenge = challenge.context("the authority offers no HTTP challenge")?;
+            let mut challenge =
+                challenge.context("the certificate authority offers no HTTP challenge")?;
             let (token, answer) =
                 (challenge.token.clone(), challenge.key_authorization().as_str().into());
             let command = CertificateCommand::Challenge {
@@ -206,11 +207,14 @@ fn problem_in(error: &anyhow::Error) -> Option<&Problem> {
     if let instant_acme::Error::Api(problem) = error.downcast_ref()? { Some(problem) } else { None }
 }
 
-fn is_about_the_account(problem: &Problem) -> bool {
+fn is_unknown_account(problem: &Problem) -> bool {
     problem.r#type.as_ref().is_some_and(|it| it.ends_with(":accountDoesNotExist"))
 }
 
-fn in_its_words(problem: &Problem) -> String {
+fn describe_problem(problem: &Problem) -> String {
     let kind = problem.r#type.as_deref().and_then(|it| it.rsplit(':').next()).unwrap_or("error");
-    format!("the authority says: {} ({kind})", problem.detail.as_deref().unwrap_or("nothing"))
+    format!(
+        "the certificate authority says: {} ({kind})",
+        problem.detail.as_deref().unwrap_or("nothing")
+    )
 }

@@ -1,7 +1,8 @@
-//! Each rule of the ingress with the state of its certificate, for people.
+//! Describes each ingress rule and the state of its certificate, for users.
 
 use std::collections::BTreeMap;
 
+use anyhow::{Result, ensure};
 use mesh_api::IngressView;
 use mesh_core::{
     catalog::{Catalog, KeyPair, is_orderable},
@@ -12,46 +13,44 @@ use mesh_core::{
 use mesh_gateway::tls::{self, Facts};
 
 const PROBLEMS_SHOWN: usize = 32;
+const CLOSED: &str = "the route is closed; run `meshnode why` for the reason";
 
-/// Whether a user's own certificate is fit to serve for `host`.
+/// Checks that a user-supplied certificate is valid for `host`.
 pub fn check_own(
     catalog: &Catalog,
     host: &str,
     [cert, key]: [&SecretSource; 2],
     now: Timestamp,
-) -> Result<Facts, String> {
-    let pair = KeyPair { chain: catalog.secret(cert)?.into(), key: catalog.secret(key)?.into() };
-    match tls::examine(&pair, host).map_err(|error| format!("{error:#}"))? {
-        facts if facts.not_after < now => {
-            Err(format!("the certificate expired at {}", facts.not_after))
-        }
-        facts if facts.not_before > now => {
-            Err(format!("the certificate is not valid until {}", facts.not_before))
-        }
-        facts => Ok(facts),
-    }
+) -> Result<Facts> {
+    let secret = |source| catalog.secret(source).map(String::from).map_err(anyhow::Error::msg);
+    let facts = tls::examine(&KeyPair { chain: secret(cert)?, key: secret(key)? }, host)?;
+    ensure!(facts.not_after >= now, "the certificate expired at {}", facts.not_after);
+    ensure!(facts.not_before <= now, "the certificate is not valid until {}", facts.not_before);
+    Ok(facts)
 }
 
 /// What is wrong with the authority's certificate for `host`, or with getting one.
 fn ordering_problem(catalog: &Catalog, host: &str, now: Timestamp) -> Option<String> {
     let record = catalog.certificates.hosts.get(host);
     let is_valid = record.and_then(|it| it.issued.as_ref()).is_some_and(|it| it.not_after > now);
-    let lack = if is_valid { "its certificate cannot be renewed" } else { "it has no certificate" };
+    let state = if is_valid { "the certificate cannot be renewed" } else { "no certificate" };
     let Some(directory) = &catalog.settings.ingress.acme_directory else {
-        return Some(format!("{lack}, as acme-directory is off"));
+        return Some(format!("{state}, because acme-directory is off"));
     };
     if !is_orderable(host) {
-        return Some(format!("{lack}, as no authority vouches for such a name"));
+        return Some(format!(
+            "{state}, because no certificate authority issues one for such a name"
+        ));
     }
     let due = catalog.certificates.due(host, directory);
     match record.and_then(|it| Some((it.failure.as_ref()?, it.is_ordering))) {
-        Some((why, true)) => Some(format!("{lack}: {why}; it is being tried again")),
+        Some((why, true)) => Some(format!("{state}: {why}; retrying now")),
         Some((why, false)) => Some(format!(
-            "{lack}: {why}; the next try is at {due}, or on `meshnode ingress retry {host}`"
+            "{state}: {why}; the next try is at {due}, or run `meshnode ingress retry {host}`"
         )),
         None if is_valid => None,
-        None if due > now => Some(format!("{lack} yet; it will be ordered at {due}")),
-        None => Some(format!("{lack} yet; it is being ordered")),
+        None if due > now => Some(format!("{state} yet; one will be ordered at {due}")),
+        None => Some(format!("{state} yet; one is being ordered")),
     }
 }
 
@@ -68,20 +67,18 @@ pub fn describe(catalog: &Catalog, only: Option<ServiceId>, now: Timestamp) -> V
                 _ if rule.tls == Tls::Off => ("off", None, None),
                 Some(pair) => {
                     let checked = check_own(catalog, &rule.host, *pair, now);
-                    let problem = checked.as_ref().err().cloned();
+                    let problem = checked.as_ref().err().map(|error| format!("{error:#}"));
                     ("own", checked.ok().map(|it| (it.issuer, it.not_after)), problem)
                 }
                 None => {
-                    let issued = catalog
-                        .certificates
-                        .hosts
-                        .get(&rule.host)
-                        .and_then(|it| it.issued.as_ref());
+                    let record = catalog.certificates.hosts.get(&rule.host);
+                    let issued = record.and_then(|it| it.issued.as_ref());
                     let certificate = issued.map(|it| (it.issuer.clone(), it.not_after));
                     ("auto", certificate, ordering_problem(catalog, &rule.host, now))
                 }
             };
             let (issuer, expires_at) = certificate.unzip();
+            let is_closed = rule.target.is_none();
             views.push(IngressView {
                 host: if rule.host.is_empty() { "*".into() } else { rule.host.clone() },
                 path: Some(rule.path.text()).filter(|it| !it.is_empty()).unwrap_or("/").into(),
@@ -91,10 +88,7 @@ pub fn describe(catalog: &Catalog, only: Option<ServiceId>, now: Timestamp) -> V
                 tls: tls.into(),
                 issuer,
                 expires_at,
-                problem: problem.or(rule
-                    .target
-                    .is_none()
-                    .then(|| "it is closed; `meshnode why` says why".into())),
+                problem: problem.or(is_closed.then(|| CLOSED.into())),
             });
         }
     }
@@ -102,7 +96,7 @@ pub fn describe(catalog: &Catalog, only: Option<ServiceId>, now: Timestamp) -> V
     views
 }
 
-/// Of one service's labels and certificates.
+/// The problems with one service's labels and certificates.
 pub fn problems(catalog: &Catalog, service: ServiceId, now: Timestamp) -> Vec<String> {
     let all = catalog.ingress();
     let labels = all

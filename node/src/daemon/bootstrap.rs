@@ -9,7 +9,8 @@ use mesh_core::{
     ids::{Index, MeshId, NodeId},
     model::Profile,
 };
-use mesh_keeper::engine::{Engine, flaws};
+use mesh_engine::Engine;
+use mesh_keeper::engine::flaws;
 use mesh_os::{
     clock,
     data_dir::{DataDir, write_durably},
@@ -28,7 +29,7 @@ use crate::{
     membership::{
         comeback::{self, Findings},
         gossip::Gossip,
-        join,
+        join, versions,
     },
     net::{Listener, Net},
     traffic::overlay,
@@ -36,14 +37,14 @@ use crate::{
 
 const ENGINE_TIMEOUT: Duration = Duration::from_secs(1);
 const SURVEY_TIMEOUT: Duration = Duration::from_millis(2500);
-/// In the data directory: the `--restore` that its mesh was founded by.
+/// A file in the data directory, with the `--restore` path that the mesh was created from.
 const RESTORED_FROM: &str = "restored-from";
 
 /// The parts that run on the mesh's own thread.
 pub struct Member {
     pub runtime: Handle,
     pub data: DataDir,
-    /// Those of `--join`.
+    /// The addresses given to `--join`.
     pub seeds: Vec<String>,
     pub key: Keypair,
     pub store: Store,
@@ -53,8 +54,8 @@ pub struct Member {
     pub gossip: Gossip,
     pub replica: Arc<Replica>,
     pub engine: Engine,
-    pub has_moved: bool,
-    /// The change of the catalog by which it has just joined.
+    pub has_new_address: bool,
+    /// The catalog index at which this node has just joined.
     pub joined_at: Option<Index>,
     /// Another node has a longer log.
     pub is_behind: bool,
@@ -81,6 +82,7 @@ async fn become_member(
     let own = catalog::salvage(&store).map_err(unreadable)?;
     let known = known_roster(&store, own.as_ref()).map_err(unreadable)?;
     let mut identity = identity::next(stored, own.as_ref(), &options)?;
+    let members = Vec::from_iter(own.iter().flat_map(|it| it.nodes.values().cloned()));
     drop(own);
     let restore = match &options.restore {
         Some(path) if known.is_some() && !was_restored_from(&data, path) => bail!(
@@ -89,7 +91,8 @@ async fn become_member(
         ),
         Some(path) if known.is_some() => {
             tracing::warn!(
-                "--restore is ignored, as this node was already restored from {}; to restore it again, start with an empty data directory",
+                "--restore is ignored, because this node was already restored from {}; to restore \
+                 it again, start with an empty data directory",
                 path.display()
             );
             None
@@ -110,22 +113,25 @@ async fn become_member(
     if let Some(roster) = known.clone() {
         net.learn(roster);
         let limit = (identity.failure_timeout / 2).min(SURVEY_TIMEOUT);
-        findings = comeback::survey(&net, &options.join, limit).await;
+        let survey = comeback::survey(&net, &options.join, limit);
+        let (surveyed, versions) =
+            tokio::join!(survey, versions::check_members(&net, &members, limit));
+        findings = versions.map(|()| surveyed)?;
     }
     let mut elsewhere = BTreeSet::from_iter(before.into_iter().chain(findings.recorded_at));
     elsewhere.remove(&net.address);
     for &other in &elsewhere {
         join::refuse_duplicate(&net, &net.key, other, net.address).await?;
         tracing::warn!(
-            "this node was at {other}. If it is a copy, do not start the original, and end that \
-             host's tasks with `meshnode stop-tasks`"
+            "this node was previously at {other}. If this is a copy, do not start the original, \
+             and stop that host's tasks with `meshnode stop-tasks`"
         );
     }
     let engine = Engine::find(identity.docker_host.as_deref())?;
     let answer = engine.ping(ENGINE_TIMEOUT).await;
     if let Err(why) = &answer {
         tracing::info!(
-            "there is no container engine, so this node runs only processes for now ({why})"
+            "no container engine was found, so this node runs only processes for now ({why})"
         );
     }
     let mut flaws = Vec::new();
@@ -135,30 +141,28 @@ async fn become_member(
     }
     let underlay = overlay::underlay(net.address.ip()).await.filter(|_| flaws.is_empty());
     let profile = identity::profile(&identity, &net, platform.capacity(), answer.is_ok(), underlay);
-    let has_moved =
+    let has_new_address =
         !elsewhere.is_empty() || store.get(key::HAS_MOVED).map_err(unreadable)? == Some(true);
-    store
-        .write(move |writer| {
-            writer
-                .put(key::IDENTITY, &identity)
-                .and_then(|()| writer.put(key::HAS_MOVED, &has_moved))
-        })
-        .await
-        .context("cannot write to the store")?;
+    let saving = store.write(move |writer| {
+        writer.put(key::IDENTITY, &identity)?;
+        writer.put(key::HAS_MOVED, &has_new_address)
+    });
+    saving.await.context("cannot write to the store")?;
 
     let mut joined_at = None;
     match (known, restore) {
         (Some(_), _) if findings.is_superseded => {
             if let Err(error) = rejoin(&data, &store, &net, &options, &profile).await {
                 tracing::error!(
-                    "the mesh was recovered without this node, which stays out: {error:#}"
+                    "the mesh was recovered without this node, which cannot rejoin it: {error:#}"
                 );
             }
         }
         (Some(roster), _) => {
             if !options.join.is_empty() && roster.members.len() == 1 {
                 tracing::warn!(
-                    "--join is ignored, as this node has a mesh of its own; to join another, start with an empty data directory"
+                    "--join is ignored, because this node has its own mesh; to join another, \
+                     start with an empty data directory"
                 );
             }
         }
@@ -170,28 +174,24 @@ async fn become_member(
             tracing::info!("restored {} as mesh {}", path.display(), catalog.mesh);
             for (service, image) in images::missing_from(&catalog, &engine, &profile.arch).await {
                 tracing::warn!(
-                    "the image {image} of {service} is missing: no backup holds images. Join a node that had it, or deploy it again from where it was built"
+                    "the image {image} of {service} is missing, because backups do not include \
+                     images. Join a node that has it, or deploy it again from where it was built"
                 );
             }
         }
         (None, None) if options.join.is_empty() => {
-            let mut catalog = Catalog::found(
-                MeshId(rand::random()),
-                &join::new_token(),
-                profile.clone(),
-                clock::wall(),
-            );
+            let (mesh, token) = (MeshId(rand::random()), join::new_token());
+            let mut catalog = Catalog::found(mesh, &token, profile.clone(), clock::wall());
             *catalog.settings.encrypt_traffic = true;
             catalog::found(&store, &catalog, me).await?;
             let address = net.address;
             tracing::info!(
-                "founded a new mesh; others join with `--join {address}` and the output of `meshnode token`"
+                "created a new mesh; other nodes join with `--join {address}` and the output of \
+                 `meshnode token`"
             );
         }
         (None, None) => {
-            let roster = join::join(&net, &options.join, options.token()?.as_deref(), &profile)
-                .await?
-                .roster;
+            let roster = join::join(&net, &options.join, options.token()?, &profile).await?;
             joined_at = Some(roster.index);
             net.learn(roster.clone());
             store.write(move |writer| writer.put(key::ROSTER, &roster)).await?;
@@ -220,14 +220,13 @@ async fn become_member(
         gossip,
         replica,
         engine,
-        has_moved,
+        has_new_address,
         joined_at,
         is_behind,
     })
 }
 
-/// Joins the mesh that was recovered from this node's, as the same node, so that it keeps its tasks
-/// and its volumes.
+/// Joins the mesh that was recovered from this node's. The node keeps its id, tasks and volumes.
 async fn rejoin(
     data: &DataDir,
     store: &Store,
@@ -235,9 +234,9 @@ async fn rejoin(
     options: &Options,
     profile: &Profile,
 ) -> Result<()> {
-    let roster = join::join(net, &options.join, options.token()?.as_deref(), profile).await?.roster;
+    let roster = join::join(net, &options.join, options.token()?, profile).await?;
     let kept = data.store().with_extension("before-recovery");
-    std::fs::copy(data.store(), &kept).context("cannot keep a copy of its catalog")?;
+    std::fs::copy(data.store(), &kept).context("cannot keep a copy of the old catalog")?;
     net.replace_roster(roster.clone());
     store
         .write(move |writer| writer.forget_mesh().and_then(|()| writer.put(key::ROSTER, &roster)))
@@ -249,7 +248,7 @@ async fn rejoin(
     Ok(())
 }
 
-/// A unit or a script gives each start the same flags, also after the one that restored.
+/// A unit or a script passes the same flags at every start, even after the restore is done.
 fn was_restored_from(data: &DataDir, backup: &Path) -> bool {
     let recorded = std::fs::read(data.path().join(RESTORED_FROM));
     recorded.is_ok_and(|it| it == backup.as_os_str().as_encoded_bytes())

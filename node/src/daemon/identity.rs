@@ -1,4 +1,4 @@
-//! Who a node is: its key, and the flags that a restart need not repeat.
+//! A node's identity: its key, and the flags that a restart need not repeat.
 
 use std::{
     collections::BTreeMap,
@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use libp2p_identity::Keypair;
 use mesh_core::{
     catalog::Catalog,
-    codec::FIRST_FORMAT,
+    codec::FORMAT,
     ids::NodeId,
     model::{Node, Profile, Resources, Underlay, advertised_version},
 };
@@ -22,16 +22,16 @@ use crate::net::Net;
 const DEFAULT_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 7421);
 const DEFAULT_FAILURE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The identity for this start: the stored one or a new one, with the flags laid over it.
+/// The identity for this start: the stored one or a new one, overridden by the flags.
 ///
-/// What it returns is stored, so it refuses all that a later start, or the mesh, would.
+/// The result is stored, so this rejects anything that a later start, or the mesh, would reject.
 pub fn next(
     stored: Option<Identity>,
     catalog: Option<&Catalog>,
     options: &Options,
 ) -> Result<Identity> {
     let mut identity = stored.map_or_else(fresh, Ok)?;
-    // The last start may have been refused for its name, which then never was the node's.
+    // The last start may have stored a name that the mesh then refused.
     let me = NodeId::of_key(&key(&identity)?.public().to_peer_id().to_bytes());
     if let Some(node) = catalog.and_then(|it| it.nodes.get(&me)) {
         identity.name = node.name().into();
@@ -41,18 +41,19 @@ pub fn next(
             && address.scope_id() != 0
         {
             bail!(
-                "{flag} {address} names an interface, which means nothing to other nodes; give an address without `%`"
+                "{flag} {address} names an interface, which means nothing to other nodes; give an \
+                 address without `%`"
             );
         }
     }
-    // Peers ignore an earlier generation, and a data directory may be put back to an older copy.
+    // Peers ignore an earlier generation, and a data directory may be restored from an older copy.
     let floor = if identity.generation == 0 { 0 } else { mesh_os::clock::wall().0 };
     identity.generation = (identity.generation + 1).max(floor);
     identity.name = options.name.clone().unwrap_or(identity.name);
     identity.failure_timeout = options.failure_timeout.unwrap_or(identity.failure_timeout);
     identity.docker_host = options.docker_host.clone().or(identity.docker_host);
     if options.listen.is_some() || options.advertise.is_some() {
-        // "Any port" must stay the same one, or peers that all restart could not find each other.
+        // Port 0 must keep its earlier port, or peers that all restart could not find each other.
         let is_as_before = |new: &SocketAddr| {
             new.port() == 0 && new.ip() == identity.listen.ip() && identity.generation > 1
         };
@@ -87,8 +88,7 @@ pub fn key(identity: &Identity) -> Result<Keypair> {
     Keypair::from_protobuf_encoding(&identity.secret_key).context("cannot read the node's key")
 }
 
-/// Where peers are to dial. `peers` are some that this node must be able to reach, and
-/// `before` is the address that it had.
+/// The address that peers dial. This node must be able to reach `peers`, and was at `before`.
 pub fn address(identity: &Identity, peers: &[String], before: Option<SocketAddr>) -> SocketAddr {
     if let Some(address) =
         identity.advertise.or(Some(identity.listen).filter(|it| !it.ip().is_unspecified()))
@@ -115,7 +115,7 @@ pub fn profile(
         address: net.address,
         generation: identity.generation,
         version: advertised_version(env!("CARGO_PKG_VERSION")),
-        max_format: FIRST_FORMAT,
+        max_format: FORMAT,
         os: std::env::consts::OS.into(),
         arch: std::env::consts::ARCH.into(),
         capacity,

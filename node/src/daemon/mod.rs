@@ -1,7 +1,7 @@
 //! `meshnode start`: putting a node together.
 //!
-//! One thread carries the connections between nodes, gossip and Raft; one runs the agent; one works
-//! out the routes; the main one runs the supervisors and the API.
+//! One thread runs the connections between nodes, gossip and Raft; one the agent; one the routing;
+//! and the main thread the supervisors and the API.
 
 mod bootstrap;
 mod identity;
@@ -29,7 +29,7 @@ use crate::{
     certificates,
     doctor::Doctor,
     images::ImageLibrary,
-    membership::{Membership, gossip::Gossip, steward},
+    membership::{Membership, controller, gossip::Gossip, versions},
     net::Net,
     policy::PolicyLibrary,
     supervisor::{self, Supervisors},
@@ -57,12 +57,12 @@ pub struct Daemon {
 pub enum Ending {
     Stop,
     Restart,
-    /// It is to restart, as its catalog has been replaced.
+    /// The daemon must restart, because its catalog has been replaced.
     Repaired,
 }
 
 impl Daemon {
-    /// Must be called on an actix thread. `is_repaired` if the last daemon ended so.
+    /// Call on an actix thread. `is_repaired` means that the last daemon ended as `Repaired`.
     pub async fn start(
         platform: Arc<dyn Platform>,
         member: Member,
@@ -80,7 +80,7 @@ impl Daemon {
             gossip,
             replica,
             engine,
-            has_moved,
+            has_new_address,
             joined_at,
             is_behind,
         } = member;
@@ -102,7 +102,13 @@ impl Daemon {
             &profile,
             platform.runtime("traffic")?,
             platform.gateway_launcher(),
-            Offers::new(profile.generation, net.clone(), replica.clone(), gossip.alive.clone()),
+            Offers::new(
+                &data,
+                profile.generation,
+                net.clone(),
+                replica.clone(),
+                gossip.alive.clone(),
+            ),
             WireGuard::new(data.clone(), key, listener.address.port()),
         );
         let dependencies = agent::Dependencies {
@@ -112,7 +118,7 @@ impl Daemon {
             router: router.clone(),
             images: images.clone(),
         };
-        let past = Past { has_moved, is_repaired };
+        let past = Past { has_new_address, is_repaired };
         let agent = start_agent(platform, dependencies, profile.clone(), past).await?;
         let alive = gossip.alive.clone();
         let membership =
@@ -160,29 +166,28 @@ impl Daemon {
             router,
             agent,
         });
-        daemon.net.serve(listener, peers::handler(daemon.clone()), api::greeter(handles));
-        {
-            let _context = runtime.enter();
-            steward::start(&daemon.replica, &daemon.net, &daemon.gossip.alive, is_behind);
-        }
+        let Self { net, replica, gossip, .. } = &*daemon;
+        net.serve(listener, peers::handler(daemon.clone()), api::greeter(handles));
+        controller::start(&runtime, replica, net, &gossip.alive, is_behind);
         tokio::spawn(certificates::keep_current(
-            daemon.replica.clone(),
-            daemon.net.clone(),
-            daemon.gossip.alive.clone(),
+            replica.clone(),
+            net.clone(),
+            gossip.alive.clone(),
         ));
-        tokio::spawn(trial::encrypt_when_ready(daemon.replica.clone(), daemon.net.clone()));
+        tokio::spawn(trial::encrypt_when_ready(replica.clone(), net.clone()));
         if joined_at.is_some() {
-            tokio::spawn(trial::check_newcomer(daemon.replica.clone(), daemon.net.clone()));
+            tokio::spawn(trial::check_newcomer(replica.clone(), net.clone()));
         }
-        tokio::spawn(webhooks::keep_sending(daemon.replica.clone()));
+        tokio::spawn(versions::report_old_members(replica.clone(), net.clone()));
+        tokio::spawn(webhooks::keep_sending(replica.clone()));
         Ok(daemon)
     }
 
-    /// Takes part in the mesh until `stop` completes, or it has a reason of its own to end.
+    /// Takes part in the mesh until `stop` completes, or the daemon has to stop or restart.
     pub async fn run(&self, stop: impl Future) -> Result<Ending> {
         let registered = async {
             self.membership.register(self.joined_at).await?;
-            tokio::join!(self.membership.forget_move(), self.log_events());
+            tokio::join!(self.membership.forget_old_address(), self.log_events());
             anyhow::Ok(Ending::Stop)
         };
         tokio::select! {
@@ -196,7 +201,7 @@ impl Daemon {
             _ = stop => {}
         }
         self.membership.announce_stop().await;
-        tracing::info!("stopped; the node's tasks go on running");
+        tracing::info!("stopped; the node's tasks keep running");
         Ok(Ending::Stop)
     }
 }

@@ -13,46 +13,51 @@ pub struct Options {
     /// else ~/.local/state/meshnode]
     #[arg(long, env = "MESHNODE_DATA_DIR", value_name = "DIR")]
     pub(super) data_dir: Option<PathBuf>,
-    /// The node's name [default: as before, else the host's]
+    /// The node's name [default: the last one used, or the host name]
     #[arg(long, env = "MESHNODE_NAME")]
     pub(super) name: Option<String>,
-    /// Where to listen for other nodes [default: as before, else 0.0.0.0:7421]
+    /// Address to listen on for other nodes [default: the last one used, or 0.0.0.0:7421]
     #[arg(long, env = "MESHNODE_LISTEN", value_name = "IP:PORT")]
     pub(super) listen: Option<SocketAddr>,
-    /// Where other nodes reach this one, if not where it listens
+    /// Address at which other nodes reach this one, if it differs from --listen
     #[arg(long, env = "MESHNODE_ADVERTISE", value_name = "IP:PORT")]
     pub(super) advertise: Option<SocketAddr>,
-    /// A member of the mesh to join; once joined, where to find one that has moved
-    #[arg(long, env = "MESHNODE_JOIN", value_name = "HOST:PORT", value_delimiter = ',', value_parser = flags::host_and_port)]
+    /// Address of a mesh member to join through, or to find the mesh again if addresses changed
+    #[arg(long, env = "MESHNODE_JOIN", value_name = "HOST:PORT")]
+    #[arg(value_delimiter = ',', value_parser = flags::host_and_port)]
     pub(super) join: Vec<String>,
-    /// A file with the join token, in place of MESHNODE_TOKEN
+    /// A file with the join token, instead of MESHNODE_TOKEN
     #[arg(long, env = "MESHNODE_TOKEN_FILE", value_name = "FILE")]
     pub(super) token_file: Option<PathBuf>,
     /// A label for placement constraints
-    #[arg(long, env = "MESHNODE_LABEL", value_name = "K=V", value_delimiter = ',', value_parser = flags::pair)]
+    #[arg(long, env = "MESHNODE_LABEL", value_name = "K=V")]
+    #[arg(value_delimiter = ',', value_parser = flags::pair)]
     pub(super) label: Vec<(String, String)>,
-    /// The silence after which this node is lost [default: as before, else 5s]
-    #[arg(long, env = "MESHNODE_FAILURE_TIMEOUT", value_name = "T", value_parser = flags::failure_timeout)]
+    /// How long this node may be silent before it is lost [default: the last one used, or 5s]
+    #[arg(long, env = "MESHNODE_FAILURE_TIMEOUT", value_name = "T")]
+    #[arg(value_parser = flags::failure_timeout)]
     pub(super) failure_timeout: Option<Duration>,
-    /// The container engine [default: as before, else DOCKER_HOST, else unix:///var/run/docker.sock]
+    /// The Docker engine's URL [default: the last one used, DOCKER_HOST, or
+    /// unix:///var/run/docker.sock]
     #[arg(long, env = "MESHNODE_DOCKER_HOST", value_name = "URL")]
     pub(super) docker_host: Option<String>,
     /// Also serve /metrics and /v1/health over TCP, to anyone who can connect
     #[arg(long, env = "MESHNODE_METRICS_LISTEN", value_name = "IP:PORT")]
     pub(super) metrics_listen: Option<SocketAddr>,
-    /// How to write the daemon's own log
+    /// The format of the daemon's own log
     #[arg(long, env = "MESHNODE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
     pub log_format: LogFormat,
-    /// Found a mesh from a backup, in an empty data directory
+    /// Create a mesh from a backup, in an empty data directory
     #[arg(long, env = "MESHNODE_RESTORE", value_name = "BACKUP", conflicts_with = "join")]
     pub(super) restore: Option<PathBuf>,
     /// A file with the age key or the passphrase of an encrypted backup
     #[arg(long, env = "MESHNODE_RESTORE_KEY_FILE", value_name = "FILE")]
     pub(super) restore_key_file: Option<PathBuf>,
-    /// A file with a key that encrypts the node's store [default: the systemd credential store-key, if any]
+    /// A file with a key that encrypts the node's store [default: the systemd credential store-key,
+    /// if any]
     #[arg(long, env = "MESHNODE_STORE_KEY_FILE", value_name = "FILE")]
     store_key_file: Option<PathBuf>,
-    /// The key that the store has had so far, to change to another or to none
+    /// A file with the store's current key, when changing or removing the key
     #[arg(long, env = "MESHNODE_OLD_STORE_KEY_FILE", value_name = "FILE")]
     old_store_key_file: Option<PathBuf>,
 }
@@ -60,7 +65,7 @@ pub struct Options {
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum LogFormat {
     Text,
-    /// One object to a line
+    /// One object per line
     Json,
 }
 

@@ -1,31 +1,31 @@
 //! Answering other nodes.
 
-use std::{io, path::Path, sync::Arc};
+use std::{fmt::Display, path::PathBuf, sync::Arc};
 
 use futures::FutureExt;
 use mesh_core::ids::NodeId;
+use mesh_os::data_dir::DataDir;
 use mesh_wire::{
-    log::LogId,
-    peer::{self, Lane, Request},
+    log::{Cursor, LogId, Page},
+    peer::{self, Lane, Request, Surveyed},
 };
-use tokio::runtime::Handle;
+use tokio::{runtime::Handle, task::spawn_blocking};
 
 use super::Daemon;
 use crate::{
-    catalog::consistency,
-    images,
+    agent::{inventory, one_off, volumes},
     membership::join,
     net::{Handler, reply},
 };
 
-/// Gossip and Raft are answered on the thread where they arrive. All else goes to the
+/// Gossip and Raft are answered on the thread where they arrive. Everything else goes to the
 /// calling thread's runtime, so that the actors' load cannot starve those two.
 pub(super) fn handler(daemon: Arc<Daemon>) -> Handler {
     let actors = Handle::current();
     Box::new(move |key, request| {
         let is_urgent = request.lane() == Lane::Control
             || matches!(request, Request::Snapshot(_) | Request::Propose(_));
-        let answer = daemon.clone().answer(key, request);
+        let answer = answer(daemon.clone(), key, request);
         if is_urgent {
             answer.map(Some).boxed()
         } else {
@@ -34,91 +34,91 @@ pub(super) fn handler(daemon: Arc<Daemon>) -> Handler {
     })
 }
 
-impl Daemon {
-    async fn answer(self: Arc<Self>, key: Arc<[u8]>, request: Request) -> Vec<u8> {
-        let Self { net, replica, policies, images, .. } = &*self;
-        let from = NodeId::of_key(&key);
-        macro_rules! answers {
-            ($($name:ident $call:tt => $answer:expr,)+) => {
-                match request {
-                    $(Request::$name($call) => reply::<peer::$name>($answer),)+
-                }
-            };
-        }
-        answers! {
-            Join call => join::admit(net, replica, &key, call).await,
-            Gossip call => self.gossip.receive(call.packet.into_vec()),
-            ForwardGossip call => self.gossip.forward(call.to, call.packet),
-            Append call => replica.append(from, call.request).await,
-            Vote call => replica.raft.vote(call.request).await.map_err(|error| error.to_string()),
-            Snapshot call => replica.install(call.request).await,
-            Survey _ => peer::Surveyed { roster: net.roster(), last_log_index: replica.last_log_index() },
-            Propose call => replica.commit(call.proposal).await,
-            Barrier _ => replica.confirmed().await.map(|catalog| catalog.index),
-            Lease _ => replica.grant_lease(from).await,
-            Deliver call => self.supervisors.deliver(from, call.reports),
-            Collect call => self.agent.report_on(call.service).await,
-            Inspect call => self.supervisors.inspect(call).await,
-            InspectMany call => self.supervisors.inspect_many(call).await,
-            ReadLog call => self.with_log(LogId::Task(call.task), move |it| mesh_log::read(it, call.from)).await,
-            Execute call => self.agent.execute(call).await,
-            ReadBlob call => policies.blobs.chunk(call.digest, call.offset).await.map(Into::into),
-            HoldBlob call => match policies.blobs.claim(call.digest) {
-                true => Ok(()),
-                false => policies.blobs.get(call.digest, vec![from]).await.map(drop).map_err(in_words),
-            },
-            TakeInventory call => self.agent.take_inventory(call).await.map_err(in_words),
-            ResolveImage call => self.agent.resolve_image(call).await.map_err(in_words),
-            DeleteVolume call => self.agent.delete_volume(call).await.map_err(in_words),
-            OpenSession call => self.agent.open_session(call).await,
-            OpenOneOff call => self.agent.open_one_off(call).await,
-            WriteSession call => self.agent.sessions.write(call.session, call.input).await,
-            ReadSession call => self.agent.sessions.read(call.session).await,
-            Exchange call => self.router.receive(from, call).await,
-            ChangeOffer call => self.router.receive_change(from, call).await,
-            CloseSession call => self.agent.sessions.close(call.session),
-            KeepSession call => self.agent.sessions.keep(call.session),
-            MeasureVolumes call => self.agent.volumes.measure(call).await.map_err(in_words),
-            DescribeVolume call => self.agent.volumes.describe(call).await.map_err(in_words),
-            AcceptVolume call => self.agent.volumes.accept(call).await.map_err(in_words),
-            FindData call => self.agent.find_data(call).await,
-            FindPortsInUse call => self.agent.ports_in_use(call.ports).await,
-            OpenVolumes call => self.agent.sessions.add(self.agent.volumes.open(call)),
-            ReadMoveProgress _ => self.agent.volumes.progress(),
-            IdentifyEngine _ => self.agent.identify_engine().await.map_err(in_words),
-            Greet _ => Err("a node cannot be its own client".into()),
-            FindImage call => images.own_copy(&call.key).await,
-            HoldImage call => images::hold(images, &call.key).await.map_err(in_words),
-            FindImageBlob call => images.own_size(call.digest).await,
-            ReadImageBlob call => images.read(call).await.map(Into::into).map_err(in_words),
-            VerifyImageBlob call => images.verify(call.digest).await,
-            ReadDigest call => consistency::digest(replica, call.log_index).await,
-            Echo _ => peer::Echoed { at: mesh_os::clock::wall(), gateway: self.router.name_server() },
-            ReadSnapshot call => consistency::snapshot_chunk(replica, call).await.map_err(in_words),
-            PrepareTunnel call => self.router.prepare_tunnel(call.index).await.map_err(in_words),
-            ProbeTunnel call => self.router.probe_tunnel(call).await.map_err(in_words),
-            Settle call => self.router.settle_at(call.index).await,
-            ReadSignals call => self.agent.sample(call).await,
-            ReadUsage call => self.agent.usage(call.services).await,
-            ReadAccessLog call => self.with_log(LogId::Access(call.service), move |it| mesh_log::read(it, call.from)).await,
-            SeekLog call => self.with_log(call.log, move |it| mesh_log::seek(it, call.window)).await,
-        }
-    }
-
-    async fn with_log<T: Send + 'static>(
-        &self,
-        log: LogId,
-        read: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
-    ) -> Result<T, String> {
-        let directory = match log {
-            LogId::Task(task) => self.data.task(task),
-            LogId::Access(service) => self.data.access_log(service),
+async fn answer(daemon: Arc<Daemon>, key: Arc<[u8]>, request: Request) -> Vec<u8> {
+    let Daemon { data, net, gossip, replica, policies, images, supervisors, router, agent, .. } =
+        &*daemon;
+    let (from, host) = (NodeId::of_key(&key), &agent.host);
+    macro_rules! answers {
+        ($($name:ident $call:tt => $answer:expr,)+) => {
+            match request {
+                $(Request::$name($call) => reply::<peer::$name>($answer),)+
+            }
         };
-        let result = tokio::task::spawn_blocking(move || read(&directory)).await;
-        result.map_err(|error| error.to_string())?.map_err(|error| error.to_string())
+    }
+    answers! {
+        Join call => join::admit(net, replica, &key, call).await,
+        Gossip call => gossip.receive(call.packet.into_vec()),
+        ForwardGossip call => gossip.forward(call.to, call.packet),
+        Append call => replica.append(from, call.request).await,
+        Vote call => replica.raft.vote(call.request).await.map_err(to_wire),
+        Snapshot call => replica.install(call.request).await,
+        Survey _ => Surveyed { roster: net.roster(), last_log_index: replica.last_log_index() },
+        Propose call => replica.commit(call.proposal).await,
+        Barrier _ => replica.confirmed().await.map(|catalog| catalog.index),
+        Lease _ => replica.grant_lease(from).await,
+        Deliver call => supervisors.deliver(from, call.reports),
+        Collect call => agent.report_on(call.service).await,
+        Inspect call => supervisors.inspect(call).await,
+        InspectMany call => supervisors.inspect_many(call).await,
+        ReadLog call => read_log(data.task(call.task), call.from).await,
+        Execute call => agent.run_command(call).await.map_err(to_wire),
+        ReadBlob call => policies.blobs.chunk(call.digest, call.offset).await.map(Into::into),
+        HoldBlob call => match policies.blobs.claim(call.digest) {
+            true => Ok(()),
+            false => policies.blobs.get(call.digest, vec![from]).await.map(drop).map_err(to_wire),
+        },
+        TakeInventory call => inventory::take(host, call).await.map_err(to_wire),
+        ResolveImage call => inventory::resolve_image(host, call).await.map_err(to_wire),
+        DeleteVolume call => volumes::delete(host, call).await.map_err(to_wire),
+        OpenSession call => agent.open_session(call).await.map_err(to_wire),
+        OpenOneOff call => one_off::open(host, &agent.sessions, call).await.map_err(to_wire),
+        WriteSession call => agent.sessions.write(call.session, call.input).await.map_err(to_wire),
+        ReadSession call => agent.sessions.read(call.session).await.map_err(to_wire),
+        Exchange call => router.offers.receive(from, call).await,
+        ChangeOffer call => router.offers.receive_change(from, call).await,
+        CloseSession call => agent.sessions.close(call.session),
+        KeepSession call => agent.sessions.keep(call.session),
+        MeasureVolumes call => volumes::measure(host, call).await.map_err(to_wire),
+        DescribeVolume call => volumes::describe(host, call).await.map_err(to_wire),
+        AcceptVolume call => volumes::accept(host, call).await.map_err(to_wire),
+        FindData call => inventory::find_data(call).await,
+        OpenVolumes call => agent.sessions.add(volumes::open(host, call), None).map_err(to_wire),
+        ReadMoveProgress _ => agent.receiver.progress(),
+        IdentifyEngine _ => inventory::identify_engine(host).await.map_err(to_wire),
+        Greet _ => Err("a node cannot be its own client".into()),
+        FindImage call => images.own_copy(&call.key).await,
+        HoldImage call => images.hold(&call.key).await.map_err(to_wire),
+        FindImageBlob call => images.own_size(call.digest).await,
+        ReadImageBlob call => images.read(call).await.map(Into::into).map_err(to_wire),
+        VerifyImageBlob call => images.verify(call.digest).await,
+        ReadDigest call => replica.digest(call.log_index).await,
+        Echo _ => peer::Echoed { at: mesh_os::clock::wall(), gateway: router.name_server() },
+        ReadSnapshot call => replica.snapshot_chunk(call).await.map_err(to_wire),
+        PrepareTunnel call => router.prepare_tunnel(call.index).await.map_err(to_wire),
+        ProbeTunnel call => router.probe_tunnel(call).await.map_err(to_wire),
+        Settle call => router.settle_at(call.index).await,
+        ReadSignals call => agent.sample(call).await,
+        ReadUsage call => agent.usage(call.services).await,
+        ReadAccessLog call => read_log(data.access_log(call.service), call.from).await,
+        SeekLog call => seek_log(data, call).await,
     }
 }
 
-fn in_words(error: anyhow::Error) -> String {
+async fn read_log(directory: PathBuf, from: Cursor) -> Result<Page, String> {
+    let read = spawn_blocking(move || mesh_log::read(&directory, from));
+    read.await.map_err(to_wire)?.map_err(to_wire)
+}
+
+async fn seek_log(data: &DataDir, call: peer::SeekLog) -> Result<Cursor, String> {
+    let directory = match call.log {
+        LogId::Task(task) => data.task(task),
+        LogId::Access(service) => data.access_log(service),
+    };
+    let seek = spawn_blocking(move || mesh_log::seek(&directory, call.window));
+    seek.await.map_err(to_wire)?.map_err(to_wire)
+}
+
+/// The released replies carry an error as text, with its causes.
+fn to_wire(error: impl Display) -> String {
     format!("{error:#}")
 }

@@ -1,4 +1,4 @@
-//! What a daemon takes from its host, and the simulator puts its own in place of.
+//! What a daemon needs from its host. The simulator provides its own implementation.
 
 use std::{io, sync::Arc};
 
@@ -27,7 +27,7 @@ pub trait Platform: Send + Sync {
 
     fn gateway_launcher(&self) -> Arc<dyn Launcher>;
 
-    /// One with a thread of its own.
+    /// Creates a runtime with its own thread.
     fn runtime(&self, name: &str) -> io::Result<Handle>;
 
     /// Calls `start` on a new thread, on which actors can run.

@@ -1,4 +1,4 @@
-//! The daemon as a process: its lock, its sockets, its signals, and running itself again.
+//! The daemon as a process: its lock, its sockets, its signals, and re-executing itself.
 
 use std::{
     net::SocketAddr,
@@ -13,16 +13,15 @@ use std::{
 use anyhow::{Context, Result};
 use futures::future::OptionFuture;
 use mesh_os::{data_dir::DataDir, this_program};
-use mesh_transport::PortInUse;
 use nix::sys::stat::{Mode, umask};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Daemon, Ending, Member, Options, platform::Linux};
-use crate::{api, traffic::launcher::take_port_from_gateway};
+use crate::{agent::one_off, api, traffic::launcher::take_port_from_gateway};
 
-/// Set when the daemon runs itself again, so that `--restore` is not applied twice.
+/// Set when the daemon re-executes itself, so that `--restore` is not applied twice.
 const RESTARTED: &str = "MESHNODE_RESTARTED";
-/// Its value after the catalog was replaced.
+/// The value of [`RESTARTED`] after the catalog was replaced.
 const REPAIRED: &str = "repaired";
 
 pub fn main(mut options: Options, socket: Option<PathBuf>) -> Result<()> {
@@ -33,7 +32,7 @@ pub fn main(mut options: Options, socket: Option<PathBuf>) -> Result<()> {
     this_program::allow_many_files();
     this_program::use_one_arena();
     let data = DataDir::given_or_default(options.data_dir.clone())?;
-    // Before the lock, or the gateway would take this for a daemon of release 1, and leave.
+    // Connect before locking: a 0.2 gateway retires if the lock's holder has not connected.
     let platform = Arc::new(Linux::new(data.clone()));
     let _lock = data.lock()?;
     let socket = api::Socket::claim(socket.unwrap_or_else(|| data.socket()))?;
@@ -83,7 +82,7 @@ async fn run(
     platform.launcher.keep_gateway_off(metrics.chain([member.listener.address]));
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    // A half-dead daemon would hold leases and epochs. A dead one is replaced, and its tasks run on.
+    // A half-dead daemon would hold leases and epochs. A dead one is replaced, and keeps its tasks.
     let report_panic = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report_panic(panic);
@@ -108,7 +107,7 @@ async fn run(
     let stop = async {
         signalled().await;
         tokio::select! {
-            () = daemon.agent.stop_one_offs() => {}
+            () = one_off::stop_all(&daemon.agent.host, &daemon.agent.sessions) => {}
             () = signalled() => {}
         }
     };

@@ -1,5 +1,5 @@
-//! What a member asks the others before it takes part again. Its data directory may be an old copy, or a
-//! copy of a node that is running, and every address may have changed.
+//! What a member asks its peers before it rejoins. Its data directory may be an old copy, or a
+//! clone of a running node, and every address may have changed.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -12,22 +12,22 @@ use tokio::time::{Instant, timeout_at};
 use crate::net::Net;
 
 const PEERS_ASKED: usize = 8;
-/// After the first answer, so that a node that is down delays a restart by little.
+/// How long to wait after the first answer, so that a node that is down barely delays a restart.
 const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(300);
 
 #[derive(Default)]
 pub struct Findings {
-    /// Where the newest roster has this node.
+    /// This node's address in the newest roster.
     pub recorded_at: Option<SocketAddr>,
     pub longest_log: Option<u64>,
-    /// A node of `--join` belongs to a mesh that was recovered from this one.
+    /// A `--join` node belongs to a mesh that was recovered from this one.
     pub is_superseded: bool,
 }
 
 pub async fn survey(net: &Arc<Net>, seeds: &[String], limit: Duration) -> Findings {
     let mut peers = net.peers();
     peers.shuffle(&mut rand::rng());
-    // Every node may be asking, and new connections would add to the load that has silenced the leader.
+    // Every node may be asking, and new connections would add to the load on a struggling leader.
     if let Some((_any, others)) = peers.split_first_mut() {
         others.sort_by_cached_key(|it| !net.is_connected::<Survey>(*it));
     }
@@ -54,11 +54,11 @@ pub async fn survey(net: &Arc<Net>, seeds: &[String], limit: Duration) -> Findin
     Findings { recorded_at: net.roster().members.get(&net.me).map(|it| it.address), ..findings }
 }
 
-/// If that is a member, it and this node then know where each other are.
+/// If the seed is a member, both nodes learn each other's address from this.
 pub async fn survey_seed(net: &Net, seed: &str) -> Result<Surveyed> {
     let (link, address) = net.dial_seed(seed).await?;
     net.hint(&link.key, address);
     let surveyed = net.call_over(&link, Survey {}).await?;
-    anyhow::ensure!(net.is_member(&link.key), "it is no member");
+    anyhow::ensure!(net.is_member(&link.key), "the node is not a member of this mesh");
     Ok(surveyed)
 }

@@ -1,4 +1,4 @@
-//! SWIM, by foca, over [`Net`]. It only nominates: the leader decides who is lost.
+//! SWIM, by foca, over [`Net`]. It only suspects nodes: the leader decides which are lost.
 
 use std::{
     cmp::Reverse,
@@ -12,11 +12,11 @@ use foca::{AccumulatingRuntime, Config, Foca, NoCustomBroadcast, OwnedNotificati
 use futures::future::OptionFuture;
 use mesh_core::{
     ids::NodeId,
-    steward::{GossipHops, is_large},
+    membership::{GossipHops, is_large},
 };
 use mesh_wire::{
     gossip::{Codec, Identity},
-    peer::{self, Call},
+    peer,
 };
 use rand::{rngs::StdRng, seq::IndexedRandom};
 use serde_bytes::ByteBuf;
@@ -28,11 +28,11 @@ use tokio::{
 use super::suspicions::Suspicions;
 use crate::net::{Alive, Net};
 
-/// Like datagrams, packets are dropped beyond these.
+/// Beyond these limits packets are dropped, like datagrams.
 const QUEUED: usize = 256;
 const IN_FLIGHT: usize = 256;
 const ANNOUNCEMENTS: usize = 3;
-/// About how many nodes greet one that is missing. Gossip tells the others.
+/// Roughly how many nodes announce themselves to a missing one. Gossip tells the others.
 const ANNOUNCERS: f64 = 8.0;
 
 pub struct Gossip {
@@ -79,13 +79,13 @@ impl Gossip {
 struct Outbox {
     net: Arc<Net>,
     in_flight: Arc<Semaphore>,
-    /// Going round a hop takes a new connection, and under load every hop is slow.
+    /// Limits bypassing a hop, which needs a new connection: under load every hop is slow.
     bypass: Arc<Semaphore>,
     period: Duration,
 }
 
 impl Outbox {
-    /// Through `hop`, unless that is slow to take it.
+    /// Sends through `hop`, or directly if the hop is too slow.
     fn send(&self, hop: Option<NodeId>, to: NodeId, packet: ByteBuf) {
         let Ok(permit) = self.in_flight.clone().try_acquire_owned() else { return };
         let Self { net, period, bypass, .. } = self.clone();
@@ -129,13 +129,13 @@ struct Swim {
     foca: Foca<Identity, Codec, StdRng, NoCustomBroadcast>,
     output: AccumulatingRuntime<Identity>,
     timers: BinaryHeap<Reverse<(Instant, Timer<Identity>)>>,
-    /// The timer that spreads news, while there is none.
+    /// The periodic gossip timer, parked here while there is nothing to spread.
     paused: Option<Timer<Identity>>,
     suspicions: Suspicions,
     hops: GossipHops,
     outbox: Outbox,
     alive: watch::Sender<BTreeSet<NodeId>>,
-    /// The same in foca's order, in which a change is quick to see.
+    /// `alive` in foca's order, which makes changes cheap to detect.
     listed: Vec<NodeId>,
     may_miss_members: bool,
 }
@@ -182,7 +182,7 @@ impl Swim {
         }
     }
 
-    /// Without telling the others, who may well hear those members.
+    /// Does not tell the other nodes, which may still hear those members.
     fn expire_suspicions(&mut self) -> Result<(), foca::Error> {
         self.foca.apply_many(self.suspicions.expired(Instant::now()), false, &mut self.output)
     }
@@ -199,7 +199,7 @@ impl Swim {
         }
     }
 
-    /// Greets a few members that gossip has lost track of. An isolated foca never would.
+    /// Contacts a few members that gossip has lost track of. An isolated foca never would.
     fn announce(&mut self) -> Result<(), foca::Error> {
         let known: BTreeSet<_> = self.foca.iter_members().map(|member| member.id().node).collect();
         let mut missing = self.outbox.net.peers();
@@ -232,10 +232,8 @@ impl Swim {
     fn send_packets(&mut self) {
         let (net, alive) = (&self.outbox.net, self.alive.borrow());
         while let Some((to, packet)) = self.output.to_send() {
-            let hop = self.hops.choose(net.me, to.node, &alive).filter(|hop| {
-                net.knows_format(*hop, peer::ForwardGossip::SINCE)
-                    && !net.is_connected::<peer::Gossip>(to.node)
-            });
+            let hop = self.hops.choose(net.me, to.node, &alive);
+            let hop = hop.filter(|_| !net.is_connected::<peer::Gossip>(to.node));
             self.outbox.send(hop, to.node, packet.to_vec().into());
         }
     }

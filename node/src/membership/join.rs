@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use hmac::{Hmac, KeyInit, Mac};
 use mesh_core::{
     catalog::{Command, NodeCommand},
@@ -14,6 +14,7 @@ use mesh_wire::peer::{Join, JoinRefusal, Roster, Welcome};
 use sha2::Sha256;
 use tokio::time::Instant;
 
+use super::versions::{self, TooOld};
 use crate::{
     catalog::{Replica, WriteError, proposal, write_deadline},
     net::Net,
@@ -22,6 +23,11 @@ use crate::{
 /// Hosts that boot together need not be started in order.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(20);
 const ATTEMPT: Duration = Duration::from_secs(10);
+
+pub(super) const COPIED_DATA_DIR: &str = "so one data directory is a copy of the other. Stop that \
+                                          node and start this one again; or stop this host's \
+                                          tasks with `meshnode stop-tasks`, and start from an \
+                                          empty directory with --join";
 
 pub fn new_token() -> String {
     format!("mesh-{}", hex::encode(rand::random::<[u8; 24]>()))
@@ -60,7 +66,7 @@ async fn welcome(
     request: Join,
 ) -> Result<Welcome, JoinRefusal> {
     let failed = |error| match error {
-        WriteError::Rejected(rejection) => JoinRefusal::Rejected(rejection.to_string()),
+        WriteError::Rejected(rejection) => rejected(rejection),
         _ => JoinRefusal::NotNow("the mesh has no quorum".into()),
     };
     let given = request.proof.ok_or(JoinRefusal::NoToken)?;
@@ -69,11 +75,10 @@ async fn welcome(
     let token = &catalog.token;
     proof(token, key, &net.key).verify_slice(&given).map_err(|_| JoinRefusal::WrongToken)?;
     let profile = Profile { key: key.to_vec(), ..request.profile };
-    catalog.check_newcomer_can_encrypt(&profile).map_err(JoinRefusal::Rejected)?;
+    versions::check_profile(&profile).map_err(rejected)?;
+    catalog.check_newcomer_can_encrypt(&profile).map_err(rejected)?;
     if let Some(member) = net.roster().members.get(&profile.id()) {
-        refuse_duplicate(net, key, member.address, profile.address)
-            .await
-            .map_err(|it| JoinRefusal::Rejected(it.to_string()))?;
+        refuse_duplicate(net, key, member.address, profile.address).await.map_err(rejected)?;
     }
     let command = Command::Node(
         profile.id(),
@@ -87,7 +92,11 @@ async fn welcome(
     })
 }
 
-/// Fails if the holder of `key`, which says that it has moved, still answers where it was.
+fn rejected(reason: impl ToString) -> JoinRefusal {
+    JoinRefusal::Rejected(reason.to_string())
+}
+
+/// Fails if the holder of `key`, which claims a new address, still answers at its old one.
 pub async fn refuse_duplicate(
     net: &Net,
     key: &[u8],
@@ -95,11 +104,7 @@ pub async fn refuse_duplicate(
     claimed: SocketAddr,
 ) -> Result<()> {
     if recorded != claimed && net.dial(recorded).await.is_ok_and(|link| link.key == key) {
-        bail!(
-            "a node with this key is already running at {recorded}, so this data directory is a \
-             copy, or has been copied there. Stop that node and start this one again; or end this \
-             host's tasks with `meshnode stop-tasks`, and start from an empty directory, with --join"
-        );
+        bail!("a node with this key is already running at {recorded}, {COPIED_DATA_DIR}");
     }
     Ok(())
 }
@@ -108,42 +113,45 @@ pub async fn refuse_duplicate(
 pub async fn join(
     net: &Net,
     seeds: &[String],
-    token: Option<&str>,
+    token: Option<String>,
     profile: &Profile,
-) -> Result<Welcome> {
+) -> Result<Roster> {
     const HINT: &str =
-        "run `meshnode token` on a member, and give the result in MESHNODE_TOKEN or --token-file";
+        "run `meshnode token` on a member, and pass the result in MESHNODE_TOKEN or --token-file";
     let (began, mut pause) = (Instant::now(), Duration::from_millis(20));
     let mut told = false;
     loop {
         let mut failures = Vec::new();
         for seed in seeds {
-            let attempt = tokio::time::timeout(ATTEMPT, ask(net, seed, token, profile)).await;
-            match attempt.unwrap_or_else(|_| Err(anyhow!("it does not answer"))) {
-                Ok(Ok(welcome)) => return Ok(welcome),
+            let attempt =
+                tokio::time::timeout(ATTEMPT, ask(net, seed, token.as_deref(), profile)).await;
+            match attempt.unwrap_or_else(|_| Err(anyhow!("the node does not answer"))) {
+                Ok(Ok(welcome)) => return Ok(welcome.roster),
                 Ok(Err(JoinRefusal::NoToken)) => {
-                    bail!("{seed} refused this node, as it gave no token; {HINT}")
+                    bail!("{seed} refused this node, because it gave no token; {HINT}")
                 }
                 Ok(Err(JoinRefusal::WrongToken)) => {
-                    bail!("{seed} refused this node, as its token is wrong; {HINT}")
+                    bail!("{seed} refused this node, because its token is wrong; {HINT}")
                 }
                 Ok(Err(JoinRefusal::Rejected(why))) => bail!("{seed} refused this node: {why}"),
                 Ok(Err(JoinRefusal::NotNow(why))) => failures.push(format!("{seed}: {why}")),
+                Err(error) if error.is::<TooOld>() => return Err(error),
                 Err(error) => failures.push(format!("{seed}: {error:#}")),
             }
         }
         let failures = failures.join("; ");
         if token.is_none() {
-            bail!("joining takes the mesh's token; {HINT} ({failures})");
+            bail!("joining needs the mesh's token; {HINT} ({failures})");
         }
         if began.elapsed() > JOIN_TIMEOUT {
             bail!(
-                "cannot join a mesh ({failures}); check that a node runs there, and that its port is open"
+                "cannot join a mesh ({failures}); check that a node runs there, and that its port \
+                 is open"
             );
         }
         if !std::mem::replace(&mut told, true) {
             tracing::warn!(
-                "cannot join yet, and will try for {} s ({failures})",
+                "cannot join yet; retrying for {} s ({failures})",
                 JOIN_TIMEOUT.as_secs()
             );
         }
@@ -159,15 +167,13 @@ async fn ask(
     profile: &Profile,
 ) -> Result<Result<Welcome, JoinRefusal>> {
     let (link, _) = net.dial_seed(seed).await?;
+    versions::check_seed(net, &link, seed).await?;
     let mine = token.map(|token| proof(token, &net.key, &link.key).finalize().into_bytes().into());
     let reply = net.call_over(&link, Join { profile: profile.clone(), proof: mine }).await?;
     if let Ok(welcome) = &reply {
         let theirs = proof(token.unwrap_or_default(), &link.key, &net.key);
-        theirs
-            .verify_slice(&welcome.proof)
-            .ok()
-            .filter(|()| token.is_some())
-            .context("it does not hold the token")?;
+        let is_proven = token.is_some() && theirs.verify_slice(&welcome.proof).is_ok();
+        ensure!(is_proven, "the node could not prove that it has the token");
     }
     Ok(reply)
 }

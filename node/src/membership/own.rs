@@ -2,7 +2,10 @@
 
 use std::{
     convert::Infallible,
-    sync::{Arc, atomic::Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -11,25 +14,76 @@ use futures::future::OptionFuture;
 use mesh_core::{
     catalog::{Command, NodeCommand, Rejection},
     ids::Index,
-    model::Node,
-    steward::{fencing_delay, quiet_period},
+    membership::{fencing_delay, quiet_period},
+    model::{Node, Presence, Profile},
 };
 use mesh_wire::peer::Refusal;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep},
+};
 
-use super::{Membership, comeback};
-use crate::catalog::{WriteError, proposal, store::key};
+use super::{comeback, join::COPIED_DATA_DIR};
+use crate::{
+    catalog::{
+        Replica, WriteError, proposal,
+        store::{Store, key},
+    },
+    net::{Alive, Net},
+};
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(3);
-/// A stop must not hang for want of a quorum.
+/// A stop must not hang when there is no quorum.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
 
+pub const STATES: [&str; 3] = ["alive", "suspect", "lost"];
+
+/// This node as a member of its mesh.
+pub struct Membership {
+    pub profile: Profile,
+    /// Notify this to restart the daemon from its store. Its tasks keep running.
+    pub restart: Notify,
+    pub(super) store: Store,
+    pub(super) net: Arc<Net>,
+    pub(super) replica: Arc<Replica>,
+    alive: Alive,
+    /// The node's own catalog may never record its removal, as the leader stops talking to it.
+    is_removed: AtomicBool,
+}
+
 impl Membership {
+    pub fn new(
+        profile: Profile,
+        store: Store,
+        net: Arc<Net>,
+        replica: Arc<Replica>,
+        alive: Alive,
+    ) -> Self {
+        let (restart, is_removed) = Default::default();
+        Self { profile, restart, store, net, replica, alive, is_removed }
+    }
+
+    /// One of [`STATES`], as this node sees it.
+    pub fn state_of(&self, node: &Node) -> &'static str {
+        let [alive, suspect, lost] = STATES;
+        match node.presence {
+            Presence::Lost { .. } => lost,
+            Presence::Alive if node.id == self.net.me || self.alive.borrow().contains(&node.id) => {
+                alive
+            }
+            _ => suspect,
+        }
+    }
+
+    pub fn is_removed(&self, node: &Node) -> bool {
+        node.id == self.net.me && self.is_removed.load(Ordering::Relaxed)
+    }
+
     /// Records this start in the catalog. The agent and the supervisors wait for that, since only
     /// then is this node's copy known to be current.
     ///
-    /// A node that has just joined was recorded by that, at `joined_at`.
+    /// A node that has just joined is already recorded, at `joined_at`.
     pub async fn register(&self, joined_at: Option<Index>) -> Result<()> {
         let joined = OptionFuture::from(joined_at.map(|index| self.replica.reach(index))).await;
         let record = joined.and_then(|catalog| catalog.nodes.get(&self.net.me).cloned());
@@ -37,18 +91,15 @@ impl Membership {
             self.replica.reach(self.write_profile().await?).await;
         }
         self.replica.registered.send_replace(true);
-        self.mention_former_self();
+        self.warn_of_former_node();
         Ok(())
     }
 
     async fn write_profile(&self) -> Result<Index> {
         let mut warned = false;
         loop {
-            match self
-                .replica
-                .write(Command::Node(self.net.me, NodeCommand::Register(self.profile.clone())))
-                .await
-            {
+            let register = Command::Node(self.net.me, NodeCommand::Register(self.profile.clone()));
+            match self.replica.write(register).await {
                 Ok(receipt) => return Ok(receipt.index),
                 Err(WriteError::Rejected(Rejection::NotFound(_))) => sleep(SURVEY_INTERVAL).await,
                 Err(WriteError::Rejected(rejection)) => {
@@ -58,16 +109,17 @@ impl Membership {
                 Err(_) => {
                     let missing = mesh_core::text::list(self.replica.missing_voters());
                     tracing::warn!(
-                        "waiting for a quorum (missing: {missing}); running tasks go on. If those \
-                         nodes have moved, restart with --join and a new address"
+                        "waiting for a quorum (missing: {missing}); running tasks are not \
+                         affected. If those nodes have new addresses, restart with --join and one \
+                         of them"
                     );
                 }
             }
         }
     }
 
-    /// For a node that has registered. Until then, a restart waits for its former lease all over again.
-    pub async fn forget_move(&self) {
+    /// Call after registering. Until this is done, each restart waits out the old address's lease.
+    pub async fn forget_old_address(&self) {
         if !matches!(self.store.get(key::HAS_MOVED), Ok(Some(true))) {
             return;
         }
@@ -76,22 +128,22 @@ impl Membership {
         let _ = self.store.write(|writer| writer.put(key::HAS_MOVED, &false)).await;
     }
 
-    fn mention_former_self(&self) {
+    fn warn_of_former_node(&self) {
         let catalog = self.replica.catalog();
         let is_former =
             |node: &&Arc<Node>| catalog.successor_of(node).is_some_and(|it| it.id == self.net.me);
         if let Some(former) = catalog.nodes.values().find(is_former) {
             tracing::warn!(
-                "this host was node {0} before; `meshnode node rm {0}` hands over that node's labels, \
-                 volumes and tasks",
+                "this host was node {0} before; run `meshnode node rm {0}` to take over that \
+                 node's labels, volumes and tasks",
                 former.id
             );
         }
     }
 
-    /// While no leader is heard, asks peers who the members are: the leader may be a node that
-    /// joined while this one was away, and would be turned away as no member. It asks the `seeds` of
-    /// `--join` too, as the members may all have moved.
+    /// While no leader is heard, asks peers for the members: the leader may have joined while this
+    /// node was away, and would be refused as a stranger. Also asks the `seeds` of `--join`,
+    /// because all members may have new addresses.
     pub async fn look_for_leader(&self, seeds: &[String]) {
         let mut pause = SURVEY_INTERVAL;
         loop {
@@ -101,7 +153,7 @@ impl Membership {
                 true => Some(Duration::ZERO),
                 false => beat.map(|(_, at)| mesh_os::clock::monotonic().since(at)),
             };
-            // A new leader takes the longer to reach every node, the more there are.
+            // In a larger mesh, a new leader takes longer to reach every node.
             let interval = SURVEY_INTERVAL + quiet_period(self.net.size()) * 4;
             let patience = SURVEY_INTERVAL + interval;
             let time_left = silence.filter(|it| *it < patience).map(|it| patience - it);
@@ -119,11 +171,7 @@ impl Membership {
         loop {
             let recorded = self.net.roster().members.get(&self.net.me).map(|it| it.address);
             if let Some(other) = recorded.filter(|it| *it != self.net.address) {
-                bail!(
-                    "a node with this key has started at {other}, so one data directory is a copy of the \
-                     other. Stop that node and start this one again; or end this host's tasks with \
-                     `meshnode stop-tasks`, and start from an empty directory, with --join"
-                );
+                bail!("a node with this key has started at {other}, {COPIED_DATA_DIR}");
             }
             changes.changed().await?;
         }
@@ -131,7 +179,7 @@ impl Membership {
 
     pub async fn until_removed(&self) {
         let (mut dismissal, mut catalogs) = (self.net.dismissal(), self.replica.subscribe());
-        // A peer may have answered while the daemon was still starting, and is not heard twice.
+        // A peer may have answered while the daemon was starting, and that is signalled only once.
         if dismissal.borrow().is_some() {
             dismissal.mark_changed();
         }
@@ -141,8 +189,8 @@ impl Membership {
                 _ = dismissal.changed() => match dismissal.borrow().clone() {
                     Some(Refusal::Removed) => break,
                     _ => tracing::error!(
-                        "the mesh was recovered without this node, whose tasks go on; to join it \
-                         again, restart with --join and the token"
+                        "the mesh was recovered without this node, whose tasks keep running; to \
+                         rejoin, restart with --join and the token"
                     ),
                 },
             }
@@ -150,7 +198,7 @@ impl Membership {
         self.is_removed.store(true, Ordering::Relaxed);
     }
 
-    /// Says that this stop is deliberate, which earns a longer grace before the node is lost.
+    /// Records that this stop is deliberate, which gives the node longer before it is lost.
     pub async fn announce_stop(&self) {
         let leave =
             Command::Node(self.net.me, NodeCommand::Leave { generation: self.profile.generation });

@@ -1,4 +1,4 @@
-//! Going on without a quorum that is gone for good.
+//! Recovering from a quorum that is gone for good.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -7,13 +7,13 @@ use mesh_core::ids::MeshId;
 use mesh_os::clock;
 use mesh_wire::peer::Survey;
 
-use super::Membership;
+use super::own::Membership;
 use crate::catalog;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Membership {
-    /// Founds a new mesh from this node's copy. The new id keeps the old majority from writing to it.
+    /// Creates a new mesh from this node's copy. The new id shuts out the old majority.
     pub async fn recover(self: Arc<Self>) -> Result<MeshId, Failure> {
         let survey = async |node| {
             Some((node, self.net.call(node, Survey {}, ANSWER_TIMEOUT).await.ok()?.last_log_index))
@@ -29,7 +29,8 @@ impl Membership {
             || voters.iter().filter(|id| answered.contains_key(id)).count() * 2 > voters.len()
         {
             return Err(FailureKind::Refused.because(
-                "a quorum answers, so there is nothing to recover; `node rm` removes a dead node",
+                "the mesh has a quorum, so there is nothing to recover; remove a dead node with \
+                 `node rm`",
             ));
         }
         if let Some((ahead, _)) =
@@ -44,12 +45,12 @@ impl Membership {
         })?;
         let recovered = old.recovered(MeshId(rand::random()), self.profile.clone(), clock::wall());
         let mesh = recovered.mesh;
-        // In a task of its own: once Raft is stopped there must be a restart, whatever the client does.
+        // Spawned, because once Raft is stopped the daemon must restart, even if the client leaves.
         let founding = tokio::spawn(async move {
             let _ = self.replica.raft.shutdown().await;
             let founded = catalog::found(&self.store, &recovered, self.net.me).await;
             tokio::spawn(async move {
-                // Time for the reply to leave.
+                // Give the reply time to be sent.
                 tokio::time::sleep(Duration::from_millis(50)).await;
                 self.restart.notify_one();
             });

@@ -1,8 +1,8 @@
-//! Ending the suspicions that foca has from hearsay.
+//! Expiring the suspicions that foca learned from other nodes.
 //!
-//! It times only those that its own probes raise. If the node that raised one stops, and word of it never
-//! reaches the suspect, nobody refutes it or confirms it. A member that is held to be down, though, is told
-//! so when it next speaks, and comes back.
+//! foca times only the suspicions that its own probes raise. If the node that raised one stops
+//! before the suspect hears of it, nobody refutes or confirms it. A member that is declared down,
+//! however, is told so when it next speaks, and comes back.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ pub struct Suspicions {
 
 impl Suspicions {
     pub fn new(failure_timeout: Duration) -> Self {
-        // Whoever raised one has the first word.
+        // Twice the timeout, so that the node that raised a suspicion resolves it first.
         Self { limit: failure_timeout * 2, deadlines: Vec::new() }
     }
 
@@ -38,7 +38,7 @@ impl Suspicions {
         self.deadlines.iter().map(|(_, deadline)| *deadline).min()
     }
 
-    /// Each as down.
+    /// The expired suspects, marked as down.
     pub fn expired(&self, now: Instant) -> impl Iterator<Item = Member<Identity>> {
         let expired = self.deadlines.iter().filter(move |(_, deadline)| *deadline <= now);
         expired.map(|(suspect, _)| Member::down(*suspect.id()))

@@ -15,7 +15,7 @@ use mesh_wire::peer::{Member, Refusal, Roster};
 pub struct Directory {
     pub roster: Roster,
     catalog: Catalog,
-    /// Where members last said that they were, if not where the roster has them.
+    /// The addresses that members last called from, where those differ from the roster.
     hints: HashMap<NodeId, SocketAddr>,
 }
 
@@ -49,7 +49,7 @@ impl Directory {
         recorded.into_iter().chain(self.hints.get(&id).copied()).collect()
     }
 
-    /// The whole key counts: an id is too short to stand for it.
+    /// Compares the whole key, because an id is too short to be secure.
     pub fn is_member(&self, key: &[u8]) -> bool {
         self.roster.members.get(&NodeId::of_key(key)).is_some_and(|member| member.key == key)
     }

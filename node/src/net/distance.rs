@@ -1,4 +1,4 @@
-//! How far away the other nodes are, so that timeouts made for one room also serve two continents.
+//! Round-trip times to the other nodes, so that LAN timeouts also work across continents.
 
 use std::{
     collections::HashMap,
@@ -7,7 +7,7 @@ use std::{
 
 use mesh_core::ids::NodeId;
 
-/// Anything slower is trouble, and no distance.
+/// A slower round trip means overload or a fault, not distance.
 const LONGEST: Duration = Duration::from_secs(1);
 const REMEMBERED_FOR: Duration = Duration::from_secs(60);
 

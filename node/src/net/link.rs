@@ -12,9 +12,9 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 
 /// Half of yamux's limit, beyond which it would end the connection.
 pub const STREAMS: usize = 256;
-/// TCP takes minutes to notice a silent cut, and as long to resume after one.
+/// TCP takes minutes to notice a silent partition, and as long to resume after one.
 const SILENCE: Duration = Duration::from_secs(2);
-/// The dialler lets go first, so that no call races the other side's closing.
+/// The dialler closes first, so that no call races with the other side's close.
 pub const IDLE: Duration = Duration::from_secs(240);
 
 pub struct Link {
@@ -26,7 +26,7 @@ pub struct Link {
 
 struct Health {
     last_reply: Instant,
-    /// When the first call began that was given up, with no reply to any since.
+    /// When the first abandoned call began, if there has been no reply since.
     unanswered_since: Option<Instant>,
 }
 
@@ -58,7 +58,7 @@ impl Link {
     }
 }
 
-/// Notes a call that ends unanswered, which its caller may do by dropping it.
+/// Records a call that ends unanswered, including one that its caller drops.
 struct Attempt<'a> {
     link: &'a Link,
     began: Instant,

@@ -20,14 +20,13 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use directory::Directory;
 use futures::{
-    FutureExt,
+    FutureExt, TryFutureExt,
     future::{BoxFuture, Shared},
 };
 use libp2p_core::muxing::SubstreamBox;
 use libp2p_identity::Keypair;
 pub use link::Link;
 use mesh_core::{catalog::Catalog, codec, ids::NodeId};
-use mesh_transport::Transport;
 use mesh_wire::peer::{Call, Envelope, Lane, Member, Refusal, Request, Roster};
 pub use network::{Listener, Network, Tcp};
 use parking_lot::Mutex;
@@ -36,25 +35,25 @@ use tokio::{
     sync::{mpsc, watch},
 };
 
-/// Of a member's recorded address, before the one that it last called from is tried as well.
+/// How long a member's recorded address is tried before the one that it last called from.
 const HEAD_START: Duration = Duration::from_millis(300);
 
 /// Answers a request from the holder of a key, with an encoded `Ok(reply)`.
 pub type Handler =
     Box<dyn Fn(Arc<[u8]>, Request) -> BoxFuture<'static, Option<Vec<u8>>> + Send + Sync>;
 
-/// Admits the holder of a credential, by its key. It gives the proof of the mesh, and takes the
-/// connection's further streams; the connection ends when their receiver is dropped.
+/// Admits the holder of a credential, by its key. Returns the mesh's proof, and a sender for the
+/// connection's further streams. The connection ends when their receiver is dropped.
 pub type Greeter = Box<
     dyn Fn(Arc<[u8]>) -> BoxFuture<'static, Result<([u8; 32], mpsc::Sender<SubstreamBox>), String>>
         + Send
         + Sync,
 >;
 
-/// The other nodes that gossip holds to be neither suspected nor down.
+/// The other nodes that gossip reports as neither suspected nor down.
 pub type Alive = watch::Receiver<BTreeSet<NodeId>>;
 
-type Dialing = Shared<BoxFuture<'static, Result<Arc<Link>, String>>>;
+type Dialing = Shared<BoxFuture<'static, Result<Arc<Link>, Unsent>>>;
 
 pub struct Net {
     pub me: NodeId,
@@ -63,7 +62,7 @@ pub struct Net {
     pub address: SocketAddr,
     pub network: Arc<dyn Network>,
     runtime: Handle,
-    /// Carries transfers and the sending of large appends, so that encrypting those holds up no heartbeat.
+    /// Runs transfers and sends large appends, so that encrypting them delays no heartbeat.
     transfers: Handle,
     dialler: Mutex<Transport>,
     directory: Mutex<Directory>,
@@ -71,13 +70,13 @@ pub struct Net {
     round_trips: Mutex<distance::RoundTrips>,
     handler: OnceLock<Handler>,
     members_changed: watch::Sender<()>,
-    /// A peer's word that this node no longer belongs.
+    /// A peer's notice that this node no longer belongs to the mesh.
     dismissal: watch::Sender<Option<Refusal>>,
     sources: watch::Sender<HashMap<NodeId, IpAddr>>,
 }
 
 impl Net {
-    /// Must be called on the runtime that is to carry the connections, but for those of transfers.
+    /// Must be called on the runtime that will run all connections except transfers.
     pub fn new(
         network: Arc<dyn Network>,
         key: &Keypair,
@@ -116,12 +115,12 @@ impl Net {
         self.directory.lock().roster.members.keys().copied().filter(|id| *id != self.me).collect()
     }
 
-    /// With this node.
+    /// The number of members, including this node.
     pub fn size(&self) -> usize {
         self.directory.lock().roster.members.len()
     }
 
-    /// Whether `node` has the calls of a format level, as far as this one's catalog says.
+    /// Whether `node` supports the calls of a format level, according to this node's catalog.
     pub fn knows_format(&self, node: NodeId, level: u8) -> bool {
         self.directory.lock().format_of(node) >= Some(level)
     }
@@ -156,7 +155,7 @@ impl Net {
         let Some(before) = before else { return };
         let (mut links, directory) = (self.links.lock(), self.directory.lock());
         let members = &directory.roster.members;
-        // What still answers where a node has moved from is a copy of it.
+        // Anything that still answers at a node's old address is a clone.
         links.retain(|(id, _), _| members.get(id).is_some_and(|it| before.get(id) == Some(it)));
         self.members_changed.send_replace(());
     }
@@ -193,12 +192,12 @@ impl Net {
         self.handler.get()?(key, request).await
     }
 
-    /// To the farthest node.
+    /// The round-trip time to the farthest node.
     pub fn round_trip(&self) -> Duration {
         self.round_trips.lock().longest
     }
 
-    /// `limit`, with time to connect to the farthest node and for that to ask another.
+    /// Extends `limit` by the time to connect to the farthest node, and for that to ask another.
     pub fn allowing_for_distance(&self, limit: Duration) -> Duration {
         limit.saturating_add(self.round_trip() * 4)
     }
@@ -209,7 +208,7 @@ impl Net {
         dialed.is_some_and(|it| it.as_ref().is_ok_and(|link| link.is_usable()))
     }
 
-    /// Begins to connect for a call that is soon to come.
+    /// Starts connecting ahead of a call.
     pub fn prepare<C: Call>(self: &Arc<Self>, node: NodeId) {
         if node != self.me {
             drop(self.link(node, C::LANE));
@@ -235,7 +234,7 @@ impl Net {
     ) -> Result<C::Reply> {
         let limit = self.allowing_for_distance(limit);
         let reply = tokio::time::timeout(limit, self.exchange(node, lane, call.into())).await;
-        let reply = decode::<C>(&reply.map_err(|_| anyhow!("it does not answer"))??)?;
+        let reply = decode::<C>(&reply.map_err(|_| anyhow!("the node does not answer"))??)?;
         if let Err(refusal @ (Refusal::Removed | Refusal::Recovered)) = &reply {
             self.dismissal
                 .send_if_modified(|held| held.replace(refusal.clone()).as_ref() != Some(refusal));
@@ -255,13 +254,11 @@ impl Net {
         request: Request,
     ) -> Result<Vec<u8>> {
         if node == self.me {
-            return self
-                .handle(self.key.clone(), request)
-                .await
-                .context("this node is not serving");
+            let reply = self.handle(self.key.clone(), request).await;
+            return reply.context("this node is not serving");
         }
-        let link = self.link(node, lane).await.map_err(Unsent)?;
-        // Gossip is answered at once, so its time is the network's.
+        let link = self.link(node, lane).await?;
+        // Gossip is answered at once, so its latency is the network's.
         let is_sample = matches!(request, Request::Gossip(_) | Request::ForwardGossip(_));
         let began = Instant::now();
         let reply = link.exchange(self.seal(request)).await?;
@@ -276,7 +273,7 @@ impl Net {
         codec::encode(&Envelope { mesh, address: self.address, request })
     }
 
-    /// A dial is shared by all who want it, and goes on if they give up.
+    /// Callers share one dial, which continues even if they give up.
     fn link(self: &Arc<Self>, node: NodeId, lane: Lane) -> Dialing {
         let mut links = self.links.lock();
         if let Some(dialing) = links.get(&(node, lane))
@@ -285,12 +282,8 @@ impl Net {
             return dialing.clone();
         }
         let net = self.clone();
-        let dialing =
-            async move { net.dial_member(node, lane).await.map_err(|error| format!("{error:#}")) };
-        let dialing = self
-            .runtime
-            .spawn(dialing)
-            .map(|done| done.unwrap_or_else(|error| Err(error.to_string())));
+        let dialing = self.runtime.spawn(async move { net.dial_member(node, lane).await });
+        let dialing = async { dialing.await? }.map_err(|error| Unsent(format!("{error:#}")));
         let dialing = dialing.boxed().shared();
         self.runtime.spawn(dialing.clone());
         links.insert((node, lane), dialing.clone());
@@ -299,7 +292,7 @@ impl Net {
 
     async fn dial_member(&self, node: NodeId, lane: Lane) -> Result<Arc<Link>> {
         let addresses = self.directory.lock().addresses(node);
-        ensure!(!addresses.is_empty(), "it is no member");
+        ensure!(!addresses.is_empty(), "the node is not a member of this mesh");
         let carrier = match lane {
             Lane::Control | Lane::Work => &self.runtime,
             Lane::Bulk | Lane::Log => &self.transfers,
@@ -320,10 +313,12 @@ impl Net {
 
     /// `HOST:PORT`, as given to `--join`.
     pub async fn dial_seed(&self, seed: &str) -> Result<(Link, SocketAddr)> {
-        let mut failure = anyhow!("it has no address");
-        for address in tokio::net::lookup_host(seed).await.context("cannot resolve it")? {
+        let mut failure = anyhow!("the host name has no address");
+        for address in
+            tokio::net::lookup_host(seed).await.context("cannot resolve the host name")?
+        {
             let dialed = match address == self.address {
-                true => Err(anyhow!("that is this node")),
+                true => Err(anyhow!("that is this node's own address")),
                 false => self.dial(address).await,
             };
             match dialed {
@@ -341,19 +336,19 @@ impl Net {
     async fn dial_on(&self, carrier: &Handle, address: SocketAddr) -> Result<Link> {
         let dialing = {
             let _context = carrier.enter();
-            mesh_transport::dial(&mut self.dialler.lock(), address)
+            transport::dial(&mut self.dialler.lock(), address)
         };
         carrier.spawn(async { dialing.await.map(|(peer, muxer)| Link::spawn(peer, muxer)) }).await?
     }
 }
 
 /// A call that certainly never reached its node.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Unsent(String);
 
 fn decode<C: Call>(bytes: &[u8]) -> Result<Result<C::Reply, Refusal>> {
-    codec::decode(bytes).context("its reply cannot be read")
+    codec::decode(bytes).context("cannot read the node's reply")
 }
 
 /// Encodes what a [`Handler`] returns for a call of type `C`.

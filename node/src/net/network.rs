@@ -1,20 +1,19 @@
-//! What carries the connections between nodes.
+//! The network under the connections between nodes. The simulator provides its own.
 
 use std::{io::ErrorKind, net::SocketAddr};
 
 use anyhow::Result;
 use futures::{FutureExt, future::BoxFuture};
 use libp2p_identity::Keypair;
-use mesh_transport::Transport;
 use tokio::net::TcpStream;
 
-/// Each method must be called on the runtime that is to watch the sockets.
+/// Each method must be called on the runtime that will poll the sockets.
 pub trait Network: Send + Sync {
     fn listen(&self, key: &Keypair, address: SocketAddr) -> Result<Listener>;
 
     fn dialler(&self, key: &Keypair) -> Result<Transport>;
 
-    /// Whether the host at `address` says that nothing listens there. It may never answer.
+    /// Whether a connection to `address` is refused. The future may never complete.
     fn is_refused(&self, address: SocketAddr) -> BoxFuture<'static, bool>;
 }
 
@@ -28,13 +27,13 @@ pub struct Tcp;
 
 impl Network for Tcp {
     fn listen(&self, key: &Keypair, address: SocketAddr) -> Result<Listener> {
-        let mut transport = mesh_transport::new(key)?;
-        let address = mesh_transport::listen(&mut transport, address)?;
+        let mut transport = transport::new(key)?;
+        let address = transport::listen(&mut transport, address)?;
         Ok(Listener { transport, address })
     }
 
     fn dialler(&self, key: &Keypair) -> Result<Transport> {
-        mesh_transport::new(key)
+        transport::new(key)
     }
 
     fn is_refused(&self, address: SocketAddr) -> BoxFuture<'static, bool> {

@@ -1,12 +1,12 @@
-//! A bound on connections that have yet to prove themselves.
+//! A limit on connections that have not authenticated yet.
 
 use std::collections::VecDeque;
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-/// When it is full, the oldest has to go. Refusing the newest would let idle connections shut all
-/// others out, while a real peer needs its place for just a moment.
+/// Evicts the oldest when full. Refusing the newest would let idle connections shut everyone out,
+/// while a real peer needs its place only for a moment.
 pub struct Pool {
     places: Mutex<VecDeque<oneshot::Sender<()>>>,
     size: usize,
@@ -17,7 +17,7 @@ impl Pool {
         Self { places: Mutex::default(), size }
     }
 
-    /// The result of `work`, unless it loses its place first.
+    /// Runs `work`, and returns `None` if it is evicted first.
     pub async fn run<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let (place, is_evicted) = oneshot::channel();
         {

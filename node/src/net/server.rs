@@ -1,4 +1,4 @@
-//! Accepting connections, and refusing all but members and the holders of credentials.
+//! Accepting connections, and refusing everyone except members and credential holders.
 
 use std::{
     net::IpAddr,
@@ -27,7 +27,7 @@ use tokio::{
 
 use super::{Greeter, Net, link, pool::Pool, reply};
 
-/// Of each kind: handshakes from members' hosts, other handshakes, and unknown keys.
+/// The size of each pool: handshakes from members' hosts, other handshakes, and unknown keys.
 const UNKNOWN_PEERS: usize = 512;
 const UNKNOWN_PEER_STREAMS: usize = 4;
 const UNKNOWN_PEER_TIMEOUT: Duration = Duration::from_secs(15);
@@ -88,7 +88,7 @@ impl Connection {
     async fn serve_if_known(self: Arc<Self>, muxer: StreamMuxerBox, unknown: &Pool) {
         let is_known = || self.net.is_member(&self.key) || self.client.get().is_some();
         let mut serving = std::pin::pin!(self.clone().serve(muxer));
-        // A new member may call before word of it has come, and a client has yet to greet.
+        // A new member may call before this node knows of it, and a client has not greeted yet.
         let has_left = !is_known()
             && matches!(
                 unknown.run(timeout(UNKNOWN_PEER_TIMEOUT, &mut serving)).await,
@@ -163,7 +163,7 @@ impl Connection {
 
     async fn greet(&self) -> Result<[u8; 32], String> {
         let (proof, streams) = (self.greeter)(self.key.clone()).await?;
-        self.client.set(streams).map_err(|_| "it has greeted already")?;
+        self.client.set(streams).map_err(|_| "the client has already sent its greeting")?;
         // A client may send images and volumes.
         self.is_for_transfers.notify_one();
         Ok(proof)

@@ -17,7 +17,7 @@ fn node() -> Arc<Net> {
     net
 }
 
-/// Until what it returns is dropped.
+/// Blocks the runtime's thread until the returned sender is dropped.
 async fn occupy(runtime: &Handle) -> std::sync::mpsc::Sender<()> {
     let ((began, has_begun), (release, released)) =
         (oneshot::channel(), std::sync::mpsc::channel());

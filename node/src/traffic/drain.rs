@@ -1,6 +1,6 @@
-//! Waiting for a task to finish the connections that it has.
+//! Waiting for a task to finish its connections.
 //!
-//! The kernel is asked, and not the proxies, as connections between containers pass through none.
+//! This asks the kernel, because connections between containers pass through no proxy.
 
 use std::{
     collections::BTreeSet,
@@ -17,20 +17,20 @@ const IN_USE: [&str; 3] = ["01", "03", "08"];
 /// Which of the sockets that the process `pid` can see are the task's.
 #[derive(Clone)]
 pub enum Scope {
-    /// It has a network stack of its own.
+    /// The task has its own network namespace.
     All,
     Ports(BTreeSet<u16>),
 }
 
-/// One that another has made to the task.
+/// An inbound connection to the task.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Connection {
-    /// The task's.
+    /// The task's port.
     pub port: u16,
     client: String,
 }
 
-/// Those that are open now. There are none if the process is gone.
+/// The open connections. Empty if the process is gone.
 pub async fn connections(pid: u32, scope: &Scope) -> BTreeSet<Connection> {
     let scope = scope.clone();
     let look = move || {
@@ -48,7 +48,7 @@ pub async fn until_idle(pid: u32, scope: &Scope, counts: impl Fn(&Connection) ->
     }
 }
 
-/// Row by row, as a busy host's table is megabytes of closed connections.
+/// Reads row by row, because a busy host's table is megabytes of closed connections.
 fn in_table(table: impl Iterator<Item = String>, scope: &Scope) -> BTreeSet<Connection> {
     let (mut listening, mut found) = (BTreeSet::new(), BTreeSet::new());
     for row in table {
@@ -67,7 +67,7 @@ fn in_table(table: impl Iterator<Item = String>, scope: &Scope) -> BTreeSet<Conn
     found
 }
 
-/// Its local port, its other end, its state, and whether both ends have the same address.
+/// Parses the local port, the remote end, the state, and whether both ends share an address.
 fn socket(row: &str) -> Option<(u16, &str, &str, bool)> {
     let mut columns = row.split_whitespace().skip(1);
     let ((local, port), client) = (columns.next()?.split_once(':')?, columns.next()?);

@@ -1,4 +1,4 @@
-//! Keeping this node's gateway running, of this build, and on the latest routes.
+//! Keeping this node's gateway running, on this build and the latest routes.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,10 +21,13 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::launcher::{Control, Launcher};
+use super::{
+    failure::LastError,
+    launcher::{Control, Launcher},
+};
 
 const PING_INTERVAL: Duration = Duration::from_secs(2);
-/// Keeps one that cannot start from being started without pause.
+/// Prevents a tight restart loop when the gateway cannot start.
 const RESTART_PAUSE: Duration = Duration::from_millis(50);
 static PROGRAM: LazyLock<String> = LazyLock::new(this_program::identity);
 
@@ -42,7 +45,7 @@ pub struct Gateway(Mutex<State>);
 
 struct State {
     launcher: Arc<dyn Launcher>,
-    /// Absent while no gateway is wanted.
+    /// `None` while no gateway is wanted.
     version: Option<Version>,
     table: Arc<Table>,
     certificates: Certificates,
@@ -50,10 +53,10 @@ struct State {
     /// What the other end of `connection` has yet to be sent.
     unsent: Unsent,
     are_certificates_sent: bool,
-    /// The latest, so that each fault is logged once.
+    /// The addresses last reported as blocked, so that each is logged once.
     blocked: BTreeMap<String, String>,
-    failure: Option<String>,
-    /// Those of the last table that are the daemon's.
+    failure: LastError,
+    /// The listeners of the last table that clash with the daemon's own ports.
     withheld: BTreeSet<Listener>,
 }
 
@@ -74,7 +77,7 @@ impl Gateway {
             unsent: Unsent::Table,
             are_certificates_sent: false,
             blocked: BTreeMap::new(),
-            failure: None,
+            failure: LastError::default(),
             withheld: BTreeSet::new(),
         };
         let gateway = Arc::new(Self(Mutex::new(state)));
@@ -82,7 +85,7 @@ impl Gateway {
         gateway
     }
 
-    /// Once this returns, no new connection or request goes against `table`.
+    /// Once this returns, every new connection and request follows `table`.
     pub async fn follow(&self, version: Version, mut table: Table, certificates: Certificates) {
         let mut state = self.0.lock().await;
         state.withhold_daemon_ports(&mut table);
@@ -94,7 +97,7 @@ impl Gateway {
         state.reconcile(None).await;
     }
 
-    /// The same, for a table that differs from the last by `changes`.
+    /// Like [`Self::follow`], for a table that differs from the last by `changes`.
     pub async fn follow_changes(&self, version: Version, mut changes: RouteChanges) {
         let mut state = self.0.lock().await;
         changes.listeners.retain(|it, _| !state.withheld.contains(it));
@@ -109,7 +112,7 @@ impl Gateway {
         state.reconcile(None).await;
     }
 
-    /// All zeros if there is none.
+    /// Returns all zeros if there is no gateway.
     pub async fn report(self: &Arc<Self>) -> Status {
         self.ask(Request::Report).await
     }
@@ -119,7 +122,7 @@ impl Gateway {
     }
 
     async fn ask(self: &Arc<Self>, question: Request) -> Status {
-        // In a task of its own, as a call that is given up halfway would spoil the connection.
+        // Spawned, because a call that is cancelled halfway would corrupt the connection.
         let this = self.clone();
         let asking =
             tokio::spawn(async move { this.0.lock().await.reconcile(Some(question)).await });
@@ -165,8 +168,8 @@ impl State {
         let withheld: BTreeSet<_> = ingress.chain(published).collect();
         for Listener { port, .. } in withheld.difference(&self.withheld) {
             tracing::warn!(
-                "port {port} is not published on this node, because meshnode itself listens on it; \
-                 publish another port"
+                "port {port} is not published on this node, because meshnode itself listens on \
+                 it; publish another port"
             );
         }
         self.withheld = withheld;
@@ -178,20 +181,17 @@ impl State {
         let mut result = self.bring_to(version, question.as_ref()).await;
         if let Err(error) = &result {
             if !self.table.is_empty() && self.connection.is_some() {
-                tracing::warn!("starting another gateway, as {error:#}");
+                tracing::warn!("starting another gateway, because {error:#}");
             }
             self.connection = None;
             result = self.bring_to(version, question.as_ref()).await;
         }
-        let failure = result.as_ref().err().map(|error| format!("{error:#}"));
-        if let Some(why) = &failure {
-            self.connection = None;
-            if failure != self.failure {
-                tracing::error!("cannot start the gateway, so this node's ports are closed: {why}");
-            }
+        let (status, error) = result.map_or_else(|error| (None, Some(error)), |it| (it, None));
+        self.connection.take_if(|_| error.is_some());
+        if let Some(why) = self.failure.replace(error) {
+            tracing::error!("cannot start the gateway, so this node's ports are closed: {why}");
         }
-        self.failure = failure;
-        let Ok(Some(status)) = result else { return Status::default() };
+        let Some(status) = status else { return Status::default() };
         for (address, why) in
             status.blocked.iter().filter(|(it, _)| !self.blocked.contains_key(*it))
         {
@@ -201,13 +201,13 @@ impl State {
         status
     }
 
-    /// Gives the last reply, if there was a call.
+    /// Returns the last reply, if there was a call.
     async fn bring_to(
         &mut self,
         version: Version,
         question: Option<&Request>,
     ) -> Result<Option<Status>> {
-        // It stays open until its successor has the sockets, or it would think that no daemon wants it.
+        // Stay connected until the successor has the sockets, or the old gateway seems abandoned.
         let mut _outgoing = None;
         if let Some(connection) = &mut self.connection {
             let greeting = connection.greeting().await?;

@@ -14,12 +14,12 @@ use procfs::{
     process::{FDTarget, Process},
 };
 
-/// Each method must be called on the runtime that is to carry the connection.
+/// Each method must be called on the runtime that will run the connection.
 pub trait Launcher: Send + Sync {
     /// The gateway that outlived the last daemon.
     fn adopt(&self) -> Option<Box<dyn Control>>;
 
-    /// A new one. It takes over from any other with its first table.
+    /// Starts a gateway, which takes over from any running one when it gets its first table.
     fn spawn(&self) -> io::Result<Box<dyn Control>>;
 
     /// Where the daemon itself listens, over TCP.
@@ -89,8 +89,8 @@ impl Control for Connection {
     }
 }
 
-/// Stops the node's gateway if that is what listens on a port which the daemon needs, and says whether it
-/// did. A gateway of release 2 takes a published port when the daemon stops, and the daemon may have been
+/// Stops the node's gateway if it holds a port that the daemon needs, and returns whether it did. A
+/// 0.2 gateway takes a published port when the daemon stops, and the daemon may also have been
 /// given another `--listen`.
 pub async fn take_port_from_gateway(data: &DataDir, address: SocketAddr) -> bool {
     let Ok(stream) = control::connect(data) else { return false };

@@ -7,6 +7,17 @@ use rtnetlink::{
     packet_route::link::{LinkAttribute, LinkInfo, LinkMessage},
 };
 
+/// Iterates over the attributes of a netlink message that match a pattern.
+macro_rules! attributes {
+    ($message:expr, $pattern:pat => $value:expr) => {
+        $message.attributes.iter().filter_map(|it| match it {
+            $pattern => Some($value),
+            _ => None,
+        })
+    };
+}
+pub(super) use attributes;
+
 /// The connection ends with its last handle.
 pub fn connect() -> Result<Handle> {
     let (connection, handle, _) = rtnetlink::new_connection()?;
@@ -19,8 +30,10 @@ pub async fn find(handle: &Handle, name: &str) -> Option<LinkMessage> {
 }
 
 pub fn infos(link: &LinkMessage) -> impl Iterator<Item = &LinkInfo> {
-    link.attributes
-        .iter()
-        .filter_map(|it| if let LinkAttribute::LinkInfo(it) = it { Some(it) } else { None })
-        .flatten()
+    attributes!(link, LinkAttribute::LinkInfo(it) => it).flatten()
+}
+
+pub async fn delete(handle: &Handle, name: &str) -> Result<()> {
+    let Some(link) = find(handle, name).await else { return Ok(()) };
+    Ok(handle.link().del(link.header.index).execute().await?)
 }

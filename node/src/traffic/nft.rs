@@ -1,4 +1,4 @@
-//! Writing nftables rules in the JSON that `nft` takes, applying them, and noticing when they change.
+//! Building nftables rules in `nft`'s JSON, applying them, and watching for changes.
 
 use std::{process::Stdio, time::Duration};
 
@@ -11,6 +11,9 @@ use tokio::{io::AsyncWriteExt, process::Command};
 
 /// From the kernel's nfnetlink.h.
 const NFNLGRP_NFTABLES: u32 = 7;
+
+/// Matches followed by a verdict.
+pub type Rule = Vec<Value>;
 
 #[derive(PartialEq)]
 pub struct Table {
@@ -25,41 +28,45 @@ impl Table {
         Self { family, name: name.into(), commands }
     }
 
-    /// `hook` is its type, where it hooks in, and its priority.
-    pub fn chain(
+    /// Adds a base chain of `kind` (`filter` or `nat`), named after its hook.
+    pub fn hook(
         &mut self,
-        name: &str,
-        hook: Option<(&str, &str, i32)>,
-        rules: impl IntoIterator<Item = Vec<Value>>,
+        kind: &str,
+        hook: &str,
+        priority: i32,
+        rules: impl IntoIterator<Item = Rule>,
     ) {
-        let mut chain = json!({"family": self.family, "table": self.name, "name": name});
-        if let Some((kind, hook, priority)) = hook {
-            [chain["type"], chain["hook"], chain["prio"]] =
-                [json!(kind), json!(hook), json!(priority)];
-        }
+        self.commands.push(json!({"add": {"chain": {
+            "family": self.family, "table": self.name, "name": hook,
+            "type": kind, "hook": hook, "prio": priority,
+        }}}));
+        self.add_rules(hook, rules);
+    }
+
+    /// Adds a chain that rules can jump to.
+    pub fn chain(&mut self, name: &str, rules: impl IntoIterator<Item = Rule>) {
+        let chain = json!({"family": self.family, "table": self.name, "name": name});
         self.commands.push(json!({"add": {"chain": chain}}));
         self.add_rules(name, rules);
     }
 
     /// Replaces the rules of a chain that exists.
-    pub fn refill(
-        family: &'static str,
-        table: &str,
-        chain: &str,
-        rules: Vec<Vec<Value>>,
-    ) -> Vec<Value> {
+    pub fn refill(family: &'static str, table: &str, chain: &str, rules: Vec<Rule>) -> Vec<Value> {
         let flush = json!({"flush": {"chain": {"family": family, "table": table, "name": chain}}});
         let mut table = Self { family, name: table.into(), commands: vec![flush] };
         table.add_rules(chain, rules);
         table.commands
     }
 
-    fn add_rules(&mut self, name: &str, rules: impl IntoIterator<Item = Vec<Value>>) {
-        let rule = |rule| json!({"add": {"rule": {"family": self.family, "table": self.name, "chain": name, "expr": rule}}});
-        self.commands.extend(rules.into_iter().map(rule));
+    fn add_rules(&mut self, name: &str, rules: impl IntoIterator<Item = Rule>) {
+        for rule in rules {
+            let rule =
+                json!({"family": self.family, "table": self.name, "chain": name, "expr": rule});
+            self.commands.push(json!({"add": {"rule": rule}}));
+        }
     }
 
-    /// What puts this table in the place of any other of its name.
+    /// The script that replaces any table of this name with this one.
     pub fn script(&self) -> String {
         script([&delete(self.family, &self.name)[..], &self.commands[..]].concat())
     }
@@ -68,7 +75,7 @@ impl Table {
         run(self.script()).await
     }
 
-    /// Whether the kernel has it, awake and with as many rules. `nft` lists them in words of its own.
+    /// Whether the kernel has the table, active and with as many rules. `nft` rewords the rules.
     pub async fn is_in_kernel(&self) -> bool {
         let Some(listed) = list(self.family, &self.name).await else { return false };
         let wanted = self.commands.iter().filter(|it| it["add"]["rule"].is_object());
@@ -114,12 +121,12 @@ pub fn is_local(address: &str) -> Value {
     is(json!({"fib": {"result": "type", "flags": [address]}}), "local")
 }
 
-/// Adding first, as deleting what is not there fails.
+/// Adds the table first, because deleting a missing one fails.
 pub fn delete(family: &str, name: &str) -> [Value; 2] {
     ["add", "delete"].map(|verb| json!({verb: {"table": {"family": family, "name": name}}}))
 }
 
-/// It changes nothing on a host that lacks the table, or `nft` altogether.
+/// Does nothing on a host without the table, or without `nft`.
 pub async fn remove(family: &str, name: &str) -> Result<()> {
     if exists(family, name).await { apply(delete(family, name).into()).await } else { Ok(()) }
 }
@@ -128,14 +135,11 @@ pub async fn exists(family: &str, name: &str) -> bool {
     list(family, name).await.is_some()
 }
 
-/// Those that the rules of one of the kernel's tables match.
+/// The destination ports that the rules of a kernel table match.
 pub async fn destination_ports(family: &str, name: &str) -> Vec<u16> {
     let listed = list(family, name).await.unwrap_or_default();
-    let matches = listed
-        .iter()
-        .filter_map(|it| it["rule"]["expr"].as_array())
-        .flatten()
-        .map(|it| &it["match"]);
+    let rules = listed.iter().filter_map(|it| it["rule"]["expr"].as_array());
+    let matches = rules.flatten().map(|it| &it["match"]);
     let operands =
         matches.filter(|it| it["left"]["payload"]["field"] == "dport").map(|it| &it["right"]);
     // `nft` lists a set of one as its element, and may join neighbours into a range.
@@ -160,7 +164,7 @@ fn script(commands: Vec<Value>) -> String {
     json!({"nftables": commands}).to_string()
 }
 
-/// In one transaction, so that no packet meets half of it.
+/// Applies `commands` in one transaction, so that no packet sees half of them.
 pub async fn apply(commands: Vec<Value>) -> Result<()> {
     run(script(commands)).await
 }
@@ -171,18 +175,18 @@ async fn run(script: String) -> Result<()> {
     let mut nft =
         nft.stderr(Stdio::piped()).spawn().context("cannot run nft; is nftables installed?")?;
     let mut input = nft.stdin.take().context("nft has no input")?;
-    // If it stops reading, its status and its words say why.
+    // If nft stops reading, its exit status and error output say why.
     let feed = async move { input.write_all(script.as_bytes()).await };
     let finished = tokio::join!(feed, nft.wait_with_output()).1?;
     ensure!(finished.status.success(), "nft: {}", String::from_utf8_lossy(&finished.stderr).trim());
     Ok(())
 }
 
-/// Hears of changes to one table, this daemon's own included.
+/// Watches for changes to one table, including this daemon's own.
 pub struct Watcher {
-    /// Absent on a kernel without nftables.
+    /// `None` on a kernel without nftables.
     socket: Option<TokioSocket>,
-    /// As the kernel writes it.
+    /// The table's name, NUL-terminated as the kernel writes it.
     name: Vec<u8>,
 }
 
@@ -203,12 +207,12 @@ impl Watcher {
         loop {
             match socket.recv_from_full().await {
                 Ok((notices, _)) if notices.windows(self.name.len()).any(|it| it == self.name) => {
-                    // The caller reads the table next, so those that have queued up tell it no more.
+                    // The caller reads the table next, so the queued notices add nothing.
                     while let Some(Ok(_)) = socket.recv_from_full().now_or_never() {}
                     return;
                 }
                 Ok(_) => {}
-                // Notices were lost. The pause keeps an error that lasts from taking a processor.
+                // Notices were lost. The pause keeps a lasting error from causing a busy loop.
                 Err(_) => return tokio::time::sleep(Duration::from_millis(20)).await,
             }
         }

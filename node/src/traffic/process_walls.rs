@@ -1,11 +1,12 @@
-//! Keeping this host's containers from other projects' processes, on any host. It is done where a
-//! connection begins, as the other end sees only this host's address.
+//! Keeping this host's containers from other projects' processes, on any host. The filter is at the
+//! source, because the destination sees only this host's address.
 
 use mesh_core::{model::BRIDGE, routes::ProcessWall};
 use tokio::time::sleep;
 
 use super::{
     REPAIR_PAUSE, RETRY_PAUSE,
+    failure::LastError,
     nft::{self, Table, Watcher, any_of, field, has, is, is_local, is_not, meta, then},
 };
 
@@ -13,12 +14,12 @@ const TABLE: &str = "meshnode-processes";
 
 #[derive(Default)]
 pub(super) struct ProcessWalls {
-    /// Absent while that is not known.
+    /// `None` while the kernel's state is unknown.
     in_kernel: Option<Vec<ProcessWall>>,
-    /// Present while there are walls.
+    /// Set while there are walls.
     watcher: Option<Watcher>,
     is_disturbed: bool,
-    failure: Option<String>,
+    failure: LastError,
 }
 
 impl ProcessWalls {
@@ -35,21 +36,20 @@ impl ProcessWalls {
             let table = rules(&walls);
             if is_current && table.is_in_kernel().await { Ok(()) } else { table.replace().await }
         };
-        let failure = result.err().map(|error| format!("{error:#}"));
-        if let Some(why) = failure.as_ref().filter(|_| failure != self.failure) {
+        self.in_kernel = result.is_ok().then_some(walls);
+        if let Some(why) = self.failure.replace(result.err()) {
             tracing::error!("cannot keep containers from other projects' processes: {why}");
         }
-        (self.in_kernel, self.failure) = (failure.is_none().then_some(walls), failure);
     }
 
-    /// Until the kernel's rules may need repair. Safe to cancel.
+    /// Returns when the kernel's rules may need repair. Safe to cancel.
     pub async fn until_disturbed(&mut self) {
         match &self.watcher {
-            _ if self.failure.is_some() => sleep(RETRY_PAUSE).await,
+            _ if self.failure.0.is_some() => sleep(RETRY_PAUSE).await,
             Some(watcher) => {
                 watcher.changed().await;
                 self.is_disturbed = true;
-                // So that a program which keeps removing them takes no whole processor.
+                // Avoids a busy loop if another program keeps removing the rules.
                 sleep(REPAIR_PAUSE).await;
             }
             None => std::future::pending().await,
@@ -80,6 +80,6 @@ fn rules(walls: &[ProcessWall]) -> Table {
     }
     let mut table = Table::new("inet", TABLE);
     // Before a service's address is translated into a task's.
-    table.chain("prerouting", Some(("filter", "prerouting", -139)), rules);
+    table.hook("filter", "prerouting", -139, rules);
     table
 }

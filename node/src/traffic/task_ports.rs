@@ -1,5 +1,5 @@
-//! Keeping all but the mesh's members from the ports that tasks were given on this host. Whoever
-//! reached one directly would pass by the ingress and its logins.
+//! Closing tasks' host ports to everyone except the mesh's members. A direct connection would
+//! bypass the ingress and its authentication.
 //!
 //! Only the ports in use are closed, as other programs listen in the same range.
 
@@ -18,6 +18,7 @@ use tokio::{sync::watch, time::sleep};
 
 use super::{
     REPAIR_INTERVAL, REPAIR_PAUSE, RETRY_PAUSE,
+    failure::SetupError,
     nft::{self, Table, any_of, field, has, is, is_local, jump, meta, then},
     tunnel::LINK,
 };
@@ -31,7 +32,7 @@ pub enum Exposure {
     NotRoot,
     /// Such a node leaves its machine's firewall alone.
     OnLoopback,
-    Failed(String),
+    Failed(SetupError),
 }
 
 impl Exposure {
@@ -42,14 +43,16 @@ impl Exposure {
             Self::Failed(why) => format!("the firewall rules cannot be set: {why}"),
         };
         format!(
-            "anyone who can reach this host can reach its tasks' unpublished ports, because {reason}"
+            "anyone who can reach this host can reach its tasks' unpublished ports, because \
+             {reason}"
         )
     }
 
     pub fn remedy(&self) -> &'static str {
         match self {
             Self::NotRoot => {
-                "run meshnode as root, or close TCP and UDP ports 20000 to 29999 to all but the nodes"
+                "run meshnode as root, or close TCP and UDP ports 20000 to 29999 to all but the \
+                 nodes"
             }
             Self::OnLoopback => {
                 "have processes listen on 127.0.0.1, or close TCP and UDP ports 20000 to 29999"
@@ -62,17 +65,17 @@ impl Exposure {
 #[derive(Default)]
 struct Wanted {
     version: u64,
-    /// How many hold each.
+    /// The number of holders of each port.
     ports: BTreeMap<u16, usize>,
     is_tunnel_only: bool,
 }
 
 pub struct TaskPorts {
-    /// Each node of a host has a table of its own.
+    /// The table's name. Each node of a host has its own table.
     table: Result<String, Exposure>,
     wanted: watch::Sender<Wanted>,
-    /// The version that was last applied, and why that failed.
-    applied: watch::Sender<Option<(u64, Option<String>)>>,
+    /// The version that was last applied, and the error if that failed.
+    applied: watch::Sender<Option<(u64, Option<SetupError>)>>,
 }
 
 /// Keeps a task's ports closed until it is dropped.
@@ -117,7 +120,7 @@ impl TaskPorts {
         self.hold(ports.filter(|port| template.host_ports().all(|it| it != *port)).collect())
     }
 
-    /// Those that the last daemon had closed, for its tasks that have yet to be found.
+    /// Keeps the last daemon's ports closed, for its tasks that have not been found yet.
     pub async fn keep_inherited(self: &Arc<Self>) -> Option<ClosedPorts> {
         Some(self.hold(nft::destination_ports("inet", self.table.as_ref().ok()?).await))
     }
@@ -140,7 +143,7 @@ impl TaskPorts {
         }
     }
 
-    /// While the mesh encrypts, a member's address on a packet in the clear proves nothing.
+    /// While the mesh encrypts, a member's source address on a cleartext packet proves nothing.
     pub(super) fn set_tunnel_only(&self, is_so: bool) {
         self.wanted
             .send_if_modified(|it| std::mem::replace(&mut it.is_tunnel_only, is_so) != is_so);
@@ -151,7 +154,7 @@ impl TaskPorts {
         self.table.clone().err().or_else(failure)
     }
 
-    /// Once the tasks that outlived the last daemon have been found.
+    /// Call once the tasks that outlived the last daemon have been found.
     pub(super) async fn keep_closed(self: Arc<Self>, replica: Arc<Replica>, net: Arc<Net>) {
         let name = match &self.table {
             Ok(name) => name,
@@ -165,7 +168,7 @@ impl TaskPorts {
             let catalog = catalogs.borrow_and_update().catalog.clone();
             let (version, table) = {
                 let (wanted, sources) = (wanted.borrow_and_update(), sources.borrow_and_update());
-                // A host with several addresses may connect from another than it advertises.
+                // A host with several addresses may connect from one that it does not advertise.
                 let members = catalog.nodes.values().filter(|_| !wanted.is_tunnel_only);
                 let members = members
                     .flat_map(|it| [Some(it.profile.address.ip()), sources.get(&it.id).copied()]);
@@ -183,7 +186,7 @@ impl TaskPorts {
                 None if !is_current => nft::remove("inet", name).await,
                 _ => Ok(()),
             };
-            let failure = result.err().map(|error| format!("{error:#}"));
+            let failure = result.err().map(SetupError::from);
             let exposure = failure.clone().map(Exposure::Failed);
             if let Some(it) = exposure.as_ref().filter(|_| exposure != self.exposure()) {
                 tracing::error!("{}; {}", it.message(), it.remedy());
@@ -218,8 +221,8 @@ fn rules(name: &str, ports: &[u16], members: BTreeSet<IpAddr>) -> Table {
     };
 
     let mut table = Table::new("inet", name);
-    table.chain(MEMBERS, None, allowed.chain([vec![then("drop")]]));
-    // Before the engine translates the destination of a container's port, which then passes no input hook.
-    table.chain("prerouting", Some(("filter", "prerouting", -140)), ["tcp", "udp"].map(to_task));
+    table.chain(MEMBERS, allowed.chain([vec![then("drop")]]));
+    // Run before the engine translates a container's port, after which no input hook sees it.
+    table.hook("filter", "prerouting", -140, ["tcp", "udp"].map(to_task));
     table
 }

@@ -1,4 +1,4 @@
-//! Trying the tunnel between nodes, and turning encryption on once it works between all of them.
+//! Testing the tunnel between nodes, and turning encryption on once it works between all of them.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -17,7 +17,7 @@ use tokio::time::sleep;
 use super::tunnel::LINK;
 use crate::{catalog::Replica, net::Net};
 
-/// For a person who waits.
+/// The probe timeout while a user waits.
 pub const SHORT: Duration = Duration::from_secs(2);
 /// WireGuard repeats a lost handshake after 5 s.
 const LONG: Duration = Duration::from_secs(7);
@@ -34,7 +34,7 @@ pub fn remedy() -> String {
     )
 }
 
-/// The nodes that can take part in a trial.
+/// The nodes that can take part in a test.
 pub fn candidates(catalog: &Catalog) -> Vec<&Node> {
     let can = |it: &&Node| {
         it.profile.underlay.is_some() && it.profile.supports(Feature::DefaultEncryption)
@@ -42,14 +42,14 @@ pub fn candidates(catalog: &Catalog) -> Vec<&Node> {
     catalog.nodes.values().map(|it| &**it).filter(can).collect()
 }
 
-/// Has `nodes` bring their tunnels up, and each of them, or else only `prober`, probe all the others.
-/// Gives the first few failures.
+/// Has `nodes` bring their tunnels up, and each of them, or only `prober`, probe all the others.
+/// Returns the first few failures.
 pub async fn run(
     net: &Arc<Net>,
     catalog: &Catalog,
     nodes: &[&Node],
     prober: Option<NodeId>,
-    patience: Duration,
+    limit: Duration,
 ) -> Vec<String> {
     if nodes.len() < 2 {
         return Vec::new();
@@ -59,34 +59,38 @@ pub async fn run(
         |node: &&Node| net.call(node.id, PrepareTunnel { index: catalog.index }, CALL_TIMEOUT);
     let prepared = join_all(Vec::from_iter(nodes.iter().map(prepare))).await;
     for (node, reply) in nodes.iter().zip(prepared) {
-        match reply.unwrap_or_else(|error| Err(format!("{error:#}"))) {
+        match reply.and_then(|it| it.map_err(anyhow::Error::msg)) {
             Ok(port) => {
                 ports.insert(node.profile.address.ip(), port);
                 ready.extend(prober.is_none_or(|it| it == node.id).then_some(*node));
             }
-            Err(why) => failures.push(format!("{} cannot set up its tunnel: {why}", node.name())),
+            Err(why) => failures.push(format!("{} cannot set up its tunnel: {why:#}", node.name())),
         }
     }
     let probe = |node: &&Node| {
-        net.call(node.id, ProbeTunnel { ports: ports.clone(), patience }, patience + CALL_TIMEOUT)
+        net.call(
+            node.id,
+            ProbeTunnel { ports: ports.clone(), patience: limit },
+            limit + CALL_TIMEOUT,
+        )
     };
     let probed = join_all(Vec::from_iter(ready.iter().map(probe))).await;
     for (node, reply) in ready.iter().zip(probed) {
-        match reply.unwrap_or_else(|error| Err(format!("{error:#}"))) {
+        match reply.and_then(|it| it.map_err(anyhow::Error::msg)) {
             Ok(silent) if silent.is_empty() => {}
             Ok(silent) => {
                 let silent = nodes.iter().filter(|it| silent.contains(&it.profile.address.ip()));
                 let silent = text::list(silent.map(|it| it.name()));
                 failures.push(format!("{} cannot reach {silent} through the tunnel", node.name()));
             }
-            Err(why) => failures.push(format!("{} cannot test its tunnel: {why}", node.name())),
+            Err(why) => failures.push(format!("{} cannot test its tunnel: {why:#}", node.name())),
         }
     }
     failures.truncate(FAILURES_SHOWN);
     failures
 }
 
-/// The leader's duty in a mesh that was founded before encryption was the default.
+/// Runs on the leader of a mesh that was created before encryption was the default.
 pub async fn encrypt_when_ready(replica: Arc<Replica>, net: Arc<Net>) {
     let (mut catalogs, mut pause, mut logged) = (replica.subscribe(), FIRST_PAUSE, Vec::new());
     while replica.until_leading().await {
@@ -110,7 +114,7 @@ pub async fn encrypt_when_ready(replica: Arc<Replica>, net: Arc<Net>) {
     }
 }
 
-/// For a node that has just joined. Only trying shows a firewall between the hosts.
+/// For a node that has just joined. Only a test reveals a firewall between the hosts.
 pub async fn check_newcomer(replica: Arc<Replica>, net: Arc<Net>) {
     let _ = replica.registered.subscribe().wait_for(|it| *it).await;
     let catalog = replica.catalog();

@@ -1,5 +1,4 @@
-//! What a webhook is sent. It is signed as Standard Webhooks has it, and has the fields that Slack and
-//! Discord each read.
+//! A webhook's request. It is signed as in Standard Webhooks, and has fields for Slack and Discord.
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -35,14 +34,18 @@ impl<'a> From<&'a Alert> for Message<'a> {
 impl Message<'_> {
     fn body(&self) -> String {
         let subject = self.service.map(|name| format!("{name}: ")).unwrap_or_default();
-        // Discord takes 2,000 characters.
+        // Discord's limit is 2,000 characters.
         let line = text::clip(&text::one_line(&format!("meshnode: {subject}{}", self.text)), 1900);
         json!({
             "id": self.id,
             "type": self.kind,
             "timestamp": self.at,
-            "data": {"project": self.service.map(|it| &it.project), "service": self.service.map(|it| &it.name), "message": self.text},
-            // A task's words must neither mention anyone nor make a link.
+            "data": {
+                "project": self.service.map(|it| &it.project),
+                "service": self.service.map(|it| &it.name),
+                "message": self.text,
+            },
+            // A task's output must not mention anyone or create a link.
             "text": line.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;"),
             "mrkdwn": false,
             "content": format!("`{}`", line.replace('`', "'")),
@@ -68,7 +71,7 @@ fn signature(key: &[u8], id: &str, seconds: u64, body: &str) -> Result<String> {
     Ok(format!("v1,{}", BASE64_STANDARD.encode(mac.finalize().into_bytes())))
 }
 
-/// As a receiver's library takes it.
+/// Formats the key as a receiver's library expects it.
 pub fn secret(key: &[u8]) -> String {
     format!("whsec_{}", BASE64_STANDARD.encode(key))
 }

@@ -1,4 +1,4 @@
-//! Sending the catalog's alerts. The leader does, to each webhook in order and apart from the others.
+//! The webhook sender. On the leader, it sends each webhook its alerts in order, independently.
 
 mod message;
 
@@ -29,12 +29,12 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 #[error("{why}")]
 pub struct Undelivered {
     why: String,
-    /// The receiver objects to this very message.
+    /// The receiver rejects this particular message, so retrying is useless.
     is_final: bool,
     retry_after: Duration,
 }
 
-/// The part of a webhook's URL that is no secret.
+/// The part of a webhook's URL that is not secret.
 pub fn origin(url: &str) -> Option<String> {
     let uri: Uri = url.parse().ok()?;
     let (scheme, authority) = (uri.scheme_str()?, uri.authority()?);
@@ -43,14 +43,15 @@ pub fn origin(url: &str) -> Option<String> {
 }
 
 pub async fn send_trial(webhook: &Webhook) -> Result<(), Undelivered> {
-    let (id, text) = (RequestId(rand::random()), "this is a trial message");
+    let (id, text) = (RequestId(rand::random()), "this is a test message");
     send(webhook, Message { id, at: clock::wall(), kind: "test", service: None, text }).await
 }
 
 async fn send(webhook: &Webhook, message: Message<'_>) -> Result<(), Undelivered> {
     let sending =
         async { https::Client::default().send(message.request(webhook, clock::wall())?).await };
-    let response = timeout(REQUEST_TIMEOUT, sending).await.context("it does not answer").flatten();
+    let response =
+        timeout(REQUEST_TIMEOUT, sending).await.context("the receiver does not answer").flatten();
     let response = response.map_err(|error| Undelivered {
         why: format!("{error:#}"),
         is_final: false,
@@ -59,7 +60,7 @@ async fn send(webhook: &Webhook, message: Message<'_>) -> Result<(), Undelivered
     match response.status() {
         status if status.is_success() => Ok(()),
         status => Err(Undelivered {
-            why: format!("it answered {status}"),
+            why: format!("the receiver answered {status}"),
             is_final: matches!(
                 status,
                 StatusCode::BAD_REQUEST
@@ -78,7 +79,7 @@ pub async fn keep_sending(replica: Arc<Replica>) {
         let catalog = replica.catalog();
         let due = catalog.webhooks.by_name.iter().filter(|(_, it)| !it.queue.is_empty());
         let due = Vec::from_iter(due.map(|(name, _)| name.clone()));
-        // A node comes to lead without any change of the catalog.
+        // A node can become leader without any change to the catalog.
         let needs_timer = !due.is_empty();
         for name in
             due.into_iter().filter(|name| replica.leads_a_quorum() && busy.insert(name.clone()))
@@ -95,7 +96,7 @@ pub async fn keep_sending(replica: Arc<Replica>) {
     }
 }
 
-/// Or until this node no longer leads. Returns `name`.
+/// Sends until the queue is empty or this node no longer leads. Returns `name`.
 async fn empty_queue(replica: &Replica, name: String) -> String {
     let mut pause = FIRST_PAUSE;
     while let Ok(catalog) = replica.fresh(write_deadline()).await

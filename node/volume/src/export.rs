@@ -20,8 +20,8 @@ pub const XATTR: &str = "SCHILY.xattr.";
 /// For a value with a line feed, which the `tar` crate could not read back as it is.
 pub const ENCODED_XATTR: &str = "LIBARCHIVE.xattr.";
 
-/// Sockets and devices are left out. After an error the archive has no end, so no reader takes it for
-/// a whole one.
+/// Sockets and devices are left out. After an error the archive has no end marker, so no reader
+/// mistakes it for a complete one.
 pub fn export(root: &Path, output: impl Write) -> Result<()> {
     let root = File::open(root)?;
     let mut export =
@@ -33,7 +33,7 @@ pub fn export(root: &Path, output: impl Write) -> Result<()> {
     written.and_then(|()| Ok(export.archive.into_inner()?.flush()?))
 }
 
-/// A builder ends its archive even as it is dropped.
+/// Needed because a builder writes the end marker even when it is dropped.
 struct Abortable<W>(Option<W>);
 
 impl<W: Write> Write for Abortable<W> {
@@ -53,10 +53,8 @@ struct Export<W: Write> {
 
 impl<W: Write> Export<W> {
     fn directory(&mut self, directory: &File, path: &[u8], depth: usize) -> Result<()> {
-        let mut header = self.begin(
-            EntryType::Directory,
-            &tree::attributes_of(directory, &fs::fstat(directory)?)?,
-        )?;
+        let attributes = tree::attributes_of(directory, &fs::fstat(directory)?)?;
+        let mut header = self.begin(EntryType::Directory, &attributes)?;
         let own = if path.is_empty() { b"./".into() } else { [path, b"/"].concat() };
         self.archive.append_data(&mut header, as_path(&own), io::empty())?;
         for name in tree::names(directory, depth)? {
@@ -97,7 +95,7 @@ impl<W: Write> Export<W> {
 
     fn link(&mut self, kind: EntryType, node: &Node, path: &[u8], target: &[u8]) -> Result<()> {
         let mut header = self.begin(kind, &node.attributes()?)?;
-        // The builder would tidy a short one, and `a//b/.` must stay as it is.
+        // The builder would normalise a short target, and `a//b/.` must stay as it is.
         Ok(match header.set_link_name_literal(target) {
             Ok(()) => self.archive.append_data(&mut header, as_path(path), io::empty()),
             Err(_) => self.archive.append_link(&mut header, as_path(path), as_path(target)),
@@ -114,19 +112,16 @@ impl<W: Write> Export<W> {
             self.archive.append_file(as_path(path), &mut file)?;
             ensure!(
                 file.metadata()?.len() == size,
-                "its size changed meanwhile; suspend the service that writes it"
+                "the file's size changed during the export; suspend the service that writes it"
             );
             return Ok(());
         }
         header.set_size(size);
-        Ok(self.archive.append_data(
-            &mut header,
-            as_path(path),
-            file.chain(io::repeat(0)).take(size),
-        )?)
+        let content = file.chain(io::repeat(0)).take(size);
+        Ok(self.archive.append_data(&mut header, as_path(path), content)?)
     }
 
-    /// Writes what a header has no room for, and gives the header.
+    /// Writes the PAX records for what a header cannot hold, and returns the header.
     fn begin(&mut self, kind: EntryType, attributes: &Attributes) -> Result<Header> {
         let (seconds, nanos) = attributes.modified;
         let mut records = Vec::from_iter(
@@ -160,12 +155,8 @@ impl<W: Write> Export<W> {
 
 fn decimal(seconds: i64, nanos: u32) -> String {
     let total = i128::from(seconds) * 1_000_000_000 + i128::from(nanos);
-    format!(
-        "{}{}.{:09}",
-        if total < 0 { "-" } else { "" },
-        total.abs() / 1_000_000_000,
-        total.abs() % 1_000_000_000
-    )
+    let sign = if total < 0 { "-" } else { "" };
+    format!("{sign}{}.{:09}", total.abs() / 1_000_000_000, total.abs() % 1_000_000_000)
 }
 
 fn as_path(bytes: &[u8]) -> &Path {

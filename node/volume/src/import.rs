@@ -1,4 +1,4 @@
-//! A tree from a tar archive.
+//! Unpacking a tar archive into a tree.
 
 use std::{
     cell::Cell,
@@ -26,10 +26,10 @@ use crate::{
 /// The `tar` crate reads an entry's headers into memory, however long they claim to be.
 const MAX_HEADER_BYTES: u64 = 16 << 20;
 const NO_ARCHIVE: &str =
-    "it is no tar archive, or is damaged; if it is compressed, decompress it first";
+    "the input is not a tar archive, or is damaged; if it is compressed, decompress it first";
 
-/// Into the empty directory `root`, which is of no use after an error. As with tar, only root keeps
-/// owners, and a leading `/` is dropped.
+/// Unpacks into the empty directory `root`, which is unusable after an error. As with tar, only
+/// root preserves owners, and a leading `/` is dropped.
 pub fn import(root: &Path, scratch: &Path, input: impl Read) -> Result<()> {
     let (mut writer, mut directories) = (Writer::new(root)?, Spool::new(scratch)?);
     let (allowance, mut buffer) = (Cell::new(0), vec![0; 256 << 10]);
@@ -68,9 +68,13 @@ pub fn import(root: &Path, scratch: &Path, input: impl Read) -> Result<()> {
                 Change::Close { size, attributes }
             }
             EntryType::Char | EntryType::Block => {
-                bail!("{}: a device would open the host's to a task", name())
+                bail!(
+                    "{}: device files are not allowed, because they would give a task access to \
+                     the host",
+                    name()
+                )
             }
-            _ => bail!("{}: its type is not supported", name()),
+            _ => bail!("{}: the entry's type is not supported", name()),
         };
         writer.apply(&change)?;
     }
@@ -81,7 +85,7 @@ pub fn import(root: &Path, scratch: &Path, input: impl Read) -> Result<()> {
     writer.apply(&Change::End)
 }
 
-/// It also fails at the end of its input: a whole archive says where it ends, before that.
+/// Limits reads, and fails at the end of the input, which a complete archive never reaches.
 struct Limited<'a, R> {
     input: R,
     allowance: &'a Cell<u64>,
@@ -93,20 +97,17 @@ impl<R: Read> Read for Limited<'_, R> {
         if count == 0 && !buffer.is_empty() {
             return Err(io::Error::new(
                 io::ErrorKind::UnexpectedEof,
-                "the archive is empty or cut short, or is no plain tar archive",
+                "the archive is empty or truncated, or is not a plain tar archive",
             ));
         }
-        let left = self
-            .allowance
-            .get()
-            .checked_sub(count as u64)
-            .ok_or_else(|| io::Error::other("an entry's headers are too long"))?;
-        self.allowance.set(left);
+        let left = self.allowance.get().checked_sub(count as u64);
+        self.allowance
+            .set(left.ok_or_else(|| io::Error::other("an entry's headers are too long"))?);
         Ok(count)
     }
 }
 
-/// The crate's own words quote the bytes that it could not read.
+/// Replaces the `tar` crate's errors, which quote the raw bytes that it could not parse.
 fn explain(error: io::Error) -> anyhow::Error {
     if error.kind() == io::ErrorKind::UnexpectedEof {
         error.into()
@@ -120,7 +121,7 @@ fn normalise(path: &[u8]) -> Vec<u8> {
     Vec::from_iter(path.split(|it| *it == b'/').filter(|it| !matches!(*it, b"" | b"."))).join(&b'/')
 }
 
-/// Leaves the file open, and gives its size.
+/// Leaves the file open, and returns its size.
 fn write_content(
     writer: &mut Writer,
     path: &ByteBuf,
@@ -128,7 +129,7 @@ fn write_content(
     buffer: &mut [u8],
 ) -> Result<u64> {
     if entry.header().entry_type() == EntryType::GNUSparse {
-        // Only this way does the crate skip holes, and not spell them out.
+        // Only `unpack` skips holes instead of writing zeros.
         let (parent, name) = writer.parent_to_change(path)?;
         tree::remove(&parent, name)?;
         entry.set_mask(0o7077);
@@ -155,14 +156,19 @@ fn attributes(entry: &mut Entry<impl Read>) -> Result<Attributes> {
     let mut attributes =
         Attributes { mode: header.mode()? & 0o7777, uid, gid, modified, ..Attributes::default() };
     for record in entry.pax_extensions()?.into_iter().flatten() {
-        let record = record.context("an extended attribute of it has a line feed, which cannot be read; archive it without `--xattrs`")?;
+        let record = record.context(
+            "an extended attribute contains a line feed, which cannot be read; create the archive \
+             without `--xattrs`",
+        )?;
         let (key, value) = (record.key()?, record.value_bytes());
         ensure!(
             !key.starts_with("GNU.sparse."),
-            "only GNU's form of sparse files can be read; archive it with `--format=gnu`, or without `--sparse`"
+            "only GNU sparse files can be read; create the archive with `--format=gnu`, or \
+             without `--sparse`"
         );
         if key == "mtime" {
-            attributes.modified = parse_time(record.value()?).context("its time is malformed")?;
+            attributes.modified = parse_time(record.value()?)
+                .context("the entry's modification time is malformed")?;
         } else if let Some(name) = key.strip_prefix(XATTR) {
             attributes.extended.insert(ByteBuf::from(name), value.to_vec().into());
         } else if let Some(name) = key.strip_prefix(ENCODED_XATTR) {
@@ -172,7 +178,7 @@ fn attributes(entry: &mut Entry<impl Read>) -> Result<Attributes> {
             );
         }
     }
-    // What a Mac notes of its files has no namespace that Linux knows.
+    // macOS attributes have no namespace that Linux supports.
     attributes.extended.retain(|name, _| !name.starts_with(b"com.apple."));
     Ok(Attributes { accessed: attributes.modified, ..attributes })
 }

@@ -1,5 +1,5 @@
-//! What the receiver has after a round, in the order of the walk. The next round is compared with it,
-//! so the receiver is never asked and reads nothing.
+//! What the receiver has after a round, in the order of the walk. The next round is compared with
+//! it, so the receiver is never asked and reads nothing.
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -7,7 +7,7 @@ use serde_bytes::ByteBuf;
 
 use crate::spool::Replay;
 
-/// An entry is followed by what is in it, entries or pieces, and then by an end.
+/// An entry is followed by its children or pieces, and then by `End`.
 #[derive(Serialize, Deserialize)]
 pub enum Record {
     Entry(ByteBuf, Stamp),
@@ -19,7 +19,7 @@ pub enum Record {
 pub struct Stamp {
     pub kind: Kind,
     pub inode: u64,
-    /// Its `ctime`, unless that is too recent to show the next change.
+    /// The `ctime`, unless that is too recent to reveal the next change.
     pub changed: Option<(i64, u32)>,
 }
 
@@ -27,7 +27,7 @@ pub struct Stamp {
 pub enum Kind {
     Directory,
     File,
-    /// With its original's path.
+    /// Holds the original's path.
     HardLink(ByteBuf),
     Other,
 }
@@ -75,7 +75,7 @@ impl Earlier {
         }
     }
 
-    /// Gives `each` the rest of the entry that was begun last, with its end.
+    /// Calls `each` with the remaining records of the current entry, including its `End`.
     pub fn finish_entry(&mut self, mut each: impl FnMut(&Record) -> Result<()>) -> Result<()> {
         let mut depth = 1;
         while depth > 0 {

@@ -22,7 +22,7 @@ use crate::{
     tree::{self, HardLinks, Node},
 };
 
-/// A database's page or two, so that its scattered writes resend little else.
+/// About a database page or two, so that scattered writes resend little else.
 const BLOCK_BYTES: u64 = 16 << 10;
 /// Small enough to be hashed and copied from the processor's cache.
 const READ_BYTES: u64 = 256 << 10;
@@ -35,19 +35,20 @@ pub struct Sender {
 }
 
 impl Sender {
-    /// It keeps its journal in `scratch`.
+    /// The journal is kept in `scratch`.
     pub fn new(root: &Path, scratch: &Path) -> Result<Self> {
         Ok(Self { root: File::open(root)?, scratch: scratch.into(), earlier: Earlier::default() })
     }
 
-    /// If nothing changes the tree during a round, the receiver has it whole afterwards. After an error,
-    /// or after the last round, there can be no other.
+    /// If the tree does not change during a round, the receiver then has an exact copy. No round
+    /// may follow an error, or the last round.
     pub fn round(
         &mut self,
         is_last: bool,
         send: &mut dyn FnMut(Change) -> Result<()>,
     ) -> Result<()> {
-        // A write to a mapped page sets `ctime` only if the page is clean, and on tmpfs it never is.
+        // A write to a mapped page sets `ctime` only if the page is clean, and on tmpfs it never
+        // is.
         let began = SystemTime::now().duration_since(UNIX_EPOCH)?;
         let trusts_times = !is_last && fs::fstatfs(&self.root)?.f_type as u64 != TMPFS_MAGIC;
         if trusts_times {
@@ -62,10 +63,7 @@ impl Sender {
             send,
         };
         walk.directory(&self.root, b"", 0, true)?;
-        (walk.send)(Change::FinishDirectory(
-            Default::default(),
-            tree::attributes_of(&self.root, &fs::fstat(&self.root)?)?,
-        ))?;
+        walk.finish_directory(&self.root, &fs::fstat(&self.root)?, b"")?;
         if let Some(journal) = walk.journal {
             self.earlier = Earlier::new(journal.replay()?)?;
         }
@@ -75,7 +73,7 @@ impl Sender {
 
 struct Walk<'a> {
     earlier: Earlier,
-    /// The last round needs none.
+    /// `None` in the last round.
     journal: Option<Spool<Record>>,
     /// Any change from this time on shows in a `ctime`.
     clean_since: Duration,
@@ -89,7 +87,7 @@ impl Walk<'_> {
         self.journal.as_mut().map_or(Ok(()), |journal| journal.push(record))
     }
 
-    /// `was_sent` if the journal is now at its entries. Returns whether any of its own has changed.
+    /// `was_sent` means that the journal is at its entries. Returns whether any has changed.
     fn directory(
         &mut self,
         directory: &File,
@@ -110,6 +108,11 @@ impl Walk<'_> {
             self.earlier.skip_entry()?;
         }
         self.record(&Record::End).map(|()| has_changed)
+    }
+
+    fn finish_directory(&mut self, directory: &File, stat: &Stat, path: &[u8]) -> Result<()> {
+        let attributes = tree::attributes_of(directory, stat)?;
+        (self.send)(Change::FinishDirectory(path.to_vec().into(), attributes))
     }
 
     fn remove_while(&mut self, path: &[u8], is_gone: impl Fn(&[u8]) -> bool) -> Result<bool> {
@@ -141,7 +144,7 @@ impl Walk<'_> {
         Stamp { kind, inode: node.stat.st_ino, changed: is_settled.then_some(changed) }
     }
 
-    /// Returns whether it has changed.
+    /// Returns whether the entry has changed.
     fn entry(
         &mut self,
         directory: &File,
@@ -160,7 +163,7 @@ impl Walk<'_> {
         let is_unchanged = is_same_file
             && old.as_ref().and_then(|it| it.changed)
                 == Some((node.stat.st_ctime, node.stat.st_ctime_nsec as u32));
-        // A link is made anew each time, as its original may have been.
+        // A hard link is recreated each time, because its original may have been.
         if is_unchanged && matches!(stamp.kind, Kind::File | Kind::Other) {
             self.links.note(&node, path);
             self.record(&Record::Entry(name.to_vec().into(), stamp))?;
@@ -196,10 +199,7 @@ impl Walk<'_> {
                     (self.send)(Change::MakeDirectory(path.to_vec().into()))?;
                 }
                 if self.directory(&inner, path, depth + 1, is_kept)? || !is_unchanged {
-                    (self.send)(Change::FinishDirectory(
-                        path.to_vec().into(),
-                        tree::attributes_of(&inner, &node.stat)?,
-                    ))?;
+                    self.finish_directory(&inner, &node.stat, path)?;
                 }
             }
             (_, Some(file)) => {
@@ -210,7 +210,7 @@ impl Walk<'_> {
         Ok(true)
     }
 
-    /// `was_sent` if the journal is now at its pieces.
+    /// `was_sent` means that the journal is at this file's pieces.
     fn file(&mut self, file: &File, stat: &Stat, path: &[u8], was_sent: bool) -> Result<()> {
         let (size, mut at) = (stat.st_size as u64, 0);
         (self.send)(Change::Open { path: path.to_vec().into(), is_new: !was_sent })?;
@@ -233,7 +233,7 @@ impl Walk<'_> {
     fn data(&mut self, file: &File, range: Range<u64>, was_sent: bool) -> Result<()> {
         let wanted = (range.end - range.start) as usize;
         let mut count = 0;
-        // It may have been cut short since, which the next round sees.
+        // The file may have been truncated since, which the next round sees.
         while count < wanted
             && let more @ 1.. =
                 file.read_at(&mut self.buffer[count..wanted], range.start + count as u64)?
@@ -246,11 +246,8 @@ impl Walk<'_> {
         while at < range.start + count as u64 {
             let block = at..((at / BLOCK_BYTES + 1) * BLOCK_BYTES).min(range.start + count as u64);
             let hash = xxh3_128(&self.buffer[within(&block)]);
-            let piece = Piece {
-                offset: at,
-                length: block.end - at,
-                hash: [hash as u64, (hash >> 64) as u64],
-            };
+            let hash = [hash as u64, (hash >> 64) as u64];
+            let piece = Piece { offset: at, length: block.end - at, hash };
             self.record(&Record::Piece(piece))?;
             at = block.end;
             match changed.last_mut() {
@@ -267,7 +264,7 @@ impl Walk<'_> {
         })
     }
 
-    /// Whether the receiver has `piece`. Whatever else it has that begins before `end` is wiped.
+    /// Whether the receiver has `piece`. Its other pieces that begin before `end` are erased.
     fn compare(&mut self, piece: Option<Piece>, end: u64) -> Result<bool> {
         let mut has_it = false;
         while let Some(old) = self.earlier.piece_before(end)? {
@@ -280,9 +277,9 @@ impl Walk<'_> {
     }
 }
 
-/// The next run within `range` that is no hole.
+/// The next run of data within `range`, skipping holes.
 fn next_data(file: &File, range: Range<u64>) -> Result<Option<Range<u64>>> {
-    // Most files are of one block, and the asking would cost as much as the reading.
+    // Most files fit in one block, where seeking for holes would cost as much as reading.
     if range.is_empty() || range.end <= 4096 {
         return Ok(Some(range).filter(|it| !it.is_empty()));
     }

@@ -18,7 +18,7 @@ pub struct Spool<T>(BufWriter<File>, PhantomData<T>);
 pub struct Replay<T>(BufReader<File>, PhantomData<T>);
 
 impl<T: Serialize> Spool<T> {
-    /// Its file has no name, so no crash leaves it behind.
+    /// The file has no name, so no crash leaves it behind.
     pub fn new(directory: &Path) -> Result<Self> {
         Ok(Self(
             BufWriter::with_capacity(BUFFER_BYTES, tempfile::tempfile_in(directory)?),

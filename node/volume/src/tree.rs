@@ -32,7 +32,7 @@ pub struct Node<'a> {
 }
 
 impl<'a> Node<'a> {
-    /// Nothing if it has gone.
+    /// `None` if the name no longer exists.
     pub fn find(directory: &'a File, name: &'a [u8]) -> io::Result<Option<Self>> {
         Ok(unless_gone(fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW))?.map(|stat| Self {
             directory,
@@ -45,7 +45,7 @@ impl<'a> Node<'a> {
         FileType::from_raw_mode(self.stat.st_mode)
     }
 
-    /// A file or a directory. Nothing if its name has since been given to another.
+    /// Opens a file or a directory. `None` if the name now refers to another.
     pub fn open(&self) -> io::Result<Option<File>> {
         let flags =
             OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
@@ -62,7 +62,7 @@ impl<'a> Node<'a> {
         Ok(unless_gone(fs::readlinkat(self.directory, self.name, []))?.map(|it| it.into_bytes()))
     }
 
-    /// Of one that cannot be opened.
+    /// Reads the attributes by path, for an entry that cannot be opened.
     pub fn attributes(&self) -> io::Result<Attributes> {
         let path = path_in(self.directory, self.name);
         attributes(&self.stat, xattr::list(&path), |name| xattr::get(&path, name))
@@ -106,14 +106,14 @@ fn attributes(
     })
 }
 
-/// For the calls that have no form which takes a directory.
+/// A path for the system calls that have no `*at` form.
 pub fn path_in(directory: &File, name: &[u8]) -> PathBuf {
     Path::new("/proc/self/fd").join(directory.as_raw_fd().to_string()).join(OsStr::from_bytes(name))
 }
 
-/// In order.
+/// The directory's entries, sorted.
 pub fn names(directory: &File, depth: usize) -> Result<Vec<Vec<u8>>> {
-    ensure!(depth <= MAX_DEPTH, "its directories are nested more than {MAX_DEPTH} deep");
+    ensure!(depth <= MAX_DEPTH, "directories are nested more than {MAX_DEPTH} deep");
     let entries =
         Dir::read_from(directory)?.map(|entry| entry.map(|it| it.file_name().to_bytes().to_vec()));
     let mut names: Vec<_> = entries.collect::<Result<_, _>>()?;
@@ -150,7 +150,7 @@ impl HardLinks {
     }
 }
 
-/// With the root itself left out, so that an empty volume has no files.
+/// Leaves out the root itself, so that an empty volume has no files.
 pub fn measure(root: &Path) -> Result<Contents> {
     fn add(
         directory: &File,
@@ -186,14 +186,14 @@ pub fn free_space(path: &Path) -> Result<Space> {
     })
 }
 
-/// Swaps two directories of one file system, at once and durably.
+/// Swaps two directories on one file system, atomically and durably.
 pub fn exchange(a: &Path, b: &Path) -> Result<()> {
     fs::renameat_with(fs::CWD, a, fs::CWD, b, RenameFlags::EXCHANGE)
-        .context("its file system cannot exchange two directories")?;
+        .context("the file system cannot exchange two directories atomically")?;
     [a, b].into_iter().filter_map(Path::parent).try_for_each(|it| Ok(File::open(it)?.sync_all()?))
 }
 
-/// Read-only directories too, which stop a user who is not root. It is no fault if nothing is there.
+/// Removes recursively, including read-only directories. A missing name is not an error.
 pub fn remove(directory: &File, name: &[u8]) -> Result<()> {
     match fs::unlinkat(directory, name, AtFlags::empty()) {
         Err(Errno::ISDIR) => {}
@@ -206,7 +206,8 @@ pub fn remove(directory: &File, name: &[u8]) -> Result<()> {
 }
 
 pub fn remove_all(path: &Path) -> Result<()> {
-    let (parent, name) = path.parent().zip(path.file_name()).context("it is the root")?;
+    let (parent, name) =
+        path.parent().zip(path.file_name()).context("cannot remove the root directory")?;
     remove(&File::open(parent)?, name.as_bytes())
 }
 

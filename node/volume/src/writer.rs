@@ -21,8 +21,9 @@ use xattr::FileExt as _;
 
 use crate::tree;
 
-/// It is for the host's own policy to give.
+/// The host's own SELinux policy assigns this.
 const SELINUX_LABEL: &[u8] = b"security.selinux";
+const NOT_ROOT: &str = "cannot preserve the file's owner; run meshnode as root";
 
 pub struct Writer {
     root: Rc<File>,
@@ -37,7 +38,7 @@ pub struct Writer {
 struct Open {
     file: File,
     path: Vec<u8>,
-    /// Where the last write ended, if it is new.
+    /// Where the last write ended, if the file is new.
     end: Option<u64>,
 }
 
@@ -55,7 +56,7 @@ impl Writer {
     }
 
     pub fn apply(&mut self, change: &Change) -> Result<()> {
-        let done = self.carry_out(change);
+        let done = self.write_change(change);
         done.with_context(|| {
             let path = match change {
                 Change::Remove(path)
@@ -71,7 +72,7 @@ impl Writer {
         })
     }
 
-    fn carry_out(&mut self, change: &Change) -> Result<()> {
+    fn write_change(&mut self, change: &Change) -> Result<()> {
         match change {
             Change::Remove(path) => {
                 let (parent, name) = self.parent_to_change(path)?;
@@ -90,12 +91,8 @@ impl Writer {
             Change::Open { path, is_new } => self.open(path, *is_new)?,
             Change::Write { offset, bytes } => self.write(*offset, bytes)?,
             Change::Punch { offset, length } => {
-                fs::fallocate(
-                    &self.opened()?.file,
-                    FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-                    *offset,
-                    *length,
-                )?;
+                let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+                fs::fallocate(&self.opened()?.file, flags, *offset, *length)?;
             }
             Change::Close { size, attributes } => {
                 let Open { file, end, .. } = self.opened()?;
@@ -142,7 +139,7 @@ impl Writer {
         } else {
             let (parent, name) = self.parent_to_change(path)?;
             match fs::openat(&*parent, name, flags, mode) {
-                // So it is no link, which would have been refused as such.
+                // This cannot be a symlink, which would have failed with ELOOP.
                 Err(Errno::ACCESS) => fs::chmodat(&*parent, name, mode, AtFlags::empty())
                     .and_then(|()| fs::openat(&*parent, name, flags, mode))?,
                 opened => opened?,
@@ -158,7 +155,7 @@ impl Writer {
         Ok(open.file.write_all_at(bytes, offset)?)
     }
 
-    /// In place of whatever has that name.
+    /// Creates an entry, replacing whatever has that name.
     fn make<T>(
         &mut self,
         path: &[u8],
@@ -175,7 +172,7 @@ impl Writer {
 
     pub(crate) fn parent_to_change<'a>(&mut self, path: &'a [u8]) -> Result<(Rc<File>, &'a [u8])> {
         let (directory, name) = split(path)?;
-        // All of a directory's own changes come through here, so the one that is held is never gone.
+        // All changes to a directory come through here, so the cached one has never been deleted.
         if self.last.0 != directory {
             self.last = (directory.into(), self.directory(directory, true)?);
         }
@@ -188,12 +185,16 @@ impl Writer {
         Ok((parent, name))
     }
 
-    /// `may_make` those on the way that are missing, as an archive need not list them.
+    /// `may_make` creates missing directories on the way, because an archive need not list them.
     fn directory(&self, path: &[u8], may_make: bool) -> Result<Rc<File>> {
         let mut directory = self.root.clone();
         for (depth, name) in path.split(|it| *it == b'/').filter(|_| !path.is_empty()).enumerate() {
             check(name)?;
-            ensure!(depth < tree::MAX_DEPTH, "it is nested more than {} deep", tree::MAX_DEPTH);
+            ensure!(
+                depth < tree::MAX_DEPTH,
+                "the path is nested more than {} deep",
+                tree::MAX_DEPTH
+            );
             directory = Rc::new(match tree::open_directory(&directory, name) {
                 Err(Errno::NOENT) if may_make => {
                     fs::mkdirat(&*directory, name, Mode::RWXU)?;
@@ -201,7 +202,7 @@ impl Writer {
                     fs::fchmod(&made, Mode::from_raw_mode(0o755)).map(|()| made)?
                 }
                 Err(Errno::LOOP | Errno::NOTDIR) => {
-                    bail!("its path leads through a link or a file")
+                    bail!("the path leads through a link or a file")
                 }
                 opened => opened?,
             });
@@ -217,7 +218,7 @@ impl Writer {
         may_have_others: bool,
     ) -> Result<()> {
         let (uid, gid) = owner(attributes);
-        fs::fchown(file, uid, gid).context("its owner cannot be kept; run meshnode as root")?;
+        fs::fchown(file, uid, gid).context(NOT_ROOT)?;
         if !self.is_root_user && (may_have_others || !attributes.extended.is_empty()) {
             fs::fchmod(file, Mode::RWXU)?;
         }
@@ -233,7 +234,7 @@ impl Writer {
         Ok(fs::futimens(file, &times(attributes))?)
     }
 
-    /// Of what has just been made, and cannot be opened.
+    /// Sets attributes by path, for a new entry that cannot be opened.
     fn set_attributes_at(
         &mut self,
         path: &[u8],
@@ -241,8 +242,7 @@ impl Writer {
         is_link: bool,
     ) -> Result<()> {
         let ((parent, name), (uid, gid)) = (self.parent_to_change(path)?, owner(attributes));
-        fs::chownat(&*parent, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)
-            .context("its owner cannot be kept; run meshnode as root")?;
+        fs::chownat(&*parent, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW).context(NOT_ROOT)?;
         set_extended(attributes, |key, value| {
             xattr::set(tree::path_in(&parent, name), key, value)
         })?;
@@ -261,13 +261,13 @@ fn set_extended(
         match set(OsStr::from_bytes(name), value) {
             Err(_) if name[..] == *SELINUX_LABEL => Ok(()),
             done => done.with_context(|| {
-                format!("its attribute {} cannot be kept", String::from_utf8_lossy(name))
+                format!("cannot preserve the attribute {}", String::from_utf8_lossy(name))
             }),
         }
     })
 }
 
-/// To the kernel the highest id means "as it is".
+/// To the kernel, the highest id means "leave unchanged".
 fn owner(attributes: &Attributes) -> (Option<Uid>, Option<Gid>) {
     let given = |id| Some(id).filter(|it| *it != u32::MAX);
     (given(attributes.uid).map(Uid::from_raw), given(attributes.gid).map(Gid::from_raw))
@@ -293,6 +293,6 @@ fn split(path: &[u8]) -> Result<(&[u8], &[u8])> {
 }
 
 fn check(name: &[u8]) -> Result<()> {
-    ensure!(!matches!(name, b"" | b"." | b".."), "its path leads out of the volume");
+    ensure!(!matches!(name, b"" | b"." | b".."), "the path leads out of the volume");
     Ok(())
 }

@@ -67,7 +67,7 @@ fn paths(root: &Path) -> Vec<PathBuf> {
     all
 }
 
-/// All that must arrive, by path.
+/// Everything that a copy must preserve, by path.
 fn survey(root: &Path) -> BTreeMap<PathBuf, String> {
     let mut first_names = BTreeMap::new();
     let describe = |path: PathBuf| {
@@ -256,6 +256,6 @@ fn an_archive_that_is_cut_anywhere_is_refused() {
     for length in [0, 100, 512, 1024] {
         let trees = Trees::new();
         let error = import(&trees.path("to"), trees.0.path(), &whole[..length]).unwrap_err();
-        assert!(error.to_string().contains("cut short"), "{length}: {error:#}");
+        assert!(error.to_string().contains("truncated"), "{length}: {error:#}");
     }
 }

@@ -21,29 +21,29 @@ pub struct Assignment {
     pub template: Arc<Template>,
     /// The output of its providers' `bind` commands.
     pub bound: BTreeMap<String, String>,
-    /// The service's, for Swarm's templates.
+    /// The service's labels, for Swarm templates.
     pub labels: BTreeMap<String, String>,
-    /// For its image's registry.
+    /// The login for the image's registry.
     pub login: Option<Login>,
     pub intent: Intent,
     pub standing: Disposition,
     pub monitor: Duration,
     pub start_timeout: Duration,
     pub drain_timeout: Duration,
-    /// It is the task of a `run`, which nothing is to find by the service's name.
+    /// The task belongs to a `meshnode run`, and must not be reachable by the service's name.
     pub is_one_off: Since<2, bool>,
-    /// The task that a sidecar's runs beside.
+    /// For a sidecar, the task that it runs beside.
     pub main: Since<2, Option<TaskId>>,
 }
 
 /// Whether the catalog still has a use for a task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Disposition {
-    /// Its slot counts on it.
+    /// The slot depends on this task.
     Wanted,
-    /// A duplicate: it may run on, and is never started again.
+    /// A duplicate: it may keep running, but is never restarted.
     Tolerated,
-    /// The catalog has its ending.
+    /// The catalog has recorded how it ended.
     Finished,
     /// The catalog has dropped it.
     Dismissed,
@@ -83,7 +83,7 @@ impl Assignment {
         }
     }
 
-    /// With `command`, if that is not empty, and without all that makes a task a replica.
+    /// Runs `command`, unless that is empty, without a replica's ports, ingress rules and hooks.
     pub fn of_one_off(
         catalog: &Catalog,
         service: &Service,

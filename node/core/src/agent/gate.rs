@@ -16,8 +16,8 @@ pub(super) enum Gate {
 }
 
 impl Gate {
-    /// One move at a time, so that word of its end cannot be taken for another's.
-    pub fn move_towards(&mut self, open: bool) -> Option<Action> {
+    /// One transition at a time, so that its completion cannot be mistaken for another's.
+    pub fn turn_towards(&mut self, open: bool) -> Option<Action> {
         let action;
         (*self, action) = match (*self, open) {
             (Self::Closed, true) => (Self::Opening, Action::Open),
@@ -27,12 +27,12 @@ impl Gate {
         Some(action)
     }
 
-    pub fn finish_move(&mut self) {
+    pub fn finish_turn(&mut self) {
         *self = if matches!(self, Self::Opening | Self::Open) { Self::Open } else { Self::Closed };
     }
 
-    /// For a daemon that does not know how far its predecessor came: the move is made again.
-    pub fn undo_move(&mut self) {
+    /// A new daemon does not know how far the last one got, so it repeats the transition.
+    pub fn undo_turn(&mut self) {
         *self = if matches!(self, Self::Closing | Self::Open) { Self::Open } else { Self::Closed };
     }
 }

@@ -12,7 +12,7 @@ const SHORTEST_GAP: Duration = Duration::from_millis(20);
 pub(super) struct Health {
     pub started_at: Timestamp,
     pub healthy_since: Option<Timestamp>,
-    /// Absent while a probe is running, or if there is no check.
+    /// `None` while a probe is running, or if there is no health check.
     pub next_probe: Option<Timestamp>,
     failures: u32,
     last_failure: Timestamp,
@@ -29,10 +29,10 @@ impl Health {
         }
     }
 
-    /// Takes a probe's result, and returns whether the task is now unhealthy.
+    /// Records a probe's result, and returns whether the task is now unhealthy.
     ///
-    /// Until it is first healthy a task is probed early and often, so that a rollout goes on as
-    /// soon as it can. Those extra probes cannot hurt: a failure counts only once an `interval`.
+    /// Until it is first healthy, a task is probed early and often, so that a rollout can proceed
+    /// sooner. The extra probes are harmless: at most one failure counts per `interval`.
     pub fn record(&mut self, check: &Healthcheck, passed: bool, now: Timestamp) -> bool {
         if passed {
             self.healthy_since.get_or_insert(now);

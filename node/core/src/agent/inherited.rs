@@ -1,5 +1,5 @@
-//! The tasks that an agent finds on its host. The catalog may not place them there: it, or the node's
-//! key, may have been lost or put back to an older copy. None is ever run twice.
+//! Tasks that an agent finds already running. The catalog may not place them here, because it or
+//! the node's key may have been lost or restored from an older copy. No task ever runs twice.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -7,8 +7,8 @@ use super::{Agent, Assignment, Disposition, Process, Runner, Stamp};
 use crate::{ids::TaskId, model::Role, time::Timestamp};
 
 impl Agent {
-    /// Takes over a task from before the daemon started, as its keeper remembers it. Each is adopted,
-    /// or [marked](Self::mark_unreachable), before the first catalog is followed.
+    /// Takes over a running task from its keeper's memo. Every such task must be adopted or
+    /// [marked](Self::mark_unreachable) before the first catalog is followed.
     pub fn adopt(&mut self, mut runner: Runner, process: Process, now: Timestamp) {
         let task = runner.assignment.task;
         runner.resume(process, now);
@@ -23,7 +23,7 @@ impl Agent {
         self.unreachable.insert(task, why);
     }
 
-    /// It has been adopted, or is certainly gone.
+    /// Call once the task has been adopted, or is certainly gone.
     pub fn clear_unreachable(&mut self, task: TaskId, now: Timestamp) {
         let Some(stamp) = self.unreachable.remove(&task).and(self.stamp) else { return };
         let service = self.catalog.services.values().find(|it| it.tasks.contains_key(&task));
@@ -43,12 +43,12 @@ impl Agent {
         self.unreachable.keys().copied()
     }
 
-    /// For a node that has moved. If it is a copy, the original may still hold its lease.
+    /// For a node with a new address: if it is a clone, the original may still hold the lease.
     pub fn delay_singletons(&mut self, delay: Duration) {
         self.singleton_delay = delay;
     }
 
-    /// Not having heard of a task never stops it: only a later word from its own history does.
+    /// Stops an unplaced task only if a later catalog of the same history has dropped it.
     pub(super) fn review_unplaced(&mut self, stamp: Stamp) {
         for task in self.unplaced.clone() {
             let Some(runner) = self.runners.get_mut(&task) else { continue };
@@ -56,7 +56,7 @@ impl Agent {
             let before = runner.stamp;
             match service.and_then(|service| service.tasks.get(&task)) {
                 _ if runner.assignment.standing == Disposition::Dismissed => continue,
-                // It is recorded on this host's former self, which may yet be taken over.
+                // The task is recorded on this host's former node, which may yet be taken over.
                 Some(record) if record.is(Role::Primary) && before.mesh == stamp.mesh => {}
                 Some(record) if record.is(Role::Primary) => runner.stamp = stamp,
                 Some(_) => self.dismiss(task),
@@ -71,7 +71,7 @@ impl Agent {
         }
     }
 
-    /// Tasks from another history, which are left running until someone says otherwise.
+    /// Tasks from another catalog history. They keep running until someone stops them.
     pub fn strays(&self) -> BTreeMap<TaskId, String> {
         let runners = self.unplaced.iter().map(|task| &self.runners[task]);
         let strays = runners.filter(|it| self.stamp.is_some_and(|own| own.mesh != it.stamp.mesh));
@@ -80,19 +80,21 @@ impl Agent {
         strays.map(describe).collect()
     }
 
-    /// Why `task` may not start yet, if it is about to. An earlier task of its slot is stopped for it,
-    /// unless that has data: the catalog's may be an older version, and do that harm.
+    /// Why `task` may not start yet, if it is about to. An earlier task of the same slot is stopped
+    /// first, unless it has data, which the catalog's possibly older revision could damage.
     pub(super) fn hold_for(&mut self, task: TaskId, now: Timestamp) -> Option<String> {
         let runner = self.runners.get(&task)?;
         let own = &runner.assignment;
-        // It may run there, so it can no more be said to have ended than be started.
+        // It may still run at the old address, so it can be neither started nor reported as ended.
         if own.template.singleton
             && now < self.singletons_from
             && (runner.is_new() || runner.is_about_to_start())
         {
-            return Some("waiting out the lease that its node had at its former address".into());
+            return Some(
+                "waiting for the lease that its node held at its old address to expire".into(),
+            );
         }
-        // Before the first catalog no task is placed, and those that ran side by side may go on so.
+        // Before the first catalog no task is placed, and tasks that ran side by side may continue.
         if !runner.is_about_to_start() || self.unplaced.contains(&task) {
             return None;
         }
@@ -108,12 +110,13 @@ impl Agent {
         self.held.insert(task);
         if has_data && !is_dismissed {
             return Some(format!(
-                "waiting for task {id}, which uses its data; `meshnode stop {id}` ends that"
+                "waiting for task {id}, which uses the same data; stop it with `meshnode stop \
+                 {id}`"
             ));
         }
         if !is_dismissed {
             self.dismiss(id);
         }
-        Some(format!("waiting for task {id}, which had its slot, to stop"))
+        Some(format!("waiting for task {id}, the slot's previous task, to stop"))
     }
 }

@@ -7,8 +7,10 @@ mod assignment;
 mod gate;
 mod health;
 mod inherited;
+mod messages;
+mod phase;
+mod restart;
 mod runner;
-mod signals;
 mod withdrawal;
 
 use std::{
@@ -17,8 +19,8 @@ use std::{
 };
 
 pub use assignment::{Assignment, Disposition};
+pub use messages::{Action, Findings, Observation, Process};
 pub use runner::{Runner, Stamp};
-pub use signals::{Action, Findings, Observation, Process};
 
 use crate::{
     catalog::Catalog,
@@ -29,39 +31,40 @@ use crate::{
     time::Timestamp,
 };
 
-/// Of the failures that one report tells in full.
+/// How many bytes of failures one report carries in full. The rest are abridged.
 const FAILURE_BYTES: usize = 256 << 10;
 
-/// Leave to run singletons, from a leader that had a quorum.
+/// Permission to run singletons, from a leader that had a quorum.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Lease {
-    /// It holds only for the assignments as of this index or later.
+    /// The lease is valid only for assignments as of this index or later.
     pub index: Index,
-    /// Counted from when it was asked for, so that delay can only shorten it.
+    /// Counted from the request, so that a delay can only shorten the lease.
     pub until: Timestamp,
 }
 
+#[derive(Default)]
 pub struct Agent {
     node: NodeId,
     generation: u64,
     runners: BTreeMap<TaskId, Runner>,
-    /// Those of the runners that are such, so that no step has to look at them all.
+    /// An index of the runners that are singletons, so that no step has to scan them all.
     singletons: BTreeSet<TaskId>,
-    /// Those that the catalog does not place on this node, or no longer.
+    /// The runners that the catalog does not place on this node.
     unplaced: BTreeSet<TaskId>,
-    /// Those that wait to start for one of these, or for a time.
+    /// The runners that cannot start until an unplaced one stops.
     held: BTreeSet<TaskId>,
     /// The tasks that may be running and have no runner, each with the reason.
     unreachable: BTreeMap<TaskId, String>,
-    /// No singleton starts for this long after the first catalog, and so not before that time.
+    /// No singleton starts for this long after the first catalog, that is, until `singletons_from`.
     singleton_delay: Duration,
     singletons_from: Timestamp,
     services: BTreeMap<ServiceId, Followed>,
-    /// The catalog last followed. It has no stamp until the shell has one that is current.
+    /// The catalog last followed. `stamp` is `None` until the shell has a current one.
     catalog: Catalog,
     stamp: Option<Stamp>,
     node_changed_at: Index,
-    /// Every node can read a report that has them.
+    /// Every node can decode a report that lists image volumes.
     reports_image_volumes: bool,
     lease: Option<Timestamp>,
     /// A lease that waits for the catalog to reach its index.
@@ -81,28 +84,7 @@ struct Followed {
 
 impl Agent {
     pub fn new(node: NodeId, generation: u64) -> Self {
-        Self {
-            node,
-            generation,
-            runners: BTreeMap::new(),
-            singletons: BTreeSet::new(),
-            unplaced: BTreeSet::new(),
-            held: BTreeSet::new(),
-            unreachable: BTreeMap::new(),
-            singleton_delay: Duration::ZERO,
-            singletons_from: Timestamp(0),
-            services: BTreeMap::new(),
-            catalog: Catalog::default(),
-            stamp: None,
-            node_changed_at: 0,
-            reports_image_volumes: false,
-            lease: None,
-            next_lease: None,
-            dirty: BTreeSet::new(),
-            timers: BTreeSet::new(),
-            unreported: BTreeSet::new(),
-            reports_made: 0,
-        }
+        Self { node, generation, ..Self::default() }
     }
 
     fn add_runner(&mut self, runner: Runner) {
@@ -180,7 +162,7 @@ impl Agent {
                 return;
             }
             Some(runner) => {
-                // The catalog is current, so a later stamp is of changes that a restore has lost.
+                // The catalog is current, so a later stamp is from changes lost in a restore.
                 if is_news && runner.stamp.mesh == stamp.mesh {
                     runner.stamp = stamp;
                 }
@@ -209,10 +191,7 @@ impl Agent {
 
     /// Stops everything, as this node has been removed from its mesh.
     pub fn dismiss_all(&mut self) {
-        self.runners
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
+        Vec::from_iter(self.runners.keys().copied())
             .into_iter()
             .for_each(|task| self.dismiss(task));
     }
@@ -270,7 +249,7 @@ impl Agent {
             }
             self.timers.extend(runner.wake_at.map(|at| (at, task)));
             self.unreported.extend(changed.then_some(runner.assignment.service));
-            if runner.is_released() && runner.assignment.standing == Disposition::Dismissed {
+            if runner.is_freed() && runner.assignment.standing == Disposition::Dismissed {
                 self.remove_runner(task);
             }
             if taken.iter().any(|it| matches!(it, Action::Start { run: 2.., .. })) {
@@ -289,18 +268,14 @@ impl Agent {
         at_once.or(self.timers.first().map(|(at, _)| *at))
     }
 
-    /// A service's tasks as they stand, for a reader that cannot reach its supervisor. It needs
-    /// no current catalog, and is never planned on.
+    /// The current state of a service's tasks, for a reader that cannot reach the supervisor. It
+    /// needs no current catalog, and the planner never uses it.
     pub fn snapshot(&self, service: ServiceId) -> Option<Report> {
         let runners =
             self.runners.iter().filter(|(_, runner)| runner.assignment.service == service);
         let tasks = self.task_reports(runners.map(|(task, _)| task));
-        (!tasks.is_empty()).then_some(Report {
-            service,
-            stamp: Index::MAX,
-            sequence: (0, 0),
-            tasks,
-        })
+        let report = Report { service, stamp: Index::MAX, sequence: (0, 0), tasks };
+        (!report.tasks.is_empty()).then_some(report)
     }
 
     fn task_reports<'a>(
@@ -332,16 +307,11 @@ impl Agent {
             let followed = self.services.get(&service).filter(|it| !it.tasks.is_empty())?;
             let tasks = self.task_reports(followed.tasks.iter());
             let sequence = (self.generation, self.reports_made);
-            Some((
-                followed.supervisor.node,
-                Report { service, stamp: stamp.index, sequence, tasks },
-            ))
+            let report = Report { service, stamp: stamp.index, sequence, tasks };
+            Some((followed.supervisor.node, report))
         };
         let reports = self.unreported.iter().copied().filter_map(report).collect();
         self.unreported.clear();
         reports
     }
 }
-
-#[deprecated = "it is named `Disposition` now"]
-pub type Standing = Disposition;

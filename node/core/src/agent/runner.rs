@@ -6,20 +6,19 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Action, Assignment, Disposition, Findings, Observation, Process, gate::Gate, health::Health,
+    phase::Phase, restart,
 };
 use crate::{
     codec,
     ids::{Index, MeshId, TaskId},
-    model::{Cause, Endpoint, Exit, Failure, Intent, RestartCondition, TaskState},
+    model::{Endpoint, Exit, Failure, Intent, RestartCondition, TaskState},
+    policy::Cause,
     report::TaskReport,
     text,
     time::Timestamp,
 };
 
-const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
-/// A run this long ends a crash loop.
-const STEADY_RUN: Duration = Duration::from_secs(10);
-/// A singleton is not started on the last of a lease, only to be fenced at once.
+/// A singleton does not start on less lease than this, because it would be fenced at once.
 const LEASE_TO_START: Duration = Duration::from_secs(2);
 const MESSAGE_BYTES: usize = 1024;
 
@@ -28,33 +27,6 @@ const MESSAGE_BYTES: usize = 1024;
 pub struct Stamp {
     pub mesh: MeshId,
     pub index: Index,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-enum Phase {
-    Unchecked,
-    Checking,
-    Ready,
-    Launching,
-    Running {
-        pid: u32,
-        health: Health,
-    },
-    /// `unhealthy` if it is being stopped for that, and so may be restarted.
-    Stopping {
-        pid: u32,
-        started_at: Timestamp,
-        unhealthy: bool,
-    },
-    BackingOff {
-        until: Timestamp,
-    },
-    Ended(TaskState),
-    PostStart {
-        #[serde(serialize_with = "codec::needs::<2, _, _>")]
-        pid: u32,
-        started_at: Timestamp,
-    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,7 +41,7 @@ pub struct Runner {
     attempts: u32,
     /// Short runs in a row, for the backoff.
     short_runs: u32,
-    /// Since when it has been expected to prove itself; absent once it has.
+    /// When the wait for the task to become stably healthy began. `None` once it has.
     unproven_since: Option<Timestamp>,
     /// The parts of its report that do not follow from the phase.
     healthy_for: Duration,
@@ -79,8 +51,9 @@ pub struct Runner {
     exit: Option<Exit>,
     probe_output: String,
     lease: Option<Timestamp>,
-    released: bool,
-    /// Its main task has been restarted, and so has another network stack.
+    #[serde(rename = "released")]
+    freed: bool,
+    /// The main task has restarted, so this sidecar must join its new network namespace.
     must_rejoin: codec::Since<2, bool>,
     #[serde(skip)]
     progress: Option<String>,
@@ -93,7 +66,7 @@ pub struct Runner {
     pub(super) hold: Option<String>,
     #[serde(skip)]
     remembered: Option<(TaskReport, Stamp)>,
-    /// Whether the keeper has yet to hear what the phase says that it has.
+    /// The phase is `Stopping`, but the keeper has not been told yet.
     #[serde(skip)]
     owes_stop: bool,
 }
@@ -119,7 +92,7 @@ impl Runner {
             exit: None,
             probe_output: String::new(),
             lease: None,
-            released: false,
+            freed: false,
             must_rejoin: Default::default(),
             wake_at: None,
             hold: None,
@@ -135,7 +108,7 @@ impl Runner {
         if (self.assignment.intent, assignment.intent) == (Intent::Prepare, Intent::Run) {
             self.unproven_since = Some(now);
         }
-        // A restored catalog may be behind, and a stop is not taken back.
+        // A restored catalog may be behind, and a stop is never undone.
         assignment.intent = assignment.intent.max(self.assignment.intent);
         (self.assignment, self.stamp) = (assignment, stamp);
     }
@@ -151,24 +124,21 @@ impl Runner {
             Phase::Stopping { .. } => self.owes_stop = true,
             _ => {}
         }
-        self.gate.undo_move();
-        // The renewal that it remembers may never have been sent.
+        self.gate.undo_turn();
+        // The remembered renewal may never have been sent.
         self.lease = None;
     }
 
-    /// Where it is to be sent connections, if it is.
+    /// The endpoint to route to, if the task is healthy.
     pub fn offer(&self) -> Option<&Endpoint> {
-        let is_healthy =
-            matches!(&self.phase, Phase::Running { health, .. } if health.healthy_since.is_some());
-        self.findings.endpoint.as_ref().filter(|_| is_healthy)
+        self.findings.endpoint.as_ref().filter(|_| self.phase.healthy_since().is_some())
     }
 
     pub(super) fn may_be_running(&self) -> bool {
-        use Phase::{Launching, PostStart, Running, Stopping};
-        matches!(self.phase, Launching | PostStart { .. } | Running { .. } | Stopping { .. })
+        self.phase == Phase::Launching || self.phase.pid().is_some()
     }
 
-    /// Has it restarted if it is in the network stack of `task`, and returns whether it is.
+    /// Schedules a restart if this runner shares the network of `task`. Returns whether it does.
     pub(super) fn rejoin(&mut self, task: TaskId) -> bool {
         let Assignment { main, template, .. } = &self.assignment;
         let is_affected = **main == Some(task)
@@ -186,38 +156,21 @@ impl Runner {
         self.phase == Phase::Ready && self.assignment.intent == Intent::Run
     }
 
-    /// For a task that was assigned in a history that the catalog no longer has. That the catalog
-    /// does not know it is then no word to stop it.
+    /// For a task that was assigned in a history that the catalog has lost. Its absence from the
+    /// catalog is then no reason to stop it.
     pub fn forget_history(&mut self) {
         self.stamp.mesh = MeshId::default();
     }
 
-    pub(super) fn is_released(&self) -> bool {
-        self.released
+    pub(super) fn is_freed(&self) -> bool {
+        self.freed
     }
 
     pub fn report(&self) -> TaskReport {
         let is_routed = self.gate == Gate::Open || self.findings.endpoint.is_none();
-        let (state, pid) = match &self.phase {
-            Phase::Unchecked | Phase::Checking if self.failures > 0 => {
-                (TaskState::Restarting, None)
-            }
-            Phase::Unchecked | Phase::Checking => (TaskState::Preparing, None),
-            Phase::Ready => (TaskState::Ready, None),
-            Phase::Launching => (TaskState::Starting, None),
-            Phase::Running { pid, health } if health.healthy_since.is_some() && is_routed => {
-                (TaskState::Running, Some(*pid))
-            }
-            Phase::Running { pid, .. } | Phase::PostStart { pid, .. } => {
-                (TaskState::Starting, Some(*pid))
-            }
-            Phase::Stopping { pid, .. } => (TaskState::Stopping, Some(*pid)),
-            Phase::BackingOff { .. } => (TaskState::Restarting, None),
-            Phase::Ended(state) => (*state, None),
-        };
         TaskReport {
-            state,
-            pid,
+            state: self.phase.state(self.failures > 0, is_routed),
+            pid: self.phase.pid(),
             restarts: self.runs.saturating_sub(1),
             healthy_for: self.healthy_for,
             overdue: self.overdue,
@@ -241,12 +194,12 @@ impl Runner {
                 (self.phase, self.findings) = (Phase::Ready, findings);
             }
             (Observation::ImageVolumes(paths), _) => self.image_volumes = Some(paths),
-            (Observation::Routed, _) => self.gate.finish_move(),
+            (Observation::Routed, _) => self.gate.finish_turn(),
             (Observation::Checked(Err(error)), Phase::Checking) => {
                 self.could_not_start(&error, String::new(), now);
             }
             (Observation::Process(process), _) if process.run() == self.runs => {
-                self.hear_keeper(process, now);
+                self.on_keeper_report(process, now);
             }
             (Observation::Probed { run, passed, output }, _) if run == self.runs => {
                 self.probed(passed, output, now)
@@ -255,7 +208,7 @@ impl Runner {
         }
     }
 
-    fn hear_keeper(&mut self, process: Process, now: Timestamp) {
+    fn on_keeper_report(&mut self, process: Process, now: Timestamp) {
         let is_starting = matches!(self.phase, Phase::Launching | Phase::PostStart { .. });
         match process {
             Process::NotStarted { error, .. } if is_starting => {
@@ -271,7 +224,7 @@ impl Runner {
             Process::PostStartFailed { error, output, .. } if is_starting => {
                 self.could_not_start(&error, output, now);
             }
-            // It was being stopped in any case.
+            // The task was being stopped anyway.
             Process::PostStartFailed { output, .. } => {
                 self.exited(Exit::Unknown, false, output, now)
             }
@@ -294,10 +247,8 @@ impl Runner {
         };
         self.probe_output = output;
         if health.record(check, passed, now) {
-            let message = format!(
-                "failed its health check {} in a row",
-                text::count(check.retries.max(1) as usize, "time")
-            );
+            let times = text::count(check.retries.max(1) as usize, "time");
+            let message = format!("failed its health check {times} in a row");
             let stopping =
                 Phase::Stopping { pid: *pid, started_at: health.started_at, unhealthy: true };
             self.fail(Failure::new(Cause::Unhealthy, message), now);
@@ -317,7 +268,7 @@ impl Runner {
         if self.assignment.intent == Intent::Stop {
             self.phase = Phase::Ended(TaskState::Stopped);
         } else if fenced || *self.must_rejoin {
-            // No fault of the task's: it starts again when there is a lease, or a network stack.
+            // Not the task's fault: it starts again once it has a lease, or a network namespace.
             (self.phase, self.unproven_since) = (Phase::Unchecked, Some(now));
         } else {
             let succeeded = exit == Exit::Code(0) && !unhealthy;
@@ -344,44 +295,30 @@ impl Runner {
 
     fn restart_or_end(&mut self, succeeded: bool, lasted: Duration, now: Timestamp) {
         let policy = &self.assignment.template.restart;
-        if lasted >= STEADY_RUN {
+        if lasted >= restart::STEADY_RUN {
             self.short_runs = 0;
         }
         if policy.window.is_some_and(|window| lasted >= window) {
             self.attempts = 0;
         }
-        let wanted = match policy.condition {
-            RestartCondition::Never => false,
-            RestartCondition::OnFailure => !succeeded,
-            RestartCondition::Always => true,
-        };
+        let wanted = restart::is_wanted(policy.condition, succeeded);
         if wanted && policy.max_attempts.is_none_or(|most| self.attempts < most) {
-            let delay = match self.short_runs {
-                0 => policy.delay,
-                short_runs => policy
-                    .delay
-                    .max(Duration::from_millis(50))
-                    .saturating_mul(1 << short_runs.min(16)),
-            };
             self.phase =
-                Phase::BackingOff { until: now + delay.min(LONGEST_BACKOFF.max(policy.delay)) };
+                Phase::BackingOff { until: now + restart::backoff(policy.delay, self.short_runs) };
             self.attempts = self.attempts.saturating_add(1);
             self.short_runs = self.short_runs.saturating_add(1);
         } else {
-            self.phase = Phase::Ended(if succeeded && !wanted {
-                TaskState::Completed
-            } else {
-                TaskState::Failed
-            });
+            let state = if succeeded && !wanted { TaskState::Completed } else { TaskState::Failed };
+            self.phase = Phase::Ended(state);
         }
     }
 
-    /// The actions that are due, and whether its report has changed.
+    /// Returns the actions that are due, and whether the report has changed.
     pub(super) fn step(&mut self, now: Timestamp, lease: Option<Timestamp>) -> (Vec<Action>, bool) {
         self.wake_at = None;
         let mut actions: Vec<Action> = self.advance(now, lease).into_iter().collect();
         self.check_deadlines(now);
-        actions.extend(self.gate.move_towards(self.offer().is_some()));
+        actions.extend(self.gate.turn_towards(self.offer().is_some()));
         if self.gate == Gate::Closed && std::mem::take(&mut self.owes_stop) {
             actions.push(Action::Stop);
         }
@@ -393,7 +330,7 @@ impl Runner {
         }
         let current = Some((self.report(), self.stamp));
         let changed = self.remembered != current;
-        if changed && self.runs > 0 && !self.released {
+        if changed && self.runs > 0 && !self.freed {
             // First, so that the keeper never holds a process that its memo does not explain.
             actions.insert(0, Action::Remember);
         }
@@ -407,8 +344,7 @@ impl Runner {
             Phase::Ended(_) => {
                 // The keeper holds the exit status until the catalog does.
                 let recorded = matches!(standing, Disposition::Finished | Disposition::Dismissed);
-                (recorded && !std::mem::replace(&mut self.released, true))
-                    .then_some(Action::Release)
+                (recorded && !std::mem::replace(&mut self.freed, true)).then_some(Action::Free)
             }
             Phase::Running { pid, health: Health { started_at, .. } }
             | Phase::PostStart { pid, started_at }
@@ -434,7 +370,7 @@ impl Runner {
                 self.wake_at = Some(*until);
                 None
             }
-            // Its next run may be at another port.
+            // The next run may use another port.
             Phase::BackingOff { .. } | Phase::Unchecked if self.gate != Gate::Closed => None,
             Phase::BackingOff { .. } | Phase::Unchecked => {
                 (self.phase, self.progress) = (Phase::Checking, None);
@@ -455,15 +391,11 @@ impl Runner {
         }
     }
 
-    /// Notes that it has outlived `monitor`, or has missed its start timeout.
+    /// Records that the task has stayed healthy for `monitor`, or has missed its start timeout.
     fn check_deadlines(&mut self, now: Timestamp) {
         let Assignment { monitor, start_timeout, intent, .. } = self.assignment;
-        let healthy_since = match &self.phase {
-            Phase::Running { health, .. } => health.healthy_since,
-            _ => None,
-        };
         let awaits_turn = intent == Intent::Prepare && self.phase == Phase::Ready;
-        let deadline = match (healthy_since, self.unproven_since) {
+        let deadline = match (self.phase.healthy_since(), self.unproven_since) {
             (Some(since), _) if now >= since + monitor => {
                 self.healthy_for = self.healthy_for.max(monitor);
                 (self.unproven_since, self.overdue) = (None, false);
@@ -487,12 +419,10 @@ impl Runner {
 
     fn time_out(&mut self, now: Timestamp) {
         let last = self.last_failure.take();
-        let mut message = format!(
-            "did not become healthy within {}",
-            text::duration(self.assignment.start_timeout)
-        );
-        message.extend(self.report().progress.map(|progress| format!("; it is {progress}")));
-        message.extend(last.iter().map(|last| format!("; it last {}", last.message)));
+        let timeout = text::duration(self.assignment.start_timeout);
+        let mut message = format!("did not become healthy within {timeout}");
+        message.extend(self.report().progress.map(|progress| format!("; the task is {progress}")));
+        message.extend(last.iter().map(|last| format!("; last failure: {}", last.message)));
         self.fail(Failure { cause: Cause::StartTimeout, message, ..last.unwrap_or_default() }, now);
         self.overdue = true;
     }

@@ -10,7 +10,7 @@ use crate::{
 };
 
 impl Assignment {
-    /// Whether it is to stop, while its service stays and has no other task to take connections.
+    /// Whether this task is stopping, while its service remains and has no other task to serve.
     pub fn is_last_to_serve(&self, catalog: &Catalog) -> bool {
         let Some(service) = catalog.services.get(&self.service) else { return false };
         let may_serve =
@@ -20,8 +20,8 @@ impl Assignment {
             && !service.tasks.values().any(may_serve)
     }
 
-    /// Those at `endpoint` that gateways speak HTTP to. Their connections end once it is withdrawn, and
-    /// not before.
+    /// The ports at `endpoint` to which gateways send HTTP. Connections to those close only after
+    /// the task is withdrawn.
     pub fn ports_served_by_request(&self, endpoint: &Endpoint) -> BTreeSet<u16> {
         let networking = &self.template.networking;
         let first = networking.targets().next().or(endpoint.main_port);
@@ -31,7 +31,7 @@ impl Assignment {
             .into_iter()
             .chain(lowest.filter(|_| routes_to_lowest_port(&self.labels)));
         let all = networking.http_ports.keys().copied().chain(of_rules).chain(of_labels);
-        // In a network of its own, the task has the port itself, whichever its host has for it.
+        // In its own network namespace the task listens on the port itself, not on the host's.
         let own = |port| match self.template.is_networked() {
             true => Some(port),
             false => endpoint.socket(port).map(|it| it.port()),

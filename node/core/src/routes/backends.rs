@@ -17,11 +17,11 @@ pub struct Backends {
     /// A task is on its way, so a connection that finds none may wait for it.
     pub are_expected: bool,
     pub service: ServiceId,
-    /// The one at each of `addresses`.
+    /// The task at each of `addresses`.
     pub tasks: Vec<BackendTask>,
-    /// They are balanced by request.
+    /// Whether to balance by request rather than by connection.
     pub is_http: bool,
-    /// The revision that gets only a part of the traffic, and that part.
+    /// A revision whose share of the traffic is limited, and that share.
     pub share: Option<(RevisionNo, f64)>,
 }
 
@@ -33,10 +33,10 @@ pub struct BackendTask {
     pub proxy_protocol: Option<ProxyProtocol>,
 }
 
-/// Where in a task a route leads.
+/// The port and protocol of a task that a route leads to.
 pub(super) struct Entrance {
     pub port: u16,
-    /// If absent, as the task's revision has it for that port.
+    /// Defaults to what the task's revision declares for the port.
     pub protocol: Option<AppProtocol>,
 }
 
@@ -58,7 +58,7 @@ impl<'a> Finder<'a> {
         self.targets.of(service).iter().any(|it| service.tasks[&it.task].revision == revision)
     }
 
-    /// `entrance` is asked for each task by its own revision, as an update may move the port inside.
+    /// `entrance` gets each task's own revision, because an update may change the target port.
     pub fn backends(
         &self,
         service: &Service,
@@ -94,7 +94,7 @@ impl<'a> Finder<'a> {
         if self.is_on_overlay || own != Some(endpoint.address) {
             return Some((endpoint.socket(port)?, task));
         }
-        // From outside the containers' network, the way in is the port that the task's node publishes.
+        // From outside the container network, use the port that the task's node publishes.
         let host =
             self.catalog.nodes.get(&service.tasks.get(&endpoint.task)?.node?)?.profile.address.ip();
         let public =

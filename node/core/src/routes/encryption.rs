@@ -1,7 +1,7 @@
-//! Whether a mesh encrypts the traffic between its hosts, what keeps it from that, and who may join it.
+//! Whether a mesh encrypts traffic between hosts, what prevents that, and who may join it.
 
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, Rejection},
     codec::Feature,
     ids::ServiceName,
     model::{Node, Profile, Protocol, WIREGUARD_PORT},
@@ -9,23 +9,23 @@ use crate::{
 };
 
 /// What a node needs to have a tunnel. It completes "encryption needs …".
-pub const TUNNEL_NEEDS: &str =
-    "root, a host with no other node, and no container engine that `meshnode doctor` finds unfit";
-/// The way out for a mesh that has a node which cannot encrypt.
-pub const TURN_OFF: &str = "if the network between the hosts is trusted, run `meshnode settings set \
-                            encrypt-traffic false` on a member";
+pub const TUNNEL_NEEDS: &str = "root, a host with no other node, and a container engine that \
+                                passes `meshnode doctor` (or none)";
+/// Advice for a mesh with a node that cannot encrypt.
+pub const TURN_OFF: &str = "if the network between the hosts is trusted, run `meshnode settings \
+                            set encrypt-traffic false` on a member";
 
 /// Why the traffic between a mesh's hosts is in the clear.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Unencrypted {
     TurnedOff,
     OldFormat,
-    /// By name.
+    /// Holds the nodes' names.
     UnableNodes(Vec<String>),
     MixedFamilies,
     PortPublished(ServiceName),
     LostNodes(Vec<String>),
-    /// Nothing is in the way, but the tunnel has not yet passed its trial.
+    /// Nothing prevents encryption, but the tunnel has not yet passed its test.
     Untested,
 }
 
@@ -33,7 +33,7 @@ impl Unencrypted {
     pub fn message(&self) -> String {
         let reason = match self {
             Self::TurnedOff => "an admin turned encryption off".into(),
-            Self::OldFormat => "the mesh still uses the format of an earlier release".into(),
+            Self::OldFormat => "the mesh still uses the format of an earlier version".into(),
             Self::UnableNodes(names) => format!("{} cannot encrypt", text::list(names)),
             Self::MixedFamilies => "some nodes advertise IPv4 addresses, and others IPv6".into(),
             Self::PortPublished(service) => {
@@ -63,7 +63,7 @@ impl Unencrypted {
             Self::LostNodes(_) => "start them, or remove them with `meshnode node rm`".into(),
             Self::Untested => format!("{open}, and see `meshnode doctor` for the pairs that fail"),
         };
-        format!("{step}; encryption then starts by itself")
+        format!("{step}; encryption then starts automatically")
     }
 }
 
@@ -73,13 +73,20 @@ impl Catalog {
         profiles.next().is_some_and(|first| profiles.any(|it| !first.shares_host_with(it)))
     }
 
-    /// Nothing if the mesh encrypts, or if its traffic never leaves one host.
+    /// The nodes that cannot encrypt in a mesh that does, and so cannot reach other hosts.
+    pub fn nodes_without_encryption(&self) -> impl Iterator<Item = &Node> {
+        let is_needed = self.encrypts_traffic() && self.spans_hosts();
+        let nodes = self.nodes.values().map(|it| &**it);
+        nodes.filter(move |it| is_needed && it.profile.underlay.is_none())
+    }
+
+    /// `None` if the mesh encrypts, or if its traffic never leaves one host.
     pub fn why_unencrypted(&self) -> Option<Unencrypted> {
         (!self.encrypts_traffic() && self.spans_hosts())
             .then(|| self.obstacle_to_encryption().unwrap_or(Unencrypted::Untested))
     }
 
-    /// Whether encryption is to be turned on as soon as the tunnel passes its trial.
+    /// Whether to turn encryption on as soon as the tunnel passes its test.
     pub fn is_ready_for_encryption(&self) -> bool {
         !*self.settings.encrypt_traffic && self.obstacle_to_encryption().is_none()
     }
@@ -120,9 +127,9 @@ impl Catalog {
         publisher.map(|it| &it.name)
     }
 
-    /// Refuses a new node that could exchange no traffic with the other hosts. Tasks would be placed on
-    /// it all the same, and nothing could reach them.
-    pub fn check_newcomer_can_encrypt(&self, newcomer: &Profile) -> Result<(), String> {
+    /// Refuses a new node that could not exchange traffic with the other hosts. Tasks would still
+    /// be placed on it, and nothing could reach them.
+    pub fn check_newcomer_can_encrypt(&self, newcomer: &Profile) -> Result<(), Rejection> {
         let members = self.nodes.values().map(|it| &it.profile);
         let elsewhere = Vec::from_iter(members.filter(|it| !it.shares_host_with(newcomer)));
         if !self.encrypts_traffic()
@@ -145,9 +152,9 @@ impl Catalog {
                 format!("Give this node an {family} address with --advertise"),
             )
         };
-        Err(format!(
-            "the mesh encrypts the traffic between its hosts, and {fault}. {remedy}; or, {TURN_OFF}, \
-             and join again"
-        ))
+        Err(Rejection::Refused(format!(
+            "the mesh encrypts the traffic between its hosts, and {fault}. {remedy}; or, \
+             {TURN_OFF}, and join again"
+        )))
     }
 }

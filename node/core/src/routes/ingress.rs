@@ -23,10 +23,10 @@ use crate::{
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ingress {
-    /// Each is absent while no rule needs it.
+    /// Each listener is `None` while no rule needs it.
     pub http: Option<Listener>,
     pub https: Option<Listener>,
-    /// The first of a host's routes that matches is followed. The empty name is for all other hosts.
+    /// The first matching route of a host wins. The empty name stands for all other hosts.
     pub hosts: BTreeMap<String, Vec<Route>>,
     pub pools: Vec<Backends>,
     /// The answer to each ACME token.
@@ -36,19 +36,19 @@ pub struct Ingress {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Route {
-    /// With its users written out, and without its certificate.
+    /// The rule with its users inlined, and without its certificate.
     pub rule: Rule,
-    /// Its place in [`Ingress::pools`].
+    /// An index into [`Ingress::pools`].
     pub pool: usize,
 }
 
-/// A port and a protocol, each where a rule gives one, and whether the image's port counts if lower.
+/// A rule's port and protocol, if given, and whether the image's port wins if it is lower.
 type Target = (Option<u16>, Option<AppProtocol>, bool);
 
 /// What an ingress's pools are made from.
 #[derive(Default)]
 pub(super) struct Pools {
-    /// For each, the target of each revision that has its rules.
+    /// For each pool, the target in each revision that has the pool's rules.
     targets: Vec<BTreeMap<RevisionNo, Target>>,
     in_flux: BTreeSet<ServiceId>,
 }
@@ -69,7 +69,7 @@ impl Pools {
         })
     }
 
-    /// Whether an update adds or drops a rule, which is then routed only while that suits the tasks.
+    /// Whether an update adds or drops a rule, whose routing then depends on the running tasks.
     pub fn has_rules_in_flux(&self, service: ServiceId) -> bool {
         self.in_flux.contains(&service)
     }
@@ -105,7 +105,7 @@ pub(super) fn plan(
             ingress.pools.push(pools.backends(place, it.service, finder));
         }
         for (rule, pool) in rules {
-            // Where a rule is changing hands, it leads to the service that is to keep it.
+            // A rule that passes from one service to another leads to its new owner.
             let claim =
                 (rule.priority, it.service.removal.is_none(), current.contains(&rule.key()));
             if ingress.pools[pool].addresses.is_empty()
@@ -114,7 +114,7 @@ pub(super) fn plan(
                 continue;
             }
             let route = Route { rule: for_gateway(catalog, it, rule), pool };
-            // A rule for any host takes nothing from another project, and closes nothing there.
+            // A catch-all rule neither takes nor closes another project's hosts.
             let own = hosts_of_project[&it.service.name.project].iter().copied();
             let covered = match rule.host.is_empty() {
                 true => own.filter(|host| !host.is_empty() || rule.target.is_some()).collect(),
@@ -130,8 +130,8 @@ pub(super) fn plan(
         }
     }
     for (host, mut routes) in hosts {
-        // Traefik's priorities order one project's routers. Beside any other rule the longest path comes
-        // first, after a closed router, which may stand for a longer one than it has.
+        // Traefik's priorities order one project's routers. Otherwise the longest path wins, except
+        // that a closed router comes first, because its real path may be longer than it seems.
         let is_shared = routes.iter().any(|(_, project, _)| *project != routes[0].1);
         let by_length =
             is_shared || routes.iter().any(|(.., it)| matches!(it.rule.path, Path::Under(_)));
@@ -152,8 +152,8 @@ pub(super) fn plan(
     (ingress, pools)
 }
 
-/// Each rule of a service, with its tasks' place in `pools`. Only a task whose own revision has a rule
-/// gets its requests.
+/// Each rule of a service, with its index in `pools`. Only a task whose own revision has a rule
+/// gets that rule's requests.
 fn with_pools<'a>(ingress: &'a ServiceIngress, pools: &mut Pools) -> Vec<(&'a Rule, usize)> {
     let mut targets = BTreeMap::<_, BTreeMap<_, _>>::new();
     for (revision, reading) in &ingress.revisions {
@@ -177,8 +177,8 @@ fn with_pools<'a>(ingress: &'a ServiceIngress, pools: &mut Pools) -> Vec<(&'a Ru
     ingress.rules().map(with_pool).collect()
 }
 
-/// For a rule that an update adds or drops: whether a revision without it has healthy tasks, and a
-/// wider rule for them. While it has no task of its own, its requests are then better off there.
+/// For a rule that an update adds or drops: whether a revision without it has healthy tasks and a
+/// broader rule. While the rule has no task of its own, its requests are better sent there.
 fn is_served_by_another_rule(ingress: &ServiceIngress, rule: &Rule, finder: &Finder) -> bool {
     ingress.revisions.iter().any(|(revision, reading)| {
         let covers = |it: &Rule| {
@@ -193,7 +193,7 @@ fn is_served_by_another_rule(ingress: &ServiceIngress, rule: &Rule, finder: &Fin
 
 fn for_gateway(catalog: &Catalog, ingress: &ServiceIngress, rule: &Rule) -> Rule {
     let own = |step: &&Step| rule.steps.iter().any(|it| discriminant(it) == discriminant(*step));
-    // An update may drop a password as its tasks have their own. The old ones have none.
+    // An update may drop a password because the new tasks check their own. The old ones do not.
     let others = ingress
         .revisions
         .iter()
@@ -215,7 +215,7 @@ fn for_gateway(catalog: &Catalog, ingress: &ServiceIngress, rule: &Rule) -> Rule
     rule.target.iter_mut().for_each(|it| it.yields_to_image = false);
     for step in &mut rule.steps {
         if let Step::BasicAuth(auth) = step {
-            // With its secret gone, it lets nobody in.
+            // If the secret is gone, nobody is let in.
             auth.users =
                 SecretSource::Inline(catalog.secret(&auth.users).unwrap_or_default().into());
         }
@@ -223,7 +223,7 @@ fn for_gateway(catalog: &Catalog, ingress: &ServiceIngress, rule: &Rule) -> Rule
     rule
 }
 
-/// A host's own certificate comes before the authority's.
+/// A user-supplied certificate takes precedence over an ACME one.
 pub(super) fn certificates(
     catalog: &Catalog,
     all: &[ServiceIngress],

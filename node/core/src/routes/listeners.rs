@@ -16,7 +16,7 @@ use crate::{
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Listener {
-    /// All of the host's if absent.
+    /// `None` means all of the host's addresses.
     pub ip: Option<IpAddr>,
     pub port: u16,
     pub protocol: Protocol,
@@ -28,35 +28,35 @@ impl Listener {
         Some(Self { ip: port.host_ip.or(own.ip), protocol: port.protocol, ..own })
     }
 
-    /// Whether it could be a [`relay_address`], which only this host's processes reach.
+    /// Whether this could be a [`relay_address`], which only this host's processes reach.
     pub fn is_relay(&self) -> bool {
         let is_in_range =
             matches!(self.ip, Some(IpAddr::V4(ip)) if ip.is_loopback() && ip.octets()[1] >= 128);
         is_in_range && (19_000..19_256).contains(&self.port)
     }
 
-    /// Only at the address that `node` advertises, if it was for all of the host's.
+    /// Narrows a wildcard listener to the address that `node` advertises.
     fn narrowed(self, node: &Node) -> Self {
         let ip = self.ip.filter(|it| !it.is_unspecified()).or(Some(node.profile.address.ip()));
         Self { ip, ..self }
     }
 
     pub fn tcp(port: u16, node: &Node) -> Self {
-        // A mesh on loopback is for this machine alone, and its nodes may each have an address there.
+        // A mesh on loopback is local to this machine, and each node may have its own address.
         let ip = Some(node.profile.address.ip()).filter(IpAddr::is_loopback);
         Self { ip, port, protocol: Protocol::Tcp }
     }
 }
 
-/// Where the processes on `node` reach `provider`. It follows from the two alone, so it outlasts
-/// every task and daemon, and the nodes of one machine each have their own.
+/// Where the processes on `node` reach `provider`. The address depends only on those two, so it
+/// survives restarts, and differs between the nodes of one machine.
 pub fn relay_address(node: NodeId, provider: &ServiceName) -> SocketAddr {
     let [a, b, c, d, ..] = Digest::of(format!("{node} {provider}").as_bytes()).0;
     SocketAddr::new(Ipv4Addr::new(127, 128 + a % 127, b, c).into(), 19_000 + u16::from(d))
 }
 
-/// A TCP port on which every node's gateway is to listen. The ingress's comes first, as a connection
-/// to that reaches no task.
+/// A TCP port on which every node's gateway should listen. The ingress's is preferred, because a
+/// connection to it reaches no task.
 pub(crate) fn gateway_port(catalog: &Catalog) -> Option<u16> {
     if catalog.ingress().iter().any(|it| it.rules().next().is_some()) {
         return Some(catalog.settings.ingress.http_port);
@@ -73,7 +73,7 @@ pub(super) fn plan(catalog: &Catalog, me: NodeId, finder: &Finder) -> BTreeMap<L
     let (mut relays, mut claims) = (BTreeMap::new(), BTreeMap::new());
     for service in catalog.services.values() {
         for (position, template) in service.templates_in_use().enumerate() {
-            // A port that is changing hands leads to one service at a time: the one that is to keep it.
+            // A port that passes from one service to another leads only to its new owner.
             let claim = (service.removal.is_none(), position == 0);
             let ports = template.networking.ports_of(PortMode::Ingress);
             for wanted in ports.filter_map(|port| Listener::of(port, node)) {
@@ -94,7 +94,7 @@ pub(super) fn plan(catalog: &Catalog, me: NodeId, finder: &Finder) -> BTreeMap<L
     let published = claims.into_iter().filter_map(|(wanted, claims)| {
         Some((wanted, claims.into_iter().max_by_key(|(claim, _)| *claim)?.1))
     });
-    // A relay comes first, or its connections would go to whoever has published its port.
+    // A relay takes precedence, or its connections would go to whoever publishes its port.
     let relayed: BTreeSet<_> = relays.keys().map(|it| (it.port, it.protocol)).collect();
     let published = published.map(|(wanted, service)| {
         let is_in_the_way = relayed.contains(&(wanted.port, wanted.protocol));
@@ -104,7 +104,7 @@ pub(super) fn plan(catalog: &Catalog, me: NodeId, finder: &Finder) -> BTreeMap<L
     owners.map(|(wanted, service)| (wanted, backends(wanted, node, service, finder))).collect()
 }
 
-/// Whether it has a process on `node` that is to reach its providers.
+/// Whether `service` has a process on `node` that needs to reach its providers.
 pub(super) fn has_relays(catalog: &Catalog, node: NodeId, service: &Service) -> bool {
     let is_process_here = |(_, revision, placed_on)| {
         placed_on == Some(node) && service.template(revision).container().is_none()
@@ -133,7 +133,7 @@ pub(super) fn backends(
             first.or(endpoint.main_port).map(entrance)
         });
     }
-    // By request only once every task takes HTTP there.
+    // Balance by request only once every task speaks HTTP on that port.
     let is_http = templates.all(|it| is_http(it, target(it), wanted.protocol));
     finder
         .backends(service, is_http, |_, revision| target(service.template(revision)).map(entrance))

@@ -12,11 +12,11 @@ use crate::{
     model::{Networking, Service},
 };
 
-/// What this node's containers find by name.
+/// The DNS records that this node's containers can resolve.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Names {
     pub clients: BTreeMap<Ipv4Addr, Client>,
-    /// By name, in lower case, and sorted.
+    /// Keyed by lower-case name. Each list is sorted.
     records: BTreeMap<String, Vec<Record>>,
     /// The name of each address, on each of its networks.
     pointers: BTreeMap<Ipv4Addr, BTreeSet<(String, String)>>,
@@ -31,7 +31,7 @@ pub struct Client {
     pub nameservers: Vec<IpAddr>,
 }
 
-/// One service's clients and names, as they were and as they are.
+/// One service's clients and names, before and after a change.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NameChange {
     pub(super) removed: Names,
@@ -57,8 +57,8 @@ impl Client {
 }
 
 impl Names {
-    /// Nothing unless `name` is a service's that `client` can see. Where projects share a network
-    /// and a name, each gets its own. As in Docker, `NAME.NETWORK` is the name on that network.
+    /// `None` unless `name` is a service that `client` can see. If projects share a network and a
+    /// name, each resolves its own. As in Docker, `NAME.NETWORK` is the name on that network.
     pub fn look_up(&self, client: &Client, name: &str) -> Option<BTreeSet<Ipv4Addr>> {
         let name = name.trim_end_matches('.').to_ascii_lowercase();
         let on_one = || {
@@ -69,14 +69,14 @@ impl Names {
         self.look_up_on(client, &name, |network| client.networks.contains(network)).or_else(on_one)
     }
 
-    /// Whether `name` could only be a service's, so that no other server is to hear of it.
+    /// Whether `name` can only be a service's, and so must not be forwarded upstream.
     pub fn is_internal(&self, client: &Client, name: &str) -> bool {
         let name = name.trim_end_matches('.').to_ascii_lowercase();
         // A network may be called `app` or `net`, but no domain outside has an underscore.
         client.networks.iter().any(|it| it.contains('_') && before_network(&name, it).is_some())
     }
 
-    /// Nothing unless `address` is of the containers' network; then its name, if `client` can see it.
+    /// `None` outside the container network. Otherwise the name, if `client` can see it.
     pub fn look_up_address(&self, client: &Client, address: Ipv4Addr) -> Option<Option<String>> {
         self.subnet.filter(|it| it.0.contains(&address))?;
         let mut names = self.pointers.get(&address).into_iter().flatten();

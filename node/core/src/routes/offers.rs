@@ -1,4 +1,4 @@
-//! Which tasks take connections: what a node says of its own, and what it has heard of the others'.
+//! Which tasks take connections: this node's own offer, and those received from the others.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -12,18 +12,18 @@ use crate::{
     model::Endpoint,
 };
 
-/// A node that has missed more is sent the whole offer.
+/// A node that has missed more changes is sent the whole offer.
 const CHANGES_KEPT: usize = 256;
 
-/// All of one node's healthy tasks. Each replaces the one before.
+/// All of one node's healthy tasks. Each offer replaces the one before.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Offer {
-    /// The node's generation and a counter, which order offers that overtake each other.
+    /// The node's generation and a counter, which order offers that arrive out of order.
     pub sequence: (u64, u64),
     pub endpoints: Vec<Endpoint>,
 }
 
-/// What makes the offer `sequence` of any in its generation whose counter is `since` or more.
+/// Turns any offer of the same generation, with a counter of `since` or more, into `sequence`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct OfferChange {
     pub since: u64,
@@ -41,7 +41,7 @@ pub struct OwnOffer {
 
 impl OwnOffer {
     pub fn new(generation: u64) -> Self {
-        // A new node has nothing to say or to ask. One that has restarted has both.
+        // A new node has nothing to send or ask for. One that has restarted has both.
         let sequence = (generation, u64::from(generation > 1));
         Self { sequence, endpoints: BTreeMap::new(), changed: VecDeque::new() }
     }
@@ -69,7 +69,7 @@ impl OwnOffer {
         Offer { sequence: self.sequence, endpoints: self.endpoints.values().cloned().collect() }
     }
 
-    /// Nothing if `version` is too long ago.
+    /// `None` if `version` is too old.
     pub fn change_since(&self, version: u64) -> Option<OfferChange> {
         let count = usize::try_from(self.version().checked_sub(version)?).ok()?;
         let tasks = (count <= self.changed.len()).then(|| self.changed.iter().take(count))?;
@@ -83,7 +83,7 @@ impl OwnOffer {
 pub struct KnownOffers {
     by_node: BTreeMap<NodeId, Held>,
     by_service: BTreeMap<ServiceId, BTreeMap<(NodeId, TaskId), Endpoint>>,
-    /// Since they were last taken.
+    /// The services that changed since the last `take_changed`.
     changed: BTreeSet<ServiceId>,
 }
 
@@ -94,7 +94,7 @@ struct Held {
 }
 
 impl KnownOffers {
-    /// Returns whether it is news.
+    /// Returns whether the offer is newer than the known one.
     pub fn learn(&mut self, node: NodeId, Offer { sequence, endpoints }: Offer) -> bool {
         let held = self.by_node.get(&node);
         if held.is_some_and(|held| held.sequence >= sequence) {
@@ -106,7 +106,7 @@ impl KnownOffers {
         true
     }
 
-    /// Returns whether this now has that offer, or a later one.
+    /// Returns whether the known offer is now that one, or a later one.
     pub fn learn_change(&mut self, node: NodeId, change: OfferChange) -> bool {
         let OfferChange { since, sequence, endpoints } = change;
         let Some(held) = self.by_node.get(&node).map(|it| it.sequence) else { return false };

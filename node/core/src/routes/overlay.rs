@@ -1,5 +1,4 @@
-//! One node's part of the containers' network. It covers only the networks that the node's own
-//! containers are on.
+//! One node's part of the container network: only the networks that its own containers are on.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,18 +16,18 @@ use crate::{
     model::{Endpoint, Service},
 };
 
-/// What the kernel is to be told.
+/// The desired state of the kernel.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Overlay {
     pub subnet: Subnet,
     pub gateway: Ipv4Addr,
-    /// Of its links. Encryption does not lower it, as running containers keep theirs.
+    /// The links' MTU. Encryption does not lower it, because running containers keep theirs.
     pub mtu: u32,
-    /// Its packets go through the tunnel.
+    /// Whether packets go through the tunnel.
     pub is_encrypted: bool,
-    /// Packets from the other hosts are let in though they did not come through the tunnel.
+    /// Whether to accept packets from other hosts that did not come through the tunnel.
     pub accepts_clear: bool,
-    /// The hosts, whose packets alone are let in.
+    /// Only packets from this host and `other_hosts` are accepted.
     pub own_host: IpAddr,
     pub other_hosts: BTreeSet<IpAddr>,
     /// The members of each network. Two containers reach each other if some network has both.
@@ -54,8 +53,8 @@ impl Overlay {
         self.mtu.saturating_sub(if self.is_encrypted { tunnel::headers(self.own_host) } else { 0 })
     }
 
-    /// Keeps to the gateway that this host's running containers have, which a former self of this node
-    /// was given, unless a live node has it now.
+    /// Keeps the gateway address that this host's running containers use, which was assigned to its
+    /// former node, unless a live node has that address now.
     pub fn keep_gateway(&mut self, in_use: Ipv4Addr, catalog: &Catalog) {
         let holder = catalog.addresses.gateway_holder(in_use).and_then(|id| catalog.nodes.get(&id));
         let is_free =
@@ -70,14 +69,14 @@ impl Overlay {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Virtual {
     pub tasks: Vec<Endpoint>,
-    /// There is none, and one is on its way.
+    /// No task is healthy, but one is on its way.
     pub is_awaited: bool,
 }
 
-/// What each service has put into an [`Overlay`] and its [`Names`], so that it can be taken out again.
+/// What each service adds to an [`Overlay`] and its [`Names`], so that it can be removed again.
 #[derive(Default)]
 pub(super) struct OverlayParts {
-    /// Those that this node's containers are on.
+    /// The networks that this node's containers are on.
     networks: BTreeMap<String, Network>,
     services: BTreeMap<ServiceId, Part>,
 }
@@ -97,7 +96,7 @@ struct Part {
 }
 
 impl Part {
-    /// Without its names, which depend on the other services' networks.
+    /// Leaves out the names, which depend on the other services' networks.
     fn of(targets: &Targets, service: &Service) -> Self {
         let mut part = Self::default();
         for (task, revision, node) in service.placements() {
@@ -111,7 +110,7 @@ impl Part {
         part
     }
 
-    /// One for each container on this node that is on it.
+    /// Yields a network once for each local container on it.
     fn local_networks(&self) -> impl Iterator<Item = &String> {
         self.names.clients.values().flat_map(|it| &it.networks)
     }
@@ -156,8 +155,8 @@ impl OverlayParts {
         Some(overlay)
     }
 
-    /// Follows a change of one service's tasks. It gives up halfway if this node has joined or left a
-    /// network by that, or if an address has come from a service that is yet to be followed.
+    /// Applies a change of one service's tasks. Returns `None`, leaving partial state, if this node
+    /// joins or leaves a network, or an address comes from a service that is not updated yet.
     pub fn follow(
         &mut self,
         targets: &Targets,
@@ -218,7 +217,7 @@ impl OverlayParts {
     }
 }
 
-/// Enters `service`'s names on the `local` networks, and returns its address if it has any there.
+/// Adds `service`'s names on the `local` networks, and returns its address if it is on any.
 fn name(
     service: &Service,
     targets: &Targets,

@@ -1,7 +1,7 @@
 //! Which of a node's containers may reach the tasks that listen on a host's own network.
 //!
-//! The walls between networks stand between containers. A process is at a port of its host, which every
-//! container can reach, and so is a container on a node that is off the containers' network.
+//! Network isolation only separates containers. A process listens on a host port, which every
+//! container can reach, and so does a container on a node that is off the container network.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -16,20 +16,20 @@ use crate::{
     model::Service,
 };
 
-/// Around one service.
+/// The firewall rules around one service.
 #[derive(Debug, PartialEq)]
 pub struct ProcessWall {
-    /// The service's own, which leads to its tasks.
+    /// The service's virtual address.
     pub address: Option<Ipv4Addr>,
-    /// The ports that its tasks were given and that the file does not publish. This node's are under no
-    /// address, as they are open at every one that the host has.
+    /// The tasks' unpublished ports, by host. This node's are under `None`, because they are open
+    /// on all of its addresses.
     pub ports: BTreeMap<Option<Ipv4Addr>, BTreeSet<u16>>,
-    /// This node's containers that are of its project, or share a network with it.
+    /// This node's containers that belong to the service's project, or share a network with it.
     pub admitted: BTreeSet<Ipv4Addr>,
 }
 
 impl ProcessWall {
-    /// None while a node can still go back to release 2, which would leave them standing as they were.
+    /// Empty while a node can still go back to version 0.2, which would never update the rules.
     pub fn plan(catalog: &Catalog, me: NodeId, offers: &KnownOffers) -> Vec<Self> {
         if !catalog.has(Feature::ProjectIsolation) {
             return Vec::new();

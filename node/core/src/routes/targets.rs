@@ -9,13 +9,13 @@ use crate::{
     model::{Endpoint, Intent, Role, Service},
 };
 
-/// How one node stands to the others.
+/// One node's view of the others.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Standpoint {
     pub me: NodeId,
     /// The nodes that gossip does not suspect.
     pub heard: BTreeSet<NodeId>,
-    /// It is to encrypt and cannot, so it sends nothing to any other.
+    /// The node must encrypt but cannot, so it sends nothing to other nodes.
     pub is_cut_off: bool,
 }
 
@@ -32,12 +32,12 @@ impl<'a> Targets<'a> {
         if targets.is_empty() {
             targets = self.offered(service, false);
         }
-        // Here, so that it holds for the connections between containers too, which pass no gateway.
+        // Done here, so that it also applies between containers, whose traffic passes no gateway.
         self.catalog.withdraw(service, &mut targets, |it| service.tasks[&it.task].revision);
         targets
     }
 
-    /// The addresses of its tasks whose nodes are silent.
+    /// The addresses of the service's tasks on silent nodes.
     pub fn doubtful(&self, service: &Service) -> BTreeSet<IpAddr> {
         self.offered(service, false).into_iter().map(|it| it.address).collect()
     }
@@ -48,7 +48,7 @@ impl<'a> Targets<'a> {
             (node == me || heard.contains(node)) == is_heard
                 && self.may_reach(*node)
                 && service.tasks.get(&endpoint.task).is_some_and(|task| {
-                    // A silent node could not say that it has withdrawn one.
+                    // A silent node cannot report that it has withdrawn a task.
                     task.role != Role::Superseded && (is_heard || task.intent != Intent::Stop)
                 })
         };

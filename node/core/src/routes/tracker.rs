@@ -1,5 +1,5 @@
-//! A node's routes, and keeping them current. Most changes are of one service's tasks, and cost
-//! what that service does. Any other works them all out anew.
+//! A node's routes, updated incrementally. Most changes affect one service's tasks, and cost time
+//! in proportion to that service. Any other change recomputes all routes.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -29,7 +29,7 @@ pub struct Routes {
     pub listeners: BTreeMap<Listener, Backends>,
     /// The addresses of the tasks whose nodes are silent.
     pub doubtful: BTreeSet<IpAddr>,
-    /// Absent unless this node is to be on the containers' network.
+    /// `None` unless this node belongs on the container network.
     pub overlay: Option<Overlay>,
     pub names: Names,
     pub ingress: Ingress,
@@ -51,11 +51,11 @@ impl Routes {
     }
 }
 
-/// For each service whose tasks have changed, all that leads to it.
+/// The new routes of each service whose tasks have changed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RouteChanges {
     pub listeners: BTreeMap<Listener, Backends>,
-    /// By place in [`Ingress::pools`].
+    /// Keyed by index into [`Ingress::pools`].
     pub pools: BTreeMap<usize, Backends>,
     pub names: Vec<NameChange>,
 }
@@ -63,7 +63,7 @@ pub struct RouteChanges {
 #[derive(Default)]
 pub struct RouteTracker {
     routes: Routes,
-    /// What they were made from.
+    /// The inputs that the routes were computed from.
     catalog: Catalog,
     standpoint: Standpoint,
     services: BTreeMap<ServiceId, ServiceRoutes>,
@@ -112,7 +112,7 @@ impl RouteTracker {
         &self.routes
     }
 
-    /// Gives what has changed, or nothing if anything may have.
+    /// Returns the changes, or `None` if the routes were recomputed from scratch.
     pub fn follow(
         &mut self,
         catalog: &Catalog,
@@ -129,7 +129,7 @@ impl RouteTracker {
         changes
     }
 
-    /// It gives up halfway if more has changed than tasks.
+    /// Returns `None`, leaving partial state, if more than tasks has changed.
     fn follow_tasks(
         &mut self,
         targets: &Targets,
@@ -195,7 +195,7 @@ fn is_same_but_for_services(old: &Catalog, new: &Catalog) -> bool {
         && old.addresses.subnet == new.addresses.subnet
 }
 
-/// Whether it has the same ports, rules and consumers.
+/// Whether the service has the same ports, rules and consumers.
 fn is_same_but_for_tasks(old: &Service, new: &Service) -> bool {
     let current = |service: &Service| {
         let (current, target) = (service.current_revision(), service.rollout.target);

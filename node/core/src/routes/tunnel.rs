@@ -13,7 +13,7 @@ use crate::{
     model::{Node, Profile},
 };
 
-/// Beyond this, paths between hosts cannot be trusted to carry what their ends do.
+/// Paths between hosts cannot be trusted to carry larger packets, even if their ends can.
 const LARGEST_MTU: u32 = 1500;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,8 +22,9 @@ pub struct Tunnel {
     pub mtu: u32,
     /// Each other host, with the key of its node.
     pub peers: BTreeMap<IpAddr, Vec<u8>>,
-    /// Where the nodes of other hosts listen, whether or not they can encrypt. Only that is reached outside
-    /// the tunnel: it is Noise already, and must work for the tunnel to be mended.
+    /// Where the nodes of other hosts listen, whether or not they can encrypt. This traffic
+    /// bypasses the tunnel: Noise already encrypts it, and it must work for the tunnel to be
+    /// repaired.
     pub node_ports: Vec<SocketAddr>,
 }
 
@@ -32,7 +33,7 @@ impl Tunnel {
         self.mtu + headers(self.own_host)
     }
 
-    /// Nothing unless this node can encrypt, and has another host to reach.
+    /// `None` unless this node can encrypt, and has another host to reach.
     pub fn plan(catalog: &Catalog, me: NodeId) -> Option<Self> {
         let own = &catalog.nodes.get(&me).filter(|it| it.profile.underlay.is_some())?.profile;
         let own_host = own.address.ip();
@@ -44,7 +45,7 @@ impl Tunnel {
             return None;
         }
         others.retain(|it| own.has_tunnel_to(&it.profile));
-        // A host that has joined anew comes last, and so has the address.
+        // A host that has rejoined sorts last, so its new key wins the address.
         others.sort_by_key(|it| (!it.is_lost(), it.changed_at));
         let peers =
             others.iter().map(|it| (it.profile.address.ip(), it.profile.key.clone())).collect();
@@ -57,7 +58,7 @@ impl Tunnel {
     }
 }
 
-/// Of IP, UDP and WireGuard.
+/// The combined size of the IP, UDP and WireGuard headers.
 pub(super) fn headers(host: IpAddr) -> u32 {
     if host.is_ipv4() { 60 } else { 80 }
 }
@@ -87,16 +88,5 @@ impl Node {
     /// Whether its traffic to `other` would be encrypted, or never leave the host.
     pub(super) fn reaches_privately(&self, other: &Self) -> bool {
         self.profile.shares_host_with(&other.profile) || self.profile.has_tunnel_to(&other.profile)
-    }
-}
-
-impl Catalog {
-    /// While the mesh encrypts: the nodes that cannot, and so exchange no traffic with other hosts.
-    pub fn nodes_without_encryption(&self) -> impl Iterator<Item = &Node> {
-        let is_needed = self.encrypts_traffic() && self.spans_hosts();
-        self.nodes
-            .values()
-            .map(|it| &**it)
-            .filter(move |it| is_needed && it.profile.underlay.is_none())
     }
 }

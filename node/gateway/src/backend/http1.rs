@@ -1,7 +1,7 @@
 //! An HTTP/1 connection to a task.
 //!
-//! It has no task of the runtime to itself: the request that holds it drives it. So a response's head
-//! and body are at hand together, and reach the client in one write.
+//! The request that holds the connection drives it, instead of a Tokio task. A response's head and
+//! body are then ready together, and reach the client in one write.
 
 use std::{
     future::poll_fn,
@@ -23,11 +23,11 @@ const BUFFER_BYTES: usize = 128 << 10;
 
 pub struct Http1 {
     sender: http1::SendRequest<RequestBody>,
-    /// Absent once it has closed.
+    /// `None` once the connection has closed.
     driver: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
 }
 
-/// For polling what only [`Http1::drive`] can make ready, which a wake-up would just repeat.
+/// For polling futures that only [`Http1::drive`] makes ready, where a wake-up is redundant.
 pub fn without_waking() -> Context<'static> {
     Context::from_waker(Waker::noop())
 }

@@ -1,7 +1,7 @@
 //! Logins that are bound to a connection.
 //!
-//! After an NTLM or Negotiate exchange, a server takes every later request on that connection for the
-//! same user's. So such a connection belongs to the client's own, and closes with it.
+//! After an NTLM or Negotiate exchange, a server attributes every later request on that connection
+//! to the same user. So such a connection is tied to the client's, and closes with it.
 
 use std::{
     net::IpAddr,
@@ -17,7 +17,7 @@ use super::{
     task::{Backend, Reserved},
 };
 
-/// Of one client's connection. It has to log in again for one that is pushed out.
+/// Per client connection. The client has to log in again after an eviction.
 const MAX_LOGINS: usize = 4;
 /// `nego` is the start of both Negotiate and Nego2.
 const SCHEMES: [&str; 3] = ["ntlm", "nego", "kerberos"];
@@ -37,7 +37,7 @@ struct Login {
     connection: Arc<Reserved>,
 }
 
-/// Those of one connection from a client, the latest last.
+/// The logins of one client connection, oldest first.
 #[derive(Default)]
 pub struct Logins(Mutex<Vec<Login>>);
 
@@ -56,7 +56,7 @@ impl Logins {
         })
     }
 
-    /// The one that a request with `headers` continues or begins.
+    /// The reserved connection of the login that this request continues or begins, if any.
     pub fn for_request(
         &self,
         client: IpAddr,

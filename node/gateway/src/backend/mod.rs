@@ -12,5 +12,5 @@ pub use login::Logins;
 pub use pool::{Members, Pool, Search};
 pub use registry::Registry;
 pub use request_body::{BodyError, RequestBody};
-pub use send::{Passage, SendError, TaskBody};
+pub use send::{SendError, SendOptions, TaskBody};
 pub use task::Backend;

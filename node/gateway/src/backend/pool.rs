@@ -16,13 +16,13 @@ use tokio::{
 
 use super::task::Backend;
 
-/// How long a client waits for a task, as while a single replica is being replaced.
+/// How long a client waits for a task, such as while a single replica is being replaced.
 const HOLD: Duration = Duration::from_secs(15);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
-/// How many are compared. A few are nearly as good as all, and cost the same for any service.
+/// How many tasks to compare. A few are nearly as good as all, and take constant time.
 const CANDIDATES: usize = 8;
 
-/// The tasks of one route. It outlasts any table, so that those who wait on it see the next.
+/// The tasks of one route. It survives table changes, so waiting clients see the new tasks.
 pub struct Pool {
     members: watch::Sender<Arc<Members>>,
     turn: AtomicUsize,
@@ -32,7 +32,7 @@ pub struct Pool {
 pub struct Members {
     pub backends: Vec<Arc<Backend>>,
     pub are_expected: bool,
-    /// How many of `backends`, from the first, are held to a part of the traffic, and that part.
+    /// How many of the first `backends` have a limited share of the traffic, and that share.
     share: Option<(usize, f64)>,
 }
 
@@ -45,8 +45,8 @@ impl Members {
         Self { backends, are_expected: wanted.are_expected, share }
     }
 
-    /// Those whose turn it is. Multiples of the golden ratio fall evenly, so that a share holds over
-    /// any run of turns, however short.
+    /// The group that gets this turn. Multiples of the golden ratio are evenly distributed, so the
+    /// share holds over any run of turns, however short.
     fn at_turn(&self, turn: usize) -> Option<&[Arc<Backend>]> {
         let (count, share) = self.share?;
         let point = (turn as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) as f64 / u64::MAX as f64;
@@ -57,7 +57,7 @@ impl Members {
 
 impl Default for Pool {
     fn default() -> Self {
-        // At random, or every node would begin with the same task.
+        // Random, or every node would begin with the same task.
         Self { members: watch::Sender::default(), turn: usize::from(rand::random::<u16>()).into() }
     }
 }
@@ -72,7 +72,7 @@ impl Pool {
     }
 }
 
-/// One client's way through a pool.
+/// One client's search for a working task.
 pub struct Search<'a> {
     pool: &'a Pool,
     preferred: Option<TaskId>,
@@ -85,7 +85,7 @@ impl<'a> Search<'a> {
         Self { pool, preferred, failed: Vec::new(), deadline: None }
     }
 
-    /// Nothing once all have failed and none is on its way, or the client has waited long enough.
+    /// `None` once all tasks have failed and none is on its way, or the wait has timed out.
     pub async fn next(&mut self) -> Option<Arc<Backend>> {
         while self.deadline.is_none_or(|it| Instant::now() < it) {
             if let Some(backend) = self.pick() {
@@ -102,7 +102,7 @@ impl<'a> Search<'a> {
         None
     }
 
-    /// Whether any task has, or it has had to wait for one.
+    /// Whether a task has failed, or the client has had to wait for one.
     pub fn has_failed(&self) -> bool {
         self.deadline.is_some()
     }
@@ -112,7 +112,7 @@ impl<'a> Search<'a> {
         self.failed.push(backend);
     }
 
-    /// The least busy of the next few in turn. One that is down is tried only when no other is left.
+    /// The least busy of the next few tasks. One that is down is tried only as a last resort.
     fn pick(&self) -> Option<Arc<Backend>> {
         let (members, turn) = (self.pool.members(), self.pool.turn.fetch_add(1, Relaxed));
         let untried = |backends| {

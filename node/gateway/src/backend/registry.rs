@@ -1,4 +1,4 @@
-//! Keeping each backend, with what is known of it, from one table to the next.
+//! Keeping each backend's state from one table to the next.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,9 +14,9 @@ type Key = (SocketAddr, BackendTask);
 
 #[derive(Default)]
 pub struct Registry {
-    /// For as long as a pool or a connection has them.
+    /// A backend lives as long as a pool or a connection holds it.
     known: BTreeMap<Key, Weak<Backend>>,
-    /// Those of the table that is being taken in.
+    /// The backends of the table that is being applied.
     wanted: BTreeSet<Key>,
     doubtful: BTreeSet<IpAddr>,
 }
@@ -35,7 +35,7 @@ impl Registry {
         Arc::new(Members::new(keys.map(backend).collect(), wanted))
     }
 
-    /// [Withdraws](Self::withdraw_unwanted) all that a whole table has left out.
+    /// [Withdraws](Self::withdraw_unwanted) every backend that a full table has left out.
     pub async fn withdraw_the_rest(&mut self, doubtful: &BTreeSet<IpAddr>) {
         let all = Vec::from_iter(self.known.values().filter_map(Weak::upgrade));
         for backend in &all {
@@ -48,15 +48,15 @@ impl Registry {
         self.withdraw_unwanted(all).await;
     }
 
-    /// Withdraws those of `backends` that have not been made [members](Self::members) since the last
-    /// call. Once this returns, none of them gets a new connection or request.
+    /// Withdraws those of `backends` that have not been made [members](Self::members) since the
+    /// last call. Once this returns, none of them gets a new connection or request.
     pub async fn withdraw_unwanted(&mut self, mut backends: Vec<Arc<Backend>>) {
         let wanted = std::mem::take(&mut self.wanted);
         backends.retain(|it| !wanted.contains(&(it.address, it.task)) && it.set_offered(false));
         for backend in backends {
             let is_doubtful = self.doubtful.contains(&backend.address.ip());
             let finishing = tokio::spawn(async move { backend.finish_withdrawal().await });
-            // A connection to a silent host takes its whole time to fail.
+            // A connection to a silent host fails only when it times out.
             if !is_doubtful {
                 let _ = finishing.await;
             }

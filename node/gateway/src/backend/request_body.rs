@@ -15,18 +15,18 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct RequestBody {
     body: Incoming,
     bytes_left: u64,
-    /// A gRPC client may have nothing to say for any time.
+    /// A gRPC client may stay silent for any length of time.
     may_pause: bool,
     stall: Option<Pin<Box<Sleep>>>,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum BodyError {
-    #[error("the body is too large")]
+    #[error("the request body is too large")]
     TooLarge,
-    #[error("the body has stopped coming")]
+    #[error("the request body timed out")]
     Stalled,
-    #[error("the body is broken")]
+    #[error("the request body is malformed")]
     Broken(#[from] hyper::Error),
 }
 
@@ -48,12 +48,8 @@ impl Body for RequestBody {
             Poll::Ready(frame) => frame,
             Poll::Pending if self.may_pause => return Poll::Pending,
             Poll::Pending => {
-                ready!(
-                    self.stall
-                        .get_or_insert_with(|| Box::pin(sleep(STALL_TIMEOUT)))
-                        .as_mut()
-                        .poll(context)
-                );
+                let stall = self.stall.get_or_insert_with(|| Box::pin(sleep(STALL_TIMEOUT)));
+                ready!(stall.as_mut().poll(context));
                 return Poll::Ready(Some(Err(BodyError::Stalled)));
             }
         };

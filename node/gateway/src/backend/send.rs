@@ -28,16 +28,16 @@ use super::{
     task::{Backend, Http2, Reserved},
 };
 
-/// The least that servers are asked to allow on one connection. Past their limit, a request would queue.
+/// The lowest stream limit recommended for servers. Past the limit, a request would queue.
 const STREAMS: usize = 100;
 const STREAM_WINDOW_BYTES: u32 = 256 << 10;
-/// Far more, so that a few clients which do not read cannot stall the others that share the connection.
+/// Large, so that a few clients that do not read cannot stall the others on the connection.
 const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
 
 pub enum SendError {
-    /// No byte of it has left, so another task may have it.
+    /// No byte was sent, so the request can go to another task.
     Unsent(Box<Request<RequestBody>>),
-    /// It may have taken effect. There is no cause if the task's host is gone.
+    /// The request may have taken effect. The cause is `None` if the task's host is gone.
     Failed(Option<hyper::Error>),
 }
 
@@ -51,21 +51,21 @@ impl From<TrySendError<Request<RequestBody>>> for SendError {
 }
 
 /// What decides which connection a request takes.
-pub struct Passage {
+pub struct SendOptions {
     pub is_grpc: bool,
     pub login: Option<Arc<Reserved>>,
 }
 
-/// Counts as one of a backend's requests, and gives back its connection when it ends.
-struct Lease {
+/// Counts as one of a backend's requests, and returns its connection to the pool when dropped.
+struct InFlight {
     backend: Arc<Backend>,
     connection: Option<Http1>,
-    /// Whose the connection is, if it is not shared.
+    /// The connection's owner, if it is not shared.
     login: Option<Arc<Reserved>>,
     stream: Option<Arc<()>>,
 }
 
-impl Drop for Lease {
+impl Drop for InFlight {
     fn drop(&mut self) {
         self.backend.busy.fetch_sub(1, Relaxed);
         if let Some(connection) = self.connection.take_if(Http1::is_reusable) {
@@ -76,20 +76,21 @@ impl Drop for Lease {
 
 pub struct TaskBody {
     body: Incoming,
-    lease: Lease,
-    /// Made only once there is a wait.
+    in_flight: InFlight,
+    /// Created only once the body has to wait.
     death: Option<Pin<Box<OwnedNotified>>>,
 }
 
 impl Backend {
-    /// `request` is in the form of HTTP/1.1, and so is one that comes back unsent.
+    /// `request` is in HTTP/1.1 form, and so is one that comes back unsent.
     pub async fn send(
         self: &Arc<Self>,
         mut request: Request<RequestBody>,
-        Passage { is_grpc, login }: Passage,
+        SendOptions { is_grpc, login }: SendOptions,
     ) -> Result<Response<TaskBody>, SendError> {
         self.busy.fetch_add(1, Relaxed);
-        let mut lease = Lease { backend: self.clone(), connection: None, login, stream: None };
+        let mut in_flight =
+            InFlight { backend: self.clone(), connection: None, login, stream: None };
         if let http::header::Entry::Vacant(host) = request.headers_mut().entry(HOST)
             && let Ok(own) = HeaderValue::try_from(self.address.to_string())
         {
@@ -99,9 +100,9 @@ impl Backend {
             // HTTP/2 cannot switch protocols.
             let switches = request.headers().contains_key(UPGRADE);
             if is_grpc || self.task.app_protocol == AppProtocol::H2c && !switches {
-                return Box::pin(self.send_http2(request, &mut lease.stream)).await;
+                return Box::pin(self.send_http2(request, &mut in_flight.stream)).await;
             }
-            let idle = match &lease.login {
+            let idle = match &in_flight.login {
                 Some(login) => login.0.lock().take_if(Http1::is_reusable),
                 None => self.take_idle(),
             };
@@ -112,7 +113,7 @@ impl Backend {
             let Some(connection) = connection else {
                 return Err(SendError::Unsent(request.into()));
             };
-            let sent = lease.connection.insert(connection).send(request).await;
+            let sent = in_flight.connection.insert(connection).send(request).await;
             if sent.as_ref().is_err_and(|it| !it.error().is_user()) {
                 self.keeps_alive.store(false, Relaxed);
             }
@@ -123,7 +124,7 @@ impl Backend {
             response = sending => response?,
             () = self.until_dead() => return Err(SendError::Failed(None)),
         };
-        Ok(response.map(|body| TaskBody { body, lease, death: None }))
+        Ok(response.map(|body| TaskBody { body, in_flight, death: None }))
     }
 
     async fn send_http2(
@@ -161,7 +162,7 @@ impl Backend {
         if let Some(connection) = open.iter().find(|it| Arc::strong_count(&it.streams) <= STREAMS) {
             return Some(connection.clone());
         }
-        // Those that queued behind an attempt do not each repeat it.
+        // Requests that queued behind a failed attempt do not each repeat it.
         (was_down || !self.is_down()).then_some(())?;
         open.push(self.open_http2().await?);
         open.last().cloned()
@@ -180,14 +181,14 @@ impl Backend {
 
 impl TaskBody {
     pub fn backend(&self) -> &Arc<Backend> {
-        &self.lease.backend
+        &self.in_flight.backend
     }
 
     /// The bare connection, after a response that switches protocols.
     pub async fn upgraded(&mut self, upgrade: OnUpgrade) -> hyper::Result<Upgraded> {
         let mut upgrade = pin!(upgrade);
         poll_fn(|context| {
-            self.lease.connection.iter_mut().for_each(|it| it.drive(context));
+            self.in_flight.connection.iter_mut().for_each(|it| it.drive(context));
             upgrade.as_mut().poll(context)
         })
         .await
@@ -202,8 +203,8 @@ impl Body for TaskBody {
         mut self: Pin<&mut Self>,
         context: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        let Self { body, lease, death } = &mut *self;
-        if let Some(connection) = &mut lease.connection {
+        let Self { body, in_flight, death } = &mut *self;
+        if let Some(connection) = &mut in_flight.connection {
             if let ready @ Poll::Ready(_) = Pin::new(&mut *body).poll_frame(&mut without_waking()) {
                 return ready.map_err(Into::into);
             }
@@ -212,8 +213,8 @@ impl Body for TaskBody {
         if let ready @ Poll::Ready(_) = Pin::new(body).poll_frame(context) {
             return ready.map_err(Into::into);
         }
-        let death =
-            death.get_or_insert_with(|| Box::pin(lease.backend.is_dead.clone().notified_owned()));
+        let death = death
+            .get_or_insert_with(|| Box::pin(in_flight.backend.is_dead.clone().notified_owned()));
         death.as_mut().poll(context).map(|()| Some(Err("the task's host is gone".into())))
     }
 

@@ -26,27 +26,27 @@ use crate::{proxy_protocol, sockets};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 const PROBE_INTERVAL: Duration = Duration::from_millis(250);
-/// Less than any common server keeps one. A request sent just as the server closes is lost, and
-/// nothing then tells whether it took effect.
+/// Shorter than any common server's keep-alive. A request sent just as the server closes is lost,
+/// and we cannot tell whether it took effect.
 const MAX_IDLE: Duration = Duration::from_secs(1);
-/// Some servers, such as uWSGI, close after each response without saying so. One that has left a
-/// connection open for this long does not.
+/// Some servers, such as uWSGI, close after each response without saying so. A server that leaves a
+/// connection open this long is not one of them.
 const KEEP_ALIVE_PROOF: Duration = Duration::from_millis(250);
 
 pub struct Backend {
     pub address: SocketAddr,
     pub task: BackendTask,
-    /// The requests that it has now.
+    /// The number of requests in flight.
     pub(super) busy: AtomicU32,
     is_down: AtomicBool,
     is_offered: AtomicBool,
-    /// Held for reading by each connection that is being made, so that a withdrawal can wait them out.
+    /// Each connection attempt holds a read lock, so that a withdrawal can wait for them all.
     connecting: RwLock<()>,
-    /// Its host is gone, and its connections with it.
+    /// Notified when the host is gone, which ends all connections.
     pub(super) is_dead: Arc<Notify>,
-    /// The latest last.
+    /// Oldest first.
     idle: Mutex<Vec<(Http1, Instant)>>,
-    /// Until it has shown that it keeps connections open, none is used twice.
+    /// No connection is reused until the server has shown that it keeps them open.
     pub(super) keeps_alive: AtomicBool,
     is_proving: AtomicBool,
     /// The connections that belong to one client each.
@@ -54,14 +54,14 @@ pub struct Backend {
     pub(super) http2: tokio::sync::Mutex<Vec<Http2>>,
 }
 
-/// A connection that is one client's alone. It is absent while a request has it.
+/// A connection that belongs to one client. It is `None` while a request uses it.
 #[derive(Default)]
 pub struct Reserved(pub(super) Mutex<Option<Http1>>);
 
 #[derive(Clone)]
 pub(super) struct Http2 {
     pub sender: http2::SendRequest<RequestBody>,
-    /// Each request that is open on it holds a copy.
+    /// Each open request holds a clone.
     pub streams: Arc<()>,
 }
 
@@ -83,12 +83,12 @@ impl Backend {
         }
     }
 
-    /// It failed its last connection, and no probe has got through since.
+    /// Whether the last connection attempt failed, and no probe has succeeded since.
     pub fn is_down(&self) -> bool {
         self.is_down.load(Relaxed)
     }
 
-    /// Gives what it was before.
+    /// Returns the previous value.
     pub(super) fn set_offered(&self, is_offered: bool) -> bool {
         let mut idle = self.idle.lock();
         if !is_offered {
@@ -98,14 +98,14 @@ impl Backend {
         self.is_offered.swap(is_offered, Relaxed)
     }
 
-    /// Once it is no longer offered: every connection that is left is then one that the task can see,
-    /// and ends with the request that it has.
+    /// Call once the backend is no longer offered. Afterwards the task can see every remaining
+    /// connection, and each ends with its current request.
     pub(super) async fn finish_withdrawal(&self) {
         drop(self.connecting.write().await);
         self.http2.lock().await.clear();
     }
 
-    /// Nothing if it does not accept, or has been withdrawn.
+    /// `None` if the task does not accept, or has been withdrawn.
     pub async fn connect(self: &Arc<Self>, client: Option<&TcpStream>) -> Option<TcpStream> {
         let _attempt = self.connecting.try_read().ok().filter(|_| self.is_offered.load(Relaxed))?;
         let connected = self.open(client, CONNECT_TIMEOUT).await;
@@ -130,7 +130,7 @@ impl Backend {
         self.is_dead.notified()
     }
 
-    /// A silent node may only have lost its daemon. A task that does not even refuse has lost its host.
+    /// A silent node may only have lost its daemon. If the task is silent too, its host is gone.
     pub(super) async fn end_connections_if_dead(self: Arc<Self>) {
         let opened = self.open(None, CONNECT_TIMEOUT * 2).await;
         if opened.is_err_and(|error| error.kind() != io::ErrorKind::ConnectionRefused) {
@@ -150,7 +150,7 @@ impl Backend {
         }
     }
 
-    /// Keeps a connection for the next request: that of `owner`, if it has one, or else anyone's.
+    /// Keeps a connection for the next request, from `owner` or else from anyone.
     pub(super) fn put_idle(self: &Arc<Self>, connection: Http1, owner: Option<&Reserved>) {
         let mut idle = self.idle.lock();
         match owner {
@@ -186,7 +186,7 @@ impl Backend {
     }
 }
 
-/// So that no client has to find out whether it is back.
+/// Probes a backend that is down, so that no client has to find out whether it is back.
 async fn probe(backend: Weak<Backend>) {
     loop {
         sleep(PROBE_INTERVAL).await;

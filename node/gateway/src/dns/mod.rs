@@ -25,11 +25,11 @@ use upstream::{
 };
 pub use upstream::{probe, resolver_file};
 
-/// Tasks come and go, and a client that asks again costs little.
+/// Short, because tasks come and go, and a repeated query is cheap.
 const TTL_SECONDS: u32 = 1;
 const ACCEPT_RETRY: Duration = Duration::from_secs(1);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(15);
-/// Names of services are answered at once, and never wait behind these.
+/// Limits forwarded queries. Service names are answered at once, and never wait behind them.
 static FORWARDED: Semaphore = Semaphore::const_new(512);
 static CONNECTIONS: Semaphore = Semaphore::const_new(128);
 
@@ -136,7 +136,7 @@ fn respond(
         if transport == Transport::Tcp || bytes.len() <= usize::from(request.max_payload()) {
             return Some(bytes);
         }
-        // With some answers all the same, for the clients that never try TCP.
+        // Keep some answers, for clients that never retry over TCP.
         response.metadata.truncation = true;
         response.answers.truncate(response.answers.len().checked_sub(1)? * 3 / 4);
     }

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     time::Duration,
 };
 
@@ -19,8 +19,10 @@ use tokio::{
 };
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
+use crate::sockets;
+
 pub const DATAGRAM_BYTES: usize = 4096;
-/// Longer than a client waits before it asks again, as it still takes an answer to its first query.
+/// Longer than a client's retry interval, since it still accepts an answer to its first query.
 const FORWARD_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long one server has before the next is asked as well.
 const HEAD_START: Duration = Duration::from_secs(1);
@@ -41,8 +43,8 @@ pub fn hosts_nameservers() -> Vec<IpAddr> {
     hosts_resolver().get_nameservers_or_local().into_iter().map(IpAddr::from).collect()
 }
 
-/// A container's `/etc/resolv.conf`. The engine's would have it ask the engine first, which answers
-/// for the hostnames of all the node's containers, whatever their networks and their health.
+/// A container's `/etc/resolv.conf`. The engine's own would query the engine first, which resolves
+/// the hostnames of all local containers, regardless of their networks and health.
 pub fn resolver_file(
     gateway: Ipv4Addr,
     search: Option<Vec<String>>,
@@ -53,13 +55,13 @@ pub fn resolver_file(
     let search =
         if search.is_empty() { String::new() } else { format!("search {}\n", search.join(" ")) };
     if !options.iter().any(|option| option.starts_with("ndots:")) {
-        // So that `db` is asked for as it stands before any domain is tried.
+        // So that `db` is looked up as is, before any search domain is tried.
         options.push("ndots:0".into());
     }
     format!("nameserver {gateway}\n{search}options {}\n", options.join(" "))
 }
 
-/// The first real answer that any of `servers` gives, byte for byte; or else the last refusal.
+/// The first real answer from any of `servers`, unchanged, or else the last error reply.
 pub async fn forward(
     query: &[u8],
     servers: Vec<SocketAddr>,
@@ -94,16 +96,14 @@ async fn ask(query: &[u8], server: SocketAddr, transport: Transport) -> io::Resu
         stream.send(query).await?;
         return stream.next().await.ok_or(io::ErrorKind::UnexpectedEof)?.map(Vec::from);
     }
-    let any: IpAddr =
-        if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let (socket, mut reply) =
-        (UdpSocket::bind((any, 0)).await?, Vec::with_capacity(DATAGRAM_BYTES));
+    let socket = UdpSocket::bind(sockets::any_address_for(server)).await?;
+    let mut reply = Vec::with_capacity(DATAGRAM_BYTES);
     socket.connect(server).await?;
     socket.send(query).await?;
     socket.recv_buf(&mut reply).await.map(|_| reply)
 }
 
-/// Whether a datagram of `bytes` gets to the name server of the node at `gateway`, and an answer back.
+/// Whether the name server of the node at `gateway` answers a datagram of `bytes`.
 pub async fn probe(gateway: Ipv4Addr, bytes: usize, limit: Duration) -> bool {
     let mut query = Message::query();
     query.add_query(Query::query(Name::root(), RecordType::A));
@@ -113,7 +113,7 @@ pub async fn probe(gateway: Ipv4Addr, bytes: usize, limit: Duration) -> bool {
     matches!(timeout(limit, asking).await, Ok(Ok(_)))
 }
 
-/// What the host knows besides DNS, such as its `/etc/hosts`. Its loopback is not a container's.
+/// Resolves a name as the host does, including `/etc/hosts`. Drops the host's loopback addresses.
 pub async fn look_up_on_host(name: String) -> Option<Vec<Ipv4Addr>> {
     let permit = HOST_LOOKUPS.try_acquire().ok()?;
     let looking = tokio::task::spawn_blocking(move || {

@@ -12,7 +12,7 @@ use mesh_wire::log::Stream;
 
 const FIELD_BYTES: usize = 2048;
 
-/// It is written when it is dropped, so a request that the client gives up on has its line too.
+/// Written when dropped, so a request that the client abandons is logged too.
 pub struct Entry {
     log: Arc<mesh_log::Writer>,
     began: Instant,

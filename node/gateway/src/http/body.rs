@@ -19,7 +19,7 @@ pub struct ResponseBody {
     content: Content,
     log_entry: Option<Box<Entry>>,
     request: OpenRequest,
-    /// It has given a frame, and has not been asked for the next.
+    /// The body has yielded a frame, and has not been polled for the next.
     awaits_client: bool,
 }
 

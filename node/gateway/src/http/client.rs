@@ -1,4 +1,4 @@
-//! What a connection's requests know of it.
+//! The state of a client connection that its requests share.
 
 use std::{
     net::IpAddr,
@@ -19,7 +19,7 @@ pub struct Client {
     pub shared: &'static Shared,
     pub listener: Listener,
     pub address: IpAddr,
-    /// The same, written out once.
+    /// `address`, formatted once.
     pub address_header: HeaderValue,
     pub is_tls: bool,
     pub is_http2: AtomicBool,
@@ -28,7 +28,7 @@ pub struct Client {
     pub _permit: Permit,
 }
 
-/// From a request's head to its response's end, or that of the tunnel that it opens.
+/// Lives from a request's head to the end of its response, or of the tunnel that it opens.
 pub struct OpenRequest {
     pub client: Arc<Client>,
     permit: Option<Permit>,
@@ -37,7 +37,7 @@ pub struct OpenRequest {
 
 impl OpenRequest {
     pub fn new(client: Arc<Client>) -> Self {
-        // Each takes a connection to a task, so the client's own permit covers only one.
+        // Each request needs a connection to a task, so the client's permit covers only one.
         let is_first = client.activity.begin_request() == 0;
         let counted = || Some(client.address).filter(|it| !client.shared.routing().trusts(*it));
         let permit = if is_first { None } else { CONNECTIONS.admit(counted()) };

@@ -32,7 +32,7 @@ use crate::{
     shared::Shared,
 };
 
-/// It also bounds what is buffered of a body, each way.
+/// Also limits how much of a body is buffered in each direction.
 const MAX_HEAD_BYTES: u32 = 64 << 10;
 const STREAMS: u32 = 128;
 const STREAM_WINDOW_BYTES: u32 = 256 << 10;
@@ -76,7 +76,7 @@ pub async fn serve(
         logins: Default::default(),
         _permit: permit,
     });
-    // Each is boxed, so that a connection takes only the room of its own kind.
+    // Boxed separately, so that a plain connection does not take the memory of a TLS one.
     if !is_tls {
         return Box::pin(serve_requests(stream, client)).await;
     }
@@ -105,8 +105,8 @@ async fn serve_requests(
             _ = &mut connection => return,
             () = &mut tick => tick.as_mut().reset(Instant::now() + TICK),
         }
-        // An idle HTTP/1 connection cannot be closed without the risk of losing a request, so a gateway
-        // that retires tells it with the next response.
+        // Closing an idle HTTP/1 connection could lose a request, so a retiring gateway sends
+        // `Connection: close` with the next response instead.
         let is_unwanted = client.shared.is_retiring.load(Relaxed) && client.is_http2.load(Relaxed)
             || !client.shared.routing().listeners.contains_key(&client.listener);
         match client.activity.tick(CONNECTIONS.is_nearly_full()) {

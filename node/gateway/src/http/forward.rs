@@ -20,14 +20,14 @@ use parking_lot::Mutex;
 use super::{
     body::{Content, refusal},
     client::Client,
-    headers::remove_those_of_one_hop,
+    headers::remove_hop_by_hop,
     measurement::Measurement,
 };
-use crate::backend::{BodyError, Passage, Pool, RequestBody, Search, SendError, TaskBody};
+use crate::backend::{BodyError, Pool, RequestBody, Search, SendError, SendOptions, TaskBody};
 
 pub struct Forwarding<'a> {
     pub client: &'a Arc<Client>,
-    /// The client's own, if it is behind a trusted proxy.
+    /// The original client's address, even behind a trusted proxy.
     pub address: IpAddr,
     pub pool: &'a Pool,
     pub meter: &'a Mutex<Meter>,
@@ -39,7 +39,7 @@ pub struct Forwarding<'a> {
     pub max_body: u64,
 }
 
-/// gRPC itself, which needs HTTP/2 all the way, and not its form for browsers.
+/// Matches gRPC, which needs HTTP/2 end to end, but not gRPC-Web.
 pub fn is_grpc(request: &Parts) -> bool {
     let media_type =
         || request.headers.get(CONTENT_TYPE)?.as_bytes().strip_prefix(b"application/grpc");
@@ -73,8 +73,8 @@ impl Forwarding<'_> {
             };
             let mut measurement = Measurement::begin(self.meter, backend.task);
             let login = logins.for_request(self.address, &backend, request.headers());
-            let passage = Passage { is_grpc: self.is_grpc, login };
-            let sent = measurement.wait_for(pin!(backend.send(request, passage))).await;
+            let options = SendOptions { is_grpc: self.is_grpc, login };
+            let sent = measurement.wait_for(pin!(backend.send(request, options))).await;
             match sent {
                 Ok(response) => {
                     measurement.end(response.status().is_server_error());
@@ -87,7 +87,7 @@ impl Forwarding<'_> {
                 }
                 Err(SendError::Unsent(unsent)) => request = *unsent,
             }
-            // Once, however long it goes on trying.
+            // Counts as one failure, however many retries follow.
             measurement.end_unsent(backend.is_down() && !search.has_failed());
             search.failed(backend);
         };
@@ -99,7 +99,7 @@ impl Forwarding<'_> {
             (true, Some(tunnel)) => open_tunnel(self.client.clone(), tunnel, response),
             (true, None) => failure(None),
             (false, _) => {
-                remove_those_of_one_hop(response.headers_mut());
+                remove_hop_by_hop(response.headers_mut());
                 response.map(Either::Left)
             }
         }
@@ -112,19 +112,23 @@ impl Forwarding<'_> {
 }
 
 fn too_large() -> Response<Content> {
-    refusal(StatusCode::PAYLOAD_TOO_LARGE, "the body is larger than this service takes")
+    refusal(StatusCode::PAYLOAD_TOO_LARGE, "the request body is larger than this service accepts")
 }
 
 fn failure(cause: Option<hyper::Error>) -> Response<Content> {
     match cause.as_ref().and_then(|it| it.source()?.downcast_ref()) {
         Some(BodyError::TooLarge) => too_large(),
-        Some(BodyError::Stalled) => refusal(StatusCode::REQUEST_TIMEOUT, "the body stopped coming"),
-        Some(BodyError::Broken(_)) => refusal(StatusCode::BAD_REQUEST, "the body is broken"),
-        None => refusal(StatusCode::BAD_GATEWAY, "the task gave no valid answer"),
+        Some(BodyError::Stalled) => {
+            refusal(StatusCode::REQUEST_TIMEOUT, "the request body timed out")
+        }
+        Some(BodyError::Broken(_)) => {
+            refusal(StatusCode::BAD_REQUEST, "the request body is malformed")
+        }
+        None => refusal(StatusCode::BAD_GATEWAY, "the task sent no valid response"),
     }
 }
 
-/// As for a WebSocket. It counts as one of the task's requests for as long as it is open.
+/// Relays an upgraded connection, such as a WebSocket. It counts as a request while it is open.
 fn open_tunnel(
     client: Arc<Client>,
     downstream: OnUpgrade,

@@ -1,4 +1,4 @@
-//! The headers that belong to one hop, and those that tell a task of its client.
+//! Hop-by-hop headers, and the headers that tell a task about its client.
 
 use std::net::IpAddr;
 
@@ -21,7 +21,7 @@ pub fn address_value(address: IpAddr) -> HeaderValue {
     address.to_string().try_into().expect("an address is plain ASCII")
 }
 
-/// Of all headers with that name, each of which may be a list.
+/// The comma-separated items of all headers with that name.
 fn items<'a>(
     headers: &'a HeaderMap,
     name: &HeaderName,
@@ -30,7 +30,7 @@ fn items<'a>(
     values.flat_map(|it| it.to_str().unwrap_or("?").split(',')).map(str::trim)
 }
 
-fn is_of_one_hop(name: &HeaderName) -> bool {
+fn is_hop_by_hop(name: &HeaderName) -> bool {
     matches!(
         name.as_str(),
         "connection"
@@ -45,8 +45,8 @@ fn is_of_one_hop(name: &HeaderName) -> bool {
     )
 }
 
-/// With underscores too, which many frameworks read as hyphens.
-fn is_a_proxys_word(name: &HeaderName) -> bool {
+/// Also matches underscores, which many frameworks read as hyphens.
+fn is_set_by_proxies(name: &HeaderName) -> bool {
     let starts = |prefix: &str| {
         let own = name.as_str().bytes().map(|it| if it == b'_' { b'-' } else { it });
         own.take(prefix.len()).eq(prefix.bytes())
@@ -71,11 +71,11 @@ fn remove_where(headers: &mut HeaderMap, is_unwanted: impl Fn(&HeaderName) -> bo
     }
 }
 
-pub fn remove_those_of_one_hop(headers: &mut HeaderMap) {
-    remove_where(headers, is_of_one_hop);
+pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    remove_where(headers, is_hop_by_hop);
 }
 
-/// What the request is for, if it says that once and well. HTTP/1.0 need not say.
+/// The requested host. Fails if it is malformed or repeated. HTTP/1.0 may omit it.
 pub fn authority(request: &Parts) -> Result<Option<Authority>, ()> {
     let mut hosts = request.headers.get_all(HOST).into_iter();
     let authority = match (request.uri.authority(), hosts.next(), hosts.next()) {
@@ -87,8 +87,8 @@ pub fn authority(request: &Parts) -> Result<Option<Authority>, ()> {
     if authority.as_str().contains('@') { Err(()) } else { Ok(Some(authority)) }
 }
 
-/// The protocol that the client asks to switch to. HTTP/2 is not passed on, as its requests would
-/// then meet no rule.
+/// The protocol that the client asks to switch to. An upgrade to HTTP/2 is not passed on, because
+/// its requests would bypass the rules.
 pub fn upgrade(request: &Parts) -> Option<HeaderValue> {
     let protocol = request.headers.get(UPGRADE).filter(|_| request.version == Version::HTTP_11)?;
     let is_http2 =
@@ -98,7 +98,7 @@ pub fn upgrade(request: &Parts) -> Option<HeaderValue> {
     (is_asked && !is_http2).then(|| protocol.clone())
 }
 
-/// Puts `request` into the form that a task gets. Gives the client's address, and whether it used HTTPS.
+/// Rewrites `request` for a task. Returns the client's address, and whether it used HTTPS.
 pub fn prepare(request: &mut Parts, client: &Client, routing: &Routing) -> (IpAddr, bool) {
     let (headers, is_proxy) = (&mut request.headers, routing.trusts(client.address));
     let takes_trailers = items(headers, &TE).any(|it| it == "trailers");
@@ -106,7 +106,7 @@ pub fn prepare(request: &mut Parts, client: &Client, routing: &Routing) -> (IpAd
         Some(authority) => authority.as_str().try_into().ok(),
         None => headers.get(HOST).cloned(),
     };
-    remove_where(headers, |name| is_of_one_hop(name) || !is_proxy && is_a_proxys_word(name));
+    remove_where(headers, |name| is_hop_by_hop(name) || !is_proxy && is_set_by_proxies(name));
     if request.uri.authority().is_some() {
         request.uri = request.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
     }
@@ -132,7 +132,7 @@ pub fn prepare(request: &mut Parts, client: &Client, routing: &Routing) -> (IpAd
     (address, is_https || client.is_tls)
 }
 
-/// The client is the last before the trusted proxies. What comes before that is its own word, and is dropped.
+/// The client is the last hop before the trusted proxies. Earlier hops may be forged: drop them.
 fn behind_proxies(
     headers: &HeaderMap,
     proxy: &Client,
@@ -146,14 +146,14 @@ fn behind_proxies(
         if !routing.trusts(client) {
             break;
         }
-        // One that cannot be read must not pass for the proxy that reported it.
+        // An unreadable hop must not be mistaken for the proxy that reported it.
         client = parse(hop).unwrap_or(std::net::Ipv4Addr::UNSPECIFIED.into()).to_canonical();
         chain = format!("{client}, {chain}");
     }
     (client, address_value(client), chain.try_into().expect("addresses are plain ASCII"))
 }
 
-/// HTTP/2 may send each by itself, and HTTP/1 takes only one header.
+/// HTTP/2 may send each cookie in its own header, but HTTP/1 allows only one.
 fn join_cookies(headers: &mut HeaderMap) {
     let cookies: Vec<_> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
     if cookies.len() > 1

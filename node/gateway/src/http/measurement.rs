@@ -16,7 +16,7 @@ use tokio::time::timeout;
 /// A request with no answer by then is counted as slow, as its task may never give one.
 const OVERDUE: Duration = Duration::from_secs(5);
 
-/// It counts when it is dropped, so also if the client gives up.
+/// Records when dropped, so a request that the client abandons counts too.
 pub struct Measurement<'a> {
     meter: Option<&'a Mutex<Meter>>,
     task: BackendTask,
@@ -49,7 +49,7 @@ impl<'a> Measurement<'a> {
         self.has_failed = has_failed;
     }
 
-    /// It was never sent, which counts only if that is the task's fault.
+    /// Ends a request that was never sent, which counts only if that is the task's fault.
     pub fn end_unsent(mut self, is_refused: bool) {
         (self.meter, self.began, self.has_failed) = (self.meter.filter(|_| is_refused), None, true);
     }

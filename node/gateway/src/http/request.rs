@@ -30,7 +30,7 @@ pub async fn respond(open: OpenRequest, request: Request<Incoming>) -> Response<
     let has_body = !request.body().is_end_stream();
     let mut response = match open.is_admitted() {
         true => answer(client, request, &mut log_entry).await,
-        false => refusal(StatusCode::TOO_MANY_REQUESTS, "this address has too many requests open"),
+        false => refusal(StatusCode::TOO_MANY_REQUESTS, "too many open requests from this address"),
     };
     let is_tunnel = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     client.activity.note_upload(has_body && !is_tunnel && version < Version::HTTP_2);
@@ -48,15 +48,15 @@ async fn answer(
 ) -> Response<Content> {
     let (began, (mut head, body)) = (Instant::now(), request.into_parts());
     let Ok(authority) = headers::authority(&head) else {
-        return refusal(StatusCode::BAD_REQUEST, "the request must name one host");
+        return refusal(StatusCode::BAD_REQUEST, "the request must have exactly one valid host");
     };
     if head.method == Method::CONNECT {
-        return refusal(StatusCode::METHOD_NOT_ALLOWED, "this is no forward proxy");
+        return refusal(StatusCode::METHOD_NOT_ALLOWED, "CONNECT is not supported");
     }
     let host = plain_host(authority.as_ref().map_or("", |it| it.host()));
     let (version, upgrade, is_grpc) =
         (head.version, headers::upgrade(&head), forward::is_grpc(&head));
-    // The routing is let go before any wait, so that slow requests do not each keep a table alive.
+    // Drop the routing table before any wait, so that slow requests do not keep old tables alive.
     let (origin, route) = {
         let routing = client.shared.routing();
         let (address, is_https) = headers::prepare(&mut head, client, &routing);
@@ -109,7 +109,7 @@ fn plain_host(host: &str) -> Cow<'_, str> {
     }
 }
 
-/// Or else the answer.
+/// The error is the response to send instead.
 fn find_route(
     client: &Client,
     routing: &Routing,
@@ -137,9 +137,7 @@ fn find_route(
         client.shared.unrouted.fetch_add(1, Relaxed);
         Box::new(match why {
             NoRoute::Unknown => refusal(StatusCode::NOT_FOUND, "no service has this host and path"),
-            NoRoute::Ambiguous => {
-                refusal(StatusCode::BAD_REQUEST, "this path can be read in several ways")
-            }
+            NoRoute::Ambiguous => refusal(StatusCode::BAD_REQUEST, "the path is ambiguous"),
         })
     })
 }

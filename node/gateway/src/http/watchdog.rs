@@ -1,5 +1,4 @@
-//! Ending connections whose clients only hold them. Time is counted in ticks, so that a request
-//! touches no timer.
+//! Closing idle and stalled connections. Time is counted in ticks, so a request touches no timer.
 
 use std::{
     io::{self, IoSlice},
@@ -21,9 +20,9 @@ use tokio::{
 pub const TICK: Duration = Duration::from_secs(2);
 /// For the TLS handshake, and again for the head of the first request.
 pub const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-/// Until the head of the next request is whole. A load balancer in front keeps one for 60 s.
+/// Until the next request's head is complete. A load balancer in front keeps connections 60 s.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(76);
-/// While a client takes none of what it is sent.
+/// For a client that reads nothing of its response.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const CROWDED_TIMEOUT: Duration = Duration::from_secs(4);
 /// For a connection that has been asked to close.
@@ -38,9 +37,9 @@ pub struct Activity {
     is_write_blocked: AtomicBool,
     /// The last request had a body, which the client may still be sending.
     may_be_uploading: AtomicBool,
-    /// The responses that have more to send. HTTP/2 lets a client hold one up with its socket unblocked.
+    /// Responses waiting on the client. HTTP/2 flow control can block one on a writable socket.
     held_responses: AtomicU32,
-    /// Since a request ended, or the client took part of an answer.
+    /// Ticks since a request ended, or the client read part of a response.
     quiet_ticks: AtomicU32,
 }
 
@@ -52,7 +51,7 @@ pub enum Verdict {
 }
 
 impl Activity {
-    /// Gives how many were open already.
+    /// Returns how many requests were already open.
     pub fn begin_request(&self) -> u32 {
         self.has_had_request.store(true, Relaxed);
         self.open_requests.fetch_add(1, Relaxed)
@@ -92,7 +91,7 @@ impl Activity {
 
     fn note_write<T>(&self, written: Poll<T>) -> Poll<T> {
         let was_blocked = self.is_write_blocked.swap(written.is_pending(), Relaxed);
-        // Not any write, as the answer to a ping is one too.
+        // Not every write counts as activity, because the reply to a ping is one too.
         if written.is_pending() != was_blocked && self.has_had_request.load(Relaxed) {
             self.quiet_ticks.store(0, Relaxed);
         }
@@ -100,11 +99,11 @@ impl Activity {
     }
 }
 
-/// A client's socket, whose writes are noted.
+/// A client's socket, which records whether writes are blocked.
 pub struct Watched {
     stream: TcpStream,
     activity: Arc<Activity>,
-    /// Once its writing side is closed, the time that is left for the client to close its own.
+    /// After we close the write side, the time left for the client to close its own.
     linger: Option<Pin<Box<Sleep>>>,
 }
 
@@ -151,8 +150,8 @@ impl AsyncWrite for Watched {
         Poll::Ready(Ok(()))
     }
 
-    /// Closing with a body unread resets the connection, and a client that sends all before it reads
-    /// would never see its answer, such as a 413. So the rest is read and dropped first.
+    /// Closing with a body unread resets the connection, and a client that sends all before it
+    /// reads would never see its answer, such as a 413. So the rest is read and dropped first.
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
         let Self { stream, activity, linger } = &mut *self;
         if linger.is_none() {

@@ -1,4 +1,4 @@
-//! Basic authentication. A hash is slow on purpose, so checking one is rationed, and remembered.
+//! Basic authentication. Password hashes are slow, so checks are rate-limited and cached.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,13 +17,13 @@ use tokio::{sync::Semaphore, task::spawn_blocking};
 
 use crate::limits::Limit;
 
-/// Some hashes take time in proportion to it.
+/// Some hashes take time in proportion to the password's length.
 const MAX_PASSWORD_BYTES: usize = 256;
 const REMEMBERED: usize = 1024;
 static WAITING: LazyLock<Limit> = LazyLock::new(|| Limit::new(128));
-/// Guesses get one processor at most.
+/// Password guessing can use at most one processor.
 static CHECKING: Semaphore = Semaphore::const_new(1);
-/// Of each hash, with the password that matched it.
+/// Digests of each hash with the password that matched it.
 static VERIFIED: Mutex<BTreeSet<Digest>> = Mutex::new(BTreeSet::new());
 
 pub struct Users(BTreeMap<String, String>);
@@ -39,7 +39,7 @@ impl Users {
         Self(hashes.map(|(user, hash)| (user.into(), hash.into())).collect())
     }
 
-    /// Gives the user's name.
+    /// Returns the user's name.
     pub async fn check(&self, headers: &HeaderMap, client: IpAddr) -> Result<String, Denial> {
         let given: Authorization<Basic> = headers.typed_get().ok_or(Denial::Wrong)?;
         let own = self.0.get(given.username());
@@ -52,7 +52,7 @@ impl Users {
         if !is_verified() {
             let _place = WAITING.admit(Some(client)).ok_or(Denial::Busy)?;
             let turn = CHECKING.acquire().await;
-            // The turn goes along, as a client that hangs up does not stop the work.
+            // The closure holds the permit, because a client that hangs up does not stop the work.
             let check = move || (is_verified() || matches(&password, &hash), turn).0;
             spawn_blocking(check).await.ok().filter(|it| *it).ok_or(Denial::Wrong)?;
             let mut verified = VERIFIED.lock();

@@ -19,7 +19,7 @@ pub struct Route {
     pub path: Path,
     pub schemes: Schemes,
     pub steps: Vec<Step>,
-    /// Absent if the route is closed.
+    /// `None` if the route is closed.
     pub pool: Option<Arc<Pool>>,
     pub sticky_cookie: Option<String>,
     pub responses: Arc<Mutex<Responses>>,
@@ -32,12 +32,12 @@ impl Route {
         self.steps.iter().any(|step| matches!(step, Step::RequireHttps { .. }))
     }
 
-    /// No request of it reaches a task.
+    /// Whether no request on this route reaches a task.
     fn serves_nothing(&self) -> bool {
         self.pool.is_none() || self.schemes == Schemes::Http && self.requires_https()
     }
 
-    /// Whether it keeps anyone out.
+    /// Whether the route restricts access.
     fn is_guarded(&self) -> bool {
         self.serves_nothing()
             || self.steps.iter().any(|it| matches!(it, Step::Allow(_) | Step::BasicAuth { .. }))
@@ -47,15 +47,15 @@ impl Route {
 struct Entry {
     route: Arc<Route>,
     folded: FoldedPath,
-    /// It also takes the other spellings of its path.
+    /// The rule also matches other spellings of its path.
     guards_a_path: bool,
 }
 
 #[derive(Default)]
 pub struct Hosts {
-    /// The empty name is for all others.
+    /// The empty name stands for all other hosts.
     exact: HashMap<String, Vec<Entry>>,
-    /// By what follows the `*.`.
+    /// Keyed by what follows the `*.`.
     wildcards: HashMap<String, Vec<Entry>>,
 }
 
@@ -80,9 +80,11 @@ impl Hosts {
         };
     }
 
-    /// A protected rule also gets the other spellings of its path, as tasks may not tell them apart.
+    /// A protected rule also gets the other spellings of its path, as tasks may not tell them
+    /// apart.
     ///
-    /// `host` is in lower case. `is_tls` is of the connection, and `is_https` may be a proxy's word.
+    /// `host` is in lower case. `is_tls` describes the connection; `is_https` may come from a
+    /// proxy.
     pub fn find(
         &self,
         host: &str,
@@ -133,7 +135,7 @@ fn is_plain(path: &str) -> bool {
         && !bytes.windows(2).any(|it| it == b"//" || it == b"/.")
 }
 
-/// What the most lenient of servers would make of `path`. Servers differ too much on `..` to say.
+/// How the most lenient server would read `path`. `None` for `..`, on which servers disagree.
 fn plain(path: &str) -> Option<String> {
     let decoded = percent_decode_str(path).decode_utf8_lossy();
     let mut plain = String::new();
@@ -152,7 +154,7 @@ fn plain(path: &str) -> Option<String> {
 mod tests {
     use super::*;
 
-    /// Of `rules`, in their order, the path of the one that gets `path`. Those with a `!` are protected.
+    /// The path of the rule that matches `path`. Rules that end in `!` are protected.
     fn rule_for(rules: &[&str], path: &str) -> Result<String, NoRoute> {
         let route = |rule: &&str| Route {
             path: Path::Under(rule.trim_end_matches('!').into()),

@@ -1,4 +1,4 @@
-//! Finding a request's rule, and doing what it says short of passing the request on.
+//! Finding a request's rule, and running the rule's steps before the request is forwarded.
 
 mod auth;
 mod hosts;

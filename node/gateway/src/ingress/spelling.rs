@@ -31,8 +31,8 @@ impl FoldedPath {
     }
 }
 
-/// One form for all spellings of `path`, with a slash at its end. Nothing if servers would
-/// disagree on what its segments are.
+/// The canonical form of all spellings of `path`, with a trailing slash. `None` if servers would
+/// disagree on its segments.
 pub fn fold(path: &str) -> Option<String> {
     // Some drop a segment's `;parameters` before they decode it, and some after.
     let parameters = path.split('/').filter_map(|segment| Some(segment.split_once(';')?.1));
@@ -51,13 +51,13 @@ pub fn fold(path: &str) -> Option<String> {
     if text.is_ascii() {
         text.make_ascii_lowercase();
     } else {
-        // Through upper case, as Java and .NET compare, which also makes an `i` of a dotless one.
+        // Go through upper case, as Java and .NET do, which also folds a dotless `i`.
         let letters = text.chars().flat_map(char::to_uppercase).flat_map(char::to_lowercase);
         text = letters.filter(|it| !is_ignorable(*it)).collect();
     }
     let (mut folded, mut has_ended) = (String::from("/"), false);
     for segment in text.split(['/', '\\']) {
-        // A server in C stops at a NUL, and a second proxy at what now is a query or a fragment.
+        // A C server stops at a NUL, and a second proxy at a decoded `?` or `#`.
         let end = segment.find(['\0', '?', '#']);
         match name_of(&segment[..end.unwrap_or(segment.len())]) {
             ".." => return None,
@@ -79,8 +79,8 @@ fn is_ignorable(letter: char) -> bool {
     matches!(letter, '\u{307}' | '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{feff}')
 }
 
-/// Without a servlet's `;parameters`, an NTFS stream, the blanks that routers trim, and the dots that
-/// Windows drops from the end of a name.
+/// Strips a servlet's `;parameters`, an NTFS stream, the blanks that routers trim, and the trailing
+/// dots that Windows drops.
 fn name_of(segment: &str) -> &str {
     let is_blank = |it: char| it.is_whitespace() || it.is_control();
     let ends = |it: char| it == ';' || it == ':' && segment.contains(":$");
@@ -102,10 +102,10 @@ mod tests {
     #[test]
     fn a_rule_covers_every_spelling_that_a_server_may_take_for_its_path() {
         let rule = Path::Under("/Kiosk".into());
-        let same = "/kiosk /KIOSK/users /%4Biosk /%256biosk /%u006biosk /%E2%84%AAiosk /k%C4%B1osk \
-                    /K%C4%B0OSK /kio%C5%BFk /\u{ff4b}iosk /kiosk./x /kiosk%20 /%09kiosk /kiosk%C2%A0 \
-                    /kiosk%00.png /kiosk%3Fx /kiosk::$INDEX_ALLOCATION/x /Kiosk;a=b/x /ki%E2%80%8Cosk \
-                    //KIOSK /KIOSK%5Cx";
+        let same = "/kiosk /KIOSK/users /%4Biosk /%256biosk /%u006biosk /%E2%84%AAiosk \
+                    /k%C4%B1osk /K%C4%B0OSK /kio%C5%BFk /\u{ff4b}iosk /kiosk./x /kiosk%20 \
+                    /%09kiosk /kiosk%C2%A0 /kiosk%00.png /kiosk%3Fx /kiosk::$INDEX_ALLOCATION/x \
+                    /Kiosk;a=b/x /ki%E2%80%8Cosk //KIOSK /KIOSK%5Cx";
         same.split(' ').for_each(|path| assert!(covers(&rule, path), "{path}"));
         for path in ["/", "/kiosks", "/kiosk.css", "/kiosk:x", "/x/kiosk", "/k%C3%AFosk"] {
             assert!(!covers(&rule, path), "{path}");

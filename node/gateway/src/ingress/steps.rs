@@ -43,15 +43,15 @@ pub enum Step {
     MaxBody(u64),
 }
 
-/// Who asked, and for what, as far as that can be believed.
+/// The client and the requested host, as far as they can be trusted.
 pub struct Origin<'a> {
     pub client: IpAddr,
     pub is_https: bool,
-    /// Without its port.
+    /// Without the port.
     pub host: &'a str,
 }
 
-/// What the steps leave to be done.
+/// What the steps leave for the caller to apply.
 #[derive(Default)]
 pub struct Effects {
     response_headers: Vec<Edits>,
@@ -61,7 +61,7 @@ pub struct Effects {
 }
 
 impl Effects {
-    /// The first step has the last word, as the response passes it last.
+    /// The first step's edits win, because the response passes through it last.
     pub fn edit_response(&self, headers: &mut HeaderMap) {
         self.response_headers.iter().rev().for_each(|edits| edit(headers, edits));
         if self.varies_by_origin {
@@ -71,7 +71,7 @@ impl Effects {
 }
 
 impl Step {
-    /// Nothing if it has a header that cannot be sent.
+    /// `None` if the step has an invalid header.
     pub fn new(step: &rule::Step, https_port: u16) -> Option<Self> {
         Some(match step.clone() {
             rule::Step::RequireHttps { host, port, is_permanent } => {
@@ -122,7 +122,7 @@ fn edit(headers: &mut HeaderMap, edits: &Edits) {
     }
 }
 
-/// Gives the answer, if one of the steps has it.
+/// Returns a response if a step answers the request itself.
 pub async fn run(
     steps: &[Step],
     request: &mut Parts,

@@ -1,4 +1,4 @@
-//! Carrying TCP and UDP as they are.
+//! Relaying raw TCP and UDP.
 
 pub mod tcp;
 pub mod udp;

@@ -1,4 +1,4 @@
-//! Carrying TCP connections.
+//! Relaying TCP connections.
 
 use std::{
     io,
@@ -21,7 +21,7 @@ use crate::backend::{Backend, Pool, Search};
 const CHUNK_BYTES: usize = 64 << 10;
 
 pub async fn relay(client: TcpStream, pool: Arc<Pool>) {
-    // Boxed, so that an idle connection does not keep the room that connecting took.
+    // Boxed, so that an idle connection does not keep the memory that connecting needed.
     if let Some((server, backend)) = Box::pin(connect(&client, &pool)).await {
         carry(client, server, &backend).await;
     }
@@ -56,14 +56,14 @@ async fn carry(mut client: TcpStream, mut server: TcpStream, backend: &Backend) 
         () = backend.until_dead() => false,
     };
     if !is_whole {
-        // A reset, or a cut-off stream would pass for a whole one.
+        // Send a reset, or a truncated stream would look complete.
         for stream in [&client, &server] {
             let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
         }
     }
 }
 
-/// It has no buffer of its own, and keeps only what its receiver has not taken yet.
+/// One direction of a relay. It buffers only what the receiver has not yet accepted.
 #[derive(Default)]
 struct Direction {
     backlog: Bytes,

@@ -1,9 +1,9 @@
-//! Carrying UDP. Each client keeps to one task for as long as that is offered.
+//! Relaying UDP. Each client sticks to one task for as long as that task is offered.
 
 use std::{
     collections::HashMap,
     io::{self, IoSlice, IoSliceMut},
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::SocketAddr,
     os::fd::AsRawFd,
     sync::Arc,
     time::{Duration, Instant},
@@ -19,9 +19,9 @@ use nix::{
 use parking_lot::Mutex;
 use tokio::{io::Interest, net::UdpSocket, task::JoinHandle};
 
-use crate::backend::Pool;
+use crate::{backend::Pool, sockets};
 
-/// Of one port. The one that has been quiet the longest makes room.
+/// Per port. The flow that has been idle the longest is evicted.
 const FLOWS: usize = 2048;
 const IDLE: Duration = Duration::from_secs(60);
 const DATAGRAM_BYTES: usize = 64 << 10;
@@ -82,12 +82,12 @@ pub async fn serve(socket: std::net::UdpSocket, pool: Arc<Pool>) -> io::Result<(
             }
             let flow = &flows[&sender.address];
             *flow.last_used.lock() = Instant::now();
-            // Directly: the runtime does not know yet that a new socket is writable.
+            // Bypass Tokio, which does not know yet that a new socket is writable.
             let _ = socket2::SockRef::from(&*flow.socket).send(&datagram[..length]);
             Ok(())
         };
         tokio::select! {
-            // A datagram that cannot be carried is dropped, as anywhere on its way.
+            // A datagram that cannot be relayed is dropped, as anywhere else on its way.
             _ = socket.async_io(Interest::READABLE, forward) => {}
             _ = sweeps.tick() => flows.retain(|_, flow| flow.last_used.lock().elapsed() < IDLE),
         }
@@ -96,12 +96,7 @@ pub async fn serve(socket: std::net::UdpSocket, pool: Arc<Pool>) -> io::Result<(
 
 impl Flow {
     fn open(backend: SocketAddr, listener: Arc<UdpSocket>, client: Sender) -> io::Result<Self> {
-        let any = if backend.is_ipv4() {
-            Ipv4Addr::UNSPECIFIED.into()
-        } else {
-            std::net::IpAddr::from(Ipv6Addr::UNSPECIFIED)
-        };
-        let socket = std::net::UdpSocket::bind((any, 0))?;
+        let socket = std::net::UdpSocket::bind(sockets::any_address_for(backend))?;
         socket.connect(backend)?;
         socket.set_nonblocking(true)?;
         let (socket, last_used) =
@@ -126,12 +121,8 @@ impl Flow {
 fn receive(socket: &UdpSocket, datagram: &mut [u8]) -> io::Result<(usize, Sender)> {
     let (mut parts, mut control) =
         ([IoSliceMut::new(datagram)], nix::cmsg_space!(libc::in6_pktinfo));
-    let message = recvmsg::<SockaddrStorage>(
-        socket.as_raw_fd(),
-        &mut parts,
-        Some(&mut control),
-        MsgFlags::empty(),
-    )?;
+    let (descriptor, flags) = (socket.as_raw_fd(), MsgFlags::empty());
+    let message = recvmsg::<SockaddrStorage>(descriptor, &mut parts, Some(&mut control), flags)?;
     let via = message.cmsgs()?.find_map(|it| match it {
         ControlMessageOwned::Ipv4PacketInfo(info) => {
             Some(Via::V4(libc::in_pktinfo { ipi_ifindex: 0, ..info }))
@@ -151,12 +142,6 @@ fn send(socket: &UdpSocket, datagram: &[u8], to: Sender) -> nix::Result<usize> {
         Via::V4(info) => ControlMessage::Ipv4PacketInfo(info),
         Via::V6(info) => ControlMessage::Ipv6PacketInfo(info),
     });
-    let address = SockaddrStorage::from(to.address);
-    sendmsg(
-        socket.as_raw_fd(),
-        &[IoSlice::new(datagram)],
-        control.as_slice(),
-        MsgFlags::empty(),
-        Some(&address),
-    )
+    let (address, parts) = (SockaddrStorage::from(to.address), [IoSlice::new(datagram)]);
+    sendmsg(socket.as_raw_fd(), &parts, control.as_slice(), MsgFlags::empty(), Some(&address))
 }

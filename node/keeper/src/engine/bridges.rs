@@ -1,5 +1,5 @@
-//! The engine's networks that a container joins: the mesh's one, or on a node that cannot be on
-//! that, a bridge for each of Compose's, which reaches no further than the host.
+//! The Docker networks that a container joins: the mesh's overlay or, on a node that is not on the
+//! overlay, a host-local bridge for each Compose network.
 
 use std::{collections::BTreeSet, net::Ipv4Addr};
 
@@ -19,24 +19,25 @@ use mesh_core::{
     model::BRIDGE,
     routes::Overlay,
 };
+use mesh_engine::{explain, found};
 use mesh_os::host_lock::HostLock;
 use serde_json::{Value, json};
 
-use super::{OWNER_LABEL, containers, explain, found, made_by};
+use super::{OWNER_LABEL, containers, made_by};
 
 const OVERLAY: &str = "meshnode";
 
 /// One task's networks, by their names in the engine.
 pub struct Bridges(Vec<(String, EndpointSettings)>);
 
-/// By the mesh's first id, which a recovery leaves as it is.
+/// Uses the mesh's original id, which a recovery does not change.
 fn name(catalog: &Catalog, network: &str) -> String {
     let founding: MeshId = catalog.ancestors.front().copied().unwrap_or(catalog.mesh);
     format!("meshnode-{:08x}-{network}", founding.0 >> 32)
 }
 
 impl Bridges {
-    /// The mesh's network, which is the node's own bridge as the engine sees it.
+    /// The overlay, which the engine sees as this node's bridge.
     pub async fn overlay(
         docker: &Docker,
         node: NodeId,
@@ -56,7 +57,7 @@ impl Bridges {
             .is_some_and(|it| (&it.subnet, &it.gateway) == (&addresses.subnet, &addresses.gateway));
         let existing =
             existing.filter(|it| it.labels.as_ref().is_some_and(|it| it.contains_key(OWNER_LABEL)));
-        // Those of an earlier mesh, to which this one leads no traffic. They run on without a network.
+        // Disconnect an earlier mesh's containers, which get no traffic. They keep running.
         let (own, taken) = (containers::name(assignment), format!("{address}/"));
         for (id, member) in existing.iter().flat_map(|it| it.containers.iter().flatten()) {
             let has_address = member.ipv4_address.as_ref().is_some_and(|it| it.starts_with(&taken));
@@ -68,8 +69,9 @@ impl Bridges {
         if !is_current {
             if existing.is_some() {
                 let removed = docker.remove_network(OVERLAY).await.map_err(explain);
-                removed
-                    .context("cannot replace the engine's network `meshnode`, an earlier node's")?;
+                removed.context(
+                    "cannot replace the Docker network `meshnode`, which an earlier node created",
+                )?;
             }
             let options = [
                 ("com.docker.network.bridge.name", BRIDGE.into()),
@@ -85,17 +87,12 @@ impl Bridges {
             };
             docker.create_network(request).await.map_err(explain)?;
         }
-        let address = EndpointIpamConfig {
-            ipv4_address: Some(address.to_string()),
-            ..EndpointIpamConfig::default()
-        };
-        Ok(Self(vec![(
-            OVERLAY.into(),
-            EndpointSettings { ipam_config: Some(address), ..EndpointSettings::default() },
-        )]))
+        let ipv4_address = Some(address.to_string());
+        let ipam_config = Some(EndpointIpamConfig { ipv4_address, ..Default::default() });
+        Ok(Self(vec![(OVERLAY.into(), EndpointSettings { ipam_config, ..Default::default() })]))
     }
 
-    /// Makes those that are missing.
+    /// Creates the networks that are missing.
     pub async fn local(
         docker: &Docker,
         catalog: &Catalog,
@@ -121,13 +118,8 @@ impl Bridges {
             let service = &assignment.name.name;
             let own = [service.clone(), format!("tasks.{service}")];
             let aliases = own.into_iter().chain(attachment.aliases.iter().chain(hostname).cloned());
-            bridges.push((
-                name,
-                EndpointSettings {
-                    aliases: (!*assignment.is_one_off).then(|| aliases.collect()),
-                    ..EndpointSettings::default()
-                },
-            ));
+            let aliases = (!*assignment.is_one_off).then(|| aliases.collect());
+            bridges.push((name, EndpointSettings { aliases, ..EndpointSettings::default() }));
         }
         Ok(Self(bridges))
     }
@@ -135,7 +127,10 @@ impl Bridges {
     /// For the request that creates the container. Older engines take only one network there.
     pub fn first(&self) -> Value {
         self.0.first().map_or(json!({}), |(name, settings)| {
-            json!({"HostConfig": {"NetworkMode": name}, "NetworkingConfig": {"EndpointsConfig": {name: settings}}})
+            json!({
+                "HostConfig": {"NetworkMode": name},
+                "NetworkingConfig": {"EndpointsConfig": {name: settings}},
+            })
         })
     }
 

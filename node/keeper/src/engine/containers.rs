@@ -15,8 +15,9 @@ use mesh_core::{
     ids::{NodeId, ServiceName, SlotNo, TaskId},
     model::{MAX_IMAGE_VOLUME_PATH_BYTES, MAX_IMAGE_VOLUMES, NamedVolume},
 };
+use mesh_engine::{explain, found};
 
-use super::{explain, found, made_by};
+use super::made_by;
 
 pub const TASK_LABEL: &str = "meshnode.task";
 
@@ -28,7 +29,7 @@ pub fn name_of(service: &ServiceName, slot: SlotNo, task: TaskId) -> String {
     format!("{}_{}.{slot}.{task}", service.project, service.name)
 }
 
-/// Each with its task.
+/// The ids of this node's containers, each with its task.
 pub async fn own(docker: &Docker, node: NodeId) -> Result<Vec<(TaskId, String)>> {
     let options = ListContainersOptions {
         all: true,
@@ -65,7 +66,7 @@ pub async fn image_volumes(
     Ok(paths.into_iter().take(MAX_IMAGE_VOLUMES).collect())
 }
 
-/// The name of a running container that can write to `volume`, and that is no task.
+/// The name of a running container that can write to `volume` and is not a task.
 pub async fn foreign_writer(docker: &Docker, volume: &str) -> Result<Option<String>> {
     let filters = Some([("volume".to_owned(), vec![volume.to_owned()])].into());
     let options = ListContainersOptions { filters, ..ListContainersOptions::default() };
@@ -79,13 +80,13 @@ pub async fn foreign_writer(docker: &Docker, volume: &str) -> Result<Option<Stri
     Ok(name.map(|it| it.trim_start_matches('/').into()))
 }
 
-/// Kills it if need be. Its volumes stay.
+/// Kills the container if necessary. Its volumes stay.
 pub async fn remove(docker: &Docker, id: &str) -> Result<()> {
     let options = RemoveContainerOptions { force: true, v: false, link: false };
     found(docker.remove_container(id, Some(options)).await).map(drop)
 }
 
-/// The same, with the volumes that the engine made for it alone.
+/// Like [`remove`], but also removes the container's anonymous volumes.
 pub async fn remove_one_off(docker: &Docker, id: &str) -> Result<()> {
     let options = RemoveContainerOptions { force: true, v: true, link: false };
     found(docker.remove_container(id, Some(options)).await).map(drop)

@@ -1,12 +1,11 @@
-//! Kinds of engine that answer like any other, and cannot do all that meshnode asks.
+//! Container engines that speak the Docker API but cannot do everything that meshnode needs.
 
 use std::{net::IpAddr, path::Path, time::Duration};
 
 use anyhow::Result;
 use bollard::models::{SystemInfo, SystemVersion};
+use mesh_engine::{Engine, explain};
 use mesh_os::data_dir::DataDir;
-
-use super::{Engine, explain};
 
 /// Where a confined snap can read, besides what is its own under `/var/snap`.
 const OPEN_TO_SNAPS: [&str; 3] = ["/home", "/media", "/mnt"];
@@ -15,23 +14,24 @@ const SNAP_DATA: &str = "/var/snap/docker";
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub enum Flaw {
     #[error(
-        "the engine is a snap, which cannot read this data directory: containers here get no configs, \
-         secrets or copied files, and are cut off from those on other hosts"
+        "the Docker engine is a snap, which cannot read this data directory: containers here get \
+         no configs, secrets or copied files, and cannot reach containers on other hosts"
     )]
     Snap,
     #[error(
-        "the engine is on another machine: containers there get no configs, secrets or copied files, \
-         cannot be reached through published ports, and are not fenced while it hangs"
+        "the Docker engine is on another machine: containers there get no configs, secrets or \
+         copied files, cannot be reached through published ports, and are not fenced if the \
+         engine hangs"
     )]
     Remote,
     #[error(
-        "the engine is rootless, with a network of its own: containers here are cut off from those on \
-         other hosts, and resource limits need cgroup delegation"
+        "the Docker engine is rootless, with its own network: containers here cannot reach \
+         containers on other hosts, and resource limits need cgroup delegation"
     )]
     Rootless,
     #[error(
-        "the engine is Podman, which cannot share meshnode's bridge: containers here are cut off from \
-         those on other hosts, and images' own health checks may be missing"
+        "the container engine is Podman, which cannot share meshnode's bridge: containers here \
+         cannot reach containers on other hosts, and images' own health checks may be missing"
     )]
     Podman,
 }
@@ -40,9 +40,10 @@ impl Flaw {
     pub fn remedy(self) -> &'static str {
         match self {
             Self::Snap => {
-                "install Docker from its packages, or use --data-dir /var/snap/docker/common/meshnode"
+                "install Docker from its packages, or use --data-dir \
+                 /var/snap/docker/common/meshnode"
             }
-            Self::Remote => "run meshnode on the engine's own host",
+            Self::Remote => "run meshnode on the Docker engine's host",
             Self::Rootless | Self::Podman => {
                 "for a mesh of several hosts, use a Docker engine that runs as root"
             }
@@ -55,7 +56,7 @@ impl Flaw {
     }
 }
 
-/// Any of them keeps its node off the containers' network.
+/// Finds the engine's flaws. Any of them keeps the node off the container network.
 pub async fn of(engine: &Engine, data: &DataDir, limit: Duration) -> Result<Vec<Flaw>> {
     let asking = async {
         let docker = engine.connect().await?;
@@ -85,7 +86,7 @@ pub fn among(
     found.into_iter().filter(|(_, is_there)| *is_there).map(|(flaw, _)| flaw).collect()
 }
 
-/// A socket may be forwarded too, so another kernel shows it as well as another address.
+/// A Unix socket may be forwarded too, so compare the kernels as well as the addresses.
 fn is_remote(engine: &Engine, info: &SystemInfo) -> bool {
     let own = nix::sys::utsname::uname().ok();
     let kernels = own.as_ref().map(|it| it.release()).zip(info.kernel_version.as_ref());

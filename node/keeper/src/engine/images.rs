@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use bollard::{
     Docker,
     auth::DockerCredentials,
-    models::{ImageInspect, ProgressDetail},
+    models::{CreateImageInfo, ImageInspect},
     query_parameters::CreateImageOptions,
 };
 use futures::TryStreamExt;
@@ -21,21 +21,22 @@ use mesh_core::{
     ids::Digest,
     model::{Image, ImagePin, Login, PullPolicy},
 };
+use mesh_engine::{explain, found, untag};
 use mesh_os::data_dir::{DataDir, write_durably};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::{explain, found, logins, untag};
+use super::logins;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Images {
-    /// A file for each name that this node gave an image.
+    /// A directory with one file for each name that this node gave an image.
     records: PathBuf,
     pulls: Mutex<BTreeMap<String, Weak<Pull>>>,
 }
 
-/// Shared by the tasks that want one image, since registries count requests.
+/// Shared by the tasks that want one image, because registries rate-limit pulls.
 #[derive(Default)]
 struct Pull {
     turn: tokio::sync::Mutex<()>,
@@ -72,17 +73,14 @@ impl Images {
                 let attempt = |credentials| self.pull(docker, image, credentials, &pull.progress);
                 logins::try_each(image, login, attempt).await?;
             }
-            present(docker, image).await?.context("it is gone again")
+            present(docker, image).await?.context("the image was removed right after the pull")
         };
         let (mut pulling, mut updates) = (std::pin::pin!(pulling), pull.progress.subscribe());
         loop {
-            progress.send_replace(format!(
-                "pulling {}{}",
-                image.name,
-                *updates.borrow_and_update()
-            ));
+            let amount = updates.borrow_and_update().clone();
+            progress.send_replace(format!("pulling {}{amount}", image.name));
             tokio::select! {
-                pulled = &mut pulling => return pulled.with_context(|| format!("cannot pull {}", image.name)),
+                it = &mut pulling => return it.context(format!("cannot pull {}", image.name)),
                 _ = updates.changed() => {}
             }
         }
@@ -109,47 +107,33 @@ impl Images {
             ..CreateImageOptions::default()
         };
         let mut reports = docker.create_image(Some(options), None, credentials);
-        let (mut layers, mut told_at) = (BTreeMap::new(), None::<Instant>);
+        let (mut layers, mut reported_at) = (BTreeMap::new(), None::<Instant>);
         while let Some(report) = reports.try_next().await.map_err(explain)? {
-            if told_at.is_none() {
-                // Only now that it has begun: an image of this name that comes another way is not ours.
+            if reported_at.is_none() {
+                // Only once the pull has begun: an image of this name from elsewhere is not ours.
                 self.record(image.reference()).await?;
             }
-            match (report.status.as_deref(), report.progress_detail) {
-                (
-                    Some("Downloading"),
-                    Some(ProgressDetail { current: Some(done), total: Some(size) }),
-                ) => {
-                    layers.insert(report.id, (done, size));
-                }
-                (Some("Download complete"), _) => {
-                    layers.entry(report.id).and_modify(|(done, size)| *done = *size);
-                }
-                _ => {}
-            }
-            if told_at.is_none_or(|at| at.elapsed() >= PROGRESS_INTERVAL) {
-                told_at = Some(Instant::now());
+            track_download(&mut layers, report);
+            if reported_at.is_none_or(|at| at.elapsed() >= PROGRESS_INTERVAL) {
+                reported_at = Some(Instant::now());
                 let (done, size) = layers.values().fold((0.0, 0.0), |(a, b), (done, size)| {
                     (a + *done as f64 / 1e6, b + *size as f64 / 1e6)
                 });
-                progress.send_replace(if size > 0.0 {
-                    format!(": {done:.1} of {size:.1} MB")
-                } else {
-                    String::new()
-                });
+                let amount = (size > 0.0).then(|| format!(": {done:.1} of {size:.1} MB"));
+                progress.send_replace(amount.unwrap_or_default());
             }
         }
         Ok(())
     }
 
-    /// Notes that this node is about to give an image this name, and so may take that away again.
+    /// Records that this node is about to give an image this name, and so may remove it later.
     pub async fn record(&self, reference: String) -> Result<()> {
         let entry = self.records.join(Digest::of(reference.as_bytes()).hex());
         Ok(tokio::task::spawn_blocking(move || write_durably(&entry, reference.as_bytes()))
             .await??)
     }
 
-    /// The ledger's entries for the images that no kept revision has.
+    /// The records of the images that no kept revision uses.
     pub fn unneeded(&self, catalog: &Catalog) -> Vec<(PathBuf, String)> {
         let entries = fs::read_dir(&self.records).into_iter().flatten().flatten();
         let mut pulled: Vec<_> = entries
@@ -165,8 +149,20 @@ impl Images {
     }
 }
 
-/// Drops the name by which it was pulled, unless the image has a tag besides: given a digest, the
-/// containerd store would drop those too. The engine refuses to touch one that a container uses.
+/// Records a layer's downloaded and total bytes. The engine gives its status only as text.
+fn track_download(layers: &mut BTreeMap<Option<String>, (i64, i64)>, report: CreateImageInfo) {
+    let progress = report.progress_detail.and_then(|it| it.current.zip(it.total));
+    match report.status.as_deref() {
+        Some("Downloading") => layers.extend(progress.map(|it| (report.id, it))),
+        Some("Download complete") => {
+            _ = layers.entry(report.id).and_modify(|(done, size)| *done = *size)
+        }
+        _ => {}
+    }
+}
+
+/// Removes the name that the image was pulled by, unless it also has a tag: given a digest, the
+/// containerd store would remove the tags too. The engine refuses if a container uses the image.
 pub async fn remove(docker: &Docker, (entry, reference): (PathBuf, String)) -> Result<()> {
     let tags = found(docker.inspect_image(&reference).await)?.and_then(|image| image.repo_tags);
     if reference.contains('@') && tags.iter().flatten().any(|tag| !tag.contains('@')) {
@@ -180,7 +176,7 @@ async fn present(docker: &Docker, image: &Image) -> Result<Option<ImageInspect>>
     let named = found(docker.inspect_image(&image.reference()).await)?;
     let ImagePin::Local(ids) = &image.pin else { return Ok(named) };
     if named.as_ref().and_then(|it| it.id.as_ref()).is_none_or(|id| !ids.contains(id)) {
-        // It has been built anew since, and a rollback wants the bytes of then.
+        // The image has been rebuilt since, and a rollback needs the earlier build.
         for id in ids {
             if let Some(earlier) = found(docker.inspect_image(id).await)? {
                 return Ok(Some(earlier));
@@ -190,19 +186,16 @@ async fn present(docker: &Docker, image: &Image) -> Result<Option<ImageInspect>>
     Ok(named)
 }
 
-/// Whether it is for the `platform` that the file gives, if that gives one.
+/// Whether the image matches the file's `platform`, if there is one.
 fn is_for_platform(found: &ImageInspect, image: &Image) -> bool {
     image.architecture().zip(found.architecture.as_deref()).is_none_or(|(wanted, it)| wanted == it)
 }
 
-/// What `image`'s tag stands for in its registry.
+/// The digest that `image`'s tag has in its registry.
 pub async fn digest(docker: &Docker, image: &Image, login: Option<&Login>) -> Result<String> {
     let ask = |credentials| async move {
         docker.inspect_registry_image(&image.reference(), credentials).await.map_err(explain)
     };
-    logins::try_each(image, login, ask)
-        .await?
-        .descriptor
-        .digest
-        .context("the registry gave no digest")
+    let answer = logins::try_each(image, login, ask).await?;
+    answer.descriptor.digest.context("the registry returned no digest")
 }

@@ -3,11 +3,10 @@
 use anyhow::Result;
 use bollard::auth::DockerCredentials;
 use mesh_core::model::{Image, Login};
+use mesh_engine::Unreachable;
 
-use super::Unreachable;
-
-/// Makes `request` with the deployer's login. As that may have expired, it then tries this node's own,
-/// and none. The error is the first one.
+/// Makes `request` with the deployer's login. That may have expired, so it then tries this node's
+/// own login, and no login. Returns the first error.
 pub(super) async fn try_each<T, F: Future<Output = Result<T>>>(
     image: &Image,
     deployers: Option<&Login>,

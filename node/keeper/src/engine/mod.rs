@@ -12,9 +12,8 @@ pub mod volumes;
 use std::collections::HashMap;
 
 use mesh_core::ids::NodeId;
-pub use mesh_engine::*;
 
-/// On all that a node makes in its engine, with the node's id.
+/// The label, with the node's id, on everything that a node creates in its engine.
 const OWNER_LABEL: &str = "meshnode.node";
 
 /// The filter for a listing of what `node` has made.

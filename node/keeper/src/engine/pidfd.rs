@@ -11,17 +11,17 @@ use crate::process_tree::all_processes;
 pub struct PidFd(OwnedFd);
 
 impl PidFd {
-    /// Nothing unless `pid` is, on this host, a process of that very container. The engine may
-    /// count in another namespace, and the number may have been reused.
+    /// `None` unless `pid` is, on this host, a process of that container. The engine may use
+    /// another PID namespace, and the PID may have been reused.
     pub fn find(container: &str, pid: i64) -> Option<Self> {
         let pid = i32::try_from(pid).ok()?;
         let descriptor = pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
-        // After the opening: if the number has changed hands since, the descriptor is of a dead one.
+        // Check after opening: if the PID was reused since, the descriptor is a dead process's.
         let cgroups = procfs::process::Process::new(pid).ok()?.cgroups().ok()?;
         cgroups.into_iter().any(|it| it.pathname.contains(container)).then_some(Self(descriptor))
     }
 
-    /// Returns whether it was sent, which takes root or the process's own user.
+    /// Returns whether the signal was sent, which needs root or the process's own user.
     pub fn signal(&self, name: &str) -> bool {
         let number = name.parse::<nix::sys::signal::Signal>().ok();
         let signal = number.and_then(|it| Signal::from_named_raw(it as i32));
@@ -29,7 +29,7 @@ impl PidFd {
     }
 
     pub async fn exit(&self) {
-        // It turns readable then, and to wait for that it may as well be a pipe.
+        // A pidfd becomes readable on exit, and Tokio can wait for it as a pipe.
         match self.0.try_clone().and_then(pipe::Receiver::from_owned_fd_unchecked) {
             Ok(descriptor) if descriptor.readable().await.is_ok() => {}
             _ => std::future::pending().await,
@@ -45,7 +45,7 @@ pub async fn kill_exec(container: &str, pid: i64) {
     let mut family = BTreeSet::from([pid as i32]);
     for round in 1..=ROUNDS {
         let all: Vec<_> = all_processes().filter_map(|it| it.stat().ok()).collect();
-        // The runtime gives the command a session, which also has those whose parents are gone.
+        // The runtime gives the command its own session, which also covers orphans.
         let is_member = |it: &&Stat, family: &BTreeSet<_>| {
             family.contains(&it.ppid) || family.contains(&it.session)
         };
@@ -59,7 +59,7 @@ pub async fn kill_exec(container: &str, pid: i64) {
         if living.is_empty() {
             return;
         }
-        // Children first, for their parents to reap: a container's first process seldom does.
+        // Kill children first, so that their parents reap them: a container's init seldom does.
         let is_due = |it: &&&Stat| round == ROUNDS || all.iter().all(|other| other.ppid != it.pid);
         for process in
             living.iter().filter(is_due).filter_map(|it| PidFd::find(container, it.pid.into()))

@@ -25,15 +25,15 @@ pub struct Request<'a> {
     pub environment: BTreeMap<String, String>,
     /// Where each of the template's files and copied directories is on this host, by target.
     pub written: BTreeMap<String, PathBuf>,
-    /// The paths that its image declares as volumes.
+    /// The paths that the image declares as volumes.
     pub image_volumes: Vec<String>,
-    /// The part that connects it to its networks.
+    /// The networking part of the request.
     pub networking: Value,
-    /// The engine keeps a log of its own, which by default grows without end.
+    /// Whether to limit the engine's own log, which by default grows without bound.
     pub caps_engine_log: bool,
     /// The engine uses SELinux, under which a container can read only what is labelled for it.
     pub relabels: bool,
-    /// For a one-off task, whose caller attaches to it: whether that has a terminal.
+    /// Set for a one-off task, whose caller attaches to it: whether the caller has a terminal.
     pub attached: Option<bool>,
 }
 
@@ -41,7 +41,7 @@ impl Request<'_> {
     pub fn body(&self) -> Result<ContainerCreateBody> {
         let (template, container) = (&self.assignment.template, self.container);
         let environment = self.environment.iter().map(|(name, value)| format!("{name}={value}"));
-        // One empty word is how the engine is told to drop the image's entrypoint.
+        // A single empty string tells the engine to drop the image's entrypoint.
         let entrypoint = if template.entrypoint.is_empty() {
             &[String::new()][..]
         } else {
@@ -58,7 +58,7 @@ impl Request<'_> {
             "Labels": self.labels(),
             "StopSignal": template.stop.signal,
             "StopTimeout": template.stop.grace.as_secs_f64().ceil() as u64,
-            // The agent probes, and the agent restarts.
+            // The agent does the health checks and the restarts.
             "Healthcheck": {"Test": ["NONE"]},
             "HostConfig": {
                 "RestartPolicy": {"Name": "no"},
@@ -84,20 +84,15 @@ impl Request<'_> {
         }
         let given = body["HostConfig"].clone();
         let is_covered = |path: &str| {
-            let mut targets = template
-                .mounts
-                .iter()
-                .map(|it| &it.target)
-                .chain(given["Tmpfs"].as_object().into_iter().flat_map(|it| it.keys()));
+            let tmpfs = given["Tmpfs"].as_object().into_iter().flat_map(|it| it.keys());
+            let mut targets = template.mounts.iter().map(|it| &it.target).chain(tmpfs);
             targets.any(|target| Path::new(target) == Path::new(path))
         };
         if let Some(has_terminal) = self.attached {
-            merge(
-                &mut body,
-                json!({"Tty": has_terminal, "OpenStdin": true, "StdinOnce": true, "AttachStdin": true}),
-            );
+            body["Tty"] = has_terminal.into();
+            merge(&mut body, json!({"OpenStdin": true, "StdinOnce": true, "AttachStdin": true}));
         }
-        // Those of a one-off task are the engine's to name, and go with its container.
+        // A one-off task gets anonymous volumes, which are removed with its container.
         for path in
             self.image_volumes.iter().filter(|path| !is_covered(path) && self.attached.is_none())
         {
@@ -105,7 +100,7 @@ impl Request<'_> {
             merge(&mut body, self.mount(&image_volume(*service, name, *slot, path)));
         }
         request_cdi_devices(&mut body);
-        serde_json::from_value(body).context("an option does not fit the engine's API")
+        serde_json::from_value(body).context("an option is not valid for the Docker API")
     }
 
     fn labels(&self) -> BTreeMap<String, String> {
@@ -118,12 +113,8 @@ impl Request<'_> {
             ("meshnode.slot", slot.to_string()),
             ("meshnode.revision", revision.to_string()),
         ];
-        self.container
-            .labels
-            .clone()
-            .into_iter()
-            .chain(own.map(|(key, value)| (key.into(), value)))
-            .collect()
+        let own = own.map(|(key, value)| (key.into(), value));
+        self.container.labels.clone().into_iter().chain(own).collect()
     }
 
     fn written(&self, target: &str, read_only: bool) -> Value {
@@ -140,7 +131,7 @@ impl Request<'_> {
                 let options =
                     [Some(relabel.as_str()), propagation.as_deref(), read_only.then_some("ro")];
                 let options: BTreeSet<_> = options.into_iter().flatten().collect();
-                json!({"HostConfig": {"Binds": [format!("{path}:{target}:{}", Vec::from_iter(options).join(","))]}})
+                bound(format!("{path}:{target}:{}", Vec::from_iter(options).join(",")))
             }
             MountSource::Bind { path, propagation, relabel: None } => mounted(json!({
                 "Type": "bind", "Source": path, "Target": target, "ReadOnly": read_only,
@@ -150,12 +141,16 @@ impl Request<'_> {
                 let NamedVolume { driver, driver_options, no_copy, subpath, .. } = volume;
                 let mut labels = volume.labels.clone();
                 labels.insert(OWNER_LABEL.into(), self.node.id.to_string());
+                let name = driver.as_deref().unwrap_or("local");
                 let driver = (driver.is_some() || !driver_options.is_empty())
-                    .then(|| json!({"Name": driver.as_deref().unwrap_or("local"), "Options": driver_options}));
+                    .then(|| json!({"Name": name, "Options": driver_options}));
                 mounted(json!({
                     "Type": "volume", "Source": volume.name_at(self.assignment.slot, self.node),
                     "Target": target, "ReadOnly": read_only,
-                    "VolumeOptions": {"NoCopy": no_copy, "Subpath": subpath, "Labels": labels, "DriverConfig": driver},
+                    "VolumeOptions": {
+                        "NoCopy": no_copy, "Subpath": subpath,
+                        "Labels": labels, "DriverConfig": driver,
+                    },
                 }))
             }
         }
@@ -165,25 +160,20 @@ impl Request<'_> {
 /// Named for its slot, so that the next task there finds it, as after `docker compose up`.
 pub fn image_volume(id: ServiceId, service: &ServiceName, slot: SlotNo, path: &str) -> Mount {
     let name = NamedVolume::of_image(id, service, path).name_in(slot);
-    let volume = NamedVolume { name, ..NamedVolume::default() };
-    Mount {
-        source: MountSource::Volume(volume),
-        target: path.into(),
-        read_only: false,
-        shared: false,
-    }
+    let source = MountSource::Volume(NamedVolume { name, ..NamedVolume::default() });
+    Mount { source, target: path.into(), read_only: false, shared: false }
 }
 
 /// Mounts what meshnode has written for the task.
 pub fn own_file(source: &Path, target: &str, read_only: bool, relabels: bool) -> Value {
     if relabels {
         let mode = if read_only { "ro" } else { "rw" };
-        return json!({"HostConfig": {"Binds": [format!("{}:{target}:{mode},z", source.display())]}});
+        return bound(format!("{}:{target}:{mode},z", source.display()));
     }
     mounted(json!({"Type": "bind", "Source": source, "Target": target, "ReadOnly": read_only}))
 }
 
-/// A device named as `VENDOR/CLASS=NAME` is no path, and is asked of the engine's CDI driver.
+/// A device named `VENDOR/CLASS=NAME` is not a path, and goes to the engine's CDI driver.
 fn request_cdi_devices(body: &mut Value) {
     let Some(Value::Array(devices)) = body["HostConfig"].get_mut("Devices") else { return };
     let is_cdi = |device: &mut Value| {
@@ -199,11 +189,15 @@ fn request_cdi_devices(body: &mut Value) {
     }
 }
 
+fn bound(bind: String) -> Value {
+    json!({"HostConfig": {"Binds": [bind]}})
+}
+
 fn mounted(mount: Value) -> Value {
     json!({"HostConfig": {"Mounts": [mount]}})
 }
 
-/// Has the engine publish `port` on its own host: as `number`, or as any.
+/// Has the engine publish `port` on its host, as `number` or else as any free port.
 pub fn binding(port: &Port, number: Option<u16>) -> Value {
     let inner = format!("{}/{}", port.target, port.protocol);
     let outer = json!({"HostIp": port.host_ip, "HostPort": number.map(|it| it.to_string())});
@@ -245,7 +239,7 @@ mod tests {
     }
 
     #[test]
-    fn an_images_volume_keeps_the_name_that_release_1_gave_it() {
+    fn an_images_volume_keeps_the_name_that_version_0_1_gave_it() {
         let name =
             NamedVolume::of_image(ServiceId(1), &ServiceName::new("app", "db"), "/data").name_in(2);
         assert_eq!(name, "app_db_70abcf1cc50e_2");

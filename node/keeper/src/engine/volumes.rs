@@ -9,17 +9,18 @@ use bollard::{
     query_parameters::{ListVolumesOptions, RemoveVolumeOptions},
 };
 use mesh_core::ids::NodeId;
+use mesh_engine::{explain, found};
 
-use super::{OWNER_LABEL, explain, found, made_by};
+use super::{OWNER_LABEL, made_by};
 
-/// All of them, or only those that first came to be for a task of `maker`.
+/// All volumes, or only those that were created for a task of `maker`.
 pub async fn names(docker: &Docker, maker: Option<NodeId>) -> Result<Vec<String>> {
     let options = ListVolumesOptions { filters: maker.and_then(made_by) };
     let listed = docker.list_volumes(Some(options)).await.map_err(explain)?;
     Ok(listed.volumes.into_iter().flatten().map(|volume| volume.name).collect())
 }
 
-/// The engine refuses if any container has it.
+/// The engine refuses if any container uses the volume.
 pub async fn remove(docker: &Docker, name: &str) -> Result<()> {
     found(docker.remove_volume(name, None::<RemoveVolumeOptions>).await).map(drop)
 }
@@ -41,12 +42,12 @@ pub async fn directory(docker: &Docker, name: &str) -> Result<Option<PathBuf>> {
     let Some(volume) = found(docker.inspect_volume(name).await)? else { return Ok(None) };
     ensure!(
         volume.driver == "local" && volume.options.is_empty(),
-        "volume {name} has a driver or options, so its data is not in a directory of the engine's"
+        "volume {name} has a driver or options, so its data is not in a local Docker directory"
     );
     readable(volume.mountpoint.into()).map(Some)
 }
 
-/// The directory that has them all.
+/// The directory that holds all volumes.
 pub async fn root(docker: &Docker) -> Result<PathBuf> {
     let root = docker.info().await.map_err(explain)?.docker_root_dir.unwrap_or_default();
     readable(PathBuf::from(root).join("volumes"))
@@ -56,7 +57,7 @@ fn readable(path: PathBuf) -> Result<PathBuf> {
     let listed = std::fs::read_dir(&path);
     listed.with_context(|| {
         format!(
-            "the engine's {} is out of reach; meshnode must run as root, on the engine's host",
+            "cannot read {}; meshnode must run as root, on the Docker engine's host",
             path.display()
         )
     })?;

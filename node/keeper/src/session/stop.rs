@@ -1,8 +1,9 @@
-//! Stopping a one-off task as any other: with its stop signal, and a kill after its grace period.
+//! Stopping a one-off task like any other: its stop signal, then a kill after its grace period.
 
 use std::{io, process::ExitStatus, time::Duration};
 
 use bollard::{Docker, query_parameters::KillContainerOptions};
+use mesh_engine::Engine;
 use mesh_wire::session::Input;
 use nix::{
     sys::signal::{Signal, kill, killpg},
@@ -15,8 +16,6 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::engine::Engine;
-
 const POLL_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Stop {
@@ -25,7 +24,7 @@ pub struct Stop {
     pub grace: Duration,
 }
 
-/// Waits for `child`, which leads a process group, and stops it once that is wanted.
+/// Waits for `child`, which leads a process group, and stops it on request.
 pub(super) async fn wait(child: &mut Child, stop: Option<Stop>) -> io::Result<ExitStatus> {
     let Some((stop, pid)) = stop.zip(child.id()) else { return child.wait().await };
     if let Some(status) = stop.wanted.run_until_cancelled(child.wait()).await {
@@ -34,7 +33,7 @@ pub(super) async fn wait(child: &mut Child, stop: Option<Stop>) -> io::Result<Ex
     let (main, signal) =
         (Pid::from_raw(pid as i32), stop.signal.parse().unwrap_or(Signal::SIGTERM));
     let asking = async {
-        // Alone, so that it can wind its workers down. Those that it leaves are asked in their turn.
+        // Signal the main process first, so that it can shut its workers down, and then the rest.
         let _ = kill(main, signal);
         let _ = child.wait().await;
         let _ = killpg(main, signal);
@@ -48,7 +47,7 @@ pub(super) async fn wait(child: &mut Child, stop: Option<Stop>) -> io::Result<Ex
 }
 
 impl Stop {
-    /// For as long as the session of `input` lasts.
+    /// Stops the container on request, for as long as the session of `input` lasts.
     pub(super) fn watch_container(self, engine: Engine, id: String, input: mpsc::Sender<Input>) {
         tokio::spawn(async move {
             let stopping = async {
@@ -63,7 +62,7 @@ impl Stop {
     }
 }
 
-/// Does nothing unless it runs. With no `signal`, it gets its image's.
+/// Stops a container, if it is running. `signal` defaults to the image's.
 pub async fn container(docker: &Docker, id: &str, signal: Option<String>, grace: Duration) {
     let running = async || {
         let found = docker.inspect_container(id, None).await.ok()?;

@@ -32,7 +32,7 @@ pub fn look_up(spec: &str) -> Result<(Option<User>, Option<Account>)> {
         return Ok((user, None));
     }
     if !geteuid().is_root() {
-        bail!("it is to run as `{spec}`, which takes a meshnode that runs as root");
+        bail!("running as `{spec}` requires meshnode to run as root");
     }
     let groups = match user.as_ref().filter(|_| group.is_none()) {
         Some(user) => getgrouplist(&CString::new(user.name.as_str())?, gid)?,

@@ -23,221 +23,195 @@ use nix::{
     unistd::{User, geteuid},
 };
 
-use super::{DEFAULT_PATH, Preparation, Prepared, account::look_up, home, ports::HostPorts};
+use super::{DEFAULT_PATH, Preparation, Prepared, account::look_up, home, ports};
 
-impl Preparation {
-    pub(super) fn process(&self) -> Result<Prepared> {
-        let template = &self.assignment.template;
-        let (user, account) = match &template.user {
-            Some(spec) => look_up(spec)?,
-            None => (self.host.user.clone(), None),
-        };
-        self.check_bind_sources()?;
-        let home = self.make_home(account.as_ref())?;
-        self.once(|| self.populate_home(&home, account.as_ref()))?;
-        let directory = template.working_dir.as_ref().map_or(home.clone(), PathBuf::from);
-        if !directory.is_dir() {
-            bail!("its working_dir {} is no directory on this node", directory.display());
-        }
-        let stop_signal = template.stop.signal.clone().unwrap_or("SIGTERM".into());
-        stop_signal
-            .parse::<Signal>()
-            .with_context(|| format!("{stop_signal} cannot be sent to a process"))?;
-        let ports = self.process_ports()?;
-        let mut program = Program {
-            argv: template.argv().cloned().collect(),
-            environment: self.process_environment(user.as_ref(), &home, &ports.numbers),
-            directory,
-            account,
-            cgroups: Vec::new(),
-            open_files: template.open_files,
-            read_only: Since(self.read_only_files(&home)),
-        };
-        find_executable(&program)?;
-        program.cgroups = cgroup::create(self.assignment.task, &template.limits).context(
-            "its resource limits need cgroups that meshnode may write to: run it as root, as a \
-             unit of `systemctl --user`, or in a unit with Delegate=yes and DelegateSubgroup=",
-        )?;
-        let hooks = |hooks: &[LifecycleHook]| {
-            hooks
-                .iter()
-                .map(|hook| hook_command(hook, template, &program))
-                .collect::<Result<_>>()
-                .map(Since)
-        };
-        let launch = Launch {
-            post_start: hooks(&template.post_start).context("its post_start hook cannot run")?,
-            pre_stop: hooks(&template.pre_stop).context("its pre_stop hook cannot run")?,
-            workload: Workload::Process(program),
-            stop_signal,
-            grace: template.stop.grace,
-        };
-        let endpoint = template.may_listen().then(|| self.endpoint_on_host(ports.numbers));
-        Ok(Prepared {
-            launch,
-            findings: Findings { healthcheck: template.healthcheck.clone(), endpoint },
-            locks: ports.locks,
-        })
+pub fn prepare(task: &Preparation) -> Result<Prepared> {
+    let template = &task.assignment.template;
+    let (user, account) = match &template.user {
+        Some(spec) => look_up(spec)?,
+        None => (task.host.user.clone(), None),
+    };
+    task.check_bind_sources()?;
+    let home = make_home(task, account.as_ref())?;
+    task.once(|| populate_home(task, &home, account.as_ref()))?;
+    let directory = template.working_dir.as_ref().map_or(home.clone(), PathBuf::from);
+    if !directory.is_dir() {
+        bail!("working_dir {} is not a directory on this node", directory.display());
     }
-
-    /// Root can write to any file, and a file's owner can replace it. Either write would be lost with the
-    /// task. Configs and secrets are left out, as nothing expects to write to those.
-    fn read_only_files(&self, home: &Path) -> Vec<PathBuf> {
-        // A daemon that may yet go back to an older release must be able to read what its keepers hold.
-        let is_possible =
-            geteuid().is_root() && self.host.replica.catalog().has(Feature::VolumeSafety);
-        let files = self.assignment.template.files.iter();
-        let mounted = files.filter(|it| is_possible && !it.writable && it.mode & 0o200 != 0);
-        mounted.map(|it| home.join(&it.target)).collect()
-    }
-
-    /// It gets a free one for each that its file does not fix, so that any number of tasks fit on a node.
-    fn process_ports(&self) -> Result<HostPorts> {
-        self.choose_ports(self.fixed_ports(), self.assignment.template.networking.targets())
-    }
-
-    /// `NAME_HOST` and `NAME_PORT` for each service that it is bound to.
-    fn relay_variables(&self) -> Vec<(String, String)> {
-        let catalog = self.host.replica.catalog();
-        let providers = catalog
-            .providers_of(self.assignment.service)
-            .filter(|(it, _)| it.target().may_listen());
-        let variables = providers.flat_map(|(provider, _)| {
-            let name = provider.name.name.to_uppercase().replace(['-', '.'], "_");
-            let address = relay_address(self.host.me, &provider.name);
-            [
-                (format!("{name}_HOST"), address.ip().to_string()),
-                (format!("{name}_PORT"), address.port().to_string()),
-            ]
-        });
-        variables.collect()
-    }
-
-    /// Of the daemon's own environment, only `PATH` gets through.
-    fn process_environment(
-        &self,
-        user: Option<&User>,
-        home: &Path,
-        ports: &BTreeMap<u16, u16>,
-    ) -> BTreeMap<String, String> {
-        let text = |path: &Path| path.to_string_lossy().into_owned();
-        let defaults = [
-            ("PATH", Some(self.host.path.clone())),
-            ("HOME", Some(text(user.map_or(home, |user| &user.dir)))),
-            ("USER", user.map(|user| user.name.clone())),
-            (
-                "PORT",
-                self.assignment
-                    .template
-                    .networking
-                    .targets()
-                    .next()
-                    .map(|it| ports[&it].to_string()),
-            ),
-        ];
-        let defaults =
-            defaults.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
-        let ports = ports.iter().map(|(target, port)| (format!("PORT_{target}"), port.to_string()));
-        defaults
-            .chain(ports)
-            .chain(self.relay_variables())
-            .chain(self.environment())
-            .chain([("MESH_TASK_DIR".into(), text(home))])
-            .collect()
-    }
-
-    fn make_home(&self, account: Option<&Account>) -> Result<PathBuf> {
-        let data = &self.host.data;
-        let task_dir = data.task(self.assignment.task);
-        let home = home(&task_dir);
-        make_owned(&task_dir, None)?;
-        make_owned(&home, account)?;
-        if account.is_some() {
-            // Another user must pass through these, and can list none of them.
-            for directory in [data.path(), &data.tasks(), &data.volumes(), &task_dir] {
-                let mode = fs::metadata(directory)?.permissions().mode();
-                fs::set_permissions(directory, Permissions::from_mode(mode | 0o011))?;
-            }
-        }
-        Ok(home)
-    }
-
-    /// Gives the task's home its files, and links to its mounts.
-    fn populate_home(&self, home: &Path, account: Option<&Account>) -> Result<()> {
-        let make_room =
-            |path: &Path| path.parent().map_or(Ok(()), |parent| make_owned(parent, account));
-        let write = |directory: &Path, file: &File| {
-            let path = directory.join(&file.target);
-            let executable = if file.mode & 0o111 == 0 { 0 } else { 0o100 };
-            make_room(&path)?;
-            self.write_file(&path, file, executable | if file.writable { 0o600 } else { 0o400 })?;
-            give(&path, account)
-        };
-        let template = &self.assignment.template;
-        template.files.iter().try_for_each(|file| write(home, file))?;
-        for mount in &template.mounts {
-            let target = home.join(&mount.target);
-            let source = match &mount.source {
-                MountSource::Copy(files) => {
-                    files.iter().try_for_each(|file| write(&target, file))?;
-                    continue;
-                }
-                MountSource::Bind { path, .. } if *path == mount.target => continue,
-                MountSource::Bind { path, .. } => path.into(),
-                MountSource::Volume(volume) => {
-                    let path = self
-                        .host
-                        .data
-                        .volumes()
-                        .join(volume.name_at(self.assignment.slot, &self.node));
-                    make_owned(&path, account).map(|()| path)?
-                }
-            };
-            make_room(&target)?;
-            let _ = fs::remove_file(&target);
-            symlink(source, target).with_context(|| format!("cannot link {}", mount.target))?;
-        }
-        Ok(())
-    }
+    let stop_signal = template.stop.signal.clone().unwrap_or("SIGTERM".into());
+    stop_signal
+        .parse::<Signal>()
+        .with_context(|| format!("{stop_signal} cannot be sent to a process"))?;
+    // Each port that the file does not fix gets a free one, so any number of tasks fit on a node.
+    let ports = ports::choose(task, ports::fixed(task), template.networking.targets())?;
+    let mut program = Program {
+        argv: template.argv().cloned().collect(),
+        environment: process_environment(task, user.as_ref(), &home, &ports.numbers),
+        directory,
+        account,
+        cgroups: Vec::new(),
+        open_files: template.open_files,
+        read_only: Since(read_only_files(task, &home)),
+    };
+    find_executable(&program)?;
+    program.cgroups = cgroup::create(task.assignment.task, &template.limits).context(
+        "resource limits need cgroups that meshnode can write to: run meshnode as root, as a unit \
+         of `systemctl --user`, or in a unit with Delegate=yes and DelegateSubgroup=",
+    )?;
+    let hooks = |hooks: &[LifecycleHook]| {
+        let commands = hooks.iter().map(|hook| hook_command(hook, template, &program));
+        commands.collect::<Result<_>>().map(Since)
+    };
+    let launch = Launch {
+        post_start: hooks(&template.post_start).context("the post_start hook cannot run")?,
+        pre_stop: hooks(&template.pre_stop).context("the pre_stop hook cannot run")?,
+        workload: Workload::Process(program),
+        stop_signal,
+        grace: template.stop.grace,
+    };
+    let endpoint = template.may_listen().then(|| ports::endpoint_on_host(task, ports.numbers));
+    Ok(Prepared {
+        launch,
+        findings: Findings { healthcheck: template.healthcheck.clone(), endpoint },
+        locks: ports.locks,
+    })
 }
 
-/// Its program is not looked for, as the task may yet make it.
+/// Root can write to any file, and a file's owner can replace it. Either write would be lost with
+/// the task. Configs and secrets are left out, as nothing expects to write to those.
+fn read_only_files(task: &Preparation, home: &Path) -> Vec<PathBuf> {
+    // While a node can go back to an older version, that must be able to read its keepers' state.
+    let is_possible = geteuid().is_root() && task.host.replica.catalog().has(Feature::VolumeSafety);
+    let files = task.assignment.template.files.iter();
+    let mounted = files.filter(|it| is_possible && !it.writable && it.mode & 0o200 != 0);
+    mounted.map(|it| home.join(&it.target)).collect()
+}
+
+/// `NAME_HOST` and `NAME_PORT` for each service that it is bound to.
+fn relay_variables(task: &Preparation) -> Vec<(String, String)> {
+    let catalog = task.host.replica.catalog();
+    let providers =
+        catalog.providers_of(task.assignment.service).filter(|(it, _)| it.target().may_listen());
+    let variables = providers.flat_map(|(provider, _)| {
+        let name = provider.name.name.to_uppercase().replace(['-', '.'], "_");
+        let address = relay_address(task.host.me, &provider.name);
+        [
+            (format!("{name}_HOST"), address.ip().to_string()),
+            (format!("{name}_PORT"), address.port().to_string()),
+        ]
+    });
+    variables.collect()
+}
+
+/// Of the daemon's own environment, only `PATH` gets through.
+fn process_environment(
+    task: &Preparation,
+    user: Option<&User>,
+    home: &Path,
+    ports: &BTreeMap<u16, u16>,
+) -> BTreeMap<String, String> {
+    let text = |path: &Path| path.to_string_lossy().into_owned();
+    let main_port = task.assignment.template.networking.targets().next();
+    let defaults = [
+        ("PATH", Some(std::env::var("PATH").unwrap_or_else(|_| DEFAULT_PATH.into()))),
+        ("HOME", Some(text(user.map_or(home, |user| &user.dir)))),
+        ("USER", user.map(|user| user.name.clone())),
+        ("PORT", main_port.map(|it| ports[&it].to_string())),
+    ];
+    let defaults = defaults.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
+    let ports = ports.iter().map(|(target, port)| (format!("PORT_{target}"), port.to_string()));
+    defaults
+        .chain(ports)
+        .chain(relay_variables(task))
+        .chain(task.environment())
+        .chain([("MESH_TASK_DIR".into(), text(home))])
+        .collect()
+}
+
+fn make_home(task: &Preparation, account: Option<&Account>) -> Result<PathBuf> {
+    let data = &task.host.data;
+    let task_dir = data.task(task.assignment.task);
+    let home = home(&task_dir);
+    make_owned(&task_dir, None)?;
+    make_owned(&home, account)?;
+    if account.is_some() {
+        // Another user must be able to traverse these directories, but not to list them.
+        for directory in [data.path(), &data.tasks(), &data.volumes(), &task_dir] {
+            let mode = fs::metadata(directory)?.permissions().mode();
+            fs::set_permissions(directory, Permissions::from_mode(mode | 0o011))?;
+        }
+    }
+    Ok(home)
+}
+
+/// Gives the task's home its files, and links to its mounts.
+fn populate_home(task: &Preparation, home: &Path, account: Option<&Account>) -> Result<()> {
+    let make_room =
+        |path: &Path| path.parent().map_or(Ok(()), |parent| make_owned(parent, account));
+    let write = |directory: &Path, file: &File| {
+        let path = directory.join(&file.target);
+        let executable = if file.mode & 0o111 == 0 { 0 } else { 0o100 };
+        make_room(&path)?;
+        task.write_file(&path, file, executable | if file.writable { 0o600 } else { 0o400 })?;
+        set_owner(&path, account)
+    };
+    let template = &task.assignment.template;
+    template.files.iter().try_for_each(|file| write(home, file))?;
+    for mount in &template.mounts {
+        let target = home.join(&mount.target);
+        let source = match &mount.source {
+            MountSource::Copy(files) => {
+                files.iter().try_for_each(|file| write(&target, file))?;
+                continue;
+            }
+            MountSource::Bind { path, .. } if *path == mount.target => continue,
+            MountSource::Bind { path, .. } => path.into(),
+            MountSource::Volume(volume) => {
+                let name = volume.name_at(task.assignment.slot, &task.node);
+                let path = task.host.data.volumes().join(name);
+                make_owned(&path, account).map(|()| path)?
+            }
+        };
+        make_room(&target)?;
+        let _ = fs::remove_file(&target);
+        symlink(source, target).with_context(|| format!("cannot link {}", mount.target))?;
+    }
+    Ok(())
+}
+
+/// Does not check that the hook's program exists, because the task may create it.
 fn hook_command(hook: &LifecycleHook, template: &Template, task: &Program) -> Result<HookCommand> {
     let mut program = Program { argv: hook.command.clone(), ..task.clone() };
     program.directory.extend(&hook.working_dir);
     if let Some(user_spec) = &hook.user {
         let user;
         (user, program.account) = look_up(user_spec)?;
-        let own = user.into_iter().flat_map(|it| {
-            [
-                ("HOME".to_owned(), it.dir.to_string_lossy().into_owned()),
-                ("USER".to_owned(), it.name),
-            ]
-        });
-        program
-            .environment
-            .extend(own.filter(|(name, _)| !template.environment.contains_key(name)));
+        let own = user
+            .into_iter()
+            .flat_map(|it| [("HOME", it.dir.to_string_lossy().into_owned()), ("USER", it.name)]);
+        let own = own.filter(|(name, _)| !template.environment.contains_key(*name));
+        program.environment.extend(own.map(|(name, value)| (name.into(), value)));
     }
     program.environment.extend(hook.environment.clone());
     Ok(HookCommand::Process(program))
 }
 
-/// Makes whatever is missing of `directory`, for `account`. What exists keeps its owner.
+/// Creates the missing parts of `directory`, owned by `account`. Existing ones keep their owner.
 fn make_owned(directory: &Path, account: Option<&Account>) -> Result<()> {
     let missing: Vec<_> = directory.ancestors().take_while(|it| !it.exists()).collect();
     create_private(directory).with_context(|| format!("cannot create {}", directory.display()))?;
-    missing.iter().try_for_each(|path| give(path, account))
+    missing.iter().try_for_each(|path| set_owner(path, account))
 }
 
-fn give(path: &Path, account: Option<&Account>) -> Result<()> {
+fn set_owner(path: &Path, account: Option<&Account>) -> Result<()> {
     let Some(account) = account else { return Ok(()) };
     lchown(path, Some(account.uid), Some(account.gid))
-        .with_context(|| format!("cannot hand over {}", path.display()))
+        .with_context(|| format!("cannot change the owner of {}", path.display()))
 }
 
-/// Looks as `execvp` will.
+/// Searches as `execvp` will.
 fn find_executable(launch: &Program) -> Result<()> {
-    let program = launch.argv.first().context("it has no command")?;
+    let program = launch.argv.first().context("the task has no command")?;
     let is_executable = |path: PathBuf| {
         fs::metadata(path).is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
     };

@@ -1,82 +1,82 @@
-//! This node's part in moving, exporting and importing volumes.
+//! This node's part in moving, exporting, importing and deleting volumes.
 
 pub(super) mod notes;
 mod receiver;
 mod store;
 mod transfers;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use anyhow::Result;
-use mesh_core::{ids::Index, model::check_volume_name};
+use anyhow::{Result, bail};
+use mesh_core::model::check_volume_name;
+use mesh_engine::RETRY_PAUSE;
 use mesh_wire::{
-    peer::{AcceptVolume, DescribeVolume, MeasureVolumes},
+    peer::{AcceptVolume, DeleteVolume, DescribeVolume, MeasureVolumes},
     volume::{Contents, Measures},
 };
 use notes::Note;
-use parking_lot::Mutex;
+pub(super) use receiver::Receiver;
 pub(super) use store::Store;
-use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep};
+pub use transfers::open;
 
-use super::prepare::Host;
+use super::host::Host;
 
-pub struct Volumes {
-    host: Arc<Host>,
-    /// Of the move that this node is receiving: its id, its bytes so far, and what it waits for.
-    progress: Mutex<Option<(Index, u64, Option<String>)>>,
+/// How long to wait for the containers of a service that was just removed.
+const IN_USE_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub async fn describe(host: &Arc<Host>, call: DescribeVolume) -> Result<Option<Contents>> {
+    Store::open(host, call.in_engine).await?.measure(&call.name).await
 }
 
-impl Volumes {
-    pub(super) fn new(host: Arc<Host>) -> Self {
-        Self { host, progress: Mutex::default() }
+pub async fn measure(host: &Arc<Host>, call: MeasureVolumes) -> Result<Measures> {
+    let (store, mut used) = (Store::open(host, call.in_engine).await?, BTreeMap::new());
+    for name in call.names {
+        used.extend(store.measure(&name).await?.map(|it| (name, it.space)));
     }
+    Ok(Measures { used, free: mesh_volume::free_space(&store.root().await?)? })
+}
 
-    pub fn progress(&self) -> Option<(Index, u64, Option<String>)> {
-        self.progress.lock().clone()
+pub async fn accept(host: &Arc<Host>, call: AcceptVolume) -> Result<()> {
+    check_volume_name(&call.name).map_err(anyhow::Error::msg)?;
+    let store = Store::open(host, call.in_engine).await?;
+    if !store.exists(&call.name).await? {
+        store.make(&call.name).await?;
     }
+    Ok(notes::set(&host.data, &call.name, Some(Note::InUse))?)
+}
 
-    pub async fn describe(&self, call: DescribeVolume) -> Result<Option<Contents>> {
-        let store = Store::open(&self.host, call.in_engine).await?;
-        let Some(path) = store.find(&call.name).await? else { return Ok(None) };
-        spawn_blocking(move || mesh_volume::measure(&path)).await?.map(Some)
+pub async fn delete(host: &Arc<Host>, DeleteVolume { name, index }: DeleteVolume) -> Result<()> {
+    check_volume_name(&name).map_err(anyhow::Error::msg)?;
+    // A deploy may have come in between.
+    let catalog = host.replica.reach(index).await;
+    let is_spare = catalog.spare_copies(&name).is_ok_and(|it| it.contains(&host.me));
+    // A task that was replaced while this node was lost may still be running here.
+    if let Some(user) = catalog.users_of_copy(&name, host.me).first() {
+        bail!("a task of {} is still using that copy", user.name);
     }
-
-    pub async fn accept(&self, call: AcceptVolume) -> Result<()> {
-        check_volume_name(&call.name).map_err(anyhow::Error::msg)?;
-        let store = Store::open(&self.host, call.in_engine).await?;
-        if !store.exists(&call.name).await? {
-            store.make(&call.name).await?;
+    let volume = if is_spare { catalog.volume(&name) } else { catalog.unused_volume(&name) };
+    let in_engine = volume?.in_engine;
+    let (store, began) = (Store::open(host, in_engine).await?, Instant::now());
+    while let Err(error) = store.remove(&name).await {
+        if !in_engine || began.elapsed() >= IN_USE_TIMEOUT {
+            return Err(error);
         }
-        Ok(notes::set(&self.host.data, &call.name, Some(Note::InUse))?)
+        sleep(RETRY_PAUSE).await;
     }
+    Ok(notes::set(&host.data, &name, None)?)
+}
 
-    /// Notes each copy on this node that another node's takes the place of.
-    pub async fn keep_notes(&self) {
-        let Host { replica, data, me, .. } = &*self.host;
-        let mut earlier = replica.catalog();
-        let follow = replica.follow(async |catalog| {
-            for name in catalog.volumes.left_behind_since(&earlier.volumes, *me) {
-                if let Err(error) = notes::set(data, name, Some(Note::LeftBehind)) {
-                    tracing::warn!(
-                        "cannot note that volume {name} has moved to another node: {error}"
-                    );
-                }
-            }
-            earlier = catalog;
-        });
-        follow.await;
-    }
-
-    pub async fn measure(&self, call: MeasureVolumes) -> Result<Measures> {
-        let (store, mut used) = (Store::open(&self.host, call.in_engine).await?, BTreeMap::new());
-        for name in call.names {
-            if let Some(path) = store.find(&name).await? {
-                used.insert(
-                    name,
-                    spawn_blocking(move || mesh_volume::measure(&path)).await??.space,
-                );
+/// Marks each copy on this node as left behind when its volume moves to another node.
+pub(super) async fn keep_notes(Host { replica, data, me, .. }: &Host) {
+    let mut earlier = replica.catalog();
+    let follow = replica.follow(async |catalog| {
+        for name in catalog.volumes.left_behind_since(&earlier.volumes, *me) {
+            if let Err(error) = notes::set(data, name, Some(Note::LeftBehind)) {
+                tracing::warn!("cannot record that volume {name} has moved: {error}");
             }
         }
-        Ok(Measures { used, free: mesh_volume::free_space(&store.root().await?)? })
-    }
+        earlier = catalog;
+    });
+    follow.await;
 }

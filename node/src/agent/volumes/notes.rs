@@ -1,6 +1,6 @@
-//! What this node itself knows of its copies of volumes.
+//! This node's own records of its copies of volumes.
 //!
-//! The catalog can be put back to an earlier state, and a volume can be deleted behind its back. These
+//! The catalog can be restored to an earlier state, and a volume can be deleted by hand. These
 //! notes keep a task from starting on old or empty data even then.
 
 use std::{fs, io, path::PathBuf};
@@ -9,9 +9,9 @@ use mesh_os::data_dir::{DataDir, create_private, sync_parent};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Note {
-    /// A task has had this copy, or it was put here for one.
+    /// A task has used this copy, or it was put here for one.
     InUse,
-    /// Another node's copy has taken its place.
+    /// Another node's copy has replaced it.
     LeftBehind,
 }
 

@@ -1,4 +1,4 @@
-//! Carrying out the moves to this node, one at a time.
+//! Receiving the volumes that move to this node, one move at a time.
 
 use std::{
     path::PathBuf,
@@ -10,24 +10,25 @@ use anyhow::{Context, Result};
 use mesh_core::{
     catalog::{Catalog, Command, MoveCommand, MoveState, Rejection, VolumeMove},
     codec,
+    ids::Index,
 };
-use mesh_keeper::engine::explain;
 use mesh_volume::Writer;
 use mesh_wire::{
     peer::OpenVolumes,
     volume::{Change, Round, Transfer},
 };
+use parking_lot::Mutex;
 use tokio::{
     sync::{mpsc, oneshot, watch},
     task::spawn_blocking,
     time::sleep,
 };
 
-use super::{
-    Volumes,
-    store::{Staged, Store},
+use super::store::{Staged, Store};
+use crate::{
+    agent::{host::Host, remote_session::RemoteSession},
+    catalog::WriteError,
 };
-use crate::{agent::remote_session::RemoteSession, catalog::WriteError, net::Net};
 
 /// After a round this short, the last one will be short enough too.
 const SHORT_ROUND: Duration = Duration::from_millis(500);
@@ -41,10 +42,26 @@ fn state_of(catalog: &Catalog, it: &VolumeMove) -> MoveState {
     catalog.moves.iter().find(|record| record.id == it.id).map_or(MoveState::Failed, |it| it.state)
 }
 
-impl Volumes {
-    pub async fn keep_receiving(&self, net: &Arc<Net>) {
+/// A move's id, the bytes received so far, and what it is waiting for.
+type Progress = (Index, u64, Option<String>);
+
+pub struct Receiver {
+    host: Arc<Host>,
+    progress: Mutex<Option<Progress>>,
+}
+
+impl Receiver {
+    pub fn new(host: Arc<Host>) -> Self {
+        Self { host, progress: Mutex::default() }
+    }
+
+    pub fn progress(&self) -> Option<Progress> {
+        self.progress.lock().clone()
+    }
+
+    pub async fn run(&self) {
         let (replica, me) = (&self.host.replica, self.host.me);
-        let _ = replica.registered.subscribe().wait_for(|it| *it).await;
+        self.host.until_registered().await;
         for in_engine in [false, true] {
             let _ =
                 async { Store::open(&self.host, in_engine).await?.discard_leftovers().await }.await;
@@ -55,7 +72,7 @@ impl Volumes {
         while replica.subscribe().wait_for(|it| next(&it.catalog).is_some()).await.is_ok() {
             let Some(it) = next(&replica.catalog()) else { continue };
             *self.progress.lock() = Some((it.id, 0, None));
-            if let Err(error) = self.receive(net, &it).await {
+            if let Err(error) = self.receive(&it).await {
                 let _ = self.write(MoveCommand::Abort(it.id, format!("{error:#}"))).await;
             }
             self.until(|catalog| {
@@ -84,20 +101,20 @@ impl Volumes {
         }
     }
 
-    async fn receive(&self, net: &Arc<Net>, it: &VolumeMove) -> Result<()> {
+    async fn receive(&self, it: &VolumeMove) -> Result<()> {
         let (store, mut staged) = (Store::open(&self.host, it.in_engine).await?, Vec::new());
         let received = async {
             for _ in &it.volumes {
                 staged.push(store.stage().await?);
             }
-            self.copy(net, it, &staged).await?;
+            self.copy(it, &staged).await?;
             for (staged, name) in staged.iter().zip(&it.volumes) {
                 store.install(staged, name).await?;
             }
             Ok(self.write(MoveCommand::Finish(it.id)).await?)
         };
         let received: Result<()> = received.await;
-        // Before the deleting, which may take long while the tasks are stopped.
+        // Abort before discarding, which may take long while the tasks are stopped.
         if let Err(error) = &received {
             let _ = self.write(MoveCommand::Abort(it.id, format!("{error:#}"))).await;
         }
@@ -107,31 +124,27 @@ impl Volumes {
         received
     }
 
-    /// Until `staged` has all of the frozen volumes on disk. Nothing writes there once it has returned.
-    async fn copy(&self, net: &Arc<Net>, it: &VolumeMove, staged: &[Staged]) -> Result<()> {
+    /// Returns once `staged` has the stopped volumes on disk. Nothing writes there afterwards.
+    async fn copy(&self, it: &VolumeMove, staged: &[Staged]) -> Result<()> {
         let (batches, queue) = mpsc::channel(2);
         let roots = staged.iter().map(|it| it.path.clone()).collect();
         let writing = spawn_blocking(move || write_batches(roots, queue));
+        let aborted = self.until(|catalog| state_of(catalog, it) == MoveState::Failed);
         let copied = tokio::select! {
-            copied = self.rounds(net, it, batches) => copied,
-            () = self.until(|catalog| state_of(catalog, it) == MoveState::Failed) => Err(anyhow::anyhow!("it was given up")),
+            copied = self.rounds(it, batches) => copied,
+            () = aborted => Err(anyhow::anyhow!("the move was aborted")),
         };
         writing.await?.and(copied)
     }
 
-    async fn rounds(
-        &self,
-        net: &Arc<Net>,
-        it: &VolumeMove,
-        batches: mpsc::Sender<Batch>,
-    ) -> Result<()> {
+    async fn rounds(&self, it: &VolumeMove, batches: mpsc::Sender<Batch>) -> Result<()> {
         self.pull_images(it).await?;
         let request = OpenVolumes {
             names: it.volumes.iter().cloned().collect(),
             in_engine: it.in_engine,
             transfer: Transfer::Changes,
         };
-        let source = RemoteSession::open(net, it.from, request).await?;
+        let source = RemoteSession::open(&self.host.net, it.from, request).await?;
         let round = async |is_last| {
             let began = Instant::now();
             for volume in 0..it.volumes.len() {
@@ -140,7 +153,7 @@ impl Volumes {
             anyhow::Ok(began.elapsed())
         };
         loop {
-            // For as long as that leaves much less for the next.
+            // Keep copying while each round is much shorter than the one before.
             let mut before = Duration::MAX;
             for _ in 0..MAX_ROUNDS {
                 let took = round(false).await?;
@@ -158,16 +171,16 @@ impl Volumes {
     }
 
     async fn wait_for_jobs(&self, it: &VolumeMove, why: String) {
-        let tell = |why: Option<String>| {
+        let set_reason = |why: Option<String>| {
             self.progress.lock().iter_mut().for_each(|it| it.2.clone_from(&why))
         };
-        tell(Some(why));
+        set_reason(Some(why));
         sleep(RETRY_PAUSE).await;
         self.until(|catalog| {
             catalog.tasks_using(&it.volumes, it.from).iter().all(|(_, is_job)| !is_job)
         })
         .await;
-        tell(None);
+        set_reason(None);
     }
 
     async fn round(
@@ -180,20 +193,17 @@ impl Volumes {
         let (on_disk, has_ended) = oneshot::channel();
         let mut on_disk = Some(on_disk);
         while on_disk.is_some() {
-            let bytes = source.read().await?.context("the transfer has ended early")?;
+            let bytes = source.read().await?.context("the transfer ended early")?;
             self.progress.lock().iter_mut().for_each(|it| it.1 += bytes.len() as u64);
             let changes: Vec<Change> = codec::decode(&bytes)?;
             let is_end = matches!(changes.last(), Some(Change::End));
-            batches
-                .send((round.volume as usize, changes, on_disk.take_if(|_| is_end)))
-                .await
-                .ok()
-                .context("it cannot be written")?;
+            let batch = (round.volume as usize, changes, on_disk.take_if(|_| is_end));
+            batches.send(batch).await.ok().context("cannot write the volume")?;
         }
         Ok(has_ended.await?)
     }
 
-    /// Now, and not while the services are down.
+    /// Pulls the images now, rather than while the services are down.
     async fn pull_images(&self, it: &VolumeMove) -> Result<()> {
         let catalog = self.host.replica.catalog();
         for service in
@@ -202,19 +212,12 @@ impl Volumes {
             let Some(container) = service.template(service.current_revision()).container() else {
                 continue;
             };
-            let (docker, progress) =
-                (self.host.engine.connect().await.map_err(explain)?, watch::Sender::default());
-            let pulled = self
-                .host
-                .images
-                .ensure(
-                    &docker,
-                    &container.image,
-                    service.logins.get(container.image.registry()),
-                    &progress,
-                )
-                .await;
-            pulled.with_context(|| format!("{} could not start there", service.name))?;
+            let (docker, progress) = (self.host.docker().await?, watch::Sender::default());
+            let login = service.logins.get(container.image.registry());
+            let pulled = self.host.images.ensure(&docker, &container.image, login, &progress).await;
+            pulled.with_context(|| {
+                format!("{} could not start on the destination node", service.name)
+            })?;
         }
         Ok(())
     }

@@ -1,18 +1,20 @@
-//! Where a node keeps volumes: in its data directory for processes, and in its engine for containers.
+//! Where a node keeps volumes: in its data directory for processes, in its engine for containers.
 //!
-//! What arrives is staged in a volume of another name, and takes the real one's place all at once.
+//! Incoming data is staged in a temporary volume, which then atomically replaces the real one.
 
 use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result};
 use bollard::Docker;
 use mesh_core::model::check_volume_name;
-use mesh_keeper::engine::{containers, explain, found, volumes};
+use mesh_engine::found;
+use mesh_keeper::engine::{containers, volumes};
 use mesh_os::data_dir::{create_private, sync_parent};
+use mesh_wire::volume::Contents;
 use tokio::task::spawn_blocking;
 
 use super::notes::{self, Note};
-use crate::agent::prepare::Host;
+use crate::agent::host::Host;
 
 const STAGED: &str = "meshnode-incoming";
 
@@ -28,12 +30,11 @@ pub struct Staged {
 
 impl Store {
     pub async fn open(host: &Arc<Host>, in_engine: bool) -> Result<Self> {
-        let engine =
-            if in_engine { Some(host.engine.connect().await.map_err(explain)?) } else { None };
+        let engine = if in_engine { Some(host.docker().await?) } else { None };
         Ok(Self { host: host.clone(), engine })
     }
 
-    /// A path on its file system.
+    /// A path on the store's file system.
     pub async fn root(&self) -> Result<PathBuf> {
         match &self.engine {
             Some(docker) => volumes::root(docker).await,
@@ -47,6 +48,11 @@ impl Store {
             Some(docker) => volumes::directory(docker, name).await,
             None => Ok(Some(self.host.data.volumes().join(name)).filter(|it| it.is_dir())),
         }
+    }
+
+    pub async fn measure(&self, name: &str) -> Result<Option<Contents>> {
+        let Some(path) = self.find(name).await? else { return Ok(None) };
+        spawn_blocking(move || mesh_volume::measure(&path)).await?.map(Some)
     }
 
     /// Unlike [`Self::find`], it needs no access to the volume's files.
@@ -64,7 +70,7 @@ impl Store {
         }
     }
 
-    /// The name of a container that is no task, and that can write to the volume.
+    /// The name of a container that can write to the volume and is not a task.
     pub async fn foreign_writer(&self, name: &str) -> Result<Option<String>> {
         let Some(docker) = &self.engine else { return Ok(None) };
         containers::foreign_writer(docker, name).await
@@ -75,7 +81,8 @@ impl Store {
             return Ok(path);
         }
         self.make(name).await?;
-        let path = self.find(name).await?.context("it has vanished")?;
+        let path =
+            self.find(name).await?.context("the volume disappeared right after it was created")?;
         path.ancestors().take(2).try_for_each(sync_parent)?;
         Ok(path)
     }
@@ -86,7 +93,7 @@ impl Store {
         declared.find(|it| it.name == name).map(|it| it.labels.clone()).unwrap_or_default()
     }
 
-    /// By the node too, as the nodes of `dev` share an engine, and by its daemon.
+    /// Name prefixes for this daemon's and this node's staging, as `dev` nodes share an engine.
     fn prefixes(&self) -> (String, String) {
         let any = format!("{STAGED}-{}-", self.host.me);
         (format!("{any}{:x}-", self.host.instance), any)
@@ -97,21 +104,21 @@ impl Store {
         Ok(Staged { path: self.find_or_make(&name).await?, name })
     }
 
-    /// What the volume held until now is then in `staged`.
+    /// Swaps `staged` with the volume, so `staged` then holds the old data.
     pub async fn install(&self, staged: &Staged, name: &str) -> Result<()> {
         let (new, old) = (staged.path.clone(), self.find_or_make(name).await?);
         spawn_blocking(move || mesh_volume::exchange(&new, &old)).await??;
         Ok(notes::set(&self.host.data, name, Some(Note::InUse))?)
     }
 
-    /// If it fails, the next daemon tries again.
+    /// If this fails, the next daemon tries again.
     pub async fn discard(&self, staged: &Staged) {
         if let Err(error) = self.remove(&staged.name).await {
             tracing::warn!("cannot delete {}: {error:#}", staged.path.display());
         }
     }
 
-    async fn remove(&self, name: &str) -> Result<()> {
+    pub async fn remove(&self, name: &str) -> Result<()> {
         let directory = self.host.data.volumes().join(name);
         match &self.engine {
             Some(docker) => volumes::remove(docker, name).await,
@@ -119,7 +126,7 @@ impl Store {
         }
     }
 
-    /// What earlier daemons of this node had staged.
+    /// Deletes what earlier daemons of this node had staged.
     pub async fn discard_leftovers(&self) -> Result<()> {
         let names = match &self.engine {
             Some(docker) => volumes::names(docker, Some(self.host.me)).await?,

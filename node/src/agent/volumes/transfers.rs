@@ -19,36 +19,33 @@ use mesh_wire::{
 };
 use tokio::task::spawn_blocking;
 
-use super::{Volumes, notes::Note, store::Store};
-use crate::{agent::prepare::Host, catalog::write_deadline};
+use super::{notes::Note, store::Store};
+use crate::{agent::host::Host, catalog::write_deadline};
 
-/// Of one output. Each takes a round trip, and a few are in memory at each end.
+/// The size of one output message. Each takes a round trip, and a few are buffered at each end.
 const CHUNK_BYTES: usize = 2 << 20;
 
-impl Volumes {
-    pub fn open(&self, call: OpenVolumes) -> Session {
-        let ((session, ends), host) = (Session::new(), self.host.clone());
-        tokio::spawn(async move {
-            let output = ends.output.clone();
-            let last =
-                match transfer(&host, call, Pipe { ends, unread: io::Cursor::default() }).await {
-                    Ok(()) => Output::Exit(Exit::Code(0)),
-                    Err(error) => Output::Stderr(format!("{error:#}").into_bytes().into()),
-                };
-            let _ = output.send(last).await;
-        });
-        session
-    }
+pub fn open(host: &Arc<Host>, call: OpenVolumes) -> Session {
+    let ((session, ends), host) = (Session::new(), host.clone());
+    tokio::spawn(async move {
+        let output = ends.output.clone();
+        let last = match transfer(&host, call, Pipe { ends, unread: io::Cursor::default() }).await {
+            Ok(()) => Output::Exit(Exit::Code(0)),
+            Err(error) => Output::Stderr(format!("{error:#}").into_bytes().into()),
+        };
+        let _ = output.send(last).await;
+    });
+    session
 }
 
 async fn transfer(host: &Arc<Host>, call: OpenVolumes, pipe: Pipe) -> Result<()> {
     let (store, scratch) = (Store::open(host, call.in_engine).await?, host.data.path().to_owned());
-    let first = call.names.first().context("no volume is named")?;
+    let first = call.names.first().context("no volume was named")?;
     match call.transfer {
         Transfer::Changes => {
             let mut roots = Vec::new();
             for name in &call.names {
-                // A service that has yet to start has none.
+                // A service that has never started has no volume yet.
                 let has_vanished =
                     Note::of(&host.data, name).is_some() && !store.exists(name).await?;
                 ensure!(!has_vanished, "volume {name} has been deleted from its node");
@@ -57,7 +54,7 @@ async fn transfer(host: &Arc<Host>, call: OpenVolumes, pipe: Pipe) -> Result<()>
             spawn_blocking(move || send_rounds(&roots, &scratch, pipe)).await?
         }
         Transfer::Export => {
-            let root = store.find(first).await?.context("its node does not have it")?;
+            let root = store.find(first).await?.context("the volume does not exist on its node")?;
             spawn_blocking(move || {
                 mesh_volume::export(&root, BufWriter::with_capacity(CHUNK_BYTES, pipe))
             })
@@ -67,12 +64,12 @@ async fn transfer(host: &Arc<Host>, call: OpenVolumes, pipe: Pipe) -> Result<()>
             let staged = store.stage().await?;
             let imported = async {
                 let root = staged.path.clone();
-                // For an archive that says nothing of its root.
+                // The default, for an archive that has no entry for its root.
                 inherit_access(&root, store.find(first).await?.as_deref())?;
                 let read = move || {
                     let mut pipe = pipe;
                     mesh_volume::import(&root, &scratch, &mut pipe)?;
-                    // Padding may follow, and the caller must be seen to have sent it all.
+                    // Padding may follow, and we must see that the caller has sent everything.
                     anyhow::Ok(io::copy(&mut pipe, &mut io::sink())?)
                 };
                 spawn_blocking(read).await??;
@@ -80,16 +77,19 @@ async fn transfer(host: &Arc<Host>, call: OpenVolumes, pipe: Pipe) -> Result<()>
                 catalog.refuse_if_moving(first)?;
                 ensure!(
                     catalog.users_of_copy(first, host.me).is_empty(),
-                    "a task has begun to use it"
+                    "a task started using the volume during the import"
                 );
                 let is_elsewhere = catalog.volumes.0.get(first).is_some_and(|it| {
                     !it.holders.is_empty()
                         && !it.holders.contains(&host.me)
                         && !it.home.is_some_and(|home| catalog.is_out_of_reach(home))
                 });
-                ensure!(!is_elsewhere, "it has come into use on another node");
+                ensure!(
+                    !is_elsewhere,
+                    "the volume came into use on another node during the import"
+                );
                 if let Some(container) = store.foreign_writer(first).await? {
-                    bail!("the container {container} is using it; stop that first");
+                    bail!("the container {container} is using the volume; stop it first");
                 }
                 store.install(&staged, first).await
             };
@@ -124,26 +124,24 @@ fn send_rounds(roots: &[PathBuf], scratch: &Path, mut pipe: Pipe) -> Result<()> 
             }
             Ok(())
         };
-        senders
-            .get_mut(volume as usize)
-            .context("there is no such volume")?
-            .round(is_last, &mut send)?;
+        let sender = senders.get_mut(volume as usize).context("there is no such volume")?;
+        sender.round(is_last, &mut send)?;
     }
     Ok(())
 }
 
-/// A session's end for a thread that blocks.
+/// A session's end, for use on a blocking thread.
 struct Pipe {
     ends: Ends,
     unread: io::Cursor<Vec<u8>>,
 }
 
 fn caller_gone() -> io::Error {
-    io::Error::new(io::ErrorKind::BrokenPipe, "its caller has gone")
+    io::Error::new(io::ErrorKind::BrokenPipe, "the caller has disconnected")
 }
 
 impl Pipe {
-    /// Nothing at the end of its input.
+    /// Returns `None` at the end of the input.
     fn receive(&mut self) -> io::Result<Option<Vec<u8>>> {
         match self.ends.input.blocking_recv().ok_or_else(caller_gone)? {
             Input::Bytes(bytes) => Ok(Some(bytes.into_vec())),

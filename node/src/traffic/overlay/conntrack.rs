@@ -1,4 +1,4 @@
-//! Having the kernel forget the flows that it has translated.
+//! Deleting the kernel's connection tracking entries.
 
 use std::io;
 
@@ -10,7 +10,7 @@ const CT_DELETE: u16 = 2;
 const CTA_MARK: u16 = 8;
 const CTA_MARK_MASK: u16 = 21;
 
-/// The flows with `mark`. The kernel has done so by the time that the message is sent.
+/// Deletes the flows with `mark`. The kernel does so before the send returns.
 pub fn forget(mark: u32) -> io::Result<()> {
     let attribute = |kind: u16, value: u32| {
         [&8u16.to_ne_bytes()[..], &kind.to_ne_bytes(), &value.to_be_bytes()].concat()

@@ -1,4 +1,4 @@
-//! The bridge and the VXLAN device, and what the host has besides.
+//! The bridge, the VXLAN device, and the host's own links.
 
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 
@@ -27,7 +27,7 @@ use rtnetlink::{
 };
 
 use crate::traffic::{
-    netlink::{connect, find, infos},
+    netlink::{attributes, connect, delete, find, infos},
     tunnel,
 };
 
@@ -44,18 +44,19 @@ async fn owner(handle: &Handle, address: IpAddr) -> Option<u32> {
     found.iter().map(|it| it.header.index).find(|it| Some(*it) != tunnel)
 }
 
-/// Nothing if this node cannot be on the containers' network: that takes root, and a host of its own.
+/// `None` if this node cannot be on the container network, which needs root and its own host.
 pub async fn underlay(address: IpAddr) -> Option<Underlay> {
     if !nix::unistd::geteuid().is_root() || address.is_loopback() {
         return None;
     }
     let Ok(Some(lock)) = HostLock::try_take(BRIDGE) else {
         tracing::warn!(
-            "another node has this host's part of the containers' network, so this one stays off it"
+            "another node manages this host's part of the container network, so this node stays \
+             off it"
         );
         return None;
     };
-    // For as long as the daemon runs.
+    // Hold the lock for as long as the daemon runs.
     std::mem::forget(lock);
     let handle = connect().ok()?;
     let bridge = find(&handle, BRIDGE).await.map(|link| RouteAttribute::Oif(link.header.index));
@@ -66,12 +67,9 @@ pub async fn underlay(address: IpAddr) -> Option<Underlay> {
     let subnets = routes
         .filter(|it| bridge.as_ref().is_none_or(|own| !it.attributes.contains(own)))
         .filter_map(|route| {
-            route.attributes.iter().find_map(|it| match it {
-                RouteAttribute::Destination(RouteAddress::Inet(ip)) => {
-                    Ipv4Net::new(*ip, route.header.destination_prefix_length).ok()
-                }
-                _ => None,
-            })
+            let ip = attributes!(route, RouteAttribute::Destination(RouteAddress::Inet(ip)) => *ip)
+                .next()?;
+            Ipv4Net::new(ip, route.header.destination_prefix_length).ok()
         });
     let mut subnets = Ipv4Net::aggregate(&subnets.collect());
     subnets.truncate(MAX_SUBNETS);
@@ -79,40 +77,31 @@ pub async fn underlay(address: IpAddr) -> Option<Underlay> {
         Some(index) => handle.link().get().match_index(index).execute().try_next().await.ok()?,
         None => None,
     };
-    let mtu = link
-        .iter()
-        .flat_map(|it| &it.attributes)
-        .find_map(|it| if let LinkAttribute::Mtu(mtu) = it { Some(*mtu) } else { None });
+    let mtu = link.and_then(|link| attributes!(link, LinkAttribute::Mtu(it) => *it).next());
     Some(Underlay { mtu: mtu.unwrap_or(1500), subnets })
 }
 
-/// The advertised address, if this host can send from it. Behind NAT only the tunnel has that address,
-/// which is of no use to traffic that goes around it during a trial.
+/// The advertised address, if this host can send from it. Behind NAT only the tunnel has that
+/// address, which is useless for traffic that bypasses the tunnel during a test.
 pub async fn source(overlay: &Overlay) -> Option<IpAddr> {
     let own = overlay.own_host;
     UdpSocket::bind((own, 0)).ok()?;
     (overlay.is_encrypted || owner(&connect().ok()?, own).await.is_some()).then_some(own)
 }
 
-/// Changes only what differs, as traffic may be flowing. `same_peers` if the list is known to be right.
+/// Changes only what differs, as traffic may be flowing. `same_peers` skips updating the peers.
 pub async fn ensure(overlay: &Overlay, same_peers: bool) -> Result<()> {
     let (handle, gateway) = (connect()?, IpAddr::from(overlay.gateway));
-    let bridge = match (
-        find(&handle, BRIDGE).await.map(|it| it.header.index),
-        owner(&handle, gateway).await,
-    ) {
+    let existing = find(&handle, BRIDGE).await.map(|it| it.header.index);
+    let bridge = match (existing, owner(&handle, gateway).await) {
         (Some(index), Some(owner)) if index == owner => index,
         (stale, _) => {
-            // Left to itself, a bridge changes its address as ports come and go.
+            // Fix the MAC address, or the bridge would change it as ports come and go.
             let address = [&[0x02, 0x6d][..], &overlay.gateway.octets()].concat();
-            let index =
-                create(&handle, stale, BRIDGE, LinkBridge::new(BRIDGE).address(address).build())
-                    .await?;
-            handle
-                .address()
-                .add(index, gateway, overlay.subnet.segment().prefix_len())
-                .execute()
-                .await?;
+            let link = LinkBridge::new(BRIDGE).address(address).build();
+            let index = create(&handle, stale, BRIDGE, link).await?;
+            let prefix = overlay.subnet.segment().prefix_len();
+            handle.address().add(index, gateway, prefix).execute().await?;
             index
         }
     };
@@ -136,11 +125,8 @@ pub async fn ensure(overlay: &Overlay, same_peers: bool) -> Result<()> {
             (create(&handle, stale.map(|it| it.header.index), VXLAN, device.build()).await?, true)
         }
     };
-    handle
-        .link()
-        .set(LinkUnspec::new_with_index(vxlan).mtu(overlay.mtu).controller(bridge).up().build())
-        .execute()
-        .await?;
+    let settings = LinkUnspec::new_with_index(vxlan).mtu(overlay.mtu).controller(bridge).up();
+    handle.link().set(settings.build()).execute().await?;
     if is_new || !same_peers {
         flood_to(handle, vxlan, overlay).await?;
     }
@@ -158,11 +144,14 @@ async fn create(handle: &Handle, stale: Option<u32>, name: &str, link: LinkMessa
         handle.link().del(index).execute().await?;
     }
     handle.link().add(link).execute().await?;
-    Ok(find(handle, name).await.with_context(|| format!("{name} has vanished"))?.header.index)
+    Ok(find(handle, name)
+        .await
+        .with_context(|| format!("the link {name} disappeared right after it was created"))?
+        .header
+        .index)
 }
 
-/// Has the frames for unknown addresses sent to every other host. The kernel learns the rest from
-/// the replies.
+/// Floods frames for unknown addresses to every other host. The kernel learns from the replies.
 async fn flood_to(mut handle: Handle, vxlan: u32, overlay: &Overlay) -> Result<()> {
     let neighbours = handle.neighbours();
     let entry = |host: Option<IpAddr>| -> NeighbourMessage {
@@ -172,7 +161,7 @@ async fn flood_to(mut handle: Handle, vxlan: u32, overlay: &Overlay) -> Result<(
             .message_mut()
             .clone()
     };
-    // There may be none.
+    // There may be no entry to delete.
     let _ = neighbours.del(entry(None)).execute().await;
     for host in &overlay.other_hosts {
         let mut request =
@@ -188,35 +177,29 @@ async fn flood_to(mut handle: Handle, vxlan: u32, overlay: &Overlay) -> Result<(
     Ok(())
 }
 
-/// Lets the bridge send a packet back to the container that it came from, as it must when a service's
-/// address leads to the caller itself. The engine adds a port at each start, without this.
+/// Lets the bridge send a packet back to its sender, which is needed when a service's address leads
+/// to the caller itself. The engine adds a port at each start, with hairpin mode off.
 pub async fn allow_hairpins() -> Result<()> {
     let handle = connect()?;
     let bridge = find(&handle, BRIDGE).await.context("the bridge is gone")?.header.index;
     let ports = container_ports(&handle, bridge).await?;
-    let needs_it = |port: &&LinkMessage| {
-        let is_on = |it: &LinkInfo| matches!(it, LinkInfo::PortData(InfoPortData::BridgePort(it)) if it.contains(&InfoBridgePort::HairpinMode(true)));
-        !infos(port).any(is_on)
+    let hairpin = InfoBridgePort::HairpinMode(true);
+    let is_on = |info: &LinkInfo| match info {
+        LinkInfo::PortData(InfoPortData::BridgePort(it)) => it.contains(&hairpin),
+        _ => false,
     };
-    for port in ports.iter().filter(needs_it) {
-        // Its container may just have ended.
-        let _ = handle
-            .link()
-            .set_port(LinkBridgePort::new(port.header.index).hairpin(true).build())
-            .execute()
-            .await;
+    for port in ports.iter().filter(|port| !infos(port).any(is_on)) {
+        let settings = LinkBridgePort::new(port.header.index).hairpin(true).build();
+        // The container may just have ended.
+        let _ = handle.link().set_port(settings).execute().await;
     }
     Ok(())
 }
 
 pub async fn remove() -> Result<()> {
     let handle = connect()?;
-    for name in [VXLAN, BRIDGE] {
-        if let Some(link) = find(&handle, name).await {
-            handle.link().del(link.header.index).execute().await?;
-        }
-    }
-    Ok(())
+    delete(&handle, VXLAN).await?;
+    delete(&handle, BRIDGE).await
 }
 
 /// The bridge's address, if containers are running on it.
@@ -226,10 +209,7 @@ pub async fn gateway_in_use() -> Option<Ipv4Addr> {
     container_ports(&handle, bridge).await.ok()?.first()?;
     let address =
         handle.address().get().set_link_index_filter(bridge).execute().try_next().await.ok()??;
-    address.attributes.iter().find_map(|it| match it {
-        AddressAttribute::Address(IpAddr::V4(address)) => Some(*address),
-        _ => None,
-    })
+    attributes!(address, AddressAttribute::Address(IpAddr::V4(it)) => *it).next()
 }
 
 pub async fn container_ports(handle: &Handle, bridge: u32) -> Result<Vec<LinkMessage>> {

@@ -1,5 +1,5 @@
-//! The containers' network in the kernel: a bridge on each host, joined to the others by VXLAN, and
-//! nftables for who may reach whom. No packet between containers passes through the daemon.
+//! The container network in the kernel: a bridge on each host, joined to the others by VXLAN, and
+//! nftables rules for isolation. No packet between containers passes through the daemon.
 
 mod conntrack;
 mod links;
@@ -22,41 +22,40 @@ use super::{
     nft::{self, apply},
 };
 
-/// What the kernel was last told, and when it was last told all of it.
+/// What was last applied to the kernel, and when it was last applied in full.
 #[derive(Default)]
 pub struct Kernel {
     applied: Option<(Overlay, Instant)>,
     was_touched: bool,
-    /// Another program has deleted the rules since.
-    pub was_flushed: bool,
     /// The containers' addresses that the ports were last bound for.
     bound: Option<BTreeSet<Ipv4Addr>>,
 }
 
 impl Kernel {
-    pub async fn follow(&mut self, overlay: &Overlay, links_changed: bool) -> Result<()> {
+    /// `was_flushed` means that another program has deleted the rules since the last call.
+    pub async fn follow(
+        &mut self,
+        overlay: &Overlay,
+        was_flushed: bool,
+        links_changed: bool,
+    ) -> Result<()> {
         self.was_touched = true;
         let before = self.applied.take();
-        let was_flushed = std::mem::take(&mut self.was_flushed);
         let fresh =
             before.as_ref().filter(|(_, at)| !was_flushed && at.elapsed() < REPAIR_INTERVAL);
         // The rules first, so that the network is never up without them.
         let is_changed = match fresh.and_then(|(old, _)| rules::changes(old, overlay)) {
-            // It fails if a firewall's reload has flushed them.
+            // This fails if a firewall reload has flushed the rules.
             Some(changes) => changes.is_empty() || apply(changes).await.is_ok(),
             None => false,
         };
         if !is_changed {
             apply(rules::ruleset(overlay, links::source(overlay).await)).await?;
         }
-        let bound = self
-            .bound
-            .take()
-            .filter(|it| *it == overlay.local && fresh.is_some() && !links_changed);
-        if bound.is_none() {
-            let bindings = ports::read(&overlay.local)
-                .await
-                .context("cannot read its containers' addresses")?;
+        let is_bound = self.bound.take().is_some_and(|it| it == overlay.local);
+        if !is_bound || fresh.is_none() || links_changed {
+            let bindings = ports::read(&overlay.local).await;
+            let bindings = bindings.context("cannot read the containers' addresses")?;
             apply(rules::bindings(overlay, &bindings)).await?;
         }
         self.bound = Some(overlay.local.clone());
@@ -65,7 +64,7 @@ impl Kernel {
                 before.as_ref().is_some_and(|(old, _)| old.other_hosts == overlay.other_hosts);
             links::ensure(overlay, same_peers)
                 .await
-                .context("cannot make its bridge and its VXLAN")?;
+                .context("cannot create the bridge and the VXLAN device")?;
             open_firewall(true).await;
         }
         for (address, service) in &overlay.virtuals {
@@ -91,8 +90,8 @@ impl Kernel {
     }
 }
 
-/// Calls `flushed` whenever the rules have been deleted, as a firewall's reload does. Without them any
-/// host could send into the containers' network.
+/// Calls `flushed` whenever the rules are deleted, such as by a firewall reload. Without them any
+/// host could send into the container network.
 pub async fn watch_rules(flushed: impl Fn()) {
     let watcher = nft::Watcher::new(rules::TABLE);
     loop {
@@ -100,20 +99,20 @@ pub async fn watch_rules(flushed: impl Fn()) {
         if !nft::exists("inet", rules::TABLE).await {
             flushed();
         }
-        // The daemon's own changes come in bursts, and one look covers them all.
+        // The daemon's own changes come in bursts, and one check covers them all.
         tokio::time::sleep(REPAIR_PAUSE).await;
     }
 }
 
-/// A firewall that denies by default, as ufw does, would keep containers from their name server and
-/// from the services that listen on their host, and no table can accept what another drops. A host
-/// without iptables has no such rule to get round.
+/// A default-deny firewall such as ufw would keep containers from their name server and from
+/// services on their host, and no nftables table can accept what another drops. A host without
+/// iptables has no such rule to work around.
 async fn open_firewall(wanted: bool) {
     let port = DNS_PORT.to_string();
     let matches = [
         ["-p", "udp", "--dport", &port],
         ["-p", "tcp", "--dport", &port],
-        // Only what was sent to a service's address, and led here.
+        // Only traffic that was sent to a service's address, and translated to this host.
         ["-m", "conntrack", "--ctstate", "DNAT"],
     ];
     for rule in matches {

@@ -22,7 +22,7 @@ use crate::traffic::{
 };
 
 pub const TABLE: &str = "meshnode";
-/// It changes with every start of a container, and so is apart from the rest.
+/// A separate table, because it changes whenever a container starts.
 const PORTS_TABLE: &str = "meshnode-ports";
 const WALLS: &str = "walls";
 const FAMILIES: [&str; 3] = ["bridge", "inet", "ip"];
@@ -43,20 +43,20 @@ fn to_port(protocol: &str, port: u16) -> Value {
     is(field(protocol, "dport"), port)
 }
 
-/// On the UDP flows to a service, so that they can be found again.
+/// The conntrack mark on a service's UDP flows, so that they can be found again.
 pub fn mark(service: Ipv4Addr) -> u32 {
     service.to_bits()
 }
 
 pub fn removal() -> Vec<Value> {
-    FAMILIES
-        .into_iter()
-        .flat_map(|it| delete(it, TABLE))
-        .chain(delete("bridge", PORTS_TABLE))
-        .collect()
+    delete_tables().chain(delete("bridge", PORTS_TABLE)).collect()
 }
 
-/// A container sends only IPv4 and ARP, from its own addresses. The walls go by those.
+fn delete_tables() -> impl Iterator<Item = Value> {
+    FAMILIES.into_iter().flat_map(|it| delete(it, TABLE))
+}
+
+/// Lets a container send only IPv4 and ARP, from its own addresses. Isolation relies on those.
 pub fn bindings(overlay: &Overlay, bindings: &Bindings) -> Vec<Value> {
     let (port, accept, drop) = (meta("iifname"), then("accept"), then("drop"));
     let (hardware, ip, arp) =
@@ -79,7 +79,7 @@ pub fn bindings(overlay: &Overlay, bindings: &Bindings) -> Vec<Value> {
         &json!({"concat": [port, hardware, field("arp", "saddr ether"), arp]}),
         each(|port, hardware, ip| json!({"concat": [port, hardware, hardware, ip]})),
     );
-    // A container that has just started is not known yet. It may be any that is still to come.
+    // A container that has just started is not known yet, and may use any unclaimed address.
     let unclaimed = Vec::from_iter(
         overlay.local.iter().filter(|ip| bound.iter().all(|it| it.2 != **ip)).map(|it| json!(it)),
     );
@@ -100,21 +100,17 @@ pub fn bindings(overlay: &Overlay, bindings: &Bindings) -> Vec<Value> {
     let rules = rules
         .into_iter()
         .filter_map(|(condition, verdict)| Some(vec![condition?, verdict.clone()]));
-    table.chain("prerouting", Some(("filter", "prerouting", -200)), rules);
+    table.hook("filter", "prerouting", -200, rules);
     delete("bridge", PORTS_TABLE).into_iter().chain(table.commands).collect()
 }
 
 /// `source` is the advertised address, if this host can send from it.
 pub fn ruleset(overlay: &Overlay, source: Option<IpAddr>) -> Vec<Value> {
     let tables = [bridged(overlay), routed(overlay), translated(overlay, source)];
-    FAMILIES
-        .into_iter()
-        .flat_map(|it| delete(it, TABLE))
-        .chain(tables.into_iter().flat_map(|table| table.commands))
-        .collect()
+    delete_tables().chain(tables.into_iter().flat_map(|table| table.commands)).collect()
 }
 
-/// What makes the ruleset of `new` from that of `old`, if only tasks have changed.
+/// The commands that turn the ruleset of `old` into that of `new`, if only tasks have changed.
 pub fn changes(old: &Overlay, new: &Overlay) -> Option<Vec<Value>> {
     if !old.has_wiring_of(new)
         || old.sealed != new.sealed
@@ -132,7 +128,7 @@ pub fn changes(old: &Overlay, new: &Overlay) -> Option<Vec<Value>> {
     Some(walls.chain(services).collect())
 }
 
-/// Hosts reach every container, and containers those with which they share a network.
+/// Hosts reach every container, and a container reaches those that share a network with it.
 fn walls(overlay: &Overlay) -> Vec<Vec<Value>> {
     let (gateways, accept) = (within(overlay.subnet.gateways()), then("accept"));
     let hosts = [vec![from(&gateways), accept.clone()], vec![to(&gateways), accept.clone()]];
@@ -143,16 +139,13 @@ fn walls(overlay: &Overlay) -> Vec<Vec<Value>> {
 
 fn bridged(overlay: &Overlay) -> Table {
     let mut table = Table::new("bridge", TABLE);
-    table.chain(WALLS, None, walls(overlay));
+    table.chain(WALLS, walls(overlay));
     let ours = from(within(overlay.subnet.segment()));
     // A container keeps the MTU that it started with, and a host with a smaller one may join later.
     let opens = json!({"match": {"op": "in", "left": field("tcp", "flags"), "right": "syn"}});
-    let clamp = json!({"mangle": {"key": {"tcp option": {"name": "maxseg", "field": "size"}}, "value": overlay.path_mtu().saturating_sub(40)}});
-    table.chain(
-        "forward",
-        Some(("filter", "forward", 0)),
-        [vec![ours.clone(), opens, clamp], vec![ours, jump(WALLS)]],
-    );
+    let key = json!({"tcp option": {"name": "maxseg", "field": "size"}});
+    let clamp = json!({"mangle": {"key": key, "value": overlay.path_mtu().saturating_sub(40)}});
+    table.hook("filter", "forward", 0, [vec![ours.clone(), opens, clamp], vec![ours, jump(WALLS)]]);
     table
 }
 
@@ -164,28 +157,20 @@ fn routed(overlay: &Overlay) -> Table {
         (to_port("udp", VXLAN_PORT), if overlay.own_host.is_ipv4() { "ip" } else { "ip6" });
     let members =
         any_of(BTreeSet::from_iter(overlay.other_hosts.iter().chain([&overlay.own_host])));
-    let from_member = vec![
-        vxlan.clone(),
-        if overlay.accepts_clear {
-            is_not(meta("iifname"), BRIDGE)
-        } else {
-            is(meta("iifname"), tunnel::LINK)
-        },
-        is(field(family, "saddr"), &members),
-        then("accept"),
-    ];
-    table.chain(
-        "input",
-        Some(("filter", "input", -1)),
-        [from_member, vec![vxlan.clone(), drop.clone()]],
-    );
+    let link = match overlay.accepts_clear {
+        true => is_not(meta("iifname"), BRIDGE),
+        false => is(meta("iifname"), tunnel::LINK),
+    };
+    let from_member =
+        vec![vxlan.clone(), link, is(field(family, "saddr"), &members), then("accept")];
+    table.hook("filter", "input", -1, [from_member, vec![vxlan.clone(), drop.clone()]]);
 
-    table.chain(WALLS, None, walls(overlay));
+    table.chain(WALLS, walls(overlay));
     let forward = [
-        // A container's packets leave with its host's address, which peers would take for a member's.
+        // A container's packets leave with its host's address, so peers would trust them.
         Some(vec![vxlan, is(field(family, "daddr"), &members), drop.clone()]),
         Some(vec![has("state", &["established", "related"]), then("accept")]),
-        // Only a service with no healthy task is still addressed as such by now.
+        // By now, only a service with no healthy task still has its address untranslated.
         Some(vec![enters.clone(), to(within(overlay.subnet.services())), json!({"reject": {}})]),
         Some(vec![enters, leaves.clone(), jump(WALLS)]),
         (!overlay.sealed.is_empty()).then(|| vec![from(any_of(&overlay.sealed)), drop.clone()]),
@@ -193,7 +178,7 @@ fn routed(overlay: &Overlay) -> Table {
         Some(vec![leaves.clone(), has("status", &["dnat"]), then("accept")]),
         Some(vec![leaves, drop]),
     ];
-    table.chain("forward", Some(("filter", "forward", -1)), forward.into_iter().flatten());
+    table.hook("filter", "forward", -1, forward.into_iter().flatten());
     table
 }
 
@@ -201,21 +186,17 @@ fn translated(overlay: &Overlay, source: Option<IpAddr>) -> Table {
     let mut table = Table::new("ip", TABLE);
     let (enters, gateway) = (is(meta("iifname"), BRIDGE), overlay.gateway);
     let to_names = |protocol| {
-        vec![
-            enters.clone(),
-            to(gateway),
-            to_port(protocol, 53),
-            json!({"dnat": {"addr": gateway, "port": DNS_PORT}}),
-        ]
+        let redirect = json!({"dnat": {"addr": gateway, "port": DNS_PORT}});
+        vec![enters.clone(), to(gateway), to_port(protocol, 53), redirect]
     };
     let mut rules = Vec::from(["udp", "tcp"].map(to_names));
     for (address, service) in &overlay.virtuals {
         let name = service_chain(*address);
-        table.chain(&name, None, service_rules(*address, service));
+        table.chain(&name, service_rules(*address, service));
         rules.push(vec![enters.clone(), to(address), jump(&name)]);
     }
-    // Ahead of the engine's own.
-    table.chain("prerouting", Some(("nat", "prerouting", -101)), rules);
+    // Run before the engine's own rules.
+    table.hook("nat", "prerouting", -101, rules);
     // The reply must come back through this host, to be translated back.
     let rule = vec![
         is(meta("oifname"), BRIDGE),
@@ -223,18 +204,14 @@ fn translated(overlay: &Overlay, source: Option<IpAddr>) -> Table {
         has("status", &["dnat"]),
         then("masquerade"),
     ];
-    // The engine would masquerade these, and the kernel ends a masqueraded connection when its route
-    // changes, as it does when encryption is turned on.
+    // The engine would masquerade these, and the kernel ends a masqueraded connection when its
+    // route changes, as it does when encryption is turned on.
     let to_hosts =
         source.filter(|it| it.is_ipv4() && !overlay.other_hosts.is_empty()).map(|source| {
             let ours = from(within(overlay.subnet.segment()));
             vec![ours, to(any_of(&overlay.other_hosts)), json!({"snat": {"addr": source}})]
         });
-    table.chain(
-        "postrouting",
-        Some(("nat", "postrouting", 99)),
-        [rule].into_iter().chain(to_hosts),
-    );
+    table.hook("nat", "postrouting", 99, [rule].into_iter().chain(to_hosts));
     table
 }
 
@@ -259,9 +236,9 @@ fn balance(Virtual { tasks, is_awaited }: &Virtual) -> Vec<Vec<Value>> {
             [conditions.clone(), vec![is_its_turn, json!({"dnat": destination})]].concat()
         })
     };
-    // Dropped and not refused, so that the client's kernel tries again until the task is there.
+    // Drop rather than refuse, so that the client's kernel retries until the task is there.
     let mut rules = Vec::from_iter(is_awaited.then(|| vec![then("drop")]));
-    // A process is at a port of its own choosing, and a container at every port as it is.
+    // A process's ports are mapped to host ports. A container gets every port unchanged.
     for port in tasks.iter().flat_map(|task| task.ports.keys()).collect::<BTreeSet<_>>() {
         let sockets = tasks.iter().filter_map(|task| task.socket(*port));
         let sockets: Vec<_> =

@@ -12,6 +12,10 @@ use mesh_core::{
 };
 use mesh_os::{data_dir::DataDir, this_program};
 use mesh_wire::tunnel::{Keys, Reply, Request};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use nl_wireguard::{WireguardIpAddress, WireguardParsed, WireguardPeerParsed};
 use rtnetlink::{
     LinkWireguard,
@@ -29,7 +33,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Device {
     data: DataDir,
-    /// To the process, where the kernel has no WireGuard.
+    /// The connection to the user-space process, used if the kernel has no WireGuard.
     control: Option<Control>,
 }
 
@@ -68,12 +72,8 @@ impl Device {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         let mut command = tokio::process::Command::from(this_program::command());
         command.arg("tunnel").arg(self.data.path()).env_clear().current_dir("/");
-        command
-            .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .context("cannot start its process")?;
+        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+        command.spawn().context("cannot start the tunnel process")?;
         drop(command);
         ours.set_nonblocking(true)?;
         let mut control = process::control(UnixStream::from_std(ours)?);
@@ -96,7 +96,7 @@ impl Device {
     }
 }
 
-/// Peers go on sending in the sessions of a former link or process, until they hear from this one.
+/// Triggers handshakes. Peers keep using the old link's sessions until they hear from this one.
 pub fn shake_hands(tunnel: &Tunnel) {
     let Ok(socket) = UdpSocket::bind((tunnel.own_host, 0)) else { return };
     if socket.set_nonblocking(true).is_ok() {
@@ -112,34 +112,27 @@ pub async fn stop_process(data: &DataDir) {
 }
 
 async fn stop(mut control: Control) {
-    let process = control
-        .get_ref()
-        .peer_cred()
-        .ok()
-        .and_then(|it| it.pid())
-        .filter(|it| *it as u32 != std::process::id());
+    let process = control.get_ref().peer_cred().ok().and_then(|it| it.pid());
+    let process = process.filter(|it| *it as u32 != std::process::id());
     let asked = call(&mut control, &Request::Stop).await;
     if asked.is_err_and(|it| it.is::<tokio::time::error::Elapsed>())
         && let Some(pid) = process
     {
-        // It is frozen, and holds the link and the port.
-        let _ = nix::sys::signal::kill(
-            nix::unistd::Pid::from_raw(pid),
-            nix::sys::signal::Signal::SIGKILL,
-        );
+        // The process is frozen, and holds the link and the port.
+        let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
     }
 }
 
 async fn call(control: &mut Control, request: &Request) -> Result<String> {
     let exchange = async {
         control.send(bytes::Bytes::from(codec::encode(request))).await?;
-        codec::decode::<Reply>(&control.next().await.context("its process has ended")??)?
+        codec::decode::<Reply>(&control.next().await.context("the tunnel process has exited")??)?
             .map_err(|why| anyhow!(why))
     };
     timeout(CALL_TIMEOUT, exchange).await?
 }
 
-/// It changes single peers, as replacing the list would end every session.
+/// Updates peers one by one, because replacing the list would end every session.
 async fn set_in_kernel(keys: &Keys) -> Result<()> {
     let (connection, mut handle, _) = nl_wireguard::new_connection()?;
     tokio::spawn(connection);

@@ -1,5 +1,5 @@
-//! The firewall table that drops what should have gone into the tunnel and did not. Other programs
-//! delete routing rules, or put their own ahead of them, and this holds whatever they do.
+//! The firewall table that drops traffic that should have gone into the tunnel. It holds even if
+//! other programs delete the routing rules, or put their own ahead of them.
 
 use std::collections::BTreeSet;
 
@@ -15,7 +15,7 @@ use crate::traffic::nft::{Table, any_of, field, is, is_local, jump, meta, then};
 pub const TABLE: &str = "meshnode-tunnel";
 const OUTSIDE: &str = "outside";
 
-/// It lets out exactly what the routing rules exempt.
+/// The table lets out exactly what the routing rules exempt.
 pub fn table(tunnel: &Tunnel, listen_port: u16) -> Table {
     let (ip, icmp) = if tunnel.own_host.is_ipv4() { ("ip", 1) } else { ("ip6", 58) };
     let hosts = BTreeSet::from_iter(tunnel.node_ports.iter().map(|it| it.ip()));
@@ -33,12 +33,13 @@ pub fn table(tunnel: &Tunnel, listen_port: u16) -> Table {
     let rest = vec![is(meta("l4proto"), any_of([6, 17, icmp])), then("drop")];
 
     let mut table = Table::new("inet", TABLE);
-    table.chain(OUTSIDE, None, exempt.into_iter().chain([rest]));
-    // After the source is translated, so that a container's packets count as this host's, and those
-    // of a virtual machine that is bridged through it do not.
-    table.chain(
+    table.chain(OUTSIDE, exempt.into_iter().chain([rest]));
+    // Run after source NAT, so that a container's packets count as this host's, and those of a
+    // bridged virtual machine do not.
+    table.hook(
+        "filter",
         "postrouting",
-        Some(("filter", "postrouting", 110)),
+        110,
         [
             vec![is(meta("oifname"), any_of([LINK, "lo"])), then("accept")],
             vec![is(field(ip, "daddr"), any_of(hosts)), is_local("saddr"), jump(OUTSIDE)],

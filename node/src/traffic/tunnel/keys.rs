@@ -1,5 +1,5 @@
-//! A node's WireGuard key is its own Ed25519 key in X25519's form. So the catalog has every peer's
-//! already, and `node rm` revokes both at once.
+//! A node's WireGuard key is its Ed25519 key converted to X25519. So the catalog already has every
+//! peer's key, and `node rm` revokes both at once.
 
 use anyhow::{Context, Result};
 use ed25519_dalek::{SigningKey, VerifyingKey};
@@ -16,15 +16,15 @@ pub fn of(own: &Keypair, tunnel: &Tunnel) -> Result<Keys> {
     Ok(Keys { private_key: clamped(scalar), peers: peers.collect::<Result<_>>()? })
 }
 
-/// As RFC 7748 has it. The kernel stores a key in this form, takes any other for a new key, and then
-/// ends every session.
+/// Clamps as in RFC 7748. The kernel stores a key in this form, would take any other form for a new
+/// key, and would then end every session.
 fn clamped(mut scalar: [u8; 32]) -> [u8; 32] {
     scalar[0] &= 0b1111_1000;
     scalar[31] = scalar[31] & 0b0111_1111 | 0b0100_0000;
     scalar
 }
 
-/// So short a key is in its peer id whole.
+/// An Ed25519 key is short enough to be embedded in its peer id.
 fn public_key(peer: &[u8]) -> Result<[u8; 32]> {
     let key = PublicKey::try_decode_protobuf(PeerId::from_bytes(peer)?.as_ref().digest())?
         .try_into_ed25519()?;

@@ -1,16 +1,16 @@
-//! Encrypting the traffic between hosts with WireGuard: the kernel's, or else that of a process which
-//! outlives the daemon.
+//! Encrypting the traffic between hosts with WireGuard, in the kernel or else in a user-space
+//! process that outlives the daemon.
 //!
 //! Packets keep their addresses, and only their route changes. So no task needs to know, and open
-//! connections carry on.
+//! connections survive.
 
 mod device;
 mod guard;
 mod keys;
-mod memory;
 pub mod probe;
 pub mod process;
 mod routing;
+mod saved;
 
 use std::{
     net::IpAddr,
@@ -21,19 +21,23 @@ use anyhow::{Context, Result};
 use device::Device;
 pub use device::stop_process;
 use libp2p_identity::Keypair;
-use memory::Memory;
 use mesh_core::{
     catalog::Catalog,
     ids::{Index, NodeId},
     routes::Tunnel,
 };
 use mesh_os::data_dir::DataDir;
+use saved::SavedTunnel;
 
-use super::{REPAIR_INTERVAL, REPAIR_PAUSE, RETRY_PAUSE, nft};
+use super::{
+    REPAIR_INTERVAL, REPAIR_PAUSE, RETRY_PAUSE,
+    failure::{LastError, SetupError},
+    nft,
+};
 
 pub const LINK: &str = "meshnode-wg";
-/// The nodes do not all hear at one instant that encryption is on. For this long after a trial, what
-/// the later ones send in the clear is still let in.
+/// Nodes learn at different times that encryption is on. For this long after a test, cleartext from
+/// the slower ones is still accepted.
 const CHANGEOVER: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -47,15 +51,15 @@ pub enum Mode {
 
 pub struct WireGuard {
     key: Keypair,
-    /// The node's own.
+    /// The port on which the daemon listens for other nodes.
     pub listen_port: u16,
     device: Device,
-    memory: Memory,
+    saved: SavedTunnel,
     applied: Option<(Mode, Instant)>,
     /// The last attempt, if it failed, and why.
-    failed: Option<(Mode, Instant, String)>,
+    failed: Option<(Mode, Instant, SetupError)>,
     changeover_ends: Option<Instant>,
-    guard_failure: Option<String>,
+    guard_failure: LastError,
 }
 
 impl WireGuard {
@@ -63,17 +67,17 @@ impl WireGuard {
         Self {
             key,
             listen_port,
-            memory: Memory::load(&data),
+            saved: SavedTunnel::load(&data),
             device: Device::new(data),
             applied: None,
             failed: None,
             changeover_ends: None,
-            guard_failure: None,
+            guard_failure: LastError::default(),
         }
     }
 
-    /// `is_confirmed` once `catalog` is known to be current. Until then it may lack the change that turned
-    /// encryption on, so nothing is planned that would undo that.
+    /// `is_confirmed` means that `catalog` is known to be current. Until then it may be missing the
+    /// change that turned encryption on, so nothing is planned that would undo that.
     pub fn plan(
         &self,
         catalog: &Catalog,
@@ -86,7 +90,7 @@ impl WireGuard {
             true => Tunnel { own_host: address, ..tunnel },
             false => tunnel,
         };
-        if let Some(tunnel) = self.memory.newer_than(catalog.index).filter(|_| !is_confirmed) {
+        if let Some(tunnel) = self.saved.newer_than(catalog.index).filter(|_| !is_confirmed) {
             return Some(Mode::On(here(tunnel.clone())));
         }
         let is_on = catalog.encrypts_traffic();
@@ -100,30 +104,29 @@ impl WireGuard {
 
     /// Whether an earlier daemon of this node has left a tunnel on.
     pub fn is_left_on(&self) -> bool {
-        self.memory.newer_than(0).is_some()
+        self.saved.newer_than(0).is_some()
     }
 
     pub fn is_changing_over(&self) -> bool {
         self.changeover_ends.is_some_and(|it| Instant::now() < it)
     }
 
-    /// Only for the node that has its host's network. `mode` is planned from the catalog at `index`.
-    /// `is_disturbed` if something may have changed the kernel's state since the last call.
+    /// Only for the node that manages its host's network. `mode` is planned from the catalog at
+    /// `index`. `is_disturbed` means that the kernel's state may have changed since the last call.
     pub async fn follow(
         &mut self,
         mode: &Mode,
         index: Index,
         is_disturbed: bool,
-    ) -> Result<(), String> {
-        // An attempt disturbs the kernel's state itself, and so would bring on the next at once.
+    ) -> Result<(), SetupError> {
+        // An attempt itself changes the kernel's state, which would trigger the next one at once.
         if let Some((tried, at, why)) = &self.failed
             && tried == mode
             && at.elapsed() < RETRY_PAUSE
         {
             return Err(why.clone());
         }
-        let result =
-            self.apply(mode, index, is_disturbed).await.map_err(|error| format!("{error:#}"));
+        let result = self.apply(mode, index, is_disturbed).await.map_err(SetupError::from);
         self.failed = result.clone().err().map(|why| (mode.clone(), Instant::now(), why));
         result
     }
@@ -153,7 +156,9 @@ impl WireGuard {
             }
             Mode::Trial(tunnel) => {
                 self.unguard().await?;
-                routing::admit_probes(tunnel).await.context("cannot add its routing rules")?;
+                routing::admit_probes(tunnel)
+                    .await
+                    .context("cannot add the tunnel's routing rules")?;
                 self.bring_up(tunnel).await?;
             }
             Mode::Off => {
@@ -167,25 +172,27 @@ impl WireGuard {
         Ok(())
     }
 
-    /// The order loses the fewest packets. A link that `is_up` takes them at once. Until one is, the guard
-    /// drops them, which TCP outlasts, while the routing rules alone would have connections refused.
+    /// This order loses the fewest packets. A link that `is_up` takes them at once. Otherwise the
+    /// guard drops them, which TCP survives, whereas the routing rules alone would refuse
+    /// connections.
     async fn turn_on(&mut self, tunnel: &Tunnel, index: Index, is_up: bool) -> Result<()> {
         let listen_port = self.listen_port;
         let divert = async || {
-            routing::divert(tunnel, listen_port).await.context("cannot add its routing rules")
+            routing::divert(tunnel, listen_port)
+                .await
+                .context("cannot add the tunnel's routing rules")
         };
         let diverted = if is_up { Some(divert().await) } else { None };
         let guard = guard::table(tunnel, listen_port);
-        // Without it the traffic is still encrypted, so that is no reason to stop it.
-        let failure = guard.replace().await.err().map(|error| format!("{error:#}"));
-        if let Some(why) = failure.as_ref().filter(|_| failure != self.guard_failure) {
+        // The traffic is still encrypted without the guard, so carry on if it fails.
+        let failure = guard.replace().await.err();
+        if let Some(why) = self.guard_failure.replace(failure) {
             tracing::error!(
                 "cannot add the firewall table {}, so traffic would cross in the clear if another \
                  program deleted the routing rules: {why}",
                 guard::TABLE
             );
         }
-        self.guard_failure = failure;
         let brought_up = self.bring_up(tunnel).await;
         let diverted = match diverted {
             Some(done) => done,
@@ -194,7 +201,7 @@ impl WireGuard {
         if brought_up.is_ok() && diverted.is_ok() {
             device::shake_hands(tunnel);
         }
-        if let Err(error) = self.memory.store(index, tunnel, &guard).await {
+        if let Err(error) = self.saved.store(index, tunnel, &guard).await {
             tracing::warn!("cannot save the tunnel's rules for this host's next boot: {error}");
         }
         diverted.and(brought_up)
@@ -202,22 +209,22 @@ impl WireGuard {
 
     async fn bring_up(&mut self, tunnel: &Tunnel) -> Result<()> {
         self.device.follow(keys::of(&self.key, tunnel)?).await?;
-        routing::connect(tunnel).await.context("cannot add its routes")
+        routing::connect(tunnel).await.context("cannot add the tunnel's routes")
     }
 
     async fn unguard(&mut self) -> Result<()> {
-        self.memory.forget();
+        self.saved.forget();
         nft::remove("inet", guard::TABLE).await
     }
 
-    /// Until the process has ended, and so must be started again.
+    /// Returns when the user-space process has ended, and must be restarted.
     pub async fn until_broken(&mut self) {
         self.device.until_ended().await;
         self.applied = None;
     }
 }
 
-/// The parts of a tunnel that is on which the kernel does not have now.
+/// The parts of an active tunnel that are missing from the kernel right now.
 pub async fn missing(tunnel: &Tunnel, listen_port: u16) -> Vec<&'static str> {
     let guard = guard::table(tunnel, listen_port);
     let (missing, is_guarded) =

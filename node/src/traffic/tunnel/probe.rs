@@ -1,5 +1,5 @@
-//! Sending full packets through the tunnel and back. The sockets are bound to its link, so this works
-//! while all other traffic still goes around it.
+//! Sending full-size packets through the tunnel and back. The sockets are bound to its link, so
+//! this works while all other traffic still bypasses it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,7 +19,7 @@ use super::LINK;
 
 const ANSWER_FOR: Duration = Duration::from_secs(30);
 const RESEND_INTERVAL: Duration = Duration::from_millis(200);
-/// Of IPv6 and UDP, which are the longer.
+/// The IPv6 and UDP headers, which is the larger case.
 const HEADER_BYTES: usize = 48;
 const PORTS_TRIED: usize = 64;
 
@@ -29,8 +29,8 @@ async fn bind(host: IpAddr, port: u16) -> Result<UdpSocket> {
     Ok(socket)
 }
 
-/// Echoes probes for a while, and gives the port. That is one that a task could have, so a firewall
-/// that would keep the tunnel's packets from tasks stops the probes too.
+/// Echoes probes for a while, and returns the port. It is in the tasks' range, so a firewall that
+/// would block tunnel traffic to tasks blocks the probes too.
 pub async fn answer(tunnel: &Tunnel) -> Result<u16> {
     for _ in 0..PORTS_TRIED {
         let port = rand::random_range(TASK_PORTS);
@@ -53,13 +53,13 @@ pub async fn answer(tunnel: &Tunnel) -> Result<u16> {
 pub async fn silent_peers(
     tunnel: &Tunnel,
     mut ports: BTreeMap<IpAddr, u16>,
-    patience: Duration,
+    limit: Duration,
 ) -> Result<BTreeSet<IpAddr>> {
     ports.remove(&tunnel.own_host);
     let socket =
         bind(tunnel.own_host, 0).await.with_context(|| format!("cannot send on {LINK}"))?;
     let mut packet = vec![0; (tunnel.mtu as usize).saturating_sub(HEADER_BYTES)];
-    let deadline = Instant::now() + patience.min(ANSWER_FOR);
+    let deadline = Instant::now() + limit.min(ANSWER_FOR);
     while !ports.is_empty() && Instant::now() < deadline {
         for (host, port) in &ports {
             let _ = socket.send_to(&packet, (*host, *port)).await;

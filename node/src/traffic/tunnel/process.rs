@@ -1,4 +1,4 @@
-//! `meshnode tunnel`: WireGuard in user space, by the last keys that a daemon gave it.
+//! `meshnode tunnel`: WireGuard in user space, with the last keys that a daemon gave it.
 
 use std::{io, os::fd::AsFd, sync::Arc};
 
@@ -16,6 +16,7 @@ use mesh_wire::{
 };
 use tokio::{
     net::{UnixListener, UnixStream},
+    runtime::Builder,
     sync::Mutex,
 };
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
@@ -44,19 +45,16 @@ pub fn main(data: &DataDir) -> Result<()> {
     first.set_nonblocking(true)?;
     // Each direction is one task, so more threads would only pass packets between them.
     let threads = std::thread::available_parallelism().map_or(1, |it| (it.get() / 2).clamp(1, 4));
-    tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(threads)
-        .enable_all()
-        .build()?
-        .block_on(async {
-            let (socket, running) = (SocketPath::of(data.path(), SOCKET)?, Running::default());
-            let _ = std::fs::remove_file(socket.path());
-            let listener = UnixListener::bind(socket.path())?;
-            tokio::spawn(serve(running.clone(), UnixStream::from_std(first)?));
-            loop {
-                tokio::spawn(serve(running.clone(), listener.accept().await?.0));
-            }
-        })
+    let runtime = Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+    runtime.block_on(async {
+        let (socket, running) = (SocketPath::of(data.path(), SOCKET)?, Running::default());
+        let _ = std::fs::remove_file(socket.path());
+        let listener = UnixListener::bind(socket.path())?;
+        tokio::spawn(serve(running.clone(), UnixStream::from_std(first)?));
+        loop {
+            tokio::spawn(serve(running.clone(), listener.accept().await?.0));
+        }
+    })
 }
 
 async fn serve(running: Running, stream: UnixStream) {
@@ -91,7 +89,7 @@ async fn follow(running: &mut Option<(Device, Keys)>, keys: Keys) -> Result<()> 
         Some(running) => running,
         None => running.insert((open(&keys).await?, Keys { peers: [].into(), ..keys })),
     };
-    nix::net::if_::if_nametoindex(LINK).context("its link has been deleted")?;
+    nix::net::if_::if_nametoindex(LINK).context("the tunnel's link has been deleted")?;
     device.set_private_key(keys.private_key.into()).await?;
     for (key, _) in before.peers.iter().filter(|(key, host)| keys.peers.get(*key) != Some(host)) {
         device.remove_peer(&(*key).into()).await?;
@@ -110,11 +108,11 @@ async fn follow(running: &mut Option<(Device, Keys)>, keys: Keys) -> Result<()> 
 async fn open(keys: &Keys) -> Result<Device> {
     let link = tun::create_as_async(tun::Configuration::default().tun_name(LINK));
     let mut link = link.context("the kernel has no WireGuard, and /dev/net/tun cannot be used")?;
-    // With its routes, so that between two processes packets are only lost, and not refused.
+    // Keep the link and its routes, so that a restart only drops packets and refuses none.
     link.persist()?;
     let device = device::build().with_default_udp().with_ip(TunDevice::from_tun_device(link)?);
     let device = device.with_private_key(keys.private_key.into()).build().await?;
-    // Without a peer, it opens its socket only when its port is changed.
+    // Without a peer, the device opens its socket only when its port is changed.
     device
         .set_listen_port(WIREGUARD_PORT)
         .await

@@ -1,7 +1,7 @@
-//! Sending what is for the other hosts into the tunnel, with rules and a routing table of its own.
+//! Routing traffic for other hosts into the tunnel, with policy rules and a separate table.
 //!
-//! The rules name each protocol, since one for all would also catch the reverse-path check of ARP. Behind
-//! each host's route is an `unreachable` one, which is what is left if the link goes.
+//! The rules name each protocol, because a rule for all would also catch ARP's reverse-path check.
+//! Behind each host's route is an `unreachable` one, which remains if the link disappears.
 //!
 //! Rules and routes are marked as the kernel's own, since systemd-networkd deletes all others.
 
@@ -32,15 +32,15 @@ use super::LINK;
 use crate::traffic::netlink;
 
 const TABLE: u32 = 7423;
-/// For VXLAN, with the MTU of the way outside the tunnel. A connection between containers that is older
-/// than the tunnel keeps its MSS, and VXLAN's "fragmentation needed" does not get back through a service's
-/// address. So its packets go in whole, and are fragmented once they are encrypted.
+/// A table for VXLAN, with the MTU of the path outside the tunnel. A connection that predates the
+/// tunnel keeps its MSS, and VXLAN's "fragmentation needed" does not get back through a service's
+/// address. So its packets enter whole, and are fragmented after encryption.
 const VXLAN_TABLE: u32 = 7424;
 /// The priorities of the rules: ahead of a VPN's, such as Tailscale's at 5210.
 const EXEMPT: u32 = 742;
 const DIVERT: u32 = 743;
 const CARRY_ON: u32 = 744;
-/// So that a host whose tunnel is broken can still be reached from the others, to mend it.
+/// Exempt, so that a host whose tunnel is broken can still be reached from the others and fixed.
 pub const SSH_PORT: u16 = 22;
 
 fn rule(
@@ -68,11 +68,8 @@ fn rules(tunnel: &Tunnel, listen_port: u16) -> Vec<RuleMessage> {
     let rule = |priority, action, attributes| rule(tunnel, priority, action, attributes);
     let port = |port| RulePortRange { start: port, end: port };
     let exempt = |protocol, port| {
-        rule(
-            EXEMPT,
-            RuleAction::Goto,
-            vec![Goto(CARRY_ON), RuleAttribute::IpProtocol(protocol), port],
-        )
+        let attributes = vec![Goto(CARRY_ON), RuleAttribute::IpProtocol(protocol), port];
+        rule(EXEMPT, RuleAction::Goto, attributes)
     };
     let mut rules = vec![
         rule(CARRY_ON, RuleAction::Nop, Vec::new()),
@@ -82,18 +79,15 @@ fn rules(tunnel: &Tunnel, listen_port: u16) -> Vec<RuleMessage> {
         exempt(Tcp, From(port(SSH_PORT))),
         exempt(Tcp, To(port(SSH_PORT))),
     ];
-    // The default port is reserved on every host. Another may be a task's elsewhere.
+    // The default port is reserved on every host. Any other port may be a task's on another host.
     for node in tunnel.node_ports.iter().filter(|it| it.port() != VXLAN_PORT) {
         let mut rule = exempt(Tcp, To(port(node.port())));
         rule.header.dst_len = IpNet::from(node.ip()).prefix_len();
         rule.attributes.push(Destination(node.ip()));
         rules.push(rule);
     }
-    rules.push(rule(
-        DIVERT,
-        RuleAction::ToTable,
-        vec![Table(VXLAN_TABLE), RuleAttribute::IpProtocol(Udp), To(port(VXLAN_PORT))],
-    ));
+    let vxlan = vec![Table(VXLAN_TABLE), RuleAttribute::IpProtocol(Udp), To(port(VXLAN_PORT))];
+    rules.push(rule(DIVERT, RuleAction::ToTable, vxlan));
     // An ICMP error quotes the packet that caused it.
     let divert = |protocol| {
         rule(DIVERT, RuleAction::ToTable, vec![Table(TABLE), RuleAttribute::IpProtocol(protocol)])
@@ -113,12 +107,8 @@ pub async fn divert(tunnel: &Tunnel, listen_port: u16) -> Result<()> {
     let handle = netlink::connect()?;
     let hosts = BTreeSet::from_iter(tunnel.node_ports.iter().map(|it| it.ip()));
     for host in &hosts {
-        handle
-            .route()
-            .add(route(*host, 2)?.kind(RouteType::Unreachable).build())
-            .replace()
-            .execute()
-            .await?;
+        let unreachable = route(*host, 2)?.kind(RouteType::Unreachable).build();
+        handle.route().add(unreachable).replace().execute().await?;
     }
     set_rules(&handle, &rules(tunnel, listen_port)).await?;
     remove_routes(&handle, |host| !hosts.contains(host)).await
@@ -132,16 +122,17 @@ pub async fn admit_probes(tunnel: &Tunnel) -> Result<()> {
 
 pub async fn connect(tunnel: &Tunnel) -> Result<()> {
     let (handle, own) = (netlink::connect()?, tunnel.own_host);
-    let link = netlink::find(&handle, LINK).await.context("its link has vanished")?.header.index;
-    handle
-        .link()
-        .set(LinkUnspec::new_with_index(link).mtu(tunnel.mtu).up().build())
-        .execute()
-        .await?;
-    // WireGuard checks each source itself. A strict check of the reverse path would drop the probes, and
-    // the packets of a peer that has begun to encrypt a moment before this node.
+    let link = netlink::find(&handle, LINK)
+        .await
+        .context("the tunnel's link has been deleted")?
+        .header
+        .index;
+    let settings = LinkUnspec::new_with_index(link).mtu(tunnel.mtu).up().build();
+    handle.link().set(settings).execute().await?;
+    // WireGuard checks each source itself. A strict check of the reverse path would drop the
+    // probes, and the packets of a peer that has begun to encrypt a moment before this node.
     let _ = std::fs::write(format!("/proc/sys/net/ipv4/conf/{LINK}/rp_filter"), "2");
-    // Peers take only this source, and it is the one that a container's packets are then given.
+    // Peers accept only this source address, and containers' packets are translated to it.
     handle.address().add(link, own, IpNet::from(own).prefix_len()).replace().execute().await?;
     // The host would go on answering for an address that it no longer has.
     let addresses: Vec<_> =
@@ -168,17 +159,14 @@ pub async fn remove_rules() -> Result<()> {
     set_rules(&netlink::connect()?, &[]).await
 }
 
-/// The routes and the link.
+/// Removes the routes and the link.
 pub async fn remove() -> Result<()> {
     let handle = netlink::connect()?;
     remove_routes(&handle, |_| true).await?;
-    if let Some(link) = netlink::find(&handle, LINK).await {
-        handle.link().del(link.header.index).execute().await?;
-    }
-    Ok(())
+    netlink::delete(&handle, LINK).await
 }
 
-/// Which of the parts that [`divert`] and [`connect`] set the kernel does not have now.
+/// The parts set by [`divert`] and [`connect`] that are missing from the kernel right now.
 pub async fn missing(tunnel: &Tunnel, listen_port: u16) -> Result<Vec<&'static str>> {
     let handle = netlink::connect()?;
     let (present, routes) = (own_rules(&handle).await, own_routes(&handle).await?);
@@ -210,7 +198,7 @@ pub async fn watch(disturbed: impl Fn()) -> Result<()> {
         let matters = match message.payload {
             NetlinkPayload::InnerMessage(DelRule(rule)) => is_ours(&rule),
             NetlinkPayload::InnerMessage(DelRoute(route)) => table_of(&route).is_some(),
-            // IPv4 routes go with their link or their source, and the kernel does not announce that.
+            // The kernel silently removes IPv4 routes along with their link or source address.
             NetlinkPayload::InnerMessage(NewLink(link) | DelLink(link)) => {
                 link.attributes.contains(&LinkAttribute::IfName(LINK.into()))
             }
@@ -235,7 +223,7 @@ fn is_ours(rule: &RuleMessage) -> bool {
         || has(RuleAttribute::Priority(CARRY_ON)) && rule.header.action == RuleAction::Nop
 }
 
-/// The kernel lists a rule with more than it was given.
+/// The kernel lists a rule with more attributes than it was given.
 fn is_same(own: &RuleMessage, listed: &RuleMessage) -> bool {
     (own.header.family, own.header.dst_len) == (listed.header.family, listed.header.dst_len)
         && own.attributes.iter().all(|it| listed.attributes.contains(it))
@@ -244,7 +232,7 @@ fn is_same(own: &RuleMessage, listed: &RuleMessage) -> bool {
 async fn own_rules(handle: &Handle) -> Vec<RuleMessage> {
     let mut present = Vec::new();
     for version in [IpVersion::V4, IpVersion::V6] {
-        // A kernel may lack a family, or rules altogether.
+        // A kernel may not support an address family, or routing rules at all.
         present.extend(
             handle.rule().get(version).execute().try_collect::<Vec<_>>().await.unwrap_or_default(),
         );
@@ -253,7 +241,7 @@ async fn own_rules(handle: &Handle) -> Vec<RuleMessage> {
     present
 }
 
-/// It adds before it removes, so that there is no gap.
+/// Adds before it removes, so that there is no gap.
 async fn set_rules(handle: &Handle, wanted: &[RuleMessage]) -> Result<()> {
     let present = own_rules(handle).await;
     for rule in wanted.iter().filter(|own| !present.iter().any(|it| is_same(own, it))) {
@@ -261,7 +249,7 @@ async fn set_rules(handle: &Handle, wanted: &[RuleMessage]) -> Result<()> {
         *request.message_mut() = rule.clone();
         request.execute().await?;
     }
-    // From the last, as the nodes' own traffic must stay exempt for as long as any is diverted.
+    // In reverse, because the nodes' own traffic must stay exempt while any is diverted.
     for rule in
         present.into_iter().rev().filter(|listed| !wanted.iter().any(|it| is_same(it, listed)))
     {
@@ -270,7 +258,7 @@ async fn set_rules(handle: &Handle, wanted: &[RuleMessage]) -> Result<()> {
     Ok(())
 }
 
-/// Nothing unless it is one of the tunnel's.
+/// `None` unless the route is in one of the tunnel's tables.
 fn table_of(route: &RouteMessage) -> Option<u32> {
     [TABLE, VXLAN_TABLE]
         .into_iter()

@@ -22,7 +22,7 @@ fn zone(node: &Node) -> Option<&str> {
     node.labels.get("zone").map(String::as_str)
 }
 
-/// Three, if they can outlive any one zone and five cannot.
+/// The number of voters: three instead of five if only that survives the loss of any one zone.
 fn spreadable(members: &[&Node]) -> usize {
     let mut in_zone = BTreeMap::<_, usize>::new();
     members.iter().for_each(|node| *in_zone.entry(zone(node)).or_default() += 1);
@@ -30,7 +30,7 @@ fn spreadable(members: &[&Node]) -> usize {
     voters_for(members.len()).min(if in_zone.len() >= 3 && !five_fit { 3 } else { 5 })
 }
 
-/// The voters to have next, given the nodes that answer the leader and hold all of its log.
+/// Chooses the next voters. `caught_up` nodes answer the leader and hold all of its log.
 pub fn choose_voters(
     catalog: &Catalog,
     current: &BTreeSet<NodeId>,
@@ -54,7 +54,7 @@ pub fn choose_voters(
     for _ in 0..size {
         let rank = |node: &&&Node| {
             let is_behind = !caught_up.contains(&node.id);
-            // It may be back in a moment, or be wiped. Meanwhile another can have its vote.
+            // It may be back in a moment, or be wiped. Meanwhile another node can vote instead.
             let is_stopped = node.presence == Presence::Away && is_behind;
             let (crowding, is_newcomer) = (in_zone.get(&zone(node)), !current.contains(&node.id));
             (

@@ -1,4 +1,4 @@
-//! What passes between a runner and the shell that does its I/O.
+//! The messages between a runner and the shell that does its I/O.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +10,7 @@ use crate::{
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Action {
-    /// Find out whether it could start.
+    /// Prepare the task, which shows whether it can start.
     Check,
     /// Begin run number `run`, which the keeper must end by `lease`.
     Start {
@@ -21,22 +21,22 @@ pub enum Action {
         run: u32,
     },
     Renew(Timestamp),
-    /// Have every node send it connections.
+    /// Have every node route connections to the task.
     Open,
-    /// Have every node stop that, and let it finish those that it has.
+    /// Withdraw the task from every node's routes, and drain its connections.
     Close,
     Stop,
-    /// Leave the runner with the keeper, for the next daemon.
+    /// Save the runner in the keeper, for the next daemon.
     Remember,
-    /// The keeper can go.
-    Release,
+    /// Let the keeper exit.
+    Free,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Observation {
-    /// The paths at which its container has a volume that only the image declares.
+    /// The container's volumes that only the image declares, by path.
     ImageVolumes(std::collections::BTreeSet<String>),
-    /// How far a check has come.
+    /// The progress of a check.
     Progress(String),
     Checked(Result<Findings, String>),
     /// The last [`Action::Open`] or [`Action::Close`] is done.
@@ -49,7 +49,7 @@ pub enum Observation {
     },
 }
 
-/// A keeper's word on its latest run.
+/// A keeper's report on its latest run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Process {
     NeverStarted,
@@ -68,13 +68,13 @@ pub enum Process {
         fenced: bool,
         output: String,
     },
-    /// It runs, and its `post_start` hooks have yet to succeed.
+    /// The process runs, and its `post_start` hooks have not yet succeeded.
     InPostStart {
         #[serde(serialize_with = "codec::needs::<2, _, _>")]
         run: u32,
         pid: u32,
     },
-    /// One of them failed, and the keeper has stopped the task.
+    /// A `post_start` hook failed, and the keeper has stopped the task.
     PostStartFailed {
         #[serde(serialize_with = "codec::needs::<2, _, _>")]
         run: u32,
@@ -84,7 +84,7 @@ pub enum Process {
 }
 
 impl Process {
-    /// Zero before the first.
+    /// Zero before the first run.
     pub fn run(&self) -> u32 {
         match self {
             Self::NeverStarted => 0,
@@ -97,11 +97,11 @@ impl Process {
     }
 }
 
-/// What preparing a task has shown.
+/// What preparing a task found out.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Findings {
-    /// The one that applies, which may be the image's.
+    /// The effective health check, which may be the image's.
     pub healthcheck: Option<Healthcheck>,
-    /// Absent if it takes no connections.
+    /// `None` if the task takes no connections.
     pub endpoint: Option<Endpoint>,
 }

@@ -8,31 +8,30 @@ use std::{
 
 use crate::{
     catalog::{Catalog, NodeCommand},
-    codec::FIRST_FORMAT,
     ids::{Index, NodeId},
     model::{Node, NodeRemoval, Presence},
     routes::gateway_port,
     time::Timestamp,
 };
 
-/// How long a daemon that stopped cleanly may stay away, so that an upgrade moves nothing.
+/// How long a daemon that stopped cleanly may stay away, so that an upgrade reschedules nothing.
 pub const RESTART_GRACE: Duration = Duration::from_secs(60);
 /// When over a third of the nodes fall silent together, the network is the likelier cause.
 const MASS_LOSS_FACTOR: u32 = 3;
-/// A node that gossips but does not answer the leader, as one with a failed store, can be given
-/// no work. It is lost too, much later.
+/// A node that gossips but does not answer the leader, such as one with a failed store, cannot be
+/// given work. It is declared lost too, much later.
 const GOSSIP_ONLY_FACTOR: u32 = 12;
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
 
-/// The silence after which a node is lost, if its host says that its daemon and gateway are gone.
-/// It leaves init the time to start a daemon again.
+/// The failure timeout for a node whose host refuses connections to both its daemon and its
+/// gateway. It leaves init enough time to restart a daemon.
 fn timeout_if_refused(node: &Node) -> Duration {
     let timeout = node.profile.failure_timeout;
     (timeout / 2).max(Duration::from_secs(2)).min(timeout)
 }
 
-/// How long after recording a loss the leader waits, before it takes the node's singletons for
-/// stopped. The margin covers clocks that run at different rates, and the kill itself.
+/// How long after recording a loss the leader waits before it assumes that the node's singletons
+/// have stopped. The margin covers clock drift, and the kill itself.
 pub fn fencing_delay(node: &Node) -> Duration {
     node.lease + node.lease / 10 + Duration::from_millis(500)
 }
@@ -43,21 +42,21 @@ pub struct Observations<'a> {
     pub now: Timestamp,
     /// When each last answered the leader.
     pub heard: &'a BTreeMap<NodeId, Timestamp>,
-    /// Those that gossip holds to be alive.
+    /// The nodes that gossip reports alive.
     pub vouched_for: &'a BTreeSet<NodeId>,
 }
 
-/// Connections to try. Silence may be the network's fault, but a refusal is the host's own word.
+/// Connections to try. Silence may be the network's fault, but a refusal comes from the host.
 #[derive(Debug, PartialEq)]
 pub struct Probe {
     pub node: NodeId,
     pub daemon: SocketAddr,
-    /// It outlives a daemon that has only crashed, as the tasks do.
+    /// The gateway survives a daemon crash, as the tasks do.
     pub gateway: SocketAddr,
 }
 
-/// One leader's timers, for as long as it keeps a quorum and is not stalled. A new one starts
-/// them all again, so that silence that it could not have heard loses no node.
+/// One leader's timers, valid while it keeps a quorum and is not stalled. A new leader restarts
+/// them all, so that no node is lost for a silence that this leader did not observe.
 pub struct FailureDetector {
     since: Timestamp,
     /// The last leader, and when its heartbeats stopped.
@@ -66,7 +65,7 @@ pub struct FailureDetector {
     observed: BTreeMap<NodeId, (Index, Timestamp)>,
     last_loss: Option<Timestamp>,
     last_probed: BTreeMap<NodeId, Timestamp>,
-    /// Since the last review.
+    /// The nodes that refused a probe since the last review.
     refused: BTreeSet<NodeId>,
 }
 
@@ -76,14 +75,12 @@ impl FailureDetector {
         Self { since: now, predecessor, observed, last_loss: None, last_probed, refused }
     }
 
-    /// For the nodes that a refusal would have lost before their timeout.
+    /// Probes the nodes that a refusal would mark as lost ahead of their timeout.
     pub fn probes(&mut self, catalog: &Catalog, seen: &Observations) -> Vec<Probe> {
         self.last_probed.retain(|_, at| seen.now.since(*at) < PROBE_INTERVAL);
         let is_due = |node: &Node| {
             let in_doubt = timeout_if_refused(node)..node.profile.failure_timeout;
-            // Release 1 has no gateway, so its ports close with its daemon.
-            node.profile.format() > FIRST_FORMAT
-                && node.presence == Presence::Alive
+            node.presence == Presence::Alive
                 && self.observed.contains_key(&node.id)
                 && !self.last_probed.contains_key(&node.id)
                 && in_doubt.contains(&self.silence(node, seen))
@@ -97,7 +94,7 @@ impl FailureDetector {
             .collect()
     }
 
-    /// Both connections of a [`Probe`] were refused. That counts for the next review alone.
+    /// Records that both connections of a [`Probe`] were refused. Only the next review uses it.
     pub fn note_refusal(&mut self, node: NodeId) {
         self.refused.insert(node);
     }
@@ -112,7 +109,7 @@ impl FailureDetector {
             }
         }
         let mass_loss = self.is_mass_loss(catalog, seen, 2);
-        // An earlier loss needs an earlier look at who else is falling silent.
+        // Declaring a node lost sooner needs an earlier check for a mass loss.
         if !self.refused.is_empty() && self.is_mass_loss(catalog, seen, 4) {
             self.refused.clear();
         }
@@ -141,7 +138,7 @@ impl FailureDetector {
         findings
     }
 
-    /// After a review of the same catalog: whether the next may wait, as no finding is near.
+    /// Whether the next review can wait, because no node is near a timeout. Call after a review.
     pub fn has_heard_all(&self, catalog: &Catalog, seen: &Observations) -> bool {
         let is_heard = |node: &Node| self.silence(node, seen) < node.profile.failure_timeout / 5;
         catalog.nodes.values().all(|node| !node.is_lost() && is_heard(node))
@@ -160,9 +157,9 @@ impl FailureDetector {
         seen.now.since(heard.unwrap_or_default().max(listening_since))
     }
 
-    /// A node counts once it has been silent for its timeout over `divisor`.
+    /// A node counts once it has been silent for its timeout divided by `divisor`.
     fn is_mass_loss(&self, catalog: &Catalog, seen: &Observations, divisor: u32) -> bool {
-        // A node lost under an earlier leader, or long ago, is no part of what is happening now.
+        // A node lost under an earlier leader, or long ago, is not part of the current failure.
         let lately_lost = |node: &Node| {
             let (_, since) = self.observed[&node.id];
             since > self.since && seen.now.since(since) < node.profile.failure_timeout * 2
@@ -189,11 +186,8 @@ impl FailureDetector {
         if node.presence == Presence::Away {
             limit = limit.max(RESTART_GRACE);
         }
-        // One at a time, so that work moves gradually and a healed network stops the rest.
+        // One at a time, so work is rescheduled gradually and a healed network spares the rest.
         let too_soon = mass_loss && self.last_loss.is_some_and(|at| seen.now.since(at) < timeout);
         !too_soon && self.silence(node, seen) >= limit
     }
 }
-
-#[deprecated = "it is named `FailureDetector` now"]
-pub type Judge = FailureDetector;

@@ -1,5 +1,5 @@
-//! The leader's duties: recording who is lost, and keeping Raft's members and voters in step
-//! with the catalog. `mesh_core::steward` decides; this carries it out.
+//! The membership controller. On the leader, it records lost nodes and keeps Raft's members and
+//! voters in step with the catalog, as [`mesh_core::membership`] decides.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,15 +9,13 @@ use std::{
 
 use futures::future::{OptionFuture, join_all};
 use mesh_core::{
-    catalog::{Catalog, Command, NodeCommand},
+    catalog::{Catalog, Command, NodeCommand, can_be_forgotten},
     ids::NodeId,
-    steward::{
-        FailureDetector, Observations, Probe, batching_delay, can_be_forgotten, choose_voters,
-    },
+    membership::{FailureDetector, Observations, Probe, batching_delay, choose_voters},
 };
 use mesh_os::clock;
 use openraft::{ChangeMembers, EmptyNode};
-use tokio::{task::JoinSet, time::timeout};
+use tokio::{runtime::Handle, task::JoinSet, time::timeout};
 
 use crate::{
     catalog::{Replica, Timing},
@@ -29,13 +27,19 @@ const CAUGHT_UP_WITHIN: u64 = 16;
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(5);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// `is_behind` if another node was seen to have a longer log.
-pub fn start(replica: &Arc<Replica>, net: &Arc<Net>, alive: &Alive, is_behind: bool) {
+/// `is_behind` means that another node was seen to have a longer log.
+pub fn start(
+    runtime: &Handle,
+    replica: &Arc<Replica>,
+    net: &Arc<Net>,
+    alive: &Alive,
+    is_behind: bool,
+) {
     let me = net.me;
-    tokio::spawn(detect_failures(replica.clone(), net.clone(), alive.clone()));
-    tokio::spawn(keep_members(replica.clone(), me));
+    runtime.spawn(detect_failures(replica.clone(), net.clone(), alive.clone()));
+    runtime.spawn(keep_members(replica.clone(), me));
     let (replica, alive) = (replica.clone(), alive.clone());
-    tokio::spawn(async move {
+    runtime.spawn(async move {
         if is_behind {
             let_others_campaign(&replica).await;
         }
@@ -43,7 +47,7 @@ pub fn start(replica: &Arc<Replica>, net: &Arc<Net>, alive: &Alive, is_behind: b
     });
 }
 
-/// Nodes that were put back to old copies could elect each other, and undo what the others confirmed.
+/// Nodes restored from old copies could elect each other, and undo what the others confirmed.
 async fn let_others_campaign(replica: &Replica) {
     let Timing { heartbeat, election_max } = replica.timing;
     let until = clock::monotonic() + election_max * 6;
@@ -62,16 +66,14 @@ async fn detect_failures(replica: Arc<Replica>, net: Arc<Net>, alive: Alive) {
         if stalled || !replica.leads_a_quorum() {
             (detector, probes) = (None, JoinSet::new());
         } else {
-            // After an ordinary election, the old leader's silence has been heard all along.
+            // After an ordinary election, this node has seen the old leader's whole silence.
             let recent = |(_, at): &(NodeId, _)| now.since(*at) < timing.election_max * 4;
             let detector = detector.get_or_insert_with(|| {
                 FailureDetector::new(now, replica.last_beat.lock().take().filter(recent))
             });
             let (heard, vouched_for) = (replica.heard.lock().clone(), alive.borrow().clone());
-            let (catalog, seen) = (
-                replica.catalog(),
-                Observations { me, now, heard: &heard, vouched_for: &vouched_for },
-            );
+            let catalog = replica.catalog();
+            let seen = Observations { me, now, heard: &heard, vouched_for: &vouched_for };
             for node in std::iter::from_fn(|| probes.try_join_next()).flatten().flatten() {
                 let name = catalog.node_name(node);
                 tracing::info!("node {name} refuses connections to its daemon and its gateway");
@@ -122,7 +124,7 @@ async fn keep_members(replica: Arc<Replica>, me: NodeId) {
                 continue;
             }
         }
-        // Every answer to the leader is such a change.
+        // The metrics change with every reply to the leader, so batch them in a large mesh.
         let progress = async {
             OptionFuture::from(batching_delay(catalog.nodes.len()).map(tokio::time::sleep)).await;
             metrics.changed().await
@@ -151,7 +153,7 @@ fn next_change(
         // A predecessor left a joint change half done.
         joint => return joint.last().cloned().map(ChangeMembers::ReplaceAllVoters),
     };
-    // All that have joined, at once: each change rebuilds every replication stream.
+    // Add all new nodes at once, because each change rebuilds every replication stream.
     let newcomers = catalog.nodes.keys().filter(|id| membership.get_node(id).is_none());
     let newcomers: BTreeMap<_, _> = newcomers.map(|id| (*id, EmptyNode {})).collect();
     if !newcomers.is_empty() {
@@ -182,8 +184,8 @@ fn next_command(replica: &Replica, catalog: &Catalog) -> Option<Command> {
     Some(Command::Node(node.id, NodeCommand::Forget))
 }
 
-/// openraft has no pre-vote, so a voter that is cut off would raise its term without end and
-/// depose a good leader on its return. It stands only while gossip shows it a majority.
+/// openraft has no pre-vote, so a voter that is cut off would keep raising its term, and depose a
+/// healthy leader on its return. So a node campaigns only while gossip shows it a majority.
 async fn campaign_only_with_majority(replica: Arc<Replica>, me: NodeId, mut alive: Alive) {
     let mut server = replica.raft.server_metrics();
     loop {

@@ -1,5 +1,5 @@
-//! The tunnel as this node last had it, on disk. A stored catalog may lack its last changes, and a
-//! host that boots has no daemon at first. Neither may let anything out in the clear.
+//! The tunnel's last configuration, on disk. A stored catalog may be missing its last changes, and
+//! a booting host has no daemon yet. Neither case may let traffic out in the clear.
 
 use std::{io, path::PathBuf};
 
@@ -8,17 +8,17 @@ use mesh_os::data_dir::{DataDir, write_durably};
 
 use crate::traffic::nft::Table;
 
-pub struct Memory {
+pub struct SavedTunnel {
     plan_file: PathBuf,
     /// For `nft --json --file`. `meshnode-guard.service` loads it before the network is up.
     guard_file: PathBuf,
-    /// With the index of the catalog that it first came from.
+    /// The tunnel, with the index of the catalog that it first came from.
     plan: Option<(Index, Tunnel)>,
     /// This daemon has written or deleted the files.
     is_stored: bool,
 }
 
-impl Memory {
+impl SavedTunnel {
     pub fn load(data: &DataDir) -> Self {
         let [plan_file, guard_file] =
             ["tunnel", "tunnel-guard.json"].map(|it| data.path().join(it));

@@ -8,8 +8,8 @@ use common::{NOW, apply, profile};
 use mesh_core::{
     catalog::{Catalog, Command, NodeCommand},
     ids::{Digest, MeshId, NodeId, ServiceName},
+    membership::{FailureDetector, GossipHops, Observations, Probe, choose_voters},
     model::{Flaps, Port, PortMode, Protocol, ServiceSpec, Template},
-    steward::{FailureDetector, GossipHops, Observations, Probe, choose_voters},
 };
 
 fn mesh_of(size: u8) -> Catalog {

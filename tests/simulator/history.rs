@@ -14,6 +14,8 @@ use super::{
 
 const SETTING: &str = "acme-email";
 const ANSWER_WITHIN: u64 = 5000;
+/// `run` makes a write, and then calls the task's node.
+const RUN_ANSWER_WITHIN: u64 = 30_000;
 
 #[derive(Default)]
 pub struct History {
@@ -34,9 +36,13 @@ struct Request {
     reply: Receiver<Reply>,
 }
 
+fn is_run(route: &str) -> bool {
+    route.starts_with("POST run/")
+}
+
 impl Request {
-    /// Some first ask the nodes, whose answers may have far to come. The daemon goes by what it has
-    /// measured when it asks, which a frozen one does later.
+    /// Some commands first ask the other nodes, and wait longer on a slow network. The daemon uses
+    /// the round trip that it has measured when it asks, which a frozen daemon does later.
     fn allow_for_distance(&mut self, host: &Host) {
         let asks_nodes = self.route == "POST deploy" || self.route.ends_with("remove");
         if let Some(handles) = host.handles().filter(|_| asks_nodes) {
@@ -103,12 +109,13 @@ impl History {
         let body = if body.is_null() { Vec::new() } else { body.to_string().into() };
         let Some(reply) = hosts[host].request(route, body) else { return };
         let now = clock::now();
+        let limit = if is_run(route) { RUN_ANSWER_WITHIN } else { ANSWER_WITHIN };
         self.waiting.push(Request {
             host,
             route: route.into(),
             began: now,
             waited: 0,
-            limit: ANSWER_WITHIN,
+            limit,
             last_seen: now,
             access,
             reply,
@@ -131,7 +138,7 @@ impl History {
                     request.allow_for_distance(host);
                     assert!(
                         request.waited <= request.limit,
-                        "{} took over 5 s on {}",
+                        "{} took too long on {}",
                         request.route,
                         host.name
                     );
@@ -149,7 +156,9 @@ impl History {
         reply: Option<Reply>,
     ) {
         let status = reply.as_ref().map_or(StatusCode::GATEWAY_TIMEOUT, |it| it.status);
-        assert_ne!(status, StatusCode::INTERNAL_SERVER_ERROR, "{route}: {reply:?}");
+        // That is how `run` says that the task's node did not start it.
+        let is_expected = status != StatusCode::INTERNAL_SERVER_ERROR || is_run(&route);
+        assert!(is_expected, "{route}: {reply:?}");
         let (op, return_time) = match (access, reply) {
             (None, reply) => {
                 let error = reply.as_ref().and_then(|it| it.body["error"].as_str());
@@ -183,8 +192,8 @@ impl History {
                 seen.insert(value.clone(), operation.return_time);
             }
         }
-        // A write that never returned was done by the time that it was first seen. If it never was, it may
-        // as well come last.
+        // A write that never returned was done by the time that it was first read. If it was never
+        // read, it can be left out.
         self.operations.retain_mut(|it| match (&it.op, it.return_time) {
             (Access::Write(value), i64::MAX) => {
                 seen.get(value).map(|at| it.return_time = *at).is_some()

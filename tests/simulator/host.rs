@@ -14,7 +14,7 @@ use fastrand::Rng;
 use http::StatusCode;
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
-use mesh_core::model::Resources;
+use mesh_core::{ids::NodeId, model::Resources};
 use mesh_os::data_dir::DataDir;
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -50,8 +50,8 @@ pub struct Host {
     pub disk_stalls_until: u64,
     /// When init starts the daemon next.
     pub start_at: Option<u64>,
-    /// Why its last daemon would not go on.
-    pub refusal: Option<String>,
+    /// The error with which its last daemon exited.
+    pub exit_error: Option<String>,
     random: Rng,
     running: Option<Running>,
 }
@@ -80,7 +80,7 @@ struct Flags {
 impl Host {
     pub fn new(name: String, interface: Interface, mut random: Rng) -> Self {
         let data = DataDir::at(&seeds::directory().join(interface.ip.to_string())).unwrap();
-        furnish(&data);
+        prepare_directory(&data);
         Self {
             name,
             flags: Vec::new(),
@@ -94,7 +94,7 @@ impl Host {
             is_abandoned: false,
             disk_stalls_until: 0,
             start_at: None,
-            refusal: None,
+            exit_error: None,
             random,
             running: None,
         }
@@ -110,6 +110,11 @@ impl Host {
 
     pub fn handles(&self) -> Option<api::Handles> {
         Some(self.running.as_ref()?.daemon.get()?.0.handles.clone())
+    }
+
+    /// Nothing while its daemon is down.
+    pub fn node(&self) -> Option<NodeId> {
+        Some(self.running.as_ref()?.daemon.get()?.0.handles.net.me)
     }
 
     pub fn replica(&self) -> Option<Arc<crate::catalog::Replica>> {
@@ -145,7 +150,7 @@ impl Host {
         };
         let process = Process::start(async { drop(ended.send(main.await)) });
         self.running = Some(Running { process, platform, daemon, stop: Some(stop), ending });
-        (self.start_at, self.refusal) = (None, None);
+        (self.start_at, self.exit_error) = (None, None);
     }
 
     /// As with SIGTERM.
@@ -155,6 +160,8 @@ impl Host {
 
     pub fn kill_daemon(&mut self) {
         self.disk.close();
+        // They are the daemon's children.
+        self.keepers.lock().one_offs.clear();
         (self.running, self.is_frozen, self.start_at) = (None, false, None);
     }
 
@@ -178,10 +185,10 @@ impl Host {
 
     /// Its daemon must not be running.
     pub fn replace_store(&mut self, disk: Disk) {
-        // Or the whole directory, with the volumes.
+        // Sometimes the whole directory goes, with the volumes.
         if self.random.bool() {
             fs::remove_dir_all(self.data.path()).unwrap();
-            furnish(&self.data);
+            prepare_directory(&self.data);
         }
         self.disk = disk;
     }
@@ -193,7 +200,7 @@ impl Host {
         }
         let Some(running) = self.running.as_mut().filter(|_| !self.is_frozen) else { return };
         running.process.run();
-        // Most of it is for the disk, which now and then takes a tick.
+        // Most blocking work is disk I/O, which now and then takes a tick.
         while self.disk_stalls_until <= clock::now()
             && self.random.u8(..4) > 0
             && running.process.run_blocking_work()
@@ -217,7 +224,7 @@ impl Host {
             Ok(Ending::Stop | Ending::Restart) => self.start_within(1000),
             Err(error) => {
                 tracing::info!("exits: {error:#}");
-                self.refusal = Some(format!("{error:#}"));
+                self.exit_error = Some(format!("{error:#}"));
             }
         }
     }
@@ -252,8 +259,8 @@ impl Host {
     }
 }
 
-fn furnish(data: &DataDir) {
-    // That makes its directories.
+fn prepare_directory(data: &DataDir) {
+    // Taking the lock creates the directories.
     data.lock().unwrap();
     let compiled = seeds::directory().parent().map(|it: &Path| it.join(policy::COMPILED)).unwrap();
     for file in fs::read_dir(compiled).unwrap().flatten() {

@@ -1,10 +1,10 @@
 //! A host's keepers and their tasks. They speak the real protocol, and outlive the daemon.
 //!
-//! A task does as its command's first argument says: it is `good`, `sick`, or about to `crash`.
+//! A task acts out its [`Behaviour`]. A container runs as a process does.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    io,
+    fs, io,
     net::SocketAddr,
     sync::Arc,
 };
@@ -28,14 +28,23 @@ use mesh_keeper::{
 use mesh_os::data_dir::DataDir;
 use mesh_wire::{
     MAX_MESSAGE_BYTES, framing,
-    keeper::{DesiredState, KeeperMessage, Workload},
+    keeper::{DesiredState, KeeperMessage, Program, Workload},
     session::{Invocation, Output},
 };
 use parking_lot::{Mutex, MutexGuard};
-use tokio::io::{DuplexStream, duplex};
-use tokio_util::codec::{Framed, LengthDelimitedCodec};
+use tokio::{
+    io::{DuplexStream, duplex},
+    sync::mpsc,
+};
+use tokio_util::{
+    codec::{Framed, LengthDelimitedCodec},
+    sync::CancellationToken,
+};
 
-use super::clock;
+use super::{
+    clock,
+    services::{Behaviour, LOAD, SECRET_NAME},
+};
 use crate::agent::executor::{Executor, PortLock};
 
 /// A keeper begins to stop its task this long before the lease ends.
@@ -51,19 +60,46 @@ pub struct State {
     random: Rng,
     pub live: BTreeMap<TaskId, Keeper>,
     /// Their keepers were killed, and they run on.
-    orphans: BTreeMap<TaskId, Assignment>,
+    orphans: BTreeMap<TaskId, RunningTask>,
     /// Their keepers were killed, and left their sockets.
     killed: BTreeSet<TaskId>,
     /// Good tasks crash now and then, and `bind` fails.
     pub is_unlucky: bool,
+    pub one_offs: Vec<OneOff>,
+    /// Since the last tick.
+    events: Vec<Event>,
+}
+
+pub enum Event {
+    Started(RunningTask),
+    ToldToStop(Assignment),
+    /// With its command.
+    OneOffStarted(Vec<String>),
+}
+
+#[derive(Clone)]
+pub struct RunningTask {
+    pub assignment: Assignment,
+    pub run: u32,
+    /// What it read from its secret's file as it started.
+    pub secret: Option<Vec<u8>>,
+}
+
+pub struct OneOff {
+    exit_at: Option<u64>,
+    stop: CancellationToken,
+    output: mpsc::Sender<Output>,
 }
 
 pub struct Keeper {
-    pub assignment: Option<Assignment>,
+    /// Its latest run.
+    pub task: Option<RunningTask>,
     pub is_frozen: bool,
     desired: DesiredState,
     process: Process,
     exit_at: Option<u64>,
+    /// What it exits with.
+    status: i32,
     is_stopping: bool,
     daemon: Option<Framed<DuplexStream, LengthDelimitedCodec>>,
     /// Connections that it has yet to accept.
@@ -72,8 +108,9 @@ pub struct Keeper {
 
 impl Keepers {
     pub fn new(data: DataDir, random: Rng) -> Self {
-        let (live, orphans, killed, is_unlucky) = Default::default();
-        Self(Arc::new(Mutex::new(State { data, random, live, orphans, killed, is_unlucky })))
+        let (live, orphans, killed, is_unlucky, one_offs, events) = Default::default();
+        let state = State { data, random, live, orphans, killed, is_unlucky, one_offs, events };
+        Self(Arc::new(Mutex::new(state)))
     }
 
     pub fn lock(&self) -> MutexGuard<'_, State> {
@@ -82,28 +119,42 @@ impl Keepers {
 }
 
 impl State {
-    /// Gives the running tasks that the daemon has just told to stop.
-    pub fn tick(&mut self) -> Vec<Assignment> {
-        let mut stopped = Vec::new();
+    pub fn tick(&mut self) -> Vec<Event> {
         self.live.retain(|_, keeper| {
             if !keeper.is_frozen {
                 keeper.listen();
-                keeper.start_if_due(&mut self.random, self.is_unlucky);
-                stopped.extend(keeper.follow_run(&mut self.random));
+                self.events.extend(keeper.start_if_due(&mut self.random, self.is_unlucky));
+                self.events.extend(keeper.follow_run(&mut self.random));
             }
             keeper.is_running() || !keeper.desired.release
         });
-        stopped
+        self.one_offs.retain(|it| {
+            let has_ended =
+                it.stop.is_cancelled() || it.exit_at.is_some_and(|at| at <= clock::now());
+            if has_ended {
+                let _ = it.output.try_send(Output::Exit(Exit::Code(0)));
+            }
+            !has_ended
+        });
+        std::mem::take(&mut self.events)
+    }
+
+    pub fn running_tasks(&self) -> impl Iterator<Item = &RunningTask> {
+        let kept = self.live.values().filter(|it| it.is_running());
+        kept.filter_map(|it| it.task.as_ref()).chain(self.orphans.values())
     }
 
     pub fn running(&self) -> impl Iterator<Item = &Assignment> {
-        let kept = self.live.values().filter(|it| it.is_running());
-        kept.filter_map(|it| it.assignment.as_ref()).chain(self.orphans.values())
+        self.running_tasks().map(|it| &it.assignment)
+    }
+
+    pub fn is_in_first_run(&self, task: TaskId) -> bool {
+        self.live.get(&task).is_some_and(|it| matches!(it.process, Process::Running { run: 1, .. }))
     }
 
     pub fn kill_keeper(&mut self, task: TaskId) {
         let running = self.live.remove(&task).filter(Keeper::is_running);
-        self.orphans.extend(running.and_then(|it| Some((task, it.assignment?))));
+        self.orphans.extend(running.and_then(|it| Some((task, it.task?))));
         self.killed.insert(task);
     }
 
@@ -157,30 +208,38 @@ impl Keeper {
         self.desired.lease.map(|it| it.0).filter(|it| *it <= clock::now() + LEASE_NOTICE)
     }
 
-    fn start_if_due(&mut self, random: &mut Rng, is_unlucky: bool) {
+    fn start_if_due(&mut self, random: &mut Rng, is_unlucky: bool) -> Option<Event> {
         let run = self.desired.run;
         if run <= self.process.run() || self.is_running() {
-            return;
+            return None;
         }
         if self.expiry().is_some() {
-            return self.announce(Process::Exited {
-                run,
-                exit: Exit::Unknown,
-                fenced: true,
-                output: String::new(),
-            });
+            let (exit, output) = (Exit::Unknown, String::new());
+            self.announce(Process::Exited { run, exit, fenced: true, output });
+            return None;
         }
         let Runner { assignment, .. } = codec::decode(&self.desired.memo).unwrap();
-        let crashes =
-            assignment.template.command[1] == "crash" || is_unlucky && random.u8(..20) == 0;
+        let behaviour = Behaviour::of(&assignment.template);
         tracing::debug!("task {} of {} starts", assignment.task, assignment.name);
-        self.exit_at = crashes.then(|| clock::now() + random.u64(..3000));
-        (self.assignment, self.is_stopping) = (Some(assignment), false);
+        (self.exit_at, self.status) = match behaviour {
+            _ if behaviour == Behaviour::Crash || is_unlucky && random.u8(..20) == 0 => {
+                (Some(clock::now() + random.u64(..3000)), 1)
+            }
+            // In a storm, a run may outlast the next tick and its timeout.
+            Behaviour::Good if assignment.name.name == "job" => {
+                (Some(clock::now() + random.u64(..if is_unlucky { 5000 } else { 500 })), 0)
+            }
+            _ => (None, 1),
+        };
+        let directory = &program(&self.desired.launch.as_ref().unwrap().workload).directory;
+        let task =
+            RunningTask { assignment, run, secret: fs::read(directory.join(SECRET_NAME)).ok() };
+        (self.task, self.is_stopping) = (Some(task.clone()), false);
         self.announce(Process::Running { run, pid: PID });
+        Some(Event::Started(task))
     }
 
-    /// Gives the task if it has just been told to stop.
-    fn follow_run(&mut self, random: &mut Rng) -> Option<Assignment> {
+    fn follow_run(&mut self, random: &mut Rng) -> Option<Event> {
         let Process::Running { run, .. } = self.process else { return None };
         let is_told = !self.is_stopping && (self.desired.stop >= run || self.desired.release);
         if is_told {
@@ -188,19 +247,20 @@ impl Keeper {
             (self.exit_at, self.is_stopping) =
                 (Some(self.exit_at.map_or(ending, |it| it.min(ending))), true);
         }
-        // It holds out to the last moment, which is the hardest case for fencing.
+        // The task runs until the last moment, which is the hardest case for fencing.
         let fenced = self.expiry().is_some_and(|it| it <= clock::now());
         if fenced || self.exit_at.is_some_and(|it| it <= clock::now()) {
-            tracing::debug!("task {} ends", self.assignment.as_ref().unwrap().task);
-            self.announce(Process::Exited {
-                run,
-                exit: Exit::Code(1),
-                fenced,
-                output: String::new(),
-            });
+            tracing::debug!("task {} ends", self.task.as_ref().unwrap().assignment.task);
+            let (exit, output) = (Exit::Code(self.status), String::new());
+            self.announce(Process::Exited { run, exit, fenced, output });
         }
-        is_told.then(|| self.assignment.clone())?
+        self.task.as_ref().filter(|_| is_told).map(|it| Event::ToldToStop(it.assignment.clone()))
     }
+}
+
+fn program(workload: &Workload) -> &Program {
+    let Workload::Process(program) = workload else { panic!("there is no Docker engine") };
+    program
 }
 
 impl Executor for Keepers {
@@ -219,11 +279,12 @@ impl Executor for Keepers {
         let mut state = self.lock();
         assert!(state.running().all(|it| it.task != task), "task {task} is started while it runs");
         let keeper = Keeper {
-            assignment: None,
+            task: None,
             is_frozen: false,
             desired: DesiredState::default(),
             process: Process::NeverStarted,
             exit_at: None,
+            status: 0,
             is_stopping: false,
             daemon: None,
             backlog: Vec::new(),
@@ -251,16 +312,20 @@ impl Executor for Keepers {
         workload: &'a Workload,
         invocation: Invocation,
     ) -> BoxFuture<'a, anyhow::Result<Session>> {
-        let (Workload::Process(program), mut state) = (workload, self.lock()) else {
-            panic!("there is no engine")
-        };
-        let fails = match &*invocation.command[0] {
-            "probe" => program.argv[1] == "sick",
-            _ => state.is_unlucky && state.random.u8(..3) == 0,
+        let (program, mut state) = (program(workload), self.lock());
+        let slot: u32 = program.environment["MESH_SLOT"].parse().unwrap();
+        let (stdout, fails) = match &*invocation.command[0] {
+            "probe" => {
+                (String::new(), Behaviour::of_command(&program.argv) == Behaviour::Unhealthy)
+            }
+            // The two signals.
+            "load" => (LOAD.to_string(), slot.is_multiple_of(2)),
+            "broken" => (state.random.choice(["", "NaN", "many"]).unwrap().into(), false),
+            _bind_or_unbind => ("A=1".into(), state.is_unlucky && state.random.u8(..3) == 0),
         };
         let (session, ends) = Session::new();
         for output in
-            [Output::Stdout(b"A=1".to_vec().into()), Output::Exit(Exit::Code(fails.into()))]
+            [Output::Stdout(stdout.into_bytes().into()), Output::Exit(Exit::Code(fails.into()))]
         {
             ends.output.try_send(output).unwrap();
         }
@@ -270,10 +335,19 @@ impl Executor for Keepers {
     fn start_one_off<'a>(
         &'a self,
         workload: &'a Workload,
-        invocation: Invocation,
-        _: Stop,
+        _: Invocation,
+        stop: Stop,
     ) -> BoxFuture<'a, anyhow::Result<Session>> {
-        self.start_session(workload, invocation)
+        let (command, mut state) = (&program(workload).argv, self.lock());
+        let exit_at = (command[1] != "endless").then(|| clock::now() + state.random.u64(..2000));
+        let (session, ends) = Session::new();
+        state.one_offs.push(OneOff { exit_at, stop: stop.wanted, output: ends.output });
+        state.events.push(Event::OneOffStarted(command.clone()));
+        ready(Ok(session)).boxed()
+    }
+
+    fn emulates_containers(&self) -> bool {
+        true
     }
 
     fn reserve_port(&self, _: u16) -> Option<PortLock> {

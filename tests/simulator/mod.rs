@@ -1,12 +1,14 @@
 //! Whole daemons on seeded time, network and disks, under faults.
 //!
-//! Each runs its own Raft, gossip, steward, supervisors, policies, agent, router and API. What a
-//! [`Platform`](crate::daemon::platform::Platform) gives is simulated. `SEEDS=1000` runs more seeds,
-//! `SEEDS=1000..2000` others, and `SEED=7` one, with its log.
+//! Each daemon runs its own Raft, gossip, membership controller, supervisors, policies, agent,
+//! router and API. Its [`Platform`](crate::daemon::platform::Platform) is simulated.
+//! `SEEDS=1000` runs more seeds, `SEEDS=1000..2000` other seeds, and `SEED=7` one, with its log.
 
 mod accidents;
 mod clock;
 mod convergence;
+mod coverage;
+mod diagnosis;
 mod disk;
 mod faults;
 mod gateway;
@@ -20,22 +22,30 @@ mod policy;
 mod process;
 mod promises;
 mod seeds;
+mod services;
 mod world;
 
+use coverage::{Coverage, Feature};
 use world::World;
+
+/// With this many seeds, the storms alone are all but certain to cover every feature.
+const MANY_SEEDS: usize = 12;
 
 fn scenario(seed: u64) {
     let mut world = World::new(seed);
     let size = world.random.usize(3..=5);
     world.form(size, "2s");
-    world.add_random_policy();
+    operator::set_up(&mut world);
+    world.promises.features.coverage = Coverage::default();
     for _ in 0..2 {
-        world.storm();
+        faults::storm(&mut world);
     }
-    world.recover();
-    world.accident();
-    world.recover();
-    world.remove_everything();
+    world.promises.features.coverage.print();
+    convergence::recover(&mut world);
+    operator::use_remaining_features(&mut world);
+    accidents::accident(&mut world);
+    convergence::recover(&mut world);
+    convergence::remove_everything(&mut world);
     world.history.check();
     println!("{}{:016x}", seeds::DIGEST, world.network.digest());
 }
@@ -43,13 +53,22 @@ fn scenario(seed: u64) {
 #[test]
 fn the_promises_hold_under_faults_and_the_mesh_then_converges() {
     let name = "the_promises_hold_under_faults_and_the_mesh_then_converges";
-    let digests = seeds::run(name, seeds::chosen(), scenario);
-    assert!(digests.windows(2).all(|it| it[0] != it[1]), "two seeds came to the same");
+    let outputs = seeds::run(name, seeds::chosen(), scenario);
+    let digests = Vec::from_iter(outputs.iter().map(|it| seeds::printed(it, seeds::DIGEST)));
+    assert!(digests.windows(2).all(|it| it[0] != it[1]), "two seeds sent the same traffic");
+
+    let mut total = Coverage::default();
+    outputs.iter().for_each(|it| total.add_printed(seeds::printed(it, coverage::PREFIX).unwrap()));
+    println!("{}{total:?}", coverage::PREFIX);
+    for feature in Feature::ALL.into_iter().filter(|_| outputs.len() >= MANY_SEEDS) {
+        assert!(total.has(feature), "{feature:?} never happened during a storm");
+    }
 }
 
 #[test]
 fn a_seed_repeats_to_the_byte_and_the_millisecond() {
     let name = "a_seed_repeats_to_the_byte_and_the_millisecond";
-    let digests = seeds::run(name, vec![100, 100], scenario);
-    assert_eq!(digests[0], digests[1]);
+    let outputs = seeds::run(name, vec![100, 100], scenario);
+    let [first, second] = [0, 1].map(|it| seeds::printed(&outputs[it], seeds::DIGEST));
+    assert_eq!(first, second);
 }

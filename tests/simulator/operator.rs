@@ -1,142 +1,180 @@
-//! People giving commands at any moment, through any node.
+//! People who give commands at any moment, through any node.
 
-use std::time::Duration;
-
-use mesh_core::{
-    ids::ServiceName,
-    model::{
-        Condition, Healthcheck, Mount, MountSource, NamedVolume, Order, Port, PortMode, Protocol,
-        Scale, ScaleBounds, ServiceSpec,
-    },
-    policy::Hook,
-};
+use mesh_core::{model::ServiceSpec, policy::Hook};
 use serde_json::{Value, json};
 
-use super::{policy, seeds::SECRET, world::World};
+use super::{
+    clock,
+    coverage::Feature,
+    policy,
+    seeds::SECRET,
+    services::{self, Behaviour, LOCKED, NAMES, PROJECT, SECRET_NAME},
+    world::World,
+};
 
-/// Each may depend on those before it, which makes chains and diamonds.
-const SERVICES: [&str; 5] = ["data", "singleton", "web", "worker", "global"];
 const ACTIONS: [&str; 6] = ["pause", "resume", "cancel", "restart", "undo", "rebalance"];
 
-impl World {
-    pub fn add_random_policy(&mut self) {
-        let reply = self.call(0, &format!("POST policies/{}", policy::NAME), policy::module());
-        assert!(reply.status.is_success(), "{reply:?}");
-        self.history.write(&self.hosts, 0);
-        SERVICES.into_iter().for_each(|name| self.deploy(name, true));
-        self.run_for(1000);
-        self.history.read(&self.hosts, 0);
+/// Adds the random policy and the secret, deploys every service, and turns on `admit`.
+pub fn set_up(world: &mut World) {
+    let names = NAMES.into_iter().chain([LOCKED]);
+    let mut specs = Vec::from_iter(names.map(|name| good_version(world, name)));
+    services::add_scale_policy(specs.iter_mut().find(|it| it.name.name == "worker").unwrap());
+    let admit =
+        json!({"hook": "admit", "name": policy::NAME, "settings": policy::row(Hook::Admit)});
+    for (route, body) in [
+        (format!("POST policies/{}", policy::NAME), policy::module()),
+        (format!("POST secrets/{SECRET_NAME}"), SECRET.into()),
+        ("POST deploy".into(), deploy_request(specs, false).to_string().into()),
+        ("POST default-policy".into(), admit.to_string().into()),
+    ] {
+        let reply = world.call(0, &route, body);
+        assert!(reply.status.is_success(), "{route}: {reply:?}");
     }
+    world.history.write(&world.hosts, 0);
+    world.run_for(1000);
+    world.history.read(&world.hosts, 0);
+}
 
-    /// For one tick.
-    pub fn operate(&mut self) {
-        let host = self.any_host();
-        match self.random.u8(..100) {
-            // A node that has just started is the likeliest to answer wrongly.
-            _ if self.hosts[host].replica().is_some() && !self.has_started(host) => {
-                self.history.read(&self.hosts, host)
-            }
-            0..3 => self.history.write(&self.hosts, host),
-            3..12 => self.history.read(&self.hosts, host),
-            12 | 13 => self.change_something(),
-            _ => {}
+/// What people do in one tick.
+pub fn operate(world: &mut World) {
+    let host = world.any_host();
+    match world.random.u8(..100) {
+        // A node that has just started is the likeliest to give a wrong answer.
+        _ if world.hosts[host].replica().is_some() && !world.has_started(host) => {
+            world.history.read(&world.hosts, host)
         }
+        0..3 => world.history.write(&world.hosts, host),
+        3..12 => world.history.read(&world.hosts, host),
+        12 | 13 => change_something(world),
+        14 => {
+            let feature = world.random.choice(Feature::ALL).unwrap();
+            use_feature(world, feature);
+        }
+        _ => {}
     }
+}
 
-    fn change_something(&mut self) {
-        let name = self.random.choice(SERVICES).unwrap();
-        if self.catalog().find_service(name).is_err() {
-            return self.deploy(name, false);
+fn change_something(world: &mut World) {
+    let (name, catalog) = (world.random.choice(NAMES).unwrap(), world.catalog());
+    let Ok(service) = catalog.find_service(name) else { return deploy_any_version(world, name) };
+    let (route, body) = match world.random.u8(..25) {
+        _ if *service.is_suspended && world.random.bool() => ("resume".into(), json!([name])),
+        0..8 => return deploy_any_version(world, name),
+        8..10 => ("remove".into(), json!({"services": [name], "cascade": world.chance(3)})),
+        10..14 => ("scale".into(), json!({name: world.random.u32(..4)})),
+        14..16 => {
+            let node = world.random.choice(Vec::from_iter(catalog.nodes.keys())).unwrap();
+            let action = if world.chance(3) { "drain" } else { "activate" };
+            (format!("nodes/{node}/{action}"), Value::Null)
         }
-        let (route, body) = match self.random.u8(..12) {
-            0..4 => return self.deploy(name, false),
-            4 => ("remove".into(), json!({"services": [name], "cascade": self.chance(3)})),
-            5 | 6 => ("scale".into(), json!({name: self.random.u32(..4)})),
-            7 => {
-                let node =
-                    *self.random.choice(self.catalog().nodes.keys().collect::<Vec<_>>()).unwrap();
-                (
-                    format!("nodes/{node}/{}", if self.chance(3) { "drain" } else { "activate" }),
-                    Value::Null,
-                )
-            }
-            _ => (format!("rollouts/{}/{name}", self.random.choice(ACTIONS).unwrap()), Value::Null),
-        };
-        self.command(&format!("POST {route}"), body);
-    }
+        16 => (format!("releases/{PROJECT}/undo"), json!({})),
+        _ => (format!("rollouts/{}/{name}", world.random.choice(ACTIONS).unwrap()), Value::Null),
+    };
+    world.command(&format!("POST {route}"), body);
+}
 
-    /// A plain one is good, needs no other, and has the built-in policy.
-    pub fn deploy(&mut self, name: &str, is_plain: bool) {
-        self.versions_made += 1;
-        let faults = ["crash", "sick", "missing"];
-        let behaviour =
-            if !is_plain && self.chance(3) { self.random.choice(faults).unwrap() } else { "good" };
-        let mut spec =
-            ServiceSpec { name: ServiceName::new("app", name), ..ServiceSpec::default() };
-        let ServiceSpec { template, settings, scale, .. } = &mut spec;
-        let program = if behaviour == "missing" { "/missing" } else { "/bin/sh" };
-        template.command = vec![program.into(), behaviour.into(), self.versions_made.to_string()];
-        template.environment.insert("PASSWORD".into(), SECRET.into());
-        template.reservations.millicpus = 100;
-        let check = Healthcheck {
-            interval: Duration::from_secs(1),
-            ..Healthcheck::new(vec!["probe".into()])
-        };
-        template.healthcheck = (behaviour == "sick" || self.random.bool()).then_some(check);
-        *scale = Some(Scale::Replicas(self.random.u32(1..=3)));
-        match name {
-            "data" => {
-                let source = MountSource::Volume(NamedVolume {
-                    name: "data".into(),
-                    ..NamedVolume::default()
-                });
-                template.mounts =
-                    vec![Mount { source, target: "data".into(), read_only: false, shared: false }];
-                template.networking.expose = vec![5432];
-                (settings.bindings.bind, settings.bindings.unbind) =
-                    (Some(vec!["bind".into()]), Some(vec!["unbind".into()]));
+/// Gives a command that leads to `feature`, unless the state of the mesh or a fault prevents it.
+fn use_feature(world: &mut World, feature: Feature) {
+    let mut names = NAMES;
+    world.random.shuffle(&mut names);
+    match feature {
+        Feature::Tick => deploy_good_versions(world, &["job"]),
+        Feature::Trigger => world.command("POST trigger/job", Value::Null),
+        Feature::Sidecar => deploy_good_versions(world, &["worker", "sidecar"]),
+        Feature::Suspension => world.command("POST suspend", json!([names[0]])),
+        Feature::AtomicRelease | Feature::AtomicRollback => {
+            let behaviour = match feature {
+                Feature::AtomicRelease => Behaviour::Good,
+                _ => world.random.choice(Behaviour::FAULTY).unwrap(),
+            };
+            let first = services::spec(names[0], behaviour, &mut world.random);
+            let mut specs = vec![first, good_version(world, names[1])];
+            if world.promises.calm_since.is_none() && world.random.bool() {
+                let catalog = world.catalog();
+                for spec in &mut specs {
+                    services::complicate(spec, &catalog, &mut world.random);
+                }
             }
-            "singleton" => (template.singleton, *scale) = (true, Some(Scale::Replicas(1))),
-            "web" => {
-                template.placement.constraints = vec!["node.labels.zone == 1".parse().unwrap()];
-                let (protocol, mode) = (Protocol::Tcp, PortMode::Ingress);
-                template.networking.ports =
-                    vec![Port { published: Some(8080), target: 80, protocol, host_ip: None, mode }];
-            }
-            "worker" => template.placement.max_per_node = Some(1),
-            _ => *scale = Some(Scale::Global),
+            world.command("POST deploy", deploy_request(specs, true));
         }
-        settings.start_timeout = Duration::from_secs(10);
-        for config in [&mut settings.update, &mut settings.rollback] {
-            config.order = self.random.choice([Order::StopFirst, Order::StartFirst]).unwrap();
-            config.monitor = Duration::from_millis(self.random.u64(..1000));
+        Feature::OneOff => {
+            // Only processes: the end of a one-off container needs a real Docker engine.
+            let name = names.iter().find(|it| !["worker", "sidecar"].contains(it)).unwrap();
+            // Nobody reads its output, so one that would run for ever must be ended for that.
+            let length = if world.chance(5) { "endless" } else { "short" };
+            let command = ["/bin/sh", length, &world.random.u64(..).to_string()];
+            world.command(&format!("POST run/{name}"), json!({"command": command}));
         }
-        if !is_plain {
-            self.complicate(&mut spec);
+        Feature::Rotation => {
+            let secret = format!("{SECRET}-{}", world.random.u32(..));
+            world.command(&format!("POST secrets/{SECRET_NAME}"), secret.into());
         }
-        self.command("POST deploy", json!({"services": [spec], "create_volumes": true}));
+        Feature::Denial => change_locked_service(world, names[0]),
+        Feature::Signal => {
+            let mut spec = good_version(world, "worker");
+            services::add_scale_policy(&mut spec);
+            world.command("POST deploy", deploy_request(vec![spec], false));
+        }
     }
+}
 
-    fn complicate(&mut self, ServiceSpec { name, settings, needs, .. }: &mut ServiceSpec) {
-        if self.random.bool() {
-            let hooks =
-                Hook::ALL.iter().copied().filter(|it| ![Hook::Scale, Hook::Admit].contains(it));
-            settings
-                .policies
-                .extend(hooks.filter(|_| self.random.bool()).map(|it| (it, policy::choice(it))));
+/// One denial must refuse the whole command, so some of these change `other` too.
+fn change_locked_service(world: &mut World, other: &str) {
+    let (route, body) = match world.random.u8(..6) {
+        0 => ("scale".into(), json!({LOCKED: 1})),
+        1 => ("suspend".into(), json!([other, LOCKED])),
+        2 => ("remove".into(), json!({"services": [LOCKED]})),
+        3 => (format!("rollouts/restart/{LOCKED}"), Value::Null),
+        _ => {
+            let spec = |name| services::spec(name, Behaviour::Denied, &mut world.random);
+            ("deploy".into(), deploy_request([other, LOCKED].map(spec).into(), false))
         }
-        if name.name == "worker" && self.random.bool() {
-            *settings.scale_bounds = Some(ScaleBounds { min: 1, max: 3 });
-            settings.policies.insert(Hook::Scale, policy::choice(Hook::Scale));
-        }
-        for provider in SERVICES.into_iter().take_while(|it| *it != name.name) {
-            if self.catalog().find_service(provider).is_ok() && self.chance(3) {
-                let conditions = [Condition::Bound, Condition::Started, Condition::Healthy];
-                needs.push((
-                    ServiceName::new("app", provider),
-                    self.random.choice(conditions).unwrap(),
-                ));
+    };
+    world.command(&format!("POST {route}"), body);
+}
+
+/// In a healthy mesh, uses each feature that has not happened yet, until it does.
+pub fn use_remaining_features(world: &mut World) {
+    // Suspension comes last, as the others need services that run.
+    let mut features = Feature::ALL;
+    features.sort_by_key(|it| *it == Feature::Suspension);
+    for feature in features {
+        for attempt in 1.. {
+            if world.promises.features.coverage.has(feature) {
+                break;
+            }
+            assert!(attempt <= 12, "{feature:?} does not happen even in a healthy mesh");
+            tracing::info!("*** {feature:?} has not happened yet");
+            if attempt > 1 {
+                // The service that it needs may be absent, or may have no replicas.
+                deploy_good_versions(world, &NAMES);
+                world.run_for(5000);
+            }
+            use_feature(world, feature);
+            let deadline = clock::now() + 8000;
+            while !world.promises.features.coverage.has(feature) && clock::now() < deadline {
+                world.tick();
             }
         }
     }
+}
+
+fn good_version(world: &mut World, name: &str) -> ServiceSpec {
+    services::spec(name, Behaviour::Good, &mut world.random)
+}
+
+pub fn deploy_good_versions(world: &mut World, names: &[&str]) {
+    let specs = names.iter().map(|name| good_version(world, name)).collect();
+    world.command("POST deploy", deploy_request(specs, false));
+}
+
+fn deploy_any_version(world: &mut World, name: &str) {
+    let fault = world.random.choice(Behaviour::FAULTY).filter(|_| world.chance(3));
+    let mut spec = services::spec(name, fault.unwrap_or(Behaviour::Good), &mut world.random);
+    services::complicate(&mut spec, &world.catalog(), &mut world.random);
+    world.command("POST deploy", deploy_request(vec![spec], false));
+}
+
+fn deploy_request(specs: Vec<ServiceSpec>, is_atomic: bool) -> Value {
+    json!({"services": specs, "atomic": is_atomic, "create_volumes": true})
 }

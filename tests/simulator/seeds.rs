@@ -14,10 +14,10 @@ use std::{
 use parking_lot::Mutex;
 use tracing_subscriber::{filter::Targets, fmt::format::Writer, prelude::*};
 
-use super::{clock, policy};
+use super::{clock, coverage, policy};
 
 pub const DIGEST: &str = "digest of all traffic: ";
-/// In every service's environment, and in no log.
+/// Part of every secret and of every service's environment. No log may have it.
 pub const SECRET: &str = "correct-horse";
 const CHILD_SEED: &str = "SIMULATED_SEED";
 const CHILD_DIRECTORY: &str = "SIMULATED_IN";
@@ -40,12 +40,17 @@ pub fn is_one_seed() -> bool {
     *IS_ONE_SEED
 }
 
-/// The child's own. The compiled policies are beside it.
+/// The child process's directory. The compiled policies are beside it.
 pub fn directory() -> PathBuf {
     env::var_os(CHILD_DIRECTORY).unwrap().into()
 }
 
-/// Gives the digest that each seed printed. `test` is the name of the caller, which the children run.
+/// The rest of the line that has `prefix`.
+pub fn printed<'a>(output: &'a str, prefix: &str) -> Option<&'a str> {
+    output.lines().find_map(|line| Some(line.split_once(prefix)?.1))
+}
+
+/// Returns each seed's output. `test` is the name of the calling test, which the children run.
 pub fn run(test: &str, seeds: Vec<u64>, scenario: fn(u64)) -> Vec<String> {
     if let Ok(seed) = env::var(CHILD_SEED) {
         be_child(seed.parse().unwrap(), scenario);
@@ -73,11 +78,11 @@ fn run_child(test: &str, seed: u64, root: &Path, shows_log: bool) -> Result<Stri
     let log = fs::File::create(directory.path().join("log")).unwrap();
     let status = Command::new(env::current_exe().unwrap())
         .args([&format!("simulator::{test}"), "--exact", "--nocapture", "--include-ignored"])
-        // Or a second thread would wait for the first with a timeout, which on this clock spins.
+        // A second thread would wait for the first with a timeout, which spins on this clock.
         .arg("--test-threads=1")
         .env_clear()
         .envs(env::vars().filter(|(name, _)| INHERITED.contains(&&**name)))
-        // Or each error would have one.
+        // Capturing a backtrace for each error is slow.
         .env("RUST_LIB_BACKTRACE", "0")
         .env(CHILD_SEED, seed.to_string())
         .env(CHILD_DIRECTORY, directory.path())
@@ -90,9 +95,13 @@ fn run_child(test: &str, seed: u64, root: &Path, shows_log: bool) -> Result<Stri
     if shows_log {
         println!("{log}");
     }
-    match log.lines().find_map(|line| Some(line.split_once(DIGEST)?.1)) {
+    match printed(&log, DIGEST) {
         _ if log.contains(SECRET) => Err("a secret is in the log".into()),
-        Some(digest) if status.success() => Ok(digest.into()),
+        Some(_) if status.success() => {
+            // Without the log, which would fill the memory over thousands of seeds.
+            let is_result = |it: &&str| it.contains(DIGEST) || it.contains(coverage::PREFIX);
+            Ok(Vec::from_iter(log.lines().filter(is_result)).join("\n"))
+        }
         _ => Err(log
             .find("panicked at")
             .map_or(status.to_string(), |at| mesh_core::text::clip(&log[at..], 600))),
@@ -100,7 +109,7 @@ fn run_child(test: &str, seed: u64, root: &Path, shows_log: bool) -> Result<Stri
 }
 
 fn be_child(seed: u64, scenario: fn(u64)) -> ! {
-    // Ends one that is stuck.
+    // Ends a seed that hangs.
     nix::unistd::alarm::set(LONGEST_SECONDS);
     // A runtime would swallow a daemon's panic.
     let report = std::panic::take_hook();

@@ -26,9 +26,8 @@ pub struct World {
     pub history: History,
     /// Copies of the hosts' disks from earlier times, by place in `hosts`.
     pub backups: Vec<(usize, Disk)>,
-    pub versions_made: u32,
     hosts_made: u8,
-    /// Those of a node that joins.
+    /// The flags of a node that joins.
     flags: Vec<String>,
 }
 
@@ -37,17 +36,7 @@ impl World {
         let mut random = Rng::with_seed(seed);
         let (hosts, promises, history, backups, flags) = Default::default();
         let network = Network::new(random.fork());
-        Self {
-            random,
-            network,
-            hosts,
-            promises,
-            history,
-            backups,
-            versions_made: 0,
-            hosts_made: 0,
-            flags,
-        }
+        Self { random, network, hosts, promises, history, backups, hosts_made: 0, flags }
     }
 
     /// Its daemon is not started yet.
@@ -113,11 +102,11 @@ impl World {
             let _span =
                 seeds::is_one_seed().then(|| tracing::info_span!("", message = %name).entered());
             self.hosts[number].run_daemon();
-            // A daemon that is ending may be the only one to have applied what it has just acted on.
+            // A daemon that is exiting may be the only one to have applied what it just acted on.
             self.promises.follow_catalog(&self.hosts, number);
             self.hosts[number].notice_exit();
-            let stopped = self.hosts[number].keepers.lock().tick();
-            stopped.iter().for_each(|task| self.promises.check_stop(&self.hosts, number, task));
+            let events = self.hosts[number].keepers.lock().tick();
+            events.into_iter().for_each(|it| self.promises.check_event(&self.hosts, number, it));
         }
         self.promises.check_singletons(&self.hosts);
         self.history.collect_replies(&self.hosts);

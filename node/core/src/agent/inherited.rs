@@ -4,7 +4,11 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use super::{Agent, Assignment, Disposition, Process, Runner, Stamp};
-use crate::{ids::TaskId, model::Role, time::Timestamp};
+use crate::{
+    ids::TaskId,
+    model::{Intent, Role, Task, Template},
+    time::Timestamp,
+};
 
 impl Agent {
     /// Takes over a running task from its keeper's memo. Every such task must be adopted or
@@ -51,15 +55,16 @@ impl Agent {
     /// Stops an unplaced task only if a later catalog of the same history has dropped it.
     pub(super) fn review_unplaced(&mut self, stamp: Stamp) {
         for task in self.unplaced.clone() {
+            let Some(Runner { assignment, .. }) = self.runners.get(&task) else { continue };
+            let is_needed = self.record_of(assignment).map(|it| self.is_needed(it, assignment));
             let Some(runner) = self.runners.get_mut(&task) else { continue };
-            let service = self.catalog.services.get(&runner.assignment.service);
             let before = runner.stamp;
-            match service.and_then(|service| service.tasks.get(&task)) {
+            match is_needed {
                 _ if runner.assignment.standing == Disposition::Dismissed => continue,
                 // The task is recorded on this host's former node, which may yet be taken over.
-                Some(record) if record.is(Role::Primary) && before.mesh == stamp.mesh => {}
-                Some(record) if record.is(Role::Primary) => runner.stamp = stamp,
-                Some(_) => self.dismiss(task),
+                Some(true) if before.mesh == stamp.mesh => {}
+                Some(true) => runner.stamp = stamp,
+                Some(false) => self.dismiss(task),
                 None if before.mesh == stamp.mesh && before.index <= stamp.index => {
                     self.dismiss(task)
                 }
@@ -71,7 +76,22 @@ impl Agent {
         }
     }
 
-    /// Tasks from another catalog history. They keep running until someone stops them.
+    fn record_of(&self, assignment: &Assignment) -> Option<&Task> {
+        self.catalog.services.get(&assignment.service)?.tasks.get(&assignment.task)
+    }
+
+    /// For a task that runs here and is recorded on another node. One that has been rescheduled
+    /// keeps running until its supervisor has seen the replacement work, and records the stop. The
+    /// supervisor does that only if it can tell that this node has the lost one's host.
+    fn is_needed(&self, record: &Task, assignment: &Assignment) -> bool {
+        let former = record.node.and_then(|it| self.catalog.nodes.get(&it));
+        let successor = former.and_then(|it| self.catalog.successor_of(it));
+        let awaits_replacement = successor.is_some_and(|it| it.id == self.node)
+            && !assignment.template.has_local_state();
+        record.intent != Intent::Stop && (record.role != Role::Superseded || awaits_replacement)
+    }
+
+    /// Tasks from another history, which are left running until someone says otherwise.
     pub fn strays(&self) -> BTreeMap<TaskId, String> {
         let runners = self.unplaced.iter().map(|task| &self.runners[task]);
         let strays = runners.filter(|it| self.stamp.is_some_and(|own| own.mesh != it.stamp.mesh));
@@ -80,8 +100,9 @@ impl Agent {
         strays.map(describe).collect()
     }
 
-    /// Why `task` may not start yet, if it is about to. An earlier task of the same slot is stopped
-    /// first, unless it has data, which the catalog's possibly older revision could damage.
+    /// Why `task` may not start yet, if it is about to. An earlier task of its slot keeps running
+    /// if the catalog knows it and the two can share the host. Otherwise it is stopped first, unless
+    /// it has data: the catalog's task may be an older version, which could damage that.
     pub(super) fn hold_for(&mut self, task: TaskId, now: Timestamp) -> Option<String> {
         let runner = self.runners.get(&task)?;
         let own = &runner.assignment;
@@ -99,12 +120,14 @@ impl Agent {
             return None;
         }
         let mut others = self.unplaced.iter().map(|task| &self.runners[task]);
-        let earlier = &others
-            .find(|it| {
-                it.may_be_running()
-                    && (&it.assignment.name, it.assignment.slot) == (&own.name, own.slot)
-            })?
-            .assignment;
+        let is_in_the_way = |other: &Assignment| {
+            let keeps_running = other.standing != Disposition::Dismissed
+                && self.record_of(other).is_some()
+                && can_share_host(&other.template, &own.template);
+            (&other.name, other.slot) == (&own.name, own.slot) && !keeps_running
+        };
+        let earlier =
+            &others.find(|it| it.may_be_running() && is_in_the_way(&it.assignment))?.assignment;
         let (id, has_data) = (earlier.task, earlier.template.has_local_state());
         let is_dismissed = earlier.standing == Disposition::Dismissed;
         self.held.insert(task);
@@ -119,4 +142,9 @@ impl Agent {
         }
         Some(format!("waiting for task {id}, the slot's previous task, to stop"))
     }
+}
+
+fn can_share_host(old: &Template, new: &Template) -> bool {
+    let shares_port = old.host_ports().any(|port| new.host_ports().any(|it| it == port));
+    !(old.singleton || new.singleton || old.has_local_state() || shares_port)
 }

@@ -9,6 +9,7 @@ mod journal;
 #[allow(dead_code, reason = "the tests use only a part")]
 pub mod measure;
 mod network;
+mod pebble;
 mod receiver;
 mod remote;
 mod server;
@@ -31,6 +32,7 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
+pub use pebble::Pebble;
 pub use receiver::Receiver;
 use serde_json::Value;
 pub use server::{http, request};

@@ -1,23 +1,11 @@
 //! HTTPS: a user's own certificates, and those of an ACME authority, which is Pebble.
 
-use std::{collections::BTreeSet, net::TcpListener, process::Command};
+use std::{collections::BTreeSet, net::TcpListener};
 
 use nix::sys::signal::Signal;
-use rcgen::{CertificateParams, KeyPair};
 use serde_json::{Value, json};
 
 use crate::harness::*;
-
-/// Writes `NAME.crt` and `NAME.key`, and gives the first.
-fn self_signed(mesh: &Mesh, name: &str, host: &str, last_year: i32) -> String {
-    let (mut params, key) =
-        (CertificateParams::new([host.into()]).unwrap(), KeyPair::generate().unwrap());
-    params.not_after = rcgen::date_time_ymd(last_year, 1, 1);
-    let certificate = params.self_signed(&key).unwrap().pem();
-    mesh.dir.write(&format!("{name}.crt"), &certificate);
-    mesh.dir.write(&format!("{name}.key"), key.serialize_pem());
-    certificate
-}
 
 fn deploy(mesh: &Mesh, rules: Value, secrets: Value) -> Finished {
     let web = mesh.web("v1", json!({"expose": [80], "x-mesh": {"ingress": rules}}));
@@ -29,9 +17,9 @@ fn deploy(mesh: &Mesh, rules: Value, secrets: Value) -> Finished {
 #[test]
 fn an_own_certificate_is_checked_at_the_deploy_and_served_for_both_versions_of_http() {
     let mesh = Mesh::with_ingress(1);
-    let root = self_signed(&mesh, "good", "*.a.example", 4000);
-    self_signed(&mesh, "other", "b.example", 4000);
-    self_signed(&mesh, "old", "*.a.example", 2020);
+    let root = mesh.self_signed("good", "*.a.example", 4000);
+    mesh.self_signed("other", "b.example", 4000);
+    mesh.self_signed("old", "*.a.example", 2020);
     // As saved on Windows.
     mesh.dir.write("good.crt", format!("\u{feff}{}", root.replace('\n', "\r\n")));
     let with = |cert: &str, key: &str| {
@@ -58,7 +46,7 @@ fn an_own_certificate_is_checked_at_the_deploy_and_served_for_both_versions_of_h
 #[test]
 fn a_stored_certificate_is_replaced_one_secret_at_a_time_with_no_gap_and_no_restart() {
     let mesh = Mesh::with_ingress(1);
-    let [old, new] = ["old", "new"].map(|name| self_signed(&mesh, name, "a.example", 4000));
+    let [old, new] = ["old", "new"].map(|name| mesh.self_signed(name, "a.example", 4000));
     let rules = json!([{"host": "a.example", "tls": {"cert": "cert", "key": "key"}}]);
     deploy(&mesh, rules.clone(), json!({})).exits(2).says("meshnode secret set cert FILE");
     mesh.run("secret set cert old.crt").ok();
@@ -71,67 +59,6 @@ fn a_stored_certificate_is_replaced_one_secret_at_a_time_with_no_gap_and_no_rest
     mesh.run("secret set key new.key").ok();
     secure(&new).get("a.example").task();
     assert_eq!(mesh.list("ps"), tasks);
-}
-
-struct Pebble {
-    address: String,
-    server: Running,
-    _names: Running,
-}
-
-impl Pebble {
-    /// It takes every name to be at `node`, and its certificates last for `seconds`.
-    fn start(mesh: &Mesh, node: usize, seconds: u32) -> Self {
-        let ip = own_address();
-        mesh.dir.write("roots.pem", self_signed(mesh, "pebble", &ip, 4000));
-        let config = json!({"pebble": {
-            "listenAddress": format!("{ip}:14000"), "managementListenAddress": format!("{ip}:15000"),
-            "certificate": "pebble.crt", "privateKey": "pebble.key",
-            "httpPort": 8080, "tlsPort": 8443, "certificateValidityPeriod": seconds,
-        }});
-        mesh.dir.write("pebble.json", config.to_string());
-        let names = format!(
-            "-dns01={ip}:8053 -management={ip}:8055 -http01= -https01= -tlsalpn01= -defaultIPv6= -defaultIPv4={}",
-            mesh.at(node, 0).ip()
-        );
-        let _names = Running::start(Command::new("pebble-challtestsrv").args(names.split(' ')));
-        let mut server = Command::new("pebble");
-        server
-            .args(["-config", "pebble.json", "-dnsserver", &format!("{ip}:8053")])
-            .current_dir(mesh.dir.path(""));
-        let server = Running::start(server.envs([
-            ("PEBBLE_VA_NOSLEEP", "1"),
-            ("PEBBLE_WFE_NONCEREJECT", "0"),
-            ("PEBBLE_AUTHZREUSE", "0"),
-        ]));
-        for port in [8055, 14000, 15000] {
-            until("Pebble listens", || {
-                std::net::TcpStream::connect(format!("{ip}:{port}")).is_ok()
-            });
-        }
-        mesh.run(&format!("settings set acme-directory https://{ip}:14000/dir")).ok();
-        Self { address: ip, server, _names }
-    }
-
-    fn root(&self, mesh: &Mesh) -> String {
-        let address = format!("{}:15000", self.address).parse().unwrap();
-        Browser::at(address)
-            .trusting(&mesh.dir.read("roots.pem"))
-            .get(&format!("{}/roots/0", self.address))
-            .text
-    }
-
-    /// Leads `host` to `ip`.
-    fn point(&self, mesh: &Mesh, host: &str, ip: &str) {
-        let url = format!("http://{}:8055", self.address);
-        mesh.dir.shell(&format!(
-            r#"curl -fsS -d '{{"host": "{host}"}}' {url}/clear-a; curl -fsS -d '{{"host": "{host}", "addresses": ["{ip}"]}}' {url}/add-a"#
-        ));
-    }
-
-    fn orders(&self) -> usize {
-        self.server.printed()[0].matches("Added order").count()
-    }
 }
 
 /// The one that `address` shows for `host`, once it is valid.
@@ -152,7 +79,7 @@ fn one_order_serves_every_node_and_outlasts_a_redeploy_the_quorum_and_a_restore(
     let mut mesh = Mesh::with_ingress(3);
     let pebble = Pebble::start(&mesh, (leader(&mesh) + 1) % 3, 90 * 86_400);
     mesh.run("settings set acme-email ops@a.example").ok();
-    let (root, addresses) = (pebble.root(&mesh), [0, 1, 2].map(|node| mesh.at(node, 8443)));
+    let (root, addresses) = (pebble.root(), [0, 1, 2].map(|node| mesh.at(node, 8443)));
     deploy(&mesh, json!([{"host": "a.example"}, {"host": "a.example", "path": "/x"}]), json!({}))
         .ok();
     let certificates = BTreeSet::from(addresses.map(|it| served(it, &root, "a.example")));
@@ -178,7 +105,7 @@ fn a_certificate_is_renewed_before_it_ends_though_the_node_that_ordered_it_is_go
     let mut mesh = Mesh::with_ingress(3);
     let (orderer, other) = (leader(&mesh), (leader(&mesh) + 1) % 3);
     let pebble = Pebble::start(&mesh, other, 45);
-    let (root, address) = (pebble.root(&mesh), mesh.at(other, 8443));
+    let (root, address) = (pebble.root(), mesh.at(other, 8443));
     deploy(&mesh, json!([{"host": "a.example"}]), json!({})).ok();
     let first = served(address, &root, "a.example");
     mesh.stop_daemon(orderer, Signal::SIGKILL);
@@ -195,8 +122,8 @@ fn a_certificate_is_renewed_before_it_ends_though_the_node_that_ordered_it_is_go
 fn a_failing_order_backs_off_holds_up_nothing_and_is_explained_in_the_authoritys_words() {
     let mut mesh = Mesh::with_ingress(1);
     let pebble = Pebble::start(&mesh, 0, 90 * 86_400);
-    let (root, address) = (pebble.root(&mesh), mesh.at(0, 8443));
-    pebble.point(&mesh, "astray.example", &own_address());
+    let (root, address) = (pebble.root(), mesh.at(0, 8443));
+    pebble.point("astray.example", &own_address());
     deploy(&mesh, json!([{"host": "astray.example"}, {"host": "a.example"}]), json!({})).ok();
     served(address, &root, "a.example");
     until("it says why", || {
@@ -210,7 +137,7 @@ fn a_failing_order_backs_off_holds_up_nothing_and_is_explained_in_the_authoritys
     served(address, &root, "b.example");
     assert_eq!(pebble.orders(), 3);
 
-    pebble.point(&mesh, "astray.example", &address.ip().to_string());
+    pebble.point("astray.example", &address.ip().to_string());
     mesh.run("ingress retry astray.example").ok();
     served(address, &root, "astray.example");
 }

@@ -65,6 +65,7 @@ mod suspend;
 mod swarm;
 mod task_ports;
 mod traefik;
+mod tutorial;
 mod ui;
 mod updates;
 mod upgraded_site;

@@ -5,7 +5,8 @@
 
 #![allow(dead_code, unused_imports, reason = "the tests use the rest of the harness")]
 
-#[path = "../../../node/core/tests/common/mod.rs"]
+#[allow(dead_code, reason = "the benchmark uses a part")]
+#[path = "../../../node/core/tests/core/common.rs"]
 mod common;
 #[path = "../../harness/mod.rs"]
 mod harness;

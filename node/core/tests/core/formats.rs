@@ -1,10 +1,8 @@
 //! When the catalog's format level rises, and how copies are compared.
 
-mod common;
-
 use std::collections::{BTreeMap, BTreeSet};
 
-use common::*;
+use crate::common::*;
 use mesh_core::{
     catalog::{
         Catalog, Command, Comparison, NodeCommand, Proposal, Rejection, RemovalMode,

@@ -1,10 +1,8 @@
 //! Ticks, as the planner meets them on a clock that the test sets.
 
-mod common;
-
 use std::collections::BTreeMap;
 
-use common::*;
+use crate::common::*;
 use mesh_core::{
     catalog::{Catalog, Command, Proposal, Setting},
     ids::{MeshId, RequestId, ServiceName},

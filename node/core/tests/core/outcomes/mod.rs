@@ -1,7 +1,5 @@
 //! Commands end, and report what came of their own work.
 
-#[path = "../common/mod.rs"]
-mod common;
 mod world;
 
 use std::time::Duration;

@@ -1,10 +1,8 @@
 //! When nodes are lost, and which of them vote.
 
-mod common;
-
 use std::{collections::BTreeSet, time::Duration};
 
-use common::{NOW, apply, profile};
+use crate::common::{NOW, apply, profile};
 use mesh_core::{
     catalog::{Catalog, Command, NodeCommand},
     ids::{Digest, MeshId, NodeId, ServiceName},

@@ -1,10 +1,8 @@
 //! An agent, given catalogs and times.
 
-mod common;
-
 use std::time::Duration;
 
-use common::{NOW, apply, deployed, plan, profile, service};
+use crate::common::{NOW, apply, deployed, plan, profile, service};
 use mesh_core::{
     agent::Agent,
     catalog::Command,

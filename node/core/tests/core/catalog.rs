@@ -1,8 +1,6 @@
 //! What the catalog refuses, and what an agent makes of it.
 
-mod common;
-
-use common::{NOW, apply, deployed, plan, profile, service};
+use crate::common::{NOW, apply, deployed, plan, profile, service};
 use mesh_core::{
     agent::{Action, Agent, Observation, Process},
     catalog::{Catalog, Command, NodeCommand, Plan, Proposal, Rejection, ServiceCommand},

@@ -1,10 +1,8 @@
 //! Routes that follow each change are those that would be worked out anew, and cost less.
 
-mod common;
-
 use std::collections::{BTreeMap, BTreeSet};
 
-use common::{NOW, apply, plan, profile, service};
+use crate::common::{NOW, apply, plan, profile, service};
 use mesh_core::{
     catalog::{Catalog, Command, Holder, NodeCommand},
     codec,

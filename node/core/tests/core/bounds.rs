@@ -1,10 +1,8 @@
 //! Plans and the catalog stay within their bounds in bytes, and answers outlast what does not touch them.
 
-mod common;
-
 use std::collections::BTreeMap;
 
-use common::*;
+use crate::common::*;
 use mesh_core::{
     catalog::{Catalog, Command, MAX_PROPOSAL_BYTES, Proposal, ServiceCommand},
     codec,

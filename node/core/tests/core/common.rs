@@ -1,7 +1,5 @@
 //! What the tests of the core share.
 
-#![allow(dead_code, reason = "each test uses a part")]
-
 use std::{collections::BTreeMap, time::Duration};
 
 use mesh_core::{

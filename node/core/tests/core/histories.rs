@@ -1,10 +1,8 @@
 //! A mesh that is old enough to have filled its bounded histories answers every role.
 
-mod common;
-
 use std::{sync::Arc, time::Duration};
 
-use common::*;
+use crate::common::*;
 use mesh_core::{
     catalog::{Catalog, CertificateCommand, Changes, Command, NodeCommand, Plan, WebhookCommand},
     codec::{self, Since},

@@ -1,10 +1,8 @@
 //! A project's credential reaches neither another project nor a host.
 
-mod common;
-
 use std::{collections::BTreeSet, sync::Arc};
 
-use common::{NOW, apply, plan, profile, service};
+use crate::common::{NOW, apply, plan, profile, service};
 use mesh_core::{
     catalog::{Catalog, Command, Holder, Proposal, ServiceCommand, Setting},
     codec::{self, Since},

@@ -1,8 +1,6 @@
 //! When a mesh encrypts, and whom it then lets join.
 
-mod common;
-
-use common::{NOW, apply, profile};
+use crate::common::{NOW, apply, profile};
 use mesh_core::{
     catalog::{Catalog, Command, NodeCommand, Rejection, Setting},
     ids::{Digest, MeshId},

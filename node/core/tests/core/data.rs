@@ -1,10 +1,8 @@
 //! No plan places a slot away from its data, whichever way that data's node went.
 
-mod common;
-
 use std::collections::{BTreeMap, BTreeSet};
 
-use common::*;
+use crate::common::*;
 use mesh_core::{
     catalog::{
         Catalog, Changes, Command, DataCommand, MoveCommand, NodeCommand, Plan, Proposal,

@@ -1,8 +1,6 @@
 //! A wiped host joins as a new node, and finds the tasks of its former node still running.
 
-mod common;
-
-use common::{NOW, apply, deployed, plan, profile, service};
+use crate::common::{NOW, apply, deployed, plan, profile, service};
 use mesh_core::{
     agent::{Action, Agent, Findings, Observation, Process},
     catalog::{Catalog, Changes, Command, NodeCommand, Plan},

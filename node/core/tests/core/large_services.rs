@@ -1,8 +1,6 @@
 //! Services whose records span many nodes of their trees, which the simulator's never do.
 
-mod common;
-
-use common::{apply, deployed, plan, service};
+use crate::common::{apply, deployed, plan, service};
 use mesh_core::{
     catalog::{Catalog, Command},
     ids::ServiceName,

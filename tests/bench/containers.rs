@@ -51,7 +51,8 @@ fn main() {
         }
     }
     println!(
-        "{REPLICAS} containers, in seconds from the command until all have started; updated 3 at a time"
+        "{REPLICAS} containers, in seconds from the command until all have started; \
+         updated 3 at a time"
     );
     for (contender, [deploys, updates]) in contenders.iter().zip(times) {
         println!(
@@ -78,13 +79,21 @@ fn roll_out(mesh: &Mesh, contender: Contender, version: &str) -> f64 {
         "volumes": [format!("{}:/marks", marks.display())],
         "networks": [network],
         // Swarm's other mode needs IPVS, which not every kernel has.
-        "deploy": {"endpoint_mode": "dnsrr", "replicas": REPLICAS, "update_config": {"parallelism": 3, "monitor": "0s"}},
+        "deploy": {
+            "endpoint_mode": "dnsrr",
+            "replicas": REPLICAS,
+            "update_config": {"parallelism": 3, "monitor": "0s"},
+        },
     });
     // Neither asks a registry.
     if matches!(contender, Contender::Meshnode | Contender::MeshnodeWithItsNetwork) {
         web["pull_policy"] = json!("never");
     }
-    let file = json!({"version": "3.8", "services": {"web": web}, "networks": {"host": {"external": true}}});
+    let file = json!({
+        "version": "3.8",
+        "services": {"web": web},
+        "networks": {"host": {"external": true}},
+    });
     mesh.dir.write("compose.yaml", file.to_string());
     let began = Instant::now();
     match contender {

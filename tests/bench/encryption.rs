@@ -21,11 +21,15 @@ fn main() {
     // Over addresses of its own, which the mesh does not divert.
     let _theirs = [(0, 1), (1, 0)].map(|(host, other)| {
         let link = format!("go{host}-{}", std::process::id());
-        let running = Running::start(&mut mesh.on_host(host, &format!("exec wireguard-go -f {link}")));
-        until("wireguard-go runs", || mesh.shell(host, &format!("wg show {link}")).status == Some(0));
+        let running =
+            Running::start(&mut mesh.on_host(host, &format!("exec wireguard-go -f {link}")));
+        until("wireguard-go runs", || {
+            mesh.shell(host, &format!("wg show {link}")).status == Some(0)
+        });
         let script = format!(
             "ip address add 10.98.0.1{host}/24 dev wire
-            wg set {link} private-key key{host} listen-port 51820 peer $(cat public{other}) endpoint 10.98.0.1{other}:51820 allowed-ips 10.97.0.0/24
+            wg set {link} private-key key{host} listen-port 51820 peer $(cat public{other}) \
+            endpoint 10.98.0.1{other}:51820 allowed-ips 10.97.0.0/24
             ip address add 10.97.0.1{host}/24 dev {link}; ip link set {link} mtu 1440 up"
         );
         mesh.shell(host, &script).ok();

@@ -1,4 +1,5 @@
-//! From a silent cut, or the end of all of a host's processes, to the replacement started, and false alarms under load. It needs root.
+//! From a silent cut, or the end of all of a host's processes, to the replacement started, and
+//! false alarms under load. It needs root.
 //!
 //! `cargo bench --bench failover`, or with `-- cuts` or `-- calm` for one half.
 

@@ -65,7 +65,8 @@ fn placement() {
         mesh.run("rm web").ok();
         taken
     };
-    // As many on each node as the built-in policy puts there, so that the rest of the work is the same.
+    // As many on each node as the built-in policy puts there, so that the rest of the work is the
+    // same.
     let mine = json!({"module": "mine", "settings": {"max_tasks": 334}});
     let rounds = [(); RUNS + 1].map(|()| [json!("builtin"), mine.clone()].map(deploy));
     // The first waits for the modules to be compiled.

@@ -1,4 +1,5 @@
-//! Deploying a one-line change to a large image, beside pushing it to a registry and deploying from that.
+//! Deploying a one-line change to a large image, beside pushing it to a registry and deploying from
+//! that.
 //!
 //! `cargo bench --bench images`, as root.
 
@@ -75,7 +76,14 @@ fn release(mesh: &Mesh, project: &str, run: usize) -> f64 {
         began = Instant::now();
     } else {
         let socket = mesh.engine_socket(LAPTOP);
-        mesh.shell(LAPTOP, &format!("DOCKER_BUILDKIT=1 docker --config .docker --host {socket} build -t {image} {project}")).ok();
+        mesh.shell(
+            LAPTOP,
+            &format!(
+                "DOCKER_BUILDKIT=1 docker --config .docker --host {socket} \
+            build -t {image} {project}"
+            ),
+        )
+        .ok();
         began = Instant::now();
         mesh.docker(LAPTOP, &format!("push {image}")).ok();
         deploying = deploy();

@@ -1,7 +1,7 @@
 //! The ingress beside HAProxy, Traefik and Caddy, in front of the same two nginx tasks.
 //!
-//! `cargo bench --bench ingress`, with those four, wrk and h2load installed. Words after `--` choose
-//! the proxies and the loads whose names have them.
+//! `cargo bench --bench ingress`, with those four, wrk and h2load installed. Words after `--`
+//! choose the proxies and the loads whose names have them.
 
 #![allow(dead_code, unused_imports, reason = "the tests use the rest of the harness")]
 
@@ -16,8 +16,10 @@ use serde_json::{Value, json};
 const RUNS: usize = 5;
 const SECONDS: &str = "3";
 const HOST: &str = "site.example";
-const NGINX: &str = r#"echo "daemon off; pid nginx.pid; error_log stderr; events { worker_connections 8000; }
-    http { access_log off; keepalive_requests 10000000; server { listen $$PORT backlog=4096; return 200 hello; } }" >nginx.conf
+const NGINX: &str = r#"echo "daemon off; pid nginx.pid; error_log stderr;
+    events { worker_connections 8000; }
+    http { access_log off; keepalive_requests 10000000;
+        server { listen $$PORT backlog=4096; return 200 hello; } }" >nginx.conf
     exec nginx -e stderr -p $$PWD -c nginx.conf"#;
 
 struct Proxy {
@@ -91,7 +93,12 @@ fn deploy(mesh: &Mesh) {
         {"host": HOST, "port": 80, "tls": {"cert": "cert", "key": "key"}},
         {"host": "plain.example", "port": 80, "tls": "off"},
     ]);
-    let web = json!({"command": ["sh", "-c", NGINX], "scale": 2, "healthcheck": {"test": "test -e nginx.pid"}, "x-mesh": {"ingress": rules}});
+    let web = json!({
+        "command": ["sh", "-c", NGINX],
+        "scale": 2,
+        "healthcheck": {"test": "test -e nginx.pid"},
+        "x-mesh": {"ingress": rules},
+    });
     mesh.deploy("", "", &web).ok();
 }
 
@@ -103,7 +110,8 @@ fn compare(mesh: &Mesh, proxies: &[Proxy], load: Load) {
     for (index, proxy) in proxies.iter().enumerate() {
         let of = |figure: fn(&Sample) -> f64| summary(rounds.iter().map(|it| figure(&it[index])));
         println!(
-            "  {:9} {} requests a second, p99 {} ms, {} µs of CPU each; meshnode serves {} times as many",
+            "  {:9} {} requests a second, p99 {} ms, {} µs of CPU each; \
+             meshnode serves {} times as many",
             proxy.name,
             of(|it| it.rate),
             of(|it| it.p99_millis),
@@ -218,7 +226,8 @@ fn start(mesh: &Mesh, tasks: &[String; 2], setup: Setup) -> (Proxy, Running) {
 
 fn haproxy(mesh: &Mesh, ip: &str, [a, b]: &[String; 2]) -> &'static str {
     let config = format!(
-        "defaults\n mode http\n timeout connect 5s\n timeout client 1m\n timeout server 1m\n option forwardfor\n http-reuse always\n\
+        "defaults\n mode http\n timeout connect 5s\n timeout client 1m\n timeout server 1m\n \
+         option forwardfor\n http-reuse always\n\
          frontend in\n bind {ip}:8080\n bind {ip}:8443 ssl crt both.pem alpn h2,http/1.1\n\
          use_backend web if {{ hdr(host),field(1,:) -i {HOST} plain.example }}\n\
          backend web\n server a {a}\n server b {b}\n"
@@ -230,7 +239,10 @@ fn haproxy(mesh: &Mesh, ip: &str, [a, b]: &[String; 2]) -> &'static str {
 fn traefik(mesh: &Mesh, ip: &str, tasks: &[String; 2]) -> &'static str {
     let fixed = json!({
         "global": {"checkNewVersion": false, "sendAnonymousUsage": false},
-        "entryPoints": {"web": {"address": format!("{ip}:8080")}, "websecure": {"address": format!("{ip}:8443")}},
+        "entryPoints": {
+            "web": {"address": format!("{ip}:8080")},
+            "websecure": {"address": format!("{ip}:8443")},
+        },
         "providers": {"file": {"filename": "routes.yaml"}},
     });
     let routes = json!({
@@ -240,7 +252,15 @@ fn traefik(mesh: &Mesh, ip: &str, tasks: &[String; 2]) -> &'static str {
                 "plain": {"rule": "Host(`plain.example`)", "service": "web"},
                 "secure": {"rule": format!("Host(`{HOST}`)"), "service": "web", "tls": {}},
             },
-            "services": {"web": {"loadBalancer": {"servers": tasks.each_ref().map(|it| json!({"url": format!("http://{it}")}))}}},
+            "services": {
+                "web": {
+                    "loadBalancer": {
+                        "servers": tasks.each_ref().map(|it| json!({
+                            "url": format!("http://{it}"),
+                        })),
+                    },
+                },
+            },
         },
     });
     mesh.dir.write("traefik.yaml", fixed.to_string());
@@ -250,11 +270,13 @@ fn traefik(mesh: &Mesh, ip: &str, tasks: &[String; 2]) -> &'static str {
 
 fn caddy(mesh: &Mesh, ip: &str, [a, b]: &[String; 2]) -> &'static str {
     let proxy = format!(
-        "bind {ip}\nreverse_proxy {a} {b} {{\ntransport http {{\nkeepalive_idle_conns_per_host 200\n}}\n}}"
+        "bind {ip}\nreverse_proxy {a} {b} {{\ntransport http {{\n\
+         keepalive_idle_conns_per_host 200\n}}\n}}"
     );
     let config = format!(
         "{{\nadmin off\nauto_https off\nocsp_stapling off\n}}\n\
-         http://plain.example:8080 {{\n{proxy}\n}}\nhttps://{HOST}:8443 {{\ntls cert.pem key.pem\n{proxy}\n}}\n"
+         http://plain.example:8080 {{\n{proxy}\n}}\nhttps://{HOST}:8443 {{\ntls cert.pem key.pem\n\
+         {proxy}\n}}\n"
     );
     mesh.dir.write("Caddyfile", config);
     "caddy run"

@@ -1,4 +1,5 @@
-//! What a decision costs beside wasmtime's bare instantiate-and-call, and what a module costs a node.
+//! What a decision costs beside wasmtime's bare instantiate-and-call, and what a module costs a
+//! node.
 //!
 //! Build the examples in `examples/policies`, then `cargo bench --bench policies`.
 
@@ -138,6 +139,7 @@ fn adding_python() {
         .map(|(after, before)| format!("{:.1}", after - before))
         .collect();
     println!(
-        "adding the Python policy, and one decision: each daemon grew by {growth:?} MiB; suspicions seen: {suspicions}"
+        "adding the Python policy, and one decision: each daemon grew by {growth:?} MiB; \
+         suspicions seen: {suspicions}"
     );
 }

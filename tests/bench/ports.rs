@@ -20,15 +20,22 @@ use serde_json::json;
 const RUNS: usize = 5;
 /// Within what one address may have under a limit of 16,384 descriptors.
 const IDLE_CONNECTIONS: usize = 3000;
-const NGINX: &str = r#"echo "daemon off; pid nginx.pid; error_log stderr; events { worker_connections 8000; }
-    http { access_log off; keepalive_requests 10000000; server { listen $$PORT backlog=4096; return 200 hello; } }" >nginx.conf
+const NGINX: &str = r#"echo "daemon off; pid nginx.pid; error_log stderr;
+    events { worker_connections 8000; }
+    http { access_log off; keepalive_requests 10000000;
+        server { listen $$PORT backlog=4096; return 200 hello; } }" >nginx.conf
     exec nginx -e stderr -p $$PWD -c nginx.conf"#;
 
 fn main() {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
     let mesh = Mesh::of(1);
-    let web = json!({"command": ["sh", "-c", NGINX], "scale": 2, "ports": ["8080:80"], "healthcheck": {"test": "test -e nginx.pid"}});
+    let web = json!({
+        "command": ["sh", "-c", NGINX],
+        "scale": 2,
+        "ports": ["8080:80"],
+        "healthcheck": {"test": "test -e nginx.pid"},
+    });
     mesh.deploy("", "", &web).ok();
     let (ours, theirs) = (mesh.at(0, 8080), mesh.at(0, 8090));
     let servers: String = [1, 2]
@@ -90,7 +97,8 @@ fn main() {
             [rates[RUNS / 2], rates[0], rates[RUNS - 1]]
         });
         println!(
-            "connections {kind}: meshnode {ours:.0?}, HAProxy {theirs:.0?} requests a second (median, least, most): {:.0}%",
+            "connections {kind}: meshnode {ours:.0?}, HAProxy {theirs:.0?} requests a second \
+             (median, least, most): {:.0}%",
             100.0 * ours[0] / theirs[0]
         );
     }

@@ -31,7 +31,9 @@ fn main() {
     let compose = |version| {
         let deploy =
             json!({"replicas": REPLICAS, "update_config": {"parallelism": 3, "monitor": "0s"}});
-        mesh.compose(json!({"web": {"runtime": "process", "command": ["sh", "-c", task(version)], "deploy": deploy}}));
+        mesh.compose(json!({
+            "web": {"runtime": "process", "command": ["sh", "-c", task(version)], "deploy": deploy},
+        }));
     };
 
     let mut times: [Vec<Duration>; 4] = Default::default();
@@ -97,7 +99,12 @@ fn cascades(mesh: &Mesh) {
                 .checked_sub(1)
                 .map(|it| format!("s{}", if shape == "chain" { it } else { 0 }));
             let deploy = json!({"update_config": {"monitor": "0s"}});
-            let service = json!({"runtime": "process", "command": "sleep 3600", "deploy": deploy, "depends_on": provider.as_slice()});
+            let service = json!({
+                "runtime": "process",
+                "command": "sleep 3600",
+                "deploy": deploy,
+                "depends_on": provider.as_slice(),
+            });
             (format!("s{number}"), service)
         };
         mesh.compose((0..size + usize::from(shape == "fan")).map(service).collect());

@@ -26,7 +26,8 @@ impl Network {
         for host in 0..hosts {
             shell(&format!(
                 "ip netns add {name}-{host}
-                ip -n {name} link add port{host} up master switch type veth peer name wire netns {name}-{host}
+                ip -n {name} link add port{host} up master switch type veth peer name wire netns \
+                {name}-{host}
                 ip -n {name}-{host} address add {}/24 dev wire
                 ip -n {name}-{host} link set wire up
                 ip -n {name}-{host} link set lo up",
@@ -73,7 +74,13 @@ impl Network {
     pub fn drop_incoming(&self, host: usize, percent: u32) {
         let rule = format!("iifname wire numgen random mod 101 > {} drop", 100 - percent);
         let rule = if percent == 100 { "iifname wire drop" } else { &rule };
-        self.nft(host, &format!("table ip faults {{ chain input {{ type filter hook input priority 0; {rule}; }}; }}"));
+        self.nft(
+            host,
+            &format!(
+                "table ip faults {{ chain input {{ type filter hook input priority \
+            0; {rule}; }}; }}"
+            ),
+        );
     }
 
     pub fn heal(&self, host: usize) {

@@ -4,8 +4,10 @@
 pub fn command(body: &str, text: &str) -> Vec<u8> {
     let source = format!(
         r#"(module
-            (import "wasi_snapshot_preview1" "fd_write" (func $write (param i32 i32 i32 i32) (result i32)))
-            (import "wasi_snapshot_preview1" "poll_oneoff" (func $poll (param i32 i32 i32 i32) (result i32)))
+            (import "wasi_snapshot_preview1" "fd_write"
+                (func $write (param i32 i32 i32 i32) (result i32)))
+            (import "wasi_snapshot_preview1" "poll_oneoff"
+                (func $poll (param i32 i32 i32 i32) (result i32)))
             (memory (export "memory") 1)
             (data (i32.const 64) {text:?})
             (func $print
@@ -24,5 +26,6 @@ pub fn answering(answer: serde_json::Value) -> Vec<u8> {
 }
 
 /// Waits an hour.
-pub const SLEEP: &str = "(i64.store (i32.const 1048) (i64.const 3600000000000)) (i32.store (i32.const 1040) (i32.const 1))
+pub const SLEEP: &str = "(i64.store (i32.const 1048) (i64.const 3600000000000)) (i32.store \
+    (i32.const 1040) (i32.const 1))
         (drop (call $poll (i32.const 1024) (i32.const 2048) (i32.const 1) (i32.const 8)))";

@@ -14,7 +14,8 @@
 //! | `/user` | Sends the NTLM or Negotiate login that its connection has had, or else 401 |
 //! | `/once` | Answers, and closes a moment later without having said so |
 //!
-//! It fails each `$FAIL_EVERY`th request, and all while there is the file `outage`. Each takes `$DELAY_MS`.
+//! It fails each `$FAIL_EVERY`th request, and all while there is the file `outage`. Each takes
+//! `$DELAY_MS`.
 
 use std::{
     env,

@@ -61,7 +61,12 @@ fn restricted_denies_privileges_host_mounts_and_unpinned_images() {
     let device = json!({"driver_opts": {"type": "none", "o": "bind", "device": "/etc"}});
     for (keys, complaint) in [
         (
-            json!({"cap_drop": ["ALL"], "privileged": false, "security_opt": ["no-new-privileges:true"], "volumes": ["data:/a"]}),
+            json!({
+                "cap_drop": ["ALL"],
+                "privileged": false,
+                "security_opt": ["no-new-privileges:true"],
+                "volumes": ["data:/a"],
+            }),
             None,
         ),
         (json!({"privileged": true}), Some("`privileged`")),
@@ -84,7 +89,8 @@ fn restricted_denies_privileges_host_mounts_and_unpinned_images() {
         );
         let outcome = complaint.map_or("completed", |_| "denied");
         let simulate = format!(
-            "policy simulate compose.yaml --scenario good --default admit=restricted --expect {outcome}"
+            "policy simulate compose.yaml --scenario good --default admit=restricted --expect \
+             {outcome}"
         );
         Running::start(&mut scratch.command(&simulate))
             .finish()

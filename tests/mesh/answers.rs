@@ -49,7 +49,12 @@ fn after_a_failed_migration_the_listings_show_what_runs_and_undo_does_not_migrat
 #[test]
 fn history_compares_with_what_ran_and_cleanup_prefers_what_worked() {
     let mesh = Mesh::of(1);
-    let extra = |colour| json!({"environment": {"COLOUR": colour}, "deploy": {"update_config": {"failure_action": "rollback"}}});
+    let extra = |colour| {
+        json!({
+            "environment": {"COLOUR": colour},
+            "deploy": {"update_config": {"failure_action": "rollback"}},
+        })
+    };
     for colour in ["red", "green", "blue"] {
         mesh.deploy("good", "", &extra(colour)).ok();
     }

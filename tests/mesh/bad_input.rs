@@ -14,7 +14,11 @@ fn run(dir: &Scratch, arguments: &str) -> Finished {
 #[test]
 fn a_bad_file_is_told_by_line_and_column_with_the_nearest_key() {
     let dir = Scratch::new();
-    dir.write("bad.yaml", "services:\n  web:\n    runtime: process\n    command: sleep 1\n    deploy:\n      replcas: 2\n");
+    dir.write(
+        "bad.yaml",
+        "services:\n  web:\n    runtime: process\n    command: \
+        sleep 1\n    deploy:\n      replcas: 2\n",
+    );
     for command in ["check", "deploy", "dev"] {
         run(&dir, &format!("{command} bad.yaml"))
             .exits(2)
@@ -111,7 +115,10 @@ fn rubbish_on_the_peer_port_and_an_oversized_change_harm_nothing() {
     let _ = std::io::Write::write_all(&mut peer, &[0xff; 1 << 16]);
     let environment: serde_json::Map<_, _> =
         (0..30).map(|it| (format!("V{it}"), json!("x".repeat(100_000)))).collect();
-    mesh.compose(json!({"a": mesh.service("v1", "", json!({"env_file": "big.env"})), "b": mesh.service("v1", "", json!({"environment": environment}))}));
+    mesh.compose(json!({
+        "a": mesh.service("v1", "", json!({"env_file": "big.env"})),
+        "b": mesh.service("v1", "", json!({"environment": environment})),
+    }));
     mesh.dir.write(
         "big.env",
         (0..30).map(|it| format!("V{it}={}\n", "x".repeat(100_000))).collect::<String>(),

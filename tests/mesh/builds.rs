@@ -90,13 +90,21 @@ fn each_builder_honours_the_keys_and_the_dockerignore() {
     for (builder, has_tools) in [("BuildKit", true), ("classic", false)] {
         mesh.dir.write(".env", format!("BARE={builder}"));
         let build = json!({
-            "context": "web", "dockerfile": "../docker/other", "target": "wanted", "args": ["GIVEN=--a b", "BARE"],
+            "context": "web", "dockerfile": "../docker/other", "target": "wanted", "args": [
+                "GIVEN=--a b",
+                "BARE",
+            ],
             "labels": {"by": builder}, "extra_hosts": ["added.test:10.0.0.1"], "tags": ["also:1"],
         });
         let tagged = mesh.container("v", "", json!({"image": "also:1"}));
-        let inline = json!({"dockerfile_inline": format!("FROM {BUSYBOX}\nRUN echo {builder} >/inline"), "context": "docker"});
+        let inline = json!({
+            "dockerfile_inline": format!("FROM {BUSYBOX}\nRUN echo {builder} >/inline"),
+            "context": "docker",
+        });
         mesh.compose(json!({
-            "web": built(&mesh, build, json!({})), "other": built(&mesh, inline, json!({})), "tagged": tagged,
+            "web": built(&mesh, build, json!({})),
+            "other": built(&mesh, inline, json!({})),
+            "tagged": tagged,
         }));
         // Without them it is also on another host than its engine, which cannot push to it then.
         let mut bare = mesh.dir.command("deploy compose.yaml");
@@ -134,7 +142,10 @@ fn a_service_with_an_image_is_built_on_request_with_its_secrets_and_for_its_twin
         mesh.container("v", "", json!({"image": "mine:1", "pull_policy": "never", "build": build}))
     };
     let secrets = json!({"one": {"file": "a,b"}, "token": {"environment": "TOKEN"}});
-    let file = json!({"services": {"web": service(build), "worker": service(Value::Null)}, "secrets": secrets});
+    let file = json!({
+        "services": {"web": service(build), "worker": service(Value::Null)},
+        "secrets": secrets,
+    });
     mesh.dir.write("compose.yaml", file.to_string());
     mesh.run_on(0, "deploy compose.yaml --dry-run").ok().says("`build` is ignored");
     mesh.run("deploy compose.yaml --build").exits(1).says("without a container engine");
@@ -157,7 +168,15 @@ fn an_image_for_another_architecture_is_caught_at_the_deploy() {
     mesh.compose(json!({"web": built(&mesh, json!("web"), json!({"platform": "linux/s390x"}))}));
     mesh.run_on(1, "deploy compose.yaml").exits(2).says("the nodes that may run it are");
     mesh.dir.write("web/Dockerfile", "FROM scratch\nCOPY edition /");
-    mesh.shell(1, &format!("DOCKER_BUILDKIT=1 docker --config .docker --host {} build --platform linux/s390x -t foreign web", mesh.engine_socket(1))).ok();
+    mesh.shell(
+        1,
+        &format!(
+            "DOCKER_BUILDKIT=1 docker --config .docker --host {} build --platform \
+        linux/s390x -t foreign web",
+            mesh.engine_socket(1)
+        ),
+    )
+    .ok();
     mesh.compose(json!({"web": {"image": "foreign", "pull_policy": "never"}}));
     mesh.run_on(1, "deploy compose.yaml").exits(2).says("is for s390x");
     assert!(mesh.list("ls").is_empty());

@@ -74,7 +74,9 @@ fn an_images_own_health_check_command_and_stop_signal_apply() {
         format!("FROM {BUSYBOX}\n{program}\nSTOPSIGNAL SIGUSR1\n{check}"),
     );
     mesh.docker(0, "build -t checked busybox/tmp").ok();
-    mesh.compose(json!({"web": {"image": "checked", "healthcheck": {"interval": "100ms", "start_period": "1h"}}}));
+    mesh.compose(json!({
+        "web": {"image": "checked", "healthcheck": {"interval": "100ms", "start_period": "1h"}},
+    }));
     mesh.run("deploy compose.yaml --detach").ok();
     until("it runs", || mesh.exec("web", "true").status == Some(0));
     assert_eq!(mesh.list("ps")[0]["state"], "starting");
@@ -121,8 +123,16 @@ fn a_singleton_is_fenced_though_its_daemon_is_dead_and_its_engine_hangs() {
 #[ignore = "needs root and Docker"]
 fn a_hung_or_restarted_engine_harms_nothing_else() {
     let mut mesh = Mesh::with_engines(2, "--failure-timeout 2s");
-    let touchy = json!({"healthcheck": {"interval": "100ms", "timeout": "2s", "retries": 1}, "deploy": on(1)});
-    let services = |version| json!({"web": mesh.container("v1", "", touchy.clone()), "job": mesh.service(version, "", json!({"deploy": on(1)}))});
+    let touchy = json!({
+        "healthcheck": {"interval": "100ms", "timeout": "2s", "retries": 1},
+        "deploy": on(1),
+    });
+    let services = |version| {
+        json!({
+            "web": mesh.container("v1", "", touchy.clone()),
+            "job": mesh.service(version, "", json!({"deploy": on(1)})),
+        })
+    };
     mesh.compose(services("p1"));
     mesh.run("deploy compose.yaml").ok();
 
@@ -199,7 +209,12 @@ fn a_volume_that_exists_is_found_and_its_users_stay_with_it_beyond_their_removal
         mesh.run("deploy compose.yaml")
     };
     let both = mounting(json!(["data:/data:ro", "logs:/logs"]));
-    deploy(json!({"db": mounting(json!(["data:/data"])), "logger": mounting(json!(["logs:/logs"])), "both": both})).ok();
+    deploy(json!({
+        "db": mounting(json!(["data:/data"])),
+        "logger": mounting(json!(["logs:/logs"])),
+        "both": both,
+    }))
+    .ok();
     assert_eq!(mesh.containers(2).len(), 3);
     mesh.exec("both", "test -e /data/old && ! touch /data/new && touch /logs/kept").ok();
     mesh.run("volume rm app_logs").exits(6).says("used by app/both, app/logger");
@@ -232,11 +247,20 @@ fn secrets_configs_small_files_options_and_bind_commands_reach_a_container() {
         "secrets": [{"source": "token", "uid": "1000", "mode": "0400"}],
         "configs": ["slot"], "deploy": {"update_config": {"monitor": "0s"}},
     });
-    let db = json!({"image": BUSYBOX, "command": idle, "x-mesh": {"bindings": {"bind": ["sh", "-c", "echo DB_USER=$$MESH_SERVICE"]}}});
+    let db = json!({
+        "image": BUSYBOX,
+        "command": idle,
+        "x-mesh": {"bindings": {"bind": ["sh", "-c", "echo DB_USER=$$MESH_SERVICE"]}},
+    });
     let file = json!({
         "services": {"web": web, "db": db},
         "secrets": {"token": {"external": true}},
-        "configs": {"slot": {"content": r#"slot {{.Task.Slot}} {{env "MESH_NODE"}} {{secret "token"}}"#, "template_driver": "golang"}},
+        "configs": {
+            "slot": {
+                "content": r#"slot {{.Task.Slot}} {{env "MESH_NODE"}} {{secret "token"}}"#,
+                "template_driver": "golang",
+            },
+        },
     });
     mesh.dir.write("compose.yaml", file.to_string());
     mesh.run("deploy compose.yaml").ok();
@@ -244,7 +268,8 @@ fn secrets_configs_small_files_options_and_bind_commands_reach_a_container() {
     std::fs::remove_dir_all(mesh.dir.path("site")).unwrap();
     let script =
         "cat /run/secrets/token /etc/app.conf /site/css/main.css /slot; echo $DB_USER $(ulimit -n)
-        stat -c %u:%a /run/secrets/token; grep -c there /etc/hosts; touch /scratch/x && ! touch /x 2>/dev/null";
+        stat -c %u:%a /run/secrets/token; grep -c there /etc/hosts; \
+        touch /scratch/x && ! touch /x 2>/dev/null";
     assert_eq!(mesh.exec("web", script).ok().stdout, "k1c1s1slot 1 n0 k1db 99\n1000:400\n1\n");
     mesh.dir.write("key", "k2");
     mesh.run("secret set token key").ok().says("revision 2");
@@ -255,8 +280,12 @@ fn secrets_configs_small_files_options_and_bind_commands_reach_a_container() {
 #[ignore = "needs root and Docker"]
 fn limits_hold_for_containers_and_processes_and_running_out_of_memory_is_said() {
     let mesh = Mesh::with_engines(1, "");
-    let limits = json!({"restart": "no", "deploy": {"resources": {"limits": {"memory": "32m", "cpus": "0.5", "pids": 20}}}});
-    // An engine hears of the kill and of the exit separately, and drops the first if it comes second.
+    let limits = json!({
+        "restart": "no",
+        "deploy": {"resources": {"limits": {"memory": "32m", "cpus": "0.5", "pids": 20}}},
+    });
+    // An engine hears of the kill and of the exit separately, and drops the first if it comes
+    // second.
     let glutton = "awk 'BEGIN { for (text = \"x\";;) text = text text }'; sleep 2; exit 137";
     for (name, service) in
         [("boxed", Mesh::container as fn(&_, &_, &_, _) -> _), ("plain", Mesh::service)]
@@ -284,8 +313,17 @@ fn limits_hold_for_containers_and_processes_and_running_out_of_memory_is_said() 
 #[ignore = "needs root and Docker"]
 fn dev_runs_containers_that_find_each_other_and_leaves_nothing_in_the_engine() {
     let mesh = Mesh::with_engines(1, "");
-    let db = json!({"image": BUSYBOX, "command": "nc -ll -p 99 -e echo hello", "volumes": ["/data"], "init": true});
-    let web = json!({"image": BUSYBOX, "command": "sh -c 'until nc db 99; do sleep 0.1; done; sleep 600'", "scale": 3});
+    let db = json!({
+        "image": BUSYBOX,
+        "command": "nc -ll -p 99 -e echo hello",
+        "volumes": ["/data"],
+        "init": true,
+    });
+    let web = json!({
+        "image": BUSYBOX,
+        "command": "sh -c 'until nc db 99; do sleep 0.1; done; sleep 600'",
+        "scale": 3,
+    });
     mesh.compose(json!({"db": db, "web": web}));
     let listing = "ps -aq; docker -H $E network ls -qf name=meshnode-; docker -H $E volume ls -q";
     let everything = || {

@@ -10,7 +10,10 @@ use crate::harness::*;
 fn a_stored_secret_is_required_kept_while_in_use_and_rolled_out_when_it_changes() {
     let mesh = Mesh::of(1);
     let web = mesh.service("v", "mark $(cat key)-$(stat -c %a key)", json!({"secrets": ["key"]}));
-    let file = json!({"services": {"web": web}, "secrets": {"key": {"external": true, "name": "api-key"}}});
+    let file = json!({
+        "services": {"web": web},
+        "secrets": {"key": {"external": true, "name": "api-key"}},
+    });
     mesh.dir.write("compose.yaml", file.to_string());
     mesh.run("deploy compose.yaml").exits(2).says("meshnode secret set api-key");
     for content in ["alpha", "beta", "beta"] {
@@ -47,9 +50,11 @@ fn services_that_share_a_volume_go_where_all_can_and_it_is_remembered_until_dele
         tasks.map(|it| it.node).collect::<std::collections::BTreeSet<_>>()
     };
     let fussy = json!({"placement": {"constraints": ["node.hostname == n2"]}});
-    deploy(
-        json!({"a": using("data", json!({"replicas": 3})), "b": using("data", fussy), "c": using("own", json!({"replicas": 3}))}),
-    );
+    deploy(json!({
+        "a": using("data", json!({"replicas": 3})),
+        "b": using("data", fussy),
+        "c": using("own", json!({"replicas": 3})),
+    }));
     assert_eq!((nodes("a"), nodes("c").len()), (["n2".into()].into(), 3));
     mesh.run("rm -p app").ok();
     mesh.run("node rm n2").exits(6).says("app_data");

@@ -44,7 +44,8 @@ const KEYS: &[(&str, &[&str])] = &[
         ],
     ),
     ("logging", &["{driver: a, options: {x: y}}", "{driver: b}", "{options: {z: w}}"]),
-    // With one value for `a`, since Compose lets an earlier one win if it has seen the later before.
+    // With one value for `a`, since Compose lets an earlier one win if it has seen the later
+    // before.
     ("sysctls", &["[a=1]", "{a: 1, b: 3}"]),
 ];
 

@@ -67,7 +67,10 @@ fn with_300_ms_each_way_every_node_writes_reads_fresh_keeps_its_lease_and_fails_
     until("all vote", || {
         mesh.nodes().iter().all(|it| it["voter"] == true && it["state"] == "alive")
     });
-    let only = json!({"deploy": {"placement": {"constraints": ["node.hostname == n2"]}}, "x-mesh": {"singleton": true}});
+    let only = json!({
+        "deploy": {"placement": {"constraints": ["node.hostname == n2"]}},
+        "x-mesh": {"singleton": true},
+    });
     for via in [1, 2, 0] {
         mesh.via = via;
         let web = mesh.service(

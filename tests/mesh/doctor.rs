@@ -65,7 +65,8 @@ fn it_finds_a_closed_vxlan_port_a_narrow_path_a_firewall_and_a_wrong_clock() {
     mesh.run("doctor").ok().says("it denies by default");
 
     let late = format!(
-        "#!/bin/sh\nexport LD_PRELOAD=$(echo /usr/lib/*/faketime/libfaketimeMT.so.1) FAKETIME=-30s DONT_FAKE_MONOTONIC=1\nexec {} \"$@\"",
+        "#!/bin/sh\nexport LD_PRELOAD=$(echo /usr/lib/*/faketime/libfaketimeMT.so.1) FAKETIME=-30s \
+         DONT_FAKE_MONOTONIC=1\nexec {} \"$@\"",
         this_build().display()
     );
     mesh.dir.write("late.sh", late);

@@ -13,7 +13,12 @@ fn on(node: usize, mut service: Value) -> Value {
     let constraints = [format!("node.hostname == n{node}")];
     overlay(
         &mut service,
-        json!({"deploy": {"placement": {"constraints": constraints}, "update_config": {"monitor": "0s"}}}),
+        json!({
+            "deploy": {
+                "placement": {"constraints": constraints},
+                "update_config": {"monitor": "0s"},
+            },
+        }),
     );
     service
 }
@@ -30,7 +35,11 @@ fn container(node: usize, extra: Value) -> Value {
 fn process(node: usize) -> Value {
     on(
         node,
-        json!({"runtime": "process", "command": format!("sh -c 'exec busybox nc -ll -p $$PORT -e echo {TEXT}'"), "ports": ["7007:7"]}),
+        json!({
+            "runtime": "process",
+            "command": format!("sh -c 'exec busybox nc -ll -p $$PORT -e echo {TEXT}'"),
+            "ports": ["7007:7"],
+        }),
     )
 }
 
@@ -64,7 +73,11 @@ fn turning_it_on_restarts_nothing_and_then_no_path_is_in_the_clear_with_or_witho
     let mut mesh = Mesh::with_engines(2, "");
     turn_off(&mesh, 2);
     mesh.shell(0, "echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter").ok();
-    mesh.compose(json!({"web": container(0, json!({})), "db": container(1, json!({"ports": ["7008:7"]})), "plain": process(1)}));
+    mesh.compose(json!({
+        "web": container(0, json!({})),
+        "db": container(1, json!({"ports": ["7008:7"]})),
+        "plain": process(1),
+    }));
     mesh.run("deploy compose.yaml").ok();
     let client = mesh.list("ps web")[0]["pid"].clone();
     let ask = |mesh: &Mesh, name: &str| {
@@ -82,7 +95,8 @@ fn turning_it_on_restarts_nothing_and_then_no_path_is_in_the_clear_with_or_witho
     };
     assert!(all_paths(&mesh) >= 4);
     let containers = [0, 1].map(|host| mesh.containers(host));
-    let script = "(echo before; until [ -e /go ]; do sleep 0.1; done; head -c 3000000 /dev/zero; sleep 600) | nc db 8 | (head -n 1; head -c 3000000 | wc -c)";
+    let script = "(echo before; until [ -e /go ]; do sleep 0.1; done; head -c 3000000 /dev/zero; \
+        sleep 600) | nc db 8 | (head -n 1; head -c 3000000 | wc -c)";
     let open = Running::start(
         &mut mesh.on_host(0, &format!("exec nsenter -t {client} -n -m sh -c '{script}'")),
     );
@@ -233,7 +247,8 @@ fn a_new_mesh_encrypts_and_fails_closed_whatever_is_deleted_and_that_is_back_at_
         mesh.run("doctor").ok().says("no service's traffic leaves this host in the clear");
 
         let state = || {
-            let script = "for family in -4 -6; do ip $family rule | sort; ip $family route show table all | grep 'table 742'; done
+            let script = "for family in -4 -6; do ip $family rule | sort; \
+                ip $family route show table all | grep 'table 742'; done
                 nft list table inet meshnode-tunnel";
             mesh.shell(0, &format!("set +e; {script}")).stdout
         };
@@ -375,7 +390,13 @@ fn a_container_cannot_use_anothers_address() {
     // With NET_ADMIN the tools at hand can forge all that a raw socket can.
     let forger = container(0, json!({"networks": ["front"], "cap_add": ["NET_ADMIN"]}));
     let back = |node| container(node, json!({"networks": ["back"]}));
-    let services = json!({"forger": forger, "peer": container(1, json!({"networks": ["front"]})), "api": back(0), "far": back(1), "db": back(0)});
+    let services = json!({
+        "forger": forger,
+        "peer": container(1, json!({"networks": ["front"]})),
+        "api": back(0),
+        "far": back(1),
+        "db": back(0),
+    });
     mesh.dir.write(
         "compose.yaml",
         json!({"services": services, "networks": {"front": {}, "back": {}}}).to_string(),
@@ -408,7 +429,8 @@ fn a_container_cannot_use_anothers_address() {
     let before = echoes(&mesh);
     for forged in [&api, &far, "192.0.2.1"] {
         let script = format!(
-            "arp -s {db} {hardware} ip address add {forged}/32 dev eth0; arping -U -c 1 -s {forged} -I eth0 {forged}; ping -c 1 -W 1 -I {forged} {db}"
+            "arp -s {db} {hardware} ip address add {forged}/32 dev eth0; \
+             arping -U -c 1 -s {forged} -I eth0 {forged}; ping -c 1 -W 1 -I {forged} {db}"
         );
         mesh.exec("forger", &script).says("100% packet loss");
     }
@@ -444,7 +466,8 @@ fn a_node_that_can_no_longer_encrypt_removes_its_rules_once_encryption_is_off() 
         |mesh: &Mesh| mesh.shell(1, "nft list tables").stdout.contains("meshnode-tunnel");
     until("it has rules", || is_guarded(&mesh));
     mesh.stop_daemon(1, Signal::SIGTERM);
-    // Another node takes the host's part of the containers' network, which a tunnel needs. It has no
+    // Another node takes the host's part of the containers' network, which a tunnel needs. It has
+    // no
     // `nft`, and so leaves the rules alone.
     mesh.dir.shell("mkdir bin; ln -s $(command -v nsenter) bin");
     let mut other = mesh.dir.command("start --listen 10.99.0.2:0 --data-dir other");

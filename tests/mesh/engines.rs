@@ -50,7 +50,12 @@ fn a_probe_that_times_out_leaves_nothing_in_its_container() {
     let timeouts = ["300ms", "20ms", "4ms"];
     let service = |timeout| {
         let check = json!({"test": test, "timeout": timeout, "interval": "200ms", "retries": 1000});
-        json!({"image": BUSYBOX, "command": "sleep 3600", "stop_grace_period": "0s", "healthcheck": check})
+        json!({
+            "image": BUSYBOX,
+            "command": "sleep 3600",
+            "stop_grace_period": "0s",
+            "healthcheck": check,
+        })
     };
     mesh.compose(timeouts.into_iter().map(|it| (format!("web{it}"), service(it))).collect());
     mesh.run("deploy compose.yaml --detach").ok();
@@ -84,9 +89,14 @@ fn a_platform_is_held_to_and_the_engines_warnings_reach_the_log() {
 #[ignore = "needs root and Docker"]
 fn names_work_as_in_docker_and_behind_a_firewall_that_denies_by_default() {
     let mesh = Mesh::with_engines(1, "");
-    let firewall = "iptables -A INPUT -i lo -j ACCEPT; iptables -A INPUT -m conntrack --ctstate ESTABLISHED -j ACCEPT; iptables -P INPUT DROP";
+    let firewall = "iptables -A INPUT -i lo -j ACCEPT; \
+        iptables -A INPUT -m conntrack --ctstate ESTABLISHED -j ACCEPT; iptables -P INPUT DROP";
     mesh.shell(0, firewall).ok();
-    let plain = json!({"runtime": "process", "command": "sh -c 'exec busybox nc -ll -p $$PORT -e echo plain'", "expose": [7]});
+    let plain = json!({
+        "runtime": "process",
+        "command": "sh -c 'exec busybox nc -ll -p $$PORT -e echo plain'",
+        "expose": [7],
+    });
     mesh.compose(json!({"a": mesh.container("v1", "", json!({})), "plain": plain}));
     mesh.run("deploy compose.yaml").ok();
     mesh.exec("a", "nc -w 5 plain 7").says("plain");

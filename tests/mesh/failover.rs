@@ -106,7 +106,10 @@ fn without_a_quorum_tasks_restart_in_place_reads_answer_and_writes_are_refused()
 #[test]
 fn the_count_of_failures_survives_a_change_of_supervisor() {
     let mut mesh = Mesh::with(3, "--failure-timeout 3s");
-    let extra = json!({"restart": "no", "deploy": {"replicas": 4, "update_config": {"max_failure_ratio": 0.25}}});
+    let extra = json!({
+        "restart": "no",
+        "deploy": {"replicas": 4, "update_config": {"max_failure_ratio": 0.25}},
+    });
     mesh.deploy("v1", "", &extra).ok();
     mesh.compose(
         json!({"web": mesh.service("v2", "[ $MESH_SLOT = 1 ] || await go; crash", extra)}),

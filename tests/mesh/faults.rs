@@ -152,7 +152,9 @@ fn a_node_whose_disk_fills_keeps_its_tasks_and_takes_part_again_once_there_is_ro
     until("its store fails", || {
         writes += 1;
         let labels = json!({"padding": format!("{writes}").repeat(100_000)});
-        mesh.compose(json!({"idle": mesh.service("v0", "", json!({"deploy": {"replicas": 0, "labels": labels}}))}));
+        mesh.compose(json!({
+            "idle": mesh.service("v0", "", json!({"deploy": {"replicas": 0, "labels": labels}})),
+        }));
         mesh.run("deploy compose.yaml --detach").ok();
         std::fs::read_to_string(mesh.dir.path("n2.log"))
             .unwrap()
@@ -191,10 +193,16 @@ fn restarts_in_every_order_with_one_node_cut_off_and_one_wiped_delete_nothing() 
 #[ignore = "needs root, for a PID namespace"]
 fn a_process_that_has_come_by_a_tasks_pid_is_neither_adopted_nor_signalled() {
     let dir = Scratch::new();
-    dir.write("compose.yaml", "services: {web: {runtime: process, command: sh -c 'echo $$$$ $$PPID > $DIR/pids; exec sleep 3600', deploy: {update_config: {monitor: 0s}}}}");
+    dir.write(
+        "compose.yaml",
+        "services: {web: {runtime: process, command: \
+        sh -c 'echo $$$$ $$PPID > $DIR/pids; exec sleep 3600', deploy: {update_config: \
+        {monitor: 0s}}}}",
+    );
     let script = r#"
         export MESHNODE_DATA_DIR=$DIR/n0 MESHNODE_LISTEN=127.0.0.1:0 MESHNODE_NAME=n0
-        run() { "$0" start & daemon=$!; until "$0" deploy compose.yaml && [ -s pids ]; do sleep 0.1; done; }
+        run() { "$0" start & daemon=$!
+            until "$0" deploy compose.yaml && [ -s pids ]; do sleep 0.1; done; }
         run; read -r task keeper < pids; rm pids
         kill -9 "$daemon" "$keeper"; wait "$daemon" || true
         while [ -e "/proc/$task" ]; do sleep 0.05; done
@@ -213,10 +221,15 @@ fn a_keeper_stops_its_task_and_exits_when_init_asks_and_for_nobody_else() {
         "web.sh",
         "trap 'touch $DIR/stopped; exit' USR1; echo $$ $PPID >$DIR/pids; sleep 3600 & wait",
     );
-    dir.write("compose.yaml", "services: {web: {runtime: process, command: sh $DIR/web.sh, environment: [DIR], stop_signal: SIGUSR1, deploy: {update_config: {monitor: 0s}}}}");
+    dir.write(
+        "compose.yaml",
+        "services: {web: {runtime: process, command: sh $DIR/web.sh, \
+        environment: [DIR], stop_signal: SIGUSR1, deploy: {update_config: {monitor: 0s}}}}",
+    );
     let script = r#"
         export MESHNODE_DATA_DIR=$DIR/n0 MESHNODE_LISTEN=127.0.0.1:0 MESHNODE_NAME=n0
-        run() { "$0" start & daemon=$!; until "$0" deploy compose.yaml && [ -s pids ]; do sleep 0.1; done; }
+        run() { "$0" start & daemon=$!
+            until "$0" deploy compose.yaml && [ -s pids ]; do sleep 0.1; done; }
         run; read -r task keeper < pids
         sh -c "kill $daemon $keeper"; wait "$daemon"
         run; kill "$daemon"; wait "$daemon"
@@ -240,7 +253,8 @@ fn a_keeper_does_not_hold_up_a_shutdown_for_an_engine_that_is_gone() {
     }}));
     let script = r#"
         export MESHNODE_DATA_DIR=$DIR/n0 MESHNODE_LISTEN=127.0.0.1:0 DOCKER_HOST=unix://$DIR/engine
-        "$0" start & daemon=$!; until "$0" deploy compose.yaml; do sleep 0.1; done
+        "$0" start & daemon=$!
+            until "$0" deploy compose.yaml; do sleep 0.1; done
         children() { for pid; do cat /proc/$pid/task/*/children || true; done; }
         set -- $(children $(children "$daemon")); keeper=$1
         kill "$daemon"; wait "$daemon"; rm engine

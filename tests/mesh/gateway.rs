@@ -74,7 +74,8 @@ fn another_build_takes_the_sockets_over_and_the_old_one_finishes_its_connections
     let mut mesh = Mesh::with_ingress(1);
     deploy(&mesh, "v1", "start-first");
     let (old, address, copy) = (mesh.gateways(0), mesh.at(0, 8080), mesh.dir.path("meshnode"));
-    // By another process, or one that a thread here has forked could still have it open for writing.
+    // By another process, or one that a thread here has forked could still have it open for
+    // writing.
     mesh.dir.shell(&format!("cp {} meshnode", this_build().display()));
     let mut idle = Browser::at(address);
     idle.get("a.example").task();

@@ -53,7 +53,10 @@ fn raw(address: SocketAddr, request: &[u8]) -> String {
 fn every_node_routes_by_host_and_by_the_longest_path() {
     let mesh = Mesh::with_ingress(2);
     mesh.compose(json!({
-        "web": site(&mesh, "web", json!([{"host": "Shop.Example"}, {"host": "old.example", "redirect": "shop.example"}])),
+        "web": site(&mesh, "web", json!([
+            {"host": "Shop.Example"},
+            {"host": "old.example", "redirect": "shop.example"},
+        ])),
         "api": site(&mesh, "api", json!([{"host": "shop.example", "path": "/api/"}])),
         "files": site(&mesh, "files", json!([
             {"host": "shop.example", "path": "/api/files", "strip_prefix": true},
@@ -182,7 +185,10 @@ fn a_rule_can_ask_for_a_password_set_headers_limit_the_body_and_keep_a_log() {
     let metrics = mesh.http(0, "GET", "/v1/metrics").1;
     for series in [
         r#"meshnode_http_requests_total{project="app",service="web",code="2xx"} 8"#,
-        r#"meshnode_http_request_duration_seconds_bucket{le="+Inf",project="app",service="web"} 18"#,
+        concat!(
+            "meshnode_http_request_duration_seconds_bucket",
+            r#"{le="+Inf",project="app",service="web"} 18"#
+        ),
     ] {
         assert!(metrics.contains(series), "{metrics}");
     }
@@ -387,7 +393,11 @@ fn while_only_old_tasks_are_healthy_they_keep_their_paths_and_their_protection()
     let mut next = site(
         &mesh,
         "v2",
-        json!([{"host": "a.example"}, {"host": "a.example", "path": "/api"}, {"host": "b.example"}]),
+        json!([
+            {"host": "a.example"},
+            {"host": "a.example", "path": "/api"},
+            {"host": "b.example"},
+        ]),
     );
     let check = json!({"test": ["CMD", "test", "-e", mesh.dir.path("go")]});
     overlay(
@@ -411,7 +421,11 @@ fn every_spelling_of_a_protected_path_is_protected() {
         1,
         json!([
             {"host": "a.example"},
-            {"host": "a.example", "path": "/admin", "basic_auth": "me:{SHA}5en6G6MezRroT3XKqkdPOmY/BfQ="},
+            {
+                "host": "a.example",
+                "path": "/admin",
+                "basic_auth": "me:{SHA}5en6G6MezRroT3XKqkdPOmY/BfQ=",
+            },
             {"host": "a.example", "path": "/menü", "allow": ["192.0.2.1"]},
         ]),
     );

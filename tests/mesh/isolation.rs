@@ -251,12 +251,22 @@ fn a_project_runs_no_image_that_another_built_or_pulled() {
 fn a_container_reaches_another_projects_process_only_where_that_is_published() {
     let mesh = Mesh::with_engines(2, "");
     let everywhere = json!({"mode": "global", "update_config": {"monitor": "0s"}});
-    let idle = json!({"image": BUSYBOX, "command": "sleep 600", "stop_grace_period": "0s", "deploy": everywhere});
+    let idle = json!({
+        "image": BUSYBOX,
+        "command": "sleep 600",
+        "stop_grace_period": "0s",
+        "deploy": everywhere,
+    });
     let script = format!(
         "echo $$PORT >{}$$MESH_NODE; exec busybox nc -ll -p $$PORT -e echo hello",
         mesh.dir.path("port-").display()
     );
-    let db = json!({"runtime": "process", "command": ["sh", "-c", script], "ports": ["7007:7"], "deploy": everywhere});
+    let db = json!({
+        "runtime": "process",
+        "command": ["sh", "-c", script],
+        "ports": ["7007:7"],
+        "deploy": everywhere,
+    });
     mesh.compose(json!({"db": db, "web": idle}));
     mesh.run("deploy compose.yaml -p shop").ok();
     mesh.compose(json!({"web": idle}));

@@ -134,7 +134,9 @@ fn a_release_is_not_blamed_for_an_outage_that_hits_the_old_one_too() {
     let site = Site::new(1, 4, "stop-first");
     site.warm_up();
     site.mesh.dir.write("outage", "");
-    let pace = json!({"x-mesh": {"policies": {"pace": {"module": "canary", "settings": {"steps": [25]}}}}});
+    let pace = json!({
+        "x-mesh": {"policies": {"pace": {"module": "canary", "settings": {"steps": [25]}}}},
+    });
     visiting(&site.addresses(), || _ = site.deploy("v2", pace).finish().ok());
     assert!(site.is_stable(2));
 }

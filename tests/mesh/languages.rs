@@ -16,7 +16,11 @@ fn decides_a_rollout_and_replays_it(language: &str) {
     assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
     mesh.spawn("policy add strikes project/policy.wasm").finish_within(COMPILING).ok();
 
-    let extra = json!({"restart": "no", "deploy": {"replicas": 3}, "x-mesh": {"policies": {"on-failure": "strikes"}}});
+    let extra = json!({
+        "restart": "no",
+        "deploy": {"replicas": 3},
+        "x-mesh": {"policies": {"on-failure": "strikes"}},
+    });
     mesh.deploy("v1", "", &extra).ok();
     mesh.deploy("v2", "crash", &extra).exits(3).says("Second failure: slot 2 exited with status 7");
     assert_eq!((mesh.marks("start", "v2").len(), mesh.versions()), (2, vec!["v1".to_owned(); 3]));
@@ -52,4 +56,10 @@ macro_rules! languages {
     )+};
 }
 
-languages!(rust: "scale" "hold", python: "judge" "pass", javascript: "placement" "place", go: "admit" "allow", c: "pace" "advance");
+languages!(
+    rust: "scale" "hold",
+    python: "judge" "pass",
+    javascript: "placement" "place",
+    go: "admit" "allow",
+    c: "pace" "advance"
+);

@@ -7,7 +7,11 @@ use crate::harness::*;
 #[test]
 fn listings_say_what_runs_and_can_be_narrowed_to_a_project_or_a_node() {
     let mesh = Mesh::of(2);
-    let on = |node| json!({"deploy": {"placement": {"constraints": [format!("node.hostname == {node}")]}}});
+    let on = |node| {
+        json!({
+            "deploy": {"placement": {"constraints": [format!("node.hostname == {node}")]}},
+        })
+    };
     mesh.deploy("first", "", &on("n0")).ok();
     mesh.compose(json!({"api": mesh.service("second", "", on("n1"))}));
     mesh.run("deploy -p other compose.yaml").ok();
@@ -26,9 +30,21 @@ fn listings_say_what_runs_and_can_be_narrowed_to_a_project_or_a_node() {
 fn a_dry_run_shows_old_and_new_values_but_the_environment_only_on_request_and_no_secret() {
     let mesh = Mesh::of(1);
     let write = |word: &str, scale: u32| {
-        let environment = json!({"MODE": format!("mode-{scale}"), "DB_PASSWORD": word, "DB": format!("pg://me:{word}@db")});
-        let extra = json!({"scale": scale, "environment": environment, "secrets": ["note"], "stop_grace_period": format!("{scale}s")});
-        let file = json!({"services": {"web": mesh.service("v", "", extra)}, "secrets": {"note": {"content": word}}});
+        let environment = json!({
+            "MODE": format!("mode-{scale}"),
+            "DB_PASSWORD": word,
+            "DB": format!("pg://me:{word}@db"),
+        });
+        let extra = json!({
+            "scale": scale,
+            "environment": environment,
+            "secrets": ["note"],
+            "stop_grace_period": format!("{scale}s"),
+        });
+        let file = json!({
+            "services": {"web": mesh.service("v", "", extra)},
+            "secrets": {"note": {"content": word}},
+        });
         mesh.dir.write("compose.yaml", file.to_string());
     };
     write("hunter1", 1);

@@ -1,4 +1,5 @@
-//! A task that had data never starts on empty or older data, unless a person asked for exactly that.
+//! A task that had data never starts on empty or older data, unless a person asked for exactly
+//! that.
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -155,7 +156,10 @@ fn an_import_replaces_a_lost_home_whose_copy_is_set_aside_when_it_returns() {
 #[test]
 fn a_deploy_asks_which_of_two_nodes_has_the_right_data() {
     let mesh = Mesh::of(3);
-    mesh.dir.shell("mkdir n0/volumes/app_data n1/volumes/app_data n2/volumes/app_data; echo 7 >n1/volumes/app_data/orders; echo 8 >n2/volumes/app_data/orders");
+    mesh.dir.shell(
+        "mkdir n0/volumes/app_data n1/volumes/app_data n2/volumes/app_data; \
+        echo 7 >n1/volumes/app_data/orders; echo 8 >n2/volumes/app_data/orders",
+    );
     write_file(&mesh, json!({}));
     for command in ["deploy compose.yaml --dry-run", "deploy compose.yaml"] {
         let asked = mesh.run(command).exits(6).says("the copy on n1").says("the copy on n2");

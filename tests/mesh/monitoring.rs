@@ -73,7 +73,17 @@ fn the_description_has_just_the_methods_that_each_route_answers() {
 fn the_description_is_valid_and_every_read_answers_as_it_says() {
     let mesh = Mesh::of(1);
     mesh.run("secret set key task.sh").ok();
-    let web = |version, prelude| json!({"services": {"web": mesh.service(version, prelude, json!({"restart": "no", "volumes": ["data:data"]}))}, "volumes": {"data": {}}});
+    let web = |version, prelude| {
+        json!({
+            "services": {
+                "web": mesh.service(version, prelude, json!({
+                    "restart": "no",
+                    "volumes": ["data:data"],
+                })),
+            },
+            "volumes": {"data": {}},
+        })
+    };
     for (file, status) in [(web("v1", ""), 0), (web("v2", "crash"), 4)] {
         mesh.dir.write("compose.yaml", file.to_string());
         mesh.run("deploy compose.yaml").exits(status);
@@ -106,7 +116,12 @@ fn the_description_is_valid_and_every_read_answers_as_it_says() {
         json!({"properties": schemas, "components": description["components"]}).to_string(),
     );
     mesh.dir.write("answers.json", answers.to_string());
-    tool(&mesh, "openapi-spec-validator openapi.json; check-jsonschema --schemafile schema.json answers.json").ok();
+    tool(
+        &mesh,
+        "openapi-spec-validator openapi.json; check-jsonschema --schemafile schema.json \
+        answers.json",
+    )
+    .ok();
 }
 
 #[test]

@@ -35,14 +35,26 @@ fn addresses(mesh: &Mesh, from: &str, name: &str) -> Vec<String> {
 #[ignore = "needs root and Docker"]
 fn a_name_leads_to_the_healthy_tasks_on_any_host_and_outlasts_the_daemon() {
     let mut mesh = Mesh::with_engines(3, "");
-    let firewall = "for rule in '-i lo' '-m conntrack --ctstate ESTABLISHED' '-i wire' '-i meshnode-wg' '-p tcp --dport 20000:29999'; do
+    let firewall = "for rule in '-i lo' '-m conntrack --ctstate ESTABLISHED' '-i wire' '-i \
+        meshnode-wg' '-p tcp --dport 20000:29999'; do
         iptables -A INPUT $rule -j ACCEPT; done; iptables -P INPUT DROP";
     mesh.shell(0, firewall).ok();
-    let db = json!({"scale": 3, "hostname": "db{{.Task.Slot}}", "networks": {"default": {"aliases": ["store"]}}});
-    let plain = json!({"runtime": "process", "command": "sh -c 'exec busybox nc -ll -p $$PORT -e echo plain'", "ports": ["7007:7"]});
-    mesh.compose(
-        json!({"db": server(None, db), "web": server(Some(0), json!({})), "plain": plain, "far": server(Some(1), json!({}))}),
-    );
+    let db = json!({
+        "scale": 3,
+        "hostname": "db{{.Task.Slot}}",
+        "networks": {"default": {"aliases": ["store"]}},
+    });
+    let plain = json!({
+        "runtime": "process",
+        "command": "sh -c 'exec busybox nc -ll -p $$PORT -e echo plain'",
+        "ports": ["7007:7"],
+    });
+    mesh.compose(json!({
+        "db": server(None, db),
+        "web": server(Some(0), json!({})),
+        "plain": plain,
+        "far": server(Some(1), json!({})),
+    }));
     mesh.run("deploy compose.yaml").ok();
     let mut answers = [(); 3].map(|()| ask(&mesh, "web", "db"));
     answers.sort();
@@ -66,7 +78,14 @@ fn a_name_leads_to_the_healthy_tasks_on_any_host_and_outlasts_the_daemon() {
     let (service, client) =
         (addresses(&mesh, "web", "db").remove(0), mesh.list("ps web")[0]["pid"].clone());
     (0..3).for_each(|node| mesh.stop_daemon(node, Signal::SIGKILL));
-    mesh.shell(0, &format!("for _ in 1 2; do nsenter -t {client} -n busybox nc -w 2 {service} 7; done | tr -d '\\0'")).says("app/db.2");
+    mesh.shell(
+        0,
+        &format!(
+            "for _ in 1 2; do nsenter -t {client} -n busybox nc -w 2 {service} 7; \
+        done | tr -d '\\0'"
+        ),
+    )
+    .says("app/db.2");
     // Alone, it has only its memory of the other nodes' tasks.
     mesh.start(0, "");
     mesh.via = 0;
@@ -87,11 +106,19 @@ fn only_services_that_share_a_network_reach_each_other() {
     let on = |node, networks: &[&str]| server(Some(node), json!({"networks": networks}));
     deploy(
         "a",
-        json!({"web": on(0, &["front", "common"]), "api": on(1, &["front", "back"]), "db": on(0, &["back"])}),
+        json!({
+            "web": on(0, &["front", "common"]),
+            "api": on(1, &["front", "back"]),
+            "db": on(0, &["back"]),
+        }),
     );
     deploy(
         "b",
-        json!({"web": on(1, &["common"]), "db": server(Some(1), json!({"networks": ["back"], "hostname": "db"})), "edge": on(0, &["common"])}),
+        json!({
+            "web": on(1, &["common"]),
+            "db": server(Some(1), json!({"networks": ["back"], "hostname": "db"})),
+            "edge": on(0, &["common"]),
+        }),
     );
     for (from, name, answer) in [
         ("a/web", "api", "a/api.1"),
@@ -146,9 +173,12 @@ fn the_network_avoids_the_hosts_subnets_shuts_strangers_out_and_goes_with_its_no
     // The host that has left joins the same segment by hand.
     let target = addresses(&mesh, "web", "tasks.web").remove(0);
     let script = format!(
-        "ip link add probe up type vxlan id 7421 dstport 7421 remote {}; bridge fdb append 00:00:00:00:00:00 dev probe dst {}
-        ip address add 10.212.3.200/17 dev probe; busybox ping -c 1 -W 2 {target} || busybox arp -an",
-        Network::address(0), Network::address(1)
+        "ip link add probe up type vxlan id 7421 dstport 7421 remote {}; \
+         bridge fdb append 00:00:00:00:00:00 dev probe dst {}
+        ip address add 10.212.3.200/17 dev probe; \
+        busybox ping -c 1 -W 2 {target} || busybox arp -an",
+        Network::address(0),
+        Network::address(1)
     );
     mesh.shell(2, &script).says("100% packet loss").says("incomplete");
 }
@@ -157,12 +187,29 @@ fn the_network_avoids_the_hosts_subnets_shuts_strangers_out_and_goes_with_its_no
 #[ignore = "needs root, Docker and socat"]
 fn a_steady_udp_stream_follows_a_service_through_an_update() {
     let mesh = Mesh::with_engines(2, "");
-    mesh.shell(0, "for file in /usr/bin/socat $(ldd /usr/bin/socat | grep -o '/[^ ]*'); do cp -L --parents $file busybox; done").ok();
+    mesh.shell(
+        0,
+        "for file in /usr/bin/socat $(ldd /usr/bin/socat | grep -o '/[^ ]*'); \
+        do cp -L --parents $file busybox; done",
+    )
+    .ok();
     (0..2).for_each(|host| mesh.import(host, "busybox", "socat", &[]));
     let deploy = |version: &str| {
-        let sink = json!({"image": "socat", "init": true, "command": "socat -u UDP-RECV:9 -", "environment": {"V": version}, "healthcheck": {"disable": true}});
+        let sink = json!({
+            "image": "socat",
+            "init": true,
+            "command": "socat -u UDP-RECV:9 -",
+            "environment": {"V": version},
+            "healthcheck": {"disable": true},
+        });
         let stream = "sh -c 'while sleep 0.05; do echo tick; done | socat -u - UDP-SENDTO:sink:9'";
-        let source = json!({"image": "socat", "init": true, "command": stream, "depends_on": ["sink"], "healthcheck": {"disable": true}});
+        let source = json!({
+            "image": "socat",
+            "init": true,
+            "command": stream,
+            "depends_on": ["sink"],
+            "healthcheck": {"disable": true},
+        });
         mesh.compose(json!({"sink": server(Some(1), sink), "source": server(Some(0), source)}));
         mesh.run("deploy compose.yaml").ok();
     };
@@ -181,7 +228,10 @@ fn later_nodes_with_a_smaller_mtu_or_on_the_same_host_break_nothing() {
     let mut mesh = Mesh::with_engines(3, "");
     // A host's second node cannot encrypt.
     mesh.run("settings set encrypt-traffic false").ok();
-    mesh.compose(json!({"db": server(Some(1), json!({"ports": ["8007:7"]})), "web": server(Some(0), json!({}))}));
+    mesh.compose(json!({
+        "db": server(Some(1), json!({"ports": ["8007:7"]})),
+        "web": server(Some(0), json!({})),
+    }));
     mesh.run("deploy compose.yaml").ok();
     mesh.shell(2, "ip link set wire mtu 1400").ok();
     mesh.stop_daemon(2, Signal::SIGTERM);

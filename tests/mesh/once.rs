@@ -84,7 +84,10 @@ fn a_catalog_that_is_put_back_replaces_a_slots_later_task_without_overlap_and_li
     mesh.stop_daemon(0, Signal::SIGTERM);
     mesh.dir.shell("cp -a n0 saved");
     mesh.start(0, "");
-    mesh.compose(json!({"web": mesh.service("v2", EXCLUSIVE, singleton()), "later": mesh.service("v2", "", json!({}))}));
+    mesh.compose(json!({
+        "web": mesh.service("v2", EXCLUSIVE, singleton()),
+        "later": mesh.service("v2", "", json!({})),
+    }));
     mesh.run("deploy compose.yaml").ok();
 
     mesh.stop_daemon(0, Signal::SIGTERM);
@@ -117,7 +120,8 @@ fn a_copy_that_starts_first_waits_out_the_singletons_lease_and_the_original_is_r
     extra["deploy"] = json!({"placement": {"constraints": ["node.hostname == n2"]}});
     mesh.deploy("v1", EXCLUSIVE, &extra).ok();
     mesh.stop_daemon(2, Signal::SIGTERM);
-    // Without the tasks' directories, by which this one machine would give the original's keeper away.
+    // Without the tasks' directories, by which this one machine would give the original's keeper
+    // away.
     mesh.dir.shell("mkdir n3; cp n2/catalog.redb n3");
     let (copy, address) = (mesh.add_host(), own_address());
     mesh.start(copy, &format!("--listen {address}:0"));
@@ -152,7 +156,8 @@ fn an_original_that_could_not_answer_its_copy_stops_once_it_hears_of_it() {
 fn a_killed_keepers_descendants_end_however_they_hide() {
     for is_daemon_up in [true, false] {
         let mut mesh = Mesh::of(1);
-        let hide = r#"[ -e "$here/hidden" ] || (setsid env -i sh -c 'echo $$ > "$0"; exec sleep 100' "$here/hidden" &)"#;
+        let hide = r#"[ -e "$here/hidden" ] ||
+            (setsid env -i sh -c 'echo $$ > "$0"; exec sleep 100' "$here/hidden" &)"#;
         mesh.deploy("v1", hide, &json!({})).ok();
         let hidden: i32 =
             eventually("it has hidden", || mesh.dir.read("hidden").trim().parse().ok());

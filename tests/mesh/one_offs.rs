@@ -22,9 +22,18 @@ fn has_ended(mesh: &Mesh, count: usize) -> bool {
 #[test]
 fn a_run_has_the_services_environment_secrets_and_volumes_though_no_task_is_healthy() {
     let mut mesh = Mesh::of(2);
-    let extra = json!({"environment": {"WHO": "me"}, "secrets": ["key"], "volumes": ["data:data"], "restart": "no"});
+    let extra = json!({
+        "environment": {"WHO": "me"},
+        "secrets": ["key"],
+        "volumes": ["data:data"],
+        "restart": "no",
+    });
     let web = mesh.service("v1", "echo stored >data/file; crash", extra);
-    let file = json!({"services": {"web": web}, "secrets": {"key": {"content": "hush"}}, "volumes": {"data": {}}});
+    let file = json!({
+        "services": {"web": web},
+        "secrets": {"key": {"content": "hush"}},
+        "volumes": {"data": {}},
+    });
     mesh.dir.write("compose.yaml", file.to_string());
     mesh.run("deploy compose.yaml").exits(4);
     let node = number(&mesh.list("ps -a")[0]["node"]);
@@ -65,7 +74,13 @@ fn a_run_goes_to_the_data_of_a_service_that_may_leave_it() {
         "echo stored >data/file",
         json!({"volumes": ["data:data"], "x-mesh": {"reschedule": "always"}}),
     );
-    let file = json!({"services": {"web": web, "busy": mesh.service("v1", "", json!({"x-mesh": {"placement": {"with": ["web"]}}}))}, "volumes": {"data": {}}});
+    let file = json!({
+        "services": {
+            "web": web,
+            "busy": mesh.service("v1", "", json!({"x-mesh": {"placement": {"with": ["web"]}}})),
+        },
+        "volumes": {"data": {}},
+    });
     mesh.dir.write("compose.yaml", file.to_string());
     mesh.run("deploy compose.yaml").ok();
     mesh.run("suspend web").ok();
@@ -99,7 +114,11 @@ fn a_containers_run_is_on_its_networks_gets_no_traffic_and_is_removed() {
     let serving = "echo $MESH_SERVICE >/tmp/index.html; httpd -h /tmp";
     mesh.compose(json!({
         "db": mesh.container("v1", serving, json!({"deploy": on("n0")})),
-        "web": mesh.container("v1", serving, json!({"deploy": on("n1"), "scale": 0, "ports": ["8080:80"]})),
+        "web": mesh.container("v1", serving, json!({
+            "deploy": on("n1"),
+            "scale": 0,
+            "ports": ["8080:80"],
+        })),
     }));
     mesh.run("deploy compose.yaml").ok();
     mesh.dir.write("input", "piped\n");
@@ -145,7 +164,8 @@ fn check_interruptions(mesh: &mut Mesh) {
     let trapped = mesh.dir.path("trapped");
     // It prints more than any pipe holds, which must not block it when nobody reads.
     let script = format!(
-        "trap 'sleep 0.3; seq 99999; echo bye; touch {0}; exit 3' USR1; touch {0}.ready; sleep 600 & wait",
+        "trap 'sleep 0.3; seq 99999; echo bye; touch {0}; exit 3' USR1; touch {0}.ready; \
+         sleep 600 & wait",
         trapped.display()
     );
     let is_there = |mesh: &Mesh, name| std::fs::remove_file(mesh.dir.path(name)).is_ok();
@@ -195,7 +215,11 @@ fn check_interruptions(mesh: &mut Mesh) {
 fn an_interrupted_run_gets_its_stop_signal_and_its_grace_period() {
     let mut mesh = Mesh::of(1);
     mesh.compose(json!({
-        "web": mesh.service("v1", "", json!({"scale": 0, "stop_signal": "SIGUSR1", "stop_grace_period": "1m"})),
+        "web": mesh.service("v1", "", json!({
+            "scale": 0,
+            "stop_signal": "SIGUSR1",
+            "stop_grace_period": "1m",
+        })),
         "brief": mesh.service("v1", "", json!({"scale": 0, "stop_grace_period": "300ms"})),
     }));
     mesh.run("deploy compose.yaml").ok();
@@ -207,7 +231,11 @@ fn an_interrupted_run_gets_its_stop_signal_and_its_grace_period() {
 fn an_interrupted_run_of_a_container_gets_its_stop_signal_and_its_grace_period() {
     let mut mesh = Mesh::with_engines(1, "");
     mesh.compose(json!({
-        "web": mesh.container("v1", "", json!({"scale": 0, "stop_signal": "SIGUSR1", "stop_grace_period": "1m"})),
+        "web": mesh.container("v1", "", json!({
+            "scale": 0,
+            "stop_signal": "SIGUSR1",
+            "stop_grace_period": "1m",
+        })),
         "brief": mesh.container("v1", "", json!({"scale": 0, "stop_grace_period": "300ms"})),
     }));
     mesh.run("deploy compose.yaml").ok();

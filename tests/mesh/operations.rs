@@ -35,7 +35,8 @@ fn a_returning_original_gives_way_only_to_a_healthy_replacement() {
 #[test]
 fn a_singleton_under_a_frozen_daemon_is_dead_before_its_replacement_starts() {
     let mut mesh = Mesh::with(3, "--failure-timeout 3s");
-    let prelude = r#"trap '' TERM; kill -0 "$(cat "$here/holder")" && mark overlap; echo $$ > "$here/holder""#;
+    let prelude = r#"trap '' TERM; kill -0 "$(cat "$here/holder")" && mark overlap
+        echo $$ > "$here/holder""#;
     mesh.deploy("v1", prelude, &json!({"x-mesh": {"singleton": true}})).ok();
     let node = freeze_its_daemon(&mut mesh);
     until("it is replaced", || mesh.alive().iter().any(|it| it.node != format!("n{node}")));
@@ -213,13 +214,24 @@ fn placement_follows_labels_preferences_reservations_and_affinities() {
         mesh.run(&format!("node label {label}")).ok();
     }
     let service = |name, replicas, placement, affinity| {
-        mesh.service(name, "", json!({"deploy": {"replicas": replicas, "placement": placement}, "x-mesh": {"placement": affinity}}))
+        mesh.service(
+            name,
+            "",
+            json!({
+                "deploy": {"replicas": replicas, "placement": placement},
+                "x-mesh": {"placement": affinity},
+            }),
+        )
     };
     let mut services = json!({
         "db": service("db", 1, json!({"constraints": ["node.role != manager"]}), json!({})),
         "near": service("near", 2, json!({}), json!({"with": ["db"]})),
-        "far": service("far", 2, json!({"constraints": ["node.labels.zone == a"]}), json!({"apart_from": ["near"]})),
-        "zoned": service("zoned", 4, json!({"preferences": [{"spread": "node.labels.zone"}]}), json!({})),
+        "far": service("far", 2, json!({
+            "constraints": ["node.labels.zone == a"],
+        }), json!({"apart_from": ["near"]})),
+        "zoned": service("zoned", 4, json!({
+            "preferences": [{"spread": "node.labels.zone"}],
+        }), json!({})),
     });
     services["far"]["depends_on"] = json!(["near"]);
     mesh.compose(services);

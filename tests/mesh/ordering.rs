@@ -12,8 +12,12 @@ fn each_condition_orders_starts_and_updates() {
             ["db", "migrate", "web", "log"].map(|name| format!("{name}{round}"));
         mesh.compose(json!({
             "db": mesh.service(&db, "sleep 0.3; mark up", json!({})),
-            "migrate": mesh.service(&migrate, "touch ready; sleep 0.3; mark done; exit 0", json!({"depends_on": {"db": {"condition": "service_healthy"}}})),
-            "web": mesh.service(&web, "", json!({"depends_on": {"migrate": {"condition": "service_completed_successfully"}}})),
+            "migrate": mesh.service(&migrate, "touch ready; sleep 0.3; mark done; exit 0", json!({
+                "depends_on": {"db": {"condition": "service_healthy"}},
+            })),
+            "web": mesh.service(&web, "", json!({
+                "depends_on": {"migrate": {"condition": "service_completed_successfully"}},
+            })),
             "log": mesh.service(&log, "", json!({"depends_on": ["web"]})),
         }));
         mesh.run("deploy compose.yaml").ok();
@@ -31,8 +35,13 @@ fn a_failed_migration_holds_back_those_that_wait_for_it_and_is_not_rolled_back()
     let mesh = Mesh::of(1);
     let deploy = |migration: &str, prelude, web| {
         mesh.compose(json!({
-            "migrate": mesh.service(migration, prelude, json!({"restart": "no", "deploy": {"update_config": {"failure_action": "rollback"}}})),
-            "web": mesh.service(web, "", json!({"depends_on": {"migrate": {"condition": "service_completed_successfully"}}})),
+            "migrate": mesh.service(migration, prelude, json!({
+                "restart": "no",
+                "deploy": {"update_config": {"failure_action": "rollback"}},
+            })),
+            "web": mesh.service(web, "", json!({
+                "depends_on": {"migrate": {"condition": "service_completed_successfully"}},
+            })),
         }));
         mesh.run("deploy compose.yaml")
     };
@@ -48,7 +57,9 @@ fn a_drain_lets_a_one_shot_finish_and_its_consumer_cannot_be_scaled_past_its_fai
     let mesh = Mesh::of(2);
     mesh.compose(json!({
         "migrate": mesh.service("m1", "touch ready; await go; crash", json!({})),
-        "web": mesh.service("v1", "", json!({"depends_on": {"migrate": {"condition": "service_completed_successfully"}}})),
+        "web": mesh.service("v1", "", json!({
+            "depends_on": {"migrate": {"condition": "service_completed_successfully"}},
+        })),
     }));
     let deploy = mesh.spawn("deploy compose.yaml");
     mesh.until_versions(&["m1"]);

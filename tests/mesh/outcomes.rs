@@ -68,7 +68,10 @@ fn a_second_atomic_deploy_that_fails_takes_the_first_back_too() {
     let mesh = Mesh::of(1);
     let write = |api: &str, web: &str, prelude: &str| {
         let after = json!({"depends_on": {"api": {"condition": "service_healthy"}}});
-        mesh.compose(json!({"api": mesh.service(api, "", json!({})), "web": mesh.service(web, prelude, after)}));
+        mesh.compose(json!({
+            "api": mesh.service(api, "", json!({})),
+            "web": mesh.service(web, prelude, after),
+        }));
     };
     write("api-1", "web-1", "");
     mesh.run("deploy compose.yaml").ok();

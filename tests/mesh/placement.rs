@@ -9,7 +9,10 @@ fn nodes(mesh: &Mesh) -> Vec<String> {
 }
 
 fn deploy(mesh: &Mesh, version: &str, policy: Value, placement: Value) {
-    let extra = json!({"deploy": {"replicas": 4, "placement": placement}, "x-mesh": {"policies": {"placement": policy}}});
+    let extra = json!({
+        "deploy": {"replicas": 4, "placement": placement},
+        "x-mesh": {"policies": {"placement": policy}},
+    });
     mesh.deploy(version, "", &extra).ok();
 }
 

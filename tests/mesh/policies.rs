@@ -8,7 +8,11 @@ use crate::harness::{
 };
 
 fn guarded(replicas: u32) -> Value {
-    json!({"restart": "no", "deploy": {"replicas": replicas}, "x-mesh": {"policies": {"on-failure": "./guard.wasm"}}})
+    json!({
+        "restart": "no",
+        "deploy": {"replicas": replicas},
+        "x-mesh": {"policies": {"on-failure": "./guard.wasm"}},
+    })
 }
 
 fn failure_decisions(mesh: &Mesh) -> Vec<Value> {
@@ -64,7 +68,8 @@ fn a_policy_that_misbehaves_aborts_the_rollout_and_says_how() {
         ("unreachable", "", "trapped"),
         ("(drop (memory.grow (i32.const 60000)))", "", "MiB of memory"),
         (
-            "(local i32) (loop (call $print) (br_if 0 (i32.lt_u (local.tee 0 (i32.add (local.get 0) (i32.const 1))) (i32.const 100))))",
+            "(local i32) (loop (call $print) (br_if 0 (i32.lt_u (local.tee 0 (i32.add (local.get \
+             0) (i32.const 1))) (i32.const 100))))",
             &"x".repeat(4000),
             "over the limit",
         ),
@@ -164,13 +169,18 @@ fn a_wasi_command_can_answer_every_hook_and_sees_no_real_clock_randomness_or_fil
         dir.write("command.wasm", command("(call $print)", &answer));
         ask(&dir, &format!("command.wasm {hook}"), "{}").ok().says(action);
     }
-    // It prints what it can find out: two clocks, random bytes, its variables and a first directory.
+    // It prints what it can find out: two clocks, random bytes, its variables and a first
+    // directory.
     let curious = r#"(module
-        (import "wasi_snapshot_preview1" "fd_write" (func $write (param i32 i32 i32 i32) (result i32)))
-        (import "wasi_snapshot_preview1" "clock_time_get" (func $clock (param i32 i64 i32) (result i32)))
+        (import "wasi_snapshot_preview1" "fd_write"
+            (func $write (param i32 i32 i32 i32) (result i32)))
+        (import "wasi_snapshot_preview1" "clock_time_get"
+            (func $clock (param i32 i64 i32) (result i32)))
         (import "wasi_snapshot_preview1" "random_get" (func $random (param i32 i32) (result i32)))
-        (import "wasi_snapshot_preview1" "environ_sizes_get" (func $variables (param i32 i32) (result i32)))
-        (import "wasi_snapshot_preview1" "fd_prestat_get" (func $directory (param i32 i32) (result i32)))
+        (import "wasi_snapshot_preview1" "environ_sizes_get"
+            (func $variables (param i32 i32) (result i32)))
+        (import "wasi_snapshot_preview1" "fd_prestat_get"
+            (func $directory (param i32 i32) (result i32)))
         (memory (export "memory") 1)
         (data (i32.const 0) "\40\00\00\00\80\00\00\00")
         (func (export "_start")
@@ -178,7 +188,8 @@ fn a_wasi_command_can_answer_every_hook_and_sees_no_real_clock_randomness_or_fil
             (drop (call $clock (i32.const 1) (i64.const 0) (i32.const 72)))
             (drop (call $random (i32.const 80) (i32.const 64)))
             (drop (call $variables (i32.const 16) (i32.const 20)))
-            (if (i32.or (i32.load (i32.const 16)) (i32.eqz (call $directory (i32.const 3) (i32.const 24)))) (then unreachable))
+            (if (i32.or (i32.load (i32.const 16))
+                (i32.eqz (call $directory (i32.const 3) (i32.const 24)))) (then unreachable))
             (drop (call $write (i32.const 2) (i32.const 0) (i32.const 1) (i32.const 8)))))"#;
     dir.write("curious.wasm", wat::parse_str(curious).unwrap());
     let [first, second] = [(); 2]
@@ -243,7 +254,12 @@ fn an_added_policy_reaches_every_node_and_is_replaced_without_a_restart_and_kept
 #[test]
 fn a_canary_pauses_at_each_step_and_a_closed_window_holds() {
     let mesh = Mesh::of(1);
-    let paced = |module, settings| json!({"deploy": {"replicas": 4}, "x-mesh": {"policies": {"pace": {"module": module, "settings": settings}}}});
+    let paced = |module, settings| {
+        json!({
+            "deploy": {"replicas": 4},
+            "x-mesh": {"policies": {"pace": {"module": module, "settings": settings}}},
+        })
+    };
     let canary = paced("canary", json!({"steps": [25, 50], "pause": true}));
     mesh.deploy("v1", "", &canary).ok();
     mesh.deploy("v2", "", &canary).exits(4).says("1 of 4");
@@ -277,13 +293,19 @@ fn quorum_guard_and_protect_are_ready_by_name() {
     let deploy = |version, prelude| {
         let policies =
             json!({"pace": "quorum-guard", "on-failure": "quorum-guard", "on-delete": "protect"});
-        let db = json!({"restart": "no", "deploy": {"replicas": 3, "update_config": {"parallelism": 0}}, "x-mesh": {"policies": policies}});
+        let db = json!({
+            "restart": "no",
+            "deploy": {"replicas": 3, "update_config": {"parallelism": 0}},
+            "x-mesh": {"policies": policies},
+        });
         // The cascade also reaches it through a provider that has no objection.
         let web = json!({"depends_on": ["db", "api"], "labels": ["protected"]});
         let api = mesh.service("api", "", json!({"depends_on": ["db"]}));
-        mesh.compose(
-            json!({"db": mesh.service(version, prelude, db), "api": api, "web": mesh.service("web", "", web)}),
-        );
+        mesh.compose(json!({
+            "db": mesh.service(version, prelude, db),
+            "api": api,
+            "web": mesh.service("web", "", web),
+        }));
         mesh.run("deploy compose.yaml")
     };
     deploy("v1", "").ok();

@@ -121,7 +121,11 @@ fn no_connection_is_refused_or_reset_through_update_undo_scale_down_and_drain() 
 fn neither_an_idle_connection_nor_a_dead_node_holds_an_update_up() {
     let mut mesh = Mesh::with(3, "--failure-timeout 2s");
     let here = json!({"constraints": ["node.hostname == n1"]});
-    let extra = json!({"ports": ["8080:80"], "deploy": {"placement": here}, "x-mesh": {"drain_timeout": "200ms"}});
+    let extra = json!({
+        "ports": ["8080:80"],
+        "deploy": {"placement": here},
+        "x-mesh": {"drain_timeout": "200ms"},
+    });
     deploy(&mesh, "v1", &extra).ok();
     let mut idle = TcpStream::connect(mesh.at(0, 8080)).unwrap();
     idle.write_all(b"hello\n").and_then(|()| idle.read_exact(&mut [0; 5])).unwrap();
@@ -174,7 +178,9 @@ fn a_clash_is_refused_and_a_host_address_is_obeyed() {
     let on_host = json!({"ports": [{"published": 8080, "mode": "host"}]});
     mesh.compose(json!({"a": mesh.server("v", on_host)}));
     mesh.run("deploy compose.yaml").exits(6).says("while that is balanced");
-    mesh.compose(json!({"c": mesh.server("v", json!({"ports": ["3000:3000"], "environment": {"PORT": 3000}}))}));
+    mesh.compose(json!({
+        "c": mesh.server("v", json!({"ports": ["3000:3000"], "environment": {"PORT": 3000}})),
+    }));
     mesh.run("deploy compose.yaml").exits(2).says("remove `PORT`");
     // A port passes to a renamed service in one deploy.
     mesh.compose(json!({"renamed": mesh.server("new", json!({"ports": ["8080:80"]}))}));
@@ -192,7 +198,11 @@ fn a_clash_is_refused_and_a_host_address_is_obeyed() {
 fn a_process_reaches_its_provider_at_one_address_through_updates_and_moves() {
     let mesh = Mesh::of(2);
     let deploy = |version: &str, node: &str| {
-        let db = json!({"expose": [5432], "scale": 2, "deploy": {"placement": {"constraints": [format!("node.hostname == {node}")]}}});
+        let db = json!({
+            "expose": [5432],
+            "scale": 2,
+            "deploy": {"placement": {"constraints": [format!("node.hostname == {node}")]}},
+        });
         let web = json!({"ports": ["8080:80"], "depends_on": ["db"]});
         mesh.compose(json!({"db": mesh.server(version, db), "web": mesh.server("web", web)}));
         mesh.run("deploy compose.yaml").ok();

@@ -32,7 +32,9 @@ fn a_task_gets_its_own_environment_and_none_of_the_daemons() {
 #[test]
 fn stopping_leaves_no_descendant_however_it_hides() {
     let mesh = Mesh::of(1);
-    let prelude = r#"(setsid env -i sh -c 'trap "" TERM; echo $$ > "$0"; exec sleep 3600' "$here/hidden" &); await hidden"#;
+    let prelude = r#"
+        (setsid env -i sh -c 'trap "" TERM; echo $$ > "$0"; exec sleep 3600' "$here/hidden" &)
+        await hidden"#;
     let leaky = json!({"test": "setsid sleep 3600 >/dev/null 2>&1 & test -e ready"});
     mesh.deploy("v1", prelude, &json!({"stop_grace_period": "300ms", "healthcheck": leaky})).ok();
     let hidden: i32 = eventually("it has hidden", || mesh.dir.read("hidden").trim().parse().ok());
@@ -121,7 +123,8 @@ fn a_task_runs_as_its_user_and_cannot_reach_the_socket() {
         std::os::unix::fs::PermissionsExt::from_mode(0o777),
     )
     .unwrap();
-    let prelude = r#"id -u > "$here/uid"; for it in meshnode.sock catalog.redb; do test -r "$here/n0/$it" || mark denied; done"#;
+    let prelude = r#"id -u > "$here/uid"
+        for it in meshnode.sock catalog.redb; do test -r "$here/n0/$it" || mark denied; done"#;
     mesh.deploy("v1", prelude, &json!({"user": "nobody"})).ok();
     assert_eq!((mesh.dir.read("uid").trim(), mesh.marks("denied", "v1").len()), ("65534", 2));
     mesh.deploy("v2", "", &json!({"user": "no-such-user"})).exits(4).says("no user `no-such-user`");
@@ -130,7 +133,8 @@ fn a_task_runs_as_its_user_and_cannot_reach_the_socket() {
 #[test]
 fn the_stop_signal_leaves_a_process_to_wind_down_its_own_workers() {
     let mesh = Mesh::of(1);
-    let prelude = r#"(await go) & worker=$!; trap 'sleep 0.3; touch "$here/go"; wait $worker; mark "worker-$?"; exit' TERM"#;
+    let prelude = r#"(await go) & worker=$!
+        trap 'sleep 0.3; touch "$here/go"; wait $worker; mark "worker-$?"; exit' TERM"#;
     mesh.deploy("v1", prelude, &json!({})).ok();
     mesh.run("rm web").ok();
     assert_eq!(mesh.marks("worker-0", "v1").len(), 1);

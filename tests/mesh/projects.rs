@@ -10,7 +10,11 @@ fn write_release(mesh: &Mesh, version: &str, prelude: &str, more: Value) {
         |name: &str, condition: &str| json!({"depends_on": {name: {"condition": condition}}});
     let mut services = json!({
         "migrate": mesh.service(&format!("migrate-{version}"), "exit 0", json!({})),
-        "api": mesh.service(&format!("api-{version}"), "", after("migrate", "service_completed_successfully")),
+        "api": mesh.service(
+            &format!("api-{version}"),
+            "",
+            after("migrate", "service_completed_successfully"),
+        ),
         "web": mesh.service(&format!("web-{version}"), prelude, after("api", "service_healthy")),
     });
     overlay(&mut services, more);

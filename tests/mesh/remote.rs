@@ -163,7 +163,8 @@ fn openssh_carries_it_too() {
         "mkdir -p /run/sshd; for key in host user; do ssh-keygen -q -t ed25519 -N '' -f $key; done",
     );
     let settings = format!(
-        "ListenAddress {host}:2222\nHostKey {here}host\nAuthorizedKeysFile {here}user.pub\nStrictModes no\nUsePAM yes\nPidFile none\nSetEnv PATH={here}:/usr/bin:/bin\n"
+        "ListenAddress {host}:2222\nHostKey {here}host\nAuthorizedKeysFile {here}user.pub\n\
+         StrictModes no\nUsePAM yes\nPidFile none\nSetEnv PATH={here}:/usr/bin:/bin\n"
     );
     mesh.dir.write("sshd.conf", settings);
     let _server = Running::start(std::process::Command::new("/usr/sbin/sshd").args([
@@ -172,6 +173,7 @@ fn openssh_carries_it_too() {
         &format!("{here}sshd.conf"),
     ]));
     until("it listens", || TcpStream::connect((&*host, 2222)).is_ok());
-    let ssh = r#"exec /usr/bin/ssh -F none -i user -o UserKnownHostsFile=known -o StrictHostKeyChecking=accept-new "$@""#;
+    let ssh = r#"exec /usr/bin/ssh -F none -i user -o UserKnownHostsFile=known \
+        -o StrictHostKeyChecking=accept-new "$@""#;
     use_over_ssh(&mesh, ssh, &format!("root@{host}:2222"));
 }

@@ -31,10 +31,18 @@ fn a_provider_is_refused_or_outlives_its_consumers_and_their_unbinding() {
     let mesh = Mesh::of(1);
     let note = |event| {
         format!(
-            r#"echo "{event} db 1 $$MESH_CONSUMER n0 0" >> $DIR/journal; echo DB_USER=u$$MESH_BINDING"#
+            r#"echo "{event} db 1 $$MESH_CONSUMER n0 0" >> $DIR/journal
+            echo DB_USER=u$$MESH_BINDING"#
         )
     };
-    let bindings = json!({"x-mesh": {"bindings": {"bind": ["sh", "-c", note("bind")], "unbind": ["sh", "-c", note("unbind")]}}});
+    let bindings = json!({
+        "x-mesh": {
+            "bindings": {
+                "bind": ["sh", "-c", note("bind")],
+                "unbind": ["sh", "-c", note("unbind")],
+            },
+        },
+    });
     let consumer = |name| {
         mesh.service(
             name,
@@ -66,7 +74,10 @@ fn a_provider_is_refused_or_outlives_its_consumers_and_their_unbinding() {
 #[test]
 fn prune_removes_what_the_file_has_dropped() {
     let mesh = Mesh::of(1);
-    mesh.compose(json!({"old": mesh.service("old", "", json!({})), "web": mesh.service("v1", "", json!({"depends_on": ["old"]}))}));
+    mesh.compose(json!({
+        "old": mesh.service("old", "", json!({})),
+        "web": mesh.service("v1", "", json!({"depends_on": ["old"]})),
+    }));
     mesh.run("deploy compose.yaml").ok();
     mesh.compose(json!({"web": mesh.service("v1", "", json!({}))}));
     mesh.run("deploy compose.yaml --prune").ok();
@@ -74,8 +85,18 @@ fn prune_removes_what_the_file_has_dropped() {
 }
 
 fn provider(mesh: &Mesh, unbind: &str, on_delete: &str) -> serde_json::Value {
-    let bindings = json!({"bind": ["sh", "-c", "echo TOKEN=s3cr3t$$MESH_SLOT"], "unbind": ["sh", "-c", unbind]});
-    mesh.service("db", "", json!({"environment": {"DIR": mesh.dir.path("")}, "x-mesh": {"bindings": bindings, "on_delete": on_delete}}))
+    let bindings = json!({
+        "bind": ["sh", "-c", "echo TOKEN=s3cr3t$$MESH_SLOT"],
+        "unbind": ["sh", "-c", unbind],
+    });
+    mesh.service(
+        "db",
+        "",
+        json!({
+            "environment": {"DIR": mesh.dir.path("")},
+            "x-mesh": {"bindings": bindings, "on_delete": on_delete},
+        }),
+    )
 }
 
 #[test]
@@ -176,7 +197,12 @@ fn a_cascade_goes_on_in_order_when_its_supervisors_host_dies_and_spares_the_volu
 fn a_forced_removal_gives_up_on_a_lost_node_which_stops_its_tasks_when_it_returns() {
     let mut mesh = Mesh::with(3, "--failure-timeout 3s");
     let web = mesh.service("v1", "", json!({"depends_on": ["db"], "deploy": {"mode": "global"}}));
-    mesh.compose(json!({"web": web, "db": mesh.service("db", "", json!({"deploy": {"placement": {"constraints": ["node.hostname == n0"]}}}))}));
+    mesh.compose(json!({
+        "web": web,
+        "db": mesh.service("db", "", json!({
+            "deploy": {"placement": {"constraints": ["node.hostname == n0"]}},
+        })),
+    }));
     mesh.run("deploy compose.yaml").ok();
     mesh.stop_daemon(2, nix::sys::signal::Signal::SIGKILL);
     until("it is lost", || mesh.node(2)["state"] == "lost");

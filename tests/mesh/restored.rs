@@ -139,7 +139,8 @@ fn a_host_that_founds_another_mesh_starts_containers_though_the_old_ones_have_th
     assert_eq!(mesh.containers(0).len(), 3);
 }
 
-/// Puts `n0`, which leads, and `n1` back to before `web` was deployed on `n2`, and leaves them stopped.
+/// Puts `n0`, which leads, and `n1` back to before `web` was deployed on `n2`, and leaves them
+/// stopped.
 fn lose_a_deploy() -> Mesh {
     let mut mesh = Mesh::with(3, "--failure-timeout 2s");
     for node in [0, 1] {

@@ -5,13 +5,20 @@ use serde_json::{Value, json};
 use crate::harness::*;
 
 /// A change to either list is a change to what credentials may do. Every other route is an admin's.
-const READ: &str = "GET services, GET services/{target}, GET tasks, GET revisions/{service}, GET events, GET why/{service}, \
-    GET logs, GET logs/{target}, GET stats, GET releases/{project}, GET ingress, GET volumes, GET moves, GET secrets, \
-    GET configs, GET policies, GET nodes, GET encryption, GET settings, GET health, GET metrics, GET openapi.json, GET caller";
-const DEPLOY: &str = "POST deploy, POST scale, POST suspend, POST resume, POST trigger/{service}, POST remove, \
-    POST rollouts/{action}/{service}, POST releases/{project}/undo, POST modules, POST exec/{target}, POST run/{target}, \
-    GET sessions/{node}/{session}, POST sessions/{node}/{session}, POST sessions/{node}/{session}/keep, \
-    DELETE sessions/{node}/{session}, GET differences/{service}, GET differences-with-env/{service}, \
+const READ: &str = "GET services, GET services/{target}, GET tasks, GET revisions/{service}, \
+    GET events, GET why/{service}, \
+    GET logs, GET logs/{target}, GET stats, GET releases/{project}, GET ingress, GET volumes, \
+    GET moves, GET secrets, \
+    GET configs, GET policies, GET nodes, GET encryption, GET settings, GET health, GET metrics, \
+    GET openapi.json, GET caller";
+const DEPLOY: &str = "POST deploy, POST scale, POST suspend, POST resume, POST trigger/{service}, \
+    POST remove, \
+    POST rollouts/{action}/{service}, POST releases/{project}/undo, POST modules, \
+    POST exec/{target}, POST run/{target}, \
+    GET sessions/{node}/{session}, POST sessions/{node}/{session}, \
+    POST sessions/{node}/{session}/keep, \
+    DELETE sessions/{node}/{session}, GET differences/{service}, \
+    GET differences-with-env/{service}, \
     POST images/needs, GET images/blobs/{digest}, POST images/blobs/{digest}";
 
 #[test]
@@ -52,15 +59,20 @@ fn a_reader_sees_its_own_projects_alone_and_no_environment_value() {
     mesh.run("secret set theirs_token secret").ok();
     for (project, value) in [("mine", "hunter1"), ("mine", "hunter2"), ("theirs", "hunter2")] {
         let keys = json!({"environment": {"PASSWORD": value}, "volumes": ["data:data"]});
-        let services = json!({"web": mesh.service("v1", "echo hi", keys), project: mesh.service("v1", "", json!({}))});
+        let services = json!({
+            "web": mesh.service("v1", "echo hi", keys),
+            project: mesh.service("v1", "", json!({})),
+        });
         mesh.dir.write(
             "compose.yaml",
             json!({"services": services, "volumes": {"data": {}}}).to_string(),
         );
         mesh.run(&format!("deploy compose.yaml -p {project}")).ok();
     }
-    let reads = "ls, ps --all, events, inspect web, inspect web.1, why web, logs web, rollout history web, \
-        rollout history -p mine, stats, volume ls, secret ls, policy ls, ingress, nodes, request GET metrics";
+    let reads = "ls, ps --all, events, inspect web, inspect web.1, why web, logs web, \
+        rollout history web, \
+        rollout history -p mine, stats, volume ls, secret ls, policy ls, ingress, nodes, \
+        request GET metrics";
     for command in reads.split(", ") {
         let printed = laptop.run(&format!("{command} --json")).ok().stdout;
         assert!(!printed.contains("theirs") && !printed.contains("hunter"), "{command}: {printed}");
@@ -111,9 +123,21 @@ fn deploying_reaches_no_host_unless_that_is_granted() {
         ),
     ];
     let keys = json!({
-        "privileged": true, "cap_add": ["SYS_ADMIN"], "devices": ["/dev/null"], "device_cgroup_rules": ["b *:* rwm"],
-        "pid": "host", "ipc": "host", "uts": "host", "cgroup": "host", "userns_mode": "host", "network_mode": "host",
-        "security_opt": ["seccomp=unconfined"], "annotations": {"a": "b"}, "logging": {"driver": "syslog"}, "post_start": [{"command": "true", "privileged": true}],
+        "privileged": true,
+        "cap_add": ["SYS_ADMIN"],
+        "devices": ["/dev/null"],
+        "device_cgroup_rules": ["b *:* rwm"],
+        "pid": "host",
+        "ipc": "host",
+        "uts": "host",
+        "cgroup": "host",
+        "userns_mode": "host",
+        "network_mode": "host",
+        "security_opt": [
+            "seccomp=unconfined",
+        ], "annotations": {"a": "b"}, "logging": {"driver": "syslog"}, "post_start": [
+            {"command": "true", "privileged": true},
+        ],
     });
     cases.extend(
         keys.as_object()
@@ -135,7 +159,10 @@ fn deploying_reaches_no_host_unless_that_is_granted() {
     ] {
         let container =
             json!({"image": {"name": "a:1", "pull": "never"}, "options": {"tty": option}});
-        let spec = json!({"name": {"project": "app", "name": "web"}, "template": {"runtime": {"container": container}}});
+        let spec = json!({
+            "name": {"project": "app", "name": "web"},
+            "template": {"runtime": {"container": container}},
+        });
         plain.may_not(&format!("request POST deploy {}", json!({"services": [spec]})));
     }
     assert!(mesh.list("ls").is_empty());
@@ -161,10 +188,16 @@ fn what_an_admin_made_privileged_is_neither_entered_nor_brought_back() {
     }
     laptop.may_not("exec web -- true");
     laptop.may_not("run web -- true");
-    mesh.compose(json!({"web": mesh.service("v1", "", json!({"x-mesh": {"signals": {"a": {"command": "id"}}}}))}));
+    mesh.compose(json!({
+        "web": mesh.service("v1", "", json!({"x-mesh": {"signals": {"a": {"command": "id"}}}})),
+    }));
     laptop.may_not("deploy compose.yaml");
 
-    let provider = json!({"image": "a:1", "pull_policy": "never", "x-mesh": {"bindings": {"bind": "echo BASH_ENV=x"}}});
+    let provider = json!({
+        "image": "a:1",
+        "pull_policy": "never",
+        "x-mesh": {"bindings": {"bind": "echo BASH_ENV=x"}},
+    });
     mesh.compose(
         json!({"db": provider, "web": mesh.service("v1", "", json!({"depends_on": ["db"]}))}),
     );
@@ -199,10 +232,18 @@ fn another_projects_things_are_out_of_reach_until_an_admin_shares_them() {
     mesh.dir.write("theirs.yaml", theirs.to_string());
     mesh.run("deploy theirs.yaml -p app_eu").ok();
 
-    let route = |host| json!({"x-mesh": {"ingress": [{"host": host, "path": "/admin", "port": 80, "tls": "off"}]}});
+    let route = |host| {
+        json!({
+            "x-mesh": {"ingress": [{"host": host, "path": "/admin", "port": 80, "tls": "off"}]},
+        })
+    };
     let secret = |name| json!({"secrets": {"s": {"external": true, "name": name}}});
     let process = json!({"runtime": "process", "command": "true", "volumes": ["v:v"]});
-    let labels = json!({"traefik.enable": "true", "traefik.http.routers.r.rule": "Host(`my.example`)", "traefik.http.routers.r.middlewares": "key"});
+    let labels = json!({
+        "traefik.enable": "true",
+        "traefik.http.routers.r.rule": "Host(`my.example`)",
+        "traefik.http.routers.r.middlewares": "key",
+    });
     for (keys, top) in [
         (
             json!({"networks": ["n"]}),

@@ -14,7 +14,13 @@ fn deploy(mesh: &Mesh, version: &str, settings: Value) {
         "policies": {"scale": {"module": "autoscale", "settings": settings}},
     });
     let ports = json!([{"published": 9000, "target": 80, "app_protocol": "http"}]);
-    mesh.compose(json!({"web": mesh.web(version, json!({"ports": ports, "deploy": {"replicas": 1}, "x-mesh": keys}))}));
+    mesh.compose(json!({
+        "web": mesh.web(version, json!({
+            "ports": ports,
+            "deploy": {"replicas": 1},
+            "x-mesh": keys,
+        })),
+    }));
     mesh.run("deploy compose.yaml").ok();
 }
 
@@ -50,7 +56,8 @@ fn it_follows_a_metric_within_its_bounds_and_a_deploy_keeps_the_count() {
     let shrinking =
         &decisions.iter().rfind(|it| it["answer"]["action"] == "set").unwrap()["question"];
     let sum = |name: &str| {
-        shrinking["signals"].as_array().unwrap().iter().find(|it| it["name"] == name).unwrap()["sum"].as_f64().unwrap()
+        let signals = shrinking["signals"].as_array().unwrap();
+        signals.iter().find(|it| it["name"] == name).unwrap()["sum"].as_f64().unwrap()
     };
     assert!(sum("lag") == 6.0 && sum("memory") > 1e6 && sum("cpu") >= 0.0, "{shrinking}");
     assert!(shrinking["context"]["memo"].is_string());

@@ -18,7 +18,11 @@ fn a_shadow_is_asked_and_recorded_and_changes_nothing() {
     );
     mesh.dir.write("trap.wasm", wasi::command("unreachable", ""));
     let shadow = |module| json!({"module": module, "shadow": true});
-    let policies = json!({"placement": shadow("./n1.wasm"), "pace": ["canary", shadow("./trap.wasm")], "judge": shadow("regression-guard")});
+    let policies = json!({
+        "placement": shadow("./n1.wasm"),
+        "pace": ["canary", shadow("./trap.wasm")],
+        "judge": shadow("regression-guard"),
+    });
     let extra =
         json!({"deploy": {"replicas": 2}, "x-mesh": {"policies": policies, "watch": "100ms"}});
     mesh.run("policy default admit restricted --shadow --settings {\"deny_processes\":true}").ok();

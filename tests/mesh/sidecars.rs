@@ -23,7 +23,10 @@ fn until_paired(mesh: &Mesh, slots: u32) {
 }
 
 fn write_pair(mesh: &Mesh, version: &str, order: &str) {
-    let web = json!({"hostname": "web{{.Task.Slot}}", "deploy": {"replicas": 2, "update_config": {"order": order}}});
+    let web = json!({
+        "hostname": "web{{.Task.Slot}}",
+        "deploy": {"replicas": 2, "update_config": {"order": order}},
+    });
     let side = json!({"network_mode": "service:web"});
     mesh.compose(
         json!({"web": mesh.container(version, SERVE, web), "side": mesh.container("s", "", side)}),

@@ -17,7 +17,12 @@ fn with_web(extra: Value) -> Scratch {
 }
 
 fn judged() -> Value {
-    json!({"x-mesh": {"ingress": [{"host": "a.example", "port": 80}], "policies": {"judge": "regression-guard"}}})
+    json!({
+        "x-mesh": {
+            "ingress": [{"host": "a.example", "port": 80}],
+            "policies": {"judge": "regression-guard"},
+        },
+    })
 }
 
 #[test]
@@ -79,7 +84,8 @@ fn judged_through(keys: Value, steps: &str) -> Value {
 fn resuming_replaces_the_tasks_that_an_aborted_rollout_left_broken() {
     judged_through(
         json!({"restart": "no"}),
-        "{deploy: {exit: 1, times: 1}}, {expect: {outcome: aborted}}, resume, {expect: {outcome: completed}}",
+        "{deploy: {exit: 1, times: 1}}, {expect: {outcome: aborted}}, resume, {expect: {outcome: \
+         completed}}",
     );
 }
 
@@ -87,7 +93,8 @@ fn resuming_replaces_the_tasks_that_an_aborted_rollout_left_broken() {
 fn a_lost_canary_does_not_hold_up_a_global_service() {
     judged_through(
         json!({"deploy": {"mode": "global", "replicas": null}}),
-        "{load: {requests: 0}}, deploy, {expect: {outcome: waiting}}, lose, {load: {requests: 200}}, \
+        "{load: {requests: 0}}, deploy, {expect: {outcome: waiting}}, lose, {load: {requests: \
+         200}}, \
          {wait: 2m}, {expect: {says: revision 2 has passed}}",
     );
 }

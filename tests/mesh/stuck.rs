@@ -11,7 +11,12 @@ use crate::harness::{wasi::*, *};
 fn a_service_whose_many_tasks_all_fail_at_length_can_be_scaled_and_removed() {
     let mesh = Mesh::with(1, "--failure-timeout 1m");
     let noise = "for n in 0 1 2 3 4 5 6 7 8 9; do printf '%0300d\\n' $$n; done; exit 1";
-    let web = json!({"runtime": "process", "command": ["sh", "-c", noise], "restart": "no", "scale": 1500});
+    let web = json!({
+        "runtime": "process",
+        "command": ["sh", "-c", noise],
+        "restart": "no",
+        "scale": 1500,
+    });
     mesh.compose(json!({"web": web}));
     mesh.run("deploy compose.yaml").exits(4);
     until("all have failed", || mesh.list("ps --all").iter().all(|it| it["state"] == "failed"));
@@ -24,7 +29,12 @@ fn a_service_whose_many_tasks_all_fail_at_length_can_be_scaled_and_removed() {
 #[test]
 fn what_is_too_large_is_refused_with_advice_on_every_path() {
     let mesh = Mesh::of(1);
-    let large = |count| json!({"environment": (0..count).map(|n| format!("V{n}={}", "x".repeat(100_000))).collect::<Vec<_>>()});
+    let large = |count| {
+        json!({
+            "environment":
+                Vec::from_iter((0..count).map(|n| format!("V{n}={}", "x".repeat(100_000)))),
+        })
+    };
     let services: String = (0..10).map(|n| format!("  s{n}: *large\n")).collect();
     let file =
         format!("x-large: &large {}\nservices:\n{services}", mesh.service("v1", "", large(30)));
@@ -57,7 +67,10 @@ fn what_is_too_large_is_refused_with_advice_on_every_path() {
 fn a_policy_that_times_out_is_waited_for_once_and_not_for_every_lost_task() {
     let mut mesh = Mesh::with(3, "--failure-timeout 2s");
     mesh.dir.write("slow.wasm", command(SLEEP, ""));
-    let extra = json!({"deploy": {"replicas": 30}, "x-mesh": {"policies": {"on-node-lost": "./slow.wasm"}}});
+    let extra = json!({
+        "deploy": {"replicas": 30},
+        "x-mesh": {"policies": {"on-node-lost": "./slow.wasm"}},
+    });
     mesh.deploy("v1", "", &extra).ok();
     mesh.kill_host(2);
     mesh.until_versions(&["v1"; 30]);
@@ -96,7 +109,10 @@ fn commands_end_while_a_service_waits_for_its_lost_node() {
     let compose = |mesh: &Mesh, version| {
         let on = |node| json!({"placement": {"constraints": [format!("node.hostname == {node}")]}});
         mesh.compose(json!({
-            "db": mesh.service(version, "", json!({"deploy": on("n2"), "x-mesh": {"reschedule": "never"}})),
+            "db": mesh.service(version, "", json!({
+                "deploy": on("n2"),
+                "x-mesh": {"reschedule": "never"},
+            })),
             "web": mesh.service(version, "", json!({"deploy": on("n0"), "depends_on": ["db"]})),
         }));
     };

@@ -36,7 +36,10 @@ fn a_finished_one_shot_is_not_run_again_and_a_suspended_one_holds_its_dependents
     let deploy = |version| {
         let after =
             json!({"depends_on": {"migrate": {"condition": "service_completed_successfully"}}});
-        mesh.compose(json!({"migrate": mesh.service(version, "exit 0", json!({})), "web": mesh.service(version, "", after)}));
+        mesh.compose(json!({
+            "migrate": mesh.service(version, "exit 0", json!({})),
+            "web": mesh.service(version, "", after),
+        }));
         mesh.run("deploy compose.yaml")
     };
     deploy("v1").ok();

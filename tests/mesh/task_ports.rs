@@ -24,7 +24,10 @@ fn process(mesh: &Mesh, ports: Value) -> Value {
         exec socat TCP6-LISTEN:$$PORT,fork,reuseaddr 'SYSTEM:echo hello'",
         mesh.dir.path("port").display()
     );
-    let deploy = json!({"placement": {"constraints": ["node.hostname == n1"]}, "update_config": {"monitor": "0s"}});
+    let deploy = json!({
+        "placement": {"constraints": ["node.hostname == n1"]},
+        "update_config": {"monitor": "0s"},
+    });
     json!({"runtime": "process", "command": ["sh", "-c", script], "ports": ports, "deploy": deploy})
 }
 
@@ -110,9 +113,20 @@ fn a_stranger_does_not_reach_a_container_through_the_port_that_its_engine_forwar
     mesh.grow("");
     mesh.run("settings set encrypt-traffic false").ok();
     mesh.grow("");
-    let deploy = json!({"placement": {"constraints": ["node.hostname == n1"]}, "update_config": {"monitor": "0s"}});
+    let deploy = json!({
+        "placement": {"constraints": ["node.hostname == n1"]},
+        "update_config": {"monitor": "0s"},
+    });
     let command = "nc -ll -p 80 -e echo hello";
-    mesh.compose(json!({"web": {"image": BUSYBOX, "init": true, "command": command, "ports": ["8080:80"], "deploy": deploy}}));
+    mesh.compose(json!({
+        "web": {
+            "image": BUSYBOX,
+            "init": true,
+            "command": command,
+            "ports": ["8080:80"],
+            "deploy": deploy,
+        },
+    }));
     mesh.run("deploy compose.yaml").ok();
     let forwarded = mesh.docker(1, &format!("port {} 80", mesh.containers(1)[0])).ok().stdout;
     let forwarded = format!("TCP:{}", forwarded.trim());

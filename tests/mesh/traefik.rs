@@ -247,12 +247,26 @@ fn a_protected_router_keeps_its_path_in_any_case_and_over_plain_http() {
 fn a_router_with_no_port_leads_to_the_lowest_of_the_file_and_the_image() {
     let mesh = Mesh::with_engines(1, "");
     mesh.run("settings set traefik-labels true").ok();
-    let serving = "for port in 81 82 83; do mkdir /$port; echo at$port >/$port/index.html; httpd -p $port -h /$port; done";
+    let serving = "for port in 81 82 83; do mkdir /$port; echo at$port >/$port/index.html; \
+        httpd -p $port -h /$port; done";
     let service = |host: &str, exposed: u16| {
-        let build = json!({"context": "empty", "dockerfile_inline": format!("FROM {BUSYBOX}\nEXPOSE {exposed}")});
+        let build = json!({
+            "context": "empty",
+            "dockerfile_inline": format!("FROM {BUSYBOX}\nEXPOSE {exposed}"),
+        });
         let labels = [format!("traefik.http.routers.{host}.rule=Host(`{host}`)")];
         let own = json!({"ingress": [{"host": format!("own.{host}"), "tls": "off"}]});
-        mesh.container("v1", serving, json!({"image": null, "build": build, "expose": [83, 82], "labels": labels, "x-mesh": own}))
+        mesh.container(
+            "v1",
+            serving,
+            json!({
+                "image": null,
+                "build": build,
+                "expose": [83, 82],
+                "labels": labels,
+                "x-mesh": own,
+            }),
+        )
     };
     mesh.dir.shell("mkdir empty");
     mesh.compose(json!({"low": service("low", 81), "high": service("high", 84)}));

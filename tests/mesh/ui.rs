@@ -68,8 +68,10 @@ fn it_takes_only_its_own_pages_requests_for_the_routes_that_they_use() {
     ] {
         assert_eq!(status(&ui.exchange(&line, &headers, "")), "403", "{line} with {headers}");
     }
-    let closed = "GET v1/token, GET v1/backup, GET v1/services/../token, GET v1/logs/.., GET v1/policies/canary, \
-        POST v1/deploy, POST v1/exec/web, POST v1/nodes/n0/force-remove, POST v1/settings, GET ../Cargo.toml";
+    let closed = "GET v1/token, GET v1/backup, GET v1/services/../token, GET v1/logs/.., \
+        GET v1/policies/canary, \
+        POST v1/deploy, POST v1/exec/web, POST v1/nodes/n0/force-remove, POST v1/settings, \
+        GET ../Cargo.toml";
     for route in closed.split(", ") {
         assert!(ui.ask(route, "").contains("no use for this"), "{route}");
     }

@@ -89,7 +89,12 @@ fn a_first_deployment_lets_tasks_crash_until_they_come_up_or_give_up() {
     mesh.deploy("v1", "[ -e once ] || { touch once; crash; }", &rolling(2, json!({}))).ok();
     assert_eq!(mesh.marks("crash", "v1").len(), 2);
     mesh.run("rm web").ok();
-    let extra = json!({"deploy": {"restart_policy": {"max_attempts": 2}, "update_config": {"failure_action": "rollback"}}});
+    let extra = json!({
+        "deploy": {
+            "restart_policy": {"max_attempts": 2},
+            "update_config": {"failure_action": "rollback"},
+        },
+    });
     mesh.deploy("v2", "crash", &extra)
         .exits(4)
         .says("exited with status 7")
@@ -118,7 +123,12 @@ fn a_start_first_rollback_never_touches_the_old_processes() {
     let before = mesh.alive();
     let mut extra = rolling(
         3,
-        json!({"order": "start-first", "parallelism": 0, "monitor": "1m", "failure_action": "rollback"}),
+        json!({
+            "order": "start-first",
+            "parallelism": 0,
+            "monitor": "1m",
+            "failure_action": "rollback",
+        }),
     );
     extra["healthcheck"] = json!({"disable": true});
     mesh.deploy("v2", "crash", &extra).exits(3);
@@ -137,8 +147,16 @@ fn start_first_overlaps_and_stop_first_waits_out_a_slow_exit() {
 
 #[test]
 fn start_first_with_no_room_beside_the_old_task_stops_it_first() {
-    let one_a_node = json!({"deploy": {"placement": {"max_replicas_per_node": 1}, "update_config": {"order": "start-first"}}});
-    let fixed_port = json!({"ports": [{"published": 8080, "mode": "host"}], "deploy": {"update_config": {"order": "start-first"}}});
+    let one_a_node = json!({
+        "deploy": {
+            "placement": {"max_replicas_per_node": 1},
+            "update_config": {"order": "start-first"},
+        },
+    });
+    let fixed_port = json!({
+        "ports": [{"published": 8080, "mode": "host"}],
+        "deploy": {"update_config": {"order": "start-first"}},
+    });
     for extra in [one_a_node, fixed_port] {
         let mesh = deployed(&extra);
         mesh.deploy("v2", "", &extra).ok();
@@ -149,7 +167,10 @@ fn start_first_with_no_room_beside_the_old_task_stops_it_first() {
 #[test]
 fn a_version_that_fits_nowhere_or_cannot_start_leaves_the_old_one_alone() {
     let mesh = deployed(&json!({}));
-    let nowhere = json!({"deploy": {"placement": {"constraints": ["node.labels.gpu == yes"]}}, "x-mesh": {"start_timeout": "1s"}});
+    let nowhere = json!({
+        "deploy": {"placement": {"constraints": ["node.labels.gpu == yes"]}},
+        "x-mesh": {"start_timeout": "1s"},
+    });
     mesh.deploy("v2", "", &nowhere).exits(4).says("n0 does not meet `node.labels.gpu == yes`");
     assert_eq!(
         mesh.json("why web")["decisions"].as_array().unwrap().last().unwrap()["question"]["cause"],
@@ -216,7 +237,9 @@ fn cleaning_up_one_project_leaves_another_its_rollback() {
     let mesh = Mesh::of(1);
     for (project, cleanup) in [("one", "preserve"), ("two", "delete")] {
         for version in ["v1", "v2"] {
-            mesh.compose(json!({project: mesh.service(version, "", json!({"x-mesh": {"cleanup": cleanup}}))}));
+            mesh.compose(json!({
+                project: mesh.service(version, "", json!({"x-mesh": {"cleanup": cleanup}})),
+            }));
             mesh.run(&format!("deploy compose.yaml -p {project}")).ok();
         }
     }
@@ -307,7 +330,10 @@ fn scaling_during_a_rollout_keeps_it_going() {
 
 #[test]
 fn a_rollback_that_fails_stops_there() {
-    let extra = json!({"restart": "no", "deploy": {"replicas": 2, "update_config": {"failure_action": "rollback"}}});
+    let extra = json!({
+        "restart": "no",
+        "deploy": {"replicas": 2, "update_config": {"failure_action": "rollback"}},
+    });
     let mesh = Mesh::of(1);
     mesh.deploy("v1", r#"[ ! -e "$here/spoilt" ] || crash"#, &extra).ok();
     mesh.dir.write("spoilt", "");

@@ -20,11 +20,13 @@ fn is_encrypted(mesh: &Mesh) -> bool {
     mesh.json("settings get")["encrypt-traffic"] == true
 }
 
-/// `web` runs on every node behind the ingress, and gets each page from `db`, which has it in a volume.
+/// `web` runs on every node behind the ingress, and gets each page from `db`, which has it in a
+/// volume.
 fn deploy_site(mesh: &Mesh) {
     let web = format!(
         "mkdir -p /www/cgi-bin; cd /www
-        printf '#!/bin/sh\\npage=$$(nc db 7)\\n[ \"$$page\" = {PAGE} ] || echo Status: 500 Lost\\necho; echo $$page' >cgi-bin/page
+        printf '#!/bin/sh\\npage=$$(nc db 7)\\n[ \"$$page\" = {PAGE} ] || echo Status: 500 Lost\\n\
+        echo; echo $$page' >cgi-bin/page
         chmod +x cgi-bin/page; exec httpd -f -p 80"
     );
     let at_once = json!({"monitor": "0s"});
@@ -47,12 +49,14 @@ fn deploy_site(mesh: &Mesh) {
         .ok();
 }
 
-/// One request after another to `host`, with a line in the file `visits` for each. None is tried twice.
+/// One request after another to `host`, with a line in the file `visits` for each. None is tried
+/// twice.
 fn visit(mesh: &Mesh, visitor: usize, host: usize) -> Running {
     let url = format!("http://{}/cgi-bin/page", Network::address(host));
     let script = format!(
         "until [ -e stop ]; do
-            echo {host} $(curl -sS -m 20 -w '%{{http_code}}' -H 'Host: site.example' {url} 2>&1) >>visits
+            echo {host} $(curl -sS -m 20 -w '%{{http_code}}' -H 'Host: \
+            site.example' {url} 2>&1) >>visits
             sleep 0.05
         done"
     );

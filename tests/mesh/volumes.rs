@@ -9,7 +9,8 @@ use crate::harness::*;
 
 /// It appends its node's name to `data/log` for as long as it lives, and once more as it ends.
 const WRITER: &str = "mark lines=$(cat data/log | wc -l); touch ready; \
-    trap 'mark signalled; await stop; echo last >>data/log; mark lines=$(wc -l <data/log); exit 0' TERM; \
+    trap 'mark signalled; await stop; echo last >>data/log; mark lines=$(wc -l <data/log); \
+    exit 0' TERM; \
     while :; do echo $MESH_NODE >>data/log; sleep 0.02; done";
 
 fn deploy(mesh: &Mesh, services: Value) {
@@ -64,7 +65,10 @@ fn a_service_moves_with_all_of_its_volumes_and_back_and_its_first_copy_stays_unt
 #[test]
 fn a_move_is_refused_against_a_constraint_or_onto_other_data() {
     let mesh = Mesh::of(3);
-    let keys = json!({"volumes": ["data:data"], "deploy": {"placement": {"constraints": ["node.hostname != n2"]}}});
+    let keys = json!({
+        "volumes": ["data:data"],
+        "deploy": {"placement": {"constraints": ["node.hostname != n2"]}},
+    });
     deploy(&mesh, json!({"db": mesh.service("v1", "", keys)}));
     let other = 1 - number(&mesh.list("ps")[0]["node"]);
     mesh.run("volume move app_data n2").exits(6).says("does not meet");
@@ -187,7 +191,11 @@ fn an_export_is_restored_from_any_node_but_not_under_a_running_task_nor_in_part(
     mesh.run("volume import app_more backup.tar").ok();
     deploy(
         &mesh,
-        json!({"copy": mesh.service("v2", "mark $(wc -l <more/table)", json!({"volumes": ["more:more"]}))}),
+        json!({
+            "copy": mesh.service("v2", "mark $(wc -l <more/table)", json!({
+                "volumes": ["more:more"],
+            })),
+        }),
     );
     assert_eq!(mesh.marks("400000", "v2").len(), 1);
 }

@@ -39,8 +39,8 @@ impl Cluster {
         match kind {
             Kind::Meshnode => {}
             Kind::Nomad => cluster.form_nomad(tuned),
-            // A node is down after three missed heartbeats. Each is moved by up to half a second, so with
-            // a shorter one, healthy nodes go down too.
+            // A node is down after three missed heartbeats. Each is moved by up to half a second,
+            // so with a shorter one, healthy nodes go down too.
             Kind::Swarm => {
                 cluster.hosts.form_swarm(if tuned { "--dispatcher-heartbeat 1s" } else { "" })
             }
@@ -53,18 +53,39 @@ impl Cluster {
         for (host, address) in all.iter().enumerate() {
             // By default it calls an update server, Consul and the clouds' metadata addresses.
             let mut config = json!({
-                "name": format!("n{host}"), "data_dir": self.hosts.dir.path(&format!("n{host}")), "bind_addr": address,
+                "name": format!("n{host}"),
+                "data_dir": self.hosts.dir.path(&format!("n{host}")),
+                "bind_addr": address,
                 "log_level": "error", "disable_update_check": true,
-                "consul": {"auto_advertise": false, "server_auto_join": false, "client_auto_join": false},
-                "server": {"enabled": true, "bootstrap_expect": 3, "server_join": {"retry_join": all, "retry_interval": "1s"}},
+                "consul": {
+                    "auto_advertise": false,
+                    "server_auto_join": false,
+                    "client_auto_join": false,
+                },
+                "server": {
+                    "enabled": true,
+                    "bootstrap_expect": 3,
+                    "server_join": {"retry_join": all, "retry_interval": "1s"},
+                },
                 "client": {
-                    "enabled": true, "servers": all, "network_interface": "wire", "cpu_total_compute": 10_000,
-                    "options": {"fingerprint.denylist": "env_aws,env_gce,env_azure,env_digitalocean,consul,vault", "driver.allowlist": "raw_exec"},
+                    "enabled": true,
+                    "servers": all,
+                    "network_interface": "wire",
+                    "cpu_total_compute": 10_000,
+                    "options": {
+                        "fingerprint.denylist":
+                            "env_aws,env_gce,env_azure,env_digitalocean,consul,vault",
+                        "driver.allowlist": "raw_exec",
+                    },
                 },
                 "plugin": {"raw_exec": {"config": {"enabled": true}}},
             });
             if tuned {
-                let timers = json!({"min_heartbeat_ttl": "500ms", "heartbeat_grace": "500ms", "failover_heartbeat_ttl": "1s"});
+                let timers = json!({
+                    "min_heartbeat_ttl": "500ms",
+                    "heartbeat_grace": "500ms",
+                    "failover_heartbeat_ttl": "1s",
+                });
                 overlay(&mut config["server"], timers);
             }
             self.hosts.dir.write(&format!("nomad{host}.json"), config.to_string());
@@ -106,7 +127,10 @@ impl Cluster {
         if at_once {
             update["monitor"] = json!("0s");
         }
-        let mut web = json!({"command": ["sh", "-c", script(&marks, "$$MESH_NODE")], "deploy": {"replicas": replicas, "update_config": update}});
+        let mut web = json!({
+            "command": ["sh", "-c", script(&marks, "$$MESH_NODE")],
+            "deploy": {"replicas": replicas, "update_config": update},
+        });
         match self.kind {
             Kind::Meshnode => {
                 web["runtime"] = json!("process");
@@ -120,13 +144,23 @@ impl Cluster {
             Kind::Swarm => {
                 let directory = self.hosts.dir.path("marks").display().to_string();
                 // As a container's first process, `sleep` would ignore its stop signal.
-                let boxed = json!({"image": BUSYBOX, "init": true, "networks": ["host"], "volumes": [format!("{directory}:{directory}")], "environment": {"MESH_NODE": "{{.Node.ID}}"}});
+                let boxed = json!({
+                    "image": BUSYBOX,
+                    "init": true,
+                    "networks": ["host"],
+                    "volumes": [format!("{directory}:{directory}")],
+                    "environment": {"MESH_NODE": "{{.Node.ID}}"},
+                });
                 overlay(&mut web, boxed);
                 if self.tuned {
                     // It waits this out for a dead node's tasks too.
                     web["deploy"]["restart_policy"] = json!({"delay": "0s"});
                 }
-                let file = json!({"version": "3.8", "services": {"web": web}, "networks": {"host": {"external": true}}});
+                let file = json!({
+                    "version": "3.8",
+                    "services": {"web": web},
+                    "networks": {"host": {"external": true}},
+                });
                 self.hosts.dir.write("compose.yaml", file.to_string());
                 let script = format!(
                     "exec docker -H {} stack deploy --resolve-image never -c compose.yaml app",
@@ -203,8 +237,19 @@ fn nomad_job(marks: &str, replicas: usize, at_once: bool) -> Value {
     }
     let config =
         json!({"command": "/bin/sh", "args": ["-c", script(marks, "${node.unique.name}")]});
-    let task = json!({"Name": "web", "Driver": "raw_exec", "Config": config, "Resources": {"CPU": 20, "MemoryMB": 32}});
+    let task = json!({
+        "Name": "web",
+        "Driver": "raw_exec",
+        "Config": config,
+        "Resources": {"CPU": 20, "MemoryMB": 32},
+    });
     let spread = json!([{"Attribute": "${node.unique.id}", "Weight": 100}]);
-    let group = json!({"Name": "web", "Count": replicas, "Update": update, "Spreads": spread, "Tasks": [task]});
+    let group = json!({
+        "Name": "web",
+        "Count": replicas,
+        "Update": update,
+        "Spreads": spread,
+        "Tasks": [task],
+    });
     json!({"Job": {"ID": "web", "Datacenters": ["*"], "TaskGroups": [group]}})
 }

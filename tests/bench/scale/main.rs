@@ -48,7 +48,11 @@ fn script(mesh: &Mesh, version: usize) -> String {
 
 fn sleeper(mesh: &Mesh, replicas: usize, version: usize) -> Value {
     let script = script(mesh, version);
-    json!({"runtime": "process", "command": ["sh", "-c", script], "deploy": {"replicas": replicas, "update_config": {"monitor": "0s"}}})
+    json!({
+        "runtime": "process",
+        "command": ["sh", "-c", script],
+        "deploy": {"replicas": replicas, "update_config": {"monitor": "0s"}},
+    })
 }
 
 fn starts(mesh: &Mesh) -> usize {
@@ -131,15 +135,19 @@ fn services(count: usize) {
     let taken_over = now() - lost_at;
     until("its tasks are replaced", || starts(&mesh) >= count * 4);
     println!(
-        "{count:4} services of 3 tasks: deployed in {deployed:.2} s, and spawned directly in {floor:.2} s; ls {listed:.0} ms; \
-         inspect, at the median and the 99th percentile, {by_socket:.1?} ms on the socket and {by_command:.1?} ms as a \
-         command, beside {by_starting:.1?} ms for --version; after a loss was recorded, all supervisors answered in \
+        "{count:4} services of 3 tasks: deployed in {deployed:.2} s, \
+         and spawned directly in {floor:.2} s; ls {listed:.0} ms; \
+         inspect, at the median and the 99th percentile, \
+         {by_socket:.1?} ms on the socket and {by_command:.1?} ms as a \
+         command, beside {by_starting:.1?} ms for --version; after a loss was recorded, \
+         all supervisors answered in \
          {taken_over:.2} s, and all tasks ran in {:.2} s",
         now() - lost_at
     );
 }
 
-/// What the daemons and the gateways spend on one task that comes or goes, with a port for every service.
+/// What the daemons and the gateways spend on one task that comes or goes, with a port for every
+/// service.
 fn one_change(services: usize) {
     const CHANGES: usize = 200;
     let mesh = Mesh::of(3);

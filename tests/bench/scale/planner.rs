@@ -55,7 +55,8 @@ pub fn measure() {
         apply(&mut catalog, Command::Scale(vec![(ids[0], replicas)]));
         let (one, its_write) = plan_and_apply(&mut catalog, &ids[0].to_string());
         println!(
-            "{nodes:4} nodes, {total:6} tasks in {services:4} services: planned in {:.3} s and applied in {:.3} s; one more task in {:.2} ms",
+            "{nodes:4} nodes, {total:6} tasks in {services:4} services: \
+             planned in {:.3} s and applied in {:.3} s; one more task in {:.2} ms",
             planning.iter().sum::<f64>(),
             applying.iter().sum::<f64>(),
             1000.0 * (one + its_write)

@@ -1,4 +1,5 @@
-//! Continuous judged deploys under traffic, with crashes, removals and a schedule. `SOAK_MINUTES` shortens it.
+//! Continuous judged deploys under traffic, with crashes, removals and a schedule. `SOAK_MINUTES`
+//! shortens it.
 
 use std::{
     fs,
@@ -21,11 +22,16 @@ pub fn measure() {
     let minutes = std::env::var("SOAK_MINUTES").map_or(30, |it| it.parse().unwrap());
     let (mut mesh, began, mut rounds) = (Mesh::of(3), Instant::now(), 0);
     let (addresses, mut failed) = ([0, 1, 2].map(|node| mesh.at(node, 9000)), 0);
-    let tick = json!({"runtime": "process", "command": ["sh", "-c", "echo >>$DIR/ticks"], "x-mesh": {"schedule": "@every 2s"}});
+    let tick = json!({
+        "runtime": "process",
+        "command": ["sh", "-c", "echo >>$DIR/ticks"],
+        "x-mesh": {"schedule": "@every 2s"},
+    });
     mesh.compose(json!({"tick": tick, "site": site(&mesh, 0, false)}));
     mesh.run("deploy compose.yaml").ok();
     println!(
-        "each figure is the most of three nodes\nminute  rounds  MiB resident  MiB on disk  descriptors  Raft entries  failed requests  ticks"
+        "each figure is the most of three nodes\nminute  rounds  MiB resident  MiB on disk  \
+         descriptors  Raft entries  failed requests  ticks"
     );
     for sample in 1..=SAMPLES {
         failed += visiting(&addresses, || {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use bollard::{
     ClientVersion, Docker,
     errors::Error,
@@ -14,7 +14,7 @@ const DEFAULT_HOST: &str = "unix:///var/run/docker.sock";
 const REQUEST_TIMEOUT_SECONDS: u64 = 120;
 pub const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
-/// Where an engine is. It need not be there: each use connects anew, so restarts need no care.
+/// An engine's address. Each use makes a new connection, so the engine may be down or restart.
 #[derive(Clone, Debug)]
 pub struct Engine(EngineAddress);
 
@@ -30,7 +30,8 @@ impl Engine {
         let host = if host.starts_with('/') { format!("unix://{host}") } else { host.into() };
         if !host.starts_with("unix://") && !host.starts_with("tcp://") {
             bail!(
-                "cannot use the engine at {host}; give --docker-host as unix://PATH or tcp://HOST:PORT"
+                "cannot use the container engine at {host}; give --docker-host as unix://PATH or \
+                 tcp://HOST:PORT"
             );
         }
         Ok(Self(EngineAddress { host, version: None }))
@@ -40,7 +41,7 @@ impl Engine {
         &self.0.host
     }
 
-    /// Its address, with the version that `docker` has agreed with it.
+    /// The engine's address, with the API version that `docker` negotiated.
     pub fn as_agreed_by(&self, docker: &Docker) -> EngineAddress {
         let ClientVersion { major_version, minor_version } = docker.client_version();
         EngineAddress { host: self.0.host.clone(), version: Some((major_version, minor_version)) }
@@ -59,12 +60,12 @@ impl Engine {
         connect(&self.0.host, REQUEST_TIMEOUT_SECONDS, &version).map(correct_requests)
     }
 
-    /// Agrees on a version anew. An engine that has been upgraded may refuse the one of before.
+    /// Negotiates the API version again. An upgraded engine may refuse the earlier one.
     pub async fn negotiate(&self) -> Result<Docker, Error> {
         Docker::connect_with_host(&self.0.host)?.negotiate_version().await.map(correct_requests)
     }
 
-    /// Waits until it answers.
+    /// Waits until the engine answers.
     pub async fn reach(&self) -> Docker {
         loop {
             let attempt = async {
@@ -81,14 +82,13 @@ impl Engine {
         }
     }
 
-    /// Why it does not answer within `limit`, if it does not.
-    pub async fn ping(&self, limit: Duration) -> Result<(), String> {
-        let ping = async { Docker::connect_with_host(&self.0.host)?.ping().await };
+    /// Fails unless the engine answers within `limit`.
+    pub async fn ping(&self, limit: Duration) -> Result<()> {
+        let host = self.host();
+        let ping = async { Docker::connect_with_host(host)?.ping().await };
         match tokio::time::timeout(limit, ping).await {
-            Ok(answer) => {
-                answer.map(drop).map_err(|error| format!("{}: {:#}", self.0.host, explain(error)))
-            }
-            Err(_) => Err(format!("{} does not answer", self.0.host)),
+            Ok(answer) => answer.map(drop).map_err(explain).context(host.to_owned()),
+            Err(_) => bail!("{host} does not answer"),
         }
     }
 }
@@ -114,17 +114,17 @@ fn correct_requests(docker: Docker) -> Docker {
     })
 }
 
-/// Among other things, what an engine says to a version of the API that it no longer has.
+/// This includes an engine's refusal of an API version that it no longer supports.
 pub fn is_bad_request(error: &Error) -> bool {
     matches!(error, Error::DockerResponseServerError { status_code: 400, .. })
 }
 
-/// The engine could not be asked, which says nothing of the request.
+/// The engine could not be reached, so the request may or may not have taken effect.
 #[derive(Debug, thiserror::Error)]
 #[error("the container engine does not answer")]
 pub struct Unreachable(#[source] Error);
 
-/// The engine's own words, or [`Unreachable`].
+/// The engine's own error message, or [`Unreachable`].
 pub fn explain(error: Error) -> anyhow::Error {
     match error {
         Error::DockerResponseServerError { message, .. } => {
@@ -140,7 +140,7 @@ pub fn explain(error: Error) -> anyhow::Error {
     }
 }
 
-/// Nothing if the engine says that there is no such thing.
+/// `None` if the engine answers 404.
 pub fn found<T>(answer: Result<T, Error>) -> Result<Option<T>> {
     match answer {
         Err(Error::DockerResponseServerError { status_code: 404, .. }) => Ok(None),
@@ -148,14 +148,14 @@ pub fn found<T>(answer: Result<T, Error>) -> Result<Option<T>> {
     }
 }
 
-/// Gives an image a further name.
+/// Adds a tag to an image.
 pub async fn tag(docker: &Docker, image: &str, name: &str) -> Result<()> {
     // The engine takes a tag from the end of `repo`.
     let options = TagImageOptions { repo: Some(name.into()), tag: None };
     docker.tag_image(image, Some(options)).await.map_err(explain)
 }
 
-/// Takes a name away, and with its last name the image, unless a container uses it.
+/// Removes a tag. Removing the last one deletes the image, unless a container uses it.
 pub async fn untag(docker: &Docker, name: &str) -> Result<()> {
     found(docker.remove_image(name, None::<RemoveImageOptions>, None).await).map(drop)
 }

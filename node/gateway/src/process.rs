@@ -69,7 +69,7 @@ pub fn main(data: DataDir) -> Result<()> {
     this_program::name_process(c"meshnode-gateway");
     this_program::allow_many_files();
     let _ = nix::unistd::setsid();
-    this_program::heed_only_init()?;
+    this_program::exit_only_for_init()?;
     let first = net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     first.set_nonblocking(true)?;
     // Half of the processors, as the tasks need the rest.

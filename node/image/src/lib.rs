@@ -1,7 +1,7 @@
-//! Images as files, and their way into and out of a container engine.
+//! Storing images as files, and copying them into and out of a container engine.
 //!
-//! An image is a manifest, which names a configuration and layers by their digests. Each of these is a
-//! *blob*, and none is ever unpacked here: a layer stays as its engine gave it, compressed or not.
+//! An image is a manifest, which names a configuration and layers by their digests. Each of these
+//! is a *blob*. None is unpacked here: a layer stays as its engine sent it, compressed or not.
 
 mod load;
 mod locks;
@@ -21,5 +21,5 @@ pub use save::save;
 pub use store::{CHUNK_BYTES, Mismatch, Store, verify};
 pub use stream::written_by;
 
-/// An engine may say nothing until it has gone through a whole image.
+/// An engine may be silent until it has processed a whole image.
 pub const TRANSFER_TIMEOUT: Duration = Duration::from_secs(3600);

@@ -1,4 +1,4 @@
-//! Giving an image to an engine, as `docker load` does.
+//! Loading an image into an engine, as `docker load` does.
 
 use std::{
     collections::BTreeSet,
@@ -20,8 +20,8 @@ use crate::{
     stream::written_by,
 };
 
-/// The image gets `tag`. Its first `present` layers are left out: an engine that has those beneath
-/// another image does not look for them.
+/// The image gets `tag`. Its first `present` layers are left out: an engine that already has them
+/// from another image does not look for them.
 pub async fn load(
     docker: &Docker,
     store: &Store,
@@ -37,7 +37,8 @@ pub async fn load(
     );
     let mut reports = std::pin::pin!(docker.import_image_stream(options, archive, None));
     while let Some(report) = reports.try_next().await.map_err(explain)? {
-        // The containerd store says this in passing, and keeps an image that cannot run.
+        // The containerd store reports this failure only as a line of output, with no status or
+        // code, and keeps an image that cannot run.
         if let Some(line) = report.stream.filter(|it| it.starts_with("Error unpacking")) {
             anyhow::bail!("{}", line.trim());
         }

@@ -1,4 +1,4 @@
-//! What meshnode reads and writes of an image's manifest, and of the archives that engines exchange.
+//! The parts of an image manifest and of a `docker save` archive that meshnode uses.
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::ids::Digest;
@@ -10,7 +10,7 @@ pub const MAX_MANIFEST_BYTES: u64 = 1 << 20;
 const MAX_LAYERS: usize = 256;
 const MANIFEST_TYPE: &str = "application/vnd.docker.distribution.manifest.v2+json";
 const CONFIG_TYPE: &str = "application/vnd.docker.container.image.v1+json";
-/// Of this type alone, containerd finds out by itself whether a layer is compressed.
+/// Only for this type does containerd detect whether a layer is compressed.
 const LAYER_TYPE: &str = "application/vnd.docker.image.rootfs.diff.tar";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -35,8 +35,8 @@ fn oci_manifest_type() -> String {
 impl Manifest {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let manifest: Self =
-            serde_json::from_slice(bytes).context("it is not the manifest of one image")?;
-        ensure!(manifest.layers.len() <= MAX_LAYERS, "it has more than {MAX_LAYERS} layers");
+            serde_json::from_slice(bytes).context("not a single image's manifest")?;
+        ensure!(manifest.layers.len() <= MAX_LAYERS, "the image has more than {MAX_LAYERS} layers");
         Ok(manifest)
     }
 
@@ -52,7 +52,7 @@ impl Manifest {
         manifest.to_string().into_bytes()
     }
 
-    /// Each once, though an image may have a layer twice.
+    /// Each blob once, although an image may repeat a layer.
     pub fn blobs(&self) -> std::collections::BTreeSet<Blob> {
         self.layers.iter().copied().chain([self.config]).collect()
     }

@@ -1,6 +1,6 @@
-//! Taking an image out of an engine by playing a registry to it, on loopback and for a moment.
+//! Exporting an image from an engine by having it push to a temporary registry on loopback.
 //!
-//! Only in a push does an engine ask before it reads a layer, and it compresses those that it sends.
+//! Unlike `docker save`, a push skips the layers that we already have, and compresses the rest.
 
 use std::{
     cell::{Cell, RefCell},
@@ -27,6 +27,7 @@ use crate::{TRANSFER_TIMEOUT, manifest::MAX_MANIFEST_BYTES, store::Store};
 /// An engine in a virtual machine or on another host has a loopback of its own.
 const CONTACT_TIMEOUT: Duration = Duration::from_secs(2);
 const CONNECTIONS: usize = 64;
+const SEVERAL_IMAGES: &str = "the name refers to several images";
 
 struct Registry<'a, F> {
     store: &'a Store,
@@ -38,8 +39,8 @@ struct Registry<'a, F> {
     was_reached: Cell<bool>,
 }
 
-/// Returns its manifest. The blobs for which `size_elsewhere` gives a size are not taken, and those
-/// that are have not been verified.
+/// Returns the digest of the image's manifest. Skips the blobs for which `size_elsewhere` returns a
+/// size, and does not verify the others.
 pub async fn push(
     docker: &Docker,
     image: &str,
@@ -73,7 +74,7 @@ pub async fn push(
     pushed?;
     match registry.manifests.take()[..] {
         [digest] => store.manifest(digest).map(|_| digest),
-        _ => bail!("it is several images under one name"),
+        _ => bail!(SEVERAL_IMAGES),
     }
 }
 
@@ -105,7 +106,7 @@ impl<F: AsyncFn(Digest) -> Option<u64>> Registry<'_, F> {
         let status = |code| Response::builder().status(code);
         let about =
             |code, digest: Digest| status(code).header("docker-content-digest", digest.to_string());
-        let going_on = |id: &str, size: u64| {
+        let in_progress = |id: &str, size: u64| {
             let range = format!("0-{}", size.saturating_sub(1));
             status(StatusCode::ACCEPTED)
                 .header("location", format!("{base}blobs/uploads/{id}"))
@@ -130,15 +131,15 @@ impl<F: AsyncFn(Digest) -> Option<u64>> Registry<'_, F> {
                 self.uploads
                     .borrow_mut()
                     .insert(id.clone(), self.store.temporary()?.into_temp_path());
-                going_on(&id, 0)
+                in_progress(&id, 0)
             }
-            ("PATCH", ["blobs", "uploads", id]) => going_on(id, self.append(id, body).await?),
+            ("PATCH", ["blobs", "uploads", id]) => in_progress(id, self.append(id, body).await?),
             ("PUT", ["blobs", "uploads", id]) => {
                 let query = head.uri.query().unwrap_or_default().replace("%3A", ":");
                 let digest = query
                     .split('&')
                     .find_map(|it| it.strip_prefix("digest="))
-                    .context("it has no digest")?
+                    .context("the upload has no digest")?
                     .parse()?;
                 self.append(id, body).await?;
                 let upload = self.uploads.borrow_mut().remove(*id);
@@ -150,7 +151,7 @@ impl<F: AsyncFn(Digest) -> Option<u64>> Registry<'_, F> {
                 let digest =
                     self.store.put(&bytes.map_err(anyhow::Error::from_boxed)?.to_bytes())?;
                 self.manifests.borrow_mut().push(digest);
-                ensure!(self.manifests.borrow().len() == 1, "it is several images under one name");
+                ensure!(self.manifests.borrow().len() == 1, SEVERAL_IMAGES);
                 about(StatusCode::CREATED, digest)
             }
             _ => status(StatusCode::NOT_FOUND),

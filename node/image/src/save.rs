@@ -1,4 +1,4 @@
-//! Taking an image out of an engine as `docker save` does. Any engine can, but it reads every layer.
+//! Exporting an image as `docker save` does. This works with any engine, but reads every layer.
 
 use std::{
     collections::BTreeMap,
@@ -20,14 +20,14 @@ use crate::{
     stream::read_by,
 };
 
-/// Returns its manifest.
+/// Returns the digest of the image's manifest.
 pub async fn save(docker: &Docker, image: &str, store: &Store) -> Result<Digest> {
     let (docker, store) = (docker.clone().with_timeout(TRANSFER_TIMEOUT), store.clone());
     read_by(docker.export_image(image).map_err(explain), move |archive| unpack(archive, &store))
         .await
 }
 
-/// Only its `manifest.json` says which files count, and that may come last.
+/// Stages every file, because `manifest.json`, which lists those to keep, may come last.
 pub(crate) fn unpack(archive: impl Read, store: &Store) -> Result<Digest> {
     let (mut blobs, mut staged) = (BTreeMap::new(), BTreeMap::new());
     let (mut links, mut images) = (BTreeMap::new(), Vec::<ArchivedImage>::new());
@@ -64,7 +64,7 @@ pub(crate) fn unpack(archive: impl Read, store: &Store) -> Result<Digest> {
             .map_or(Ok(()), |file| store.keep(blob.digest, file))
             .map(|()| blob)
     };
-    let image = images.first().context("the engine gave no image")?;
+    let image = images.first().context("the engine's archive has no image")?;
     let layers: Vec<_> = image.layers.iter().flatten().map(&mut keep).collect::<Result<_>>()?;
     Ok(store.put(&Manifest::write(keep(&image.config)?, &layers))?)
 }

@@ -1,8 +1,8 @@
 //! A directory of blobs, each in a file that is named for its digest.
 //!
-//! A blob gets that name only once it is whole, verified and on disk. Until then it is `HEX.part`, from
-//! which a transfer goes on. `HEX.alias` holds the manifest of an image that is known by another key.
-//! An empty `HEX.sent` records that some sender has sent some blob.
+//! A blob gets that name only once it is complete, verified and on disk. Until then it is
+//! `HEX.part`, from which a transfer can resume. `HEX.alias` names the manifest of an image that is
+//! known by another key. An empty `HEX.sent` records that one sender has sent one blob.
 
 use std::{
     collections::BTreeSet,
@@ -27,11 +27,14 @@ use crate::{
 };
 
 pub const CHUNK_BYTES: u64 = 1 << 20;
-/// What images must leave of the disk, for the catalog and the logs.
+/// Disk space that images must leave free, for the catalog and the logs.
 const RESERVED_BYTES: u64 = 256 << 20;
 
+const TOO_LONG: &str = "the blob is longer than its declared size";
+const TOO_SHORT: &str = "the blob ends before its declared size";
+
 #[derive(Debug, thiserror::Error)]
-#[error("its content does not match its digest")]
+#[error("the blob's content does not match its digest")]
 pub struct Mismatch;
 
 #[derive(Clone)]
@@ -61,25 +64,25 @@ impl Store {
         self.path(Digest::of(&[sender.0, blob.0].concat())).with_extension("sent")
     }
 
-    /// The record belongs to no image, so it is [deleted](Self::delete) like a blob that none has used.
+    /// The record belongs to no image, so it is [deleted](Self::delete) like an unused blob.
     pub fn record_sender(&self, sender: Digest, blob: Digest) -> io::Result<()> {
         fs::write(self.receipt(sender, blob), "")
     }
 
-    /// Asking keeps the record for a while.
+    /// Also postpones the record's deletion.
     pub fn was_sent_by(&self, sender: Digest, blob: Digest) -> bool {
         let record = File::open(self.receipt(sender, blob));
         record.map(|it| it.set_modified(SystemTime::now())).is_ok()
     }
 
-    /// The size of a blob that is whole. Asking keeps it from being [deleted](Self::delete) for a while.
+    /// Returns the size of a complete blob, and postpones its [deletion](Self::delete).
     pub fn claim(&self, digest: Digest) -> Option<u64> {
         let file = File::open(self.path(digest)).ok()?;
         let _ = file.set_modified(SystemTime::now());
         Some(file.metadata().ok()?.len())
     }
 
-    /// How much there is of one that is not whole.
+    /// How many bytes of an incomplete blob have arrived.
     pub fn received(&self, digest: Digest) -> u64 {
         fs::metadata(self.part(digest)).map_or(0, |it| it.len())
     }
@@ -95,12 +98,12 @@ impl Store {
         File::open(self.path(digest))?.take(MAX_MANIFEST_BYTES).read_to_end(&mut bytes)?;
         if Digest::of(&bytes) != digest {
             self.discard_if_damaged(digest)?;
-            bail!("its manifest is damaged, or over {}", text::bytes(MAX_MANIFEST_BYTES));
+            bail!("the manifest is damaged, or over {}", text::bytes(MAX_MANIFEST_BYTES));
         }
         Manifest::parse(&bytes)
     }
 
-    /// Of the manifest, whether or not that is here.
+    /// The digest of the image's manifest, whether or not this store has it.
     pub fn digest_of(&self, key: &ImageKey) -> Option<Digest> {
         match key {
             ImageKey::Manifest(digest) => Some(*digest),
@@ -117,7 +120,7 @@ impl Store {
         }
     }
 
-    /// The manifest of an image that is whole, all of which is [claimed](Self::claim).
+    /// The digest of a complete image's manifest. [Claims](Self::claim) all of its blobs.
     pub fn whole(&self, key: &ImageKey) -> Option<Digest> {
         let digest = self.digest_of(key)?;
         self.claim(digest)?;
@@ -137,8 +140,8 @@ impl Store {
         fs::read_dir(&self.directory).is_ok_and(|mut files| files.next().is_none())
     }
 
-    /// Deletes the files for which `is_spare` holds, given the time since each was written or claimed.
-    /// Returns the others.
+    /// Deletes the files for which `is_spare` holds, given the time since each was written or
+    /// claimed. Returns the others.
     pub fn delete(&self, is_spare: impl Fn(&PathBuf, Duration) -> bool) -> BTreeSet<PathBuf> {
         let files =
             fs::read_dir(&self.directory).into_iter().flatten().flatten().map(|it| it.path());
@@ -148,7 +151,7 @@ impl Store {
             .collect()
     }
 
-    /// For when someone has found fault with it. It is then fetched anew when it is next wanted.
+    /// Verifies a suspect blob. A discarded one is fetched again when it is next needed.
     pub fn discard_if_damaged(&self, digest: Digest) -> io::Result<()> {
         let mut hashed = Hashed::new(io::sink());
         io::copy(&mut File::open(self.path(digest))?, &mut hashed)?;
@@ -158,7 +161,7 @@ impl Store {
         Ok(())
     }
 
-    /// Takes in a blob unless it is here. `rest_from` is given the offset at which to go on.
+    /// Receives a blob unless it is already here. `rest_from` gets the offset to resume from.
     pub async fn receive<S: Stream<Item = Result<Bytes>>>(
         &self,
         blob: Blob,
@@ -170,13 +173,10 @@ impl Store {
         };
         let mut rest = std::pin::pin!(rest_from(part.file.size)?);
         while let Some(piece) = rest.try_next().await? {
-            ensure!(
-                part.file.size + piece.len() as u64 <= blob.size,
-                "there is more of it than its size"
-            );
+            ensure!(part.file.size + piece.len() as u64 <= blob.size, TOO_LONG);
             part = spawn_blocking(move || part.file.write_all(&piece).map(|()| part)).await??;
         }
-        ensure!(part.file.size == blob.size, "it ends before its size");
+        ensure!(part.file.size == blob.size, TOO_SHORT);
         let store = self.clone();
         spawn_blocking(move || store.finish(blob, part)).await?
     }
@@ -232,7 +232,7 @@ impl Store {
         self.check_room(size)?;
         let mut file = Hashed::new(self.temporary()?);
         io::copy(&mut io::BufReader::with_capacity(1 << 16, content), &mut file)?;
-        ensure!(file.size == size, "it ends before its size");
+        ensure!(file.size == size, TOO_SHORT);
         Ok((file.blob(), file.inner.into_temp_path()))
     }
 
@@ -254,14 +254,14 @@ impl Store {
 pub async fn verify(blob: Blob, content: impl Stream<Item = Result<Bytes>>) -> Result<()> {
     let (mut content, mut hashed) = (std::pin::pin!(content), Hashed::new(io::sink()));
     while let Some(piece) = content.try_next().await? {
-        ensure!(hashed.size + piece.len() as u64 <= blob.size, "there is more of it than its size");
+        ensure!(hashed.size + piece.len() as u64 <= blob.size, TOO_LONG);
         hashed = spawn_blocking(move || hashed.write_all(&piece).map(|()| hashed)).await??;
     }
     ensure!(hashed.blob() == blob, Mismatch);
     Ok(())
 }
 
-/// It has the lock with it, so that a write that outlasts its caller still excludes the next.
+/// Holds the lock, so that a write that outlasts its caller still excludes the next.
 struct Part {
     file: Hashed<File>,
     _lock: OwnedMutexGuard<()>,
@@ -314,7 +314,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_transfer_goes_on_where_it_broke_off_and_is_not_repeated() {
+    async fn a_transfer_resumes_where_it_broke_off_and_is_not_repeated() {
         let directory = tempfile::tempdir().unwrap();
         let (store, size) = (Store::at(directory.path()), BLOB.len() as u64);
         assert!(matches!(send(&store, &BLOB[..5], size).await, (Some(0), Err(_))));
@@ -330,7 +330,7 @@ mod tests {
         let (store, size) = (Store::at(directory.path()), BLOB.len() as u64);
         for (content, size, why) in [
             (&b"a layer's CONTENT"[..], size, "does not match"),
-            (BLOB, size - 1, "more of it"),
+            (BLOB, size - 1, "longer than"),
             (BLOB, u64::MAX, "make room"),
         ] {
             let error = send(&store, content, size).await.1.unwrap_err().to_string();

@@ -1,4 +1,4 @@
-//! Between code that blocks, as `tar` does, and streams.
+//! Adapters between blocking code, such as `tar`, and streams.
 
 use std::io::{self, PipeReader, PipeWriter};
 
@@ -8,7 +8,7 @@ use futures::{Stream, StreamExt, TryStreamExt, stream};
 use tokio::{io::AsyncWriteExt, net::unix::pipe, task::spawn_blocking};
 use tokio_util::io::ReaderStream;
 
-/// What `write` writes, on a thread of its own, and then its error if it has one.
+/// Runs `write` on its own thread, and streams its output, followed by its error if it fails.
 pub fn written_by<F: FnOnce(PipeWriter) -> io::Result<()> + Send + 'static>(
     write: F,
 ) -> io::Result<impl Stream<Item = io::Result<Bytes>> + use<F>> {
@@ -19,7 +19,7 @@ pub fn written_by<F: FnOnce(PipeWriter) -> io::Result<()> + Send + 'static>(
     Ok(bytes.chain(failure.try_filter_map(async |nothing| Ok(nothing))))
 }
 
-/// Has `read` read `bytes`, on a thread of its own.
+/// Runs `read` on its own thread, with `bytes` as its input.
 pub async fn read_by<T: Send + 'static>(
     bytes: impl Stream<Item = Result<Bytes>>,
     read: impl FnOnce(PipeReader) -> Result<T> + Send + 'static,

@@ -1,5 +1,4 @@
 //! A command attached to a caller: either beside a task, or a one-off task itself.
-use mesh_engine::{Engine, RETRY_PAUSE, explain, is_bad_request};
 
 pub mod stop;
 
@@ -19,6 +18,7 @@ use bollard::{
 };
 use futures::{Stream, StreamExt};
 use mesh_core::model::{Exit, LifecycleHook};
+use mesh_engine::{Engine, RETRY_PAUSE, explain, is_bad_request};
 use mesh_wire::{
     keeper::{Program, Workload},
     session::{Input, Invocation, Output, Size},
@@ -180,7 +180,7 @@ fn on_host(
                 .0
         };
         tokio::select! {
-            exit = running => _ = output.send(Output::Exit(exit.unwrap_or(Exit::Unknown))).await,
+            exit = running => drop(output.send(Output::Exit(exit.unwrap_or(Exit::Unknown))).await),
             () = output.closed() => {}
         }
     });
@@ -257,10 +257,8 @@ async fn in_container(
         let (frames, stdin) = match docker.start_exec(&exec, Some(options)).await {
             Ok(StartExecResults::Attached { output, input }) => (output, input),
             Ok(_) => {
-                return drop(
-                    started
-                        .send(Err(anyhow!("the container engine did not attach to the command"))),
-                );
+                let error = anyhow!("the container engine did not attach to the command");
+                return drop(started.send(Err(error)));
             }
             Err(error) => return drop(started.send(Err(explain(error)))),
         };

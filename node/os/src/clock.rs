@@ -1,4 +1,4 @@
-//! The two clocks that the pure code is handed.
+//! The two clocks whose readings are passed to the pure code.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -9,7 +9,7 @@ pub fn wall() -> Timestamp {
     Timestamp(SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, millis))
 }
 
-/// For timeouts and leases. It is the same in the daemon and its keepers, is never set, and
+/// For timeouts and leases. The daemon and its keepers share this clock. It never jumps, and
 /// counts the time that the host spends suspended.
 #[cfg(target_os = "linux")]
 pub fn monotonic() -> Timestamp {

@@ -46,17 +46,12 @@ impl DataDir {
     pub fn lock(&self) -> Result<File> {
         let path = self.0.display();
         let open = || {
-            [
-                &self.0,
-                &self.tasks(),
-                &self.volumes(),
-                &self.images(),
-                &self.layers(),
-                &self.blobs(),
-                &self.compiled(),
-            ]
-            .into_iter()
-            .try_for_each(|it| create_private(it))?;
+            create_private(&self.0)?;
+            let images = [self.images(), self.layers()];
+            let policies = [self.blobs(), self.compiled()];
+            for directory in [[self.tasks(), self.volumes()], images, policies].concat() {
+                create_private(&directory)?;
+            }
             File::options().create(true).append(true).open(self.0.join("lock"))
         };
         let lock = open().with_context(|| {
@@ -66,23 +61,14 @@ impl DataDir {
             Ok(()) => Ok(lock),
             Err(TryLockError::WouldBlock) => {
                 bail!(
-                    "the data directory {path} is in use by another meshnode; stop that one, or choose another with --data-dir"
+                    "the data directory {path} is in use by another meshnode; stop that one, or \
+                     choose another with --data-dir"
                 )
             }
             Err(TryLockError::Error(error)) => {
                 Err(error).with_context(|| format!("cannot lock {path}"))
             }
         }
-    }
-
-    /// Whether some process has it [locked](Self::lock).
-    #[cfg(target_os = "linux")]
-    pub fn is_locked(&self) -> bool {
-        let Ok(file) = File::open(self.0.join("lock")) else { return false };
-        let inode = file.metadata().map(|it| std::os::unix::fs::MetadataExt::ino(&it)).ok();
-        // Trying a lock that is free would keep out a daemon that starts at that moment.
-        procfs::locks().is_ok_and(|all| all.iter().any(|it| Some(it.inode) == inode))
-            && matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))
     }
 
     pub fn path(&self) -> &Path {
@@ -102,7 +88,7 @@ impl DataDir {
         self.0.join("blobs")
     }
 
-    /// Machine code for policies. It is a cache.
+    /// A cache of machine code for policies.
     pub fn compiled(&self) -> PathBuf {
         self.0.join("compiled")
     }
@@ -121,12 +107,12 @@ impl DataDir {
         self.0.join("images")
     }
 
-    /// The mesh's own images, in the parts that travel between nodes.
+    /// The blobs of the images that the mesh stores itself.
     pub fn layers(&self) -> PathBuf {
         self.0.join("layers")
     }
 
-    /// The other nodes' healthy tasks, as last heard. It is a cache.
+    /// A cache of the other nodes' healthy tasks.
     pub fn offers(&self) -> PathBuf {
         self.0.join("offers")
     }
@@ -168,7 +154,7 @@ pub fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
     sync_parent(path)
 }
 
-/// Deletes the files of `directory` that are not `wanted`, but for new ones: a module arrives
+/// Deletes the files of `directory` that are not `wanted`, except recent ones: a module arrives
 /// before the change that refers to it.
 pub fn delete_unused(directory: &Path, wanted: &BTreeSet<PathBuf>) {
     const KEPT_FOR: Duration = Duration::from_secs(900);

@@ -14,7 +14,7 @@ use mesh_core::ids::Digest;
 pub struct HostLock(#[expect(dead_code, reason = "it is held by being open")] UnixDatagram);
 
 impl HostLock {
-    /// Nothing if another has it.
+    /// `None` if the lock is already held.
     pub fn try_take(name: &str) -> io::Result<Option<Self>> {
         let address = SocketAddr::from_abstract_name(format!(
             "meshnode-{}",

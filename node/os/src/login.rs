@@ -5,7 +5,7 @@ use std::{fs::File, io::BufReader, path::PathBuf};
 use docker_credential::DockerCredential;
 use mesh_core::model::Login;
 
-/// This user's, from `docker login` or a credential helper. It may run a program.
+/// This user's login, from `docker login` or a credential helper. May run that helper.
 pub fn own(registry: &str) -> Option<Login> {
     let server = if registry == "docker.io" { "https://index.docker.io/v1/" } else { registry };
     // A system service has no HOME, so the home is then the one in the user's account.

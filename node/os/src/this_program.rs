@@ -1,4 +1,4 @@
-//! This very process: its name, its limits, and running its binary again.
+//! The current process: its name, its limits, and running its binary again.
 
 use std::{
     ffi::CStr,
@@ -17,14 +17,14 @@ fn path() -> PathBuf {
     }
 }
 
-/// It works even after an upgrade has replaced the file.
+/// A command that runs this binary, even after an upgrade has replaced the file.
 pub fn command() -> Command {
     let mut command = Command::new(path());
     command.arg0(std::env::args_os().next().unwrap_or_else(|| "meshnode".into()));
     command
 }
 
-/// It differs between two binaries, even of one version.
+/// Identifies this binary. Two builds of one version differ.
 pub fn identity() -> String {
     let file = std::fs::metadata(path());
     file.map(|it| format!("{}:{}:{}:{}", it.dev(), it.ino(), it.len(), it.mtime()))
@@ -38,14 +38,14 @@ pub fn name_process(name: &CStr) {
     let _ = nix::sys::prctl::set_name(name);
 }
 
-/// Each task takes a connection to its keeper.
+/// Raises the limit on open files, because each task needs a connection to its keeper.
 pub fn allow_many_files() {
     if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(65_536)), hard);
     }
 }
 
-/// Has all threads allocate from one arena, the only one that [`release_memory`] can shrink at its end.
+/// Makes all threads allocate from the main arena, the only one that [`release_memory`] can trim.
 #[allow(unsafe_code)]
 pub fn use_one_arena() {
     // SAFETY: it takes no pointer, and locks the allocator itself. Rust has no other way to ask.
@@ -65,9 +65,9 @@ pub fn release_memory() {
     };
 }
 
-/// The daemon shares its name and command line, and `pkill meshnode` must not close the ports.
+/// Ignores stop signals unless init sends them, so that `pkill meshnode` does not close the ports.
 #[cfg(target_os = "linux")]
-pub fn heed_only_init() -> std::io::Result<()> {
+pub fn exit_only_for_init() -> std::io::Result<()> {
     use nix::sys::{
         signal::{SigSet, Signal},
         signalfd::SignalFd,

@@ -51,7 +51,7 @@ pub async fn watch_engine(host: &Host, silence_limit: Duration) {
                         tracing::warn!("{flaw}; {}", flaw.remedy());
                     }
                 }
-                Err(why) => tracing::warn!("this node cannot run containers for now: {why}"),
+                Err(why) => tracing::warn!("this node cannot run containers for now: {why:#}"),
             }
             let command = Command::Node(host.me, NodeCommand::Engine(answer.is_ok()));
             let _ = host.replica.write(command).await;

@@ -2,12 +2,15 @@
 
 use std::{
     collections::BTreeSet,
-    fs,
+    fs, io,
     net::{Ipv4Addr, SocketAddr},
 };
 
 use anyhow::Result;
-use mesh_core::{model::check_volume_name, routes::Listener};
+use mesh_core::{
+    model::{Port, check_volume_name},
+    routes::Listener,
+};
 use mesh_engine::{explain, found};
 use mesh_keeper::engine::{images, volumes};
 use mesh_wire::{peer, peer::Inventory};
@@ -24,18 +27,10 @@ pub async fn take(host: &Host, call: peer::TakeInventory) -> Result<Inventory> {
     // A path on a hung network mount must not hang the node.
     let missing = move || call.paths.into_iter().filter(|path| is_missing(path)).collect();
     inventory.missing_paths = tokio::task::spawn_blocking(missing).await?;
-    let node = host.node();
-    for port in call.ports {
-        let Some(listener) = node.as_ref().and_then(|it| Listener::of(&port, it)) else {
-            continue;
-        };
-        let address =
-            SocketAddr::new(listener.ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), listener.port);
-        if let Err(error) = host.executor.check_port(address, port.protocol).await {
-            inventory.unusable_ports.push((port, error.to_string()));
-        }
-    }
-    if !node.is_some_and(|it| it.has_engine) || call.images.is_empty() && call.volumes.is_empty() {
+    let unusable = unusable_ports(host, call.ports).await.into_iter();
+    inventory.unusable_ports = unusable.map(|(port, why)| (port, why.to_string())).collect();
+    let has_engine = host.node().is_some_and(|it| it.has_engine);
+    if !has_engine || call.images.is_empty() && call.volumes.is_empty() {
         return Ok(inventory);
     }
     let docker = host.docker().await?;
@@ -48,6 +43,27 @@ pub async fn take(host: &Host, call: peer::TakeInventory) -> Result<Inventory> {
         inventory.images.extend(id.map(|id| (reference, id)));
     }
     Ok(inventory)
+}
+
+/// The ports that cannot be opened on this host, each with the reason.
+async fn unusable_ports(host: &Host, ports: BTreeSet<Port>) -> Vec<(Port, io::Error)> {
+    let (node, mut unusable) = (host.node(), Vec::new());
+    for port in ports {
+        let Some(listener) = node.as_ref().and_then(|it| Listener::of(&port, it)) else {
+            continue;
+        };
+        let address =
+            SocketAddr::new(listener.ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), listener.port);
+        if let Err(error) = host.executor.check_port(address, port.protocol).await {
+            unusable.push((port, error));
+        }
+    }
+    unusable
+}
+
+pub async fn ports_in_use(host: &Host, ports: BTreeSet<Port>) -> BTreeSet<Port> {
+    let unusable = unusable_ports(host, ports).await.into_iter();
+    unusable.filter(|(_, why)| why.kind() == io::ErrorKind::AddrInUse).map(|(it, _)| it).collect()
 }
 
 pub async fn resolve_image(host: &Host, call: peer::ResolveImage) -> Result<String> {

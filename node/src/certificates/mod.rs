@@ -9,7 +9,7 @@ mod report;
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use mesh_core::catalog::{Catalog, CertificateCommand, Command};
+use mesh_core::catalog::{Catalog, CertificateCommand, Command, view};
 use mesh_os::clock;
 use order::AcmeClient;
 pub use report::{check_own, describe, problems};
@@ -48,7 +48,7 @@ pub async fn keep_current(replica: Arc<Replica>, net: Arc<Net>, alive: Alive) {
         }
         let (catalog, now) = (replica.catalog(), clock::wall());
         if wanted_at.replace(catalog.index) != Some(catalog.index) {
-            wanted = catalog.hosts_to_certify();
+            wanted = view::ingress::hosts_to_certify(&catalog);
             forget_one(&replica, &catalog, &wanted);
         }
         let Some(directory) = &catalog.settings.ingress.acme_directory else { continue };

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use mesh_api::IngressView;
 use mesh_core::{
-    catalog::{Catalog, KeyPair, is_orderable},
+    catalog::{Catalog, KeyPair, state::is_orderable, view},
     ids::ServiceId,
     model::{SecretSource, Tls},
     time::Timestamp,
@@ -22,7 +22,9 @@ pub fn check_own(
     [cert, key]: [&SecretSource; 2],
     now: Timestamp,
 ) -> Result<Facts> {
-    let secret = |source| catalog.secret(source).map(String::from).map_err(anyhow::Error::msg);
+    let secret = |source| {
+        view::contents::read_secret(catalog, source).map(String::from).map_err(anyhow::Error::msg)
+    };
     let facts = tls::examine(&KeyPair { chain: secret(cert)?, key: secret(key)? }, host)?;
     ensure!(facts.not_after >= now, "the certificate expired at {}", facts.not_after);
     ensure!(facts.not_before <= now, "the certificate is not valid until {}", facts.not_before);
@@ -55,7 +57,7 @@ fn ordering_problem(catalog: &Catalog, host: &str, now: Timestamp) -> Option<Str
 }
 
 pub fn describe(catalog: &Catalog, only: Option<ServiceId>, now: Timestamp) -> Vec<IngressView> {
-    let (all, mut views) = (catalog.ingress(), Vec::new());
+    let (all, mut views) = (view::ingress::ingress_rules(catalog), Vec::new());
     let own = all.iter().flat_map(|it| it.rules()).filter_map(|rule| match &rule.tls {
         Tls::Own { cert, key } => Some((&rule.host, [cert, key])),
         _ => None,
@@ -98,7 +100,7 @@ pub fn describe(catalog: &Catalog, only: Option<ServiceId>, now: Timestamp) -> V
 
 /// The problems with one service's labels and certificates.
 pub fn problems(catalog: &Catalog, service: ServiceId, now: Timestamp) -> Vec<String> {
-    let all = catalog.ingress();
+    let all = view::ingress::ingress_rules(catalog);
     let labels = all
         .iter()
         .filter(|it| it.service.id == service)

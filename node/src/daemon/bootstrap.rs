@@ -131,7 +131,7 @@ async fn become_member(
     let answer = engine.ping(ENGINE_TIMEOUT).await;
     if let Err(why) = &answer {
         tracing::info!(
-            "no container engine was found, so this node runs only processes for now ({why})"
+            "no container engine was found, so this node runs only processes for now ({why:#})"
         );
     }
     let mut flaws = Vec::new();

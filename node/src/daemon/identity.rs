@@ -9,10 +9,10 @@ use std::{
 use anyhow::{Context, Result, bail};
 use libp2p_identity::Keypair;
 use mesh_core::{
-    catalog::Catalog,
+    catalog::{Catalog, state},
     codec::FORMAT,
     ids::NodeId,
-    model::{Node, Profile, Resources, Underlay, advertised_version},
+    model::{Profile, Resources, Underlay, advertised_version},
 };
 use mesh_wire::stored::Identity;
 
@@ -66,7 +66,7 @@ pub fn next(
     }
     mesh_core::ids::check_name("node", &identity.name)
         .map_err(|why| anyhow::anyhow!("{why}; give one with --name"))?;
-    Node::check_labels(&identity.labels)
+    state::check_labels(&identity.labels)
         .map_err(|why| anyhow::anyhow!("{why}; give others with --label"))?;
     Ok(identity)
 }

@@ -19,8 +19,8 @@ impl Daemon {
     pub(super) async fn until_removed(&self) {
         self.membership.until_removed().await;
         tracing::info!(
-            "this node has been removed from the mesh, and stops its tasks; its volumes stay. To \
-             join again, start it with an empty data directory and --join"
+            "this node has been removed from the mesh, and is stopping its tasks; its volumes are \
+             kept. To join again, start it with an empty data directory and --join"
         );
         tokio::join!(self.agent.dismiss_all(), sleep(ANSWER_AFTER_REMOVAL));
     }
@@ -34,7 +34,8 @@ impl Daemon {
             None => anyhow!("Raft has stopped"),
         };
         tracing::error!(
-            "the catalog has stopped, so this node keeps its tasks and takes no part: {failure:#}"
+            "the catalog has stopped, so this node cannot vote or take new work; its tasks keep \
+             running: {failure:#}"
         );
         if self.replica.needs_upgrade() {
             return std::future::pending().await;
@@ -42,16 +43,14 @@ impl Daemon {
         let probe = self.data.path().join("probe");
         loop {
             sleep(DISK_RETRY).await;
-            if write_durably(&probe, &vec![1; 8 << 20])
-                .and_then(|()| std::fs::remove_file(&probe))
-                .is_ok()
-            {
+            let written = write_durably(&probe, &vec![1; 8 << 20]);
+            if written.and_then(|()| std::fs::remove_file(&probe)).is_ok() {
                 return;
             }
         }
     }
 
-    /// Returns once this node's catalog has been found wrong, and replaced.
+    /// Returns once this node's catalog has been found to differ from the others', and replaced.
     pub(super) async fn until_repaired(&self) {
         let keep = async || {
             let path = self.data.path().join("before-repair.backup");
@@ -61,8 +60,8 @@ impl Daemon {
             }
             write_durably(&path, &bytes)?;
             tracing::warn!(
-                "what it held is in {}, for `start --restore`; `meshnode nodes` lists any tasks that \
-                 the mesh now does not know",
+                "the old catalog is saved in {}, for `start --restore`; `meshnode nodes` lists any \
+                 tasks that the mesh no longer knows",
                 path.display()
             );
             Ok(())

@@ -13,6 +13,7 @@ use std::{
 use anyhow::{Context, Result};
 use futures::future::OptionFuture;
 use mesh_os::{data_dir::DataDir, this_program};
+use mesh_transport::PortInUse;
 use nix::sys::stat::{Mode, umask};
 use tokio::signal::unix::{SignalKind, signal};
 

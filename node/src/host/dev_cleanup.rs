@@ -1,5 +1,5 @@
-//! Taking down the mesh of `meshnode dev`. A process of its own does that once its input ends, so that
-//! nothing is left even if `dev` is killed.
+//! Taking down the mesh of `meshnode dev`. A separate process does this once its input ends, so
+//! that nothing is left even if `dev` is killed.
 
 use std::{os::fd::OwnedFd, path::Path, time::Duration};
 
@@ -18,7 +18,7 @@ use mesh_os::data_dir::DataDir;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::net::unix::pipe;
 
-/// The most that a task is given to stop.
+/// The longest grace period that a task gets.
 const GRACE: Duration = Duration::from_secs(3);
 const ENGINE_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -34,7 +34,7 @@ pub async fn main(directory: &Path) -> Result<()> {
     }
     for daemon in daemons {
         let _ = pidfd_send_signal(&daemon, Signal::KILL);
-        // It turns readable once the process has ended.
+        // A pidfd becomes readable when its process ends.
         pipe::Receiver::from_owned_fd_unchecked(daemon)?.readable().await?;
     }
     let entries = std::fs::read_dir(directory)?.flatten().map(|entry| entry.path());
@@ -50,7 +50,7 @@ pub async fn main(directory: &Path) -> Result<()> {
     Ok(std::fs::remove_dir_all(directory)?)
 }
 
-/// At once, as the number may be another process's by the end.
+/// Opens a pidfd right away, because the PID may be reused later.
 fn hold(pid: u32) -> Option<OwnedFd> {
     pidfd_open(Pid::from_raw(pid.try_into().ok()?)?, PidfdFlags::empty()).ok()
 }
@@ -64,7 +64,7 @@ async fn end_tasks(data: &DataDir) {
     control::stop(control::connect(data)).await;
 }
 
-/// Removes all that the nodes made. A volume that was there before them stays.
+/// Removes everything that the nodes created. A volume that existed before them stays.
 async fn clear_engine(nodes: &[DataDir], ids: &[NodeId]) -> Result<()> {
     let Ok(docker) = &Engine::find(None)?.connect().await else { return Ok(()) };
     let nothing = Catalog::default();

@@ -74,7 +74,7 @@ impl HostCommands for Command {
     ) -> Result<Vec<Check>> {
         let data = DataDir::given_or_default(options.data_dir)?;
         let engine = Engine::find(options.docker_host.as_deref())?;
-        let remedy = "run this again once the node runs, to check its links too";
+        let remedy = "start the node and run this again, to check its links too";
         let node = Check::warning("node", format!("{error:#}"), remedy);
         Ok([vec![node], doctor::host::examine(&data, &engine).await, doctor::host::default_ports()]
             .concat())

@@ -1,4 +1,4 @@
-//! `meshnode stop-tasks`: ending a host's tasks in order, when they are not to outlive the daemon.
+//! `meshnode stop-tasks`: stopping a host's tasks gracefully, after its daemon has stopped.
 
 use std::path::PathBuf;
 
@@ -10,12 +10,12 @@ use mesh_os::data_dir::DataDir;
 pub async fn stop_tasks(data_dir: Option<PathBuf>, socket: Option<PathBuf>) -> Result<()> {
     ensure!(
         data_dir.is_some() || socket.is_none(),
-        "a stopped node has no socket to know it by; give its --data-dir"
+        "a stopped node has no socket; give its --data-dir instead"
     );
     let data = DataDir::given_or_default(data_dir)?;
     ensure!(
         data.tasks().is_dir(),
-        "{} is no node's data directory that this user can read; give one with --data-dir",
+        "{} is not a node's data directory, or this user cannot read it; give one with --data-dir",
         data.path().display()
     );
     let gateway = control::connect(&data);
@@ -30,7 +30,7 @@ pub async fn stop_tasks(data_dir: Option<PathBuf>, socket: Option<PathBuf>) -> R
         [] => Ok(()),
         all @ [(task, error), ..] => {
             bail!(
-                "{} of the tasks may still be running, such as {task} ({error}); see that the \
+                "{} of the tasks may still be running, such as {task} ({error}); check that the \
                  container engine answers, and try again",
                 all.len()
             )

@@ -9,7 +9,7 @@ use std::{
 
 use futures::future::{OptionFuture, join_all};
 use mesh_core::{
-    catalog::{Catalog, Command, NodeCommand, can_be_forgotten},
+    catalog::{Catalog, Command, NodeCommand, state::can_be_forgotten},
     ids::NodeId,
     membership::{FailureDetector, Observations, Probe, batching_delay, choose_voters},
 };

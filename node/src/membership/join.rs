@@ -8,6 +8,7 @@ use mesh_core::{
     catalog::{Command, NodeCommand},
     ids::Digest,
     model::Profile,
+    routes::check_newcomer_can_encrypt,
     text::printable,
 };
 use mesh_wire::peer::{Join, JoinRefusal, Roster, Welcome};
@@ -76,7 +77,7 @@ async fn welcome(
     proof(token, key, &net.key).verify_slice(&given).map_err(|_| JoinRefusal::WrongToken)?;
     let profile = Profile { key: key.to_vec(), ..request.profile };
     versions::check_profile(&profile).map_err(rejected)?;
-    catalog.check_newcomer_can_encrypt(&profile).map_err(rejected)?;
+    check_newcomer_can_encrypt(&catalog, &profile).map_err(rejected)?;
     if let Some(member) = net.roster().members.get(&profile.id()) {
         refuse_duplicate(net, key, member.address, profile.address).await.map_err(rejected)?;
     }

@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Result, bail};
 use futures::future::OptionFuture;
 use mesh_core::{
-    catalog::{Command, NodeCommand, Rejection},
+    catalog::{Command, NodeCommand, Rejection, state},
     ids::Index,
     membership::{fencing_delay, quiet_period},
     model::{Node, Presence, Profile},
@@ -130,8 +130,9 @@ impl Membership {
 
     fn warn_of_former_node(&self) {
         let catalog = self.replica.catalog();
-        let is_former =
-            |node: &&Arc<Node>| catalog.successor_of(node).is_some_and(|it| it.id == self.net.me);
+        let is_former = |node: &&Arc<Node>| {
+            state::successor_of(&catalog, node).is_some_and(|it| it.id == self.net.me)
+        };
         if let Some(former) = catalog.nodes.values().find(is_former) {
             tracing::warn!(
                 "this host was node {0} before; run `meshnode node rm {0}` to take over that \

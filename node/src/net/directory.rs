@@ -54,10 +54,6 @@ impl Directory {
         self.roster.members.get(&NodeId::of_key(key)).is_some_and(|member| member.key == key)
     }
 
-    pub fn format_of(&self, id: NodeId) -> Option<u8> {
-        self.catalog.nodes.get(&id).map(|node| node.profile.format())
-    }
-
     pub fn is_members_host(&self, host: IpAddr) -> bool {
         self.roster.members.values().any(|it| it.address.ip() == host)
     }

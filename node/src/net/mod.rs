@@ -27,6 +27,7 @@ use libp2p_core::muxing::SubstreamBox;
 use libp2p_identity::Keypair;
 pub use link::Link;
 use mesh_core::{catalog::Catalog, codec, ids::NodeId};
+use mesh_transport::Transport;
 use mesh_wire::peer::{Call, Envelope, Lane, Member, Refusal, Request, Roster};
 pub use network::{Listener, Network, Tcp};
 use parking_lot::Mutex;
@@ -118,11 +119,6 @@ impl Net {
     /// The number of members, including this node.
     pub fn size(&self) -> usize {
         self.directory.lock().roster.members.len()
-    }
-
-    /// Whether `node` supports the calls of a format level, according to this node's catalog.
-    pub fn knows_format(&self, node: NodeId, level: u8) -> bool {
-        self.directory.lock().format_of(node) >= Some(level)
     }
 
     pub fn learn(&self, roster: Roster) {
@@ -314,9 +310,8 @@ impl Net {
     /// `HOST:PORT`, as given to `--join`.
     pub async fn dial_seed(&self, seed: &str) -> Result<(Link, SocketAddr)> {
         let mut failure = anyhow!("the host name has no address");
-        for address in
-            tokio::net::lookup_host(seed).await.context("cannot resolve the host name")?
-        {
+        let addresses = tokio::net::lookup_host(seed).await;
+        for address in addresses.context("cannot resolve the host name")? {
             let dialed = match address == self.address {
                 true => Err(anyhow!("that is this node's own address")),
                 false => self.dial(address).await,
@@ -336,7 +331,7 @@ impl Net {
     async fn dial_on(&self, carrier: &Handle, address: SocketAddr) -> Result<Link> {
         let dialing = {
             let _context = carrier.enter();
-            transport::dial(&mut self.dialler.lock(), address)
+            mesh_transport::dial(&mut self.dialler.lock(), address)
         };
         carrier.spawn(async { dialing.await.map(|(peer, muxer)| Link::spawn(peer, muxer)) }).await?
     }

@@ -5,6 +5,7 @@ use std::{io::ErrorKind, net::SocketAddr};
 use anyhow::Result;
 use futures::{FutureExt, future::BoxFuture};
 use libp2p_identity::Keypair;
+use mesh_transport::Transport;
 use tokio::net::TcpStream;
 
 /// Each method must be called on the runtime that will poll the sockets.
@@ -27,13 +28,13 @@ pub struct Tcp;
 
 impl Network for Tcp {
     fn listen(&self, key: &Keypair, address: SocketAddr) -> Result<Listener> {
-        let mut transport = transport::new(key)?;
-        let address = transport::listen(&mut transport, address)?;
+        let mut transport = mesh_transport::new(key)?;
+        let address = mesh_transport::listen(&mut transport, address)?;
         Ok(Listener { transport, address })
     }
 
     fn dialler(&self, key: &Keypair) -> Result<Transport> {
-        transport::new(key)
+        mesh_transport::new(key)
     }
 
     fn is_refused(&self, address: SocketAddr) -> BoxFuture<'static, bool> {

@@ -15,6 +15,7 @@ use mesh_core::{
     model::Profile,
     routes::{
         Overlay, ProcessWall, RouteChanges, RouteTracker, Standpoint, TUNNEL_NEEDS, TURN_OFF,
+        nodes_without_encryption,
     },
 };
 use mesh_wire::gateway::Table;
@@ -162,7 +163,7 @@ impl Reconciler {
             if is_confirmed && !catalog.encrypts_traffic() {
                 self.remove_tunnel().await;
             }
-            let is_wanted = catalog.nodes_without_encryption().any(|it| it.id == me);
+            let is_wanted = nodes_without_encryption(catalog).any(|it| it.id == me);
             let failure = is_wanted.then(|| anyhow!("encryption needs {TUNNEL_NEEDS}").into());
             TunnelState { mode: Mode::Off, failure }
         };

@@ -8,7 +8,7 @@ use mesh_core::{
     codec::Feature,
     ids::NodeId,
     model::{Node, WIREGUARD_PORT},
-    routes::TURN_OFF,
+    routes::{TURN_OFF, is_ready_for_encryption, spans_hosts},
     text,
 };
 use mesh_wire::peer::{PrepareTunnel, ProbeTunnel};
@@ -95,12 +95,12 @@ pub async fn encrypt_when_ready(replica: Arc<Replica>, net: Arc<Net>) {
     let (mut catalogs, mut pause, mut logged) = (replica.subscribe(), FIRST_PAUSE, Vec::new());
     while replica.until_leading().await {
         let catalog = catalogs.borrow_and_update().catalog.clone();
-        if !catalog.is_ready_for_encryption() {
+        if !is_ready_for_encryption(&catalog) {
             pause = FIRST_PAUSE;
             let _ = catalogs.changed().await;
             continue;
         }
-        let nodes = if catalog.spans_hosts() { candidates(&catalog) } else { Vec::new() };
+        let nodes = if spans_hosts(&catalog) { candidates(&catalog) } else { Vec::new() };
         let failures = run(&net, &catalog, &nodes, None, LONG).await;
         if failures.is_empty() {
             let setting = Setting::EncryptByDefault { tested_at: catalog.index };

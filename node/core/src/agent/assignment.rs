@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, state},
     codec::Since,
     ids::{NodeId, RevisionNo, ServiceId, ServiceName, SlotNo, TaskId},
     model::{Intent, Login, OneOff, Role, Service, Task, Template},
@@ -100,7 +100,7 @@ impl Assignment {
         (networking.ports, networking.ingress, template.post_start, template.pre_stop) =
             Default::default();
         let assignment = Self::new(catalog, service, task, slot, revision);
-        let main = Since(catalog.main_task(service, &template, slot).map(|it| it.id));
+        let main = Since(state::main_task(catalog, service, &template, slot).map(|it| it.id));
         Some(Self { template: Arc::new(template), is_one_off: Since(true), main, ..assignment })
     }
 

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::{Agent, Assignment, Disposition, Process, Runner, Stamp};
 use crate::{
+    catalog::state,
     ids::TaskId,
     model::{Intent, Role, Task, Template},
     time::Timestamp,
@@ -85,7 +86,7 @@ impl Agent {
     /// supervisor does that only if it can tell that this node has the lost one's host.
     fn is_needed(&self, record: &Task, assignment: &Assignment) -> bool {
         let former = record.node.and_then(|it| self.catalog.nodes.get(&it));
-        let successor = former.and_then(|it| self.catalog.successor_of(it));
+        let successor = former.and_then(|it| state::successor_of(&self.catalog, it));
         let awaits_replacement = successor.is_some_and(|it| it.id == self.node)
             && !assignment.template.has_local_state();
         record.intent != Intent::Stop && (record.role != Role::Superseded || awaits_replacement)
@@ -101,8 +102,8 @@ impl Agent {
     }
 
     /// Why `task` may not start yet, if it is about to. An earlier task of its slot keeps running
-    /// if the catalog knows it and the two can share the host. Otherwise it is stopped first, unless
-    /// it has data: the catalog's task may be an older version, which could damage that.
+    /// if the catalog knows it and the two can share the host. Otherwise it is stopped first,
+    /// unless it has data, which the catalog's possibly older revision could damage.
     pub(super) fn hold_for(&mut self, task: TaskId, now: Timestamp) -> Option<String> {
         let runner = self.runners.get(&task)?;
         let own = &runner.assignment;

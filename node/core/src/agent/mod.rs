@@ -191,9 +191,9 @@ impl Agent {
 
     /// Stops everything, as this node has been removed from its mesh.
     pub fn dismiss_all(&mut self) {
-        Vec::from_iter(self.runners.keys().copied())
-            .into_iter()
-            .for_each(|task| self.dismiss(task));
+        for task in Vec::from_iter(self.runners.keys().copied()) {
+            self.dismiss(task);
+        }
     }
 
     pub fn is_empty(&self) -> bool {

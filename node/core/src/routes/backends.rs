@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::targets::{Targets, expects_tasks};
 use crate::{
-    catalog::{Catalog, Holder},
+    catalog::{Catalog, Holder, view},
     ids::{RevisionNo, ServiceId, TaskId},
     model::{AppProtocol, Endpoint, ProxyProtocol, Service},
 };
@@ -71,7 +71,7 @@ impl<'a> Finder<'a> {
         };
         let (addresses, tasks) = self.targets.of(service).into_iter().filter_map(backend).unzip();
         let are_expected = expects_tasks(service);
-        let share = self.catalog.traffic_share(service);
+        let share = view::traffic::traffic_share(self.catalog, service);
         Backends { addresses, are_expected, service: service.id, tasks, is_http, share }
     }
 

@@ -1,10 +1,11 @@
 //! Whether a mesh encrypts traffic between hosts, what prevents that, and who may join it.
 
+use super::tunnel::{have_tunnel, share_host};
 use crate::{
-    catalog::{Catalog, Rejection},
+    catalog::{Catalog, Rejection, state::wireguard_port_publisher},
     codec::Feature,
     ids::ServiceName,
-    model::{Node, Profile, Protocol, WIREGUARD_PORT},
+    model::{Node, Profile, WIREGUARD_PORT},
     text,
 };
 
@@ -67,94 +68,84 @@ impl Unencrypted {
     }
 }
 
-impl Catalog {
-    pub fn spans_hosts(&self) -> bool {
-        let mut profiles = self.nodes.values().map(|it| &it.profile);
-        profiles.next().is_some_and(|first| profiles.any(|it| !first.shares_host_with(it)))
-    }
+pub fn spans_hosts(catalog: &Catalog) -> bool {
+    let mut profiles = catalog.nodes.values().map(|it| &it.profile);
+    profiles.next().is_some_and(|first| profiles.any(|it| !share_host(first, it)))
+}
 
-    /// The nodes that cannot encrypt in a mesh that does, and so cannot reach other hosts.
-    pub fn nodes_without_encryption(&self) -> impl Iterator<Item = &Node> {
-        let is_needed = self.encrypts_traffic() && self.spans_hosts();
-        let nodes = self.nodes.values().map(|it| &**it);
-        nodes.filter(move |it| is_needed && it.profile.underlay.is_none())
-    }
+/// The nodes that cannot encrypt in a mesh that does, and so cannot reach other hosts.
+pub fn nodes_without_encryption(catalog: &Catalog) -> impl Iterator<Item = &Node> {
+    let is_needed = catalog.encrypts_traffic() && spans_hosts(catalog);
+    let nodes = catalog.nodes.values().map(|it| &**it);
+    nodes.filter(move |it| is_needed && it.profile.underlay.is_none())
+}
 
-    /// `None` if the mesh encrypts, or if its traffic never leaves one host.
-    pub fn why_unencrypted(&self) -> Option<Unencrypted> {
-        (!self.encrypts_traffic() && self.spans_hosts())
-            .then(|| self.obstacle_to_encryption().unwrap_or(Unencrypted::Untested))
-    }
+/// `None` if the mesh encrypts, or if its traffic never leaves one host.
+pub fn why_unencrypted(catalog: &Catalog) -> Option<Unencrypted> {
+    (!catalog.encrypts_traffic() && spans_hosts(catalog))
+        .then(|| obstacle_to_encryption(catalog).unwrap_or(Unencrypted::Untested))
+}
 
-    /// Whether to turn encryption on as soon as the tunnel passes its test.
-    pub fn is_ready_for_encryption(&self) -> bool {
-        !*self.settings.encrypt_traffic && self.obstacle_to_encryption().is_none()
-    }
+/// Whether to turn encryption on as soon as the tunnel passes its test.
+pub fn is_ready_for_encryption(catalog: &Catalog) -> bool {
+    !*catalog.settings.encrypt_traffic && obstacle_to_encryption(catalog).is_none()
+}
 
-    fn obstacle_to_encryption(&self) -> Option<Unencrypted> {
-        if *self.settings.encryption_declined {
-            return Some(Unencrypted::TurnedOff);
-        }
-        if !self.has(Feature::DefaultEncryption) {
-            return Some(Unencrypted::OldFormat);
-        }
-        if let Some(service) = self.publisher_of_wireguard_port() {
-            return Some(Unencrypted::PortPublished(service.clone()));
-        }
-        if !self.spans_hosts() {
-            return None;
-        }
-        let names = |is_one: fn(&Node) -> bool| {
-            let nodes = self.nodes.values().filter(|it| is_one(it));
-            let mut names = Vec::from_iter(nodes.map(|it| it.name().to_owned()));
-            names.sort();
-            (!names.is_empty()).then_some(names)
-        };
-        let is_mixed = names(|it| it.profile.address.is_ipv4())
-            .and(names(|it| it.profile.address.is_ipv6()))
-            .is_some();
-        names(|it| it.profile.underlay.is_none())
-            .map(Unencrypted::UnableNodes)
-            .or(is_mixed.then_some(Unencrypted::MixedFamilies))
-            .or_else(|| names(Node::is_lost).map(Unencrypted::LostNodes))
+fn obstacle_to_encryption(catalog: &Catalog) -> Option<Unencrypted> {
+    if *catalog.settings.encryption_declined {
+        return Some(Unencrypted::TurnedOff);
     }
+    if !catalog.has(Feature::DefaultEncryption) {
+        return Some(Unencrypted::OldFormat);
+    }
+    if let Some(service) = wireguard_port_publisher(catalog) {
+        return Some(Unencrypted::PortPublished(service.clone()));
+    }
+    if !spans_hosts(catalog) {
+        return None;
+    }
+    let names = |is_one: fn(&Node) -> bool| {
+        let nodes = catalog.nodes.values().filter(|it| is_one(it));
+        let mut names = Vec::from_iter(nodes.map(|it| it.name().to_owned()));
+        names.sort();
+        (!names.is_empty()).then_some(names)
+    };
+    let is_mixed = names(|it| it.profile.address.is_ipv4())
+        .and(names(|it| it.profile.address.is_ipv6()))
+        .is_some();
+    names(|it| it.profile.underlay.is_none())
+        .map(Unencrypted::UnableNodes)
+        .or(is_mixed.then_some(Unencrypted::MixedFamilies))
+        .or_else(|| names(Node::is_lost).map(Unencrypted::LostNodes))
+}
 
-    pub(crate) fn publisher_of_wireguard_port(&self) -> Option<&ServiceName> {
-        let publisher = self.services_by_name().find(|service| {
-            let mut ports = service.templates_in_use().flat_map(|it| it.ports());
-            ports.any(|it| (it.published, it.protocol) == (Some(WIREGUARD_PORT), Protocol::Udp))
-        });
-        publisher.map(|it| &it.name)
+/// Refuses a new node that could not exchange traffic with the other hosts. Tasks would still
+/// be placed on it, and nothing could reach them.
+pub fn check_newcomer_can_encrypt(catalog: &Catalog, newcomer: &Profile) -> Result<(), Rejection> {
+    let members = catalog.nodes.values().map(|it| &it.profile);
+    let elsewhere = Vec::from_iter(members.filter(|it| !share_host(it, newcomer)));
+    if !catalog.encrypts_traffic()
+        || !catalog.has(Feature::DefaultEncryption)
+        || catalog.nodes.contains_key(&newcomer.id())
+        || elsewhere.is_empty()
+        || elsewhere.iter().any(|it| have_tunnel(it, newcomer))
+    {
+        return Ok(());
     }
-
-    /// Refuses a new node that could not exchange traffic with the other hosts. Tasks would still
-    /// be placed on it, and nothing could reach them.
-    pub fn check_newcomer_can_encrypt(&self, newcomer: &Profile) -> Result<(), Rejection> {
-        let members = self.nodes.values().map(|it| &it.profile);
-        let elsewhere = Vec::from_iter(members.filter(|it| !it.shares_host_with(newcomer)));
-        if !self.encrypts_traffic()
-            || !self.has(Feature::DefaultEncryption)
-            || self.nodes.contains_key(&newcomer.id())
-            || elsewhere.is_empty()
-            || elsewhere.iter().any(|it| it.has_tunnel_to(newcomer))
-        {
-            return Ok(());
-        }
-        let (fault, remedy) = if newcomer.underlay.is_none() {
-            ("this node cannot encrypt".into(), format!("Give this node {TUNNEL_NEEDS}"))
-        } else if elsewhere.iter().all(|it| it.underlay.is_none()) {
-            let names = text::list(elsewhere.iter().map(|it| &it.name));
-            (format!("{names} cannot encrypt"), format!("Give every node {TUNNEL_NEEDS}"))
-        } else {
-            let family = if newcomer.address.is_ipv4() { "IPv6" } else { "IPv4" };
-            (
-                format!("its tunnels use {family}"),
-                format!("Give this node an {family} address with --advertise"),
-            )
-        };
-        Err(Rejection::Refused(format!(
-            "the mesh encrypts the traffic between its hosts, and {fault}. {remedy}; or, \
-             {TURN_OFF}, and join again"
-        )))
-    }
+    let (fault, remedy) = if newcomer.underlay.is_none() {
+        ("this node cannot encrypt".into(), format!("Give this node {TUNNEL_NEEDS}"))
+    } else if elsewhere.iter().all(|it| it.underlay.is_none()) {
+        let names = text::list(elsewhere.iter().map(|it| &it.name));
+        (format!("{names} cannot encrypt"), format!("Give every node {TUNNEL_NEEDS}"))
+    } else {
+        let family = if newcomer.address.is_ipv4() { "IPv6" } else { "IPv4" };
+        (
+            format!("its tunnels use {family}"),
+            format!("Give this node an {family} address with --advertise"),
+        )
+    };
+    Err(Rejection::Refused(format!(
+        "the mesh encrypts the traffic between its hosts, and {fault}. {remedy}; or, \
+         {TURN_OFF}, and join again"
+    )))
 }

@@ -15,7 +15,10 @@ use super::{
     listeners::Listener,
 };
 use crate::{
-    catalog::{Catalog, KeyPair, ServiceIngress},
+    catalog::{
+        Catalog, KeyPair,
+        view::{self, ingress::ServiceIngress},
+    },
     ids::{NodeId, RevisionNo, ServiceId},
     ingress::{Path, Reading, Rule, Step},
     model::{AppProtocol, SecretSource, Service, Tls},
@@ -216,8 +219,9 @@ fn for_gateway(catalog: &Catalog, ingress: &ServiceIngress, rule: &Rule) -> Rule
     for step in &mut rule.steps {
         if let Step::BasicAuth(auth) = step {
             // If the secret is gone, nobody is let in.
-            auth.users =
-                SecretSource::Inline(catalog.secret(&auth.users).unwrap_or_default().into());
+            auth.users = SecretSource::Inline(
+                view::contents::read_secret(catalog, &auth.users).unwrap_or_default().into(),
+            );
         }
     }
     rule
@@ -240,7 +244,10 @@ pub(super) fn certificates(
                     }));
             }
             Tls::Own { cert, key } => {
-                if let (Ok(chain), Ok(key)) = (catalog.secret(cert), catalog.secret(key)) {
+                if let (Ok(chain), Ok(key)) = (
+                    view::contents::read_secret(catalog, cert),
+                    view::contents::read_secret(catalog, key),
+                ) {
                     let pair = || Arc::new(KeyPair { chain: chain.into(), key: key.into() });
                     own.entry(rule.host.clone()).or_insert_with(pair);
                 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::backends::{Backends, Entrance, Finder};
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, view},
     ids::{Digest, NodeId, ServiceName},
     model::{Node, Port, PortMode, Protocol, Service, Template},
 };
@@ -58,7 +58,7 @@ pub fn relay_address(node: NodeId, provider: &ServiceName) -> SocketAddr {
 /// A TCP port on which every node's gateway should listen. The ingress's is preferred, because a
 /// connection to it reaches no task.
 pub(crate) fn gateway_port(catalog: &Catalog) -> Option<u16> {
-    if catalog.ingress().iter().any(|it| it.rules().next().is_some()) {
+    if view::ingress::ingress_rules(catalog).iter().any(|it| it.rules().next().is_some()) {
         return Some(catalog.settings.ingress.http_port);
     }
     let templates = catalog.services.values().flat_map(|it| it.templates_in_use());

@@ -16,7 +16,10 @@ mod tracker;
 mod tunnel;
 
 pub use backends::{BackendTask, Backends};
-pub use encryption::{TUNNEL_NEEDS, TURN_OFF, Unencrypted};
+pub use encryption::{
+    TUNNEL_NEEDS, TURN_OFF, Unencrypted, check_newcomer_can_encrypt, is_ready_for_encryption,
+    nodes_without_encryption, spans_hosts, why_unencrypted,
+};
 pub use ingress::{Ingress, Route};
 pub(crate) use listeners::gateway_port;
 pub use listeners::{Listener, relay_address};

@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use super::offers::KnownOffers;
+use super::{offers::KnownOffers, tunnel::have_private_path};
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, view},
     ids::NodeId,
     model::{Endpoint, Intent, Role, Service},
 };
@@ -33,7 +33,9 @@ impl<'a> Targets<'a> {
             targets = self.offered(service, false);
         }
         // Done here, so that it also applies between containers, whose traffic passes no gateway.
-        self.catalog.withdraw(service, &mut targets, |it| service.tasks[&it.task].revision);
+        view::traffic::withdraw_tasks(self.catalog, service, &mut targets, |it| {
+            service.tasks[&it.task].revision
+        });
         targets
     }
 
@@ -61,7 +63,7 @@ impl<'a> Targets<'a> {
             return false;
         };
         !self.catalog.encrypts_traffic()
-            || nodes.get(me).is_some_and(|it| it.reaches_privately(other))
+            || nodes.get(me).is_some_and(|it| have_private_path(&it.profile, &other.profile))
     }
 }
 

@@ -19,7 +19,7 @@ use super::{
     targets::{Standpoint, Targets},
 };
 use crate::{
-    catalog::{Catalog, KeyPair},
+    catalog::{Catalog, KeyPair, view},
     ids::{NodeId, ServiceId},
     model::Service,
 };
@@ -81,7 +81,8 @@ struct ServiceRoutes {
 impl RouteTracker {
     fn new(targets: &Targets) -> Self {
         let (catalog, me, finder) = (targets.catalog, targets.standpoint.me, Finder::new(targets));
-        let (listeners, rules) = (listeners::plan(catalog, me, &finder), catalog.ingress());
+        let (listeners, rules) =
+            (listeners::plan(catalog, me, &finder), view::ingress::ingress_rules(&catalog));
         let (ingress, pools) = ingress::plan(catalog, me, &rules, &finder);
         let (mut parts, mut names) = (OverlayParts::default(), Names::default());
         let overlay = parts.plan(targets, &mut names);

@@ -7,11 +7,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    catalog::Catalog,
-    ids::NodeId,
-    model::{Node, Profile},
-};
+use crate::{catalog::Catalog, ids::NodeId, model::Profile};
 
 /// Paths between hosts cannot be trusted to carry larger packets, even if their ends can.
 const LARGEST_MTU: u32 = 1500;
@@ -38,13 +34,13 @@ impl Tunnel {
         let own = &catalog.nodes.get(&me).filter(|it| it.profile.underlay.is_some())?.profile;
         let own_host = own.address.ip();
         let mut others =
-            Vec::from_iter(catalog.nodes.values().filter(|it| !own.shares_host_with(&it.profile)));
+            Vec::from_iter(catalog.nodes.values().filter(|it| !share_host(own, &it.profile)));
         let addresses = others.iter().map(|it| it.profile.address);
         let node_ports = Vec::from_iter(addresses.filter(|it| it.is_ipv4() == own_host.is_ipv4()));
         if node_ports.is_empty() {
             return None;
         }
-        others.retain(|it| own.has_tunnel_to(&it.profile));
+        others.retain(|it| have_tunnel(own, &it.profile));
         // A host that has rejoined sorts last, so its new key wins the address.
         others.sort_by_key(|it| (!it.is_lost(), it.changed_at));
         let peers =
@@ -71,22 +67,18 @@ pub(super) fn path_mtu(catalog: &Catalog) -> u32 {
         .fold(LARGEST_MTU, u32::min)
 }
 
-impl Profile {
-    pub(super) fn shares_host_with(&self, other: &Self) -> bool {
-        let [own, other] = [self, other].map(|it| it.address.ip());
-        own == other || own.is_loopback() && other.is_loopback()
-    }
-
-    pub(super) fn has_tunnel_to(&self, other: &Self) -> bool {
-        self.underlay.is_some()
-            && other.underlay.is_some()
-            && self.address.is_ipv4() == other.address.is_ipv4()
-    }
+pub(super) fn share_host(one: &Profile, other: &Profile) -> bool {
+    let [one, other] = [one, other].map(|it| it.address.ip());
+    one == other || one.is_loopback() && other.is_loopback()
 }
 
-impl Node {
-    /// Whether its traffic to `other` would be encrypted, or never leave the host.
-    pub(super) fn reaches_privately(&self, other: &Self) -> bool {
-        self.profile.shares_host_with(&other.profile) || self.profile.has_tunnel_to(&other.profile)
-    }
+pub(super) fn have_tunnel(one: &Profile, other: &Profile) -> bool {
+    one.underlay.is_some()
+        && other.underlay.is_some()
+        && one.address.is_ipv4() == other.address.is_ipv4()
+}
+
+/// Whether traffic between the two would be encrypted, or never leave the host.
+pub(super) fn have_private_path(one: &Profile, other: &Profile) -> bool {
+    share_host(one, other) || have_tunnel(one, other)
 }

@@ -17,7 +17,7 @@ use bollard::{
 };
 use futures::TryStreamExt;
 use mesh_core::{
-    catalog::Catalog,
+    catalog::{Catalog, view},
     ids::Digest,
     model::{Image, ImagePin, Login, PullPolicy},
 };
@@ -140,9 +140,11 @@ impl Images {
             .filter_map(|it| Some((it.path(), fs::read_to_string(it.path()).ok()?)))
             .collect();
         if !pulled.is_empty() {
-            let loaded = catalog.image_keys().into_iter().map(|key| key.tag());
-            let needed: BTreeSet<_> =
-                catalog.images().map(|(_, it)| it.reference()).chain(loaded).collect();
+            let loaded = view::images::image_keys(catalog).into_iter().map(|key| key.tag());
+            let needed: BTreeSet<_> = view::images::kept_images(catalog)
+                .map(|(_, it)| it.reference())
+                .chain(loaded)
+                .collect();
             pulled.retain(|(_, reference)| !needed.contains(reference));
         }
         pulled

@@ -6,7 +6,7 @@ use mesh_core::model::{Image, ImageKey, ImagePin};
 use mesh_engine::Unreachable;
 
 use super::Preparation;
-use crate::images::in_engine;
+use crate::images::{self, in_engine};
 
 pub async fn find_or_fetch(
     task: &Preparation,
@@ -71,7 +71,7 @@ async fn fetch_image(
         let tell =
             |amount| _ = task.progress.send_replace(format!("fetching {}: {amount}", image.name));
         task.host.images.record(key.tag()).await?;
-        result = task.host.library.load(docker, key, tell).await;
+        result = images::load(&task.host.library, docker, key, tell).await;
         if result.is_ok() {
             break;
         }

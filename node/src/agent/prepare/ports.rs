@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use mesh_core::model::{Endpoint, PortMode, TASK_PORTS};
+use mesh_core::{
+    catalog::state,
+    model::{Endpoint, PortMode, TASK_PORTS},
+};
 
 use super::Preparation;
 use crate::agent::executor::PortLock;
@@ -28,7 +31,7 @@ pub fn choose(
             continue;
         }
         let published =
-            published.get_or_insert_with(|| task.host.replica.catalog().published_ports());
+            published.get_or_insert_with(|| state::published_ports(&task.host.replica.catalog()));
         let take = |port: u16| {
             let port = Some(port).filter(|it| !published.contains(it))?;
             Some((task.host.executor.reserve_port(port)?, port))

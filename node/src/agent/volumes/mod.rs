@@ -8,7 +8,7 @@ mod transfers;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
-use mesh_core::model::check_volume_name;
+use mesh_core::{catalog::state, model::check_volume_name};
 use mesh_engine::RETRY_PAUSE;
 use mesh_wire::{
     peer::{AcceptVolume, DeleteVolume, DescribeVolume, MeasureVolumes},
@@ -50,12 +50,13 @@ pub async fn delete(host: &Arc<Host>, DeleteVolume { name, index }: DeleteVolume
     check_volume_name(&name).map_err(anyhow::Error::msg)?;
     // A deploy may have come in between.
     let catalog = host.replica.reach(index).await;
-    let is_spare = catalog.spare_copies(&name).is_ok_and(|it| it.contains(&host.me));
+    let is_spare = state::spare_copies(&catalog, &name).is_ok_and(|it| it.contains(&host.me));
     // A task that was replaced while this node was lost may still be running here.
-    if let Some(user) = catalog.users_of_copy(&name, host.me).first() {
+    if let Some(user) = state::users_of_copy(&catalog, &name, host.me).first() {
         bail!("a task of {} is still using that copy", user.name);
     }
-    let volume = if is_spare { catalog.volume(&name) } else { catalog.unused_volume(&name) };
+    let volume =
+        if is_spare { catalog.volume(&name) } else { state::unused_volume(&catalog, &name) };
     let in_engine = volume?.in_engine;
     let (store, began) = (Store::open(host, in_engine).await?, Instant::now());
     while let Err(error) = store.remove(&name).await {

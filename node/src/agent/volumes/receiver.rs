@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use mesh_core::{
-    catalog::{Catalog, Command, MoveCommand, MoveState, Rejection, VolumeMove},
+    catalog::{Catalog, Command, MoveCommand, MoveState, Rejection, VolumeMove, state},
     codec,
     ids::Index,
 };
@@ -166,7 +166,7 @@ impl Receiver {
                 switched => break switched?,
             }
         }
-        self.until(|catalog| catalog.tasks_using(&it.volumes, it.from).is_empty()).await;
+        self.until(|catalog| state::tasks_using(catalog, &it.volumes, it.from).is_empty()).await;
         round(true).await.map(drop)
     }
 
@@ -177,7 +177,7 @@ impl Receiver {
         set_reason(Some(why));
         sleep(RETRY_PAUSE).await;
         self.until(|catalog| {
-            catalog.tasks_using(&it.volumes, it.from).iter().all(|(_, is_job)| !is_job)
+            state::tasks_using(catalog, &it.volumes, it.from).iter().all(|(_, is_job)| !is_job)
         })
         .await;
         set_reason(None);
@@ -206,8 +206,10 @@ impl Receiver {
     /// Pulls the images now, rather than while the services are down.
     async fn pull_images(&self, it: &VolumeMove) -> Result<()> {
         let catalog = self.host.replica.catalog();
-        for service in
-            catalog.plan_move(&it.name, it.to)?.slots.keys().map(|id| &catalog.services[id])
+        for service in state::plan_move(&catalog, &it.name, it.to)?
+            .slots
+            .keys()
+            .map(|id| &catalog.services[id])
         {
             let Some(container) = service.template(service.current_revision()).container() else {
                 continue;

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use mesh_core::{codec, model::Exit};
+use mesh_core::{catalog::state, codec, model::Exit};
 use mesh_keeper::session::{Ends, Session};
 use mesh_volume::Sender;
 use mesh_wire::{
@@ -74,9 +74,9 @@ async fn transfer(host: &Arc<Host>, call: OpenVolumes, pipe: Pipe) -> Result<()>
                 };
                 spawn_blocking(read).await??;
                 let catalog = host.replica.fresh(write_deadline()).await?;
-                catalog.refuse_if_moving(first)?;
+                state::refuse_if_moving(&catalog, first)?;
                 ensure!(
-                    catalog.users_of_copy(first, host.me).is_empty(),
+                    state::users_of_copy(&catalog, first, host.me).is_empty(),
                     "a task started using the volume during the import"
                 );
                 let is_elsewhere = catalog.volumes.0.get(first).is_some_and(|it| {

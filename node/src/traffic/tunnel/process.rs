@@ -40,7 +40,7 @@ pub(super) async fn connect(data: &DataDir) -> io::Result<Control> {
 pub fn main(data: &DataDir) -> Result<()> {
     this_program::name_process(c"meshnode-tunnel");
     let _ = nix::unistd::setsid();
-    this_program::heed_only_init()?;
+    this_program::exit_only_for_init()?;
     let first = std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     first.set_nonblocking(true)?;
     // Each direction is one task, so more threads would only pass packets between them.

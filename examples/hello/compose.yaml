@@ -1,4 +1,4 @@
-# Six greeters over the mesh, after a one-shot that prepares for them. It needs only a shell.
+# Six greeters spread over the mesh, after a job that prepares for them. It needs only a shell.
 #
 #   meshnode dev examples/hello/compose.yaml
 #

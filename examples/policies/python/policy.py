@@ -1,6 +1,6 @@
 """Tolerates one failed slot, and rolls back at the second."""
 
-# componentize-py generates wit_world from the contract. For an editor's sake, write it out with
+# componentize-py generates wit_world from the contract. To let an editor see it, run
 #   componentize-py --wit-path wit/2 --world on-failure-hook bindings .
 from wit_world import exports
 from wit_world.exports.on_failure import Action, Answer, Question

@@ -119,7 +119,8 @@ fn a_rollback_inherits_only_order_and_parallelism() {
 
 #[test]
 fn a_file_reads_the_same_however_it_was_saved() {
-    let text = format!("{WEB}    environment:\n      GREETING: |\n        привет\n        世界\n");
+    let greeting = "|\n        привет\n        世界";
+    let text = format!("{WEB}    environment:\n      GREETING: {greeting}\n");
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let services = |bytes: &[u8]| read(&[("a.yaml", bytes)], &[]).map(|it| it.services);

@@ -163,7 +163,7 @@ async fn compile_in_child(wasm: &[u8], output: &Path) -> Result<(), LoadError> {
         command.arg("compile-policy").arg(output).env_clear().kill_on_drop(true);
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
         let mut child = command.spawn()?;
-        child.stdin.take().context("its standard input is closed")?.write_all(wasm).await?;
+        child.stdin.take().context("the compiler has no stdin")?.write_all(wasm).await?;
         anyhow::Ok(child.wait_with_output().await?)
     };
     let Output { status, stderr, .. } = run.await.context("cannot run the policy compiler")?;

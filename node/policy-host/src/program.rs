@@ -12,7 +12,6 @@ use wasmtime::{
     Engine, Module, Precompiled, Store, Trap, component,
     component::{Component, ComponentExportIndex, Val, types::ComponentItem},
 };
-
 use wasmtime_wasi::I32Exit;
 
 use crate::{
@@ -127,7 +126,7 @@ impl Program {
             .collect()
     }
 
-    /// Whether release 0.1 could not load it.
+    /// Whether any hook is of contract 2.0.0, which a mesh may store only from format level 2.
     pub fn needs_second_contract(&self) -> bool {
         let Form::Component { hooks, .. } = &self.form else { return false };
         hooks.values().any(|it| !it.is_first_version)

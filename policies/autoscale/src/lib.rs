@@ -30,7 +30,10 @@ fn read_settings(context: &Context) -> Result<(Settings, Duration), String> {
     let settings: Settings = context.settings().map_err(|error| error.to_string())?;
     let delay = humantime::parse_duration(settings.shrink_after.as_deref().unwrap_or("5m"));
     let delay = delay.map_err(|error| format!("`shrink_after`: {error}"))?;
-    (settings.target > 0.0).then_some((settings, delay)).ok_or("`target` must be above 0".into())
+    if settings.target <= 0.0 {
+        return Err("`target` must be above 0".into());
+    }
+    Ok((settings, delay))
 }
 
 fn scale(question: Question) -> Answer {
@@ -103,12 +106,12 @@ mod tests {
     }
 
     #[test]
-    fn it_grows_at_once_and_shrinks_late_to_the_most_that_was_needed() {
+    fn it_scales_up_at_once_and_down_late_to_the_most_that_was_needed() {
         assert_eq!(follow(&[43.0, 75.0, 900.0, 5.0, 55.0, 5.0].map(Some)), [4, 8, 10, 10, 10, 6]);
     }
 
     #[test]
-    fn it_keeps_one_task_to_give_the_signal() {
+    fn it_keeps_one_task_to_report_the_signal() {
         let mut question = Question { replicas: 1, min: 0, max: 10, ..Question::default() };
         question.context.settings =
             r#"{"signal": "queue", "target": 10, "shrink_after": "0s"}"#.into();

@@ -12,10 +12,8 @@ fn on_failure(question: on_failure::Question) -> on_failure::Answer {
     use on_failure::{Action, Answer};
     let counts = format!("{} of {} slots failed", question.failed, question.total);
     if f64::from(question.failed) / f64::from(question.total) > question.max_failure_ratio {
-        Answer::new(
-            question.failure_action,
-            format!("{counts}, more than `max_failure_ratio` allows"),
-        )
+        let reason = format!("{counts}, more than `max_failure_ratio` allows");
+        Answer::new(question.failure_action, reason)
     } else {
         Answer::new(Action::Continue, format!("{counts}, within `max_failure_ratio`"))
     }

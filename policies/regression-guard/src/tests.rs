@@ -167,7 +167,7 @@ fn the_figures_give_the_error_rate_and_the_median() {
 }
 
 #[test]
-fn one_new_task_of_a_hundred_gets_twice_its_even_part() {
+fn one_new_task_of_a_hundred_gets_twice_its_even_share() {
     let mut question = Question::default();
     (question.new.healthy, question.stable.healthy) = (1, 99);
     assert_eq!(judge(question).share, Some(0.02));

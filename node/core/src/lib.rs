@@ -5,13 +5,13 @@
 //!
 //! - [`catalog`] is the replicated record of intent, and the state machine that changes it.
 //! - [`planner`] decides for a service's supervisor.
+//! - [`status`] is a service as users see it.
 //! - [`agent`] decides for a node's agent.
 //! - [`ingress`] makes HTTP rules from services' files and labels.
 //! - [`routes`] is where a node sends traffic.
 //! - [`membership`] decides for the leader: which nodes are lost, and which vote.
 
 pub mod agent;
-pub mod cascade;
 pub mod catalog;
 pub mod codec;
 pub mod graph;

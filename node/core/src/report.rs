@@ -41,7 +41,8 @@ pub struct TaskReport {
     pub exit: Option<Exit>,
     /// While it is being prepared or started. Completes "the task is …".
     pub progress: Option<String>,
-    /// The paths at which its container has a volume that only the image declares, once that is known.
+    /// The paths at which its container has a volume that only the image declares, once that is
+    /// known.
     pub image_volumes: Since<3, Option<BTreeSet<String>>>,
 }
 

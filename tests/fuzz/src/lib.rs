@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fs, time::Duration};
 
 use mesh_core::{
-    catalog::{Catalog, Command, Proposal},
+    catalog::{Catalog, Command, Proposal, check},
     codec,
     ids::{MeshId, RequestId, ServiceName},
     ingress,
@@ -63,8 +63,8 @@ fn compose(input: &[u8]) {
 
 fn apply(catalog: &mut Catalog, command: Command) {
     let proposal = Proposal::new(RequestId(catalog.index), NOW, command);
-    if catalog.check(&proposal, codec::format_of(&proposal)).is_ok() {
-        let _ = catalog.apply(&proposal);
+    if let Ok(checked) = check::check(catalog, &proposal) {
+        *catalog = checked.after;
     }
 }
 

@@ -12,11 +12,11 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::{Account, Issued, OrderFault, PolicyModule, Subnet, VolumeCopy};
 use crate::{
-    codec::{Feature, Since},
+    codec::{self, Feature, Since},
     ids::{Digest, Index, NodeId, RequestId, RevisionNo, ServiceId, SlotNo, TaskId},
     model::{
         AlertKind, Binding, ContentKind, Credential, EndedTask, EventKind, IngressSetting,
-        JobState, OneOff, Profile, ReleaseNo, Rollout, ServiceSpec, Task,
+        JobState, Message, OneOff, Profile, ReleaseNo, Rollout, ServiceSpec, Task,
     },
     policy::{Decision, Hook, PolicyChoice},
     time::Timestamp,
@@ -296,7 +296,7 @@ pub struct Changes {
     pub deleted_revisions: Vec<RevisionNo>,
     pub ended: Vec<EndedTask>,
     pub decisions: Vec<Decision>,
-    pub events: Vec<(EventKind, String)>,
+    pub events: Vec<(EventKind, Message)>,
     /// The removal is complete, so the service's record is deleted.
     pub removed: bool,
     pub replicas: Since<2, Option<u32>>,
@@ -304,7 +304,7 @@ pub struct Changes {
     pub replaced: Since<2, Vec<SlotNo>>,
     pub job: Since<2, Option<JobState>>,
     /// One of each kind at most.
-    pub alerts: Since<2, BTreeMap<AlertKind, String>>,
+    pub alerts: Since<2, BTreeMap<AlertKind, Message>>,
     /// The paths that each revision's image was reported to declare.
     pub image_volumes: Since<3, BTreeMap<RevisionNo, BTreeSet<String>>>,
 }

@@ -13,17 +13,15 @@
 mod apply;
 pub mod check;
 mod command;
-mod methods;
 pub mod state;
 pub mod view;
 
 pub use apply::refuse_older_nodes;
 pub use command::*;
-pub use methods::*;
 pub use state::{
     Account, Addresses, Alert, Catalog, Certificates, Claim, Claims, Content, Effect, Holder,
     HostCertificate, Issued, KeyPair, MovePlan, MoveState, NodeCapacity, OrderFault, Policies,
     PolicyModule, Receipt, Rejection, Releases, Result, Submission, Subnet, Unfit, Verdict, Volume,
     VolumeCopy, VolumeGroup, VolumeMove, Volumes, Webhook, Webhooks,
 };
-pub(crate) use state::{Grouping, NodeIndex};
+pub(crate) use state::{Grouping, NodeIndex, refuse};

@@ -2,8 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use super::{MountSource, Reschedule, Scale, Service};
-use crate::ids::{NodeId, RevisionNo, SlotNo};
+use super::{MountSource, Scale, Service};
+use crate::{
+    ids::{NodeId, RevisionNo, SlotNo},
+    policy::Reschedule,
+};
 
 impl Service {
     /// Whether a task of `revision` in `slot` writes data that exists on its node alone.

@@ -2,7 +2,6 @@
 
 mod access;
 mod binding;
-mod catalog_event;
 mod container;
 mod difference;
 mod event;
@@ -14,7 +13,6 @@ mod local_data;
 mod network;
 mod node;
 mod placement;
-mod plan_event;
 mod privileges;
 mod release;
 mod rollout;
@@ -28,7 +26,6 @@ mod template;
 
 pub use access::*;
 pub use binding::*;
-pub use catalog_event::*;
 pub use container::*;
 pub use difference::*;
 pub use event::*;
@@ -39,7 +36,6 @@ pub use ingress::*;
 pub use network::*;
 pub use node::*;
 pub use placement::*;
-pub use plan_event::*;
 pub use release::*;
 pub use rollout::*;
 pub use schedule::*;
@@ -49,5 +45,3 @@ pub use signal::*;
 pub use storage::*;
 pub use task::*;
 pub use template::*;
-
-pub use crate::policy::{Cause, DeleteAction, DuplicateAction, FailureAction, Reschedule};

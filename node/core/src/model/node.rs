@@ -60,7 +60,7 @@ pub fn split_version(version: &str) -> (&str, u8) {
 }
 
 impl Profile {
-    pub fn release(&self) -> &str {
+    pub fn version_number(&self) -> &str {
         split_version(&self.version).0
     }
 

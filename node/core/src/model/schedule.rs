@@ -130,7 +130,7 @@ impl Schedule {
             )
         };
         if self.cron.len() > MAX_BYTES {
-            return Err(invalid(&"it is too long"));
+            return Err(invalid(&"the expression is too long"));
         }
         let own_zone =
             ["CRON_TZ=", "TZ="].iter().find_map(|it| self.cron.strip_prefix(it)?.split_once(' '));

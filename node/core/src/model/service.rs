@@ -14,7 +14,7 @@ use super::{
     Rollout, RolloutConfig, RolloutState, Scale, Settings, Task, Template,
 };
 use crate::{
-    codec::{Feature, Since},
+    codec::Since,
     ids::{Index, NodeId, RevisionNo, ServiceId, ServiceName, SlotNo, TaskId},
     policy::{Decision, Hook},
     time::Timestamp,
@@ -211,13 +211,13 @@ impl Service {
 
     /// Whether it is to run no task for now.
     pub fn is_stopped(&self) -> bool {
-        *self.is_suspended || *self.rollout.runs_nothing
+        *self.is_suspended || self.rollout.runs_nothing()
     }
 
     /// The revision that rolling back the next release would return to.
     pub fn settled_revision(&self) -> Option<RevisionNo> {
-        match self.rollout.phase {
-            _ if *self.rollout.runs_nothing => None,
+        match self.rollout.phase() {
+            _ if self.rollout.runs_nothing() => None,
             Phase::Completed => Some(self.rollout.target),
             _ if self.rollout.goes_back() => Some(self.rollout.target),
             _ => self.newest_stable(None).or(Some(self.current_revision())),
@@ -230,11 +230,9 @@ impl Service {
 
     pub(crate) fn begin(&mut self, rollout: Rollout) {
         self.replacements.clear();
-        let mut old = std::mem::replace(&mut self.rollout, rollout);
-        if old.is_active() {
-            old.phase = Phase::Superseded;
-        }
-        self.past_rollouts.push_bounded(old.summary(), PAST_ROLLOUTS);
+        let old = std::mem::replace(&mut self.rollout, rollout);
+        let state = if old.is_active() { RolloutState::Superseded } else { old.state() };
+        self.past_rollouts.push_bounded(PastRollout { state, ..old.summary() }, PAST_ROLLOUTS);
     }
 
     /// Whether the `judge` hook applies to the latest rollout.
@@ -261,12 +259,12 @@ impl Service {
         answer?.memo.0.clone()
     }
 
-    pub(crate) fn record_decision(&mut self, decision: Arc<Decision>, format: u8) {
+    pub(crate) fn record_decision(&mut self, decision: Arc<Decision>, bounds_bytes: bool) {
         let hook = decision.hook;
         let mut bytes = decision.question.len();
         let fits = |it: &&Decision| {
             bytes += it.question.len();
-            format < Feature::BoundedDecisions.level() || bytes <= DECISION_BYTES_PER_HOOK
+            !bounds_bytes || bytes <= DECISION_BYTES_PER_HOOK
         };
         let kept = self.decisions_on(hook).take(DECISIONS_PER_HOOK - 1).take_while(fits).count();
         for _ in kept..self.decisions_on(hook).count() {

@@ -63,7 +63,7 @@ impl Answer {
         Self { action, reason: reason.into(), slots, seconds, memo, share, replicas, node, nodes }
     }
 
-    /// From what a policy has said.
+    /// Parses and checks a policy's output.
     pub fn read(hook: Hook, mut json: serde_json::Value) -> Result<Self, String> {
         if let Some(object) = json.as_object_mut() {
             let has = |key: &str| {
@@ -75,12 +75,11 @@ impl Answer {
                 *memo = memo.to_string().into();
             }
         }
-        let nonsense = |why: String| {
-            format!("its answer makes no sense: {}", text::clip(&why, MAX_REASON_BYTES))
-        };
+        let invalid =
+            |why: String| format!("invalid answer: {}", text::clip(&why, MAX_REASON_BYTES));
         let answer: Self =
-            serde_json::from_value(json).map_err(|error| nonsense(error.to_string()))?;
-        answer.check(hook).map_err(nonsense)?;
+            serde_json::from_value(json).map_err(|error| invalid(error.to_string()))?;
+        answer.check(hook).map_err(invalid)?;
         Ok(Self { reason: text::clip(&answer.reason, MAX_REASON_BYTES), ..answer })
     }
 
@@ -89,7 +88,7 @@ impl Answer {
         let mut names = self.node.iter().chain(&*self.nodes);
         match self.action {
             action if !hook.actions().contains(&action) => Err(format!(
-                "`{action}` is no answer to {hook}, which takes {}",
+                "`{action}` is not an answer to {hook}; expected one of {}",
                 text::list(hook.actions())
             )),
             Action::Advance if self.slots == 0 => {
@@ -105,11 +104,10 @@ impl Answer {
                 Err("`share` must be from 0 to 1".into())
             }
             _ if self.memo.as_ref().is_some_and(|it| it.len() > MAX_MEMO_BYTES) => {
-                Err(format!("a `memo` takes up to {MAX_MEMO_BYTES} bytes"))
+                Err(format!("a `memo` can have at most {MAX_MEMO_BYTES} bytes"))
             }
             _ if self.nodes.len() > MAX_WAVE || names.any(|it| it.len() > MAX_NODE_NAME_BYTES) => {
-                Err("`node` and `nodes` take the names of nodes, and one for each slot at most"
-                    .into())
+                Err("`node` and `nodes` must be node names, at most one for each slot".into())
             }
             _ => Ok(()),
         }
@@ -220,16 +218,6 @@ pub fn keep_recordable<T>(entries: &mut Vec<T>, decision: fn(&T) -> &Decision) {
 }
 
 impl Decision {
-    /// The event for a policy that gave no answer.
-    pub fn failure_notice(&self) -> Option<String> {
-        let Self { policy, hook, answer, .. } = self;
-        let error = self.error.as_ref()?;
-        Some(format!(
-            "policy {policy} failed at {hook}, so the answer is {}: {error}",
-            answer.action
-        ))
-    }
-
     /// Whether it would add nothing to a record that ends with `last`.
     pub fn repeats(&self, last: &Self) -> bool {
         let is_same = |a: &Answer, b: &Answer| a.agrees_with(b) && a.memo == b.memo;

@@ -2,7 +2,10 @@
 
 /// Makes [`Hook`](super::Hook) and [`Question`](super::Question) from one row for each hook.
 macro_rules! hooks {
-    ($($hook:ident = $word:literal $(since $level:literal)?, $question:ident -> [$($action:ident),+] else $fallback:expr;)+) => {
+    ($(
+        $hook:ident = $word:literal $(since $level:literal)?,
+        $question:ident -> [$($action:ident),+] else $fallback:expr;
+    )+) => {
         words! {
             Hook {
                 $($hook = $word $(since $level)?,)+
@@ -29,7 +32,7 @@ macro_rules! hooks {
 
         #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
         #[serde(tag = "hook")]
-        #[expect(clippy::large_enum_variant, reason = "the released variants cannot be boxed, and most of each is its context")]
+        #[expect(clippy::large_enum_variant, reason = "most of each variant is its context")]
         pub enum Question {
             $(#[serde(rename = $word)] $hook($question),)+
         }

@@ -10,11 +10,13 @@ use crate::{
 
 // Each with its question, its answers, and the answer that holds if the policy fails.
 hooks! {
-    OnFailure = "on-failure", FailureQuestion -> [Abort, Rollback, Continue, Retry, Accept] else Some(Abort);
+    OnFailure = "on-failure", FailureQuestion -> [Abort, Rollback, Continue, Retry, Accept]
+        else Some(Abort);
     Cleanup = "cleanup", CleanupQuestion -> [Delete, Preserve] else Some(Preserve);
     OnDelete = "on-delete", DeleteQuestion -> [Refuse, Unbind, Cascade] else Some(Refuse);
     OnNodeLost = "on-node-lost", NodeLostQuestion -> [Reschedule, Wait, Stay] else None;
-    OnDuplicate = "on-duplicate", DuplicateQuestion -> [KeepOriginal, KeepReplacement, KeepBoth] else None;
+    OnDuplicate = "on-duplicate", DuplicateQuestion -> [KeepOriginal, KeepReplacement, KeepBoth]
+        else None;
     Pace = "pace", PaceQuestion -> [Advance, Hold, Pause] else Some(Pause);
     Judge = "judge" since 2, JudgeQuestion -> [Wait, Pass, Rollback, Abort] else Some(Abort);
     Placement = "placement" since 2, PlacementQuestion -> [Place] else None;
@@ -53,7 +55,8 @@ words! {
     }
 }
 
-/// What a supervisor's question is about, with the facts that must still hold for its answer to apply.
+/// What a supervisor's question is about, with the facts that must still hold for its answer to
+/// apply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Topic {
     Failure {

@@ -13,7 +13,10 @@ pub use questions::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{codec, ids::Digest};
+use crate::{
+    codec::{self, Feature},
+    ids::Digest,
+};
 
 /// The name of the policy that answers when no other is chosen.
 pub const BUILT_IN: &str = "builtin";
@@ -55,8 +58,8 @@ pub fn labels(map: &BTreeMap<String, String>) -> Vec<Label> {
 }
 
 impl Hook {
-    /// Whether release 0.1 has it.
-    pub fn is_of_first_format(&self) -> bool {
-        codec::format_of(self) == codec::FIRST_FORMAT
+    /// Whether a policy of the first contract can have this hook.
+    pub fn is_of_first_contract(&self) -> bool {
+        codec::format_of(self) < Feature::MoreHooks.level()
     }
 }

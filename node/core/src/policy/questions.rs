@@ -1,4 +1,5 @@
-//! The questions. They serialise to the JSON form of the records in `wit/`, which documents each field.
+//! The questions. They serialise to the JSON form of the records in `wit/`, which documents each
+//! field.
 
 use serde::{Deserialize, Serialize};
 

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::policy::{Bucket, TrafficFacts};
 
-/// Ten buckets to a decade, each a quarter wider than the last. The usual bounds 1, 2.5 and 5 are among them.
+/// Ten buckets to a decade, each a quarter wider than the last. The usual bounds 1, 2.5 and 5 are
+/// among them.
 const STEPS: [u64; 10] = [100, 125, 160, 200, 250, 320, 400, 500, 630, 800];
 /// From 0.1 ms to 80 s, and one for all that is slower.
 pub const BUCKETS: usize = 61;

@@ -12,8 +12,8 @@ pub struct MetricSum {
     pub is_counter: bool,
 }
 
-/// Adds up the series that have `name` and all of `labels`. It fails if any line of that name cannot
-/// be read, as a part must not pass for the whole.
+/// Adds up the series that have `name` and all of `labels`. It fails if any line of that name
+/// cannot be read, as a part must not pass for the whole.
 pub fn sum_metric(
     page: &str,
     name: &str,
@@ -32,7 +32,7 @@ pub fn sum_metric(
                 if line.split(|it| !is_name_part(it)).find(|it| !it.is_empty()) == Some(name) =>
             {
                 return Err(format!(
-                    "its metrics have a line that cannot be read: {:?}",
+                    "cannot parse this line of the metrics: {:?}",
                     text::clip(line, 120)
                 ));
             }
@@ -60,8 +60,8 @@ pub fn sum_metric(
         }
     }
     match sum {
-        None => Err(format!("its metrics have no such gauge or counter as `{name}`")),
-        Some(value) if !f64::is_finite(value) => Err(format!("its metric `{name}` is {value}")),
+        None => Err(format!("the metrics have no gauge or counter named `{name}`")),
+        Some(value) if !f64::is_finite(value) => Err(format!("the metric `{name}` is {value}")),
         Some(value) => Ok(MetricSum { value, is_counter }),
     }
 }

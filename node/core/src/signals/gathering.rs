@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{counts::Traffic, meter::Counts, trial::Trial};
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, view},
     ids::{Index, NodeId, RevisionNo, TaskId},
     ingress::has_traefik_labels,
     model::{Judgement, Service},
@@ -21,8 +21,8 @@ use crate::{
 const STALE: Duration = Duration::from_secs(5);
 const WINDOW: Duration = Duration::from_secs(10);
 const STEP: Duration = Duration::from_secs(1);
-/// Between rounds: at least the first, and the second for each node that is asked. Every request that a
-/// bad release gets meanwhile may fail.
+/// Between rounds: at least the first, and the second for each node that is asked. Every request
+/// that a bad release gets meanwhile may fail.
 const PAUSE_WHILE_JUDGING: (Duration, Duration) =
     (Duration::from_millis(100), Duration::from_millis(4));
 const PAUSE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_millis(10));
@@ -89,12 +89,12 @@ impl Signals {
             self.window.retain(|(from, _)| before.since(*from) < WINDOW);
             self.window.push_back((before, ByTask::new()));
         }
-        let is_judged = catalog.is_being_judged(service);
+        let is_judged = view::rollouts::is_being_judged(catalog, service);
         self.trial.take_if(|it| !is_judged || it.rollout != service.rollout.id);
         if is_judged {
             self.trial.get_or_insert_with(|| Trial::new(service, now)).follow(service, now);
         }
-        let is_withdrawing = matches!(*service.rollout.judgement, Judgement::Withdrawing { .. });
+        let is_withdrawing = matches!(service.rollout.judgement, Judgement::Withdrawing { .. });
         self.settled.retain(|_| is_withdrawing);
 
         let hosts: BTreeSet<_> = service.tasks.values().filter_map(|task| task.node).collect();

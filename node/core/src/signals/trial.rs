@@ -67,7 +67,7 @@ impl Trial {
                 .filter(|it| it.intent == Intent::Run && Some(it.revision) == revision)
                 .count()
         };
-        let split = (*service.rollout.judgement, running(Some(self.new)), running(self.stable));
+        let split = (service.rollout.judgement, running(Some(self.new)), running(self.stable));
         if let Some(last) = self.periods.back_mut() {
             last.until = now;
             if last.split == split

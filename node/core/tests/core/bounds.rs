@@ -1,17 +1,19 @@
-//! Plans and the catalog stay within their bounds in bytes, and answers outlast what does not touch them.
+//! Plans and the catalog stay within their bounds in bytes, and answers outlast what does not touch
+//! them.
 
 use std::collections::BTreeMap;
 
 use crate::common::*;
 use mesh_core::{
-    catalog::{Catalog, Command, MAX_PROPOSAL_BYTES, Proposal, ServiceCommand},
+    catalog::{
+        Catalog, Command, Proposal, ServiceCommand,
+        check::{self, MAX_PROPOSAL_BYTES},
+    },
     codec,
     ids::{RequestId, ServiceName},
-    model::{
-        Cause, ContentKind, Failure, File, MAX_REPLICAS, Scale, ServiceSpec, TaskState, Template,
-    },
+    model::{ContentKind, Failure, File, MAX_REPLICAS, Scale, ServiceSpec, TaskState, Template},
     planner::{self, Input, Premise},
-    policy::Topic,
+    policy::{Cause, Topic},
     report::{Report, Reports, TaskReport},
 };
 
@@ -71,7 +73,9 @@ fn a_full_catalog_takes_no_more_large_data_and_still_takes_a_small_change() {
     let [large, small] = ["large", "small"]
         .map(|it| Command::Service(service(&catalog, it).id, ServiceCommand::Restart));
     (0..42).for_each(|_| _ = apply(&mut catalog, large.clone()).unwrap());
-    let check = |command| catalog.check_growth(&Proposal::new(RequestId(0), NOW, command));
+    let check = |command| {
+        check::check(&catalog, &Proposal::new(RequestId(0), NOW, command))?.check_growth(&catalog)
+    };
     assert!(check(large).unwrap_err().to_string().contains("x-mesh.cleanup"));
     assert_eq!(check(small), Ok(()));
 }

@@ -3,7 +3,7 @@
 use crate::common::{NOW, apply, deployed, plan, profile, service};
 use mesh_core::{
     agent::{Action, Agent, Observation, Process},
-    catalog::{Catalog, Command, NodeCommand, Plan, Proposal, Rejection, ServiceCommand},
+    catalog::{Catalog, Command, NodeCommand, Plan, Proposal, Rejection, ServiceCommand, check},
     codec,
     ids::{MeshId, NodeId, RequestId, ServiceName, TaskId},
     model::{
@@ -191,7 +191,7 @@ fn a_command_in_a_service_takes_a_grant_if_its_volume_was_ever_made_with_a_drive
             expires_at: None,
         };
         let web = service(&catalog, "web");
-        catalog.check_entry(&credential, web, web.target())
+        check::check_entry(&catalog, &credential, web, web.target())
     };
     let refusal = entry(&[Grant::Processes]).unwrap_err().to_string();
     assert!(refusal.contains("was made with a driver"), "{refusal}");

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use mesh_core::{
-    catalog::{Catalog, Command, Plan, Proposal, Verdict},
+    catalog::{Catalog, Command, Plan, Proposal, Rejection, Verdict, check},
     codec,
     ids::{MeshId, RequestId},
     model::{Profile, Resources, Service, ServiceSpec},
@@ -34,6 +34,11 @@ pub fn profile(number: u8) -> Profile {
 
 pub fn apply(catalog: &mut Catalog, command: Command) -> Verdict {
     catalog.apply(&Proposal::new(RequestId(catalog.index), NOW, command))
+}
+
+/// The catalog as `proposal` leaves it, if the leader's check accepts that.
+pub fn checked(catalog: &Catalog, proposal: &Proposal) -> Result<Catalog, Rejection> {
+    check::check(catalog, proposal).map(|it| it.after)
 }
 
 pub fn deployed(services: Vec<ServiceSpec>) -> Catalog {

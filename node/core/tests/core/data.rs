@@ -6,7 +6,8 @@ use crate::common::*;
 use mesh_core::{
     catalog::{
         Catalog, Changes, Command, DataCommand, MoveCommand, NodeCommand, Plan, Proposal,
-        RemovalMode, VolumeCopy,
+        VolumeCopy, state,
+        view::{self, node_removal::RemovalMode},
     },
     codec::{self, Since},
     ids::{Digest, NodeId, RequestId, ServiceName},
@@ -82,7 +83,7 @@ fn settle(catalog: &mut Catalog, image_volumes: &[&str]) {
         let Some(plan) = planner::plan(&input).plan else { return };
         // As the leader does, which refuses a plan that the mesh's format cannot hold.
         let proposal = Proposal::new(RequestId(catalog.index), NOW, Command::Plan(plan.into()));
-        (*catalog, _) = catalog.preview(&proposal).unwrap();
+        *catalog = checked(catalog, &proposal).unwrap();
     }
     panic!("the plans do not end");
 }
@@ -92,8 +93,14 @@ fn node_of_db(catalog: &Catalog) -> Option<NodeId> {
 }
 
 fn remove(catalog: &mut Catalog, node: NodeId, mode: RemovalMode) {
-    let commands =
-        catalog.removal_of(&catalog.nodes[&node], mode, &BTreeSet::new(), false).unwrap();
+    let commands = view::node_removal::removal_of(
+        catalog,
+        &catalog.nodes[&node],
+        mode,
+        &BTreeSet::new(),
+        false,
+    )
+    .unwrap();
     for command in commands.into_iter().chain([Command::Node(node, NodeCommand::Forget)]) {
         apply(catalog, command).unwrap();
     }
@@ -108,7 +115,7 @@ fn a_slot_waits_until_each_of_its_volumes_has_been_given_another_home() {
     let node = *catalog.nodes.keys().next().unwrap();
     for name in ["a", "b"] {
         assert_eq!(node_of_db(&catalog), None, "before {name}");
-        let advice = catalog.data_advice(service(&catalog, "db")).join("\n");
+        let advice = view::data::data_advice(&catalog, service(&catalog, "db")).join("\n");
         assert!(advice.contains(&format!("volume import {name}")), "{advice}");
         let copy = VolumeCopy { name: name.into(), in_engine: false, node };
         apply(&mut catalog, Command::Data(DataCommand::UseCopy { copy, replacing: Some(home) }))
@@ -260,10 +267,13 @@ fn discarding_a_removed_nodes_data_again_does_not_hit_the_node_that_has_its_name
         Command::Node(id, NodeCommand::Admit { profile, token: Digest::of(b"token") }),
     )
     .unwrap();
-    assert_eq!(catalog.find_former_node(&name), Some(home));
+    assert_eq!(view::node_removal::find_former_node(&catalog, &name), Some(home));
     apply(&mut catalog, Command::Data(DataCommand::Discard(home))).unwrap();
-    assert!(catalog.refuse_namesake(&name, &catalog.nodes[&id]).is_err());
-    assert!(catalog.refuse_namesake(&id.to_string(), &catalog.nodes[&id]).is_ok());
+    assert!(view::node_removal::refuse_reused_name(&catalog, &name, &catalog.nodes[&id]).is_err());
+    assert!(
+        view::node_removal::refuse_reused_name(&catalog, &id.to_string(), &catalog.nodes[&id])
+            .is_ok()
+    );
 }
 
 #[test]
@@ -271,5 +281,7 @@ fn a_slots_own_volume_counts_as_used_while_the_slot_waits_for_it() {
     let mut catalog = three_nodes(codec::FORMAT, spec(with_volumes(&["a{{.Task.Slot}}"])));
     let home = node_of_db(&catalog).unwrap();
     remove(&mut catalog, home, RemovalMode::Forced);
-    assert!(catalog.unused_volume("a1").unwrap_err().to_string().contains("used by app/db"));
+    assert!(
+        state::unused_volume(&catalog, "a1").unwrap_err().to_string().contains("used by app/db")
+    );
 }

@@ -5,17 +5,24 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::common::*;
 use mesh_core::{
     catalog::{
-        Catalog, Command, Comparison, NodeCommand, Proposal, Rejection, RemovalMode,
-        compare_digests,
+        Catalog, Command, NodeCommand, Proposal, Rejection, ServiceCommand,
+        view::{
+            consistency::{Comparison, compare_digests},
+            node_removal::{RemovalMode, removal_of},
+        },
     },
-    codec::{self, Since},
+    codec::{self, Feature, Since},
     ids::{Digest, MeshId, NodeId, RequestId, ServiceName},
-    model::{LifecycleHook, Mount, MountSource, Profile, ServiceSpec, Template},
+    model::{
+        CatalogEvent, EventData, LifecycleHook, Message, Mount, MountSource, Profile, ServiceSpec,
+        Template,
+    },
 };
 
-fn of_release_1() -> Catalog {
+fn at_level_1() -> Catalog {
     let mut catalog = Catalog::found(MeshId(1), "token", profile(1), NOW);
-    catalog.format = 1;
+    // The founding events are stored as data, which level 1 cannot hold.
+    (catalog.format, catalog.events) = (1, Default::default());
     catalog
 }
 
@@ -43,10 +50,10 @@ fn admit_old_node(catalog: &mut Catalog) -> Result<(), Rejection> {
 
 #[test]
 fn the_level_rises_with_the_first_change_that_needs_it_and_then_shuts_older_nodes_out() {
-    let (unraised, _) = of_release_1().preview(&deploy(Vec::new())).unwrap();
+    let unraised = checked(&at_level_1(), &deploy(Vec::new())).unwrap();
     assert_eq!((unraised.format, codec::format_of(&unraised)), (1, 1));
 
-    let (mut raised, _) = of_release_1().preview(&hooked()).unwrap();
+    let mut raised = checked(&at_level_1(), &hooked()).unwrap();
     assert_eq!((raised.format, codec::format_of(&raised)), (2, 2));
     assert!(admit_old_node(&mut raised).unwrap_err().to_string().contains("upgrade it"));
 }
@@ -57,22 +64,47 @@ fn a_new_mesh_starts_at_the_newest_level() {
 }
 
 #[test]
+fn an_event_is_stored_as_frozen_text_until_the_mesh_stores_events_as_data() {
+    let undone = |format| {
+        let mut catalog = checked(&at_level_1(), &deploy(Vec::new())).unwrap();
+        apply(&mut catalog, Command::RaiseFormat(format)).unwrap();
+        let id = service(&catalog, "web").id;
+        apply(&mut catalog, Command::Service(id, ServiceCommand::Undo { to: Some(1) })).unwrap();
+        catalog.events.last().unwrap().message.clone()
+    };
+    assert_eq!(undone(2), Message::text("rolling back to revision 1, as an operator asked"));
+    assert_eq!(undone(3), Message::typed(EventData::Catalog(CatalogEvent::Undoing(1))));
+    assert_eq!(undone(3).to_string(), "rolling back to revision 1 at an operator's request");
+}
+
+#[test]
+fn a_plan_carries_its_events_at_the_level_of_its_mesh() {
+    for format in codec::FIRST_FORMAT..=codec::FORMAT {
+        let mut catalog = checked(&at_level_1(), &deploy(Vec::new())).unwrap();
+        apply(&mut catalog, Command::RaiseFormat(format)).unwrap();
+        let events = plan(&catalog, "web").unwrap().changes.events;
+        assert_eq!(events[0].1.to_string(), "web.1 on n1 is placed, at revision 1");
+        assert_eq!(codec::format_of(&events) == 1, !catalog.has(Feature::TypedEvents));
+    }
+}
+
+#[test]
 fn a_supervisors_plan_never_raises_the_level() {
-    let (catalog, _) = of_release_1().preview(&deploy(Vec::new())).unwrap();
+    let catalog = checked(&at_level_1(), &deploy(Vec::new())).unwrap();
     let mut plan = plan(&catalog, "web").unwrap();
     *plan.changes.replicas = Some(2);
-    let refusal = catalog.preview(&Proposal::new(RequestId(100), NOW, Command::Plan(plan)));
+    let refusal = checked(&catalog, &Proposal::new(RequestId(100), NOW, Command::Plan(plan)));
     assert!(refusal.unwrap_err().to_string().contains("settings set format 2"));
 }
 
 #[test]
 fn an_older_node_holds_the_level_down_and_is_named() {
-    let mut catalog = of_release_1();
+    let mut catalog = at_level_1();
     admit_old_node(&mut catalog).unwrap();
-    let Err(Rejection::Refused(why)) = catalog.preview(&hooked()) else { panic!() };
+    let Err(Rejection::Refused(why)) = checked(&catalog, &hooked()) else { panic!() };
     assert!(why.contains("n2 runs an older meshnode"), "{why}");
-    assert!(catalog.apply(&hooked().raising_format_to(2)).is_err());
-    assert!(catalog.preview(&deploy(Vec::new())).is_ok());
+    assert!(apply(&mut catalog, Command::RaiseFormat(2)).is_err());
+    assert!(checked(&catalog, &deploy(Vec::new())).is_ok());
 }
 
 #[test]
@@ -89,9 +121,9 @@ fn a_copy_is_given_up_only_for_one_that_a_majority_of_the_voters_has() {
     assert_eq!(compare("a", &["a"]), Comparison::Unknown);
 }
 
-/// A dead node of release 1 with `template` placed on it, and a new one that has its name.
+/// A dead node of version 0.1 with `template` placed on it, and a new one that has its name.
 fn with_former_self(template: Template) -> (Catalog, NodeId) {
-    let mut catalog = of_release_1();
+    let mut catalog = at_level_1();
     admit_old_node(&mut catalog).unwrap();
     apply(&mut catalog, Command::Node(profile(1).id(), NodeCommand::Drain(true))).unwrap();
     let spec = ServiceSpec { name: ServiceName::new("app", "db"), template, ..Default::default() };
@@ -121,12 +153,17 @@ fn with_data() -> Template {
 fn a_dead_older_node_does_not_hold_down_the_level_that_taking_over_from_it_needs() {
     let (catalog, former) = with_former_self(with_data());
     let removal = |has_paths| {
-        catalog
-            .removal_of(&catalog.nodes[&former], RemovalMode::Orderly, &BTreeSet::new(), has_paths)
-            .unwrap()
+        removal_of(
+            &catalog,
+            &catalog.nodes[&former],
+            RemovalMode::Orderly,
+            &BTreeSet::new(),
+            has_paths,
+        )
+        .unwrap()
     };
-    let preview = |command| catalog.preview(&Proposal::new(RequestId(99), NOW, command));
-    let (after, _) = preview(removal(true).remove(0)).unwrap();
+    let preview = |command| checked(&catalog, &Proposal::new(RequestId(99), NOW, command));
+    let after = preview(removal(true).remove(0)).unwrap();
     assert_eq!((after.format, after.nodes.contains_key(&former)), (2, false));
     assert!(
         preview(removal(false).pop().unwrap()).is_err(),
@@ -137,7 +174,8 @@ fn a_dead_older_node_does_not_hold_down_the_level_that_taking_over_from_it_needs
 #[test]
 fn a_singleton_is_not_handed_to_a_namesake_while_its_lease_may_hold() {
     let (catalog, former) = with_former_self(Template { singleton: true, ..with_data() });
-    let removal = |mode| catalog.removal_of(&catalog.nodes[&former], mode, &BTreeSet::new(), true);
+    let removal =
+        |mode| removal_of(&catalog, &catalog.nodes[&former], mode, &BTreeSet::new(), true);
     assert!(
         removal(RemovalMode::Orderly).unwrap_err().to_string().contains("lease")
             && removal(RemovalMode::Forced).is_ok()

@@ -4,12 +4,15 @@ use std::{sync::Arc, time::Duration};
 
 use crate::common::*;
 use mesh_core::{
-    catalog::{Catalog, CertificateCommand, Changes, Command, NodeCommand, Plan, WebhookCommand},
+    catalog::{
+        Catalog, CertificateCommand, Changes, Command, NodeCommand, Plan, WebhookCommand, state,
+        view,
+    },
     codec::{self, Since},
     ids::{Digest, MeshId, NodeId, ServiceName, TaskId},
     model::{
-        AccessRole, AlertKind, Credential, EndedTask, Ending, Event, History, Profile, Service,
-        ServiceSpec, TaskState, Template,
+        AccessRole, AlertKind, Credential, EndedTask, Ending, Event, History, Message, Profile,
+        Service, ServiceSpec, TaskState, Template,
     },
     policy::{Action, Answer, Decision, Hook},
 };
@@ -75,7 +78,7 @@ fn record_history(catalog: &mut Catalog, name: &str, node: NodeId, round: u64) {
         overruled: None,
         shadow: Since(None),
     };
-    let alerts = Since([(AlertKind::Rollback, "test".into())].into());
+    let alerts = Since([(AlertKind::Rollback, Message::text("test"))].into());
     let changes =
         Changes { ended: vec![ended], decisions: vec![decision], alerts, ..Changes::default() };
     let plan = Plan { service: *id, epoch: supervisor.epoch, version: *version, changes };
@@ -133,7 +136,7 @@ fn lengths(catalog: &Catalog) -> [usize; 8] {
         catalog.ancestors.len(),
         catalog.revoked.len(),
         catalog.webhooks.by_name["ops"].queue.len(),
-        catalog.releases_of("shop").len(),
+        state::releases_of(catalog, "shop").len(),
         web.revisions.len(),
         web.past_rollouts.len(),
         web.ended.len(),
@@ -159,7 +162,8 @@ fn a_catalog_with_full_histories_answers_every_role_and_takes_changes_to_them() 
             created_at: NOW,
             expires_at: None,
         };
-        let part = Arc::new(catalog.clone()).restricted_to(&Arc::new(credential));
+        let part =
+            view::restriction::restricted_to(&Arc::new(catalog.clone()), &Arc::new(credential));
         let is_seen = |it: &&Arc<Event>| projects.is_empty() || it.project() == Some("shop");
         assert!(part.events.iter().eq(catalog.events.iter().filter(is_seen)));
         assert_eq!((lengths(&part), part.events.len()), (full, 2000 / (1 + projects.len())));

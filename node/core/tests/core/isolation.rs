@@ -2,10 +2,13 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use crate::common::{NOW, apply, plan, profile, service};
+use crate::common::{NOW, apply, checked, plan, profile, service};
 use mesh_core::{
-    catalog::{Catalog, Command, Holder, Proposal, ServiceCommand, Setting},
-    codec::{self, Since},
+    catalog::{
+        Catalog, Command, Holder, Proposal, ServiceCommand, Setting,
+        view::{self, foreign_images},
+    },
+    codec::Since,
     ids::{Digest, MeshId, RequestId, ServiceName},
     model::{
         AccessRole, Container, Credential, EnvValues, Healthcheck, Image, ImagePin, IngressSetting,
@@ -74,13 +77,13 @@ fn proposal(catalog: &Catalog, by: &str, command: Command) -> Proposal {
 
 #[track_caller]
 fn allowed(catalog: &mut Catalog, by: &str, command: Command) {
-    *catalog = catalog.preview(&proposal(catalog, by, command)).unwrap().0;
+    *catalog = checked(catalog, &proposal(catalog, by, command)).unwrap();
 }
 
 #[track_caller]
 fn refused(catalog: &Catalog, by: &str, command: Command, words: &str) {
     let proposal = proposal(catalog, by, command);
-    let why = catalog.check(&proposal, codec::format_of(&proposal)).unwrap_err().to_string();
+    let why = checked(catalog, &proposal).unwrap_err().to_string();
     assert!(why.contains(words), "{why}");
 }
 
@@ -209,7 +212,7 @@ fn a_host_is_asked_about_each_address_at_which_the_mesh_had_nothing() {
     let asked = |port| {
         let mut after = before.clone();
         allowed(&mut after, "blog", deploy(&publishing("blog/web", port)));
-        let opened = after.ports_opened_since(&before, &before.nodes[&host().id()]);
+        let opened = view::ports::ports_opened_since(&after, &before, &before.nodes[&host().id()]);
         Vec::from_iter(opened.iter().map(|it| it.host_ip.unwrap().to_string())).join(" ")
     };
     assert_eq!(asked(port("", 2222, PortMode::Host)), "0.0.0.0 ::");
@@ -383,7 +386,7 @@ fn another_projects_image_is_foreign_by_every_name_and_a_nodes_own_is_not() {
         allowed(&mut catalog, "", deploy(&spec));
     }
     let is_foreign = |catalog: &Catalog, image: &Image| {
-        catalog.is_foreign_image(&credential("blog"), "blog", image)
+        foreign_images::is_foreign_image(&catalog, &credential("blog"), "blog", image)
     };
     let manifest = Digest::of(b"sha256:aa");
     for image in [
@@ -423,8 +426,8 @@ fn a_credentials_task_does_not_start_from_a_build_that_took_its_images_name_late
         allowed(&mut catalog, by, deploy(&running("blog/web", image("later", ImagePin::Unknown))));
         allowed(&mut catalog, "shop", deploy(&running("shop/api", sent("later", "sha256:aa"))));
         let id = service(&catalog, "web").id;
-        assert_eq!(catalog.is_foreign_build(id, 1, "sha256:aa"), is_foreign);
-        assert!(!catalog.is_foreign_build(id, 1, "sha256:bb"));
+        assert_eq!(foreign_images::is_foreign_build(&catalog, id, 1, "sha256:aa"), is_foreign);
+        assert!(!foreign_images::is_foreign_build(&catalog, id, 1, "sha256:bb"));
     }
 }
 
@@ -434,10 +437,11 @@ fn a_credential_sees_the_releases_of_its_own_projects_alone() {
     for project in ["shop", "blog"] {
         allowed(&mut catalog, project, deploy(&spec(&format!("{project}/web"), |_| {})));
     }
-    let seen = Arc::new(catalog).restricted_to(&Arc::new(credential("blog")));
-    let releases = seen.events.iter().filter(|it| it.message.starts_with("release"));
-    let releases = Vec::from_iter(releases.map(|it| (it.project(), it.message.as_str())));
-    assert_eq!(releases, [(Some("blog"), "release 1 of blog was made by credential:blog-ci")]);
+    let seen = view::restriction::restricted_to(&Arc::new(catalog), &Arc::new(credential("blog")));
+    let events = seen.events.iter().map(|it| (it.project(), it.message.to_string(), &*it.actor));
+    let releases = Vec::from_iter(events.filter(|(_, message, _)| message.starts_with("release")));
+    let actor = Some("credential:blog-ci".into());
+    assert_eq!(releases, [(Some("blog"), "release 1 of blog was created".into(), &actor)]);
 }
 
 #[test]

@@ -6,13 +6,13 @@ use crate::{
     catalog::{Catalog, Result, refuse, state},
     codec::Feature,
     ids::{Index, RevisionNo, ServiceId},
-    model::{AlertKind, Course, EventKind, Phase, ReleaseOutcome, Service},
+    model::{AlertKind, CatalogEvent, Gate, Phase, ReleaseOutcome, Service},
 };
 
 /// Refuses a restart or a new secret, whose rollout would take the service out of its atomic
 /// release.
 pub fn check_not_provisional(service: &Service) -> Result<()> {
-    if *service.rollout.is_provisional {
+    if service.rollout.is_provisional {
         refuse!(
             "{} is part of an atomic release that is still in progress; wait for it, or end it \
              with `meshnode rollout cancel` on a service that is rolling out",
@@ -25,7 +25,7 @@ pub fn check_not_provisional(service: &Service) -> Result<()> {
 /// Runs after each command. `before` is the catalog that it was applied to.
 pub fn follow_rollouts(write: &mut Write, before: &Catalog) {
     let after = write.catalog.clone();
-    let stage = |it: &Service| (it.rollout.id, it.rollout.course, it.rollout.phase, it.removal);
+    let stage = |it: &Service| (it.rollout.id, it.rollout.course, it.rollout.phase(), it.removal);
     for (old, new) in after.services_changed_since(before) {
         let Some((old, new)) = old.zip(new).filter(|(old, new)| stage(old) != stage(new)) else {
             continue;
@@ -38,7 +38,7 @@ pub fn follow_rollouts(write: &mut Write, before: &Catalog) {
         } else if old.rollout.is_active() {
             supersede(write, &old.name.project, state::release_id_of(before, old));
         }
-        if *old.rollout.is_provisional {
+        if old.rollout.is_provisional {
             confirm_if_over(write, &old.name.project, state::release_id_of(before, old));
         }
     }
@@ -54,7 +54,7 @@ pub fn supersede(write: &mut Write, project: &str, release: Index) {
 
 fn provisional(catalog: &Catalog, project: &str, release: Index) -> Vec<Service> {
     let is_member =
-        |it: &Service| *it.rollout.is_provisional && state::release_id_of(catalog, it) == release;
+        |it: &Service| it.rollout.is_provisional && state::release_id_of(catalog, it) == release;
     let members = catalog.services_of(project).filter(|it| is_member(it));
     members.map(|it| Service::clone(it)).collect()
 }
@@ -72,7 +72,7 @@ fn confirm_if_over(write: &mut Write, project: &str, release: Index) {
 
 fn confirm(write: &mut Write, project: &str, release: Index) {
     for mut service in provisional(&write.catalog, project, release) {
-        *service.rollout.is_provisional = false;
+        service.rollout.is_provisional = false;
         write.put(service);
     }
 }
@@ -81,23 +81,18 @@ fn fail_release(write: &mut Write, failed: &Service) {
     let (project, rollout) = (&failed.name.project, &failed.rollout);
     let id = state::release_id_of(&write.catalog, failed);
     let Some(release) = write.catalog.releases.find(project, id) else { return };
-    let failure =
-        format!("{}: {}", failed.name.name, rollout.reason.as_deref().unwrap_or_default());
+    let failure = format!("{}: {}", failed.name.name, rollout.reason().unwrap_or_default());
     release.failure.get_or_insert(failure.clone());
     // Whoever cancels a rollout wants each slot to keep its revision.
-    let rolls_back = *rollout.is_provisional && rollout.phase != Phase::Cancelled;
+    let rolls_back = rollout.is_provisional && rollout.phase() != Phase::Cancelled;
     if release.outcome != ReleaseOutcome::RolledBack {
         release.outcome =
             if rolls_back { ReleaseOutcome::RolledBack } else { ReleaseOutcome::Failed };
     }
     let (number, changes) = (release.number, release.changes.clone());
     if rolls_back {
-        webhooks::alert(
-            write,
-            AlertKind::Rollback,
-            None,
-            &format!("release {number} of {project} is rolled back, as it failed in {failure}"),
-        );
+        let event = CatalogEvent::ReleaseRolledBack(project.into(), number, (&failure).into());
+        webhooks::alert(write, AlertKind::Rollback, None, event);
         let reason = format!("release {number} failed, in {failure}");
         for service in
             provisional(&write.catalog, project, id).into_iter().filter(|it| it.removal.is_none())
@@ -113,14 +108,14 @@ fn fail_release(write: &mut Write, failed: &Service) {
 fn roll_back_member(write: &mut Write, id: ServiceId, from: Option<RevisionNo>, reason: &str) {
     let Ok(mut service) = write.service(id) else { return };
     let (rollout, is_job) = (&service.rollout, state::is_one_shot_at(&service, from));
-    let is_rolling_back = rollout.course == Course::Rollback;
+    let is_rolling_back = rollout.is_rollback();
     // Its own policy rolls back to a stable revision, even if it had none before the release.
     let needs_redirect =
         write.catalog.has(Feature::OperationOutcomes) && !is_job && from != Some(rollout.target);
     let to = match from {
         _ if is_rolling_back && !needs_redirect => return,
         // The job has not started.
-        from if rollout.gated && is_job => still_on(&service, from),
+        from if rollout.is_gated() && is_job => still_on(&service, from),
         _ if is_job && rollout.has_failed() => None,
         // A job's work cannot be undone, and interrupting it might be worse.
         _ if is_job => return,
@@ -128,14 +123,13 @@ fn roll_back_member(write: &mut Write, id: ServiceId, from: Option<RevisionNo>, 
     };
     let (is_judged, index) = (state::is_judged(&write.catalog, &service), write.catalog.index);
     let rollout = &mut service.rollout;
-    let failed = rollout.failed_before_rollback;
-    rollout.turn_back(to.unwrap_or(rollout.target), reason.into(), is_judged, index, write.now);
-    if is_rolling_back {
-        rollout.failed_before_rollback = failed;
-    }
-    (rollout.gated, *rollout.runs_nothing) = (true, to.is_none());
-    let action = to.map_or("stopping".into(), |it| format!("rolling back to revision {it}"));
-    write.event(EventKind::Rollout, Some(&service.name), format!("{action}: {reason}"));
+    rollout.turn_back(to, reason.into(), is_judged, index, write.now);
+    rollout.set_gate(Gate::Closed);
+    let event = match to {
+        Some(revision) => CatalogEvent::RollingBackWithRelease(revision, reason.into()),
+        None => CatalogEvent::StoppingWithRelease(reason.into()),
+    };
+    write.event(Some(&service.name), event);
     write.put(service);
 }
 

@@ -9,7 +9,7 @@ use crate::{
         state::{self, MAX_HOSTS},
     },
     ids::Index,
-    model::{AlertKind, EventKind},
+    model::{AlertKind, CatalogEvent},
     text,
 };
 
@@ -21,9 +21,7 @@ pub fn change(write: &mut Write, command: &CertificateCommand) -> Result<()> {
             certificates.account = Some(Arc::new(account.clone()))
         }
         CertificateCommand::Begin { host, after, pause } => {
-            if !certificates.hosts.contains_key(host)
-                && certificates.hosts.len() >= state::MAX_HOSTS
-            {
+            if !certificates.hosts.contains_key(host) && certificates.hosts.len() >= MAX_HOSTS {
                 refuse!("the mesh keeps up to {MAX_HOSTS} certificates");
             }
             certificates.hosts.entry(host.clone()).or_default();
@@ -45,9 +43,8 @@ pub fn change(write: &mut Write, command: &CertificateCommand) -> Result<()> {
             };
             let Issued { issuer, not_after, .. } = issued;
             write.event(
-                EventKind::Mesh,
                 None,
-                format!("{host} has a certificate from {issuer}, until {not_after}"),
+                CatalogEvent::CertificateIssued(host.into(), issuer.into(), *not_after),
             );
         }
         CertificateCommand::Fail { host, order, why, pause, fault } => {
@@ -62,14 +59,15 @@ pub fn change(write: &mut Write, command: &CertificateCommand) -> Result<()> {
             (record.is_ordering, record.challenge, record.paused_until) =
                 (false, None, now + *pause);
             let is_first = record.failure.replace(why.clone()).is_none();
-            let message = format!("cannot get a certificate for {host}: {why}");
+            let failed = CatalogEvent::CertificateFailed(host.into(), (&why).into());
             let alert = match &record.issued {
-                Some(it) => format!("{message}; the present one ends at {}", it.not_after),
-                None => message.clone(),
+                Some(it) => CatalogEvent::RenewalFailed(host.into(), why.into(), it.not_after),
+                None => failed.clone(),
             };
-            webhooks::alert_once(write, AlertKind::CertificateFailed, host, None, &alert);
+            let alert = write.message(alert);
+            webhooks::alert_once(write, AlertKind::CertificateFailed, host, None, alert);
             if is_first {
-                write.event(EventKind::Mesh, None, message);
+                write.event(None, failed);
             }
         }
         CertificateCommand::Retry(host) => {

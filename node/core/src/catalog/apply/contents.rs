@@ -10,7 +10,7 @@ use crate::{
     catalog::{Catalog, Content, Effect, Rejection, Result, Submission, refuse, state},
     codec::Feature,
     ids::{RevisionNo, check_name},
-    model::{ContentKind, EventKind, MAX_FILE_BYTES, Phase, Service, Template},
+    model::{CatalogEvent, ContentKind, MAX_FILE_BYTES, Service, Template},
     text,
 };
 
@@ -35,7 +35,7 @@ pub fn set(
     if known.is_none_or(|known| *known.bytes != *bytes) {
         let content = Content { bytes: bytes.to_vec().into(), updated_at: write.now };
         write.catalog.contents.insert(key.clone(), Arc::new(content));
-        write.event(EventKind::Mesh, None, format!("{kind} {name} was set"));
+        write.event(None, CatalogEvent::ContentSet(kind, name.into()));
     }
     let users = write.catalog.services_by_name();
     let users = users.filter(|it| it.removal.is_none() && needs_renewal(&write.catalog, it, &key));
@@ -52,14 +52,14 @@ pub fn remove(write: &mut Write, kind: ContentKind, name: &str) -> Result<()> {
     }
     let removed = write.catalog.contents.remove(&key);
     removed.ok_or_else(|| Rejection::not_found(kind, name, &format!("{kind} ls")))?;
-    write.event(EventKind::Mesh, None, format!("{kind} {name} was removed"));
+    write.event(None, CatalogEvent::ContentRemoved(kind, name.into()));
     Ok(())
 }
 
 /// Whether storing `key` changes anything in `service`.
 fn needs_renewal(catalog: &Catalog, service: &Service, key: &state::ContentKey) -> bool {
     // A service that a rollback stopped gets the content with its next deploy.
-    !*service.rollout.runs_nothing
+    !service.rollout.runs_nothing()
         && (state::has_outdated(catalog, service.target(), key)
             || !slots_to_renew(catalog, service, key).is_empty()
             || idle_revision_to_renew(catalog, service, key).is_some())
@@ -117,9 +117,7 @@ fn renew(write: &mut Write, mut service: Service, key: &state::ContentKey) -> Su
     let (kind, name) = key;
     if was_halted {
         // The new revision also has the changes that were halted, so it must stay paused.
-        service.rollout.phase = Phase::Paused;
-        service.rollout.reason =
-            Some(format!("{kind} {name} changed while its rollout was halted"));
+        service.rollout.pause(format!("{kind} {name} changed while its rollout was halted"));
         replacements.extend(slots.into_iter().map(|(slot, old)| (slot, renewed[&old])));
         *service.replacements = replacements;
     }

@@ -6,7 +6,7 @@ use super::{Write, volumes};
 use crate::{
     catalog::{Rejection, Result, refuse},
     ids::{Digest, check_name},
-    model::{AccessRole, Credential, EventKind},
+    model::{AccessRole, CatalogEvent, Credential},
 };
 
 const MAX_CREDENTIALS: usize = 1024;
@@ -27,11 +27,7 @@ pub fn add(write: &mut Write, key: Digest, credential: &Credential) -> Result<()
     }
     all.insert(key, Arc::new(credential.clone()));
     volumes::record_volume_projects(write);
-    write.event(
-        EventKind::Mesh,
-        None,
-        format!("credential {name} was created, with the role {role}"),
-    );
+    write.event(None, CatalogEvent::CredentialCreated(name.into(), *role));
     Ok(())
 }
 
@@ -40,7 +36,7 @@ pub fn remove(write: &mut Write, name: &str) -> Result<()> {
     if all.extract_if(.., |_, it| it.name == name).count() == 0 {
         return Err(Rejection::not_found("credential", name, "access ls"));
     }
-    write.event(EventKind::Mesh, None, format!("credential {name} was revoked"));
+    write.event(None, CatalogEvent::CredentialRevoked(name.into()));
     Ok(())
 }
 

@@ -15,8 +15,8 @@ use crate::{
     codec::{Feature, Since},
     ids::{ServiceId, ServiceName, mix},
     model::{
-        Binding, Condition, Course, EventKind, History, Phase, RestartCondition, Role, Scale,
-        Service, ServiceSpec, Settings, Supervisor, TaskState, Template,
+        Binding, CatalogEvent, Condition, Course, Gate, History, Phase, RestartCondition, Role,
+        Scale, Service, ServiceSpec, Settings, Supervisor, TaskState, Template,
     },
     text,
 };
@@ -157,11 +157,13 @@ fn create(write: &mut Write, new: &Resolved, supervisor: Supervisor) -> Result<S
         one_offs: Since::default(),
     };
     schedules::skip_ticks_until(&mut service, write.now);
-    service.rollout.gated = !service.needs.is_empty();
+    if !service.needs.is_empty() {
+        service.rollout.set_gate(Gate::Closed);
+    }
     revisions::add(write, &mut service, Arc::new(new.template.clone()));
     record_labels(&write.catalog, &mut service, &new.spec.settings.labels);
     revisions::check_scale(&service)?;
-    write.event(EventKind::Service, Some(&service.name), "created at revision 1");
+    write.event(Some(&service.name), CatalogEvent::ServiceCreated);
     let changes = vec![revisions::describe_scale(service.scale)];
     Ok(write.submit(service, Effect::Create, changes))
 }
@@ -193,8 +195,7 @@ fn update(write: &mut Write, mut service: Service, new: &Resolved) -> Result<Sub
     } else if changes.is_empty() {
         return Ok(service.submission(Effect::Nothing, changes));
     } else {
-        let message = format!("reconfigured: {}", text::list(&changes));
-        write.event(EventKind::Service, Some(&service.name), message);
+        write.event(Some(&service.name), CatalogEvent::Reconfigured(text::list(&changes).into()));
         Effect::Reconfigure
     };
     revisions::check_scale(&service)?;
@@ -229,12 +230,12 @@ fn reconfigure(
     service.equipped.clone_from(&new.spec.found.equipped);
     if service.scale != Scale::Global && service.newest_stable(None).is_none() {
         // Its task could not start there, and so has left no data.
-        let homes = std::mem::take(service.homes).into_iter();
+        let homes = std::mem::take(&mut service.homes).into_iter();
         service.homes = homes.filter(|(_, node)| !new.spec.found.lacking.contains(node)).collect();
     }
     // New settings may call for another pace.
     service.rollout.steps.hold_until = None;
-    let before = std::mem::replace(service.settings, Arc::new(new.spec.settings.clone()));
+    let before = std::mem::replace(&mut service.settings, Arc::new(new.spec.settings.clone()));
     let cron = |it: &Settings| it.schedule.as_ref().map(|it| it.cron.clone());
     if cron(&before) != cron(&service.settings) {
         schedules::skip_ticks_until(service, write.now);
@@ -295,8 +296,8 @@ fn needs_retry(service: &Service) -> bool {
     });
     let rollout = &service.rollout;
     let has_stragglers = service.slots.values().any(|revision| *revision != rollout.target);
-    match rollout.phase {
-        _ if rollout.course == Course::Rollback || *rollout.runs_nothing => true,
+    match rollout.phase() {
+        _ if rollout.is_rollback() || rollout.runs_nothing() => true,
         Phase::Running | Phase::Paused => false,
         Phase::Completed if service.is_scheduled() => false,
         Phase::Completed => gave_up || has_stragglers && !rollout.failed.is_empty(),

@@ -4,7 +4,7 @@ use super::Write;
 use crate::{
     catalog::{Result, refuse},
     ids::NodeId,
-    model::EventKind,
+    model::CatalogEvent,
     text,
 };
 
@@ -14,8 +14,7 @@ pub fn raise(write: &mut Write, format: u8, leaving: Option<NodeId>) -> Result<(
     refuse_older_nodes(format, staying.map(|it| (it.name(), it.profile.format())))?;
     if format > write.catalog.format {
         write.catalog.format = format;
-        let message = format!("the mesh now uses format {format}, so no node can go back");
-        write.event(EventKind::Mesh, None, message);
+        write.event(None, CatalogEvent::FormatRaised(format));
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use super::{Write, nodes};
 use crate::{
     catalog::{DataCommand, Effect, NodeCommand, Rejection, Result, Submission, VolumeCopy, state},
     ids::{NodeId, SlotNo},
-    model::{EventKind, Intent, Scale, Service},
+    model::{CatalogEvent, Intent, Scale, Service},
 };
 
 const FORMER_NAMES: usize = 64;
@@ -29,11 +29,11 @@ pub fn change(write: &mut Write, command: &DataCommand) -> Result<Vec<Submission
 }
 
 fn discard_data(write: &mut Write, node: NodeId) {
-    let message = format!("the data on node {} was given up", write.catalog.node_name(node));
+    let event = CatalogEvent::DataDiscarded(write.catalog.node_name(node).into());
     if write.catalog.former_nodes.remove(&node).is_none() {
         return;
     }
-    write.event(EventKind::Node, None, write.by_actor(&message));
+    write.event(None, event);
     if !write.catalog.nodes.contains_key(&node) {
         write.catalog.volumes.forget_node(node);
     }
@@ -60,9 +60,8 @@ fn use_copy(
     }
     volume.make_home(*node);
     let old = replacing.filter(|old| old != node);
-    let message =
-        format!("volume {name} was switched to the copy on {}", write.catalog.node_name(*node));
-    write.event(EventKind::Mesh, None, write.by_actor(&message));
+    let event = CatalogEvent::VolumeSwitched(name.into(), write.catalog.node_name(*node).into());
+    write.event(None, event);
 
     let (names, at) = (BTreeSet::from([name.clone()]), write.catalog.nodes[node].clone());
     let is_removed = old.is_some_and(|old| !write.catalog.nodes.contains_key(&old));

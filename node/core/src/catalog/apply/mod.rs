@@ -15,6 +15,7 @@ mod contents;
 mod credentials;
 mod deploy;
 mod format;
+mod frozen_text;
 mod lost_data;
 mod moves;
 mod nodes;
@@ -45,7 +46,7 @@ use crate::{
     },
     codec::{FORMAT, Feature},
     ids::{MeshId, RequestId},
-    model::{EventKind, Profile},
+    model::{CatalogEvent, Profile},
     time::Timestamp,
 };
 
@@ -59,7 +60,7 @@ impl Catalog {
         (catalog.mesh, catalog.token) = (mesh, token.into());
         (catalog.format, catalog.index) = (FORMAT, 1);
         let mut write = Write::new(catalog, RequestId(mesh.0), now);
-        write.event(EventKind::Mesh, None, format!("mesh {mesh} was founded"));
+        write.event(None, CatalogEvent::MeshFounded(mesh));
         nodes::add_node(&mut write, founder);
         write.catalog
     }
@@ -158,7 +159,7 @@ fn dispatch(write: &mut Write, command: &Command) -> Result<Vec<Submission>> {
         RaiseFormatWithout { format, leaving } => format::raise(write, *format, Some(*leaving))?,
         RotateToken(token) => {
             write.catalog.token = token.as_str().into();
-            write.event(EventKind::Mesh, None, "the join token was rotated");
+            write.event(None, CatalogEvent::TokenRotated);
         }
     }
     Ok(Vec::new())

@@ -7,7 +7,7 @@ use crate::{
         refuse, state,
     },
     ids::NodeId,
-    model::{EventKind, Phase, Presence},
+    model::{CatalogEvent, MoveStep, Phase, Presence},
     text,
 };
 
@@ -61,12 +61,7 @@ pub fn change(write: &mut Write, command: &MoveCommand) -> Result<Vec<Submission
             service.homes.extend(Vec::from_iter(moved.map(|slot| (slot, it.to))));
         });
     }
-    let (state, news) = if is_switch {
-        (MoveState::Switching, "its tasks are being stopped")
-    } else {
-        (MoveState::Done, "done")
-    };
-    advance(write, &it, state, news);
+    advance(write, &it, if is_switch { MoveStep::Switching } else { MoveStep::Done });
     Ok(Vec::new())
 }
 
@@ -75,7 +70,7 @@ fn begin(write: &mut Write, name: &str, to: NodeId, bytes: u64) -> Result<Vec<Su
     volumes.iter().try_for_each(|it| state::refuse_if_moving(&write.catalog, it))?;
     let users = || slots.keys().map(|id| &write.catalog.services[id]);
     if let Some(user) =
-        users().find(|it| it.rollout.phase == Phase::Running && it.newest_stable(None).is_some())
+        users().find(|it| it.rollout.phase() == Phase::Running && it.newest_stable(None).is_some())
     {
         refuse!("{} is being rolled out; wait for that, or cancel it", user.name);
     }
@@ -99,21 +94,22 @@ fn begin(write: &mut Write, name: &str, to: NodeId, bytes: u64) -> Result<Vec<Su
     let expired = Vec::from_iter(ended.rev().skip(ENDED_KEPT).map(|it| it.id));
     write.catalog.moves.retain(|it| !expired.contains(&it.id));
     write.catalog.moves.push(new.clone());
-    advance(write, &new, MoveState::Copying, &write.by_actor("begun"));
+    advance(write, &new, MoveStep::Started);
     Ok(submissions)
 }
 
-fn advance(write: &mut Write, it: &VolumeMove, state: MoveState, news: &str) {
-    for record in write.catalog.moves.iter_mut().filter(|record| record.id == it.id) {
-        (record.state, record.error) =
-            (state, (state == MoveState::Failed).then(|| text::clip(news, 1024)));
+fn advance(write: &mut Write, it: &VolumeMove, step: MoveStep) {
+    let (state, error) = match &step {
+        MoveStep::Started => (MoveState::Copying, None),
+        MoveStep::Switching => (MoveState::Switching, None),
+        MoveStep::Done => (MoveState::Done, None),
+        MoveStep::Failed(why) => (MoveState::Failed, Some(format!("given up, as {why}"))),
+    };
+    if let Some(record) = write.catalog.moves.iter_mut().find(|record| record.id == it.id) {
+        (record.state, record.error) = (state, error.map(|it| text::clip(&it, 1024)));
     }
-    let [from, to] = [it.from, it.to].map(|node| write.catalog.node_name(node));
-    write.event(
-        EventKind::Mesh,
-        None,
-        format!("moving volume {} from {from} to {to}: {news}", text::list(&it.volumes)),
-    );
+    let [from, to] = [it.from, it.to].map(|node| write.catalog.node_name(node).into());
+    write.event(None, CatalogEvent::VolumeMove(text::list(&it.volumes).into(), from, to, step));
 }
 
 fn abort(write: &mut Write, it: &VolumeMove, why: &str) {
@@ -127,7 +123,7 @@ fn abort(write: &mut Write, it: &VolumeMove, why: &str) {
             volume.copies.insert(it.to);
         }
     }
-    advance(write, it, MoveState::Failed, &format!("given up, as {why}"));
+    advance(write, it, MoveStep::Failed(why.into()));
 }
 
 /// Both ends keep a move's progress only in memory, so it cannot outlive either daemon.

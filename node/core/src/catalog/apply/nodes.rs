@@ -7,7 +7,8 @@ use crate::{
     catalog::{Catalog, Holder, NodeCommand, Rejection, Result, Volume, refuse, state},
     ids::{Digest, Index, MeshId, NodeId, check_name},
     model::{
-        AlertKind, EventKind, Flaps, Node, NodeRemoval, Presence, Profile, Scale, Service, Stray,
+        AlertKind, CatalogEvent, Flaps, Node, NodeRemoval, Presence, Profile, Scale, Service,
+        Stray, Text,
     },
     text,
 };
@@ -29,18 +30,26 @@ pub fn change(write: &mut Write, id: NodeId, command: &NodeCommand) -> Result<()
     let name = node.name().to_owned();
     let availability = |node: &Node| (node.presence, node.draining, node.has_engine);
     let (before, presence) = (availability(&node), node.presence);
-    let message = match command {
+    let event: Option<fn(Text) -> CatalogEvent> = match command {
         NodeCommand::Admit { .. } => None,
         NodeCommand::Register(profile) => return register(write, node, profile),
         NodeCommand::Leave { generation } => {
             let current = *generation == node.profile.generation && presence == Presence::Alive;
-            current.then(|| node.presence = Presence::Away).map(|()| "stopped cleanly")
+            if current {
+                node.presence = Presence::Away;
+            }
+            current.then_some(CatalogEvent::NodeStopped)
         }
         NodeCommand::Lose { seen } => {
             check_unchanged(&node, *seen, !node.is_lost())?;
             lose(write, &mut node);
-            webhooks::alert(write, AlertKind::NodeLost, None, &format!("node {name} is lost"));
-            Some("is lost")
+            webhooks::alert(
+                write,
+                AlertKind::NodeLost,
+                None,
+                CatalogEvent::NodeLost((&name).into()),
+            );
+            Some(CatalogEvent::NodeLost)
         }
         NodeCommand::Fence { seen } => {
             check_unchanged(&node, *seen, node.is_lost())?;
@@ -53,7 +62,7 @@ pub fn change(write: &mut Write, id: NodeId, command: &NodeCommand) -> Result<()
             let may_return = node.is_lost() && node.removal != Some(NodeRemoval::Forced);
             check_unchanged(&node, *seen, may_return)?;
             revive(write, &mut node);
-            Some("is back")
+            Some(CatalogEvent::NodeBack)
         }
         NodeCommand::Drain(false) if node.removal == Some(NodeRemoval::Forced) => {
             refuse!("node {name} is being removed");
@@ -61,7 +70,7 @@ pub fn change(write: &mut Write, id: NodeId, command: &NodeCommand) -> Result<()
         NodeCommand::Drain(drain) => {
             node.draining = *drain;
             node.removal = node.removal.filter(|_| *drain);
-            Some(if *drain { "is being drained" } else { "is active" })
+            Some(if *drain { CatalogEvent::NodeDraining } else { CatalogEvent::NodeActive })
         }
         NodeCommand::Label(labels) => {
             for (key, value) in labels {
@@ -71,15 +80,15 @@ pub fn change(write: &mut Write, id: NodeId, command: &NodeCommand) -> Result<()
                 };
             }
             state::check_labels(&node.labels)?;
-            Some("has new labels")
+            Some(CatalogEvent::NodeRelabelled)
         }
         NodeCommand::Remove { force } => {
             begin_removal(write, &mut node, *force)?;
-            Some("is being removed")
+            Some(CatalogEvent::NodeRemoving)
         }
         NodeCommand::Engine(works) => {
             node.has_engine = *works;
-            Some(if *works { "has a container engine" } else { "has lost its container engine" })
+            Some(if *works { CatalogEvent::EngineFound } else { CatalogEvent::EngineLost })
         }
         NodeCommand::Forget => return forget(write, &node),
         NodeCommand::TakeOver { former } => return take_over(write, node, *former),
@@ -89,11 +98,11 @@ pub fn change(write: &mut Write, id: NodeId, command: &NodeCommand) -> Result<()
                 (*id, Stray { description: description.clone(), stop })
             };
             node.strays = found.iter().map(stray).collect();
-            (!found.is_empty()).then_some("runs tasks that the mesh does not know; see `nodes`")
+            (!found.is_empty()).then_some(CatalogEvent::StraysFound)
         }
     };
-    if let Some(message) = message {
-        write.event(EventKind::Node, None, format!("node {name} {message}"));
+    if let Some(event) = event {
+        write.event(None, event(name.into()));
     }
     let has_changed = before != availability(&node);
     write.catalog.nodes.insert(id, Arc::new(node));
@@ -126,7 +135,7 @@ fn check_profile(catalog: &Catalog, profile: &Profile) -> Result<()> {
         refuse!(
             "the mesh uses format {}, and meshnode {} knows only {}; upgrade it",
             catalog.format,
-            profile.release(),
+            profile.version_number(),
             profile.format()
         );
     }
@@ -146,8 +155,7 @@ fn check_profile(catalog: &Catalog, profile: &Profile) -> Result<()> {
 }
 
 pub fn add_node(write: &mut Write, profile: Profile) {
-    let message = format!("node {} joined at {}", profile.name, profile.address);
-    write.event(EventKind::Node, None, message);
+    write.event(None, CatalogEvent::NodeJoined((&profile.name).into(), profile.address));
     write.catalog.addresses.grant(Holder::Node(profile.id()));
     let node = Node {
         id: profile.id(),
@@ -183,7 +191,7 @@ fn register(write: &mut Write, mut node: Node, profile: &Profile) -> Result<()> 
     node.lease = node.lease.max(profile.lease());
     node.profile = profile.clone();
     revive(write, &mut node);
-    write.event(EventKind::Node, None, format!("node {} restarted", node.name()));
+    write.event(None, CatalogEvent::NodeRestarted(node.name().into()));
     write.catalog.nodes.insert(id, Arc::new(node));
     supervisors::follow_node(write, id, true);
     Ok(())
@@ -246,7 +254,7 @@ fn forget(write: &mut Write, node: &Node) -> Result<()> {
     if !state::can_be_forgotten(&write.catalog, node) {
         return Err(Rejection::Outdated(format!("node {} cannot be removed yet", node.name())));
     }
-    write.event(EventKind::Node, None, format!("node {} was removed", node.name()));
+    write.event(None, CatalogEvent::NodeRemoved(node.name().into()));
     drop_node(write, node.id);
     Ok(())
 }
@@ -265,7 +273,7 @@ pub fn recover(write: &mut Write, mesh: MeshId, survivor: Profile) {
     let ancestor = std::mem::replace(&mut write.catalog.mesh, mesh);
     write.catalog.ancestors.push_bounded(ancestor, ANCESTORS);
     write.catalog.index += 1;
-    write.event(EventKind::Mesh, None, format!("mesh {mesh} was recovered from mesh {ancestor}"));
+    write.event(None, CatalogEvent::MeshRecovered(mesh, ancestor));
     let id = survivor.id();
     for (other, mut node) in write.catalog.nodes.clone() {
         let record = Arc::make_mut(&mut node);
@@ -333,9 +341,7 @@ fn take_over(write: &mut Write, mut node: Node, former: NodeId) -> Result<()> {
         }
     }
     write.catalog.volumes.replace_node(former.id, node.id);
-    let message =
-        format!("node {} has taken over from its former self, {}", node.name(), former.id);
-    write.event(EventKind::Node, None, message);
+    write.event(None, CatalogEvent::NodeTookOver(node.name().into(), former.id));
     write.catalog.nodes.insert(node.id, Arc::new(node));
     drop_node(write, former.id);
     Ok(())

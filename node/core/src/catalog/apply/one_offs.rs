@@ -5,7 +5,7 @@ use super::Write;
 use crate::{
     catalog::{Holder, Rejection, Result, refuse, state},
     ids::{NodeId, ServiceId, TaskId},
-    model::{EventKind, Node, OneOff},
+    model::{CatalogEvent, Node, OneOff},
     text,
 };
 
@@ -32,12 +32,8 @@ pub fn begin(write: &mut Write, id: ServiceId, task: TaskId, one_off: &OneOff) -
         write.catalog.addresses.grant(Holder::Task(task));
     }
     service.one_offs.insert(task, one_off.clone());
-    let message = write.by_actor(&format!(
-        "one-off task {task} of revision {} was started on {}",
-        one_off.revision,
-        node.name()
-    ));
-    write.event(EventKind::Task, Some(&service.name), message);
+    let event = CatalogEvent::OneOffStarted(task, one_off.revision, node.name().into());
+    write.event(Some(&service.name), event);
     write.put(service);
     Ok(())
 }
@@ -46,9 +42,8 @@ pub fn end(write: &mut Write, id: ServiceId, task: TaskId, ending: &str) {
     let Ok(mut service) = write.service(id) else { return };
     if service.one_offs.remove(&task).is_some() {
         write.event(
-            EventKind::Task,
             Some(&service.name),
-            format!("one-off task {task} {}", text::one_line(ending)),
+            CatalogEvent::OneOffEnded(task, text::one_line(ending).into()),
         );
         write.put(service);
     }

@@ -7,8 +7,9 @@ use imbl::OrdMap;
 use super::{Write, schedules, volumes, webhooks};
 use crate::{
     catalog::{Catalog, Changes, Claim, Edits, NodeCapacity, Plan, Rejection, Result, Volumes},
+    codec::Feature,
     ids::ServiceId,
-    model::{AlertKind, EventKind, Scale, Service, Task},
+    model::{AlertKind, CatalogEvent, Scale, Service, Task},
     policy::Decision,
 };
 
@@ -28,14 +29,15 @@ pub fn apply(write: &mut Write, plan: &Plan) -> Result<()> {
     }
     write.catalog.volumes = check_placements(&write.catalog, &old, &new, changes)?;
     for (kind, message) in &changes.events {
-        write.event(*kind, Some(&new.name), message);
+        write.record(*kind, Some(&new.name), message.clipped());
     }
     for (kind, message) in &*changes.alerts {
+        let message = message.clipped();
         match kind {
             AlertKind::CrashLoop | AlertKind::JobFailed => {
                 webhooks::alert_once(write, *kind, &new.id.to_string(), Some(&new.name), message)
             }
-            _ => webhooks::alert(write, *kind, Some(&new.name), message),
+            _ => webhooks::enqueue(write, *kind, Some(&new.name), message),
         }
     }
     if changes.removed {
@@ -72,7 +74,7 @@ fn changed(catalog: &Catalog, mut service: Service, changes: &Changes) -> Servic
     changes.job.iter().for_each(|job| schedules::record_runs(&mut service, job));
     changes.deleted_revisions.iter().for_each(|number| service.delete_revision(*number));
     for decision in &changes.decisions {
-        service.record_decision(Arc::new(decision.clone()), catalog.format);
+        record_decision(catalog, &mut service, decision);
     }
     service
 }
@@ -118,12 +120,18 @@ fn check_placements(
 pub fn record_decisions(write: &mut Write, decisions: &[(ServiceId, Decision)]) {
     for (id, decision) in decisions {
         let Ok(mut service) = write.service(*id) else { continue };
-        if let Some(failure) = decision.failure_notice() {
-            write.event(EventKind::Policy, Some(&service.name), failure);
+        if let Decision { policy, hook, answer, error: Some(error), .. } = decision {
+            let failure =
+                CatalogEvent::PolicyFailed(policy.into(), *hook, answer.action, error.into());
+            write.event(Some(&service.name), failure);
         }
-        service.record_decision(Arc::new(decision.clone()), write.catalog.format);
+        record_decision(&write.catalog, &mut service, decision);
         write.put(service);
     }
+}
+
+fn record_decision(catalog: &Catalog, service: &mut Service, decision: &Decision) {
+    service.record_decision(Arc::new(decision.clone()), catalog.has(Feature::BoundedDecisions));
 }
 
 /// Every node indexes revisions by these numbers, so a faulty plan must not get in.

@@ -6,7 +6,7 @@ use super::Write;
 use crate::{
     catalog::{PolicyModule, Rejection, Result, refuse, state},
     ids::check_name,
-    model::{EventKind, Service},
+    model::{CatalogEvent, Service},
     policy::{Hook, Module, PolicyChoice},
     text,
 };
@@ -25,7 +25,7 @@ pub fn add(write: &mut Write, name: &str, module: &PolicyModule) -> Result<()> {
     }
     Arc::make_mut(&mut write.catalog.policies).added.insert(name.into(), module.clone());
     end_holds(write);
-    write.event(EventKind::Policy, None, format!("policy {name} is now {}", module.digest.short()));
+    write.event(None, CatalogEvent::PolicyAdded(name.into(), module.digest));
     Ok(())
 }
 
@@ -38,7 +38,7 @@ pub fn remove(write: &mut Write, name: &str) -> Result<()> {
         let users = text::list(users.iter().map(|(user, hook)| format!("{user} ({hook})")));
         refuse!("policy `{name}` is in use by {users}");
     }
-    write.event(EventKind::Policy, None, format!("policy {name} was removed"));
+    write.event(None, CatalogEvent::PolicyRemoved(name.into()));
     Ok(())
 }
 
@@ -46,7 +46,7 @@ pub fn set_default(write: &mut Write, hook: Hook, name: &str, settings: &str) {
     let choice = PolicyChoice { module: Module::Named(name.into()), settings: settings.into() };
     Arc::make_mut(&mut write.catalog.policies).defaults.insert(hook, choice);
     end_holds(write);
-    write.event(EventKind::Policy, None, format!("the default for {hook} is now {name}"));
+    write.event(None, CatalogEvent::DefaultPolicySet(hook, name.into()));
 }
 
 pub fn set_shadow(write: &mut Write, hook: Hook, choice: Option<&PolicyChoice>) {
@@ -54,7 +54,7 @@ pub fn set_shadow(write: &mut Write, hook: Hook, choice: Option<&PolicyChoice>) 
     shadows.remove(&hook);
     shadows.extend(choice.map(|it| (hook, it.clone())));
     let name = choice.map_or("none", |it| it.module.name());
-    write.event(EventKind::Policy, None, format!("the shadow for {hook} is now {name}"));
+    write.event(None, CatalogEvent::ShadowPolicySet(hook, name.into()));
 }
 
 /// Makes the planners ask `pace` again, as a hold may depend on what has just changed.

@@ -6,7 +6,7 @@ use super::{Write, atomic, ports, revisions};
 use crate::{
     catalog::{Catalog, Effect, Rejection, Result, Submission, refuse, state},
     codec::Feature,
-    model::{EventKind, Release, ReleaseNo, Transition},
+    model::{CatalogEvent, Cleanup, Course, Gate, Release, ReleaseNo, Transition},
     text,
 };
 
@@ -30,7 +30,10 @@ pub fn record_deploy(
         overlaps.iter().for_each(|it| it.extend(&mut changes));
         for id in changes.keys().filter(|_| is_atomic) {
             // A rollout that was taken over may have ended already, and must now wait for the rest.
-            write.edit(*id, |it| (*it.rollout.is_provisional, it.rollout.cleaned) = (true, false));
+            write.edit(*id, |it| {
+                it.rollout.is_provisional = true;
+                it.rollout.set_cleanup(Cleanup::Due);
+            });
         }
         let release = Release { changes, is_atomic, ..Release::default() };
         add_release(write, before, project, release)?;
@@ -51,11 +54,7 @@ fn add_release(write: &mut Write, before: &Catalog, project: &str, release: Rele
     let (id, at, actor) = (write.catalog.index, Some(write.now), write.actor.clone());
     releases.push(Arc::new(Release { number, id, at, actor, message, ..release }));
     write.catalog.releases.store(project, releases);
-    write.event(
-        EventKind::Rollout,
-        None,
-        write.by_actor(&format!("release {number} of {project} was made")),
-    );
+    write.event(None, CatalogEvent::ReleaseCreated(project.into(), number));
     Ok(())
 }
 
@@ -66,7 +65,7 @@ pub fn undo(write: &mut Write, project: &str, to: Option<ReleaseNo>) -> Result<V
     for (id, wanted) in targets {
         let mut service = write.service(id)?;
         let is_one_shot = state::is_one_shot_at(&service, wanted);
-        if is_one_shot && !(service.rollout.gated && service.rollout.is_active()) {
+        if is_one_shot && !(service.rollout.is_gated() && service.rollout.is_active()) {
             continue;
         }
         let wanted = if is_one_shot { atomic::still_on(&service, wanted) } else { wanted };
@@ -94,7 +93,8 @@ pub fn undo(write: &mut Write, project: &str, to: Option<ReleaseNo>) -> Result<V
         }
         let revision = to.unwrap_or(service.rollout.target);
         revisions::roll_back(write, &mut service, revision);
-        (service.rollout.gated, *service.rollout.runs_nothing) = (true, to.is_none());
+        service.rollout.course = Course::Undo { runs_nothing: to.is_none() };
+        service.rollout.set_gate(Gate::Closed);
         revisions::check_scale(&service)?;
         changes.insert(id, Transition { from, to });
         let stopped = Vec::from_iter(to.is_none().then(|| "stopped".into()));

@@ -6,7 +6,7 @@ use super::{Write, plan};
 use crate::{
     catalog::{Rejection, RemovalOrder, Result, refuse, state},
     ids::{ServiceId, TaskId},
-    model::{EventKind, Intent, Removal, Role},
+    model::{CatalogEvent, Intent, Removal, Role},
 };
 
 pub fn remove(write: &mut Write, order: &RemovalOrder) -> Result<()> {
@@ -18,8 +18,11 @@ pub fn remove(write: &mut Write, order: &RemovalOrder) -> Result<()> {
     for id in &removed {
         let Ok(mut service) = write.service(*id) else { continue };
         if service.removal.is_none() {
-            let how = if order.named.contains(id) { "" } else { ", by cascade" };
-            write.event(EventKind::Service, Some(&service.name), format!("being removed{how}"));
+            let event = match order.named.contains(id) {
+                true => CatalogEvent::Removing,
+                false => CatalogEvent::RemovingByCascade,
+            };
+            write.event(Some(&service.name), event);
         }
         let force = order.force || service.removal.is_some_and(|removal| removal.force);
         service.removal = Some(Removal { force });

@@ -8,8 +8,8 @@ use crate::{
     codec::Since,
     ids::{RevisionNo, ServiceName},
     model::{
-        ContentKind, Course, EventKind, Judgement, MAX_REVISIONS, Revision, Rollout, Scale,
-        Service, Template,
+        CatalogEvent, ContentKind, Course, Gate, Judgement, MAX_REVISIONS, Revision, Rollout,
+        Scale, Service, Template,
     },
     text,
 };
@@ -36,10 +36,9 @@ pub fn add(write: &Write, service: &mut Service, template: Arc<Template>) -> Rev
 }
 
 pub fn new_rollout(write: &Write, revision: RevisionNo, course: Course) -> Rollout {
-    Rollout {
-        actor: Since(write.actor.clone()),
-        ..Rollout::new(write.catalog.index, revision, course, write.now)
-    }
+    let mut rollout = Rollout::new(write.catalog.index, revision, course, write.now);
+    rollout.actor.clone_from(&write.actor);
+    rollout
 }
 
 fn begin_rollout(write: &Write, service: &mut Service, revision: RevisionNo, course: Course) {
@@ -47,7 +46,8 @@ fn begin_rollout(write: &Write, service: &mut Service, revision: RevisionNo, cou
     let stored = write.catalog.services.get(&service.id);
     let withdrawn =
         stored.map(|it| withdrawn_after(&write.catalog, it, revision)).unwrap_or_default();
-    service.begin(Rollout { withdrawn: Since(withdrawn), ..new_rollout(write, revision, course) });
+    service.begin(new_rollout(write, revision, course));
+    service.rollout.withdrawn = withdrawn;
 }
 
 pub fn roll_forward(write: &mut Write, service: &mut Service, revision: RevisionNo) {
@@ -55,12 +55,10 @@ pub fn roll_forward(write: &mut Write, service: &mut Service, revision: Revision
         service.newest_stable(None).is_none() && service.slots.values().all(|it| *it == revision);
     let course = if nothing_to_protect { Course::Initial } else { Course::Update };
     begin_rollout(write, service, revision, course);
-    service.rollout.gated = !service.needs.is_empty();
-    write.event(
-        EventKind::Rollout,
-        Some(&service.name),
-        format!("rolling out revision {revision}"),
-    );
+    if !service.needs.is_empty() {
+        service.rollout.set_gate(Gate::Closed);
+    }
+    write.event(Some(&service.name), CatalogEvent::RollingOut(revision));
 }
 
 pub fn check_scale(service: &Service) -> Result<()> {
@@ -101,9 +99,8 @@ pub fn fill_in_contents(
 }
 
 pub fn roll_back(write: &mut Write, service: &mut Service, revision: RevisionNo) {
-    begin_rollout(write, service, revision, Course::Undo);
-    let message = format!("rolling back to revision {revision}, as an operator asked");
-    write.event(EventKind::Rollout, Some(&service.name), message);
+    begin_rollout(write, service, revision, Course::Undo { runs_nothing: false });
+    write.event(Some(&service.name), CatalogEvent::Undoing(revision));
 }
 
 /// The revisions that get no traffic during a rollout to `target`. An undo or the next deploy must
@@ -116,7 +113,7 @@ fn withdrawn_after(
     let rollout = &service.rollout;
     let is_held = state::judged_share(catalog, service).is_some()
         || state::is_judged(catalog, service)
-            && matches!(*rollout.judgement, Judgement::Waiting { .. });
+            && matches!(rollout.judgement, Judgement::Waiting { .. });
     let revisions = rollout.withdrawn.iter().copied().chain(is_held.then_some(rollout.submitted));
     let has_tasks = |revision| service.tasks.values().any(|it| it.revision == revision);
     revisions.filter(|it| *it != target && has_tasks(*it)).collect()

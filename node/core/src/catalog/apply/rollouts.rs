@@ -5,7 +5,7 @@ use crate::{
     catalog::{Catalog, Effect, Rejection, Result, ServiceCommand, Submission, refuse},
     codec::Feature,
     ids::{RevisionNo, ServiceId, SlotNo},
-    model::{Course, EventKind, Phase, Scale, Service},
+    model::{CatalogEvent, Course, Phase, Scale, Service},
     policy::Hook,
     text,
 };
@@ -29,7 +29,7 @@ pub fn scale(write: &mut Write, id: ServiceId, count: u32) -> Result<Submission>
     service.scale = to;
     revisions::check_scale(&service)?;
     let change = revisions::describe_scaling(from, to);
-    write.event(EventKind::Service, Some(&service.name), format!("scaled {change}"));
+    write.event(Some(&service.name), CatalogEvent::Scaled(from, to));
     Ok(write.submit(service, Effect::Reconfigure, vec![change]))
 }
 
@@ -69,7 +69,7 @@ fn restart_slot(write: &mut Write, service: &mut Service, slot: SlotNo) -> Resul
     if service.is_scheduled() {
         refuse!("{name} is scheduled; `meshnode trigger {name}` runs it again");
     }
-    if service.rollout.phase == Phase::Running {
+    if service.rollout.phase() == Phase::Running {
         refuse!("{name} is being rolled out; wait for that, or pause it");
     }
     if write.options.takes_current_secrets {
@@ -78,43 +78,35 @@ fn restart_slot(write: &mut Write, service: &mut Service, slot: SlotNo) -> Resul
         ));
     }
     service.replacements.entry(slot).or_insert(revision);
-    write.event(
-        EventKind::Task,
-        Some(&name),
-        write.by_actor(&format!("{slot_name} is being restarted")),
-    );
+    write.event(Some(&name), CatalogEvent::SlotRestarting(slot_name.into()));
     Ok(Effect::Reconfigure)
 }
 
 fn pause(write: &mut Write, service: &mut Service) -> Result<Effect> {
-    match service.rollout.phase {
+    match service.rollout.phase() {
         Phase::Paused => return Ok(Effect::Nothing),
-        Phase::Running => service.rollout.phase = Phase::Paused,
+        Phase::Running => service.rollout.pause("paused by an operator".into()),
         _ => return Err(nothing_to("pause", service)),
     }
-    service.rollout.reason = Some("paused by an operator".into());
-    write.event(EventKind::Rollout, Some(&service.name), "paused by an operator");
+    write.event(Some(&service.name), CatalogEvent::Paused);
     Ok(Effect::Reconfigure)
 }
 
 fn resume(write: &mut Write, service: &mut Service) -> Result<Effect> {
     let target = service.rollout.target;
-    match service.rollout.phase {
+    match service.rollout.phase() {
         Phase::Running
             if service.rollout.steps.hold_until.is_some()
-                && write.catalog.has(Feature::OperationOutcomes) =>
+                && write.catalog.has(Feature::ResumeCommand) =>
         {
-            let steps = &mut service.rollout.steps;
-            (steps.resumed, steps.hold_until) = (true, None);
-            write.event(EventKind::Rollout, Some(&service.name), "resumed during a hold");
+            service.rollout.resume();
+            write.event(Some(&service.name), CatalogEvent::HoldEnded);
             return Ok(Effect::Reconfigure);
         }
         Phase::Running | Phase::Completed => return Ok(Effect::Nothing),
         Phase::Paused => {
-            let rollout = &mut service.rollout;
-            (rollout.phase, rollout.reason) = (Phase::Running, None);
-            (rollout.steps.resumed, rollout.steps.hold_until) = (true, None);
-            write.event(EventKind::Rollout, Some(&service.name), "resumed");
+            service.rollout.resume();
+            write.event(Some(&service.name), CatalogEvent::Resumed);
             return Ok(Effect::Reconfigure);
         }
         // A new rollout, with a clean slate: the slots that failed are tried again.
@@ -128,14 +120,14 @@ fn resume(write: &mut Write, service: &mut Service) -> Result<Effect> {
 }
 
 fn cancel(write: &mut Write, service: &mut Service) -> Result<Effect> {
-    match service.rollout.phase {
+    match service.rollout.phase() {
         Phase::Cancelled => return Ok(Effect::Nothing),
         Phase::Running | Phase::Paused | Phase::Aborted => {}
         _ => return Err(nothing_to("cancel", service)),
     }
     let reason = "cancelled by an operator";
-    service.rollout.give_up(Phase::Cancelled, reason.into(), write.catalog.index);
-    write.event(EventKind::Rollout, Some(&service.name), reason);
+    service.rollout.cancel(reason.into(), write.catalog.index);
+    write.event(Some(&service.name), CatalogEvent::Cancelled);
     Ok(Effect::Reconfigure)
 }
 
@@ -171,16 +163,13 @@ pub fn suspend(write: &mut Write, id: ServiceId, is_suspended: bool) -> Result<S
     if std::mem::replace(&mut *service.is_suspended, is_suspended) == is_suspended {
         return Ok(service.submission(Effect::Nothing, Vec::new()));
     }
-    write.event(
-        EventKind::Service,
-        Some(&service.name),
-        write.by_actor(if is_suspended { "suspended" } else { "resumed" }),
-    );
+    let event = if is_suspended { CatalogEvent::Suspended } else { CatalogEvent::Unsuspended };
+    write.event(Some(&service.name), event);
     schedules::skip_ticks_until(&mut service, write.now);
     if is_suspended || !needs_trial(&write.catalog, &service) {
         return Ok(write.submit(service, Effect::Reconfigure, Vec::new()));
     }
-    (service.rollout.phase, service.rollout.cleaned) = (Phase::Running, false);
+    service.rollout.reopen();
     Ok(write.submit(service, Effect::Retry, Vec::new()))
 }
 
@@ -189,7 +178,7 @@ pub fn suspend(write: &mut Write, id: ServiceId, is_suspended: bool) -> Result<S
 /// revision. With a `judge`, the planner reopens it.
 fn needs_trial(catalog: &Catalog, service: &Service) -> bool {
     let rollout = &service.rollout;
-    (rollout.course, rollout.phase) == (Course::Update, Phase::Completed)
+    (rollout.course, rollout.phase()) == (Course::Update, Phase::Completed)
         && !service.is_scheduled()
         && service.revisions[&rollout.target].stable_at.is_none()
         && !catalog.policies.is_chosen(service, Hook::Pace)

@@ -4,7 +4,7 @@ use super::Write;
 use crate::{
     catalog::{Effect, Result, Submission, refuse},
     ids::ServiceId,
-    model::{EventKind, JobState, RUNS_KEPT, Service},
+    model::{CatalogEvent, JobState, RUNS_KEPT, Service},
     time::Timestamp,
 };
 
@@ -40,6 +40,6 @@ pub fn trigger(write: &mut Write, id: ServiceId) -> Result<Submission> {
         refuse!("{name} is suspended, or was stopped by a rollback; resume or deploy it first");
     }
     let request = *service.job.queued.get_or_insert(write.catalog.index);
-    write.event(EventKind::Service, Some(&name), write.by_actor("triggered"));
+    write.event(Some(&name), CatalogEvent::Triggered);
     Ok(Submission { rollout: request, ..write.submit(service, Effect::Reconfigure, Vec::new()) })
 }

@@ -10,35 +10,35 @@ use crate::{
     },
     codec::Feature,
     ids::Index,
-    model::{EventKind, IngressSetting},
+    model::{CatalogEvent, IngressSetting},
     text,
 };
 
 pub fn set(write: &mut Write, setting: &Setting) -> Result<()> {
     let encrypts_by_default = write.catalog.has(Feature::DefaultEncryption);
     let settings = &mut write.catalog.settings;
-    let message = match setting {
+    let (key, value) = match setting {
         Setting::DisableCascadingDeletion(value) => {
             settings.disable_cascading_deletion = *value;
-            format!("disable-cascading-deletion is now {value}")
+            ("disable-cascading-deletion", value.to_string())
         }
         Setting::TimeZone(zone) => {
             if settings.time_zone.replace(zone.clone()).as_ref() != Some(zone) {
                 schedules::restart_all(write);
             }
             policies::end_holds(write);
-            format!("time-zone is now {zone}")
+            ("time-zone", zone.clone())
         }
         Setting::EncryptTraffic(value) => {
             *settings.encrypt_traffic = *value;
             *settings.encryption_declined = encrypts_by_default && !*value;
-            format!("encrypt-traffic is now {value}")
+            ("encrypt-traffic", value.to_string())
         }
         Setting::EncryptByDefault { tested_at } => return encrypt_by_default(write, *tested_at),
         Setting::ContainerSubnet(subnet) => return set_subnet(write, *subnet),
         Setting::Ingress(setting) => return set_ingress(write, setting),
     };
-    write.event(EventKind::Mesh, None, message);
+    write.event(None, CatalogEvent::SettingChanged(key.into(), value.into()));
     Ok(())
 }
 
@@ -52,7 +52,7 @@ fn encrypt_by_default(write: &mut Write, tested_at: Index) -> Result<()> {
         return Err(Rejection::Outdated("the mesh has changed since its tunnel was tested".into()));
     }
     *catalog.settings.encrypt_traffic = true;
-    write.event(EventKind::Mesh, None, "encrypt-traffic is now true, which is the default");
+    write.event(None, CatalogEvent::EncryptedByDefault);
     Ok(())
 }
 
@@ -93,7 +93,7 @@ fn set_ingress(write: &mut Write, setting: &IngressSetting) -> Result<()> {
     if settings.acme_directory != before || matches!(setting, IngressSetting::AcmeEmail(_)) {
         write.catalog.certificates.forget_failures();
     }
-    write.event(EventKind::Mesh, None, format!("{key} is now {value}"));
+    write.event(None, CatalogEvent::SettingChanged(key.into(), value.into()));
     Ok(())
 }
 
@@ -141,6 +141,6 @@ fn set_subnet(write: &mut Write, subnet: Subnet) -> Result<()> {
         );
     }
     write.catalog.addresses.subnet = Some(subnet);
-    write.event(EventKind::Mesh, None, format!("containers get their addresses from {range}"));
+    write.event(None, CatalogEvent::SubnetChosen(range.to_string().into()));
     Ok(())
 }

@@ -5,7 +5,7 @@ use crate::{
     catalog::{Catalog, Rejection, Result, Volume, VolumeCopy, refuse, state},
     codec::Feature,
     ids::NodeId,
-    model::{EventKind, Role, Service, ServiceSpec, Task},
+    model::{CatalogEvent, Role, Service, ServiceSpec, Task},
 };
 
 /// Records where the deploy found volumes, and refuses an external volume that no node has.
@@ -77,14 +77,8 @@ pub fn record_copies(write: &mut Write, copies: &[VolumeCopy]) {
 pub fn forget_copy(write: &mut Write, name: &str, node: NodeId) -> Result<()> {
     if state::spare_copies(&write.catalog, name)?.contains(&node) {
         write.catalog.volumes.0[name].forget_copy(node);
-        write.event(
-            EventKind::Mesh,
-            None,
-            format!(
-                "the unused copy of volume {name} on {} was removed",
-                write.catalog.node_name(node)
-            ),
-        );
+        let node = write.catalog.node_name(node).into();
+        write.event(None, CatalogEvent::VolumeCopyRemoved(name.into(), node));
     }
     Ok(())
 }
@@ -92,7 +86,7 @@ pub fn forget_copy(write: &mut Write, name: &str, node: NodeId) -> Result<()> {
 pub fn forget_volume(write: &mut Write, name: &str) -> Result<()> {
     state::unused_volume(&write.catalog, name)?;
     write.catalog.volumes.0.remove(name);
-    write.event(EventKind::Mesh, None, format!("volume {name} was removed"));
+    write.event(None, CatalogEvent::VolumeRemoved(name.into()));
     Ok(())
 }
 

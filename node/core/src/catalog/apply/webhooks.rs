@@ -6,7 +6,7 @@ use super::Write;
 use crate::{
     catalog::{Alert, Rejection, Result, WebhookCommand, refuse, state},
     ids::{RequestId, ServiceName, check_name, mix},
-    model::{AlertKind, Course, EventKind, Phase, Service},
+    model::{AlertKind, CatalogEvent, Message, Phase, Service},
     text,
     time::Timestamp,
 };
@@ -15,7 +15,7 @@ const MAX_WEBHOOKS: usize = 16;
 const MAX_URL_BYTES: usize = 2048;
 /// Beyond this many, the oldest alert is dropped.
 const MAX_QUEUED: usize = 256;
-const MESSAGE_BYTES: usize = 1024;
+const FAILURE_BYTES: usize = 1024;
 /// A crash loop or a failing certificate raises at most one alert in this time.
 const REPEAT_AFTER: Duration = Duration::from_secs(3600);
 
@@ -32,36 +32,51 @@ pub fn change(write: &mut Write, name: &str, command: &WebhookCommand) -> Result
         all.entry(name.into()).or_default();
     }
     let webhook = all.get_mut(name).ok_or_else(|| state::no_webhook(name))?;
-    let news = match command {
+    let event = match command {
         WebhookCommand::Set { url, key, kinds } => {
             (webhook.url, webhook.key, webhook.kinds, webhook.failure) =
                 (url.clone(), key.clone(), kinds.clone(), None);
-            Some("was set".into())
+            Some(CatalogEvent::WebhookSet(name.into()))
         }
-        WebhookCommand::Remove => all.remove(name).map(|_| "was removed".into()),
+        WebhookCommand::Remove => {
+            all.remove(name).map(|_| CatalogEvent::WebhookRemoved(name.into()))
+        }
         WebhookCommand::Delivered(id) => {
             webhook.take(*id);
-            webhook.failure.take().map(|_| "works again".into())
+            webhook.failure.take().map(|_| CatalogEvent::WebhookRecovered(name.into()))
         }
         WebhookCommand::Failed(why, given_up) => {
             webhook.dropped += u64::from(given_up.is_some_and(|id| webhook.take(id)));
-            let is_first = webhook.failure.replace(text::clip(why, MESSAGE_BYTES)).is_none();
-            is_first.then(|| format!("fails: {why}"))
+            let is_first = webhook.failure.replace(text::clip(why, FAILURE_BYTES)).is_none();
+            is_first.then(|| CatalogEvent::WebhookFailing(name.into(), why.into()))
         }
     };
-    news.into_iter().for_each(|news: String| {
-        write.event(EventKind::Mesh, None, format!("webhook {name} {news}"))
-    });
+    if let Some(event) = event {
+        write.event(None, event);
+    }
     Ok(())
 }
 
-pub fn alert(write: &mut Write, kind: AlertKind, service: Option<&ServiceName>, message: &str) {
+pub fn alert(
+    write: &mut Write,
+    kind: AlertKind,
+    service: Option<&ServiceName>,
+    event: CatalogEvent,
+) {
+    enqueue(write, kind, service, write.message(event));
+}
+
+pub fn enqueue(
+    write: &mut Write,
+    kind: AlertKind,
+    service: Option<&ServiceName>,
+    message: Message,
+) {
     let webhooks = &mut *write.catalog.webhooks;
     let subscribed = webhooks.by_name.iter().filter(|(_, it)| it.kinds.contains(&kind));
     let names: Vec<_> = subscribed.map(|(name, _)| name.clone()).collect();
     webhooks.raised += u64::from(!names.is_empty());
     let id = RequestId(mix(&[write.request.0, webhooks.raised]));
-    let message = text::clip(message, MESSAGE_BYTES);
     let alert = Arc::new(Alert { id, at: write.now, kind, service: service.cloned(), message });
     for name in names {
         let webhook = &mut webhooks.by_name[&name];
@@ -79,7 +94,7 @@ pub fn alert_once(
     kind: AlertKind,
     subject: &str,
     service: Option<&ServiceName>,
-    message: &str,
+    message: Message,
 ) {
     let (webhooks, now) = (&mut *write.catalog.webhooks, write.now);
     let is_recent = |at: &Timestamp| now.since(*at) < REPEAT_AFTER;
@@ -89,26 +104,18 @@ pub fn alert_once(
     {
         let recent = webhooks.told.clone().into_iter().filter(|(_, at)| is_recent(at));
         webhooks.told = recent.chain([(key, now)]).collect();
-        alert(write, kind, service, message);
+        enqueue(write, kind, service, message);
     }
 }
 
 pub fn alert_of_rollout(write: &mut Write, old: &Service, new: &Service) {
     let (was, is) = (&old.rollout, &new.rollout);
-    let reason = is.reason.as_deref().unwrap_or_default();
-    if is.course == Course::Rollback && was.course != Course::Rollback {
-        alert(
-            write,
-            AlertKind::Rollback,
-            Some(&new.name),
-            &format!("revision {} is rolled back: {reason}", is.submitted),
-        );
-    } else if was.is_active() && matches!(is.phase, Phase::Aborted | Phase::Unstable) {
-        alert(
-            write,
-            AlertKind::RolloutFailed,
-            Some(&new.name),
-            &format!("the rollout of revision {} ended as {}: {reason}", is.target, is.state()),
-        );
+    let reason = is.reason().unwrap_or_default();
+    if is.is_rollback() && !was.is_rollback() {
+        let event = CatalogEvent::RolledBack(is.submitted, reason.into());
+        alert(write, AlertKind::Rollback, Some(&new.name), event);
+    } else if was.is_active() && matches!(is.phase(), Phase::Aborted | Phase::Unstable) {
+        let event = CatalogEvent::RolloutFailed(is.target, is.state(), reason.into());
+        alert(write, AlertKind::RolloutFailed, Some(&new.name), event);
     }
 }

@@ -2,17 +2,16 @@
 
 use std::sync::Arc;
 
+use super::frozen_text;
 use crate::{
     catalog::{Catalog, Effect, Options, Rejection, Result, Submission},
-    codec::Since,
+    codec::{Feature, Since},
     ids::{RequestId, ServiceId, ServiceName},
-    model::{Event, EventKind, Service},
-    text,
+    model::{CatalogEvent, Event, EventData, EventKind, Message, Service},
     time::Timestamp,
 };
 
 const EVENTS: usize = 2000;
-const EVENT_BYTES: usize = 1024;
 
 /// One command being applied, to a copy that is dropped if it is rejected.
 pub struct Write {
@@ -29,7 +28,7 @@ impl Write {
     }
 
     /// A copy to change, and then to [`put`](Self::put).
-    fn service(&self, id: ServiceId) -> Result<Service> {
+    pub fn service(&self, id: ServiceId) -> Result<Service> {
         let service = self.catalog.services.get(&id).map(|service| Service::clone(service));
         service.ok_or_else(|| Rejection::NotFound("the service has been removed".into()))
     }
@@ -44,7 +43,7 @@ impl Write {
     }
 
     /// Stores `service` with a new version, which invalidates the plans made for the old one.
-    fn put(&mut self, mut service: Service) {
+    pub fn put(&mut self, mut service: Service) {
         service.version = self.catalog.index;
         self.catalog.set_service(service.id, Some(service));
     }
@@ -58,13 +57,17 @@ impl Write {
     }
 
     /// Changes each service that `is_affected`.
-    fn edit_all(&mut self, is_affected: impl Fn(&Service) -> bool, change: impl Fn(&mut Service)) {
+    pub fn edit_all(
+        &mut self,
+        is_affected: impl Fn(&Service) -> bool,
+        change: impl Fn(&mut Service),
+    ) {
         for service in self.catalog.services.clone().values().filter(|it| is_affected(it)) {
             self.edit(service.id, &change);
         }
     }
 
-    fn delete(&mut self, id: ServiceId) {
+    pub fn delete(&mut self, id: ServiceId) {
         if let Some(old) = self.catalog.set_service(id, None)
             && self.catalog.services_of(&old.name.project).next().is_none()
         {
@@ -72,30 +75,32 @@ impl Write {
         }
     }
 
-    /// "suspended by ann@h1".
-    pub fn by_actor(&self, action: &str) -> String {
-        self.actor.as_ref().map_or(action.into(), |actor| format!("{action} by {actor}"))
+    pub fn event(&mut self, service: Option<&ServiceName>, event: CatalogEvent) {
+        self.record(event.kind(), service, self.message(event));
     }
 
-    pub fn event(
-        &mut self,
-        kind: EventKind,
-        service: Option<&ServiceName>,
-        message: impl AsRef<str>,
-    ) {
+    /// `event` as this catalog's level stores it.
+    pub fn message(&self, event: CatalogEvent) -> Message {
+        match self.catalog.has(Feature::TypedEvents) {
+            true => Message::typed(EventData::Catalog(event)),
+            false => Message::text(&frozen_text::of(&event, self.actor.as_deref())),
+        }
+    }
+
+    pub fn record(&mut self, kind: EventKind, service: Option<&ServiceName>, message: Message) {
         let event = Event {
             number: self.catalog.events.last().map_or(1, |last| last.number + 1),
             at: self.now,
             kind,
             service: service.cloned(),
-            message: text::clip(message.as_ref(), EVENT_BYTES),
+            message,
             actor: Since(self.actor.clone()),
         };
         self.catalog.events.push_bounded(Arc::new(event), EVENTS);
     }
 
     /// Stores `service`, and reports what the command did to it.
-    fn submit(&mut self, service: Service, effect: Effect, changes: Vec<String>) -> Submission {
+    pub fn submit(&mut self, service: Service, effect: Effect, changes: Vec<String>) -> Submission {
         let submission = service.submission(effect, changes);
         self.put(service);
         submission

@@ -80,8 +80,9 @@ pub fn check_entry(
     template: &Template,
 ) -> Result<()> {
     let whole = catalog.whole();
-    let refusal =
-        |what| credential.refusal(format_args!("run a command in {}: it {what}", service.name));
+    let refusal = |what| {
+        credential.refusal(format_args!("run a command in {}: the service {what}", service.name))
+    };
     missing_grant(whole, credential, service, template, &state::DriverVolumes::of(whole))
         .map(refusal)
         .map_or(Ok(()), Err)
@@ -160,9 +161,7 @@ impl Change<'_> {
         if let Some(what) =
             missing_grant(self.after, credential, service, service.target(), with_driver)
         {
-            return Err(
-                credential.refusal(format_args!("roll out this revision of {name}: it {what}"))
-            );
+            return Err(credential.refusal(format_args!("roll out {name}: this revision {what}")));
         }
         // Checked again here, to cover an undo and the ports that the mesh has chosen.
         check_gained_ports(self.before, Some(credential), name, service.target())?;

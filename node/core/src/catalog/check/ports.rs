@@ -95,7 +95,7 @@ fn why_taken(catalog: &Catalog, project: &str, port: &Port) -> Option<String> {
     // rollback would bring back, and treat 0.0.0.0 as an ordinary address.
     let others = catalog.services.values().filter(|it| it.name.project != project);
     others.filter(|it| it.removal.is_none()).find_map(|other| {
-        let held = other.held_templates().flat_map(|it| it.ports()).find(|held| {
+        let held = held_templates(other).flat_map(|it| it.ports()).find(|held| {
             overlaps(port, held) && (port.mode, held.mode) != (PortMode::Host, PortMode::Host)
         })?;
         Some(format!("{} has {held}", other.name))

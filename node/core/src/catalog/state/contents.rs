@@ -17,10 +17,10 @@ pub struct Content {
     pub updated_at: Timestamp,
 }
 
-pub fn content_users(
-    catalog: &Catalog,
+pub fn content_users<'a>(
+    catalog: &'a Catalog,
     key: &(ContentKind, String),
-) -> impl Iterator<Item = &Arc<Service>> {
+) -> impl Iterator<Item = &'a Arc<Service>> {
     catalog.services_by_name().filter(move |service| {
         let mut files = service.target().files.iter();
         service.removal.is_none() && files.any(|file| file.stored.as_ref() == Some(key))
@@ -28,7 +28,10 @@ pub fn content_users(
 }
 
 /// The names of the same services, and of those that use it only for their ingress.
-pub fn content_user_names(catalog: &Catalog, key: &(ContentKind, String)) -> Vec<&ServiceName> {
+pub fn content_user_names<'a>(
+    catalog: &'a Catalog,
+    key: &(ContentKind, String),
+) -> Vec<&'a ServiceName> {
     let mut names: Vec<_> = content_users(catalog, key).map(|it| &it.name).collect();
     if key.0 == ContentKind::Secret {
         names.extend(ingress_users_of(catalog, &key.1).map(|it| &it.name));
@@ -39,7 +42,7 @@ pub fn content_user_names(catalog: &Catalog, key: &(ContentKind, String)) -> Vec
 }
 
 /// The services whose ingress uses the stored secret `name`.
-pub fn ingress_users_of(catalog: &Catalog, name: &str) -> impl Iterator<Item = &Service> {
+pub fn ingress_users_of<'a>(catalog: &'a Catalog, name: &str) -> impl Iterator<Item = &'a Service> {
     let wanted = SecretSource::Stored(name.into());
     catalog.services_by_name().map(|it| &**it).filter(move |service| {
         let mut rules = service.templates_in_use().flat_map(|it| it.networking.ingress.iter());

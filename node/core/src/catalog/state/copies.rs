@@ -12,7 +12,7 @@ use super::{
 use crate::{ids::NodeId, model::Service, text};
 
 /// A volume that may be deleted.
-pub fn unused_volume(catalog: &Catalog, name: &str) -> Result<&Volume> {
+pub fn unused_volume<'a>(catalog: &'a Catalog, name: &str) -> Result<&'a Volume> {
     if let Some(users) = volume_users(catalog).get(name) {
         let users = text::list(users.iter().map(|service| &service.name));
         refuse!("volume {name} is used by {users}");
@@ -22,7 +22,7 @@ pub fn unused_volume(catalog: &Catalog, name: &str) -> Result<&Volume> {
 }
 
 /// The nodes whose copies of a volume no task is placed with, if it is in use elsewhere.
-pub fn spare_copies(catalog: &Catalog, name: &str) -> Result<&BTreeSet<NodeId>> {
+pub fn spare_copies<'a>(catalog: &'a Catalog, name: &str) -> Result<&'a BTreeSet<NodeId>> {
     refuse_if_moving(catalog, name)?;
     let volume = catalog.volume(name)?;
     if volume.holders.is_empty() {
@@ -35,7 +35,7 @@ pub fn spare_copies(catalog: &Catalog, name: &str) -> Result<&BTreeSet<NodeId>> 
 }
 
 /// The services that may be using `node`'s copy of a volume, through `volumes_from` too.
-pub fn users_of_copy(catalog: &Catalog, name: &str, node: NodeId) -> Vec<&Service> {
+pub fn users_of_copy<'a>(catalog: &'a Catalog, name: &str, node: NodeId) -> Vec<&'a Service> {
     let mounting = tasks_using(catalog, &[name.into()].into(), node).into_iter().map(|(it, _)| it);
     let declaring = volume_users(catalog).remove(name).unwrap_or_default();
     let borrowing = declaring.into_iter().filter_map(|it| borrower_of_volumes(catalog, it));

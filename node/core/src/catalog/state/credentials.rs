@@ -1,6 +1,6 @@
 //! What a credential covers, and the refusals for what it does not.
 
-use super::{Catalog, Rejection, Result};
+use super::{Catalog, Rejection, Result, refuse};
 use crate::{
     model::{AccessRole, Credential, Event, EventKind, Revision},
     text,
@@ -9,15 +9,17 @@ use crate::{
 impl Credential {
     /// `action` completes "may not …".
     pub fn refusal(&self, action: impl std::fmt::Display) -> Rejection {
-        Rejection::Refused(format!("the credential {} may not {action}", self.name))
+        let name = &self.name;
+        Rejection::Refused(format!("permission denied: credential `{name}` may not {action}"))
     }
 
     pub fn check_role(&self, needed: AccessRole) -> Result<()> {
         if self.role < needed {
-            return Err(self.refusal(format_args!(
-                "do this: it needs the role {needed}, and has {}",
+            refuse!(
+                "permission denied: this needs the `{needed}` role, and credential `{}` has `{}`",
+                self.name,
                 self.role
-            )));
+            );
         }
         Ok(())
     }
@@ -31,7 +33,7 @@ impl Credential {
     }
 
     pub(crate) fn out_of_reach(&self, what: &str) -> Rejection {
-        self.refusal(format_args!("reach {what}; it is limited to {}", text::list(&self.projects)))
+        self.refusal(format_args!("access {what}; it is limited to {}", text::list(&self.projects)))
     }
 
     pub fn sees(&self, event: &Event) -> bool {
@@ -43,7 +45,7 @@ impl Credential {
 }
 
 /// The credential that made a revision, if it still exists.
-pub(crate) fn author_of(catalog: &Catalog, revision: &Revision) -> Option<&Credential> {
+pub(crate) fn author_of<'a>(catalog: &'a Catalog, revision: &Revision) -> Option<&'a Credential> {
     let actor = revision.actor.as_deref()?;
     catalog.credentials.values().map(|it| &**it).find(|it| it.actor() == actor)
 }

@@ -35,11 +35,11 @@ use imbl::{OrdMap, OrdSet, ordmap::DiffItem};
 use serde::{Deserialize, Serialize, Serializer};
 
 pub use self::{
-    addresses::*, certificates::*, claims::*, contents::*, copies::*, credentials::*, fit::*,
-    moves::*, nodes::*, policies::*, ports::*, releases::*, services::*, settings::*, sidecars::*,
-    verdict::*, volumes::*, webhooks::*,
+    addresses::*, certificates::*, claims::*, contents::*, copies::*, fit::*, moves::*, nodes::*,
+    policies::*, ports::*, releases::*, services::*, settings::*, sidecars::*, verdict::*,
+    volumes::*, webhooks::*,
 };
-pub(crate) use self::{node_index::*, one_offs::*, overlap::*};
+pub(crate) use self::{credentials::*, node_index::*, one_offs::*, overlap::*};
 use crate::{
     codec::{self, Feature, Since},
     ids::{Digest, Index, MeshId, NodeId, RequestId, ServiceId, ServiceName},
@@ -258,10 +258,10 @@ impl Catalog {
     pub fn credential(&self, key: &Digest, now: Timestamp) -> Result<&Arc<Credential>> {
         let why = match self.credentials.get(key) {
             Some(it) if !it.has_expired(now) => return Ok(it),
-            Some(it) => format!("the credential {} has expired", it.name),
+            Some(it) => format!("credential `{}` has expired", it.name),
             None => "the credential is wrong, or has been revoked".into(),
         };
-        refuse!("{why}; an admin makes one with `meshnode access create`")
+        refuse!("{why}; an admin can create a new one with `meshnode access create`")
     }
 
     /// The services that have a task on `node` that has not ended.

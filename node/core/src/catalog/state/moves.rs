@@ -78,7 +78,7 @@ pub(crate) fn mounts_any(
     template.local_volumes().any(|it| volumes.contains(&it.name_at(slot, node)))
 }
 
-pub fn move_of(catalog: &Catalog, volume: &str) -> Option<&VolumeMove> {
+pub fn move_of<'a>(catalog: &'a Catalog, volume: &str) -> Option<&'a VolumeMove> {
     catalog.moves.iter().find(|it| it.is_under_way() && it.volumes.contains(volume))
 }
 
@@ -104,11 +104,11 @@ pub fn home_of(catalog: &Catalog, name: &str) -> Result<NodeId> {
 
 /// The services with a live task on `node` that mounts one of `volumes`. The flag is set if that
 /// task is a job, which must be left to finish.
-pub fn tasks_using(
-    catalog: &Catalog,
+pub fn tasks_using<'a>(
+    catalog: &'a Catalog,
     volumes: &BTreeSet<String>,
     node: NodeId,
-) -> Vec<(&Service, bool)> {
+) -> Vec<(&'a Service, bool)> {
     let Some(node) = catalog.nodes.get(&node) else { return Vec::new() };
     let mut users = Vec::new();
     for service in catalog.services.values().map(|it| &**it) {

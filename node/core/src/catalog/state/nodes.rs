@@ -49,7 +49,7 @@ pub fn has_data_on(catalog: &Catalog, node: NodeId) -> bool {
 }
 
 /// The live node that has joined under the name of `former`, which no longer answers.
-pub fn successor_of(catalog: &Catalog, former: &Node) -> Option<&Arc<Node>> {
+pub fn successor_of<'a>(catalog: &'a Catalog, former: &Node) -> Option<&'a Arc<Node>> {
     catalog.nodes.values().find(|node| {
         let has_displaced_it =
             node.profile.address == former.profile.address && node.changed_at > former.changed_at;

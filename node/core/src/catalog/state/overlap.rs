@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// A release that a deploy takes over.
-struct Overlap {
+pub(crate) struct Overlap {
     pub id: Index,
     pub number: ReleaseNo,
     /// The changes of the services that are still on that release.
@@ -42,7 +42,7 @@ pub(crate) fn overlaps(
     let overlap = |release: &Release| {
         let members: Vec<_> = members_of(catalog, release).collect();
         let mut changed = members.iter().filter(|(it, _)| changes.contains_key(&it.id));
-        let is_taken_over = if members.iter().any(|(it, _)| *it.rollout.is_provisional) {
+        let is_taken_over = if members.iter().any(|(it, _)| it.rollout.is_provisional) {
             // A release could not be rolled back once its record is dropped.
             let is_pushed_out = releases.len() >= KEPT && releases[0].id == release.id;
             is_atomic || is_pushed_out || changed.next().is_some()

@@ -29,7 +29,7 @@ pub struct PolicyModule {
 impl PolicyModule {
     /// A WASI command answers every hook, but is stored with only the six that level 1 can encode.
     pub fn may_have(&self, hook: Hook) -> bool {
-        let mut first = Hook::ALL.iter().filter(|it| it.is_of_first_format());
+        let mut first = Hook::ALL.iter().filter(|it| it.is_of_first_contract());
         self.hooks.contains(&hook) || first.all(|it| self.hooks.contains(it))
     }
 }

@@ -12,7 +12,7 @@ use crate::{
     codec::Feature,
     ids::{Index, RevisionNo, ServiceId},
     model::{
-        Course, PastRollout, Release, ReleaseNo, ReleaseOutcome, RolloutState, Service, Template,
+        PastRollout, Release, ReleaseNo, ReleaseOutcome, RolloutState, Service, Template,
         Transition,
     },
 };
@@ -62,7 +62,7 @@ fn past_deploys(service: &Service) -> Vec<(PastRollout, Option<RevisionNo>)> {
         let from =
             ran.or_else(|| service.predecessor(revision)).or((revision > 1).then(|| revision - 1));
         // Only the latest rollout still says whether a deploy or an undo went back.
-        let is_revert = rollout.id == service.rollout.id && service.rollout.course != Course::Undo;
+        let is_revert = rollout.id == service.rollout.id && !service.rollout.is_undo();
         let is_alike = from.and_then(bare).is_some_and(|it| Some(it) == bare(revision));
         if (revision >= newest || is_revert) && from != Some(revision) && !is_alike {
             deploys.push((rollout, from));
@@ -152,7 +152,7 @@ pub fn undo_targets(
 /// rollout, or a later one that has taken it over.
 pub fn release_id_of(catalog: &Catalog, service: &Service) -> Index {
     let own = service.rollout.id;
-    if !*service.rollout.is_provisional || !catalog.has(Feature::OperationOutcomes) {
+    if !service.rollout.is_provisional || !catalog.has(Feature::OperationOutcomes) {
         return own;
     }
     let mut releases = catalog.releases.stored(&service.name.project).iter();

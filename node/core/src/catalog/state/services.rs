@@ -39,7 +39,7 @@ pub fn is_judged(catalog: &Catalog, service: &Service) -> bool {
 
 /// The judged revision and its share of the traffic. The limit stays after the rollout is aborted.
 pub(crate) fn judged_share(catalog: &Catalog, service: &Service) -> Option<(RevisionNo, f64)> {
-    let share = match *service.rollout.judgement {
+    let share = match service.rollout.judgement {
         Judgement::Withdrawing { .. } | Judgement::Withdrawn => 0.0,
         _ if service.rollout.went_through() || !is_judged(catalog, service) => return None,
         Judgement::Unasked => 0.0,
@@ -51,7 +51,7 @@ pub(crate) fn judged_share(catalog: &Catalog, service: &Service) -> Option<(Revi
 
 /// Whether its slots stay on their revisions until a person acts.
 pub fn is_halted(service: &Service) -> bool {
-    matches!(service.rollout.phase, Phase::Paused | Phase::Aborted | Phase::Cancelled)
+    matches!(service.rollout.phase(), Phase::Paused | Phase::Aborted | Phase::Cancelled)
 }
 
 /// The revision that a halted service with no permanent slots would start with.

@@ -7,7 +7,11 @@ use crate::{
 };
 
 /// The service that `template`, which is one of `service`'s, makes it a sidecar of.
-pub fn main_service(catalog: &Catalog, service: &Service, template: &Template) -> Option<&Service> {
+pub fn main_service<'a>(
+    catalog: &'a Catalog,
+    service: &Service,
+    template: &Template,
+) -> Option<&'a Service> {
     catalog
         .service_named(&ServiceName::new(&service.name.project, &template.sidecar()?.of))
         .map(|it| &**it)
@@ -15,12 +19,12 @@ pub fn main_service(catalog: &Catalog, service: &Service, template: &Template) -
 
 /// The main task that a new sidecar task of `slot` should run beside. A sidecar with more slots
 /// than its main service wraps around.
-pub fn main_task(
-    catalog: &Catalog,
+pub fn main_task<'a>(
+    catalog: &'a Catalog,
     service: &Service,
     template: &Template,
     slot: SlotNo,
-) -> Option<&Task> {
+) -> Option<&'a Task> {
     let main = main_service(catalog, service, template)?;
     // Its slots follow its scale only with its next plan.
     let slots = match main.scale {
@@ -45,7 +49,10 @@ pub fn can_be_joined(catalog: &Catalog, task: &Task) -> bool {
 
 /// A service that may be writing to `service`'s volumes, though its own template does not name
 /// them.
-pub(super) fn borrower_of_volumes(catalog: &Catalog, service: &Service) -> Option<&Service> {
+pub(super) fn borrower_of_volumes<'a>(
+    catalog: &'a Catalog,
+    service: &Service,
+) -> Option<&'a Service> {
     let borrows = |template: &Template| {
         let mut lenders = template.sidecar().into_iter().flat_map(|it| &it.volumes_from);
         lenders.any(|(name, read_only)| *name == service.name.name && !read_only)

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Rejection;
 use crate::{
     ids::{RequestId, ServiceName},
-    model::{AlertKind, History},
+    model::{AlertKind, History, Message},
     time::Timestamp,
 };
 
@@ -44,7 +44,7 @@ pub struct Alert {
     pub at: Timestamp,
     pub kind: AlertKind,
     pub service: Option<ServiceName>,
-    pub message: String,
+    pub message: Message,
 }
 
 impl Webhook {

@@ -35,8 +35,8 @@ impl RolloutFacts {
     fn new(catalog: &Catalog, service: &Service) -> Self {
         let (rollout, target) = (&service.rollout, service.rollout.target);
         let previous = match rollout.course {
-            Course::Rollback => Some(rollout.submitted),
-            Course::Undo => {
+            Course::Rollback { .. } => Some(rollout.submitted),
+            Course::Undo { .. } => {
                 service.past_rollouts.iter().rev().map(|it| it.revision).find(|it| *it != target)
             }
             _ => service.newest_stable(Some(target)).or_else(|| service.predecessor(target)),
@@ -47,8 +47,8 @@ impl RolloutFacts {
             revision.changes.iter().all(|it| kinds.iter().any(|kind| it.starts_with(kind)))
         };
         let trigger = match rollout.course {
-            Course::Rollback => Trigger::Rollback,
-            Course::Undo => Trigger::Undo,
+            Course::Rollback { .. } => Trigger::Rollback,
+            Course::Undo { .. } => Trigger::Undo,
             _ if previous.is_none() => Trigger::Deploy,
             _ if revision.changes.is_empty() => Trigger::Restart,
             _ if are_all(&["secret."]) => Trigger::Secret,
@@ -60,7 +60,7 @@ impl RolloutFacts {
             previous: previous.map(|it| RevisionFacts::new(service, it)),
             revision,
             trigger,
-            actor: rollout.actor.0.clone(),
+            actor: rollout.actor.clone(),
             release: others.filter_map(|it| sibling(service, it)).take(MAX_SIBLINGS).collect(),
         }
     }
@@ -82,7 +82,7 @@ fn sibling(service: &Service, other: &Service) -> Option<Sibling> {
         state: latest.map(|it| it.state()).or_else(|| Some(past()?.state))?.to_string(),
         one_shot: other.settings.must_complete,
         ran: other.revisions.get(&revision).is_some_and(|it| it.ran_to_completion),
-        failed: latest.map_or(0, |it| it.failed.len() as u32 + it.failed_before_rollback),
+        failed: latest.map_or(0, |it| it.failed.len() as u32 + it.failed_before_rollback()),
     })
 }
 
@@ -93,8 +93,7 @@ impl RevisionFacts {
 
     fn against(service: &Service, number: RevisionNo, before: Option<RevisionNo>) -> Self {
         let revision = &service.revisions[&number];
-        let is_latest =
-            number == service.rollout.submitted && service.rollout.course != Course::Undo;
+        let is_latest = number == service.rollout.submitted && !service.rollout.is_undo();
         let own_labels = revision.labels.as_deref();
         let changed = before.map(|it| changes(&revision.template, service.template(it)));
         Self {

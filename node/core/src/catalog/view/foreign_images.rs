@@ -7,8 +7,9 @@
 
 use std::collections::BTreeSet;
 
+use super::images::kept_images;
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, state},
     ids::{Digest, RevisionNo, ServiceId},
     model::{Credential, Image, ImagePin, LOADED_REPOSITORY, Service},
 };
@@ -17,60 +18,70 @@ use crate::{
 const IMPLIED_PREFIXES: &[&str] =
     &["docker.io/", "index.docker.io/", "registry-1.docker.io/", "localhost/", "library/"];
 
-impl Catalog {
-    /// Whether `credential` must get `image` from its registry, with its own login or none, and not
-    /// from a node. `image` is pinned as the nodes answered, and is not one that the caller has
-    /// sent.
-    pub fn is_foreign_image(&self, credential: &Credential, project: &str, image: &Image) -> bool {
-        if credential.projects.is_empty() {
-            return false;
-        }
-        let (own, others): (Vec<_>, Vec<_>) =
-            self.images().partition(|(it, _)| credential.covers(&it.name.project));
-        if own.iter().any(|(_, it)| continues(image, it)) {
-            return false;
-        }
-        let repository = canonical_repository(image);
-        let is_claimed = |(service, other): &(&Service, &Image)| {
-            let is_same = canonical_repository(other) == repository;
-            match &other.pin {
-                // So that no project can take another's names by sending an image under them.
-                ImagePin::Stored(_)
-                    if is_named_for(project, &repository)
-                        && !is_named_for(&service.name.project, &repository) =>
-                {
-                    false
-                }
-                ImagePin::Stored(_) => is_same || ids_of(image).any(|id| has_id(other, id)),
-                ImagePin::Local(_) => false,
-                // It may be private, as a node's own login may have pulled it.
-                _ if is_pulled(other) && !matches!(image.pin, ImagePin::Local(_)) => is_same,
-                _ => is_same && service.logins.contains_key(other.registry()),
+/// Whether `credential` must get `image` from its registry, with its own login or none, and not
+/// from a node. `image` is pinned as the nodes answered, and is not one that the caller has
+/// sent.
+pub fn is_foreign_image(
+    catalog: &Catalog,
+    credential: &Credential,
+    project: &str,
+    image: &Image,
+) -> bool {
+    if credential.projects.is_empty() {
+        return false;
+    }
+    let (own, others): (Vec<_>, Vec<_>) =
+        kept_images(catalog).partition(|(it, _)| credential.covers(&it.name.project));
+    if own.iter().any(|(_, it)| continues(image, it)) {
+        return false;
+    }
+    let repository = canonical_repository(image);
+    let is_claimed = |(service, other): &(&Service, &Image)| {
+        let is_same = canonical_repository(other) == repository;
+        match &other.pin {
+            // So that no project can take another's names by sending an image under them.
+            ImagePin::Stored(_)
+                if is_named_for(project, &repository)
+                    && !is_named_for(&service.name.project, &repository) =>
+            {
+                false
             }
-        };
-        let deployed = self.services.values().map(|it| &it.name.project);
-        let projects = deployed.chain(self.credentials.values().flat_map(|it| &it.projects));
-        let projects = projects.map(String::as_str).chain([project]);
-        let namesake =
-            projects.filter(|it| is_named_for(it, &repository)).max_by_key(|it| it.len());
-        !is_plain_name(image)
-            || namesake.is_some_and(|it| !credential.covers(it))
-            || others.iter().any(is_claimed)
-    }
+            ImagePin::Stored(_) => is_same || ids_of(image).any(|id| has_id(other, id)),
+            ImagePin::Local(_) => false,
+            // It may be private, as a node's own login may have pulled it.
+            _ if is_pulled(other) && !matches!(image.pin, ImagePin::Local(_)) => is_same,
+            _ => is_same && service.logins.contains_key(other.registry()),
+        }
+    };
+    let deployed = catalog.services.values().map(|it| &it.name.project);
+    let projects = deployed.chain(catalog.credentials.values().flat_map(|it| &it.projects));
+    let projects = projects.map(String::as_str).chain([project]);
+    let namesake = projects.filter(|it| is_named_for(it, &repository)).max_by_key(|it| it.len());
+    !is_plain_name(image)
+        || namesake.is_some_and(|it| !credential.covers(it))
+        || others.iter().any(is_claimed)
+}
 
-    /// For a task that looks its image up by name as it starts, because no node had it at the
-    /// deploy: whether the `id` that it found is of an image that another project has sent since.
-    pub fn is_foreign_build(&self, service: ServiceId, revision: RevisionNo, id: &str) -> bool {
-        let revision = self.services.get(&service).and_then(|it| it.revisions.get(&revision));
-        let Some(credential) = revision.and_then(|it| self.author_of(it)) else { return false };
-        self.images().any(|(it, image)| has_id(image, id) && !credential.covers(&it.name.project))
-    }
+/// For a task that looks its image up by name as it starts, because no node had it at the
+/// deploy: whether the `id` that it found is of an image that another project has sent since.
+pub fn is_foreign_build(
+    catalog: &Catalog,
+    service: ServiceId,
+    revision: RevisionNo,
+    id: &str,
+) -> bool {
+    let revision = catalog.services.get(&service).and_then(|it| it.revisions.get(&revision));
+    let Some(credential) = revision.and_then(|it| state::author_of(catalog, it)) else {
+        return false;
+    };
+    kept_images(catalog)
+        .any(|(it, image)| has_id(image, id) && !credential.covers(&it.name.project))
+}
 
-    /// The manifests of the images that the mesh keeps for the projects of `credential`.
-    pub fn manifests_of(&self, credential: &Credential) -> BTreeSet<Digest> {
-        let own = self.images().filter(|(it, _)| credential.covers(&it.name.project));
-        own.flat_map(|(_, it)| it.manifests()).collect()
-    }
+/// The manifests of the images that the mesh keeps for the projects of `credential`.
+pub fn manifests_of(catalog: &Catalog, credential: &Credential) -> BTreeSet<Digest> {
+    let own = kept_images(catalog).filter(|(it, _)| credential.covers(&it.name.project));
+    own.flat_map(|(_, it)| it.manifests()).collect()
 }
 
 impl Image {

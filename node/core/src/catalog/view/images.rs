@@ -58,7 +58,10 @@ pub fn image_holders(catalog: &Catalog, service: &ServiceName) -> Vec<NodeId> {
 }
 
 /// The architectures of the nodes that may run a container with these constraints.
-pub fn architectures_for(catalog: &Catalog, constraints: &[Constraint]) -> BTreeSet<&str> {
+pub fn architectures_for<'a>(
+    catalog: &'a Catalog,
+    constraints: &[Constraint],
+) -> BTreeSet<&'a str> {
     let may_run = |node: &Node| node.has_engine && constraints.iter().all(|it| it.admits(node));
     let nodes = catalog.nodes.values().filter(|it| may_run(it));
     nodes.map(|it| image_architecture(&it.profile.arch)).collect()

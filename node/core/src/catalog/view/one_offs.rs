@@ -33,7 +33,7 @@ pub fn place_one_off(
 }
 
 /// With no command of its own, a one-off task is a second copy of the service.
-pub fn refuse_second_copy(catalog: &Catalog, service: &Service, one_off: &OneOff) -> Result<()> {
+pub fn refuse_second_copy(service: &Service, one_off: &OneOff) -> Result<()> {
     let is_live = |it: &&Task| it.intent != Intent::Prepare && it.end.is_none();
     let data = service.exclusive_data(one_off.revision);
     // A one-off task has its own volumes where only the image declares them.

@@ -3,7 +3,7 @@
 use crate::{
     catalog::{Catalog, Changes, Command, Plan, state},
     ids::RevisionNo,
-    model::{EventKind, Phase, Scale, Service},
+    model::{CatalogEvent, EventKind, Message, Phase, Scale, Service},
     policy::Hook,
 };
 
@@ -17,13 +17,13 @@ pub fn stable_before_release(catalog: &Catalog, service: &Service) -> Option<Rev
     (is_stable && from != service.rollout.target).then_some(from)
 }
 
-/// The command for `rollout resume` during a hold, which has `pace` asked again. It is for a mesh
-/// at a level where `Resume` does nothing to a running rollout.
+/// Ends a hold in a mesh that does not have `Feature::ResumeCommand`. There `Resume` does nothing
+/// to a running rollout, and a plan is the only command that the previous version would follow.
 pub fn end_of_hold(service: &Service) -> Option<Command> {
     let mut rollout = service.rollout.clone();
-    rollout.steps.hold_until.take().filter(|_| rollout.phase == Phase::Running)?;
+    rollout.steps.hold_until.take().filter(|_| rollout.phase() == Phase::Running)?;
     rollout.steps.resumed = true;
-    let events = vec![(EventKind::Rollout, "resumed during a hold".into())];
+    let events = vec![(EventKind::Rollout, Message::text(&CatalogEvent::HoldEnded.to_string()))];
     let changes = Changes { rollout: Some(rollout), events, ..Changes::default() };
     let (service, epoch, version) = (service.id, service.supervisor.epoch, service.version);
     Some(Command::Plan(Box::new(Plan { service, epoch, version, changes })))
@@ -33,7 +33,7 @@ pub fn end_of_hold(service: &Service) -> Option<Command> {
 /// update continues once there are slots again: ending it would start them all on the new revision.
 pub fn has_interrupted_update(service: &Service) -> bool {
     let (rollout, steps) = (&service.rollout, &service.rollout.steps);
-    rollout.phase == Phase::Running
+    rollout.phase() == Phase::Running
         && service.slots.is_empty()
         && (service.is_stopped() || matches!(service.scale, Scale::Replicas(0) | Scale::Global))
         && (steps.taken > 0 || steps.hold_until.is_some())

@@ -1,25 +1,19 @@
 //! Events: the mesh's recent history, stored as data and put into words when it is read.
 
+mod catalog;
+mod plan;
+mod table;
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{CatalogEvent, PlanEvent};
-use crate::{codec::Since, ids::ServiceName, text, time::Timestamp, words::words};
-
-const MAX_TEXT_BYTES: usize = 1024;
-
-words! {
-    EventKind {
-        Node = "node",
-        Service = "service",
-        Rollout = "rollout",
-        Task = "task",
-        Binding = "binding",
-        Policy = "policy",
-        Mesh = "mesh",
-    }
-}
+pub use self::{
+    catalog::{CatalogEvent, MoveStep},
+    plan::PlanEvent,
+    table::{EventKind, Text},
+};
+use crate::{codec::Since, ids::ServiceName, time::Timestamp, words::words};
 
 words! {
     /// The alerts that a webhook can subscribe to.
@@ -42,7 +36,7 @@ pub struct Event {
     pub at: Timestamp,
     pub kind: EventKind,
     pub service: Option<ServiceName>,
-    pub message: String,
+    pub message: Message,
     /// Who gave the command that caused it.
     pub actor: Since<2, Option<String>>,
 }
@@ -53,9 +47,13 @@ impl Event {
         if let Some(service) = &self.service {
             return Some(&service.project);
         }
-        // A release's event has its project only in its wording, which is part of the stored
-        // format.
-        let mut words = self.message.split(' ');
+        if let Some(EventData::Catalog(CatalogEvent::ReleaseCreated(project, _))) =
+            &*self.message.data
+        {
+            return Some(&project.0);
+        }
+        // Stored as text, a release's event has its project only in its frozen wording.
+        let mut words = self.message.text.split(' ');
         match (self.kind, words.next(), words.nth(1)) {
             (EventKind::Rollout, Some("release"), Some("of")) => words.next(),
             _ => None,
@@ -86,63 +84,28 @@ impl Message {
     pub fn typed(data: EventData) -> Self {
         Self { text: String::new(), data: Since(Some(data)) }
     }
+
+    /// For a message that another node made, which may have any length.
+    #[must_use]
+    pub fn clipped(&self) -> Self {
+        Self { data: self.data.clone(), ..Self::text(&self.text) }
+    }
 }
 
 impl fmt::Display for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &*self.data {
-            Some(EventData::Catalog(event)) => event.fmt(f),
-            Some(EventData::Plan(event)) => event.fmt(f),
+            Some(data) => data.fmt(f),
             None => self.text.fmt(f),
         }
     }
 }
 
-/// A name or a reason in an event. It is clipped, which bounds the event's size.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Text(String);
-
-impl<T: AsRef<str>> From<T> for Text {
-    fn from(text: T) -> Self {
-        Self(text::clip(text.as_ref(), MAX_TEXT_BYTES))
-    }
-}
-
-impl fmt::Display for Text {
+impl fmt::Display for EventData {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        match self {
+            Self::Catalog(event) => event.fmt(f),
+            Self::Plan(event) => event.fmt(f),
+        }
     }
 }
-
-/// Declares an enum of events from rows of `KIND Variant(field: Type, ..) => "wording", args..;`.
-///
-/// The wording may change in any version. The variants and their fields are stored, so once their
-/// level is released, a new row goes at the end and needs a new level.
-macro_rules! events {
-    ($(#[$doc:meta])* $name:ident {
-        $($kind:ident $variant:ident $(($($field:ident: $type:ty),+))? => $($words:expr),+;)+
-    }) => {
-        $(#[$doc])*
-        #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-        pub enum $name {
-            $($variant $(($($type),+))?,)+
-        }
-
-        impl $name {
-            pub fn kind(&self) -> $crate::model::EventKind {
-                match self {
-                    $(Self::$variant { .. } => $crate::model::EventKind::$kind,)+
-                }
-            }
-        }
-
-        impl std::fmt::Display for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                match self {
-                    $(Self::$variant $(($($field),+))? => write!(f, $($words),+),)+
-                }
-            }
-        }
-    };
-}
-pub(super) use events;

@@ -2,9 +2,10 @@
 
 use std::net::SocketAddr;
 
-use super::{AccessRole, ContentKind, ReleaseNo, RolloutState, Scale, Text, event::events};
+use super::table::{Text, events};
 use crate::{
     ids::{Digest, MeshId, NodeId, RevisionNo, TaskId},
+    model::{AccessRole, ContentKind, ReleaseNo, RolloutState, Scale},
     policy::{Action, Hook},
     text,
     time::Timestamp,
@@ -13,7 +14,7 @@ use crate::{
 events! {
     /// The event's service and actor, if it has them, are shown beside the message.
     CatalogEvent {
-        Mesh MeshFounded(mesh: MeshId) => "mesh {mesh} was created";
+        Mesh MeshFounded(mesh: MeshId) => "the mesh was created, with id {mesh}";
         Mesh MeshRecovered(mesh: MeshId, from: MeshId) =>
             "mesh {mesh} was recovered from mesh {from}";
         Mesh FormatRaised(format: u8) =>

@@ -1,0 +1,123 @@
+//! The layout in which rollouts are stored and sent. It is frozen, like every released type.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Cleanup, Gate, History, Incident, Judgement, Milestone, Phase, Stage, Steps};
+use crate::{
+    codec::Since,
+    ids::{Index, RevisionNo, SlotNo},
+    time::Timestamp,
+};
+
+#[derive(Serialize, Deserialize)]
+pub struct Rollout {
+    id: Index,
+    submitted: RevisionNo,
+    target: RevisionNo,
+    course: Course,
+    phase: Phase,
+    reason: Option<String>,
+    started_at: Timestamp,
+    gated: bool,
+    steps: Steps,
+    failed: BTreeSet<SlotNo>,
+    failed_before_rollback: u32,
+    incidents: History<Incident>,
+    reached: Milestone,
+    given_up_at: Option<Index>,
+    cleaned: bool,
+    actor: Since<2, Option<String>>,
+    judgement: Since<2, Judgement>,
+    replaced_at: Since<2, Option<Timestamp>>,
+    retries: Since<2, BTreeMap<SlotNo, u32>>,
+    is_accepted: Since<2, bool>,
+    withdrawn: Since<2, BTreeSet<RevisionNo>>,
+    is_provisional: Since<2, bool>,
+    runs_nothing: Since<2, bool>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Course {
+    Initial,
+    Update,
+    Rollback,
+    Undo,
+}
+
+impl From<super::Rollout> for Rollout {
+    fn from(it: super::Rollout) -> Self {
+        Self {
+            course: match it.course {
+                super::Course::Initial => Course::Initial,
+                super::Course::Update => Course::Update,
+                super::Course::Rollback { .. } => Course::Rollback,
+                super::Course::Undo { .. } => Course::Undo,
+            },
+            failed_before_rollback: it.failed_before_rollback(),
+            runs_nothing: Since(it.runs_nothing()),
+            phase: it.phase(),
+            reason: it.reason().map(String::from),
+            gated: it.is_gated(),
+            cleaned: it.is_finished(),
+            id: it.id,
+            submitted: it.submitted,
+            target: it.target,
+            started_at: it.started_at,
+            steps: it.steps,
+            failed: it.failed,
+            incidents: it.incidents,
+            reached: it.reached,
+            given_up_at: it.given_up_at,
+            actor: Since(it.actor),
+            judgement: Since(it.judgement),
+            replaced_at: Since(it.replaced_at),
+            retries: Since(it.retries),
+            is_accepted: Since(it.is_accepted),
+            withdrawn: Since(it.withdrawn),
+            is_provisional: Since(it.is_provisional),
+        }
+    }
+}
+
+impl From<Rollout> for super::Rollout {
+    fn from(it: Rollout) -> Self {
+        let gate = if it.gated { Gate::Closed } else { Gate::Open };
+        let cleanup = if it.cleaned { Cleanup::Done } else { Cleanup::Due };
+        let (failed_slots, Since(runs_nothing)) = (it.failed_before_rollback, it.runs_nothing);
+        let reason = it.reason.clone().unwrap_or_default();
+        Self {
+            course: match it.course {
+                Course::Initial => super::Course::Initial,
+                Course::Update => super::Course::Update,
+                Course::Rollback => super::Course::Rollback { failed_slots, runs_nothing },
+                Course::Undo => super::Course::Undo { runs_nothing },
+            },
+            stage: match it.phase {
+                Phase::Running => Stage::Running { gate, reason: it.reason },
+                Phase::Paused => Stage::Paused { gate, reason },
+                Phase::Aborted => Stage::Aborted { gate, reason, cleanup },
+                Phase::Cancelled | Phase::Superseded => Stage::Cancelled { gate, reason, cleanup },
+                Phase::Unstable => Stage::Unstable { reason, cleanup },
+                Phase::Completed => Stage::Completed { reason: it.reason, cleanup },
+            },
+            id: it.id,
+            submitted: it.submitted,
+            target: it.target,
+            started_at: it.started_at,
+            steps: it.steps,
+            failed: it.failed,
+            incidents: it.incidents,
+            reached: it.reached,
+            given_up_at: it.given_up_at,
+            actor: it.actor.0,
+            judgement: it.judgement.0,
+            replaced_at: it.replaced_at.0,
+            retries: it.retries.0,
+            is_accepted: it.is_accepted.0,
+            withdrawn: it.withdrawn.0,
+            is_provisional: it.is_provisional.0,
+        }
+    }
+}

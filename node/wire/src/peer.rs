@@ -78,8 +78,6 @@ pub enum Lane {
 pub trait Call: Into<Request> {
     type Reply: Serialize + DeserializeOwned;
     const LANE: Lane;
-    /// The first format level whose nodes answer it.
-    const SINCE: u8 = 1;
 }
 
 macro_rules! calls {
@@ -99,9 +97,11 @@ macro_rules! calls {
                 }
             }
 
+            /// The first format level whose nodes answer it.
             fn since(&self) -> u8 {
                 match self {
-                    $(Self::$name(_) => $name::SINCE,)+
+                    $($(Self::$name(_) => $level,)?)+
+                    _ => codec::FIRST_FORMAT,
                 }
             }
         }
@@ -122,7 +122,6 @@ macro_rules! calls {
             impl Call for $name {
                 type Reply = $reply;
                 const LANE: Lane = Lane::$lane;
-                $(const SINCE: u8 = $level;)?
             }
         )+
     };

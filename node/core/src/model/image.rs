@@ -124,6 +124,14 @@ impl Image {
             self.pin = old.pin.clone();
         }
     }
+
+    /// One for each architecture, if it was sent to the mesh.
+    pub fn manifests(&self) -> Vec<Digest> {
+        match &self.pin {
+            ImagePin::Stored(images) => images.values().map(|it| it.manifest).collect(),
+            _ => Vec::new(),
+        }
+    }
 }
 
 /// One image for one architecture, as nodes ask each other for it.

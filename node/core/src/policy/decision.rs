@@ -161,7 +161,7 @@ impl Answer {
     }
 }
 
-/// "wait, share 0.1: it lacks 200 requests".
+/// "wait, share 0.1: Waiting for traffic".
 impl fmt::Display for Answer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.action)?;

@@ -5,7 +5,10 @@ use mesh_core::{
     catalog::{Catalog, Command, NodeCommand, Rejection, Setting},
     ids::{Digest, MeshId},
     model::{Profile, Underlay},
-    routes::{Tunnel, Unencrypted},
+    routes::{
+        Tunnel, Unencrypted, check_newcomer_can_encrypt, is_ready_for_encryption,
+        nodes_without_encryption, why_unencrypted,
+    },
 };
 
 fn host(number: u8) -> Profile {
@@ -48,20 +51,20 @@ fn passed_trial(catalog: &Catalog) -> Command {
 fn only_turning_it_off_at_the_new_format_keeps_an_upgraded_mesh_from_encrypting() {
     let mut catalog = upgraded();
     set(&mut catalog, false);
-    assert_eq!(catalog.why_unencrypted(), Some(Unencrypted::OldFormat));
-    assert!(!catalog.is_ready_for_encryption());
+    assert_eq!(why_unencrypted(&catalog), Some(Unencrypted::OldFormat));
+    assert!(!is_ready_for_encryption(&catalog));
     apply(&mut catalog, Command::RaiseFormat(3)).unwrap();
-    assert_eq!(catalog.why_unencrypted(), Some(Unencrypted::Untested));
-    assert!(catalog.is_ready_for_encryption());
+    assert_eq!(why_unencrypted(&catalog), Some(Unencrypted::Untested));
+    assert!(is_ready_for_encryption(&catalog));
 
     let (mut declined, finding) = (catalog.clone(), passed_trial(&catalog));
     apply(&mut catalog, finding.clone()).unwrap();
-    assert!(catalog.encrypts_traffic() && catalog.why_unencrypted().is_none());
+    assert!(catalog.encrypts_traffic() && why_unencrypted(&catalog).is_none());
 
     set(&mut declined, false);
     assert!(matches!(apply(&mut declined, finding), Err(Rejection::Outdated(_))));
-    assert_eq!(declined.why_unencrypted(), Some(Unencrypted::TurnedOff));
-    assert!(!declined.is_ready_for_encryption());
+    assert_eq!(why_unencrypted(&declined), Some(Unencrypted::TurnedOff));
+    assert!(!is_ready_for_encryption(&declined));
 }
 
 #[test]
@@ -71,14 +74,14 @@ fn a_node_that_was_not_tested_or_cannot_encrypt_holds_it_back() {
     let finding = passed_trial(&catalog);
     admit(&mut catalog, unprivileged(3));
     assert!(matches!(apply(&mut catalog, finding), Err(Rejection::Outdated(_))));
-    assert_eq!(catalog.why_unencrypted(), Some(Unencrypted::UnableNodes(vec!["n3".into()])));
-    assert!(!catalog.is_ready_for_encryption());
+    assert_eq!(why_unencrypted(&catalog), Some(Unencrypted::UnableNodes(vec!["n3".into()])));
+    assert!(!is_ready_for_encryption(&catalog));
 }
 
 #[test]
 fn a_newcomer_is_refused_only_if_it_could_reach_no_other_host() {
     let refusal = |catalog: &Catalog, newcomer| {
-        catalog.check_newcomer_can_encrypt(&newcomer).err().map(|it| it.to_string())
+        check_newcomer_can_encrypt(catalog, &newcomer).err().map(|it| it.to_string())
     };
     let mut catalog = founded_by(host(1));
     assert_eq!(refusal(&catalog, host(2)), None);
@@ -95,11 +98,11 @@ fn one_host_needs_nothing() {
     let beside = Profile { address: host(1).address, ..unprivileged(2) };
     for (founder, second) in [(profile(1), profile(2)), (host(1), beside)] {
         let mut catalog = founded_by(founder.clone());
-        assert_eq!(catalog.check_newcomer_can_encrypt(&second), Ok(()));
+        assert_eq!(check_newcomer_can_encrypt(&catalog, &second), Ok(()));
         admit(&mut catalog, second);
         assert_eq!(Tunnel::plan(&catalog, founder.id()), None);
-        assert_eq!(catalog.nodes_without_encryption().count(), 0);
+        assert_eq!(nodes_without_encryption(&catalog).count(), 0);
         set(&mut catalog, false);
-        assert_eq!(catalog.why_unencrypted(), None);
+        assert_eq!(why_unencrypted(&catalog), None);
     }
 }

@@ -87,7 +87,7 @@ fn refused(catalog: &Catalog, by: &str, command: Command, words: &str) {
     assert!(why.contains(words), "{why}");
 }
 
-/// As release 2 would, without this release's checks.
+/// As version 0.2 would, without this version's checks.
 fn unchecked(catalog: &mut Catalog, by: &str, command: Command) {
     catalog.apply(&proposal(catalog, by, command)).unwrap();
 }

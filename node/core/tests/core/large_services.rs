@@ -14,7 +14,8 @@ fn carry_out_plan(catalog: &mut Catalog) {
     apply(catalog, Command::Plan(plan)).unwrap();
 }
 
-/// imbl before 7.0.2 left a change out of a diff if it came right after a part that both maps share.
+/// imbl before 7.0.2 left a change out of a diff if it came right after a part that both maps
+/// share.
 #[test]
 fn a_plan_has_a_lone_change_wherever_in_the_record_it_is() {
     let mut catalog = deployed(vec![ServiceSpec {

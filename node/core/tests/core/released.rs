@@ -1,4 +1,4 @@
-//! What releases that run side by side must all work out alike.
+//! What versions that run side by side must all work out alike.
 
 use std::{fs, path::Path};
 
@@ -10,9 +10,9 @@ use mesh_core::{
 };
 
 /// Each history is a catalog, the proposals that followed, refused ones too, and the digest of the
-/// catalog that the release made of them. Even the words of an event are part of that.
+/// catalog that the version made of them. Even the words of an event are part of that.
 ///
-/// To record them for a level, run that release's black-box tests, and take the first snapshot and
+/// To record them for a level, run that version's black-box tests, and take the first snapshot and
 /// the log from their nodes' stores.
 fn replay(level: u8) {
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
@@ -29,12 +29,12 @@ fn replay(level: u8) {
 }
 
 #[test]
-fn the_commands_of_level_1_lead_to_the_very_catalog_that_release_1_made() {
+fn the_commands_of_level_1_lead_to_the_very_catalog_that_version_0_1_made() {
     replay(1);
 }
 
 #[test]
-fn the_commands_of_level_2_lead_to_the_very_catalog_that_release_2_made() {
+fn the_commands_of_level_2_lead_to_the_very_catalog_that_version_0_2_made() {
     replay(2);
 }
 

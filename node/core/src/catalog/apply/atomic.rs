@@ -94,9 +94,8 @@ fn fail_release(write: &mut Write, failed: &Service) {
         let event = CatalogEvent::ReleaseRolledBack(project.into(), number, (&failure).into());
         webhooks::alert(write, AlertKind::Rollback, None, event);
         let reason = format!("release {number} failed, in {failure}");
-        for service in
-            provisional(&write.catalog, project, id).into_iter().filter(|it| it.removal.is_none())
-        {
+        let members = provisional(&write.catalog, project, id);
+        for service in members.into_iter().filter(|it| it.removal.is_none()) {
             let from = changes.get(&service.id).and_then(|it| it.from);
             let from = from.filter(|it| service.revisions.contains_key(it));
             roll_back_member(write, service.id, from, &reason);

@@ -1,8 +1,8 @@
 //! Applying a command to the catalog. **Frozen once released.**
 //!
 //! Every version of meshnode must turn the same command into the same bytes, or replicas diverge.
-//! So a change in behaviour here, even in an event's wording, must depend on a new [`Feature`].
-//! `tests/released.rs` replays recorded histories to enforce that.
+//! So a change in behaviour here must depend on a new [`Feature`].
+//! `tests/core/released.rs` replays recorded histories to enforce that.
 //!
 //! The refusals here are part of that behaviour. A log holds refused commands too, so a rule that a
 //! released level enforces while applying can be neither removed nor moved to `check`. Only the

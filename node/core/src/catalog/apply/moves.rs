@@ -69,9 +69,8 @@ fn begin(write: &mut Write, name: &str, to: NodeId, bytes: u64) -> Result<Vec<Su
     let MovePlan { from, volumes, slots } = state::plan_move(&write.catalog, name, to)?;
     volumes.iter().try_for_each(|it| state::refuse_if_moving(&write.catalog, it))?;
     let users = || slots.keys().map(|id| &write.catalog.services[id]);
-    if let Some(user) =
-        users().find(|it| it.rollout.phase() == Phase::Running && it.newest_stable(None).is_some())
-    {
+    let mut rolling = users().filter(|it| it.rollout.phase() == Phase::Running);
+    if let Some(user) = rolling.find(|it| it.newest_stable(None).is_some()) {
         refuse!("{} is being rolled out; wait for that, or cancel it", user.name);
     }
     if write.catalog.moves.iter().filter(|it| it.is_under_way()).count() >= MAX_UNDER_WAY {

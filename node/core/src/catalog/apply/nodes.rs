@@ -133,7 +133,7 @@ fn check_profile(catalog: &Catalog, profile: &Profile) -> Result<()> {
     state::check_labels(&profile.labels)?;
     if profile.format() < catalog.format {
         refuse!(
-            "the mesh uses format {}, and meshnode {} knows only {}; upgrade it",
+            "the mesh uses format {}, and meshnode {} supports only up to format {}; upgrade it",
             catalog.format,
             profile.version_number(),
             profile.format()
@@ -237,7 +237,7 @@ fn begin_removal(write: &Write, node: &mut Node, force: bool) -> Result<()> {
     let only_there = text::list(only_there.map(|(name, _)| name));
     if !force && !only_there.is_empty() {
         refuse!(
-            "{name} alone holds the volumes {only_there}; move them with `meshnode volume move`, \
+            "{name} has the only copy of the volumes {only_there}; move them with `meshnode volume move`, \
              delete them with `meshnode volume rm`, or if the host is gone for good, use --force"
         );
     }

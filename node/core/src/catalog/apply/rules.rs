@@ -44,8 +44,7 @@ impl Rules {
             Command::DefaultShadow(hook, Some(choice)) => {
                 self.check_choice(catalog, choice.module.name(), *hook).map_err(Rejection::Invalid)
             }
-            // A name that was free in version 0.1 stays free: an added policy hides the shipped
-            // one.
+            // A name that was free in version 0.1 stays free, and then hides the shipped policy.
             Command::AddPolicy { name, .. } if Self::FIRST.hooks_of(name).is_some() => {
                 Err(is_shipped(name))
             }

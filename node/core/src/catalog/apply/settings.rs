@@ -36,7 +36,7 @@ pub fn set(write: &mut Write, setting: &Setting) -> Result<()> {
         }
         Setting::EncryptByDefault { tested_at } => return encrypt_by_default(write, *tested_at),
         Setting::ContainerSubnet(subnet) => return set_subnet(write, *subnet),
-        Setting::Ingress(setting) => return set_ingress(write, setting),
+        Setting::Ingress(setting) => set_ingress(write, setting)?,
     };
     write.event(None, CatalogEvent::SettingChanged(key.into(), value.into()));
     Ok(())
@@ -56,7 +56,8 @@ fn encrypt_by_default(write: &mut Write, tested_at: Index) -> Result<()> {
     Ok(())
 }
 
-fn set_ingress(write: &mut Write, setting: &IngressSetting) -> Result<()> {
+/// Returns the setting's key and its new value, as an event shows them.
+fn set_ingress(write: &mut Write, setting: &IngressSetting) -> Result<(&'static str, String)> {
     let settings = &mut write.catalog.settings.ingress;
     let before = settings.acme_directory.clone();
     let or = |value: &Option<String>, absent: &str| value.clone().unwrap_or(absent.into());
@@ -93,8 +94,7 @@ fn set_ingress(write: &mut Write, setting: &IngressSetting) -> Result<()> {
     if settings.acme_directory != before || matches!(setting, IngressSetting::AcmeEmail(_)) {
         write.catalog.certificates.forget_failures();
     }
-    write.event(None, CatalogEvent::SettingChanged(key.into(), value.into()));
-    Ok(())
+    Ok((key, value))
 }
 
 /// Picks the first private subnet that no host has a route to, unless there is one already.
@@ -106,7 +106,7 @@ pub fn choose_subnet(write: &mut Write) -> Result<()> {
     let starts = (210..240).map(|it| [10, it]).chain((90..100).map(|it| [100, it]));
     let starts = starts.chain([[172, 16], [198, 19]]);
     let mut subnets =
-        starts.map(|[a, b]| Subnet(Ipv4Net::new_assert([a, b, 0, 0].into(), state::SUBNET_PREFIX)));
+        starts.map(|[a, b]| Subnet(Ipv4Net::new_assert([a, b, 0, 0].into(), SUBNET_PREFIX)));
     let free =
         subnets.find(|it| write.catalog.nodes.values().all(|node| it.clash_on(node).is_none()));
     match free {
@@ -123,7 +123,7 @@ fn set_subnet(write: &mut Write, subnet: Subnet) -> Result<()> {
     if write.catalog.addresses.subnet == Some(subnet) {
         return Ok(());
     }
-    if range.prefix_len() != state::SUBNET_PREFIX || range.trunc() != range {
+    if range.prefix_len() != SUBNET_PREFIX || range.trunc() != range {
         return Err(Rejection::Invalid(format!(
             "{range} is not a whole /{SUBNET_PREFIX}, such as 10.210.0.0/16"
         )));

@@ -25,11 +25,10 @@ impl SupervisorCounts {
 }
 
 pub fn counts(catalog: &Catalog) -> SupervisorCounts {
-    let nodes = catalog.nodes.values();
     let rank = |node: &Node| (node.is_lost(), node.draining, !node.is_available());
     let best = catalog.nodes.values().map(|node| rank(node)).min();
-    let mut counts: BTreeMap<_, _> =
-        nodes.filter(|node| Some(rank(node)) == best).map(|node| (node.id, 0)).collect();
+    let eligible = catalog.nodes.values().filter(|node| Some(rank(node)) == best);
+    let mut counts = BTreeMap::from_iter(eligible.map(|node| (node.id, 0)));
     for service in catalog.services.values() {
         counts.entry(service.supervisor.node).and_modify(|count| *count += 1);
     }

@@ -99,7 +99,7 @@ pub fn home_of(catalog: &Catalog, name: &str) -> Result<NodeId> {
         return Ok(home);
     }
     let nodes = text::list(nodes.iter().map(|it| catalog.node_name(*it)));
-    refuse!("{nodes} each have a volume {name} of their own")
+    refuse!("{nodes} each have their own volume {name}")
 }
 
 /// The services with a live task on `node` that mounts one of `volumes`. The flag is set if that

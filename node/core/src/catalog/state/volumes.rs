@@ -239,9 +239,8 @@ impl Volumes {
     }
 
     pub(crate) fn replace_node(&mut self, former: NodeId, successor: NodeId) {
-        for (name, mut volume) in
-            self.0.clone().into_iter().filter(|(_, it)| it.holders.contains(&former))
-        {
+        let held = self.0.clone().into_iter().filter(|(_, it)| it.holders.contains(&former));
+        for (name, mut volume) in held {
             volume.hold(successor);
             volume.home = volume.home.map(|home| if home == former { successor } else { home });
             self.0.insert(name, volume);
@@ -249,9 +248,8 @@ impl Volumes {
     }
 
     pub(crate) fn forget_unused_copies_on(&mut self, node: NodeId) {
-        for (name, mut volume) in
-            self.0.clone().into_iter().filter(|(_, it)| it.copies.contains(&node))
-        {
+        let unused = self.0.clone().into_iter().filter(|(_, it)| it.copies.contains(&node));
+        for (name, mut volume) in unused {
             volume.forget_copy(node);
             match volume.nodes().next() {
                 Some(_) => self.0.insert(name, volume.clone()),

@@ -7,7 +7,7 @@ use crate::{
     catalog::{Catalog, Command, ServiceCommand},
     model::{ContentKind, Scale, Service},
     policy::{
-        AdmitQuestion, BUILT_IN, CommandKind, Context, Hook, Label, Module, PolicyChoice, Question,
+        AdmitQuestion, BUILT_IN, CommandKind, Context, Hook, Label, PolicyChoice, Question,
         ServiceFacts, labels,
     },
     time::Timestamp,
@@ -44,8 +44,9 @@ pub fn questions(
 ) -> Vec<(Arc<Service>, Question)> {
     let question = |new: &Arc<Service>| {
         let old = catalog.services.get(&new.id);
-
-        (!old.is_some_and(|old| has_same_intent(old, new))).then_some(())?;
+        if old.is_some_and(|old| has_same_intent(old, new)) {
+            return None;
+        }
         let question = AdmitQuestion {
             context: Context::new(after, new, Hook::Admit, now),
             command: if new.removal.is_some() { CommandKind::Remove } else { command },
@@ -75,9 +76,9 @@ fn describe(service: &Service) -> ServiceFacts {
     let template = service.target();
     let stored = template.files.iter().filter_map(|file| file.stored.as_ref());
     let secrets = stored.filter(|(kind, _)| *kind == ContentKind::Secret);
-    let policy = |(hook, choice): (&Hook, &PolicyChoice)| {
-        let (Module::Named(name) | Module::File { name, .. }) = &choice.module;
-        Label { key: hook.to_string(), value: name.clone() }
+    let policy = |(hook, choice): (&Hook, &PolicyChoice)| Label {
+        key: hook.to_string(),
+        value: choice.module.name().into(),
     };
     ServiceFacts {
         replicas: match service.scale {

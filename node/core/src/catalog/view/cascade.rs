@@ -45,15 +45,11 @@ impl<'a> Cascade<'a> {
 
     pub fn questions(&mut self, now: Timestamp) -> Vec<(Link, Question)> {
         let catalog = self.catalog;
-        let mut questions = Vec::new();
-        for provider in
-            std::mem::take(&mut self.frontier).iter().filter_map(|id| catalog.services.get(id))
-        {
-            for consumer in
-                state::dependents(catalog, provider).filter(|it| !self.is_removed(it.id))
-            {
-                questions
-                    .push(((provider.id, consumer.id), self.question(provider, consumer, now)));
+        let (frontier, mut questions) = (std::mem::take(&mut self.frontier), Vec::new());
+        for provider in frontier.iter().filter_map(|id| catalog.services.get(id)) {
+            let consumers = state::dependents(catalog, provider);
+            for it in consumers.filter(|it| !self.is_removed(it.id)) {
+                questions.push(((provider.id, it.id), self.question(provider, it, now)));
             }
         }
         self.depth += 1;

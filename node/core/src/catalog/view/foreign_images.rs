@@ -7,7 +7,7 @@
 
 use std::collections::BTreeSet;
 
-use super::images::kept_images;
+use super::{images::kept_images, ownership::known_projects};
 use crate::{
     catalog::{Catalog, state},
     ids::{Digest, RevisionNo, ServiceId},
@@ -53,9 +53,7 @@ pub fn is_foreign_image(
             _ => is_same && service.logins.contains_key(other.registry()),
         }
     };
-    let deployed = catalog.services.values().map(|it| &it.name.project);
-    let projects = deployed.chain(catalog.credentials.values().flat_map(|it| &it.projects));
-    let projects = projects.map(String::as_str).chain([project]);
+    let projects = known_projects(catalog).chain([project]);
     let namesake = projects.filter(|it| is_named_for(it, &repository)).max_by_key(|it| it.len());
     !is_plain_name(image)
         || namesake.is_some_and(|it| !credential.covers(it))
@@ -82,16 +80,6 @@ pub fn is_foreign_build(
 pub fn manifests_of(catalog: &Catalog, credential: &Credential) -> BTreeSet<Digest> {
     let own = kept_images(catalog).filter(|(it, _)| credential.covers(&it.name.project));
     own.flat_map(|(_, it)| it.manifests()).collect()
-}
-
-impl Image {
-    /// One for each architecture, if it was sent to the mesh.
-    pub fn manifests(&self) -> Vec<Digest> {
-        match &self.pin {
-            ImagePin::Stored(images) => images.values().map(|it| it.manifest).collect(),
-            _ => Vec::new(),
-        }
-    }
 }
 
 /// Whether a project that already has `kept` gains no access by `image`. An image that it sent does

@@ -69,9 +69,7 @@ impl<'a> Ownership<'a> {
             let projects = volume.projects.iter().map(String::as_str);
             users.entry((ResourceKind::Volume, &**name)).or_default().extend(projects);
         }
-        let deployed = catalog.services.values().map(|it| &it.name.project);
-        let projects = deployed.chain(catalog.credentials.values().flat_map(|it| &it.projects));
-        Self { users, projects: projects.map(String::as_str).collect() }
+        Self { users, projects: known_projects(catalog).collect() }
     }
 
     /// `project` is the one that asks, which may be new.
@@ -104,6 +102,12 @@ impl<'a> Ownership<'a> {
         let mut rivals = known.filter(|it| is_template && prefix(it).starts_with(fixed));
         !is_used_elsewhere && owner.as_ref().is_some_and(is_own) && rivals.all(|it| is_own(&it))
     }
+}
+
+/// The projects that have a service or a credential.
+pub(super) fn known_projects(catalog: &Catalog) -> impl Iterator<Item = &str> {
+    let deployed = catalog.services.values().map(|it| &it.name.project);
+    deployed.chain(catalog.credentials.values().flat_map(|it| &it.projects)).map(String::as_str)
 }
 
 /// The templates in use, and the one that a rollback would bring back.

@@ -20,15 +20,14 @@ fn ingress_ports(catalog: &Catalog) -> BTreeSet<Port> {
 
 /// The ports that `after` publishes and `before` did not, each at an address of `node` that the
 /// mesh was not using. Whatever listens there must be one of the host's own programs.
-pub fn ports_opened_since(catalog: &Catalog, before: &Catalog, node: &Node) -> BTreeSet<Port> {
-    let changed = catalog.services_changed_since(before).filter_map(|(_, new)| new);
+pub fn ports_opened_since(after: &Catalog, before: &Catalog, node: &Node) -> BTreeSet<Port> {
+    let changed = after.services_changed_since(before).filter_map(|(_, new)| new);
     // A port of `mode: host` is opened only where its service may run.
     let ports_on_node = |template: &Template| {
         let may_run = template.placement.constraints.iter().all(|it| it.admits(node));
         Vec::from_iter(template.ports().filter(|it| may_run || it.mode == PortMode::Ingress))
     };
-    let ingress =
-        Vec::from_iter(ingress_ports(catalog).difference(&ingress_ports(before)).copied());
+    let ingress = Vec::from_iter(ingress_ports(after).difference(&ingress_ports(before)).copied());
     let wanted = changed
         .flat_map(|it| ports_on_node(it.target()))
         .filter(|it| it.published.is_some())

@@ -26,6 +26,5 @@ pub fn restricted_to(catalog: &Arc<Catalog>, credential: &Arc<Credential>) -> Ar
     for id in catalog.nodes.values().filter(|it| !it.strays.is_empty()).map(|it| it.id) {
         Arc::make_mut(&mut part.nodes[&id]).strays.clear();
     }
-
     Arc::new(part)
 }

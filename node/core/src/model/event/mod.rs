@@ -95,17 +95,9 @@ impl Message {
 impl fmt::Display for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &*self.data {
-            Some(data) => data.fmt(f),
+            Some(EventData::Catalog(event)) => event.fmt(f),
+            Some(EventData::Plan(event)) => event.fmt(f),
             None => self.text.fmt(f),
-        }
-    }
-}
-
-impl fmt::Display for EventData {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Catalog(event) => event.fmt(f),
-            Self::Plan(event) => event.fmt(f),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use fastrand::Rng;
 use mesh_core::{
-    catalog::Catalog,
+    catalog::{Catalog, view},
     ids::{NodeId, ServiceId, TaskId},
     model::{Service, Task, TaskState},
     signals::{Attempt, Sample},
@@ -57,7 +57,8 @@ impl Load {
         span: Duration,
         now: Timestamp,
     ) {
-        let (mut healthy, share) = (healthy_tasks(service, hosts), catalog.traffic_share(service));
+        let (mut healthy, share) =
+            (healthy_tasks(service, hosts), view::traffic::traffic_share(&catalog, service));
         if !service.may_get_requests() {
             return;
         }
@@ -69,7 +70,7 @@ impl Load {
             return;
         }
         self.served_at.insert(service.id, now);
-        catalog.withdraw(service, &mut healthy, |it| it.revision);
+        view::traffic::withdraw_tasks(&catalog, service, &mut healthy, |it| it.revision);
         let (held, others): (Vec<&Task>, Vec<_>) = healthy
             .iter()
             .partition(|it| share.is_some_and(|(revision, _)| revision == it.revision));

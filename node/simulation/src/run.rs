@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::{
-    catalog::{Catalog, Command, NodeCommand, PolicyModule, Proposal, ServiceCommand, Submission},
+    catalog::{
+        Catalog, Command, NodeCommand, PolicyModule, Proposal, ServiceCommand, Submission, check,
+        view,
+    },
     codec,
     ids::{Digest, MeshId, NodeId, RequestId, ServiceName},
     membership::fencing_delay,
@@ -22,13 +25,13 @@ use crate::{
 
 const DENIED: &str = "denied";
 const FAILURE_TIMEOUT: Duration = Duration::from_secs(5);
-/// A command is given up on after this many moments with no change, which for a judge is five minutes.
+/// The wait for a command ends after this many moments with no change: five minutes for a judge.
 const QUIET_MOMENTS: u32 = 3000;
 const MAX_MOMENTS: u32 = 200_000;
 
 pub struct Setup {
     pub services: Vec<ServiceSpec>,
-    /// The one that the steps are about, unless the scenario says.
+    /// The service that the steps apply to, unless the scenario names one.
     pub service: Option<String>,
     /// As after `policy add`.
     pub policies: BTreeMap<String, PolicyModule>,
@@ -40,7 +43,8 @@ pub struct Setup {
 pub struct Report {
     pub scenario: String,
     pub service: String,
-    /// The state of the last command's rollout, or `denied` or `waiting`; with no command, the service's.
+    /// The state of the last command's rollout, `denied` or `waiting`. With no command, it is the
+    /// service's state.
     pub outcome: String,
     pub healthy: u32,
     pub replicas: u32,
@@ -55,7 +59,7 @@ struct Run<'a, M> {
     specs: Vec<ServiceSpec>,
     subject: ServiceName,
     outcome: Option<String>,
-    /// How much of the timeline there was at the last expectation.
+    /// The timeline's length at the last expectation.
     checked: usize,
 }
 
@@ -66,13 +70,10 @@ pub async fn run(setup: &Setup, scenario: &Scenario, modules: &impl Modules) -> 
     let mut run = Run { world, specs: specs.clone(), subject, outcome: None, checked: 0 };
     run.command(Command::Deploy { services: specs, prune: None }).await?;
     let is_deployed = run.outcome.take_if(|it| it == RolloutState::Completed.word()).is_some();
-    // A denial is an outcome that a test of `admit` may expect. Any other would pass for the steps'.
+    // A test of `admit` may expect a denial. Any other failure would be blamed on the steps.
     let failure = run.outcome.iter().filter(|it| *it != DENIED);
     let mut unmet = Vec::from_iter(failure.map(|outcome| {
-        format!(
-            "{}: no step was taken, as the first deploy of the files ended {outcome:?}",
-            scenario.name
-        )
+        format!("{}: no step ran, because the first deploy ended {outcome:?}", scenario.name)
     }));
     for (at, step) in &scenario.steps {
         match step {
@@ -98,7 +99,7 @@ pub async fn run(setup: &Setup, scenario: &Scenario, modules: &impl Modules) -> 
     })
 }
 
-/// Without what only real hosts could meet.
+/// Drops the requirements that only real hosts could meet.
 fn runnable(mut spec: ServiceSpec, scenario: &Scenario) -> ServiceSpec {
     spec.template.placement.constraints.retain(|_| !scenario.nodes.is_empty());
     for mount in &mut spec.template.mounts {
@@ -109,7 +110,7 @@ fn runnable(mut spec: ServiceSpec, scenario: &Scenario) -> ServiceSpec {
     spec
 }
 
-/// By default the first of those that have the most policies, and that is no one-shot.
+/// By default, the first service with the most policies, preferring one that is not a job.
 fn subject(specs: &[ServiceSpec], named: Option<&String>) -> Result<ServiceName> {
     let chosen = match named {
         Some(name) => specs.iter().find(|it| it.name.name == *name),
@@ -120,7 +121,7 @@ fn subject(specs: &[ServiceSpec], named: Option<&String>) -> Result<ServiceName>
     };
     let names = || text::list(specs.iter().map(|it| &it.name.name));
     Ok(chosen
-        .with_context(|| format!("there is no such service; the files have {}", names()))?
+        .with_context(|| format!("no such service; the files define {}", names()))?
         .name
         .clone())
 }
@@ -130,8 +131,12 @@ fn found(setup: &Setup, scenario: &Scenario) -> Result<Catalog> {
     let nodes = if scenario.nodes.is_empty() { &usual } else { &scenario.nodes };
     let mut profiles =
         (1..).zip(nodes).map(|(number, (name, labels))| profile(number, name, labels));
-    let mut catalog =
-        Catalog::found(MeshId(1), "", profiles.next().context("it has no node")?, scenario.start);
+    let mut catalog = Catalog::found(
+        MeshId(1),
+        "",
+        profiles.next().context("the scenario has no nodes")?,
+        scenario.start,
+    );
     let joins = profiles.map(|profile| {
         Command::Node(profile.id(), NodeCommand::Admit { profile, token: Digest::of(b"") })
     });
@@ -148,8 +153,8 @@ fn found(setup: &Setup, scenario: &Scenario) -> Result<Catalog> {
         setup.services.iter().flat_map(|it| &it.template.files).filter_map(|it| it.stored.clone());
     let contents = files.map(|(kind, name)| Command::SetContent { kind, name, bytes: Vec::new() });
     for command in joins.chain(policies).chain(defaults).chain(contents) {
-        (catalog, _) =
-            catalog.preview(&Proposal::new(RequestId(catalog.index), scenario.start, command))?;
+        let proposal = Proposal::new(RequestId(catalog.index), scenario.start, command);
+        catalog = check::check(&catalog, &proposal)?.after;
     }
     Ok(catalog)
 }
@@ -174,7 +179,7 @@ fn profile(number: u32, name: &str, labels: &BTreeMap<String, String>) -> Profil
 
 impl<M: Modules> Run<'_, M> {
     fn service(&self) -> Result<&Service> {
-        Ok(self.world.catalog.service_named(&self.subject).context("the service is gone")?)
+        Ok(self.world.catalog.service_named(&self.subject).context("the service was removed")?)
     }
 
     async fn take(&mut self, step: &Step) -> Result<()> {
@@ -216,7 +221,7 @@ impl<M: Modules> Run<'_, M> {
         }
     }
 
-    /// Each begins from the files, and not from the release before.
+    /// Each release starts from the Compose files, not from the previous release.
     async fn deploy(&mut self, release: &Release) -> Result<()> {
         let (id, revision) = self.service().map(|it| (it.id, it.last_revision + 1))?;
         let mut services = Vec::new();
@@ -241,12 +246,13 @@ impl<M: Modules> Run<'_, M> {
             services.push(spec);
         }
         let command = Command::Deploy { services, prune: None };
-        let (_, receipt) = self.world.catalog.preview(&self.world.proposal(command.clone()))?;
+        let receipt =
+            check::check(&self.world.catalog, &self.world.proposal(command.clone()))?.receipt;
         self.world.behaviours.insert((id, receipt.services[0].revision), release.behaviour.clone());
         self.command(command).await
     }
 
-    /// Gives it, and waits as the command line does.
+    /// Commits the command, and waits for its outcome as the command line does.
     async fn command(&mut self, command: Command) -> Result<()> {
         if !self.is_admitted(&command).await? {
             self.outcome = Some(DENIED.into());
@@ -271,20 +277,22 @@ impl<M: Modules> Run<'_, M> {
         let is_waiting =
             self.service()?.rollout.is_active() && status.rollout.state != RolloutState::Paused;
         if is_waiting {
-            status.waiting_for.iter().for_each(|it| {
-                self.world.note(format!("{}: it still waits for {it}", status.name))
-            });
+            status
+                .waiting_for
+                .iter()
+                .for_each(|it| self.world.note(format!("{}: still waiting for {it}", status.name)));
         }
         self.outcome =
             Some(if is_waiting { "waiting".into() } else { status.rollout.state.to_string() });
-        // So that no two commands have the same time, as none have in a mesh.
+        // In a real mesh, no two commands have the same timestamp.
         self.wait(Duration::from_secs(3)).await
     }
 
     fn has_ended(&self, submitted: &Submission) -> bool {
         let service = self.world.catalog.services.get(&submitted.id);
         let is_judged = |it: &Service| {
-            self.world.catalog.is_being_judged(it) && it.rollout.state() != RolloutState::Paused
+            view::rollouts::is_being_judged(&self.world.catalog, it)
+                && it.rollout.state() != RolloutState::Paused
         };
         service.is_none_or(|it| {
             !is_judged(it) && self.world.status(it).rollout_ended(submitted.rollout).is_some()
@@ -293,11 +301,11 @@ impl<M: Modules> Run<'_, M> {
 
     async fn is_admitted(&mut self, command: &Command) -> Result<bool> {
         let before = self.world.catalog.clone();
-        let (after, _) = before.preview(&self.world.proposal(command.clone()))?;
-        let Some(kind) = before.admission_of(command) else { return Ok(true) };
+        let after = check::check(&before, &self.world.proposal(command.clone()))?.after;
+        let Some(kind) = view::admit::kind(&before, command) else { return Ok(true) };
         let (mut is_admitted, mut decisions) = (true, Vec::new());
         for (service, question) in
-            before.admit_questions(&after, kind, ACTOR, false, self.world.now)
+            view::admit::questions(&before, &after, kind, ACTOR, false, self.world.now)
         {
             let decision =
                 decide(self.world.modules, &before, &service, question, Failures::default()).await;
@@ -317,7 +325,7 @@ impl<M: Modules> Run<'_, M> {
             }
             self.world.advance(Some(until)).await?;
         }
-        anyhow::bail!("too much happens in this time to simulate; wait for less")
+        anyhow::bail!("too much happens during this wait to simulate; use a shorter one")
     }
 
     /// By default the node of the service's first slot.
@@ -334,18 +342,18 @@ impl<M: Modules> Run<'_, M> {
             Some(name) => catalog.nodes.values().find(|it| it.name() == name).map(|it| it.id),
             None => first.map(|(_, node)| node),
         };
-        let id = id.filter(is_connected).context("there is no such node to lose")?;
+        let id = id.filter(is_connected).context("no such node, or it is already lost")?;
         ensure!(
             catalog.nodes.keys().filter(|it| is_connected(it)).count() > 1,
-            "it is the last node"
+            "cannot lose the last node"
         );
         let (delay, name) = (fencing_delay(&catalog.nodes[&id]), catalog.node_name(id));
         self.world.note(format!("{name} is cut off"));
         self.world.hosts.entry(id).and_modify(|it| it.is_cut_off = true);
         self.wait(FAILURE_TIMEOUT).await?;
-        self.find(id, |seen| NodeCommand::Lose { seen }).await?;
+        self.observe(id, |seen| NodeCommand::Lose { seen }).await?;
         self.wait(delay).await?;
-        self.find(id, |seen| NodeCommand::Fence { seen }).await
+        self.observe(id, |seen| NodeCommand::Fence { seen }).await
     }
 
     async fn bring_back(&mut self) -> Result<()> {
@@ -356,13 +364,13 @@ impl<M: Modules> Run<'_, M> {
                 .filter_map(|(id, it)| std::mem::take(&mut it.is_cut_off).then_some(*id)),
         );
         for id in lost {
-            self.find(id, |seen| NodeCommand::Return { seen }).await?;
+            self.observe(id, |seen| NodeCommand::Return { seen }).await?;
         }
         Ok(())
     }
 
-    /// As the leader would.
-    async fn find(&mut self, node: NodeId, finding: fn(u64) -> NodeCommand) -> Result<()> {
+    /// Records a change in a node's liveness, as the leader would.
+    async fn observe(&mut self, node: NodeId, finding: fn(u64) -> NodeCommand) -> Result<()> {
         self.world
             .commit(Command::Node(node, finding(self.world.catalog.nodes[&node].changed_at)))?;
         self.world.settle().await

@@ -94,10 +94,7 @@ impl<'a, M: Modules> World<'a, M> {
         if policy != BUILT_IN {
             self.note(format!("{name}: {hook} by {policy}: {answer}"));
         }
-        decision
-            .overruled
-            .iter()
-            .for_each(|promise| self.note(format!("{name}: overruled: {promise}")));
+        decision.overruled.iter().for_each(|why| self.note(format!("{name}: overruled: {why}")));
         if let Some(shadow) = &*decision.shadow {
             let said = shadow
                 .answer
@@ -220,11 +217,11 @@ impl<'a, M: Modules> World<'a, M> {
             return false;
         }
         supervisor.answers.drop_outdated(&self.catalog, service);
-        let Outcome { plan, questions, answered, jobs, wake_at, .. } =
+        let Outcome { plan, questions, answered, commands, wake_at, .. } =
             supervisor.plan(&self.catalog, service, self.now);
         supervisor.wake_at = wake_at;
-        supervisor.results.extend(jobs.iter().map(|job| (job.id, Ok(String::new()))));
-        let has_new_inputs = !questions.is_empty() || !jobs.is_empty();
+        supervisor.results.extend(commands.iter().map(|it| (it.id, Ok(String::new()))));
+        let has_new_inputs = !questions.is_empty() || !commands.is_empty();
         for (topic, question) in questions {
             let decision =
                 decide(self.modules, &self.catalog, service, question, Failures::default()).await;

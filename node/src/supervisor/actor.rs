@@ -1,7 +1,7 @@
 //! One service's supervisor: a thin shell around the planner.
 //!
-//! Events only wake it. Each time, it plans from the catalog and the reports as they are, and
-//! then does what the outcome calls for: ask policies, run commands, commit the plan.
+//! An event only wakes it. It then plans from the current catalog and reports, and carries out the
+//! outcome: it asks policies, runs commands and commits the plan.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -16,7 +16,7 @@ use actix::{
 use mesh_core::{
     catalog::{Catalog, Command, Plan, Rejection},
     ids::{Index, ServiceId},
-    model::Service,
+    model::{Scale, Service},
     planner::{self, Answers, AttemptId, BindingCommand, Input, Outcome, Premise, Waiting},
     policy::{Hook, Question, Topic},
     status::{ServiceStatus, Sources},
@@ -31,7 +31,7 @@ use crate::catalog::WriteError;
 /// How long a plan is held back so that the policies' answers can go into the same write.
 const ANSWER_TIMEOUT: Duration = Duration::from_millis(100);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
-/// Covers a lost wake-up, and a wall clock that was set.
+/// In case a wake-up is lost, or the wall clock jumps.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30);
 
 pub struct Supervisor {
@@ -39,24 +39,23 @@ pub struct Supervisor {
     epoch: u64,
     dependencies: Dependencies,
     inbox: Arc<Inbox>,
-    /// Of the service, as last seen.
+    /// The service's version when it was last read.
     version: Index,
     answers: Answers,
-    /// The questions that are out. No hook's wait for another's.
+    /// The unanswered questions, by hook, so that a slow policy delays no other hook.
     asking: BTreeMap<Hook, Asking>,
     running: BTreeSet<AttemptId>,
     results: BTreeMap<AttemptId, Result<String, String>>,
     committing: bool,
     gathering: bool,
     timer: Option<SpawnHandle>,
-    /// What the planner last made of things for a reader, and the catalog's index then. It is dropped
-    /// whenever the actor is woken to plan again.
+    /// The outcome behind the last status, with its catalog index. Planning again drops it.
     inspected: Option<(Index, Outcome)>,
 }
 
 struct Asking {
     since: Instant,
-    /// Of any one of the questions.
+    /// The first question's premise.
     premise: Premise,
     future: SpawnHandle,
 }
@@ -80,7 +79,7 @@ impl Supervisor {
         }
     }
 
-    /// The catalog and the service's record in it, unless this actor has been succeeded.
+    /// The catalog and the service's record, or `None` if a newer supervisor has taken over.
     fn state(&mut self) -> Option<(Arc<Catalog>, Arc<Service>)> {
         let catalog = self.dependencies.replica.catalog();
         let service = catalog
@@ -126,7 +125,7 @@ impl Supervisor {
         }
         let Outcome { plan, questions, answered, commands, waiting, wake_at, .. } =
             self.plan(&catalog, &service);
-        let is_global = service.scale == mesh_core::model::Scale::Global;
+        let is_global = service.scale == Scale::Global;
         self.inbox.follows_everything.store(
             is_global || waiting.iter().any(Waiting::depends_on_any_service),
             Ordering::Release,
@@ -148,7 +147,7 @@ impl Supervisor {
         }
     }
 
-    /// Sends out those that are not out yet, and says how long a plan may wait for the answers.
+    /// Sends the new questions. Returns how long a plan may wait for their answers.
     fn ask(
         &mut self,
         catalog: &Arc<Catalog>,
@@ -156,7 +155,7 @@ impl Supervisor {
         questions: Vec<(Topic, Question)>,
         context: &mut Context<Self>,
     ) -> Option<Duration> {
-        // A module that no node can supply holds its question up only until another is chosen.
+        // A question may be stuck on a module that no node has. Choosing another policy frees it.
         let outdated =
             self.asking.extract_if(.., |_, it| !it.premise.has_same_policies(catalog, service));
         outdated.for_each(|(_, it)| _ = context.cancel_future(it.future));
@@ -218,11 +217,13 @@ impl Supervisor {
         let running = async move {
             let mut catalogs = replica.subscribe();
             let call = peer::Execute { task, command, environment, timeout };
+            let reply = net.call(node, call, timeout.saturating_add(Duration::from_secs(5)));
+            let lost =
+                catalogs.wait_for(|it| it.catalog.nodes.get(&node).is_none_or(|it| it.is_lost()));
+            let unreachable = |error| Err(format!("cannot reach the task's node: {error:#}"));
             tokio::select! {
-                reply = net.call(node, call, timeout.saturating_add(Duration::from_secs(5))) => {
-                    reply.unwrap_or_else(|error| Err(format!("its node cannot be reached: {error:#}")))
-                }
-                _ = catalogs.wait_for(|it| it.catalog.nodes.get(&node).is_none_or(|it| it.is_lost())) => Err("its node was lost".into()),
+                reply = reply => reply.unwrap_or_else(unreachable),
+                _ = lost => Err("the task's node was lost".into()),
             }
         };
         context.spawn(running.into_actor(self).map(move |result, this, context| {
@@ -241,11 +242,11 @@ impl Supervisor {
             let written = replica.write(Command::Plan(Box::new(plan))).await;
             match &written {
                 Ok(receipt) => drop(replica.reach(receipt.index).await),
-                // What outdated it is on its way to this node's copy, if it is not here already.
+                // Give the conflicting change time to reach this node's replica.
                 Err(WriteError::Rejected(Rejection::Outdated(_))) => {
                     _ = timeout(RETRY_PAUSE, catalogs.changed()).await
                 }
-                // The same plan would be refused again, and a command must not wait behind it.
+                // The same plan would be refused again, so wait until the service changes.
                 Err(WriteError::Rejected(
                     Rejection::Invalid(fault) | Rejection::Refused(fault),
                 )) => {

@@ -33,7 +33,7 @@ use tokio::{
 
 use crate::{catalog::Replica, net::Net, policy::PolicyLibrary};
 
-/// How long an inspection waits for a change before it answers all the same.
+/// How long a status request waits for a change before it answers anyway.
 pub const LONG_POLL: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
@@ -43,18 +43,18 @@ pub struct Dependencies {
     pub policies: Arc<PolicyLibrary>,
 }
 
-/// Where things are left for a service's supervisor. An agent may hear of a supervisor before its
-/// own node has, so an inbox can come before its actor.
+/// A supervisor's reports and wake-ups. An agent may learn of a new supervisor before that
+/// supervisor's node does, so an inbox can exist before its actor.
 #[derive(Default)]
 struct Inbox {
     reports: Mutex<Reports>,
     /// With its epoch.
     actor: Mutex<Option<(u64, Addr<Supervisor>)>>,
-    /// A wake-up is in the mailbox, which therefore never holds two.
+    /// Set while a wake-up is in the mailbox, so that wake-ups merge.
     is_woken: AtomicBool,
-    /// It waits on something that any change of the catalog may bring.
+    /// Whether any change to the catalog may end what the supervisor waits for.
     follows_everything: AtomicBool,
-    /// Its status may have changed.
+    /// Signals that the service's status may have changed.
     changed: watch::Sender<()>,
 }
 
@@ -76,7 +76,7 @@ impl Inbox {
 pub struct Supervisors {
     dependencies: Dependencies,
     inboxes: Mutex<HashMap<ServiceId, Arc<Inbox>>>,
-    /// The index of the catalog that the actors have been started from.
+    /// The catalog index up to which actors have been started.
     followed: watch::Sender<u64>,
 }
 
@@ -131,7 +131,7 @@ impl Supervisors {
         self.followed.send_replace(catalog.index);
     }
 
-    /// Starts an actor for the service's present epoch, unless there is one.
+    /// Starts an actor for the service's current epoch, unless there is one.
     fn start_actor(&self, service: &Service, inbox: &Arc<Inbox>) {
         let (epoch, mut actor) = (service.supervisor.epoch, inbox.actor.lock());
         if actor.as_ref().is_none_or(|(running, _)| *running != epoch) {
@@ -151,7 +151,7 @@ impl Supervisors {
         }
     }
 
-    /// Nothing, if the service's supervisor is not on this node.
+    /// `None` if the service's supervisor is not on this node.
     pub async fn inspect(&self, call: peer::Inspect) -> Option<ServiceStatus> {
         let deadline = Instant::now() + LONG_POLL;
         timeout_at(deadline, self.reach(call.index)).await.ok()?;
@@ -182,7 +182,7 @@ impl Supervisors {
     }
 }
 
-/// Tells one status from the next, for a client that waits for a change.
+/// A hash of the status, for a client that waits for it to change.
 pub fn fingerprint(status: &ServiceStatus) -> u64 {
     let mut hasher = DefaultHasher::new();
     hasher.write(&codec::encode(status));

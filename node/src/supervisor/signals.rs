@@ -1,4 +1,4 @@
-//! Asking the nodes for a service's signals, round after round.
+//! Asking the nodes for a service's signals, in rounds.
 
 use std::{collections::BTreeSet, pin::pin, sync::Arc, time::Duration};
 
@@ -11,7 +11,7 @@ use super::{Dependencies, Inbox};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Until the service needs none. A node that is slow to answer misses rounds, and holds up no other.
+/// Runs until the service needs no signals. A slow node misses rounds, and delays no other node.
 pub async fn gather(
     service: ServiceId,
     Dependencies { net, replica, .. }: Dependencies,
@@ -20,22 +20,14 @@ pub async fn gather(
     let (mut calls, mut awaited) = (FuturesUnordered::new(), BTreeSet::new());
     let begin_round = || {
         let catalog = replica.catalog();
-        inbox.reports.lock().signals.begin_round(
-            &catalog,
-            catalog.services.get(&service)?,
-            clock::wall(),
-        )
+        let service = catalog.services.get(&service)?;
+        inbox.reports.lock().signals.begin_round(&catalog, service, clock::wall())
     };
     while let Some(round) = begin_round() {
         let (net, settle_at) = (&net, round.settle_at);
         for node in round.nodes.into_iter().filter(|it| awaited.insert(*it)) {
-            calls.push(async move {
-                (
-                    node,
-                    settle_at,
-                    net.call(node, ReadSignals { service, settle_at }, CALL_TIMEOUT).await,
-                )
-            });
+            let call = net.call(node, ReadSignals { service, settle_at }, CALL_TIMEOUT);
+            calls.push(async move { (node, settle_at, call.await) });
         }
         let mut pause = pin!(tokio::time::sleep(round.pause));
         loop {

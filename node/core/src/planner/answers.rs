@@ -47,7 +47,7 @@ impl Premise {
         let facts = match topic {
             Topic::Failure { .. } | Topic::Pace { .. } => Facts::Rollout {
                 id: rollout.id,
-                phase: rollout.phase,
+                phase: rollout.phase(),
                 scale: service.scale,
                 steps: rollout.steps.clone(),
             },

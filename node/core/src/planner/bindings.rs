@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use super::{AttemptId, BindingCommand, Draft, Outbox, ServiceEdit, Waiting};
 use crate::{
     ids::{ServiceId, mix},
-    model::{Binding, BindingState, EventKind, Role, Service, Setback, Task, TaskState},
+    model::{Binding, BindingState, PlanEvent, Role, Service, Setback, Task, TaskState},
     text,
     time::Timestamp,
 };
@@ -54,7 +54,7 @@ fn next_state(
         (InBind, Some(command), _) | (Unbinding, _, Some(command)) => {
             let (is_unbinding, name) = (binding.state == Unbinding, &binding.consumer);
             if is_forced && (host.is_none() || is_unbinding && binding.setback.is_some()) {
-                out.event(EventKind::Binding, format!("gave up unbinding {name}, as forced"));
+                out.event(PlanEvent::UnbindSkipped(name.clone()));
                 return None;
             }
             match draft.input.results.get(&AttemptId::of(&binding)) {
@@ -64,7 +64,7 @@ fn next_state(
                 }
                 Some(Ok(_)) if is_unbinding => unbound(provider, consumer, &binding, out),
                 Some(Ok(output)) => {
-                    out.event(EventKind::Binding, format!("bound {name}"));
+                    out.event(PlanEvent::Bound(name.clone()));
                     binding.environment = output.lines().filter_map(variable).collect();
                     advance(binding, Bound)
                 }
@@ -100,7 +100,7 @@ fn unbound(
     out: &mut Outbox,
 ) -> Option<Binding> {
     if binding.has_effect() {
-        out.event(EventKind::Binding, format!("unbound {}", binding.consumer));
+        out.event(PlanEvent::Unbound(binding.consumer.clone()));
     }
     consumer.filter(|it| it.removal.is_none() && it.needs.contains_key(&provider.id))?;
     Some(Binding::new(mix(&[binding.id.0]).into(), binding.consumer.clone()))
@@ -139,8 +139,8 @@ fn run_when_due(
 fn retry_later(binding: Binding, error: &str, now: Timestamp, out: &mut Outbox) -> Binding {
     let error = text::clip(error, 2048);
     if binding.setback.as_ref().is_none_or(|setback| setback.error != error) {
-        let message = format!("{} {} failed: {error}", binding.state, binding.consumer);
-        out.event(EventKind::Binding, message);
+        let consumer = binding.consumer.clone();
+        out.event(PlanEvent::BindingFailed(binding.state, consumer, error.as_str().into()));
     }
     let retry_at = now + (FIRST_RETRY * 2u32.pow(binding.attempts().min(8))).min(LONGEST_RETRY);
     let attempts = binding.attempts().saturating_add(1);

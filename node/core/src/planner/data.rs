@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Draft, ServiceEdit, SlotEdit, TaskEdit};
 use crate::{
+    catalog::view,
     codec::Feature,
     model::{Intent, Role, Scale, Task},
 };
@@ -48,7 +49,7 @@ pub fn record_homes(draft: &Draft) -> Vec<SlotEdit> {
 
 /// A slot forgets a home that has left the mesh, unless it must wait for the data there.
 pub fn forget_removed_homes(Draft { catalog, service, .. }: &Draft) -> Vec<SlotEdit> {
-    let waits = catalog.waits_for_lost_data(service);
+    let waits = view::data::waits_for_lost_data(catalog, service);
     let is_kept =
         |id| catalog.nodes.contains_key(id) || waits && catalog.former_nodes.contains_key(id);
     let removed = service.homes.iter().filter(|(_, node)| !is_kept(*node));
@@ -57,7 +58,7 @@ pub fn forget_removed_homes(Draft { catalog, service, .. }: &Draft) -> Vec<SlotE
 
 /// Their slots get new tasks as usual, which fit on no node until the move has ended.
 pub fn stop_for_volume_move(draft: &Draft) -> Vec<TaskEdit> {
-    let is_frozen = |it: &Task| draft.catalog.has_frozen_volume(&draft.service, it);
+    let is_frozen = |it: &Task| view::data::has_frozen_volume(draft.catalog, &draft.service, it);
     let tasks =
         draft.tasks_where(|it| it.end.is_none() && it.intent != Intent::Stop && is_frozen(it));
     tasks.iter().map(|it| TaskEdit::Stop(it.id)).collect()

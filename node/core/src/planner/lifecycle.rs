@@ -6,7 +6,7 @@ use super::{Draft, Outbox, TaskEdit, draft::BYTES_PER_PART};
 use crate::{
     codec,
     ids::TaskId,
-    model::{AlertKind, Ending, EventKind, Intent, Role, Task, TaskState},
+    model::{AlertKind, Ending, Intent, PlanEvent, Role, Task, TaskState},
     report::TaskReport,
 };
 
@@ -48,14 +48,14 @@ fn retire(draft: &Draft, task: &Task, ending: Ending, out: &mut Outbox) -> TaskE
     // A scheduled service reports whole runs instead.
     if !draft.service.is_scheduled() {
         let (task, has_failed) = (draft.describe(task), ending.state == TaskState::Failed);
-        let message = match ending.failure.as_ref().filter(|_| has_failed) {
-            Some(failure) => format!("{task} {}, and will not be restarted", failure.message),
-            None => format!("{task} completed"),
+        let event = match ending.failure.as_ref().filter(|_| has_failed) {
+            Some(it) => PlanEvent::TaskGaveUp(task.into(), it.message.as_str().into()),
+            None => PlanEvent::TaskCompleted(task.into()),
         };
         if has_failed {
-            out.alert(AlertKind::JobFailed, &message);
+            out.alert(AlertKind::JobFailed, event.clone());
         }
-        out.event(EventKind::Task, message);
+        out.event(event);
     }
     TaskEdit::End(task.id, ending)
 }

@@ -72,6 +72,7 @@ fn run_duties(draft: &mut Draft, out: &mut Outbox) {
         for task in failover::duplicates(draft) {
             draft.apply(failover::resolve_duplicate(draft, &task, out));
         }
+        draft.apply(failover::stop_replaced_on_wiped_hosts(draft));
         draft.apply(failover::handle_lost_tasks(draft, out));
         draft.apply(sidecars::stop_orphans(draft));
         draft.apply(sidecars::follow_successors(draft));
@@ -86,7 +87,8 @@ fn run_duties(draft: &mut Draft, out: &mut Outbox) {
         draft.apply(scaling::autoscale(draft, out));
         draft.apply(slots::resize(draft, out));
         roll_out(draft, out);
-        // After the rollout: a slot has one candidate at a time, and a running rollout has priority.
+        // After the rollout: a slot has one candidate at a time, and a running rollout has
+        // priority.
         draft.apply(replacements::unblock(draft, out));
         draft.apply(replacements::begin(draft));
     }

@@ -9,17 +9,15 @@ use super::{
 };
 use crate::{
     catalog::{Changes, Plan},
-    codec::Since,
+    codec::{Feature, Since},
     ids::{NodeId, TaskId},
-    model::{AlertKind, EventKind},
+    model::{AlertKind, EventData, EventKind, Message, PlanEvent},
     policy::{self, Answer, Context, Decision, Hook, Question, Topic},
-    text,
     time::Timestamp,
 };
 
 /// Of each kind, so that one large plan does not flush the mesh's whole event history.
 const EVENTS_PER_PLAN: usize = 32;
-const MESSAGE_BYTES: usize = 1024;
 /// Past this many reasons for waiting, only the first of each kind is kept.
 const WAITING_SHOWN: usize = 16;
 
@@ -52,8 +50,8 @@ pub struct Outbox<'a> {
     input: &'a Input<'a>,
     pub outcome: Outcome,
     pub decisions: Vec<Decision>,
-    events: Vec<(EventKind, String)>,
-    alerts: BTreeMap<AlertKind, String>,
+    events: Vec<(EventKind, Message)>,
+    alerts: BTreeMap<AlertKind, Message>,
     /// By hook and by whether the rollout goes back. One lost node can raise thousands of questions
     /// with the same context.
     contexts: BTreeMap<(Hook, bool), Context>,
@@ -107,8 +105,8 @@ impl<'a> Outbox<'a> {
     }
 
     pub fn record(&mut self, decision: &Decision) {
-        if let Some(notice) = decision.failure_notice() {
-            self.event(EventKind::Policy, notice);
+        if let Decision { policy, hook, answer, error: Some(error), .. } = decision {
+            self.event(PlanEvent::PolicyFailed(policy.into(), *hook, answer.action, error.into()));
         }
         self.decisions.push(decision.clone());
     }
@@ -120,16 +118,26 @@ impl<'a> Outbox<'a> {
         }
     }
 
-    pub fn event(&mut self, kind: EventKind, message: String) {
+    pub fn event(&mut self, event: PlanEvent) {
+        let kind = event.kind();
         if self.events.iter().filter(|(it, _)| *it == kind).count() < EVENTS_PER_PLAN {
-            self.events.push((kind, text::clip(&message, MESSAGE_BYTES)));
+            self.events.push((kind, self.message(event)));
         }
     }
 
     /// Only if a webhook wants it, so that a mesh without webhooks stays at its format level.
-    pub fn alert(&mut self, kind: AlertKind, message: &str) {
+    pub fn alert(&mut self, kind: AlertKind, event: PlanEvent) {
         if self.input.catalog.webhooks.by_name.values().any(|it| it.kinds.contains(&kind)) {
-            self.alerts.entry(kind).or_insert_with(|| text::clip(message, MESSAGE_BYTES));
+            let message = self.message(event);
+            self.alerts.entry(kind).or_insert(message);
+        }
+    }
+
+    /// A plan may not raise the mesh's level, so below `TypedEvents` it carries the words.
+    fn message(&self, event: PlanEvent) -> Message {
+        match self.input.catalog.has(Feature::TypedEvents) {
+            true => Message::typed(EventData::Plan(event)),
+            false => Message::text(&event.to_string()),
         }
     }
 

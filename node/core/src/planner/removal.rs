@@ -2,7 +2,7 @@
 //! providers, and then its record is deleted.
 
 use super::{Draft, Outbox, ServiceEdit, SlotEdit, TaskEdit, Waiting};
-use crate::model::{EventKind, Task};
+use crate::model::{PlanEvent, Task};
 
 /// Whether the service is being removed, and has no consumers left.
 pub fn can_begin(Draft { service, .. }: &Draft, out: &mut Outbox) -> bool {
@@ -31,7 +31,7 @@ pub fn complete(draft: &Draft, out: &mut Outbox) -> Option<ServiceEdit> {
     }
     let mut providers = draft.catalog.providers_of(draft.service.id).peekable();
     if providers.peek().is_none() {
-        out.event(EventKind::Service, "removed".into());
+        out.event(PlanEvent::Removed);
         return Some(ServiceEdit::Remove);
     }
     for (provider, binding) in providers {

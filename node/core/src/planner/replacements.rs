@@ -14,7 +14,7 @@ use crate::{
 pub fn unblock(draft: &Draft, out: &mut Outbox) -> (Vec<SlotEdit>, Vec<TaskEdit>) {
     let (mut cancelled, mut stops) = (Vec::new(), Vec::new());
     for &slot in draft.service.replacements.keys() {
-        if draft.rollout().phase == Phase::Running || !draft.service.slots.contains_key(&slot) {
+        if draft.rollout().phase() == Phase::Running || !draft.service.slots.contains_key(&slot) {
             cancelled.push(SlotEdit::CancelReplacement(slot));
         } else if let Some(task) = draft.candidate(slot).filter(|it| it.rollout.is_some()) {
             if draft.rollout().failed.contains(&slot) {

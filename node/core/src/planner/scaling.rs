@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Draft, Outbox, ServiceEdit, readings};
 use crate::{
-    model::{EventKind, Scale, ScaleBounds},
+    model::{PlanEvent, Scale, ScaleBounds},
     policy::{Action, Hook, Question, ScaleQuestion, Signal, Topic},
     signals::Traffic,
 };
@@ -35,8 +35,7 @@ pub fn autoscale(draft: &Draft, out: &mut Outbox) -> Option<ServiceEdit> {
             }
             // No new question yet: it needs the memo that this plan records.
             return (wanted != replicas).then(|| {
-                let message = format!("scaled from {replicas} to {wanted}: {}", answer.reason);
-                out.event(EventKind::Service, message);
+                out.event(PlanEvent::Autoscaled(replicas, wanted, answer.reason.as_str().into()));
                 ServiceEdit::Scale(wanted)
             });
         }

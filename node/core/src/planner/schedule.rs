@@ -9,7 +9,7 @@ use super::{Draft, Outbox, RolloutEdit, SlotEdit, TaskEdit, slots};
 use crate::{
     ids::{RevisionNo, SlotNo},
     model::{
-        AlertKind, EventKind, Intent, JobState, Missed, Overlap, Phase, RUNS_KEPT, Role, Run,
+        AlertKind, Intent, JobState, Missed, Overlap, Phase, PlanEvent, RUNS_KEPT, Role, Run,
         RunResult, Scale, Schedule, Task, TaskState,
     },
     text,
@@ -28,8 +28,8 @@ pub struct Start {
 /// A rollout has no tasks to replace, so it completes at once. The next run uses its revision.
 pub fn adopt_target(draft: &Draft, out: &mut Outbox) -> Option<RolloutEdit> {
     let rollout = draft.rollout();
-    (rollout.phase == Phase::Running && !rollout.gated).then(|| {
-        out.event(EventKind::Rollout, format!("the next run is of revision {}", rollout.target));
+    (rollout.phase() == Phase::Running && !rollout.is_gated()).then(|| {
+        out.event(PlanEvent::NextRunUses(rollout.target));
         RolloutEdit::Complete
     })
 }
@@ -87,7 +87,7 @@ pub fn watch_run(
         run.error = error;
     }
     if let Some(timeout) = schedule.timeout.filter(|it| out.has_passed(run.started_at + *it)) {
-        let error = format!("it did not end within {}", text::duration(timeout));
+        let error = format!("the run did not end within {}", text::duration(timeout));
         end_run(run, RunResult::Failed, Some(error), draft.now, out);
     }
     (removed, None)
@@ -116,11 +116,11 @@ fn end_run(
     (run.result, run.ended_at) = (result, Some(now));
     run.error = error.map(|it| text::clip(&it, 512));
     if let Some(error) = &run.error {
-        let message = format!("run {} {result}: {error}", run.number);
+        let event = PlanEvent::RunEnded(run.number, result, error.into());
         if result == RunResult::Failed {
-            out.alert(AlertKind::JobFailed, &message);
+            out.alert(AlertKind::JobFailed, event.clone());
         }
-        out.event(EventKind::Task, message);
+        out.event(event);
     }
 }
 
@@ -150,22 +150,20 @@ pub fn follow_ticks(
     job.handled_until = due.unwrap_or(job.handled_until);
     let is_late = due.is_some_and(|tick| now.since(tick) > LATE);
     if let Some(tick) = due.take_if(|_| is_late && schedule.missed == Missed::Skip) {
-        out.event(EventKind::Service, format!("the tick of {tick} was missed, and is skipped"));
+        out.event(PlanEvent::RunMissed(tick));
     }
     let running = job.runs.last_mut().filter(|it| it.result == RunResult::Running);
     if let Some((tick, run)) = due.zip(running) {
         match schedule.overlap {
             Overlap::Replace => {
-                end_run(run, RunResult::Stopped, Some("the next tick came".into()), now, out);
+                end_run(run, RunResult::Stopped, Some("the next run replaced it".into()), now, out);
             }
-            // A late tick is queued instead: after an outage, the run may have ended long before the
-            // tick, and its node has not reported that yet.
+            // A late tick is queued instead: after an outage, the run may have ended long before
+            // the tick, and its node has not reported that yet.
             Overlap::Skip if !is_late => {
                 run.skipped = run.skipped.saturating_add(1);
                 if let Run { number, skipped: 1, .. } = *run {
-                    let message =
-                        format!("from {tick} on, ticks are skipped while run {number} goes on");
-                    out.event(EventKind::Service, message);
+                    out.event(PlanEvent::RunsSkipped(tick, number));
                 }
             }
             _ => _ = job.queued.get_or_insert(draft.catalog.index),
@@ -194,7 +192,7 @@ pub fn begin_run(
         started_at: draft.now,
         ended_at: None,
         result: RunResult::Running,
-        error: slots.is_empty().then(|| "it has no replicas, or no node to run on".into()),
+        error: slots.is_empty().then(|| "the service has no replicas, or no node fits".into()),
         skipped: 0,
     });
     job.runs.drain(..job.runs.len().saturating_sub(RUNS_KEPT));

@@ -5,12 +5,13 @@
 
 use super::{Draft, ServiceEdit, TaskEdit};
 use crate::{
+    catalog::state,
     codec::Since,
     model::{Intent, Role, Scale, Service, Task, TaskState},
 };
 
 pub fn follow_main_scale(Draft { catalog, service, .. }: &Draft) -> Option<ServiceEdit> {
-    let main = catalog.main_service(service, service.target())?;
+    let main = state::main_service(catalog, service, service.target())?;
     let (Scale::Replicas(wanted), Scale::Replicas(own)) = (main.scale, service.scale) else {
         return None;
     };
@@ -47,14 +48,14 @@ fn is_tied(draft: &Draft, task: &Task) -> bool {
 }
 
 fn main_service<'a>(draft: &Draft<'a>, task: &Task) -> Option<&'a Service> {
-    draft.catalog.main_service(&draft.service, draft.template(task))
+    state::main_service(draft.catalog, &draft.service, draft.template(task))
 }
 
 /// The main task that `task` has, or would be given.
 pub fn main_task<'a>(draft: &Draft<'a>, task: &Task) -> Option<&'a Task> {
     match *task.main {
         Some(id) => main_service(draft, task)?.tasks.get(&id),
-        None => draft.catalog.main_task(&draft.service, draft.template(task), task.slot),
+        None => state::main_task(draft.catalog, &draft.service, draft.template(task), task.slot),
     }
 }
 
@@ -64,7 +65,7 @@ fn successor_of_main<'a>(draft: &Draft<'a>, task: &Task) -> Option<&'a Task> {
         it.slot == main.slot
             && it.id != main.id
             && (it.is(Role::Candidate) || it.is(Role::Primary))
-            && draft.catalog.can_be_joined(it)
+            && state::can_be_joined(draft.catalog, it)
     })
 }
 

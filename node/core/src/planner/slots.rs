@@ -14,8 +14,8 @@ use crate::{
 pub fn resize(draft: &Draft, out: &mut Outbox) -> (Vec<SlotEdit>, Vec<TaskEdit>) {
     let (service, rollout) = (&draft.service, draft.rollout());
     let (mut edits, mut stops) = (Vec::new(), Vec::new());
-    if *rollout.runs_nothing && !*service.is_suspended {
-        if rollout.gated {
+    if rollout.runs_nothing() && !*service.is_suspended {
+        if rollout.is_gated() {
             return (edits, stops);
         }
         out.wait(Waiting::Deploy);
@@ -43,10 +43,10 @@ pub fn revision_for_new_slots(draft: &Draft) -> Option<RevisionNo> {
     // Nor does it bypass a chosen `pace` policy, which must be asked about every slot.
     let is_paced =
         rollout.course == Course::Update && draft.catalog.policies.is_chosen(service, Hook::Pace);
-    let is_trusted = (rollout.phase == Phase::Running && !is_paced || rollout.went_through())
+    let is_trusted = (rollout.phase() == Phase::Running && !is_paced || rollout.went_through())
         && !draft.needs_pass();
     match service.newest_stable(None) {
-        stable if rollout.gated && !rollout.goes_back() => stable,
+        stable if rollout.is_gated() && !rollout.goes_back() => stable,
         Some(stable) if !is_trusted => Some(stable),
         _ => Some(rollout.target),
     }

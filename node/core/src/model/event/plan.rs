@@ -58,7 +58,7 @@ events! {
         Rollout RolledBack(revision: RevisionNo) => "rolled back to revision {revision}";
         Rollout NextRunUses(revision: RevisionNo) => "the next run uses revision {revision}";
         Rollout Passed(revision: RevisionNo, reason: Text) =>
-            "revision {revision} passed its judge: {reason}";
+            "revision {revision} has passed its judge: {reason}";
         Rollout Paused(reason: Text) => "paused: {reason}";
         Rollout Retrying(slot: Text, reason: Text) => "retrying {slot}: {reason}";
         Rollout Continuing(reason: Text) => "continuing: {reason}";

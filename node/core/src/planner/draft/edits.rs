@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 
 use super::Draft;
 use crate::{
+    catalog::state,
     ids::{NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
     model::{
-        Binding, EndedTask, Ending, Incident, Intent, JobState, Judgement, Milestone, Phase,
-        Reprieve, Role, Scale, Task, TaskState,
+        Binding, Cleanup, EndedTask, Ending, Gate, Incident, Intent, JobState, Judgement,
+        Milestone, Reprieve, Role, Scale, Task, TaskState,
     },
     time::Timestamp,
 };
@@ -59,7 +60,8 @@ pub enum RolloutEdit {
     BeginWatch,
     Reach(Milestone),
     RollBack(RevisionNo, String),
-    GiveUp(Phase, String),
+    Abort(String),
+    EndUnstable(String),
     Complete,
     Reopen,
     MarkStable(RevisionNo),
@@ -198,15 +200,15 @@ impl Edit for RolloutEdit {
         let rollout = &mut service.rollout;
         let steps = &mut rollout.steps;
         match self {
-            Self::OpenGate => rollout.gated = false,
+            Self::OpenGate => rollout.set_gate(Gate::Open),
             Self::BeginStep(batch) => {
                 steps.taken += 1;
                 (steps.batch, steps.hold_until, steps.resumed) = (batch, None, false);
             }
             Self::EndStep => (steps.batch, steps.last_finished_at) = (BTreeSet::new(), Some(*now)),
-            Self::Interrupt => (steps.batch, *rollout.replaced_at) = (BTreeSet::new(), None),
+            Self::Interrupt => (steps.batch, rollout.replaced_at) = (BTreeSet::new(), None),
             Self::Hold(until) => steps.hold_until = Some(until),
-            Self::Pause(reason) => (rollout.phase, rollout.reason) = (Phase::Paused, Some(reason)),
+            Self::Pause(reason) => rollout.pause(reason),
             Self::Record(incident) => {
                 let number = rollout.incidents.last().map_or(1, |last| last.number + 1);
                 rollout.incidents.push_bounded(Incident { number, ..incident }, INCIDENTS_KEPT);
@@ -217,25 +219,27 @@ impl Edit for RolloutEdit {
             }
             Self::Fail { slot, is_accepted } => {
                 rollout.failed.insert(slot);
-                *rollout.is_accepted = is_accepted;
+                rollout.is_accepted = is_accepted;
             }
-            Self::Judge(judgement) => *rollout.judgement = judgement,
+            Self::Judge(judgement) => rollout.judgement = judgement,
             Self::BeginWatch => _ = rollout.replaced_at.get_or_insert(*now),
             Self::Reach(milestone) => rollout.reached = rollout.reached.max(milestone),
             Self::RollBack(revision, reason) => {
-                let is_judged = catalog.is_judged(service);
-                service.rollout.turn_back(revision, reason, is_judged, catalog.index, *now);
+                let is_judged = state::is_judged(catalog, service);
+                service.rollout.turn_back(Some(revision), reason, is_judged, catalog.index, *now);
             }
-            Self::GiveUp(phase, reason) => rollout.give_up(phase, reason, catalog.index),
-            Self::Complete => rollout.phase = Phase::Completed,
-            Self::Reopen => (rollout.phase, rollout.cleaned) = (Phase::Running, false),
+            Self::Abort(reason) => rollout.abort(reason, catalog.index),
+            Self::EndUnstable(reason) => rollout.end_unstable(reason, catalog.index),
+            Self::Complete => rollout.complete(),
+            Self::Reopen => rollout.reopen(),
             Self::MarkStable(revision) => {
                 changes.stable = Some(revision);
                 // So that this plan's cleanup no longer protects the previous stable revision.
                 service.revisions[&revision].stable_at = Some(catalog.index + 1);
             }
             Self::CleanUp(deleted) => {
-                (rollout.cleaned, changes.deleted_revisions) = (true, deleted)
+                rollout.set_cleanup(Cleanup::Done);
+                changes.deleted_revisions = deleted;
             }
         }
     }

@@ -11,7 +11,7 @@ pub use edits::{RolloutEdit, ServiceEdit, SlotEdit, TaskEdit};
 
 use super::{tasks, waiting::Waiting};
 use crate::{
-    catalog::{self, Catalog, Changes, Volumes},
+    catalog::{self, Catalog, Changes, Volumes, state},
     codec::{self, Since},
     ids::{BindingId, NodeId, RevisionNo, SlotNo, TaskId, mix},
     model::{
@@ -111,7 +111,8 @@ impl<'a> Draft<'a> {
     pub fn new_task(&self, slot: SlotNo, revision: RevisionNo, role: Role) -> Task {
         let Service { id, version, rollout, .. } = &self.service;
         self.ids_used.update(|count| count + 1);
-        // A time is mixed in, because a catalog that is restored from a backup repeats its versions.
+        // A time is mixed in, because a catalog that is restored from a backup repeats its
+        // versions.
         let id = [self.catalog.mesh.0, id.0, *version, rollout.started_at.0, self.ids_used.get()];
         Task {
             id: mix(&id).into(),
@@ -140,7 +141,8 @@ impl<'a> Draft<'a> {
 
     /// Whether the rollout has a judge that has not passed it yet.
     pub fn needs_pass(&self) -> bool {
-        self.catalog.is_judged(&self.service) && *self.rollout().judgement != Judgement::Passed
+        state::is_judged(self.catalog, &self.service)
+            && self.rollout().judgement != Judgement::Passed
     }
 
     pub fn slots(&self) -> impl Iterator<Item = SlotNo> {

@@ -1,7 +1,7 @@
 //! A node has come back with a task that was replaced in the meantime.
 
 use crate::{
-    model::{EventKind, Role, Task, TaskState},
+    model::{PlanEvent, Role, Task, TaskState},
     planner::{Draft, Outbox, TaskEdit, readings},
     policy::{Action, Context, DuplicateQuestion, Question, Topic, Twin},
 };
@@ -45,7 +45,7 @@ pub fn resolve_duplicate(
     };
     objection.into_iter().for_each(|it| out.overrule(it));
     let (task, reason) = (draft.describe(original), objection.unwrap_or(&answer.reason));
-    out.event(EventKind::Task, format!("{task} is back; {action}: {reason}"));
+    out.event(PlanEvent::TaskBack(task.into(), action, reason.into()));
     let keep_as = |role, instead_of: Option<&Task>| {
         let stop = instead_of.map(|it| TaskEdit::Stop(it.id));
         stop.into_iter().chain([TaskEdit::SetRole(original.id, role)]).collect()

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::{
-    model::{EventKind, Intent, Presence, Reprieve, Role, Scale, Task},
+    model::{Intent, PlanEvent, Presence, Reprieve, Role, Scale, Task},
     planner::{Draft, Outbox, SlotEdit, TaskEdit, Waiting, readings},
     policy::{Action, Context, NodeLostQuestion, Question, Topic},
     time::millis,
@@ -74,7 +74,7 @@ fn decide(draft: &Draft, task: &Task, healthy: u32, out: &mut Outbox) -> Option<
             lost_for(draft, task).clamp(FIRST_RETRY, LONGEST_RETRY)
         }
         Action::Reschedule if service.pin(task.slot, task.revision).is_none() => {
-            out.event(EventKind::Task, format!("{lost} is lost, and moves: {reason}"));
+            out.event(PlanEvent::TaskRescheduled(lost.into(), reason.into()));
             return Some(Verdict::Reschedule);
         }
         Action::Wait => answer.delay(),
@@ -83,7 +83,7 @@ fn decide(draft: &Draft, task: &Task, healthy: u32, out: &mut Outbox) -> Option<
                 reason = "a task leaves its local data only with `reschedule: always`";
                 out.overrule(reason);
             }
-            out.event(EventKind::Task, format!("{lost} is lost, and stays: {reason}"));
+            out.event(PlanEvent::TaskAwaited(lost.into(), reason.into()));
             return Some(Verdict::Keep(Reprieve::Stay));
         }
     };

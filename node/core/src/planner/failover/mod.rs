@@ -2,6 +2,8 @@
 
 mod duplicates;
 mod lost;
+mod wiped;
 
 pub use duplicates::{duplicates, resolve_duplicate};
 pub use lost::handle_lost_tasks;
+pub use wiped::stop_replaced_on_wiped_hosts;

@@ -98,9 +98,9 @@ fn follow(
 /// Completes "the node …".
 fn objection(wave: &Wave, task: &Task, node: &str, scope: Scope) -> String {
     match wave.draft.catalog.find_node(node).map(|node| wave.check(task, node, scope)) {
-        Err(_) => "is no candidate".into(),
+        Err(_) => "is not a known node".into(),
         Ok(Err(unfit)) => unfit.to_string(),
-        Ok(Ok(())) => "lacks its files, or room beside the task that it replaces".into(),
+        Ok(Ok(())) => "is missing the task's files, or has no room beside the old task".into(),
     }
 }
 

@@ -1,7 +1,7 @@
 //! Whether a task can go to a node, and whether it can start beside the task that it replaces.
 
 use crate::{
-    catalog::{Claim, Claims, NodeCapacity, Unfit},
+    catalog::{Claim, Claims, NodeCapacity, Unfit, view},
     ids::{NodeId, ServiceName},
     model::{Intent, Node, Order, Role, Scale, Service, Task},
     planner::{Draft, sidecars},
@@ -34,7 +34,7 @@ pub fn check(
         return Err(Unfit::Sidecar(sidecar.name.clone()));
     }
     let pin = service.pin(task.slot, task.revision);
-    let awaited = draft.catalog.awaited_node(service, task.slot, task.revision);
+    let awaited = view::data::awaited_node(draft.catalog, service, task.slot, task.revision);
     if pin.into_iter().chain(awaited).any(|it| it != node.id) {
         return Err(Unfit::AwayFromData);
     }

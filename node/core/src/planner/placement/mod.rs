@@ -9,12 +9,12 @@ pub use fit::Scope;
 pub use wave::Wave;
 
 use super::{Draft, Outbox, TaskEdit, Waiting};
-use crate::{model::Task, policy::Hook};
+use crate::{catalog::view, model::Task, policy::Hook};
 
 pub fn place_pending(draft: &Draft, out: &mut Outbox) -> Vec<TaskEdit> {
     let (service, mut pending) = (&draft.service, Vec::new());
     for task in draft.tasks_where(|task| task.node.is_none()) {
-        match draft.catalog.awaited_node(service, task.slot, task.revision) {
+        match view::data::awaited_node(draft.catalog, service, task.slot, task.revision) {
             Some(node) => out.wait(Waiting::LostData {
                 slot: draft.slot_name(task),
                 node: draft.catalog.node_name(node),

@@ -1,6 +1,6 @@
 //! Finding the least loaded nodes without visiting them all.
 //!
-//! Ranking every node for every task would take nodes × tasks steps. But nodes that have nothing of
+//! Ranking every node for every task would take nodes × tasks steps. But nodes with no tie to
 //! a task differ only in their load, so they wait in queues, and only the heads are ranked. The
 //! queues are filled lazily from the catalog's index.
 

@@ -7,7 +7,7 @@ use super::{
 use crate::{
     catalog::{Claims, Unfit, VolumeGroup},
     ids::NodeId,
-    model::{EventKind, Intent, Node, Task},
+    model::{Intent, Node, PlanEvent, Task},
     planner::{Draft, Outbox, TaskEdit, UnfitNodes, Waiting, sidecars},
 };
 
@@ -56,7 +56,7 @@ impl<'a> Wave<'a> {
         // A frequent job would flush every other event from the history.
         for task in self.placed.iter().filter(|_| !self.draft.service.is_scheduled()) {
             let (task, revision) = (self.draft.describe(task), task.revision);
-            out.event(EventKind::Task, format!("{task} is placed, at revision {revision}"));
+            out.event(PlanEvent::TaskPlaced(task.into(), revision));
         }
         self.placed.into_iter().map(TaskEdit::Put).collect()
     }
@@ -72,9 +72,11 @@ impl<'a> Wave<'a> {
 
     /// Reports that `task` fits on no node.
     pub fn wait_for_room(&self, task: &Task, scope: Scope, out: &mut Outbox) {
-        let reason = |misfits| match scope {
-            Scope::AnyNode => Waiting::Room { slot: self.draft.slot_name(task), misfits },
-            Scope::OtherNodes => Waiting::RoomToMove { slot: self.draft.slot_name(task), misfits },
+        let reason = |nodes| match scope {
+            Scope::AnyNode => Waiting::Room { slot: self.draft.slot_name(task), nodes },
+            Scope::OtherNodes => {
+                Waiting::RoomToRelocate { slot: self.draft.slot_name(task), nodes }
+            }
         };
         // This visits every node, so it is done only for reasons that will be shown.
         if out.would_show(&reason(UnfitNodes(Vec::new()))) {

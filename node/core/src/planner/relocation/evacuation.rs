@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use crate::{
-    model::{EventKind, Intent, Role, Scale, Task},
+    model::{Intent, PlanEvent, Role, Scale, Task},
     planner::{
         Draft, Outbox, ServiceEdit, TaskEdit, Waiting,
         placement::{self, Scope, Wave},
@@ -58,9 +58,9 @@ pub fn watch(draft: &Draft, out: &mut Outbox) -> Option<ServiceEdit> {
         };
         let slot = draft.slot_name(task);
         if draft.service.rebalancing && end.replace(ServiceEdit::EndRebalancing).is_none() {
-            out.event(EventKind::Service, format!("rebalancing stopped: the new {slot} {problem}"));
+            out.event(PlanEvent::RebalancingStopped((&slot).into(), (&problem).into()));
         }
-        out.wait(Waiting::FailedMove { slot, problem });
+        out.wait(Waiting::FailedReplacement { slot, problem });
     }
     end
 }

@@ -1,7 +1,7 @@
 //! Keeping a rollout from blocking a drain.
 //!
-//! A slot has one candidate at a time, and a rollout's may stay for as long as its judge likes. So a
-//! slot on a drained node gives that candidate up, relocates on its old revision, and then gets a
+//! A slot has one candidate at a time, and a rollout's may stay for as long as its judge likes. So
+//! a slot on a drained node gives that candidate up, relocates on its old revision, and then gets a
 //! new candidate.
 
 use std::collections::BTreeSet;
@@ -16,7 +16,8 @@ use crate::{
     },
 };
 
-/// Returns the candidates to stop, and the slots that the rollout must skip until they have relocated.
+/// Returns the candidates to stop, and the slots that the rollout must skip until they have
+/// relocated.
 pub fn give_way(draft: &Draft, out: &mut Outbox) -> (Vec<TaskEdit>, BTreeSet<SlotNo>) {
     let is_judged = draft.rollout().is_active() && draft.needs_pass();
     let has_failed = |it: &Task| it.rollout.is_some() && draft.rollout().failed.contains(&it.slot);

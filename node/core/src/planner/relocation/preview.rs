@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::evacuation::can_relocate;
 use crate::{
-    catalog::{Catalog, Command, NodeCommand, Proposal, Rejection},
+    catalog::{Catalog, Command, NodeCommand, Proposal, Rejection, state},
     ids::{RequestId, ServiceName, SlotNo},
     model::{Intent, Node, Scale, Service, Task},
     planner::{
@@ -74,7 +74,7 @@ pub fn preview_drain(
             {
                 wave.place(placed);
                 let volume = volume_on(catalog, service, slot, node);
-                let volume = volume.filter(|it| catalog.plan_move(it, to).is_ok());
+                let volume = volume.filter(|it| state::plan_move(catalog, it, to).is_ok());
                 let node = Some(catalog.node_name(to));
                 DrainStep { node, volume, ..step(service, slot, DrainAction::Move) }
             } else {
@@ -113,8 +113,8 @@ fn follow_main_steps(catalog: &Catalog, steps: &mut [DrainStep]) -> bool {
         let DrainStep { project, service, slot, action, .. } = &steps[at];
         let service = catalog.service_named(&ServiceName::new(project, service));
         let Some(service) = service.filter(|_| *action == DrainAction::Stop) else { continue };
-        let main = catalog.main_service(service, service.target());
-        let task = catalog.main_task(service, service.target(), *slot);
+        let main = state::main_service(catalog, service, service.target());
+        let task = state::main_task(catalog, service, service.target(), *slot);
         let Some((main, task)) = main.zip(task) else { continue };
         let is_of_main = |it: &&DrainStep| {
             (&it.project, &it.service, it.slot) == (project, &main.name.name, task.slot)
@@ -125,7 +125,7 @@ fn follow_main_steps(catalog: &Catalog, steps: &mut [DrainStep]) -> bool {
                 (led.action, led.node.clone().filter(|_| led.action == DrainAction::Move));
             let step = &mut steps[at];
             (step.action, step.node, step.reason, has_changed) =
-                (action, node, Some(format!("it runs beside {}", main.name)), true);
+                (action, node, Some(format!("the task is a sidecar of {}", main.name)), true);
         }
     }
     has_changed
@@ -136,7 +136,7 @@ fn volume_on(catalog: &Catalog, service: &Service, slot: SlotNo, node: &Node) ->
         .templates_in_use()
         .flat_map(|it| it.local_volumes())
         .map(|it| it.name_at(slot, node));
-    names.find(|it| catalog.home_of(it) == Ok(node.id))
+    names.find(|it| state::home_of(catalog, it) == Ok(node.id))
 }
 
 /// The step for a slot that one of its volumes keeps on `node`. It suggests the least loaded node
@@ -149,12 +149,12 @@ fn stay_with_volume(
 ) -> Option<DrainStep> {
     let volume = volume_on(catalog, service, slot, node)?;
     let others = catalog.nodes.values().filter(|it| it.id != node.id && it.is_available());
-    let plans = others.map(|it| (catalog.plan_move(&volume, it.id), it.id));
+    let plans = others.map(|it| (state::plan_move(catalog, &volume, it.id), it.id));
     let (plan, to) =
         plans.min_by_key(|(plan, to)| (plan.is_err(), catalog.ledger().tasks_on(*to)))?;
     let (reason, node, volume) = match plan {
         Ok(_) => {
-            (format!("its volume {volume} is there"), Some(catalog.node_name(to)), Some(volume))
+            (format!("volume {volume} is on this node"), Some(catalog.node_name(to)), Some(volume))
         }
         Err(refusal) => (refusal.to_string(), None, None),
     };

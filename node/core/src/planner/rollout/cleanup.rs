@@ -3,7 +3,7 @@
 use super::dependencies::awaits_release;
 use crate::{
     ids::RevisionNo,
-    model::{EventKind, Service},
+    model::{PlanEvent, Service},
     planner::{Draft, Outbox, RolloutEdit},
     policy::{Action, CleanupQuestion, Context, Question, RevisionFacts, Topic},
 };
@@ -13,7 +13,7 @@ pub fn delete_old_revisions(draft: &Draft, out: &mut Outbox) -> Option<RolloutEd
     // A task that is still stopping would protect its revision until the next rollout.
     let is_stopping =
         || !service.is_scheduled() && service.tasks.values().any(|it| draft.is_stopping(it));
-    if rollout.is_active() || awaits_release(draft, out) || rollout.cleaned || is_stopping() {
+    if rollout.is_active() || awaits_release(draft, out) || rollout.is_finished() || is_stopping() {
         return None;
     }
     let protected = service.protected_revisions();
@@ -42,14 +42,15 @@ pub fn delete_old_revisions(draft: &Draft, out: &mut Outbox) -> Option<RolloutEd
         let answer =
             out.ask(draft, Topic::Cleanup(number), |it| question(service, it, number, newer));
         if let Some(answer) = answer.filter(|it| it.action == Action::Delete) {
-            out.event(EventKind::Service, format!("deleted revision {number}: {}", answer.reason));
+            out.event(PlanEvent::RevisionDeleted(number, answer.reason.as_str().into()));
             deleted.push(number);
         }
     }
     is_answered.then_some(RolloutEdit::CleanUp(deleted))
 }
 
-/// A scheduled revision may be replaced before its first run, and its release can still be restored.
+/// A scheduled revision may be replaced before its first run, and its release can still be
+/// restored.
 fn is_stable(service: &Service, number: RevisionNo) -> bool {
     service.revisions[&number].stable_at.is_some() || service.is_scheduled()
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::failures::abort;
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, state, view},
     model::{
         BindingState, Condition, Course, Milestone, Phase, Reprieve, Role, Service, TaskState,
     },
@@ -22,7 +22,7 @@ pub fn await_ready(
     Draft { catalog, service, .. }: &Draft,
     out: &mut Outbox,
 ) -> Option<RolloutEdit> {
-    if !service.rollout.gated || !service.rollout.is_active() {
+    if !service.rollout.is_gated() || !service.rollout.is_active() {
         return None;
     }
     if service.rollout.goes_back() {
@@ -41,15 +41,14 @@ pub fn await_ready(
             && binding.state != BindingState::Bound;
         match readiness(provider, condition, service) {
             Readiness::Failed => {
-                return Some(abort(format!("it depends on {name}, which failed"), out));
+                return Some(abort(format!("the service depends on {name}, which failed"), out));
             }
             Readiness::NotYet => out.wait(Waiting::Dependency { provider: name, condition }),
             Readiness::Ready if needs_output => {
                 let error = binding.setback.as_ref().map(|setback| setback.error.clone());
                 if out.has_passed(service.rollout.started_at + service.settings.start_timeout) {
-                    let error = error.as_deref().unwrap_or("no healthy task ran it");
-                    let reason =
-                        format!("{name} did not bind it within its start timeout: {error}");
+                    let error = error.as_deref().unwrap_or("no task was healthy");
+                    let reason = format!("{name} did not bind within the start timeout: {error}");
                     return Some(abort(reason, out));
                 }
                 out.wait(Waiting::Bind { provider: name, error });
@@ -74,7 +73,8 @@ fn awaited_consumer<'a>(catalog: &'a Catalog, service: &Service) -> Option<&'a S
         };
         // When one release took another over, its rollouts have different ids.
         let rolls_back_too = consumer.name.project == service.name.project
-            && [consumer.rollout.course, service.rollout.course] == [Course::Rollback; 2];
+            && consumer.rollout.is_rollback()
+            && service.rollout.is_rollback();
         if (consumer.rollout.id == service.rollout.id || rolls_back_too)
             && consumer.rollout.is_active()
             && consumer.removal.is_none()
@@ -88,14 +88,14 @@ fn awaited_consumer<'a>(catalog: &'a Catalog, service: &Service) -> Option<&'a S
 
 /// Whether the service's atomic release may still roll back, and so need the previous revision.
 pub fn awaits_release(Draft { catalog, service, input, .. }: &Draft, out: &mut Outbox) -> bool {
-    if *service.rollout.is_provisional {
-        let release = catalog.release_id_of(input.service);
+    if service.rollout.is_provisional {
+        let release = state::release_id_of(catalog, input.service);
         let mut members = catalog
             .services_of(&service.name.project)
-            .filter(|it| it.rollout.is_active() && catalog.release_id_of(it) == release);
+            .filter(|it| it.rollout.is_active() && state::release_id_of(catalog, it) == release);
         out.wait(members.find_map(|it| halt_of(it)).unwrap_or(Waiting::Release));
     }
-    *service.rollout.is_provisional
+    service.rollout.is_provisional
 }
 
 fn readiness(provider: &Service, condition: Condition, consumer: &Service) -> Readiness {
@@ -117,7 +117,7 @@ fn readiness(provider: &Service, condition: Condition, consumer: &Service) -> Re
         return Readiness::Ready;
     }
     if let Some(given_up_at) =
-        rollout.given_up_at.filter(|_| rollout.phase != Phase::Completed || rollout.goes_back())
+        rollout.given_up_at.filter(|_| rollout.phase() != Phase::Completed || rollout.goes_back())
     {
         // An old failure does not matter, as long as the provider has a stable revision.
         let concerns_us = given_up_at >= consumer.rollout.id || condition == Condition::Completed;
@@ -168,7 +168,7 @@ fn halt_upstream(catalog: &Catalog, service: &Service) -> Option<Waiting> {
         if *provider.is_suspended && provider.settings.must_complete && provider.slots.is_empty() {
             return Some(Waiting::SuspendedDependency(provider.name.clone()));
         }
-        if provider.rollout.phase == Phase::Running && provider.rollout.gated {
+        if provider.rollout.phase() == Phase::Running && provider.rollout.is_gated() {
             unvisited.extend(awaited(provider));
         }
     }
@@ -177,9 +177,9 @@ fn halt_upstream(catalog: &Catalog, service: &Service) -> Option<Waiting> {
 
 fn halt_of(service: &Service) -> Option<Waiting> {
     let stays = || service.tasks.values().any(|it| it.reprieve == Some(Reprieve::Stay));
-    match service.rollout.phase {
+    match service.rollout.phase() {
         Phase::Paused => Some(Waiting::PausedDependency(service.name.clone())),
-        Phase::Running if service.has_interrupted_update() => {
+        Phase::Running if view::rollouts::has_interrupted_update(service) => {
             Some(Waiting::InterruptedDependency(service.name.clone()))
         }
         Phase::Running if stays() => Some(Waiting::StalledDependency(service.name.clone())),

@@ -4,9 +4,10 @@ use std::{cell::LazyCell, time::Duration};
 
 use super::progress::watch_end;
 use crate::{
+    catalog::{state, view},
     ids::RevisionNo,
     model::{
-        AlertKind, Course, EventKind, Failure, Incident, Phase, Revision, Role, Task, TaskState,
+        AlertKind, Course, EventKind, Failure, Incident, PlanEvent, Revision, Role, Task, TaskState,
     },
     planner::{
         Draft, Outbox, RolloutEdit, TaskEdit, Waiting,
@@ -17,7 +18,6 @@ use crate::{
         Action, Answer, Cause, Context, FailureQuestion, PastFailure, Question, RevisionHealth,
         Topic,
     },
-    text,
 };
 
 /// Per slot and rollout. A new task has no backoff, so `retry` needs a limit.
@@ -32,7 +32,7 @@ const SHORT_RUN: Duration = Duration::from_secs(60);
 pub fn watched_tasks(draft: &Draft) -> Vec<Task> {
     let rollout = draft.rollout();
     // During `x-mesh.watch`, the judge weighs failures instead.
-    let is_left_to_judge = draft.catalog.is_judged(&draft.service)
+    let is_left_to_judge = state::is_judged(draft.catalog, &draft.service)
         && rollout.replaced_at.is_some_and(|at| draft.now < watch_end(draft, at));
     if !rollout.is_active() || is_left_to_judge {
         return Vec::new();
@@ -67,14 +67,14 @@ pub fn handle(
         out.ask(draft, topic, |context| question(draft, context, task, &failure, failed))?;
     edits.push(record_incident(draft, task, failure, out));
     if *action == Action::Retry && rollout.retries.get(&slot) < Some(&MAX_RETRIES) {
-        out.event(EventKind::Rollout, format!("trying {} again: {reason}", draft.slot_name(task)));
+        out.event(PlanEvent::Retrying(draft.slot_name(task).into(), reason.into()));
         tasks.push(TaskEdit::Stop(task.id));
         edits.push(RolloutEdit::Retry(slot));
     } else {
         edits.push(RolloutEdit::Fail { slot, is_accepted: *action == Action::Accept });
         match action {
             Action::Continue | Action::Accept => {
-                out.event(EventKind::Rollout, format!("continuing: {reason}"));
+                out.event(PlanEvent::Continuing(reason.into()));
             }
             _ => edits.push(give_up(draft, answer, out)),
         }
@@ -124,7 +124,7 @@ fn counts_against_rollout(draft: &Draft, task: &Task, failure: &Failure) -> bool
 
 fn record_incident(draft: &Draft, task: &Task, failure: Failure, out: &mut Outbox) -> RolloutEdit {
     let (name, &Task { id, slot, revision, .. }) = (draft.describe(task), task);
-    out.event(EventKind::Task, format!("{name} (revision {revision}) {}", failure.message));
+    out.event(PlanEvent::TaskFailed(name.into(), revision, failure.message.as_str().into()));
     let node = draft.node_of(task).map(|node| node.name().into());
     RolloutEdit::Record(Incident { number: 0, task: id, slot, revision, node, failure })
 }
@@ -134,31 +134,31 @@ pub fn give_up(draft: &Draft, answer: &Answer, out: &mut Outbox) -> RolloutEdit 
     let reason = answer.reason.clone();
     let objection = match (answer.action, rollback_target(draft)) {
         (Action::Rollback, Ok(revision)) => {
-            out.event(EventKind::Rollout, format!("rolling back to revision {revision}: {reason}"));
+            out.event(PlanEvent::RollingBack(revision, reason.as_str().into()));
             return RolloutEdit::RollBack(revision, reason);
         }
         (Action::Rollback, Err(objection)) => objection.into(),
-        (Action::Retry, _) => format!("a slot is tried again {MAX_RETRIES} times at most"),
+        (Action::Retry, _) => format!("a slot is retried at most {MAX_RETRIES} times"),
         _ => return abort(reason, out),
     };
     out.overrule(&objection);
-    abort(format!("{reason}; but {objection}"), out)
+    abort(format!("{reason}; overruled, because {objection}"), out)
 }
 
 pub fn abort(reason: String, out: &mut Outbox) -> RolloutEdit {
-    out.event(EventKind::Rollout, format!("aborted: {reason}"));
-    RolloutEdit::GiveUp(Phase::Aborted, reason)
+    out.event(PlanEvent::Aborted(reason.as_str().into()));
+    RolloutEdit::Abort(reason)
 }
 
 fn rollback_target(Draft { catalog, service, .. }: &Draft) -> Result<RevisionNo, &'static str> {
     if service.rollout.goes_back() {
         return Err("a rollback is never rolled back");
     }
-    let stable = catalog.stable_before_release(service);
+    let stable = view::rollouts::stable_before_release(catalog, service);
     let stable = stable.or_else(|| service.newest_stable(Some(service.rollout.target)));
-    let stable = stable.ok_or("there is no stable revision to go back to")?;
+    let stable = stable.ok_or("there is no stable revision to roll back to")?;
     if service.revisions[&stable].ran_to_completion {
-        return Err("going back would run a one-shot a second time");
+        return Err("a rollback would run a completed job again");
     }
     Ok(stable)
 }
@@ -183,14 +183,14 @@ pub fn report_outside_rollout(draft: &Draft, out: &mut Outbox) -> Vec<TaskEdit> 
         // At growing intervals, so that a crash loop costs the catalog few writes.
         let is_due = |count| count <= FAILURES_REPORTED || count > task.judged.saturating_mul(4);
         if report.failures > task.judged && (is_due(report.failures) || *is_quiet) {
-            let message = format!(
-                "{} (revision {}) {}, and is restarted; it has failed {}",
-                draft.describe(task),
+            let name = draft.describe(task).into();
+            let failure = report.last_failure.as_ref().map_or("failed", |it| &it.message);
+            out.event(PlanEvent::TaskRestarted(
+                name,
                 task.revision,
-                report.last_failure.as_ref().map_or("failed", |it| &it.message),
-                text::count(report.failures as usize, "time")
-            );
-            out.event(EventKind::Task, message);
+                failure.into(),
+                report.failures,
+            ));
             alert_if_looping(draft, task, out);
             edits.push(TaskEdit::SetJudged(task.id, report.failures));
         }
@@ -210,8 +210,7 @@ fn alert_if_looping(draft: &Draft, task: &Task, out: &mut Outbox) {
             report.last_failure.as_ref().filter(|it| it.healthy_for < Some(SHORT_RUN))
     {
         let (task, count, last) = (draft.describe(task), report.failures, &last.message);
-        let message = format!("{task} keeps failing, {count} times so far; it last {last}");
-        out.alert(AlertKind::CrashLoop, &message);
+        out.alert(AlertKind::CrashLoop, PlanEvent::CrashLoop(task.into(), count, last.into()));
     }
 }
 

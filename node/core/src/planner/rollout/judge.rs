@@ -9,8 +9,9 @@ use super::{
     progress::{awaits_judge, trial, watch_end},
 };
 use crate::{
+    catalog::{state, view},
     ids::RevisionNo,
-    model::{EventKind, Intent, Judgement, Task, TaskState},
+    model::{Intent, Judgement, PlanEvent, Task, TaskState},
     planner::{Draft, Outbox, RolloutEdit, Waiting, readings},
     policy::{Action, Context, Decision, Hook, JudgeQuestion, PeriodFacts, Question, Side, Topic},
     signals::{Period, Traffic, Trial},
@@ -24,12 +25,13 @@ const INTERVAL_AFTER_ERRORS: Duration = Duration::from_millis(100);
 pub fn follow_answer(draft: &Draft, out: &mut Outbox) -> Vec<RolloutEdit> {
     let (service, rollout) = (&draft.service, draft.rollout());
     let latest = draft.input.decisions.get(&Topic::Judge);
-    let Some(decision) = latest.filter(|_| draft.catalog.is_being_judged(service)) else {
+    let Some(decision) = latest.filter(|_| view::rollouts::is_being_judged(draft.catalog, service))
+    else {
         return Vec::new();
     };
-    let (answer, before) = (&decision.answer, *rollout.judgement);
+    let (answer, before) = (&decision.answer, rollout.judgement);
     let judgement = match answer.action {
-        Action::Pass if !draft.catalog.is_judged(service) => before,
+        Action::Pass if !state::is_judged(draft.catalog, service) => before,
         Action::Pass => Judgement::Passed,
         Action::Wait => Judgement::Waiting { share: *answer.share },
         _ => {
@@ -45,8 +47,7 @@ pub fn follow_answer(draft: &Draft, out: &mut Outbox) -> Vec<RolloutEdit> {
         return Vec::new();
     }
     if judgement == Judgement::Passed && before != judgement {
-        let message = format!("revision {} has passed: {}", rollout.target, answer.reason);
-        out.event(EventKind::Rollout, message);
+        out.event(PlanEvent::Passed(rollout.target, answer.reason.as_str().into()));
     }
     out.record(decision);
     vec![RolloutEdit::Judge(judgement)]
@@ -60,7 +61,9 @@ pub fn ask(draft: &Draft, records_answer: bool, out: &mut Outbox) {
     let is_serving =
         || service.tasks.values().filter(is_new).any(|it| draft.state(it) == TaskState::Running);
     let watch_end = rollout.replaced_at.map(|at| watch_end(draft, at));
-    if !draft.catalog.is_being_judged(service) || watch_end.is_none() && !is_serving() {
+    if !view::rollouts::is_being_judged(draft.catalog, service)
+        || watch_end.is_none() && !is_serving()
+    {
         return;
     }
     let latest = draft.input.decisions.get(&Topic::Judge);
@@ -82,7 +85,7 @@ pub fn ask(draft: &Draft, records_answer: bool, out: &mut Outbox) {
 
 /// Ends a rollback's wait for the nodes to take the traffic off the revision that it leaves.
 pub fn await_withdrawal(draft: &Draft, out: &mut Outbox) -> Option<RolloutEdit> {
-    let Judgement::Withdrawing { deadline } = *draft.rollout().judgement else { return None };
+    let Judgement::Withdrawing { deadline } = draft.rollout().judgement else { return None };
     let is_withdrawn = readings::signals(draft).is_some_and(|it| it.is_withdrawn_everywhere());
     if is_withdrawn || out.has_passed(deadline) {
         return Some(RolloutEdit::Judge(Judgement::Withdrawn));
@@ -110,11 +113,11 @@ fn question(draft: &Draft, context: Context, watch_end: Option<Timestamp>) -> Qu
         stable: side(draft, stable_revision, stable),
         periods: trial.into_iter().flat_map(|it| &it.periods).map(facts).collect(),
         baseline: signals.and_then(|it| it.recent(stable_revision?, now)).map(|it| it.facts()),
-        share: match *rollout.judgement {
+        share: match rollout.judgement {
             Judgement::Waiting { share } => share,
             _ => None,
         },
-        passed: *rollout.judgement == Judgement::Passed,
+        passed: rollout.judgement == Judgement::Passed,
         watch_left_ms: watch_end.map(|end| millis(end.since(now))),
         silent_nodes: signals.map_or_else(live_nodes, |it| it.silent_nodes(now)) as u32,
     })

@@ -1,8 +1,9 @@
 //! Where a rollout and each of its slots stand.
 
 use crate::{
+    catalog::view,
     ids::SlotNo,
-    model::{Course, Intent, Task},
+    model::{Intent, Task},
     planner::{Draft, readings},
     signals::Trial,
     time::Timestamp,
@@ -26,10 +27,10 @@ pub fn slot_progress(draft: &Draft, slot: SlotNo) -> SlotProgress {
     let revision = service.slots[&slot];
     let pin = service.pin(slot, revision).and_then(|id| draft.catalog.nodes.get(&id));
     let is_lost = pin.is_some_and(|it| it.is_lost())
-        || draft.catalog.awaited_node(service, slot, revision).is_some()
+        || view::data::awaited_node(draft.catalog, service, slot, revision).is_some()
         || primary.is_some_and(|it| draft.is_on_lost_node(it));
     // A rollback touches only the slots that had left its revision.
-    let is_untouched = |task| rollout.course == Course::Rollback && !rollout.owns(task);
+    let is_untouched = |task| rollout.is_rollback() && !rollout.owns(task);
     match primary {
         _ if rollout.failed.contains(&slot) => SlotProgress::Failed,
         Some(task)
@@ -51,8 +52,8 @@ fn was_left_broken(draft: &Draft, task: &Task) -> bool {
     !draft.rollout().owns(task) && draft.is_broken(task)
 }
 
-/// Whether the step's tasks must stay healthy for `monitor`: in the first step, and until a slot has
-/// done so. That keeps a revision that crashes after a few seconds from reaching every slot.
+/// Whether the step's tasks must stay healthy for `monitor`: in the first step, and until a slot
+/// has done so. That keeps a revision that crashes after a few seconds from reaching every slot.
 pub fn is_on_probation(draft: &Draft) -> bool {
     let has_proven_it = |slot| {
         slot_progress(draft, slot) == SlotProgress::Proven
@@ -79,8 +80,8 @@ pub fn trial<'a>(draft: &Draft<'a>) -> Option<&'a Trial> {
     readings::signals(draft)?.trial(draft.rollout().id)
 }
 
-/// When an `x-mesh.watch` period that began at `start` ends. A supervisor that takes over watches for
-/// the full period, because it has no signals from before.
+/// When an `x-mesh.watch` period that began at `start` ends. A supervisor that takes over watches
+/// for the full period, because it has no signals from before.
 pub fn watch_end(draft: &Draft, start: Timestamp) -> Timestamp {
     start.max(trial(draft).map_or(draft.now, |it| it.began_at)) + *draft.service.settings.watch
 }

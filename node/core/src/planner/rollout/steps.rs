@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use super::progress::{SlotProgress, awaits_judge, is_on_probation, slot_progress, watch_end};
 use crate::{
+    catalog::{state, view},
     ids::{RevisionNo, SlotNo},
-    model::{Course, EventKind, Milestone, Order, Phase, Role, Scale, Task, TaskState},
+    model::{Course, Milestone, Order, Phase, PlanEvent, Role, Scale, Task, TaskState},
     planner::{Draft, Outbox, RolloutEdit, TaskEdit, Waiting},
     policy::{Action, Context, PaceQuestion, Question, Topic},
     text,
@@ -17,7 +18,7 @@ use crate::{
 pub fn reopen(draft: &Draft) -> Option<RolloutEdit> {
     use SlotProgress::{Due, Failed, Unreachable};
     let rollout = draft.rollout();
-    let is_unjudged = rollout.phase == Phase::Completed && draft.needs_pass();
+    let is_unjudged = rollout.phase() == Phase::Completed && draft.needs_pass();
     let is_unfinished = |(slot, revision): (&SlotNo, &RevisionNo)| match *revision == rollout.target
     {
         true => is_unjudged && !matches!(slot_progress(draft, *slot), Unreachable | Failed),
@@ -30,10 +31,10 @@ pub fn reopen(draft: &Draft) -> Option<RolloutEdit> {
 /// Reports a rollout that is paused, or has lost all its slots.
 pub fn report_halt(Draft { service, .. }: &Draft, out: &mut Outbox) -> Option<RolloutEdit> {
     let (rollout, revision) = (&service.rollout, service.rollout.target);
-    if rollout.phase == Phase::Paused {
-        out.wait(Waiting::Resume(rollout.reason.clone().unwrap_or_default()));
+    if rollout.phase() == Phase::Paused {
+        out.wait(Waiting::Resume(rollout.reason().unwrap_or_default().into()));
     }
-    service.has_interrupted_update().then(|| {
+    view::rollouts::has_interrupted_update(service).then(|| {
         out.wait_first(match *service.is_suspended {
             true => Waiting::Unsuspend { service: service.name.clone(), revision },
             false => Waiting::Replicas(revision),
@@ -49,11 +50,11 @@ pub fn continue_step(
     out: &mut Outbox,
 ) -> (Vec<TaskEdit>, Option<RolloutEdit>) {
     let rollout = draft.rollout();
-    if !rollout.is_active() || rollout.gated || rollout.steps.batch.is_empty() {
+    if !rollout.is_active() || rollout.is_gated() || rollout.steps.batch.is_empty() {
         return Default::default();
     }
     let (mut edits, mut is_over, on_probation) = (Vec::new(), true, is_on_probation(draft));
-    for &slot in rollout.steps.batch.iter().filter(|it| draft.service.slots.contains_key(it)) {
+    for &slot in rollout.steps.batch.iter().filter(|it| draft.service.slots.contains_key(*it)) {
         if let Some(task) = draft.tasks_in(slot).find(|task| draft.is_stopping(task)) {
             out.wait(draft.awaited_exit(task));
             is_over = false;
@@ -95,8 +96,11 @@ pub fn advance(
 ) -> (Vec<TaskEdit>, Vec<RolloutEdit>) {
     let rollout = draft.rollout();
     let is_between_steps =
-        rollout.phase == Phase::Running && !rollout.gated && rollout.steps.batch.is_empty();
-    if !is_between_steps || draft.service.has_interrupted_update() || awaits_judge(draft) {
+        rollout.phase() == Phase::Running && !rollout.is_gated() && rollout.steps.batch.is_empty();
+    if !is_between_steps
+        || view::rollouts::has_interrupted_update(&draft.service)
+        || awaits_judge(draft)
+    {
         return Default::default();
     }
     let slots = Vec::from_iter(draft.slots().map(|slot| (slot, slot_progress(draft, slot))));
@@ -140,7 +144,7 @@ fn pace(draft: &Draft, due: &[SlotNo], out: &mut Outbox) -> Result<usize, Option
             Err(Some(RolloutEdit::Hold(draft.now + answer.delay())))
         }
         _ => {
-            out.event(EventKind::Rollout, format!("paused: {}", answer.reason));
+            out.event(PlanEvent::Paused(answer.reason.as_str().into()));
             Err(Some(RolloutEdit::Pause(answer.reason.clone())))
         }
     }
@@ -189,7 +193,10 @@ fn conclude(draft: &Draft, slots: &[(SlotNo, SlotProgress)], out: &mut Outbox) -
         return edits;
     }
     let is_proven = slots_at(slots, SlotProgress::Proven).next().is_some();
-    if is_proven && !service.settings.watch.is_zero() && draft.catalog.is_being_judged(service) {
+    if is_proven
+        && !service.settings.watch.is_zero()
+        && view::rollouts::is_being_judged(draft.catalog, service)
+    {
         // `x-mesh.watch` keeps the rollout open until the judge has answered after its end.
         edits.push(RolloutEdit::BeginWatch);
         let end = watch_end(draft, rollout.replaced_at.unwrap_or(draft.now));
@@ -198,11 +205,11 @@ fn conclude(draft: &Draft, slots: &[(SlotNo, SlotProgress)], out: &mut Outbox) -
         }
     }
     if let Some(reason) = shortfall(draft, slots, is_proven) {
-        out.event(EventKind::Rollout, format!("revision {target} ended unstable: {reason}"));
-        edits.push(RolloutEdit::GiveUp(Phase::Unstable, reason));
+        out.event(PlanEvent::Unstable(target, reason.as_str().into()));
+        edits.push(RolloutEdit::EndUnstable(reason));
     } else {
-        let verb = if rollout.goes_back() { "rolled back to" } else { "rolled out" };
-        out.event(EventKind::Rollout, format!("{verb} revision {target}"));
+        let event = if rollout.goes_back() { PlanEvent::RolledBack } else { PlanEvent::RolledOut };
+        out.event(event(target));
         edits.push(RolloutEdit::Complete);
         edits.extend(is_proven.then_some(RolloutEdit::MarkStable(target)));
     }
@@ -217,10 +224,13 @@ fn shortfall(draft: &Draft, slots: &[(SlotNo, SlotProgress)], is_proven: bool) -
     let lost =
         Vec::from_iter(unreached.filter(|it| it.changed_at > rollout.id).map(|it| it.name()));
     if !lost.is_empty() {
-        return Some(format!("it did not reach {}, lost meanwhile", text::list(lost)));
+        return Some(format!(
+            "these nodes were lost before they were updated: {}",
+            text::list(lost)
+        ));
     }
     let (failed, total) = (rollout.failed.len(), slots.len());
-    let allowed = if *rollout.is_accepted { 1.0 } else { service.config().max_failure_ratio };
+    let allowed = if rollout.is_accepted { 1.0 } else { service.config().max_failure_ratio };
     (failed > 0 && (!is_proven || failed as f64 / total as f64 > allowed))
         .then(|| format!("{failed} of {} failed", text::count(total, "slot")))
 }
@@ -246,7 +256,7 @@ pub fn record_progress(draft: &Draft) -> Option<RolloutEdit> {
     // The revision was deployed with no replicas, or its first deploy recovered after all.
     let never_failed = |task: &Task| draft.report(task).is_some_and(|it| it.failures == 0);
     let is_newly_stable = service.revisions[&target].stable_at.is_none()
-        && (rollout.phase == Phase::Completed || !draft.catalog.is_judged(service))
+        && (rollout.phase() == Phase::Completed || !state::is_judged(draft.catalog, service))
         && !draft.needs_pass()
         && all(&|task| draft.is_proven(task) && (is_initial || never_failed(task)));
     is_newly_stable.then_some(RolloutEdit::MarkStable(target))

@@ -26,11 +26,13 @@ pub fn tree(
             Value::Scalar { text: value, plain } if value.contains('$') => {
                 let mut unset = Vec::new();
                 *value = text(value, &|name| environment.get(name).cloned(), &mut unset)
-                    .map_err(|why| node.error(why))?;
+                    .map_err(|why| node.at.error(why))?;
                 *plain = false;
                 growth += value.len();
                 if growth > MAX_GROWTH {
-                    return Err(node.error("the file is too large once its variables are expanded"));
+                    return Err(node
+                        .at
+                        .error("the file is too large once its variables are expanded"));
                 }
                 for name in unset {
                     warnings.push(node.at.warning(format!(

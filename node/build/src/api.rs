@@ -7,10 +7,10 @@ use mesh_compose::Build;
 use mesh_engine::explain;
 use mesh_image::{TRANSFER_TIMEOUT, written_by};
 
-use crate::{context::Context, job::check_keys};
+use crate::{context::Context, request::check_keys};
 
-/// Of `extra_hosts`, bollard can send one.
-const LACKS: &[&str] = &[
+/// bollard can send only one of `extra_hosts`.
+const UNSUPPORTED: &[&str] = &[
     "additional_contexts",
     "entitlements",
     "no_cache_filter",
@@ -26,9 +26,9 @@ pub async fn build(
     build: &Build,
     platform: Option<&str>,
     tag: &str,
-    say: &dyn Fn(&str),
+    log: &dyn Fn(&str),
 ) -> Result<()> {
-    check_keys(build, "the engine's classic builder", LACKS, say)?;
+    check_keys(build, "the engine's classic builder", UNSUPPORTED, log)?;
     let mut options = BuildImageOptions {
         t: Some(tag.into()),
         dockerfile: build.dockerfile.clone().unwrap_or("Dockerfile".into()),
@@ -64,7 +64,7 @@ pub async fn build(
     while let Some(report) = reports.try_next().await.map_err(explain)? {
         let status =
             report.status.filter(|_| report.progress_detail.is_none_or(|it| it.current.is_none()));
-        report.stream.or(status).iter().flat_map(|it| it.lines()).for_each(say);
+        report.stream.or(status).iter().flat_map(|it| it.lines()).for_each(log);
     }
     Ok(())
 }

@@ -10,14 +10,14 @@ use tokio::{
     process::Command,
 };
 
-use crate::job::{Job, check_keys};
+use crate::request::{Request, check_keys};
 
 const MAX_LINE_BYTES: u64 = 16 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Tool {
     Buildx,
-    /// Up to version 20.10, the command speaks to BuildKit by itself.
+    /// Up to version 20.10, `docker build` uses BuildKit without a plugin.
     BuiltIn,
 }
 
@@ -31,20 +31,21 @@ impl Tool {
 
     pub async fn build(
         self,
-        job: &Job<'_>,
+        request: &Request<'_>,
         platform: Option<&str>,
         tag: &str,
-        say: &dyn Fn(&str),
+        log: &dyn Fn(&str),
     ) -> Result<()> {
-        let (build, mut command) = (job.build, Command::new("docker"));
+        let (build, mut command) = (request.build, Command::new("docker"));
         match self {
-            // An attestation has the time in it, and would make every build a new image.
+            // An attestation contains a timestamp, which would make every build a new image.
             Self::Buildx => command
                 .args(["buildx", "build", "--load"])
                 .env("BUILDX_NO_DEFAULT_ATTESTATIONS", "1"),
             Self::BuiltIn => {
-                let lacks = ["additional_contexts", "entitlements", "no_cache_filter", "cache_to"];
-                check_keys(build, "this version of Docker", &lacks, say)?;
+                let unsupported =
+                    ["additional_contexts", "entitlements", "no_cache_filter", "cache_to"];
+                check_keys(build, "this version of Docker", &unsupported, log)?;
                 command.arg("build").env("DOCKER_BUILDKIT", "1")
             }
         };
@@ -60,7 +61,7 @@ impl Tool {
         if let Some(path) = dockerfile {
             command.arg("--file").arg(path);
         }
-        command.args(self.flags(job)).args(platform.map(|it| format!("--platform={it}")));
+        command.args(self.flags(request)).args(platform.map(|it| format!("--platform={it}")));
         for (number, (id, secret)) in build.secrets.iter().enumerate() {
             let source = match secret {
                 BuildSecret::File(path) => format!("src={}", path.display()),
@@ -82,16 +83,16 @@ impl Tool {
             "--",
             &build.context,
         ]);
-        run(command, say).await
+        run(command, log).await
     }
 
-    /// Each value is joined to its flag, so that none can be taken for another.
-    fn flags(self, job: &Job) -> Vec<String> {
-        let build = job.build;
+    /// Each value is joined to its flag, so that no value can be mistaken for a flag.
+    fn flags(self, request: &Request) -> Vec<String> {
+        let build = request.build;
         let pair = |(name, value): (&String, &String)| format!("{name}={value}");
         let context = |(name, value): (&String, &String)| match value
             .strip_prefix("service:")
-            .and_then(|it| job.bases.get(it))
+            .and_then(|it| request.bases.get(it))
         {
             Some(image) => format!("{name}=docker-image://{image}"),
             None => pair((name, value)),
@@ -125,16 +126,16 @@ fn csv_field(text: &str) -> String {
     format!("\"{}\"", text.replace('"', "\"\""))
 }
 
-async fn run(mut command: Command, say: &dyn Fn(&str)) -> Result<()> {
+async fn run(mut command: Command, log: &dyn Fn(&str)) -> Result<()> {
     let (reader, writer) = std::io::pipe()?;
     command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).kill_on_drop(true);
     let mut child = command.spawn().context("cannot run `docker`")?;
-    // It holds the pipe open.
+    // `command` holds the pipe's write end open.
     drop(command);
     let (mut output, mut line) =
         (BufReader::new(pipe::Receiver::from_owned_fd(reader.into())?), Vec::new());
     while (&mut output).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await? > 0 {
-        say(String::from_utf8_lossy(&line).trim_end());
+        log(String::from_utf8_lossy(&line).trim_end());
         line.clear();
     }
     ensure!(child.wait().await?.success(), "the builder failed; its output is above");
@@ -146,7 +147,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_an_old_command_has_buildkit_in_it() {
+    fn only_an_old_docker_has_buildkit_built_in() {
         assert_eq!(
             Tool::built_into("Docker version 20.10.24+dfsg1, build 297e128"),
             Some(Tool::BuiltIn)

@@ -14,15 +14,15 @@ use tar::{Builder, Header};
 use crate::ignore::Ignore;
 
 const IGNORE_FILE: &str = ".dockerignore";
-/// For one that is not in the directory.
+/// The name in the archive of a Dockerfile that is inline, or outside the directory.
 const ADDED_DOCKERFILE: &str = ".meshnode.dockerfile";
 
 pub struct Context {
     directory: PathBuf,
-    /// Its path in the archive.
+    /// The Dockerfile's path in the archive.
     pub dockerfile: String,
     ignore: Ignore,
-    /// Sent whatever the directory has. The engine reads these two, and drops those that are ignored.
+    /// The Dockerfile and the ignore file. The engine needs both, even if they are ignored.
     added: [(String, Vec<u8>); 2],
 }
 
@@ -107,7 +107,7 @@ fn add(archive: &mut Builder<impl Write>, source: &Path, path: &Path) -> io::Res
     }
 }
 
-/// All is root's, as Docker's own command sends it.
+/// Every entry is owned by root, as in the archive that `docker build` sends.
 fn header(mode: u32, size: u64, modified: u64) -> Header {
     let mut header = Header::new_gnu();
     header.set_entry_type(tar::EntryType::Regular);

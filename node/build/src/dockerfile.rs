@@ -1,11 +1,11 @@
-//! The images that a Dockerfile starts from, or takes files from.
+//! The images that a Dockerfile starts from or copies files from.
 
 use std::{collections::BTreeMap, path::Path};
 
 use mesh_compose::Build;
 use parse_dockerfile::{Flag, Instruction};
 
-/// Empty if its Dockerfile is not on this machine, or is broken, which the builder then explains.
+/// Empty if the Dockerfile is remote or invalid. The builder reports an invalid one.
 pub fn images_used_by(build: &Build) -> Vec<String> {
     let path = Path::new(&build.context).join(build.dockerfile.as_deref().unwrap_or("Dockerfile"));
     let text = build.dockerfile_inline.clone().or_else(|| mesh_compose::read_text(&path).ok());
@@ -41,7 +41,7 @@ fn source<'a>(flag: &'a Flag) -> Option<&'a str> {
     }
 }
 
-/// Only `$NAME` and `${NAME}`. With any other form, it takes `depends_on` to order the builds.
+/// Expands only `$NAME` and `${NAME}`. Any other form needs `depends_on` to order the builds.
 fn fill_in(text: &str, variables: &BTreeMap<&str, String>) -> String {
     // Backwards, so that `$AB` comes before `$A`.
     variables.iter().rev().fold(text.into(), |text: String, (name, value)| {
@@ -55,8 +55,10 @@ mod tests {
 
     #[test]
     fn every_image_that_a_build_reads_is_found() {
-        let text = "ARG TAG=1\nARG BASE=\"base:$TAG\"\nFROM --platform=linux/amd64 \\\n ${BASE} AS first\n\
-                    FROM first\nCOPY --from=assets /a /a\nRUN --mount=type=bind,from=tools,target=/t true";
+        let text = "ARG TAG=1\nARG BASE=\"base:$TAG\"\n\
+                    FROM --platform=linux/amd64 \\\n ${BASE} AS first\n\
+                    FROM first\nCOPY --from=assets /a /a\n\
+                    RUN --mount=type=bind,from=tools,target=/t true";
         let args = [("TAG".into(), "2".into())].into();
         let build = Build { dockerfile_inline: Some(text.into()), args, ..Build::default() };
         assert_eq!(images_used_by(&build), ["base:2", "assets", "tools"]);

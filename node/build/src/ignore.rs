@@ -1,7 +1,7 @@
 //! Which files a `.dockerignore` keeps out of a build.
 //!
-//! The `ignore` crate has Git's rules, and Docker's differ: a pattern always starts at the top, and an
-//! exception reaches into a directory that is excluded.
+//! The `ignore` crate has Git's rules, and Docker's differ: a pattern always starts at the top, and
+//! an exception reaches into a directory that is excluded.
 
 use std::path::{Path, PathBuf};
 
@@ -29,7 +29,7 @@ impl Ignore {
         rules.collect::<Result<_>>().map(Self)
     }
 
-    /// The last rule decides that matches it, or a directory that it is in.
+    /// The last rule that matches the path, or a directory above it, decides.
     pub fn excludes(&self, path: &Path) -> bool {
         let matches = |rule: &&Rule| {
             path.ancestors().any(|it| !it.as_os_str().is_empty() && rule.glob.is_match(it))
@@ -37,7 +37,7 @@ impl Ignore {
         self.0.iter().rev().find(matches).is_some_and(|rule| !rule.is_exception)
     }
 
-    /// An excluded directory is not read otherwise, as it may be huge, or another user's.
+    /// If not, an excluded directory is skipped, because it may be huge or unreadable.
     pub fn may_include_within(&self, directory: &Path) -> bool {
         let reaches = |rule: &Rule| {
             let is_deeper = rule.glob.glob().glob().contains("**")
@@ -56,7 +56,7 @@ impl Rule {
         for part in pattern.split('/').filter(|it| !["", "."].contains(it)) {
             match part.strip_prefix("**").filter(|rest| !rest.is_empty()) {
                 _ if part == ".." && parts.pop().is_some() => {}
-                // To Docker, `**.log` is at any depth.
+                // In Docker, `**.log` matches at any depth.
                 Some(rest) => parts.extend(["**".into(), format!("*{rest}")]),
                 None => parts.push(part.to_owned()),
             }

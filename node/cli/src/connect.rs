@@ -8,16 +8,17 @@ use std::{
 
 use anyhow::Result;
 use clap::{ArgMatches, parser::ValueSource};
-use mesh_api::{FailureKind, client::Client};
+use mesh_api::client::Client;
 use mesh_os::data_dir::{DataDir, SYSTEM_DIR};
 
 use crate::{
     contexts::{self, Context, Contexts},
+    exit::invalid,
     output,
     remote::Remote,
 };
 
-/// Of the temporary directory that holds the nodes of `meshnode dev`.
+/// The prefix of the temporary directory that holds the nodes of `meshnode dev`.
 pub const DEV_PREFIX: &str = "meshnode-dev-";
 
 #[derive(clap::Args)]
@@ -25,16 +26,17 @@ pub struct Destination {
     /// The node's socket [default: meshnode.sock in the data directory]
     #[arg(long, global = true, env = "MESHNODE_SOCKET", value_name = "PATH")]
     pub socket: Option<PathBuf>,
-    /// A mesh elsewhere: HOST:PORT with the credential in MESHNODE_ACCESS, or ssh://[USER@]HOST; several with commas between
+    /// A remote mesh: HOST:PORT with a credential in MESHNODE_ACCESS, or ssh://[USER@]HOST.
+    /// Separate several with commas
     #[arg(long = "host", global = true, env = "MESHNODE_HOST", value_name = "HOSTS")]
     pub hosts: Option<String>,
-    /// The same by a name from `context add`
+    /// A remote mesh that was saved with `context add`
     #[arg(long, global = true, env = "MESHNODE_CONTEXT", value_name = "NAME")]
     context: Option<String>,
 }
 
 impl Destination {
-    /// Any of the flags beats all of the variables.
+    /// Any of the three flags overrides all three environment variables.
     pub fn prefer_flags(&mut self, matches: &ArgMatches) -> Result<()> {
         let given = ["socket", "hosts", "context"]
             .map(|id| matches.value_source(id) == Some(ValueSource::CommandLine));
@@ -43,19 +45,15 @@ impl Destination {
             [true, false, false] => (self.hosts, self.context) = (None, None),
             [false, true, false] => self.context = None,
             [false, false, true] => self.hosts = None,
-            _ => {
-                return Err(FailureKind::Invalid
-                    .because("give only one of --socket, --host and --context")
-                    .into());
-            }
+            _ => return Err(invalid("give only one of --socket, --host and --context")),
         }
-        // An unset variable of a CI job is empty.
+        // CI systems pass an unset variable as an empty one.
         self.hosts.take_if(|it| it.is_empty() && !given[1]);
         self.context.take_if(|it| it.is_empty() && !given[2]);
         Ok(())
     }
 
-    /// Those that take another command to the same mesh.
+    /// The flags that point another command at the same mesh.
     pub fn flags(&self) -> Vec<String> {
         let socket = self.socket.as_ref().map(|it| it.display().to_string());
         let given = [
@@ -69,8 +67,8 @@ impl Destination {
             .unwrap_or_default()
     }
 
-    /// Nothing for a node on this host.
-    fn elsewhere(&self) -> Result<Option<Context>> {
+    /// `None` for a node on this host.
+    fn remote(&self) -> Result<Option<Context>> {
         if let Some(host) = self.hosts.clone() {
             return Ok(Some(Context { host, access: contexts::access_from_environment() }));
         }
@@ -86,9 +84,9 @@ impl Destination {
             .transpose()
     }
 
-    /// Runs `work` with a client, and with whether that leads to another host.
+    /// Runs `work` with a client, and a flag that is true if the node is remote.
     pub async fn call<T>(self, work: impl AsyncFnOnce(&Client, bool) -> Result<T>) -> Result<T> {
-        let Some(context) = self.elsewhere()? else {
+        let Some(context) = self.remote()? else {
             return work(&at(find_socket(self.socket)?), false).await;
         };
         let (hosts, secret) = context.parse()?;
@@ -106,8 +104,8 @@ pub fn at(socket: PathBuf) -> Client {
     Client::at(socket).on_warning(|warning| output::warn(warning))
 }
 
-/// The given socket; or else the first that answers of the user's own node, a running
-/// `meshnode dev` and the system's node.
+/// The given socket, or else the first of these that responds: the user's own node, a running
+/// `meshnode dev`, the system's node.
 pub fn find_socket(socket: Option<PathBuf>) -> Result<PathBuf> {
     let in_directory = |directory: &Path| DataDir::at(directory).map(|data| data.socket());
     let from_variable =
@@ -128,7 +126,7 @@ pub fn find_socket(socket: Option<PathBuf>) -> Result<PathBuf> {
         .flatten()
         .flatten()
         .filter_map(|node| in_directory(&node.path()).ok());
-    // One that is closed to this user is still the one to tell them about.
+    // A socket that denies permission counts, so that the user sees that error.
     let answers = |socket: &PathBuf| {
         std::os::unix::net::UnixStream::connect(socket)
             .err()

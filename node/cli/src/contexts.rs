@@ -32,10 +32,12 @@ impl Context {
         if !needs_credential(&hosts) {
             return Ok((hosts, None));
         }
-        // As a refusal, like any other credential that opens nothing.
+        // A missing or malformed credential exits like a rejected one.
         let refusal = |why| FailureKind::Refused.because(why);
         let access = self.access.as_ref().ok_or_else(|| {
-            refusal(format!("{} takes a credential in MESHNODE_ACCESS; an admin makes one with `meshnode access create`", self.host))
+            refusal(format!(
+"{} needs a credential in MESHNODE_ACCESS; an admin can create one with `meshnode access create`",
+self.host))
         })?;
         Ok((hosts, Some(access.parse().map_err(refusal)?)))
     }
@@ -59,7 +61,7 @@ impl Contexts {
         let Some(path) = directory().map(|it| it.join("contexts.json")) else {
             return Ok(Self::default());
         };
-        // As under `sudo -u`, which may leave another user's home in place.
+        // `sudo -u` may leave HOME pointing at a directory that this user cannot read.
         let is_absent =
             |kind| matches!(kind, ErrorKind::NotFound | ErrorKind::NotADirectory) || !path.exists();
         let read = match std::fs::read_to_string(&path) {
@@ -69,15 +71,13 @@ impl Contexts {
                 .and_then(|it| Ok(serde_json::from_str(it.trim_start_matches('\u{feff}'))?)),
         };
         read.with_context(|| {
-            format!("cannot read the contexts in {}; mend or remove that file", path.display())
+            format!("cannot read the contexts in {}; fix or remove that file", path.display())
         })
     }
 
     pub fn get(&self, name: &str) -> Result<&Context> {
         self.contexts.get(name).ok_or_else(|| {
-            invalid(format!(
-                "there is no context `{name}`; `meshnode context ls` lists those there are"
-            ))
+            invalid(format!("there is no context `{name}`; see `meshnode context ls`"))
         })
     }
 

@@ -20,8 +20,13 @@ pub fn invalid(why: impl Into<String>) -> anyhow::Error {
     FailureKind::Invalid.because(why).into()
 }
 
+/// `None` if `error` is not a [`Failure`], such as when the node could not be reached.
+pub fn failure_kind(error: &anyhow::Error) -> Option<FailureKind> {
+    error.downcast_ref::<Failure>().map(|failure| failure.kind)
+}
+
 pub fn exit_for(error: &anyhow::Error) -> Exit {
-    match error.downcast_ref::<Failure>().map(|failure| failure.kind) {
+    match failure_kind(error) {
         Some(FailureKind::Invalid) => Exit::BadInput,
         Some(FailureKind::Refused | FailureKind::Removing | FailureKind::NoQuorum) => Exit::Refused,
         None if error.is::<mesh_compose::Error>() => Exit::BadInput,

@@ -1,4 +1,4 @@
-//! Values on the command line.
+//! Parsers for the values of flags and arguments.
 
 use std::{path::Path, time::Duration};
 
@@ -13,7 +13,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     parsed.ok_or_else(|| "expected a duration, such as 30s or 2m".into())
 }
 
-/// A time ago, or an instant.
+/// A duration ago, or a timestamp.
 pub fn instant(text: &str) -> Result<Timestamp, String> {
     let ago = |it| mesh_os::clock::wall().0.saturating_sub(millis(it));
     let at = || text.parse::<jiff::Timestamp>().map(|it| it.as_millisecond().max(0) as u64);
@@ -34,16 +34,19 @@ pub fn pair(text: &str) -> Result<(String, String), String> {
     pair.map(|(key, value)| (key.into(), value.into())).ok_or_else(|| "expected KEY=VALUE".into())
 }
 
-/// `KEY=VALUE`, or `KEY-` to remove the label.
-pub fn label(text: &str) -> Result<(String, Option<String>), String> {
+/// A key, and its value or `None` to remove the label.
+pub type Label = (String, Option<String>);
+
+/// `KEY=VALUE` or `KEY-`.
+pub fn label(text: &str) -> Result<Label, String> {
     let removal = |why| text.strip_suffix('-').map(|key| (key.into(), None)).ok_or(why);
     pair(text).map(|(key, value)| (key, Some(value))).or_else(removal)
 }
 
-/// Without a sign, which would read as a step up or down.
+/// Rejects a sign, because the user probably means a relative change.
 pub fn whole_number(text: &str) -> Result<u32, String> {
     if text.starts_with(['+', '-']) {
-        return Err("expected the number itself, and not a change such as +1".into());
+        return Err("expected an absolute number, not a change such as +1".into());
     }
     text.parse().map_err(|_| "expected a whole number of 0 or more".into())
 }
@@ -64,13 +67,16 @@ pub fn json_object(text: &str) -> Result<serde_json::Map<String, serde_json::Val
     serde_json::from_str(text).map_err(|error| format!("expected a JSON object: {error}"))
 }
 
-/// The text of a file with a key or a passphrase, without what an editor adds around it.
+/// Reads a key or passphrase, without the byte order mark and whitespace that editors add.
 pub fn secret_text(path: &Path) -> anyhow::Result<String> {
     let text = String::from_utf8(mesh_compose::read_bytes(path, 64 << 10)?)
         .ok()
         .filter(|it| !it.contains('\0'));
     let text = text.ok_or_else(|| {
-        anyhow::anyhow!("{} is not UTF-8 text; save it as that, or as base64", path.display())
+        anyhow::anyhow!(
+            "{} is not UTF-8 text; convert it to UTF-8, or encode it as base64",
+            path.display()
+        )
     })?;
     let text = text.trim_start_matches('\u{feff}').trim();
     anyhow::ensure!(!text.is_empty(), "{} is empty", path.display());

@@ -4,14 +4,16 @@ use std::{path::Path, sync::Arc};
 
 use anyhow::{Context, Result};
 use mesh_api::{
-    Failure, FailureKind,
+    FailureKind,
     client::{self, Client, escape},
 };
 use mesh_compose::{MAX_MODULE_BYTES, read_bytes};
 use mesh_core::{ids::Digest, policy::Hook, text};
 use mesh_policy_host::{Cache, LoadError, Program, cache};
 
-/// `module` is a file or a name. Only a name from `policy add` takes a node.
+use crate::exit::invalid;
+
+/// `module` is a file or a name. Only a name from `policy add` needs a node.
 pub async fn load(client: &Client, module: &str) -> Result<(Digest, Arc<Program>)> {
     let is_file = module.contains('/') || module.ends_with(".wasm") || Path::new(module).is_file();
     let wasm = if is_file {
@@ -42,11 +44,9 @@ pub async fn compile(name: &str, wasm: Vec<u8>) -> Result<(Digest, Arc<Program>)
     Ok((digest, program.with_context(|| format!("cannot use {name}"))?))
 }
 
-pub fn require(program: &Program, module: &str, hook: Hook) -> Result<(), Failure> {
-    let lack = || format!("{module} has no {hook} hook, only {}", text::list(program.hooks()));
-    program
-        .hooks()
-        .contains(&hook)
-        .then_some(())
-        .ok_or_else(|| FailureKind::Invalid.because(lack()))
+pub fn require(program: &Program, module: &str, hook: Hook) -> Result<()> {
+    if program.hooks().contains(&hook) {
+        return Ok(());
+    }
+    Err(invalid(format!("{module} has no {hook} hook, only {}", text::list(program.hooks()))))
 }

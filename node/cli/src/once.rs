@@ -1,7 +1,7 @@
 //! The commands that would do their work again if they were repeated, such as `trigger`.
 //!
-//! Each goes out under an id, and the mesh carries an id out once. While the outcome is unknown the id is
-//! kept in a file, so that the same command line sends it again.
+//! Each is sent with a request ID, and the mesh runs each ID only once. While the outcome is
+//! unknown, the ID is kept in a file, so that running the same command again reuses it.
 
 use std::{
     fs::{self, DirBuilder},
@@ -11,22 +11,22 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use mesh_api::{
-    CallerView, Changed, Failure, FailureKind, REQUEST_ID,
+    CallerView, Changed, FailureKind, REQUEST_ID,
     client::{Client, HungUp, escape},
 };
 use mesh_core::ids::Digest;
 
-use crate::output;
+use crate::{exit::failure_kind, output};
 
-/// After this, the same command line is a new command. A daily job's next run is one.
+/// After this long, the same command counts as a new one. Less than a day, for daily cron jobs.
 const KEPT_FOR: Duration = Duration::from_secs(12 * 3600);
 
 #[derive(Clone, clap::Args)]
 pub struct Once {
-    /// Take effect once, however often it is repeated with this ID [default: a new one, or that of the
-    /// same command if its outcome was unknown]
+    /// An idempotency key: repeats with the same ID take effect once [default: a new ID, or the
+    /// last attempt's if its outcome was unknown]
     #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     request_id: Option<String>,
 }
@@ -40,7 +40,10 @@ impl Once {
         let Some(mesh) = client.get::<CallerView>("caller").await?.mesh else {
             return match self.request_id {
                 None => client.change(path, &()).await,
-                Some(_) => Err(FailureKind::Refused.because("--request-id needs a newer meshnode on the node that is called; upgrade it").into()),
+                Some(_) => bail!(
+                    FailureKind::Refused
+                        .because("this node's version does not support --request-id; upgrade it")
+                ),
             };
         };
         if let Some(id) = self.request_id {
@@ -56,9 +59,9 @@ impl Once {
             Err(error) if is_unknown(error) => {
                 let is_kept = directories().any(|it| keep(&it, &name, &id).is_ok());
                 let place = if is_kept { " from another machine or account" } else { "" };
-                output::note(format_args!("To repeat this{place}, add --request-id {id}"));
+                output::note(format_args!("To retry safely{place}, add --request-id {id}"));
             }
-            // A repeat that is refused says nothing of the first attempt, so its id stays.
+            // A refused retry says nothing about the first attempt, so keep the ID.
             Err(_) => {}
         }
         result
@@ -66,8 +69,7 @@ impl Once {
 }
 
 fn is_unknown(error: &anyhow::Error) -> bool {
-    error.is::<HungUp>()
-        || error.downcast_ref::<Failure>().is_some_and(|it| it.kind == FailureKind::OutcomeUnknown)
+    error.is::<HungUp>() || failure_kind(error) == Some(FailureKind::OutcomeUnknown)
 }
 
 fn new_id() -> String {
@@ -78,7 +80,7 @@ fn read_id(file: &Path) -> Option<String> {
     fs::read_to_string(file).ok().filter(|it| !it.is_empty())
 }
 
-/// Where ids are kept: in the user's cache, or for a job with no home, among the temporary files.
+/// Where IDs are kept: in the user's cache, or in the temporary directory if there is no home.
 fn directories() -> impl Iterator<Item = PathBuf> {
     let variable = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
     let cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
@@ -89,7 +91,7 @@ fn directories() -> impl Iterator<Item = PathBuf> {
         .chain([std::env::temp_dir().join(temporary)])
 }
 
-/// Whoever could write there could have this user's commands taken for repeats.
+/// Anyone who can write there could make the mesh ignore this user's commands as repeats.
 fn is_private(directory: &Path) -> bool {
     fs::symlink_metadata(directory).is_ok_and(|it| {
         it.is_dir() && it.uid() == nix::unistd::geteuid().as_raw() && it.mode() & 0o022 == 0

@@ -1,4 +1,4 @@
-//! Printing. All text passes through here, so that none can steer the terminal.
+//! Printing. All text passes through here, and is escaped so that it cannot control the terminal.
 
 use std::{
     fmt::Display,
@@ -31,12 +31,12 @@ pub fn say(text: impl Display) {
     if wants_json() { note(text) } else { print(&text) }
 }
 
-/// One entry of a listing, whatever `text` holds.
+/// Prints exactly one line, even if `text` contains line breaks.
 pub fn say_line(text: impl Display) {
     say(one_line(&text.to_string()));
 }
 
-/// For standard error.
+/// Prints to standard error.
 pub fn note(text: impl Display) {
     let _ = writeln!(std::io::stderr(), "{}", printable(&text.to_string()));
 }
@@ -46,7 +46,7 @@ pub fn warn(text: impl Display) {
 }
 
 fn print(text: &str) {
-    // The reader has gone, as `head` does. No script may take that for the command's success.
+    // The reader, such as `head`, closed the pipe. A script must not mistake that for success.
     if writeln!(std::io::stdout(), "{text}").is_err() {
         const KILLED_BY_SIGPIPE: i32 = 141;
         if !OUTLIVES_READER.load(Ordering::Relaxed) {
@@ -59,12 +59,12 @@ pub fn print_json(value: &impl Serialize) {
     print(&serde_json::to_string_pretty(value).unwrap_or_default());
 }
 
-/// Prints `value` as JSON if that was asked for, or else as `text` sees fit.
+/// Prints `value` as JSON with `--json`, and otherwise calls `text`.
 pub fn show<T: Serialize>(value: &T, text: impl FnOnce(&T)) {
     if wants_json() { print_json(value) } else { text(value) }
 }
 
-/// The same for one item of a stream, which takes one line.
+/// Like [`show`], for one item of a stream, on one line.
 pub fn show_line<T: Serialize>(value: &T, text: impl FnOnce(&T) -> String) {
     if wants_json() {
         print(&serde_json::to_string(value).unwrap_or_default())
@@ -81,7 +81,7 @@ pub fn table_lines<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> Vec<String> {
-    // A failure in an engine's words may run over several lines.
+    // A container engine's error may span several lines.
     let rows = rows.into_iter().map(|row| row.map(|cell| cell.replace(char::is_control, " ")));
     let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
     let widths: [usize; N] = std::array::from_fn(|column| {
@@ -95,7 +95,7 @@ pub fn table_lines<const N: usize>(
     rows.iter().map(line).collect()
 }
 
-/// For a column that must leave room for others. Both ends are kept, as versions differ at the last.
+/// Shortens a wide column. Both ends are kept, because image tags differ at the end.
 pub fn brief(text: &str) -> String {
     const HALF: usize = 30;
     if text.len() <= 2 * HALF {

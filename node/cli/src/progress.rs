@@ -8,8 +8,8 @@ use std::{
 use console::Term;
 use mesh_core::{
     model::{Failure, Incident},
-    status::ServiceStatus,
-    text::{one_line, printable},
+    status::{ServiceState, ServiceStatus},
+    text::{count, one_line, printable},
 };
 
 use crate::output;
@@ -35,10 +35,9 @@ impl Progress {
     pub fn update(&mut self, name: &str, status: &ServiceStatus) {
         let ServiceStatus { state, healthy, replicas, revision, rollout, .. } = status;
         let mut line = match state {
-            mesh_core::status::ServiceState::Removing => format!(
-                "{name}: removing, {} left",
-                mesh_core::text::count(status.tasks.len(), "task")
-            ),
+            ServiceState::Removing => {
+                format!("{name}: removing, {} left", count(status.tasks.len(), "task"))
+            }
             _ => format!(
                 "{name}: {state}, {}/{replicas} at revision {revision}, {healthy} healthy",
                 rollout.updated
@@ -64,9 +63,9 @@ impl Progress {
     }
 
     /// Prints text that stays, above the live view.
-    pub fn tell(&mut self, text: &str, is_trouble: bool) {
+    pub fn tell(&mut self, text: &str, is_error: bool) {
         self.clear();
-        if is_trouble {
+        if is_error {
             output::note(text)
         } else {
             output::say(text)
@@ -106,7 +105,7 @@ impl Progress {
     }
 }
 
-/// With the task's last words.
+/// The failure, followed by the task's last output.
 pub fn describe_failure(task: &str, failure: &Failure) -> String {
     let mut text = one_line(&format!("{task} {}", failure.message));
     for (title, lines) in [("log", &failure.output), ("probe", &failure.probe_output)] {

@@ -1,4 +1,4 @@
-//! Putting a recorded question to another policy.
+//! Replaying a recorded question with another policy.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use mesh_core::policy::{Answer, Question};
 use mesh_policy_host::Program;
 use serde_json::{Map, Value};
 
-/// With blanks for the fields that were left out, or that came after it was recorded.
+/// Fills in defaults for fields that were left out, or were added after it was recorded.
 pub fn complete(question: Value) -> Result<Value> {
     let mut question: Question = serde_json::from_value(question)?;
     let context = question.context_mut();
@@ -23,7 +23,7 @@ pub struct Replayed {
     pub recorded: DecisionView,
     pub answer: Option<Value>,
     pub error: Option<String>,
-    /// A reason in other words is no other decision.
+    /// A different reason alone does not count.
     pub differs: bool,
 }
 

@@ -1,19 +1,18 @@
-//! Waiting for what a command submitted, and for nothing else, to end.
+//! Waiting for a command's own change to finish.
 
 use std::{cell::RefCell, time::Duration};
 
 use anyhow::Result;
-use futures::{StreamExt, TryStreamExt};
+use futures::{StreamExt, TryStreamExt, future::OptionFuture};
 use mesh_api::{
-    Failure, FailureKind, VERSION_HEADER, client,
+    FailureKind, VERSION_HEADER, client,
     client::{Client, Method},
 };
-pub use mesh_core::status::Goal;
 use mesh_core::{
     catalog::Submission,
     codec::Since,
     ids::ServiceId,
-    status::{Ended, Follower, ScheduleStatus, ServiceState, ServiceStatus},
+    status::{Ended, Follower, Goal, ScheduleStatus, ServiceState, ServiceStatus},
     text::one_line,
 };
 use tokio::{
@@ -21,7 +20,11 @@ use tokio::{
     time::Instant,
 };
 
-use crate::{exit::Exit, flags, output, progress::Progress};
+use crate::{
+    exit::{Exit, failure_kind},
+    flags, output,
+    progress::Progress,
+};
 
 const WATCHED_AT_ONCE: usize = 64;
 /// Long enough for the local daemon to be restarted.
@@ -33,7 +36,7 @@ pub struct WaitOptions {
     /// Return once the change is recorded, without waiting for it
     #[arg(short, long)]
     pub detach: bool,
-    /// Stop waiting after this long, with status 5; the work goes on
+    /// Stop waiting after this long and exit 5; the change continues in the background
     #[arg(long, value_name = "T", value_parser = flags::duration)]
     pub timeout: Option<Duration>,
 }
@@ -78,14 +81,14 @@ impl Waiter {
         })
     }
 
-    /// The result of `work`, or the status for having stopped waiting for it.
+    /// The result of `work`, or the exit status for a timeout or Ctrl-C.
     pub async fn until_interrupted<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Exit> {
-        let deadline = self.deadline;
+        let timeout = OptionFuture::from(self.deadline.map(tokio::time::sleep_until));
         tokio::select! {
             biased;
             result = work => Ok(result),
             _ = self.interrupt.recv() => Err(Exit::Interrupted),
-            Some(()) = async { tokio::time::sleep_until(deadline?).await; Some(()) } => Err(Exit::TimedOut),
+            Some(()) = timeout => Err(Exit::TimedOut),
         }
     }
 
@@ -116,11 +119,8 @@ impl Waiter {
                         output::note(format_args!("{name} is waiting for {reason}"))
                     });
                 }
-                output::note(if exit == Exit::TimedOut {
-                    "timed out; the work goes on"
-                } else {
-                    "interrupted; the work goes on"
-                });
+                let cause = if exit == Exit::TimedOut { "timed out" } else { "interrupted" };
+                output::note(format_args!("{cause}; the change continues in the background"));
                 if exit == Exit::Interrupted {
                     return Ok(exit);
                 }
@@ -146,11 +146,10 @@ async fn follow(
     let mut follower = Follower::new(watch.goal);
     let (ended, last) = loop {
         let Some(status) = next_status(client, watch.id, &mut version).await? else {
-            let is_goal = matches!(watch.goal, Goal::Gone);
-            break (
-                if is_goal { Ended::Done } else { Ended::Superseded("it has been removed".into()) },
-                None,
-            );
+            break match watch.goal {
+                Goal::Gone => (Ended::Done, None),
+                _ => (Ended::Superseded("the service was removed".into()), None),
+            };
         };
         let ended = follower.ended(&status);
         if matches!(watch.goal, Goal::Rollout(id) if id == status.rollout.id) {
@@ -182,12 +181,12 @@ async fn follow(
                 schedule: Since(Some(ScheduleStatus { next: Some(next), .. })),
                 ..
             }),
-        ) => (Exit::Done, format!("scheduled, at revision {revision}; the next tick is at {next}")),
-        // `scale` and `resume` end while an update goes on.
+        ) => (Exit::Done, format!("scheduled, at revision {revision}; the next run is at {next}")),
+        // `scale` and `resume` can finish while an update continues.
         (Ended::Done, Some(it)) if it.state == ServiceState::Updating => (
             Exit::Done,
             format!(
-                "{}/{} healthy; the update to revision {revision} goes on, with {} updated",
+                "{}/{} healthy; the update to revision {revision} continues, with {} updated",
                 it.healthy, it.replicas, it.rollout.updated
             ),
         ),
@@ -233,22 +232,10 @@ async fn next_status(
         };
         match attempt.await {
             Ok(status) => return Ok(Some(status)),
-            Err(error)
-                if error
-                    .downcast_ref::<Failure>()
-                    .is_some_and(|it| it.kind == FailureKind::NotFound) =>
-            {
-                return Ok(None);
-            }
-            Err(error)
-                if error
-                    .downcast_ref::<Failure>()
-                    .is_some_and(|it| it.kind == FailureKind::Refused) =>
-            {
-                return Err(error);
-            }
+            Err(error) if failure_kind(&error) == Some(FailureKind::NotFound) => return Ok(None),
+            Err(error) if failure_kind(&error) == Some(FailureKind::Refused) => return Err(error),
             Err(error) if failing_since.get_or_insert_with(Instant::now).elapsed() > OUTAGE => {
-                return Err(error.context("lost touch with the node; the work goes on"));
+                return Err(error.context("lost the connection to the node; the change continues"));
             }
             Err(_) => tokio::time::sleep(RETRY_PAUSE).await,
         }

@@ -1,8 +1,8 @@
 //! A credential's secret, and what is derived from it.
 //!
-//! The secret is the seed of the key with which its holder makes the Noise handshake, so it is never
-//! sent. The mesh keeps two hashes: of the public key, and of the secret. With the second, a node proves
-//! to the holder that it is of that mesh.
+//! The secret seeds the key that its holder uses in the Noise handshake, so it is never sent. The
+//! mesh stores two hashes: one of the public key, and one of the secret. A node uses the second to
+//! prove to the holder that it belongs to the mesh that issued the credential.
 
 use std::{fmt, str::FromStr};
 
@@ -25,7 +25,7 @@ impl Secret {
         Keypair::ed25519_from_bytes(self.derive("key")).expect("any 32 bytes are an Ed25519 seed")
     }
 
-    /// As the handshake shows it.
+    /// In the form that the other side of a handshake sees.
     pub fn public_key(&self) -> Vec<u8> {
         self.keypair().public().to_peer_id().to_bytes()
     }
@@ -44,7 +44,7 @@ impl Secret {
     }
 }
 
-/// It names the node's key, so a host in the middle cannot pass on the proof that it got itself.
+/// The proof covers the node's key, so a man in the middle cannot forward one that it received.
 pub fn proof(proof_key: &[u8; 32], node_key: &[u8]) -> Hmac<Sha256> {
     mac(proof_key).chain_update(Digest::of(node_key).0)
 }
@@ -64,10 +64,13 @@ impl FromStr for Secret {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (text, mut seed) = (text.trim_start_matches('\u{feff}').trim(), [0; 32]);
-        let is_read =
+        let is_valid =
             text.strip_prefix(PREFIX).is_some_and(|it| hex::decode_to_slice(it, &mut seed).is_ok());
-        is_read.then_some(Self(seed)).ok_or_else(|| {
-            format!("a credential is `{PREFIX}` and 64 hex digits, as `meshnode access create` prints it")
+        is_valid.then_some(Self(seed)).ok_or_else(|| {
+            format!(
+"the credential is malformed: expected `{PREFIX}` and 64 hex digits, as printed by `meshnode \
+ access create`"
+)
         })
     }
 }

@@ -10,12 +10,12 @@ use tokio_util::{
     compat::{FuturesAsyncReadCompatExt, FuturesAsyncWriteCompatExt},
 };
 
-/// Enough to ask to join.
+/// Enough for a join request.
 pub const UNKNOWN_PEER_LIMIT: usize = 64 << 10;
 /// Most messages fit, and the buffer grows for the others.
 const BUFFER_BYTES: usize = 512;
 
-/// Ends this side of the stream.
+/// Writes the message, and closes this side of the stream.
 pub async fn write(stream: impl AsyncWrite + Unpin, message: Vec<u8>) -> io::Result<()> {
     let frames =
         FramedWrite::with_capacity(stream.compat_write(), framing(MAX_MESSAGE_BYTES), BUFFER_BYTES);

@@ -1,7 +1,7 @@
 //! libp2p's TCP, Noise and yamux, without a swarm.
 //!
 //! Every exchange here is a call to a known member. A swarm's behaviours add nothing to that,
-//! and their defaults drop work silently, so this module drives the connections itself.
+//! and their defaults drop work silently, so this crate drives the connections itself.
 
 pub mod credential;
 pub mod frame;
@@ -42,9 +42,7 @@ pub fn new(key: &Keypair) -> Result<Transport> {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error(
-    "cannot listen on {0}: the port is in use; stop what holds it, or choose another with --listen"
-)]
+#[error("cannot listen on {0}: the port is in use; free it, or choose another with --listen")]
 pub struct PortInUse(pub SocketAddr);
 
 /// Starts to listen, and returns the address with its port filled in.
@@ -74,11 +72,11 @@ pub fn dial(
     async move {
         let connected = tokio::time::timeout(HANDSHAKE_TIMEOUT, dialing?).await;
         // libp2p's error repeats its cause at each of several layers.
-        connected.map_err(|_| anyhow!("it does not answer"))?.map_err(|error| anyhow!("{error}"))
+        connected.map_err(|_| anyhow!("connection timed out"))?.map_err(|error| anyhow!("{error}"))
     }
 }
 
-/// Streams over a connection that is private already. One of its two ends `is_dialler`.
+/// Multiplexes a connection that is already secure. Exactly one of its ends sets `is_dialler`.
 pub async fn multiplex(
     io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     is_dialler: bool,

@@ -1,4 +1,4 @@
-//! yamux, with the frames that are ready together sent together.
+//! yamux, with frames batched into fewer packets.
 
 use std::{
     io, mem,
@@ -47,7 +47,7 @@ impl<C: AsyncRead + AsyncWrite + Send + Unpin + 'static> OutboundConnectionUpgra
 }
 
 /// yamux flushes after each frame, so a message and the end of its stream would take a packet each.
-/// While a flush is pending it goes on to its next frame, and so this puts off the first try.
+/// While a flush is pending, yamux writes its next frame, so this delays each flush by one poll.
 pub struct LateFlush<C> {
     io: C,
     has_written: bool,
@@ -111,13 +111,19 @@ mod tests {
         let mut stream =
             tokio::select! { it = stream => it.unwrap(), () = &mut driver => panic!() };
         let mut ping = [0; HEADER];
-        tokio::select! { it = far.read_exact(&mut ping) => it.unwrap(), () = &mut driver => panic!() };
+        tokio::select! {
+            it = far.read_exact(&mut ping) => it.unwrap(),
+            () = &mut driver => panic!(),
+        };
 
         frame::write(&mut stream, b"hello".into()).await.unwrap();
         let mut packet = Vec::new();
         assert!(futures::poll!(&mut driver).is_pending());
         assert!(futures::poll!(Box::pin(far.read_buf(&mut packet))).is_pending());
-        tokio::select! { it = far.read_buf(&mut packet) => it.unwrap(), () = &mut driver => panic!() };
+        tokio::select! {
+            it = far.read_buf(&mut packet) => it.unwrap(),
+            () = &mut driver => panic!(),
+        };
         let (message, end) = packet.split_at(packet.len() - HEADER);
         assert!(message.ends_with(b"hello") && end[3] & FIN != 0, "{packet:?}");
     }

@@ -19,25 +19,25 @@ use crate::{
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Make a credential and print it, once
+    /// Create a credential and print it. It cannot be shown again
     Create {
         name: String,
         /// read, deploy or admin
         #[arg(long)]
         role: AccessRole,
-        /// A project that it is for [default: all]
+        /// Limit the credential to this project [default: all]
         #[arg(short, long = "project", value_name = "PROJECT", value_delimiter = ',')]
         projects: Vec<String>,
-        /// Let it also deploy processes, host-mounts or privileges. Each amounts to root on the hosts
+        /// Also allow processes, host-mounts or privileges. Each amounts to root on the hosts
         #[arg(long, value_name = "WHAT", value_delimiter = ',')]
         allow: Vec<Grant>,
-        /// How long it is good for, such as 90d [default: until it is revoked]
+        /// Expire after this long, such as 90d [default: never]
         #[arg(long, value_name = "T", value_parser = flags::duration)]
         expires: Option<Duration>,
     },
-    /// List the credentials
+    /// List credentials
     Ls,
-    /// Revoke one, and end what it has open
+    /// Revoke a credential, and close its connections
     Rm { name: String },
 }
 
@@ -80,7 +80,7 @@ pub async fn run(client: &Client, command: Command) -> Result<()> {
         }
         Command::Rm { name } => {
             client.send(Method::DELETE, &format!("access/{}", escape(&name)), Vec::new()).await?;
-            say(format_args!("credential {name} is revoked"));
+            say(format_args!("revoked credential {name}"));
         }
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! `backup`. It is encrypted here, so that no node sees the passphrase.
+//! `backup`. The backup is encrypted here, so that no node sees the passphrase.
 
 use std::{io::Write, path::PathBuf};
 
@@ -14,10 +14,10 @@ use crate::{flags, output::say};
 #[derive(clap::Args)]
 pub struct Options {
     file: PathBuf,
-    /// Encrypt it to this age key; give several for any of them to open it
+    /// Encrypt to this age public key. If repeated, any of the keys can decrypt
     #[arg(long = "recipient", value_name = "age1…", conflicts_with = "passphrase_file")]
     recipients: Vec<String>,
-    /// Encrypt it to the passphrase in this file
+    /// Encrypt with the passphrase in this file
     #[arg(long, value_name = "FILE")]
     passphrase_file: Option<PathBuf>,
 }
@@ -27,7 +27,7 @@ pub async fn backup(client: &Client, options: Options) -> Result<()> {
         options.encryptor().map_err(|error| FailureKind::Invalid.because(format!("{error:#}")))?;
     let mut bytes = Vec::from(client::bytes(client.read("backup").await?).await?);
     let holds =
-        if encryptor.is_some() { ", encrypted" } else { "; it holds every secret of the mesh" };
+        if encryptor.is_some() { ", encrypted" } else { ", unencrypted; it contains every secret" };
     if let Some(encryptor) = encryptor {
         let mut encrypted = encryptor.wrap_output(Vec::new())?;
         encrypted.write_all(&bytes)?;
@@ -58,8 +58,8 @@ impl Options {
 fn recipient(text: &str) -> Result<Box<dyn Recipient>> {
     let classic = text.parse::<age::x25519::Recipient>().map(|it| Box::new(it) as _).ok();
     let hybrid = || text.parse::<age::pq::Recipient>().map(|it| Box::new(it) as _).ok();
-    // Without the text, which may be the secret key.
+    // The error does not quote the text, which may be a secret key given by mistake.
     classic.or_else(hybrid).context(
-        "--recipient takes a public key that starts with age1, as `age-keygen -y` prints it",
+        "--recipient must be a public key that starts with age1, as printed by `age-keygen -y`",
     )
 }

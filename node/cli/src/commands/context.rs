@@ -18,11 +18,11 @@ use crate::{
 pub enum Command {
     /// Save --host under a name, with the credential from MESHNODE_ACCESS or standard input
     Add { name: String },
-    /// Choose the one that commands go to; `local` is this host's node
+    /// Choose the context that commands use; `local` is this host's node
     Use { name: String },
-    /// List them
+    /// List contexts
     Ls,
-    /// Forget one. Its credential is not revoked
+    /// Remove a context. Its credential is not revoked
     Rm { name: String },
 }
 
@@ -62,7 +62,7 @@ pub fn run(command: Command, host: Option<String>) -> Result<()> {
 fn add(name: String, host: String) -> Result<()> {
     check_name("context", &name).map_err(invalid)?;
     if name == LOCAL {
-        return Err(invalid("`local` stands for this host's node; choose another name"));
+        return Err(invalid("`local` is reserved for this host's node; choose another name"));
     }
     let access = match needs_credential(&Host::parse_list(&host).map_err(invalid)?) {
         true => Some(
@@ -79,7 +79,8 @@ fn add(name: String, host: String) -> Result<()> {
         Ok(())
     })?;
     say(format_args!(
-        "saved; choose it with `meshnode context use {name}`, or for one command with --context {name}"
+        "saved context {name}; switch to it with `meshnode context use {name}`, or pass --context \
+         {name}"
     ));
     Ok(())
 }

@@ -9,9 +9,9 @@ use mesh_api::{
 };
 use mesh_compose::{Project, Resolved};
 use mesh_core::{
-    catalog::{Effect, Submission, check_change_size, refuse_older_nodes},
+    catalog::{Effect, Submission, check::check_change_size, refuse_older_nodes},
     codec,
-    model::{Difference, Order, Schedule, ServiceSpec},
+    model::{Difference, Order, ServiceSpec},
     text,
 };
 
@@ -20,7 +20,7 @@ use super::{
     services::{describe_removal, removal_watches},
 };
 use crate::{
-    exit::Exit,
+    exit::{Exit, failure_kind},
     images, output,
     output::say,
     wait::{WaitOptions, Waiter, Watch},
@@ -28,13 +28,13 @@ use crate::{
 
 #[derive(Clone, clap::Args)]
 pub struct Files {
-    /// Compose files; later ones override
+    /// Compose files; later ones override earlier ones
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// The project's name [default: as Compose finds it]
+    /// The project's name [default: the same as Docker Compose's]
     #[arg(short, long, alias = "project-name")]
     project: Option<String>,
-    /// A profile to enable, in place of COMPOSE_PROFILES
+    /// A profile to enable, instead of COMPOSE_PROFILES
     #[arg(long, value_name = "NAME")]
     profile: Vec<String>,
     /// Build each service that has a `build`, even if it has an `image`
@@ -54,19 +54,19 @@ pub struct Options {
 
 #[derive(Default, clap::Args)]
 pub struct Flags {
-    /// Show what differs and what would happen, and change nothing
+    /// Show what would change, without changing anything
     #[arg(long)]
     dry_run: bool,
     /// In a dry run, show environment values and commands too, except values that look like secrets
     #[arg(long, requires = "dry_run")]
     show_env: bool,
-    /// Remove the project's services that the files no longer have
+    /// Remove the project's services that are no longer in the files
     #[arg(long)]
     prune: bool,
-    /// If one service fails, take the whole release back
+    /// If one service fails, roll back the whole release
     #[arg(long)]
     atomic: bool,
-    /// Make new volumes even though a node that might have them does not answer
+    /// Create new volumes even if a node that might already have them is unreachable
     #[arg(long)]
     create_volumes: bool,
     /// A note for the release's history
@@ -91,7 +91,7 @@ impl Files {
         Self { files: [&self.files[..], &[file]].concat(), ..self.clone() }
     }
 
-    /// For a project that is not to run, so its secrets and logins may be missing.
+    /// Reads a project that will not be run, so its secrets and registry logins may be missing.
     pub fn read(&self) -> Result<Project> {
         let project = self.resolve()?.read()?;
         project.warnings.iter().for_each(output::warn);
@@ -115,14 +115,14 @@ impl Files {
     }
 }
 
-/// The JSON is printed even for a project that meshnode cannot run, as it helps to see why.
+/// The JSON is printed even for a project that meshnode cannot run, because it helps to see why.
 pub fn check(files: &Files) -> Result<()> {
     let resolved = files.resolve()?;
     output::show(&resolved.json(), |_| {});
     let project = resolved.read()?;
     project.warnings.iter().for_each(output::warn);
     for error in &project.unreadable {
-        output::warn(format_args!("{error}; a deploy needs it"));
+        output::warn(format_args!("{error}; `deploy` will fail without it"));
     }
     ingress::show_rules(&project.services);
     if !output::wants_json() {
@@ -150,13 +150,8 @@ pub async fn submit(
             return Ok(exit);
         }
     }
-    let mut services = project.services;
-    spare_older_nodes(client, &mut services).await;
-    if atomic || message.is_some() {
-        client.require_format(2).await?;
-    }
     let request = Deploy {
-        services,
+        services: project.services,
         prune: prune.then_some(project.name.clone()),
         dry_run,
         atomic,
@@ -171,7 +166,7 @@ pub async fn submit(
             stored.with_context(|| format!("cannot use the policy {}", file.path.display()))?;
         }
         let posted = post_once_removed(client, &request).await;
-        // An older node only sees a key that it does not know.
+        // A node of the previous version reports only an unknown key. Say what to upgrade.
         if posted.as_ref().is_err_and(|error| !error.is::<Failure>())
             && let Ok(nodes) = client.nodes().await
         {
@@ -184,12 +179,12 @@ pub async fn submit(
     let mut changed = match waiter.until_interrupted(submitting).await {
         Ok(changed) => changed?,
         Err(exit) => {
-            output::note("stopped waiting before the deploy was confirmed; it is safe to repeat");
+            output::note("stopped before the deploy was confirmed; it is safe to run again");
             return Ok(exit);
         }
     };
     if !show_env {
-        // A node that has not been upgraded yet gives them unasked.
+        // A node that runs version 0.2 always returns these values.
         changed.differences.iter_mut().for_each(Difference::hide_env);
     }
     output::show(&changed, |_| {});
@@ -219,45 +214,13 @@ pub async fn submit(
         .await
 }
 
-/// Release 1 took `app_protocol` and swarm-cronjob's labels and ignored them, and so a file that has
-/// them must still deploy beside that release.
-async fn spare_older_nodes(client: &Client, services: &mut [ServiceSpec]) {
-    let is_labelled = |it: &Schedule| it.replicas.is_some();
-    let used = [
-        ("`app_protocol`", services.iter().any(|it| !it.template.networking.http_ports.is_empty())),
-        (
-            "swarm-cronjob's schedule",
-            services.iter().any(|it| it.settings.schedule.as_ref().is_some_and(is_labelled)),
-        ),
-    ];
-    if used.iter().all(|(_, is_used)| !is_used) {
-        return;
-    }
-    let nodes = client.nodes().await.unwrap_or_default();
-    let older =
-        text::list(nodes.iter().filter(|it| it.format <= codec::FIRST_FORMAT).map(|it| &it.name));
-    if older.is_empty() {
-        return;
-    }
-    for (what, _) in used.iter().filter(|(_, is_used)| *is_used) {
-        output::warn(format_args!("{what} is ignored until meshnode is upgraded on {older}"));
-    }
-    for service in services {
-        service.template.networking.http_ports.clear();
-        service.settings.schedule.take_if(|it| is_labelled(it));
-    }
-}
-
-/// A name that is being removed is waited for, and then makes a new service.
+/// If a service of the same name is being removed, waits for that, and then creates a new one.
 async fn post_once_removed(client: &Client, request: &Deploy) -> Result<Changed> {
     let mut told = false;
     loop {
         match client.change("deploy", request).await {
             Err(error)
-                if !request.dry_run
-                    && error
-                        .downcast_ref::<Failure>()
-                        .is_some_and(|it| it.kind == FailureKind::Removing) =>
+                if !request.dry_run && failure_kind(&error) == Some(FailureKind::Removing) =>
             {
                 if !std::mem::replace(&mut told, true) {
                     say("waiting for a service of the same name to be removed");
@@ -284,8 +247,8 @@ fn describe(submission: &Submission, spec: &ServiceSpec, dry_run: bool) -> Strin
             format!("{name}: {} with {changes}", verb("would be created", "creating"))
         }
         Effect::Update if spec.settings.schedule.is_some() => format!(
-            "{name}: its next run {} of revision {revision} (changed: {changes})",
-            verb("would be", "is")
+            "{name}: the next run {} revision {revision} (changed: {changes})",
+            verb("would use", "will use")
         ),
         Effect::Update => format!(
             "{name}: {} to revision {revision}, {pace}, {order} (changed: {changes})",
@@ -295,7 +258,8 @@ fn describe(submission: &Submission, spec: &ServiceSpec, dry_run: bool) -> Strin
             format!("{name}: {} revision {revision} again", verb("would roll out", "rolling out"))
         }
         Effect::Reconfigure => {
-            format!("{name}: {} no task (changed: {changes})", verb("would restart", "restarting"))
+            let updating = verb("would update", "updating");
+            format!("{name}: {updating} without restarting tasks (changed: {changes})")
         }
         Effect::Nothing => format!("{name}: unchanged"),
     }

@@ -53,12 +53,13 @@ struct Node {
 #[derive(clap::Args)]
 pub struct Options {
     /// How many nodes to start
-    #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
+    #[arg(long, default_value_t = 3, value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=64))]
     nodes: u8,
-    /// A setting of the mesh, as for `settings set`
+    /// Change a mesh setting, like `settings set`
     #[arg(long = "set", value_name = "KEY=VALUE", value_parser = flags::pair)]
     settings: Vec<(String, String)>,
-    /// Once they run, deploy them again with this file overriding them
+    /// After the first deploy, deploy again with this file as an override
     #[arg(long, value_name = "FILE")]
     then: Option<PathBuf>,
     #[command(flatten)]
@@ -68,7 +69,7 @@ pub struct Options {
 /// Something for `dev-cleanup` to take down.
 #[derive(Serialize, Deserialize)]
 pub enum Item {
-    /// By its process's id.
+    /// By process ID.
     Daemon(Option<u32>),
     Node(NodeId),
 }
@@ -84,7 +85,7 @@ impl Cleanup {
     }
 
     async fn tell(&mut self, item: Item) -> Result<()> {
-        let input = self.0.stdin.as_mut().context("the cleanup has no input")?;
+        let input = self.0.stdin.as_mut().context("the cleanup process has no standard input")?;
         Ok(input.write_all(&serde_json::to_vec(&item)?).await?)
     }
 
@@ -106,7 +107,7 @@ pub async fn dev(Options { nodes: count, settings, then, files }: Options) -> Re
     let directory = tempfile::Builder::new()
         .prefix(connect::DEV_PREFIX)
         .tempdir()
-        .context("cannot make a temporary directory")?;
+        .context("cannot create a temporary directory")?;
     let mut cleanup = Cleanup::start(directory.path())?;
     let directory = directory.keep();
     // There is a mesh to take down from here on.
@@ -160,7 +161,7 @@ async fn run(
     let flags = vec!["--socket".into(), nodes[0].data.socket().display().to_string()];
     let dashboard = Server::bind(Server::ANY_PORT, flags).await?;
     say(format_args!("dashboard: {}", dashboard.address()));
-    say("Other meshnode commands find this mesh by themselves. Ctrl-C ends it.");
+    say("Other meshnode commands use this mesh automatically. Press Ctrl-C to stop it.");
 
     let releases: Vec<_> = [project].into_iter().chain(next).collect();
     let names: BTreeSet<_> =
@@ -181,7 +182,7 @@ async fn run(
     tokio::try_join!(deploying, stream(nodes, &names), dashboard.serve(&any_node).map(Ok)).map(drop)
 }
 
-/// The first that answers, so that any of them may be killed.
+/// Connects to the first node that responds, so that the user can kill any of them.
 struct AnyNode(Vec<PathBuf>);
 
 impl Connector for AnyNode {
@@ -197,7 +198,7 @@ impl Connector for AnyNode {
     }
 }
 
-/// No authority could reach this mesh, and a user may not have the usual ports.
+/// No certificate authority can reach this mesh, and ports 80 and 443 may be unavailable.
 fn ingress_settings(project: &Project) -> Vec<(String, String)> {
     let has_ingress = |it: &ServiceSpec| {
         !it.template.networking.ingress.is_empty() || has_traefik_labels(&it.settings.labels)
@@ -234,7 +235,7 @@ async fn show_addresses(client: &Client, project: &Project) -> Result<()> {
     for rule in project.services.iter().flat_map(|it| it.template.networking.ingress.iter()) {
         let scheme = if rule.tls == Tls::Off { "http" } else { "https" };
         let port = &settings[format!("{scheme}-port")];
-        say(format_args!("{scheme}://{}:{port}{} is at 127.0.0.1", rule.host, rule.path));
+        say(format_args!("{scheme}://{}:{port}{} is served on 127.0.0.1", rule.host, rule.path));
     }
     Ok(())
 }
@@ -287,7 +288,7 @@ fn start(directory: &Path, number: u8, mesh: Option<(&str, &str)>) -> Result<Nod
         command.args(["--join", address]).env("MESHNODE_TOKEN", token);
     }
     let log = File::create(data.path().with_extension("log"))?;
-    // In a group of its own, so that Ctrl-C reaches `dev` alone and it can stop things in order.
+    // In its own process group, so that only `dev` gets Ctrl-C, and can stop things in order.
     let process =
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).process_group(0).spawn()?;
     Ok(Node { data, process })

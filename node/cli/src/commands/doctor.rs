@@ -11,7 +11,7 @@ use crate::{
     output::{say_line, show},
 };
 
-/// For a host whose node is not running. One that is has its own.
+/// Used only if no node is running. A running node checks its own configuration.
 #[derive(clap::Args)]
 pub struct Options {
     /// The data directory to check if no node is running [default: as for start]
@@ -39,7 +39,7 @@ pub(crate) async fn doctor(
         for Check { subject, status, message, remedy } in checks {
             let status = format!("{status:?}").to_lowercase();
             say_line(format_args!("{status:8} {subject}: {message}"));
-            remedy.iter().for_each(|remedy| say_line(format_args!("{:8} remedy: {remedy}", "")));
+            remedy.iter().for_each(|remedy| say_line(format_args!("{:8} fix: {remedy}", "")));
         }
     });
     let has_problem = checks.iter().any(|check| check.status == CheckStatus::Problem);

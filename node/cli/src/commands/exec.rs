@@ -22,15 +22,15 @@ use tokio::{
 
 use crate::{exit::Exit, flags, output};
 
-/// A node ends a command whose caller has been silent for five times as long.
-const KEEP_INTERVAL: Duration = Duration::from_secs(3);
+/// A node ends the command if it hears nothing from the client for five of these intervals.
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A service stands for its first running slot
+    /// Where to run the command. For a service, its first running slot is used
     #[arg(value_name = "SLOT|SERVICE|TASK")]
     target: String,
-    /// Give the command no terminal, even when this is one
+    /// Do not allocate a terminal
     #[arg(short = 'T', long)]
     no_tty: bool,
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
@@ -39,21 +39,21 @@ pub struct Options {
 
 #[derive(clap::Args)]
 pub struct RunOptions {
-    /// With a slot, it gets that slot's volumes
+    /// The service to run. Name a slot to mount that slot's volumes
     #[arg(value_name = "SERVICE|SLOT")]
     target: String,
-    /// Give the command no terminal, even when this is one
+    /// Do not allocate a terminal
     #[arg(short = 'T', long)]
     no_tty: bool,
-    /// Set a variable, besides the service's own
+    /// Set an extra environment variable
     #[arg(short, long = "env", value_name = "KEY=VALUE", value_parser = flags::pair)]
     environment: Vec<(String, String)>,
-    /// It goes after the entrypoint [default: the service's own]
+    /// The command, which is passed to the entrypoint [default: the service's command]
     #[arg(trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<String>,
 }
 
-/// Puts the terminal back as it was.
+/// Raw mode. Dropping it restores the terminal.
 struct Raw(Termios);
 
 impl Raw {
@@ -93,7 +93,7 @@ async fn attach(client: &Client, route: &str, options: RunOptions) -> Result<u8>
     let invocation = Invocation { command: options.command, environment, terminal };
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    // Only to put a terminal back: without one, catching it would defeat `nohup`.
+    // Caught only to restore a terminal. Without one, catching SIGHUP would defeat `nohup`.
     let mut hangup = terminal.map(|_| signal(SignalKind::hangup())).transpose()?;
     let opened: Opened =
         client.post(&format!("{route}/{}", escape(&options.target)), &invocation).await?;
@@ -116,7 +116,7 @@ async fn attach(client: &Client, route: &str, options: RunOptions) -> Result<u8>
     };
     let _ = client.send(Method::DELETE, &path, Vec::new()).await;
     if status.is_none() && route == "run" {
-        // The task has its grace period now. A second signal ends only the wait for it.
+        // Wait out the task's grace period. A second signal ends the wait, not the task.
         tokio::select! {
             _ = printing => {}
             () = interrupted() => {}
@@ -125,7 +125,7 @@ async fn attach(client: &Client, route: &str, options: RunOptions) -> Result<u8>
     status.unwrap_or(Ok(Exit::Interrupted as u8))
 }
 
-/// The command's bytes go out as they are, since they may be an archive or a screen.
+/// Output is not escaped, because it may be an archive or a full-screen program's.
 async fn print_output(client: &Client, path: &str) -> Result<u8> {
     loop {
         let response = client.send(Method::GET, path, Vec::new()).await?;
@@ -142,7 +142,7 @@ async fn print_output(client: &Client, path: &str) -> Result<u8> {
         };
         let mut printing = tokio::task::spawn_blocking(print);
         loop {
-            match timeout(KEEP_INTERVAL, &mut printing).await {
+            match timeout(KEEPALIVE_INTERVAL, &mut printing).await {
                 Ok(printed) => break printed??,
                 Err(_) => {
                     drop(client.send(Method::POST, &format!("{path}/keep"), Vec::new()).await)
@@ -167,11 +167,13 @@ async fn send_input(client: &Client, path: &str) -> Result<()> {
         let (query, bytes) = tokio::select! {
             Some(chunk) = chunks.recv() => (String::new(), chunk),
             _ = resized.recv() => match size() {
-                Some(Size { rows, columns }) => (format!("?rows={rows}&columns={columns}"), Vec::new()),
+                Some(Size { rows, columns }) => {
+                    (format!("?rows={rows}&columns={columns}"), Vec::new())
+                }
                 None => continue,
             },
         };
-        // The command may have ended without reading all of it, and its output says how.
+        // The command may have exited without reading all its input. `print_output` reports that.
         if client.send(Method::POST, &format!("{path}{query}"), bytes).await.is_err() {
             return Ok(());
         }

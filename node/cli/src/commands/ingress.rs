@@ -1,4 +1,4 @@
-//! `meshnode ingress`, and what `check` says of a project's rules.
+//! `meshnode ingress`, and the ingress rules that `check` prints.
 
 use anyhow::Result;
 use mesh_api::{
@@ -17,7 +17,7 @@ use crate::output::{self, or_dash, say, say_line, show, table};
 pub enum Command {
     /// List hosts and paths, with their services and their certificates' issuers and expiry
     Ls,
-    /// Order a host's certificate now, without waiting out the pause after a failure
+    /// Retry a host's failed certificate order now, without waiting for the backoff
     Retry { host: String },
 }
 
@@ -47,7 +47,7 @@ pub async fn run(client: &Client, command: Option<Command>) -> Result<()> {
     Ok(())
 }
 
-/// As a mesh with `traefik-labels` on, and no other project, would have them.
+/// Prints the rules as a mesh would apply them with `traefik-labels` on and no other project.
 pub fn show_rules(specs: &[ServiceSpec]) {
     let sources = specs.iter().map(|it| Source {
         name: &it.name,
@@ -66,8 +66,8 @@ pub fn show_rules(specs: &[ServiceSpec]) {
     let unused = ingress::unused_middlewares(&sources);
     for (service, name) in &unused {
         output::warn(format_args!(
-            "{}: no router in these files uses the middleware `{name}`; if Traefik had it on an entry \
-             point, add the label `traefik.entrypoints.NAME.http.middlewares={name}`",
+            "{}: no router in these files uses the middleware `{name}`; if Traefik applied it to \
+             an entry point, add the label `traefik.entrypoints.NAME.http.middlewares={name}`",
             service.name
         ));
     }
@@ -76,18 +76,17 @@ pub fn show_rules(specs: &[ServiceSpec]) {
         return;
     }
     let verdict = match readings.iter().map(|it| it.problems.len()).sum::<usize>() + unused.len() {
-        0 => "are wholly understood".into(),
-        count => format!("are not wholly understood ({})", text::count(count, "warning")),
+        0 => "are fully supported".into(),
+        count => format!("are only partly supported ({})", text::count(count, "warning")),
     };
-    say(format_args!("Traefik's labels {verdict}; they make rules once `traefik-labels` is set"));
+    say(format_args!("Traefik's labels {verdict}; set `traefik-labels` to apply them"));
     let entry_points = Vec::from_iter(labels().flat_map(ingress::entry_point_labels));
     for (key, value) in &entry_points {
-        say_line(format_args!("For the routers of every project: {key}={value}"));
+        say_line(format_args!("Applies to the routers of every project: {key}={value}"));
     }
     if entry_points.is_empty() && labels().any(ingress::has_traefik_routers) {
-        say(
-            "These files put no middleware on Traefik's entry points. If its own configuration does, \
-             add the label `traefik.entrypoints.NAME.http.middlewares`, or the routers go without",
-        );
+        say("These files put no middleware on Traefik's entry points. If Traefik's own \
+             configuration does, add the label `traefik.entrypoints.NAME.http.middlewares`, or \
+             that middleware will not apply");
     }
 }

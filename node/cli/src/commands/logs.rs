@@ -17,25 +17,25 @@ pub struct Options {
         conflicts_with = "project"
     )]
     targets: Vec<String>,
-    /// Of every service of this project
+    /// Show the logs of every service in this project
     #[arg(short, long)]
     project: Option<String>,
-    /// Go on printing as it comes
+    /// Keep printing new lines
     #[arg(short, long)]
     follow: bool,
-    /// Only the last N lines of each task
+    /// Show only the last N lines of each task
     #[arg(short = 'n', long, value_name = "N", value_parser = flags::whole_number)]
     tail: Option<u32>,
-    /// Only those of the last T, or from a time on
+    /// Show only lines since a duration ago (10m) or a time (2030-01-31T12:00Z)
     #[arg(long, value_name = "T", value_parser = flags::instant)]
     since: Option<Timestamp>,
-    /// Begin each line with its time
+    /// Show timestamps
     #[arg(short, long)]
     timestamps: bool,
-    /// Only of this revision
+    /// Show only this revision's logs
     #[arg(long, value_parser = flags::whole_number)]
     revision: Option<u32>,
-    /// The service's requests, for the rules that have `access_log`
+    /// Show the access log, for ingress rules that set `access_log`
     #[arg(long, conflicts_with = "revision")]
     access: bool,
 }

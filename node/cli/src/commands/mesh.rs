@@ -3,13 +3,13 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result};
-use mesh_api::{Check, FailureKind, NodeView, client, client::Client};
+use mesh_api::{Check, NodeView, client, client::Client};
 use mesh_core::text;
 use serde_json::Value;
 
 use super::{backup, node};
 use crate::{
-    exit::Exit,
+    exit::{Exit, invalid},
     output::{say, show, table, warn},
 };
 
@@ -32,7 +32,7 @@ pub enum Command {
     Node(node::Command),
     /// Print the join token
     Token {
-        /// Replace it first; no member is evicted
+        /// Replace the token first. Existing nodes stay in the mesh
         #[arg(long)]
         rotate: bool,
     },
@@ -41,7 +41,7 @@ pub enum Command {
     Settings(Settings),
     /// Write the catalog and its policies to a file, for `start --restore`
     Backup(backup::Options),
-    /// Found a new mesh from this node's catalog, once a quorum is gone for good
+    /// Create a new mesh from this node's catalog, after the quorum is permanently lost
     Recover,
 }
 
@@ -101,27 +101,26 @@ async fn nodes(client: &Client) -> Result<()> {
             .filter(|it| it.state == "alive")
             .count()
             .saturating_sub(voters.count() / 2 + 1);
-        let hint = if nodes.len() < 3 { "; that takes three nodes" } else { "" };
-        say(format_args!(
-            "\nThe mesh tolerates {}{hint}.",
-            if spare == 0 { "no failure".into() } else { text::count(spare, "failure") }
-        ));
+        let hint = if nodes.len() < 3 { "; fault tolerance needs three nodes" } else { "" };
+        say(format_args!("\nThe mesh tolerates {}{hint}.", text::count(spare, "node failure")));
         for node in nodes {
             if node.successor.is_some() {
                 say(format_args!(
-                    "{} has joined anew; `meshnode node rm {}` hands over what its former self had.",
+                    "{} has rejoined as a new node. Run `meshnode node rm {}` to hand the old \
+                     node's tasks and data over to it.",
                     node.name, node.id
                 ));
             }
             for (task, name) in &node.unknown_tasks {
                 say(format_args!(
-                    "{} runs {name}, which the mesh does not know; `meshnode stop {task}` stops it.",
+                    "{} runs {name}, a task unknown to the mesh. Stop it with `meshnode stop \
+                     {task}`.",
                     node.name
                 ));
             }
         }
     });
-    // A node of an earlier release has no such route.
+    // A node of version 0.2 does not have this route.
     for Check { message, remedy, .. } in
         client.get::<Vec<Check>>("encryption").await.unwrap_or_default()
     {
@@ -146,15 +145,14 @@ async fn settings(client: &Client, command: Settings) -> Result<()> {
     };
     let settings: BTreeMap<String, Value> = client.get("settings").await?;
     let plain = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
-    match key.map(|key| settings.get(&key)) {
+    match key.as_ref().map(|key| settings.get(key).ok_or(key)) {
         None => show(&settings, |all| {
             table(["SETTING", "VALUE"], all.iter().map(|(key, value)| [key.clone(), plain(value)]))
         }),
-        Some(Some(value)) => show(value, |value| say(plain(value))),
-        Some(None) => {
-            return Err(FailureKind::Invalid
-                .because(format!("the settings are {}", text::list(settings.keys())))
-                .into());
+        Some(Ok(value)) => show(value, |value| say(plain(value))),
+        Some(Err(key)) => {
+            let known = text::list(settings.keys());
+            return Err(invalid(format!("unknown setting `{key}`; the settings are {known}")));
         }
     }
     Ok(())
@@ -173,9 +171,9 @@ async fn recover(client: &Client) -> Result<()> {
     };
     tokio::time::timeout(Duration::from_secs(30), back)
         .await
-        .context("the node has not come back; see its log")?;
+        .context("the node did not come back within 30s; check its log")?;
     show(&reply, |_| {
-        say("recovered: this node now leads a new mesh, in which every other node is lost")
+        say("recovered: this node now leads a new mesh, and all other nodes are marked lost")
     });
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The commands, one subject a file.
+//! The commands, one file per subject.
 
 mod access;
 mod backup;
@@ -39,7 +39,7 @@ use crate::{
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Read Compose files, and list what would be ignored; needs no node
+    /// Validate Compose files, and list the keys that would be ignored; needs no node
     Check(deploy::Files),
     /// Run a command in a task, and exit with its status
     Exec(exec::Options),
@@ -49,10 +49,10 @@ pub(crate) enum Command {
     Ui(ui::Options),
     #[command(flatten)]
     Remote(Remote),
-    /// Save meshes elsewhere by name, and choose among them
+    /// Save connections to remote meshes, and switch between them
     #[command(subcommand)]
     Context(context::Command),
-    /// Print a shell's completions
+    /// Print a shell completion script
     Completions { shell: clap_complete::Shell },
     /// Write the man pages into a directory
     #[command(hide = true)]
@@ -63,14 +63,14 @@ pub(crate) enum Command {
     CompilePolicy { output: PathBuf },
 }
 
-/// The commands that may call a node. Each subject lists and carries out its own.
+/// The commands that may call a node. Each module defines and runs its own.
 #[derive(clap::Subcommand)]
 pub(crate) enum Remote {
     /// Apply Compose files, and wait until their services are stable
     Deploy(deploy::Options),
     #[command(flatten)]
     Reads(reads::Command),
-    /// Show what tasks use, live on a terminal
+    /// Show tasks' CPU, memory and requests, live on a terminal
     Stats(stats::Options),
     #[command(flatten)]
     Services(services::Command),
@@ -86,18 +86,18 @@ pub(crate) enum Remote {
         #[command(subcommand)]
         command: Option<ingress::Command>,
     },
-    /// Write, try, add and replay policies
+    /// Create, test and manage policies
     #[command(subcommand)]
     Policy(policy::Command),
-    /// Make and revoke credentials, for a laptop or CI
+    /// Create and revoke credentials, for a laptop or CI
     #[command(subcommand)]
     Access(access::Command),
-    /// Have a URL told of rollbacks, lost nodes and other trouble
+    /// Send alerts about rollbacks, lost nodes and other failures to a URL
     #[command(subcommand)]
     Webhook(webhook::Command),
-    /// Check this host and its links to the others, and say what to do about each fault
+    /// Check this host and its connections to other nodes, and suggest fixes
     Doctor(doctor::Options),
-    /// Call the HTTP API, and print its answer
+    /// Call the HTTP API, and print the response
     Request(request::Options),
 }
 
@@ -121,8 +121,8 @@ pub(crate) fn run(
             let flags = destination.flags();
             done(block_on(destination.call(async |client, _| ui::ui(client, flags, options).await)))
         }
-        Command::Remote(command) => block_on(destination.call(async |client, is_elsewhere| {
-            Ok(call(client, (!is_elsewhere).then_some(check_host), command).await? as u8)
+        Command::Remote(command) => block_on(destination.call(async |client, is_remote| {
+            Ok(call(client, (!is_remote).then_some(check_host), command).await? as u8)
         })),
         Command::Context(command) => done(context::run(command, destination.hosts)),
         Command::Relay => done(block_on(relay::main(connect::find_socket(destination.socket)?))),
@@ -147,7 +147,6 @@ async fn call(
     match command {
         Remote::Deploy(options) => deploy::deploy(client, options).await,
         Remote::Reads(command) => reads::run(client, command).await.map(|()| Exit::Done),
-
         Remote::Stats(options) => stats::stats(client, options).await.map(|()| Exit::Done),
         Remote::Access(command) => access::run(client, command).await.map(|()| Exit::Done),
         Remote::Request(options) => request::request(client, options).await.map(|()| Exit::Done),

@@ -8,6 +8,7 @@ use mesh_api::{
     client::{Client, escape},
 };
 use mesh_core::{
+    model::TaskState,
     planner::{DrainAction, DrainStep},
     status::{ServiceStatus, TaskStatus},
     text,
@@ -16,7 +17,7 @@ use mesh_core::{
 use super::volume;
 use crate::{
     exit::Exit,
-    flags,
+    flags::{self, Label},
     output::{self, say},
     progress::Progress,
     wait::{WaitOptions, Waiter},
@@ -26,27 +27,27 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Move a node's tasks away, each replacement being healthy first
+    /// Relocate a node's tasks. Each stops once its replacement is healthy
     Drain {
         node: String,
-        /// Show where each task would go, and change nothing
+        /// Show where each task would go, without changing anything
         #[arg(long)]
         dry_run: bool,
-        /// Move the volumes that hold tasks there too, which stops each of those for a moment
+        /// Also move the volumes that pin tasks to the node, which briefly stops those tasks
         #[arg(long, conflicts_with = "detach")]
         move_volumes: bool,
         #[command(flatten)]
         wait: WaitOptions,
     },
-    /// Let a drained node take tasks again
+    /// Let a drained node run tasks again
     Activate { node: String },
-    /// Drain a node, and revoke its key
+    /// Drain a node, remove it from the mesh, and revoke its key
     Rm {
         node: String,
-        /// Treat it as lost for good. Tasks that have data there wait for that data
+        /// Treat the node as permanently lost. Tasks with data on it keep waiting for that data
         #[arg(long)]
         force: bool,
-        /// Start those tasks on an older copy of their data, or else empty. It also works after the removal
+        /// Start those tasks on an older copy of their data, or with none. Also works after removal
         #[arg(long, requires = "force")]
         discard_volumes: bool,
         #[command(flatten)]
@@ -56,49 +57,66 @@ pub enum Command {
     Label {
         node: String,
         #[arg(required = true, value_name = "K=V", value_parser = flags::label)]
-        labels: Vec<(String, Option<String>)>,
+        labels: Vec<Label>,
     },
+}
+
+/// A change to a node that the command waits for.
+#[derive(Clone, Copy, PartialEq)]
+enum Action {
+    Drain,
+    Remove,
+    ForceRemove,
+    Discard,
 }
 
 pub async fn run(client: &Client, command: Command) -> Result<Exit> {
     let moves_volumes = matches!(command, Command::Drain { move_volumes: true, .. });
-    let (node, action, labels, wait) = match command {
+    let (node, action, wait) = match command {
+        Command::Activate { node } => return change(client, &node, "activate", Vec::new()).await,
+        Command::Label { node, labels } => return change(client, &node, "label", labels).await,
         Command::Drain { node, dry_run: true, .. } => {
             output::show(&preview(client, &node).await?, |steps| {
                 steps.iter().map(describe).for_each(output::say_line)
             });
             return Ok(Exit::Done);
         }
-        Command::Drain { node, wait, .. } => (node, "drain", Vec::new(), Some(wait)),
-        Command::Activate { node } => (node, "activate", Vec::new(), None),
-        Command::Rm { node, discard_volumes: true, wait, .. } => {
-            (node, "discard", Vec::new(), Some(wait))
-        }
-        Command::Rm { node, force, wait, .. } => {
-            (node, if force { "force-remove" } else { "remove" }, Vec::new(), Some(wait))
-        }
-        Command::Label { node, labels } => (node, "label", labels, None),
+        Command::Drain { node, wait, .. } => (node, Action::Drain, wait),
+        Command::Rm { node, discard_volumes: true, wait, .. } => (node, Action::Discard, wait),
+        Command::Rm { node, force: true, wait, .. } => (node, Action::ForceRemove, wait),
+        Command::Rm { node, wait, .. } => (node, Action::Remove, wait),
     };
-    let mut waiter = wait.filter(|wait| !wait.detach).map(|wait| Waiter::new(&wait)).transpose()?;
-    // First, or a task that may leave its data would.
-    // Each is planned anew, on the room that the one before has left.
-    while let Some(waiter) = waiter.as_mut().filter(|_| moves_volumes)
+    let route = match action {
+        Action::Drain => "drain",
+        Action::Remove => "remove",
+        Action::ForceRemove => "force-remove",
+        Action::Discard => "discard",
+    };
+    if wait.detach {
+        return change(client, &node, route, Vec::new()).await;
+    }
+    let mut waiter = Waiter::new(&wait)?;
+    // Volumes go first, or a task that is allowed to leave its data behind would do so.
+    // Each move is planned after the last one, which used up some capacity.
+    while moves_volumes
         && let Some((volume, to)) =
             preview(client, &node).await?.into_iter().find_map(|it| it.volume.zip(it.node))
     {
-        match volume::move_volume(client, &volume, &to, waiter).await? {
+        match volume::move_volume(client, &volume, &to, &mut waiter).await? {
             Exit::Done => {}
             exit => return Ok(exit),
         }
     }
-    client
-        .change(&format!("nodes/{}/{action}", escape(&node)), &BTreeMap::from_iter(labels))
-        .await?;
-    let Some(mut waiter) = waiter else { return Ok(Exit::Done) };
+    change(client, &node, route, Vec::new()).await?;
     waiter.until_interrupted(until_vacated(client, &node, action)).await.unwrap_or_else(|exit| {
-        output::note("stopped waiting; the work goes on");
+        output::note("stopped waiting; the change continues in the background");
         Ok(exit)
     })
+}
+
+async fn change(client: &Client, node: &str, route: &str, labels: Vec<Label>) -> Result<Exit> {
+    let path = format!("nodes/{}/{route}", escape(node));
+    client.change(&path, &BTreeMap::from_iter(labels)).await.map(|_| Exit::Done)
 }
 
 async fn preview(client: &Client, node: &str) -> Result<Vec<DrainStep>> {
@@ -109,32 +127,34 @@ fn describe(step: &DrainStep) -> String {
     let (node, reason) =
         (step.node.as_deref().unwrap_or_default(), step.reason.as_deref().unwrap_or_default());
     let fate = match (step.action, &step.volume) {
-        (DrainAction::Move, None) => format!("would move to {node}"),
+        (DrainAction::Move, None) => format!("would be relocated to {node}"),
         (DrainAction::Move, Some(volume)) => format!(
-            "would move to {node} without its volume {volume}, unless you drain with --move-volumes"
+            "would be relocated to {node} without its volume {volume}, unless you drain with \
+             --move-volumes"
         ),
         (DrainAction::Stop, _) => "would stop".into(),
         (DrainAction::Finish, _) => "would be left to finish".into(),
         (DrainAction::Stay, None) => format!("would stay: {reason}"),
         (DrainAction::Stay, Some(volume)) => format!(
-            "stays with its data, unless you run `meshnode volume move {volume} {node}`, or drain with --move-volumes"
+            "stays with its data; run `meshnode volume move {volume} {node}`, or drain with \
+             --move-volumes"
         ),
     };
     format!("{}/{}.{}: {fate}", step.project, step.service, step.slot)
 }
 
-async fn until_vacated(client: &Client, name: &str, action: &str) -> Result<Exit> {
+async fn until_vacated(client: &Client, name: &str, action: Action) -> Result<Exit> {
     let (mut told, mut progress) = (None, Progress::new(false));
-    let (is_leaving, mut seen) = (action != "drain", None);
+    let (is_leaving, mut seen) = (action != Action::Drain, None);
     loop {
         let response = client.read("nodes").await?;
-        // An old copy of the catalog may lack the drain, or a task.
+        // A stale catalog may not show the drain yet, or may miss a task.
         if !is_leaving && response.headers().contains_key(mesh_api::STALE_HEADER) {
             tokio::time::sleep(POLL_INTERVAL).await;
             continue;
         }
         let nodes: Vec<NodeView> = mesh_api::client::json(response).await?;
-        // Once it is gone, a new node may take its name.
+        // Follow the node by its ID, because a new node may take its name once it is removed.
         let is_meant = |it: &NodeView| match seen {
             Some(id) => it.id == id,
             None => it.name == name || it.id.to_string() == name,
@@ -144,23 +164,23 @@ async fn until_vacated(client: &Client, name: &str, action: &str) -> Result<Exit
             return Ok(Exit::Done);
         };
         let is_first_look = seen.replace(node.id).is_none();
-        if action == "discard" && is_first_look && node.availability != "removing" {
+        if action == Action::Discard && is_first_look && node.availability != "removing" {
             say(format_args!(
-                "{name}: the removed node's data is given up; the node that has its name now stays"
+                "{name}: discarded the removed node's data; the new node of that name is unchanged"
             ));
             return Ok(Exit::Done);
         }
         if node.availability != "removing" && (is_leaving || node.availability != "drained") {
-            output::note(format_args!("{name}: superseded: it has been activated again"));
+            output::note(format_args!("{name}: superseded: the node was activated again"));
             return Ok(Exit::Superseded);
         }
         let is_lost = node.state == "lost";
         let mut tasks: Vec<TaskStatus> = client.get("tasks").await?;
-        // Removing a lost node gives up its tasks.
+        // Removing a lost node abandons its tasks, so there is nothing to wait for.
         tasks.retain(|task| task.node_id == Some(node.id) && !(is_lost && is_leaving));
         let mut left = tasks.len();
         if left == 0 && !is_leaving {
-            // One-off tasks, and data that no task has now. A node of release 1 knows of neither.
+            // Only the preview shows one-off tasks, and data that no task is using.
             let steps = preview(client, name).await.unwrap_or_default();
             left = steps.iter().filter(|it| it.action == DrainAction::Finish).count();
             if left == 0 {
@@ -174,7 +194,7 @@ async fn until_vacated(client: &Client, name: &str, action: &str) -> Result<Exit
             }
         }
         if told.replace(left) != Some(left) {
-            say(format_args!("{name}: {} to move", text::count(left, "task")));
+            say(format_args!("{name}: {} to relocate", text::count(left, "task")));
         }
         let statuses = statuses_of(client, &tasks).await.unwrap_or_default();
         for (service, status) in &statuses {
@@ -192,7 +212,7 @@ async fn until_vacated(client: &Client, name: &str, action: &str) -> Result<Exit
     }
 }
 
-/// Of the services that `tasks` belong to, by name.
+/// The status of each service that `tasks` belong to, by name.
 async fn statuses_of(
     client: &Client,
     tasks: &[TaskStatus],
@@ -207,17 +227,19 @@ async fn statuses_of(
     Ok(statuses)
 }
 
-/// Why each of these services stays, if none of them is going anywhere.
+/// Why each service cannot leave the node, or `None` if any of them still can.
 fn all_stuck(statuses: BTreeMap<String, ServiceStatus>, is_lost: bool) -> Option<Vec<String>> {
     let mut reasons = Vec::new();
     for (name, status) in statuses {
-        // A sidecar has nothing to do by itself, and goes or stays with its main task.
+        // A sidecar always looks settled, and leaves or stays with its main task.
         if status.settled && status.stuck.is_none() && status.schedule.is_none() && !is_lost {
             continue;
         }
-        let stays_there =
-            status.waiting_for.iter().find(|it| is_lost && it.starts_with("lost node"));
-        let reason = status.stuck.or(stays_there.map(|it| format!("it waits for {it}")))?;
+        let keeps_lost_task =
+            status.tasks.iter().any(|it| it.state == TaskState::Lost && !it.given_up);
+        let awaited = (is_lost && keeps_lost_task && !status.waiting_for.is_empty())
+            .then(|| format!("waiting for {}", status.waiting_for.join("; ")));
+        let reason = status.stuck.or(awaited)?;
         reasons.push(format!("{name} stays: {reason}"));
     }
     (!reasons.is_empty()).then_some(reasons)

@@ -7,20 +7,19 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use mesh_api::{
-    DecisionView, DefaultPolicy, Failure, FailureKind, PolicyView, StoredModule, Why, client,
+    DecisionView, DefaultPolicy, PolicyView, StoredModule, Why, client,
     client::{Client, Method, escape},
 };
 use mesh_compose::{MAX_MODULE_BYTES, read_bytes};
 use mesh_core::{
-    catalog::refuse_older_nodes,
     policy::{BUILT_IN, Hook},
     text,
 };
-
 use serde_json::{Map, Value, json};
 
 use super::{scaffold, scaffold::Language, simulate};
 use crate::{
+    exit::invalid,
     flags, modules, output,
     output::{or_dash, say, show, table},
     replay::{Replayed, complete},
@@ -30,55 +29,56 @@ const MAX_QUESTION_BYTES: u64 = 1 << 20;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Give a module a name in the mesh, or replace the module behind a name
+    /// Upload a policy module under a name, or replace the module that has the name
     #[command(allow_missing_positional = true)]
     Add {
-        /// [default: the file's, without its extension]
+        /// The policy's name [default: the file name, without its extension]
         name: Option<String>,
         file: PathBuf,
     },
-    /// List the policies that have names
+    /// List policies
     Ls,
     /// Remove a policy that nothing uses
     Rm { name: String },
-    /// Choose the policy for a hook, in every service that chooses none; `builtin` undoes that
+    /// Set a hook's policy for services that do not choose one; `builtin` resets it
     Default {
         hook: Hook,
         name: String,
-        /// A JSON object for the policy to read
+        /// The policy's settings, as a JSON object
         #[arg(long, default_value = "{}", value_name = "JSON", value_parser = flags::json_object)]
         settings: Map<String, Value>,
-        /// Only ask it and record its answers, beside the policy that decides
+        /// Only record this policy's answers for comparison, without acting on them
         #[arg(long)]
         shadow: bool,
     },
-    /// Write a policy project that builds as it is
+    /// Create a policy project that is ready to build
     New {
-        #[arg(long, value_name = "L", default_value = "rust")]
+        /// The language to write the policy in
+        #[arg(long, value_name = "LANGUAGE", default_value = "rust")]
         lang: Language,
-        /// Begin with this hook, and not with the example for on-failure
+        /// Start from a template for this hook [default: an on-failure example]
         #[arg(long)]
         hook: Option<Hook>,
         #[arg(default_value = "policy")]
         directory: PathBuf,
     },
-    /// Answer the JSON question on standard input; needs no node
+    /// Run a policy on a JSON question from standard input; needs no node
     Run {
         /// A file, or the name of a policy
         module: String,
         hook: Hook,
     },
-    /// Run Compose files and their policies through scenarios, on made-up time; needs no node
+    /// Test Compose files and their policies against simulated scenarios; needs no node
     Simulate(simulate::Options),
-    /// Put a service's recorded questions to a module, and show where it decides otherwise
+    /// Replay a service's recorded decisions with a policy, and show where it differs
     Replay {
         /// A file, or the name of a policy
         module: String,
         service: String,
-        /// Only this hook's questions
+        /// Replay only this hook's decisions
         #[arg(long)]
         hook: Option<Hook>,
-        /// The module's settings, in place of those that were recorded
+        /// Use these settings instead of the recorded ones
         #[arg(long, value_name = "JSON", value_parser = flags::json_object)]
         settings: Option<Map<String, Value>>,
     },
@@ -92,17 +92,10 @@ pub async fn policy(client: &Client, command: Command) -> Result<()> {
             .send(Method::DELETE, &format!("policies/{}", escape(&name)), Vec::new())
             .await
             .map(drop),
-        Command::Default { hook, name, settings, shadow } => {
-            // An older node cannot read a new hook's name. It would ignore `shadow`, and follow the policy.
-            let is_new = shadow || !hook.is_of_first_format();
-            let nodes = if is_new { client.nodes().await? } else { Vec::new() };
-            refuse_older_nodes(2, nodes.iter().map(|it| (&*it.name, it.format)))
-                .map_err(Failure::from)?;
-            client
-                .change("default-policy", &DefaultPolicy { hook, name, settings, shadow })
-                .await
-                .map(drop)
-        }
+        Command::Default { hook, name, settings, shadow } => client
+            .change("default-policy", &DefaultPolicy { hook, name, settings, shadow })
+            .await
+            .map(drop),
         Command::New { lang, hook, directory } => scaffold::write(lang, hook, &directory),
         Command::Simulate(options) => simulate::simulate(client, options).await,
         Command::Run { module, hook } => run(client, &module, hook).await,
@@ -125,7 +118,11 @@ async fn add(client: &Client, name: Option<String>, file: &Path) -> Result<()> {
     let stored: StoredModule =
         client::json(sent.with_context(|| format!("cannot add {}", file.display()))?).await?;
     show(&stored, |it| {
-        say(format_args!("{name} is {}, for {}", it.digest.short(), text::list(&it.hooks)))
+        say(format_args!(
+            "added policy {name} ({}) for {}",
+            it.digest.short(),
+            text::list(&it.hooks)
+        ))
     });
     Ok(())
 }
@@ -150,7 +147,7 @@ async fn list(client: &Client) -> Result<()> {
 
 async fn run(client: &Client, module: &str, hook: Hook) -> Result<()> {
     let question = read_question(hook).map_err(|error| {
-        FailureKind::Invalid.because(format!("standard input is no {hook} question: {error:#}"))
+        invalid(format!("standard input is not a valid {hook} question: {error:#}"))
     })?;
     let (_, program) = modules::load(client, module).await?;
     modules::require(&program, module, hook)?;
@@ -168,7 +165,7 @@ async fn run(client: &Client, module: &str, hook: Hook) -> Result<()> {
     Ok(())
 }
 
-/// A question, with defaults for the fields that it leaves out; or the one in a recorded decision.
+/// Reads a question or a recorded decision, and fills in defaults for missing fields.
 fn read_question(hook: Hook) -> Result<Value> {
     let mut given: Map<String, Value> =
         serde_json::from_reader(std::io::stdin().lock().take(MAX_QUESTION_BYTES))?;
@@ -176,7 +173,7 @@ fn read_question(hook: Hook) -> Result<Value> {
         given = recorded;
     }
     if let Some(other) = given.insert("hook".into(), json!(hook)).filter(|it| *it != hook.word()) {
-        bail!("it is for {other}");
+        bail!("its `hook` is {other}");
     }
     complete(given.into())
 }
@@ -193,8 +190,8 @@ async fn replay(
     hook.map_or(Ok(()), |hook| modules::require(&program, module, hook))?;
     decisions
         .retain(|it| program.hooks().contains(&it.hook) && hook.is_none_or(|hook| hook == it.hook));
-    // A command cannot say which hooks it is for. So take those that it has answered, or else those
-    // for which any policy was chosen.
+    // A WASI command does not declare its hooks. Use those that it has answered before, or else
+    // those that had a custom policy.
     let has_answered = decisions.iter().any(|it| it.digest == Some(digest));
     let was_chosen = |it: &DecisionView| {
         if has_answered { it.digest == Some(digest) } else { it.policy != BUILT_IN }
@@ -211,10 +208,10 @@ async fn replay(
     show(&replayed, |all| {
         for Replayed { recorded, answer, error, .. } in all.iter().filter(|it| it.differs) {
             say(format_args!(
-                "{} {}\n  {} said {}",
+                "{} {}\n  {} answered {}",
                 recorded.at, recorded.hook, recorded.policy, recorded.answer
             ));
-            answer.iter().for_each(|answer| say(format_args!("  {module} says {answer}")));
+            answer.iter().for_each(|answer| say(format_args!("  {module} answers {answer}")));
             error.iter().for_each(|error| say(format_args!("  {module} fails: {error}")));
         }
         say(format_args!(

@@ -21,10 +21,10 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Filter {
-    /// Only of this project
+    /// Show only this project
     #[arg(short, long)]
     project: Option<String>,
-    /// Only on this node
+    /// Show only what runs on this node
     #[arg(long)]
     node: Option<String>,
 }
@@ -45,30 +45,30 @@ pub enum Command {
     /// List tasks
     Ps {
         service: Option<String>,
-        /// Ended and given-up tasks too
+        /// Include tasks that have ended, or were abandoned on a lost node
         #[arg(short, long)]
         all: bool,
         #[command(flatten)]
         filter: Filter,
     },
-    /// Ask a supervisor about its service, or one slot or task of it
+    /// Show the details of a service, slot or task
     Inspect {
         #[arg(value_name = "SERVICE|SLOT|TASK")]
         target: String,
     },
-    /// Print tasks' output
+    /// Print tasks' logs
     Logs(logs::Options),
-    /// Print what has happened lately
+    /// Print recent events
     Events {
         service: Option<String>,
-        /// Go on printing as it happens
+        /// Keep printing new events
         #[arg(short, long)]
         follow: bool,
-        /// Only those of the last T, or from a time on
+        /// Show only events since a duration ago (10m) or a time (2030-01-31T12:00Z)
         #[arg(long, value_name = "T", value_parser = flags::instant)]
         since: Option<Timestamp>,
     },
-    /// Say what a service waits for, and what its policies decided
+    /// Explain what a service is waiting for, and what its policies decided
     Why { service: String },
 }
 
@@ -102,7 +102,7 @@ async fn ls(client: &Client, filter: &Filter) -> Result<()> {
     let services: Vec<ServiceView> = client.get(&format!("services?{}", filter.query())).await?;
     show(&services, |it| {
         table(
-            ["SERVICE", "STATE", "HEALTHY", "REVISION", "ROLLOUT", "PORTS", "RUNS"],
+            ["SERVICE", "STATE", "HEALTHY", "REVISION", "ROLLOUT", "PORTS", "IMAGE/CMD"],
             it.iter().map(row),
         )
     });
@@ -147,7 +147,17 @@ fn print_tasks(tasks: &[TaskStatus]) {
         ]
     };
     table(
-        ["SLOT", "TASK", "NODE", "REVISION", "STATE", "PID", "RESTARTS", "RUNS", "LAST FAILURE"],
+        [
+            "SLOT",
+            "TASK",
+            "NODE",
+            "REVISION",
+            "STATE",
+            "PID",
+            "RESTARTS",
+            "IMAGE/CMD",
+            "LAST FAILURE",
+        ],
         tasks.iter().map(row),
     );
 }
@@ -180,7 +190,7 @@ async fn inspect(client: &Client, target: &str) -> Result<()> {
 }
 
 fn print_runs(schedule: &ScheduleStatus) {
-    say(format_args!("schedule: {}; next tick: {}\n", schedule.cron, or_dash(schedule.next)));
+    say(format_args!("schedule: {}; next run: {}\n", schedule.cron, or_dash(schedule.next)));
     let row = |it: &Run| {
         let took = it.ended_at.map(|at| text::duration(at.since(it.started_at)));
         [
@@ -192,7 +202,10 @@ fn print_runs(schedule: &ScheduleStatus) {
             it.error.clone().unwrap_or_default(),
         ]
     };
-    table(["RUN", "REVISION", "STARTED", "TOOK", "RESULT", "ERROR"], schedule.runs.iter().map(row));
+    table(
+        ["RUN", "REVISION", "STARTED", "DURATION", "RESULT", "ERROR"],
+        schedule.runs.iter().map(row),
+    );
 }
 
 pub fn print_rollout(status: &ServiceStatus) {
@@ -216,9 +229,11 @@ async fn why(client: &Client, service: &str) -> Result<()> {
             say(describe_failure(&task, failure));
         }
         why.ingress.iter().for_each(|problem| say_line(format_args!("ingress: {problem}")));
-        let nothing = (why.problems.is_empty() && why.ingress.is_empty()).then_some("nothing");
-        let reasons = why.waiting_for.as_deref().or(nothing).unwrap_or_default().lines();
+        let reasons = why.waiting_for.iter().flat_map(|it| it.lines());
         reasons.for_each(|reason| say(format_args!("waiting for {reason}")));
+        if why.waiting_for.is_none() && why.problems.is_empty() && why.ingress.is_empty() {
+            say("not waiting for anything");
+        }
         why.data.iter().for_each(|advice| say_line(format_args!("data: {advice}")));
         for it in &why.decisions {
             let field = |name: &str| it.answer[name].as_str().unwrap_or_default();
@@ -236,12 +251,12 @@ async fn why(client: &Client, service: &str) -> Result<()> {
                 .iter()
                 .for_each(|error| say_line(format_args!("  the policy failed: {error}")));
             it.overruled.iter().for_each(|promise| say(format_args!("  overruled: {promise}")));
-            it.output.lines().for_each(|line| say(format_args!("  printed | {line}")));
+            it.output.lines().for_each(|line| say(format_args!("  output |  {line}")));
             if let Some(ShadowView { policy, answer, error, disagrees, .. }) = &it.shadow {
                 let said = answer
                     .as_ref()
                     .map(ToString::to_string)
-                    .or(error.as_ref().map(|it| format!("it failed: {it}")));
+                    .or(error.as_ref().map(|it| format!("the policy failed: {it}")));
                 let verb = if *disagrees { "disagrees" } else { "agrees" };
                 say_line(format_args!(
                     "  shadow {policy} {verb}: {}",

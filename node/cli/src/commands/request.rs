@@ -1,4 +1,4 @@
-//! `request`: what `curl` is to the socket, for any destination.
+//! `request`: a raw API call, to a local or remote node.
 
 use std::io::Write;
 
@@ -10,13 +10,13 @@ use mesh_api::client::{Client, Method};
 pub struct Options {
     /// GET, POST or DELETE
     method: Method,
-    /// What follows /v1/, such as openapi.json
+    /// The path after /v1/, such as openapi.json
     path: String,
-    /// The request's JSON
+    /// The request's body, as JSON
     body: Option<String>,
 }
 
-/// The answer goes out as it is, since it may be an archive.
+/// The response is not escaped, because it may be an archive.
 pub async fn request(client: &Client, Options { method, path, body }: Options) -> Result<()> {
     let path = path.strip_prefix("/v1/").unwrap_or(&path);
     let mut answer = client.send(method, path, body.unwrap_or_default().into()).await?.into_body();

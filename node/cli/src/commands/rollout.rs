@@ -7,7 +7,7 @@ use mesh_api::{
 };
 use mesh_core::{
     catalog::{Effect, Submission},
-    status::ServiceStatus,
+    status::{Goal, ServiceStatus},
     text,
 };
 
@@ -17,34 +17,34 @@ use crate::{
     flags,
     once::Once,
     output::{self, or_dash, say},
-    wait::{Goal, WaitOptions, Waiter, Watch},
+    wait::{WaitOptions, Waiter, Watch},
 };
 
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 pub struct Subject {
     service: Option<String>,
-    /// A whole project, by its releases
+    /// Act on a project's releases instead of one service's revisions
     #[arg(short, long)]
     project: Option<String>,
 }
 
 #[derive(Default, clap::Args)]
 pub struct Secrets {
-    /// Take each external secret as it is now, and not as the revision has it
+    /// Use the current value of each external secret, not the one stored in the revision
     #[arg(long)]
     current_secrets: bool,
 }
 
 #[derive(clap::Subcommand)]
 pub enum Rollout {
-    /// Show how far the latest rollout has come
+    /// Show the progress of the latest rollout
     Status { service: String },
-    /// List a service's kept revisions, or a project's releases, oldest first
+    /// List a service's revisions or a project's releases, oldest first
     History(Subject),
-    /// Take no further step until it is resumed
+    /// Pause a rollout until it is resumed
     Pause { service: String },
-    /// Go on with a paused rollout, or try an aborted one again
+    /// Continue a paused rollout, or retry an aborted one
     Resume {
         service: String,
         #[command(flatten)]
@@ -52,9 +52,9 @@ pub enum Rollout {
         #[command(flatten)]
         wait: WaitOptions,
     },
-    /// End it, each slot keeping its revision
+    /// Cancel a rollout, leaving each slot at its current revision
     Cancel { service: String },
-    /// Replace every task, as an update would, or the task of one slot
+    /// Replace a service's tasks as an update would, or replace one slot's task
     Restart {
         #[arg(value_name = "SERVICE|SLOT")]
         service: String,
@@ -65,11 +65,11 @@ pub enum Rollout {
         #[command(flatten)]
         wait: WaitOptions,
     },
-    /// Go back to the newest stable revision, or the last good release, before this one
+    /// Roll back to the previous stable revision, or a project's previous good release
     Undo {
         #[command(flatten)]
         subject: Subject,
-        /// Go to this revision, or release, instead
+        /// Roll back to this revision or release instead
         #[arg(long, value_name = "NUMBER", value_parser = flags::whole_number)]
         to: Option<u32>,
         /// A note for the project's history
@@ -128,9 +128,6 @@ pub async fn run(client: &Client, command: Rollout) -> Result<Exit> {
         }
     };
     let mut waiter = Waiter::new(&wait)?;
-    if current_secrets {
-        client.require_format(2).await?;
-    }
     let to = to.map(|revision| format!("&to={revision}")).unwrap_or_default();
     let path =
         format!("rollouts/{action}/{}?current-secrets={current_secrets}{to}", escape(&service));
@@ -168,17 +165,17 @@ async fn undo_release(
     output::show(&changed, |_| {});
     let release = or_dash(changed.release);
     match changed.services.iter().all(|it| it.effect == Effect::Nothing) {
-        true => {
-            say(format_args!("{project}: already back at release {release}; --to goes further"))
-        }
-        false => say(format_args!("{project}: going back to release {release}")),
+        true => say(format_args!(
+            "{project}: already at release {release}; use --to for an earlier one"
+        )),
+        false => say(format_args!("{project}: rolling back to release {release}")),
     }
     let watch = |it: &Submission| {
         match (it.effect, it.changes.is_empty()) {
             (Effect::Nothing, _) => return Watch::of(it, Goal::EarlierRollout(it.rollout)),
             (_, true) => say(format_args!("{}: rolling back to revision {}", it.name, it.revision)),
             (_, false) => {
-                say(format_args!("{}: stopping, as that release did not have it", it.name))
+                say(format_args!("{}: stopping, because it is not in that release", it.name))
             }
         }
         Watch::rollout(it)
@@ -204,7 +201,7 @@ async fn revisions(client: &Client, service: &str) -> Result<Exit> {
     };
     output::show(&revisions, |it| {
         output::table(
-            ["REVISION", "STABLE", "SLOTS", "CREATED", "BY", "RUNS", "CHANGED"],
+            ["REVISION", "STABLE", "SLOTS", "CREATED", "BY", "IMAGE/CMD", "CHANGED"],
             it.iter().map(row),
         )
     });
@@ -235,12 +232,12 @@ async fn releases(client: &Client, project: &str) -> Result<Exit> {
     };
     output::show(&releases, |all| {
         output::table(
-            ["RELEASE", "STATE", "MADE", "BY", "CHANGED", "MESSAGE"],
+            ["RELEASE", "STATE", "CREATED", "BY", "CHANGED", "MESSAGE"],
             all.iter().map(row),
         );
         if all.iter().all(|it| it.actor.is_none()) {
             output::note(
-                "Who makes a release is recorded once the mesh uses format 2: see `meshnode settings get format`.",
+                "BY is recorded only from format 2 on; see `meshnode settings get format`.",
             );
         }
     });

@@ -1,12 +1,11 @@
-//! `policy new`: the examples, as projects that stand alone.
+//! `policy new`: writes an example policy as a standalone project.
 
 use std::{fs, os::unix::fs::PermissionsExt, path::Path};
 
 use anyhow::{Context, Result};
-use mesh_api::FailureKind;
 use mesh_core::policy::{Action, Hook};
 
-use crate::output::say;
+use crate::{exit::invalid, output::say};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Language {
@@ -59,7 +58,7 @@ impl Language {
         }
     }
 
-    /// The file that has the policy, and what takes its place for another hook.
+    /// The policy's source file, and the template that replaces it when a hook is chosen.
     fn template(self) -> (&'static str, &'static str) {
         const ALL: &[(&str, &str)] = files! {
             "src/lib.rs" <- "policies/template/hook.rs.in",
@@ -72,7 +71,7 @@ impl Language {
     }
 }
 
-/// A template, as a policy that gives the answer to `hook` that disturbs least.
+/// Fills in a template so that it gives the least disruptive answer to `hook`.
 fn fill_in(template: &str, hook: Hook) -> String {
     let action = match hook {
         Hook::Pace => Action::Advance,
@@ -82,7 +81,7 @@ fn fill_in(template: &str, hook: Hook) -> String {
         Hook::OnDuplicate => Action::KeepReplacement,
         _ => hook.fallback().unwrap_or(Action::Place),
     };
-    // A component must give every field that is no option, and in Python every one.
+    // A component must set every required field. In Python it must set the optional ones too.
     let (python, json, go, c) = match hook {
         Hook::Pace => {
             (", slots=1, seconds=None".into(), ", slots: 1", r#", "slots": 1"#, r#", \"slots\": 1"#)
@@ -117,13 +116,10 @@ fn fill_in(template: &str, hook: Hook) -> String {
 }
 
 pub fn write(language: Language, hook: Option<Hook>, directory: &Path) -> Result<()> {
-    const CONTRACT: &[(&str, &str)] =
-        files! { "wit/policy.wit" <- "wit/policy.wit", "wit/2/policy.wit" <- "wit/2/policy.wit", };
+    const CONTRACT: &[(&str, &str)] = files! { "wit/2/policy.wit" <- "wit/2/policy.wit", };
     let shown = directory.display();
     if fs::read_dir(directory).is_ok_and(|mut entries| entries.next().is_some()) {
-        return Err(FailureKind::Invalid
-            .because(format!("{shown} is not empty; name a new directory"))
-            .into());
+        return Err(invalid(format!("{shown} is not empty; choose a new directory")));
     }
     let write = || {
         for (name, content) in language.files().iter().chain(CONTRACT) {
@@ -131,9 +127,9 @@ pub fn write(language: Language, hook: Option<Hook>, directory: &Path) -> Result
             path.parent().map_or(Ok(()), fs::create_dir_all)?;
             let content = match (hook, language.template()) {
                 (Some(hook), (file, template)) if file == *name => fill_in(template, hook),
-                (Some(hook), _) if *name == "build" => content
-                    .replace(" wit --", " wit/2 --")
-                    .replace("on-failure-policy", &format!("{hook}-hook")),
+                (Some(hook), _) if *name == "build" => {
+                    content.replace("on-failure-hook", &format!("{hook}-hook"))
+                }
                 _ => (*content).into(),
             };
             fs::write(path, content)?;
@@ -144,8 +140,8 @@ pub fn write(language: Language, hook: Option<Hook>, directory: &Path) -> Result
     let (question, hook) =
         hook.map_or((r#"{"failed": 2, "total": 6}"#, Hook::OnFailure), |it| ("{}", it));
     say(format_args!(
-        "wrote {shown}; its `build` script names the tools that it needs. Then:\n  {shown}/build\n  \
-         echo '{question}' | meshnode policy run {shown}/policy.wasm {hook}"
+        "created {shown}. Install the tools listed in its `build` script, then run:\n  \
+         {shown}/build\n  echo '{question}' | meshnode policy run {shown}/policy.wasm {hook}"
     ));
     Ok(())
 }

@@ -7,7 +7,10 @@ use mesh_api::{
     Changed, FailureKind, Remove, ServiceView,
     client::{Client, escape},
 };
-use mesh_core::catalog::{Effect, Submission};
+use mesh_core::{
+    catalog::{Effect, Submission},
+    status::{Goal, ServiceState},
+};
 
 use super::rollout;
 use crate::{
@@ -16,7 +19,7 @@ use crate::{
     once::Once,
     output,
     output::say,
-    wait::{Goal, WaitOptions, Waiter, Watch},
+    wait::{WaitOptions, Waiter, Watch},
 };
 
 #[derive(clap::Args)]
@@ -34,16 +37,16 @@ pub struct RemoveOptions {
     /// Remove every service of this project
     #[arg(short, long)]
     project: Option<String>,
-    /// Ask the policies to remove the services that depend on these too
+    /// Also remove the services that depend on these, if the policies allow it
     #[arg(long)]
     cascade: bool,
-    /// Wait neither for lost nodes nor for a failing unbind
+    /// Do not wait for lost nodes or a failing unbind command
     #[arg(long)]
     force: bool,
-    /// Show what would be removed, and change nothing
+    /// Show what would be removed, without changing anything
     #[arg(long)]
     dry_run: bool,
-    /// Do not ask before touching a service that was not named
+    /// Do not ask before changing a service that was not named
     #[arg(short, long)]
     yes: bool,
     #[command(flatten)]
@@ -52,16 +55,16 @@ pub struct RemoveOptions {
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Change numbers of replicas
+    /// Set services' replica counts
     Scale {
         #[arg(required = true, value_name = "SERVICE=N", value_parser = flags::replicas)]
         counts: Vec<(String, u32)>,
         #[command(flatten)]
         wait: WaitOptions,
     },
-    /// Stop services' tasks until `resume`; no deploy starts them
+    /// Stop services' tasks until `resume`; a deploy does not restart them
     Suspend(Several),
-    /// Start suspended services, with the replicas that they had
+    /// Start suspended services, with their previous replica counts
     Resume(Several),
     /// Run a scheduled service now, and wait for the result
     Trigger {
@@ -71,10 +74,10 @@ pub enum Command {
         #[command(flatten)]
         wait: WaitOptions,
     },
-    /// Watch and steer updates
+    /// Inspect, pause, resume and undo rollouts
     #[command(subcommand)]
     Rollout(rollout::Rollout),
-    /// Even out tasks over the nodes
+    /// Spread tasks evenly across the nodes
     Rebalance {
         service: Option<String>,
         #[command(flatten)]
@@ -82,7 +85,7 @@ pub enum Command {
     },
     /// Remove services, and wait until their tasks have ended
     Rm(RemoveOptions),
-    /// Stop a task that no slot needs: a kept duplicate, or one unknown after a recovery
+    /// Stop a leftover task: a duplicate that was kept, or an unknown one after a recovery
     Stop { task: String },
 }
 
@@ -147,7 +150,7 @@ async fn rebalance(client: &Client, service: Option<String>, wait: &WaitOptions)
         None => {
             let all: Vec<ServiceView> = client.get("services").await?;
             all.iter()
-                .filter(|it| it.state != mesh_core::status::ServiceState::Removing)
+                .filter(|it| it.state != ServiceState::Removing)
                 .map(|it| it.id.to_string())
                 .collect()
         }
@@ -171,10 +174,10 @@ async fn remove(client: &Client, options: RemoveOptions) -> Result<Exit> {
             .unwrap_or_default();
         if !preview.bystanders().is_empty() {
             describe_removal(&preview, true);
-            output::note("Go ahead? [y/N]");
+            output::note("Continue? [y/N]");
             let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
             if !["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
-                return Err(FailureKind::Refused.because("nothing was changed").into());
+                return Err(FailureKind::Refused.because("cancelled; nothing was changed").into());
             }
         }
         request.confirmed = Some(preview.bystanders());
@@ -201,7 +204,7 @@ pub fn describe_removal(changed: &Changed, dry_run: bool) {
         say(format_args!(
             "{}: {removing}{}",
             it.service,
-            if it.cascaded { ", by cascade" } else { "" }
+            if it.cascaded { " (--cascade)" } else { "" }
         ));
     }
 }

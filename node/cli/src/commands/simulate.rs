@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, Result, bail};
 use futures::{FutureExt, future::try_join_all};
-use mesh_api::{FailureKind, client::Client};
+use mesh_api::client::Client;
 use mesh_compose::Project;
 use mesh_core::{
     catalog::PolicyModule,
@@ -17,6 +17,7 @@ use mesh_simulation::{BUILT_IN_SCENARIOS, Report, Scenario, Setup};
 
 use super::deploy::Files;
 use crate::{
+    exit::invalid,
     flags, modules,
     output::{say, say_line, show},
 };
@@ -25,19 +26,20 @@ use crate::{
 pub struct Options {
     #[command(flatten)]
     files: Files,
-    /// good, crashing, failing, slow, node-lost, node-back, surge, or a file [default: all of those names]
+    /// good, crashing, failing, slow, node-lost, node-back, surge, or a file [default: all built
+    /// in]
     #[arg(long = "scenario", value_name = "NAME|FILE")]
     scenarios: Vec<String>,
-    /// The service that the scenarios are about [default: the one with the most policies]
+    /// The service to test [default: the one with the most policies]
     #[arg(long)]
     service: Option<String>,
-    /// Exit 1 unless that scenario, or every one, ends so
+    /// Exit 1 unless the scenario has this outcome. Without a name, applies to all scenarios
     #[arg(long, value_name = "[SCENARIO=]OUTCOME")]
     expect: Vec<String>,
-    /// The mesh's policy for a hook, as from `policy default`: a file, or a name
+    /// A default policy for a hook, like `policy default`. MODULE is a file or a name
     #[arg(long = "default", value_name = "HOOK=MODULE", value_parser = flags::pair)]
     defaults: Vec<(String, String)>,
-    /// A JSON object for those policies to read
+    /// The settings of the --default policies, as a JSON object
     #[arg(long, default_value = "{}", value_name = "JSON", value_parser = flags::json_object)]
     settings: serde_json::Map<String, serde_json::Value>,
 }
@@ -80,19 +82,16 @@ pub async fn simulate(client: &Client, options: Options) -> Result<()> {
     );
     if let Some(name) = expected.iter().filter_map(|(name, _)| *name).find(|it| !names.contains(it))
     {
-        bail!(FailureKind::Invalid.because(format!(
-            "--expect names `{name}`, and the scenarios are {}",
-            text::list(names)
-        )));
+        let known = text::list(names);
+        return Err(invalid(format!("--expect: unknown scenario `{name}`; choose from {known}")));
     }
     let scenarios = names.into_iter().map(Scenario::load).collect::<Result<Vec<_>, _>>()?;
     let (setup, loaded) = prepare(client, options.files.read()?, &options).await?;
     let mut reports = Vec::new();
     for scenario in &scenarios {
         let ran = mesh_simulation::run(&setup, scenario, &loaded).await;
-        let mut report = ran.map_err(|error| {
-            FailureKind::Invalid.because(format!("cannot run {}: {error:#}", scenario.name))
-        })?;
+        let mut report =
+            ran.map_err(|error| invalid(format!("cannot run {}: {error:#}", scenario.name)))?;
         let own = expected.iter().filter(|(name, outcome)| {
             name.is_none_or(|it| it == scenario.name) && *outcome != report.outcome
         });
@@ -111,7 +110,7 @@ pub async fn simulate(client: &Client, options: Options) -> Result<()> {
     Ok(())
 }
 
-/// Compiles every module that is named, side by side.
+/// Compiles every module that the simulation needs, in parallel.
 async fn prepare(client: &Client, project: Project, options: &Options) -> Result<(Setup, Loaded)> {
     let mut setup = Setup {
         services: project.services,
@@ -127,9 +126,7 @@ async fn prepare(client: &Client, project: Project, options: &Options) -> Result
         }
     }
     for (hook, module) in &options.defaults {
-        let hook: Hook = hook
-            .parse()
-            .map_err(|why| FailureKind::Invalid.because(format!("--default: {why}")))?;
+        let hook: Hook = hook.parse().map_err(|why| invalid(format!("--default: {why}")))?;
         let name = if cache::shipped(module).is_some() {
             module.clone()
         } else {
@@ -144,13 +141,16 @@ async fn prepare(client: &Client, project: Project, options: &Options) -> Result
             anyhow::Ok((
                 Some(name),
                 loaded.with_context(|| {
-                    format!("cannot get the policy `{source}`; name its file instead")
+                    format!("cannot load the policy `{source}`; give its file's path instead")
                 })?,
             ))
         };
         loading.boxed_local()
     });
-    let files = project.modules.into_values().map(|file| async move { Ok((None, modules::compile(&file.path.to_string_lossy(), file.bytes).await?)) }.boxed_local());
+    let files = project.modules.into_values().map(|file| {
+        let name = file.path.to_string_lossy().into_owned();
+        async move { Ok((None, modules::compile(&name, file.bytes).await?)) }.boxed_local()
+    });
     let mut loaded = Loaded::default();
     for (name, (digest, program)) in try_join_all(named.chain(files)).await? {
         if let Some(name) = name.clone().filter(|it| cache::shipped(it).is_none()) {

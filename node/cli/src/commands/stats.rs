@@ -14,7 +14,7 @@ use crate::output::{self, or_dash};
 pub struct Options {
     #[arg(value_name = "SERVICE|SLOT")]
     service: Option<String>,
-    /// What a row stands for; JSON always has one entry a task
+    /// How to group rows. JSON always has one entry per task
     #[arg(long, value_enum, default_value = "task")]
     by: Grouping,
     /// Print the table once, even on a terminal
@@ -70,7 +70,7 @@ fn table(tasks: &[TaskStats], by: Grouping) -> Vec<String> {
         let each =
             |figure: fn(&TaskStats) -> Option<f64>| tasks.iter().filter_map(move |it| figure(it));
         let sum = |figure| each(figure).reduce(|a, b| a + b);
-        // Of several tasks, the slowest one's.
+        // A group shows the latency of its slowest task.
         let latency = |figure| or_dash(each(figure).reduce(f64::max).map(|it| format!("{it} ms")));
         let rate = |figure| or_dash(sum(figure).map(|it| format!("{it:.1}")));
         [

@@ -17,20 +17,20 @@ use crate::{
 
 #[derive(clap::Subcommand)]
 pub enum ContentCommand {
-    /// Store one, and update the services that use it
+    /// Store a value, and update the services that use it
     Set {
         name: String,
-        /// Where its content is [default: standard input]
+        /// The file to read the value from [default: standard input]
         file: Option<PathBuf>,
-        /// Show which services would be updated, and change nothing
+        /// Show which services would be updated, without changing anything
         #[arg(long)]
         dry_run: bool,
         #[command(flatten)]
         wait: WaitOptions,
     },
-    /// List them, without their content
+    /// List the names, without their values
     Ls,
-    /// Remove some that no service uses
+    /// Remove values that no service uses
     Rm {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
@@ -39,10 +39,10 @@ pub enum ContentCommand {
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Store secrets for files that declare them `external`
+    /// Manage the secrets that Compose files declare as `external`
     #[command(subcommand)]
     Secret(ContentCommand),
-    /// Store configs for files that declare them `external`
+    /// Manage the configs that Compose files declare as `external`
     #[command(subcommand)]
     Config(ContentCommand),
 }
@@ -66,9 +66,9 @@ async fn content(client: &Client, kind: ContentKind, command: ContentCommand) ->
             let path =
                 format!("{kind}s/{}{}", escape(&name), if dry_run { "/dry-run" } else { "" });
             let changed = client.changed(client.send(Method::POST, &path, bytes).await?).await?;
-            let (set, updating) =
-                if dry_run { ("would be set", "would update") } else { ("is set", "updating") };
-            show(&changed, |_| say(format_args!("{kind} {name} {set}")));
+            let (store, updating) =
+                if dry_run { ("would store", "would update") } else { ("stored", "updating") };
+            show(&changed, |_| say(format_args!("{store} {kind} {name}")));
             for it in &changed.services {
                 say(format_args!("{}: {updating} to revision {}", it.name, it.revision));
             }
@@ -88,7 +88,7 @@ async fn content(client: &Client, kind: ContentKind, command: ContentCommand) ->
             };
             let contents: Vec<ContentView> = client.get(&format!("{kind}s")).await?;
             show(&contents, |all| {
-                table(["NAME", "UPDATED", "USED BY", "BEHIND"], all.iter().map(row))
+                table(["NAME", "UPDATED", "USED BY", "OUTDATED IN"], all.iter().map(row))
             });
         }
         ContentCommand::Rm { names } => remove(client, kind.word(), &names).await?,
@@ -96,7 +96,7 @@ async fn content(client: &Client, kind: ContentKind, command: ContentCommand) ->
     Ok(Exit::Done)
 }
 
-/// One byte over the limit at most, which is for the node to refuse.
+/// Reads at most one byte over the limit, so that the node can reject a value that is too large.
 fn read_input() -> std::io::Result<Vec<u8>> {
     use std::io::Read;
     let mut bytes = Vec::new();
@@ -106,7 +106,7 @@ fn read_input() -> std::io::Result<Vec<u8>> {
 async fn remove(client: &Client, kind: &str, names: &[String]) -> Result<()> {
     for name in names {
         client.send(Method::DELETE, &format!("{kind}s/{}", escape(name)), Vec::new()).await?;
-        say(format_args!("{kind} {name} is removed"));
+        say(format_args!("removed {kind} {name}"));
     }
     Ok(())
 }

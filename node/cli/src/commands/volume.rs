@@ -11,7 +11,7 @@ use futures::TryStreamExt;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use mesh_api::{
-    FailureKind, MoveView, MoveVolume, UseVolume, VolumeView,
+    MoveView, MoveVolume, UseVolume, VolumeView,
     client::{Client, Method, escape},
 };
 use mesh_core::{catalog::MoveState, ids::Index, text};
@@ -19,7 +19,7 @@ use tokio::io::AsyncRead;
 use tokio_util::io::ReaderStream;
 
 use crate::{
-    exit::Exit,
+    exit::{Exit, invalid},
     output::{self, say, show, table},
     progress::Progress,
     wait::{WaitOptions, Waiter, Watch},
@@ -33,37 +33,37 @@ const POLLS_MISSED: u32 = 100;
 pub enum Command {
     /// List volumes, with the nodes that hold them
     Ls,
-    /// Move one to another node, with the tasks that use it
+    /// Move a volume to another node, with the tasks that use it
     Move {
         name: String,
         #[arg(required_unless_present = "cancel")]
         node: Option<String>,
-        /// Give up a move that is under way
+        /// Cancel a move that is in progress
         #[arg(long)]
         cancel: bool,
         #[command(flatten)]
         wait: WaitOptions,
     },
-    /// Choose which node's copy is the volume, where several have one or its node is lost
+    /// Choose which node's copy of a volume to use, if there are several or its node is lost
     Use {
         name: String,
         node: String,
         /// Start with no data, on a node that has no copy
         #[arg(long)]
         empty: bool,
-        /// Go back to an older copy. Without this, the command only shows that copy's age
+        /// Confirm switching to an older copy. Without this, only the copy's age is shown
         #[arg(long)]
         accept_data_loss: bool,
         #[command(flatten)]
         wait: WaitOptions,
     },
-    /// Write one's files as a tar archive
+    /// Export a volume as a tar archive
     Export(Archive),
-    /// Replace one's files with those of a tar archive, or make a volume of them
+    /// Import a tar archive, replacing a volume's files or creating the volume
     Import {
         #[command(flatten)]
         archive: Archive,
-        /// What a new volume is for [default: containers, if its node has an engine]
+        /// What will use a new volume [default: containers, if the node has a container engine]
         #[arg(long = "for", value_name = "KIND", value_parser = ["containers", "processes"])]
         kind: Option<String>,
     },
@@ -71,7 +71,7 @@ pub enum Command {
     Rm {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
-        /// Delete only the unused copies, such as a move leaves
+        /// Delete only the unused copies, such as the one left behind by a move
         #[arg(long)]
         unused: bool,
     },
@@ -80,9 +80,9 @@ pub enum Command {
 #[derive(clap::Args)]
 pub struct Archive {
     name: String,
-    /// [default: standard output, or input]
+    /// The tar archive [default: standard output for export, standard input for import]
     file: Option<PathBuf>,
-    /// The node, for a new volume or one that several have
+    /// The node to use, if the volume is new or exists on several nodes
     #[arg(long)]
     node: Option<String>,
 }
@@ -93,12 +93,12 @@ impl Archive {
         format!("volumes/{}/archive?{}", escape(&self.name), node.unwrap_or_default())
     }
 
-    /// Nothing for the standard stream, unless that `is_terminal`.
+    /// `None` means the standard stream, which must not be a terminal.
     fn file(&self, is_terminal: bool) -> Result<Option<&Path>> {
         match self.file.as_deref().filter(|path| path.as_os_str() != "-") {
-            None if is_terminal => Err(FailureKind::Invalid
-                .because("an archive is not for a terminal; name a file, or use a pipe")
-                .into()),
+            None if is_terminal => {
+                Err(invalid("cannot use a terminal for a tar archive; give a file, or use a pipe"))
+            }
             file => Ok(file),
         }
     }
@@ -129,20 +129,12 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
         Command::Export(archive) => export(client, &archive).await?,
         Command::Import { archive, kind } => import(client, &archive, kind).await?,
         Command::Rm { names, unused } => {
-            let (part, whose) = if unused { ("/unused", "each unused copy of ") } else { ("", "") };
+            let (part, copies) =
+                if unused { ("/unused", "the unused copies of ") } else { ("", "") };
             for name in names {
-                client
-                    .changed(
-                        client
-                            .send(
-                                Method::DELETE,
-                                &format!("volumes/{}{part}", escape(&name)),
-                                Vec::new(),
-                            )
-                            .await?,
-                    )
-                    .await?;
-                say(format_args!("{whose}volume {name} is removed"));
+                let path = format!("volumes/{}{part}", escape(&name));
+                client.changed(client.send(Method::DELETE, &path, Vec::new()).await?).await?;
+                say(format_args!("removed {copies}volume {name}"));
             }
         }
     }
@@ -190,21 +182,22 @@ pub async fn move_volume(
         Ok(moved) => moved.map(|(exit, _)| exit),
         Err(exit) => {
             output::note(format_args!(
-                "stopped waiting; a move that has begun goes on, until `meshnode volume move {name} --cancel`"
+                "stopped waiting; if the move has started, it continues in the background. Cancel \
+                 it with `meshnode volume move {name} --cancel`"
             ));
             Ok(exit)
         }
     }
 }
 
-/// The move `id`. A command that began none follows the move of `name` that it finds under way.
+/// Waits for move `id`. Without one, waits for any move of volume `name` that is in progress.
 async fn follow(client: &Client, name: &str, mut id: Option<Index>) -> Result<Exit> {
     let (mut progress, mut missed) = (Progress::new(true), 0);
     loop {
         let moves: Vec<MoveView> = match client.get("moves").await {
             Ok(moves) => moves,
             Err(error) if missed == POLLS_MISSED => {
-                return Err(error.context("lost touch with the node; the move goes on"));
+                return Err(error.context("lost the connection to the node; the move continues"));
             }
             Err(_) => {
                 missed += 1;
@@ -219,13 +212,14 @@ async fn follow(client: &Client, name: &str, mut id: Option<Index>) -> Result<Ex
         };
         id = id.or_else(|| Some(moves.iter().find(is_under_way)?.id));
         let Some(id) = id else {
-            say(format_args!("volume {name} is there already"));
+            say(format_args!("volume {name} is already on that node"));
             return Ok(Exit::Done);
         };
         let Some(it) = moves.iter().find(|it| it.id == id) else {
             anyhow::ensure!(
                 moves.iter().all(|it| it.id < id),
-                "the move of volume {name} has ended, and is no longer on record; `meshnode volume ls` shows where the volume is"
+                "the move of volume {name} has ended, but its result is no longer recorded; check \
+                 `meshnode volume ls`"
             );
             // This node's copy of the catalog is behind.
             tokio::time::sleep(POLL_INTERVAL).await;
@@ -234,7 +228,7 @@ async fn follow(client: &Client, name: &str, mut id: Option<Index>) -> Result<Ex
         let (MoveView { from, to, bytes, .. }, volumes) = (it, text::list(&it.volumes));
         let sent = text::bytes(it.bytes_sent.unwrap_or(0).min(*bytes));
         let line = match (it.state, &it.waiting_for) {
-            (MoveState::Copying, Some(why)) => format!("waiting, as {why}"),
+            (MoveState::Copying, Some(why)) => format!("waiting: {why}"),
             (MoveState::Copying, None) => {
                 format!("copying from {from} to {to}, {sent} of {}", text::bytes(*bytes))
             }
@@ -262,7 +256,7 @@ async fn export(client: &Client, archive: &Archive) -> Result<()> {
     let file = archive.file(std::io::stdout().is_terminal())?;
     let unwritable =
         || format!("cannot write {}", file.unwrap_or("the archive".as_ref()).display());
-    // An earlier archive there is replaced only by a whole one. A pipe or a device is written as it is.
+    // Only a complete archive replaces an existing file. A pipe or device is written directly.
     let directory =
         file.filter(|it| it.is_file() || !it.exists()).map(|it| it.parent().unwrap_or(it));
     let mut whole = directory
@@ -279,7 +273,7 @@ async fn export(client: &Client, archive: &Archive) -> Result<()> {
     let mut pieces = client.read(&archive.path()).await?.into_body().into_data_stream();
     let copying = async {
         while let Some(piece) =
-            pieces.try_next().await.context("the archive is not whole; the node's log says why")?
+            pieces.try_next().await.context("the archive is incomplete; check the node's log")?
         {
             output.write_all(&piece).with_context(unwritable)?;
         }
@@ -287,7 +281,9 @@ async fn export(client: &Client, archive: &Archive) -> Result<()> {
     };
     tokio::select! {
         copied = copying => copied?,
-        _ = tokio::signal::ctrl_c(), if whole.is_some() => anyhow::bail!("interrupted; nothing was written"),
+        _ = tokio::signal::ctrl_c(), if whole.is_some() => {
+            anyhow::bail!("interrupted; nothing was written")
+        }
     }
     if let Some((whole, file)) = whole.zip(file) {
         whole.as_file().sync_all().with_context(unwritable)?;
@@ -297,23 +293,24 @@ async fn export(client: &Client, archive: &Archive) -> Result<()> {
 }
 
 async fn import(client: &Client, archive: &Archive, kind: Option<String>) -> Result<()> {
-    let input: Box<dyn AsyncRead + Send + Unpin> =
-        match archive.file(std::io::stdin().is_terminal())? {
-            Some(file) => {
-                let opened = tokio::fs::File::open(file).await;
-                Box::new(opened.map_err(|why| {
-                    FailureKind::Invalid.because(format!("cannot read {}: {why}", file.display()))
-                })?)
-            }
-            None => Box::new(tokio::io::stdin()),
-        };
+    let input: Box<dyn AsyncRead + Send + Unpin> = match archive
+        .file(std::io::stdin().is_terminal())?
+    {
+        Some(file) => {
+            let opened = tokio::fs::File::open(file).await;
+            Box::new(
+                opened.map_err(|why| invalid(format!("cannot read {}: {why}", file.display())))?,
+            )
+        }
+        None => Box::new(tokio::io::stdin()),
+    };
     let body = StreamBody::new(ReaderStream::with_capacity(input, 1 << 20).map_ok(Frame::data));
     let kind = kind.map(|it| format!("engine={}", it == "containers")).unwrap_or_default();
     let response = client
         .stream(Method::POST, &(archive.path() + &kind), Some("application/x-tar"), body)
         .await?;
     show(&client.changed(response).await?, |_| {
-        say(format_args!("volume {} is imported", archive.name))
+        say(format_args!("imported volume {}", archive.name))
     });
     Ok(())
 }

@@ -11,19 +11,20 @@ use crate::output::{self, say, show, table};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Add or replace one, and print the secret that its messages are signed with
+    /// Add or replace a webhook, and print the secret that signs its messages
     Add {
         name: String,
         url: String,
-        /// rollback, rollout-failed, node-lost, crash-loop, job-failed or certificate-failed [default: all]
+        /// The alerts to send: rollback, rollout-failed, node-lost, crash-loop, job-failed or
+        /// certificate-failed [default: all]
         #[arg(long = "on", value_name = "KIND", value_delimiter = ',')]
         events: Vec<AlertKind>,
     },
-    /// List them, with what each has yet to take
+    /// List webhooks, with their undelivered messages
     Ls,
-    /// Send a trial message, and say how that went
+    /// Send a test message, and report the result
     Test { name: String },
-    /// Remove one
+    /// Remove a webhook
     Rm { name: String },
 }
 
@@ -49,18 +50,21 @@ pub async fn run(client: &Client, command: Command) -> Result<()> {
             };
             let all: Vec<WebhookView> = client.get("webhooks").await?;
             show(&all, |all| {
-                table(["NAME", "TO", "ON", "QUEUED", "DROPPED", "FAILURE"], all.iter().map(row))
+                table(
+                    ["NAME", "DESTINATION", "ALERTS", "QUEUED", "DROPPED", "FAILURE"],
+                    all.iter().map(row),
+                )
             });
         }
         Command::Test { name } => {
             client
                 .send(Method::POST, &format!("webhooks/{}/test", escape(&name)), Vec::new())
                 .await?;
-            say(format_args!("webhook {name} took the message"));
+            say(format_args!("webhook {name} accepted the test message"));
         }
         Command::Rm { name } => {
             client.send(Method::DELETE, &format!("webhooks/{}", escape(&name)), Vec::new()).await?;
-            say(format_args!("webhook {name} is removed"));
+            say(format_args!("removed webhook {name}"));
         }
     }
     Ok(())

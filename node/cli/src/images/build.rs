@@ -1,17 +1,17 @@
-//! Building a project's images, side by side.
+//! Building a project's images in parallel.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use bollard::Docker;
 use futures::{StreamExt, TryStreamExt, stream};
-use mesh_api::{FailureKind, ImageNeeds};
-use mesh_build::{Builder, Job, images_used_by};
+use mesh_api::ImageNeeds;
+use mesh_build::{Builder, Request, images_used_by};
 use mesh_compose::{Build, Project};
 use mesh_core::{model::platform_architecture, text};
 
 use super::project::{Ids, builder_of, builders_of, dependencies, images};
-use crate::output;
+use crate::{exit::invalid, output};
 
 const BUILDS_AT_ONCE: usize = 8;
 
@@ -21,9 +21,9 @@ struct Plan<'a> {
     name: String,
     /// By architecture.
     platforms: BTreeMap<String, String>,
-    /// The services whose images it is known to be built from.
+    /// The services whose images this one is known to be built from.
     bases: BTreeSet<&'a str>,
-    /// Those that it may be built from, as it depends on them.
+    /// The services that it depends on, and so might be built from.
     dependencies: BTreeSet<&'a str>,
 }
 
@@ -41,7 +41,7 @@ pub async fn all(
     let plans = plan(project, needs, &builder.architecture)?;
     let architectures = BTreeSet::from_iter(plans.iter().flat_map(|it| it.platforms.keys()));
     let mut architectures = Vec::from_iter(architectures);
-    // The engine's own comes last, so that the images' plain names are left with it.
+    // Build the native architecture last, so that its images keep the plain names.
     architectures.sort_by_key(|it| **it == builder.architecture);
     for architecture in architectures {
         let mut waiting: Vec<_> =
@@ -59,11 +59,11 @@ pub async fn all(
     Ok(built)
 }
 
-/// Those that need wait for no other. Where the reasons to wait form a circle, the weakest give way.
+/// Takes the builds that wait for no other. A cycle is broken at its weakest reason to wait.
 fn take_ready<'a, 'b>(waiting: &mut Vec<&'a Plan<'b>>) -> Vec<&'a Plan<'b>> {
     let held_by = |plan: &Plan| {
         let others = || waiting.iter().filter(|it| it.service != plan.service);
-        // A twin is built after the first, and so from the cache, and is the same image.
+        // An identical build runs after the first, so that the cache gives it the same image.
         let earlier = waiting.iter().take_while(|it| it.service != plan.service);
         [
             others().any(|it| plan.build.base_services().any(|base| base == it.service)),
@@ -84,30 +84,34 @@ async fn run(
     architecture: &str,
 ) -> Result<(String, String)> {
     let Plan { service, build, platforms, .. } = plan;
-    // Each architecture needs a name, or its image would be deleted with the next that it is given.
+    // Each architecture needs its own name, or the next build would delete its image.
     let name_of = |plan: &Plan| match architecture == builder.architecture {
         true => plan.name.clone(),
         false => format!("{}-{architecture}", plan.name),
     };
     let bases = plans.iter().map(|it| (it.service, name_of(it))).collect();
-    // A Dockerfile knows its base by the plain name, whichever the architecture.
+    // A Dockerfile refers to its base by the plain name, whatever the architecture.
     let is_base =
         plans.iter().any(|it| it.bases.contains(service) || it.dependencies.contains(service));
     let mut build = Build::clone(build);
     build.tags.extend(is_base.then(|| plan.name.clone()));
-    let job =
-        Job { build: &build, name: &name_of(plan), platform: &platforms[architecture], bases };
-    output::note(format_args!("{service}: building for {}", job.platform));
-    let say = |line: &str| output::note(format_args!("{service} | {}", text::one_line(line)));
-    let id = builder.build(&job, &say).await.map_err(|error| {
+    let request =
+        Request { build: &build, name: &name_of(plan), platform: &platforms[architecture], bases };
+    output::note(format_args!("{service}: building for {}", request.platform));
+    let log = |line: &str| output::note(format_args!("{service} | {}", text::one_line(line)));
+    let id = builder.build(&request, &log).await.map_err(|error| {
         let hint = match architecture == builder.architecture {
             true => String::new(),
             false => format!(
-                " This machine is {}; if it cannot emulate {architecture}, set the service's `platform`, or build on such a machine.",
+                " This machine is {}. If it cannot emulate {architecture}, set the service's \
+                 `platform`, or build on a machine that is {architecture}.",
                 builder.architecture
             ),
         };
-        FailureKind::Invalid.because(format!("cannot build {service} for {}: {error:#}. Nothing was changed.{hint}", job.platform))
+        let platform = request.platform;
+        invalid(format!(
+            "cannot build {service} for {platform}: {error:#}. Nothing was changed.{hint}"
+        ))
     })?;
     Ok(((*service).into(), id))
 }
@@ -125,8 +129,8 @@ fn plan<'a>(
         let users = needs.iter().filter(|(user, _)| builder_of(project, user) == Some(service));
         let nodes = users.flat_map(|(_, it)| &it.architectures).map(String::as_str).collect();
         let allowed = image.platform.as_ref().map_or(&build.platforms[..], std::slice::from_ref);
-        let platforms = platforms(allowed, nodes, own)
-            .map_err(|why| FailureKind::Invalid.because(format!("{service}: {why}")))?;
+        let platforms =
+            platforms(allowed, nodes, own).map_err(|why| invalid(format!("{service}: {why}")))?;
         let used = images_used_by(build);
         let bases =
             used.iter().flat_map(|it| builders_of(project, it)).chain(build.base_services());
@@ -139,7 +143,7 @@ fn plan<'a>(
             dependencies: dependencies(project, service),
         });
     }
-    // A base is needed for whatever is built from it. Each pass reaches one further down.
+    // A base is needed on every platform of the images built from it. Each pass goes one level.
     for at in (0..plans.len()).cycle().take(plans.len().pow(2)) {
         let (bases, wanted) = (plans[at].bases.clone(), plans[at].platforms.clone());
         for base in plans.iter_mut().filter(|it| bases.contains(it.service)) {
@@ -149,7 +153,7 @@ fn plan<'a>(
     Ok(plans)
 }
 
-/// Those of the nodes, as far as the file allows them. With no such node yet, it is the file's or the builder's.
+/// The nodes' platforms that the file allows. With no node yet, the file's or else the builder's.
 fn platforms<'a>(
     allowed: &[String],
     mut nodes: BTreeSet<&'a str>,
@@ -165,7 +169,8 @@ fn platforms<'a>(
         useful.map(|(architecture, it)| (architecture.into(), it.clone())).collect();
     match platforms.is_empty() {
         true => Err(format!(
-            "it is to be built for {}, and the nodes that may run it are {}; change its `platform` or `build.platforms`",
+            "the image is built for {}, but the nodes that can run it are {}; change its \
+             `platform` or `build.platforms`",
             text::list(allowed),
             text::list(nodes)
         )),

@@ -1,4 +1,5 @@
-//! A deploy's images that come from the caller's engine: built there, or found nowhere else.
+//! The images that a deploy uploads from the local engine: those that it builds, and those that
+//! exist nowhere else.
 
 mod build;
 mod project;
@@ -9,7 +10,7 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::{Context, Result};
 use bollard::Docker;
 use mesh_api::{ImageNeeds, ImageQuestion, client::Client};
-use mesh_build::callers_engine;
+use mesh_build::local_engine;
 use mesh_compose::Project;
 use mesh_core::model::{Image, ImagePin, PullPolicy, ServiceSpec, image_architecture};
 use project::{Ids, builder_of, images};
@@ -17,16 +18,16 @@ use send::Sender;
 
 use crate::output;
 
-/// A deploy that builds nothing does not depend on the caller's engine.
+/// A deploy that builds nothing must not depend on the local engine.
 const OPTIONAL_ENGINE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Pins each such image to what the mesh is sent here, or in a dry run would be.
+/// Builds and uploads the images, and pins the services to them. A dry run skips the upload.
 pub async fn provide(client: &Client, project: &mut Project, is_dry_run: bool) -> Result<()> {
     let (docker, mut present) = match project.builds.is_empty() {
         true if images(project).next().is_none() => return Ok(()),
         true => {
             let looking = async {
-                let docker = callers_engine().await.ok()?;
+                let docker = local_engine().await.ok()?;
                 let present = find(&docker, project).await;
                 (!present.is_empty()).then_some((docker, present))
             };
@@ -37,7 +38,7 @@ pub async fn provide(client: &Client, project: &mut Project, is_dry_run: bool) -
             found
         }
         false => {
-            let docker = callers_engine()
+            let docker = local_engine()
                 .await
                 .context("cannot build without a container engine on this machine")?;
             let present = find(&docker, project).await;
@@ -45,7 +46,7 @@ pub async fn provide(client: &Client, project: &mut Project, is_dry_run: bool) -
         }
     };
     let needs = match ask(client, project, &present).await {
-        // The node may be of a release that takes no images. The deploy says whatever else is wrong.
+        // Nothing has to be built, so carry on, and let the deploy report any real problem.
         Err(_) if project.builds.is_empty() => return Ok(()),
         needs => needs?,
     };
@@ -59,12 +60,12 @@ pub async fn provide(client: &Client, project: &mut Project, is_dry_run: bool) -
         let Some(container) = spec.and_then(|it| it.template.container_mut()) else { continue };
         let Image { name, pull, .. } = &container.image;
         if source.is_none() && *pull != PullPolicy::Never {
-            // The registry may only be away, and this a copy that was pulled from it.
+            // The registry may be down only briefly, and no node can run the local copy.
             if needs.architectures.iter().all(|it| !ids.contains_key(it)) {
                 continue;
             }
             output::note(format_args!(
-                "{name} is on no node, and no registry gives it, so this machine's is used"
+                "{name} was not found on any node or in a registry; using this machine's copy"
             ));
         }
         let stored = sender
@@ -72,7 +73,7 @@ pub async fn provide(client: &Client, project: &mut Project, is_dry_run: bool) -
             .await
             .with_context(|| format!("cannot send {name} to the mesh"))?;
         container.image.pin = ImagePin::Stored(stored);
-        // No registry is asked for it.
+        // The image will not be pulled, so it needs no login.
         project
             .services
             .iter_mut()
@@ -82,8 +83,8 @@ pub async fn provide(client: &Client, project: &mut Project, is_dry_run: bool) -
     Ok(())
 }
 
-/// An engine has one architecture under a name. If the mesh runs just that image, it keeps the others
-/// that were built with it.
+/// An engine keeps one architecture per name. If the mesh already runs that same image, keep the
+/// other architectures that were built with it.
 fn with_other_architectures(ids: Ids, needs: &ImageNeeds) -> Ids {
     let stored = Ids::from_iter(needs.stored.iter().map(|(key, it)| (key.clone(), it.id.clone())));
     if ids.iter().all(|(key, id)| stored.get(key) == Some(id)) { stored } else { ids }

@@ -1,18 +1,18 @@
-//! A project's images, and which build gives each.
+//! A project's images, and which build produces each.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use mesh_compose::Project;
 use mesh_core::model::{Image, ServiceSpec};
 
-/// The ids in the caller's engine of one image, by architecture.
+/// One image's IDs in the local engine, by architecture.
 pub type Ids = BTreeMap<String, String>;
 
 pub fn images(project: &Project) -> impl Iterator<Item = (&ServiceSpec, &Image)> {
     project.services.iter().filter_map(|it| Some((it, &it.template.container()?.image)))
 }
 
-/// The service whose build gives `service` its image: itself, or another that makes one of that name.
+/// The service that builds `service`'s image: itself, or another that builds the same name.
 pub fn builder_of<'a>(project: &'a Project, service: &str) -> Option<&'a str> {
     let (_, own) = images(project).find(|(it, _)| it.name.name == service)?;
     builders_of(project, &own.name).into_iter().max_by_key(|it| *it == service)

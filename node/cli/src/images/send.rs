@@ -1,4 +1,4 @@
-//! Sending the mesh those parts of an image that it lacks.
+//! Uploading the layers of an image that the mesh does not have yet.
 
 use std::{
     collections::BTreeMap,
@@ -24,7 +24,7 @@ use tokio_util::io::ReaderStream;
 use crate::output;
 
 const BLOBS_AT_ONCE: usize = 4;
-/// Of attempts that get no further. It is long enough for a node to be restarted.
+/// How long to retry an upload that makes no progress. Long enough for a node to restart.
 const OUTAGE: Duration = Duration::from_secs(15);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
@@ -41,7 +41,7 @@ pub struct Sender<'a> {
 impl<'a> Sender<'a> {
     pub fn new(client: &'a Client, docker: &'a Docker, is_dry_run: bool) -> Result<Self> {
         let directory =
-            tempfile::tempdir().context("cannot make a temporary directory; see TMPDIR")?;
+            tempfile::tempdir().context("cannot create a temporary directory; check TMPDIR")?;
         let staging = Store::at(directory.path());
         Ok(Self {
             client,
@@ -53,7 +53,7 @@ impl<'a> Sender<'a> {
         })
     }
 
-    /// `ids` and `running` are by architecture. What the service runs already is not even read.
+    /// `ids` and `running` are by architecture. An image that is already running is skipped.
     pub async fn send(
         &mut self,
         name: &str,
@@ -85,17 +85,17 @@ impl<'a> Sender<'a> {
         let staged = blobs.into_iter().filter(|it| self.staging.claim(it.digest).is_some());
         let states = stream::iter(staged)
             .map(async |blob| anyhow::Ok((blob, self.state(blob.digest).await?)));
-        let mut lacking: Vec<_> = states.buffered(BLOBS_AT_ONCE).try_collect().await?;
-        lacking.retain(|(_, state)| state.size.is_none());
+        let mut missing: Vec<_> = states.buffered(BLOBS_AT_ONCE).try_collect().await?;
+        missing.retain(|(_, state)| state.size.is_none());
         let amount =
-            lacking.iter().map(|(blob, state)| blob.size.saturating_sub(state.received)).sum();
+            missing.iter().map(|(blob, state)| blob.size.saturating_sub(state.received)).sum();
         let verb = if self.is_dry_run { "would send" } else { "sending" };
         output::note(format_args!(
             "{name}: {verb} {} of {}",
             text::bytes(amount),
             text::bytes(total)
         ));
-        let uploads = stream::iter(lacking).map(|(blob, state)| self.upload(blob, state.received));
+        let uploads = stream::iter(missing).map(|(blob, state)| self.upload(blob, state.received));
         if !self.is_dry_run {
             uploads.buffer_unordered(BLOBS_AT_ONCE).try_collect::<()>().await?;
         }
@@ -106,7 +106,7 @@ impl<'a> Sender<'a> {
         self.client.get(&format!("images/blobs/{digest}")).await
     }
 
-    /// Goes on for as long as it gets further.
+    /// Retries for as long as the upload makes progress.
     async fn upload(&self, blob: Blob, mut offset: u64) -> Result<()> {
         let (mut furthest, mut stuck_since) = (offset, None);
         while let Err(error) = self.post(blob, offset).await {

@@ -27,7 +27,7 @@ impl Connection {
         }
     }
 
-    /// Nothing once it has ended.
+    /// `None` once the connection has closed.
     pub async fn open(&self) -> Option<Compat<SubstreamBox>> {
         let (sender, stream) = oneshot::channel();
         self.opener.send(sender).await.ok()?;
@@ -45,7 +45,7 @@ impl Connection {
         exchange.await.is_some()
     }
 
-    /// A host that loses power closes nothing, and a request that waits for news would wait for ever.
+    /// A host that loses power closes nothing, so a long poll would wait forever.
     pub async fn end_after(self, silence: Duration) {
         while timeout(silence, self.ping()).await == Ok(true) {
             sleep(PING_INTERVAL).await;

@@ -1,4 +1,4 @@
-//! The two ways to a node elsewhere: its own port, and the user's `ssh`.
+//! The two ways to reach a remote node: its own port, and the user's `ssh`.
 
 use std::{fmt, net::SocketAddr, process::Stdio, str::FromStr, time::Duration};
 
@@ -30,12 +30,12 @@ pub enum Host {
 }
 
 impl Host {
-    /// With commas between.
+    /// Parses a comma-separated list.
     pub fn parse_list(text: &str) -> Result<Vec<Self>, String> {
         let hosts = text.split(',').map(str::trim).filter(|it| !it.is_empty()).map(str::parse);
         Some(hosts.collect::<Result<Vec<_>, _>>()?)
             .filter(|it| !it.is_empty())
-            .ok_or("it names no host".into())
+            .ok_or("the list of hosts is empty".into())
     }
 
     pub(super) async fn dial(
@@ -45,7 +45,7 @@ impl Host {
     ) -> Result<Connection> {
         let connection = match self {
             Self::Node(address) => {
-                dial_node(&address, &secret.context("it takes a credential")?).await?
+                dial_node(&address, &secret.context("a credential is required")?).await?
             }
             Self::Ssh { destination, port, socket } => dial_ssh(&destination, port, socket).await?,
         };
@@ -56,20 +56,22 @@ impl Host {
 
 async fn dial_node(name: &str, secret: &Secret) -> Result<Connection> {
     let (mut transport, mut failure) =
-        (mesh_transport::new(&secret.keypair())?, anyhow!("it has no address"));
-    for address in tokio::net::lookup_host(name).await.context("cannot resolve it")? {
+        (mesh_transport::new(&secret.keypair())?, anyhow!("the name has no IP address"));
+    for address in tokio::net::lookup_host(name).await.context("cannot resolve the name")? {
         match mesh_transport::dial(&mut transport, address).await {
             Ok((peer, muxer)) => {
                 let connection = Connection::spawn(muxer);
                 let proof = timeout(GREETING_TIMEOUT, greet(&connection, address)).await;
-                let proof = proof.map_err(|_| anyhow!("it does not answer"))??;
+                let proof = proof.map_err(|_| anyhow!("the node did not respond"))??;
                 if credential::proof(&secret.proof_key(), &peer.to_bytes())
                     .verify_slice(&proof)
                     .is_err()
                 {
-                    bail!(FailureKind::Refused.because(
-                        "it is not of the mesh that made the credential, so nothing was sent to it"
-                    ));
+                    bail!(
+                        FailureKind::Refused.because(
+                            "the credential is for a different mesh, so no request was sent"
+                        )
+                    );
                 }
                 return Ok(connection);
             }
@@ -80,19 +82,20 @@ async fn dial_node(name: &str, secret: &Secret) -> Result<Connection> {
 }
 
 async fn greet(connection: &Connection, address: SocketAddr) -> Result<[u8; 32]> {
-    let mut stream = connection.open().await.context("it hung up")?.into_inner();
+    let mut stream = connection.open().await.context("the node hung up")?.into_inner();
     frame::write(
         &mut stream,
         codec::encode(&Envelope { mesh: MeshId(0), address, request: Greet {}.into() }),
     )
     .await?;
-    let reply = frame::read(&mut stream, frame::UNKNOWN_PEER_LIMIT).await.context("it hung up")?;
+    let reply =
+        frame::read(&mut stream, frame::UNKNOWN_PEER_LIMIT).await.context("the node hung up")?;
     match codec::decode::<Result<<Greet as Call>::Reply, Refusal>>(&reply)
-        .context("its reply cannot be read")?
+        .context("cannot parse the node's response")?
     {
         Ok(Ok(proof)) => Ok(proof),
         Ok(Err(why)) => bail!(FailureKind::Refused.because(text::one_line(&text::clip(&why, 256)))),
-        Err(_) => bail!("it runs an older meshnode, which takes no credential; upgrade it"),
+        Err(_) => bail!("the node's version does not support credentials; upgrade it"),
     }
 }
 
@@ -114,10 +117,11 @@ async fn dial_ssh(
     let (output, input) = ssh.stdout.take().zip(ssh.stdin.take()).context("ssh has no pipes")?;
     let connection =
         Connection::spawn(mesh_transport::multiplex(tokio::io::join(output, input), true).await?);
-    // With no time limit, as a person may be typing.
+    // With no time limit, because the user may be typing a password.
     ensure!(
         connection.ping().await,
-        "`meshnode relay` did not answer there. It takes meshnode 0.2 on the PATH, a user who may open its socket, and a login that prints nothing"
+        "`meshnode relay` did not respond on that host; check that meshnode is on its PATH, that \
+         the user can open its socket, and that logging in prints nothing"
     );
     Ok(connection)
 }
@@ -128,7 +132,8 @@ impl FromStr for Host {
     fn from_str(text: &str) -> Result<Self, String> {
         let expected = || {
             format!(
-                "{text:?} is neither HOST:PORT, such as 10.0.0.1:7421, nor ssh://[USER@]HOST[:PORT][/SOCKET]"
+                "invalid host {text:?}: expected HOST:PORT, such as 10.0.0.1:7421, or \
+                 ssh://[USER@]HOST[:PORT][/SOCKET]"
             )
         };
         let Some(rest) = text.strip_prefix("ssh://") else {

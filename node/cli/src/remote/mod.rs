@@ -1,4 +1,4 @@
-//! The command line's connection to a mesh elsewhere. All requests share one, to whichever node answers.
+//! The connection to a remote mesh. All requests share one, to whichever node responds.
 
 mod connection;
 mod host;
@@ -20,7 +20,7 @@ use mesh_api::{
 use mesh_transport::credential::Secret;
 use tokio::{runtime::Handle, sync::Mutex};
 
-/// The silence after which the next node is tried.
+/// How long a node may be silent before the next one is tried.
 const SILENCE: Duration = Duration::from_secs(5);
 /// The same with no other node to try, where a slow link is the likelier cause.
 const SILENCE_OF_ONLY_NODE: Duration = Duration::from_secs(60);
@@ -31,7 +31,8 @@ pub struct Remote(Rc<State>);
 struct State {
     hosts: Vec<Host>,
     secret: Option<Secret>,
-    /// A thread of its own keeps the connection alive while the command waits for a prompt or a pager.
+    /// A thread of its own keeps the connection alive while the command waits for a prompt or a
+    /// pager.
     runtime: Handle,
     connection: RefCell<Option<Connection>>,
     dialling: Mutex<()>,
@@ -54,7 +55,7 @@ impl Remote {
         Ok(Self(Rc::new(state)))
     }
 
-    /// A node that hangs up says nothing of why. If it was a revocation, the next greeting does.
+    /// A node that hangs up gives no reason. Reconnect to learn whether the credential was revoked.
     pub async fn explain(&self, error: anyhow::Error) -> anyhow::Error {
         let connection = self.0.connection.borrow().clone();
         let Some(connection) =
@@ -87,7 +88,7 @@ impl Connector for Remote {
 }
 
 impl State {
-    /// Each host once, ending with the one that was last in use.
+    /// Tries each host once, ending with the one that was last in use.
     async fn dial(&self) -> Result<Connection> {
         let silence = if self.hosts.len() > 1 { SILENCE } else { SILENCE_OF_ONLY_NODE };
         let (mut failures, mut is_refused) = (Vec::new(), false);

@@ -1,4 +1,5 @@
-//! `meshnode relay`: the far end of `ssh://`. Each stream on its standard input leads to the node's socket.
+//! `meshnode relay`: the far end of `ssh://`. Each stream on its standard input leads to the node's
+//! socket.
 
 use std::path::PathBuf;
 

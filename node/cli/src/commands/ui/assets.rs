@@ -1,7 +1,9 @@
 //! The dashboard's files, as they are in `node/dashboard`.
 
 macro_rules! files {
-    ($($path:literal)+) => { &[$(($path, include_str!(concat!("../../../../dashboard/", $path)))),+] };
+    ($($path:literal)+) => {
+        &[$(($path, include_str!(concat!("../../../../dashboard/", $path)))),+]
+    };
 }
 
 const FILES: &[(&str, &str)] = files! {
@@ -11,7 +13,7 @@ const FILES: &[(&str, &str)] = files! {
     "pages/service.js" "pages/rollout.js" "pages/decision.js" "pages/nodes.js" "vendor/lit-html.js"
 };
 
-/// Its media type and its text.
+/// Returns the file's media type and content.
 pub fn find(path: &str) -> Option<(&'static str, &'static str)> {
     let (path, text) =
         FILES.iter().find(|(it, _)| *it == if path.is_empty() { "index.html" } else { path })?;

@@ -1,5 +1,5 @@
-//! Which requests the dashboard's server takes. Any page in the browser, and any user of this host, can
-//! reach its port.
+//! Which requests the dashboard's server accepts. Any page in the browser, and any user of this
+//! host, can reach its port.
 
 use std::net::IpAddr;
 
@@ -31,7 +31,7 @@ const ROUTES: &[&str] = &[
     "POST scale",
 ];
 
-pub fn is_passed_on(method: &Method, path: &str) -> bool {
+pub fn is_forwarded(method: &Method, path: &str) -> bool {
     let matches = |pattern: &str| {
         pattern.split('/').count() == path.split('/').count()
             && pattern.split('/').zip(path.split('/')).all(|(wanted, part)| {
@@ -41,8 +41,8 @@ pub fn is_passed_on(method: &Method, path: &str) -> bool {
     ROUTES.iter().filter_map(|it| it.strip_prefix(method.as_str())?.strip_prefix(' ')).any(matches)
 }
 
-/// `Host` shows a name that has been pointed at loopback, and `Origin` a request from another site. The
-/// port is free, as it may be forwarded.
+/// `Host` reveals DNS rebinding, and `Origin` a cross-site request. Any port is accepted, because
+/// it may be forwarded.
 pub fn is_from_own_page(method: &Method, headers: &HeaderMap) -> bool {
     let text = |name| headers.get(name).map(|it| it.to_str().unwrap_or_default());
     let Some(Ok(host)) = text(header::HOST).map(str::parse::<Authority>) else { return false };

@@ -1,4 +1,4 @@
-//! `ui`: the dashboard, served from the caller's machine with the caller's access.
+//! `ui`: the dashboard, served from the user's machine with the user's permissions.
 
 mod assets;
 mod guard;
@@ -14,21 +14,21 @@ use crate::output;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// An address on loopback; port 0 is any
+    /// The loopback address to listen on; port 0 picks a free one
     #[arg(long, default_value_t = Server::ANY_PORT, value_name = "IP:PORT")]
     listen: SocketAddr,
-    /// Only print its address
+    /// Print the URL without opening a browser
     #[arg(long)]
     no_open: bool,
 }
 
 pub async fn ui(client: &Client, flags: Vec<String>, options: Options) -> Result<()> {
     let server = Server::bind(options.listen, flags).await?;
-    // A mesh that cannot be reached is better said here than in a browser.
+    // Report an unreachable mesh here, not in the browser.
     client.nodes().await?;
     let address = server.address();
     output::show_line(&serde_json::json!({"address": address}), |_| address.clone());
-    output::note("Whoever has this address has your access to the mesh. Ctrl-C ends it.");
+    output::note("Anyone with this URL has your access to the mesh. Press Ctrl-C to stop.");
     let opening = async {
         if !options.no_open {
             open_browser(&server).await
@@ -46,9 +46,9 @@ async fn open_browser(server: &Server) {
         .stdin(Stdio::null())
         .stdout(Stdio::null())
         .stderr(Stdio::null());
-    // In a group of its own, so that Ctrl-C does not end the browser.
+    // In its own process group, so that Ctrl-C does not close the browser.
     if !command.process_group(0).status().await.is_ok_and(|it| it.success()) {
         server.withdraw_single_use_address();
-        output::note("No browser could be started, so open that address yourself.");
+        output::note("Could not start a browser. Open the URL above yourself.");
     }
 }

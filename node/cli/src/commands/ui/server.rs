@@ -1,4 +1,4 @@
-//! Serving the dashboard's files, and passing its requests on to the mesh.
+//! Serving the dashboard's files, and forwarding its requests to the mesh.
 
 use std::{
     cell::Cell,
@@ -23,7 +23,7 @@ use serde_json::{Map, Value};
 use tokio::{net::TcpListener, sync::Mutex};
 
 use super::{assets, guard};
-use crate::{modules, replay::Replayed};
+use crate::{exit::invalid, modules, replay::Replayed};
 
 const CONNECTIONS: usize = 256;
 const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -33,12 +33,12 @@ const MAX_REQUEST_BYTES: usize = 1 << 20;
 const HEADERS: &[(&str, &str)] = &[
     (
         "content-security-policy",
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
-         base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; \
-         trusted-types lit-html",
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src \
+         'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+         require-trusted-types-for 'script'; trusted-types lit-html",
     ),
     ("x-content-type-options", "nosniff"),
-    // The address has the secret in it.
+    // The URL contains the secret.
     ("referrer-policy", "same-origin"),
     ("cross-origin-opener-policy", "same-origin"),
     ("cross-origin-resource-policy", "same-origin"),
@@ -52,9 +52,10 @@ pub struct Server {
     address: SocketAddr,
     /// The first part of every path. A cookie would go to every other port of this host too.
     secret: String,
-    /// Leads to that once. It is for a browser's command line, which other users can read.
+    /// Redirects to the secret once. It goes on the browser's command line, which other users can
+    /// read.
     ticket: Cell<Option<(u128, Instant)>>,
-    /// For the commands that the pages show.
+    /// The connection flags, for the commands that the pages show.
     flags: Vec<String>,
     /// The policy that was last replayed.
     compiled: Mutex<Option<(Digest, Arc<Program>)>>,
@@ -62,7 +63,7 @@ pub struct Server {
 
 #[derive(Deserialize)]
 struct Replay {
-    /// A name, and never a file.
+    /// A policy's name, never a file's path.
     policy: String,
     decision: DecisionView,
     settings: Option<Map<String, Value>>,
@@ -73,8 +74,10 @@ impl Server {
 
     pub async fn bind(address: SocketAddr, flags: Vec<String>) -> Result<Self> {
         if !address.ip().is_loopback() {
-            let why = "the dashboard listens on loopback alone; run `meshnode ui --host` where the browser is, or forward the port by SSH";
-            return Err(FailureKind::Invalid.because(why).into());
+            return Err(invalid(
+                "--listen must be a loopback address; run `meshnode ui --host` on the browser's \
+                 machine, or forward the port over SSH",
+            ));
         }
         let listener = TcpListener::bind(address)
             .await
@@ -128,7 +131,7 @@ impl Server {
         let path = head.uri.path().trim_start_matches('/');
         let (secret, path) =
             path.split_once('/').map_or((path, None), |(secret, path)| (secret, Some(path)));
-        // By their hashes, so that the time it takes tells nothing.
+        // Compare hashes, so that timing does not leak the secret.
         let is = |wanted: &str| Digest::of(secret.as_bytes()) == Digest::of(wanted.as_bytes());
         let is_ticket = || {
             self.ticket
@@ -142,7 +145,7 @@ impl Server {
             return Ok(text(
                 StatusCode::FORBIDDEN,
                 "text/plain",
-                "Open the whole address that meshnode printed.\n",
+                "Open the full URL that meshnode printed.\n",
             ));
         }
         let Some(path) = path.filter(|_| is(&self.secret)) else {
@@ -156,13 +159,10 @@ impl Server {
             return Ok(text(StatusCode::OK, media_type, content));
         }
         let body = Limited::new(body, MAX_REQUEST_BYTES).collect().await;
-        let body = body
-            .map_err(|error| {
-                FailureKind::Invalid.because(format!("cannot read the request: {error}"))
-            })?
-            .to_bytes();
+        let body =
+            body.map_err(|error| invalid(format!("cannot read the request: {error}")))?.to_bytes();
         match path.strip_prefix("v1/") {
-            Some(route) if guard::is_passed_on(&head.method, route) => {
+            Some(route) if guard::is_forwarded(&head.method, route) => {
                 let route = format!("{route}?{}", head.uri.query().unwrap_or_default());
                 Ok(client.send(head.method, &route, body.into()).await?.map(Either::Right))
             }
@@ -170,15 +170,15 @@ impl Server {
                 Ok(text(StatusCode::OK, "application/json", serde_json::to_vec(&self.flags)?))
             }
             None if head.method == Method::POST && path == "replay" => {
-                let request = serde_json::from_slice(&body)
-                    .map_err(|error| FailureKind::Invalid.because(error.to_string()))?;
+                let request =
+                    serde_json::from_slice(&body).map_err(|error| invalid(error.to_string()))?;
                 Ok(text(
                     StatusCode::OK,
                     "application/json",
                     serde_json::to_vec(&self.replay(client, request).await?)?,
                 ))
             }
-            _ => Err(FailureKind::NotFound.because("the dashboard has no use for this").into()),
+            _ => Err(FailureKind::NotFound.because("the dashboard does not use this route").into()),
         }
     }
 
@@ -206,7 +206,7 @@ fn text(status: StatusCode, media_type: &'static str, content: impl Into<Bytes>)
     answer
 }
 
-/// What is not the mesh's own word means that it could not be reached.
+/// Any error other than a [`Failure`] means that the mesh could not be reached.
 fn refusal(error: anyhow::Error) -> Answer {
     let (status, failure) = match error.downcast_ref::<Failure>() {
         Some(failure) => (failure.kind.status(), failure.clone()),

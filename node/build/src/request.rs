@@ -5,18 +5,23 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use mesh_compose::Build;
 
-pub struct Job<'a> {
+pub struct Request<'a> {
     pub build: &'a Build,
-    /// As `linux/arm64`.
+    /// Such as `linux/arm64`.
     pub platform: &'a str,
-    /// What the engine is to call the image, besides the build's `tags`.
+    /// The image's name in the engine, in addition to the build's `tags`.
     pub name: &'a str,
-    /// A name of the image of each [base service](Build::base_services).
+    /// The image name of each [base service](Build::base_services).
     pub bases: BTreeMap<&'a str, String>,
 }
 
-/// Refuses the keys that `builder` lacks and that change the image, and names those that do not.
-pub fn check_keys(build: &Build, builder: &str, lacks: &[&str], say: &dyn Fn(&str)) -> Result<()> {
+/// Fails on an `unsupported` key that would change the image, and warns about the others.
+pub fn check_keys(
+    build: &Build,
+    builder: &str,
+    unsupported: &[&str],
+    log: &dyn Fn(&str),
+) -> Result<()> {
     let keys = [
         ("additional_contexts", build.additional_contexts.is_empty(), true),
         ("entitlements", build.entitlements.is_empty(), true),
@@ -28,13 +33,13 @@ pub fn check_keys(build: &Build, builder: &str, lacks: &[&str], say: &dyn Fn(&st
         ("ulimits", build.ulimits.is_empty(), false),
     ];
     for (key, _, matters) in
-        keys.iter().filter(|(key, is_unused, _)| !is_unused && lacks.contains(key))
+        keys.iter().filter(|(key, is_unused, _)| !is_unused && unsupported.contains(key))
     {
         ensure!(
             !matters,
-            "`{key}` is beyond {builder}; install the `docker` command with its buildx plugin"
+            "{builder} does not support `{key}`; install `docker` with its buildx plugin"
         );
-        say(&format!("warning: `{key}` is ignored: it is beyond {builder}"));
+        log(&format!("warning: ignoring `{key}`, which {builder} does not support"));
     }
     Ok(())
 }

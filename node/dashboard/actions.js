@@ -14,7 +14,7 @@ export function goesBack({ rollout, revision }) {
 }
 
 /**
- * A rollout that has been turned back keeps the number of the revision that was submitted.
+ * During a rollback, `rollout.revision` is still the revision that was submitted.
  * @param {Status} status
  */
 const course = (status) => (goesBack(status) ? "The rollback" : `The rollout of revision ${status.rollout.revision}`);
@@ -23,8 +23,8 @@ const course = (status) => (goesBack(status) ? "The rollback" : `The rollout of 
 export function pause(status) {
   const [name, { updated, total }] = [fullName(status), status.rollout];
   const effects = [
-    `${course(status)} takes no further step. It has updated ${updated} of ${count(total, "slot")}.`,
-    "Every task goes on running.",
+    `${course(status)} will pause, with ${updated} of ${count(total, "slot")} updated.`,
+    "All tasks keep running.",
   ];
   const apply = () => post(path`v1/rollouts/pause/${name}`, null);
   return { verb: "Pause", subject: name, plan: () => ({ effects, command: command("rollout", "pause", name), apply }) };
@@ -34,9 +34,9 @@ export function pause(status) {
 export function resume(status) {
   const [name, { updated, total, state, reason }] = [fullName(status), status.rollout];
   const effects = [
-    `${course(status)} ${["aborted", "rollback-failed"].includes(state) ? "is tried again" : "goes on now"}, with ${count(total - updated, "slot")} left.`,
+    `${course(status)} ${["aborted", "rollback-failed"].includes(state) ? "will be retried" : "will continue"}, with ${count(total - updated, "slot")} left.`,
   ];
-  if (reason) effects.push(`It stopped for this reason: ${reason}`);
+  if (reason) effects.push(`Why it stopped: ${reason}`);
   const apply = () => post(path`v1/rollouts/resume/${name}`, null);
   return {
     verb: "Resume",
@@ -53,24 +53,22 @@ export function undo(status, chosen) {
     const revisions = await get(path`revisions/${name}`);
     const target = revisions.find((it) => (chosen == null ? it.undo_target : it.revision === chosen));
     if (!target)
-      return { effects: ["There is no stable revision to go back to."], command: command("rollout", "undo", name) };
+      return { effects: ["There is no stable revision to roll back to."], command: command("rollout", "undo", name) };
     const others = revisions.filter((it) => it !== target && it.slots > 0);
     /** @type {Schemas["Difference"][]} */
     const differences = await get(path`differences/${name}?from=${status.revision}&to=${target.revision}`).catch(
       () => [],
     );
     const effects = [
-      html`It goes to revision ${target.revision}, which runs <code>${target.runs}</code>.`,
-      ...(target.runs_again
-        ? [html`<b>That revision has run to completion before, and its work will be done again.</b>`]
-        : []),
+      html`The service will roll back to revision ${target.revision}, which runs <code>${target.runs}</code>.`,
+      ...(target.runs_again ? [html`<b>That revision has already run to completion, and will run again.</b>`] : []),
       ...others.map((it) => `${count(it.slots, "slot")} of revision ${it.revision} will get a new task.`),
       ...differences.map(
         (it) =>
-          html`<code>${it.key}</code> goes from <code>${it.old ?? "(none)"}</code> to <code>${it.new ?? "(none)"}</code>.`,
+          html`<code>${it.key}</code> changes from <code>${it.old ?? "(none)"}</code> to <code>${it.new ?? "(none)"}</code>.`,
       ),
     ];
-    // By its number, so that it is the one that was shown.
+    // Name the revision, so that the target is the one that the dialog showed.
     const apply = () => post(path`v1/rollouts/undo/${name}?to=${target.revision}`, null);
     return { effects, command: command("rollout", "undo", name, "--to", target.revision), apply };
   };
@@ -92,20 +90,20 @@ export function scale(status) {
   };
   const plan = () => {
     const [change, line] = [wanted - status.replicas, command("scale", `${name}=${wanted}`)];
-    if (change === 0) return { effects: [`It has ${count(status.replicas, "replica")} now.`], command: line };
+    if (change === 0) return { effects: [`The service has ${count(status.replicas, "replica")}.`], command: line };
     const effect =
       change > 0
-        ? `It gets ${count(change, "new slot")}.`
-        : `It loses its highest ${count(-change, "slot")}, which leaves ${wanted || "none"}.`;
+        ? `${count(change, "slot")} will be added.`
+        : `The last ${count(-change, "slot")} will be removed, leaving ${wanted || "none"}.`;
     const effects = [
       effect,
       status.state === "suspended"
-        ? "No task starts until it is resumed."
+        ? "No task will start until the service is resumed."
         : change > 0
-          ? "A task starts in each."
-          : "Their tasks stop.",
+          ? "A task will start in each."
+          : "Their tasks will stop.",
     ];
-    if (status.scaling) effects.push("Its scale policy may change the number again.");
+    if (status.scaling) effects.push("The service's scale policy may change the number again.");
     return { effects, command: line, apply: () => post("v1/scale", { [name]: wanted }) };
   };
   return { verb: "Scale", subject: name, fields, plan };
@@ -123,15 +121,17 @@ export function remove(status) {
       replan();
     };
     return status.consumers.length > 0
-      ? html`<label><input type="checkbox" @change=${set}> Also remove the services that need it</label>`
+      ? html`<label><input type="checkbox" @change=${set}> Also remove the services that depend on it</label>`
       : "";
   };
   const plan = async () => {
     /** @type {Schemas["Changed"]} */
     const { removed, unbound, warnings } = await post("v1/remove", { services: [name], cascade, dry_run: true });
     const effects = [
-      ...removed.map((it) => `${it.service} will be stopped and removed, with its revisions. Its named volumes stay.`),
-      ...unbound.map((it) => `${it.consumer} will be unbound from ${it.provider}, and goes on running.`),
+      ...removed.map(
+        (it) => `${it.service} will be stopped and removed, with its revisions. Its named volumes are kept.`,
+      ),
+      ...unbound.map((it) => `${it.consumer} will be unbound from ${it.provider}, and will keep running.`),
       ...warnings,
     ];
     const confirmed = [
@@ -149,17 +149,17 @@ export function drain({ id, name, successor }) {
   /** @param {Schemas["DrainStep"]} step */
   const describe = ({ action, node, reason, volume, ...step }) => {
     const fates = {
-      move: `moves to ${node}${volume ? `, without its volume ${volume}` : ""}`,
-      stop: "stops",
-      finish: "is left to finish",
-      stay: volume ? `stays with its volume ${volume}` : `stays: ${reason}`,
+      move: `will be relocated to ${node}${volume ? `, without its volume ${volume}` : ""}`,
+      stop: "will stop",
+      finish: "will be left to finish",
+      stay: volume ? `will stay with its volume ${volume}` : `will stay: ${reason}`,
     };
     return `${fullName(step)}.${step.slot} ${fates[action]}.`;
   };
   const plan = async () => {
     /** @type {Schemas["DrainStep"][]} */
     const steps = await get(path`drains/${id}`);
-    const effects = [`${name} takes no new tasks until it is activated.`, ...steps.map(describe)];
+    const effects = [`${name} will get no new tasks until it is activated.`, ...steps.map(describe)];
     return {
       effects,
       command: command("node", "drain", successor ? id : name),
@@ -171,8 +171,8 @@ export function drain({ id, name, successor }) {
 
 /** @type {(node: Schemas["NodeView"]) => Action} */
 export function activate({ id, name, successor, availability }) {
-  const effects = [`${name} takes new tasks again. Those that have moved away stay where they are.`];
-  if (availability === "removing") effects.push("Its removal from the mesh is cancelled.");
+  const effects = [`${name} will get new tasks again. Relocated tasks stay where they are.`];
+  if (availability === "removing") effects.push("Its removal from the mesh will be cancelled.");
   const apply = () => post(path`v1/nodes/${id}/activate`, {});
   return {
     verb: "Activate",

@@ -5,7 +5,7 @@
 export class ApiError extends Error {
   /**
    * @param {string} message
-   * @param {string} kind As the API has it, or `unreachable`.
+   * @param {string} kind The API's failure kind, or `unreachable`.
    */
   constructor(message, kind) {
     super(message);
@@ -30,14 +30,13 @@ export async function request(address, options) {
   const response = await fetch(address, options).catch((error) => {
     const why =
       error.name === "TimeoutError"
-        ? "the mesh does not answer"
-        : "the meshnode command that serves this page has ended";
+        ? "the mesh did not respond"
+        : "the meshnode command that serves this page has exited";
     throw new ApiError(why, "unreachable");
   });
   if (response.ok) return response;
   const failure = await response.json().catch(() => undefined);
-  if (!failure)
-    throw new ApiError("this address is of an earlier run; open the one that meshnode printed", "unreachable");
+  if (!failure) throw new ApiError("this URL has expired; open the one that `meshnode ui` printed", "unreachable");
   throw new ApiError(failure.error, response.status === 502 ? "unreachable" : failure.kind);
 }
 
@@ -56,5 +55,5 @@ export async function post(address, body) {
 
 /** @param {unknown} error */
 export function asApiError(error) {
-  return error instanceof ApiError ? error : new ApiError("the connection broke off", "unreachable");
+  return error instanceof ApiError ? error : new ApiError("the connection was lost", "unreachable");
 }

@@ -1,4 +1,4 @@
-// A service between those that need it and those that it needs.
+// A service's dependencies and dependents, as a graph.
 
 import { fullName } from "./format.js";
 import { empty, serviceLink, state } from "./parts.js";
@@ -10,7 +10,7 @@ import { html, nothing } from "./vendor/lit-html.js";
 export function bindings(status) {
   const { consumers, providers } = status;
   if (consumers.length + providers.length === 0)
-    return empty("It needs no other service, and none needs it. `depends_on` binds two.");
+    return empty("This service has no dependencies or dependents. Declare them with `depends_on`.");
 
   /** @param {Schemas["BindingStatus"]} binding */
   const box = (binding) => html`<li><div class="vertex">

@@ -5,7 +5,7 @@ import { html, nothing, svg } from "./vendor/lit-html.js";
 const WIDTH = 300;
 const HEIGHT = 60;
 const SHORTEST_SPAN = 15_000;
-/** Between two samples, beyond which the line is broken. */
+/** Samples further apart than this are not joined by a line. */
 const GAP = 15_000;
 
 /**
@@ -48,6 +48,6 @@ export function chart(title, series, format) {
     <svg viewBox="0 0 ${WIDTH} ${HEIGHT}" preserveAspectRatio="none" aria-hidden="true">
       ${series.map((it, at) => svg`<path class="series-${at}" d=${line(it)}/>`)}
     </svg>
-    <footer><span>last ${span < 90_000 ? `${Math.round(span / 1_000)} s` : `${Math.round(span / 60_000)} min`}</span><span>${peak == null ? "nothing measured" : `peak ${format(peak)}`}</span></footer>
+    <footer><span>last ${span < 90_000 ? `${Math.round(span / 1_000)} s` : `${Math.round(span / 60_000)} min`}</span><span>${peak == null ? "no data" : `peak ${format(peak)}`}</span></footer>
   </figure>`;
 }

@@ -24,7 +24,7 @@ export function inWords({ action, slots, seconds, share, replicas, node, nodes }
 }
 
 /**
- * Each with the part of its address that stays the same as others come and go.
+ * Gives each decision an ID for its URL, which stays the same as other decisions come and go.
  * @param {Decision[]} decisions
  */
 export function identify(decisions) {

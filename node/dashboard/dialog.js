@@ -1,4 +1,4 @@
-// Asking before a change: what will happen, and the command that does the same.
+// The confirmation dialog: what a change will do, and the equivalent command.
 
 import { asApiError } from "./api.js";
 import { notices } from "./parts.js";
@@ -40,13 +40,13 @@ export function confirm({ verb, subject, plan: makePlan, fields, isDestructive }
     const { plan, error, warnings, isBusy } = now;
     const question = html`${fields?.(replan)}
       ${plan ? html`<ul class="effects">${plan.effects.map((it) => html`<li>${it}</li>`)}</ul>` : nothing}
-      ${plan ? html`<p class="muted">The same from a terminal:</p><code class="command">${plan.command}</code>` : nothing}
-      ${isBusy && !plan ? html`<p class="muted">Finding out what would happen…</p>` : nothing}`;
+      ${plan ? html`<p class="muted">Equivalent command:</p><code class="command">${plan.command}</code>` : nothing}
+      ${isBusy && !plan ? html`<p class="muted">Previewing the change…</p>` : nothing}`;
     const go = html`<button class=${isDestructive ? "primary destructive" : "primary"} ?disabled=${!plan?.apply || isBusy}>${verb}</button>`;
     const content = html`<form @submit=${apply}>
       <h2>${verb} ${subject}</h2>
       ${warnings ? notices(warnings.map((reason) => ({ tone: "warning", title: "Done, with a warning", reason }))) : question}
-      <div role="alert">${error ? notices([{ tone: "bad", title: "That does not work", reason: error }]) : nothing}</div>
+      <div role="alert">${error ? notices([{ tone: "bad", title: "The request failed", reason: error }]) : nothing}</div>
       <div class="actions"><button type="button" @click=${() => dialog.close()}>${warnings ? "Close" : "Cancel"}</button>${warnings ? nothing : go}</div>
     </form>`;
     render(content, dialog);

@@ -1,4 +1,4 @@
-// Figures, times and names as people read them. What is not known is a dash, and never zero.
+// Formatting numbers, times and names. An unknown value is a dash, never zero.
 
 /** @typedef {number | null | undefined} Figure */
 
@@ -58,11 +58,11 @@ export function fullName({ project, name, service }) {
   return `${project}/${name ?? service}`;
 }
 
-/** @type {string[]} The flags that lead a command to this mesh. */
+/** @type {string[]} The flags that point a command at this mesh. */
 export const destination = [];
 
 /**
- * A command line that a shell reads as these words.
+ * A meshnode command line, quoted for a shell.
  * @param {(string | number)[]} words
  */
 export function command(...words) {

@@ -4,11 +4,11 @@ import { asApiError, request } from "./api.js";
 
 const TIMEOUT = 8_000;
 const RETRY_PAUSE = 2_000;
-/** What the caller may not see, they may not see in two seconds either. */
+/** A permission error is unlikely to clear up soon. */
 const PAUSE_WHEN_REFUSED = 60_000;
 
 /**
- * The last answer of a route, which stays when a later request fails.
+ * A route's last response, which is kept when a later request fails.
  * @template T
  * @typedef {object} Feed
  * @property {T} [data]
@@ -52,7 +52,7 @@ export class Live {
 
   /**
    * @template T
-   * @param {string | ((feed: Feed<T>) => string | undefined)} route Nothing is asked while it gives none.
+   * @param {string | ((feed: Feed<T>) => string | undefined)} route No request is made while it returns nothing.
    * @param {Polling<T>} polling
    * @returns {Feed<T>}
    */
@@ -108,7 +108,7 @@ export class Live {
   }
 }
 
-/** A tab in the background asks nothing of the mesh. */
+/** A background tab sends no requests. */
 export async function inView() {
   while (document.hidden) {
     await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));

@@ -20,7 +20,7 @@ const LINE_LENGTH = 2_000;
 export function logs(live, service) {
   /** @type {Line[]} */
   let lines = [];
-  /** @type {Line[] | undefined} What is shown while it does not follow. */
+  /** @type {Line[] | undefined} The lines to show while Follow is off. */
   let held;
   let filter = "";
 
@@ -70,7 +70,7 @@ export function logs(live, service) {
       .filter((it) => `${source(it)} ${it.text}`.toLowerCase().includes(filter))
       .slice(-LINES_SHOWN);
     const rows = shown.map((it) => html`<div><span>${clock(it.at)} ${source(it)}</span> ${it.text}</div>`);
-    const nothingYet = filter ? "No line has that." : "Its tasks have printed nothing yet.";
+    const nothingYet = filter ? "No lines match the filter." : "No logs yet.";
     return section(
       "Logs",
       html`<div class="card log" tabindex="0" role="group" aria-label="Output"><div>${rows.length > 0 ? rows : nothingYet}</div></div>`,

@@ -1,4 +1,4 @@
-// The frame around every page, and which page an address stands for.
+// The frame around every page, and the routing from URLs to pages.
 
 import { request } from "./api.js";
 import { confirm } from "./dialog.js";
@@ -37,7 +37,7 @@ function redraw() {
   }, DRAW_INTERVAL);
 }
 
-// Before any feed begins, as its answer draws the page.
+// Load these before any feed starts, because a feed's response draws the page.
 destination.push(...(await (await request("flags", {})).json()));
 const frame = new Live(redraw);
 /** @type {Feed<Schemas["NodeView"][]>} */
@@ -47,9 +47,11 @@ const caller = frame.feed("caller", { pause: 600_000 });
 
 /** @type {Context["button"]} */
 function button(action, role = "deploy", label = action.verb) {
-  const lacks = caller.data != null && ROLES.indexOf(caller.data.role) < ROLES.indexOf(role);
+  const held = caller.data?.role;
+  const isDenied = held != null && ROLES.indexOf(held) < ROLES.indexOf(role);
+  const denial = `Permission denied: this needs the ${role} role, and your credential has ${held}`;
   const refresh = () => [frame, page.live].map((it) => it.refresh());
-  return html`<button ?disabled=${lacks} title=${lacks ? `It takes the role ${role}` : nothing} @click=${() => confirm(action, refresh)}>${label}</button>`;
+  return html`<button ?disabled=${isDenied} title=${isDenied ? denial : nothing} @click=${() => confirm(action, refresh)}>${label}</button>`;
 }
 
 function open() {
@@ -68,31 +70,31 @@ function open() {
     "rollouts/2": () => rolloutPage(context, service),
     "decisions/3": () => decisionPage(context, service, names[2]),
   };
-  const unknown = () => html`${heading([], "No such page")}${empty(html`Start from the <a href="#/">overview</a>.`)}`;
+  const unknown = () => html`${heading([], "Page not found")}${empty(html`Start from the <a href="#/">overview</a>.`)}`;
   // An element of its own, so that no field keeps what was typed on another page.
   return { kind, live, view: pages[`${kind}/${names.length}`]?.() ?? unknown, element: document.createElement("main") };
 }
 
 /** @returns {{word: string, tone: import("./parts.js").Tone, notice?: import("./parts.js").Notice}} */
 function freshness() {
-  // One that waits for a change would keep an old error for as long.
+  // Ignore long polls, which keep an old error until the next change.
   const feeds = [...frame.feeds, ...page.live.feeds].filter((it) => !it.waits);
   // Any role may list the nodes, so a refusal there means that the credential is gone.
   const failed = nodes.error ? nodes : feeds.find((it) => it.error?.kind === "unreachable");
   if (failed) {
     const shown = nodes.at ? ` What you see is from ${clock(Math.min(nodes.at, failed.at ?? nodes.at))}.` : "";
     return {
-      word: "cut off",
+      word: "disconnected",
       tone: "bad",
       notice: {
         tone: "bad",
-        title: "Cut off from the mesh",
-        reason: `Trying again, as ${failed.error?.message}.${shown}`,
+        title: "Disconnected from the mesh",
+        reason: `Retrying, because ${failed.error?.message}.${shown}`,
       },
     };
   }
   if (feeds.some((it) => it.stale)) {
-    const reason = "A quorum or a supervisor does not answer, so this is what one node last knew.";
+    const reason = "A quorum or a supervisor is not responding, so this is one node's last known state.";
     return { word: "stale", tone: "warning", notice: { tone: "warning", title: "This may be out of date", reason } };
   }
   return nodes.data ? { word: "live", tone: "good" } : { word: "connecting", tone: "busy" };

@@ -1,4 +1,4 @@
-// The pieces that every page is made of. lit-html puts each value in as text.
+// The pieces that every page is made of. lit-html escapes every value.
 
 import { clock, relative } from "./format.js";
 import { html, nothing, svg } from "./vendor/lit-html.js";
@@ -14,7 +14,7 @@ const SHAPES = {
   bad: svg`<rect x="2" y="2" width="12" height="12" rx="2"/><path d="m5.7 5.7 4.6 4.6m0-4.6-4.6 4.6"/>`,
 };
 
-/** The words of states and of policies' answers. Any other is `quiet`. */
+/** The tone of each state and policy action. Any other is `quiet`. */
 const TONES = Object.entries({
   good: "running completed succeeded alive bound pass allow advance",
   busy: "deploying updating pending preparing ready starting stopping removing binding unbinding wait hold",
@@ -52,7 +52,7 @@ export function prose(text) {
 }
 
 /**
- * The address of a page.
+ * The URL of a page.
  * @param {(string | number)[]} parts
  */
 export const to = (...parts) => `#/${parts.map(encodeURIComponent).join("/")}`;
@@ -79,7 +79,7 @@ export const section = (title, content, aside = nothing) =>
 
 /**
  * @param {unknown} text
- * @param {string} [command] What to run to have something here.
+ * @param {string} [command] A command that would fill the empty section.
  */
 export const empty = (text, command) =>
   html`<div class="card empty"><p>${prose(text)}</p>${command && html`<code>${command}</code>`}</div>`;
@@ -128,14 +128,14 @@ export function notices(all) {
  */
 export const heading = (above, title, status = nothing, actions = nothing) => html`<div class="heading">
   <div>
-    ${above.length > 0 ? html`<nav aria-label="Above this page">${above.map((it) => html`<span>${it}</span>`)}</nav>` : nothing}
+    ${above.length > 0 ? html`<nav aria-label="Breadcrumb">${above.map((it) => html`<span>${it}</span>`)}</nav>` : nothing}
     <div class="title"><h1>${title}</h1>${status}</div>
   </div>
   <div class="actions">${actions}</div>
 </div>`;
 
 /**
- * In place of a page whose subject has not come.
+ * Shown instead of a page whose data has not loaded.
  * @param {string} title
  * @param {import("./live.js").Feed<unknown>} feed
  */

@@ -1,7 +1,8 @@
-// What the pages of one service all follow.
+// The data and buttons that a service's pages share.
 
 import { pause, resume, undo } from "./actions.js";
 import { path } from "./api.js";
+import { answerOf } from "./decisions.js";
 import { nothing } from "./vendor/lit-html.js";
 
 /** @import { Schemas } from "./api.js" */
@@ -39,11 +40,13 @@ export function followService(live, name) {
  * @param {import("./main.js").Context["button"]} button
  * @param {Schemas["ServiceStatus"]} status
  * @param {Schemas["RevisionView"][]} [revisions]
+ * @param {Schemas["Why"]} [why]
  */
-export function rolloutButtons(button, status, revisions = []) {
-  const { state } = status.rollout;
+export function rolloutButtons(button, status, revisions = [], why = undefined) {
+  const { state, started_at } = status.rollout;
   const isHalted = ["paused", "aborted", "rollback-failed"].includes(state);
-  const isHeld = isMoving(status.rollout) && status.waiting_for.some((it) => it.endsWith("as the pace policy asked"));
+  const paced = why?.decisions.findLast((it) => it.hook === "pace" && Date.parse(it.at) >= Date.parse(started_at));
+  const isHeld = isMoving(status.rollout) && paced != null && answerOf(paced).action === "hold";
   return [
     isMoving(status.rollout) ? button(pause(status)) : nothing,
     isHalted || isHeld ? button(resume(status)) : nothing,

@@ -1,4 +1,4 @@
-// What a service's tasks use and serve, over time. The mesh keeps no history, so it begins with the visit.
+// A service's resource usage and traffic over time. The mesh keeps no history, so this starts when the page opens.
 
 import { path } from "./api.js";
 import { sum } from "./format.js";
@@ -17,7 +17,7 @@ export function total(tasks) {
   return {
     requests,
     errors: requests ? (sum(tasks, (it) => it.errors_per_second) ?? 0) / requests : undefined,
-    /** The tasks' own, weighted by their requests. */
+    /** The mean of the tasks' medians, weighted by their requests. */
     median: requests && weighted != null ? weighted / requests : undefined,
     /** The slowest task's. */
     p99: requests ? Math.max(...serving.map((it) => it.latency_p99_ms ?? 0)) : undefined,
@@ -33,7 +33,7 @@ export function total(tasks) {
 const histories = new Map();
 
 /**
- * Measuring costs the nodes more with each task, so it is done less often for many.
+ * Measuring costs the nodes more with each task, so large services are polled less often.
  * @param {Stats[]} tasks
  */
 export const statsPause = (tasks) => Math.max(1_000, 50 * tasks.length);

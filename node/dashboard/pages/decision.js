@@ -88,8 +88,8 @@ function replayer(live, service) {
         decision.hook,
         ...(text ? ["--settings", text] : []),
       );
-      return html`${answer(policy, replayed, replayed.differs ? "decides otherwise" : "decides the same")}
-        <p class="muted">For all its recorded questions:</p><code class="command">${same}</code>`;
+      return html`${answer(policy, replayed, replayed.differs ? "different decision" : "same decision")}
+        <p class="muted">To replay all recorded decisions:</p><code class="command">${same}</code>`;
     } catch (error) {
       return notices([{ tone: "bad", title: asApiError(error).message }]);
     }
@@ -109,10 +109,7 @@ function replayer(live, service) {
     };
     const able = (policies.data ?? []).filter((it) => !it.from_file && it.hooks.includes(decision.hook));
     if (policies.data && able.length === 0)
-      return empty(
-        `No policy with a name has the ${decision.hook} hook. Add one of yours.`,
-        "meshnode policy add FILE",
-      );
+      return empty(`No named policy implements the ${decision.hook} hook. Add your own:`, "meshnode policy add FILE");
     const other = able.find((it) => it.name !== decision.policy);
     return html`<div class="card">
       <form class="replay" @submit=${submit}>
@@ -150,10 +147,10 @@ export function decisionPage({ live }, service, id) {
   return () => {
     if (!why.data) return waiting("Decision", why);
     if (!decision)
-      return html`${heading(above, "Decision")}${empty("This decision is no longer kept. A service keeps only its latest.")}`;
+      return html`${heading(above, "Decision")}${empty("This decision is no longer stored. A service keeps only its most recent decisions.")}`;
     const { hook, policy, revision, at, overruled, shadow, digest } = decision;
-    return html`${heading(above, `Decision of ${hook}`)}
-      <p class="lead">Taken ${ago(at)}${revision ? `, about revision ${revision}` : ""}${digest && html`, by the module <code>${digest.slice(7, 19)}</code>`}.</p>
+    return html`${heading(above, `Decision: ${hook}`)}
+      <p class="lead">Decided ${ago(at)}${revision ? `, about revision ${revision}` : ""}${digest && html`, by the module <code>${digest.slice(7, 19)}</code>`}.</p>
       ${notices(overruled ? [{ tone: "warning", title: "The mesh did not follow this answer", reason: overruled }] : [])}
       <div class="columns">
         <div>

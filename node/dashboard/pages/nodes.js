@@ -1,4 +1,4 @@
-// The nodes, and one of them.
+// The list of nodes, and the page of one node.
 
 import { activate, drain } from "../actions.js";
 import { bytes, count, fullName, percent, rate } from "../format.js";
@@ -57,9 +57,9 @@ export function nodesPage({ live, nodes, button }) {
   return () => {
     if (!nodes.data) return waiting("Nodes", nodes);
     const join = `meshnode start --join ${nodes.data[0]?.address} --token-file FILE`;
-    const advice = html`It takes three nodes to outlast the loss of one. On another host, put the output of <code>meshnode token</code> in a file, and run:`;
+    const advice = html`A mesh needs three nodes to survive losing one. On another host, put the output of <code>meshnode token</code> in a file, and run:`;
     return html`${heading([], "Nodes")}
-      <p class="lead">CPU and memory are what a node's tasks use. 100% is one core.</p>
+      <p class="lead">CPU and memory are totals for each node's tasks. 100% is one core.</p>
       ${table(["Node", "State", "Role", "Version", "CPU", "Memory", "Tasks", "Volumes", "Action"], nodes.data.map(row))}
       ${nodes.data.length < 3 ? empty(advice, join) : nothing}`;
   };
@@ -76,7 +76,7 @@ export function nodePage({ live, nodes, button }, name) {
     if (!nodes.data) return waiting(name, nodes);
     const node =
       nodes.data.find((it) => it.name === name && !it.successor) ?? nodes.data.find((it) => it.name === name);
-    if (!node) return html`${heading(above, name)}${empty("The mesh has no node of this name.")}`;
+    if (!node) return html`${heading(above, name)}${empty("The mesh has no node with this name.")}`;
     const [tasks, volumes] = [tasksOn(node), volumesOn(node)];
     const taskRows = tasks?.map((it) => [
       html`<a href=${to("services", it.project, it.service)}>${fullName(it)}.${it.slot}</a>`,
@@ -91,14 +91,14 @@ export function nodePage({ live, nodes, button }, name) {
     ]);
     const unknown = Object.entries(node.unknown_tasks).map(([id, what]) => ({
       tone: /** @type {const} */ ("warning"),
-      title: "It runs a task that the mesh does not know",
-      reason: html`${what}. <code>meshnode stop ${id}</code> ends it.`,
+      title: "This node runs a task that is unknown to the mesh",
+      reason: html`${what}. Stop it with <code>meshnode stop ${id}</code>.`,
     }));
     const noTasks =
       node.state === "lost"
-        ? `It had ${count(node.tasks, "task")} when it was lost.`
+        ? `This node had ${count(node.tasks, "task")} when it was lost.`
         : tasks
-          ? "It runs no task."
+          ? "No tasks run on this node."
           : "Measuring…";
     return html`${heading(above, name, condition(node), action(button, node))}
       ${notices(unknown)}
@@ -106,7 +106,7 @@ export function nodePage({ live, nodes, button }, name) {
         ["Role", role(node)],
         ["Address", html`<code>${node.address}</code>`],
         ["Version", `${node.version}, up to format ${node.format}`],
-        ["Containers", node.engine ? "its engine answers" : "it has no engine, and runs only processes"],
+        ["Containers", node.engine ? "Container engine available" : "No container engine; runs only processes"],
         [
           "Labels",
           Object.entries(node.labels)
@@ -116,7 +116,7 @@ export function nodePage({ live, nodes, button }, name) {
       ])}</div>
       <div class="columns">
         ${section("Tasks", taskRows?.length ? table(["Task", "CPU", "Memory", "Requests"], taskRows) : empty(noTasks))}
-        ${section("Volumes", volumeRows?.length ? table(["Volume", "Used by", "Notes"], volumeRows) : empty("It holds no volume."))}
+        ${section("Volumes", volumeRows?.length ? table(["Volume", "Used by", "Notes"], volumeRows) : empty("No volumes are on this node."))}
       </div>`;
   };
 }

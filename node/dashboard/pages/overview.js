@@ -1,4 +1,4 @@
-// Is all well? What is not comes first.
+// The overview of the mesh, with problems first.
 
 import { get, path } from "../api.js";
 import { count, fullName } from "../format.js";
@@ -28,13 +28,13 @@ import { html, nothing } from "../vendor/lit-html.js";
 const EVENTS_SHOWN = 8;
 const NOTICES_SHOWN = 12;
 const SERVICES_SHOWN = 200;
-/** Of the services that are asked about one by one, between two listings of all. */
+/** How many services are polled individually between full listings. */
 const WATCHED = 12;
 const WATCHED_IN_TURN = 3;
 const WATCH_INTERVAL = 2_000;
 
 /**
- * The word for what is wrong with it.
+ * The state that describes the service's problem, if it has one.
  * @param {Service} service
  */
 function trouble({ state, rollout, last_run, stuck }) {
@@ -46,7 +46,7 @@ function trouble({ state, rollout, last_run, stuck }) {
 function reasonOf({ stuck, rollout, state, waiting_for, tasks, schedule }) {
   const failing = tasks.find((it) => it.error && it.state !== "running" && it.state !== "completed");
   const now =
-    stuck ?? (failing && `slot ${failing.slot}: ${failing.error}`) ?? waiting_for.map((it) => `it waits for ${it}`)[0];
+    stuck ?? (failing && `slot ${failing.slot}: ${failing.error}`) ?? waiting_for.map((it) => `Waiting for ${it}`)[0];
   return (
     (state === "degraded" ? (now ?? rollout.reason) : (rollout.reason ?? now)) ??
     schedule?.runs.findLast((it) => it.ended_at)?.error
@@ -54,8 +54,8 @@ function reasonOf({ stuck, rollout, state, waiting_for, tasks, schedule }) {
 }
 
 /**
- * Listing costs the mesh more with each service, so it is done less often for many. In between, those
- * are asked about that have had an event, or are not at rest.
+ * Listing costs the mesh more with each service, so a large mesh is listed less often. In between,
+ * only the services that had an event or are not settled are polled.
  * @param {import("../live.js").Live} live
  */
 function followServices(live) {
@@ -85,7 +85,7 @@ function followServices(live) {
     const unexplained = inOrder(services.data)
       .slice(0, NOTICES_SHOWN)
       .filter((it) => !reasons.has(fullName(it)));
-    // Trouble may last for days, so it is looked at a few at a time, in turns.
+    // A problem may last for days, so unsettled services are polled a few at a time, in rotation.
     const unsettled = services.data.filter((it) => it.stuck || !["good", "quiet"].includes(toneOf(it.state)));
     const moving = unsettled.slice(0, WATCHED_IN_TURN);
     const names = [...new Set([...changed, ...[...unexplained, ...moving].map(fullName)])].slice(0, WATCHED);
@@ -103,7 +103,7 @@ function followServices(live) {
 }
 
 /**
- * Those in trouble, the worst first.
+ * The services that have a problem, worst first.
  * @param {Service[]} services
  */
 function inOrder(services) {
@@ -123,13 +123,13 @@ function nodeNotices(nodes) {
   const noQuorum = {
     tone: "bad",
     title: "There is no quorum",
-    reason: `${silent} Tasks run on, but nothing can be changed or replaced until a majority is back.`,
+    reason: `${silent} Tasks keep running, but nothing can be changed or replaced until a majority is back.`,
   };
   /** @type {Record<string, string>} */
   const reasons = {
-    lost: "It has not answered for its failure timeout. Check its host and its daemon.",
-    suspect: "It has stopped answering, and may only be restarting.",
-    flapping: "It keeps coming and going, so it gets no new tasks for a while.",
+    lost: "The node did not respond within the failure timeout. Check its host and its daemon.",
+    suspect: "The node has stopped responding. It may only be restarting.",
+    flapping: "The node keeps disconnecting, so it gets no new tasks for a while.",
   };
   const unwell = nodes.flatMap((node) => {
     const word = node.state === "alive" ? node.availability : node.state;
@@ -155,17 +155,17 @@ function summary(services, nodes, rules) {
   const tiles = [
     [
       "Services",
-      `${services.filter((it) => !trouble(it)).length} of ${services.length} well`,
+      `${services.filter((it) => !trouble(it)).length} of ${services.length} healthy`,
       count(
         services.reduce((sum, it) => sum + it.healthy, 0),
         "healthy task",
       ),
     ],
-    ["Nodes", `${alive} of ${nodes.length} alive`, html`<a href="#/nodes">See them</a>`],
+    ["Nodes", `${alive} of ${nodes.length} alive`, html`<a href="#/nodes">View nodes</a>`],
     [
       "Quorum",
       leader ? `${aliveVoters} of ${count(voters.length, "voter")}` : "None",
-      leader ? `${leader.name} leads; can lose ${spare > 0 ? spare : "none"}` : "There is no leader",
+      leader ? `${leader.name} is the leader; tolerates ${count(Math.max(spare, 0), "failure")}` : "There is no leader",
     ],
     [
       "Certificates",
@@ -232,11 +232,11 @@ export function overviewPage({ live, nodes }) {
       .sort((a, b) => fullName(a).localeCompare(fullName(b)));
     const more =
       found.length > limit
-        ? html`<button class="more" @click=${showMore}>Show more of the other ${found.length - limit}</button>`
+        ? html`<button class="more" @click=${showMore}>Show more (${found.length - limit} left)</button>`
         : nothing;
     return section(
       "Services",
-      found.length > 0 ? html`${byProject(found.slice(0, limit))}${more}` : empty("No service has that in its name."),
+      found.length > 0 ? html`${byProject(found.slice(0, limit))}${more}` : empty("No services match the filter."),
       html`<input type="search" placeholder="Filter" aria-label="Filter the services" @input=${setFilter}>`,
     );
   };
@@ -276,7 +276,7 @@ export function overviewPage({ live, nodes }) {
             }),
         ),
     ];
-    const title = problems.length > 0 ? `${count(problems.length, "thing")} to look at` : "All is well";
+    const title = problems.length > 0 ? count(problems.length, "problem") : "No problems";
     const tone = problems.length === 0 ? "good" : problems.some((it) => it.tone === "bad") ? "bad" : "warning";
     const unshown = problems.length - NOTICES_SHOWN;
     return html`${heading([], html`${icon(tone)}${title}`)}
@@ -285,7 +285,7 @@ export function overviewPage({ live, nodes }) {
       ${summary(services.data, nodes.data, rules)}
       <div class="columns wide-first">
         ${listing(services.data)}
-        ${section("Recent events", events?.length ? html`<ol class="card events">${events.toReversed().map(eventItem)}</ol>` : empty("Nothing has happened yet."))}
+        ${section("Recent events", events?.length ? html`<ol class="card events">${events.toReversed().map(eventItem)}</ol>` : empty("No events yet."))}
       </div>`;
   };
 }

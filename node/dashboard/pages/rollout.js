@@ -21,7 +21,7 @@ const HIDDEN_UNLESS_ASKED = /(^|\.)(environment|driver_options|logging)(\.|$)/;
 const SLOTS_SHOWN = 200;
 
 /**
- * The revision that it brings, and the one that it replaces or goes back to.
+ * The rollout's new revision, and the one that it replaces or rolls back to.
  * @param {Schemas["ServiceStatus"]} status
  * @param {Schemas["RevisionView"][]} revisions
  * @param {Decision[]} decisions
@@ -58,8 +58,8 @@ function steps(status, decisions) {
   const live = tasks.filter((it) => it.state !== "stopped" && !it.given_up);
   const failed = rollout.failed + rollout.failed_in_rollback;
   return html`<div class="card">
-    <p><b>${rollout.updated} of ${count(rollout.total, "slot")}</b> ${goesBack(status) ? "back" : "done"}${taken > 0 ? `, ${count(taken, "step")} taken` : ""}${failed > 0 ? `, ${failed} failed` : ""}</p>
-    <progress max=${rollout.total || 1} value=${rollout.updated} aria-label="Slots done"></progress>
+    <p><b>${rollout.updated} of ${count(rollout.total, "slot")}</b> ${goesBack(status) ? "rolled back" : "updated"}${taken > 0 ? `, ${count(taken, "step")} taken` : ""}${failed > 0 ? `, ${failed} failed` : ""}</p>
+    <progress max=${rollout.total || 1} value=${rollout.updated} aria-label="Slots updated"></progress>
     <ol class="steps">${[...Map.groupBy(live, (it) => it.slot)].slice(0, SLOTS_SHOWN).map(slot)}</ol>
   </div>`;
 }
@@ -76,18 +76,18 @@ function share(samples, [fresh, old], ordered) {
   const part = all ? (sum(recent, (it) => it.byRevision.get(fresh)?.requests) ?? 0) / all : undefined;
   if (part == null) {
     return empty(
-      html`No requests are measured now. They count if they come through the ingress, or a port with <code>app_protocol: http</code>.`,
+      html`No traffic right now. Requests are counted only if they come through the ingress or a port with <code>app_protocol: http</code>.`,
     );
   }
   return html`<div class="card">
-    <p><b>${percent(part)}</b> of requests go to revision ${fresh}${ordered == null ? "" : `; its judge asks for ${percent(ordered)}`}</p>
+    <p><b>${percent(part)}</b> of requests go to revision ${fresh}${ordered == null ? "" : `; the judge asked for ${percent(ordered)}`}</p>
     <svg class="share" viewBox="0 0 100 1" preserveAspectRatio="none" aria-hidden="true">${svg`<rect width=${part * 100} height="1"/>`}</svg>
     <p class="ends"><small>new: revision ${fresh}</small><small>${old != null && part < 1 ? `old: revision ${old}, ${percent(1 - part)}` : ""}</small></p>
   </div>`;
 }
 
 /**
- * What the judge was last shown, which outlasts the tasks.
+ * The traffic that the judge last saw. It stays available after the tasks are gone.
  * @param {Decision} judged
  * @param {[number, number | undefined]} revisions
  */
@@ -101,7 +101,7 @@ function evidence(judged, [fresh, old]) {
     percent(traffic?.requests ? traffic.errors / traffic.requests : undefined),
   ];
   return table(
-    ["As judged", "Requests", "Errors", "Error rate"],
+    ["Revision", "Requests", "Errors", "Error rate"],
     [row(`New: revision ${fresh}`, question.new.traffic), row(`Old: revision ${old ?? "–"}`, question.stable.traffic)],
   );
 }
@@ -116,12 +116,12 @@ function changes({ data, error }, revision, showsEnv, toggleEnv) {
   const toggle = html`<p><button type="button" @click=${toggleEnv}>${showsEnv ? "Hide" : "Show"} environment values</button></p>`;
   if (showsEnv && error) return html`${empty(error.message)}${toggle}`;
   if (error && error.kind !== "unreachable") {
-    const names = revision?.changes.length ? `It changes ${revision.changes.join(", ")}. ` : "";
+    const names = revision?.changes.length ? `Changed: ${revision.changes.join(", ")}. ` : "";
     return empty(
-      `${names}${error.kind === "refused" ? "The values take the role deploy to see." : "One of the two revisions is no longer kept."}`,
+      `${names}${error.kind === "refused" ? "You need the `deploy` role to see the values." : "One of the two revisions is no longer stored."}`,
     );
   }
-  if (!data?.length) return empty(data ? "The two revisions have the same keys." : "It is the first revision.");
+  if (!data?.length) return empty(data ? "The two revisions do not differ." : "This is the first revision.");
   /** @param {string | null | undefined} value */
   const cell = (value) => (value == null ? html`<span class="muted">none</span>` : html`<code>${value}</code>`);
   const rows = table(
@@ -172,7 +172,7 @@ export function rolloutPage({ live, button }, name) {
     const began = {
       at: rollout.started_at,
       tone: /** @type {const} */ ("quiet"),
-      content: `The rollout of revision ${fresh} began`,
+      content: `The rollout of revision ${fresh} started`,
     };
     /** @param {keyof import("../usage.js").Totals} key */
     const both = (key) => [
@@ -185,7 +185,7 @@ export function rolloutPage({ live, button }, name) {
         ? [
             {
               tone: toneOf(rollout.state),
-              title: `Why it is ${rollout.state.replaceAll("-", " ")}`,
+              title: `Rollout ${rollout.state.replaceAll("-", " ")}`,
               reason: rollout.reason,
             },
           ]
@@ -197,17 +197,17 @@ export function rolloutPage({ live, button }, name) {
         output: failure.output,
       })),
       ...(isMoving(rollout)
-        ? service.waiting_for.map((reason) => ({ tone: toneOf("wait"), title: "It waits for", reason }))
+        ? service.waiting_for.map((reason) => ({ tone: toneOf("wait"), title: "Waiting for", reason }))
         : []),
     ];
-    return html`${heading([html`<a href="#/">Overview</a>`, serviceLink(name)], `Rollout of revision ${fresh}`, state(rollout.state), rolloutButtons(button, service, revisions.data))}
-      <p class="lead">It began ${ago(rollout.started_at)}${old != null ? `, from revision ${old}` : ""}.</p>
+    return html`${heading([html`<a href="#/">Overview</a>`, serviceLink(name)], `Rollout of revision ${fresh}`, state(rollout.state), rolloutButtons(button, service, revisions.data, why.data))}
+      <p class="lead">Started ${ago(rollout.started_at)}${old != null ? `, from revision ${old}` : ""}.</p>
       ${notices(problems)}
       <div class="columns">
         ${section("Steps", steps(service, decisions))}
         ${section("Share of traffic", share(samples, [fresh, old], judged && isMoving(rollout) ? answerOf(judged).share : undefined))}
       </div>
-      ${section("New beside old", html`<div class="charts">${chart("Requests", both("requests"), rate)}${chart("Errors", both("errors"), percent)}${chart("Median latency", both("median"), millis)}</div>`)}
+      ${section("New and old compared", html`<div class="charts">${chart("Requests", both("requests"), rate)}${chart("Errors", both("errors"), percent)}${chart("Median latency", both("median"), millis)}</div>`)}
       <div class="columns">
         ${section("Timeline", timeline([began, ...entries(name, why.data?.decisions ?? []).filter(isOfIt)]))}
         <div>

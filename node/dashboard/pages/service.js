@@ -35,9 +35,9 @@ function problems({ stuck }, why) {
     output: failure.output || failure.probe_output,
   });
   return [
-    ...ifAny("bad", "It needs help", stuck),
+    ...ifAny("bad", "The service is stuck", stuck),
     ...(why?.problems ?? []).map(failing),
-    ...ifAny("busy", "It waits for", why?.waiting_for),
+    ...ifAny("busy", "Waiting for", why?.waiting_for),
     ...(why?.ingress ?? []).flatMap((it) => ifAny("warning", "Ingress", it)),
   ];
 }
@@ -47,7 +47,7 @@ function problems({ stuck }, why) {
  * @param {Schemas["TaskStats"][]} [stats]
  */
 function slots({ tasks, name }, stats = []) {
-  if (tasks.length === 0) return empty("It has no tasks at present.");
+  if (tasks.length === 0) return empty("This service has no tasks.");
   const usage = new Map(stats.map((it) => [it.task, it]));
   /** @param {Schemas["TaskStatus"]} task */
   const slot = (task) => {
@@ -81,16 +81,16 @@ function addresses({ project, name }, ports, rules) {
   /** @type {(rule: Schemas["IngressView"]) => [string, unknown]} */
   const route = ({ tls, host, path, expires_at, issuer }) => [
     "Ingress",
-    html`<code>${tls === "off" ? "http" : "https"}://${host}${path}</code>${expires_at && html` <small>certificate of ${issuer}, expires ${ago(expires_at)}</small>`}`,
+    html`<code>${tls === "off" ? "http" : "https"}://${host}${path}</code>${expires_at && html` <small>certificate from ${issuer}, expires ${ago(expires_at)}</small>`}`,
   ];
   const routes = rules.filter((it) => it.project === project && it.service === name).map(route);
   /** @type {[string, unknown][]} */
   const published = ports.map((it) => ["Port", html`<code>${it}</code>`]);
   const hint =
     routes.length + published.length === 0
-      ? html`<p class="muted">Nothing reaches it from outside. Give it <code>ports</code>, or <code>x-mesh.ingress</code>.</p>`
+      ? html`<p class="muted">This service is not reachable from outside the mesh. Add <code>ports</code> or <code>x-mesh.ingress</code>.</p>`
       : nothing;
-  return html`<div class="card">${facts([...routes, ...published, ["In its project", html`<code>${name}</code>`]])}${hint}</div>`;
+  return html`<div class="card">${facts([...routes, ...published, ["Name within the project", html`<code>${name}</code>`]])}${hint}</div>`;
 }
 
 /** @param {Schemas["ScheduleStatus"]} schedule */
@@ -101,12 +101,12 @@ function runs({ cron, next, runs }) {
     state(run.result),
     ago(run.started_at),
     run.ended_at ? figure((Date.parse(run.ended_at) - Date.parse(run.started_at)) / 1000, " s") : "–",
-    [run.error, run.skipped > 0 && `${count(run.skipped, "tick")} skipped`].filter(Boolean).join("; ") || "–",
+    [run.error, run.skipped > 0 && `${count(run.skipped, "run")} skipped`].filter(Boolean).join("; ") || "–",
   ];
   const content =
     runs.length > 0
-      ? table(["Run", "Result", "Started", "Took", "Notes"], runs.toReversed().map(row))
-      : empty("It has not run yet.");
+      ? table(["Run", "Result", "Started", "Duration", "Notes"], runs.toReversed().map(row))
+      : empty("No runs yet.");
   return section(
     "Runs",
     content,
@@ -138,10 +138,10 @@ export function servicePage({ live, button }, name) {
       html`${it.revision} ${it.current ? html`<span class="tag">current</span>` : nothing} ${it.stable ? html`<span class="tag">stable</span>` : nothing}`,
       html`${ago(it.created_at)}${it.actor && html` <small>by ${it.actor}</small>`}`,
       it.changes.join(", ") || "–",
-      it.current ? "–" : button(undo(service, it.revision), "deploy", `Go to ${it.revision}`),
+      it.current ? "–" : button(undo(service, it.revision), "deploy", `Roll back to ${it.revision}`),
     ];
     const actions = [
-      rolloutButtons(button, service, revisions.data),
+      rolloutButtons(button, service, revisions.data, why.data),
       service.global || schedule ? nothing : button(scale(service)),
       button(remove(service)),
     ];
@@ -156,7 +156,7 @@ export function servicePage({ live, button }, name) {
         ${chart("Requests", [series("all", "requests")], rate)}
         ${chart("Errors", [series("all", "errors")], percent)}
         ${chart("Latency", [series("median", "median"), series("p99", "p99")], millis)}
-        ${chart("CPU, of one core", [series("all", "cpu")], percent)}
+        ${chart("CPU (100% is one core)", [series("all", "cpu")], percent)}
         ${chart("Memory", [series("all", "memory")], bytes)}
       </div>
       ${schedule ? runs(schedule) : nothing}
@@ -167,8 +167,8 @@ export function servicePage({ live, button }, name) {
       </div>
       ${output()}
       <div class="columns">
-        ${section("Latest decisions", decisions.length > 0 ? timeline(decisions) : empty("No policy has been asked about it yet."))}
-        ${section("Revisions", table(["Revision", "Made", "Changed", "Action"], (revisions.data ?? []).toReversed().map(revisionRow)))}
+        ${section("Latest decisions", decisions.length > 0 ? timeline(decisions) : empty("No policy decisions yet."))}
+        ${section("Revisions", table(["Revision", "Created", "Changed", "Action"], (revisions.data ?? []).toReversed().map(revisionRow)))}
       </div>`;
   };
 }

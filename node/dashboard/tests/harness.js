@@ -37,7 +37,7 @@ export async function freePort() {
   return port;
 }
 
-/** It ends with the test `t`. */
+/** The mesh stops when the test `t` ends. */
 export async function startMesh(t, services) {
   assert(PROGRAM, "MESHNODE_PROGRAM names the binary to test");
   const cwd = mkdtempSync(join(tmpdir(), "dashboard"));
@@ -109,7 +109,7 @@ export async function browse(t, address, options = {}) {
 export const sees = (within, text) => within.getByText(text).first().waitFor();
 export const region = (page, name) => page.getByRole("region", { name, exact: true });
 
-/** In light and in dark, on a desk and on a phone. */
+/** In light and in dark, at desktop and phone widths. */
 export async function checkAccessibility(page) {
   await page.evaluate(AXE);
   for (const [colorScheme, width] of [

@@ -29,11 +29,11 @@ async function act(page, verb, ...preview) {
   await dialog.waitFor({ state: "detached" });
 }
 
-test("a bad release is watched, explained, and put to another policy", async (t) => {
+test("a bad release is watched, explained, and replayed with another policy", async (t) => {
   const port = await freePort();
   const mesh = await startMesh(t, shop(port));
   const page = await browse(t, mesh.address);
-  await sees(page, "All is well");
+  await sees(page, "No problems");
   await checkAccessibility(page);
 
   await region(page, "Services").getByRole("link", { name: "web" }).click();
@@ -50,7 +50,7 @@ test("a bad release is watched, explained, and put to another policy", async (t)
 
   await page.getByRole("link", { name: "rollout of revision 1" }).click();
   await mesh.deploy(shop(port, { FAIL_EVERY: "3" }));
-  await sees(page, "Why it is rolled back");
+  await sees(page, "Rollout rolled back");
   await sees(region(page, "What changed"), "environment.FAIL_EVERY");
   const changed = region(page, "What changed");
   await sees(changed, "(hidden)");
@@ -67,14 +67,14 @@ test("a bad release is watched, explained, and put to another policy", async (t)
   await sees(region(page, "Question"), "silent");
   await page.getByLabel("Policy", { exact: false }).and(page.locator("select")).selectOption("regression-guard");
   await page.getByRole("button", { name: "Ask" }).click();
-  await sees(page, "decides the same");
+  await sees(page, "same decision");
   await page.getByLabel("Settings").fill('{"false_alarms": 1e-200}');
   await page.keyboard.press("Enter");
-  await sees(page, "decides otherwise");
+  await sees(page, "different decision");
   await checkAccessibility(page);
 
   await page.getByRole("link", { name: "Overview" }).first().click();
-  await sees(page, "1 thing to look at");
+  await sees(page, "1 problem");
   await sees(page.locator(".notices"), "The new revision fails more requests");
 });
 
@@ -94,7 +94,7 @@ test("each change shows what it will do and its command, and then does it", asyn
 
   await page.getByRole("button", { name: "Scale" }).focus();
   await page.keyboard.press("Enter");
-  await sees(page, "It has 2 replicas now");
+  await sees(page, "The service has 2 replicas");
   await page.keyboard.press("ArrowUp");
   await sees(page, "meshnode scale shop/web=3");
   await checkAccessibility(page);
@@ -104,19 +104,19 @@ test("each change shows what it will do and its command, and then does it", asyn
 
   await mesh.deploy(slow("two"));
   await until("a step is done", async () => (await web()).rollout.updated === 1);
-  await act(page, "Pause", "takes no further step", "meshnode rollout pause shop/web");
+  await act(page, "Pause", "will pause", "meshnode rollout pause shop/web");
   assert.equal((await web()).state, "paused");
   await act(page, "Resume", "meshnode rollout resume shop/web");
   assert.equal((await web()).state, "updating");
-  await act(page, "Undo", "goes from (hidden) to (hidden)", "meshnode rollout undo shop/web --to 1");
+  await act(page, "Undo", "changes from (hidden) to (hidden)", "meshnode rollout undo shop/web --to 1");
   await until("it is back", async () => (await web()).tasks.every((it) => it.revision === 1));
 
   const { node } = (await web()).tasks[0];
   await page.goto(`${mesh.address}#/nodes/${node}`);
   await sees(region(page, "Tasks"), "shop/web.1");
   await checkAccessibility(page);
-  await act(page, "Drain", /shop\/web\.1 moves to node-/, `meshnode node drain ${node}`);
-  await sees(page, "It runs no task");
+  await act(page, "Drain", /shop\/web\.1 will be relocated to node-/, `meshnode node drain ${node}`);
+  await sees(page, "No tasks run on this node");
   await act(page, "Activate");
 
   await page.goto(`${mesh.address}#/services/shop/db`);
@@ -129,19 +129,19 @@ test("each change shows what it will do and its command, and then does it", asyn
   await sees(page, "Nothing is deployed yet");
 });
 
-test("trouble comes first, a reader changes nothing, and a page says when it is stale or cut off", async (t) => {
+test("problems come first, a reader changes nothing, and a page says when it is stale or disconnected", async (t) => {
   const nightly = { runtime: "process", command: "true", "x-mesh": { schedule: { cron: "0 3 * * *" } } };
   const mesh = await startMesh(t, { web: idle, nightly });
   const reader = await mesh.uiAs("read");
   const page = await browse(t, `${reader.address}#/services/shop/nightly`);
-  await sees(region(page, "Runs"), "It has not run yet");
+  await sees(region(page, "Runs"), "No runs yet");
   await mesh.run("trigger nightly");
   await sees(region(page, "Runs"), "succeeded");
   await sees(page, "credential:read");
   assert(await page.getByRole("button", { name: "Remove" }).isDisabled());
 
   await page.goto(reader.address);
-  await sees(page, "All is well");
+  await sees(page, "No problems");
   await mesh.deploy({
     lonely: {
       ...idle,
@@ -158,6 +158,6 @@ test("trouble comes first, a reader changes nothing, and a page says when it is 
   await sees(page, "suspect");
   await checkAccessibility(page);
   reader.child.kill();
-  await sees(page, "Cut off from the mesh");
+  await sees(page, "Disconnected from the mesh");
   await sees(page, "node-3");
 });

@@ -6,7 +6,11 @@ use age::{Decryptor, Identity, IdentityFile};
 
 use anyhow::{Context, Result, ensure};
 use mesh_cli::flags;
-use mesh_core::{catalog::Catalog, codec, ids::Digest};
+use mesh_core::{
+    catalog::{Catalog, view},
+    codec,
+    ids::Digest,
+};
 use mesh_os::data_dir::{DataDir, write_durably};
 use serde_bytes::ByteBuf;
 
@@ -19,7 +23,7 @@ const MAX_SCRYPT_WORK: u8 = 22;
 
 pub async fn pack(catalog: &Catalog, policies: &PolicyLibrary) -> Result<Vec<u8>> {
     let mut blobs = Vec::new();
-    for digest in catalog.blobs() {
+    for digest in view::policies::policy_blobs(catalog) {
         blobs.push(ByteBuf::from(policies.blobs.get(digest, policies.sources()).await?));
     }
     let body = codec::encode(&(catalog, blobs));

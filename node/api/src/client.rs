@@ -10,7 +10,7 @@ use hyper::{
     Request, Response, StatusCode,
     body::{Body, Incoming},
 };
-use mesh_core::catalog::refuse_older_nodes;
+
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
@@ -210,13 +210,6 @@ impl Client {
 
     pub async fn nodes(&self) -> Result<Vec<NodeView>> {
         self.get("nodes").await
-    }
-
-    /// For a request with a flag that an older node would ignore.
-    pub async fn require_format(&self, format: u8) -> Result<()> {
-        let nodes = self.nodes().await?;
-        Ok(refuse_older_nodes(format, nodes.iter().map(|it| (&*it.name, it.format)))
-            .map_err(Failure::from)?)
     }
 
     /// Calls `each` with every JSON line of a streamed answer.

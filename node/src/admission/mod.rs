@@ -1,37 +1,45 @@
-//! From a request to a catalog command: what has to be found out or asked before it is proposed.
+//! From a request to a confirmed change. Every command makes the same trip:
+//!
+//! 1. A function in one of the public modules gathers [`facts`] from the nodes, and makes a
+//! command.
+//! 2. [`Admission::check`] applies the command to a scratch catalog. Later steps read that result.
+//! 3. The `admit` policy is asked. A [dry run](Admission::dry_run) ends here.
+//! 4. [`Admission::commit`] proposes the command to the leader, and every replica applies it.
+//!
+//! The leader repeats the check only if the catalog has changed since step 2.
+
+pub mod contents;
+pub mod deploy;
+pub mod images;
+pub mod nodes;
+pub mod one_offs;
+pub mod policies;
+pub mod removal;
+pub mod rollouts;
+pub mod scaling;
+pub mod settings;
+pub mod volumes;
 
 mod admit;
-mod contents;
-mod copies;
-mod deploy;
+mod caller;
+mod change;
 mod encryption;
-mod foreign_images;
+mod facts;
 mod host_ports;
-mod images;
 mod ingress;
-mod inquiry;
-mod modules;
-mod moves;
-mod nodes;
-mod one_off;
-mod preflight;
-mod removal;
-mod rollouts;
-mod volumes;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc};
 
-use admit::Admitted;
-use futures::future::join_all;
+use admit::Answers;
+pub use caller::{Caller, Holder};
+use change::Change;
 use mesh_api::{Changed, Failure};
 use mesh_core::{
-    catalog::{Catalog, Command, Proposal, Receipt, check_change_size},
-    codec::{self, FIRST_FORMAT, Since},
-    ids::{Digest, Index},
-    model::{Credential, ReleaseNo},
+    catalog::{Catalog, Command, Proposal, Receipt, state},
+    codec::Feature,
+    ids::{Index, NodeId},
+    model::ReleaseNo,
 };
-use mesh_wire::peer::Settle;
-
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
@@ -41,94 +49,105 @@ use crate::{
     policy::PolicyLibrary,
 };
 
-const ROUTING_TIMEOUT: Duration = Duration::from_secs(1);
-
+/// Takes one caller's commands through their trip.
 #[derive(Clone)]
 pub struct Admission {
-    pub net: Arc<Net>,
-    pub replica: Arc<Replica>,
-    pub alive: Alive,
-    pub policies: Arc<PolicyLibrary>,
-    pub images: Arc<ImageLibrary>,
-    /// On whose behalf, as `USER@NODE` or `credential:NAME`. The API gives each request a copy that has it.
-    pub actor: Option<String>,
-    /// Absent for a user of the socket.
-    pub holder: Option<Holder>,
-}
-
-/// Who has shown a credential.
-#[derive(Clone)]
-pub struct Holder {
-    pub key: Digest,
-    pub credential: Arc<Credential>,
+    net: Arc<Net>,
+    replica: Arc<Replica>,
+    alive: Alive,
+    policies: Arc<PolicyLibrary>,
+    images: Arc<ImageLibrary>,
+    caller: Caller,
 }
 
 impl Admission {
-    /// Makes a command from the current catalog and commits it, all within one write's time.
+    pub fn new(
+        net: Arc<Net>,
+        replica: Arc<Replica>,
+        alive: Alive,
+        policies: Arc<PolicyLibrary>,
+        images: Arc<ImageLibrary>,
+    ) -> Self {
+        Self { net, replica, alive, policies, images, caller: Caller::default() }
+    }
+
+    pub fn on_behalf_of(&self, caller: Caller) -> Self {
+        Self { caller, ..self.clone() }
+    }
+
+    /// The whole trip, for a command that needs no facts. `make` gets the part of the current
+    /// catalog that the caller may see.
     pub async fn write(
         &self,
         make: impl FnOnce(&Catalog) -> Result<Command, Failure>,
     ) -> Result<Changed, Failure> {
-        let deadline = write_deadline();
-        let command = make(&self.restrict(self.replica.fresh(deadline).await?))?;
-        self.commit(&proposal(command), deadline).await
+        self.write_by(write_deadline(), make).await
     }
 
-    /// As much of `catalog` as the caller may see, to look names up in.
-    pub fn restrict(&self, catalog: Arc<Catalog>) -> Arc<Catalog> {
-        self.holder.iter().fold(catalog, |catalog, it| catalog.restricted_to(&it.credential))
+    async fn write_by(
+        &self,
+        deadline: Instant,
+        make: impl FnOnce(&Catalog) -> Result<Command, Failure>,
+    ) -> Result<Changed, Failure> {
+        let catalog = self.replica.fresh(deadline).await?;
+        let command = make(&self.caller.restrict(&catalog))?;
+        self.commit(&self.check(&catalog, proposal(command)).await?, deadline).await
     }
 
-    /// With the caller's credential, which every [check](Catalog::check) then holds it to.
-    fn scoped(&self, proposal: Proposal) -> Proposal {
-        Proposal { credential: Since(self.holder.as_ref().map(|it| it.key)), ..proposal }
+    /// `catalog` must be whole, and fresh: an old one could refuse what is allowed by now.
+    async fn check(&self, catalog: &Arc<Catalog>, proposal: Proposal) -> Result<Change, Failure> {
+        Change::check(catalog.clone(), proposal, self.caller.clone()).await
     }
 
-    async fn commit(&self, proposal: &Proposal, deadline: Instant) -> Result<Changed, Failure> {
-        let proposal = &self.scoped(proposal.clone());
+    async fn dry_run(&self, change: &Change) -> Result<Changed, Failure> {
+        let answers = self.admit(change, true).await?;
+        let warnings = [change.checked.warnings(true), answers.verdict()?].concat();
+        let services = change.checked.receipt.services.clone();
+        Ok(Changed { services, warnings, ..Changed::default() })
+    }
 
-        // The leader checks too, but one of an older release knows neither these rules nor who is
-        // too old. Only a current catalog may say no.
-        let (mut catalog, encoded_at) = (self.replica.catalog(), codec::format_of(proposal));
-        if catalog.check(proposal, encoded_at) != Ok(catalog.format) {
-            catalog = self.replica.fresh(deadline).await?;
+    async fn commit(&self, change: &Change, deadline: Instant) -> Result<Changed, Failure> {
+        let (before, after, command) = (&change.before, change.after(), &change.proposal.command);
+        // The deadline is for reaching a quorum. Checks and policies may take longer.
+        let time_left = deadline.saturating_duration_since(change.began);
+
+        let answers = self.admit(change, false).await?;
+        let mut warnings = match answers.verdict() {
+            Ok(warnings) => warnings,
+            Err(denial) => {
+                admit::record(&self.replica, answers.news(), Instant::now() + time_left).await;
+                return Err(denial);
+            }
+        };
+        let live = self.live_nodes();
+        warnings.extend(encryption::prepare(&self.net, &live, before, command).await);
+
+        let deadline = Instant::now() + time_left;
+        let Receipt { index, services } =
+            self.replica.submit_checked(&change.proposal, change.checked_at(), deadline).await?;
+        admit::record(&self.replica, answers.news(), deadline).await;
+        warnings.extend(change.checked.warnings(false));
+
+        if command.affects_ingress() && after.has(Feature::Ingress) {
+            // So that a rule, a certificate or a setting is in force when its command returns.
+            facts::until_routed(&self.net, &self.live_nodes(), index, deadline).await;
+            warnings.extend(encryption::warnings(&self.live_nodes(), before, after));
         }
-        let format = catalog.check(proposal, encoded_at)?;
-        // Naming the actor takes the second level, and is no reason to raise the mesh to that.
-        let proposal =
-            &if format > FIRST_FORMAT { self.signed(proposal.clone()) } else { proposal.clone() };
-        // However long these take, that says nothing of the quorum.
-        let began = Instant::now();
-        check_growth(&catalog, proposal).await?;
-        self.check_host_ports(&catalog, proposal).await?;
-        let Admitted { mut warnings, decisions } =
-            self.admit(&catalog, proposal, false, deadline).await?;
-        warnings.extend(self.prepare_encryption(&catalog, &proposal.command).await);
-        let deadline = deadline + began.elapsed();
-        let Receipt { index, services } = self.replica.submit(proposal, deadline).await?;
-        self.record(decisions, deadline).await;
-        if format > FIRST_FORMAT && proposal.command.affects_ingress() {
-            self.until_routed(index, deadline).await;
-        }
-        warnings.extend((format > catalog.format).then(|| {
-            format!(
-                "this change raised the mesh to format {format}: no node can go back to an earlier \
-                 release from now on"
-            )
-        }));
-        if format > FIRST_FORMAT
-            && proposal.command.affects_ingress()
-            && !catalog.encrypts_traffic()
-        {
-            warnings.extend(self.encryption_warnings());
-        }
-        let release = match (&proposal.command, services.first()) {
+        let release = match (command, services.first()) {
             (Command::Deploy { .. }, Some(first)) => {
                 self.release_at(&first.name.project, index, deadline).await
             }
             _ => None,
         };
         Ok(Changed { services, warnings, release, index: Some(index), ..Changed::default() })
+    }
+
+    /// The part of the decision that takes I/O, and so cannot be in the check.
+    async fn admit(&self, change: &Change, is_dry_run: bool) -> Result<Answers, Failure> {
+        if let Some(Holder { credential, .. }) = &self.caller.holder {
+            host_ports::check(&self.net, &self.live_nodes(), credential, change).await?;
+        }
+        admit::ask(&self.policies, change, &self.caller.actor, is_dry_run).await
     }
 
     async fn release_at(
@@ -138,34 +157,11 @@ impl Admission {
         deadline: Instant,
     ) -> Option<ReleaseNo> {
         let catalog = timeout_at(deadline, self.replica.reach(index)).await.ok()?;
-        catalog.releases_of(project).iter().find(|it| it.id == index).map(|it| it.number)
+        state::releases_of(&catalog, project).iter().find(|it| it.id == index).map(|it| it.number)
     }
 
-    /// With who asks. Only the second level holds that.
-    fn signed(&self, proposal: Proposal) -> Proposal {
-        Proposal { actor: Since(self.actor.clone()), ..proposal }
+    /// This node, and those that gossip reports as alive.
+    pub fn live_nodes(&self) -> BTreeSet<NodeId> {
+        self.alive.borrow().iter().copied().chain([self.net.me]).collect()
     }
-
-    /// So that a rule, a certificate or a setting is in force by the time that its command returns.
-    async fn until_routed(&self, index: Index, deadline: Instant) {
-        let mut nodes = self.alive.borrow().clone();
-        nodes.insert(self.net.me);
-        let settle = |node| self.net.call(node, Settle { index }, ROUTING_TIMEOUT);
-        let _ = timeout_at(deadline, join_all(Vec::from_iter(nodes.into_iter().map(settle)))).await;
-    }
-}
-
-/// For a dry run.
-fn format_warning(before: &Catalog, after: &Catalog) -> Option<String> {
-    (after.format > before.format).then(|| format!("this change would raise the mesh to format {}, after which no node can go back to an earlier release", after.format))
-}
-
-async fn check_growth(catalog: &Arc<Catalog>, proposal: &Proposal) -> Result<(), Failure> {
-    if !proposal.command.stores_data() {
-        return Ok(());
-    }
-    check_change_size(codec::size_of(proposal))?;
-    let (catalog, proposal) = (catalog.clone(), proposal.clone());
-    let checking = tokio::task::spawn_blocking(move || catalog.check_growth(&proposal));
-    Ok(checking.await.map_err(anyhow::Error::from)??)
 }

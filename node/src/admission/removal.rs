@@ -1,119 +1,111 @@
-//! A removal: the whole cascade is put to the policies before anything is touched.
+//! Removing services. The policies decide on the whole cascade before anything is changed.
 
 use std::collections::BTreeSet;
 
 use mesh_api::{Changed, Failure, FailureKind, Remove, Removed, Unbound};
 use mesh_core::{
-    cascade::{self, Cascade, Outcome},
-    catalog::{Catalog, Command, RemovalOrder},
+    catalog::{
+        Catalog, Command, RemovalOrder,
+        view::cascade::{self, Cascade, Outcome},
+    },
     ids::ServiceId,
 };
 use mesh_os::clock;
 use tokio::time::{Duration, Instant};
 
-use super::Admission;
+use super::{Admission, admit};
 use crate::catalog::{proposal, write_deadline};
 
-impl Admission {
-    pub async fn remove(&self, request: Remove) -> Result<Changed, Failure> {
-        let deadline = write_deadline();
-        let catalog = self.replica.fresh(deadline).await?;
-        // The policies' time is not the write's.
-        let time_left = deadline - Instant::now();
-        let visible = self.restrict(catalog.clone());
-        if let Some((holder, project)) = self.holder.as_ref().zip(request.project.as_ref()) {
-            holder.credential.check_project(project)?;
-        }
-        let named = request.services.iter().map(|name| visible.find_service(name).map(|it| it.id));
-        let mut named = named.collect::<Result<BTreeSet<_>, _>>()?;
-        named.extend(
-            catalog
-                .services
-                .values()
-                .filter(|it| Some(&it.name.project) == request.project.as_ref())
-                .map(|it| it.id),
-        );
-        if named.is_empty() {
-            let project = request.project.unwrap_or_default();
-            return Err(FailureKind::NotFound.because(format!(
-                "there is no project `{project}`; `meshnode ls` lists the services"
-            )));
-        }
-        let record_within = (!request.dry_run).then_some(time_left);
-        let order = self
-            .decide_removal(&catalog, named, request.cascade, request.force, record_within)
-            .await?;
-        let mut changed = Changed::default();
-        describe(&catalog, &order, &mut changed);
-        if let Some(confirmed) = &request.confirmed
-            && let Some(unseen) =
-                changed.bystanders().into_iter().find(|name| !confirmed.contains(name))
-        {
-            return Err(FailureKind::Refused
-                .because(format!("{unseen} has just bound to one of these; nothing was changed")));
-        }
-        let (removal, deadline) =
-            (self.scoped(proposal(Command::Remove(order))), Instant::now() + time_left);
-        if self.holder.is_some() {
-            catalog.preview(&removal)?;
-        }
-        changed.warnings = match request.dry_run {
-            true => self.admit(&catalog, &removal, true, deadline).await?.warnings,
-            false => self.commit(&removal, deadline).await?.warnings,
-        };
-        Ok(changed)
-    }
+pub async fn remove(admission: &Admission, request: Remove) -> Result<Changed, Failure> {
+    let deadline = write_deadline();
+    let catalog = admission.replica.fresh(deadline).await?;
+    // The policies' time does not count against the deadline.
+    let time_left = deadline - Instant::now();
+    request.project.iter().try_for_each(|it| admission.caller.check_project(it))?;
+    let named = named_services(&admission.caller.restrict(&catalog), &request)?;
+    let record_within = (!request.dry_run).then_some(time_left);
+    let order =
+        decide(admission, &catalog, named, request.cascade, request.force, record_within).await?;
 
-    /// A refusal is recorded if that can be done `record_within`.
-    pub(super) async fn decide_removal(
-        &self,
-        catalog: &Catalog,
-        named: BTreeSet<ServiceId>,
-        cascade: bool,
-        force: bool,
-        record_within: Option<Duration>,
-    ) -> Result<RemovalOrder, Failure> {
-        let mut deciding = Cascade::new(catalog, named, cascade, force);
-        loop {
-            let questions = deciding.questions(clock::wall());
-            if questions.is_empty() {
-                break;
-            }
-            for (link, question) in questions {
-                deciding.answer(
-                    link,
-                    self.policies.decide(catalog, &catalog.services[&link.0], question).await,
-                );
-            }
-        }
-        let Outcome { order, refusals } = deciding.finish();
-        if refusals.is_empty() {
-            return Ok(order);
-        }
-        if let Some(limit) = record_within {
-            self.record(order.decisions, Instant::now() + limit).await;
-        }
-        let name = |id: &ServiceId| &catalog.services[id].name;
-        let lines: String = refusals
-            .iter()
-            .map(|((provider, consumer), why)| {
-                format!("\n  {} is used by {}: {why}", name(provider), name(consumer))
-            })
-            .collect();
-        Err(FailureKind::Refused.because(format!(
-            "refused, and nothing was changed:{lines}\nRemove the consumers first, name them too, \
-         give `rm` --cascade, or set the provider's x-mesh.on_delete to unbind"
-        )))
+    let described = describe(&catalog, &order);
+    if let Some(confirmed) = &request.confirmed
+        && let Some(new) = described.bystanders().into_iter().find(|it| !confirmed.contains(it))
+    {
+        return Err(FailureKind::Refused.because(format!(
+            "{new} has just bound to one of these services. Nothing was changed; try again"
+        )));
     }
+    let deadline = Instant::now() + time_left;
+    let change = admission.check(&catalog, proposal(Command::Remove(order))).await?;
+    let Changed { warnings, .. } = match request.dry_run {
+        true => admission.dry_run(&change).await?,
+        false => admission.commit(&change, deadline).await?,
+    };
+    Ok(Changed { warnings, ..described })
 }
 
-pub(super) fn describe(catalog: &Catalog, order: &RemovalOrder, changed: &mut Changed) {
+fn named_services(catalog: &Catalog, request: &Remove) -> Result<BTreeSet<ServiceId>, Failure> {
+    let named = request.services.iter().map(|name| catalog.find_service(name).map(|it| it.id));
+    let mut named = named.collect::<Result<BTreeSet<_>, _>>()?;
+    named.extend(request.project.iter().flat_map(|it| catalog.services_of(it)).map(|it| it.id));
+    if named.is_empty() {
+        let project = request.project.as_deref().unwrap_or_default();
+        return Err(FailureKind::NotFound.because(format!(
+            "there is no project `{project}`; `meshnode ls` lists the services"
+        )));
+    }
+    Ok(named)
+}
+
+/// Asks `on-delete` about each affected binding. With `record_within`, a refusal is recorded.
+pub(super) async fn decide(
+    admission: &Admission,
+    catalog: &Catalog,
+    named: BTreeSet<ServiceId>,
+    cascade: bool,
+    force: bool,
+    record_within: Option<Duration>,
+) -> Result<RemovalOrder, Failure> {
+    let mut deciding = Cascade::new(catalog, named, cascade, force);
+    loop {
+        let questions = deciding.questions(clock::wall());
+        if questions.is_empty() {
+            break;
+        }
+        for (link, question) in questions {
+            let provider = &catalog.services[&link.0];
+            deciding.answer(link, admission.policies.decide(catalog, provider, question).await);
+        }
+    }
+    let Outcome { order, refusals } = deciding.finish();
+    if refusals.is_empty() {
+        return Ok(order);
+    }
+    if let Some(limit) = record_within {
+        admit::record(&admission.replica, order.decisions, Instant::now() + limit).await;
+    }
+    let name = |id: &ServiceId| &catalog.services[id].name;
+    let lines = refusals.iter().map(|((provider, consumer), why)| {
+        format!("\n  {} is used by {}: {why}", name(provider), name(consumer))
+    });
+    Err(FailureKind::Refused.because(format!(
+        "refused, and nothing was changed:{}\nRemove the consumers first, name them too, pass \
+         --cascade to `rm`, or set the provider's x-mesh.on_delete to unbind",
+        String::from_iter(lines)
+    )))
+}
+
+/// What `order` removes and unbinds.
+pub(super) fn describe(catalog: &Catalog, order: &RemovalOrder) -> Changed {
     let name = |id: &ServiceId| catalog.services[id].name.to_string();
     let removed = |id| Removed { id, service: name(&id), cascaded: !order.named.contains(&id) };
-    changed.removed = cascade::sequence(catalog, order).into_iter().map(removed).collect();
-    changed.unbound = order
-        .severed
-        .iter()
-        .map(|(provider, consumer)| Unbound { consumer: name(consumer), provider: name(provider) })
-        .collect();
+    let unbound = |(provider, consumer): &(_, _)| Unbound {
+        consumer: name(consumer),
+        provider: name(provider),
+    };
+    Changed {
+        removed: cascade::sequence(catalog, order).into_iter().map(removed).collect(),
+        unbound: order.severed.iter().map(unbound).collect(),
+        ..Changed::default()
+    }
 }

@@ -1,181 +1,184 @@
-//! Steering a rollout, triggering a run, and scaling.
+//! Controlling a rollout, undoing a release, and triggering a run.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use mesh_api::{Changed, Failure, FailureKind, UndoRelease};
 use mesh_core::{
-    catalog::{Catalog, Command, Effect, Options, Proposal, Rejection, ServiceCommand},
-    codec::{self, FIRST_FORMAT, Feature},
-    ids::{Digest, RequestId},
-    model::{Scale, ServiceSpec, Template},
+    catalog::{
+        Catalog, Command, Effect, Options, Proposal, Rejection, ServiceCommand, Submission, check,
+        state, view,
+    },
+    codec::{self, Feature},
+    ids::{Digest, RequestId, ServiceId, SlotNo},
+    model::Service,
     text,
 };
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
-use super::{Admission, contents::outdated_secrets};
-use crate::catalog::{WriteError, proposal, write_deadline};
+use super::{Admission, caller::Caller};
+use crate::catalog::{Replica, WriteError, proposal, write_deadline};
 
-impl Admission {
-    pub async fn steer(
-        &self,
-        name: &str,
-        command: ServiceCommand,
-        options: Options,
-        request_id: Option<&str>,
-    ) -> Result<Changed, Failure> {
-        let deadline = write_deadline();
-        loop {
-            let catalog = self.restrict(self.replica.fresh(deadline).await?);
-            let service = catalog.find_service(name)?;
-            // Nothing would ever come of it, and a supervisor of release 2 would wait for that.
-            if command == ServiceCommand::Rebalance && service.is_scheduled() {
-                let services = vec![service.submission(Effect::Nothing, Vec::new())];
-                return Ok(Changed { services, ..Changed::default() });
-            }
-            let steering =
-                proposal(Command::Service(service.id, command.clone())).with(options.clone());
-            let steering = self.identified(steering, request_id);
-            let needs_plan = command == ServiceCommand::Resume
-                && !catalog.has(Feature::OperationOutcomes)
-                && !catalog.whole().has_applied(steering.request);
-            let Some(end) = service.end_of_hold().filter(|_| needs_plan) else {
-                let (may_be_outdated, slot) = match command {
-                    ServiceCommand::Undo { .. } | ServiceCommand::Restart => {
-                        (!options.takes_current_secrets, None)
-                    }
-                    ServiceCommand::RestartSlot(slot) => (true, Some(slot)),
-                    _ => (false, None),
-                };
-                let mut changed =
-                    self.commit_once(&catalog, &steering, request_id, deadline).await?;
-                if may_be_outdated {
-                    changed.warnings.extend(outdated_secrets(
-                        catalog.whole(),
-                        &changed.services,
-                        slot,
-                    ));
-                }
-                return Ok(changed);
-            };
-            let end = if catalog.format > FIRST_FORMAT {
-                self.signed(proposal(end))
-            } else {
-                proposal(end)
-            };
-            match self.replica.submit(&end, deadline).await {
-                Err(WriteError::Rejected(Rejection::Outdated(_) | Rejection::Deposed)) => continue,
-                Err(WriteError::Unknown(_)) => return Err(self.unknown_and_unrepeatable()),
-                written => written?,
-            };
-            let services = vec![service.submission(Effect::Reconfigure, Vec::new())];
-            return Ok(Changed { services, ..Changed::default() });
+pub async fn steer(
+    admission: &Admission,
+    name: &str,
+    command: ServiceCommand,
+    options: Options,
+    request_id: Option<&str>,
+) -> Result<Changed, Failure> {
+    let deadline = write_deadline();
+    let catalog = admission.replica.fresh(deadline).await?;
+    let service = admission.caller.restrict(&catalog).find_service(name)?.clone();
+    let (may_be_outdated, slot) = match command {
+        // This would do nothing, and a supervisor of version 0.2 would wait for it forever.
+        ServiceCommand::Rebalance if service.is_scheduled() => {
+            return Ok(without_receipt(&service, Effect::Nothing));
         }
+        ServiceCommand::Undo { .. } | ServiceCommand::Restart => {
+            (!options.takes_current_secrets, None)
+        }
+        ServiceCommand::RestartSlot(slot) => (true, Some(slot)),
+        _ => (false, None),
+    };
+    let is_resume = command == ServiceCommand::Resume;
+    let proposal = proposal(Command::Service(service.id, command)).with(options);
+    let proposal = identified(proposal, &admission.caller, request_id);
+    if is_resume
+        && !catalog.has(Feature::ResumeCommand)
+        && !catalog.has_applied(proposal.request)
+        && end_hold_as_in_0_2(admission, catalog.clone(), service.id, deadline).await?
+    {
+        return Ok(without_receipt(&service, Effect::Reconfigure));
     }
-
-    pub async fn trigger(&self, name: &str, request_id: Option<&str>) -> Result<Changed, Failure> {
-        let deadline = write_deadline();
-        let catalog = self.restrict(self.replica.fresh(deadline).await?);
-        let trigger = proposal(Command::Trigger(catalog.find_service(name)?.id));
-        self.commit_once(&catalog, &self.identified(trigger, request_id), request_id, deadline)
-            .await
+    let mut changed = commit_once(admission, &catalog, proposal, request_id, deadline).await?;
+    if may_be_outdated {
+        changed.warnings.extend(outdated_secrets(&catalog, &changed.services, slot));
     }
+    Ok(changed)
+}
 
-    /// Makes the same request of each repeat, on whichever node. No caller can name another's request,
-    /// or another command's, as the catalog answers a known one without any check.
-    fn identified(&self, proposal: Proposal, request_id: Option<&str>) -> Proposal {
-        let Some(id) = request_id.filter(|_| proposal.command.repeats_its_work()) else {
-            return proposal;
-        };
-        let caller = self.holder.as_ref().map(|it| it.key);
-        let digest =
-            Digest::of(&codec::encode(&(id, caller, &proposal.command, &*proposal.options)));
-        let request = RequestId(u64::from_be_bytes(std::array::from_fn(|at| digest.0[at])));
-        Proposal { request, ..proposal }
-    }
+pub async fn trigger(
+    admission: &Admission,
+    name: &str,
+    request_id: Option<&str>,
+) -> Result<Changed, Failure> {
+    let deadline = write_deadline();
+    let catalog = admission.replica.fresh(deadline).await?;
+    let service = admission.caller.restrict(&catalog).find_service(name)?.id;
+    let proposal = identified(proposal(Command::Trigger(service)), &admission.caller, request_id);
+    commit_once(admission, &catalog, proposal, request_id, deadline).await
+}
 
-    /// For a proposal that has been [identified](Self::identified) by `request_id`.
-    async fn commit_once(
-        &self,
-        catalog: &Catalog,
-        proposal: &Proposal,
-        request_id: Option<&str>,
-        deadline: Instant,
-    ) -> Result<Changed, Failure> {
-        let is_unrepeatable = request_id.is_none() && proposal.command.repeats_its_work();
-        let mut changed = match self.commit(proposal, deadline).await {
-            Err(failure) if failure.kind == FailureKind::OutcomeUnknown && is_unrepeatable => {
-                return Err(self.unknown_and_unrepeatable());
-            }
-            committed => committed?,
-        };
-        changed.warnings.extend(catalog.whole().has_applied(proposal.request).then(|| {
-            "this repeats a command that has already taken effect, so nothing new was started"
-                .into()
+pub async fn undo_release(
+    admission: &Admission,
+    project: String,
+    UndoRelease { to, current_secrets, message }: UndoRelease,
+) -> Result<Changed, Failure> {
+    let deadline = write_deadline();
+    let catalog = admission.replica.fresh(deadline).await?;
+    let (release, targets) =
+        state::undo_targets(&admission.caller.restrict(&catalog), &project, to)?;
+    let options = Options { takes_current_secrets: current_secrets, message, ..Options::default() };
+    let proposal = proposal(Command::UndoRelease { project, to: Some(release) }).with(options);
+    let change = admission.check(&catalog, proposal).await?;
+    let mut changed = admission.commit(&change, deadline).await?;
+    for (id, revision) in targets {
+        let service = &catalog.services[&id];
+        changed.warnings.extend(state::is_one_shot_at(service, revision).then(|| {
+            format!("{} is a one-shot: it is not run again, and its effects stay", service.name)
         }));
-        Ok(changed)
     }
+    if !current_secrets {
+        changed.warnings.extend(outdated_secrets(&catalog, &changed.services, None));
+    }
+    Ok(Changed { release: Some(release), ..changed })
+}
 
-    fn unknown_and_unrepeatable(&self) -> Failure {
-        FailureKind::OutcomeUnknown.because(format!(
-            "outcome unknown: no quorum confirmed the change (missing: {}). It may yet take effect, \
-             and a repeat would then take effect too; look at `meshnode events` first",
-            text::list(self.replica.missing_voters())
-        ))
-    }
+/// Gives every repeat of a request the same id, on any node. The id also covers the caller and the
+/// command, because the catalog answers a known id without any check.
+fn identified(proposal: Proposal, caller: &Caller, request_id: Option<&str>) -> Proposal {
+    let Some(id) = request_id.filter(|_| proposal.command.repeats_its_work()) else {
+        return proposal;
+    };
+    let identity = (id, caller.key(), &proposal.command, &*proposal.options);
+    let digest = Digest::of(&codec::encode(&identity));
+    let request = RequestId(u64::from_be_bytes(std::array::from_fn(|at| digest.0[at])));
+    Proposal { request, ..proposal }
+}
 
-    pub async fn undo_release(
-        &self,
-        project: String,
-        request: UndoRelease,
-    ) -> Result<Changed, Failure> {
-        let UndoRelease { to, current_secrets, message } = request;
-        let deadline = write_deadline();
-        let catalog = self.restrict(self.replica.fresh(deadline).await?);
-        let (release, targets) = catalog.undo_targets(&project, to)?;
-        let options =
-            Options { takes_current_secrets: current_secrets, message, ..Options::default() };
-        let command = Command::UndoRelease { project, to: Some(release) };
-        let mut changed = self.commit(&proposal(command).with(options), deadline).await?;
-        let one_shots = targets
-            .iter()
-            .map(|(id, to)| (&catalog.services[id], to))
-            .filter(|(it, to)| it.is_one_shot_at(**to));
-        changed.warnings.extend(one_shots.map(|(it, _)| {
-            format!("{} is a one-shot: it is not run again, and what it did stays", it.name)
-        }));
-        if !current_secrets {
-            changed.warnings.extend(outdated_secrets(catalog.whole(), &changed.services, None));
+/// For a proposal that has been [identified] by `request_id`.
+async fn commit_once(
+    admission: &Admission,
+    catalog: &Arc<Catalog>,
+    proposal: Proposal,
+    request_id: Option<&str>,
+    deadline: Instant,
+) -> Result<Changed, Failure> {
+    let is_repeat = catalog.has_applied(proposal.request);
+    let is_safe_to_repeat = request_id.is_some() || !proposal.command.repeats_its_work();
+    let change = admission.check(catalog, proposal).await?;
+    let mut changed = match admission.commit(&change, deadline).await {
+        Err(failure) if failure.kind == FailureKind::OutcomeUnknown && !is_safe_to_repeat => {
+            return Err(unknown_and_unsafe_to_repeat(&admission.replica));
         }
-        Ok(Changed { release: Some(release), ..changed })
-    }
+        committed => committed?,
+    };
+    changed.warnings.extend(is_repeat.then(|| {
+        "this repeats a command that has already taken effect, so nothing new was started".into()
+    }));
+    Ok(changed)
+}
 
-    pub async fn scale(&self, counts: BTreeMap<String, u32>) -> Result<Changed, Failure> {
-        let deadline = write_deadline();
-        let catalog = self.restrict(self.replica.fresh(deadline).await?);
-        let (mut command, mut specs, mut volumes) = (Vec::new(), Vec::new(), BTreeSet::new());
-        for (name, count) in counts {
-            let service = catalog.find_service(&name)?;
-            command.push((service.id, count));
-            volumes.extend(service.volumes_of_new_slots(count));
-            let template = Template::clone(service.target());
-            specs.push(ServiceSpec {
-                name: service.name.clone(),
-                scale: Some(Scale::Replicas(count)),
-                template,
-                ..ServiceSpec::default()
-            });
+/// Below [`Feature::ResumeCommand`], `Resume` does not end a hold. Version 0.2 could end one all
+/// the same, so doing that must not raise the mesh's format. Returns false if there is no hold.
+async fn end_hold_as_in_0_2(
+    admission: &Admission,
+    mut catalog: Arc<Catalog>,
+    service: ServiceId,
+    deadline: Instant,
+) -> Result<bool, Failure> {
+    let Admission { replica, caller, .. } = admission;
+    while let Some(end) =
+        catalog.services.get(&service).and_then(|it| view::rollouts::end_of_hold(it))
+    {
+        let end = check::attributed(&catalog, proposal(end), Some(caller.actor.clone()));
+        match replica.submit(&end, deadline).await {
+            Ok(_) => return Ok(true),
+            Err(WriteError::Rejected(Rejection::Outdated(_) | Rejection::Deposed)) => {}
+            Err(WriteError::Unknown(_)) => return Err(unknown_and_unsafe_to_repeat(replica)),
+            Err(error) => return Err(error.into()),
         }
-        let copies = timeout_at(deadline, self.find_copies(&volumes)).await;
-        let mut copies = copies.map_err(|_| WriteError::NoQuorum(self.replica.missing_voters()))?;
-        let (began, whole) = (Instant::now(), catalog.whole());
-        let mut found = copies.found.iter().map(|it| (it.name.clone(), it.node)).collect();
-        for spec in specs.iter().filter(|it| it.template.local_volumes().next().is_some()) {
-            self.refuse_ambiguous_volumes(whole, spec, &mut found).await?;
-        }
-        copies.found.retain(|it| found.contains(&(it.name.clone(), it.node)));
-        let deadline = deadline + began.elapsed();
-        let warnings = self.record_copies(&copies, deadline).await?;
-        let changed = self.commit(&proposal(Command::Scale(command)), deadline).await?;
-        Ok(Changed { warnings: [warnings, changed.warnings].concat(), ..changed })
+        catalog = replica.fresh(deadline).await?;
     }
+    Ok(false)
+}
+
+fn without_receipt(service: &Service, effect: Effect) -> Changed {
+    Changed { services: vec![service.submission(effect, Vec::new())], ..Changed::default() }
+}
+
+fn unknown_and_unsafe_to_repeat(replica: &Replica) -> Failure {
+    FailureKind::OutcomeUnknown.because(format!(
+        "outcome unknown: no quorum confirmed the change (missing: {}). It may still take effect, \
+         and a repeat would then take effect too; look at `meshnode events` first",
+        text::list(replica.missing_voters())
+    ))
+}
+
+/// Warnings for an undo or a restart, which is of one `slot` if that is given.
+fn outdated_secrets(before: &Catalog, changed: &[Submission], slot: Option<SlotNo>) -> Vec<String> {
+    let warning = |it: &Submission| {
+        let service = before.services.get(&it.id)?;
+        let revision = slot.and_then(|slot| service.slots.get(&slot)).unwrap_or(&it.revision);
+        let template = service.revisions.get(revision).map_or(service.target(), |it| &it.template);
+        let outdated = text::list(view::contents::outdated_secrets(before, template));
+        let remedy = if slot.is_some() { "restart the whole service" } else { "repeat this" };
+        (!outdated.is_empty()).then(|| {
+            format!(
+                "{} gets an outdated secret: {outdated} has changed since that revision was made; \
+                 if the old one is revoked, {remedy} with --current-secrets",
+                it.name
+            )
+        })
+    };
+    changed.iter().filter_map(warning).collect()
 }

@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use axum::{Json, extract::Path, response::Response};
+use axum::{
+    Json,
+    extract::{Path, State},
+    response::Response,
+};
 use mesh_api::{AccessView, CallerView, Changed, CreateAccess, CreatedAccess};
 use mesh_core::{
     catalog::Command,
@@ -18,9 +22,11 @@ use mesh_transport::credential::Secret;
 use super::{
     Reply,
     caller::Acting,
+    handles::Handle,
     openapi::{Body, Route},
     view::Reader,
 };
+use crate::{admission::Caller, catalog::Replica};
 
 pub fn routes() -> Vec<Route> {
     vec![
@@ -35,12 +41,14 @@ pub fn routes() -> Vec<Route> {
     ]
 }
 
-async fn caller(Acting(admission): Acting) -> Json<CallerView> {
-    let (role, projects) = admission.holder.map_or((Admin, Default::default()), |it| {
+async fn caller(
+    Caller { actor, holder }: Caller,
+    State(replica): Handle<Replica>,
+) -> Json<CallerView> {
+    let (role, projects) = holder.map_or((Admin, Default::default()), |it| {
         (it.credential.role, it.credential.projects.clone())
     });
-    let mesh = Some(admission.replica.catalog().mesh.to_string());
-    Json(CallerView { actor: admission.actor.unwrap_or_default(), role, projects, mesh })
+    Json(CallerView { actor, role, projects, mesh: Some(replica.catalog().mesh.to_string()) })
 }
 
 async fn list(reader: Reader) -> Response {

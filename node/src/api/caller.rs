@@ -1,13 +1,15 @@
-//! Who asks: a user of the socket, who may do anything, or the holder of a credential.
+//! Identifies the caller: a user of the socket, who may do anything, or the holder of a credential.
 
-use std::sync::Arc;
+use std::{convert::Infallible, sync::Arc};
 
 use axum::{
     extract::{ConnectInfo, FromRequestParts, Request, State, connect_info::Connected},
     http::request::Parts,
+    middleware::Next,
+    response::Response,
     serve::IncomingStream,
 };
-use axum::{middleware::Next, response::Response};
+
 use mesh_api::{Failure, FailureKind};
 use mesh_core::model::AccessRole;
 use mesh_os::clock;
@@ -16,21 +18,21 @@ use tokio::net::UnixListener;
 
 use super::handles::Handles;
 use crate::{
-    admission::{Admission, Holder},
+    admission::{Admission, Caller, Holder},
     catalog::{Replica, write_deadline},
 };
 
-/// By the kernel's word.
+/// The user id at the other end of the socket, as the kernel reports it.
 #[derive(Clone, Copy)]
-pub struct Caller(Option<u32>);
+pub struct SocketUser(Option<u32>);
 
-impl Connected<IncomingStream<'_, UnixListener>> for Caller {
+impl Connected<IncomingStream<'_, UnixListener>> for SocketUser {
     fn connect_info(stream: IncomingStream<UnixListener>) -> Self {
         Self(stream.io().peer_cred().ok().map(|it| it.uid()))
     }
 }
 
-/// Around every route, before its body is read.
+/// Runs for every route, before its body is read.
 pub async fn require_role(
     State(role): State<AccessRole>,
     request: Request,
@@ -60,33 +62,39 @@ pub async fn confirm_credential(
     Ok(next.run(request).await)
 }
 
-/// Admission on the caller's behalf.
-pub struct Acting(pub Admission);
-
-impl FromRequestParts<Handles> for Acting {
-    type Rejection = std::convert::Infallible;
+impl FromRequestParts<Handles> for Caller {
+    type Rejection = Infallible;
 
     async fn from_request_parts(
         request: &mut Parts,
         handles: &Handles,
-    ) -> Result<Self, Self::Rejection> {
+    ) -> Result<Self, Infallible> {
         if let Some(holder) = request.extensions.get::<Holder>() {
-            let (actor, holder) = (Some(holder.credential.actor()), Some(holder.clone()));
-            return Ok(Self(Admission { actor, holder, ..Admission::clone(&handles.admission) }));
+            return Ok(Self { actor: holder.credential.actor(), holder: Some(holder.clone()) });
         }
-        let uid = request.extensions.get::<ConnectInfo<Caller>>().and_then(|it| it.0.0);
-        // The host may have to ask a directory for it.
-        let name = move || {
-            uid.map(|uid| {
-                User::from_uid(Uid::from_raw(uid))
-                    .ok()
-                    .flatten()
-                    .map_or(uid.to_string(), |it| it.name)
-            })
-        };
-        let user =
-            tokio::task::spawn_blocking(name).await.ok().flatten().unwrap_or("unknown".into());
-        let actor = Some(format!("{user}@{}", handles.membership.profile.name));
-        Ok(Self(Admission { actor, ..Admission::clone(&handles.admission) }))
+        let uid = request.extensions.get::<ConnectInfo<SocketUser>>().and_then(|it| it.0.0);
+        // The host may have to ask a directory service for the name.
+        let user = tokio::task::spawn_blocking(move || uid.map(user_name)).await.ok().flatten();
+        let (user, node) = (user.as_deref().unwrap_or("unknown"), &handles.membership.profile.name);
+        Ok(Self { actor: format!("{user}@{node}"), holder: None })
+    }
+}
+
+fn user_name(uid: u32) -> String {
+    User::from_uid(Uid::from_raw(uid)).ok().flatten().map_or(uid.to_string(), |it| it.name)
+}
+
+/// Admission on the caller's behalf.
+pub struct Acting(pub Admission);
+
+impl FromRequestParts<Handles> for Acting {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(
+        request: &mut Parts,
+        handles: &Handles,
+    ) -> Result<Self, Infallible> {
+        let caller = Caller::from_request_parts(request, handles).await?;
+        Ok(Self(handles.admission.on_behalf_of(caller)))
     }
 }

@@ -3,7 +3,7 @@
 use axum::{Json, body::Bytes, extract::Path, response::Response};
 use mesh_api::{Changed, ContentView};
 use mesh_core::{
-    catalog::Command,
+    catalog::{Command, state, view},
     model::{
         AccessRole::{Admin, Read},
         ContentKind,
@@ -16,6 +16,7 @@ use super::{
     openapi::{BYTES, Route},
     view::Reader,
 };
+use crate::admission;
 
 pub fn routes() -> Vec<Route> {
     let secrets = [
@@ -60,8 +61,13 @@ async fn contents(kind: ContentKind, reader: Reader) -> Response {
     let contents = contents.map(|(key, content)| ContentView {
         name: key.1.clone(),
         updated_at: content.updated_at,
-        behind: view.catalog.services_behind(key).map(|it| it.name.to_string()).collect(),
-        used_by: view.catalog.content_user_names(key).iter().map(ToString::to_string).collect(),
+        behind: view::contents::services_behind(&view.catalog, key)
+            .map(|it| it.name.to_string())
+            .collect(),
+        used_by: state::content_user_names(&view.catalog, key)
+            .iter()
+            .map(ToString::to_string)
+            .collect(),
     });
     view.reply(contents.collect::<Vec<_>>())
 }
@@ -73,7 +79,7 @@ async fn set_content(
     Path(name): Path<String>,
     bytes: Bytes,
 ) -> Reply<Json<Changed>> {
-    admission.set_content(kind, name, bytes.into(), dry_run).await.map(Json)
+    admission::contents::set(&admission, kind, name, bytes.into(), dry_run).await.map(Json)
 }
 
 async fn remove_content(

@@ -10,10 +10,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use mesh_api::{EXIT_HEADER, FailureKind, Opened, STREAM_HEADER};
-use mesh_core::{
-    ids::{NodeId, TaskId},
-    model::{AccessRole::Deploy, Intent, Role},
-};
+use mesh_core::{catalog::check, ids::NodeId, model::AccessRole::Deploy};
 use mesh_wire::{
     peer::{Call, CloseSession, KeepSession, OpenOneOff, OpenSession, ReadSession, WriteSession},
     session::{Input, Invocation, Output, Size},
@@ -28,7 +25,11 @@ use super::{
     target::Target,
     view::Reader,
 };
-use crate::{agent::sessions::LONG_POLL, catalog::write_deadline};
+use crate::{
+    admission::one_offs::{self, Begun},
+    agent::sessions::LONG_POLL,
+    catalog::write_deadline,
+};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10).saturating_add(LONG_POLL);
 
@@ -86,21 +87,13 @@ async fn open(
 ) -> Reply<Json<Opened>> {
     let catalog = reader.view().await.catalog;
     let target = Target::find(&catalog, &text)?;
-    let tasks = catalog.services[&target.service].tasks.values();
-    let live = tasks.filter(|it| {
-        target.covers(it.slot, it.id) && it.intent != Intent::Prepare && it.end.is_none()
-    });
-    let (task, node) = live
-        .filter_map(|task| {
-            Some((task, catalog.nodes.get(&task.node?).filter(|node| !node.is_lost())?.id))
-        })
-        .min_by_key(|(task, _)| (!task.is(Role::Primary), task.slot))
+    let (task, node) = target
+        .running_task(&catalog)
         .ok_or_else(|| FailureKind::NotFound.because(format!("`{text}` has no running task")))?;
     let service = &catalog.services[&target.service];
-    reader
-        .credential
-        .iter()
-        .try_for_each(|it| catalog.check_entry(it, service, service.template(task.revision)))?;
+    reader.credential.iter().try_for_each(|it| {
+        check::check_entry(&catalog, it, service, service.template(task.revision))
+    })?;
     let session = call(&reader, node, OpenSession { task: task.id, invocation }).await?;
     Ok(Json(Opened { session: format!("{node}/{session}"), warnings: Vec::new() }))
 }
@@ -114,10 +107,8 @@ async fn run(
     let catalog = reader.restrict(reader.replica.fresh(write_deadline()).await?);
     let target = Target::find(&catalog, &text)?;
     let (service, slot) = (target.service, target.slot_in(&catalog)?);
-    let task = TaskId(rand::random());
-    let (node, index, warnings) =
-        admission.begin_one_off(service, slot, task, !invocation.command.is_empty()).await?;
-
+    let Begun { task, node, index, warnings } =
+        one_offs::begin(&admission, service, slot, !invocation.command.is_empty()).await?;
     let session = call(&reader, node, OpenOneOff { service, task, index, invocation }).await?;
     Ok(Json(Opened { session: format!("{node}/{session}"), warnings }))
 }

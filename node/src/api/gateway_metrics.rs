@@ -3,7 +3,7 @@
 use std::fmt;
 
 use mesh_core::{
-    catalog::Catalog,
+    catalog::{Catalog, view},
     signals::{BOUNDS, Histogram},
 };
 use mesh_wire::gateway::Status;
@@ -33,7 +33,7 @@ pub fn register(registry: &mut Registry, catalog: &Catalog, status: Status) {
         latencies.push((labels, responses.latency));
     }
     let expiries = Family::<Labels, Gauge>::default();
-    for host in catalog.hosts_to_certify() {
+    for host in view::ingress::hosts_to_certify(catalog) {
         let expiry = catalog
             .certificates
             .hosts

@@ -20,7 +20,13 @@ use super::{
     handles::Handle,
     openapi::{BYTES, Body, Route},
 };
-use crate::images::{ImageLibrary, senders, size_anywhere};
+use crate::{
+    admission::{
+        Caller,
+        images::{needs, ownership},
+    },
+    images::{ImageLibrary, senders, size_anywhere},
+};
 
 /// An upload that stalls blocks the sender's next attempt for this long.
 const SILENCE: Duration = Duration::from_secs(30);
@@ -53,7 +59,7 @@ async fn needs(
     Acting(admission): Acting,
     Json(questions): Json<Vec<ImageQuestion>>,
 ) -> Reply<Json<Vec<ImageNeeds>>> {
-    admission.image_needs(questions).await.map(Json)
+    needs::find(&admission, questions).await.map(Json)
 }
 
 async fn find(
@@ -61,7 +67,7 @@ async fn find(
     State(images): Handle<ImageLibrary>,
     Path(digest): Path<Digest>,
 ) -> Json<BlobState> {
-    let size = match admission.may_reuse_blob(digest).await {
+    let size = match ownership::may_reuse_blob(&admission, digest).await {
         true => size_anywhere(&images, digest).await,
         false => None,
     };
@@ -76,7 +82,7 @@ struct Extent {
 }
 
 async fn receive(
-    Acting(admission): Acting,
+    caller: Caller,
     State(images): Handle<ImageLibrary>,
     Path(digest): Path<Digest>,
     Query(Extent { size, offset }): Query<Extent>,
@@ -97,13 +103,13 @@ async fn receive(
         unread.take().context("the request has been read already")
     };
     let mut stored = images.store.receive(blob, rest_from).await;
-    if let Some(sender) = admission.sender().filter(|_| stored.is_ok()) {
+    if let Some(tenant) = caller.tenant().filter(|_| stored.is_ok()) {
         // The store already had the blob, maybe from another project, so verify the upload too.
         if let Some(pieces) = unread {
             stored = mesh_image::verify(blob, pieces).await;
         }
         if stored.is_ok() {
-            stored = senders::record_sender(&images, sender, digest).await;
+            stored = senders::record_sender(&images, tenant.key, digest).await;
         }
     }
     stored.map_err(|error| {

@@ -9,11 +9,10 @@ use axum::{
 };
 use mesh_api::{Changed, Check, FailureKind, NodeView, Token};
 use mesh_core::{
-    catalog::{Command, NodeCommand, RemovalMode, Setting, Subnet},
-    codec::FORMAT,
+    catalog::{Command, NodeCommand, state, view::node_removal::RemovalMode},
     model::{
         AccessRole::{Admin, Read},
-        IngressSetting, Presence,
+        Presence,
     },
     planner::{self, DrainStep},
 };
@@ -28,6 +27,7 @@ use super::{
     view::Reader,
 };
 use crate::{
+    admission::{nodes, settings},
     backup,
     doctor::{self, Doctor},
     membership::{Membership, join},
@@ -92,14 +92,14 @@ async fn nodes(reader: Reader, State(membership): Handle<Membership>) -> Respons
                 state: state.into(),
                 voter: voters.contains(&node.id),
                 leader: leader == Some(node.id),
-                version: node.profile.release().into(),
+                version: node.profile.version_number().into(),
                 format: node.profile.format(),
                 address: node.profile.address.to_string(),
                 availability: availability.into(),
                 labels: node.labels.clone(),
                 tasks: view.catalog.ledger().tasks_on(node.id),
                 engine: node.has_engine,
-                successor: view.catalog.successor_of(node).map(|it| it.id),
+                successor: state::successor_of(&view.catalog, node).map(|it| it.id),
                 unknown_tasks: node
                     .strays
                     .iter()
@@ -119,7 +119,7 @@ async fn change_node(
     Path((name, action)): Path<(String, String)>,
     labels: Option<Json<Labels>>,
 ) -> Reply<Json<Changed>> {
-    let remove = async |mode| admission.remove_node(&name, mode).await.map(Json);
+    let remove = async |mode| nodes::remove(&admission, &name, mode).await.map(Json);
     let command = match action.as_str() {
         "drain" => NodeCommand::Drain(true),
         "activate" => NodeCommand::Drain(false),
@@ -197,48 +197,7 @@ async fn set(
     Acting(admission): Acting,
     Json((key, value)): Json<(String, String)>,
 ) -> Reply<Json<Changed>> {
-    if key == "format" {
-        let level = value.trim().parse().ok().filter(|it| (1..=FORMAT).contains(it));
-        let level = level.ok_or_else(|| {
-            FailureKind::Invalid
-                .because(format!("cannot set format: give a level from 1 to {FORMAT}"))
-        })?;
-        let mut changed = admission.write(|_| Ok(Command::RaiseFormat(level))).await?;
-        let current = admission.replica.catalog().format;
-        changed.warnings.extend((current > level).then(|| {
-            format!("the mesh already uses format {current}, and a format is never lowered")
-        }));
-        return Ok(Json(changed));
-    }
-    let setting = parse_setting(&key, value)
-        .map_err(|why| FailureKind::Invalid.because(format!("cannot set {key}: {why}")))?;
-    admission.set(setting).await.map(Json)
-}
-
-fn parse_setting(key: &str, value: String) -> Result<Setting, String> {
-    if let Some(setting) = IngressSetting::parse(key, &value) {
-        return setting.map(Setting::Ingress);
-    }
-    let setting = match key {
-        "disable-cascading-deletion" => value
-            .parse()
-            .map(Setting::DisableCascadingDeletion)
-            .map_err(|_| "expected true or false"),
-        "encrypt-traffic" => {
-            value.parse().map(Setting::EncryptTraffic).map_err(|_| "expected true or false")
-        }
-        "time-zone" => jiff::tz::TimeZone::get(&value)
-            .map(|_| Setting::TimeZone(value))
-            .map_err(|_| "expected a name such as Europe/Paris"),
-        "container-subnet" => value
-            .parse()
-            .map(|it| Setting::ContainerSubnet(Subnet(it)))
-            .map_err(|_| "expected a subnet such as 10.210.0.0/16"),
-        _ => Err("the settings are acme-directory, acme-email, container-subnet, \
-                  disable-cascading-deletion, encrypt-traffic, format, http-port, https-port, \
-                  time-zone, traefik-labels and trusted-proxies"),
-    };
-    Ok(setting?)
+    settings::set(&admission, &key, value).await.map(Json)
 }
 
 async fn backup(reader: Reader, State(policies): Handle<PolicyLibrary>) -> Reply<Response> {

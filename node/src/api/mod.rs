@@ -77,7 +77,7 @@ pub fn service(handles: Handles) -> Router {
 }
 
 pub async fn serve(listener: UnixListener, handles: Handles) -> anyhow::Result<()> {
-    let service = service(handles).into_make_service_with_connect_info::<caller::Caller>();
+    let service = service(handles).into_make_service_with_connect_info::<caller::SocketUser>();
     Ok(axum::serve(listener, service).await?)
 }
 

@@ -85,7 +85,7 @@ impl Metrics {
         let (replica, catalog, me) = (&reader.replica, reader.replica.catalog(), reader.net.me);
         let identity = vec![
             ("node", membership.profile.name.clone()),
-            ("version", membership.profile.release().into()),
+            ("version", membership.profile.version_number().into()),
         ];
         self.each("meshnode_info", "This node's name and version", [(identity, 1)]);
         let count = |state: &str| {

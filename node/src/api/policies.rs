@@ -11,9 +11,9 @@ use axum::{
 };
 use mesh_api::{Changed, DefaultPolicy, FailureKind, PolicyView, StoredModule};
 use mesh_core::{
-    catalog::{Catalog, Command, SHIPPED},
+    catalog::{Catalog, Command, check::SHIPPED},
     model::AccessRole::{Admin, Deploy, Read},
-    policy::{BUILT_IN, Hook, Module, PolicyChoice},
+    policy::{BUILT_IN, Hook, Module},
 };
 use mesh_policy_host::Modules;
 
@@ -24,7 +24,7 @@ use super::{
     openapi::{BYTES, Body, Route},
     view::Reader,
 };
-use crate::policy::PolicyLibrary;
+use crate::{admission::policies, policy::PolicyLibrary};
 
 pub fn routes() -> Vec<Route> {
     let limit = DefaultBodyLimit::max(mesh_compose::MAX_MODULE_BYTES as usize);
@@ -51,8 +51,8 @@ pub fn routes() -> Vec<Route> {
     ]
 }
 
-async fn store(Acting(admission): Acting, wasm: Bytes) -> Reply<Json<StoredModule>> {
-    admission.store_module(wasm.into()).await.map(Json)
+async fn store(State(library): Handle<PolicyLibrary>, wasm: Bytes) -> Reply<Json<StoredModule>> {
+    policies::store(&library, wasm.into()).await.map(Json)
 }
 
 async fn add(
@@ -60,7 +60,7 @@ async fn add(
     Path(name): Path<String>,
     wasm: Bytes,
 ) -> Reply<Json<StoredModule>> {
-    admission.add_policy(name, wasm.into()).await.map(Json)
+    policies::add(&admission, name, wasm.into()).await.map(Json)
 }
 
 async fn download(
@@ -139,15 +139,5 @@ async fn set_default(
     Acting(admission): Acting,
     Json(request): Json<DefaultPolicy>,
 ) -> Reply<Json<Changed>> {
-    let DefaultPolicy { hook, name, settings, shadow } = request;
-    let settings = serde_json::Value::Object(settings).to_string();
-    if settings.len() > mesh_core::policy::MAX_SETTINGS_BYTES {
-        return Err(
-            FailureKind::Invalid.because("the settings are larger than the limit of 16 KiB")
-        );
-    }
-    admission
-        .set_default_policy(hook, PolicyChoice { module: Module::Named(name), settings }, shadow)
-        .await
-        .map(Json)
+    policies::set_default(&admission, request).await.map(Json)
 }

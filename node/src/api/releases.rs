@@ -3,7 +3,7 @@
 use axum::{Json, extract::Path, response::Response};
 use mesh_api::{Changed, ReleaseView, ReleasedService, UndoRelease};
 use mesh_core::{
-    catalog::Catalog,
+    catalog::{Catalog, state},
     model::{
         AccessRole::{Deploy, Read},
         Release, ReleaseOutcome,
@@ -16,6 +16,7 @@ use super::{
     openapi::{Body, Route},
     view::Reader,
 };
+use crate::admission::rollouts;
 
 pub fn routes() -> Vec<Route> {
     vec![
@@ -31,7 +32,7 @@ async fn releases(reader: Reader, Path(project): Path<String>) -> Reply<Response
     let view = reader.view().await;
     view.catalog.check_project(&project)?;
     Ok(view.reply(Vec::from_iter(
-        view.catalog.releases_of(&project).iter().map(|it| describe(&view.catalog, it)),
+        state::releases_of(&view.catalog, &project).iter().map(|it| describe(&view.catalog, it)),
     )))
 }
 
@@ -41,7 +42,9 @@ fn describe(catalog: &Catalog, release: &Release) -> ReleaseView {
     let changed =
         || changes.iter().filter_map(|(id, change)| Some((catalog.services.get(id)?, change)));
     let state = match outcome {
-        _ if changed().any(|(it, _)| it.rollout.is_active() && catalog.release_id_of(it) == id) => {
+        _ if changed()
+            .any(|(it, _)| it.rollout.is_active() && state::release_id_of(catalog, it) == id) =>
+        {
             "under-way"
         }
         ReleaseOutcome::RolledBack => "rolled-back",
@@ -75,5 +78,5 @@ async fn undo(
     Path(project): Path<String>,
     Json(request): Json<UndoRelease>,
 ) -> Reply<Json<Changed>> {
-    admission.undo_release(project, request).await.map(Json)
+    rollouts::undo_release(&admission, project, request).await.map(Json)
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use mesh_core::{
     catalog::{Catalog, Rejection},
-    ids::{ServiceId, SlotNo, TaskId},
-    model::{Scale, Service},
+    ids::{NodeId, ServiceId, SlotNo, TaskId},
+    model::{Intent, Role, Scale, Service, Task},
 };
 
 /// What `SERVICE`, `SERVICE.SLOT` or a task's id refers to.
@@ -56,6 +56,17 @@ impl Target {
             }
             slot => Ok(slot.or(tasks.find(|(id, _)| Some(*id) == self.task).map(|(_, slot)| slot))),
         }
+    }
+
+    /// The task to run a command in, with its node: the lowest slot's, and a primary if possible.
+    pub fn running_task<'a>(&self, catalog: &'a Catalog) -> Option<(&'a Task, NodeId)> {
+        let tasks = catalog.services[&self.service].tasks.values().filter(|it| {
+            self.covers(it.slot, it.id) && it.intent != Intent::Prepare && it.end.is_none()
+        });
+        let reachable = tasks.filter_map(|task| {
+            Some((task, catalog.nodes.get(&task.node?).filter(|node| !node.is_lost())?.id))
+        });
+        reachable.min_by_key(|(task, _)| (!task.is(Role::Primary), task.slot))
     }
 
     pub fn covers(&self, slot: SlotNo, task: TaskId) -> bool {

@@ -12,7 +12,7 @@ use axum::{
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use mesh_api::{Changed, FailureKind, MoveView, MoveVolume, UseVolume, VolumeView};
 use mesh_core::{
-    catalog::{VolumeCopy, VolumeMove},
+    catalog::{VolumeCopy, VolumeMove, state},
     model::AccessRole::{Admin, Read},
 };
 use mesh_wire::{
@@ -27,7 +27,10 @@ use super::{
     openapi::{Body, Route},
     view::Reader,
 };
-use crate::agent::remote_session::{RemoteSession, TransferError};
+use crate::{
+    admission::volumes::{choice, deletion, import::Import, moves},
+    agent::remote_session::{RemoteSession, TransferError},
+};
 
 const TAR: &str = "application/x-tar";
 const CHUNK_BYTES: usize = 2 << 20;
@@ -82,27 +85,27 @@ pub fn routes() -> Vec<Route> {
 
 async fn volumes(reader: Reader) -> Response {
     let view = reader.view().await;
-    let (catalog, users) = (&view.catalog, view.catalog.volume_users());
+    let (catalog, users) = (&view.catalog, state::volume_users(&view.catalog));
     let volumes = catalog.volumes.0.iter().map(|(name, volume)| VolumeView {
         name: name.clone(),
         nodes: volume.holders.iter().map(|node| catalog.node_name(*node)).collect(),
         unused_copies: volume.copies.iter().map(|node| catalog.node_name(*node)).collect(),
         used_by: users.get(name).into_iter().flatten().map(|it| it.name.to_string()).collect(),
         lost: volume.home.is_some_and(|home| catalog.is_out_of_reach(home)),
-        moving_to: catalog.move_of(name).map(|it| catalog.node_name(it.to)),
+        moving_to: state::move_of(catalog, name).map(|it| catalog.node_name(it.to)),
     });
     view.reply(volumes.collect::<Vec<_>>())
 }
 
 async fn remove(Acting(admission): Acting, Path(name): Path<String>) -> Reply<Json<Changed>> {
-    admission.remove_volume(name).await.map(Json)
+    deletion::remove(&admission, name).await.map(Json)
 }
 
 async fn remove_unused(
     Acting(admission): Acting,
     Path(name): Path<String>,
 ) -> Reply<Json<Changed>> {
-    admission.remove_spare_copies(name).await.map(Json)
+    deletion::remove_unused_copies(&admission, name).await.map(Json)
 }
 
 async fn begin_move(
@@ -110,7 +113,7 @@ async fn begin_move(
     Path(name): Path<String>,
     Json(request): Json<MoveVolume>,
 ) -> Reply<Json<Changed>> {
-    admission.move_volume(name, &request.node).await.map(Json)
+    moves::begin(&admission, &name, &request.node).await.map(Json)
 }
 
 async fn use_copy(
@@ -118,11 +121,11 @@ async fn use_copy(
     Path(name): Path<String>,
     Json(request): Json<UseVolume>,
 ) -> Reply<Json<Changed>> {
-    admission.use_volume(name, request).await.map(Json)
+    choice::use_copy(&admission, &name, request).await.map(Json)
 }
 
 async fn cancel_move(Acting(admission): Acting, Path(name): Path<String>) -> Reply<Json<Changed>> {
-    admission.cancel_move(&name).await.map(Json)
+    moves::cancel(&admission, &name).await.map(Json)
 }
 
 async fn moves(reader: Reader) -> Response {
@@ -175,7 +178,7 @@ async fn export(
     let in_engine = catalog.volume(&name)?.in_engine;
     let node = match &place.node {
         Some(node) => catalog.find_node(node)?.id,
-        None => catalog.home_of(&name).map_err(|why| {
+        None => state::home_of(&catalog, &name).map_err(|why| {
             FailureKind::Refused.because(format!("{why}; choose one with --node"))
         })?,
     };
@@ -207,8 +210,8 @@ async fn import(
     Query(place): Query<Place>,
     body: Stream,
 ) -> Reply<Json<Changed>> {
-    let (copy, record) = admission.place_import(&name, place.node.as_deref(), place.engine).await?;
-    let session = open(&reader, copy, Transfer::Import).await?;
+    let import = Import::begin(&admission, &name, place.node.as_deref(), place.engine).await?;
+    let session = open(&reader, import.copy.clone(), Transfer::Import).await?;
     let feed = async {
         let (mut pieces, mut chunk) = (body.into_data_stream(), Vec::new());
         while let Some(piece) = pieces.try_next().await? {
@@ -231,8 +234,5 @@ async fn import(
         true => FailureKind::Invalid.because(format!("nothing was imported: {error}")),
         false => error.into(),
     })?;
-    match record {
-        Some(command) => admission.write(|_| Ok(command)).await.map(Json),
-        None => Ok(Json(Changed::default())),
-    }
+    import.finish(&admission).await.map(Json)
 }

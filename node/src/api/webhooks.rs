@@ -3,7 +3,7 @@
 use axum::{Json, extract::Path, response::Response};
 use mesh_api::{Changed, FailureKind, SetWebhook, WebhookSecret, WebhookView};
 use mesh_core::{
-    catalog::{Command, WebhookCommand, no_webhook},
+    catalog::{Command, WebhookCommand, state::no_webhook},
     model::{AccessRole::Admin, AlertKind},
 };
 

@@ -6,6 +6,7 @@ use axum::{extract::Path, response::Response};
 use futures::future::join_all;
 use mesh_api::{DecisionView, Problem, ShadowSummary, ShadowView, Why};
 use mesh_core::{
+    catalog::view,
     ids::TaskId,
     model::{AccessRole::Read, Failure, Phase, Service, TaskState},
     policy::{Answer, Decision},
@@ -44,7 +45,7 @@ async fn why(reader: Reader, Path(name): Path<String>) -> Reply<Response> {
     let problems = join_all(problems.collect::<Vec<_>>()).await;
 
     let mut waiting = status.waiting_for;
-    if service.rollout.phase == Phase::Aborted {
+    if service.rollout.phase() == Phase::Aborted {
         let can_undo = service.undo_target().is_some_and(|it| !service.would_run_again(it));
         waiting.push(format!(
             "`rollout resume`{} or a new deploy, because revision {} was aborted: {}",
@@ -55,7 +56,7 @@ async fn why(reader: Reader, Path(name): Path<String>) -> Reply<Response> {
     }
     Ok(view.reply(Why {
         problems,
-        data: view.catalog.data_advice(&service),
+        data: view::data::data_advice(&view.catalog, &service),
         ingress: certificates::problems(&view.catalog, service.id, clock::wall()),
         waiting_for: (!waiting.is_empty()).then(|| waiting.join("\n")),
         decisions: service.decisions.iter().map(|it| describe(it)).collect(),

@@ -8,7 +8,7 @@ use axum::{
 };
 use mesh_api::{Changed, FailureKind, REQUEST_ID, Remove};
 use mesh_core::{
-    catalog::{Catalog, Command, Options, ServiceCommand},
+    catalog::{Command, Options, ServiceCommand},
     ids::{RevisionNo, TaskId},
     model::AccessRole::{Admin, Deploy},
 };
@@ -19,7 +19,9 @@ use super::{
     caller::Acting,
     openapi::{Body, Route},
     target::Target,
+    view::Reader,
 };
+use crate::admission::{deploy, removal, rollouts, scaling};
 
 pub fn routes() -> Vec<Route> {
     vec![
@@ -73,18 +75,18 @@ async fn deploy(
     Acting(admission): Acting,
     Json(request): Json<mesh_api::Deploy>,
 ) -> Reply<Json<Changed>> {
-    admission.deploy(request).await.map(Json)
+    deploy::deploy(&admission, request).await.map(Json)
 }
 
 async fn remove(Acting(admission): Acting, Json(request): Json<Remove>) -> Reply<Json<Changed>> {
-    admission.remove(request).await.map(Json)
+    removal::remove(&admission, request).await.map(Json)
 }
 
 async fn scale(
     Acting(admission): Acting,
     Json(counts): Json<BTreeMap<String, u32>>,
 ) -> Reply<Json<Changed>> {
-    admission.scale(counts).await.map(Json)
+    scaling::scale(&admission, counts).await.map(Json)
 }
 
 async fn suspend(
@@ -92,11 +94,7 @@ async fn suspend(
     Json(names): Json<Vec<String>>,
     is_suspended: bool,
 ) -> Reply<Json<Changed>> {
-    let command = |catalog: &Catalog| {
-        let ids = names.iter().map(|name| catalog.find_service(name).map(|it| it.id));
-        Ok(Command::Suspend(ids.collect::<Result<_, _>>()?, is_suspended))
-    };
-    admission.write(command).await.map(Json)
+    scaling::suspend(&admission, &names, is_suspended).await.map(Json)
 }
 
 #[derive(Deserialize)]
@@ -110,7 +108,7 @@ async fn trigger(
     Path(name): Path<String>,
     Query(once): Query<Once>,
 ) -> Reply<Json<Changed>> {
-    admission.trigger(&name, once.id.as_deref()).await.map(Json)
+    rollouts::trigger(&admission, &name, once.id.as_deref()).await.map(Json)
 }
 
 #[derive(Deserialize)]
@@ -121,6 +119,7 @@ pub struct Steering {
 }
 
 async fn steer(
+    reader: Reader,
     Acting(admission): Acting,
     Path((action, mut name)): Path<(String, String)>,
     Query(Steering { to, takes_current_secrets }): Query<Steering>,
@@ -130,7 +129,7 @@ async fn steer(
         "pause" => ServiceCommand::Pause,
         "resume" => ServiceCommand::Resume,
         "cancel" => ServiceCommand::Cancel,
-        "restart" => match Target::find(&admission.restrict(admission.replica.catalog()), &name) {
+        "restart" => match Target::find(&reader.restrict(reader.replica.catalog()), &name) {
             Ok(Target { service, slot: Some(slot), .. }) => {
                 name = service.to_string();
                 ServiceCommand::RestartSlot(slot)
@@ -144,15 +143,8 @@ async fn steer(
                 .because("unknown action; use pause, resume, cancel, restart, undo or rebalance"));
         }
     };
-    admission
-        .steer(
-            &name,
-            command,
-            Options { takes_current_secrets, ..Options::default() },
-            once.id.as_deref(),
-        )
-        .await
-        .map(Json)
+    let options = Options { takes_current_secrets, ..Options::default() };
+    rollouts::steer(&admission, &name, command, options, once.id.as_deref()).await.map(Json)
 }
 
 async fn stop_task(Acting(admission): Acting, Path(task): Path<String>) -> Reply<Json<Changed>> {

@@ -1,11 +1,14 @@
 //! Writing to the catalog and reading it fresh, from any node.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use mesh_api::{Failure, FailureKind};
 use mesh_core::{
-    catalog::{Catalog, Command, Proposal, Receipt, Rejection, check_change_size},
-    codec,
+    catalog::{Catalog, Command, Proposal, Receipt, Rejection, check::check_change_size},
+    codec::{self, Feature, Since},
     ids::{Index, NodeId, RequestId},
     text,
 };
@@ -75,15 +78,31 @@ impl Replica {
         self.submit(&proposal(command), write_deadline()).await
     }
 
-    /// Returns once a majority of the voters has the change on disk.
+    /// Returns once a majority of the voters has the change on disk. The leader checks it.
     pub async fn submit(
         &self,
         proposal: &Proposal,
         deadline: Instant,
     ) -> Result<Receipt, WriteError> {
+        self.submit_checked(proposal, None, deadline).await
+    }
+
+    /// As [`Self::submit`], but the leader skips its check if its catalog is still at `checked_at`.
+    pub async fn submit_checked(
+        &self,
+        proposal: &Proposal,
+        checked_at: Option<Index>,
+        deadline: Instant,
+    ) -> Result<Receipt, WriteError> {
         let bytes = codec::encode(proposal);
         check_change_size(bytes.len())?;
-        match self.ask_leader(|| peer::Propose { proposal: bytes.clone().into() }, deadline).await {
+        // A check against a copy that differs from the leader's proves nothing.
+        let is_valid = !self.has_diverged.load(Ordering::Relaxed);
+        let checked_at =
+            checked_at.filter(|_| is_valid && self.catalog().has(Feature::CheckedOnce));
+        let call =
+            || peer::Propose { proposal: bytes.clone().into(), checked_at: Since(checked_at) };
+        match self.ask_leader(call, deadline).await {
             Ok(verdict) => Ok(verdict?),
             Err(NoLeader { reached: true }) => Err(WriteError::Unknown(self.missing_voters())),
             Err(NoLeader { reached: false }) => Err(WriteError::NoQuorum(self.missing_voters())),

@@ -5,7 +5,7 @@ use std::{sync::atomic::Ordering, time::Duration};
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::future::join_all;
 use mesh_core::{
-    catalog::{Comparison, compare_digests},
+    catalog::view::consistency::{Comparison, compare_digests},
     codec,
     ids::{Digest, NodeId},
     text,

@@ -3,141 +3,18 @@
 use std::{sync::Arc, time::Duration};
 
 use mesh_core::{
-    catalog::{Catalog, MAX_PROPOSAL_BYTES, Proposal, Rejection, Verdict},
-    codec,
+    catalog::{Catalog, Verdict},
     ids::{Index, NodeId},
-    membership::batching_delay,
 };
 use mesh_os::clock;
-use mesh_wire::{peer::Declined, raft::Types};
+use mesh_wire::peer::{Declined, Propose};
 use openraft::{
-    Raft, RaftMetrics,
+    RaftMetrics,
     error::{CheckIsLeaderError, RaftError},
 };
-use serde_bytes::ByteBuf;
-use tokio::{
-    sync::{mpsc, oneshot, watch},
-    time::{Instant, sleep, timeout},
-};
+use tokio::time::{Instant, timeout};
 
-use super::{Applied, Replica};
-
-/// How many proposals may wait for the disk. Beyond that, their senders do.
-pub const QUEUE: usize = 1024;
-pub const QUEUE_BYTES: usize = 64 << 20;
-const BATCH_BYTES: usize = 256 << 10;
-/// With no quorum a write never returns. Its senders have long given up by then.
-const ABANDON_AFTER: Duration = Duration::from_secs(10);
-const APPLY_TIMEOUT: Duration = Duration::from_secs(3);
-
-/// A proposal that waits for its turn.
-pub struct Queued {
-    proposal: Proposal,
-    /// As they came, and as they go into the log.
-    bytes: ByteBuf,
-    verdict: Sender,
-}
-
-type Sender = oneshot::Sender<Result<Verdict, Declined>>;
-
-/// The proposals of one log entry, each with whoever waits for its verdict.
-#[derive(Default)]
-struct Batch {
-    proposals: Vec<(ByteBuf, Option<Sender>)>,
-    /// The next proposal must be checked against a catalog that has this batch in it.
-    is_closed: bool,
-    /// So must any but another join.
-    has_join: bool,
-}
-
-impl Batch {
-    fn has_room(&self) -> bool {
-        !self.is_closed && self.proposals.iter().map(|it| it.0.len()).sum::<usize>() < BATCH_BYTES
-    }
-
-    /// Adds a proposal or refuses it. One that must wait for the next batch comes back.
-    fn add(&mut self, catalog: &Catalog, queued: Queued) -> Option<Queued> {
-        let Queued { proposal, bytes, .. } = &queued;
-        let is_join = proposal.command.is_join();
-        if self.has_join && !is_join {
-            return Some(queued);
-        }
-        let checked = match catalog.check(proposal, bytes[0]) {
-            Ok(format) if format == catalog.format => Ok(None),
-            Ok(_) if !self.proposals.is_empty() => return Some(queued),
-            // A change that is then refused must not have ended going back.
-            Ok(format) => {
-                catalog.preview(proposal).map(|_| Some(proposal.raising_format_to(format)))
-            }
-            Err(rejection) => Err(rejection),
-        };
-        match checked {
-            Ok(raise) => {
-                self.is_closed = raise.is_some() || proposal.command.affects_checks();
-                self.has_join = is_join;
-                self.proposals.extend(raise.map(|it| (codec::encode(&it).into(), None)));
-                self.proposals.push((queued.bytes, Some(queued.verdict)));
-            }
-            Err(rejection) => drop(queued.verdict.send(Ok(Err(rejection)))),
-        }
-        None
-    }
-}
-
-/// Commits, as one entry with one sync, all the proposals that came while the last was written.
-pub async fn commit_batches(
-    raft: Raft<Types>,
-    mut applied: watch::Receiver<Applied>,
-    mut queue: mpsc::Receiver<Queued>,
-) {
-    let mut next = None;
-    loop {
-        if next.is_none() {
-            let Some(first) = queue.recv().await else { return };
-            let delay = batching_delay(applied.borrow().catalog.nodes.len());
-            if let Some(delay) =
-                delay.filter(|_| first.proposal.command.is_join() && queue.is_empty())
-            {
-                sleep(delay).await;
-            }
-            next = Some(first);
-        }
-        let Some(catalog) = whole_log_applied(&raft, &mut applied).await else {
-            next.take().map(|it| it.verdict.send(Err(Declined::NotLeader(None))));
-            continue;
-        };
-        let mut batch = Batch::default();
-        while batch.has_room()
-            && let Some(queued) = next.take().or_else(|| queue.try_recv().ok())
-        {
-            // A proposal whose sender has given up must not take effect much later.
-            if !queued.verdict.is_closed() {
-                next = batch.add(&catalog, queued);
-                batch.is_closed |= next.is_some();
-            }
-        }
-        if batch.proposals.is_empty() {
-            continue;
-        }
-        let (proposals, senders): (Vec<_>, Vec<_>) = batch.proposals.into_iter().unzip();
-        let written = timeout(ABANDON_AFTER, raft.client_write(proposals)).await;
-        let mut verdicts = written.into_iter().flatten().flat_map(|response| response.data);
-        for sender in senders {
-            let verdict = verdicts.next().ok_or(Declined::Unknown);
-            sender.map(|sender| sender.send(verdict));
-        }
-    }
-}
-
-/// The catalog that the next entry will be applied to. A new leader's log may run ahead of its own.
-async fn whole_log_applied(
-    raft: &Raft<Types>,
-    applied: &mut watch::Receiver<Applied>,
-) -> Option<Arc<Catalog>> {
-    let last = raft.metrics().borrow().last_log_index;
-    let reached = applied.wait_for(|it| it.log_id.map(|id| id.index) >= last);
-    Some(timeout(APPLY_TIMEOUT, reached).await.ok()?.ok()?.catalog.clone())
-}
+use super::Replica;
 
 impl Replica {
     /// Whether this node leads and has lately heard from a majority. openraft's leader stays one
@@ -164,21 +41,11 @@ impl Replica {
         Declined::NotLeader(self.leader().filter(|leader| *leader != self.net.me))
     }
 
-    pub async fn commit(&self, bytes: ByteBuf) -> Result<Verdict, Declined> {
+    pub async fn commit(&self, call: Propose) -> Result<Verdict, Declined> {
         if !self.leads_a_quorum() {
             return Err(self.not_leader());
         }
-        // An entry that no node can apply would stop them all.
-        let decoded = (bytes.len() <= MAX_PROPOSAL_BYTES).then(|| codec::decode(&bytes).ok());
-        let Some(proposal) = decoded.flatten() else {
-            let why = "the leader does not know this command; finish upgrading the mesh";
-            return Ok(Err(Rejection::Refused(why.into())));
-        };
-        let _room = self.queue_bytes.acquire_many(bytes.len() as u32).await;
-        let (sender, verdict) = oneshot::channel();
-        let queued = Queued { proposal, bytes, verdict: sender };
-        self.queue.send(queued).await.map_err(|_| self.not_leader())?;
-        verdict.await.unwrap_or(Err(Declined::Unknown))
+        self.queue.commit(call).await
     }
 
     /// The catalog with every confirmed change in it.

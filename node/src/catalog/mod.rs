@@ -6,6 +6,7 @@ mod leader;
 mod log;
 mod machine;
 mod network;
+mod queue;
 mod snapshot;
 pub mod store;
 pub mod store_key;
@@ -39,7 +40,7 @@ use openraft::{
 };
 use parking_lot::Mutex;
 use store::Store;
-use tokio::sync::{Notify, Semaphore, mpsc, watch};
+use tokio::sync::{Notify, watch};
 
 use crate::net::{Alive, Net};
 
@@ -84,8 +85,7 @@ pub struct Replica {
     vouched_for: Alive,
     /// The log index that this copy must reach to be done replaying.
     replay_until: AtomicU64,
-    queue: mpsc::Sender<leader::Queued>,
-    queue_bytes: Semaphore,
+    queue: queue::Queue,
 }
 
 impl Replica {
@@ -135,8 +135,7 @@ impl Replica {
             started => started?,
         };
         server.get_or_init(|| raft.server_metrics());
-        let (queue, queued) = mpsc::channel(leader::QUEUE);
-        tokio::spawn(leader::commit_batches(raft.clone(), applied.subscribe(), queued));
+        let queue = queue::Queue::start(raft.clone(), applied.subscribe());
         Ok(Arc::new(Self {
             metrics: raft.metrics(),
             raft,
@@ -156,7 +155,6 @@ impl Replica {
             vouched_for,
             replay_until: AtomicU64::new(0),
             queue,
-            queue_bytes: Semaphore::new(leader::QUEUE_BYTES),
         }))
     }
 

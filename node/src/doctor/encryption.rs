@@ -1,4 +1,4 @@
-//! The checks that traffic between hosts is encrypted, and that tasks' ports are closed to strangers.
+//! Checks that traffic between hosts is encrypted, and that only members can reach tasks' ports.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -7,7 +7,9 @@ use mesh_core::{
     catalog::Catalog,
     ids::NodeId,
     model::WIREGUARD_PORT,
-    routes::{TUNNEL_NEEDS, TURN_OFF, Unencrypted},
+    routes::{
+        TUNNEL_NEEDS, TURN_OFF, Unencrypted, nodes_without_encryption, spans_hosts, why_unencrypted,
+    },
     text,
 };
 
@@ -22,8 +24,8 @@ const SUBJECT: &str = "encryption";
 /// What the catalog alone shows to be wrong.
 pub fn of_mesh(catalog: &Catalog) -> Vec<Check> {
     let clear =
-        catalog.why_unencrypted().map(|it| Check::warning(SUBJECT, it.message(), &it.remedy()));
-    let unable = text::list(catalog.nodes_without_encryption().map(|it| it.name()));
+        why_unencrypted(catalog).map(|it| Check::warning(SUBJECT, it.message(), &it.remedy()));
+    let unable = text::list(nodes_without_encryption(catalog).map(|it| it.name()));
     let unable = (!unable.is_empty()).then(|| {
         let message =
             format!("{unable} cannot encrypt, so no traffic passes between there and other hosts");
@@ -39,12 +41,12 @@ pub async fn examine(
     router: &Router,
     alive: &BTreeSet<NodeId>,
 ) -> Vec<Check> {
-    if !catalog.spans_hosts() {
+    if !spans_hosts(catalog) {
         return or_ok(Vec::new(), SUBJECT, "no service's traffic leaves this host");
     }
     let mut findings = of_mesh(catalog);
     let mut nodes = trial::candidates(catalog);
-    if catalog.why_unencrypted() == Some(Unencrypted::Untested) {
+    if why_unencrypted(catalog) == Some(Unencrypted::Untested) {
         let failures = trial::run(net, catalog, &nodes, None, trial::SHORT).await;
         findings
             .extend(failures.into_iter().map(|it| Check::warning(SUBJECT, it, &trial::remedy())));
@@ -63,7 +65,7 @@ pub async fn examine(
         findings.push(Check::problem(SUBJECT, problem, &remedy));
     } else if !missing.is_empty() {
         let problem = format!("the kernel lacks the tunnel's {}", text::list(missing));
-        let remedy = "see that nftables is installed, and stop any program that keeps deleting \
+        let remedy = "check that nftables is installed, and stop any program that keeps deleting \
                       routing rules or firewall tables; the node's log says more";
         findings.push(Check::problem(SUBJECT, problem, remedy));
     } else if router.name_server().is_none() && nodes.iter().any(|it| it.id == net.me) {
@@ -82,5 +84,5 @@ pub fn task_ports(router: &Router) -> Vec<Check> {
         Exposure::Failed(_) => Check::problem(SUBJECT, it.message(), it.remedy()),
         _ => Check::warning(SUBJECT, it.message(), it.remedy()),
     });
-    or_ok(Vec::from_iter(finding), SUBJECT, "only members reach those that no file publishes")
+    or_ok(Vec::from_iter(finding), SUBJECT, "only members can reach the tasks' unpublished ports")
 }

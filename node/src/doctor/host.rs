@@ -39,15 +39,15 @@ pub fn default_ports() -> Vec<Check> {
     let findings = [
         TcpListener::bind(address).err().map(|error| {
             let message = format!("cannot listen on TCP port {VXLAN_PORT}: {error}");
-            Check::warning("ports", message, "stop what holds it, or start with another --listen")
+            Check::warning("ports", message, "stop the program that uses it, or change --listen")
         }),
         UdpSocket::bind(address)
             .err()
             .filter(|_| !Path::new("/sys/class/net/meshnode-vxlan").exists())
             .map(|error| {
                 let message =
-                    format!("the containers' network cannot have UDP port {VXLAN_PORT}: {error}");
-                Check::warning("ports", message, "stop what holds it")
+                    format!("the containers' network cannot open UDP port {VXLAN_PORT}: {error}");
+                Check::warning("ports", message, "stop the program that uses it")
             }),
     ];
     or_ok(findings.into_iter().flatten().collect(), "ports", format!("port {VXLAN_PORT} is free"))
@@ -55,18 +55,17 @@ pub fn default_ports() -> Vec<Check> {
 
 async fn engine(data: &DataDir, engine: &Engine) -> Vec<Check> {
     let flaws = match engine.ping(ENGINE_TIMEOUT).await {
-        Ok(()) => {
-            flaws::of(engine, data, ENGINE_TIMEOUT).await.map_err(|error| format!("{error:#}"))
-        }
+        Ok(()) => flaws::of(engine, data, ENGINE_TIMEOUT).await,
         Err(why) => Err(why),
     };
     let flaws = match flaws {
         Ok(flaws) => flaws,
         Err(why) => {
-            let remedy = "for containers, install Docker, let this user open its socket, or give --docker-host";
+            let remedy = "to run containers, install Docker, give this user access to its socket, \
+                          or pass --docker-host";
             return vec![Check::warning(
                 "engine",
-                format!("only processes can run here ({why})"),
+                format!("only processes can run here ({why:#})"),
                 remedy,
             )];
         }
@@ -92,7 +91,7 @@ async fn engine(data: &DataDir, engine: &Engine) -> Vec<Check> {
             "add `:z` to such mounts; meshnode labels its own files",
         ));
     }
-    or_ok(findings, "engine", "it answers, and can do all that meshnode asks")
+    or_ok(findings, "engine", "the container engine is running and fully supported")
 }
 
 async fn firewall() -> Vec<Check> {
@@ -105,15 +104,18 @@ async fn firewall() -> Vec<Check> {
             .any(|it| it.contains(protocol) && it.contains(&port) && it.ends_with("-j ACCEPT"))
     };
     let finding = (denies && !(is_open("-p tcp") && is_open("-p udp"))).then(|| {
-        let message = format!("it denies by default, and has no rule for port {VXLAN_PORT} in both TCP and UDP");
-        let remedy = "let the other nodes in, as with `ufw allow from 10.0.0.0/24`, unless they are \
-                      already; `meshnode doctor` on one of them shows that";
+        let message = format!(
+            "the firewall denies by default, \
+            and does not open port {VXLAN_PORT} for TCP and UDP"
+        );
+        let remedy = "allow the other nodes, for example with `ufw allow from 10.0.0.0/24`; \
+                      `meshnode doctor` on one of them shows whether they get through";
         Check::warning("firewall", message, remedy)
     });
     or_ok(
         finding.into_iter().collect(),
         "firewall",
-        "no iptables rule is seen to keep other nodes out",
+        "found no iptables rule that blocks other nodes",
     )
 }
 
@@ -163,8 +165,9 @@ fn cgroups() -> Vec<Check> {
     let made = cgroup::create(TaskId(rand::random()), &limits).map(|it| cgroup::remove(&it));
     let finding = made.err().map(|error| {
         let message = format!("a process with resource limits cannot start: {error:#}");
-        let remedy = "run meshnode as root, as a unit of `systemctl --user`, or in a unit with Delegate=yes and DelegateSubgroup=";
+        let remedy = "run meshnode as root, as a unit of `systemctl --user`, or in a unit \
+                      with Delegate=yes and DelegateSubgroup=";
         Check::warning("cgroups", message, remedy)
     });
-    or_ok(finding.into_iter().collect(), "cgroups", "processes can be held to resource limits")
+    or_ok(finding.into_iter().collect(), "cgroups", "resource limits work for processes")
 }

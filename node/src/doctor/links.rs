@@ -1,4 +1,4 @@
-//! The checks of this node's link to each other one.
+//! Checks this node's network link to every other node.
 
 use std::{sync::Arc, time::Duration};
 
@@ -23,7 +23,7 @@ use crate::{
 const TIMEOUT: Duration = Duration::from_secs(4);
 const NODES_AT_ONCE: usize = 64;
 const PADDING_BYTES: usize = 16 << 10;
-/// Safety needs no agreement, but timeouts, holds and the order of logs do.
+/// Safety does not depend on the clocks agreeing, but timeouts, holds and the order of logs do.
 const CLOCK_SKEW: Duration = Duration::from_secs(1);
 /// Beyond it, a vote may not come back within an election.
 const ROUND_TRIP: Duration = Duration::from_millis(700);
@@ -53,15 +53,12 @@ async fn link(net: &Arc<Net>, node: &Node, overlay: Option<&Overlay>) -> Vec<Che
     let (sent, Echoed { at, gateway }, received) = match timed.await {
         Ok(timed) => timed,
         Err(error) if matches!(error.downcast_ref(), Some(Refusal::Unreadable(_))) => {
-            return vec![Check::warning(
-                subject,
-                "it answers, and is too old for the other checks",
-                "upgrade it",
-            )];
+            let message = "that node runs meshnode 0.1, which cannot work with this version";
+            return vec![Check::warning(subject, message, "upgrade that node to 0.2 first")];
         }
         Err(error) => {
             let remedy = format!(
-                "see that it runs, and that TCP port {} is open to this host",
+                "check that its daemon is running, and that TCP port {} is open to this host",
                 address.port()
             );
             return vec![Check::problem(
@@ -78,15 +75,15 @@ async fn link(net: &Arc<Net>, node: &Node, overlay: Option<&Overlay>) -> Vec<Che
         findings.push(Check::problem(
             subject,
             message,
-            "run an NTP client on both, as with `timedatectl set-ntp true`",
+            "run an NTP client on both hosts, for example with `timedatectl set-ntp true`",
         ));
     }
     if round_trip > ROUND_TRIP {
         let message = format!(
-            "a round trip takes {}, which may keep elections from ending",
+            "a round trip takes {}, which may make leader elections fail",
             text::duration(round_trip)
         );
-        findings.push(Check::warning(subject, message, "run a mesh of its own at that site"));
+        findings.push(Check::warning(subject, message, "run a separate mesh at that site"));
     }
     let mut state =
         format!("a round trip takes {}, and the clocks agree", text::duration(round_trip));

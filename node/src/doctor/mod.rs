@@ -1,4 +1,4 @@
-//! Checking a host, and its links to the others, for what is known to go wrong.
+//! `meshnode doctor`: checks a host, and its links to the others, for common problems.
 
 pub mod encryption;
 pub mod host;
@@ -37,23 +37,21 @@ impl Doctor {
 
     async fn ports(&self) -> Vec<Check> {
         let blocked = self.router.gateway.report().await.blocked.into_iter().map(|(port, why)| {
-            let remedy = "stop what holds it, or publish another; one below 1024 takes root";
+            let remedy = "stop the program that uses the port, or publish another; \
+                ports below 1024 \
+                          need root";
             Check::problem("ports", format!("cannot listen on {port}: {why}"), remedy)
         });
         let overlay = self.router.applied_overlay().and_then(Result::err).map(|why| {
             let remedy =
-                "see that nftables is installed, and that UDP ports 7421 and 7422 are free";
+                "check that nftables is installed, and that UDP ports 7421 and 7422 are free";
             Check::problem("ports", format!("cannot set up the containers' network: {why}"), remedy)
         });
-        or_ok(
-            blocked.chain(overlay).collect(),
-            "ports",
-            "all that this node is to listen on are open",
-        )
+        or_ok(blocked.chain(overlay).collect(), "ports", "all of this node's ports are open")
     }
 }
 
-/// `findings`, or that all is well with `subject` if there are none.
+/// Returns `findings`, or one passed check if there are none.
 fn or_ok(mut findings: Vec<Check>, subject: &str, message: impl Into<String>) -> Vec<Check> {
     if findings.is_empty() {
         let (subject, message) = (subject.into(), message.into());

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use bollard::{Docker, models::ImageInspect};
 use mesh_core::{
-    catalog::Catalog,
+    catalog::{Catalog, view},
     ids::ServiceName,
     model::{ImageKey, ImagePin, image_architecture},
 };
@@ -35,7 +35,7 @@ pub async fn missing_from(
 ) -> BTreeSet<(ServiceName, String)> {
     let docker = timeout(ANSWER_TIMEOUT, engine.connect()).await.ok().and_then(Result::ok);
     let mut missing = BTreeSet::new();
-    for (service, image) in catalog.images() {
+    for (service, image) in view::images::kept_images(catalog) {
         let mut is_there = !matches!(image.pin, ImagePin::Stored(_) | ImagePin::Local(_));
         for key in image.keys(architecture) {
             if let Some(docker) = docker.as_ref().filter(|_| !is_there) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bollard::{Docker, models::ImageInspect};
-use mesh_core::{ids::Digest, model::ImageKey, text};
+use mesh_core::{catalog::view, ids::Digest, model::ImageKey, text};
 use mesh_engine::{Unreachable, found, tag};
 use mesh_image::Manifest;
 
@@ -83,7 +83,8 @@ async fn layers_present(
     docker: &Docker,
     manifest: &Manifest,
 ) -> Result<usize> {
-    let (keys, layers) = (images.replica.catalog().image_keys(), manifest.layers.clone());
+    let (keys, layers) =
+        (view::images::image_keys(&images.replica.catalog()), manifest.layers.clone());
     let mut related = images
         .in_store(move |store| {
             let shared = |other: Manifest| {

@@ -10,7 +10,10 @@ use std::{
 use anyhow::Result;
 use futures::StreamExt;
 use mesh_core::{
-    catalog::{Catalog, IMAGE_COPIES},
+    catalog::{
+        Catalog,
+        view::{self, images::IMAGE_COPIES},
+    },
     model::{ImageKey, Service},
 };
 use mesh_image::Store;
@@ -48,7 +51,7 @@ async fn keep_copies(images: &ImageLibrary, changed: &Notify) {
     loop {
         sleep(DELAY).await;
         let mut is_complete = true;
-        for keys in images.replica.catalog().images_kept_by(images.net.me) {
+        for keys in view::images::images_kept_by(&images.replica.catalog(), images.net.me) {
             if let Err(error) = make_copy(images, &keys).await {
                 tracing::debug!("cannot make a copy of an image: {error:#}");
                 is_complete = false;
@@ -111,7 +114,7 @@ fn clean(store: &Store, catalog: &Catalog, Known { needed: before, mut freed }: 
         return Known::default();
     }
     let needed: BTreeSet<_> =
-        catalog.image_keys().iter().flat_map(|it| store.files_of(it)).collect();
+        view::images::image_keys(catalog).iter().flat_map(|it| store.files_of(it)).collect();
     freed.extend(before.into_iter().map(|file| (file, Instant::now())));
     freed.retain(|file, _| !needed.contains(file));
     // A file that was claimed since then belongs to a deploy in progress, and counts as new.

@@ -14,7 +14,7 @@ use anyhow::Result;
 pub use blobs::Blobs;
 use futures::{Stream, StreamExt, stream};
 use mesh_core::{
-    catalog::Catalog,
+    catalog::{Catalog, view},
     ids::{Digest, NodeId},
     model::Service,
     policy::{BUILT_IN, Decision, Hook, Question},
@@ -97,18 +97,20 @@ impl PolicyLibrary {
         loop {
             let catalog = catalogs.borrow_and_update().catalog.clone();
             let mut complete = true;
-            for digest in catalog.blobs() {
+            for digest in view::policies::policy_blobs(&catalog) {
                 complete &=
                     self.blobs.has(digest) || self.blobs.get(digest, self.sources()).await.is_ok();
                 complete &= !matches!(self.program(digest).await, Err(LoadError::Unavailable(_)));
             }
-            for name in
-                catalog.chosen_policies().filter(|name| !catalog.policies.added.contains_key(*name))
+            for name in view::policies::chosen_policies(&catalog)
+                .filter(|name| !catalog.policies.added.contains_key(*name))
             {
                 let _ = self.cache.shipped(name).await;
             }
             if cleaned_at.elapsed() > HOUSEKEEPING && *self.replica.registered.borrow() {
-                self.cache.retain(&self.blobs.retain(&self.replica.catalog().blobs()));
+                self.cache.retain(
+                    &self.blobs.retain(&view::policies::policy_blobs(&self.replica.catalog())),
+                );
                 cleaned_at = tokio::time::Instant::now();
             }
             // Each round scans every service, so limit the rate while the catalog is busy.

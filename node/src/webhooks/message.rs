@@ -22,12 +22,18 @@ pub struct Message<'a> {
     pub at: Timestamp,
     pub kind: &'a str,
     pub service: Option<&'a ServiceName>,
-    pub text: &'a str,
+    pub text: String,
 }
 
 impl<'a> From<&'a Alert> for Message<'a> {
     fn from(Alert { id, at, kind, service, message }: &'a Alert) -> Self {
-        Self { id: *id, at: *at, kind: kind.word(), service: service.as_ref(), text: message }
+        Self {
+            id: *id,
+            at: *at,
+            kind: kind.word(),
+            service: service.as_ref(),
+            text: message.to_string(),
+        }
     }
 }
 
@@ -90,7 +96,7 @@ mod tests {
 
     #[test]
     fn a_tasks_words_stay_text_in_a_chat() {
-        let text = "<!channel> `[a](b)`\n";
+        let text = "<!channel> `[a](b)`\n".into();
         let message =
             Message { id: RequestId(1), at: Timestamp(0), kind: "test", service: None, text };
         let body: serde_json::Value = serde_json::from_str(&message.body()).unwrap();

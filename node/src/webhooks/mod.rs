@@ -43,7 +43,7 @@ pub fn origin(url: &str) -> Option<String> {
 }
 
 pub async fn send_trial(webhook: &Webhook) -> Result<(), Undelivered> {
-    let (id, text) = (RequestId(rand::random()), "this is a test message");
+    let (id, text) = (RequestId(rand::random()), "this is a test message".into());
     send(webhook, Message { id, at: clock::wall(), kind: "test", service: None, text }).await
 }
 

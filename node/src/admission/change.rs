@@ -1,0 +1,57 @@
+//! A command that has passed its check.
+
+use std::sync::Arc;
+
+use mesh_api::Failure;
+use mesh_core::{
+    catalog::{
+        Catalog, Proposal,
+        check::{self, Checked},
+    },
+    codec::Since,
+    ids::Index,
+};
+use tokio::{task::spawn_blocking, time::Instant};
+
+use super::caller::Caller;
+
+pub struct Change {
+    /// The catalog that it was checked against.
+    pub before: Arc<Catalog>,
+    pub proposal: Proposal,
+    pub checked: Checked,
+    /// When the check began.
+    pub began: Instant,
+}
+
+impl Change {
+    /// Runs on a blocking thread, as checking a large deploy would hold up other requests.
+    pub async fn check(
+        before: Arc<Catalog>,
+        proposal: Proposal,
+        caller: Caller,
+    ) -> Result<Self, Failure> {
+        let began = Instant::now();
+        let checking = spawn_blocking(move || {
+            let proposal = Proposal { credential: Since(caller.key()), ..proposal };
+            let proposal = check::attributed(&before, proposal, Some(caller.actor));
+            let checked = check::check(&before, &proposal)?;
+            if proposal.command.stores_data() {
+                checked.check_growth(&before)?;
+            }
+            Ok(Self { before, proposal, checked, began })
+        });
+        checking.await.map_err(anyhow::Error::from)?
+    }
+
+    /// The catalog as the command would leave it.
+    pub fn after(&self) -> &Catalog {
+        &self.checked.after
+    }
+
+    /// The index of the catalog to which the leader may apply the command without another check.
+    pub fn checked_at(&self) -> Option<Index> {
+        // The leader's check is what puts a raise of the format into the log.
+        self.checked.raise.is_none().then_some(self.before.index)
+    }
+}

@@ -1,0 +1,91 @@
+//! Asking the nodes what the catalog does not know.
+
+pub mod copies;
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use futures::future::join_all;
+use mesh_core::{
+    codec::Feature,
+    ids::{Index, NodeId},
+    model::{Image, Login, Node, Port},
+};
+use mesh_wire::peer::{Call, FindPortsInUse, Inventory, ResolveImage, Settle, TakeInventory};
+use tokio::time::{Instant, timeout_at};
+
+use crate::net::Net;
+
+pub const INVENTORY_TIMEOUT: Duration = Duration::from_secs(2);
+const REGISTRY_TIMEOUT: Duration = Duration::from_secs(10);
+const ROUTING_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Fails if the node reports an error, or cannot be reached.
+pub async fn ask<T>(
+    net: &Arc<Net>,
+    node: NodeId,
+    call: impl Call<Reply = Result<T, String>>,
+    limit: Duration,
+) -> Result<T> {
+    net.call(node, call, limit).await?.map_err(anyhow::Error::msg)
+}
+
+/// The call that asks for nothing, to be filled in with `..nothing()`.
+pub fn nothing() -> TakeInventory {
+    let (images, volumes, directories, paths, ports) = Default::default();
+    TakeInventory { images, volumes, directories, paths, ports }
+}
+
+/// None if the node does not answer.
+pub async fn inventory(net: &Arc<Net>, node: NodeId, call: TakeInventory) -> Option<Inventory> {
+    let TakeInventory { images, volumes, directories, paths, ports } = &call;
+    if [images, volumes, directories, paths].iter().all(|it| it.is_empty()) && ports.is_empty() {
+        return Some(Inventory::default());
+    }
+    ask(net, node, call, INVENTORY_TIMEOUT).await.ok()
+}
+
+/// Asks all the nodes at once, and leaves out those that do not answer.
+pub async fn inventories(
+    net: &Arc<Net>,
+    calls: Vec<(NodeId, TakeInventory)>,
+) -> Vec<(NodeId, Inventory)> {
+    let ask = async |(node, call)| Some((node, inventory(net, node, call).await?));
+    join_all(calls.into_iter().map(ask)).await.into_iter().flatten().collect()
+}
+
+/// Those of `ports` that a program listens on. None if the node does not answer.
+pub async fn ports_in_use(
+    net: &Arc<Net>,
+    node: &Node,
+    ports: BTreeSet<Port>,
+) -> Option<BTreeSet<Port>> {
+    if node.profile.supports(Feature::ProjectIsolation) && !ports.is_empty() {
+        return net.call(node.id, FindPortsInUse { ports }, INVENTORY_TIMEOUT).await.ok();
+    }
+    // Version 0.2 only says that it cannot open a port, so assume the worst.
+    let inventory = inventory(net, node.id, TakeInventory { ports, ..nothing() }).await?;
+    Some(inventory.unusable_ports.into_iter().map(|(port, _)| port).collect())
+}
+
+/// Asks the image's registry for its digest, through the container engine of `asker`.
+pub async fn registry_digest(
+    net: &Arc<Net>,
+    asker: Option<NodeId>,
+    image: Image,
+    login: Option<Login>,
+) -> Result<String> {
+    let asker = asker.context("no node has a container engine to contact the registry with")?;
+    ask(net, asker, ResolveImage { image, login }, REGISTRY_TIMEOUT).await
+}
+
+/// Waits briefly for the routes of `nodes` to reflect the catalog at `index`.
+pub async fn until_routed(
+    net: &Arc<Net>,
+    nodes: &BTreeSet<NodeId>,
+    index: Index,
+    deadline: Instant,
+) {
+    let calls = nodes.iter().map(|node| net.call(*node, Settle { index }, ROUTING_TIMEOUT));
+    let _ = timeout_at(deadline, join_all(Vec::from_iter(calls))).await;
+}

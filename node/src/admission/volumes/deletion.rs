@@ -1,0 +1,74 @@
+//! Deleting a volume or its unused copies. The data goes first and the record last, so that a
+//! deletion that fails can be repeated.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use mesh_api::{Changed, Failure, FailureKind};
+use mesh_core::{
+    catalog::{Catalog, Command, state},
+    ids::NodeId,
+};
+use mesh_wire::peer::DeleteVolume;
+
+use crate::{
+    admission::{
+        Admission,
+        facts::{self, copies},
+    },
+    catalog::{proposal, write_deadline},
+    net::Net,
+};
+
+const TIMEOUT: Duration = Duration::from_secs(600);
+
+pub async fn remove(admission: &Admission, name: String) -> Result<Changed, Failure> {
+    let catalog = admission.replica.fresh(write_deadline()).await?;
+    let nodes = state::unused_volume(&catalog, &name)?.nodes().collect();
+    delete_on(&admission.net, &catalog, &name, nodes).await?;
+    admission.write(|_| Ok(Command::ForgetVolume(name))).await
+}
+
+pub async fn remove_unused_copies(admission: &Admission, name: String) -> Result<Changed, Failure> {
+    let catalog = admission.replica.fresh(write_deadline()).await?;
+    let (nodes, mut changed) = (state::spare_copies(&catalog, &name)?, Changed::default());
+    let holders = &catalog.volume(&name)?.holders;
+    if let Some(lost) = holders.iter().find(|id| catalog.is_out_of_reach(**id)) {
+        return Err(FailureKind::Refused.because(format!(
+            "the copy of {name} that is in use is on the lost node {}, so the others may be all \
+             that is left",
+            catalog.node_name(*lost)
+        )));
+    }
+    for &node in nodes {
+        let forget = Command::ForgetCopy(name.clone(), node);
+        // A refusal must come before the data is gone.
+        admission.check(&catalog, proposal(forget.clone())).await?;
+        if !copies::is_shared_with_holder(&admission.net, &catalog, &name, node).await? {
+            delete_on(&admission.net, &catalog, &name, [node].into()).await?;
+        }
+        changed.warnings.extend(admission.write(|_| Ok(forget)).await?.warnings);
+    }
+    Ok(changed)
+}
+
+async fn delete_on(
+    net: &Arc<Net>,
+    catalog: &Catalog,
+    name: &str,
+    nodes: BTreeSet<NodeId>,
+) -> Result<(), Failure> {
+    let nodes = Vec::from_iter(nodes.iter().filter_map(|id| catalog.nodes.get(id)));
+    if let Some(lost) = nodes.iter().find(|it| it.is_lost()).map(|it| it.name()) {
+        return Err(FailureKind::Refused.because(format!(
+            "volume {name} is on the lost node {lost}; wait for that node to return, or give up \
+             all of its data with `meshnode node rm --force {lost} --discard-volumes`"
+        )));
+    }
+    for node in nodes {
+        let call = DeleteVolume { name: name.into(), index: catalog.index };
+        facts::ask(net, node.id, call, TIMEOUT).await.map_err(|error| {
+            error.context(format!("cannot delete volume {name} on {}", node.name()))
+        })?;
+    }
+    Ok(())
+}

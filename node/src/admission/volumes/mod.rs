@@ -1,0 +1,6 @@
+//! Commands on volumes.
+
+pub mod choice;
+pub mod deletion;
+pub mod import;
+pub mod moves;

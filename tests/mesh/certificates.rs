@@ -27,9 +27,9 @@ fn an_own_certificate_is_checked_at_the_deploy_and_served_for_both_versions_of_h
         deploy(&mesh, rules, json!({"c": {"file": cert}, "k": {"file": key}}))
     };
     with("good.crt", "other.key").exits(2).says("`key` is not the key of the first certificate");
-    with("other.crt", "other.key").exits(2).says("does not have *.a.example among its");
+    with("other.crt", "other.key").exits(2).says("names do not include *.a.example");
     with("old.crt", "old.key").exits(2).says("expired at 2020-01-01");
-    with("good.key", "good.crt").exits(2).says("`cert` holds no certificate");
+    with("good.key", "good.crt").exits(2).says("`cert` contains no PEM certificate");
     with("good.crt", "good.key").ok();
     let secure = || Browser::at(mesh.at(0, 8443)).trusting(&root);
     for mut browser in [secure(), secure().http2()] {
@@ -129,7 +129,7 @@ fn a_failing_order_backs_off_holds_up_nothing_and_is_explained_in_the_authoritys
     until("it says why", || {
         mesh.run("why web")
             .stdout
-            .contains("astray.example: it has no certificate: the authority says")
+            .contains("astray.example: no certificate: the certificate authority says")
     });
     mesh.run("why web").says("(connection); the next try is at");
     mesh.restart_as(0, &this_build());
@@ -153,5 +153,5 @@ fn an_authority_that_cannot_be_reached_is_named_and_a_local_name_is_never_ordere
     mesh.run(&format!("webhook add chat {}", receiver.url)).ok();
     receiver.until_told("certificate-failed", "cannot get a certificate");
     mesh.run("why web")
-        .says("a.localhost: it has no certificate, as no authority vouches for such a name");
+        .says("a.localhost: no certificate, because no certificate authority issues one");
 }

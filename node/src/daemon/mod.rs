@@ -123,15 +123,8 @@ impl Daemon {
         let alive = gossip.alive.clone();
         let membership =
             Arc::new(Membership::new(profile, store, net.clone(), replica.clone(), alive.clone()));
-        let admission = Admission {
-            net: net.clone(),
-            replica: replica.clone(),
-            alive,
-            policies: policies.clone(),
-            images: images.clone(),
-            actor: None,
-            holder: None,
-        };
+        let admission =
+            Admission::new(net.clone(), replica.clone(), alive, policies.clone(), images.clone());
         let handles = api::Handles {
             admission: Arc::new(admission),
             data: Arc::new(data.clone()),

@@ -55,7 +55,7 @@ async fn answer(daemon: Arc<Daemon>, key: Arc<[u8]>, request: Request) -> Vec<u8
         Vote call => replica.raft.vote(call.request).await.map_err(to_wire),
         Snapshot call => replica.install(call.request).await,
         Survey _ => Surveyed { roster: net.roster(), last_log_index: replica.last_log_index() },
-        Propose call => replica.commit(call.proposal).await,
+        Propose call => replica.commit(call).await,
         Barrier _ => replica.confirmed().await.map(|catalog| catalog.index),
         Lease _ => replica.grant_lease(from).await,
         Deliver call => supervisors.deliver(from, call.reports),

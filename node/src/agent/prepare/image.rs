@@ -2,7 +2,10 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bollard::{Docker, models::ImageInspect};
-use mesh_core::model::{Image, ImageKey, ImagePin};
+use mesh_core::{
+    catalog::view::foreign_images,
+    model::{Image, ImageKey, ImagePin},
+};
 use mesh_engine::Unreachable;
 
 use super::Preparation;
@@ -52,7 +55,12 @@ fn refuse_foreign_build(task: &Preparation, image: &Image, found: &ImageInspect)
     };
     ensure!(
         is_pinned
-            || !catalog.is_foreign_build(task.assignment.service, task.assignment.revision, id),
+            || !foreign_images::is_foreign_build(
+                &catalog,
+                task.assignment.service,
+                task.assignment.revision,
+                id
+            ),
         "the image {} on this node belongs to another project; deploy again with your own image",
         image.name
     );

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use fastrand::Rng;
 use mesh_core::{
     catalog::{Catalog, view},
-    ids::{NodeId, ServiceId, TaskId},
+    ids::{NodeId, ServiceId},
     model::{Service, Task, TaskState},
     signals::{Attempt, Sample},
     time::Timestamp,
@@ -38,27 +38,22 @@ pub struct Load {
 
 impl Load {
     pub fn new() -> Self {
-        Self {
-            requests: 200,
-            signals: BTreeMap::new(),
-            failed: 0,
-            owed: 0.0,
-            served_at: BTreeMap::new(),
-            random: Rng::with_seed(1),
-        }
+        let (signals, failed, owed, served_at) = Default::default();
+        Self { requests: 200, signals, failed, owed, served_at, random: Rng::with_seed(1) }
     }
 
     /// Plays the requests of the `span` that ends `now`, through each node's gateway.
     pub fn serve(
         &mut self,
-        (catalog, service): (&Catalog, &Service),
+        catalog: &Catalog,
+        service: &Service,
         hosts: &mut BTreeMap<NodeId, Host>,
         behaviours: &Behaviours,
         span: Duration,
         now: Timestamp,
     ) {
         let (mut healthy, share) =
-            (healthy_tasks(service, hosts), view::traffic::traffic_share(&catalog, service));
+            (healthy_tasks(service, hosts), view::traffic::traffic_share(catalog, service));
         if !service.may_get_requests() {
             return;
         }
@@ -70,16 +65,13 @@ impl Load {
             return;
         }
         self.served_at.insert(service.id, now);
-        view::traffic::withdraw_tasks(&catalog, service, &mut healthy, |it| it.revision);
+        view::traffic::withdraw_tasks(catalog, service, &mut healthy, |it| it.revision);
         let (held, others): (Vec<&Task>, Vec<_>) = healthy
             .iter()
             .partition(|it| share.is_some_and(|(revision, _)| revision == it.revision));
-        let mut gateways = Vec::from_iter(
-            hosts
-                .values_mut()
-                .filter(|it| !it.is_cut_off)
-                .map(|it| it.meters.entry(service.id).or_default()),
-        );
+        let reachable = hosts.values_mut().filter(|it| !it.is_cut_off);
+        let mut gateways =
+            Vec::from_iter(reachable.map(|it| it.meters.entry(service.id).or_default()));
         self.owed += f64::from(self.requests) * span.min(LONGEST_SPAN).as_secs_f64();
         let (good, random) = (Behaviour::default(), &mut self.random);
         while self.owed >= 1.0 {
@@ -121,11 +113,8 @@ impl Load {
             let counts = service
                 .may_get_requests()
                 .then(|| host.meters.get(&service.id).map(|it| it.counts()).unwrap_or_default());
-            let gauges: BTreeMap<TaskId, _> = healthy
-                .iter()
-                .filter(|it| it.node == Some(*id))
-                .map(|it| (it.id, each.clone()))
-                .collect();
+            let here = healthy.iter().filter(|it| it.node == Some(*id));
+            let gauges = here.map(|it| (it.id, each.clone())).collect();
             (*id, Sample { counts, gauges })
         };
         hosts.iter().filter(|(_, it)| !it.is_cut_off).map(sample).collect()

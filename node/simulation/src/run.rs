@@ -87,16 +87,8 @@ pub async fn run(setup: &Setup, scenario: &Scenario, modules: &impl Modules) -> 
     let (outcome, healthy, replicas) = run.state();
     let World { timeline, load, .. } = run.world;
     let (scenario, service) = (scenario.name.clone(), run.subject.name);
-    Ok(Report {
-        scenario,
-        service,
-        outcome,
-        healthy,
-        replicas,
-        failed_requests: load.failed,
-        timeline,
-        unmet,
-    })
+    let failed_requests = load.failed;
+    Ok(Report { scenario, service, outcome, healthy, replicas, failed_requests, timeline, unmet })
 }
 
 /// Drops the requirements that only real hosts could meet.
@@ -112,18 +104,13 @@ fn runnable(mut spec: ServiceSpec, scenario: &Scenario) -> ServiceSpec {
 
 /// By default, the first service with the most policies, preferring one that is not a job.
 fn subject(specs: &[ServiceSpec], named: Option<&String>) -> Result<ServiceName> {
+    let rank = |it: &&ServiceSpec| (it.settings.choices().count(), !it.settings.must_complete);
     let chosen = match named {
         Some(name) => specs.iter().find(|it| it.name.name == *name),
-        None => specs
-            .iter()
-            .rev()
-            .max_by_key(|it| (it.settings.choices().count(), !it.settings.must_complete)),
+        None => specs.iter().rev().max_by_key(rank),
     };
-    let names = || text::list(specs.iter().map(|it| &it.name.name));
-    Ok(chosen
-        .with_context(|| format!("no such service; the files define {}", names()))?
-        .name
-        .clone())
+    let names = text::list(specs.iter().map(|it| &it.name.name));
+    Ok(chosen.context(format!("no such service; the files define {names}"))?.name.clone())
 }
 
 fn found(setup: &Setup, scenario: &Scenario) -> Result<Catalog> {
@@ -131,24 +118,15 @@ fn found(setup: &Setup, scenario: &Scenario) -> Result<Catalog> {
     let nodes = if scenario.nodes.is_empty() { &usual } else { &scenario.nodes };
     let mut profiles =
         (1..).zip(nodes).map(|(number, (name, labels))| profile(number, name, labels));
-    let mut catalog = Catalog::found(
-        MeshId(1),
-        "",
-        profiles.next().context("the scenario has no nodes")?,
-        scenario.start,
-    );
+    let founder = profiles.next().context("the scenario has no nodes")?;
+    let mut catalog = Catalog::found(MeshId(1), "", founder, scenario.start);
     let joins = profiles.map(|profile| {
         Command::Node(profile.id(), NodeCommand::Admit { profile, token: Digest::of(b"") })
     });
-    let policies = setup
-        .policies
-        .iter()
-        .map(|(name, it)| Command::AddPolicy { name: name.clone(), module: it.clone() });
-    let defaults = setup
-        .defaults
-        .iter()
-        .cloned()
-        .map(|(hook, name, settings)| Command::DefaultPolicy { hook, name, settings });
+    let (policies, defaults) = (setup.policies.clone().into_iter(), setup.defaults.iter().cloned());
+    let policies = policies.map(|(name, module)| Command::AddPolicy { name, module });
+    let defaults =
+        defaults.map(|(hook, name, settings)| Command::DefaultPolicy { hook, name, settings });
     let files =
         setup.services.iter().flat_map(|it| &it.template.files).filter_map(|it| it.stored.clone());
     let contents = files.map(|(kind, name)| Command::SetContent { kind, name, bytes: Vec::new() });
@@ -193,16 +171,10 @@ impl<M: Modules> Run<'_, M> {
             Step::Scale(count) => self.command(Command::Scale(vec![(id, *count)])).await,
             Step::Secret(name) => {
                 let (kind, name) = (ContentKind::Secret, name.clone());
-                ensure!(
-                    self.world.catalog.contents.contains_key(&(kind, name.clone())),
-                    "no service uses an external secret `{name}`"
-                );
-                self.command(Command::SetContent {
-                    kind,
-                    name,
-                    bytes: self.world.catalog.index.to_string().into(),
-                })
-                .await
+                let is_used = self.world.catalog.contents.contains_key(&(kind, name.clone()));
+                ensure!(is_used, "no service uses an external secret `{name}`");
+                let bytes = self.world.catalog.index.to_string().into();
+                self.command(Command::SetContent { kind, name, bytes }).await
             }
             Step::Wait(time) => self.wait(*time).await,
             Step::Lose(name) => self.lose(name.as_deref()).await,
@@ -226,12 +198,8 @@ impl<M: Modules> Run<'_, M> {
         let (id, revision) = self.service().map(|it| (it.id, it.last_revision + 1))?;
         let mut services = Vec::new();
         for name in [&self.subject.name].into_iter().chain(&release.with) {
-            let mut spec = self
-                .specs
-                .iter()
-                .find(|it| it.name.name == *name)
-                .with_context(|| format!("there is no service `{name}`"))?
-                .clone();
+            let spec = self.specs.iter().find(|it| it.name.name == *name);
+            let mut spec = spec.with_context(|| format!("there is no service `{name}`"))?.clone();
             let (is_subject, template) = (spec.name == self.subject, &mut spec.template);
             match template.container_mut().filter(|it| !it.image.name.contains('@')) {
                 _ if is_subject && !release.environment.is_empty() => {
@@ -276,11 +244,8 @@ impl<M: Modules> Run<'_, M> {
         let status = self.world.status(self.service()?);
         let is_waiting =
             self.service()?.rollout.is_active() && status.rollout.state != RolloutState::Paused;
-        if is_waiting {
-            status
-                .waiting_for
-                .iter()
-                .for_each(|it| self.world.note(format!("{}: still waiting for {it}", status.name)));
+        for reason in status.waiting_for.iter().filter(|_| is_waiting) {
+            self.world.note(format!("{}: still waiting for {reason}", status.name));
         }
         self.outcome =
             Some(if is_waiting { "waiting".into() } else { status.rollout.state.to_string() });
@@ -332,21 +297,15 @@ impl<M: Modules> Run<'_, M> {
     async fn lose(&mut self, name: Option<&str>) -> Result<()> {
         let catalog = &self.world.catalog;
         let is_connected = |node: &NodeId| !self.world.hosts[node].is_cut_off;
-        let first = self
-            .service()?
-            .tasks
-            .values()
-            .filter_map(|it| Some((it.slot, it.node.filter(is_connected)?)))
-            .min();
+        let tasks = self.service()?.tasks.values();
+        let first = tasks.filter_map(|it| Some((it.slot, it.node.filter(is_connected)?))).min();
         let id = match name {
             Some(name) => catalog.nodes.values().find(|it| it.name() == name).map(|it| it.id),
             None => first.map(|(_, node)| node),
         };
         let id = id.filter(is_connected).context("no such node, or it is already lost")?;
-        ensure!(
-            catalog.nodes.keys().filter(|it| is_connected(it)).count() > 1,
-            "cannot lose the last node"
-        );
+        let connected = catalog.nodes.keys().filter(|it| is_connected(it)).count();
+        ensure!(connected > 1, "cannot lose the last node");
         let (delay, name) = (fencing_delay(&catalog.nodes[&id]), catalog.node_name(id));
         self.world.note(format!("{name} is cut off"));
         self.world.hosts.entry(id).and_modify(|it| it.is_cut_off = true);
@@ -357,13 +316,9 @@ impl<M: Modules> Run<'_, M> {
     }
 
     async fn bring_back(&mut self) -> Result<()> {
-        let lost = Vec::from_iter(
-            self.world
-                .hosts
-                .iter_mut()
-                .filter_map(|(id, it)| std::mem::take(&mut it.is_cut_off).then_some(*id)),
-        );
-        for id in lost {
+        let hosts = self.world.hosts.iter_mut();
+        let lost = hosts.filter_map(|(id, it)| std::mem::take(&mut it.is_cut_off).then_some(*id));
+        for id in Vec::from_iter(lost) {
             self.observe(id, |seen| NodeCommand::Return { seen }).await?;
         }
         Ok(())
@@ -371,8 +326,8 @@ impl<M: Modules> Run<'_, M> {
 
     /// Records a change in a node's liveness, as the leader would.
     async fn observe(&mut self, node: NodeId, finding: fn(u64) -> NodeCommand) -> Result<()> {
-        self.world
-            .commit(Command::Node(node, finding(self.world.catalog.nodes[&node].changed_at)))?;
+        let seen = self.world.catalog.nodes[&node].changed_at;
+        self.world.commit(Command::Node(node, finding(seen)))?;
         self.world.settle().await
     }
 
@@ -390,10 +345,8 @@ impl<M: Modules> Run<'_, M> {
             expected: &Option<T>,
             found: T,
         ) -> Option<String> {
-            expected
-                .as_ref()
-                .filter(|it| **it != found)
-                .map(|it| format!("expected {what} {it:?}, found {found:?}"))
+            let expected = expected.as_ref().filter(|it| **it != found)?;
+            Some(format!("expected {what} {expected:?}, found {found:?}"))
         }
         let (outcome, healthy, replicas) = self.state();
         let revisions =

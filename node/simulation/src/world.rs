@@ -70,17 +70,8 @@ impl<'a, M: Modules> World<'a, M> {
     pub fn new(catalog: Catalog, modules: &'a M, now: Timestamp) -> Self {
         let hosts = catalog.nodes.keys().map(|id| (*id, Host::new(*id))).collect();
         let (behaviours, timeline, supervisors) = Default::default();
-        Self {
-            catalog,
-            now,
-            hosts,
-            behaviours,
-            load: Load::new(),
-            timeline,
-            modules,
-            start: now,
-            supervisors,
-        }
+        let (load, start) = (Load::new(), now);
+        Self { catalog, now, hosts, behaviours, load, timeline, modules, start, supervisors }
     }
 
     pub fn note(&mut self, text: String) {
@@ -112,11 +103,11 @@ impl<'a, M: Modules> World<'a, M> {
     }
 
     pub fn commit(&mut self, command: Command) -> Verdict {
-        let (proposal, told) =
+        let (proposal, last) =
             (self.proposal(command), self.catalog.events.last().map(|it| it.number));
         let receipt = self.catalog.apply(&proposal)?;
         let events = Vec::from_iter(
-            self.catalog.events.iter().rev().take_while(|it| Some(it.number) > told).cloned(),
+            self.catalog.events.iter().rev().take_while(|it| Some(it.number) > last).cloned(),
         );
         for event in events.into_iter().rev() {
             let subject =
@@ -146,14 +137,9 @@ impl<'a, M: Modules> World<'a, M> {
         let round = self.supervisors.values().filter_map(|it| it.next_round_at).min();
         let next =
             round.map_or(due, |at| at.max(lead_from).min(due)).max(Timestamp(self.now.0 + 1));
-        for service in self.catalog.services.values() {
-            self.load.serve(
-                (&self.catalog, service),
-                &mut self.hosts,
-                &self.behaviours,
-                next.since(self.now),
-                next,
-            );
+        let Self { catalog, hosts, behaviours, load, now, .. } = self;
+        for service in catalog.services.values() {
+            load.serve(catalog, service, hosts, behaviours, next.since(*now), next);
         }
         self.now = next;
         self.settle().await.map(|()| true)

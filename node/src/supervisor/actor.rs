@@ -82,11 +82,8 @@ impl Supervisor {
     /// The catalog and the service's record, or `None` if a newer supervisor has taken over.
     fn state(&mut self) -> Option<(Arc<Catalog>, Arc<Service>)> {
         let catalog = self.dependencies.replica.catalog();
-        let service = catalog
-            .services
-            .get(&self.service)
-            .filter(|it| it.supervisor.epoch == self.epoch)?
-            .clone();
+        let service = catalog.services.get(&self.service).cloned();
+        let service = service.filter(|it| it.supervisor.epoch == self.epoch)?;
         self.answers.drop_outdated(&catalog, &service);
         let has_changed = std::mem::replace(&mut self.version, service.version) != service.version;
         if has_changed && !self.results.is_empty() {
@@ -98,14 +95,8 @@ impl Supervisor {
 
     fn plan(&self, catalog: &Catalog, service: &Service) -> Outcome {
         let (reports, now) = (&self.inbox.reports.lock(), clock::wall());
-        planner::plan(&Input {
-            catalog,
-            service,
-            reports,
-            decisions: self.answers.decisions(),
-            results: &self.results,
-            now,
-        })
+        let (decisions, results) = (self.answers.decisions(), &self.results);
+        planner::plan(&Input { catalog, service, reports, decisions, results, now })
     }
 
     fn act(&mut self, context: &mut Context<Self>) {
@@ -171,11 +162,8 @@ impl Supervisor {
                     self.ask_hook(catalog.clone(), service.clone(), hook, questions, context);
                 self.asking.insert(hook, asking);
             }
-            hold_for = hold_for.max(
-                ANSWER_TIMEOUT
-                    .checked_sub(self.asking[&hook].since.elapsed())
-                    .filter(|left| is_awaited && !left.is_zero()),
-            );
+            let left = ANSWER_TIMEOUT.checked_sub(self.asking[&hook].since.elapsed());
+            hold_for = hold_for.max(left.filter(|left| is_awaited && !left.is_zero()));
         }
         hold_for
     }

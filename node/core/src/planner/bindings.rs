@@ -114,11 +114,8 @@ fn run_when_due(
     out: &mut Outbox,
 ) {
     if let Some(Setback { error, retry_at, .. }) = binding.setback.clone() {
-        out.wait(Waiting::Retry {
-            consumer: binding.consumer.clone(),
-            state: binding.state,
-            error,
-        });
+        let (consumer, state) = (binding.consumer.clone(), binding.state);
+        out.wait(Waiting::Retry { consumer, state, error });
         if !out.has_passed(retry_at) {
             return;
         }

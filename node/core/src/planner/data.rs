@@ -59,7 +59,5 @@ pub fn forget_removed_homes(Draft { catalog, service, .. }: &Draft) -> Vec<SlotE
 /// Their slots get new tasks as usual, which fit on no node until the move has ended.
 pub fn stop_for_volume_move(draft: &Draft) -> Vec<TaskEdit> {
     let is_frozen = |it: &Task| view::data::has_frozen_volume(draft.catalog, &draft.service, it);
-    let tasks =
-        draft.tasks_where(|it| it.end.is_none() && it.intent != Intent::Stop && is_frozen(it));
-    tasks.iter().map(|it| TaskEdit::Stop(it.id)).collect()
+    draft.stop_where(|it| it.end.is_none() && it.intent != Intent::Stop && is_frozen(it))
 }

@@ -87,8 +87,7 @@ fn run_duties(draft: &mut Draft, out: &mut Outbox) {
         draft.apply(scaling::autoscale(draft, out));
         draft.apply(slots::resize(draft, out));
         roll_out(draft, out);
-        // After the rollout: a slot has one candidate at a time, and a running rollout has
-        // priority.
+        // After the rollout: a slot has one candidate at a time, and the rollout has priority.
         draft.apply(replacements::unblock(draft, out));
         draft.apply(replacements::begin(draft));
     }

@@ -45,11 +45,8 @@ pub fn replace_unstartable(draft: &Draft) -> Vec<TaskEdit> {
     let replace = |it: &Task| {
         [TaskEdit::Stop(it.id), TaskEdit::Put(draft.new_task(it.slot, it.revision, Role::Primary))]
     };
-    draft
-        .tasks_where(|it| is_waiting(it) && has_no_node(it))
-        .into_iter()
-        .flat_map(replace)
-        .collect()
+    let stranded = draft.tasks_where(|it| is_waiting(it) && has_no_node(it));
+    stranded.into_iter().flat_map(replace).collect()
 }
 
 /// Ends the current run if it is over.
@@ -126,9 +123,8 @@ fn end_run(
 
 pub fn clear_slots(draft: &Draft) -> (Vec<SlotEdit>, Vec<TaskEdit>) {
     let replacements = draft.service.replacements.keys().copied().map(SlotEdit::CancelReplacement);
-    let tasks = draft.tasks_where(|it| it.intent != Intent::Stop);
-    let stops = tasks.iter().map(|it| TaskEdit::Stop(it.id));
-    (replacements.chain([SlotEdit::RemoveAll]).collect(), stops.collect())
+    let stops = draft.stop_where(|it| it.intent != Intent::Stop);
+    (replacements.chain([SlotEdit::RemoveAll]).collect(), stops)
 }
 
 /// Handles the latest tick, as `missed` and `overlap` say, and returns the run to begin, if any.

@@ -20,8 +20,7 @@ pub fn follow_main_scale(Draft { catalog, service, .. }: &Draft) -> Option<Servi
 
 /// Stops the tasks whose main task is gone.
 pub fn stop_orphans(draft: &Draft) -> Vec<TaskEdit> {
-    let orphans = draft.tasks_where(|it| is_tied(draft, it) && main_task(draft, it).is_none());
-    orphans.iter().map(|it| TaskEdit::Stop(it.id)).collect()
+    draft.stop_where(|it| is_tied(draft, it) && main_task(draft, it).is_none())
 }
 
 /// Adds a candidate beside each main task's successor, and promotes it once the primary is gone.

@@ -111,8 +111,7 @@ impl<'a> Draft<'a> {
     pub fn new_task(&self, slot: SlotNo, revision: RevisionNo, role: Role) -> Task {
         let Service { id, version, rollout, .. } = &self.service;
         self.ids_used.update(|count| count + 1);
-        // A time is mixed in, because a catalog that is restored from a backup repeats its
-        // versions.
+        // A time is mixed in, because a catalog restored from a backup repeats its versions.
         let id = [self.catalog.mesh.0, id.0, *version, rollout.started_at.0, self.ids_used.get()];
         Task {
             id: mix(&id).into(),
@@ -154,6 +153,10 @@ impl<'a> Draft<'a> {
         let mut tasks: Vec<_> = self.service.tasks.values().filter(|task| test(task)).collect();
         tasks.sort_by_cached_key(|task| task.slot);
         tasks
+    }
+
+    pub fn stop_where(&self, test: impl Fn(&Task) -> bool) -> Vec<TaskEdit> {
+        self.tasks_where(test).iter().map(|it| TaskEdit::Stop(it.id)).collect()
     }
 
     /// The history, and the tasks that this plan adds to it.

@@ -16,5 +16,5 @@ pub fn stop_replaced_on_wiped_hosts(draft: &Draft) -> Vec<TaskEdit> {
             && draft.primary(task.slot).is_some_and(|it| draft.is_up(it))
             && draft.node_of(task).and_then(|it| state::successor_of(draft.catalog, it)).is_some()
     };
-    draft.tasks_where(is_replaced).iter().map(|it| TaskEdit::Stop(it.id)).collect()
+    draft.stop_where(is_replaced)
 }

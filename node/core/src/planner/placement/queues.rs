@@ -123,11 +123,8 @@ impl Ranking {
         let Grouping { group_of, groups, .. } = &*self.grouping;
         let left =
             current.and_then(|it| group_of.get(&it)).map_or(&[][..], |it| &groups[*it].values);
-        groups[group]
-            .values
-            .iter()
-            .map(|it| self.slots[*it] - u32::from(left.contains(it)))
-            .collect()
+        let values = groups[group].values.iter();
+        values.map(|it| self.slots[*it] - u32::from(left.contains(it))).collect()
     }
 
     /// The best node of a group. Queues more nodes until no unqueued one could be better.

@@ -16,8 +16,7 @@ use crate::{
     },
 };
 
-/// Returns the candidates to stop, and the slots that the rollout must skip until they have
-/// relocated.
+/// Returns the candidates to stop, and the slots that the rollout must skip while they relocate.
 pub fn give_way(draft: &Draft, out: &mut Outbox) -> (Vec<TaskEdit>, BTreeSet<SlotNo>) {
     let is_judged = draft.rollout().is_active() && draft.needs_pass();
     let has_failed = |it: &Task| it.rollout.is_some() && draft.rollout().failed.contains(&it.slot);

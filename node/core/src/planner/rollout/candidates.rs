@@ -8,8 +8,7 @@ use crate::{
 
 pub fn stop_stale(draft: &Draft) -> Vec<TaskEdit> {
     let is_stale = |it: &Task| !is_wanted(draft, it) || draft.must_leave_node(it);
-    let stale = draft.tasks_where(|it| it.is(Role::Candidate) && is_stale(it));
-    stale.iter().map(|it| TaskEdit::Stop(it.id)).collect()
+    draft.stop_where(|it| it.is(Role::Candidate) && is_stale(it))
 }
 
 fn is_wanted(draft: &Draft, task: &Task) -> bool {

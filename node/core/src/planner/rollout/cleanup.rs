@@ -49,8 +49,7 @@ pub fn delete_old_revisions(draft: &Draft, out: &mut Outbox) -> Option<RolloutEd
     is_answered.then_some(RolloutEdit::CleanUp(deleted))
 }
 
-/// A scheduled revision may be replaced before its first run, and its release can still be
-/// restored.
+/// A scheduled revision that never ran counts too, so that its release can still be restored.
 fn is_stable(service: &Service, number: RevisionNo) -> bool {
     service.revisions[&number].stable_at.is_some() || service.is_scheduled()
 }

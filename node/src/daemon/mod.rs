@@ -84,14 +84,10 @@ impl Daemon {
             joined_at,
             is_behind,
         } = member;
+        let alive = &gossip.alive.clone();
         let policies = PolicyLibrary::start(&data, net.clone(), replica.clone())?;
-        let images = ImageLibrary::start(
-            &data,
-            engine.clone(),
-            net.clone(),
-            replica.clone(),
-            gossip.alive.clone(),
-        );
+        let images =
+            ImageLibrary::start(&data, engine.clone(), net.clone(), replica.clone(), alive.clone());
         let supervisors = Supervisors::start(supervisor::Dependencies {
             net: net.clone(),
             replica: replica.clone(),
@@ -102,13 +98,7 @@ impl Daemon {
             &profile,
             platform.runtime("traffic")?,
             platform.gateway_launcher(),
-            Offers::new(
-                &data,
-                profile.generation,
-                net.clone(),
-                replica.clone(),
-                gossip.alive.clone(),
-            ),
+            Offers::new(&data, profile.generation, net.clone(), replica.clone(), alive.clone()),
             WireGuard::new(data.clone(), key, listener.address.port()),
         );
         let dependencies = agent::Dependencies {
@@ -120,16 +110,20 @@ impl Daemon {
         };
         let past = Past { has_new_address, is_repaired };
         let agent = start_agent(platform, dependencies, profile.clone(), past).await?;
-        let alive = gossip.alive.clone();
         let membership =
             Arc::new(Membership::new(profile, store, net.clone(), replica.clone(), alive.clone()));
-        let admission =
-            Admission::new(net.clone(), replica.clone(), alive, policies.clone(), images.clone());
+        let admission = Admission::new(
+            net.clone(),
+            replica.clone(),
+            alive.clone(),
+            policies.clone(),
+            images.clone(),
+        );
         let handles = api::Handles {
             admission: Arc::new(admission),
             data: Arc::new(data.clone()),
             doctor: Arc::new(Doctor {
-                alive: gossip.alive.clone(),
+                alive: alive.clone(),
                 data: data.clone(),
                 engine,
                 net: net.clone(),
@@ -159,14 +153,10 @@ impl Daemon {
             router,
             agent,
         });
-        let Self { net, replica, gossip, .. } = &*daemon;
+        let Self { net, replica, .. } = &*daemon;
         net.serve(listener, peers::handler(daemon.clone()), api::greeter(handles));
-        controller::start(&runtime, replica, net, &gossip.alive, is_behind);
-        tokio::spawn(certificates::keep_current(
-            replica.clone(),
-            net.clone(),
-            gossip.alive.clone(),
-        ));
+        controller::start(&runtime, replica, net, alive, is_behind);
+        tokio::spawn(certificates::keep_current(replica.clone(), net.clone(), alive.clone()));
         tokio::spawn(trial::encrypt_when_ready(replica.clone(), net.clone()));
         if joined_at.is_some() {
             tokio::spawn(trial::check_newcomer(replica.clone(), net.clone()));

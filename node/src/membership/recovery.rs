@@ -2,10 +2,12 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use futures::future::join_all;
 use mesh_api::{Failure, FailureKind};
 use mesh_core::ids::MeshId;
 use mesh_os::clock;
 use mesh_wire::peer::Survey;
+use tokio::time::Instant;
 
 use super::own::Membership;
 use crate::catalog;
@@ -18,16 +20,13 @@ impl Membership {
         let survey = async |node| {
             Some((node, self.net.call(node, Survey {}, ANSWER_TIMEOUT).await.ok()?.last_log_index))
         };
-        let surveys = futures::future::join_all(
-            self.net.peers().into_iter().chain([self.net.me]).map(survey),
-        );
-        let (surveys, fresh) =
-            tokio::join!(surveys, self.replica.fresh(tokio::time::Instant::now() + ANSWER_TIMEOUT));
-        let (answered, voters): (BTreeMap<_, _>, _) =
-            (surveys.into_iter().flatten().collect(), self.replica.voters());
-        if fresh.is_ok()
-            || voters.iter().filter(|id| answered.contains_key(id)).count() * 2 > voters.len()
-        {
+        let surveys = join_all(self.net.peers().into_iter().chain([self.net.me]).map(survey));
+        let fresh = self.replica.fresh(Instant::now() + ANSWER_TIMEOUT);
+        let (surveys, fresh) = tokio::join!(surveys, fresh);
+        let answered: BTreeMap<_, _> = surveys.into_iter().flatten().collect();
+        let voters = self.replica.voters();
+        let answering_voters = voters.iter().filter(|id| answered.contains_key(id)).count();
+        if fresh.is_ok() || answering_voters * 2 > voters.len() {
             return Err(FailureKind::Refused.because(
                 "the mesh has a quorum, so there is nothing to recover; remove a dead node with \
                  `node rm`",

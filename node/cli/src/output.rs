@@ -73,8 +73,17 @@ pub fn show_line<T: Serialize>(value: &T, text: impl FnOnce(&T) -> String) {
     }
 }
 
-pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
-    table_lines(header, rows).into_iter().for_each(say);
+/// A heading, and how to get an item's cell.
+pub type Column<T> = (&'static str, fn(&T) -> String);
+
+/// Prints `items` as JSON with `--json`, and otherwise as a table.
+pub fn show_table<T: Serialize, const N: usize>(items: &[T], columns: [Column<T>; N]) {
+    show(&items, |items| table(items, columns));
+}
+
+pub fn table<T, const N: usize>(items: &[T], columns: [Column<T>; N]) {
+    let rows = items.iter().map(|item| columns.map(|(_, cell)| cell(item)));
+    table_lines(columns.map(|(heading, _)| heading), rows).into_iter().for_each(say);
 }
 
 pub fn table_lines<const N: usize>(

@@ -10,9 +10,8 @@ use mesh_api::{
 };
 use mesh_core::{
     catalog::Submission,
-    codec::Since,
     ids::ServiceId,
-    status::{Ended, Follower, Goal, ScheduleStatus, ServiceState, ServiceStatus},
+    status::{Ended, Follower, Goal, ServiceState, ServiceStatus},
     text::one_line,
 };
 use tokio::{
@@ -92,7 +91,13 @@ impl Waiter {
         }
     }
 
-    pub async fn wait(&mut self, client: &Client, watches: Vec<Watch>) -> Result<Exit> {
+    pub async fn wait(
+        &mut self,
+        client: &Client,
+        watches: impl IntoIterator<Item = Watch>,
+    ) -> Result<Exit> {
+        // Collected even when detached, because callers print each change as they map it.
+        let watches = Vec::from_iter(watches);
         if self.detach {
             return Ok(Exit::Done);
         }
@@ -127,12 +132,8 @@ impl Waiter {
                 exits.borrow_mut().push(exit);
             }
         }
-        Ok(exits
-            .into_inner()
-            .into_iter()
-            .filter(|exit| *exit != Exit::Done)
-            .min()
-            .unwrap_or(Exit::Done))
+        let failures = exits.into_inner().into_iter().filter(|exit| *exit != Exit::Done);
+        Ok(failures.min().unwrap_or(Exit::Done))
     }
 }
 
@@ -169,31 +170,20 @@ async fn follow(
             tokio::time::sleep(RETRY_PAUSE).await;
         }
     };
+    let (exit, text) = conclusion(watch.goal, ended, last);
+    let mut progress = progress.borrow_mut();
+    progress.finish(name);
+    progress.tell(&format!("{name}: {}", one_line(&text)), exit != Exit::Done);
+    Ok(exit)
+}
+
+/// The exit status and the final message. `last` is `None` if the service is gone.
+fn conclusion(goal: Goal, ended: Ended, last: Option<ServiceStatus>) -> (Exit, String) {
     let revision = last.as_ref().map(|status| status.revision).unwrap_or_default();
-    let (exit, text) = match (ended, last) {
+    match (ended, last) {
         (Ended::Done, None) => (Exit::Done, "removed".into()),
-        (Ended::Done, Some(_)) if matches!(watch.goal, Goal::Run(_)) => {
-            (Exit::Done, "succeeded".into())
-        }
-        (
-            Ended::Done,
-            Some(ServiceStatus {
-                schedule: Since(Some(ScheduleStatus { next: Some(next), .. })),
-                ..
-            }),
-        ) => (Exit::Done, format!("scheduled, at revision {revision}; the next run is at {next}")),
-        // `scale` and `resume` can finish while an update continues.
-        (Ended::Done, Some(it)) if it.state == ServiceState::Updating => (
-            Exit::Done,
-            format!(
-                "{}/{} healthy; the update to revision {revision} continues, with {} updated",
-                it.healthy, it.replicas, it.rollout.updated
-            ),
-        ),
-        (Ended::Done, Some(it)) => (
-            Exit::Done,
-            format!("{}, {}/{} at revision {revision}", it.state, it.healthy, it.replicas),
-        ),
+        (Ended::Done, _) if matches!(goal, Goal::Run(_)) => (Exit::Done, "succeeded".into()),
+        (Ended::Done, Some(status)) => (Exit::Done, describe_success(&status)),
         (Ended::RolledBack(why), Some(it)) if it.state == ServiceState::Idle && it.replicas > 0 => {
             (Exit::RolledBack, format!("stopped: {why}"))
         }
@@ -202,11 +192,21 @@ async fn follow(
         }
         (Ended::Halted(why), _) => (Exit::Halted, why),
         (Ended::Superseded(why), _) => (Exit::Superseded, format!("superseded: {why}")),
-    };
-    let mut progress = progress.borrow_mut();
-    progress.finish(name);
-    progress.tell(&format!("{name}: {}", one_line(&text)), exit != Exit::Done);
-    Ok(exit)
+    }
+}
+
+fn describe_success(status: &ServiceStatus) -> String {
+    let ServiceStatus { state, healthy, replicas, revision, .. } = status;
+    match status.schedule.as_ref().and_then(|it| it.next) {
+        Some(next) => format!("scheduled, at revision {revision}; the next run is at {next}"),
+        // `scale` and `resume` can finish while an update continues.
+        None if *state == ServiceState::Updating => format!(
+            "{healthy}/{replicas} healthy; the update to revision {revision} continues, with {} \
+             updated",
+            status.rollout.updated
+        ),
+        None => format!("{state}, {healthy}/{replicas} at revision {revision}"),
+    }
 }
 
 /// The service's status once it differs from `version`, or nothing if the service is gone.
@@ -215,19 +215,14 @@ async fn next_status(
     id: ServiceId,
     version: &mut Option<String>,
 ) -> Result<Option<ServiceStatus>> {
-    let path = format!(
-        "services/{id}{}",
-        version.as_ref().map(|it| format!("?after={it}")).unwrap_or_default()
-    );
+    let after = version.as_ref().map(|it| format!("?after={it}")).unwrap_or_default();
+    let path = format!("services/{id}{after}");
     let mut failing_since = None;
     loop {
         let attempt = async {
             let response = client.send(Method::GET, &path, Vec::new()).await?;
-            *version = response
-                .headers()
-                .get(VERSION_HEADER)
-                .and_then(|it| it.to_str().ok())
-                .map(String::from);
+            let header = response.headers().get(VERSION_HEADER);
+            *version = header.and_then(|it| it.to_str().ok()).map(String::from);
             client::json(response).await
         };
         match attempt.await {

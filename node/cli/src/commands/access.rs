@@ -9,12 +9,12 @@ use mesh_api::{
 };
 use mesh_core::{
     model::{AccessRole, Grant},
-    text,
+    text::list,
 };
 
 use crate::{
     flags,
-    output::{self, say, show, table},
+    output::{self, Column, or_dash, say, show, show_table},
 };
 
 #[derive(clap::Subcommand)]
@@ -55,33 +55,23 @@ pub async fn run(client: &Client, command: Command) -> Result<()> {
             created.warnings.iter().for_each(output::warn);
             show(&created, |it| say(&it.credential));
         }
-        Command::Ls => {
-            let row = |it: &AccessView| {
-                let projects =
-                    if it.projects.is_empty() { "(all)".into() } else { text::list(&it.projects) };
-                let expires =
-                    if it.expired { "expired".into() } else { output::or_dash(it.expires_at) };
-                [
-                    it.name.clone(),
-                    it.role.to_string(),
-                    projects,
-                    it.created_at.to_string(),
-                    expires,
-                    text::list(&it.allow),
-                ]
-            };
-            let all: Vec<AccessView> = client.get("access").await?;
-            show(&all, |all| {
-                table(
-                    ["NAME", "ROLE", "PROJECTS", "CREATED", "EXPIRES", "ALLOWED"],
-                    all.iter().map(row),
-                )
-            });
-        }
+        Command::Ls => ls(client).await?,
         Command::Rm { name } => {
             client.send(Method::DELETE, &format!("access/{}", escape(&name)), Vec::new()).await?;
             say(format_args!("revoked credential {name}"));
         }
     }
     Ok(())
+}
+
+async fn ls(client: &Client) -> Result<()> {
+    let columns: [Column<AccessView>; _] = [
+        ("NAME", |it| it.name.clone()),
+        ("ROLE", |it| it.role.to_string()),
+        ("PROJECTS", |it| if it.projects.is_empty() { "(all)".into() } else { list(&it.projects) }),
+        ("CREATED", |it| it.created_at.to_string()),
+        ("EXPIRES", |it| if it.expired { "expired".into() } else { or_dash(it.expires_at) }),
+        ("ALLOWED", |it| list(&it.allow)),
+    ];
+    client.get("access").await.map(|all: Vec<_>| show_table(&all, columns))
 }

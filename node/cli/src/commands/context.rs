@@ -5,12 +5,11 @@ use std::io::{IsTerminal, Read, stdin};
 use anyhow::{Context as _, Result};
 use mesh_core::ids::check_name;
 use mesh_transport::credential::Secret;
-use serde_json::json;
 
 use crate::{
     contexts::{Context, Contexts, LOCAL, access_from_environment, needs_credential},
     exit::invalid,
-    output::{self, say, show, table},
+    output::{self, Column, say, show_table},
     remote::Host,
 };
 
@@ -24,6 +23,13 @@ pub enum Command {
     Ls,
     /// Remove a context. Its credential is not revoked
     Rm { name: String },
+}
+
+#[derive(serde::Serialize)]
+struct Listed {
+    name: String,
+    host: String,
+    current: bool,
 }
 
 pub fn run(command: Command, host: Option<String>) -> Result<()> {
@@ -46,14 +52,17 @@ pub fn run(command: Command, host: Option<String>) -> Result<()> {
         }),
         Command::Ls => {
             let all = Contexts::load()?;
-            let is_current = |name: &String| all.current.as_ref() == Some(name);
-            let listed = all.contexts.iter().map(
-                |(name, it)| json!({"name": name, "host": it.host, "current": is_current(name)}),
-            );
-            let rows = all.contexts.iter().map(|(name, it)| {
-                [name.clone(), it.host.clone(), if is_current(name) { "yes" } else { "" }.into()]
+            let listed = all.contexts.into_iter().map(|(name, Context { host, .. })| Listed {
+                current: all.current.as_ref() == Some(&name),
+                name,
+                host,
             });
-            show(&Vec::from_iter(listed), |_| table(["NAME", "HOST", "CURRENT"], rows));
+            let columns: [Column<Listed>; _] = [
+                ("NAME", |it| it.name.clone()),
+                ("HOST", |it| it.host.clone()),
+                ("CURRENT", |it| if it.current { "yes" } else { "" }.into()),
+            ];
+            show_table(&Vec::from_iter(listed), columns);
             Ok(())
         }
     }
@@ -64,18 +73,13 @@ fn add(name: String, host: String) -> Result<()> {
     if name == LOCAL {
         return Err(invalid("`local` is reserved for this host's node; choose another name"));
     }
-    let access = match needs_credential(&Host::parse_list(&host).map_err(invalid)?) {
-        true => Some(
-            access_from_environment()
-                .map_or_else(read_credential, Ok)?
-                .parse::<Secret>()
-                .map_err(invalid)?,
-        ),
-        false => None,
-    };
+    let mut access = None;
+    if needs_credential(&Host::parse_list(&host).map_err(invalid)?) {
+        let given = access_from_environment().map_or_else(read_credential, Ok)?;
+        access = Some(given.parse::<Secret>().map_err(invalid)?.to_string());
+    }
     Contexts::edit(|all| {
-        all.contexts
-            .insert(name.clone(), Context { host, access: access.map(|it| it.to_string()) });
+        all.contexts.insert(name.clone(), Context { host, access });
         Ok(())
     })?;
     say(format_args!(

@@ -188,10 +188,9 @@ pub async fn submit(
         changed.differences.iter_mut().for_each(Difference::hide_env);
     }
     output::show(&changed, |_| {});
-    changed
-        .release
-        .iter()
-        .for_each(|number| say(format_args!("{}: release {number}", project.name)));
+    if let Some(number) = changed.release {
+        say(format_args!("{}: release {number}", project.name));
+    }
     for (submission, spec) in changed.services.iter().zip(&request.services) {
         say(describe(submission, spec, dry_run));
         for it in changed.differences.iter().filter(|it| it.service == spec.name.to_string()) {
@@ -206,12 +205,8 @@ pub async fn submit(
     if dry_run {
         return Ok(Exit::Done);
     }
-    waiter
-        .wait(
-            client,
-            changed.services.iter().map(Watch::rollout).chain(removal_watches(&changed)).collect(),
-        )
-        .await
+    let rollouts = changed.services.iter().map(Watch::rollout);
+    waiter.wait(client, rollouts.chain(removal_watches(&changed))).await
 }
 
 /// If a service of the same name is being removed, waits for that, and then creates a new one.

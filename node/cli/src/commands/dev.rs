@@ -135,12 +135,9 @@ async fn run(
     let client = connect::at(nodes[0].data.socket());
     let address = await_nodes(&client, nodes).await?.remove(0).address;
     let token: serde_json::Value = client.get("token").await?;
+    let token = token["token"].as_str().unwrap_or_default();
     for number in 2..=count {
-        let node = start(
-            directory,
-            number,
-            Some((&address, token["token"].as_str().unwrap_or_default())),
-        )?;
+        let node = start(directory, number, Some((&address, token)))?;
         cleanup.tell(Item::Daemon(node.process.id())).await?;
         nodes.push(node);
     }
@@ -148,11 +145,8 @@ async fn run(
         cleanup.tell(Item::Node(node.id)).await?;
     }
     for (number, node) in (1..).zip(&*nodes) {
-        say(format_args!(
-            "node-{number}: pid {}, socket {}",
-            node.process.id().unwrap_or(0),
-            node.data.socket().display()
-        ));
+        let (pid, socket) = (node.process.id().unwrap_or(0), node.data.socket());
+        say(format_args!("node-{number}: pid {pid}, socket {}", socket.display()));
     }
     for setting in settings {
         client.change("settings", setting).await?;
@@ -170,9 +164,7 @@ async fn run(
         for release in releases {
             let mut waiter = Waiter::new(&WaitOptions::default())?;
             waiter.live = false;
-            if deploy::submit(&client, release, deploy::Flags::default(), waiter).await?
-                != Exit::Done
-            {
+            if deploy::submit(&client, release, Default::default(), waiter).await? != Exit::Done {
                 break;
             }
         }
@@ -206,22 +198,14 @@ fn ingress_settings(project: &Project) -> Vec<(String, String)> {
     if !project.services.iter().any(has_ingress) {
         return Vec::new();
     }
-    let published: Vec<_> = project
-        .services
-        .iter()
-        .flat_map(|it| it.template.ports())
-        .filter_map(|it| it.published)
-        .collect();
+    let ports = project.services.iter().flat_map(|it| it.template.ports());
+    let published: Vec<_> = ports.filter_map(|it| it.published).collect();
     let is_free = |port: &u16| {
         !published.contains(port) && TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok()
     };
     let choose = |usual: u16| {
-        [usual]
-            .into_iter()
-            .chain(8000 + usual..8100 + usual)
-            .find(is_free)
-            .unwrap_or(usual)
-            .to_string()
+        let mut candidates = [usual].into_iter().chain(8000 + usual..8100 + usual);
+        candidates.find(is_free).unwrap_or(usual).to_string()
     };
     vec![
         ("acme-directory".into(), "off".into()),
@@ -257,9 +241,8 @@ async fn stream(nodes: &[Node], services: &BTreeSet<String>) -> Result<()> {
                     }
                 };
                 // The service may not be there yet, or be removed and deployed again.
-                let _ = client
-                    .lines(&format!("logs/{}?follow=true", client::escape(name)), print)
-                    .await;
+                let path = format!("logs/{}?follow=true", client::escape(name));
+                let _ = client.lines(&path, print).await;
                 tokio::time::sleep(POLL_INTERVAL * 10).await;
             }
         });
@@ -298,10 +281,8 @@ async fn await_nodes(client: &Client, nodes: &mut [Node]) -> Result<Vec<NodeView
     loop {
         for node in nodes.iter_mut() {
             if node.process.try_wait()?.is_some() {
-                bail!(
-                    "a node did not start:\n{}",
-                    std::fs::read_to_string(node.data.path().with_extension("log"))?.trim()
-                );
+                let log = std::fs::read_to_string(node.data.path().with_extension("log"))?;
+                bail!("a node did not start:\n{}", log.trim());
             }
         }
         if let Ok(response) = client.send(client::Method::GET, "nodes", Vec::new()).await {

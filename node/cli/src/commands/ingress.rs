@@ -11,7 +11,7 @@ use mesh_core::{
     text,
 };
 
-use crate::output::{self, or_dash, say, say_line, show, table};
+use crate::output::{self, Column, or_dash, say, say_line, show_table};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -25,26 +25,16 @@ pub async fn run(client: &Client, command: Option<Command>) -> Result<()> {
     if let Some(Command::Retry { host }) = command {
         return client.change(&format!("ingress/{}/retry", escape(&host)), &()).await.map(drop);
     }
-    let row = |it: &IngressView| {
-        let service = format!("{}/{}", it.project, it.service);
-        let (issuer, expiry) = (or_dash(it.issuer.as_ref()), or_dash(it.expires_at));
-        [
-            it.host.clone(),
-            it.path.clone(),
-            service,
-            it.tls.clone(),
-            issuer,
-            expiry,
-            it.problem.clone().unwrap_or_default(),
-        ]
-    };
-    show(&client.get::<Vec<IngressView>>("ingress").await?, |rules| {
-        table(
-            ["HOST", "PATH", "SERVICE", "TLS", "ISSUER", "EXPIRES", "PROBLEM"],
-            rules.iter().map(row),
-        )
-    });
-    Ok(())
+    let columns: [Column<IngressView>; _] = [
+        ("HOST", |it| it.host.clone()),
+        ("PATH", |it| it.path.clone()),
+        ("SERVICE", |it| format!("{}/{}", it.project, it.service)),
+        ("TLS", |it| it.tls.clone()),
+        ("ISSUER", |it| or_dash(it.issuer.as_ref())),
+        ("EXPIRES", |it| or_dash(it.expires_at)),
+        ("PROBLEM", |it| it.problem.clone().unwrap_or_default()),
+    ];
+    client.get("ingress").await.map(|all: Vec<_>| show_table(&all, columns))
 }
 
 /// Prints the rules as a mesh would apply them with `traefik-labels` on and no other project.

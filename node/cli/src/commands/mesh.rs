@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::{backup, node};
 use crate::{
     exit::{Exit, invalid},
-    output::{say, show, table, warn},
+    output::{Column, say, show, table, table_lines, warn},
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -58,51 +58,24 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
 }
 
 async fn nodes(client: &Client) -> Result<()> {
-    let row = |it: &NodeView| {
-        let role = if it.leader {
-            "leader"
-        } else if it.voter {
-            "voter"
-        } else {
-            "-"
-        };
-        let labels = text::list(it.labels.iter().map(|(key, value)| format!("{key}={value}")));
-        let it = it.clone();
-        [
-            it.name,
-            it.id.to_string(),
-            it.state,
-            it.availability,
-            role.into(),
-            it.address,
-            it.tasks.to_string(),
-            it.version,
-            labels,
-        ]
-    };
+    let columns: [Column<NodeView>; _] = [
+        ("NAME", |it| it.name.clone()),
+        ("ID", |it| it.id.to_string()),
+        ("STATE", |it| it.state.clone()),
+        ("AVAILABILITY", |it| it.availability.clone()),
+        ("RAFT", |it| raft_role(it).into()),
+        ("ADDRESS", |it| it.address.clone()),
+        ("TASKS", |it| it.tasks.to_string()),
+        ("VERSION", |it| it.version.clone()),
+        ("LABELS", |it| text::list(it.labels.iter().map(|(key, value)| format!("{key}={value}")))),
+    ];
     show(&client.nodes().await?, |nodes| {
-        table(
-            [
-                "NAME",
-                "ID",
-                "STATE",
-                "AVAILABILITY",
-                "RAFT",
-                "ADDRESS",
-                "TASKS",
-                "VERSION",
-                "LABELS",
-            ],
-            nodes.iter().map(row),
-        );
+        table(nodes, columns);
         let voters = nodes.iter().filter(|it| it.voter);
-        let spare = voters
-            .clone()
-            .filter(|it| it.state == "alive")
-            .count()
-            .saturating_sub(voters.count() / 2 + 1);
+        let alive = voters.clone().filter(|it| it.state == "alive").count();
+        let spare = text::count(alive.saturating_sub(voters.count() / 2 + 1), "node failure");
         let hint = if nodes.len() < 3 { "; fault tolerance needs three nodes" } else { "" };
-        say(format_args!("\nThe mesh tolerates {}{hint}.", text::count(spare, "node failure")));
+        say(format_args!("\nThe mesh tolerates {spare}{hint}."));
         for node in nodes {
             if node.successor.is_some() {
                 say(format_args!(
@@ -129,6 +102,14 @@ async fn nodes(client: &Client) -> Result<()> {
     Ok(())
 }
 
+fn raft_role(node: &NodeView) -> &'static str {
+    match (node.leader, node.voter) {
+        (true, _) => "leader",
+        (false, true) => "voter",
+        (false, false) => "-",
+    }
+}
+
 async fn token(client: &Client, rotate: bool) -> Result<()> {
     let reply: Value =
         if rotate { client.post("token", &()).await? } else { client.get("token").await? };
@@ -147,7 +128,8 @@ async fn settings(client: &Client, command: Settings) -> Result<()> {
     let plain = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
     match key.as_ref().map(|key| settings.get(key).ok_or(key)) {
         None => show(&settings, |all| {
-            table(["SETTING", "VALUE"], all.iter().map(|(key, value)| [key.clone(), plain(value)]))
+            let rows = all.iter().map(|(key, value)| [key.clone(), plain(value)]);
+            table_lines(["SETTING", "VALUE"], rows).into_iter().for_each(say);
         }),
         Some(Ok(value)) => show(value, |value| say(plain(value))),
         Some(Err(key)) => {

@@ -21,7 +21,7 @@ use super::{scaffold, scaffold::Language, simulate};
 use crate::{
     exit::invalid,
     flags, modules, output,
-    output::{or_dash, say, show, table},
+    output::{Column, or_dash, say, show, show_table},
     replay::{Replayed, complete},
 };
 
@@ -88,14 +88,14 @@ pub async fn policy(client: &Client, command: Command) -> Result<()> {
     match command {
         Command::Add { name, file } => add(client, name, &file).await,
         Command::Ls => list(client).await,
-        Command::Rm { name } => client
-            .send(Method::DELETE, &format!("policies/{}", escape(&name)), Vec::new())
-            .await
-            .map(drop),
-        Command::Default { hook, name, settings, shadow } => client
-            .change("default-policy", &DefaultPolicy { hook, name, settings, shadow })
-            .await
-            .map(drop),
+        Command::Rm { name } => {
+            let path = format!("policies/{}", escape(&name));
+            client.send(Method::DELETE, &path, Vec::new()).await.map(drop)
+        }
+        Command::Default { hook, name, settings, shadow } => {
+            let request = DefaultPolicy { hook, name, settings, shadow };
+            client.change("default-policy", &request).await.map(drop)
+        }
         Command::New { lang, hook, directory } => scaffold::write(lang, hook, &directory),
         Command::Simulate(options) => simulate::simulate(client, options).await,
         Command::Run { module, hook } => run(client, &module, hook).await,
@@ -108,13 +108,8 @@ pub async fn policy(client: &Client, command: Command) -> Result<()> {
 async fn add(client: &Client, name: Option<String>, file: &Path) -> Result<()> {
     let name =
         name.unwrap_or_else(|| file.file_stem().unwrap_or_default().to_string_lossy().into_owned());
-    let sent = client
-        .send(
-            Method::POST,
-            &format!("policies/{}", escape(&name)),
-            read_bytes(file, MAX_MODULE_BYTES)?,
-        )
-        .await;
+    let wasm = read_bytes(file, MAX_MODULE_BYTES)?;
+    let sent = client.send(Method::POST, &format!("policies/{}", escape(&name)), wasm).await;
     let stored: StoredModule =
         client::json(sent.with_context(|| format!("cannot add {}", file.display()))?).await?;
     show(&stored, |it| {
@@ -128,21 +123,14 @@ async fn add(client: &Client, name: Option<String>, file: &Path) -> Result<()> {
 }
 
 async fn list(client: &Client) -> Result<()> {
-    let row = |it: &PolicyView| {
-        let digest = or_dash(it.digest.map(|digest| digest.short()));
-        [
-            it.name.clone(),
-            digest,
-            text::list(&it.hooks),
-            text::list(&it.default_for),
-            text::list(&it.used_by),
-        ]
-    };
-    let policies: Vec<PolicyView> = client.get("policies?all=true").await?;
-    show(&policies, |all| {
-        table(["NAME", "DIGEST", "HOOKS", "DEFAULT FOR", "USED BY"], all.iter().map(row))
-    });
-    Ok(())
+    let columns: [Column<PolicyView>; _] = [
+        ("NAME", |it| it.name.clone()),
+        ("DIGEST", |it| or_dash(it.digest.map(|digest| digest.short()))),
+        ("HOOKS", |it| text::list(&it.hooks)),
+        ("DEFAULT FOR", |it| text::list(&it.default_for)),
+        ("USED BY", |it| text::list(&it.used_by)),
+    ];
+    client.get("policies?all=true").await.map(|all: Vec<_>| show_table(&all, columns))
 }
 
 async fn run(client: &Client, module: &str, hook: Hook) -> Result<()> {

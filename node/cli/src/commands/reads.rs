@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use mesh_api::{
-    EventView, Problem, ServiceView, ShadowSummary, ShadowView, Why,
+    DecisionView, EventView, Problem, ServiceView, ShadowSummary, ShadowView, Why,
     client::{Client, escape},
 };
 use mesh_core::{
@@ -15,7 +15,7 @@ use mesh_core::{
 use super::logs;
 use crate::{
     flags,
-    output::{self, or_dash, say, say_line, show, table},
+    output::{self, Column, or_dash, say, say_line, show, show_table, table},
     progress::{Progress, describe_failure},
 };
 
@@ -86,27 +86,17 @@ pub async fn run(client: &Client, command: Command) -> Result<()> {
 }
 
 async fn ls(client: &Client, filter: &Filter) -> Result<()> {
-    let row = |it: &ServiceView| {
-        let (name, healthy) =
-            (format!("{}/{}", it.project, it.name), format!("{}/{}", it.healthy, it.replicas));
-        [
-            name,
-            describe_state(it),
-            healthy,
-            it.revision.to_string(),
-            it.rollout.to_string(),
-            it.ports.join(", "),
-            output::brief(&it.runs),
-        ]
-    };
-    let services: Vec<ServiceView> = client.get(&format!("services?{}", filter.query())).await?;
-    show(&services, |it| {
-        table(
-            ["SERVICE", "STATE", "HEALTHY", "REVISION", "ROLLOUT", "PORTS", "IMAGE/CMD"],
-            it.iter().map(row),
-        )
-    });
-    Ok(())
+    let columns: [Column<ServiceView>; _] = [
+        ("SERVICE", |it| format!("{}/{}", it.project, it.name)),
+        ("STATE", describe_state),
+        ("HEALTHY", |it| format!("{}/{}", it.healthy, it.replicas)),
+        ("REVISION", |it| it.revision.to_string()),
+        ("ROLLOUT", |it| it.rollout.to_string()),
+        ("PORTS", |it| it.ports.join(", ")),
+        ("IMAGE/CMD", |it| output::brief(&it.runs)),
+    ];
+    let path = format!("services?{}", filter.query());
+    client.get(&path).await.map(|all: Vec<_>| show_table(&all, columns))
 }
 
 fn describe_state(service: &ServiceView) -> String {
@@ -121,53 +111,31 @@ pub fn service_filter(service: Option<&str>) -> String {
 }
 
 async fn ps(client: &Client, service: Option<&str>, all: bool, filter: &Filter) -> Result<()> {
-    let tasks: Vec<TaskStatus> = client
-        .get(&format!("tasks?all={all}&{}{}", filter.query(), service_filter(service)))
-        .await?;
-    show(&tasks, |tasks| print_tasks(tasks));
-    Ok(())
+    let path = format!("tasks?all={all}&{}{}", filter.query(), service_filter(service));
+    client.get(&path).await.map(|tasks: Vec<_>| show_table(&tasks, TASK_COLUMNS))
 }
 
-fn print_tasks(tasks: &[TaskStatus]) {
-    let row = |it: &TaskStatus| {
-        let slot = format!("{}/{}.{}", it.project, it.service, it.slot);
-        let state =
-            it.role.as_ref().map_or(it.state.to_string(), |role| format!("{} ({role})", it.state));
-        let (node, error) = (or_dash(it.node.as_ref()), it.error.clone().unwrap_or_default());
-        [
-            slot,
-            it.id.to_string(),
-            node,
-            it.revision.to_string(),
-            state,
-            or_dash(it.pid),
-            it.restarts.to_string(),
-            output::brief(&it.runs),
-            error,
-        ]
-    };
-    table(
-        [
-            "SLOT",
-            "TASK",
-            "NODE",
-            "REVISION",
-            "STATE",
-            "PID",
-            "RESTARTS",
-            "IMAGE/CMD",
-            "LAST FAILURE",
-        ],
-        tasks.iter().map(row),
-    );
-}
+const TASK_COLUMNS: [Column<TaskStatus>; 9] = [
+    ("SLOT", |it| format!("{}/{}.{}", it.project, it.service, it.slot)),
+    ("TASK", |it| it.id.to_string()),
+    ("NODE", |it| or_dash(it.node.as_ref())),
+    ("REVISION", |it| it.revision.to_string()),
+    ("STATE", |it| match &it.role {
+        Some(role) => format!("{} ({role})", it.state),
+        None => it.state.to_string(),
+    }),
+    ("PID", |it| or_dash(it.pid)),
+    ("RESTARTS", |it| it.restarts.to_string()),
+    ("IMAGE/CMD", |it| output::brief(&it.runs)),
+    ("LAST FAILURE", |it| it.error.clone().unwrap_or_default()),
+];
 
 async fn inspect(client: &Client, target: &str) -> Result<()> {
     let found: serde_json::Value = client.get(&format!("services/{}", escape(target))).await?;
     if output::wants_json() {
         show(&found, |_| {});
     } else if found.get("tasks").is_none() {
-        print_tasks(&[serde_json::from_value(found)?]);
+        table(&[serde_json::from_value(found)?], TASK_COLUMNS);
     } else {
         let it: ServiceStatus = serde_json::from_value(found)?;
         say(format_args!(
@@ -175,37 +143,30 @@ async fn inspect(client: &Client, target: &str) -> Result<()> {
             it.project, it.name, it.state, it.healthy, it.replicas, it.revision
         ));
         say(format_args!("supervisor: on {}, epoch {}", it.supervisor.node, it.supervisor.epoch));
-        it.providers
-            .iter()
-            .for_each(|binding| say(format_args!("uses: {} ({})", binding.service, binding.state)));
-        it.consumers.iter().for_each(|binding| {
-            say(format_args!("used by: {} ({})", binding.service, binding.state))
-        });
+        for (relation, bindings) in [("uses", &it.providers), ("used by", &it.consumers)] {
+            for it in bindings {
+                say(format_args!("{relation}: {} ({})", it.service, it.state));
+            }
+        }
         print_rollout(&it);
         it.schedule.iter().for_each(print_runs);
         say("");
-        print_tasks(&it.tasks);
+        table(&it.tasks, TASK_COLUMNS);
     }
     Ok(())
 }
 
 fn print_runs(schedule: &ScheduleStatus) {
     say(format_args!("schedule: {}; next run: {}\n", schedule.cron, or_dash(schedule.next)));
-    let row = |it: &Run| {
-        let took = it.ended_at.map(|at| text::duration(at.since(it.started_at)));
-        [
-            it.number.to_string(),
-            it.revision.to_string(),
-            it.started_at.to_string(),
-            or_dash(took),
-            it.result.to_string(),
-            it.error.clone().unwrap_or_default(),
-        ]
-    };
-    table(
-        ["RUN", "REVISION", "STARTED", "DURATION", "RESULT", "ERROR"],
-        schedule.runs.iter().map(row),
-    );
+    let columns: [Column<Run>; _] = [
+        ("RUN", |it| it.number.to_string()),
+        ("REVISION", |it| it.revision.to_string()),
+        ("STARTED", |it| it.started_at.to_string()),
+        ("DURATION", |it| or_dash(it.ended_at.map(|at| text::duration(at.since(it.started_at))))),
+        ("RESULT", |it| it.result.to_string()),
+        ("ERROR", |it| it.error.clone().unwrap_or_default()),
+    ];
+    table(&schedule.runs, columns);
 }
 
 pub fn print_rollout(status: &ServiceStatus) {
@@ -235,35 +196,7 @@ async fn why(client: &Client, service: &str) -> Result<()> {
             say("not waiting for anything");
         }
         why.data.iter().for_each(|advice| say_line(format_args!("data: {advice}")));
-        for it in &why.decisions {
-            let field = |name: &str| it.answer[name].as_str().unwrap_or_default();
-            let revision =
-                it.revision.map(|number| format!("revision {number}: ")).unwrap_or_default();
-            say_line(format_args!(
-                "{} {revision}{} by {}: {}: {}",
-                it.at,
-                it.hook,
-                it.policy,
-                field("action"),
-                field("reason")
-            ));
-            it.error
-                .iter()
-                .for_each(|error| say_line(format_args!("  the policy failed: {error}")));
-            it.overruled.iter().for_each(|promise| say(format_args!("  overruled: {promise}")));
-            it.output.lines().for_each(|line| say(format_args!("  output |  {line}")));
-            if let Some(ShadowView { policy, answer, error, disagrees, .. }) = &it.shadow {
-                let said = answer
-                    .as_ref()
-                    .map(ToString::to_string)
-                    .or(error.as_ref().map(|it| format!("the policy failed: {it}")));
-                let verb = if *disagrees { "disagrees" } else { "agrees" };
-                say_line(format_args!(
-                    "  shadow {policy} {verb}: {}",
-                    text::clip(&said.unwrap_or_default(), 2048)
-                ));
-            }
-        }
+        why.decisions.iter().for_each(print_decision);
         why.scaling.iter().for_each(|reason| say_line(format_args!("scaling: {reason}")));
         for ShadowSummary { hook, policy, asked, disagreed } in &why.shadows {
             say(format_args!(
@@ -274,18 +207,29 @@ async fn why(client: &Client, service: &str) -> Result<()> {
     Ok(())
 }
 
-fn describe_event(it: &EventView) -> String {
-    let subject = it
-        .project
-        .as_ref()
-        .zip(it.service.as_ref())
-        .map(|(project, name)| format!("{project}/{name}: "));
-    let actor = it
-        .actor
-        .as_ref()
-        .filter(|actor| !it.message.contains(*actor))
-        .map(|actor| format!(" (by {actor})"));
-    format!("{} {}{}{}", it.at, subject.unwrap_or_default(), it.message, actor.unwrap_or_default())
+fn print_decision(decision: &DecisionView) {
+    let DecisionView { at, hook, policy, answer, .. } = decision;
+    let [action, reason] = ["action", "reason"].map(|key| answer[key].as_str().unwrap_or_default());
+    let revision = decision.revision.map(|it| format!("revision {it}: ")).unwrap_or_default();
+    say_line(format_args!("{at} {revision}{hook} by {policy}: {action}: {reason}"));
+    decision.error.iter().for_each(|error| say_line(format_args!("  the policy failed: {error}")));
+    decision.overruled.iter().for_each(|why| say(format_args!("  overruled: {why}")));
+    decision.output.lines().for_each(|line| say(format_args!("  output | {line}")));
+    if let Some(ShadowView { policy, answer, error, disagrees, .. }) = &decision.shadow {
+        let failure = error.as_ref().map(|it| format!("the policy failed: {it}"));
+        let outcome = answer.as_ref().map(ToString::to_string).or(failure).unwrap_or_default();
+        let verb = if *disagrees { "disagrees" } else { "agrees" };
+        say_line(format_args!("  shadow {policy} {verb}: {}", text::clip(&outcome, 2048)));
+    }
+}
+
+fn describe_event(EventView { at, project, service, message, actor, .. }: &EventView) -> String {
+    let mut line = match (project, service) {
+        (Some(project), Some(service)) => format!("{at} {project}/{service}: {message}"),
+        _ => format!("{at} {message}"),
+    };
+    line.extend(actor.iter().filter(|it| !message.contains(*it)).map(|it| format!(" (by {it})")));
+    line
 }
 
 async fn events(

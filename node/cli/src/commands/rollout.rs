@@ -16,7 +16,7 @@ use crate::{
     exit::Exit,
     flags,
     once::Once,
-    output::{self, or_dash, say},
+    output::{self, Column, or_dash, say},
     wait::{WaitOptions, Waiter, Watch},
 };
 
@@ -151,7 +151,7 @@ pub async fn run(client: &Client, command: Rollout) -> Result<Exit> {
         say(format_args!("{}: {action_taken} revision {}", it.name, it.revision));
         Watch::rollout(it)
     };
-    waiter.wait(client, changed.services.iter().map(watch).collect()).await
+    waiter.wait(client, changed.services.iter().map(watch)).await
 }
 
 async fn undo_release(
@@ -180,66 +180,50 @@ async fn undo_release(
         }
         Watch::rollout(it)
     };
-    waiter.wait(client, changed.services.iter().map(watch).collect()).await
+    waiter.wait(client, changed.services.iter().map(watch)).await
 }
 
 async fn revisions(client: &Client, service: &str) -> Result<Exit> {
-    let revisions: Vec<RevisionView> =
-        client.get(&format!("revisions/{}", escape(service))).await?;
-    let row = |it: &RevisionView| {
-        let revision = format!("{}{}", it.revision, if it.current { " (current)" } else { "" });
-        let stable = if it.stable { "yes" } else { "no" };
-        [
-            revision,
-            stable.into(),
-            it.slots.to_string(),
-            it.created_at.to_string(),
-            or_dash(it.actor.as_ref()),
-            output::brief(&it.runs),
-            text::list(&it.changes),
-        ]
-    };
-    output::show(&revisions, |it| {
-        output::table(
-            ["REVISION", "STABLE", "SLOTS", "CREATED", "BY", "IMAGE/CMD", "CHANGED"],
-            it.iter().map(row),
-        )
-    });
+    let columns: [Column<RevisionView>; _] = [
+        ("REVISION", |it| format!("{}{}", it.revision, if it.current { " (current)" } else { "" })),
+        ("STABLE", |it| if it.stable { "yes" } else { "no" }.into()),
+        ("SLOTS", |it| it.slots.to_string()),
+        ("CREATED", |it| it.created_at.to_string()),
+        ("BY", |it| or_dash(it.actor.as_ref())),
+        ("IMAGE/CMD", |it| output::brief(&it.runs)),
+        ("CHANGED", |it| text::list(&it.changes)),
+    ];
+    let revisions: Vec<_> = client.get(&format!("revisions/{}", escape(service))).await?;
+    output::show_table(&revisions, columns);
     Ok(Exit::Done)
 }
 
 async fn releases(client: &Client, project: &str) -> Result<Exit> {
-    let releases: Vec<ReleaseView> = client.get(&format!("releases/{}", escape(project))).await?;
-    let row = |it: &ReleaseView| {
-        let changes = it.services.iter().map(|it| {
-            let runs =
-                it.runs.as_deref().map(output::brief).or(it.to.map(|it| format!("revision {it}")));
-            format!("{} ({})", it.service, runs.unwrap_or("stopped".into()))
-        });
-        let undo = it.restores.map(|it| format!("back to release {it}"));
-        let notes = [Some(it.message.clone()), undo, it.failure.clone()]
-            .into_iter()
-            .flatten()
-            .filter(|it| !it.is_empty());
-        [
-            it.release.to_string(),
-            it.state.clone(),
-            or_dash(it.at),
-            or_dash(it.actor.as_ref()),
-            text::list(changes),
-            Vec::from_iter(notes).join("; "),
-        ]
-    };
-    output::show(&releases, |all| {
-        output::table(
-            ["RELEASE", "STATE", "CREATED", "BY", "CHANGED", "MESSAGE"],
-            all.iter().map(row),
-        );
-        if all.iter().all(|it| it.actor.is_none()) {
-            output::note(
-                "BY is recorded only from format 2 on; see `meshnode settings get format`.",
-            );
-        }
-    });
+    let columns: [Column<ReleaseView>; _] = [
+        ("RELEASE", |it| it.release.to_string()),
+        ("STATE", |it| it.state.clone()),
+        ("CREATED", |it| or_dash(it.at)),
+        ("BY", |it| or_dash(it.actor.as_ref())),
+        ("CHANGED", describe_changes),
+        ("MESSAGE", describe_notes),
+    ];
+    let releases: Vec<_> = client.get(&format!("releases/{}", escape(project))).await?;
+    output::show_table(&releases, columns);
+    if !output::wants_json() && releases.iter().all(|it| it.actor.is_none()) {
+        output::note("BY is recorded only from format 2 on; see `meshnode settings get format`.");
+    }
     Ok(Exit::Done)
+}
+
+fn describe_changes(release: &ReleaseView) -> String {
+    text::list(release.services.iter().map(|it| {
+        let revision = it.to.map_or("stopped".into(), |number| format!("revision {number}"));
+        format!("{} ({})", it.service, it.runs.as_deref().map_or(revision, output::brief))
+    }))
+}
+
+fn describe_notes(release: &ReleaseView) -> String {
+    let undo = release.restores.map(|number| format!("back to release {number}"));
+    let notes = [Some(release.message.clone()), undo, release.failure.clone()];
+    Vec::from_iter(notes.into_iter().flatten().filter(|it| !it.is_empty())).join("; ")
 }

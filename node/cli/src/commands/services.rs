@@ -110,14 +110,11 @@ async fn scale(client: &Client, counts: BTreeMap<String, u32>, wait: &WaitOption
     let changed = client.change("scale", &counts).await?;
     output::show(&changed, |_| {});
     let watches = changed.services.iter().zip(counts.values()).map(|(it, count)| {
-        say(format_args!(
-            "{}: {}",
-            it.name,
-            it.changes.first().map_or("unchanged".into(), |change| format!("scaling {change}"))
-        ));
+        let change = it.changes.first().map(|change| format!("scaling {change}"));
+        say(format_args!("{}: {}", it.name, change.as_deref().unwrap_or("unchanged")));
         Watch::of(it, Goal::Scaled(*count))
     });
-    waiter.wait(client, watches.collect()).await
+    waiter.wait(client, watches).await
 }
 
 async fn suspend(
@@ -132,7 +129,7 @@ async fn suspend(
         Effect::Retry => Watch::rollout(it),
         _ => Watch::of(it, Goal::Suspended(action == "suspend")),
     };
-    waiter.wait(client, changed.services.iter().map(watch).collect()).await
+    waiter.wait(client, changed.services.iter().map(watch)).await
 }
 
 async fn trigger(client: &Client, service: &str, once: Once, wait: &WaitOptions) -> Result<Exit> {
@@ -140,7 +137,7 @@ async fn trigger(client: &Client, service: &str, once: Once, wait: &WaitOptions)
     let changed = once.change(client, &format!("trigger/{}", escape(service))).await?;
     output::show(&changed, |_| {});
     let watch = |it: &Submission| Watch::of(it, Goal::Run(it.rollout));
-    waiter.wait(client, changed.services.iter().map(watch).collect()).await
+    waiter.wait(client, changed.services.iter().map(watch)).await
 }
 
 async fn rebalance(client: &Client, service: Option<String>, wait: &WaitOptions) -> Result<Exit> {
@@ -149,10 +146,8 @@ async fn rebalance(client: &Client, service: Option<String>, wait: &WaitOptions)
         Some(name) => vec![name],
         None => {
             let all: Vec<ServiceView> = client.get("services").await?;
-            all.iter()
-                .filter(|it| it.state != ServiceState::Removing)
-                .map(|it| it.id.to_string())
-                .collect()
+            let staying = all.iter().filter(|it| it.state != ServiceState::Removing);
+            staying.map(|it| it.id.to_string()).collect()
         }
     };
     let mut watches = Vec::new();
@@ -186,26 +181,18 @@ async fn remove(client: &Client, options: RemoveOptions) -> Result<Exit> {
     let changed = client.change("remove", &request).await?;
     output::show(&changed, |_| {});
     describe_removal(&changed, dry_run);
-    if dry_run {
-        Ok(Exit::Done)
-    } else {
-        waiter.wait(client, removal_watches(&changed).collect()).await
-    }
+    if dry_run { Ok(Exit::Done) } else { waiter.wait(client, removal_watches(&changed)).await }
 }
 
 pub fn describe_removal(changed: &Changed, dry_run: bool) {
     let (unbinding, removing) =
         if dry_run { ("would be unbound", "would be removed") } else { ("unbinding", "removing") };
-    changed
-        .unbound
-        .iter()
-        .for_each(|it| say(format_args!("{}: {unbinding} from {}", it.consumer, it.provider)));
+    for it in &changed.unbound {
+        say(format_args!("{}: {unbinding} from {}", it.consumer, it.provider));
+    }
     for it in &changed.removed {
-        say(format_args!(
-            "{}: {removing}{}",
-            it.service,
-            if it.cascaded { " (--cascade)" } else { "" }
-        ));
+        let cause = if it.cascaded { " (--cascade)" } else { "" };
+        say(format_args!("{}: {removing}{cause}", it.service));
     }
 }
 

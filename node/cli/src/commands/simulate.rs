@@ -74,12 +74,10 @@ pub async fn simulate(client: &Client, options: Options) -> Result<()> {
         [] => BUILT_IN_SCENARIOS.iter().map(|(name, _)| *name).collect(),
         given => Vec::from_iter(given.iter().map(String::as_str)),
     };
-    let expected = Vec::from_iter(
-        options
-            .expect
-            .iter()
-            .map(|it| it.rsplit_once('=').map_or((None, &**it), |(name, it)| (Some(name), it))),
-    );
+    let expected = Vec::from_iter(options.expect.iter().map(|it| match it.rsplit_once('=') {
+        Some((scenario, outcome)) => (Some(scenario), outcome),
+        None => (None, it.as_str()),
+    }));
     if let Some(name) = expected.iter().filter_map(|(name, _)| *name).find(|it| !names.contains(it))
     {
         let known = text::list(names);
@@ -135,18 +133,11 @@ async fn prepare(client: &Client, project: Project, options: &Options) -> Result
         sources.insert(name.clone(), module.clone());
         setup.defaults.push((hook, name, serde_json::to_string(&options.settings)?));
     }
-    let named = sources.into_iter().map(|(name, source)| {
-        let loading = async move {
-            let loaded = modules::load(client, &source).await;
-            anyhow::Ok((
-                Some(name),
-                loaded.with_context(|| {
-                    format!("cannot load the policy `{source}`; give its file's path instead")
-                })?,
-            ))
-        };
-        loading.boxed_local()
-    });
+    let load = async |name, source: String| {
+        let advice = || format!("cannot load the policy `{source}`; give its file's path instead");
+        anyhow::Ok((Some(name), modules::load(client, &source).await.with_context(advice)?))
+    };
+    let named = sources.into_iter().map(|(name, source)| load(name, source).boxed_local());
     let files = project.modules.into_values().map(|file| {
         let name = file.path.to_string_lossy().into_owned();
         async move { Ok((None, modules::compile(&name, file.bytes).await?)) }.boxed_local()

@@ -73,17 +73,12 @@ fn table(tasks: &[TaskStats], by: Grouping) -> Vec<String> {
         // A group shows the latency of its slowest task.
         let latency = |figure| or_dash(each(figure).reduce(f64::max).map(|it| format!("{it} ms")));
         let rate = |figure| or_dash(sum(figure).map(|it| format!("{it:.1}")));
+        let memory = tasks.iter().filter_map(|it| it.memory_bytes).reduce(u64::saturating_add);
         [
             name,
             if let Grouping::Task = by { tasks[0].node.clone() } else { tasks.len().to_string() },
             or_dash(sum(|it| it.cpu).map(|it| format!("{:.1}%", it * 100.0))),
-            or_dash(
-                tasks
-                    .iter()
-                    .filter_map(|it| it.memory_bytes)
-                    .reduce(u64::saturating_add)
-                    .map(text::bytes),
-            ),
+            or_dash(memory.map(text::bytes)),
             rate(|it| it.requests_per_second),
             rate(|it| it.errors_per_second),
             latency(|it| it.latency_p50_ms),

@@ -11,7 +11,7 @@ use mesh_core::model::{ContentKind, MAX_FILE_BYTES};
 
 use crate::{
     exit::Exit,
-    output::{say, show, table},
+    output::{Column, say, show, show_table},
     wait::{WaitOptions, Waiter, Watch},
 };
 
@@ -73,23 +73,16 @@ async fn content(client: &Client, kind: ContentKind, command: ContentCommand) ->
                 say(format_args!("{}: {updating} to revision {}", it.name, it.revision));
             }
             waiter.detach |= dry_run;
-            return waiter
-                .wait(client, changed.services.iter().map(Watch::rollout).collect())
-                .await;
+            return waiter.wait(client, changed.services.iter().map(Watch::rollout)).await;
         }
         ContentCommand::Ls => {
-            let row = |it: &ContentView| {
-                [
-                    it.name.clone(),
-                    it.updated_at.to_string(),
-                    it.used_by.join(", "),
-                    it.behind.join(", "),
-                ]
-            };
-            let contents: Vec<ContentView> = client.get(&format!("{kind}s")).await?;
-            show(&contents, |all| {
-                table(["NAME", "UPDATED", "USED BY", "OUTDATED IN"], all.iter().map(row))
-            });
+            let columns: [Column<ContentView>; _] = [
+                ("NAME", |it| it.name.clone()),
+                ("UPDATED", |it| it.updated_at.to_string()),
+                ("USED BY", |it| it.used_by.join(", ")),
+                ("OUTDATED IN", |it| it.behind.join(", ")),
+            ];
+            show_table(&client.get::<Vec<_>>(&format!("{kind}s")).await?, columns);
         }
         ContentCommand::Rm { names } => remove(client, kind.word(), &names).await?,
     }

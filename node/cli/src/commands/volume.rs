@@ -20,7 +20,7 @@ use tokio_util::io::ReaderStream;
 
 use crate::{
     exit::{Exit, invalid},
-    output::{self, say, show, table},
+    output::{self, Column, say, show, show_table},
     progress::Progress,
     wait::{WaitOptions, Waiter, Watch},
 };
@@ -111,9 +111,8 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
             return move_volume(client, &name, &node, &mut Waiter::new(&wait)?).await;
         }
         Command::Move { name, .. } => {
-            client
-                .send(Method::DELETE, &format!("volumes/{}/move", escape(&name)), Vec::new())
-                .await?;
+            let path = format!("volumes/{}/move", escape(&name));
+            client.send(Method::DELETE, &path, Vec::new()).await?;
             say(format_args!("volume {name} stays where it is"));
         }
         Command::Use { name, node, empty, accept_data_loss, wait } => {
@@ -122,9 +121,7 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
             let changed =
                 client.change(&format!("volumes/{}/use", escape(&name)), &request).await?;
             show(&changed, |_| {});
-            return waiter
-                .wait(client, changed.services.iter().map(Watch::settled).collect())
-                .await;
+            return waiter.wait(client, changed.services.iter().map(Watch::settled)).await;
         }
         Command::Export(archive) => export(client, &archive).await?,
         Command::Import { archive, kind } => import(client, &archive, kind).await?,
@@ -142,21 +139,17 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
 }
 
 async fn ls(client: &Client) -> Result<()> {
-    let row = |it: &VolumeView| {
-        let moving =
-            it.moving_to.as_ref().map(|node| format!(" (moving to {node})")).unwrap_or_default();
-        [
-            it.name.clone(),
-            it.nodes.join(", ") + if it.lost { " (lost)" } else { &moving },
-            it.unused_copies.join(", "),
-            it.used_by.join(", "),
-        ]
-    };
-    let volumes: Vec<VolumeView> = client.get("volumes").await?;
-    show(&volumes, |all| {
-        table(["VOLUME", "NODES", "UNUSED COPIES", "USED BY"], all.iter().map(row))
-    });
-    Ok(())
+    let columns: [Column<VolumeView>; _] = [
+        ("VOLUME", |it| it.name.clone()),
+        ("NODES", |it| match &it.moving_to {
+            _ if it.lost => format!("{} (lost)", it.nodes.join(", ")),
+            Some(node) => format!("{} (moving to {node})", it.nodes.join(", ")),
+            None => it.nodes.join(", "),
+        }),
+        ("UNUSED COPIES", |it| it.unused_copies.join(", ")),
+        ("USED BY", |it| it.used_by.join(", ")),
+    ];
+    client.get("volumes").await.map(|all: Vec<_>| show_table(&all, columns))
 }
 
 pub async fn move_volume(
@@ -177,7 +170,7 @@ pub async fn move_volume(
     };
     match waiter.until_interrupted(moving).await {
         Ok(Ok((Exit::Done, changed))) => {
-            waiter.wait(client, changed.services.iter().map(Watch::settled).collect()).await
+            waiter.wait(client, changed.services.iter().map(Watch::settled)).await
         }
         Ok(moved) => moved.map(|(exit, _)| exit),
         Err(exit) => {

@@ -7,7 +7,7 @@ use mesh_api::{
 };
 use mesh_core::{model::AlertKind, text};
 
-use crate::output::{self, say, show, table};
+use crate::output::{self, Column, say, show, show_table};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -31,35 +31,25 @@ pub enum Command {
 pub async fn run(client: &Client, command: Command) -> Result<()> {
     match command {
         Command::Add { name, url, events } => {
-            let added: WebhookSecret = client
-                .post(&format!("webhooks/{}", escape(&name)), &SetWebhook { url, events })
-                .await?;
+            let path = format!("webhooks/{}", escape(&name));
+            let added: WebhookSecret = client.post(&path, &SetWebhook { url, events }).await?;
             added.warnings.iter().for_each(output::warn);
             show(&added, |it| say(&it.secret));
         }
         Command::Ls => {
-            let row = |it: &WebhookView| {
-                [
-                    it.name.clone(),
-                    it.origin.clone(),
-                    text::list(&it.events),
-                    it.queued.to_string(),
-                    it.dropped.to_string(),
-                    it.failure.clone().unwrap_or_default(),
-                ]
-            };
-            let all: Vec<WebhookView> = client.get("webhooks").await?;
-            show(&all, |all| {
-                table(
-                    ["NAME", "DESTINATION", "ALERTS", "QUEUED", "DROPPED", "FAILURE"],
-                    all.iter().map(row),
-                )
-            });
+            let columns: [Column<WebhookView>; _] = [
+                ("NAME", |it| it.name.clone()),
+                ("DESTINATION", |it| it.origin.clone()),
+                ("ALERTS", |it| text::list(&it.events)),
+                ("QUEUED", |it| it.queued.to_string()),
+                ("DROPPED", |it| it.dropped.to_string()),
+                ("FAILURE", |it| it.failure.clone().unwrap_or_default()),
+            ];
+            show_table(&client.get::<Vec<_>>("webhooks").await?, columns);
         }
         Command::Test { name } => {
-            client
-                .send(Method::POST, &format!("webhooks/{}/test", escape(&name)), Vec::new())
-                .await?;
+            let path = format!("webhooks/{}/test", escape(&name));
+            client.send(Method::POST, &path, Vec::new()).await?;
             say(format_args!("webhook {name} accepted the test message"));
         }
         Command::Rm { name } => {

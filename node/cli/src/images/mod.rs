@@ -57,7 +57,8 @@ pub async fn provide(client: &Client, project: &mut Project, is_dry_run: bool) -
         let as_before = || Some(with_other_architectures(present.remove(service)?, needs));
         let Some(ids) = source.cloned().or_else(as_before) else { continue };
         let spec = project.services.iter_mut().find(|it| it.name.name == *service);
-        let Some(container) = spec.and_then(|it| it.template.container_mut()) else { continue };
+        let Some(spec) = spec else { continue };
+        let Some(container) = spec.template.container_mut() else { continue };
         let Image { name, pull, .. } = &container.image;
         if source.is_none() && *pull != PullPolicy::Never {
             // The registry may be down only briefly, and no node can run the local copy.
@@ -74,11 +75,7 @@ pub async fn provide(client: &Client, project: &mut Project, is_dry_run: bool) -
             .with_context(|| format!("cannot send {name} to the mesh"))?;
         container.image.pin = ImagePin::Stored(stored);
         // The image will not be pulled, so it needs no login.
-        project
-            .services
-            .iter_mut()
-            .filter(|it| it.name.name == *service)
-            .for_each(|it| it.logins.clear());
+        spec.logins.clear();
     }
     Ok(())
 }

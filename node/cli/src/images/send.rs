@@ -43,14 +43,8 @@ impl<'a> Sender<'a> {
         let directory =
             tempfile::tempdir().context("cannot create a temporary directory; check TMPDIR")?;
         let staging = Store::at(directory.path());
-        Ok(Self {
-            client,
-            docker,
-            is_dry_run,
-            staging,
-            _directory: directory,
-            sent: BTreeMap::new(),
-        })
+        let sent = BTreeMap::new();
+        Ok(Self { client, docker, is_dry_run, staging, _directory: directory, sent })
     }
 
     /// `ids` and `running` are by architecture. An image that is already running is skipped.
@@ -90,11 +84,8 @@ impl<'a> Sender<'a> {
         let amount =
             missing.iter().map(|(blob, state)| blob.size.saturating_sub(state.received)).sum();
         let verb = if self.is_dry_run { "would send" } else { "sending" };
-        output::note(format_args!(
-            "{name}: {verb} {} of {}",
-            text::bytes(amount),
-            text::bytes(total)
-        ));
+        let [amount, total] = [amount, total].map(text::bytes);
+        output::note(format_args!("{name}: {verb} {amount} of {total}"));
         let uploads = stream::iter(missing).map(|(blob, state)| self.upload(blob, state.received));
         if !self.is_dry_run {
             uploads.buffer_unordered(BLOBS_AT_ONCE).try_collect::<()>().await?;

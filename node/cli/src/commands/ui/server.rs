@@ -142,11 +142,8 @@ impl Server {
         if !guard::is_from_own_page(&head.method, &head.headers)
             || !is(&self.secret) && !is_ticket()
         {
-            return Ok(text(
-                StatusCode::FORBIDDEN,
-                "text/plain",
-                "Open the full URL that meshnode printed.\n",
-            ));
+            let advice = "Open the full URL that meshnode printed.\n";
+            return Ok(text(StatusCode::FORBIDDEN, "text/plain", advice));
         }
         let Some(path) = path.filter(|_| is(&self.secret)) else {
             let mut answer = text(StatusCode::SEE_OTHER, "text/plain", "");
@@ -166,17 +163,11 @@ impl Server {
                 let route = format!("{route}?{}", head.uri.query().unwrap_or_default());
                 Ok(client.send(head.method, &route, body.into()).await?.map(Either::Right))
             }
-            None if path == "flags" => {
-                Ok(text(StatusCode::OK, "application/json", serde_json::to_vec(&self.flags)?))
-            }
+            None if path == "flags" => json(&self.flags),
             None if head.method == Method::POST && path == "replay" => {
                 let request =
                     serde_json::from_slice(&body).map_err(|error| invalid(error.to_string()))?;
-                Ok(text(
-                    StatusCode::OK,
-                    "application/json",
-                    serde_json::to_vec(&self.replay(client, request).await?)?,
-                ))
+                json(&self.replay(client, request).await?)
             }
             _ => Err(FailureKind::NotFound.because("the dashboard does not use this route").into()),
         }
@@ -204,6 +195,10 @@ fn text(status: StatusCode, media_type: &'static str, content: impl Into<Bytes>)
     *answer.status_mut() = status;
     answer.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(media_type));
     answer
+}
+
+fn json(value: &impl serde::Serialize) -> Result<Answer> {
+    Ok(text(StatusCode::OK, "application/json", serde_json::to_vec(value)?))
 }
 
 /// Any error other than a [`Failure`] means that the mesh could not be reached.

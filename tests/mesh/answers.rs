@@ -23,7 +23,7 @@ fn why_leads_with_a_task_that_fails_after_its_rollout_and_an_event_tells_of_it()
         .says("revision 2: pace by builtin")
         .stdout;
     assert!(why.lines().next().unwrap().ends_with("exited with status 78"), "{why}");
-    assert!(!why.contains("waiting for nothing"), "{why}");
+    assert!(!why.contains("not waiting for anything"), "{why}");
 }
 
 #[test]
@@ -69,17 +69,6 @@ fn history_compares_with_what_ran_and_cleanup_prefers_what_worked() {
         (&history[4]["changes"], &history[4]["compared_with"]),
         (&json!(["command"]), &json!(1))
     );
-}
-
-#[test]
-fn a_finished_global_job_does_not_run_again_when_its_node_is_back() {
-    let mesh = Mesh::of(2);
-    mesh.deploy("v1", "exit 0", &json!({"deploy": {"mode": "global-job"}})).ok();
-    mesh.run("node drain n1").ok();
-    until("the supervisor has seen it", || mesh.json("inspect web")["settled"] == true);
-    mesh.run("node activate n1").ok();
-    mesh.run("deploy compose.yaml").ok().says("completed, 2/2");
-    assert_eq!(mesh.marks("start", "v1").len(), 2);
 }
 
 #[test]

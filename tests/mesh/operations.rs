@@ -245,21 +245,3 @@ fn placement_follows_labels_preferences_reservations_and_affinities() {
     mesh.run("deploy compose.yaml --detach").ok();
     mesh.run("why web").ok().says("each of n0, n1, n2 has too little unreserved memory");
 }
-
-#[test]
-fn on_duplicate_can_keep_the_original_or_both() {
-    for (choice, count) in [("keep-original", 1), ("keep-both", 2)] {
-        let mut mesh = Mesh::with(3, "--failure-timeout 3s");
-        mesh.deploy("v1", "", &json!({"x-mesh": {"on_duplicate": choice}})).ok();
-        let (original, id) = (mesh.alive().remove(0), mesh.json("inspect web.1")["id"].clone());
-        let node = freeze_its_daemon(&mut mesh);
-        mesh.until_versions(&["v1", "v1"]);
-        signal(mesh.pid(node), Signal::SIGCONT);
-        until("it is settled", || {
-            mesh.run("why web").stdout.contains("on-duplicate") && mesh.alive().len() == count
-        });
-        assert!(is_alive(original.pid));
-        mesh.run(&format!("stop {}", id.as_str().unwrap())).exits(if count == 2 { 0 } else { 6 });
-        mesh.until_versions(&["v1"]);
-    }
-}

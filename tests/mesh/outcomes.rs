@@ -98,8 +98,8 @@ fn a_deploy_whose_service_is_stopped_during_judging_fails_and_is_judged_later() 
         let mesh = Mesh::of(1);
         let deploying = judged_update(&mesh, 3, "stop-first");
         mesh.run(stop).ok();
-        deploying.finish().exits(4).says("had proved itself");
-        mesh.run(start).ok().says("the update to revision 2 goes on");
+        deploying.finish().exits(4).says("became stable");
+        mesh.run(start).ok().says("the update to revision 2 continues");
         until_waiting_for(&mesh, "its judge");
         assert_eq!(mesh.versions(), ["v2", "v1", "v1"]);
         judge(&mesh, verdict);
@@ -168,7 +168,7 @@ fn a_drain_ends_when_a_task_that_cannot_move_has_a_sidecar() {
     mesh.compose(json!({"web": mesh.container("v1", "", json!({})), "side": side}));
     mesh.run("deploy compose.yaml").ok();
     mesh.run("node drain n0 --timeout 60").exits(4).says("app/web stays");
-    mesh.run("why side").says("waiting for the task that side.1 runs beside");
+    mesh.run("why side").says("waiting for the main task of sidecar side.1");
 }
 
 #[test]

@@ -28,22 +28,6 @@ fn pack_fills_nodes_in_turn_through_an_update_and_a_drain() {
 }
 
 #[test]
-fn an_answer_against_a_constraint_is_overruled_on_the_record() {
-    let mesh = Mesh::of(2);
-    mesh.dir.write(
-        "n1.wasm",
-        wasi::answering(json!({"action": "place", "node": "n1", "reason": "there"})),
-    );
-    deploy(&mesh, "v1", json!("./n1.wasm"), json!({"max_replicas_per_node": 3}));
-    assert_eq!(nodes(&mesh), ["n1", "n1", "n1", "n0"]);
-    mesh.run("why web")
-        .says("overruled: web.4 cannot go to n1, which is at max_replicas_per_node (3)");
-    deploy(&mesh, "v2", json!("./n1.wasm"), json!({"constraints": ["node.hostname == n0"]}));
-    assert_eq!(nodes(&mesh), ["n0"; 4]);
-    mesh.run("why web").says("which does not meet `node.hostname == n0`");
-}
-
-#[test]
 fn if_the_policy_fails_the_tasks_are_spread() {
     let mesh = Mesh::of(2);
     mesh.dir.write("trap.wasm", wasi::command("unreachable", ""));

@@ -39,7 +39,7 @@ fn an_undo_takes_consumers_back_first_runs_no_one_shot_and_is_safe_to_repeat() {
     assert_eq!(mesh.versions(), ["api-2", "web-2"]);
     assert!(last_start(&mesh, "web-2") < mesh.when("signalled", "api-3"));
     assert_eq!(mesh.marks("start", "migrate-2").len(), 1);
-    mesh.run("rollout undo -p app").ok().says("already back at release 2");
+    mesh.run("rollout undo -p app").ok().says("already at release 2");
     mesh.run("rollout undo -p app --to 1").ok();
     assert_eq!(mesh.versions(), ["api-1", "web-1"]);
     mesh.run("rollout undo -p app --to 9").exits(1).says("no release 9");
@@ -51,17 +51,6 @@ fn an_undo_takes_consumers_back_first_runs_no_one_shot_and_is_safe_to_repeat() {
     );
     assert!(undo["actor"].as_str().unwrap().ends_with("@n0"));
     mesh.run("rollout history -p app").ok().says("task.sh web-3");
-}
-
-#[test]
-fn an_undo_skips_a_release_that_failed() {
-    let mesh = Mesh::of(1);
-    for (version, prelude, status) in [("1", "", 0), ("2", "crash", 4), ("3", "", 0)] {
-        write_release(&mesh, version, prelude, json!({}));
-        mesh.run("deploy compose.yaml -m note").exits(status);
-    }
-    mesh.run("rollout undo -p app").ok();
-    assert_eq!(mesh.versions(), ["api-1", "web-1"]);
 }
 
 #[test]
@@ -81,7 +70,7 @@ fn an_atomic_release_goes_back_whole_with_or_without_its_command() {
         (1, 1)
     );
     assert_eq!(mesh.list("rollout history -p app")[1]["state"], "rolled-back");
-    mesh.run("why added").ok().says("taken back");
+    mesh.run("why added").ok().says("was rolled back");
 
     write_release(&mesh, "3", "crash", more.clone());
     mesh.run("deploy compose.yaml --atomic --detach").ok();
@@ -91,79 +80,5 @@ fn an_atomic_release_goes_back_whole_with_or_without_its_command() {
     write_release(&mesh, "4", "", more);
     mesh.run("deploy compose.yaml --atomic").ok();
     assert_eq!(mesh.versions(), ["added", "api-4", "web-4"]);
-    mesh.run("deploy compose.yaml --atomic --prune").exits(2).says("cannot be taken back");
-}
-
-#[test]
-fn a_failed_migration_takes_an_atomic_release_back_before_anything_else_changes() {
-    let mesh = Mesh::of(1);
-    write_release(&mesh, "1", "", json!({}));
-    mesh.run("deploy compose.yaml").ok();
-    let before = mesh.alive();
-    write_release(
-        &mesh,
-        "2",
-        "",
-        json!({"migrate": mesh.service("migrate-2", "crash", json!({"restart": "no"}))}),
-    );
-    mesh.run("deploy compose.yaml --atomic").exits(3);
-    assert_eq!((mesh.alive(), mesh.marks("start", "migrate-1").len()), (before, 1));
-}
-
-#[test]
-fn an_undo_passes_over_a_change_of_replicas_and_a_release_that_was_cut_short() {
-    let mesh = Mesh::of(1);
-    let canary = json!({"module": "canary", "settings": {"steps": [50], "pause": true}});
-    let paused = json!({"web": {"scale": 2, "x-mesh": {"policies": {"pace": canary}}}});
-    for (version, more, status) in [
-        ("1", json!({"web": {"scale": 2}}), 0),
-        ("2", paused, 4),
-        ("3", json!({}), 0),
-        ("3", json!({"web": {"scale": 1}}), 0),
-    ] {
-        write_release(&mesh, version, "", more);
-        mesh.run("deploy compose.yaml -m note").exits(status);
-    }
-    let states = Vec::from_iter(
-        mesh.list("rollout history -p app").into_iter().map(|it| it["state"].clone()),
-    );
-    assert_eq!(states, ["completed", "superseded", "completed"]);
-    mesh.run("rollout undo -p app").ok().says("back to release 1");
-    assert_eq!(mesh.versions(), ["api-1", "web-1"]);
-}
-
-#[test]
-fn a_release_in_which_one_service_was_undone_midway_is_none_to_go_back_to() {
-    let mesh = Mesh::of(1);
-    write_release(&mesh, "1", "", json!({"web": {"scale": 2}}));
-    mesh.run("deploy compose.yaml -m note").ok();
-    let canary = json!({"module": "canary", "settings": {"steps": [50], "pause": true}});
-    write_release(
-        &mesh,
-        "2",
-        "",
-        json!({"web": {"scale": 2, "x-mesh": {"policies": {"pace": canary}}}}),
-    );
-    mesh.run("deploy compose.yaml").exits(4);
-    mesh.run("rollout undo web --detach").ok();
-    assert_eq!(mesh.list("rollout history -p app")[1]["state"], "superseded");
-}
-
-#[test]
-fn an_undo_keeps_a_one_shot_that_has_not_begun_from_ever_running() {
-    let mesh = Mesh::of(1);
-    let canary = json!({"module": "canary", "settings": {"steps": [50], "pause": true}});
-    let release = |version: &str, policies: Value| {
-        let after =
-            json!({"restart": "no", "depends_on": {"web": {"condition": "service_healthy"}}});
-        mesh.compose(json!({
-            "web": mesh.service(version, "", json!({"scale": 2, "x-mesh": {"policies": policies}})),
-            "warm": mesh.service(&format!("warm-{version}"), "exit 0", after),
-        }));
-        mesh.run("deploy compose.yaml")
-    };
-    release("1", json!({})).ok();
-    release("2", json!({"pace": canary})).exits(4);
-    mesh.run("rollout undo -p app").ok();
-    assert_eq!((mesh.marks("start", "warm-1").len(), mesh.marks("start", "warm-2").len()), (1, 0));
+    mesh.run("deploy compose.yaml --atomic --prune").exits(2).says("cannot be rolled back");
 }

@@ -60,7 +60,7 @@ fn a_provider_is_refused_or_outlives_its_consumers_and_their_unbinding() {
     mesh.run("settings set disable-cascading-deletion true").ok();
     mesh.run("rm db --cascade").exits(6).says("disable-cascading-deletion");
     mesh.run("settings set disable-cascading-deletion false").ok();
-    mesh.run("rm db --cascade --dry-run").ok().says("app/b: would be removed, by cascade");
+    mesh.run("rm db --cascade --dry-run").ok().says("app/b: would be removed (--cascade)");
     assert_eq!(mesh.versions(), ["b", "db"]);
 
     mesh.run("rm db --cascade").ok();
@@ -191,27 +191,6 @@ fn a_cascade_goes_on_in_order_when_its_supervisors_host_dies_and_spares_the_volu
     repeated.finish().ok();
     assert!(mesh.when("exit", "web") < mesh.when("signalled", "db"));
     assert!(mesh.list("ls").is_empty() && mesh.dir.path("n0/volumes/app_data/kept").exists());
-}
-
-#[test]
-fn a_forced_removal_gives_up_on_a_lost_node_which_stops_its_tasks_when_it_returns() {
-    let mut mesh = Mesh::with(3, "--failure-timeout 3s");
-    let web = mesh.service("v1", "", json!({"depends_on": ["db"], "deploy": {"mode": "global"}}));
-    mesh.compose(json!({
-        "web": web,
-        "db": mesh.service("db", "", json!({
-            "deploy": {"placement": {"constraints": ["node.hostname == n0"]}},
-        })),
-    }));
-    mesh.run("deploy compose.yaml").ok();
-    mesh.stop_daemon(2, nix::sys::signal::Signal::SIGKILL);
-    until("it is lost", || mesh.node(2)["state"] == "lost");
-    mesh.run("rm db --cascade --detach").ok();
-    until("it says what it waits for", || mesh.run("why web").stdout.contains("lost node n2"));
-    mesh.run("rm db --cascade --force").ok();
-    assert_eq!(mesh.versions(), ["v1"]);
-    mesh.start(2, "");
-    mesh.until_versions(&[]);
 }
 
 #[test]

@@ -53,22 +53,6 @@ fn going_back_to_an_outdated_secret_says_so_and_a_flag_takes_the_current_one() {
 }
 
 #[test]
-fn a_new_secret_reaches_both_revisions_of_a_paused_rollout_and_does_not_release_it() {
-    let mesh = Mesh::of(1);
-    let pace = json!({"module": "canary", "settings": {"steps": [25], "pause": true}});
-    let extra = json!({"scale": 4, "x-mesh": {"policies": {"pace": pace}}});
-    set(&mesh, "old", "").ok();
-    deploy(&mesh, "v1", extra.clone()).ok();
-    deploy(&mesh, "v2", extra).exits(4);
-    set(&mesh, "new", "").exits(4).says("while its rollout was halted");
-    let wanted = ["v1 key=new", "v1 key=new", "v1 key=new", "v2 key=new"];
-    assert_eq!(running(&mesh), wanted);
-    assert_eq!(mesh.list("secret ls")[0]["behind"], json!([]));
-    assert!(!mesh.run("rollout undo web").ok().stderr.contains("outdated"));
-    assert_eq!(running(&mesh), ["v1 key=new"; 4]);
-}
-
-#[test]
 fn one_slot_is_restarted_alone_and_in_the_order_of_an_update() {
     let mesh = Mesh::of(2);
     mesh.deploy(
@@ -85,33 +69,4 @@ fn one_slot_is_restarted_alone_and_in_the_order_of_an_update() {
     assert_eq!(events, ["start", "signalled", "exit"]);
     assert_eq!(mesh.list("rollout history web").len(), 1);
     mesh.run("rollout restart web.4").exits(1).says("no slot 4");
-}
-
-#[test]
-fn a_secret_that_changes_while_a_halted_service_is_suspended_is_the_one_it_resumes_with() {
-    let mesh = Mesh::of(1);
-    let pace = json!({"module": "canary", "settings": {"steps": [50], "pause": true}});
-    let extra = json!({"scale": 2, "x-mesh": {"policies": {"pace": pace}}});
-    set(&mesh, "old", "").ok();
-    deploy(&mesh, "v1", extra.clone()).ok();
-    deploy(&mesh, "v2", extra).exits(4);
-    mesh.run("suspend web").ok();
-    set(&mesh, "new", "--detach").ok();
-    mesh.run("resume web --detach").ok();
-    until("it runs", || running(&mesh).len() == 2);
-    assert_eq!(running(&mesh), ["v1 key=new"; 2]);
-}
-
-#[test]
-fn an_atomic_release_under_way_is_not_left_by_a_rotation_or_a_restart() {
-    let mesh = Mesh::of(1);
-    set(&mesh, "old", "").ok();
-    deploy(&mesh, "v1", json!({"scale": 2})).ok();
-    let canary = json!({"module": "canary", "settings": {"steps": [50], "pause": true}});
-    write_file(&mesh, "v2", json!({"scale": 2, "x-mesh": {"policies": {"pace": canary}}}));
-    mesh.run("deploy --atomic --detach compose.yaml").ok();
-    set(&mesh, "new", "").exits(6).says("atomic release");
-    mesh.run("rollout restart web").exits(6).says("rollout cancel");
-    mesh.run("rollout cancel web").ok();
-    set(&mesh, "new", "--dry-run").ok();
 }

@@ -71,24 +71,6 @@ fn it_follows_the_requests_of_all_gateways() {
 }
 
 #[test]
-fn an_answer_past_the_bounds_is_overruled_and_recorded_once() {
-    let mesh = Mesh::of(1);
-    mesh.dir.write(
-        "many.wasm",
-        wasi::answering(json!({"action": "set", "replicas": 99, "reason": "many"})),
-    );
-    mesh.deploy(
-        "v1",
-        "",
-        &json!({"x-mesh": {"scale": {"max": 3}, "policies": {"scale": "./many.wasm"}}}),
-    )
-    .ok();
-    until_replicas(&mesh, 3);
-    mesh.run("why web").says("overruled: `x-mesh.scale` allows 1 to 3 replicas");
-    assert_eq!(mesh.json("why web")["decisions"].as_array().unwrap().len(), 1);
-}
-
-#[test]
 fn keys_that_are_wrong_are_refused_with_the_way_out() {
     let mesh = Mesh::empty(None);
     for (keys, complaint) in [

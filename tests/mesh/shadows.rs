@@ -32,7 +32,7 @@ fn a_shadow_is_asked_and_recorded_and_changes_nothing() {
     assert_eq!(mesh.alive().iter().filter(|it| it.version == "v2" && it.node == "n0").count(), 1);
     let why = mesh
         .run("why web")
-        .says("shadow trap.wasm disagrees: it failed")
+        .says("shadow trap.wasm disagrees: the policy failed")
         .says("Waiting for traffic: 0 of 500 requests so far");
     why.says("shadow restricted disagrees").says("shadow n1.wasm agrees");
 }
@@ -100,7 +100,7 @@ fn retry_gives_a_slot_a_new_task_and_not_without_end() {
     mesh.deploy("v1", "", &extra).ok();
     mesh.deploy("v2", "echo last words; crash", &extra)
         .exits(4)
-        .says("a slot is tried again 10 times at most");
+        .says("a slot is retried at most 10 times");
     assert_eq!(mesh.marks("start", "v2").len(), 11);
     assert!(questions(&mesh, "on-failure")[0]["output"].as_str().unwrap().contains("last words"));
 }

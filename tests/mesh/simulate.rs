@@ -130,7 +130,7 @@ fn a_first_deploy_that_fails_is_not_taken_for_the_outcome_of_the_steps() {
     let scratch = with_web(json!({"deploy": {"resources": {"reservations": {"memory": "900G"}}}}));
     simulate(&scratch, "compose.yaml --scenario crashing --expect aborted")
         .exits(1)
-        .says("no step was taken");
+        .says("no step ran");
 }
 
 #[test]
@@ -138,7 +138,7 @@ fn a_judge_that_gets_no_requests_is_shown_to_wait() {
     let scratch = with_web(json!({"x-mesh": {"policies": {"judge": "regression-guard"}}}));
     simulate(&scratch, "compose.yaml --scenario good --expect good=waiting")
         .ok()
-        .says("it still waits for its judge: Waiting for traffic: 0 of 500");
+        .says("still waiting for its judge: Waiting for traffic: 0 of 500");
 }
 
 #[test]
@@ -150,7 +150,7 @@ fn an_unmet_expectation_exits_1_and_a_wrong_scenario_2() {
     for (steps, status, said) in [
         ("- scale: 5\n- expect: {healthy: 4}", 1, "mine.yaml:3:3: expected healthy 4, found 5"),
         ("- deploy: {eror: 1}", 2, "did you mean `errors`?"),
-        ("- wait: 1m\n  lose: node-1", 2, "each after a `-` of its own"),
+        ("- wait: 1m\n  lose: node-1", 2, "each as its own list item"),
         ("- lose: node-9", 2, "there is no such node"),
     ] {
         scratch.write("mine.yaml", format!("steps:\n{steps}"));

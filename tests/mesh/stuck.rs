@@ -104,31 +104,6 @@ fn resume_during_a_hold_asks_again() {
 }
 
 #[test]
-fn commands_end_while_a_service_waits_for_its_lost_node() {
-    let mut mesh = Mesh::with(3, "--failure-timeout 2s");
-    let compose = |mesh: &Mesh, version| {
-        let on = |node| json!({"placement": {"constraints": [format!("node.hostname == {node}")]}});
-        mesh.compose(json!({
-            "db": mesh.service(version, "", json!({
-                "deploy": on("n2"),
-                "x-mesh": {"reschedule": "never"},
-            })),
-            "web": mesh.service(version, "", json!({"deploy": on("n0"), "depends_on": ["db"]})),
-        }));
-    };
-    compose(&mesh, "v1");
-    mesh.run("deploy compose.yaml").ok();
-    mesh.kill_host(2);
-    until("it is lost", || mesh.node(2)["state"] == "lost");
-    mesh.run("deploy compose.yaml").exits(4).says("app/db: waiting for lost node n2");
-    mesh.run("scale db=1").exits(4);
-    compose(&mesh, "v2");
-    mesh.run("deploy compose.yaml").exits(4).says("whose rollout waits for a lost node");
-    mesh.start(2, "");
-    mesh.until_versions(&["v2", "v2"]);
-}
-
-#[test]
 fn the_memory_of_many_replicas_with_a_large_environment_is_given_back() {
     let mesh = Mesh::of(1);
     mesh.deploy("v0", "", &json!({})).ok();

@@ -38,130 +38,10 @@ fn an_update_takes_down_no_more_than_its_parallelism_and_an_unchanged_file_none(
     });
     assert!(running.skip(5).all(|count| (4..=6).contains(&count)));
     let journal = mesh.journal();
-    mesh.deploy("v2", "", &rolling(6, json!({"parallelism": 3}))).ok().says("no task");
+    mesh.deploy("v2", "", &rolling(6, json!({"parallelism": 3})))
+        .ok()
+        .says("without restarting tasks");
     assert_eq!((mesh.journal(), history(&mesh)), (journal, vec![1, 2]));
-}
-
-#[test]
-fn a_broken_version_aborts_rolls_back_or_continues_as_the_file_says() {
-    for (action, status, reached, v1_left) in
-        [("pause", 4, 1, 2), ("rollback", 3, 1, 3), ("continue", 4, 3, 0)]
-    {
-        let mut extra = rolling(3, json!({"failure_action": action}));
-        extra["restart"] = json!("no");
-        let mesh = deployed(&extra);
-        mesh.deploy("v2", "crash", &extra).exits(status);
-        assert_eq!(
-            (mesh.marks("start", "v2").len(), mesh.versions().len()),
-            (reached, v1_left),
-            "{action}"
-        );
-        assert_eq!(
-            mesh.marks("signalled", "v1").len(),
-            reached,
-            "a rollback touches only slots that left"
-        );
-    }
-}
-
-#[test]
-fn one_failure_in_ten_is_within_a_ratio_of_a_tenth_and_two_are_not() {
-    let extra = rolling(10, json!({"max_failure_ratio": 0.1}));
-    let mesh = deployed(&extra);
-    mesh.deploy("v2", "[ $MESH_SLOT != 3 ] || crash", &extra).ok();
-    assert_eq!(mesh.json("rollout status web")["failed"], 1);
-    mesh.deploy("v3", "[ $MESH_SLOT != 3 ] && [ $MESH_SLOT != 5 ] || crash", &extra)
-        .exits(4)
-        .says("2 of 10");
-}
-
-#[test]
-fn a_version_that_crashes_within_monitor_never_gets_past_the_first_batch() {
-    let mesh = deployed(&rolling(3, json!({})));
-    mesh.deploy("v2", "touch ready; sleep 1; crash", &rolling(3, json!({"monitor": "1m"})))
-        .exits(4);
-    assert!(mesh.marks("start", "v2").iter().all(|it| it.slot == 1));
-}
-
-#[test]
-fn a_first_deployment_lets_tasks_crash_until_they_come_up_or_give_up() {
-    let mesh = Mesh::of(1);
-    mesh.deploy("v1", "[ -e once ] || { touch once; crash; }", &rolling(2, json!({}))).ok();
-    assert_eq!(mesh.marks("crash", "v1").len(), 2);
-    mesh.run("rm web").ok();
-    let extra = json!({
-        "deploy": {
-            "restart_policy": {"max_attempts": 2},
-            "update_config": {"failure_action": "rollback"},
-        },
-    });
-    mesh.deploy("v2", "crash", &extra)
-        .exits(4)
-        .says("exited with status 7")
-        .says("no stable revision");
-    assert_eq!(mesh.marks("crash", "v2").len(), 3);
-    mesh.deploy("v3", "", &extra).ok();
-}
-
-#[test]
-fn undo_finds_the_stable_revision_behind_several_bad_ones() {
-    let extra = rolling(3, json!({}));
-    let mesh = deployed(&extra);
-    mesh.deploy("v2", "crash", &extra).exits(4);
-    mesh.run("why web").ok().says("rollout resume");
-    mesh.run("rollout resume web").exits(4);
-    mesh.deploy("v3", "crash", &extra).exits(4);
-    for _ in 0..2 {
-        mesh.run("rollout undo web").ok();
-        assert_eq!(mesh.versions(), ["v1"; 3]);
-    }
-}
-
-#[test]
-fn a_start_first_rollback_never_touches_the_old_processes() {
-    let mesh = deployed(&rolling(3, json!({})));
-    let before = mesh.alive();
-    let mut extra = rolling(
-        3,
-        json!({
-            "order": "start-first",
-            "parallelism": 0,
-            "monitor": "1m",
-            "failure_action": "rollback",
-        }),
-    );
-    extra["healthcheck"] = json!({"disable": true});
-    mesh.deploy("v2", "crash", &extra).exits(3);
-    assert_eq!((mesh.alive(), mesh.marks("signalled", "v1")), (before, vec![]));
-}
-
-#[test]
-fn start_first_overlaps_and_stop_first_waits_out_a_slow_exit() {
-    let mesh = Mesh::of(1);
-    mesh.deploy("v1", "linger=1.5", &json!({"stop_grace_period": "1m"})).ok();
-    mesh.deploy("v2", "", &json!({})).ok();
-    assert!(mesh.when("exit", "v1") < mesh.when("start", "v2"));
-    mesh.deploy("v3", "sleep 0.3; mark up", &rolling(1, json!({"order": "start-first"}))).ok();
-    assert!(mesh.when("up", "v3") < mesh.when("signalled", "v2"));
-}
-
-#[test]
-fn start_first_with_no_room_beside_the_old_task_stops_it_first() {
-    let one_a_node = json!({
-        "deploy": {
-            "placement": {"max_replicas_per_node": 1},
-            "update_config": {"order": "start-first"},
-        },
-    });
-    let fixed_port = json!({
-        "ports": [{"published": 8080, "mode": "host"}],
-        "deploy": {"update_config": {"order": "start-first"}},
-    });
-    for extra in [one_a_node, fixed_port] {
-        let mesh = deployed(&extra);
-        mesh.deploy("v2", "", &extra).ok();
-        assert!(mesh.when("exit", "v1") < mesh.when("start", "v2"));
-    }
 }
 
 #[test]
@@ -179,6 +59,7 @@ fn a_version_that_fits_nowhere_or_cannot_start_leaves_the_old_one_alone() {
     mesh.deploy("v3", "", &json!({"command": "no-such-program"}))
         .exits(4)
         .says("`no-such-program` was not found");
+    mesh.run("why web").ok().says("rollout resume");
     assert_eq!(mesh.journal().len(), 1);
 }
 
@@ -205,17 +86,6 @@ fn a_changed_config_is_an_update_and_undo_brings_the_old_content_back() {
 }
 
 #[test]
-fn the_replica_count_is_no_part_of_a_revision() {
-    let mesh = deployed(&json!({}));
-    mesh.run("scale web=6").ok();
-    mesh.deploy("v2", "", &json!({})).ok();
-    assert_eq!(mesh.versions(), ["v2"; 6]);
-    mesh.run("rollout undo web").ok();
-    assert_eq!(mesh.versions(), ["v1"; 6]);
-    mesh.deploy("v1", "", &rolling(2, json!({}))).ok().says("from 6 replicas to 2 replicas");
-}
-
-#[test]
 fn history_stays_bounded_and_keeps_the_revision_to_go_back_to() {
     let extra = json!({"restart": "no", "x-mesh": {"cleanup": 2}});
     let mesh = deployed(&extra);
@@ -230,22 +100,6 @@ fn history_stays_bounded_and_keeps_the_revision_to_go_back_to() {
     mesh.run("rollout undo web --to 2").exits(1).says("no revision 2");
     mesh.run("rollout undo web --to 1").ok();
     assert_eq!(mesh.versions(), ["v1"]);
-}
-
-#[test]
-fn cleaning_up_one_project_leaves_another_its_rollback() {
-    let mesh = Mesh::of(1);
-    for (project, cleanup) in [("one", "preserve"), ("two", "delete")] {
-        for version in ["v1", "v2"] {
-            mesh.compose(json!({
-                project: mesh.service(version, "", json!({"x-mesh": {"cleanup": cleanup}})),
-            }));
-            mesh.run(&format!("deploy compose.yaml -p {project}")).ok();
-        }
-    }
-    mesh.run("rollout undo two").exits(6).says("no earlier stable revision");
-    mesh.run("rollout undo one").ok();
-    assert_eq!(mesh.versions(), ["v1", "v2"]);
 }
 
 #[test]
@@ -318,30 +172,6 @@ fn a_rollout_can_be_paused_scaled_resumed_cancelled_and_restarted() {
 }
 
 #[test]
-fn scaling_during_a_rollout_keeps_it_going() {
-    let mesh = deployed(&rolling(4, json!({})));
-    let deploy = start_update(&mesh, "v2", "await go", &json!({}));
-    mesh.run("scale web=2 --detach").ok();
-    mesh.run("scale web=5 --detach").ok();
-    mesh.dir.write("go", "");
-    deploy.finish().ok();
-    assert_eq!(mesh.versions(), ["v2"; 5]);
-}
-
-#[test]
-fn a_rollback_that_fails_stops_there() {
-    let extra = json!({
-        "restart": "no",
-        "deploy": {"replicas": 2, "update_config": {"failure_action": "rollback"}},
-    });
-    let mesh = Mesh::of(1);
-    mesh.deploy("v1", r#"[ ! -e "$here/spoilt" ] || crash"#, &extra).ok();
-    mesh.dir.write("spoilt", "");
-    mesh.deploy("v2", "crash", &extra).exits(4).says("rollback-failed");
-    assert_eq!((mesh.marks("start", "v2").len(), mesh.versions()), (1, vec!["v1".to_owned()]));
-}
-
-#[test]
 fn a_dry_run_names_what_differs_but_no_password_and_changes_nothing() {
     let mesh = deployed(&json!({}));
     mesh.compose(
@@ -354,26 +184,4 @@ fn a_dry_run_names_what_differs_but_no_password_and_changes_nothing() {
         .says("environment.PASSWORD");
     assert!(!shown.stdout.contains("hunter2"));
     assert_eq!((history(&mesh), mesh.journal().len()), (vec![1], 1));
-}
-
-#[test]
-fn neither_a_tolerated_failure_nor_a_retry_lets_a_late_crash_spread() {
-    let mesh = deployed(&rolling(5, json!({})));
-    let extra = rolling(5, json!({"monitor": "1m", "max_failure_ratio": 0.2}));
-    for _ in 0..2 {
-        mesh.deploy("v2", "touch ready; sleep 1; crash", &extra).exits(4);
-        assert_eq!(mesh.marks("signalled", "v1").len(), 2);
-    }
-    mesh.run("scale web=6").ok();
-}
-
-#[test]
-fn an_undo_to_a_broken_revision_never_exits_0_and_the_next_finds_the_stable_one() {
-    let mesh = deployed(&json!({}));
-    mesh.deploy("v2", "crash", &json!({})).exits(4);
-    mesh.run("rollout undo web").ok();
-    mesh.run("rollout undo web --to 2").exits(4);
-    mesh.run("rollout resume web").exits(4);
-    mesh.run("rollout undo web").ok();
-    assert_eq!(mesh.versions(), ["v1"]);
 }

@@ -83,7 +83,7 @@ fn a_plan_carries_its_events_at_the_level_of_its_mesh() {
         let mut catalog = checked(&at_level_1(), &deploy(Vec::new())).unwrap();
         apply(&mut catalog, Command::RaiseFormat(format)).unwrap();
         let events = plan(&catalog, "web").unwrap().changes.events;
-        assert_eq!(events[0].1.to_string(), "web.1 on n1 is placed, at revision 1");
+        assert_eq!(events[0].1.to_string(), "placed web.1 on n1 at revision 1");
         assert_eq!(codec::format_of(&events) == 1, !catalog.has(Feature::TypedEvents));
     }
 }

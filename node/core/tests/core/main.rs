@@ -12,6 +12,7 @@ mod isolation;
 mod large_services;
 mod membership;
 mod outcomes;
+mod planner;
 mod released;
 mod routes;
 mod schedules;

@@ -5,15 +5,15 @@ mod world;
 use std::time::Duration;
 
 use mesh_core::{
-    catalog::{Command, Effect, NodeCommand, Rejection, ServiceCommand},
+    catalog::{Command, Effect, NodeCommand, Rejection, ServiceCommand, state},
     codec::FORMAT,
     ids::{NodeId, ServiceName},
     model::{
-        Condition, FailureAction, Order, Phase, ReleaseOutcome, Role, RolloutState, Schedule,
-        ServiceSpec, TaskState,
+        Condition, Order, Phase, ReleaseOutcome, Role, RolloutState, Schedule, ServiceSpec,
+        TaskState,
     },
     planner::Waiting,
-    policy::{Action, Hook, Module, PolicyChoice},
+    policy::{Action, FailureAction, Hook, Module, PolicyChoice},
     status::{Ended, Follower, Goal},
 };
 use world::{World, spec};
@@ -112,8 +112,9 @@ fn a_release_that_fails_during_an_atomic_one_takes_both_back() {
                 let ended = world.ended(&it.name.name, Goal::Rollout(it.rollout));
                 assert!(matches!(ended, Some(Ended::RolledBack(_))), "{ended:?}");
             }
-            let outcomes =
-                Vec::from_iter(world.catalog.releases_of("app").iter().map(|it| it.outcome));
+            let outcomes = Vec::from_iter(
+                state::releases_of(&world.catalog, "app").iter().map(|it| it.outcome),
+            );
             assert_eq!(outcomes[1..], [ReleaseOutcome::Superseded, ReleaseOutcome::RolledBack]);
         }
     }
@@ -290,7 +291,7 @@ fn what_depends_on_an_update_that_has_lost_its_slots_is_held_and_says_so() {
     world.deploy(release("v1", "v1"));
     let goal = Goal::Rollout(world.deploy_atomic(release("slow", "v2")).unwrap()[1].rollout);
     world.suspend("api", true);
-    world.assert_halted("web", goal, "app/api, whose update cannot go on");
+    world.assert_halted("web", goal, "app/api, whose update cannot continue");
     assert_eq!(world.versions("web"), ["v1"]);
 }
 
@@ -308,7 +309,7 @@ fn a_first_deploy_that_is_suspended_midway_is_not_done() {
 fn rebalancing_a_scheduled_service_ends_and_holds_up_no_later_command() {
     let mut world = World::new(2, UPGRADED);
     let id = world.deploy(scheduled("v1"))[0].id;
-    // This is what release 2 has left in the catalog for good.
+    // This is what version 0.2 has left in the catalog for good.
     world.give(Command::Service(id, ServiceCommand::Rebalance));
     assert!(world.service("job").rebalancing);
     world.settle();
@@ -343,7 +344,7 @@ fn rebalancing_behind_a_held_rollout_says_so_and_holds_up_no_other_command() {
     world.assert_halted("web", Goal::Rebalanced, "after its rollout");
     let id = world.service("web").rollout.id;
     world.steer("web", ServiceCommand::RestartSlot(1));
-    world.assert_halted("web", Goal::Restarted(id), "web.1 cannot get another task");
+    world.assert_halted("web", Goal::Restarted(id), "web.1 cannot be replaced");
 
     world.verdict = Action::Pass;
     world.steer("web", ServiceCommand::Resume);
@@ -402,7 +403,7 @@ fn a_drain_that_cannot_move_a_judged_slot_is_stuck_and_holds_up_no_update() {
     world.deploy(judged("v1", 1, Order::StartFirst));
     world.deploy(judged("v2", 1, Order::StartFirst));
     world.drain(world.node_of(Role::Primary), true);
-    assert!(world.status("web").stuck.unwrap().contains("a node to move web.1 to"));
+    assert!(world.status("web").stuck.unwrap().contains("a node to relocate web.1 to"));
 
     let mut world = World::new(2, UPGRADED);
     world.deploy(judged("v1", 1, Order::StartFirst));
@@ -498,7 +499,7 @@ fn resuming_ends_a_hold_in_a_command_of_its_own() {
     world.deploy(vec![spec("web", "v2", 1)]);
     world.pace = Action::Advance;
     world.settle();
-    assert_eq!(world.service("web").rollout.phase, Phase::Running);
+    assert_eq!(world.service("web").rollout.phase(), Phase::Running);
     assert_eq!(
         world.run(Command::Service(id, ServiceCommand::Resume))[0].effect,
         Effect::Reconfigure

@@ -3,13 +3,11 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use mesh_core::{
-    catalog::{Catalog, Command, NodeCommand, Options, Proposal, Rejection, Submission},
+    catalog::{Catalog, Command, NodeCommand, Options, Proposal, Rejection, Submission, check},
     ids::{Digest, MeshId, NodeId, RequestId, ServiceName},
-    model::{
-        Cause, Failure, FailureAction, Intent, Role, Scale, Service, ServiceSpec, Task, TaskState,
-    },
+    model::{Failure, Intent, Role, Scale, Service, ServiceSpec, Task, TaskState},
     planner::{self, Input, Outcome},
-    policy::{Action, Answer, BUILT_IN, Decision, Hook, Question},
+    policy::{Action, Answer, BUILT_IN, Cause, Decision, FailureAction, Hook, Question},
     report::{Report, Reports, TaskReport},
     status::{Ended, Follower, Goal, ServiceStatus, Sources},
     time::Timestamp,
@@ -75,9 +73,9 @@ impl World {
     ) -> Result<Vec<Submission>, Rejection> {
         self.now.0 += 1;
         let proposal = Proposal::new(RequestId(self.catalog.index), self.now, command);
-        let (catalog, receipt) = self.catalog.preview(&proposal.with(options))?;
-        self.catalog = catalog;
-        Ok(receipt.services)
+        let checked = check::check(&self.catalog, &proposal.with(options))?;
+        self.catalog = checked.after;
+        Ok(checked.receipt.services)
     }
 
     /// Records a command, and lets nothing act on it yet.

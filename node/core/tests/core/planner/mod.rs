@@ -1,0 +1,11 @@
+//! The planner's decisions, from a command to its outcome, on a simulated clock.
+
+mod dependencies;
+mod failover;
+mod mesh;
+mod policies;
+mod releases;
+mod secrets;
+mod suspension;
+mod tasks;
+mod updates;

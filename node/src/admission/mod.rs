@@ -1,7 +1,6 @@
 //! From a request to a confirmed change. Every command makes the same trip:
 //!
-//! 1. A function in one of the public modules gathers [`facts`] from the nodes, and makes a
-//! command.
+//! 1. A function in a public module gathers [`facts`] from the nodes, and makes a command.
 //! 2. [`Admission::check`] applies the command to a scratch catalog. Later steps read that result.
 //! 3. The `admit` policy is asked. A [dry run](Admission::dry_run) ends here.
 //! 4. [`Admission::commit`] proposes the command to the leader, and every replica applies it.

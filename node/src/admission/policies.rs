@@ -4,16 +4,17 @@ use std::collections::BTreeSet;
 
 use mesh_api::{Changed, DefaultPolicy, Deploy, Failure, FailureKind, StoredModule};
 use mesh_core::{
-    catalog::{Command, PolicyModule, state},
+    catalog::{Command, PolicyModule, Proposal, state},
+    codec::Feature,
     ids::Digest,
     policy::{BUILT_IN, Hook, MAX_SETTINGS_BYTES, Module, PolicyChoice},
     text,
 };
-use mesh_policy_host::LoadError;
+use mesh_policy_host::{LoadError, Program};
 
 use super::Admission;
 use crate::{
-    catalog::{WriteError, write_deadline},
+    catalog::{WriteError, proposal, write_deadline},
     policy::PolicyLibrary,
 };
 
@@ -41,7 +42,11 @@ pub async fn add(
     }
     let hooks = program.recorded_hooks();
     let module = PolicyModule { digest, size, hooks: hooks.clone() };
-    admission.write(|_| Ok(Command::AddPolicy { name, module })).await?;
+    let deadline = write_deadline();
+    let catalog = admission.replica.fresh(deadline).await?;
+    let adding = proposal(Command::AddPolicy { name, module });
+    let adding = feature_of(&program).into_iter().fold(adding, Proposal::needing);
+    admission.commit(&admission.check(&catalog, adding).await?, deadline).await?;
     Ok(StoredModule { digest, hooks })
 }
 
@@ -65,11 +70,15 @@ pub async fn set_default(
     admission.write(|_| Ok(command)).await
 }
 
-/// Checks the policies that a deploy chooses, and replicates those that came as files.
-pub(super) async fn prepare(admission: &Admission, deploy: &Deploy) -> Result<(), Failure> {
-    let mut digests = BTreeSet::new();
+/// Checks the policies that a deploy chooses, and replicates those that came as files. Returns
+/// the feature that their answers need.
+pub(super) async fn prepare(
+    admission: &Admission,
+    deploy: &Deploy,
+) -> Result<Option<Feature>, Failure> {
+    let (mut digests, mut feature) = (BTreeSet::new(), None);
     for (hook, choice) in deploy.services.iter().flat_map(|spec| spec.settings.choices()) {
-        check_hook(admission, &choice.module, *hook).await?;
+        feature = feature.or(check_hook(admission, &choice.module, *hook).await?);
         if let Module::File { digest, .. } = choice.module {
             digests.insert(digest);
         }
@@ -77,20 +86,29 @@ pub(super) async fn prepare(admission: &Admission, deploy: &Deploy) -> Result<()
     for digest in digests.into_iter().filter(|_| !deploy.dry_run) {
         replicate(admission, digest).await?;
     }
-    Ok(())
+    Ok(feature)
 }
 
-/// Checks that `module` has `hook`, in the cases where the catalog cannot tell.
-async fn check_hook(admission: &Admission, module: &Module, hook: Hook) -> Result<(), Failure> {
+/// Checks that `module` has `hook`, in the cases where the catalog cannot tell. Returns the
+/// feature that its answers need.
+async fn check_hook(
+    admission: &Admission,
+    module: &Module,
+    hook: Hook,
+) -> Result<Option<Feature>, Failure> {
     let is_recorded = matches!(module, Module::Named(_)) && hook.is_of_first_contract();
     let digest = admission.replica.catalog().policies.digest(module);
-    let Some(digest) = digest.filter(|_| !is_recorded) else { return Ok(()) };
+    let Some(digest) = digest.filter(|_| !is_recorded) else { return Ok(None) };
     let program = admission.policies.program(digest).await.map_err(load_failure)?;
     if program.hooks().contains(&hook) {
-        return Ok(());
+        return Ok(feature_of(&program));
     }
     let (name, only) = (module.name(), text::list(program.hooks()));
     Err(FailureKind::Invalid.because(format!("policy {name} has no {hook} hook, only {only}")))
+}
+
+fn feature_of(program: &Program) -> Option<Feature> {
+    program.needs_second_contract().then_some(Feature::SecondContract)
 }
 
 /// Copies a module to a majority of the voters.

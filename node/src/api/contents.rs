@@ -3,7 +3,7 @@
 use axum::{Json, body::Bytes, extract::Path, response::Response};
 use mesh_api::{Changed, ContentView};
 use mesh_core::{
-    catalog::{Command, state, view},
+    catalog::{Command, state::content_user_names, view::contents::services_behind},
     model::{
         AccessRole::{Admin, Read},
         ContentKind,
@@ -61,13 +61,8 @@ async fn contents(kind: ContentKind, reader: Reader) -> Response {
     let contents = contents.map(|(key, content)| ContentView {
         name: key.1.clone(),
         updated_at: content.updated_at,
-        behind: view::contents::services_behind(&view.catalog, key)
-            .map(|it| it.name.to_string())
-            .collect(),
-        used_by: state::content_user_names(&view.catalog, key)
-            .iter()
-            .map(ToString::to_string)
-            .collect(),
+        behind: services_behind(&view.catalog, key).map(|it| it.name.to_string()).collect(),
+        used_by: content_user_names(&view.catalog, key).iter().map(|it| it.to_string()).collect(),
     });
     view.reply(contents.collect::<Vec<_>>())
 }

@@ -14,17 +14,18 @@ use serde::Deserialize;
 use super::{Reply, openapi::Route, view::Reader};
 
 pub fn routes() -> Vec<Route> {
+    let showing = |env| move |reader, name, between| differences(reader, name, between, env);
     let routes = [
         Route::new(
             Deploy,
             "GET differences/{*service}",
-            without_env,
+            showing(EnvValues::Hidden),
             "List the values that differ between two revisions",
         ),
         Route::new(
             Deploy,
             "GET differences-with-env/{*service}",
-            with_env,
+            showing(EnvValues::Shown),
             "Like `differences`, and show commands and environment values unless they look like \
              secrets",
         ),
@@ -38,18 +39,6 @@ pub fn routes() -> Vec<Route> {
 struct Between {
     from: RevisionNo,
     to: RevisionNo,
-}
-
-async fn without_env(
-    reader: Reader,
-    name: Path<String>,
-    between: Query<Between>,
-) -> Reply<Response> {
-    differences(reader, name, between, EnvValues::Hidden).await
-}
-
-async fn with_env(reader: Reader, name: Path<String>, between: Query<Between>) -> Reply<Response> {
-    differences(reader, name, between, EnvValues::Shown).await
 }
 
 async fn differences(

@@ -6,7 +6,7 @@ use mesh_core::{
     catalog::{Catalog, state},
     model::{
         AccessRole::{Deploy, Read},
-        Release, ReleaseOutcome,
+        Release, ReleaseOutcome, Service,
     },
 };
 
@@ -41,12 +41,10 @@ fn describe(catalog: &Catalog, release: &Release) -> ReleaseView {
         release.clone();
     let changed =
         || changes.iter().filter_map(|(id, change)| Some((catalog.services.get(id)?, change)));
+    let is_its_rollout =
+        |it: &Service| it.rollout.is_active() && state::release_id_of(catalog, it) == id;
     let state = match outcome {
-        _ if changed()
-            .any(|(it, _)| it.rollout.is_active() && state::release_id_of(catalog, it) == id) =>
-        {
-            "under-way"
-        }
+        _ if changed().any(|(it, _)| is_its_rollout(it)) => "under-way",
         ReleaseOutcome::RolledBack => "rolled-back",
         ReleaseOutcome::Failed => "failed",
         ReleaseOutcome::Superseded => "superseded",

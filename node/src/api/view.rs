@@ -15,7 +15,7 @@ use axum::{
 use futures::{StreamExt, future::join_all};
 use mesh_api::STALE_HEADER;
 use mesh_core::{
-    catalog::{Catalog, view},
+    catalog::{Catalog, view::restriction::restricted_to},
     ids::{NodeId, ServiceId},
     model::{Credential, Service},
     planner::{self, Input},
@@ -67,9 +67,7 @@ impl FromRequestParts<Handles> for Reader {
 impl Reader {
     /// Restricts `catalog` to what the caller may see.
     pub fn restrict(&self, catalog: Arc<Catalog>) -> Arc<Catalog> {
-        self.credential
-            .iter()
-            .fold(catalog, |catalog, it| view::restriction::restricted_to(&catalog, it))
+        self.credential.iter().fold(catalog, |catalog, it| restricted_to(&catalog, it))
     }
 
     pub async fn view(&self) -> View {

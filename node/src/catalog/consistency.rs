@@ -2,7 +2,7 @@
 
 use std::{sync::atomic::Ordering, time::Duration};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
 use mesh_core::{
     catalog::view::consistency::{Comparison, compare_digests},
@@ -238,8 +238,7 @@ async fn fetch_snapshot(replica: &Replica, source: NodeId, log: Log) -> Result<S
     let (log_index, mut bytes, mut length) = (log_index.unwrap_or(0), Vec::new(), None);
     loop {
         let call = ReadSnapshot { log_index, offset: bytes.len() as u64 };
-        let chunk =
-            replica.net.call(source, call, CALL_TIMEOUT).await?.map_err(|it| anyhow!(it))?;
+        let chunk = replica.net.ask(source, call, CALL_TIMEOUT).await?;
         ensure!(
             *length.get_or_insert(chunk.length) == chunk.length,
             "the snapshot changed during the transfer"

@@ -88,11 +88,8 @@ impl Network {
         let lane = if bytes > SMALL_APPEND_BYTES { Lane::Log } else { Lane::Control };
         let limit = APPEND_TIMEOUT * (1 + (bytes >> 20) as u32);
         let sent = (Instant::now(), request.vote);
-        let response = self
-            .net
-            .call_in_lane(lane, target, peer::Append { request }, limit)
-            .await?
-            .map_err(|error| anyhow!(error))?;
+        let reply = self.net.call_in_lane(lane, target, peer::Append { request }, limit).await?;
+        let response = reply.map_err(|error| anyhow!(error))?;
         self.heard.lock().insert(target, clock::monotonic());
         if !matches!(response, AppendEntriesResponse::HigherVote(_)) {
             self.acknowledged.send_modify(|all| {
@@ -184,12 +181,8 @@ impl RaftNetwork<Types> for Peer {
         request: InstallSnapshotRequest<Types>,
         option: RPCOption,
     ) -> Sent<InstallSnapshotResponse<NodeId>, RaftError<NodeId, InstallSnapshotError>> {
-        match self
-            .network
-            .net
-            .call(self.target, peer::Snapshot { request }, option.hard_ttl())
-            .await
-        {
+        let call = peer::Snapshot { request };
+        match self.network.net.call(self.target, call, option.hard_ttl()).await {
             Ok(Ok(response)) => {
                 self.network.heard.lock().insert(self.target, clock::monotonic());
                 Ok(response)

@@ -123,8 +123,8 @@ fn chunks(
     let read = move |offset| {
         let net = net.clone();
         async move {
-            let chunk = net.call(node, ReadImageBlob { digest, offset }, CHUNK_TIMEOUT).await?;
-            Ok(chunk.map_err(anyhow::Error::msg)?.into_vec().into())
+            let chunk = net.ask(node, ReadImageBlob { digest, offset }, CHUNK_TIMEOUT).await?;
+            Ok(chunk.into_vec().into())
         }
     };
     stream::iter((from..size).step_by(CHUNK_BYTES as usize)).map(read).buffered(CHUNKS_IN_FLIGHT)

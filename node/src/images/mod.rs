@@ -107,8 +107,7 @@ impl ImageLibrary {
     }
 
     async fn ask_to_hold(&self, node: NodeId, key: &ImageKey) -> Result<Digest> {
-        let answer = self.net.call(node, HoldImage { key: key.clone() }, TRANSFER_TIMEOUT).await?;
-        answer.map_err(anyhow::Error::msg)
+        self.net.ask(node, HoldImage { key: key.clone() }, TRANSFER_TIMEOUT).await
     }
 
     /// Streams the peers' answers as they arrive. They are asked in random order, to spread load.

@@ -14,7 +14,10 @@ use anyhow::Result;
 pub use blobs::Blobs;
 use futures::{Stream, StreamExt, stream};
 use mesh_core::{
-    catalog::{Catalog, view},
+    catalog::{
+        Catalog,
+        view::policies::{chosen_policies, policy_blobs},
+    },
     ids::{Digest, NodeId},
     model::Service,
     policy::{BUILT_IN, Decision, Hook, Question},
@@ -97,29 +100,24 @@ impl PolicyLibrary {
         loop {
             let catalog = catalogs.borrow_and_update().catalog.clone();
             let mut complete = true;
-            for digest in view::policies::policy_blobs(&catalog) {
+            for digest in policy_blobs(&catalog) {
                 complete &=
                     self.blobs.has(digest) || self.blobs.get(digest, self.sources()).await.is_ok();
                 complete &= !matches!(self.program(digest).await, Err(LoadError::Unavailable(_)));
             }
-            for name in view::policies::chosen_policies(&catalog)
-                .filter(|name| !catalog.policies.added.contains_key(*name))
+            for name in
+                chosen_policies(&catalog).filter(|name| !catalog.policies.added.contains_key(*name))
             {
                 let _ = self.cache.shipped(name).await;
             }
             if cleaned_at.elapsed() > HOUSEKEEPING && *self.replica.registered.borrow() {
-                self.cache.retain(
-                    &self.blobs.retain(&view::policies::policy_blobs(&self.replica.catalog())),
-                );
+                self.cache.retain(&self.blobs.retain(&policy_blobs(&self.replica.catalog())));
                 cleaned_at = tokio::time::Instant::now();
             }
             // Each round scans every service, so limit the rate while the catalog is busy.
             tokio::time::sleep(Duration::from_millis(250)).await;
-            let _ = tokio::time::timeout(
-                if complete { HOUSEKEEPING } else { RETRY_PAUSE },
-                catalogs.changed(),
-            )
-            .await;
+            let pause = if complete { HOUSEKEEPING } else { RETRY_PAUSE };
+            let _ = tokio::time::timeout(pause, catalogs.changed()).await;
         }
     }
 

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 
 use mesh_api::{Changed, Deploy, Failure, FailureKind};
 use mesh_core::{
-    catalog::{Command, Options, RemovalOrder},
+    catalog::{Command, Options, Proposal, RemovalOrder},
     model::{EnvValues, ImagePin, ServiceSpec},
 };
 use tokio::time::{Duration, Instant};
@@ -31,7 +31,7 @@ pub async fn deploy(admission: &Admission, mut request: Deploy) -> Result<Change
     projects.try_for_each(|it| caller.check_project(it))?;
     request.services.iter_mut().for_each(|it| drop_claimed_facts(it, caller));
 
-    policies::prepare(admission, &request).await?;
+    let feature = policies::prepare(admission, &request).await?;
     let deadline = write_deadline();
     if request.services.iter().any(|it| !it.template.networking.ingress.is_empty()) {
         let visible = caller.restrict(&replica.fresh(deadline).await?);
@@ -45,9 +45,10 @@ pub async fn deploy(admission: &Admission, mut request: Deploy) -> Result<Change
     let Deploy { services, prune, message, atomic, dry_run, show_env, .. } = request;
     let command = Command::Deploy { services, prune: prune.as_ref().map(|_| Default::default()) };
     let options = Options { message, is_atomic: atomic, ..Options::default() };
+    let proposal = feature.into_iter().fold(proposal(command).with(options), Proposal::needing);
     let catalog = replica.fresh(deadline).await?;
     let time_left = deadline - Instant::now();
-    let mut change = admission.check(&catalog, proposal(command).with(options)).await?;
+    let mut change = admission.check(&catalog, proposal).await?;
     warnings.extend(ingress::label_warnings(change.after(), &change.checked.receipt.services));
 
     let mut described = Changed::default();

@@ -15,7 +15,7 @@ use mesh_wire::{
     volume::{Contents, Measures},
 };
 
-use super::{ask, inventory, nothing};
+use super::{inventory, nothing};
 use crate::net::Net;
 
 /// Describing walks the whole tree. A copy that takes longer is described without its age.
@@ -91,7 +91,7 @@ impl fmt::Display for Described {
 
 pub async fn describe(net: &Arc<Net>, catalog: &Catalog, copy: VolumeCopy) -> Described {
     let call = DescribeVolume { name: copy.name.clone(), in_engine: copy.in_engine };
-    let contents = ask(net, copy.node, call, DESCRIBE_TIMEOUT).await.ok().flatten();
+    let contents = net.ask(copy.node, call, DESCRIBE_TIMEOUT).await.ok().flatten();
     Described { node_name: catalog.node_name(copy.node), copy, contents }
 }
 
@@ -111,7 +111,7 @@ pub async fn measure(
     node: NodeId,
     call: MeasureVolumes,
 ) -> Result<Measures, Failure> {
-    ask(net, node, call, MEASURE_TIMEOUT).await.map_err(|error| {
+    net.ask(node, call, MEASURE_TIMEOUT).await.map_err(|error| {
         let node = catalog.node_name(node);
         FailureKind::Refused.because(format!("cannot measure the volumes on {node}: {error:#}"))
     })
@@ -155,7 +155,7 @@ async fn identify_engine(
     catalog: &Catalog,
     node: NodeId,
 ) -> Result<String, Failure> {
-    ask(net, node, IdentifyEngine {}, ENGINE_TIMEOUT).await.map_err(|error| {
+    net.ask(node, IdentifyEngine {}, ENGINE_TIMEOUT).await.map_err(|error| {
         let node = catalog.node_name(node);
         FailureKind::Refused
             .because(format!("cannot reach the container engine of {node}: {error:#}"))

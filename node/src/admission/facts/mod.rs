@@ -11,7 +11,7 @@ use mesh_core::{
     ids::{Index, NodeId},
     model::{Image, Login, Node, Port},
 };
-use mesh_wire::peer::{Call, FindPortsInUse, Inventory, ResolveImage, Settle, TakeInventory};
+use mesh_wire::peer::{FindPortsInUse, Inventory, ResolveImage, Settle, TakeInventory};
 use tokio::time::{Instant, timeout_at};
 
 use crate::net::Net;
@@ -19,16 +19,6 @@ use crate::net::Net;
 pub const INVENTORY_TIMEOUT: Duration = Duration::from_secs(2);
 const REGISTRY_TIMEOUT: Duration = Duration::from_secs(10);
 const ROUTING_TIMEOUT: Duration = Duration::from_secs(1);
-
-/// Fails if the node reports an error, or cannot be reached.
-pub async fn ask<T>(
-    net: &Arc<Net>,
-    node: NodeId,
-    call: impl Call<Reply = Result<T, String>>,
-    limit: Duration,
-) -> Result<T> {
-    net.call(node, call, limit).await?.map_err(anyhow::Error::msg)
-}
 
 /// The call that asks for nothing, to be filled in with `..nothing()`.
 pub fn nothing() -> TakeInventory {
@@ -42,7 +32,7 @@ pub async fn inventory(net: &Arc<Net>, node: NodeId, call: TakeInventory) -> Opt
     if [images, volumes, directories, paths].iter().all(|it| it.is_empty()) && ports.is_empty() {
         return Some(Inventory::default());
     }
-    ask(net, node, call, INVENTORY_TIMEOUT).await.ok()
+    net.ask(node, call, INVENTORY_TIMEOUT).await.ok()
 }
 
 /// Asks all the nodes at once, and leaves out those that do not answer.
@@ -76,7 +66,7 @@ pub async fn registry_digest(
     login: Option<Login>,
 ) -> Result<String> {
     let asker = asker.context("no node has a container engine to contact the registry with")?;
-    ask(net, asker, ResolveImage { image, login }, REGISTRY_TIMEOUT).await
+    net.ask(asker, ResolveImage { image, login }, REGISTRY_TIMEOUT).await
 }
 
 /// Waits briefly for the routes of `nodes` to reflect the catalog at `index`.

@@ -20,10 +20,7 @@ use tokio::time::Instant;
 use crate::{
     admission::{
         Admission,
-        facts::{
-            self,
-            copies::{self, Copies, Described},
-        },
+        facts::copies::{self, Copies, Described},
     },
     catalog::{proposal, write_deadline},
     net::Net,
@@ -126,7 +123,7 @@ pub(in crate::admission) async fn accept(
         return Ok(());
     }
     let call = AcceptVolume { name: name.clone(), in_engine: *in_engine };
-    facts::ask(net, *node, call, ACCEPT_TIMEOUT).await.map_err(|error| {
+    net.ask(*node, call, ACCEPT_TIMEOUT).await.map_err(|error| {
         let node = catalog.node_name(*node);
         FailureKind::Refused.because(format!("cannot use volume {name} on {node}: {error:#}"))
     })

@@ -11,10 +11,7 @@ use mesh_core::{
 use mesh_wire::peer::DeleteVolume;
 
 use crate::{
-    admission::{
-        Admission,
-        facts::{self, copies},
-    },
+    admission::{Admission, facts::copies},
     catalog::{proposal, write_deadline},
     net::Net,
 };
@@ -66,7 +63,7 @@ async fn delete_on(
     }
     for node in nodes {
         let call = DeleteVolume { name: name.into(), index: catalog.index };
-        facts::ask(net, node.id, call, TIMEOUT).await.map_err(|error| {
+        net.ask(node.id, call, TIMEOUT).await.map_err(|error| {
             error.context(format!("cannot delete volume {name} on {}", node.name()))
         })?;
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Result};
 use mesh_api::LogLine;
 use mesh_core::{
     ids::{NodeId, RevisionNo, ServiceName, SlotNo, TaskId},
@@ -103,16 +103,16 @@ impl Source {
             Some(from) => from,
             None => {
                 let call = SeekLog { log: self.log, window: self.window };
-                *self.from.insert(net.call(node.id, call, READ_TIMEOUT).await?.map_err(Error::msg)?)
+                *self.from.insert(net.ask(node.id, call, READ_TIMEOUT).await?)
             }
         };
         let page = match self.log {
-            LogId::Task(task) => net.call(node.id, ReadLog { task, from }, READ_TIMEOUT).await,
+            LogId::Task(task) => net.ask(node.id, ReadLog { task, from }, READ_TIMEOUT).await?,
             LogId::Access(service) => {
-                net.call(node.id, ReadAccessLog { service, from }, READ_TIMEOUT).await
+                net.ask(node.id, ReadAccessLog { service, from }, READ_TIMEOUT).await?
             }
         };
-        let page = page?.map_err(Error::msg)?;
+
         self.from = Some(page.next);
         Ok(page)
     }

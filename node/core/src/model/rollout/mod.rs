@@ -35,6 +35,9 @@ pub struct Rollout {
     pub target: RevisionNo,
     pub course: Course,
     stage: Stage,
+    /// Set if it was read with flags that `course` and `stage` cannot say exactly. Until those
+    /// change it is written back as it was read, so that all versions agree on the catalog's bytes.
+    irregular: Option<Box<stored::Flags>>,
     pub steps: Steps,
     pub judgement: Judgement,
     /// When its last task was replaced, if an `x-mesh.watch` period began then.
@@ -208,6 +211,7 @@ impl Rollout {
             target: revision,
             course,
             stage: Stage::Running { gate: Gate::Open, reason: None },
+            irregular: None,
             steps: Steps::default(),
             judgement: Judgement::Unasked,
             replaced_at: None,

@@ -38,7 +38,7 @@ pub struct Rollout {
     runs_nothing: Since<2, bool>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 enum Course {
     Initial,
     Update,
@@ -46,8 +46,20 @@ enum Course {
     Undo,
 }
 
-impl From<super::Rollout> for Rollout {
-    fn from(it: super::Rollout) -> Self {
+/// The stored fields that say a rollout's course and stage. They have more combinations than those.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Flags {
+    course: Course,
+    failed_before_rollback: u32,
+    runs_nothing: bool,
+    phase: Phase,
+    reason: Option<String>,
+    gated: bool,
+    cleaned: bool,
+}
+
+impl Flags {
+    fn of(it: &super::Rollout) -> Self {
         Self {
             course: match it.course {
                 super::Course::Initial => Course::Initial,
@@ -56,11 +68,52 @@ impl From<super::Rollout> for Rollout {
                 super::Course::Undo { .. } => Course::Undo,
             },
             failed_before_rollback: it.failed_before_rollback(),
-            runs_nothing: Since(it.runs_nothing()),
+            runs_nothing: it.runs_nothing(),
             phase: it.phase(),
             reason: it.reason().map(String::from),
             gated: it.is_gated(),
             cleaned: it.is_finished(),
+        }
+    }
+
+    fn course(&self) -> super::Course {
+        let (failed_slots, runs_nothing) = (self.failed_before_rollback, self.runs_nothing);
+        match self.course {
+            Course::Initial => super::Course::Initial,
+            Course::Update => super::Course::Update,
+            Course::Rollback => super::Course::Rollback { failed_slots, runs_nothing },
+            Course::Undo => super::Course::Undo { runs_nothing },
+        }
+    }
+
+    fn stage(&self) -> Stage {
+        let gate = if self.gated { Gate::Closed } else { Gate::Open };
+        let cleanup = if self.cleaned { Cleanup::Done } else { Cleanup::Due };
+        let reason = self.reason.clone().unwrap_or_default();
+        match self.phase {
+            Phase::Running => Stage::Running { gate, reason: self.reason.clone() },
+            Phase::Paused => Stage::Paused { gate, reason },
+            Phase::Aborted => Stage::Aborted { gate, reason, cleanup },
+            Phase::Cancelled | Phase::Superseded => Stage::Cancelled { gate, reason, cleanup },
+            Phase::Unstable => Stage::Unstable { reason, cleanup },
+            Phase::Completed => Stage::Completed { reason: self.reason.clone(), cleanup },
+        }
+    }
+}
+
+impl From<super::Rollout> for Rollout {
+    fn from(mut it: super::Rollout) -> Self {
+        let read = it.irregular.take();
+        let read = read.filter(|read| read.course() == it.course && read.stage() == it.stage);
+        let flags = read.map_or_else(|| Flags::of(&it), |read| *read);
+        Self {
+            course: flags.course,
+            failed_before_rollback: flags.failed_before_rollback,
+            runs_nothing: Since(flags.runs_nothing),
+            phase: flags.phase,
+            reason: flags.reason,
+            gated: flags.gated,
+            cleaned: flags.cleaned,
             id: it.id,
             submitted: it.submitted,
             target: it.target,
@@ -83,25 +136,14 @@ impl From<super::Rollout> for Rollout {
 
 impl From<Rollout> for super::Rollout {
     fn from(it: Rollout) -> Self {
-        let gate = if it.gated { Gate::Closed } else { Gate::Open };
-        let cleanup = if it.cleaned { Cleanup::Done } else { Cleanup::Due };
-        let (failed_slots, Since(runs_nothing)) = (it.failed_before_rollback, it.runs_nothing);
-        let reason = it.reason.clone().unwrap_or_default();
-        Self {
-            course: match it.course {
-                Course::Initial => super::Course::Initial,
-                Course::Update => super::Course::Update,
-                Course::Rollback => super::Course::Rollback { failed_slots, runs_nothing },
-                Course::Undo => super::Course::Undo { runs_nothing },
-            },
-            stage: match it.phase {
-                Phase::Running => Stage::Running { gate, reason: it.reason },
-                Phase::Paused => Stage::Paused { gate, reason },
-                Phase::Aborted => Stage::Aborted { gate, reason, cleanup },
-                Phase::Cancelled | Phase::Superseded => Stage::Cancelled { gate, reason, cleanup },
-                Phase::Unstable => Stage::Unstable { reason, cleanup },
-                Phase::Completed => Stage::Completed { reason: it.reason, cleanup },
-            },
+        let Rollout { course, failed_before_rollback, phase, reason, gated, cleaned, .. } = it;
+        let runs_nothing = it.runs_nothing.0;
+        let flags =
+            Flags { course, failed_before_rollback, runs_nothing, phase, reason, gated, cleaned };
+        let rollout = Self {
+            course: flags.course(),
+            stage: flags.stage(),
+            irregular: None,
             id: it.id,
             submitted: it.submitted,
             target: it.target,
@@ -118,6 +160,7 @@ impl From<Rollout> for super::Rollout {
             is_accepted: it.is_accepted.0,
             withdrawn: it.withdrawn.0,
             is_provisional: it.is_provisional.0,
-        }
+        };
+        Self { irregular: (flags != Flags::of(&rollout)).then(|| flags.into()), ..rollout }
     }
 }

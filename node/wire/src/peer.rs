@@ -138,8 +138,10 @@ calls! {
         -> Result<InstallSnapshotResponse<NodeId>, SnapshotRefusal>;
     /// The members that a peer knows, and how much of the log it holds.
     Control Survey {} -> Surveyed;
-    /// Asks the leader to commit an encoded proposal.
-    Work Propose { proposal: ByteBuf } -> Result<Verdict, Declined>;
+    /// Asks the leader to commit an encoded proposal. `checked_at` is the index of the catalog
+    /// against which the sender has checked it.
+    Work Propose { proposal: ByteBuf, checked_at: codec::Since<3, Option<Index>> }
+        -> Result<Verdict, Declined>;
     /// The catalog's index, from a leader that has just heard from a quorum.
     Control Barrier {} -> Result<Index, Declined>;
     /// The index from which the caller's lease holds, and its duration. `None` for a lost node.

@@ -35,12 +35,16 @@ features! {
         RotationWhileHalted,
         /// Rules that vary between versions are checked before proposing, not while applying.
         RulesCheckedByLeader,
+        /// Answers of the second policy contract can be stored, with their memos.
+        SecondContract,
         /// A snapshot is stored in parts, so that unchanged parts are written once.
         SnapshotParts,
         /// A volume records which projects use it, and whether it has a driver.
         VolumeOwners,
     }
     level 3 {
+        /// A proposal names the catalog that it was checked against, to spare the leader a check.
+        CheckedOnce,
         /// Traffic between hosts is encrypted unless an admin turns that off.
         DefaultEncryption,
         /// A task's main port may be its image's lowest, for a Traefik router that names none.

@@ -1,9 +1,8 @@
 //! May this command be proposed? These rules are free to change in any version: they run before a
 //! command enters the log, so replicas need not agree on them.
 //!
-//! The node that receives a command calls [`check`], for an early refusal and to learn what the
-//! command would do. The leader calls it again, on exactly the catalog that the command will be
-//! applied to, and only that answer is authoritative.
+//! The node that receives a command calls [`check`]. The answer holds for exactly that catalog, so
+//! the leader calls it again if another change has come first, or if the sender did not check.
 
 mod authorize;
 mod format;

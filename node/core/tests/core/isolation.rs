@@ -386,7 +386,7 @@ fn another_projects_image_is_foreign_by_every_name_and_a_nodes_own_is_not() {
         allowed(&mut catalog, "", deploy(&spec));
     }
     let is_foreign = |catalog: &Catalog, image: &Image| {
-        foreign_images::is_foreign_image(&catalog, &credential("blog"), "blog", image)
+        foreign_images::is_foreign_image(catalog, &credential("blog"), "blog", image)
     };
     let manifest = Digest::of(b"sha256:aa");
     for image in [
@@ -433,15 +433,18 @@ fn a_credentials_task_does_not_start_from_a_build_that_took_its_images_name_late
 
 #[test]
 fn a_credential_sees_the_releases_of_its_own_projects_alone() {
-    let mut catalog = mesh();
-    for project in ["shop", "blog"] {
-        allowed(&mut catalog, project, deploy(&spec(&format!("{project}/web"), |_| {})));
+    for (format, words) in [(2, "was made by credential:blog-ci"), (3, "was created")] {
+        let mut catalog = mesh();
+        apply(&mut catalog, Command::RaiseFormat(format)).unwrap();
+        for project in ["shop", "blog"] {
+            allowed(&mut catalog, project, deploy(&spec(&format!("{project}/web"), |_| {})));
+        }
+        let blog = Arc::new(credential("blog"));
+        let seen = view::restriction::restricted_to(&Arc::new(catalog), &blog);
+        let events = seen.events.iter().map(|it| (it.project(), it.message.to_string()));
+        let releases = Vec::from_iter(events.filter(|(_, it)| it.starts_with("release")));
+        assert_eq!(releases, [(Some("blog"), format!("release 1 of blog {words}"))]);
     }
-    let seen = view::restriction::restricted_to(&Arc::new(catalog), &Arc::new(credential("blog")));
-    let events = seen.events.iter().map(|it| (it.project(), it.message.to_string(), &*it.actor));
-    let releases = Vec::from_iter(events.filter(|(_, message, _)| message.starts_with("release")));
-    let actor = Some("credential:blog-ci".into());
-    assert_eq!(releases, [(Some("blog"), "release 1 of blog was created".into(), &actor)]);
 }
 
 #[test]

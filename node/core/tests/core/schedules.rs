@@ -17,7 +17,7 @@ fn at(time: &str) -> Timestamp {
 }
 
 fn commit(catalog: &mut Catalog, now: Timestamp, command: Command) {
-    *catalog = catalog.preview(&Proposal::new(RequestId(catalog.index), now, command)).unwrap().0;
+    *catalog = checked(catalog, &Proposal::new(RequestId(catalog.index), now, command)).unwrap();
 }
 
 fn scheduled(schedule: Schedule, now: &str) -> Catalog {

@@ -62,7 +62,9 @@ fn a_global_deploy_that_missed_a_node_claims_no_success_and_catches_up() {
     mesh.deploy("v1", "", &global).ok();
     let host = mesh.nodes().iter().rposition(|it| it["leader"] == false).unwrap();
     mesh.network().cut(host);
-    mesh.deploy("v2", "", &global).exits(4).says(&format!("did not reach n{host}"));
+    mesh.deploy("v2", "", &global)
+        .exits(4)
+        .says(&format!("lost before they were updated: n{host}"));
     mesh.network().heal(host);
     mesh.until_versions(&["v2"; 3]);
     assert_eq!(

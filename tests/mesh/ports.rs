@@ -177,7 +177,7 @@ fn a_clash_is_refused_and_a_host_address_is_obeyed() {
     }
     let on_host = json!({"ports": [{"published": 8080, "mode": "host"}]});
     mesh.compose(json!({"a": mesh.server("v", on_host)}));
-    mesh.run("deploy compose.yaml").exits(6).says("while that is balanced");
+    mesh.run("deploy compose.yaml").exits(6).says("while that port is load-balanced");
     mesh.compose(json!({
         "c": mesh.server("v", json!({"ports": ["3000:3000"], "environment": {"PORT": 3000}})),
     }));

@@ -51,7 +51,7 @@ fn a_service_moves_with_all_of_its_volumes_and_back_and_its_first_copy_stays_unt
         assert_nothing_lost(&mesh, stops);
         assert_eq!(mesh.list("volume ls")[0]["unused_copies"], json!([format!("n{from}")]));
     }
-    mesh.run(&format!("volume move app_data n{first}")).ok().says("there already");
+    mesh.run(&format!("volume move app_data n{first}")).ok().says("already on that node");
     assert!(
         fs::read(mesh.dir.path(&format!("n{second}/volumes/app_more/large"))).unwrap()
             == vec![7; 9 << 20]
@@ -239,6 +239,6 @@ fn a_move_to_a_disk_without_room_is_refused_before_anything_stops() {
     mesh.dir.shell(&format!("mount -t tmpfs -o size=1m none n{}/volumes", 1 - from));
     let moved = mesh.run(&format!("volume move app_data n{}", 1 - from));
     mesh.dir.shell(&format!("umount n{}/volumes", 1 - from));
-    moved.exits(6).says("it takes 2.0 MiB in 1 file, and that has 1.0 MiB free");
+    moved.exits(6).says("the data takes 2.0 MiB in 1 file, and that node has 1.0 MiB free");
     assert_eq!(mesh.journal().len(), 1);
 }

@@ -221,6 +221,16 @@ impl Net {
         self.call_in_lane(C::LANE, node, call, limit).await
     }
 
+    /// As [`Self::call`], and also fails with the error that the node reports.
+    pub async fn ask<T>(
+        self: &Arc<Self>,
+        node: NodeId,
+        call: impl Call<Reply = Result<T, String>>,
+        limit: Duration,
+    ) -> Result<T> {
+        self.call(node, call, limit).await?.map_err(anyhow::Error::msg)
+    }
+
     pub async fn call_in_lane<C: Call>(
         self: &Arc<Self>,
         lane: Lane,

@@ -56,10 +56,10 @@ pub async fn run(
     }
     let (mut failures, mut ready, mut ports) = (Vec::new(), Vec::new(), BTreeMap::new());
     let prepare =
-        |node: &&Node| net.call(node.id, PrepareTunnel { index: catalog.index }, CALL_TIMEOUT);
+        |node: &&Node| net.ask(node.id, PrepareTunnel { index: catalog.index }, CALL_TIMEOUT);
     let prepared = join_all(Vec::from_iter(nodes.iter().map(prepare))).await;
     for (node, reply) in nodes.iter().zip(prepared) {
-        match reply.and_then(|it| it.map_err(anyhow::Error::msg)) {
+        match reply {
             Ok(port) => {
                 ports.insert(node.profile.address.ip(), port);
                 ready.extend(prober.is_none_or(|it| it == node.id).then_some(*node));
@@ -68,15 +68,12 @@ pub async fn run(
         }
     }
     let probe = |node: &&Node| {
-        net.call(
-            node.id,
-            ProbeTunnel { ports: ports.clone(), patience: limit },
-            limit + CALL_TIMEOUT,
-        )
+        let call = ProbeTunnel { ports: ports.clone(), patience: limit };
+        net.ask(node.id, call, limit + CALL_TIMEOUT)
     };
     let probed = join_all(Vec::from_iter(ready.iter().map(probe))).await;
     for (node, reply) in ready.iter().zip(probed) {
-        match reply.and_then(|it| it.map_err(anyhow::Error::msg)) {
+        match reply {
             Ok(silent) if silent.is_empty() => {}
             Ok(silent) => {
                 let silent = nodes.iter().filter(|it| silent.contains(&it.profile.address.ip()));

@@ -73,7 +73,7 @@ fn a_policy_that_misbehaves_aborts_the_rollout_and_says_how() {
             &"x".repeat(4000),
             "over the limit",
         ),
-        ("(call $print)", r#"{"action": "cascade", "reason": ""}"#, "no answer to on-failure"),
+        ("(call $print)", r#"{"action": "cascade", "reason": ""}"#, "not an answer to on-failure"),
     ] {
         mesh.dir.write("guard.wasm", command(body, text));
         mesh.deploy("v1", "crash", &guarded(1)).exits(4).says(cause);
@@ -136,7 +136,7 @@ fn modules_built_against_the_released_contract_answer_with_no_node() {
     for (hook, action) in OTHER_HOOKS {
         ask(&dir, &format!("component.wasm {hook}"), "{}").ok().says(action);
     }
-    ask(&dir, "builtin cleanup", failure).exits(2).says("no cleanup question");
+    ask(&dir, "builtin cleanup", failure).exits(2).says("not a valid cleanup question");
     ask(&dir, "builtin on-failure", r#"{"faild": 1}"#).exits(2).says("unknown field `faild`");
     ask(&dir, "canary cleanup", "{}").exits(2).says("only pace");
 }

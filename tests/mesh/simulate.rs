@@ -151,7 +151,7 @@ fn an_unmet_expectation_exits_1_and_a_wrong_scenario_2() {
         ("- scale: 5\n- expect: {healthy: 4}", 1, "mine.yaml:3:3: expected healthy 4, found 5"),
         ("- deploy: {eror: 1}", 2, "did you mean `errors`?"),
         ("- wait: 1m\n  lose: node-1", 2, "each as its own list item"),
-        ("- lose: node-9", 2, "there is no such node"),
+        ("- lose: node-9", 2, "no such node"),
     ] {
         scratch.write("mine.yaml", format!("steps:\n{steps}"));
         simulate(&scratch, "compose.yaml --scenario mine.yaml").exits(status).says(said);

@@ -183,14 +183,33 @@ fn a_backup_of_either_release_restores_in_the_other() {
     }
 }
 
-#[test]
-#[ignore = "needs the binary of release 2 in RELEASE_2"]
-fn a_policys_memo_does_not_raise_the_format_and_a_persons_command_does() {
+fn upgraded_at_format_1() -> Mesh {
     let mut mesh = Mesh::empty(None);
     mesh.dir.program = release_2();
     mesh.grow("");
     mesh.restart_as(0, &this_build());
     mesh.dir.program = this_build();
+    mesh
+}
+
+/// Format 1 could not store its memo, or an answer of `retry` or `accept`.
+#[test]
+#[ignore = "needs the binary of release 2 in RELEASE_2"]
+fn a_component_of_the_second_contract_raises_the_format() {
+    let extra = json!({"x-mesh": {"policies": {"on-failure": "./strikes.wasm"}}});
+    for command in ["policy add strikes.wasm", "deploy compose.yaml"] {
+        let mesh = upgraded_at_format_1();
+        mesh.dir.write("strikes.wasm", POLICY);
+        mesh.compose(json!({"web": mesh.service("v1", "", extra.clone())}));
+        mesh.run(command).ok();
+        assert_eq!(mesh.json("settings get format"), 2, "{command}");
+    }
+}
+
+#[test]
+#[ignore = "needs the binary of release 2 in RELEASE_2"]
+fn a_policys_memo_does_not_raise_the_format_and_a_persons_command_does() {
+    let mesh = upgraded_at_format_1();
     let answer = json!({"action": "advance", "slots": 1, "reason": "", "memo": {"seen": 1}});
     mesh.dir.write("pace.wasm", wasi::answering(answer));
     let mut extra = json!({"x-mesh": {"policies": {"pace": "./pace.wasm"}}});

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use mesh_compose::{Options, Project, load};
-use mesh_core::model::{FailureAction, Order, RestartCondition, Scale, ServiceSpec};
+use mesh_core::{
+    model::{Order, RestartCondition, Scale, ServiceSpec},
+    policy::FailureAction,
+};
 
 const WEB: &str = "services:\n  web:\n    runtime: process\n    command: sleep 1\n";
 

@@ -122,7 +122,7 @@ impl Program {
     pub fn recorded_hooks(&self) -> Vec<Hook> {
         self.hooks()
             .into_iter()
-            .filter(|it| !self.is_command() || it.is_of_first_format())
+            .filter(|it| !self.is_command() || it.is_of_first_contract())
             .collect()
     }
 

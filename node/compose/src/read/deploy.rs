@@ -1,8 +1,10 @@
 //! The keys under `deploy`.
 
-use mesh_core::model::{
-    FailureAction, Limits, Order, Placement, Restart, RestartCondition, RolloutConfig, Scale,
-    ServiceSpec,
+use mesh_core::{
+    model::{
+        Limits, Order, Placement, Restart, RestartCondition, RolloutConfig, Scale, ServiceSpec,
+    },
+    policy::FailureAction,
 };
 
 use super::engine_keys;

@@ -2,11 +2,10 @@
 
 use mesh_core::{
     ids::Digest,
-    model::{
-        Condition, DeleteAction, DuplicateAction, ProxyProtocol, Reschedule, ScaleBounds,
-        ServiceSpec, SignalSource,
+    model::{Condition, ProxyProtocol, ScaleBounds, ServiceSpec, SignalSource},
+    policy::{
+        DeleteAction, DuplicateAction, Hook, MAX_SETTINGS_BYTES, Module, PolicyChoice, Reschedule,
     },
-    policy::{Hook, MAX_SETTINGS_BYTES, Module, PolicyChoice},
 };
 
 use super::{context::Context, ingress, schedule};

@@ -2,21 +2,49 @@
 
 use serde_json::Value;
 
-use super::{disk::Disk, host::Host, operator::operate, world::World};
+use super::{
+    disk::Disk,
+    host::Host,
+    operator::{deploy_good_versions, operate},
+    services::NAMES,
+    world::World,
+};
 
-pub fn accident(world: &mut World) {
+#[derive(Clone, Copy)]
+pub enum Accident {
+    Wipe,
+    Restore,
+    MoveToCopy,
+    CopyBeside,
+    /// Some promises hold only in a mesh where nothing has gone wrong for a while.
+    None,
+}
+
+impl Accident {
+    pub fn of_seed(seed: u64) -> Self {
+        match seed % 8 {
+            0 | 4 => Self::Wipe,
+            1 | 5 => Self::Restore,
+            2 | 6 => Self::MoveToCopy,
+            3 => Self::CopyBeside,
+            _ => Self::None,
+        }
+    }
+}
+
+pub fn cause(world: &mut World, accident: Accident) {
     work_for(world, 1000);
     until_logs_agree(world);
     let has_singleton = |it: &Host| it.keepers.lock().running().any(|it| it.template.singleton);
     let host = world.hosts.iter().position(has_singleton).filter(|_| world.random.bool());
     let (calm_since, host) =
         (world.promises.calm_since.take(), host.unwrap_or_else(|| world.any_host()));
-    match world.random.u8(..7) {
-        0 | 1 => restore(world),
-        2 => wipe(world, host),
-        3 => start_copy_beside(world, host),
-        4 | 5 => move_to_copy(world, host),
-        _ => {
+    match accident {
+        Accident::Wipe => wipe(world, host),
+        Accident::Restore => restore(world),
+        Accident::MoveToCopy => move_to_copy(world, host),
+        Accident::CopyBeside => start_copy_beside(world, host),
+        Accident::None => {
             world.promises.calm_since = calm_since;
             work_for(world, 6000);
         }
@@ -41,7 +69,7 @@ fn work_for(world: &mut World, time: u64) {
 
 /// The host's tasks may keep running.
 fn take_down(world: &mut World, host: usize, why: &str) {
-    let (host, has_power) = (&mut world.hosts[host], world.random.bool());
+    let (has_power, host) = (!world.chance(3), &mut world.hosts[host]);
     tracing::info!(
         "*** {} {why}, and its tasks {}",
         host.name,
@@ -72,8 +100,14 @@ fn wipe(world: &mut World, host: usize) {
     take_down(world, host, "is wiped");
     world.hosts[host].replace_store(Disk::new());
     world.join_through(host, (host + 1) % world.hosts.len());
-    world.hosts[host].start_within(3000);
-    work_for(world, 4000);
+    let pause = world.random.choice([0, 3000]).unwrap();
+    world.hosts[host].start_within(pause);
+    work_for(world, 1000);
+    // An update may put a slot's next task on the host that still runs its last.
+    if world.random.bool() {
+        deploy_good_versions(world, &NAMES);
+    }
+    work_for(world, 3000);
     // A person may be quicker than the failure detector.
     if world.chance(3) {
         world.command(&format!("POST nodes/{former}/remove"), Value::Null);

@@ -1,7 +1,7 @@
 //! Time and randomness, for all the code in this process.
 //!
-//! The libraries read both from libc, so these two functions take the place of libc's own. They pass
-//! every call on until [`take_over`].
+//! The libraries read both from libc, so these two functions replace libc's own. They pass every
+//! call on until [`take_over`].
 
 #![allow(unsafe_code, reason = "only a C function can stand in for libc's")]
 

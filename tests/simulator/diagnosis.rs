@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use mesh_core::{
-    catalog::Catalog,
+    catalog::{Catalog, state, view},
     ids::{NodeId, RevisionNo, TaskId},
     model::{
         BindingState, ContentKind, Intent, Node, Phase, Presence, Reprieve, Role, RunResult, Scale,
@@ -154,7 +154,7 @@ impl Diagnosis<'_> {
             self.need(service, Help::Resume);
         }
         // A service that is taken back stops only after its consumers.
-        if *service.is_suspended || *service.rollout.runs_nothing && !service.rollout.gated {
+        if *service.is_suspended || service.rollout.runs_nothing() && !service.rollout.is_gated() {
             let left = service.tasks.values().find(|it| !self.is_on_former_node(it));
             require!(left.is_none(), "it is to run nothing, and has {left:?}");
             return Ok(());
@@ -196,7 +196,7 @@ impl Diagnosis<'_> {
         }
         if service.removal.is_some() && !service.bindings.is_empty() {
             self.block(service, "its consumers");
-            if self.catalog.dependents(service).next().is_some() {
+            if state::dependents(self.catalog, service).next().is_some() {
                 self.needed.insert(Help::Remove { name, force: false });
             }
         }
@@ -216,13 +216,13 @@ impl Diagnosis<'_> {
     fn check_rollout(&mut self, service: &Service) -> Progress {
         let rollout = &service.rollout;
         let is_plain = is_good(service, rollout.target) && service.settings.policies.is_empty();
-        match rollout.phase {
+        match rollout.phase() {
             Phase::Running => return self.check_rollout_is_blocked(service),
             Phase::Paused if is_plain => self.need(service, Help::ResumeRollout),
             Phase::Completed
                 if is_good(service, rollout.target)
                     && rollout.failed.is_empty()
-                    && !*rollout.runs_nothing =>
+                    && !rollout.runs_nothing() =>
             {
                 let is_reached = |(slot, revision): (&u32, &RevisionNo)| {
                     let home = service.homes.get(slot);
@@ -245,13 +245,13 @@ impl Diagnosis<'_> {
             false => service.needs.contains_key(&other.id),
         };
         let mut others = self.catalog.services.values();
-        if rollout.gated && others.any(|it| goes_first(it) && it.rollout.is_active()) {
+        if rollout.is_gated() && others.any(|it| goes_first(it) && it.rollout.is_active()) {
             self.block(service, "another service's rollout");
-        } else if service.has_interrupted_update() {
+        } else if view::rollouts::has_interrupted_update(service) {
             self.block(service, "slots to try its update on");
             if service.scale == Scale::Replicas(0) {
                 // A sidecar has as many replicas as its main service.
-                let main = self.catalog.main_service(service, service.target());
+                let main = state::main_service(self.catalog, service, service.target());
                 self.need(main.unwrap_or(service), Help::Deploy);
             }
         } else {
@@ -266,7 +266,7 @@ impl Diagnosis<'_> {
     }
 
     fn check_schedule(&self, service: &Service) -> Progress {
-        if has_never_started(service) || *service.rollout.runs_nothing {
+        if has_never_started(service) || service.rollout.runs_nothing() {
             return Ok(());
         }
         let can_run = self.catalog.nodes.values().any(|it| it.is_available())
@@ -282,7 +282,7 @@ impl Diagnosis<'_> {
     }
 
     fn check_slots(&self, service: &Service) -> Progress {
-        if has_never_started(service) || *service.rollout.runs_nothing {
+        if has_never_started(service) || service.rollout.runs_nothing() {
             return Ok(());
         }
         for slot in service.slots.keys() {
@@ -290,7 +290,7 @@ impl Diagnosis<'_> {
                 service.tasks.values().any(|it| it.slot == *slot && it.is(Role::Primary));
             require!(is_filled, "slot {slot} has no task");
         }
-        if let Some(main) = self.catalog.main_service(service, service.target()) {
+        if let Some(main) = state::main_service(self.catalog, service, service.target()) {
             require!(service.scale == main.scale, "it has not followed its main service's scale");
         }
         match service.scale {
@@ -322,15 +322,15 @@ impl Diagnosis<'_> {
             require!(!self.fits_somewhere(service, task), "a task has not been placed");
             self.block(service, "a node to place a task on");
             if template.sidecar().is_some()
-                && self.catalog.main_service(service, template).is_none()
+                && state::main_service(self.catalog, service, template).is_none()
             {
                 self.needed.insert(Help::Deploy("worker".into()));
             }
             return Ok(());
         };
         if let Some(main) = *task.main {
-            let main =
-                self.catalog.main_service(service, template).and_then(|it| it.tasks.get(&main));
+            let main = state::main_service(self.catalog, service, template)
+                .and_then(|it| it.tasks.get(&main));
             let is_beside = main.is_some_and(|it| (it.node, it.slot) == (task.node, task.slot));
             require!(is_beside, "a sidecar is not beside its main task");
         }
@@ -378,7 +378,7 @@ impl Diagnosis<'_> {
         require!(!(must_leave && self.fits_somewhere(service, task)), "a drain has not finished");
 
         let rollout = &service.rollout;
-        let is_rolled_out = rollout.phase == Phase::Completed && task.revision == rollout.target;
+        let is_rolled_out = rollout.phase() == Phase::Completed && task.revision == rollout.target;
         if is_rolled_out && service.name.name == "web" {
             let host = self.world.hosts.iter().find(|it| !it.gateway.tasks().contains(&task.id));
             require!(host.is_none(), "{} does not route to a task", host.unwrap().name);
@@ -409,7 +409,7 @@ impl Diagnosis<'_> {
         let template = service.template(task.revision);
         let home = service.homes.get(&task.slot).copied();
         let only_node = if template.sidecar().is_some() {
-            let main = self.catalog.main_service(service, template);
+            let main = state::main_service(self.catalog, service, template);
             let mut tasks = main.into_iter().flat_map(|it| it.tasks.values());
             let is_main = |it: &&Task| {
                 it.slot == task.slot && it.is(Role::Primary) && it.intent == Intent::Run
@@ -417,7 +417,7 @@ impl Diagnosis<'_> {
             let Some(main) = tasks.find(is_main) else { return false };
             main.node
         } else if template.has_local_state() {
-            home.or(self.catalog.home_of("data").ok())
+            home.or(state::home_of(self.catalog, "data").ok())
         } else {
             home.filter(|_| service.scale == Scale::Global)
         };
@@ -439,5 +439,5 @@ fn is_good(service: &Service, revision: RevisionNo) -> bool {
 /// Its first deployment has not got past its dependencies.
 fn has_never_started(service: &Service) -> bool {
     let rollout = &service.rollout;
-    rollout.gated && !rollout.goes_back() && service.newest_stable(None).is_none()
+    rollout.is_gated() && !rollout.goes_back() && service.newest_stable(None).is_none()
 }

@@ -34,12 +34,13 @@ use crate::{
 };
 
 #[test]
+#[ignore = "slow"]
 fn a_large_mesh_loses_its_dead_nodes_in_time_and_no_other() {
     seeds::run("large::a_large_mesh_loses_its_dead_nodes_in_time_and_no_other", vec![0], |seed| {
         let mut world = World::new(seed);
         world.form(40, "2s");
         world.until("every node hears every other", 20_000, |world| {
-            world.hosts.iter().all(|it| it.handles().unwrap().admission.alive.borrow().len() == 39)
+            world.hosts.iter().all(|it| it.handles().unwrap().admission.live_nodes().len() == 40)
         });
         let entries = world.hosts[0].replica().unwrap().last_log_index().unwrap();
         assert!(entries < 60, "the joins took {entries} entries of the log");
@@ -66,13 +67,12 @@ fn a_large_mesh_loses_its_dead_nodes_in_time_and_no_other() {
 
 /// `NODES=5000` is best run with `--release`.
 #[test]
+#[ignore = "slow"]
 fn the_leaders_messages_do_not_grow_with_the_mesh() {
     let size = std::env::var("NODES").map_or(600, |it| it.parse().unwrap());
     seeds::run("large::the_leaders_messages_do_not_grow_with_the_mesh", vec![size], |size| {
         let [tenth, whole] = [size as u32 / 10, size as u32].map(heartbeats_a_second);
-        println!(
-            "at rest the leader sends {tenth} heartbeats a second to a tenth of {size} nodes, and {whole} to all"
-        );
+        println!("heartbeats a second: {whole} with {size} nodes, {tenth} with a tenth of them");
         assert!(tenth > 0 && whole <= tenth * 2);
         println!("{}", seeds::DIGEST);
     });

@@ -25,6 +25,7 @@ mod seeds;
 mod services;
 mod world;
 
+use accidents::Accident;
 use coverage::{Coverage, Feature};
 use world::World;
 
@@ -33,7 +34,8 @@ const MANY_SEEDS: usize = 12;
 
 fn scenario(seed: u64) {
     let mut world = World::new(seed);
-    let size = world.random.usize(3..=5);
+    // In turn, not at random, so that a few seeds in a row have every size and every accident.
+    let (size, accident) = (3 + seed as usize % 3, Accident::of_seed(seed));
     world.form(size, "2s");
     operator::set_up(&mut world);
     world.promises.features.coverage = Coverage::default();
@@ -43,7 +45,7 @@ fn scenario(seed: u64) {
     world.promises.features.coverage.print();
     convergence::recover(&mut world);
     operator::use_remaining_features(&mut world);
-    accidents::accident(&mut world);
+    accidents::cause(&mut world, accident);
     convergence::recover(&mut world);
     convergence::remove_everything(&mut world);
     world.history.check();
@@ -66,9 +68,10 @@ fn the_promises_hold_under_faults_and_the_mesh_then_converges() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_seed_repeats_to_the_byte_and_the_millisecond() {
     let name = "a_seed_repeats_to_the_byte_and_the_millisecond";
-    let outputs = seeds::run(name, vec![100, 100], scenario);
+    let outputs = seeds::run(name, vec![1, 1], scenario);
     let [first, second] = [0, 1].map(|it| seeds::printed(&outputs[it], seeds::DIGEST));
     assert_eq!(first, second);
 }

@@ -1,5 +1,5 @@
-//! TCP between the hosts: bytes come in order, late, or only once a cut has healed. yamux is real, and
-//! a dial names its key in place of Noise.
+//! TCP between the hosts: bytes come in order, late, or only once a cut has healed. yamux is real.
+//! There is no Noise: a dial simply names its key.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},

@@ -47,8 +47,10 @@ pub fn operate(world: &mut World) {
         3..12 => world.history.read(&world.hosts, host),
         12 | 13 => change_something(world),
         14 => {
-            let feature = world.random.choice(Feature::ALL).unwrap();
-            use_feature(world, feature);
+            // This favours the features that faults and other commands often cut short.
+            let drawn = [(); 3].map(|()| world.random.choice(Feature::ALL).unwrap());
+            let coverage = &world.promises.features.coverage;
+            use_feature(world, drawn.into_iter().min_by_key(|it| coverage.has(*it)).unwrap());
         }
         _ => {}
     }
@@ -85,6 +87,8 @@ fn use_feature(world: &mut World, feature: Feature) {
         Feature::AtomicRelease | Feature::AtomicRollback => {
             let behaviour = match feature {
                 Feature::AtomicRelease => Behaviour::Good,
+                // This fails at once, before another command can replace the release.
+                _ if world.random.bool() => Behaviour::Missing,
                 _ => world.random.choice(Behaviour::FAULTY).unwrap(),
             };
             let first = services::spec(names[0], behaviour, &mut world.random);

@@ -3,7 +3,7 @@
 //! It has a table with a row of answers for each hook, and one more row that always denies. The
 //! letter after the last tilde in the question names the row.
 
-use std::path::Path;
+use std::{ffi::OsString, fs, path::Path, sync::LazyLock};
 
 use mesh_core::policy::{Action, BUILT_IN, Hook, Module, PolicyChoice};
 use mesh_policy_host::{Cache, cache::shipped};
@@ -89,9 +89,15 @@ pub fn module() -> Vec<u8> {
 
 /// A real daemon starts a process to compile a policy, which a simulated one cannot do.
 pub fn compile_into(directory: &Path) {
-    std::fs::create_dir(directory).unwrap();
-    let cache = Cache::new(directory.into()).unwrap();
-    for wasm in [shipped(BUILT_IN).unwrap(), &module()] {
-        cache.compile_here(wasm).unwrap();
-    }
+    static FILES: LazyLock<Vec<(OsString, Vec<u8>)>> = LazyLock::new(|| {
+        let directory = tempfile::tempdir().unwrap();
+        let cache = Cache::new(directory.path().into()).unwrap();
+        for wasm in [shipped(BUILT_IN).unwrap(), &module()] {
+            cache.compile_here(wasm).unwrap();
+        }
+        let files = fs::read_dir(&directory).unwrap().flatten();
+        files.map(|it| (it.file_name(), fs::read(it.path()).unwrap())).collect()
+    });
+    fs::create_dir(directory).unwrap();
+    FILES.iter().for_each(|(name, code)| fs::write(directory.join(name), code).unwrap());
 }

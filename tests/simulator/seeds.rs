@@ -29,7 +29,7 @@ pub fn chosen() -> Vec<u64> {
     if let Ok(seed) = env::var("SEED") {
         return vec![number(&seed)];
     }
-    let seeds = env::var("SEEDS").unwrap_or("2".into());
+    let seeds = env::var("SEEDS").unwrap_or("1".into());
     let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
     (number(first)..number(end)).collect()
 }

@@ -7,7 +7,7 @@ use mesh_core::{
     agent::Assignment,
     catalog::{Catalog, Command, Proposal, Rejection},
     ids::{NodeId, TaskId},
-    model::{Course, NodeRemoval, Role, Scale, Service},
+    model::{NodeRemoval, Role, Scale, Service},
 };
 
 use crate::simulator::host::Host;
@@ -78,9 +78,9 @@ fn service_changed(old: &Service, new: &Service, catalog: &Catalog) {
             "a failure was forgotten"
         );
         // An atomic release goes back to what ran before it, stable or not.
-        let is_safe = *was.is_provisional || new.revisions[&is.target].stable_at.is_some();
+        let is_safe = was.is_provisional || new.revisions[&is.target].stable_at.is_some();
         assert!(
-            was.course == is.course || is.course == Course::Rollback && is_safe,
+            was.course == is.course || is.is_rollback() && is_safe,
             "a rollout turned to a revision that is not stable"
         );
     }

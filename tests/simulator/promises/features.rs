@@ -4,9 +4,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use mesh_core::{
-    catalog::{Catalog, Command, Proposal, ServiceCommand},
+    catalog::{Catalog, Command, Proposal, ServiceCommand, state},
     ids::{Index, NodeId, ServiceId, SlotNo},
-    model::{Course, Intent, Phase, RunResult, Service, Task, Transition},
+    model::{Intent, Phase, RunResult, Service, Task, Transition},
     policy::{Action, Decision, Hook},
     time::Timestamp,
 };
@@ -108,7 +108,8 @@ impl Features {
         if is_placed && template.sidecar().is_some() {
             let main = task.main.expect("a sidecar was placed without a main task");
             // The main task may have ended since the plan was made.
-            let main = catalog.main_service(new, template).and_then(|it| it.tasks.get(&main));
+            let main =
+                state::main_service(catalog, new, template).and_then(|it| it.tasks.get(&main));
             assert!(main.is_none_or(|it| it.node == task.node), "a sidecar is on another node");
         }
     }
@@ -120,7 +121,7 @@ impl Features {
                 self.atomic_releases.retain(|it| !it.contains_key(id));
             }
             Command::Deploy { .. } => {
-                let releases = catalog.releases_of(PROJECT);
+                let releases = state::releases_of(catalog, PROJECT);
                 let made = releases.last().filter(|it| it.id == catalog.index && it.is_atomic);
                 let Some(release) = made else { return };
                 // It has taken over the services of those that it overlaps.
@@ -149,10 +150,10 @@ impl Features {
             }
             for (service, change) in &members {
                 let rollout = &service.rollout;
-                let revision = Some(rollout.target).filter(|_| !*rollout.runs_nothing);
+                let revision = Some(rollout.target).filter(|_| !rollout.runs_nothing());
                 let is_right = match has_failed {
-                    true => rollout.course == Course::Rollback && revision == change.from,
-                    false => rollout.phase == Phase::Completed && revision == change.to,
+                    true => rollout.is_rollback() && revision == change.from,
+                    false => rollout.phase() == Phase::Completed && revision == change.to,
                 };
                 let name = &service.name;
                 assert!(is_right, "an atomic release ended mixed: {name}, {change:?}, {rollout:?}");

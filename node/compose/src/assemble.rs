@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::{
     Error, Variables, Warning, complete, env_file,
+    error::Result,
     fields::unknown,
     interpolate,
     json::plain,
@@ -28,16 +29,12 @@ pub struct Assembler {
 }
 
 /// Each YAML document in the file counts as a separate file.
-pub fn parse(file: &Path, base: &Path) -> Result<Vec<Node>, Error> {
+pub fn parse(file: &Path, base: &Path) -> Result<Vec<Node>> {
     yaml::parse(&source::read_text(file)?, file, base)
 }
 
 /// The variables of `files`, or with none those of `.env` in `directory`. `outer` overrides them.
-pub fn variables(
-    outer: &Variables,
-    files: &[PathBuf],
-    directory: &Path,
-) -> Result<Variables, Error> {
+pub fn variables(outer: &Variables, files: &[PathBuf], directory: &Path) -> Result<Variables> {
     let dot_env = Some(directory.join(".env")).filter(|path| files.is_empty() && path.is_file());
     let mut variables = Variables::new();
     for file in files.iter().chain(&dot_env) {
@@ -49,11 +46,7 @@ pub fn variables(
 
 impl Assembler {
     /// One tree from several, the later ones overriding. `None` if there are no trees.
-    pub fn project(
-        &mut self,
-        trees: Vec<Node>,
-        variables: &Variables,
-    ) -> Result<Option<Node>, Error> {
+    pub fn project(&mut self, trees: Vec<Node>, variables: &Variables) -> Result<Option<Node>> {
         let mut resolved = Vec::new();
         for mut tree in trees {
             self.expand(&mut tree, variables)?;
@@ -73,12 +66,12 @@ impl Assembler {
         Ok(merged)
     }
 
-    fn expand(&mut self, tree: &mut Node, variables: &Variables) -> Result<(), Error> {
+    fn expand(&mut self, tree: &mut Node, variables: &Variables) -> Result<()> {
         interpolate::tree(tree, variables, &mut self.warnings)?;
         to_long_form(tree)
     }
 
-    fn open(&mut self, file: &Path, base: &Path) -> Result<Vec<Node>, Error> {
+    fn open(&mut self, file: &Path, base: &Path) -> Result<Vec<Node>> {
         self.files += 1;
         if self.files > MAX_FILES {
             return Err(Error::new(format!(
@@ -89,7 +82,7 @@ impl Assembler {
         trees.iter().try_for_each(|tree| self.count_size(tree)).map(|()| trees)
     }
 
-    fn count_size(&mut self, node: &Node) -> Result<(), Error> {
+    fn count_size(&mut self, node: &Node) -> Result<()> {
         self.weight += node.measure().0;
         if self.weight > MAX_WEIGHT {
             return Err(node.error("`extends` and `include` make the project too large"));
@@ -104,7 +97,7 @@ impl Assembler {
         root: &Node,
         variables: &Variables,
         depth: usize,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let Some(extends) = service.remove("extends") else { return Ok(()) };
         if depth == MAX_CHAIN {
             return Err(
@@ -115,8 +108,7 @@ impl Assembler {
             Ok((fields.get("service", Node::text)?, fields.get("file", |it| it.path(variables))?))
         })?;
         let name = name.ok_or_else(|| extends.error("`extends` needs a `service`"))?;
-        let (other, is_elsewhere) =
-            (&mut Node::new(yaml::Value::Null, &extends.at), file.is_some());
+        let (other, is_elsewhere) = (&mut Node::null(&extends.at), file.is_some());
         let root = match file {
             None => root,
             Some(file) => {
@@ -146,7 +138,7 @@ impl Assembler {
         Ok(())
     }
 
-    fn include(&mut self, entry: &Node, outer: &Variables) -> Result<Option<Node>, Error> {
+    fn include(&mut self, entry: &Node, outer: &Variables) -> Result<Option<Node>> {
         let paths = |node: &Node| {
             let mut list = node.clone();
             listed(&mut list);
@@ -178,7 +170,7 @@ impl Assembler {
 }
 
 /// Adds what an included project defines. An entry of the same name in `tree` overrides it.
-fn add_included(tree: &mut Node, included: &Node) -> Result<(), Error> {
+fn add_included(tree: &mut Node, included: &Node) -> Result<()> {
     for section in SECTIONS {
         for (name, node) in included.get(section).into_iter().flat_map(Node::entries) {
             let Some(own) = tree.section(section) else { continue };

@@ -2,6 +2,7 @@
 
 use crate::{
     Error, Variables, env_file,
+    error::Result,
     interpolate::Lookup,
     long_form::{DEPENDENCY_DEFAULTS, record},
     yaml::{Node, Value},
@@ -74,7 +75,7 @@ fn drop_empty(node: &mut Node, path: &[&str]) {
 }
 
 /// Reads `env_file` and `label_file`. The service's own `environment` and `labels` override them.
-pub fn read_files(root: &mut Node, variables: &Variables) -> Result<(), Error> {
+pub fn read_files(root: &mut Node, variables: &Variables) -> Result<()> {
     for (name, service) in services(root) {
         let within = |error: Error, key| error.within(key).within(name).within("services");
         let (mut environment, mut labels) = (Variables::new(), Variables::new());
@@ -113,7 +114,7 @@ fn read_env_file(
     variables: &Variables,
     given: Lookup,
     read: &mut Variables,
-) -> Result<(), Error> {
+) -> Result<()> {
     let (path, required, is_raw) = entry.fields(|fields| {
         let is_raw = fields.get("format", |it| it.one_of(&[("raw", ())]))?;
         let path = fields.get("path", |it| it.path(variables))?;
@@ -137,21 +138,21 @@ pub fn project(root: &mut Node, variables: &Variables) {
         let has_none =
             service.get("networks").is_none_or(|it| it.map().is_ok_and(|it| it.is_empty()));
         if has_none && service.get("network_mode").is_none() {
-            let nothing = Node::new(Value::Null, &service.at);
-            service
-                .section("networks")
-                .into_iter()
-                .for_each(|it| it.insert("default", nothing.clone()));
+            add_default_network(service);
         }
         uses_default |= service
             .get("networks")
             .is_some_and(|it| it.entries().any(|(name, _)| name == "default"));
         dependencies(service);
     }
-    let nothing = Node::new(Value::Null, &root.at);
-    if uses_default
-        && let Some(networks) = root.section("networks").filter(|it| it.get("default").is_none())
-    {
+    if uses_default {
+        add_default_network(root);
+    }
+}
+
+fn add_default_network(parent: &mut Node) {
+    let nothing = Node::null(&parent.at);
+    if let Some(networks) = parent.section("networks").filter(|it| it.get("default").is_none()) {
         networks.insert("default", nothing);
     }
 }

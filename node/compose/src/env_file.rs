@@ -6,14 +6,15 @@
 use std::path::Path;
 
 use crate::{
-    Error, Position, Variables,
+    Position, Variables,
+    error::Result,
     interpolate::{self, Lookup},
     source,
 };
 
 /// Adds the file's variables to `variables`. References in values are looked up in `given` first,
 /// and then in `variables`.
-pub fn read(path: &Path, given: Lookup, variables: &mut Variables) -> Result<(), Error> {
+pub fn read(path: &Path, given: Lookup, variables: &mut Variables) -> Result<()> {
     let text = source::read_text(path)?;
     let mut lines = (1..).zip(text.lines());
     let mut size = 0;
@@ -50,7 +51,7 @@ pub fn read(path: &Path, given: Lookup, variables: &mut Variables) -> Result<(),
 }
 
 /// Like [`read`], but takes values literally, as `docker run --env-file` does.
-pub fn read_raw(path: &Path, given: Lookup, variables: &mut Variables) -> Result<(), Error> {
+pub fn read_raw(path: &Path, given: Lookup, variables: &mut Variables) -> Result<()> {
     for line in
         source::read_text(path)?.lines().map(str::trim_start).filter(|it| !it.starts_with('#'))
     {

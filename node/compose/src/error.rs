@@ -32,6 +32,8 @@ impl Position {
     }
 }
 
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// Shown as "compose.yaml:5:9: services.web.ports: MESSAGE".
 #[derive(Debug, thiserror::Error)]
 pub struct Error {

@@ -1,7 +1,8 @@
 //! Reading a mapping key by key, so that whatever is left over is an error.
 
 use crate::{
-    Error, Warning,
+    Warning,
+    error::Result,
     yaml::{Map, Node},
 };
 
@@ -12,7 +13,7 @@ pub struct Fields<'a> {
 }
 
 impl<'a> Fields<'a> {
-    pub(crate) fn of(node: &'a Node) -> Result<Self, Error> {
+    pub(crate) fn of(node: &'a Node) -> Result<Self> {
         let map = if node.is_null() { None } else { Some(node.map()?) };
         Ok(Self { map, known: Vec::new() })
     }
@@ -25,8 +26,8 @@ impl<'a> Fields<'a> {
     pub fn get<T>(
         &mut self,
         key: &'static str,
-        read: impl FnOnce(&'a Node) -> Result<T, Error>,
-    ) -> Result<Option<T>, Error> {
+        read: impl FnOnce(&'a Node) -> Result<T>,
+    ) -> Result<Option<T>> {
         self.node(key).map(read).transpose().map_err(|error| error.within(key))
     }
 
@@ -35,8 +36,8 @@ impl<'a> Fields<'a> {
         &mut self,
         key: &'static str,
         field: &mut T,
-        read: impl FnOnce(&'a Node) -> Result<T, Error>,
-    ) -> Result<(), Error> {
+        read: impl FnOnce(&'a Node) -> Result<T>,
+    ) -> Result<()> {
         self.get(key, read)?.into_iter().for_each(|value| *field = value);
         Ok(())
     }
@@ -47,12 +48,17 @@ impl<'a> Fields<'a> {
         key: &'static str,
         field: &mut T,
         choices: &[(&str, T)],
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         self.set(key, field, |node| node.one_of(choices))
     }
 
+    /// A string, of which an empty one counts as absent.
+    pub fn non_empty(&mut self, key: &'static str) -> Result<Option<String>> {
+        Ok(self.get(key, Node::owned)?.filter(|it| !it.is_empty()))
+    }
+
     /// A boolean that is false by default.
-    pub fn flag(&mut self, key: &'static str) -> Result<bool, Error> {
+    pub fn flag(&mut self, key: &'static str) -> Result<bool> {
         Ok(self.get(key, Node::boolean)? == Some(true))
     }
 
@@ -60,8 +66,8 @@ impl<'a> Fields<'a> {
     pub fn nested(
         &mut self,
         key: &'static str,
-        read: impl FnOnce(&mut Self) -> Result<(), Error>,
-    ) -> Result<(), Error> {
+        read: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
         self.get(key, |node| node.fields(read)).map(drop)
     }
 
@@ -75,7 +81,7 @@ impl<'a> Fields<'a> {
     }
 
     /// Refuses keys that are valid Compose but that meshnode cannot enforce.
-    pub fn refuse(&mut self, keys: &[&'static str], why: &str) -> Result<(), Error> {
+    pub fn refuse(&mut self, keys: &[&'static str], why: &str) -> Result<()> {
         for key in keys {
             if let Some((at, _)) = self.node(key).and(self.map).and_then(|map| map.get(*key)) {
                 return Err(at.error(format!("`{key}` {why}")));
@@ -84,7 +90,7 @@ impl<'a> Fields<'a> {
         Ok(())
     }
 
-    pub(crate) fn refuse_leftovers(&self) -> Result<(), Error> {
+    pub(crate) fn refuse_leftovers(&self) -> Result<()> {
         let mut entries = self.map.into_iter().flatten();
         // Any `x-` key is allowed, except a typo of `x-mesh`, whose settings would be lost.
         let is_extension = |key: &str| {

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    Error, Warning,
+    Warning,
+    error::Result,
     yaml::{Node, Value},
 };
 
@@ -19,7 +20,7 @@ pub fn tree(
     root: &mut Node,
     environment: &BTreeMap<String, String>,
     warnings: &mut Vec<Warning>,
-) -> Result<(), Error> {
+) -> Result<()> {
     let (mut unvisited, mut growth) = (vec![root], 0);
     while let Some(node) = unvisited.pop() {
         match &mut node.value {

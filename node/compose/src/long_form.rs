@@ -3,7 +3,8 @@
 use std::ops::RangeInclusive;
 
 use crate::{
-    Error, Position,
+    Position,
+    error::Result,
     merge::keep_last,
     yaml::{Map, Node, Value},
 };
@@ -13,7 +14,7 @@ const MAX_PORTS: usize = 1024;
 pub const DEPENDENCY_DEFAULTS: [(&str, &str); 2] =
     [("condition", "service_started"), ("required", "true")];
 
-pub fn to_long_form(root: &mut Node) -> Result<(), Error> {
+pub fn to_long_form(root: &mut Node) -> Result<()> {
     for (section, entries) in root.entries_mut() {
         for (_, entry) in entries.entries_mut() {
             match section.as_str() {
@@ -26,7 +27,7 @@ pub fn to_long_form(root: &mut Node) -> Result<(), Error> {
     Ok(())
 }
 
-fn resource(entry: &mut Node) -> Result<(), Error> {
+fn resource(entry: &mut Node) -> Result<()> {
     if let Some(name) = entry.get("external").and_then(|it| it.get("name")).cloned() {
         entry.insert("external", Node::string("true", &name.at));
         entry.insert("name", name);
@@ -34,7 +35,7 @@ fn resource(entry: &mut Node) -> Result<(), Error> {
     entry.get_mut("labels").map_or(Ok(()), pairs)
 }
 
-fn service(service: &mut Node) -> Result<(), Error> {
+fn service(service: &mut Node) -> Result<()> {
     for (key, node) in service.entries_mut().filter(|(_, node)| !node.is_null()) {
         match key.as_str() {
             "environment" | "labels" | "sysctls" | "annotations" => pairs(node)?,
@@ -43,9 +44,7 @@ fn service(service: &mut Node) -> Result<(), Error> {
             "extra_hosts" => hosts(node)?,
             "extends" => short(node, |text| Ok(vec![("service", text.into())]))?,
             "build" => build(node)?,
-            "networks" => {
-                list_to_map(node, |it| Ok((it.owned()?, Node::new(Value::Null, &it.at))))?
-            }
+            "networks" => list_to_map(node, |it| Ok((it.owned()?, Node::null(&it.at))))?,
             "depends_on" => list_to_map(node, |it| {
                 let defaults = DEPENDENCY_DEFAULTS.map(|(key, text)| (key, text.into()));
                 Ok((it.owned()?, record(&it.at, defaults.into())))
@@ -72,7 +71,7 @@ fn service(service: &mut Node) -> Result<(), Error> {
     Ok(())
 }
 
-fn build(node: &mut Node) -> Result<(), Error> {
+fn build(node: &mut Node) -> Result<()> {
     short(node, |text| Ok(vec![("context", text.into())]))?;
     for (key, node) in node.entries_mut() {
         match key.as_str() {
@@ -85,7 +84,7 @@ fn build(node: &mut Node) -> Result<(), Error> {
     Ok(())
 }
 
-fn hooks(list: &mut Node) -> Result<(), Error> {
+fn hooks(list: &mut Node) -> Result<()> {
     let Value::List(items) = &mut list.value else { return Ok(()) };
     items.iter_mut().filter_map(|hook| hook.get_mut("environment")).try_for_each(pairs)
 }
@@ -96,10 +95,7 @@ pub fn listed(node: &mut Node) {
     }
 }
 
-fn list_to_map(
-    node: &mut Node,
-    entry: impl Fn(&Node) -> Result<(String, Node), Error>,
-) -> Result<(), Error> {
+fn list_to_map(node: &mut Node, entry: impl Fn(&Node) -> Result<(String, Node)>) -> Result<()> {
     if let Value::List(items) = &node.value {
         let entries = items
             .iter()
@@ -109,18 +105,18 @@ fn list_to_map(
     Ok(())
 }
 
-pub fn pairs(node: &mut Node) -> Result<(), Error> {
+pub fn pairs(node: &mut Node) -> Result<()> {
     list_to_map(node, |item| {
         let text = item.text()?;
         Ok(match text.split_once('=') {
             Some((key, value)) => (key.into(), Node::string(value, &item.at)),
-            None => (text.into(), Node::new(Value::Null, &item.at)),
+            None => (text.into(), Node::null(&item.at)),
         })
     })
 }
 
 /// A list of `HOST=ADDRESS`.
-fn hosts(node: &mut Node) -> Result<(), Error> {
+fn hosts(node: &mut Node) -> Result<()> {
     let entry = |host: &str, address: &str, at: &Position| {
         Node::string(format!("{host}={}", address.trim_matches(['[', ']'])), at)
     };
@@ -158,14 +154,14 @@ pub fn record(at: &Position, fields: Record) -> Node {
     record
 }
 
-fn short(node: &mut Node, long: fn(&str) -> Result<Record, String>) -> Result<(), Error> {
+fn short(node: &mut Node, long: fn(&str) -> Result<Record, String>) -> Result<()> {
     if let Value::Scalar { text, .. } = &node.value {
         node.value = record(&node.at, long(text).map_err(|why| node.error(why))?).value;
     }
     Ok(())
 }
 
-fn each_short(list: &mut Node, long: fn(&str) -> Result<Record, String>) -> Result<(), Error> {
+fn each_short(list: &mut Node, long: fn(&str) -> Result<Record, String>) -> Result<()> {
     let Value::List(items) = &mut list.value else { return Ok(()) };
     items.iter_mut().try_for_each(|item| short(item, long))
 }
@@ -193,9 +189,7 @@ fn volume(text: &str) -> Result<Record, String> {
             "shared" | "slave" | "private" | "rshared" | "rslave" | "rprivate" => {
                 Some(("bind.propagation", option))
             }
-            _ => {
-                return Err(format!("unknown mount option `{option}` in `{text}`"));
-            }
+            _ => return Err(format!("unknown mount option `{option}` in `{text}`")),
         });
     }
     Ok(fields.into_iter().map(|(key, text)| (key, text.into())).collect())
@@ -213,7 +207,7 @@ fn device(text: &str) -> Result<Record, String> {
     ])
 }
 
-fn ports(list: &mut Node) -> Result<(), Error> {
+fn ports(list: &mut Node) -> Result<()> {
     let mut long = Vec::new();
     for item in list.list()? {
         match &item.value {

@@ -8,11 +8,11 @@ use std::{
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 
-use crate::{Error, Position};
+use crate::{Error, Position, error::Result};
 
 const MAX_TEXT_BYTES: u64 = 4 << 20;
 
-pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>, Error> {
+pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
@@ -25,7 +25,7 @@ pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>, Error> {
 }
 
 /// UTF-8 or UTF-16, with or without a byte-order mark, and with any line ends.
-pub fn read_text(path: &Path) -> Result<String, Error> {
+pub fn read_text(path: &Path) -> Result<String> {
     let bytes = read_bytes(path, MAX_TEXT_BYTES)?;
     let (encoding, mark) = Encoding::for_bom(&bytes).unwrap_or(match bytes[..] {
         [0, 1..=255, ..] => (UTF_16BE, 0),

@@ -9,7 +9,7 @@ use std::{collections::HashMap, path::Path, sync::Arc};
 use granit_parser::{Event, Parser, ScalarStyle, Span, StrInput, Tag};
 use indexmap::IndexMap;
 
-use crate::{Error, Position};
+use crate::{Position, error::Result};
 
 const MAX_DEPTH: usize = 64;
 /// The size limit of a tree with its aliases expanded. A node counts [`NODE_WEIGHT`] plus its text.
@@ -49,6 +49,10 @@ pub enum Merging {
 impl Node {
     pub fn new(value: Value, at: &Position) -> Self {
         Self { value, at: at.clone(), merging: Merging::Merge }
+    }
+
+    pub fn null(at: &Position) -> Self {
+        Self::new(Value::Null, at)
     }
 
     pub fn string(text: impl Into<String>, at: &Position) -> Self {
@@ -129,7 +133,7 @@ impl Node {
 }
 
 /// Returns the documents that are not empty. Relative paths in them start from `base`.
-pub fn parse(text: &str, file: &Path, base: &Path) -> Result<Vec<Node>, Error> {
+pub fn parse(text: &str, file: &Path, base: &Path) -> Result<Vec<Node>> {
     let mut builder = Builder {
         parser: Parser::new_from_str(text),
         file: file.into(),
@@ -158,7 +162,7 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    fn next(&mut self) -> Result<(Event<'a>, Position), Error> {
+    fn next(&mut self) -> Result<(Event<'a>, Position)> {
         let position = |line, column: usize| Position {
             file: self.file.clone(),
             base: self.base.clone(),
@@ -180,11 +184,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn check_limits(
-        &mut self,
-        (weight, depth): (usize, usize),
-        at: &Position,
-    ) -> Result<(), Error> {
+    fn check_limits(&mut self, (weight, depth): (usize, usize), at: &Position) -> Result<()> {
         self.weight += weight;
         if depth > MAX_DEPTH {
             return Err(at.error(format!("this value is nested more than {MAX_DEPTH} levels deep")));
@@ -195,7 +195,7 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    fn node(&mut self, event: Event<'a>, at: Position, depth: usize) -> Result<Node, Error> {
+    fn node(&mut self, event: Event<'a>, at: Position, depth: usize) -> Result<Node> {
         self.check_limits((NODE_WEIGHT, depth), &at)?;
         let merging = merging(event.tag(), &at)?;
         let value = match &event {
@@ -231,7 +231,7 @@ impl<'a> Builder<'a> {
         Ok(node)
     }
 
-    fn list(&mut self, depth: usize) -> Result<Vec<Node>, Error> {
+    fn list(&mut self, depth: usize) -> Result<Vec<Node>> {
         let mut items = Vec::new();
         loop {
             match self.next()? {
@@ -241,7 +241,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn map(&mut self, depth: usize) -> Result<Map, Error> {
+    fn map(&mut self, depth: usize) -> Result<Map> {
         let (mut map, mut inherited) = (Map::new(), Vec::new());
         loop {
             let key = match self.next()? {
@@ -278,7 +278,7 @@ impl<'a> Builder<'a> {
     }
 }
 
-fn merging(tag: Option<&Tag>, at: &Position) -> Result<Merging, Error> {
+fn merging(tag: Option<&Tag>, at: &Position) -> Result<Merging> {
     match tag.filter(|tag| !tag.is_yaml_core_schema()).map(Tag::original).as_deref() {
         None => Ok(Merging::Merge),
         Some("!override") => Ok(Merging::Override),

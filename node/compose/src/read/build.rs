@@ -6,8 +6,8 @@ use mesh_core::{graph::find_cycle, model::platform_architecture};
 
 use super::{context::Context, engine_keys::soft_and_hard};
 use crate::{
-    Error,
     build::{Build, BuildSecret},
+    error::Result,
     fields::Fields,
     long_form,
     yaml::{Map, Node},
@@ -23,16 +23,16 @@ const AS_MOUNTED: &str = "set it with `--mount` in the Dockerfile";
 const IGNORED_FOR_A_SECRET: &[(&str, &str)] =
     &[("uid", AS_MOUNTED), ("gid", AS_MOUNTED), ("mode", AS_MOUNTED)];
 
-pub(super) fn read(cx: &mut Context, node: &Node) -> Result<Build, Error> {
+pub(super) fn read(cx: &mut Context, node: &Node) -> Result<Build> {
     let here = Node::string(".", &node.at);
     let build = node.fields(|fields| {
         fields.ignore(IGNORED, &mut cx.warnings);
         let mut build = Build {
             context: read_context(cx, fields.node("context").unwrap_or(&here))?,
-            dockerfile: fields.get("dockerfile", Node::owned)?.filter(|it| !it.is_empty()),
+            dockerfile: fields.non_empty("dockerfile")?,
             dockerfile_inline: fields.get("dockerfile_inline", Node::owned)?,
-            target: fields.get("target", Node::owned)?.filter(|it| !it.is_empty()),
-            network: fields.get("network", Node::owned)?.filter(|it| !it.is_empty()),
+            target: fields.non_empty("target")?,
+            network: fields.non_empty("network")?,
             shm_size: fields.get("shm_size", Node::bytes)?,
             ..Build::default()
         };
@@ -65,7 +65,7 @@ pub(super) fn read(cx: &mut Context, node: &Node) -> Result<Build, Error> {
 }
 
 /// What the build takes from the user's machine, besides its context.
-fn read_inputs(cx: &mut Context, fields: &mut Fields, build: &mut Build) -> Result<(), Error> {
+fn read_inputs(cx: &mut Context, fields: &mut Fields, build: &mut Build) -> Result<()> {
     for (name, value) in fields.get("args", pairs)?.into_iter().flatten() {
         let value = value.map(|it| it.owned()).transpose()?;
         let value = value.or_else(|| cx.variables.get(&name).cloned());
@@ -89,11 +89,11 @@ fn read_inputs(cx: &mut Context, fields: &mut Fields, build: &mut Build) -> Resu
     Ok(())
 }
 
-fn read_context(cx: &Context, node: &Node) -> Result<String, Error> {
+fn read_context(cx: &Context, node: &Node) -> Result<String> {
     if Build::is_url(node.text()?) { node.owned() } else { node.path_text(cx.variables) }
 }
 
-fn read_secret(cx: &mut Context, node: &Node) -> Result<(String, BuildSecret), Error> {
+fn read_secret(cx: &mut Context, node: &Node) -> Result<(String, BuildSecret)> {
     let (source, target) = node.fields(|fields| {
         fields.ignore(IGNORED_FOR_A_SECRET, &mut cx.warnings);
         Ok((fields.node("source"), fields.node("target")))
@@ -109,7 +109,7 @@ fn read_secret(cx: &mut Context, node: &Node) -> Result<(String, BuildSecret), E
 }
 
 /// From a mapping, a list of `NAME[=VALUE]`, or a single one.
-fn pairs(node: &Node) -> Result<Vec<(String, Option<Node>)>, Error> {
+fn pairs(node: &Node) -> Result<Vec<(String, Option<Node>)>> {
     let mut node = node.clone();
     long_form::listed(&mut node);
     long_form::pairs(&mut node)?;
@@ -117,19 +117,19 @@ fn pairs(node: &Node) -> Result<Vec<(String, Option<Node>)>, Error> {
     Ok(node.entries().map(|(name, it)| (name.clone(), value(it))).collect())
 }
 
-fn platform(node: &Node) -> Result<String, Error> {
+fn platform(node: &Node) -> Result<String> {
     platform_architecture(node.text()?)
         .ok_or_else(|| node.expected("a platform, such as linux/arm64"))?;
     node.owned()
 }
 
-fn ulimits(node: &Node) -> Result<Vec<String>, Error> {
+fn ulimits(node: &Node) -> Result<Vec<String>> {
     let limits: Vec<_> = node.each_value(soft_and_hard)?;
     Ok(limits.iter().map(|(name, (soft, hard))| format!("{name}={soft}:{hard}")).collect())
 }
 
 /// Checks the `service:NAME` entries of `additional_contexts`.
-pub(super) fn check_bases(builds: &BTreeMap<String, Build>, services: &Map) -> Result<(), Error> {
+pub(super) fn check_bases(builds: &BTreeMap<String, Build>, services: &Map) -> Result<()> {
     for (name, build) in builds {
         if let Some(base) = build.base_services().find(|it| !builds.contains_key(*it)) {
             return Err(services[name].0.error(format!(

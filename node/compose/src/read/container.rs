@@ -13,7 +13,7 @@ use super::{
     engine_keys::{self, ENGINE_KEYS, soft_and_hard},
     sidecar,
 };
-use crate::{Error, Warning, fields::Fields, yaml::Node};
+use crate::{Warning, error::Result, fields::Fields, yaml::Node};
 
 const IGNORED: &[(&str, &str)] = &[
     ("mac_address", "each task gets its own address"),
@@ -43,7 +43,7 @@ pub(super) fn read(
     name: &str,
     service: &Node,
     labels: &BTreeMap<String, String>,
-) -> Result<Container, Error> {
+) -> Result<Container> {
     fields.ignore(IGNORED, &mut cx.warnings);
     let named = fields.get("image", Node::image_name)?;
     let mut image = Image {
@@ -75,10 +75,7 @@ pub(super) fn read(
 }
 
 /// For a process, warns about the container keys that make no difference, and refuses the rest.
-pub(super) fn reject_for_process(
-    fields: &mut Fields,
-    warnings: &mut Vec<Warning>,
-) -> Result<(), Error> {
+pub(super) fn reject_for_process(fields: &mut Fields, warnings: &mut Vec<Warning>) -> Result<()> {
     fields.node("runtime");
     fields.ignore(IGNORED_FOR_A_PROCESS, warnings);
     let keys = ENGINE_KEYS.iter().map(|(key, ..)| *key).chain(IGNORED.iter().map(|(key, _)| *key));
@@ -90,7 +87,7 @@ pub(super) fn reject_for_process(
 }
 
 /// A process's `ulimits`.
-pub(super) fn open_files(node: &Node) -> Result<Option<Ulimit>, Error> {
+pub(super) fn open_files(node: &Node) -> Result<Option<Ulimit>> {
     if let Some((name, (at, _))) = node.map()?.iter().find(|(name, _)| *name != "nofile") {
         let why = format!("`{name}` cannot be enforced for a process; only `nofile` can");
         return Err(at.error(why));
@@ -102,7 +99,7 @@ pub(super) fn open_files(node: &Node) -> Result<Option<Ulimit>, Error> {
     node.fields(|fields| fields.get("nofile", read))
 }
 
-fn pull_policy(node: &Node) -> Result<PullPolicy, Error> {
+fn pull_policy(node: &Node) -> Result<PullPolicy> {
     if node.text()?.starts_with("every_") {
         return Ok(PullPolicy::Always);
     }

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use mesh_core::ids::{Digest, ServiceName, check_name};
 
-use crate::{Build, Error, PolicyFile, Variables, Warning, fields::unknown, yaml::Node};
+use crate::{
+    Build, Error, PolicyFile, Variables, Warning, error::Result, fields::unknown, yaml::Node,
+};
 
 pub struct Context<'a> {
     pub root: &'a Node,
@@ -24,7 +26,7 @@ impl<'a> Context<'a> {
     }
 
     /// The top-level entry of `section` that `reference` names.
-    pub fn declaration(&self, section: &str, reference: &Node) -> Result<&'a Node, Error> {
+    pub fn declaration(&self, section: &str, reference: &Node) -> Result<&'a Node> {
         let name = reference.text()?;
         let declared = || self.root.get(section).into_iter().flat_map(Node::entries);
         declared().find(|(key, _)| *key == name).map(|(_, node)| node).ok_or_else(|| {
@@ -34,17 +36,17 @@ impl<'a> Context<'a> {
     }
 
     /// The value of the variable that `node` names. An unset one stops a deploy, but not a check.
-    pub fn secret_variable(&mut self, node: &Node) -> Result<String, Error> {
+    pub fn secret_variable(&mut self, node: &Node) -> Result<String> {
         let name = node.text()?;
         let value = self.variables.get(name).cloned();
         Ok(self.unless_unreadable(value.ok_or_else(|| node.error(format!("{name} is not set")))))
     }
 
-    pub fn unless_unreadable<T: Default>(&mut self, content: Result<T, Error>) -> T {
+    pub fn unless_unreadable<T: Default>(&mut self, content: Result<T>) -> T {
         content.map_err(|error| self.unreadable.push(error)).unwrap_or_default()
     }
 
-    pub fn service_name(&self, node: &Node) -> Result<ServiceName, Error> {
+    pub fn service_name(&self, node: &Node) -> Result<ServiceName> {
         let name = ServiceName::within(self.project, node.text()?);
         check_name("project", &name.project)
             .and_then(|()| check_name("service", &name.name))

@@ -8,7 +8,7 @@ use mesh_core::{
 };
 
 use super::engine_keys;
-use crate::{Error, Warning, fields::Fields, yaml::Node};
+use crate::{Warning, error::Result, fields::Fields, yaml::Node};
 
 const FAILURE_ACTIONS: &[(&str, FailureAction)] = &[
     ("pause", FailureAction::Abort),
@@ -29,7 +29,7 @@ pub(super) fn read(
     fields: &mut Fields,
     spec: &mut ServiceSpec,
     warnings: &mut Vec<Warning>,
-) -> Result<(), Error> {
+) -> Result<()> {
     let ServiceSpec { scale, template, settings, .. } = spec;
     let endpoint_modes = [("vip", false), ("dnsrr", true)];
     fields.choose("endpoint_mode", &mut template.networking.round_robin, &endpoint_modes)?;
@@ -92,14 +92,14 @@ pub(super) fn limits(
     fields: &mut Fields,
     [cpus, memory, pids]: [&'static str; 3],
     limits: &mut Limits,
-) -> Result<(), Error> {
+) -> Result<()> {
     let given = |amount: u64| Some(amount).filter(|it| *it > 0);
     fields.set(cpus, &mut limits.millicpus, |node| node.millicpus().map(given))?;
     fields.set(memory, &mut limits.memory, |node| node.bytes().map(given))?;
     fields.set(pids, &mut limits.pids, |node| Ok(given(node.integer()?.max(0) as u64)))
 }
 
-fn rollout(fields: &mut Fields, config: &mut RolloutConfig) -> Result<(), Error> {
+fn rollout(fields: &mut Fields, config: &mut RolloutConfig) -> Result<()> {
     fields.set("parallelism", &mut config.parallelism, Node::count)?;
     fields.set("delay", &mut config.delay, Node::duration)?;
     fields.choose("order", &mut config.order, Order::WORDS)?;
@@ -108,7 +108,7 @@ fn rollout(fields: &mut Fields, config: &mut RolloutConfig) -> Result<(), Error>
     fields.set("max_failure_ratio", &mut config.max_failure_ratio, Node::ratio)
 }
 
-fn restart_policy(fields: &mut Fields, restart: &mut Restart) -> Result<(), Error> {
+fn restart_policy(fields: &mut Fields, restart: &mut Restart) -> Result<()> {
     fields.choose("condition", &mut restart.condition, RestartCondition::WORDS)?;
     fields.set("delay", &mut restart.delay, Node::duration)?;
     // As in Swarm, zero is no limit.
@@ -120,7 +120,7 @@ fn restart_policy(fields: &mut Fields, restart: &mut Restart) -> Result<(), Erro
     })
 }
 
-fn placement(fields: &mut Fields, placement: &mut Placement) -> Result<(), Error> {
+fn placement(fields: &mut Fields, placement: &mut Placement) -> Result<()> {
     let preference = |node: &Node| {
         let attribute = node.fields(|fields| fields.get("spread", Node::parsed))?;
         attribute.ok_or_else(|| node.missing("spread"))

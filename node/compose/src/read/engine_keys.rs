@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value as Json, json};
 
-use crate::{Error, fields::Fields, source, yaml::Node};
+use crate::{error::Result, fields::Fields, source, yaml::Node};
 
-type Read = fn(&Node) -> Result<Json, Error>;
+type Read = fn(&Node) -> Result<Json>;
 
 /// Each key, its place in the engine's request to create a container, and how to read it.
 pub(super) const ENGINE_KEYS: &[(&str, &str, Read)] = &[
@@ -52,7 +52,7 @@ pub(super) const ENGINE_KEYS: &[(&str, &str, Read)] = &[
     ("uts", "HostConfig.UTSMode", |it| word(it, &["host"])),
 ];
 
-pub(super) fn read(fields: &mut Fields) -> Result<BTreeMap<String, String>, Error> {
+pub(super) fn read(fields: &mut Fields) -> Result<BTreeMap<String, String>> {
     let mut options = BTreeMap::new();
     for (key, place, read) in ENGINE_KEYS {
         options.extend(fields.get(key, read)?.map(|value| ((*key).into(), at(place, value))));
@@ -65,43 +65,43 @@ pub(super) fn at(place: &str, value: Json) -> String {
     place.rsplit('.').fold(value, |value, key| json!({key: value})).to_string()
 }
 
-fn text(node: &Node) -> Result<Json, Error> {
+fn text(node: &Node) -> Result<Json> {
     node.text().map(Json::from)
 }
 
-fn word(node: &Node, words: &[&str]) -> Result<Json, Error> {
+fn word(node: &Node, words: &[&str]) -> Result<Json> {
     node.one_of(&words.iter().map(|word| (*word, *word)).collect::<Vec<_>>()).map(Json::from)
 }
 
-fn list(node: &Node) -> Result<Json, Error> {
+fn list(node: &Node) -> Result<Json> {
     node.each(text).map(Json::from)
 }
 
-fn mapping(node: &Node) -> Result<Json, Error> {
+fn mapping(node: &Node) -> Result<Json> {
     Ok(json!(node.texts()?))
 }
 
-fn boolean(node: &Node) -> Result<Json, Error> {
+fn boolean(node: &Node) -> Result<Json> {
     node.boolean().map(Json::from)
 }
 
-fn integer(node: &Node) -> Result<Json, Error> {
+fn integer(node: &Node) -> Result<Json> {
     node.integer().map(Json::from)
 }
 
-fn bytes(node: &Node) -> Result<Json, Error> {
+fn bytes(node: &Node) -> Result<Json> {
     node.bytes().map(|bytes| bytes.min(i64::MAX as u64).into())
 }
 
-fn microseconds(node: &Node) -> Result<Json, Error> {
+fn microseconds(node: &Node) -> Result<Json> {
     integer(node).or_else(|_| Ok(json!(node.duration()?.as_micros() as u64)))
 }
 
-fn hosts(node: &Node) -> Result<Json, Error> {
+fn hosts(node: &Node) -> Result<Json> {
     Ok(node.each(|entry| Ok(entry.text()?.replacen('=', ":", 1)))?.into())
 }
 
-fn device(node: &Node) -> Result<Json, Error> {
+fn device(node: &Node) -> Result<Json> {
     node.fields(|fields| {
         let source = fields.get("source", Node::text)?;
         Ok(json!({
@@ -112,14 +112,14 @@ fn device(node: &Node) -> Result<Json, Error> {
     })
 }
 
-fn gpus(node: &Node) -> Result<Json, Error> {
+fn gpus(node: &Node) -> Result<Json> {
     match node.list() {
         Ok(_) => device_requests(node),
         Err(_) => word(node, &["all"]).map(|_| json!([{"Count": -1, "Capabilities": [["gpu"]]}])),
     }
 }
 
-pub(super) fn device_requests(node: &Node) -> Result<Json, Error> {
+pub(super) fn device_requests(node: &Node) -> Result<Json> {
     let request = |fields: &mut Fields| {
         let ids = fields.get("device_ids", list)?;
         let count = fields
@@ -135,14 +135,14 @@ pub(super) fn device_requests(node: &Node) -> Result<Json, Error> {
     Ok(node.each(|item| item.fields(request))?.into())
 }
 
-fn logging(node: &Node) -> Result<Json, Error> {
+fn logging(node: &Node) -> Result<Json> {
     node.fields(|fields| {
         Ok(json!({"Type": fields.get("driver", text)?, "Config": fields.get("options", mapping)?}))
     })
 }
 
 /// The Docker engine needs a seccomp profile's contents, not its path.
-fn security_option(node: &Node) -> Result<String, Error> {
+fn security_option(node: &Node) -> Result<String> {
     let option = node.text()?;
     match option.split_once(['=', ':']) {
         Some(("seccomp", path)) if !["unconfined", "builtin"].contains(&path) => {
@@ -153,7 +153,7 @@ fn security_option(node: &Node) -> Result<String, Error> {
     }
 }
 
-fn tmpfs(node: &Node) -> Result<Json, Error> {
+fn tmpfs(node: &Node) -> Result<Json> {
     let mounts = node.list()?.iter().map(|item| {
         let text = item.text()?;
         Ok(text.split_once(':').unwrap_or((text, "")))
@@ -161,12 +161,12 @@ fn tmpfs(node: &Node) -> Result<Json, Error> {
     mounts.collect()
 }
 
-fn ulimits(node: &Node) -> Result<Json, Error> {
+fn ulimits(node: &Node) -> Result<Json> {
     let limit = |(name, (soft, hard))| json!({"Name": name, "Soft": soft, "Hard": hard});
     Ok(node.each_value::<_, Vec<_>>(soft_and_hard)?.into_iter().map(limit).collect())
 }
 
-pub(super) fn soft_and_hard(node: &Node) -> Result<(i64, i64), Error> {
+pub(super) fn soft_and_hard(node: &Node) -> Result<(i64, i64)> {
     let limits = match node.integer() {
         Ok(both) => Some((both, both)),
         Err(_) => node

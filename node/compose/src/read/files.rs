@@ -4,14 +4,11 @@ use mesh_core::model::{ContentKind, File, MAX_FILE_BYTES, ServiceSpec, check_inn
 
 use super::context::Context;
 use crate::{
-    Error, complete::resource_name, fields::Fields, source, swarm_template::Facts, yaml::Node,
+    Error, complete::resource_name, error::Result, fields::Fields, source, swarm_template::Facts,
+    yaml::Node,
 };
 
-pub(super) fn read(
-    cx: &mut Context,
-    fields: &mut Fields,
-    spec: &mut ServiceSpec,
-) -> Result<(), Error> {
+pub(super) fn read(cx: &mut Context, fields: &mut Fields, spec: &mut ServiceSpec) -> Result<()> {
     for (section, kind) in [("configs", ContentKind::Config), ("secrets", ContentKind::Secret)] {
         let files =
             fields.get(section, |node| node.each(|item| read_file(cx, kind, item, spec)))?;
@@ -28,12 +25,7 @@ pub(super) fn read(
     Ok(())
 }
 
-fn read_file(
-    cx: &mut Context,
-    kind: ContentKind,
-    node: &Node,
-    spec: &ServiceSpec,
-) -> Result<File, Error> {
+fn read_file(cx: &mut Context, kind: ContentKind, node: &Node, spec: &ServiceSpec) -> Result<File> {
     let is_process = spec.template.container().is_none();
     let (source, target, mode, uid, gid) = node.fields(|fields| {
         if is_process {
@@ -54,11 +46,7 @@ fn read_file(
     Ok(File { target, mode: mode.unwrap_or(0o444), uid, gid, ..read_content(cx, kind, source)? })
 }
 
-pub(super) fn read_content(
-    cx: &mut Context,
-    kind: ContentKind,
-    reference: &Node,
-) -> Result<File, Error> {
+pub(super) fn read_content(cx: &mut Context, kind: ContentKind, reference: &Node) -> Result<File> {
     let declaration = cx.declaration(&format!("{kind}s"), reference)?;
     declaration.fields(|fields| {
         fields.get("name", Node::text)?;
@@ -94,7 +82,7 @@ pub(super) fn read_content(
 }
 
 /// A process's target for a file or a mount, which must be inside the task's directory.
-pub(super) fn inner_path(target: &Node) -> Result<String, Error> {
+pub(super) fn inner_path(target: &Node) -> Result<String> {
     let text = target.text()?;
     if text.starts_with('/') {
         return Err(target.error(format!(

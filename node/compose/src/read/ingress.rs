@@ -4,7 +4,7 @@ use mesh_core::model::{AppProtocol, ContentKind, IngressRule, SecretSource, Tls,
 
 use super::{context::Context, files};
 use crate::{
-    Error,
+    error::Result,
     yaml::{Node, Value},
 };
 
@@ -16,7 +16,7 @@ pub const APP_PROTOCOLS: &[(&str, AppProtocol)] = &[
     ("grpc", AppProtocol::H2c),
 ];
 
-pub(super) fn read_rule(cx: &mut Context, node: &Node) -> Result<IngressRule, Error> {
+pub(super) fn read_rule(cx: &mut Context, node: &Node) -> Result<IngressRule> {
     let mut rule = IngressRule::default();
     node.fields(|fields| {
         let host = fields.get("host", Node::text)?.ok_or_else(|| node.missing("host"))?;
@@ -52,7 +52,7 @@ pub(super) fn read_rule(cx: &mut Context, node: &Node) -> Result<IngressRule, Er
     rule.check().map(|()| rule).map_err(|why| node.error(why))
 }
 
-fn read_tls(cx: &mut Context, node: &Node) -> Result<Tls, Error> {
+fn read_tls(cx: &mut Context, node: &Node) -> Result<Tls> {
     if !matches!(node.value, Value::Map(_)) {
         return match (node.text().map(str::trim), node.boolean()) {
             (Ok("auto"), _) | (_, Ok(true)) => Ok(Tls::Auto),
@@ -68,7 +68,7 @@ fn read_tls(cx: &mut Context, node: &Node) -> Result<Tls, Error> {
     Ok(Tls::Own { cert, key })
 }
 
-fn read_users(cx: &mut Context, node: &Node) -> Result<SecretSource, Error> {
+fn read_users(cx: &mut Context, node: &Node) -> Result<SecretSource> {
     if let Value::Map(_) = node.value {
         let secret = node.fields(|fields| fields.get("secret", |it| read_secret(cx, it)))?;
         return secret.ok_or_else(|| node.missing("secret"));
@@ -78,7 +78,7 @@ fn read_users(cx: &mut Context, node: &Node) -> Result<SecretSource, Error> {
 }
 
 /// A top-level secret of the Compose file, or else one that the mesh stores.
-fn read_secret(cx: &mut Context, reference: &Node) -> Result<SecretSource, Error> {
+fn read_secret(cx: &mut Context, reference: &Node) -> Result<SecretSource> {
     if cx.declaration("secrets", reference).is_err() {
         let name = reference.text()?;
         return match mesh_core::ids::check_name("secret", name) {
@@ -95,7 +95,7 @@ fn read_secret(cx: &mut Context, reference: &Node) -> Result<SecretSource, Error
     })
 }
 
-fn one_or_more(node: &Node) -> Result<&[Node], Error> {
+fn one_or_more(node: &Node) -> Result<&[Node]> {
     let items = node.list().unwrap_or(std::slice::from_ref(node));
     Some(items)
         .filter(|it| !it.is_empty())

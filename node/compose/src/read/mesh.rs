@@ -10,17 +10,14 @@ use mesh_core::{
 
 use super::{context::Context, ingress, schedule};
 use crate::{
-    Error, MAX_MODULE_BYTES, PolicyFile,
+    MAX_MODULE_BYTES, PolicyFile,
+    error::Result,
     fields::Fields,
     json, source,
     yaml::{Node, Value},
 };
 
-pub(super) fn read(
-    cx: &mut Context,
-    fields: &mut Fields,
-    spec: &mut ServiceSpec,
-) -> Result<(), Error> {
+pub(super) fn read(cx: &mut Context, fields: &mut Fields, spec: &mut ServiceSpec) -> Result<()> {
     let ServiceSpec { template, settings, needs, .. } = spec;
     fields.set("start_timeout", &mut settings.start_timeout, timeout)?;
     fields.set("drain_timeout", &mut settings.drain_timeout, Node::duration)?;
@@ -107,7 +104,7 @@ pub(super) fn read(
 }
 
 /// Also returns whether the policy is a shadow.
-fn read_policy(cx: &mut Context, node: &Node) -> Result<(PolicyChoice, bool), Error> {
+fn read_policy(cx: &mut Context, node: &Node) -> Result<(PolicyChoice, bool)> {
     let (module, settings, is_shadow) = match node.value {
         Value::Map(_) => node.fields(|fields| {
             Ok((fields.node("module"), fields.get("settings", settings)?, fields.flag("shadow")?))
@@ -118,7 +115,7 @@ fn read_policy(cx: &mut Context, node: &Node) -> Result<(PolicyChoice, bool), Er
     Ok((PolicyChoice { module, settings: settings.unwrap_or_else(|| "{}".into()) }, is_shadow))
 }
 
-fn read_module(cx: &mut Context, node: &Node) -> Result<Module, Error> {
+fn read_module(cx: &mut Context, node: &Node) -> Result<Module> {
     let text = node.text()?;
     if !text.contains('/') && !text.ends_with(".wasm") {
         return Ok(Module::Named(text.into()));
@@ -138,7 +135,7 @@ fn read_module(cx: &mut Context, node: &Node) -> Result<Module, Error> {
     Ok(Module::File { name, digest })
 }
 
-fn signal(node: &Node) -> Result<SignalSource, Error> {
+fn signal(node: &Node) -> Result<SignalSource> {
     node.fields(|fields| {
         let (command, metric) =
             (fields.get("command", Node::words)?, fields.get("metric", Node::owned)?);
@@ -157,13 +154,13 @@ fn signal(node: &Node) -> Result<SignalSource, Error> {
     .ok_or_else(|| node.error("a signal needs either `metric` and `port`, or `command`"))
 }
 
-fn timeout(node: &Node) -> Result<std::time::Duration, Error> {
+fn timeout(node: &Node) -> Result<std::time::Duration> {
     Some(node.duration()?)
         .filter(|it| !it.is_zero())
         .ok_or_else(|| node.expected("a duration above zero"))
 }
 
-fn settings(node: &Node) -> Result<String, Error> {
+fn settings(node: &Node) -> Result<String> {
     node.map()?;
     let text = json::plain(node).to_string();
     if text.len() > MAX_SETTINGS_BYTES {

@@ -27,10 +27,11 @@ use mesh_core::{
 use self::context::Context;
 use crate::{
     Error, Project, Resolved,
+    error::Result,
     yaml::{Map, Node},
 };
 
-pub fn project(resolved: &Resolved) -> Result<Project, Error> {
+pub fn project(resolved: &Resolved) -> Result<Project> {
     let Resolved { name: project, root, variables, warnings, builds_all } = resolved;
     let mut warnings = warnings.clone();
     let services = root.fields(|fields| {
@@ -92,7 +93,7 @@ pub fn project(resolved: &Resolved) -> Result<Project, Error> {
 }
 
 /// A service that another waits on to complete is a job: it is not restarted after it succeeds.
-fn mark_jobs(specs: &mut [ServiceSpec], root: &Node) -> Result<(), Error> {
+fn mark_jobs(specs: &mut [ServiceSpec], root: &Node) -> Result<()> {
     let needs = specs.iter().flat_map(|spec| &spec.needs);
     let awaited: BTreeSet<_> =
         needs.filter(|(_, it)| *it == Condition::Completed).map(|(name, _)| name.clone()).collect();
@@ -116,7 +117,7 @@ fn mark_jobs(specs: &mut [ServiceSpec], root: &Node) -> Result<(), Error> {
 }
 
 /// Within this project. The catalog checks across projects as well.
-fn refuse_cycles(specs: &[ServiceSpec], services: &Map) -> Result<(), Error> {
+fn refuse_cycles(specs: &[ServiceSpec], services: &Map) -> Result<()> {
     let needs: BTreeMap<_, _> = specs.iter().map(|spec| (&spec.name, &spec.needs)).collect();
     let providers = |name: &ServiceName| {
         needs.get(name).into_iter().flat_map(|it| it.iter()).map(|(it, _)| it.clone()).collect()

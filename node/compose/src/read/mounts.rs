@@ -10,8 +10,8 @@ use serde_json::json;
 
 use super::{context::Context, engine_keys, files::inner_path};
 use crate::{
-    Error,
     complete::resource_name,
+    error::Result,
     fields::Fields,
     source,
     swarm_template::{Facts, is_template},
@@ -60,7 +60,7 @@ struct Sharing {
 }
 
 impl Sharing {
-    fn add(&mut self, fields: &mut Fields) -> Result<(), Error> {
+    fn add(&mut self, fields: &mut Fields) -> Result<()> {
         fields.nested("x-mesh", |fields| {
             self.shared |= fields.flag("shared")?;
             self.concurrent |= fields.flag("concurrent")?;
@@ -69,17 +69,13 @@ impl Sharing {
     }
 }
 
-pub(super) fn read(
-    cx: &mut Context,
-    fields: &mut Fields,
-    spec: &mut ServiceSpec,
-) -> Result<(), Error> {
+pub(super) fn read(cx: &mut Context, fields: &mut Fields, spec: &mut ServiceSpec) -> Result<()> {
     fields.get("volumes", |node| node.each(|item| read_mount(cx, item, spec)))?;
     spec.template.mounts.sort_by(|a, b| a.target.cmp(&b.target));
     Ok(())
 }
 
-fn read_mount(cx: &mut Context, node: &Node, spec: &mut ServiceSpec) -> Result<(), Error> {
+fn read_mount(cx: &mut Context, node: &Node, spec: &mut ServiceSpec) -> Result<()> {
     let mut sharing = Sharing::default();
     let (kind, read_only) = node.fields(|fields| {
         for key in ["source", "target", "bind", "volume", "tmpfs"] {
@@ -118,7 +114,7 @@ fn read_mount(cx: &mut Context, node: &Node, spec: &mut ServiceSpec) -> Result<(
     Ok(())
 }
 
-fn fit_to_process(cx: &Context, entry: &mut Entry, kind: Kind, target: &Node) -> Result<(), Error> {
+fn fit_to_process(cx: &Context, entry: &mut Entry, kind: Kind, target: &Node) -> Result<()> {
     let has_options =
         |key: &&str| entry.node.get(key).is_some_and(|it| it.entries().next().is_some());
     if let Some(key) = ["bind", "volume"]
@@ -136,11 +132,7 @@ fn fit_to_process(cx: &Context, entry: &mut Entry, kind: Kind, target: &Node) ->
     Ok(())
 }
 
-fn read_volume(
-    cx: &mut Context,
-    entry: &mut Entry,
-    spec: &ServiceSpec,
-) -> Result<MountSource, Error> {
+fn read_volume(cx: &mut Context, entry: &mut Entry, spec: &ServiceSpec) -> Result<MountSource> {
     let mut volume = match entry.node.get("source") {
         Some(source) => declared_volume(cx, source, &mut entry.sharing, spec)?,
         // Compose keeps an anonymous volume across updates, so it needs a stable name.
@@ -170,7 +162,7 @@ fn declared_volume(
     reference: &Node,
     sharing: &mut Sharing,
     spec: &ServiceSpec,
-) -> Result<NamedVolume, Error> {
+) -> Result<NamedVolume> {
     let declaration = cx.declaration("volumes", reference)?;
     let name = resource_name(cx.project, reference.text()?, declaration);
     let volume = declaration.fields(|fields| {
@@ -224,7 +216,7 @@ fn read_bind(
     cx: &mut Context,
     entry: &mut Entry,
     spec: &mut ServiceSpec,
-) -> Result<Option<MountSource>, Error> {
+) -> Result<Option<MountSource>> {
     let node = entry.node;
     let source = node.get("source").ok_or_else(|| node.missing("source"))?;
     let (mut propagation, mut relabel) = (None, None);
@@ -305,7 +297,7 @@ fn with_plain_placeholders(name: String, spec: &ServiceSpec) -> Result<String, S
     Ok(plain)
 }
 
-fn tmpfs(entry: &Entry, spec: &mut ServiceSpec) -> Result<(), Error> {
+fn tmpfs(entry: &Entry, spec: &mut ServiceSpec) -> Result<()> {
     let mut options = Vec::from_iter(entry.read_only.then(|| "ro".to_owned()));
     if let Some(node) = entry.node.get("tmpfs") {
         node.fields(|fields| {
@@ -355,7 +347,7 @@ fn small_directory(root: &Path) -> Option<Vec<File>> {
 
 /// A process's volume is a directory on its node, and a container's is in the Docker engine. So the
 /// two would see different data under one name.
-pub(super) fn refuse_mixed_sharing(specs: &[ServiceSpec], services: &Map) -> Result<(), Error> {
+pub(super) fn refuse_mixed_sharing(specs: &[ServiceSpec], services: &Map) -> Result<()> {
     let mut in_container = BTreeMap::new();
     for spec in specs {
         let is_container = spec.template.container().is_some();
@@ -372,7 +364,7 @@ pub(super) fn refuse_mixed_sharing(specs: &[ServiceSpec], services: &Map) -> Res
 }
 
 /// The error points to the service that embeds the most.
-pub(super) fn check_embedded_size(specs: &[ServiceSpec], services: &Map) -> Result<(), Error> {
+pub(super) fn check_embedded_size(specs: &[ServiceSpec], services: &Map) -> Result<()> {
     let size = |spec: &ServiceSpec| -> usize {
         let copied = spec.template.mounts.iter().flat_map(|mount| match &mount.source {
             MountSource::Copy(files) => &files[..],

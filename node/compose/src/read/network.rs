@@ -9,11 +9,11 @@ use mesh_core::{
 
 use super::{context::Context, ingress::APP_PROTOCOLS};
 use crate::{
-    Error,
     complete::resource_name,
+    error::Result,
     fields::Fields,
     long_form::port_range,
-    yaml::{Map, Node, Value},
+    yaml::{Map, Node},
 };
 
 const OWN_ADDRESSES: &str = "meshnode assigns addresses; reach a service by its name";
@@ -37,11 +37,7 @@ const IGNORED_FOR_AN_ATTACHMENT: &[(&str, &str)] = &[
     ("gw_priority", "a container has one interface for all its networks"),
 ];
 
-pub(super) fn read(
-    cx: &mut Context,
-    fields: &mut Fields,
-    template: &mut Template,
-) -> Result<(), Error> {
+pub(super) fn read(cx: &mut Context, fields: &mut Fields, template: &mut Template) -> Result<()> {
     let is_process = template.container().is_none();
     let mut mode =
         fields.get("network_mode", |node| network_mode(node, is_process))?.unwrap_or_default();
@@ -93,8 +89,8 @@ fn read_attachment(
     cx: &mut Context,
     reference: &Node,
     options: &Node,
-) -> Result<(String, Attachment), Error> {
-    let nothing = Node::new(Value::Null, &reference.at);
+) -> Result<(String, Attachment)> {
+    let nothing = Node::null(&reference.at);
     // Swarm creates an undeclared network too. That is safe: a new network only isolates services.
     let declaration = cx.declaration("networks", reference).unwrap_or_else(|error| {
         cx.warn(reference, format!("{}; treating it as a network of this project", error.message));
@@ -133,7 +129,7 @@ fn read_port(
     node: &Node,
     is_process: bool,
     network: NetworkMode,
-) -> Result<Port, Error> {
+) -> Result<Port> {
     let mut port = node.fields(|fields| {
         // `name` is only documentation, and the caller reads `app_protocol`.
         fields.node("name");
@@ -169,7 +165,7 @@ fn read_port(
 }
 
 /// `None` means any free port.
-fn read_published(cx: &mut Context, node: &Node) -> Result<Option<u16>, Error> {
+fn read_published(cx: &mut Context, node: &Node) -> Result<Option<u16>> {
     let text = Some(node.text()?).filter(|text| !text.is_empty()).unwrap_or("0");
     let range = port_range(text).ok_or_else(|| node.expected("a port from 1 to 65535"))?;
     if range.len() > 1 {
@@ -178,11 +174,11 @@ fn read_published(cx: &mut Context, node: &Node) -> Result<Option<u16>, Error> {
     Ok(Some(*range.start()).filter(|port| *port > 0))
 }
 
-fn address(node: &Node) -> Result<IpAddr, Error> {
+fn address(node: &Node) -> Result<IpAddr> {
     node.text()?.parse().map_err(|_| node.expected("an IP address"))
 }
 
-fn network_mode(node: &Node, is_process: bool) -> Result<NetworkMode, Error> {
+fn network_mode(node: &Node, is_process: bool) -> Result<NetworkMode> {
     match node.text()?.split_once(':') {
         // A sidecar has no network stack of its own.
         Some(("service", _)) if !is_process => Ok(NetworkMode::None),
@@ -196,7 +192,7 @@ fn network_mode(node: &Node, is_process: bool) -> Result<NetworkMode, Error> {
 }
 
 /// Any port works between services, so only the first of a range matters.
-fn exposed(node: &Node) -> Result<u16, Error> {
+fn exposed(node: &Node) -> Result<u16> {
     let range = node.text()?.split('/').next().and_then(port_range).filter(|it| *it.start() > 0);
     range.map(|it| *it.start()).ok_or_else(|| node.expected("a port or a range of ports"))
 }

@@ -3,13 +3,14 @@
 use mesh_core::model::{Missed, Overlap, Schedule, ServiceSpec};
 
 use crate::{
-    Error, Warning,
+    Warning,
+    error::Result,
     yaml::{Node, Value},
 };
 
 const PREFIX: &str = "swarm.cronjob.";
 
-pub(super) fn read(node: &Node) -> Result<Schedule, Error> {
+pub(super) fn read(node: &Node) -> Result<Schedule> {
     let cron = |node: &Node| {
         let schedule = Schedule::new(node.text()?);
         schedule.check().map(|()| schedule).map_err(|why| node.error(why))
@@ -33,7 +34,7 @@ pub(super) fn complete(
     service: &Node,
     spec: &mut ServiceSpec,
     warnings: &mut Vec<Warning>,
-) -> Result<(), Error> {
+) -> Result<()> {
     if spec.settings.schedule.is_none() {
         // Labels are free-form, so invalid ones are only a warning.
         match from_labels(spec) {

@@ -12,7 +12,7 @@ use mesh_core::{
 
 use super::{container, context::Context, deploy, files, mesh, mounts, network, schedule, swarm};
 use crate::{
-    Error,
+    error::Result,
     fields::{Fields, unknown},
     yaml::{Node, Value},
 };
@@ -24,7 +24,7 @@ const IGNORED: &[(&str, &str)] = &[
 
 const UNSUPPORTED: &[&str] = &["models", "provider", "use_api_socket"];
 
-pub(super) fn read(cx: &mut Context, name: &str, node: &Node) -> Result<ServiceSpec, Error> {
+pub(super) fn read(cx: &mut Context, name: &str, node: &Node) -> Result<ServiceSpec> {
     let mut spec =
         ServiceSpec { name: ServiceName::new(cx.project, name), ..ServiceSpec::default() };
     let is_process = node.text_at("runtime") == Some("process");
@@ -45,7 +45,8 @@ pub(super) fn read(cx: &mut Context, name: &str, node: &Node) -> Result<ServiceS
             spec.template.runtime = Runtime::Container(Box::new(container));
         }
         read_program(cx, fields, &mut spec.template)?;
-        resources(fields, &mut spec.template)?;
+        fields.set("mem_reservation", &mut spec.template.reservations.memory, Node::bytes)?;
+        deploy::limits(fields, ["cpus", "mem_limit", "pids_limit"], &mut spec.template.limits)?;
         network::read(cx, fields, &mut spec.template)?;
         fields.set("depends_on", &mut spec.needs, |node| read_dependencies(cx, node))?;
         spec.scale = fields.get("scale", Node::count)?.map(Scale::Replicas);
@@ -68,12 +69,12 @@ pub(super) fn read(cx: &mut Context, name: &str, node: &Node) -> Result<ServiceS
     Ok(spec)
 }
 
-fn read_program(cx: &Context, fields: &mut Fields, template: &mut Template) -> Result<(), Error> {
+fn read_program(cx: &Context, fields: &mut Fields, template: &mut Template) -> Result<()> {
     fields.set("entrypoint", &mut template.entrypoint, Node::words)?;
     fields.set("command", &mut template.command, Node::words)?;
     fields.set("environment", &mut template.environment, environment)?;
     template.working_dir = working_dir(cx, fields, template)?;
-    template.user = user(fields)?;
+    template.user = fields.non_empty("user")?;
     template.stop.signal = fields.get("stop_signal", Node::signal)?;
     fields.set("stop_grace_period", &mut template.stop.grace, Node::duration)?;
     fields.get("healthcheck", |node| healthcheck(node, template))?;
@@ -85,11 +86,11 @@ fn read_program(cx: &Context, fields: &mut Fields, template: &mut Template) -> R
     fields.set("restart", &mut template.restart, restart)
 }
 
-fn read_hook(cx: &Context, node: &Node, template: &Template) -> Result<LifecycleHook, Error> {
+fn read_hook(cx: &Context, node: &Node, template: &Template) -> Result<LifecycleHook> {
     let hook = node.fields(|fields| {
         Ok(LifecycleHook {
             command: fields.get("command", Node::words)?.unwrap_or_default(),
-            user: user(fields)?,
+            user: fields.non_empty("user")?,
             privileged: fields.flag("privileged")?,
             working_dir: working_dir(cx, fields, template)?,
             environment: fields.get("environment", environment)?.unwrap_or_default(),
@@ -98,21 +99,14 @@ fn read_hook(cx: &Context, node: &Node, template: &Template) -> Result<Lifecycle
     hook.check(template).map(|()| hook).map_err(|why| node.error(why))
 }
 
-fn working_dir(
-    cx: &Context,
-    fields: &mut Fields,
-    template: &Template,
-) -> Result<Option<String>, Error> {
+fn working_dir(cx: &Context, fields: &mut Fields, template: &Template) -> Result<Option<String>> {
     fields.get("working_dir", |node| match template.container() {
         Some(_) => node.owned(),
         None => node.path_text(cx.variables),
     })
 }
 
-fn read_dependencies(
-    cx: &mut Context,
-    node: &Node,
-) -> Result<Vec<(ServiceName, Condition)>, Error> {
+fn read_dependencies(cx: &mut Context, node: &Node) -> Result<Vec<(ServiceName, Condition)>> {
     let mut needs = Vec::new();
     for (name, (at, options)) in node.map()? {
         let (condition, required) = options.fields(|fields| {
@@ -136,12 +130,8 @@ fn read_dependencies(
     Ok(needs)
 }
 
-fn user(fields: &mut Fields) -> Result<Option<String>, Error> {
-    Ok(fields.get("user", Node::owned)?.filter(|user| !user.is_empty()))
-}
-
 /// A name that still has no value is left out.
-fn environment(node: &Node) -> Result<BTreeMap<String, String>, Error> {
+fn environment(node: &Node) -> Result<BTreeMap<String, String>> {
     let mut variables = BTreeMap::new();
     for (name, (at, value)) in node.map()? {
         if name.is_empty() || name.contains('=') {
@@ -154,12 +144,7 @@ fn environment(node: &Node) -> Result<BTreeMap<String, String>, Error> {
     Ok(variables)
 }
 
-fn resources(fields: &mut Fields, template: &mut Template) -> Result<(), Error> {
-    fields.set("mem_reservation", &mut template.reservations.memory, Node::bytes)?;
-    deploy::limits(fields, ["cpus", "mem_limit", "pids_limit"], &mut template.limits)
-}
-
-fn healthcheck(node: &Node, template: &mut Template) -> Result<(), Error> {
+fn healthcheck(node: &Node, template: &mut Template) -> Result<()> {
     let (command, timing, disabled) = node.fields(|fields| {
         let timing = CheckTiming {
             interval: fields.get("interval", Node::duration)?,
@@ -182,7 +167,7 @@ fn healthcheck(node: &Node, template: &mut Template) -> Result<(), Error> {
     Ok(())
 }
 
-fn probe_command(node: &Node) -> Result<Option<Vec<String>>, Error> {
+fn probe_command(node: &Node) -> Result<Option<Vec<String>>> {
     let test = match &node.value {
         Value::Scalar { text, .. } => vec!["CMD-SHELL".into(), text.clone()],
         _ => node.each(Node::owned)?,
@@ -190,7 +175,7 @@ fn probe_command(node: &Node) -> Result<Option<Vec<String>>, Error> {
     Healthcheck::command_of(&test).map_err(|why| node.error(why))
 }
 
-fn restart(node: &Node) -> Result<Restart, Error> {
+fn restart(node: &Node) -> Result<Restart> {
     let invalid = || node.expected("one of no, always, unless-stopped, on-failure, on-failure:N");
     let (condition, max_attempts) = match node.text()? {
         "no" | "false" => (RestartCondition::Never, None),

@@ -9,7 +9,7 @@ use mesh_core::{
 
 use super::context::Context;
 use crate::{
-    Error,
+    error::Result,
     fields::{Fields, unknown},
     yaml::Node,
 };
@@ -18,7 +18,7 @@ use crate::{
 const NETWORK_KEYS: &[&str] =
     &["ports", "networks", "dns", "dns_search", "dns_opt", "hostname", "extra_hosts"];
 
-pub(super) fn read(cx: &Context, fields: &mut Fields) -> Result<Option<Sidecar>, Error> {
+pub(super) fn read(cx: &Context, fields: &mut Fields) -> Result<Option<Sidecar>> {
     let network = fields.get("network_mode", |node| {
         let name = node.text()?.strip_prefix("service:");
         name.map(|name| other_service(cx, name, node)).transpose()
@@ -36,7 +36,7 @@ pub(super) fn read(cx: &Context, fields: &mut Fields) -> Result<Option<Sidecar>,
     Ok(main.map(|of| Sidecar { of, shares_network, volumes_from, reaches_host: false }))
 }
 
-fn read_volumes_from(cx: &Context, node: &Node) -> Result<(String, bool), Error> {
+fn read_volumes_from(cx: &Context, node: &Node) -> Result<(String, bool)> {
     let (name, mode) = node.text()?.split_once(':').unwrap_or((node.text()?, "rw"));
     match mode {
         _ if name == "container" => Err(node.error(
@@ -48,7 +48,7 @@ fn read_volumes_from(cx: &Context, node: &Node) -> Result<(String, bool), Error>
     }
 }
 
-fn other_service(cx: &Context, name: &str, node: &Node) -> Result<String, Error> {
+fn other_service(cx: &Context, name: &str, node: &Node) -> Result<String> {
     let service = cx.root.get("services").and_then(|it| it.get(name));
     match service.map(|it| it.text_at("runtime")) {
         None => Err(node.error(unknown("service", name, cx.services.iter().copied()))),

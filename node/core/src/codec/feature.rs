@@ -37,8 +37,6 @@ features! {
         RulesCheckedByLeader,
         /// Answers of the second policy contract can be stored, with their memos.
         SecondContract,
-        /// A snapshot is stored in parts, so that unchanged parts are written once.
-        SnapshotParts,
         /// A volume records which projects use it, and whether it has a driver.
         VolumeOwners,
     }

@@ -237,8 +237,9 @@ fn begin_removal(write: &Write, node: &mut Node, force: bool) -> Result<()> {
     let only_there = text::list(only_there.map(|(name, _)| name));
     if !force && !only_there.is_empty() {
         refuse!(
-            "{name} has the only copy of the volumes {only_there}; move them with `meshnode volume move`, \
-             delete them with `meshnode volume rm`, or if the host is gone for good, use --force"
+            "{name} has the only copy of the volumes {only_there}; move them with `meshnode \
+             volume move`, delete them with `meshnode volume rm`, or if the host is gone for \
+             good, use --force"
         );
     }
     node.draining = true;

@@ -35,7 +35,7 @@ pub enum Unfit {
     Port(u16),
     #[error("does not hold the slot's data")]
     AwayFromData,
-    #[error("is the node that the task is leaving")]
+    #[error("is the node being vacated")]
     Current,
     #[error("has no working container engine")]
     NoEngine,

@@ -92,7 +92,7 @@ fn a_file_says_what_a_sidecar_cannot_have_and_a_credential_gains_no_host_by_it()
             json!({"network_mode": "service:web", "ports": ["80"]}),
             "whose network this service shares",
         ),
-        (json!({"network_mode": "container:abc"}), "name a service"),
+        (json!({"network_mode": "container:abc"}), "use `service:NAME`"),
         (json!({"volumes_from": ["container:abc"]}), "name a service"),
         (json!({"volumes_from": ["wbe"]}), "did you mean `web`"),
         (json!({"volumes_from": ["side"]}), "cycle"),

@@ -7,7 +7,6 @@ use std::{
         fd::{AsFd, OwnedFd},
         unix::net,
     },
-    process::Stdio,
     sync::Arc,
     time::Duration,
 };
@@ -71,13 +70,8 @@ impl Connection {
 
     /// Starts a gateway, which takes over from any running one when it gets its first table.
     pub fn spawn(data: &DataDir) -> io::Result<Self> {
-        let (ours, theirs) = net::UnixStream::pair()?;
-        let mut command = tokio::process::Command::from(this_program::command());
-        command.arg("gateway").arg(data.path()).env_clear().current_dir("/");
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
-        let child = command.spawn()?;
-        ours.set_nonblocking(true)?;
-        Self::new(child.id().and_then(|it| it.try_into().ok()), UnixStream::from_std(ours)?)
+        let (child, stream) = this_program::spawn_helper("gateway", data.path())?;
+        Self::new(child.id().and_then(|it| it.try_into().ok()), stream)
     }
 
     fn new(pid: Option<i32>, stream: UnixStream) -> io::Result<Self> {

@@ -3,10 +3,7 @@
 use std::{
     collections::BTreeSet,
     fs, io,
-    os::{
-        fd::AsFd,
-        unix::{fs::MetadataExt, net},
-    },
+    os::unix::fs::MetadataExt,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -66,12 +63,8 @@ type Handle = &'static Mutex<Gateway>;
 
 /// Standard input is the first control connection.
 pub fn main(data: DataDir) -> Result<()> {
-    this_program::name_process(c"meshnode-gateway");
+    let first = this_program::become_helper(c"meshnode-gateway")?;
     this_program::allow_many_files();
-    let _ = nix::unistd::setsid();
-    this_program::exit_only_for_init()?;
-    let first = net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    first.set_nonblocking(true)?;
     // Half of the processors, as the tasks need the rest.
     let mut runtime = match std::thread::available_parallelism().map_or(1, |it| it.get() / 2) {
         ..=1 => Builder::new_current_thread(),

@@ -43,16 +43,11 @@ struct Zygote {
 
 impl Zygote {
     fn start(data: &DataDir) -> Result<Self> {
-        let mut command = tokio::process::Command::from(this_program::command());
-        command.arg("keeper").arg(data.path()).env_clear().current_dir("/");
-        let spawned =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
+        let mut command = this_program::helper("keeper", data.path());
+        let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut process = spawned.context("cannot start the keepers' parent process")?;
-        let (requests, replies) = process
-            .stdin
-            .take()
-            .zip(process.stdout.take())
-            .context("the keepers' parent process has no pipes")?;
+        let pipes = process.stdin.take().zip(process.stdout.take());
+        let (requests, replies) = pipes.context("the keepers' parent process has no pipes")?;
         Ok(Self { _process: process, requests, replies: BufReader::new(replies).lines() })
     }
 

@@ -2,9 +2,13 @@
 
 use std::{
     ffi::CStr,
-    os::unix::{fs::MetadataExt, process::CommandExt},
-    path::PathBuf,
-    process::Command,
+    io,
+    os::{
+        fd::OwnedFd,
+        unix::{fs::MetadataExt, net::UnixStream, process::CommandExt},
+    },
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
 };
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -22,6 +26,25 @@ pub fn command() -> Command {
     let mut command = Command::new(path());
     command.arg0(std::env::args_os().next().unwrap_or_else(|| "meshnode".into()));
     command
+}
+
+/// The command for one of a node's helper processes, which inherit nothing from the daemon.
+pub fn helper(subcommand: &str, data_dir: &Path) -> tokio::process::Command {
+    let mut helper = tokio::process::Command::from(command());
+    helper.arg(subcommand).arg(data_dir).env_clear().current_dir("/").stderr(Stdio::null());
+    helper
+}
+
+/// Starts a helper that calls [`become_helper`], and returns it with a connection to it.
+pub fn spawn_helper(
+    subcommand: &str,
+    data_dir: &Path,
+) -> io::Result<(tokio::process::Child, tokio::net::UnixStream)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let mut helper = helper(subcommand, data_dir);
+    let child = helper.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn()?;
+    ours.set_nonblocking(true)?;
+    Ok((child, tokio::net::UnixStream::from_std(ours)?))
 }
 
 /// Identifies this binary. Two builds of one version differ.
@@ -65,14 +88,17 @@ pub fn release_memory() {
     };
 }
 
-/// Ignores stop signals unless init sends them, so that `pkill meshnode` does not close the ports.
+/// Detaches from the daemon, and returns the connection to it. From here on only init can stop this
+/// process with a signal, so that `pkill meshnode` does not close the ports.
 #[cfg(target_os = "linux")]
-pub fn exit_only_for_init() -> std::io::Result<()> {
+pub fn become_helper(name: &CStr) -> io::Result<UnixStream> {
     use nix::sys::{
         signal::{SigSet, Signal},
         signalfd::SignalFd,
     };
 
+    name_process(name);
+    let _ = nix::unistd::setsid();
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
     signals.thread_block()?;
     let signals = SignalFd::new(&signals)?;
@@ -82,5 +108,6 @@ pub fn exit_only_for_init() -> std::io::Result<()> {
             .any(|it| it.ssi_signo == Signal::SIGTERM as u32 && it.ssi_pid == 1)
             .then(|| std::process::exit(0))
     })?;
-    Ok(())
+    let daemon = UnixStream::from(std::os::fd::AsFd::as_fd(&io::stdin()).try_clone_to_owned()?);
+    daemon.set_nonblocking(true).map(|()| daemon)
 }

@@ -110,9 +110,30 @@ impl AgentActor {
             return;
         }
         match self.rest_until.checked_duration_since(Instant::now()) {
-            Some(rest) if rest > Duration::from_millis(1) => drop(context.notify_later(Step, rest)),
-            _ => context.notify(Step),
+            Some(rest) if rest > Duration::from_millis(1) => {
+                drop(context.notify_later(Input::Step, rest))
+            }
+            _ => context.notify(Input::Step),
         }
+    }
+
+    fn step(&mut self, context: &mut Context<Self>) {
+        self.step_is_due = false;
+        let (began, now) = (Instant::now(), clock::monotonic());
+        for (task, action) in self.agent.step(now) {
+            self.perform(task, action, context);
+        }
+        for (supervisor, report) in self.agent.take_reports() {
+            self.reporter.send(supervisor, report);
+        }
+        let strays = self.catalog.is_some().then(|| self.agent.strays());
+        let (needs_lease, is_empty) = (self.agent.needs_lease(), self.agent.is_empty());
+        let summary = Summary { needs_lease, is_empty, strays };
+        self.summary.send_if_modified(|held| std::mem::replace(held, summary) != *held);
+        self.rest_until = Instant::now() + began.elapsed();
+        self.timer.take().map(|timer| context.cancel_future(timer));
+        let delay = self.agent.wake_at().map(|at| at.since(now).min(Duration::from_secs(3600)));
+        self.timer = delay.map(|delay| context.notify_later(Input::Step, delay));
     }
 
     fn perform(&mut self, task: TaskId, action: Action, context: &mut Context<Self>) {
@@ -215,35 +236,6 @@ impl Actor for AgentActor {
     type Context = Context<Self>;
 }
 
-struct Step;
-
-impl Message for Step {
-    type Result = ();
-}
-
-impl Handler<Step> for AgentActor {
-    type Result = ();
-
-    fn handle(&mut self, _: Step, context: &mut Context<Self>) {
-        self.step_is_due = false;
-        let (began, now) = (Instant::now(), clock::monotonic());
-        for (task, action) in self.agent.step(now) {
-            self.perform(task, action, context);
-        }
-        for (supervisor, report) in self.agent.take_reports() {
-            self.reporter.send(supervisor, report);
-        }
-        let strays = self.catalog.is_some().then(|| self.agent.strays());
-        let (needs_lease, is_empty) = (self.agent.needs_lease(), self.agent.is_empty());
-        let summary = Summary { needs_lease, is_empty, strays };
-        self.summary.send_if_modified(|held| std::mem::replace(held, summary) != *held);
-        self.rest_until = Instant::now() + began.elapsed();
-        self.timer.take().map(|timer| context.cancel_future(timer));
-        let delay = self.agent.wake_at().map(|at| at.since(now).min(Duration::from_secs(3600)));
-        self.timer = delay.map(|delay| context.notify_later(Step, delay));
-    }
-}
-
 impl Handler<Observed> for AgentActor {
     type Result = ();
 
@@ -254,6 +246,7 @@ impl Handler<Observed> for AgentActor {
 }
 
 pub enum Input {
+    Step,
     Catalog(Arc<Catalog>),
     Lease(Lease),
     /// A task that was unreachable has been found, or is gone.
@@ -273,6 +266,7 @@ impl Handler<Input> for AgentActor {
 
     fn handle(&mut self, input: Input, context: &mut Context<Self>) {
         match input {
+            Input::Step => return self.step(context),
             Input::Catalog(catalog) => {
                 self.agent.follow(&catalog, clock::monotonic());
                 self.reporter.retain(&catalog);

@@ -16,7 +16,6 @@ use std::sync::Arc;
 use anyhow::Result;
 pub use bootstrap::Member;
 use mesh_core::{ids::Index, model::Profile};
-use mesh_os::data_dir::DataDir;
 pub use options::{LogFormat, Options};
 use platform::Platform;
 use tokio::sync::oneshot;
@@ -24,13 +23,10 @@ use tokio::sync::oneshot;
 use crate::{
     admission::Admission,
     agent::{self, AgentHandle, Past},
-    api,
-    catalog::Replica,
-    certificates,
+    api, certificates,
     doctor::Doctor,
     images::ImageLibrary,
     membership::{Membership, controller, gossip::Gossip, versions},
-    net::Net,
     policy::PolicyLibrary,
     supervisor::{self, Supervisors},
     traffic::{Offers, Router, trial, tunnel::WireGuard},
@@ -41,14 +37,7 @@ pub struct Daemon {
     pub handles: api::Handles,
     seeds: Vec<String>,
     joined_at: Option<Index>,
-    data: DataDir,
-    net: Arc<Net>,
     gossip: Gossip,
-    replica: Arc<Replica>,
-    membership: Arc<Membership>,
-    policies: Arc<PolicyLibrary>,
-    images: Arc<ImageLibrary>,
-    supervisors: Arc<Supervisors>,
     router: Arc<Router>,
     agent: AgentHandle,
 }
@@ -68,23 +57,8 @@ impl Daemon {
         member: Member,
         is_repaired: bool,
     ) -> Result<Arc<Self>> {
-        let Member {
-            runtime,
-            data,
-            seeds,
-            key,
-            store,
-            profile,
-            net,
-            listener,
-            gossip,
-            replica,
-            engine,
-            has_new_address,
-            joined_at,
-            is_behind,
-        } = member;
-        let alive = &gossip.alive.clone();
+        let Member { data, profile, net, replica, engine, gossip, listener, .. } = member;
+        let alive = gossip.alive.clone();
         let policies = PolicyLibrary::start(&data, net.clone(), replica.clone())?;
         let images =
             ImageLibrary::start(&data, engine.clone(), net.clone(), replica.clone(), alive.clone());
@@ -99,7 +73,7 @@ impl Daemon {
             platform.runtime("traffic")?,
             platform.gateway_launcher(),
             Offers::new(&data, profile.generation, net.clone(), replica.clone(), alive.clone()),
-            WireGuard::new(data.clone(), key, listener.address.port()),
+            WireGuard::new(data.clone(), member.key, listener.address.port()),
         );
         let dependencies = agent::Dependencies {
             data: data.clone(),
@@ -108,10 +82,10 @@ impl Daemon {
             router: router.clone(),
             images: images.clone(),
         };
-        let past = Past { has_new_address, is_repaired };
+        let past = Past { has_new_address: member.has_new_address, is_repaired };
         let agent = start_agent(platform, dependencies, profile.clone(), past).await?;
         let membership =
-            Arc::new(Membership::new(profile, store, net.clone(), replica.clone(), alive.clone()));
+            Membership::new(profile, member.store, net.clone(), replica.clone(), alive.clone());
         let admission = Admission::new(
             net.clone(),
             replica.clone(),
@@ -131,32 +105,18 @@ impl Daemon {
                 router: router.clone(),
             }),
             gateway: router.gateway.clone(),
-            images: images.clone(),
-            membership: membership.clone(),
-            net: net.clone(),
-            policies: policies.clone(),
-            replica: replica.clone(),
-            supervisors: supervisors.clone(),
-        };
-        let daemon = Arc::new(Self {
-            handles: handles.clone(),
-            seeds,
-            joined_at,
-            data,
-            net,
-            gossip,
-            replica,
-            membership,
-            policies,
             images,
+            membership: Arc::new(membership),
+            net: net.clone(),
+            policies,
+            replica: replica.clone(),
             supervisors,
-            router,
-            agent,
-        });
-        let Self { net, replica, .. } = &*daemon;
-        net.serve(listener, peers::handler(daemon.clone()), api::greeter(handles));
-        controller::start(&runtime, replica, net, alive, is_behind);
-        tokio::spawn(certificates::keep_current(replica.clone(), net.clone(), alive.clone()));
+        };
+        let (seeds, joined_at) = (member.seeds, member.joined_at);
+        let daemon = Arc::new(Self { handles, seeds, joined_at, gossip, router, agent });
+        net.serve(listener, peers::handler(daemon.clone()), api::greeter(daemon.handles.clone()));
+        controller::start(&member.runtime, &replica, &net, &alive, member.is_behind);
+        tokio::spawn(certificates::keep_current(replica.clone(), net.clone(), alive));
         tokio::spawn(trial::encrypt_when_ready(replica.clone(), net.clone()));
         if joined_at.is_some() {
             tokio::spawn(trial::check_newcomer(replica.clone(), net.clone()));
@@ -168,22 +128,23 @@ impl Daemon {
 
     /// Takes part in the mesh until `stop` completes, or the daemon has to stop or restart.
     pub async fn run(&self, stop: impl Future) -> Result<Ending> {
+        let api::Handles { membership, replica, .. } = &self.handles;
         let registered = async {
-            self.membership.register(self.joined_at).await?;
-            tokio::join!(self.membership.forget_old_address(), self.log_events());
+            membership.register(self.joined_at).await?;
+            tokio::join!(membership.forget_old_address(), lifecycle::log_events(replica));
             anyhow::Ok(Ending::Stop)
         };
         tokio::select! {
             ending = registered => return ending,
-            () = self.membership.look_for_leader(&self.seeds) => {}
-            () = self.until_removed() => return Ok(Ending::Stop),
-            () = self.until_store_needs_reopening() => return Ok(Ending::Restart),
-            () = self.until_repaired() => return Ok(Ending::Repaired),
-            Err(error) = self.membership.until_copied() => return Err(error),
-            () = self.membership.restart.notified() => return Ok(Ending::Restart),
+            () = membership.look_for_leader(&self.seeds) => {}
+            () = lifecycle::until_removed(membership, &self.agent) => return Ok(Ending::Stop),
+            () = lifecycle::until_disk_recovers(&self.handles) => return Ok(Ending::Restart),
+            () = lifecycle::until_repaired(&self.handles) => return Ok(Ending::Repaired),
+            Err(error) = membership.until_copied() => return Err(error),
+            () = membership.restart.notified() => return Ok(Ending::Restart),
             _ = stop => {}
         }
-        self.membership.announce_stop().await;
+        membership.announce_stop().await;
         tracing::info!("stopped; the node's tasks keep running");
         Ok(Ending::Stop)
     }

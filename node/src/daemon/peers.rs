@@ -14,6 +14,7 @@ use tokio::{runtime::Handle, task::spawn_blocking};
 use super::Daemon;
 use crate::{
     agent::{inventory, one_off, volumes},
+    api::Handles,
     catalog::consistency,
     images,
     membership::join,
@@ -37,8 +38,8 @@ pub(super) fn handler(daemon: Arc<Daemon>) -> Handler {
 }
 
 async fn answer(daemon: Arc<Daemon>, key: Arc<[u8]>, request: Request) -> Vec<u8> {
-    let Daemon { data, net, gossip, replica, policies, images, supervisors, router, agent, .. } =
-        &*daemon;
+    let Daemon { gossip, router, agent, handles, .. } = &*daemon;
+    let Handles { data, net, replica, policies, images, supervisors, .. } = handles;
     let (from, host) = (NodeId::of_key(&key), &agent.host);
     macro_rules! answers {
         ($($name:ident $call:tt => $answer:expr,)+) => {

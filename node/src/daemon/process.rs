@@ -94,7 +94,7 @@ async fn run(
     let daemon = Daemon::start(platform, member, is_repaired).await?;
     let serving = api::serve(socket.bind()?, daemon.handles.clone());
     let monitoring = monitors.map(|it| api::serve_monitoring(it, daemon.handles.clone()));
-    let (name, address) = (&daemon.membership.profile.name, daemon.net.address);
+    let (name, address) = (&daemon.handles.membership.profile.name, daemon.handles.net.address);
     tracing::info!("node {name} is at {address}, with its socket at {}", socket.path().display());
     if let Err(error) = tell_service_manager() {
         tracing::warn!("cannot tell NOTIFY_SOCKET that the node is ready: {error}");

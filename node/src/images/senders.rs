@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use bollard::auth::DockerCredentials;
 use mesh_core::{
     ids::Digest,
     model::{Image, ImageKey, Login},
 };
+use mesh_keeper::engine::logins;
 use tokio::time::{Duration, timeout};
 
 use super::{ImageLibrary, fetch};
@@ -52,16 +52,7 @@ pub async fn digest_with(
     image: &Image,
     login: Option<Login>,
 ) -> Option<String> {
-    let base = DockerCredentials {
-        serveraddress: Some(image.registry().into()),
-        ..DockerCredentials::default()
-    };
-    let credentials = login.map(|login| match login {
-        Login::Password { user, password } => {
-            DockerCredentials { username: Some(user), password: Some(password), ..base }
-        }
-        Login::Token(token) => DockerCredentials { identitytoken: Some(token), ..base },
-    });
+    let credentials = logins::credentials(image, login.as_ref());
     let asking = async {
         let (docker, reference) = (images.engine.connect().await.ok()?, image.reference());
         let has_login = credentials.is_some();

@@ -29,6 +29,10 @@ pub async fn find(handle: &Handle, name: &str) -> Option<LinkMessage> {
     handle.link().get().match_name(name.into()).execute().try_next().await.ok()?
 }
 
+pub async fn index_of(handle: &Handle, name: &str) -> Option<u32> {
+    Some(find(handle, name).await?.header.index)
+}
+
 pub fn infos(link: &LinkMessage) -> impl Iterator<Item = &LinkInfo> {
     attributes!(link, LinkAttribute::LinkInfo(it) => it).flatten()
 }

@@ -127,7 +127,7 @@ impl OverlayParts {
             .filter(|_| catalog.addresses.has_room_for(node))?;
         let own_host = node.profile.address.ip();
         let hosts = catalog.nodes.values().filter(|it| it.profile.underlay.is_some());
-        let is_encrypted = catalog.encrypts_traffic() && spans_hosts(&catalog);
+        let is_encrypted = catalog.encrypts_traffic() && spans_hosts(catalog);
         let mut overlay = Overlay {
             subnet,
             gateway,

@@ -82,7 +82,7 @@ impl RouteTracker {
     fn new(targets: &Targets) -> Self {
         let (catalog, me, finder) = (targets.catalog, targets.standpoint.me, Finder::new(targets));
         let (listeners, rules) =
-            (listeners::plan(catalog, me, &finder), view::ingress::ingress_rules(&catalog));
+            (listeners::plan(catalog, me, &finder), view::ingress::ingress_rules(catalog));
         let (ingress, pools) = ingress::plan(catalog, me, &rules, &finder);
         let (mut parts, mut names) = (OverlayParts::default(), Names::default());
         let overlay = parts.plan(targets, &mut names);

@@ -28,7 +28,7 @@ pub(super) async fn try_each<T, F: Future<Output = Result<T>>>(
     Err(error)
 }
 
-fn credentials(image: &Image, login: Option<&Login>) -> Option<DockerCredentials> {
+pub fn credentials(image: &Image, login: Option<&Login>) -> Option<DockerCredentials> {
     let base = DockerCredentials {
         serveraddress: Some(image.registry().into()),
         ..DockerCredentials::default()

@@ -4,7 +4,7 @@ pub mod bridges;
 pub mod containers;
 pub mod flaws;
 pub mod images;
-mod logins;
+pub mod logins;
 pub(crate) mod pidfd;
 pub mod request;
 pub mod volumes;

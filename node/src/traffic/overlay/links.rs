@@ -27,7 +27,7 @@ use rtnetlink::{
 };
 
 use crate::traffic::{
-    netlink::{attributes, connect, delete, find, infos},
+    netlink::{attributes, connect, delete, find, index_of, infos},
     tunnel,
 };
 
@@ -38,7 +38,7 @@ const MAX_SUBNETS: usize = 512;
 /// The link that has `address`.
 async fn owner(handle: &Handle, address: IpAddr) -> Option<u32> {
     // The tunnel has the host's address too.
-    let tunnel = find(handle, tunnel::LINK).await.map(|it| it.header.index);
+    let tunnel = index_of(handle, tunnel::LINK).await;
     let found: Vec<_> =
         handle.address().get().set_address_filter(address).execute().try_collect().await.ok()?;
     found.iter().map(|it| it.header.index).find(|it| Some(*it) != tunnel)
@@ -59,7 +59,7 @@ pub async fn underlay(address: IpAddr) -> Option<Underlay> {
     // Hold the lock for as long as the daemon runs.
     std::mem::forget(lock);
     let handle = connect().ok()?;
-    let bridge = find(&handle, BRIDGE).await.map(|link| RouteAttribute::Oif(link.header.index));
+    let bridge = index_of(&handle, BRIDGE).await.map(RouteAttribute::Oif);
     let all = RouteMessageBuilder::<std::net::Ipv4Addr>::new().build();
     let routes: Vec<_> = handle.route().get(all).execute().try_collect().await.ok()?;
     // A default route, or a VPN's halves of one, claims no subnet.
@@ -92,7 +92,7 @@ pub async fn source(overlay: &Overlay) -> Option<IpAddr> {
 /// Changes only what differs, as traffic may be flowing. `same_peers` skips updating the peers.
 pub async fn ensure(overlay: &Overlay, same_peers: bool) -> Result<()> {
     let (handle, gateway) = (connect()?, IpAddr::from(overlay.gateway));
-    let existing = find(&handle, BRIDGE).await.map(|it| it.header.index);
+    let existing = index_of(&handle, BRIDGE).await;
     let bridge = match (existing, owner(&handle, gateway).await) {
         (Some(index), Some(owner)) if index == owner => index,
         (stale, _) => {
@@ -144,11 +144,8 @@ async fn create(handle: &Handle, stale: Option<u32>, name: &str, link: LinkMessa
         handle.link().del(index).execute().await?;
     }
     handle.link().add(link).execute().await?;
-    Ok(find(handle, name)
-        .await
-        .with_context(|| format!("the link {name} disappeared right after it was created"))?
-        .header
-        .index)
+    let index = index_of(handle, name).await;
+    index.with_context(|| format!("the link {name} disappeared right after it was created"))
 }
 
 /// Floods frames for unknown addresses to every other host. The kernel learns from the replies.
@@ -181,7 +178,7 @@ async fn flood_to(mut handle: Handle, vxlan: u32, overlay: &Overlay) -> Result<(
 /// to the caller itself. The engine adds a port at each start, with hairpin mode off.
 pub async fn allow_hairpins() -> Result<()> {
     let handle = connect()?;
-    let bridge = find(&handle, BRIDGE).await.context("the bridge is gone")?.header.index;
+    let bridge = index_of(&handle, BRIDGE).await.context("the bridge is gone")?;
     let ports = container_ports(&handle, bridge).await?;
     let hairpin = InfoBridgePort::HairpinMode(true);
     let is_on = |info: &LinkInfo| match info {
@@ -205,7 +202,7 @@ pub async fn remove() -> Result<()> {
 /// The bridge's address, if containers are running on it.
 pub async fn gateway_in_use() -> Option<Ipv4Addr> {
     let handle = connect().ok()?;
-    let bridge = find(&handle, BRIDGE).await?.header.index;
+    let bridge = index_of(&handle, BRIDGE).await?;
     container_ports(&handle, bridge).await.ok()?.first()?;
     let address =
         handle.address().get().set_link_index_filter(bridge).execute().try_next().await.ok()??;

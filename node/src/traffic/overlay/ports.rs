@@ -22,7 +22,7 @@ use rtnetlink::{
 };
 
 use super::links::container_ports;
-use crate::traffic::netlink::{attributes, find};
+use crate::traffic::netlink::{attributes, index_of};
 
 /// From the kernel's if_addr.h.
 const IFA_TARGET_NETNSID: u16 = 10;
@@ -39,8 +39,8 @@ pub async fn read(local: &BTreeSet<Ipv4Addr>) -> Result<Bindings> {
     let strict = connection.socket_mut().socket_mut().set_netlink_get_strict_chk(true);
     strict.context("Linux 4.20 or later is required")?;
     tokio::spawn(connection);
-    let Some(bridge) = find(&handle, BRIDGE).await else { return Ok(Bindings::new()) };
-    let mut ports = container_ports(&handle, bridge.header.index).await?;
+    let Some(bridge) = index_of(&handle, BRIDGE).await else { return Ok(Bindings::new()) };
+    let mut ports = container_ports(&handle, bridge).await?;
     // The earlier container keeps its address if one with NET_ADMIN takes the same.
     ports.sort_by_key(|it| it.header.index);
     let (mut bindings, mut free) = (Bindings::new(), local.clone());

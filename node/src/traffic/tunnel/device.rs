@@ -1,6 +1,6 @@
 //! The WireGuard link and its peers.
 
-use std::{net::UdpSocket, os::fd::OwnedFd, process::Stdio, time::Duration};
+use std::{net::UdpSocket, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -21,7 +21,7 @@ use rtnetlink::{
     LinkWireguard,
     packet_route::link::{InfoKind, LinkInfo},
 };
-use tokio::{net::UnixStream, time::timeout};
+use tokio::time::timeout;
 
 use super::{
     LINK,
@@ -69,14 +69,8 @@ impl Device {
             }
             stop(control).await;
         }
-        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        let mut command = tokio::process::Command::from(this_program::command());
-        command.arg("tunnel").arg(self.data.path()).env_clear().current_dir("/");
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
-        command.spawn().context("cannot start the tunnel process")?;
-        drop(command);
-        ours.set_nonblocking(true)?;
-        let mut control = process::control(UnixStream::from_std(ours)?);
+        let spawned = this_program::spawn_helper("tunnel", self.data.path());
+        let mut control = process::control(spawned.context("cannot start the tunnel process")?.1);
         call(&mut control, &request).await?;
         self.control = Some(control);
         Ok(())

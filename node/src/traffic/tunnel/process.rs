@@ -1,6 +1,6 @@
 //! `meshnode tunnel`: WireGuard in user space, with the last keys that a daemon gave it.
 
-use std::{io, os::fd::AsFd, sync::Arc};
+use std::{io, sync::Arc};
 
 use anyhow::{Context, Result};
 use futures::{SinkExt, StreamExt};
@@ -38,11 +38,7 @@ pub(super) async fn connect(data: &DataDir) -> io::Result<Control> {
 }
 
 pub fn main(data: &DataDir) -> Result<()> {
-    this_program::name_process(c"meshnode-tunnel");
-    let _ = nix::unistd::setsid();
-    this_program::exit_only_for_init()?;
-    let first = std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    first.set_nonblocking(true)?;
+    let first = this_program::become_helper(c"meshnode-tunnel")?;
     // Each direction is one task, so more threads would only pass packets between them.
     let threads = std::thread::available_parallelism().map_or(1, |it| (it.get() / 2).clamp(1, 4));
     let runtime = Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;

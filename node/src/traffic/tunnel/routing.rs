@@ -122,11 +122,8 @@ pub async fn admit_probes(tunnel: &Tunnel) -> Result<()> {
 
 pub async fn connect(tunnel: &Tunnel) -> Result<()> {
     let (handle, own) = (netlink::connect()?, tunnel.own_host);
-    let link = netlink::find(&handle, LINK)
-        .await
-        .context("the tunnel's link has been deleted")?
-        .header
-        .index;
+    let link = netlink::index_of(&handle, LINK).await;
+    let link = link.context("the tunnel's link has been deleted")?;
     let settings = LinkUnspec::new_with_index(link).mtu(tunnel.mtu).up().build();
     handle.link().set(settings).execute().await?;
     // WireGuard checks each source itself. A strict check of the reverse path would drop the

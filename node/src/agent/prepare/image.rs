@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, anyhow, ensure};
 use bollard::{Docker, models::ImageInspect};
 use mesh_core::{
+    agent::Assignment,
     catalog::view::foreign_images,
     model::{Image, ImageKey, ImagePin},
 };
@@ -53,14 +54,9 @@ fn refuse_foreign_build(task: &Preparation, image: &Image, found: &ImageInspect)
         ImagePin::Local(ids) => ids.contains(id),
         _ => image.reference().contains('@'),
     };
+    let Assignment { service, revision, .. } = task.assignment;
     ensure!(
-        is_pinned
-            || !foreign_images::is_foreign_build(
-                &catalog,
-                task.assignment.service,
-                task.assignment.revision,
-                id
-            ),
+        is_pinned || !foreign_images::is_foreign_build(&catalog, service, revision, id),
         "the image {} on this node belongs to another project; deploy again with your own image",
         image.name
     );

@@ -77,12 +77,7 @@ impl Host {
         behaviours: &mut Behaviours,
         now: Timestamp,
     ) {
-        let exited = |run, status, output| Process::Exited {
-            run,
-            exit: Exit::Code(status),
-            fenced: false,
-            output,
-        };
+        let exited = |run, exit, output| Process::Exited { run, exit, fenced: false, output };
         match (action, self.agent.runner(task)) {
             (Action::Check, _) => {
                 self.agent.observe(task, Observation::Checked(Ok(Findings::default())), now)
@@ -90,14 +85,15 @@ impl Host {
             (Action::Start { run, .. }, Some(runner)) => {
                 let started = now + TIME_TO_START;
                 let end = end_of(&runner.assignment, catalog, behaviours)
-                    .map(|(after, status, output)| (started + after, exited(run, status, output)));
+                    .map(|(after, exit, output)| (started + after, exited(run, exit, output)));
                 let running = (started, Process::Running { run, pid: 1 });
                 self.future.insert(task, [running].into_iter().chain(end).collect());
                 self.runs.insert(task, run);
             }
             (Action::Stop, _) => {
                 let run = self.runs.get(&task).copied().unwrap_or_default();
-                self.future.insert(task, vec![(now + TIME_TO_STOP, exited(run, 0, String::new()))]);
+                let stopped = exited(run, Exit::Code(0), String::new());
+                self.future.insert(task, vec![(now + TIME_TO_STOP, stopped)]);
             }
             _ => {}
         }
@@ -109,20 +105,16 @@ fn end_of(
     task: &Assignment,
     catalog: &Catalog,
     behaviours: &mut Behaviours,
-) -> Option<(Duration, i32, String)> {
+) -> Option<(Duration, Exit, String)> {
+    let is_job = catalog.services.get(&task.service).is_some_and(|it| it.settings.must_complete);
     let behaviour = behaviours.get_mut(&(task.service, task.revision));
     match behaviour
         .filter(|it| it.times > 0 && (it.slots.is_empty() || it.slots.contains(&task.slot)))
     {
         Some(Behaviour { exit: Some(status), after, output, times, .. }) => {
             *times -= 1;
-            Some((*after, *status, output.clone()))
+            Some((*after, Exit::Code(*status), output.clone()))
         }
-        _ => catalog
-            .services
-            .get(&task.service)?
-            .settings
-            .must_complete
-            .then(|| (TIME_TO_COMPLETE, 0, String::new())),
+        _ => is_job.then(|| (TIME_TO_COMPLETE, Exit::Code(0), String::new())),
     }
 }

@@ -20,6 +20,7 @@ pub const BUILT_IN_SCENARIOS: &[(&str, &str)] =
 
 /// Monday, 1 January 2024, at 10:00 UTC.
 const START: Timestamp = Timestamp(1_704_103_200_000);
+const LATENCY: Duration = Duration::from_millis(20);
 const MAX_NODES: usize = 500;
 const MAX_STEPS: usize = 1000;
 const MAX_REQUESTS: u32 = 100_000;
@@ -77,15 +78,7 @@ pub struct Behaviour {
 impl Default for Behaviour {
     fn default() -> Self {
         let (errors, exit, after, output, slots) = Default::default();
-        Self {
-            errors,
-            latency: Duration::from_millis(20),
-            exit,
-            after,
-            output,
-            slots,
-            times: u32::MAX,
-        }
+        Self { errors, latency: LATENCY, exit, after, output, slots, times: u32::MAX }
     }
 }
 
@@ -115,14 +108,13 @@ impl Scenario {
             let nodes = |node: &Node| {
                 node.each_value(|it| if it.is_null() { Ok(BTreeMap::new()) } else { it.texts() })
             };
+            let steps = |node: &Node| node.each(|it| Ok((it.at.clone(), step(it)?)));
             Ok(Self {
                 name: name.into(),
                 start: fields.get("start", time)?.unwrap_or(START),
                 service: fields.get("service", Node::owned)?,
                 nodes: fields.get("nodes", nodes)?.unwrap_or_default(),
-                steps: fields
-                    .get("steps", |it| it.each(|it| Ok((it.at.clone(), step(it)?))))?
-                    .unwrap_or_default(),
+                steps: fields.get("steps", steps)?.unwrap_or_default(),
             })
         })?;
         if !(1..=MAX_STEPS).contains(&scenario.steps.len()) || scenario.nodes.len() > MAX_NODES {

@@ -103,13 +103,10 @@ impl<'a, M: Modules> World<'a, M> {
     }
 
     pub fn commit(&mut self, command: Command) -> Verdict {
-        let (proposal, last) =
-            (self.proposal(command), self.catalog.events.last().map(|it| it.number));
-        let receipt = self.catalog.apply(&proposal)?;
-        let events = Vec::from_iter(
-            self.catalog.events.iter().rev().take_while(|it| Some(it.number) > last).cloned(),
-        );
-        for event in events.into_iter().rev() {
+        let last = self.catalog.events.last().map(|it| it.number);
+        let receipt = self.catalog.apply(&self.proposal(command))?;
+        let new = self.catalog.events.iter().rev().take_while(|it| Some(it.number) > last);
+        for event in Vec::from_iter(new.cloned()).into_iter().rev() {
             let subject =
                 event.service.as_ref().map(|it| format!("{}: ", it.name)).unwrap_or_default();
             self.note(format!("{subject}{}", event.message));
@@ -128,11 +125,8 @@ impl<'a, M: Modules> World<'a, M> {
     /// Advances to the next moment that is due, or to `limit`. Returns whether there was either.
     pub async fn advance(&mut self, limit: Option<Timestamp>) -> Result<bool> {
         let wakes = self.supervisors.values().filter_map(|it| it.wake_at);
-        let Some(due) =
-            self.hosts.values().filter_map(Host::wake_at).chain(wakes).chain(limit).min()
-        else {
-            return Ok(false);
-        };
+        let wakes = wakes.chain(self.hosts.values().filter_map(Host::wake_at));
+        let Some(due) = wakes.chain(limit).min() else { return Ok(false) };
         let lead_from = Timestamp(due.0.saturating_sub(LEAD.as_millis() as u64));
         let round = self.supervisors.values().filter_map(|it| it.next_round_at).min();
         let next =

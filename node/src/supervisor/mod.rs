@@ -83,11 +83,8 @@ pub struct Supervisors {
 impl Supervisors {
     /// Must be called on the actix thread that is to run the actors.
     pub fn start(dependencies: Dependencies) -> Arc<Self> {
-        let supervisors = Arc::new(Self {
-            dependencies,
-            inboxes: Mutex::default(),
-            followed: watch::Sender::new(0),
-        });
+        let (inboxes, followed) = Default::default();
+        let supervisors = Arc::new(Self { dependencies, inboxes, followed });
         let this = supervisors.clone();
         actix::spawn(async move {
             let mut previous = Arc::<Catalog>::default();

@@ -21,7 +21,7 @@ use crate::{
 const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// With the agents' reports, this is all that a new supervisor needs to continue.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(from = "stored::Rollout", into = "stored::Rollout")]
 pub struct Rollout {
     /// The index of the command that began it.
@@ -61,9 +61,10 @@ pub struct Rollout {
 
 /// Why the rollout heads for its target. With `runs_nothing`, it goes back to before the service's
 /// first release, and so stops every task.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Course {
     /// A first deploy, with no old tasks to protect.
+    #[default]
     Initial,
     Update,
     /// A policy or an atomic release turned it back, after `failed_slots` had failed.
@@ -87,6 +88,12 @@ enum Stage {
     Cancelled { gate: Gate, reason: String, cleanup: Cleanup },
     Unstable { reason: String, cleanup: Cleanup },
     Completed { reason: Option<String>, cleanup: Cleanup },
+}
+
+impl Default for Stage {
+    fn default() -> Self {
+        Self::Running { gate: Gate::Open, reason: None }
+    }
 }
 
 /// It is closed until the rollout's dependencies are ready.
@@ -144,8 +151,9 @@ pub struct Steps {
     pub resumed: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Milestone {
+    #[default]
     Nothing,
     Started,
     Healthy,
@@ -202,28 +210,8 @@ pub struct PastRollout {
 }
 
 impl Rollout {
-    pub fn new(id: Index, revision: RevisionNo, course: Course, now: Timestamp) -> Self {
-        Self {
-            id,
-            actor: None,
-            started_at: now,
-            submitted: revision,
-            target: revision,
-            course,
-            stage: Stage::Running { gate: Gate::Open, reason: None },
-            irregular: None,
-            steps: Steps::default(),
-            judgement: Judgement::Unasked,
-            replaced_at: None,
-            failed: BTreeSet::new(),
-            is_accepted: false,
-            retries: BTreeMap::new(),
-            incidents: History::default(),
-            reached: Milestone::Nothing,
-            given_up_at: None,
-            withdrawn: BTreeSet::new(),
-            is_provisional: false,
-        }
+    pub fn new(id: Index, target: RevisionNo, course: Course, started_at: Timestamp) -> Self {
+        Self { id, started_at, submitted: target, target, course, ..Self::default() }
     }
 
     pub fn phase(&self) -> Phase {

@@ -1,6 +1,9 @@
 //! Taking a rollout's steps, as fast as the `pace` policy allows, and ending it after the last.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::BTreeSet,
+    ops::ControlFlow::{self, Break, Continue},
+};
 
 use super::progress::{SlotProgress, awaits_judge, is_on_probation, slot_progress, watch_end};
 use crate::{
@@ -111,8 +114,8 @@ pub fn advance(
     // Broken slots go first, because replacing them takes nothing down.
     due.sort_by_key(|slot| draft.is_sound(*slot));
     match pace(draft, &due, out) {
-        Ok(count) => due.truncate(count),
-        Err(halt) => return (Vec::new(), Vec::from_iter(halt)),
+        Continue(count) => due.truncate(count),
+        Break(halt) => return (Vec::new(), Vec::from_iter(halt)),
     }
     let free = due.iter().filter(|slot| !relocating.contains(slot));
     let tasks = free.flat_map(|slot| add_candidate(draft, *slot)).collect();
@@ -123,29 +126,34 @@ fn slots_at(slots: &[(SlotNo, SlotProgress)], at: SlotProgress) -> impl Iterator
     slots.iter().filter(move |(_, progress)| *progress == at).map(|(slot, _)| *slot)
 }
 
-/// How many of the `due` slots may go now. If none may, the error has any new hold or pause.
-fn pace(draft: &Draft, due: &[SlotNo], out: &mut Outbox) -> Result<usize, Option<RolloutEdit>> {
+/// How many of the `due` slots may go now. If none may, it breaks with any new hold or pause.
+fn pace(
+    draft: &Draft,
+    due: &[SlotNo],
+    out: &mut Outbox,
+) -> ControlFlow<Option<RolloutEdit>, usize> {
     let rollout = draft.rollout();
     if rollout.course == Course::Initial {
-        return Ok(due.len());
+        return Continue(due.len());
     }
     if let Some(until) = rollout.steps.hold_until.filter(|until| !out.has_passed(*until)) {
         out.wait(Waiting::Hold(until));
-        return Err(None);
+        return Break(None);
     }
     let topic = Topic::Pace { rolling_back: rollout.goes_back(), failed: rollout.failed.len() };
-    let answer = out.ask(draft, topic, |context| pace_question(draft, context, due)).ok_or(None)?;
+    let answer = out.ask(draft, topic, |context| pace_question(draft, context, due));
+    let Some(answer) = answer else { return Break(None) };
     // A judge needs old tasks to compare with, and to give the traffic back to.
     let limit = if draft.needs_pass() { (draft.service.slots.len() / 2).max(1) } else { due.len() };
     match answer.action {
-        Action::Advance => Ok(limit.min(answer.slots as usize)),
+        Action::Advance => Continue(limit.min(answer.slots as usize)),
         Action::Hold => {
             out.wake_at(draft.now + answer.delay());
-            Err(Some(RolloutEdit::Hold(draft.now + answer.delay())))
+            Break(Some(RolloutEdit::Hold(draft.now + answer.delay())))
         }
         _ => {
             out.event(PlanEvent::Paused(answer.reason.as_str().into()));
-            Err(Some(RolloutEdit::Pause(answer.reason.clone())))
+            Break(Some(RolloutEdit::Pause(answer.reason.clone())))
         }
     }
 }

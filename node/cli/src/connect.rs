@@ -61,10 +61,8 @@ impl Destination {
             ("--context", self.context.clone()),
             ("--socket", socket),
         ];
-        given
-            .into_iter()
-            .find_map(|(flag, value)| Some(vec![flag.into(), value?]))
-            .unwrap_or_default()
+        let first = given.into_iter().find_map(|(flag, value)| Some(vec![flag.into(), value?]));
+        first.unwrap_or_default()
     }
 
     /// `None` for a node on this host.
@@ -77,11 +75,8 @@ impl Destination {
             return Ok(None);
         }
         let all = Contexts::load()?;
-        self.context
-            .as_ref()
-            .or(all.current.as_ref())
-            .map(|name| all.get(name).cloned())
-            .transpose()
+        let name = self.context.as_ref().or(all.current.as_ref());
+        name.map(|name| all.get(name).cloned()).transpose()
     }
 
     /// Runs `work` with a client, and a flag that is true if the node is remote.
@@ -91,9 +86,8 @@ impl Destination {
         };
         let (hosts, secret) = context.parse()?;
         let remote = Remote::new(hosts, secret)?;
-        match work(&Client::over(remote.clone()).on_warning(|warning| output::warn(warning)), true)
-            .await
-        {
+        let client = Client::over(remote.clone()).on_warning(|warning| output::warn(warning));
+        match work(&client, true).await {
             Err(error) => Err(remote.explain(error).await),
             done => done,
         }

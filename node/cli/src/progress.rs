@@ -52,11 +52,8 @@ impl Progress {
             self.lines.insert(name.into(), line);
             return self.draw();
         }
-        if self
-            .printed
-            .get(name)
-            .is_none_or(|(last, at)| *last != line && at.elapsed() >= PLAIN_INTERVAL)
-        {
+        let printed = self.printed.get(name);
+        if printed.is_none_or(|(last, at)| *last != line && at.elapsed() >= PLAIN_INTERVAL) {
             output::say(&line);
             self.printed.insert(name.into(), (line, Instant::now()));
         }
@@ -95,11 +92,8 @@ impl Progress {
         let (rows, columns) = terminal.size();
         for line in self.lines.values().take(usize::from(rows).saturating_sub(2)) {
             let line = printable(line).replace(['\n', '\t'], " ");
-            let _ = terminal.write_line(&console::truncate_str(
-                &line,
-                usize::from(columns).saturating_sub(1),
-                "…",
-            ));
+            let width = usize::from(columns).saturating_sub(1);
+            let _ = terminal.write_line(&console::truncate_str(&line, width, "…"));
             self.drawn += 1;
         }
     }

@@ -104,6 +104,8 @@ test("each change shows what it will do and its command, and then does it", asyn
 
   await mesh.deploy(slow("two"));
   await until("a step is done", async () => (await web()).rollout.updated === 1);
+  // The delay is a hold by the pace policy, which can be cut short.
+  await page.getByRole("button", { name: "Resume" }).waitFor();
   await act(page, "Pause", "will pause", "meshnode rollout pause shop/web");
   assert.equal((await web()).state, "paused");
   await act(page, "Resume", "meshnode rollout resume shop/web");
@@ -154,7 +156,7 @@ test("problems come first, a reader changes nothing, and a page says when it is 
   for (const pid of mesh.pids.slice(1)) process.kill(pid, "SIGKILL");
   await sees(page, "This may be out of date");
   await sees(page, "There is no quorum");
-  await page.getByRole("link", { name: "Nodes" }).click();
+  await page.getByRole("link", { name: "Nodes", exact: true }).click();
   await sees(page, "suspect");
   await checkAccessibility(page);
   reader.child.kill();

@@ -28,6 +28,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use mesh_api::client::Client;
+use mesh_core::model::ContentKind;
 
 use crate::{
     block_on,
@@ -74,8 +75,12 @@ pub(crate) enum Remote {
     Stats(stats::Options),
     #[command(flatten)]
     Services(services::Command),
-    #[command(flatten)]
-    Storage(storage::Command),
+    /// Manage the secrets that Compose files declare as `external`
+    #[command(subcommand)]
+    Secret(storage::Command),
+    /// Manage the configs that Compose files declare as `external`
+    #[command(subcommand)]
+    Config(storage::Command),
     /// List, move, export, import and delete volumes
     #[command(subcommand)]
     Volume(volume::Command),
@@ -153,7 +158,8 @@ async fn call(
         Remote::Webhook(command) => webhook::run(client, command).await.map(|()| Exit::Done),
         Remote::Volume(command) => volume::run(client, command).await,
         Remote::Services(command) => services::run(client, command).await,
-        Remote::Storage(command) => storage::run(client, command).await,
+        Remote::Secret(command) => storage::run(client, ContentKind::Secret, command).await,
+        Remote::Config(command) => storage::run(client, ContentKind::Config, command).await,
         Remote::Ingress { command } => ingress::run(client, command).await.map(|()| Exit::Done),
         Remote::Doctor(options) => doctor::doctor(client, check_host, options).await,
         Remote::Mesh(command) => mesh::run(client, command).await,

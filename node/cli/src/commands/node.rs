@@ -184,11 +184,8 @@ async fn until_vacated(client: &Client, name: &str, action: Action) -> Result<Ex
             let steps = preview(client, name).await.unwrap_or_default();
             left = steps.iter().filter(|it| it.action == DrainAction::Finish).count();
             if left == 0 {
-                steps
-                    .iter()
-                    .filter(|it| it.action == DrainAction::Stay)
-                    .map(describe)
-                    .for_each(output::warn);
+                let staying = steps.iter().filter(|it| it.action == DrainAction::Stay);
+                staying.map(describe).for_each(output::warn);
                 say(format_args!("{name}: drained"));
                 return Ok(Exit::Done);
             }

@@ -195,18 +195,13 @@ async fn replay(
     }
     show(&replayed, |all| {
         for Replayed { recorded, answer, error, .. } in all.iter().filter(|it| it.differs) {
-            say(format_args!(
-                "{} {}\n  {} answered {}",
-                recorded.at, recorded.hook, recorded.policy, recorded.answer
-            ));
+            let DecisionView { at, hook, policy, .. } = recorded;
+            say(format_args!("{at} {hook}\n  {policy} answered {}", recorded.answer));
             answer.iter().for_each(|answer| say(format_args!("  {module} answers {answer}")));
             error.iter().for_each(|error| say(format_args!("  {module} fails: {error}")));
         }
-        say(format_args!(
-            "{} of {} would differ",
-            all.iter().filter(|it| it.differs).count(),
-            text::count(all.len(), "decision")
-        ));
+        let differing = all.iter().filter(|it| it.differs).count();
+        say(format_args!("{differing} of {} would differ", text::count(all.len(), "decision")));
     });
     Ok(())
 }

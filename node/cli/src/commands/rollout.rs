@@ -101,21 +101,12 @@ pub async fn run(client: &Client, command: Rollout) -> Result<Exit> {
         Rollout::History(Subject { service, .. }) => {
             return revisions(client, &service.unwrap_or_default()).await;
         }
-        Rollout::Undo {
-            subject: Subject { project: Some(project), .. },
-            to,
-            message,
-            secrets,
-            wait,
-        } => {
-            let request = UndoRelease {
-                to,
-                current_secrets: secrets.current_secrets,
-                message: message.unwrap_or_default(),
-            };
-            return undo_release(client, &project, &request, &wait).await;
-        }
-        Rollout::Undo { subject, to, secrets, wait, .. } => {
+        Rollout::Undo { subject, to, message, secrets, wait } => {
+            if let Some(project) = subject.project {
+                let (message, Secrets { current_secrets }) = (message.unwrap_or_default(), secrets);
+                let request = UndoRelease { to, current_secrets, message };
+                return undo_release(client, &project, &request, &wait).await;
+            }
             ("undo", subject.service.unwrap_or_default(), wait, to, secrets)
         }
         Rollout::Pause { service } => ("pause", service, at_once, None, Secrets::default()),

@@ -1,6 +1,6 @@
 //! `secret` and `config`.
 
-use std::path::PathBuf;
+use std::{io::Read, path::PathBuf};
 
 use anyhow::Result;
 use mesh_api::{
@@ -16,7 +16,7 @@ use crate::{
 };
 
 #[derive(clap::Subcommand)]
-pub enum ContentCommand {
+pub enum Command {
     /// Store a value, and update the services that use it
     Set {
         name: String,
@@ -37,26 +37,9 @@ pub enum ContentCommand {
     },
 }
 
-#[derive(clap::Subcommand)]
-pub enum Command {
-    /// Manage the secrets that Compose files declare as `external`
-    #[command(subcommand)]
-    Secret(ContentCommand),
-    /// Manage the configs that Compose files declare as `external`
-    #[command(subcommand)]
-    Config(ContentCommand),
-}
-
-pub async fn run(client: &Client, command: Command) -> Result<Exit> {
+pub async fn run(client: &Client, kind: ContentKind, command: Command) -> Result<Exit> {
     match command {
-        Command::Secret(command) => content(client, ContentKind::Secret, command).await,
-        Command::Config(command) => content(client, ContentKind::Config, command).await,
-    }
-}
-
-async fn content(client: &Client, kind: ContentKind, command: ContentCommand) -> Result<Exit> {
-    match command {
-        ContentCommand::Set { name, file, dry_run, wait } => {
+        Command::Set { name, file, dry_run, wait } => {
             let file = file.filter(|path| path.as_os_str() != "-");
             let bytes = match file {
                 Some(path) => mesh_compose::read_bytes(&path, MAX_FILE_BYTES as u64)?,
@@ -75,7 +58,7 @@ async fn content(client: &Client, kind: ContentKind, command: ContentCommand) ->
             waiter.detach |= dry_run;
             return waiter.wait(client, changed.services.iter().map(Watch::rollout)).await;
         }
-        ContentCommand::Ls => {
+        Command::Ls => {
             let columns: [Column<ContentView>; _] = [
                 ("NAME", |it| it.name.clone()),
                 ("UPDATED", |it| it.updated_at.to_string()),
@@ -84,22 +67,19 @@ async fn content(client: &Client, kind: ContentKind, command: ContentCommand) ->
             ];
             show_table(&client.get::<Vec<_>>(&format!("{kind}s")).await?, columns);
         }
-        ContentCommand::Rm { names } => remove(client, kind.word(), &names).await?,
+        Command::Rm { names } => {
+            for name in names {
+                let path = format!("{kind}s/{}", escape(&name));
+                client.send(Method::DELETE, &path, Vec::new()).await?;
+                say(format_args!("removed {kind} {name}"));
+            }
+        }
     }
     Ok(Exit::Done)
 }
 
 /// Reads at most one byte over the limit, so that the node can reject a value that is too large.
 fn read_input() -> std::io::Result<Vec<u8>> {
-    use std::io::Read;
     let mut bytes = Vec::new();
     std::io::stdin().take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes).map(|_| bytes)
-}
-
-async fn remove(client: &Client, kind: &str, names: &[String]) -> Result<()> {
-    for name in names {
-        client.send(Method::DELETE, &format!("{kind}s/{}", escape(name)), Vec::new()).await?;
-        say(format_args!("removed {kind} {name}"));
-    }
-    Ok(())
 }

@@ -1,7 +1,9 @@
 //! `volume`.
 
 use std::{
+    fs::File,
     io::{IsTerminal, Write},
+    os::fd::AsFd,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -258,10 +260,8 @@ async fn export(client: &Client, archive: &Archive) -> Result<()> {
         .with_context(unwritable)?;
     let mut output: Box<dyn Write> = match (&mut whole, file) {
         (Some(whole), _) => Box::new(whole.reopen()?),
-        (None, Some(file)) => Box::new(std::fs::File::create(file).with_context(unwritable)?),
-        (None, None) => Box::new(std::fs::File::from(
-            std::os::fd::AsFd::as_fd(&std::io::stdout()).try_clone_to_owned()?,
-        )),
+        (None, Some(file)) => Box::new(File::create(file).with_context(unwritable)?),
+        (None, None) => Box::new(File::from(std::io::stdout().as_fd().try_clone_to_owned()?)),
     };
     let mut pieces = client.read(&archive.path()).await?.into_body().into_data_stream();
     let copying = async {

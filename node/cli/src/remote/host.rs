@@ -63,10 +63,8 @@ async fn dial_node(name: &str, secret: &Secret) -> Result<Connection> {
                 let connection = Connection::spawn(muxer);
                 let proof = timeout(GREETING_TIMEOUT, greet(&connection, address)).await;
                 let proof = proof.map_err(|_| anyhow!("the node did not respond"))??;
-                if credential::proof(&secret.proof_key(), &peer.to_bytes())
-                    .verify_slice(&proof)
-                    .is_err()
-                {
+                let expected = credential::proof(&secret.proof_key(), &peer.to_bytes());
+                if expected.verify_slice(&proof).is_err() {
                     bail!(
                         FailureKind::Refused.because(
                             "the credential is for a different mesh, so no request was sent"
@@ -83,11 +81,8 @@ async fn dial_node(name: &str, secret: &Secret) -> Result<Connection> {
 
 async fn greet(connection: &Connection, address: SocketAddr) -> Result<[u8; 32]> {
     let mut stream = connection.open().await.context("the node hung up")?.into_inner();
-    frame::write(
-        &mut stream,
-        codec::encode(&Envelope { mesh: MeshId(0), address, request: Greet {}.into() }),
-    )
-    .await?;
+    let greeting = Envelope { mesh: MeshId(0), address, request: Greet {}.into() };
+    frame::write(&mut stream, codec::encode(&greeting)).await?;
     let reply =
         frame::read(&mut stream, frame::UNKNOWN_PEER_LIMIT).await.context("the node hung up")?;
     match codec::decode::<Result<<Greet as Call>::Reply, Refusal>>(&reply)
@@ -106,11 +101,8 @@ async fn dial_ssh(
     socket: Option<String>,
 ) -> Result<Connection> {
     let mut ssh = Command::new("ssh");
-    ssh.args(port.iter().flat_map(|it| ["-p".into(), it.to_string()])).args([
-        destination,
-        "meshnode",
-        "relay",
-    ]);
+    ssh.args(port.iter().flat_map(|it| ["-p".into(), it.to_string()]));
+    ssh.args([destination, "meshnode", "relay"]);
     ssh.args(socket.iter().flat_map(|it| ["--socket", it]));
     let mut ssh =
         ssh.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("cannot run ssh")?;

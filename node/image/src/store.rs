@@ -153,9 +153,11 @@ impl Store {
 
     /// Verifies a suspect blob. A discarded one is fetched again when it is next needed.
     pub fn discard_if_damaged(&self, digest: Digest) -> io::Result<()> {
-        let mut hashed = Hashed::new(io::sink());
-        io::copy(&mut File::open(self.path(digest))?, &mut hashed)?;
-        if hashed.blob().digest != digest {
+        let (mut file, mut hashed) = (File::open(self.path(digest))?, Hashed::new(io::sink()));
+        io::copy(&mut file, &mut hashed)?;
+        // Another check may have deleted this file meanwhile, and a good one may be in its place.
+        let is_in_place = std::os::unix::fs::MetadataExt::nlink(&file.metadata()?) > 0;
+        if hashed.blob().digest != digest && is_in_place {
             fs::remove_file(self.path(digest))?;
         }
         Ok(())

@@ -91,12 +91,24 @@ fn sources(images: &ImageLibrary, digest: Digest) -> stream::BoxStream<'static, 
     images.ask_peers(move || FindImageBlob { digest })
 }
 
+/// A node that gossip suspects may only be busy, and may have the only copy.
+fn suspected_sources(
+    images: &ImageLibrary,
+    digest: Digest,
+) -> impl Stream<Item = (NodeId, u64)> + use<> {
+    let (catalog, alive) = (images.replica.catalog(), images.alive.borrow());
+    let nodes = catalog.nodes.values().filter(|it| !it.is_lost()).map(|it| it.id);
+    let suspected = nodes.filter(|it| *it != images.net.me && !alive.contains(it));
+    images.ask_each(suspected.collect(), move || FindImageBlob { digest })
+}
+
 /// If a source fails, the next one resumes the transfer.
 async fn fetch(images: &ImageLibrary, digest: Digest) -> Result<()> {
     let (mut failure, mut tried) = (anyhow!(NOWHERE), Vec::new());
     while images.own_size(digest).await.is_none() {
-        let untried =
-            sources(images, digest).filter(|(node, _)| std::future::ready(!tried.contains(node)));
+        let untried = sources(images, digest)
+            .chain(suspected_sources(images, digest))
+            .filter(|(node, _)| std::future::ready(!tried.contains(node)));
         let Some((node, size)) = untried.boxed().next().await else { return Err(failure) };
         let blob = Blob { digest, size };
         tried.push(node);

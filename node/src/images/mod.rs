@@ -119,6 +119,14 @@ impl ImageLibrary {
         peers.shuffle(&mut rand::rng());
         let last = *self.last_source.lock();
         peers.sort_by_key(|it| Some(*it) != last);
+        self.ask_each(peers, call)
+    }
+
+    fn ask_each<C: Call<Reply = Option<T>> + Send + 'static, T: Send + 'static>(
+        &self,
+        peers: Vec<NodeId>,
+        call: impl Fn() -> C,
+    ) -> BoxStream<'static, (NodeId, T)> {
         let ask = |node| {
             let (net, call) = (self.net.clone(), call());
             async move { Some((node, net.call(node, call, ANSWER_TIMEOUT).await.ok()??)) }.boxed()

@@ -111,7 +111,7 @@ impl AgentActor {
         }
         match self.rest_until.checked_duration_since(Instant::now()) {
             Some(rest) if rest > Duration::from_millis(1) => {
-                drop(context.notify_later(Input::Step, rest))
+                context.notify_later(Input::Step, rest);
             }
             _ => context.notify(Input::Step),
         }

@@ -67,7 +67,10 @@ fn wait_until_at_rest(
             tracing::info!("*** not at rest: {unfinished}");
         }
         if waited > AT_REST_WITHIN {
-            println!("{:#}", world.call(0, "GET services", Vec::new()).body);
+            for service in world.catalog().services.values() {
+                let route = format!("GET why/{}", service.name);
+                println!("{}", world.call(0, &route, Vec::new()).body);
+            }
             panic!("the mesh did not come to rest by itself: {unfinished}");
         }
         // A quarantine ends by itself, but simulating all of it would take too long.

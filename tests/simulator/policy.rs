@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 
 pub const NAME: &str = "random";
 pub const COMPILED: &str = "compiled";
-const ANSWERS: usize = 16;
+/// A prime, so that a question that is repeated at a fixed interval gets every answer in turn.
+const ANSWERS: usize = 17;
 const ANSWER_BYTES: usize = 128;
 
 fn row_name(row: usize) -> String {

@@ -1,12 +1,17 @@
 //! A wiped host joins as a new node, and finds the tasks of its former node still running.
 
-use crate::common::{NOW, apply, deployed, plan, profile, service};
+use std::collections::BTreeMap;
+
 use mesh_core::{
     agent::{Action, Agent, Findings, Observation, Process},
     catalog::{Catalog, Changes, Command, NodeCommand, Plan},
     ids::{Digest, ServiceName, TaskId},
     model::{Intent, Port, PortMode, Profile, Protocol, Role, ServiceSpec, Task, Template},
+    planner::{self, Input},
+    report::Reports,
 };
+
+use crate::common::{NOW, apply, deployed, plan, profile, service};
 
 const NEW: TaskId = TaskId(1);
 
@@ -75,6 +80,24 @@ impl WipedHost {
         settle(&mut self.agent)
     }
 
+    /// Plans with the new node's report, and returns what its agent then does.
+    fn supervise(&mut self) -> Vec<(TaskId, &'static str)> {
+        let mut reports = Reports::default();
+        for (_, report) in self.agent.take_reports() {
+            reports.receive(successor().id(), report);
+        }
+        let input = Input {
+            catalog: &self.catalog,
+            service: service(&self.catalog, "web"),
+            reports: &reports,
+            decisions: &BTreeMap::new(),
+            results: &BTreeMap::new(),
+            now: NOW,
+        };
+        let edits = planner::plan(&input).plan.into_iter().flat_map(|it| it.changes.tasks);
+        self.record(&Vec::from_iter(edits.filter_map(|(_, task)| task)))
+    }
+
     fn new_task(&self, role: Role) -> Task {
         Task { id: NEW, node: Some(successor().id()), role, ..self.old.clone() }
     }
@@ -99,8 +122,15 @@ fn a_task_that_holds_the_host_port_of_its_replacement_stops_first() {
 }
 
 #[test]
-fn a_rescheduled_task_of_a_wiped_host_runs_until_its_replacement_is_healthy() {
+fn a_rescheduled_task_of_a_wiped_host_runs_until_its_replacement_is_up() {
     let mut host = WipedHost::new(Template::default());
+    let seen = host.catalog.nodes[&profile(1).id()].changed_at;
+    apply(&mut host.catalog, Command::Node(profile(1).id(), NodeCommand::Lose { seen })).unwrap();
     let superseded = Task { role: Role::Superseded, ..host.old.clone() };
     assert_eq!(host.record(&[superseded, host.new_task(Role::Primary)]), [(NEW, "start")]);
+    assert_eq!(host.supervise(), []);
+
+    host.agent.observe(NEW, Observation::Process(Process::Running { run: 1, pid: 2 }), NOW);
+    assert_eq!(settle(&mut host.agent), []);
+    assert_eq!(host.supervise(), [(host.old.id, "stop")]);
 }

@@ -47,8 +47,11 @@ pub(crate) fn overlaps(
             let is_pushed_out = releases.len() >= KEPT && releases[0].id == release.id;
             is_atomic || is_pushed_out || changed.next().is_some()
         } else {
+            // If a later release took this one over and then failed, only that records the failure.
+            let has_failed =
+                release.failure.is_some() || members.iter().any(|(it, _)| it.rollout.has_failed());
             is_atomic
-                && release.failure.is_none()
+                && !has_failed
                 && release.restores.is_none()
                 && changed.any(|(it, _)| it.rollout.is_active())
         };

@@ -207,6 +207,22 @@ fn a_release_that_fails_while_the_last_is_being_taken_back_does_not_go_back_to_t
 }
 
 #[test]
+fn a_release_that_was_taken_over_and_rolled_back_is_not_taken_over_again() {
+    let mut world = World::new(1, FORMAT);
+    world.deploy(keeping("v1", "old"));
+    world.deploy_atomic(keeping("v2", "slow")).unwrap();
+    // `web` is slow to go back, so the rollback is still under way at the next deploy.
+    world.fates.insert("old", TaskState::Starting);
+    world.deploy_atomic(vec![spec("added", "bad", 1)]).unwrap();
+    world.deploy_atomic(keeping("v1", "v3").split_off(1)).unwrap();
+    assert_eq!(world.runs(), ["v1", "v3"]);
+
+    world.deploy(keeping("v4", "v4"));
+    world.run(Command::UndoRelease { project: "app".into(), to: Some(4) });
+    assert_eq!(world.runs(), ["v1", "v3"]);
+}
+
+#[test]
 fn a_service_that_two_overlapping_releases_brought_is_stopped_whatever_its_own_policy() {
     let mut world = World::new(1, FORMAT);
     world.deploy(release("v1", "v1"));

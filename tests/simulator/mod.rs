@@ -30,7 +30,7 @@ use coverage::{Coverage, Feature};
 use world::World;
 
 /// With this many seeds, the storms alone are all but certain to cover every feature.
-const MANY_SEEDS: usize = 12;
+const MANY_SEEDS: usize = 40;
 
 fn scenario(seed: u64) {
     let mut world = World::new(seed);

@@ -1,5 +1,6 @@
 //! What all hooks have: shadows, the memo, and the facts of the second contract.
 
+use mesh_policy_host::{Cache, cache::shipped};
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -12,6 +13,13 @@ fn questions(mesh: &Mesh, hook: &str) -> Vec<Value> {
 #[test]
 fn a_shadow_is_asked_and_recorded_and_changes_nothing() {
     let mesh = Mesh::of(2);
+    // A decision does not wait for a shadow that is still being compiled.
+    for node in ["n0", "n1"] {
+        let cache = Cache::new(mesh.dir.path(&format!("{node}/compiled"))).unwrap();
+        for name in ["restricted", "regression-guard"] {
+            cache.compile_here(shipped(name).unwrap()).unwrap();
+        }
+    }
     mesh.dir.write(
         "n1.wasm",
         wasi::answering(json!({"action": "place", "node": "n1", "reason": "there"})),

@@ -53,13 +53,13 @@ pub async fn decide(
         let (mut json, policy) = (json.clone(), choice.module.name());
         json["context"]["settings"] = choice.settings.as_str().into();
         json["context"]["memo"] = service.memo(hook, policy, true).into();
-        // A shadow that is still being fetched or compiled must not delay the decision.
+        // A shadow that is still being fetched or compiled must not delay the decision. It has
+        // given no answer, so none is recorded: a failure would count as a disagreement.
         let running = tokio::time::timeout(
             sandbox::TIME + Duration::from_millis(500),
             run(modules, catalog, &choice.module, hook, &json, known.shadow),
         );
-        let Run { answer, output } =
-            running.await.unwrap_or_else(|_| Run::failed("the policy's module is still loading"));
+        let Run { answer, output } = running.await.ok()?;
         Some(Box::new(Shadow { policy: policy.into(), answer, output }))
     };
     let (Run { answer, output }, shadow) =

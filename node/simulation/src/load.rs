@@ -53,7 +53,7 @@ impl Load {
         now: Timestamp,
     ) {
         let (mut healthy, share) =
-            (healthy_tasks(service, hosts), view::traffic::traffic_share(catalog, service));
+            (healthy_tasks(service, hosts), view::rollouts::traffic_share(catalog, service));
         if !service.may_get_requests() {
             return;
         }
@@ -65,7 +65,7 @@ impl Load {
             return;
         }
         self.served_at.insert(service.id, now);
-        view::traffic::withdraw_tasks(catalog, service, &mut healthy, |it| it.revision);
+        view::rollouts::withdraw_tasks(catalog, service, &mut healthy, |it| it.revision);
         let (held, others): (Vec<&Task>, Vec<_>) = healthy
             .iter()
             .partition(|it| share.is_some_and(|(revision, _)| revision == it.revision));

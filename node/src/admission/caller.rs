@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use mesh_core::{
-    catalog::{Catalog, Rejection, view::restriction::restricted_to},
+    catalog::{Catalog, Rejection, view::ownership::restricted_to},
     ids::Digest,
     model::Credential,
 };

@@ -15,7 +15,7 @@ use axum::{
 use futures::{StreamExt, future::join_all};
 use mesh_api::STALE_HEADER;
 use mesh_core::{
-    catalog::{Catalog, view::restriction::restricted_to},
+    catalog::{Catalog, view::ownership::restricted_to},
     ids::{NodeId, ServiceId},
     model::{Credential, Service},
     planner::{self, Input},

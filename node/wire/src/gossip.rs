@@ -52,11 +52,7 @@ impl Codec {
 impl foca::Codec<Identity> for Codec {
     type Error = io::Error;
 
-    fn encode_header(
-        &mut self,
-        header: &Header<Identity>,
-        buffer: impl BufMut,
-    ) -> Result<(), io::Error> {
+    fn encode_header(&mut self, header: &Header<Identity>, buffer: impl BufMut) -> io::Result<()> {
         Self::put(header, buffer)
     }
 
@@ -64,11 +60,7 @@ impl foca::Codec<Identity> for Codec {
         Self::take(buffer)
     }
 
-    fn encode_member(
-        &mut self,
-        member: &Member<Identity>,
-        buffer: impl BufMut,
-    ) -> Result<(), io::Error> {
+    fn encode_member(&mut self, member: &Member<Identity>, buffer: impl BufMut) -> io::Result<()> {
         Self::put(member, buffer)
     }
 

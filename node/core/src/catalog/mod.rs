@@ -24,4 +24,4 @@ pub use state::{
     PolicyModule, Receipt, Rejection, Releases, Result, Submission, Subnet, Unfit, Verdict, Volume,
     VolumeCopy, VolumeGroup, VolumeMove, Volumes, Webhook, Webhooks,
 };
-pub(crate) use state::{Grouping, NodeIndex, refuse};
+pub(crate) use state::{Grouping, NodeIndex, refuse, reject};

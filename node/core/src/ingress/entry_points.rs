@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{
     labels::{Labels, Options, boolean, list, unsupported},
-    middlewares::Definitions,
+    middlewares::{Definitions, Steps},
     rule::{Schemes, Step},
 };
 use crate::ids::ServiceName;
@@ -34,7 +34,7 @@ struct EntryPoint<'a> {
     name: &'a str,
     is_default: bool,
     /// An error closes every router on the entry point.
-    steps: Result<Vec<Step>, String>,
+    steps: Steps,
 }
 
 /// The entry points of the whole mesh, because one Traefik serves every project.
@@ -71,7 +71,7 @@ impl<'a> EntryPoints<'a> {
     }
 
     /// The combined steps of the entry points `names`, for a router that serves `schemes`.
-    pub fn steps(&self, names: &[&str], schemes: Schemes) -> Result<Vec<Step>, String> {
+    pub fn steps(&self, names: &[&str], schemes: Schemes) -> Steps {
         let is_on = |it: &&EntryPoint| match (names, entry_point_scheme(it.name)) {
             // That one is for Traefik's own dashboard.
             ([], None) => it.name != "traefik",
@@ -88,10 +88,7 @@ impl<'a> EntryPoints<'a> {
     }
 }
 
-fn steps(
-    options: &Options,
-    of_middlewares: impl Fn(&str) -> Result<Vec<Step>, String>,
-) -> Result<Vec<Step>, String> {
+fn steps(options: &Options, of_middlewares: impl Fn(&str) -> Steps) -> Steps {
     let (mut redirect, mut steps) = (Vec::new(), Vec::new());
     for (key, value) in options.iter().filter(|(_, value)| !value.is_empty()) {
         match key.as_str() {

@@ -20,12 +20,11 @@ pub struct Match {
 /// rule does. The second value then describes that part.
 pub fn read(rule: &str) -> (Vec<Match>, Option<String>) {
     let mut parser = Parser { rest: rule, problem: None };
-    match parser.alternatives(0).filter(|_| parser.rest.trim().is_empty()) {
-        Some(matches) => (matches, parser.problem),
-        None => {
-            (Match::all(), Some(format!("the rule cannot be parsed: {}", text::clip(rule, 200))))
-        }
-    }
+    let Some(matches) = parser.alternatives(0).filter(|_| parser.rest.trim().is_empty()) else {
+        let why = format!("the rule cannot be parsed: {}", text::clip(rule, 200));
+        return (Match::all(), Some(why));
+    };
+    (matches, parser.problem)
 }
 
 impl Match {

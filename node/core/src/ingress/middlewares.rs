@@ -17,6 +17,9 @@ use crate::{
 /// Per router, with chains expanded. This also stops a chain that includes itself.
 const MAX_MIDDLEWARES: usize = 32;
 
+/// The error says why a router that needs them is closed.
+pub type Steps = Result<Vec<Step>, String>;
+
 /// Every middleware of the mesh, by name.
 pub struct Definitions<'a>(BTreeMap<&'a str, Vec<(&'a ServiceName, &'a Options<'a>)>>);
 
@@ -35,12 +38,7 @@ impl<'a> Definitions<'a> {
     }
 
     /// The steps of the middlewares in `references`, for a router of `service`.
-    pub fn steps(
-        &self,
-        service: &ServiceName,
-        own: &Labels,
-        references: &str,
-    ) -> Result<Vec<Step>, String> {
+    pub fn steps(&self, service: &ServiceName, own: &Labels, references: &str) -> Steps {
         let (mut steps, mut pending) = (Vec::new(), list(references).collect::<Vec<_>>());
         for _ in 0..=MAX_MIDDLEWARES {
             if pending.is_empty() {
@@ -63,9 +61,8 @@ impl<'a> Definitions<'a> {
         let is_near = |other: &ServiceName| other.project == service.project;
         let has_near = all.iter().any(|(other, _)| is_near(other));
         let mut found = all.iter().filter(|(other, _)| is_near(other) == has_near);
-        let (first, options) = found
-            .next()
-            .ok_or_else(|| format!("no service's labels define the middleware `{name}`"))?;
+        let undefined = || format!("no service's labels define the middleware `{name}`");
+        let (first, options) = found.next().ok_or_else(undefined)?;
         match found.find(|(_, other)| other != options) {
             Some((second, _)) => Err(format!("{first} and {second} define `{name}` differently")),
             None => Ok(options),
@@ -95,7 +92,7 @@ impl<'a> Fields<'a> {
     }
 }
 
-fn read(options: &Options) -> Result<Vec<Step>, String> {
+fn read(options: &Options) -> Steps {
     let first = options.keys().next().map_or("", String::as_str);
     let kind = first.split('.').next().unwrap_or_default();
     let own = options.iter().map(|(key, value)| {
@@ -147,7 +144,7 @@ fn basic_auth(fields: &mut Fields) -> Result<Step, String> {
     }))
 }
 
-fn headers(fields: &mut Fields) -> Result<Vec<Step>, String> {
+fn headers(fields: &mut Fields) -> Steps {
     const FIXED: [(&str, &str, &str); 4] = [
         ("framedeny", "x-frame-options", "DENY"),
         ("contenttypenosniff", "x-content-type-options", "nosniff"),

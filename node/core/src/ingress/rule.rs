@@ -121,14 +121,12 @@ impl Path {
     }
 
     pub fn matches(&self, path: &str) -> bool {
+        let rest = after_prefix(path, self.text());
         match self {
-            Self::Under(own) => {
-                own.is_empty()
-                    || after_prefix(path, own)
-                        .is_some_and(|it| it.is_empty() || it.starts_with('/'))
-            }
-            Self::Prefix(own) => after_prefix(path, own).is_some(),
-            Self::Exact(own) => after_prefix(path, own) == Some(""),
+            Self::Under(own) if own.is_empty() => true,
+            Self::Under(_) => rest.is_some_and(|it| it.is_empty() || it.starts_with('/')),
+            Self::Prefix(_) => rest.is_some(),
+            Self::Exact(_) => rest == Some(""),
         }
     }
 

@@ -81,9 +81,8 @@ impl Router {
 /// Redirects to HTTPS where no router serves plain HTTP, as most Traefik installations do.
 fn add_redirects(rules: &mut Vec<Rule>) {
     let has_plain = |rule: &Rule| {
-        rules
-            .iter()
-            .any(|it| it.schemes.cover(false) && (&it.host, &it.path) == (&rule.host, &rule.path))
+        let mut plain = rules.iter().filter(|it| it.schemes.cover(false));
+        plain.any(|it| (&it.host, &it.path) == (&rule.host, &rule.path))
     };
     let redirect = |rule: &Rule| Rule {
         // A protected router's requests must not fall through to another, even over plain HTTP.
@@ -128,16 +127,12 @@ fn router(
     }
     let mut steps = [entry_points.steps(&names, schemes)?, own_steps].concat();
     let none = Options::new();
+    let undefined = |name| format!("this service's labels do not define the service `{name}`");
     let service = match (options.get("service"), &Vec::from_iter(labels.services.values())[..]) {
-        (Some(name), _) => labels
-            .services
-            .get(&local_name(name))
-            .ok_or_else(|| format!("this service's labels do not define the service `{name}`"))?,
+        (Some(name), _) => labels.services.get(&local_name(name)).ok_or_else(|| undefined(name))?,
         (None, []) => &none,
         (None, [only]) => *only,
-        (None, _) => {
-            return Err("the labels define several services; choose one with `service`".into());
-        }
+        _ => return Err("the labels define several services; choose one with `service`".into()),
     };
     let target = target(source, service, &mut steps)?;
     let has_tls =
@@ -153,9 +148,8 @@ fn schemes(options: &Options, entry_points: &[&str]) -> Result<Schemes, String> 
         })?;
         (plain, secure) = (plain || scheme.cover(false), secure || scheme.cover(true));
     }
-    let has_tls = options
-        .get("tls")
-        .map_or(Ok(false), |it| if it.is_empty() { Ok(true) } else { boolean(it) })?
+    let is_on = |it: &&str| if it.is_empty() { Ok(true) } else { boolean(it) };
+    let has_tls = options.get("tls").map_or(Ok(false), is_on)?
         || options.keys().any(|key| key.starts_with("tls."));
     Ok(match (plain, secure) {
         _ if has_tls => Schemes::Https,

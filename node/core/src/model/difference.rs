@@ -48,6 +48,9 @@ const SPELLINGS: &[(&str, &str)] = &[
     ("rollback.", "rollback_config."),
 ];
 
+/// Each value as text, by its dotted path.
+type Values = BTreeMap<String, String>;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Difference {
     pub service: String,
@@ -82,9 +85,7 @@ impl Template {
     pub fn summary(&self) -> String {
         match self.container() {
             Some(container) => container.image.name.clone(),
-            None => {
-                text::clip(&Vec::from_iter(self.argv().map(String::as_str)).join(" "), VALUE_BYTES)
-            }
+            None => text::clip(&Vec::from_iter(self.argv().cloned()).join(" "), VALUE_BYTES),
         }
     }
 }
@@ -102,23 +103,15 @@ impl Service {
         env: EnvValues,
     ) -> Option<Vec<Difference>> {
         let values = |number| {
-            let mut values = BTreeMap::new();
-            flatten(
-                "",
-                serde_json::to_value(&self.revisions.get(&number)?.template).ok()?,
-                &mut values,
-            );
+            let json = serde_json::to_value(&self.revisions.get(&number)?.template).ok()?;
+            let mut values = Values::new();
+            flatten("", json, &mut values);
             Some(values)
         };
         Some(self.differences(values(old)?, values(new)?, env))
     }
 
-    fn differences(
-        &self,
-        old: BTreeMap<String, String>,
-        new: BTreeMap<String, String>,
-        env: EnvValues,
-    ) -> Vec<Difference> {
+    fn differences(&self, old: Values, new: Values, env: EnvValues) -> Vec<Difference> {
         let keys: BTreeSet<_> = new.keys().chain(old.keys()).collect();
         let difference = |key: &String| {
             let [old, new] = [&old, &new].map(|it| it.get(key).map(|value| shown(key, value, env)));
@@ -128,7 +121,7 @@ impl Service {
         changed.take(MAX_DIFFERENCES).map(difference).collect()
     }
 
-    fn values(&self) -> BTreeMap<String, String> {
+    fn values(&self) -> Values {
         let mut values = BTreeMap::new();
         for part in [serde_json::to_value(self.target()), serde_json::to_value(&self.settings)] {
             flatten("", part.unwrap_or_default(), &mut values);
@@ -140,7 +133,7 @@ impl Service {
     }
 }
 
-fn flatten(path: &str, value: Value, values: &mut BTreeMap<String, String>) {
+fn flatten(path: &str, value: Value, values: &mut Values) {
     let within = |key: &str| if path.is_empty() { key.into() } else { format!("{path}.{key}") };
     let plain = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
     let text = match value {
@@ -150,19 +143,17 @@ fn flatten(path: &str, value: Value, values: &mut BTreeMap<String, String>) {
             Digest::of(value.to_string().as_bytes()).hex()
         }
         Value::Array(items) if items.iter().any(Value::is_object) => {
-            return (1..)
-                .zip(items)
-                .for_each(|(number, it)| flatten(&within(&u32::to_string(&number)), it, values));
+            let numbered = (1_u32..).map(|it| it.to_string()).zip(items);
+            return numbered.for_each(|(key, it)| flatten(&within(&key), it, values));
         }
         Value::Array(items) => Vec::from_iter(items.iter().map(plain)).join(" "),
-        Value::Object(entries) => match Duration::deserialize(&entries) {
-            Ok(duration) => text::duration(duration).to_string(),
-            Err(_) => {
-                return entries
-                    .into_iter()
-                    .for_each(|(key, it)| flatten(&within(&key), it, values));
-            }
-        },
+        Value::Object(entries) => {
+            let Ok(duration) = Duration::deserialize(&entries) else {
+                entries.into_iter().for_each(|(key, it)| flatten(&within(&key), it, values));
+                return;
+            };
+            text::duration(duration).to_string()
+        }
         scalar => plain(&scalar),
     };
     values.insert(path.into(), text);

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Port, PortMode, Protocol, RESERVED_PORTS};
+use super::{Port, PortMode, RESERVED_PORTS};
 use crate::{text, words::words};
 
 /// Per service.
@@ -97,13 +97,7 @@ impl IngressSettings {
         let mut rules = rules.peekable();
         let http = rules.peek().map(|_| self.http_port);
         let https = rules.any(|tls| *tls != Tls::Off).then_some(self.https_port);
-        let port = |target| Port {
-            published: Some(target),
-            target,
-            protocol: Protocol::Tcp,
-            host_ip: None,
-            mode: PortMode::Ingress,
-        };
+        let port = |number| Port::tcp(number, number, PortMode::Ingress);
         http.into_iter().chain(https).map(port).collect()
     }
 }
@@ -165,11 +159,8 @@ impl IngressSetting {
             "https-port" => port().map(Self::HttpsPort),
             _ => return None,
         };
-        Some(if value.len() > MAX_BYTES {
-            Err("the value is longer than 8 KiB".into())
-        } else {
-            setting
-        })
+        let is_too_long = value.len() > MAX_BYTES;
+        Some(if is_too_long { Err("the value is longer than 8 KiB".into()) } else { setting })
     }
 }
 

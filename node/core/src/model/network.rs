@@ -145,6 +145,10 @@ impl Networking {
 }
 
 impl Port {
+    pub(super) fn tcp(published: u16, target: u16, mode: PortMode) -> Self {
+        Self { published: Some(published), target, protocol: Protocol::Tcp, host_ip: None, mode }
+    }
+
     /// Whether the two cannot both be bound on one host.
     pub fn clashes_with(&self, other: &Self) -> bool {
         let same_address = self.host_ip.zip(other.host_ip).is_none_or(|(own, other)| own == other);

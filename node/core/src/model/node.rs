@@ -23,7 +23,8 @@ pub struct Profile {
     pub generation: u64,
     /// See [`advertised_version`].
     pub version: String,
-    /// Use [`Self::format`] instead: version 0.2 always sends 1 here.
+    /// Always 1, because version 0.1, if started by mistake, would raise the mesh to this level.
+    /// Use [`Self::format`].
     pub max_format: u8,
     pub os: String,
     pub arch: String,
@@ -64,7 +65,7 @@ impl Profile {
         split_version(&self.version).0
     }
 
-    /// The highest format level that the node supports. Version 0.2 gives it only in `version`.
+    /// The highest format level that the node supports, which it gives in `version`.
     pub fn format(&self) -> u8 {
         split_version(&self.version).1.max(self.max_format)
     }
@@ -154,9 +155,7 @@ impl Flaps {
 
     /// Two returns may be bad luck. From the third on, the node gets no new tasks for a while.
     pub fn quarantined_until(&self) -> Timestamp {
-        let Some(doublings) = self.returns.checked_sub(3) else {
-            return Timestamp(0);
-        };
+        let Some(doublings) = self.returns.checked_sub(3) else { return Timestamp(0) };
         let length = Self::FIRST_QUARANTINE * 2u32.pow(doublings.min(8));
         self.last_return + length.min(Self::LONGEST_QUARANTINE)
     }

@@ -50,13 +50,18 @@ impl Template {
                     |kind: &String| ["tmpfs", "nfs", "nfs4", "cifs"].contains(&kind.as_str());
                 let options = &volume.driver_options;
                 let is_bound = options.get("o").is_some_and(|it| it.contains("bind"));
-                options
-                    .get("device")
-                    .filter(|_| is_bound || !options.get("type").is_some_and(is_elsewhere))
+                let is_on_host = is_bound || !options.get("type").is_some_and(is_elsewhere);
+                options.get("device").filter(|_| is_on_host)
             }
             MountSource::Copy(_) => None,
         });
         paths.cloned().collect()
+    }
+
+    /// Whether the container uses the host's network, directly or through its main service.
+    pub fn is_on_host_network(&self) -> bool {
+        self.container().is_some_and(|it| it.network_mode == NetworkMode::Host)
+            || self.sidecar().is_some_and(|it| it.shares_network && it.reaches_host)
     }
 }
 
@@ -70,14 +75,6 @@ impl MountSource {
     }
 }
 
-impl Template {
-    /// Whether the container uses the host's network, directly or through its main service.
-    pub fn is_on_host_network(&self) -> bool {
-        self.container().is_some_and(|it| it.network_mode == NetworkMode::Host)
-            || self.sidecar().is_some_and(|it| it.shares_network && it.reaches_host)
-    }
-}
-
 impl Sidecar {
     /// A sidecar that shares nothing is only placed beside its main service, so that a third
     /// service can share with both.
@@ -87,10 +84,8 @@ impl Sidecar {
 
     /// Whether sharing with the service `name`, which runs `other`, gives access to the host.
     pub fn reaches_host_through(&self, name: &str, other: &Template) -> bool {
-        let (network, volumes) = (
-            self.shares_network && self.of == name,
-            self.volumes_from.iter().any(|(it, _)| it == name),
-        );
+        let network = self.shares_network && self.of == name;
+        let volumes = self.volumes_from.iter().any(|(it, _)| it == name);
         network && other.is_on_host_network()
             || volumes && other.mounts.iter().any(|it| it.source.is_of_host())
             || (network || volumes) && other.sidecar().is_some_and(|it| it.reaches_host)
@@ -112,10 +107,8 @@ fn is_privilege(json: &str) -> bool {
         }
         // Any other driver makes the engine connect to an address from the host.
         ("LogConfig", Value::Object(config)) => config.iter().all(|(key, value)| {
-            key == "Config"
-                || key == "Type"
-                    && (value.is_null()
-                        || ["json-file", "local", "journald", "none"].iter().any(|it| value == it))
+            let is_local = ["json-file", "local", "journald", "none"].iter().any(|it| value == it);
+            key == "Config" || key == "Type" && (value.is_null() || is_local)
         }),
         ("SecurityOpt", Value::Array(options)) => options
             .iter()

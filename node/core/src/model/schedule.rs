@@ -103,13 +103,8 @@ pub enum Ticks {
 
 impl Schedule {
     pub fn new(cron: &str) -> Self {
-        Self {
-            cron: cron.trim().into(),
-            overlap: Overlap::Skip,
-            missed: Missed::RunOnce,
-            timeout: None,
-            replicas: None,
-        }
+        let (overlap, missed) = (Overlap::Skip, Missed::RunOnce);
+        Self { cron: cron.trim().into(), overlap, missed, timeout: None, replicas: None }
     }
 
     pub fn check(&self) -> Result<(), String> {
@@ -124,9 +119,10 @@ impl Schedule {
     pub fn ticks(&self, zone: Option<&str>) -> Result<Ticks, String> {
         let invalid = |why: &dyn std::fmt::Display| {
             format!(
-                "`{}` is not a valid schedule: {why}; use five fields such as \"30 2 * * *\", or \
+                "`{}` is not a valid schedule: {}; use five fields such as \"30 2 * * *\", or \
                  six with seconds first",
-                text::clip(&self.cron, 80)
+                text::clip(&self.cron, 80),
+                why.to_string().trim_start_matches("Component error: ").trim_end_matches('.')
             )
         };
         if self.cron.len() > MAX_BYTES {
@@ -159,9 +155,8 @@ impl Ticks {
             }
             Self::Cron(cron, zone) => {
                 let second = jiff::Timestamp::from_second((time.0 / 1000).try_into().ok()?).ok()?;
-                let next = cron
-                    .find_next_occurrence(&second.to_zoned_datetime(zone.clone()), false)
-                    .ok()?;
+                let local = second.to_zoned_datetime(zone.clone());
+                let next = cron.find_next_occurrence(&local, false).ok()?;
                 next.timestamp().as_millisecond().try_into().ok().map(Timestamp)
             }
         }

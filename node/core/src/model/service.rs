@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Binding, Condition, Course, EndedTask, History, JobState, Login, OneOff, PastRollout, Phase,
-    Rollout, RolloutConfig, RolloutState, Scale, Settings, Task, Template,
+    RUNS_KEPT, Rollout, RolloutConfig, RolloutState, Scale, Settings, Task, Template,
 };
 use crate::{
     codec::Since,
@@ -196,13 +196,9 @@ impl Service {
 
     /// The revisions that no cleanup may delete.
     pub fn protected_revisions(&self) -> BTreeSet<RevisionNo> {
-        let in_use =
-            self.placements().map(|(_, revision, _)| revision).chain(self.slots.values().copied());
-        in_use
-            .chain(self.replacements.values().copied())
-            .chain([self.rollout.target])
-            .chain(self.newest_stable(None))
-            .collect()
+        let placed = self.placements().map(|(_, revision, _)| revision);
+        let wanted = self.slots.values().chain(self.replacements.values()).copied();
+        placed.chain(wanted).chain([self.rollout.target]).chain(self.newest_stable(None)).collect()
     }
 
     pub fn is_scheduled(&self) -> bool {
@@ -268,10 +264,8 @@ impl Service {
         };
         let kept = self.decisions_on(hook).take(DECISIONS_PER_HOOK - 1).take_while(fits).count();
         for _ in kept..self.decisions_on(hook).count() {
-            self.decisions
-                .iter()
-                .position(|it| it.hook == hook)
-                .map(|oldest| self.decisions.remove(oldest));
+            let oldest = self.decisions.iter().position(|it| it.hook == hook);
+            oldest.and_then(|at| self.decisions.remove(at));
         }
         self.decisions.push_back(decision);
     }
@@ -286,9 +280,22 @@ impl Service {
         let mut counts = BTreeMap::<RevisionNo, usize>::new();
         self.ended.iter().for_each(|task| *counts.entry(task.revision).or_default() += 1);
         let most = counts.values().max();
-        if let Some(oldest) = self.ended.iter().position(|task| counts.get(&task.revision) == most)
-        {
-            self.ended.remove(oldest);
+        let oldest = self.ended.iter().position(|task| counts.get(&task.revision) == most);
+        oldest.and_then(|at| self.ended.remove(at));
+    }
+
+    /// So that ticks from before the schedule took effect do not count as missed.
+    pub(crate) fn skip_ticks_until(&mut self, now: Timestamp) {
+        match self.is_scheduled() {
+            true => self.job.handled_until = self.job.handled_until.max(now),
+            false => *self.job = JobState::default(),
+        }
+    }
+
+    pub(crate) fn record_runs(&mut self, job: &JobState) {
+        job.clone_into(&mut self.job);
+        if let Some(oldest) = job.runs.first().filter(|_| job.runs.len() == RUNS_KEPT) {
+            self.ended.retain(|it| it.created_at >= oldest.started_at);
         }
     }
 

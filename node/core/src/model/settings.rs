@@ -9,8 +9,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BindCommands, Condition, Login, MAX_INGRESS_RULES, MountSource, PortMode, RESERVED_PORTS,
-    Schedule, SignalSource, Template, check_inner_path, check_signals, check_volume_name,
+    BindCommands, Condition, Login, MAX_INGRESS_RULES, MountSource, Port, PortMode, RESERVED_PORTS,
+    Schedule, Template, check_inner_path, check_volume_name,
 };
 use crate::{
     codec::Since,
@@ -21,6 +21,9 @@ use crate::{
 
 /// Keeps the largest plan for one service well within a message.
 pub const MAX_REPLICAS: u32 = 10_000;
+const MAX_SIGNALS: usize = 16;
+/// The signals that meshnode measures itself.
+const BUILT_IN_SIGNALS: [&str; 5] = ["cpu", "memory", "requests", "errors", "latency"];
 
 /// One service of a deploy.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -110,6 +113,15 @@ impl ScaleBounds {
     pub fn nearest(self, replicas: u32) -> u32 {
         replicas.max(self.min).min(self.max)
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum SignalSource {
+    /// The sum of the series that have `name` and all of `labels`, in Prometheus's text format.
+    Metric { name: String, labels: BTreeMap<String, String>, port: u16, path: String },
+    /// A command that runs in the task and prints one number.
+    Command(Vec<String>),
 }
 
 impl Settings {
@@ -206,10 +218,8 @@ impl ServiceSpec {
     pub(crate) fn check_policies(&self) -> Result<(), String> {
         let has = |hook| self.settings.choices().any(|(it, _)| *it == hook);
         if has(Hook::Admit) {
-            return Err(
-                "`admit` applies to the whole mesh; use `meshnode policy default admit NAME`"
-                    .into(),
-            );
+            let advice = "use `meshnode policy default admit NAME`";
+            return Err(format!("`admit` applies to the whole mesh; {advice}"));
         }
         match *self.settings.scale_bounds {
             None if has(Hook::Scale) => {
@@ -300,10 +310,8 @@ impl ServiceSpec {
             }
         }
         let balanced = || template.networking.ports_of(PortMode::Ingress);
-        if template
-            .declared_port()
-            .is_some_and(|own| balanced().any(|port| port.published == own.published))
-        {
+        let is_balanced = |own: Port| balanced().any(|port| port.published == own.published);
+        if template.declared_port().is_some_and(is_balanced) {
             return Err("meshnode listens on the published port, so the process cannot; remove \
                         `PORT` to get a free one"
                 .into());
@@ -326,4 +334,33 @@ impl ServiceSpec {
         }
         template.files.iter().try_for_each(|file| check_target(&file.target))
     }
+}
+
+pub fn check_signals(signals: &BTreeMap<String, SignalSource>) -> Result<(), String> {
+    if signals.len() > MAX_SIGNALS {
+        return Err(format!("a service can have at most {MAX_SIGNALS} signals"));
+    }
+    let is_name_part = |it: char| it.is_ascii_alphanumeric() || it == '_' || it == ':';
+    signals.iter().try_for_each(|(name, source)| match source {
+        _ if BUILT_IN_SIGNALS.contains(&name.as_str()) => {
+            Err(format!("meshnode measures the signal `{name}` itself; give this one another name"))
+        }
+        SignalSource::Command(argv) if argv.is_empty() => {
+            Err(format!("the command of signal `{name}` is empty"))
+        }
+        SignalSource::Metric { path, .. }
+            if !path.starts_with('/') || !path.bytes().all(|it| it.is_ascii_graphic()) =>
+        {
+            Err(format!("the `path` of signal `{name}` must be a path such as /metrics"))
+        }
+        SignalSource::Metric { name: metric, .. }
+            if metric.is_empty() || !metric.chars().all(is_name_part) =>
+        {
+            Err(format!(
+                "the `metric` of signal `{name}` may contain only letters, digits, `_` and `:`; \
+                 select its series with `labels`"
+            ))
+        }
+        _ => check_name("signal", name),
+    })
 }

@@ -14,7 +14,7 @@ use crate::{
     words::words,
 };
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Task {
     pub id: TaskId,
     pub slot: SlotNo,
@@ -49,8 +49,9 @@ pub struct OneOff {
 }
 
 /// A slot has at most one primary and one candidate that are not being stopped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
+    #[default]
     Primary,
     /// Will replace the primary, for an update or a relocation.
     Candidate,
@@ -61,9 +62,10 @@ pub enum Role {
 }
 
 /// What the agent is to do. It only ever advances.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Intent {
     /// Check that it could start, and do not start it.
+    #[default]
     Prepare,
     Run,
     Stop,
@@ -73,6 +75,14 @@ pub enum Intent {
 pub enum Reprieve {
     Until(Timestamp),
     Stay,
+}
+
+impl OneOff {
+    /// So that the placement rules for a slot's tasks apply to it.
+    pub(crate) fn as_task(&self) -> Task {
+        let (slot, revision, node) = (self.slot, self.revision, Some(self.node));
+        Task { slot, revision, node, role: Role::Extra, intent: Intent::Run, ..Task::default() }
+    }
 }
 
 impl Task {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Container, File, ImageVolumes, Mount, MountSource, NamedVolume, NetworkMode, Networking,
-    Placement, Port, PortMode, Protocol, Resources, Sidecar,
+    Placement, Port, PortMode, Resources, Sidecar,
 };
 use crate::{
     codec::{self, Since},
@@ -220,16 +220,8 @@ impl Template {
 
     /// The host port that a process's `PORT` variable fixes for its main port.
     pub fn declared_port(&self) -> Option<Port> {
-        let published =
-            self.environment.get("PORT").filter(|_| self.container().is_none())?.parse().ok();
-        let target = self.networking.targets().next()?;
-        Some(Port {
-            published: Some(published?),
-            target,
-            protocol: Protocol::Tcp,
-            host_ip: None,
-            mode: PortMode::Host,
-        })
+        let variable = self.environment.get("PORT").filter(|_| self.container().is_none())?;
+        Some(Port::tcp(variable.parse().ok()?, self.networking.targets().next()?, PortMode::Host))
     }
 
     /// Every host port that the service uses, on its own node or on all nodes.

@@ -166,12 +166,8 @@ impl fmt::Display for Answer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.action)?;
         let json = self.to_json();
-        for (key, value) in json
-            .as_object()
-            .into_iter()
-            .flatten()
-            .filter(|(key, _)| !["action", "reason"].contains(&key.as_str()))
-        {
+        let fields = json.as_object().into_iter().flatten();
+        for (key, value) in fields.filter(|(key, _)| *key != "action" && *key != "reason") {
             write!(f, ", {key} {}", text::clip(&value.to_string(), 200))?;
         }
         write!(f, ": {}", self.reason)

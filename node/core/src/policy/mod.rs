@@ -1,7 +1,6 @@
 //! Questions for policies, and their answers.
 
 mod decision;
-mod define;
 mod hooks;
 mod questions;
 

@@ -3,11 +3,21 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::define::records;
 use crate::{
     ids::{RevisionNo, SlotNo},
     words::words,
 };
+
+/// A field missing from a hand-written question takes its default.
+macro_rules! records {
+    ($($name:ident { $($field:ident: $type:ty,)+ })+) => {$(
+        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct $name {
+            $(pub $field: $type,)+
+        }
+    )+};
+}
 
 records! {
     Label {

@@ -71,7 +71,7 @@ impl<'a> Finder<'a> {
         };
         let (addresses, tasks) = self.targets.of(service).into_iter().filter_map(backend).unzip();
         let are_expected = expects_tasks(service);
-        let share = view::traffic::traffic_share(self.catalog, service);
+        let share = view::rollouts::traffic_share(self.catalog, service);
         Backends { addresses, are_expected, service: service.id, tasks, is_http, share }
     }
 

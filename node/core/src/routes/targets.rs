@@ -33,7 +33,7 @@ impl<'a> Targets<'a> {
             targets = self.offered(service, false);
         }
         // Done here, so that it also applies between containers, whose traffic passes no gateway.
-        view::traffic::withdraw_tasks(self.catalog, service, &mut targets, |it| {
+        view::rollouts::withdraw_tasks(self.catalog, service, &mut targets, |it| {
             service.tasks[&it.task].revision
         });
         targets

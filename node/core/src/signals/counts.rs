@@ -1,10 +1,14 @@
-//! Counts of requests, which can be added up over gateways and over time.
+//! Counts of requests, which can be added up over gateways and over time, and a gateway's meter.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::policy::{Bucket, TrafficFacts};
+use crate::{
+    ids::{RevisionNo, TaskId},
+    policy::{Bucket, TrafficFacts},
+    time::Timestamp,
+};
 
 /// Ten buckets to a decade, each a quarter wider than the last. The usual bounds 1, 2.5 and 5 are
 /// among them.
@@ -21,6 +25,13 @@ pub const BOUNDS: [u64; BUCKETS - 1] = {
     }
     bounds
 };
+
+/// A task's counts are dropped after this long without a request.
+const IDLE: Duration = Duration::from_secs(60);
+const REVISIONS: usize = 8;
+/// A revision's recent requests are two batches of at least this many, and this long. With more, an
+/// outage that has just begun would be lost among them.
+const BATCH: (u64, Duration) = (250, Duration::from_secs(1));
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Histogram {
@@ -46,10 +57,8 @@ impl Histogram {
     /// The upper bound of the bucket that it falls in.
     pub fn quantile_ms(&self, quantile: f64) -> Option<f64> {
         let wanted = (self.count() as f64 * quantile).ceil() as u64;
-        let bound = BOUNDS
-            .into_iter()
-            .find(|it| self.count_within(*it) >= wanted)
-            .unwrap_or(BOUNDS[BUCKETS - 2]);
+        let bound = BOUNDS.into_iter().find(|it| self.count_within(*it) >= wanted);
+        let bound = bound.unwrap_or(BOUNDS[BUCKETS - 2]);
         (wanted > 0).then_some(bound as f64 / 1000.0)
     }
 
@@ -115,9 +124,8 @@ impl Traffic {
         let Histogram { counts, total_micros } = &mut self.latency;
         counts.resize(counts.len().max(other.latency.counts.len()).min(BUCKETS), 0);
         let own = [&mut self.requests, &mut self.errors, total_micros].into_iter().chain(counts);
-        let theirs = [&other.requests, &other.errors, &other.latency.total_micros]
-            .into_iter()
-            .chain(&other.latency.counts);
+        let Self { requests, errors, latency } = other;
+        let theirs = [requests, errors, &latency.total_micros].into_iter().chain(&latency.counts);
         own.zip(theirs).for_each(|(own, theirs)| *own = operation(*own, *theirs));
     }
 
@@ -134,5 +142,80 @@ impl Traffic {
             .filter(|(count, _)| **count > 0)
             .map(|(&count, micros)| Bucket { up_to_ms: micros as f64 / 1000.0, count });
         TrafficFacts { requests: self.requests, errors: self.errors, latency: latency.collect() }
+    }
+}
+
+#[derive(Default)]
+pub struct Meter {
+    /// Each with the time of its last request.
+    tasks: BTreeMap<TaskId, (TaskCounts, Timestamp)>,
+    revisions: BTreeMap<RevisionNo, Recent>,
+    swept_at: Timestamp,
+}
+
+#[derive(Default)]
+struct Recent {
+    previous: Traffic,
+    current: Traffic,
+    current_since: Timestamp,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Counts {
+    pub tasks: BTreeMap<TaskId, TaskCounts>,
+    /// Each revision's last few hundred requests, however long ago those were.
+    pub recent: BTreeMap<RevisionNo, Traffic>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TaskCounts {
+    pub revision: RevisionNo,
+    /// By the gateway's clock. It tells counts that began anew from those that went on.
+    pub since: Timestamp,
+    pub traffic: Traffic,
+}
+
+impl TaskCounts {
+    /// All of its requests, if it has begun anew since `earlier`.
+    pub(super) fn added_since(&self, earlier: Option<&Self>) -> Traffic {
+        let earlier = earlier.filter(|it| it.since == self.since);
+        earlier.map_or_else(|| self.traffic.clone(), |it| self.traffic.since(&it.traffic))
+    }
+}
+
+impl Meter {
+    pub fn record(&mut self, task: TaskId, revision: RevisionNo, attempt: Attempt, now: Timestamp) {
+        if now.since(self.swept_at) > IDLE {
+            self.sweep(now);
+        }
+        let first = || (TaskCounts { revision, since: now, traffic: Traffic::default() }, now);
+        let (counts, last) = self.tasks.entry(task).or_insert_with(first);
+        counts.traffic.record(attempt);
+        *last = now;
+        let recent = self.revisions.entry(revision).or_default();
+        if recent.current.requests == 0
+            || recent.current.requests >= BATCH.0 && now.since(recent.current_since) >= BATCH.1
+        {
+            (recent.previous, recent.current_since) = (std::mem::take(&mut recent.current), now);
+        }
+        recent.current.record(attempt);
+    }
+
+    fn sweep(&mut self, now: Timestamp) {
+        self.swept_at = now;
+        self.tasks.retain(|_, (_, last)| now.since(*last) < IDLE);
+        let mut by_age: Vec<_> =
+            self.revisions.iter().map(|(number, it)| (it.current_since, *number)).collect();
+        by_age.sort_unstable();
+        let oldest = by_age.iter().rev().skip(REVISIONS);
+        oldest.for_each(|(_, number)| _ = self.revisions.remove(number));
+    }
+
+    pub fn counts(&self) -> Counts {
+        let sum = |it: &Recent| Traffic::sum([&it.previous, &it.current]);
+        Counts {
+            tasks: self.tasks.iter().map(|(task, (counts, _))| (*task, counts.clone())).collect(),
+            recent: self.revisions.iter().map(|(number, it)| (*number, sum(it))).collect(),
+        }
     }
 }

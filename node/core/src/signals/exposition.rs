@@ -22,19 +22,15 @@ pub fn sum_metric(
     let (mut sum, mut is_counter) = (None, name.ends_with("_total"));
     let is_name_part = |it: char| it.is_ascii_alphanumeric() || it == '_' || it == ':';
     // Line by line, so that a fault in another metric is no obstacle.
-    for line in
-        page.trim_start_matches('\u{feff}').lines().map(str::trim).filter(|it| it.contains(name))
-    {
+    let lines = page.trim_start_matches('\u{feff}').lines().map(str::trim);
+    for line in lines.filter(|it| it.contains(name)) {
+        let first_word = line.split(|it| !is_name_part(it)).find(|it| !it.is_empty());
         let line_with_end = format!("{line}\n");
         let family = match text_parse_family(&line_with_end, TextFormat::Guess) {
             Ok(family) if family.name == name => family,
-            Err(_)
-                if line.split(|it| !is_name_part(it)).find(|it| !it.is_empty()) == Some(name) =>
-            {
-                return Err(format!(
-                    "cannot parse this line of the metrics: {:?}",
-                    text::clip(line, 120)
-                ));
+            Err(_) if first_word == Some(name) => {
+                let line = text::clip(line, 120);
+                return Err(format!("cannot parse this line of the metrics: {line:?}"));
             }
             _ => continue,
         };

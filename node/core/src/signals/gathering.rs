@@ -7,7 +7,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{counts::Traffic, meter::Counts, trial::Trial};
+use super::{Counts, Traffic, Trial};
 use crate::{
     catalog::{Catalog, view},
     ids::{Index, NodeId, RevisionNo, TaskId},
@@ -33,7 +33,7 @@ pub struct Sample {
     /// None unless its gateway counts requests for the service.
     pub counts: Option<Counts>,
     /// By name, for each healthy task there. What could not be measured is left out.
-    pub gauges: BTreeMap<TaskId, BTreeMap<String, f64>>,
+    pub gauges: BTreeMap<TaskId, Gauges>,
 }
 
 pub struct Round {
@@ -43,6 +43,7 @@ pub struct Round {
     pub pause: Duration,
 }
 
+pub type Gauges = BTreeMap<String, f64>;
 type ByTask = BTreeMap<TaskId, (RevisionNo, Traffic)>;
 
 #[derive(Clone, Debug, Default)]
@@ -99,10 +100,8 @@ impl Signals {
 
         let hosts: BTreeSet<_> = service.tasks.values().filter_map(|task| task.node).collect();
         let asks_all = is_withdrawing || service.may_get_requests();
-        let nodes = catalog
-            .nodes
-            .values()
-            .filter(|it| !it.is_lost() && (asks_all || hosts.contains(&it.id)));
+        let live = catalog.nodes.values().filter(|it| !it.is_lost());
+        let nodes = live.filter(|it| asks_all || hosts.contains(&it.id));
         self.nodes = nodes.map(|it| (it.id, self.nodes.remove(&it.id).flatten())).collect();
         let (least, each) = if is_judged || is_withdrawing { PAUSE_WHILE_JUDGING } else { PAUSE };
         Some(Round {
@@ -113,29 +112,20 @@ impl Signals {
     }
 
     /// Returns whether the planner should hear of it at once.
-    pub fn receive(
-        &mut self,
-        node: NodeId,
-        sample: Sample,
-        is_settled: bool,
-        now: Timestamp,
-    ) -> bool {
+    pub fn receive(&mut self, node: NodeId, sample: Sample, settled: bool, now: Timestamp) -> bool {
         let Some(held) = self.nodes.get_mut(&node) else { return false };
-        let mut is_urgent = is_settled && self.settled.insert(node);
+        let mut is_urgent = settled && self.settled.insert(node);
         // Counts are totals, so a node's first say nothing of when those requests came.
         let before = held.take().filter(|(at, _)| now.since(*at) < STALE);
         if let Some(before) = before.and_then(|(_, sample)| sample.counts) {
             for (task, counts) in sample.counts.iter().flat_map(|it| &it.tasks) {
-                let earlier = before.tasks.get(task).filter(|it| it.since == counts.since);
-                let traffic = earlier
-                    .map_or_else(|| counts.traffic.clone(), |it| counts.traffic.since(&it.traffic));
+                let traffic = counts.added_since(before.tasks.get(task));
                 is_urgent |=
                     self.trial.as_mut().is_some_and(|it| it.add(counts.revision, &traffic, now));
                 if let Some((_, step)) = self.window.back_mut().filter(|_| traffic.requests > 0) {
-                    step.entry(*task)
-                        .or_insert((counts.revision, Traffic::default()))
-                        .1
-                        .add(&traffic);
+                    let (_, sum) =
+                        step.entry(*task).or_insert((counts.revision, Traffic::default()));
+                    sum.add(&traffic);
                 }
             }
         }
@@ -156,11 +146,8 @@ impl Signals {
     }
 
     fn sample(&self, node: NodeId, now: Timestamp) -> Option<&Sample> {
-        self.nodes
-            .get(&node)?
-            .as_ref()
-            .filter(|(at, _)| now.since(*at) < STALE)
-            .map(|(_, sample)| sample)
+        let (at, sample) = self.nodes.get(&node)?.as_ref()?;
+        (now.since(*at) < STALE).then_some(sample)
     }
 
     fn counts(&self, now: Timestamp) -> impl Iterator<Item = &Counts> {
@@ -176,29 +163,20 @@ impl Signals {
         self.counts(now).next().is_some()
     }
 
-    pub fn gauges(
-        &self,
-        node: NodeId,
-        task: TaskId,
-        now: Timestamp,
-    ) -> Option<&BTreeMap<String, f64>> {
+    pub fn gauges(&self, node: NodeId, task: TaskId, now: Timestamp) -> Option<&Gauges> {
         self.sample(node, now)?.gauges.get(&task)
     }
 
     /// The time that [`Self::requests`] cover.
     pub fn span(&self) -> Duration {
-        self.last_round_at
-            .zip(self.window.front())
-            .map(|(last, (first, _))| last.since(*first))
-            .unwrap_or_default()
+        let ends = self.window.front().zip(self.last_round_at);
+        ends.map_or(Duration::ZERO, |((first, _), last)| last.since(*first))
     }
 
     /// In parts, each of one task.
     pub fn requests(&self) -> impl Iterator<Item = (TaskId, RevisionNo, &Traffic)> {
-        self.window
-            .iter()
-            .flat_map(|(_, step)| step)
-            .map(|(task, (revision, traffic))| (*task, *revision, traffic))
+        let parts = self.window.iter().flat_map(|(_, step)| step);
+        parts.map(|(task, (revision, traffic))| (*task, *revision, traffic))
     }
 
     /// The last requests of `revision`, however long ago those were.

@@ -7,13 +7,7 @@
 mod counts;
 mod exposition;
 mod gathering;
-mod meter;
 mod trial;
 mod usage;
 
-pub use counts::*;
-pub use exposition::{MetricSum, sum_metric};
-pub use gathering::*;
-pub use meter::*;
-pub use trial::*;
-pub use usage::*;
+pub use self::{counts::*, exposition::*, gathering::*, trial::*, usage::*};

@@ -60,19 +60,14 @@ impl Trial {
 
     /// Begins a period, if one is due.
     pub(super) fn follow(&mut self, service: &Service, now: Timestamp) {
-        let running = |revision| {
-            service
-                .tasks
-                .values()
-                .filter(|it| it.intent == Intent::Run && Some(it.revision) == revision)
-                .count()
-        };
+        let started = || service.tasks.values().filter(|it| it.intent == Intent::Run);
+        let running = |revision| started().filter(|it| Some(it.revision) == revision).count();
         let split = (service.rollout.judgement, running(Some(self.new)), running(self.stable));
         if let Some(last) = self.periods.back_mut() {
             last.until = now;
-            if last.split == split
-                && (now.since(last.from) < FULL_PERIOD.0 || last.new.requests < FULL_PERIOD.1)
-            {
+            let is_full =
+                now.since(last.from) >= FULL_PERIOD.0 && last.new.requests >= FULL_PERIOD.1;
+            if last.split == split && !is_full {
                 return;
             }
         }
@@ -80,13 +75,8 @@ impl Trial {
         self.periods.retain(|it| it.new.requests > 0);
         let surplus = self.periods.len().saturating_sub(PERIODS - 1);
         self.periods.drain(..surplus).for_each(|period| period.add_to(&mut self.earlier));
-        self.periods.push_back(Period {
-            from: now,
-            until: now,
-            new: Traffic::default(),
-            stable: Traffic::default(),
-            split,
-        });
+        let (new, stable) = Default::default();
+        self.periods.push_back(Period { from: now, until: now, new, stable, split });
     }
 
     /// Returns whether the new revision has failed a request.

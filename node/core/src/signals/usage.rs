@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{counts::Traffic, meter::TaskCounts};
+use super::counts::{TaskCounts, Traffic};
 use crate::{
     catalog::Catalog,
     ids::{NodeId, SlotNo, TaskId},
@@ -81,14 +81,10 @@ impl Readings {
         let (mut total, mut recent, mut rates) = (Traffic::default(), Traffic::default(), [0.0; 2]);
         for [earlier, later] in self.0.values() {
             let Some(counts) = later.requests.get(&task) else { continue };
-            let before = earlier.requests.get(&task).filter(|it| it.since == counts.since);
-            let added =
-                before.map_or(counts.traffic.clone(), |it| counts.traffic.since(&it.traffic));
+            let added = counts.added_since(earlier.requests.get(&task));
             let seconds = later.at.since(earlier.at).as_secs_f64().max(0.001);
-            rates = [
-                rates[0] + added.requests as f64 / seconds,
-                rates[1] + added.errors as f64 / seconds,
-            ];
+            rates[0] += added.requests as f64 / seconds;
+            rates[1] += added.errors as f64 / seconds;
             total.add(&counts.traffic);
             recent.add(&added);
         }

@@ -98,18 +98,15 @@ impl Follower {
         match status.rollout_ended(id)? {
             Ended::Done if is_own && is_stopped && self.was_under_way => {
                 let how = if status.is_suspended() { "suspended" } else { "scaled to 0" };
-                Some(Ended::Superseded(format!(
-                    "the service was {how} before its rollout had ended"
-                )))
+                superseded(&format!("the service was {how} before its rollout had ended"))
             }
             ended => Some(ended),
         }
     }
 
     fn rebalancing_ended(&mut self, status: &ServiceStatus) -> Option<Ended> {
-        let ended_before = self
-            .ended_before
-            .get_or_insert_with(|| status.ended_tasks.iter().map(|it| it.id).collect());
+        let ended_now = || status.ended_tasks.iter().map(|it| it.id).collect();
+        let ended_before = self.ended_before.get_or_insert_with(ended_now);
         if status.is_rolling_out() || status.rollout.state == RolloutState::Paused {
             return match status.rollout.blocked {
                 true => Some(status.halted()),

@@ -79,7 +79,7 @@ impl<'a> Sources<'a> {
             && service.replacements.is_empty()
             && service.tasks.values().all(|task| self.is_settled(task));
         let is_waiting = !settled
-            || !self.is_rollout_finished()
+            || !service.rollout.is_finished()
             || service.removal.is_some()
             || service.tasks.values().any(|task| self.is_on_drained_node(task))
             || service.job.running().is_some();
@@ -142,7 +142,8 @@ impl<'a> Sources<'a> {
             TaskState::Running if task.main.is_some() && self.is_on_drained_node(task) => {
                 Waiting::MainTask { slot, node }
             }
-            TaskState::Running => Waiting::Supervisor,
+            TaskState::Running | TaskState::Completed => Waiting::Supervisor,
+            _ if service.removal.is_some() => Waiting::Supervisor,
             state => Waiting::Health { slot, state },
         }
     }
@@ -152,15 +153,11 @@ impl<'a> Sources<'a> {
         task.end.is_none() && node.is_some_and(|it| it.draining && !it.is_lost())
     }
 
-    fn is_rollout_finished(&self) -> bool {
-        self.service.rollout.is_finished()
-    }
-
     /// Why `rebalance` has to wait for a rollout that may take any time.
     fn held_rebalancing(&self) -> Option<String> {
         let is_open_ended = |it: &&Waiting| {
             use Waiting::{Hold, Judge, Resume, Watch};
-            it.is_halt() || matches!(it, Resume(_) | Judge(_) | Hold(_) | Watch { .. })
+            it.is_halt() || matches!(it, Resume { .. } | Judge(_) | Hold(_) | Watch { .. })
         };
         let reason = self.waiting.iter().find(is_open_ended)?;
         (self.service.rebalancing && self.service.rollout.is_active()).then(|| {
@@ -188,9 +185,8 @@ impl<'a> Sources<'a> {
     /// does not wait for a lost node.
     fn is_replacing(&self) -> bool {
         let service = self.service;
-        if !self.catalog.has(Feature::RotationWhileHalted)
-            || service.rollout.phase() != Phase::Paused
-        {
+        let is_paused = service.rollout.phase() == Phase::Paused;
+        if !is_paused || !self.catalog.has(Feature::RotationWhileHalted) {
             return false;
         }
         let is_live = |it: &&Task| it.intent != Intent::Stop && self.state(it) != TaskState::Lost;
@@ -242,12 +238,11 @@ impl<'a> Sources<'a> {
     }
 
     fn stuck(&self) -> Option<String> {
-        let rollout = &self.service.rollout;
-        if self.service.is_stopped() {
+        let (service, rollout) = (self.service, &self.service.rollout);
+        if service.is_stopped() {
             let is_lost =
                 |it: &&Task| self.state(it) == TaskState::Lost && it.role == Role::Primary;
-            let task = self.service.tasks.values().find(is_lost)?;
-            let slot = self.service.slot_name(task.slot);
+            let slot = service.slot_name(service.tasks.values().find(is_lost)?.slot);
             return Some(format!(
                 "{slot} is on a lost node, and stops only once that node is back"
             ));
@@ -270,10 +265,10 @@ impl<'a> Sources<'a> {
             | Waiting::LostData { .. } => true,
             _ => false,
         };
-        let primaries = self.service.tasks.values().filter(|it| {
+        let primaries = service.tasks.values().filter(|it| {
             it.is(Role::Primary)
                 && !self.is_excused(it)
-                && !self.service.replacements.contains_key(&it.slot)
+                && !service.replacements.contains_key(&it.slot)
         });
         let mut troubles = primaries.filter_map(|task| {
             let trouble = trouble(self.service, task, self.report(task), self.now)?;
@@ -314,15 +309,14 @@ impl<'a> Sources<'a> {
             state: rollout.state(),
             revision: rollout.submitted,
             started_at: rollout.started_at,
-            updated: service.slots.values().filter(|revision| **revision == rollout.target).count()
-                as u32,
+            updated: service.slots.values().filter(|it| **it == rollout.target).count() as u32,
             failed: if rolled_back { rollout.failed_before_rollback() } else { failed },
             failed_in_rollback: if rolled_back { failed } else { 0 },
             total: service.slots.len() as u32,
             reason: rollout.reason().map(String::from),
             incidents: rollout.incidents.iter().cloned().collect(),
             blocked: self.is_blocked(),
-            finished: self.is_rollout_finished(),
+            finished: service.rollout.is_finished(),
         }
     }
 
@@ -362,20 +356,8 @@ impl<'a> Sources<'a> {
 
     fn ended_task(&self, task: &EndedTask) -> TaskStatus {
         let EndedTask { id, slot, revision, node, created_at, ending } = task.clone();
-        self.task(&Task {
-            id,
-            slot,
-            revision,
-            node: Some(node),
-            role: Role::Primary,
-            intent: Intent::Stop,
-            created_at,
-            rollout: None,
-            judged: 0,
-            reprieve: None,
-            end: Some(ending),
-            main: Default::default(),
-        })
+        let (node, intent, end) = (Some(node), Intent::Stop, Some(ending));
+        self.task(&Task { id, slot, revision, node, intent, created_at, end, ..Task::default() })
     }
 }
 

@@ -163,7 +163,7 @@ fn a_catalog_with_full_histories_answers_every_role_and_takes_changes_to_them() 
             expires_at: None,
         };
         let part =
-            view::restriction::restricted_to(&Arc::new(catalog.clone()), &Arc::new(credential));
+            view::ownership::restricted_to(&Arc::new(catalog.clone()), &Arc::new(credential));
         let is_seen = |it: &&Arc<Event>| projects.is_empty() || it.project() == Some("shop");
         assert!(part.events.iter().eq(catalog.events.iter().filter(is_seen)));
         assert_eq!((lengths(&part), part.events.len()), (full, 2000 / (1 + projects.len())));

@@ -440,7 +440,7 @@ fn a_credential_sees_the_releases_of_its_own_projects_alone() {
             allowed(&mut catalog, project, deploy(&spec(&format!("{project}/web"), |_| {})));
         }
         let blog = Arc::new(credential("blog"));
-        let seen = view::restriction::restricted_to(&Arc::new(catalog), &blog);
+        let seen = view::ownership::restricted_to(&Arc::new(catalog), &blog);
         let events = seen.events.iter().map(|it| (it.project(), it.message.to_string()));
         let releases = Vec::from_iter(events.filter(|(_, it)| it.starts_with("release")));
         assert_eq!(releases, [(Some("blog"), format!("release 1 of blog {words}"))]);

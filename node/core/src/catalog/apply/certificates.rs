@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Write, webhooks};
 use crate::{
     catalog::{
-        CertificateCommand, HostCertificate, Issued, OrderFault, Rejection, Result, refuse,
+        CertificateCommand, HostCertificate, Issued, OrderFault, Rejection, Result, refuse, reject,
         state::{self, MAX_HOSTS},
     },
     ids::Index,
@@ -42,10 +42,8 @@ pub fn change(write: &mut Write, command: &CertificateCommand) -> Result<()> {
                 ..HostCertificate::default()
             };
             let Issued { issuer, not_after, .. } = issued;
-            write.event(
-                None,
-                CatalogEvent::CertificateIssued(host.into(), issuer.into(), *not_after),
-            );
+            let event = CatalogEvent::CertificateIssued(host.into(), issuer.into(), *not_after);
+            write.event(None, event);
         }
         CertificateCommand::Fail { host, order, why, pause, fault } => {
             let is_unreachable = *fault == OrderFault::Unreachable;
@@ -72,11 +70,12 @@ pub fn change(write: &mut Write, command: &CertificateCommand) -> Result<()> {
         }
         CertificateCommand::Retry(host) => {
             let failed = certificates.hosts.get_mut(host).filter(|it| it.failure.is_some());
-            let failed = failed.ok_or_else(|| {
-                Rejection::NotFound(format!(
+            let Some(failed) = failed else {
+                reject!(
+                    NotFound,
                     "no order for `{host}` has failed; `meshnode ingress ls` lists the hosts"
-                ))
-            })?;
+                );
+            };
             Arc::make_mut(failed).paused_until = now;
         }
         CertificateCommand::Forget(host) => drop(certificates.hosts.remove(host)),

@@ -7,7 +7,10 @@ use std::{
 
 use super::{Write, atomic, revisions};
 use crate::{
-    catalog::{Catalog, Content, Effect, Rejection, Result, Submission, refuse, state},
+    catalog::{
+        Catalog, Content, Effect, Rejection, Result, Submission, refuse, reject,
+        state::{self, ContentKey},
+    },
     codec::Feature,
     ids::{RevisionNo, check_name},
     model::{CatalogEvent, ContentKind, MAX_FILE_BYTES, Service, Template},
@@ -26,8 +29,7 @@ pub fn set(
     let key = (kind, name.to_owned());
     let known = write.catalog.contents.get(&key);
     if bytes.len() > MAX_FILE_BYTES {
-        let limit = MAX_FILE_BYTES >> 10;
-        return Err(Rejection::Invalid(format!("a {kind} can be at most {limit} KiB")));
+        reject!(Invalid, "a {kind} can be at most {} KiB", MAX_FILE_BYTES >> 10);
     }
     if known.is_none() && write.catalog.contents.len() >= MAX_CONTENTS {
         refuse!("the mesh stores up to {MAX_CONTENTS} secrets and configs; remove one");
@@ -57,26 +59,22 @@ pub fn remove(write: &mut Write, kind: ContentKind, name: &str) -> Result<()> {
 }
 
 /// Whether storing `key` changes anything in `service`.
-fn needs_renewal(catalog: &Catalog, service: &Service, key: &state::ContentKey) -> bool {
+fn needs_renewal(catalog: &Catalog, service: &Service, key: &ContentKey) -> bool {
     // A service that a rollback stopped gets the content with its next deploy.
     !service.rollout.runs_nothing()
         && (state::has_outdated(catalog, service.target(), key)
-            || !slots_to_renew(catalog, service, key).is_empty()
-            || idle_revision_to_renew(catalog, service, key).is_some())
+            || !stale_slots(catalog, service, key).is_empty()
+            || stale_standby(catalog, service, key).is_some())
 }
 
-fn reaches_halted(catalog: &Catalog, service: &Service, key: &state::ContentKey) -> bool {
+fn reaches_halted(catalog: &Catalog, service: &Service, key: &ContentKey) -> bool {
     catalog.has(Feature::RotationWhileHalted)
         && key.0 == ContentKind::Secret
         && state::is_halted(service)
         && !service.settings.must_complete
 }
 
-fn idle_revision_to_renew(
-    catalog: &Catalog,
-    service: &Service,
-    key: &state::ContentKey,
-) -> Option<RevisionNo> {
+fn stale_standby(catalog: &Catalog, service: &Service, key: &ContentKey) -> Option<RevisionNo> {
     state::idle_revision(service).filter(|it| {
         reaches_halted(catalog, service, key)
             && state::has_outdated(catalog, service.template(*it), key)
@@ -84,22 +82,18 @@ fn idle_revision_to_renew(
 }
 
 /// The outdated slots of a halted rollout, each with the revision that it runs or is getting.
-fn slots_to_renew(
-    catalog: &Catalog,
-    service: &Service,
-    key: &state::ContentKey,
-) -> Vec<(u32, RevisionNo)> {
+fn stale_slots(catalog: &Catalog, service: &Service, key: &ContentKey) -> Vec<(u32, RevisionNo)> {
     let is_reachable = reaches_halted(catalog, service, key) && !service.is_scheduled();
     let slots = service.slots.iter().filter(|_| is_reachable);
     let slots = slots.map(|(slot, it)| (*slot, *service.replacements.get(slot).unwrap_or(it)));
     slots.filter(|(_, it)| state::has_outdated(catalog, service.template(*it), key)).collect()
 }
 
-fn renew(write: &mut Write, mut service: Service, key: &state::ContentKey) -> Submission {
+fn renew(write: &mut Write, mut service: Service, key: &ContentKey) -> Submission {
     let (was_halted, target) = (state::is_halted(&service), service.rollout.target);
     let (slots, mut replacements) =
-        (slots_to_renew(&write.catalog, &service, key), service.replacements.0.clone());
-    let standby = idle_revision_to_renew(&write.catalog, &service, key);
+        (stale_slots(&write.catalog, &service, key), service.replacements.0.clone());
+    let standby = stale_standby(&write.catalog, &service, key);
     let outdated: BTreeSet<_> =
         slots.iter().map(|(_, it)| *it).chain(standby).filter(|it| *it != target).collect();
     let mut renewed = BTreeMap::new();

@@ -7,11 +7,9 @@ use std::{
 
 use imbl::OrdMap;
 
-use super::{
-    Write, ports, releases, removal, revisions, schedules, settings, supervisors, volumes,
-};
+use super::{Write, ports, releases, removal, revisions, settings, supervisors, volumes};
 use crate::{
-    catalog::{Catalog, Effect, Rejection, RemovalOrder, Result, Submission, refuse},
+    catalog::{Catalog, Effect, Rejection, RemovalOrder, Result, Submission, refuse, reject},
     codec::{Feature, Since},
     ids::{ServiceId, ServiceName, mix},
     model::{
@@ -109,13 +107,14 @@ fn resolve_needs<'a>(
                 (provider.id, &*provider.settings)
             }
             (None, Some(_)) => {
-                refuse!("{} cannot bind to {name}, which is being removed", spec.name);
+                refuse!("{} cannot bind to {name}, which is being removed", spec.name)
             }
             (None, None) => {
-                return Err(Rejection::Invalid(format!(
-                    "{} binds to {name}, which does not exist; deploy that first",
-                    spec.name
-                )));
+                let consumer = &spec.name;
+                reject!(
+                    Invalid,
+                    "{consumer} binds to {name}, which does not exist; deploy that first"
+                );
             }
         };
         if settings.bindings.bind.is_some() {
@@ -156,7 +155,7 @@ fn create(write: &mut Write, new: &Resolved, supervisor: Supervisor) -> Result<S
         job: Since::default(),
         one_offs: Since::default(),
     };
-    schedules::skip_ticks_until(&mut service, write.now);
+    service.skip_ticks_until(write.now);
     if !service.needs.is_empty() {
         service.rollout.set_gate(Gate::Closed);
     }
@@ -238,7 +237,7 @@ fn reconfigure(
     let before = std::mem::replace(&mut service.settings, Arc::new(new.spec.settings.clone()));
     let cron = |it: &Settings| it.schedule.as_ref().map(|it| it.cron.clone());
     if cron(&before) != cron(&service.settings) {
-        schedules::skip_ticks_until(service, write.now);
+        service.skip_ticks_until(write.now);
     }
     service.needs = new.needs.clone();
     service.refresh_image_volumes();
@@ -283,8 +282,7 @@ fn refuse_cycles(catalog: &Catalog, roots: impl Iterator<Item = ServiceId>) -> R
     };
     let Some(cycle) = crate::graph::find_cycle(roots, providers) else { return Ok(()) };
     let names: Vec<_> = cycle.iter().map(|id| services[id].name.to_string()).collect();
-    let names = names.join(" -> ");
-    Err(Rejection::Invalid(format!("dependency cycle: {names}; drop one of these first")))
+    reject!(Invalid, "dependency cycle: {}; drop one of these first", names.join(" -> "))
 }
 
 /// Whether deploying the current template again has anything to do. A paused rollout stays

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use super::{Write, nodes};
 use crate::{
-    catalog::{DataCommand, Effect, NodeCommand, Rejection, Result, Submission, VolumeCopy, state},
+    catalog::{DataCommand, Effect, NodeCommand, Result, Submission, VolumeCopy, reject, state},
     ids::{NodeId, SlotNo},
     model::{CatalogEvent, Intent, Scale, Service},
 };
@@ -54,9 +54,7 @@ fn use_copy(
     state::check_copy_choice(&write.catalog, name, *node)?;
     let volume = write.catalog.volumes.entry(name, *in_engine);
     if volume.home != replacing {
-        return Err(Rejection::Outdated(format!(
-            "volume {name} has just moved to another node; try again"
-        )));
+        reject!(Outdated, "volume {name} has just moved to another node; try again");
     }
     volume.make_home(*node);
     let old = replacing.filter(|old| old != node);

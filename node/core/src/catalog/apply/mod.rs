@@ -14,7 +14,6 @@ mod certificates;
 mod contents;
 mod credentials;
 mod deploy;
-mod format;
 mod frozen_text;
 mod lost_data;
 mod moves;
@@ -28,7 +27,6 @@ mod removal;
 mod revisions;
 mod rollouts;
 pub(super) mod rules;
-mod schedules;
 mod settings;
 mod supervisors;
 mod volumes;
@@ -37,7 +35,7 @@ mod write;
 
 use std::sync::Arc;
 
-pub use format::refuse_older_nodes;
+pub use settings::refuse_older_nodes;
 use write::Write;
 
 use crate::{
@@ -128,7 +126,7 @@ fn dispatch(write: &mut Write, command: &Command) -> Result<Vec<Submission>> {
             return ids.iter().map(|id| rollouts::suspend(write, *id, *is_suspended)).collect();
         }
         UndoRelease { project, to } => return releases::undo(write, project, *to),
-        Trigger(id) => return Ok(vec![schedules::trigger(write, *id)?]),
+        Trigger(id) => return Ok(vec![rollouts::trigger(write, *id)?]),
         SetContent { kind, name, bytes } => return contents::set(write, *kind, name, bytes),
         Move(command) => return moves::change(write, command),
         Data(command) => return lost_data::change(write, command),
@@ -155,8 +153,10 @@ fn dispatch(write: &mut Write, command: &Command) -> Result<Vec<Submission>> {
         Certificate(command) => certificates::change(write, command)?,
         Webhook(name, command) => webhooks::change(write, name, command)?,
         Set(setting) => settings::set(write, setting)?,
-        RaiseFormat(level) => format::raise(write, *level, None)?,
-        RaiseFormatWithout { format, leaving } => format::raise(write, *format, Some(*leaving))?,
+        RaiseFormat(level) => settings::raise_format(write, *level, None)?,
+        RaiseFormatWithout { format, leaving } => {
+            settings::raise_format(write, *format, Some(*leaving))?
+        }
         RotateToken(token) => {
             write.catalog.token = token.as_str().into();
             write.event(None, CatalogEvent::TokenRotated);

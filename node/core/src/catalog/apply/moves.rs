@@ -55,10 +55,11 @@ pub fn change(write: &mut Write, command: &MoveCommand) -> Result<Vec<Submission
     }
     for (id, slots) in plan.slots {
         write.edit(id, |service| {
-            let moved = slots
-                .into_iter()
-                .filter(|slot| !is_switch && service.homes.get(slot) == Some(&it.from));
-            service.homes.extend(Vec::from_iter(moved.map(|slot| (slot, it.to))));
+            for slot in slots.into_iter().filter(|_| !is_switch) {
+                if service.homes.get(&slot) == Some(&it.from) {
+                    service.homes.insert(slot, it.to);
+                }
+            }
         });
     }
     advance(write, &it, if is_switch { MoveStep::Switching } else { MoveStep::Done });
@@ -78,17 +79,8 @@ fn begin(write: &mut Write, name: &str, to: NodeId, bytes: u64) -> Result<Vec<Su
     }
     let submissions = users().map(|it| it.submission(Effect::Reconfigure, Vec::new())).collect();
     let (id, in_engine) = (write.catalog.index, write.catalog.volume(name)?.in_engine);
-    let new = VolumeMove {
-        id,
-        name: name.into(),
-        volumes,
-        in_engine,
-        from,
-        to,
-        bytes,
-        state: MoveState::Copying,
-        error: None,
-    };
+    let (name, state) = (name.into(), MoveState::Copying);
+    let new = VolumeMove { id, name, volumes, in_engine, from, to, bytes, state, error: None };
     let ended = write.catalog.moves.iter().filter(|it| !it.is_under_way());
     let expired = Vec::from_iter(ended.rev().skip(ENDED_KEPT).map(|it| it.id));
     write.catalog.moves.retain(|it| !expired.contains(&it.id));
@@ -127,9 +119,8 @@ fn abort(write: &mut Write, it: &VolumeMove, why: &str) {
 
 /// Both ends keep a move's progress only in memory, so it cannot outlive either daemon.
 pub fn abort_if_down(write: &mut Write, node: NodeId, has_restarted: bool) {
-    if !has_restarted
-        && write.catalog.nodes.get(&node).is_some_and(|it| it.presence == Presence::Alive)
-    {
+    let is_up = write.catalog.nodes.get(&node).is_some_and(|it| it.presence == Presence::Alive);
+    if is_up && !has_restarted {
         return;
     }
     let is_affected = |it: &&VolumeMove| it.is_under_way() && [it.from, it.to].contains(&node);

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use super::{Write, supervisors, webhooks};
 use crate::{
-    catalog::{Catalog, Holder, NodeCommand, Rejection, Result, Volume, refuse, state},
+    catalog::{Catalog, Holder, NodeCommand, Rejection, Result, Volume, refuse, reject, state},
     ids::{Digest, Index, MeshId, NodeId, check_name},
     model::{
         AlertKind, CatalogEvent, Flaps, Node, NodeRemoval, Presence, Profile, Scale, Service,
@@ -24,9 +24,9 @@ pub fn change(write: &mut Write, id: NodeId, command: &NodeCommand) -> Result<()
     if let NodeCommand::Admit { profile, token } = command {
         return admit(write, profile, *token);
     }
-    let node = write.catalog.nodes.get(&id).map(|node| Node::clone(node));
-    let mut node =
-        node.ok_or_else(|| Rejection::NotFound(format!("node {id} is not a member of the mesh")))?;
+    let Some(mut node) = write.catalog.nodes.get(&id).map(|node| Node::clone(node)) else {
+        reject!(NotFound, "node {id} is not a member of the mesh");
+    };
     let name = node.name().to_owned();
     let availability = |node: &Node| (node.presence, node.draining, node.has_engine);
     let (before, presence) = (availability(&node), node.presence);
@@ -43,12 +43,8 @@ pub fn change(write: &mut Write, id: NodeId, command: &NodeCommand) -> Result<()
         NodeCommand::Lose { seen } => {
             check_unchanged(&node, *seen, !node.is_lost())?;
             lose(write, &mut node);
-            webhooks::alert(
-                write,
-                AlertKind::NodeLost,
-                None,
-                CatalogEvent::NodeLost((&name).into()),
-            );
+            let lost = CatalogEvent::NodeLost((&name).into());
+            webhooks::alert(write, AlertKind::NodeLost, None, lost);
             Some(CatalogEvent::NodeLost)
         }
         NodeCommand::Fence { seen } => {

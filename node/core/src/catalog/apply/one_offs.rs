@@ -3,7 +3,7 @@
 
 use super::Write;
 use crate::{
-    catalog::{Holder, Rejection, Result, refuse, state},
+    catalog::{Holder, Result, refuse, reject, state},
     ids::{NodeId, ServiceId, TaskId},
     model::{CatalogEvent, Node, OneOff},
     text,
@@ -21,10 +21,9 @@ pub fn begin(write: &mut Write, id: ServiceId, task: TaskId, one_off: &OneOff) -
             && service.revisions.contains_key(&one_off.revision)
             && state::fit_one_off(&write.catalog, &service, one_off, node).is_ok()
     };
-    let node = write.catalog.nodes.get(&one_off.node).filter(|it| is_fit(it)).cloned();
-    let node = node.ok_or_else(|| {
-        Rejection::Outdated("the service or its node has just changed; try again".into())
-    })?;
+    let Some(node) = write.catalog.nodes.get(&one_off.node).filter(|it| is_fit(it)).cloned() else {
+        reject!(Outdated, "the service or its node has just changed; try again");
+    };
     let mut volumes = write.catalog.volumes.clone();
     volumes.settle(&write.catalog, &service, &one_off.as_task(), &node);
     write.catalog.volumes = volumes;
@@ -41,17 +40,15 @@ pub fn begin(write: &mut Write, id: ServiceId, task: TaskId, one_off: &OneOff) -
 pub fn end(write: &mut Write, id: ServiceId, task: TaskId, ending: &str) {
     let Ok(mut service) = write.service(id) else { return };
     if service.one_offs.remove(&task).is_some() {
-        write.event(
-            Some(&service.name),
-            CatalogEvent::OneOffEnded(task, text::one_line(ending).into()),
-        );
+        let event = CatalogEvent::OneOffEnded(task, text::one_line(ending).into());
+        write.event(Some(&service.name), event);
         write.put(service);
     }
 }
 
 /// If the node returns, its agent stops the tasks, as they are no longer recorded.
 pub fn end_if_node_gone(write: &mut Write, node: NodeId) {
-    if write.catalog.nodes.get(&node).is_some_and(|it| !it.is_lost()) {
+    if !write.catalog.is_out_of_reach(node) {
         return;
     }
     for (id, service) in write.catalog.services.clone() {

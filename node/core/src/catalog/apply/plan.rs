@@ -4,9 +4,11 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use imbl::OrdMap;
 
-use super::{Write, schedules, volumes, webhooks};
+use super::{Write, volumes, webhooks};
 use crate::{
-    catalog::{Catalog, Changes, Claim, Edits, NodeCapacity, Plan, Rejection, Result, Volumes},
+    catalog::{
+        Catalog, Changes, Claim, Edits, NodeCapacity, Plan, Rejection, Result, Volumes, reject,
+    },
     codec::Feature,
     ids::ServiceId,
     model::{AlertKind, CatalogEvent, Scale, Service, Task},
@@ -32,16 +34,15 @@ pub fn apply(write: &mut Write, plan: &Plan) -> Result<()> {
         write.record(*kind, Some(&new.name), message.clipped());
     }
     for (kind, message) in &*changes.alerts {
-        let message = message.clipped();
-        match kind {
-            AlertKind::CrashLoop | AlertKind::JobFailed => {
-                webhooks::alert_once(write, *kind, &new.id.to_string(), Some(&new.name), message)
-            }
-            _ => webhooks::enqueue(write, *kind, Some(&new.name), message),
+        let (about, message) = (Some(&new.name), message.clipped());
+        if matches!(kind, AlertKind::CrashLoop | AlertKind::JobFailed) {
+            webhooks::alert_once(write, *kind, &new.id.to_string(), about, message);
+        } else {
+            webhooks::enqueue(write, *kind, about, message);
         }
     }
     if changes.removed {
-        write.delete(new.id);
+        write.delete(&new);
     } else {
         write.put(new);
     }
@@ -71,7 +72,7 @@ fn changed(catalog: &Catalog, mut service: Service, changes: &Changes) -> Servic
         service.record_image_volumes(*revision, paths);
     }
     changes.ended.iter().for_each(|task| service.record_ended(task.clone()));
-    changes.job.iter().for_each(|job| schedules::record_runs(&mut service, job));
+    changes.job.iter().for_each(|job| service.record_runs(job));
     changes.deleted_revisions.iter().for_each(|number| service.delete_revision(*number));
     for decision in &changes.decisions {
         record_decision(catalog, &mut service, decision);
@@ -142,9 +143,7 @@ fn check_references(new: &Service, changes: &Changes) -> Result<()> {
     let protected = if deletes { new.protected_revisions() } else { Default::default() };
     let mut needed = tasks.chain(slots).chain([new.rollout.target]).chain(protected);
     match needed.find(|number| !new.revisions.contains_key(number)) {
-        Some(number) => {
-            Err(Rejection::Invalid(format!("the plan needs missing revision {number}")))
-        }
+        Some(number) => reject!(Invalid, "the plan needs missing revision {number}"),
         None => Ok(()),
     }
 }

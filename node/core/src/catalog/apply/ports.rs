@@ -45,11 +45,10 @@ pub fn refuse_clashes(
 ) -> Result<()> {
     let wanted: Vec<_> = service.target().ports().collect();
     // Every node listens on it until the last old task is gone, so no new one could.
-    let mut balanced =
-        service.templates_in_use().flat_map(|it| it.networking.ports_of(PortMode::Ingress));
-    if let Some(held) = balanced
-        .find(|held| wanted.iter().any(|it| it.mode == PortMode::Host && it.clashes_with(held)))
-    {
+    let is_taken =
+        |held: &&Port| wanted.iter().any(|it| it.mode == PortMode::Host && it.clashes_with(held));
+    let networkings = service.templates_in_use().map(|it| &it.networking);
+    if let Some(held) = networkings.flat_map(|it| it.ports_of(PortMode::Ingress)).find(is_taken) {
         refuse!(
             "{} cannot take {held} as a host port while that port is load-balanced; deploy it \
              without the port first",
@@ -67,11 +66,8 @@ pub fn refuse_clashes(
                     && (other.id != service.id || **port != held)
             };
             if let Some(port) = wanted.iter().find(clashes) {
-                refuse!(
-                    "{} cannot publish {port}: {} has {held}; choose another port",
-                    service.name,
-                    other.name
-                );
+                let (name, other) = (&service.name, &other.name);
+                refuse!("{name} cannot publish {port}: {other} has {held}; choose another port");
             }
         }
     }

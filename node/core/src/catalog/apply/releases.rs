@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use super::{Write, atomic, ports, revisions};
 use crate::{
-    catalog::{Catalog, Effect, Rejection, Result, Submission, refuse, state},
+    catalog::{Catalog, Effect, Result, Submission, refuse, reject, state},
     codec::Feature,
     model::{CatalogEvent, Cleanup, Course, Gate, Release, ReleaseNo, Transition},
     text,
@@ -12,15 +12,11 @@ use crate::{
 
 const MAX_MESSAGE_BYTES: usize = 1024;
 
-pub fn record_deploy(
-    write: &mut Write,
-    before: &Catalog,
-    submissions: &[Submission],
-) -> Result<()> {
+pub fn record_deploy(write: &mut Write, before: &Catalog, deployed: &[Submission]) -> Result<()> {
     if !write.catalog.has(Feature::Releases) {
         return Ok(());
     }
-    for (project, mut changes) in state::transitions(before, submissions) {
+    for (project, mut changes) in state::transitions(before, deployed) {
         let mut is_atomic = write.options.is_atomic;
         let overlaps = match write.catalog.has(Feature::OperationOutcomes) {
             true => state::overlaps(before, project, &changes, is_atomic),
@@ -45,9 +41,7 @@ pub fn record_deploy(
 fn add_release(write: &mut Write, before: &Catalog, project: &str, release: Release) -> Result<()> {
     let message = write.options.message.clone();
     if message.len() > MAX_MESSAGE_BYTES {
-        return Err(Rejection::Invalid(format!(
-            "a release's message can be up to {MAX_MESSAGE_BYTES} bytes"
-        )));
+        reject!(Invalid, "a release's message can be up to {MAX_MESSAGE_BYTES} bytes");
     }
     let mut releases = state::releases_of(before, project);
     let number = releases.last().map_or(1, |last| last.number + 1);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Write, plan};
 use crate::{
-    catalog::{Rejection, RemovalOrder, Result, refuse, state},
+    catalog::{Rejection, RemovalOrder, Result, refuse, reject, state},
     ids::{ServiceId, TaskId},
     model::{CatalogEvent, Intent, Removal, Role},
 };
@@ -37,8 +37,7 @@ pub fn remove(write: &mut Write, order: &RemovalOrder) -> Result<()> {
     // The cascade was decided earlier, so check that it still covers every binding.
     for provider in removed.iter().filter_map(|id| write.catalog.services.get(id)) {
         if let Some(consumer) = state::dependents(&write.catalog, provider).next() {
-            let message = format!("{} has just bound to {}", consumer.name, provider.name);
-            return Err(Rejection::Outdated(message));
+            reject!(Outdated, "{} has just bound to {}", consumer.name, provider.name);
         }
     }
     if order.force {
@@ -71,8 +70,7 @@ pub fn stop_task(write: &mut Write, id: TaskId) -> Result<()> {
         return Ok(());
     }
     let owner = write.catalog.services.values().find_map(|it| Some((it, it.tasks.get(&id)?)));
-    let (service, task) =
-        owner.ok_or_else(|| Rejection::NotFound(format!("there is no live task {id}")))?;
+    let Some((service, task)) = owner else { reject!(NotFound, "there is no live task {id}") };
     if task.role != Role::Extra {
         refuse!(
             "task {id} belongs to {}, and would only be replaced; use `scale` or `rollout restart`",

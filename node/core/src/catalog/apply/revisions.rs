@@ -146,9 +146,8 @@ pub fn with_wanted_secrets(
         return Ok(old.clone());
     }
     let mut template = Template::clone(old);
-    fill_in_contents(&write.catalog, &service.name, &mut template, |kind| {
-        kind == ContentKind::Secret
-    })?;
+    let is_secret = |kind| kind == ContentKind::Secret;
+    fill_in_contents(&write.catalog, &service.name, &mut template, is_secret)?;
     Ok(Arc::new(template))
 }
 
@@ -159,13 +158,9 @@ pub fn revision_with_wanted_secrets(
 ) -> Result<RevisionNo> {
     let template = with_wanted_secrets(write, service, revision)?;
     // A repeated command reuses the revision that it made the first time.
-    let base = if write.options.takes_current_secrets
+    let is_repeated = write.options.takes_current_secrets
         && template == *service.target()
-        && template != *service.template(revision)
-    {
-        service.rollout.target
-    } else {
-        revision
-    };
+        && template != *service.template(revision);
+    let base = if is_repeated { service.rollout.target } else { revision };
     Ok(revise(write, service, base, template))
 }

@@ -1,8 +1,8 @@
-//! An operator's commands to one service: `scale`, `suspend`, `rollout` and `rebalance`.
+//! An operator's commands to one service: `scale`, `suspend`, `trigger`, `rollout` and `rebalance`.
 
-use super::{Write, atomic, ports, revisions, schedules};
+use super::{Write, atomic, ports, revisions};
 use crate::{
-    catalog::{Catalog, Effect, Rejection, Result, ServiceCommand, Submission, refuse},
+    catalog::{Catalog, Effect, Rejection, Result, ServiceCommand, Submission, refuse, reject},
     codec::Feature,
     ids::{RevisionNo, ServiceId, SlotNo},
     model::{CatalogEvent, Course, Phase, Scale, Service},
@@ -17,11 +17,8 @@ pub fn scale(write: &mut Write, id: ServiceId, count: u32) -> Result<Submission>
         refuse!("{} is global, so it has one task on each node", service.name);
     }
     if let Some(sidecar) = service.target().sidecar().filter(|_| *service.settings.follows_scale) {
-        refuse!(
-            "{} is a sidecar of {}, and follows its scale; scale that service instead",
-            service.name,
-            sidecar.of
-        );
+        let (name, main) = (&service.name, &sidecar.of);
+        refuse!("{name} is a sidecar of {main}, and follows its scale; scale that service instead");
     }
     if from == to {
         return Ok(service.submission(Effect::Nothing, Vec::new()));
@@ -73,9 +70,7 @@ fn restart_slot(write: &mut Write, service: &mut Service, slot: SlotNo) -> Resul
         refuse!("{name} is being rolled out; wait for that, or pause it");
     }
     if write.options.takes_current_secrets {
-        return Err(Rejection::Invalid(
-            "--current-secrets creates a new revision, so restart the whole service".into(),
-        ));
+        reject!(Invalid, "--current-secrets creates a new revision, so restart the whole service");
     }
     service.replacements.entry(slot).or_insert(revision);
     write.event(Some(&name), CatalogEvent::SlotRestarting(slot_name.into()));
@@ -93,22 +88,18 @@ fn pause(write: &mut Write, service: &mut Service) -> Result<Effect> {
 }
 
 fn resume(write: &mut Write, service: &mut Service) -> Result<Effect> {
-    let target = service.rollout.target;
-    match service.rollout.phase() {
-        Phase::Running
-            if service.rollout.steps.hold_until.is_some()
-                && write.catalog.has(Feature::ResumeCommand) =>
-        {
+    let (target, phase) = (service.rollout.target, service.rollout.phase());
+    let ends_hold = phase == Phase::Running
+        && service.rollout.steps.hold_until.is_some()
+        && write.catalog.has(Feature::ResumeCommand);
+    match phase {
+        _ if ends_hold || phase == Phase::Paused => {
             service.rollout.resume();
-            write.event(Some(&service.name), CatalogEvent::HoldEnded);
+            let event = if ends_hold { CatalogEvent::HoldEnded } else { CatalogEvent::Resumed };
+            write.event(Some(&service.name), event);
             return Ok(Effect::Reconfigure);
         }
         Phase::Running | Phase::Completed => return Ok(Effect::Nothing),
-        Phase::Paused => {
-            service.rollout.resume();
-            write.event(Some(&service.name), CatalogEvent::Resumed);
-            return Ok(Effect::Reconfigure);
-        }
         // A new rollout, with a clean slate: the slots that failed are tried again.
         Phase::Aborted if service.rollout.goes_back() => {
             revisions::roll_back(write, service, target)
@@ -125,8 +116,7 @@ fn cancel(write: &mut Write, service: &mut Service) -> Result<Effect> {
         Phase::Running | Phase::Paused | Phase::Aborted => {}
         _ => return Err(nothing_to("cancel", service)),
     }
-    let reason = "cancelled by an operator";
-    service.rollout.cancel(reason.into(), write.catalog.index);
+    service.rollout.cancel("cancelled by an operator".into(), write.catalog.index);
     write.event(Some(&service.name), CatalogEvent::Cancelled);
     Ok(Effect::Reconfigure)
 }
@@ -134,19 +124,12 @@ fn cancel(write: &mut Write, service: &mut Service) -> Result<Effect> {
 fn undo(write: &mut Write, service: &mut Service, to: Option<RevisionNo>) -> Result<Effect> {
     let (name, current) = (&service.name, service.rollout.target);
     let kept = text::list(service.revisions.keys());
-    let revision = match to {
-        Some(number) if service.revisions.contains_key(&number) => number,
-        Some(number) => {
-            let message = format!("{name} has no revision {number}; it keeps {kept}");
-            return Err(Rejection::NotFound(message));
-        }
-        None => match service.undo_target() {
-            Some(number) => number,
-            None => {
-                refuse!("{name} has no earlier stable revision; choose one of {kept} with --to")
-            }
-        },
+    let Some(revision) = to.or_else(|| service.undo_target()) else {
+        refuse!("{name} has no earlier stable revision; choose one of {kept} with --to");
     };
+    if !service.revisions.contains_key(&revision) {
+        reject!(NotFound, "{name} has no revision {revision}; it keeps {kept}");
+    }
     let revision = revisions::revision_with_wanted_secrets(write, service, revision)?;
     revisions::roll_back(write, service, revision);
     revisions::check_scale(service)?;
@@ -165,7 +148,7 @@ pub fn suspend(write: &mut Write, id: ServiceId, is_suspended: bool) -> Result<S
     }
     let event = if is_suspended { CatalogEvent::Suspended } else { CatalogEvent::Unsuspended };
     write.event(Some(&service.name), event);
-    schedules::skip_ticks_until(&mut service, write.now);
+    service.skip_ticks_until(write.now);
     if is_suspended || !needs_trial(&write.catalog, &service) {
         return Ok(write.submit(service, Effect::Reconfigure, Vec::new()));
     }
@@ -183,4 +166,19 @@ fn needs_trial(catalog: &Catalog, service: &Service) -> bool {
         && service.revisions[&rollout.target].stable_at.is_none()
         && !catalog.policies.is_chosen(service, Hook::Pace)
         && !catalog.policies.is_chosen(service, Hook::Judge)
+}
+
+/// The submission's `rollout` is the index that the run will record as its request.
+pub fn trigger(write: &mut Write, id: ServiceId) -> Result<Submission> {
+    let mut service = write.open_service(id)?;
+    let name = service.name.clone();
+    if !service.is_scheduled() {
+        refuse!("{name} has no schedule; `meshnode run {name}` runs its command once");
+    }
+    if service.is_stopped() {
+        refuse!("{name} is suspended, or was stopped by a rollback; resume or deploy it first");
+    }
+    let request = *service.job.queued.get_or_insert(write.catalog.index);
+    write.event(Some(&name), CatalogEvent::Triggered);
+    Ok(Submission { rollout: request, ..write.submit(service, Effect::Reconfigure, Vec::new()) })
 }

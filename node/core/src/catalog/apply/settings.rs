@@ -1,16 +1,16 @@
-//! Changing the mesh-wide settings.
+//! Changing the mesh-wide settings, of which the format level is one.
 
 use ipnet::Ipv4Net;
 
-use super::{Write, policies, schedules};
+use super::{Write, policies};
 use crate::{
     catalog::{
-        Rejection, Result, Setting, Subnet, refuse,
+        Rejection, Result, Setting, Subnet, refuse, reject,
         state::{self, SUBNET_PREFIX},
     },
     codec::Feature,
-    ids::Index,
-    model::{CatalogEvent, IngressSetting},
+    ids::{Index, NodeId},
+    model::{CatalogEvent, IngressSetting, Service},
     text,
 };
 
@@ -24,7 +24,9 @@ pub fn set(write: &mut Write, setting: &Setting) -> Result<()> {
         }
         Setting::TimeZone(zone) => {
             if settings.time_zone.replace(zone.clone()).as_ref() != Some(zone) {
-                schedules::restart_all(write);
+                // The times of past ticks have changed with the zone.
+                let now = write.now;
+                write.edit_all(Service::is_scheduled, |it| it.skip_ticks_until(now));
             }
             policies::end_holds(write);
             ("time-zone", zone.clone())
@@ -124,23 +126,48 @@ fn set_subnet(write: &mut Write, subnet: Subnet) -> Result<()> {
         return Ok(());
     }
     if range.prefix_len() != SUBNET_PREFIX || range.trunc() != range {
-        return Err(Rejection::Invalid(format!(
-            "{range} is not a whole /{SUBNET_PREFIX}, such as 10.210.0.0/16"
-        )));
+        reject!(Invalid, "{range} is not a whole /{SUBNET_PREFIX}, such as 10.210.0.0/16");
     }
-    if let Some((node, own)) =
-        write.catalog.nodes.values().find_map(|it| Some((it, subnet.clash_on(it)?)))
-    {
+    let clash = write.catalog.nodes.values().find_map(|it| Some((it, subnet.clash_on(it)?)));
+    if let Some((node, own)) = clash {
         refuse!("{range} overlaps {own}, which node {} uses", node.name());
     }
     let mut services = write.catalog.services.values();
     if let Some(service) = services.find(|it| it.templates_in_use().any(|it| it.is_networked())) {
-        refuse!(
-            "the subnet cannot change while {} uses it; remove the containers first",
-            service.name
-        );
+        let name = &service.name;
+        refuse!("the subnet cannot change while {name} uses it; remove the containers first");
     }
     write.catalog.addresses.subnet = Some(subnet);
     write.event(None, CatalogEvent::SubnetChosen(range.to_string().into()));
     Ok(())
+}
+
+/// `leaving` is a node that is about to be removed, and so need not support `format`.
+pub fn raise_format(write: &mut Write, format: u8, leaving: Option<NodeId>) -> Result<()> {
+    let staying = write.catalog.nodes.values().filter(|it| Some(it.id) != leaving);
+    refuse_older_nodes(format, staying.map(|it| (it.name(), it.profile.format())))?;
+    if format > write.catalog.format {
+        write.catalog.format = format;
+        write.event(None, CatalogEvent::FormatRaised(format));
+    }
+    Ok(())
+}
+
+/// `nodes` has each node's name, and the highest level that it supports.
+pub fn refuse_older_nodes<'a>(
+    format: u8,
+    nodes: impl Iterator<Item = (&'a str, u8)>,
+) -> Result<()> {
+    let mut older: Vec<_> = nodes.filter(|(_, it)| *it < format).map(|(name, _)| name).collect();
+    older.sort_unstable();
+    let (run, them) = match older.len() {
+        0 => return Ok(()),
+        1 => ("runs", "it"),
+        _ => ("run", "them"),
+    };
+    refuse!(
+        "this change needs format {format}, and {} {run} an older meshnode; upgrade {them} first, \
+         or remove {them} with `meshnode node rm`",
+        text::list(older)
+    )
 }

@@ -16,9 +16,8 @@ pub fn note_volumes(write: &mut Write, spec: &ServiceSpec) -> Result<()> {
         volumes.entry(name, in_engine).add_copy(*node);
     }
     let is_foreign = |volume: &Volume| volume.in_engine != in_engine;
-    if let Some(volume) =
-        spec.template.local_volumes().find(|it| volumes.0.get(&it.name).is_some_and(is_foreign))
-    {
+    let mut local = spec.template.local_volumes();
+    if let Some(volume) = local.find(|it| volumes.0.get(&it.name).is_some_and(is_foreign)) {
         refuse!(
             "{} would find the volume {} empty, as processes and containers have separate \
              volumes; copy the data to a volume of another name",
@@ -49,7 +48,8 @@ pub fn record_volumes_in_use(write: &mut Write, old: &Service, new: &Service) {
         let Some(node) = task.node.and_then(|id| write.catalog.nodes.get(&id)) else { continue };
         let is_held =
             |name: &String| volumes.0.get(name).is_some_and(|it| it.holders.contains(&node.id));
-        let missing = Vec::from_iter(state::names_at(new, task, node).filter(|it| !is_held(it)));
+        let mut missing = state::names_at(new, task, node);
+        missing.retain(|it| !is_held(it));
         // Volumes may have moved on since a task ended.
         let is_outdated = task.end.is_some() && missing.iter().any(|it| volumes.0.contains_key(it));
         if missing.is_empty() || is_outdated {

@@ -57,27 +57,17 @@ pub fn change(write: &mut Write, name: &str, command: &WebhookCommand) -> Result
     Ok(())
 }
 
-pub fn alert(
-    write: &mut Write,
-    kind: AlertKind,
-    service: Option<&ServiceName>,
-    event: CatalogEvent,
-) {
-    enqueue(write, kind, service, write.message(event));
+pub fn alert(write: &mut Write, kind: AlertKind, about: Option<&ServiceName>, event: CatalogEvent) {
+    enqueue(write, kind, about, write.message(event));
 }
 
-pub fn enqueue(
-    write: &mut Write,
-    kind: AlertKind,
-    service: Option<&ServiceName>,
-    message: Message,
-) {
+pub fn enqueue(write: &mut Write, kind: AlertKind, about: Option<&ServiceName>, message: Message) {
     let webhooks = &mut *write.catalog.webhooks;
     let subscribed = webhooks.by_name.iter().filter(|(_, it)| it.kinds.contains(&kind));
     let names: Vec<_> = subscribed.map(|(name, _)| name.clone()).collect();
     webhooks.raised += u64::from(!names.is_empty());
     let id = RequestId(mix(&[write.request.0, webhooks.raised]));
-    let alert = Arc::new(Alert { id, at: write.now, kind, service: service.cloned(), message });
+    let alert = Arc::new(Alert { id, at: write.now, kind, service: about.cloned(), message });
     for name in names {
         let webhook = &mut webhooks.by_name[&name];
         webhook.queue.push_back(alert.clone());
@@ -93,7 +83,7 @@ pub fn alert_once(
     write: &mut Write,
     kind: AlertKind,
     subject: &str,
-    service: Option<&ServiceName>,
+    about: Option<&ServiceName>,
     message: Message,
 ) {
     let (webhooks, now) = (&mut *write.catalog.webhooks, write.now);
@@ -104,7 +94,7 @@ pub fn alert_once(
     {
         let recent = webhooks.told.clone().into_iter().filter(|(_, at)| is_recent(at));
         webhooks.told = recent.chain([(key, now)]).collect();
-        enqueue(write, kind, service, message);
+        enqueue(write, kind, about, message);
     }
 }
 

@@ -56,22 +56,17 @@ impl Write {
         }
     }
 
-    /// Changes each service that `is_affected`.
-    pub fn edit_all(
-        &mut self,
-        is_affected: impl Fn(&Service) -> bool,
-        change: impl Fn(&mut Service),
-    ) {
-        for service in self.catalog.services.clone().values().filter(|it| is_affected(it)) {
+    /// Changes each service that `matches`.
+    pub fn edit_all(&mut self, matches: impl Fn(&Service) -> bool, change: impl Fn(&mut Service)) {
+        for service in self.catalog.services.clone().values().filter(|it| matches(it)) {
             self.edit(service.id, &change);
         }
     }
 
-    pub fn delete(&mut self, id: ServiceId) {
-        if let Some(old) = self.catalog.set_service(id, None)
-            && self.catalog.services_of(&old.name.project).next().is_none()
-        {
-            self.catalog.releases.forget(&old.name.project);
+    pub fn delete(&mut self, service: &Service) {
+        self.catalog.set_service(service.id, None);
+        if self.catalog.services_of(&service.name.project).next().is_none() {
+            self.catalog.releases.forget(&service.name.project);
         }
     }
 

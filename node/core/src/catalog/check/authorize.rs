@@ -35,17 +35,6 @@ pub fn check_command<'a>(
     Ok(Some(credential))
 }
 
-pub fn check_effect(
-    before: &Catalog,
-    after: &Catalog,
-    credential: &Credential,
-    command: &Command,
-) -> Result<()> {
-    // A restart makes a revision of the same template, with the current secrets.
-    let is_restart = matches!(command, Command::Service(_, ServiceCommand::Restart));
-    Change { credential, before, after }.check(is_restart)
-}
-
 /// Refuses a command that names another project's service, and any that is not about services.
 fn check_reach(catalog: &Catalog, credential: &Credential, command: &Command) -> Result<()> {
     let removed = |order: &RemovalOrder| {
@@ -80,12 +69,10 @@ pub fn check_entry(
     template: &Template,
 ) -> Result<()> {
     let whole = catalog.whole();
-    let refusal = |what| {
-        credential.refusal(format_args!("run a command in {}: the service {what}", service.name))
-    };
-    missing_grant(whole, credential, service, template, &state::DriverVolumes::of(whole))
-        .map(refusal)
-        .map_or(Ok(()), Err)
+    let (name, with_driver) = (&service.name, state::DriverVolumes::of(whole));
+    let missing = missing_grant(whole, credential, service, template, &with_driver);
+    let Some(what) = missing else { return Ok(()) };
+    Err(credential.refusal(format_args!("run a command in {name}: the service {what}")))
 }
 
 /// Describes what `template` does that needs a grant which `credential` does not have.
@@ -104,25 +91,26 @@ fn missing_grant(
     let borrows = template.sidecar().is_some_and(|it| !it.volumes_from.is_empty());
     let lenders =
         catalog.services_of(&service.name.project).filter(|_| borrows).map(|it| &**it.target());
-
-    let (_, volume) = lenders
-        .chain([template])
-        .flat_map(resources_of)
-        .find(|(kind, name)| *kind == ResourceKind::Volume && with_driver.contains(name))?;
+    let resources = lenders.chain([template]).flat_map(resources_of);
+    let mut volumes = resources.filter(|(kind, _)| *kind == ResourceKind::Volume);
+    let (_, volume) = volumes.find(|(_, name)| with_driver.contains(name))?;
     Some(format!(
         "mounts `{volume}`, a volume that was made with a driver or its options, which needs \
          `--allow host-mounts`"
     ))
 }
 
-struct Change<'a> {
-    credential: &'a Credential,
-    before: &'a Catalog,
-    after: &'a Catalog,
+/// The effect of a command that came with `credential`.
+pub struct Change<'a> {
+    pub credential: &'a Credential,
+    pub before: &'a Catalog,
+    pub after: &'a Catalog,
 }
 
 impl Change<'_> {
-    fn check(&self, is_restart: bool) -> Result<()> {
+    pub fn check(&self, command: &Command) -> Result<()> {
+        // A restart makes a revision of the same template, with the current secrets.
+        let is_restart = matches!(command, Command::Service(_, ServiceCommand::Restart));
         let (ownership, with_driver) =
             (Ownership::new(self.before), state::DriverVolumes::of(self.before));
         let mut may_route = false;
@@ -132,7 +120,7 @@ impl Change<'_> {
             if is_revised {
                 self.check_template(new, &ownership, &with_driver)?;
             }
-            self.check_bind_output(old, new, is_revised)?;
+            self.check_bindings(old, new, is_revised)?;
             self.check_commands(old, new)?;
             self.check_providers(old, new)?;
             self.check_entry_points(old, new)?;
@@ -158,9 +146,8 @@ impl Change<'_> {
         with_driver: &state::DriverVolumes,
     ) -> Result<()> {
         let (Service { name, .. }, credential) = (service, self.credential);
-        if let Some(what) =
-            missing_grant(self.after, credential, service, service.target(), with_driver)
-        {
+        let missing = missing_grant(self.after, credential, service, service.target(), with_driver);
+        if let Some(what) = missing {
             return Err(credential.refusal(format_args!("roll out {name}: this revision {what}")));
         }
         // Checked again here, to cover an undo and the ports that the mesh has chosen.
@@ -191,26 +178,19 @@ impl Change<'_> {
 
     /// The output of `bind` goes into its consumers' environment, which is as powerful as running a
     /// command there.
-    fn check_bind_output(
-        &self,
-        old: Option<&Service>,
-        new: &Service,
-        is_revised: bool,
-    ) -> Result<()> {
-        let services = &self.after.services;
-        if self.gained_providers(old, new).any(|it| it.settings.bindings.bind.is_some()) {
+    fn check_bindings(&self, old: Option<&Service>, new: &Service, is_revised: bool) -> Result<()> {
+        if self.gained_providers(old, new).iter().any(|it| it.settings.bindings.bind.is_some()) {
             self.check_every_revision(new)?;
         }
         let may_differ =
             is_revised || old.is_none_or(|old| has_new_bind_command(&old.settings, &new.settings));
-        let mut awaited = new.bindings.iter().filter(|(_, it)| {
-            may_differ && new.settings.bindings.bind.is_some() && it.state != BindingState::Bound
-        });
-        awaited.try_for_each(|(id, _)| {
-            services.get(id).map_or(Ok(()), |it| {
-                self.credential.check_project(&it.name.project)?;
-                self.check_every_revision(it)
-            })
+        if !may_differ || new.settings.bindings.bind.is_none() {
+            return Ok(());
+        }
+        let awaited = new.bindings.iter().filter(|(_, it)| it.state != BindingState::Bound);
+        awaited.filter_map(|(id, _)| self.after.services.get(id)).try_for_each(|it| {
+            self.credential.check_project(&it.name.project)?;
+            self.check_every_revision(it)
         })
     }
 
@@ -219,19 +199,15 @@ impl Change<'_> {
         templates.try_for_each(|it| check_entry(self.after, self.credential, service, it))
     }
 
-    fn gained_providers(
-        &self,
-        old: Option<&Service>,
-        new: &Service,
-    ) -> impl Iterator<Item = &Service> {
-        let gained =
-            new.needs.keys().filter(move |id| old.is_none_or(|it| !it.needs.contains_key(*id)));
-        gained.filter_map(|id| self.after.services.get(id)).map(|it| &**it)
+    fn gained_providers(&self, old: Option<&Service>, new: &Service) -> Vec<&Service> {
+        let is_new = |id: &&ServiceId| old.is_none_or(|it| !it.needs.contains_key(*id));
+        let gained = new.needs.keys().filter(is_new);
+        gained.filter_map(|id| self.after.services.get(id)).map(|it| &**it).collect()
     }
 
     fn check_providers(&self, old: Option<&Service>, new: &Service) -> Result<()> {
-        let foreign =
-            self.gained_providers(old, new).find(|it| !self.credential.covers(&it.name.project));
+        let gained = self.gained_providers(old, new);
+        let foreign = gained.iter().find(|it| !self.credential.covers(&it.name.project));
         foreign.map_or(Ok(()), |it| Err(self.credential.out_of_reach(&it.name.to_string())))
     }
 
@@ -269,13 +245,10 @@ impl Change<'_> {
         }
         let hosts = own.iter().map(|it| &it.host);
         let mut added = hosts.filter(|host| own_before.iter().all(|it| it.host != **host));
-        match added.find(|host| others.iter().any(|it| takes_from(host, &it.host))) {
-            Some(host) => Err(self.credential.refusal(format_args!(
-                "serve {}, as another project has that host",
-                if host.is_empty() { "every host" } else { host }
-            ))),
-            None => Ok(()),
-        }
+        let taken = added.find(|host| others.iter().any(|it| takes_from(host, &it.host)));
+        let Some(host) = taken else { return Ok(()) };
+        let host = if host.is_empty() { "every host" } else { host };
+        Err(self.credential.refusal(format_args!("serve {host}, as another project has that host")))
     }
 
     /// The rules of the credential's projects, and those of all others.

@@ -32,7 +32,7 @@ pub fn check_effect(
     receipt: &Receipt,
 ) -> Result<()> {
     if let Command::Remove(order) | Command::Deploy { prune: Some(order), .. } = command {
-        check_entry_points_stay(before, order, command)?;
+        check_guards_stay(before, order, command)?;
     }
     if !after.has(Feature::Ingress) || !command.affects_ingress() {
         return Ok(());
@@ -55,11 +55,7 @@ pub fn check_effect(
 }
 
 /// Dropping Traefik's own service must not open the routers that its entry points have guarded.
-fn check_entry_points_stay(
-    catalog: &Catalog,
-    order: &RemovalOrder,
-    command: &Command,
-) -> Result<()> {
+fn check_guards_stay(catalog: &Catalog, order: &RemovalOrder, command: &Command) -> Result<()> {
     let specs = if let Command::Deploy { services, .. } = command { &services[..] } else { &[] };
     let (going, staying): (Vec<_>, Vec<_>) = (catalog.services.values())
         .filter(|it| it.removal.is_none() && specs.iter().all(|new| new.name != it.name))
@@ -69,12 +65,12 @@ fn check_entry_points_stay(
         staying.iter().map(|it| &it.settings.labels).chain(deployed)
     };
     for service in going.into_iter().filter(|_| !order.force) {
+        let is_unset = |key: &String| {
+            staying()
+                .all(|it| ingress::entry_point_labels(it).get(key).is_none_or(|it| it.is_empty()))
+        };
         let is_lost = |(key, value): &(String, &str)| {
-            ingress::guards_entry_point(key)
-                && !value.is_empty()
-                && staying().all(|it| {
-                    ingress::entry_point_labels(it).get(key).is_none_or(|it| it.is_empty())
-                })
+            ingress::guards_entry_point(key) && !value.is_empty() && is_unset(key)
         };
         let lost = ingress::entry_point_labels(&service.settings.labels).into_iter().find(is_lost);
         if let Some((key, value)) = lost.filter(|_| staying().any(ingress::has_traefik_routers)) {
@@ -92,9 +88,8 @@ fn check_entry_points_stay(
 fn ingress_faults(catalog: &Catalog, changed: &BTreeSet<ServiceId>) -> Vec<Rejection> {
     let mut all = ingress_rules(catalog);
     all.retain(|it| it.service.removal.is_none());
-    all.iter_mut()
-        .filter(|it| changed.contains(&it.service.id))
-        .for_each(|it| it.revisions.truncate(1));
+    let deployed = all.iter_mut().filter(|it| changed.contains(&it.service.id));
+    deployed.for_each(|it| it.revisions.truncate(1));
     // Existing holders come first, so that they win a conflict.
     all.sort_by_key(|it| changed.contains(&it.service.id));
     let secrets = all.iter().flat_map(|it| unusable_secrets(catalog, it.service));
@@ -129,10 +124,8 @@ fn port_clashes(
         let is_changed = changed.contains(&service.id);
         let templates = service.templates_in_use().take(if is_changed { 1 } else { usize::MAX });
         for port in templates.flat_map(|it| it.ports()).filter(|it| it.protocol == Protocol::Tcp) {
-            let Some((setting, number)) = own.iter().find(|(_, it)| port.published == Some(*it))
-            else {
-                continue;
-            };
+            let clash = own.iter().find(|(_, it)| port.published == Some(*it));
+            let Some((setting, number)) = clash else { continue };
             clashes.push(format!(
                 "{} publishes port {number}, which the ingress of {} needs on every node; publish \
                  another port, or change the ingress's with `meshnode settings set {setting} N`",

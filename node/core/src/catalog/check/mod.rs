@@ -76,7 +76,7 @@ pub fn check(catalog: &Catalog, proposal: &Proposal) -> Result<Checked> {
 
     // Rules about its effect. Authorization is first, as the others' refusals may name any project.
     if let Some(credential) = credential {
-        authorize::check_effect(catalog, &after, credential, command)?;
+        authorize::Change { credential, before: catalog, after: &after }.check(command)?;
     }
     rules::check_overlap(catalog, proposal, &receipt)?;
     ports::check_wireguard_port(catalog, command)?;

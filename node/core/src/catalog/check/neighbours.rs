@@ -31,15 +31,13 @@ pub fn check_neighbours(
 ) -> Result<()> {
     let held =
         Vec::from_iter(catalog.service_named(name).into_iter().flat_map(|it| held_templates(it)));
-    let action = foreign_placement(credential, template, &held)
+    let action = gained_placement(credential, template, &held)
         .or_else(|| foreign_name_server(catalog, credential, template, &held))
         .or_else(|| gained_priority(credential, template, &held))
         .or_else(|| misleading_name(catalog, credential, name, template));
-    action.map_or(Ok(()), |action| {
-        Err(credential.refusal(format_args!(
-            "let {name} {action}; drop that, or have an admin deploy this once"
-        )))
-    })
+    let Some(action) = action else { return Ok(()) };
+    let advice = "drop that, or have an admin deploy this once";
+    Err(credential.refusal(format_args!("let {name} {action}; {advice}")))
 }
 
 /// A node's gateway queries these servers, and the gateway can reach every container.
@@ -147,13 +145,9 @@ fn check_names_are_free(catalog: &Catalog, spec: &ServiceSpec) -> Result<()> {
     Ok(())
 }
 
-fn foreign_placement(
-    credential: &Credential,
-    template: &Template,
-    held: &[&Template],
-) -> Option<String> {
+fn gained_placement(credential: &Credential, new: &Template, held: &[&Template]) -> Option<String> {
     let gained = |key: &str, of: fn(&Template) -> &Vec<ServiceName>| {
-        let other = of(template).iter().find(|other| {
+        let other = of(new).iter().find(|other| {
             !credential.covers(&other.project) && held.iter().all(|it| !of(it).contains(other))
         })?;
         Some(format!("name {other}, which is another project's, in `{key}`"))
@@ -162,12 +156,8 @@ fn foreign_placement(
         .or_else(|| gained("with", |it| &it.placement.with))
 }
 
-fn gained_priority(
-    credential: &Credential,
-    template: &Template,
-    held: &[&Template],
-) -> Option<String> {
-    let mut wanted = template.priorities().into_iter();
+fn gained_priority(credential: &Credential, new: &Template, held: &[&Template]) -> Option<String> {
+    let mut wanted = new.priorities().into_iter();
     let key = wanted.find(|key| held.iter().all(|it| !it.priorities().contains(key)))?;
     (!credential.is_granted(Grant::Privileges)).then(|| {
         format!(

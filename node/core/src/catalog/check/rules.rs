@@ -31,9 +31,7 @@ pub fn check_command(catalog: &Catalog, command: &Command) -> Result<()> {
 
 /// Refuses a plain undo that would run a finished job again.
 fn check_undo(catalog: &Catalog, command: &Command) -> Result<()> {
-    let Command::Service(id, ServiceCommand::Undo { to: None }) = command else {
-        return Ok(());
-    };
+    let Command::Service(id, ServiceCommand::Undo { to: None }) = command else { return Ok(()) };
     let Some(service) = catalog.services.get(id) else { return Ok(()) };
     if let Some(revision) = service.undo_target().filter(|it| service.would_run_again(*it)) {
         refuse!(
@@ -47,9 +45,8 @@ fn check_undo(catalog: &Catalog, command: &Command) -> Result<()> {
 
 /// Below the level at which one release takes another over, refuses a deploy that would need it to.
 pub fn check_overlap(catalog: &Catalog, proposal: &Proposal, receipt: &Receipt) -> Result<()> {
-    if catalog.has(Feature::OperationOutcomes)
-        || !matches!(proposal.command, Command::Deploy { .. })
-    {
+    let is_deploy = matches!(proposal.command, Command::Deploy { .. });
+    if !is_deploy || catalog.has(Feature::OperationOutcomes) {
         return Ok(());
     }
     let is_atomic = proposal.options.is_atomic;

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     ids::{NodeId, ServiceId, TaskId},
-    model::{Node, Service},
+    model::{Node, Service, Task},
 };
 
 pub const SUBNET_PREFIX: u8 = 16;
@@ -74,10 +74,8 @@ impl Addresses {
 
     /// The node that `address` is the gateway of.
     pub fn gateway_holder(&self, address: Ipv4Addr) -> Option<NodeId> {
-        let mut nodes = self
-            .offsets
-            .keys()
-            .map_while(|it| if let Holder::Node(id) = it { Some(*id) } else { None });
+        let node = |it: &Holder| if let Holder::Node(id) = it { Some(*id) } else { None };
+        let mut nodes = self.offsets.keys().map_while(node);
         nodes.find(|id| self.of(Holder::Node(*id)) == Some(address))
     }
 
@@ -95,9 +93,8 @@ impl Addresses {
             Holder::Service(_) => (SERVICES, &mut self.latest[2]),
         };
         let next = latest.saturating_add(1).clamp(pool.start, pool.end);
-        if let Some(offset) =
-            (next..pool.end).chain(pool.start..next).find(|it| !self.taken.contains(it))
-        {
+        let mut candidates = (next..pool.end).chain(pool.start..next);
+        if let Some(offset) = candidates.find(|it| !self.taken.contains(it)) {
             *latest = offset;
             self.taken.insert(offset);
             self.offsets.insert(holder, offset);
@@ -119,13 +116,11 @@ impl Addresses {
             self.revoke(Holder::Task(*task));
         }
         let tasks = |it: Option<&Service>| it.map(|it| it.tasks.clone()).unwrap_or_default();
+        let is_networked =
+            |task: &Task| new.is_some_and(|it| it.template(task.revision).is_networked());
         for change in tasks(old).diff(&tasks(new)) {
             match change {
-                DiffItem::Add(id, task)
-                    if new.is_some_and(|it| it.template(task.revision).is_networked()) =>
-                {
-                    self.grant(Holder::Task(*id));
-                }
+                DiffItem::Add(id, task) if is_networked(task) => self.grant(Holder::Task(*id)),
                 DiffItem::Remove(id, _) => self.revoke(Holder::Task(*id)),
                 _ => {}
             }

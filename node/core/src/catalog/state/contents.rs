@@ -11,6 +11,8 @@ use crate::{
     time::Timestamp,
 };
 
+pub type ContentKey = (ContentKind, String);
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Content {
     pub bytes: SharedBytes,
@@ -19,7 +21,7 @@ pub struct Content {
 
 pub fn content_users<'a>(
     catalog: &'a Catalog,
-    key: &(ContentKind, String),
+    key: &ContentKey,
 ) -> impl Iterator<Item = &'a Arc<Service>> {
     catalog.services_by_name().filter(move |service| {
         let mut files = service.target().files.iter();
@@ -28,10 +30,7 @@ pub fn content_users<'a>(
 }
 
 /// The names of the same services, and of those that use it only for their ingress.
-pub fn content_user_names<'a>(
-    catalog: &'a Catalog,
-    key: &(ContentKind, String),
-) -> Vec<&'a ServiceName> {
+pub fn content_user_names<'a>(catalog: &'a Catalog, key: &ContentKey) -> Vec<&'a ServiceName> {
     let mut names: Vec<_> = content_users(catalog, key).map(|it| &it.name).collect();
     if key.0 == ContentKind::Secret {
         names.extend(ingress_users_of(catalog, &key.1).map(|it| &it.name));
@@ -50,17 +49,11 @@ pub fn ingress_users_of<'a>(catalog: &'a Catalog, name: &str) -> impl Iterator<I
     })
 }
 
-pub(crate) type ContentKey = (ContentKind, String);
-
 pub(crate) fn is_outdated(catalog: &Catalog, file: &File) -> bool {
-    file.stored
-        .as_ref()
-        .is_some_and(|key| catalog.contents.get(key).is_none_or(|it| it.bytes != file.content))
+    let Some(key) = &file.stored else { return false };
+    catalog.contents.get(key).is_none_or(|it| it.bytes != file.content)
 }
 
 pub(crate) fn has_outdated(catalog: &Catalog, template: &Template, key: &ContentKey) -> bool {
-    template
-        .files
-        .iter()
-        .any(|file| file.stored.as_ref() == Some(key) && is_outdated(catalog, file))
+    template.files.iter().any(|it| it.stored.as_ref() == Some(key) && is_outdated(catalog, it))
 }

@@ -6,7 +6,7 @@ use super::{
     Catalog, Result,
     moves::{refuse_if_moving, tasks_using},
     refuse,
-    sidecars::borrower_of_volumes,
+    sidecars::volume_borrower,
     volumes::{Volume, volume_users},
 };
 use crate::{ids::NodeId, model::Service, text};
@@ -38,7 +38,7 @@ pub fn spare_copies<'a>(catalog: &'a Catalog, name: &str) -> Result<&'a BTreeSet
 pub fn users_of_copy<'a>(catalog: &'a Catalog, name: &str, node: NodeId) -> Vec<&'a Service> {
     let mounting = tasks_using(catalog, &[name.into()].into(), node).into_iter().map(|(it, _)| it);
     let declaring = volume_users(catalog).remove(name).unwrap_or_default();
-    let borrowing = declaring.into_iter().filter_map(|it| borrower_of_volumes(catalog, it));
+    let borrowing = declaring.into_iter().filter_map(|it| volume_borrower(catalog, it));
     let is_there = |it: &&Service| it.placements().any(|(.., at)| at == Some(node));
     mounting.chain(borrowing.filter(is_there)).collect()
 }

@@ -25,11 +25,8 @@ impl Credential {
     }
 
     pub fn check_project(&self, project: &str) -> Result<()> {
-        if self.covers(project) {
-            Ok(())
-        } else {
-            Err(self.out_of_reach(&format!("project {project}")))
-        }
+        let refusal = || self.out_of_reach(&format!("project {project}"));
+        self.covers(project).then_some(()).ok_or_else(refusal)
     }
 
     pub(crate) fn out_of_reach(&self, what: &str) -> Rejection {

@@ -1,11 +1,11 @@
 //! Whether a task fits on a node. The planner asks in order to choose, and the catalog asks again
 //! in order to refuse, since other supervisors place tasks at the same time.
 
-use super::{Catalog, claims::Claim, credentials::author_of};
+use super::{Catalog, claims::Claim, credentials::author_of, sidecars::main_task};
 use crate::{
     codec::Feature,
     ids::{NodeId, ServiceName},
-    model::{Constraint, Node, Presence, Service, Template},
+    model::{Constraint, Node, OneOff, Presence, Service, Template},
 };
 
 /// Why a node cannot take a task.
@@ -138,4 +138,37 @@ fn keeps_away(catalog: &Catalog, service: &ServiceName, other: &ServiceName, nod
         revision.template.placement.apart_from.contains(other)
             && author_of(catalog, revision).is_none_or(|it| it.covers(&other.project))
     })
+}
+
+/// Whether a task of `meshnode run` fits on `node`.
+pub(crate) fn fit_one_off(
+    catalog: &Catalog,
+    service: &Service,
+    one_off: &OneOff,
+    node: &Node,
+) -> Result<(), Unfit> {
+    let template = service.template(one_off.revision);
+    // This holds even if the service's own tasks may leave their data: the task would get an empty
+    // volume.
+    let is_pinned_elsewhere = template.has_local_state()
+        && service.pin(one_off.slot, one_off.revision).is_some_and(|it| it != node.id);
+    if is_pinned_elsewhere || !catalog.volumes.are_on(service, &one_off.as_task(), node) {
+        return Err(Unfit::AwayFromData);
+    }
+    let main = main_task(catalog, service, template, one_off.slot);
+    if let Some(sidecar) = template.sidecar()
+        && main.is_none_or(|it| it.node != Some(node.id))
+    {
+        return Err(Unfit::Without(ServiceName::new(&service.name.project, &sidecar.of)));
+    }
+    let room = NodeCapacity::new(catalog, service, node);
+    room.admits(template)?;
+    let reserved =
+        catalog.ledger().claim(service.id, node.id).map(|it| it.reserved).unwrap_or_default();
+    let own = Claim { reserved: reserved + template.reservations, ..Claim::default() };
+    match room.holds_beside_others(template, &own) {
+        // A one-off task publishes no ports.
+        Ok(()) | Err(Unfit::Port(_)) => catalog.volumes.admit(service, &one_off.as_task(), node),
+        Err(unfit) => Err(unfit),
+    }
 }

@@ -17,13 +17,10 @@ mod fit;
 mod moves;
 mod node_index;
 mod nodes;
-mod one_offs;
 mod overlap;
 mod policies;
-mod ports;
 mod releases;
 mod services;
-mod settings;
 mod sidecars;
 mod verdict;
 mod volumes;
@@ -36,14 +33,15 @@ use serde::{Deserialize, Serialize, Serializer};
 
 pub use self::{
     addresses::*, certificates::*, claims::*, contents::*, copies::*, fit::*, moves::*, nodes::*,
-    policies::*, ports::*, releases::*, services::*, settings::*, sidecars::*, verdict::*,
-    volumes::*, webhooks::*,
+    policies::*, releases::*, services::*, sidecars::*, verdict::*, volumes::*, webhooks::*,
 };
-pub(crate) use self::{credentials::*, node_index::*, one_offs::*, overlap::*};
+pub(crate) use self::{credentials::*, node_index::*, overlap::*};
 use crate::{
     codec::{self, Feature, Since},
     ids::{Digest, Index, MeshId, NodeId, RequestId, ServiceId, ServiceName},
-    model::{Attribute, Binding, ContentKind, Credential, Event, History, Node, Service},
+    model::{
+        Attribute, Binding, ContentKind, Credential, Event, History, IngressSettings, Node, Service,
+    },
     text,
     time::Timestamp,
 };
@@ -90,6 +88,17 @@ pub struct Catalog {
     derived: Derived,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct MeshSettings {
+    pub disable_cascading_deletion: bool,
+    /// An IANA name; UTC if absent.
+    pub time_zone: Option<String>,
+    pub ingress: Since<2, IngressSettings>,
+    pub encrypt_traffic: Since<2, bool>,
+    /// An admin has turned encryption off since it became the default, so it stays off.
+    pub encryption_declined: Since<3, bool>,
+}
+
 /// Indexes that are derived from the other fields, and so are not stored.
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Derived {
@@ -115,12 +124,8 @@ impl Catalog {
         self
     }
 
-    /// Stores or deletes a service, and updates the indexes and addresses. Returns the old record.
-    pub(crate) fn set_service(
-        &mut self,
-        id: ServiceId,
-        new: Option<Service>,
-    ) -> Option<Arc<Service>> {
+    /// Stores or deletes a service, and updates the indexes and addresses.
+    pub(crate) fn set_service(&mut self, id: ServiceId, new: Option<Service>) {
         let new = new.map(Arc::new);
         let old = match &new {
             Some(service) => self.services.insert(id, service.clone()),
@@ -128,7 +133,6 @@ impl Catalog {
         };
         self.derived.replace(id, old.as_deref(), new.as_deref());
         self.addresses.replace(id, old.as_deref(), new.as_deref());
-        old
     }
 
     /// Whether `request` is among the latest commands that have taken effect.
@@ -152,9 +156,8 @@ impl Catalog {
     /// In the order of their names.
     pub fn services_of<'a>(&'a self, project: &'a str) -> impl Iterator<Item = &'a Arc<Service>> {
         let from_first = self.derived.names.range(ServiceName::new(project, "")..);
-        from_first
-            .take_while(move |(name, _)| name.project == project)
-            .filter_map(|(_, id)| self.services.get(id))
+        let own = from_first.take_while(move |(name, _)| name.project == project);
+        own.filter_map(|(_, id)| self.services.get(id))
     }
 
     pub fn check_project(&self, project: &str) -> Result<()> {
@@ -187,9 +190,9 @@ impl Catalog {
         match matches[..] {
             [service] => Ok(service),
             [] => {
-                self.refuse_hidden(text, |whole| {
-                    !matches!(whole.find_service(text), Err(Rejection::NotFound(_)))
-                })?;
+                let is_in =
+                    |it: &Self| !matches!(it.find_service(text), Err(Rejection::NotFound(_)));
+                self.refuse_hidden(text, is_in)?;
                 Err(Rejection::not_found("service", text, "ls"))
             }
             _ => Err(Rejection::Invalid(format!(
@@ -284,7 +287,7 @@ impl Catalog {
         *self.settings.encrypt_traffic || !self.derived.encrypted.is_empty()
     }
 
-    /// A copy with only the services that `credential` covers. See `view::restriction`.
+    /// A copy with only the services that `credential` covers. See `view::ownership`.
     pub(crate) fn with_services_of(self: &Arc<Self>, credential: &Arc<Credential>) -> Self {
         let mut part = Self::clone(self);
         for service in self.services.values().filter(|it| !credential.covers(&it.name.project)) {

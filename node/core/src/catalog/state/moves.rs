@@ -18,7 +18,7 @@ use super::{
     claims::Claim,
     fit::{NodeCapacity, Unfit},
     refuse,
-    sidecars::borrower_of_volumes,
+    sidecars::volume_borrower,
     volumes::copies_wanted,
 };
 use crate::{
@@ -161,9 +161,8 @@ pub fn plan_move(catalog: &Catalog, name: &str, to: NodeId) -> Result<MovePlan> 
         template.placement.with.retain(|name| {
             catalog.service_named(name).is_none_or(|it| !plan.slots.contains_key(&it.id))
         });
-        room.admits(&template)
-            .and_then(|()| room.holds(&template, &own))
-            .map_err(|why| unfit(&format_args!("{why}, for {}", service.name)))?;
+        let fits = room.admits(&template).and_then(|()| room.holds(&template, &own));
+        fits.map_err(|why| unfit(&format_args!("{why}, for {}", service.name)))?;
     }
     Ok(plan)
 }
@@ -182,15 +181,12 @@ fn widen(catalog: &Catalog, plan: &mut MovePlan, from: &Node) -> Result<bool> {
         };
         let placed = service.tasks.values().filter(is_here).map(|it| it.slot);
         // A service that has no task now would still start with the volume.
-        let slots: BTreeSet<_> = homes
-            .chain(placed)
-            .chain(service.homes.is_empty().then_some(1).filter(|_| service.tasks.is_empty()))
-            .collect();
-        for slot in slots {
+        let first = (service.homes.is_empty() && service.tasks.is_empty()).then_some(1);
+        for slot in BTreeSet::from_iter(homes.chain(placed).chain(first)) {
             if !service.templates_in_use().any(|it| mounts_any(it, slot, from, &plan.volumes)) {
                 continue;
             }
-            if let Some(other) = borrower_of_volumes(catalog, service) {
+            if let Some(other) = volume_borrower(catalog, service) {
                 refuse!(
                     "{} has the volumes of {} through `volumes_from`; suspend it for the move",
                     other.name,
@@ -231,10 +227,7 @@ fn check_movable(service: &Service, template: &Template) -> Result<()> {
             _ => {}
         }
     }
-    match template.image_volumes.kept().find(|(_, it)| copies_wanted(service, it) > 1) {
-        Some((path, _)) => {
-            refuse!("{name} cannot move: it has a volume at {path} on each of its nodes")
-        }
-        None => Ok(()),
-    }
+    let per_node = template.image_volumes.kept().find(|(_, it)| copies_wanted(service, it) > 1);
+    let Some((path, _)) = per_node else { return Ok(()) };
+    refuse!("{name} cannot move: it has a volume at {path} on each of its nodes")
 }

@@ -45,7 +45,7 @@ pub fn volumes_homed_on(
 /// Whether anything would have to wait if `node` were gone.
 pub fn has_data_on(catalog: &Catalog, node: NodeId) -> bool {
     volumes_homed_on(catalog, node).next().is_some()
-        || catalog.services.values().any(|it| it.slots_with_data_on(node).next().is_some())
+        || catalog.services.values().any(|it| it.keeps_data_on(node))
 }
 
 /// The live node that has joined under the name of `former`, which no longer answers.

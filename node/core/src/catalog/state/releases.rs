@@ -135,9 +135,8 @@ pub fn undo_targets(
     };
     // The earliest change of each service comes last, and so stays.
     let later = releases.iter().rev().take_while(|it| it.number > number);
-    let changes = later
-        .flat_map(|it| &it.changes)
-        .filter(|(id, _)| catalog.services.get(*id).is_some_and(|it| it.removal.is_none()));
+    let stays = |id| catalog.services.get(id).is_some_and(|it| it.removal.is_none());
+    let changes = later.flat_map(|it| &it.changes).filter(|(id, _)| stays(*id));
     let mut targets: BTreeMap<_, _> = changes.map(|(id, it)| (*id, it.from)).collect();
     // The release after a superseded one records the revisions from before both.
     if wanted.outcome == ReleaseOutcome::Superseded && catalog.has(Feature::OperationOutcomes) {

@@ -1,9 +1,11 @@
-//! Queries about one service's dependents and its rollout.
+//! Queries about services: their dependents, their rollouts and their published ports.
+
+use std::collections::BTreeSet;
 
 use super::Catalog;
 use crate::{
-    ids::RevisionNo,
-    model::{Judgement, Phase, Service},
+    ids::{RevisionNo, ServiceName},
+    model::{Judgement, Phase, Protocol, Service, Template, WIREGUARD_PORT},
     policy::Hook,
 };
 
@@ -11,9 +13,8 @@ use crate::{
 pub fn is_one_shot_at(service: &Service, revision: Option<RevisionNo>) -> bool {
     let is_over =
         |revision| service.tasks.values().all(|it| it.revision != revision || it.end.is_some());
-    let has_run = revision
-        .filter(|it| service.revisions.contains_key(it))
-        .is_some_and(|it| service.would_run_again(it) && is_over(it));
+    let kept = revision.filter(|it| service.revisions.contains_key(it));
+    let has_run = kept.is_some_and(|it| service.would_run_again(it) && is_over(it));
     !service.is_scheduled() && (service.settings.must_complete || has_run)
 }
 
@@ -57,7 +58,22 @@ pub fn is_halted(service: &Service) -> bool {
 /// The revision that a halted service with no permanent slots would start with.
 pub(crate) fn idle_revision(service: &Service) -> Option<RevisionNo> {
     let is_idle = service.slots.is_empty() || service.is_scheduled();
-    service
-        .newest_stable(None)
-        .filter(|it| is_idle && is_halted(service) && *it != service.rollout.target)
+    let stable = service.newest_stable(None);
+    stable.filter(|it| is_idle && is_halted(service) && *it != service.rollout.target)
+}
+
+pub fn published_ports(catalog: &Catalog) -> BTreeSet<u16> {
+    let templates = catalog.services.values().flat_map(|service| service.templates_in_use());
+    templates.flat_map(|it| it.ports()).filter_map(|port| port.published).collect()
+}
+
+pub(crate) fn publishes_wireguard_port(template: &Template) -> bool {
+    template.ports().any(|it| (it.published, it.protocol) == (Some(WIREGUARD_PORT), Protocol::Udp))
+}
+
+pub fn wireguard_port_publisher(catalog: &Catalog) -> Option<&ServiceName> {
+    let mut services = catalog.services_by_name();
+    let publisher =
+        services.find(|it| it.templates_in_use().any(|it| publishes_wireguard_port(it)));
+    publisher.map(|it| &it.name)
 }

@@ -12,9 +12,8 @@ pub fn main_service<'a>(
     service: &Service,
     template: &Template,
 ) -> Option<&'a Service> {
-    catalog
-        .service_named(&ServiceName::new(&service.name.project, &template.sidecar()?.of))
-        .map(|it| &**it)
+    let name = ServiceName::new(&service.name.project, &template.sidecar()?.of);
+    catalog.service_named(&name).map(|it| &**it)
 }
 
 /// The main task that a new sidecar task of `slot` should run beside. A sidecar with more slots
@@ -37,28 +36,22 @@ pub fn main_task<'a>(
             slot.saturating_sub(1).checked_rem(slots).map(|it| it + 1) == Some(task.slot)
         }
     };
-    main.tasks
-        .values()
-        .find(|it| it.is(Role::Primary) && corresponds(it) && can_be_joined(catalog, it))
+    let mut primaries = main.tasks.values().filter(|it| it.is(Role::Primary));
+    primaries.find(|it| corresponds(it) && can_be_joined(catalog, it))
 }
 
 pub fn can_be_joined(catalog: &Catalog, task: &Task) -> bool {
-    task.intent == Intent::Run
-        && task.node.and_then(|it| catalog.nodes.get(&it)).is_some_and(|it| !it.is_lost())
+    task.intent == Intent::Run && task.node.is_some_and(|it| !catalog.is_out_of_reach(it))
 }
 
 /// A service that may be writing to `service`'s volumes, though its own template does not name
 /// them.
-pub(super) fn borrower_of_volumes<'a>(
-    catalog: &'a Catalog,
-    service: &Service,
-) -> Option<&'a Service> {
+pub(super) fn volume_borrower<'a>(catalog: &'a Catalog, service: &Service) -> Option<&'a Service> {
     let borrows = |template: &Template| {
         let mut lenders = template.sidecar().into_iter().flat_map(|it| &it.volumes_from);
         lenders.any(|(name, read_only)| *name == service.name.name && !read_only)
     };
     let others = service.bindings.keys().filter_map(|id| catalog.services.get(id)).map(|it| &**it);
-    others
-        .filter(|it| !it.is_stopped() || it.placements().next().is_some())
-        .find(|it| it.templates_in_use().any(|it| borrows(it)))
+    let mut active = others.filter(|it| !it.is_stopped() || it.placements().next().is_some());
+    active.find(|it| it.templates_in_use().any(|it| borrows(it)))
 }

@@ -86,10 +86,15 @@ impl Rejection {
     }
 }
 
-/// Returns early with a [`Rejection::Refused`].
-macro_rules! refuse {
-    ($($message:tt)+) => {
-        return Err($crate::catalog::Rejection::Refused(format!($($message)+)))
+/// Returns early with a [`Rejection`] of the given kind.
+macro_rules! reject {
+    ($kind:ident, $($message:tt)+) => {
+        return Err($crate::catalog::Rejection::$kind(format!($($message)+)))
     };
 }
-pub(crate) use refuse;
+
+/// Returns early with a [`Rejection::Refused`].
+macro_rules! refuse {
+    ($($message:tt)+) => { $crate::catalog::reject!(Refused, $($message)+) };
+}
+pub(crate) use {refuse, reject};

@@ -101,9 +101,7 @@ impl<'a> VolumeGroup<'a> {
     pub fn of(catalog: &'a Catalog, service: &'a Service) -> Self {
         let links = |service: &'a Service| {
             let volumes = service.target().local_volumes().filter(|volume| volume.is_fixed());
-            volumes
-                .filter(|volume| copies_wanted(service, volume) == 1)
-                .map(|volume| volume.name.as_str())
+            volumes.filter(|it| copies_wanted(service, it) == 1).map(|it| it.name.as_str())
         };
         let (mut group, mut unvisited) = (Self::default(), Vec::from_iter(links(service)));
         let mut users = BTreeMap::<&str, Vec<&Service>>::new();
@@ -140,13 +138,9 @@ fn may_leave_data(service: &Service) -> bool {
     service.settings.reschedule == Reschedule::Always
 }
 
-pub(crate) fn names_at(
-    service: &Service,
-    task: &Task,
-    node: &Node,
-) -> impl Iterator<Item = String> {
+pub(crate) fn names_at(service: &Service, task: &Task, node: &Node) -> Vec<String> {
     let volumes = service.template(task.revision).local_volumes();
-    volumes.map(|volume| volume.name_at(task.slot, node))
+    volumes.map(|volume| volume.name_at(task.slot, node)).collect()
 }
 
 impl Volumes {
@@ -289,10 +283,8 @@ pub fn volume_users(catalog: &Catalog) -> BTreeMap<String, Vec<&Arc<Service>>> {
     let mut users = BTreeMap::<String, Vec<_>>::new();
     for service in catalog.services_by_name() {
         let fixed = service.target().local_volumes().filter(|volume| volume.is_fixed());
-        let placed = service
-            .tasks
-            .values()
-            .filter_map(|task| Some(names_at(service, task, catalog.nodes.get(&task.node?)?)));
+        let names = |task: &Task| Some(names_at(service, task, catalog.nodes.get(&task.node?)?));
+        let placed = service.tasks.values().filter_map(names);
         let awaiting = service.homes.iter().filter(|(slot, home)| {
             catalog.has(Feature::VolumeSafety)
                 && service.slots.contains_key(*slot)

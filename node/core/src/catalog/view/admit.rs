@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::facts::changes;
+use super::policies::changes;
 use crate::{
     catalog::{Catalog, Command, ServiceCommand},
     model::{ContentKind, Scale, Service},

@@ -11,17 +11,14 @@ pub fn read_secret<'a>(
     catalog: &'a Catalog,
     source: &'a SecretSource,
 ) -> Result<Cow<'a, str>, String> {
-    match source {
-        SecretSource::Inline(text) => Ok(text.into()),
-        SecretSource::Stored(name) => {
-            let content = catalog.contents.get(&(ContentKind::Secret, name.clone()));
-            content.map(|it| String::from_utf8_lossy(&it.bytes)).ok_or_else(|| {
-                format!(
-                    "there is no secret `{name}`; create it with `meshnode secret set {name} FILE`"
-                )
-            })
-        }
-    }
+    let name = match source {
+        SecretSource::Inline(text) => return Ok(text.into()),
+        SecretSource::Stored(name) => name,
+    };
+    let content = catalog.contents.get(&(ContentKind::Secret, name.clone()));
+    content.map(|it| String::from_utf8_lossy(&it.bytes)).ok_or_else(|| {
+        format!("there is no secret `{name}`; create it with `meshnode secret set {name} FILE`")
+    })
 }
 
 /// The external secrets that have changed, or have been removed, since `template` was made.

@@ -29,10 +29,8 @@ pub fn awaited_node(
     revision: RevisionNo,
 ) -> Option<NodeId> {
     let of_slot = service.homes.get(&slot).copied().filter(|_| service.has_data(slot, revision));
-    let volumes = service
-        .template(revision)
-        .local_volumes()
-        .filter(|it| state::copies_wanted(service, it) == 1);
+    let volumes = service.template(revision).local_volumes();
+    let volumes = volumes.filter(|it| state::copies_wanted(service, it) == 1);
     let of_volumes = volumes.filter_map(|it| catalog.volumes.0.get(&it.name_in(slot))?.home);
     // If a slot may leave its data, `on-node-lost` frees it by clearing its home.
     let is_free = service.settings.reschedule == Reschedule::Always && of_slot.is_none();
@@ -47,10 +45,9 @@ pub fn awaited_node(
 /// Whether `task` has to stop for a move.
 pub fn has_frozen_volume(catalog: &Catalog, service: &Service, task: &Task) -> bool {
     let Some(node) = task.node.and_then(|it| catalog.nodes.get(&it)) else { return false };
-    let mut switching =
-        catalog.moves.iter().filter(|it| it.state == MoveState::Switching && it.from == node.id);
-    switching
-        .any(|it| state::mounts_any(service.template(task.revision), task.slot, node, &it.volumes))
+    let mounts = |them| state::mounts_any(service.template(task.revision), task.slot, node, them);
+    let mut switching = catalog.moves.iter().filter(|it| it.state == MoveState::Switching);
+    switching.any(|it| it.from == node.id && mounts(&it.volumes))
 }
 
 /// The volumes that scaling to `count` would use for the first time, each with its `in_engine`.
@@ -82,9 +79,8 @@ pub fn data_advice(catalog: &Catalog, service: &Service) -> Vec<String> {
     let awaiting = service.slots.iter().filter_map(|(slot, revision)| {
         Some((*slot, awaited_node(catalog, service, *slot, *revision)?))
     });
-    let lost = awaiting
-        .take(SLOTS_SHOWN)
-        .flat_map(|(slot, node)| ways_without(catalog, service, slot, node));
+    let shown = awaiting.take(SLOTS_SHOWN);
+    let lost = shown.flat_map(|(slot, node)| ways_without(catalog, service, slot, node));
     // Replicas that share a volume all wait for the same.
     let mut seen = BTreeSet::new();
     lost.filter(|it| seen.insert(it.clone())).chain(image_volume_advice(catalog, service)).collect()

@@ -36,14 +36,10 @@ pub fn images_without_registry(catalog: &Catalog) -> BTreeMap<ImageKey, &Service
 /// The images that no registry has, and that `node` should keep a copy of.
 pub fn images_kept_by(catalog: &Catalog, node: NodeId) -> BTreeSet<Vec<ImageKey>> {
     let (architectures, mut is_chosen) = (architectures_for(catalog, &[]), BTreeMap::new());
+    let holds = |name| image_holders(catalog, name).iter().take(IMAGE_COPIES).any(|it| *it == node);
     let own = kept_images(catalog).filter(|(service, image)| {
         has_no_registry(image)
-            && *is_chosen.entry(service.id).or_insert_with(|| {
-                image_holders(catalog, &service.name)
-                    .iter()
-                    .take(IMAGE_COPIES)
-                    .any(|it| *it == node)
-            })
+            && *is_chosen.entry(service.id).or_insert_with(|| holds(&service.name))
     });
     own.flat_map(|(_, image)| keys_of(image, &architectures)).collect()
 }

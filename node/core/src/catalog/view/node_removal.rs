@@ -10,7 +10,7 @@ use crate::{
     catalog::{Catalog, Command, DataCommand, NodeCommand, Result, VolumeCopy, refuse, state},
     codec::Feature,
     ids::NodeId,
-    model::{Node, Service},
+    model::Node,
     text,
 };
 
@@ -32,7 +32,7 @@ pub fn volumes_on(catalog: &Catalog, node: NodeId) -> impl Iterator<Item = Volum
 
 /// The paths on `node` that tasks keep their data in.
 pub fn data_paths_on(catalog: &Catalog, node: NodeId) -> BTreeSet<String> {
-    let services = catalog.services.values().filter(|it| keeps_data_on(it, node));
+    let services = catalog.services.values().filter(|it| it.keeps_data_on(node));
     services.flat_map(|it| it.target().data_paths()).cloned().collect()
 }
 
@@ -53,7 +53,7 @@ pub fn removal_of(
     };
     let mut volumes = volumes_on(catalog, node.id).peekable();
     let has_data =
-        volumes.peek().is_some() || catalog.services.values().any(|it| keeps_data_on(it, node.id));
+        volumes.peek().is_some() || catalog.services.values().any(|it| it.keeps_data_on(node.id));
     let is_all_there =
         has_paths && volumes.all(|it| copies.contains(&VolumeCopy { node: successor.id, ..it }));
     // Tasks without data can simply start again, so they are no reason to raise the mesh's format.
@@ -79,9 +79,8 @@ pub fn removal_of(
 
 fn plain_removal(catalog: &Catalog, node: &Node, mode: RemovalMode) -> Result<Vec<Command>> {
     let remove = |force| Command::Node(node.id, NodeCommand::Remove { force });
-    let unrecorded = catalog.services_by_name().filter(|it| {
-        !it.target().has_local_state() && it.slots_with_data_on(node.id).next().is_some()
-    });
+    let with_data = catalog.services_by_name().filter(|it| it.keeps_data_on(node.id));
+    let unrecorded = with_data.filter(|it| !it.target().has_local_state());
     let unrecorded = text::list(unrecorded.map(|it| &it.name));
     Ok(match mode {
         RemovalMode::Orderly if !unrecorded.is_empty() => {
@@ -100,10 +99,6 @@ fn plain_removal(catalog: &Catalog, node: &Node, mode: RemovalMode) -> Result<Ve
         }
         RemovalMode::Forced | RemovalMode::DiscardingData => vec![remove(true)],
     })
-}
-
-fn keeps_data_on(service: &Service, node: NodeId) -> bool {
-    service.slots_with_data_on(node).next().is_some()
 }
 
 /// A node that has been removed, and whose data is still awaited.

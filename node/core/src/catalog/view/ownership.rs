@@ -3,24 +3,23 @@
 //! Their names are mesh-wide. One belongs to a project if an admin has deployed that project with
 //! it, or if it is named `PROJECT_…`, as Compose names them, and no other project uses it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use crate::{
     catalog::{Catalog, state},
     model::{ContentKind, Credential, MountSource, SecretSource, Service, Template},
+    words::words,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum ResourceKind {
-    Secret,
-    Config,
-    Volume,
-    Network,
-}
-
-impl std::fmt::Display for ResourceKind {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
+words! {
+    ResourceKind {
+        Secret = "secret",
+        Config = "config",
+        Volume = "volume",
+        Network = "network",
     }
 }
 
@@ -73,12 +72,8 @@ impl<'a> Ownership<'a> {
     }
 
     /// `project` is the one that asks, which may be new.
-    pub fn allows(
-        &self,
-        credential: &Credential,
-        project: Option<&str>,
-        (kind, name): Resource,
-    ) -> bool {
+    pub fn allows(&self, credential: &Credential, project: Option<&str>, wanted: Resource) -> bool {
+        let (kind, name) = wanted;
         let is_own = |project: &&str| credential.covers(project);
         let users = self.users.iter().filter(|((it, _), _)| *it == kind);
         if users.clone().any(|((_, it), users)| *it == name && users.iter().any(is_own)) {
@@ -89,9 +84,8 @@ impl<'a> Ownership<'a> {
         if credential.projects.is_empty() && kind != ResourceKind::Volume {
             return true;
         }
-        let is_used_elsewhere = users
-            .clone()
-            .any(|((_, it), users)| state::may_be_equal(it, name) && !users.iter().any(is_own));
+        let mut namesakes = users.filter(|((_, it), _)| state::may_be_equal(it, name));
+        let is_used_elsewhere = namesakes.any(|(_, users)| !users.iter().any(is_own));
         let (fixed, is_template) = state::fixed_part(name);
         let prefix = |project: &str| format!("{project}_");
         let known = self.projects.iter().copied().chain(project);
@@ -114,4 +108,28 @@ pub(super) fn known_projects(catalog: &Catalog) -> impl Iterator<Item = &str> {
 pub(crate) fn held_templates(service: &Service) -> impl Iterator<Item = &Template> {
     let fallback = service.newest_stable(None).map(|it| service.template(it));
     service.templates_in_use().chain(fallback).map(|it| &**it)
+}
+
+/// The catalog as the holder of `credential` sees it: without other projects' services, events,
+/// secrets and volumes. Reads answer from this, so no handler has to remember to filter. Never plan
+/// on it or apply a command to it.
+pub fn restricted_to(catalog: &Arc<Catalog>, credential: &Arc<Credential>) -> Arc<Catalog> {
+    if credential.projects.is_empty() {
+        return catalog.clone();
+    }
+    let mut part = catalog.with_services_of(credential);
+    let ownership = Ownership::new(catalog);
+    let owns = |kind: ResourceKind, name: &str| ownership.allows(credential, None, (kind, name));
+    for key in catalog.contents.keys().filter(|(kind, name)| !owns((*kind).into(), name)) {
+        part.contents.remove(key);
+    }
+    for name in catalog.volumes.0.keys().filter(|name| !owns(ResourceKind::Volume, name)) {
+        part.volumes.0.remove(name);
+    }
+    part.moves.retain(|it| it.volumes.iter().all(|name| owns(ResourceKind::Volume, name)));
+    part.events.retain(|it| credential.sees(it));
+    for id in catalog.nodes.values().filter(|it| !it.strays.is_empty()).map(|it| it.id) {
+        Arc::make_mut(&mut part.nodes[&id]).strays.clear();
+    }
+    Arc::new(part)
 }

@@ -28,16 +28,13 @@ pub fn ports_opened_since(after: &Catalog, before: &Catalog, node: &Node) -> BTr
         Vec::from_iter(template.ports().filter(|it| may_run || it.mode == PortMode::Ingress))
     };
     let ingress = Vec::from_iter(ingress_ports(after).difference(&ingress_ports(before)).copied());
-    let wanted = changed
-        .flat_map(|it| ports_on_node(it.target()))
-        .filter(|it| it.published.is_some())
-        .chain(ingress);
+    let of_services = changed.flat_map(|it| ports_on_node(it.target()));
+    let wanted = of_services.filter(|it| it.published.is_some()).chain(ingress);
     let mut opened = BTreeSet::new();
     for port in wanted {
         let held = before.services.values().flat_map(|it| it.templates_in_use());
-        let held = held
-            .flat_map(|it| ports_on_node(it))
-            .filter(|it| (it.published, it.protocol) == (port.published, port.protocol));
+        let is_same = |it: &Port| (it.published, it.protocol) == (port.published, port.protocol);
+        let held = held.flat_map(|it| ports_on_node(it)).filter(is_same);
         let held = Vec::from_iter(held.flat_map(|it| addresses(&it, node)));
         let is_new = |ip: &IpAddr| !held.iter().any(|it| includes(*it, *ip));
         // Where the mesh's own socket overlaps, use the host's two usual addresses instead.

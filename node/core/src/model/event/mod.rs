@@ -47,9 +47,8 @@ impl Event {
         if let Some(service) = &self.service {
             return Some(&service.project);
         }
-        if let Some(EventData::Catalog(CatalogEvent::ReleaseCreated(project, _))) =
-            &*self.message.data
-        {
+        let data = &*self.message.data;
+        if let Some(EventData::Catalog(CatalogEvent::ReleaseCreated(project, _))) = data {
             return Some(&project.0);
         }
         // Stored as text, a release's event has its project only in its frozen wording.

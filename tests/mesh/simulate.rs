@@ -138,7 +138,7 @@ fn a_judge_that_gets_no_requests_is_shown_to_wait() {
     let scratch = with_web(json!({"x-mesh": {"policies": {"judge": "regression-guard"}}}));
     simulate(&scratch, "compose.yaml --scenario good --expect good=waiting")
         .ok()
-        .says("still waiting for its judge: Waiting for traffic: 0 of 500");
+        .says("still waiting for its judge, which says: Waiting for traffic: 0 of 500");
 }
 
 #[test]

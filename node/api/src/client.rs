@@ -10,7 +10,6 @@ use hyper::{
     Request, Response, StatusCode,
     body::{Body, Incoming},
 };
-
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
@@ -74,10 +73,8 @@ impl HungUp {
         const NOT_IDEMPOTENT: [&str; 6] =
             ["exec/", "run/", "sessions/", "trigger/", "rollouts/restart/", "rollouts/resume/"];
         let has_id = path.split(['?', '&']).skip(1).any(|it| it.starts_with(REQUEST_ID));
-        match !has_id && NOT_IDEMPOTENT.iter().any(|it| path.starts_with(it)) {
-            true => Self::Unrepeatable,
-            false => Self::Repeatable,
-        }
+        let is_idempotent = !NOT_IDEMPOTENT.iter().any(|it| path.starts_with(it));
+        if has_id || is_idempotent { Self::Repeatable } else { Self::Unrepeatable }
     }
 }
 
@@ -97,11 +94,7 @@ impl Client {
     }
 
     pub fn over(connector: impl Connector + 'static) -> Self {
-        Self {
-            connector: Box::new(connector),
-            warn: |_| {},
-            has_warned_of_staleness: Cell::new(false),
-        }
+        Self { connector: Box::new(connector), warn: |_| {}, has_warned_of_staleness: false.into() }
     }
 
     /// `warn` receives each write's warnings, and a warning for the first stale response.

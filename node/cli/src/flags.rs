@@ -7,10 +7,9 @@ use mesh_core::time::{Timestamp, millis};
 /// `30s`, `2m`, or a number of seconds.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let parsed = seconds
-        .or_else(|| humantime::parse_duration(text).ok())
-        .filter(|it| it.as_secs() < 1 << 32);
-    parsed.ok_or_else(|| "expected a duration, such as 30s or 2m".into())
+    let parsed = seconds.or_else(|| humantime::parse_duration(text).ok());
+    let bounded = parsed.filter(|it| it.as_secs() < 1 << 32);
+    bounded.ok_or_else(|| "expected a duration, such as 30s or 2m".into())
 }
 
 /// A duration ago, or a timestamp.
@@ -24,9 +23,8 @@ pub fn instant(text: &str) -> Result<Timestamp, String> {
 
 pub fn failure_timeout(text: &str) -> Result<Duration, String> {
     let allowed = Duration::from_millis(500)..=Duration::from_secs(3600);
-    Some(duration(text)?)
-        .filter(|it| allowed.contains(it))
-        .ok_or_else(|| "expected 500ms to 1h".into())
+    let timeout = duration(text)?;
+    if allowed.contains(&timeout) { Ok(timeout) } else { Err("expected 500ms to 1h".into()) }
 }
 
 pub fn pair(text: &str) -> Result<(String, String), String> {
@@ -69,16 +67,11 @@ pub fn json_object(text: &str) -> Result<serde_json::Map<String, serde_json::Val
 
 /// Reads a key or passphrase, without the byte order mark and whitespace that editors add.
 pub fn secret_text(path: &Path) -> anyhow::Result<String> {
-    let text = String::from_utf8(mesh_compose::read_bytes(path, 64 << 10)?)
-        .ok()
-        .filter(|it| !it.contains('\0'));
-    let text = text.ok_or_else(|| {
-        anyhow::anyhow!(
-            "{} is not UTF-8 text; convert it to UTF-8, or encode it as base64",
-            path.display()
-        )
-    })?;
+    let (bytes, file) = (mesh_compose::read_bytes(path, 64 << 10)?, path.display());
+    let Some(text) = String::from_utf8(bytes).ok().filter(|it| !it.contains('\0')) else {
+        anyhow::bail!("{file} is not UTF-8 text; convert it to UTF-8, or encode it as base64")
+    };
     let text = text.trim_start_matches('\u{feff}').trim();
-    anyhow::ensure!(!text.is_empty(), "{} is empty", path.display());
+    anyhow::ensure!(!text.is_empty(), "{file} is empty");
     Ok(text.lines().collect::<Vec<_>>().join("\n"))
 }

@@ -18,7 +18,7 @@ mod wait;
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
-use clap::{CommandFactory, FromArgMatches, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser, error};
 use commands::doctor;
 use connect::Destination;
 use exit::exit_for;
@@ -71,7 +71,7 @@ enum AnyCommand<H: HostCommands> {
 }
 
 pub fn main<H: HostCommands>() -> ExitCode {
-    let matches = Cli::<H>::command().get_matches();
+    let matches = Cli::<H>::command().try_get_matches().unwrap_or_else(|it| with_tip(it).exit());
     let Cli { mut destination, json, command } =
         Cli::<H>::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     if json {
@@ -88,6 +88,19 @@ pub fn main<H: HostCommands>() -> ExitCode {
         output::note(format_args!("error: {error:#}"));
         exit_for(&error) as u8
     }))
+}
+
+/// Points from the words that other tools use to the command that is meant.
+fn with_tip(mut error: clap::Error) -> clap::Error {
+    let word = error.get(error::ContextKind::InvalidSubcommand).map(ToString::to_string);
+    let tip = match word.as_deref() {
+        Some("rollback") => "meshnode rollout undo",
+        Some("drain") => "meshnode node drain",
+        Some("ls") if std::env::args_os().any(|it| it == "node") => "meshnode nodes",
+        _ => return error,
+    };
+    error.insert(error::ContextKind::SuggestedSubcommand, error::ContextValue::String(tip.into()));
+    error
 }
 
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {

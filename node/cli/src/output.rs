@@ -47,11 +47,9 @@ pub fn warn(text: impl Display) {
 
 fn print(text: &str) {
     // The reader, such as `head`, closed the pipe. A script must not mistake that for success.
-    if writeln!(std::io::stdout(), "{text}").is_err() {
+    if writeln!(std::io::stdout(), "{text}").is_err() && !OUTLIVES_READER.load(Ordering::Relaxed) {
         const KILLED_BY_SIGPIPE: i32 = 141;
-        if !OUTLIVES_READER.load(Ordering::Relaxed) {
-            std::process::exit(KILLED_BY_SIGPIPE);
-        }
+        std::process::exit(KILLED_BY_SIGPIPE);
     }
 }
 

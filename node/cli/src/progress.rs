@@ -7,7 +7,7 @@ use std::{
 
 use console::Term;
 use mesh_core::{
-    model::{Failure, Incident},
+    model::{Failure, Incident, TaskState},
     status::{ServiceState, ServiceStatus},
     text::{count, one_line, printable},
 };
@@ -33,18 +33,15 @@ impl Progress {
     }
 
     pub fn update(&mut self, name: &str, status: &ServiceStatus) {
-        let ServiceStatus { state, healthy, replicas, revision, rollout, .. } = status;
+        let ServiceStatus { state, healthy, replicas, revision, tasks, .. } = status;
+        let placed = tasks.iter().filter(|it| it.state != TaskState::Pending);
+        let updated = placed.filter(|it| it.revision == *revision).count().min(*replicas as usize);
         let mut line = match state {
-            ServiceState::Removing => {
-                format!("{name}: removing, {} left", count(status.tasks.len(), "task"))
-            }
-            _ => format!(
-                "{name}: {state}, {}/{replicas} at revision {revision}, {healthy} healthy",
-                rollout.updated
-            ),
+            ServiceState::Removing => format!("removing, {} left", count(tasks.len(), "task")),
+            _ => format!("{state}, {updated}/{replicas} at revision {revision}, {healthy} healthy"),
         };
         line.extend(status.waiting_for.first().map(|reason| format!("; waiting for {reason}")));
-        self.show(name, line);
+        self.show(name, format!("{name}: {line}"));
     }
 
     pub fn show(&mut self, name: &str, line: String) {
@@ -62,11 +59,8 @@ impl Progress {
     /// Prints text that stays, above the live view.
     pub fn tell(&mut self, text: &str, is_error: bool) {
         self.clear();
-        if is_error {
-            output::note(text)
-        } else {
-            output::say(text)
-        }
+        let print = if is_error { output::note } else { output::say };
+        print(text);
         self.draw();
     }
 

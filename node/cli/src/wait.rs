@@ -72,12 +72,8 @@ pub struct Waiter {
 impl Waiter {
     pub fn new(options: &WaitOptions) -> Result<Self> {
         let deadline = options.timeout.map(|timeout| Instant::now() + timeout);
-        Ok(Self {
-            deadline,
-            interrupt: signal(SignalKind::interrupt())?,
-            detach: options.detach,
-            live: true,
-        })
+        let interrupt = signal(SignalKind::interrupt())?;
+        Ok(Self { deadline, interrupt, detach: options.detach, live: true })
     }
 
     /// The result of `work`, or the exit status for a timeout or Ctrl-C.
@@ -112,9 +108,8 @@ impl Waiter {
             exits.borrow_mut().push(exit);
             anyhow::Ok(())
         });
-        let waited = self
-            .until_interrupted(each.buffer_unordered(WATCHED_AT_ONCE).try_collect::<()>())
-            .await;
+        let all = each.buffer_unordered(WATCHED_AT_ONCE).try_collect::<()>();
+        let waited = self.until_interrupted(all).await;
         progress.borrow_mut().clear();
         match waited {
             Ok(finished) => finished?,
@@ -196,16 +191,19 @@ fn conclusion(goal: Goal, ended: Ended, last: Option<ServiceStatus>) -> (Exit, S
 }
 
 fn describe_success(status: &ServiceStatus) -> String {
-    let ServiceStatus { state, healthy, replicas, revision, .. } = status;
+    let ServiceStatus { project, name, state, healthy, replicas, revision, .. } = status;
+    let (healthy, updated) = (format!("{healthy}/{replicas}"), status.rollout.updated);
     match status.schedule.as_ref().and_then(|it| it.next) {
         Some(next) => format!("scheduled, at revision {revision}; the next run is at {next}"),
         // `scale` and `resume` can finish while an update continues.
         None if *state == ServiceState::Updating => format!(
-            "{healthy}/{replicas} healthy; the update to revision {revision} continues, with {} \
-             updated",
-            status.rollout.updated
+            "{healthy} healthy; the update to revision {revision} continues, with {updated} updated"
         ),
-        None => format!("{state}, {healthy}/{replicas} at revision {revision}"),
+        None if *state == ServiceState::Paused => format!(
+            "paused, {healthy} healthy, {updated} at revision {revision}; to continue, run \
+             `meshnode rollout resume {project}/{name}`"
+        ),
+        None => format!("{state}, {healthy} at revision {revision}"),
     }
 }
 

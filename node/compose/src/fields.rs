@@ -102,7 +102,11 @@ impl<'a> Fields<'a> {
         else {
             return Ok(());
         };
-        Err(at.error(unknown("key", key, self.known.iter().copied())))
+        Err(at.error(match key.as_str() {
+            "replicas" if self.known.contains(&"deploy") => "put `replicas` under `deploy`".into(),
+            "judge" if self.known.contains(&"policies") => "put `judge` under `policies`".into(),
+            _ => unknown("key", key, self.known.iter().copied()),
+        }))
     }
 }
 

@@ -48,7 +48,9 @@ fn an_impossible_or_unenforceable_setting_is_refused_by_name_and_place() {
         ("privileged: true", "`privileged` cannot be enforced"),
         ("volumes: ['/srv:/data']", "cannot mount anything at /data"),
         ("depends_on: [web]", "dependency cycle: web -> web"),
-        ("depends_on: [wbe]", "did you mean `web`"),
+        ("depends_on: [cahce]\n  cache: {image: a}", "did you mean `cache`"),
+        ("replicas: 2", "put `replicas` under `deploy`"),
+        ("x-mesh: {judge: regression-guard}", "put `judge` under `policies`"),
         ("enviroment: {}", "did you mean `environment`"),
         ("x-mseh: {}", "did you mean `x-mesh`"),
         ("command: again", "duplicate key `command`"),
@@ -60,6 +62,12 @@ fn an_impossible_or_unenforceable_setting_is_refused_by_name_and_place() {
         let error = web(line).unwrap_err();
         assert!(error.contains(complaint) && error.contains("a.yaml:"), "{line}: {error}");
     }
+}
+
+#[test]
+fn a_service_is_not_suggested_as_its_own_dependency() {
+    let error = web("depends_on: [wbe]").unwrap_err();
+    assert!(error.contains("unknown service `wbe`") && !error.contains("`web`"), "{error}");
 }
 
 #[test]

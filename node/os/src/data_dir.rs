@@ -147,11 +147,12 @@ pub fn create_private(directory: &Path) -> io::Result<()> {
 
 /// Writes a private file such that a crash leaves all of it or none.
 pub fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let directory = File::open(parent(path))?;
     let mut file = tempfile::NamedTempFile::new_in(parent(path))?;
     file.write_all(bytes)?;
     file.as_file().sync_all()?;
     file.persist(path)?;
-    sync_parent(path)
+    directory.sync_all()
 }
 
 /// Deletes the files of `directory` that are not `wanted`, except recent ones: a module arrives

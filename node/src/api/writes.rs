@@ -148,7 +148,7 @@ async fn steer(
 }
 
 async fn stop_task(Acting(admission): Acting, Path(task): Path<String>) -> Reply<Json<Changed>> {
-    let task =
-        task.parse::<TaskId>().map_err(|error| FailureKind::Invalid.because(error.to_string()))?;
+    let why = format!("`{task}` is not a task's id; to stop a service, use `meshnode suspend`");
+    let task = task.parse::<TaskId>().map_err(|_| FailureKind::Invalid.because(why))?;
     admission.write(|_| Ok(Command::StopTask(task))).await.map(Json)
 }

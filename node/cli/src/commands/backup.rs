@@ -43,9 +43,8 @@ pub async fn backup(client: &Client, options: Options) -> Result<()> {
 impl Options {
     fn encryptor(&self) -> Result<Option<Encryptor>> {
         if let Some(path) = &self.passphrase_file {
-            return Ok(Some(Encryptor::with_user_passphrase(SecretString::from(
-                flags::secret_text(path)?,
-            ))));
+            let passphrase = SecretString::from(flags::secret_text(path)?);
+            return Ok(Some(Encryptor::with_user_passphrase(passphrase)));
         }
         let recipients: Vec<_> =
             self.recipients.iter().map(|it| recipient(it.trim())).collect::<Result<_>>()?;

@@ -73,9 +73,11 @@ async fn nodes(client: &Client) -> Result<()> {
         table(nodes, columns);
         let voters = nodes.iter().filter(|it| it.voter);
         let alive = voters.clone().filter(|it| it.state == "alive").count();
-        let spare = text::count(alive.saturating_sub(voters.count() / 2 + 1), "node failure");
         let hint = if nodes.len() < 3 { "; fault tolerance needs three nodes" } else { "" };
-        say(format_args!("\nThe mesh tolerates {spare}{hint}."));
+        match alive.checked_sub(voters.count() / 2 + 1).map(|it| text::count(it, "node failure")) {
+            Some(spare) => say(format_args!("\nThe mesh tolerates {spare}{hint}.")),
+            None => say("\nThe mesh has no quorum. It accepts no changes until more nodes return."),
+        }
         for node in nodes {
             if node.successor.is_some() {
                 say(format_args!(

@@ -6,8 +6,8 @@ use mesh_api::{
     client::{Client, escape},
 };
 use mesh_core::{
-    model::Run,
-    status::{ScheduleStatus, ServiceStatus, TaskStatus},
+    model::{RolloutState, Run},
+    status::{RolloutStatus, ScheduleStatus, ServiceStatus, TaskStatus},
     text,
     time::Timestamp,
 };
@@ -170,12 +170,14 @@ fn print_runs(schedule: &ScheduleStatus) {
 }
 
 pub fn print_rollout(status: &ServiceStatus) {
-    let it = &status.rollout;
-    say(format_args!(
-        "rollout of revision {}: {}; {}/{} slots updated, {} failed",
-        it.revision, it.state, it.updated, it.total, it.failed
-    ));
-    it.reason.iter().for_each(|reason| say_line(format_args!("reason: {reason}")));
+    let it @ RolloutStatus { revision, state, updated, total, failed, .. } = &status.rollout;
+    let went_back = matches!(state, RolloutState::RollingBack | RolloutState::RolledBack);
+    let place = if went_back { "on the earlier revision" } else { "updated" };
+    let slots = format!("{updated}/{total} slots {place}, {failed} failed");
+    say(format_args!("rollout of revision {revision}: {state}; {slots}"));
+    // A pause's reason is part of what the service waits for.
+    let reason = it.reason.iter().filter(|_| *state != RolloutState::Paused || status.stale);
+    reason.for_each(|reason| say_line(format_args!("reason: {reason}")));
     status.waiting_for.iter().for_each(|reason| say(format_args!("waiting for {reason}")));
     it.incidents.iter().for_each(|incident| say(Progress::describe(&status.name, incident)));
 }

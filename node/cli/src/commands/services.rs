@@ -14,11 +14,10 @@ use mesh_core::{
 
 use super::rollout;
 use crate::{
-    exit::Exit,
+    exit::{Exit, failure_kind},
     flags,
     once::Once,
-    output,
-    output::say,
+    output::{self, say},
     wait::{WaitOptions, Waiter, Watch},
 };
 
@@ -117,13 +116,9 @@ async fn scale(client: &Client, counts: BTreeMap<String, u32>, wait: &WaitOption
     waiter.wait(client, watches).await
 }
 
-async fn suspend(
-    client: &Client,
-    action: &str,
-    Several { services, wait }: Several,
-) -> Result<Exit> {
-    let mut waiter = Waiter::new(&wait)?;
-    let changed = client.change(action, &services).await?;
+async fn suspend(client: &Client, action: &str, several: Several) -> Result<Exit> {
+    let mut waiter = Waiter::new(&several.wait)?;
+    let changed = client.change(action, &several.services).await?;
     output::show(&changed, |_| {});
     let watch = |it: &Submission| match it.effect {
         Effect::Retry => Watch::rollout(it),
@@ -178,7 +173,11 @@ async fn remove(client: &Client, options: RemoveOptions) -> Result<Exit> {
         request.confirmed = Some(preview.bystanders());
     }
     let mut waiter = Waiter::new(&wait)?;
-    let changed = client.change("remove", &request).await?;
+    let changed = client.change("remove", &request).await.map_err(|error| {
+        let is_unknown = failure_kind(&error) == Some(FailureKind::NotFound);
+        let tip = FailureKind::NotFound.because(format!("{error}. `rm -p` removes a project"));
+        if is_unknown && request.project.is_none() { tip.into() } else { error }
+    })?;
     output::show(&changed, |_| {});
     describe_removal(&changed, dry_run);
     if dry_run { Ok(Exit::Done) } else { waiter.wait(client, removal_watches(&changed)).await }

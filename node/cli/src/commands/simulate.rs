@@ -134,7 +134,7 @@ async fn prepare(client: &Client, project: Project, options: &Options) -> Result
         setup.defaults.push((hook, name, serde_json::to_string(&options.settings)?));
     }
     let load = async |name, source: String| {
-        let advice = || format!("cannot load the policy `{source}`; give its file's path instead");
+        let advice = || format!("cannot load `{source}` (without a node, give its file's path)");
         anyhow::Ok((Some(name), modules::load(client, &source).await.with_context(advice)?))
     };
     let named = sources.into_iter().map(|(name, source)| load(name, source).boxed_local());

@@ -48,7 +48,7 @@ pub(super) fn read(cx: &mut Context, name: &str, node: &Node) -> Result<ServiceS
         fields.set("mem_reservation", &mut spec.template.reservations.memory, Node::bytes)?;
         deploy::limits(fields, ["cpus", "mem_limit", "pids_limit"], &mut spec.template.limits)?;
         network::read(cx, fields, &mut spec.template)?;
-        fields.set("depends_on", &mut spec.needs, |node| read_dependencies(cx, node))?;
+        fields.set("depends_on", &mut spec.needs, |node| read_needs(cx, name, node))?;
         spec.scale = fields.get("scale", Node::count)?.map(Scale::Replicas);
         fields.nested("deploy", |fields| deploy::read(fields, &mut spec, &mut cx.warnings))?;
         fields.nested("x-mesh", |fields| mesh::read(cx, fields, &mut spec))?;
@@ -106,7 +106,7 @@ fn working_dir(cx: &Context, fields: &mut Fields, template: &Template) -> Result
     })
 }
 
-fn read_dependencies(cx: &mut Context, node: &Node) -> Result<Vec<(ServiceName, Condition)>> {
+fn read_needs(cx: &mut Context, own: &str, node: &Node) -> Result<Vec<(ServiceName, Condition)>> {
     let mut needs = Vec::new();
     for (name, (at, options)) in node.map()? {
         let (condition, required) = options.fields(|fields| {
@@ -117,7 +117,8 @@ fn read_dependencies(cx: &mut Context, node: &Node) -> Result<Vec<(ServiceName, 
             let condition = fields.get("condition", |node| node.one_of(&Condition::WORDS[1..]))?;
             Ok((condition.unwrap_or(Condition::Started), fields.get("required", Node::boolean)?))
         })?;
-        let complaint = || unknown("service", name, cx.services.iter().copied());
+        let others = || cx.services.iter().copied().filter(|it| *it != own);
+        let complaint = || unknown("service", name, others());
         if cx.services.contains(name.as_str()) {
             needs.push((ServiceName::new(cx.project, name), condition));
         } else if required != Some(false) && cx.root.get("version").is_some() {

@@ -35,7 +35,7 @@ pub enum Waiting {
     RoomToRelocate { slot: String, nodes: UnfitNodes },
     #[error("the replacement for {slot}, which {problem}")]
     FailedReplacement { slot: String, problem: String },
-    #[error("{slot} to become healthy (it is {state})")]
+    #[error("{slot} to become healthy ({})", describe(*.state))]
     Health { slot: String, state: TaskState },
     #[error("{task}, which is {progress}")]
     Preparation { task: String, progress: String },
@@ -58,13 +58,13 @@ pub enum Waiting {
     Lease { slot: String, node: String },
     #[error("{0}, as the pace policy asked")]
     Hold(Timestamp),
-    #[error("`rollout resume`: {0}")]
-    Resume(String),
+    #[error("`meshnode rollout resume {service}`: {reason}")]
+    Resume { service: ServiceName, reason: String },
     #[error("{0}, whose rollout waits for a lost node")]
     StalledDependency(ServiceName),
     #[error("`rollout restart` or a new deploy, because {slot} failed and will not restart")]
     Redeploy { slot: String },
-    #[error("its judge: {0}")]
+    #[error("its judge, which says: {0}")]
     Judge(String),
     #[error("{until}, the end of `x-mesh.watch`{}", suffix(": ", .reason))]
     Watch { until: Timestamp, reason: Option<String> },
@@ -126,6 +126,10 @@ impl Waiting {
 
 fn suffix(separator: &str, detail: &Option<String>) -> String {
     detail.as_ref().map(|it| format!("{separator}{it}")).unwrap_or_default()
+}
+
+fn describe(state: TaskState) -> String {
+    if state == TaskState::Unknown { "not reported yet".into() } else { format!("it is {state}") }
 }
 
 fn verb(state: BindingState) -> &'static str {

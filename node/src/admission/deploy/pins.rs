@@ -137,8 +137,7 @@ fn no_digest(
         )));
     }
     if holders.is_empty() {
-        let warning = format!("{name} is on no node, and its registry gave no digest: {error:#}");
-        return Ok(Some(warning));
+        return Ok(Some(format!("{name} is on no node, and looking it up failed: {error:#}")));
     }
     // A name without a registry is usually that of an image that was built on the nodes.
     Ok((image.registry() != "docker.io").then_some(doubt))

@@ -35,7 +35,8 @@ pub fn reopen(draft: &Draft) -> Option<RolloutEdit> {
 pub fn report_halt(Draft { service, .. }: &Draft, out: &mut Outbox) -> Option<RolloutEdit> {
     let (rollout, revision) = (&service.rollout, service.rollout.target);
     if rollout.phase() == Phase::Paused {
-        out.wait(Waiting::Resume(rollout.reason().unwrap_or_default().into()));
+        let reason = rollout.reason().unwrap_or_default().into();
+        out.wait(Waiting::Resume { service: service.name.clone(), reason });
     }
     view::rollouts::has_interrupted_update(service).then(|| {
         out.wait_first(match *service.is_suspended {

@@ -21,7 +21,10 @@ pub async fn set(
     let catalog = admission.replica.fresh(deadline).await?;
     let key = (kind, name.clone());
     let mut proposal = proposal(Command::SetContent { kind, name, bytes });
-    if is_secret && state::content_users(&catalog, &key).any(|it| state::is_halted(it)) {
+    let is_halted =
+        is_secret && state::content_users(&catalog, &key).any(|it| state::is_halted(it));
+    // A dead node that is still recorded as version 0.1 must not block a secret's rotation.
+    if is_halted && catalog.all_nodes_support(Feature::RotationWhileHalted) {
         proposal = proposal.needing(Feature::RotationWhileHalted);
     }
     let change = admission.check(&catalog, proposal).await?;
@@ -29,6 +32,10 @@ pub async fn set(
         true => admission.dry_run(&change).await?,
         false => admission.commit(&change, deadline).await?,
     };
+    if is_halted && !change.after().has(Feature::RotationWhileHalted) {
+        let warning = "services with a halted rollout keep the old secret until it continues";
+        changed.warnings.push(warning.into());
+    }
     if is_secret {
         changed.warnings.extend(ingress::certificate_warnings(change.after(), &key.1));
     }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use libp2p_identity::Keypair;
 use mesh_core::{
     catalog::{Catalog, state},
-    codec::FORMAT,
+    codec::FIRST_FORMAT,
     ids::NodeId,
     model::{Profile, Resources, Underlay, advertised_version},
 };
@@ -115,7 +115,7 @@ pub fn profile(
         address: net.address,
         generation: identity.generation,
         version: advertised_version(env!("CARGO_PKG_VERSION")),
-        max_format: FORMAT,
+        max_format: FIRST_FORMAT,
         os: std::env::consts::OS.into(),
         arch: std::env::consts::ARCH.into(),
         capacity,

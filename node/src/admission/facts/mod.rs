@@ -53,9 +53,12 @@ pub async fn ports_in_use(
     if node.profile.supports(Feature::ProjectIsolation) && !ports.is_empty() {
         return net.call(node.id, FindPortsInUse { ports }, INVENTORY_TIMEOUT).await.ok();
     }
-    // Version 0.2 only says that it cannot open a port, so assume the worst.
+    // Version 0.2 sends only an error's text, which ends in its number. Other errors are no
+    // obstacle: the port's address may belong to another host.
+    let in_use = format!("(os error {})", nix::errno::Errno::EADDRINUSE as i32);
     let inventory = inventory(net, node.id, TakeInventory { ports, ..nothing() }).await?;
-    Some(inventory.unusable_ports.into_iter().map(|(port, _)| port).collect())
+    let taken = inventory.unusable_ports.into_iter().filter(|(_, why)| why.ends_with(&in_use));
+    Some(taken.map(|(port, _)| port).collect())
 }
 
 /// Asks the image's registry for its digest, through the container engine of `asker`.
@@ -65,7 +68,7 @@ pub async fn registry_digest(
     image: Image,
     login: Option<Login>,
 ) -> Result<String> {
-    let asker = asker.context("no node has a container engine to contact the registry with")?;
+    let asker = asker.context("no node has a container engine")?;
     net.ask(asker, ResolveImage { image, login }, REGISTRY_TIMEOUT).await
 }
 

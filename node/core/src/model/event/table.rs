@@ -20,8 +20,9 @@ words! {
     }
 }
 
-/// A name or a reason in an event. It is clipped, which bounds the event's size.
+/// A name or a reason in an event. It is clipped, also when decoded, to bound the event's size.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "String")]
 pub struct Text(pub(super) String);
 
 impl<T: AsRef<str>> From<T> for Text {

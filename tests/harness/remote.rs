@@ -35,6 +35,6 @@ impl Laptop<'_> {
 
     #[track_caller]
     pub fn may_not(&self, arguments: &str) -> Finished {
-        self.run(arguments).exits(6).says("may not")
+        self.run(arguments).exits(6).says("permission denied")
     }
 }

@@ -23,7 +23,10 @@ fn every_role_can_read_a_mesh_whose_histories_are_full() {
         mesh.run(&format!("{} --detach {targets}", ["suspend", "resume"][round % 2])).ok();
         (0..2).for_each(|_| _ = mesh.run("rollout restart mine/s0 --detach").ok());
     }
-    assert!(!mesh.run("events").ok().stdout.contains("was founded"), "the events are not full");
+    assert!(
+        !mesh.run("events").ok().stdout.contains("mesh was created"),
+        "the events are not full"
+    );
 
     let scopes = ["read --project mine", "deploy --project mine", "read", "deploy", "admin"];
     for (number, scope) in scopes.into_iter().enumerate() {

@@ -166,7 +166,7 @@ fn an_image_for_another_architecture_is_caught_at_the_deploy() {
     mesh.populate(1, "");
     write_source(&mesh, "one");
     mesh.compose(json!({"web": built(&mesh, json!("web"), json!({"platform": "linux/s390x"}))}));
-    mesh.run_on(1, "deploy compose.yaml").exits(2).says("the nodes that may run it are");
+    mesh.run_on(1, "deploy compose.yaml").exits(2).says("the nodes that can run it are");
     mesh.dir.write("web/Dockerfile", "FROM scratch\nCOPY edition /");
     mesh.shell(
         1,

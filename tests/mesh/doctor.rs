@@ -62,7 +62,7 @@ fn it_finds_a_closed_vxlan_port_a_narrow_path_a_firewall_and_a_wrong_clock() {
         &format!("{replies}; iptables -A INPUT -i wire -j ACCEPT; iptables -P INPUT DROP"),
     )
     .ok();
-    mesh.run("doctor").ok().says("it denies by default");
+    mesh.run("doctor").ok().says("denies by default");
 
     let late = format!(
         "#!/bin/sh\nexport LD_PRELOAD=$(echo /usr/lib/*/faketime/libfaketimeMT.so.1) FAKETIME=-30s \

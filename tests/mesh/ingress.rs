@@ -341,7 +341,7 @@ fn a_rule_that_is_wrong_is_refused_with_the_way_out() {
         (json!({"host": "*.a.example"}), "a wildcard needs a DNS challenge"),
         (json!({"host": "a.example", "path": "/api/*"}), "not a plain path"),
         (json!({"host": "a.example", "basic_auth": "me:hunter2"}), "htpasswd"),
-        (json!({"host": "a.example", "allow": []}), "it is empty"),
+        (json!({"host": "a.example", "allow": []}), "the list is empty"),
         (json!({"host": "a.example", "allow": "${UNSET:-}"}), "not an address"),
         (json!({"host": "a.example", "basic_auth": null}), "`basic_auth` is empty"),
         (json!({"host": "a.example", "headers": {"a": "b\r\nc: d"}}), "must be one line"),
@@ -521,4 +521,18 @@ fn a_client_that_sends_its_whole_body_first_reads_the_refusal() {
         let request = format!("PUT / HTTP/1.1\r\nhost: a.example\r\n{framing}");
         assert!(raw(mesh.at(0, 8080), request.as_bytes()).starts_with("HTTP/1.1 413 "));
     }
+}
+
+#[test]
+fn only_one_of_the_projects_that_race_for_a_host_gets_it() {
+    let mut mesh = Mesh::with_ingress(2);
+    mesh.compose(json!({"web": site(&mesh, "v1", json!([{"host": "shop.test"}]))}));
+    let racing = Vec::from_iter((0..8).map(|project| {
+        mesh.via = project % 2;
+        mesh.spawn(&format!("deploy compose.yaml -p p{project} --detach"))
+    }));
+    let finished = racing.into_iter().map(Running::finish);
+    let (won, lost): (Vec<_>, Vec<_>) = finished.partition(|it| it.status == Some(0));
+    assert_eq!(won.len(), 1, "{won:?} {lost:?}");
+    lost.into_iter().for_each(|it| _ = it.exits(6).says("shop.test"));
 }

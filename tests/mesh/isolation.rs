@@ -205,7 +205,7 @@ fn a_project_runs_no_image_that_another_built_or_pulled() {
     mesh.run_on(0, "deploy compose.yaml -p shop").ok();
     mesh.run("scale early=1 -d").ok();
     until("its task is refused the image", || {
-        mesh.run("why early").stdout.contains("another project's")
+        mesh.run("why early").stdout.contains("belongs to another project")
     });
     mesh.run("rm early").ok();
 

@@ -103,7 +103,7 @@ fn a_removed_nodes_data_is_discarded_once_and_the_node_that_took_its_name_stays(
     assert_waits(&mesh);
 
     let discard = format!("node rm --force n{home} --discard-volumes");
-    mesh.run(&discard).ok().says("starts empty").says("has its name now stays");
+    mesh.run(&discard).ok().says("starts empty").says("the new node of that name is unchanged");
     until("it has started", || found(&mesh) == ["", ""]);
     mesh.run(&discard).exits(6).says("give its id");
     assert_eq!(mesh.node(home)["availability"], "active");

@@ -54,7 +54,7 @@ fn a_host_that_has_lost_its_key_takes_over_from_its_former_self() {
     let [id, address] = recover_without_the_others(&mut mesh);
     mesh.dir.shell("rm n2/catalog.redb");
     mesh.join_anew(2, &address);
-    mesh.run("nodes").says(&format!("`meshnode node rm {id}` hands over"));
+    mesh.run("nodes").says(&format!("`meshnode node rm {id}` to hand"));
     mesh.run(&format!("node rm --force {id}")).ok();
     until_db_runs(&mesh);
     assert_eq!((mesh.journal(), &mesh.node(2)["labels"]), (before, &json!({"disk": "fast"})));
@@ -71,7 +71,7 @@ fn a_refused_removal_of_a_former_self_hands_over_nothing() {
     mesh.dir.shell("rm -r n2");
     mesh.join_anew(2, &address);
     let successor = || mesh.nodes().into_iter().find(|it| it["name"] == "n2" && it["id"] != id);
-    mesh.run("nodes").says(&format!("`meshnode node rm {id}` hands over"));
+    mesh.run("nodes").says(&format!("`meshnode node rm {id}` to hand"));
     mesh.run(&format!("node rm {id}")).exits(6).says("holds the local data of app/db");
     assert_eq!(successor().unwrap()["labels"], json!({}));
     mesh.run(&format!("node rm --force {id}")).ok();

@@ -39,7 +39,7 @@ fn every_route_is_closed_to_the_roles_below_its_own() {
             for (role, laptop) in laptops.iter().enumerate() {
                 let answer = laptop.run(&format!("request {}", route.replace(['{', '}'], "")));
                 assert_eq!(
-                    answer.stderr.contains("needs the role"),
+                    answer.stderr.contains("this needs the `"),
                     role < needed,
                     "{route} as {role}: {answer:?}"
                 );

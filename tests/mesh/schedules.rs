@@ -17,7 +17,7 @@ fn each_tick_runs_once_through_a_deploy_and_a_lost_supervisor() {
     let supervisor = {
         mesh.deploy("v0", "exit 0", &json!({"x-mesh": {"schedule": "0 0 1 1 *"}}))
             .ok()
-            .says("the next tick is at");
+            .says("the next run is at");
         number(&mesh.json("inspect web")["supervisor"]["node"])
     };
     let elsewhere =

@@ -7,6 +7,8 @@ use crate::harness::*;
 #[test]
 fn a_flag_that_is_refused_is_not_remembered() {
     let mut mesh = Mesh::of(2);
+    // A refused name is undone from the node's own copy of the catalog.
+    until("n1 has its own record", || mesh.http(1, "GET", "/v1/health").0 == 200);
     mesh.stop_daemon(1, Signal::SIGTERM);
     let many = Vec::from_iter((0..65).map(|it| format!("l{it}=x"))).join(",");
     for (flags, complaint) in [

@@ -65,7 +65,8 @@ fn a_stranger_reaches_what_is_published_and_other_programs_but_not_a_processs_ow
     let port = own_port(&mesh);
     assert_only_members_reach(&mesh, port);
     for open in [25000, 27017] {
-        assert!(answers(&mesh, STRANGER, &format!("TCP:10.99.0.2:{open}")), "{open}");
+        let address = format!("TCP:10.99.0.2:{open}");
+        until(&format!("{address} answers"), || answers(&mesh, STRANGER, &address));
     }
 
     // In the clear, members are known by their addresses, and this one does not send from its own.

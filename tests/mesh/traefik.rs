@@ -53,7 +53,7 @@ fn labels_make_rules_once_the_setting_is_on_and_a_deploy_says_so_until_then() {
     assert_eq!(mesh.gateways(0), [0; 0]);
     mesh.run("check compose.yaml")
         .ok()
-        .says("are wholly understood")
+        .says("are fully supported")
         .says("https://secure.example -> port 80");
     mesh.run("settings set traefik-labels true").ok();
     mesh.run("deploy compose.yaml").ok().says("unchanged");
@@ -145,7 +145,7 @@ fn labels_change_with_no_restart_and_follow_a_rollback() {
     deploy(&mesh, "app", "v1", &["routers.web.rule=Host(`a.example`)"]).ok();
     deploy(&mesh, "app", "v1", &["routers.web.rule=Host(`b.example`)"])
         .ok()
-        .says("restarting no task");
+        .says("without restarting tasks");
     deploy(&mesh, "app", "v2", &["routers.web.rule=Host(`c.example`)"]).ok();
     mesh.run("rollout undo web").ok();
     assert_eq!(
@@ -193,7 +193,10 @@ fn the_middlewares_of_traefiks_entry_point_guard_every_router_and_outlast_it() {
     let label = "traefik.entrypoints.web.http.middlewares=login@docker";
     let mut keeper = labelled(&mesh, "v1", &[&definition]);
     mesh.compose(json!({"keeper": keeper}));
-    mesh.run("check compose.yaml").ok().says("not wholly").says("uses the middleware `login`");
+    mesh.run("check compose.yaml")
+        .ok()
+        .says("only partly supported")
+        .says("uses the middleware `login`");
 
     let flag = "--entryPoints.web.http.middlewares=login@docker";
     let proxy = mesh.service(
@@ -211,7 +214,7 @@ fn the_middlewares_of_traefiks_entry_point_guard_every_router_and_outlast_it() {
     mesh.run("deploy compose.yaml -p edge --prune").exits(6).says(label);
     keeper["deploy"]["labels"].as_array_mut().unwrap().push(label.into());
     mesh.compose(json!({"keeper": keeper}));
-    mesh.run("check compose.yaml").ok().says("are wholly understood");
+    mesh.run("check compose.yaml").ok().says("are fully supported");
     mesh.run("deploy compose.yaml -p edge --prune").ok();
     assert_eq!(statuses(), [401, 200]);
 

@@ -73,7 +73,7 @@ fn it_takes_only_its_own_pages_requests_for_the_routes_that_they_use() {
         POST v1/deploy, POST v1/exec/web, POST v1/nodes/n0/force-remove, POST v1/settings, \
         GET ../Cargo.toml";
     for route in closed.split(", ") {
-        assert!(ui.ask(route, "").contains("no use for this"), "{route}");
+        assert!(ui.ask(route, "").contains("does not use this route"), "{route}");
     }
     assert_eq!(mesh.versions(), ["v1"]);
     assert_eq!(status(&ui.ask("POST v1/scale", scale)), "200");
@@ -89,8 +89,8 @@ fn it_has_the_callers_role_and_replays_no_file() {
         (mesh.spawn("ui --no-open"), mesh.laptop("ann --role read").spawn("ui --no-open"));
     let [admin, reader] = [admin, reader].map(Dashboard::of);
     assert!(reader.ask("GET v1/caller", "").contains(r#""role":"read""#));
-    assert!(reader.ask("POST v1/scale", r#"{"web": 2}"#).contains("may not"));
-    assert!(reader.ask("GET v1/differences/web?from=1&to=2", "").contains("may not"));
+    assert!(reader.ask("POST v1/scale", r#"{"web": 2}"#).contains("the `deploy` role"));
+    assert!(reader.ask("GET v1/differences/web?from=1&to=2", "").contains("the `deploy` role"));
     let hidden = admin.ask("GET v1/differences/web?from=1&to=2", "");
     assert!(hidden.contains("COLOUR") && !hidden.contains("blue"), "{hidden}");
     let shown = admin.ask("GET v1/differences-with-env/web?from=1&to=2", "");

@@ -24,7 +24,7 @@ fn chosen_kinds_arrive_signed_beside_a_receiver_that_never_answers() {
     let rollback = json!({"deploy": {"update_config": {"failure_action": "rollback"}}});
     mesh.deploy("v1", "if [ -e $here/broken ]; then crash; fi", &rollback).ok();
     mesh.deploy("v2", "crash", &rollback).exits(3);
-    receiver.until_told("rollback", "app/web: revision 2 is rolled back");
+    receiver.until_told("rollback", "app/web: revision 2 is being rolled back");
     mesh.deploy("v3", "crash", &json!({})).exits(4);
     mesh.run("rollout undo web").ok();
     mesh.dir.write("broken", "");

@@ -9,6 +9,7 @@ import { nodePage, nodesPage } from "./pages/nodes.js";
 import { overviewPage } from "./pages/overview.js";
 import { rolloutPage } from "./pages/rollout.js";
 import { servicePage } from "./pages/service.js";
+import { volumesPage } from "./pages/volumes.js";
 import { empty, heading, notices, state } from "./parts.js";
 import { html, nothing, render } from "./vendor/lit-html.js";
 
@@ -66,6 +67,7 @@ function open() {
     "/0": () => overviewPage(context),
     "nodes/0": () => nodesPage(context),
     "nodes/1": () => nodePage(context, names[0]),
+    "volumes/0": () => volumesPage(context),
     "services/2": () => servicePage(context, service),
     "rollouts/2": () => rolloutPage(context, service),
     "decisions/3": () => decisionPage(context, service, names[2]),
@@ -108,7 +110,7 @@ function draw() {
   render(page.view(), page.element);
   const content = html`<header class="top"><div>
       <span class="brand"><img src="icon.svg" alt="" width="22" height="22">meshnode</span>
-      <nav aria-label="Pages">${tab("", "Overview")}${tab("nodes", "Nodes")}</nav>
+      <nav aria-label="Pages">${tab("", "Overview")}${tab("nodes", "Nodes")}${tab("volumes", "Volumes")}</nav>
       <span class="caller">${[destination[0] !== "--socket" && destination[1], caller.data?.actor, caller.data?.role].filter(Boolean).join(" · ")}</span>
       ${state(word, tone)}
     </div></header>

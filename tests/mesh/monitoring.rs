@@ -69,7 +69,7 @@ fn the_description_has_just_the_methods_that_each_route_answers() {
 }
 
 #[test]
-#[ignore = "needs openapi-spec-validator and check-jsonschema"]
+#[ignore = "needs restic, openapi-spec-validator and check-jsonschema"]
 fn the_description_is_valid_and_every_read_answers_as_it_says() {
     let mesh = Mesh::of(1);
     mesh.run("secret set key task.sh").ok();
@@ -88,6 +88,9 @@ fn the_description_is_valid_and_every_read_answers_as_it_says() {
         mesh.dir.write("compose.yaml", file.to_string());
         mesh.run("deploy compose.yaml").exits(status);
     }
+    mesh.set_target("repo", "").ok();
+    mesh.run("volume backup --all").ok();
+    mesh.run("volume restore app_data").ok();
     let text = mesh.http(0, "GET", "/v1/openapi.json").1;
     let description: Value = serde_json::from_str(&text).unwrap();
     let (mut schemas, mut answers) = (json!({}), json!({}));

@@ -8,11 +8,11 @@ use crate::harness::*;
 const READ: &str = "GET services, GET services/{target}, GET tasks, GET revisions/{service}, \
     GET events, GET why/{service}, \
     GET logs, GET logs/{target}, GET stats, GET releases/{project}, GET ingress, GET volumes, \
-    GET moves, GET secrets, \
+    GET moves, GET backup-target, GET backups, GET secrets, \
     GET configs, GET policies, GET nodes, GET encryption, GET settings, GET health, GET metrics, \
     GET openapi.json, GET caller";
 const DEPLOY: &str = "POST deploy, POST scale, POST suspend, POST resume, POST trigger/{service}, \
-    POST remove, \
+    POST remove, POST backups, POST volumes/{name}/verify, \
     POST rollouts/{action}/{service}, POST releases/{project}/undo, POST modules, \
     POST exec/{target}, POST run/{target}, \
     GET sessions/{node}/{session}, POST sessions/{node}/{session}, \

@@ -206,22 +206,25 @@ impl Client {
     }
 
     /// Calls `each` with every JSON line of a streamed answer.
-    pub async fn lines<T: DeserializeOwned>(
-        &self,
-        path: &str,
-        mut each: impl FnMut(T),
-    ) -> Result<()> {
-        let (mut body, mut buffer) = (self.read(path).await?.into_body(), Vec::new());
-        while let Some(frame) = body.frame().await {
-            buffer.extend(frame.context("the node hung up")?.into_data().unwrap_or_default());
-            let whole = buffer.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
-            serde_json::Deserializer::from_slice(&buffer[..whole])
-                .into_iter()
-                .try_for_each(|line| line.map(&mut each))?;
-            buffer.drain(..whole);
-        }
-        Ok(())
+    pub async fn lines<T: DeserializeOwned>(&self, path: &str, each: impl FnMut(T)) -> Result<()> {
+        lines(self.read(path).await?, each).await
     }
+}
+
+pub async fn lines<T: DeserializeOwned>(
+    response: Response<Incoming>,
+    mut each: impl FnMut(T),
+) -> Result<()> {
+    let (mut body, mut buffer) = (response.into_body(), Vec::new());
+    while let Some(frame) = body.frame().await {
+        buffer.extend(frame.context("the node hung up")?.into_data().unwrap_or_default());
+        let whole = buffer.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
+        serde_json::Deserializer::from_slice(&buffer[..whole])
+            .into_iter()
+            .try_for_each(|line| line.map(&mut each))?;
+        buffer.drain(..whole);
+    }
+    Ok(())
 }
 
 pub async fn bytes(response: Response<Incoming>) -> Result<Bytes> {

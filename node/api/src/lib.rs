@@ -1,9 +1,12 @@
 //! The JSON of meshnode's HTTP API, and a client for it.
 
+mod backups;
 pub mod client;
 mod early_answer;
 mod failure;
+mod json;
 mod types;
 
+pub use backups::*;
 pub use failure::*;
 pub use types::*;

@@ -17,6 +17,8 @@ use mesh_wire::log::Stream;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::{backups::VolumeBackupView, json::json};
+
 /// Set on a read that could not be confirmed with a quorum or a supervisor.
 pub const STALE_HEADER: &str = "mesh-stale";
 /// Set on a service's status. Pass it back as `?after=` to wait briefly for a change.
@@ -28,16 +30,6 @@ pub const REQUEST_ID: &str = "request-id";
 pub const STREAM_HEADER: &str = "mesh-stream";
 /// On the last answer to an `exec`: the command's exit status.
 pub const EXIT_HEADER: &str = "mesh-exit";
-
-macro_rules! json {
-    ($($(#[$doc:meta])* $name:ident { $($(#[$attribute:meta])* $field:ident: $type:ty,)+ })+) => {$(
-        $(#[$doc])*
-        #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-        pub struct $name {
-            $($(#[$attribute])* pub $field: $type,)+
-        }
-    )+};
-}
 
 json! {
     /// Asks what the mesh needs for the image of a container service.
@@ -160,6 +152,9 @@ json! {
         /// Data that ties tasks to nodes without appearing in the file, and advice on lost data.
         #[serde(default)]
         data: Vec<String>,
+        /// Failed and overdue backups of the service's volumes.
+        #[serde(default)]
+        backups: Vec<String>,
         waiting_for: Option<String>,
         decisions: Vec<DecisionView>,
         /// How each shadow policy compared, over `decisions`.
@@ -319,6 +314,23 @@ json! {
         /// The node with the current copy is lost, or has been removed.
         #[serde(default)]
         lost: bool,
+        #[serde(default)]
+        restoring: bool,
+        /// Set for a host path that is backed up.
+        path: Option<String>,
+        /// On disk, as measured recently. If its node does not say, the size of its last backup.
+        bytes: Option<u64>,
+        last_backup_at: Option<Timestamp>,
+        #[serde(default)]
+        backup: VolumeBackupView,
+        /// The files that restores have replaced. Their nodes are among `unused_copies`.
+        #[serde(default)]
+        set_aside: Vec<SetAsideView>,
+    }
+    SetAsideView {
+        /// It can be exported, mounted or deleted under this name.
+        name: String,
+        node: String,
     }
     MoveView {
         id: Index,

@@ -75,3 +75,15 @@ pub fn secret_text(path: &Path) -> anyhow::Result<String> {
     anyhow::ensure!(!text.is_empty(), "{file} is empty");
     Ok(text.lines().collect::<Vec<_>>().join("\n"))
 }
+
+/// A restic repository. A relative path is made absolute, as the nodes have no working directory.
+pub fn repository(text: &str) -> Result<String, String> {
+    let text = text.trim();
+    if text.starts_with("http://") || text.starts_with("https://") {
+        return Err("expected restic's kind of storage first, as in s3:https://HOST/BUCKET".into());
+    }
+    let path = text.strip_prefix("local:").or(Some(text).filter(|it| !it.contains(':')));
+    let Some(path) = path else { return Ok(text.into()) };
+    let absolute = std::path::absolute(path).map(|it| it.to_string_lossy().into());
+    absolute.map_err(|_| "expected a restic repository, such as s3:HOST/BUCKET".into())
+}

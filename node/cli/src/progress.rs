@@ -9,7 +9,7 @@ use console::Term;
 use mesh_core::{
     model::{Failure, Incident, TaskState},
     status::{ServiceState, ServiceStatus},
-    text::{count, one_line, printable},
+    text::{bytes, count, one_line, printable},
 };
 
 use crate::output;
@@ -54,6 +54,23 @@ impl Progress {
             output::say(&line);
             self.printed.insert(name.into(), (line, Instant::now()));
         }
+    }
+
+    /// Like [`Self::show`], with a bar on a terminal for `done` of `total` bytes.
+    pub fn show_bytes(&mut self, name: &str, step: &str, done: u64, total: u64) {
+        const WIDTH: usize = 24;
+        let mut line = one_line(&format!("{name}: {step}"));
+        if total > 0 {
+            let (done, share) = (done.min(total), done.min(total) as f64 / total as f64);
+            let filled = "=".repeat((share * WIDTH as f64) as usize);
+            line.extend(
+                self.terminal
+                    .is_some()
+                    .then(|| format!(" [{filled:WIDTH$}] {:3.0}%", share * 100.0)),
+            );
+            line += &format!(", {} of {}", bytes(done), bytes(total));
+        }
+        self.show(name, line);
     }
 
     /// Prints text that stays, above the live view.

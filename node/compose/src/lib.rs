@@ -107,6 +107,15 @@ pub fn parse_yaml(text: &str, file: &Path) -> Result<Node, Error> {
         .map_err(|_| whole.error("the file must have exactly one YAML document"))
 }
 
+/// Reads a file like an `env_file`. Its values may refer to the variables of `environment`.
+pub fn read_env_file(
+    path: &Path,
+    environment: impl Fn(&str) -> Option<String>,
+) -> Result<BTreeMap<String, String>, Error> {
+    let mut variables = Variables::new();
+    env_file::read(path, &environment, &mut variables).map(|()| variables)
+}
+
 impl Resolved {
     /// As `docker compose config --format json` prints it.
     pub fn json(&self) -> serde_json::Value {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mesh_compose::{Options, Project, load};
 use mesh_core::{
-    model::{Order, RestartCondition, Scale, ServiceSpec},
+    model::{BackupPolicy, Order, RestartCondition, Retention, Scale, ServiceSpec},
     policy::FailureAction,
 };
 
@@ -208,5 +208,36 @@ fn a_file_may_add_to_a_service_that_it_includes() {
 fn a_value_that_comes_out_empty_is_as_if_absent() {
     for key in ["restart", "network_mode", "stop_signal"] {
         assert_eq!(web(&format!("{key}: ${{UNSET:-}}")), web(""), "{key}");
+    }
+}
+
+/// The service `web`, with a volume that has these keys under `x-mesh`.
+fn with_volume(keys: &str) -> Result<ServiceSpec, String> {
+    let file = format!("{WEB}    volumes: [data:data]\nvolumes: {{data: {{x-mesh: {{{keys}}}}}}}");
+    read(&[("a.yaml", file.as_bytes())], &[]).map(|mut it| it.services.remove(0))
+}
+
+#[test]
+fn a_volumes_backup_keys_replace_only_the_defaults_that_they_name() {
+    let policy = |keys| with_volume(keys).unwrap().settings.backups["myapp_data"].clone();
+    assert!(!policy("backup: false").enabled);
+    let hourly = policy("backup: {schedule: '@hourly', verify: ./check now}");
+    assert_eq!((hourly.keep, hourly.verify.len()), (Retention::STANDARD, 2));
+    let keep = Retention { last: 3, ..Retention::default() };
+    assert_eq!(policy("backup: {keep: {last: 3}}"), BackupPolicy { keep, ..Default::default() });
+}
+
+#[test]
+fn backup_keys_that_would_lose_backups_are_refused() {
+    for (keys, complaint) in [
+        ("backup: {keep: {}}", "would keep no backup"),
+        ("backup: {keep: {within: 6m}}", "`m` means minutes"),
+        ("backup: {keep: {dayly: 7}}", "dayly"),
+        ("backup: {schedule: nightly}", "schedule"),
+        ("backup: daily", "true, false, or keys"),
+        ("freeze_timeout: 0s", "above zero"),
+    ] {
+        let error = with_volume(keys).unwrap_err();
+        assert!(error.contains(complaint), "{keys}: {error}");
     }
 }

@@ -1,10 +1,9 @@
-//! Every decision that meshnode makes, as plain functions.
+//! meshnode's decisions as plain functions, except a supervisor's, which are in `mesh-planner`.
 //!
 //! Nothing here does I/O, reads a clock or is async: state and `now` go in, and intent comes
 //! out. The daemon and the simulator are two shells around this same code.
 //!
 //! - [`catalog`] is the replicated record of intent, and the state machine that changes it.
-//! - [`planner`] decides for a service's supervisor.
 //! - [`status`] is a service as users see it.
 //! - [`agent`] decides for a node's agent.
 //! - [`ingress`] makes HTTP rules from services' files and labels.
@@ -19,7 +18,6 @@ pub mod ids;
 pub mod ingress;
 pub mod membership;
 pub mod model;
-pub mod planner;
 pub mod policy;
 pub mod report;
 pub mod routes;

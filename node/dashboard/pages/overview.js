@@ -19,6 +19,7 @@ import {
   waiting,
 } from "../parts.js";
 import { html, nothing } from "../vendor/lit-html.js";
+import { followBackups } from "./volumes.js";
 
 /** @import { Schemas } from "../api.js" */
 /** @import { Feed } from "../live.js" */
@@ -198,6 +199,7 @@ export function overviewPage({ live, nodes }) {
   const { services, reasons, changed } = followServices(live);
   /** @type {Feed<Schemas["IngressView"][]>} */
   const ingress = live.feed("ingress", { pause: (rules) => Math.max(10_000, 30 * rules.length) });
+  const backups = followBackups(live, 30_000);
   /** @type {Schemas["EventView"][] | undefined} */
   let events;
   live.feed(() => (events ? `events?after=${events.at(-1)?.number ?? 0}` : "events"), {
@@ -265,6 +267,7 @@ export function overviewPage({ live, nodes }) {
           reason: reasons.get(fullName(it)),
         };
       }),
+      ...backups.problems(),
       ...rules
         .filter((it) => it.problem)
         .map(

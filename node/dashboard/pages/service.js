@@ -39,6 +39,7 @@ function problems({ stuck }, why) {
     ...(why?.problems ?? []).map(failing),
     ...ifAny("busy", "Waiting for", why?.waiting_for),
     ...(why?.ingress ?? []).flatMap((it) => ifAny("warning", "Ingress", it)),
+    ...(why?.backups ?? []).flatMap((it) => ifAny("bad", "Backup", it)),
   ];
 }
 

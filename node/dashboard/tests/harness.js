@@ -59,7 +59,8 @@ export async function startMesh(t, services) {
     });
     return { child, address, printed };
   };
-  const write = (services) => writeFileSync(join(cwd, "compose.yaml"), JSON.stringify({ services }));
+  const write = (services) =>
+    writeFileSync(join(cwd, "compose.yaml"), JSON.stringify({ services, volumes: { data: {} } }));
   const run = async (line) =>
     (await promisify(execFile)(PROGRAM, line.split(" "), { cwd, env, maxBuffer: 1 << 26 })).stdout;
   const json = async (line) => JSON.parse(await run(`${line} --json`));

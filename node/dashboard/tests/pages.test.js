@@ -163,3 +163,22 @@ test("problems come first, a reader changes nothing, and a page says when it is 
   await sees(page, "Disconnected from the mesh");
   await sees(page, "node-3");
 });
+
+test("a volume's backups are followed from no target to a failure", async (t) => {
+  const mesh = await startMesh(t, { db: { ...idle, volumes: ["data:data"] } });
+  const page = await browse(t, mesh.address);
+  await sees(page, "1 volume without backups");
+  await page.getByRole("link", { name: "Volumes", exact: true }).click();
+  await sees(page.getByRole("row", { name: "shop_data" }), "Never");
+
+  // Any file that is not empty will do for a password.
+  await mesh.run("backup-target set repository --password-file compose.yaml");
+  await mesh.run("exec db -- touch data/file");
+  await mesh.run("volume backup --all");
+  await mesh.run("volume verify shop_data");
+  await page.getByRole("row", { name: "shop_data" }).locator("time").nth(1).waitFor();
+  await mesh.run("exec db -- rm data/file");
+  await assert.rejects(mesh.run("volume backup --all"));
+  await sees(page, "the volume has no files");
+  await checkAccessibility(page);
+});

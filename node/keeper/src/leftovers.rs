@@ -29,12 +29,16 @@ fn mark_of(process: &Process) -> Option<u64> {
     environment.get(OsStr::new(TASK_VARIABLE))?.to_str()?.parse().ok().map(mark)
 }
 
+/// Whether a process belongs to one of `tasks`, as do its hooks and the commands beside it.
+pub(crate) fn belongs_to(tasks: impl IntoIterator<Item = TaskId>) -> impl Fn(&Process) -> bool {
+    let marks: HashSet<u64> = tasks.into_iter().map(mark).collect();
+    move |process| !marks.is_empty() && mark_of(process).is_some_and(|it| marks.contains(&it))
+}
+
 /// Blocks until they are gone, for up to a second.
 pub fn kill_all(tasks: impl IntoIterator<Item = TaskId>) {
-    let marks: HashSet<u64> = tasks.into_iter().map(mark).collect();
-    let is_left = |process: &Process| {
-        mark_of(process).is_some_and(|mark| marks.contains(&mark)) && process.is_alive()
-    };
+    let belongs = belongs_to(tasks);
+    let is_left = |process: &Process| belongs(process) && process.is_alive();
     // Repeat, because a process may fork while the others are killed.
     for _ in 0..ROUNDS {
         let killed =

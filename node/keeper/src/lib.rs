@@ -13,6 +13,7 @@ mod container;
 pub mod discovery;
 pub mod engine;
 mod event;
+pub mod freezer;
 pub mod leftovers;
 mod log_writer;
 mod process_tree;

@@ -2,8 +2,7 @@
 
 use std::{
     collections::VecDeque,
-    io,
-    io::{PipeReader, PipeWriter, Read},
+    io::{self, PipeReader, PipeWriter, Read},
     os::fd::{AsFd, BorrowedFd},
     path::{Path, PathBuf},
     time::Duration,

@@ -2,7 +2,10 @@
 
 use std::{
     ffi::{CStr, CString},
-    os::unix::{ffi::OsStrExt, process::CommandExt},
+    os::{
+        fd::AsRawFd,
+        unix::{ffi::OsStrExt, process::CommandExt},
+    },
     path::PathBuf,
     process::{Command, Stdio},
 };
@@ -18,9 +21,10 @@ use nix::{
         prctl,
         resource::{Resource, getrlimit, setrlimit},
         signal::{SigHandler, SigSet, Signal},
+        socket::{AddressFamily, SockFlag, SockType, socket},
         stat::{Mode, umask},
     },
-    unistd::{Gid, Uid, setgid, setgroups, setsid, setuid, write},
+    unistd::{Gid, Uid, getegid, geteuid, setgid, setgroups, setsid, setuid, write},
 };
 
 pub const TASK_VARIABLE: &str = "MESH_TASK";
@@ -55,6 +59,8 @@ pub fn command(program: &Program, argv: &[String], on_terminal: bool) -> Command
     });
     let read_only = program.read_only.iter().flat_map(|it| CString::new(it.as_os_str().as_bytes()));
     let read_only = Vec::from_iter(read_only);
+    let own_ids = [geteuid().as_raw(), getegid().as_raw()];
+    let offline = program.is_offline.then(|| own_ids.map(|id| format!("{id} {id} 1")));
     let terminal = std::io::stdin();
     let task = program.environment.get(TASK_VARIABLE).and_then(|it| it.parse().ok());
     let (open_files, mark) = (*program.open_files, task.map(mark));
@@ -65,6 +71,9 @@ pub fn command(program: &Program, argv: &[String], on_terminal: bool) -> Command
         if on_terminal {
             setsid()?;
             rustix::process::ioctl_tiocsctty(&terminal)?;
+        }
+        if let Some(id_maps) = &offline {
+            go_offline(id_maps)?;
         }
         // Where mounting is not allowed, as in most containers, only permissions protect the files.
         let _ = mount_read_only(&read_only);
@@ -102,6 +111,29 @@ fn mount_read_only(files: &[CString]) -> nix::Result<()> {
         mount(NONE, file, NONE, MsFlags::MS_BIND | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, NONE)?;
     }
     Ok(())
+}
+
+/// Enters a new network namespace. Without root that takes a user namespace too, in which `users`
+/// and `groups` keep the process's own ids.
+#[allow(unsafe_code)]
+fn go_offline([users, groups]: &[String; 2]) -> nix::Result<()> {
+    if unshare(CloneFlags::CLONE_NEWNET).is_err() {
+        unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNET)?;
+        let files = [c"/proc/self/setgroups", c"/proc/self/uid_map", c"/proc/self/gid_map"];
+        for (file, text) in files.into_iter().zip(["deny", users, groups]) {
+            write(open(file, OFlag::O_WRONLY | OFlag::O_CLOEXEC, Mode::empty())?, text.as_bytes())?;
+        }
+    }
+    let control = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    let mut loopback = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ },
+    };
+    loopback.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
+    // SAFETY: no crate sets an interface up without allocating, which is not allowed after a fork.
+    // The request is complete, and outlives the call.
+    let result = unsafe { libc::ioctl(control.as_raw_fd(), libc::SIOCSIFFLAGS as _, &loopback) };
+    nix::errno::Errno::result(result).map(drop)
 }
 
 fn set_soft_limit(resource: Resource, soft: u64) -> nix::Result<()> {

@@ -5,8 +5,7 @@
 
 use std::{
     ffi::CStr,
-    io,
-    io::{BufRead, Write},
+    io::{self, BufRead, Write},
     path::Path,
 };
 
@@ -14,8 +13,7 @@ use mesh_core::ids::TaskId;
 use mesh_os::{data_dir::DataDir, this_program};
 use nix::{
     sys::signal::{SigHandler, SigSet, Signal, signal},
-    unistd,
-    unistd::ForkResult,
+    unistd::{self, ForkResult},
 };
 
 use crate::{socket::Listener, watch};

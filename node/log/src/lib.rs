@@ -7,10 +7,8 @@ mod seek;
 mod writer;
 
 use std::{
-    fs,
-    fs::File,
-    io,
-    io::{Read, Seek, SeekFrom, Write},
+    fs::{self, File},
+    io::{self, Read, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
 };
 

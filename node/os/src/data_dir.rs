@@ -2,10 +2,8 @@
 
 use std::{
     collections::BTreeSet,
-    fs,
-    fs::{File, TryLockError},
-    io,
-    io::Write,
+    fs::{self, File, TryLockError},
+    io::{self, Write},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     time::Duration,
@@ -100,6 +98,21 @@ impl DataDir {
     /// A note of each volume that has been in use on this node.
     pub fn volume_notes(&self) -> PathBuf {
         self.0.join("volume-notes")
+    }
+
+    /// Exists while a snapshot may have tasks frozen, and names them.
+    pub fn frozen_tasks(&self) -> PathBuf {
+        self.0.join("frozen-tasks")
+    }
+
+    /// Exists while a restore's files may have to be swapped in.
+    pub fn pending_restore(&self) -> PathBuf {
+        self.0.join("pending-restore")
+    }
+
+    /// restic's cache of the backup repository's index.
+    pub fn restic_cache(&self) -> PathBuf {
+        self.0.join("restic-cache")
     }
 
     /// A note of each image that this node pulled or loaded, and so may remove.

@@ -1,5 +1,7 @@
 //! What the daemon, its keepers and the command line all need of their host.
 
+#[cfg(target_os = "linux")]
+pub mod child;
 pub mod clock;
 pub mod data_dir;
 #[cfg(target_os = "linux")]

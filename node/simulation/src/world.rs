@@ -8,12 +8,12 @@ use mesh_core::{
     codec::Since,
     ids::{NodeId, RequestId, ServiceId},
     model::Service,
-    planner::{self, Answers, AttemptId, Input, Outcome, Premise},
     policy::{BUILT_IN, Decision},
     report::Reports,
-    status::{ServiceStatus, Sources},
+    status::ServiceStatus,
     time::Timestamp,
 };
+use mesh_planner::{Answers, AttemptId, Input, Outcome, Premise, Sources};
 use mesh_policy_host::{Failures, Modules, decide};
 use serde::Serialize;
 
@@ -62,7 +62,7 @@ impl Supervisor {
     fn plan(&self, catalog: &Catalog, service: &Service, now: Timestamp) -> Outcome {
         let (reports, decisions, results) =
             (&self.reports, self.answers.decisions(), &self.results);
-        planner::plan(&Input { catalog, service, reports, decisions, results, now })
+        mesh_planner::plan(&Input { catalog, service, reports, decisions, results, now })
     }
 }
 

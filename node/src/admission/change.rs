@@ -22,6 +22,8 @@ pub struct Change {
     pub checked: Checked,
     /// When the check began.
     pub began: Instant,
+    /// The index of the catalog to which the leader may apply the command without another check.
+    pub checked_at: Option<Index>,
 }
 
 impl Change {
@@ -39,7 +41,9 @@ impl Change {
             if proposal.command.stores_data() {
                 checked.check_growth(&before)?;
             }
-            Ok(Self { before, proposal, checked, began })
+            // The leader's check is what puts a raise of the format into the log.
+            let checked_at = checked.raise.is_none().then_some(before.index);
+            Ok(Self { before, proposal, checked, began, checked_at })
         });
         checking.await.map_err(anyhow::Error::from)?
     }
@@ -47,11 +51,5 @@ impl Change {
     /// The catalog as the command would leave it.
     pub fn after(&self) -> &Catalog {
         &self.checked.after
-    }
-
-    /// The index of the catalog to which the leader may apply the command without another check.
-    pub fn checked_at(&self) -> Option<Index> {
-        // The leader's check is what puts a raise of the format into the log.
-        self.checked.raise.is_none().then_some(self.before.index)
     }
 }

@@ -2,7 +2,10 @@
 
 use mesh_api::{Changed, Failure};
 use mesh_core::{
-    catalog::{Command, state},
+    catalog::{
+        Command,
+        view::contents::{feature_to_rotate, has_halted_user},
+    },
     codec::Feature,
     model::ContentKind,
 };
@@ -21,18 +24,15 @@ pub async fn set(
     let catalog = admission.replica.fresh(deadline).await?;
     let key = (kind, name.clone());
     let mut proposal = proposal(Command::SetContent { kind, name, bytes });
-    let is_halted =
-        is_secret && state::content_users(&catalog, &key).any(|it| state::is_halted(it));
-    // A dead node that is still recorded as version 0.1 must not block a secret's rotation.
-    if is_halted && catalog.all_nodes_support(Feature::RotationWhileHalted) {
-        proposal = proposal.needing(Feature::RotationWhileHalted);
+    if let Some(feature) = feature_to_rotate(&catalog, &key) {
+        proposal = proposal.needing(feature);
     }
     let change = admission.check(&catalog, proposal).await?;
     let mut changed = match is_dry_run {
         true => admission.dry_run(&change).await?,
         false => admission.commit(&change, deadline).await?,
     };
-    if is_halted && !change.after().has(Feature::RotationWhileHalted) {
+    if has_halted_user(&catalog, &key) && !change.after().has(Feature::RotationWhileHalted) {
         let warning = "services with a halted rollout keep the old secret until it continues";
         changed.warnings.push(warning.into());
     }

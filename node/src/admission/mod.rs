@@ -7,6 +7,7 @@
 //!
 //! The leader repeats the check only if the catalog has changed since step 2.
 
+pub mod backups;
 pub mod contents;
 pub mod deploy;
 pub mod images;
@@ -80,16 +81,14 @@ impl Admission {
         &self,
         make: impl FnOnce(&Catalog) -> Result<Command, Failure>,
     ) -> Result<Changed, Failure> {
-        self.write_by(write_deadline(), make).await
-    }
-
-    async fn write_by(
-        &self,
-        deadline: Instant,
-        make: impl FnOnce(&Catalog) -> Result<Command, Failure>,
-    ) -> Result<Changed, Failure> {
+        let deadline = write_deadline();
         let catalog = self.replica.fresh(deadline).await?;
         let command = make(&self.caller.restrict(&catalog))?;
+        self.commit(&self.check(&catalog, proposal(command)).await?, deadline).await
+    }
+
+    async fn write_by(&self, deadline: Instant, command: Command) -> Result<Changed, Failure> {
+        let catalog = self.replica.fresh(deadline).await?;
         self.commit(&self.check(&catalog, proposal(command)).await?, deadline).await
     }
 
@@ -123,7 +122,7 @@ impl Admission {
 
         let deadline = Instant::now() + time_left;
         let Receipt { index, services } =
-            self.replica.submit_checked(&change.proposal, change.checked_at(), deadline).await?;
+            self.replica.submit_checked(&change.proposal, change.checked_at, deadline).await?;
         admit::record(&self.replica, answers.news(), deadline).await;
         warnings.extend(change.checked.warnings(false));
 
@@ -139,6 +138,12 @@ impl Admission {
             _ => None,
         };
         Ok(Changed { services, warnings, release, index: Some(index), ..Changed::default() })
+    }
+
+    /// For a change whose check came before slow work. Its deadline and its events date from now.
+    async fn commit_late(&self, mut change: Change) -> Result<Changed, Failure> {
+        (change.began, change.proposal.at) = (Instant::now(), mesh_os::clock::wall());
+        self.commit(&change, write_deadline()).await
     }
 
     /// The part of the decision that takes I/O, and so cannot be in the check.

@@ -48,9 +48,13 @@ pub async fn remove(
     let (mut copies, has_paths) = find_data(net, &catalog, node, force).await?;
     let commands = node_removal::removal_of(&catalog, node, mode, &copies.found, has_paths)?;
     // All are checked before the first is proposed, so that a refused removal changes nothing.
-    let mut after = catalog.clone();
-    for command in &commands {
-        after = Arc::new(admission.check(&after, proposal(command.clone())).await?.checked.after);
+    let (mut after, mut changes) = (catalog.clone(), Vec::new());
+    for command in commands {
+        let mut change = admission.check(&after, proposal(command)).await?;
+        // Only the first saw a real catalog. The leader may have another at a scratch one's index.
+        change.checked_at = change.checked_at.filter(|_| changes.is_empty());
+        after = Arc::new(change.after().clone());
+        changes.push(change);
     }
 
     let mut warnings = Vec::new();
@@ -67,10 +71,8 @@ pub async fn remove(
         warnings.push(format!("{error:#}"));
     }
 
-    // A new deadline, as copying an image may have taken long.
-    let deadline = write_deadline();
-    for command in commands {
-        warnings.extend(admission.write_by(deadline, |_| Ok(command)).await?.warnings);
+    for change in changes {
+        warnings.extend(admission.commit_late(change).await?.warnings);
     }
     copies.silent.retain(|it| *it != node.id);
     warnings.extend(copies.warning(&catalog).filter(|_| discards));

@@ -4,8 +4,8 @@ use mesh_api::{Failure, FailureKind};
 use mesh_core::{
     catalog::{Command, view::one_offs},
     ids::{Index, NodeId, ServiceId, SlotNo, TaskId},
-    planner::UnfitNodes,
 };
+use mesh_planner::UnfitNodes;
 
 use super::{Admission, facts};
 use crate::catalog::write_deadline;

@@ -35,11 +35,10 @@ pub async fn remove(admission: &Admission, request: Remove) -> Result<Changed, F
             "{new} has just bound to one of these services. Nothing was changed; try again"
         )));
     }
-    let deadline = Instant::now() + time_left;
     let change = admission.check(&catalog, proposal(Command::Remove(order))).await?;
     let Changed { warnings, .. } = match request.dry_run {
         true => admission.dry_run(&change).await?,
-        false => admission.commit(&change, deadline).await?,
+        false => admission.commit(&change, change.began + time_left).await?,
     };
     Ok(Changed { warnings, ..described })
 }

@@ -45,7 +45,7 @@ pub async fn scale(
 
     let deadline = Instant::now() + time_left;
     let warnings = choice::record(admission, &catalog, &copies, deadline).await?;
-    let changed = admission.write_by(deadline, |_| Ok(Command::Scale(scaled))).await?;
+    let changed = admission.write_by(deadline, Command::Scale(scaled)).await?;
     Ok(Changed { warnings: [warnings, changed.warnings].concat(), ..changed })
 }
 

@@ -272,7 +272,15 @@ async fn probe(host: Arc<Host>, input: DriverInput) -> Observation {
     let (Some(workload), Some(check)) = (input.workload(), &input.findings.healthcheck) else {
         return pending().await;
     };
-    let failure = side_commands::probe(&*host.executor, workload, check).await;
+    let task = input.assignment.task;
+    let failure = loop {
+        host.freezes.until_thawed(task).await;
+        let began = Instant::now().into_std();
+        let failure = side_commands::probe(&*host.executor, workload, check).await;
+        if failure.is_none() || !host.freezes.was_frozen_since(task, began) {
+            break failure;
+        }
+    };
     let (run, passed) = (input.desired.run, failure.is_none());
     Observation::Probed { run, passed, output: failure.unwrap_or_default() }
 }

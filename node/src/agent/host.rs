@@ -9,6 +9,7 @@ use std::{
 use anyhow::Result;
 use bollard::Docker;
 use mesh_core::{
+    catalog::{Catalog, state},
     ids::{NodeId, TaskId},
     model::Node,
 };
@@ -18,12 +19,14 @@ use mesh_keeper::engine::{
     images::Images,
 };
 use mesh_os::data_dir::DataDir;
+use mesh_restic::Repository;
 use mesh_wire::keeper::EngineAddress;
 use nix::unistd::{User, geteuid};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
-use super::executor::Executor;
+use super::{executor::Executor, freezes::Freezes, pending_restore::PendingRestore};
 use crate::{catalog::Replica, images::ImageLibrary, net::Net, traffic::Router};
 
 const ENGINE_INFO_TTL: Duration = Duration::from_secs(60);
@@ -52,6 +55,10 @@ pub struct Host {
     pub needs_cleanup: Notify,
     /// The one-off tasks that this daemon runs.
     pub one_offs: Mutex<BTreeSet<TaskId>>,
+    /// Cancelled when the daemon is about to stop.
+    pub stopping: CancellationToken,
+    pub freezes: Freezes,
+    pub pending_restore: PendingRestore,
     /// The daemon's own user.
     pub user: Option<User>,
     /// Pairs of an image and a program that was found in it.
@@ -75,6 +82,7 @@ impl Host {
             me: net.me,
             instance: rand::random(),
             images: Images::new(&data),
+            pending_restore: PendingRestore::load(&data),
             data,
             net,
             replica,
@@ -84,6 +92,8 @@ impl Host {
             library,
             needs_cleanup: Notify::new(),
             one_offs: Mutex::default(),
+            stopping: CancellationToken::new(),
+            freezes: Freezes::default(),
             user: User::from_uid(geteuid()).ok().flatten(),
             known_programs: Mutex::default(),
             engine_info: None.into(),
@@ -98,6 +108,10 @@ impl Host {
     /// Waits until this node's catalog is known to be current.
     pub async fn until_registered(&self) {
         let _ = self.replica.registered.subscribe().wait_for(|it| *it).await;
+    }
+
+    pub fn repository(&self, catalog: &Catalog) -> Result<Repository> {
+        Ok(Repository::new(state::backup_target(catalog)?.clone(), self.data.restic_cache()))
     }
 
     pub async fn docker(&self) -> Result<Docker> {

@@ -5,10 +5,12 @@ mod adoption;
 mod cleanup;
 mod driver;
 pub mod executor;
+mod freezes;
 mod gauges;
 mod host;
 pub mod inventory;
 pub mod one_off;
+mod pending_restore;
 mod prepare;
 pub mod remote_session;
 mod reporter;
@@ -29,8 +31,7 @@ use anyhow::{Context, Result, bail};
 use executor::Executor;
 use futures::StreamExt;
 use gauges::Gauges;
-pub use host::Dependencies;
-use host::Host;
+pub use host::{Dependencies, Host};
 use mesh_core::{
     agent::{Agent, Lease},
     catalog::{Command, NodeCommand},
@@ -39,7 +40,6 @@ use mesh_core::{
     model::Profile,
     report::Report,
     signals::{Sample, Usage},
-    text,
 };
 use mesh_keeper::session::Session;
 use mesh_os::clock;
@@ -65,6 +65,7 @@ pub struct AgentHandle {
     pub host: Arc<Host>,
     pub sessions: Arc<Sessions>,
     pub receiver: Arc<volumes::Receiver>,
+    pub sizes: Arc<volumes::Sizes>,
     gauges: Arc<Gauges>,
 }
 
@@ -77,6 +78,8 @@ impl AgentHandle {
         past: Past,
     ) -> Self {
         let host = Arc::new(Host::new(dependencies, executor));
+        let thawing = host.clone();
+        actix::spawn(async move { thawing.freezes.thaw_leftovers(&thawing.data).await });
         let mut agent = Agent::new(host.me, profile.generation);
         if past.has_new_address {
             let recorded = host.node().map(|node| fencing_delay(&node));
@@ -97,8 +100,8 @@ impl AgentHandle {
         });
         host.router.begin();
         let receiver = Arc::new(volumes::Receiver::new(host.clone()));
-        let (sessions, gauges) = Default::default();
-        let started = Self { actor, summary, host, receiver, sessions, gauges };
+        let (sessions, sizes, gauges) = Default::default();
+        let started = Self { actor, summary, host, receiver, sessions, sizes, gauges };
         let handle = started.clone();
         actix::spawn(async move {
             let Self { actor, host, .. } = &handle;
@@ -197,6 +200,7 @@ impl AgentHandle {
     /// Starts a command that ends with the current run of `task`.
     async fn start_beside(&self, task: TaskId, invocation: Invocation) -> Result<Session> {
         const NOT_RUNNING: &str = "the task is not running";
+        self.host.freezes.until_thawed(task).await;
         let input = query(&self.actor, move |it| it.input_of(task)).await;
         let input = input.ok().flatten().context(NOT_RUNNING)?;
         let start =
@@ -219,12 +223,9 @@ impl AgentHandle {
         let peer::Execute { task, command, environment, timeout } = call;
         let invocation = Invocation { command, environment, terminal: None };
         let finished = side_commands::finish(self.start_beside(task, invocation), timeout).await;
-        let Some(failure) = finished.failure else { return Ok(finished.stdout) };
+        let Some(failure) = &finished.failure else { return Ok(finished.stdout) };
         // The variables that a failed `bind` printed are still secret.
-        let stdout =
-            finished.stdout.lines().filter(|line| mesh_core::planner::variable(line).is_none());
-        let output: Vec<_> = stdout.chain(finished.stderr.lines()).collect();
-        let output = text::clip(&output[output.len().saturating_sub(10)..].join("\n"), 1024);
+        let output = finished.last_lines(|line| mesh_planner::variable(line).is_none());
         let separator = if output.is_empty() { "" } else { ": " };
         bail!("the command {failure}{separator}{output}")
     }

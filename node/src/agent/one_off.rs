@@ -1,5 +1,5 @@
-//! The tasks of `meshnode run`. Each is the daemon's own child and has no keeper, because it is of
-//! no use once its caller is disconnected.
+//! The tasks of `meshnode run` and of verifications. Each is the daemon's own child and has no
+//! keeper, because it is of no use once its caller is disconnected.
 
 use std::{collections::BTreeSet, fs, sync::Arc, time::Duration};
 
@@ -10,7 +10,7 @@ use mesh_core::{
     catalog::{Catalog, Command},
     codec,
     ids::{ServiceId, TaskId},
-    model::Exit,
+    model::{Exit, Template},
 };
 use mesh_keeper::{
     cgroup,
@@ -18,8 +18,9 @@ use mesh_keeper::{
     session::{Ends, Session, stop},
 };
 use mesh_wire::{
+    keeper::Workload,
     peer::OpenOneOff,
-    session::{Invocation, Output},
+    session::{Input, Invocation, Output},
 };
 use tokio::{
     sync::watch,
@@ -27,7 +28,12 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{host::Host, prepare::prepare, sessions::Sessions};
+use super::{
+    host::Host,
+    prepare::prepare,
+    sessions::Sessions,
+    side_commands::{self, Finished},
+};
 
 /// A file in a one-off process's directory. It holds the limits, which identify the cgroups.
 const MARKER: &str = "one-off";
@@ -69,7 +75,7 @@ pub async fn open(host: &Arc<Host>, sessions: &Arc<Sessions>, call: OpenOneOff) 
             stop.cancel();
             sleep(longest_stop).await;
         };
-        let running = run(&host, assignment, invocation, &mut ends, &stop);
+        let running = run(&host, assignment, invocation, false, &mut ends, &stop);
         let mut result = tokio::select! {
             result = running => result.context("the task cannot start"),
             () = overdue => Ok(None),
@@ -97,8 +103,38 @@ pub async fn open(host: &Arc<Host>, sessions: &Arc<Sessions>, call: OpenOneOff) 
     Ok(id)
 }
 
+/// Runs a task with no input and no network. It uses none of the service's data and needs no
+/// address, so the catalog has no record of it. The next daemon removes it like any orphan.
+pub async fn run_offline(host: &Arc<Host>, assignment: Assignment, limit: Duration) -> Finished {
+    let ((session, mut ends), stop) = (Session::new(), host.stopping.child_token());
+    let (task, template, name) =
+        (assignment.task, assignment.template.clone(), containers::name(&assignment));
+    host.one_offs.lock().insert(task);
+    let _ = session.input.send(Input::End).await;
+    let running = async {
+        let exit = run(host, assignment, Invocation::default(), true, &mut ends, &stop).await;
+        if let Err(error) = &exit {
+            let message = format!("the task cannot start: {error:#}\n");
+            let _ = ends.output.send(Output::Stderr(message.into_bytes().into())).await;
+        }
+        let _ =
+            ends.output.send(Output::Exit(exit.ok().flatten().unwrap_or(COULD_NOT_START))).await;
+    };
+    let reading = async {
+        let finished = side_commands::finish(async { Ok(session) }, limit).await;
+        stop.cancel();
+        finished
+    };
+    let ((), finished) = tokio::join!(running, reading);
+    remove(host, task, &template, &name).await;
+    host.one_offs.lock().remove(&task);
+    host.needs_cleanup.notify_one();
+    finished
+}
+
 /// Stops all one-off tasks gracefully, because they would be killed with the daemon.
 pub async fn stop_all(host: &Host, sessions: &Sessions) {
+    host.stopping.cancel();
     while !host.one_offs.lock().is_empty() {
         sessions.stop_one_offs();
         sleep(POLL_PAUSE).await;
@@ -140,6 +176,7 @@ async fn run(
     host: &Arc<Host>,
     assignment: Assignment,
     invocation: Invocation,
+    is_offline: bool,
     ends: &mut Ends,
     wanted: &CancellationToken,
 ) -> Result<Option<Exit>> {
@@ -155,12 +192,15 @@ async fn run(
     };
     let (task, template) = (assignment.task, assignment.template.clone());
     let preparing = prepare(host.clone(), assignment, invocation.terminal.is_some(), progress);
-    let prepared = tokio::select! {
+    let mut prepared = tokio::select! {
         prepared = preparing => prepared?,
         never = report_progress => never,
         () = wanted.cancelled() => return Ok(None),
     };
 
+    if let Workload::Process(program) = &mut prepared.launch.workload {
+        *program.is_offline = is_offline;
+    }
     if template.container().is_none() {
         tokio::fs::write(host.data.task(task).join(MARKER), codec::encode(&template.limits))
             .await?;
@@ -211,27 +251,33 @@ async fn end(host: &Host, catalog: &Catalog, service: ServiceId, task: TaskId, e
     else {
         return;
     };
-    let (template, directory) = (record.template(one_off.revision).clone(), host.data.task(task));
+    let name = containers::name_of(&record.name, one_off.slot, task);
+    if remove(host, task, record.template(one_off.revision), &name).await {
+        let _ = host.replica.write(Command::EndOneOff { service, task, ending }).await;
+        // A container may still have been in creation when the caller disconnected.
+        host.needs_cleanup.notify_one();
+    }
+}
+
+/// Returns whether nothing is left of the task. `name` is its container's, if it has one.
+async fn remove(host: &Host, task: TaskId, template: &Template, name: &str) -> bool {
     if template.container().is_some() {
-        let name = containers::name_of(&record.name, one_off.slot, task);
         // The container is still running if its daemon was killed.
         let (signal, grace) = (template.stop.signal.clone(), template.stop.grace);
         let stopping = async {
             if let Ok(docker) = host.docker().await {
-                stop::container(&docker, &name, signal, grace).await;
+                stop::container(&docker, name, signal, grace).await;
             }
         };
         let _ = timeout(grace.saturating_add(ENGINE_TIMEOUT), stopping).await;
-        let remove = async { containers::remove_one_off(&host.docker().await?, &name).await };
+        let remove = async { containers::remove_one_off(&host.docker().await?, name).await };
         if !matches!(timeout(ENGINE_TIMEOUT, remove).await, Ok(Ok(()))) {
-            return;
+            return false;
         }
     }
     kill_processes(host, task).await;
-    let _ = tokio::fs::remove_dir_all(directory).await;
-    let _ = host.replica.write(Command::EndOneOff { service, task, ending }).await;
-    // A container may still have been in creation when the caller disconnected.
-    host.needs_cleanup.notify_one();
+    let _ = tokio::fs::remove_dir_all(host.data.task(task)).await;
+    true
 }
 
 /// Kills an earlier daemon's one-off processes, whether or not the catalog still has them.

@@ -1,11 +1,11 @@
-//! The caller's end of a transfer that runs on some node.
+//! The caller's end of a transfer or a backup job that runs on some node.
 
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use mesh_core::{ids::NodeId, model::Exit};
 use mesh_wire::{
-    peer::{Call, CloseSession, KeepSession, OpenVolumes, ReadSession, WriteSession},
+    peer::{Call, CloseSession, KeepSession, ReadSession, WriteSession},
     session::{Input, Output},
 };
 use tokio::{sync::oneshot, time::timeout};
@@ -33,7 +33,11 @@ async fn call<T>(
 }
 
 impl RemoteSession {
-    pub async fn open(net: &Arc<Net>, node: NodeId, request: OpenVolumes) -> Result<Self> {
+    pub async fn open(
+        net: &Arc<Net>,
+        node: NodeId,
+        request: impl Call<Reply = Result<u64, String>>,
+    ) -> Result<Self> {
         let (session, caller) = (call(net, node, request).await?, net.clone());
         let (_in_use, mut dropped) = oneshot::channel();
         tokio::spawn(async move {

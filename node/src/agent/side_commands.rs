@@ -66,6 +66,15 @@ pub struct Finished {
     pub stderr: String,
 }
 
+impl Finished {
+    /// The end of the output, with those lines of the standard output that are `is_public`.
+    pub fn last_lines(&self, is_public: impl Fn(&&str) -> bool) -> String {
+        let lines =
+            Vec::from_iter(self.stdout.lines().filter(is_public).chain(self.stderr.lines()));
+        text::clip(&lines[lines.len().saturating_sub(10)..].join("\n"), 1024)
+    }
+}
+
 pub async fn run(
     executor: &dyn Executor,
     workload: &Workload,

@@ -9,7 +9,6 @@ use axum::{
     response::Response,
     serve::IncomingStream,
 };
-
 use mesh_api::{Failure, FailureKind};
 use mesh_core::model::AccessRole;
 use mesh_os::clock;

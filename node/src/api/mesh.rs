@@ -14,7 +14,7 @@ use mesh_core::{
         AccessRole::{Admin, Read},
         Presence,
     },
-    planner::{self, DrainStep},
+    status::DrainStep,
 };
 use mesh_os::clock;
 use serde_json::{Value, json};
@@ -141,7 +141,7 @@ async fn change_node(
 
 async fn preview_drain(reader: Reader, Path(name): Path<String>) -> Reply<Response> {
     let view = reader.view().await;
-    Ok(view.reply(planner::preview_drain(
+    Ok(view.reply(mesh_planner::preview_drain(
         &view.catalog,
         view.catalog.find_node(&name)?,
         clock::wall(),
@@ -204,7 +204,7 @@ async fn backup(reader: Reader, State(policies): Handle<PolicyLibrary>) -> Reply
     let view = reader.view().await;
     let (mut head, _) = view.reply(()).into_parts();
     head.headers.remove("content-type");
-    Ok(Response::from_parts(head, backup::pack(&view.catalog, &policies).await?.into()))
+    Ok(Response::from_parts(head, backup::file::pack(&view.catalog, &policies).await?.into()))
 }
 
 async fn recover(State(membership): Handle<Membership>) -> Reply<Json<Value>> {

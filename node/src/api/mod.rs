@@ -3,6 +3,7 @@
 //! A handler reads its request, calls one part of the node, and replies. It decides nothing.
 
 mod access;
+mod backups;
 mod caller;
 mod contents;
 mod differences;
@@ -19,10 +20,12 @@ mod policies;
 mod reads;
 mod releases;
 mod remote;
+mod restores;
 mod socket;
 mod stats;
 mod target;
 mod view;
+mod volume_list;
 mod volumes;
 mod webhooks;
 mod why;
@@ -59,6 +62,8 @@ fn routes() -> Vec<Route> {
         ingress::routes,
         contents::routes,
         volumes::routes,
+        backups::routes,
+        restores::routes,
         policies::routes,
         mesh::routes,
         access::routes,

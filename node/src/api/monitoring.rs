@@ -1,8 +1,12 @@
 //! Health and metrics.
 //!
-//! Only the node of a service's supervisor exports its metrics, so no series is duplicated.
+//! Only the node of a service's supervisor exports its metrics, and only the leader those of
+//! backups, so no series is duplicated.
 
-use std::{fs, sync::atomic::Ordering};
+use std::{
+    fs,
+    sync::atomic::{AtomicU64, Ordering},
+};
 
 use axum::{
     extract::State,
@@ -14,10 +18,14 @@ use axum::{
 };
 use mesh_api::FailureKind;
 use mesh_core::{
+    catalog::{
+        Catalog,
+        view::backups::{self, Timetable},
+    },
     model::AccessRole::Read,
     status::{ServiceState, ServiceStatus},
 };
-use mesh_os::data_dir::DataDir;
+use mesh_os::{clock, data_dir::DataDir};
 use mesh_wire::peer::Inspect;
 use procfs::process::Process;
 use prometheus_client::{
@@ -73,11 +81,16 @@ impl Metrics {
         self.0.register(name, help, gauge);
     }
 
-    fn each(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (Labels, u32)>) {
+    fn each(
+        &mut self,
+        name: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (Labels, impl TryInto<i64>)>,
+    ) {
         let family = Family::<Labels, Gauge>::default();
-        series
-            .into_iter()
-            .for_each(|(labels, value)| _ = family.get_or_create(&labels).set(value.into()));
+        series.into_iter().for_each(|(labels, value)| {
+            _ = family.get_or_create(&labels).set(value.try_into().unwrap_or(i64::MAX))
+        });
         self.0.register(name, help, family);
     }
 
@@ -131,6 +144,67 @@ impl Metrics {
             pages * procfs::page_size(),
         );
         self.one("process_open_fds", "The daemon's open files", process.fd_count().unwrap_or(0));
+    }
+
+    fn describe_backups(&mut self, catalog: &Catalog) {
+        let sources = backups::sources(catalog);
+        let count = sources
+            .iter()
+            .filter(|it| it.policy.enabled && catalog.backups.target.is_none())
+            .count();
+        self.one(
+            "meshnode_volumes_without_backup_target",
+            "Volumes that are not backed up, for want of a target",
+            count,
+        );
+        let of_sources = sources.iter().filter_map(|it| {
+            let labels =
+                vec![("volume", it.name.clone()), ("volume_node", catalog.node_name(it.node))];
+            Some((labels, Timetable::of(catalog, it)?))
+        });
+        let of_catalog =
+            Timetable::of_catalog(catalog).map(|it| (vec![("volume", "(catalog)".into())], it));
+        let all = Vec::from_iter(of_sources.chain(of_catalog));
+        let mut each = |name, help, figure: fn(&Timetable) -> Option<u64>| {
+            self.each(
+                name,
+                help,
+                all.iter().filter_map(|(labels, it)| Some((labels.clone(), figure(it)?))),
+            );
+        };
+        each(
+            "meshnode_backup_last_success_timestamp_seconds",
+            "The instant of the newest backup",
+            |it| Some(it.newest()?.0 / 1000),
+        );
+        each("meshnode_backup_size_bytes", "The size of the newest backup's files", |it| {
+            Some(it.record.last.as_ref()?.size.bytes)
+        });
+        each("meshnode_backup_failed", "Whether the last attempt at a backup failed", |it| {
+            Some(it.record.failure.is_some().into())
+        });
+        each(
+            "meshnode_backup_overdue",
+            "Whether the newest backup is older than twice its interval",
+            |it| Some(it.is_overdue(clock::wall()).into()),
+        );
+        each("meshnode_backup_verification_failed", "Whether the last verification failed", |it| {
+            Some(it.record.verifications.last()?.error.is_some().into())
+        });
+        each(
+            "meshnode_backup_last_verification_timestamp_seconds",
+            "When a backup last passed verification",
+            |it| Some(it.record.verifications.iter().rfind(|it| it.error.is_none())?.at.0 / 1000),
+        );
+        let frozen = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+        for (labels, it) in all.iter().filter(|(_, it)| it.newest().is_some()) {
+            frozen.get_or_create(labels).set(it.record.frozen_millis as f64 / 1000.0);
+        }
+        self.0.register(
+            "meshnode_backup_frozen_seconds",
+            "How long tasks were frozen for the newest backup",
+            frozen,
+        );
     }
 
     fn describe_services(&mut self, services: &[ServiceStatus]) {
@@ -189,6 +263,9 @@ pub async fn metrics(
     metrics.describe_node(&reader, &membership, &data);
     metrics.describe_process();
     metrics.describe_services(&services);
+    if reader.replica.leads_a_quorum() {
+        metrics.describe_backups(&catalog);
+    }
     gateway_metrics::register(&mut metrics.0, &catalog, gateway.report().await);
     stats::register(&mut metrics.0, &reader, &catalog).await;
     encode(&mut text, &metrics.0).map_err(anyhow::Error::from)?;

@@ -77,21 +77,10 @@ async fn services(reader: Reader, Query(filter): Query<Filter>) -> Reply<Respons
     let catalog = view.catalog.clone();
     let node = filter.check(&catalog)?;
     let summary = |it: ServiceStatus| {
-        let ServiceStatus {
-            project,
-            name,
-            id,
-            state,
-            revision,
-            replicas,
-            healthy,
-            rollout,
-            schedule,
-            stuck,
-            ..
-        } = it;
+        let ServiceStatus { project, name, id, state, revision, replicas, healthy, .. } = it;
         let service = &catalog.services[&id];
         let template = service.template(service.current_revision());
+        let mut runs = it.schedule.iter().flat_map(|it| &it.runs);
         ServiceView {
             project,
             name,
@@ -100,14 +89,12 @@ async fn services(reader: Reader, Query(filter): Query<Filter>) -> Reply<Respons
             revision,
             replicas,
             healthy,
-            rollout: rollout.state,
-            stuck: stuck.is_some() || rollout.blocked,
+            rollout: it.rollout.state,
+            stuck: it.stuck.is_some() || it.rollout.blocked,
             ports: template.networking.ports.iter().map(Port::to_string).collect(),
             runs: template.summary(),
-            next_tick: schedule.as_ref().and_then(|it| it.next),
-            last_run: schedule
-                .0
-                .and_then(|it| it.runs.into_iter().rfind(|it| it.ended_at.is_some())),
+            next_tick: it.schedule.as_ref().and_then(|it| it.next),
+            last_run: runs.rfind(|it| it.ended_at.is_some()).cloned(),
         }
     };
     let is_there = |it: &Service| node.is_none() || it.tasks.values().any(|task| task.node == node);

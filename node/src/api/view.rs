@@ -18,11 +18,11 @@ use mesh_core::{
     catalog::{Catalog, view::ownership::restricted_to},
     ids::{NodeId, ServiceId},
     model::{Credential, Service},
-    planner::{self, Input},
     report::{Report, Reports},
-    status::{ServiceStatus, Sources},
+    status::ServiceStatus,
 };
 use mesh_os::clock;
+use mesh_planner::{Input, Sources, plan};
 use mesh_wire::peer::{Collect, Inspect, InspectMany};
 use serde::Serialize;
 use tokio::time::Instant;
@@ -120,8 +120,7 @@ impl View {
             .for_each(|(node, report)| reports.receive(node, report));
         let (catalog, now, decisions, results) =
             (self.catalog.whole(), clock::wall(), &BTreeMap::new(), &BTreeMap::new());
-        let outcome =
-            planner::plan(&Input { catalog, service, reports: &reports, decisions, results, now });
+        let outcome = plan(&Input { catalog, service, reports: &reports, decisions, results, now });
         ServiceStatus {
             stale: true,
             ..Sources::new(catalog, service, &reports, &outcome, now).status()

@@ -1,4 +1,4 @@
-//! Volumes: listing, deleting and moving them, and their archives.
+//! Volumes: deleting and moving them, and their archives.
 
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use mesh_api::{Changed, FailureKind, MoveView, MoveVolume, UseVolume, VolumeView};
 use mesh_core::{
     catalog::{VolumeCopy, VolumeMove, state},
+    codec::Feature,
     model::AccessRole::{Admin, Read},
 };
 use mesh_wire::{
@@ -26,6 +27,7 @@ use super::{
     caller::Acting,
     openapi::{Body, Route},
     view::Reader,
+    volume_list,
 };
 use crate::{
     admission::volumes::{choice, deletion, import::Import, moves},
@@ -38,7 +40,8 @@ const PROGRESS_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new(Read, "GET volumes", volumes, "List the volumes").lists::<VolumeView>(),
+        Route::new(Read, "GET volumes", volume_list::list, "List the volumes")
+            .lists::<VolumeView>(),
         Route::new(Admin, "DELETE volumes/{name}", remove, "Delete an unused volume and its data")
             .changes(),
         Route::new(
@@ -52,9 +55,9 @@ pub fn routes() -> Vec<Route> {
             Admin,
             "GET volumes/{name}/archive",
             export,
-            "Export a volume. If the response breaks off, the archive is incomplete",
+            "Export a snapshot of a volume. If the response breaks off, the archive is incomplete",
         )
-        .query(&[("node", "string")])
+        .query(&[("node", "string"), ("snapshot", "boolean")])
         .gives(Body::text(TAR)),
         Route::new(
             Admin,
@@ -81,20 +84,6 @@ pub fn routes() -> Vec<Route> {
         Route::new(Read, "GET moves", moves, "List current and recent moves, oldest first")
             .lists::<MoveView>(),
     ]
-}
-
-async fn volumes(reader: Reader) -> Response {
-    let view = reader.view().await;
-    let (catalog, users) = (&view.catalog, state::volume_users(&view.catalog));
-    let volumes = catalog.volumes.0.iter().map(|(name, volume)| VolumeView {
-        name: name.clone(),
-        nodes: volume.holders.iter().map(|node| catalog.node_name(*node)).collect(),
-        unused_copies: volume.copies.iter().map(|node| catalog.node_name(*node)).collect(),
-        used_by: users.get(name).into_iter().flatten().map(|it| it.name.to_string()).collect(),
-        lost: volume.home.is_some_and(|home| catalog.is_out_of_reach(home)),
-        moving_to: state::move_of(catalog, name).map(|it| catalog.node_name(it.to)),
-    });
-    view.reply(volumes.collect::<Vec<_>>())
 }
 
 async fn remove(Acting(admission): Acting, Path(name): Path<String>) -> Reply<Json<Changed>> {
@@ -155,13 +144,15 @@ async fn moves(reader: Reader) -> Response {
             error,
         }
     };
-    view.reply(join_all(Vec::from_iter(catalog.moves.iter().cloned().map(describe))).await)
+    let moves = catalog.moves.iter().filter(|it| it.restore.is_none());
+    view.reply(join_all(Vec::from_iter(moves.cloned().map(describe))).await)
 }
 
 #[derive(Deserialize)]
 pub struct Place {
     node: Option<String>,
     engine: Option<bool>,
+    snapshot: Option<bool>,
 }
 
 async fn open(reader: &Reader, copy: VolumeCopy, transfer: Transfer) -> Reply<RemoteSession> {
@@ -190,7 +181,12 @@ async fn export(
         )));
     }
     let copy = VolumeCopy { name: name.clone(), in_engine, node };
-    let session = open(&reader, copy, Transfer::Export).await?;
+    // An older node takes no snapshot in any case.
+    let has_choice =
+        catalog.nodes.get(&node).is_some_and(|it| it.profile.supports(Feature::Backups));
+    let is_live = has_choice && place.snapshot == Some(false);
+    let transfer = if is_live { Transfer::ExportWithoutSnapshot(()) } else { Transfer::Export };
+    let session = open(&reader, copy, transfer).await?;
     // Most errors show up in the first read, while the response can still have an error status.
     let first = session.read().await?;
     let rest = stream::try_unfold(session, async |session| {

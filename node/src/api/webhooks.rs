@@ -3,7 +3,8 @@
 use axum::{Json, extract::Path, response::Response};
 use mesh_api::{Changed, FailureKind, SetWebhook, WebhookSecret, WebhookView};
 use mesh_core::{
-    catalog::{Command, WebhookCommand, state::no_webhook},
+    catalog::{Catalog, Command, WebhookCommand, state::no_webhook},
+    codec::Feature,
     model::{AccessRole::Admin, AlertKind},
 };
 
@@ -55,16 +56,17 @@ async fn set(
         FailureKind::Invalid
             .because("the URL must start with https:// or http://, and have no user or password")
     })?;
-    let kinds = AlertKind::WORDS
-        .iter()
-        .map(|(_, it)| *it)
-        .filter(|it| events.is_empty() || events.contains(it))
-        .collect();
     let key = rand::random::<[u8; 32]>().to_vec();
     let secret = webhooks::secret(&key);
-    let Changed { warnings, .. } = admission
-        .write(|_| Ok(Command::Webhook(name, WebhookCommand::Set { url, key, kinds })))
-        .await?;
+    let set = |catalog: &Catalog| {
+        // Asking for all must not raise the mesh's format. Setting a backup target adds the last.
+        let is_known =
+            |it: &AlertKind| *it != AlertKind::BackupFailed || catalog.has(Feature::Backups);
+        let all = AlertKind::WORDS.iter().map(|(_, it)| *it).filter(is_known);
+        let kinds = if events.is_empty() { all.collect() } else { events.into_iter().collect() };
+        Ok(Command::Webhook(name, WebhookCommand::Set { url, key, kinds }))
+    };
+    let Changed { warnings, .. } = admission.write(set).await?;
     Ok(Json(WebhookSecret { secret, warnings }))
 }
 

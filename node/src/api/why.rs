@@ -6,7 +6,7 @@ use axum::{extract::Path, response::Response};
 use futures::future::join_all;
 use mesh_api::{DecisionView, Problem, ShadowSummary, ShadowView, Why};
 use mesh_core::{
-    catalog::view::data::data_advice,
+    catalog::view::{backups::problems_of, data::data_advice},
     ids::TaskId,
     model::{AccessRole::Read, Failure, Phase, Service, TaskState},
     policy::{Answer, Decision},
@@ -57,6 +57,7 @@ async fn why(reader: Reader, Path(name): Path<String>) -> Reply<Response> {
     Ok(view.reply(Why {
         problems,
         data: data_advice(&view.catalog, &service),
+        backups: problems_of(&view.catalog, service.id, clock::wall()),
         ingress: certificates::problems(&view.catalog, service.id, clock::wall()),
         waiting_for: (!waiting.is_empty()).then(|| waiting.join("\n")),
         decisions: service.decisions.iter().map(|it| describe(it)).collect(),

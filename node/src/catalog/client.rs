@@ -13,10 +13,7 @@ use mesh_core::{
     text,
 };
 use mesh_os::clock;
-use mesh_wire::{
-    peer,
-    peer::{Call, Declined},
-};
+use mesh_wire::peer::{self, Call, Declined};
 use rand::seq::IndexedRandom;
 use tokio::time::{Instant, timeout_at};
 

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    fmt::Display,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -133,9 +134,7 @@ impl Peer {
     }
 }
 
-fn unreachable<E: std::error::Error>(
-    error: impl std::fmt::Display,
-) -> RPCError<NodeId, EmptyNode, E> {
+fn unreachable<E: std::error::Error>(error: impl Display) -> RPCError<NodeId, EmptyNode, E> {
     Unreachable::new(&AnyError::error(error)).into()
 }
 

@@ -1,8 +1,8 @@
 //! From a data directory and some flags to a member of a mesh.
 
-use std::{collections::BTreeSet, path::Path, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use libp2p_identity::Keypair;
 use mesh_core::{
     catalog::Catalog,
@@ -11,21 +11,17 @@ use mesh_core::{
 };
 use mesh_engine::Engine;
 use mesh_keeper::engine::flaws;
-use mesh_os::{
-    clock,
-    data_dir::{DataDir, write_durably},
-};
+use mesh_os::{clock, data_dir::DataDir};
 use mesh_wire::{peer::Roster, stored::Identity};
 use tokio::runtime::Handle;
 
-use super::{identity, options::Options, platform::Platform};
+use super::{identity, options::Options, platform::Platform, restore};
 use crate::{
-    backup, catalog,
+    catalog,
     catalog::{
         Replica, store,
         store::{Store, key},
     },
-    images,
     membership::{
         comeback::{self, Findings},
         gossip::Gossip,
@@ -37,8 +33,6 @@ use crate::{
 
 const ENGINE_TIMEOUT: Duration = Duration::from_secs(1);
 const SURVEY_TIMEOUT: Duration = Duration::from_millis(2500);
-/// A file in the data directory, with the `--restore` path that the mesh was created from.
-const RESTORED_FROM: &str = "restored-from";
 
 /// The parts that run on the mesh's own thread.
 pub struct Member {
@@ -84,21 +78,7 @@ async fn become_member(
     let mut identity = identity::next(stored, own.as_ref(), &options)?;
     let members = Vec::from_iter(own.iter().flat_map(|it| it.nodes.values().cloned()));
     drop(own);
-    let restore = match &options.restore {
-        Some(path) if known.is_some() && !was_restored_from(&data, path) => bail!(
-            "{} already holds a mesh; restore into an empty data directory",
-            data.path().display()
-        ),
-        Some(path) if known.is_some() => {
-            tracing::warn!(
-                "--restore is ignored, because this node was already restored from {}; to restore \
-                 it again, start with an empty data directory",
-                path.display()
-            );
-            None
-        }
-        path => path.as_ref(),
-    };
+    let restore = restore::due(&options, &data, known.is_some())?;
     let key = identity::key(&identity).map_err(unreadable)?;
     let me = NodeId::of_key(&key.public().to_peer_id().to_bytes());
     let before =
@@ -166,18 +146,8 @@ async fn become_member(
                 );
             }
         }
-        (None, Some(path)) => {
-            let catalog = backup::unpack(path, options.restore_key_file.as_deref(), &data)?
-                .recovered(MeshId(rand::random()), profile.clone(), clock::wall());
-            write_durably(&data.path().join(RESTORED_FROM), path.as_os_str().as_encoded_bytes())?;
-            catalog::found(&store, &catalog, me).await?;
-            tracing::info!("restored {} as mesh {}", path.display(), catalog.mesh);
-            for (service, image) in images::missing_from(&catalog, &engine, &profile.arch).await {
-                tracing::warn!(
-                    "the image {image} of {service} is missing, because backups do not include \
-                     images. Join a node that has it, or deploy it again from where it was built"
-                );
-            }
+        (None, Some(source)) => {
+            restore::found(&source, &options, &data, &store, &profile, &engine).await?
         }
         (None, None) if options.join.is_empty() => {
             let (mesh, token) = (MeshId(rand::random()), join::new_token());
@@ -246,12 +216,6 @@ async fn rejoin(
         kept.display()
     );
     Ok(())
-}
-
-/// A unit or a script passes the same flags at every start, even after the restore is done.
-fn was_restored_from(data: &DataDir, backup: &Path) -> bool {
-    let recorded = std::fs::read(data.path().join(RESTORED_FROM));
-    recorded.is_ok_and(|it| it == backup.as_os_str().as_encoded_bytes())
 }
 
 /// The newest list of members in the store, if it belongs to a mesh.

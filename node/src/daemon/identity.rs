@@ -139,3 +139,22 @@ fn first_interface() -> Option<IpAddr> {
     let mut addresses = up.filter_map(|it| Some(it.address?.as_sockaddr_in()?.ip()));
     addresses.find(|ip| !ip.is_loopback() && !ip.is_link_local()).map(IpAddr::V4)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use mesh_core::codec::FORMAT;
+    use tokio::runtime::Handle;
+
+    use super::*;
+    use crate::net::Tcp;
+
+    #[tokio::test]
+    async fn a_profile_gives_its_format_only_where_0_1_does_not_read_it() {
+        let (identity, address) = (fresh().unwrap(), ([127, 0, 0, 1], 1).into());
+        let net = Net::new(Arc::new(Tcp), &key(&identity).unwrap(), address, Handle::current());
+        let profile = profile(&identity, &net.unwrap(), Resources::default(), false, None);
+        assert_eq!((profile.max_format, profile.format()), (1, FORMAT));
+    }
+}

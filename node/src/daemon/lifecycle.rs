@@ -58,7 +58,7 @@ pub async fn until_disk_recovers(Handles { data, replica, .. }: &Handles) {
 pub async fn until_repaired(Handles { data, membership, policies, replica, .. }: &Handles) {
     let keep = async || {
         let path = data.path().join("before-repair.backup");
-        let bytes = backup::pack(&replica.catalog(), policies).await?;
+        let bytes = backup::file::pack(&replica.catalog(), policies).await?;
         if path.exists() {
             std::fs::rename(&path, path.with_extension("backup.1"))?;
         }

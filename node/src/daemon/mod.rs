@@ -10,6 +10,7 @@ mod options;
 mod peers;
 pub mod platform;
 pub mod process;
+mod restore;
 
 use std::sync::Arc;
 
@@ -23,7 +24,7 @@ use tokio::sync::oneshot;
 use crate::{
     admission::Admission,
     agent::{self, AgentHandle, Past},
-    api, certificates,
+    api, backup, certificates,
     doctor::Doctor,
     images::ImageLibrary,
     membership::{Membership, controller, gossip::Gossip, versions},
@@ -40,6 +41,7 @@ pub struct Daemon {
     gossip: Gossip,
     router: Arc<Router>,
     agent: AgentHandle,
+    backups: Arc<backup::Worker>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -93,6 +95,7 @@ impl Daemon {
             policies.clone(),
             images.clone(),
         );
+        let backups = Arc::new(backup::Worker::new(agent.host.clone(), policies.clone()));
         let handles = api::Handles {
             admission: Arc::new(admission),
             data: Arc::new(data.clone()),
@@ -113,7 +116,7 @@ impl Daemon {
             supervisors,
         };
         let (seeds, joined_at) = (member.seeds, member.joined_at);
-        let daemon = Arc::new(Self { handles, seeds, joined_at, gossip, router, agent });
+        let daemon = Arc::new(Self { handles, seeds, joined_at, gossip, router, agent, backups });
         net.serve(listener, peers::handler(daemon.clone()), api::greeter(daemon.handles.clone()));
         controller::start(&member.runtime, &replica, &net, &alive, member.is_behind);
         tokio::spawn(certificates::keep_current(replica.clone(), net.clone(), alive));
@@ -123,6 +126,7 @@ impl Daemon {
         }
         tokio::spawn(versions::report_old_members(replica.clone(), net.clone()));
         tokio::spawn(webhooks::keep_sending(replica.clone()));
+        tokio::spawn(backup::run(daemon.backups.clone()));
         Ok(daemon)
     }
 

@@ -50,7 +50,15 @@ pub struct Options {
     /// Create a mesh from a backup, in an empty data directory
     #[arg(long, env = "MESHNODE_RESTORE", value_name = "BACKUP", conflicts_with = "join")]
     pub(super) restore: Option<PathBuf>,
-    /// A file with the age key or the passphrase of an encrypted backup
+    /// Create a mesh from the newest catalog in this restic repository, in an empty data directory.
+    /// The storage's variables come from the environment
+    #[arg(long, env = "MESHNODE_RESTORE_FROM", value_name = "URL", hide_env_values = true)]
+    #[arg(conflicts_with_all = ["join", "restore"], requires = "restore_key_file")]
+    pub(super) restore_from: Option<String>,
+    /// Which mesh to restore, if the repository holds several
+    #[arg(long, env = "MESHNODE_RESTORE_MESH", value_name = "ID", requires = "restore_from")]
+    pub(super) restore_mesh: Option<String>,
+    /// A file with the repository's password, or an encrypted backup's age key or passphrase
     #[arg(long, env = "MESHNODE_RESTORE_KEY_FILE", value_name = "FILE")]
     pub(super) restore_key_file: Option<PathBuf>,
     /// A file with a key that encrypts the node's store [default: the systemd credential store-key,

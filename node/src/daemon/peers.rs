@@ -5,7 +5,9 @@ use std::{fmt::Display, path::PathBuf, sync::Arc};
 use futures::FutureExt;
 use mesh_core::ids::NodeId;
 use mesh_os::data_dir::DataDir;
+use mesh_restic::Repository;
 use mesh_wire::{
+    backup::TargetTest,
     log::{Cursor, LogId, Page},
     peer::{self, Lane, Request, Surveyed},
 };
@@ -15,6 +17,7 @@ use super::Daemon;
 use crate::{
     agent::{inventory, one_off, volumes},
     api::Handles,
+    backup,
     catalog::consistency,
     images,
     membership::join,
@@ -38,7 +41,7 @@ pub(super) fn handler(daemon: Arc<Daemon>) -> Handler {
 }
 
 async fn answer(daemon: Arc<Daemon>, key: Arc<[u8]>, request: Request) -> Vec<u8> {
-    let Daemon { gossip, router, agent, handles, .. } = &*daemon;
+    let Daemon { gossip, router, agent, backups, handles, .. } = &*daemon;
     let Handles { data, net, replica, policies, images, supervisors, .. } = handles;
     let (from, host) = (NodeId::of_key(&key), &agent.host);
     macro_rules! answers {
@@ -104,6 +107,16 @@ async fn answer(daemon: Arc<Daemon>, key: Arc<[u8]>, request: Request) -> Vec<u8
         ReadSignals call => agent.sample(call).await,
         ReadUsage call => agent.usage(call.services).await,
         ReadAccessLog call => read_log(data.access_log(call.service), call.from).await,
+        TestBackupTarget call => {
+            let repository = Repository::new(call.target.into(), data.restic_cache());
+            let (hostname, machine) = mesh_restic::lock_identity();
+            let opened = repository.open(true).await.map_err(to_wire);
+            opened.map(|repository| TargetTest { repository, hostname, machine })
+        },
+        OpenBackupJob call => {
+            agent.sessions.add(backup::open(backups, call), None).map_err(to_wire)
+        },
+        ReadDataSizes call => agent.sizes.read(host, call.locations).await,
         SeekLog call => seek_log(data, call).await,
     }
 }

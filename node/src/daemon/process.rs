@@ -27,7 +27,9 @@ const REPAIRED: &str = "repaired";
 
 pub fn main(mut options: Options, socket: Option<PathBuf>) -> Result<()> {
     this_program::name_process(c"meshnode");
-    options.restore.take_if(|_| std::env::var_os(RESTARTED).is_some());
+    if std::env::var_os(RESTARTED).is_some() {
+        (options.restore, options.restore_from) = (None, None);
+    }
     // Whatever the daemon creates is private unless it says otherwise.
     umask(Mode::from_bits_truncate(0o077));
     this_program::allow_many_files();

@@ -1,5 +1,6 @@
 //! `meshnode doctor`: checks a host, and its links to the others, for common problems.
 
+pub mod backups;
 pub mod encryption;
 pub mod host;
 mod links;
@@ -30,16 +31,25 @@ impl Doctor {
         let links = links::examine(&self.net, &self.replica, &self.router);
         let (catalog, alive) = (self.replica.catalog(), self.alive.borrow().clone());
         let encryption = encryption::examine(&self.net, &catalog, &self.router, &alive);
-        let (host, encryption, links) =
-            tokio::join!(host::examine(&self.data, &self.engine), encryption, links);
-        [host, self.ports().await, encryption::task_ports(&self.router), encryption, links].concat()
+        let restic = backups::restic(catalog.backups.target.is_some());
+        let (host, restic, encryption, links) =
+            tokio::join!(host::examine(&self.data, &self.engine), restic, encryption, links);
+        [
+            host,
+            restic,
+            backups::examine(&catalog),
+            self.ports().await,
+            encryption::task_ports(&self.router),
+            encryption,
+            links,
+        ]
+        .concat()
     }
 
     async fn ports(&self) -> Vec<Check> {
         let blocked = self.router.gateway.report().await.blocked.into_iter().map(|(port, why)| {
-            let remedy = "stop the program that uses the port, or publish another; \
-                ports below 1024 \
-                          need root";
+            let remedy = "stop the program that uses the port, or publish another; ports below \
+                          1024 need root";
             Check::problem("ports", format!("cannot listen on {port}: {why}"), remedy)
         });
         let overlay = self.router.applied_overlay().and_then(Result::err).map(|why| {

@@ -9,7 +9,7 @@ use anyhow::Result;
 use mesh_api::Check;
 use mesh_cli::{
     HostCommands, block_on,
-    commands::dev,
+    commands::{dev, doctor::Options as DoctorOptions},
     exit::{Exit, exit_for},
     output,
 };
@@ -37,6 +37,8 @@ pub enum Command {
     #[command(hide = true)]
     Keeper { data_dir: PathBuf },
     #[command(hide = true)]
+    Freezer { data_dir: PathBuf },
+    #[command(hide = true)]
     Gateway { data_dir: PathBuf },
     #[command(hide = true)]
     Tunnel { data_dir: PathBuf },
@@ -62,22 +64,27 @@ impl HostCommands for Command {
             Self::Dev(options) => block_on(dev::dev(options)),
             Self::DevCleanup { directory } => block_on(dev_cleanup::main(&directory)),
             Self::Keeper { data_dir } => Ok(mesh_keeper::zygote::main(&DataDir::at(&data_dir)?)?),
+            Self::Freezer { data_dir } => {
+                mesh_keeper::freezer::helper::main(&DataDir::at(&data_dir)?)
+            }
             Self::Gateway { data_dir } => mesh_gateway::process::main(DataDir::at(&data_dir)?),
             Self::Tunnel { data_dir } => traffic::tunnel::process::main(&DataDir::at(&data_dir)?),
         };
         ran.map(|()| Exit::Done as u8)
     }
 
-    async fn check_host(
-        options: mesh_cli::commands::doctor::Options,
-        error: anyhow::Error,
-    ) -> Result<Vec<Check>> {
+    async fn check_host(options: DoctorOptions, error: anyhow::Error) -> Result<Vec<Check>> {
         let data = DataDir::given_or_default(options.data_dir)?;
         let engine = Engine::find(options.docker_host.as_deref())?;
         let remedy = "start the node and run this again, to check its links too";
         let node = Check::warning("node", format!("{error:#}"), remedy);
-        Ok([vec![node], doctor::host::examine(&data, &engine).await, doctor::host::default_ports()]
-            .concat())
+        Ok([
+            vec![node],
+            doctor::host::examine(&data, &engine).await,
+            doctor::backups::restic(false).await,
+            doctor::host::default_ports(),
+        ]
+        .concat())
     }
 }
 

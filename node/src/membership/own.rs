@@ -132,6 +132,7 @@ impl Membership {
         let catalog = self.replica.catalog();
         let is_former = |node: &&Arc<Node>| {
             state::successor_of(&catalog, node).is_some_and(|it| it.id == self.net.me)
+                && !state::is_awaited(&catalog, node.id)
         };
         if let Some(former) = catalog.nodes.values().find(is_former) {
             tracing::warn!(

@@ -34,6 +34,7 @@ use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
     sync::{mpsc, watch},
+    task::JoinSet,
 };
 
 /// How long a member's recorded address is tried before the one that it last called from.
@@ -267,7 +268,17 @@ impl Net {
         // Gossip is answered at once, so its latency is the network's.
         let is_sample = matches!(request, Request::Gossip(_) | Request::ForwardGossip(_));
         let began = Instant::now();
-        let reply = link.exchange(self.seal(request)).await?;
+        let sealed = self.seal(request);
+        let exchanging = async move { link.exchange(sealed).await };
+        let reply = if lane == Lane::Bulk {
+            // On the connection's own thread, or each frame of a large reply would wake another.
+            // The set cancels it if the caller gives up.
+            let mut task = JoinSet::new();
+            task.spawn_on(exchanging, &self.transfers);
+            task.join_next().await.context("the call was cancelled")???
+        } else {
+            exchanging.await?
+        };
         if is_sample {
             self.round_trips.lock().record(node, began.elapsed());
         }

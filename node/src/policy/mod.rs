@@ -24,6 +24,7 @@ use mesh_core::{
 };
 use mesh_os::data_dir::DataDir;
 use mesh_policy_host::{Cache, Failures, LoadError, Modules, Program, Run, decide};
+use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use crate::{
@@ -165,13 +166,7 @@ impl PolicyLibrary {
 
 impl Modules for PolicyLibrary {
     /// If the module cannot be fetched yet, the question waits instead of failing.
-    async fn run(
-        &self,
-        name: &str,
-        digest: Option<Digest>,
-        hook: Hook,
-        question: &serde_json::Value,
-    ) -> Run {
+    async fn run(&self, name: &str, digest: Option<Digest>, hook: Hook, question: &Value) -> Run {
         let mut warned = false;
         loop {
             let loaded = match digest {

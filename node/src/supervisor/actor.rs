@@ -17,11 +17,11 @@ use mesh_core::{
     catalog::{Catalog, Command, Plan, Rejection},
     ids::{Index, ServiceId},
     model::{Scale, Service},
-    planner::{self, Answers, AttemptId, BindingCommand, Input, Outcome, Premise, Waiting},
     policy::{Hook, Question, Topic},
-    status::{ServiceStatus, Sources},
+    status::ServiceStatus,
 };
 use mesh_os::clock;
+use mesh_planner::{Answers, AttemptId, BindingCommand, Input, Outcome, Premise, Sources, Waiting};
 use mesh_wire::peer;
 use tokio::time::timeout;
 
@@ -96,7 +96,7 @@ impl Supervisor {
     fn plan(&self, catalog: &Catalog, service: &Service) -> Outcome {
         let (reports, now) = (&self.inbox.reports.lock(), clock::wall());
         let (decisions, results) = (self.answers.decisions(), &self.results);
-        planner::plan(&Input { catalog, service, reports, decisions, results, now })
+        mesh_planner::plan(&Input { catalog, service, reports, decisions, results, now })
     }
 
     fn act(&mut self, context: &mut Context<Self>) {
@@ -198,7 +198,7 @@ impl Supervisor {
 
     fn run_command(&mut self, command: BindingCommand, context: &mut Context<Self>) {
         let BindingCommand { id, node, task, command, environment, timeout } = command;
-        if self.running.len() >= planner::COMMANDS_AT_ONCE || !self.running.insert(id) {
+        if self.running.len() >= mesh_planner::COMMANDS_AT_ONCE || !self.running.insert(id) {
             return;
         }
         let (net, replica) = (self.dependencies.net.clone(), self.dependencies.replica.clone());

@@ -1,31 +1,37 @@
-//! One message on a stream.
+//! One message on a stream: its length in four bytes, and then its bytes.
+//!
+//! Tokio's codec does the same, but would copy each message, and clear its whole buffer for each
+//! piece that arrives.
 
 use std::io;
 
-use futures::{AsyncRead, AsyncWrite, StreamExt, stream};
-use mesh_wire::{MAX_MESSAGE_BYTES, framing};
-use tokio_util::{
-    bytes::Bytes,
-    codec::{FramedRead, FramedWrite},
-    compat::{FuturesAsyncReadCompatExt, FuturesAsyncWriteCompatExt},
-};
+use futures::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use mesh_wire::MAX_MESSAGE_BYTES;
 
 /// Enough for a join request.
 pub const UNKNOWN_PEER_LIMIT: usize = 64 << 10;
-/// Most messages fit, and the buffer grows for the others.
-const BUFFER_BYTES: usize = 512;
+/// This much of a message is sent with its length, so that most take one write.
+const HEAD_BYTES: usize = 4096;
 
-/// Writes the message, and closes this side of the stream.
-pub async fn write(stream: impl AsyncWrite + Unpin, message: Vec<u8>) -> io::Result<()> {
-    let frames =
-        FramedWrite::with_capacity(stream.compat_write(), framing(MAX_MESSAGE_BYTES), BUFFER_BYTES);
-    stream::iter([Ok(Bytes::from(message))]).forward(frames).await
+fn checked(length: usize, limit: usize) -> io::Result<u32> {
+    let length = u32::try_from(length).ok().filter(|_| length <= limit);
+    length.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "the message is too large"))
 }
 
-pub async fn read(stream: impl AsyncRead + Unpin, limit: usize) -> io::Result<Vec<u8>> {
-    let frame =
-        FramedRead::with_capacity(stream.compat(), framing(limit), BUFFER_BYTES).next().await;
-    frame.ok_or(io::ErrorKind::UnexpectedEof)?.map(Vec::from)
+/// Writes the message, and closes this side of the stream.
+pub async fn write(mut stream: impl AsyncWrite + Unpin, message: Vec<u8>) -> io::Result<()> {
+    let length = checked(message.len(), MAX_MESSAGE_BYTES)?.to_be_bytes();
+    let (head, rest) = message.split_at(message.len().min(HEAD_BYTES));
+    stream.write_all(&[&length, head].concat()).await?;
+    stream.write_all(rest).await?;
+    stream.close().await
+}
+
+pub async fn read(mut stream: impl AsyncRead + Unpin, limit: usize) -> io::Result<Vec<u8>> {
+    let mut length = [0; 4];
+    stream.read_exact(&mut length).await?;
+    let mut message = vec![0; checked(u32::from_be_bytes(length) as usize, limit)? as usize];
+    stream.read_exact(&mut message).await.map(|()| message)
 }
 
 #[cfg(test)]

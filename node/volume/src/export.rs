@@ -20,13 +20,13 @@ pub const XATTR: &str = "SCHILY.xattr.";
 /// For a value with a line feed, which the `tar` crate could not read back as it is.
 pub const ENCODED_XATTR: &str = "LIBARCHIVE.xattr.";
 
-/// Sockets and devices are left out. After an error the archive has no end marker, so no reader
-/// mistakes it for a complete one.
-pub fn export(root: &Path, output: impl Write) -> Result<()> {
+/// Sockets and devices are left out. After an error, also from the final `check`, the archive has
+/// no end marker, so no reader mistakes it for a complete one.
+pub fn export(root: &Path, output: impl Write, check: impl FnOnce() -> Result<()>) -> Result<()> {
     let root = File::open(root)?;
     let mut export =
         Export { archive: Builder::new(Abortable(Some(output))), links: HardLinks::default() };
-    let written = export.directory(&root, b"", 0);
+    let written = export.directory(&root, b"", 0).and_then(|()| check());
     if written.is_err() {
         export.archive.get_mut().0 = None;
     }
@@ -112,7 +112,7 @@ impl<W: Write> Export<W> {
             self.archive.append_file(as_path(path), &mut file)?;
             ensure!(
                 file.metadata()?.len() == size,
-                "the file's size changed during the export; suspend the service that writes it"
+                "the file's size changed during the export; leave --no-snapshot out"
             );
             return Ok(());
         }

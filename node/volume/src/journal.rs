@@ -19,7 +19,7 @@ pub enum Record {
 pub struct Stamp {
     pub kind: Kind,
     pub inode: u64,
-    /// The `ctime`, unless that is too recent to reveal the next change.
+    /// The `ctime`, unless that might not reveal the next change.
     pub changed: Option<(i64, u32)>,
 }
 
@@ -66,6 +66,10 @@ impl Earlier {
             Some(Record::Entry(name, stamp)) => Some((name, stamp)),
             _ => None,
         })
+    }
+
+    pub fn is_at_piece(&self) -> bool {
+        matches!(self.next, Some(Record::Piece(_)))
     }
 
     pub fn piece_before(&mut self, end: u64) -> Result<Option<Piece>> {

@@ -1,4 +1,5 @@
-//! A volume's files: copied to another node in rounds, and written to and read from tar archives.
+//! A volume's files: copied in rounds to another node or to a mirror, and written to and read from
+//! tar archives.
 //!
 //! A task may be changing the tree meanwhile, and the daemon may be root. So every name is opened
 //! from its directory's descriptor, and no link is ever followed.
@@ -9,6 +10,8 @@
 mod export;
 mod import;
 mod journal;
+mod mapped;
+mod mirror;
 mod sender;
 mod spool;
 mod tree;
@@ -16,6 +19,9 @@ mod writer;
 
 pub use export::export;
 pub use import::import;
-pub use sender::Sender;
-pub use tree::{exchange, free_space, measure, remove_all};
+pub use mirror::{Mirror, Stopped};
+pub use sender::{Findings, Sender, Sink};
+pub use tree::{
+    changed_since, count_files, exchange, free_space, measure, remove_all, spare_space,
+};
 pub use writer::Writer;

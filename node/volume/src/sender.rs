@@ -1,6 +1,7 @@
 //! Sending a tree in rounds: all of it, and then each time what has changed.
 
 use std::{
+    collections::HashSet,
     fs::File,
     ops::Range,
     os::unix::fs::FileExt,
@@ -18,6 +19,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use crate::{
     journal::{Earlier, Kind, Piece, Record, Stamp},
+    mapped,
     spool::Spool,
     tree::{self, HardLinks, Node},
 };
@@ -27,6 +29,39 @@ const BLOCK_BYTES: u64 = 16 << 10;
 /// Small enough to be hashed and copied from the processor's cache.
 const READ_BYTES: u64 = 256 << 10;
 const TMPFS_MAGIC: u64 = 0x0102_1994;
+/// A write sets `ctime` when it begins, and may take this long to reach the file. It also covers
+/// file systems whose clock ticks by the second.
+const SETTLING_TIME: Duration = Duration::from_secs(3);
+
+/// Where a round's changes go.
+pub trait Sink {
+    fn apply(&mut self, change: Change) -> Result<()>;
+
+    /// [`Change::Write`], for a sink that need not own the bytes.
+    fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.apply(Change::Write { offset, bytes: bytes.to_vec().into() })
+    }
+
+    /// Gives the open file all the data of `file` without copying it, if the sink can.
+    fn reflink(&mut self, _file: &File, _size: u64) -> Result<bool> {
+        Ok(false)
+    }
+}
+
+impl<F: FnMut(Change) -> Result<()>> Sink for F {
+    fn apply(&mut self, change: Change) -> Result<()> {
+        self(change)
+    }
+}
+
+/// What a round saw of the tree's writers.
+#[derive(Debug, Default)]
+pub struct Findings {
+    /// Something may have been written during the round. If not, the copy is of one instant.
+    pub is_in_use: bool,
+    /// The entry with the latest `ctime`, as seen after it was copied.
+    pub latest_change: Option<(SystemTime, String)>,
+}
 
 pub struct Sender {
     root: File,
@@ -41,50 +76,59 @@ impl Sender {
     }
 
     /// If the tree does not change during a round, the receiver then has an exact copy. No round
-    /// may follow an error, or the last round.
-    pub fn round(
-        &mut self,
-        is_last: bool,
-        send: &mut dyn FnMut(Change) -> Result<()>,
-    ) -> Result<()> {
-        // A write to a mapped page sets `ctime` only if the page is clean, and on tmpfs it never
-        // is.
-        let began = SystemTime::now().duration_since(UNIX_EPOCH)?;
+    /// may follow an error.
+    ///
+    /// `is_last` saves the time that it takes to tell which files the next round could skip.
+    pub fn round(&mut self, is_last: bool, sink: &mut dyn Sink) -> Result<Findings> {
+        let began = SystemTime::now();
+        // On tmpfs, not even the first write to a mapped page sets `ctime`.
         let trusts_times = !is_last && fs::fstatfs(&self.root)?.f_type as u64 != TMPFS_MAGIC;
-        if trusts_times {
-            fs::syncfs(&self.root)?;
-        }
         let mut walk = Walk {
             earlier: std::mem::take(&mut self.earlier),
-            journal: (!is_last).then(|| Spool::new(&self.scratch)).transpose()?,
-            clean_since: if trusts_times { began } else { Duration::ZERO },
+            journal: Spool::new(&self.scratch)?,
+            settled_before: if trusts_times { began - SETTLING_TIME } else { UNIX_EPOCH },
+            mapped: if trusts_times { mapped::inodes() } else { HashSet::new() },
+            findings: Findings::default(),
             links: HardLinks::default(),
             buffer: vec![0; READ_BYTES as usize],
-            send,
+            sink,
         };
         walk.directory(&self.root, b"", 0, true)?;
         walk.finish_directory(&self.root, &fs::fstat(&self.root)?, b"")?;
-        if let Some(journal) = walk.journal {
-            self.earlier = Earlier::new(journal.replay()?)?;
-        }
-        send(Change::End)
+        self.earlier = Earlier::new(walk.journal.replay()?)?;
+        walk.sink.apply(Change::End).map(|()| walk.findings)
     }
 }
 
 struct Walk<'a> {
     earlier: Earlier,
-    /// `None` in the last round.
-    journal: Option<Spool<Record>>,
-    /// Any change from this time on shows in a `ctime`.
-    clean_since: Duration,
+    journal: Spool<Record>,
+    /// Unless it is `mapped`, an entry with an earlier `ctime` gets a new one when it changes.
+    settled_before: SystemTime,
+    mapped: HashSet<u64>,
+    findings: Findings,
     links: HardLinks,
     buffer: Vec<u8>,
-    send: &'a mut dyn FnMut(Change) -> Result<()>,
+    sink: &'a mut dyn Sink,
 }
 
 impl Walk<'_> {
     fn record(&mut self, record: &Record) -> Result<()> {
-        self.journal.as_mut().map_or(Ok(()), |journal| journal.push(record))
+        self.journal.push(record)
+    }
+
+    fn is_settled(&self, stat: &Stat) -> bool {
+        tree::change_time(stat) < self.settled_before && !self.mapped.contains(&stat.st_ino)
+    }
+
+    /// `stat` must be from after the entry was read.
+    fn observe(&mut self, stat: &Stat, path: &[u8]) {
+        self.findings.is_in_use |= !self.is_settled(stat);
+        let (time, latest) = (tree::change_time(stat), &mut self.findings.latest_change);
+        // A time in the future is from before the clock was set back.
+        if latest.as_ref().is_none_or(|(it, _)| *it < time) && time <= SystemTime::now() {
+            *latest = Some((time, tree::describe(path)));
+        }
     }
 
     /// `was_sent` means that the journal is at its entries. Returns whether any has changed.
@@ -107,12 +151,13 @@ impl Walk<'_> {
             has_changed |= self.remove_while(path, |_| true)?;
             self.earlier.skip_entry()?;
         }
+        self.observe(&fs::fstat(directory)?, path);
         self.record(&Record::End).map(|()| has_changed)
     }
 
     fn finish_directory(&mut self, directory: &File, stat: &Stat, path: &[u8]) -> Result<()> {
         let attributes = tree::attributes_of(directory, stat)?;
-        (self.send)(Change::FinishDirectory(path.to_vec().into(), attributes))
+        self.sink.apply(Change::FinishDirectory(path.to_vec().into(), attributes))
     }
 
     fn remove_while(&mut self, path: &[u8], is_gone: impl Fn(&[u8]) -> bool) -> Result<bool> {
@@ -126,7 +171,7 @@ impl Walk<'_> {
 
     fn remove(&mut self, path: &[u8]) -> Result<()> {
         self.earlier.skip_entry()?;
-        (self.send)(Change::Remove(path.to_vec().into()))
+        self.sink.apply(Change::Remove(path.to_vec().into()))
     }
 
     fn stamp(&self, node: &Node) -> Stamp {
@@ -137,11 +182,11 @@ impl Walk<'_> {
             _ => Kind::Other,
         };
         let changed = (node.stat.st_ctime, node.stat.st_ctime_nsec as u32);
-        // A file's clock ticks coarsely, and on some file systems by the second.
-        let tick = if changed.1 == 0 { Duration::from_secs(2) } else { Duration::from_millis(50) };
-        let is_settled =
-            Duration::new(changed.0.max(0) as u64, changed.1) + tick < self.clean_since;
-        Stamp { kind, inode: node.stat.st_ino, changed: is_settled.then_some(changed) }
+        Stamp {
+            kind,
+            inode: node.stat.st_ino,
+            changed: self.is_settled(&node.stat).then_some(changed),
+        }
     }
 
     /// Returns whether the entry has changed.
@@ -164,14 +209,12 @@ impl Walk<'_> {
             && old.as_ref().and_then(|it| it.changed)
                 == Some((node.stat.st_ctime, node.stat.st_ctime_nsec as u32));
         // A hard link is recreated each time, because its original may have been.
-        if is_unchanged && matches!(stamp.kind, Kind::File | Kind::Other) {
+        if let Some(old) =
+            old.clone().filter(|it| is_unchanged && matches!(it.kind, Kind::File | Kind::Other))
+        {
             self.links.note(&node, path);
-            self.record(&Record::Entry(name.to_vec().into(), stamp))?;
-            let journal = &mut self.journal;
-            return self
-                .earlier
-                .finish_entry(|it| journal.as_mut().map_or(Ok(()), |journal| journal.push(it)))
-                .map(|()| false);
+            self.record(&Record::Entry(name.to_vec().into(), old))?;
+            return self.earlier.finish_entry(|it| self.journal.push(it)).map(|()| false);
         }
         let is_opened = matches!(stamp.kind, Kind::File | Kind::Directory);
         let file = if is_opened { node.open().with_context(unreadable)? } else { None };
@@ -193,10 +236,13 @@ impl Walk<'_> {
         self.links.note(&node, path);
         self.record(&Record::Entry(name.to_vec().into(), stamp))?;
         match (whole, file) {
-            (Some(change), _) => (self.send)(change).and_then(|()| self.record(&Record::End))?,
+            (Some(change), _) => {
+                self.observe(&node.stat, path);
+                self.sink.apply(change).and_then(|()| self.record(&Record::End))?
+            }
             (_, Some(inner)) if node.kind() == FileType::Directory => {
                 if !is_kept {
-                    (self.send)(Change::MakeDirectory(path.to_vec().into()))?;
+                    self.sink.apply(Change::MakeDirectory(path.to_vec().into()))?;
                 }
                 if self.directory(&inner, path, depth + 1, is_kept)? || !is_unchanged {
                     self.finish_directory(&inner, &node.stat, path)?;
@@ -213,7 +259,12 @@ impl Walk<'_> {
     /// `was_sent` means that the journal is at this file's pieces.
     fn file(&mut self, file: &File, stat: &Stat, path: &[u8], was_sent: bool) -> Result<()> {
         let (size, mut at) = (stat.st_size as u64, 0);
-        (self.send)(Change::Open { path: path.to_vec().into(), is_new: !was_sent })?;
+        self.sink.apply(Change::Open { path: path.to_vec().into(), is_new: !was_sent })?;
+        // A clone leaves no pieces in the journal, so a file that has some was not cloned.
+        let has_pieces = was_sent && self.earlier.is_at_piece();
+        if !has_pieces && self.sink.reflink(file, size)? {
+            at = size;
+        }
         while let Some(data) = next_data(file, at..size)? {
             at = data.start;
             while at < data.end {
@@ -226,7 +277,8 @@ impl Walk<'_> {
             self.compare(None, size)?;
             self.earlier.skip_entry()?;
         }
-        (self.send)(Change::Close { size, attributes: tree::attributes_of(file, stat)? })?;
+        self.sink.apply(Change::Close { size, attributes: tree::attributes_of(file, stat)? })?;
+        self.observe(&fs::fstat(file)?, path);
         self.record(&Record::End)
     }
 
@@ -256,12 +308,7 @@ impl Walk<'_> {
                 _ => changed.push(block),
             }
         }
-        changed.iter().try_for_each(|it| {
-            (self.send)(Change::Write {
-                offset: it.start,
-                bytes: self.buffer[within(it)].to_vec().into(),
-            })
-        })
+        changed.iter().try_for_each(|it| self.sink.write(it.start, &self.buffer[within(it)]))
     }
 
     /// Whether the receiver has `piece`. Its other pieces that begin before `end` are erased.
@@ -270,7 +317,7 @@ impl Walk<'_> {
         while let Some(old) = self.earlier.piece_before(end)? {
             has_it |= Some(old) == piece;
             if piece.is_none_or(|new| old.offset != new.offset || old.length > new.length) {
-                (self.send)(Change::Punch { offset: old.offset, length: old.length })?;
+                self.sink.apply(Change::Punch { offset: old.offset, length: old.length })?;
             }
         }
         Ok(has_it)

@@ -10,9 +10,11 @@ use std::{
         unix::ffi::{OsStrExt, OsStringExt},
     },
     path::{Path, PathBuf},
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use anyhow::{Context, Result, ensure};
+use mesh_core::model::FileCount;
 use mesh_wire::volume::{Attributes, Contents, Space};
 use rustix::{
     fs::{self, AtFlags, Dir, FileType, Mode, OFlags, RenameFlags, Stat},
@@ -23,6 +25,7 @@ use xattr::FileExt;
 
 /// Each level holds a descriptor and a frame of the stack.
 pub const MAX_DEPTH: usize = 256;
+const MOST_RESERVED_BYTES: u64 = 512 << 20;
 
 /// One name in a directory.
 pub struct Node<'a> {
@@ -150,31 +153,66 @@ impl HardLinks {
     }
 }
 
-/// Leaves out the root itself, so that an empty volume has no files.
-pub fn measure(root: &Path) -> Result<Contents> {
-    fn add(
-        directory: &File,
-        depth: usize,
-        contents: &mut Contents,
-        linked: &mut HashSet<u64>,
-    ) -> Result<()> {
+/// Calls `visit` with everything below `root`.
+fn walk(root: &Path, visit: &mut dyn FnMut(&Node)) -> Result<()> {
+    fn below(directory: &File, depth: usize, visit: &mut dyn FnMut(&Node)) -> Result<()> {
         for name in names(directory, depth)? {
             let Some(node) = Node::find(directory, &name)? else { continue };
-            let is_directory = node.kind() == FileType::Directory;
-            if is_directory || node.stat.st_nlink == 1 || linked.insert(node.stat.st_ino) {
-                contents.space.bytes += node.stat.st_blocks as u64 * 512;
-                contents.space.files += 1;
-            }
-            let seconds = u64::try_from(node.stat.st_mtime).unwrap_or(0);
-            contents.written_at.0 = contents.written_at.0.max(seconds.saturating_mul(1000));
-            if is_directory && let Some(inner) = node.open()? {
-                add(&inner, depth + 1, contents, linked)?;
+            visit(&node);
+            if node.kind() == FileType::Directory
+                && let Some(inner) = node.open()?
+            {
+                below(&inner, depth + 1, visit)?;
             }
         }
         Ok(())
     }
-    let mut contents = Contents::default();
-    add(&File::open(root)?, 0, &mut contents, &mut HashSet::new()).map(|()| contents)
+    below(&File::open(root)?, 0, visit)
+}
+
+/// Leaves out the root itself, so that an empty volume has no files.
+pub fn measure(root: &Path) -> Result<Contents> {
+    let (mut contents, mut linked) = (Contents::default(), HashSet::new());
+    walk(root, &mut |node @ Node { stat, .. }| {
+        if node.kind() == FileType::Directory || stat.st_nlink == 1 || linked.insert(stat.st_ino) {
+            contents.space.bytes += stat.st_blocks as u64 * 512;
+            contents.space.files += 1;
+        }
+        let seconds = u64::try_from(stat.st_mtime).unwrap_or(0);
+        contents.written_at.0 = contents.written_at.0.max(seconds.saturating_mul(1000));
+    })?;
+    Ok(contents)
+}
+
+/// Counts each name of a file with several, as restic does.
+pub fn count_files(root: &Path) -> Result<FileCount> {
+    let mut count = FileCount::default();
+    walk(root, &mut |node| {
+        if node.kind() == FileType::RegularFile {
+            count.files += 1;
+            count.bytes += node.stat.st_size as u64;
+        }
+    })?;
+    Ok(count)
+}
+
+pub fn change_time(stat: &Stat) -> SystemTime {
+    UNIX_EPOCH + Duration::new(stat.st_ctime.max(0) as u64, stat.st_ctime_nsec as u32)
+}
+
+/// Whether any `ctime` in the tree lies between `start` and now.
+pub fn changed_since(root: &Path, start: SystemTime) -> Result<bool> {
+    let is_new = |stat: &Stat| (start..=SystemTime::now()).contains(&change_time(stat));
+    let mut has_changed = false;
+    walk(root, &mut |node| has_changed |= is_new(&node.stat))?;
+    Ok(has_changed || is_new(&fs::stat(root)?))
+}
+
+/// The free space, less a reserve for the tasks that write to the same disk.
+pub fn spare_space(path: &Path) -> Result<Space> {
+    let (disk, free) = (fs::statvfs(path)?, free_space(path)?);
+    let reserve = (disk.f_blocks.saturating_mul(disk.f_frsize) / 10).min(MOST_RESERVED_BYTES);
+    Ok(Space { bytes: free.bytes.saturating_sub(reserve), ..free })
 }
 
 pub fn free_space(path: &Path) -> Result<Space> {

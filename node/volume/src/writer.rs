@@ -4,6 +4,8 @@ use std::{
     ffi::OsStr,
     fs::File,
     io,
+    num::NonZero,
+    ops::Range,
     os::unix::{ffi::OsStrExt, fs::FileExt},
     path::Path,
     rc::Rc,
@@ -12,7 +14,10 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use mesh_wire::volume::{Attributes, Change};
 use rustix::{
-    fs::{self, AtFlags, FallocateFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid},
+    fs::{
+        self, Advice, AtFlags, FallocateFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps,
+        Uid,
+    },
     io::Errno,
     process::geteuid,
 };
@@ -23,6 +28,7 @@ use crate::tree;
 
 /// The host's own SELinux policy assigns this.
 const SELINUX_LABEL: &[u8] = b"security.selinux";
+const WRITE_BEHIND_BYTES: u64 = 8 << 20;
 const NOT_ROOT: &str = "cannot preserve the file's owner; run meshnode as root";
 
 pub struct Writer {
@@ -89,7 +95,10 @@ impl Writer {
                 self.set_attributes(&*self.directory(path, false)?, attributes, true)?;
             }
             Change::Open { path, is_new } => self.open(path, *is_new)?,
-            Change::Write { offset, bytes } => self.write(*offset, bytes)?,
+            Change::Write { offset, bytes } => {
+                self.write(*offset, bytes)?;
+                self.write_behind(*offset..offset.saturating_add(bytes.len() as u64))?;
+            }
             Change::Punch { offset, length } => {
                 let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
                 fs::fallocate(&self.opened()?.file, flags, *offset, *length)?;
@@ -149,10 +158,42 @@ impl Writer {
         Ok(())
     }
 
-    pub(crate) fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+    /// Makes the open file share the data of `original`. If it cannot, the file is left empty.
+    pub(crate) fn reflink(&mut self, original: &File, size: u64) -> Result<bool> {
+        let open = self.open.as_mut().context("no file is open")?;
+        // A clone replaces nothing beyond the original's end.
+        if open.end.is_none() && open.file.metadata()?.len() > size {
+            open.file.set_len(0)?;
+        }
+        // btrfs refuses between files that differ in `nodatacow`.
+        let is_cloned = fs::ioctl_ficlone(&open.file, original).is_ok();
+        if !is_cloned {
+            open.file.set_len(0)?;
+        }
+        // The original may have grown, so `Close` must set the length.
+        open.end = open.end.filter(|_| !is_cloned);
+        Ok(is_cloned)
+    }
+
+    pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
         let open = self.open.as_mut().context("no file is open")?;
         open.end = open.end.map(|_| offset.saturating_add(bytes.len() as u64));
         Ok(open.file.write_all_at(bytes, offset)?)
+    }
+
+    /// Sends a large file to the disk while the rest is still arriving, and keeps it from filling
+    /// the page cache. The advice starts writing dirty pages, and drops those that are written.
+    fn write_behind(&self, written: Range<u64>) -> Result<()> {
+        if written.start / WRITE_BEHIND_BYTES != written.end / WRITE_BEHIND_BYTES {
+            let start = written.end.saturating_sub(WRITE_BEHIND_BYTES * 32);
+            let _ = fs::fadvise(
+                &self.opened()?.file,
+                start,
+                NonZero::new(written.end - start),
+                Advice::DontNeed,
+            );
+        }
+        Ok(())
     }
 
     /// Creates an entry, replacing whatever has that name.

@@ -126,7 +126,7 @@ fn every_kind_of_file_arrives_whole_by_a_move_and_by_an_archive() {
             [false, true].into_iter().for_each(|is_last| _ = round(&mut ends, is_last));
         } else {
             let mut archive = Vec::new();
-            export(&trees.path("from"), &mut archive).unwrap();
+            export(&trees.path("from"), &mut archive, || Ok(())).unwrap();
             import(&trees.path("to"), trees.0.path(), &archive[..]).unwrap();
         }
         trees.assert_alike();

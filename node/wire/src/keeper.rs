@@ -97,6 +97,8 @@ pub struct Program {
     pub open_files: Since<2, Option<Ulimit>>,
     /// Files that file permissions alone would not stop the process from changing.
     pub read_only: Since<3, Vec<PathBuf>>,
+    /// It gets a network of its own, with only a loopback interface.
+    pub is_offline: Since<3, bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

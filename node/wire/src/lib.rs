@@ -3,6 +3,7 @@
 //! All are encoded by [`mesh_core::codec`] and read by other versions. That module says how they
 //! may change, and `tests/formats` enforces it.
 
+pub mod backup;
 pub mod gateway;
 pub mod gossip;
 pub mod keeper;

@@ -11,7 +11,7 @@ use std::{
 };
 
 use mesh_core::{
-    catalog::{Catalog, Verdict},
+    catalog::{BackupTarget, Catalog, Location, Verdict},
     codec,
     ids::{Digest, Index, MeshId, NodeId, ServiceId, TaskId},
     model::{Image, ImageKey, Login, Port, Profile},
@@ -29,6 +29,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
 
 use crate::{
+    backup::{BackupJob, TargetTest},
     log::{Cursor, LogId, Page, Window},
     raft::Types,
     session::{Input, Invocation, Output},
@@ -247,6 +248,12 @@ calls! {
     Bulk FindData since 3 { paths: BTreeSet<String> } -> BTreeSet<String>;
     /// Which of these ports another program listens on.
     Bulk FindPortsInUse since 3 { ports: BTreeSet<Port> } -> BTreeSet<Port>;
+    /// Opens the repository, and writes a lock to it.
+    Bulk TestBackupTarget since 3 { target: BackupTarget } -> Result<TargetTest, String>;
+    /// Runs a job against the catalog at `index` or later, and returns its session number.
+    Bulk OpenBackupJob since 3 { job: BackupJob, index: Index } -> Result<u64, String>;
+    /// The disk space of each of these, if the node has measured it recently or can do so quickly.
+    Bulk ReadDataSizes since 3 { locations: Vec<Location> } -> Vec<Option<u64>>;
 }
 
 /// The members as of one index. A node whose catalog is missing or far behind needs it to accept a

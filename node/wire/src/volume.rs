@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use mesh_core::time::Timestamp;
+use mesh_core::{codec, time::Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -11,8 +11,11 @@ use serde_bytes::ByteBuf;
 pub enum Transfer {
     /// Each input is a [`Round`], and each output a list of [`Change`]s.
     Changes,
+    /// From a snapshot, on a node that supports level 3.
     Export,
     Import,
+    /// The files as they are when each is read.
+    ExportWithoutSnapshot(#[serde(serialize_with = "codec::needs::<3, _, _>")] ()),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -6,7 +6,7 @@
 #![allow(dead_code, unused_imports, reason = "the tests use the rest of the harness")]
 
 #[allow(dead_code, reason = "the benchmark uses a part")]
-#[path = "../../../node/core/tests/core/common.rs"]
+#[path = "../../core/common.rs"]
 mod common;
 #[path = "../../harness/mod.rs"]
 mod harness;

@@ -8,12 +8,12 @@ use mesh_core::{
     ids::{MeshId, RequestId, ServiceName},
     ingress,
     model::{Profile, Resources, Template},
-    planner::{self, Input},
     policy::{Answer, Hook},
     report::Reports,
     routes::Routes,
     time::Timestamp,
 };
+use mesh_planner::Input;
 use mesh_wire::{gateway, gossip, keeper, peer};
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -47,7 +47,7 @@ fn compose(input: &[u8]) {
     for service in catalog.services.clone().values().filter(|it| it.slots.len() < 100) {
         let (reports, decisions, results) =
             (&Reports::default(), &BTreeMap::new(), &BTreeMap::new());
-        let outcome = planner::plan(&Input {
+        let outcome = mesh_planner::plan(&Input {
             catalog: &catalog,
             service,
             reports,

@@ -2,6 +2,7 @@
 
 mod access;
 mod backup;
+mod backup_target;
 mod context;
 mod deploy;
 pub mod dev;
@@ -14,6 +15,7 @@ mod node;
 mod policy;
 mod reads;
 mod request;
+mod restore;
 mod rollout;
 mod scaffold;
 mod services;
@@ -22,11 +24,13 @@ mod stats;
 mod storage;
 mod ui;
 mod volume;
+mod volume_backup;
 mod webhook;
 
 use std::path::PathBuf;
 
 use anyhow::Result;
+use doctor::CheckHost;
 use mesh_api::client::Client;
 use mesh_core::model::ContentKind;
 
@@ -81,9 +85,12 @@ pub(crate) enum Remote {
     /// Manage the configs that Compose files declare as `external`
     #[command(subcommand)]
     Config(storage::Command),
-    /// List, move, export, import and delete volumes
+    /// List, back up, restore, move, export, import and delete volumes
     #[command(subcommand)]
     Volume(volume::Command),
+    /// Choose the restic repository that volumes and the catalog are backed up to
+    #[command(subcommand)]
+    BackupTarget(backup_target::Command),
     #[command(flatten)]
     Mesh(mesh::Command),
     /// List the hosts that the mesh serves, and their certificates
@@ -111,7 +118,7 @@ pub(crate) fn run(
     command: Command,
     destination: Destination,
     definition: fn() -> clap::Command,
-    check_host: doctor::CheckHost,
+    check_host: CheckHost,
 ) -> Result<u8> {
     let done = |result: Result<()>| result.map(|()| Exit::Done as u8);
     match command {
@@ -144,11 +151,7 @@ pub(crate) fn run(
     }
 }
 
-async fn call(
-    client: &Client,
-    check_host: Option<doctor::CheckHost>,
-    command: Remote,
-) -> Result<Exit> {
+async fn call(client: &Client, check_host: Option<CheckHost>, command: Remote) -> Result<Exit> {
     match command {
         Remote::Deploy(options) => deploy::deploy(client, options).await,
         Remote::Reads(command) => reads::run(client, command).await.map(|()| Exit::Done),
@@ -157,6 +160,9 @@ async fn call(
         Remote::Request(options) => request::request(client, options).await.map(|()| Exit::Done),
         Remote::Webhook(command) => webhook::run(client, command).await.map(|()| Exit::Done),
         Remote::Volume(command) => volume::run(client, command).await,
+        Remote::BackupTarget(command) => {
+            backup_target::run(client, command).await.map(|()| Exit::Done)
+        }
         Remote::Services(command) => services::run(client, command).await,
         Remote::Secret(command) => storage::run(client, ContentKind::Secret, command).await,
         Remote::Config(command) => storage::run(client, ContentKind::Config, command).await,

@@ -9,8 +9,7 @@ use mesh_api::{
 };
 use mesh_core::{
     model::TaskState,
-    planner::{DrainAction, DrainStep},
-    status::{ServiceStatus, TaskStatus},
+    status::{DrainAction, DrainStep, ServiceStatus, TaskStatus},
     text,
 };
 

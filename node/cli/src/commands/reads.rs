@@ -197,6 +197,7 @@ async fn why(client: &Client, service: &str) -> Result<()> {
         if why.waiting_for.is_none() && why.problems.is_empty() && why.ingress.is_empty() {
             say("not waiting for anything");
         }
+        why.backups.iter().for_each(|problem| say_line(format_args!("backup: {problem}")));
         why.data.iter().for_each(|advice| say_line(format_args!("data: {advice}")));
         why.decisions.iter().for_each(print_decision);
         why.scaling.iter().for_each(|reason| say_line(format_args!("scaling: {reason}")));

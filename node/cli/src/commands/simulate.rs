@@ -14,6 +14,7 @@ use mesh_core::{
 };
 use mesh_policy_host::{Modules, Program, Run, cache};
 use mesh_simulation::{BUILT_IN_SCENARIOS, Report, Scenario, Setup};
+use serde_json::Value;
 
 use super::deploy::Files;
 use crate::{
@@ -41,7 +42,7 @@ pub struct Options {
     defaults: Vec<(String, String)>,
     /// The settings of the --default policies, as a JSON object
     #[arg(long, default_value = "{}", value_name = "JSON", value_parser = flags::json_object)]
-    settings: serde_json::Map<String, serde_json::Value>,
+    settings: serde_json::Map<String, Value>,
 }
 
 #[derive(Default)]
@@ -51,13 +52,7 @@ struct Loaded {
 }
 
 impl Modules for Loaded {
-    async fn run(
-        &self,
-        name: &str,
-        digest: Option<Digest>,
-        hook: Hook,
-        question: &serde_json::Value,
-    ) -> Run {
+    async fn run(&self, name: &str, digest: Option<Digest>, hook: Hook, question: &Value) -> Run {
         match digest.or(self.shipped_digest(name)).and_then(|it| self.programs.get(&it)) {
             Some(program) => program.ask(hook, question.clone(), None).await,
             None => Run::failed(format!("there is no policy `{name}`")),

@@ -20,6 +20,7 @@ use mesh_core::{catalog::MoveState, ids::Index, text};
 use tokio::io::AsyncRead;
 use tokio_util::io::ReaderStream;
 
+use super::{restore, volume_backup};
 use crate::{
     exit::{Exit, invalid},
     output::{self, Column, say, show, show_table},
@@ -33,7 +34,7 @@ const POLLS_MISSED: u32 = 100;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List volumes, with the nodes that hold them
+    /// List volumes, with their nodes, sizes and last backups
     Ls,
     /// Move a volume to another node, with the tasks that use it
     Move {
@@ -59,8 +60,22 @@ pub enum Command {
         #[command(flatten)]
         wait: WaitOptions,
     },
-    /// Export a volume as a tar archive
-    Export(Archive),
+    /// Back up volumes and the catalog now, and wait
+    Backup(volume_backup::Options),
+    /// List backups, newest first
+    Backups { name: Option<String> },
+    /// Restore a volume's newest backup to a scratch volume, and check it
+    Verify { name: String },
+    /// Replace a volume's files with a backup's, and wait until its services run on them
+    Restore(restore::Options),
+    /// Export a volume as a tar archive, as it was at one instant
+    Export {
+        #[command(flatten)]
+        archive: Archive,
+        /// Read the files while tasks may be changing them; this freezes nothing, and needs no room
+        #[arg(long)]
+        no_snapshot: bool,
+    },
     /// Import a tar archive, replacing a volume's files or creating the volume
     Import {
         #[command(flatten)]
@@ -73,7 +88,7 @@ pub enum Command {
     Rm {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
-        /// Delete only the unused copies, such as the one left behind by a move
+        /// Delete only the unused copies, such as those left behind by a move or a restore
         #[arg(long)]
         unused: bool,
     },
@@ -125,7 +140,11 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
             show(&changed, |_| {});
             return waiter.wait(client, changed.services.iter().map(Watch::settled)).await;
         }
-        Command::Export(archive) => export(client, &archive).await?,
+        Command::Backup(options) => return volume_backup::back_up(client, options).await,
+        Command::Backups { name } => volume_backup::list(client, name).await?,
+        Command::Verify { name } => return volume_backup::verify(client, &name).await,
+        Command::Restore(options) => return restore::restore(client, options).await,
+        Command::Export { archive, no_snapshot } => export(client, &archive, !no_snapshot).await?,
         Command::Import { archive, kind } => import(client, &archive, kind).await?,
         Command::Rm { names, unused } => {
             let (part, copies) =
@@ -142,16 +161,47 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
 
 async fn ls(client: &Client) -> Result<()> {
     let columns: [Column<VolumeView>; _] = [
-        ("VOLUME", |it| it.name.clone()),
+        ("VOLUME", |it| {
+            it.path.iter().fold(it.name.clone(), |name, path| format!("{name} ({path})"))
+        }),
         ("NODES", |it| match &it.moving_to {
+            _ if it.restoring => format!("{} (being restored)", it.nodes.join(", ")),
             _ if it.lost => format!("{} (lost)", it.nodes.join(", ")),
             Some(node) => format!("{} (moving to {node})", it.nodes.join(", ")),
             None => it.nodes.join(", "),
         }),
-        ("UNUSED COPIES", |it| it.unused_copies.join(", ")),
+        ("UNUSED COPIES", |it| {
+            let name = |node: &String| {
+                let set_aside = text::list(
+                    it.set_aside.iter().filter(|it| it.node == *node).map(|it| &it.name),
+                );
+                if set_aside.is_empty() { node.clone() } else { format!("{node} ({set_aside})") }
+            };
+            text::list(it.unused_copies.iter().map(name))
+        }),
         ("USED BY", |it| it.used_by.join(", ")),
+        ("SIZE", |it| output::or_dash(it.bytes.map(text::bytes))),
+        ("LAST BACKUP", |it| match it.last_backup_at {
+            Some(at) => volume_backup::to_the_second(at),
+            None if it.backup.enabled => "never".into(),
+            None => "off".into(),
+        }),
     ];
-    client.get("volumes").await.map(|all: Vec<_>| show_table(&all, columns))
+    let all: Vec<VolumeView> = client.get("volumes").await?;
+    show_table(&all, columns);
+    for VolumeView { name, backup, .. } in &all {
+        backup
+            .problems
+            .iter()
+            .for_each(|it| output::warn(text::one_line(&format!("{name}: {it}"))));
+    }
+    if all.iter().any(|it| it.backup.enabled && !it.backup.has_target) {
+        output::warn(
+            "no volume is backed up, because the mesh has no backup target; set one with `meshnode \
+             backup-target set`",
+        );
+    }
+    Ok(())
 }
 
 pub async fn move_volume(
@@ -221,12 +271,9 @@ async fn follow(client: &Client, name: &str, mut id: Option<Index>) -> Result<Ex
             continue;
         };
         let (MoveView { from, to, bytes, .. }, volumes) = (it, text::list(&it.volumes));
-        let sent = text::bytes(it.bytes_sent.unwrap_or(0).min(*bytes));
         let line = match (it.state, &it.waiting_for) {
             (MoveState::Copying, Some(why)) => format!("waiting: {why}"),
-            (MoveState::Copying, None) => {
-                format!("copying from {from} to {to}, {sent} of {}", text::bytes(*bytes))
-            }
+            (MoveState::Copying, None) => format!("copying from {from} to {to}"),
             (MoveState::Switching, _) => "stopping its tasks, and sending the last changes".into(),
             (MoveState::Done, _) => format!(
                 "now on {to}; the copy on {from} stays until `meshnode volume rm --unused {}`",
@@ -236,18 +283,26 @@ async fn follow(client: &Client, name: &str, mut id: Option<Index>) -> Result<Ex
                 format!("still on {from}: the move was {}", it.error.as_deref().unwrap_or_default())
             }
         };
-        let line = text::one_line(&format!("{volumes}: {line}"));
         if let MoveState::Done | MoveState::Failed = it.state {
-            progress.finish(name);
-            progress.tell(&line, it.state == MoveState::Failed);
+            progress.finish(&volumes);
+            progress.tell(
+                &text::one_line(&format!("{volumes}: {line}")),
+                it.state == MoveState::Failed,
+            );
             return Ok(if it.state == MoveState::Failed { Exit::Halted } else { Exit::Done });
         }
-        progress.show(name, line);
+        let is_copying = it.state == MoveState::Copying && it.waiting_for.is_none();
+        progress.show_bytes(
+            &volumes,
+            &line,
+            it.bytes_sent.unwrap_or(0),
+            if is_copying { *bytes } else { 0 },
+        );
         tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
-async fn export(client: &Client, archive: &Archive) -> Result<()> {
+async fn export(client: &Client, archive: &Archive, snapshot: bool) -> Result<()> {
     let file = archive.file(std::io::stdout().is_terminal())?;
     let unwritable =
         || format!("cannot write {}", file.unwrap_or("the archive".as_ref()).display());
@@ -263,7 +318,11 @@ async fn export(client: &Client, archive: &Archive) -> Result<()> {
         (None, Some(file)) => Box::new(File::create(file).with_context(unwritable)?),
         (None, None) => Box::new(File::from(std::io::stdout().as_fd().try_clone_to_owned()?)),
     };
-    let mut pieces = client.read(&archive.path()).await?.into_body().into_data_stream();
+    let mut pieces = client
+        .read(&format!("{}snapshot={snapshot}", archive.path()))
+        .await?
+        .into_body()
+        .into_data_stream();
     let copying = async {
         while let Some(piece) =
             pieces.try_next().await.context("the archive is incomplete; check the node's log")?

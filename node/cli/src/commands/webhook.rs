@@ -15,8 +15,8 @@ pub enum Command {
     Add {
         name: String,
         url: String,
-        /// The alerts to send: rollback, rollout-failed, node-lost, crash-loop, job-failed or
-        /// certificate-failed [default: all]
+        /// The alerts to send: rollback, rollout-failed, node-lost, crash-loop, job-failed,
+        /// certificate-failed or backup-failed [default: all]
         #[arg(long = "on", value_name = "KIND", value_delimiter = ',')]
         events: Vec<AlertKind>,
     },

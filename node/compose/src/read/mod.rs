@@ -1,5 +1,6 @@
 //! Reads the merged tree into the model.
 
+mod backup;
 mod build;
 mod container;
 mod context;

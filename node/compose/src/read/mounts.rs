@@ -4,12 +4,13 @@ use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, path::Path};
 
 use mesh_core::{
     ids::Digest,
-    model::{File, MAX_FILE_BYTES, Mount, MountSource, NamedVolume, ServiceSpec},
+    model::{BackupPolicy, File, MAX_FILE_BYTES, Mount, MountSource, NamedVolume, ServiceSpec},
 };
 use serde_json::json;
 
-use super::{context::Context, engine_keys, files::inner_path};
+use super::{backup, context::Context, engine_keys, files::inner_path};
 use crate::{
+    Position,
     complete::resource_name,
     error::Result,
     fields::Fields,
@@ -47,23 +48,28 @@ struct Entry<'a> {
     node: &'a Node,
     target: String,
     read_only: bool,
-    sharing: Sharing,
+    extension: Extension,
 }
 
 /// The `x-mesh` of a mount or of its volume.
-#[derive(Clone, Copy, Default)]
-struct Sharing {
+#[derive(Default)]
+struct Extension {
     /// Every node sees the same data.
     shared: bool,
     /// An old and a new task may use it at the same time.
     concurrent: bool,
+    backup: BackupPolicy,
+    /// Where the file has changed `backup`.
+    backup_at: Option<Position>,
 }
 
-impl Sharing {
+impl Extension {
     fn add(&mut self, fields: &mut Fields) -> Result<()> {
         fields.nested("x-mesh", |fields| {
             self.shared |= fields.flag("shared")?;
             self.concurrent |= fields.flag("concurrent")?;
+            let given = backup::read(fields, &mut self.backup)?.map(|it| it.at.clone());
+            self.backup_at = given.or(self.backup_at.take());
             Ok(())
         })
     }
@@ -76,7 +82,7 @@ pub(super) fn read(cx: &mut Context, fields: &mut Fields, spec: &mut ServiceSpec
 }
 
 fn read_mount(cx: &mut Context, node: &Node, spec: &mut ServiceSpec) -> Result<()> {
-    let mut sharing = Sharing::default();
+    let mut extension = Extension::default();
     let (kind, read_only) = node.fields(|fields| {
         for key in ["source", "target", "bind", "volume", "tmpfs"] {
             fields.node(key);
@@ -84,11 +90,12 @@ fn read_mount(cx: &mut Context, node: &Node, spec: &mut ServiceSpec) -> Result<(
         fields.ignore(&[("consistency", "this key is for macOS only")], &mut cx.warnings);
         let kinds = [("volume", Kind::Volume), ("bind", Kind::Bind), ("tmpfs", Kind::Tmpfs)];
         let kind = fields.get("type", |node| node.one_of(&kinds))?.unwrap_or(Kind::Volume);
-        sharing.add(fields)?;
+        extension.backup.enabled = kind == Kind::Volume;
+        extension.add(fields)?;
         Ok((kind, fields.flag("read_only")?))
     })?;
     let target = node.get("target").ok_or_else(|| node.missing("target"))?;
-    let mut entry = Entry { node, target: target.owned()?, read_only, sharing };
+    let mut entry = Entry { node, target: target.owned()?, read_only, extension };
     if spec.template.container().is_none() {
         fit_to_process(cx, &mut entry, kind, target)?;
     } else if !entry.target.starts_with('/') {
@@ -102,7 +109,8 @@ fn read_mount(cx: &mut Context, node: &Node, spec: &mut ServiceSpec) -> Result<(
         },
         Kind::Tmpfs => return tmpfs(&entry, spec),
     };
-    let Entry { target, sharing: Sharing { shared, concurrent }, .. } = entry;
+    record_backup(&entry, &source, spec)?;
+    let Entry { target, extension: Extension { shared, concurrent, .. }, .. } = entry;
     spec.settings.concurrent.extend(concurrent.then(|| target.clone()));
     let is_copy = matches!(source, MountSource::Copy(_));
     if read_only && !is_copy && spec.template.container().is_none() {
@@ -111,6 +119,25 @@ fn read_mount(cx: &mut Context, node: &Node, spec: &mut ServiceSpec) -> Result<(
         ));
     }
     spec.template.mounts.push(Mount { source, target, read_only, shared });
+    Ok(())
+}
+
+fn record_backup(entry: &Entry, source: &MountSource, spec: &mut ServiceSpec) -> Result<()> {
+    let Extension { shared, backup, backup_at: Some(at), .. } = &entry.extension else {
+        return Ok(());
+    };
+    let key = match source {
+        _ if *shared && backup.enabled => {
+            return Err(at.error("shared storage is not backed up; do that where it is served"));
+        }
+        MountSource::Volume(volume) if *backup != BackupPolicy::default() => &volume.name,
+        MountSource::Bind { path, .. } if backup.enabled && !entry.read_only => path,
+        MountSource::Bind { .. } | MountSource::Copy(_) if backup.enabled => {
+            return Err(at.error("only a writable bind mount can be backed up"));
+        }
+        _ => return Ok(()),
+    };
+    spec.settings.backups.insert(key.clone(), backup.clone());
     Ok(())
 }
 
@@ -134,7 +161,7 @@ fn fit_to_process(cx: &Context, entry: &mut Entry, kind: Kind, target: &Node) ->
 
 fn read_volume(cx: &mut Context, entry: &mut Entry, spec: &ServiceSpec) -> Result<MountSource> {
     let mut volume = match entry.node.get("source") {
-        Some(source) => declared_volume(cx, source, &mut entry.sharing, spec)?,
+        Some(source) => declared_volume(cx, source, &mut entry.extension, spec)?,
         // Compose keeps an anonymous volume across updates, so it needs a stable name.
         None => {
             let (service, place) = (&spec.name.name, Digest::of(entry.target.as_bytes()).short());
@@ -149,7 +176,7 @@ fn read_volume(cx: &mut Context, entry: &mut Entry, spec: &ServiceSpec) -> Resul
             fields.set("nocopy", &mut volume.no_copy, Node::boolean)
         })?;
     }
-    if entry.sharing.shared && spec.template.container().is_none() {
+    if entry.extension.shared && spec.template.container().is_none() {
         return Err(entry
             .node
             .error("a process cannot use a shared named volume; use a bind mount"));
@@ -160,13 +187,13 @@ fn read_volume(cx: &mut Context, entry: &mut Entry, spec: &ServiceSpec) -> Resul
 fn declared_volume(
     cx: &mut Context,
     reference: &Node,
-    sharing: &mut Sharing,
+    extension: &mut Extension,
     spec: &ServiceSpec,
 ) -> Result<NamedVolume> {
     let declaration = cx.declaration("volumes", reference)?;
     let name = resource_name(cx.project, reference.text()?, declaration);
     let volume = declaration.fields(|fields| {
-        sharing.add(fields)?;
+        extension.add(fields)?;
         fields.get("name", Node::text)?;
         Ok(NamedVolume {
             name: with_plain_placeholders(name, spec).map_err(|why| declaration.error(why))?,
@@ -184,12 +211,12 @@ fn declared_volume(
             "`driver` and `driver_opts` cannot be enforced for a process; use a bind mount",
         ));
     }
-    sharing.shared |= volume
+    extension.shared |= volume
         .driver_options
         .get("type")
         .is_some_and(|it| NETWORK_FILE_SYSTEMS.contains(&it.as_str()));
     if let Some(driver) =
-        declaration.get("driver").filter(|_| volume.driver.is_some() && !sharing.shared)
+        declaration.get("driver").filter(|_| volume.driver.is_some() && !extension.shared)
     {
         let warning = "a task stays on the node where it first used this `driver`'s volume; if all \
                        nodes see the same data, set `x-mesh: {shared: true}`";
@@ -233,7 +260,8 @@ fn read_bind(
         })?;
     }
     let (path, written) = (source.path_text(cx.variables)?, source.text()?);
-    if !written.starts_with(['/', '~']) && !entry.sharing.shared && path != entry.target {
+    let is_data = entry.extension.shared || entry.extension.backup.enabled;
+    if !written.starts_with(['/', '~']) && !is_data && path != entry.target {
         let is_unchanging = entry.read_only && !may_be_written(cx, node, path.as_ref());
         // A file that may be written is data, not configuration, if it is empty, binary or private.
         let is_configuration = |file: &File| {
@@ -268,7 +296,8 @@ fn read_bind(
             cx.warn(node, warning);
         }
     }
-    entry.sharing.shared |= SYSTEM_PATHS.iter().any(|system| Path::new(&path).starts_with(system));
+    entry.extension.shared |=
+        SYSTEM_PATHS.iter().any(|system| Path::new(&path).starts_with(system));
     Ok(Some(MountSource::Bind { path, propagation, relabel }))
 }
 

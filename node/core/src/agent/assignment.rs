@@ -8,7 +8,7 @@ use crate::{
     catalog::{Catalog, state},
     codec::Since,
     ids::{NodeId, RevisionNo, ServiceId, ServiceName, SlotNo, TaskId},
-    model::{Intent, Login, OneOff, Role, Service, Task, Template},
+    model::{Intent, Login, Mount, NetworkMode, OneOff, Role, Service, Task, Template},
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -102,6 +102,25 @@ impl Assignment {
         let assignment = Self::new(catalog, service, task, slot, revision);
         let main = Since(state::main_task(catalog, service, &template, slot).map(|it| it.id));
         Some(Self { template: Arc::new(template), is_one_off: Since(true), main, ..assignment })
+    }
+
+    /// A one-off task that runs `command` with no network, and with `mounts` for the service's.
+    pub fn of_verification(
+        catalog: &Catalog,
+        service: &Service,
+        (task, slot): (TaskId, SlotNo),
+        command: Vec<String>,
+        mounts: Vec<Mount>,
+    ) -> Self {
+        let revision = service.current_revision();
+        let mut template = service.template(revision).as_deployed();
+        (template.command, template.mounts) = (command, mounts);
+        (template.networking, template.post_start, template.pre_stop) = Default::default();
+        if let Some(container) = template.container_mut() {
+            (container.network_mode, container.sidecar) = (NetworkMode::None, Since(None));
+        }
+        let assignment = Self::new(catalog, service, task, slot, revision);
+        Self { template: Arc::new(template), is_one_off: Since(true), ..assignment }
     }
 
     /// The task of the service `name` that this sidecar gets a network or volumes from on `node`.

@@ -10,12 +10,14 @@ use std::{
 use imbl::{OrdMap, ordmap::DiffItem};
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::{Account, Issued, OrderFault, PolicyModule, Subnet, VolumeCopy};
+use super::{
+    Account, BackupKey, BackupTarget, Issued, OrderFault, PolicyModule, Restore, Subnet, VolumeCopy,
+};
 use crate::{
     codec::{self, Feature, Since},
     ids::{Digest, Index, NodeId, RequestId, RevisionNo, ServiceId, SlotNo, TaskId},
     model::{
-        AlertKind, Binding, ContentKind, Credential, EndedTask, EventKind, IngressSetting,
+        AlertKind, Backup, Binding, ContentKind, Credential, EndedTask, EventKind, IngressSetting,
         JobState, Message, OneOff, Profile, ReleaseNo, Rollout, ServiceSpec, Task,
     },
     policy::{Decision, Hook, PolicyChoice},
@@ -170,6 +172,7 @@ pub enum Command {
     AddCredential(#[serde(serialize_with = "codec::needs::<2, _, _>")] Digest, Credential),
     RemoveCredential(#[serde(serialize_with = "codec::needs::<2, _, _>")] String),
     Data(#[serde(serialize_with = "codec::needs::<3, _, _>")] DataCommand),
+    Backup(#[serde(serialize_with = "codec::needs::<3, _, _>")] BackupCommand),
 }
 
 impl Command {
@@ -324,10 +327,63 @@ pub fn edits<K: Ord + Clone, V: Clone + PartialEq>(
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum MoveCommand {
-    Begin { name: String, to: NodeId, bytes: u64 },
+    Begin {
+        name: String,
+        to: NodeId,
+        bytes: u64,
+    },
     Switch(Index),
     Finish(Index),
     Abort(Index, String),
+    /// `Switch` and `Abort` apply to a restore too.
+    BeginRestore {
+        #[serde(serialize_with = "codec::needs::<3, _, _>")]
+        restore: Restore,
+        to: NodeId,
+    },
+    /// `kept` are the destinations that had files.
+    FinishRestore {
+        #[serde(serialize_with = "codec::needs::<3, _, _>")]
+        id: Index,
+        kept: BTreeSet<String>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum BackupCommand {
+    /// `repository` is restic's id for it.
+    SetTarget {
+        target: BackupTarget,
+        repository: String,
+    },
+    RemoveTarget,
+    /// Starts and ends the records of what is to be backed up.
+    Track {
+        add: Vec<BackupKey>,
+        remove: Vec<BackupKey>,
+    },
+    Succeeded {
+        key: BackupKey,
+        backup: Backup,
+        frozen_millis: u64,
+    },
+    Failed {
+        key: BackupKey,
+        error: String,
+    },
+    /// `newest` is the time of the last backup, so that a late report does nothing.
+    Overdue {
+        key: BackupKey,
+        newest: Option<Timestamp>,
+    },
+    Verified {
+        key: BackupKey,
+        backup: String,
+        error: Option<String>,
+    },
+    Pruned,
+    /// Tasks may start without these volumes and host paths, which belonged to lost nodes.
+    StopAwaiting(BTreeSet<(String, NodeId)>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

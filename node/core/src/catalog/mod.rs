@@ -19,9 +19,11 @@ pub mod view;
 pub use apply::refuse_older_nodes;
 pub use command::*;
 pub use state::{
-    Account, Addresses, Alert, Catalog, Certificates, Claim, Claims, Content, Effect, Holder,
-    HostCertificate, Issued, KeyPair, MovePlan, MoveState, NodeCapacity, OrderFault, Policies,
-    PolicyModule, Receipt, Rejection, Releases, Result, Submission, Subnet, Unfit, Verdict, Volume,
-    VolumeCopy, VolumeGroup, VolumeMove, Volumes, Webhook, Webhooks,
+    Account, Addresses, Alert, BackupFailure, BackupKey, BackupRecord, BackupTarget, Backups,
+    Catalog, Certificates, Claim, Claims, Content, Effect, Grouping, Holder, HostCertificate,
+    Issued, KeyPair, Location, MovePlan, MoveState, NodeCapacity, NodeIndex, OrderFault, Policies,
+    PolicyModule, Receipt, Rejection, Releases, Restore, RestoreItem, Result, Submission, Subnet,
+    Unfit, Verdict, Verification, Volume, VolumeCopy, VolumeGroup, VolumeMove, Volumes, Webhook,
+    Webhooks,
 };
-pub(crate) use state::{Grouping, NodeIndex, refuse, reject};
+pub(crate) use state::{refuse, reject};

@@ -41,6 +41,8 @@ features! {
         VolumeOwners,
     }
     level 3 {
+        /// Volumes are backed up to a restic repository, and restored from it.
+        Backups,
         /// A proposal names the catalog that it was checked against, to spare the leader a check.
         CheckedOnce,
         /// Traffic between hosts is encrypted unless an admin turns that off.

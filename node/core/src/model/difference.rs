@@ -20,8 +20,16 @@ const VALUE_BYTES: usize = 200;
 const HIDDEN: &str = "(hidden)";
 /// A value under one of these keys may be a secret whatever its name, so it is hidden unless asked
 /// for. Commands are included because of cases like `redis-server --requirepass ${PW}`.
-const OPAQUE_KEYS: &[&str] =
-    &["environment", "driver_options", "logging", "command", "entrypoint", "bind", "unbind"];
+const OPAQUE_KEYS: &[&str] = &[
+    "environment",
+    "driver_options",
+    "logging",
+    "command",
+    "entrypoint",
+    "bind",
+    "unbind",
+    "verify",
+];
 /// Dry runs end up in CI logs, so a value is always hidden if its name contains one of these.
 const SECRET_WORDS: &[&str] = &[
     "auth",

@@ -123,7 +123,7 @@ impl Service {
     }
 
     /// Nodes may each have built their own image under one name, so later reports add to the first.
-    pub(crate) fn record_image_volumes(&mut self, revision: RevisionNo, paths: &BTreeSet<String>) {
+    pub fn record_image_volumes(&mut self, revision: RevisionNo, paths: &BTreeSet<String>) {
         let Some(known) = self.revisions.get(&revision).map(|it| &it.template.image_volumes) else {
             return;
         };

@@ -1,6 +1,7 @@
 //! The mesh's data model.
 
 mod access;
+mod backup;
 mod binding;
 mod container;
 mod difference;
@@ -23,7 +24,7 @@ mod task;
 mod template;
 
 pub use self::{
-    access::*, binding::*, container::*, difference::*, event::*, history::*, image::*, ingress::*,
-    local_data::*, network::*, node::*, placement::*, release::*, rollout::*, schedule::*,
-    service::*, settings::*, storage::*, task::*, template::*,
+    access::*, backup::*, binding::*, container::*, difference::*, event::*, history::*, image::*,
+    ingress::*, local_data::*, network::*, node::*, placement::*, release::*, rollout::*,
+    schedule::*, service::*, settings::*, storage::*, task::*, template::*,
 };

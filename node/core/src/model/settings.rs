@@ -9,8 +9,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BindCommands, Condition, Login, MAX_INGRESS_RULES, MountSource, Port, PortMode, RESERVED_PORTS,
-    Schedule, Template, check_inner_path, check_volume_name,
+    BackupPolicy, BindCommands, Condition, Login, MAX_INGRESS_RULES, MountSource, Port, PortMode,
+    RESERVED_PORTS, Schedule, Template, check_inner_path, check_volume_name,
 };
 use crate::{
     codec::Since,
@@ -101,6 +101,9 @@ pub struct Settings {
     /// The targets of the mounts that an old and a new task may write to at once.
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub concurrent: Since<3, BTreeSet<String>>,
+    /// By a volume's name or a bind mount's source, for those that differ from the default.
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub backups: Since<3, BTreeMap<String, BackupPolicy>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -154,6 +157,7 @@ impl Default for Settings {
             follows_scale: Since::default(),
             disposable: Since::default(),
             concurrent: Since::default(),
+            backups: Since::default(),
         }
     }
 }
@@ -212,6 +216,7 @@ impl ServiceSpec {
         self.check_ports(RESERVED_PORTS)?;
         self.check_policies()?;
         self.check_schedule()?;
+        self.settings.backups.values().try_for_each(BackupPolicy::check)?;
         self.check_ingress()
     }
 

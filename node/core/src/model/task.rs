@@ -191,7 +191,7 @@ impl Failure {
 
     /// When thousands of tasks fail at once, most are reported only this briefly. Their logs have
     /// the details.
-    pub(crate) fn abridge(&mut self) {
+    pub fn abridge(&mut self) {
         const MESSAGE_BYTES: usize = 120;
         self.message = text::clip(&self.message, MESSAGE_BYTES);
         (self.output, self.probe_output) = Default::default();

@@ -1,15 +1,12 @@
-//! A service as users see it. This is no view of the catalog alone: it also reads what the nodes
-//! report and what the planner waits for, so it sits above both.
+//! A service as users see it. `mesh-planner` works it out, as it depends on what a plan waits for.
 
 mod goal;
-mod sources;
 
 use std::collections::BTreeMap;
 
 pub use goal::{Ended, Follower, Goal};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-pub use sources::Sources;
 
 use crate::{
     codec::Since,
@@ -142,6 +139,32 @@ pub struct BindingStatus {
     pub service: String,
     pub state: BindingState,
     pub error: Option<String>,
+}
+
+/// What a drain would do to one task, or to an idle slot whose data is on the node.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct DrainStep {
+    pub project: String,
+    pub service: String,
+    pub slot: SlotNo,
+    pub action: DrainAction,
+    /// The node that the task would be relocated to, by itself or with `volume`.
+    pub node: Option<String>,
+    /// Why the task stays.
+    pub reason: Option<String>,
+    /// Moving this volume would relocate the task too.
+    pub volume: Option<String>,
+}
+
+words! {
+    DrainAction {
+        Move = "move",
+        /// The task belongs to a global service, or is already being replaced.
+        Stop = "stop",
+        /// The task is a job, and is left to finish.
+        Finish = "finish",
+        Stay = "stay",
+    }
 }
 
 impl ServiceStatus {

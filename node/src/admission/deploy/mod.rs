@@ -66,11 +66,10 @@ pub async fn deploy(admission: &Admission, mut request: Deploy) -> Result<Change
         let differences = described.differences;
         described = Changed { differences, ..removal::describe(change.after(), &order) };
         // The order depends on the deploy's result, and makes it another command to check.
-        let mut proposal = change.proposal;
-        if let Command::Deploy { prune, .. } = &mut proposal.command {
+        if let Command::Deploy { prune, .. } = &mut change.proposal.command {
             *prune = Some(order);
         }
-        change = admission.check(&catalog, proposal).await?;
+        change = admission.check(&catalog, change.proposal).await?;
     }
 
     let done = match dry_run {

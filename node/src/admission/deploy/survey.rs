@@ -8,7 +8,10 @@ use std::{
 use mesh_core::{
     catalog::{Catalog, state},
     ids::NodeId,
-    model::{Image, ImagePin, MAX_REPLICAS, MountSource, Node, Port, PortMode, Scale, ServiceSpec},
+    model::{
+        Image, ImagePin, MAX_REPLICAS, MountSource, Node, Port, PortMode, Presence, Scale,
+        ServiceSpec,
+    },
     text,
 };
 use mesh_wire::peer::{Inventory, TakeInventory};
@@ -31,7 +34,9 @@ impl<'a> Survey<'a> {
         specs: &[ServiceSpec],
     ) -> Self {
         let ports = new_ports(catalog, specs);
-        let nodes = catalog.nodes.values().filter(|it| live.contains(&it.id));
+        // Gossip may not have heard yet of a node that has just joined.
+        let is_up = |it: &&Arc<Node>| live.contains(&it.id) || it.presence == Presence::Alive;
+        let nodes = catalog.nodes.values().filter(is_up);
         let calls = nodes.map(|it| (it.id, question(catalog, specs, &ports, it))).collect();
         let inventories = BTreeMap::from_iter(facts::inventories(net, calls).await);
         let engines = inventories.keys().copied().filter(|id| catalog.nodes[id].has_engine);

@@ -53,12 +53,15 @@ pub async fn ports_in_use(
     if node.profile.supports(Feature::ProjectIsolation) && !ports.is_empty() {
         return net.call(node.id, FindPortsInUse { ports }, INVENTORY_TIMEOUT).await.ok();
     }
-    // Version 0.2 sends only an error's text, which ends in its number. Other errors are no
-    // obstacle: the port's address may belong to another host.
+    inventory(net, node.id, TakeInventory { ports, ..nothing() }).await.map(taken_ports)
+}
+
+/// Version 0.2 sends only an error's text, which ends in its number. Other errors are no obstacle:
+/// the port's address may belong to another host.
+fn taken_ports(inventory: Inventory) -> BTreeSet<Port> {
     let in_use = format!("(os error {})", nix::errno::Errno::EADDRINUSE as i32);
-    let inventory = inventory(net, node.id, TakeInventory { ports, ..nothing() }).await?;
     let taken = inventory.unusable_ports.into_iter().filter(|(_, why)| why.ends_with(&in_use));
-    Some(taken.map(|(port, _)| port).collect())
+    taken.map(|(port, _)| port).collect()
 }
 
 /// Asks the image's registry for its digest, through the container engine of `asker`.
@@ -81,4 +84,22 @@ pub async fn until_routed(
 ) {
     let calls = nodes.iter().map(|node| net.call(*node, Settle { index }, ROUTING_TIMEOUT));
     let _ = timeout_at(deadline, join_all(Vec::from_iter(calls))).await;
+}
+
+#[cfg(test)]
+mod tests {
+    use mesh_core::model::{PortMode, Protocol};
+    use nix::errno::Errno;
+
+    use super::*;
+
+    #[test]
+    fn a_port_that_a_node_of_0_2_cannot_open_is_in_use_only_if_its_error_says_so() {
+        let (protocol, mode) = (Protocol::Tcp, PortMode::Ingress);
+        let port = |it| Port { published: Some(it), target: 80, protocol, host_ip: None, mode };
+        let errors = [(1, Errno::EADDRNOTAVAIL), (2, Errno::EADDRINUSE), (3, Errno::EACCES)];
+        let unusable = errors.map(|(it, why)| (port(it), std::io::Error::from(why).to_string()));
+        let inventory = Inventory { unusable_ports: unusable.into(), ..Inventory::default() };
+        assert_eq!(taken_ports(inventory), [port(2)].into());
+    }
 }

@@ -39,7 +39,7 @@ pub async fn use_copy(
 ) -> Result<Changed, Failure> {
     check_volume_name(name).map_err(|why| FailureKind::Invalid.because(why))?;
     let (net, catalog) = (&admission.net, admission.replica.fresh(write_deadline()).await?);
-    let node = catalog.find_node(&request.node)?;
+    let node = catalog.find_running_node(&request.node)?;
     state::check_copy_choice(&catalog, name, node.id)?;
     let (copy, data) = copy_on(net, &catalog, name, node, request.empty).await?;
     let home = catalog.volumes.0.get(name).and_then(|it| it.home);
@@ -56,10 +56,9 @@ pub async fn use_copy(
         accept(net, &catalog, &copy).await?;
     } else {
         let command = Command::Data(DataCommand::UseCopy { copy: copy.clone(), replacing: home });
-        let deadline = write_deadline();
         let change = admission.check(&catalog, proposal(command)).await?;
         accept(net, &catalog, &copy).await?;
-        changed = admission.commit(&change, deadline).await?;
+        changed = admission.commit_late(change).await?;
     }
     changed.warnings.push(match replaced {
         None => format!("volume {name} is now {data}"),
@@ -139,7 +138,7 @@ pub(in crate::admission) async fn record(
 ) -> Result<Vec<String>, Failure> {
     let mut warnings = Vec::from_iter(copies.warning(catalog));
     if let Some(command) = view::data::record_new_copies(catalog, &copies.found, None) {
-        warnings.extend(admission.write_by(deadline, |_| Ok(command)).await?.warnings);
+        warnings.extend(admission.write_by(deadline, command).await?.warnings);
     }
     Ok(warnings)
 }

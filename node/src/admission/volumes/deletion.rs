@@ -21,8 +21,23 @@ const TIMEOUT: Duration = Duration::from_secs(600);
 pub async fn remove(admission: &Admission, name: String) -> Result<Changed, Failure> {
     let catalog = admission.replica.fresh(write_deadline()).await?;
     let nodes = state::unused_volume(&catalog, &name)?.nodes().collect();
+    remove_set_aside(admission, &catalog, &name).await?;
     delete_on(&admission.net, &catalog, &name, nodes).await?;
     admission.write(|_| Ok(Command::ForgetVolume(name))).await
+}
+
+/// Deletes what restores replaced in `name`.
+async fn remove_set_aside(
+    admission: &Admission,
+    catalog: &Catalog,
+    name: &str,
+) -> Result<(), Failure> {
+    for other in Vec::from_iter(catalog.volumes.set_aside_from(name).map(|(it, _)| it.clone())) {
+        let nodes = state::unused_volume(catalog, &other)?.nodes().collect();
+        delete_on(&admission.net, catalog, &other, nodes).await?;
+        admission.write(|_| Ok(Command::ForgetVolume(other))).await?;
+    }
+    Ok(())
 }
 
 pub async fn remove_unused_copies(admission: &Admission, name: String) -> Result<Changed, Failure> {
@@ -36,14 +51,16 @@ pub async fn remove_unused_copies(admission: &Admission, name: String) -> Result
             catalog.node_name(*lost)
         )));
     }
+    remove_set_aside(admission, &catalog, &name).await?;
     for &node in nodes {
-        let forget = Command::ForgetCopy(name.clone(), node);
+        let forget = proposal(Command::ForgetCopy(name.clone(), node));
+        let latest = admission.replica.fresh(write_deadline()).await?;
         // A refusal must come before the data is gone.
-        admission.check(&catalog, proposal(forget.clone())).await?;
+        let change = admission.check(&latest, forget).await?;
         if !copies::is_shared_with_holder(&admission.net, &catalog, &name, node).await? {
             delete_on(&admission.net, &catalog, &name, [node].into()).await?;
         }
-        changed.warnings.extend(admission.write(|_| Ok(forget)).await?.warnings);
+        changed.warnings.extend(admission.commit_late(change).await?.warnings);
     }
     Ok(changed)
 }

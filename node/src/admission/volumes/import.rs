@@ -12,7 +12,7 @@ use mesh_core::{
 use mesh_wire::peer::MeasureVolumes;
 
 use crate::{
-    admission::{Admission, facts::copies},
+    admission::{Admission, change::Change, facts::copies},
     catalog::{proposal, write_deadline},
 };
 
@@ -20,7 +20,7 @@ pub struct Import {
     /// Where the archive is to be unpacked.
     pub copy: VolumeCopy,
     /// Records that copy, unless the catalog already has it.
-    record: Option<Command>,
+    record: Option<Change>,
 }
 
 impl Import {
@@ -35,15 +35,16 @@ impl Import {
         state::refuse_if_moving(&catalog, name)?;
         let chosen = node.map(|it| catalog.find_node(it)).transpose()?.map(|it| it.id);
         let known = catalog.volumes.0.get(name);
-        let import = match known.and_then(|it| it.home).filter(|it| catalog.is_out_of_reach(*it)) {
+        let home = known.and_then(|it| it.home);
+        let (copy, record) = match home.filter(|it| catalog.is_out_of_reach(*it)) {
             Some(lost_home) => place_elsewhere(&catalog, name, lost_home, chosen, me)?,
             None => place(&catalog, name, chosen, in_engine, me)?,
         };
-        let Some(record) = import.record.clone() else { return Ok(import) };
+        let Some(record) = record else { return Ok(Self { copy, record: None }) };
         // A refusal must come before any data is replaced.
-        admission.check(&catalog, proposal(record)).await?;
+        let record = Some(admission.check(&catalog, proposal(record)).await?);
 
-        let VolumeCopy { node, in_engine, .. } = import.copy;
+        let VolumeCopy { node, in_engine, .. } = copy;
         if known.is_none_or(|it| it.nodes().all(|it| it != node)) {
             let call = MeasureVolumes { names: [name.into()].into(), in_engine };
             let measures = copies::measure(&admission.net, &catalog, node, call).await?;
@@ -55,15 +56,13 @@ impl Import {
                 )));
             }
         }
-        Ok(import)
+        Ok(Self { copy, record })
     }
 
     /// Call this once the archive is unpacked.
     pub async fn finish(self, admission: &Admission) -> Result<Changed, Failure> {
-        match self.record {
-            Some(command) => admission.write(|_| Ok(command)).await,
-            None => Ok(Changed::default()),
-        }
+        let Some(record) = self.record else { return Ok(Changed::default()) };
+        admission.commit_late(record).await
     }
 }
 
@@ -73,7 +72,7 @@ fn place(
     chosen: Option<NodeId>,
     in_engine: Option<bool>,
     me: NodeId,
-) -> Result<Import, Failure> {
+) -> Result<(VolumeCopy, Option<Command>), Failure> {
     let (known, refusal) = (catalog.volumes.0.get(name), |why| FailureKind::Refused.because(why));
     let node = match (known, chosen) {
         (None, chosen) => chosen.unwrap_or(me),
@@ -104,8 +103,7 @@ fn place(
     let in_engine =
         known.map(|it| it.in_engine).or(is_for_container).or(in_engine).unwrap_or(has_engine);
     let copy = VolumeCopy { name: name.into(), in_engine, node };
-    let record = view::data::record_new_copies(catalog, &[copy.clone()].into(), None);
-    Ok(Import { copy, record })
+    Ok((copy.clone(), view::data::record_new_copies(catalog, &[copy].into(), None)))
 }
 
 /// The archive becomes the volume, on a new home. An older copy may be all that is left, so it is
@@ -116,7 +114,7 @@ fn place_elsewhere(
     lost_home: NodeId,
     chosen: Option<NodeId>,
     me: NodeId,
-) -> Result<Import, Failure> {
+) -> Result<(VolumeCopy, Option<Command>), Failure> {
     let volume = catalog.volume(name)?;
     let users = state::volume_users(catalog).remove(name).unwrap_or_default();
     let has_copy = |node: NodeId| volume.nodes().any(|it| it == node);
@@ -141,5 +139,5 @@ fn place_elsewhere(
     })?;
     let copy = VolumeCopy { name: name.into(), in_engine: volume.in_engine, node };
     let record = DataCommand::UseCopy { copy: copy.clone(), replacing: Some(lost_home) };
-    Ok(Import { copy, record: Some(Command::Data(record)) })
+    Ok((copy, Some(Command::Data(record))))
 }

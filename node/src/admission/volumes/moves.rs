@@ -28,14 +28,17 @@ use crate::{
 pub async fn begin(admission: &Admission, name: &str, node: &str) -> Result<Changed, Failure> {
     let (net, catalog) = (&admission.net, admission.replica.fresh(write_deadline()).await?);
     let (to, home) = (catalog.find_node(node)?.id, state::home_of(&catalog, name)?);
+    if state::move_of(&catalog, name).is_some_and(|it| it.restore.is_some()) {
+        state::refuse_if_moving(&catalog, name)?;
+    }
     if state::move_of(&catalog, name).map_or(home, |it| it.to) == to {
         let users = state::volume_users(&catalog).remove(name).unwrap_or_default();
         let services = users.iter().map(|it| it.submission(Effect::Nothing, Vec::new())).collect();
         return Ok(Changed { services, ..Changed::default() });
     }
     let begin = |bytes| Command::Move(MoveCommand::Begin { name: name.into(), to, bytes });
-    // Measuring can take an hour, so refuse what can be refused without it.
-    admission.check(&catalog, proposal(begin(0))).await?;
+    // Measuring can take an hour, so the check comes first. No rule depends on the size.
+    let mut change = admission.check(&catalog, proposal(begin(0))).await?;
 
     let plan = state::plan_move(&catalog, name, to)?;
     let in_engine = catalog.volume(name)?.in_engine;
@@ -69,15 +72,16 @@ pub async fn begin(admission: &Admission, name: &str, node: &str) -> Result<Chan
              {other}`"
         )));
     }
-    let bytes = check_room(&source, &destination).map_err(|why| refusal(&why))?;
-    admission.write(|_| Ok(begin(bytes))).await
+    change.proposal.command = begin(check_room(&source, &destination).map_err(|it| refusal(&it))?);
+    admission.commit_late(change).await
 }
 
 pub async fn cancel(admission: &Admission, name: &str) -> Result<Changed, Failure> {
-    let cancel = |catalog: &Catalog| match state::move_of(catalog, name) {
-        Some(it) => Ok(Command::Move(MoveCommand::Abort(it.id, "an operator asked".into()))),
-        None => Err(FailureKind::Refused.because(format!("volume {name} is not being moved"))),
-    };
+    let cancel =
+        |catalog: &Catalog| match state::move_of(catalog, name).filter(|it| it.restore.is_none()) {
+            Some(it) => Ok(Command::Move(MoveCommand::Abort(it.id, "an operator asked".into()))),
+            None => Err(FailureKind::Refused.because(format!("volume {name} is not being moved"))),
+        };
     admission.write(cancel).await
 }
 

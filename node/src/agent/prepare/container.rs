@@ -2,8 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
-    fs::Permissions,
+    fs::{self, Permissions},
     os::unix::fs::{PermissionsExt, chown},
     path::{Component, Path, PathBuf},
     sync::Arc,

@@ -11,8 +11,7 @@ mod wiring;
 
 use std::{
     collections::BTreeMap,
-    fs,
-    fs::Permissions,
+    fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::Arc,

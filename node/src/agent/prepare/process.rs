@@ -2,8 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
-    fs::Permissions,
+    fs::{self, Permissions},
     os::unix::fs::{PermissionsExt, lchown, symlink},
     path::{Path, PathBuf},
 };
@@ -52,6 +51,7 @@ pub fn prepare(task: &Preparation) -> Result<Prepared> {
         cgroups: Vec::new(),
         open_files: template.open_files,
         read_only: Since(read_only_files(task, &home)),
+        is_offline: Since(false),
     };
     find_executable(&program)?;
     program.cgroups = cgroup::create(task.assignment.task, &template.limits).context(

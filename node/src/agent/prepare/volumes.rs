@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use mesh_core::{model::MountSource, policy::Reschedule};
+use mesh_core::{catalog::state, model::MountSource, policy::Reschedule};
 
 use super::Preparation;
 use crate::agent::volumes::{
@@ -22,6 +22,11 @@ fn volume_names(task: &Preparation) -> Vec<String> {
 
 pub async fn check(task: &Preparation) -> Result<()> {
     let (names, catalog) = (volume_names(task), task.host.replica.catalog());
+    let is_mounted = |key: &String| {
+        names.contains(key)
+            || key.starts_with('/') && state::mounts_host_path(&task.assignment.template, key)
+    };
+    task.host.pending_restore.until_settled(is_mounted).await;
     if names.is_empty() {
         return Ok(());
     }

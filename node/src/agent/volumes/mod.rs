@@ -1,14 +1,22 @@
-//! This node's part in moving, exporting, importing and deleting volumes.
+//! This node's part in moving, restoring, exporting, importing and deleting volumes.
 
+mod incoming_move;
 pub(super) mod notes;
 mod receiver;
+mod restore;
+mod sizes;
+mod snapshot;
+mod steps;
 mod store;
 mod transfers;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
-use mesh_core::{catalog::state, model::check_volume_name};
+use mesh_core::{
+    catalog::{Location, state},
+    model::check_volume_name,
+};
 use mesh_engine::RETRY_PAUSE;
 use mesh_wire::{
     peer::{AcceptVolume, DeleteVolume, DescribeVolume, MeasureVolumes},
@@ -16,7 +24,10 @@ use mesh_wire::{
 };
 use notes::Note;
 pub(super) use receiver::Receiver;
-pub(super) use store::Store;
+pub use restore::fetch;
+pub use sizes::Sizes;
+pub use snapshot::{Snapshot, TooSlow};
+pub use store::Store;
 use tokio::time::{Instant, sleep};
 pub use transfers::open;
 
@@ -66,6 +77,12 @@ pub async fn delete(host: &Arc<Host>, DeleteVolume { name, index }: DeleteVolume
         sleep(RETRY_PAUSE).await;
     }
     Ok(notes::set(&host.data, &name, None)?)
+}
+
+/// Whether another node's copy has replaced this one.
+pub fn is_left_behind(host: &Host, location: &Location) -> bool {
+    let Location::Volume { name, .. } = location else { return false };
+    Note::of(&host.data, name) == Some(Note::LeftBehind)
 }
 
 /// Marks each copy on this node as left behind when its volume moves to another node.

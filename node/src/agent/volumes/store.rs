@@ -4,9 +4,9 @@
 
 use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bollard::Docker;
-use mesh_core::model::check_volume_name;
+use mesh_core::{catalog::Location, model::check_volume_name};
 use mesh_engine::found;
 use mesh_keeper::engine::{containers, volumes};
 use mesh_os::data_dir::{create_private, sync_parent};
@@ -47,6 +47,28 @@ impl Store {
         match &self.engine {
             Some(docker) => volumes::directory(docker, name).await,
             None => Ok(Some(self.host.data.volumes().join(name)).filter(|it| it.is_dir())),
+        }
+    }
+
+    /// Where the data is. `None` for a volume that no task has created yet.
+    pub async fn locate(&self, location: &Location) -> Result<Option<PathBuf>> {
+        match location {
+            Location::Volume { name, .. } => {
+                let path = self.find(name).await?;
+                let has_vanished = path.is_none() && Note::of(&self.host.data, name).is_some();
+                ensure!(!has_vanished, "volume {name} has been deleted from its node");
+                Ok(path)
+            }
+            Location::HostPath(path) => {
+                let real = fs::canonicalize(path).with_context(|| format!("cannot read {path}"))?;
+                ensure!(
+                    real.is_dir(),
+                    "{path} is not a directory; mount the directory that holds it"
+                );
+                let own = fs::canonicalize(self.host.data.volumes())?;
+                ensure!(!own.starts_with(&real), "{path} contains meshnode's own data directory");
+                Ok(Some(real))
+            }
         }
     }
 
@@ -99,8 +121,13 @@ impl Store {
         (format!("{any}{:x}-", self.host.instance), any)
     }
 
+    /// The next daemon deletes a volume with such a name.
+    pub fn scratch_name(&self) -> String {
+        format!("{}{:x}", self.prefixes().0, rand::random::<u64>())
+    }
+
     pub async fn stage(&self) -> Result<Staged> {
-        let name = format!("{}{:x}", self.prefixes().0, rand::random::<u64>());
+        let name = self.scratch_name();
         Ok(Staged { path: self.find_or_make(&name).await?, name })
     }
 
@@ -113,8 +140,13 @@ impl Store {
 
     /// If this fails, the next daemon tries again.
     pub async fn discard(&self, staged: &Staged) {
-        if let Err(error) = self.remove(&staged.name).await {
-            tracing::warn!("cannot delete {}: {error:#}", staged.path.display());
+        self.discard_named(&staged.name).await;
+    }
+
+    pub async fn discard_named(&self, name: &str) {
+        let _ = notes::set(&self.host.data, name, None);
+        if let Err(error) = self.remove(name).await {
+            tracing::warn!("cannot delete the scratch volume {name}: {error:#}");
         }
     }
 
@@ -137,7 +169,7 @@ impl Store {
         };
         let (own, any) = self.prefixes();
         for name in names.iter().filter(|it| it.starts_with(&any) && !it.starts_with(&own)) {
-            self.remove(name).await?;
+            self.discard_named(name).await;
         }
         Ok(())
     }

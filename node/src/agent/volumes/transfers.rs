@@ -6,10 +6,15 @@ use std::{
     os::unix::fs::{MetadataExt, PermissionsExt, chown},
     path::{Path, PathBuf},
     sync::Arc,
+    time::SystemTime,
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use mesh_core::{catalog::state, codec, model::Exit};
+use mesh_core::{
+    catalog::{Location, state, view::backups},
+    codec,
+    model::Exit,
+};
 use mesh_keeper::session::{Ends, Session};
 use mesh_volume::Sender;
 use mesh_wire::{
@@ -19,11 +24,11 @@ use mesh_wire::{
 };
 use tokio::task::spawn_blocking;
 
-use super::{notes::Note, store::Store};
+use super::{snapshot::Snapshot, store::Store};
 use crate::{agent::host::Host, catalog::write_deadline};
 
 /// The size of one output message. Each takes a round trip, and a few are buffered at each end.
-const CHUNK_BYTES: usize = 2 << 20;
+const CHUNK_BYTES: usize = 1 << 20;
 
 pub fn open(host: &Arc<Host>, call: OpenVolumes) -> Session {
     let ((session, ends), host) = (Session::new(), host.clone());
@@ -46,19 +51,21 @@ async fn transfer(host: &Arc<Host>, call: OpenVolumes, pipe: Pipe) -> Result<()>
             let mut roots = Vec::new();
             for name in &call.names {
                 // A service that has never started has no volume yet.
-                let has_vanished =
-                    Note::of(&host.data, name).is_some() && !store.exists(name).await?;
-                ensure!(!has_vanished, "volume {name} has been deleted from its node");
+                store
+                    .locate(&Location::Volume { name: name.clone(), in_engine: call.in_engine })
+                    .await?;
                 roots.push(store.find_or_make(name).await?);
             }
             spawn_blocking(move || send_rounds(&roots, &scratch, pipe)).await?
         }
-        Transfer::Export => {
+        Transfer::Export | Transfer::ExportWithoutSnapshot(()) => {
+            host.pending_restore.until_settled(|it| it == first).await;
             let root = store.find(first).await?.context("the volume does not exist on its node")?;
-            spawn_blocking(move || {
-                mesh_volume::export(&root, BufWriter::with_capacity(CHUNK_BYTES, pipe))
-            })
-            .await?
+            let location = Location::Volume { name: first.clone(), in_engine: call.in_engine };
+            match call.transfer {
+                Transfer::Export => export_one_instant(host, location, root, pipe).await,
+                _ => export(root, pipe, None).await,
+            }
         }
         Transfer::Import => {
             let staged = store.stage().await?;
@@ -98,6 +105,48 @@ async fn transfer(host: &Arc<Host>, call: OpenVolumes, pipe: Pipe) -> Result<()>
             imported
         }
     }
+}
+
+async fn export_one_instant(
+    host: &Arc<Host>,
+    location: Location,
+    root: PathBuf,
+    pipe: Pipe,
+) -> Result<()> {
+    let (catalog, node) =
+        (host.replica.catalog(), host.node().context("this node has been removed")?);
+    // So a volume that is too large for a mirror can still be exported, once it is suspended.
+    if backups::writers(&catalog, &node, std::slice::from_ref(&location)).is_empty() {
+        return export(root, pipe, Some(SystemTime::now())).await;
+    }
+    let source = backups::sources(&catalog).into_iter().find(|it| it.location == location);
+    let timeout = source.map(|it| it.policy).unwrap_or_default().freeze_timeout;
+    let (name, caller) = (location.key().clone(), pipe.ends.output.clone());
+    let is_wanted = Arc::new(move |_, _| !caller.is_closed());
+    let snapshot = Snapshot::take(host, &[(name.clone(), location)], timeout, is_wanted).await?;
+    let exported = export(snapshot.parent_of(0).join(name), pipe, None).await;
+    snapshot.discard().await;
+    exported
+}
+
+/// With `idle_since`, it fails if anything has changed since then.
+async fn export(root: PathBuf, pipe: Pipe, idle_since: Option<SystemTime>) -> Result<()> {
+    let check = {
+        let root = root.clone();
+        move || {
+            let has_changed =
+                idle_since.map(|it| mesh_volume::changed_since(&root, it)).transpose()?;
+            ensure!(
+                has_changed != Some(true),
+                "the volume was written to during the export; try again"
+            );
+            Ok(())
+        }
+    };
+    spawn_blocking(move || {
+        mesh_volume::export(&root, BufWriter::with_capacity(CHUNK_BYTES, pipe), check)
+    })
+    .await?
 }
 
 fn inherit_access(new: &Path, old: Option<&Path>) -> io::Result<()> {

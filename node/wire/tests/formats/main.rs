@@ -23,7 +23,7 @@ use mesh_core::{
     ids::NodeId,
     routes::Offer,
 };
-use mesh_wire::{gateway, gossip, keeper, peer, raft, stored, tunnel, volume};
+use mesh_wire::{backup, gateway, gossip, keeper, peer, raft, stored, tunnel, volume};
 use sampler::{Sample, sample};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
@@ -73,6 +73,7 @@ fn roots() -> Vec<Root> {
         root::<Runner>("keeper-memo"),
         root::<volume::Round>("volume-round"),
         root::<Vec<volume::Change>>("volume-changes"),
+        root::<backup::JobReport>("backup-report"),
         root::<Proposal>("proposal"),
         root::<Catalog>("catalog"),
         root::<(Catalog, Vec<ByteBuf>)>("backup"),
@@ -92,7 +93,8 @@ fn roots() -> Vec<Root> {
         OpenVolumes ReadMoveProgress Greet IdentifyEngine
         FindImage HoldImage FindImageBlob ReadImageBlob VerifyImageBlob InspectMany
         ChangeOffer ForwardGossip PrepareTunnel ProbeTunnel
-        DescribeVolume AcceptVolume FindData FindPortsInUse
+        DescribeVolume AcceptVolume FindData FindPortsInUse TestBackupTarget OpenBackupJob
+        ReadDataSizes
     });
     roots
 }

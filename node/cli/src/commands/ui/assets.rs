@@ -10,7 +10,8 @@ const FILES: &[(&str, &str)] = files! {
     "index.html" "style.css" "icon.svg" "main.js" "api.js"
     "live.js" "actions.js" "format.js" "parts.js" "chart.js"
     "usage.js" "logs.js" "bindings.js" "decisions.js" "dialog.js" "service.js" "pages/overview.js"
-    "pages/service.js" "pages/rollout.js" "pages/decision.js" "pages/nodes.js" "vendor/lit-html.js"
+    "pages/service.js" "pages/rollout.js" "pages/decision.js" "pages/nodes.js" "pages/volumes.js"
+    "vendor/lit-html.js"
 };
 
 /// Returns the file's media type and content.

@@ -7,6 +7,7 @@ use http::{HeaderMap, Method, header, uri::Authority};
 
 /// All of the API that the dashboard uses. `*` is one name, with any slash in it escaped.
 const ROUTES: &[&str] = &[
+    "GET backup-target",
     "GET caller",
     "GET differences/*",
     "GET differences-with-env/*",

@@ -7,7 +7,7 @@ use std::{
 
 use imbl::OrdMap;
 
-use super::{Write, ports, releases, removal, revisions, settings, supervisors, volumes};
+use super::{Write, backups, ports, releases, removal, revisions, settings, supervisors, volumes};
 use crate::{
     catalog::{Catalog, Effect, Rejection, RemovalOrder, Result, Submission, refuse, reject},
     codec::{Feature, Since},
@@ -168,6 +168,7 @@ fn create(write: &mut Write, new: &Resolved, supervisor: Supervisor) -> Result<S
 }
 
 fn update(write: &mut Write, mut service: Service, new: &Resolved) -> Result<Submission> {
+    backups::keep_policies_of(write, &service);
     let mut changes = new.template.differences(service.target());
     let labels_before = service.labels_of(service.rollout.target).clone();
     record_labels(&write.catalog, &mut service, &labels_before);

@@ -106,8 +106,18 @@ pub fn of(event: &CatalogEvent, actor: Option<&str>) -> String {
         StoppingWithRelease(reason) => format!("stopping: {reason}"),
 
         // These happen only in a catalog that stores events as data.
-        MeshFounded(_) | EncryptedByDefault | VolumeSwitched(..) | DataDiscarded(_) | HoldEnded => {
-            event.to_string()
-        }
+        MeshFounded(_)
+        | EncryptedByDefault
+        | VolumeSwitched(..)
+        | DataDiscarded(_)
+        | HoldEnded
+        | VolumeRestore(..)
+        | BackupTargetSet
+        | BackupTargetRemoved
+        | BackupFailed(..)
+        | BackupOverdue(..)
+        | BackupRecovered(_)
+        | BackupVerified(_)
+        | VerificationFailed(..) => event.to_string(),
     }
 }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Write, nodes};
+use super::{Write, backups, nodes};
 use crate::{
     catalog::{DataCommand, Effect, NodeCommand, Result, Submission, VolumeCopy, reject, state},
     ids::{NodeId, SlotNo},
@@ -61,21 +61,33 @@ fn use_copy(
     let event = CatalogEvent::VolumeSwitched(name.into(), write.catalog.node_name(*node).into());
     write.event(None, event);
 
-    let (names, at) = (BTreeSet::from([name.clone()]), write.catalog.nodes[node].clone());
+    backups::stop_awaiting(write, |it, _| it == name);
     let is_removed = old.is_some_and(|old| !write.catalog.nodes.contains_key(&old));
-    let mut submissions = Vec::new();
+    // A slot that has host paths too goes on waiting for those.
+    let follows = |it: &Service| !is_removed || it.target().data_paths().next().is_none();
+    Ok(relocate_slots(write, &[name.clone()].into(), old, *node, follows))
+}
+
+/// The volumes or host paths `names` are now on `node` instead of `old`. So is the home of each
+/// slot that mounts them, if its service `follows`.
+pub fn relocate_slots(
+    write: &mut Write,
+    names: &BTreeSet<String>,
+    old: Option<NodeId>,
+    node: NodeId,
+    follows: impl Fn(&Service) -> bool,
+) -> Vec<Submission> {
+    let (at, mut submissions) = (write.catalog.nodes[&node].clone(), Vec::new());
     for service in write.catalog.services.clone().values().filter(|it| it.scale != Scale::Global) {
         let uses = |slot: SlotNo| {
-            service.templates_in_use().any(|it| state::mounts_any(it, slot, &at, &names))
+            service.templates_in_use().any(|it| state::mounts_any(it, slot, &at, names))
         };
         if !service.slots.keys().chain(service.homes.keys()).any(|slot| uses(*slot)) {
             continue;
         }
-        // A slot that has host paths too goes on waiting for those.
-        let follows = !is_removed || service.target().data_paths().next().is_none();
         let mut changed = Service::clone(service);
         let homes = service.homes.iter().filter(|(slot, it)| Some(**it) == old && uses(**slot));
-        changed.homes.extend(homes.filter(|_| follows).map(|(slot, _)| (*slot, *node)));
+        changed.homes.extend(homes.filter(|_| follows(service)).map(|(slot, _)| (*slot, node)));
         // Should the old home return, its tasks are stopped, and never kept.
         let on_old_home = service.tasks.values().filter(|it| old.is_some() && it.node == old);
         for task in on_old_home.filter(|it| it.end.is_none() && uses(it.slot)) {
@@ -86,7 +98,7 @@ fn use_copy(
         }
         submissions.push(write.submit(changed, Effect::Reconfigure, Vec::new()));
     }
-    Ok(submissions)
+    submissions
 }
 
 /// Forgets a removed node's unused copies, and the node itself once nothing waits for its data.

@@ -10,6 +10,7 @@
 //! guards against a race with commands that are not checked, such as supervisors' plans.
 
 mod atomic;
+mod backups;
 mod certificates;
 mod contents;
 mod credentials;
@@ -24,6 +25,7 @@ mod policies;
 mod ports;
 mod releases;
 mod removal;
+mod restores;
 mod revisions;
 mod rollouts;
 pub(super) mod rules;
@@ -33,17 +35,18 @@ mod volumes;
 mod webhooks;
 mod write;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 pub use settings::refuse_older_nodes;
 use write::Write;
 
 use crate::{
     catalog::{
-        Catalog, Changes, Command, Proposal, Receipt, Result, Submission, Verdict, WebhookCommand,
+        BackupCommand, BackupTarget, Catalog, Changes, Command, MoveCommand, MoveState, Proposal,
+        Receipt, Result, Submission, Verdict, WebhookCommand,
     },
     codec::{FORMAT, Feature},
-    ids::{MeshId, RequestId},
+    ids::{MeshId, NodeId, RequestId},
     model::{CatalogEvent, Profile},
     time::Timestamp,
 };
@@ -68,6 +71,16 @@ impl Catalog {
         let mut write = Write::new(self.clone(), RequestId(mesh.0), now);
         nodes::recover(&mut write, mesh, survivor);
         write.catalog
+    }
+
+    /// For a [recovered](Self::recovered) catalog that came from the repository of `target`, which
+    /// has backups of the volumes and host paths `awaited`.
+    #[must_use]
+    pub fn rebuilt(self, target: BackupTarget, awaited: BTreeSet<(String, NodeId)>) -> Self {
+        let mut catalog = self;
+        catalog.backups.target = Some(Arc::new(target));
+        catalog.backups.awaited = Arc::new(awaited);
+        catalog
     }
 
     /// Applies all of a command, or none of it.
@@ -109,6 +122,12 @@ fn needs_receipt(command: &Command) -> bool {
             | Command::Node(..)
             | Command::Record(_)
             | Command::Certificate(_)
+            | Command::Backup(
+                BackupCommand::Track { .. }
+                    | BackupCommand::Succeeded { .. }
+                    | BackupCommand::Overdue { .. }
+                    | BackupCommand::Pruned
+            )
             | Command::Webhook(_, WebhookCommand::Delivered(_) | WebhookCommand::Failed(..))
     )
 }
@@ -128,7 +147,7 @@ fn dispatch(write: &mut Write, command: &Command) -> Result<Vec<Submission>> {
         UndoRelease { project, to } => return releases::undo(write, project, *to),
         Trigger(id) => return Ok(vec![rollouts::trigger(write, *id)?]),
         SetContent { kind, name, bytes } => return contents::set(write, *kind, name, bytes),
-        Move(command) => return moves::change(write, command),
+        Move(command) => return change_move(write, command),
         Data(command) => return lost_data::change(write, command),
 
         Node(id, command) => nodes::change(write, *id, command)?,
@@ -150,6 +169,7 @@ fn dispatch(write: &mut Write, command: &Command) -> Result<Vec<Submission>> {
         DefaultShadow(hook, choice) => policies::set_shadow(write, *hook, choice.as_ref()),
         AddCredential(key, credential) => credentials::add(write, *key, credential)?,
         RemoveCredential(name) => credentials::remove(write, name)?,
+        Backup(command) => backups::change(write, command)?,
         Certificate(command) => certificates::change(write, command)?,
         Webhook(name, command) => webhooks::change(write, name, command)?,
         Set(setting) => settings::set(write, setting)?,
@@ -160,6 +180,34 @@ fn dispatch(write: &mut Write, command: &Command) -> Result<Vec<Submission>> {
         RotateToken(token) => {
             write.catalog.token = token.as_str().into();
             write.event(None, CatalogEvent::TokenRotated);
+        }
+    }
+    Ok(Vec::new())
+}
+
+fn change_move(write: &mut Write, command: &MoveCommand) -> Result<Vec<Submission>> {
+    let under_way = |id, state| moves::find(write, id, state);
+    match command {
+        MoveCommand::Begin { name, to, bytes } => return moves::begin(write, name, *to, *bytes),
+        MoveCommand::BeginRestore { restore, to } => return restores::begin(write, restore, *to),
+        MoveCommand::Switch(id) => {
+            let it = under_way(*id, Some(MoveState::Copying))?;
+            match &*it.restore {
+                Some(restore) => restores::switch(write, &it, restore)?,
+                None => moves::step(write, &it)?,
+            }
+        }
+        MoveCommand::Finish(id) => {
+            let it = under_way(*id, Some(MoveState::Switching))?;
+            moves::step(write, &it)?
+        }
+        MoveCommand::FinishRestore { id, kept } => {
+            let it = under_way(*id, Some(MoveState::Switching))?;
+            it.restore.iter().try_for_each(|restore| restores::finish(write, &it, restore, kept))?
+        }
+        MoveCommand::Abort(id, why) => {
+            let it = under_way(*id, None)?;
+            moves::abort(write, &it, why)
         }
     }
     Ok(Vec::new())

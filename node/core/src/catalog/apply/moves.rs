@@ -3,10 +3,10 @@
 use super::Write;
 use crate::{
     catalog::{
-        Effect, MoveCommand, MovePlan, MoveState, Rejection, Result, Submission, VolumeMove,
-        refuse, state,
+        Effect, MovePlan, MoveState, Rejection, Result, Submission, VolumeMove, refuse, state,
     },
-    ids::NodeId,
+    codec::Since,
+    ids::{Index, NodeId},
     model::{CatalogEvent, MoveStep, Phase, Presence},
     text,
 };
@@ -15,23 +15,17 @@ const MAX_UNDER_WAY: usize = 64;
 /// How many ended moves are kept, for the commands that wait on them.
 const ENDED_KEPT: usize = 64;
 
-pub fn change(write: &mut Write, command: &MoveCommand) -> Result<Vec<Submission>> {
-    let (id, state) = match command {
-        MoveCommand::Begin { name, to, bytes } => return begin(write, name, *to, *bytes),
-        MoveCommand::Switch(id) => (id, Some(MoveState::Copying)),
-        MoveCommand::Finish(id) => (id, Some(MoveState::Switching)),
-        MoveCommand::Abort(id, _) => (id, None),
-    };
+/// The move or restore `id`, if it is under way and in `state`.
+pub fn find(write: &Write, id: Index, state: Option<MoveState>) -> Result<VolumeMove> {
     let is_meant = |it: &&VolumeMove| {
-        it.id == *id && it.is_under_way() && state.is_none_or(|state| state == it.state)
+        it.id == id && it.is_under_way() && state.is_none_or(|state| state == it.state)
     };
-    let Some(it) = write.catalog.moves.iter().find(is_meant).cloned() else {
-        refuse!("the move has ended");
-    };
-    if let MoveCommand::Abort(_, why) = command {
-        abort(write, &it, why);
-        return Ok(Vec::new());
-    }
+    let Some(it) = write.catalog.moves.iter().find(is_meant) else { refuse!("the move has ended") };
+    Ok(it.clone())
+}
+
+/// From copying to switching, or from there to done.
+pub fn step(write: &mut Write, it: &VolumeMove) -> Result<()> {
     let plan = state::plan_move(&write.catalog, &it.name, it.to)?;
     if (plan.from, &plan.volumes) != (it.from, &it.volumes) {
         refuse!("the services that use the volume have changed");
@@ -62,11 +56,11 @@ pub fn change(write: &mut Write, command: &MoveCommand) -> Result<Vec<Submission
             }
         });
     }
-    advance(write, &it, if is_switch { MoveStep::Switching } else { MoveStep::Done });
-    Ok(Vec::new())
+    advance(write, it, if is_switch { MoveStep::Switching } else { MoveStep::Done });
+    Ok(())
 }
 
-fn begin(write: &mut Write, name: &str, to: NodeId, bytes: u64) -> Result<Vec<Submission>> {
+pub fn begin(write: &mut Write, name: &str, to: NodeId, bytes: u64) -> Result<Vec<Submission>> {
     let MovePlan { from, volumes, slots } = state::plan_move(&write.catalog, name, to)?;
     volumes.iter().try_for_each(|it| state::refuse_if_moving(&write.catalog, it))?;
     let users = || slots.keys().map(|id| &write.catalog.services[id]);
@@ -74,36 +68,46 @@ fn begin(write: &mut Write, name: &str, to: NodeId, bytes: u64) -> Result<Vec<Su
     if let Some(user) = rolling.find(|it| it.newest_stable(None).is_some()) {
         refuse!("{} is being rolled out; wait for that, or cancel it", user.name);
     }
+    let submissions = users().map(|it| it.submission(Effect::Reconfigure, Vec::new())).collect();
+    let (id, in_engine) = (write.catalog.index, write.catalog.volume(name)?.in_engine);
+    let (name, state, error, restore) = (name.into(), MoveState::Copying, None, Since(None));
+    let new = VolumeMove { id, name, volumes, in_engine, from, to, bytes, state, error, restore };
+    record(write, new).map(|()| submissions)
+}
+
+pub fn record(write: &mut Write, new: VolumeMove) -> Result<()> {
     if write.catalog.moves.iter().filter(|it| it.is_under_way()).count() >= MAX_UNDER_WAY {
         refuse!("{MAX_UNDER_WAY} volume moves are in progress; wait for one to finish");
     }
-    let submissions = users().map(|it| it.submission(Effect::Reconfigure, Vec::new())).collect();
-    let (id, in_engine) = (write.catalog.index, write.catalog.volume(name)?.in_engine);
-    let (name, state) = (name.into(), MoveState::Copying);
-    let new = VolumeMove { id, name, volumes, in_engine, from, to, bytes, state, error: None };
     let ended = write.catalog.moves.iter().filter(|it| !it.is_under_way());
     let expired = Vec::from_iter(ended.rev().skip(ENDED_KEPT).map(|it| it.id));
     write.catalog.moves.retain(|it| !expired.contains(&it.id));
     write.catalog.moves.push(new.clone());
     advance(write, &new, MoveStep::Started);
-    Ok(submissions)
+    Ok(())
 }
 
-fn advance(write: &mut Write, it: &VolumeMove, step: MoveStep) {
+pub fn advance(write: &mut Write, it: &VolumeMove, step: MoveStep) {
     let (state, error) = match &step {
         MoveStep::Started => (MoveState::Copying, None),
         MoveStep::Switching => (MoveState::Switching, None),
         MoveStep::Done => (MoveState::Done, None),
+        MoveStep::Failed(why) if it.restore.is_some() => (MoveState::Failed, Some(why.to_string())),
         MoveStep::Failed(why) => (MoveState::Failed, Some(format!("given up, as {why}"))),
     };
     if let Some(record) = write.catalog.moves.iter_mut().find(|record| record.id == it.id) {
         (record.state, record.error) = (state, error.map(|it| text::clip(&it, 1024)));
     }
     let [from, to] = [it.from, it.to].map(|node| write.catalog.node_name(node).into());
-    write.event(None, CatalogEvent::VolumeMove(text::list(&it.volumes).into(), from, to, step));
+    let volumes = text::list(&it.volumes).into();
+    let event = match *it.restore {
+        Some(_) => CatalogEvent::VolumeRestore(volumes, to, step),
+        None => CatalogEvent::VolumeMove(volumes, from, to, step),
+    };
+    write.event(None, event);
 }
 
-fn abort(write: &mut Write, it: &VolumeMove, why: &str) {
+pub fn abort(write: &mut Write, it: &VolumeMove, why: &str) {
     for name in &it.volumes {
         let Some(volume) = write.catalog.volumes.0.get_mut(name) else { continue };
         // The destination may have put its copy in place.

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Write, supervisors, webhooks};
+use super::{Write, backups, supervisors, webhooks};
 use crate::{
     catalog::{Catalog, Holder, NodeCommand, Rejection, Result, Volume, refuse, reject, state},
     ids::{Digest, Index, MeshId, NodeId, check_name},
@@ -198,8 +198,9 @@ fn lose(write: &Write, node: &mut Node) {
     node.changed_at = write.catalog.index;
 }
 
-fn revive(write: &Write, node: &mut Node) {
+fn revive(write: &mut Write, node: &mut Node) {
     if node.is_lost() {
+        backups::stop_awaiting(write, |_, holder| holder == node.id);
         node.flaps.returned(write.now);
     }
     node.presence = Presence::Alive;

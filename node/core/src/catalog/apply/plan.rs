@@ -4,10 +4,11 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use imbl::OrdMap;
 
-use super::{Write, volumes, webhooks};
+use super::{Write, backups, volumes, webhooks};
 use crate::{
     catalog::{
         Catalog, Changes, Claim, Edits, NodeCapacity, Plan, Rejection, Result, Volumes, reject,
+        state,
     },
     codec::Feature,
     ids::ServiceId,
@@ -42,9 +43,12 @@ pub fn apply(write: &mut Write, plan: &Plan) -> Result<()> {
         }
     }
     if changes.removed {
+        backups::keep_policies_of(write, &new);
         write.delete(&new);
     } else {
+        let placed = (!write.catalog.backups.awaited.is_empty()).then(|| new.clone());
         write.put(new);
+        placed.iter().for_each(|it| backups::note_placements(write, it));
     }
     Ok(())
 }
@@ -112,7 +116,8 @@ fn check_placements(
         let template = new.template(task.revision);
         let own = own.get(&id).unwrap_or(&nothing);
         let fits = room.admits(template).and_then(|()| room.holds_beside_others(template, own));
-        fits.and_then(|()| volumes.admit(new, task, node)).map_err(|unfit| outdated(&unfit))?;
+        fits.and_then(|()| state::admit_data(catalog, &volumes, new, task, node))
+            .map_err(|unfit| outdated(&unfit))?;
         volumes.settle(catalog, new, task, node);
     }
     Ok(volumes)

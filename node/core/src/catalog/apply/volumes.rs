@@ -1,6 +1,6 @@
 //! Recording and forgetting where volumes are.
 
-use super::Write;
+use super::{Write, backups};
 use crate::{
     catalog::{Catalog, Rejection, Result, Volume, VolumeCopy, refuse, state},
     codec::Feature,
@@ -86,6 +86,7 @@ pub fn forget_copy(write: &mut Write, name: &str, node: NodeId) -> Result<()> {
 pub fn forget_volume(write: &mut Write, name: &str) -> Result<()> {
     state::unused_volume(&write.catalog, name)?;
     write.catalog.volumes.0.remove(name);
+    backups::forget_volume(write, name);
     write.event(None, CatalogEvent::VolumeRemoved(name.into()));
     Ok(())
 }

@@ -98,6 +98,21 @@ pub fn alert_once(
     }
 }
 
+/// The problem of `subject` has ended, so the next one alerts at once.
+pub fn clear_alert(write: &mut Write, kind: AlertKind, subject: &str) {
+    write.catalog.webhooks.told.remove(&(kind, subject.to_owned()));
+}
+
+/// A webhook that was added for all alerts, before there was `kind`, gets that too.
+pub fn extend_full_subscriptions(write: &mut Write, kind: AlertKind) {
+    let all = &mut write.catalog.webhooks.by_name;
+    let earlier = || AlertKind::WORDS.iter().map(|(_, it)| it).filter(|it| **it < kind);
+    let full = all.iter().filter(|(_, webhook)| earlier().all(|it| webhook.kinds.contains(it)));
+    for name in Vec::from_iter(full.map(|(name, _)| name.clone())) {
+        all[&name].kinds.insert(kind);
+    }
+}
+
 pub fn alert_of_rollout(write: &mut Write, old: &Service, new: &Service) {
     let (was, is) = (&old.rollout, &new.rollout);
     let reason = is.reason().unwrap_or_default();

@@ -170,7 +170,11 @@ impl Change<'_> {
         let none = Settings::default();
         let (old, new_settings) = (old.map_or(&none, |it| &it.settings), &*new.settings);
         let is_new_signal = |it| old.signals.values().all(|known| known != it);
+        let has_new_verify_command = new_settings.backups.iter().any(|(name, it)| {
+            !it.verify.is_empty() && old.backups.get(name).is_none_or(|old| old.verify != it.verify)
+        });
         let runs_more = has_new_bind_command(old, new_settings)
+            || has_new_verify_command
             || new_settings.signals.values().any(is_new_signal)
             || has_traefik_labels(&new_settings.labels) && new_settings.labels != old.labels;
         if runs_more { self.check_every_revision(new) } else { Ok(()) }

@@ -18,7 +18,7 @@ pub use rules::SHIPPED;
 pub use size::{MAX_PROPOSAL_BYTES, check_change_size};
 
 use crate::{
-    catalog::{Catalog, Command, Proposal, Receipt, Result},
+    catalog::{Catalog, Command, Proposal, Receipt, Result, view::backups::refuse_name_clashes},
     codec,
 };
 
@@ -79,6 +79,9 @@ pub fn check(catalog: &Catalog, proposal: &Proposal) -> Result<Checked> {
         authorize::Change { credential, before: catalog, after: &after }.check(command)?;
     }
     rules::check_overlap(catalog, proposal, &receipt)?;
+    if matches!(command, Command::Deploy { .. }) {
+        refuse_name_clashes(&after)?;
+    }
     ports::check_wireguard_port(catalog, command)?;
     ingress::check_effect(catalog, &after, command, &receipt)?;
     if command.stores_data() {

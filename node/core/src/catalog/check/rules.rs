@@ -3,11 +3,11 @@
 
 use crate::{
     catalog::{
-        Catalog, Command, Proposal, Receipt, Result, ServiceCommand, apply::rules::Rules, refuse,
-        state,
+        Catalog, Command, Proposal, Receipt, Rejection, Result, ServiceCommand,
+        apply::rules::Rules, refuse, state,
     },
     codec::Feature,
-    model::RESERVED_PORTS,
+    model::{BackupPolicy, RESERVED_PORTS},
     policy::{BUILT_IN, Hook},
 };
 
@@ -26,7 +26,16 @@ pub const SHIPPED: &[(&str, &[Hook])] = &[
 
 pub fn check_command(catalog: &Catalog, command: &Command) -> Result<()> {
     Rules { shipped: SHIPPED, reserved_ports: RESERVED_PORTS }.check(catalog, command)?;
+    check_backup_policies(command)?;
     check_undo(catalog, command)
+}
+
+fn check_backup_policies(command: &Command) -> Result<()> {
+    let Command::Deploy { services, .. } = command else { return Ok(()) };
+    services.iter().try_for_each(|spec| {
+        let checked = spec.settings.backups.values().try_for_each(BackupPolicy::check);
+        checked.map_err(|why| Rejection::invalid(&spec.name, why))
+    })
 }
 
 /// Refuses a plain undo that would run a finished job again.

@@ -1,53 +1,21 @@
 //! Whether a task fits on a node. The planner asks in order to choose, and the catalog asks again
 //! in order to refuse, since other supervisors place tasks at the same time.
 
-use super::{Catalog, claims::Claim, credentials::author_of, sidecars::main_task};
+use super::{
+    Catalog,
+    backups::{awaited_on, awaits_restore},
+    claims::Claim,
+    credentials::author_of,
+    moves::{MoveState, mounts_any},
+    sidecars::main_task,
+    unfit::Unfit,
+    volumes::Volumes,
+};
 use crate::{
     codec::Feature,
     ids::{NodeId, ServiceName},
-    model::{Constraint, Node, OneOff, Presence, Service, Template},
+    model::{Node, OneOff, Presence, Service, Task, Template},
 };
-
-/// Why a node cannot take a task.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Unfit {
-    #[error("is lost")]
-    Lost,
-    #[error("is restarting")]
-    Away,
-    #[error("is drained")]
-    Drained,
-    #[error("has been flapping, and gets no new tasks for now")]
-    Quarantined,
-    #[error("does not meet `{0}`")]
-    Constraint(Constraint),
-    #[error("runs no task of {0}")]
-    Without(ServiceName),
-    #[error("runs {0}, which `apart_from` keeps it away from")]
-    Beside(ServiceName),
-    #[error("is at max_replicas_per_node ({0})")]
-    Full(u32),
-    #[error("has too little unreserved CPU")]
-    Cpu,
-    #[error("has too little unreserved memory")]
-    Memory,
-    #[error("has port {0} taken")]
-    Port(u16),
-    #[error("does not hold the slot's data")]
-    AwayFromData,
-    #[error("is the node being vacated")]
-    Current,
-    #[error("has no working container engine")]
-    NoEngine,
-    #[error("does not hold volume {0}")]
-    Volume(String),
-    #[error("cannot have volume {0} until that has been moved")]
-    Moving(String),
-    #[error("has an architecture that the image was not built for")]
-    Architecture,
-    #[error("cannot run the sidecar {0}, because of its data, constraints or image")]
-    Sidecar(ServiceName),
-}
 
 /// One node as one service sees it: with what the others have claimed there.
 pub struct NodeCapacity<'a> {
@@ -140,6 +108,37 @@ fn keeps_away(catalog: &Catalog, service: &ServiceName, other: &ServiceName, nod
     })
 }
 
+/// Whether `task` may have its local data on `node`. `volumes` may include earlier placements.
+pub fn admit_data(
+    catalog: &Catalog,
+    volumes: &Volumes,
+    service: &Service,
+    task: &Task,
+    node: &Node,
+) -> Result<(), Unfit> {
+    let template = service.template(task.revision);
+    let switching = catalog.moves.iter().filter(|it| it.state == MoveState::Switching);
+    let mut restores =
+        switching.filter(|it| it.restore.is_some() && [it.from, it.to].contains(&node.id));
+    if let Some(it) = restores.find(|it| mounts_any(template, task.slot, node, &it.volumes)) {
+        return Err(Unfit::Restoring(it.name.clone()));
+    }
+    for volume in template.local_volumes() {
+        let name = volume.name_at(task.slot, node);
+        let is_here = volumes.0.get(&name).is_some_and(|it| it.holders.contains(&node.id));
+        if !is_here && awaits_restore(catalog, &volume.name_in(task.slot)) {
+            return Err(Unfit::Restoring(name));
+        }
+    }
+    let is_elsewhere = |path: &&String| {
+        awaits_restore(catalog, path) && awaited_on(catalog, path).all(|it| it != node.id)
+    };
+    match template.data_paths().find(is_elsewhere) {
+        Some(path) => Err(Unfit::Restoring(path.clone())),
+        None => volumes.admit(service, task, node),
+    }
+}
+
 /// Whether a task of `meshnode run` fits on `node`.
 pub(crate) fn fit_one_off(
     catalog: &Catalog,
@@ -168,7 +167,9 @@ pub(crate) fn fit_one_off(
     let own = Claim { reserved: reserved + template.reservations, ..Claim::default() };
     match room.holds_beside_others(template, &own) {
         // A one-off task publishes no ports.
-        Ok(()) | Err(Unfit::Port(_)) => catalog.volumes.admit(service, &one_off.as_task(), node),
+        Ok(()) | Err(Unfit::Port(_)) => {
+            admit_data(catalog, &catalog.volumes, service, &one_off.as_task(), node)
+        }
         Err(unfit) => Err(unfit),
     }
 }

@@ -8,12 +8,14 @@
 //! need belongs in `view`.
 
 mod addresses;
+mod backups;
 mod certificates;
 mod claims;
 mod contents;
 mod copies;
 mod credentials;
 mod fit;
+mod move_plan;
 mod moves;
 mod node_index;
 mod nodes;
@@ -22,6 +24,7 @@ mod policies;
 mod releases;
 mod services;
 mod sidecars;
+mod unfit;
 mod verdict;
 mod volumes;
 mod webhooks;
@@ -32,10 +35,11 @@ use imbl::{OrdMap, OrdSet, ordmap::DiffItem};
 use serde::{Deserialize, Serialize, Serializer};
 
 pub use self::{
-    addresses::*, certificates::*, claims::*, contents::*, copies::*, fit::*, moves::*, nodes::*,
-    policies::*, releases::*, services::*, sidecars::*, verdict::*, volumes::*, webhooks::*,
+    addresses::*, backups::*, certificates::*, claims::*, contents::*, copies::*, fit::*,
+    move_plan::*, moves::*, nodes::*, policies::*, releases::*, services::*, sidecars::*, unfit::*,
+    verdict::*, volumes::*, webhooks::*,
 };
-pub(crate) use self::{credentials::*, node_index::*, overlap::*};
+pub(crate) use self::{credentials::*, overlap::*};
 use crate::{
     codec::{self, Feature, Since},
     ids::{Digest, Index, MeshId, NodeId, RequestId, ServiceId, ServiceName},
@@ -45,6 +49,7 @@ use crate::{
     text,
     time::Timestamp,
 };
+pub use node_index::{Grouping, NodeIndex};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Catalog {
@@ -76,7 +81,7 @@ pub struct Catalog {
     pub certificates: Since<2, Certificates>,
     pub(crate) releases: Since<2, Releases>,
     pub webhooks: Since<2, Webhooks>,
-    /// Volume moves, oldest first, including the last few that have ended.
+    /// Volume moves and restores, oldest first, including the last few that have ended.
     pub moves: Since<2, Vec<VolumeMove>>,
     /// Keyed by the digest of the public key.
     pub credentials: Since<2, Arc<BTreeMap<Digest, Arc<Credential>>>>,
@@ -84,6 +89,7 @@ pub struct Catalog {
     pub former_nodes: Since<3, BTreeMap<NodeId, String>>,
     /// The last names that were in `former_nodes`. A new node may have taken one since.
     pub(crate) former_names: Since<3, History<String>>,
+    pub backups: Since<3, Backups>,
     #[serde(skip)]
     derived: Derived,
 }
@@ -217,6 +223,12 @@ impl Catalog {
         }
     }
 
+    /// Like [`Self::find_node`], but takes the running one of several with that name.
+    pub fn find_running_node(&self, text: &str) -> Result<&Arc<Node>> {
+        let mut running = self.nodes.values().filter(|it| it.name() == text && !it.is_lost());
+        running.next().filter(|_| running.next().is_none()).map_or_else(|| self.find_node(text), Ok)
+    }
+
     pub fn node_name(&self, id: NodeId) -> String {
         let former = || self.former_nodes.get(&id).map(String::as_str);
         let name = self.nodes.get(&id).map(|node| node.name()).or_else(former);
@@ -236,11 +248,11 @@ impl Catalog {
         &self.derived.ledger
     }
 
-    pub(crate) fn node_index(&self) -> Arc<NodeIndex> {
+    pub fn node_index(&self) -> Arc<NodeIndex> {
         self.derived.node_index.index(self)
     }
 
-    pub(crate) fn grouping(&self, attributes: &[Attribute]) -> Arc<Grouping> {
+    pub fn grouping(&self, attributes: &[Attribute]) -> Arc<Grouping> {
         self.derived.node_index.grouping(self, attributes)
     }
 

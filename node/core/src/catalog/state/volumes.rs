@@ -11,11 +11,11 @@ use std::{
 use imbl::{OrdMap, ordmap::DiffItem};
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, fit::Unfit};
+use super::{Catalog, unfit::Unfit};
 use crate::{
     codec::{Feature, Since},
     ids::NodeId,
-    model::{MountSource, NamedVolume, Node, Placement, Scale, Service, Task},
+    model::{BackupPolicy, MountSource, NamedVolume, Node, Placement, Scale, Service, Task},
     policy::Reschedule,
 };
 
@@ -42,6 +42,10 @@ pub struct Volume {
     pub projects: Since<2, BTreeSet<String>>,
     /// It was declared with a driver or its options.
     pub has_driver: Since<2, bool>,
+    /// What its last service's file said about backups, for when no service uses it.
+    pub backup: Since<3, Option<BackupPolicy>>,
+    /// It holds the files that a restore replaced in the volume of this name.
+    pub set_aside_from: Since<3, Option<String>>,
 }
 
 /// A volume on one node.
@@ -76,6 +80,8 @@ impl Volume {
     pub(crate) fn hold(&mut self, node: NodeId) {
         self.forget_copy(node);
         self.holders.insert(node);
+        // In use, it is a volume of its own, which `volume rm --unused` must not delete.
+        *self.set_aside_from = None;
     }
 
     pub(crate) fn add_copy(&mut self, node: NodeId) {
@@ -145,7 +151,7 @@ pub(crate) fn names_at(service: &Service, task: &Task, node: &Node) -> Vec<Strin
 
 impl Volumes {
     /// Whether `task` would find its data on `node`, or may start without it.
-    pub fn admit(&self, service: &Service, task: &Task, node: &Node) -> Result<(), Unfit> {
+    pub(super) fn admit(&self, service: &Service, task: &Task, node: &Node) -> Result<(), Unfit> {
         for wanted in service.template(task.revision).local_volumes() {
             let (name, copies) = (wanted.name_at(task.slot, node), copies_wanted(service, wanted));
             let volume = self.0.get(&name).cloned().unwrap_or_default();
@@ -159,6 +165,14 @@ impl Volumes {
             }
         }
         Ok(())
+    }
+
+    /// The volumes that hold what restores replaced in `name`.
+    pub fn set_aside_from<'a>(
+        &'a self,
+        name: &'a str,
+    ) -> impl Iterator<Item = (&'a String, &'a Volume)> {
+        self.0.iter().filter(move |(_, it)| it.set_aside_from.as_deref() == Some(name))
     }
 
     /// Whether every volume of `task` that has data has it on `node`.

@@ -4,6 +4,7 @@ use std::{borrow::Cow, collections::BTreeSet, sync::Arc};
 
 use crate::{
     catalog::{Catalog, state},
+    codec::Feature,
     model::{ContentKind, SecretSource, Service, Template},
 };
 
@@ -39,4 +40,17 @@ pub fn services_behind<'a>(
             live.chain([service.rollout.target]).chain(state::idle_revision(service)).collect();
         revisions.into_iter().any(|it| state::has_outdated(catalog, service.template(it), key))
     })
+}
+
+/// Whether `key` is a secret of a service whose rollout has halted.
+pub fn has_halted_user(catalog: &Catalog, key: &state::ContentKey) -> bool {
+    key.0 == ContentKind::Secret
+        && state::content_users(catalog, key).any(|it| state::is_halted(it))
+}
+
+/// What a new content of `key` should raise the mesh to. A dead node that is still recorded as
+/// version 0.1 must not block a secret's rotation.
+pub fn feature_to_rotate(catalog: &Catalog, key: &state::ContentKey) -> Option<Feature> {
+    let feature = Feature::RotationWhileHalted;
+    (has_halted_user(catalog, key) && catalog.all_nodes_support(feature)).then_some(feature)
 }

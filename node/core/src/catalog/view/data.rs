@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    catalog::{Catalog, Command, MoveState, VolumeCopy, state},
+    catalog::{BackupKey, Catalog, Command, MoveState, VolumeCopy, state},
     codec::Feature,
     ids::{NodeId, RevisionNo, SlotNo},
     model::{MAX_REPLICAS, Scale, Service, Task},
@@ -88,12 +88,21 @@ pub fn data_advice(catalog: &Catalog, service: &Service) -> Vec<String> {
 
 fn ways_without(catalog: &Catalog, service: &Service, slot: SlotNo, node: NodeId) -> Vec<String> {
     let lost = catalog.node_name(node);
+    // A new host may have its name.
+    let is_unique = catalog.nodes.values().all(|it| it.id == node || it.name() != lost);
+    let argument = if is_unique { lost.clone() } else { node.to_string() };
     let names = service.template(service.slots[&slot]).local_volumes().map(|it| it.name_in(slot));
     let describe = |name: String| {
         let volume = catalog.volumes.0.get(&name).filter(|it| it.home == Some(node))?;
         let others = volume.nodes().filter(|it| !catalog.is_out_of_reach(*it));
         let others = text::list(others.map(|it| catalog.node_name(it)));
-        let import = format!("restore an export with `meshnode volume import {name} FILE`");
+        let record = catalog.backups.records.get(&BackupKey::Volume(name.clone()));
+        let has_backup =
+            catalog.backups.target.is_some() && record.is_some_and(|it| it.last.is_some());
+        let import = match has_backup || state::awaits_restore(catalog, &name) {
+            true => format!("restore its backup with `meshnode volume restore {name}`"),
+            false => format!("restore an export with `meshnode volume import {name} FILE`"),
+        };
         Some(match others.is_empty() {
             true => format!(
                 "volume {name} is on lost node {lost}, and no other node has a copy; {import}, or \
@@ -106,7 +115,7 @@ fn ways_without(catalog: &Catalog, service: &Service, slot: SlotNo, node: NodeId
         })
     };
     let give_up = format!(
-        "to discard all the data on {lost}, run `meshnode node rm --force {lost} \
+        "to discard all the data on {lost}, run `meshnode node rm --force {argument} \
          --discard-volumes`"
     );
     names.filter_map(describe).chain([give_up]).collect()

@@ -33,6 +33,13 @@ pub fn images_without_registry(catalog: &Catalog) -> BTreeMap<ImageKey, &Service
     own.flat_map(|(service, image)| keys(image).map(|key| (key, &service.name))).collect()
 }
 
+/// The images that no registry has, each with the keys of each architecture.
+pub fn images_to_back_up(catalog: &Catalog) -> Vec<(&Service, &Image, BTreeSet<Vec<ImageKey>>)> {
+    let architectures = architectures_for(catalog, &[]);
+    let own = kept_images(catalog).filter(|(_, image)| has_no_registry(image));
+    own.map(|(service, image)| (service, image, keys_of(image, &architectures))).collect()
+}
+
 /// The images that no registry has, and that `node` should keep a copy of.
 pub fn images_kept_by(catalog: &Catalog, node: NodeId) -> BTreeSet<Vec<ImageKey>> {
     let (architectures, mut is_chosen) = (architectures_for(catalog, &[]), BTreeMap::new());

@@ -1,6 +1,6 @@
 //! The events and alerts that applying a command records, and their wording.
 
-use std::net::SocketAddr;
+use std::{fmt, net::SocketAddr};
 
 use super::table::{Text, events};
 use crate::{
@@ -47,12 +47,22 @@ events! {
         Mesh VolumeSwitched(name: Text, node: Text) =>
             "volume {name} was switched to the copy on {node}";
         Mesh VolumeMove(volumes: Text, from: Text, to: Text, step: MoveStep) =>
-            "moving volume {volumes} from {from} to {to}: {}", match step {
-                MoveStep::Started => "started".into(),
-                MoveStep::Switching => "stopping the tasks that use it".into(),
-                MoveStep::Done => "done".into(),
-                MoveStep::Failed(why) => format!("failed because {why}"),
+            "moving volume {volumes} from {from} to {to}: {step}";
+        Mesh VolumeRestore(volumes: Text, node: Text, step: MoveStep) =>
+            "restoring {volumes} from a backup on {node}: {step}";
+
+        Mesh BackupTargetSet => "the backup target was set";
+        Mesh BackupTargetRemoved => "the backup target was removed";
+        Mesh BackupFailed(subject: Text, error: Text) => "the backup of {subject} failed: {error}";
+        Mesh BackupOverdue(subject: Text, newest: Option<Timestamp>) =>
+            "the backup of {subject} is overdue: {}", match newest {
+                Some(at) => format!("the newest is from {at}"),
+                None => "there is none yet".into(),
             };
+        Mesh BackupRecovered(subject: Text) => "the backups of {subject} work again";
+        Mesh BackupVerified(subject: Text) => "the newest backup of {subject} passed verification";
+        Mesh VerificationFailed(subject: Text, error: Text) =>
+            "the newest backup of {subject} failed verification: {error}";
 
         Node NodeJoined(node: Text, address: SocketAddr) => "node {node} joined at {address}";
         Node NodeRestarted(node: Text) => "node {node} restarted";
@@ -123,6 +133,17 @@ pub enum MoveStep {
     Switching,
     Done,
     Failed(Text),
+}
+
+impl fmt::Display for MoveStep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Started => f.write_str("started"),
+            Self::Switching => f.write_str("stopping the tasks that use it"),
+            Self::Done => f.write_str("done"),
+            Self::Failed(why) => write!(f, "failed because {why}"),
+        }
+    }
 }
 
 fn size(scale: &Scale) -> String {

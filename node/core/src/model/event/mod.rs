@@ -26,6 +26,8 @@ words! {
         /// A scheduled run, or a task that will not be restarted.
         JobFailed = "job-failed",
         CertificateFailed = "certificate-failed",
+        /// A backup failed or is overdue, or its verification failed.
+        BackupFailed = "backup-failed" since 3,
     }
 }
 

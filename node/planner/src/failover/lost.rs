@@ -1,0 +1,118 @@
+//! Asking `on-node-lost` whether to reschedule the tasks of a lost node.
+
+use std::time::Duration;
+
+use mesh_core::{
+    model::{Intent, PlanEvent, Presence, Reprieve, Role, Scale, Task},
+    policy::{Action, Context, NodeLostQuestion, Question, Topic},
+    time::millis,
+};
+
+use crate::{Draft, Outbox, SlotEdit, TaskEdit, Waiting, readings};
+
+/// A policy that failed is asked again, at intervals that double.
+const FIRST_RETRY: Duration = Duration::from_secs(10);
+const LONGEST_RETRY: Duration = Duration::from_secs(600);
+
+enum Verdict {
+    Reschedule,
+    Keep(Reprieve),
+}
+
+pub fn handle_lost_tasks(draft: &Draft, out: &mut Outbox) -> (Vec<TaskEdit>, Vec<SlotEdit>) {
+    let back = draft.tasks_where(|it| it.reprieve.is_some() && !draft.is_on_lost_node(it));
+    let mut edits = Vec::from_iter(back.iter().map(|it| TaskEdit::SetReprieve(it.id, None)));
+    let (lost, mut homes) = (draft.tasks_where(|it| draft.is_on_lost_node(it)), Vec::new());
+    let healthy = if lost.is_empty() { 0 } else { draft.healthy_slots() };
+    for task @ &Task { id, slot, revision, .. } in lost {
+        if task.is(Role::Candidate) {
+            // This is no failure of its revision. The rollout's step creates another candidate.
+            edits.push(TaskEdit::Stop(id));
+        }
+        if !task.is(Role::Primary) {
+            continue;
+        }
+        match decide(draft, task, healthy, out) {
+            Some(Verdict::Reschedule) => {
+                homes.push(SlotEdit::SetHome(slot, None));
+                // A singleton must have no duplicate, and a task that never started cannot be one.
+                if draft.template(task).singleton || task.intent == Intent::Prepare {
+                    edits.push(TaskEdit::Stop(id));
+                } else {
+                    edits.push(TaskEdit::SetRole(id, Role::Superseded));
+                    edits.push(TaskEdit::SetReprieve(id, None));
+                }
+                continue;
+            }
+            Some(Verdict::Keep(reprieve)) => edits.push(TaskEdit::SetReprieve(id, Some(reprieve))),
+            None => {}
+        }
+        out.wait(Waiting::LostNode {
+            slot: draft.slot_name(task),
+            node: draft.node_of(task).map_or("", |it| it.name()).into(),
+            has_data: draft.service.has_data(slot, revision),
+        });
+    }
+    (edits, homes)
+}
+
+/// `None` if the policy is not due to be asked, or has not answered yet.
+fn decide(draft: &Draft, task: &Task, healthy: u32, out: &mut Outbox) -> Option<Verdict> {
+    let (service, topic) = (&draft.service, Topic::Loss(task.id));
+    match task.reprieve {
+        _ if service.scale == Scale::Global => return None,
+        Some(Reprieve::Stay) => return None,
+        Some(Reprieve::Until(time)) if !out.has_passed(time) => return None,
+        _ => {}
+    }
+    let answer = out.ask(draft, topic, |context| question(draft, context, task, healthy))?;
+    let (lost, mut reason) = (draft.describe(task), answer.reason.as_str());
+    let has_failed = draft.input.decisions[&topic].error.is_some();
+    let delay = match answer.action {
+        // The policy may be all that keeps this slot with its data, which `builtin` cannot know.
+        Action::Reschedule if has_failed && service.has_data(task.slot, task.revision) => {
+            out.overrule("the policy failed, so the task waits for its data");
+            lost_for(draft, task).clamp(FIRST_RETRY, LONGEST_RETRY)
+        }
+        Action::Reschedule if service.pin(task.slot, task.revision).is_none() => {
+            out.event(PlanEvent::TaskRescheduled(lost.into(), reason.into()));
+            return Some(Verdict::Reschedule);
+        }
+        Action::Wait => answer.delay(),
+        action => {
+            if action == Action::Reschedule {
+                reason = "a task leaves its local data only with `reschedule: always`";
+                out.overrule(reason);
+            }
+            out.event(PlanEvent::TaskAwaited(lost.into(), reason.into()));
+            return Some(Verdict::Keep(Reprieve::Stay));
+        }
+    };
+    out.wake_at(draft.now + delay);
+    Some(Verdict::Keep(Reprieve::Until(draft.now + delay)))
+}
+
+fn lost_for(draft: &Draft, task: &Task) -> Duration {
+    match draft.node_of(task).map(|node| node.presence) {
+        Some(Presence::Lost { since, .. }) => draft.now.since(since),
+        _ => Duration::ZERO,
+    }
+}
+
+fn question(draft: &Draft, context: Context, task: &Task, healthy: u32) -> Question {
+    let (service, nodes) = (&draft.service, &draft.catalog.nodes);
+    Question::OnNodeLost(NodeLostQuestion {
+        context,
+        slot: task.slot,
+        revision: task.revision,
+        node: readings::node_facts(draft, task).unwrap_or_default(),
+        lost_for_ms: millis(lost_for(draft, task)),
+        lost_nodes: nodes.values().filter(|node| node.is_lost()).count() as u32,
+        total_nodes: nodes.len() as u32,
+        healthy,
+        total: service.slots.len() as u32,
+        has_local_state: service.has_data(task.slot, task.revision),
+        singleton: draft.template(task).singleton,
+        reschedule: service.settings.reschedule,
+    })
+}

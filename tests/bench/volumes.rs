@@ -5,16 +5,11 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
-use std::{
-    fs::{self, File},
-    os::unix::fs::FileExt,
-    path::Path,
-    time::Duration,
-};
+use std::{fs::File, os::unix::fs::FileExt, path::Path, time::Duration};
 
 use harness::{
     Mesh,
-    measure::{mib, run_chosen, seconds, summary},
+    measure::{fill, mib, numbered_file, run_chosen, seconds, summary},
     number, until,
 };
 use serde_json::json;
@@ -30,28 +25,12 @@ fn main() {
     ]);
 }
 
-fn path(volume: &Path, file: usize) -> std::path::PathBuf {
-    volume.join(format!("{}/{file}", file / 1000))
-}
-
-fn fill(volume: &Path, files: usize, bytes: usize) {
-    let mut chunk = vec![0; bytes.min(1 << 20)];
-    for number in 0..files {
-        fs::create_dir_all(path(volume, number).parent().unwrap()).unwrap();
-        let file = File::create(path(volume, number)).unwrap();
-        for offset in (0..bytes).step_by(chunk.len()) {
-            fastrand::fill(&mut chunk);
-            file.write_all_at(&chunk, offset as u64).unwrap();
-        }
-    }
-}
-
 /// One page or small file in a hundred, spread evenly.
 fn change(volume: &Path, files: usize, bytes: usize) {
     let (mut page, pages) = (vec![0; PAGE.min(bytes)], bytes.div_ceil(PAGE));
     for number in (0..files * pages).step_by(100) {
         fastrand::fill(&mut page);
-        let file = File::options().write(true).open(path(volume, number / pages)).unwrap();
+        let file = File::options().write(true).open(numbered_file(volume, number / pages)).unwrap();
         file.write_all_at(&page, (number % pages * PAGE) as u64).unwrap();
     }
 }

@@ -1,6 +1,12 @@
 //! What processes use, and summing up samples.
 
-use std::{collections::BTreeMap, fs, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fs,
+    io::Write,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 fn kib_as_mib(pid: i32, file: &str, field: &str) -> f64 {
     let text = fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
@@ -61,4 +67,26 @@ pub fn run_chosen(parts: &[(&str, fn())]) {
     let is_named = |part: &str| std::env::args().any(|word| word == part);
     let all = !parts.iter().any(|(name, _)| is_named(name));
     parts.iter().filter(|(name, _)| all || is_named(name)).for_each(|(_, measure)| measure());
+}
+
+pub fn numbered_file(volume: &Path, file: usize) -> PathBuf {
+    volume.join(format!("{}/{file}", file / 1000))
+}
+
+/// Writes `files` files of random `bytes` each.
+pub fn fill(volume: &Path, files: usize, bytes: usize) {
+    fill_with(volume, files, bytes, fastrand::fill);
+}
+
+pub fn fill_with(volume: &Path, files: usize, bytes: usize, next_chunk: impl Fn(&mut [u8])) {
+    let mut chunk = vec![1; bytes.min(1 << 20)];
+    for number in 0..files {
+        let path = numbered_file(volume, number);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        let mut file = std::fs::File::create(path).unwrap();
+        for _ in 0..bytes / chunk.len() {
+            next_chunk(&mut chunk);
+            file.write_all(&chunk).unwrap();
+        }
+    }
 }

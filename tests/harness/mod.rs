@@ -1,6 +1,7 @@
 //! Real `meshnode` processes on loopback, for the tests and the benchmark.
 
 mod browser;
+mod bucket;
 mod capture;
 mod command;
 mod compiled;
@@ -10,6 +11,7 @@ mod journal;
 pub mod measure;
 mod network;
 mod pebble;
+mod postgres;
 mod receiver;
 mod remote;
 mod server;
@@ -23,6 +25,7 @@ use std::{
 };
 
 pub use browser::{Browser, block_on, browsing, visiting};
+pub use bucket::{Bucket, PASSWORD, SECRET_KEY};
 pub use capture::Capture;
 pub use command::{Finished, Running, this_build};
 pub use engines::{BUSYBOX, REGISTRY};
@@ -33,6 +36,7 @@ use nix::{
     unistd::Pid,
 };
 pub use pebble::Pebble;
+pub use postgres::Postgres;
 pub use receiver::Receiver;
 use serde_json::Value;
 pub use server::{http, request};
@@ -59,7 +63,11 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
             return value;
         }
         assert!(began.elapsed() < patience(), "timed out waiting until {what}");
-        std::thread::sleep(Duration::from_millis(20) * slowness().pow(2));
+        // Most checks start a process, which takes time from the other tests. Benchmarks, which
+        // are optimised, time these waits and so keep the shortest pause.
+        let longest = Duration::from_millis(if cfg!(debug_assertions) { 150 } else { 20 });
+        let pause = (began.elapsed() / 8).clamp(Duration::from_millis(20), longest);
+        std::thread::sleep(pause * slowness().pow(2));
     }
 }
 
@@ -77,7 +85,7 @@ pub fn parent(pid: i32) -> i32 {
     procfs::process::Process::new(pid).unwrap().stat().unwrap().ppid
 }
 
-fn children(pid: i32) -> Vec<i32> {
+pub fn children(pid: i32) -> Vec<i32> {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let lists: String =
         threads.filter_map(|it| fs::read_to_string(it.path().join("children")).ok()).collect();

@@ -23,7 +23,7 @@ fn a_node_that_has_moved_calls_no_singleton_stopped_that_may_run_where_it_was() 
     apply(&mut catalog, Command::Plan(stop)).unwrap();
 
     let (mut agent, lease) = (Agent::new(profile(1).id(), 2), Duration::from_secs(15));
-    agent.delay_singletons(lease);
+    agent.delay_leases(lease);
     agent.follow(&catalog, NOW);
     let mut state_at = |now| {
         agent.step(now);

@@ -10,7 +10,7 @@ const READ: &str = "GET services, GET services/{target}, GET tasks, GET revision
     GET logs, GET logs/{target}, GET stats, GET releases/{project}, GET ingress, GET volumes, \
     GET moves, GET backup-target, GET backups, GET secrets, \
     GET configs, GET policies, GET nodes, GET encryption, GET settings, GET health, GET metrics, \
-    GET openapi.json, GET caller";
+    GET openapi.json, GET caller, GET risks";
 const DEPLOY: &str = "POST deploy, POST scale, POST suspend, POST resume, POST trigger/{service}, \
     POST remove, POST backups, POST volumes/{name}/verify, \
     POST rollouts/{action}/{service}, POST releases/{project}/undo, POST modules, \

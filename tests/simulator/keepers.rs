@@ -6,7 +6,8 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs, io,
     net::SocketAddr,
-    sync::Arc,
+    sync::{Arc, Weak},
+    time::Duration,
 };
 
 use fastrand::Rng;
@@ -23,6 +24,7 @@ use mesh_core::{
 use mesh_keeper::{
     client::Connection,
     discovery::KeeperProcess,
+    freezer::{FreezeError, Plan},
     session::{Session, stop::Stop},
 };
 use mesh_os::data_dir::DataDir;
@@ -45,7 +47,7 @@ use super::{
     clock,
     services::{Behaviour, LOAD, SECRET_NAME},
 };
-use crate::agent::executor::{Executor, PortLock};
+use crate::agent::executor::{Executor, Frozen, PortLock};
 
 /// A keeper begins to stop its task this long before the lease ends.
 const LEASE_NOTICE: u64 = 1000;
@@ -66,8 +68,16 @@ pub struct State {
     /// Good tasks crash now and then, and `bind` fails.
     pub is_unlucky: bool,
     pub one_offs: Vec<OneOff>,
+    freeze: Option<Freeze>,
     /// Since the last tick.
     events: Vec<Event>,
+}
+
+struct Freeze {
+    tasks: Vec<TaskId>,
+    until: u64,
+    /// It ends when the daemon lets go of this, as it does by dying.
+    holder: Weak<()>,
 }
 
 pub enum Event {
@@ -108,8 +118,9 @@ pub struct Keeper {
 
 impl Keepers {
     pub fn new(data: DataDir, random: Rng) -> Self {
-        let (live, orphans, killed, is_unlucky, one_offs, events) = Default::default();
-        let state = State { data, random, live, orphans, killed, is_unlucky, one_offs, events };
+        let (live, orphans, killed, is_unlucky, one_offs, freeze, events) = Default::default();
+        let state =
+            State { data, random, live, orphans, killed, is_unlucky, one_offs, freeze, events };
         Self(Arc::new(Mutex::new(state)))
     }
 
@@ -146,6 +157,12 @@ impl State {
 
     pub fn running(&self) -> impl Iterator<Item = &Assignment> {
         self.running_tasks().map(|it| &it.assignment)
+    }
+
+    /// Whether a snapshot has frozen the task.
+    pub fn is_paused(&self, task: TaskId) -> bool {
+        let freeze = self.freeze.as_ref().filter(|it| it.holder.strong_count() > 0);
+        freeze.is_some_and(|it| clock::now() < it.until && it.tasks.contains(&task))
     }
 
     pub fn is_in_first_run(&self, task: TaskId) -> bool {
@@ -344,6 +361,18 @@ impl Executor for Keepers {
         state.one_offs.push(OneOff { exit_at, stop: stop.wanted, output: ends.output });
         state.events.push(Event::OneOffStarted(command.clone()));
         ready(Ok(session)).boxed()
+    }
+
+    fn freeze(&self, plan: Plan) -> BoxFuture<'_, anyhow::Result<Frozen>> {
+        let (held, began) = (Arc::new(()), clock::now());
+        let (until, holder) = (began + plan.timeout.as_millis() as u64, Arc::downgrade(&held));
+        self.lock().freeze = Some(Freeze { tasks: plan.processes, until, holder });
+        let thaw = async move {
+            drop(held);
+            anyhow::ensure!(clock::now() < until, FreezeError::Late);
+            Ok(Duration::from_millis(clock::now() - began))
+        };
+        ready(Ok(Frozen { time_left: plan.timeout, thaw: thaw.boxed() })).boxed()
     }
 
     fn emulates_containers(&self) -> bool {

@@ -5,8 +5,10 @@ pub mod client;
 mod early_answer;
 mod failure;
 mod json;
+mod standbys;
 mod types;
 
 pub use backups::*;
 pub use failure::*;
+pub use standbys::*;
 pub use types::*;

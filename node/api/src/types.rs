@@ -17,7 +17,7 @@ use mesh_wire::log::Stream;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{backups::VolumeBackupView, json::json};
+use crate::{backups::VolumeBackupView, json::json, standbys::StandbyView};
 
 /// Set on a read that could not be confirmed with a quorum or a supervisor.
 pub const STALE_HEADER: &str = "mesh-stale";
@@ -323,9 +323,13 @@ json! {
         last_backup_at: Option<Timestamp>,
         #[serde(default)]
         backup: VolumeBackupView,
-        /// The files that restores have replaced. Their nodes are among `unused_copies`.
+        /// Data that was set aside under another name. Its nodes are among `unused_copies`.
         #[serde(default)]
         set_aside: Vec<SetAsideView>,
+        #[serde(default)]
+        standbys: Vec<StandbyView>,
+        /// Why too few standby copies are recent enough.
+        standbys_behind: Option<String>,
     }
     SetAsideView {
         /// It can be exported, mounted or deleted under this name.
@@ -345,6 +349,9 @@ json! {
         bytes_sent: Option<u64>,
         waiting_for: Option<String>,
         error: Option<String>,
+        /// The destination was a standby, and the source has become one.
+        #[serde(default)]
+        swapped_with_standby: bool,
     }
     UseVolume {
         node: String,

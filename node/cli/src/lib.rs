@@ -11,6 +11,7 @@ mod modules;
 mod once;
 pub mod output;
 mod progress;
+mod prompt;
 mod remote;
 mod replay;
 mod wait;

@@ -107,6 +107,10 @@ opaque_id!(
     /// One write, the same on each retry.
     RequestId
 );
+opaque_id!(
+    /// A set of volumes that has standby copies.
+    StandbyId
+);
 
 /// A slot's number within its service, from 1.
 pub type SlotNo = u32;

@@ -50,6 +50,11 @@ pub fn duration(duration: Duration) -> impl Display {
     humantime::format_duration(Duration::from_millis(crate::time::millis(duration)))
 }
 
+/// Rounded up to whole seconds, for an age or an upper bound.
+pub fn seconds(duration: Duration) -> impl Display {
+    self::duration(Duration::from_secs(crate::time::millis(duration).div_ceil(1000)))
+}
+
 /// "512 B", "1.5 GiB".
 pub fn bytes(count: u64) -> String {
     match count.max(1).ilog(1024).min(4) {

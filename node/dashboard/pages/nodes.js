@@ -22,23 +22,40 @@ const condition = (node) =>
 const action = (button, node) =>
   button(["drained", "removing"].includes(node.availability) ? activate(node) : drain(node), "admin");
 
+/** @param {Schemas["VolumeView"]} volume */
+const standbysOf = (volume) => (volume.standbys ?? []).map((it) => it.node);
+
+/**
+ * What would happen if the node died now.
+ * @param {Schemas["NodeRisk"]} risk
+ */
+function consequences({ loses, stops, loses_quorum }) {
+  const all = [...loses, ...stops].map((it) => it.message);
+  if (loses_quorum) all.push("the mesh would have no quorum");
+  return all.length > 0 ? all.map((it) => html`<div>${it}</div>`) : "Nothing would stop or be lost.";
+}
+
 /** @param {Live} live */
 function follow(live) {
   /** @type {Feed<Schemas["TaskStats"][]>} */
   const stats = live.feed("stats", { pause: (tasks) => 2_000 + statsPause(tasks) });
   /** @type {Feed<Schemas["VolumeView"][]>} */
   const volumes = live.feed("volumes", { pause: 30_000 });
+  /** @type {Feed<Schemas["NodeRisk"][]>} */
+  const risks = live.feed("risks", { pause: 10_000 });
   return {
+    /** @param {Node} node */
+    riskOf: (node) => risks.data?.find((it) => it.node === node.name && !node.successor),
     /** @param {Node} node */
     tasksOn: (node) => stats.data?.filter((it) => it.node === node.name && !node.successor),
     /** @param {Node} node */
-    volumesOn: (node) => volumes.data?.filter((it) => [...it.nodes, ...it.unused_copies].includes(node.name)),
+    volumesOn: (node) => volumes.data?.filter((it) => [...it.nodes, ...it.unused_copies, ...standbysOf(it)].includes(node.name)),
   };
 }
 
 /** @param {Context} context */
 export function nodesPage({ live, nodes, button }) {
-  const { tasksOn, volumesOn } = follow(live);
+  const { tasksOn, volumesOn, riskOf } = follow(live);
   /** @param {Node} node */
   const row = (node) => {
     const { cpu, memory } = total(tasksOn(node) ?? []);
@@ -58,9 +75,11 @@ export function nodesPage({ live, nodes, button }) {
     if (!nodes.data) return waiting("Nodes", nodes);
     const join = `meshnode start --join ${nodes.data[0]?.address} --token-file FILE`;
     const advice = html`A mesh needs three nodes to survive losing one. On another host, put the output of <code>meshnode token</code> in a file, and run:`;
+        const risks = nodes.data.flatMap((it) => riskOf(it) ?? []).map((it) => [nodeLink(it.node), consequences(it)]);
     return html`${heading([], "Nodes")}
       <p class="lead">CPU and memory are totals for each node's tasks. 100% is one core.</p>
       ${table(["Node", "State", "Role", "Version", "CPU", "Memory", "Tasks", "Volumes", "Action"], nodes.data.map(row))}
+            ${risks.length > 0 ? section("If a node died now", table(["Node", "What would stop or be lost"], risks)) : nothing}
       ${nodes.data.length < 3 ? empty(advice, join) : nothing}`;
   };
 }
@@ -70,14 +89,16 @@ export function nodesPage({ live, nodes, button }) {
  * @param {string} name
  */
 export function nodePage({ live, nodes, button }, name) {
-  const { tasksOn, volumesOn } = follow(live);
+  const { tasksOn, volumesOn, riskOf } = follow(live);
   const above = [html`<a href="#/nodes">Nodes</a>`];
   return () => {
     if (!nodes.data) return waiting(name, nodes);
     const node =
       nodes.data.find((it) => it.name === name && !it.successor) ?? nodes.data.find((it) => it.name === name);
     if (!node) return html`${heading(above, name)}${empty("The mesh has no node with this name.")}`;
-    const [tasks, volumes] = [tasksOn(node), volumesOn(node)];
+    const [tasks, volumes, risk] = [tasksOn(node), volumesOn(node), riskOf(node)];
+    /** @param {Schemas["VolumeView"]} volume */
+    const copy = (volume) => (standbysOf(volume).includes(name) ? "a standby copy" : "an unused copy");
     const taskRows = tasks?.map((it) => [
       html`<a href=${to("services", it.project, it.service)}>${fullName(it)}.${it.slot}</a>`,
       percent(it.cpu),
@@ -87,7 +108,7 @@ export function nodePage({ live, nodes, button }, name) {
     const volumeRows = volumes?.map((it) => [
       it.name,
       it.used_by.length > 0 ? it.used_by.map((user) => html`${serviceLink(user)} `) : "–",
-      it.moving_to ? `moving to ${it.moving_to}` : it.nodes.includes(name) ? "–" : "an unused copy",
+      it.moving_to ? `moving to ${it.moving_to}` : it.nodes.includes(name) ? "–" : copy(it),
     ]);
     const unknown = Object.entries(node.unknown_tasks).map(([id, what]) => ({
       tone: /** @type {const} */ ("warning"),
@@ -111,8 +132,9 @@ export function nodePage({ live, nodes, button }, name) {
           "Labels",
           Object.entries(node.labels)
             .map(([key, value]) => `${key}=${value}`)
-            .join(", "),
+                        .join(", "),
         ],
+        ["If it died now", risk && consequences(risk)],
       ])}</div>
       <div class="columns">
         ${section("Tasks", taskRows?.length ? table(["Task", "CPU", "Memory", "Requests"], taskRows) : empty(noTasks))}

@@ -1,4 +1,4 @@
-// The list of volumes, with the state of their backups.
+// The list of volumes, with the state of their backups and standby copies.
 
 import { bytes, count } from "../format.js";
 import { ago, empty, heading, nodeLink, notices, serviceLink, state, table, waiting } from "../parts.js";
@@ -28,6 +28,9 @@ export function followBackups(live, pause) {
       ...all.flatMap(({ name, backup }) =>
         (backup?.problems ?? []).map((it) => notice("bad", html`Backups of <a href="#/volumes">${name}</a>`, it)),
       ),
+            ...all.flatMap(({ name, lost, standbys_behind: why }) =>
+        why && !lost ? [notice("bad", html`The standby copies of <a href="#/volumes">${name}</a> are behind`, why)] : [],
+      ),
       ...(target.data?.problems ?? []).map((it) => notice("bad", "Backups of the catalog", it)),
       ...(unprotected > 0 ? [notice("warning", `${count(unprotected, "volume")} without backups`, advice)] : []),
     ];
@@ -43,11 +46,19 @@ function home({ nodes, unused_copies, lost, restoring, moving_to }) {
   return lost ? html`${links}${state("lost")}` : links;
 }
 
+/** @param {Schemas["StandbyView"]} standby */
+function standby({ node, age_seconds: age, filling }) {
+  const note = typeof age === "number" ? `${age} s old` : filling ? state("filling", "busy") : state("not usable", "bad");
+  return html`<div>${nodeLink(node)} ${note}</div>`;
+}
+
 /** @param {Volume} volume */
 const row = (volume) => [
   volume.path ? html`${volume.name} <code>${volume.path}</code>` : volume.name,
   bytes(volume.bytes),
-  home(volume),
+    home(volume),
+  volume.standbys?.length ? volume.standbys.map(standby) : "–",
+
   volume.used_by.length > 0 ? volume.used_by.map((user) => html`${serviceLink(user)} `) : "–",
   volume.last_backup_at ? ago(volume.last_backup_at) : volume.backup?.enabled ? "Never" : "Off",
   volume.backup?.verified_at ? ago(volume.backup.verified_at) : volume.last_backup_at ? "Never" : "–",
@@ -56,7 +67,7 @@ const row = (volume) => [
 /** @param {import("../main.js").Context} context */
 export function volumesPage({ live }) {
   const { volumes, target, problems } = followBackups(live, 5_000);
-  const headings = ["Volume", "Size", "Home", "Used by", "Last backup", "Last verification"];
+  const headings = ["Volume", "Size", "Home", "Standby copies", "Used by", "Last backup", "Last verification"];
   return () => {
     if (!volumes.data) return waiting("Volumes", volumes);
     return html`${heading([], "Volumes")}

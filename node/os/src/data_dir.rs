@@ -110,6 +110,11 @@ impl DataDir {
         self.0.join("pending-restore")
     }
 
+    /// For each set of volumes that this node has sent to standbys, the version of its last snapshot.
+    pub fn snapshot_versions(&self) -> PathBuf {
+        self.0.join("snapshot-versions")
+    }
+
     /// restic's cache of the backup repository's index.
     pub fn restic_cache(&self) -> PathBuf {
         self.0.join("restic-cache")

@@ -9,6 +9,8 @@ use mesh_core::{
     policy::{Decision, Topic},
 };
 
+use crate::failover;
+
 #[derive(Default)]
 pub struct Answers {
     decisions: BTreeMap<Topic, Decision>,
@@ -37,8 +39,8 @@ enum Facts {
     },
     Course(Index, Course),
     Scale(Scale),
-    /// The task, and the index at which its node last changed.
-    Task(Option<(Task, Option<Index>)>),
+    /// The task, the index at which its node last changed, and its best standby copy's offer.
+    Task(Option<(Task, Option<Index>, Option<Index>)>),
 }
 
 impl Premise {
@@ -59,7 +61,8 @@ impl Premise {
             Topic::Loss(task) | Topic::Duplicate { task, .. } => {
                 Facts::Task(service.tasks.get(&task).map(|task| {
                     let node = task.node.and_then(|node| catalog.nodes.get(&node));
-                    (task.clone(), node.map(|node| node.changed_at))
+                    let offer = failover::best_offer(catalog, service, task);
+                    (task.clone(), node.map(|node| node.changed_at), offer)
                 }))
             }
         };

@@ -33,7 +33,7 @@ pub use answers::{Answers, Premise};
 pub use bindings::{COMMANDS_AT_ONCE, variable};
 pub use draft::{AttemptId, Input};
 use draft::{Draft, RolloutEdit, ServiceEdit, SlotEdit, TaskEdit};
-use mesh_core::model::Schedule;
+use mesh_core::model::{Schedule, Task};
 use outbox::Outbox;
 pub use outbox::{BindingCommand, Outcome};
 pub use relocation::preview_drain;
@@ -66,7 +66,8 @@ fn run_duties(draft: &mut Draft, out: &mut Outbox) {
     }
 
     // 3. Settle which task holds each slot, since scaling and rollouts count those tasks. A
-    //    scheduled run never fails over: its lost task may already have done its work.
+    //    scheduled run is never rescheduled: its lost task may already have done its work. Its
+    //    volumes can still fail over, for the next run.
     draft.apply(data::stop_for_volume_move(draft));
     draft.apply(sidecars::follow_main_scale(draft));
     if schedule.is_none() {
@@ -74,10 +75,13 @@ fn run_duties(draft: &mut Draft, out: &mut Outbox) {
             draft.apply(failover::resolve_duplicate(draft, &task, out));
         }
         draft.apply(failover::stop_replaced_on_wiped_hosts(draft));
-        draft.apply(failover::handle_lost_tasks(draft, out));
+        let has_standby =
+            |it: &Task| failover::awaited_set(draft.catalog, &draft.service, it).is_some();
+        draft.apply(failover::handle_lost_tasks(draft, has_standby, out));
         draft.apply(sidecars::stop_orphans(draft));
         draft.apply(sidecars::follow_successors(draft));
     }
+    draft.apply(failover::await_failover(draft, out));
 
     // 4. Decide which slots exist, and at which revision. Dependencies come first, because a new
     //    slot gets the target revision only once they are ready.

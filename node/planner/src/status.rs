@@ -5,8 +5,8 @@ use mesh_core::{
     codec::{Feature, Since},
     ids::ServiceName,
     model::{
-        Binding, EndedTask, Intent, Judgement, Phase, Reprieve, Role, RolloutState, Scale, Service,
-        Task, TaskState,
+        Binding, EndedTask, Intent, Judgement, Phase, Role, RolloutState, Scale, Service, Task,
+        TaskState,
     },
     report::{Reports, TaskReport},
     status::{
@@ -292,12 +292,11 @@ impl<'a> Sources<'a> {
     }
 
     fn is_blocked(&self) -> bool {
-        let stays = |task: &Task| task.reprieve == Some(Reprieve::Stay);
         let is_lost_data = |it: &Waiting| matches!(it, Waiting::LostData { .. });
         let waits_for_data =
             self.at_rest && !self.waiting.is_empty() && self.waiting.iter().all(is_lost_data);
         let waits_for_node =
-            || self.awaited_node().is_some() && self.service.tasks.values().any(stays);
+            || self.awaited_node().is_some() && self.service.tasks.values().any(Task::stays);
         self.waiting.iter().any(Waiting::is_halt)
             || self.service.rollout.is_active() && (waits_for_data || waits_for_node())
     }

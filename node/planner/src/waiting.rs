@@ -56,6 +56,10 @@ pub enum Waiting {
     LostExit { slot: String, node: String },
     #[error("the lease of node {node} to expire, because singleton {slot} may still run there")]
     Lease { slot: String, node: String },
+    #[error("the standbys of {slot} to report their copies, because node {node} is lost")]
+    Standbys { slot: String, node: String },
+    #[error("the lease of lost node {node} to expire; {slot} then fails over to its standby")]
+    Failover { slot: String, node: String },
     #[error("{0}, as the pace policy asked")]
     Hold(Timestamp),
     #[error("`meshnode rollout resume {service}`: {reason}")]

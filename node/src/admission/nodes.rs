@@ -44,6 +44,7 @@ pub async fn remove(
     let node = catalog.find_node(name)?;
     if discards {
         node_removal::refuse_reused_name(&catalog, name, node)?;
+        node_removal::refuse_if_standby(&catalog, node.id)?;
     }
     let (mut copies, has_paths) = find_data(net, &catalog, node, force).await?;
     let commands = node_removal::removal_of(&catalog, node, mode, &copies.found, has_paths)?;
@@ -115,6 +116,7 @@ async fn discard_data(
     catalog: &Catalog,
     node: NodeId,
 ) -> Result<Changed, Failure> {
+    node_removal::refuse_if_standby(catalog, node)?;
     let copies = find_copies(&admission.net, catalog, node).await;
     choice::record(admission, catalog, &copies, write_deadline()).await?;
     let catalog = admission.replica.fresh(write_deadline()).await?;
@@ -138,7 +140,13 @@ async fn prepare_for_loss(
             copies::describe_on(net, catalog, (name, volume.in_engine), others.collect()).await;
         let list = text::list(&others);
         let choose = format!("`meshnode volume use {name} NODE --accept-data-loss`");
+        let has_standby = catalog.standbys.of_volume(name).is_some_and(|it| !it.nodes.is_empty());
         warnings.push(match (discards, others.is_empty()) {
+            (false, _) if has_standby => format!(
+                "volume {name} was on {lost}; unless it fails over by itself, run `meshnode volume \
+                 failover {name}`"
+            ),
+
             (false, true) => format!(
                 "volume {name} was only on {lost}; restore it with `meshnode volume import {name} \
                  FILE`"

@@ -12,7 +12,7 @@ use actix::{
 use mesh_core::{
     agent::{Action, Agent, Lease, Runner},
     catalog::Catalog,
-    ids::{ServiceId, TaskId},
+    ids::{Index, ServiceId, TaskId},
     model::TaskState,
     report::Report,
 };
@@ -157,7 +157,7 @@ impl AgentActor {
                 (input.desired.run, input.desired.lease) = (run, lease)
             }
             (Action::Probe { .. }, _) => input.probes += 1,
-            (Action::Renew(until), _) => input.desired.lease = Some(until),
+            (Action::SetLease(until), _) => input.desired.lease = until,
             (Action::Stop, _) => input.desired.stop = input.desired.run,
             (Action::Free, _) => input.desired.release = true,
         });
@@ -210,6 +210,10 @@ impl AgentActor {
 
     pub fn report_on(&self, service: ServiceId) -> Option<Report> {
         self.agent.snapshot(service)
+    }
+
+    pub fn are_fenced(&self, tasks: &[TaskId], index: Index) -> bool {
+        self.agent.are_fenced(tasks, index)
     }
 
     pub fn healthy_tasks(&self, service: ServiceId) -> Vec<HealthyTask> {

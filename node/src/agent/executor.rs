@@ -5,6 +5,7 @@ use std::{
     collections::BTreeMap,
     io,
     net::{Ipv4Addr, SocketAddr},
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -14,6 +15,7 @@ use mesh_gateway::sockets;
 use mesh_keeper::{
     client::{Connection, Keepers},
     discovery::{self, KeeperProcess},
+    freezer::{self, Plan},
     leftovers,
     session::{Session, stop::Stop},
 };
@@ -22,6 +24,13 @@ use mesh_wire::{keeper::Workload, session::Invocation};
 
 /// Keeps others from choosing a port, until it is dropped.
 pub type PortLock = Box<dyn Any + Send + Sync>;
+
+/// Dropping it thaws the tasks too, but does not wait for that.
+pub struct Frozen {
+    pub time_left: Duration,
+    /// Gives how long they were frozen. An error means that they may have run before.
+    pub thaw: BoxFuture<'static, Result<Duration>>,
+}
 
 pub trait Executor: Send + Sync {
     /// Every task that has a directory or a keeper, with the keeper if one was seen.
@@ -53,6 +62,9 @@ pub trait Executor: Send + Sync {
         invocation: Invocation,
         stop: Stop,
     ) -> BoxFuture<'a, Result<Session>>;
+
+    /// Returns once no process of the tasks can write.
+    fn freeze(&self, plan: Plan) -> BoxFuture<'_, Result<Frozen>>;
 
     /// Whether containers run as plain processes, with no Docker engine. Only the simulator's do.
     fn emulates_containers(&self) -> bool {
@@ -113,6 +125,13 @@ impl Executor for LocalExecutor {
         stop: Stop,
     ) -> BoxFuture<'a, Result<Session>> {
         Session::of_one_off(workload, invocation, stop).boxed()
+    }
+
+    fn freeze(&self, plan: Plan) -> BoxFuture<'_, Result<Frozen>> {
+        Box::pin(async move {
+            let frozen = freezer::freeze(&self.data, plan).await?;
+            Ok(Frozen { time_left: frozen.time_left, thaw: frozen.thaw().boxed() })
+        })
     }
 
     fn reserve_port(&self, port: u16) -> Option<PortLock> {

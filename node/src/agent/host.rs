@@ -9,6 +9,7 @@ use std::{
 use anyhow::Result;
 use bollard::Docker;
 use mesh_core::{
+    agent::Lease,
     catalog::{Catalog, state},
     ids::{NodeId, TaskId},
     model::Node,
@@ -18,9 +19,9 @@ use mesh_keeper::engine::{
     flaws::{self, Flaw, has_security_option},
     images::Images,
 };
-use mesh_os::data_dir::DataDir;
+use mesh_os::{clock, data_dir::DataDir};
 use mesh_restic::Repository;
-use mesh_wire::keeper::EngineAddress;
+use mesh_wire::{keeper::EngineAddress, peer};
 use nix::unistd::{User, geteuid};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -30,6 +31,8 @@ use super::{executor::Executor, freezes::Freezes, pending_restore::PendingRestor
 use crate::{catalog::Replica, images::ImageLibrary, net::Net, traffic::Router};
 
 const ENGINE_INFO_TTL: Duration = Duration::from_secs(60);
+const LEASE_TIMEOUT: Duration = Duration::from_secs(1);
+const LEASE_RETRY: Duration = Duration::from_millis(200);
 
 pub struct Dependencies {
     pub data: DataDir,
@@ -76,13 +79,13 @@ pub struct EngineInfo {
 }
 
 impl Host {
-    pub fn new(dependencies: Dependencies, executor: Arc<dyn Executor>) -> Self {
+    pub fn new(dependencies: Dependencies, executor: Arc<dyn Executor>) -> Result<Self> {
         let Dependencies { data, net, replica, router, images: library } = dependencies;
-        Self {
+        Ok(Self {
             me: net.me,
             instance: rand::random(),
             images: Images::new(&data),
-            pending_restore: PendingRestore::load(&data),
+            pending_restore: PendingRestore::load(&data)?,
             data,
             net,
             replica,
@@ -97,7 +100,7 @@ impl Host {
             user: User::from_uid(geteuid()).ok().flatten(),
             known_programs: Mutex::default(),
             engine_info: None.into(),
-        }
+        })
     }
 
     /// This node's record in the catalog.
@@ -108,6 +111,33 @@ impl Host {
     /// Waits until this node's catalog is known to be current.
     pub async fn until_registered(&self) {
         let _ = self.replica.registered.subscribe().wait_for(|it| *it).await;
+    }
+
+    /// Returns the first catalog for which `holds`, or the last one if the daemon is stopping.
+    pub async fn until(&self, holds: impl Fn(&Catalog) -> bool) -> Arc<Catalog> {
+        let mut catalogs = self.replica.subscribe();
+        let found = catalogs.wait_for(|it| holds(&it.catalog)).await.map(|it| it.catalog.clone());
+        found.unwrap_or_else(|_| self.replica.catalog())
+    }
+
+    /// Waits while a restore or a failover is about to replace a volume's or a host path's files.
+    pub async fn until_in_place(&self, key: &str) {
+        self.pending_restore.until_settled(|it| it == key).await;
+        self.until(|it| !it.standbys.is_installing(key, self.me)).await;
+    }
+
+    /// Asks the leader once. Also returns how long to wait before asking again.
+    pub async fn ask_for_lease(&self) -> (Option<Lease>, Duration) {
+        let (asked_at, timeout) =
+            (clock::monotonic(), self.net.allowing_for_distance(LEASE_TIMEOUT));
+        let deadline = tokio::time::Instant::now() + timeout;
+        match self.replica.ask_leader(|| peer::Lease {}, deadline).await {
+            // Renew often, so that most of the lease is left for an election or a restart.
+            Ok(Some((index, length))) => {
+                (Some(Lease { index, until: asked_at + length }), length / 10)
+            }
+            _ => (None, LEASE_RETRY),
+        }
     }
 
     pub fn repository(&self, catalog: &Catalog) -> Result<Repository> {

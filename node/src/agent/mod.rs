@@ -8,14 +8,17 @@ pub mod executor;
 mod freezes;
 mod gauges;
 mod host;
+mod image;
 pub mod inventory;
 pub mod one_off;
 mod pending_restore;
 mod prepare;
+mod receiver;
 pub mod remote_session;
 mod reporter;
 pub mod sessions;
 mod side_commands;
+pub mod standby;
 pub mod volumes;
 
 use std::{
@@ -33,7 +36,7 @@ use futures::StreamExt;
 use gauges::Gauges;
 pub use host::{Dependencies, Host};
 use mesh_core::{
-    agent::{Agent, Lease},
+    agent::Agent,
     catalog::{Command, NodeCommand},
     ids::{ServiceId, TaskId},
     membership::fencing_delay,
@@ -44,10 +47,11 @@ use mesh_core::{
 use mesh_keeper::session::Session;
 use mesh_os::clock;
 use mesh_wire::{keeper::Workload, peer, session::Invocation};
+use receiver::Receiver;
 use sessions::Sessions;
-use tokio::{sync::watch, time::Instant};
+use standby::Standbys;
+use tokio::sync::watch;
 
-const LEASE_CALL_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 /// What has happened to the node since its tasks were started.
@@ -64,7 +68,8 @@ pub struct AgentHandle {
     summary: watch::Receiver<Summary>,
     pub host: Arc<Host>,
     pub sessions: Arc<Sessions>,
-    pub receiver: Arc<volumes::Receiver>,
+    pub receiver: Arc<Receiver>,
+    pub standbys: Arc<Standbys>,
     pub sizes: Arc<volumes::Sizes>,
     gauges: Arc<Gauges>,
 }
@@ -76,14 +81,14 @@ impl AgentHandle {
         executor: Arc<dyn Executor>,
         profile: Profile,
         past: Past,
-    ) -> Self {
-        let host = Arc::new(Host::new(dependencies, executor));
+    ) -> Result<Self> {
+        let host = Arc::new(Host::new(dependencies, executor)?);
         let thawing = host.clone();
         actix::spawn(async move { thawing.freezes.thaw_leftovers(&thawing.data).await });
         let mut agent = Agent::new(host.me, profile.generation);
         if past.has_new_address {
             let recorded = host.node().map(|node| fencing_delay(&node));
-            agent.delay_singletons(recorded.unwrap_or_default().max(profile.lease()));
+            agent.delay_leases(recorded.unwrap_or_default().max(profile.lease()));
         }
         let (publisher, summary) = watch::channel(Summary::default());
         let Search { found, unreachable, late } =
@@ -99,9 +104,10 @@ impl AgentHandle {
             actor
         });
         host.router.begin();
-        let receiver = Arc::new(volumes::Receiver::new(host.clone()));
-        let (sessions, sizes, gauges) = Default::default();
-        let started = Self { actor, summary, host, receiver, sessions, sizes, gauges };
+        let (sessions, sizes, gauges): (_, Arc<volumes::Sizes>, _) = Default::default();
+        let standbys = Arc::new(Standbys::new(host.clone(), actor.clone(), sizes.clone()));
+        let receiver = Arc::new(Receiver::new(host.clone(), standbys.clone()));
+        let started = Self { actor, summary, host, receiver, standbys, sessions, sizes, gauges };
         let handle = started.clone();
         actix::spawn(async move {
             let Self { actor, host, .. } = &handle;
@@ -121,25 +127,20 @@ impl AgentHandle {
                 cleanup::watch_engine(host, profile.failure_timeout),
                 cleanup::keep_clean(host, actor),
                 handle.receiver.run(),
+                handle.standbys.run(),
                 volumes::keep_notes(host),
                 one_off::end_abandoned(host, profile.generation),
             );
         });
-        started
+        Ok(started)
     }
 
     async fn keep_lease(&self) {
         let mut summary = self.summary.clone();
         while summary.wait_for(|it| it.needs_lease).await.is_ok() {
-            let asked_at = clock::monotonic();
-            let mut pause = RETRY_PAUSE;
-            let deadline = Instant::now() + self.host.net.allowing_for_distance(LEASE_CALL_TIMEOUT);
-            let granted = self.host.replica.ask_leader(|| peer::Lease {}, deadline).await;
-            if let Ok(Some((index, length))) = granted {
-                let lease = Lease { index, until: asked_at + length };
+            let (lease, pause) = self.host.ask_for_lease().await;
+            if let Some(lease) = lease {
                 let _ = self.actor.send(Input::Lease(lease)).await;
-                // Renew often, so that most of the lease is left for an election or a restart.
-                pause = length / 10;
             }
             tokio::time::sleep(pause).await;
         }

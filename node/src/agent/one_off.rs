@@ -3,11 +3,11 @@
 
 use std::{collections::BTreeSet, fs, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use futures::future::join_all;
 use mesh_core::{
     agent::Assignment,
-    catalog::{Catalog, Command},
+    catalog::{Catalog, Command, view::standby},
     codec,
     ids::{ServiceId, TaskId},
     model::{Exit, Template},
@@ -17,6 +17,7 @@ use mesh_keeper::{
     engine::containers,
     session::{Ends, Session, stop},
 };
+use mesh_os::clock;
 use mesh_wire::{
     keeper::Workload,
     peer::OpenOneOff,
@@ -45,6 +46,10 @@ const ENGINE_TIMEOUT: Duration = Duration::from_secs(10);
 /// While a task stops, its output is dropped once its caller has read none for this long.
 const READER_TIMEOUT: Duration = Duration::from_secs(1);
 const POLL_PAUSE: Duration = Duration::from_millis(50);
+/// The shortest lease that a node has. The node has just heard from the leader when this begins.
+const FIRST_LEASE: Duration = Duration::from_secs(5);
+/// How long before its lease ends a task is killed.
+const LEASE_NOTICE: Duration = Duration::from_secs(1);
 
 /// Returns the session's id before the task is prepared, which may involve an image pull.
 pub async fn open(host: &Arc<Host>, sessions: &Arc<Sessions>, call: OpenOneOff) -> Result<u64> {
@@ -75,13 +80,17 @@ pub async fn open(host: &Arc<Host>, sessions: &Arc<Sessions>, call: OpenOneOff) 
             stop.cancel();
             sleep(longest_stop).await;
         };
+        let fenced = fence(&host, assignment.clone());
         let running = run(&host, assignment, invocation, false, &mut ends, &stop);
         let mut result = tokio::select! {
             result = running => result.context("the task cannot start"),
             () = overdue => Ok(None),
+            () = fenced => Err(anyhow!(
+                "the task was killed, because its node lost its lease, and its volume may fail over"
+            )),
         };
         if was_dropped {
-            result = Err(anyhow::anyhow!(
+            result = Err(anyhow!(
                 "the task was stopped, because its service was removed or its node was lost"
             ));
         }
@@ -101,6 +110,31 @@ pub async fn open(host: &Arc<Host>, sessions: &Arc<Sessions>, call: OpenOneOff) 
         let _ = output.send(Output::Exit(result.ok().flatten().unwrap_or(COULD_NOT_START))).await;
     });
     Ok(id)
+}
+
+/// Kills a task whose volume may fail over when the node's lease ends, as a keeper would.
+async fn fence(host: &Host, assignment: Assignment) {
+    let Assignment { service, task, slot, template, .. } = &assignment;
+    let needs_lease = |catalog: &Catalog| {
+        let service = catalog.services.get(service);
+        service.is_some_and(|it| standby::is_fenced(catalog, it, template, *slot))
+    };
+    'leased: loop {
+        host.until(needs_lease).await;
+        let (mut until, mut pause) = (clock::monotonic() + FIRST_LEASE, Duration::ZERO);
+        while needs_lease(&host.replica.catalog()) {
+            let renewing = async {
+                sleep(pause).await;
+                host.ask_for_lease().await
+            };
+            let left = until.since(clock::monotonic() + LEASE_NOTICE);
+            let Ok((lease, next_pause)) = timeout(left, renewing).await else { break 'leased };
+            (until, pause) = (lease.map_or(until, |it| it.until), next_pause);
+        }
+    }
+    let mut at_once = Template::clone(template);
+    at_once.stop.grace = Duration::ZERO;
+    remove(host, *task, &at_once, &containers::name(&assignment)).await;
 }
 
 /// Runs a task with no input and no network. It uses none of the service's data and needs no

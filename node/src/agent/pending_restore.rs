@@ -5,6 +5,7 @@
 
 use std::{fs, io, path::PathBuf};
 
+use anyhow::{Context, Result};
 use mesh_core::{catalog::Location, codec, ids::Index};
 use mesh_os::data_dir::{DataDir, sync_parent, write_durably};
 use serde::{Deserialize, Serialize};
@@ -39,10 +40,21 @@ pub struct PendingRestore {
 }
 
 impl PendingRestore {
-    pub fn load(data: &DataDir) -> Self {
+    /// A record that cannot be read is an error: without it, a task could start on the old files.
+    pub fn load(data: &DataDir) -> Result<Self> {
         let file = data.pending_restore();
-        let stored = fs::read(&file).ok().and_then(|it| codec::decode(&it).ok());
-        Self { file, current: watch::Sender::new(stored) }
+        let read = || match fs::read(&file) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => anyhow::Ok(None),
+            bytes => Ok(Some(codec::decode(&bytes?)?)),
+        };
+        let stored = read().with_context(|| {
+            format!(
+                "cannot read {}, which records a restore that was under way; if it is damaged, \
+                 delete it, and run that restore again",
+                file.display()
+            )
+        })?;
+        Ok(Self { file, current: watch::Sender::new(stored) })
     }
 
     pub fn get(&self) -> Option<Pending> {
@@ -69,5 +81,20 @@ impl PendingRestore {
             it.iter().flat_map(|it| &it.swaps).all(|it| !is_needed(it.destination.key()))
         };
         let _ = self.current.subscribe().wait_for(is_clear).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_damaged_record_is_an_error_and_a_missing_one_is_not() {
+        let directory = tempfile::tempdir().unwrap();
+        let data = DataDir::at(directory.path()).unwrap();
+        assert!(PendingRestore::load(&data).unwrap().get().is_none());
+        fs::write(data.pending_restore(), [1]).unwrap();
+        let error = PendingRestore::load(&data).err().unwrap();
+        assert!(error.to_string().contains("pending-restore"), "{error}");
     }
 }

@@ -5,15 +5,21 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result, bail};
 use mesh_core::{ids::NodeId, model::Exit};
 use mesh_wire::{
-    peer::{Call, CloseSession, KeepSession, ReadSession, WriteSession},
+    peer::{Call, CloseSession, Echo, KeepSession, ReadSession, WriteSession},
     session::{Input, Output},
 };
-use tokio::{sync::oneshot, time::timeout};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep, timeout},
+};
 
 use crate::net::Net;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 const KEEP_INTERVAL: Duration = Duration::from_secs(3);
+const PING_INTERVAL: Duration = Duration::from_millis(250);
+const PING_TIMEOUT: Duration = Duration::from_secs(2);
+const LONGEST_SILENCE: Duration = Duration::from_secs(4);
 
 /// The transfer stays open as long as this value lives, however slowly it is read.
 pub struct RemoteSession {
@@ -30,6 +36,28 @@ async fn call<T>(
 ) -> Result<T> {
     let reply = net.call(node, call, CALL_TIMEOUT).await;
     reply.context("the volume's node cannot be reached")?.map_err(anyhow::Error::msg)
+}
+
+/// Gives `work` up once `node` has been silent for a few seconds. A call's own timeout is far
+/// longer, because its reply may be large and the link slow.
+pub async fn unless_silent<T>(
+    net: &Arc<Net>,
+    node: NodeId,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let silence = async {
+        let mut heard_at = Instant::now();
+        while heard_at.elapsed() < net.allowing_for_distance(LONGEST_SILENCE) {
+            sleep(PING_INTERVAL).await;
+            if net.call(node, Echo { padding: Default::default() }, PING_TIMEOUT).await.is_ok() {
+                heard_at = Instant::now();
+            }
+        }
+    };
+    tokio::select! {
+        result = work => result,
+        () = silence => bail!("the volume's node cannot be reached"),
+    }
 }
 
 impl RemoteSession {

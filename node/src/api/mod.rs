@@ -22,6 +22,7 @@ mod releases;
 mod remote;
 mod restores;
 mod socket;
+mod standbys;
 mod stats;
 mod target;
 mod view;
@@ -62,6 +63,7 @@ fn routes() -> Vec<Route> {
         ingress::routes,
         contents::routes,
         volumes::routes,
+        standbys::routes,
         backups::routes,
         restores::routes,
         policies::routes,

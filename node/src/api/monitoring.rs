@@ -1,7 +1,7 @@
 //! Health and metrics.
 //!
 //! Only the node of a service's supervisor exports its metrics, and only the leader those of
-//! backups, so no series is duplicated.
+//! backups and standby copies, so no series is duplicated.
 
 use std::{
     fs,
@@ -43,6 +43,7 @@ use super::{
     view::{Reader, View},
 };
 use crate::{
+    agent::standby::{Statuses, read_statuses},
     membership::{Membership, STATES},
     supervisor::Supervisors,
     traffic::Gateway,
@@ -207,6 +208,23 @@ impl Metrics {
         );
     }
 
+    fn describe_standbys(&mut self, catalog: &Catalog, statuses: &Statuses) {
+        let (mut ages, mut behind) = (Vec::new(), Vec::new());
+        for set in catalog.standbys.in_use() {
+            for name in &set.volumes {
+                behind.push((vec![("volume", name.clone())], set.behind.is_some()));
+                ages.extend(set.nodes.iter().filter_map(|node| {
+                    let age = statuses.get(&(set.id, *node))?.age?;
+                    let node = ("standby_node", catalog.node_name(*node));
+                    Some((vec![("volume", name.clone()), node], age.as_secs()))
+                }));
+            }
+        }
+        self.each("meshnode_standby_age_seconds", "The age of a complete standby copy", ages);
+        let help = "Whether a volume has too few standby copies that are recent enough";
+        self.each("meshnode_standby_behind", help, behind);
+    }
+
     fn describe_services(&mut self, services: &[ServiceStatus]) {
         let labels = |it: &ServiceStatus| {
             vec![("project", it.project.clone()), ("service", it.name.clone())]
@@ -265,6 +283,7 @@ pub async fn metrics(
     metrics.describe_services(&services);
     if reader.replica.leads_a_quorum() {
         metrics.describe_backups(&catalog);
+        metrics.describe_standbys(&catalog, &read_statuses(&reader.net, &catalog, None).await);
     }
     gateway_metrics::register(&mut metrics.0, &catalog, gateway.report().await);
     stats::register(&mut metrics.0, &reader, &catalog).await;

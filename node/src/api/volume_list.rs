@@ -1,4 +1,4 @@
-//! The listing of volumes, with their sizes and the state of their backups.
+//! The listing of volumes, with their sizes, backups and standby copies.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -17,7 +17,8 @@ use mesh_core::{
 use mesh_os::clock;
 use mesh_wire::peer::ReadDataSizes;
 
-use super::view::Reader;
+use super::{standbys, view::Reader};
+use crate::agent::standby::read_statuses;
 
 const SIZE_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -25,7 +26,9 @@ pub async fn list(reader: Reader) -> Response {
     let view = reader.view().await;
     let catalog = &view.catalog;
     let sources = backups::sources(catalog);
-    let (sizes, users) = (sizes(&reader, catalog, &sources).await, state::volume_users(catalog));
+    let (sizes, statuses) =
+        tokio::join!(sizes(&reader, catalog, &sources), read_statuses(&reader.net, catalog, None));
+    let users = state::volume_users(catalog);
     let mut by_name = BTreeMap::<&String, Vec<&Source>>::new();
     sources.iter().for_each(|it| by_name.entry(&it.name).or_default().push(it));
     let mut set_aside = BTreeMap::<&String, Vec<SetAsideView>>::new();
@@ -81,6 +84,7 @@ pub async fn list(reader: Reader) -> Response {
             sizes.get(&(it.node, &it.location)).copied().or_else(last)
         };
         let arriving = state::move_of(catalog, path.unwrap_or(name));
+        let set = catalog.standbys.of_volume(name);
         VolumeView {
             name: name.clone(),
             nodes: volume.holders.iter().map(|node| catalog.node_name(*node)).collect(),
@@ -97,6 +101,8 @@ pub async fn list(reader: Reader) -> Response {
             last_backup_at: timetables.iter().map(Timetable::newest).min().flatten(),
             backup: describe_backups(catalog, &sources, &timetables),
             set_aside,
+            standbys: set.map(|it| standbys::describe(catalog, it, &statuses)).unwrap_or_default(),
+            standbys_behind: set.and_then(|it| it.behind.clone()),
         }
     });
     view.reply(Vec::from_iter(rows))

@@ -131,6 +131,9 @@ async fn moves(reader: Reader) -> Response {
             None => (None, None),
         };
         let VolumeMove { id, volumes, from, to, bytes, state, error, .. } = it;
+        let set = volumes.first().and_then(|it| catalog.standbys.of_volume(it));
+        let swapped_with_standby =
+            set.is_some_and(|it| (it.moved_from, it.home) == (Some(from), to));
         let [from, to] = [from, to].map(|node| catalog.node_name(node));
         MoveView {
             id,
@@ -142,6 +145,7 @@ async fn moves(reader: Reader) -> Response {
             bytes_sent,
             waiting_for,
             error,
+            swapped_with_standby,
         }
     };
     let moves = catalog.moves.iter().filter(|it| it.restore.is_none());

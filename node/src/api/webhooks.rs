@@ -4,7 +4,7 @@ use axum::{Json, extract::Path, response::Response};
 use mesh_api::{Changed, FailureKind, SetWebhook, WebhookSecret, WebhookView};
 use mesh_core::{
     catalog::{Catalog, Command, WebhookCommand, state::no_webhook},
-    codec::Feature,
+    codec::{self, Feature},
     model::{AccessRole::Admin, AlertKind},
 };
 
@@ -59,9 +59,9 @@ async fn set(
     let key = rand::random::<[u8; 32]>().to_vec();
     let secret = webhooks::secret(&key);
     let set = |catalog: &Catalog| {
-        // Asking for all must not raise the mesh's format. Setting a backup target adds the last.
-        let is_known =
-            |it: &AlertKind| *it != AlertKind::BackupFailed || catalog.has(Feature::Backups);
+        // Asking for all must not raise the mesh's format. The first use of a feature adds its kinds.
+        let has_all = catalog.has(Feature::Backups);
+        let is_known = |it: &AlertKind| has_all || codec::format_of(it) < Feature::Backups.level();
         let all = AlertKind::WORDS.iter().map(|(_, it)| *it).filter(is_known);
         let kinds = if events.is_empty() { all.collect() } else { events.into_iter().collect() };
         Ok(Command::Webhook(name, WebhookCommand::Set { url, key, kinds }))

@@ -135,7 +135,7 @@ impl Upload<'_> {
             is_per_node: source.is_per_node,
         };
         let (mesh, at, series, node) =
-            (catalog.mesh, snapshot.at, record.series, catalog.node_name(source.node));
+            (catalog.mesh, snapshot.at.wall, record.series, catalog.node_name(source.node));
         let backup = Backup { id: String::new(), mesh, at, node, series, size, subject };
         let progress = |it| report(JobReport::Progress(key.clone(), describe(it, size.bytes)));
         progress(Activity::Uploading(0));

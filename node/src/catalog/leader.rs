@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use mesh_core::{
     catalog::{Catalog, Verdict},
     ids::{Index, NodeId},
+    model::Presence,
 };
 use mesh_os::clock;
 use mesh_wire::peer::{Declined, Propose};
@@ -88,13 +89,14 @@ impl Replica {
         let _ = applied.wait_for(|it| it.log_id.map(|id| id.index) >= last_log_index).await;
     }
 
-    /// No lease is granted once a node's loss is committed, which is what fencing counts on.
+    /// No lease is granted once a node's loss or stop is committed, which is what fencing and the
+    /// loss of a failover are counted from.
     pub async fn grant_lease(&self, node: NodeId) -> Result<Option<(Index, Duration)>, Declined> {
         let catalog = self.confirmed().await?;
         Ok(catalog
             .nodes
             .get(&node)
-            .filter(|node| !node.is_lost())
+            .filter(|node| node.presence == Presence::Alive)
             .map(|node| (catalog.index, node.profile.lease())))
     }
 }

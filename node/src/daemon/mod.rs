@@ -165,5 +165,5 @@ async fn start_agent(
         let starting = AgentHandle::start(dependencies, platform.executor(), profile, past);
         actix::spawn(async { started.send(starting.await) });
     }));
-    Ok(agent.await?)
+    agent.await?
 }

@@ -117,6 +117,10 @@ async fn answer(daemon: Arc<Daemon>, key: Arc<[u8]>, request: Request) -> Vec<u8
             agent.sessions.add(backup::open(backups, call), None).map_err(to_wire)
         },
         ReadDataSizes call => agent.sizes.read(host, call.locations).await,
+        OpenStandby call => {
+            agent.standbys.open(call).and_then(|it| agent.sessions.add(it, None)).map_err(to_wire)
+        },
+        ReadStandbyCopies _ => agent.standbys.statuses(),
         SeekLog call => seek_log(data, call).await,
     }
 }

@@ -4,6 +4,7 @@ pub mod backups;
 pub mod encryption;
 pub mod host;
 mod links;
+pub mod risks;
 
 use std::sync::Arc;
 
@@ -32,12 +33,15 @@ impl Doctor {
         let (catalog, alive) = (self.replica.catalog(), self.alive.borrow().clone());
         let encryption = encryption::examine(&self.net, &catalog, &self.router, &alive);
         let restic = backups::restic(catalog.backups.target.is_some());
-        let (host, restic, encryption, links) =
-            tokio::join!(host::examine(&self.data, &self.engine), restic, encryption, links);
+        let (host, voters) = (host::examine(&self.data, &self.engine), self.replica.voters());
+        let risks = risks::assess(&self.net, &catalog, &voters);
+        let (host, restic, risks, encryption, links) =
+            tokio::join!(host, restic, risks, encryption, links);
         [
             host,
             restic,
             backups::examine(&catalog),
+            risks::examine(&catalog, &risks),
             self.ports().await,
             encryption::task_ports(&self.router),
             encryption,

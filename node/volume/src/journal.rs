@@ -1,5 +1,8 @@
 //! What the receiver has after a round, in the order of the walk. The next round is compared with
 //! it, so the receiver is never asked and reads nothing.
+//!
+//! A receiver that already has files sends a journal of its own first, as their signature. So the
+//! encoding of these records is part of the protocol between nodes.
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -19,8 +22,10 @@ pub enum Record {
 pub struct Stamp {
     pub kind: Kind,
     pub inode: u64,
-    /// The `ctime`, unless that might not reveal the next change.
-    pub changed: Option<(i64, u32)>,
+    /// The `ctime`.
+    pub changed: (i64, u32),
+    /// If not, the next change might leave the `ctime` as it is.
+    pub is_settled: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

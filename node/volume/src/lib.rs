@@ -1,5 +1,5 @@
-//! A volume's files: copied in rounds to another node or to a mirror, and written to and read from
-//! tar archives.
+//! A volume's files: copied in rounds to another node, a mirror or a standby copy, and written to
+//! and read from tar archives.
 //!
 //! A task may be changing the tree meanwhile, and the daemon may be root. So every name is opened
 //! from its directory's descriptor, and no link is ever followed.
@@ -14,6 +14,7 @@ mod mapped;
 mod mirror;
 mod sender;
 mod spool;
+mod standby;
 mod tree;
 mod writer;
 
@@ -21,6 +22,7 @@ pub use export::export;
 pub use import::import;
 pub use mirror::{Mirror, Stopped};
 pub use sender::{Findings, Sender, Sink};
+pub use standby::StandbyCopy;
 pub use tree::{
     changed_since, count_files, exchange, free_space, measure, remove_all, spare_space,
 };

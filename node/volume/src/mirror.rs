@@ -19,6 +19,8 @@ use crate::{
 
 /// The free space is checked again after this much has been written.
 const CHECK_EVERY_BYTES: u64 = 16 << 20;
+/// A local copy is cheap, and larger blocks make a smaller journal to go through while frozen.
+const BLOCK_BYTES: u64 = 16 << 10;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the copy was stopped")]
@@ -37,7 +39,8 @@ impl Mirror {
     /// `root` is an empty directory. The journal is kept in `scratch`.
     pub fn new(original: &Path, root: &Path, scratch: &Path) -> Result<Self> {
         let has_reflinks = original.metadata()?.dev() == root.metadata()?.dev() && can_clone(root);
-        Ok(Self { sender: Sender::new(original, scratch)?, root: root.into(), has_reflinks })
+        let sender = Sender::new(original, scratch)?.with_blocks_of(BLOCK_BYTES);
+        Ok(Self { sender, root: root.into(), has_reflinks })
     }
 
     /// What a mirror of a tree of `size` takes on disk.

@@ -20,12 +20,12 @@ use xxhash_rust::xxh3::xxh3_128;
 use crate::{
     journal::{Earlier, Kind, Piece, Record, Stamp},
     mapped,
-    spool::Spool,
+    spool::{Replay, Spool},
     tree::{self, HardLinks, Node},
 };
 
-/// About a database page or two, so that scattered writes resend little else.
-const BLOCK_BYTES: u64 = 16 << 10;
+/// The smallest page of most databases, so that scattered writes resend little else.
+const BLOCK_BYTES: u64 = 4 << 10;
 /// Small enough to be hashed and copied from the processor's cache.
 const READ_BYTES: u64 = 256 << 10;
 const TMPFS_MAGIC: u64 = 0x0102_1994;
@@ -59,20 +59,60 @@ impl<F: FnMut(Change) -> Result<()>> Sink for F {
 pub struct Findings {
     /// Something may have been written during the round. If not, the copy is of one instant.
     pub is_in_use: bool,
+    /// The tree differs from what the last round saw.
+    pub has_changes: bool,
     /// The entry with the latest `ctime`, as seen after it was copied.
     pub latest_change: Option<(SystemTime, String)>,
+}
+
+/// For a walk that only makes a journal.
+struct Discard;
+
+impl Sink for Discard {
+    fn apply(&mut self, _: Change) -> Result<()> {
+        Ok(())
+    }
+
+    fn write(&mut self, _: u64, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
 }
 
 pub struct Sender {
     root: File,
     scratch: PathBuf,
+    block_bytes: u64,
     earlier: Earlier,
+    /// The root's `ctime` in the last round. `None` if `earlier` is of another tree, whose inodes
+    /// and times say nothing about this one.
+    root_changed: Option<SystemTime>,
 }
 
 impl Sender {
     /// The journal is kept in `scratch`.
     pub fn new(root: &Path, scratch: &Path) -> Result<Self> {
-        Ok(Self { root: File::open(root)?, scratch: scratch.into(), earlier: Earlier::default() })
+        let (root, scratch, earlier) = (File::open(root)?, scratch.into(), Earlier::default());
+        Ok(Self { root, scratch, block_bytes: BLOCK_BYTES, earlier, root_changed: None })
+    }
+
+    pub(crate) fn with_blocks_of(self, block_bytes: u64) -> Self {
+        Self { block_bytes, ..self }
+    }
+
+    /// For a receiver that has the files of which `signature` was made.
+    pub fn resuming(root: &Path, scratch: &Path, signature: File) -> Result<Self> {
+        Ok(Self { earlier: Earlier::new(Replay::of(signature)?)?, ..Self::new(root, scratch)? })
+    }
+
+    /// Reads all of the receiver's tree at `root`. The result takes about 0.6% of its size.
+    pub fn signature(root: &Path, scratch: &Path) -> Result<File> {
+        Self::new(root, scratch)?.walk(true, &mut Discard)?.0.into_file()
+    }
+
+    /// Goes on with another tree, and sends only where that differs from what was sent.
+    pub fn switch_to(&mut self, root: &Path) -> Result<()> {
+        (self.root, self.root_changed) = (File::open(root)?, None);
+        Ok(())
     }
 
     /// If the tree does not change during a round, the receiver then has an exact copy. No round
@@ -80,11 +120,19 @@ impl Sender {
     ///
     /// `is_last` saves the time that it takes to tell which files the next round could skip.
     pub fn round(&mut self, is_last: bool, sink: &mut dyn Sink) -> Result<Findings> {
+        let (journal, findings) = self.walk(is_last, sink)?;
+        self.earlier = Earlier::new(journal.replay()?)?;
+        sink.apply(Change::End).map(|()| findings)
+    }
+
+    fn walk(&mut self, is_last: bool, sink: &mut dyn Sink) -> Result<(Spool<Record>, Findings)> {
         let began = SystemTime::now();
         // On tmpfs, not even the first write to a mapped page sets `ctime`.
         let trusts_times = !is_last && fs::fstatfs(&self.root)?.f_type as u64 != TMPFS_MAGIC;
         let mut walk = Walk {
             earlier: std::mem::take(&mut self.earlier),
+            is_same_tree: self.root_changed.is_some(),
+            block_bytes: self.block_bytes,
             journal: Spool::new(&self.scratch)?,
             settled_before: if trusts_times { began - SETTLING_TIME } else { UNIX_EPOCH },
             mapped: if trusts_times { mapped::inodes() } else { HashSet::new() },
@@ -94,14 +142,18 @@ impl Sender {
             sink,
         };
         walk.directory(&self.root, b"", 0, true)?;
-        walk.finish_directory(&self.root, &fs::fstat(&self.root)?, b"")?;
-        self.earlier = Earlier::new(walk.journal.replay()?)?;
-        walk.sink.apply(Change::End).map(|()| walk.findings)
+        let stat = fs::fstat(&self.root)?;
+        walk.finish_directory(&self.root, &stat, b"")?;
+        let changed = tree::change_time(&stat);
+        walk.findings.has_changes |= self.root_changed.replace(changed) != Some(changed);
+        Ok((walk.journal, walk.findings))
     }
 }
 
 struct Walk<'a> {
     earlier: Earlier,
+    is_same_tree: bool,
+    block_bytes: u64,
     journal: Spool<Record>,
     /// Unless it is `mapped`, an entry with an earlier `ctime` gets a new one when it changes.
     settled_before: SystemTime,
@@ -171,6 +223,7 @@ impl Walk<'_> {
 
     fn remove(&mut self, path: &[u8]) -> Result<()> {
         self.earlier.skip_entry()?;
+        self.findings.has_changes = true;
         self.sink.apply(Change::Remove(path.to_vec().into()))
     }
 
@@ -182,11 +235,7 @@ impl Walk<'_> {
             _ => Kind::Other,
         };
         let changed = (node.stat.st_ctime, node.stat.st_ctime_nsec as u32);
-        Stamp {
-            kind,
-            inode: node.stat.st_ino,
-            changed: self.is_settled(&node.stat).then_some(changed),
-        }
+        Stamp { kind, inode: node.stat.st_ino, changed, is_settled: self.is_settled(&node.stat) }
     }
 
     /// Returns whether the entry has changed.
@@ -203,17 +252,22 @@ impl Walk<'_> {
             return old.map_or(Ok(false), |_| self.remove(path).map(|()| true));
         };
         let stamp = self.stamp(&node);
-        let is_same_file =
-            old.as_ref().is_some_and(|it| (&it.kind, it.inode) == (&stamp.kind, stamp.inode));
-        let is_unchanged = is_same_file
-            && old.as_ref().and_then(|it| it.changed)
-                == Some((node.stat.st_ctime, node.stat.st_ctime_nsec as u32));
-        // A hard link is recreated each time, because its original may have been.
-        if let Some(old) =
-            old.clone().filter(|it| is_unchanged && matches!(it.kind, Kind::File | Kind::Other))
-        {
+        let is_same_file = old.as_ref().is_some_and(|it| {
+            it.kind == stamp.kind && (it.inode == stamp.inode || !self.is_same_tree)
+        });
+        let has_same_time = |it: &&Stamp| it.changed == stamp.changed && self.is_same_tree;
+        let untouched = old.as_ref().filter(|_| is_same_file).filter(has_same_time);
+        let is_unchanged = untouched.is_some_and(|it| it.is_settled);
+        self.findings.has_changes |= untouched.is_none();
+        let is_in_place = match stamp.kind {
+            Kind::File | Kind::Other => is_unchanged,
+            // A file is changed in place, so its links stay. Any other original may be made anew.
+            Kind::HardLink(_) => is_same_file && node.kind() == FileType::RegularFile,
+            Kind::Directory => false,
+        };
+        if is_in_place {
             self.links.note(&node, path);
-            self.record(&Record::Entry(name.to_vec().into(), old))?;
+            self.record(&Record::Entry(name.to_vec().into(), Stamp { is_settled: true, ..stamp }))?;
             return self.earlier.finish_entry(|it| self.journal.push(it)).map(|()| false);
         }
         let is_opened = matches!(stamp.kind, Kind::File | Kind::Directory);
@@ -262,8 +316,10 @@ impl Walk<'_> {
         self.sink.apply(Change::Open { path: path.to_vec().into(), is_new: !was_sent })?;
         // A clone leaves no pieces in the journal, so a file that has some was not cloned.
         let has_pieces = was_sent && self.earlier.is_at_piece();
-        if !has_pieces && self.sink.reflink(file, size)? {
-            at = size;
+        // Only its pieces can show that a mapped file, such as SQLite's index, has not changed.
+        let is_watched = size <= READ_BYTES && self.mapped.contains(&stat.st_ino);
+        if !has_pieces && !is_watched && self.sink.reflink(file, size)? {
+            (at, self.findings.has_changes) = (size, true);
         }
         while let Some(data) = next_data(file, at..size)? {
             at = data.start;
@@ -296,7 +352,8 @@ impl Walk<'_> {
             |it: &Range<u64>| (it.start - range.start) as usize..(it.end - range.start) as usize;
         let (mut changed, mut at) = (Vec::<Range<u64>>::new(), range.start);
         while at < range.start + count as u64 {
-            let block = at..((at / BLOCK_BYTES + 1) * BLOCK_BYTES).min(range.start + count as u64);
+            let end = (at / self.block_bytes + 1) * self.block_bytes;
+            let block = at..end.min(range.start + count as u64);
             let hash = xxh3_128(&self.buffer[within(&block)]);
             let hash = [hash as u64, (hash >> 64) as u64];
             let piece = Piece { offset: at, length: block.end - at, hash };
@@ -308,6 +365,7 @@ impl Walk<'_> {
                 _ => changed.push(block),
             }
         }
+        self.findings.has_changes |= !changed.is_empty();
         changed.iter().try_for_each(|it| self.sink.write(it.start, &self.buffer[within(it)]))
     }
 
@@ -317,6 +375,7 @@ impl Walk<'_> {
         while let Some(old) = self.earlier.piece_before(end)? {
             has_it |= Some(old) == piece;
             if piece.is_none_or(|new| old.offset != new.offset || old.length > new.length) {
+                self.findings.has_changes = true;
                 self.sink.apply(Change::Punch { offset: old.offset, length: old.length })?;
             }
         }

@@ -20,20 +20,33 @@ pub struct Replay<T>(BufReader<File>, PhantomData<T>);
 impl<T: Serialize> Spool<T> {
     /// The file has no name, so no crash leaves it behind.
     pub fn new(directory: &Path) -> Result<Self> {
-        Ok(Self(
-            BufWriter::with_capacity(BUFFER_BYTES, tempfile::tempfile_in(directory)?),
-            PhantomData,
-        ))
+        Ok(Self::to(tempfile::tempfile_in(directory)?))
+    }
+
+    pub fn to(file: File) -> Self {
+        Self(BufWriter::with_capacity(BUFFER_BYTES, file), PhantomData)
     }
 
     pub fn push(&mut self, item: &T) -> Result<()> {
         Ok(bincode::serde::encode_into_std_write(item, &mut self.0, standard()).map(drop)?)
     }
 
-    pub fn replay(self) -> Result<Replay<T>> {
+    /// Positioned at its start.
+    pub fn into_file(self) -> Result<File> {
         let mut file = self.0.into_inner()?;
         file.rewind()?;
-        Ok(Replay(BufReader::with_capacity(BUFFER_BYTES, file), PhantomData))
+        Ok(file)
+    }
+
+    pub fn replay(self) -> Result<Replay<T>> {
+        Replay::of(self.into_file()?)
+    }
+}
+
+impl<T> Replay<T> {
+    pub fn of(mut file: File) -> Result<Self> {
+        file.rewind()?;
+        Ok(Self(BufReader::with_capacity(BUFFER_BYTES, file), PhantomData))
     }
 }
 

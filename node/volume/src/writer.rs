@@ -8,7 +8,7 @@ use std::{
     ops::Range,
     os::unix::{ffi::OsStrExt, fs::FileExt},
     path::Path,
-    rc::Rc,
+    sync::Arc,
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -32,10 +32,10 @@ const WRITE_BEHIND_BYTES: u64 = 8 << 20;
 const NOT_ROOT: &str = "cannot preserve the file's owner; run meshnode as root";
 
 pub struct Writer {
-    root: Rc<File>,
+    root: Arc<File>,
     is_root_user: bool,
     /// The directory of the last path, as the next is mostly there too.
-    last: (Vec<u8>, Rc<File>),
+    last: (Vec<u8>, Arc<File>),
     open: Option<Open>,
     /// A new file may have attributes already, from its directory's default ACL.
     may_inherit: bool,
@@ -50,7 +50,7 @@ struct Open {
 
 impl Writer {
     pub fn new(root: &Path) -> Result<Self> {
-        let root = Rc::new(File::open(root)?);
+        let root = Arc::new(File::open(root)?);
         let may_inherit = root.get_xattr("system.posix_acl_default").is_ok_and(|it| it.is_some());
         Ok(Self {
             last: (Vec::new(), root.clone()),
@@ -211,7 +211,7 @@ impl Writer {
         }
     }
 
-    pub(crate) fn parent_to_change<'a>(&mut self, path: &'a [u8]) -> Result<(Rc<File>, &'a [u8])> {
+    pub(crate) fn parent_to_change<'a>(&mut self, path: &'a [u8]) -> Result<(Arc<File>, &'a [u8])> {
         let (directory, name) = split(path)?;
         // All changes to a directory come through here, so the cached one has never been deleted.
         if self.last.0 != directory {
@@ -227,7 +227,7 @@ impl Writer {
     }
 
     /// `may_make` creates missing directories on the way, because an archive need not list them.
-    fn directory(&self, path: &[u8], may_make: bool) -> Result<Rc<File>> {
+    fn directory(&self, path: &[u8], may_make: bool) -> Result<Arc<File>> {
         let mut directory = self.root.clone();
         for (depth, name) in path.split(|it| *it == b'/').filter(|_| !path.is_empty()).enumerate() {
             check(name)?;
@@ -236,7 +236,7 @@ impl Writer {
                 "the path is nested more than {} deep",
                 tree::MAX_DEPTH
             );
-            directory = Rc::new(match tree::open_directory(&directory, name) {
+            directory = Arc::new(match tree::open_directory(&directory, name) {
                 Err(Errno::NOENT) if may_make => {
                     fs::mkdirat(&*directory, name, Mode::RWXU)?;
                     let made = tree::open_directory(&directory, name)?;

@@ -11,6 +11,7 @@ pub mod log;
 pub mod peer;
 pub mod raft;
 pub mod session;
+pub mod standby;
 pub mod stored;
 pub mod tunnel;
 pub mod volume;

@@ -13,7 +13,7 @@ use std::{
 use mesh_core::{
     catalog::{BackupTarget, Catalog, Location, Verdict},
     codec,
-    ids::{Digest, Index, MeshId, NodeId, ServiceId, TaskId},
+    ids::{Digest, Index, MeshId, NodeId, ServiceId, StandbyId, TaskId},
     model::{Image, ImageKey, Login, Port, Profile},
     report::Report,
     routes::{Offer, OfferChange},
@@ -33,6 +33,7 @@ use crate::{
     log::{Cursor, LogId, Page, Window},
     raft::Types,
     session::{Input, Invocation, Output},
+    standby::CopyStatus,
     volume::{Contents, Measures, Transfer},
 };
 
@@ -254,6 +255,9 @@ calls! {
     Bulk OpenBackupJob since 3 { job: BackupJob, index: Index } -> Result<u64, String>;
     /// The disk space of each of these, if the node has measured it recently or can do so quickly.
     Bulk ReadDataSizes since 3 { locations: Vec<Location> } -> Vec<Option<u64>>;
+    /// Returns the number of a session in which the home sends the rounds of a standby copy.
+    Bulk OpenStandby since 3 { set: StandbyId, term: u64 } -> Result<u64, String>;
+    Work ReadStandbyCopies since 3 {} -> Vec<CopyStatus>;
 }
 
 /// The members as of one index. A node whose catalog is missing or far behind needs it to accept a

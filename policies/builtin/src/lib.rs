@@ -1,8 +1,8 @@
 //! meshnode's default behaviour: what the Compose file says, and nothing more.
 
 use mesh_policy::v2::{
-    admit, cleanup, judge, on_delete, on_duplicate, on_failure, on_node_lost, pace, placement,
-    scale,
+    Standby, admit, cleanup, judge, on_delete, on_duplicate, on_failure, on_node_lost, pace,
+    placement, scale,
 };
 
 mesh_policy::v2::export!(on_failure, cleanup, on_delete, on_node_lost, on_duplicate, pace);
@@ -40,13 +40,27 @@ fn on_delete(question: on_delete::Question) -> on_delete::Answer {
 
 fn on_node_lost(question: on_node_lost::Question) -> on_node_lost::Answer {
     use on_node_lost::{Answer, Reschedule};
-    match question.reschedule {
-        Reschedule::Always => Answer::reschedule("`reschedule` is always"),
-        Reschedule::Never => Answer::stay("`reschedule` is never"),
-        Reschedule::Auto if question.has_local_state => {
+    match (question.reschedule, question.standby()) {
+        (Reschedule::Never, _) => Answer::stay("`reschedule` is never"),
+        (_, Some(standby)) => fail_over(standby),
+        (Reschedule::Always, None) => Answer::reschedule("`reschedule` is always"),
+        (Reschedule::Auto, None) if question.has_local_state => {
             Answer::stay("The task has data on its node")
         }
-        Reschedule::Auto => Answer::reschedule("The task has no data on its node"),
+        (Reschedule::Auto, None) => Answer::reschedule("The task has no data on its node"),
+    }
+}
+
+/// After `stay`, the question comes again when another copy is the best.
+fn fail_over(Standby { copies, max_loss }: Standby) -> on_node_lost::Answer {
+    use on_node_lost::Answer;
+    let Some(best) = copies.first() else { return Answer::stay("No standby copy can be used") };
+    let seconds = best.loss.as_millis().div_ceil(1000);
+    let copy = format!("The copy on {} is missing up to {seconds}s of writes", best.node);
+    match max_loss {
+        Some(most) if best.loss <= most => Answer::reschedule(format!("{copy}, within `max_loss`")),
+        Some(_) => Answer::stay(format!("{copy}, more than `max_loss` allows")),
+        None => Answer::stay(format!("{copy}, and the volume has no `max_loss`")),
     }
 }
 
@@ -127,6 +141,22 @@ mod tests {
         assert_eq!(answer(None).slots, Some(2));
         assert_eq!(answer(Some(1000)).seconds, Some(2.0));
         assert_eq!(answer(Some(3000)).action, Action::Advance);
+    }
+
+    #[test]
+    fn a_volume_fails_over_only_within_its_max_loss() {
+        use on_node_lost::{Action, Question};
+        let action = |copies: &str, max_loss: &str| {
+            let mut question = Question { has_local_state: true, ..Question::default() };
+            question.context.extra =
+                format!(r#"{{"standby": {{"copies": [{copies}], "max_loss_ms": {max_loss}}}}}"#);
+            on_node_lost(question).action
+        };
+        let copy = r#"{"node": "n2", "loss_ms": 30000}"#;
+        assert_eq!(action(copy, "30000"), Action::Reschedule);
+        assert_eq!(action(copy, "29999"), Action::Stay);
+        assert_eq!(action(copy, "null"), Action::Stay);
+        assert_eq!(action("", "30000"), Action::Stay);
     }
 
     #[test]

@@ -22,4 +22,5 @@
 //! [`v2`] has a module for each hook. It is named after the contract's version.
 
 mod answers;
+mod standby;
 pub mod v2;

@@ -16,6 +16,7 @@
 //! assert_eq!(judge(Question::default()).share, Some(0.1));
 //! ```
 
+pub use crate::standby::{Standby, StandbyCopy};
 pub use types::{Bucket, Context, Label, Node, Revision, Signal, Traffic, Trigger};
 
 /// Types that several hooks share.

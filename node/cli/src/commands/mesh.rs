@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result};
 use mesh_api::{Check, NodeView, client, client::Client};
-use mesh_core::text;
+use mesh_core::{catalog::view::risks::NodeRisk, text};
 use serde_json::Value;
 
 use super::{backup, node};
@@ -69,14 +69,25 @@ async fn nodes(client: &Client) -> Result<()> {
         ("VERSION", |it| it.version.clone()),
         ("LABELS", |it| text::list(it.labels.iter().map(|(key, value)| format!("{key}={value}")))),
     ];
-    show(&client.nodes().await?, |nodes| {
+    // A node of an earlier version does not have this route.
+    let (nodes, risks) = tokio::join!(client.nodes(), client.get::<Vec<NodeRisk>>("risks"));
+    let risks = risks.unwrap_or_default();
+    show(&nodes?, |nodes| {
         table(nodes, columns);
         let voters = nodes.iter().filter(|it| it.voter);
         let alive = voters.clone().filter(|it| it.state == "alive").count();
         let hint = if nodes.len() < 3 { "; fault tolerance needs three nodes" } else { "" };
         match alive.checked_sub(voters.count() / 2 + 1).map(|it| text::count(it, "node failure")) {
-            Some(spare) => say(format_args!("\nThe mesh tolerates {spare}{hint}.")),
+            Some(spare) => say(format_args!("\nThe quorum tolerates {spare}{hint}.")),
             None => say("\nThe mesh has no quorum. It accepts no changes until more nodes return."),
+        }
+        let critical = risks.iter().filter(|it| it.is_single_point_of_failure());
+        let critical = Vec::from_iter(critical.map(|it| &it.node));
+        if !critical.is_empty() {
+            say(format_args!(
+                "Single points of failure: {}. `meshnode doctor` says what would stop or be lost.",
+                text::list(critical)
+            ));
         }
         for node in nodes {
             if node.successor.is_some() {

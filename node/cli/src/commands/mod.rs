@@ -8,6 +8,7 @@ mod deploy;
 pub mod dev;
 pub mod doctor;
 mod exec;
+mod failover;
 mod ingress;
 mod logs;
 mod mesh;

@@ -18,6 +18,7 @@ use crate::{
     flags,
     once::Once,
     output::{self, say},
+    prompt,
     wait::{WaitOptions, Waiter, Watch},
 };
 
@@ -164,11 +165,7 @@ async fn remove(client: &Client, options: RemoveOptions) -> Result<Exit> {
             .unwrap_or_default();
         if !preview.bystanders().is_empty() {
             describe_removal(&preview, true);
-            output::note("Continue? [y/N]");
-            let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
-            if !["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
-                return Err(FailureKind::Refused.because("cancelled; nothing was changed").into());
-            }
+            prompt::confirm()?;
         }
         request.confirmed = Some(preview.bystanders());
     }

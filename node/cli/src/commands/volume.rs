@@ -13,14 +13,17 @@ use futures::TryStreamExt;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use mesh_api::{
-    MoveView, MoveVolume, UseVolume, VolumeView,
+    MoveView, MoveVolume, StandbyView, UseVolume, VolumeView,
     client::{Client, Method, escape},
 };
 use mesh_core::{catalog::MoveState, ids::Index, text};
 use tokio::io::AsyncRead;
 use tokio_util::io::ReaderStream;
 
-use super::{restore, volume_backup};
+use super::{
+    failover::{self, Next},
+    restore, volume_backup,
+};
 use crate::{
     exit::{Exit, invalid},
     output::{self, Column, say, show, show_table},
@@ -34,12 +37,12 @@ const POLLS_MISSED: u32 = 100;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List volumes, with their nodes, sizes and last backups
+    /// List volumes, with their nodes, standby copies, sizes and last backups
     Ls,
     /// Move a volume to another node, with the tasks that use it
     Move {
         name: String,
-        #[arg(required_unless_present = "cancel")]
+        /// The node to move to [default: the volume's standby]
         node: Option<String>,
         /// Cancel a move that is in progress
         #[arg(long)]
@@ -47,6 +50,8 @@ pub enum Command {
         #[command(flatten)]
         wait: WaitOptions,
     },
+    /// Make a standby copy the volume, after saying how much that loses
+    Failover(failover::Options),
     /// Choose which node's copy of a volume to use, if there are several or its node is lost
     Use {
         name: String,
@@ -124,8 +129,21 @@ impl Archive {
 pub async fn run(client: &Client, command: Command) -> Result<Exit> {
     match command {
         Command::Ls => ls(client).await?,
-        Command::Move { name, node: Some(node), cancel: false, wait } => {
+        Command::Move { name, node, cancel: false, wait } => {
+            let node = match node {
+                Some(node) => node,
+                None => standby_of(client, &name).await?,
+            };
             return move_volume(client, &name, &node, &mut Waiter::new(&wait)?).await;
+        }
+        Command::Failover(options) => {
+            return match failover::fail_over(client, &options).await? {
+                Next::Exit(exit) => Ok(exit),
+                Next::MoveTo(node) => {
+                    move_volume(client, &options.name, &node, &mut Waiter::new(&options.wait)?)
+                        .await
+                }
+            };
         }
         Command::Move { name, .. } => {
             let path = format!("volumes/{}/move", escape(&name));
@@ -159,6 +177,21 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
     Ok(Exit::Done)
 }
 
+async fn standby_of(client: &Client, name: &str) -> Result<String> {
+    let all: Vec<VolumeView> = client.get("volumes").await?;
+    let standbys = all.into_iter().filter(|it| it.name == name).flat_map(|it| it.standbys);
+    let newest = standbys.min_by_key(|it| it.age_seconds.unwrap_or(u64::MAX)).map(|it| it.node);
+    newest.ok_or_else(|| invalid(format!("volume {name} has no standby; name a node to move to")))
+}
+
+fn describe_standby(StandbyView { node, age_seconds, filling, .. }: &StandbyView) -> String {
+    match age_seconds.map(Duration::from_secs) {
+        Some(age) => format!("{node} ({} old)", text::duration(age)),
+        None if *filling => format!("{node} (filling)"),
+        None => format!("{node} (not usable)"),
+    }
+}
+
 async fn ls(client: &Client) -> Result<()> {
     let columns: [Column<VolumeView>; _] = [
         ("VOLUME", |it| {
@@ -170,6 +203,7 @@ async fn ls(client: &Client) -> Result<()> {
             Some(node) => format!("{} (moving to {node})", it.nodes.join(", ")),
             None => it.nodes.join(", "),
         }),
+        ("STANDBYS", |it| text::list(it.standbys.iter().map(describe_standby))),
         ("UNUSED COPIES", |it| {
             let name = |node: &String| {
                 let set_aside = text::list(
@@ -189,11 +223,17 @@ async fn ls(client: &Client) -> Result<()> {
     ];
     let all: Vec<VolumeView> = client.get("volumes").await?;
     show_table(&all, columns);
-    for VolumeView { name, backup, .. } in &all {
-        backup
-            .problems
-            .iter()
-            .for_each(|it| output::warn(text::one_line(&format!("{name}: {it}"))));
+    for VolumeView { name, backup, standbys, standbys_behind, lost, .. } in &all {
+        let of_copy = |it: &StandbyView| {
+            Some(format!("the standby copy on {}: {}", it.node, it.problem.as_ref()?))
+        };
+        let of_standbys = match standbys_behind.as_ref().filter(|_| !lost) {
+            Some(why) => vec![format!("the standby copies are behind: {why}")],
+            None => standbys.iter().filter_map(of_copy).collect(),
+        };
+        for problem in backup.problems.iter().chain(&of_standbys) {
+            output::warn(text::one_line(&format!("{name}: {problem}")));
+        }
     }
     if all.iter().any(|it| it.backup.enabled && !it.backup.has_target) {
         output::warn(
@@ -275,6 +315,9 @@ async fn follow(client: &Client, name: &str, mut id: Option<Index>) -> Result<Ex
             (MoveState::Copying, Some(why)) => format!("waiting: {why}"),
             (MoveState::Copying, None) => format!("copying from {from} to {to}"),
             (MoveState::Switching, _) => "stopping its tasks, and sending the last changes".into(),
+            (MoveState::Done, _) if it.swapped_with_standby => {
+                format!("now on {to}; {from} becomes its standby")
+            }
             (MoveState::Done, _) => format!(
                 "now on {to}; the copy on {from} stays until `meshnode volume rm --unused {}`",
                 it.volumes.join(" ")

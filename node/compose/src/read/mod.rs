@@ -14,6 +14,7 @@ mod network;
 mod schedule;
 mod service;
 mod sidecar;
+mod standby;
 mod swarm;
 mod traefik;
 

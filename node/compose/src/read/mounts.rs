@@ -4,11 +4,14 @@ use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, path::Path};
 
 use mesh_core::{
     ids::Digest,
-    model::{BackupPolicy, File, MAX_FILE_BYTES, Mount, MountSource, NamedVolume, ServiceSpec},
+    model::{
+        BackupPolicy, File, MAX_FILE_BYTES, Mount, MountSource, NamedVolume, ServiceSpec,
+        StandbyPolicy,
+    },
 };
 use serde_json::json;
 
-use super::{backup, context::Context, engine_keys, files::inner_path};
+use super::{backup, context::Context, engine_keys, files::inner_path, standby};
 use crate::{
     Position,
     complete::resource_name,
@@ -61,6 +64,7 @@ struct Extension {
     backup: BackupPolicy,
     /// Where the file has changed `backup`.
     backup_at: Option<Position>,
+    standby: Option<(StandbyPolicy, Position)>,
 }
 
 impl Extension {
@@ -70,7 +74,9 @@ impl Extension {
             self.concurrent |= fields.flag("concurrent")?;
             let given = backup::read(fields, &mut self.backup)?.map(|it| it.at.clone());
             self.backup_at = given.or(self.backup_at.take());
-            Ok(())
+            fields.set("standby", &mut self.standby, |node| {
+                Ok(standby::read(node)?.map(|it| (it, node.at.clone())))
+            })
         })
     }
 }
@@ -101,6 +107,9 @@ fn read_mount(cx: &mut Context, node: &Node, spec: &mut ServiceSpec) -> Result<(
     } else if !entry.target.starts_with('/') {
         entry.target.insert(0, '/');
     }
+    if let Some((_, at)) = entry.extension.standby.as_ref().filter(|_| kind != Kind::Volume) {
+        return Err(at.error("only a volume can have a standby; put the data in a named volume"));
+    }
     let source = match kind {
         Kind::Volume => read_volume(cx, &mut entry, spec)?,
         Kind::Bind => match read_bind(cx, &mut entry, spec)? {
@@ -110,6 +119,7 @@ fn read_mount(cx: &mut Context, node: &Node, spec: &mut ServiceSpec) -> Result<(
         Kind::Tmpfs => return tmpfs(&entry, spec),
     };
     record_backup(&entry, &source, spec)?;
+    record_standby(&entry, &source, spec)?;
     let Entry { target, extension: Extension { shared, concurrent, .. }, .. } = entry;
     spec.settings.concurrent.extend(concurrent.then(|| target.clone()));
     let is_copy = matches!(source, MountSource::Copy(_));
@@ -138,6 +148,18 @@ fn record_backup(entry: &Entry, source: &MountSource, spec: &mut ServiceSpec) ->
         _ => return Ok(()),
     };
     spec.settings.backups.insert(key.clone(), backup.clone());
+    Ok(())
+}
+
+fn record_standby(entry: &Entry, source: &MountSource, spec: &mut ServiceSpec) -> Result<()> {
+    let (Some((policy, at)), MountSource::Volume(volume)) = (&entry.extension.standby, source)
+    else {
+        return Ok(());
+    };
+    if entry.extension.shared {
+        return Err(at.error("every node already sees shared storage, so it needs no standby"));
+    }
+    spec.settings.standbys.insert(volume.name.clone(), *policy);
     Ok(())
 }
 

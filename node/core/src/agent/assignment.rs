@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    catalog::{Catalog, state},
+    catalog::{Catalog, state, view::standby},
     codec::Since,
     ids::{NodeId, RevisionNo, ServiceId, ServiceName, SlotNo, TaskId},
     model::{Intent, Login, Mount, NetworkMode, OneOff, Role, Service, Task, Template},
@@ -34,6 +34,8 @@ pub struct Assignment {
     pub is_one_off: Since<2, bool>,
     /// For a sidecar, the task that it runs beside.
     pub main: Since<2, Option<TaskId>>,
+    /// It uses a volume that may fail over.
+    pub may_fail_over: Since<3, bool>,
 }
 
 /// Whether the catalog still has a use for a task.
@@ -72,6 +74,7 @@ impl Assignment {
                 .container()
                 .and_then(|it| service.logins.get(it.image.registry()))
                 .cloned(),
+            may_fail_over: Since(standby::is_fenced(catalog, service, &template, slot)),
             template,
             intent: Intent::Run,
             standing: Disposition::Wanted,
@@ -81,6 +84,11 @@ impl Assignment {
             is_one_off: Since(false),
             main: Since(None),
         }
+    }
+
+    /// Whether the task may run only while its node has a lease.
+    pub fn needs_lease(&self) -> bool {
+        self.template.singleton || *self.may_fail_over
     }
 
     /// Runs `command`, unless that is empty, without a replica's ports, ingress rules and hooks.

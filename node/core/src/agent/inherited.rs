@@ -49,8 +49,8 @@ impl Agent {
     }
 
     /// For a node with a new address: if it is a clone, the original may still hold the lease.
-    pub fn delay_singletons(&mut self, delay: Duration) {
-        self.singleton_delay = delay;
+    pub fn delay_leases(&mut self, delay: Duration) {
+        self.lease_delay = delay;
     }
 
     /// Stops an unplaced task only if a later catalog of the same history has dropped it.
@@ -108,8 +108,8 @@ impl Agent {
         let runner = self.runners.get(&task)?;
         let own = &runner.assignment;
         // It may still run at the old address, so it can be neither started nor reported as ended.
-        if own.template.singleton
-            && now < self.singletons_from
+        if own.needs_lease()
+            && now < self.leases_from
             && (runner.is_new() || runner.is_about_to_start())
         {
             return Some(

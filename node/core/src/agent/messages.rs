@@ -20,7 +20,8 @@ pub enum Action {
     Probe {
         run: u32,
     },
-    Renew(Timestamp),
+    /// The keeper must end the task by then. `None` lifts that limit.
+    SetLease(Option<Timestamp>),
     /// Have every node route connections to the task.
     Open,
     /// Withdraw the task from every node's routes, and drain its connections.

@@ -34,7 +34,8 @@ use crate::{
 /// How many bytes of failures one report carries in full. The rest are abridged.
 const FAILURE_BYTES: usize = 256 << 10;
 
-/// Permission to run singletons, from a leader that had a quorum.
+/// Permission to run singletons and the tasks of volumes that may fail over,
+/// from a leader that had a quorum.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Lease {
     /// The lease is valid only for assignments as of this index or later.
@@ -48,17 +49,17 @@ pub struct Agent {
     node: NodeId,
     generation: u64,
     runners: BTreeMap<TaskId, Runner>,
-    /// An index of the runners that are singletons, so that no step has to scan them all.
-    singletons: BTreeSet<TaskId>,
+    /// An index of the runners that need a lease, so that no step has to scan them all.
+    leased: BTreeSet<TaskId>,
     /// The runners that the catalog does not place on this node.
     unplaced: BTreeSet<TaskId>,
     /// The runners that cannot start until an unplaced one stops.
     held: BTreeSet<TaskId>,
     /// The tasks that may be running and have no runner, each with the reason.
     unreachable: BTreeMap<TaskId, String>,
-    /// No singleton starts for this long after the first catalog, that is, until `singletons_from`.
-    singleton_delay: Duration,
-    singletons_from: Timestamp,
+    /// None of those starts for this long after the first catalog, that is, until `leases_from`.
+    lease_delay: Duration,
+    leases_from: Timestamp,
     services: BTreeMap<ServiceId, Followed>,
     /// The catalog last followed. `stamp` is `None` until the shell has a current one.
     catalog: Catalog,
@@ -88,14 +89,14 @@ impl Agent {
     }
 
     fn add_runner(&mut self, runner: Runner) {
-        let Assignment { task, template, .. } = &runner.assignment;
-        self.singletons.extend(template.singleton.then_some(*task));
-        self.runners.insert(*task, runner);
+        let task = runner.assignment.task;
+        self.leased.extend(runner.assignment.needs_lease().then_some(task));
+        self.runners.insert(task, runner);
     }
 
     fn remove_runner(&mut self, task: TaskId) {
         self.runners.remove(&task);
-        self.singletons.remove(&task);
+        self.leased.remove(&task);
         self.unplaced.remove(&task);
         self.held.remove(&task);
     }
@@ -111,7 +112,7 @@ impl Agent {
             return;
         }
         if self.stamp.replace(stamp).is_none() {
-            self.singletons_from = now + self.singleton_delay;
+            self.leases_from = now + self.lease_delay;
         }
         let node = catalog.nodes.get(&self.node);
         let changed_at = node.map_or(0, |node| node.changed_at);
@@ -167,6 +168,10 @@ impl Agent {
                     runner.stamp = stamp;
                 }
                 runner.reassign(assignment, stamp, now);
+                match runner.assignment.needs_lease() {
+                    true => self.leased.insert(task),
+                    false => self.leased.remove(&task),
+                };
             }
             None if self.unreachable.contains_key(&task) => {}
             None => self.add_runner(Runner::new(assignment, stamp, now)),
@@ -201,11 +206,21 @@ impl Agent {
     }
 
     fn fenced_tasks(&self) -> impl Iterator<Item = TaskId> {
-        self.singletons.iter().copied().filter(|task| self.is_assigned(&self.runners[task]))
+        self.leased.iter().copied().filter(|task| self.is_assigned(&self.runners[task]))
     }
 
     pub fn needs_lease(&self) -> bool {
         self.fenced_tasks().next().is_some()
+    }
+
+    /// Whether a keeper would stop each of `tasks` if the lease ran out, as the catalog at `index`
+    /// requires. No failover is safe before that.
+    pub fn are_fenced(&self, tasks: &[TaskId], index: Index) -> bool {
+        let is_fenced = |task| {
+            !self.unreachable.contains_key(task)
+                && self.runners.get(task).is_none_or(|it| !it.awaits_lease())
+        };
+        self.stamp.is_some_and(|it| it.index >= index) && tasks.iter().all(is_fenced)
     }
 
     pub fn grant(&mut self, lease: Lease) {
@@ -241,8 +256,8 @@ impl Agent {
             }
             runner.hold = hold;
             let (taken, changed) = runner.step(now, lease);
-            if runner.hold.is_some() && now < self.singletons_from {
-                runner.wake_at = runner.wake_at.into_iter().chain([self.singletons_from]).min();
+            if runner.hold.is_some() && now < self.leases_from {
+                runner.wake_at = runner.wake_at.into_iter().chain([self.leases_from]).min();
             }
             if changed && self.unplaced.contains(&task) {
                 self.dirty.append(&mut self.held);

@@ -18,7 +18,7 @@ use crate::{
     time::Timestamp,
 };
 
-/// A singleton does not start on less lease than this, because it would be fenced at once.
+/// A task does not start on less lease than this, because it would be fenced at once.
 const LEASE_TO_START: Duration = Duration::from_secs(2);
 const MESSAGE_BYTES: usize = 1024;
 
@@ -125,8 +125,8 @@ impl Runner {
             _ => {}
         }
         self.gate.undo_turn();
-        // The remembered renewal may never have been sent.
-        self.lease = None;
+        // The keeper may have a lease, but the remembered renewal may never have been sent.
+        self.lease = self.assignment.needs_lease().then_some(Timestamp(0));
     }
 
     /// The endpoint to route to, if the task is healthy.
@@ -136,6 +136,11 @@ impl Runner {
 
     pub(super) fn may_be_running(&self) -> bool {
         self.phase == Phase::Launching || self.phase.pid().is_some()
+    }
+
+    /// Whether it runs from before it needed a lease, and its keeper has not been given one yet.
+    pub(super) fn awaits_lease(&self) -> bool {
+        self.may_be_running() && self.lease.is_none()
     }
 
     /// Schedules a restart if this runner shares the network of `task`. Returns whether it does.
@@ -322,11 +327,11 @@ impl Runner {
         if self.gate == Gate::Closed && std::mem::take(&mut self.owes_stop) {
             actions.push(Action::Stop);
         }
-        if let Some(until) = lease.filter(|_| {
-            self.may_be_running() && self.assignment.template.singleton && lease > self.lease
-        }) {
-            self.lease = lease;
-            actions.push(Action::Renew(until));
+        let needs_lease = self.assignment.needs_lease();
+        let is_renewed = needs_lease && self.may_be_running() && lease > self.lease;
+        if is_renewed || !needs_lease && self.lease.is_some() {
+            self.lease = lease.filter(|_| needs_lease);
+            actions.push(Action::SetLease(self.lease));
         }
         let current = Some((self.report(), self.stamp));
         let changed = self.remembered != current;
@@ -377,14 +382,14 @@ impl Runner {
                 Some(Action::Check)
             }
             Phase::Ready if intent == Intent::Run && self.hold.is_none() => {
-                let singleton = self.assignment.template.singleton;
-                if singleton && lease.is_none_or(|until| until < now + LEASE_TO_START) {
+                let needs_lease = self.assignment.needs_lease();
+                if needs_lease && lease.is_none_or(|until| until < now + LEASE_TO_START) {
                     return None;
                 }
                 (self.phase, *self.must_rejoin) = (Phase::Launching, false);
                 self.runs += 1;
                 self.probe_output.clear();
-                self.lease = lease.filter(|_| singleton);
+                self.lease = lease.filter(|_| needs_lease);
                 Some(Action::Start { run: self.runs, lease: self.lease })
             }
             Phase::Checking | Phase::Ready => None,

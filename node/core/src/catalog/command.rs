@@ -11,11 +11,12 @@ use imbl::{OrdMap, ordmap::DiffItem};
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::{
-    Account, BackupKey, BackupTarget, Issued, OrderFault, PolicyModule, Restore, Subnet, VolumeCopy,
+    Account, BackupKey, BackupTarget, Issued, OfferedCopy, OrderFault, Outage, PolicyModule,
+    Restore, Subnet, VolumeCopy,
 };
 use crate::{
     codec::{self, Feature, Since},
-    ids::{Digest, Index, NodeId, RequestId, RevisionNo, ServiceId, SlotNo, TaskId},
+    ids::{Digest, Index, NodeId, RequestId, RevisionNo, ServiceId, SlotNo, StandbyId, TaskId},
     model::{
         AlertKind, Backup, Binding, ContentKind, Credential, EndedTask, EventKind, IngressSetting,
         JobState, Message, OneOff, Profile, ReleaseNo, Rollout, ServiceSpec, Task,
@@ -173,6 +174,7 @@ pub enum Command {
     RemoveCredential(#[serde(serialize_with = "codec::needs::<2, _, _>")] String),
     Data(#[serde(serialize_with = "codec::needs::<3, _, _>")] DataCommand),
     Backup(#[serde(serialize_with = "codec::needs::<3, _, _>")] BackupCommand),
+    Standby(#[serde(serialize_with = "codec::needs::<3, _, _>")] StandbyId, StandbyCommand),
 }
 
 impl Command {
@@ -349,6 +351,12 @@ pub enum MoveCommand {
     },
 }
 
+impl From<MoveCommand> for Command {
+    fn from(command: MoveCommand) -> Self {
+        Self::Move(command)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum BackupCommand {
     /// `repository` is restic's id for it.
@@ -384,6 +392,26 @@ pub enum BackupCommand {
     Pruned,
     /// Tasks may start without these volumes and host paths, which belonged to lost nodes.
     StopAwaiting(BTreeSet<(String, NodeId)>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum StandbyCommand {
+    /// From the home: makes or changes the set. Other sets with any of these volumes end.
+    Assign { home: NodeId, volumes: BTreeSet<String>, nodes: BTreeSet<NodeId> },
+    /// From the home: no file asks for the copies any more.
+    End { home: NodeId },
+    /// From the home, when the copies fall behind or catch up.
+    Report { home: NodeId, behind: Option<String> },
+    /// From a standby, for the `outage` of `home` that it has timed.
+    Offer { node: NodeId, term: u64, home: NodeId, outage: Outage, copy: Option<OfferedCopy> },
+    /// Makes the node of `offer` the home. Unless a person asks, the policies must have accepted it.
+    FailOver { offer: Index, by_hand: bool },
+    /// Ends a move to a standby, whose copy of `term` has the last changes.
+    FinishMove { id: Index, term: u64 },
+    /// From the new home. `set_aside` has the new name of any other data that a volume had there.
+    Installed { node: NodeId, set_aside: BTreeMap<String, String> },
+    /// From a standby that has kept its copy of each volume under a new name, and leaves the set.
+    SetAside { node: NodeId, names: BTreeMap<String, String> },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

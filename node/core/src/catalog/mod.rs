@@ -20,10 +20,10 @@ pub use apply::refuse_older_nodes;
 pub use command::*;
 pub use state::{
     Account, Addresses, Alert, BackupFailure, BackupKey, BackupRecord, BackupTarget, Backups,
-    Catalog, Certificates, Claim, Claims, Content, Effect, Grouping, Holder, HostCertificate,
-    Issued, KeyPair, Location, MovePlan, MoveState, NodeCapacity, NodeIndex, OrderFault, Policies,
-    PolicyModule, Receipt, Rejection, Releases, Restore, RestoreItem, Result, Submission, Subnet,
-    Unfit, Verdict, Verification, Volume, VolumeCopy, VolumeGroup, VolumeMove, Volumes, Webhook,
-    Webhooks,
+    Catalog, Certificates, Claim, Claims, Content, Effect, Failover, Grouping, Holder,
+    HostCertificate, Issued, KeyPair, Location, MovePlan, MoveState, NodeCapacity, NodeIndex,
+    Offer, OfferedCopy, OrderFault, Outage, Policies, PolicyModule, Receipt, Rejection, Releases,
+    Restore, RestoreItem, Result, StandbySet, StandbyStage, Submission, Subnet, Unfit, UsableCopy,
+    Verdict, Verification, Volume, VolumeCopy, VolumeGroup, VolumeMove, Volumes, Webhook, Webhooks,
 };
 pub(crate) use state::{refuse, reject};

@@ -55,6 +55,7 @@ features! {
         ProjectIsolation,
         /// `rollout resume` is a command of its own, not a plan.
         ResumeCommand,
+
         /// Events are stored as data, and put into words when they are read.
         TypedEvents,
         /// The catalog records the volumes that images declare, and removed nodes' data.

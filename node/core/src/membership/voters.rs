@@ -18,14 +18,10 @@ pub fn voters_for(members: usize) -> usize {
     }
 }
 
-fn zone(node: &Node) -> Option<&str> {
-    node.labels.get("zone").map(String::as_str)
-}
-
 /// The number of voters: three instead of five if only that survives the loss of any one zone.
 fn spreadable(members: &[&Node]) -> usize {
     let mut in_zone = BTreeMap::<_, usize>::new();
-    members.iter().for_each(|node| *in_zone.entry(zone(node)).or_default() += 1);
+    members.iter().for_each(|node| *in_zone.entry(node.zone()).or_default() += 1);
     let five_fit = in_zone.values().map(|count| (*count).min(2)).sum::<usize>() >= 5;
     voters_for(members.len()).min(if in_zone.len() >= 3 && !five_fit { 3 } else { 5 })
 }
@@ -56,7 +52,7 @@ pub fn choose_voters(
             let is_behind = !caught_up.contains(&node.id);
             // It may be back in a moment, or be wiped. Meanwhile another node can vote instead.
             let is_stopped = node.presence == Presence::Away && is_behind;
-            let (crowding, is_newcomer) = (in_zone.get(&zone(node)), !current.contains(&node.id));
+            let (crowding, is_newcomer) = (in_zone.get(&node.zone()), !current.contains(&node.id));
             (
                 node.is_lost(),
                 is_stopped,
@@ -72,7 +68,7 @@ pub fn choose_voters(
             break;
         };
         chosen.insert(best.id);
-        *in_zone.entry(zone(best)).or_default() += 1;
+        *in_zone.entry(best.zone()).or_default() += 1;
     }
 
     let shrinks_needlessly = size < wanted.min(current.len())

@@ -19,6 +19,7 @@ mod rollout;
 mod schedule;
 mod service;
 mod settings;
+mod standby;
 mod storage;
 mod task;
 mod template;
@@ -26,5 +27,5 @@ mod template;
 pub use self::{
     access::*, backup::*, binding::*, container::*, difference::*, event::*, history::*, image::*,
     ingress::*, local_data::*, network::*, node::*, placement::*, release::*, rollout::*,
-    schedule::*, service::*, settings::*, storage::*, task::*, template::*,
+    schedule::*, service::*, settings::*, standby::*, storage::*, task::*, template::*,
 };

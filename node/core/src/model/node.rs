@@ -166,6 +166,10 @@ impl Node {
         &self.profile.name
     }
 
+    pub fn zone(&self) -> Option<&str> {
+        self.labels.get("zone").map(String::as_str)
+    }
+
     /// The id that the node's volumes are named after.
     pub fn first_id(&self) -> NodeId {
         self.former_ids.first().copied().unwrap_or(self.id)

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     BackupPolicy, BindCommands, Condition, Login, MAX_INGRESS_RULES, MountSource, Port, PortMode,
-    RESERVED_PORTS, Schedule, Template, check_inner_path, check_volume_name,
+    RESERVED_PORTS, Schedule, StandbyPolicy, Template, check_inner_path, check_volume_name,
 };
 use crate::{
     codec::Since,
@@ -104,6 +104,9 @@ pub struct Settings {
     /// By a volume's name or a bind mount's source, for those that differ from the default.
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub backups: Since<3, BTreeMap<String, BackupPolicy>>,
+    /// By a volume's name.
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub standbys: Since<3, BTreeMap<String, StandbyPolicy>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -158,6 +161,7 @@ impl Default for Settings {
             disposable: Since::default(),
             concurrent: Since::default(),
             backups: Since::default(),
+            standbys: Since::default(),
         }
     }
 }
@@ -217,6 +221,7 @@ impl ServiceSpec {
         self.check_policies()?;
         self.check_schedule()?;
         self.settings.backups.values().try_for_each(BackupPolicy::check)?;
+        self.settings.standbys.values().try_for_each(StandbyPolicy::check)?;
         self.check_ingress()
     }
 

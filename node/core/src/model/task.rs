@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    codec::Since,
+    codec::{self, Since},
     ids::{Index, NodeId, RevisionNo, SlotNo, TaskId},
     policy::Cause,
     text,
@@ -75,6 +75,12 @@ pub enum Intent {
 pub enum Reprieve {
     Until(Timestamp),
     Stay,
+    /// The answer to the standby copy of this offer, or to none. Another copy is a new question.
+    Standby {
+        #[serde(serialize_with = "codec::needs::<3, _, _>")]
+        offer: Option<Index>,
+        is_accepted: bool,
+    },
 }
 
 impl OneOff {
@@ -88,6 +94,11 @@ impl OneOff {
 impl Task {
     pub fn is(&self, role: Role) -> bool {
         self.role == role && self.intent != Intent::Stop
+    }
+
+    /// Whether `on-node-lost` has left it on its lost node, with no time to ask again.
+    pub fn stays(&self) -> bool {
+        matches!(self.reprieve, Some(Reprieve::Stay | Reprieve::Standby { is_accepted: false, .. }))
     }
 }
 

@@ -157,6 +157,14 @@ records! {
         singleton: bool,
         reschedule: Reschedule,
     }
+    StandbyCopyFacts {
+        node: String,
+        loss_ms: u64,
+    }
+    StandbyFacts {
+        copies: Vec<StandbyCopyFacts>,
+        max_loss_ms: Option<u64>,
+    }
     Twin {
         node: Option<NodeFacts>,
         revision: RevisionNo,

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use mesh_core::{
+    ids::NodeId,
     model::{Intent, PlanEvent, Presence, Reprieve, Role, Scale, Task},
-    policy::{Action, Context, NodeLostQuestion, Question, Topic},
+    policy::{self, Action, Context, NodeFacts, NodeLostQuestion, Question, Topic},
     time::millis,
 };
 
-use crate::{Draft, Outbox, SlotEdit, TaskEdit, Waiting, readings};
+use crate::{Draft, Outbox, SlotEdit, TaskEdit, Waiting};
 
 /// A policy that failed is asked again, at intervals that double.
 const FIRST_RETRY: Duration = Duration::from_secs(10);
@@ -19,10 +20,17 @@ enum Verdict {
     Keep(Reprieve),
 }
 
-pub fn handle_lost_tasks(draft: &Draft, out: &mut Outbox) -> (Vec<TaskEdit>, Vec<SlotEdit>) {
-    let back = draft.tasks_where(|it| it.reprieve.is_some() && !draft.is_on_lost_node(it));
+/// Leaves out the tasks that `await_failover` deals with.
+pub fn handle_lost_tasks(
+    draft: &Draft,
+    has_standby: impl Fn(&Task) -> bool,
+    out: &mut Outbox,
+) -> (Vec<TaskEdit>, Vec<SlotEdit>) {
+    let back = draft
+        .tasks_where(|it| it.reprieve.is_some() && !draft.is_on_lost_node(it) && !has_standby(it));
     let mut edits = Vec::from_iter(back.iter().map(|it| TaskEdit::SetReprieve(it.id, None)));
-    let (lost, mut homes) = (draft.tasks_where(|it| draft.is_on_lost_node(it)), Vec::new());
+    let lost = draft.tasks_where(|it| draft.is_on_lost_node(it) && !has_standby(it));
+    let mut homes = Vec::new();
     let healthy = if lost.is_empty() { 0 } else { draft.healthy_slots() };
     for task @ &Task { id, slot, revision, .. } in lost {
         if task.is(Role::Candidate) {
@@ -58,21 +66,19 @@ pub fn handle_lost_tasks(draft: &Draft, out: &mut Outbox) -> (Vec<TaskEdit>, Vec
 
 /// `None` if the policy is not due to be asked, or has not answered yet.
 fn decide(draft: &Draft, task: &Task, healthy: u32, out: &mut Outbox) -> Option<Verdict> {
-    let (service, topic) = (&draft.service, Topic::Loss(task.id));
+    let (service, topic, node) = (&draft.service, Topic::Loss(task.id), task.node?);
     match task.reprieve {
         _ if service.scale == Scale::Global => return None,
         Some(Reprieve::Stay) => return None,
         Some(Reprieve::Until(time)) if !out.has_passed(time) => return None,
         _ => {}
     }
-    let answer = out.ask(draft, topic, |context| question(draft, context, task, healthy))?;
+    let answer = out.ask(draft, topic, |context| question(draft, context, task, node, healthy))?;
     let (lost, mut reason) = (draft.describe(task), answer.reason.as_str());
     let has_failed = draft.input.decisions[&topic].error.is_some();
     let delay = match answer.action {
-        // The policy may be all that keeps this slot with its data, which `builtin` cannot know.
         Action::Reschedule if has_failed && service.has_data(task.slot, task.revision) => {
-            out.overrule("the policy failed, so the task waits for its data");
-            lost_for(draft, task).clamp(FIRST_RETRY, LONGEST_RETRY)
+            retry_after_failure(draft, node, out)
         }
         Action::Reschedule if service.pin(task.slot, task.revision).is_none() => {
             out.event(PlanEvent::TaskRescheduled(lost.into(), reason.into()));
@@ -92,21 +98,36 @@ fn decide(draft: &Draft, task: &Task, healthy: u32, out: &mut Outbox) -> Option<
     Some(Verdict::Keep(Reprieve::Until(draft.now + delay)))
 }
 
-fn lost_for(draft: &Draft, task: &Task) -> Duration {
-    match draft.node_of(task).map(|node| node.presence) {
+/// The policy may be all that keeps a slot with its data, which `builtin` cannot know.
+pub(super) fn retry_after_failure(draft: &Draft, node: NodeId, out: &mut Outbox) -> Duration {
+    out.overrule("the policy failed, so the task waits for its data");
+    lost_for(draft, node).clamp(FIRST_RETRY, LONGEST_RETRY)
+}
+
+fn lost_for(draft: &Draft, node: NodeId) -> Duration {
+    match draft.catalog.nodes.get(&node).map(|node| node.presence) {
         Some(Presence::Lost { since, .. }) => draft.now.since(since),
         _ => Duration::ZERO,
     }
 }
 
-fn question(draft: &Draft, context: Context, task: &Task, healthy: u32) -> Question {
+pub(super) fn question(
+    draft: &Draft,
+    context: Context,
+    task: &Task,
+    lost: NodeId,
+    healthy: u32,
+) -> Question {
     let (service, nodes) = (&draft.service, &draft.catalog.nodes);
     Question::OnNodeLost(NodeLostQuestion {
         context,
         slot: task.slot,
         revision: task.revision,
-        node: readings::node_facts(draft, task).unwrap_or_default(),
-        lost_for_ms: millis(lost_for(draft, task)),
+        node: NodeFacts {
+            name: draft.catalog.node_name(lost),
+            labels: nodes.get(&lost).map(|it| policy::labels(&it.labels)).unwrap_or_default(),
+        },
+        lost_for_ms: millis(lost_for(draft, lost)),
         lost_nodes: nodes.values().filter(|node| node.is_lost()).count() as u32,
         total_nodes: nodes.len() as u32,
         healthy,

@@ -10,12 +10,16 @@ pub use wave::Wave;
 
 use mesh_core::{catalog::view, model::Task, policy::Hook};
 
-use crate::{Draft, Outbox, TaskEdit, Waiting};
+use crate::{Draft, Outbox, TaskEdit, Waiting, failover};
 
 pub fn place_pending(draft: &Draft, out: &mut Outbox) -> Vec<TaskEdit> {
     let (service, mut pending) = (&draft.service, Vec::new());
     for task in draft.tasks_where(|task| task.node.is_none()) {
         match view::data::awaited_node(draft.catalog, service, task.slot, task.revision) {
+            // It may be about to fail over, which `await_failover` reports.
+            Some(_)
+                if !task.stays()
+                    && failover::awaited_set(draft.catalog, service, task).is_some() => {}
             Some(node) => out.wait(Waiting::LostData {
                 slot: draft.slot_name(task),
                 node: draft.catalog.node_name(node),

@@ -111,8 +111,8 @@ fn volume_on(catalog: &Catalog, service: &Service, slot: SlotNo, node: &Node) ->
     names.find(|it| state::home_of(catalog, it) == Ok(node.id))
 }
 
-/// The step for a slot that one of its volumes keeps on `node`. It suggests the least loaded node
-/// that the volume could move to.
+/// The step for a slot that one of its volumes keeps on `node`. It suggests the volume's
+/// standby, or else the least loaded node that the volume could move to.
 fn stay_with_volume(
     catalog: &Catalog,
     service: &Service,
@@ -122,8 +122,12 @@ fn stay_with_volume(
     let volume = volume_on(catalog, service, slot, node)?;
     let others = catalog.nodes.values().filter(|it| it.id != node.id && it.is_available());
     let plans = others.map(|it| (state::plan_move(catalog, &volume, it.id), it.id));
-    let (plan, to) =
-        plans.min_by_key(|(plan, to)| (plan.is_err(), catalog.ledger().tasks_on(*to)))?;
+    let (set, record) = (catalog.standbys.of_volume(&volume), catalog.volume(&volume).ok()?);
+    let (plan, to) = plans.min_by_key(|(plan, to)| {
+        let has_other_data = record.copies.contains(to) && !record.outdated.contains(to);
+        let is_standby = set.is_some_and(|it| it.nodes.contains(to));
+        (plan.is_err(), has_other_data, !is_standby, catalog.ledger().tasks_on(*to))
+    })?;
     let (reason, node, volume) = match plan {
         Ok(_) => {
             (format!("volume {volume} is on this node"), Some(catalog.node_name(to)), Some(volume))

@@ -4,9 +4,7 @@ use std::collections::BTreeSet;
 
 use mesh_core::{
     catalog::{Catalog, state, view},
-    model::{
-        BindingState, Condition, Course, Milestone, Phase, Reprieve, Role, Service, TaskState,
-    },
+    model::{BindingState, Condition, Course, Milestone, Phase, Role, Service, TaskState},
 };
 
 use super::failures::abort;
@@ -177,7 +175,7 @@ fn halt_upstream(catalog: &Catalog, service: &Service) -> Option<Waiting> {
 }
 
 fn halt_of(service: &Service) -> Option<Waiting> {
-    let stays = || service.tasks.values().any(|it| it.reprieve == Some(Reprieve::Stay));
+    let stays = || service.tasks.values().any(|it| it.stays());
     match service.rollout.phase() {
         Phase::Paused => Some(Waiting::PausedDependency(service.name.clone())),
         Phase::Running if view::rollouts::has_interrupted_update(service) => {

@@ -50,6 +50,7 @@ pub async fn deploy(admission: &Admission, mut request: Deploy) -> Result<Change
     let time_left = deadline - Instant::now();
     let mut change = admission.check(&catalog, proposal).await?;
     warnings.extend(ingress::label_warnings(change.after(), &change.checked.receipt.services));
+    warnings.extend(volumes::availability_warnings(&change, replica.voters().len()));
 
     let mut described = Changed::default();
     if dry_run {

@@ -1,10 +1,11 @@
-//! Keeps a deploy from starting a service away from its data.
+//! Keeps a deploy from starting a service away from its data, and warns of what that data risks.
 
 use std::{collections::BTreeSet, sync::Arc};
 
 use futures::future::join_all;
 use mesh_api::{Failure, FailureKind};
 use mesh_core::{
+    catalog::view::standby,
     ids::NodeId,
     model::{Node, Scale, ServiceSpec},
     text,
@@ -12,7 +13,10 @@ use mesh_core::{
 use mesh_wire::peer::FindData;
 
 use super::survey::{Survey, volume_names};
-use crate::{admission::facts::INVENTORY_TIMEOUT, net::Net};
+use crate::{
+    admission::{change::Change, facts::INVENTORY_TIMEOUT},
+    net::Net,
+};
 
 /// A volume that was not `found` may be on a node that did not answer. Unless the deploy
 /// `creates_volumes`, such a volume is not created elsewhere. Returns warnings.
@@ -82,4 +86,11 @@ pub async fn prefer_nodes_with_data(net: &Arc<Net>, survey: &Survey<'_>, spec: &
     if best.len() < counts.len() {
         spec.found.equipped = best;
     }
+}
+
+/// For the services that the deploy changes.
+pub fn availability_warnings(change: &Change, voters: usize) -> Vec<String> {
+    let after = change.after();
+    let changed = standby::redeployed(&change.before, after);
+    changed.flat_map(|it| standby::deploy_warnings(after, it, voters)).collect()
 }

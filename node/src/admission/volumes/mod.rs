@@ -2,5 +2,6 @@
 
 pub mod choice;
 pub mod deletion;
+pub mod failover;
 pub mod import;
 pub mod moves;

@@ -72,7 +72,13 @@ pub async fn begin(admission: &Admission, name: &str, node: &str) -> Result<Chan
              {other}`"
         )));
     }
-    change.proposal.command = begin(check_room(&source, &destination).map_err(|it| refusal(&it))?);
+    // A standby has nearly all of the data already.
+    let bytes = match catalog.standbys.for_move(&plan.volumes, to) {
+        Some(_) => 0,
+        None => check_room(&source, &destination).map_err(|it| refusal(&it))?,
+    };
+    change.proposal.command = begin(bytes);
+
     admission.commit_late(change).await
 }
 

@@ -25,8 +25,8 @@ use mesh_keeper::engine::{containers, request::Request};
 use mesh_os::data_dir::create_private;
 use mesh_wire::keeper::{HookCommand, Launch, Workload};
 
-use super::{DEFAULT_PATH, Preparation, Prepared, home, image, sidecar, wiring};
-use crate::agent::host::EngineInfo;
+use super::{DEFAULT_PATH, Preparation, Prepared, home, sidecar, wiring};
+use crate::agent::{host::EngineInfo, image};
 
 const KNOWN_PROGRAMS: usize = 1024;
 /// An older engine would silently mount the whole volume.
@@ -49,7 +49,7 @@ pub async fn prepare(task: &Arc<Preparation>, container: &Container) -> Result<P
         bail!("{flaw}; {}{or_else}", flaw.remedy());
     }
     let docker = &Engine::at(address).connect().await.map_err(explain)?;
-    let image = image::find_or_fetch(task, docker, &container.image).await?;
+    let image = image::find_or_fetch(&task.image_user(), docker, &container.image).await?;
     let shared_network = match template.sidecar().filter(|it| it.shares_network) {
         Some(sidecar) => Some(sidecar::shared_network(task, docker, sidecar).await?),
         None => None,

@@ -2,7 +2,6 @@
 
 mod account;
 mod container;
-mod image;
 mod ports;
 mod process;
 mod sidecar;
@@ -27,7 +26,7 @@ use mesh_engine::{RETRY_PAUSE, Unreachable};
 use mesh_wire::keeper::Launch;
 use tokio::sync::watch;
 
-use super::{executor::PortLock, host::Host};
+use super::{executor::PortLock, host::Host, image};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -121,6 +120,12 @@ struct Preparation {
 }
 
 impl Preparation {
+    fn image_user(&self) -> image::User<'_> {
+        let Assignment { service, revision, login, .. } = &self.assignment;
+        let (host, login, progress) = (&*self.host, login.as_ref(), &self.progress);
+        image::User { host, service: *service, revision: *revision, login, progress }
+    }
+
     fn facts(&self) -> Facts<'_> {
         let Assignment { task, service, name, slot, labels, .. } = &self.assignment;
         Facts {

@@ -11,7 +11,8 @@ use mesh_core::{
 use mesh_engine::found;
 use mesh_keeper::engine::{containers, request::image_volume};
 
-use super::{Preparation, image};
+use super::Preparation;
+use crate::agent::image;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -36,7 +37,7 @@ pub async fn with_borrowed_mounts(task: &Arc<Preparation>) -> Result<Arc<Prepara
         lenders.extend(borrowed.map(|(name, it)| (name.clone(), *it || read_only)));
         let mut mounts = theirs.mounts.clone();
         if let Some(container) = theirs.container() {
-            let image = image::find_or_fetch(task, docker, &container.image).await?;
+            let image = image::find_or_fetch(&task.image_user(), docker, &container.image).await?;
             let declared = image.config.and_then(|it| it.volumes).unwrap_or_default();
             let mount = |path: &String| image_volume(service.id, &service.name, lender.slot, path);
             mounts.extend(declared.iter().map(mount));

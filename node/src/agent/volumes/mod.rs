@@ -1,9 +1,9 @@
 //! This node's part in moving, restoring, exporting, importing and deleting volumes.
 
-mod incoming_move;
+pub(super) mod incoming_move;
 pub(super) mod notes;
-mod receiver;
-mod restore;
+pub(super) mod restore;
+pub(super) mod rounds;
 mod sizes;
 mod snapshot;
 mod steps;
@@ -23,10 +23,10 @@ use mesh_wire::{
     volume::{Contents, Measures},
 };
 use notes::Note;
-pub(super) use receiver::Receiver;
 pub use restore::fetch;
 pub use sizes::Sizes;
-pub use snapshot::{Snapshot, TooSlow};
+pub use snapshot::{Snapshot, TooSlow, now};
+pub(super) use steps::{Progress, Steps};
 pub use store::Store;
 use tokio::time::{Instant, sleep};
 pub use transfers::open;

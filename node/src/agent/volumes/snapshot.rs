@@ -4,7 +4,7 @@
 //! round, which touches only this host's disks. Data that nothing is writing needs no freeze.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, btree_map::Entry},
     fs,
     os::unix::fs::MetadataExt,
     path::PathBuf,
@@ -19,16 +19,15 @@ use mesh_core::{
         view::backups::{self, Writer},
     },
     text,
-    time::Timestamp,
 };
 use mesh_engine::found;
 use mesh_keeper::{
     engine::containers,
-    freezer::{self, FreezeError, Plan},
+    freezer::{FreezeError, Plan},
 };
 use mesh_os::clock;
 use mesh_volume::{Findings, Mirror, Stopped};
-use mesh_wire::volume::Space;
+use mesh_wire::{standby::Moment, volume::Space};
 use tokio::task::spawn_blocking;
 
 use super::store::{Staged, Store};
@@ -53,10 +52,18 @@ pub type Watcher = Arc<dyn Fn(u64, u64) -> bool + Send + Sync>;
 pub struct TooSlow(pub Duration);
 
 pub struct Snapshot {
-    pub at: Timestamp,
+    pub at: Moment,
     pub frozen_for: Duration,
-    /// Each has one directory, with the name that was given for its location.
-    staged: Vec<(Store, Staged)>,
+    /// One for each kind of store that is used, by `in_engine`. It has a directory for each
+    /// location, with the name that was given for that.
+    staged: BTreeMap<bool, (Store, Staged)>,
+    /// Each with the inode of its directory, if it had one.
+    locations: Vec<(Location, Option<u64>)>,
+    copier: Copier,
+}
+
+pub fn now() -> Moment {
+    Moment { wall: clock::wall(), monotonic: clock::monotonic() }
 }
 
 /// One location on its way into a snapshot.
@@ -74,22 +81,15 @@ impl Snapshot {
         timeout: Duration,
         watcher: Watcher,
     ) -> Result<Self> {
-        let mut snapshot =
-            Self { at: clock::wall(), frozen_for: Duration::ZERO, staged: Vec::new() };
+        let (frozen_for, staged, locations, parts) = Default::default();
+        let copier = Copier { parts, total: 0, watcher, has_changed: false };
+        let mut snapshot = Self { at: now(), frozen_for, staged, locations, copier };
         let taking = async {
-            let (parts, total) = snapshot.prepare(host, sources).await?;
-            let locations = Vec::from_iter(sources.iter().map(|(_, it)| it.clone()));
-            let mut copier = Copier { parts, total, watcher };
-            (snapshot.at, snapshot.frozen_for) = copier.run(host, &locations, timeout).await?;
-            copier.parts.iter().try_for_each(|it| {
-                let is_same = fs::metadata(&it.original).is_ok_and(|now| now.ino() == it.inode);
-                is_same
-                    .then_some(())
-                    .context("the volume was replaced during its snapshot; try again")
-            })
+            snapshot.prepare(host, sources).await?;
+            snapshot.renew(host, timeout).await
         };
         match taking.await {
-            Ok(()) => Ok(snapshot),
+            Ok(_) => Ok(snapshot),
             Err(error) => {
                 snapshot.discard().await;
                 Err(error)
@@ -97,32 +97,64 @@ impl Snapshot {
         }
     }
 
+    /// Makes it a snapshot of now, and returns whether anything has changed. After an error it can
+    /// only be discarded. Do not cancel this.
+    pub async fn renew(&mut self, host: &Host, timeout: Duration) -> Result<bool> {
+        let locations = Vec::from_iter(self.locations.iter().map(|(it, _)| it.clone()));
+        (self.at, self.frozen_for) = self.copier.run(host, &locations, timeout).await?;
+        let is_same = |it: &Part| fs::metadata(&it.original).is_ok_and(|now| now.ino() == it.inode);
+        ensure!(
+            self.copier.parts.iter().all(is_same),
+            "the volume was replaced during its snapshot; try again"
+        );
+        Ok(std::mem::take(&mut self.copier.has_changed))
+    }
+
+    /// False if a volume has been created or replaced since, which a renewal would not see.
+    pub async fn has_same_volumes(&self) -> Result<bool> {
+        for (location, inode) in &self.locations {
+            let path = self.staged[&location.is_in_engine()].0.locate(location).await?;
+            if path.map(|it| it.metadata()).transpose()?.map(|it| it.ino()) != *inode {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// The volumes that did not exist. Their directories in the snapshot are empty.
+    pub fn absent(&self) -> impl Iterator<Item = &String> {
+        self.locations.iter().filter(|(_, inode)| inode.is_none()).map(|(it, _)| it.key())
+    }
+
     /// The directory that holds the copy of the `index`th source.
     pub fn parent_of(&self, index: usize) -> PathBuf {
-        self.staged[index].1.path.clone()
+        self.staged[&self.locations[index].0.is_in_engine()].1.path.clone()
     }
 
     pub async fn discard(self) {
-        for (store, staged) in &self.staged {
+        for (store, staged) in self.staged.values() {
             store.discard(staged).await;
         }
     }
 
-    /// Makes empty mirrors, and checks that there is room to fill them. Returns their total size.
-    async fn prepare(
-        &mut self,
-        host: &Arc<Host>,
-        sources: &[(String, Location)],
-    ) -> Result<(Vec<Part>, u64)> {
-        let (mut parts, mut total, mut needed) = (Vec::new(), 0, BTreeMap::<u64, Space>::new());
+    /// Makes empty mirrors, and checks that there is room to fill them.
+    async fn prepare(&mut self, host: &Arc<Host>, sources: &[(String, Location)]) -> Result<()> {
+        let mut needed = BTreeMap::<u64, Space>::new();
         for (name, location) in sources {
-            host.pending_restore.until_settled(|key| key == location.key()).await;
-            let store = Store::open(host, location.is_in_engine()).await?;
-            let (original, staged) = (store.locate(location).await?, store.stage().await?);
-            let root = staged.path.join(name);
-            self.staged.push((store, staged));
+            host.until_in_place(location.key()).await;
+            let (store, staged) = match self.staged.entry(location.is_in_engine()) {
+                Entry::Occupied(entry) => entry.into_mut(),
+                Entry::Vacant(entry) => {
+                    let store = Store::open(host, *entry.key()).await?;
+                    let staged = store.stage().await?;
+                    entry.insert((store, staged))
+                }
+            };
+            let (original, root) = (store.locate(location).await?, staged.path.join(name));
             fs::create_dir(&root).context("cannot create the snapshot's directory")?;
-            let Some(original) = original else { continue };
+            let inode = original.as_ref().map(fs::metadata).transpose()?.map(|it| it.ino());
+            self.locations.push((location.clone(), inode));
+            let Some((original, inode)) = original.zip(inode) else { continue };
 
             let measured = original.clone();
             let size = spawn_blocking(move || mesh_volume::measure(&measured)).await??.space;
@@ -140,10 +172,10 @@ impl Snapshot {
                 original.display(),
                 text::bytes(spare.bytes)
             );
-            total += size.bytes;
-            parts.push(Part { inode: original.metadata()?.ino(), original, mirror });
+            self.copier.total += size.bytes;
+            self.copier.parts.push(Part { inode, original, mirror });
         }
-        Ok((parts, total))
+        Ok(())
     }
 }
 
@@ -151,6 +183,8 @@ struct Copier {
     parts: Vec<Part>,
     total: u64,
     watcher: Watcher,
+    /// The mirrors are no longer as the last snapshot left them.
+    has_changed: bool,
 }
 
 impl Copier {
@@ -160,7 +194,7 @@ impl Copier {
         host: &Host,
         locations: &[Location],
         timeout: Duration,
-    ) -> Result<(Timestamp, Duration)> {
+    ) -> Result<(Moment, Duration)> {
         let (mut frozen_for, mut spoiled_by) = (Duration::ZERO, String::new());
         for _ in 0..ATTEMPTS {
             if let Some(at) = self.catch_up().await? {
@@ -168,17 +202,17 @@ impl Copier {
             }
             let (plan, _turn) = plan_freeze(host, locations, timeout).await?;
             let frozen = match plan {
-                Some(plan) => Some(
-                    freezer::freeze(&host.data, plan).await.map_err(|it| explain(it, timeout))?,
-                ),
+                Some(plan) => {
+                    Some(host.executor.freeze(plan).await.map_err(|it| explain(it, timeout))?)
+                }
                 None => None,
             };
-            let (at, since) = (clock::wall(), SystemTime::now());
+            let (at, since) = (now(), SystemTime::now());
             let time_left =
                 frozen.as_ref().map_or(Duration::from_secs(u32::MAX.into()), |it| it.time_left);
             let findings = self.round(Some(Instant::now() + time_left)).await;
             if let Some(frozen) = frozen {
-                frozen_for += frozen.thaw().await.map_err(|it| explain(it, timeout))?;
+                frozen_for += frozen.thaw.await.map_err(|it| explain(it, timeout))?;
             }
             let findings = findings.map_err(|it| explain(it, timeout))?;
             let mut changes = findings.into_iter().filter_map(|it| it.latest_change);
@@ -194,12 +228,12 @@ impl Copier {
     }
 
     /// Copies while each round is much shorter than the last. Returns the instant that the mirrors
-    /// show, if nothing was writing.
-    async fn catch_up(&mut self) -> Result<Option<Timestamp>> {
+    /// show, if nothing was writing, or nothing has been written since the last snapshot.
+    async fn catch_up(&mut self) -> Result<Option<Moment>> {
         let mut before = Duration::MAX;
         for _ in 0..MAX_ROUNDS {
-            let (began, at) = (Instant::now(), clock::wall());
-            if self.round(None).await?.iter().all(|it| !it.is_in_use) {
+            let (began, at) = (Instant::now(), now());
+            if self.round(None).await?.iter().all(|it| !it.is_in_use) || !self.has_changed {
                 return Ok(Some(at));
             }
             let took = began.elapsed();
@@ -227,7 +261,7 @@ impl Copier {
         };
         let findings;
         (self.parts, findings) = spawn_blocking(copy).await?;
-        findings
+        findings.inspect(|all| self.has_changed |= all.iter().any(|it| it.has_changes))
     }
 }
 

@@ -39,18 +39,14 @@ impl Steps<'_> {
         self.progress.lock().iter_mut().for_each(|it| it.2.clone_from(&why));
     }
 
-    async fn until(&self, holds: impl Fn(&Catalog) -> bool) {
-        let _ = self.host.replica.subscribe().wait_for(|it| holds(&it.catalog)).await;
-    }
-
     fn state_in(&self, catalog: &Catalog) -> MoveState {
         let now = catalog.moves.iter().find(|it| it.id == self.record.id);
         now.map_or(MoveState::Failed, |it| it.state)
     }
 
     /// Tries until a quorum has answered: each of these commands is safe to repeat.
-    pub async fn write(&self, command: MoveCommand) -> Result<(), Rejection> {
-        let proposal = proposal(Command::Move(command));
+    pub async fn write(&self, command: impl Into<Command>) -> Result<(), Rejection> {
+        let proposal = proposal(command.into());
         loop {
             match self.host.replica.submit(&proposal, write_deadline()).await {
                 Ok(receipt) => {
@@ -64,10 +60,10 @@ impl Steps<'_> {
     }
 
     pub async fn unless_aborted<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let aborted = self.until(|it| self.state_in(it) == MoveState::Failed);
+        let aborted = self.host.until(|it| self.state_in(it) == MoveState::Failed);
         tokio::select! {
             result = work => result,
-            () = aborted => Err(anyhow!("it was aborted")),
+            _ = aborted => Err(anyhow!("it was aborted")),
         }
     }
 
@@ -80,18 +76,19 @@ impl Steps<'_> {
         };
         self.set_reason(Some(why));
         sleep(RETRY_PAUSE).await;
-        self.until(|catalog| {
-            self.state_in(catalog) == MoveState::Failed
-                || state::tasks_using(catalog, volumes, *from).iter().all(|(_, is_job)| !is_job)
-        })
-        .await;
+        self.host
+            .until(|catalog| {
+                self.state_in(catalog) == MoveState::Failed
+                    || state::tasks_using(catalog, volumes, *from).iter().all(|(_, is_job)| !is_job)
+            })
+            .await;
         self.set_reason(None);
         Ok(false)
     }
 
     pub async fn until_tasks_have_stopped(&self) -> Result<()> {
         let VolumeMove { volumes, from, .. } = self.record;
-        self.until(|catalog| state::tasks_using(catalog, volumes, *from).is_empty()).await;
+        self.host.until(|catalog| state::tasks_using(catalog, volumes, *from).is_empty()).await;
         Ok(())
     }
 
@@ -100,6 +97,8 @@ impl Steps<'_> {
         if let Err(error) = result {
             let _ = self.write(MoveCommand::Abort(self.record.id, format!("{error:#}"))).await;
         }
-        self.until(|it| matches!(self.state_in(it), MoveState::Done | MoveState::Failed)).await;
+        self.host
+            .until(|it| matches!(self.state_in(it), MoveState::Done | MoveState::Failed))
+            .await;
     }
 }

@@ -72,6 +72,11 @@ impl Store {
         }
     }
 
+    /// Whether a volume that was in use here has been deleted outside meshnode.
+    pub async fn has_vanished(&self, name: &str) -> Result<bool> {
+        Ok(Note::of(&self.host.data, name).is_some() && self.find(name).await?.is_none())
+    }
+
     pub async fn measure(&self, name: &str) -> Result<Option<Contents>> {
         let Some(path) = self.find(name).await? else { return Ok(None) };
         spawn_blocking(move || mesh_volume::measure(&path)).await?.map(Some)
@@ -158,15 +163,18 @@ impl Store {
         }
     }
 
+    /// In an engine, only those that this node has made.
+    pub async fn names(&self) -> Result<Vec<String>> {
+        let Some(docker) = &self.engine else {
+            let entries = fs::read_dir(self.host.data.volumes())?.flatten();
+            return Ok(entries.flat_map(|it| it.file_name().into_string()).collect());
+        };
+        volumes::names(docker, Some(self.host.me)).await
+    }
+
     /// Deletes what earlier daemons of this node had staged.
     pub async fn discard_leftovers(&self) -> Result<()> {
-        let names = match &self.engine {
-            Some(docker) => volumes::names(docker, Some(self.host.me)).await?,
-            None => fs::read_dir(self.host.data.volumes())?
-                .flatten()
-                .flat_map(|it| it.file_name().into_string())
-                .collect(),
-        };
+        let names = self.names().await?;
         let (own, any) = self.prefixes();
         for name in names.iter().filter(|it| it.starts_with(&any) && !it.starts_with(&own)) {
             self.discard_named(name).await;

@@ -1,6 +1,7 @@
 //! The sessions in which a volume's files leave this node, or an archive arrives.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, Permissions},
     io::{self, BufWriter, Read, Write},
     os::unix::fs::{MetadataExt, PermissionsExt, chown},
@@ -10,37 +11,28 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use mesh_core::{
-    catalog::{Location, state, view::backups},
-    codec,
-    model::Exit,
-};
+use mesh_core::catalog::{Location, state, view::backups};
 use mesh_keeper::session::{Ends, Session};
 use mesh_volume::Sender;
 use mesh_wire::{
     peer::OpenVolumes,
     session::{Input, Output},
-    volume::{Change, Round, Transfer},
+    volume::{Round, Transfer},
 };
 use tokio::task::spawn_blocking;
 
-use super::{snapshot::Snapshot, store::Store};
+use super::{
+    rounds::{self, CALLER_GONE, CHUNK_BYTES},
+    snapshot::Snapshot,
+    store::Store,
+};
 use crate::{agent::host::Host, catalog::write_deadline};
 
-/// The size of one output message. Each takes a round trip, and a few are buffered at each end.
-const CHUNK_BYTES: usize = 1 << 20;
-
 pub fn open(host: &Arc<Host>, call: OpenVolumes) -> Session {
-    let ((session, ends), host) = (Session::new(), host.clone());
-    tokio::spawn(async move {
-        let output = ends.output.clone();
-        let last = match transfer(&host, call, Pipe { ends, unread: io::Cursor::default() }).await {
-            Ok(()) => Output::Exit(Exit::Code(0)),
-            Err(error) => Output::Stderr(format!("{error:#}").into_bytes().into()),
-        };
-        let _ = output.send(last).await;
-    });
-    session
+    let host = host.clone();
+    rounds::serve(async move |ends| {
+        transfer(&host, call, Pipe { ends, unread: io::Cursor::default() }).await
+    })
 }
 
 async fn transfer(host: &Arc<Host>, call: OpenVolumes, pipe: Pipe) -> Result<()> {
@@ -56,10 +48,10 @@ async fn transfer(host: &Arc<Host>, call: OpenVolumes, pipe: Pipe) -> Result<()>
                     .await?;
                 roots.push(store.find_or_make(name).await?);
             }
-            spawn_blocking(move || send_rounds(&roots, &scratch, pipe)).await?
+            send_rounds(&roots, &scratch, pipe.ends).await
         }
         Transfer::Export | Transfer::ExportWithoutSnapshot(()) => {
-            host.pending_restore.until_settled(|it| it == first).await;
+            host.until_in_place(first).await;
             let root = store.find(first).await?.context("the volume does not exist on its node")?;
             let location = Location::Volume { name: first.clone(), in_engine: call.in_engine };
             match call.transfer {
@@ -157,24 +149,12 @@ fn inherit_access(new: &Path, old: Option<&Path>) -> io::Result<()> {
     fs::set_permissions(new, old.permissions())
 }
 
-fn send_rounds(roots: &[PathBuf], scratch: &Path, mut pipe: Pipe) -> Result<()> {
-    let mut senders: Vec<_> =
-        roots.iter().map(|root| Sender::new(root, scratch)).collect::<Result<_>>()?;
-    while let Some(request) = pipe.receive()? {
-        let Round { volume, is_last } = codec::decode(&request)?;
-        let (mut batch, mut bytes) = (Vec::new(), 0);
-        let mut send = |change: Change| {
-            let is_end = matches!(change, Change::End);
-            bytes += codec::size_of(&change);
-            batch.push(change);
-            if is_end || bytes >= CHUNK_BYTES {
-                pipe.send(codec::encode(&std::mem::take(&mut batch)))?;
-                bytes = 0;
-            }
-            Ok(())
-        };
-        let sender = senders.get_mut(volume as usize).context("there is no such volume")?;
-        sender.round(is_last, &mut send)?;
+async fn send_rounds(roots: &[PathBuf], scratch: &Path, mut ends: Ends) -> Result<()> {
+    let senders = (0..).zip(roots).map(|(volume, root)| Ok((volume, Sender::new(root, scratch)?)));
+    let mut senders = senders.collect::<Result<BTreeMap<u32, _>>>()?;
+    while let Some(Round { volume, is_last }) = rounds::next_request(&mut ends).await? {
+        let sender = senders.remove(&volume).context("there is no such volume")?;
+        senders.insert(volume, rounds::send(sender, is_last, &ends).await?);
     }
     Ok(())
 }
@@ -186,7 +166,7 @@ struct Pipe {
 }
 
 fn caller_gone() -> io::Error {
-    io::Error::new(io::ErrorKind::BrokenPipe, "the caller has disconnected")
+    io::Error::new(io::ErrorKind::BrokenPipe, CALLER_GONE)
 }
 
 impl Pipe {

@@ -18,6 +18,7 @@ const ROUTES: &[&str] = &[
     "GET nodes",
     "GET policies",
     "GET revisions/*",
+    "GET risks",
     "GET services",
     "GET services/*",
     "GET stats",

@@ -112,6 +112,12 @@ pub fn of(event: &CatalogEvent, actor: Option<&str>) -> String {
         | DataDiscarded(_)
         | HoldEnded
         | VolumeRestore(..)
+        | StandbysChosen(..)
+        | StandbysEnded(_)
+        | StandbyBehind(..)
+        | StandbyCaughtUp(_)
+        | StandbySetAside(..)
+        | FailedOver(..)
         | BackupTargetSet
         | BackupTargetRemoved
         | BackupFailed(..)

@@ -15,6 +15,7 @@ mod certificates;
 mod contents;
 mod credentials;
 mod deploy;
+mod failover;
 mod frozen_text;
 mod lost_data;
 mod moves;
@@ -30,6 +31,7 @@ mod revisions;
 mod rollouts;
 pub(super) mod rules;
 mod settings;
+mod standbys;
 mod supervisors;
 mod volumes;
 mod webhooks;
@@ -43,10 +45,10 @@ use write::Write;
 use crate::{
     catalog::{
         BackupCommand, BackupTarget, Catalog, Changes, Command, MoveCommand, MoveState, Proposal,
-        Receipt, Result, Submission, Verdict, WebhookCommand,
+        Receipt, Result, StandbyCommand, Submission, Verdict, WebhookCommand,
     },
     codec::{FORMAT, Feature},
-    ids::{MeshId, NodeId, RequestId},
+    ids::{MeshId, NodeId, RequestId, StandbyId},
     model::{CatalogEvent, Profile},
     time::Timestamp,
 };
@@ -104,6 +106,7 @@ impl Catalog {
         let keeps_data = |it: &Changes| it.homes.is_empty() && !it.removed;
         if !matches!(command, Command::Plan(plan) if keeps_data(&plan.changes)) {
             lost_data::forget_former_nodes(&mut write);
+            standbys::reconcile(&mut write);
         }
         *self = write.catalog;
         let receipt = Receipt { index: self.index, services };
@@ -122,6 +125,7 @@ fn needs_receipt(command: &Command) -> bool {
             | Command::Node(..)
             | Command::Record(_)
             | Command::Certificate(_)
+            | Command::Standby(_, StandbyCommand::Report { .. } | StandbyCommand::Offer { .. })
             | Command::Backup(
                 BackupCommand::Track { .. }
                     | BackupCommand::Succeeded { .. }
@@ -149,6 +153,7 @@ fn dispatch(write: &mut Write, command: &Command) -> Result<Vec<Submission>> {
         SetContent { kind, name, bytes } => return contents::set(write, *kind, name, bytes),
         Move(command) => return change_move(write, command),
         Data(command) => return lost_data::change(write, command),
+        Standby(id, command) => return change_standbys(write, *id, command),
 
         Node(id, command) => nodes::change(write, *id, command)?,
         Plan(plan) => plan::apply(write, plan)?,
@@ -209,6 +214,30 @@ fn change_move(write: &mut Write, command: &MoveCommand) -> Result<Vec<Submissio
             let it = under_way(*id, None)?;
             moves::abort(write, &it, why)
         }
+    }
+    Ok(Vec::new())
+}
+
+fn change_standbys(
+    write: &mut Write,
+    id: StandbyId,
+    command: &StandbyCommand,
+) -> Result<Vec<Submission>> {
+    use StandbyCommand::*;
+    let set = standbys::find(write, id);
+    match command {
+        FailOver { offer, by_hand } => return failover::fail_over(write, set?, *offer, *by_hand),
+        Assign { home, volumes, nodes } => standbys::assign(write, id, *home, volumes, nodes)?,
+        End { home } => standbys::end(write, &standbys::find_on(write, id, *home)?),
+        Report { home, behind } => {
+            standbys::report(write, standbys::find_on(write, id, *home)?, behind.as_ref())
+        }
+        Offer { node, term, home, outage, copy } => {
+            failover::offer(write, set?, *node, (*term, *home, *outage), *copy)?
+        }
+        FinishMove { id, term } => failover::finish_move(write, set?, *id, *term)?,
+        Installed { node, set_aside } => failover::installed(write, set?, *node, set_aside)?,
+        SetAside { node, names } => standbys::set_aside(write, set?, *node, names),
     }
     Ok(Vec::new())
 }

@@ -1,6 +1,6 @@
 //! The steps of moving a volume: begin, switch, and finish or abort.
 
-use super::Write;
+use super::{Write, standbys};
 use crate::{
     catalog::{
         Effect, MovePlan, MoveState, Rejection, Result, Submission, VolumeMove, refuse, state,
@@ -55,6 +55,9 @@ pub fn step(write: &mut Write, it: &VolumeMove) -> Result<()> {
                 }
             }
         });
+    }
+    if !is_switch {
+        standbys::follow_data(write, it.to, |set| set.volumes.is_subset(&it.volumes));
     }
     advance(write, it, if is_switch { MoveStep::Switching } else { MoveStep::Done });
     Ok(())

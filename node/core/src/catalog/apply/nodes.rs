@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Write, backups, supervisors, webhooks};
+use super::{Write, backups, standbys, supervisors, webhooks};
 use crate::{
     catalog::{Catalog, Holder, NodeCommand, Rejection, Result, Volume, refuse, reject, state},
     ids::{Digest, Index, MeshId, NodeId, check_name},
@@ -339,6 +339,7 @@ fn take_over(write: &mut Write, mut node: Node, former: NodeId) -> Result<()> {
         }
     }
     write.catalog.volumes.replace_node(former.id, node.id);
+    standbys::follow_data(write, node.id, |set| set.home == former.id);
     write.event(None, CatalogEvent::NodeTookOver(node.name().into(), former.id));
     write.catalog.nodes.insert(node.id, Arc::new(node));
     drop_node(write, former.id);

@@ -103,10 +103,11 @@ pub fn clear_alert(write: &mut Write, kind: AlertKind, subject: &str) {
     write.catalog.webhooks.told.remove(&(kind, subject.to_owned()));
 }
 
-/// A webhook that was added for all alerts, before there was `kind`, gets that too.
+/// A webhook that was added for all of level 2's alerts gets `kind` too.
 pub fn extend_full_subscriptions(write: &mut Write, kind: AlertKind) {
     let all = &mut write.catalog.webhooks.by_name;
-    let earlier = || AlertKind::WORDS.iter().map(|(_, it)| it).filter(|it| **it < kind);
+    let kinds = || AlertKind::WORDS.iter().map(|(_, it)| it);
+    let earlier = || kinds().filter(|it| **it <= AlertKind::CertificateFailed);
     let full = all.iter().filter(|(_, webhook)| earlier().all(|it| webhook.kinds.contains(it)));
     for name in Vec::from_iter(full.map(|(name, _)| name.clone())) {
         all[&name].kinds.insert(kind);

@@ -11,6 +11,7 @@ mod neighbours;
 mod ports;
 mod rules;
 mod size;
+mod standby;
 
 pub use authorize::check_entry;
 pub use format::attributed;
@@ -81,6 +82,7 @@ pub fn check(catalog: &Catalog, proposal: &Proposal) -> Result<Checked> {
     rules::check_overlap(catalog, proposal, &receipt)?;
     if matches!(command, Command::Deploy { .. }) {
         refuse_name_clashes(&after)?;
+        standby::check_effect(catalog, &after)?;
     }
     ports::check_wireguard_port(catalog, command)?;
     ingress::check_effect(catalog, &after, command, &receipt)?;
@@ -100,6 +102,7 @@ pub fn is_needed(catalog: &Catalog, proposal: &Proposal) -> bool {
             | Command::Node(..)
             | Command::Scale(_)
             | Command::Move(_)
+            | Command::Standby(..)
             | Command::Certificate(_)
             | Command::Webhook(..)
             | Command::BeginOneOff { .. }

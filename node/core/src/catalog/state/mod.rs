@@ -14,6 +14,7 @@ mod claims;
 mod contents;
 mod copies;
 mod credentials;
+mod failover;
 mod fit;
 mod move_plan;
 mod moves;
@@ -24,6 +25,7 @@ mod policies;
 mod releases;
 mod services;
 mod sidecars;
+mod standbys;
 mod unfit;
 mod verdict;
 mod volumes;
@@ -35,9 +37,9 @@ use imbl::{OrdMap, OrdSet, ordmap::DiffItem};
 use serde::{Deserialize, Serialize, Serializer};
 
 pub use self::{
-    addresses::*, backups::*, certificates::*, claims::*, contents::*, copies::*, fit::*,
-    move_plan::*, moves::*, nodes::*, policies::*, releases::*, services::*, sidecars::*, unfit::*,
-    verdict::*, volumes::*, webhooks::*,
+    addresses::*, backups::*, certificates::*, claims::*, contents::*, copies::*, failover::*,
+    fit::*, move_plan::*, moves::*, nodes::*, policies::*, releases::*, services::*, sidecars::*,
+    standbys::*, unfit::*, verdict::*, volumes::*, webhooks::*,
 };
 pub(crate) use self::{credentials::*, overlap::*};
 use crate::{
@@ -90,6 +92,7 @@ pub struct Catalog {
     /// The last names that were in `former_nodes`. A new node may have taken one since.
     pub(crate) former_names: Since<3, History<String>>,
     pub backups: Since<3, Backups>,
+    pub standbys: Since<3, Standbys>,
     #[serde(skip)]
     derived: Derived,
 }

@@ -2,19 +2,12 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fmt::Display,
     sync::Arc,
 };
 
 use super::{
-    Catalog, Rejection, Result,
-    claims::Claim,
-    fit::NodeCapacity,
-    moves::{home_of, mounts_any},
-    refuse,
-    sidecars::volume_borrower,
-    unfit::Unfit,
-    volumes::copies_wanted,
+    Catalog, Rejection, Result, claims::Claim, fit::NodeCapacity, moves::home_of, refuse,
+    sidecars::volume_borrower, unfit::Unfit, volumes::copies_wanted,
 };
 use crate::{
     ids::{NodeId, ServiceId, SlotNo},
@@ -35,19 +28,43 @@ pub fn plan_move(catalog: &Catalog, name: &str, to: NodeId) -> Result<MovePlan> 
         None => refuse!("node {} is down, so volume {name} cannot be moved", catalog.node_name(id)),
     };
     let (from, to) = (node(home_of(catalog, name)?)?, node(to)?);
-    let mut plan =
-        MovePlan { from: from.id, volumes: [name.into()].into(), slots: BTreeMap::new() };
-    while widen(catalog, &mut plan, from)? {}
-    let unfit = |why: &dyn Display| {
+    let plan = group_of(catalog, [name.into()].into(), from.id)?;
+    for service in plan.slots.keys().map(|id| &catalog.services[id]) {
+        if let Some(other) = volume_borrower(catalog, service) {
+            refuse!(
+                "{} has the volumes of {} through `volumes_from`; suspend it for the move",
+                other.name,
+                service.name
+            );
+        }
+    }
+    check_destination(catalog, &plan, catalog.volume(name)?.in_engine, to).map_err(|why| {
         Rejection::Refused(format!("volume {name} cannot move to {}, which {why}", to.name()))
-    };
-    if to.draining || catalog.volume(name)?.in_engine && !to.has_engine {
-        return Err(unfit(if to.draining { &Unfit::Drained } else { &Unfit::NoEngine }));
+    })?;
+    Ok(plan)
+}
+
+/// `volumes`, with everything that shares a task with them on `from`. That node may be lost.
+pub fn group_of(catalog: &Catalog, volumes: BTreeSet<String>, from: NodeId) -> Result<MovePlan> {
+    let mut plan = MovePlan { from, volumes, slots: BTreeMap::new() };
+    while widen(catalog, &mut plan)? {}
+    Ok(plan)
+}
+
+/// Whether `to` could run the slots of `plan`. The error completes "the node …".
+pub fn check_destination(
+    catalog: &Catalog,
+    plan: &MovePlan,
+    in_engine: bool,
+    to: &Node,
+) -> Result<(), String> {
+    if to.draining || in_engine && !to.has_engine {
+        return Err(if to.draining { Unfit::Drained } else { Unfit::NoEngine }.to_string());
     }
     let is_held =
         |it: &&String| catalog.volumes.0.get(*it).is_some_and(|it| it.holders.contains(&to.id));
     if let Some(held) = plan.volumes.iter().find(is_held) {
-        return Err(unfit(&format_args!("uses a volume {held} of its own")));
+        return Err(format!("uses a volume {held} of its own"));
     }
     let mut arriving = Claim::default();
     for (id, slots) in &plan.slots {
@@ -55,7 +72,7 @@ pub fn plan_move(catalog: &Catalog, name: &str, to: NodeId) -> Result<MovePlan> 
         let (template, mut room) = (service.target(), NodeCapacity::new(catalog, service, to));
         let mut own = Claim::default();
         for slot in slots {
-            let is_leaving = |it: &&Task| (it.slot, it.node) == (*slot, Some(from.id));
+            let is_leaving = |it: &&Task| (it.slot, it.node) == (*slot, Some(plan.from));
             own.add(&Claim::of_slot(service, service.tasks.values().filter(is_leaving)));
         }
         room.others.add(&arriving);
@@ -66,54 +83,50 @@ pub fn plan_move(catalog: &Catalog, name: &str, to: NodeId) -> Result<MovePlan> 
             catalog.service_named(name).is_none_or(|it| !plan.slots.contains_key(&it.id))
         });
         let fits = room.admits(&template).and_then(|()| room.holds(&template, &own));
-        fits.map_err(|why| unfit(&format_args!("{why}, for {}", service.name)))?;
+        fits.map_err(|why| format!("{why}, for {}", service.name))?;
     }
-    Ok(plan)
+    Ok(())
 }
 
 /// Adds the slots that mount any of the plan's volumes, and those slots' other volumes. Returns
 /// whether it added a volume.
-fn widen(catalog: &Catalog, plan: &mut MovePlan, from: &Node) -> Result<bool> {
-    let before = plan.volumes.len();
+fn widen(catalog: &Catalog, plan: &mut MovePlan) -> Result<bool> {
+    let (from, before) = (plan.from, plan.volumes.len());
+    let name_of = |volume: &NamedVolume, slot| match catalog.nodes.get(&from) {
+        Some(node) => volume.name_at(slot, node),
+        None => volume.name_in(slot),
+    };
     let has_volumes = |it: &Arc<Template>| it.local_volumes().next().is_some();
     for service in catalog.services.values().filter(|it| it.templates_in_use().any(has_volumes)) {
-        let homes =
-            service.homes.iter().filter(|(_, node)| **node == from.id).map(|(slot, _)| *slot);
+        let homes = service.homes.iter().filter(|(_, node)| **node == from).map(|(slot, _)| *slot);
         // This includes the tasks that a move has stopped, and that wait for it.
-        let is_here = |it: &&Task| {
-            it.node.map_or(!service.homes.contains_key(&it.slot), |node| node == from.id)
-        };
+        let is_here =
+            |it: &&Task| it.node.map_or(!service.homes.contains_key(&it.slot), |node| node == from);
         let placed = service.tasks.values().filter(is_here).map(|it| it.slot);
         // A service that has no task now would still start with the volume.
         let first = (service.homes.is_empty() && service.tasks.is_empty()).then_some(1);
         for slot in BTreeSet::from_iter(homes.chain(placed).chain(first)) {
-            if !service.templates_in_use().any(|it| mounts_any(it, slot, from, &plan.volumes)) {
+            let mut mounted = service.templates_in_use().flat_map(|it| it.local_volumes());
+            if !mounted.any(|it| plan.volumes.contains(&name_of(it, slot))) {
                 continue;
-            }
-            if let Some(other) = volume_borrower(catalog, service) {
-                refuse!(
-                    "{} has the volumes of {} through `volumes_from`; suspend it for the move",
-                    other.name,
-                    service.name
-                );
             }
             plan.slots.entry(service.id).or_default().insert(slot);
             for template in service.templates_in_use() {
                 check_movable(service, template)?;
-                plan.volumes.extend(template.local_volumes().map(|it| it.name_at(slot, from)));
+                plan.volumes.extend(template.local_volumes().map(|it| name_of(it, slot)));
             }
         }
     }
     let is_elsewhere = |name: &&String| {
-        catalog.volumes.0.get(*name).is_some_and(|it| it.home.is_some_and(|home| home != from.id))
+        catalog.volumes.0.get(*name).is_some_and(|it| it.home.is_some_and(|home| home != from))
     };
     if let Some(name) = plan.volumes.iter().find(is_elsewhere) {
-        refuse!("volume {name} would have to move too, and is not on {}", from.name());
+        refuse!("volume {name} would have to move too, and is not on {}", catalog.node_name(from));
     }
     Ok(plan.volumes.len() > before)
 }
 
-fn check_movable(service: &Service, template: &Template) -> Result<()> {
+pub(crate) fn check_movable(service: &Service, template: &Template) -> Result<()> {
     let name = &service.name;
     for mount in template.mounts.iter().filter(|it| !it.shared) {
         match &mount.source {

@@ -13,6 +13,7 @@ use super::{
     Catalog, Result,
     backups::{Restore, mounts_host_path},
     refuse,
+    standbys::StandbyStage,
 };
 use crate::{
     codec::Since,
@@ -73,6 +74,11 @@ pub fn move_of<'a>(catalog: &'a Catalog, volume: &str) -> Option<&'a VolumeMove>
 }
 
 pub fn refuse_if_moving(catalog: &Catalog, volume: &str) -> Result<()> {
+    let set = catalog.standbys.of_volume(volume).filter(|it| !catalog.is_out_of_reach(it.home));
+    if let Some(set) = set.filter(|it| it.stage == StandbyStage::Installing) {
+        let node = catalog.node_name(set.home);
+        refuse!("the standby copy of volume {volume} is being put in place on {node}; try again");
+    }
     let Some(it) = move_of(catalog, volume) else { return Ok(()) };
     if it.restore.is_some() {
         refuse!(

@@ -12,8 +12,9 @@ const MAX_LABEL_BYTES: usize = 512;
 pub fn can_be_forgotten(catalog: &Catalog, node: &Node) -> bool {
     let mut services = catalog.services_on(node.id);
     let harmless = if node.is_lost() {
-        node.is_fenced()
-            || !services.any(|it| it.revisions.values().any(|it| it.template.singleton))
+        let may_hold_lease = catalog.standbys.in_use().any(|it| it.home == node.id)
+            || services.any(|it| it.revisions.values().any(|it| it.template.singleton));
+        node.is_fenced() || !may_hold_lease
     } else {
         services.next().is_none()
             && catalog.services.values().all(|it| it.one_offs.values().all(|it| it.node != node.id))

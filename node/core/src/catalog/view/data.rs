@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 
+use super::standby;
 use crate::{
-    catalog::{BackupKey, Catalog, Command, MoveState, VolumeCopy, state},
+    catalog::{BackupKey, Catalog, Command, Failover, MoveState, VolumeCopy, state},
     codec::Feature,
     ids::{NodeId, RevisionNo, SlotNo},
     model::{MAX_REPLICAS, Scale, Service, Task},
     policy::{Hook, Reschedule},
     text,
+    time::Timestamp,
 };
 
 /// The advice is much the same for each slot of a large service.
@@ -50,6 +52,16 @@ pub fn has_frozen_volume(catalog: &Catalog, service: &Service, task: &Task) -> b
     switching.any(|it| it.from == node.id && mounts(&it.volumes))
 }
 
+/// The name under which data of the volume or host path `base` is kept once it is out of use.
+pub fn set_aside_name(base: &str, reason: &str, at: Timestamp) -> String {
+    let time = at.to_string().replace(['-', ':', '.'], "");
+    let base = match base.starts_with('/') {
+        true => base.trim_end_matches('/'),
+        false => &base[..base.floor_char_boundary(220)],
+    };
+    format!("{base}.{reason}-{}", &time[.."20300131T120000".len()])
+}
+
 /// The volumes that scaling to `count` would use for the first time, each with its `in_engine`.
 pub fn volumes_of_new_slots(service: &Service, count: u32) -> BTreeSet<(String, bool)> {
     let (template, slots) =
@@ -83,7 +95,9 @@ pub fn data_advice(catalog: &Catalog, service: &Service) -> Vec<String> {
     let lost = shown.flat_map(|(slot, node)| ways_without(catalog, service, slot, node));
     // Replicas that share a volume all wait for the same.
     let mut seen = BTreeSet::new();
-    lost.filter(|it| seen.insert(it.clone())).chain(image_volume_advice(catalog, service)).collect()
+    let behind = standby::problems_of(catalog, service).into_iter().take(SLOTS_SHOWN);
+    let lost = lost.filter(|it| seen.insert(it.clone()));
+    lost.chain(behind).chain(image_volume_advice(catalog, service)).collect()
 }
 
 fn ways_without(catalog: &Catalog, service: &Service, slot: SlotNo, node: NodeId) -> Vec<String> {
@@ -91,7 +105,14 @@ fn ways_without(catalog: &Catalog, service: &Service, slot: SlotNo, node: NodeId
     // A new host may have its name.
     let is_unique = catalog.nodes.values().all(|it| it.id == node || it.name() != lost);
     let argument = if is_unique { lost.clone() } else { node.to_string() };
-    let names = service.template(service.slots[&slot]).local_volumes().map(|it| it.name_in(slot));
+    let template = service.template(service.slots[&slot]);
+    let set = standby::set_of(catalog, template, slot);
+    let failover = set.map(|it| standby::failover_advice(catalog, it)).unwrap_or_default();
+    // Every other way loses more.
+    if set.is_some_and(|it| Failover::of(catalog, it).is_ok_and(|it| !it.copies.is_empty())) {
+        return failover;
+    }
+    let names = template.local_volumes().map(|it| it.name_in(slot));
     let describe = |name: String| {
         let volume = catalog.volumes.0.get(&name).filter(|it| it.home == Some(node))?;
         let others = volume.nodes().filter(|it| !catalog.is_out_of_reach(*it));
@@ -118,7 +139,7 @@ fn ways_without(catalog: &Catalog, service: &Service, slot: SlotNo, node: NodeId
         "to discard all the data on {lost}, run `meshnode node rm --force {argument} \
          --discard-volumes`"
     );
-    names.filter_map(describe).chain([give_up]).collect()
+    failover.into_iter().chain(names.filter_map(describe)).chain([give_up]).collect()
 }
 
 fn image_volume_advice(catalog: &Catalog, service: &Service) -> Vec<String> {

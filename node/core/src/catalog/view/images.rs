@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    catalog::Catalog,
-    ids::{NodeId, ServiceName, mix},
+    catalog::{Catalog, MovePlan, state},
+    ids::{NodeId, RevisionNo, ServiceId, ServiceName, mix},
     model::{Constraint, Image, ImageKey, ImagePin, Node, Service, image_architecture},
 };
 
@@ -23,6 +23,21 @@ pub fn kept_images(catalog: &Catalog) -> impl Iterator<Item = (&Service, &Image)
 pub fn image_keys(catalog: &Catalog) -> BTreeSet<ImageKey> {
     let architectures = architectures_for(catalog, &[]);
     kept_images(catalog).flat_map(|(_, image)| keys_of(image, &architectures)).flatten().collect()
+}
+
+/// The revisions that would start if `plan` moved, and those of the services' sidecars.
+pub fn revisions_to_start(catalog: &Catalog, plan: &MovePlan) -> Vec<(ServiceId, RevisionNo)> {
+    let follows = |service: &Service| {
+        let main = state::main_service(catalog, service, service.target());
+        main.is_some_and(|it| plan.slots.contains_key(&it.id))
+    };
+    let services =
+        catalog.services.values().filter(|it| plan.slots.contains_key(&it.id) || follows(it));
+    let revisions = services.flat_map(|service| {
+        let of_slots = service.slots.values().copied().chain([service.current_revision()]);
+        BTreeSet::from_iter(of_slots).into_iter().map(|it| (service.id, it))
+    });
+    revisions.collect()
 }
 
 /// The images that no registry has, each with a service that may run it.

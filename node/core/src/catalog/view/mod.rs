@@ -15,4 +15,6 @@ pub mod one_offs;
 pub mod ownership;
 pub mod policies;
 pub mod ports;
+pub mod risks;
 pub mod rollouts;
+pub mod standby;

@@ -46,6 +46,7 @@ pub fn removal_of(
     has_paths: bool,
 ) -> Result<Vec<Command>> {
     let force = mode != RemovalMode::Orderly;
+    refuse_if_last_copy(catalog, node, force)?;
     let remove = plain_removal(catalog, node, mode);
     let found = record_new_copies(catalog, copies, Some(node.id)).filter(|_| force);
     let Some(successor) = state::successor_of(catalog, node) else {
@@ -61,12 +62,12 @@ pub fn removal_of(
     // Tasks without data can simply start again, so they are no reason to raise the mesh's format.
     if is_all_there && (has_data || catalog.has(Feature::HostTakeover)) {
         // A name proves nothing: the old host may be running, and only be cut off.
-        let has_singleton =
-            catalog.services_on(node.id).any(|it| it.templates_in_use().any(|it| it.singleton));
-        if has_singleton && !node.is_fenced() && !force {
+        let has_lease = catalog.standbys.in_use().any(|it| it.home == node.id)
+            || catalog.services_on(node.id).any(|it| it.templates_in_use().any(|it| it.singleton));
+        if has_lease && !node.is_fenced() && !force {
             refuse!(
-                "the old {} may still run a singleton; try again in a few seconds, once its lease \
-                 has run out",
+                "the old {} may still run a singleton, or write to a volume; try again in a few \
+                 seconds, once its lease has run out",
                 node.name()
             );
         }
@@ -77,6 +78,37 @@ pub fn removal_of(
     let labels = labels.map(|(key, value)| (key.clone(), Some(value.clone()))).collect();
     let label = Command::Node(successor.id, NodeCommand::Label(labels));
     Ok(found.into_iter().chain([label]).chain(remove?).collect())
+}
+
+/// With its home lost, a standby copy may be all that is left of a volume.
+fn refuse_if_last_copy(catalog: &Catalog, node: &Node, force: bool) -> Result<()> {
+    let mut orphaned = catalog.standbys.in_use().filter(|it| catalog.is_out_of_reach(it.home));
+    let Some(set) = orphaned.find(|it| !force && it.nodes.contains(&node.id)) else {
+        return Ok(());
+    };
+    refuse!(
+        "{} has the standby copy of volume {}, whose home is lost; run `meshnode volume failover` \
+         first, or use --force",
+        node.name(),
+        text::list(&set.volumes)
+    )
+}
+
+/// Discarding a node's data is for when no better copy is to be had.
+pub fn refuse_if_standby(catalog: &Catalog, home: NodeId) -> Result<()> {
+    for set in catalog.standbys.in_use().filter(|it| it.home == home) {
+        let may_have_copy = |it: &&NodeId| {
+            !catalog.is_out_of_reach(**it) && set.offers.get(it).is_none_or(|it| it.copy.is_some())
+        };
+        if let Some((node, name)) = set.nodes.iter().find(may_have_copy).zip(set.volumes.first()) {
+            refuse!(
+                "volume {name} has a standby copy on {}; use it with `meshnode volume failover \
+                 {name}`, or start without it with `meshnode volume use {name} NODE --empty`",
+                catalog.node_name(*node)
+            );
+        }
+    }
+    Ok(())
 }
 
 fn plain_removal(catalog: &Catalog, node: &Node, mode: RemovalMode) -> Result<Vec<Command>> {

@@ -127,6 +127,11 @@ pub fn restricted_to(catalog: &Arc<Catalog>, credential: &Arc<Credential>) -> Ar
         part.volumes.0.remove(name);
     }
     part.moves.retain(|it| it.volumes.iter().all(|name| owns(ResourceKind::Volume, name)));
+    for set in catalog.standbys.values() {
+        if !set.volumes.iter().all(|name| owns(ResourceKind::Volume, name)) {
+            part.standbys.remove(&set.id);
+        }
+    }
     part.events.retain(|it| credential.sees(it));
     for id in catalog.nodes.values().filter(|it| !it.strays.is_empty()).map(|it| it.id) {
         Arc::make_mut(&mut part.nodes[&id]).strays.clear();

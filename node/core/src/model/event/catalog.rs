@@ -1,6 +1,6 @@
 //! The events and alerts that applying a command records, and their wording.
 
-use std::{fmt, net::SocketAddr};
+use std::{fmt, net::SocketAddr, time::Duration};
 
 use super::table::{Text, events};
 use crate::{
@@ -50,6 +50,21 @@ events! {
             "moving volume {volumes} from {from} to {to}: {step}";
         Mesh VolumeRestore(volumes: Text, node: Text, step: MoveStep) =>
             "restoring {volumes} from a backup on {node}: {step}";
+
+        Mesh StandbysChosen(volumes: Text, nodes: Text) =>
+            "volume {volumes} keeps its standby copies on {nodes}";
+        Mesh StandbysEnded(volumes: Text) => "volume {volumes} no longer has standby copies";
+        Mesh StandbyBehind(volumes: Text, reason: Text) =>
+            "the standby copies of volume {volumes} are behind: {reason}";
+        Mesh StandbyCaughtUp(volumes: Text) =>
+            "the standby copies of volume {volumes} are up to date again";
+        Mesh StandbySetAside(volume: Text, node: Text, name: Text) =>
+            "the standby copy of volume {volume} on {node} may have writes that the volume does \
+             not, and was set aside as {name}";
+        Mesh FailedOver(volumes: Text, from: Text, to: Text, copied: Timestamp, loss: Duration) =>
+            "volume {volumes} failed over from {from} to {to}; up to {} of writes, from {copied} \
+             to {}, stay behind in the unused copy on {from}",
+            text::seconds(*loss), *copied + *loss;
 
         Mesh BackupTargetSet => "the backup target was set";
         Mesh BackupTargetRemoved => "the backup target was removed";

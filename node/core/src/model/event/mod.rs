@@ -28,6 +28,9 @@ words! {
         CertificateFailed = "certificate-failed",
         /// A backup failed or is overdue, or its verification failed.
         BackupFailed = "backup-failed" since 3,
+        /// A volume has too few standby copies that are recent enough.
+        StandbyBehind = "standby-behind" since 3,
+        Failover = "failover" since 3,
     }
 }
 

@@ -40,6 +40,8 @@ events! {
             "{task} was lost and will be rescheduled: {reason}";
         Task TaskAwaited(task: Text, reason: Text) =>
             "{task} was lost and waits for its node: {reason}";
+        Task TaskFailsOver(task: Text, reason: Text) =>
+            "{task} was lost and will fail over to its standby copy: {reason}";
         Task TaskBack(task: Text, action: Action, reason: Text) =>
             "{task} is back; {action}: {reason}";
         Task RunEnded(run: u64, result: RunResult, error: Text) => "run {run} {result}: {error}";

@@ -9,6 +9,7 @@ use super::{
 use crate::{
     catalog::{
         Catalog, Location, MoveCommand, Rejection, Restore, RestoreItem, Result, refuse, state,
+        view::data::set_aside_name,
     },
     ids::NodeId,
     model::{Backup, BackupSubject, Node, Scale, Service, check_volume_name},
@@ -362,12 +363,7 @@ impl<'a> RestorePlanner<'a> {
     }
 
     fn item(&self, backup: &Backup, destination: Location, is_new: bool) -> RestoreItem {
-        let time = self.now.to_string().replace(['-', ':', '.'], "");
-        let base = match &destination {
-            Location::Volume { name, .. } => &name[..name.floor_char_boundary(220)],
-            Location::HostPath(path) => path.trim_end_matches('/'),
-        };
-        let set_aside_as = format!("{base}.replaced-{}", &time[.."20300131T120000".len()]);
+        let set_aside_as = set_aside_name(destination.key(), "replaced", self.now);
         RestoreItem { backup: backup.clone(), destination, is_new, set_aside_as }
     }
 }

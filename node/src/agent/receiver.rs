@@ -6,20 +6,20 @@ use mesh_core::catalog::Catalog;
 use parking_lot::Mutex;
 
 use super::{
-    incoming_move, restore,
-    steps::{Progress, Steps},
-    store::Store,
+    host::Host,
+    standby::Standbys,
+    volumes::{Progress, Steps, Store, incoming_move, restore},
 };
-use crate::agent::host::Host;
 
 pub struct Receiver {
     host: Arc<Host>,
+    standbys: Arc<Standbys>,
     progress: Mutex<Option<Progress>>,
 }
 
 impl Receiver {
-    pub fn new(host: Arc<Host>) -> Self {
-        Self { host, progress: Mutex::default() }
+    pub fn new(host: Arc<Host>, standbys: Arc<Standbys>) -> Self {
+        Self { host, standbys, progress: Mutex::default() }
     }
 
     pub fn progress(&self) -> Option<Progress> {
@@ -27,7 +27,7 @@ impl Receiver {
     }
 
     pub async fn run(&self) {
-        let Self { host, progress } = self;
+        let Self { host, standbys, progress } = self;
         // Registering has ended whatever an earlier daemon was receiving.
         host.until_registered().await;
         restore::settle(host).await;
@@ -41,9 +41,11 @@ impl Receiver {
             let Some(record) = &next(&host.replica.catalog()) else { continue };
             *progress.lock() = Some((record.id, 0, None));
             let steps = Steps { host, record, progress };
-            let received = match &*record.restore {
-                Some(restore) => restore::run(&steps, restore).await,
-                None => incoming_move::run(&steps).await,
+            let set = host.replica.catalog().standbys.for_move(&record.volumes, host.me).cloned();
+            let received = match (&*record.restore, set) {
+                (Some(restore), _) => restore::run(&steps, restore).await,
+                (None, Some(set)) => standbys.receive_move(&steps, &set).await,
+                (None, None) => incoming_move::run(&steps).await,
             };
             steps.end(&received).await;
         }

@@ -25,7 +25,7 @@ pub type Behaviours = BTreeMap<(ServiceId, RevisionNo), Behaviour>;
 
 pub struct Host {
     pub agent: Agent,
-    pub is_cut_off: bool,
+    pub cut_off_at: Option<Timestamp>,
     pub meters: BTreeMap<ServiceId, Meter>,
     /// Each process's upcoming state changes, in order.
     future: BTreeMap<TaskId, Vec<(Timestamp, Process)>>,
@@ -35,12 +35,16 @@ pub struct Host {
 impl Host {
     pub fn new(id: NodeId) -> Self {
         let (meters, future, runs) = Default::default();
-        Self { agent: Agent::new(id, 1), is_cut_off: false, meters, future, runs }
+        Self { agent: Agent::new(id, 1), cut_off_at: None, meters, future, runs }
+    }
+
+    pub fn is_cut_off(&self) -> bool {
+        self.cut_off_at.is_some()
     }
 
     pub fn wake_at(&self) -> Option<Timestamp> {
         let processes = self.future.values().filter_map(|it| Some(it.first()?.0));
-        processes.chain(self.agent.wake_at()).min().filter(|_| !self.is_cut_off)
+        processes.chain(self.agent.wake_at()).min().filter(|_| !self.is_cut_off())
     }
 
     /// Does everything that is due, and returns the agent's reports.

@@ -7,6 +7,7 @@ mod host;
 mod load;
 mod run;
 mod scenario;
+mod standbys;
 mod world;
 
 pub use run::{Report, Setup, run};

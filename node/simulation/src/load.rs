@@ -69,7 +69,7 @@ impl Load {
         let (held, others): (Vec<&Task>, Vec<_>) = healthy
             .iter()
             .partition(|it| share.is_some_and(|(revision, _)| revision == it.revision));
-        let reachable = hosts.values_mut().filter(|it| !it.is_cut_off);
+        let reachable = hosts.values_mut().filter(|it| !it.is_cut_off());
         let mut gateways =
             Vec::from_iter(reachable.map(|it| it.meters.entry(service.id).or_default()));
         self.owed += f64::from(self.requests) * span.min(LONGEST_SPAN).as_secs_f64();
@@ -117,13 +117,13 @@ impl Load {
             let gauges = here.map(|it| (it.id, each.clone())).collect();
             (*id, Sample { counts, gauges })
         };
-        hosts.iter().filter(|(_, it)| !it.is_cut_off).map(sample).collect()
+        hosts.iter().filter(|(_, it)| !it.is_cut_off()).map(sample).collect()
     }
 }
 
 fn healthy_tasks<'a>(service: &'a Service, hosts: &BTreeMap<NodeId, Host>) -> Vec<&'a Task> {
     let state = |task: &Task| {
-        let host = hosts.get(&task.node?).filter(|it| !it.is_cut_off)?;
+        let host = hosts.get(&task.node?).filter(|it| !it.is_cut_off())?;
         Some(host.agent.runner(task.id)?.report().state)
     };
     service.tasks.values().filter(|task| state(task) == Some(TaskState::Running)).collect()

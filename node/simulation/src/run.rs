@@ -39,6 +39,16 @@ pub struct Setup {
     pub defaults: Vec<(Hook, String, String)>,
 }
 
+impl Setup {
+    pub fn suits(&self, scenario: &Scenario) -> bool {
+        scenario.standby_age.is_none() || self.services.iter().any(has_standby)
+    }
+}
+
+fn has_standby(spec: &ServiceSpec) -> bool {
+    !spec.settings.standbys.is_empty()
+}
+
 #[derive(Serialize)]
 pub struct Report {
     pub scenario: String,
@@ -65,8 +75,12 @@ struct Run<'a, M> {
 
 pub async fn run(setup: &Setup, scenario: &Scenario, modules: &impl Modules) -> Result<Report> {
     let specs = Vec::from_iter(setup.services.iter().map(|it| runnable(it.clone(), scenario)));
-    let subject = subject(&specs, scenario.service.as_ref().or(setup.service.as_ref()))?;
-    let world = World::new(found(setup, scenario)?, modules, scenario.start);
+    let named = scenario.service.as_ref().or(setup.service.as_ref());
+    let subject = subject(&specs, named, scenario.standby_age.is_some())?;
+    ensure!(setup.suits(scenario), "no volume in the files has `x-mesh.standby`");
+    let mut world = World::new(found(setup, scenario)?, modules, scenario.start);
+    world.standby_age = scenario.standby_age;
+
     let mut run = Run { world, specs: specs.clone(), subject, outcome: None, checked: 0 };
     run.command(Command::Deploy { services: specs, prune: None }).await?;
     let is_deployed = run.outcome.take_if(|it| it == RolloutState::Completed.word()).is_some();
@@ -103,8 +117,18 @@ fn runnable(mut spec: ServiceSpec, scenario: &Scenario) -> ServiceSpec {
 }
 
 /// By default, the first service with the most policies, preferring one that is not a job.
-fn subject(specs: &[ServiceSpec], named: Option<&String>) -> Result<ServiceName> {
-    let rank = |it: &&ServiceSpec| (it.settings.choices().count(), !it.settings.must_complete);
+fn subject(
+    specs: &[ServiceSpec],
+    named: Option<&String>,
+    needs_standby: bool,
+) -> Result<ServiceName> {
+    let rank = |it: &&ServiceSpec| {
+        (
+            needs_standby && has_standby(it),
+            it.settings.choices().count(),
+            !it.settings.must_complete,
+        )
+    };
     let chosen = match named {
         Some(name) => specs.iter().find(|it| it.name.name == *name),
         None => specs.iter().rev().max_by_key(rank),
@@ -296,7 +320,7 @@ impl<M: Modules> Run<'_, M> {
     /// By default the node of the service's first slot.
     async fn lose(&mut self, name: Option<&str>) -> Result<()> {
         let catalog = &self.world.catalog;
-        let is_connected = |node: &NodeId| !self.world.hosts[node].is_cut_off;
+        let is_connected = |node: &NodeId| !self.world.hosts[node].is_cut_off();
         let tasks = self.service()?.tasks.values();
         let first = tasks.filter_map(|it| Some((it.slot, it.node.filter(is_connected)?))).min();
         let id = match name {
@@ -308,7 +332,7 @@ impl<M: Modules> Run<'_, M> {
         ensure!(connected > 1, "cannot lose the last node");
         let (delay, name) = (fencing_delay(&catalog.nodes[&id]), catalog.node_name(id));
         self.world.note(format!("{name} is cut off"));
-        self.world.hosts.entry(id).and_modify(|it| it.is_cut_off = true);
+        self.world.hosts.entry(id).and_modify(|it| it.cut_off_at = Some(self.world.now));
         self.wait(FAILURE_TIMEOUT).await?;
         self.observe(id, |seen| NodeCommand::Lose { seen }).await?;
         self.wait(delay).await?;
@@ -317,7 +341,7 @@ impl<M: Modules> Run<'_, M> {
 
     async fn bring_back(&mut self) -> Result<()> {
         let hosts = self.world.hosts.iter_mut();
-        let lost = hosts.filter_map(|(id, it)| std::mem::take(&mut it.is_cut_off).then_some(*id));
+        let lost = hosts.filter_map(|(id, it)| it.cut_off_at.take().map(|_| *id));
         for id in Vec::from_iter(lost) {
             self.observe(id, |seen| NodeCommand::Return { seen }).await?;
         }

@@ -15,8 +15,17 @@ macro_rules! scenarios {
 }
 
 /// Each name, with its file.
-pub const BUILT_IN_SCENARIOS: &[(&str, &str)] =
-    scenarios!["good", "crashing", "failing", "slow", "node-lost", "node-back", "surge"];
+pub const BUILT_IN_SCENARIOS: &[(&str, &str)] = scenarios![
+    "good",
+    "crashing",
+    "failing",
+    "slow",
+    "node-lost",
+    "node-back",
+    "failover",
+    "stale-standby",
+    "surge"
+];
 
 /// Monday, 1 January 2024, at 10:00 UTC.
 const START: Timestamp = Timestamp(1_704_103_200_000);
@@ -34,6 +43,8 @@ pub struct Scenario {
     pub service: Option<String>,
     /// Each node's labels. If empty, there are three nodes, which meet every constraint.
     pub nodes: BTreeMap<String, BTreeMap<String, String>>,
+    /// The age of each standby copy when its home is cut off.
+    pub standby_age: Option<Duration>,
     pub steps: Vec<(Position, Step)>,
 }
 
@@ -114,6 +125,7 @@ impl Scenario {
                 start: fields.get("start", time)?.unwrap_or(START),
                 service: fields.get("service", Node::owned)?,
                 nodes: fields.get("nodes", nodes)?.unwrap_or_default(),
+                standby_age: fields.get("standby_age", Node::duration)?,
                 steps: fields.get("steps", steps)?.unwrap_or_default(),
             })
         })?;

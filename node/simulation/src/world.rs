@@ -20,6 +20,7 @@ use serde::Serialize;
 use crate::{
     host::{Behaviours, Host},
     load::Load,
+    standbys::Standbys,
 };
 
 pub const ACTOR: &str = "you@simulation";
@@ -41,7 +42,9 @@ pub struct World<'a, M> {
     pub hosts: BTreeMap<NodeId, Host>,
     pub behaviours: Behaviours,
     pub load: Load,
+    pub standby_age: Option<Duration>,
     pub timeline: Vec<Line>,
+
     pub modules: &'a M,
     start: Timestamp,
     supervisors: BTreeMap<(ServiceId, u64), Supervisor>,
@@ -69,9 +72,20 @@ impl Supervisor {
 impl<'a, M: Modules> World<'a, M> {
     pub fn new(catalog: Catalog, modules: &'a M, now: Timestamp) -> Self {
         let hosts = catalog.nodes.keys().map(|id| (*id, Host::new(*id))).collect();
-        let (behaviours, timeline, supervisors) = Default::default();
+        let (behaviours, standby_age, timeline, supervisors) = Default::default();
         let (load, start) = (Load::new(), now);
-        Self { catalog, now, hosts, behaviours, load, timeline, modules, start, supervisors }
+        Self {
+            catalog,
+            now,
+            hosts,
+            behaviours,
+            load,
+            standby_age,
+            timeline,
+            modules,
+            start,
+            supervisors,
+        }
     }
 
     pub fn note(&mut self, text: String) {
@@ -146,7 +160,7 @@ impl<'a, M: Modules> World<'a, M> {
             self.supervisors.retain(|(id, epoch), _| {
                 catalog.services.get(id).is_some_and(|it| it.supervisor.epoch == *epoch)
             });
-            for (node, host) in self.hosts.iter_mut().filter(|(_, it)| !it.is_cut_off) {
+            for (node, host) in self.hosts.iter_mut().filter(|(_, it)| !it.is_cut_off()) {
                 for report in host.run(&catalog, &mut self.behaviours, self.now) {
                     let Some(service) = catalog.services.get(&report.service) else { continue };
                     let supervisor =
@@ -159,7 +173,7 @@ impl<'a, M: Modules> World<'a, M> {
             for service in catalog.services.values() {
                 let key = (service.id, service.supervisor.epoch);
                 let mut supervisor = self.supervisors.remove(&key).unwrap_or_default();
-                if self.hosts[&service.supervisor.node].is_cut_off {
+                if self.hosts[&service.supervisor.node].is_cut_off() {
                     (supervisor.wake_at, supervisor.next_round_at) = (None, None);
                 } else {
                     self.gather(&mut supervisor, service);
@@ -167,11 +181,20 @@ impl<'a, M: Modules> World<'a, M> {
                 }
                 self.supervisors.insert(key, supervisor);
             }
-            if !is_busy {
+            if !is_busy && !self.keep_standbys() {
                 return Ok(());
             }
         }
         bail!("the simulation does not settle: a policy keeps changing its answer")
+    }
+
+    /// Returns whether it did anything.
+    fn keep_standbys(&mut self) -> bool {
+        let cut_off =
+            self.hosts.iter().filter_map(|(id, it)| Some((*id, it.cut_off_at?))).collect();
+        let standbys =
+            Standbys { catalog: &self.catalog, now: self.now, cut_off, age: self.standby_age };
+        standbys.next_command().is_some_and(|it| self.commit(it).is_ok())
     }
 
     fn gather(&self, supervisor: &mut Supervisor, service: &Service) {

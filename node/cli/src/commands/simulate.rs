@@ -81,7 +81,10 @@ pub async fn simulate(client: &Client, options: Options) -> Result<()> {
     let scenarios = names.into_iter().map(Scenario::load).collect::<Result<Vec<_>, _>>()?;
     let (setup, loaded) = prepare(client, options.files.read()?, &options).await?;
     let mut reports = Vec::new();
-    for scenario in &scenarios {
+    let is_asked_for = |name: &str| {
+        !options.scenarios.is_empty() || expected.iter().any(|(it, _)| *it == Some(name))
+    };
+    for scenario in scenarios.iter().filter(|it| is_asked_for(&it.name) || setup.suits(it)) {
         let ran = mesh_simulation::run(&setup, scenario, &loaded).await;
         let mut report =
             ran.map_err(|error| invalid(format!("cannot run {}: {error:#}", scenario.name)))?;

@@ -1,0 +1,6 @@
+standby_age: 10s
+steps:
+  - lose
+  - wait: 10m
+  - return
+  - wait: 1m

@@ -1,0 +1,4 @@
+standby_age: 1h
+steps:
+  - lose
+  - wait: 10m

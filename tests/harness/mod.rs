@@ -16,6 +16,7 @@ mod receiver;
 mod remote;
 mod server;
 pub mod wasi;
+mod writer;
 
 use std::{
     fs::{self, File},

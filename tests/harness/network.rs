@@ -83,6 +83,15 @@ impl Network {
         );
     }
 
+    /// The two lose each other, and still reach the rest.
+    pub fn separate(&self, host: usize, other: usize) {
+        let (chain, from) = ("type filter hook input priority 0", Self::address(other));
+        self.nft(
+            host,
+            &format!("table ip faults {{ chain input {{ {chain}; ip saddr {from} drop; }}; }}"),
+        );
+    }
+
     pub fn heal(&self, host: usize) {
         shell(&format!("ip -n {} link set port{host} master switch", self.name));
         self.nft(host, "table ip faults; delete table ip faults");

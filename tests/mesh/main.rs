@@ -61,6 +61,7 @@ mod shop;
 mod sidecars;
 mod simulate;
 mod snapshots;
+mod standbys;
 mod start_flags;
 mod stats;
 mod stuck;

@@ -1,0 +1,261 @@
+//! Standby copies and failover, judged by what the tasks themselves wrote and found.
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+const QUICK: &str = "--failure-timeout 2s";
+const MAX_LOSS: f64 = 40.0;
+
+fn automatic(copies: u32) -> Value {
+    json!({"every": "1s", "max_loss": format!("{MAX_LOSS}s"), "copies": copies})
+}
+
+fn deploy(mesh: &Mesh, standby: Value) -> (usize, Vec<usize>) {
+    let copies = standby["copies"].as_u64().unwrap_or(1);
+    mesh.deploy_writer("v1", standby, json!({})).ok();
+    mesh.until_copied(copies as usize)
+}
+
+fn until_says(mesh: &Mesh, command: &str, text: &str) {
+    until(&format!("`{command}` says {text:?}"), || {
+        let Finished { stdout, stderr, .. } = mesh.run(command);
+        stdout.contains(text) || stderr.contains(text)
+    });
+}
+
+fn exported_rows(mesh: &Mesh, arguments: &str) -> u64 {
+    mesh.run(&format!("volume export {arguments} out.tar")).ok();
+    mesh.dir.shell("rm -rf out; mkdir out; tar -C out -xf out.tar");
+    mesh.dir.read("out/rows").lines().count() as u64
+}
+
+fn last_row_on(mesh: &Mesh, node: usize) -> u64 {
+    mesh.writes().iter().rfind(|it| it.node == node).unwrap().row
+}
+
+fn assert_losses_within_limit(mesh: &Mesh) {
+    let losses = mesh.losses();
+    assert!(!losses.is_empty() && losses.iter().all(|it| *it <= MAX_LOSS), "{losses:?}");
+}
+
+#[test]
+fn a_service_outlives_its_host_and_the_lost_rows_stay_on_that_host() {
+    let (mut mesh, receiver) = (Mesh::with(3, QUICK), Receiver::start());
+    mesh.run(&format!("webhook add chat {}", receiver.url)).ok();
+    let (home, standbys) = deploy(&mesh, automatic(1));
+    mesh.run("doctor").says("app/db would stop until it fails over");
+    assert!(!mesh.run("nodes").ok().stdout.contains("Single points"));
+    until("the leader exports the age", || {
+        (0..3)
+            .any(|it| mesh.http(it, "GET", "/v1/metrics").1.contains("standby_age_seconds{volume"))
+    });
+
+    mesh.kill_host(home);
+    assert_eq!(mesh.next_row(Some(home)).node, standbys[0]);
+    receiver.until_told("failover", &format!("stay behind in the unused copy on n{home}"));
+    assert_eq!(mesh.until_copied(1).1, [3 - home - standbys[0]]);
+
+    mesh.start(home, "");
+    until("it is back", || mesh.node(home)["state"] == "alive");
+    assert_eq!(mesh.volume("app_data")["unused_copies"], json!([format!("n{home}")]));
+    assert!(exported_rows(&mesh, &format!("--node n{home} app_data")) >= last_row_on(&mesh, home));
+    mesh.run(&format!("volume move app_data n{home}")).exits(6).says("other data");
+    assert_eq!(mesh.next_row(None).node, standbys[0]);
+    assert_losses_within_limit(&mesh);
+}
+
+#[test]
+fn failing_back_to_an_old_home_sets_its_lost_rows_aside() {
+    let mut mesh = Mesh::with(3, QUICK);
+    let (first, _) = deploy(&mesh, automatic(2));
+    mesh.kill_host(first);
+    let (second, lost) = (mesh.next_row(Some(first)).node, last_row_on(&mesh, first));
+    mesh.start(first, "");
+    mesh.run(&format!("node drain n{} --detach", 3 - first - second)).ok();
+    mesh.until_copied(2);
+    mesh.kill_host(second);
+    assert_eq!(mesh.next_row(Some(second)).node, first);
+    let name = mesh.volume("app_data")["set_aside"][0]["name"].as_str().unwrap().to_owned();
+    assert!((lost..=lost + 1).contains(&exported_rows(&mesh, &name)));
+    assert_losses_within_limit(&mesh);
+}
+
+#[test]
+fn without_max_loss_only_a_person_fails_over_and_is_told_the_loss_first() {
+    let mut mesh = Mesh::with(3, QUICK);
+    let (home, standbys) = deploy(&mesh, json!({"every": "1s"}));
+    mesh.run("nodes").ok().says(&format!("Single points of failure: n{home}."));
+    mesh.kill_host(home);
+    until_says(&mesh, "why db", &format!("`meshnode volume failover app_data n{}`", standbys[0]));
+    mesh.run(&format!("node rm --force n{home} --discard-volumes")).exits(6).says("standby copy");
+    mesh.run(&format!("volume failover app_data n{}", 3 - home - standbys[0])).exits(6);
+    let announced =
+        mesh.json("volume failover app_data --dry-run")["loss_seconds"].as_f64().unwrap();
+    assert_eq!(mesh.losses().len(), 0);
+
+    mesh.run("volume failover app_data").ok().says("loses up to");
+    assert_eq!(mesh.next_row(None).node, standbys[0]);
+    mesh.run(&format!("volume failover app_data n{}", standbys[0])).ok();
+    assert!(matches!(mesh.losses()[..], [lost] if lost <= announced));
+}
+
+#[test]
+fn a_move_to_the_standby_loses_nothing_and_swaps_the_two() {
+    let mesh = Mesh::with(3, QUICK);
+    let (home, standbys) = deploy(&mesh, automatic(1));
+    mesh.run("volume move app_data").ok().says(&format!("n{home} becomes its standby"));
+    assert_eq!(mesh.until_copied(1), (standbys[0], vec![home]));
+    assert_eq!(mesh.volume("app_data")["unused_copies"], json!([]));
+
+    mesh.run(&format!("node drain n{} --move-volumes", standbys[0])).ok();
+    until("the drained node is replaced", || {
+        mesh.until_copied(1) == (home, vec![3 - home - standbys[0]])
+    });
+    assert_eq!(mesh.losses(), [0.0; 2]);
+
+    mesh.deploy_writer("v1", false.into(), json!({})).ok();
+    until("every standby copy is deleted", || {
+        let volumes = (0..3).flat_map(|it| mesh.dir.path(&format!("n{it}/volumes")).read_dir());
+        volumes.flatten().all(|it| !it.unwrap().file_name().to_string_lossy().contains("meshnode-"))
+    });
+    assert_eq!(mesh.losses().len(), 2, "a change to `standby` restarted the task");
+}
+
+#[test]
+fn a_lost_standby_is_replaced_before_the_home_is_lost_too() {
+    let (mut mesh, receiver) = (Mesh::with(3, QUICK), Receiver::start());
+    mesh.run(&format!("webhook add chat {} --on standby-behind", receiver.url)).ok();
+    let (home, standbys) = deploy(&mesh, automatic(1));
+    let third = 3 - home - standbys[0];
+    mesh.run(&format!("node drain n{third}")).ok();
+    mesh.kill_host(standbys[0]);
+    receiver.until_told("standby-behind", "app_data");
+    mesh.run("doctor").exits(1).says("are behind");
+    mesh.run(&format!("node activate n{third}")).ok();
+    assert_eq!(mesh.until_copied(1).1, [third]);
+
+    mesh.start(standbys[0], "");
+    until("it is back", || mesh.node(standbys[0])["state"] == "alive");
+    mesh.kill_host(home);
+    assert_eq!(mesh.next_row(Some(home)).node, third);
+    assert_losses_within_limit(&mesh);
+}
+
+#[test]
+fn a_task_whose_daemon_hangs_is_stopped_before_its_successor_starts() {
+    let mut mesh = Mesh::with(3, QUICK);
+    let (home, standbys) = deploy(&mesh, automatic(1));
+    mesh.via = standbys[0];
+    signal(mesh.pid(home), Signal::SIGSTOP);
+    mesh.next_row(Some(home));
+    signal(mesh.pid(home), Signal::SIGCONT);
+    until("it is back", || mesh.node(home)["state"] == "alive");
+    assert_eq!(mesh.until_copied(1).0, standbys[0]);
+    assert_losses_within_limit(&mesh);
+}
+
+#[test]
+fn a_deploy_refuses_a_standby_that_cannot_keep_its_word_and_warns_of_one_host() {
+    let mesh = Mesh::of(1);
+    let deploy = |standby, extra| mesh.deploy_writer("v1", standby, extra);
+    deploy(json!({"max_loss": "20s"}), json!({})).exits(2).says("must be at least 30s");
+    deploy(json!({"copies": 0}), json!({})).exits(2).says("`copies` must be");
+    deploy(json!({"maxloss": "1m"}), json!({})).exits(2).says("max_loss");
+    deploy(true.into(), json!({"x-mesh": {"reschedule": "always"}}))
+        .exits(2)
+        .says("without its data");
+    deploy(true.into(), json!({})).ok().says("use three nodes");
+    mesh.run("volume failover app_data").exits(6).says("standby copy");
+    deploy(false.into(), json!({"scale": 2})).ok().says("all 2 replicas of app/db run on one host");
+    mesh.run("doctor").says("volume app_data would be lost");
+}
+
+#[test]
+#[ignore = "needs root and Docker"]
+fn a_container_that_is_cut_off_stops_before_it_fails_over_and_then_moves_back() {
+    let mut mesh = Mesh::with_engines(3, QUICK);
+    let (home, standbys) = deploy(&mesh, automatic(1));
+    mesh.via = standbys[0];
+    mesh.network().cut(home);
+    assert_eq!(mesh.next_row(Some(home)).node, standbys[0]);
+    mesh.network().heal(home);
+    until("it is back", || mesh.node(home)["state"] == "alive");
+    assert!(exported_rows(&mesh, &format!("--node n{home} app_data")) >= last_row_on(&mesh, home));
+    assert!(mesh.losses()[0] > 0.0, "the task wrote nothing while it was cut off");
+
+    let (_, standbys) = mesh.until_copied(1);
+    mesh.run("volume rm --unused app_data app_uploads").ok();
+    mesh.run("volume move app_data").ok();
+    assert_eq!(mesh.until_copied(1), (standbys[0], vec![mesh.via]));
+    assert_eq!(mesh.losses()[1..], [0.0]);
+    assert_losses_within_limit(&mesh);
+}
+
+#[test]
+#[ignore = "needs root and sqlite3"]
+fn sqlite_is_intact_after_each_of_two_power_cuts() {
+    let mut mesh = Mesh::on_hosts(3, QUICK);
+    let script = "sql() { sqlite3 -cmd '.timeout 9000' data/db \"$1\"; }
+        sql 'pragma journal_mode=wal; create table if not exists t(b)'
+        sql 'pragma integrity_check; select count(*) from t' | xargs echo $MESH_NODE >>$here/found
+        touch ready; yes 'insert into t values (randomblob(500));' | sqlite3 data/db";
+    let db = mesh.service("v1", script, json!({"volumes": ["data:data"]}));
+    let volumes = json!({"data": {"x-mesh": {"standby": automatic(2)}}});
+    mesh.dir.write("compose.yaml", json!({"services": {"db": db}, "volumes": volumes}).to_string());
+    mesh.run("deploy compose.yaml").ok();
+    let mut rows = 0;
+    for starts in 2..=3 {
+        let home = number(&mesh.volume("app_data")["nodes"][0]);
+        let began = std::time::Instant::now();
+        until("both standbys have a copy with new rows", || {
+            let standbys = mesh.volume("app_data")["standbys"].clone();
+            let ages = [0, 1].map(|it| standbys[it]["age_seconds"].as_u64());
+            ages.iter().all(|it| it.is_some_and(|age| age + 3 < began.elapsed().as_secs()))
+        });
+        mesh.kill_host(home);
+        until("it runs elsewhere", || mesh.dir.read("found").lines().count() == starts);
+        let found = mesh.dir.read("found");
+        let [node, "ok", count] = Vec::from_iter(found.lines().last().unwrap().split(' '))[..]
+        else {
+            panic!("{found}")
+        };
+        assert!(node != format!("n{home}") && count.parse::<u64>().unwrap() > rows, "{found}");
+        rows = count.parse().unwrap();
+        mesh.start(home, "");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_move_whose_nodes_lose_each_other_in_the_last_round_gives_up_and_the_service_runs_again() {
+    // The catalog must not be what ends the move.
+    let mut mesh = Mesh::on_hosts(3, "--failure-timeout 10m");
+    let prelude = "trap 'mark signalled; await cut; exit 0' TERM";
+    let db =
+        mesh.service("v1", prelude, json!({"volumes": ["data:data"], "stop_grace_period": "5m"}));
+    let file = json!({"services": {"db": db}, "volumes": {"data": {}}});
+    mesh.dir.write("compose.yaml", file.to_string());
+    mesh.run("deploy compose.yaml").ok();
+    let home = number(&mesh.volume("app_data")["nodes"][0]);
+    // The third node leads, so each of the two keeps its quorum.
+    let leader = number(&mesh.nodes().iter().find(|it| it["leader"] == true).unwrap()["name"]);
+    let mut others = (0..3).filter(|it| *it != leader);
+    let (from, to) = (others.next().unwrap(), others.next().unwrap());
+    mesh.via = leader;
+    mesh.dir.write("cut", "");
+    if home != from {
+        mesh.run(&format!("volume move app_data n{from}")).ok();
+    }
+    std::fs::remove_file(mesh.dir.path("cut")).unwrap();
+    let (stops, starts) = (mesh.marks("signalled", "v1").len(), mesh.marks("start", "v1").len());
+
+    let moving = mesh.spawn(&format!("volume move app_data n{to}"));
+    until("the task is stopping", || mesh.marks("signalled", "v1").len() > stops);
+    mesh.network().separate(from, to);
+    mesh.dir.write("cut", "");
+    moving.finish().exits(4).says("cannot be reached");
+    until("it runs again", || mesh.marks("start", "v1").len() > starts);
+    assert_eq!(mesh.alive()[0].node, format!("n{from}"));
+}

@@ -1,6 +1,6 @@
 //! Faults that may come at any moment, and several at once.
 
-use super::{clock, operator::operate, world::World};
+use super::{clock, operator::operate, promises::is_writer, world::World};
 
 /// Some seconds of faults and of commands.
 pub fn storm(world: &mut World) {
@@ -27,6 +27,10 @@ fn inject_fault(world: &mut World) {
         |number: &usize| world.hosts[*number].replica().is_some_and(|it| it.leads_a_quorum());
     let leader = (0..world.hosts.len()).find(leads).filter(|_| world.random.bool());
     let number = leader.unwrap_or_else(|| world.any_host());
+    harm(world, number);
+}
+
+pub fn harm(world: &mut World, number: usize) {
     let all = Vec::from_iter(world.hosts.iter().map(|it| it.ip()));
     let (host, random, network) = (&mut world.hosts[number], &mut world.random, &world.network);
     let (own, other) = (host.ip(), *random.choice(&all).unwrap());
@@ -91,11 +95,13 @@ fn inject_fault(world: &mut World) {
     tracing::info!("*** {} {fault}", host.name);
 }
 
-/// Never a singleton's keeper: fencing assumes that it works.
+/// Never the keeper of a task that has or may get a lease: fencing assumes that it works.
 fn harm_keeper(world: &mut World, host: usize) {
     let mut keepers = world.hosts[host].keepers.lock();
     let tasks = keepers.live.values().filter_map(|it| Some(&it.task.as_ref()?.assignment));
-    let tasks = Vec::from_iter(tasks.filter(|it| !it.template.singleton).map(|it| it.task));
+    let tasks = Vec::from_iter(
+        tasks.filter(|it| !it.template.singleton && !is_writer(it)).map(|it| it.task),
+    );
     let (Some(task), is_killed) = (world.random.choice(tasks), world.random.bool()) else {
         return;
     };
@@ -141,7 +147,7 @@ fn leave_behind(world: &mut World, host: usize) {
     world.hosts[host].disk.fail_power_after(Some(world.random.u32(1..30)));
 }
 
-fn heal_host(world: &mut World, number: usize) {
+pub fn heal_host(world: &mut World, number: usize) {
     let host = &mut world.hosts[number];
     tracing::info!("*** {} is healed", host.name);
     world.network.heal(host.ip());

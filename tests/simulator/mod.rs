@@ -23,6 +23,7 @@ mod process;
 mod promises;
 mod seeds;
 mod services;
+mod standbys;
 mod world;
 
 use accidents::Accident;
@@ -65,6 +66,21 @@ fn the_promises_hold_under_faults_and_the_mesh_then_converges() {
     for feature in Feature::ALL.into_iter().filter(|_| outputs.len() >= MANY_SEEDS) {
         assert!(total.has(feature), "{feature:?} never happened during a storm");
     }
+}
+
+#[test]
+fn no_write_is_lost_unannounced_through_moves_and_failovers() {
+    let name = "no_write_is_lost_unannounced_through_moves_and_failovers";
+    let outputs = seeds::run(name, seeds::chosen(), standbys::scenario);
+    let total = |column: usize| -> u32 {
+        let lines = outputs.iter().map(|it| seeds::printed(it, standbys::COUNTS).unwrap());
+        lines.map(|it| it.split(' ').nth(column).unwrap().parse::<u32>().unwrap()).sum()
+    };
+    println!("{}{} {}", standbys::COUNTS, total(0), total(1));
+    assert!(
+        outputs.len() < MANY_SEEDS || total(0) > 0 && total(1) > 0,
+        "the storms did too little"
+    );
 }
 
 #[test]

@@ -109,6 +109,7 @@ impl World {
             events.into_iter().for_each(|it| self.promises.check_event(&self.hosts, number, it));
         }
         self.promises.check_singletons(&self.hosts);
+        self.promises.data.tick(&self.hosts);
         self.history.collect_replies(&self.hosts);
     }
 

@@ -1,6 +1,7 @@
 //! What must hold at every step.
 
 mod catalog;
+mod data;
 mod features;
 
 use std::{
@@ -8,6 +9,7 @@ use std::{
     sync::Arc,
 };
 
+pub use data::{Data, MAX_LOSS, VOLUMES, is_writer};
 use features::Features;
 use mesh_core::{
     agent::Assignment,
@@ -32,6 +34,7 @@ pub struct Promises {
     /// Since when nothing has gone wrong.
     pub calm_since: Option<u64>,
     pub features: Features,
+    pub data: Data,
     /// What each entry of the log makes of the catalog, by its index.
     history: BTreeMap<u64, (LogId<NodeId>, Arc<Catalog>)>,
     /// What each host was last seen to have applied.
@@ -80,6 +83,7 @@ impl Promises {
                     let (proposal, before) = (codec::decode(&proposal).unwrap(), catalog.clone());
                     if catalog::apply(&mut catalog, &proposal, hosts, &self.given_up) {
                         self.features.check_command(&proposal, &before, &catalog);
+                        self.data.check_command(&proposal.command, &before);
                     }
                     self.given_up.extend(catalog::tasks_given_up(&catalog));
                 }
@@ -105,6 +109,7 @@ impl Promises {
     pub fn check_event(&mut self, hosts: &[Host], host: usize, event: Event) {
         match event {
             Event::Started(task) => {
+                self.data.check_start(&hosts[host], &task.assignment);
                 self.features.check_start(&task, hosts[host].node(), &self.latest.catalog);
             }
             Event::OneOffStarted(command) => self.features.check_one_off_start(command),

@@ -42,6 +42,8 @@ pub use receiver::Receiver;
 use serde_json::Value;
 pub use server::{http, request};
 use tempfile::TempDir;
+#[allow(unused_imports, reason = "a benchmark uses it")]
+pub use writer::uptime;
 
 /// Only a failing test ever waits this long.
 const PATIENCE: Duration = Duration::from_secs(90);

@@ -6,11 +6,13 @@ use serde_json::{Value, json};
 
 use super::{Finished, Mesh, eventually, number, overlay, until};
 
-/// `uploads` never has more rows than `data`, and never two fewer.
+/// `uploads` never has more rows than `data`, and never two fewer. With the file `stop-slowly`, it
+/// exits only once there is a file `go-on`.
 const SCRIPT: &str = r#"
 touch data/rows uploads/rows; n=$(wc -l <data/rows); behind=$((n - $(wc -l <uploads/rows)))
 read -r now _ </proc/uptime; echo "start $MESH_NODE $n $now $behind" >>"$here/writes"
 [ $behind = 0 ] || echo $n >>uploads/rows
+trap 'mark signalled; [ ! -e "$here/stop-slowly" ] || await go-on; exit 0' TERM
 touch ready
 while :; do
   n=$((n + 1)); echo $n >>data/rows; echo $n >>uploads/rows

@@ -158,3 +158,54 @@ fn an_unmet_expectation_exits_1_and_a_wrong_scenario_2() {
     }
     simulate(&scratch, "compose.yaml --scenario bad").exits(2).says("one of good, crashing");
 }
+
+fn with_standby(standby: Value, extension: Value) -> Scratch {
+    let (scratch, volumes) = (Scratch::new(), json!({"data": {"x-mesh": {"standby": standby}}}));
+    let db = json!({"image": "db:1", "volumes": ["data:/data"], "x-mesh": extension});
+    let services = json!({"db": db, "web": {"image": "web:1", "volumes": ["data:/data"]}});
+    scratch.write("compose.yaml", json!({"services": services, "volumes": volumes}).to_string());
+    scratch
+}
+
+/// The timeline, and whether the volume failed over.
+fn fails_over(scratch: &Scratch, scenario: &str) -> (String, bool) {
+    let timeline = simulate(scratch, &format!("compose.yaml --scenario {scenario}")).ok().stdout;
+    let has_failed_over = timeline.contains("volume app_data failed over");
+    (timeline, has_failed_over)
+}
+
+#[test]
+fn a_volume_fails_over_only_within_max_loss_whatever_the_policy_says() {
+    let limited = || json!({"max_loss": "1m"});
+    let scratch = with_standby(limited(), json!({}));
+    assert!(fails_over(&scratch, "failover").1 && !fails_over(&scratch, "stale-standby").1);
+    simulate(&scratch, "compose.yaml --expect failover=running").ok();
+    assert!(!fails_over(&with_standby(true.into(), json!({})), "failover").1);
+    simulate(&with_web(json!({})), "compose.yaml --scenario failover").exits(2).says("standby");
+
+    for (action, scenario) in [("reschedule", "stale-standby"), ("stay", "failover")] {
+        let scratch = with_standby(limited(), json!({"policies": {"on-node-lost": "./own.wasm"}}));
+        scratch.write("own.wasm", wasi::answering(json!({"action": action, "reason": "always"})));
+        // The other service that uses the volume has the built-in policy.
+        let (timeline, has_failed_over) = fails_over(&scratch, scenario);
+        assert!(!has_failed_over, "{timeline}");
+        assert_eq!(
+            timeline.contains("overruled: the copy on"),
+            action == "reschedule",
+            "{timeline}"
+        );
+    }
+}
+
+#[test]
+fn the_other_tasks_of_a_lost_node_leave_room_on_its_standby() {
+    let reserving = |memory| json!({"resources": {"reservations": {"memory": memory}}});
+    let db = json!({"image": "db:1", "volumes": ["data:/data"], "deploy": reserving("40g")});
+    let mut web = json!({"image": "web:1", "depends_on": ["db"], "deploy": reserving("12g")});
+    web["deploy"]["replicas"] = 6.into();
+    let (scratch, standby) = (Scratch::new(), json!({"x-mesh": {"standby": {"max_loss": "1m"}}}));
+    let file = json!({"services": {"db": db, "web": web}, "volumes": {"data": standby}});
+    scratch.write("compose.yaml", file.to_string());
+    let (timeline, has_failed_over) = fails_over(&scratch, "failover");
+    assert!(has_failed_over && timeline.contains("will be rescheduled"), "{timeline}");
+}

@@ -62,6 +62,8 @@ fn a_service_outlives_its_host_and_the_lost_rows_stay_on_that_host() {
     assert_eq!(mesh.volume("app_data")["unused_copies"], json!([format!("n{home}")]));
     assert!(exported_rows(&mesh, &format!("--node n{home} app_data")) >= last_row_on(&mesh, home));
     mesh.run(&format!("volume move app_data n{home}")).exits(6).says("other data");
+    mesh.run(&format!("node rm n{home}")).exits(6).says("a failover left behind");
+
     assert_eq!(mesh.next_row(None).node, standbys[0]);
     assert_losses_within_limit(&mesh);
 }
@@ -89,6 +91,8 @@ fn without_max_loss_only_a_person_fails_over_and_is_told_the_loss_first() {
     mesh.run("nodes").ok().says(&format!("Single points of failure: n{home}."));
     mesh.kill_host(home);
     until_says(&mesh, "why db", &format!("`meshnode volume failover app_data n{}`", standbys[0]));
+    mesh.run("doctor").exits(1).says("has not failed over");
+    mesh.run(&format!("volume use app_data n{}", standbys[0])).exits(6).says("volume failover");
     mesh.run(&format!("node rm --force n{home} --discard-volumes")).exits(6).says("standby copy");
     mesh.run(&format!("volume failover app_data n{}", 3 - home - standbys[0])).exits(6);
     let announced =
@@ -103,8 +107,9 @@ fn without_max_loss_only_a_person_fails_over_and_is_told_the_loss_first() {
 
 #[test]
 fn a_move_to_the_standby_loses_nothing_and_swaps_the_two() {
-    let mesh = Mesh::with(3, QUICK);
+    let mut mesh = Mesh::with(3, QUICK);
     let (home, standbys) = deploy(&mesh, automatic(1));
+    mesh.via = home;
     mesh.run("volume move app_data").ok().says(&format!("n{home} becomes its standby"));
     assert_eq!(mesh.until_copied(1), (standbys[0], vec![home]));
     assert_eq!(mesh.volume("app_data")["unused_copies"], json!([]));
@@ -114,6 +119,9 @@ fn a_move_to_the_standby_loses_nothing_and_swaps_the_two() {
         mesh.until_copied(1) == (home, vec![3 - home - standbys[0]])
     });
     assert_eq!(mesh.losses(), [0.0; 2]);
+    mesh.run(&format!("node activate n{}", standbys[0])).ok();
+    mesh.run(&format!("node rm n{}", 3 - home - standbys[0])).ok();
+    assert!(mesh.volume("app_data")["standbys"][0]["age_seconds"].is_u64());
 
     mesh.deploy_writer("v1", false.into(), json!({})).ok();
     until("every standby copy is deleted", || {
@@ -144,6 +152,54 @@ fn a_lost_standby_is_replaced_before_the_home_is_lost_too() {
 }
 
 #[test]
+fn a_copy_that_is_newer_than_the_one_chosen_is_set_aside_and_not_overwritten() {
+    let mut mesh = Mesh::with(5, QUICK);
+    until("all vote", || mesh.nodes().iter().all(|it| it["voter"] == true));
+    let (home, standbys) = deploy(&mesh, json!({"every": "1s", "copies": 2}));
+    let (older, newer) = (standbys[0], standbys[1]);
+    // Nothing can replace the standby that falls behind.
+    for spare in (0..5).filter(|it| *it != home && !standbys.contains(it)) {
+        mesh.run(&format!("node drain n{spare}")).ok();
+    }
+    mesh.kill_host(older);
+    let row = mesh.next_row(None).row;
+    let copied = || {
+        let volumes = mesh.dir.path(&format!("n{newer}/volumes")).read_dir().unwrap();
+        let rows = volumes
+            .flat_map(|it| std::fs::read_to_string(it.unwrap().path().join("files/app_data/rows")));
+        rows.map(|it| it.lines().count() as u64).sum::<u64>()
+    };
+    until("the other standby has that row", || copied() >= row);
+    mesh.kill_host(home);
+    mesh.start(older, "");
+    until("it is back", || mesh.node(older)["state"] == "alive");
+    mesh.run(&format!("volume failover app_data n{older}")).ok();
+    let name = eventually("it is set aside", || {
+        Some(mesh.volume("app_data")["set_aside"][0]["name"].as_str()?.to_owned())
+    });
+    assert!(exported_rows(&mesh, &name) >= row);
+    assert_eq!(mesh.until_copied(1), (older, vec![newer]));
+}
+
+#[test]
+fn a_failover_does_not_undo_an_import() {
+    let mut mesh = Mesh::with(3, QUICK);
+    let db = mesh.service("v1", "", json!({"volumes": ["data:data"]}));
+    let volumes = json!({"data": {"x-mesh": {"standby": {"every": "1h", "max_loss": "2h"}}}});
+    mesh.dir.write("compose.yaml", json!({"services": {"db": db}, "volumes": volumes}).to_string());
+    mesh.run("deploy compose.yaml").ok();
+    let has_copy = |mesh: &Mesh| mesh.volume("app_data")["standbys"][0]["age_seconds"].is_u64();
+    until("it has a copy", || has_copy(&mesh));
+    mesh.dir.shell("echo imported >file; tar -cf in.tar file");
+    for command in ["suspend db", "volume import app_data in.tar", "resume db"] {
+        mesh.run(command).ok();
+    }
+    until("it has a copy again", || has_copy(&mesh));
+    mesh.kill_host(number(&mesh.volume("app_data")["nodes"][0]));
+    until("it has the imported file", || mesh.exec("db", "cat data/file").stdout == "imported\n");
+}
+
+#[test]
 fn a_task_whose_daemon_hangs_is_stopped_before_its_successor_starts() {
     let mut mesh = Mesh::with(3, QUICK);
     let (home, standbys) = deploy(&mesh, automatic(1));
@@ -166,7 +222,26 @@ fn a_deploy_refuses_a_standby_that_cannot_keep_its_word_and_warns_of_one_host() 
     deploy(true.into(), json!({"x-mesh": {"reschedule": "always"}}))
         .exits(2)
         .says("without its data");
-    deploy(true.into(), json!({})).ok().says("use three nodes");
+    deploy(json!({"every": "1s", "max_loss": "16s"}), json!({}))
+        .ok()
+        .says("below 22s")
+        .says("use three nodes");
+    let bound = mesh.service("v1", "", json!({"volumes": ["uploads:uploads", "${DIR}:host"]}));
+    mesh.dir.write(
+        "other.yaml",
+        json!({"services": {"other": bound}, "volumes": {"uploads": {}}}).to_string(),
+    );
+    mesh.run("deploy other.yaml").exits(2).says("cannot have a standby");
+    let beside = mesh.service(
+        "v1",
+        "",
+        json!({"volumes": ["own:own"], "x-mesh": {"placement": {"with": ["db"]}}}),
+    );
+    mesh.dir.write(
+        "other.yaml",
+        json!({"services": {"other": beside}, "volumes": {"own": {}}}).to_string(),
+    );
+    mesh.run("deploy compose.yaml other.yaml").exits(2).says("has data of its own");
     mesh.run("volume failover app_data").exits(6).says("standby copy");
     deploy(false.into(), json!({"scale": 2})).ok().says("all 2 replicas of app/db run on one host");
     mesh.run("doctor").says("volume app_data would be lost");
@@ -191,6 +266,104 @@ fn a_container_that_is_cut_off_stops_before_it_fails_over_and_then_moves_back() 
     assert_eq!(mesh.until_copied(1), (standbys[0], vec![mesh.via]));
     assert_eq!(mesh.losses()[1..], [0.0]);
     assert_losses_within_limit(&mesh);
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Home,
+    Standby,
+    Leader,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fault {
+    Cut,
+    Kill,
+}
+
+/// Five hosts, so that two may fail. `begin` brings the mesh to a stage, and may kill the home.
+fn assert_survives(cases: &[(Role, Fault)], begin: impl Fn(&mut Mesh) -> Option<Running>) {
+    for &(role, fault) in cases {
+        let mut mesh = Mesh::on_hosts(5, QUICK);
+        until("all vote", || mesh.nodes().iter().all(|it| it["voter"] == true));
+        let _command = begin(&mut mesh);
+        let victim = eventually("a node has that role", || match role {
+            Role::Home => Some(number(&mesh.volume("app_data")["nodes"][0])),
+            Role::Standby => {
+                let moves = mesh.list("request GET moves");
+                let first =
+                    || mesh.volume("app_data")["standbys"].get(0).map(|it| it["node"].clone());
+                moves.first().map(|it| it["to"].clone()).or_else(first).map(|it| number(&it))
+            }
+            Role::Leader => {
+                mesh.nodes().iter().find(|it| it["leader"] == true).map(|it| number(&it["name"]))
+            }
+        });
+        let is_other = |it: &Value| it["state"] == "alive" && number(&it["name"]) != victim;
+        let witness = number(&mesh.nodes().into_iter().find(is_other).unwrap()["name"]);
+        match fault {
+            Fault::Cut => mesh.network().cut(victim),
+            Fault::Kill => mesh.kill_host(victim),
+        }
+        mesh.via = witness;
+        mesh.dir.write("go-on", "");
+        until("it is lost", || mesh.node(victim)["state"] == "lost");
+        // A home that is lost before it has a copy is waited for.
+        if mesh.volume("app_data")["standbys"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|it| it["age_seconds"].is_u64())
+        {
+            mesh.next_row(Some(victim));
+        }
+        match fault {
+            Fault::Cut => mesh.network().heal(victim),
+            Fault::Kill => mesh.start(victim, ""),
+        }
+        until("it is back", || mesh.node(victim)["state"] == "alive");
+        mesh.until_copied(2);
+        assert!(mesh.losses().iter().all(|it| *it <= MAX_LOSS), "{:?}", mesh.losses());
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn any_node_may_fail_while_the_first_copies_are_made() {
+    let cases =
+        [(Role::Home, Fault::Kill), (Role::Standby, Fault::Cut), (Role::Leader, Fault::Kill)];
+    assert_survives(&cases, |mesh| {
+        mesh.deploy_writer("v1", false.into(), json!({})).ok();
+        mesh.exec("db", "head -c 30000000 /dev/urandom >uploads/large").ok();
+        mesh.deploy_writer("v1", automatic(2), json!({})).ok();
+        None
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn any_node_may_fail_in_the_last_round_of_a_move() {
+    let cases =
+        [(Role::Home, Fault::Cut), (Role::Standby, Fault::Kill), (Role::Leader, Fault::Cut)];
+    assert_survives(&cases, |mesh| {
+        mesh.deploy_writer("v1", automatic(2), json!({"stop_grace_period": "5m"})).ok();
+        mesh.until_copied(2);
+        mesh.dir.write("stop-slowly", "");
+        let moving = mesh.spawn("volume move app_data");
+        until("the task is stopping", || !mesh.marks("signalled", "v1").is_empty());
+        Some(moving)
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_second_node_may_fail_during_a_failover() {
+    assert_survives(&[(Role::Standby, Fault::Cut), (Role::Leader, Fault::Kill)], |mesh| {
+        let (home, _) = deploy(mesh, automatic(2));
+        mesh.kill_host(home);
+        until("the home is lost", || mesh.node(home)["state"] == "lost");
+        None
+    });
 }
 
 #[test]

@@ -74,7 +74,7 @@ fn host_of(world: &World, node: NodeId) -> usize {
 fn storm(world: &mut World) {
     let (end, mut outages) = (clock::now() + STORM_LASTS, Vec::new());
     let rarity = world.random.choice([100, 300, 600]).unwrap();
-        // With more than one at a time there is often no quorum, and so no failover.
+    // With more than one at a time there is often no quorum, and so no failover.
     let most_outages = world.random.choice([1, 1, 2, 8]).unwrap();
     while clock::now() < end {
         let set = set_of(world);
@@ -82,14 +82,14 @@ fn storm(world: &mut World) {
         let is_critical = set.as_ref().is_some_and(|it| it.stage != StandbyStage::Active)
             || world.catalog().moves.iter().any(|it| it.is_under_way());
         let has_room = outages.len() < most_outages + usize::from(is_critical);
-if has_room && world.chance(if is_critical { 60 } else { rarity }) {
+        if has_room && world.chance(if is_critical { 60 } else { rarity }) {
             let involved = set.iter().flat_map(|it| it.nodes.iter().chain([&it.home; 2]));
             let involved =
                 world.random.choice(Vec::from_iter(involved)).map(|it| host_of(world, *it));
             let host = involved.filter(|_| !world.chance(4)).unwrap_or_else(|| world.any_host());
             begin_outage(world, host);
             let lasts = if world.chance(3) { 0..10_000 } else { 9_000..16_000 };
-outages.push((host, clock::now() + world.random.u64(lasts)));
+            outages.push((host, clock::now() + world.random.u64(lasts)));
         }
         for (host, _) in Vec::from_iter(outages.extract_if(.., |(_, until)| *until <= clock::now()))
         {

@@ -164,6 +164,15 @@ test("problems come first, a reader changes nothing, and a page says when it is 
   await sees(page, "node-3");
 });
 
+test("the pages say what the loss of a node would cost", async (t) => {
+  const mesh = await startMesh(t, { db: { ...idle, volumes: ["data:data"] } });
+  const page = await browse(t, mesh.address);
+  await page.getByRole("link", { name: "Nodes", exact: true }).click();
+  await sees(page, "volume shop_data would be lost");
+  await sees(page, "shop/db would stop until the node returns");
+  await checkAccessibility(page);
+});
+
 test("a volume's backups are followed from no target to a failure", async (t) => {
   const mesh = await startMesh(t, { db: { ...idle, volumes: ["data:data"] } });
   const page = await browse(t, mesh.address);

@@ -2,5 +2,3 @@ standby_age: 10s
 steps:
   - lose
   - wait: 10m
-  - return
-  - wait: 1m

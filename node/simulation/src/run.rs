@@ -325,7 +325,7 @@ impl<M: Modules> Run<'_, M> {
         let first = tasks.filter_map(|it| Some((it.slot, it.node.filter(is_connected)?))).min();
         let id = match name {
             Some(name) => catalog.nodes.values().find(|it| it.name() == name).map(|it| it.id),
-            None => first.map(|(_, node)| node),
+            None => first.map(|(_, node)| node).or(self.service()?.homes.values().next().copied()),
         };
         let id = id.filter(is_connected).context("no such node, or it is already lost")?;
         let connected = catalog.nodes.keys().filter(|it| is_connected(it)).count();

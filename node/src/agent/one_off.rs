@@ -70,7 +70,7 @@ pub async fn open(host: &Arc<Host>, sessions: &Arc<Sessions>, call: OpenOneOff) 
             catalog.services.get(&service).is_none_or(|it| !it.one_offs.contains_key(&task))
         };
         let longest_stop = assignment.template.stop.grace.saturating_add(ENGINE_TIMEOUT);
-        let mut was_dropped = false;
+        let (mut was_dropped, mut was_fenced) = (false, false);
         let overdue = async {
             tokio::select! {
                 () = stop.cancelled() => {}
@@ -80,15 +80,18 @@ pub async fn open(host: &Arc<Host>, sessions: &Arc<Sessions>, call: OpenOneOff) 
             stop.cancel();
             sleep(longest_stop).await;
         };
-        let fenced = fence(&host, assignment.clone());
+        let fenced = fence(&host, assignment.clone(), &mut was_fenced);
         let running = run(&host, assignment, invocation, false, &mut ends, &stop);
         let mut result = tokio::select! {
             result = running => result.context("the task cannot start"),
             () = overdue => Ok(None),
-            () = fenced => Err(anyhow!(
-                "the task was killed, because its node lost its lease, and its volume may fail over"
-            )),
+                        () = fenced => Ok(None),
         };
+        if was_fenced {
+            result = Err(anyhow!(
+                "the task was killed, because its node lost its lease, and its volume may fail over"
+            ));
+        }
         if was_dropped {
             result = Err(anyhow!(
                 "the task was stopped, because its service was removed or its node was lost"
@@ -113,7 +116,7 @@ pub async fn open(host: &Arc<Host>, sessions: &Arc<Sessions>, call: OpenOneOff) 
 }
 
 /// Kills a task whose volume may fail over when the node's lease ends, as a keeper would.
-async fn fence(host: &Host, assignment: Assignment) {
+async fn fence(host: &Host, assignment: Assignment, was_fenced: &mut bool) {
     let Assignment { service, task, slot, template, .. } = &assignment;
     let needs_lease = |catalog: &Catalog| {
         let service = catalog.services.get(service);
@@ -132,6 +135,7 @@ async fn fence(host: &Host, assignment: Assignment) {
             (until, pause) = (lease.map_or(until, |it| it.until), next_pause);
         }
     }
+    *was_fenced = true;
     let mut at_once = Template::clone(template);
     at_once.stop.grace = Duration::ZERO;
     remove(host, *task, &at_once, &containers::name(&assignment)).await;

@@ -212,7 +212,10 @@ impl Metrics {
         let (mut ages, mut behind) = (Vec::new(), Vec::new());
         for set in catalog.standbys.in_use() {
             for name in &set.volumes {
-                behind.push((vec![("volume", name.clone())], set.behind.is_some()));
+                behind.push((
+                    vec![("volume", name.clone())],
+                    set.behind.is_some() || catalog.is_out_of_reach(set.home),
+                ));
                 ages.extend(set.nodes.iter().filter_map(|node| {
                     let age = statuses.get(&(set.id, *node))?.age?;
                     let node = ("standby_node", catalog.node_name(*node));

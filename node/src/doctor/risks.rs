@@ -6,7 +6,10 @@ use mesh_api::{Check, CheckStatus};
 use mesh_core::{
     catalog::{
         Catalog,
-        view::risks::{BestCopy, NodeRisk, Recovery, risks},
+        view::{
+            risks::{BestCopy, NodeRisk, Recovery, risks},
+            standby::failover_advice,
+        },
     },
     ids::NodeId,
     text,
@@ -27,9 +30,23 @@ pub async fn assess(net: &Arc<Net>, catalog: &Catalog, voters: &BTreeSet<NodeId>
 
 pub fn examine(catalog: &Catalog, risks: &[NodeRisk]) -> Vec<Check> {
     let behind = catalog.standbys.in_use().filter_map(|set| {
-        let (volumes, why) = (text::list(&set.volumes), set.behind.as_ref()?);
+        let volumes = text::list(&set.volumes);
+        if catalog.is_out_of_reach(set.home) {
+            let home = catalog.node_name(set.home);
+            let message =
+                format!("volume {volumes} is on lost node {home}, and has not failed over");
+            let advice = failover_advice(catalog, set);
+            let remedy = advice.first().map_or("bring the node back", String::as_str);
+            return Some(Check::problem("standbys", message, remedy));
+        }
+        let why = set.behind.as_ref()?;
+
         let message = format!("the standby copies of volume {volumes} are behind: {why}");
-        Some(Check::problem("standbys", message, "fix the cause; the copies then catch up"))
+        Some(Check::problem(
+            "standbys",
+            message,
+            "give the volume enough nodes that can keep a copy; the copies then catch up",
+        ))
     });
     let of_nodes = risks.iter().filter_map(describe).collect();
     let harmless = "the loss of any one node would stop no service, and lose no data";
@@ -51,7 +68,8 @@ fn describe(risk: &NodeRisk) -> Option<Check> {
     let remedy = if risk.loses_quorum {
         "use at least three running nodes, and keep backups"
     } else if risk.loses.iter().any(|it| it.best_copy != BestCopy::Standby) {
-        "keep the data in a volume with `x-mesh: {standby: {max_loss: 1m}}`, and keep backups"
+        "keep backups, and keep the data in a volume with `x-mesh: {standby: {max_loss: 1m}}` whose \
+         services can run on another node"
     } else if risk.stops.iter().any(|it| it.recovery == Recovery::ManualFailover) {
         "to fail over with no person, give the volume's `standby` a `max_loss` that its copy meets"
     } else {

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use mesh_wire::volume::Change;
 use rustix::{
     fs::{self, FileType, SeekFrom, Stat},
@@ -120,7 +120,21 @@ impl Sender {
     ///
     /// `is_last` saves the time that it takes to tell which files the next round could skip.
     pub fn round(&mut self, is_last: bool, sink: &mut dyn Sink) -> Result<Findings> {
+        self.checked_round(is_last, sink, |_| Ok(()))
+    }
+
+    /// The receiver gets the end of the round only if `check` accepts what the round saw.
+    pub fn checked_round(
+        &mut self,
+        is_last: bool,
+        sink: &mut dyn Sink,
+        check: impl FnOnce(&Findings) -> Result<()>,
+    ) -> Result<Findings> {
         let (journal, findings) = self.walk(is_last, sink)?;
+        // It would look empty.
+        ensure!(fs::fstat(&self.root)?.st_nlink > 0, "the directory has been deleted");
+        check(&findings)?;
+
         self.earlier = Earlier::new(journal.replay()?)?;
         sink.apply(Change::End).map(|()| findings)
     }

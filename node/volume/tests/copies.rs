@@ -8,8 +8,12 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use mesh_volume::{Sender, Writer, export, import, remove_all};
-use mesh_wire::volume::Change;
+use mesh_core::codec;
+use mesh_volume::{Sender, StandbyCopy, Writer, export, import, remove_all};
+use mesh_wire::{
+    standby::{Moment, Record, Version},
+    volume::Change,
+};
 use rustix::fs::{FallocateFlags, FileType, Mode};
 use tar::{EntryType, Header};
 use tempfile::TempDir;
@@ -143,7 +147,7 @@ fn a_later_round_sends_only_the_blocks_that_changed_though_the_time_is_put_back(
     let file = File::options().write(true).open(trees.path("from/table")).unwrap();
     let before = file.metadata().unwrap().modified().unwrap();
     file.write_all_at(b"new", 1 << 20).and_then(|()| file.set_modified(before)).unwrap();
-    assert_eq!(round(&mut ends, true), 16 << 10);
+    assert_eq!(round(&mut ends, true), 4 << 10);
     trees.assert_alike();
 }
 
@@ -202,6 +206,81 @@ fn after_any_changes_between_rounds_or_during_them_the_last_leaves_the_same_tree
         round(&mut ends, true);
         trees.assert_alike();
     }
+}
+
+fn record(number: u64) -> Record {
+    let (mesh, index, term, age, home, wall) = Default::default();
+    let (version, received) =
+        (Version { home, series: 1, number }, Moment { wall, monotonic: wall });
+    Record { mesh, index, term, version, age, received }
+}
+
+fn changes_of(sender: &mut Sender) -> Vec<Change> {
+    let mut changes = Vec::new();
+    sender.round(false, &mut |it| Ok(changes.push(it))).unwrap();
+    changes
+}
+
+#[test]
+fn a_standby_has_all_of_a_round_or_none_wherever_the_power_fails() {
+    for seed in 0..12 {
+        let (trees, mut random) = (Trees::new(), fastrand::Rng::with_seed(seed));
+        let [from, root, twin, scratch] = ["from", "to", "twin", ""].map(|it| trees.path(it));
+        let (open, files) = (|root: &Path| StandbyCopy::open(root).unwrap(), root.join("files"));
+        let (mut sender, mut twin_copy) = (Sender::new(&from, &scratch).unwrap(), open(&twin));
+        for number in 0..5 {
+            (0..60).for_each(|_| change_something(&from, &mut random));
+            let mut copy = open(&root);
+            if random.bool() {
+                let signature = Sender::signature(&files, &scratch).unwrap();
+                sender = Sender::resuming(&from, &scratch, signature).unwrap();
+            }
+            let (changes, before) = (changes_of(&mut sender), survey(&files));
+            let again = || codec::decode(&codec::encode(&changes)).unwrap();
+            copy.receive(again()).unwrap();
+            twin_copy.receive(again()).unwrap();
+            if number == 0 {
+                assert_eq!(open(&root).record(), None);
+                [&mut copy, &mut twin_copy]
+                    .into_iter()
+                    .for_each(|it| it.commit(record(0)).unwrap());
+                continue;
+            }
+
+            drop(copy);
+            assert_eq!((open(&root).record(), survey(&files)), (Some(record(number - 1)), before));
+
+            // The twin commits the round, and this copy is left with the log and a part of it done.
+            fs::hard_link(twin.join("round.partial"), root.join("round")).unwrap();
+            twin_copy.commit(record(number)).unwrap();
+            for _ in 0..2 {
+                let mut writer = Writer::new(&files).unwrap();
+                let done = &changes[..random.usize(..changes.len())];
+                done.iter().for_each(|it| writer.apply(it).unwrap());
+            }
+            assert_eq!(
+                (open(&root).record(), survey(&files)),
+                (Some(record(number)), survey(&from))
+            );
+        }
+    }
+}
+
+#[test]
+fn a_new_session_sends_only_what_the_receiver_does_not_have() {
+    let trees = Trees::new();
+    let [from, to, scratch] = ["from", "to", ""].map(|it| trees.path(it));
+    fs::write(from.join("file"), vec![7; 1 << 20]).unwrap();
+    round(&mut trees.ends(), true);
+    File::options()
+        .write(true)
+        .open(from.join("file"))
+        .unwrap()
+        .write_all_at(b"x", 70_000)
+        .unwrap();
+    let sender = Sender::resuming(&from, &scratch, Sender::signature(&to, &scratch).unwrap());
+    assert_eq!(round(&mut (sender.unwrap(), Writer::new(&to).unwrap()), true), 4096);
+    trees.assert_alike();
 }
 
 fn archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {

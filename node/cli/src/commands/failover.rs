@@ -1,6 +1,6 @@
 //! `volume failover`.
 
-use std::{io::IsTerminal, time::Duration};
+use std::{io::IsTerminal, pin::pin, time::Duration};
 
 use anyhow::Result;
 use mesh_api::{
@@ -8,6 +8,7 @@ use mesh_api::{
     client::{Client, escape},
 };
 use mesh_core::text;
+use tokio::time::timeout;
 
 use crate::{
     exit::Exit,
@@ -15,6 +16,8 @@ use crate::{
     prompt,
     wait::{WaitOptions, Waiter, Watch},
 };
+
+const SILENT_FOR: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -41,12 +44,29 @@ async fn post(client: &Client, name: &str, request: FailOver) -> Result<Failover
     client.post(&format!("volumes/{}/failover", escape(name)), &request).await
 }
 
-async fn preview(client: &Client, name: &str, node: Option<String>) -> Result<FailoverView> {
-    post(client, name, FailOver { node, max_loss_seconds: None, dry_run: true }).await
+/// The node answers only once it knows whether the volume's node is lost, and has fenced it.
+async fn post_patiently(
+    client: &Client,
+    name: &str,
+    request: FailOver,
+    awaited: &str,
+) -> Result<FailoverView> {
+    let mut posting = pin!(post(client, name, request));
+    if let Ok(answer) = timeout(SILENT_FOR, &mut posting).await {
+        return answer;
+    }
+    output::note(format_args!("{name}: waiting until {awaited}"));
+    posting.await
 }
 
-pub async fn fail_over(client: &Client, options: &Options) -> Result<Next> {
-    let preview = preview(client, &options.name, options.node.clone()).await?;
+pub async fn fail_over(client: &Client, options: &Options, waiter: &mut Waiter) -> Result<Next> {
+    let request = FailOver { node: options.node.clone(), max_loss_seconds: None, dry_run: true };
+    let previewing =
+        post_patiently(client, &options.name, request, "its node answers, or counts as lost");
+    let preview = match waiter.until_interrupted(previewing).await {
+        Ok(preview) => preview?,
+        Err(exit) => return Ok(Next::Exit(exit)),
+    };
     say(describe(&preview));
     if options.dry_run {
         show(&preview, |_| {});
@@ -56,11 +76,27 @@ pub async fn fail_over(client: &Client, options: &Options) -> Result<Next> {
         return Ok(Next::MoveTo(preview.to));
     }
     if !options.yes && std::io::stdin().is_terminal() {
-        prompt::confirm()?;
+        // On another thread, so that Ctrl-C is noticed.
+        let (answer, answered) = tokio::sync::oneshot::channel();
+        std::thread::spawn(|| answer.send(prompt::confirm()));
+        match waiter.until_interrupted(answered).await {
+            Ok(answer) => answer??,
+            Err(exit) => return Ok(Next::Exit(exit)),
+        }
     }
-    let (mut waiter, max_loss_seconds) = (Waiter::new(&options.wait)?, Some(preview.loss_seconds));
+    let max_loss_seconds = Some(preview.loss_seconds);
     let request = FailOver { node: Some(preview.to), max_loss_seconds, dry_run: false };
-    let done = post(client, &options.name, request).await?;
+    let failing_over =
+        post_patiently(client, &options.name, request, "the old node's lease has ended");
+    let done = match waiter.until_interrupted(failing_over).await {
+        Ok(done) => done?,
+        Err(exit) => {
+            output::note(
+                "stopped waiting; see `meshnode volume ls` for whether it has failed over",
+            );
+            return Ok(Next::Exit(exit));
+        }
+    };
     done.warnings.iter().for_each(output::warn);
     if done.copied_at.is_none() {
         say(describe(&done));

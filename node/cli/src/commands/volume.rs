@@ -137,12 +137,10 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
             return move_volume(client, &name, &node, &mut Waiter::new(&wait)?).await;
         }
         Command::Failover(options) => {
-            return match failover::fail_over(client, &options).await? {
+            let waiter = &mut Waiter::new(&options.wait)?;
+            return match failover::fail_over(client, &options, waiter).await? {
                 Next::Exit(exit) => Ok(exit),
-                Next::MoveTo(node) => {
-                    move_volume(client, &options.name, &node, &mut Waiter::new(&options.wait)?)
-                        .await
-                }
+                Next::MoveTo(node) => move_volume(client, &options.name, &node, waiter).await,
             };
         }
         Command::Move { name, .. } => {

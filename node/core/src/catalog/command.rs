@@ -402,6 +402,8 @@ pub enum StandbyCommand {
     End { home: NodeId },
     /// From the home, when the copies fall behind or catch up.
     Report { home: NodeId, behind: Option<String> },
+    /// An import has replaced the data of a volume, so the copies are of other data.
+    Invalidate,
     /// From a standby, for the `outage` of `home` that it has timed.
     Offer { node: NodeId, term: u64, home: NodeId, outage: Outage, copy: Option<OfferedCopy> },
     /// Makes the node of `offer` the home. Unless a person asks, the policies must have accepted it.

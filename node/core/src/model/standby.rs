@@ -70,6 +70,14 @@ impl StandbyPolicy {
         self.max_loss.map_or(Duration::MAX, |it| it.saturating_sub(until_fenced))
     }
 
+    /// The least `max_loss` that the most frequent rounds could meet.
+    pub fn least_useful_loss(home: &Node) -> Duration {
+        home.profile
+            .failure_timeout
+            .saturating_add(home.lease)
+            .saturating_add(SHORTEST_INTERVAL * 2)
+    }
+
     /// Whether a copy of this `age` would be within `max_loss`, if `home` fell silent now.
     pub fn allows_failover(&self, home: &Node, age: Duration) -> bool {
         self.max_loss.is_some() && age <= self.greatest_useful_age(home)

@@ -45,8 +45,12 @@ pub fn check(
     if node.flaps.quarantined_until() > draft.now && is_new_here() {
         return Err(Unfit::Quarantined);
     }
-    let room = NodeCapacity::new(draft.catalog, draft.input.service, node);
+    let mut room = NodeCapacity::new(draft.catalog, draft.input.service, node);
     room.admits(template)?;
+    // A lost node's other tasks are placed first, and must leave room for those that fail over.
+    if is_new_here() && pin.is_none() {
+        room.others.add(&view::standby::awaited_claim(draft.catalog, node.id));
+    }
     room.holds(template, &claim_with(draft, claims, task, node.id))?;
     state::admit_data(draft.catalog, &draft.volumes, service, task, node)
 }

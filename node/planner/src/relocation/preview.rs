@@ -126,7 +126,7 @@ fn stay_with_volume(
     let (plan, to) = plans.min_by_key(|(plan, to)| {
         let has_other_data = record.copies.contains(to) && !record.outdated.contains(to);
         let is_standby = set.is_some_and(|it| it.nodes.contains(to));
-        (plan.is_err(), has_other_data, !is_standby, catalog.ledger().tasks_on(*to))
+        (plan.is_err(), !is_standby, has_other_data, catalog.ledger().tasks_on(*to))
     })?;
     let (reason, node, volume) = match plan {
         Ok(_) => {

@@ -41,7 +41,15 @@ pub async fn use_copy(
     let (net, catalog) = (&admission.net, admission.replica.fresh(write_deadline()).await?);
     let node = catalog.find_running_node(&request.node)?;
     state::check_copy_choice(&catalog, name, node.id)?;
+    let hint = view::standby::failover_hint(&catalog, name);
+    if let Some(hint) = hint.filter(|_| !request.empty && !request.accept_data_loss) {
+        return Err(FailureKind::Refused.because(format!(
+            "volume {name} was not changed: {hint}. To use other data instead, add \
+             --accept-data-loss or --empty"
+        )));
+    }
     let (copy, data) = copy_on(net, &catalog, name, node, request.empty).await?;
+
     let home = catalog.volumes.0.get(name).and_then(|it| it.home);
     let replaced = home.filter(|it| *it != node.id).map(|it| catalog.node_name(it));
     if let Some(home) = replaced.as_ref().filter(|_| !request.empty && !request.accept_data_loss) {

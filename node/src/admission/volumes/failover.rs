@@ -6,6 +6,8 @@ use mesh_api::{Changed, FailOver, FailoverView, Failure, FailureKind};
 use mesh_core::{
     catalog::{Catalog, Command, StandbyCommand, UsableCopy, view::standby::ManualFailover},
     ids::{NodeId, StandbyId},
+    membership::RESTART_GRACE,
+    model::Presence,
     text,
     time::millis,
 };
@@ -50,9 +52,19 @@ pub async fn fail_over(
     let Changed { services, warnings, index, .. } = match way {
         _ if request.dry_run => Changed::default(),
         Way::Move(_) => moves::begin(admission, name, &to).await?,
-        Way::Copy(set, UsableCopy { offer, .. }) => {
+        Way::Copy(set, UsableCopy { offer, node, .. }) => {
             let command = Command::Standby(set, StandbyCommand::FailOver { offer, by_hand: true });
-            admission.commit_late(admission.check(&catalog, proposal(command)).await?).await?
+            let failing_over = async {
+                admission.commit_late(admission.check(&catalog, proposal(command)).await?).await
+            };
+            match failing_over.await {
+                Ok(changed) => changed,
+                // The standby may have acted on its policy's answer at the same moment.
+                Err(_) if has_home(admission, name, node).await? => {
+                    moves::begin(admission, name, &to).await?
+                }
+                Err(failure) => return Err(failure),
+            }
         }
     };
     let set = ManualFailover::set_of(&catalog, name)?;
@@ -61,17 +73,26 @@ pub async fn fail_over(
     Ok(FailoverView { volumes, from, to, copied_at, loss_seconds, services, warnings, index })
 }
 
+async fn has_home(admission: &Admission, name: &str, node: NodeId) -> Result<bool, Failure> {
+    Ok(admission.replica.fresh(write_deadline()).await?.volume(name)?.home == Some(node))
+}
+
 /// A person may well ask before the mesh has noticed that the home is gone.
 async fn await_way(
     admission: &Admission,
     name: &str,
     request: &FailOver,
 ) -> Result<(Arc<Catalog>, Way), Failure> {
-    let began = Instant::now();
+    let (began, mut grace) = (Instant::now(), Duration::ZERO);
+    let mut first_home = None;
+
     loop {
         let catalog = admission.replica.fresh(write_deadline()).await?;
         let node = request.node.as_ref().map(|it| catalog.find_node(it)).transpose()?;
         let (set, node) = (ManualFailover::set_of(&catalog, name)?.clone(), node.map(|it| it.id));
+        // If it has failed over by itself meanwhile, it must not be moved on.
+        let has_moved = *first_home.get_or_insert(set.home) != set.home;
+        let node = node.or(has_moved.then_some(set.home));
         let awaited = match ManualFailover::of(&catalog, &set, node)? {
             ManualFailover::Ready(copy) => return Ok((catalog, Way::Copy(set.id, copy))),
             ManualFailover::AwaitsLease(copy) if request.dry_run => {
@@ -92,7 +113,10 @@ async fn await_way(
         };
         let home = catalog.nodes.get(&set.home);
         let patience = home.map_or(Duration::ZERO, |it| it.profile.failure_timeout + it.lease);
-        if began.elapsed() > patience + ALLOWANCE {
+        if home.is_some_and(|it| it.presence == Presence::Away) {
+            grace = RESTART_GRACE;
+        }
+        if began.elapsed() > grace + patience + ALLOWANCE {
             let (volumes, home) = (text::list(&set.volumes), catalog.node_name(set.home));
             return Err(FailureKind::Refused.because(format!(
                 "volume {volumes} cannot fail over yet, because {home} {awaited}; check `meshnode \

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use mesh_api::{Changed, Failure, FailureKind};
 use mesh_core::{
-    catalog::{Catalog, Command, DataCommand, VolumeCopy, state, view},
+    catalog::{Catalog, Command, DataCommand, StandbyCommand, VolumeCopy, state, view},
     ids::NodeId,
     model::{Node, check_volume_name},
     text,
@@ -61,6 +61,10 @@ impl Import {
 
     /// Call this once the archive is unpacked.
     pub async fn finish(self, admission: &Admission) -> Result<Changed, Failure> {
+        let (catalog, VolumeCopy { name, node, .. }) = (admission.replica.catalog(), &self.copy);
+        if let Some(set) = catalog.standbys.of_volume(name).filter(|it| it.home == *node) {
+            admission.write(|_| Ok(Command::Standby(set.id, StandbyCommand::Invalidate))).await?;
+        }
         let Some(record) = self.record else { return Ok(Changed::default()) };
         admission.commit_late(record).await
     }

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use mesh_api::{Changed, Failure, FailureKind};
 use mesh_core::{
-    catalog::{Catalog, Command, Effect, MoveCommand, MovePlan, VolumeCopy, state},
+    catalog::{
+        Catalog, Command, Effect, MoveCommand, MovePlan, VolumeCopy, state,
+        view::standby::failover_hint,
+    },
     codec::Feature,
     ids::{NodeId, ServiceName},
     model::{MountSource, Template},
@@ -36,6 +39,9 @@ pub async fn begin(admission: &Admission, name: &str, node: &str) -> Result<Chan
         let services = users.iter().map(|it| it.submission(Effect::Nothing, Vec::new())).collect();
         return Ok(Changed { services, ..Changed::default() });
     }
+    if let Some(hint) = failover_hint(&catalog, name) {
+        return Err(FailureKind::Refused.because(format!("volume {name} cannot move; {hint}")));
+    }
     let begin = |bytes| Command::Move(MoveCommand::Begin { name: name.into(), to, bytes });
     // Measuring can take an hour, so the check comes first. No rule depends on the size.
     let mut change = admission.check(&catalog, proposal(begin(0))).await?;
@@ -64,7 +70,9 @@ pub async fn begin(admission: &Admission, name: &str, node: &str) -> Result<Chan
     if !source.used.contains_key(name) {
         return Err(refusal(&format!("{} does not have it", catalog.node_name(plan.from))));
     }
-    if let Some(copy) = data_in_the_way(&catalog, &destination, to) {
+    // A standby has nearly all of the data already, and sets other data under its name aside.
+    let is_standby = catalog.standbys.for_move(&plan.volumes, to).is_some();
+    if let Some(copy) = data_in_the_way(&catalog, &destination, to).filter(|_| !is_standby) {
         let (other, copy) = (copy.name.clone(), copies::describe(net, &catalog, copy).await);
         return Err(refusal(&format!(
             "that node has other data under the name {other}: {copy}. If you do not need that \
@@ -72,10 +80,10 @@ pub async fn begin(admission: &Admission, name: &str, node: &str) -> Result<Chan
              {other}`"
         )));
     }
-    // A standby has nearly all of the data already.
-    let bytes = match catalog.standbys.for_move(&plan.volumes, to) {
-        Some(_) => 0,
-        None => check_room(&source, &destination).map_err(|it| refusal(&it))?,
+    let bytes = if is_standby {
+        0
+    } else {
+        check_room(&source, &destination).map_err(|it| refusal(&it))?
     };
     change.proposal.command = begin(bytes);
 

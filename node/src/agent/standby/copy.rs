@@ -26,6 +26,10 @@ use crate::agent::{
 #[error("the home's data is older than the standby copy")]
 pub struct HomeWentBack;
 
+#[derive(Debug, thiserror::Error)]
+#[error("the copy cannot be opened")]
+pub struct Damaged;
+
 pub struct Copy {
     pub host: Arc<Host>,
     pub id: StandbyId,
@@ -60,6 +64,7 @@ pub struct Open<'a> {
     link: MutexGuard<'a, Option<Link>>,
     pub store: Store,
     pub record: Option<Record>,
+    pub is_withdrawn: bool,
 }
 
 fn name_prefix(host: &Host) -> String {
@@ -117,11 +122,29 @@ impl Copy {
         let root = store.find_or_make(&self.name()).await?;
         let open = move || {
             *files = None;
-            anyhow::Ok(files.insert(StandbyCopy::open(&root)?).record())
+            let files = files.insert(StandbyCopy::open(&root).context(Damaged)?);
+            anyhow::Ok((files.record(), files.is_withdrawn()))
         };
         let opened = spawn_blocking(open).await?;
-        self.state.lock().record = opened.as_ref().ok().copied().flatten();
-        Ok(Open { copy: self, link, store, record: opened? })
+        self.state.lock().record = opened.as_ref().ok().and_then(|(record, _)| *record);
+        let (record, is_withdrawn) = opened?;
+        Ok(Open { copy: self, link, store, record, is_withdrawn })
+    }
+
+    /// Makes the copy count as incomplete, and then deletes it if `deletes`.
+    pub async fn give_up(&self, deletes: bool) -> Result<()> {
+        let (mut link, name) = (self.link.lock().await, self.name());
+        let store = Store::open(&self.host, self.in_engine).await?;
+        let mut files = self.files.clone().lock_owned().await;
+        (*link, *files, self.state.lock().record) = (None, None, None);
+        // A task of its own, so that no round can begin while files are still being deleted.
+        let giving_up = tokio::spawn(async move {
+            let _files = files;
+            let Some(root) = store.find(&name).await? else { return Ok(()) };
+            spawn_blocking(move || StandbyCopy::give_up(&root)).await??;
+            if deletes { store.remove(&name).await } else { Ok(()) }
+        });
+        giving_up.await?
     }
 
     /// Makes one round. Returns how long the home will have no newer snapshot.
@@ -132,6 +155,7 @@ impl Copy {
         count: &dyn Fn(u64),
     ) -> Result<Duration> {
         let mut open = self.open().await?;
+        ensure!(!open.is_withdrawn, "the copy is being set aside");
         let expected = (set.home, set.term, open.record);
         let link = open.link.take().filter(|it| (it.home, it.term, it.record) == expected);
         let renewing = async {
@@ -170,14 +194,6 @@ impl Open<'_> {
             result
         })
         .await?
-    }
-
-    pub async fn delete(mut self) -> Result<()> {
-        *self.link = None;
-        *self.copy.state.lock() = State::default();
-        // The record goes first, as the files may be half deleted at a crash.
-        self.with_files(StandbyCopy::give_up).await?;
-        self.store.remove(&self.copy.name()).await
     }
 
     /// `age` is the most that it can have at `received`.
@@ -234,7 +250,12 @@ impl Open<'_> {
             let write = async |changes, size| {
                 bytes += size;
                 count(size);
-                self.with_files(|it| it.receive(changes)).await
+                self.with_files(|it| it.receive(changes)).await?;
+                // A first copy can take hours, and an earlier failure must not hide its progress.
+                if self.record.is_none() {
+                    self.copy.set_problem(None);
+                }
+                Ok(())
             };
             rounds::receive(&link.session, write).await?;
         }

@@ -19,7 +19,7 @@ use mesh_wire::standby::Request;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    copy::{Copy, HomeWentBack},
+    copy::{Copy, Damaged, HomeWentBack},
     handover,
     source::Sources,
 };
@@ -76,7 +76,14 @@ impl Worker<'_> {
                 if self.copy.set_problem(Some(problem.clone())) {
                     tracing::warn!("cannot keep the standby copy {}: {problem}", self.copy.name());
                 }
+                // Any other duty needs these very files, which a person may yet be able to repair.
+                if error.is::<Damaged>()
+                    && matches!(duty, Duty::Follow { .. } | Duty::SetAside | Duty::Delete)
+                {
+                    let _ = self.copy.give_up(false).await;
+                }
                 sleep(pause).await;
+
                 pause = (pause * 2).min(LONGEST_RETRY);
             }
             if duty != Duty::Delete {
@@ -91,20 +98,24 @@ impl Worker<'_> {
 
     async fn attempt(&self, duty: Duty, pause: &mut Duration) -> Result<()> {
         let (copy, catalog) = (self.copy, self.copy.host.replica.catalog());
+        // What a restart has left of a copy that was being put in place, or set aside.
+        if !matches!(duty, Duty::Install | Duty::SetAside) && copy.open().await?.is_withdrawn {
+            self.set_aside(false).await?;
+        }
         let Some(set) = catalog.standbys.get(&copy.id).filter(|_| duty != Duty::Delete) else {
             return self.delete(&catalog).await;
         };
         let node = copy.host.me;
         let command = match duty {
-            Duty::Follow { .. } => {
+            Duty::Follow { .. } => loop {
                 let Err(error) = self.follow(set, pause).await;
                 if !error.is::<HomeWentBack>() {
                     return Err(error);
                 }
-                return self.set_aside(set).await;
-            }
-            Duty::Wait | Duty::Delete => return copy.open().await.map(drop),
-            Duty::SetAside => return self.set_aside(set).await,
+                self.set_aside(false).await?;
+            },
+            Duty::Wait | Duty::Delete => return Ok(()),
+            Duty::SetAside => return self.set_aside(true).await,
             Duty::Offer => self.offer(&catalog, set).await?,
             // The copy may have been deleted since it was offered.
             Duty::FailOver(offer) => match copy.open().await?.record {
@@ -131,13 +142,7 @@ impl Worker<'_> {
         pause: &mut Duration,
     ) -> Result<std::convert::Infallible> {
         let (copy, host) = (self.copy, &self.copy.host);
-        if set.moved_from == Some(host.me) {
-            let mut open = copy.open().await?;
-            if open.record.is_none() {
-                handover::adopt_moved(host, &mut open, set, self.sources.last_snapshot(set.id))
-                    .await?;
-            }
-        }
+        self.adopt_moved(set).await?;
         loop {
             // Several standbys ask at about the same time, and can share a snapshot.
             let max_age = standby::interval_of(&host.replica.catalog(), set) / 2;
@@ -154,6 +159,14 @@ impl Worker<'_> {
                 }
             }
         }
+    }
+
+    async fn adopt_moved(&self, set: &StandbySet) -> Result<()> {
+        let (host, mut open) = (&self.copy.host, self.copy.open().await?);
+        if set.moved_from == Some(host.me) && open.record.is_none() {
+            handover::adopt_moved(host, &mut open, set, self.sources.last_snapshot(set.id)).await?;
+        }
+        Ok(())
     }
 
     /// So that a failover pulls nothing. It never returns.
@@ -176,6 +189,10 @@ impl Worker<'_> {
 
     async fn offer(&self, catalog: &Catalog, set: &StandbySet) -> Result<StandbyCommand> {
         let (home, outage) = self.absence.context("the home has come back")?;
+        // Without that snapshot the volumes stay where `volume use` can find them.
+        if self.sources.last_snapshot(set.id).is_some() {
+            self.adopt_moved(set).await?;
+        }
         self.copy.open().await?;
         let absent_for = clock::monotonic().since(self.absent_since);
         let copy = self.copy.age(set).map(|age| OfferedCopy {
@@ -185,16 +202,24 @@ impl Worker<'_> {
         Ok(StandbyCommand::Offer { node: self.copy.host.me, term: set.term, home, outage, copy })
     }
 
-    async fn set_aside(&self, set: &StandbySet) -> Result<()> {
-        let open = self.copy.open().await?;
-        let names = handover::set_aside(&open, set).await?;
-        self.write(StandbyCommand::SetAside { node: self.copy.host.me, names }).await
+    /// With `is_awaited`, the catalog is told even if there was nothing to set aside.
+    async fn set_aside(&self, is_awaited: bool) -> Result<()> {
+        let Copy { host, id, .. } = self.copy;
+        let volumes = host.replica.catalog().standbys.get(id).map(|it| it.volumes.clone());
+        let names =
+            handover::set_aside(&self.copy.open().await?, volumes.clone().unwrap_or_default())
+                .await?;
+        let is_news = names.values().any(|it| host.replica.catalog().volume(it).is_err());
+        if volumes.is_some() && (is_awaited || is_news) {
+            self.write(StandbyCommand::SetAside { node: host.me, names }).await?;
+        }
+        self.copy.give_up(true).await
     }
 
     async fn delete(&self, catalog: &Catalog) -> Result<()> {
-        let open = self.copy.open().await?;
+        let record = self.copy.open().await?.record;
         // A catalog that was restored from a backup cannot know what the copy holds.
-        if open.record.is_some_and(|it| it.mesh != catalog.mesh || it.index > catalog.index) {
+        if record.is_some_and(|it| it.mesh != catalog.mesh || it.index > catalog.index) {
             tracing::warn!(
                 "volume {} is a standby copy from before the mesh was restored; delete it if you \
                  do not need its files",
@@ -202,6 +227,6 @@ impl Worker<'_> {
             );
             return Ok(());
         }
-        open.delete().await
+        self.copy.give_up(true).await
     }
 }

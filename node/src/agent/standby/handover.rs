@@ -3,7 +3,11 @@
 //! The copy is in the same store as the volumes, so each step is a rename. Each function can be
 //! called again after a crash, and none deletes data.
 
-use std::{collections::BTreeMap, fs, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::Path,
+};
 
 use anyhow::Result;
 use mesh_core::catalog::{Command, StandbySet, view::data::set_aside_name};
@@ -52,10 +56,11 @@ async fn existing(store: &Store, names: SetAside) -> Result<SetAside> {
 
 /// Puts the copy in place on the new home. Returns what was there before.
 pub async fn install(host: &Host, open: &Open<'_>, set: &StandbySet) -> Result<SetAside> {
-    let (files, cleared) = open.with_files(|it| Ok((it.files(), it.root().join(CLEARED)))).await?;
+    let (record, files, cleared) =
+        open.with_files(|it| Ok((it.withdraw()?, it.files(), it.root().join(CLEARED)))).await?;
     let (store, aside) = (&open.store, |it: &String| set_aside_name(it, "replaced", set.since));
     let names = SetAside::from_iter(set.volumes.iter().map(|it| (it.clone(), aside(it))));
-    if open.record.is_none_or(|it| it.term != set.term) {
+    if record.is_none_or(|it| it.term != set.term) {
         // It was deleted outside meshnode. With this note, no task starts until a person chooses.
         for name in &set.volumes {
             tracing::error!("the standby copy of volume {name} is gone");
@@ -80,12 +85,16 @@ pub async fn install(host: &Host, open: &Open<'_>, set: &StandbySet) -> Result<S
     existing(store, names).await
 }
 
-/// Keeps each volume of a whole copy under a name of its own.
-pub async fn set_aside(open: &Open<'_>, set: &StandbySet) -> Result<SetAside> {
-    let Some(record) = open.record else { return Ok(SetAside::new()) };
-    let files = open.with_files(|it| Ok(it.files())).await?;
+/// Keeps each volume of a whole copy under a name of its own. An earlier call may have done so for
+/// some of `volumes`.
+pub async fn set_aside(open: &Open<'_>, mut volumes: BTreeSet<String>) -> Result<SetAside> {
+    let (record, files) = open.with_files(|it| Ok((it.withdraw()?, it.files()))).await?;
+    let Some(record) = record else { return Ok(SetAside::new()) };
+    for entry in fs::read_dir(&files)? {
+        volumes.extend(entry?.file_name().into_string());
+    }
     let aside = |it: &String| set_aside_name(it, "standby", record.received.wall);
-    let names = SetAside::from_iter(set.volumes.iter().map(|it| (it.clone(), aside(it))));
+    let names = SetAside::from_iter(volumes.iter().map(|it| (it.clone(), aside(it))));
     for (volume, name) in &names {
         rename_to(&open.store, &files.join(volume), name).await?;
     }

@@ -130,7 +130,12 @@ impl Home<'_> {
                     self.review(catalog, &wanted, set.map(|it| &**it), &mut watch).await
                 }
                 (Err(why), Some(set)) => self.report(set, Some(why.to_string()), &mut watch).await,
-                (Err(_), None) => Ok(()),
+                // A set with no standbys, so that the reason can be reported.
+                (Err(_), None) => {
+                    let (volumes, nodes) = (volumes.clone(), BTreeSet::new());
+                    let assign = StandbyCommand::Assign { home: me, volumes, nodes };
+                    self.write(rand::random::<u64>().into(), assign).await
+                }
             };
             if let Err(error) = reviewed {
                 tracing::debug!("cannot review the standbys of volume {name}: {error:#}");

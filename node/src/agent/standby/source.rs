@@ -5,8 +5,9 @@ use std::{
     fs::{self, File},
     io::Write,
     path::PathBuf,
+    pin::pin,
     sync::Arc,
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use actix::Addr;
@@ -30,7 +31,7 @@ use mesh_wire::{
 };
 use parking_lot::Mutex;
 use tokio::{
-    sync::{RwLock, RwLockReadGuard, Semaphore},
+    sync::{Notify, RwLock, RwLockReadGuard, Semaphore},
     task::spawn_blocking,
     time::{sleep, timeout},
 };
@@ -50,6 +51,8 @@ const MAX_SESSIONS: usize = 128;
 const REST_FACTOR: u32 = 50;
 /// How long a round waits for this node's catalog and agent to catch up with the standby's catalog.
 const CATCH_UP_TIME: Duration = Duration::from_secs(5);
+/// How long a move lets another standby's round go on.
+const MOVE_WAITS_FOR: Duration = Duration::from_secs(1);
 const POLL_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Sources {
@@ -65,11 +68,15 @@ struct Source {
     id: StandbyId,
     /// A round holds it for reading, so that nothing changes the snapshot meanwhile.
     kept: RwLock<Option<Kept>>,
+    /// Interrupts those rounds. The tasks may be stopped while a move waits for the lock.
+    move_waits: Notify,
     history: Mutex<History>,
 }
 
 struct Kept {
     snapshot: Snapshot,
+    /// Nothing of meshnode's has changed its files since.
+    finished_at: SystemTime,
     term: u64,
     /// `None` unless this node was still the home after the snapshot was taken.
     version: Option<Version>,
@@ -96,7 +103,8 @@ impl Sources {
         let permit = permit.map_err(|_| anyhow!("the home already feeds {MAX_SESSIONS} copies"))?;
         let new = || {
             let (host, agent) = (self.host.clone(), self.agent.clone());
-            Arc::new(Source { host, agent, id, kept: RwLock::default(), history: Mutex::default() })
+            let (kept, move_waits, history) = Default::default();
+            Arc::new(Source { host, agent, id, kept, move_waits, history })
         };
         let source = self.by_set.lock().entry(id).or_insert_with(new).clone();
         Ok(rounds::serve(async move |ends| {
@@ -108,11 +116,13 @@ impl Sources {
     /// Deletes the snapshots that no standby will ask for again.
     pub fn follow(&self, catalog: &Catalog) {
         self.by_set.lock().retain(|id, source| {
+            let is_in_use = Arc::strong_count(source) > 1;
             let (set, source) = (catalog.standbys.get(id), source.clone());
             if set.is_none_or(|it| it.home != self.host.me || it.stage != StandbyStage::Active) {
                 actix::spawn(async move { discard(source.kept.write().await.take()).await });
             }
-            set.is_some()
+            // A standby may know of the set first, and have a session already.
+            set.is_some() || is_in_use
         });
         let wanted = catalog.standbys.keys().map(|id| version_file(&self.host, *id)).collect();
         delete_unused(&self.host.data.snapshot_versions(), &wanted);
@@ -169,24 +179,24 @@ impl Source {
                 (Request::UrgentRound, _) => None,
             };
             // The session outlasts a failed snapshot, since a new one would need a new signature.
-            let (snapshot, version) = match self.snapshot(term, max_age).await {
+            let (kept, version) = match self.snapshot(term, max_age).await {
                 Ok(found) => found,
                 Err(error) => {
                     reply(&ends, Err(format!("{error:#}"))).await?;
                     continue;
                 }
             };
-            let (now, root) = (clock::monotonic(), snapshot.parent_of(0));
+            let (now, root) = (clock::monotonic(), kept.snapshot.parent_of(0));
             let has_changes =
                 !matches!(sent, Sent::Files { version: Some(it), .. } if it == version);
             let header = Header {
                 version,
                 has_changes,
-                age: now.since(snapshot.at.monotonic),
+                age: now.since(kept.snapshot.at.monotonic),
                 took: now.since(asked_at),
                 next_in: self.history.lock().rest_until.since(now),
             };
-            let _reading = (!is_fill).then_some(snapshot);
+            let (reading, move_waits) = ((!is_fill).then_some(kept), self.move_waits.notified());
             reply(&ends, Ok(header)).await?;
             if has_changes {
                 let sender = match sent {
@@ -194,7 +204,12 @@ impl Source {
                     Sent::Files { sender, root: before, .. } if before == root => sender,
                     Sent::Files { mut sender, .. } => sender.switch_to(&root).map(|()| sender)?,
                 };
-                let sender = rounds::send(sender, false, &ends).await?;
+                let sending =
+                    rounds::send(sender, false, reading.as_ref().map(|it| it.finished_at), &ends);
+                let sender = tokio::select! {
+                    sender = sending => sender?,
+                    () = move_waits, if !is_fill => bail!("a move of the volume has interrupted the round"),
+                };
                 sent = Sent::Files { sender, root, version: (!is_fill).then_some(version) };
             }
         }
@@ -206,8 +221,15 @@ impl Source {
         &self,
         term: u64,
         max_age: Option<Duration>,
-    ) -> Result<(RwLockReadGuard<'_, Snapshot>, Version)> {
-        let mut kept = self.kept.write().await;
+    ) -> Result<(RwLockReadGuard<'_, Kept>, Version)> {
+        let mut locking = pin!(self.kept.write());
+        let mut kept = loop {
+            match timeout(MOVE_WAITS_FOR, &mut locking).await {
+                Ok(kept) => break kept,
+                Err(_) if max_age.is_none() => self.move_waits.notify_waiters(),
+                Err(_) => {}
+            }
+        };
         let (now, is_resting) = (clock::monotonic(), |now| now < self.history.lock().rest_until);
         let is_recent = |it: &Kept| {
             let age = now.since(it.snapshot.at.monotonic);
@@ -225,9 +247,10 @@ impl Source {
             renewed?;
         }
         let version = kept.as_ref().and_then(|it| it.version);
-        let snapshot =
-            RwLockReadGuard::try_map(kept.downgrade(), |it| Some(&it.as_ref()?.snapshot));
-        snapshot.ok().zip(version).context("the snapshot has been discarded")
+        RwLockReadGuard::try_map(kept.downgrade(), Option::as_ref)
+            .ok()
+            .zip(version)
+            .context("the snapshot has been discarded")
     }
 
     async fn renew(&self, kept: &mut Option<Kept>, term: u64) -> Result<()> {
@@ -275,7 +298,12 @@ impl Source {
         match (renewing.await, old) {
             (Ok(Some(has_changed)), Some(old)) => {
                 let unchanged_since = old.unchanged_since.filter(|_| !has_changed);
-                return Ok(Kept { version: None, unchanged_since, ..old });
+                return Ok(Kept {
+                    finished_at: SystemTime::now(),
+                    version: None,
+                    unchanged_since,
+                    ..old
+                });
             }
             (renewed, old) => {
                 discard(old).await;
@@ -287,7 +315,13 @@ impl Source {
         for name in snapshot.absent() {
             let _ = fs::remove_dir(snapshot.parent_of(0).join(name));
         }
-        Ok(Kept { snapshot, term, version: None, unchanged_since: None })
+        Ok(Kept {
+            snapshot,
+            finished_at: SystemTime::now(),
+            term,
+            version: None,
+            unchanged_since: None,
+        })
     }
 
     fn own_set(&self, catalog: &Catalog, term: u64) -> Result<Arc<StandbySet>> {

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use mesh_core::{
     catalog::{MoveCommand, state, view::images::revisions_to_start},
     codec,
@@ -35,7 +35,15 @@ pub async fn run(steps: &Steps<'_>) -> Result<()> {
     let it = steps.record;
     let (store, mut staged) = (Store::open(steps.host, it.in_engine).await?, Vec::new());
     let received = async {
-        for _ in &it.volumes {
+        for name in &it.volumes {
+            // The move may have been admitted when this node was a standby, which replaces nothing.
+            let catalog = steps.host.replica.catalog();
+            let is_outdated =
+                catalog.volume(name).is_ok_and(|it| it.outdated.contains(&steps.host.me));
+            let is_free =
+                is_outdated || store.measure(name).await?.is_none_or(|it| it.space.files == 0);
+            ensure!(is_free, "the destination has other data under the name {name}");
+
             staged.push(store.stage().await?);
         }
         copy(steps, &staged).await?;

@@ -2,16 +2,19 @@
 //!
 //! Disk work blocks, so it runs on another thread. Waiting for the other node takes no thread.
 
-use anyhow::{Context, Result};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail, ensure};
 use mesh_core::{codec, model::Exit};
 use mesh_keeper::session::{Ends, Session};
-use mesh_volume::Sender;
+use mesh_volume::{Findings, Sender};
 use mesh_wire::{
     session::{Input, Output},
     volume::Change,
 };
 use serde::de::DeserializeOwned;
 use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
 
 use crate::agent::remote_session::RemoteSession;
 
@@ -44,8 +47,26 @@ pub async fn next_request<T: DeserializeOwned>(ends: &mut Ends) -> Result<Option
     }
 }
 
-/// Sends one round, and gives `sender` back for the next.
-pub async fn send(mut sender: Sender, is_last: bool, ends: &Ends) -> Result<Sender> {
+/// Sends one round, and gives `sender` back for the next. The round has no end if this is cancelled,
+/// or if anything in the tree is newer than `unchanged_since`.
+pub async fn send(
+    mut sender: Sender,
+    is_last: bool,
+    unchanged_since: Option<SystemTime>,
+    ends: &Ends,
+) -> Result<Sender> {
+    let cancelled = CancellationToken::new();
+    let _cancel_on_drop = cancelled.clone().drop_guard();
+    let check = move |findings: &Findings| {
+        ensure!(!cancelled.is_cancelled(), "the round was interrupted");
+        match findings.latest_change.as_ref().zip(unchanged_since) {
+            Some(((at, path), since)) if *at > since => {
+                bail!("another program has changed {path} in the snapshot")
+            }
+            _ => Ok(()),
+        }
+    };
+
     let (output, mut batch, mut bytes) = (ends.output.clone(), Vec::new(), 0);
     let mut sink = move |change: Change| {
         let is_end = matches!(change, Change::End);
@@ -58,7 +79,7 @@ pub async fn send(mut sender: Sender, is_last: bool, ends: &Ends) -> Result<Send
         }
         Ok(())
     };
-    spawn_blocking(move || sender.round(is_last, &mut sink).map(|_| sender)).await?
+    spawn_blocking(move || sender.checked_round(is_last, &mut sink, check).map(|_| sender)).await?
 }
 
 /// Reads one round. Each batch goes to `write`, with its size, while the next is being fetched.

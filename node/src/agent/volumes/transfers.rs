@@ -154,7 +154,7 @@ async fn send_rounds(roots: &[PathBuf], scratch: &Path, mut ends: Ends) -> Resul
     let mut senders = senders.collect::<Result<BTreeMap<u32, _>>>()?;
     while let Some(Round { volume, is_last }) = rounds::next_request(&mut ends).await? {
         let sender = senders.remove(&volume).context("there is no such volume")?;
-        senders.insert(volume, rounds::send(sender, is_last, &ends).await?);
+        senders.insert(volume, rounds::send(sender, is_last, None, &ends).await?);
     }
     Ok(())
 }

@@ -70,10 +70,24 @@ pub fn fail_over(
     }
     let [old, new] = [from, to].map(|node| write.catalog.node_name(node).into());
     let event = CatalogEvent::FailedOver(names, old, new, copy.at, copy.loss);
-    webhooks::alert(write, AlertKind::Failover, None, event.clone());
-    write.event(None, event);
-    begin_installing(write, StandbySet { moved_from: None, ..set }, to);
+    let services = Vec::from_iter(submissions.iter().map(|it| Some(&it.name)));
+    webhooks::alert(write, AlertKind::Failover, services.first().copied().flatten(), event.clone());
+    // Under each service, so that a project's credential sees it too.
+    for service in if services.is_empty() { vec![None] } else { services } {
+        write.event(service, event.clone());
+    }
+    begin_installing(write, without_newer_copies(set, copy), to);
     Ok(submissions)
+}
+
+/// Keeps the new home's rounds from overwriting a copy that may be newer than `chosen`.
+fn without_newer_copies(mut set: StandbySet, chosen: OfferedCopy) -> StandbySet {
+    let may_be_newer = |node: &NodeId| {
+        set.offers.get(node).is_none_or(|it| it.copy.is_some_and(|it| it.loss < chosen.loss))
+    };
+    set.ahead.extend(set.nodes.extract_if(.., may_be_newer));
+    set.ahead.extend((set.stage == StandbyStage::Installing).then_some(set.home));
+    StandbySet { moved_from: None, ..set }
 }
 
 /// The set's tasks on its old home held leases, so they have certainly ended.
@@ -99,13 +113,15 @@ fn retire_fenced_tasks(service: &mut Service, set: &StandbySet) {
     }
 }
 
-pub fn finish_move(write: &mut Write, set: StandbySet, id: Index, term: u64) -> Result<()> {
+pub fn finish_move(write: &mut Write, mut set: StandbySet, id: Index, term: u64) -> Result<()> {
     let it = moves::find(write, id, Some(MoveState::Switching))?;
     let carrier = write.catalog.standbys.for_move(&it.volumes, it.to);
     if carrier.is_none_or(|it| (it.id, it.term) != (set.id, term)) {
         refuse!("{} is no longer a standby", write.catalog.node_name(it.to));
     }
     moves::step(write, &it)?;
+    // At once, so that it can take over again if the new home is lost before it has installed.
+    set.nodes.insert(it.from);
     begin_installing(write, StandbySet { moved_from: Some(it.from), ..set }, it.to);
     Ok(())
 }
@@ -134,7 +150,7 @@ pub fn installed(
         standbys::record_set_aside(write, &set, node, volume, name);
     }
     (set.stage, set.since) = (StandbyStage::Active, write.now);
-    set.nodes.extend(set.moved_from);
+
     standbys::set_frozen(write, &set, false);
     standbys::notify_users(write, &set.volumes);
     standbys::put(write, set);

@@ -228,6 +228,7 @@ fn change_standbys(
     match command {
         FailOver { offer, by_hand } => return failover::fail_over(write, set?, *offer, *by_hand),
         Assign { home, volumes, nodes } => standbys::assign(write, id, *home, volumes, nodes)?,
+        Invalidate => standbys::invalidate(write, set?),
         End { home } => standbys::end(write, &standbys::find_on(write, id, *home)?),
         Report { home, behind } => {
             standbys::report(write, standbys::find_on(write, id, *home)?, behind.as_ref())

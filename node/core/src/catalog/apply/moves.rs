@@ -57,7 +57,7 @@ pub fn step(write: &mut Write, it: &VolumeMove) -> Result<()> {
         });
     }
     if !is_switch {
-        standbys::follow_data(write, it.to, |set| set.volumes.is_subset(&it.volumes));
+        standbys::follow_move(write, &it.volumes, it.to);
     }
     advance(write, it, if is_switch { MoveStep::Switching } else { MoveStep::Done });
     Ok(())

@@ -286,6 +286,8 @@ pub fn recover(write: &mut Write, mesh: MeshId, survivor: Profile) {
     if !write.catalog.nodes.contains_key(&id) {
         add_node(write, survivor);
     }
+    standbys::forget_offers(write);
+
     supervisors::follow_node(write, id, true);
 }
 
@@ -339,7 +341,7 @@ fn take_over(write: &mut Write, mut node: Node, former: NodeId) -> Result<()> {
         }
     }
     write.catalog.volumes.replace_node(former.id, node.id);
-    standbys::follow_data(write, node.id, |set| set.home == former.id);
+
     write.event(None, CatalogEvent::NodeTookOver(node.name().into(), former.id));
     write.catalog.nodes.insert(node.id, Arc::new(node));
     drop_node(write, former.id);

@@ -5,11 +5,11 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{Write, backups, lost_data, moves};
+use super::{Write, backups, lost_data, moves, standbys};
 use crate::{
     catalog::{
-        Effect, Location, MoveState, Rejection, Restore, RestoreItem, Result, Submission, Volume,
-        VolumeMove, refuse, state,
+        Effect, Location, MoveState, Rejection, Restore, RestoreItem, Result, StandbySet,
+        Submission, Volume, VolumeMove, refuse, state,
     },
     codec::Since,
     ids::NodeId,
@@ -75,6 +75,9 @@ pub fn finish(
     refuse_if_used(write, it, |_| true)?;
     for RestoreItem { destination, set_aside_as, .. } in &restore.items {
         let Location::Volume { name, in_engine } = destination else { continue };
+        if let Some(set) = write.catalog.standbys.of_volume(name).filter(|set| set.home == it.to) {
+            standbys::invalidate(write, StandbySet::clone(set));
+        }
         let volume = write.catalog.volumes.entry(name, *in_engine);
         match volume.home {
             Some(_) => volume.make_home(it.to),

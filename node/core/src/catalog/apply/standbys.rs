@@ -36,7 +36,11 @@ pub fn find_on(write: &Write, id: StandbyId, home: NodeId) -> Result<StandbySet>
 }
 
 pub fn put(write: &mut Write, set: StandbySet) {
-    write.catalog.standbys.insert(set.id, Arc::new(set));
+    if set.stage == StandbyStage::Abandoned && set.ahead.is_empty() {
+        write.catalog.standbys.remove(&set.id);
+    } else {
+        write.catalog.standbys.insert(set.id, Arc::new(set));
+    }
 }
 
 pub fn names(set: &StandbySet) -> Text {
@@ -93,6 +97,7 @@ pub fn assign(
         in_engine,
         home,
         nodes: nodes.iter().filter(is_other_member).copied().collect(),
+        ahead: old.as_ref().map(|it| it.ahead.clone()).unwrap_or_default(),
         stage: StandbyStage::Active,
         since: kept.map_or(write.now, |it| it.since),
         moved_from: kept.and_then(|it| it.moved_from).filter(|it| nodes.contains(it)),
@@ -117,7 +122,9 @@ pub fn end(write: &mut Write, set: &StandbySet) {
 }
 
 fn remove(write: &mut Write, set: &StandbySet) {
-    write.catalog.standbys.remove(&set.id);
+    let (nodes, offers, behind) = Default::default();
+    let (stage, since) = (StandbyStage::Abandoned, write.now);
+    put(write, StandbySet { nodes, offers, behind, stage, since, ..set.clone() });
     notify_users(write, &set.volumes);
 }
 
@@ -141,9 +148,8 @@ pub fn set_aside(
     node: NodeId,
     names: &BTreeMap<String, String>,
 ) {
-    if !set.nodes.remove(&node) {
-        return;
-    }
+    set.nodes.remove(&node);
+    set.ahead.remove(&node);
     set.offers.remove(&node);
     for (volume, name) in names {
         record_set_aside(write, &set, node, volume, name);
@@ -171,10 +177,23 @@ pub fn set_frozen(write: &mut Write, set: &StandbySet, is_frozen: bool) {
     }
 }
 
-/// The data of each set that `is_meant` is now on `to`, with every write. Its copies stay valid.
-pub fn follow_data(write: &mut Write, to: NodeId, is_meant: impl Fn(&StandbySet) -> bool) {
-    for set in write.catalog.standbys.clone().in_use().filter(|it| is_meant(it)) {
+/// A failover must not undo an import or a restore. A new term also starts a round at once.
+pub fn invalidate(write: &mut Write, set: StandbySet) {
+    put(write, StandbySet { term: write.request.0, offers: BTreeMap::new(), ..set });
+}
+
+/// The nodes may have done anything since the catalog that a recovery starts from.
+pub fn forget_offers(write: &mut Write) {
+    for set in write.catalog.standbys.clone().in_use() {
+        put(write, StandbySet { offers: BTreeMap::new(), ..StandbySet::clone(set) });
+    }
+}
+
+/// `moved` are now on `to`, with every write. Their standby copies stay valid.
+pub fn follow_move(write: &mut Write, moved: &BTreeSet<String>, to: NodeId) {
+    for set in write.catalog.standbys.clone().in_use().filter(|it| it.volumes.is_subset(moved)) {
         let mut set = StandbySet { home: to, moved_from: None, ..StandbySet::clone(set) };
+
         set.nodes.remove(&to);
         put(write, set);
     }
@@ -194,16 +213,18 @@ pub fn reconcile(write: &mut Write) {
             }
             if set.stage == StandbyStage::Installing {
                 set_frozen(write, old, false);
-                set.nodes.insert(set.home);
+                set.ahead.insert(set.home);
             }
-            (set.stage, set.since, set.behind) = (StandbyStage::Abandoned, write.now, None);
-            notify_users(write, &set.volumes);
+            // A person has chosen other data. The copies may be the only record of some writes.
+            set.ahead.append(&mut set.nodes);
+            set.ahead.retain(|it| write.catalog.nodes.contains_key(it));
+            remove(write, &set);
+            continue;
         }
         set.nodes.retain(|it| write.catalog.nodes.contains_key(it));
         set.offers.retain(|node, _| is_home_lost && set.nodes.contains(node));
-        if set.stage == StandbyStage::Abandoned && set.nodes.is_empty() {
-            write.catalog.standbys.remove(&set.id);
-        } else if set != **old {
+        set.ahead.retain(|it| write.catalog.nodes.contains_key(it));
+        if set != **old {
             put(write, set);
         }
     }

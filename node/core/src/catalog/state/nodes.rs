@@ -16,7 +16,10 @@ pub fn can_be_forgotten(catalog: &Catalog, node: &Node) -> bool {
             || services.any(|it| it.revisions.values().any(|it| it.template.singleton));
         node.is_fenced() || !may_hold_lease
     } else {
+        // Its standby copies are replaced first, unless their home reports that they cannot be.
+        let mut sets = catalog.standbys.in_use().filter(|it| it.nodes.contains(&node.id));
         services.next().is_none()
+            && sets.all(|it| it.behind.is_some() || catalog.is_out_of_reach(it.home))
             && catalog.services.values().all(|it| it.one_offs.values().all(|it| it.node != node.id))
     };
     node.removal.is_some() && harmless

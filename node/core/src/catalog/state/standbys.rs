@@ -44,12 +44,14 @@ impl DerefMut for Standbys {
 pub struct StandbySet {
     pub id: StandbyId,
     pub volumes: BTreeSet<String>,
-    /// Changes with `volumes`. A copy of another term cannot be used.
+    /// Changes with `volumes`, and when their data is replaced. A copy of another term cannot be used.
     pub term: u64,
     pub in_engine: bool,
     pub home: NodeId,
     /// The nodes that keep a copy, or are to make one.
     pub nodes: BTreeSet<NodeId>,
+    /// The nodes whose copy may have writes that the volumes do not. Each sets its copy aside.
+    pub ahead: BTreeSet<NodeId>,
     pub stage: StandbyStage,
     /// When it entered that stage.
     pub since: Timestamp,
@@ -66,8 +68,7 @@ pub enum StandbyStage {
     Active,
     /// The home is a former standby, and has yet to put its copy in place. No task starts till then.
     Installing,
-    /// A person has chosen other data for the volumes. The copies may be the only record of some
-    /// writes, so each node sets its own aside.
+    /// The volumes have other data, or no standbys. The set stays only for those in `ahead`.
     Abandoned,
 }
 

@@ -109,7 +109,8 @@ fn ways_without(catalog: &Catalog, service: &Service, slot: SlotNo, node: NodeId
     let set = standby::set_of(catalog, template, slot);
     let failover = set.map(|it| standby::failover_advice(catalog, it)).unwrap_or_default();
     // Every other way loses more.
-    if set.is_some_and(|it| Failover::of(catalog, it).is_ok_and(|it| !it.copies.is_empty())) {
+    if set.is_some_and(|it| Failover::of(catalog.whole(), it).is_ok_and(|it| !it.copies.is_empty()))
+    {
         return failover;
     }
     let names = template.local_volumes().map(|it| it.name_in(slot));

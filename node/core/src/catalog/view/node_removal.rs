@@ -47,6 +47,8 @@ pub fn removal_of(
 ) -> Result<Vec<Command>> {
     let force = mode != RemovalMode::Orderly;
     refuse_if_last_copy(catalog, node, force)?;
+    refuse_if_writes_stayed(catalog, node, force)?;
+
     let remove = plain_removal(catalog, node, mode);
     let found = record_new_copies(catalog, copies, Some(node.id)).filter(|_| force);
     let Some(successor) = state::successor_of(catalog, node) else {
@@ -91,6 +93,25 @@ fn refuse_if_last_copy(catalog: &Catalog, node: &Node, force: bool) -> Result<()
          first, or use --force",
         node.name(),
         text::list(&set.volumes)
+    )
+}
+
+/// A failover leaves its lost writes on the old home. Removing a lost one destroys nothing.
+fn refuse_if_writes_stayed(catalog: &Catalog, node: &Node, force: bool) -> Result<()> {
+    let has_own_writes = |name: &&String| {
+        let volume = catalog.volume(name);
+        volume.is_ok_and(|it| it.copies.contains(&node.id) && !it.outdated.contains(&node.id))
+    };
+    let names =
+        text::list(catalog.standbys.in_use().flat_map(|it| &it.volumes).filter(has_own_writes));
+    if force || node.is_lost() || names.is_empty() {
+        return Ok(());
+    }
+    refuse!(
+        "{name} has an unused copy of volume {names}, which may hold writes that a failover left \
+         behind; export it with `meshnode volume export --node {name}` if you need them, and delete \
+         it with `meshnode volume rm --unused`, or use --force",
+        name = node.name()
     )
 }
 

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use super::users::set_of;
 use crate::{
     catalog::{Catalog, Failover, NodeCapacity, StandbySet, state},
-    model::{Scale, Service},
+    ids::NodeId,
+    model::{Scale, Service, StandbyPolicy},
     text,
 };
 
@@ -46,6 +47,17 @@ pub fn deploy_warnings(catalog: &Catalog, service: &Service, voters: usize) -> V
             text::count(voters, "voter")
         ));
     }
+    let policies = service.settings.standbys.values();
+    let least = catalog.nodes.values().map(|it| StandbyPolicy::least_useful_loss(it)).max();
+    if let Some(least) =
+        least.filter(|it| policies.filter_map(|it| it.max_loss).any(|most| most < *it))
+    {
+        warnings.push(format!(
+            "{name} may not fail over by itself with a `max_loss` below {}, because a loss counts \
+             the failure timeout as well as the lease; raise `max_loss`",
+            text::duration(least)
+        ));
+    }
     let nodes = catalog.nodes.values().map(|it| NodeCapacity::new(catalog, service, it));
     let fitting = nodes.filter(|it| it.admits(template).is_ok()).count();
     if fitting <= copies && template.placement.with.is_empty() {
@@ -76,10 +88,20 @@ pub fn problems_of(catalog: &Catalog, service: &Service) -> BTreeSet<String> {
     sets.filter_map(describe).collect()
 }
 
+/// For a command on a volume whose home is lost, if a failover may be the better choice.
+pub fn failover_hint(catalog: &Catalog, name: &str) -> Option<String> {
+    let set = catalog.standbys.of_volume(name).filter(|it| catalog.is_out_of_reach(it.home))?;
+    let has_copy = |it: &&NodeId| set.offers.get(it).is_none_or(|it| it.copy.is_some());
+    let nodes = text::list(set.nodes.iter().filter(has_copy).map(|it| catalog.node_name(*it)));
+    (!nodes.is_empty()).then(|| {
+        format!("its node is lost, and you can use its standby copy on {nodes} with `meshnode volume failover {name}`")
+    })
+}
+
 /// For a set whose home is lost.
 pub fn failover_advice(catalog: &Catalog, set: &StandbySet) -> Vec<String> {
     let (volumes, first) = (text::list(&set.volumes), set.volumes.first());
-    let failover = match Failover::of(catalog, set) {
+    let failover = match Failover::of(catalog.whole(), set) {
         Ok(failover) => failover,
         Err(why) => return vec![format!("volume {volumes} cannot fail over: {why}")],
     };

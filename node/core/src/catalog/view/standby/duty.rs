@@ -31,8 +31,8 @@ impl Duty {
         let Some(set) = catalog.standbys.get(&id) else { return Self::Delete };
         match set.stage {
             StandbyStage::Installing if set.home == node => Self::Install,
+            _ if set.ahead.contains(&node) => Self::SetAside,
             _ if !set.nodes.contains(&node) => Self::Delete,
-            StandbyStage::Abandoned => Self::SetAside,
             _ if catalog.is_out_of_reach(set.home) => Self::without_home(catalog, set, node),
             StandbyStage::Active if Outage::of(catalog, set.home).is_none() => {
                 Self::Follow { home: set.home, term: set.term }

@@ -128,7 +128,7 @@ impl<'a> WantedSet<'a> {
         for node in self.catalog.standbys.in_use().flat_map(|it| &it.nodes) {
             *load.entry(*node).or_default() += 1;
         }
-        // No planned move can go to a node that has other data under a volume's name.
+        // Other data under a volume's name would have to be renamed.
         let has_other_data = |node| {
             let mut volumes = self.volumes.iter().filter_map(|it| self.catalog.volume(it).ok());
             volumes.any(|it| it.copies.contains(&node) && !it.outdated.contains(&node))

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    catalog::{Catalog, StandbySet},
-    ids::{ServiceName, SlotNo},
+    catalog::{Catalog, Claim, StandbySet},
+    ids::{NodeId, ServiceName, SlotNo},
     model::{Service, Template},
 };
 
@@ -39,4 +39,20 @@ pub fn is_fenced(catalog: &Catalog, service: &Service, template: &Template, slot
         }
     }
     set_of(catalog, template, slot).is_some()
+}
+
+/// What the tasks of lost homes would use on their standby `node`.
+pub fn awaited_claim(catalog: &Catalog, node: NodeId) -> Claim {
+    let mut claim = Claim::default();
+    let sets = catalog.standbys.in_use().filter(|it| it.nodes.contains(&node));
+    for set in sets.filter(|it| catalog.is_out_of_reach(it.home)) {
+        for service in catalog.services_on(set.home) {
+            let tasks = service.tasks.values().filter(|task| {
+                let own = set_of(catalog, service.template(task.revision), task.slot);
+                task.node == Some(set.home) && own.is_some_and(|it| it.id == set.id)
+            });
+            tasks.for_each(|it| claim.add(&Claim::of_slot(service, [it])));
+        }
+    }
+    claim
 }

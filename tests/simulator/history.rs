@@ -14,8 +14,10 @@ use super::{
 
 const SETTING: &str = "acme-email";
 const ANSWER_WITHIN: u64 = 5000;
-/// `run` makes a write, and then calls the task's node.
-const RUN_ANSWER_WITHIN: u64 = 30_000;
+/// `run` and `volume move` make a write, and also call other nodes.
+const CALLER_ANSWER_WITHIN: u64 = 30_000;
+/// `volume failover` waits for a stopped node to count as lost, and for its lease.
+const FAILOVER_ANSWER_WITHIN: u64 = 100_000;
 
 #[derive(Default)]
 pub struct History {
@@ -109,7 +111,11 @@ impl History {
         let body = if body.is_null() { Vec::new() } else { body.to_string().into() };
         let Some(reply) = hosts[host].request(route, body) else { return };
         let now = clock::now();
-        let limit = if is_run(route) { RUN_ANSWER_WITHIN } else { ANSWER_WITHIN };
+        let limit = match route {
+            _ if is_run(route) || route.ends_with("/move") => CALLER_ANSWER_WITHIN,
+            _ if route.ends_with("/failover") => FAILOVER_ANSWER_WITHIN,
+            _ => ANSWER_WITHIN,
+        };
         self.waiting.push(Request {
             host,
             route: route.into(),

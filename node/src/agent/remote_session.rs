@@ -35,7 +35,7 @@ async fn call<T>(
     call: impl Call<Reply = Result<T, String>>,
 ) -> Result<T> {
     let reply = net.call(node, call, CALL_TIMEOUT).await;
-    reply.context("the volume's node cannot be reached")?.map_err(anyhow::Error::msg)
+    reply.context("the other node cannot be reached")?.map_err(anyhow::Error::msg)
 }
 
 /// Gives `work` up once `node` has been silent for a few seconds. A call's own timeout is far
@@ -56,7 +56,7 @@ pub async fn unless_silent<T>(
     };
     tokio::select! {
         result = work => result,
-        () = silence => bail!("the volume's node cannot be reached"),
+        () = silence => bail!("the other node cannot be reached"),
     }
 }
 

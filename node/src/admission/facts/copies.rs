@@ -16,7 +16,7 @@ use mesh_wire::{
 };
 
 use super::{inventory, nothing};
-use crate::net::Net;
+use crate::{agent::remote_session::unless_silent, net::Net};
 
 /// Describing walks the whole tree. A copy that takes longer is described without its age.
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -111,7 +111,7 @@ pub async fn measure(
     node: NodeId,
     call: MeasureVolumes,
 ) -> Result<Measures, Failure> {
-    net.ask(node, call, MEASURE_TIMEOUT).await.map_err(|error| {
+    unless_silent(net, node, net.ask(node, call, MEASURE_TIMEOUT)).await.map_err(|error| {
         let node = catalog.node_name(node);
         FailureKind::Refused.because(format!("cannot measure the volumes on {node}: {error:#}"))
     })

@@ -1,4 +1,4 @@
-//! Failover to a standby copy, and what the copy costs. It needs root, Docker, `sqlite3` and `rsync`.
+//! Failover to a standby copy, and what the copy costs. It needs root, Docker, sqlite3 and rsync.
 
 #![allow(dead_code, unused_imports, reason = "the tests use the rest of the harness")]
 

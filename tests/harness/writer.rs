@@ -1,4 +1,4 @@
-//! A task that writes numbered rows to two volumes, and keeps its own record of what it found there.
+//! A task that writes numbered rows to two volumes, and records what it found there.
 
 use std::collections::BTreeMap;
 
@@ -97,7 +97,7 @@ impl Mesh {
         eventually("a row is written", || self.writes().into_iter().find(is_next))
     }
 
-    /// Waits until exactly `copies` standbys have a copy with a new row. Returns the home, and them.
+    /// Waits until just `copies` standbys have a copy with a new row. Returns the home, and them.
     #[track_caller]
     pub fn until_copied(&self, copies: usize) -> (usize, Vec<usize>) {
         let (row, mut standbys) = (self.next_row(None), Vec::new());

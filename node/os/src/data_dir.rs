@@ -110,7 +110,7 @@ impl DataDir {
         self.0.join("pending-restore")
     }
 
-    /// For each set of volumes that this node has sent to standbys, the version of its last snapshot.
+    /// For each set of volumes that this node sends to standbys, its last snapshot's version.
     pub fn snapshot_versions(&self) -> PathBuf {
         self.0.join("snapshot-versions")
     }

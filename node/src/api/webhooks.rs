@@ -59,7 +59,7 @@ async fn set(
     let key = rand::random::<[u8; 32]>().to_vec();
     let secret = webhooks::secret(&key);
     let set = |catalog: &Catalog| {
-        // Asking for all must not raise the mesh's format. The first use of a feature adds its kinds.
+        // Asking for all must not raise the mesh's format. A feature's first use adds its kinds.
         let has_all = catalog.has(Feature::Backups);
         let is_known = |it: &AlertKind| has_all || codec::format_of(it) < Feature::Backups.level();
         let all = AlertKind::WORDS.iter().map(|(_, it)| *it).filter(is_known);

@@ -68,8 +68,8 @@ fn describe(risk: &NodeRisk) -> Option<Check> {
     let remedy = if risk.loses_quorum {
         "use at least three running nodes, and keep backups"
     } else if risk.loses.iter().any(|it| it.best_copy != BestCopy::Standby) {
-        "keep backups, and keep the data in a volume with `x-mesh: {standby: {max_loss: 1m}}` whose \
-         services can run on another node"
+        "keep backups, and keep the data in a volume with `x-mesh: {standby: {max_loss: 1m}}` \
+         whose services can run on another node"
     } else if risk.stops.iter().any(|it| it.recovery == Recovery::ManualFailover) {
         "to fail over with no person, give the volume's `standby` a `max_loss` that its copy meets"
     } else {

@@ -1,7 +1,7 @@
 //! The promises on data, judged by the files on the hosts and not by the catalog.
 //!
-//! Tasks write to two volumes in turn. Each write has its own number, so the two numbers that a copy
-//! holds say which instant it shows, if it shows one.
+//! Tasks write to two volumes in turn. Each write has its own number, so the two numbers that a
+//! copy holds say which instant it shows, if it shows one.
 
 use std::{
     collections::BTreeMap,

@@ -406,7 +406,7 @@ pub enum StandbyCommand {
     Invalidate,
     /// From a standby, for the `outage` of `home` that it has timed.
     Offer { node: NodeId, term: u64, home: NodeId, outage: Outage, copy: Option<OfferedCopy> },
-    /// Makes the node of `offer` the home. Unless a person asks, the policies must have accepted it.
+    /// Makes the node of `offer` the home. Unless `by_hand`, the policies must have accepted it.
     FailOver { offer: Index, by_hand: bool },
     /// Ends a move to a standby, whose copy of `term` has the last changes.
     FinishMove { id: Index, term: u64 },

@@ -177,7 +177,7 @@ impl Home<'_> {
         let location =
             |it: &String| Location::Volume { name: it.clone(), in_engine: wanted.in_engine };
         let sizes = self.sizes.read(self.host, wanted.volumes.iter().map(location).collect()).await;
-        // A size that is not known yet only makes the choice worse: a standby that fills up is replaced.
+        // An unknown size only makes the choice worse: a standby that fills up is replaced.
         sizes.into_iter().flatten().sum()
     }
 

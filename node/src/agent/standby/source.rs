@@ -47,7 +47,7 @@ use crate::{
 
 /// Half of a node's sessions, so that `exec` still has some.
 const MAX_SESSIONS: usize = 128;
-/// After a freeze, the tasks run for this many times as long. So they are frozen under 2% of the time.
+/// After a freeze the tasks run this many times as long, so they are frozen under 2% of the time.
 const REST_FACTOR: u32 = 50;
 /// How long a round waits for this node's catalog and agent to catch up with the standby's catalog.
 const CATCH_UP_TIME: Duration = Duration::from_secs(5);
@@ -208,7 +208,7 @@ impl Source {
                     rounds::send(sender, false, reading.as_ref().map(|it| it.finished_at), &ends);
                 let sender = tokio::select! {
                     sender = sending => sender?,
-                    () = move_waits, if !is_fill => bail!("a move of the volume has interrupted the round"),
+                    () = move_waits, if !is_fill => bail!("a move has interrupted the round"),
                 };
                 sent = Sent::Files { sender, root, version: (!is_fill).then_some(version) };
             }
@@ -358,7 +358,7 @@ impl Source {
                 "the copy of volume {name} on its home is out of date"
             );
             if store.has_vanished(name).await? {
-                // Whatever takes its place starts a new series, so the standbys keep what they have.
+                // What takes its place starts a new series, so the standbys keep what they have.
                 let _ = fs::remove_file(version_file(&self.host, self.id));
                 bail!(
                     "volume {name} has been deleted from its home; to use the standby copy, stop \

@@ -47,8 +47,8 @@ pub async fn next_request<T: DeserializeOwned>(ends: &mut Ends) -> Result<Option
     }
 }
 
-/// Sends one round, and gives `sender` back for the next. The round has no end if this is cancelled,
-/// or if anything in the tree is newer than `unchanged_since`.
+/// Sends one round, and gives `sender` back for the next. The round has no end if this is
+/// cancelled, or if anything in the tree is newer than `unchanged_since`.
 pub async fn send(
     mut sender: Sender,
     is_last: bool,

@@ -44,7 +44,7 @@ impl DerefMut for Standbys {
 pub struct StandbySet {
     pub id: StandbyId,
     pub volumes: BTreeSet<String>,
-    /// Changes with `volumes`, and when their data is replaced. A copy of another term cannot be used.
+    /// Changes with `volumes`, and when their data is replaced. Only a copy of this term is usable.
     pub term: u64,
     pub in_engine: bool,
     pub home: NodeId,
@@ -66,7 +66,7 @@ pub struct StandbySet {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum StandbyStage {
     Active,
-    /// The home is a former standby, and has yet to put its copy in place. No task starts till then.
+    /// The home is a former standby, and must put its copy in place before any task starts.
     Installing,
     /// The volumes have other data, or no standbys. The set stays only for those in `ahead`.
     Abandoned,

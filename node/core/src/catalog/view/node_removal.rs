@@ -109,8 +109,8 @@ fn refuse_if_writes_stayed(catalog: &Catalog, node: &Node, force: bool) -> Resul
     }
     refuse!(
         "{name} has an unused copy of volume {names}, which may hold writes that a failover left \
-         behind; export it with `meshnode volume export --node {name}` if you need them, and delete \
-         it with `meshnode volume rm --unused`, or use --force",
+         behind; export it with `meshnode volume export --node {name}` if you need them, and \
+         delete it with `meshnode volume rm --unused`, or use --force",
         name = node.name()
     )
 }

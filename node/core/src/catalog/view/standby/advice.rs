@@ -94,7 +94,10 @@ pub fn failover_hint(catalog: &Catalog, name: &str) -> Option<String> {
     let has_copy = |it: &&NodeId| set.offers.get(it).is_none_or(|it| it.copy.is_some());
     let nodes = text::list(set.nodes.iter().filter(has_copy).map(|it| catalog.node_name(*it)));
     (!nodes.is_empty()).then(|| {
-        format!("its node is lost, and you can use its standby copy on {nodes} with `meshnode volume failover {name}`")
+        format!(
+            "its node is lost, and you can use its standby copy on {nodes} with `meshnode volume \
+             failover {name}`"
+        )
     })
 }
 

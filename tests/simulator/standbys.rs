@@ -150,15 +150,27 @@ fn recover(world: &mut World) {
     });
     // Commands that were held up may still take effect.
     world.run_for(3000);
-    let (catalog, deadline) = (world.catalog(), clock::now() + RECOVERS_WITHIN);
+    let catalog = world.catalog();
     let activate = catalog.nodes.keys().map(|it| (format!("POST nodes/{it}/activate"), Vec::new()));
     let names = json!(SERVICES.map(|(name, _)| name)).to_string();
     for (route, body) in activate.chain([("POST resume".into(), names.into())]) {
-        while !world.call(0, &route, body.clone()).status.is_success() {
-            assert!(clock::now() < deadline, "{route} keeps failing");
-        }
+        call_until_done(world, &route, body);
     }
     until_protected(world);
+}
+
+/// A daemon whose disk was full restarts at its next write, even after the storm.
+fn call_until_done(world: &mut World, route: &str, body: Vec<u8>) -> Value {
+    let deadline = clock::now() + RECOVERS_WITHIN;
+    loop {
+        if let Some(reply) =
+            world.try_call(0, route, body.clone()).filter(|it| it.status.is_success())
+        {
+            return reply.body;
+        }
+        assert!(clock::now() < deadline, "{route} keeps failing");
+        world.run_for(500);
+    }
 }
 
 /// Until the tasks write, and the mesh says that the volumes' node could die.
@@ -166,7 +178,7 @@ fn until_protected(world: &mut World) {
     let (deadline, writes) = (clock::now() + RECOVERS_WITHIN, world.promises.data.writes);
     loop {
         world.run_for(500);
-        let risks = world.call(0, "GET risks", Vec::new()).body;
+        let risks = call_until_done(world, "GET risks", Vec::new());
         let stops = risks.as_array().unwrap().iter().flat_map(|it| it["stops"].as_array().unwrap());
         let catalog = world.catalog();
         let is_settled = catalog.services.values().all(|it| !it.rollout.is_active())

@@ -5,6 +5,7 @@ use std::{fs, net::Ipv4Addr, sync::Arc};
 use fastrand::Rng;
 use mesh_core::catalog::Catalog;
 use serde_json::Value;
+use tokio::sync::oneshot::error::TryRecvError;
 
 use super::{
     clock,
@@ -127,16 +128,23 @@ impl World {
 
     /// Waits for the reply.
     pub fn call(&mut self, host: usize, route: &str, body: Vec<u8>) -> Reply {
-        let mut reply = self.hosts[host].request(route, body).expect("its daemon runs");
+        self.try_call(host, route, body).unwrap_or_else(|| panic!("{route} found no daemon"))
+    }
+
+    /// Nothing if the daemon is down, or exits meanwhile.
+    pub fn try_call(&mut self, host: usize, route: &str, body: Vec<u8>) -> Option<Reply> {
+        let mut reply = self.hosts[host].request(route, body)?;
         for _ in 0..60_000 / TICK {
             self.tick();
-            if let Ok(reply) = reply.try_recv() {
+            let received = reply.try_recv();
+            if !matches!(received, Err(TryRecvError::Empty)) {
+                let reply = received.ok()?;
                 tracing::info!(
                     "{route}: {} {}",
                     reply.status,
                     reply.body["error"].as_str().unwrap_or("")
                 );
-                return reply;
+                return Some(reply);
             }
         }
         panic!("{route} got no reply")

@@ -77,6 +77,18 @@ fn failing_back_to_an_old_home_sets_its_lost_rows_aside() {
     mesh.start(first, "");
     mesh.run(&format!("node drain n{} --detach", 3 - first - second)).ok();
     mesh.until_copied(2);
+    mesh.dir.write("stop-slowly", "");
+    let (stops, moving) = (
+        mesh.marks("signalled", "v1").len(),
+        mesh.spawn(&format!("volume move app_data n{first}")),
+    );
+    until("the task is stopping", || mesh.marks("signalled", "v1").len() > stops);
+    mesh.run("volume move app_data --cancel").ok();
+    mesh.dir.write("go-on", "");
+    moving.finish().exits(4);
+    mesh.run(&format!("node rm n{first}")).exits(6).says("a failover left behind");
+
+    mesh.until_copied(2);
     mesh.kill_host(second);
     assert_eq!(mesh.next_row(Some(second)).node, first);
     let name = mesh.volume("app_data")["set_aside"][0]["name"].as_str().unwrap().to_owned();

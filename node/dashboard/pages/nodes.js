@@ -49,7 +49,8 @@ function follow(live) {
     /** @param {Node} node */
     tasksOn: (node) => stats.data?.filter((it) => it.node === node.name && !node.successor),
     /** @param {Node} node */
-    volumesOn: (node) => volumes.data?.filter((it) => [...it.nodes, ...it.unused_copies, ...standbysOf(it)].includes(node.name)),
+    volumesOn: (node) =>
+      volumes.data?.filter((it) => [...it.nodes, ...it.unused_copies, ...standbysOf(it)].includes(node.name)),
   };
 }
 
@@ -75,7 +76,7 @@ export function nodesPage({ live, nodes, button }) {
     if (!nodes.data) return waiting("Nodes", nodes);
     const join = `meshnode start --join ${nodes.data[0]?.address} --token-file FILE`;
     const advice = html`A mesh needs three nodes to survive losing one. On another host, put the output of <code>meshnode token</code> in a file, and run:`;
-        const risks = nodes.data.flatMap((it) => riskOf(it) ?? []).map((it) => [nodeLink(it.node), consequences(it)]);
+    const risks = nodes.data.flatMap((it) => riskOf(it) ?? []).map((it) => [nodeLink(it.node), consequences(it)]);
     return html`${heading([], "Nodes")}
       <p class="lead">CPU and memory are totals for each node's tasks. 100% is one core.</p>
       ${table(["Node", "State", "Role", "Version", "CPU", "Memory", "Tasks", "Volumes", "Action"], nodes.data.map(row))}
@@ -132,7 +133,7 @@ export function nodePage({ live, nodes, button }, name) {
           "Labels",
           Object.entries(node.labels)
             .map(([key, value]) => `${key}=${value}`)
-                        .join(", "),
+            .join(", "),
         ],
         ["If it died now", risk && consequences(risk)],
       ])}</div>

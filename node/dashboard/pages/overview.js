@@ -166,7 +166,9 @@ function summary(services, nodes, rules) {
     [
       "Quorum",
       leader ? `${aliveVoters} of ${count(voters.length, "voter")}` : "None",
-      leader ? `${leader.name} is the leader; the quorum tolerates ${count(Math.max(spare, 0), "failure")}` : "There is no leader",
+      leader
+        ? `${leader.name} is the leader; the quorum tolerates ${count(Math.max(spare, 0), "failure")}`
+        : "There is no leader",
     ],
     [
       "Certificates",

@@ -28,8 +28,10 @@ export function followBackups(live, pause) {
       ...all.flatMap(({ name, backup }) =>
         (backup?.problems ?? []).map((it) => notice("bad", html`Backups of <a href="#/volumes">${name}</a>`, it)),
       ),
-            ...all.flatMap(({ name, lost, standbys_behind: why }) =>
-        why && !lost ? [notice("bad", html`The standby copies of <a href="#/volumes">${name}</a> are behind`, why)] : [],
+      ...all.flatMap(({ name, lost, standbys_behind: why }) =>
+        why && !lost
+          ? [notice("bad", html`The standby copies of <a href="#/volumes">${name}</a> are behind`, why)]
+          : [],
       ),
       ...(target.data?.problems ?? []).map((it) => notice("bad", "Backups of the catalog", it)),
       ...(unprotected > 0 ? [notice("warning", `${count(unprotected, "volume")} without backups`, advice)] : []),
@@ -48,7 +50,8 @@ function home({ nodes, unused_copies, lost, restoring, moving_to }) {
 
 /** @param {Schemas["StandbyView"]} standby */
 function standby({ node, age_seconds: age, filling }) {
-  const note = typeof age === "number" ? `${age} s old` : filling ? state("filling", "busy") : state("not usable", "bad");
+  const note =
+    typeof age === "number" ? `${age} s old` : filling ? state("filling", "busy") : state("not usable", "bad");
   return html`<div>${nodeLink(node)} ${note}</div>`;
 }
 
@@ -56,7 +59,7 @@ function standby({ node, age_seconds: age, filling }) {
 const row = (volume) => [
   volume.path ? html`${volume.name} <code>${volume.path}</code>` : volume.name,
   bytes(volume.bytes),
-    home(volume),
+  home(volume),
   volume.standbys?.length ? volume.standbys.map(standby) : "–",
 
   volume.used_by.length > 0 ? volume.used_by.map((user) => html`${serviceLink(user)} `) : "–",

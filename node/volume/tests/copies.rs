@@ -217,7 +217,11 @@ fn record(number: u64) -> Record {
 
 fn changes_of(sender: &mut Sender) -> Vec<Change> {
     let mut changes = Vec::new();
-    sender.round(false, &mut |it| Ok(changes.push(it))).unwrap();
+    let mut collect = |change| {
+        changes.push(change);
+        Ok(())
+    };
+    sender.round(false, &mut collect).unwrap();
     changes
 }
 

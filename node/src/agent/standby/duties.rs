@@ -27,6 +27,8 @@ use crate::agent::image;
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
+/// A copy that cannot be opened this many times in a row is filled again. That takes a minute.
+const OPEN_ATTEMPTS: u32 = 11;
 /// A deploy may change the interval or the images at any time.
 const LONGEST_SLEEP: Duration = Duration::from_secs(2);
 /// An image may also be deleted by hand.
@@ -70,15 +72,16 @@ impl Worker<'_> {
     /// Returns only after [`Duty::Delete`]. Every other duty ends with a change to the catalog.
     async fn persist_in(&self, duty: Duty) {
         let attempts = async {
-            let mut pause = FIRST_RETRY;
+            let (mut pause, mut times_damaged) = (FIRST_RETRY, 0);
             while let Err(error) = self.attempt(duty, &mut pause).await {
                 let problem = format!("{error:#}");
                 if self.copy.set_problem(Some(problem.clone())) {
                     tracing::warn!("cannot keep the standby copy {}: {problem}", self.copy.name());
                 }
+                times_damaged = if error.is::<Damaged>() { times_damaged + 1 } else { 0 };
                 // Any other duty needs these very files, which a person may yet be able to repair.
-                if error.is::<Damaged>()
-                    && matches!(duty, Duty::Follow { .. } | Duty::SetAside | Duty::Delete)
+                if times_damaged >= OPEN_ATTEMPTS
+                    && matches!(duty, Duty::Follow { .. } | Duty::Delete)
                 {
                     let _ = self.copy.give_up(false).await;
                 }

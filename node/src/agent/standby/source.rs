@@ -156,7 +156,7 @@ enum Sent {
     },
     /// `version` is `None` after a fill.
     Files {
-        sender: Sender,
+        sender: Box<Sender>,
         root: PathBuf,
         version: Option<Version>,
     },
@@ -201,8 +201,8 @@ impl Source {
             if has_changes {
                 let sender = match sent {
                     Sent::Nothing { signature } => Sender::resuming(&root, scratch, signature)?,
-                    Sent::Files { sender, root: before, .. } if before == root => sender,
-                    Sent::Files { mut sender, .. } => sender.switch_to(&root).map(|()| sender)?,
+                    Sent::Files { sender, root: before, .. } if before == root => *sender,
+                    Sent::Files { mut sender, .. } => sender.switch_to(&root).map(|()| *sender)?,
                 };
                 let sending =
                     rounds::send(sender, false, reading.as_ref().map(|it| it.finished_at), &ends);
@@ -210,7 +210,11 @@ impl Source {
                     sender = sending => sender?,
                     () = move_waits, if !is_fill => bail!("a move has interrupted the round"),
                 };
-                sent = Sent::Files { sender, root, version: (!is_fill).then_some(version) };
+                sent = Sent::Files {
+                    sender: sender.into(),
+                    root,
+                    version: (!is_fill).then_some(version),
+                };
             }
         }
         Ok(())

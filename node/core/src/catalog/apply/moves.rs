@@ -35,12 +35,16 @@ pub fn step(write: &mut Write, it: &VolumeMove) -> Result<()> {
     if let Some((user, _)) = users.into_iter().find(|(_, is_job)| *is_job || !is_switch) {
         return Err(Rejection::Outdated(format!("a task of {} still uses the volume", user.name)));
     }
+    let is_to_standby = write.catalog.standbys.for_move(&it.volumes, it.to).is_some();
     for name in &it.volumes {
         let volume = write.catalog.volumes.entry(name, it.in_engine);
         *volume.is_frozen = is_switch;
         // The destination puts its copy in place before the move finishes, and may die in between.
-        volume.outdated.insert(if is_switch { it.to } else { it.from });
+        // A standby does so afterwards, and whatever else it has under this name stays as it is.
+        volume.outdated.extend((is_switch && !is_to_standby).then_some(it.to));
         if !is_switch {
+            volume.outdated.insert(it.from);
+
             volume.hold(it.to);
             volume.holders.remove(&it.from);
             volume.copies.insert(it.from);

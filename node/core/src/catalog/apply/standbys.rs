@@ -179,7 +179,8 @@ pub fn set_frozen(write: &mut Write, set: &StandbySet, is_frozen: bool) {
 
 /// A failover must not undo an import or a restore. A new term also starts a round at once.
 pub fn invalidate(write: &mut Write, set: StandbySet) {
-    put(write, StandbySet { term: write.request.0, offers: BTreeMap::new(), ..set });
+    let (term, offers) = (write.request.0, BTreeMap::new());
+    put(write, StandbySet { term, offers, moved_from: None, ..set });
 }
 
 /// The nodes may have done anything since the catalog that a recovery starts from.

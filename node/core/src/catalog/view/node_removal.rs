@@ -60,7 +60,10 @@ pub fn removal_of(
     // In a rebuilt mesh, what the new host has under those names is not the old one's data.
     let is_all_there = has_paths
         && !state::is_awaited(catalog, node.id)
-        && volumes.all(|it| copies.contains(&VolumeCopy { node: successor.id, ..it }));
+        && volumes.all(|it| {
+            !catalog.standbys.is_installing(&it.name, node.id)
+                && copies.contains(&VolumeCopy { node: successor.id, ..it })
+        });
     // Tasks without data can simply start again, so they are no reason to raise the mesh's format.
     if is_all_there && (has_data || catalog.has(Feature::HostTakeover)) {
         // A name proves nothing: the old host may be running, and only be cut off.

@@ -72,5 +72,10 @@ fn it_finds_a_closed_vxlan_port_a_narrow_path_a_firewall_and_a_wrong_clock() {
     mesh.dir.write("late.sh", late);
     mesh.dir.shell("install late.sh late");
     mesh.restart_as(1, &mesh.dir.path("late"));
-    mesh.run("doctor").exits(1).says("the two clocks are 29s");
+    // The time that the call took is taken off, and may be under a millisecond.
+    let said = mesh.run("doctor").exits(1).stdout;
+    assert!(
+        ["29s", "30s apart"].iter().any(|it| said.contains(&format!("clocks are {it}"))),
+        "{said}"
+    );
 }

@@ -212,6 +212,44 @@ fn a_failover_does_not_undo_an_import() {
 }
 
 #[test]
+fn an_idle_volume_is_copied_to_another_zone_and_renewed_with_no_freeze_or_catalog_write() {
+    let mesh = Mesh::of(4);
+    for (node, labels) in ["zone=a", "zone=a", "zone=b", "zone=c kind=other"].iter().enumerate() {
+        mesh.run(&format!("node label n{node} {labels}")).ok();
+    }
+    let deploy = json!({"placement": {"constraints": ["node.labels.kind != other"]}});
+    let prelude = "echo text >data/file";
+    let db = mesh.service("v1", prelude, json!({"volumes": ["data:data"], "deploy": deploy}));
+    let volumes = json!({"data": {"x-mesh": {"standby": {"every": "1s"}}}});
+    mesh.dir.write("compose.yaml", json!({"services": {"db": db}, "volumes": volumes}).to_string());
+    mesh.run("deploy compose.yaml").ok();
+    let (home, standby) = (number(&mesh.volume("app_data")["nodes"][0]), || {
+        mesh.volume("app_data")["standbys"][0].clone()
+    });
+    until("it has a copy", || standby()["age_seconds"].is_u64());
+    assert!(
+        [home, number(&standby()["node"])].iter().filter(|it| **it == 2).count() == 1
+            && standby()["node"] != "n3"
+    );
+
+    // A freeze creates a file in the data directory, and so changes that directory's time.
+    let traces = || {
+        let metrics = mesh.http(home, "GET", "/v1/metrics").1;
+        let index =
+            metrics.lines().find(|it| it.starts_with("meshnode_catalog_index")).map(String::from);
+        (index.unwrap(), mesh.dir.path(&format!("n{home}")).metadata().unwrap().modified().unwrap())
+    };
+    until("two rounds leave no trace", || {
+        let (before, began) = (traces(), std::time::Instant::now());
+        until("the copy is renewed", || {
+            let waited = began.elapsed().as_secs();
+            standby()["age_seconds"].as_u64().is_some_and(|age| age + 2 < waited)
+        });
+        traces() == before
+    });
+}
+
+#[test]
 fn a_task_whose_daemon_hangs_is_stopped_before_its_successor_starts() {
     let mut mesh = Mesh::with(3, QUICK);
     let (home, standbys) = deploy(&mesh, automatic(1));
@@ -278,6 +316,23 @@ fn a_container_that_is_cut_off_stops_before_it_fails_over_and_then_moves_back() 
     assert_eq!(mesh.until_copied(1), (standbys[0], vec![mesh.via]));
     assert_eq!(mesh.losses()[1..], [0.0]);
     assert_losses_within_limit(&mesh);
+}
+
+#[test]
+#[ignore = "needs root, Docker and docker-registry"]
+fn the_standby_pulls_the_image_before_it_is_needed() {
+    let (mut mesh, image) = (Mesh::with_engines(2, ""), format!("{REGISTRY}/db:1"));
+    mesh.start_registry();
+    mesh.dir.write("busybox/edition", "db");
+    mesh.import(0, "busybox", &image, &[]);
+    mesh.docker(0, &format!("push {image}")).ok();
+    mesh.docker(0, &format!("rmi {image}")).ok();
+    mesh.deploy_writer("v1", true.into(), json!({"image": image})).ok();
+    let standby = 1 - mesh.next_row(None).node;
+    until("the standby has it", || {
+        !mesh.docker(standby, &format!("images -q {REGISTRY}/db")).stdout.is_empty()
+    });
+    assert_eq!(mesh.containers(standby), [""; 0]);
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -65,7 +65,7 @@ fn decide(
     let best = failover.and_then(|it| it.copies.first());
     let (offer, topic) = (best.map(|it| it.offer), Topic::Loss(task.id));
     // The standbys answer within moments, and nothing can fail over before the home is fenced.
-    let is_due = |it| !set.offers.contains_key(it) && !draft.catalog.is_out_of_reach(*it);
+    let is_due = |it: &_| set.awaits_offer(draft.catalog, *it);
     match task.reprieve {
         Some(Reprieve::Standby { offer: answered, .. }) if answered == offer => return None,
         Some(Reprieve::Until(time)) if !out.has_passed(time) => return None,

@@ -124,7 +124,7 @@ fn stay_with_volume(
     let plans = others.map(|it| (state::plan_move(catalog, &volume, it.id), it.id));
     let (set, record) = (catalog.standbys.of_volume(&volume), catalog.volume(&volume).ok()?);
     let (plan, to) = plans.min_by_key(|(plan, to)| {
-        let has_other_data = record.copies.contains(to) && !record.outdated.contains(to);
+        let has_other_data = record.has_other_data_on(*to);
         let is_standby = set.is_some_and(|it| it.nodes.contains(to));
         (plan.is_err(), !is_standby, has_other_data, catalog.ledger().tasks_on(*to))
     })?;

@@ -114,6 +114,16 @@ impl Outage {
 }
 
 impl StandbySet {
+    /// Whether `node` has offered a whole copy, or has not answered yet.
+    pub fn may_have_copy(&self, node: NodeId) -> bool {
+        self.offers.get(&node).is_none_or(|it| it.copy.is_some())
+    }
+
+    /// Whether `node` is about to answer the loss of the home.
+    pub fn awaits_offer(&self, catalog: &Catalog, node: NodeId) -> bool {
+        !self.offers.contains_key(&node) && !catalog.is_out_of_reach(node)
+    }
+
     pub fn locations(&self) -> impl Iterator<Item = Location> {
         let in_engine = self.in_engine;
         self.volumes.iter().map(move |name| Location::Volume { name: name.clone(), in_engine })

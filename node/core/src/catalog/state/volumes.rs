@@ -57,6 +57,11 @@ pub struct VolumeCopy {
 }
 
 impl Volume {
+    /// Whether `node` has an unused copy that may hold writes which the volume does not.
+    pub fn has_other_data_on(&self, node: NodeId) -> bool {
+        self.copies.contains(&node) && !self.outdated.contains(&node)
+    }
+
     pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
         self.holders.union(&self.copies).copied()
     }

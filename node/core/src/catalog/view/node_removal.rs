@@ -101,10 +101,8 @@ fn refuse_if_last_copy(catalog: &Catalog, node: &Node, force: bool) -> Result<()
 
 /// A failover leaves its lost writes on the old home. Removing a lost one destroys nothing.
 fn refuse_if_writes_stayed(catalog: &Catalog, node: &Node, force: bool) -> Result<()> {
-    let has_own_writes = |name: &&String| {
-        let volume = catalog.volume(name);
-        volume.is_ok_and(|it| it.copies.contains(&node.id) && !it.outdated.contains(&node.id))
-    };
+    let has_own_writes =
+        |name: &&String| catalog.volume(name).is_ok_and(|it| it.has_other_data_on(node.id));
     let names =
         text::list(catalog.standbys.in_use().flat_map(|it| &it.volumes).filter(has_own_writes));
     if force || node.is_lost() || names.is_empty() {
@@ -121,9 +119,8 @@ fn refuse_if_writes_stayed(catalog: &Catalog, node: &Node, force: bool) -> Resul
 /// Discarding a node's data is for when no better copy is to be had.
 pub fn refuse_if_standby(catalog: &Catalog, home: NodeId) -> Result<()> {
     for set in catalog.standbys.in_use().filter(|it| it.home == home) {
-        let may_have_copy = |it: &&NodeId| {
-            !catalog.is_out_of_reach(**it) && set.offers.get(it).is_none_or(|it| it.copy.is_some())
-        };
+        let may_have_copy =
+            |it: &&NodeId| !catalog.is_out_of_reach(**it) && set.may_have_copy(**it);
         if let Some((node, name)) = set.nodes.iter().find(may_have_copy).zip(set.volumes.first()) {
             refuse!(
                 "volume {name} has a standby copy on {}; use it with `meshnode volume failover \

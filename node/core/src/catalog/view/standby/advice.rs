@@ -91,7 +91,7 @@ pub fn problems_of(catalog: &Catalog, service: &Service) -> BTreeSet<String> {
 /// For a command on a volume whose home is lost, if a failover may be the better choice.
 pub fn failover_hint(catalog: &Catalog, name: &str) -> Option<String> {
     let set = catalog.standbys.of_volume(name).filter(|it| catalog.is_out_of_reach(it.home))?;
-    let has_copy = |it: &&NodeId| set.offers.get(it).is_none_or(|it| it.copy.is_some());
+    let has_copy = |it: &&NodeId| set.may_have_copy(**it);
     let nodes = text::list(set.nodes.iter().filter(has_copy).map(|it| catalog.node_name(*it)));
     (!nodes.is_empty()).then(|| {
         format!(

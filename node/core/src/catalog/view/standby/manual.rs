@@ -45,9 +45,10 @@ impl ManualFailover {
             return Ok(Self::HomeIsNotLost);
         }
         let is_meant = |it: &NodeId| node.is_none_or(|node| node == *it);
-        let is_due = |it: &NodeId| !set.offers.contains_key(it) && !catalog.is_out_of_reach(*it);
+
         let failover = Failover::of(catalog, set)?;
-        let awaits_offers = set.nodes.iter().any(|it| is_meant(it) && is_due(it));
+        let awaits_offers =
+            set.nodes.iter().any(|it| is_meant(it) && set.awaits_offer(catalog, *it));
         Ok(match failover.copies.iter().find(|it| is_meant(&it.node)) {
             Some(copy) if failover.is_fenced() => Self::Ready(*copy),
             _ if awaits_offers => Self::AwaitsOffers,

@@ -131,7 +131,7 @@ impl<'a> WantedSet<'a> {
         // Other data under a volume's name would have to be renamed.
         let has_other_data = |node| {
             let mut volumes = self.volumes.iter().filter_map(|it| self.catalog.volume(it).ok());
-            volumes.any(|it| it.copies.contains(&node) && !it.outdated.contains(&node))
+            volumes.any(|it| it.has_other_data_on(node))
         };
         let (mut best, mut zones) = (BTreeSet::new(), vec![self.home.zone()]);
         for _ in 0..self.policy.copies {

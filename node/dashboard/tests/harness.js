@@ -38,7 +38,7 @@ export async function freePort() {
 }
 
 /** The mesh stops when the test `t` ends. */
-export async function startMesh(t, services) {
+export async function startMesh(t, services, volumes = { data: {} }) {
   assert(PROGRAM, "MESHNODE_PROGRAM names the binary to test");
   const cwd = mkdtempSync(join(tmpdir(), "dashboard"));
   const env = { PATH: process.env.PATH, TMPDIR: cwd, DOCKER_HOST: "unix:///nonexistent", COMPOSE_PROJECT_NAME: "shop" };
@@ -60,7 +60,7 @@ export async function startMesh(t, services) {
     return { child, address, printed };
   };
   const write = (services) =>
-    writeFileSync(join(cwd, "compose.yaml"), JSON.stringify({ services, volumes: { data: {} } }));
+    writeFileSync(join(cwd, "compose.yaml"), JSON.stringify({ services, volumes }));
   const run = async (line) =>
     (await promisify(execFile)(PROGRAM, line.split(" "), { cwd, env, maxBuffer: 1 << 26 })).stdout;
   const json = async (line) => JSON.parse(await run(`${line} --json`));

@@ -173,6 +173,20 @@ test("the pages say what the loss of a node would cost", async (t) => {
   await checkAccessibility(page);
 });
 
+test("a standby copy shows its age, and a notice once it is behind", async (t) => {
+  const volumes = { data: { "x-mesh": { standby: { every: "1s", copies: 2 } } } };
+  const mesh = await startMesh(t, { db: { ...idle, volumes: ["data:data"] } }, volumes);
+  const page = await browse(t, mesh.address);
+  await page.getByRole("link", { name: "Volumes", exact: true }).click();
+  const ages = page.getByRole("row", { name: "shop_data" }).getByText(/\d+ s old/);
+  await ages.nth(1).waitFor();
+
+  const [{ standbys }] = await mesh.json("volume ls");
+  await mesh.run(`node drain ${standbys[0].node}`);
+  await sees(page, "are behind");
+  await checkAccessibility(page);
+});
+
 test("a volume's backups are followed from no target to a failure", async (t) => {
   const mesh = await startMesh(t, { db: { ...idle, volumes: ["data:data"] } });
   const page = await browse(t, mesh.address);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::{Finished, Mesh, eventually, number, overlay, until};
+use super::{Finished, Mesh, Running, eventually, number, overlay, until};
 
 /// `uploads` never has more rows than `data`, and never two fewer. With the file `stop-slowly`, it
 /// exits only once there is a file `go-on`.
@@ -54,6 +54,20 @@ impl Mesh {
         let file = json!({"services": {"db": db}, "volumes": {"data": volume, "uploads": volume}});
         self.dir.write("compose.yaml", file.to_string());
         self.run("deploy compose.yaml")
+    }
+
+    /// Has `command`, which is `run` or `exec`, record the time in a loop.
+    pub fn spawn_heartbeat(&self, command: &str) -> Running {
+        let here = self.dir.path("").display().to_string();
+        let beat = format!("cut -d' ' -f1 /proc/uptime >>{here}/{command}.beats");
+        let script = format!("(while :; do {beat}; sleep 0.1; done >/dev/null 2>&1 &); sleep 600");
+        let mut command = self.dir.command(&format!("{command} db -- sh -c"));
+        Running::start(command.arg(script).env("MESHNODE_SOCKET", self.socket(self.via)))
+    }
+
+    /// As by [`uptime`].
+    pub fn last_heartbeat(&self, command: &str) -> Option<f64> {
+        self.dir.read(&format!("{command}.beats")).lines().last()?.parse().ok()
     }
 
     /// Checks that there was one writer at a time, and that each found the volumes of one instant.

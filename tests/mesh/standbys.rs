@@ -1,5 +1,7 @@
 //! Standby copies and failover, judged by what the tasks themselves wrote and found.
 
+use std::{fs, os::unix::fs::symlink, path::PathBuf};
+
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -178,7 +180,7 @@ fn a_copy_that_is_newer_than_the_one_chosen_is_set_aside_and_not_overwritten() {
     let copied = || {
         let volumes = mesh.dir.path(&format!("n{newer}/volumes")).read_dir().unwrap();
         let rows = volumes
-            .flat_map(|it| std::fs::read_to_string(it.unwrap().path().join("files/app_data/rows")));
+            .flat_map(|it| fs::read_to_string(it.unwrap().path().join("files/app_data/rows")));
         rows.map(|it| it.lines().count() as u64).sum::<u64>()
     };
     until("the other standby has that row", || copied() >= row);
@@ -260,6 +262,34 @@ fn a_task_whose_daemon_hangs_is_stopped_before_its_successor_starts() {
     until("it is back", || mesh.node(home)["state"] == "alive");
     assert_eq!(mesh.until_copied(1).0, standbys[0]);
     assert_losses_within_limit(&mesh);
+}
+
+/// The loops are orphans, which the death of a parent does not end.
+fn assert_commands_end_with_the_lease(mut mesh: Mesh, fault: Signal) {
+    let (home, standbys) = deploy(&mesh, automatic(1));
+    mesh.via = standbys[0];
+    let _commands = ["run", "exec"].map(|it| mesh.spawn_heartbeat(it));
+    until("both write", || ["run", "exec"].iter().all(|it| mesh.last_heartbeat(it).is_some()));
+    signal(mesh.pid(home), fault);
+    mesh.next_row(Some(home));
+    let started = mesh.writes().into_iter().find(|it| it.node != home).unwrap().at;
+    until("a second has passed", || mesh.next_row(Some(home)).at > started + 1.0);
+    for command in ["run", "exec"] {
+        assert!(mesh.last_heartbeat(command).unwrap() < started, "`{command}` went on");
+    }
+}
+
+#[test]
+fn one_off_tasks_and_commands_end_with_the_lease_though_the_daemon_hangs_or_dies() {
+    for fault in [Signal::SIGSTOP, Signal::SIGKILL] {
+        assert_commands_end_with_the_lease(Mesh::with(3, QUICK), fault);
+    }
+}
+
+#[test]
+#[ignore = "needs root and Docker"]
+fn a_one_off_container_ends_with_the_lease_though_the_daemon_hangs() {
+    assert_commands_end_with_the_lease(Mesh::with_engines(3, QUICK), Signal::SIGSTOP);
 }
 
 #[test]
@@ -348,9 +378,17 @@ enum Fault {
     Kill,
 }
 
+/// Where a node notes that it has put the first of the two volumes in place.
+fn note_of_first_volume(mesh: &Mesh, node: usize) -> PathBuf {
+    mesh.dir.path(&format!("n{node}/volume-notes/in-use/app_data"))
+}
+
 /// Five hosts, so that two may fail. `begin` brings the mesh to a stage, and may kill the home.
+/// With `EVERY_FAULT` set, each role gets both faults.
 fn assert_survives(cases: &[(Role, Fault)], begin: impl Fn(&mut Mesh) -> Option<Running>) {
-    for &(role, fault) in cases {
+    let every = cases.iter().flat_map(|(role, _)| [(*role, Fault::Cut), (*role, Fault::Kill)]);
+    let cases = std::env::var_os("EVERY_FAULT").map_or(cases.to_vec(), |_| every.collect());
+    for (role, fault) in cases {
         let mut mesh = Mesh::on_hosts(5, QUICK);
         until("all vote", || mesh.nodes().iter().all(|it| it["voter"] == true));
         let _command = begin(&mut mesh);
@@ -373,6 +411,8 @@ fn assert_survives(cases: &[(Role, Fault)], begin: impl Fn(&mut Mesh) -> Option<
             Fault::Kill => mesh.kill_host(victim),
         }
         mesh.via = witness;
+        let notes = (0..5).map(|it| note_of_first_volume(&mesh, it));
+        notes.filter(|it| it.is_symlink()).for_each(|it| fs::remove_file(it).unwrap());
         mesh.dir.write("go-on", "");
         until("it is lost", || mesh.node(victim)["state"] == "lost");
         // A home that is lost before it has a copy is waited for.
@@ -434,6 +474,28 @@ fn a_second_node_may_fail_during_a_failover() {
 }
 
 #[test]
+#[ignore = "needs root"]
+fn any_node_may_fail_while_a_copy_is_half_in_place() {
+    let cases =
+        [(Role::Home, Fault::Kill), (Role::Standby, Fault::Cut), (Role::Leader, Fault::Kill)];
+    assert_survives(&cases, |mesh| {
+        let (home, standbys) = deploy(mesh, automatic(2));
+        // The new home cannot write this note, and so stops between the two volumes.
+        for note in standbys.iter().map(|it| note_of_first_volume(mesh, *it)) {
+            fs::create_dir_all(note.parent().unwrap()).unwrap();
+            symlink("no/such/directory", note).unwrap();
+        }
+        mesh.kill_host(home);
+        until("one volume is in place", || {
+            standbys
+                .iter()
+                .any(|it| mesh.dir.path(&format!("n{it}/volumes/app_data/rows")).exists())
+        });
+        None
+    });
+}
+
+#[test]
 #[ignore = "needs root and sqlite3"]
 fn sqlite_is_intact_after_each_of_two_power_cuts() {
     let mut mesh = Mesh::on_hosts(3, QUICK);
@@ -488,7 +550,7 @@ fn a_move_whose_nodes_lose_each_other_in_the_last_round_gives_up_and_the_service
     if home != from {
         mesh.run(&format!("volume move app_data n{from}")).ok();
     }
-    std::fs::remove_file(mesh.dir.path("cut")).unwrap();
+    fs::remove_file(mesh.dir.path("cut")).unwrap();
     let (stops, starts) = (mesh.marks("signalled", "v1").len(), mesh.marks("start", "v1").len());
 
     let moving = mesh.spawn(&format!("volume move app_data n{to}"));

@@ -26,6 +26,7 @@ use mesh_keeper::{
     discovery::KeeperProcess,
     freezer::{FreezeError, Plan},
     session::{Session, stop::Stop},
+    watchdog::Watchdog,
 };
 use mesh_os::data_dir::DataDir;
 use mesh_wire::{
@@ -361,6 +362,10 @@ impl Executor for Keepers {
         state.one_offs.push(OneOff { exit_at, stop: stop.wanted, output: ends.output });
         state.events.push(Event::OneOffStarted(command.clone()));
         ready(Ok(session)).boxed()
+    }
+
+    fn start_watchdog(&self) -> anyhow::Result<Watchdog> {
+        Ok(Watchdog::over(tokio::io::sink()))
     }
 
     fn freeze(&self, plan: Plan) -> BoxFuture<'_, anyhow::Result<Frozen>> {

@@ -35,9 +35,22 @@ pub(crate) fn belongs_to(tasks: impl IntoIterator<Item = TaskId>) -> impl Fn(&Pr
     move |process| !marks.is_empty() && mark_of(process).is_some_and(|it| marks.contains(&it))
 }
 
+/// An engine names a container's cgroups after its id.
+pub(crate) fn is_in_container(process: &Process, id: &str) -> bool {
+    process.cgroups().into_iter().flatten().any(|it| it.pathname.contains(id))
+}
+
 /// Blocks until they are gone, for up to a second.
 pub fn kill_all(tasks: impl IntoIterator<Item = TaskId>) {
-    let belongs = belongs_to(tasks);
+    kill_where(belongs_to(tasks));
+}
+
+/// The same for a container's processes. It works while the engine does not.
+pub(crate) fn kill_contained(id: &str) {
+    kill_where(|it| is_in_container(it, id));
+}
+
+fn kill_where(belongs: impl Fn(&Process) -> bool) {
     let is_left = |process: &Process| belongs(process) && process.is_alive();
     // Repeat, because a process may fork while the others are killed.
     for _ in 0..ROUNDS {

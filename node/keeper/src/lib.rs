@@ -22,6 +22,7 @@ pub mod session;
 mod socket;
 mod spawn;
 mod watch;
+pub mod watchdog;
 pub mod zygote;
 
 pub use process_tree::usage;

@@ -12,7 +12,7 @@ use crate::{container::Container, event::Event, log_writer::Output, process_tree
 /// How long before its lease ends a singleton is asked to stop.
 pub const LEASE_NOTICE: Duration = Duration::from_secs(1);
 /// A poll's timeout does not advance while the host is suspended, but the lease does.
-const LONGEST_SLEEP_ON_LEASE: Duration = Duration::from_millis(250);
+pub const LONGEST_SLEEP_ON_LEASE: Duration = Duration::from_millis(250);
 const SWEEP_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Run {

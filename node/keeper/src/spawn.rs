@@ -37,6 +37,10 @@ pub(crate) fn mark(task: TaskId) -> u64 {
     task.0 >> 2 | 1 << 62
 }
 
+pub(crate) fn task_of(program: &Program) -> Option<TaskId> {
+    program.environment.get(TASK_VARIABLE)?.parse().ok()
+}
+
 /// `argv` as the task would run it: with its user, directory and environment and none of the
 /// caller's, in a process group of its own. It dies with the thread that starts it.
 ///
@@ -62,8 +66,7 @@ pub fn command(program: &Program, argv: &[String], on_terminal: bool) -> Command
     let own_ids = [geteuid().as_raw(), getegid().as_raw()];
     let offline = program.is_offline.then(|| own_ids.map(|id| format!("{id} {id} 1")));
     let terminal = std::io::stdin();
-    let task = program.environment.get(TASK_VARIABLE).and_then(|it| it.parse().ok());
-    let (open_files, mark) = (*program.open_files, task.map(mark));
+    let (open_files, mark) = (*program.open_files, task_of(program).map(mark));
     let in_child = move || {
         for members in &cgroups {
             write(open(members.as_c_str(), OFlag::O_WRONLY, Mode::empty())?, b"0")?;

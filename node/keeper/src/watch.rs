@@ -9,7 +9,7 @@ use std::{
 
 use mesh_core::{agent::Process, model::Exit, time::Timestamp};
 use mesh_os::clock;
-use mesh_wire::keeper::{DesiredState, KeeperMessage};
+use mesh_wire::keeper::{DesiredState, KeeperMessage, Workload};
 use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::{
@@ -19,9 +19,11 @@ use nix::{
 };
 
 use crate::{
+    leftovers,
     log_writer::Output,
     run::{LEASE_NOTICE, Run},
     socket::{DaemonConnection, LISTEN_AGAIN, Listener},
+    spawn,
 };
 
 /// How long a frozen daemon may hold up the loop, before it is dropped as if it had died.
@@ -147,6 +149,10 @@ impl Keeper {
             };
             if !matches!(process, Process::Running { .. } | Process::InPostStart { .. }) {
                 self.run = None;
+                // Commands beside the task are the daemon's children, and need its lease too.
+                if let (Workload::Process(it), Some(_)) = (&launch.workload, self.desired.lease) {
+                    leftovers::kill_all(spawn::task_of(it));
+                }
             }
             if process != self.process {
                 self.announce(process);

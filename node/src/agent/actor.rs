@@ -213,7 +213,8 @@ impl AgentActor {
     }
 
     pub fn are_fenced(&self, tasks: &[TaskId], index: Index) -> bool {
-        self.agent.are_fenced(tasks, index)
+        let without_lease = self.host.one_offs_without_lease.lock();
+        self.agent.are_fenced(tasks, index) && !tasks.iter().any(|it| without_lease.contains(it))
     }
 
     pub fn healthy_tasks(&self, service: ServiceId) -> Vec<HealthyTask> {

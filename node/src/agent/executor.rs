@@ -18,6 +18,7 @@ use mesh_keeper::{
     freezer::{self, Plan},
     leftovers,
     session::{Session, stop::Stop},
+    watchdog::Watchdog,
 };
 use mesh_os::{data_dir::DataDir, host_lock::HostLock};
 use mesh_wire::{keeper::Workload, session::Invocation};
@@ -62,6 +63,8 @@ pub trait Executor: Send + Sync {
         invocation: Invocation,
         stop: Stop,
     ) -> BoxFuture<'a, Result<Session>>;
+
+    fn start_watchdog(&self) -> Result<Watchdog>;
 
     /// Returns once no process of the tasks can write.
     fn freeze(&self, plan: Plan) -> BoxFuture<'_, Result<Frozen>>;
@@ -125,6 +128,10 @@ impl Executor for LocalExecutor {
         stop: Stop,
     ) -> BoxFuture<'a, Result<Session>> {
         Session::of_one_off(workload, invocation, stop).boxed()
+    }
+
+    fn start_watchdog(&self) -> Result<Watchdog> {
+        Watchdog::start(&self.data)
     }
 
     fn freeze(&self, plan: Plan) -> BoxFuture<'_, Result<Frozen>> {

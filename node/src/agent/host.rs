@@ -58,6 +58,8 @@ pub struct Host {
     pub needs_cleanup: Notify,
     /// The one-off tasks that this daemon runs.
     pub one_offs: Mutex<BTreeSet<TaskId>>,
+    /// Those of them that no watchdog would kill.
+    pub one_offs_without_lease: Mutex<BTreeSet<TaskId>>,
     /// Cancelled when the daemon is about to stop.
     pub stopping: CancellationToken,
     pub freezes: Freezes,
@@ -95,6 +97,7 @@ impl Host {
             library,
             needs_cleanup: Notify::new(),
             one_offs: Mutex::default(),
+            one_offs_without_lease: Mutex::default(),
             stopping: CancellationToken::new(),
             freezes: Freezes::default(),
             user: User::from_uid(geteuid()).ok().flatten(),

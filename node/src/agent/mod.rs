@@ -11,6 +11,7 @@ mod host;
 mod image;
 pub mod inventory;
 pub mod one_off;
+mod one_off_lease;
 mod pending_restore;
 mod prepare;
 mod receiver;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow};
 use futures::future::join_all;
 use mesh_core::{
     agent::Assignment,
-    catalog::{Catalog, Command, view::standby},
+    catalog::{Catalog, Command},
     codec,
     ids::{ServiceId, TaskId},
     model::{Exit, Template},
@@ -17,9 +17,9 @@ use mesh_keeper::{
     engine::containers,
     session::{Ends, Session, stop},
 };
-use mesh_os::clock;
+
 use mesh_wire::{
-    keeper::Workload,
+    keeper::{Launch, Workload},
     peer::OpenOneOff,
     session::{Input, Invocation, Output},
 };
@@ -31,6 +31,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     host::Host,
+    one_off_lease::{LeaseLost, OneOffLease},
     prepare::prepare,
     sessions::Sessions,
     side_commands::{self, Finished},
@@ -38,6 +39,7 @@ use super::{
 
 /// A file in a one-off process's directory. It holds the limits, which identify the cgroups.
 const MARKER: &str = "one-off";
+const CANNOT_START: &str = "the task cannot start";
 /// The status that `docker run` uses.
 const COULD_NOT_START: Exit = Exit::Code(125);
 /// How long a caller has to start a task after it is recorded.
@@ -46,10 +48,6 @@ const ENGINE_TIMEOUT: Duration = Duration::from_secs(10);
 /// While a task stops, its output is dropped once its caller has read none for this long.
 const READER_TIMEOUT: Duration = Duration::from_secs(1);
 const POLL_PAUSE: Duration = Duration::from_millis(50);
-/// The shortest lease that a node has. The node has just heard from the leader when this begins.
-const FIRST_LEASE: Duration = Duration::from_secs(5);
-/// How long before its lease ends a task is killed.
-const LEASE_NOTICE: Duration = Duration::from_secs(1);
 
 /// Returns the session's id before the task is prepared, which may involve an image pull.
 pub async fn open(host: &Arc<Host>, sessions: &Arc<Sessions>, call: OpenOneOff) -> Result<u64> {
@@ -70,7 +68,7 @@ pub async fn open(host: &Arc<Host>, sessions: &Arc<Sessions>, call: OpenOneOff) 
             catalog.services.get(&service).is_none_or(|it| !it.one_offs.contains_key(&task))
         };
         let longest_stop = assignment.template.stop.grace.saturating_add(ENGINE_TIMEOUT);
-        let (mut was_dropped, mut was_fenced) = (false, false);
+        let mut was_dropped = false;
         let overdue = async {
             tokio::select! {
                 () = stop.cancelled() => {}
@@ -80,18 +78,12 @@ pub async fn open(host: &Arc<Host>, sessions: &Arc<Sessions>, call: OpenOneOff) 
             stop.cancel();
             sleep(longest_stop).await;
         };
-        let fenced = fence(&host, assignment.clone(), &mut was_fenced);
-        let running = run(&host, assignment, invocation, false, &mut ends, &stop);
+        let mut lease = OneOffLease::new(host.clone(), assignment.clone());
+        let running = run(&host, assignment, invocation, Some(&mut lease), &mut ends, &stop);
         let mut result = tokio::select! {
-            result = running => result.context("the task cannot start"),
+            result = running => result,
             () = overdue => Ok(None),
-                        () = fenced => Ok(None),
         };
-        if was_fenced {
-            result = Err(anyhow!(
-                "the task was killed, because its node lost its lease, and its volume may fail over"
-            ));
-        }
         if was_dropped {
             result = Err(anyhow!(
                 "the task was stopped, because its service was removed or its node was lost"
@@ -104,7 +96,9 @@ pub async fn open(host: &Arc<Host>, sessions: &Arc<Sessions>, call: OpenOneOff) 
             Err(error) => format!("failed: {error:#}"),
         };
         // Clean up first, so that nothing is left when the command returns.
-        end(&host, &catalog, service, task, ending).await;
+        if end(&host, &catalog, service, task, ending).await {
+            lease.release().await;
+        }
         host.one_offs.lock().remove(&task);
         if let Err(error) = &result {
             let message = format!("error: {error:#}\n");
@@ -113,32 +107,6 @@ pub async fn open(host: &Arc<Host>, sessions: &Arc<Sessions>, call: OpenOneOff) 
         let _ = output.send(Output::Exit(result.ok().flatten().unwrap_or(COULD_NOT_START))).await;
     });
     Ok(id)
-}
-
-/// Kills a task whose volume may fail over when the node's lease ends, as a keeper would.
-async fn fence(host: &Host, assignment: Assignment, was_fenced: &mut bool) {
-    let Assignment { service, task, slot, template, .. } = &assignment;
-    let needs_lease = |catalog: &Catalog| {
-        let service = catalog.services.get(service);
-        service.is_some_and(|it| standby::is_fenced(catalog, it, template, *slot))
-    };
-    'leased: loop {
-        host.until(needs_lease).await;
-        let (mut until, mut pause) = (clock::monotonic() + FIRST_LEASE, Duration::ZERO);
-        while needs_lease(&host.replica.catalog()) {
-            let renewing = async {
-                sleep(pause).await;
-                host.ask_for_lease().await
-            };
-            let left = until.since(clock::monotonic() + LEASE_NOTICE);
-            let Ok((lease, next_pause)) = timeout(left, renewing).await else { break 'leased };
-            (until, pause) = (lease.map_or(until, |it| it.until), next_pause);
-        }
-    }
-    *was_fenced = true;
-    let mut at_once = Template::clone(template);
-    at_once.stop.grace = Duration::ZERO;
-    remove(host, *task, &at_once, &containers::name(&assignment)).await;
 }
 
 /// Runs a task with no input and no network. It uses none of the service's data and needs no
@@ -150,9 +118,9 @@ pub async fn run_offline(host: &Arc<Host>, assignment: Assignment, limit: Durati
     host.one_offs.lock().insert(task);
     let _ = session.input.send(Input::End).await;
     let running = async {
-        let exit = run(host, assignment, Invocation::default(), true, &mut ends, &stop).await;
+        let exit = run(host, assignment, Invocation::default(), None, &mut ends, &stop).await;
         if let Err(error) = &exit {
-            let message = format!("the task cannot start: {error:#}\n");
+            let message = format!("{error:#}\n");
             let _ = ends.output.send(Output::Stderr(message.into_bytes().into())).await;
         }
         let _ =
@@ -209,12 +177,12 @@ pub(super) async fn end_abandoned(host: &Host, generation: u64) {
     }
 }
 
-/// `None` if the task was stopped before it started.
+/// `None` if the task was stopped before it started. Without `lease`, the task is offline.
 async fn run(
     host: &Arc<Host>,
     assignment: Assignment,
     invocation: Invocation,
-    is_offline: bool,
+    lease: Option<&mut OneOffLease>,
     ends: &mut Ends,
     wanted: &CancellationToken,
 ) -> Result<Option<Exit>> {
@@ -229,25 +197,46 @@ async fn run(
         std::future::pending().await
     };
     let (task, template) = (assignment.task, assignment.template.clone());
+    let name = containers::name(&assignment);
     let preparing = prepare(host.clone(), assignment, invocation.terminal.is_some(), progress);
     let mut prepared = tokio::select! {
-        prepared = preparing => prepared?,
+        prepared = preparing => prepared.context(CANNOT_START)?,
         never = report_progress => never,
         () = wanted.cancelled() => return Ok(None),
     };
 
     if let Workload::Process(program) = &mut prepared.launch.workload {
-        *program.is_offline = is_offline;
+        *program.is_offline = lease.is_none();
     }
     if template.container().is_none() {
         tokio::fs::write(host.data.task(task).join(MARKER), codec::encode(&template.limits))
-            .await?;
+            .await
+            .context(CANNOT_START)?;
     }
     let launch = &prepared.launch;
+    let attached = attach(host, launch, invocation, ends, wanted);
+    let Some(lease) = lease else { return attached.await.map(Some) };
+    let result = lease.cover(&launch.workload, attached).await;
+    if result.as_ref().is_err_and(|it| it.is::<LeaseLost>()) {
+        let mut at_once = Template::clone(&template);
+        at_once.stop.grace = Duration::ZERO;
+        remove(host, task, &at_once, &name).await;
+    }
+    result.map(Some)
+}
+
+/// Starts the task, and connects it to its caller until it exits.
+async fn attach(
+    host: &Host,
+    launch: &Launch,
+    invocation: Invocation,
+    ends: &mut Ends,
+    wanted: &CancellationToken,
+) -> Result<Exit> {
     let (signal, grace) = (launch.stop_signal.clone(), launch.grace);
     let stop = stop::Stop { wanted: wanted.clone(), signal, grace };
-    let Session { input, mut output } =
-        host.executor.start_one_off(&launch.workload, invocation, stop).await?;
+    let started = host.executor.start_one_off(&launch.workload, invocation, stop).await;
+    let Session { input, mut output } = started.context(CANNOT_START)?;
     // Keep the input open if the caller disconnects, or truncated input would look complete.
     let feed = async {
         while let Some(next) = ends.input.recv().await {
@@ -277,24 +266,33 @@ async fn run(
         }
     };
     tokio::select! {
-        exit = forward => Ok(Some(exit)),
+        exit = forward => Ok(exit),
         never = feed => never,
     }
 }
 
-/// Cleans up a task recorded in `catalog`. The record stays if its container cannot be removed.
-async fn end(host: &Host, catalog: &Catalog, service: ServiceId, task: TaskId, ending: String) {
+/// Cleans up a task recorded in `catalog`, and returns whether it is gone. The record stays if its
+/// container cannot be removed.
+async fn end(
+    host: &Host,
+    catalog: &Catalog,
+    service: ServiceId,
+    task: TaskId,
+    ending: String,
+) -> bool {
     let Some((record, one_off)) =
         catalog.services.get(&service).and_then(|it| Some((it, it.one_offs.get(&task)?)))
     else {
-        return;
+        return true;
     };
     let name = containers::name_of(&record.name, one_off.slot, task);
-    if remove(host, task, record.template(one_off.revision), &name).await {
+    let is_gone = remove(host, task, record.template(one_off.revision), &name).await;
+    if is_gone {
         let _ = host.replica.write(Command::EndOneOff { service, task, ending }).await;
         // A container may still have been in creation when the caller disconnected.
         host.needs_cleanup.notify_one();
     }
+    is_gone
 }
 
 /// Returns whether nothing is left of the task. `name` is its container's, if it has one.

@@ -39,6 +39,8 @@ pub enum Command {
     #[command(hide = true)]
     Freezer { data_dir: PathBuf },
     #[command(hide = true)]
+    Watchdog { data_dir: PathBuf },
+    #[command(hide = true)]
     Gateway { data_dir: PathBuf },
     #[command(hide = true)]
     Tunnel { data_dir: PathBuf },
@@ -67,6 +69,7 @@ impl HostCommands for Command {
             Self::Freezer { data_dir } => {
                 mesh_keeper::freezer::helper::main(&DataDir::at(&data_dir)?)
             }
+            Self::Watchdog { .. } => mesh_keeper::watchdog::main(),
             Self::Gateway { data_dir } => mesh_gateway::process::main(DataDir::at(&data_dir)?),
             Self::Tunnel { data_dir } => traffic::tunnel::process::main(&DataDir::at(&data_dir)?),
         };

@@ -6,7 +6,7 @@ use procfs::process::Stat;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::net::unix::pipe;
 
-use crate::process_tree::all_processes;
+use crate::{leftovers::is_in_container, process_tree::all_processes};
 
 pub struct PidFd(OwnedFd);
 
@@ -17,8 +17,8 @@ impl PidFd {
         let pid = i32::try_from(pid).ok()?;
         let descriptor = pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
         // Check after opening: if the PID was reused since, the descriptor is a dead process's.
-        let cgroups = procfs::process::Process::new(pid).ok()?.cgroups().ok()?;
-        cgroups.into_iter().any(|it| it.pathname.contains(container)).then_some(Self(descriptor))
+        let process = procfs::process::Process::new(pid).ok()?;
+        is_in_container(&process, container).then_some(Self(descriptor))
     }
 
     /// Returns whether the signal was sent, which needs root or the process's own user.

@@ -15,7 +15,10 @@ use procfs::process::Process;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::{FreezeError, Plan};
-use crate::{leftovers::belongs_to, process_tree::all_processes};
+use crate::{
+    leftovers::{belongs_to, is_in_container},
+    process_tree::all_processes,
+};
 
 const POLL_PAUSE: Duration = Duration::from_micros(500);
 /// A process may fork while the others are moved, so each move is repeated up to this often.
@@ -164,12 +167,7 @@ fn is_stopped(process: &Process) -> bool {
 
 fn processes_of(plan: &Plan) -> impl Iterator<Item = Process> {
     let is_of_task = belongs_to(plan.processes.iter().copied());
-    // An engine names a container's cgroups after its id.
-    let is_contained = |process: &Process| {
-        plan.containers
-            .iter()
-            .any(|id| process.cgroups().into_iter().flatten().any(|it| it.pathname.contains(id)))
-    };
+    let is_contained = |it: &Process| plan.containers.iter().any(|id| is_in_container(it, id));
     all_processes().filter(move |it| (is_of_task(it) || is_contained(it)) && it.is_alive())
 }
 

@@ -31,7 +31,7 @@ struct Lease {
 }
 
 /// The daemon's connection to the helper. If it is dropped, the last lease still applies.
-pub struct Watchdog(Box<dyn AsyncWrite + Send + Unpin>);
+pub struct Watchdog(Box<dyn AsyncWrite + Send + Sync + Unpin>);
 
 impl Watchdog {
     pub fn start(data: &DataDir) -> Result<Self> {
@@ -39,7 +39,7 @@ impl Watchdog {
         Ok(Self::over(started.context("cannot start the watchdog")?.1))
     }
 
-    pub fn over(connection: impl AsyncWrite + Send + Unpin + 'static) -> Self {
+    pub fn over(connection: impl AsyncWrite + Send + Sync + Unpin + 'static) -> Self {
         Self(Box::new(connection))
     }
 

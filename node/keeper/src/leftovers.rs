@@ -45,13 +45,20 @@ pub fn kill_all(tasks: impl IntoIterator<Item = TaskId>) {
     kill_where(belongs_to(tasks));
 }
 
-/// The same for a container's processes. It works while the engine does not.
-pub(crate) fn kill_contained(id: &str) {
+/// The same for a container's processes. It works while the engine does not. Returns whether none
+/// is left.
+pub(crate) fn kill_contained(id: &str) -> bool {
     kill_where(|it| is_in_container(it, id));
+    !all_processes().any(|it| is_in_container(&it, id) && may_run(&it))
+}
+
+/// A process whose first thread has exited shows as a zombie, while its other threads go on.
+fn may_run(process: &Process) -> bool {
+    process.is_alive() || process.stat().is_ok_and(|it| it.num_threads > 1)
 }
 
 fn kill_where(belongs: impl Fn(&Process) -> bool) {
-    let is_left = |process: &Process| belongs(process) && process.is_alive();
+    let is_left = |process: &Process| belongs(process) && may_run(process);
     // Repeat, because a process may fork while the others are killed.
     for _ in 0..ROUNDS {
         let killed =

@@ -144,15 +144,23 @@ impl Keeper {
 
     fn follow_run(&mut self) {
         while let (Some(run), Some(launch)) = (&mut self.run, &self.desired.launch) {
-            let Some(process) = run.poll(launch, &mut self.output) else {
-                return run.enforce(&self.desired, launch, &mut self.output);
-            };
-            if !matches!(process, Process::Running { .. } | Process::InPostStart { .. }) {
-                self.run = None;
-                // Commands beside the task are the daemon's children, and need its lease too.
+            // Commands beside the task are the daemon's children, and need its lease too.
+            let end_commands = || {
                 if let (Workload::Process(it), Some(_)) = (&launch.workload, self.desired.lease) {
                     leftovers::kill_all(spawn::task_of(it));
                 }
+            };
+            let Some(process) = run.poll(launch, &mut self.output) else {
+                run.enforce(&self.desired, launch, &mut self.output);
+                // The run may be slow to end, as when a process is stuck in the kernel.
+                if self.desired.lease.is_some_and(|it| it <= clock::monotonic()) {
+                    end_commands();
+                }
+                return;
+            };
+            if !matches!(process, Process::Running { .. } | Process::InPostStart { .. }) {
+                self.run = None;
+                end_commands();
             }
             if process != self.process {
                 self.announce(process);

@@ -74,8 +74,7 @@ async fn watch(daemon: std::os::unix::net::UnixStream) -> Result<()> {
         let mut pause = current.until.since(clock::monotonic()).min(LONGEST_SLEEP_ON_LEASE);
         if pause.is_zero() {
             // Repeated while the daemon lives, since it may have hung just before the start.
-            kill(current).await;
-            if !is_connected {
+            if kill(current).await && !is_connected {
                 break;
             }
             pause = LONGEST_SLEEP_ON_LEASE;
@@ -93,10 +92,14 @@ async fn watch(daemon: std::os::unix::net::UnixStream) -> Result<()> {
     Ok(())
 }
 
-async fn kill(lease: &Lease) {
-    let Some((engine, id)) = &lease.container else { return leftovers::kill_all([lease.task]) };
-    leftovers::kill_contained(id);
+/// Returns whether the task is gone.
+async fn kill(lease: &Lease) -> bool {
+    let Some((engine, id)) = &lease.container else {
+        leftovers::kill_all([lease.task]);
+        return true;
+    };
+    let is_gone = leftovers::kill_contained(id);
     // Only the engine can kill for a daemon that is not root.
     let asking = async { Engine::at(engine).connect().await?.kill_container(id, None).await };
-    let _ = timeout(ENGINE_TIMEOUT, asking).await;
+    timeout(ENGINE_TIMEOUT, asking).await.is_ok_and(|it| it.is_ok()) || is_gone
 }

@@ -2,10 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use mesh_core::{
     agent::Assignment,
     catalog::{Catalog, view::standby},
+    time::Timestamp,
 };
 use mesh_keeper::watchdog::Watchdog;
 use mesh_os::clock;
@@ -68,7 +69,10 @@ impl OneOffLease {
                 may_start.cancel();
                 host.until(|it| self.is_needed(it)).await;
             }
-            let (mut left, mut pause) = (FIRST_LEASE_TIMEOUT, Duration::ZERO);
+            // A task that already runs can wait: no standby copy is made until it has its lease.
+            let mut left =
+                if may_start.is_cancelled() { Duration::MAX } else { FIRST_LEASE_TIMEOUT };
+            let mut pause = Duration::ZERO;
             while self.is_needed(&host.replica.catalog()) {
                 let deadline = clock::monotonic() + left;
                 let renewing = async {
@@ -83,22 +87,36 @@ impl OneOffLease {
                 let lease = timeout(left, renewing).await.ok().context("the leader is silent")?;
                 left = deadline.since(clock::monotonic());
                 let Some(lease) = lease else { continue };
-                let watchdog = match &mut self.watchdog {
-                    Some(watchdog) => watchdog,
-                    none => none.insert(host.executor.start_watchdog()?),
-                };
-                watchdog.renew(task, workload, lease.until).await?;
+                self.renew(workload, lease.until).await?;
                 left = lease.until.since(clock::monotonic() + LEASE_NOTICE);
+                ensure!(!left.is_zero(), "the lease arrived too late");
                 host.one_offs_without_lease.lock().remove(&task);
                 may_start.cancel();
             }
         }
     }
 
+    /// Replaces a watchdog that has been killed.
+    async fn renew(&mut self, workload: &Workload, until: Timestamp) -> Result<()> {
+        let task = self.assignment.task;
+        if let Some(watchdog) = &mut self.watchdog
+            && watchdog.renew(task, workload, until).await.is_ok()
+        {
+            return Ok(());
+        }
+        self.watchdog
+            .insert(self.host.executor.start_watchdog()?)
+            .renew(task, workload, until)
+            .await
+    }
+
     fn is_needed(&self, catalog: &Catalog) -> bool {
         let Assignment { service, slot, template, .. } = &self.assignment;
-        let service = catalog.services.get(service);
-        service.is_some_and(|it| standby::is_fenced(catalog, it, template, *slot))
+        match catalog.services.get(service) {
+            Some(service) => standby::is_fenced(catalog, service, template, *slot),
+            // Another service may still have the volume, so the last lease applies.
+            None => self.watchdog.is_some(),
+        }
     }
 
     async fn dismiss_watchdog(&mut self) {

@@ -1,42 +1,18 @@
-# PostgreSQL from Debian's `postgresql` package, with a user and a database for each consumer.
-# Run it as root, so that the server can run as `postgres`:
+# PostgreSQL on three hosts. Clients connect to `db`, which always leads to the primary.
 #
-#   meshnode dev examples/postgres/compose.yaml
-#   meshnode rm db             refused: orders and billing use it
-#   meshnode rm billing        stops billing, and then drops its user
-#   meshnode rm db --cascade   stops orders, drops its user, and then stops the server
-x-consumer: &consumer
-  runtime: process
-  # psql finds PGUSER, PGPASSWORD and the rest in what `bind` printed.
-  command: [sh, -c, "while psql -Atc \"select 'I am ' || current_user\"; do sleep 5; done"]
-  depends_on:
-    db: {condition: service_healthy}
-  x-mesh:
-    # The server listens on its host's loopback only.
-    placement: {with: [db]}
-
+#   POSTGRES_PASSWORD=... meshnode deploy examples/postgres/compose.yaml
+#   meshnode ps db             shows the primary, and each replica's lag
+#   meshnode switchover db     makes a replica the primary
 services:
   db:
-    runtime: process
-    user: postgres
-    command: ./db.sh serve
-    ports: [{published: 5544, mode: host}]
-    stop_signal: SIGINT
-    volumes: ["data:data"]
-    configs: [{source: script, target: db.sh, mode: 0555}]
-    healthcheck:
-      test: [CMD, ./db.sh, ready]
+    image: postgres:17
+    environment:
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?}
+    # From version 18, mount it at /var/lib/postgresql.
+    volumes: ["db:/var/lib/postgresql/data"]
+    deploy: {replicas: 3}
     x-mesh:
-      bindings:
-        bind: [./db.sh, bind]
-        unbind: [./db.sh, unbind]
-
-  orders: *consumer
-  billing: *consumer
+      replication: postgres
 
 volumes:
-  data:
-
-configs:
-  script:
-    file: db.sh
+  db:

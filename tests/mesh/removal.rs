@@ -202,8 +202,8 @@ fn the_postgres_example_gives_each_consumer_a_user_and_drops_it_afterwards() {
         std::os::unix::fs::PermissionsExt::from_mode(0o755),
     )
     .unwrap();
-    mesh.dir.write("compose.yaml", include_str!("../../examples/postgres/compose.yaml"));
-    mesh.dir.write("db.sh", include_str!("../../examples/postgres/db.sh"));
+    mesh.dir.write("compose.yaml", include_str!("../../examples/bindings/compose.yaml"));
+    mesh.dir.write("db.sh", include_str!("../../examples/bindings/db.sh"));
     mesh.run("deploy compose.yaml --timeout 60s").ok();
     let user = |service| {
         format!(

@@ -46,19 +46,32 @@ static bool equals(const struct question *q, const jsmntok_t *token, const char 
     return length == strlen(text) && memcmp(q->text + token->start, text, length) == 0;
 }
 
-// Only top-level keys count: each of `earlier_failures` has a `slot` too.
-static const jsmntok_t *field(const struct question *q, const char *key, jsmntype_t type) {
-    for (int i = 1; i + 1 < q->count; i++) {
+// Only the keys of one object count: each of `earlier_failures` has a `slot` too.
+static const jsmntok_t *field_of(const struct question *q, int object, const char *key, jsmntype_t type) {
+    for (int i = object + 1; i + 1 < q->count; i++) {
         const jsmntok_t *token = &q->tokens[i];
-        if (token->parent == 0 && equals(q, token, key) && token[1].type == type) return &token[1];
+        if (token->parent == object && equals(q, token, key) && token[1].type == type) return &token[1];
     }
     fprintf(stderr, "the question has no valid \"%s\"\n", key);
     exit(1);
 }
 
-static inline unsigned long number(const struct question *q, const char *key) {
-    const jsmntok_t *token = field(q, key, JSMN_PRIMITIVE);
+static const jsmntok_t *field(const struct question *q, const char *key, jsmntype_t type) {
+    return field_of(q, 0, key, type);
+}
+
+static inline unsigned long number_of(const struct question *q, int object, const char *key) {
+    const jsmntok_t *token = field_of(q, object, key, JSMN_PRIMITIVE);
     const char *digits = q->text + token->start;
     if (digits + strspn(digits, "0123456789") != q->text + token->end) fail("expected a whole number");
     return strtoul(digits, NULL, 10);
+}
+
+static inline unsigned long number(const struct question *q, const char *key) { return number_of(q, 0, key); }
+
+// A field of the first object in a list.
+static inline unsigned long number_in_first(const struct question *q, const char *list, const char *key) {
+    const jsmntok_t *items = field(q, list, JSMN_ARRAY);
+    if (items->size == 0) fail("the list is empty");
+    return number_of(q, (int)(items - q->tokens) + 1, key);
 }

@@ -87,3 +87,9 @@ pub fn repository(text: &str) -> Result<String, String> {
     let absolute = std::path::absolute(path).map(|it| it.to_string_lossy().into());
     absolute.map_err(|_| "expected a restic repository, such as s3:HOST/BUCKET".into())
 }
+
+/// `2`, or `db.2` as `ps` shows it.
+pub fn slot(text: &str) -> Result<u32, String> {
+    let number = text.rsplit('.').next().unwrap_or_default();
+    number.parse().map_err(|_| "expected a slot's number, such as 2".into())
+}

@@ -178,6 +178,13 @@ fn conclusion(goal: Goal, ended: Ended, last: Option<ServiceStatus>) -> (Exit, S
     match (ended, last) {
         (Ended::Done, None) => (Exit::Done, "removed".into()),
         (Ended::Done, _) if matches!(goal, Goal::Run(_)) => (Exit::Done, "succeeded".into()),
+        (Ended::Done, Some(status)) if matches!(goal, Goal::Switchover(_)) => {
+            let primary = status.tasks.iter().find(|it| *it.primary == Some(true));
+            let place = primary.map(|it| {
+                format!("{}.{} on {}", it.service, it.slot, output::or_dash(it.node.as_ref()))
+            });
+            (Exit::Done, place.map_or("switched over".into(), |it| format!("the primary is {it}")))
+        }
         (Ended::Done, Some(status)) => (Exit::Done, describe_success(&status)),
         (Ended::RolledBack(why), Some(it)) if it.state == ServiceState::Idle && it.replicas > 0 => {
             (Exit::RolledBack, format!("stopped: {why}"))

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     codec::Since,
     ids::{Index, NodeId, ServiceId, TaskId},
-    model::{Ending, Exit, Failure, Node, Task, TaskState},
+    model::{CopyReport, Ending, Exit, Failure, Node, Task, TaskState},
     signals::Signals,
 };
 
@@ -44,6 +44,8 @@ pub struct TaskReport {
     /// The paths at which its container has a volume that only the image declares, once that is
     /// known.
     pub image_volumes: Since<3, Option<BTreeSet<String>>>,
+    /// For a replicated service, while the task runs and its recipe works.
+    pub copy: Since<3, Option<CopyReport>>,
 }
 
 impl TaskReport {
@@ -60,6 +62,7 @@ impl TaskReport {
             exit: None,
             progress: Some(why.into()),
             image_volumes: Since(None),
+            copy: Since(None),
         }
     }
 

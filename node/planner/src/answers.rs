@@ -39,6 +39,8 @@ enum Facts {
     },
     Course(Index, Course),
     Scale(Scale),
+    /// The topic has them all.
+    None,
     /// The task, the index at which its node last changed, and its best standby copy's offer.
     Task(Option<(Task, Option<Index>, Option<Index>)>),
 }
@@ -58,6 +60,7 @@ impl Premise {
             }
             Topic::Judge | Topic::Placement(_) => Facts::Course(rollout.id, rollout.course),
             Topic::Scale => Facts::Scale(service.scale),
+            Topic::Elect { .. } => Facts::None,
             Topic::Loss(task) | Topic::Duplicate { task, .. } => {
                 Facts::Task(service.tasks.get(&task).map(|task| {
                     let node = task.node.and_then(|node| catalog.nodes.get(&node));
@@ -82,9 +85,9 @@ impl Answers {
 
     /// `premise` is from the time when the question was sent.
     pub fn insert(&mut self, topic: Topic, premise: Premise, decision: Decision) {
-        // Only one placement question is open at a time, so any other is outdated.
-        if matches!(topic, Topic::Placement(_)) {
-            self.premises.retain(|it, _| !matches!(it, Topic::Placement(_)));
+        // Only one such question is open at a time, so any other is outdated.
+        if matches!(topic, Topic::Placement(_) | Topic::Elect { .. }) {
+            self.premises.retain(|it, _| it.hook() != topic.hook());
         }
         self.premises.insert(topic, premise);
         self.decisions.insert(topic, decision);

@@ -19,8 +19,12 @@ pub fn reconcile(draft: &Draft, out: &mut Outbox) -> Vec<ServiceEdit> {
     if draft.service.bindings.is_empty() {
         return Vec::new();
     }
-    let hosts =
-        draft.tasks_where(|it| it.is(Role::Primary) && draft.state(it) == TaskState::Running);
+    let replication = draft.service.replication.as_ref();
+    let hosts = draft.tasks_where(|it| {
+        it.is(Role::Primary)
+            && draft.state(it) == TaskState::Running
+            && replication.is_none_or(|replication| replication.serving() == Some(it.slot))
+    });
     let edit = |(consumer, binding): (&ServiceId, &Binding)| {
         let next = next_state(draft, *consumer, binding.clone(), hosts.first().copied(), out);
         (next.as_ref() != Some(binding)).then_some(ServiceEdit::Binding(*consumer, next))

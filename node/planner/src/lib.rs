@@ -20,6 +20,7 @@ mod readings;
 mod relocation;
 mod removal;
 mod replacements;
+mod replication;
 mod rollout;
 mod scaling;
 mod schedule;
@@ -37,6 +38,7 @@ use mesh_core::model::{Schedule, Task};
 use outbox::Outbox;
 pub use outbox::{BindingCommand, Outcome};
 pub use relocation::preview_drain;
+pub use replication::ReplicationWait;
 use rollout::{candidates, cleanup, dependencies, failures, judge, steps};
 pub use status::Sources;
 pub use waiting::{UnfitNodes, Waiting};
@@ -68,6 +70,9 @@ fn run_duties(draft: &mut Draft, out: &mut Outbox) {
     // 3. Settle which task holds each slot, since scaling and rollouts count those tasks. A
     //    scheduled run is never rescheduled: its lost task may already have done its work. Its
     //    volumes can still fail over, for the next run.
+    //    The primary is settled first: that decides which copies may be stopped or left behind.
+    draft.apply(replication::follow_recipe(draft));
+    draft.apply(replication::advance(draft, out));
     draft.apply(data::stop_for_volume_move(draft));
     draft.apply(sidecars::follow_main_scale(draft));
     if schedule.is_none() {

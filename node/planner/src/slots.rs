@@ -9,7 +9,7 @@ use mesh_core::{
     policy::Hook,
 };
 
-use crate::{Draft, Outbox, SlotEdit, TaskEdit, Waiting};
+use crate::{Draft, Outbox, SlotEdit, TaskEdit, Waiting, replication::gates};
 
 /// Adds and removes slots to match the scale, and stops the tasks of those that it removes.
 pub fn resize(draft: &Draft, out: &mut Outbox) -> (Vec<SlotEdit>, Vec<TaskEdit>) {
@@ -24,7 +24,8 @@ pub fn resize(draft: &Draft, out: &mut Outbox) -> (Vec<SlotEdit>, Vec<TaskEdit>)
     let wanted = match service.scale {
         // A job's slot is the only record that it has run.
         _ if service.is_stopped() => draft.slots().filter(|it| has_completed(draft, *it)).collect(),
-        Scale::Replicas(count) => (1..=count).collect(),
+        Scale::Replicas(0) => BTreeSet::new(),
+        Scale::Replicas(count) => (1..=count).chain(gates::kept_slots(draft)).collect(),
         Scale::Global => global_slots(draft, &mut edits),
     };
     for slot in draft.slots().filter(|slot| !wanted.contains(slot)) {
@@ -33,7 +34,8 @@ pub fn resize(draft: &Draft, out: &mut Outbox) -> (Vec<SlotEdit>, Vec<TaskEdit>)
     }
     if let Some(revision) = revision_for_new_slots(draft) {
         let missing = wanted.into_iter().filter(|slot| !service.slots.contains_key(slot));
-        edits.extend(missing.map(|slot| SlotEdit::Add(slot, revision)));
+        let add = |slot| Some(SlotEdit::Add(slot, gates::revision_for(draft, slot, revision)?));
+        edits.extend(missing.filter_map(add));
     }
     (edits, stops)
 }

@@ -1,17 +1,18 @@
 //! Working out a service's status from the catalog, the nodes' reports and the planner's outcome.
 
 use mesh_core::{
-    catalog::{Catalog, state},
+    catalog::{Catalog, state, view},
     codec::{Feature, Since},
     ids::ServiceName,
     model::{
-        Binding, EndedTask, Intent, Judgement, Phase, Role, RolloutState, Scale, Service, Task,
-        TaskState,
+        Binding, EndedTask, Intent, Judgement, Phase, Position, Role, RolloutState, Scale, Service,
+        Task, TaskState,
     },
+    policy::Hook,
     report::{Reports, TaskReport},
     status::{
-        BindingStatus, RolloutStatus, ScheduleStatus, ServiceState, ServiceStatus,
-        SupervisorStatus, TaskStatus,
+        BindingStatus, ReplicationStatus, RolloutStatus, ScheduleStatus, ServiceState,
+        ServiceStatus, SupervisorStatus, SwitchoverStatus, TaskStatus,
     },
     text,
     time::Timestamp,
@@ -78,6 +79,7 @@ impl<'a> Sources<'a> {
             && !self.is_missing_slots()
             && (!service.rebalancing || service.rollout.is_active())
             && service.replacements.is_empty()
+            && !self.waiting.iter().any(|it| matches!(it, Waiting::Replication(_)))
             && service.tasks.values().all(|task| self.is_settled(task));
         let is_waiting = !settled
             || !service.rollout.is_finished()
@@ -115,6 +117,7 @@ impl<'a> Sources<'a> {
             scaling: Since(self.scaling.cloned()),
             is_replacing: Since(self.is_replacing()),
             schedule: Since(self.schedule()),
+            replication: Since(self.replication()),
         }
     }
 
@@ -172,6 +175,38 @@ impl<'a> Sources<'a> {
 
     fn report(&self, task: &Task) -> Option<&TaskReport> {
         self.reports.fresh(self.catalog.nodes.get(&task.node?)?, task)
+    }
+
+    fn replication(&self) -> Option<ReplicationStatus> {
+        let replication = self.service.replication.as_ref()?;
+        let switchover = replication.switchover.as_ref().map(|it| SwitchoverStatus {
+            id: it.id,
+            finished: it.outcome.is_some(),
+            error: it.outcome.clone().and_then(Result::err),
+        });
+        Some(ReplicationStatus {
+            primary: replication.serving(),
+            term: replication.timelines.term(),
+            protected: view::replication::survives_a_loss(self.catalog, self.service),
+            switchover,
+        })
+    }
+
+    fn is_primary(&self, task: &Task) -> Option<bool> {
+        let serving = self.service.replication.as_ref()?.serving();
+        Some(serving == Some(task.slot) && task.is(Role::Primary))
+    }
+
+    fn position(&self, task: &Task) -> Option<Position> {
+        Some(self.report(task)?.copy.as_ref()?.position)
+    }
+
+    fn lag(&self, task: &Task) -> Option<u64> {
+        let timelines = &self.service.replication.as_ref()?.timelines;
+        let own = self.position(task).filter(|it| timelines.is_current(it.term))?.offset?;
+        let mut others = self.service.tasks.values().filter(|it| it.id != task.id);
+        let primary = others.find(|it| self.is_primary(it) == Some(true))?;
+        Some(self.position(primary)?.offset?.saturating_sub(own))
     }
 
     fn schedule(&self) -> Option<ScheduleStatus> {
@@ -248,6 +283,10 @@ impl<'a> Sources<'a> {
                 "{slot} is on a lost node, and stops only once that node is back"
             ));
         }
+        let is_handing_over = |it: &Waiting| match it {
+            Waiting::Replication(wait) => wait.is_brief(),
+            other => *other == Waiting::Policy(Hook::Elect),
+        };
         if self.service.is_scheduled() {
             return None;
         }
@@ -260,7 +299,9 @@ impl<'a> Sources<'a> {
                 && self.report(task).is_some_and(|it| it.state != TaskState::Unknown)
         });
         let is_dead_end = |it: &&Waiting| match it {
-            Waiting::RoomToRelocate { .. } => !is_freeing_room,
+            Waiting::RoomToRelocate { .. } => {
+                !is_freeing_room && !self.waiting.iter().any(is_handing_over)
+            }
             Waiting::FailedReplacement { .. }
             | Waiting::JudgedSlot { .. }
             | Waiting::LostData { .. } => true,
@@ -351,6 +392,9 @@ impl<'a> Sources<'a> {
             progress: report.and_then(|report| report.progress.clone()),
             created_at: task.created_at,
             runs: Since::default(),
+            primary: Since(self.is_primary(task)),
+            copy: Since(self.position(task).map(|it| it.state)),
+            lag_bytes: Since(self.lag(task)),
         }
     }
 

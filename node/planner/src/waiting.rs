@@ -11,6 +11,8 @@ use mesh_core::{
     time::Timestamp,
 };
 
+use crate::ReplicationWait;
+
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Waiting {
     #[error("the {0} policy's answer")]
@@ -96,6 +98,8 @@ pub enum Waiting {
     FirstStart,
     #[error("the main task of sidecar {slot} to leave drained node {node}")]
     MainTask { slot: String, node: String },
+    #[error("{0}")]
+    Replication(ReplicationWait),
     #[error("its supervisor to take the next step")]
     Supervisor,
 }

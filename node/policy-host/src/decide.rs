@@ -64,8 +64,8 @@ pub async fn decide(
     };
     let (Run { answer, output }, shadow) =
         tokio::join!(run(modules, catalog, &module, hook, &json, known.policy), shadow);
-    let (answer, error) = match (answer.and_then(|it| within_format(catalog, it)), hook.fallback())
-    {
+    let answer = answer.and_then(|it| it.fits(&question).and_then(|()| within_format(catalog, it)));
+    let (answer, error) = match (answer, hook.fallback()) {
         (Ok(answer), _) => (answer, None),
         (Err(error), Some(action)) => {
             (Answer::new(action, format!("policy {} failed: {error}", module.name())), Some(error))

@@ -5,14 +5,14 @@ use std::{collections::BTreeMap, time::Duration};
 use mesh_core::{
     agent::{Action, Agent, Assignment, Findings, Lease, Observation, Process},
     catalog::Catalog,
-    ids::{NodeId, RevisionNo, ServiceId, TaskId},
-    model::Exit,
+    ids::{Index, NodeId, RevisionNo, ServiceId, TaskId},
+    model::{Endpoint, Exit, RecipeStep},
     report::Report,
     signals::Meter,
     time::Timestamp,
 };
 
-use crate::scenario::Behaviour;
+use crate::{copies::Copies, scenario::Behaviour};
 
 const TIME_TO_START: Duration = Duration::from_millis(500);
 const TIME_TO_STOP: Duration = Duration::from_millis(100);
@@ -30,12 +30,16 @@ pub struct Host {
     /// Each process's upcoming state changes, in order.
     future: BTreeMap<TaskId, Vec<(Timestamp, Process)>>,
     runs: BTreeMap<TaskId, u32>,
+    copies: Copies,
+    /// The positions that have been asked for again. They are given once the catalog has changed
+    /// from this index, or reading them would wake the simulation every few seconds.
+    repeated: BTreeMap<TaskId, (Index, Observation)>,
 }
 
 impl Host {
     pub fn new(id: NodeId) -> Self {
-        let (meters, future, runs) = Default::default();
-        Self { agent: Agent::new(id, 1), cut_off_at: None, meters, future, runs }
+        let (meters, future, runs, copies, repeated) = Default::default();
+        Self { agent: Agent::new(id, 1), cut_off_at: None, meters, future, runs, copies, repeated }
     }
 
     pub fn is_cut_off(&self) -> bool {
@@ -65,6 +69,10 @@ impl Host {
             });
             !future.is_empty()
         });
+        for (task, (_, position)) in self.repeated.extract_if(.., |_, (at, _)| *at != catalog.index)
+        {
+            self.agent.observe(task, position, now);
+        }
         while let actions @ [_, ..] = &self.agent.step(now)[..] {
             actions.iter().for_each(|(task, action)| {
                 self.carry_out(*task, *action, catalog, behaviours, now)
@@ -83,10 +91,41 @@ impl Host {
     ) {
         let exited = |run, exit, output| Process::Exited { run, exit, fenced: false, output };
         match (action, self.agent.runner(task)) {
-            (Action::Check, _) => {
-                self.agent.observe(task, Observation::Checked(Ok(Findings::default())), now)
+            (Action::Check, Some(runner)) => {
+                let assignment = &runner.assignment;
+                if runner.sets_aside {
+                    self.copies.set_aside(assignment);
+                }
+                // Replicas follow a primary only if it has an address.
+                let endpoint = assignment.duty.as_ref().map(|_| Endpoint {
+                    service: assignment.service,
+                    task,
+                    address: [198, 18, 0, 0].into(),
+                    ports: BTreeMap::new(),
+                    main_port: None,
+                    hostname: None,
+                });
+                let findings = Findings { endpoint, healthcheck: None };
+                self.agent.observe(task, Observation::Checked(Ok(findings)), now)
+            }
+            (Action::Open | Action::Close, _) => self.agent.observe(task, Observation::Routed, now),
+            (Action::Replicate(step), Some(runner)) => {
+                let position = self.copies.run(&runner.assignment, step);
+                let run = self.runs.get(&task).copied().unwrap_or_default();
+                let observation = Observation::Replicated { run, result: Ok(position) };
+                match runner
+                    .report()
+                    .copy
+                    .filter(|it| step == RecipeStep::Position && it.position == position)
+                {
+                    Some(_) => drop(self.repeated.insert(task, (catalog.index, observation))),
+                    None => self.agent.observe(task, observation, now),
+                }
             }
             (Action::Start { run, .. }, Some(runner)) => {
+                if runner.assignment.duty.is_some() {
+                    self.copies.run(&runner.assignment, RecipeStep::Start);
+                }
                 let started = now + TIME_TO_START;
                 let end = end_of(&runner.assignment, catalog, behaviours)
                     .map(|(after, exit, output)| (started + after, exited(run, exit, output)));

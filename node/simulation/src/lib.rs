@@ -3,6 +3,7 @@
 //! The catalog, the planner, the agents' decisions and the policies are the real ones. Time, tasks
 //! and requests are simulated, and are the same on every run.
 
+mod copies;
 mod host;
 mod load;
 mod run;

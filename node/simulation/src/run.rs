@@ -317,11 +317,13 @@ impl<M: Modules> Run<'_, M> {
         anyhow::bail!("too much happens during this wait to simulate; use a shorter one")
     }
 
-    /// By default the node of the service's first slot.
+    /// By default the node of the service's primary, or else of its first slot.
     async fn lose(&mut self, name: Option<&str>) -> Result<()> {
         let catalog = &self.world.catalog;
         let is_connected = |node: &NodeId| !self.world.hosts[node].is_cut_off();
-        let tasks = self.service()?.tasks.values();
+        let primary = self.service()?.replication.as_ref().map(|it| it.primary);
+        let tasks =
+            self.service()?.tasks.values().filter(|it| primary.is_none_or(|slot| slot == it.slot));
         let first = tasks.filter_map(|it| Some((it.slot, it.node.filter(is_connected)?))).min();
         let id = match name {
             Some(name) => catalog.nodes.values().find(|it| it.name() == name).map(|it| it.id),

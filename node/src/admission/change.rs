@@ -7,6 +7,7 @@ use mesh_core::{
     catalog::{
         Catalog, Proposal,
         check::{self, Checked},
+        view,
     },
     codec::Since,
     ids::Index,
@@ -46,6 +47,16 @@ impl Change {
             Ok(Self { before, proposal, checked, began, checked_at })
         });
         checking.await.map_err(anyhow::Error::from)?
+    }
+
+    /// For the replicated services that it creates, revises or scales.
+    pub fn replication_warnings(&self, voters: usize) -> Vec<String> {
+        let changed = self.after().services_changed_since(&self.before).filter_map(|(old, new)| {
+            new.filter(|new| {
+                old.is_none_or(|it| (it.scale, it.target()) != (new.scale, new.target()))
+            })
+        });
+        changed.flat_map(|it| view::replication::warnings(self.after(), it, voters)).collect()
     }
 
     /// The catalog as the command would leave it.

@@ -10,7 +10,7 @@ use mesh_core::{
 use tokio::time::{Instant, timeout_at};
 
 use super::{Admission, facts::copies, volumes::choice};
-use crate::catalog::{WriteError, write_deadline};
+use crate::catalog::{WriteError, proposal, write_deadline};
 
 /// New slots may have volumes on the nodes already. Those are recorded first, so that the slots'
 /// tasks are placed with their data.
@@ -44,8 +44,11 @@ pub async fn scale(
     copies.found.retain(|it| found.contains(&(it.name.clone(), it.node)));
 
     let deadline = Instant::now() + time_left;
-    let warnings = choice::record(admission, &catalog, &copies, deadline).await?;
-    let changed = admission.write_by(deadline, Command::Scale(scaled)).await?;
+    let mut warnings = choice::record(admission, &catalog, &copies, deadline).await?;
+    let catalog = replica.fresh(deadline).await?;
+    let change = admission.check(&catalog, proposal(Command::Scale(scaled))).await?;
+    warnings.extend(change.replication_warnings(replica.voters().len()));
+    let changed = admission.commit(&change, deadline).await?;
     Ok(Changed { warnings: [warnings, changed.warnings].concat(), ..changed })
 }
 

@@ -145,14 +145,20 @@ impl AgentActor {
         let Some(driver) = self.drivers.get(&task) else { return };
         driver.send_modify(|input| match (action, self.agent.runner(task)) {
             (Action::Check, Some(runner)) => {
-                (input.assignment, input.checks) = (runner.assignment.clone(), input.checks + 1)
+                (input.assignment, input.checks) = (runner.assignment.clone(), input.checks + 1);
+                input.sets_aside = runner.sets_aside;
+            }
+            (Action::Replicate(step), Some(runner)) => {
+                input.assignment = runner.assignment.clone();
+                input.recipe_step = (input.recipe_step.0 + 1, step);
             }
             (Action::Remember, Some(runner)) => input.memo = Arc::new(runner.clone()),
             (Action::Open | Action::Close, Some(runner)) => {
                 (input.assignment, input.pid) = (runner.assignment.clone(), runner.report().pid);
                 input.gate = (input.gate.0 + 1, action == Action::Open);
             }
-            (Action::Check | Action::Remember | Action::Open | Action::Close, None) => {}
+            (Action::Check | Action::Remember | Action::Open | Action::Close, None)
+            | (Action::Replicate(_), None) => {}
             (Action::Start { run, lease }, _) => {
                 (input.desired.run, input.desired.lease) = (run, lease)
             }

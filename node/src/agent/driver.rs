@@ -3,16 +3,20 @@
 use std::{collections::BTreeSet, future::pending, sync::Arc, time::Duration};
 
 use actix::{Message, Recipient};
+use anyhow::{Context, Result};
 use futures::future::LocalBoxFuture;
 use mesh_core::{
     agent::{Assignment, Findings, Observation, Process, Runner},
     codec,
     ids::TaskId,
-    model::Exit,
+    model::{Exit, Intent, RecipeStep},
 };
 use mesh_engine::{Engine, RETRY_PAUSE};
-use mesh_keeper::{cgroup, client::Connection, engine::containers};
-use mesh_wire::keeper::{DesiredState, EngineAddress, KeeperMessage, Workload};
+use mesh_keeper::{cgroup, client::Connection, engine::containers, session::Session};
+use mesh_wire::{
+    keeper::{DesiredState, EngineAddress, KeeperMessage, Workload},
+    session::Invocation,
+};
 use tokio::{
     sync::watch,
     task::spawn_blocking,
@@ -20,13 +24,15 @@ use tokio::{
 };
 
 use super::{
-    executor::PortLock,
+    executor::{Executor, PortLock},
     host::Host,
-    prepare::{self, Prepared},
+    prepare, recipe,
     side_commands::{self, SideCommands},
+    volumes,
 };
 use crate::traffic::drain;
 
+pub const NOT_RUNNING: &str = "the task is not running";
 /// The minimum drain time for connections that a task accepted at the very end of its drain.
 const LAST_DRAIN: Duration = Duration::from_secs(1);
 
@@ -42,6 +48,10 @@ pub struct DriverInput {
     /// How many checks and probes have been asked for.
     pub checks: u32,
     pub probes: u32,
+    /// The next check is to set the task's volumes aside.
+    pub sets_aside: bool,
+    /// How many recipe steps have been asked for, and the last one.
+    pub recipe_step: (u64, RecipeStep),
     /// How often the gate has been turned, and whether it was last opened.
     pub gate: (u32, bool),
     /// The PID of the current run.
@@ -60,6 +70,8 @@ impl DriverInput {
             memo: Arc::new(runner.clone()),
             checks: 0,
             probes: 0,
+            sets_aside: false,
+            recipe_step: (0, RecipeStep::Position),
             gate: (0, false),
             pid: None,
             side_commands: Arc::default(),
@@ -69,6 +81,23 @@ impl DriverInput {
 
     pub fn workload(&self) -> Option<&Workload> {
         self.desired.launch.as_ref().map(|launch| &launch.workload)
+    }
+
+    /// Starts a command that ends with the current run.
+    pub async fn start_beside(
+        &self,
+        executor: &dyn Executor,
+        invocation: Invocation,
+    ) -> Result<Session> {
+        let workload = self.workload().context(NOT_RUNNING)?;
+        let start = executor.start_session(workload, invocation);
+        match workload {
+            Workload::Process(_) => {
+                self.side_commands.start(self.desired.run, start).await.context(NOT_RUNNING)?
+            }
+            // A container's commands end with it, and a hung engine must not delay its exit report.
+            Workload::Container { .. } => start.await,
+        }
     }
 }
 
@@ -95,6 +124,7 @@ impl Driver {
         // A check or a probe. Either may take long, and the task may be stopped meanwhile.
         let mut check_or_probe: Option<LocalBoxFuture<Observation>> = None;
         let mut routing: Option<LocalBoxFuture<Observation>> = None;
+        let mut replication: Option<LocalBoxFuture<Observation>> = None;
         let mut inspection: Option<LocalBoxFuture<Observation>> = None;
         if let Some(Workload::Container { engine, id }) = done.workload() {
             inspection =
@@ -109,9 +139,13 @@ impl Driver {
                         self.send_to_keeper(&wanted, wanted.desired.run > done.desired.run).await;
                     }
                     if wanted.checks > done.checks {
-                        check_or_probe = Some(self.check(&wanted.assignment, &progress));
+                        check_or_probe = Some(self.check(&wanted, &progress));
                     } else if wanted.probes > done.probes {
                         check_or_probe = Some(Box::pin(probe(self.host.clone(), wanted.clone())));
+                    }
+                    if wanted.recipe_step != done.recipe_step {
+                        let (host, (_, step)) = (self.host.clone(), wanted.recipe_step);
+                        replication = Some(Box::pin(recipe::replicate(host, wanted.clone(), step)));
                     }
                     if wanted.gate != done.gate {
                         routing = Some(Box::pin(set_gate(self.host.clone(), wanted.clone())));
@@ -129,9 +163,10 @@ impl Driver {
                 observation = finish(&mut check_or_probe) => self.observe(observation).await,
                 observation = finish(&mut inspection) => self.observe(observation).await,
                 observation = finish(&mut routing) => self.observe(observation).await,
+                observation = finish(&mut replication) => self.observe(observation).await,
             }
         }
-        drop((check_or_probe, routing, inspection));
+        drop((check_or_probe, routing, replication, inspection));
         self.host.router.offers.set(self.task, None);
         if let Some(keeper) = self.keeper {
             keeper.closed().await;
@@ -179,14 +214,21 @@ impl Driver {
 
     fn check(
         &self,
-        assignment: &Assignment,
+        wanted: &DriverInput,
         progress: &watch::Sender<String>,
     ) -> LocalBoxFuture<'static, Observation> {
-        let (assignment, progress) = (assignment.clone(), progress.clone());
+        let (assignment, progress) = (wanted.assignment.clone(), progress.clone());
+        let (host, sets_aside) = (self.host.clone(), wanted.sets_aside);
         let preparing = prepare::prepare(self.host.clone(), assignment.clone(), false, progress);
         let (input, agent) = (self.input.clone(), self.agent.clone());
         Box::pin(async move {
-            let prepared = preparing.await.and_then(Prepared::within_bounds);
+            let preparing = async {
+                if sets_aside {
+                    volumes::set_aside(&host, &assignment).await?;
+                }
+                preparing.await?.within_bounds()
+            };
+            let prepared = preparing.await;
             // Report the volumes first, so that no report shows the task running without them.
             if let Ok(Workload::Container { engine, id }) =
                 prepared.as_ref().map(|it| it.launch.workload.clone())
@@ -299,6 +341,8 @@ async fn set_gate(host: Arc<Host>, input: DriverInput) -> Observation {
     if open && assignment.template.is_networked() {
         host.router.prepare_for_container().await;
     }
+    // A copy that has stopped serving keeps running, and may serve again within moments.
+    let pid = pid.filter(|_| assignment.duty.is_none() || assignment.intent == Intent::Stop);
     let (false, Some(pid), Some(endpoint)) = (open, pid, &findings.endpoint) else {
         offers.set(assignment.task, findings.endpoint.filter(|_| open));
         offers.until_spread().await;

@@ -15,6 +15,7 @@ mod one_off_lease;
 mod pending_restore;
 mod prepare;
 mod receiver;
+pub mod recipe;
 pub mod remote_session;
 mod reporter;
 pub mod sessions;
@@ -47,7 +48,7 @@ use mesh_core::{
 };
 use mesh_keeper::session::Session;
 use mesh_os::clock;
-use mesh_wire::{keeper::Workload, peer, session::Invocation};
+use mesh_wire::{peer, session::Invocation};
 use receiver::Receiver;
 use sessions::Sessions;
 use standby::Standbys;
@@ -201,19 +202,10 @@ impl AgentHandle {
 
     /// Starts a command that ends with the current run of `task`.
     async fn start_beside(&self, task: TaskId, invocation: Invocation) -> Result<Session> {
-        const NOT_RUNNING: &str = "the task is not running";
         self.host.freezes.until_thawed(task).await;
         let input = query(&self.actor, move |it| it.input_of(task)).await;
-        let input = input.ok().flatten().context(NOT_RUNNING)?;
-        let start =
-            self.host.executor.start_session(input.workload().context(NOT_RUNNING)?, invocation);
-        match input.workload() {
-            Some(Workload::Process(_)) => {
-                input.side_commands.start(input.desired.run, start).await.context(NOT_RUNNING)?
-            }
-            // A container's commands end with it, and a hung engine must not delay its exit report.
-            _ => start.await,
-        }
+        let input = input.ok().flatten().context(driver::NOT_RUNNING)?;
+        input.start_beside(&*self.host.executor, invocation).await
     }
 
     pub async fn open_session(&self, call: peer::OpenSession) -> Result<u64> {

@@ -121,11 +121,7 @@ pub async fn probe(
         let Finished { failure, stdout, stderr } =
             run(executor, workload, &check.command, check.timeout).await;
         let failure = failure?;
-        if let Workload::Container { engine, .. } = workload
-            && let engine = Engine::at(engine)
-            && engine.ping(ENGINE_TIMEOUT).await.is_err()
-        {
-            engine.reach().await;
+        if await_engine(workload).await {
             continue;
         }
         let output = Vec::from_iter([stdout, stderr].into_iter().filter(|text| !text.is_empty()));
@@ -133,4 +129,15 @@ pub async fn probe(
         let separator = if output.is_empty() { "" } else { "\n" };
         return Some(format!("{output}{separator}(the health check {failure})"));
     }
+}
+
+/// If the task's container engine is unreachable, waits until it is back and returns true.
+pub async fn await_engine(workload: &Workload) -> bool {
+    let Workload::Container { engine, .. } = workload else { return false };
+    let engine = Engine::at(engine);
+    let is_down = engine.ping(ENGINE_TIMEOUT).await.is_err();
+    if is_down {
+        engine.reach().await;
+    }
+    is_down
 }

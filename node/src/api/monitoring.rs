@@ -23,7 +23,7 @@ use mesh_core::{
         view::backups::{self, Timetable},
     },
     model::AccessRole::Read,
-    status::{ServiceState, ServiceStatus},
+    status::{ReplicationStatus, ServiceState, ServiceStatus, TaskStatus},
 };
 use mesh_os::{clock, data_dir::DataDir};
 use mesh_wire::peer::Inspect;
@@ -228,6 +228,44 @@ impl Metrics {
         self.each("meshnode_standby_behind", help, behind);
     }
 
+    fn describe_replication(&mut self, services: &[ServiceStatus]) {
+        let labels = |it: &ServiceStatus| {
+            vec![("project", it.project.clone()), ("service", it.name.clone())]
+        };
+        let replicated = || services.iter().filter_map(|it| Some((it, it.replication.as_ref()?)));
+        let of_services = |figure: fn(&ReplicationStatus) -> u64| {
+            replicated().map(move |(service, it)| (labels(service), figure(it)))
+        };
+        self.each(
+            "meshnode_replication_term",
+            "Grows with each election",
+            of_services(|it| it.term),
+        );
+        self.each(
+            "meshnode_replication_protected",
+            "Whether a replica could take over from the primary",
+            of_services(|it| it.protected.into()),
+        );
+        let of_slots = |figure: fn(&TaskStatus) -> Option<u64>| {
+            replicated().flat_map(move |(service, _)| {
+                // A slot's newest task replaces any that it has left on a lost node.
+                let current = service.tasks.iter().filter(|it| it.role.is_none());
+                current.filter_map(move |task| {
+                    let slot = vec![("slot", task.slot.to_string())];
+                    Some(([labels(service), slot].concat(), figure(task)?))
+                })
+            })
+        };
+        let primaries = of_slots(|it| it.primary.map(u64::from));
+        self.each("meshnode_replication_primary", "Whether a slot is the primary", primaries);
+        let lags = of_slots(|it| *it.lag_bytes);
+        self.each(
+            "meshnode_replication_lag_bytes",
+            "How far a replica is behind the primary",
+            lags,
+        );
+    }
+
     fn describe_services(&mut self, services: &[ServiceStatus]) {
         let labels = |it: &ServiceStatus| {
             vec![("project", it.project.clone()), ("service", it.name.clone())]
@@ -284,6 +322,7 @@ pub async fn metrics(
     metrics.describe_node(&reader, &membership, &data);
     metrics.describe_process();
     metrics.describe_services(&services);
+    metrics.describe_replication(&services);
     if reader.replica.leads_a_quorum() {
         metrics.describe_backups(&catalog);
         metrics.describe_standbys(&catalog, &read_statuses(&reader.net, &catalog, None).await);

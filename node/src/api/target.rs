@@ -58,7 +58,7 @@ impl Target {
         }
     }
 
-    /// The task to run a command in, with its node: the lowest slot's, and a primary if possible.
+    /// The task to run a command in, with its node: a database's primary, or the lowest slot's.
     pub fn running_task<'a>(&self, catalog: &'a Catalog) -> Option<(&'a Task, NodeId)> {
         let tasks = catalog.services[&self.service].tasks.values().filter(|it| {
             self.covers(it.slot, it.id) && it.intent != Intent::Prepare && it.end.is_none()
@@ -66,7 +66,8 @@ impl Target {
         let reachable = tasks.filter_map(|task| {
             Some((task, catalog.nodes.get(&task.node?).filter(|node| !node.is_lost())?.id))
         });
-        reachable.min_by_key(|(task, _)| (!task.is(Role::Primary), task.slot))
+        let primary = catalog.services[&self.service].replication.as_ref().map(|it| it.primary);
+        reachable.min_by_key(|(it, _)| (!it.is(Role::Primary), Some(it.slot) != primary, it.slot))
     }
 
     pub fn covers(&self, slot: SlotNo, task: TaskId) -> bool {

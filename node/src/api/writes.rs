@@ -9,7 +9,7 @@ use axum::{
 use mesh_api::{Changed, FailureKind, REQUEST_ID, Remove};
 use mesh_core::{
     catalog::{Command, Options, ServiceCommand},
-    ids::{RevisionNo, TaskId},
+    ids::{RevisionNo, SlotNo, TaskId},
     model::AccessRole::{Admin, Deploy},
 };
 use serde::Deserialize;
@@ -66,6 +66,14 @@ pub fn routes() -> Vec<Route> {
         )
         .query(&[("to", "integer"), ("current-secrets", "boolean"), (REQUEST_ID, "string")])
         .changes(),
+        Route::new(
+            Deploy,
+            "POST switchover/{*service}",
+            switchover,
+            "Make a replica the primary. The response's `rollout` matches the switchover's `id`",
+        )
+        .query(&[("slot", "integer"), ("force", "boolean"), (REQUEST_ID, "string")])
+        .changes(),
         Route::new(Admin, "POST tasks/{task}/stop", stop_task, "Stop a task that no slot needs")
             .changes(),
     ]
@@ -109,6 +117,25 @@ async fn trigger(
     Query(once): Query<Once>,
 ) -> Reply<Json<Changed>> {
     rollouts::trigger(&admission, &name, once.id.as_deref()).await.map(Json)
+}
+
+#[derive(Deserialize)]
+pub struct Switching {
+    slot: Option<SlotNo>,
+    #[serde(default)]
+    force: bool,
+}
+
+async fn switchover(
+    Acting(admission): Acting,
+    Path(name): Path<String>,
+    Query(Switching { slot, force }): Query<Switching>,
+    Query(once): Query<Once>,
+) -> Reply<Json<Changed>> {
+    let command = ServiceCommand::Switchover { to: slot, force };
+    rollouts::steer(&admission, &name, command, Options::default(), once.id.as_deref())
+        .await
+        .map(Json)
 }
 
 #[derive(Deserialize)]

@@ -7,6 +7,7 @@ mod catalog;
 pub mod file;
 mod job;
 pub mod rebuild;
+mod replica;
 mod retention;
 mod scheduler;
 mod verification;

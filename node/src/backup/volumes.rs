@@ -17,7 +17,10 @@ use mesh_restic::Activity;
 use mesh_wire::backup::{JobReport, Progress};
 use tokio::task::spawn_blocking;
 
-use super::worker::{Reporter, Worker};
+use super::{
+    replica,
+    worker::{Reporter, Worker},
+};
 use crate::agent::volumes::{Snapshot, Store, TooSlow, is_left_behind};
 
 /// Reports and records a result for each of `set`. Returns the snapshot, for the caller to discard.
@@ -80,6 +83,7 @@ async fn take_snapshot(
 ) -> Result<(Arc<Catalog>, Snapshot)> {
     drop(worker.cleanup.lock().await);
     let host = &worker.host;
+    replica::await_catch_up(host, &catalog, set).await?;
     let parts = Vec::from_iter(set.iter().map(|it| (it.name.clone(), it.location.clone())));
     let timeout = set.iter().map(|it| it.policy.freeze_timeout).max().unwrap_or_default();
     let (keys, report) = (Vec::from_iter(set.iter().map(Source::key)), report.clone());

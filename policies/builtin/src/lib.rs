@@ -1,12 +1,14 @@
 //! meshnode's default behaviour: what the Compose file says, and nothing more.
 
+use std::time::Duration;
+
 use mesh_policy::v2::{
-    Standby, admit, cleanup, judge, on_delete, on_duplicate, on_failure, on_node_lost, pace,
+    Standby, admit, cleanup, elect, judge, on_delete, on_duplicate, on_failure, on_node_lost, pace,
     placement, scale,
 };
 
 mesh_policy::v2::export!(on_failure, cleanup, on_delete, on_node_lost, on_duplicate, pace);
-mesh_policy::v2::export!(judge, placement, scale, admit);
+mesh_policy::v2::export!(judge, placement, scale, admit, elect);
 
 fn on_failure(question: on_failure::Question) -> on_failure::Answer {
     use on_failure::{Action, Answer};
@@ -42,12 +44,24 @@ fn on_node_lost(question: on_node_lost::Question) -> on_node_lost::Answer {
     use on_node_lost::{Answer, Reschedule};
     match (question.reschedule, question.standby()) {
         (Reschedule::Never, _) => Answer::stay("`reschedule` is never"),
+        _ if let Some(others) = question.other_replicas() => replace_replica(&question, others),
         (_, Some(standby)) => fail_over(standby),
         (Reschedule::Always, None) => Answer::reschedule("`reschedule` is always"),
         (Reschedule::Auto, None) if question.has_local_state => {
             Answer::stay("The task has data on its node")
         }
         (Reschedule::Auto, None) => Answer::reschedule("The task has no data on its node"),
+    }
+}
+
+/// A clone copies all the data, so a node gets time to reboot, unless writes are stopped meanwhile.
+fn replace_replica(question: &on_node_lost::Question, others: u64) -> on_node_lost::Answer {
+    use on_node_lost::Answer;
+    const TIME_TO_REBOOT: Duration = Duration::from_secs(600);
+    match TIME_TO_REBOOT.checked_sub(Duration::from_millis(question.lost_for_ms)) {
+        _ if others == 0 => Answer::reschedule("No other replica is left"),
+        Some(left) if !left.is_zero() => Answer::wait(left, "The replica's node may come back"),
+        _ => Answer::reschedule("The replica's node has been lost for 10 minutes"),
     }
 }
 
@@ -70,6 +84,25 @@ fn on_duplicate(question: on_duplicate::Question) -> on_duplicate::Answer {
 
 fn pace(question: pace::Question) -> pace::Answer {
     question.configured_step()
+}
+
+fn elect(question: elect::Question) -> elect::Answer {
+    use elect::{Answer, Cause};
+    // The last primary needs no rewind, but it has had its chance if it is the cause.
+    let keeps_previous = matches!(question.cause, Cause::Lost | Cause::Restarted);
+    let rank = |it: &&elect::Candidate| {
+        ((it.slot == question.previous) != keeps_previous, it.draining, it.tasks)
+    };
+    match question.candidates.iter().min_by_key(rank) {
+        None => Answer::wait(Duration::from_secs(5), "There is no candidate"),
+        Some(it) if it.slot == question.previous => {
+            Answer::promote(it.slot, "The last primary is intact")
+        }
+        Some(it) => Answer::promote(
+            it.slot,
+            format!("{} runs the fewest tasks of the candidates' nodes", it.node.name),
+        ),
+    }
 }
 
 // These four change nothing, so a node calls them only to compare with a shadow policy.
@@ -157,6 +190,17 @@ mod tests {
         assert_eq!(action(copy, "29999"), Action::Stay);
         assert_eq!(action(copy, "null"), Action::Stay);
         assert_eq!(action("", "30000"), Action::Stay);
+    }
+
+    #[test]
+    fn the_idlest_node_is_elected_and_the_last_primary_only_if_it_was_not_at_fault() {
+        use elect::{Candidate, Cause, Question};
+        let slot = |cause| {
+            let candidate = |(slot, tasks)| Candidate { slot, tasks, ..Candidate::default() };
+            let candidates = [(1, 5), (2, 9), (3, 7)].map(candidate).into();
+            elect(Question { cause, previous: 1, candidates, ..Question::default() }).slot
+        };
+        assert_eq!([slot(Cause::Lost), slot(Cause::Unhealthy)], [Some(1), Some(3)]);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::v2::{Bucket, Context, Traffic, judge, on_delete, on_node_lost, pace, scale};
+use crate::v2::{Bucket, Context, Traffic, elect, judge, on_delete, on_node_lost, pace, scale};
 
 impl on_node_lost::Answer {
     pub fn reschedule(reason: impl Into<String>) -> Self {
@@ -75,6 +75,16 @@ impl scale::Answer {
 
     pub fn hold(reason: impl Into<String>) -> Self {
         Self::new(scale::Action::Hold, reason)
+    }
+}
+
+impl elect::Answer {
+    pub fn promote(slot: u32, reason: impl Into<String>) -> Self {
+        Self { slot: Some(slot), ..Self::new(elect::Action::Promote, reason) }
+    }
+
+    pub fn wait(time: Duration, reason: impl Into<String>) -> Self {
+        Self { seconds: Some(time.as_secs_f64()), ..Self::new(elect::Action::Wait, reason) }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The standby copies that `on-node-lost` is told of, in `context.extra`.
+//! The standby copies and the replicas that `on-node-lost` is told of, in `context.extra`.
 
 use std::time::Duration;
 
@@ -23,6 +23,13 @@ pub struct StandbyCopy {
 }
 
 impl Question {
+    /// For a replica that could be cloned on another node, which `reschedule` does: how many other
+    /// replicas are left to acknowledge commits.
+    pub fn other_replicas(&self) -> Option<u64> {
+        let extra: Value = serde_json::from_str(&self.context.extra).ok()?;
+        extra["replica"]["others"].as_u64()
+    }
+
     /// `None` if the task's volumes have no standby.
     pub fn standby(&self) -> Option<Standby> {
         let extra: Value = serde_json::from_str(&self.context.extra).ok()?;

@@ -1,4 +1,4 @@
-//! The ten hooks of the contract `mesh:policy@2.0.0`.
+//! The hooks of the contract `mesh:policy@2.0.0`.
 //!
 //! ```
 //! use mesh_policy::v2::judge::{Action, Answer, Question};

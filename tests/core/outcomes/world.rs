@@ -230,6 +230,7 @@ impl World {
             exit: None,
             progress: None,
             image_volumes: Default::default(),
+            copy: Default::default(),
         }
     }
 }

@@ -6,7 +6,7 @@ use mesh_api::{
     client::{Client, escape},
 };
 use mesh_core::{
-    model::{RolloutState, Run},
+    model::{CopyState, RolloutState, Run},
     status::{RolloutStatus, ScheduleStatus, ServiceStatus, TaskStatus},
     text,
     time::Timestamp,
@@ -120,15 +120,24 @@ const TASK_COLUMNS: [Column<TaskStatus>; 9] = [
     ("TASK", |it| it.id.to_string()),
     ("NODE", |it| or_dash(it.node.as_ref())),
     ("REVISION", |it| it.revision.to_string()),
-    ("STATE", |it| match &it.role {
-        Some(role) => format!("{} ({role})", it.state),
-        None => it.state.to_string(),
-    }),
+    ("STATE", describe_task_state),
     ("PID", |it| or_dash(it.pid)),
     ("RESTARTS", |it| it.restarts.to_string()),
     ("IMAGE/CMD", |it| output::brief(&it.runs)),
     ("LAST FAILURE", |it| it.error.clone().unwrap_or_default()),
 ];
+
+fn describe_task_state(task: &TaskStatus) -> String {
+    let copy = match (*task.primary, *task.copy, *task.lag_bytes) {
+        (Some(true), ..) => Some("primary".into()),
+        (_, Some(CopyState::Following | CopyState::CatchingUp), Some(lag)) => {
+            Some(format!("replica, {} behind", text::bytes(lag)))
+        }
+        (_, state, _) => state.map(|it| format!("replica, {it}")),
+    };
+    let notes = Vec::from_iter(task.role.clone().into_iter().chain(copy)).join(", ");
+    if notes.is_empty() { task.state.to_string() } else { format!("{} ({notes})", task.state) }
+}
 
 async fn inspect(client: &Client, target: &str) -> Result<()> {
     let found: serde_json::Value = client.get(&format!("services/{}", escape(target))).await?;

@@ -80,6 +80,7 @@ fn fill_in(template: &str, hook: Hook) -> String {
         Hook::Admit => Action::Allow,
         Hook::OnNodeLost => Action::Reschedule,
         Hook::OnDuplicate => Action::KeepReplacement,
+        Hook::Elect => Action::Promote,
         _ => hook.fallback().unwrap_or(Action::Place),
     };
     // A component must set every required field. In Python it must set the optional ones too.
@@ -87,6 +88,12 @@ fn fill_in(template: &str, hook: Hook) -> String {
         Hook::Pace => {
             (", slots=1, seconds=None".into(), ", slots: 1", r#", "slots": 1"#, r#", \"slots\": 1"#)
         }
+        Hook::Elect => (
+            ", slot=question.candidates[0].slot, seconds=None".into(),
+            ", slot: question.candidates[0].slot",
+            r#", "slot": q.Candidates[0].Slot"#,
+            r#", \"slot\": %lu"#,
+        ),
         Hook::Placement => (", node=None, nodes=[]".into(), ", nodes: []", "", ""),
         _ => (
             String::from_iter(hook.answer_fields().iter().map(|it| format!(", {it}=None"))),
@@ -97,7 +104,17 @@ fn fill_in(template: &str, hook: Hook) -> String {
     };
     let rust = match hook {
         Hook::Pace => "Answer { slots: Some(1), ..Answer::new(Action::Advance, reason) }".into(),
+        Hook::Elect => "let slot = question.candidates.first().map(|it| it.slot);\n    \
+                        Answer { slot, ..Answer::new(Action::Promote, reason) }"
+            .into(),
         _ => format!("Answer::new(Action::{action:?}, reason)"),
+    };
+    let (go_fields, c_arguments) = match hook {
+        Hook::Elect => (
+            "\n\tCandidates []struct {\n\t\tSlot uint32 `json:\"slot\"`\n\t} `json:\"candidates\"`",
+            r#", number_in_first(&q, "candidates", "slot")"#,
+        ),
+        _ => ("", ""),
     };
     let (word, name) = (hook.word(), format!("{hook:?}"));
     let values = [
@@ -112,6 +129,8 @@ fn fill_in(template: &str, hook: Hook) -> String {
         ("{json}", json),
         ("{go}", go),
         ("{c}", c),
+        ("{go fields}", go_fields),
+        ("{c arguments}", c_arguments),
     ];
     values.into_iter().fold(template.into(), |text, (name, value)| text.replace(name, value))
 }
@@ -138,8 +157,11 @@ pub fn write(language: Language, hook: Option<Hook>, directory: &Path) -> Result
         fs::set_permissions(directory.join("build"), fs::Permissions::from_mode(0o755))
     };
     write().with_context(|| format!("cannot write to {shown}"))?;
-    let (question, hook) =
-        hook.map_or((r#"{"failed": 2, "total": 6}"#, Hook::OnFailure), |it| ("{}", it));
+    let (question, hook) = match hook {
+        None => (r#"{"failed": 2, "total": 6}"#, Hook::OnFailure),
+        Some(Hook::Elect) => (r#"{"candidates": [{"slot": 2}]}"#, Hook::Elect),
+        Some(hook) => ("{}", hook),
+    };
     say(format_args!(
         "created {shown}. Install the tools listed in its `build` script, then run:\n  \
          {shown}/build\n  echo '{question}' | meshnode policy run {shown}/policy.wasm {hook}"

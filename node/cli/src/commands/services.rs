@@ -1,4 +1,4 @@
-//! Commands that change running services: `scale`, `suspend`, `rebalance` and `rm`.
+//! Commands that change running services: `scale`, `suspend`, `switchover`, `rm` and others.
 
 use std::{collections::BTreeMap, io::IsTerminal};
 
@@ -9,6 +9,7 @@ use mesh_api::{
 };
 use mesh_core::{
     catalog::{Effect, Submission},
+    ids::{Index, SlotNo},
     status::{Goal, ServiceState},
 };
 
@@ -74,6 +75,20 @@ pub enum Command {
         #[command(flatten)]
         wait: WaitOptions,
     },
+    /// Make a replica the primary of a replicated service, and wait for that
+    Switchover {
+        service: String,
+        /// The slot to promote [default: the one that the `elect` policy chooses]
+        #[arg(value_parser = flags::slot)]
+        slot: Option<SlotNo>,
+        /// If no copy is known to have every commit, promote one anyway; `why` says what is at risk
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        once: Once,
+        #[command(flatten)]
+        wait: WaitOptions,
+    },
     /// Inspect, pause, resume and undo rollouts
     #[command(subcommand)]
     Rollout(rollout::Rollout),
@@ -94,7 +109,15 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
         Command::Scale { counts, wait } => scale(client, counts.into_iter().collect(), &wait).await,
         Command::Suspend(several) => suspend(client, "suspend", several).await,
         Command::Resume(several) => suspend(client, "resume", several).await,
-        Command::Trigger { service, once, wait } => trigger(client, &service, once, &wait).await,
+        Command::Trigger { service, once, wait } => {
+            let path = format!("trigger/{}", escape(&service));
+            change_once(client, &path, once, &wait, Goal::Run).await
+        }
+        Command::Switchover { service, slot, force, once, wait } => {
+            let slot = slot.map(|it| format!("&slot={it}")).unwrap_or_default();
+            let path = format!("switchover/{}?force={force}{slot}", escape(&service));
+            change_once(client, &path, once, &wait, Goal::Switchover).await
+        }
         Command::Rollout(command) => rollout::run(client, command).await,
         Command::Rebalance { service, wait } => rebalance(client, service, &wait).await,
         Command::Rm(options) => remove(client, options).await,
@@ -128,12 +151,18 @@ async fn suspend(client: &Client, action: &str, several: Several) -> Result<Exit
     waiter.wait(client, changed.services.iter().map(watch)).await
 }
 
-async fn trigger(client: &Client, service: &str, once: Once, wait: &WaitOptions) -> Result<Exit> {
+/// `goal` gets the id by which the command's outcome is recorded.
+async fn change_once(
+    client: &Client,
+    path: &str,
+    once: Once,
+    wait: &WaitOptions,
+    goal: fn(Index) -> Goal,
+) -> Result<Exit> {
     let mut waiter = Waiter::new(wait)?;
-    let changed = once.change(client, &format!("trigger/{}", escape(service))).await?;
+    let changed = once.change(client, path).await?;
     output::show(&changed, |_| {});
-    let watch = |it: &Submission| Watch::of(it, Goal::Run(it.rollout));
-    waiter.wait(client, changed.services.iter().map(watch)).await
+    waiter.wait(client, changed.services.iter().map(|it| Watch::of(it, goal(it.rollout)))).await
 }
 
 async fn rebalance(client: &Client, service: Option<String>, wait: &WaitOptions) -> Result<Exit> {

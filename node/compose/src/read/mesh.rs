@@ -8,7 +8,7 @@ use mesh_core::{
     },
 };
 
-use super::{context::Context, ingress, schedule};
+use super::{context::Context, ingress, replication, schedule};
 use crate::{
     MAX_MODULE_BYTES, PolicyFile,
     error::Result,
@@ -40,6 +40,7 @@ pub(super) fn read(cx: &mut Context, fields: &mut Fields, spec: &mut ServiceSpec
         Ok(node.each(path)?.into_iter().collect())
     })?;
     fields.set("singleton", &mut template.singleton, Node::boolean)?;
+    *template.recipe = fields.get("replication", replication::read)?;
     fields.set("ingress", &mut *template.networking.ingress, |node| {
         node.each(|rule| ingress::read_rule(cx, rule))
     })?;

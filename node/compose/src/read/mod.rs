@@ -11,6 +11,7 @@ mod ingress;
 mod mesh;
 mod mounts;
 mod network;
+mod replication;
 mod schedule;
 mod service;
 mod sidecar;

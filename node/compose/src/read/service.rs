@@ -10,7 +10,9 @@ use mesh_core::{
     },
 };
 
-use super::{container, context::Context, deploy, files, mesh, mounts, network, schedule, swarm};
+use super::{
+    container, context::Context, deploy, files, mesh, mounts, network, replication, schedule, swarm,
+};
 use crate::{
     error::Result,
     fields::{Fields, unknown},
@@ -61,6 +63,7 @@ pub(super) fn read(cx: &mut Context, name: &str, node: &Node) -> Result<ServiceS
              the host",
         ));
     }
+    replication::complete(node, &mut spec);
     schedule::complete(node, &mut spec, &mut cx.warnings)?;
     cx.warnings.extend(swarm::warnings(node, &spec));
     spec.scale

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use super::Duty;
 use crate::{
     catalog::{Catalog, state, view::standby},
     codec::Since,
@@ -36,6 +37,8 @@ pub struct Assignment {
     pub main: Since<2, Option<TaskId>>,
     /// It uses a volume that may fail over.
     pub may_fail_over: Since<3, bool>,
+    /// For a copy of a replicated service.
+    pub duty: Since<3, Option<Duty>>,
 }
 
 /// Whether the catalog still has a use for a task.
@@ -83,12 +86,13 @@ impl Assignment {
             drain_timeout: service.settings.drain_timeout,
             is_one_off: Since(false),
             main: Since(None),
+            duty: Since(None),
         }
     }
 
     /// Whether the task may run only while its node has a lease.
     pub fn needs_lease(&self) -> bool {
-        self.template.singleton || *self.may_fail_over
+        self.template.singleton || *self.may_fail_over || self.duty.iter().any(Duty::needs_lease)
     }
 
     /// Runs `command`, unless that is empty, without a replica's ports, ingress rules and hooks.
@@ -107,6 +111,7 @@ impl Assignment {
         networking.expose = networking.targets().collect();
         (networking.ports, networking.ingress, template.post_start, template.pre_stop) =
             Default::default();
+        *template.recipe = None;
         let assignment = Self::new(catalog, service, task, slot, revision);
         let main = Since(state::main_task(catalog, service, &template, slot).map(|it| it.id));
         Some(Self { template: Arc::new(template), is_one_off: Since(true), main, ..assignment })
@@ -124,6 +129,7 @@ impl Assignment {
         let mut template = service.template(revision).as_deployed();
         (template.command, template.mounts) = (command, mounts);
         (template.networking, template.post_start, template.pre_stop) = Default::default();
+        *template.recipe = None;
         if let Some(container) = template.container_mut() {
             (container.network_mode, container.sidecar) = (NetworkMode::None, Since(None));
         }
@@ -152,6 +158,7 @@ impl Assignment {
         let assignment = |task: &Task| Self {
             intent: task.intent,
             main: task.main,
+            duty: Since(Duty::of(catalog, service, task)),
             standing: match task.role {
                 _ if task.end.is_some() => Disposition::Finished,
                 Role::Primary | Role::Candidate => Disposition::Wanted,

@@ -29,6 +29,11 @@ impl Health {
         }
     }
 
+    /// For a copy that is not serving. Its database may be down, so it is not probed.
+    pub fn paused(now: Timestamp) -> Self {
+        Self { healthy_since: None, ..Self::new(None, now) }
+    }
+
     /// Records a probe's result, and returns whether the task is now unhealthy.
     ///
     /// Until it is first healthy, a task is probed early and often, so that a rollout can proceed

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     codec,
-    model::{Endpoint, Exit, Healthcheck},
+    model::{Endpoint, Exit, Healthcheck, Position, RecipeStep},
     time::Timestamp,
 };
 
@@ -20,6 +20,8 @@ pub enum Action {
     Probe {
         run: u32,
     },
+    /// Run a recipe's command for the task's duty, and then its `position` command.
+    Replicate(RecipeStep),
     /// The keeper must end the task by then. `None` lifts that limit.
     SetLease(Option<Timestamp>),
     /// Have every node route connections to the task.
@@ -47,6 +49,11 @@ pub enum Observation {
         run: u32,
         passed: bool,
         output: String,
+    },
+    /// The result of [`Action::Replicate`]. The error completes "the task …".
+    Replicated {
+        run: u32,
+        result: Result<Position, String>,
     },
 }
 

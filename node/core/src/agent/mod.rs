@@ -4,11 +4,13 @@
 //! [`Agent::step`] for the actions to take. All times are on the node's own monotonic clock.
 
 mod assignment;
+mod duty;
 mod gate;
 mod health;
 mod inherited;
 mod messages;
 mod phase;
+mod replicator;
 mod restart;
 mod runner;
 mod withdrawal;
@@ -19,6 +21,7 @@ use std::{
 };
 
 pub use assignment::{Assignment, Disposition};
+pub use duty::Duty;
 pub use messages::{Action, Findings, Observation, Process};
 pub use runner::{Runner, Stamp};
 

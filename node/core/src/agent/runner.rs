@@ -5,13 +5,21 @@ use std::{collections::BTreeSet, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Action, Assignment, Disposition, Findings, Observation, Process, gate::Gate, health::Health,
-    phase::Phase, restart,
+    Action, Assignment, Disposition, Findings, Observation, Process,
+    duty::Next,
+    gate::Gate,
+    health::Health,
+    phase::Phase,
+    replicator::{Due, Replicator},
+    restart,
 };
 use crate::{
     codec,
     ids::{Index, MeshId, TaskId},
-    model::{Endpoint, Exit, Failure, Intent, RestartCondition, TaskState},
+    model::{
+        CopyReport, CopyState, Endpoint, Exit, Failure, Intent, Position, RestartCondition,
+        TaskState,
+    },
     policy::Cause,
     report::TaskReport,
     text,
@@ -53,8 +61,19 @@ pub struct Runner {
     lease: Option<Timestamp>,
     #[serde(rename = "released")]
     freed: bool,
-    /// The main task has restarted, so this sidecar must join its new network namespace.
+    /// It restarts through no fault of its own: a sidecar, to join its main task's new network
+    /// namespace, or a copy, to have its volumes set aside.
     must_rejoin: codec::Since<2, bool>,
+    /// A replicated task is probed and gets connections only while this is set.
+    is_serving: codec::Since<3, bool>,
+    #[serde(skip)]
+    replicator: Replicator,
+    /// Its volumes are to be set aside before its next run.
+    #[serde(skip)]
+    pub sets_aside: bool,
+    /// The assignment is from this daemon's catalog, and not from the memo of an earlier one.
+    #[serde(skip)]
+    is_current: bool,
     #[serde(skip)]
     progress: Option<String>,
     #[serde(skip)]
@@ -94,6 +113,10 @@ impl Runner {
             lease: None,
             freed: false,
             must_rejoin: Default::default(),
+            is_serving: Default::default(),
+            replicator: Replicator::default(),
+            sets_aside: false,
+            is_current: true,
             wake_at: None,
             hold: None,
             remembered: None,
@@ -110,15 +133,16 @@ impl Runner {
         }
         // A restored catalog may be behind, and a stop is never undone.
         assignment.intent = assignment.intent.max(self.assignment.intent);
-        (self.assignment, self.stamp) = (assignment, stamp);
+        (self.assignment, self.stamp, self.is_current) = (assignment, stamp, true);
     }
 
     /// Picks up after a daemon that died with work in flight.
     pub(super) fn resume(&mut self, process: Process, now: Timestamp) {
         self.observe(Observation::Process(process), now);
+        let is_probed = self.findings.healthcheck.is_some() && !self.is_paused();
         match &mut self.phase {
             Phase::Checking | Phase::Launching => self.phase = Phase::Unchecked,
-            Phase::Running { health, .. } if self.findings.healthcheck.is_some() => {
+            Phase::Running { health, .. } if is_probed => {
                 health.next_probe = Some(now);
             }
             Phase::Stopping { .. } => self.owes_stop = true,
@@ -186,10 +210,33 @@ impl Runner {
                 Phase::Checking => self.progress.clone(),
                 Phase::Ready => self.hold.clone(),
                 Phase::PostStart { .. } => Some("running its `post_start` hook".into()),
+                Phase::Running { .. } if self.is_copying() => {
+                    Some("copying the primary's data".into())
+                }
                 _ => None,
             },
             image_volumes: codec::Since(self.image_volumes.clone()),
+            copy: codec::Since(self.copy_report()),
         }
+    }
+
+    fn copy_report(&self) -> Option<CopyReport> {
+        let (template, Replicator { position, done, .. }) =
+            (&self.assignment.template, &self.replicator);
+        let position =
+            position.filter(|_| matches!(self.phase, Phase::Running { .. }) && !self.sets_aside)?;
+        let port = template.recipe.as_ref()?.port_in(template);
+        let address =
+            self.findings.endpoint.as_ref().zip(port).and_then(|(it, port)| it.socket(port));
+        Some(CopyReport { position, sequence: *done, address })
+    }
+
+    fn is_copying(&self) -> bool {
+        self.replicator.position.is_some_and(|it| it.state == CopyState::Copying)
+    }
+
+    fn is_paused(&self) -> bool {
+        self.assignment.template.recipe.is_some() && !*self.is_serving
     }
 
     pub(super) fn observe(&mut self, observation: Observation, now: Timestamp) {
@@ -206,8 +253,15 @@ impl Runner {
             (Observation::Process(process), _) if process.run() == self.runs => {
                 self.on_keeper_report(process, now);
             }
-            (Observation::Probed { run, passed, output }, _) if run == self.runs => {
+            (Observation::Probed { run, passed, output }, _)
+                if run == self.runs && !self.is_paused() =>
+            {
                 self.probed(passed, output, now)
+            }
+            (Observation::Replicated { run, result }, Phase::Running { .. })
+                if run == self.runs =>
+            {
+                self.replicated(result, now);
             }
             _ => {}
         }
@@ -223,7 +277,8 @@ impl Runner {
                 (self.phase, self.exit) = (Phase::PostStart { pid, started_at: now }, None);
             }
             Process::Running { pid, .. } if is_starting => {
-                let health = Health::new(self.findings.healthcheck.as_ref(), now);
+                (self.replicator, *self.is_serving) = Default::default();
+                let health = self.new_health(now);
                 (self.phase, self.exit) = (Phase::Running { pid, health }, None);
             }
             Process::PostStartFailed { error, output, .. } if is_starting => {
@@ -244,8 +299,15 @@ impl Runner {
         self.restart_or_end(false, Duration::ZERO, now);
     }
 
+    fn new_health(&self, now: Timestamp) -> Health {
+        match self.is_paused() {
+            true => Health::paused(now),
+            false => Health::new(self.findings.healthcheck.as_ref(), now),
+        }
+    }
+
     fn probed(&mut self, passed: bool, output: String, now: Timestamp) {
-        let (Phase::Running { pid, health }, Some(check)) =
+        let (Phase::Running { health, .. }, Some(check)) =
             (&mut self.phase, &self.findings.healthcheck)
         else {
             return;
@@ -253,12 +315,62 @@ impl Runner {
         self.probe_output = output;
         if health.record(check, passed, now) {
             let times = text::count(check.retries.max(1) as usize, "time");
-            let message = format!("failed its health check {times} in a row");
-            let stopping =
-                Phase::Stopping { pid: *pid, started_at: health.started_at, unhealthy: true };
-            self.fail(Failure::new(Cause::Unhealthy, message), now);
-            (self.phase, self.owes_stop) = (stopping, true);
+            self.stop_unhealthy(format!("failed its health check {times} in a row"), now);
         }
+    }
+
+    fn stop_unhealthy(&mut self, message: String, now: Timestamp) {
+        let Phase::Running { pid, health } = &self.phase else { return };
+        let stopping =
+            Phase::Stopping { pid: *pid, started_at: health.started_at, unhealthy: true };
+        self.fail(Failure::new(Cause::Unhealthy, message), now);
+        (self.phase, self.owes_stop) = (stopping, true);
+    }
+
+    fn replicated(&mut self, result: Result<Position, String>, now: Timestamp) {
+        let Some(duty) = &*self.assignment.duty else { return };
+        let has_given_up = self.replicator.record(result.as_ref().ok().copied(), duty, now);
+        let is_serving = self.replicator.is_serving(duty, now).unwrap_or(*self.is_serving);
+        if std::mem::replace(&mut *self.is_serving, is_serving) != is_serving
+            && let new = self.new_health(now)
+            && let Phase::Running { health, .. } = &mut self.phase
+        {
+            *health = new;
+        }
+        // A clone takes as long as it takes.
+        if self.is_copying() {
+            self.unproven_since = self.unproven_since.map(|_| now);
+        }
+        if let Some(error) = result.err().filter(|_| has_given_up) {
+            self.stop_unhealthy(error, now);
+        }
+    }
+
+    fn replicate(&mut self, now: Timestamp) -> Option<Action> {
+        let duty = self
+            .assignment
+            .duty
+            .as_ref()
+            .filter(|_| matches!(self.phase, Phase::Running { .. }))?;
+        // A duty from the memo may be outdated, unless no other copy could have taken over.
+        let may_act = match duty.needs_lease() {
+            true => self.is_current && self.lease > Some(now),
+            false => self.is_current || duty.is_primary,
+        };
+        match self.replicator.poll(duty, may_act, now) {
+            Due::Now(Next::Run(step)) => return Some(Action::Replicate(step)),
+            Due::Now(Next::SetAside) => {
+                (self.sets_aside, *self.must_rejoin) = (true, true);
+                self.wake_by(now);
+            }
+            Due::At(time) => self.wake_by(time),
+            Due::Later => {}
+        }
+        None
+    }
+
+    fn wake_by(&mut self, time: Timestamp) {
+        self.wake_at = Some(self.wake_at.map_or(time, |at| at.min(time)));
     }
 
     fn exited(&mut self, exit: Exit, fenced: bool, output: String, now: Timestamp) {
@@ -328,11 +440,14 @@ impl Runner {
             actions.push(Action::Stop);
         }
         let needs_lease = self.assignment.needs_lease();
-        let is_renewed = needs_lease && self.may_be_running() && lease > self.lease;
+        // A running task that comes to need a lease must not get one that the node held long ago.
+        let least = self.lease.unwrap_or(now + LEASE_TO_START);
+        let is_renewed = needs_lease && self.may_be_running() && lease > Some(least);
         if is_renewed || !needs_lease && self.lease.is_some() {
             self.lease = lease.filter(|_| needs_lease);
             actions.push(Action::SetLease(self.lease));
         }
+        actions.extend(self.replicate(now));
         let current = Some((self.report(), self.stamp));
         let changed = self.remembered != current;
         if changed && self.runs > 0 && !self.freed {
@@ -386,7 +501,7 @@ impl Runner {
                 if needs_lease && lease.is_none_or(|until| until < now + LEASE_TO_START) {
                     return None;
                 }
-                (self.phase, *self.must_rejoin) = (Phase::Launching, false);
+                (self.phase, *self.must_rejoin, self.sets_aside) = (Phase::Launching, false, false);
                 self.runs += 1;
                 self.probe_output.clear();
                 self.lease = lease.filter(|_| needs_lease);
@@ -419,7 +534,7 @@ impl Runner {
                 since + start_timeout
             }
         };
-        self.wake_at = Some(self.wake_at.map_or(deadline, |wake_at| wake_at.min(deadline)));
+        self.wake_by(deadline);
     }
 
     fn time_out(&mut self, now: Timestamp) {

@@ -4,6 +4,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::Duration,
 };
 
@@ -19,7 +20,7 @@ use crate::{
     ids::{Digest, Index, NodeId, RequestId, RevisionNo, ServiceId, SlotNo, StandbyId, TaskId},
     model::{
         AlertKind, Backup, Binding, ContentKind, Credential, EndedTask, EventKind, IngressSetting,
-        JobState, Message, OneOff, Profile, ReleaseNo, Rollout, ServiceSpec, Task,
+        JobState, Message, OneOff, Profile, ReleaseNo, Replication, Rollout, ServiceSpec, Task,
     },
     policy::{Decision, Hook, PolicyChoice},
     time::Timestamp,
@@ -181,8 +182,12 @@ impl Command {
     /// Whether giving it twice does the work twice: another run, another restart, or a step past
     /// the next pause. The other commands are idempotent.
     pub fn repeats_its_work(&self) -> bool {
-        use ServiceCommand::{Restart, RestartSlot, Resume};
-        matches!(self, Self::Trigger(_) | Self::Service(_, Restart | RestartSlot(_) | Resume))
+        use ServiceCommand::{Restart, RestartSlot, Resume, Switchover};
+        matches!(
+            self,
+            Self::Trigger(_)
+                | Self::Service(_, Restart | RestartSlot(_) | Resume | Switchover { to: None, .. })
+        )
     }
 
     /// Whether it can add user-supplied data. All other growth is bounded by the histories' limits.
@@ -261,9 +266,16 @@ pub enum ServiceCommand {
     Resume,
     Cancel,
     Restart,
-    Undo { to: Option<RevisionNo> },
+    Undo {
+        to: Option<RevisionNo>,
+    },
     Rebalance,
     RestartSlot(#[serde(serialize_with = "codec::needs::<2, _, _>")] SlotNo),
+    Switchover {
+        #[serde(serialize_with = "codec::needs::<3, _, _>")]
+        to: Option<SlotNo>,
+        force: bool,
+    },
 }
 
 /// A whole cascade, decided beforehand.
@@ -312,6 +324,8 @@ pub struct Changes {
     pub alerts: Since<2, BTreeMap<AlertKind, Message>>,
     /// The paths that each revision's image was reported to declare.
     pub image_volumes: Since<3, BTreeMap<RevisionNo, BTreeSet<String>>>,
+    /// The new record, or `Some(None)` to drop it.
+    pub replication: Since<3, Option<Option<Arc<Replication>>>>,
 }
 
 pub fn edits<K: Ord + Clone, V: Clone + PartialEq>(
@@ -470,6 +484,10 @@ pub enum DataCommand {
     Discard(NodeId),
     /// Makes `copy` the volume's home, if its home is still `replacing`.
     UseCopy { copy: VolumeCopy, replacing: Option<NodeId> },
+    /// From a replica's node, which keeps its files of the volume `of` as `copy`.
+    SetAside { of: String, copy: VolumeCopy },
+    /// An archive has replaced the files of a replicated service's volume.
+    Imported(VolumeCopy),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -29,6 +29,7 @@ const OPAQUE_KEYS: &[&str] = &[
     "bind",
     "unbind",
     "verify",
+    "custom",
 ];
 /// Dry runs end up in CI logs, so a value is always hidden if its name contains one of these.
 const SECRET_WORDS: &[&str] = &[
@@ -52,6 +53,7 @@ const SPELLINGS: &[(&str, &str)] = &[
     ("runtime.container.image.name", "image"),
     ("runtime.container.", ""),
     ("networking.", ""),
+    ("recipe", "replication"),
     ("update.", "update_config."),
     ("rollback.", "rollback_config."),
 ];

@@ -79,10 +79,18 @@ impl Service {
         self.revisions.values().any(|it| it.template.has_local_state())
     }
 
+    /// Whether the slot may start on another node, without what it has written so far.
+    pub fn may_leave_data(&self, slot: SlotNo) -> bool {
+        self.settings.reschedule == Reschedule::Always || self.is_expendable_replica(slot)
+    }
+
+    pub fn is_expendable_replica(&self, slot: SlotNo) -> bool {
+        self.replication.as_ref().is_some_and(|it| it.is_expendable(slot))
+    }
+
     /// The node that a task of `revision` in `slot` must run on, if there is only one.
     pub fn pin(&self, slot: SlotNo, revision: RevisionNo) -> Option<NodeId> {
-        let stays_with_data =
-            || self.settings.reschedule != Reschedule::Always && self.has_data(slot, revision);
+        let stays_with_data = || !self.may_leave_data(slot) && self.has_data(slot, revision);
         self.homes.get(&slot).copied().filter(|_| self.scale == Scale::Global || stays_with_data())
     }
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Binding, Condition, Course, EndedTask, History, JobState, Login, OneOff, PastRollout, Phase,
-    RUNS_KEPT, Rollout, RolloutConfig, RolloutState, Scale, Settings, Task, Template,
+    RUNS_KEPT, Replication, Rollout, RolloutConfig, RolloutState, Scale, Settings, Task, Template,
 };
 use crate::{
     codec::Since,
@@ -76,6 +76,7 @@ pub struct Service {
     pub replacements: Since<2, BTreeMap<SlotNo, RevisionNo>>,
     pub job: Since<2, JobState>,
     pub one_offs: Since<2, BTreeMap<TaskId, OneOff>>,
+    pub replication: Since<3, Option<Arc<Replication>>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -208,6 +208,7 @@ impl Scale {
             Self::Replicas(2..) | Self::Global if template.singleton => {
                 Err("a singleton has at most one replica".into())
             }
+            _ if template.recipe.is_some() => self.check_copies(),
             _ => Ok(()),
         }
     }
@@ -220,6 +221,7 @@ impl ServiceSpec {
         self.check_ports(RESERVED_PORTS)?;
         self.check_policies()?;
         self.check_schedule()?;
+        self.check_replication()?;
         self.settings.backups.values().try_for_each(BackupPolicy::check)?;
         self.settings.standbys.values().try_for_each(StandbyPolicy::check)?;
         self.check_ingress()

@@ -83,7 +83,7 @@ pub enum MountSource {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct NamedVolume {
-    /// It may hold [`Self::SLOT`], [`Self::NODE_ID`] and [`Self::NODE_NAME`].
+    /// It may hold [`Self::SLOT`], [`Self::REPLICA`], [`Self::NODE_ID`] and [`Self::NODE_NAME`].
     pub name: String,
     /// It must exist already.
     pub external: bool,
@@ -96,6 +96,9 @@ pub struct NamedVolume {
 
 impl NamedVolume {
     pub const SLOT: &str = "{{.Task.Slot}}";
+    /// Nothing in the first slot, which so keeps its volume when replication is added or removed.
+    /// `.2` in the second, and so on.
+    pub const REPLICA: &str = "{{.Replica}}";
     pub const NODE_ID: &str = "{{.Node.ID}}";
     pub const NODE_NAME: &str = "{{.Node.Hostname}}";
 
@@ -105,12 +108,21 @@ impl NamedVolume {
 
     /// Its name in `slot`, with the placeholders for a node left in.
     pub fn name_in(&self, slot: SlotNo) -> String {
-        self.name.replace(Self::SLOT, &slot.to_string())
+        self.with_slot(&slot.to_string())
     }
 
     pub fn name_for(&self, slot: &str, node_id: &str, node_name: &str) -> String {
-        let name = self.name.replace(Self::SLOT, slot);
-        name.replace(Self::NODE_ID, node_id).replace(Self::NODE_NAME, node_name)
+        self.with_slot(slot).replace(Self::NODE_ID, node_id).replace(Self::NODE_NAME, node_name)
+    }
+
+    fn with_slot(&self, slot: &str) -> String {
+        let suffix = if slot == "1" { String::new() } else { format!(".{slot}") };
+        self.name.replace(Self::SLOT, slot).replace(Self::REPLICA, &suffix)
+    }
+
+    /// Whether each slot has its own, on whichever node it runs.
+    pub fn is_per_slot(&self) -> bool {
+        !self.is_fixed() && !self.name_in(1).contains("{{")
     }
 
     /// Whether the volume may be something other than a plain local directory.

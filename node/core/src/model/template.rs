@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Container, File, ImageVolumes, Mount, MountSource, NamedVolume, NetworkMode, Networking,
-    Placement, Port, PortMode, Resources, Sidecar,
+    Placement, Port, PortMode, Recipe, Resources, Sidecar,
 };
 use crate::{
     codec::{self, Since},
@@ -52,6 +52,9 @@ pub struct Template {
     #[serde(skip_serializing_if = "codec::is_json")]
     #[schemars(skip)]
     pub image_volumes: Since<3, ImageVolumes>,
+    /// From `x-mesh.replication`.
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub recipe: Since<3, Option<Recipe>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -289,6 +292,7 @@ impl Template {
             pre_stop,
             open_files,
             image_volumes: _,
+            recipe,
         } = self;
         let fields = [
             ("entrypoint", *entrypoint != old.entrypoint),
@@ -317,6 +321,7 @@ impl Template {
             ("post_start", *post_start != old.post_start),
             ("ulimits", *open_files != old.open_files),
             ("pre_stop", *pre_stop != old.pre_stop),
+            ("replication", *recipe != old.recipe),
         ];
         let variables =
             changed_keys(environment, &old.environment).map(|name| format!("environment.{name}"));

@@ -4,10 +4,10 @@ use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::hooks::{Action, Hook};
+use super::hooks::{Action, Hook, Question};
 use crate::{
     codec::{self, Since},
-    ids::Digest,
+    ids::{Digest, SlotNo},
     text,
     time::Timestamp,
 };
@@ -25,7 +25,7 @@ pub struct Answer {
     /// For `advance`.
     #[serde(default)]
     pub slots: u32,
-    /// For the `wait` of `on-node-lost`, and the `hold` of `pace`.
+    /// For the `wait` of `on-node-lost` and `elect`, and the `hold` of `pace`.
     #[serde(default)]
     pub seconds: f64,
     #[serde(default)]
@@ -41,6 +41,9 @@ pub struct Answer {
     pub node: Since<2, Option<String>>,
     #[serde(default)]
     pub nodes: Since<2, Vec<String>>,
+    /// For `promote`.
+    #[serde(default)]
+    pub slot: Since<3, Option<SlotNo>>,
 }
 
 impl Hook {
@@ -52,6 +55,7 @@ impl Hook {
             Self::Judge => &["share"],
             Self::Placement => &["node", "nodes"],
             Self::Scale => &["replicas"],
+            Self::Elect => &["slot", "seconds"],
             _ => &[],
         }
     }
@@ -59,8 +63,9 @@ impl Hook {
 
 impl Answer {
     pub fn new(action: Action, reason: impl Into<String>) -> Self {
-        let (slots, seconds, memo, share, replicas, node, nodes) = Default::default();
-        Self { action, reason: reason.into(), slots, seconds, memo, share, replicas, node, nodes }
+        let (slots, seconds, memo, share, replicas, node, nodes, slot) = Default::default();
+        let reason = reason.into();
+        Self { action, reason, slots, seconds, memo, share, replicas, node, nodes, slot }
     }
 
     /// Parses and checks a policy's output.
@@ -84,7 +89,7 @@ impl Answer {
     }
 
     pub fn check(&self, hook: Hook) -> Result<(), String> {
-        let is_timed = hook.answer_fields().contains(&"seconds");
+        let is_timed = hook != Hook::Elect && hook.answer_fields().contains(&"seconds");
         let mut names = self.node.iter().chain(&*self.nodes);
         match self.action {
             action if !hook.actions().contains(&action) => Err(format!(
@@ -100,6 +105,7 @@ impl Answer {
                 Err(format!("`{}` needs `seconds` above 0", self.action))
             }
             Action::Set if self.replicas.is_none() => Err("`set` needs `replicas`".into()),
+            Action::Promote if self.slot.is_none() => Err("`promote` needs `slot`".into()),
             _ if self.share.is_some_and(|it| !(0.0..=1.0).contains(&it)) => {
                 Err("`share` must be from 0 to 1".into())
             }
@@ -111,6 +117,25 @@ impl Answer {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Refuses an answer that names something which its question did not offer.
+    pub fn fits(&self, question: &Question) -> Result<(), String> {
+        let (Question::Elect(question), Some(slot)) = (question, self.promoted()) else {
+            return Ok(());
+        };
+        let offered = Vec::from_iter(question.candidates.iter().map(|it| it.slot));
+        match offered.contains(&slot) {
+            true => Ok(()),
+            false => Err(format!(
+                "invalid answer: slot {slot} is not among the candidates ({})",
+                text::list(offered)
+            )),
+        }
+    }
+
+    pub fn promoted(&self) -> Option<SlotNo> {
+        self.slot.filter(|_| self.action == Action::Promote)
     }
 
     /// How long to wait or hold. The floor keeps a policy from spinning the catalog, and the
@@ -134,6 +159,7 @@ impl Answer {
                     (self.seconds, self.share) == (other.seconds, other.share)
                 }
                 Action::Set => self.replicas == other.replicas,
+                Action::Promote => self.slot == other.slot,
                 Action::Place => positions.all(|at| self.node_at(at) == other.node_at(at)),
                 _ => true,
             }
@@ -149,6 +175,7 @@ impl Answer {
             }
             Action::Wait if self.share.is_some() => json["share"] = self.share.0.into(),
             Action::Set => json["replicas"] = self.replicas.0.into(),
+            Action::Promote => json["slot"] = self.slot.0.into(),
             _ => {}
         }
         if !self.nodes.is_empty() {

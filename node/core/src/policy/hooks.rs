@@ -75,6 +75,7 @@ hooks! {
     Placement = "placement" since 2, PlacementQuestion -> [Place] else None;
     Scale = "scale" since 2, ScaleQuestion -> [Hold, Set] else Some(Hold);
     Admit = "admit" since 2, AdmitQuestion -> [Allow, Warn, Deny] else Some(Deny);
+    Elect = "elect" since 3, ElectQuestion -> [Promote, Wait] else None;
 }
 
 words! {
@@ -105,6 +106,7 @@ words! {
         Allow = "allow" since 2,
         Warn = "warn" since 2,
         Deny = "deny" since 2,
+        Promote = "promote" since 3,
     }
 }
 
@@ -131,6 +133,11 @@ pub enum Topic {
     Placement(u64),
     Judge,
     Scale,
+    /// `slots` is a digest of the candidates.
+    Elect {
+        sequence: u64,
+        slots: u64,
+    },
 }
 
 impl Topic {
@@ -144,6 +151,7 @@ impl Topic {
             Self::Placement(_) => Hook::Placement,
             Self::Judge => Hook::Judge,
             Self::Scale => Hook::Scale,
+            Self::Elect { .. } => Hook::Elect,
         }
     }
 

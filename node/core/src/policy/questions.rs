@@ -282,6 +282,53 @@ records! {
         after: Option<ServiceFacts>,
         changes: Vec<String>,
     }
+    Nominee {
+        slot: SlotNo,
+        node: NodeFacts,
+        zone: Option<String>,
+        tasks: u32,
+        draining: bool,
+        revision: RevisionNo,
+        term: u64,
+        offset: Option<u64>,
+    }
+    ElectQuestion {
+        context: Context,
+        cause: ElectionCause,
+        previous: SlotNo,
+        previous_zone: Option<String>,
+        without_primary_ms: u64,
+        candidates: Vec<Nominee>,
+    }
+}
+
+words! {
+    #[derive(Default)]
+    ElectionCause {
+        #[default]
+        Lost = "lost",
+        Unhealthy = "unhealthy",
+        Restarted = "restarted",
+        Switchover = "switchover",
+        Drain = "drain",
+        Update = "update",
+        Scale = "scale",
+    }
+}
+
+impl ElectionCause {
+    /// Completes "the primary …".
+    pub fn explain(self) -> &'static str {
+        match self {
+            Self::Lost => "has gone down with its node",
+            Self::Unhealthy => "has stopped working",
+            Self::Restarted => "may have restarted with older data",
+            Self::Switchover => "was asked to hand over",
+            Self::Drain => "has to leave its node",
+            Self::Update => "is to be replaced",
+            Self::Scale => "is to be removed",
+        }
+    }
 }
 
 words! {

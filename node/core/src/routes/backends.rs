@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::targets::{Targets, expects_tasks};
 use crate::{
     catalog::{Catalog, Holder, view},
+    codec::Since,
     ids::{RevisionNo, ServiceId, TaskId},
     model::{AppProtocol, Endpoint, ProxyProtocol, Service},
 };
@@ -31,6 +32,8 @@ pub struct BackendTask {
     pub revision: RevisionNo,
     pub app_protocol: AppProtocol,
     pub proxy_protocol: Option<ProxyProtocol>,
+    /// It is a primary, so its connections are closed once it is withdrawn.
+    pub is_primary: Since<3, bool>,
 }
 
 /// The port and protocol of a task that a route leads to.
@@ -89,6 +92,7 @@ impl<'a> Finder<'a> {
             revision,
             app_protocol: protocol.unwrap_or(AppProtocol::Http),
             proxy_protocol: networking.proxy_protocol_at(port),
+            is_primary: Since(service.template(revision).recipe.is_some()),
         };
         let own = self.catalog.addresses.of(Holder::Task(endpoint.task)).map(IpAddr::V4);
         if self.is_on_overlay || own != Some(endpoint.address) {

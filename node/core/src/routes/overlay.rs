@@ -72,6 +72,8 @@ pub struct Virtual {
     pub tasks: Vec<Endpoint>,
     /// No task is healthy, but one is on its way.
     pub is_awaited: bool,
+    /// Connections to any other task are reset, because that is a former primary.
+    pub is_replicated: bool,
 }
 
 /// What each service adds to an [`Overlay`] and its [`Names`], so that it can be removed again.
@@ -228,10 +230,14 @@ fn name(
     let address = targets.catalog.addresses.of(Holder::Service(service.id))?;
     let ipv4 =
         |it: &Endpoint| if let IpAddr::V4(address) = it.address { Some(address) } else { None };
-    let endpoints: Vec<_> =
-        targets.of(service).into_iter().filter(|it| ipv4(it).is_some()).collect();
-    let tasks: Vec<_> = endpoints.iter().filter_map(|it| ipv4(it)).collect();
-    let front = if service.target().networking.round_robin { &tasks[..] } else { &[address] };
+    let addresses = |all: &[&Endpoint]| Vec::from_iter(all.iter().filter_map(|it| ipv4(it)));
+    let [leading, endpoints] = [targets.of(service), targets.all(service)]
+        .map(|all| Vec::from_iter(all.into_iter().filter(|it| ipv4(it).is_some())));
+    let (tasks, is_replicated) = (addresses(&endpoints), service.replication.is_some());
+    // Only a virtual address lets the connections to a former primary be reset.
+    let is_direct = service.target().networking.round_robin && !is_replicated;
+    let front = if is_direct { &tasks[..] } else { &[address] };
+    let replicas = is_replicated.then(|| addresses(&targets.replicas(service)));
     let own =
         [service.name.name.clone(), format!("{}_{}", service.name.project, service.name.name)];
     let templates = service.templates_in_use().filter(|template| template.may_listen());
@@ -244,6 +250,9 @@ fn name(
         for name in &known_as {
             names.add(service, network, name, front);
             names.add(service, network, &format!("tasks.{name}"), &tasks);
+            if let Some(replicas) = &replicas {
+                names.add(service, network, &format!("replicas.{name}"), replicas);
+            }
         }
         names.add_pointer(address, network, &own[1]);
         for (endpoint, task) in endpoints.iter().zip(&tasks) {
@@ -255,7 +264,11 @@ fn name(
             hostname.for_each(|name| names.add(service, network, name, &[*task]));
         }
     }
-    let is_awaited = endpoints.is_empty() && expects_tasks(service);
-    is_visible
-        .then(|| (address, Virtual { tasks: endpoints.into_iter().cloned().collect(), is_awaited }))
+    let is_awaited = leading.is_empty() && expects_tasks(service);
+    is_visible.then(|| {
+        (
+            address,
+            Virtual { tasks: leading.into_iter().cloned().collect(), is_awaited, is_replicated },
+        )
+    })
 }

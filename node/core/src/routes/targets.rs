@@ -6,7 +6,7 @@ use super::{offers::KnownOffers, tunnel::have_private_path};
 use crate::{
     catalog::{Catalog, view},
     ids::NodeId,
-    model::{Endpoint, Intent, Role, Service},
+    model::{Endpoint, Intent, Role, Service, Task},
 };
 
 /// One node's view of the others.
@@ -26,11 +26,32 @@ pub(super) struct Targets<'a> {
 }
 
 impl<'a> Targets<'a> {
+    /// Of a replicated service, only the primary.
     pub fn of(&self, service: &Service) -> Vec<&'a Endpoint> {
-        let mut targets = self.offered(service, true);
+        self.among(service, |it| takes_clients(service, it))
+    }
+
+    pub fn all(&self, service: &Service) -> Vec<&'a Endpoint> {
+        self.among(service, |_| true)
+    }
+
+    /// Never one on a silent node, which may have fallen behind since its offer.
+    pub fn replicas(&self, service: &Service) -> Vec<&'a Endpoint> {
+        let mut offered = self.offered(service, true);
+        offered.retain(|it| !takes_clients(service, &service.tasks[&it.task]));
+        offered
+    }
+
+    fn among(&self, service: &Service, is_wanted: impl Fn(&Task) -> bool) -> Vec<&'a Endpoint> {
+        let offered = |is_heard| {
+            let mut offered = self.offered(service, is_heard);
+            offered.retain(|it| is_wanted(&service.tasks[&it.task]));
+            offered
+        };
+        let mut targets = offered(true);
         // A silent node may only have lost its daemon, so its tasks are better than none.
         if targets.is_empty() {
-            targets = self.offered(service, false);
+            targets = offered(false);
         }
         // Done here, so that it also applies between containers, whose traffic passes no gateway.
         view::rollouts::withdraw_tasks(self.catalog, service, &mut targets, |it| {
@@ -65,6 +86,14 @@ impl<'a> Targets<'a> {
         !self.catalog.encrypts_traffic()
             || nodes.get(me).is_some_and(|it| have_private_path(&it.profile, &other.profile))
     }
+}
+
+fn takes_clients(service: &Service, task: &Task) -> bool {
+    let serving = service.replication.as_ref().and_then(|it| it.serving());
+    service.template(task.revision).recipe.is_none()
+        || serving == Some(task.slot)
+            && task.role == Role::Primary
+            && task.node == service.homes.get(&task.slot).copied()
 }
 
 /// Whether a task is on its way, if none is healthy.

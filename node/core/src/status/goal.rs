@@ -28,6 +28,8 @@ pub enum Goal {
     Rebalanced,
     /// The run of a scheduled service that was asked for at this index.
     Run(Index),
+    /// The switchover that was asked for at this index.
+    Switchover(Index),
     Gone,
 }
 
@@ -66,6 +68,7 @@ impl Follower {
             },
             _ if status.state == ServiceState::Removing => superseded(REMOVING),
             Goal::Run(request) => status.run_ended(request),
+            Goal::Switchover(id) => status.switchover_ended(id),
             Goal::Scaled(count) if count != status.replicas => {
                 superseded("the service was scaled again")
             }
@@ -193,6 +196,16 @@ impl ServiceStatus {
             RunResult::Succeeded => Some(Ended::Done),
             RunResult::Failed => Some(Ended::Halted(why())),
             RunResult::Stopped => Some(Ended::Superseded(why())),
+        }
+    }
+
+    fn switchover_ended(&self, id: Index) -> Option<Ended> {
+        let Some(replication) = &*self.replication else {
+            return superseded("replication was removed");
+        };
+        match replication.switchover.as_ref().filter(|it| it.id >= id)? {
+            later if later.id > id => superseded("a later switchover took over"),
+            own => own.finished.then(|| own.error.clone().map_or(Ended::Done, Ended::Halted)),
         }
     }
 

@@ -11,7 +11,9 @@ use serde::{Deserialize, Serialize};
 use crate::{
     codec::Since,
     ids::{BindingId, Index, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
-    model::{BindingState, Incident, PastRollout, RolloutState, Run, Service, TaskState},
+    model::{
+        BindingState, CopyState, Incident, PastRollout, RolloutState, Run, Service, TaskState,
+    },
     time::Timestamp,
     words::words,
 };
@@ -70,6 +72,27 @@ pub struct ServiceStatus {
     pub is_replacing: Since<2, bool>,
     #[serde(default)]
     pub schedule: Since<2, Option<ScheduleStatus>>,
+    #[serde(default)]
+    pub replication: Since<3, Option<ReplicationStatus>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ReplicationStatus {
+    /// The primary's slot. None during a failover.
+    pub primary: Option<SlotNo>,
+    pub term: u64,
+    /// A replica could take over if the primary's node were lost now.
+    pub protected: bool,
+    pub switchover: Option<SwitchoverStatus>,
+}
+
+/// The latest `meshnode switchover`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SwitchoverStatus {
+    pub id: Index,
+    pub finished: bool,
+    /// Why it was refused.
+    pub error: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -131,6 +154,15 @@ pub struct TaskStatus {
     /// Its image, or a process's command. The node that answers fills this in, not the supervisor.
     #[serde(default)]
     pub runs: Since<2, String>,
+    /// Whether it is the primary. Null unless its service is replicated.
+    #[serde(default)]
+    pub primary: Since<3, Option<bool>>,
+    /// What its recipe last said of its copy of the data.
+    #[serde(default)]
+    pub copy: Since<3, Option<CopyState>>,
+    /// How far a replica is behind the primary, by their last reports.
+    #[serde(default)]
+    pub lag_bytes: Since<3, Option<u64>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -103,6 +103,9 @@ impl Backend {
     pub(super) async fn finish_withdrawal(&self) {
         drop(self.connecting.write().await);
         self.http2.lock().await.clear();
+        if *self.task.is_primary && !self.is_offered.load(Relaxed) {
+            self.is_dead.notify_waiters();
+        }
     }
 
     /// `None` if the task does not accept, or has been withdrawn.

@@ -19,6 +19,8 @@ use super::{OWNER_LABEL, containers::TASK_LABEL};
 pub struct Request<'a> {
     pub assignment: &'a Assignment,
     pub container: &'a Container,
+    /// The whole command line, if a recipe runs the container's own.
+    pub wrapped: Option<Vec<String>>,
     pub node: &'a Node,
     pub image_id: &'a str,
     pub hostname: Option<String>,
@@ -67,6 +69,9 @@ impl Request<'_> {
                 "PidsLimit": template.limits.pids,
             },
         });
+        if let Some(words) = &self.wrapped {
+            (body["Entrypoint"], body["Cmd"]) = (json!(words), Value::Null);
+        }
         if self.caps_engine_log && !container.options.contains_key("logging") {
             body["HostConfig"]["LogConfig"] =
                 json!({"Config": {"max-size": "10m", "max-file": "2"}});

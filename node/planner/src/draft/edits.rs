@@ -1,13 +1,13 @@
 //! Every change that a duty can make to the draft.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use mesh_core::{
     catalog::state,
     ids::{NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
     model::{
         Binding, Cleanup, EndedTask, Ending, Gate, Incident, Intent, JobState, Judgement,
-        Milestone, Reprieve, Role, Scale, Task, TaskState,
+        Milestone, Replication, Reprieve, Role, Scale, Task, TaskState,
     },
     time::Timestamp,
 };
@@ -75,6 +75,7 @@ pub enum ServiceEdit {
     Binding(ServiceId, Option<Binding>),
     ImageVolumes(RevisionNo, BTreeSet<String>),
     Job(JobState),
+    Replication(Option<Arc<Replication>>),
     EndRebalancing,
     Remove,
 }
@@ -259,6 +260,7 @@ impl Edit for ServiceEdit {
                 changes.image_volumes.insert(revision, paths);
             }
             Self::Job(job) => *service.job = job,
+            Self::Replication(replication) => *service.replication = replication,
             Self::EndRebalancing => service.rebalancing = false,
             Self::Remove => changes.removed = true,
         }

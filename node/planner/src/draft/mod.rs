@@ -104,6 +104,9 @@ impl<'a> Draft<'a> {
             rebalanced: old.rebalancing && !new.rebalancing,
             replaced: Since(replaced.copied().collect()),
             job: Since((old.job != new.job).then(|| new.job.0.clone())),
+            replication: Since(
+                (old.replication != new.replication).then(|| new.replication.0.clone()),
+            ),
             ..self.changes
         }
     }

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use mesh_core::{
     ids::NodeId,
-    model::{Intent, PlanEvent, Presence, Reprieve, Role, Scale, Task},
+    model::{Intent, PlanEvent, Presence, Reprieve, Role, Scale, Service, Task},
     policy::{self, Action, Context, NodeFacts, NodeLostQuestion, Question, Topic},
     time::millis,
 };
+use serde_json::json;
 
 use crate::{Draft, Outbox, SlotEdit, TaskEdit, Waiting};
 
@@ -43,8 +44,11 @@ pub fn handle_lost_tasks(
         match decide(draft, task, healthy, out) {
             Some(Verdict::Reschedule) => {
                 homes.push(SlotEdit::SetHome(slot, None));
-                // A singleton must have no duplicate, and a task that never started cannot be one.
-                if draft.template(task).singleton || task.intent == Intent::Prepare {
+                // A singleton or a replica must have no duplicate, and a task that never started
+                // cannot be one.
+                let is_unique =
+                    draft.template(task).singleton || draft.service.replication.is_some();
+                if is_unique || task.intent == Intent::Prepare {
                     edits.push(TaskEdit::Stop(id));
                 } else {
                     edits.push(TaskEdit::SetRole(id, Role::Superseded));
@@ -69,11 +73,13 @@ fn decide(draft: &Draft, task: &Task, healthy: u32, out: &mut Outbox) -> Option<
     let (service, topic, node) = (&draft.service, Topic::Loss(task.id), task.node?);
     match task.reprieve {
         _ if service.scale == Scale::Global => return None,
+        _ if has_replicas(service) && !service.is_expendable_replica(task.slot) => return None,
         Some(Reprieve::Stay) => return None,
         Some(Reprieve::Until(time)) if !out.has_passed(time) => return None,
         _ => {}
     }
-    let answer = out.ask(draft, topic, |context| question(draft, context, task, node, healthy))?;
+    let ask = |context| question(draft, with_replica_facts(draft, context), task, node, healthy);
+    let answer = out.ask(draft, topic, ask)?;
     let (lost, mut reason) = (draft.describe(task), answer.reason.as_str());
     let has_failed = draft.input.decisions[&topic].error.is_some();
     let delay = match answer.action {
@@ -96,6 +102,16 @@ fn decide(draft: &Draft, task: &Task, healthy: u32, out: &mut Outbox) -> Option<
     };
     out.wake_at(draft.now + delay);
     Some(Verdict::Keep(Reprieve::Until(draft.now + delay)))
+}
+
+fn has_replicas(service: &Service) -> bool {
+    service.replication.is_some() && service.slots.len() > 1
+}
+
+fn with_replica_facts(draft: &Draft, context: Context) -> Context {
+    let replication = draft.service.replication.as_ref().filter(|_| has_replicas(&draft.service));
+    let Some(others) = replication.map(|it| it.quorum.counted.len()) else { return context };
+    Context { extra: json!({"replica": {"others": others}}).to_string(), ..context }
 }
 
 /// The policy may be all that keeps a slot with its data, which `builtin` cannot know.

@@ -125,6 +125,8 @@ fn shares_data_with_predecessor(draft: &Draft, task: &Task, scope: Scope) -> boo
     running.any(|other| {
         let [new, old] = [task, other].map(|it| service.exclusive_data(it.revision));
         new.intersection(&old).any(|(_, is_shared)| may_stay || *is_shared)
+            // Adding or removing a recipe changes how the first slot's volume is spelled.
+            || may_stay && service.replication.is_some()
             || may_stay && service.has_unrecorded_data(other.slot, other.revision)
             || may_stay
                 && borrows_exclusive_data(draft, task)

@@ -3,7 +3,7 @@
 use mesh_core::model::{Intent, Role, Task, TaskState};
 
 use super::progress::{awaits_judge, is_on_probation};
-use crate::{Draft, TaskEdit, sidecars::is_beside_successor};
+use crate::{Draft, TaskEdit, replication::gates, sidecars::is_beside_successor};
 
 pub fn stop_stale(draft: &Draft) -> Vec<TaskEdit> {
     let is_stale = |it: &Task| !is_wanted(draft, it) || draft.must_leave_node(it);
@@ -31,7 +31,7 @@ pub fn promote_ready(draft: &Draft) -> Vec<TaskEdit> {
     }
     let (on_probation, awaits_judge) = (is_on_probation(draft), awaits_judge(draft));
     let is_ready = |task: &&Task| match task.intent {
-        _ if is_beside_successor(draft, task) => false,
+        _ if is_beside_successor(draft, task) || !gates::may_replace(draft, task.slot) => false,
         Intent::Prepare => draft.state(task) == TaskState::Ready,
         _ if task.rollout.is_none() => draft.is_up(task),
         _ if awaits_judge => false,

@@ -15,7 +15,7 @@ use mesh_core::{
 };
 
 use super::progress::{SlotProgress, awaits_judge, is_on_probation, slot_progress, watch_end};
-use crate::{Draft, Outbox, RolloutEdit, TaskEdit, Waiting};
+use crate::{Draft, Outbox, RolloutEdit, TaskEdit, Waiting, replication::gates};
 
 /// Reopens a finished rollout when a global slot's node comes back, or when a revision that was
 /// deployed with no replicas gets some and must be judged.
@@ -105,6 +105,7 @@ pub fn advance(
     if !is_between_steps
         || view::rollouts::has_interrupted_update(&draft.service)
         || awaits_judge(draft)
+        || gates::holds_rollout(draft)
     {
         return Default::default();
     }
@@ -115,8 +116,9 @@ pub fn advance(
     }
     // Broken slots go first, because replacing them takes nothing down.
     due.sort_by_key(|slot| draft.is_sound(*slot));
+    let limit = gates::limit_step(draft, &mut due);
     match pace(draft, &due, out) {
-        Continue(count) => due.truncate(count),
+        Continue(count) => due.truncate(count.min(limit)),
         Break(halt) => return (Vec::new(), Vec::from_iter(halt)),
     }
     let free = due.iter().filter(|slot| !relocating.contains(slot));

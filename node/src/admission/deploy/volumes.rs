@@ -92,5 +92,6 @@ pub async fn prefer_nodes_with_data(net: &Arc<Net>, survey: &Survey<'_>, spec: &
 pub fn availability_warnings(change: &Change, voters: usize) -> Vec<String> {
     let after = change.after();
     let changed = standby::redeployed(&change.before, after);
-    changed.flat_map(|it| standby::deploy_warnings(after, it, voters)).collect()
+    let of_standbys = changed.flat_map(|it| standby::deploy_warnings(after, it, voters));
+    of_standbys.chain(change.replication_warnings(voters)).collect()
 }

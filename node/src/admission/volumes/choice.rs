@@ -41,6 +41,7 @@ pub async fn use_copy(
     let (net, catalog) = (&admission.net, admission.replica.fresh(write_deadline()).await?);
     let node = catalog.find_running_node(&request.node)?;
     state::check_copy_choice(&catalog, name, node.id)?;
+    view::replication::refuse_other_copy(&catalog, name)?;
     let hint = view::standby::failover_hint(&catalog, name);
     if let Some(hint) = hint.filter(|_| !request.empty && !request.accept_data_loss) {
         return Err(FailureKind::Refused.because(format!(

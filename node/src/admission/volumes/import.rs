@@ -65,6 +65,11 @@ impl Import {
         if let Some(set) = catalog.standbys.of_volume(name).filter(|it| it.home == *node) {
             admission.write(|_| Ok(Command::Standby(set.id, StandbyCommand::Invalidate))).await?;
         }
+        if state::replicated_slot(&catalog, name).is_some() {
+            admission
+                .write(|_| Ok(Command::Data(DataCommand::Imported(self.copy.clone()))))
+                .await?;
+        }
         let Some(record) = self.record else { return Ok(Changed::default()) };
         admission.commit_late(record).await
     }

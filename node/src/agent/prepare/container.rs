@@ -25,7 +25,7 @@ use mesh_keeper::engine::{containers, request::Request};
 use mesh_os::data_dir::create_private;
 use mesh_wire::keeper::{HookCommand, Launch, Workload};
 
-use super::{DEFAULT_PATH, Preparation, Prepared, home, sidecar, wiring};
+use super::{DEFAULT_PATH, Preparation, Prepared, home, recipe, sidecar, wiring};
 use crate::agent::{host::EngineInfo, image};
 
 const KNOWN_PROGRAMS: usize = 1024;
@@ -67,13 +67,23 @@ pub async fn prepare(task: &Arc<Preparation>, container: &Container) -> Result<P
     if let Some(mode) = shared_network {
         wiring.request["HostConfig"]["NetworkMode"] = mode.into();
     }
+    let mut environment = task.environment();
+    environment.extend(recipe::port_variable(template, |it| it));
+    // As the engine would choose them: an entrypoint of the file's drops the image's command.
+    let [entrypoint, command] = match container.replaces_entrypoint {
+        true => [template.entrypoint.clone(), Vec::new()],
+        false => [config.entrypoint, config.cmd].map(Option::unwrap_or_default),
+    };
+    let command = if template.command.is_empty() { command } else { template.command.clone() };
+    let wrapper = Some(recipe::wrapper(template)).filter(|it| !it.is_empty());
     let request = Request {
         assignment,
+        wrapped: wrapper.map(|it| [it, entrypoint, command].concat()),
         container,
         node: &task.node,
         image_id: image.id.as_deref().unwrap_or_default(),
         hostname,
-        environment: task.environment(),
+        environment,
         written,
         image_volumes: config.volumes.unwrap_or_default(),
         networking: wiring.request,

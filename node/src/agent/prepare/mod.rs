@@ -4,6 +4,7 @@ mod account;
 mod container;
 mod ports;
 mod process;
+mod recipe;
 mod sidecar;
 mod volumes;
 mod wiring;
@@ -66,6 +67,8 @@ pub async fn prepare(
     progress: watch::Sender<String>,
 ) -> Result<Prepared> {
     let node = host.node().context("this node is not a member of the mesh")?;
+    let own = home(&host.data.task(assignment.task));
+    let assignment = recipe::with_files(assignment, &own);
     let task = Arc::new(Preparation { host, assignment, has_terminal, node, progress });
     let (ports, template) = (&task.host.router.task_ports, &task.assignment.template);
     let mut prepared = match template.container() {

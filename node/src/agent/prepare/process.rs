@@ -22,7 +22,7 @@ use nix::{
     unistd::{User, geteuid},
 };
 
-use super::{DEFAULT_PATH, Preparation, Prepared, account::look_up, home, ports};
+use super::{DEFAULT_PATH, Preparation, Prepared, account::look_up, home, ports, recipe};
 
 pub fn prepare(task: &Preparation) -> Result<Prepared> {
     let template = &task.assignment.template;
@@ -33,6 +33,11 @@ pub fn prepare(task: &Preparation) -> Result<Prepared> {
     task.check_bind_sources()?;
     let home = make_home(task, account.as_ref())?;
     task.once(|| populate_home(task, &home, account.as_ref()))?;
+    // A replica whose volume has been deleted is cloned again.
+    for volume in template.local_volumes().filter(|_| template.recipe.is_some()) {
+        let name = volume.name_at(task.assignment.slot, &task.node);
+        make_owned(&task.host.data.volumes().join(name), account.as_ref())?;
+    }
     let directory = template.working_dir.as_ref().map_or(home.clone(), PathBuf::from);
     if !directory.is_dir() {
         bail!("working_dir {} is not a directory on this node", directory.display());
@@ -44,7 +49,7 @@ pub fn prepare(task: &Preparation) -> Result<Prepared> {
     // Each port that the file does not fix gets a free one, so any number of tasks fit on a node.
     let ports = ports::choose(task, ports::fixed(task), template.networking.targets())?;
     let mut program = Program {
-        argv: template.argv().cloned().collect(),
+        argv: recipe::wrapper(template).into_iter().chain(template.argv().cloned()).collect(),
         environment: process_environment(task, user.as_ref(), &home, &ports.numbers),
         directory,
         account,
@@ -119,9 +124,11 @@ fn process_environment(
         ("PORT", main_port.map(|it| ports[&it].to_string())),
     ];
     let defaults = defaults.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
+    let replication = recipe::port_variable(&task.assignment.template, |it| ports[&it]);
     let ports = ports.iter().map(|(target, port)| (format!("PORT_{target}"), port.to_string()));
     defaults
         .chain(ports)
+        .chain(replication)
         .chain(relay_variables(task))
         .chain(task.environment())
         .chain([("MESH_TASK_DIR".into(), text(home))])

@@ -32,7 +32,9 @@ pub async fn check(task: &Preparation) -> Result<()> {
     }
     let store = Store::open(&task.host, task.assignment.template.container().is_some()).await?;
     let settings = catalog.services.get(&task.assignment.service).map(|it| &it.settings);
-    let takes_any_copy = settings.is_some_and(|it| it.reschedule == Reschedule::Always);
+    // A replica's position shows whether its copy is empty or old, and it is then brought up to date.
+    let takes_any_copy = settings.is_some_and(|it| it.reschedule == Reschedule::Always)
+        || task.assignment.duty.as_ref().is_some_and(|it| !it.is_primary);
     let node = task.node.name();
     for name in names {
         let is_home = catalog.volumes.0.get(&name).is_some_and(|it| it.home == Some(task.host.me));

@@ -4,6 +4,7 @@ pub(super) mod incoming_move;
 pub(super) mod notes;
 pub(super) mod restore;
 pub(super) mod rounds;
+mod set_aside;
 mod sizes;
 mod snapshot;
 mod steps;
@@ -24,6 +25,7 @@ use mesh_wire::{
 };
 use notes::Note;
 pub use restore::fetch;
+pub use set_aside::set_aside;
 pub use sizes::Sizes;
 pub use snapshot::{Snapshot, TooSlow, now};
 pub(super) use steps::{Progress, Steps};

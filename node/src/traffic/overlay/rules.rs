@@ -25,6 +25,7 @@ pub const TABLE: &str = "meshnode";
 /// A separate table, because it changes whenever a container starts.
 const PORTS_TABLE: &str = "meshnode-ports";
 const WALLS: &str = "walls";
+const FORMER_PRIMARIES: &str = "former-primaries";
 const FAMILIES: [&str; 3] = ["bridge", "inet", "ip"];
 
 fn from(addresses: impl Serialize) -> Value {
@@ -125,7 +126,10 @@ pub fn changes(old: &Overlay, new: &Overlay) -> Option<Vec<Value>> {
     let services = services.flat_map(|((address, new), _)| {
         Table::refill("ip", TABLE, &service_chain(*address), service_rules(*address, new))
     });
-    Some(walls.chain(services).collect())
+    let resets = Some(former_primaries(new)).filter(|it| *it != former_primaries(old));
+    let resets =
+        resets.into_iter().flat_map(|it| Table::refill("inet", TABLE, FORMER_PRIMARIES, it));
+    Some(walls.chain(services).chain(resets).collect())
 }
 
 /// Hosts reach every container, and a container reaches those that share a network with it.
@@ -135,6 +139,25 @@ fn walls(overlay: &Overlay) -> Vec<Vec<Value>> {
     let shared =
         overlay.networks.iter().map(|it| vec![from(any_of(it)), to(any_of(it)), accept.clone()]);
     hosts.into_iter().chain(shared).chain([vec![then("drop")]]).collect()
+}
+
+/// Resets the connections that were made to a service's address while it had another primary.
+fn former_primaries(overlay: &Overlay) -> Vec<Vec<Value>> {
+    let replicated = overlay.virtuals.iter().filter(|(_, it)| it.is_replicated);
+    let rule = |(address, service): (&Ipv4Addr, &Virtual)| {
+        let conditions = [
+            is(meta("l4proto"), "tcp"),
+            is(json!({"ct": {"key": "direction"}}), "original"),
+            is(json!({"ct": {"key": "ip daddr", "dir": "original"}}), address),
+        ];
+        let others = service.tasks.iter().map(|it| is_not(field("ip", "daddr"), it.address));
+        conditions
+            .into_iter()
+            .chain(others)
+            .chain([json!({"reject": {"type": "tcp reset"}})])
+            .collect()
+    };
+    replicated.map(rule).collect()
 }
 
 fn bridged(overlay: &Overlay) -> Table {
@@ -166,9 +189,11 @@ fn routed(overlay: &Overlay) -> Table {
     table.hook("filter", "input", -1, [from_member, vec![vxlan.clone(), drop.clone()]]);
 
     table.chain(WALLS, walls(overlay));
+    table.chain(FORMER_PRIMARIES, former_primaries(overlay));
     let forward = [
         // A container's packets leave with its host's address, so peers would trust them.
         Some(vec![vxlan, is(field(family, "daddr"), &members), drop.clone()]),
+        Some(vec![has("status", &["dnat"]), jump(FORMER_PRIMARIES)]),
         Some(vec![has("state", &["established", "related"]), then("accept")]),
         // By now, only a service with no healthy task still has its address untranslated.
         Some(vec![enters.clone(), to(within(overlay.subnet.services())), json!({"reject": {}})]),
@@ -228,7 +253,7 @@ fn service_rules(address: Ipv4Addr, service: &Virtual) -> Vec<Vec<Value>> {
 }
 
 /// Round robin: the first of n tasks takes every nth connection, and leaves the rest to the others.
-fn balance(Virtual { tasks, is_awaited }: &Virtual) -> Vec<Vec<Value>> {
+fn balance(Virtual { tasks, is_awaited, .. }: &Virtual) -> Vec<Vec<Value>> {
     let take_turns = |conditions: Vec<Value>, destinations: Vec<Value>| {
         let count = destinations.len();
         destinations.into_iter().enumerate().map(move |(position, destination)| {

@@ -154,6 +154,7 @@ fn create(write: &mut Write, new: &Resolved, supervisor: Supervisor) -> Result<S
         replacements: Since::default(),
         job: Since::default(),
         one_offs: Since::default(),
+        replication: Since::default(),
     };
     service.skip_ticks_until(write.now);
     if !service.needs.is_empty() {

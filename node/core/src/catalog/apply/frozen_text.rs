@@ -118,6 +118,8 @@ pub fn of(event: &CatalogEvent, actor: Option<&str>) -> String {
         | StandbyCaughtUp(_)
         | StandbySetAside(..)
         | FailedOver(..)
+        | SwitchoverRequested(_)
+        | ReplicaSetAside(..)
         | BackupTargetSet
         | BackupTargetRemoved
         | BackupFailed(..)

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Write, backups, nodes};
+use super::{Write, backups, nodes, replication};
 use crate::{
     catalog::{DataCommand, Effect, NodeCommand, Result, Submission, VolumeCopy, reject, state},
     ids::{NodeId, SlotNo},
@@ -23,6 +23,8 @@ pub fn change(write: &mut Write, command: &DataCommand) -> Result<Vec<Submission
             write.catalog.former_nodes.insert(*id, name);
         }
         DataCommand::Discard(id) => discard_data(write, *id),
+        DataCommand::SetAside { of, copy } => replication::set_aside(write, of, copy),
+        DataCommand::Imported(copy) => replication::restart_from(write, &copy.name, copy.node),
         DataCommand::UseCopy { copy, replacing } => return use_copy(write, copy, *replacing),
     }
     Ok(Vec::new())
@@ -62,6 +64,11 @@ fn use_copy(
     write.event(None, event);
 
     backups::stop_awaiting(write, |it, _| it == name);
+    if state::replicated_slot(&write.catalog, name)
+        .is_some_and(|(it, slot)| it.replication.as_ref().is_some_and(|it| it.primary == slot))
+    {
+        replication::restart_from(write, name, *node);
+    }
     let is_removed = old.is_some_and(|old| !write.catalog.nodes.contains_key(&old));
     // A slot that has host paths too goes on waiting for those.
     let follows = |it: &Service| !is_removed || it.target().data_paths().next().is_none();

@@ -26,6 +26,7 @@ mod policies;
 mod ports;
 mod releases;
 mod removal;
+mod replication;
 mod restores;
 mod revisions;
 mod rollouts;

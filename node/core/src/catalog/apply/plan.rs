@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use imbl::OrdMap;
 
-use super::{Write, backups, volumes, webhooks};
+use super::{Write, backups, replication, volumes, webhooks};
 use crate::{
     catalog::{
         Catalog, Changes, Claim, Edits, NodeCapacity, Plan, Rejection, Result, Volumes, reject,
@@ -42,6 +42,9 @@ pub fn apply(write: &mut Write, plan: &Plan) -> Result<()> {
             webhooks::enqueue(write, *kind, about, message);
         }
     }
+    if old.replication.is_none() || changes.removed {
+        replication::leave_with_volumes(write, &new, changes.removed);
+    }
     if changes.removed {
         backups::keep_policies_of(write, &new);
         write.delete(&new);
@@ -60,6 +63,9 @@ fn changed(catalog: &Catalog, mut service: Service, changes: &Changes) -> Servic
     patch(&mut service.bindings, &changes.bindings);
     if let Some(rollout) = &changes.rollout {
         service.rollout = rollout.clone();
+    }
+    if let Some(replication) = &*changes.replication {
+        *service.replication = replication.clone();
     }
     service.scale = changes.replicas.map_or(service.scale, Scale::Replicas);
     service.rebalancing &= !changes.rebalanced;

@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{Write, backups, lost_data, moves, standbys};
+use super::{Write, backups, lost_data, moves, replication, standbys};
 use crate::{
     catalog::{
         Effect, Location, MoveState, Rejection, Restore, RestoreItem, Result, StandbySet,
@@ -107,6 +107,9 @@ pub fn finish(
     let has_its_paths =
         |service: &Service| service.target().data_paths().all(|path| it.volumes.contains(path));
     lost_data::relocate_slots(write, &it.volumes, restore.replacing, it.to, has_its_paths);
+    for name in &it.volumes {
+        replication::restart_from(write, name, it.to);
+    }
     replan_users(write, it);
     if let Some(old) = restore.replacing {
         retire_global_tasks(write, it, old);

@@ -1,6 +1,6 @@
 //! An operator's commands to one service: `scale`, `suspend`, `trigger`, `rollout` and `rebalance`.
 
-use super::{Write, atomic, ports, revisions};
+use super::{Write, atomic, ports, replication, revisions};
 use crate::{
     catalog::{Catalog, Effect, Rejection, Result, ServiceCommand, Submission, refuse, reject},
     codec::Feature,
@@ -45,6 +45,13 @@ pub fn change(write: &mut Write, id: ServiceId, command: &ServiceCommand) -> Res
             Effect::Update
         }
         ServiceCommand::RestartSlot(slot) => restart_slot(write, &mut service, *slot)?,
+        ServiceCommand::Switchover { to, force } => {
+            let id = replication::request_switchover(write, &mut service, *to, *force)?;
+            return Ok(Submission {
+                rollout: id,
+                ..write.submit(service, Effect::Reconfigure, Vec::new())
+            });
+        }
         ServiceCommand::Rebalance => {
             service.rebalancing = true;
             Effect::Reconfigure

@@ -6,7 +6,7 @@ use super::{Write, moves, one_offs};
 use crate::{
     catalog::Catalog,
     ids::{NodeId, ServiceId, mix},
-    model::{Node, Supervisor},
+    model::{Node, Presence, Supervisor},
 };
 
 /// How many services each eligible node supervises.
@@ -43,7 +43,11 @@ pub fn follow_node(write: &mut Write, node: NodeId, restarted: bool) {
     let mut counts = counts(&write.catalog);
     for (id, service) in write.catalog.services.clone() {
         let Supervisor { node: current, epoch } = service.supervisor;
-        let unfit = write.catalog.nodes.get(&current).is_none_or(|it| it.is_lost() || it.draining);
+        // A host that shuts down stops its daemon before its primary, which must then be replaced.
+        let is_needed_at_once = service.replication.is_some();
+        let unfit = write.catalog.nodes.get(&current).is_none_or(|it| {
+            it.is_lost() || it.draining || is_needed_at_once && it.presence == Presence::Away
+        });
         let successor = if unfit && !counts.0.contains_key(&current) {
             Some(counts.assign(id).node)
         } else {

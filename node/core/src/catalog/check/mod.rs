@@ -9,6 +9,7 @@ mod format;
 mod ingress;
 mod neighbours;
 mod ports;
+mod replication;
 mod rules;
 mod size;
 mod standby;
@@ -68,6 +69,7 @@ pub fn check(catalog: &Catalog, proposal: &Proposal) -> Result<Checked> {
     ports::check_command(catalog, credential, command)?;
     neighbours::check_command(catalog, command)?;
     ingress::check_command(command)?;
+    replication::check_command(command)?;
 
     let raise = format::raise_for(catalog, proposal)?;
     if let Some(raise) = &raise {
@@ -84,6 +86,7 @@ pub fn check(catalog: &Catalog, proposal: &Proposal) -> Result<Checked> {
         refuse_name_clashes(&after)?;
         standby::check_effect(catalog, &after)?;
     }
+    replication::check_effect(catalog, &after)?;
     ports::check_wireguard_port(catalog, command)?;
     ingress::check_effect(catalog, &after, command, &receipt)?;
     if command.stores_data() {

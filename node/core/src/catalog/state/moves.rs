@@ -59,7 +59,7 @@ impl VolumeMove {
 }
 
 /// `volumes` may include host paths.
-pub(crate) fn mounts_any(
+pub fn mounts_any(
     template: &Template,
     slot: SlotNo,
     node: &Node,

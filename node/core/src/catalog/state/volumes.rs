@@ -14,9 +14,10 @@ use serde::{Deserialize, Serialize};
 use super::{Catalog, unfit::Unfit};
 use crate::{
     codec::{Feature, Since},
-    ids::NodeId,
-    model::{BackupPolicy, MountSource, NamedVolume, Node, Placement, Scale, Service, Task},
-    policy::Reschedule,
+    ids::{NodeId, SlotNo},
+    model::{
+        BackupPolicy, MountSource, NamedVolume, Node, Placement, Replication, Scale, Service, Task,
+    },
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -46,6 +47,8 @@ pub struct Volume {
     pub backup: Since<3, Option<BackupPolicy>>,
     /// It holds the files that a restore replaced in the volume of this name.
     pub set_aside_from: Since<3, Option<String>>,
+    /// It was the primary's volume when its replicated service was removed.
+    pub replication: Since<3, Option<Arc<Replication>>>,
 }
 
 /// A volume on one node.
@@ -145,10 +148,6 @@ pub(crate) fn copies_wanted(service: &Service, volume: &NamedVolume) -> usize {
     volume.copies_wanted(service.scale, &service.target().placement)
 }
 
-fn may_leave_data(service: &Service) -> bool {
-    service.settings.reschedule == Reschedule::Always
-}
-
 pub(crate) fn names_at(service: &Service, task: &Task, node: &Node) -> Vec<String> {
     let volumes = service.template(task.revision).local_volumes();
     volumes.map(|volume| volume.name_at(task.slot, node)).collect()
@@ -164,7 +163,8 @@ impl Volumes {
                 return Err(Unfit::Moving(name));
             }
             let exists = volume.nodes().any(|it| it == node.id);
-            let may_add = copies > 1 && volume.holders.len() < copies || may_leave_data(service);
+            let may_add =
+                copies > 1 && volume.holders.len() < copies || service.may_leave_data(task.slot);
             if !(volume.is_best_on(node.id, copies) || may_add) || wanted.external && !exists {
                 return Err(Unfit::Volume(name));
             }
@@ -223,7 +223,9 @@ impl Volumes {
                 *volume.has_driver |= wanted.has_driver();
             }
             let all_may_follow = || {
-                volume_users(catalog).get(&name).into_iter().flatten().all(|it| may_leave_data(it))
+                let mut users = volume_users(catalog).remove(&name).into_iter().flatten();
+                service.is_expendable_replica(task.slot)
+                    || users.all(|it| it.may_leave_data(task.slot))
             };
             match volume.home {
                 _ if copies_wanted(service, wanted) > 1 => {}
@@ -317,6 +319,15 @@ pub fn volume_users(catalog: &Catalog) -> BTreeMap<String, Vec<&Arc<Service>>> {
         }
     }
     users
+}
+
+/// The replicated service that has `volume`, and the slot that it belongs to.
+pub fn replicated_slot<'a>(catalog: &'a Catalog, volume: &str) -> Option<(&'a Service, SlotNo)> {
+    catalog.services.values().filter(|it| it.replication.is_some()).find_map(|service| {
+        let has_it =
+            |slot: &SlotNo| service.target().local_volumes().any(|it| it.name_in(*slot) == volume);
+        Some((&**service, service.homes.keys().copied().chain([1]).find(has_it)?))
+    })
 }
 
 /// The volumes that were ever declared with a driver or its options. The container engine keeps a

@@ -7,7 +7,7 @@ use crate::{
     catalog::{BackupKey, Catalog, Command, Failover, MoveState, VolumeCopy, state},
     codec::Feature,
     ids::{NodeId, RevisionNo, SlotNo},
-    model::{MAX_REPLICAS, Scale, Service, Task},
+    model::{MAX_REPLICAS, Role, Scale, Service, Task},
     policy::{Hook, Reschedule},
     text,
     time::Timestamp,
@@ -41,7 +41,13 @@ pub fn awaited_node(
         None => catalog.former_nodes.contains_key(id),
     };
     let awaited = of_slot.into_iter().chain(of_volumes).find(is_awaited);
-    awaited.filter(|_| waits_for_lost_data(catalog, service))
+    // A replica that has lost its task is cloned again, wherever it fits.
+    let is_cloned_again = service.is_expendable_replica(slot)
+        && !service
+            .tasks
+            .values()
+            .any(|it| it.slot == slot && it.is(Role::Primary) && it.node.is_some());
+    awaited.filter(|_| waits_for_lost_data(catalog, service) && !is_cloned_again)
 }
 
 /// Whether `task` has to stop for a move.
@@ -91,7 +97,9 @@ pub fn data_advice(catalog: &Catalog, service: &Service) -> Vec<String> {
     let awaiting = service.slots.iter().filter_map(|(slot, revision)| {
         Some((*slot, awaited_node(catalog, service, *slot, *revision)?))
     });
-    let shown = awaiting.take(SLOTS_SHOWN);
+    // The other copies take the place of a replicated service's lost one.
+    let has_others = service.replication.as_ref().is_some_and(|it| !it.quorum.witnesses.is_empty());
+    let shown = awaiting.filter(|_| !has_others).take(SLOTS_SHOWN);
     let lost = shown.flat_map(|(slot, node)| ways_without(catalog, service, slot, node));
     // Replicas that share a volume all wait for the same.
     let mut seen = BTreeSet::new();

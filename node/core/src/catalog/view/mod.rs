@@ -15,6 +15,7 @@ pub mod one_offs;
 pub mod ownership;
 pub mod policies;
 pub mod ports;
+pub mod replication;
 pub mod risks;
 pub mod rollouts;
 pub mod standby;

@@ -15,7 +15,8 @@ pub fn place_one_off(
     service: &Service,
     slot: Option<SlotNo>,
 ) -> Result<OneOff, Vec<(String, Unfit)>> {
-    let slot = slot.or(service.slots.get_min().map(|(slot, _)| *slot)).unwrap_or(1);
+    let primary = service.replication.as_ref().map(|it| it.primary);
+    let slot = slot.or(primary).or(service.slots.get_min().map(|(slot, _)| *slot)).unwrap_or(1);
     let is_scheduled = service.is_scheduled();
     let revision = if is_scheduled { service.rollout.target } else { service.current_revision() };
     let on =

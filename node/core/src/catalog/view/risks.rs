@@ -11,12 +11,13 @@ use serde::{Deserialize, Serialize};
 use super::{
     backups::{self, Source, Timetable},
     data::waits_for_lost_data,
+    replication::survives_a_loss,
     standby::{WantedSet, set_of},
 };
 use crate::{
     catalog::{Catalog, Location, NodeCapacity, StandbySet},
     ids::{NodeId, SlotNo, StandbyId},
-    model::{Role, Scale, Service},
+    model::{Replication, Role, Scale, Service},
     policy::Reschedule,
     text,
     time::Timestamp,
@@ -105,7 +106,11 @@ pub fn risks(
         risks.insert(node.id, NodeRisk { node: name, loses_quorum, ..NodeRisk::default() });
     }
     let (assessment, sources) = (Assessment { catalog, ages, now }, backups::sources(catalog));
-    for source in &sources {
+    let is_replicated = |source: &&Source| {
+        let mut users = source.users.iter().filter_map(|(id, _)| catalog.services.get(id));
+        users.any(|it| survives_a_loss(catalog, it))
+    };
+    for source in sources.iter().filter(|it| !is_replicated(it)) {
         let risk = risks.get_mut(&source.node);
         risk.into_iter().for_each(|it| it.loses.push(assessment.loss_of(source)));
     }
@@ -166,6 +171,9 @@ impl Assessment<'_> {
         if !is_whole && (service.scale == Scale::Global || !has_data && !stays) {
             return None;
         }
+        if let Some(replication) = &*service.replication {
+            return self.stoppage_of_copy(service, replication, slots, loses_quorum);
+        }
         let fits_elsewhere = || {
             let mut others = catalog.nodes.values().filter(|it| it.id != node);
             let mut template = (**template).clone();
@@ -197,6 +205,26 @@ impl Assessment<'_> {
         };
         let message = format!("{subject} would stop until {until}");
         Some(Stoppage { service: service.name.to_string(), slots, recovery, message })
+    }
+
+    fn stoppage_of_copy(
+        &self,
+        service: &Service,
+        Replication { primary, quorum, timelines, .. }: &Replication,
+        slots: &[SlotNo],
+        loses_quorum: bool,
+    ) -> Option<Stoppage> {
+        let has_acknowledger = quorum.counted.len() > 1 || !timelines.is_synchronous;
+        let is_needed =
+            quorum.counted.iter().any(|it| slots.contains(&it.slot)) && !has_acknowledger;
+        let goes_on = survives_a_loss(self.catalog, service) && has_acknowledger && !loses_quorum;
+        let (recovery, until) = match slots.contains(primary) {
+            true if goes_on => (Recovery::Failover, "it fails over"),
+            false if !(is_needed || loses_quorum && quorum.waits) => return None,
+            _ => (Recovery::None, "the node returns or you step in"),
+        };
+        let message = format!("{} would take no writes until {until}", service.name);
+        Some(Stoppage { service: service.name.to_string(), slots: Vec::new(), recovery, message })
     }
 
     /// The age of the newest copy whose node could take over, and who would decide that.

@@ -139,6 +139,12 @@ events! {
         Rollout RollingBackWithRelease(revision: RevisionNo, reason: Text) =>
             "rolling back to revision {revision}: {reason}";
         Rollout StoppingWithRelease(reason: Text) => "stopping: {reason}";
+
+        Service SwitchoverRequested(force: bool) =>
+            "a switchover was requested{}", if *force { ", with --force" } else { "" };
+        Service ReplicaSetAside(volume: Text, node: Text, name: Text) =>
+            "volume {volume} on {node} may have writes that the primary does not, and is kept as \
+             {name}";
     }
 }
 

@@ -4,7 +4,7 @@ use super::table::{Text, events};
 use crate::{
     ids::{RevisionNo, ServiceName},
     model::{BindingState, RunResult},
-    policy::{Action, Hook},
+    policy::{Action, ElectionCause, Hook},
     text,
     time::Timestamp,
 };
@@ -69,5 +69,14 @@ events! {
         Rollout Aborted(reason: Text) => "aborted: {reason}";
         Rollout Unstable(revision: RevisionNo, reason: Text) =>
             "revision {revision} ended unstable: {reason}";
+
+        Service Electing(primary: Text, cause: ElectionCause) =>
+            "electing a primary, because {primary} {}", cause.explain();
+        Service Elected(primary: Text, term: u64, previous: Text, cause: ElectionCause) =>
+            "{primary} is the primary in term {term}, because {previous} {}", cause.explain();
+        Service Reelected(primary: Text, term: u64) =>
+            "{primary} is the primary again, in term {term}";
+        Service HandoverFailed(to: Text) =>
+            "electing a primary, because the handover to {to} did not finish";
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
     choice::{Wanted, choose, is_backup_of, is_of_series, newest_together},
-    sources::{Source, sets, sources},
+    sources::{Source, sets, sources, sources_named},
 };
 use crate::{
     catalog::{
@@ -63,6 +63,9 @@ impl<'a> RestorePlanner<'a> {
             }
             _ => it.volume() == Some(name),
         }));
+        if source.is_none() && state::replicated_slot(self.catalog, name).is_some() {
+            sources_named(self.catalog, &self.sources, name)?;
+        }
         if source.is_none() && candidates.is_empty() {
             self.catalog.volume(name)?;
         }
@@ -162,7 +165,7 @@ impl<'a> RestorePlanner<'a> {
         let to = self.node.unwrap_or(source.node);
         if to != source.node && !source.is_per_node {
             let is_alone = matches!(source.location, Location::Volume { .. })
-                && state::plan_move(self.catalog, &source.name, to)?.volumes.len() == 1;
+                && state::plan_move(self.catalog, source.location.key(), to)?.volumes.len() == 1;
             if !is_alone {
                 refuse!(
                     "the tasks of {} have other data on {}; leave --node out, or add --as",

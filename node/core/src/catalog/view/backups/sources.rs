@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    catalog::{BackupKey, Catalog, Location, Rejection, Result, refuse, state},
+    catalog::{BackupKey, Catalog, Location, Rejection, Result, refuse, state, view::replication},
     ids::{NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
     model::{BackupPolicy, Mount, MountSource, Node, Scale, Service, Template},
 };
@@ -71,12 +71,33 @@ pub fn sources(catalog: &Catalog) -> Vec<Source> {
             }
         }
     }
+    for service in catalog.services.values() {
+        keep_one_copy(catalog, service, &mut volumes);
+    }
     for source in volumes.values_mut().filter(|it| it.users.is_empty()) {
         source.policy = policy_when_idle(catalog, &source.name);
     }
     let mut all = Vec::from_iter(volumes.into_values().chain(paths.into_values()));
     all.sort_by(|a, b| (&a.name, a.node).cmp(&(&b.name, b.node)));
     all
+}
+
+/// A replicated volume is backed up once, under the first slot's name, from whichever slot suits.
+fn keep_one_copy(
+    catalog: &Catalog,
+    service: &Service,
+    sources: &mut BTreeMap<(String, NodeId), Source>,
+) {
+    let Some(chosen) = replication::backup_slot(catalog, service) else { return };
+    for volume in service.target().local_volumes().filter(|it| it.is_per_slot()) {
+        let others = service.homes.keys().filter(|it| **it != chosen);
+        let others = BTreeSet::from_iter(others.map(|slot| volume.name_in(*slot)));
+        sources.retain(|(name, _), _| !others.contains(name));
+        let own = volume.name_in(chosen);
+        for (_, source) in sources.iter_mut().filter(|((name, _), _)| *name == own) {
+            source.name = volume.name_in(1);
+        }
+    }
 }
 
 fn has_local_data(service: &Service) -> bool {
@@ -166,6 +187,11 @@ pub fn sources_named(catalog: &Catalog, all: &[Source], name: &str) -> Result<Ve
     let named = Vec::from_iter(all.iter().filter(|it| it.name == name).cloned());
     if !named.is_empty() {
         return Ok(named);
+    }
+    if let Some((service, slot)) = state::replicated_slot(catalog, name) {
+        let mut volumes = service.target().local_volumes();
+        let first = volumes.find(|it| it.name_in(slot) == name).map(|it| it.name_in(1));
+        refuse!("{name} is one copy of {}; give that name", first.unwrap_or_default());
     }
     Err(Rejection::Refused(match &*catalog.volume(name)?.set_aside_from {
         Some(of) => format!("{name} holds what a restore replaced in {of}, and is not backed up"),

@@ -1,0 +1,75 @@
+//! The commands that change a replicated service's record. Its supervisor does the rest.
+
+use std::sync::Arc;
+
+use super::Write;
+use crate::{
+    catalog::{Result, Volume, VolumeCopy, refuse, reject, state},
+    codec::Since,
+    ids::{Index, NodeId, SlotNo},
+    model::{CatalogEvent, Scale, Service, Switchover},
+};
+
+/// Returns the id by which its outcome is recorded.
+pub fn request_switchover(
+    write: &mut Write,
+    service: &mut Service,
+    to: Option<SlotNo>,
+    force: bool,
+) -> Result<Index> {
+    let (name, id) = (service.name.clone(), write.catalog.index);
+    let is_kept = |slot| !matches!(service.scale, Scale::Replicas(count) if slot > count);
+    if service.replication.is_none() {
+        refuse!("{name} has no primary, because it has no `x-mesh.replication`");
+    }
+    if service.slots.is_empty() {
+        refuse!("{name} is not running; resume it, or scale it up");
+    }
+    if let Some(slot) = to.filter(|it| !service.slots.contains_key(it) || !force && !is_kept(*it)) {
+        reject!(NotFound, "{name} has no slot {slot}; `meshnode ps` lists them");
+    }
+    if let Some(replication) = service.replication.as_mut().map(Arc::make_mut) {
+        replication.switchover = Some(Switchover { id, at: write.now, to, force, outcome: None });
+        replication.held_until = None;
+    }
+    write.event(Some(&name), CatalogEvent::SwitchoverRequested(force));
+    Ok(id)
+}
+
+/// A person has put other data in `volume`, on `node`. It becomes the data of the whole service.
+pub fn restart_from(write: &mut Write, volume: &str, node: NodeId) {
+    let Some((service, slot)) = state::replicated_slot(&write.catalog, volume) else { return };
+    write.edit(service.id, |service| {
+        service.homes.insert(slot, node);
+        service.replication.iter_mut().for_each(|it| Arc::make_mut(it).restart_from(slot));
+        // The copies on lost nodes are no longer worth waiting for.
+        for (id, _) in service.tasks.clone().into_iter().filter(|(_, it)| it.reprieve.is_some()) {
+            service.tasks[&id].reprieve = None;
+        }
+    });
+}
+
+pub fn set_aside(write: &mut Write, of: &str, VolumeCopy { name, in_engine, node }: &VolumeCopy) {
+    let owner = state::replicated_slot(&write.catalog, of).map(|(it, _)| it.name.clone());
+    let new = Volume {
+        in_engine: *in_engine,
+        projects: Since(owner.iter().map(|it| it.project.clone()).collect()),
+        set_aside_from: Since(Some(of.into())),
+        ..Volume::default()
+    };
+    write.catalog.volumes.0.entry(name.clone()).or_insert(new).add_copy(*node);
+    let node = write.catalog.node_name(*node).into();
+    write.event(owner.as_ref(), CatalogEvent::ReplicaSetAside(of.into(), node, name.into()));
+}
+
+/// Volumes outlive their service, and only its record says which of them was the primary's. So a
+/// service that `is_removed` leaves the record there, and the next one takes it.
+pub fn leave_with_volumes(write: &mut Write, service: &Service, is_removed: bool) {
+    let Some(replication) = &*service.replication else { return };
+    let record = Some(replication).filter(|it| is_removed && !it.is_single());
+    for volume in service.target().local_volumes() {
+        if let Some(it) = write.catalog.volumes.0.get_mut(&volume.name_in(replication.primary)) {
+            *it.replication = record.cloned();
+        }
+    }
+}

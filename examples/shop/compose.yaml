@@ -4,6 +4,7 @@
 #   meshnode deploy compose.yaml
 #   curl -k --connect-to ::ANY-HOST: https://shop.localhost/
 #
+# With fewer than three hosts, set DB_REPLICAS=1.
 # With SHOP_HOST set to a public name that leads to the hosts, it gets a certificate from Let's Encrypt.
 name: shop
 
@@ -31,6 +32,7 @@ services:
     init: true
     environment:
       EDITION: ${EDITION:-first}
+      PGPASSWORD: ${DB_PASSWORD:-example}
     volumes: ["./app.sh:/srv/cgi-bin/index.cgi:ro"]
     networks: [front, back]
     depends_on:
@@ -48,12 +50,16 @@ services:
 
   db:
     image: shop-postgres
-    command: [sh, /db.sh]
-    stop_signal: SIGINT
-    volumes: ["./db.sh:/db.sh:ro", "data:/data"]
+    environment:
+      POSTGRES_USER: shop
+      POSTGRES_PASSWORD: ${DB_PASSWORD:-example}
+    volumes: ["./items.sql:/docker-entrypoint-initdb.d/items.sql:ro", "data:/var/lib/postgresql"]
     networks: [back]
-    healthcheck: {test: [CMD, pg_isready, -h, 127.0.0.1]}
-    deploy: {update_config: {monitor: 1s}}
+    healthcheck: {test: [CMD, pg_isready, -h, 127.0.0.1, -U, shop]}
+    # A copy on each of three hosts. `db` leads to the primary, and no commit is lost when one dies.
+    deploy: {replicas: "${DB_REPLICAS:-3}", update_config: {monitor: 1s}}
+    x-mesh:
+      replication: postgres
 
 networks:
   front:

@@ -73,7 +73,10 @@ impl Mesh {
             (self.add_host(), self.dir.wrapped(&format!("env {}", Bucket::variables())));
         let program = std::mem::replace(&mut self.dir.program, wrapped);
         let restore = format!("--restore-from {url} --restore-key-file password {flags}");
-        self.start(node, &format!("--name n{node} --listen {}:0 {restore}", own_address()));
+        self.start(
+            node,
+            &format!("--name n{node} --listen {}:0 {restore}", self.address_for(node)),
+        );
         (self.via, self.dir.program) = (node, program);
         node
     }

@@ -5,6 +5,7 @@ mod bucket;
 mod capture;
 mod command;
 mod compiled;
+mod database;
 mod engines;
 mod journal;
 #[allow(dead_code, reason = "the tests use only a part")]
@@ -29,6 +30,7 @@ pub use browser::{Browser, block_on, browsing, visiting};
 pub use bucket::{Bucket, PASSWORD, SECRET_KEY};
 pub use capture::Capture;
 pub use command::{Finished, Running, this_build};
+pub use database::Explain;
 pub use engines::{BUSYBOX, REGISTRY};
 pub use journal::overlay;
 pub use network::Network;
@@ -249,9 +251,13 @@ impl Mesh {
         });
     }
 
+    fn address_for(&self, node: usize) -> String {
+        if self.network.is_some() { Network::address(node) } else { own_address() }
+    }
+
     pub fn grow(&mut self, flags: &str) {
         let node = self.daemons.len();
-        let address = if self.network.is_some() { Network::address(node) } else { own_address() };
+        let address = self.address_for(node);
         let mut flags = format!("--name n{node} --listen {address}:0 {flags}");
         if node > 0 {
             self.dir.write("token", self.run("token").ok().stdout);

@@ -58,17 +58,11 @@ fn under_load(mesh: &Mesh, hosts: &[usize], work: impl FnOnce()) {
 #[ignore = "needs root, Docker, wrk, and Debian's nginx, Redis and PostgreSQL"]
 fn no_request_fails_through_an_update_a_rollback_and_a_drain_and_a_dead_host_is_routed_round() {
     let mut mesh = Mesh::with_engines(3, "");
-    for host in 0..3 {
-        mesh.shell(
-            host,
-            &format!("DOCKER_HOST={} {EXAMPLE}/make-images", mesh.engine_socket(host)),
-        )
-        .ok();
-    }
+    mesh.make_shop_images();
     deploy(&mesh, "first").ok();
     get(&mesh, 0).ok().says("first edition").says("tea for visitor");
     let node_of = |mesh: &Mesh, slot: &str| number(&mesh.json(&format!("inspect {slot}"))["node"]);
-    let stateful = [node_of(&mesh, "db.1"), node_of(&mesh, "cache.1")];
+    let stateful = [mesh.primary_host(), node_of(&mesh, "cache.1")];
     let spare = (0..3).find(|node| !stateful.contains(node)).unwrap();
 
     under_load(&mesh, &[0, 1, 2], || {
@@ -77,12 +71,13 @@ fn no_request_fails_through_an_update_a_rollback_and_a_drain_and_a_dead_host_is_
         mesh.run("rollout undo app").ok();
         get(&mesh, 2).ok().says("first edition");
         mesh.run("rollout restart proxy").ok();
-        mesh.run(&format!("node drain n{spare}")).ok();
+        // The database's replica has no other node to go to.
+        mesh.run(&format!("node drain n{spare}")).exits(4).says("shop/db stays");
     });
     mesh.run(&format!("node activate n{spare}")).ok();
     mesh.run("scale proxy=3").ok();
     mesh.run("rebalance app").ok();
-    assert_eq!(mesh.containers(spare).len(), 2);
+    assert_eq!(mesh.containers(spare).len(), 3);
 
     mesh.network().cut(spare);
     mesh.kill_host(spare);

@@ -59,8 +59,7 @@ export async function startMesh(t, services, volumes = { data: {} }) {
     });
     return { child, address, printed };
   };
-  const write = (services) =>
-    writeFileSync(join(cwd, "compose.yaml"), JSON.stringify({ services, volumes }));
+  const write = (services) => writeFileSync(join(cwd, "compose.yaml"), JSON.stringify({ services, volumes }));
   const run = async (line) =>
     (await promisify(execFile)(PROGRAM, line.split(" "), { cwd, env, maxBuffer: 1 << 26 })).stdout;
   const json = async (line) => JSON.parse(await run(`${line} --json`));

@@ -5,6 +5,7 @@ mod adoption;
 mod cleanup;
 mod driver;
 pub mod executor;
+mod former_primaries;
 mod freezes;
 mod gauges;
 mod host;
@@ -131,6 +132,7 @@ impl AgentHandle {
                 handle.receiver.run(),
                 handle.standbys.run(),
                 volumes::keep_notes(host),
+                former_primaries::keep_closed(host, actor),
                 one_off::end_abandoned(host, profile.generation),
             );
         });

@@ -109,10 +109,12 @@ impl Replicator {
     /// Whether the task is to get connections. `None` while that is not known.
     pub fn is_serving(&self, duty: &Duty, now: Timestamp) -> Option<bool> {
         let must_lead = duty.is_primary && matches!(duty.replication.stage, Stage::Serving { .. });
-        Some(match self.position?.state {
+        let is_serving = match self.position?.state {
             CopyState::Primary => duty.is_primary,
             _ if must_lead => false,
             _ => self.kept_up_at.is_some_and(|at| now < at + LAG_GRACE),
-        })
+        };
+        // A database may work although its recipe has refused it, as for a setting that is unsafe.
+        (!is_serving || self.done.is_some()).then_some(is_serving)
     }
 }

@@ -15,6 +15,7 @@ use super::evacuation::can_relocate;
 use crate::{
     Draft, Input, Outbox,
     placement::{Scope, Wave},
+    replication::gates,
 };
 
 /// Uses the built-in placement. Each service gets the capacity that those before it have left.
@@ -33,6 +34,9 @@ pub fn preview_drain(
         let service = &scratch.services[&id].clone();
         let input = Input { catalog: &scratch, service, reports, decisions, results, now };
         let (mut draft, mut out) = (Draft::new(&input), Outbox::new(&input));
+        let released = gates::release_copies(&draft, node.id);
+        let is_cloned = released.is_some();
+        draft.apply(released);
         let mut wave = Wave::new(draft.clone());
         for task in draft.tasks_where(|it| it.node == Some(node.id) && it.end.is_none()) {
             let is_job = (service.settings.must_complete || service.is_scheduled())
@@ -46,7 +50,8 @@ pub fn preview_drain(
             {
                 wave.place(placed);
                 let volume = volume_on(catalog, service, slot, node);
-                let volume = volume.filter(|it| state::plan_move(catalog, it, to).is_ok());
+                let volume =
+                    volume.filter(|it| !is_cloned && state::plan_move(catalog, it, to).is_ok());
                 let node = Some(catalog.node_name(to));
                 DrainStep { node, volume, ..step(service, slot, DrainAction::Move) }
             } else {

@@ -57,6 +57,7 @@ impl<'d> Copies<'d> {
     pub fn followers(&self) -> impl Iterator<Item = ReportedCopy<'d>> {
         self.all().filter(|it| {
             it.position.state == CopyState::Following
+                && it.report.sequence.is_some()
                 && it.member.slot != self.replication.primary
                 && self.replication.timelines.is_current(it.position.term)
         })

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use mesh_core::{
-    ids::{RevisionNo, SlotNo},
-    model::{Origin, Stage},
+    ids::{NodeId, RevisionNo, SlotNo},
+    model::{Origin, Replication, Stage},
 };
 
 use super::{copies::Copies, handover};
-use crate::Draft;
+use crate::{Draft, ServiceEdit};
 
 /// The slots to keep beyond the service's scale, until a remaining copy has their commits.
 pub fn kept_slots(draft: &Draft) -> BTreeSet<SlotNo> {
@@ -55,6 +55,16 @@ pub fn may_replace(draft: &Draft, slot: SlotNo) -> bool {
         _ if slot != replication.primary || !copies.is_primary_sound() => !is_unknown(slot),
         _ => handover::successors(&copies).is_empty() && !draft.slots().any(is_unknown),
     }
+}
+
+/// For a preview: the record as it will be once a copy on another node has taken over from `node`.
+pub fn release_copies(Draft { service, .. }: &Draft, node: NodeId) -> Option<ServiceEdit> {
+    let mut new = Replication::clone(service.replication.as_ref()?);
+    let is_elsewhere = |slot: &SlotNo| service.homes.get(slot) != Some(&node);
+    new.quorum.counted.retain(|it| is_elsewhere(&it.slot));
+    let replica = new.quorum.counted.first()?.slot;
+    new.primary = Some(new.primary).filter(is_elsewhere).unwrap_or(replica);
+    Some(ServiceEdit::Replication(Some(new.into())))
 }
 
 impl Draft<'_> {

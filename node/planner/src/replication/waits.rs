@@ -24,6 +24,8 @@ pub enum ReplicationWait {
          protection, run `meshnode scale {0}=1`"
     )]
     Replica(ServiceName),
+    #[error("a replica to catch up, as no commit is acknowledged without one")]
+    FirstReplica,
     #[error("a replica to confirm that it has every commit")]
     CatchUp,
 }
@@ -31,7 +33,10 @@ pub enum ReplicationWait {
 impl ReplicationWait {
     /// Whether it ends within moments, and may free a slot that is pinned to its node.
     pub fn is_brief(&self) -> bool {
-        matches!(self, Self::Promotion(_) | Self::Handover { .. } | Self::CatchUp)
+        matches!(
+            self,
+            Self::Promotion(_) | Self::Handover { .. } | Self::FirstReplica | Self::CatchUp
+        )
     }
 }
 
@@ -53,10 +58,9 @@ pub fn report(copies: &Copies, out: &mut Outbox) {
             ReplicationWait::SafeCandidate(election::explain(copies, None))
         }
         _ if has_follower && !quorum.is_settled() => ReplicationWait::CatchUp,
-        _ if !has_follower && quorum.waits && timelines.is_synchronous => {
-            ReplicationWait::Replica(draft.service.name.clone())
-        }
-        _ => return,
+        _ if has_follower || !quorum.waits || !timelines.is_synchronous => return,
+        _ if copies.all().any(|it| it.member.slot != *primary) => ReplicationWait::FirstReplica,
+        _ => ReplicationWait::Replica(draft.service.name.clone()),
     };
     out.wait_first(Waiting::Replication(wait));
 }

@@ -350,7 +350,12 @@ running_position() {
   elif is_incomplete; then
     major_version | write "$PGDATA/PG_VERSION"
   fi
-  case $found in following* | catching-up*) rm -f "$run/stalled" ;; esac
+  case $found in following* | catching-up*)
+    rm -f "$run/stalled"
+    # `follow` has yet to check its settings.
+    [ -e "$run/checked" ] || found="waiting ${found#* }"
+    ;;
+  esac
   echo "$found" | tee "$run/position"
 }
 
@@ -468,13 +473,13 @@ is_left_behind() {
 
 follow() {
   rm -f "$run/fenced" "$run/leading"
-  store_term
-  become_standby "$(conninfo) application_name=$MESH_COPY"
-  ! has_ended || order serve
   if is_up && [ ! -e "$run/checked" ]; then
     refuse_weak_settings
     : >"$run/checked"
   fi
+  store_term
+  become_standby "$(conninfo) application_name=$MESH_COPY"
+  ! has_ended || order serve
   if { is_up || is_incomplete; } && is_left_behind; then
     rm "$run/stalled"
     order_copy clone

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Write;
+use super::{Write, backups};
 use crate::{
     catalog::{Result, Volume, VolumeCopy, refuse, reject, state},
     codec::Since,
@@ -39,7 +39,12 @@ pub fn request_switchover(
 /// A person has put other data in `volume`, on `node`. It becomes the data of the whole service.
 pub fn restart_from(write: &mut Write, volume: &str, node: NodeId) {
     let Some((service, slot)) = state::replicated_slot(&write.catalog, volume) else { return };
-    write.edit(service.id, |service| {
+    let volumes = service.target().local_volumes();
+    let copies = volumes.flat_map(|it| service.homes.keys().map(|slot| it.name_in(*slot)));
+    let (id, copies) = (service.id, Vec::from_iter(copies));
+    // In a rebuilt mesh, the backup that a slot waits for is this one.
+    backups::stop_awaiting(write, |name, _| copies.iter().any(|it| it == name));
+    write.edit(id, |service| {
         service.homes.insert(slot, node);
         service.replication.iter_mut().for_each(|it| Arc::make_mut(it).restart_from(slot));
         // The copies on lost nodes are no longer worth waiting for.

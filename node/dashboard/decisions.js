@@ -5,15 +5,16 @@ import { icon, prose, timeOfDay, to, toneOf } from "./parts.js";
 import { html, nothing } from "./vendor/lit-html.js";
 
 /** @typedef {import("./api.js").Schemas["DecisionView"]} Decision */
-/** @typedef {{action: string, reason: string, slots?: number, seconds?: number, share?: number, replicas?: number, node?: string, nodes?: string[]}} Answer */
+/** @typedef {{action: string, reason: string, slots?: number, slot?: number, seconds?: number, share?: number, replicas?: number, node?: string, nodes?: string[]}} Answer */
 
 /** @param {{answer?: unknown}} source */
 export const answerOf = ({ answer }) => /** @type {Answer} */ (answer);
 
 /** @param {Answer} answer */
-export function inWords({ action, slots, seconds, share, replicas, node, nodes }) {
+export function inWords({ action, slots, slot, seconds, share, replicas, node, nodes }) {
   const details = [
     slots != null && (slots > 0 ? `by ${slots}` : "all"),
+    slot != null && `slot ${slot}`,
     seconds != null && `for ${figure(seconds, " s")}`,
     share != null && `with ${percent(share)} of requests`,
     replicas != null && `to ${replicas}`,

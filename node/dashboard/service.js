@@ -12,6 +12,12 @@ import { nothing } from "./vendor/lit-html.js";
 export const isMoving = ({ state }) => ["deploying", "updating", "rolling-back"].includes(state);
 
 /**
+ * Whether a replicated service should have a primary by now, and still.
+ * @param {{state: Schemas["ServiceStatus"]["state"]}} service
+ */
+export const needsPrimary = ({ state }) => !["deploying", "idle", "suspended", "removing"].includes(state);
+
+/**
  * @param {import("./live.js").Live} live
  * @param {string} name
  */

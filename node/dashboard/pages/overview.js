@@ -18,13 +18,14 @@ import {
   toneOf,
   waiting,
 } from "../parts.js";
+import { needsPrimary } from "../service.js";
 import { html, nothing } from "../vendor/lit-html.js";
 import { followBackups } from "./volumes.js";
 
 /** @import { Schemas } from "../api.js" */
 /** @import { Feed } from "../live.js" */
 /** @import { Notice } from "../parts.js" */
-/** @typedef {Schemas["ServiceView"]} Service */
+/** @typedef {Schemas["ServiceView"] & {lacksPrimary?: boolean}} Service */
 
 const EVENTS_SHOWN = 8;
 const NOTICES_SHOWN = 12;
@@ -33,12 +34,14 @@ const SERVICES_SHOWN = 200;
 const WATCHED = 12;
 const WATCHED_IN_TURN = 3;
 const WATCH_INTERVAL = 2_000;
+const NO_PRIMARY = "no-primary";
 
 /**
  * The state that describes the service's problem, if it has one.
  * @param {Service} service
  */
-function trouble({ state, rollout, last_run, stuck }) {
+function trouble({ state, rollout, last_run, stuck, lacksPrimary }) {
+  if (lacksPrimary) return NO_PRIMARY;
   const words = state === "suspended" ? [] : [state, rollout, last_run?.result ?? "", stuck ? "stuck" : ""];
   return words.find((it) => toneOf(it) === "bad") ?? words.find((it) => toneOf(it) === "warning");
 }
@@ -64,8 +67,24 @@ function followServices(live) {
   const changed = new Set();
   /** @type {Map<string, string | null | undefined>} */
   const reasons = new Map();
+  /** @type {Map<string, boolean>} For each replicated service. The listing of services does not say. */
+  const hasPrimary = new Map();
   let isWatching = false;
 
+  /** @param {Schemas["TaskStatus"][]} tasks */
+  const notePrimaries = (tasks) => {
+    for (const [name, its] of Map.groupBy(tasks, fullName)) {
+      if (its.every((it) => it.primary == null)) hasPrimary.delete(name);
+      else
+        hasPrimary.set(
+          name,
+          its.some((it) => it.primary),
+        );
+    }
+  };
+  /** @type {(service: Schemas["ServiceView"]) => Service} */
+  const marked = (it) =>
+    hasPrimary.get(fullName(it)) === false && needsPrimary(it) ? { ...it, lacksPrimary: true } : it;
   /** @param {string} name */
   const update = async (name) => {
     /** @type {Service[] | undefined} */
@@ -75,7 +94,11 @@ function followServices(live) {
     const own = found?.filter((it) => fullName(it) === name);
     if (!own || !services.data) return;
     services.data = [...services.data.filter((it) => fullName(it) !== name), ...own];
-    if (own.some(trouble)) reasons.set(name, await get(path`services/${name}`).then(reasonOf, () => undefined));
+    if (!own.some(trouble) && !hasPrimary.has(name)) return;
+    /** @type {Schemas["ServiceStatus"] | undefined} */
+    const status = await get(path`services/${name}`).catch(() => undefined);
+    notePrimaries(status?.tasks ?? []);
+    if (own.map(marked).some(trouble)) reasons.set(name, status && reasonOf(status));
   };
   const watch = async () => {
     if (isWatching || document.hidden || !services.data) return;
@@ -83,11 +106,12 @@ function followServices(live) {
       changed.clear();
       return services.refresh();
     }
-    const unexplained = inOrder(services.data)
+    const all = services.data.map(marked);
+    const unexplained = inOrder(all)
       .slice(0, NOTICES_SHOWN)
       .filter((it) => !reasons.has(fullName(it)));
     // A problem may last for days, so unsettled services are polled a few at a time, in rotation.
-    const unsettled = services.data.filter((it) => it.stuck || !["good", "quiet"].includes(toneOf(it.state)));
+    const unsettled = all.filter((it) => it.stuck || it.lacksPrimary || !["good", "quiet"].includes(toneOf(it.state)));
     const moving = unsettled.slice(0, WATCHED_IN_TURN);
     const names = [...new Set([...changed, ...[...unexplained, ...moving].map(fullName)])].slice(0, WATCHED);
     for (const name of names) changed.delete(name);
@@ -98,9 +122,10 @@ function followServices(live) {
   };
   /** @type {Feed<Service[]>} */
   const services = live.feed("services", { pause: (all) => Math.max(3_000, 40 * all.length), received: watch });
+  live.feed("tasks", { pause: (all) => Math.max(10_000, 40 * all.length), received: notePrimaries });
   const timer = setInterval(watch, WATCH_INTERVAL);
   live.signal.addEventListener("abort", () => clearInterval(timer));
-  return { services, reasons, changed };
+  return { services, marked, reasons, changed };
 }
 
 /**
@@ -184,7 +209,7 @@ function byProject(services) {
   /** @param {Service} it */
   const row = (it) => [
     html`<a href=${to("services", it.project, it.name)}>${it.name}</a>`,
-    state(it.state),
+    state(it.lacksPrimary ? NO_PRIMARY : it.state),
     it.next_tick ? html`next ${ago(it.next_tick)}` : `${it.healthy} of ${it.replicas}`,
     html`<a href=${to("rollouts", it.project, it.name)}>${it.revision}${it.rollout === "completed" ? "" : `, ${it.rollout.replaceAll("-", " ")}`}</a>`,
     html`<code class="clipped" title=${it.runs}>${it.runs}</code>`,
@@ -198,7 +223,7 @@ function byProject(services) {
 
 /** @param {import("../main.js").Context} context */
 export function overviewPage({ live, nodes }) {
-  const { services, reasons, changed } = followServices(live);
+  const { services, marked, reasons, changed } = followServices(live);
   /** @type {Feed<Schemas["IngressView"][]>} */
   const ingress = live.feed("ingress", { pause: (rules) => Math.max(10_000, 30 * rules.length) });
   const backups = followBackups(live, 30_000);
@@ -251,18 +276,20 @@ export function overviewPage({ live, nodes }) {
 
   return () => {
     if (!services.data || !nodes.data) return waiting("Overview", services);
-    const rules = ingress.data ?? [];
+    const [all, rules] = [services.data.map(marked), ingress.data ?? []];
     /** @type {Notice[]} */
     const problems = [
       ...nodeNotices(nodes.data),
-      ...inOrder(services.data).map((it) => {
+      ...inOrder(all).map((it) => {
         const word = trouble(it) ?? "";
         const what =
-          word === it.state || word === "stuck"
-            ? "is"
-            : word === it.rollout
-              ? html`had a <a href=${to("rollouts", it.project, it.name)}>rollout</a> that ended:`
-              : "had a run that";
+          word === NO_PRIMARY
+            ? "has"
+            : word === it.state || word === "stuck"
+              ? "is"
+              : word === it.rollout
+                ? html`had a <a href=${to("rollouts", it.project, it.name)}>rollout</a> that ended:`
+                : "had a run that";
         return {
           tone: toneOf(word),
           title: html`${serviceLink(fullName(it))} ${what} ${word.replaceAll("-", " ")}`,
@@ -287,9 +314,9 @@ export function overviewPage({ live, nodes }) {
     return html`${heading([], html`${icon(tone)}${title}`)}
       ${notices(problems.slice(0, NOTICES_SHOWN))}
       ${unshown > 0 ? html`<p class="muted">And ${unshown} more.</p>` : nothing}
-      ${summary(services.data, nodes.data, rules)}
+      ${summary(all, nodes.data, rules)}
       <div class="columns wide-first">
-        ${listing(services.data)}
+        ${listing(all)}
         ${section("Recent events", events?.length ? html`<ol class="card events">${events.toReversed().map(eventItem)}</ol>` : empty("No events yet."))}
       </div>`;
   };

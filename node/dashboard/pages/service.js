@@ -8,7 +8,7 @@ import { entries, timeline } from "../decisions.js";
 import { bytes, count, figure, millis, percent, rate } from "../format.js";
 import { logs } from "../logs.js";
 import { ago, empty, facts, heading, nodeLink, notices, section, state, table, to, waiting } from "../parts.js";
-import { followService, rolloutButtons } from "../service.js";
+import { followService, needsPrimary, rolloutButtons } from "../service.js";
 import { followUsage } from "../usage.js";
 import { html, nothing } from "../vendor/lit-html.js";
 
@@ -18,6 +18,19 @@ import { html, nothing } from "../vendor/lit-html.js";
 
 const DECISIONS_SHOWN = 6;
 const TASKS_SHOWN = 300;
+
+/**
+ * @param {Schemas["ServiceStatus"]} status
+ * @returns {Notice[]}
+ */
+function replicationProblems(status) {
+  const { replication } = status;
+  if (!replication || !needsPrimary(status)) return [];
+  if (replication.primary == null)
+    return [{ tone: "bad", title: "The service has no primary", reason: "It takes no writes until one is promoted." }];
+  const reason = "No replica could safely take over if the primary's node were lost now.";
+  return replication.protected ? [] : [{ tone: "warning", title: "The service is not protected", reason }];
+}
 
 /**
  * @param {Schemas["ServiceStatus"]} status
@@ -94,6 +107,28 @@ function addresses({ project, name }, ports, rules) {
   return html`<div class="card">${facts([...routes, ...published, ["Name within the project", html`<code>${name}</code>`]])}${hint}</div>`;
 }
 
+/** @param {Schemas["ServiceStatus"]} status */
+function copies({ name, tasks, replication }) {
+  if (!replication || tasks.length === 0) return nothing;
+  /** @param {number | null | undefined} it */
+  const lag = (it) => (it != null && it < 2 ** 20 ? count(it, "byte") : bytes(it));
+  /** @param {Schemas["TaskStatus"]} task */
+  const row = (task) => [
+    `${name}.${task.slot}`,
+    task.primary ? html`<b>primary</b>` : "replica",
+    nodeLink(task.node),
+    // A copy that is not keeping up makes its task `starting`, and says more than that does.
+    state(["running", "starting"].includes(task.state) ? (task.copy ?? "unknown") : task.state),
+    lag(task.lag_bytes),
+  ];
+  const isProtected = replication.protected && replication.primary != null;
+  return section(
+    "Replication",
+    table(["Slot", "Role", "Node", "State", "Lag"], tasks.map(row)),
+    html`<span class="muted">Term ${replication.term}, ${isProtected ? "protected" : "not protected"}</span>`,
+  );
+}
+
 /** @param {Schemas["ScheduleStatus"]} schedule */
 function runs({ cron, next, runs }) {
   /** @param {Schemas["Run"]} run */
@@ -152,7 +187,8 @@ export function servicePage({ live, button }, name) {
         <a href=${to("rollouts", service.project, service.name)}>Rollout of revision ${rollout.revision}</a>:  ${state(rollout.state)}
         ${why.data?.scaling && html`<br>Scaling: ${why.data.scaling}`}
       </p>
-      ${notices(problems(service, why.data))}
+      ${notices([...replicationProblems(service), ...problems(service, why.data)])}
+      ${copies(service)}
       <div class="charts">
         ${chart("Requests", [series("all", "requests")], rate)}
         ${chart("Errors", [series("all", "errors")], percent)}

@@ -1,4 +1,7 @@
 import assert from "node:assert/strict";
+import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
 import { test } from "node:test";
 import { browse, checkAccessibility, freePort, idle, region, sees, site, startMesh, until } from "./harness.js";
 
@@ -204,4 +207,56 @@ test("a volume's backups are followed from no target to a failure", async (t) =>
   await assert.rejects(mesh.run("volume backup --all"));
   await sees(page, "the volume has no files");
   await checkAccessibility(page);
+});
+
+test("a replicated service shows its primary and its lag, and says when it has no primary or protection", async (t) => {
+  const FAULTS = mkdtempSync(join(tmpdir(), "faults"));
+  t.after(() => rmSync(FAULTS, { recursive: true }));
+  const steps = ["position", "fence", "promote", "follow", "rejoin"];
+  const replication = Object.fromEntries(steps.map((it) => [it, ["sh", join(import.meta.dirname, "recipe.sh"), it]]));
+  const db = {
+    ...idle,
+    environment: { FAULTS },
+    expose: [5000],
+    volumes: ["data:data"],
+    deploy: { ...idle.deploy, replicas: 3 },
+    "x-mesh": { replication },
+  };
+  const mesh = await startMesh(t, { db });
+  const page = await browse(t, `${mesh.address}#/services/shop/db`);
+  const copies = region(page, "Replication");
+  const copy = (slot) => copies.getByRole("row", { name: `db.${slot}` });
+  await sees(copies, /Term \d+, protected/);
+  await sees(copy(1), "primary");
+  await sees(copy(2), "following");
+  writeFileSync(join(FAULTS, "behind"), "");
+  await sees(copy(2), "300 bytes");
+  await checkAccessibility(page);
+  rmSync(join(FAULTS, "behind"));
+  await sees(copy(2), /^0 bytes/);
+
+  writeFileSync(join(FAULTS, "unpromotable"), "");
+  await assert.rejects(mesh.run("switchover db --timeout 1s"));
+  await sees(page.locator(".notices"), "The service has no primary");
+  assert.equal(await copies.getByText("primary").count(), 0);
+  await page.getByRole("link", { name: "Overview" }).first().click();
+  await sees(page.locator(".notices"), "shop/db has no primary");
+  await sees(region(page, "Services"), "no primary");
+  await sees(page, "0 of 1 healthy");
+  rmSync(join(FAULTS, "unpromotable"));
+  await sees(page, "1 of 1 healthy");
+
+  await region(page, "Services").getByRole("link", { name: "db" }).click();
+  const { primary, term } = (await mesh.json("inspect db")).replication;
+  await sees(copy(primary), "primary");
+  await sees(copies, `Term ${term},`);
+  await page
+    .getByRole("link", { name: `elect: promote slot ${primary}` })
+    .first()
+    .click();
+  await sees(region(page, "Answer"), `promote slot ${primary}`);
+
+  await page.goBack();
+  await mesh.run("scale db=1 --detach");
+  await sees(page.locator(".notices"), "The service is not protected");
 });

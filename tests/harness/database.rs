@@ -7,8 +7,17 @@ use serde_json::Value;
 
 use super::{Finished, Mesh, Network, children, eventually, number, signal, until};
 
-const DATABASE_PASSWORD: &str = "a password of the test's";
+pub const DATABASE_PASSWORD: &str = "a password of the test's";
 const PROCESSES: &str = include_str!("../../examples/postgres/processes.yaml");
+
+const CLIENT: &str = "  client:
+    image: shop-postgres
+    command: [sleep, infinity]
+    init: true
+    environment: {PGUSER: postgres, PGPASSWORD: secret, PGCONNECT_TIMEOUT: 20}
+    x-mesh: {disposable: [/var/lib/postgresql]}
+    deploy: {mode: global}
+";
 
 /// Each inserts through its own node's published port, and connects again after any error.
 pub struct Writers(Vec<Child>);
@@ -24,12 +33,15 @@ impl Drop for Writers {
     }
 }
 
-fn psql(host: usize) -> String {
+fn psql(server: &str) -> String {
     format!(
         "PGPASSWORD=\"{DATABASE_PASSWORD}\" PGCONNECT_TIMEOUT=10 \
-         $(echo /usr/lib/postgresql/*/bin/psql) -XAtq -v ON_ERROR_STOP=1 -h {} -p 15432 -U postgres",
-        Network::address(host)
+         $(echo /usr/lib/postgresql/*/bin/psql) -XAtq -v ON_ERROR_STOP=1 -U postgres {server}"
     )
+}
+
+fn published_port(host: usize) -> String {
+    format!("-h {} -p 15432", Network::address(host))
 }
 
 impl Mesh {
@@ -54,14 +66,44 @@ impl Mesh {
         }
     }
 
+    /// Deploys `examples/postgres/compose.yaml`, with an idle container `client` on each host.
+    pub fn deploy_database_with_clients(&self) {
+        self.make_shop_images();
+        let file = include_str!("../../examples/postgres/compose.yaml")
+            .replace("postgres:17", "shop-postgres")
+            .replace("/data\"]", "\", \"./init.sql:/docker-entrypoint-initdb.d/init.sql:ro\"]")
+            .replace("services:\n", &format!("services:\n{CLIENT}"));
+        self.dir.write("compose.yaml", file);
+        self.dir.write("init.sql", "create table orders as select 'tea' as item");
+        self.dir.write(".env", "POSTGRES_PASSWORD=secret");
+        let _explain = Explain(self);
+        self.run("deploy compose.yaml").ok();
+    }
+
+    /// A `client` task on another host, and that host.
+    pub fn client_apart_from(&self, host: usize) -> (String, usize) {
+        let client = self.list("ps client").into_iter().find(|it| number(&it["node"]) != host);
+        client.map(|it| (format!("client.{}", it["slot"]), number(&it["node"]))).unwrap()
+    }
+
     /// Through the published port of the node that commands go to.
     pub fn sql(&self, query: &str) -> Finished {
         self.dir.write("query.sql", query);
-        self.shell(self.via, &format!("{} -f query.sql", psql(self.via)))
+        self.shell(self.via, &format!("{} -f query.sql", psql(&published_port(self.via))))
     }
 
     pub fn start_writers(&self, hosts: impl IntoIterator<Item = usize>) -> Writers {
-        self.sql("create table if not exists rows (id uuid primary key)").ok();
+        self.start_writers_to(hosts, published_port)
+    }
+
+    /// `server` gives the flags with which a host's `psql` connects.
+    pub fn start_writers_to(
+        &self,
+        hosts: impl IntoIterator<Item = usize>,
+        server: impl Fn(usize) -> String,
+    ) -> Writers {
+        let create = "create table if not exists rows (id uuid primary key)";
+        self.shell(self.via, &format!("{} -c '{create}'", psql(&server(self.via)))).ok();
         // psql prints a row only once its commit has been acknowledged.
         self.dir.write(
             "insert.sql",
@@ -70,8 +112,9 @@ impl Mesh {
         );
         let start = |host| {
             let script = format!(
-                "while :; do {} -f insert.sql >>acknowledged.{host} 2>/dev/null || :; sleep 0.1; done",
-                psql(host)
+                "while :; do {} -f insert.sql >>acknowledged.{host} 2>/dev/null || :; \
+                 sleep 0.1; done",
+                psql(&server(host))
             );
             self.on_host(host, &script).spawn().unwrap()
         };
@@ -82,7 +125,8 @@ impl Mesh {
 
     /// Each row's id, and when its insert began, in seconds since 1970.
     pub fn acknowledged(&self) -> Vec<(String, f64)> {
-        let files = (0..self.daemons.len()).map(|it| self.dir.read(&format!("acknowledged.{it}")));
+        let files =
+            (0..self.daemons.len().max(3)).map(|it| self.dir.read(&format!("acknowledged.{it}")));
         let text = String::from_iter(files);
         let rows = text.lines().filter_map(|it| it.split_once('|'));
         rows.filter_map(|(id, at)| Some((id.to_owned(), at.parse().ok()?))).collect()

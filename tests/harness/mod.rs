@@ -5,7 +5,7 @@ mod bucket;
 mod capture;
 mod command;
 mod compiled;
-mod database;
+pub mod database;
 mod engines;
 mod journal;
 #[allow(dead_code, reason = "the tests use only a part")]

@@ -2,33 +2,14 @@
 
 use crate::harness::*;
 
-const CLIENT: &str = "  client:
-    image: shop-postgres
-    command: [sleep, infinity]
-    init: true
-    environment: {PGUSER: postgres, PGPASSWORD: secret, PGCONNECT_TIMEOUT: 20}
-    x-mesh: {disposable: [/var/lib/postgresql]}
-    deploy: {mode: global}
-";
-
 #[test]
 #[ignore = "needs root, Docker and Debian's PostgreSQL"]
 fn the_name_leads_to_the_primary_and_connections_to_a_dead_one_are_reset() {
     let mut mesh = Mesh::with_engines(3, "");
-    mesh.make_shop_images();
-    let file = include_str!("../../examples/postgres/compose.yaml")
-        .replace("postgres:17", "shop-postgres")
-        .replace("/data\"]", "\", \"./init.sql:/docker-entrypoint-initdb.d/init.sql:ro\"]")
-        .replace("services:\n", &format!("services:\n{CLIENT}"));
-    mesh.dir.write("compose.yaml", file);
-    mesh.dir.write("init.sql", "create table orders as select 'tea' as item");
-    mesh.dir.write(".env", "POSTGRES_PASSWORD=secret");
+    mesh.deploy_database_with_clients();
     let explain = Explain(&mesh);
-    mesh.run("deploy compose.yaml").ok();
     let old = mesh.primary_host();
-    let clients = mesh.list("ps client");
-    let client = clients.iter().find(|it| number(&it["node"]) != old).unwrap();
-    let (host, client) = (number(&client["node"]), format!("client.{}", client["slot"]));
+    let (client, host) = mesh.client_apart_from(old);
     let sql = |mesh: &Mesh, name: &str, query: &str| {
         mesh.exec(&client, &format!("psql -h {name} -Atqc \"{query}\""))
     };

@@ -67,7 +67,7 @@ fn a_primary_that_restarts_empty_never_wipes_its_replicas() {
 fn a_recipe_of_the_files_own_is_run_like_a_shipped_one_and_its_policy_elects() {
     let mesh = Mesh::on_hosts(3, "");
     let _explain = Explain(&mesh);
-    mesh.dir.write("recipe.sh", include_str!("../../node/src/agent/recipes/redis.sh"));
+    mesh.dir.write("recipe.sh", include_str!("../../node/src/agent/recipe/redis.sh"));
     let script = mesh.dir.path("recipe.sh");
     let keys = ["start", "position", "fence", "promote", "follow"].map(|it| (it, it));
     let commands = keys.into_iter().chain([("rejoin", "follow")]);

@@ -94,8 +94,11 @@ fn a_switchover_an_update_a_drain_and_a_shutdown_hand_over_in_order() {
     mesh.until_written();
     mesh.until_copies(3);
 
-    mesh.deploy_database(&[QUICK, ("[postgres]", &with_command("-c, work_mem=7MB"))]).ok();
-    assert_eq!(mesh.sql("show work_mem").ok().stdout, "7MB\n");
+    // A replica may neither start with a lower limit than its primary, nor log in with this.
+    let password = ("PGDATA:", "PGPASSWORD: other\n      PGDATA:");
+    let lower = with_command("-c, max_connections=70");
+    mesh.deploy_database(&[QUICK, password, ("[postgres]", &lower)]).ok();
+    assert_eq!(mesh.sql("show max_connections").ok().stdout, "70\n");
     assert_ne!(mesh.primary()["slot"], 3);
     mesh.until_copies(3);
 
@@ -230,6 +233,11 @@ fn an_update_that_weakens_durability_or_changes_the_version_touches_no_data() {
     deploy(&with_command("-c, synchronous_commit=local")).exits(2).says("could lose commits");
     deploy(&with_command("-F")).exits(3).says("fsync = off");
 
+    mesh.sql("alter system set synchronous_commit = off; select pg_reload_conf()").ok();
+    let weak = "select count(*) from pg_file_settings where name = 'synchronous_commit'";
+    until("it is taken back", || mesh.sql(weak).stdout == "0\n");
+    mesh.until_copies(3);
+
     mesh.dir.shell("mkdir 99; echo 'echo postgres 99.1' >99/postgres; chmod -R 755 99");
     let newer = format!("[{}]", mesh.dir.path("99/postgres").display());
     mesh.dir.shell("ln -s /usr/lib/postgresql/*/bin/pg_controldata 99");
@@ -284,6 +292,13 @@ fn a_backup_comes_from_a_replica_and_a_restore_brings_every_copy_back_to_it() {
     assert_eq!(mesh.sql("table orders").ok().stdout, "tea\n");
     mesh.until_copies(3);
     mesh.run("switchover db").ok();
+    assert_eq!(mesh.sql("table orders").ok().stdout, "tea\n");
+
+    // The restored volume wins over the last primary's, even if the service is gone meanwhile.
+    mesh.sql("update orders set item = 'mistake'").ok();
+    mesh.run("rm db").ok();
+    mesh.run(&format!("volume restore app_db --from {}", backups[0]["id"].as_str().unwrap())).ok();
+    mesh.deploy_database(&[QUICK]).ok();
     assert_eq!(mesh.sql("table orders").ok().stdout, "tea\n");
     drop(explain);
 

@@ -13,6 +13,7 @@ const READ: &str = "GET services, GET services/{target}, GET tasks, GET revision
     GET openapi.json, GET caller, GET risks";
 const DEPLOY: &str = "POST deploy, POST scale, POST suspend, POST resume, POST trigger/{service}, \
     POST remove, POST backups, POST volumes/{name}/verify, \
+    POST switchover/{service}, \
     POST rollouts/{action}/{service}, POST releases/{project}/undo, POST modules, \
     POST exec/{target}, POST run/{target}, \
     GET sessions/{node}/{session}, POST sessions/{node}/{session}, \

@@ -1,5 +1,7 @@
 //! Faults that may come at any moment, and several at once.
 
+use mesh_core::model::Presence;
+
 use super::{clock, operator::operate, promises::is_writer, world::World};
 
 /// Some seconds of faults and of commands.
@@ -30,7 +32,26 @@ fn inject_fault(world: &mut World) {
     harm(world, number);
 }
 
-pub fn harm(world: &mut World, number: usize) {
+/// Mostly the loss of the whole host.
+pub fn begin_outage(world: &mut World, host: usize) {
+    let (name, ip) = (world.hosts[host].name.clone(), world.hosts[host].ip());
+    match world.random.u8(..4) {
+        0 => {
+            tracing::info!("*** {name} loses power");
+            world.hosts[host].lose_power();
+        }
+        1 => {
+            tracing::info!("*** {name} is cut off");
+            for other in &world.hosts {
+                world.network.cut(ip, other.ip());
+                world.network.cut(other.ip(), ip);
+            }
+        }
+        _ => harm(world, host),
+    }
+}
+
+fn harm(world: &mut World, number: usize) {
     let all = Vec::from_iter(world.hosts.iter().map(|it| it.ip()));
     let (host, random, network) = (&mut world.hosts[number], &mut world.random, &world.network);
     let (own, other) = (host.ip(), *random.choice(&all).unwrap());
@@ -170,4 +191,18 @@ pub fn heal_host(world: &mut World, number: usize) {
 pub fn heal(world: &mut World) {
     (0..world.hosts.len()).for_each(|it| heal_host(world, it));
     world.hosts.iter().for_each(|it| it.keepers.lock().is_unlucky = false);
+}
+
+/// Also takes back any drain.
+pub fn heal_and_activate(world: &mut World, within: u64) {
+    heal(world);
+    world.until("every node is back", within, |world| {
+        let is_alive = world.catalog().nodes.values().all(|it| it.presence == Presence::Alive);
+        is_alive && (0..world.hosts.len()).all(|it| world.has_started(it))
+    });
+    // Commands that were held up may still take effect.
+    world.run_for(3000);
+    for node in world.catalog().nodes.keys() {
+        world.call_until_done(&format!("POST nodes/{node}/activate"), Vec::new());
+    }
 }

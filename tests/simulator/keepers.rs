@@ -69,6 +69,8 @@ pub struct State {
     /// Good tasks crash now and then, and `bind` fails.
     pub is_unlucky: bool,
     pub one_offs: Vec<OneOff>,
+    /// For the model of the database to take.
+    pub recipe_commands: Vec<RecipeCommand>,
     freeze: Option<Freeze>,
     /// Since the last tick.
     events: Vec<Event>,
@@ -94,6 +96,15 @@ pub struct RunningTask {
     pub run: u32,
     /// What it read from its secret's file as it started.
     pub secret: Option<Vec<u8>>,
+    pub replication_port: Option<u16>,
+}
+
+pub struct RecipeCommand {
+    /// The task and its run.
+    pub id: (TaskId, u32),
+    pub step: String,
+    pub environment: BTreeMap<String, String>,
+    pub output: mpsc::Sender<Output>,
 }
 
 pub struct OneOff {
@@ -120,8 +131,19 @@ pub struct Keeper {
 impl Keepers {
     pub fn new(data: DataDir, random: Rng) -> Self {
         let (live, orphans, killed, is_unlucky, one_offs, freeze, events) = Default::default();
-        let state =
-            State { data, random, live, orphans, killed, is_unlucky, one_offs, freeze, events };
+        let recipe_commands = Vec::new();
+        let state = State {
+            data,
+            random,
+            live,
+            orphans,
+            killed,
+            is_unlucky,
+            one_offs,
+            recipe_commands,
+            freeze,
+            events,
+        };
         Self(Arc::new(Mutex::new(state)))
     }
 
@@ -174,6 +196,10 @@ impl State {
         let running = self.live.remove(&task).filter(Keeper::is_running);
         self.orphans.extend(running.and_then(|it| Some((task, it.task?))));
         self.killed.insert(task);
+    }
+
+    pub fn crash_tasks(&mut self) {
+        self.live.values_mut().for_each(|it| it.exit_at = Some(clock::now()));
     }
 
     pub fn kill_all(&mut self) {
@@ -249,9 +275,10 @@ impl Keeper {
             }
             _ => (None, 1),
         };
-        let directory = &program(&self.desired.launch.as_ref().unwrap().workload).directory;
-        let task =
-            RunningTask { assignment, run, secret: fs::read(directory.join(SECRET_NAME)).ok() };
+        let program = program(&self.desired.launch.as_ref().unwrap().workload);
+        let secret = fs::read(program.directory.join(SECRET_NAME)).ok();
+        let port = program.environment.get("MESH_REPLICATION_PORT").map(|it| it.parse().unwrap());
+        let task = RunningTask { assignment, run, secret, replication_port: port };
         (self.task, self.is_stopping) = (Some(task.clone()), false);
         self.announce(Process::Running { run, pid: PID });
         Some(Event::Started(task))
@@ -332,7 +359,20 @@ impl Executor for Keepers {
     ) -> BoxFuture<'a, anyhow::Result<Session>> {
         let (program, mut state) = (program(workload), self.lock());
         let slot: u32 = program.environment["MESH_SLOT"].parse().unwrap();
+        let (session, ends) = Session::new();
         let (stdout, fails) = match &*invocation.command[0] {
+            "recipe" => {
+                let task = program.environment["MESH_TASK"].parse().unwrap();
+                let id = (task, state.live.get(&task).map_or(0, |it| it.process.run()));
+                let (step, environment) = (invocation.command[1].clone(), invocation.environment);
+                state.recipe_commands.push(RecipeCommand {
+                    id,
+                    step,
+                    environment,
+                    output: ends.output,
+                });
+                return ready(Ok(session)).boxed();
+            }
             "probe" => {
                 (String::new(), Behaviour::of_command(&program.argv) == Behaviour::Unhealthy)
             }
@@ -341,7 +381,6 @@ impl Executor for Keepers {
             "broken" => (state.random.choice(["", "NaN", "many"]).unwrap().into(), false),
             _bind_or_unbind => ("A=1".into(), state.is_unlucky && state.random.u8(..3) == 0),
         };
-        let (session, ends) = Session::new();
         for output in
             [Output::Stdout(stdout.into_bytes().into()), Output::Exit(Exit::Code(fails.into()))]
         {

@@ -8,6 +8,7 @@ mod accidents;
 mod clock;
 mod convergence;
 mod coverage;
+mod database;
 mod diagnosis;
 mod disk;
 mod faults;
@@ -21,6 +22,7 @@ mod operator;
 mod policy;
 mod process;
 mod promises;
+mod replication;
 mod seeds;
 mod services;
 mod standbys;
@@ -71,12 +73,22 @@ fn the_promises_hold_under_faults_and_the_mesh_then_converges() {
 #[test]
 fn no_write_is_lost_unannounced_through_moves_and_failovers() {
     let name = "no_write_is_lost_unannounced_through_moves_and_failovers";
-    let outputs = seeds::run(name, seeds::chosen(), standbys::scenario);
+    check_counts(&seeds::run(name, seeds::chosen(), standbys::scenario), standbys::COUNTS);
+}
+
+#[test]
+fn no_commit_is_lost_and_a_replicated_service_recovers_unaided() {
+    let name = "no_commit_is_lost_and_a_replicated_service_recovers_unaided";
+    check_counts(&seeds::run(name, seeds::chosen(), replication::scenario), replication::COUNTS);
+}
+
+/// Each seed prints, after `prefix`, how often two things happened that its storm should cause.
+fn check_counts(outputs: &[String], prefix: &str) {
     let total = |column: usize| -> u32 {
-        let lines = outputs.iter().map(|it| seeds::printed(it, standbys::COUNTS).unwrap());
+        let lines = outputs.iter().map(|it| seeds::printed(it, prefix).unwrap());
         lines.map(|it| it.split(' ').nth(column).unwrap().parse::<u32>().unwrap()).sum()
     };
-    println!("{}{} {}", standbys::COUNTS, total(0), total(1));
+    println!("{prefix}{} {}", total(0), total(1));
     assert!(
         outputs.len() < MANY_SEEDS || total(0) > 0 && total(1) > 0,
         "the storms did too little"

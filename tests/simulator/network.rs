@@ -102,6 +102,10 @@ impl Network {
         state.delays.remove(&host);
     }
 
+    pub fn is_open(&self, from: IpAddr, to: IpAddr) -> bool {
+        self.0.lock().is_open(from, to)
+    }
+
     /// Of every byte sent so far, with its time and its hosts.
     pub fn digest(&self) -> u64 {
         self.0.lock().digest.finish()

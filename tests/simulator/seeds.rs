@@ -14,7 +14,7 @@ use std::{
 use parking_lot::Mutex;
 use tracing_subscriber::{filter::Targets, fmt::format::Writer, prelude::*};
 
-use super::{clock, coverage, policy, standbys};
+use super::{clock, coverage, policy, replication, standbys};
 
 pub const DIGEST: &str = "digest of all traffic: ";
 /// Part of every secret and of every service's environment. No log may have it.
@@ -99,7 +99,7 @@ fn run_child(test: &str, seed: u64, root: &Path, shows_log: bool) -> Result<Stri
         _ if log.contains(SECRET) => Err("a secret is in the log".into()),
         Some(_) if status.success() => {
             // Without the log, which would fill the memory over thousands of seeds.
-            let results = [DIGEST, coverage::PREFIX, standbys::COUNTS];
+            let results = [DIGEST, coverage::PREFIX, standbys::COUNTS, replication::COUNTS];
             let is_result = |line: &&str| results.iter().any(|it| line.contains(it));
             Ok(Vec::from_iter(log.lines().filter(is_result)).join("\n"))
         }

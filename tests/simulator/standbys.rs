@@ -4,8 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use mesh_core::{
     catalog::{StandbySet, StandbyStage},
-    ids::{NodeId, ServiceName},
-    model::{Mount, MountSource, NamedVolume, Presence, Scale, ServiceSpec, StandbyPolicy},
+    ids::ServiceName,
+    model::{Mount, MountSource, NamedVolume, Scale, ServiceSpec, StandbyPolicy},
 };
 use serde_json::{Value, json};
 
@@ -66,11 +66,6 @@ fn set_of(world: &World) -> Option<Arc<StandbySet>> {
     world.catalog().standbys.of_volume(VOLUMES[0]).cloned()
 }
 
-fn host_of(world: &World, node: NodeId) -> usize {
-    let name = world.catalog().node_name(node);
-    world.hosts.iter().position(|it| it.name == name).unwrap()
-}
-
 fn storm(world: &mut World) {
     let (end, mut outages) = (clock::now() + STORM_LASTS, Vec::new());
     let rarity = world.random.choice([100, 300, 600]).unwrap();
@@ -85,9 +80,9 @@ fn storm(world: &mut World) {
         if has_room && world.chance(if is_critical { 60 } else { rarity }) {
             let involved = set.iter().flat_map(|it| it.nodes.iter().chain([&it.home; 2]));
             let involved =
-                world.random.choice(Vec::from_iter(involved)).map(|it| host_of(world, *it));
+                world.random.choice(Vec::from_iter(involved)).map(|it| world.host_of(*it));
             let host = involved.filter(|_| !world.chance(4)).unwrap_or_else(|| world.any_host());
-            begin_outage(world, host);
+            faults::begin_outage(world, host);
             let lasts = if world.chance(3) { 0..10_000 } else { 9_000..16_000 };
             outages.push((host, clock::now() + world.random.u64(lasts)));
         }
@@ -99,24 +94,6 @@ fn storm(world: &mut World) {
             operate(world, set.as_deref());
         }
         world.tick();
-    }
-}
-
-fn begin_outage(world: &mut World, host: usize) {
-    let (name, ip) = (world.hosts[host].name.clone(), world.hosts[host].ip());
-    match world.random.u8(..4) {
-        0 => {
-            tracing::info!("*** {name} loses power");
-            world.hosts[host].lose_power();
-        }
-        1 => {
-            tracing::info!("*** {name} is cut off");
-            for other in &world.hosts {
-                world.network.cut(ip, other.ip());
-                world.network.cut(other.ip(), ip);
-            }
-        }
-        _ => faults::harm(world, host),
     }
 }
 
@@ -143,34 +120,10 @@ fn operate(world: &mut World, set: Option<&StandbySet>) {
 
 /// Takes back the operator's own commands, and gives no other help.
 fn recover(world: &mut World) {
-    faults::heal(world);
-    world.until("every node is back", RECOVERS_WITHIN, |world| {
-        let is_alive = world.catalog().nodes.values().all(|it| it.presence == Presence::Alive);
-        is_alive && (0..world.hosts.len()).all(|it| world.has_started(it))
-    });
-    // Commands that were held up may still take effect.
-    world.run_for(3000);
-    let catalog = world.catalog();
-    let activate = catalog.nodes.keys().map(|it| (format!("POST nodes/{it}/activate"), Vec::new()));
+    faults::heal_and_activate(world, RECOVERS_WITHIN);
     let names = json!(SERVICES.map(|(name, _)| name)).to_string();
-    for (route, body) in activate.chain([("POST resume".into(), names.into())]) {
-        call_until_done(world, &route, body);
-    }
+    world.call_until_done("POST resume", names.into());
     until_protected(world);
-}
-
-/// A daemon whose disk was full restarts at its next write, even after the storm.
-fn call_until_done(world: &mut World, route: &str, body: Vec<u8>) -> Value {
-    let deadline = clock::now() + RECOVERS_WITHIN;
-    loop {
-        if let Some(reply) =
-            world.try_call(0, route, body.clone()).filter(|it| it.status.is_success())
-        {
-            return reply.body;
-        }
-        assert!(clock::now() < deadline, "{route} keeps failing");
-        world.run_for(500);
-    }
 }
 
 /// Until the tasks write, and the mesh says that the volumes' node could die.
@@ -178,7 +131,7 @@ fn until_protected(world: &mut World) {
     let (deadline, writes) = (clock::now() + RECOVERS_WITHIN, world.promises.data.writes);
     loop {
         world.run_for(500);
-        let risks = call_until_done(world, "GET risks", Vec::new());
+        let risks = world.call_until_done("GET risks", Vec::new());
         let stops = risks.as_array().unwrap().iter().flat_map(|it| it["stops"].as_array().unwrap());
         let catalog = world.catalog();
         let is_settled = catalog.services.values().all(|it| !it.rollout.is_active())
@@ -197,7 +150,7 @@ fn until_protected(world: &mut World) {
 }
 
 fn cut_the_power_of_the_home(world: &mut World) {
-    let (home, writes) = (host_of(world, set_of(world).unwrap().home), world.promises.data.writes);
+    let (home, writes) = (world.host_of(set_of(world).unwrap().home), world.promises.data.writes);
     tracing::info!("*** the home {} loses power", world.hosts[home].name);
     world.hosts[home].lose_power();
     let has_written = |it: &World| it.promises.data.writes > writes + 1;

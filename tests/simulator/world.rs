@@ -3,12 +3,13 @@
 use std::{fs, net::Ipv4Addr, sync::Arc};
 
 use fastrand::Rng;
-use mesh_core::catalog::Catalog;
+use mesh_core::{catalog::Catalog, ids::NodeId};
 use serde_json::Value;
 use tokio::sync::oneshot::error::TryRecvError;
 
 use super::{
     clock,
+    database::Database,
     disk::Disk,
     history::History,
     host::{Host, Reply},
@@ -25,6 +26,7 @@ pub struct World {
     pub hosts: Vec<Host>,
     pub promises: Promises,
     pub history: History,
+    pub database: Database,
     /// Copies of the hosts' disks from earlier times, by place in `hosts`.
     pub backups: Vec<(usize, Disk)>,
     hosts_made: u8,
@@ -37,7 +39,8 @@ impl World {
         let mut random = Rng::with_seed(seed);
         let (hosts, promises, history, backups, flags) = Default::default();
         let network = Network::new(random.fork());
-        Self { random, network, hosts, promises, history, backups, hosts_made: 0, flags }
+        let database = Database::new(Rng::with_seed(seed));
+        Self { random, network, hosts, promises, history, database, backups, hosts_made: 0, flags }
     }
 
     /// Its daemon is not started yet.
@@ -87,6 +90,11 @@ impl World {
         self.promises.latest.catalog.clone()
     }
 
+    pub fn host_of(&self, node: NodeId) -> usize {
+        let name = self.catalog().node_name(node);
+        self.hosts.iter().position(|it| it.name == name).unwrap()
+    }
+
     pub fn chance(&mut self, one_in: u32) -> bool {
         self.random.u32(..one_in) == 0
     }
@@ -111,6 +119,7 @@ impl World {
         }
         self.promises.check_singletons(&self.hosts);
         self.promises.data.tick(&self.hosts);
+        self.database.tick(&self.hosts, &self.network);
         self.history.collect_replies(&self.hosts);
     }
 
@@ -148,6 +157,19 @@ impl World {
             }
         }
         panic!("{route} got no reply")
+    }
+
+    /// A daemon whose disk was full restarts at its next write, even after a storm.
+    pub fn call_until_done(&mut self, route: &str, body: Vec<u8>) -> Value {
+        let deadline = clock::now() + 120_000;
+        loop {
+            let reply = self.try_call(0, route, body.clone());
+            if let Some(reply) = reply.filter(|it| it.status.is_success()) {
+                return reply.body;
+            }
+            assert!(clock::now() < deadline, "{route} keeps failing");
+            self.run_for(500);
+        }
     }
 
     /// Through any host, without waiting. A refusal is an answer too.

@@ -94,6 +94,8 @@ json! {
         last_run: Option<Run>,
         /// The service or its rollout cannot make progress without intervention.
         stuck: bool,
+        /// A replicated service takes no writes, although it is deployed and should be running.
+        lacks_primary: bool,
     }
     RevisionView {
         revision: RevisionNo,

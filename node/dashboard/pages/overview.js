@@ -18,14 +18,13 @@ import {
   toneOf,
   waiting,
 } from "../parts.js";
-import { needsPrimary } from "../service.js";
 import { html, nothing } from "../vendor/lit-html.js";
 import { followBackups } from "./volumes.js";
 
 /** @import { Schemas } from "../api.js" */
 /** @import { Feed } from "../live.js" */
 /** @import { Notice } from "../parts.js" */
-/** @typedef {Schemas["ServiceView"] & {lacksPrimary?: boolean}} Service */
+/** @typedef {Schemas["ServiceView"]} Service */
 
 const EVENTS_SHOWN = 8;
 const NOTICES_SHOWN = 12;
@@ -40,8 +39,8 @@ const NO_PRIMARY = "no-primary";
  * The state that describes the service's problem, if it has one.
  * @param {Service} service
  */
-function trouble({ state, rollout, last_run, stuck, lacksPrimary }) {
-  if (lacksPrimary) return NO_PRIMARY;
+function trouble({ state, rollout, last_run, stuck, lacks_primary }) {
+  if (lacks_primary) return NO_PRIMARY;
   const words = state === "suspended" ? [] : [state, rollout, last_run?.result ?? "", stuck ? "stuck" : ""];
   return words.find((it) => toneOf(it) === "bad") ?? words.find((it) => toneOf(it) === "warning");
 }
@@ -67,24 +66,8 @@ function followServices(live) {
   const changed = new Set();
   /** @type {Map<string, string | null | undefined>} */
   const reasons = new Map();
-  /** @type {Map<string, boolean>} For each replicated service. The listing of services does not say. */
-  const hasPrimary = new Map();
   let isWatching = false;
 
-  /** @param {Schemas["TaskStatus"][]} tasks */
-  const notePrimaries = (tasks) => {
-    for (const [name, its] of Map.groupBy(tasks, fullName)) {
-      if (its.every((it) => it.primary == null)) hasPrimary.delete(name);
-      else
-        hasPrimary.set(
-          name,
-          its.some((it) => it.primary),
-        );
-    }
-  };
-  /** @type {(service: Schemas["ServiceView"]) => Service} */
-  const marked = (it) =>
-    hasPrimary.get(fullName(it)) === false && needsPrimary(it) ? { ...it, lacksPrimary: true } : it;
   /** @param {string} name */
   const update = async (name) => {
     /** @type {Service[] | undefined} */
@@ -94,11 +77,7 @@ function followServices(live) {
     const own = found?.filter((it) => fullName(it) === name);
     if (!own || !services.data) return;
     services.data = [...services.data.filter((it) => fullName(it) !== name), ...own];
-    if (!own.some(trouble) && !hasPrimary.has(name)) return;
-    /** @type {Schemas["ServiceStatus"] | undefined} */
-    const status = await get(path`services/${name}`).catch(() => undefined);
-    notePrimaries(status?.tasks ?? []);
-    if (own.map(marked).some(trouble)) reasons.set(name, status && reasonOf(status));
+    if (own.some(trouble)) reasons.set(name, await get(path`services/${name}`).then(reasonOf, () => undefined));
   };
   const watch = async () => {
     if (isWatching || document.hidden || !services.data) return;
@@ -106,12 +85,13 @@ function followServices(live) {
       changed.clear();
       return services.refresh();
     }
-    const all = services.data.map(marked);
-    const unexplained = inOrder(all)
+    const unexplained = inOrder(services.data)
       .slice(0, NOTICES_SHOWN)
       .filter((it) => !reasons.has(fullName(it)));
     // A problem may last for days, so unsettled services are polled a few at a time, in rotation.
-    const unsettled = all.filter((it) => it.stuck || it.lacksPrimary || !["good", "quiet"].includes(toneOf(it.state)));
+    const unsettled = services.data.filter(
+      (it) => it.stuck || it.lacks_primary || !["good", "quiet"].includes(toneOf(it.state)),
+    );
     const moving = unsettled.slice(0, WATCHED_IN_TURN);
     const names = [...new Set([...changed, ...[...unexplained, ...moving].map(fullName)])].slice(0, WATCHED);
     for (const name of names) changed.delete(name);
@@ -122,10 +102,9 @@ function followServices(live) {
   };
   /** @type {Feed<Service[]>} */
   const services = live.feed("services", { pause: (all) => Math.max(3_000, 40 * all.length), received: watch });
-  live.feed("tasks", { pause: (all) => Math.max(10_000, 40 * all.length), received: notePrimaries });
   const timer = setInterval(watch, WATCH_INTERVAL);
   live.signal.addEventListener("abort", () => clearInterval(timer));
-  return { services, marked, reasons, changed };
+  return { services, reasons, changed };
 }
 
 /**
@@ -209,7 +188,7 @@ function byProject(services) {
   /** @param {Service} it */
   const row = (it) => [
     html`<a href=${to("services", it.project, it.name)}>${it.name}</a>`,
-    state(it.lacksPrimary ? NO_PRIMARY : it.state),
+    state(it.lacks_primary ? NO_PRIMARY : it.state),
     it.next_tick ? html`next ${ago(it.next_tick)}` : `${it.healthy} of ${it.replicas}`,
     html`<a href=${to("rollouts", it.project, it.name)}>${it.revision}${it.rollout === "completed" ? "" : `, ${it.rollout.replaceAll("-", " ")}`}</a>`,
     html`<code class="clipped" title=${it.runs}>${it.runs}</code>`,
@@ -223,7 +202,7 @@ function byProject(services) {
 
 /** @param {import("../main.js").Context} context */
 export function overviewPage({ live, nodes }) {
-  const { services, marked, reasons, changed } = followServices(live);
+  const { services, reasons, changed } = followServices(live);
   /** @type {Feed<Schemas["IngressView"][]>} */
   const ingress = live.feed("ingress", { pause: (rules) => Math.max(10_000, 30 * rules.length) });
   const backups = followBackups(live, 30_000);
@@ -276,11 +255,11 @@ export function overviewPage({ live, nodes }) {
 
   return () => {
     if (!services.data || !nodes.data) return waiting("Overview", services);
-    const [all, rules] = [services.data.map(marked), ingress.data ?? []];
+    const rules = ingress.data ?? [];
     /** @type {Notice[]} */
     const problems = [
       ...nodeNotices(nodes.data),
-      ...inOrder(all).map((it) => {
+      ...inOrder(services.data).map((it) => {
         const word = trouble(it) ?? "";
         const what =
           word === NO_PRIMARY
@@ -314,9 +293,9 @@ export function overviewPage({ live, nodes }) {
     return html`${heading([], html`${icon(tone)}${title}`)}
       ${notices(problems.slice(0, NOTICES_SHOWN))}
       ${unshown > 0 ? html`<p class="muted">And ${unshown} more.</p>` : nothing}
-      ${summary(all, nodes.data, rules)}
+      ${summary(services.data, nodes.data, rules)}
       <div class="columns wide-first">
-        ${listing(all)}
+        ${listing(services.data)}
         ${section("Recent events", events?.length ? html`<ol class="card events">${events.toReversed().map(eventItem)}</ol>` : empty("No events yet."))}
       </div>`;
   };

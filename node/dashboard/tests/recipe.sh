@@ -1,3 +1,4 @@
+# shellcheck shell=sh
 # A recipe without a database: a copy is its state and its term. Files in $FAULTS make it misbehave.
 set -eu
 become() { echo "$*" >data/new && mv data/new data/copy; }

@@ -11,7 +11,7 @@ use mesh_core::{
     catalog::{Catalog, Rejection},
     ids::NodeId,
     model::{AccessRole::Read, Event, Port, Service},
-    status::{ServiceStatus, TaskStatus},
+    status::{ServiceState, ServiceStatus, TaskStatus},
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -81,7 +81,16 @@ async fn services(reader: Reader, Query(filter): Query<Filter>) -> Reply<Respons
         let service = &catalog.services[&id];
         let template = service.template(service.current_revision());
         let mut runs = it.schedule.iter().flat_map(|it| &it.runs);
+        let is_in_service = !matches!(
+            state,
+            ServiceState::Deploying
+                | ServiceState::Idle
+                | ServiceState::Suspended
+                | ServiceState::Removing
+        );
         ServiceView {
+            lacks_primary: is_in_service
+                && it.replication.as_ref().is_some_and(|it| it.primary.is_none()),
             project,
             name,
             id,

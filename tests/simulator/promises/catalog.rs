@@ -127,8 +127,11 @@ fn service_changed(old: &Service, new: &Service, catalog: &Catalog) {
             );
             // Only `--force` removes a node that holds data.
             let home = old.homes.get(&task.slot).filter(|it| catalog.nodes.contains_key(*it));
+            // A replica is cloned again, and `database` judges that.
+            let may_move = new.replication.as_ref().is_some_and(|it| it.primary != task.slot);
             assert!(
                 !template.has_local_state()
+                    || may_move
                     || home.is_none_or(|it| is_same_host(catalog, *it, Some(node))),
                 "a task left its data"
             );

@@ -123,8 +123,13 @@ impl Promises {
         let is_intended = record.is_none_or(|it| it.intent == Intent::Stop);
         // A sidecar restarts with the task whose network it shares.
         let follows_main = main.is_some_and(|it| !host.keepers.lock().is_in_first_run(it));
+        // A copy is stopped to set its volume aside, or because its recipe keeps failing.
+        let is_copy = assignment.duty.is_some();
         assert!(
-            is_intended || follows_main || Behaviour::of(template) == Behaviour::Unhealthy,
+            is_intended
+                || follows_main
+                || is_copy
+                || Behaviour::of(template) == Behaviour::Unhealthy,
             "task {task} is stopped with no recorded intent"
         );
         if self.calm_since.is_some_and(|it| it + SETTLING_TIME < clock::now()) {

@@ -78,7 +78,7 @@ pub struct ServiceStatus {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ReplicationStatus {
-    /// The primary's slot. None during a failover.
+    /// The primary's slot. None while it has none, as during a failover.
     pub primary: Option<SlotNo>,
     pub term: u64,
     /// A replica could take over if the primary's node were lost now.

@@ -152,7 +152,8 @@ pub fn explain(copies: &Copies, to: Option<SlotNo>) -> String {
     };
     let remedy = match forced_candidate(copies, to) {
         Some(copy) if copy.position.is_empty() => format!(
-            "Restore a backup, or start with an empty database: `meshnode switchover {name} --force`"
+            "Restore a backup, or start with an empty database: `meshnode switchover {name} \
+             --force`"
         ),
         Some(copy) => format!(
             "`meshnode switchover {name} {} --force` would promote {}, and lose the commits that \
@@ -162,5 +163,19 @@ pub fn explain(copies: &Copies, to: Option<SlotNo>) -> String {
         ),
         None => "No copy that has answered could be promoted, even by force".into(),
     };
-    format!("{problem}. {remedy}")
+    format!("{problem}. {}{remedy}", advice_on_left_copy(copies).unwrap_or_default())
+}
+
+/// A witness's slot may have moved on to another node, and then nothing runs on its copy.
+fn advice_on_left_copy(copies: &Copies) -> Option<String> {
+    let (draft, mut witnesses) = (copies.draft, copies.replication.quorum.witnesses.iter());
+    let has_moved =
+        |it: &&Member| copies.home(it.slot).is_some_and(|home| home.first_id() != it.node);
+    let Member { slot, node } = *witnesses.find(has_moved)?;
+    let node = draft.catalog.nodes.values().find(|it| it.first_id() == node)?.name();
+    let volume = draft.service.target().local_volumes().find(|it| it.is_per_slot())?.name_in(slot);
+    Some(format!(
+        "Its earlier copy is on {node}: suspend the service, run `meshnode volume use {volume} \
+         {node}`, and resume it. "
+    ))
 }

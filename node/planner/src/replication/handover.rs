@@ -96,6 +96,8 @@ pub fn follow(copies: &Copies, new: &mut Replication, out: &mut Outbox) {
         choice::promote(copies, new, &copy, cause, false, out);
     } else if has_failed || out.has_passed(*deadline) {
         out.event(PlanEvent::HandoverFailed(copies.describe(to).into()));
+        let why = format!("{} did not receive the rest of the log in time", copies.describe(to));
+        choice::refuse_switchover(new, why);
         new.enter(Stage::Electing { cause, since: now });
     }
 }

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use mesh_core::{
-    model::{CopyState, Origin, PlanEvent, Presence, Quorum, Replication, Stage, TaskState},
+    model::{
+        CopyState, Member, Origin, PlanEvent, Presence, Quorum, Replication, Stage, TaskState,
+    },
     policy::ElectionCause,
 };
 
@@ -79,7 +81,13 @@ fn failure(copies: &Copies, new: &mut Replication, out: &mut Outbox) -> Option<E
         return None;
     }
     let since = *new.failing_since.get_or_insert(draft.now);
-    out.has_passed(since + RESTART_GRACE).then_some(ElectionCause::Unhealthy)
+    // An election that only the primary can win would interrupt its recovery, again and again.
+    let can_answer = |it: &Member| {
+        let copy = copies.of(it.slot).filter(|copy| copy.member == *it);
+        !copies.is_lost(it.slot) && copy.is_some_and(|it| !it.position.is_empty())
+    };
+    let has_rival = !new.timelines.is_synchronous || new.quorum.witnesses.iter().all(can_answer);
+    (has_rival && out.has_passed(since + RESTART_GRACE)).then_some(ElectionCause::Unhealthy)
 }
 
 /// A host that shuts down stops its daemon first, and then its tasks.

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use mesh_api::{Changed, Failure, FailureKind};
 use mesh_core::{
-    catalog::{Catalog, Command, state},
+    catalog::{Catalog, Command, state, view},
     ids::NodeId,
 };
 use mesh_wire::peer::DeleteVolume;
@@ -43,6 +43,7 @@ async fn remove_set_aside(
 pub async fn remove_unused_copies(admission: &Admission, name: String) -> Result<Changed, Failure> {
     let catalog = admission.replica.fresh(write_deadline()).await?;
     let (nodes, mut changed) = (state::spare_copies(&catalog, &name)?, Changed::default());
+    view::replication::refuse_if_witness(&catalog, &name, nodes)?;
     let holders = &catalog.volume(&name)?.holders;
     if let Some(lost) = holders.iter().find(|id| catalog.is_out_of_reach(**id)) {
         return Err(FailureKind::Refused.because(format!(

@@ -32,7 +32,7 @@ pub async fn check(task: &Preparation) -> Result<()> {
     }
     let store = Store::open(&task.host, task.assignment.template.container().is_some()).await?;
     let settings = catalog.services.get(&task.assignment.service).map(|it| &it.settings);
-    // A replica's position shows whether its copy is empty or old, and it is then brought up to date.
+    // A replica's position shows whether its copy is empty or old, and it then catches up.
     let takes_any_copy = settings.is_some_and(|it| it.reschedule == Reschedule::Always)
         || task.assignment.duty.as_ref().is_some_and(|it| !it.is_primary);
     let node = task.node.name();

@@ -7,7 +7,7 @@ use crate::{
     catalog::{Result, Volume, VolumeCopy, refuse, reject, state},
     codec::Since,
     ids::{Index, NodeId, SlotNo},
-    model::{CatalogEvent, Scale, Service, Switchover},
+    model::{CatalogEvent, MAX_COPIES, Scale, Service, Switchover},
 };
 
 /// Returns the id by which its outcome is recorded.
@@ -38,7 +38,9 @@ pub fn request_switchover(
 
 /// A person has put other data in `volume`, on `node`. It becomes the data of the whole service.
 pub fn restart_from(write: &mut Write, volume: &str, node: NodeId) {
-    let Some((service, slot)) = state::replicated_slot(&write.catalog, volume) else { return };
+    let Some((service, slot)) = state::replicated_slot(&write.catalog, volume) else {
+        return restart_removed_from(write, volume);
+    };
     let volumes = service.target().local_volumes();
     let copies = volumes.flat_map(|it| service.homes.keys().map(|slot| it.name_in(*slot)));
     let (id, copies) = (service.id, Vec::from_iter(copies));
@@ -52,6 +54,24 @@ pub fn restart_from(write: &mut Write, volume: &str, node: NodeId) {
             service.tasks[&id].reprieve = None;
         }
     });
+}
+
+/// The same for a service that has left its record with its volumes.
+fn restart_removed_from(write: &mut Write, volume: &str) {
+    let volumes = &mut write.catalog.volumes.0;
+    let left_with = |name: &str| (*volumes.get(name)?.replication).clone();
+    // The first slot's volume may have been deleted before it was restored.
+    let as_first =
+        || (2..=MAX_COPIES).find_map(|it| Some((1, left_with(&format!("{volume}.{it}"))?.1)));
+    let Some((slot, old)) = left_with(volume).or_else(as_first) else { return };
+    for name in Vec::from_iter(volumes.keys().cloned()) {
+        if volumes[&name].replication.as_ref().is_some_and(|(_, it)| *it == old) {
+            volumes[&name]
+                .replication
+                .iter_mut()
+                .for_each(|(_, it)| Arc::make_mut(it).restart_from(slot));
+        }
+    }
 }
 
 pub fn set_aside(write: &mut Write, of: &str, VolumeCopy { name, in_engine, node }: &VolumeCopy) {
@@ -73,8 +93,10 @@ pub fn leave_with_volumes(write: &mut Write, service: &Service, is_removed: bool
     let Some(replication) = &*service.replication else { return };
     let record = Some(replication).filter(|it| is_removed && !it.is_single());
     for volume in service.target().local_volumes() {
-        if let Some(it) = write.catalog.volumes.0.get_mut(&volume.name_in(replication.primary)) {
-            *it.replication = record.cloned();
+        for slot in (1..=MAX_COPIES).filter(|_| volume.is_per_slot()) {
+            if let Some(it) = write.catalog.volumes.0.get_mut(&volume.name_in(slot)) {
+                *it.replication = record.map(|it| (slot, it.clone()));
+            }
         }
     }
 }

@@ -28,7 +28,7 @@ fn check_target(catalog: &Catalog, old: Option<&Service>, new: &Service) -> Resu
     let (target, record) = (new.target(), new.replication.as_ref());
     let has_copies = record.is_some_and(|it| !it.is_single());
     match (&*target.recipe, record) {
-        (None, None) if left_with_volumes(catalog, target).is_some() => Err(
+        (None, None) if left_with_volumes(catalog, target).is_some_and(|it| !it.is_single()) => Err(
             "the volume is one copy of a replicated service, and may not be the newest; deploy \
              with `x-mesh.replication` first, and then remove that"
                 .into(),
@@ -66,8 +66,8 @@ fn check_update(recipe: &Recipe, old: &Template, new: &Template) -> Result<(), S
         && from != to
     {
         return Err(format!(
-            "PostgreSQL {to} cannot replicate or open the data of version {from}; dump the database \
-             into a new service"
+            "PostgreSQL {to} cannot replicate or open the data of version {from}; dump the \
+             database into a new service"
         ));
     }
     Ok(())

@@ -45,10 +45,10 @@ pub struct Volume {
     pub has_driver: Since<2, bool>,
     /// What its last service's file said about backups, for when no service uses it.
     pub backup: Since<3, Option<BackupPolicy>>,
-    /// It holds the files that a restore replaced in the volume of this name.
+    /// It holds files that were set aside from the volume of this name, as by a restore.
     pub set_aside_from: Since<3, Option<String>>,
-    /// It was the primary's volume when its replicated service was removed.
-    pub replication: Since<3, Option<Arc<Replication>>>,
+    /// Its slot in a replicated service that has been removed, and that service's record.
+    pub replication: Since<3, Option<(SlotNo, Arc<Replication>)>>,
 }
 
 /// A volume on one node.

@@ -1,11 +1,11 @@
 //! Answers about replicated services: what to back up, and what a deploy should warn of.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use crate::{
     catalog::{Catalog, NodeCapacity, Result, refuse, state},
-    ids::SlotNo,
-    model::{MAX_COPIES, Replication, Scale, Service, Template},
+    ids::{NodeId, SlotNo},
+    model::{MAX_COPIES, Member, Replication, Scale, Service, Template},
 };
 
 /// The record that a removed service has left with the volumes of `template`.
@@ -19,7 +19,7 @@ pub fn left_with_volumes<'a>(
             true => format!("{}.{slot}", volume.name),
             false => volume.name_in(slot),
         };
-        catalog.volumes.0.get(&name)?.replication.as_ref().filter(|it| it.primary == slot)
+        catalog.volumes.0.get(&name)?.replication.as_ref().map(|(_, record)| record)
     })
 }
 
@@ -54,6 +54,23 @@ pub fn refuse_other_copy(catalog: &Catalog, volume: &str) -> Result<()> {
         refuse!(
             "volume {volume} is the primary's, and {0} has replicas; see `meshnode why {0}` for a \
              failover, or go back to a backup with `meshnode volume restore`",
+            service.name
+        );
+    }
+    Ok(())
+}
+
+/// Refuses to delete a copy that a replica has left behind, while it may be needed in an election.
+pub fn refuse_if_witness(catalog: &Catalog, volume: &str, nodes: &BTreeSet<NodeId>) -> Result<()> {
+    let Some((service, slot)) = state::replicated_slot(catalog, volume) else { return Ok(()) };
+    let witnesses = service.replication.iter().flat_map(|it| &it.quorum.witnesses);
+    let mut nodes = nodes.iter().filter_map(|it| catalog.nodes.get(it));
+    let is_witness = |node: NodeId| witnesses.clone().any(|it| *it == Member { slot, node });
+    if let Some(node) = nodes.find(|it| is_witness(it.first_id())) {
+        refuse!(
+            "the copy of {volume} on {} may be the only replica with the latest commits of {}; \
+             try again once the service is protected",
+            node.name(),
             service.name
         );
     }

@@ -194,7 +194,9 @@ pub fn sources_named(catalog: &Catalog, all: &[Source], name: &str) -> Result<Ve
         refuse!("{name} is one copy of {}; give that name", first.unwrap_or_default());
     }
     Err(Rejection::Refused(match &*catalog.volume(name)?.set_aside_from {
-        Some(of) => format!("{name} holds what a restore replaced in {of}, and is not backed up"),
+        Some(of) => {
+            format!("{name} holds files that were set aside from {of}, and is not backed up")
+        }
         None => format!(
             "several nodes have a volume {name}; choose one with `meshnode volume use {name} NODE`"
         ),

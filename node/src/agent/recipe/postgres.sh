@@ -47,10 +47,12 @@ store_term() {
 }
 
 # configure CONNINFO STANDBY_NAMES. This file is read last, whichever configuration file the server is given.
+# It also takes back an ALTER SYSTEM that could lose commits.
 configure() {
   file=$PGDATA/postgresql.auto.conf
   wanted=$(
-    grep -Ev '^(primary_conninfo|synchronous_standby_names|wal_log_hints|hot_standby) *=' "$file" || true
+    sed -E -e '/^(primary_conninfo|synchronous_standby_names|wal_log_hints|hot_standby|fsync|full_page_writes) *=/d' \
+      -e "/^synchronous_commit *=/{/'(on|remote_apply)'/!d;}" -e "/^wal_level *= *'minimal'/d" "$file" || true
     printf "%s = '%s'\n" primary_conninfo "$1" synchronous_standby_names "$2" wal_log_hints on hot_standby on
   )
   [ "$wanted" != "$(cat "$file")" ] || return 0
@@ -118,13 +120,19 @@ stop_server() {
   within 3600 has_ended
 }
 
+# What a session or a role sets for itself is its own choice.
+weak_settings="from pg_settings where source in ('configuration file', 'command line') and (
+  name in ('fsync', 'full_page_writes') and setting = 'off'
+  or name = 'wal_log_hints' and setting = 'off' and not pending_restart
+  or name = 'synchronous_commit' and setting not in ('on', 'remote_apply')
+  or name = 'wal_level' and setting = 'minimal'
+  or name in ('synchronous_standby_names', 'primary_conninfo') and source = 'command line')"
+
 refuse_weak_settings() {
-  weak=$(sql -c "select string_agg(name || ' = ' || setting, ', ') from pg_settings where
-    name in ('fsync', 'full_page_writes', 'wal_log_hints') and setting = 'off'
-    or name = 'synchronous_commit' and setting not in ('on', 'remote_apply')
-    or name = 'wal_level' and setting = 'minimal'
-    or name in ('synchronous_standby_names', 'primary_conninfo') and source = 'command line'")
-  [ -z "$weak" ] || fail "a failover could lose commits with $weak; remove that setting"
+  weak=$(sql -c "select string_agg(name || ' = ' || setting, ', ') $weak_settings")
+  # The server may not yet have read what `configure` has written.
+  [ -z "$weak" ] || within 1 is_true "not exists (select $weak_settings)" ||
+    fail "a failover could lose commits with $weak; remove that setting"
 }
 
 # The task's main process
@@ -174,10 +182,26 @@ initialize() {
   echo "listen_addresses = '*'" >>"$PGDATA/postgresql.conf"
 }
 
+# Prints the flags that a replica needs because its primary has higher limits, as during an update that lowers one.
+raised_limits() {
+  while [ $# -gt 0 ] && [ "${1#-}" = "$1" ]; do program=${1##*/} && shift; done
+  case $program in postgres | docker-entrypoint.sh) ;; *) return 0 ;; esac
+  for limit in max_connections max_worker_processes max_wal_senders max_prepared_transactions:max_prepared_xacts \
+    max_locks_per_transaction:max_locks_per_xact; do
+    needed=$(control "${limit#*:} setting")
+    own=$(postgres -C "${limit%:*}" "$@") || continue
+    [ "$own" -ge "$needed" ] || echo "--${limit%:*}=$needed"
+  done
+}
+
 serve() {
   # It may be from another host, and name a process that happens to exist here.
   rm -f "$PGDATA/postmaster.pid"
   [ -z "${MESH_TASK_DIR:-}" ] || export PGPORT="$MESH_REPLICATION_PORT"
+  # A replica would offer it to the primary in place of its own.
+  ! has_data || unset PGPASSWORD
+  { ! is_standby || raised_limits "$@"; } >"$run/raised"
+  while read -r flag; do set -- "$@" "$flag"; done <"$run/raised"
   [ "${1##*/}" = postgres ] || exec "$@"
   has_data || initialize
   program=$1
@@ -334,17 +358,18 @@ end_of_stopped_log() {
 running_position() {
   names=$(cat "$run/leading" 2>/dev/null || echo none)
   if ! found=$(sql 2>"$run/error" -c "select case
+      when pg_is_in_recovery() and (status is distinct from 'streaming' or latest_end_lsn is null) then
+        '$(cat "$run/fenced" 2>/dev/null || echo waiting)'
+      when exists (select $weak_settings) then 'waiting'
       when not pg_is_in_recovery() then
         case current_setting('synchronous_standby_names') when '$names' then 'primary' else 'waiting' end
-      when status is distinct from 'streaming' or latest_end_lsn is null then
-        '$(cat "$run/fenced" 2>/dev/null || echo waiting)'
       when latest_end_lsn - pg_last_wal_replay_lsn() > $max_lag_bytes then 'catching-up'
       else 'following' end,
       $(stored_term),
       case when pg_is_in_recovery() then pg_last_wal_replay_lsn() else pg_current_wal_flush_lsn() end - '0/0'
     from (select) as one left join pg_stat_wal_receiver on true"); then
     # A server with every connection in use is busy, and no worse than it was.
-    if grep -q 'too many clients' "$run/error" && cat "$run/position"; then return; fi
+    if grep -q 'too many clients' "$run/error" && grep -v '^fenced' "$run/position"; then return; fi
     if is_up && ! grep -q 'the database system is\|server closed' "$run/error"; then fail "$(cat "$run/error")"; fi
     found="waiting $(stored_term)"
   elif is_incomplete; then
@@ -407,6 +432,8 @@ prepare_for_replicas() {
 set synchronous_commit = local;
 set log_statement = none;
 set log_min_duration_statement = -1;
+set log_min_error_statement = panic;
+set pg_stat_statements.track_utility = off;
 set password_encryption = 'scram-sha-256';
 select 'create role $role' where not exists (select from pg_roles where rolname = '$role') \gexec
 alter role $role superuser replication login password '$(cat "$MESH_REPLICATION_PASSWORD_FILE")';
@@ -439,11 +466,16 @@ promote() {
     order serve
     within 2 is_up || return 0
   fi
-  within 2 is_true "current_setting('synchronous_standby_names') = '$names'" || refuse_weak_settings
+  within 2 is_true "current_setting('synchronous_standby_names') = '$names'" || { refuse_weak_settings && return; }
+  refuse_weak_settings
   if [ "$(cat "$run/prepared" 2>/dev/null)" != "$MESH_TERM" ]; then
-    refuse_weak_settings
     ! is_standby || sql -c 'select pg_promote(false)' >/dev/null
     within 2 is_true 'not pg_is_in_recovery()' || return 0
+    if [ -s "$run/raised" ]; then
+      stop_server
+      order serve
+      within 2 is_up || return 0
+    fi
     prepare_for_replicas
     echo "$MESH_TERM" >"$run/prepared"
   fi
@@ -479,6 +511,8 @@ follow() {
   fi
   store_term
   become_standby "$(conninfo) application_name=$MESH_COPY"
+  # They may have changed since, and then the next `follow` refuses them.
+  ! is_true "exists (select $weak_settings)" 2>/dev/null || rm -f "$run/checked"
   ! has_ended || order serve
   if { is_up || is_incomplete; } && is_left_behind; then
     rm "$run/stalled"
@@ -495,7 +529,11 @@ step=$1
 shift
 [ "$step" != start ] || start "$@"
 
-# The image lets only root read this file.
+# The image lets only root read these files.
+if [ -r "${POSTGRES_USER_FILE:-}" ]; then
+  POSTGRES_USER=$(cat "$POSTGRES_USER_FILE")
+  export POSTGRES_USER
+fi
 if [ -r "${POSTGRES_PASSWORD_FILE:-}" ]; then
   POSTGRES_PASSWORD=$(cat "$POSTGRES_PASSWORD_FILE")
   export POSTGRES_PASSWORD
@@ -516,7 +554,7 @@ case $step in
 resume | position | run_clone | run_rewind) $step ;;
 stop) stop_server ;;
 *)
-# A step of a daemon that has died may still be on its way.
+  # A step of a daemon that has died may still be on its way.
   exec 7>"$run/lock"
   flock 7
   [ "$MESH_SEQUENCE" -ge "$(cat "$run/sequence" 2>/dev/null || echo 0)" ] || fail "$step is outdated"

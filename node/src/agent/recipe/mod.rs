@@ -17,8 +17,8 @@ const COMMAND_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub fn script(recipe: &Recipe) -> Option<&'static str> {
     match recipe {
-        Recipe::Postgres => Some(include_str!("recipes/postgres.sh")),
-        Recipe::Redis => Some(include_str!("recipes/redis.sh")),
+        Recipe::Postgres => Some(include_str!("postgres.sh")),
+        Recipe::Redis => Some(include_str!("redis.sh")),
         Recipe::Custom(_) => None,
     }
 }

@@ -114,8 +114,10 @@ fn a_switchover_an_update_a_drain_and_a_shutdown_hand_over_in_order() {
     mesh.stop_daemon(stopped, Signal::SIGTERM);
     mesh.shell(stopped, &format!("{} stop-tasks --data-dir n{stopped}", this_build().display()))
         .ok();
+    let explain = Explain(&mesh);
     mesh.until_written();
     assert_ne!(mesh.node(stopped)["state"], "lost");
+    drop(explain);
     mesh.start(stopped, "");
     mesh.until_copies(3);
     mesh.assert_no_commit_is_lost();

@@ -102,6 +102,7 @@ sql() {
 }
 
 is_true() { [ "$(sql -c "select $1")" = t ]; }
+is_ready() { [ "$(server_status)" = ready ]; }
 has_ended() { [ -z "$(job)" ]; }
 has_checkpointed() { has_ended || control 'Database cluster state' | grep -q '^shut down'; }
 
@@ -200,7 +201,8 @@ serve() {
   [ -z "${MESH_TASK_DIR:-}" ] || export PGPORT="$MESH_REPLICATION_PORT"
   # A replica would offer it to the primary in place of its own.
   ! has_data || unset PGPASSWORD
-  { ! is_standby || raised_limits "$@"; } >"$run/raised"
+  { ! is_standby || [ -e "$run/lowering" ] || raised_limits "$@"; } >"$run/raised"
+  [ ! -e "$run/lowering" ] || set -- "$@" --hot_standby=off
   while read -r flag; do set -- "$@" "$flag"; done <"$run/raised"
   [ "${1##*/}" = postgres ] || exec "$@"
   has_data || initialize
@@ -363,6 +365,7 @@ running_position() {
       when exists (select $weak_settings) then 'waiting'
       when not pg_is_in_recovery() then
         case current_setting('synchronous_standby_names') when '$names' then 'primary' else 'waiting' end
+      when pg_is_wal_replay_paused() then 'waiting'
       when latest_end_lsn - pg_last_wal_replay_lsn() > $max_lag_bytes then 'catching-up'
       else 'following' end,
       $(stored_term),
@@ -397,6 +400,7 @@ has_replayed_all() {
 }
 
 fence() {
+  cancel_lowering
   if ! has_data || is_incomplete; then
     stop_server
   elif is_standby && ! has_ended; then
@@ -407,7 +411,7 @@ fence() {
       echo fenced >"$run/fenced"
     else
       # Readers may be holding the replay up.
-      sql -c "select pg_wal_replay_resume(), pg_terminate_backend(pid) from pg_stat_activity
+      sql -c "select pg_wal_replay_resume(); select pg_terminate_backend(pid) from pg_stat_activity
         where backend_type = 'client backend' and xact_start < now() - interval '1s'" >/dev/null
     fi
   elif is_standby; then
@@ -444,6 +448,24 @@ select pg_reload_conf();
 SQL
 }
 
+# A primary with raised limits would impose them on every replica. Only without hot_standby does a replica start with its
+# own, and then it takes no connections.
+promote_with_own_limits() {
+  if [ -s "$run/raised" ]; then
+    stop_server
+    : >"$run/lowering"
+    order serve
+  fi
+  [ -e "$run/lowering" ] || return 0
+  within 2 is_up && { ! is_standby || pg_ctl promote -s -t 2; } && within 2 is_ready && rm "$run/lowering"
+}
+
+cancel_lowering() {
+  [ -e "$run/lowering" ] || return 0
+  stop_server
+  rm "$run/lowering"
+}
+
 promote() {
   rm -f "$run/leading" "$run/fenced"
   if ! has_data && has_ended; then
@@ -460,8 +482,9 @@ promote() {
   store_term
   configure '' "$names"
   ! has_ended || order serve
-  within 2 is_up || return 0
-  if [ ! -e "$run/prepared" ] && is_true "setting = 'off' and source <> 'command line' from pg_settings where name = 'wal_log_hints'"; then
+  within 2 is_up && promote_with_own_limits || return 0
+  if [ ! -e "$run/prepared" ] &&
+    is_true "setting = 'off' and source <> 'command line' from pg_settings where name = 'wal_log_hints'"; then
     stop_server
     order serve
     within 2 is_up || return 0
@@ -471,11 +494,6 @@ promote() {
   if [ "$(cat "$run/prepared" 2>/dev/null)" != "$MESH_TERM" ]; then
     ! is_standby || sql -c 'select pg_promote(false)' >/dev/null
     within 2 is_true 'not pg_is_in_recovery()' || return 0
-    if [ -s "$run/raised" ]; then
-      stop_server
-      order serve
-      within 2 is_up || return 0
-    fi
     prepare_for_replicas
     echo "$MESH_TERM" >"$run/prepared"
   fi
@@ -504,6 +522,7 @@ is_left_behind() {
 }
 
 follow() {
+  cancel_lowering
   rm -f "$run/fenced" "$run/leading"
   if is_up && [ ! -e "$run/checked" ]; then
     refuse_weak_settings
@@ -511,6 +530,8 @@ follow() {
   fi
   store_term
   become_standby "$(conninfo) application_name=$MESH_COPY"
+  # The replay pauses when the primary raises a limit. This ends the server, which restarts with that limit.
+  sql -c 'select pg_wal_replay_resume()' >/dev/null 2>&1 || true
   # They may have changed since, and then the next `follow` refuses them.
   ! is_true "exists (select $weak_settings)" 2>/dev/null || rm -f "$run/checked"
   ! has_ended || order serve

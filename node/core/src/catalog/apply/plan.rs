@@ -31,6 +31,7 @@ pub fn apply(write: &mut Write, plan: &Plan) -> Result<()> {
         volumes::record_volumes_in_use(write, &old, &new);
     }
     write.catalog.volumes = check_placements(&write.catalog, &old, &new, changes)?;
+    replication::return_volumes(write, &new);
     for (kind, message) in &changes.events {
         write.record(*kind, Some(&new.name), message.clipped());
     }

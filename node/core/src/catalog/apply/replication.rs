@@ -7,7 +7,7 @@ use crate::{
     catalog::{Result, Volume, VolumeCopy, refuse, reject, state},
     codec::Since,
     ids::{Index, NodeId, SlotNo},
-    model::{CatalogEvent, MAX_COPIES, Scale, Service, Switchover},
+    model::{CatalogEvent, MAX_COPIES, Role, Scale, Service, Switchover},
 };
 
 /// Returns the id by which its outcome is recorded.
@@ -96,6 +96,24 @@ pub fn leave_with_volumes(write: &mut Write, service: &Service, is_removed: bool
         for slot in (1..=MAX_COPIES).filter(|_| volume.is_per_slot()) {
             if let Some(it) = write.catalog.volumes.0.get_mut(&volume.name_in(slot)) {
                 *it.replication = record.map(|it| (slot, it.clone()));
+            }
+        }
+    }
+}
+
+/// Placing a replica's successor on another node makes that the home of its volumes. If the
+/// successor is withdrawn, the copy that the slot has stayed with is the one in use again.
+pub fn return_volumes(write: &mut Write, service: &Service) {
+    let homes = service.homes.iter().filter(|_| service.replication.is_some());
+    for (&slot, &home) in homes {
+        let mut tasks = service.tasks.values().filter(|it| it.slot == slot);
+        if tasks.any(|it| it.is(Role::Candidate) && it.node.is_some()) {
+            continue;
+        }
+        for name in service.target().local_volumes().filter(|it| it.is_per_slot()) {
+            let (volumes, name) = (&mut write.catalog.volumes.0, name.name_in(slot));
+            if volumes.get(&name).is_some_and(|it| it.home.is_some() && it.copies.contains(&home)) {
+                volumes[&name].make_home(home);
             }
         }
     }

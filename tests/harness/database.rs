@@ -45,8 +45,13 @@ fn published_port(host: usize) -> String {
 }
 
 impl Mesh {
-    /// Deploys `examples/postgres/processes.yaml`, with the text of each pair replaced.
     pub fn deploy_database(&self, edits: &[(&str, &str)]) -> Finished {
+        self.write_database(edits);
+        self.run("deploy compose.yaml")
+    }
+
+    /// Writes `examples/postgres/processes.yaml`, with the text of each pair replaced.
+    pub fn write_database(&self, edits: &[(&str, &str)]) {
         // The server runs as another user, which has to reach its volume.
         self.dir.shell("chmod 755 .");
         let file = edits.iter().fold(PROCESSES.to_owned(), |text, (old, new)| {
@@ -55,7 +60,6 @@ impl Mesh {
         });
         self.dir.write("compose.yaml", file);
         self.dir.write(".env", format!("POSTGRES_PASSWORD=\"{DATABASE_PASSWORD}\""));
-        self.run("deploy compose.yaml")
     }
 
     /// Makes the images of `examples/shop` on each host.

@@ -228,9 +228,15 @@ fn replication_is_added_to_a_running_service_and_removed_again_with_its_data() {
 #[test]
 #[ignore = "needs root and PostgreSQL"]
 fn an_update_that_weakens_durability_or_changes_the_version_touches_no_data() {
-    let mesh = replicated(3);
-    let _writers = mesh.start_writers(0..1);
+    let mesh = Mesh::on_hosts(3, "");
     let _explain = Explain(&mesh);
+    // A first deploy that never had a primary is repaired by the corrected file.
+    mesh.write_database(&[QUICK, ("    user: postgres\n", "")]);
+    mesh.run("deploy compose.yaml --detach").ok();
+    until("it says what is wrong", || mesh.run("why db").stdout.contains("set `user: postgres`"));
+    mesh.deploy_database(&[QUICK]).ok();
+    let (_writers, first) = (mesh.start_writers(0..1), mesh.primary());
+    mesh.deploy_database(&[QUICK, ("data/pg", "pg")]).exits(3).says("not in the service's volume");
     let deploy = |command: &str| mesh.deploy_database(&[QUICK, ("[postgres]", command)]);
     deploy(&with_command("-c, synchronous_commit=local")).exits(2).says("could lose commits");
     deploy(&with_command("-F")).exits(3).says("fsync = off");
@@ -245,7 +251,7 @@ fn an_update_that_weakens_durability_or_changes_the_version_touches_no_data() {
     mesh.dir.shell("ln -s /usr/lib/postgresql/*/bin/pg_controldata 99");
     deploy(&newer).exits(3).says("and this is 99");
     mesh.until_copies(3);
-    assert_eq!((&mesh.primary()["slot"], &mesh.primary()["restarts"]), (&json!(1), &json!(0)));
+    assert_eq!((&mesh.primary()["slot"], &mesh.primary()["restarts"]), (&first["slot"], &json!(0)));
     mesh.assert_no_commit_is_lost();
 }
 

@@ -37,7 +37,11 @@ pub fn holds_rollout(Draft { service, .. }: &Draft) -> bool {
 /// go one at a time, so that a replica is left to acknowledge commits, and the primary goes last.
 pub fn limit_step(draft: &Draft, due: &mut Vec<SlotNo>) -> usize {
     let Some(replication) = &*draft.service.replication else { return due.len() };
-    due.sort_by_key(|slot| (draft.is_sound(*slot), *slot == replication.primary));
+    // No replica can become healthy before a broken primary is replaced.
+    due.sort_by_key(|slot| {
+        let is_sound = draft.is_sound(*slot);
+        (is_sound, is_sound == (*slot == replication.primary))
+    });
     due.iter().filter(|slot| !draft.is_sound(**slot)).count().max(1)
 }
 

@@ -176,7 +176,7 @@ fn populate_home(task: &Preparation, home: &Path, account: Option<&Account>) -> 
             MountSource::Volume(volume) => {
                 let name = volume.name_at(task.assignment.slot, &task.node);
                 let path = task.host.data.volumes().join(name);
-                make_owned(&path, account).map(|()| path)?
+                make_volume(&path, account).map(|()| path)?
             }
         };
         make_room(&target)?;
@@ -208,6 +208,13 @@ fn make_owned(directory: &Path, account: Option<&Account>) -> Result<()> {
     let missing: Vec<_> = directory.ancestors().take_while(|it| !it.exists()).collect();
     create_private(directory).with_context(|| format!("cannot create {}", directory.display()))?;
     missing.iter().try_for_each(|path| set_owner(path, account))
+}
+
+/// An empty volume passes to the task's user, so that a wrong `user` can be corrected.
+fn make_volume(directory: &Path, account: Option<&Account>) -> Result<()> {
+    make_owned(directory, account)?;
+    let is_empty = fs::read_dir(directory).is_ok_and(|mut entries| entries.next().is_none());
+    set_owner(directory, account.filter(|_| is_empty))
 }
 
 fn set_owner(path: &Path, account: Option<&Account>) -> Result<()> {

@@ -4,12 +4,12 @@ use std::{path::Path, sync::Arc};
 
 use mesh_core::{
     agent::Assignment,
-    model::{File, RecipeStep, SCRIPT_VARIABLE, Template},
+    model::{File, MountSource, RecipeStep, SCRIPT_VARIABLE, Template},
 };
 
 use crate::agent::recipe::script;
 
-/// Adds the files. `home` is the task's directory.
+/// Adds the files, and the variables with paths. `home` is the task's directory.
 pub fn with_files(mut assignment: Assignment, home: &Path) -> Assignment {
     let (Some(recipe), Some(duty)) = (&*assignment.template.recipe, &*assignment.duty) else {
         return assignment;
@@ -25,6 +25,11 @@ pub fn with_files(mut assignment: Assignment, home: &Path) -> Assignment {
         template.environment.insert(variable.into(), home.join(&target).display().to_string());
         template.files.push(File { target, content, mode: 0o444, ..File::default() });
     }
+    let volumes = template.mounts.iter().filter(
+        |mount| matches!(&mount.source, MountSource::Volume(volume) if volume.is_per_slot()),
+    );
+    let paths = Vec::from_iter(volumes.map(|it| home.join(&it.target).display().to_string()));
+    template.environment.insert("MESH_REPLICATION_VOLUMES".into(), paths.join("\n"));
     assignment.template = Arc::new(template);
     assignment
 }

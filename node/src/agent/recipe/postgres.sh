@@ -157,6 +157,14 @@ find_data_and_programs() {
   printf '%s\n' "$PGDATA" "$PATH" >"$run/paths"
 }
 
+# Anything else is deleted with the task.
+is_in_volume() {
+  directory=$(cd "$1" && pwd -P)
+  printf '%s\n' "$MESH_REPLICATION_VOLUMES" | while read -r volume; do
+    case $directory/ in "$(cd "$volume" && pwd -P)"/*) echo found ;; esac
+  done | grep -q found
+}
+
 major_version() { postgres -V | sed 's/^[^0-9]*\([0-9]*\).*/\1/'; }
 
 # From version 18 the image's data directory is named after its version, so a new one would look empty.
@@ -219,6 +227,7 @@ start() {
   refuse_other_version
   mkfifo "$run/orders"
   mkdir -p "$PGDATA"
+  is_in_volume "$PGDATA" || fail "PGDATA is $PGDATA, which is not in the service's volume; mount the volume there"
   [ "$(id -u)" != 0 ] || chown -R postgres "$run"
   [ "$(id -u)" != 0 ] || find "$PGDATA" ! -user postgres -exec chown -h postgres {} +
   chmod 700 "$PGDATA"

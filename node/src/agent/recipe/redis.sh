@@ -35,7 +35,17 @@ is_up() { read_info && [ "$(field loading)" = 0 ]; }
 term_file() { echo "$(ask config get dir | tail -n 1)/meshnode-term"; }
 stored_term() { cat "$(term_file)" 2>/dev/null || echo 0; }
 
+# Anything else is deleted with the task.
+is_in_volume() {
+  directory=$(cd "$1" && pwd -P)
+  printf '%s\n' "$MESH_REPLICATION_VOLUMES" | while read -r volume; do
+    case $directory/ in "$(cd "$volume" && pwd -P)"/*) echo found ;; esac
+  done | grep -q found
+}
+
 store_term() {
+  data=$(ask config get dir | tail -n 1)
+  is_in_volume "$data" || fail "Redis saves in $data, which is not in the service's volume; add \`--dir\` to the command"
   [ "$(stored_term)" != "$MESH_TERM" ] || return 0
   file=$(term_file)
   echo "$MESH_TERM" >"$file.new"

@@ -101,8 +101,8 @@ pub fn leave_with_volumes(write: &mut Write, service: &Service, is_removed: bool
     }
 }
 
-/// Placing a replica's successor on another node makes that the home of its volumes. If the
-/// successor is withdrawn, the copy that the slot has stayed with is the one in use again.
+/// While a replica moves, either node may be recorded as the home of its volumes. Once the move has
+/// finished or been withdrawn, that is the node that the slot is on.
 pub fn return_volumes(write: &mut Write, service: &Service) {
     let homes = service.homes.iter().filter(|_| service.replication.is_some());
     for (&slot, &home) in homes {
@@ -112,7 +112,10 @@ pub fn return_volumes(write: &mut Write, service: &Service) {
         }
         for name in service.target().local_volumes().filter(|it| it.is_per_slot()) {
             let (volumes, name) = (&mut write.catalog.volumes.0, name.name_in(slot));
-            if volumes.get(&name).is_some_and(|it| it.home.is_some() && it.copies.contains(&home)) {
+            let has_strayed = |it: &Volume| {
+                it.home.is_some_and(|at| at != home) && it.nodes().any(|at| at == home)
+            };
+            if volumes.get(&name).is_some_and(has_strayed) {
                 volumes[&name].make_home(home);
             }
         }

@@ -172,7 +172,10 @@ impl Mesh {
             let answer = self.run("inspect db --json");
             let status: Value = serde_json::from_str(&answer.stdout).unwrap_or_default();
             let tasks = status["tasks"].as_array().into_iter().flatten();
-            let copies = tasks.filter(|it| it["copy"] == "following" || it["copy"] == "primary");
+            // A former primary that has just returned still calls itself one.
+            let copies = tasks.filter(|it| {
+                it["copy"] == if it["primary"] == true { "primary" } else { "following" }
+            });
             copies.count() == count
                 && status["settled"] == true
                 && status["stale"] == false

@@ -155,22 +155,20 @@ fn pgbench() {
     let query = "psql -h db -Atc 'select host(inet_server_addr())'";
     let address = mesh.exec(&client, query).ok().stdout.trim().to_owned();
     mesh.exec(&client, "pgbench -h db -i -s 5").ok();
-    for (name, flags) in [("TPC-B", ""), ("Reads only", "-S")] {
-        let rate = |server: &str| {
-            let output = mesh.exec(&client, &format!("pgbench -h {server} -c 4 -T 8 {flags}")).ok();
-            let rate = output.stdout.split("tps = ").nth(1).unwrap().split(' ').next().unwrap();
-            rate.parse::<f64>().unwrap()
-        };
-        rate("db");
-        // In this order, so that a drift favours neither.
-        let sample = |_| {
-            let [a, b, c, d] = ["db", &address, &address, "db"].map(rate);
-            ((a + d) / 2.0, (b + c) / 2.0)
-        };
-        let samples = Vec::from_iter((0..RUNS).map(sample));
-        println!("{name}, transactions a second");
-        println!("  by name   {}", summary(samples.iter().map(|it| it.0)));
-        println!("  direct    {}", summary(samples.iter().map(|it| it.1)));
-        println!("  ratio     {}", summary(samples.iter().map(|it| it.0 / it.1)));
-    }
+    let rate = |server: &str| {
+        let output = mesh.exec(&client, &format!("pgbench -h {server} -c 4 -T 8")).ok();
+        let rate = output.stdout.split("tps = ").nth(1).unwrap().split(' ').next().unwrap();
+        rate.parse::<f64>().unwrap()
+    };
+    rate("db");
+    // In this order, so that a drift favours neither.
+    let sample = |_| {
+        let [a, b, c, d] = ["db", &address, &address, "db"].map(rate);
+        ((a + d) / 2.0, (b + c) / 2.0)
+    };
+    let samples = Vec::from_iter((0..RUNS).map(sample));
+    println!("Transactions a second");
+    println!("  by name   {}", summary(samples.iter().map(|it| it.0)));
+    println!("  direct    {}", summary(samples.iter().map(|it| it.1)));
+    println!("  ratio     {}", summary(samples.iter().map(|it| it.0 / it.1)));
 }

@@ -35,7 +35,7 @@ pub fn holds_rollout(Draft { service, .. }: &Draft) -> bool {
 
 /// Of the `due` slots, which have the broken ones first, keeps those of the next step. Sound copies
 /// go one at a time, so that a replica is left to acknowledge commits, and the primary goes last.
-pub fn limit_step(draft: &Draft, due: &mut Vec<SlotNo>) -> usize {
+pub fn limit_step(draft: &Draft, due: &mut [SlotNo]) -> usize {
     let Some(replication) = &*draft.service.replication else { return due.len() };
     // No replica can become healthy before a broken primary is replaced.
     due.sort_by_key(|slot| {

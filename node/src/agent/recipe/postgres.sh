@@ -132,7 +132,7 @@ weak_settings="from pg_settings where source in ('configuration file', 'command 
 refuse_weak_settings() {
   weak=$(sql -c "select string_agg(name || ' = ' || setting, ', ') $weak_settings")
   # The server may not yet have read what `configure` has written.
-  [ -z "$weak" ] || within 1 is_true "not exists (select $weak_settings)" ||
+  [ -z "$weak" ] || { sleep 0.5 && is_true "not exists (select $weak_settings)"; } ||
     fail "a failover could lose commits with $weak; remove that setting"
 }
 

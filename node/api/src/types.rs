@@ -95,6 +95,7 @@ json! {
         /// The service or its rollout cannot make progress without intervention.
         stuck: bool,
         /// A replicated service takes no writes, although it is deployed and should be running.
+        #[serde(default)]
         lacks_primary: bool,
     }
     RevisionView {

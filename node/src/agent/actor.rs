@@ -23,7 +23,8 @@ use tokio::sync::watch;
 
 use super::{
     adoption::FoundTask,
-    driver::{Driver, DriverInput, Observed},
+    driver::{Driver, Observed},
+    driver_input::DriverInput,
     gauges::HealthyTask,
     host::Host,
     reporter::Reporter,

@@ -4,6 +4,7 @@ mod actor;
 mod adoption;
 mod cleanup;
 mod driver;
+mod driver_input;
 pub mod executor;
 mod former_primaries;
 mod freezes;
@@ -206,7 +207,7 @@ impl AgentHandle {
     async fn start_beside(&self, task: TaskId, invocation: Invocation) -> Result<Session> {
         self.host.freezes.until_thawed(task).await;
         let input = query(&self.actor, move |it| it.input_of(task)).await;
-        let input = input.ok().flatten().context(driver::NOT_RUNNING)?;
+        let input = input.ok().flatten().context(driver_input::NOT_RUNNING)?;
         input.start_beside(&*self.host.executor, invocation).await
     }
 

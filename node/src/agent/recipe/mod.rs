@@ -9,7 +9,7 @@ use mesh_core::{
 use mesh_wire::{keeper::Workload, session::Invocation};
 use tokio::time::Instant;
 
-use super::{driver::DriverInput, host::Host, side_commands};
+use super::{driver_input::DriverInput, host::Host, side_commands};
 
 pub const POSITION_TIMEOUT: Duration = Duration::from_secs(10);
 /// Long enough for a checkpoint. A clone runs in the task itself, and has no limit.

@@ -6,7 +6,7 @@ use mesh_core::{
     model::{Intent, Node, Order, Role, Scale, Service, Task},
 };
 
-use crate::{Draft, sidecars};
+use crate::{Draft, replication::gates, sidecars};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scope {
@@ -36,11 +36,17 @@ pub fn check(
     }
     let pin = service.pin(task.slot, task.revision);
     let awaited = view::data::awaited_node(draft.catalog, service, task.slot, task.revision);
-    if pin.into_iter().chain(awaited).any(|it| it != node.id) {
+    let witness = gates::node_of_witness(draft, task.slot);
+    if [pin, awaited, witness].into_iter().flatten().any(|it| it != node.id) {
         return Err(Unfit::AwayFromData);
     }
     if scope == Scope::OtherNodes && Some(node.id) == draft.destination(task.slot) {
         return Err(Unfit::Current);
+    }
+    // That slot may have no task yet, as after a suspension, and needs the node for itself.
+    let is_its_home = |slot| slot != task.slot && service.homes.get(&slot) == Some(&node.id);
+    if service.replication.is_some() && is_new_here() && draft.slots().any(is_its_home) {
+        return Err(Unfit::OtherCopy);
     }
     if node.flaps.quarantined_until() > draft.now && is_new_here() {
         return Err(Unfit::Quarantined);

@@ -143,9 +143,10 @@ pub fn explain(copies: &Copies, to: Option<SlotNo>) -> String {
             "the catalog is older than the data, so every copy has to report its position".into()
         }
         _ if quorum.is_protected && !silent.is_empty() => format!(
-            "the latest commits may be only on {last}, the last primary, and on {}, which has not \
+            "the latest commits may be only on {last}, the last primary, and on {}, which {} not \
              reported a complete copy",
-            copies.list(silent)
+            copies.list(silent.iter().copied()),
+            if silent.len() == 1 { "has" } else { "have" }
         ),
         _ if is_wiped => format!("{last}, the last primary, has lost its data"),
         _ => format!("the latest commits may be only on {last}, the last primary"),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use mesh_core::{
     ids::{NodeId, RevisionNo, SlotNo},
-    model::{Origin, Replication, Stage},
+    model::{Member, Origin, Replication, Stage},
 };
 
 use super::{copies::Copies, handover};
@@ -13,6 +13,13 @@ use crate::{Draft, ServiceEdit};
 /// The slots to keep beyond the service's scale, until a remaining copy has their commits.
 pub fn kept_slots(draft: &Draft) -> BTreeSet<SlotNo> {
     draft.service.replication.iter().flat_map(|it| it.needed_slots()).collect()
+}
+
+/// The live node that `slot` must stay on, because an election would need its copy there.
+pub fn node_of_witness(Draft { catalog, service, .. }: &Draft, slot: SlotNo) -> Option<NodeId> {
+    let witnesses = &service.replication.as_ref()?.quorum.witnesses;
+    let home = catalog.nodes.get(service.homes.get(&slot)?).filter(|it| !it.is_lost())?;
+    witnesses.contains(&Member { slot, node: home.first_id() }).then_some(home.id)
 }
 
 /// The revision of a new slot, which would otherwise be `usual`. Only a single copy can do without
@@ -66,6 +73,7 @@ pub fn release_copies(Draft { service, .. }: &Draft, node: NodeId) -> Option<Ser
     let mut new = Replication::clone(service.replication.as_ref()?);
     let is_elsewhere = |slot: &SlotNo| service.homes.get(slot) != Some(&node);
     new.quorum.counted.retain(|it| is_elsewhere(&it.slot));
+    new.quorum.witnesses.retain(|it| is_elsewhere(&it.slot));
     let replica = new.quorum.counted.first()?.slot;
     new.primary = Some(new.primary).filter(is_elsewhere).unwrap_or(replica);
     Some(ServiceEdit::Replication(Some(new.into())))

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mesh_core::{
     catalog::state,
-    model::{CopyState, Intent, PlanEvent, Presence, Replication, Stage, TaskState},
+    model::{Intent, PlanEvent, Presence, Replication, Stage, TaskState},
     policy::ElectionCause,
 };
 
@@ -81,7 +81,7 @@ pub fn successors<'d>(copies: &Copies<'d>) -> Vec<ReportedCopy<'d>> {
 pub fn follow(copies: &Copies, new: &mut Replication, out: &mut Outbox) {
     let Stage::HandingOver { to, cause, deadline, .. } = &mut new.stage else { return };
     let (now, to, cause) = (copies.draft.now, *to, *cause);
-    let end = copies.confirmed(new.primary, CopyState::Fenced).map(|it| it.position.offset);
+    let end = copies.answer(new.primary).map(|it| it.position.offset);
     if end.is_some() {
         *deadline = (*deadline).min(now + CATCH_UP_TIMEOUT);
     }

@@ -35,6 +35,10 @@ pub fn watch(copies: &Copies, new: &mut Replication, out: &mut Outbox) {
             return new.enter(serving);
         }
     }
+    let is_unforced = new.pending_switchover().is_some_and(|it| !it.force);
+    if is_unforced && new.stage == Stage::Promoting(Origin::Empty) {
+        choice::refuse_switchover(new, "the first primary is still being initialized".into());
+    }
     // A primary that does not work cannot hand over, so a switchover has to be an election.
     let request = new.pending_switchover().filter(|_| !copies.is_primary_sound());
     let request = request.filter(|it| new.serving().is_some() || it.to != Some(new.primary));

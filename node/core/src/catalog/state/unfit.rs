@@ -29,6 +29,8 @@ pub enum Unfit {
     Port(u16),
     #[error("does not hold the slot's data")]
     AwayFromData,
+    #[error("has another replica's copy")]
+    OtherCopy,
     #[error("is the node being vacated")]
     Current,
     #[error("has no working container engine")]

@@ -154,7 +154,7 @@ export function drain({ id, name, successor }) {
       finish: "will be left to finish",
       stay: volume ? `will stay with its volume ${volume}` : `will stay: ${reason}`,
     };
-    return `${fullName(step)}.${step.slot} ${fates[action]}.`;
+    return `${fullName(step)}.${step.slot} ${step.hands_over ? "will hand over to a replica, and then " : ""}${fates[action]}.`;
   };
   const plan = async () => {
     /** @type {Schemas["DrainStep"][]} */

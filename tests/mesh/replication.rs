@@ -70,6 +70,10 @@ fn the_primarys_host_dies_and_comes_back_as_a_replica_with_no_commit_lost() {
     assert_ne!(mesh.primary_host(), old);
     mesh.run("why db").says("elect by builtin: promote");
     mesh.run("events db").says("has gone down with its node");
+    for volume in mesh.list("volume ls") {
+        let is_there = volume["nodes"] != json!([format!("n{old}")]);
+        assert!(volume["bytes"].is_u64() == is_there, "{volume}");
+    }
     drop(explain);
 
     power_on(&mut mesh, old);
@@ -104,6 +108,7 @@ fn a_switchover_an_update_a_drain_and_a_shutdown_hand_over_in_order() {
 
     // With no spare node the copy stays, as a replica.
     let drained = mesh.primary_host();
+    mesh.run(&format!("node drain n{drained} --dry-run")).says("would hand over to a replica");
     mesh.run(&format!("node drain n{drained}")).says("a node to relocate");
     assert_ne!(mesh.primary_host(), drained);
     mesh.run(&format!("node activate n{drained}")).ok();
@@ -382,4 +387,22 @@ fn no_acknowledged_commit_is_lost_under_random_faults() {
     }
     eprintln!("{} commits were acknowledged", mesh.acknowledged().len());
     assert!(mesh.list("volume ls").iter().all(|it| it["unused_copies"] == json!([])));
+}
+
+#[test]
+#[ignore = "needs root and PostgreSQL"]
+fn the_superuser_and_its_password_can_come_from_files() {
+    let mesh = Mesh::on_hosts(3, "");
+    let _explain = Explain(&mesh);
+    mesh.dir.write("user", "owner\n");
+    mesh.dir.write("password", database::DATABASE_PASSWORD);
+    let [user, password] = ["user", "password"].map(|it| mesh.dir.path(it).display().to_string());
+    let files = format!("POSTGRES_USER_FILE: {user}\n      POSTGRES_PASSWORD_FILE: {password}");
+    mesh.deploy_database(&[QUICK, ("POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?}", &files)]).ok();
+    mesh.until_copies(3);
+    mesh.run("switchover db").ok();
+    let query = "/usr/lib/postgresql/*/bin/psql -XAt -U owner -d postgres -c 'select user'";
+    let (address, login) = (Network::address(0), "PGPASSWORD=$(cat password)");
+    let answer = mesh.shell(0, &format!("{login} {query} -h {address} -p 15432"));
+    assert_eq!(answer.ok().stdout, "owner\n");
 }

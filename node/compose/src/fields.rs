@@ -105,6 +105,9 @@ impl<'a> Fields<'a> {
         Err(at.error(match key.as_str() {
             "replicas" if self.known.contains(&"deploy") => "put `replicas` under `deploy`".into(),
             "judge" if self.known.contains(&"policies") => "put `judge` under `policies`".into(),
+            "replication" if self.known.contains(&"x-mesh") => {
+                "put `replication` under `x-mesh`".into()
+            }
             _ => unknown("key", key, self.known.iter().copied()),
         }))
     }

@@ -51,6 +51,7 @@ fn an_impossible_or_unenforceable_setting_is_refused_by_name_and_place() {
         ("depends_on: [cahce]\n  cache: {image: a}", "did you mean `cache`"),
         ("replicas: 2", "put `replicas` under `deploy`"),
         ("x-mesh: {judge: regression-guard}", "put `judge` under `policies`"),
+        ("replication: postgres", "put `replication` under `x-mesh`"),
         ("enviroment: {}", "did you mean `environment`"),
         ("x-mseh: {}", "did you mean `x-mesh`"),
         ("command: again", "duplicate key `command`"),

@@ -26,8 +26,14 @@ pub async fn list(reader: Reader) -> Response {
     let view = reader.view().await;
     let catalog = &view.catalog;
     let sources = backups::sources(catalog);
+    // A replicated volume is backed up from one slot, but each slot has its own size and node.
+    let paths = sources.iter().filter(|it| matches!(it.location, Location::HostPath(_)));
+    let mut places = Vec::from_iter(backups::volume_sources(catalog).into_values());
+    places.extend(paths.cloned());
+    let mut places_by_name = BTreeMap::<&String, Vec<&Source>>::new();
+    places.iter().for_each(|it| places_by_name.entry(&it.name).or_default().push(it));
     let (sizes, statuses) =
-        tokio::join!(sizes(&reader, catalog, &sources), read_statuses(&reader.net, catalog, None));
+        tokio::join!(sizes(&reader, catalog, &places), read_statuses(&reader.net, catalog, None));
     let users = state::volume_users(catalog);
     let mut by_name = BTreeMap::<&String, Vec<&Source>>::new();
     sources.iter().for_each(|it| by_name.entry(&it.name).or_default().push(it));
@@ -83,6 +89,7 @@ pub async fn list(reader: Reader) -> Response {
             let last = || Some(Timetable::of(catalog, it)?.record.last.as_ref()?.size.bytes);
             sizes.get(&(it.node, &it.location)).copied().or_else(last)
         };
+        let places = places_by_name.remove(name).unwrap_or_default();
         let arriving = state::move_of(catalog, path.unwrap_or(name));
         let set = catalog.standbys.of_volume(name);
         VolumeView {
@@ -90,13 +97,13 @@ pub async fn list(reader: Reader) -> Response {
             nodes: volume.holders.iter().map(|node| catalog.node_name(*node)).collect(),
             unused_copies,
             used_by,
-            lost: sources.iter().any(|it| !it.is_per_node && catalog.is_out_of_reach(it.node)),
+            lost: places.iter().any(|it| !it.is_per_node && catalog.is_out_of_reach(it.node)),
             moving_to: arriving
                 .filter(|it| it.restore.is_none())
                 .map(|it| catalog.node_name(it.to)),
             restoring: arriving.is_some_and(|it| it.restore.is_some()),
             path: path.cloned(),
-            bytes: sources.iter().filter_map(size).reduce(u64::saturating_add),
+            bytes: places.iter().filter_map(size).reduce(u64::saturating_add),
             // Of the node that is furthest behind.
             last_backup_at: timetables.iter().map(Timetable::newest).min().flatten(),
             backup: describe_backups(catalog, &sources, &timetables),

@@ -60,7 +60,10 @@ fn replace_replica(question: &on_node_lost::Question, others: u64) -> on_node_lo
     const TIME_TO_REBOOT: Duration = Duration::from_secs(600);
     match TIME_TO_REBOOT.checked_sub(Duration::from_millis(question.lost_for_ms)) {
         _ if others == 0 => Answer::reschedule("No other replica is left"),
-        Some(left) if !left.is_zero() => Answer::wait(left, "The replica's node may come back"),
+        Some(left) if !left.is_zero() => Answer::wait(
+            left,
+            "The replica's node may come back. After 10 minutes it is cloned anew",
+        ),
         _ => Answer::reschedule("The replica's node has been lost for 10 minutes"),
     }
 }

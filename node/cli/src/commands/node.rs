@@ -139,7 +139,8 @@ fn describe(step: &DrainStep) -> String {
              --move-volumes"
         ),
     };
-    format!("{}/{}.{}: {fate}", step.project, step.service, step.slot)
+    let first = if step.hands_over { "would hand over to a replica, and then " } else { "" };
+    format!("{}/{}.{}: {first}{fate}", step.project, step.service, step.slot)
 }
 
 async fn until_vacated(client: &Client, name: &str, action: Action) -> Result<Exit> {

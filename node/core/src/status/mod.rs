@@ -186,6 +186,9 @@ pub struct DrainStep {
     pub reason: Option<String>,
     /// Moving this volume would relocate the task too.
     pub volume: Option<String>,
+    /// The task is a primary, and first hands over to a replica.
+    #[serde(default)]
+    pub hands_over: bool,
 }
 
 words! {

@@ -42,7 +42,7 @@ pub fn preview_drain(
             let is_job = (service.settings.must_complete || service.is_scheduled())
                 && service.scale != Scale::Global;
             let (slot, new) = (task.slot, draft.new_replacement(task.slot, task.revision));
-            steps.push(if !can_relocate(&draft, task) {
+            let step = if !can_relocate(&draft, task) {
                 let finishes = is_job && task.intent != Intent::Stop;
                 step(service, slot, if finishes { DrainAction::Finish } else { DrainAction::Stop })
             } else if let Some(placed @ Task { node: Some(to), .. }) =
@@ -59,7 +59,9 @@ pub fn preview_drain(
                     reason: Some(wave.unfit_nodes(&new, Scope::OtherNodes).to_string()),
                     ..step(service, slot, DrainAction::Stay)
                 })
-            });
+            };
+            let is_primary = service.replication.as_ref().is_some_and(|it| it.primary == slot);
+            steps.push(DrainStep { hands_over: is_primary && is_cloned, ..step });
         }
         draft.apply(wave.finish(&mut out));
         if let Some(plan) = out.finish(draft).plan {
@@ -144,5 +146,6 @@ fn stay_with_volume(
 
 fn step(service: &Service, slot: SlotNo, action: DrainAction) -> DrainStep {
     let ServiceName { project, name: service } = service.name.clone();
-    DrainStep { project, service, slot, action, node: None, reason: None, volume: None }
+    let (node, reason, volume, hands_over) = Default::default();
+    DrainStep { project, service, slot, action, node, reason, volume, hands_over }
 }

@@ -181,8 +181,20 @@ refuse_other_version() {
   done
 }
 
+read_login_files() {
+  if [ -r "${POSTGRES_USER_FILE:-}" ]; then
+    POSTGRES_USER=$(cat "$POSTGRES_USER_FILE")
+    export POSTGRES_USER
+  fi
+  if [ -r "${POSTGRES_PASSWORD_FILE:-}" ]; then
+    POSTGRES_PASSWORD=$(cat "$POSTGRES_PASSWORD_FILE")
+    export POSTGRES_PASSWORD
+  fi
+}
+
 # A process has no entrypoint to do what the image's does.
 initialize() {
+  read_login_files
   [ -n "${POSTGRES_PASSWORD:-}" ] || fail "set POSTGRES_PASSWORD, the password of the superuser"
   printf '%s\n' "$POSTGRES_PASSWORD" >"$run/superuser"
   initdb -D "$PGDATA" -U "${POSTGRES_USER:-postgres}" --pwfile="$run/superuser" --auth=scram-sha-256 -E UTF8
@@ -560,14 +572,7 @@ shift
 [ "$step" != start ] || start "$@"
 
 # The image lets only root read these files.
-if [ -r "${POSTGRES_USER_FILE:-}" ]; then
-  POSTGRES_USER=$(cat "$POSTGRES_USER_FILE")
-  export POSTGRES_USER
-fi
-if [ -r "${POSTGRES_PASSWORD_FILE:-}" ]; then
-  POSTGRES_PASSWORD=$(cat "$POSTGRES_PASSWORD_FILE")
-  export POSTGRES_PASSWORD
-fi
+read_login_files
 [ "$(id -u)" != 0 ] || exec_as_owner "$step"
 case $step in resume | stop) ;; *)
   if [ ! -e "$run/alive" ] || flock -n "$run/alive" true; then

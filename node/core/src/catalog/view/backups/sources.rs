@@ -113,7 +113,8 @@ fn places_of(service: &Service) -> BTreeSet<(SlotNo, NodeId)> {
     service.homes.iter().map(|(slot, node)| (*slot, *node)).chain(placed).collect()
 }
 
-fn volume_sources(catalog: &Catalog) -> BTreeMap<(String, NodeId), Source> {
+/// Every volume where it is in use, by name and node, with no users or policy.
+pub fn volume_sources(catalog: &Catalog) -> BTreeMap<(String, NodeId), Source> {
     let mut all = BTreeMap::new();
     for (name, volume) in catalog.volumes.0.iter().filter(|(_, it)| it.set_aside_from.is_none()) {
         let is_per_node = volume.home.is_none() && !volume.holders.is_empty();

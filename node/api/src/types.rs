@@ -10,7 +10,7 @@ use mesh_core::{
         RolloutState, Run, ServiceSpec, StoredImage, TaskState,
     },
     policy::Hook,
-    status::ServiceState,
+    status::{Comparison, ServiceState},
     time::Timestamp,
 };
 use mesh_wire::log::Stream;
@@ -164,6 +164,9 @@ json! {
         shadows: Vec<ShadowSummary>,
         /// The reason for the `scale` policy's last answer.
         scaling: Option<String>,
+        /// The revisions of the latest rollout side by side, if that was judged.
+        #[serde(default)]
+        comparison: Option<Comparison>,
     }
     ShadowSummary {
         hook: Hook,
@@ -201,6 +204,9 @@ json! {
         output: String,
         overruled: Option<String>,
         shadow: Option<ShadowView>,
+        /// What the question of a `judge` decision says of the two revisions.
+        #[serde(default)]
+        comparison: Option<Comparison>,
     }
     EventView {
         number: u64,

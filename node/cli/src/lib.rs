@@ -2,6 +2,7 @@
 //! macOS. On Linux, the binary adds the commands that run a node through [`HostCommands`].
 
 pub mod commands;
+mod comparison;
 mod connect;
 mod contexts;
 pub mod exit;

@@ -80,8 +80,12 @@ pub fn show_table<T: Serialize, const N: usize>(items: &[T], columns: [Column<T>
 }
 
 pub fn table<T, const N: usize>(items: &[T], columns: [Column<T>; N]) {
+    lines_of(items, columns).into_iter().for_each(say);
+}
+
+pub fn lines_of<T, const N: usize>(items: &[T], columns: [Column<T>; N]) -> Vec<String> {
     let rows = items.iter().map(|item| columns.map(|(_, cell)| cell(item)));
-    table_lines(columns.map(|(heading, _)| heading), rows).into_iter().for_each(say);
+    table_lines(columns.map(|(heading, _)| heading), rows)
 }
 
 pub fn table_lines<const N: usize>(

@@ -5,13 +5,14 @@ use std::{cell::RefCell, time::Duration};
 use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, future::OptionFuture};
 use mesh_api::{
-    FailureKind, VERSION_HEADER, client,
+    FailureKind, VERSION_HEADER, Why, client,
     client::{Client, Method},
 };
 use mesh_core::{
     catalog::Submission,
     ids::ServiceId,
-    status::{Ended, Follower, Goal, ServiceState, ServiceStatus},
+    policy::Hook,
+    status::{Ended, Follower, Goal, ServiceState, ServiceStatus, Verdict},
     text::one_line,
 };
 use tokio::{
@@ -20,6 +21,7 @@ use tokio::{
 };
 
 use crate::{
+    comparison,
     exit::{Exit, failure_kind},
     flags, output,
     progress::Progress,
@@ -165,11 +167,33 @@ async fn follow(
             tokio::time::sleep(RETRY_PAUSE).await;
         }
     };
+    let rollout = last.as_ref().map(|it| &it.rollout);
+    let is_own = rollout.is_some_and(|it| matches!(watch.goal, Goal::Rollout(id) if id == it.id));
+    let evidence = match rollout.and_then(|it| *it.verdict).filter(|_| is_own) {
+        // The command's result stands even if this cannot be read.
+        Some(verdict) => describe_evidence(client, watch, verdict).await.unwrap_or_default(),
+        None => Vec::new(),
+    };
     let (exit, text) = conclusion(watch.goal, ended, last);
     let mut progress = progress.borrow_mut();
     progress.finish(name);
+    evidence.iter().for_each(|line| progress.tell(&one_line(line), exit != Exit::Done));
     progress.tell(&format!("{name}: {}", one_line(&text)), exit != Exit::Done);
     Ok(exit)
+}
+
+/// What a pass rests on, and the routes that differ.
+async fn describe_evidence(
+    client: &Client,
+    watch: &Watch,
+    verdict: Verdict,
+) -> Result<Vec<String>> {
+    let why: Why = client.get(&format!("why/{}", watch.id)).await?;
+    let judged = why.decisions.iter().rfind(|it| it.hook == Hook::Judge);
+    let reason =
+        judged.filter(|_| verdict == Verdict::Passed).and_then(|it| it.answer["reason"].as_str());
+    let pass = reason.map(|it| format!("{}: passed: {it}", watch.name));
+    Ok(pass.into_iter().chain(why.comparison.iter().flat_map(comparison::lines)).collect())
 }
 
 /// The exit status and the final message. `last` is `None` if the service is gone.

@@ -105,8 +105,8 @@ impl<'a> Fields<'a> {
         Err(at.error(match key.as_str() {
             "replicas" if self.known.contains(&"deploy") => "put `replicas` under `deploy`".into(),
             "judge" if self.known.contains(&"policies") => "put `judge` under `policies`".into(),
-            "replication" if self.known.contains(&"x-mesh") => {
-                "put `replication` under `x-mesh`".into()
+            "replication" | "replay_requests" if self.known.contains(&"x-mesh") => {
+                format!("put `{key}` under `x-mesh`")
             }
             _ => unknown("key", key, self.known.iter().copied()),
         }))

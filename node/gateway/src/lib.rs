@@ -10,6 +10,7 @@ pub mod dns;
 mod http;
 mod ingress;
 mod limits;
+mod observe;
 pub mod process;
 mod proxy_protocol;
 mod relay;

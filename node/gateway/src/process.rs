@@ -148,7 +148,8 @@ async fn serve_peer(handle: Handle, stream: UnixStream) {
 impl Gateway {
     async fn answer(&mut self, request: &Request, handle: Handle) -> Status {
         match request {
-            Request::HandOver | Request::Ping | Request::Report | Request::Count(_) => {}
+            Request::HandOver | Request::Ping | Request::Report => {}
+            Request::Count(_) | Request::CountRoutes(..) => {}
             Request::Retire => self.retire().await,
             Request::Stop => {
                 if let Some(predecessor) = self.predecessor.take() {
@@ -180,6 +181,13 @@ impl Gateway {
                 self.relay(request).await;
             }
         }
+        let (counts, routes) = match request {
+            Request::Count(service) => (self.resources.counts(*service), None),
+            Request::CountRoutes(service, query) => {
+                self.resources.count_routes(*service, query).unzip()
+            }
+            _ => (None, None),
+        };
         Status {
             blocked: self.sockets.blocked.clone(),
             connections: limits::open_connections(),
@@ -189,10 +197,8 @@ impl Gateway {
                 Request::Report => self.resources.responses(),
                 _ => Default::default(),
             },
-            counts: match request {
-                Request::Count(service) => self.resources.counts(*service),
-                _ => None,
-            },
+            counts,
+            routes: codec::Since(routes),
         }
     }
 

@@ -13,7 +13,7 @@ use mesh_core::{
     ingress::{Path, Schemes},
     model::{DNS_PORT, Protocol},
     routes::{self, Backends, Listener, RouteChanges},
-    signals::{Counts, Meter, Responses},
+    signals::{Counts, Responses, RouteQuery, RouteReport},
 };
 use mesh_os::data_dir::{DataDir, create_private};
 use mesh_wire::gateway::Table;
@@ -22,6 +22,7 @@ use parking_lot::Mutex;
 use crate::{
     backend::{Members, Pool, Registry},
     ingress::{Hosts, Route, Step},
+    observe::{self, Entrance, Observer},
 };
 
 #[derive(Default)]
@@ -64,7 +65,8 @@ pub struct Resources {
     /// The pools for each of the table's ingress pools, by index.
     rule_pools: BTreeMap<usize, Vec<Arc<Pool>>>,
     responses: Generations<ServiceId, Mutex<Responses>>,
-    meters: Generations<ServiceId, Mutex<Meter>>,
+    observers: Generations<ServiceId, Observer>,
+    entrances: BTreeMap<ServiceId, Vec<Entrance>>,
     access_logs: Generations<ServiceId, mesh_log::Writer>,
 }
 
@@ -94,8 +96,9 @@ impl<K: Ord, V> Generations<K, V> {
 
 impl Resources {
     pub fn new(data: DataDir) -> Self {
-        let (backends, pools, rule_pools, responses, meters, access_logs) = Default::default();
-        Self { data, backends, pools, rule_pools, responses, meters, access_logs }
+        let (backends, pools, rule_pools, responses) = Default::default();
+        let (observers, entrances, access_logs) = Default::default();
+        Self { data, backends, pools, rule_pools, responses, observers, entrances, access_logs }
     }
 
     pub fn responses(&self) -> BTreeMap<ServiceId, Responses> {
@@ -103,12 +106,22 @@ impl Resources {
     }
 
     pub fn counts(&self, service: ServiceId) -> Option<Counts> {
-        self.meters.current.get(&service).map(|it| it.lock().counts())
+        self.observers.current.get(&service).map(|it| it.counts())
+    }
+
+    pub fn count_routes(
+        &self,
+        service: ServiceId,
+        query: &RouteQuery,
+    ) -> Option<(Counts, RouteReport)> {
+        let entrances = self.entrances.get(&service).map_or(&[][..], Vec::as_slice);
+        Some(observe::answer_query(self.observers.current.get(&service)?, entrances, query))
     }
 
     pub fn routing(&mut self, table: &Table) -> Routing {
         let ingress = &table.ingress;
         let mut listeners = BTreeMap::new();
+        self.entrances.clear();
         listeners.extend(ingress.http.map(|it| (it, Purpose::Ingress { is_tls: false })));
         listeners.extend(ingress.https.map(|it| (it, Purpose::Ingress { is_tls: true })));
         listeners
@@ -129,7 +142,7 @@ impl Resources {
         }
         self.pools.advance().values().for_each(|pool| pool.set(Arc::default()));
         self.responses.advance();
-        self.meters.advance();
+        self.observers.advance();
         self.access_logs.advance();
         self.delete_unused_logs();
         Routing {
@@ -153,7 +166,8 @@ impl Resources {
         for (pools, wanted) in ports.chain(rules) {
             let members = self.backends.members(wanted);
             for pool in pools {
-                former.extend(pool.members().backends.clone());
+                let old = pool.members().clone();
+                former.extend(old.backends.iter().chain(&old.withheld).cloned());
                 pool.set(members.clone());
             }
         }
@@ -166,14 +180,22 @@ impl Resources {
         if !wanted.is_http {
             return Purpose::Relay(pool);
         }
+        let path = Path::Under(String::new());
+        let entrance = Entrance {
+            host: String::new(),
+            path: path.clone(),
+            is_https: false,
+            pool: pool.clone(),
+        };
+        self.entrances.entry(wanted.service).or_default().push(entrance);
         Purpose::Http(Arc::new(Route {
-            path: Path::Under(String::new()),
+            path,
             schemes: Schemes::Both,
             steps: Vec::new(),
             pool: Some(pool),
             sticky_cookie: None,
             responses: self.responses.keep(wanted.service, Mutex::default),
-            meter: self.meters.keep(wanted.service, Mutex::default),
+            observer: self.observers.keep(wanted.service, Observer::default),
             access_log: None,
         }))
     }
@@ -194,16 +216,23 @@ impl Resources {
             let _ = create_private(&directory);
             mesh_log::Writer::start(directory)
         };
-        Route {
+        let route = Route {
             path: rule.path.clone(),
             schemes: rule.schemes,
             pool: (steps.is_some() && rule.target.is_some()).then_some(pool),
             steps: steps.unwrap_or_default(),
             sticky_cookie: rule.target.as_ref().and_then(|it| it.sticky_cookie.clone()),
             responses: self.responses.keep(*service, Mutex::default),
-            meter: self.meters.keep(*service, Mutex::default),
+            observer: self.observers.keep(*service, Observer::default),
             access_log: rule.access_log.then(|| self.access_logs.keep(*service, open_log)),
+        };
+        if let Some(pool) = route.pool.clone() {
+            let is_https = rule.schemes == Schemes::Https || route.requires_https();
+            let entrance =
+                Entrance { host: rule.host.clone(), path: rule.path.clone(), is_https, pool };
+            self.entrances.entry(*service).or_default().push(entrance);
         }
+        route
     }
 
     fn delete_unused_logs(&self) {

@@ -34,6 +34,8 @@ pub struct Outcome {
     pub wake_at: Option<Timestamp>,
     /// The reason of the latest `scale` answer. The catalog has only those that changed something.
     pub scaling: Option<String>,
+    /// The question of the latest `judge` answer, likewise.
+    pub judged: Option<String>,
 }
 
 /// A `bind` or `unbind` command to run in one of the provider's tasks.

@@ -6,7 +6,7 @@ use mesh_core::{
     ids::RevisionNo,
     model::{Intent, Role, Task, TaskState},
     policy::{self, Context, Hook, NodeFacts, Reading, Signal, SignalFacts},
-    signals::{Signals, Traffic},
+    signals::{Evidence, Signals, Traffic},
 };
 
 use crate::Draft;
@@ -16,7 +16,17 @@ const TASKS_LISTED: usize = 100;
 
 pub fn context(draft: &Draft, hook: Hook) -> Context {
     let context = Context::new(draft.catalog, &draft.service, hook, draft.now);
-    Context { signals: signal_facts(draft, hook), ..context }
+    let facts = signal_facts(draft, hook);
+    // The judge gets the routes of the whole rollout instead.
+    let wants_routes = facts.is_some() && has_details(hook) && hook != Hook::Judge;
+    let routes = signals(draft).filter(|_| wants_routes).map(Signals::routes);
+    let extra = Evidence::of_routes(&routes.unwrap_or_default()).to_json();
+    Context { signals: facts, extra, ..context }
+}
+
+/// The other hooks can be asked thousands of times at once.
+fn has_details(hook: Hook) -> bool {
+    matches!(hook, Hook::OnFailure | Hook::Pace | Hook::Judge | Hook::Scale)
 }
 
 pub fn node_facts(draft: &Draft, task: &Task) -> Option<NodeFacts> {
@@ -70,8 +80,7 @@ fn signal_facts(draft: &Draft, hook: Hook) -> Option<SignalFacts> {
         signals: gauges(draft, tasks),
     };
     let mut live = live_tasks(draft);
-    let lists_tasks = matches!(hook, Hook::OnFailure | Hook::Pace | Hook::Judge | Hook::Scale);
-    let tasks = live.iter().take(if lists_tasks { TASKS_LISTED } else { 0 });
+    let tasks = live.iter().take(if has_details(hook) { TASKS_LISTED } else { 0 });
     let tasks =
         tasks.map(|it| read(it.revision, Some(it.slot), &[it], by_task.get(&it.id))).collect();
     live.sort_by_key(|it| it.revision);

@@ -11,8 +11,8 @@ use mesh_core::{
     policy::Hook,
     report::{Reports, TaskReport},
     status::{
-        BindingStatus, ReplicationStatus, RolloutStatus, ScheduleStatus, ServiceState,
-        ServiceStatus, SupervisorStatus, SwitchoverStatus, TaskStatus,
+        BindingStatus, Comparison, ReplicationStatus, RolloutStatus, ScheduleStatus, ServiceState,
+        ServiceStatus, SupervisorStatus, SwitchoverStatus, TaskStatus, Verdict,
     },
     text,
     time::Timestamp,
@@ -30,6 +30,7 @@ pub struct Sources<'a> {
     reports: &'a Reports,
     waiting: &'a [Waiting],
     scaling: Option<&'a String>,
+    judged: Option<&'a str>,
     /// The planner has nothing more to change.
     at_rest: bool,
     now: Timestamp,
@@ -47,7 +48,8 @@ impl<'a> Sources<'a> {
         let at_rest = outcome.plan.is_none()
             && outcome.questions.iter().all(|(topic, _)| topic.is_periodic());
         let (waiting, scaling) = (&outcome.waiting, outcome.scaling.as_ref());
-        Self { catalog, service, reports, waiting, scaling, at_rest, now }
+        let judged = outcome.judged.as_deref();
+        Self { catalog, service, reports, waiting, scaling, judged, at_rest, now }
     }
 
     pub fn status(&self) -> ServiceStatus {
@@ -345,7 +347,17 @@ impl<'a> Sources<'a> {
     fn rollout(&self) -> RolloutStatus {
         let (service, rollout) = (self.service, &self.service.rollout);
         let (failed, rolled_back) = (rollout.failed.len() as u32, rollout.is_rollback());
+        // A node of the previous version could not read the status otherwise.
+        let is_full = self.catalog.has(Feature::RolloutControl)
+            || self.catalog.nodes.values().all(|it| it.profile.supports(Feature::RolloutControl));
+        let comparison = self.judged.filter(|_| is_full).and_then(Comparison::of);
+        let share = view::rollouts::limited_share(self.catalog, service);
         RolloutStatus {
+            comparison: Since(comparison.map(Box::new)),
+            target: Since(is_full.then_some(rollout.target)),
+            origin: Since(is_full.then(|| rollout.origin())),
+            verdict: Since(self.verdict().filter(|_| is_full)),
+            share: Since(share.filter(|_| is_full)),
             id: rollout.id,
             state: rollout.state(),
             revision: rollout.submitted,
@@ -354,10 +366,20 @@ impl<'a> Sources<'a> {
             failed: if rolled_back { rollout.failed_before_rollback() } else { failed },
             failed_in_rollback: if rolled_back { failed } else { 0 },
             total: service.slots.len() as u32,
-            reason: rollout.reason().map(String::from),
+            reason: rollout.full_reason(),
             incidents: rollout.incidents.iter().cloned().collect(),
             blocked: self.is_blocked(),
             finished: service.rollout.is_finished(),
+        }
+    }
+
+    fn verdict(&self) -> Option<Verdict> {
+        let rollout = &self.service.rollout;
+        match rollout.judgement {
+            Judgement::Withdrawing { .. } | Judgement::Withdrawn => Some(Verdict::RolledBack),
+            Judgement::Passed if rollout.is_promoted => Some(Verdict::Promoted),
+            Judgement::Passed => Some(Verdict::Passed),
+            _ => state::is_judged(self.catalog, self.service).then_some(Verdict::Waiting),
         }
     }
 

@@ -8,11 +8,10 @@ use mesh_core::{
     ids::{Index, NodeId, RevisionNo, ServiceId, TaskId},
     model::{Endpoint, Exit, RecipeStep},
     report::Report,
-    signals::Meter,
     time::Timestamp,
 };
 
-use crate::{copies::Copies, scenario::Behaviour};
+use crate::{copies::Copies, gateway::Gateway, scenario::Behaviour};
 
 const TIME_TO_START: Duration = Duration::from_millis(500);
 const TIME_TO_STOP: Duration = Duration::from_millis(100);
@@ -26,7 +25,7 @@ pub type Behaviours = BTreeMap<(ServiceId, RevisionNo), Behaviour>;
 pub struct Host {
     pub agent: Agent,
     pub cut_off_at: Option<Timestamp>,
-    pub meters: BTreeMap<ServiceId, Meter>,
+    pub gateways: BTreeMap<ServiceId, Gateway>,
     /// Each process's upcoming state changes, in order.
     future: BTreeMap<TaskId, Vec<(Timestamp, Process)>>,
     runs: BTreeMap<TaskId, u32>,
@@ -38,8 +37,16 @@ pub struct Host {
 
 impl Host {
     pub fn new(id: NodeId) -> Self {
-        let (meters, future, runs, copies, repeated) = Default::default();
-        Self { agent: Agent::new(id, 1), cut_off_at: None, meters, future, runs, copies, repeated }
+        let (gateways, future, runs, copies, repeated) = Default::default();
+        Self {
+            agent: Agent::new(id, 1),
+            cut_off_at: None,
+            gateways,
+            future,
+            runs,
+            copies,
+            repeated,
+        }
     }
 
     pub fn is_cut_off(&self) -> bool {

@@ -4,6 +4,7 @@
 //! and requests are simulated, and are the same on every run.
 
 mod copies;
+mod gateway;
 mod host;
 mod load;
 mod run;

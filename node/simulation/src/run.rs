@@ -41,7 +41,15 @@ pub struct Setup {
 
 impl Setup {
     pub fn suits(&self, scenario: &Scenario) -> bool {
-        scenario.standby_age.is_none() || self.services.iter().any(has_standby)
+        let has_routes =
+            scenario.steps.iter().any(|(_, it)| matches!(it, Step::Load { paths: Some(_), .. }));
+        (scenario.standby_age.is_none() || self.services.iter().any(has_standby))
+            && (!has_routes || self.services.iter().any(|it| self.is_judged(it)))
+    }
+
+    fn is_judged(&self, spec: &ServiceSpec) -> bool {
+        spec.settings.choices().any(|(hook, _)| *hook == Hook::Judge)
+            || self.defaults.iter().any(|it| it.0 == Hook::Judge)
     }
 }
 
@@ -203,9 +211,11 @@ impl<M: Modules> Run<'_, M> {
             Step::Wait(time) => self.wait(*time).await,
             Step::Lose(name) => self.lose(name.as_deref()).await,
             Step::Return => self.bring_back().await,
-            Step::Load { requests, signals } => {
+            Step::Load { requests, paths, scanners, signals } => {
                 let load = &mut self.world.load;
                 load.requests = requests.unwrap_or(load.requests);
+                load.scanners = scanners.unwrap_or(load.scanners);
+                paths.iter().for_each(|it| load.paths.clone_from(it));
                 load.signals.extend(signals.clone());
                 let text = format!("the load is now {} requests a second", load.requests);
                 self.world.note(

@@ -5,6 +5,8 @@ use std::{collections::BTreeMap, path::Path, time::Duration};
 use mesh_compose::{Error, Fields, Node, Position};
 use mesh_core::{
     ids::{RevisionNo, SlotNo},
+    model::check_replayed_path,
+    signals::Outcome,
     time::{Timestamp, millis},
 };
 
@@ -20,6 +22,16 @@ pub const BUILT_IN_SCENARIOS: &[(&str, &str)] = scenarios![
     "crashing",
     "failing",
     "slow",
+    "not-found",
+    "empty",
+    "redirecting",
+    "broken-off",
+    "grpc-failing",
+    "cold-start",
+    "new-assets",
+    "one-route",
+    "quiet-failing",
+    "quiet-good",
     "node-lost",
     "node-back",
     "failover",
@@ -32,7 +44,8 @@ const START: Timestamp = Timestamp(1_704_103_200_000);
 const LATENCY: Duration = Duration::from_millis(20);
 const MAX_NODES: usize = 500;
 const MAX_STEPS: usize = 1000;
-const MAX_REQUESTS: u32 = 100_000;
+const MAX_REQUESTS: f64 = 100_000.0;
+const MAX_ROUTES: u32 = 999;
 const STEPS: &str =
     "a step: deploy, undo, resume, scale, secret, wait, lose, return, load or expect";
 
@@ -57,7 +70,12 @@ pub enum Step {
     Wait(Duration),
     Lose(Option<String>),
     Return,
-    Load { requests: Option<u32>, signals: BTreeMap<String, f64> },
+    Load {
+        requests: Option<f64>,
+        paths: Option<Vec<String>>,
+        scanners: Option<f64>,
+        signals: BTreeMap<String, f64>,
+    },
     Expect(Expectation),
 }
 
@@ -74,9 +92,14 @@ pub struct Release {
 /// How the tasks of a revision behave.
 #[derive(Clone)]
 pub struct Behaviour {
-    /// The fraction of their requests that fail.
+    /// The fraction of their requests to `paths` that get `answer`.
     pub errors: f64,
+    pub answer: Outcome,
+    /// If empty, all of them.
+    pub paths: Vec<String>,
     pub latency: Duration,
+    /// Each task's first so many requests take so long.
+    pub warm_up: (u32, Duration),
     pub exit: Option<i32>,
     pub after: Duration,
     pub output: String,
@@ -88,8 +111,26 @@ pub struct Behaviour {
 
 impl Default for Behaviour {
     fn default() -> Self {
-        let (errors, exit, after, output, slots) = Default::default();
-        Self { errors, latency: LATENCY, exit, after, output, slots, times: u32::MAX }
+        let (errors, paths, warm_up, exit, after, output, slots) = Default::default();
+        let (answer, latency) = (Outcome::ServerError, LATENCY);
+        Self {
+            errors,
+            answer,
+            paths,
+            latency,
+            warm_up,
+            exit,
+            after,
+            output,
+            slots,
+            times: u32::MAX,
+        }
+    }
+}
+
+impl Behaviour {
+    pub fn applies_to(&self, path: &str) -> bool {
+        self.paths.is_empty() || self.paths.iter().any(|it| it == path)
     }
 }
 
@@ -182,8 +223,19 @@ fn release(fields: &mut Fields) -> Result<Release, Error> {
     fields.set("labels", &mut release.labels, Node::texts)?;
     fields.set("environment", &mut release.environment, Node::texts)?;
     fields.set("with", &mut release.with, |it| it.each(Node::owned))?;
-    let Behaviour { errors, latency, exit, after, output, slots, times } = &mut release.behaviour;
+    let Behaviour { errors, answer, paths, latency, warm_up, exit, after, output, slots, times } =
+        &mut release.behaviour;
+    let given = fields.get("status", outcome)?;
+    fields.set("routes", paths, |it| it.each(path))?;
+    *answer = given.unwrap_or(*answer);
+    *errors = f64::from(given.is_some() || !paths.is_empty());
     fields.set("errors", errors, Node::ratio)?;
+    fields.set("warm_up", warm_up, |node| {
+        let (requests, latency) = node.fields(|it| {
+            Ok((it.get("requests", Node::count)?, it.get("latency", Node::duration)?))
+        })?;
+        requests.zip(latency).ok_or_else(|| node.expected("both `requests` and `latency`"))
+    })?;
     fields.set("latency", latency, Node::duration)?;
     fields.set("exit", exit, |it| {
         let status = u8::try_from(it.count()?);
@@ -196,11 +248,33 @@ fn release(fields: &mut Fields) -> Result<Release, Error> {
     Ok(release)
 }
 
+fn outcome(node: &Node) -> Result<Outcome, Error> {
+    let word = node.text()?;
+    let status = word.parse().ok().filter(|it| (200..600).contains(it)).map(Outcome::of_status);
+    status.or(word.parse().ok()).ok_or_else(|| {
+        node.expected("an HTTP status, or an outcome such as empty, broken or grpc-internal")
+    })
+}
+
+fn path(node: &Node) -> Result<String, Error> {
+    let path = node.owned()?;
+    check_replayed_path(&path).map(|()| path).map_err(|why| node.error(why))
+}
+
+/// A list of paths, or a number of them.
+fn routes(node: &Node) -> Result<Vec<String>, Error> {
+    let paths = match node.count() {
+        Ok(count) => (1..=count.min(MAX_ROUTES + 1)).map(|it| format!("/page-{it}")).collect(),
+        Err(_) => node.each(path)?,
+    };
+    let fits = (1..=MAX_ROUTES as usize).contains(&paths.len());
+    fits.then_some(paths).ok_or_else(|| node.expected(&format!("1 to {MAX_ROUTES} routes")))
+}
+
 fn load(fields: &mut Fields) -> Result<Step, Error> {
     let rate = |it: &Node| {
-        Some(it.count()?)
-            .filter(|it| *it <= MAX_REQUESTS)
-            .ok_or_else(|| it.expected(&format!("at most {MAX_REQUESTS} requests per second")))
+        let rate = it.text()?.parse().ok().filter(|it| (0.0..=MAX_REQUESTS).contains(it));
+        rate.ok_or_else(|| it.expected(&format!("at most {MAX_REQUESTS} requests per second")))
     };
     let number = |it: &Node| {
         let number = it.text()?.parse().ok().filter(|it: &f64| it.is_finite());
@@ -209,6 +283,8 @@ fn load(fields: &mut Fields) -> Result<Step, Error> {
 
     Ok(Step::Load {
         requests: fields.get("requests", rate)?,
+        paths: fields.get("routes", routes)?,
+        scanners: fields.get("scanners", Node::ratio)?,
         signals: fields.get("signals", |it| it.each_value(number))?.unwrap_or_default(),
     })
 }

@@ -197,7 +197,7 @@ impl<'a, M: Modules> World<'a, M> {
         standbys.next_command().is_some_and(|it| self.commit(it).is_ok())
     }
 
-    fn gather(&self, supervisor: &mut Supervisor, service: &Service) {
+    fn gather(&mut self, supervisor: &mut Supervisor, service: &Service) {
         if supervisor.next_round_at.is_some_and(|at| at > self.now) {
             return;
         }
@@ -205,7 +205,8 @@ impl<'a, M: Modules> World<'a, M> {
         let round = signals.begin_round(&self.catalog, service, self.now);
         supervisor.next_round_at = round.as_ref().map(|it| self.now + it.pause);
         let Some(round) = round else { return };
-        for (node, sample) in self.load.samples(service, &self.hosts) {
+        let Self { load, hosts, behaviours, now, .. } = self;
+        for (node, sample) in load.samples(service, hosts, behaviours, &round, *now) {
             if signals.receive(node, sample, round.settle_at.is_some(), self.now) {
                 supervisor.planned_at = None;
             }

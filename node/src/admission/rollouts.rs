@@ -22,12 +22,15 @@ pub async fn steer(
     admission: &Admission,
     name: &str,
     command: ServiceCommand,
-    options: Options,
+    mut options: Options,
     request_id: Option<&str>,
 ) -> Result<Changed, Failure> {
     let deadline = write_deadline();
     let catalog = admission.replica.fresh(deadline).await?;
     let service = admission.caller.restrict(&catalog).find_service(name)?.clone();
+    // A precaution must not raise the mesh's format, so there it is checked only here.
+    let expected = options.expected.take_if(|_| !catalog.has(Feature::RolloutControl));
+    expected.map_or(Ok(()), |it| it.check(&service))?;
     let (may_be_outdated, slot) = match command {
         // This would do nothing, and a supervisor of version 0.2 would wait for it forever.
         ServiceCommand::Rebalance if service.is_scheduled() => {

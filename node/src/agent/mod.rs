@@ -180,10 +180,9 @@ impl AgentHandle {
             query(&actor, move |it| it.healthy_tasks(call.service)).await.unwrap_or_default()
         };
         let service = self.host.replica.catalog().services.get(&call.service).cloned();
-        Sample {
-            gauges: service.map(|it| self.gauges.read(&it, tasks)).unwrap_or_default(),
-            counts: router.gateway.counts(call.service).await,
-        }
+        let gauges = service.map(|it| self.gauges.read(&it, tasks)).unwrap_or_default();
+        let status = router.gateway.signals(call.service, call.routes.0).await;
+        Sample { gauges, counts: status.counts, routes: status.routes }
     }
 
     pub async fn usage(&self, services: BTreeSet<ServiceId>) -> Usage {

@@ -9,8 +9,8 @@ use mesh_core::{
     catalog::view::{backups::problems_of, data::data_advice},
     ids::TaskId,
     model::{AccessRole::Read, Failure, Phase, Service, TaskState},
-    policy::{Answer, Decision},
-    status::TaskStatus,
+    policy::{Answer, Decision, Hook},
+    status::{Comparison, TaskStatus},
     text,
 };
 use mesh_os::clock;
@@ -54,7 +54,11 @@ async fn why(reader: Reader, Path(name): Path<String>) -> Reply<Response> {
             text::one_line(&status.rollout.reason.unwrap_or_default())
         ));
     }
+    let latest = service.decisions_on(Hook::Judge).next();
+    let recorded = latest.filter(|it| it.at >= service.rollout.started_at);
+    let comparison = status.rollout.comparison.0.map(|it| *it);
     Ok(view.reply(Why {
+        comparison: comparison.or_else(|| Comparison::of(&recorded?.question)),
         problems,
         data: data_advice(&view.catalog, &service),
         backups: problems_of(&view.catalog, service.id, clock::wall()),
@@ -120,6 +124,9 @@ fn describe(decision: &Decision) -> DecisionView {
         digest: decision.digest,
         revision: revision.and_then(|it| it.as_u64()?.try_into().ok()),
         question,
+        comparison: Some(decision)
+            .filter(|it| it.hook == Hook::Judge)
+            .and_then(|it| Comparison::of(&it.question)),
         answer: decision.answer.to_json(),
         error: decision.error.clone(),
         output: decision.output.clone(),

@@ -8,8 +8,9 @@ use axum::{
 };
 use mesh_api::{Changed, FailureKind, REQUEST_ID, Remove};
 use mesh_core::{
-    catalog::{Command, Options, ServiceCommand},
-    ids::{RevisionNo, SlotNo, TaskId},
+    catalog::{Command, ExpectedRollout, Options, ServiceCommand},
+    codec::Since,
+    ids::{Index, RevisionNo, SlotNo, TaskId},
     model::AccessRole::{Admin, Deploy},
 };
 use serde::Deserialize;
@@ -62,9 +63,17 @@ pub fn routes() -> Vec<Route> {
             Deploy,
             "POST rollouts/{action}/{*service}",
             steer,
-            "Control a rollout. The actions are pause, resume, cancel, restart, undo and rebalance",
+            "Control a rollout. The actions are pause, resume, promote, cancel, restart, undo and \
+             rebalance. With `rollout` and `target`, it is refused unless the rollout's `id` and \
+             `target` are still those",
         )
-        .query(&[("to", "integer"), ("current-secrets", "boolean"), (REQUEST_ID, "string")])
+        .query(&[
+            ("to", "integer"),
+            ("rollout", "integer"),
+            ("target", "integer"),
+            ("current-secrets", "boolean"),
+            (REQUEST_ID, "string"),
+        ])
         .changes(),
         Route::new(
             Deploy,
@@ -141,6 +150,8 @@ async fn switchover(
 #[derive(Deserialize)]
 pub struct Steering {
     to: Option<RevisionNo>,
+    rollout: Option<Index>,
+    target: Option<RevisionNo>,
     #[serde(default, rename = "current-secrets")]
     takes_current_secrets: bool,
 }
@@ -149,12 +160,13 @@ async fn steer(
     reader: Reader,
     Acting(admission): Acting,
     Path((action, mut name)): Path<(String, String)>,
-    Query(Steering { to, takes_current_secrets }): Query<Steering>,
+    Query(Steering { to, rollout, target, takes_current_secrets }): Query<Steering>,
     Query(once): Query<Once>,
 ) -> Reply<Json<Changed>> {
     let command = match action.as_str() {
         "pause" => ServiceCommand::Pause,
         "resume" => ServiceCommand::Resume,
+        "promote" => ServiceCommand::Promote(()),
         "cancel" => ServiceCommand::Cancel,
         "restart" => match Target::find(&reader.restrict(reader.replica.catalog()), &name) {
             Ok(Target { service, slot: Some(slot), .. }) => {
@@ -166,11 +178,16 @@ async fn steer(
         "undo" => ServiceCommand::Undo { to },
         "rebalance" => ServiceCommand::Rebalance,
         _ => {
-            return Err(FailureKind::NotFound
-                .because("unknown action; use pause, resume, cancel, restart, undo or rebalance"));
+            return Err(FailureKind::NotFound.because(
+                "unknown action; use pause, resume, promote, cancel, restart, undo or rebalance",
+            ));
         }
     };
-    let options = Options { takes_current_secrets, ..Options::default() };
+    if target.is_some() && rollout.is_none() {
+        return Err(FailureKind::Invalid.because("`target` needs `rollout`, the rollout's `id`"));
+    }
+    let expected = Since(rollout.map(|id| ExpectedRollout { id, target }));
+    let options = Options { takes_current_secrets, expected, ..Options::default() };
     rollouts::steer(&admission, &name, command, options, once.id.as_deref()).await.map(Json)
 }
 

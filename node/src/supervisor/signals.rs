@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, pin::pin, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use mesh_core::ids::ServiceId;
+use mesh_core::{codec::Since, ids::ServiceId};
 use mesh_os::clock;
 use mesh_wire::peer::ReadSignals;
 
@@ -25,8 +25,9 @@ pub async fn gather(
     };
     while let Some(round) = begin_round() {
         let (net, settle_at) = (&net, round.settle_at);
-        for node in round.nodes.into_iter().filter(|it| awaited.insert(*it)) {
-            let call = net.call(node, ReadSignals { service, settle_at }, CALL_TIMEOUT);
+        for (node, routes) in round.nodes.into_iter().filter(|(it, _)| awaited.insert(*it)) {
+            let request = ReadSignals { service, settle_at, routes: Since(routes) };
+            let call = net.call(node, request, CALL_TIMEOUT);
             calls.push(async move { (node, settle_at, call.await) });
         }
         let mut pause = pin!(tokio::time::sleep(round.pause));

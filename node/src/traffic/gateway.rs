@@ -12,7 +12,7 @@ use mesh_core::{
     ids::{Index, MeshId, ServiceId},
     model::Protocol,
     routes::{Listener, RouteChanges},
-    signals::Counts,
+    signals::{Counts, RouteQuery},
 };
 use mesh_os::this_program;
 use mesh_wire::gateway::{Request, Status, Table};
@@ -119,6 +119,16 @@ impl Gateway {
 
     pub async fn counts(self: &Arc<Self>, service: ServiceId) -> Option<Counts> {
         self.ask(Request::Count(service)).await.counts
+    }
+
+    /// Also begins the replays that `query` orders.
+    pub async fn signals(
+        self: &Arc<Self>,
+        service: ServiceId,
+        query: Option<RouteQuery>,
+    ) -> Status {
+        self.ask(query.map_or(Request::Count(service), |it| Request::CountRoutes(service, it)))
+            .await
     }
 
     async fn ask(self: &Arc<Self>, question: Request) -> Status {

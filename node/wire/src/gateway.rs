@@ -12,9 +12,10 @@ use std::{
 
 use mesh_core::{
     catalog::KeyPair,
+    codec::Since,
     ids::{Index, MeshId, ServiceId},
     routes::{Backends, Ingress, Listener, Names, RouteChanges},
-    signals::{Counts, Responses},
+    signals::{Counts, Responses, RouteQuery, RouteReport},
 };
 use serde::{Deserialize, Serialize};
 
@@ -46,6 +47,8 @@ pub enum Request {
     Count(ServiceId),
     /// Changes to the last table. Answered like [`Request::Follow`].
     Change((MeshId, Index), Arc<RouteChanges>),
+    /// [`Request::Count`], and the counts by route at the same instant.
+    CountRoutes(ServiceId, RouteQuery),
 }
 
 /// All that a gateway serves.
@@ -88,4 +91,5 @@ pub struct Status {
     pub responses: BTreeMap<ServiceId, Responses>,
     /// Only for [`Request::Count`], and only if it serves that service's requests.
     pub counts: Option<Counts>,
+    pub routes: Since<3, Option<RouteReport>>,
 }

@@ -22,5 +22,6 @@
 //! [`v2`] has a module for each hook. It is named after the contract's version.
 
 mod answers;
+mod evidence;
 mod standby;
 pub mod v2;

@@ -16,7 +16,10 @@
 //! assert_eq!(judge(Question::default()).share, Some(0.1));
 //! ```
 
-pub use crate::standby::{Standby, StandbyCopy};
+pub use crate::{
+    evidence::{Age, Answers, Evidence, Replay, Route, RoutePeriod},
+    standby::{Standby, StandbyCopy},
+};
 pub use types::{Bucket, Context, Label, Node, Revision, Signal, Traffic, Trigger};
 
 /// Types that several hooks share.

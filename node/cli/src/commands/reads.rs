@@ -14,7 +14,7 @@ use mesh_core::{
 
 use super::logs;
 use crate::{
-    flags,
+    comparison, flags,
     output::{self, Column, or_dash, say, say_line, show, show_table, table},
     progress::{Progress, describe_failure},
 };
@@ -210,6 +210,7 @@ async fn why(client: &Client, service: &str) -> Result<()> {
         why.backups.iter().for_each(|problem| say_line(format_args!("backup: {problem}")));
         why.data.iter().for_each(|advice| say_line(format_args!("data: {advice}")));
         why.decisions.iter().for_each(print_decision);
+        why.comparison.iter().flat_map(comparison::lines).for_each(say_line);
         why.scaling.iter().for_each(|reason| say_line(format_args!("scaling: {reason}")));
         for ShadowSummary { hook, policy, asked, disagreed } in &why.shadows {
             say(format_args!(

@@ -42,13 +42,19 @@ pub enum Rollout {
     Status { service: String },
     /// List a service's revisions or a project's releases, oldest first
     History(Subject),
-    /// Pause a rollout until it is resumed
+    /// Pause a rollout until it is resumed. Its tasks and their shares of the traffic stay
     Pause { service: String },
     /// Continue a paused rollout, or retry an aborted one
     Resume {
         service: String,
         #[command(flatten)]
         once: Once,
+        #[command(flatten)]
+        wait: WaitOptions,
+    },
+    /// Pass a release that is waiting for its judge
+    Promote {
+        service: String,
         #[command(flatten)]
         wait: WaitOptions,
     },
@@ -110,6 +116,7 @@ pub async fn run(client: &Client, command: Rollout) -> Result<Exit> {
             ("undo", subject.service.unwrap_or_default(), wait, to, secrets)
         }
         Rollout::Pause { service } => ("pause", service, at_once, None, Secrets::default()),
+        Rollout::Promote { service, wait } => ("promote", service, wait, None, Secrets::default()),
         Rollout::Cancel { service } => ("cancel", service, at_once, None, Secrets::default()),
         Rollout::Resume { service, wait, .. } => {
             ("resume", service, wait, None, Secrets::default())
@@ -135,6 +142,7 @@ pub async fn run(client: &Client, command: Rollout) -> Result<Exit> {
             }
             ("pause", _) => "paused the rollout of",
             ("cancel", _) => "cancelled the rollout of",
+            ("promote", _) => "promoted",
             ("undo", _) => "rolling back to",
             (_, Effect::Nothing) => "nothing to resume, at",
             _ => "rolling out",

@@ -2,7 +2,10 @@
 
 use mesh_core::{
     ids::Digest,
-    model::{Condition, ProxyProtocol, ScaleBounds, ServiceSpec, SignalSource},
+    model::{
+        Condition, ProxyProtocol, ReplaySettings, ScaleBounds, ServiceSpec, SignalSource,
+        check_replayed_path,
+    },
     policy::{
         DeleteAction, DuplicateAction, Hook, MAX_SETTINGS_BYTES, Module, PolicyChoice, Reschedule,
     },
@@ -72,6 +75,7 @@ pub(super) fn read(cx: &mut Context, fields: &mut Fields, spec: &mut ServiceSpec
         fields.set("timeout", &mut settings.bindings.timeout, timeout)
     })?;
     fields.set("watch", &mut *settings.watch, Node::duration)?;
+    fields.set("replay_requests", &mut *settings.replay, replay)?;
     *settings.schedule = fields.get("schedule", schedule::read)?;
     fields.set("scale", &mut *settings.scale_bounds, |node| {
         let (min, max) = node.fields(|fields| {
@@ -102,6 +106,25 @@ pub(super) fn read(cx: &mut Context, fields: &mut Fields, spec: &mut ServiceSpec
         }
         Ok(())
     })
+}
+
+fn replay(node: &Node) -> Result<Option<ReplaySettings>> {
+    let mut settings = ReplaySettings::default();
+    if !matches!(node.value, Value::Map(_)) {
+        let is_on =
+            node.boolean().map_err(|_| node.expected("true, false, or `paths` and `exclude`"))?;
+        return Ok(is_on.then_some(settings));
+    }
+    let path = |item: &Node| {
+        let path = item.owned()?;
+        check_replayed_path(&path).map(|()| path).map_err(|why| item.error(why))
+    };
+    node.fields(|fields| {
+        fields.set("paths", &mut settings.paths, |it| it.each(path))?;
+        fields.set("exclude", &mut settings.exclude, |it| it.each(path))
+    })?;
+    settings.check().map_err(|why| node.error(why))?;
+    Ok(Some(settings))
 }
 
 /// Also returns whether the policy is a shadow.

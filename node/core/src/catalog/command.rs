@@ -52,6 +52,15 @@ pub struct Options {
     pub message: String,
     /// If one service of a deploy fails, all are rolled back.
     pub is_atomic: bool,
+    /// The rollout that a command to one service is meant for.
+    pub expected: Since<3, Option<ExpectedRollout>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ExpectedRollout {
+    pub id: Index,
+    /// A rollout keeps its id when it turns into a rollback, but not its target.
+    pub target: Option<RevisionNo>,
 }
 
 impl Proposal {
@@ -276,6 +285,7 @@ pub enum ServiceCommand {
         to: Option<SlotNo>,
         force: bool,
     },
+    Promote(#[serde(serialize_with = "codec::needs::<3, _, _>")] ()),
 }
 
 /// A whole cascade, decided beforehand.

@@ -55,7 +55,10 @@ features! {
         ProjectIsolation,
         /// `rollout resume` is a command of its own, not a plan.
         ResumeCommand,
-
+        /// A rollout can be promoted, keeps its reason through a pause, and is recorded in full.
+        RolloutControl,
+        /// Gateways count requests by route and outcome, and can replay them.
+        RouteCounts,
         /// Events are stored as data, and put into words when they are read.
         TypedEvents,
         /// The catalog records the volumes that images declare, and removed nodes' data.

@@ -15,6 +15,7 @@ mod node;
 mod placement;
 mod privileges;
 mod release;
+mod replay;
 mod replication;
 mod rollout;
 mod schedule;
@@ -27,6 +28,7 @@ mod template;
 
 pub use self::{
     access::*, backup::*, binding::*, container::*, difference::*, event::*, history::*, image::*,
-    ingress::*, local_data::*, network::*, node::*, placement::*, release::*, replication::*,
-    rollout::*, schedule::*, service::*, settings::*, standby::*, storage::*, task::*, template::*,
+    ingress::*, local_data::*, network::*, node::*, placement::*, release::*, replay::*,
+    replication::*, rollout::*, schedule::*, service::*, settings::*, standby::*, storage::*,
+    task::*, template::*,
 };

@@ -225,11 +225,13 @@ impl Service {
         format!("{}.{slot}", self.name.name)
     }
 
-    pub(crate) fn begin(&mut self, rollout: Rollout) {
+    pub(crate) fn begin(&mut self, rollout: Rollout, keeps_origin: bool) {
         self.replacements.clear();
         let old = std::mem::replace(&mut self.rollout, rollout);
         let state = if old.is_active() { RolloutState::Superseded } else { old.state() };
-        self.past_rollouts.push_bounded(PastRollout { state, ..old.summary() }, PAST_ROLLOUTS);
+        let origin = Since(keeps_origin.then(|| old.origin()));
+        self.past_rollouts
+            .push_bounded(PastRollout { state, origin, ..old.summary() }, PAST_ROLLOUTS);
     }
 
     /// Whether the `judge` hook applies to the latest rollout.

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     BackupPolicy, BindCommands, Condition, Login, MAX_INGRESS_RULES, MountSource, Port, PortMode,
-    RESERVED_PORTS, Schedule, StandbyPolicy, Template, check_inner_path, check_volume_name,
+    RESERVED_PORTS, ReplaySettings, Schedule, StandbyPolicy, Template, check_inner_path,
+    check_volume_name,
 };
 use crate::{
     codec::Since,
@@ -107,6 +108,9 @@ pub struct Settings {
     /// By a volume's name.
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub standbys: Since<3, BTreeMap<String, StandbyPolicy>>,
+    /// Whether a judged update first gets a sample of recent requests.
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub replay: Since<3, Option<ReplaySettings>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -152,6 +156,7 @@ impl Default for Settings {
             on_delete: DeleteAction::Refuse,
             bindings: BindCommands::default(),
             policies: BTreeMap::new(),
+            replay: Since(None),
             shadows: Since::default(),
             signals: Since::default(),
             scale_bounds: Since::default(),
@@ -224,6 +229,7 @@ impl ServiceSpec {
         self.check_replication()?;
         self.settings.backups.values().try_for_each(BackupPolicy::check)?;
         self.settings.standbys.values().try_for_each(StandbyPolicy::check)?;
+        self.settings.replay.iter().try_for_each(ReplaySettings::check)?;
         self.check_ingress()
     }
 

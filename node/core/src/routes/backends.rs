@@ -24,6 +24,8 @@ pub struct Backends {
     pub is_http: bool,
     /// A revision whose share of the traffic is limited, and that share.
     pub share: Option<(RevisionNo, f64)>,
+    /// The new tasks that get only replayed requests so far.
+    pub withheld: Since<3, Vec<(SocketAddr, BackendTask)>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -75,7 +77,9 @@ impl<'a> Finder<'a> {
         let (addresses, tasks) = self.targets.of(service).into_iter().filter_map(backend).unzip();
         let are_expected = expects_tasks(service);
         let share = view::rollouts::traffic_share(self.catalog, service);
-        Backends { addresses, are_expected, service: service.id, tasks, is_http, share }
+        let withheld =
+            Since(self.targets.withheld(service).into_iter().filter_map(backend).collect());
+        Backends { addresses, are_expected, service: service.id, tasks, is_http, share, withheld }
     }
 
     fn backend(

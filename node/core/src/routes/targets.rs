@@ -35,6 +35,20 @@ impl<'a> Targets<'a> {
         self.among(service, |_| true)
     }
 
+    /// The tasks that wait for their judge with no traffic, if requests are replayed to them.
+    pub fn withheld(&self, service: &Service) -> Vec<&'a Endpoint> {
+        if service.settings.replay.is_none()
+            || !view::rollouts::is_being_judged(self.catalog, service)
+        {
+            return Vec::new();
+        }
+        let is_new = |it: &&Endpoint| service.tasks[&it.task].revision == service.rollout.target;
+        let mut new = self.offered(service, true);
+        let is_served = self.of(service).iter().any(is_new);
+        new.retain(|it| is_new(it) && !is_served);
+        new
+    }
+
     /// Never one on a silent node, which may have fallen behind since its offer.
     pub fn replicas(&self, service: &Service) -> Vec<&'a Endpoint> {
         let mut offered = self.offered(service, true);

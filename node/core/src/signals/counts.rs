@@ -4,10 +4,11 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use super::outcome::Outcome;
 use crate::{
     ids::{RevisionNo, TaskId},
     policy::{Bucket, TrafficFacts},
-    time::Timestamp,
+    time::{Timestamp, micros},
 };
 
 /// Ten buckets to a decade, each a quarter wider than the last. The usual bounds 1, 2.5 and 5 are
@@ -42,7 +43,7 @@ pub struct Histogram {
 
 impl Histogram {
     pub fn record(&mut self, latency: Duration) {
-        let micros = u64::try_from(latency.as_micros()).unwrap_or(u64::MAX);
+        let micros = micros(latency);
         let bucket = BOUNDS.partition_point(|bound| *bound < micros);
         self.counts.resize(self.counts.len().max(bucket + 1), 0);
         self.counts[bucket] += 1;
@@ -64,6 +65,13 @@ impl Histogram {
 
     pub fn count(&self) -> u64 {
         self.counts.iter().sum()
+    }
+
+    pub(super) fn combine(&mut self, other: &Self, operation: fn(u64, u64) -> u64) {
+        self.counts.resize(self.counts.len().max(other.counts.len()).min(BUCKETS), 0);
+        let pairs = self.counts.iter_mut().zip(&other.counts);
+        pairs.for_each(|(own, theirs)| *own = operation(*own, *theirs));
+        self.total_micros = operation(self.total_micros, other.total_micros);
     }
 }
 
@@ -92,19 +100,22 @@ pub struct Traffic {
 }
 
 /// One request to one task.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Attempt {
-    pub has_failed: bool,
-    /// None if the task took no connection.
+    /// None while it has no answer.
+    pub outcome: Option<Outcome>,
+    /// Until the head of the response. None if the task took no connection.
     pub latency: Option<Duration>,
-    /// It was recorded before, when it had been without an answer for long.
+    pub body_bytes: u64,
+    pub body_time: Duration,
+    /// It was recorded before, when it had gone on for long.
     pub is_counted: bool,
 }
 
 impl Traffic {
     pub fn record(&mut self, attempt: Attempt) {
         self.requests += u64::from(!attempt.is_counted);
-        self.errors += u64::from(attempt.has_failed);
+        self.errors += u64::from(attempt.outcome.is_some_and(Outcome::is_failure));
         attempt.latency.into_iter().for_each(|it| self.latency.record(it));
     }
 
@@ -121,12 +132,9 @@ impl Traffic {
     }
 
     fn combine(&mut self, other: &Self, operation: fn(u64, u64) -> u64) {
-        let Histogram { counts, total_micros } = &mut self.latency;
-        counts.resize(counts.len().max(other.latency.counts.len()).min(BUCKETS), 0);
-        let own = [&mut self.requests, &mut self.errors, total_micros].into_iter().chain(counts);
-        let Self { requests, errors, latency } = other;
-        let theirs = [requests, errors, &latency.total_micros].into_iter().chain(&latency.counts);
-        own.zip(theirs).for_each(|(own, theirs)| *own = operation(*own, *theirs));
+        self.requests = operation(self.requests, other.requests);
+        self.errors = operation(self.errors, other.errors);
+        self.latency.combine(&other.latency, operation);
     }
 
     pub fn sum<'a>(parts: impl IntoIterator<Item = &'a Self>) -> Self {

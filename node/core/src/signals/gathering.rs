@@ -7,12 +7,16 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Counts, Traffic, Trial};
+use super::{
+    ByRoute, Counts, ReplayOrder, RouteQuery, RouteReport, Side, Traffic, Trial,
+    route_meter::RouteReader,
+};
 use crate::{
     catalog::{Catalog, view},
+    codec::{Feature, Since},
     ids::{Index, NodeId, RevisionNo, TaskId},
     ingress::has_traefik_labels,
-    model::{Judgement, Service},
+    model::{Judgement, Phase, Service},
     policy::Hook,
     time::Timestamp,
 };
@@ -34,25 +38,37 @@ pub struct Sample {
     pub counts: Option<Counts>,
     /// By name, for each healthy task there. What could not be measured is left out.
     pub gauges: BTreeMap<TaskId, Gauges>,
+    /// Only if it was asked for them.
+    pub routes: Since<3, Option<RouteReport>>,
 }
 
 pub struct Round {
-    pub nodes: Vec<NodeId>,
+    /// Each with what to ask its gateway, if that counts by route.
+    pub nodes: BTreeMap<NodeId, Option<RouteQuery>>,
     /// Each is to answer only once its gateway follows the catalog at this index.
     pub settle_at: Option<Index>,
     pub pause: Duration,
 }
 
 pub type Gauges = BTreeMap<String, f64>;
-type ByTask = BTreeMap<TaskId, (RevisionNo, Traffic)>;
+
+/// The requests of about a second.
+#[derive(Clone, Debug, Default)]
+struct Step {
+    from: Timestamp,
+    tasks: BTreeMap<TaskId, (RevisionNo, Traffic)>,
+    routes: ByRoute,
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Signals {
     last_round_at: Option<Timestamp>,
     /// Those that are asked, each with its last answer.
     nodes: BTreeMap<NodeId, Option<(Timestamp, Sample)>>,
-    /// The requests of each step of the window, with its beginning.
-    window: VecDeque<(Timestamp, ByTask)>,
+    readers: BTreeMap<NodeId, RouteReader>,
+    window: VecDeque<Step>,
+    /// The rollout's target and the newest other stable revision, which the window compares.
+    compared: (RevisionNo, Option<RevisionNo>),
     trial: Option<Trial>,
     /// The nodes that have taken the traffic off a revision that is being rolled back.
     settled: BTreeSet<NodeId>,
@@ -86,9 +102,14 @@ impl Signals {
         }
         // This round's answers count the requests since the one before.
         let before = self.last_round_at.replace(now).unwrap_or(now);
-        if self.window.back().is_none_or(|(from, _)| before.since(*from) >= STEP) {
-            self.window.retain(|(from, _)| before.since(*from) < WINDOW);
-            self.window.push_back((before, ByTask::new()));
+        if self.window.back().is_none_or(|it| before.since(it.from) >= STEP) {
+            self.window.retain(|it| before.since(it.from) < WINDOW);
+            self.window.push_back(Step { from: before, ..Step::default() });
+        }
+        let target = service.rollout.target;
+        let compared = (target, service.newest_stable(Some(target)));
+        if std::mem::replace(&mut self.compared, compared) != compared {
+            self.window.iter_mut().for_each(|it| it.routes = ByRoute::default());
         }
         let is_judged = view::rollouts::is_being_judged(catalog, service);
         self.trial.take_if(|it| !is_judged || it.rollout != service.rollout.id);
@@ -105,14 +126,56 @@ impl Signals {
         self.nodes = nodes.map(|it| (it.id, self.nodes.remove(&it.id).flatten())).collect();
         let (least, each) = if is_judged || is_withdrawing { PAUSE_WHILE_JUDGING } else { PAUSE };
         Some(Round {
-            nodes: self.nodes.keys().copied().collect(),
+            nodes: self.queries(catalog, service, now),
             settle_at: is_withdrawing.then_some(catalog.index),
             pause: least.max(each * self.nodes.len() as u32).min(STALE / 2),
         })
     }
 
+    fn queries(
+        &mut self,
+        catalog: &Catalog,
+        service: &Service,
+        now: Timestamp,
+    ) -> BTreeMap<NodeId, Option<RouteQuery>> {
+        let Self { nodes, readers, trial, .. } = self;
+        let is_answering = |node| {
+            nodes.get(&node).and_then(Option::as_ref).is_some_and(|(at, _)| now.since(*at) < STALE)
+        };
+        readers.retain(|node, _| is_answering(*node));
+        // A paused rollout sends nothing, and its judge has the results so far.
+        let replay = trial.as_mut().filter(|_| service.rollout.phase() == Phase::Running);
+        let replay = replay.and_then(|it| Some((it.new, it.stable, it.replay.as_mut()?)));
+        let mut replay =
+            replay.map(|(new, stable, it)| (new, stable, it.order(is_answering, now), &*it));
+        let mut query = |node: NodeId| RouteQuery {
+            after: readers.get(&node).map(|it| it.read_at).unwrap_or_default(),
+            replay: replay.as_mut().map(|(new, stable, orders, it)| ReplayOrder {
+                new: *new,
+                stable: *stable,
+                settings: it.settings.clone(),
+                wants_list: it.wants_list(node),
+                routes: orders.remove(&node).unwrap_or_default(),
+            }),
+        };
+        let counts_routes = |node: &NodeId| {
+            service.may_get_requests()
+                && catalog
+                    .nodes
+                    .get(node)
+                    .is_some_and(|it| it.profile.supports(Feature::RouteCounts))
+        };
+        nodes.keys().map(|node| (*node, counts_routes(node).then(|| query(*node)))).collect()
+    }
+
     /// Returns whether the planner should hear of it at once.
-    pub fn receive(&mut self, node: NodeId, sample: Sample, settled: bool, now: Timestamp) -> bool {
+    pub fn receive(
+        &mut self,
+        node: NodeId,
+        mut sample: Sample,
+        settled: bool,
+        now: Timestamp,
+    ) -> bool {
         let Some(held) = self.nodes.get_mut(&node) else { return false };
         let mut is_urgent = settled && self.settled.insert(node);
         // Counts are totals, so a node's first say nothing of when those requests came.
@@ -120,17 +183,39 @@ impl Signals {
         if let Some(before) = before.and_then(|(_, sample)| sample.counts) {
             for (task, counts) in sample.counts.iter().flat_map(|it| &it.tasks) {
                 let traffic = counts.added_since(before.tasks.get(task));
-                is_urgent |=
-                    self.trial.as_mut().is_some_and(|it| it.add(counts.revision, &traffic, now));
-                if let Some((_, step)) = self.window.back_mut().filter(|_| traffic.requests > 0) {
+                is_urgent |= self
+                    .trial
+                    .as_mut()
+                    .is_some_and(|it| it.add(*task, counts.revision, &traffic, now));
+                if let Some(step) = self.window.back_mut().filter(|_| traffic.requests > 0) {
                     let (_, sum) =
-                        step.entry(*task).or_insert((counts.revision, Traffic::default()));
+                        step.tasks.entry(*task).or_insert((counts.revision, Traffic::default()));
                     sum.add(&traffic);
                 }
             }
         }
+        let routes = sample.routes.take();
         *held = Some((now, sample));
-        is_urgent
+        routes.is_some_and(|it| self.receive_routes(node, it, now)) || is_urgent
+    }
+
+    fn receive_routes(&mut self, node: NodeId, report: RouteReport, now: Timestamp) -> bool {
+        let has_replayed = |trial: &Option<Trial>| {
+            trial.iter().flat_map(|it| &it.replay).any(|it| it.has_covered_sample(now))
+        };
+        let (had_replayed, mut is_urgent) = (has_replayed(&self.trial), false);
+        self.trial
+            .iter_mut()
+            .flat_map(|it| &mut it.replay)
+            .for_each(|it| it.receive(node, &report, now));
+        for (key, tally) in self.readers.entry(node).or_default().read(report) {
+            is_urgent |= self.trial.as_mut().is_some_and(|it| it.add_route(&key, &tally, now));
+            let side = Side::of(key.revision, self.compared).filter(|_| !key.is_replay);
+            if let Some((step, side)) = self.window.back_mut().zip(side) {
+                step.routes.add(&key.route, side, &tally);
+            }
+        }
+        is_urgent || has_replayed(&self.trial) && !had_replayed
     }
 
     pub fn is_current(&self, now: Timestamp) -> bool {
@@ -170,13 +255,32 @@ impl Signals {
     /// The time that [`Self::requests`] cover.
     pub fn span(&self) -> Duration {
         let ends = self.window.front().zip(self.last_round_at);
-        ends.map_or(Duration::ZERO, |((first, _), last)| last.since(*first))
+        ends.map_or(Duration::ZERO, |(first, last)| last.since(first.from))
     }
 
     /// In parts, each of one task.
     pub fn requests(&self) -> impl Iterator<Item = (TaskId, RevisionNo, &Traffic)> {
-        let parts = self.window.iter().flat_map(|(_, step)| step);
+        let parts = self.window.iter().flat_map(|it| &it.tasks);
         parts.map(|(task, (revision, traffic))| (*task, *revision, traffic))
+    }
+
+    /// The same requests by route, of the rollout's target and of the stable revision before it.
+    pub fn routes(&self) -> ByRoute {
+        let mut sum = ByRoute::default();
+        for (route, sides) in self.window.iter().flat_map(|it| &it.routes.0) {
+            sum.add(route, Side::New, &sides.new);
+            sum.add(route, Side::Stable, &sides.stable);
+        }
+        sum
+    }
+
+    /// All that the gateways have counted of `stable`.
+    pub fn route_baseline(&self, stable: RevisionNo) -> ByRoute {
+        let (mut sum, totals) = (ByRoute::default(), self.readers.values());
+        totals
+            .flat_map(|it| it.totals(stable))
+            .for_each(|(route, it)| sum.add(route, Side::Stable, it));
+        sum
     }
 
     /// The last requests of `revision`, however long ago those were.

@@ -1,10 +1,19 @@
 //! The requests of a rollout's new and stable revision, side by side.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
 
-use super::counts::Traffic;
+use super::{
+    counts::Traffic,
+    outcome::Tally,
+    replay::Replay,
+    route_meter::RouteKey,
+    sides::{ByAge, ByRoute, Side},
+};
 use crate::{
-    ids::{Index, RevisionNo},
+    ids::{Index, RevisionNo, TaskId},
     model::{Intent, Judgement, Service},
     time::Timestamp,
 };
@@ -12,18 +21,27 @@ use crate::{
 const PERIODS: usize = 32;
 /// A period also ends once it is this long and the new revision has had this many requests in it.
 const FULL_PERIOD: (Duration, u64) = (Duration::from_secs(30), 100);
+const ROUTING_TIME: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug)]
 pub struct Trial {
     pub rollout: Index,
     pub began_at: Timestamp,
-    /// When a request of the new revision was last found to have failed.
+    /// When the judge was first found to have answered.
+    pub answered_at: Option<Timestamp>,
+    /// When the new revision was last found to have given an answer that may be bad.
     pub last_error_at: Option<Timestamp>,
+    pub routes: ByRoute,
+    pub by_age: ByAge,
+    /// With `x-mesh.replay_requests`, until the revision has passed.
+    pub replay: Option<Replay>,
     pub periods: VecDeque<Period>,
     /// The new and the stable revision's requests in the periods that are no longer kept.
     earlier: (Traffic, Traffic),
-    new: RevisionNo,
-    stable: Option<RevisionNo>,
+    /// How many requests each new task has answered.
+    answered: BTreeMap<TaskId, u64>,
+    pub(super) new: RevisionNo,
+    pub(super) stable: Option<RevisionNo>,
 }
 
 #[derive(Clone, Debug)]
@@ -32,6 +50,7 @@ pub struct Period {
     pub until: Timestamp,
     pub new: Traffic,
     pub stable: Traffic,
+    pub routes: ByRoute,
     /// What the split between the two depends on: the share, and how many tasks each has.
     split: (Judgement, usize, usize),
 }
@@ -47,8 +66,22 @@ impl Trial {
     pub(super) fn new(service: &Service, now: Timestamp) -> Self {
         let (rollout, new) = (service.rollout.id, service.rollout.target);
         let stable = service.newest_stable(Some(new));
-        let (periods, earlier) = Default::default();
-        Self { rollout, began_at: now, last_error_at: None, periods, earlier, new, stable }
+        let (answered_at, last_error_at, routes, by_age, replay) = Default::default();
+        let (periods, earlier, answered) = Default::default();
+        Self {
+            rollout,
+            began_at: now,
+            answered_at,
+            last_error_at,
+            routes,
+            by_age,
+            replay,
+            periods,
+            earlier,
+            answered,
+            new,
+            stable,
+        }
     }
 
     /// Of the new and of the stable revision.
@@ -58,8 +91,26 @@ impl Trial {
         totals
     }
 
-    /// Begins a period, if one is due.
     pub(super) fn follow(&mut self, service: &Service, now: Timestamp) {
+        let judgement = service.rollout.judgement;
+        if judgement != Judgement::Unasked {
+            self.answered_at.get_or_insert(now);
+        }
+        let settings = service.settings.replay.as_ref().filter(|_| judgement != Judgement::Passed);
+        if settings != self.replay.as_ref().map(|it| &it.settings) {
+            self.replay = settings.cloned().map(Replay::new);
+        }
+        // The judge is asked once a new task is healthy, so the gateways should know of that.
+        if let Some(replay) = &mut self.replay
+            && self.answered_at.is_some_and(|at| now.since(at) >= ROUTING_TIME)
+        {
+            replay.began_at.get_or_insert(now);
+        }
+        self.answered.retain(|task, _| service.tasks.contains_key(task));
+        self.begin_period_if_due(service, now);
+    }
+
+    fn begin_period_if_due(&mut self, service: &Service, now: Timestamp) {
         let started = || service.tasks.values().filter(|it| it.intent == Intent::Run);
         let running = |revision| started().filter(|it| Some(it.revision) == revision).count();
         let split = (service.rollout.judgement, running(Some(self.new)), running(self.stable));
@@ -75,19 +126,48 @@ impl Trial {
         self.periods.retain(|it| it.new.requests > 0);
         let surplus = self.periods.len().saturating_sub(PERIODS - 1);
         self.periods.drain(..surplus).for_each(|period| period.add_to(&mut self.earlier));
-        let (new, stable) = Default::default();
-        self.periods.push_back(Period { from: now, until: now, new, stable, split });
+        let (new, stable, routes) = Default::default();
+        self.periods.push_back(Period { from: now, until: now, new, stable, routes, split });
     }
 
-    /// Returns whether the new revision has failed a request.
-    pub(super) fn add(&mut self, revision: RevisionNo, traffic: &Traffic, now: Timestamp) -> bool {
-        match self.periods.back_mut() {
-            Some(period) if revision == self.new => period.new.add(traffic),
-            Some(period) if Some(revision) == self.stable => period.stable.add(traffic),
+    fn side_of(&self, revision: RevisionNo) -> Option<Side> {
+        Side::of(revision, (self.new, self.stable))
+    }
+
+    /// Returns whether the judge should hear of it at once.
+    pub(super) fn add(
+        &mut self,
+        task: TaskId,
+        revision: RevisionNo,
+        traffic: &Traffic,
+        now: Timestamp,
+    ) -> bool {
+        let side = self.side_of(revision);
+        match (self.periods.back_mut(), side) {
+            (Some(period), Some(Side::New)) => {
+                period.new.add(traffic);
+                self.by_age.add(self.answered.entry(task).or_default(), traffic);
+            }
+            (Some(period), Some(Side::Stable)) => period.stable.add(traffic),
             _ => {}
         }
-        let has_failed = revision == self.new && traffic.errors > 0;
-        self.last_error_at = self.last_error_at.max(has_failed.then_some(now));
-        has_failed
+        self.note_errors(side == Some(Side::New) && traffic.errors > 0, now)
+    }
+
+    /// Like [`Self::add`].
+    pub(super) fn add_route(&mut self, key: &RouteKey, tally: &Tally, now: Timestamp) -> bool {
+        let Some(side) = self.side_of(key.revision) else { return false };
+        if key.is_replay {
+            self.replay.iter_mut().for_each(|it| it.add(&key.route, side, tally));
+        } else if let Some(period) = self.periods.back_mut() {
+            period.routes.add(&key.route, side, tally);
+            self.routes.add(&key.route, side, tally);
+        }
+        self.note_errors(side == Side::New && tally.notable() > 0, now)
+    }
+
+    fn note_errors(&mut self, has_errors: bool, now: Timestamp) -> bool {
+        self.last_error_at = self.last_error_at.max(has_errors.then_some(now));
+        has_errors
     }
 }

@@ -1,9 +1,11 @@
 //! A service as users see it. `mesh-planner` works it out, as it depends on what a plan waits for.
 
+mod comparison;
 mod goal;
 
 use std::collections::BTreeMap;
 
+pub use comparison::{Comparison, Figures, RouteComparison};
 pub use goal::{Ended, Follower, Goal};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -12,7 +14,8 @@ use crate::{
     codec::Since,
     ids::{BindingId, Index, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
     model::{
-        BindingState, CopyState, Incident, PastRollout, RolloutState, Run, Service, TaskState,
+        BindingState, CopyState, Incident, PastRollout, RolloutOrigin, RolloutState, Run, Service,
+        TaskState,
     },
     time::Timestamp,
     words::words,
@@ -128,6 +131,20 @@ pub struct RolloutStatus {
     pub blocked: bool,
     /// It has ended, and its cleanup too.
     pub finished: bool,
+    /// While it is judged, what its judge was last asked about. `why` has that afterwards too.
+    #[serde(default)]
+    pub comparison: Since<3, Option<Box<Comparison>>>,
+    /// The revision that slots are brought to, which differs from `revision` in a rollback.
+    #[serde(default)]
+    pub target: Since<3, Option<RevisionNo>>,
+    #[serde(default)]
+    pub origin: Since<3, Option<RolloutOrigin>>,
+    /// Absent unless it has a judge.
+    #[serde(default)]
+    pub verdict: Since<3, Option<Verdict>>,
+    /// The share of the requests that `revision` is limited to.
+    #[serde(default)]
+    pub share: Since<3, Option<f64>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -189,6 +206,16 @@ pub struct DrainStep {
     /// The task is a primary, and first hands over to a replica.
     #[serde(default)]
     pub hands_over: bool,
+}
+
+words! {
+    Verdict {
+        Waiting = "waiting",
+        Passed = "passed",
+        /// An operator has passed it.
+        Promoted = "promoted",
+        RolledBack = "rolled-back",
+    }
 }
 
 words! {

@@ -1,5 +1,6 @@
 //! The tasks that traffic goes to: choosing one, and talking to it.
 
+pub mod assets;
 mod http1;
 mod login;
 mod pool;

@@ -21,6 +21,8 @@ const HOLD: Duration = Duration::from_secs(15);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// How many tasks to compare. A few are nearly as good as all, and take constant time.
 const CANDIDATES: usize = 8;
+/// Over this long, a new task goes from this part of its turns to all, while its caches fill.
+const SLOW_START: (Duration, f64) = (Duration::from_secs(10), 0.25);
 
 /// The tasks of one route. It survives table changes, so waiting clients see the new tasks.
 pub struct Pool {
@@ -31,25 +33,46 @@ pub struct Pool {
 #[derive(Default)]
 pub struct Members {
     pub backends: Vec<Arc<Backend>>,
+    /// These get only replayed requests.
+    pub withheld: Vec<Arc<Backend>>,
     pub are_expected: bool,
+    /// The `backends` are of more than one revision.
+    pub is_mixed: bool,
+    /// When the newest task's slow start ends, if it balances by request.
+    warm_at: Option<std::time::Instant>,
     /// How many of the first `backends` have a limited share of the traffic, and that share.
     share: Option<(usize, f64)>,
 }
 
 impl Members {
-    pub fn new(mut backends: Vec<Arc<Backend>>, wanted: &Backends) -> Self {
+    pub fn new(
+        mut backends: Vec<Arc<Backend>>,
+        withheld: Vec<Arc<Backend>>,
+        wanted: &Backends,
+    ) -> Self {
         let share = wanted.share.map(|(revision, share)| {
             backends.sort_by_key(|it| it.task.revision != revision);
             (backends.partition_point(|it| it.task.revision == revision), share)
         });
-        Self { backends, are_expected: wanted.are_expected, share }
+        let is_mixed = backends.iter().any(|it| it.task.revision != backends[0].task.revision);
+        let newest = backends.iter().map(|it| it.known_since).max().filter(|_| wanted.is_http);
+        let warm_at = newest.map(|it| it + SLOW_START.0);
+        Self { backends, withheld, are_expected: wanted.are_expected, is_mixed, warm_at, share }
     }
 
-    /// The group that gets this turn. Multiples of the golden ratio are evenly distributed, so the
-    /// share holds over any run of turns, however short.
+    /// A task that has been known for less than the result sits out this turn, unless the others
+    /// are busier. So a slow start overloads none of them.
+    fn least_age_at(&self, turn: usize) -> Option<(std::time::Instant, Duration)> {
+        let (length, first_part) = SLOW_START;
+        let now = Some(std::time::Instant::now()).filter(|it| Some(*it) < self.warm_at)?;
+        let point = spread(turn, 0x6a09_e667_f3bc_c909);
+        Some((now, length.mul_f64((point - first_part).max(0.0) / (1.0 - first_part))))
+    }
+
+    /// The group that gets this turn.
     fn at_turn(&self, turn: usize) -> Option<&[Arc<Backend>]> {
         let (count, share) = self.share?;
-        let point = (turn as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) as f64 / u64::MAX as f64;
+        let point = spread(turn, 0x9e37_79b9_7f4a_7c15);
         let (held, others) = self.backends.split_at(count);
         Some(if point < share { held } else { others })
     }
@@ -120,8 +143,12 @@ impl<'a> Search<'a> {
                 .filter(|it| !self.failed.iter().any(|other| Arc::ptr_eq(it, other)))
         };
         let up = |backends| untried(backends).filter(|it| !it.is_down());
-        let least_busy =
-            |backends| up(backends).take(CANDIDATES).min_by_key(|it| it.busy.load(Relaxed));
+        let least_age = members.least_age_at(turn);
+        let load = |it: &&Arc<Backend>| {
+            let sits_out = least_age.is_some_and(|(now, age)| now - it.known_since < age);
+            it.busy.load(Relaxed) + u32::from(sits_out)
+        };
+        let least_busy = |backends| up(backends).take(CANDIDATES).min_by_key(load);
         let all = &members.backends[..];
         let preferred = self.preferred.and_then(|task| up(all).find(|it| it.task.id == task));
         let by_share = || members.at_turn(turn).and_then(least_busy);
@@ -136,4 +163,10 @@ impl<'a> Search<'a> {
 fn from_turn<T>(items: &[T], turn: usize) -> impl Iterator<Item = &T> {
     let (before, after) = items.split_at(turn.checked_rem(items.len()).unwrap_or(0));
     after.iter().chain(before)
+}
+
+/// From 0 to 1. `step` is the fraction of an irrational number, such as the golden ratio, whose
+/// multiples are evenly distributed. So a share holds over any run of turns, however short.
+fn spread(turn: usize, step: u64) -> f64 {
+    (turn as u64).wrapping_mul(step) as f64 / u64::MAX as f64
 }

@@ -23,7 +23,7 @@ pub struct Registry {
 
 impl Registry {
     pub fn members(&mut self, wanted: &Backends) -> Arc<Members> {
-        let backend = |key: Key| {
+        let mut backend = |key: Key| {
             let known = self.known.get(&key).and_then(Weak::upgrade);
             let backend = known.unwrap_or_else(|| Arc::new(Backend::new(key.0, key.1)));
             backend.set_offered(true);
@@ -32,7 +32,8 @@ impl Registry {
             backend
         };
         let keys = wanted.addresses.iter().copied().zip(wanted.tasks.iter().copied());
-        Arc::new(Members::new(keys.map(backend).collect(), wanted))
+        let withheld = wanted.withheld.iter().copied().map(&mut backend).collect();
+        Arc::new(Members::new(keys.map(backend).collect(), withheld, wanted))
     }
 
     /// [Withdraws](Self::withdraw_unwanted) every backend that a full table has left out.

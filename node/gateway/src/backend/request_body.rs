@@ -13,7 +13,7 @@ use tokio::time::{Sleep, sleep};
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct RequestBody {
-    body: Incoming,
+    body: Option<Incoming>,
     bytes_left: u64,
     /// A gRPC client may stay silent for any length of time.
     may_pause: bool,
@@ -32,7 +32,11 @@ pub enum BodyError {
 
 impl RequestBody {
     pub fn new(body: Incoming, max_bytes: u64, may_pause: bool) -> Self {
-        Self { body, bytes_left: max_bytes, may_pause, stall: None }
+        Self { body: Some(body), bytes_left: max_bytes, may_pause, stall: None }
+    }
+
+    pub fn empty() -> Self {
+        Self { body: None, bytes_left: 0, may_pause: false, stall: None }
     }
 }
 
@@ -44,7 +48,8 @@ impl Body for RequestBody {
         mut self: Pin<&mut Self>,
         context: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
-        let frame = match Pin::new(&mut self.body).poll_frame(context)? {
+        let Some(body) = &mut self.body else { return Poll::Ready(None) };
+        let frame = match Pin::new(body).poll_frame(context)? {
             Poll::Ready(frame) => frame,
             Poll::Pending if self.may_pause => return Poll::Pending,
             Poll::Pending => {
@@ -60,10 +65,10 @@ impl Body for RequestBody {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.body.as_ref().is_none_or(Incoming::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        self.body.as_ref().map_or(SizeHint::with_exact(0), Incoming::size_hint)
     }
 }

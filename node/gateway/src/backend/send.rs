@@ -51,6 +51,7 @@ impl From<TrySendError<Request<RequestBody>>> for SendError {
 }
 
 /// What decides which connection a request takes.
+#[derive(Default)]
 pub struct SendOptions {
     pub is_grpc: bool,
     pub login: Option<Arc<Reserved>>,

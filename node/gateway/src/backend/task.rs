@@ -36,6 +36,7 @@ const KEEP_ALIVE_PROOF: Duration = Duration::from_millis(250);
 pub struct Backend {
     pub address: SocketAddr,
     pub task: BackendTask,
+    pub(super) known_since: Instant,
     /// The number of requests in flight.
     pub(super) busy: AtomicU32,
     is_down: AtomicBool,
@@ -70,6 +71,7 @@ impl Backend {
         Self {
             address,
             task,
+            known_since: Instant::now(),
             busy: AtomicU32::new(0),
             is_down: AtomicBool::new(false),
             is_offered: AtomicBool::new(true),

@@ -11,9 +11,9 @@ use http_body_util::{Either, Full};
 use hyper::body::{Body, Frame, SizeHint};
 
 use super::{access_log::Entry, client::OpenRequest};
-use crate::backend::TaskBody;
+use crate::observe::MeasuredBody;
 
-pub type Content = Either<TaskBody, Full<Bytes>>;
+pub type Content = Either<MeasuredBody, Full<Bytes>>;
 
 pub struct ResponseBody {
     content: Content,

@@ -4,7 +4,7 @@ use std::{error::Error, net::IpAddr, pin::pin, sync::Arc};
 
 use ::headers::{Cookie, HeaderMapExt};
 use http::{
-    HeaderValue, Request, Response, StatusCode, Version,
+    HeaderValue, Request, Response, StatusCode, Uri, Version,
     header::{CONNECTION, CONTENT_TYPE, SET_COOKIE, TRANSFER_ENCODING, UPGRADE},
     request::Parts,
 };
@@ -14,23 +14,26 @@ use hyper::{
     upgrade::OnUpgrade,
 };
 use hyper_util::rt::TokioIo;
-use mesh_core::{ids::TaskId, signals::Meter};
-use parking_lot::Mutex;
+use mesh_core::{ids::TaskId, signals::Outcome};
 
 use super::{
     body::{Content, refusal},
     client::Client,
     headers::remove_hop_by_hop,
-    measurement::Measurement,
 };
-use crate::backend::{BodyError, Pool, RequestBody, Search, SendError, SendOptions, TaskBody};
+use crate::{
+    backend::{BodyError, Pool, RequestBody, Search, SendError, SendOptions, TaskBody, assets},
+    observe::{Measurement, Observer, SampledRequest},
+};
 
 pub struct Forwarding<'a> {
     pub client: &'a Arc<Client>,
     /// The original client's address, even behind a trusted proxy.
     pub address: IpAddr,
-    pub pool: &'a Pool,
-    pub meter: &'a Mutex<Meter>,
+    pub pool: &'a Arc<Pool>,
+    pub observer: &'a Arc<Observer>,
+    /// What the client asked for, if that may be replayed.
+    pub anonymous_uri: Option<Uri>,
     /// The protocol that the client asks to switch to.
     pub upgrade: Option<HeaderValue>,
     pub is_grpc: bool,
@@ -48,7 +51,7 @@ pub fn is_grpc(request: &Parts) -> bool {
 }
 
 impl Forwarding<'_> {
-    pub async fn send(self, mut head: Parts, body: Incoming) -> Response<Content> {
+    pub async fn send(mut self, mut head: Parts, body: Incoming) -> Response<Content> {
         if body.size_hint().lower() > self.max_body {
             return too_large();
         }
@@ -62,47 +65,79 @@ impl Forwarding<'_> {
         let sticks_to = self
             .sticky_cookie
             .and_then(|name| head.headers.typed_get::<Cookie>()?.get(name)?.parse().ok());
+        let mut measurement = Measurement::new(self.observer, &head, self.is_grpc);
+        let is_plain = body.is_end_stream() && tunnel.is_none();
+        if let Some(uri) = self.anonymous_uri.take().filter(|_| is_plain) {
+            measurement.offer(|| SampledRequest::of(&head, &uri, self.pool));
+        }
+        let may_borrow = is_plain && self.pool.members().is_mixed && assets::is_asset(&head);
+        let asset = may_borrow.then(|| Box::new(head.clone()));
+        let request =
+            Request::from_parts(head, RequestBody::new(body, self.max_body, self.is_grpc));
+        let mut response = match self.send_to_any_task(request, sticks_to, &mut measurement).await {
+            Ok(response) => response,
+            Err(answer) => return *answer,
+        };
+        let task = response.body().backend().task;
+        if let Some(head) = asset.filter(|it| assets::is_missing(it, &response))
+            && let Some(lent) = Box::pin(assets::borrow(self.pool, &head, task.revision)).await
+        {
+            measurement.end(Outcome::Borrowed);
+            response = lent;
+        }
+        if sticks_to != Some(task.id) {
+            response.headers_mut().extend(self.cookie_for(task.id).map(|it| (SET_COOKIE, it)));
+        }
+        match (response.status() == StatusCode::SWITCHING_PROTOCOLS, tunnel) {
+            (true, Some(tunnel)) => open_tunnel(self.client.clone(), tunnel, response),
+            (true, None) => {
+                measurement.end(Outcome::NoAnswer);
+                failure(None)
+            }
+            (false, _) => {
+                remove_hop_by_hop(response.headers_mut());
+                response.map(|body| Either::Left(measurement.watch(body)))
+            }
+        }
+    }
+
+    /// The error is the response to send instead.
+    async fn send_to_any_task(
+        &self,
+        mut request: Request<RequestBody>,
+        sticks_to: Option<TaskId>,
+        measurement: &mut Measurement,
+    ) -> Result<Response<TaskBody>, Box<Response<Content>>> {
         let logins = &self.client.logins;
         let mut search =
             Search::new(self.pool, logins.task_in(self.pool, self.address).or(sticks_to));
-        let mut request =
-            Request::from_parts(head, RequestBody::new(body, self.max_body, self.is_grpc));
-        let mut response = loop {
-            let Some(backend) = search.next().await else {
-                return refusal(StatusCode::SERVICE_UNAVAILABLE, "the service has no healthy task");
-            };
-            let mut measurement = Measurement::begin(self.meter, backend.task);
+        while let Some(backend) = search.next().await {
             let login = logins.for_request(self.address, &backend, request.headers());
             let options = SendOptions { is_grpc: self.is_grpc, login };
-            let sent = measurement.wait_for(pin!(backend.send(request, options))).await;
+            let sent =
+                measurement.wait_for(backend.task, pin!(backend.send(request, options))).await;
             match sent {
                 Ok(response) => {
-                    measurement.end(response.status().is_server_error());
-                    break response;
+                    measurement.answered(&response);
+                    return Ok(response);
                 }
                 Err(SendError::Failed(cause)) => {
                     let answer = failure(cause);
-                    measurement.end(answer.status().is_server_error());
-                    return answer;
+                    let is_tasks_fault = answer.status().is_server_error();
+                    measurement.end(if is_tasks_fault {
+                        Outcome::NoAnswer
+                    } else {
+                        Outcome::Abandoned
+                    });
+                    return Err(answer.into());
                 }
                 Err(SendError::Unsent(unsent)) => request = *unsent,
             }
             // Counts as one failure, however many retries follow.
             measurement.end_unsent(backend.is_down() && !search.has_failed());
             search.failed(backend);
-        };
-        let task = response.body().backend().task.id;
-        if sticks_to != Some(task) {
-            response.headers_mut().extend(self.cookie_for(task).map(|it| (SET_COOKIE, it)));
         }
-        match (response.status() == StatusCode::SWITCHING_PROTOCOLS, tunnel) {
-            (true, Some(tunnel)) => open_tunnel(self.client.clone(), tunnel, response),
-            (true, None) => failure(None),
-            (false, _) => {
-                remove_hop_by_hop(response.headers_mut());
-                response.map(Either::Left)
-            }
-        }
+        Err(refusal(StatusCode::SERVICE_UNAVAILABLE, "the service has no healthy task").into())
     }
 
     fn cookie_for(&self, task: TaskId) -> Option<HeaderValue> {

@@ -52,6 +52,7 @@ fn is_set_by_proxies(name: &HeaderName) -> bool {
         own.take(prefix.len()).eq(prefix.bytes())
     };
     name == "forwarded"
+        || name.as_str().len() == "mesh-replay".len() && starts("mesh-replay")
         || name.as_str().starts_with('x') && (starts("x-forwarded-") || starts("x-real-ip"))
 }
 

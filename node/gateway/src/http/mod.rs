@@ -6,7 +6,6 @@ mod client;
 mod connection;
 mod forward;
 mod headers;
-mod measurement;
 mod request;
 mod watchdog;
 

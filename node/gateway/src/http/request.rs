@@ -19,6 +19,7 @@ use super::{
 };
 use crate::{
     ingress::{self, Effects, NoRoute, Origin, Route},
+    observe::Sample,
     routing::{Purpose, Routing},
 };
 
@@ -70,6 +71,7 @@ async fn answer(
     *log_entry = route.access_log.clone().map(new_entry);
 
     let mut effects = Effects::default();
+    let anonymous_uri = Sample::is_anonymous_read(&head).then(|| head.uri.clone());
     let mut response =
         match (ingress::run(&route.steps, &mut head, &origin, &mut effects).await, &route.pool) {
             (Some(answer), _) => with_text(answer),
@@ -79,7 +81,8 @@ async fn answer(
                     client,
                     address: origin.client,
                     pool,
-                    meter: &route.meter,
+                    observer: &route.observer,
+                    anonymous_uri,
                     upgrade,
                     is_grpc,
                     is_https: origin.is_https,

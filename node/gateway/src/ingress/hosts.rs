@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use mesh_core::{
     ingress::{Path, Schemes},
-    signals::{Meter, Responses},
+    signals::Responses,
 };
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
@@ -13,7 +13,7 @@ use super::{
     spelling::{FoldedPath, fold},
     steps::Step,
 };
-use crate::backend::Pool;
+use crate::{backend::Pool, observe::Observer};
 
 pub struct Route {
     pub path: Path,
@@ -23,12 +23,12 @@ pub struct Route {
     pub pool: Option<Arc<Pool>>,
     pub sticky_cookie: Option<String>,
     pub responses: Arc<Mutex<Responses>>,
-    pub meter: Arc<Mutex<Meter>>,
+    pub observer: Arc<Observer>,
     pub access_log: Option<Arc<mesh_log::Writer>>,
 }
 
 impl Route {
-    fn requires_https(&self) -> bool {
+    pub fn requires_https(&self) -> bool {
         self.steps.iter().any(|step| matches!(step, Step::RequireHttps { .. }))
     }
 
@@ -163,7 +163,7 @@ mod tests {
             pool: Some(Arc::default()),
             sticky_cookie: None,
             responses: Arc::default(),
-            meter: Arc::default(),
+            observer: Arc::default(),
             access_log: None,
         };
         let mut hosts = Hosts::default();

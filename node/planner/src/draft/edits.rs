@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use mesh_core::{
     catalog::state,
+    codec::Feature,
     ids::{NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
     model::{
         Binding, Cleanup, EndedTask, Ending, Gate, Incident, Intent, JobState, Judgement,
@@ -210,7 +211,7 @@ impl Edit for RolloutEdit {
             Self::EndStep => (steps.batch, steps.last_finished_at) = (BTreeSet::new(), Some(*now)),
             Self::Interrupt => (steps.batch, rollout.replaced_at) = (BTreeSet::new(), None),
             Self::Hold(until) => steps.hold_until = Some(until),
-            Self::Pause(reason) => rollout.pause(reason),
+            Self::Pause(reason) => rollout.pause(reason, catalog.has(Feature::RolloutControl)),
             Self::Record(incident) => {
                 let number = rollout.incidents.last().map_or(1, |last| last.number + 1);
                 rollout.incidents.push_bounded(Incident { number, ..incident }, INCIDENTS_KEPT);

@@ -1,6 +1,6 @@
 //! Promoting the candidates that are ready, and stopping those that are no longer wanted.
 
-use mesh_core::model::{Intent, Role, Task, TaskState};
+use mesh_core::model::{Intent, Phase, Role, Task, TaskState};
 
 use super::progress::{awaits_judge, is_on_probation};
 use crate::{Draft, TaskEdit, replication::gates, sidecars::is_beside_successor};
@@ -30,8 +30,11 @@ pub fn promote_ready(draft: &Draft) -> Vec<TaskEdit> {
         return Vec::new();
     }
     let (on_probation, awaits_judge) = (is_on_probation(draft), awaits_judge(draft));
+    let is_paused = draft.rollout().phase() == Phase::Paused;
     let is_ready = |task: &&Task| match task.intent {
         _ if is_beside_successor(draft, task) || !gates::may_replace(draft, task.slot) => false,
+        // A pause stops no task that works.
+        _ if is_paused && task.rollout.is_some() && draft.is_sound(task.slot) => false,
         Intent::Prepare => draft.state(task) == TaskState::Ready,
         _ if task.rollout.is_none() => draft.is_up(task),
         _ if awaits_judge => false,

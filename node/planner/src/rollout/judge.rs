@@ -7,9 +7,9 @@ use std::time::Duration;
 use mesh_core::{
     catalog::{state, view},
     ids::RevisionNo,
-    model::{Intent, Judgement, PlanEvent, Task, TaskState},
+    model::{Intent, Judgement, Phase, PlanEvent, Task, TaskState},
     policy::{Action, Context, Decision, Hook, JudgeQuestion, PeriodFacts, Question, Side, Topic},
-    signals::{Period, Traffic, Trial},
+    signals::{Evidence, Period, Traffic, Trial},
     time::{Timestamp, millis},
 };
 
@@ -21,6 +21,7 @@ use crate::{Draft, Outbox, RolloutEdit, Waiting, readings};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const INTERVAL_AFTER_ERRORS: Duration = Duration::from_millis(100);
+const WITHHELD: Judgement = Judgement::Waiting { share: Some(0.0) };
 
 /// Returns no edits unless the latest answer is worth recording.
 pub fn follow_answer(draft: &Draft, out: &mut Outbox) -> Vec<RolloutEdit> {
@@ -31,7 +32,7 @@ pub fn follow_answer(draft: &Draft, out: &mut Outbox) -> Vec<RolloutEdit> {
         return Vec::new();
     };
     let (answer, before) = (&decision.answer, rollout.judgement);
-    let judgement = match answer.action {
+    let answered = match answer.action {
         Action::Pass if !state::is_judged(draft.catalog, service) => before,
         Action::Pass => Judgement::Passed,
         Action::Wait => Judgement::Waiting { share: *answer.share },
@@ -42,6 +43,11 @@ pub fn follow_answer(draft: &Draft, out: &mut Outbox) -> Vec<RolloutEdit> {
             return edits;
         }
     };
+    // Either holds the share. A judge can still end the rollout, as that protects the visitors.
+    if rollout.phase() == Phase::Paused || rollout.is_promoted {
+        return Vec::new();
+    }
+    let judgement = if awaits_replay(draft) { WITHHELD } else { answered };
     let repeats =
         |it: &Decision| it.at >= rollout.started_at.min(decision.at) && decision.repeats(it);
     if judgement == before && service.decisions_on(Hook::Judge).next().is_some_and(repeats) {
@@ -51,7 +57,18 @@ pub fn follow_answer(draft: &Draft, out: &mut Outbox) -> Vec<RolloutEdit> {
         out.event(PlanEvent::Passed(rollout.target, answer.reason.as_str().into()));
     }
     out.record(decision);
+    if judgement != answered && state::is_judged(draft.catalog, service) {
+        out.overrule("the new revision gets no visitor until the sample has been replayed to it");
+    }
     vec![RolloutEdit::Judge(judgement)]
+}
+
+/// Whether the new revision has had no visitor, and not yet every route of the sample.
+fn awaits_replay(draft: &Draft) -> bool {
+    let replay = trial(draft).and_then(|it| it.replay.as_ref());
+    draft.service.settings.replay.is_some()
+        && [Judgement::Unasked, WITHHELD].contains(&draft.rollout().judgement)
+        && replay.is_none_or(|it| !it.has_covered_sample(draft.now))
 }
 
 /// Sends the next question when it is due, unless this plan records an answer: the question needs
@@ -68,7 +85,9 @@ pub fn ask(draft: &Draft, records_answer: bool, out: &mut Outbox) {
         return;
     }
     let latest = draft.input.decisions.get(&Topic::Judge);
+    out.outcome.judged = latest.map(|it| it.question.clone());
     match (latest.map(|it| it.answer.reason.clone()), watch_end) {
+        _ if rollout.phase() == Phase::Paused => {}
         (Some(reason), _) if awaits_judge(draft) => out.wait_first(Waiting::Judge(reason)),
         (None, _) if awaits_judge(draft) => out.wait(Waiting::Policy(Hook::Judge)),
         (reason, Some(until)) => out.wait(Waiting::Watch { until, reason }),
@@ -106,8 +125,10 @@ fn question(draft: &Draft, context: Context, watch_end: Option<Timestamp>) -> Qu
         stable: it.stable.facts(),
     };
     let live_nodes = || draft.catalog.nodes.values().filter(|it| !it.is_lost()).count();
+    let baseline = signals.zip(stable_revision).map(|(it, stable)| it.route_baseline(stable));
+    let evidence = trial.map(|it| Evidence::of_trial(it, &baseline.unwrap_or_default(), now));
     Question::Judge(JudgeQuestion {
-        context,
+        context: Context { extra: evidence.unwrap_or_default().to_json(), ..context },
         revision: rollout.target,
         stable_revision,
         new: side(draft, Some(rollout.target), new),

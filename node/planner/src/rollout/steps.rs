@@ -36,7 +36,7 @@ pub fn reopen(draft: &Draft) -> Option<RolloutEdit> {
 pub fn report_halt(Draft { service, .. }: &Draft, out: &mut Outbox) -> Option<RolloutEdit> {
     let (rollout, revision) = (&service.rollout, service.rollout.target);
     if rollout.phase() == Phase::Paused {
-        let reason = rollout.reason().unwrap_or_default().into();
+        let reason = rollout.full_reason().unwrap_or_default();
         out.wait(Waiting::Resume { service: service.name.clone(), reason });
     }
     view::rollouts::has_interrupted_update(service).then(|| {
@@ -48,7 +48,8 @@ pub fn report_halt(Draft { service, .. }: &Draft, out: &mut Outbox) -> Option<Ro
     })
 }
 
-/// Works on the step in progress, even while paused, and ends it once all its slots are done.
+/// Works on the step in progress, and ends it once all its slots are done. While the rollout is
+/// paused, its new tasks keep running, but replace no old one.
 pub fn continue_step(
     draft: &Draft,
     relocating: &BTreeSet<SlotNo>,

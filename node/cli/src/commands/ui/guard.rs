@@ -28,6 +28,7 @@ const ROUTES: &[&str] = &[
     "POST nodes/*/drain",
     "POST remove",
     "POST rollouts/pause/*",
+    "POST rollouts/promote/*",
     "POST rollouts/resume/*",
     "POST rollouts/undo/*",
     "POST scale",

@@ -111,7 +111,7 @@ fn renew(write: &mut Write, mut service: Service, key: &ContentKey) -> Submissio
     let (kind, name) = key;
     if was_halted {
         // The new revision also has the changes that were halted, so it must stay paused.
-        service.rollout.pause(format!("{kind} {name} changed while its rollout was halted"));
+        service.rollout.pause(format!("{kind} {name} changed while its rollout was halted"), false);
         replacements.extend(slots.into_iter().map(|(slot, old)| (slot, renewed[&old])));
         *service.replacements = replacements;
     }

@@ -119,6 +119,7 @@ pub fn of(event: &CatalogEvent, actor: Option<&str>) -> String {
         | StandbySetAside(..)
         | FailedOver(..)
         | SwitchoverRequested(_)
+        | Promoted(_)
         | ReplicaSetAside(..)
         | BackupTargetSet
         | BackupTargetRemoved

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use super::Write;
 use crate::{
     catalog::{Catalog, Rejection, Result, state},
-    codec::Since,
+    codec::{Feature, Since},
     ids::{RevisionNo, ServiceName},
     model::{
         CatalogEvent, ContentKind, Course, Gate, Judgement, MAX_REVISIONS, Revision, Rollout,
@@ -46,7 +46,7 @@ fn begin_rollout(write: &Write, service: &mut Service, revision: RevisionNo, cou
     let stored = write.catalog.services.get(&service.id);
     let withdrawn =
         stored.map(|it| withdrawn_after(&write.catalog, it, revision)).unwrap_or_default();
-    service.begin(new_rollout(write, revision, course));
+    service.begin(new_rollout(write, revision, course), write.catalog.has(Feature::RolloutControl));
     service.rollout.withdrawn = withdrawn;
 }
 

@@ -2,10 +2,13 @@
 
 use super::{Write, atomic, ports, replication, revisions};
 use crate::{
-    catalog::{Catalog, Effect, Rejection, Result, ServiceCommand, Submission, refuse, reject},
+    catalog::{
+        Catalog, Effect, ExpectedRollout, Rejection, Result, ServiceCommand, Submission, refuse,
+        reject, state,
+    },
     codec::Feature,
     ids::{RevisionNo, ServiceId, SlotNo},
-    model::{CatalogEvent, Course, Phase, Scale, Service},
+    model::{CatalogEvent, Course, Judgement, Phase, Scale, Service},
     policy::Hook,
     text,
 };
@@ -32,7 +35,9 @@ pub fn scale(write: &mut Write, id: ServiceId, count: u32) -> Result<Submission>
 
 pub fn change(write: &mut Write, id: ServiceId, command: &ServiceCommand) -> Result<Submission> {
     let mut service = write.open_service(id)?;
+    write.options.expected.map_or(Ok(()), |it| it.check(&service))?;
     let effect = match command {
+        ServiceCommand::Promote(()) => promote(write, &mut service)?,
         ServiceCommand::Pause => pause(write, &mut service)?,
         ServiceCommand::Resume => resume(write, &mut service)?,
         ServiceCommand::Cancel => cancel(write, &mut service)?,
@@ -65,6 +70,22 @@ pub fn change(write: &mut Write, id: ServiceId, command: &ServiceCommand) -> Res
     Ok(submission)
 }
 
+impl ExpectedRollout {
+    pub fn check(self, service: &Service) -> Result<()> {
+        let rollout = &service.rollout;
+        if self.id == rollout.id && self.target.is_none_or(|it| it == rollout.target) {
+            return Ok(());
+        }
+        Err(Rejection::Refused(format!(
+            "the rollout of {} has changed: that of revision {} is now {}. Nothing was done; look \
+             at it again",
+            service.name,
+            rollout.submitted,
+            rollout.state()
+        )))
+    }
+}
+
 fn restart_slot(write: &mut Write, service: &mut Service, slot: SlotNo) -> Result<Effect> {
     let (name, slot_name) = (service.name.clone(), service.slot_name(slot));
     let no_slot =
@@ -87,10 +108,32 @@ fn restart_slot(write: &mut Write, service: &mut Service, slot: SlotNo) -> Resul
 fn pause(write: &mut Write, service: &mut Service) -> Result<Effect> {
     match service.rollout.phase() {
         Phase::Paused => return Ok(Effect::Nothing),
-        Phase::Running => service.rollout.pause("paused by an operator".into()),
+        Phase::Running => {
+            let keeps_reason = write.catalog.has(Feature::RolloutControl);
+            service.rollout.pause("paused by an operator".into(), keeps_reason);
+        }
         _ => return Err(nothing_to("pause", service)),
     }
     write.event(Some(&service.name), CatalogEvent::Paused);
+    Ok(Effect::Reconfigure)
+}
+
+fn promote(write: &mut Write, service: &mut Service) -> Result<Effect> {
+    let name = service.name.clone();
+    if !service.rollout.is_active() || service.rollout.goes_back() {
+        return Err(nothing_to("promote", service));
+    }
+    if !state::is_judged(&write.catalog, service) {
+        refuse!(
+            "the rollout of {name} has no judge to wait for; `meshnode why {name}` says what it waits for"
+        );
+    }
+    let rollout = &mut service.rollout;
+    if rollout.judgement == Judgement::Passed && rollout.is_promoted {
+        return Ok(Effect::Nothing);
+    }
+    (rollout.judgement, rollout.is_promoted) = (Judgement::Passed, true);
+    write.event(Some(&name), CatalogEvent::Promoted(rollout.target));
     Ok(Effect::Reconfigure)
 }
 

@@ -80,7 +80,7 @@ pub fn releases_of(catalog: &Catalog, project: &str) -> Vec<Arc<Release>> {
     }
     let mut by_id = BTreeMap::<Index, Release>::new();
     for service in catalog.services_of(project) {
-        for (PastRollout { id, revision, state, reason }, from) in past_deploys(service) {
+        for (PastRollout { id, revision, state, reason, .. }, from) in past_deploys(service) {
             let release = by_id.entry(id).or_insert_with(|| Release { id, ..Release::default() });
             release.changes.insert(service.id, Transition { from, to: Some(revision) });
             release.at = release.at.max(service.revisions.get(&revision).map(|it| it.created_at));

@@ -57,6 +57,11 @@ pub fn traffic_share(catalog: &Catalog, service: &Service) -> Option<(RevisionNo
     state::judged_share(catalog, service).filter(|(_, share)| *share > 0.0)
 }
 
+/// The share that the submitted revision is held to, while the rollout is active.
+pub fn limited_share(catalog: &Catalog, service: &Service) -> Option<f64> {
+    state::judged_share(catalog, service).filter(|_| service.rollout.is_active()).map(|it| it.1)
+}
+
 /// Removes the tasks that should get no traffic from `healthy`, all of a service's healthy tasks.
 pub fn withdraw_tasks<T>(
     catalog: &Catalog,

@@ -145,6 +145,8 @@ events! {
         Service ReplicaSetAside(volume: Text, node: Text, name: Text) =>
             "volume {volume} on {node} may have writes that the primary does not, and is kept as \
              {name}";
+        Rollout Promoted(revision: RevisionNo) =>
+            "revision {revision} was promoted by an operator, in place of its judge";
     }
 }
 

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Failure, History, Task};
 use crate::{
+    codec::Since,
     ids::{Index, RevisionNo, SlotNo, TaskId},
     time::Timestamp,
     words::words,
@@ -57,6 +58,10 @@ pub struct Rollout {
     pub withdrawn: BTreeSet<RevisionNo>,
     /// Whether it is part of an atomic release that may still be rolled back.
     pub is_provisional: bool,
+    /// A person has passed it, so its judge can no longer make it wait.
+    pub is_promoted: bool,
+    /// The reason that it had when it was paused, such as that of a rollback.
+    reason_before_pause: Option<String>,
 }
 
 /// Why the rollout heads for its target. With `runs_nothing`, it goes back to before the service's
@@ -200,13 +205,23 @@ impl RolloutState {
     }
 }
 
-/// What is remembered of an earlier rollout, for a command that still waits on it.
+/// What is remembered of an earlier rollout.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PastRollout {
     pub id: Index,
     pub revision: RevisionNo,
     pub state: RolloutState,
     pub reason: Option<String>,
+    #[serde(default)]
+    pub origin: Since<3, Option<RolloutOrigin>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RolloutOrigin {
+    pub started_at: Timestamp,
+    pub actor: Option<String>,
+    /// `rollout undo` began it.
+    pub undo: bool,
 }
 
 impl Rollout {
@@ -253,9 +268,27 @@ impl Rollout {
         }
     }
 
+    /// With the reason that a pause has interrupted.
+    pub fn full_reason(&self) -> Option<String> {
+        match (&self.stage, &self.reason_before_pause) {
+            (Stage::Paused { reason, .. }, Some(earlier)) => {
+                Some(format!("{reason}, after this failure: {earlier}"))
+            }
+            _ => self.reason().map(String::from),
+        }
+    }
+
     pub fn summary(&self) -> PastRollout {
-        let reason = self.reason().map(String::from);
-        PastRollout { id: self.id, revision: self.submitted, state: self.state(), reason }
+        let (reason, origin) = (self.full_reason(), Since(None));
+        PastRollout { id: self.id, revision: self.submitted, state: self.state(), reason, origin }
+    }
+
+    pub fn origin(&self) -> RolloutOrigin {
+        RolloutOrigin {
+            started_at: self.started_at,
+            actor: self.actor.clone(),
+            undo: self.is_undo(),
+        }
     }
 
     pub fn is_active(&self) -> bool {
@@ -351,14 +384,18 @@ impl Rollout {
         }
     }
 
-    pub fn pause(&mut self, reason: String) {
+    /// `keeps_reason` needs `Feature::RolloutControl`.
+    pub fn pause(&mut self, reason: String, keeps_reason: bool) {
+        if let Stage::Running { reason: earlier, .. } = &self.stage {
+            self.reason_before_pause = earlier.clone().filter(|_| keeps_reason);
+        }
         self.stage = Stage::Paused { gate: self.gate(), reason };
     }
 
     /// Ends a pause or a hold.
     pub fn resume(&mut self) {
         if let Stage::Paused { gate, .. } = self.stage {
-            self.stage = Stage::Running { gate, reason: None };
+            self.stage = Stage::Running { gate, reason: self.reason_before_pause.take() };
         }
         (self.steps.resumed, self.steps.hold_until) = (true, None);
     }

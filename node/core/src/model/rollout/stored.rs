@@ -36,6 +36,8 @@ pub struct Rollout {
     withdrawn: Since<2, BTreeSet<RevisionNo>>,
     is_provisional: Since<2, bool>,
     runs_nothing: Since<2, bool>,
+    is_promoted: Since<3, bool>,
+    reason_before_pause: Since<3, Option<String>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -130,6 +132,8 @@ impl From<super::Rollout> for Rollout {
             is_accepted: Since(it.is_accepted),
             withdrawn: Since(it.withdrawn),
             is_provisional: Since(it.is_provisional),
+            is_promoted: Since(it.is_promoted),
+            reason_before_pause: Since(it.reason_before_pause),
         }
     }
 }
@@ -160,6 +164,8 @@ impl From<Rollout> for super::Rollout {
             is_accepted: it.is_accepted.0,
             withdrawn: it.withdrawn.0,
             is_provisional: it.is_provisional.0,
+            is_promoted: it.is_promoted.0,
+            reason_before_pause: it.reason_before_pause.0,
         };
         Self { irregular: (flags != Flags::of(&rollout)).then(|| flags.into()), ..rollout }
     }

@@ -1,0 +1,4 @@
+steps:
+  - load: {routes: 10, scanners: 0.05}
+  - wait: 3s
+  - deploy: {status: grpc-internal}

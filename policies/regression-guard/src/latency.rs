@@ -1,0 +1,103 @@
+//! Whether the new revision is much slower than the stable one, even after it has warmed up.
+
+use mesh_policy::v2::{Age, Replay, Traffic, judge::Question};
+
+use crate::{
+    BASELINE_REQUESTS, is_alone,
+    odds::{Count, SUSPICIOUS, of_being_worse},
+    settings::Settings,
+};
+
+/// A smaller difference is noise, however large it is in relative terms.
+const NOTICEABLE_MS: f64 = 5.0;
+const QUANTILES: [f64; 2] = [0.5, 0.9];
+/// It takes this many requests after the warm-up to tell that slowness has faded.
+const WARM_REQUESTS: u64 = 50;
+/// A median of this much is no cold cache, and the visitors should not wait for a warm-up.
+const HUNG_MS: f64 = 5000.0;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Speed {
+    Fine,
+    MayBeSlow,
+    /// It is slow so far, and no task is warm yet.
+    WarmingUp,
+    Slow,
+}
+
+pub fn of_visitors(
+    question: &Question,
+    new: &Traffic,
+    by_age: &[Age],
+    settings: &Settings,
+) -> Speed {
+    let baseline = question.baseline.as_ref().filter(|it| it.requests >= BASELINE_REQUESTS);
+    // Take typical latencies from live traffic as well as the baseline. If the stable revision has
+    // slowed down, both revisions exceed the baseline's, which then cannot tell them apart.
+    let stable = question.stable.traffic.as_ref();
+    let earlier = baseline.filter(|_| stable.is_none_or(|it| it.requests < BASELINE_REQUESTS));
+    let (typical, baseline) =
+        (stable.into_iter().chain(earlier), baseline.filter(|_| is_alone(question)));
+    let test = Test { typical: typical.collect(), baseline, settings };
+    let periods = Vec::from_iter(question.periods.iter().map(|it| (&it.new, &it.stable)));
+    let reference = earlier.or(stable).cloned().unwrap_or_default();
+    // A question that was recorded without ages is judged by all of its requests.
+    let warm = if by_age.is_empty() { new.clone() } else { since(by_age, settings.warm_up) };
+    test.conclude(test.evidence(&periods), new, &warm, &reference)
+}
+
+pub fn of_replays(replay: &Replay, settings: &Settings) -> Speed {
+    let test = Test { typical: vec![&replay.stable], baseline: None, settings };
+    let (new, warm) = (since(&replay.by_age, 0), since(&replay.by_age, settings.warm_up));
+    test.conclude(test.evidence(&[(&new, &replay.stable)]), &new, &warm, &replay.stable)
+}
+
+/// The requests to tasks that had already answered so many.
+pub fn since(by_age: &[Age], answered: u64) -> Traffic {
+    let mut sum = Traffic::default();
+    by_age.iter().filter(|it| it.after >= answered).for_each(|it| sum.add(&it.traffic));
+    sum
+}
+
+struct Test<'a> {
+    /// The stable revision's traffic, to take typical latencies from.
+    typical: Vec<&'a Traffic>,
+    baseline: Option<&'a Traffic>,
+    settings: &'a Settings,
+}
+
+impl Test<'_> {
+    fn conclude(&self, overall: f64, new: &Traffic, warm: &Traffic, stable: &Traffic) -> Speed {
+        let is_slow = overall >= self.settings.threshold();
+        let hangs = new.requests >= WARM_REQUESTS.min(self.settings.requests)
+            && new.quantile(0.5).is_some_and(|it| it >= HUNG_MS);
+        if overall < SUSPICIOUS {
+            return Speed::Fine;
+        }
+        match self.evidence(&[(warm, stable)]) {
+            evidence if is_slow && (hangs || evidence >= self.settings.threshold()) => Speed::Slow,
+            _ if is_slow && warm.requests < WARM_REQUESTS => Speed::WarmingUp,
+            evidence if evidence >= SUSPICIOUS || warm.requests < WARM_REQUESTS => Speed::MayBeSlow,
+            _ => Speed::Fine,
+        }
+    }
+
+    /// That the new revision exceeds `slowdown` times a typical latency more often than the stable
+    /// revision exceeds that latency itself.
+    fn evidence(&self, periods: &[(&Traffic, &Traffic)]) -> f64 {
+        let count = |it: &Traffic, ms| Count {
+            bad: it.slower_than(ms) as f64,
+            all: it.slower_than(0.0) as f64,
+        };
+        let at = |usual: f64| {
+            let slow = (usual * self.settings.slowdown).max(usual + NOTICEABLE_MS);
+            let periods =
+                periods.iter().map(|(new, stable)| (count(new, slow), count(stable, usual)));
+            let baseline = self.baseline.map(|it| count(it, usual)).unwrap_or_default();
+            of_being_worse(&Vec::from_iter(periods), baseline)
+        };
+        let times = self.typical.iter().flat_map(|it| QUANTILES.map(|part| it.quantile(part)));
+        let evidence = Vec::from_iter(times.flatten().map(at));
+        evidence.iter().sum::<f64>() / evidence.len().max(1) as f64
+    }
+}

@@ -1,0 +1,86 @@
+//! Judging by replayed requests, before the new revision has had a visitor.
+
+use mesh_policy::v2::{Evidence, Replay, Route, judge::Question};
+
+use crate::{
+    latency::{self, Speed},
+    routes,
+    settings::Settings,
+    wording,
+};
+
+/// A pass needs this many answers to every route, and this many in all.
+const ROUNDS: u64 = 3;
+const REQUESTS: u64 = 100;
+
+pub enum Verdict {
+    Wait(String),
+    Pass(String),
+    Rollback(String),
+    /// Only visitors can tell.
+    None(&'static str),
+}
+
+pub fn judge(
+    question: &Question,
+    evidence: &Evidence,
+    replay: &Replay,
+    settings: &Settings,
+) -> Verdict {
+    let findings = routes::of_replays(question, &replay.routes, settings);
+    let (speed, new) = (latency::of_replays(replay, settings), latency::since(&replay.by_age, 0));
+    if findings.evidence >= settings.threshold() {
+        let routes = wording::suspects(&findings);
+        return Verdict::Rollback(format!(
+            "The new revision answers replayed requests worse. {routes}"
+        ));
+    }
+    if speed == Speed::Slow {
+        let figures = wording::compare(question, &new, Some(&replay.stable));
+        return Verdict::Rollback(format!(
+            "The new revision answers replayed requests slower. {figures}"
+        ));
+    }
+    let is_enough =
+        replay.rounds >= ROUNDS && new.requests >= REQUESTS || replay.over && replay.rounds > 0;
+    let is_clear = !findings.is_inconclusive() && speed == Speed::Fine;
+    // In an outage both revisions fail alike, which shows nothing.
+    let (served, unserved): (Vec<_>, Vec<_>) =
+        replay.routes.iter().partition(|it| routes::served(&it.new) > 0);
+    let has_worked = served.len() >= unserved.len() && new.errors * 2 < new.requests;
+    match () {
+        () if is_enough && is_clear && has_worked => {
+            Verdict::Pass(basis(evidence, new.requests, &served))
+        }
+        () if !replay.over => Verdict::Wait(format!(
+            "Replaying requests{}: {} answered so far, of {} in the sample",
+            if speed == Speed::WarmingUp { " until the new revision has warmed up" } else { "" },
+            new.requests,
+            wording::count(replay.sampled, "route")
+        )),
+        () if replay.sampled == 0 => Verdict::None(
+            "There was no request to replay; list some under `paths` in `x-mesh.replay_requests`",
+        ),
+        () => Verdict::None("The replayed requests gave no clear result"),
+    }
+}
+
+fn basis(evidence: &Evidence, requests: u64, served: &[&Route]) -> String {
+    let is_tried = |name: &str| name == Route::OTHERS || served.iter().any(|it| it.route == name);
+    let known = evidence.routes.iter().chain(evidence.replay.iter().flat_map(|it| &it.routes));
+    let mut untried = Vec::from_iter(known.map(|it| &*it.route).filter(|it| !is_tried(it)));
+    untried.sort_unstable();
+    untried.dedup();
+    let mut tried =
+        Vec::from_iter(served.iter().map(|it| &*it.route).filter(|it| *it != Route::OTHERS));
+    tried.sort_unstable();
+    let also = match untried.is_empty() {
+        true => String::new(),
+        false => format!(", and {}", wording::some_of(&untried, 250)),
+    };
+    format!(
+        "The new revision answered {requests} replayed requests as the stable one does, to {}. Never \
+         tried: requests with a cookie, an authorization or a query, methods besides GET and HEAD{also}",
+        wording::some_of(&tried, 450)
+    )
+}

@@ -1,3 +1,3 @@
 services:
   web:
-    environment: [FAIL_EVERY=3]
+    environment: [BROKEN_PAGE=/pricing]

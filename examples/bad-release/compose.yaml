@@ -1,5 +1,5 @@
-# A site with visitors, and a release of it that passes its health check and fails a third of its
-# requests. It needs only Rust.
+# A site with one visitor a second, and a release of it that passes its health check but fails one
+# page of ten. It is rolled back before any visitor sees that. It needs only Rust.
 #
 #   meshnode dev examples/bad-release/compose.yaml --then examples/bad-release/broken.yaml
 services:
@@ -14,6 +14,7 @@ services:
       replicas: 3
       update_config: {order: start-first, monitor: 1s}
     x-mesh:
+      replay_requests: true
       policies:
         judge: regression-guard
 

@@ -200,26 +200,36 @@ impl Drop for Stop<'_> {
 /// Sends `addresses` up to 200 requests a second in all for as long as `work` takes, and gives how
 /// many failed.
 pub fn visiting(addresses: &[SocketAddr], work: impl FnOnce()) -> usize {
+    visiting_with(addresses, |browser| browser.get("a.example").status == 200, work)
+}
+
+/// Like [`visiting`], where `visit` makes a request and says whether it went well.
+pub fn visiting_with(
+    addresses: &[SocketAddr],
+    visit: impl Fn(&mut Browser) -> bool + Sync,
+    work: impl FnOnce(),
+) -> usize {
     const VISITORS: u32 = 10;
+    let visit = &visit;
     let is_over = &AtomicBool::new(false);
     std::thread::scope(|scope| {
         let stop = Stop(is_over);
-        let visit = |(number, address): (u32, &SocketAddr)| {
+        let visitor = |(number, address): (u32, &SocketAddr)| {
             let (mut browser, interval) = (Browser::at(*address), Duration::from_millis(5));
             let mut due = Instant::now() + interval * number;
             scope.spawn(move || {
-                let statuses = std::iter::repeat_with(|| {
+                let results = std::iter::repeat_with(|| {
                     std::thread::sleep(due.saturating_duration_since(Instant::now()));
                     due = due.max(Instant::now() - interval) + interval * VISITORS;
-                    browser.get("a.example").status
+                    visit(&mut browser)
                 });
-                statuses
+                results
                     .take_while(|_| !is_over.load(Ordering::Relaxed))
-                    .filter(|it| *it != 200)
+                    .filter(|went_well| !went_well)
                     .count()
             })
         };
-        let visitors: Vec<_> = (0..VISITORS).zip(addresses.iter().cycle()).map(visit).collect();
+        let visitors: Vec<_> = (0..VISITORS).zip(addresses.iter().cycle()).map(visitor).collect();
         work();
         drop(stop);
         visitors.into_iter().map(|it| it.join().unwrap()).sum()

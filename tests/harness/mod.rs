@@ -16,6 +16,7 @@ mod postgres;
 mod receiver;
 mod remote;
 mod server;
+pub mod site;
 pub mod wasi;
 mod writer;
 
@@ -26,7 +27,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use browser::{Browser, block_on, browsing, visiting};
+pub use browser::{Browser, block_on, browsing, visiting, visiting_with};
 pub use bucket::{Bucket, PASSWORD, SECRET_KEY};
 pub use capture::Capture;
 pub use command::{Finished, Running, this_build};

@@ -12,10 +12,13 @@
 //! | `/socket` | Switches protocols, and echoes |
 //! | `/metrics` | Sends the file `metrics` |
 //! | `/user` | Sends the NTLM or Negotiate login that its connection has had, or else 401 |
+//! | `.js` | Sends 404 unless the name has its version, or with `$IS_SPA` a page |
+//! | `/login` | Sets a cookie |
 //! | `/once` | Answers, and closes a moment later without having said so |
 //!
 //! It fails each `$FAIL_EVERY`th request, and all while there is the file `outage`. Each takes
-//! `$DELAY_MS`.
+//! `$DELAY_MS`, and the first `$COLD` take 150 ms. The paths that begin with `$FAULT_AT` get
+//! `$FAULT`: a status, `empty` or `broken`. It adds each replayed request to the file `replayed`.
 
 use std::{
     env,
@@ -29,6 +32,7 @@ use std::{
 };
 
 static REQUESTS: AtomicU64 = AtomicU64::new(1);
+static ANSWERED: AtomicU64 = AtomicU64::new(0);
 
 fn main() {
     let [_, version, directory] = &env::args().collect::<Vec<_>>()[..] else { panic!() };
@@ -59,6 +63,18 @@ fn serve(mut stream: &TcpStream, name: &str, directory: &Path) -> io::Result<()>
         };
         let mut text =
             format!("{name}\n{}\nbody: {}\n", head.join("\n"), read_body(&mut input, &head)?);
+        if head.iter().any(|line| line == "mesh-replay: 1") {
+            let mut log =
+                File::options().create(true).append(true).open(directory.join("replayed"))?;
+            log.write_all(format!("{name} {}\n", head.join(" | ")).as_bytes())?;
+        }
+        if let Some((response, closes)) = unusual_response(path, name) {
+            stream.write_all(response.as_bytes())?;
+            if closes {
+                return Ok(());
+            }
+            continue;
+        }
         match path.rsplit('/').next().unwrap() {
             "slow" => {
                 fs::write(directory.join("waiting"), name)?;
@@ -111,7 +127,9 @@ fn serve(mut stream: &TcpStream, name: &str, directory: &Path) -> io::Result<()>
             _ => {}
         }
         let number = |name| env::var(name).ok()?.parse().ok();
-        thread::sleep(Duration::from_millis(number("DELAY_MS").unwrap_or(0)));
+        let is_cold = ANSWERED.fetch_add(1, Relaxed) < number("COLD").unwrap_or(0);
+        let delay = if is_cold { Some(150) } else { number("DELAY_MS") };
+        thread::sleep(Duration::from_millis(delay.unwrap_or(0)));
         let is_due = number("FAIL_EVERY")
             .is_some_and(|it| REQUESTS.fetch_add(1, Relaxed).is_multiple_of(it));
         let status =
@@ -122,6 +140,29 @@ fn serve(mut stream: &TcpStream, name: &str, directory: &Path) -> io::Result<()>
         );
         stream.write_all(response.as_bytes())?;
     }
+}
+
+/// With whether the connection then closes.
+fn unusual_response(path: &str, name: &str) -> Option<(String, bool)> {
+    let respond = |status: &str, header: &str, text: &str| {
+        format!("HTTP/1.1 {status} X\r\n{header}content-length: {}\r\n\r\n{text}", text.len())
+    };
+    let is_faulty = path.starts_with(&env::var("FAULT_AT").unwrap_or_default());
+    let is_missing = path.ends_with(".js") && !path.contains(name.split('.').next()?);
+    let response = match env::var("FAULT").ok().filter(|_| is_faulty).as_deref() {
+        Some("empty") => respond("200", "", ""),
+        Some("broken") => {
+            return Some((respond("200", "", "half of it").replace(" of it", ""), true));
+        }
+        Some(status) => respond(status, &format!("location: {path}\r\n"), name),
+        None if is_missing && env::var("IS_SPA").is_ok() => {
+            respond("200", "content-type: text/html\r\n", name)
+        }
+        None if is_missing => respond("404", "", name),
+        None if path.ends_with("/login") => respond("200", "set-cookie: id=1\r\n", name),
+        None => return None,
+    };
+    Some((response, false))
 }
 
 fn read_body(input: &mut impl BufRead, head: &[String]) -> io::Result<u64> {

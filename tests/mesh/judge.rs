@@ -1,72 +1,11 @@
 //! Releases that are judged by their requests.
 
-use std::{
-    io::Write,
-    net::{SocketAddr, TcpStream},
-    time::Duration,
-};
+use std::{io::Write, net::TcpStream, time::Duration};
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::*;
-
-struct Site {
-    mesh: Mesh,
-    extra: Value,
-}
-
-impl Site {
-    fn new(nodes: usize, replicas: u32, order: &str) -> Self {
-        let extra = json!({
-            "ports": [{"published": 9000, "target": 80, "app_protocol": "http"}],
-            "deploy": {"replicas": replicas, "update_config": {"order": order}},
-            "x-mesh": {"policies": {"judge": "regression-guard"}},
-        });
-        let site = Self { mesh: Mesh::of(nodes), extra };
-        site.deploy("v1", json!({})).finish().ok();
-        site
-    }
-
-    fn deploy(&self, version: &str, more: Value) -> Running {
-        let mut web = self.mesh.web(version, self.extra.clone());
-        overlay(&mut web, more);
-        self.mesh.compose(json!({"web": web}));
-        self.mesh.spawn("deploy compose.yaml")
-    }
-
-    fn addresses(&self) -> Vec<SocketAddr> {
-        (0..self.mesh.nodes().len()).map(|node| self.mesh.at(node, 9000)).collect()
-    }
-
-    /// So that there is something to compare with.
-    fn warm_up(&self) {
-        let mut browser = Browser::at(self.mesh.at(0, 9000));
-        (0..500).for_each(|_| _ = browser.get("a.example"));
-    }
-
-    fn answers(&self, node: usize, count: usize, version: &str) -> usize {
-        let mut browser = Browser::at(self.mesh.at(node, 9000));
-        (0..count).filter(|_| browser.get("a.example").task().starts_with(version)).count()
-    }
-
-    fn until_waiting_for(&self, text: &str) {
-        until(text, || {
-            self.mesh
-                .run("why web")
-                .stdout
-                .lines()
-                .any(|it| it.starts_with("waiting") && it.contains(text))
-        });
-    }
-
-    fn is_stable(&self, revision: u32) -> bool {
-        self.mesh
-            .list("rollout history web")
-            .iter()
-            .any(|it| it["revision"] == revision && it["stable"] == true)
-    }
-}
+use crate::harness::{site::Site, *};
 
 fn failing() -> Value {
     json!({"environment": {"FAIL_EVERY": 3}})
@@ -254,8 +193,10 @@ fn the_readmes_bad_release_is_caught_in_dev() {
     );
     let dev = Running::start(&mut dev);
     until("it is rolled back", || {
-        dev.printed()[1].contains("web: rolled back to revision 1: The new revision fails more")
+        dev.printed()[1].contains("requests to `GET /pricing` got a 5xx")
     });
     signal(dev.pid(), Signal::SIGINT);
-    dev.finish().ok().says("a visitor got HTTP/1.0 500");
+    assert!(
+        !dev.finish().ok().says("web: rolled back to revision 1").stdout.contains("a visitor got")
+    );
 }

@@ -48,7 +48,10 @@ pub fn check(
     if service.replication.is_some() && is_new_here() && draft.slots().any(is_its_home) {
         return Err(Unfit::OtherCopy);
     }
-    if node.flaps.quarantined_until() > draft.now && is_new_here() {
+    if node.flaps.quarantined_until() > draft.now
+        && is_new_here()
+        && !has_its_copy(draft, task, node)
+    {
         return Err(Unfit::Quarantined);
     }
     let mut room = NodeCapacity::new(draft.catalog, draft.input.service, node);
@@ -59,6 +62,13 @@ pub fn check(
     }
     room.holds(template, &claim_with(draft, claims, task, node.id))?;
     state::admit_data(draft.catalog, &draft.volumes, service, task, node)
+}
+
+/// A replica that was given up for lost, and found no other node, goes back to its copy.
+fn has_its_copy(draft: &Draft, task: &Task, node: &Node) -> bool {
+    let mut names = draft.template(task).local_volumes().map(|it| it.name_in(task.slot));
+    draft.service.replication.is_some()
+        && names.any(|it| state::home_of(draft.catalog, &it) == Ok(node.id))
 }
 
 /// What the service would use on `node` with `task` placed there.

@@ -1,6 +1,6 @@
 // What policies decided, in a line each.
 
-import { figure, percent } from "./format.js";
+import { count, figure, percent } from "./format.js";
 import { icon, prose, timeOfDay, to, toneOf } from "./parts.js";
 import { html, nothing } from "./vendor/lit-html.js";
 
@@ -47,22 +47,46 @@ export function identify(decisions) {
  */
 
 /**
+ * A shadow that was not ready, or that failed, has neither agreed nor disagreed.
+ * @param {NonNullable<Decision["shadow"]>} shadow
+ */
+export const stanceOf = ({ answer, disagrees }) => (!answer ? "gave no answer" : disagrees ? "disagrees" : "agrees");
+
+/** @param {Decision[]} decisions */
+function marks(decisions) {
+  const all = decisions.flatMap(({ error, overruled, shadow }) => [
+    error && "policy failed",
+    overruled && "overruled",
+    shadow && stanceOf(shadow) !== "agrees" && `shadow ${stanceOf(shadow)}`,
+  ]);
+  return [...new Set(all)].filter(Boolean).map((it) => html`<span class="tag">${it}</span> `);
+}
+
+/**
+ * Oldest first. `cleanup` is asked about each old task and revision, so its decisions are folded into one entry.
  * @param {string} service
- * @param {Decision[]} decisions
+ * @param {Decision[]} decisions All of the service's, as their IDs depend on each other.
+ * @param {(decision: Decision) => boolean} [isWanted]
  * @returns {Entry[]}
  */
-export function entries(service, decisions) {
-  return identify(decisions).map(({ id, decision }) => {
+export function entries(service, decisions, isWanted = () => true) {
+  const wanted = identify(decisions).filter((it) => isWanted(it.decision));
+  /** @param {(typeof wanted)[number]} identified */
+  const line = ({ id, decision }) => {
     const answer = answerOf(decision);
-    const marks = [
-      decision.error && "policy failed",
-      decision.overruled && "overruled",
-      decision.shadow?.disagrees && "shadow disagrees",
-    ];
-    const content = html`<a href=${to("decisions", ...service.split("/"), id)}>${decision.hook}: ${inWords(answer)}</a>
-      <small>by ${decision.policy}</small> ${marks.filter(Boolean).map((it) => html`<span class="tag">${it}</span>`)}
+    return html`<a href=${to("decisions", ...service.split("/"), id)}>${decision.hook}: ${inWords(answer)}</a>
+      <small>by ${decision.policy}</small> ${marks([decision])}
       ${answer.reason ? html`<p>${prose(answer.reason)}</p>` : nothing}`;
-    return { at: decision.at, tone: toneOf(answer.action), content };
+  };
+  const cleanups = wanted.filter((it) => it.decision.hook === "cleanup");
+  const folded = html`<details>
+    <summary>${count(cleanups.length, "cleanup decision")} ${marks(cleanups.map((it) => it.decision))}</summary>
+    ${cleanups.toReversed().map((it) => html`<div>${line(it)}</div>`)}
+  </details>`;
+  return wanted.flatMap((it) => {
+    const { hook, at } = it.decision;
+    if (hook !== "cleanup") return { at, tone: toneOf(answerOf(it.decision).action), content: line(it) };
+    return it === cleanups.at(-1) ? { at, tone: "quiet", content: folded } : [];
   });
 }
 

@@ -1,4 +1,4 @@
-// The changes that the dashboard can make.
+// The changes that the dashboard can make to services and nodes.
 
 import { get, path, post } from "./api.js";
 import { command, count, fullName } from "./format.js";
@@ -7,73 +7,6 @@ import { html } from "./vendor/lit-html.js";
 /** @import { Schemas } from "./api.js" */
 /** @import { Action } from "./dialog.js" */
 /** @typedef {Schemas["ServiceStatus"]} Status */
-
-/** @param {Status} status */
-export function goesBack({ rollout, revision }) {
-  return rollout.state.includes("back") || (rollout.state === "paused" && revision !== rollout.revision);
-}
-
-/**
- * During a rollback, `rollout.revision` is still the revision that was submitted.
- * @param {Status} status
- */
-const course = (status) => (goesBack(status) ? "The rollback" : `The rollout of revision ${status.rollout.revision}`);
-
-/** @type {(status: Status) => Action} */
-export function pause(status) {
-  const [name, { updated, total }] = [fullName(status), status.rollout];
-  const effects = [
-    `${course(status)} will pause, with ${updated} of ${count(total, "slot")} updated.`,
-    "All tasks keep running.",
-  ];
-  const apply = () => post(path`v1/rollouts/pause/${name}`, null);
-  return { verb: "Pause", subject: name, plan: () => ({ effects, command: command("rollout", "pause", name), apply }) };
-}
-
-/** @type {(status: Status) => Action} */
-export function resume(status) {
-  const [name, { updated, total, state, reason }] = [fullName(status), status.rollout];
-  const effects = [
-    `${course(status)} ${["aborted", "rollback-failed"].includes(state) ? "will be retried" : "will continue"}, with ${count(total - updated, "slot")} left.`,
-  ];
-  if (reason) effects.push(`Why it stopped: ${reason}`);
-  const apply = () => post(path`v1/rollouts/resume/${name}`, null);
-  return {
-    verb: "Resume",
-    subject: name,
-    plan: () => ({ effects, command: command("rollout", "resume", name), apply }),
-  };
-}
-
-/** @type {(status: Status, chosen?: number) => Action} */
-export function undo(status, chosen) {
-  const name = fullName(status);
-  const plan = async () => {
-    /** @type {Schemas["RevisionView"][]} */
-    const revisions = await get(path`revisions/${name}`);
-    const target = revisions.find((it) => (chosen == null ? it.undo_target : it.revision === chosen));
-    if (!target)
-      return { effects: ["There is no stable revision to roll back to."], command: command("rollout", "undo", name) };
-    const others = revisions.filter((it) => it !== target && it.slots > 0);
-    /** @type {Schemas["Difference"][]} */
-    const differences = await get(path`differences/${name}?from=${status.revision}&to=${target.revision}`).catch(
-      () => [],
-    );
-    const effects = [
-      html`The service will roll back to revision ${target.revision}, which runs <code>${target.runs}</code>.`,
-      ...(target.runs_again ? [html`<b>That revision has already run to completion, and will run again.</b>`] : []),
-      ...others.map((it) => `${count(it.slots, "slot")} of revision ${it.revision} will get a new task.`),
-      ...differences.map(
-        (it) =>
-          html`<code>${it.key}</code> changes from <code>${it.old ?? "(none)"}</code> to <code>${it.new ?? "(none)"}</code>.`,
-      ),
-    ];
-    // Name the revision, so that the target is the one that the dialog showed.
-    const apply = () => post(path`v1/rollouts/undo/${name}?to=${target.revision}`, null);
-    return { effects, command: command("rollout", "undo", name, "--to", target.revision), apply };
-  };
-  return { verb: "Undo", subject: name, plan };
-}
 
 /** @type {(status: Status) => Action} */
 export function scale(status) {

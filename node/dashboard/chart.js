@@ -12,6 +12,7 @@ const GAP = 15_000;
  * @typedef {object} Series
  * @property {string} name
  * @property {[number, number | undefined][]} points Each a time and a value.
+ * @property {[number, number | undefined][]} [dots] Values from another source, which are not joined.
  */
 
 /**
@@ -21,23 +22,26 @@ const GAP = 15_000;
  * @param {(value: number | undefined) => string} format
  */
 export function chart(title, series, format) {
-  const points = series.flatMap((it) => it.points);
+  const points = series.flatMap((it) => [...it.points, ...(it.dots ?? [])]);
   const end = Math.max(0, ...points.map(([time]) => time));
   const span = Math.max(SHORTEST_SPAN, ...points.map(([time]) => end - time));
   const known = points.flatMap(([, value]) => value ?? []);
   const peak = known.length > 0 ? Math.max(...known) : undefined;
 
+  /** @type {(time: number, value: number) => string} */
+  const place = (time, value) =>
+    `${(WIDTH * (1 - (end - time) / span)).toFixed(1)} ${(HEIGHT - 2 - (HEIGHT - 8) * (value / (peak || 1))).toFixed(1)}h0`;
   /** @param {Series} it */
   const line = (it) => {
     const steps = it.points.map(([time, value], at) => {
       if (value == null) return "";
       const [before, was] = it.points[at - 1] ?? [];
-      const x = WIDTH * (1 - (end - time) / span);
-      const y = HEIGHT - 2 - (HEIGHT - 8) * (value / (peak || 1));
-      return `${was != null && time - (before ?? 0) < GAP ? "L" : "M"}${x.toFixed(1)} ${y.toFixed(1)}h0`;
+      return `${was != null && time - (before ?? 0) < GAP ? "L" : "M"}${place(time, value)}`;
     });
     return steps.join("");
   };
+  /** @param {Series} it */
+  const dots = (it) => (it.dots ?? []).map(([time, value]) => (value == null ? "" : `M${place(time, value)}`)).join("");
   /** @type {(it: Series, at: number) => unknown} */
   const latest = (it, at) => html`<div class="series-${at}">
     <b>${format(it.points.at(-1)?.[1])}</b>${series.length > 1 ? html`<small><i></i>${it.name}</small>` : nothing}
@@ -46,8 +50,9 @@ export function chart(title, series, format) {
     <figcaption>${title}</figcaption>
     <div class="latest">${series.map(latest)}</div>
     <svg viewBox="0 0 ${WIDTH} ${HEIGHT}" preserveAspectRatio="none" aria-hidden="true">
-      ${series.map((it, at) => svg`<path class="series-${at}" d=${line(it)}/>`)}
+      ${series.map((it, at) => svg`<path class="series-${at}" d=${line(it)}/><path class="series-${at} dots" d=${dots(it)}/>`)}
     </svg>
     <footer><span>last ${span < 90_000 ? `${Math.round(span / 1_000)} s` : `${Math.round(span / 60_000)} min`}</span><span>${peak == null ? "no data" : `peak ${format(peak)}`}</span></footer>
+    ${series.some(dots) ? html`<footer>Dots are what the judge counted</footer>` : nothing}
   </figure>`;
 }

@@ -26,6 +26,12 @@ export function bytes(value) {
   return value < 1000 * 2 ** 20 ? figure(value / 2 ** 20, " MiB") : figure(value / 2 ** 30, " GiB");
 }
 
+/** @param {Figure} value In bytes, and often few. */
+export function size(value) {
+  if (value == null || value >= 1000 * 2 ** 10) return bytes(value);
+  return value < 1000 ? figure(value, " B") : figure(value / 2 ** 10, " KiB");
+}
+
 /**
  * @param {number} number
  * @param {string} noun

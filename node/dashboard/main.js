@@ -70,6 +70,7 @@ function open() {
     "volumes/0": () => volumesPage(context),
     "services/2": () => servicePage(context, service),
     "rollouts/2": () => rolloutPage(context, service),
+    "rollouts/3": () => rolloutPage(context, service, names[2]),
     "decisions/3": () => decisionPage(context, service, names[2]),
   };
   const unknown = () => html`${heading([], "Page not found")}${empty(html`Start from the <a href="#/">overview</a>.`)}`;

@@ -1,15 +1,13 @@
 // The data and buttons that a service's pages share.
 
-import { pause, resume, undo } from "./actions.js";
 import { path } from "./api.js";
 import { answerOf } from "./decisions.js";
+import { isActive, isMoving } from "./rollouts.js";
+import { pause, promote, resume, undo } from "./steering.js";
 import { nothing } from "./vendor/lit-html.js";
 
 /** @import { Schemas } from "./api.js" */
 /** @import { Feed } from "./live.js" */
-
-/** @param {Schemas["RolloutStatus"]} rollout */
-export const isMoving = ({ state }) => ["deploying", "updating", "rolling-back"].includes(state);
 
 /**
  * Whether a replicated service should have a primary by now, and still.
@@ -49,13 +47,14 @@ export function followService(live, name) {
  * @param {Schemas["Why"]} [why]
  */
 export function rolloutButtons(button, status, revisions = [], why = undefined) {
-  const { state, started_at } = status.rollout;
+  const { state, started_at, verdict } = status.rollout;
   const isHalted = ["paused", "aborted", "rollback-failed"].includes(state);
   const paced = why?.decisions.findLast((it) => it.hook === "pace" && Date.parse(it.at) >= Date.parse(started_at));
   const isHeld = isMoving(status.rollout) && paced != null && answerOf(paced).action === "hold";
   return [
     isMoving(status.rollout) ? button(pause(status)) : nothing,
     isHalted || isHeld ? button(resume(status)) : nothing,
+    isActive(status.rollout) && verdict === "waiting" ? button(promote(status)) : nothing,
     revisions.some((it) => it.undo_target && (!it.current || state === "aborted")) ? button(undo(status)) : nothing,
   ];
 }

@@ -1,6 +1,6 @@
 // One service: its slots, its load, its addresses, its bindings and its output.
 
-import { remove, scale, undo } from "../actions.js";
+import { remove, scale } from "../actions.js";
 import { path } from "../api.js";
 import { bindings } from "../bindings.js";
 import { chart } from "../chart.js";
@@ -8,7 +8,9 @@ import { entries, timeline } from "../decisions.js";
 import { bytes, count, figure, millis, percent, rate } from "../format.js";
 import { logs } from "../logs.js";
 import { ago, empty, facts, heading, nodeLink, notices, section, state, table, to, waiting } from "../parts.js";
+import { failureOf, rolloutList, titleOf } from "../rollouts.js";
 import { followService, needsPrimary, rolloutButtons } from "../service.js";
+import { undo } from "../steering.js";
 import { followUsage } from "../usage.js";
 import { html, nothing } from "../vendor/lit-html.js";
 
@@ -171,7 +173,7 @@ export function servicePage({ live, button }, name) {
     const decisions = entries(name, why.data?.decisions ?? []).slice(-DECISIONS_SHOWN);
     /** @param {Schemas["RevisionView"]} it */
     const revisionRow = (it) => [
-      html`${it.revision} ${it.current ? html`<span class="tag">current</span>` : nothing} ${it.stable ? html`<span class="tag">stable</span>` : nothing}`,
+      html`${it.revision} ${it.current ? html`<span class="tag">current</span>` : nothing} ${it.stable ? html`<span class="tag">stable</span>` : nothing} ${failureOf(service, it.revision) ? html`<span class="tag">failed</span>` : nothing}`,
       html`${ago(it.created_at)}${it.actor && html` <small>by ${it.actor}</small>`}`,
       it.changes.join(", ") || "–",
       it.current ? "–" : button(undo(service, it.revision), "deploy", `Roll back to ${it.revision}`),
@@ -184,15 +186,15 @@ export function servicePage({ live, button }, name) {
     return html`${heading([html`<a href="#/">Overview</a>`, service.project], service.name, state(service.state), actions)}
       <p class="lead">
         ${service.healthy} of ${count(service.replicas, "slot")} healthy, on revision ${service.revision}.
-        <a href=${to("rollouts", service.project, service.name)}>Rollout of revision ${rollout.revision}</a>:  ${state(rollout.state)}
+        <a href=${to("rollouts", service.project, service.name)}>${titleOf(rollout)}</a>:  ${state(rollout.state)}
         ${why.data?.scaling && html`<br>Scaling: ${why.data.scaling}`}
       </p>
       ${notices([...replicationProblems(service), ...problems(service, why.data)])}
       ${copies(service)}
       <div class="charts">
         ${chart("Requests", [series("all", "requests")], rate)}
-        ${chart("Errors", [series("all", "errors")], percent)}
-        ${chart("Latency", [series("median", "median"), series("p99", "p99")], millis)}
+        ${chart("Errors", [series("all", "errors", why.data?.decisions)], percent)}
+        ${chart("Latency", [series("median", "median", why.data?.decisions), series("p99", "p99")], millis)}
         ${chart("CPU (100% is one core)", [series("all", "cpu")], percent)}
         ${chart("Memory", [series("all", "memory")], bytes)}
       </div>
@@ -203,6 +205,7 @@ export function servicePage({ live, button }, name) {
         ${section("Bindings", bindings(service))}
       </div>
       ${output()}
+      ${section("Rollouts", rolloutList(name, service))}
       <div class="columns">
         ${section("Latest decisions", decisions.length > 0 ? timeline(decisions) : empty("No policy decisions yet."))}
         ${section("Revisions", table(["Revision", "Created", "Changed", "Action"], (revisions.data ?? []).toReversed().map(revisionRow)))}

@@ -109,6 +109,15 @@ export async function browse(t, address, options = {}) {
 export const sees = (within, text) => within.getByText(text).first().waitFor();
 export const region = (page, name) => page.getByRole("region", { name, exact: true });
 
+/** Presses a button, sees what it would do, and confirms. */
+export async function act(page, verb, ...preview) {
+  await page.getByRole("button", { name: verb, exact: true }).first().click();
+  const dialog = page.getByRole("dialog");
+  for (const text of preview) await sees(dialog, text);
+  await dialog.getByRole("button", { name: verb }).click();
+  await dialog.waitFor({ state: "detached" });
+}
+
 /** In light and in dark, at desktop and phone widths. */
 export async function checkAccessibility(page) {
   await page.evaluate(AXE);

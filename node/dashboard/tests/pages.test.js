@@ -3,7 +3,7 @@ import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { test } from "node:test";
-import { browse, checkAccessibility, freePort, idle, region, sees, site, startMesh, until } from "./harness.js";
+import { act, browse, checkAccessibility, freePort, idle, region, sees, site, startMesh, until } from "./harness.js";
 
 const MARKUP = '<img src=x onerror="document.title=1"><b id=planted>';
 
@@ -21,15 +21,6 @@ function shop(port, environment = {}) {
     web,
     visitors: { ...site("visit"), environment: { SITE: `http://127.0.0.1:${port}` }, depends_on: ["web"] },
   };
-}
-
-/** Presses a button, sees what it would do, and confirms. */
-async function act(page, verb, ...preview) {
-  await page.getByRole("button", { name: verb, exact: true }).first().click();
-  const dialog = page.getByRole("dialog");
-  for (const text of preview) await sees(dialog, text);
-  await dialog.getByRole("button", { name: verb }).click();
-  await dialog.waitFor({ state: "detached" });
 }
 
 test("a bad release is watched, explained, and replayed with another policy", async (t) => {
@@ -51,7 +42,7 @@ test("a bad release is watched, explained, and replayed with another policy", as
   assert.equal(await page.locator("#planted").count(), 0);
   await checkAccessibility(page);
 
-  await page.getByRole("link", { name: "rollout of revision 1" }).click();
+  await page.locator(".lead").getByRole("link", { name: "rollout of revision 1" }).click();
   await mesh.deploy(shop(port, { FAIL_EVERY: "3" }));
   await sees(page, "Rollout rolled back");
   await sees(region(page, "What changed"), "environment.FAIL_EVERY");

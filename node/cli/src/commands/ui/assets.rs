@@ -11,6 +11,7 @@ const FILES: &[(&str, &str)] = files! {
     "live.js" "actions.js" "format.js" "parts.js" "chart.js"
     "usage.js" "logs.js" "bindings.js" "decisions.js" "dialog.js" "service.js" "pages/overview.js"
     "pages/service.js" "pages/rollout.js" "pages/decision.js" "pages/nodes.js" "pages/volumes.js"
+    "changes.js" "evidence.js" "outline.js" "rollouts.js" "share.js" "steering.js"
     "vendor/lit-html.js"
 };
 

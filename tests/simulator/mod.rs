@@ -79,7 +79,11 @@ fn no_write_is_lost_unannounced_through_moves_and_failovers() {
 #[test]
 fn no_commit_is_lost_and_a_replicated_service_recovers_unaided() {
     let name = "no_commit_is_lost_and_a_replicated_service_recovers_unaided";
-    check_counts(&seeds::run(name, seeds::chosen(), replication::scenario), replication::COUNTS);
+    let outputs = seeds::run(name, seeds::chosen(), replication::scenario);
+    check_counts(&outputs, replication::COUNTS);
+    let waits = outputs.iter().filter(|it| it.contains(replication::WAITS)).count();
+    println!("{}: {waits}", replication::WAITS);
+    assert!(waits <= 1 + outputs.len() / 100);
 }
 
 /// Each seed prints, after `prefix`, how often two things happened that its storm should cause.

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use mesh_core::{
     ids::ServiceName,
-    model::{Mount, MountSource, NamedVolume, Recipe, RecipeCommands, Scale, ServiceSpec, Stage},
+    model::{
+        Member, Mount, MountSource, NamedVolume, Recipe, RecipeCommands, Replication, Scale,
+        ServiceSpec, Stage,
+    },
     policy::FailureAction,
 };
 use serde_json::{Value, json};
@@ -16,6 +19,7 @@ const RECOVERS_WITHIN: u64 = 120_000;
 /// The failure timeout, an election in Raft, and a few commands of which any may be slow.
 const FAILS_OVER_WITHIN: u64 = 25_000;
 pub const COUNTS: &str = "promotions and rewinds: ";
+pub const WAITS: &str = "waits for a person, after the loss of two copies";
 
 pub fn scenario(seed: u64) {
     let mut world = World::new(seed);
@@ -30,9 +34,12 @@ pub fn scenario(seed: u64) {
         until_protected(&mut world);
     }
     storm(&mut world, may_wipe);
-    recover(&mut world);
+    let has_recovered = recover(&mut world);
     println!("{COUNTS}{} {}", world.database.promotions, world.database.rewinds);
-    cut_the_power_of_the_primary(&mut world);
+    match has_recovered {
+        true => cut_the_power_of_the_primary(&mut world),
+        false => println!("{WAITS}"),
+    }
     println!("{}{:016x}", seeds::DIGEST, world.network.digest());
 }
 
@@ -65,7 +72,7 @@ fn copies(world: &World) -> Option<(Stage, Vec<usize>)> {
     Some((replication.stage, homes.map(|it| world.host_of(*it)).collect()))
 }
 
-/// At most one copy is wiped, as a second might leave nothing to prove a failover safe.
+/// At most one copy is wiped, as a second would often leave nothing to prove a failover safe.
 fn storm(world: &mut World, mut may_wipe: bool) {
     let (end, mut outages) = (clock::now() + STORM_LASTS, Vec::new());
     let rarity = world.random.choice([100, 300, 600]).unwrap();
@@ -124,17 +131,39 @@ fn operate(world: &mut World) {
     world.command(&route, body);
 }
 
-/// Takes back the operator's own commands, and gives no other help.
-fn recover(world: &mut World) {
+/// Takes back the operator's own commands, and gives no other help. Returns false if the service is
+/// right to wait for a person.
+fn recover(world: &mut World) -> bool {
     faults::heal_and_activate(world, RECOVERS_WITHIN);
     world.call_until_done("POST resume", json!(["db"]).to_string().into());
     let deploy = deploy_request(world, 3).to_string();
     world.call_until_done("POST deploy", deploy.into());
-    until_protected(world);
+    let waited = wait_for_protection(world);
+    let is_right = waited.as_ref().is_err_and(|it| it.contains("waiting_for\":\"a safe failover"))
+        && has_lost_two_copies(world);
+    assert!(is_right || waited.is_ok(), "{}", waited.unwrap_err());
+    !is_right
+}
+
+/// The primary's copy was wiped while a replica that may have had the latest commit was being
+/// cloned, on its own node or on another. Promise 19 covers the loss of one.
+fn has_lost_two_copies(world: &mut World) -> bool {
+    let status = world.call_until_done("GET services/db", Vec::new());
+    let catalog = world.catalog();
+    let service = catalog.services.values().next().unwrap();
+    let Replication { primary, quorum, .. } = &**service.replication.as_ref().unwrap();
+    let tasks = status["tasks"].as_array().unwrap();
+    let is_empty = |slot| tasks.iter().any(|it| it["slot"] == slot && it["copy"] == "empty");
+    let has_moved = |it: &Member| catalog.nodes[&service.homes[&it.slot]].first_id() != it.node;
+    is_empty(*primary) && quorum.witnesses.iter().any(|it| is_empty(it.slot) || has_moved(it))
+}
+
+fn until_protected(world: &mut World) {
+    wait_for_protection(world).unwrap_or_else(|why| panic!("{why}"));
 }
 
 /// Until there are commits, three copies of them, and the mesh says that any one host may fail.
-fn until_protected(world: &mut World) {
+fn wait_for_protection(world: &mut World) -> Result<(), String> {
     let deadline = clock::now() + RECOVERS_WITHIN;
     loop {
         let commits = world.database.acknowledged.len();
@@ -145,12 +174,12 @@ fn until_protected(world: &mut World) {
             && world.database.acknowledged.len() > commits
             && world.database.complete_copies(&world.hosts) >= 3
         {
-            return;
+            return Ok(());
         }
         if clock::now() > deadline {
             let why = world.call(0, "GET why/db", Vec::new()).body;
             let record = world.catalog().services.values().next().unwrap().replication.clone();
-            panic!("the service has not recovered: {why} {record:?} {status}");
+            return Err(format!("the service has not recovered: {why} {record:?} {status}"));
         }
     }
 }

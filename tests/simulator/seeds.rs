@@ -99,7 +99,13 @@ fn run_child(test: &str, seed: u64, root: &Path, shows_log: bool) -> Result<Stri
         _ if log.contains(SECRET) => Err("a secret is in the log".into()),
         Some(_) if status.success() => {
             // Without the log, which would fill the memory over thousands of seeds.
-            let results = [DIGEST, coverage::PREFIX, standbys::COUNTS, replication::COUNTS];
+            let results = [
+                DIGEST,
+                coverage::PREFIX,
+                standbys::COUNTS,
+                replication::COUNTS,
+                replication::WAITS,
+            ];
             let is_result = |line: &&str| results.iter().any(|it| line.contains(it));
             Ok(Vec::from_iter(log.lines().filter(is_result)).join("\n"))
         }

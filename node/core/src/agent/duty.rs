@@ -98,9 +98,8 @@ impl Duty {
         match stage {
             Stage::Promoting(Origin::Empty) => true,
             Stage::Promoting(Origin::Existing) => !copy.is_empty(),
-            Stage::Promoting(Origin::Elected(term)) => {
-                !copy.is_empty() && (copy.term == *term || timelines.is_current(copy.term))
-            }
+            // A `follow` that was under way during a handover may have raised its term.
+            Stage::Promoting(Origin::Elected(term)) => !copy.is_empty() && copy.term >= *term,
             // An asynchronous database may restart with less than its replicas have.
             _ if !timelines.is_synchronous => copy.state == CopyState::Primary,
             _ => !copy.is_empty() && timelines.is_current(copy.term),

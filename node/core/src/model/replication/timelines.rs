@@ -72,11 +72,20 @@ impl Timelines {
     /// The timeline of the copy's last record. One that has only just begun to follow a primary
     /// still ends in an earlier timeline. An asynchronous database's offsets may restart from zero.
     fn of_last_record(&self, copy: &Position) -> Option<usize> {
-        let followed = self.find(copy.term).filter(|_| !copy.is_empty())?;
+        let followed = self.find(copy.term).or_else(|| self.before_dropped(copy));
+        let followed = followed.filter(|_| !copy.is_empty())?;
         let Some(offset) = copy.offset.filter(|_| self.is_synchronous) else {
             return Some(followed);
         };
         self.all[..=followed].iter().rposition(|it| it.starts_at < offset)
+    }
+
+    /// A timeline is dropped when its successor has no record from it. A copy that followed it, and
+    /// is no longer than that successor was, has none either.
+    fn before_dropped(&self, copy: &Position) -> Option<usize> {
+        let next = self.all.iter().position(|it| it.first_term > copy.term)?;
+        let is_prefix = self.is_synchronous && copy.offset? <= self.all[next].starts_at;
+        next.checked_sub(1).filter(|_| is_prefix)
     }
 
     /// `None` if the copy is empty, or no part of this history.
@@ -182,6 +191,15 @@ mod tests {
         timelines.elect(3, &at("fenced 6 100"), false);
         assert_eq!(timelines.term(), 7);
         assert_eq!(timelines.repair(2, &at("fenced 6 120")), Repair::Clone);
+    }
+
+    #[test]
+    fn a_copy_that_followed_a_dropped_timeline_can_be_elected_unless_it_has_records_from_it() {
+        let mut timelines = after_failover(false);
+        timelines.elect(3, &at("fenced 6 100"), false);
+        assert_eq!(timelines.rank(&at("fenced 6 100")), timelines.rank(&at("fenced 5 100")));
+        assert_eq!(["fenced 6 101", "fenced 6"].map(|it| timelines.rank(&at(it))), [None; 2]);
+        assert!(timelines.elect(3, &at("fenced 6 100"), false));
     }
 
     #[test]

@@ -145,8 +145,8 @@ fn recover(world: &mut World) -> bool {
     !is_right
 }
 
-/// The primary's copy was wiped while a replica that may have had the latest commit was being
-/// cloned, on its own node or on another. Promise 19 covers the loss of one.
+/// The primary's copy was wiped while a replica that may have had the latest commit had yet to be
+/// cloned or to rejoin. Promise 19 covers the loss of one.
 fn has_lost_two_copies(world: &mut World) -> bool {
     let status = world.call_until_done("GET services/db", Vec::new());
     let catalog = world.catalog();
@@ -155,7 +155,8 @@ fn has_lost_two_copies(world: &mut World) -> bool {
     let tasks = status["tasks"].as_array().unwrap();
     let is_empty = |slot| tasks.iter().any(|it| it["slot"] == slot && it["copy"] == "empty");
     let has_moved = |it: &Member| catalog.nodes[&service.homes[&it.slot]].first_id() != it.node;
-    is_empty(*primary) && quorum.witnesses.iter().any(|it| is_empty(it.slot) || has_moved(it))
+    let is_missing = |it: &Member| is_empty(it.slot) || has_moved(it);
+    is_empty(*primary) && (quorum.witnesses.iter().any(is_missing) || !quorum.is_settled())
 }
 
 fn until_protected(world: &mut World) {

@@ -47,17 +47,22 @@ export function identify(decisions) {
  */
 
 /**
- * A shadow that was not ready, or that failed, has neither agreed nor disagreed.
+ * A shadow that failed, or a judge that still waits, has neither agreed nor disagreed.
  * @param {NonNullable<Decision["shadow"]>} shadow
+ * @param {string} hook
  */
-export const stanceOf = ({ answer, disagrees }) => (!answer ? "gave no answer" : disagrees ? "disagrees" : "agrees");
+export function stanceOf(shadow, hook) {
+  if (!shadow.answer) return "gave no answer";
+  if (hook === "judge" && answerOf(shadow).action === "wait") return "has no verdict yet";
+  return shadow.disagrees ? "disagrees" : "agrees";
+}
 
 /** @param {Decision[]} decisions */
 function marks(decisions) {
-  const all = decisions.flatMap(({ error, overruled, shadow }) => [
+  const all = decisions.flatMap(({ error, overruled, shadow, hook }) => [
     error && "policy failed",
     overruled && "overruled",
-    shadow && stanceOf(shadow) !== "agrees" && `shadow ${stanceOf(shadow)}`,
+    shadow && stanceOf(shadow, hook) !== "agrees" && `shadow ${stanceOf(shadow, hook)}`,
   ]);
   return [...new Set(all)].filter(Boolean).map((it) => html`<span class="tag">${it}</span> `);
 }

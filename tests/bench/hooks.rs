@@ -1,50 +1,99 @@
 //! How soon `judge` decides, what `placement` costs, and how long `policy simulate` takes.
 //!
-//! `cargo bench --bench hooks`. Words after `--` choose: `judge`, `placement`, `simulate`.
+//! `cargo bench --bench hooks`. Words after `--` choose: `judge`, `replay`, `placement`, `simulate`.
 
 #![allow(dead_code, unused_imports, reason = "the tests use the rest of the harness")]
 
 #[path = "../harness/mod.rs"]
 mod harness;
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
 use harness::{measure::*, *};
-use serde_json::json;
+use serde_json::{Value, json};
 
 const RUNS: usize = 5;
 
 fn main() {
-    run_chosen(&[("judge", judge), ("placement", placement), ("simulate", simulate)]);
+    run_chosen(&[
+        ("judge", judge),
+        ("replay", replay),
+        ("placement", placement),
+        ("simulate", simulate),
+    ]);
+}
+
+fn deploy(mesh: &Mesh, environment: Value, replays: bool) -> Finished {
+    static VERSIONS: AtomicU32 = AtomicU32::new(0);
+    let keys = json!({
+        "environment": environment,
+        "ports": [{"published": 9000, "target": 80, "app_protocol": "http"}],
+        "deploy": {"replicas": 3},
+        "x-mesh": {"replay_requests": replays, "policies": {"judge": "regression-guard"}},
+    });
+    let version = format!("v{}", VERSIONS.fetch_add(1, Relaxed));
+    mesh.compose(json!({"web": mesh.web(&version, keys)}));
+    mesh.run("deploy compose.yaml")
+}
+
+fn gets_page(browser: &mut Browser, number: u32) -> bool {
+    let page = browser.try_get(&format!("a.example/page-{number}"), &[]);
+    page.is_ok_and(|it| it.status == 200 && !it.text.is_empty())
 }
 
 /// Three replicas on three nodes, at 200 requests a second.
 fn judge() {
     let mesh = Mesh::of(3);
     let addresses = [0, 1, 2].map(|node| mesh.at(node, 9000));
-    let mut versions = 0..;
-    let mut deploy = |environment| {
-        let keys = json!({
-            "environment": environment,
-            "ports": [{"published": 9000, "target": 80, "app_protocol": "http"}],
-            "deploy": {"replicas": 3},
-            "x-mesh": {"policies": {"judge": "regression-guard"}},
-        });
-        mesh.compose(json!({"web": mesh.web(&format!("v{}", versions.next().unwrap()), keys)}));
-        mesh.run("deploy compose.yaml")
-    };
+    let deploy = |environment| deploy(&mesh, environment, false);
     deploy(json!({"DELAY_MS": 10})).ok();
     for (name, environment, status) in [
         ("fails a third", json!({"DELAY_MS": 10, "FAIL_EVERY": 3}), 3),
+        ("answers 404", json!({"FAULT": 404}), 3),
+        ("answers an empty 200", json!({"FAULT": "empty"}), 3),
+        ("redirects to itself", json!({"FAULT": 302}), 3),
+        ("breaks off every body", json!({"FAULT": "broken"}), 3),
         ("four times slower", json!({"DELAY_MS": 40}), 3),
+        ("as good, after a cold start", json!({"DELAY_MS": 10, "COLD": 60}), 0),
         ("as good", json!({"DELAY_MS": 10}), 0),
         ("fails 3%, after one that does not", json!({"DELAY_MS": 10, "FAIL_EVERY": 33}), 3),
     ] {
         let mut times = Vec::new();
         let failed = [(); RUNS].map(|()| {
-            visiting(&addresses, || {
-                times.push(seconds(|| _ = deploy(environment.clone()).exits(status)))
-            })
+            visiting_with(
+                &addresses,
+                |it| gets_page(it, 0),
+                || times.push(seconds(|| _ = deploy(environment.clone()).exits(status))),
+            )
         });
         println!("{name}: exit {status} after {} s; failed requests {failed:?}", summary(times));
+    }
+}
+
+/// The same with ten pages, one request a second, and `replay_requests`.
+fn replay() {
+    let mesh = Mesh::of(3);
+    let browser = |turn: u32| Browser::at(mesh.at(turn as usize % 3, 9000));
+    deploy(&mesh, json!({"DELAY_MS": 10}), true).ok();
+    (0..10).for_each(|turn| assert!(gets_page(&mut browser(turn), turn)));
+    for (name, environment, status) in [
+        ("fails one page", json!({"DELAY_MS": 10, "FAULT": 500, "FAULT_AT": "/page-7"}), 3),
+        ("as good", json!({"DELAY_MS": 10}), 0),
+    ] {
+        let mut failed = 0;
+        let times = [(); RUNS].map(|()| {
+            std::thread::scope(|scope| {
+                let timed =
+                    || seconds(|| _ = deploy(&mesh, environment.clone(), true).exits(status));
+                let deploying = scope.spawn(timed);
+                for turn in (7..).take_while(|_| !deploying.is_finished()) {
+                    failed += u32::from(!gets_page(&mut browser(turn), turn % 10));
+                    std::thread::sleep(std::time::Duration::from_secs(1));
+                }
+                deploying.join().unwrap()
+            })
+        });
+        println!("{name}: exit {status} after {} s; {failed} failed requests", summary(times));
     }
 }
 
@@ -92,5 +141,5 @@ fn simulate() {
     let mut command = scratch.command("policy simulate compose.yaml");
     let [first, later @ ..] =
         [(); RUNS + 1].map(|()| seconds(|| assert!(command.output().unwrap().status.success())));
-    println!("all seven scenarios: {first:.2} s at first, and then {} s", summary(later));
+    println!("all scenarios: {first:.2} s at first, and then {} s", summary(later));
 }

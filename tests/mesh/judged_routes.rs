@@ -146,3 +146,50 @@ fn no_page_loses_its_script_whether_or_not_the_update_is_judged() {
         assert!(missing.status == 404 || missing.headers["content-type"] == "text/html");
     }
 }
+
+#[test]
+fn one_sticky_client_with_an_expired_login_blames_nobody() {
+    let site = Site::new(1, 2, "start-first");
+    site.mesh.move_ingress();
+    let rule = json!({"host": "a.example", "port": 80, "tls": "off", "sticky": true});
+    let mut release = with(json!({"FAULT": 401, "FAULT_AT": "/me/1"}));
+    overlay(&mut release, json!({"x-mesh": {"ingress": [rule]}}));
+    let _deploying = site.deploy("v2", release);
+    site.until_waiting_for("Waiting for traffic");
+    let mut browser = eventually("the ingress has the new task", || {
+        let mut browser = Browser::at(site.mesh.at(0, 8080));
+        browser.try_get("a.example/me/2", &[]).is_ok_and(|it| it.status == 200).then_some(browser)
+    });
+    let page = browser.get("a.example/me/2");
+    let cookie = page.headers["set-cookie"].to_str().unwrap().split(';').next().unwrap();
+    (0..100).for_each(|_| _ = Browser::at(site.mesh.at(0, 9000)).get("a.example/me/2"));
+    (0..100).for_each(|_| _ = browser.get_with("a.example/me/1", &[("cookie", cookie)]));
+    until("they are counted", || {
+        site.mesh.json("why web")["comparison"]["visitors"]["new"]["outcomes"]["session"] == 100
+    });
+    assert_eq!(site.mesh.json("rollout status web")["state"], "updating");
+}
+
+#[test]
+fn a_task_with_no_health_check_gets_time_to_listen_but_not_for_ever() {
+    let late = |site: &Site, script: &str| {
+        let serve = site.mesh.web("v2", json!({}))["command"].clone();
+        let command =
+            [json!(["sh", "-c", script, "sh"]), serve].map(|it| it.as_array().unwrap().clone());
+        let judge = json!({"module": "regression-guard", "settings": {"requests": 50}});
+        json!({"command": command.concat(), "healthcheck": {"disable": true}, "x-mesh": {"policies": {"judge": judge}}})
+    };
+    for order in ["stop-first", "start-first"] {
+        let site = Site::new(1, 1, order);
+        site.warm_up();
+        visiting(&site.addresses(), || {
+            site.deploy("v2", late(&site, "sleep 2; exec \"$$@\"")).finish().ok();
+            if order == "start-first" {
+                site.deploy("v3", late(&site, "exec sleep 600"))
+                    .finish()
+                    .exits(3)
+                    .says("got no answer");
+            }
+        });
+    }
+}

@@ -73,3 +73,21 @@ fn a_command_for_a_rollout_that_has_changed_is_refused_and_a_rollback_keeps_its_
             && past["origin"]["started_at"].is_string()
     );
 }
+
+#[test]
+fn a_rollout_that_is_paused_in_the_middle_of_a_step_holds_up_no_drain() {
+    let mut site = Site::new(3, 2, "start-first");
+    overlay(&mut site.extra, json!({"deploy": {"update_config": {"monitor": "2s"}}}));
+    let _deploying = site.deploy("v2", json!({}));
+    until("it has its share", || rollout(&site)["share"] == 0.1);
+    site.mesh.run("rollout pause web").ok();
+    site.mesh.run("rollout promote web -d").ok();
+    let of_slot_1 = |revision: u32| {
+        let tasks = site.mesh.list("ps web");
+        tasks.into_iter().find(|it| it["slot"] == 1 && it["revision"] == revision)
+    };
+    let old = of_slot_1(1).unwrap();
+    site.mesh.run(&format!("node drain {}", old["node"].as_str().unwrap())).ok();
+    assert!(site.mesh.list("ps web").iter().all(|it| it["node"] != old["node"]));
+    assert_eq!(rollout(&site)["state"], "paused");
+}

@@ -41,6 +41,7 @@ fn a_shadow_is_asked_and_recorded_and_changes_nothing() {
     let why = mesh
         .run("why web")
         .says("shadow trap.wasm disagrees: the policy failed")
+        .says("shadow regression-guard has no verdict yet")
         .says("Waiting for traffic: 0 of 500 requests so far");
     why.says("shadow restricted disagrees").says("shadow n1.wasm agrees");
 }

@@ -50,10 +50,15 @@ fn the_named_scenarios_end_as_a_mesh_would_and_the_same_every_time() {
     assert_eq!(first, second);
     let reports: Vec<Value> = serde_json::from_str(&first).unwrap();
     let outcomes = Vec::from_iter(reports.iter().map(|it| it["outcome"].as_str().unwrap()));
-    assert_eq!(
-        outcomes,
-        ["completed", "aborted", "rolled-back", "rolled-back", "running", "running", "running"]
-    );
+    let expected: [&[_]; _] = [
+        &["completed", "aborted"],
+        &["rolled-back"; 7],
+        &["completed", "completed", "rolled-back", "rolled-back", "waiting"],
+        &["running"; 3],
+    ];
+    assert_eq!(outcomes, expected.concat());
+    let new_assets = reports.iter().find(|it| it["scenario"] == "new-assets");
+    assert_eq!(new_assets.unwrap()["failed_requests"], 0);
     assert!(
         first.contains("scaled from 8 to 3") && reports[2]["failed_requests"].as_u64() <= Some(25)
     );
@@ -208,4 +213,51 @@ fn the_other_tasks_of_a_lost_node_leave_room_on_its_standby() {
     scratch.write("compose.yaml", file.to_string());
     let (timeline, has_failed_over) = fails_over(&scratch, "failover");
     assert!(has_failed_over && timeline.contains("will be rescheduled"), "{timeline}");
+}
+
+/// Runs one scenario on a judged service, and returns its report.
+fn report(extra: Value, steps: Value) -> Value {
+    let mut keys = judged();
+    overlay(&mut keys, extra);
+    let scratch = with_web(keys);
+    scratch.write("test.yaml", json!({"steps": steps}).to_string());
+    let reports = simulate(&scratch, "compose.yaml --scenario test.yaml --json").ok().stdout;
+    serde_json::from_str::<Value>(&reports).unwrap()[0].clone()
+}
+
+#[test]
+fn with_one_replica_a_release_that_finds_no_record_is_rolled_back_and_scanners_decide_nothing() {
+    let (one, wait) = (json!({"deploy": {"replicas": 1}}), json!({"wait": "3s"}));
+    let ids = json!({"load": {"routes": ["/users/1", "/orders/2"]}});
+    let missing = report(one.clone(), json!([ids, wait, {"deploy": {"status": 404}}]));
+    assert_eq!(missing["outcome"], "rolled-back");
+    let scanned =
+        report(one, json!([ids, wait, {"load": {"scanners": 1, "requests": 5}}, "deploy"]));
+    assert_eq!(scanned["outcome"], "waiting");
+}
+
+#[test]
+fn replay_passes_a_busy_site_without_waiting_for_visitors_and_leaves_out_ignored_routes() {
+    let judge = json!({"module": "regression-guard", "settings": {"ignore_routes": ["/page-7"]}});
+    let keys = json!({"x-mesh": {"replay_requests": true, "policies": {"judge": judge}}});
+    let release = json!({"deploy": {"status": 503, "routes": ["/page-7"]}});
+    for routes in [10, 100] {
+        let passed =
+            json!({"expect": {"outcome": "completed", "says": "replayed requests as the"}});
+        let report = report(
+            keys.clone(),
+            json!([{"load": {"routes": routes}}, {"wait": "3s"}, release, passed]),
+        );
+        assert!(!report.to_string().contains("Waiting for traffic"), "{report}");
+    }
+}
+
+#[test]
+fn replay_protects_a_single_replica_by_starting_the_new_task_first() {
+    let keys = json!({"deploy": {"replicas": 1}, "x-mesh": {"replay_requests": true}});
+    let report = report(keys, json!([{"wait": "3s"}, {"deploy": {"status": 500}}]));
+    assert_eq!(
+        (&report["outcome"], &report["failed_requests"]),
+        (&json!("rolled-back"), &json!(0))
+    );
 }

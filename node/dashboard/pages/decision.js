@@ -158,7 +158,7 @@ export function decisionPage({ live }, service, id) {
       <div class="columns">
         <div>
           ${section("Answer", html`<div class="card">${answer(policy, decision)}</div>`)}
-          ${shadow ? section("Shadow", html`<div class="card">${answer(shadow.policy, shadow, stanceOf(shadow))}</div>`) : nothing}
+          ${shadow ? section("Shadow", html`<div class="card">${answer(shadow.policy, shadow, stanceOf(shadow, hook))}</div>`) : nothing}
           ${section("What would another policy answer?", replay(decision))}
         </div>
         ${section("Question", html`<div class="card outline">${question}</div>`)}

@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 
 use crate::{
     backend::{Members, Pool, Registry},
-    ingress::{Hosts, Route, Step},
+    ingress::{self, Hosts, Route, Step},
     observe::{self, Entrance, Observer},
 };
 
@@ -135,9 +135,7 @@ impl Resources {
         let (mut hosts, https_port) = (Hosts::default(), ingress.https.map_or(443, |it| it.port));
         self.rule_pools.clear();
         for (host, routes) in &ingress.hosts {
-            let route = |it: &routes::Route| {
-                Some(Arc::new(self.route(it, pools.get(it.pool)?, https_port)))
-            };
+            let route = |it: &routes::Route| Some(self.route(it, pools.get(it.pool)?, https_port));
             hosts.insert(host, routes.iter().filter_map(route).collect());
         }
         self.pools.advance().values().for_each(|pool| pool.set(Arc::default()));
@@ -180,16 +178,8 @@ impl Resources {
         if !wanted.is_http {
             return Purpose::Relay(pool);
         }
-        let path = Path::Under(String::new());
-        let entrance = Entrance {
-            host: String::new(),
-            path: path.clone(),
-            is_https: false,
-            pool: pool.clone(),
-        };
-        self.entrances.entry(wanted.service).or_default().push(entrance);
-        Purpose::Http(Arc::new(Route {
-            path,
+        let route = Arc::new(Route {
+            path: Path::Under(String::new()),
             schemes: Schemes::Both,
             steps: Vec::new(),
             pool: Some(pool),
@@ -197,7 +187,18 @@ impl Resources {
             responses: self.responses.keep(wanted.service, Mutex::default),
             observer: self.observers.keep(wanted.service, Observer::default),
             access_log: None,
-        }))
+        });
+        self.add_entrance(wanted.service, "", &route);
+        Purpose::Http(route)
+    }
+
+    fn add_entrance(&mut self, service: ServiceId, host: &str, route: &Arc<Route>) {
+        let Some(pool) = route.pool.clone() else { return };
+        let (path, route) = (route.path.clone(), route.clone());
+        let is_https = route.schemes == Schemes::Https || route.requires_https();
+        let rewrite = Box::new(move |request: &mut _| ingress::rewrite_path(&route.steps, request));
+        let entrance = Entrance { host: host.into(), path, is_https, pool, rewrite };
+        self.entrances.entry(service).or_default().push(entrance);
     }
 
     fn route(
@@ -205,7 +206,7 @@ impl Resources {
         routes::Route { rule, pool: place }: &routes::Route,
         (service, members): &(ServiceId, Arc<Members>),
         https_port: u16,
-    ) -> Route {
+    ) -> Arc<Route> {
         let key = PoolKey::Rule(*service, rule.host.clone(), rule.path.clone(), rule.schemes);
         let pool = self.pools.keep(key, Pool::default);
         pool.set(members.clone());
@@ -216,7 +217,7 @@ impl Resources {
             let _ = create_private(&directory);
             mesh_log::Writer::start(directory)
         };
-        let route = Route {
+        let route = Arc::new(Route {
             path: rule.path.clone(),
             schemes: rule.schemes,
             pool: (steps.is_some() && rule.target.is_some()).then_some(pool),
@@ -225,13 +226,8 @@ impl Resources {
             responses: self.responses.keep(*service, Mutex::default),
             observer: self.observers.keep(*service, Observer::default),
             access_log: rule.access_log.then(|| self.access_logs.keep(*service, open_log)),
-        };
-        if let Some(pool) = route.pool.clone() {
-            let is_https = rule.schemes == Schemes::Https || route.requires_https();
-            let entrance =
-                Entrance { host: rule.host.clone(), path: rule.path.clone(), is_https, pool };
-            self.entrances.entry(*service).or_default().push(entrance);
-        }
+        });
+        self.add_entrance(*service, &rule.host, &route);
         route
     }
 

@@ -105,12 +105,16 @@ impl Load {
             let visited = self.random.choice(&self.paths).filter(|_| !is_scanner);
             let path = visited.map_or(SCANNED.into(), String::clone);
             let site = Site { service, behaviours, tasks: &healthy };
+            self.owed -= 1.0;
+            // No page names an asset that no revision has.
+            if asset_extension(&path).is_some() && !site.can_lend(&path) {
+                continue;
+            }
             let attempt = self.answer(&site, task, &path);
             self.failed +=
                 u64::from(!is_scanner && attempt.outcome.is_some_and(Outcome::is_notable));
             let gateway = self.random.usize(..gateways.len());
             gateways[gateway].record(task, &path, attempt, now);
-            self.owed -= 1.0;
         }
     }
 
@@ -208,7 +212,9 @@ impl Site<'_> {
     }
 
     fn can_lend(&self, path: &str) -> bool {
-        let has_it = |it: &Behaviour| it.errors == 0.0 || !it.applies_to(path);
+        let has_it = |it: &Behaviour| {
+            it.errors < 1.0 || it.answer != Outcome::ClientError || !it.applies_to(path)
+        };
         asset_extension(path).is_some()
             && self.tasks.iter().any(|it| has_it(self.behaviour(it.revision)))
     }

@@ -49,14 +49,18 @@ impl Change {
         checking.await.map_err(anyhow::Error::from)?
     }
 
-    /// For the replicated services that it creates, revises or scales.
-    pub fn replication_warnings(&self, voters: usize) -> Vec<String> {
+    /// For the services that it creates, revises or scales.
+    pub fn service_warnings(&self, voters: usize) -> Vec<String> {
         let changed = self.after().services_changed_since(&self.before).filter_map(|(old, new)| {
             new.filter(|new| {
                 old.is_none_or(|it| (it.scale, it.target()) != (new.scale, new.target()))
             })
         });
-        changed.flat_map(|it| view::replication::warnings(self.after(), it, voters)).collect()
+        let warnings = |it| {
+            let of_replay = view::rollouts::replay_warning(self.after(), it);
+            view::replication::warnings(self.after(), it, voters).into_iter().chain(of_replay)
+        };
+        changed.flat_map(warnings).collect()
     }
 
     /// The catalog as the command would leave it.

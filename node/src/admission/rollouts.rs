@@ -30,7 +30,6 @@ pub async fn steer(
     let service = admission.caller.restrict(&catalog).find_service(name)?.clone();
     // A precaution must not raise the mesh's format, so there it is checked only here.
     let expected = options.expected.take_if(|_| !catalog.has(Feature::RolloutControl));
-    expected.map_or(Ok(()), |it| it.check(&service))?;
     let (may_be_outdated, slot) = match command {
         // This would do nothing, and a supervisor of version 0.2 would wait for it forever.
         ServiceCommand::Rebalance if service.is_scheduled() => {
@@ -45,6 +44,9 @@ pub async fn steer(
     let is_resume = command == ServiceCommand::Resume;
     let proposal = proposal(Command::Service(service.id, command)).with(options);
     let proposal = identified(proposal, &admission.caller, request_id);
+    if let Some(expected) = expected.filter(|_| !catalog.has_applied(proposal.request)) {
+        expected.check(&service)?;
+    }
     if is_resume
         && !catalog.has(Feature::ResumeCommand)
         && !catalog.has_applied(proposal.request)

@@ -47,7 +47,7 @@ pub async fn scale(
     let mut warnings = choice::record(admission, &catalog, &copies, deadline).await?;
     let catalog = replica.fresh(deadline).await?;
     let change = admission.check(&catalog, proposal(Command::Scale(scaled))).await?;
-    warnings.extend(change.replication_warnings(replica.voters().len()));
+    warnings.extend(change.service_warnings(replica.voters().len()));
     let changed = admission.commit(&change, deadline).await?;
     Ok(Changed { warnings: [warnings, changed.warnings].concat(), ..changed })
 }

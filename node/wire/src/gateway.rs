@@ -12,7 +12,7 @@ use std::{
 
 use mesh_core::{
     catalog::KeyPair,
-    codec::Since,
+    codec::{self, Since},
     ids::{Index, MeshId, ServiceId},
     routes::{Backends, Ingress, Listener, Names, RouteChanges},
     signals::{Counts, Responses, RouteQuery, RouteReport},
@@ -48,7 +48,7 @@ pub enum Request {
     /// Changes to the last table. Answered like [`Request::Follow`].
     Change((MeshId, Index), Arc<RouteChanges>),
     /// [`Request::Count`], and the counts by route at the same instant.
-    CountRoutes(ServiceId, RouteQuery),
+    CountRoutes(#[serde(serialize_with = "codec::needs::<3, _, _>")] ServiceId, RouteQuery),
 }
 
 /// All that a gateway serves.

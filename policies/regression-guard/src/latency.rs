@@ -71,15 +71,29 @@ impl Test<'_> {
         let is_slow = overall >= self.settings.threshold();
         let hangs = new.requests >= WARM_REQUESTS.min(self.settings.requests)
             && new.quantile(0.5).is_some_and(|it| it >= HUNG_MS);
-        if overall < SUSPICIOUS {
+        // The test is cautious, so a few requests can be far too slow and still prove nothing.
+        let looks_slow = |it: &Traffic| {
+            it.quantile(0.5)
+                .zip(stable.quantile(0.5))
+                .is_some_and(|(own, usual)| own > self.limit(usual))
+        };
+        if overall < SUSPICIOUS && !looks_slow(new) {
             return Speed::Fine;
         }
         match self.evidence(&[(warm, stable)]) {
             evidence if is_slow && (hangs || evidence >= self.settings.threshold()) => Speed::Slow,
             _ if is_slow && warm.requests < WARM_REQUESTS => Speed::WarmingUp,
-            evidence if evidence >= SUSPICIOUS || warm.requests < WARM_REQUESTS => Speed::MayBeSlow,
+            evidence
+                if evidence >= SUSPICIOUS || warm.requests < WARM_REQUESTS || looks_slow(warm) =>
+            {
+                Speed::MayBeSlow
+            }
             _ => Speed::Fine,
         }
+    }
+
+    fn limit(&self, usual: f64) -> f64 {
+        (usual * self.settings.slowdown).max(usual + NOTICEABLE_MS)
     }
 
     /// That the new revision exceeds `slowdown` times a typical latency more often than the stable
@@ -90,7 +104,7 @@ impl Test<'_> {
             all: it.slower_than(0.0) as f64,
         };
         let at = |usual: f64| {
-            let slow = (usual * self.settings.slowdown).max(usual + NOTICEABLE_MS);
+            let slow = self.limit(usual);
             let periods =
                 periods.iter().map(|(new, stable)| (count(new, slow), count(stable, usual)));
             let baseline = self.baseline.map(|it| count(it, usual)).unwrap_or_default();

@@ -29,14 +29,24 @@ const BASELINE_REQUESTS: u64 = 50;
 fn judge(question: Question) -> Answer {
     let settings = question.context.settings().map_err(|error| error.to_string());
     match settings.and_then(Settings::check) {
-        Ok(settings) => decide(&question, &question.context.evidence(), &settings),
+        Ok(settings) => decide(&question, question.context.evidence(), &settings),
         Err(why) => {
             Answer::new(Action::Abort, format!("Invalid settings for regression-guard: {why}"))
         }
     }
 }
 
-fn decide(question: &Question, evidence: &Evidence, settings: &Settings) -> Answer {
+/// Why the visitors' requests do not give a pass yet.
+enum Doubt {
+    MayBeWorse(String),
+    Untried(String),
+}
+
+fn decide(question: &Question, mut evidence: Evidence, settings: &Settings) -> Answer {
+    let is_warm = latency::since(&evidence.by_age, settings.warm_up).requests > 0;
+    routes::excuse_waits(&mut evidence.routes, is_warm);
+    evidence.replay.iter_mut().for_each(|it| routes::excuse_waits(&mut it.routes, true));
+    let evidence = &evidence;
     if question.watch_left_ms.is_some() && question.new.failures > 0 {
         let reason = "The new revision's tasks are crashing or failing their health checks";
         return Answer::new(Action::Rollback, reason);
@@ -63,25 +73,30 @@ fn decide(question: &Question, evidence: &Evidence, settings: &Settings) -> Answ
     let advice = match replayed {
         Some(Verdict::Rollback(reason)) => return Answer::new(Action::Rollback, reason),
         Some(Verdict::Wait(reason)) => return Answer::wait(question.share.unwrap_or(0.0), reason),
-        Some(Verdict::Pass(reason)) if doubt.is_none() => return Answer::new(Action::Pass, reason),
+        Some(Verdict::Pass(reason)) if !matches!(doubt, Some(Doubt::MayBeWorse(_))) => {
+            return Answer::new(Action::Pass, reason);
+        }
         Some(Verdict::Pass(_)) => "The replayed requests were fine",
         Some(Verdict::None(why)) => why,
         None => "For a verdict within seconds, set `x-mesh.replay_requests`",
     };
+    let answered = routes::telling_requests(new, &evidence.routes);
     match doubt {
-        _ if new.requests < settings.requests => {
+        _ if answered < settings.requests => {
             let left = pace.seconds_left().map(|it| format!(", {}", wording::time_left(it)));
             let advice = pace
                 .is_thin()
                 .then(|| format!(". {advice}. `meshnode rollout promote` passes the release now"));
             wait(format!(
                 "{}{}. {figures}{}",
-                so_far(new.requests),
+                so_far(answered),
                 left.unwrap_or_default(),
                 advice.unwrap_or_default()
             ))
         }
-        Some(doubt) => wait(format!("Waiting for more traffic: {doubt}. {figures}")),
+        Some(Doubt::MayBeWorse(why) | Doubt::Untried(why)) => {
+            wait(format!("Waiting for more traffic: {why}. {figures}"))
+        }
         None => Answer::new(Action::Pass, figures),
     }
 }
@@ -92,7 +107,7 @@ fn weigh_visitors(
     new: &Traffic,
     evidence: &Evidence,
     settings: &Settings,
-) -> Result<Option<String>, String> {
+) -> Result<Option<Doubt>, String> {
     let errors = errors(question, evidence, settings);
     let findings = routes::of_visitors(question, &evidence.routes, settings);
     let speed = latency::of_visitors(question, new, &evidence.by_age, settings);
@@ -111,16 +126,20 @@ fn weigh_visitors(
     Ok(match (speed, findings.suspects.first(), findings.untried) {
         (Speed::Slow, ..) => return Err(format!("The new revision is slower. {figures}")),
         (Speed::WarmingUp, ..) => {
-            Some("the new revision is slow, and may still be warming up".into())
+            Some(Doubt::MayBeWorse("the new revision is slow, and may still be warming up".into()))
         }
-        _ if new.requests >= settings.requests.saturating_mul(3) => None,
-        (_, Some(route), _) => Some(routes::describe(route)),
+        _ if routes::telling_requests(new, &evidence.routes)
+            >= settings.requests.saturating_mul(3) =>
+        {
+            None
+        }
+        (_, Some(route), _) => Some(Doubt::MayBeWorse(routes::describe(route))),
         _ if errors >= SUSPICIOUS || findings.is_inconclusive() || speed == Speed::MayBeSlow => {
-            Some("the new revision may be worse".into())
+            Some(Doubt::MayBeWorse("the new revision may be worse".into()))
         }
-        (.., untried) => {
-            untried.map(|it| format!("the new revision has had no request to `{}`", it.route))
-        }
+        (.., untried) => untried.map(|it| {
+            Doubt::Untried(format!("the new revision has had no request to `{}`", it.route))
+        }),
     })
 }
 

@@ -46,8 +46,10 @@ pub fn judge(
     let is_clear = !findings.is_inconclusive() && speed == Speed::Fine;
     // In an outage both revisions fail alike, which shows nothing.
     let (served, unserved): (Vec<_>, Vec<_>) =
-        replay.routes.iter().partition(|it| routes::served(&it.new) > 0);
-    let has_worked = served.len() >= unserved.len() && new.errors * 2 < new.requests;
+        routes::judged(&replay.routes, settings).partition(|it| routes::served(&it.new) > 0);
+    let failed = unserved.iter().filter(|it| it.new.count("borrowed") == 0).count();
+    let mostly_served = served.iter().filter(|it| it.new.errors() * 2 < it.new.requests).count();
+    let has_worked = mostly_served > 0 && mostly_served * 2 >= served.len() + failed;
     match () {
         () if is_enough && is_clear && has_worked => {
             Verdict::Pass(basis(evidence, new.requests, &served))
@@ -71,8 +73,7 @@ fn basis(evidence: &Evidence, requests: u64, served: &[&Route]) -> String {
     let mut untried = Vec::from_iter(known.map(|it| &*it.route).filter(|it| !is_tried(it)));
     untried.sort_unstable();
     untried.dedup();
-    let mut tried =
-        Vec::from_iter(served.iter().map(|it| &*it.route).filter(|it| *it != Route::OTHERS));
+    let mut tried = Vec::from_iter(served.iter().map(|it| &*it.route));
     tried.sort_unstable();
     let also = match untried.is_empty() {
         true => String::new(),

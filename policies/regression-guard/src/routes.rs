@@ -1,6 +1,6 @@
 //! Whether the new revision answers any route worse than the stable one does.
 
-use mesh_policy::v2::{Answers, Route, judge::Question};
+use mesh_policy::v2::{Answers, Route, Traffic, judge::Question};
 
 use crate::{
     is_alone,
@@ -22,6 +22,7 @@ const SEVERITIES: [Severity; 4] =
     [Severity::Failed, Severity::Refused, Severity::Incomplete, Severity::Redirected];
 /// A route that the stable revision has had this often is worth waiting for.
 const COMMON_ROUTE_REQUESTS: u64 = 10;
+const BUSY_ROUTE_REQUESTS: u64 = 50;
 /// For one route of many. Chance gives one of them `SUSPICIOUS` evidence in most rollouts.
 const SUSPICIOUS_ROUTE: f64 = 10.0;
 /// Earlier requests count as at most this many times the new revision's, as they were not shared
@@ -32,7 +33,7 @@ fn severity(outcome: &str) -> Option<Severity> {
     match outcome {
         _ if Answers::FAILURES.contains(&outcome) => Some(Severity::Failed),
         _ if outcome == "4xx" || outcome.starts_with("grpc-") => Some(Severity::Refused),
-        "empty" | "unfinished" => Some(Severity::Incomplete),
+        "empty" | "unfinished" | "overdue" | "abandoned" => Some(Severity::Incomplete),
         "3xx" => Some(Severity::Redirected),
         _ => None,
     }
@@ -45,9 +46,32 @@ fn count(answers: &Answers, least: Severity) -> Count {
     Count { bad: bad.min(answers.requests) as f64, all: answers.requests as f64 }
 }
 
-/// How many were neither failures nor refusals.
+/// How many got an answer that was neither a failure nor a refusal.
 pub fn served(answers: &Answers) -> u64 {
-    answers.requests - count(answers, Severity::Refused).bad as u64
+    ["ok", "empty", "3xx", "session", "unfinished"]
+        .map(|it| answers.count(it))
+        .iter()
+        .sum::<u64>()
+        .min(answers.requests)
+}
+
+/// The requests that say something of the new revision, which a scanner's do not.
+pub fn telling_requests(new: &Traffic, routes: &[Route]) -> u64 {
+    let others = routes.iter().find(|it| it.route == Route::OTHERS);
+    new.requests.saturating_sub(others.map_or(0, |it| it.new.count("4xx")))
+}
+
+/// A cold task keeps its first clients waiting, and some of those leave. So that counts only once
+/// the revision `is_warm`, and on a route where it happens to most requests.
+pub fn excuse_waits(routes: &mut [Route], is_warm: bool) {
+    const WAITS: [&str; 2] = ["overdue", "abandoned"];
+    for Route { new, periods, .. } in routes {
+        if !is_warm || WAITS.iter().all(|it| new.count(it) * 2 < new.requests) {
+            for answers in periods.iter_mut().map(|it| &mut it.new).chain([new]) {
+                answers.outcomes.retain(|it, _| !WAITS.contains(&&**it));
+            }
+        }
+    }
 }
 
 #[derive(Default)]
@@ -72,6 +96,7 @@ pub fn of_visitors<'a>(
     settings: &Settings,
 ) -> Findings<'a> {
     let is_unpaired = |index: usize| question.periods[index].stable.requests == 0;
+    let has_served = routes.iter().any(|it| served(&it.new) > 0);
     let findings = weigh(routes, settings, question.periods.len(), |route, least, odds| {
         let (mut alone, mut last) = (Count::default(), None);
         for it in route.periods.iter().filter(|it| it.period < question.periods.len()) {
@@ -85,7 +110,8 @@ pub fn of_visitors<'a>(
                 }
             }
         }
-        last.into_iter().for_each(|at| odds[at] += against_baseline(question, route, alone, least));
+        last.into_iter()
+            .for_each(|at| odds[at] += against_baseline(question, route, alone, least, has_served));
     });
     let is_untried =
         |it: &&Route| it.new.requests == 0 && it.stable.requests >= COMMON_ROUTE_REQUESTS;
@@ -98,17 +124,18 @@ pub fn of_replays<'a>(
     routes: &'a [Route],
     settings: &Settings,
 ) -> Findings<'a> {
+    let has_served = routes.iter().any(|it| served(&it.new) > 0);
     weigh(routes, settings, 1, |route, least, odds| {
         let new = count(&route.new, least);
         odds[0] = match route.stable.requests {
-            0 => against_baseline(question, route, new, least),
+            0 => against_baseline(question, route, new, least, has_served),
             _ => LogOdds::of(new, count(&route.stable, least)),
         };
     })
 }
 
 /// Requests with no route of their own are mostly scanners'. Their failures still count as errors.
-fn judged<'a>(routes: &'a [Route], settings: &Settings) -> impl Iterator<Item = &'a Route> {
+pub fn judged<'a>(routes: &'a [Route], settings: &Settings) -> impl Iterator<Item = &'a Route> {
     routes.iter().filter(|it| it.route != Route::OTHERS && !settings.ignores(&it.route))
 }
 
@@ -153,12 +180,23 @@ fn has_never_worked(route: &Route) -> bool {
 
 /// For when the stable revision has no task left. One client can change a route's mix of answers
 /// at any time, so this finds only a route that mostly goes wrong.
-fn against_baseline(question: &Question, route: &Route, new: Count, least: Severity) -> LogOdds {
+fn against_baseline(
+    question: &Question,
+    route: &Route,
+    new: Count,
+    least: Severity,
+    has_served: bool,
+) -> LogOdds {
     let Some(baseline) = &route.baseline else { return LogOdds::default() };
     let was_failing = question.baseline.as_ref().is_some_and(|it| it.errors * 10 > it.requests);
-    // A scanner, or an old page, can ask for any number of ids and files that do not exist.
-    let may_be_missing =
-        route.route.contains('*') && least > Severity::Failed && route.new.count("4xx") > 0;
+    // A scanner, or an old page, can ask for any number of ids and files that do not exist. That
+    // does not explain a revision that serves nothing at all, on a route that has been busy.
+    let is_explained =
+        has_served || route.route.contains("*.") || served(baseline) < BUSY_ROUTE_REQUESTS;
+    let may_be_missing = route.route.contains('*')
+        && least > Severity::Failed
+        && route.new.count("4xx") > 0
+        && is_explained;
     if !is_alone(question) || was_failing || may_be_missing || new.bad * 2.0 < new.all {
         return LogOdds::default();
     }
@@ -181,6 +219,8 @@ pub fn describe(route: &Route) -> String {
         "no-answer" => "got no answer".into(),
         "broken" => "got an answer that broke off".into(),
         "unfinished" => "got an answer that did not end".into(),
+        "overdue" => "had no answer after 5 s".into(),
+        "abandoned" => "were given up by their clients".into(),
         "empty" => "got an empty 200".into(),
         "3xx" => "got a redirect".into(),
         other => match other.strip_prefix("grpc-") {

@@ -87,9 +87,18 @@ fn matches(pattern: &str, path: &str) -> bool {
     for wanted in pattern {
         match (wanted, path.next()) {
             ("**", _) => return true,
-            (_, Some(segment)) if wanted == "*" || wanted == segment => {}
+            (_, Some(segment))
+                if wanted == "*" || wanted == segment || folds_to(wanted, segment) => {}
             _ => return false,
         }
     }
     path.next().is_none()
+}
+
+/// The mesh counts `/users/42` as `/users/*`, and `/logo.png` as `/*.png`.
+fn folds_to(wanted: &str, segment: &str) -> bool {
+    match segment.strip_prefix('*') {
+        Some("") => wanted.contains(|it: char| it.is_ascii_digit()),
+        extension => extension.is_some_and(|it| wanted.ends_with(it)),
+    }
 }

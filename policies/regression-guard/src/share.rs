@@ -2,7 +2,7 @@
 
 use mesh_policy::v2::{Evidence, judge::Question};
 
-use crate::settings::Settings;
+use crate::{routes::telling_requests, settings::Settings};
 
 /// After a fifth of `requests`.
 const LATER_SHARE: f64 = 0.25;
@@ -24,7 +24,8 @@ pub struct Pace<'a> {
 
 impl<'a> Pace<'a> {
     pub fn new(question: &'a Question, evidence: &Evidence, settings: &'a Settings) -> Self {
-        let answered = question.new.traffic.as_ref().map_or(0, |it| it.requests);
+        let answered =
+            question.new.traffic.as_ref().map_or(0, |it| telling_requests(it, &evidence.routes));
         let periods = question.periods.iter();
         let requests: u64 = periods.clone().map(|it| it.new.requests + it.stable.requests).sum();
         let span: f64 = periods.map(|it| it.seconds).sum();

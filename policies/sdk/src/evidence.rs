@@ -30,7 +30,7 @@ pub struct Route {
     /// The stable revision's answers ever since it started, if it has none to compare with.
     pub baseline: Option<Answers>,
     /// Of the last [`Route::PERIODS`] in which it had requests, those with an outcome besides `ok`,
-    /// `borrowed` and `abandoned`.
+    /// `borrowed` and `session`.
     pub periods: Vec<RoutePeriod>,
 }
 

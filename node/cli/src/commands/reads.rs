@@ -7,6 +7,7 @@ use mesh_api::{
 };
 use mesh_core::{
     model::{CopyState, RolloutState, Run},
+    policy::Hook,
     status::{RolloutStatus, ScheduleStatus, ServiceStatus, TaskStatus},
     text,
     time::Timestamp,
@@ -232,7 +233,13 @@ fn print_decision(decision: &DecisionView) {
     if let Some(ShadowView { policy, answer, error, disagrees, .. }) = &decision.shadow {
         let failure = error.as_ref().map(|it| format!("the policy failed: {it}"));
         let outcome = answer.as_ref().map(ToString::to_string).or(failure).unwrap_or_default();
-        let verb = if *disagrees { "disagrees" } else { "agrees" };
+        let waits =
+            *hook == Hook::Judge && answer.as_ref().is_some_and(|it| it["action"] == "wait");
+        let verb = match (*disagrees, waits) {
+            (true, _) => "disagrees",
+            (false, true) => "has no verdict yet",
+            (false, false) => "agrees",
+        };
         say_line(format_args!("  shadow {policy} {verb}: {}", text::clip(&outcome, 2048)));
     }
 }

@@ -27,8 +27,8 @@ use crate::{
 pub struct Options {
     #[command(flatten)]
     files: Files,
-    /// good, crashing, failing, slow, node-lost, node-back, surge, or a file [default: all built
-    /// in]
+    /// A built-in scenario, such as good, failing, not-found, quiet-failing or node-lost, or a file
+    /// [default: all built in]
     #[arg(long = "scenario", value_name = "NAME|FILE")]
     scenarios: Vec<String>,
     /// The service to test [default: the one with the most policies]

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use mesh_core::{
     ids::ServiceName,
     model::{
-        CheckTiming, Condition, Healthcheck, LifecycleHook, Restart, RestartCondition, Runtime,
-        Scale, ServiceSpec, Template,
+        CheckTiming, Condition, Healthcheck, LifecycleHook, Order, Restart, RestartCondition,
+        Runtime, Scale, ServiceSpec, Template,
     },
 };
 
@@ -62,6 +62,11 @@ pub(super) fn read(cx: &mut Context, name: &str, node: &Node) -> Result<ServiceS
             "the service needs an `image`, a `build`, or `runtime: process` to run `command` on \
              the host",
         ));
+    }
+    // Replayed requests need an old task to compare with, and visitors need one meanwhile.
+    let order = node.get("deploy").and_then(|it| it.get("update_config")?.get("order"));
+    if spec.settings.replay.is_some() && order.is_none() {
+        spec.settings.update.order = Order::StartFirst;
     }
     replication::complete(node, &mut spec);
     schedule::complete(node, &mut spec, &mut cx.warnings)?;

@@ -257,6 +257,10 @@ impl Decision {
 
     pub fn shadow_disagrees(&self) -> bool {
         let agrees = |it: &Shadow| it.answer.as_ref().is_ok_and(|it| it.agrees_with(&self.answer));
-        self.shadow.as_deref().is_some_and(|it| !agrees(it))
+        // A judge that waits has no verdict yet, which is no other verdict.
+        let is_undecided = |it: &Shadow| {
+            self.hook == Hook::Judge && it.answer.as_ref().is_ok_and(|it| it.action == Action::Wait)
+        };
+        self.shadow.as_deref().is_some_and(|it| !agrees(it) && !is_undecided(it))
     }
 }

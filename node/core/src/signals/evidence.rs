@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    outcome::{Outcome, Tally},
+    outcome::Outcome,
     replay::Replay,
     route::{OTHER_ROUTES, Route},
     sides::{ByAge, ByRoute, Sides},
+    tally::Tally,
     trial::Trial,
 };
 use crate::{policy::TrafficFacts, time::Timestamp};

@@ -16,7 +16,7 @@ use crate::{
     codec::{Feature, Since},
     ids::{Index, NodeId, RevisionNo, TaskId},
     ingress::has_traefik_labels,
-    model::{Judgement, Phase, Service},
+    model::{Judgement, Service},
     policy::Hook,
     time::Timestamp,
 };
@@ -143,9 +143,7 @@ impl Signals {
             nodes.get(&node).and_then(Option::as_ref).is_some_and(|(at, _)| now.since(*at) < STALE)
         };
         readers.retain(|node, _| is_answering(*node));
-        // A paused rollout sends nothing, and its judge has the results so far.
-        let replay = trial.as_mut().filter(|_| service.rollout.phase() == Phase::Running);
-        let replay = replay.and_then(|it| Some((it.new, it.stable, it.replay.as_mut()?)));
+        let replay = trial.as_mut().and_then(|it| Some((it.new, it.stable, it.replay.as_mut()?)));
         let mut replay =
             replay.map(|(new, stable, it)| (new, stable, it.order(is_answering, now), &*it));
         let mut query = |node: NodeId| RouteQuery {
@@ -200,10 +198,7 @@ impl Signals {
     }
 
     fn receive_routes(&mut self, node: NodeId, report: RouteReport, now: Timestamp) -> bool {
-        let has_replayed = |trial: &Option<Trial>| {
-            trial.iter().flat_map(|it| &it.replay).any(|it| it.has_covered_sample(now))
-        };
-        let (had_replayed, mut is_urgent) = (has_replayed(&self.trial), false);
+        let mut is_urgent = false;
         self.trial
             .iter_mut()
             .flat_map(|it| &mut it.replay)
@@ -215,7 +210,7 @@ impl Signals {
                 step.routes.add(&key.route, side, &tally);
             }
         }
-        is_urgent || has_replayed(&self.trial) && !had_replayed
+        self.trial.as_mut().is_some_and(|it| it.advance_replay(now)) || is_urgent
     }
 
     pub fn is_current(&self, now: Timestamp) -> bool {

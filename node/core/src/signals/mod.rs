@@ -13,10 +13,11 @@ mod replay;
 mod route;
 mod route_meter;
 mod sides;
+mod tally;
 mod trial;
 mod usage;
 
 pub use self::{
     counts::*, evidence::*, exposition::*, gathering::*, outcome::*, replay::*, route::*,
-    route_meter::*, sides::*, trial::*, usage::*,
+    route_meter::*, sides::*, tally::*, trial::*, usage::*,
 };

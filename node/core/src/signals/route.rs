@@ -16,6 +16,19 @@ pub const MAX_ROUTES: usize = 256;
 const MAX_SEGMENTS: usize = 6;
 const MAX_WORD_BYTES: usize = 32;
 const MAX_GRPC_PATH_BYTES: usize = 160;
+/// What follows one of these is a name or a token, even if it looks like a word.
+const BEFORE_PRIVATE_SEGMENTS: [&str; 10] = [
+    "user",
+    "users",
+    "profile",
+    "invite",
+    "token",
+    "reset",
+    "confirm",
+    "verify",
+    "unsubscribe",
+    "share",
+];
 /// A full table makes room no more often than this.
 const EVICTION_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -34,8 +47,10 @@ pub fn route_of(method: &str, path: &str, is_grpc: bool) -> Route {
     let mut segments = path.split('/').filter(|it| !it.is_empty());
     // The names of assets change with every release.
     extension.inspect(|_| _ = segments.next_back());
+    let mut is_private = false;
     for segment in segments.take(MAX_SEGMENTS) {
-        route.extend(["/", if is_word(segment) { segment } else { "*" }]);
+        route.extend(["/", if !is_private && is_word(segment) { segment } else { "*" }]);
+        is_private = BEFORE_PRIVATE_SEGMENTS.contains(&segment);
     }
     match extension {
         Some(extension) => route.extend(["/*.", extension]),
@@ -47,22 +62,24 @@ pub fn route_of(method: &str, path: &str, is_grpc: bool) -> Route {
 
 /// Matches `pricing`, `v2`, `about-us.html` and `OrderHistory`, but not `42` or `a3F9x`.
 fn is_word(segment: &str) -> bool {
-    let (mut digits, mut numbers, mut capitals, mut last) = (0, 0, 0, b'/');
+    let (mut digits, mut capitals, mut consonants, mut last) = (0, 0, 0, b'/');
     for byte in segment.bytes().take(MAX_WORD_BYTES) {
-        match byte {
-            b'0'..=b'9' => {
-                (digits, numbers) = (digits + 1, numbers + u8::from(!last.is_ascii_digit()))
-            }
-            b'A'..=b'Z' => capitals += 1,
-            b'a'..=b'z' | b'-' | b'_' | b'.' => {}
-            _ => return false,
+        let is_consonant = byte.is_ascii_alphabetic() && !b"aeiouyAEIOUY".contains(&byte);
+        consonants = if is_consonant { consonants + 1 } else { 0 };
+        let fits = match byte {
+            // One number, at the end of a word.
+            b'0'..=b'9' => last != b'/' && (digits == 0 || last.is_ascii_digit()),
+            b'A'..=b'Z' | b'a'..=b'z' => !last.is_ascii_digit() && consonants <= 5,
+            _ => b"-_.".contains(&byte),
+        };
+        if !fits {
+            return false;
         }
+        digits += usize::from(byte.is_ascii_digit());
+        capitals += usize::from(byte.is_ascii_uppercase());
         last = byte;
     }
-    let length = segment.len();
-    length <= MAX_WORD_BYTES
-        && !segment.starts_with(|it: char| it.is_ascii_digit())
-        && (numbers <= 1 && digits <= 3 && capitals <= 1 + length / 6)
+    segment.len() <= MAX_WORD_BYTES && digits <= 3 && capitals <= 1 + segment.len() / 6
 }
 
 /// If the path names a script, a style, a font or an image.
@@ -79,6 +96,14 @@ pub fn asset_extension(path: &str) -> Option<&'static str> {
 pub(super) fn section_of(route: &str) -> Option<Route> {
     let (end, _) = route.match_indices('/').nth(1)?;
     Some(format!("{}/*", &route[..end]))
+}
+
+pub(super) fn section_sizes<'a>(
+    routes: impl Iterator<Item = &'a Route>,
+) -> BTreeMap<Option<Route>, usize> {
+    let mut sizes = BTreeMap::new();
+    routes.for_each(|it| *sizes.entry(section_of(it)).or_default() += 1);
+    sizes
 }
 
 /// A value for each of a bounded number of routes.
@@ -129,8 +154,7 @@ impl<T: Default> RouteTable<T> {
     /// Drops an eighth, from the largest sections first. So a blog's thousand articles push out
     /// each other, and not a page that is seldom visited.
     fn evict(&mut self, now: Timestamp) {
-        let mut sizes = BTreeMap::<_, usize>::new();
-        self.entries.keys().for_each(|it| *sizes.entry(section_of(it)).or_default() += 1);
+        let sizes = section_sizes(self.entries.keys());
         let mut routes = Vec::from_iter(self.entries.keys().cloned());
         routes.sort_by_cached_key(|route| {
             let Entry { uses, used_at, .. } = self.entries[route];
@@ -157,8 +181,8 @@ mod tests {
             ("//pricing/", "/pricing"),
             ("/api/v2/users/42/OrderHistory", "/api/v2/users/*/OrderHistory"),
             ("/page-17/about-us.html", "/page-17/about-us.html"),
-            ("/reset/a3F9xKq2", "/reset/*"),
-            ("/reset/ZkPqRtwXbn", "/reset/*"),
+            ("/a/a3F9xKq2/ZaPoRtiXen/k3aqebum/xkqvbnma", "/a/*/*/*/*"),
+            ("/users/alice/invite/pebble", "/users/*/invite/*"),
             ("/o/c9bf9e57-1685-4c89-bafb-ff5af830be8a", "/o/*"),
             ("/u/someone@shop.example/%E2%82%AC", "/u/*/*"),
             ("/assets/index-BxK9aQz.JS", "/assets/*.js"),
@@ -179,6 +203,9 @@ mod tests {
             table.admit(&format!("GET /blog/{number}"), Timestamp(number * 100));
         }
         assert!(table.iter().count() <= MAX_ROUTES);
-        assert!(table.get("GET /imprint").is_some() && table.get("GET /blog/9900").is_some());
+        assert!(
+            table.get("GET /imprint").is_some()
+                && table.iter().any(|it| it.0.starts_with("GET /blog/99"))
+        );
     }
 }

@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     counts::Attempt,
-    outcome::{Outcome, Tally},
+    outcome::Outcome,
     replay::ReplayOrder,
     route::{MAX_ROUTES, OTHER_ROUTES, Route, RouteTable, section_of},
+    tally::Tally,
 };
 use crate::{ids::RevisionNo, time::Timestamp};
 
@@ -97,6 +98,11 @@ impl RouteMeter {
             .admit(route, now)
             .into_iter()
             .for_each(|it| it.record(revision, attempt, now));
+    }
+
+    /// So that one rollout's replays take no room from the next one's.
+    pub fn forget_replays(&mut self) {
+        self.replayed = RouteTable::default();
     }
 
     pub fn report(&self, after: Timestamp, now: Timestamp) -> RouteReport {

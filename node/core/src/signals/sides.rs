@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::{
     counts::Traffic,
-    outcome::Tally,
     route::{MAX_ROUTES, OTHER_ROUTES, Route},
+    tally::Tally,
 };
 use crate::ids::RevisionNo;
 

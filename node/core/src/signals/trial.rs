@@ -7,21 +7,20 @@ use std::{
 
 use super::{
     counts::Traffic,
-    outcome::Tally,
     replay::Replay,
     route_meter::RouteKey,
     sides::{ByAge, ByRoute, Side},
+    tally::Tally,
 };
 use crate::{
     ids::{Index, RevisionNo, TaskId},
-    model::{Intent, Judgement, Service},
+    model::{Intent, Judgement, Phase, Service},
     time::Timestamp,
 };
 
 const PERIODS: usize = 32;
 /// A period also ends once it is this long and the new revision has had this many requests in it.
 const FULL_PERIOD: (Duration, u64) = (Duration::from_secs(30), 100);
-const ROUTING_TIME: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug)]
 pub struct Trial {
@@ -29,8 +28,8 @@ pub struct Trial {
     pub began_at: Timestamp,
     /// When the judge was first found to have answered.
     pub answered_at: Option<Timestamp>,
-    /// When the new revision was last found to have given an answer that may be bad.
-    pub last_error_at: Option<Timestamp>,
+    /// When there was last something that the judge should hear at once, such as a failure.
+    pub news_at: Option<Timestamp>,
     pub routes: ByRoute,
     pub by_age: ByAge,
     /// With `x-mesh.replay_requests`, until the revision has passed.
@@ -66,13 +65,13 @@ impl Trial {
     pub(super) fn new(service: &Service, now: Timestamp) -> Self {
         let (rollout, new) = (service.rollout.id, service.rollout.target);
         let stable = service.newest_stable(Some(new));
-        let (answered_at, last_error_at, routes, by_age, replay) = Default::default();
+        let (answered_at, news_at, routes, by_age, replay) = Default::default();
         let (periods, earlier, answered) = Default::default();
         Self {
             rollout,
             began_at: now,
             answered_at,
-            last_error_at,
+            news_at,
             routes,
             by_age,
             replay,
@@ -96,18 +95,22 @@ impl Trial {
         if judgement != Judgement::Unasked {
             self.answered_at.get_or_insert(now);
         }
-        let settings = service.settings.replay.as_ref().filter(|_| judgement != Judgement::Passed);
+        // After a pause it begins anew.
+        let is_due = judgement != Judgement::Passed && service.rollout.phase() == Phase::Running;
+        let settings = service.settings.replay.as_ref().filter(|_| is_due);
         if settings != self.replay.as_ref().map(|it| &it.settings) {
             self.replay = settings.cloned().map(Replay::new);
         }
-        // The judge is asked once a new task is healthy, so the gateways should know of that.
-        if let Some(replay) = &mut self.replay
-            && self.answered_at.is_some_and(|at| now.since(at) >= ROUTING_TIME)
-        {
-            replay.began_at.get_or_insert(now);
-        }
+        self.advance_replay(now);
         self.answered.retain(|task, _| service.tasks.contains_key(task));
         self.begin_period_if_due(service, now);
+    }
+
+    /// Returns whether the judge should be asked at once.
+    pub(super) fn advance_replay(&mut self, now: Timestamp) -> bool {
+        let has_answer = self.answered_at.is_some();
+        let is_covered = self.replay.as_mut().is_some_and(|it| it.advance(has_answer, now));
+        self.note_news(is_covered, now)
     }
 
     fn begin_period_if_due(&mut self, service: &Service, now: Timestamp) {
@@ -151,7 +154,7 @@ impl Trial {
             (Some(period), Some(Side::Stable)) => period.stable.add(traffic),
             _ => {}
         }
-        self.note_errors(side == Some(Side::New) && traffic.errors > 0, now)
+        self.note_news(side == Some(Side::New) && traffic.errors > 0, now)
     }
 
     /// Like [`Self::add`].
@@ -163,11 +166,11 @@ impl Trial {
             period.routes.add(&key.route, side, tally);
             self.routes.add(&key.route, side, tally);
         }
-        self.note_errors(side == Side::New && tally.notable() > 0, now)
+        self.note_news(side == Side::New && tally.notable() > 0, now)
     }
 
-    fn note_errors(&mut self, has_errors: bool, now: Timestamp) -> bool {
-        self.last_error_at = self.last_error_at.max(has_errors.then_some(now));
-        has_errors
+    fn note_news(&mut self, is_news: bool, now: Timestamp) -> bool {
+        self.news_at = self.news_at.max(is_news.then_some(now));
+        is_news
     }
 }

@@ -93,10 +93,12 @@ impl Comparison {
         let (new, stable) = (question.new.traffic?, question.stable.traffic.unwrap_or_default());
         let baseline =
             question.baseline.filter(|_| stable.requests == 0 && question.stable.healthy == 0);
-        let visitors = RouteComparison {
-            stable_is_earlier: baseline.is_some(),
-            ..total(&new, &baseline.unwrap_or(stable), &evidence.routes)
-        };
+        let mut visitors = total(&new, &stable, &evidence.routes);
+        if let Some(earlier) = baseline {
+            // The routes do not say what the outcomes of those requests were.
+            (visitors.stable, visitors.stable_is_earlier) =
+                (Figures::total(&earlier, [].iter()), true);
+        }
         let replay = evidence.replay.filter(|it| !it.routes.is_empty());
         let replayed = replay.as_ref().map(|it| {
             let new = TrafficFacts::sum(it.by_age.iter().map(|it| &it.traffic));

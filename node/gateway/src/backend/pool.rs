@@ -151,7 +151,10 @@ impl<'a> Search<'a> {
         let least_busy = |backends| up(backends).take(CANDIDATES).min_by_key(load);
         let all = &members.backends[..];
         let preferred = self.preferred.and_then(|task| up(all).find(|it| it.task.id == task));
-        let by_share = || members.at_turn(turn).and_then(least_busy);
+        // A refusal costs the client no time, and is how a judge learns of such a task.
+        let never_listened = |group| untried(group).find(|it| it.has_never_listened());
+        let by_share =
+            || members.at_turn(turn).and_then(|it| least_busy(it).or_else(|| never_listened(it)));
         preferred
             .or_else(by_share)
             .or_else(|| least_busy(all))

@@ -32,6 +32,8 @@ const MAX_IDLE: Duration = Duration::from_secs(1);
 /// Some servers, such as uWSGI, close after each response without saying so. A server that leaves a
 /// connection open this long is not one of them.
 const KEEP_ALIVE_PROOF: Duration = Duration::from_millis(250);
+/// A task with no health check is offered before it listens. For this long, that is no failure.
+const TIME_TO_LISTEN: Duration = Duration::from_secs(10);
 
 pub struct Backend {
     pub address: SocketAddr,
@@ -41,6 +43,9 @@ pub struct Backend {
     pub(super) busy: AtomicU32,
     is_down: AtomicBool,
     is_offered: AtomicBool,
+    /// Whether it has ever accepted a connection, and whether its host refused the last.
+    has_accepted: AtomicBool,
+    is_refusing: AtomicBool,
     /// Each connection attempt holds a read lock, so that a withdrawal can wait for them all.
     connecting: RwLock<()>,
     /// Notified when the host is gone, which ends all connections.
@@ -75,6 +80,8 @@ impl Backend {
             busy: AtomicU32::new(0),
             is_down: AtomicBool::new(false),
             is_offered: AtomicBool::new(true),
+            has_accepted: AtomicBool::new(false),
+            is_refusing: AtomicBool::new(false),
             connecting: RwLock::default(),
             is_dead: Arc::default(),
             idle: Mutex::default(),
@@ -88,6 +95,14 @@ impl Backend {
     /// Whether the last connection attempt failed, and no probe has succeeded since.
     pub fn is_down(&self) -> bool {
         self.is_down.load(Relaxed)
+    }
+
+    pub fn is_starting(&self) -> bool {
+        !self.has_accepted.load(Relaxed) && self.known_since.elapsed() < TIME_TO_LISTEN
+    }
+
+    pub(super) fn has_never_listened(&self) -> bool {
+        !self.has_accepted.load(Relaxed) && self.is_refusing.load(Relaxed) && !self.is_starting()
     }
 
     /// Returns the previous value.
@@ -122,7 +137,12 @@ impl Backend {
     }
 
     async fn open(&self, client: Option<&TcpStream>, limit: Duration) -> io::Result<TcpStream> {
-        let mut stream = timeout(limit, TcpStream::connect(self.address)).await??;
+        let connected = timeout(limit, TcpStream::connect(self.address)).await;
+        let is_refused =
+            matches!(&connected, Ok(Err(it)) if it.kind() == io::ErrorKind::ConnectionRefused);
+        self.is_refusing.store(is_refused, Relaxed);
+        let mut stream = connected??;
+        self.has_accepted.store(true, Relaxed);
         let _ = sockets::tune(&SockRef::from(&stream));
         if let Some(version) = self.task.proxy_protocol {
             let addresses = client.and_then(|it| it.peer_addr().ok().zip(it.local_addr().ok()));

@@ -5,7 +5,7 @@ use std::{error::Error, net::IpAddr, pin::pin, sync::Arc};
 use ::headers::{Cookie, HeaderMapExt};
 use http::{
     HeaderValue, Request, Response, StatusCode, Uri, Version,
-    header::{CONNECTION, CONTENT_TYPE, SET_COOKIE, TRANSFER_ENCODING, UPGRADE},
+    header::{CONNECTION, CONTENT_TYPE, LOCATION, SET_COOKIE, TRANSFER_ENCODING, UPGRADE},
     request::Parts,
 };
 use http_body_util::{Either, Full};
@@ -71,6 +71,7 @@ impl Forwarding<'_> {
             measurement.offer(|| SampledRequest::of(&head, &uri, self.pool));
         }
         let may_borrow = is_plain && self.pool.members().is_mixed && assets::is_asset(&head);
+        let stuck_uri = sticks_to.map(|_| Box::new(head.uri.clone()));
         let asset = may_borrow.then(|| Box::new(head.clone()));
         let request =
             Request::from_parts(head, RequestBody::new(body, self.max_body, self.is_grpc));
@@ -84,6 +85,11 @@ impl Forwarding<'_> {
         {
             measurement.end(Outcome::Borrowed);
             response = lent;
+        }
+        if sticks_to == Some(task.id)
+            && stuck_uri.is_some_and(|it| is_about_session(&it, &response))
+        {
+            measurement.end(Outcome::Session);
         }
         if sticks_to != Some(task.id) {
             response.headers_mut().extend(self.cookie_for(task.id).map(|it| (SET_COOKIE, it)));
@@ -134,7 +140,8 @@ impl Forwarding<'_> {
                 Err(SendError::Unsent(unsent)) => request = *unsent,
             }
             // Counts as one failure, however many retries follow.
-            measurement.end_unsent(backend.is_down() && !search.has_failed());
+            measurement
+                .end_unsent(backend.is_down() && !backend.is_starting() && !search.has_failed());
             search.failed(backend);
         }
         Err(refusal(StatusCode::SERVICE_UNAVAILABLE, "the service has no healthy task").into())
@@ -144,6 +151,14 @@ impl Forwarding<'_> {
         let (name, secure) = (self.sticky_cookie?, if self.is_https { "; Secure" } else { "" });
         format!("{name}={task}; Path=/; HttpOnly; SameSite=Lax{secure}").try_into().ok()
     }
+}
+
+/// Whether the response may say no more than that this client's login has expired.
+fn is_about_session(uri: &Uri, response: &Response<TaskBody>) -> bool {
+    let location =
+        response.headers().get(LOCATION).and_then(|it| Uri::try_from(it.as_bytes()).ok());
+    matches!(response.status().as_u16(), 401 | 403 | 429)
+        || response.status().is_redirection() && location.is_some_and(|it| it.path() != uri.path())
 }
 
 fn too_large() -> Response<Content> {

@@ -52,7 +52,6 @@ fn is_set_by_proxies(name: &HeaderName) -> bool {
         own.take(prefix.len()).eq(prefix.bytes())
     };
     name == "forwarded"
-        || name.as_str().len() == "mesh-replay".len() && starts("mesh-replay")
         || name.as_str().starts_with('x') && (starts("x-forwarded-") || starts("x-real-ip"))
 }
 
@@ -107,7 +106,11 @@ pub fn prepare(request: &mut Parts, client: &Client, routing: &Routing) -> (IpAd
         Some(authority) => authority.as_str().try_into().ok(),
         None => headers.get(HOST).cloned(),
     };
-    remove_where(headers, |name| is_hop_by_hop(name) || !is_proxy && is_set_by_proxies(name));
+    // Only a gateway's own requests are replays, whatever proxy a visitor comes through.
+    let marks_replay = |name: &HeaderName| matches!(name.as_str(), "mesh-replay" | "mesh_replay");
+    remove_where(headers, |name| {
+        is_hop_by_hop(name) || marks_replay(name) || !is_proxy && is_set_by_proxies(name)
+    });
     if request.uri.authority().is_some() {
         request.uri = request.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
     }

@@ -6,4 +6,4 @@ mod spelling;
 mod steps;
 
 pub use hosts::{Hosts, NoRoute, Route};
-pub use steps::{Effects, Origin, Step, run};
+pub use steps::{Effects, Origin, Step, rewrite_path, run};

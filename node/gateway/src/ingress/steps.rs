@@ -122,6 +122,15 @@ fn edit(headers: &mut HeaderMap, edits: &Edits) {
     }
 }
 
+/// Only the steps that change the request's path.
+pub fn rewrite_path(steps: &[Step], request: &mut Parts) {
+    for step in steps {
+        if let Step::StripPrefix(prefixes) = step {
+            strip_prefix(request, prefixes);
+        }
+    }
+}
+
 /// Returns a response if a step answers the request itself.
 pub async fn run(
     steps: &[Step],

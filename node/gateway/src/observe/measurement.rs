@@ -88,7 +88,9 @@ impl Measurement {
         if let Ok(answer) = timeout(OVERDUE, &mut answer).await {
             return answer;
         }
-        self.record(Attempt { latency: Some(self.began.elapsed()), ..Attempt::default() });
+        let (outcome, latency) = (Some(Outcome::Overdue), Some(self.began.elapsed()));
+        self.candidate = None;
+        self.record(Attempt { outcome, latency, ..Attempt::default() });
         answer.await
     }
 

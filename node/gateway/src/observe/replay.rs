@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use http::{HeaderMap, HeaderValue, Method, Request, Response, header::HOST, request::Parts};
+use http::{Request, Response, header::HOST, request::Parts};
 use http_body_util::BodyExt;
 use mesh_core::{
     ids::RevisionNo,
@@ -35,6 +35,8 @@ pub struct Entrance {
     pub path: Path,
     pub is_https: bool,
     pub pool: Arc<Pool>,
+    /// What its steps do to a request's path.
+    pub rewrite: Box<dyn Fn(&mut Parts) + Send + Sync>,
 }
 
 pub fn answer_query(
@@ -50,7 +52,10 @@ pub fn answer_query(
     let Some(order) = &query.replay else { return (counts, report) };
     let replayer = Replayer::new(observer, entrances, order);
     let knows_new_task = entrances.iter().any(|it| task_of(&it.pool, Some(order.new)).is_some());
-    report.replayable = (order.wants_list && knows_new_task).then(|| replayer.routes());
+    if order.wants_list && knows_new_task {
+        observer.meters.lock().1.forget_replays();
+        report.replayable = Some(replayer.routes());
+    }
     order.routes.iter().for_each(|route| _ = replayer.begin(route));
     (counts, report)
 }
@@ -70,7 +75,8 @@ impl<'a> Replayer<'a> {
             let entrance = open.min_by_key(|it| {
                 (!it.path.matches(&path), it.host.is_empty(), it.host.starts_with('*'))
             })?;
-            Some((route_of("GET", &path, false), entrance.request(path)))
+            let request = entrance.request(&path)?;
+            Some((route_of("GET", &request.path, false), request))
         };
         let is_idle = !order.wants_list && order.routes.is_empty();
         let paths = order.settings.paths.iter().filter(|_| !is_idle);
@@ -99,6 +105,8 @@ impl<'a> Replayer<'a> {
         let (pool, head) = (request.pool.upgrade()?, request.to_replay()?);
         let (new, stable) =
             (task_of(&pool, Some(self.order.new))?, task_of(&pool, self.order.stable));
+        // It has refused the last request, and may be about to listen. The order is repeated.
+        (!new.is_starting() || !new.is_down()).then_some(())?;
         let observer = self.observer.clone();
         let one_more = |count| (count < MAX_REPLAYING).then_some(count + 1);
         observer.replaying.fetch_update(Relaxed, Relaxed, one_more).ok()?;
@@ -111,26 +119,26 @@ impl<'a> Replayer<'a> {
 }
 
 impl Entrance {
-    fn request(&self, path: String) -> SampledRequest {
-        let mut headers = HeaderMap::new();
-        let host = self.host.replacen('*', "www", 1);
-        if let Some(host) = HeaderValue::try_from(host).ok().filter(|it| !it.is_empty()) {
-            headers.insert("x-forwarded-host", host.clone());
-            headers.insert(HOST, host);
-        }
+    fn request(&self, path: &str) -> Option<SampledRequest> {
         let scheme = if self.is_https { "https" } else { "http" };
-        headers.insert("x-forwarded-proto", HeaderValue::from_static(scheme));
-        headers.insert("accept", HeaderValue::from_static("*/*"));
-        let (path, pool) = (Box::<str>::from(path), Arc::downgrade(&self.pool));
-        SampledRequest { method: Method::GET, visitors_path: path.clone(), path, headers, pool }
+        let mut request =
+            Request::get(path).header("accept", "*/*").header("x-forwarded-proto", scheme);
+        if !self.host.is_empty() {
+            let host = self.host.replacen('*', "www", 1);
+            request = request.header("x-forwarded-host", &host).header(HOST, host);
+        }
+        let (mut head, ()) = request.body(()).ok()?.into_parts();
+        let visitors_uri = head.uri.clone();
+        (self.rewrite)(&mut head);
+        SampledRequest::of(&head, &visitors_uri, &self.pool)
     }
 }
 
+/// Always the same one, so that the replays show one task's warm-up.
 fn task_of(pool: &Pool, revision: Option<RevisionNo>) -> Option<Arc<Backend>> {
     let members = pool.members();
     let all = members.backends.iter().chain(&members.withheld);
-    let own = Vec::from_iter(all.filter(|it| Some(it.task.revision) == revision));
-    own.choose(&mut rand::rng()).map(|it| Arc::clone(it))
+    all.filter(|it| Some(it.task.revision) == revision).min_by_key(|it| it.task.id).cloned()
 }
 
 async fn replay(
@@ -164,7 +172,10 @@ async fn send(
     let request = Request::from_parts(head.clone(), RequestBody::empty());
     let sending = pin!(timeout(TIMEOUT, backend.send(request, SendOptions::default())));
     let Ok(Ok(response)) = measurement.wait_for(backend.task, sending).await else {
-        measurement.end(Outcome::NoAnswer);
+        match backend.is_starting() && backend.is_down() {
+            true => measurement.end_unsent(false),
+            false => measurement.end(Outcome::NoAnswer),
+        }
         return None;
     };
     measurement.answered(&response);

@@ -45,11 +45,11 @@ struct Recent {
 
 #[derive(Clone)]
 pub struct SampledRequest {
-    pub(super) method: Method,
+    method: Method,
     /// As the task gets it, and as the visitor sent it, before any prefix was stripped.
     pub(super) path: Box<str>,
-    pub(super) visitors_path: Box<str>,
-    pub(super) headers: HeaderMap,
+    visitors_path: Box<str>,
+    headers: HeaderMap,
     pub(super) pool: Weak<Pool>,
 }
 

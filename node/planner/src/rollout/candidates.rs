@@ -1,6 +1,9 @@
 //! Promoting the candidates that are ready, and stopping those that are no longer wanted.
 
-use mesh_core::model::{Intent, Phase, Role, Task, TaskState};
+use mesh_core::{
+    ids::SlotNo,
+    model::{Intent, Phase, Role, Task, TaskState},
+};
 
 use super::progress::{awaits_judge, is_on_probation};
 use crate::{Draft, TaskEdit, replication::gates, sidecars::is_beside_successor};
@@ -33,8 +36,7 @@ pub fn promote_ready(draft: &Draft) -> Vec<TaskEdit> {
     let is_paused = draft.rollout().phase() == Phase::Paused;
     let is_ready = |task: &&Task| match task.intent {
         _ if is_beside_successor(draft, task) || !gates::may_replace(draft, task.slot) => false,
-        // A pause stops no task that works.
-        _ if is_paused && task.rollout.is_some() && draft.is_sound(task.slot) => false,
+        _ if is_paused && task.rollout.is_some() && is_kept_by_pause(draft, task.slot) => false,
         Intent::Prepare => draft.state(task) == TaskState::Ready,
         _ if task.rollout.is_none() => draft.is_up(task),
         _ if awaits_judge => false,
@@ -42,4 +44,12 @@ pub fn promote_ready(draft: &Draft) -> Vec<TaskEdit> {
         _ => draft.is_up(task),
     };
     candidates.into_iter().filter(is_ready).map(|it| TaskEdit::Promote(it.id)).collect()
+}
+
+/// A pause keeps the slot's old task, unless that is known to be of no use or has to go anyway.
+fn is_kept_by_pause(draft: &Draft, slot: SlotNo) -> bool {
+    draft.primary(slot).is_some_and(|it| {
+        it.intent == Intent::Run
+            && !(draft.is_broken(it) || draft.is_on_lost_node(it) || draft.must_leave_node(it))
+    })
 }

@@ -20,7 +20,7 @@ use super::{
 use crate::{Draft, Outbox, RolloutEdit, Waiting, readings};
 
 const INTERVAL: Duration = Duration::from_secs(1);
-const INTERVAL_AFTER_ERRORS: Duration = Duration::from_millis(100);
+const INTERVAL_AFTER_NEWS: Duration = Duration::from_millis(100);
 const WITHHELD: Judgement = Judgement::Waiting { share: Some(0.0) };
 
 /// Returns no edits unless the latest answer is worth recording.
@@ -47,7 +47,7 @@ pub fn follow_answer(draft: &Draft, out: &mut Outbox) -> Vec<RolloutEdit> {
     if rollout.phase() == Phase::Paused || rollout.is_promoted {
         return Vec::new();
     }
-    let judgement = if awaits_replay(draft) { WITHHELD } else { answered };
+    let judgement = if precedes_replay(draft, decision) { WITHHELD } else { answered };
     let repeats =
         |it: &Decision| it.at >= rollout.started_at.min(decision.at) && decision.repeats(it);
     if judgement == before && service.decisions_on(Hook::Judge).next().is_some_and(repeats) {
@@ -63,12 +63,13 @@ pub fn follow_answer(draft: &Draft, out: &mut Outbox) -> Vec<RolloutEdit> {
     vec![RolloutEdit::Judge(judgement)]
 }
 
-/// Whether the new revision has had no visitor, and not yet every route of the sample.
-fn awaits_replay(draft: &Draft) -> bool {
+/// Whether the new revision has had no visitor, and the judge had not yet seen it answer every route
+/// of the sample.
+fn precedes_replay(draft: &Draft, decision: &Decision) -> bool {
     let replay = trial(draft).and_then(|it| it.replay.as_ref());
     draft.service.settings.replay.is_some()
         && [Judgement::Unasked, WITHHELD].contains(&draft.rollout().judgement)
-        && replay.is_none_or(|it| !it.has_covered_sample(draft.now))
+        && replay.and_then(|it| it.covered_at).is_none_or(|at| decision.at < at)
 }
 
 /// Sends the next question when it is due, unless this plan records an answer: the question needs
@@ -94,8 +95,8 @@ pub fn ask(draft: &Draft, records_answer: bool, out: &mut Outbox) {
         _ => {}
     }
     let due = latest.map(|it| {
-        let has_new_errors = trial(draft).is_some_and(|trial| trial.last_error_at >= Some(it.at));
-        let next = it.at + if has_new_errors { INTERVAL_AFTER_ERRORS } else { INTERVAL };
+        let has_news = trial(draft).is_some_and(|trial| trial.news_at >= Some(it.at));
+        let next = it.at + if has_news { INTERVAL_AFTER_NEWS } else { INTERVAL };
         watch_end.filter(|end| *end > it.at).map_or(next, |end| next.min(end))
     });
     if !records_answer && due.is_none_or(|due| out.has_passed(due)) {

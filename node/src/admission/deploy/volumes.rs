@@ -93,5 +93,5 @@ pub fn availability_warnings(change: &Change, voters: usize) -> Vec<String> {
     let after = change.after();
     let changed = standby::redeployed(&change.before, after);
     let of_standbys = changed.flat_map(|it| standby::deploy_warnings(after, it, voters));
-    of_standbys.chain(change.replication_warnings(voters)).collect()
+    of_standbys.chain(change.service_warnings(voters)).collect()
 }

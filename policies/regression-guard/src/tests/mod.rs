@@ -53,14 +53,11 @@ fn one_that_goes_wrong_without_a_5xx_is_rolled_back_within_25_bad_answers() {
 
 #[test]
 fn one_broken_route_of_a_hundred_is_named_unless_it_is_ignored() {
-    for outcome in ["4xx", "5xx"] {
+    for outcome in ["4xx", "5xx", "overdue", "abandoned"] {
         let site =
             Site { routes: 100, is_noisy: true, ..Site::of(PERFECT, answering(outcome, 1.0, 1)) };
         for Ending { answer: Answer { action, reason, .. }, .. } in endings(site, 5) {
-            assert!(
-                action == Action::Rollback && reason.contains("to `GET /page-0` got a"),
-                "{reason}"
-            );
+            assert!(action == Action::Rollback && reason.contains("to `GET /page-0` "), "{reason}");
             assert!(reason.contains("`ignore_routes`"));
         }
         let site = Site { routes: 5, settings: r#"{"ignore_routes": ["/page-0"]}"#, ..site };
@@ -179,9 +176,12 @@ fn with_no_requests_it_waits_and_says_how_many_it_needs() {
 
 #[test]
 fn ignored_routes_are_matched_by_whole_segments() {
-    let ignore_routes = ["get /old/", "/users/*/photo", "/beta/**", "/"].map(String::from).into();
+    let ignore_routes =
+        ["get /old/", "/users/*/photo", "/beta/**", "/", "/o/42/logo.png"].map(String::from).into();
     let settings = Settings { ignore_routes, ..Settings::default() }.check().unwrap();
-    for route in ["GET /old", "PUT /users/*/photo", "GET /beta", "POST /beta/a/b", "GET /"] {
+    for route in
+        ["GET /old", "PUT /users/*/photo", "GET /beta", "POST /beta/a/b", "GET /", "GET /o/*/*.png"]
+    {
         assert!(settings.ignores(route), "{route}");
     }
     for route in ["POST /old", "GET /old/a", "GET /older", "GET /users/*"] {

@@ -86,7 +86,7 @@ impl Site {
         let settings = run.question.context.settings().unwrap();
         run.begin();
         loop {
-            let answer = decide(&run.question, &run.evidence, &settings);
+            let answer = decide(&run.question, run.evidence.clone(), &settings);
             if answer.action != Action::Wait {
                 return Ending { answer, seconds: run.seconds, cost: run.cost };
             }
@@ -203,7 +203,12 @@ impl Run {
     fn replay(&mut self) {
         let notable = |it: &Answers| it.requests - it.count("ok");
         let turn = |it: &Route| {
-            it.new.requests * if notable(&it.new) > 2 * notable(&it.stable) { 1 } else { 16 }
+            it.new.requests
+                * if notable(&it.new) > 2 * notable(&it.stable) && it.new.requests < 64 {
+                    1
+                } else {
+                    16
+                }
         };
         let routes = &self.evidence.replay.as_ref().unwrap().routes;
         let route = (0..routes.len()).min_by_key(|it| turn(&routes[*it])).unwrap();

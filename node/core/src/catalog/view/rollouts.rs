@@ -3,7 +3,7 @@
 use crate::{
     catalog::{Catalog, Changes, Command, Plan, state},
     ids::RevisionNo,
-    model::{CatalogEvent, EventKind, Message, Phase, Scale, Service},
+    model::{CatalogEvent, EventKind, Message, Order, Phase, Scale, Service},
     policy::Hook,
 };
 
@@ -50,6 +50,32 @@ pub fn is_being_judged(catalog: &Catalog, service: &Service) -> bool {
     service.rollout.is_active()
         && service.has_unproven_update()
         && catalog.policies.is_consulted(service, Hook::Judge)
+}
+
+/// Why `x-mesh.replay_requests` will not protect the service's visitors.
+pub fn replay_warning(catalog: &Catalog, service: &Service) -> Option<String> {
+    let (name, settings) = (&service.name, &service.settings);
+    settings.replay.as_ref()?;
+    let is_replaced_first = service.scale == Scale::Replicas(1)
+        && (settings.update.order == Order::StopFirst
+            || service.target().singleton
+            || !service.exclusive_data(service.rollout.target).is_empty());
+    let problem = match () {
+        () if !catalog.policies.is_consulted(service, Hook::Judge) => {
+            "it has no judge; add `judge: regression-guard` under `x-mesh.policies`"
+        }
+        () if !service.may_get_requests() => {
+            "it has no ingress rule, and no port with `app_protocol: http`"
+        }
+        () if is_replaced_first => {
+            "its one task stops before the new one starts, which then gets them at once; use two \
+             replicas, or `order: start-first`"
+        }
+        () => return None,
+    };
+    Some(format!(
+        "`replay_requests` cannot keep a bad release of {name} from its visitors: {problem}"
+    ))
 }
 
 /// The revision that gets only a share of the requests, and that share, unless it is zero.

@@ -1,14 +1,15 @@
 //! The ingress beside HAProxy, Traefik and Caddy, in front of the same two nginx tasks.
 //!
 //! `cargo bench --bench ingress`, with those four, wrk and h2load installed. Words after `--`
-//! choose the proxies and the loads whose names have them.
+//! choose the proxies and the loads whose names have them. With `BASELINE` set to another build of
+//! meshnode, it compares the two builds instead, which needs only nginx and wrk.
 
 #![allow(dead_code, unused_imports, reason = "the tests use the rest of the harness")]
 
 #[path = "../harness/mod.rs"]
 mod harness;
 
-use std::process::Command;
+use std::{path::PathBuf, process::Command};
 
 use harness::{measure::*, *};
 use serde_json::{Value, json};
@@ -52,19 +53,13 @@ struct Sample {
 }
 
 fn main() {
-    let mesh = Mesh::with_ingress(1);
-    let made = rcgen::generate_simple_self_signed([HOST.into()]).unwrap();
-    let (cert, key) = (made.cert.pem(), made.signing_key.serialize_pem());
-    for (name, text) in [("cert", &cert), ("key", &key), ("both", &format!("{cert}{key}"))] {
-        mesh.dir.write(&format!("{name}.pem"), text);
-        mesh.run(&format!("secret set {name} {name}.pem")).ok();
+    let (mesh, ours) = serve(this_build());
+    if let Some(program) = std::env::var_os("BASELINE") {
+        return compare_builds([(mesh, ours), serve(program.into())]);
     }
-    deploy(&mesh);
     let tasks = [1, 2].map(|slot| {
         format!("127.0.0.1:{}", mesh.exec(&format!("web.{slot}"), "printf $PORT").stdout)
     });
-    let ours =
-        Proxy { name: "meshnode", ip: mesh.at(0, 0).ip().to_string(), pid: mesh.gateways(0)[0] };
     let (others, _running): (Vec<_>, Vec<_>) =
         [haproxy, traefik, caddy].map(|it| start(&mesh, &tasks, it)).into_iter().unzip();
     let mut proxies: Vec<_> = [ours].into_iter().chain(others).collect();
@@ -86,6 +81,39 @@ fn main() {
     if chosen("hosts") {
         many_hosts(&mesh, &proxies[0]);
     }
+}
+
+fn serve(program: PathBuf) -> (Mesh, Proxy) {
+    let mut mesh = Mesh::empty(None);
+    mesh.dir.program = program;
+    mesh.populate(1, "");
+    mesh.move_ingress();
+    let made = rcgen::generate_simple_self_signed([HOST.into()]).unwrap();
+    let (cert, key) = (made.cert.pem(), made.signing_key.serialize_pem());
+    for (name, text) in [("cert", &cert), ("key", &key), ("both", &format!("{cert}{key}"))] {
+        mesh.dir.write(&format!("{name}.pem"), text);
+        mesh.run(&format!("secret set {name} {name}.pem")).ok();
+    }
+    deploy(&mesh);
+    let (ip, pid) = (mesh.at(0, 0).ip().to_string(), mesh.gateways(0)[0]);
+    (mesh, Proxy { name: "meshnode", ip, pid })
+}
+
+/// A difference of a few percent takes many rounds to show. Each build goes first in half of them.
+fn compare_builds(builds: [(Mesh, Proxy); 2]) {
+    let round = |number: usize| {
+        let mut order = [0, 1];
+        order.rotate_left(number % 2);
+        let mut samples = order.map(|it| measure(&builds[it].0, &builds[it].1, LOADS[0]));
+        samples.rotate_left(number % 2);
+        samples
+    };
+    let rounds = Vec::from_iter((0..RUNS * 4).map(round));
+    println!(
+        "this build serves {} times as many requests, with {} times the CPU for each",
+        summary(rounds.iter().map(|[own, other]| own.rate / other.rate)),
+        summary(rounds.iter().map(|[own, other]| own.cpu_micros / other.cpu_micros)),
+    );
 }
 
 fn deploy(mesh: &Mesh) {

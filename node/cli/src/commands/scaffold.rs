@@ -34,6 +34,7 @@ impl Language {
                 "vendor/mesh-policy/Cargo.toml" <- "policies/sdk/Cargo.toml",
                 "vendor/mesh-policy/src/lib.rs" <- "policies/sdk/src/lib.rs",
                 "vendor/mesh-policy/src/answers.rs" <- "policies/sdk/src/answers.rs",
+                "vendor/mesh-policy/src/evidence.rs" <- "policies/sdk/src/evidence.rs",
                 "vendor/mesh-policy/src/standby.rs" <- "policies/sdk/src/standby.rs",
                 "vendor/mesh-policy/src/v2.rs" <- "policies/sdk/src/v2.rs",
                 "vendor/mesh-policy/build.rs" <- "policies/sdk/build.rs",

@@ -16,6 +16,8 @@ use crate::output;
 
 /// A plain log gets a line for each change, but no more often than this for one service.
 const PLAIN_INTERVAL: Duration = Duration::from_millis(500);
+/// The same, if only the figures in a judge's reason have changed.
+const FIGURES_INTERVAL: Duration = Duration::from_secs(15);
 
 pub struct Progress {
     terminal: Option<Term>,
@@ -50,7 +52,11 @@ impl Progress {
             return self.draw();
         }
         let printed = self.printed.get(name);
-        if printed.is_none_or(|(last, at)| *last != line && at.elapsed() >= PLAIN_INTERVAL) {
+        let is_due = |(last, at): &(String, Instant)| {
+            let is_like = without_figures(last) == without_figures(&line);
+            *last != line && at.elapsed() >= if is_like { FIGURES_INTERVAL } else { PLAIN_INTERVAL }
+        };
+        if printed.is_none_or(is_due) {
             output::say(&line);
             self.printed.insert(name.into(), (line, Instant::now()));
         }
@@ -108,6 +114,12 @@ impl Progress {
             self.drawn += 1;
         }
     }
+}
+
+/// A line's state, and the words of its judge's reason.
+fn without_figures(line: &str) -> (&str, String) {
+    let (state, reason) = line.split_once("its judge").unwrap_or((line, ""));
+    (state, reason.replace(|it: char| !it.is_alphabetic(), ""))
 }
 
 /// The failure, followed by the task's last output.

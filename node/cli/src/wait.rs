@@ -216,6 +216,13 @@ fn conclusion(goal: Goal, ended: Ended, last: Option<ServiceStatus>) -> (Exit, S
         (Ended::RolledBack(why), _) => {
             (Exit::RolledBack, format!("rolled back to revision {revision}: {why}"))
         }
+        (
+            Ended::Halted(why),
+            Some(ServiceStatus { state: ServiceState::Paused, project, name, .. }),
+        ) if !why.contains("rollout resume") => (
+            Exit::Halted,
+            format!("{why}; to continue, run `meshnode rollout resume {project}/{name}`"),
+        ),
         (Ended::Halted(why), _) => (Exit::Halted, why),
         (Ended::Superseded(why), _) => (Exit::Superseded, format!("superseded: {why}")),
     }

@@ -175,7 +175,25 @@ impl Scenario {
                 "a scenario needs 1 to {MAX_STEPS} `steps`, and up to {MAX_NODES} `nodes`"
             )));
         }
-        Ok(scenario)
+        match scenario.unrequested_route() {
+            Some(path) => Err(root.error(format!(
+                "a `deploy` step fails `{path}`, which nobody requests; add it to the `routes` of a \
+                 `load` step"
+            ))),
+            None => Ok(scenario),
+        }
+    }
+
+    fn unrequested_route(&self) -> Option<&String> {
+        let (mut failing, mut requested) = (Vec::new(), Vec::new());
+        for (_, step) in &self.steps {
+            match step {
+                Step::Deploy(release) => failing.extend(&release.behaviour.paths),
+                Step::Load { paths, .. } => requested.extend(paths.iter().flatten()),
+                _ => {}
+            }
+        }
+        failing.into_iter().find(|it| *it != "/" && !requested.contains(it))
     }
 }
 

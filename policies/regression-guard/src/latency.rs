@@ -1,10 +1,11 @@
 //! Whether the new revision is much slower than the stable one, even after it has warmed up.
 
-use mesh_policy::v2::{Age, Replay, Traffic, judge::Question};
+use mesh_policy::v2::{Age, Evidence, Replay, Route, Traffic, judge::Question};
 
 use crate::{
     BASELINE_REQUESTS, is_alone,
     odds::{Count, SUSPICIOUS, of_being_worse},
+    routes::judged,
     settings::Settings,
 };
 
@@ -15,22 +16,25 @@ const QUANTILES: [f64; 2] = [0.5, 0.9];
 const WARM_REQUESTS: u64 = 50;
 /// A median of this much is no cold cache, and the visitors should not wait for a warm-up.
 const HUNG_MS: f64 = 5000.0;
+/// Each revision's requests to one route, for its slowness to be suspected, and to be certain.
+const ROUTE_REQUESTS: (u64, u64) = (3, 40);
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Speed {
+#[derive(Clone, Copy)]
+pub enum Speed<'a> {
     Fine,
     MayBeSlow,
     /// It is slow so far, and no task is warm yet.
     WarmingUp,
     Slow,
+    SlowOn(&'a Route),
 }
 
-pub fn of_visitors(
+pub fn of_visitors<'a>(
     question: &Question,
     new: &Traffic,
-    by_age: &[Age],
+    Evidence { by_age, routes, .. }: &'a Evidence,
     settings: &Settings,
-) -> Speed {
+) -> Speed<'a> {
     let baseline = question.baseline.as_ref().filter(|it| it.requests >= BASELINE_REQUESTS);
     // Take typical latencies from live traffic as well as the baseline. If the stable revision has
     // slowed down, both revisions exceed the baseline's, which then cannot tell them apart.
@@ -43,13 +47,16 @@ pub fn of_visitors(
     let reference = earlier.or(stable).cloned().unwrap_or_default();
     // A question that was recorded without ages is judged by all of its requests.
     let warm = if by_age.is_empty() { new.clone() } else { since(by_age, settings.warm_up) };
-    test.conclude(test.evidence(&periods), new, &warm, &reference)
+    let overall = test.conclude(test.evidence(&periods), new, &warm, &reference);
+    test.with_routes(overall, routes, new, &warm)
 }
 
-pub fn of_replays(replay: &Replay, settings: &Settings) -> Speed {
+pub fn of_replays<'a>(replay: &'a Replay, settings: &Settings) -> Speed<'a> {
     let test = Test { typical: vec![&replay.stable], baseline: None, settings };
     let (new, warm) = (since(&replay.by_age, 0), since(&replay.by_age, settings.warm_up));
-    test.conclude(test.evidence(&[(&new, &replay.stable)]), &new, &warm, &replay.stable)
+    let overall =
+        test.conclude(test.evidence(&[(&new, &replay.stable)]), &new, &warm, &replay.stable);
+    test.with_routes(overall, &replay.routes, &new, &warm)
 }
 
 /// The requests to tasks that had already answered so many.
@@ -67,7 +74,13 @@ struct Test<'a> {
 }
 
 impl Test<'_> {
-    fn conclude(&self, overall: f64, new: &Traffic, warm: &Traffic, stable: &Traffic) -> Speed {
+    fn conclude(
+        &self,
+        overall: f64,
+        new: &Traffic,
+        warm: &Traffic,
+        stable: &Traffic,
+    ) -> Speed<'static> {
         let is_slow = overall >= self.settings.threshold();
         let hangs = new.requests >= WARM_REQUESTS.min(self.settings.requests)
             && new.quantile(0.5).is_some_and(|it| it >= HUNG_MS);
@@ -89,6 +102,30 @@ impl Test<'_> {
                 Speed::MayBeSlow
             }
             _ => Speed::Fine,
+        }
+    }
+
+    /// A route is slow if its median is over the limit for the stable revision's 90th percentile.
+    /// Routes are not counted by age, so that is certain only once four requests of five were warm.
+    fn with_routes<'a>(
+        &self,
+        overall: Speed<'a>,
+        routes: &'a [Route],
+        all: &Traffic,
+        warm: &Traffic,
+    ) -> Speed<'a> {
+        let requests = |it: &Route| it.new.requests.min(it.stable.requests);
+        let is_slow = |it: &&Route| {
+            let times = it.new.median_ms.zip(it.stable.p90_ms);
+            requests(it) >= ROUTE_REQUESTS.0
+                && times.is_some_and(|(own, usual)| own > self.limit(usual))
+        };
+        let slowest = judged(routes, self.settings).filter(is_slow).max_by_key(|it| requests(it));
+        let is_warm = warm.requests * 5 >= all.requests * 4;
+        match (overall, slowest) {
+            (Speed::Slow | Speed::WarmingUp, _) | (_, None) => overall,
+            (_, Some(it)) if is_warm && requests(it) >= ROUTE_REQUESTS.1 => Speed::SlowOn(it),
+            _ => Speed::MayBeSlow,
         }
     }
 

@@ -1,6 +1,7 @@
 //! Sends a new revision a small share of the requests, or replayed ones, and rolls it back if it
 //! fails more of them than the stable revision does, answers any route worse, or is much slower.
 
+mod assets;
 mod latency;
 mod odds;
 mod replay;
@@ -110,7 +111,7 @@ fn weigh_visitors(
 ) -> Result<Option<Doubt>, String> {
     let errors = errors(question, evidence, settings);
     let findings = routes::of_visitors(question, &evidence.routes, settings);
-    let speed = latency::of_visitors(question, new, &evidence.by_age, settings);
+    let speed = latency::of_visitors(question, new, evidence, settings);
     let (figures, threshold) = (figures(question, new), settings.threshold());
     if errors >= threshold {
         let routes =
@@ -123,8 +124,14 @@ fn weigh_visitors(
     if findings.evidence >= threshold {
         return Err(format!("The new revision answers worse. {}", wording::suspects(&findings)));
     }
+    if let Some(reason) = assets::lost(&evidence.routes, settings) {
+        return Err(reason);
+    }
     Ok(match (speed, findings.suspects.first(), findings.untried) {
         (Speed::Slow, ..) => return Err(format!("The new revision is slower. {figures}")),
+        (Speed::SlowOn(route), ..) => {
+            return Err(format!("The new revision is slower. {}", wording::slowness(route)));
+        }
         (Speed::WarmingUp, ..) => {
             Some(Doubt::MayBeWorse("the new revision is slow, and may still be warming up".into()))
         }
@@ -134,7 +141,10 @@ fn weigh_visitors(
             None
         }
         (_, Some(route), _) => Some(Doubt::MayBeWorse(routes::describe(route))),
-        _ if errors >= SUSPICIOUS || findings.is_inconclusive() || speed == Speed::MayBeSlow => {
+        _ if errors >= SUSPICIOUS
+            || findings.is_inconclusive()
+            || matches!(speed, Speed::MayBeSlow) =>
+        {
             Some(Doubt::MayBeWorse("the new revision may be worse".into()))
         }
         (.., untried) => untried.map(|it| {

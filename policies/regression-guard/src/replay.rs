@@ -35,15 +35,19 @@ pub fn judge(
             "The new revision answers replayed requests worse. {routes}"
         ));
     }
-    if speed == Speed::Slow {
-        let figures = wording::compare(question, &new, Some(&replay.stable));
+    let slowness = match speed {
+        Speed::Slow => Some(wording::compare(question, &new, Some(&replay.stable))),
+        Speed::SlowOn(route) => Some(wording::slowness(route)),
+        _ => None,
+    };
+    if let Some(figures) = slowness {
         return Verdict::Rollback(format!(
             "The new revision answers replayed requests slower. {figures}"
         ));
     }
     let is_enough =
         replay.rounds >= ROUNDS && new.requests >= REQUESTS || replay.over && replay.rounds > 0;
-    let is_clear = !findings.is_inconclusive() && speed == Speed::Fine;
+    let is_clear = !findings.is_inconclusive() && matches!(speed, Speed::Fine);
     // In an outage both revisions fail alike, which shows nothing.
     let (served, unserved): (Vec<_>, Vec<_>) =
         routes::judged(&replay.routes, settings).partition(|it| routes::served(&it.new) > 0);
@@ -52,11 +56,15 @@ pub fn judge(
     let has_worked = mostly_served > 0 && mostly_served * 2 >= served.len() + failed;
     match () {
         () if is_enough && is_clear && has_worked => {
-            Verdict::Pass(basis(evidence, new.requests, &served))
+            Verdict::Pass(basis(evidence, new.requests, &served, &unserved))
         }
         () if !replay.over => Verdict::Wait(format!(
             "Replaying requests{}: {} answered so far, of {} in the sample",
-            if speed == Speed::WarmingUp { " until the new revision has warmed up" } else { "" },
+            if matches!(speed, Speed::WarmingUp) {
+                " until the new revision has warmed up"
+            } else {
+                ""
+            },
             new.requests,
             wording::count(replay.sampled, "route")
         )),
@@ -67,21 +75,34 @@ pub fn judge(
     }
 }
 
-fn basis(evidence: &Evidence, requests: u64, served: &[&Route]) -> String {
-    let is_tried = |name: &str| name == Route::OTHERS || served.iter().any(|it| it.route == name);
-    let known = evidence.routes.iter().chain(evidence.replay.iter().flat_map(|it| &it.routes));
+fn basis(evidence: &Evidence, requests: u64, served: &[&Route], unserved: &[&Route]) -> String {
+    let replayed = || evidence.replay.iter().flat_map(|it| &it.routes);
+    let is_tried = |name: &str| {
+        name == Route::OTHERS || replayed().any(|it| it.route == name && it.new.requests > 0)
+    };
+    let known = evidence.routes.iter().chain(replayed());
     let mut untried = Vec::from_iter(known.map(|it| &*it.route).filter(|it| !is_tried(it)));
     untried.sort_unstable();
     untried.dedup();
+    let unserved = |words: &str, is_borrowed: bool| {
+        let is_so =
+            |it: &&&Route| it.new.requests > 0 && (it.new.count("borrowed") > 0) == is_borrowed;
+        match Vec::from_iter(unserved.iter().filter(is_so).map(|it| &*it.route)) {
+            routes if routes.is_empty() => String::new(),
+            routes => format!(" {words} {}.", wording::some_of(&routes, 100)),
+        }
+    };
+    let gaps = unserved("Neither revision serves", false)
+        + &unserved("Only the stable one has the files sampled for", true);
     let mut tried = Vec::from_iter(served.iter().map(|it| &*it.route));
     tried.sort_unstable();
     let also = match untried.is_empty() {
         true => String::new(),
-        false => format!(", and {}", wording::some_of(&untried, 250)),
+        false => format!(", and {}", wording::some_of(&untried, 200)),
     };
     format!(
-        "The new revision answered {requests} replayed requests as the stable one does, to {}. Never \
-         tried: requests with a cookie, an authorization or a query, methods besides GET and HEAD{also}",
-        wording::some_of(&tried, 450)
+        "The new revision answered {requests} replayed requests as the stable one does, to {}.{gaps} \
+         Never tried: requests with a cookie, an authorization or a query, methods besides GET and HEAD{also}",
+        wording::some_of(&tried, 300)
     )
 }

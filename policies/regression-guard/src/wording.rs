@@ -1,6 +1,6 @@
 //! The parts of the reasons that users read.
 
-use mesh_policy::v2::{Traffic, judge::Question};
+use mesh_policy::v2::{Route, Traffic, judge::Question};
 
 use crate::routes::{self, Findings};
 
@@ -37,6 +37,14 @@ pub fn suspects(findings: &Findings) -> String {
     let worst = routes::describe(worst);
     format!(
         "{worst}{also}. If a route has changed on purpose, add it to the setting `ignore_routes`"
+    )
+}
+
+pub fn slowness(Route { route, new, stable, .. }: &Route) -> String {
+    let [new, stable] = [new, stable].map(|it| it.median_ms.unwrap_or_default());
+    format!(
+        "The median of `{route}` is {new} ms, against {stable} ms on the stable revision. If that is \
+         expected, add it to the setting `ignore_routes`"
     )
 }
 

@@ -143,6 +143,7 @@ pub async fn run(client: &Client, command: Rollout) -> Result<Exit> {
             ("pause", _) => "paused the rollout of",
             ("cancel", _) => "cancelled the rollout of",
             ("promote", _) => "promoted",
+            ("undo", Effect::Retry) => "already set to",
             ("undo", _) => "rolling back to",
             (_, Effect::Nothing) => "nothing to resume, at",
             _ => "rolling out",

@@ -22,10 +22,23 @@ impl ReplaySettings {
             return Err(format!("`paths` and `exclude` can each have at most {MAX_PATHS} paths"));
         }
         self.paths.iter().chain(&self.exclude).try_for_each(|it| check_replayed_path(it))?;
-        let has_pattern =
-            |path: &&String| segments(path).iter().any(|it| it != "*" && it.contains('*'));
-        if let Some(path) = self.exclude.iter().find(has_pattern) {
-            return Err(format!("`*` must be a whole segment in `{path}`, as in /users/*/logout"));
+        // A router's spelling, such as `:id`, would match nothing, and so leave nothing out.
+        let is_pattern = |it: &String| it.starts_with([':', '{', '<', '[']) || it.contains('*');
+        let find = |paths: &[String], allowed: &str| {
+            let has_pattern =
+                |path: &&String| segments(path).iter().any(|it| it != allowed && is_pattern(it));
+            paths.iter().find(has_pattern).cloned()
+        };
+        if let Some(path) = find(&self.exclude, "*") {
+            return Err(format!(
+                "`{path}` has a pattern that `exclude` lacks; write `*` for one whole segment, as \
+                 in /users/*/logout, and /beta for all that is under /beta"
+            ));
+        }
+        if let Some(path) = find(&self.paths, "") {
+            return Err(format!(
+                "`{path}` is a pattern; `paths` needs real ones, such as /users/42"
+            ));
         }
         match self.paths.iter().find(|it| self.excludes(it)) {
             Some(path) => Err(format!("`{path}` is in `paths`, but `exclude` leaves it out")),
@@ -79,5 +92,16 @@ mod tests {
         spellings.split(' ').for_each(|it| assert!(settings.excludes(it), "{it}"));
         let others = "/ /logouts /a/logout /users/7 /.well-known/x";
         others.split(' ').for_each(|it| assert!(!settings.excludes(it), "{it}"));
+    }
+
+    #[test]
+    fn a_pattern_that_would_match_nothing_is_refused() {
+        for path in ["/users/:id", "/users/{id}", "/users/<int:id>", "/users/[id]", "/beta/**"] {
+            let settings = ReplaySettings { exclude: vec![path.into()], paths: Vec::new() };
+            assert!(settings.check().is_err(), "{path}");
+        }
+        let paths = vec!["/users/*".to_owned()];
+        assert!(ReplaySettings { exclude: paths.clone(), paths: Vec::new() }.check().is_ok());
+        assert!(ReplaySettings { paths, exclude: Vec::new() }.check().is_err());
     }
 }

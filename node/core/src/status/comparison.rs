@@ -124,6 +124,9 @@ fn compare(facts: &RouteFacts, replayed: bool) -> Option<(f64, RouteComparison)>
     let medians = new.median_ms.zip(stable.median_ms);
     let differs_in_time = new.requests.min(stable.requests) >= MEDIAN_REQUESTS
         && medians.is_some_and(|(a, b)| a.max(b) > 2.0 * a.min(b) && (a - b).abs() > NOTABLE_MS);
+    // A replay that finds every route broken ends after a request or two to each.
+    let is_opposite = replayed
+        && new.outcomes.keys().all(|it| it.is_notable() && !stable.outcomes.contains_key(it));
     let comparison = || RouteComparison {
         route: route.clone(),
         replayed,
@@ -131,7 +134,8 @@ fn compare(facts: &RouteFacts, replayed: bool) -> Option<(f64, RouteComparison)>
         stable: Figures::of_route(stable),
         stable_is_earlier: earlier.is_some(),
     };
-    (difference >= NOTABLE_DIFFERENCE || differs_in_time).then(|| (difference, comparison()))
+    (difference >= NOTABLE_DIFFERENCE || differs_in_time || is_opposite)
+        .then(|| (difference, comparison()))
 }
 
 /// How far apart the two rates of `outcome` are.

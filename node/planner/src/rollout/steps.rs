@@ -89,6 +89,8 @@ fn wait_for(draft: &Draft, slot: SlotNo, out: &mut Outbox) {
         // Placement reports the reason.
         TaskState::Pending => {}
         TaskState::Running if is_job => out.wait(Waiting::Completion { slot }),
+        // The step waits for the judge.
+        TaskState::Running if draft.is_proven(task) => {}
         TaskState::Running => out.wait(Waiting::Monitor { slot }),
         _ => out.wait(draft.awaited_health(task)),
     }

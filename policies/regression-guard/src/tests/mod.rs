@@ -88,6 +88,23 @@ fn one_that_stays_several_times_slower_is_rolled_back_and_no_other() {
 }
 
 #[test]
+fn one_slow_route_is_named_though_it_hardly_moves_the_quantiles_of_all() {
+    for replays in [false, true] {
+        let site = Site {
+            routes: 15,
+            replays,
+            ..Site::of(PERFECT, Revision { slow_routes: 1, ..PERFECT })
+        };
+        for Ending { answer: Answer { action, reason, .. }, .. } in endings(site, 5) {
+            assert!(
+                action == Action::Rollback && reason.contains("of `GET /page-0` is"),
+                "{reason}"
+            );
+        }
+    }
+}
+
+#[test]
 fn one_that_hangs_is_rolled_back_though_the_stable_one_has_slowed_since_its_baseline() {
     let traffic = |count, up_to_ms| Traffic {
         requests: count,
@@ -218,6 +235,7 @@ fn of_a_thousand_good_releases_at_most_five_are_rolled_back() {
         ("Fails a third of one route's requests", answering("5xx", 1.0 / 3.0, 1)),
         ("Fails 5% of all requests", answering("5xx", 0.05, ALL)),
         ("Is four times slower", Revision { ms: 80.0, ..PERFECT }),
+        ("Takes 150 ms longer on one route", Revision { slow_routes: 1, ..PERFECT }),
     ];
     let good = [("Is good, after a cold start", COLD, 1000)];
     for (name, new, count) in good.into_iter().chain(bad.map(|(name, new)| (name, new, 100))) {

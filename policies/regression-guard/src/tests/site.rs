@@ -16,9 +16,12 @@ pub struct Revision {
     pub ms: f64,
     /// Its first so many requests take 150 ms longer.
     pub cold: u64,
+    /// So many of the routes always take 150 ms longer.
+    pub slow_routes: usize,
 }
 
-pub const PERFECT: Revision = Revision { fault: ("5xx", 0.0, 0), ms: 20.0, cold: 0 };
+pub const PERFECT: Revision =
+    Revision { fault: ("5xx", 0.0, 0), ms: 20.0, cold: 0, slow_routes: 0 };
 
 pub fn answering(outcome: &'static str, rate: f64, routes: usize) -> Revision {
     Revision { fault: (outcome, rate, routes), ..PERFECT }
@@ -55,6 +58,8 @@ struct Run {
     seconds: f64,
     /// The current period's counts, by route.
     period: BTreeMap<usize, RoutePeriod>,
+    /// By route, and whether they are of replays and of the new revision.
+    latencies: BTreeMap<(usize, bool, bool), Traffic>,
     /// The requests that the new task has had, and those of them that were replayed.
     answered: u64,
     replayed: u64,
@@ -78,6 +83,7 @@ impl Site {
             evidence,
             seconds,
             period,
+            latencies: BTreeMap::new(),
             answered,
             replayed,
             cost,
@@ -99,6 +105,11 @@ impl Site {
 fn add(answers: &mut Answers, outcome: &str) {
     answers.requests += 1;
     *answers.outcomes.entry(outcome.into()).or_default() += 1;
+}
+
+fn add_latency(answers: &mut Answers, all: &mut Traffic, one: &Traffic) {
+    all.add(one);
+    (answers.median_ms, answers.p90_ms) = (all.quantile(0.5), all.quantile(0.9));
 }
 
 fn add_by_age(by_age: &mut Vec<Age>, answered: u64, one: &Traffic) {
@@ -128,7 +139,7 @@ impl Run {
 
     fn request(&mut self, is_new: bool, route: usize) -> (&'static str, Traffic) {
         let (site, random) = (self.site, &mut self.random);
-        let Revision { fault: (fault, rate, faulty), ms, cold } =
+        let Revision { fault: (fault, rate, faulty), ms, cold, slow_routes } =
             if is_new { site.new } else { site.old };
         let noise = ["4xx", "3xx", "5xx"][route / 5 % 3];
         let outcome = match () {
@@ -139,7 +150,7 @@ impl Run {
             () => "ok",
         };
         let usual = ms * if site.is_noisy && route % 10 == 3 { 8.0 } else { 1.0 };
-        let delay = if is_new && self.answered < cold { 150.0 } else { 0.0 };
+        let delay = if is_new && self.answered < cold || route < slow_routes { 150.0 } else { 0.0 };
         let ms = delay + usual * (random.f64() + random.f64() + random.f64() - 1.5).exp();
         let bucket = Bucket { up_to_ms: 10f64.powf((ms.log10() * 10.0).ceil() / 10.0), count: 1 };
         let errors = Answers::FAILURES.contains(&outcome).into();
@@ -174,7 +185,7 @@ impl Run {
     fn visit(&mut self, route: usize, share: Option<f64>) {
         let is_new = self.site.old_tasks == 0 || self.random.f64() < share.unwrap_or(1.0);
         let (outcome, one) = self.request(is_new, route);
-        let Self { question, evidence, site, .. } = self;
+        let Self { question, evidence, site, latencies, .. } = self;
         let (index, facts) = (question.periods.len() - 1, &mut evidence.routes[route]);
         let own = self
             .period
@@ -191,9 +202,12 @@ impl Run {
         if is_new {
             add_by_age(&mut evidence.by_age, traffic.requests, &one);
             let is_faulty = outcome == site.new.fault.0 && route < site.new.fault.2;
-            self.cost += u64::from(is_faulty || site.new.ms > 2.0 * site.old.ms);
+            self.cost += u64::from(
+                is_faulty || site.new.ms > 2.0 * site.old.ms || route < site.new.slow_routes,
+            );
         }
         [traffic, counts].into_iter().for_each(|it| it.add(&one));
+        add_latency(answers[0], latencies.entry((route, false, is_new)).or_default(), &one);
         answers.into_iter().for_each(|it| add(it, outcome));
         facts.periods.retain(|it| it.period != index && it.period + Route::PERIODS > index);
         let is_notable = [&own.new, &own.stable].iter().any(|it| it.count("ok") < it.requests);
@@ -215,9 +229,13 @@ impl Run {
         let (new, stable) = (self.request(true, route), self.request(false, route));
         let replay = self.evidence.replay.as_mut().unwrap();
         add(&mut replay.routes[route].new, new.0);
+        let all = self.latencies.entry((route, true, true)).or_default();
+        add_latency(&mut replay.routes[route].new, all, &new.1);
         add_by_age(&mut replay.by_age, self.replayed, &new.1);
         if self.site.old_tasks > 0 {
             add(&mut replay.routes[route].stable, stable.0);
+            let all = self.latencies.entry((route, true, false)).or_default();
+            add_latency(&mut replay.routes[route].stable, all, &stable.1);
             replay.stable.add(&stable.1);
         }
         self.replayed += 1;

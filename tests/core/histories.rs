@@ -70,6 +70,7 @@ fn record_history(catalog: &mut Catalog, name: &str, node: NodeId, round: u64) {
         at: NOW,
         hook: Hook::Pace,
         policy: "builtin".into(),
+        opinions: Default::default(),
         digest: None,
         question: "{}".into(),
         answer: Answer::new(Action::Advance, "test"),

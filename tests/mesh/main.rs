@@ -74,6 +74,7 @@ mod stuck;
 mod suspend;
 mod swarm;
 mod task_ports;
+mod team_policies;
 mod traefik;
 mod tutorial;
 mod ui;

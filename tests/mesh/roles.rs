@@ -10,10 +10,10 @@ const READ: &str = "GET services, GET services/{target}, GET tasks, GET revision
     GET logs, GET logs/{target}, GET stats, GET releases/{project}, GET ingress, GET volumes, \
     GET moves, GET backup-target, GET backups, GET secrets, \
     GET configs, GET policies, GET nodes, GET encryption, GET settings, GET health, GET metrics, \
-    GET openapi.json, GET caller, GET risks";
+    GET openapi.json, GET facts, GET caller, GET risks";
 const DEPLOY: &str = "POST deploy, POST scale, POST suspend, POST resume, POST trigger/{service}, \
     POST remove, POST backups, POST volumes/{name}/verify, \
-    POST switchover/{service}, \
+    POST switchover/{service}, POST facts/{name}, DELETE facts/{name}, \
     POST rollouts/{action}/{service}, POST releases/{project}/undo, POST modules, \
     POST exec/{target}, POST run/{target}, \
     GET sessions/{node}/{session}, POST sessions/{node}/{session}, \
@@ -58,6 +58,7 @@ fn a_reader_sees_its_own_projects_alone_and_no_environment_value() {
     let laptop = mesh.laptop("ann --role read --project mine");
     mesh.dir.write("secret", "x");
     mesh.run("secret set theirs_token secret").ok();
+    mesh.run("fact set incident on -p theirs").ok();
     for (project, value) in [("mine", "hunter1"), ("mine", "hunter2"), ("theirs", "hunter2")] {
         let keys = json!({"environment": {"PASSWORD": value}, "volumes": ["data:data"]});
         let services = json!({
@@ -72,7 +73,7 @@ fn a_reader_sees_its_own_projects_alone_and_no_environment_value() {
     }
     let reads = "ls, ps --all, events, inspect web, inspect web.1, why web, logs web, \
         rollout history web, \
-        rollout history -p mine, stats, volume ls, secret ls, policy ls, ingress, nodes, \
+        rollout history -p mine, stats, volume ls, secret ls, policy ls, fact ls, ingress, nodes, \
         request GET metrics";
     for command in reads.split(", ") {
         let printed = laptop.run(&format!("{command} --json")).ok().stdout;

@@ -27,14 +27,68 @@ fn judged() -> Value {
 
 #[test]
 fn each_example_passes_its_own_test() {
-    for example in ["exit-78", "freeze", "keep-releases", "migration-guard"] {
+    let run = |example: &str, file: &str, flags: &str| {
         let directory = format!("{}/../examples/policies/{example}", env!("CARGO_MANIFEST_DIR"));
+        let flags = flags.replace("./", &format!("{directory}/"));
         simulate(
             &Scratch::new(),
-            &format!("{directory}/compose.yaml --scenario {directory}/test.yaml"),
+            &format!("{directory}/{file} --scenario {directory}/test.yaml {flags}"),
         )
         .ok();
+    };
+    for example in ["exit-78", "freeze", "keep-releases", "migration-guard"] {
+        ["compose.yaml", "rules.yaml"].iter().for_each(|file| run(example, file, ""));
     }
+    run("quota", "compose.yaml", r#"--default admit=./policy.wasm --settings {"mib":1024}"#);
+}
+
+#[test]
+fn a_scenario_has_facts_approvals_a_time_zone_signals_and_removals() {
+    let dir = Scratch::new();
+    dir.write(
+        "compose.yaml",
+        r#"
+services:
+  web:
+    image: a:1
+    deploy: {replicas: 2}
+    x-mesh:
+      scale: {max: 9}
+      signals: {queue: {command: "true"}}
+      policies:
+        scale: {module: autoscale, settings: {signal: queue, target: 20, shared: true}}
+        pace:
+          - approval
+          - module: rules
+            settings:
+              rules:
+                - {if: "time.hour != 19", action: pause, reason: Not in Tokyo}
+                - {if: "facts.incident == 'on'", action: pause, reason: Incident}
+"#,
+    );
+    dir.write(
+        "test.yaml",
+        "
+time_zone: Asia/Tokyo
+steps:
+  - load: {signals: {queue: 80}}
+  - wait: 30s
+  - expect: {replicas: 4}
+  - deploy: {signals: {queue: 120}}
+  - expect: {outcome: waiting, says: 0 of 1 approvals}
+  - fact: {incident: on}
+  - approve
+  - expect: {outcome: paused, says: Incident}
+  - fact: {incident: }
+  - resume
+  - expect: {outcome: completed}
+  - wait: 30s
+  - expect: {replicas: 6}
+  - remove
+  - expect: {outcome: removed}
+",
+    );
+    simulate(&dir, "compose.yaml --scenario test.yaml").ok();
 }
 
 #[test]

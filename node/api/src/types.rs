@@ -207,6 +207,21 @@ json! {
         /// What the question of a `judge` decision says of the two revisions.
         #[serde(default)]
         comparison: Option<Comparison>,
+        /// What each policy answered. Empty if the only one was not required, and did not abstain.
+        #[serde(default)]
+        answers: Vec<OpinionView>,
+    }
+    OpinionView {
+        policy: String,
+        digest: Option<Digest>,
+        required: bool,
+        /// What its question had in place of the decision's `context.settings` and `context.memo`.
+        settings: String,
+        memo: Option<String>,
+        answer: serde_json::Value,
+        error: Option<String>,
+        output: String,
+        won: bool,
     }
     EventView {
         number: u64,
@@ -295,6 +310,37 @@ json! {
         from_file: bool,
         default_for: Vec<Hook>,
         used_by: Vec<String>,
+        /// How the mesh uses it, for each hook in `default_for`.
+        #[serde(default)]
+        defaults: Vec<DefaultView>,
+        /// The module that `policy undo` puts back.
+        #[serde(default)]
+        previous_digest: Option<Digest>,
+    }
+    DefaultView {
+        hook: Hook,
+        required: bool,
+        /// Empty for all.
+        projects: std::collections::BTreeSet<String>,
+        settings: serde_json::Value,
+    }
+    FactView {
+        name: String,
+        /// Absent for a fact of the whole mesh.
+        project: Option<String>,
+        value: String,
+        expires_at: Option<Timestamp>,
+        set_at: Timestamp,
+        actor: Option<String>,
+    }
+    SetFact {
+        value: String,
+        /// Absent for a fact of the whole mesh.
+        #[serde(default)]
+        project: Option<String>,
+        /// Absent for a fact that stays until it is removed.
+        #[serde(default)]
+        expires_in_ms: Option<u64>,
     }
     DefaultPolicy {
         hook: Hook,
@@ -304,6 +350,18 @@ json! {
         /// Set a shadow policy, which is asked too but never followed.
         #[serde(default)]
         shadow: bool,
+        /// It is asked whatever a service chooses.
+        #[serde(default)]
+        required: bool,
+        /// Keep the hook's other defaults, which are otherwise replaced.
+        #[serde(default)]
+        add: bool,
+        /// Empty for all.
+        #[serde(default)]
+        projects: std::collections::BTreeSet<String>,
+        /// Remove it from the hook's defaults.
+        #[serde(default)]
+        remove: bool,
     }
     /// A secret or a config, without its content.
     ContentView {

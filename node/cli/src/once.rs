@@ -80,13 +80,17 @@ fn read_id(file: &Path) -> Option<String> {
     fs::read_to_string(file).ok().filter(|it| !it.is_empty())
 }
 
-/// Where IDs are kept: in the user's cache, or in the temporary directory if there is no home.
-fn directories() -> impl Iterator<Item = PathBuf> {
+pub fn user_cache() -> Option<PathBuf> {
     let variable = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
     let cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+    Some(cache?.join("meshnode"))
+}
+
+/// Where IDs are kept: in the user's cache, or in the temporary directory if there is no home.
+fn directories() -> impl Iterator<Item = PathBuf> {
     let temporary = format!("meshnode-requests-{}", nix::unistd::geteuid());
-    cache
-        .map(|it| it.join("meshnode/requests"))
+    user_cache()
+        .map(|it| it.join("requests"))
         .into_iter()
         .chain([std::env::temp_dir().join(temporary)])
 }

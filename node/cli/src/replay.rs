@@ -3,8 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use mesh_api::DecisionView;
-use mesh_core::policy::{Answer, Question};
+use mesh_api::{DecisionView, OpinionView};
+use mesh_core::{
+    ids::Digest,
+    policy::{Answer, Question},
+};
 use mesh_policy_host::Program;
 use serde_json::{Map, Value};
 
@@ -16,6 +19,22 @@ pub fn complete(question: Value) -> Result<Value> {
         *json = "{}".into();
     }
     Ok(serde_json::to_value(question)?)
+}
+
+/// If `module` was one of several policies, the decision as it alone saw and answered it.
+pub fn part_of(mut decision: DecisionView, module: &str, digest: Digest) -> DecisionView {
+    let stem = std::path::Path::new(module).file_stem().and_then(|it| it.to_str());
+    let is_own = |it: &&OpinionView| {
+        it.digest == Some(digest) || it.policy == module || Some(&*it.policy) == stem
+    };
+    // A hook can have the same module twice.
+    if let Some(own) = decision.answers.iter().filter(is_own).min_by_key(|it| !it.won).cloned() {
+        decision.question["context"]["settings"] = own.settings.into();
+        decision.question["context"]["memo"] = own.memo.into();
+        (decision.policy, decision.digest, decision.answer, decision.error) =
+            (own.policy, own.digest, own.answer, own.error);
+    }
+    decision
 }
 
 #[derive(serde::Serialize)]

@@ -32,6 +32,7 @@ enum Facts {
         phase: Phase,
         scale: Scale,
         steps: Steps,
+        approvals: usize,
     },
     Revisions {
         rollout: Index,
@@ -49,11 +50,12 @@ impl Premise {
     pub fn of(topic: Topic, catalog: &Catalog, service: &Service) -> Self {
         let rollout = &service.rollout;
         let facts = match topic {
-            Topic::Failure { .. } | Topic::Pace { .. } => Facts::Rollout {
+            Topic::Failure { .. } | Topic::Pace { .. } | Topic::Start => Facts::Rollout {
                 id: rollout.id,
                 phase: rollout.phase(),
                 scale: service.scale,
                 steps: rollout.steps.clone(),
+                approvals: rollout.approvals.len(),
             },
             Topic::Cleanup(_) => {
                 Facts::Revisions { rollout: rollout.id, stable: service.newest_stable(None) }

@@ -15,7 +15,7 @@ use crate::Draft;
 const TASKS_LISTED: usize = 100;
 
 pub fn context(draft: &Draft, hook: Hook) -> Context {
-    let context = Context::new(draft.catalog, &draft.service, hook, draft.now);
+    let context = Context::new(draft.catalog, &draft.service, draft.now);
     let facts = signal_facts(draft, hook);
     // The judge gets the routes of the whole rollout instead.
     let wants_routes = facts.is_some() && has_details(hook) && hook != Hook::Judge;

@@ -162,8 +162,12 @@ impl<'a> Sources<'a> {
     /// Why `rebalance` has to wait for a rollout that may take any time.
     fn held_rebalancing(&self) -> Option<String> {
         let is_open_ended = |it: &&Waiting| {
-            use Waiting::{Hold, Judge, Resume, Watch};
-            it.is_halt() || matches!(it, Resume { .. } | Judge(_) | Hold(_) | Watch { .. })
+            use Waiting::{Approval, Hold, Judge, Resume, Watch};
+            it.is_halt()
+                || matches!(
+                    it,
+                    Resume { .. } | Judge(_) | Hold { .. } | Approval { .. } | Watch { .. }
+                )
         };
         let reason = self.waiting.iter().find(is_open_ended)?;
         (self.service.rebalancing && self.service.rollout.is_active()).then(|| {
@@ -353,6 +357,10 @@ impl<'a> Sources<'a> {
         let comparison = self.judged.filter(|_| is_full).and_then(Comparison::of);
         let share = view::rollouts::limited_share(self.catalog, service);
         RolloutStatus {
+            approvals: Since(rollout.approvals.clone()),
+            awaited_approval: Since(
+                service.awaited_approval().filter(|_| is_full).map(String::from),
+            ),
             comparison: Since(comparison.map(Box::new)),
             target: Since(is_full.then_some(rollout.target)),
             origin: Since(is_full.then(|| rollout.origin())),

@@ -15,7 +15,7 @@ use crate::ReplicationWait;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Waiting {
-    #[error("the {0} policy's answer")]
+    #[error("the {0} policy's answer; a new module is compiled first, which can take a minute")]
     Policy(Hook),
     #[error("{provider} to reach {condition}")]
     Dependency { provider: ServiceName, condition: Condition },
@@ -62,8 +62,10 @@ pub enum Waiting {
     Standbys { slot: String, node: String },
     #[error("the lease of lost node {node} to expire; {slot} then fails over to its standby")]
     Failover { slot: String, node: String },
-    #[error("{0}, as the pace policy asked")]
-    Hold(Timestamp),
+    #[error("{until}, as the pace policy asked{}", suffix(": ", .reason))]
+    Hold { until: Timestamp, reason: Option<String> },
+    #[error("`meshnode rollout approve {service}`: {reason}")]
+    Approval { service: ServiceName, reason: String },
     #[error("`meshnode rollout resume {service}`: {reason}")]
     Resume { service: ServiceName, reason: String },
     #[error("{0}, whose rollout waits for a lost node")]

@@ -51,6 +51,8 @@ const SHIPPED: &[(&str, &[u8])] = shipped![
     "deploy-window",
     "protect",
     "quorum-guard",
+    "rules",
+    "approval",
 ];
 
 /// The module of a policy that ships in the binary.
@@ -105,6 +107,11 @@ impl Cache {
         let (digest, wasm) =
             found.ok_or_else(|| LoadError::Unusable(format!("there is no policy `{name}`")))?;
         self.get(digest, async { Ok(wasm.to_vec()) }).await
+    }
+
+    /// Never compiles or waits.
+    pub fn loaded(&self, digest: Digest) -> Option<Arc<Program>> {
+        self.programs.lock().get(&digest)?.get()?.clone().ok()
     }
 
     /// `wasm` is awaited only if the module is not in the cache.

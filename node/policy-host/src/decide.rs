@@ -1,16 +1,20 @@
-//! Turns a question into a decision, even if the policy or its shadow fails.
+//! Turns a question into a decision, even if a policy or the shadow fails.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
+use futures::future::join_all;
 use mesh_core::{
-    catalog::Catalog,
-    codec::{self, Since},
+    catalog::{Asked, Catalog, view::policies::common_extra},
+    codec::{self, Feature, Since},
     ids::Digest,
     model::Service,
-    policy::{Answer, BUILT_IN, Decision, Hook, Module, Question, Shadow},
+    policy::{
+        Action, Answer, BEFORE_START, BUILT_IN, Decision, Hook, Module, Opinion, Question, Shadow,
+        most_cautious,
+    },
     time::Timestamp,
 };
-use serde_json::Value as Json;
+use serde_json::{Map, Value as Json};
 
 use crate::{program::Run, sandbox};
 
@@ -31,7 +35,8 @@ pub trait Modules: Sync {
 /// Known failures. A policy or shadow with one is not run, and fails with that reason.
 #[derive(Clone, Default)]
 pub struct Failures {
-    pub policy: Option<String>,
+    /// By [`Opinion::key`].
+    pub policies: BTreeMap<String, String>,
     pub shadow: Option<String>,
 }
 
@@ -46,62 +51,126 @@ pub async fn decide(
     let context = question.context_mut();
     let at = Timestamp(context.now_ms);
     context.utc_offset_seconds = utc_offset(catalog.settings.time_zone.as_deref(), at);
+    let mut extra: Map<String, Json> = serde_json::from_str(&context.extra).unwrap_or_default();
+    let asked = catalog.policies.asked(service, hook, extra.contains_key(BEFORE_START));
+    extra.extend(common_extra(catalog, service, asked.len(), at));
+    context.extra = Json::from(extra).to_string();
     let json = serde_json::to_value(&question).unwrap_or_default();
-    let module = catalog.policies.choice(service, hook).module;
-    let shadow = async {
-        let choice = catalog.policies.shadow(service, hook)?;
-        let (mut json, policy) = (json.clone(), choice.module.name());
-        json["context"]["settings"] = choice.settings.as_str().into();
-        json["context"]["memo"] = service.memo(hook, policy, true).into();
-        // A shadow that is still being fetched or compiled must not delay the decision. It has
-        // given no answer, so none is recorded: a failure would count as a disagreement.
-        let running = tokio::time::timeout(
-            sandbox::TIME + Duration::from_millis(500),
-            run(modules, catalog, &choice.module, hook, &json, known.shadow),
-        );
-        let Run { answer, output } = running.await.ok()?;
-        Some(Box::new(Shadow { policy: policy.into(), answer, output }))
-    };
-    let (Run { answer, output }, shadow) =
-        tokio::join!(run(modules, catalog, &module, hook, &json, known.policy), shadow);
-    let answer = answer.and_then(|it| it.fits(&question).and_then(|()| within_format(catalog, it)));
-    let (answer, error) = match (answer, hook.fallback()) {
-        (Ok(answer), _) => (answer, None),
-        (Err(error), Some(action)) => {
-            (Answer::new(action, format!("policy {} failed: {error}", module.name())), Some(error))
-        }
-        (Err(error), None) => {
-            // If the built-in policy fails too, use the hook's last action, which changes nothing.
-            let inert = |why| Answer::new(hook.actions()[hook.actions().len() - 1], why);
-            let built_in = modules.run(BUILT_IN, None, hook, &json).await;
-            (built_in.answer.unwrap_or_else(inert), Some(error))
+    let round = Round { modules, catalog, service, question: &question, json, known };
+
+    let (mut opinions, shadow) =
+        tokio::join!(join_all(asked.into_iter().map(|it| round.opinion(it))), round.shadow());
+    let winner = match most_cautious(&question, &opinions) {
+        Some(winner) => winner,
+        None => {
+            opinions.push(round.opinion(Asked::built_in()).await);
+            opinions.len() - 1
         }
     };
+    opinions[winner].has_won = true;
+    let Opinion { policy, digest, settings, memo, answer, error, output, is_required, .. } =
+        opinions[winner].clone();
+    if opinions.len() == 1 && !is_required || !catalog.has(Feature::TeamPolicies) {
+        opinions.clear();
+    }
+    let question = round.question_with(&settings, memo).to_string();
+    let (shadow, opinions) = (Since(shadow), Since(opinions));
     Decision {
         at,
         hook,
-        policy: module.name().into(),
-        digest: catalog.policies.digest(&module).or_else(|| modules.shipped_digest(module.name())),
-        question: json.to_string(),
+        policy,
+        digest,
+        question,
         answer,
         error,
         output,
         overruled: None,
-        shadow: Since(shadow),
+        shadow,
+        opinions,
     }
 }
 
-async fn run(
-    modules: &impl Modules,
-    catalog: &Catalog,
-    module: &Module,
-    hook: Hook,
-    question: &Json,
-    failure: Option<String>,
-) -> Run {
-    match failure {
-        Some(error) => Run::failed(error),
-        None => modules.run(module.name(), catalog.policies.digest(module), hook, question).await,
+/// One question, on its way to each policy.
+struct Round<'a, M> {
+    modules: &'a M,
+    catalog: &'a Catalog,
+    service: &'a Service,
+    question: &'a Question,
+    json: Json,
+    known: Failures,
+}
+
+impl<M: Modules> Round<'_, M> {
+    fn question_with(&self, settings: &str, memo: Option<String>) -> Json {
+        let mut json = self.json.clone();
+        json["context"]["settings"] = settings.into();
+        json["context"]["memo"] = memo.into();
+        json
+    }
+
+    async fn opinion(&self, Asked { choice, is_required, key }: Asked) -> Opinion {
+        let (hook, name) = (self.question.hook(), choice.module.name());
+        let memo = self.service.memo(hook, &key, false);
+        let json = self.question_with(&choice.settings, memo.clone());
+        let Run { answer, output } =
+            self.run(&choice.module, &json, self.known.policies.get(&key)).await;
+        let answer = answer
+            .and_then(|it| it.fits(self.question).and_then(|()| within_format(self.catalog, it)));
+        let (answer, error) = match (answer, hook.fallback()) {
+            (Ok(answer), _) => (answer, None),
+            (Err(error), Some(action)) => {
+                (Answer::new(action, format!("policy {name} failed: {error}")), Some(error))
+            }
+            (Err(error), None) => {
+                // If the built-in policy fails too, use the hook's last action, which changes nothing.
+                let inert = |why| Answer::new(hook.actions()[hook.actions().len() - 1], why);
+                let built_in = self.modules.run(BUILT_IN, None, hook, &json).await;
+                (built_in.answer.unwrap_or_else(inert), Some(error))
+            }
+        };
+        let digest = self
+            .catalog
+            .policies
+            .digest(&choice.module)
+            .or_else(|| self.modules.shipped_digest(name));
+        let (policy, settings) = (name.into(), choice.settings);
+        Opinion {
+            policy,
+            key,
+            digest,
+            is_required,
+            settings,
+            memo,
+            answer,
+            error,
+            output,
+            has_won: false,
+        }
+    }
+
+    async fn shadow(&self) -> Option<Box<Shadow>> {
+        let hook = self.question.hook();
+        let choice = self.catalog.policies.shadow(self.service, hook)?;
+        let policy = choice.module.name();
+        let json = self.question_with(&choice.settings, self.service.memo(hook, policy, true));
+        // A shadow that is still being fetched or compiled must not delay the decision. It has
+        // given no answer, so none is recorded: a failure would count as a disagreement.
+        let running = self.run(&choice.module, &json, self.known.shadow.as_ref());
+        let Run { answer, output } =
+            tokio::time::timeout(sandbox::TIME + Duration::from_millis(500), running).await.ok()?;
+        let answer = answer.and_then(|it| match it.action {
+            Action::Abstain => within_format(self.catalog, it),
+            _ => Ok(it),
+        });
+        Some(Box::new(Shadow { policy: policy.into(), answer, output }))
+    }
+
+    async fn run(&self, module: &Module, question: &Json, failure: Option<&String>) -> Run {
+        let digest = self.catalog.policies.digest(module);
+        match failure {
+            Some(error) => Run::failed(error),
+            None => self.modules.run(module.name(), digest, self.question.hook(), question).await,
+        }
     }
 }
 

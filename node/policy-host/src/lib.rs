@@ -3,6 +3,7 @@
 pub mod cache;
 mod contract;
 mod decide;
+mod link;
 pub mod program;
 pub mod sandbox;
 pub mod values;

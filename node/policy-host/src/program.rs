@@ -1,26 +1,29 @@
 //! A compiled policy. It is checked against the contract once, and instantiated for each question.
 
-use std::{collections::BTreeMap, path::Path, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use mesh_core::{
-    policy::{Answer, Hook, MAX_REASON_BYTES},
+    catalog::view::admit,
+    policy::{Action, Answer, Hook, MAX_REASON_BYTES},
     text,
 };
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
+use tokio::sync::OwnedSemaphorePermit;
 use wasmtime::{
-    Engine, Module, Precompiled, Store, Trap, component,
-    component::{Component, ComponentExportIndex, Val, types::ComponentItem},
+    Engine, Module, Precompiled, Store, Trap,
+    component::{Component, ComponentExportIndex, Val},
+    format_err,
 };
 use wasmtime_wasi::I32Exit;
 
 use crate::{
     contract,
+    link::{self, Form, Linked},
     sandbox::{self, OUTPUT_BYTES, Sandbox, flatten},
-    values::{self, Shape},
+    values,
 };
 
-const PACKAGE: &str = "mesh:policy";
 /// How much of what a policy prints is kept with its decision.
 const KEPT_OUTPUT_BYTES: usize = 4096;
 
@@ -29,20 +32,17 @@ pub struct Program {
     form: Form,
 }
 
-enum Form {
-    Component {
-        instance: component::InstancePre<Sandbox>,
-        hooks: BTreeMap<Hook, Export>,
-        uses_wasi: bool,
-    },
-    /// A WASI command cannot declare its hooks, so it is assumed to have all of them.
-    Command(wasmtime::InstancePre<Sandbox>),
+#[derive(Clone, Copy)]
+enum Call {
+    Decide(Hook),
+    CheckSettings(Hook),
 }
 
-struct Export {
-    function: ComponentExportIndex,
-    question: &'static Shape,
-    is_first_version: bool,
+/// What a call gave, and what the policy printed on its standard output and error.
+struct Reply {
+    json: Result<Json, String>,
+    stdout: Vec<u8>,
+    stderr: Vec<u8>,
 }
 
 pub struct Run {
@@ -97,11 +97,11 @@ impl Program {
             // output, in a private directory, and is never changed once written.
             let component =
                 unsafe { Component::deserialize_file(engine, path) }.map_err(flatten)?;
-            link_component(engine, &component)?
+            link::component(engine, &component)?
         } else {
             // SAFETY: as above.
             let module = unsafe { Module::deserialize_file(engine, path) };
-            link_command(engine, &module.map_err(flatten)?)?
+            link::command(engine, &module.map_err(flatten)?)?
         };
         Ok(Self { engine: engine.clone(), form })
     }
@@ -112,8 +112,8 @@ impl Program {
 
     pub fn hooks(&self) -> Vec<Hook> {
         match &self.form {
-            Form::Component { hooks, .. } => hooks.keys().copied().collect(),
-            Form::Command(_) => Hook::ALL.into(),
+            Form::Component(it) if it.any_hook.is_none() => it.hooks.keys().copied().collect(),
+            _ => Hook::ALL.into(),
         }
     }
 
@@ -128,18 +128,61 @@ impl Program {
 
     /// Whether any hook is of contract 2.0.0, which a mesh may store only from format level 2.
     pub fn needs_second_contract(&self) -> bool {
-        let Form::Component { hooks, .. } = &self.form else { return false };
-        hooks.values().any(|it| !it.is_first_version)
+        matches!(&self.form, Form::Component(it) if it.hooks.values().any(|it| !it.is_first_version))
     }
 
-    /// Runs on a blocking thread, so that no policy can hold up an actor. `permit` is held, and the
-    /// deadline kept, until the run ends, even if the caller goes away.
+    /// Whether a node must know `mesh:policy-extras` to get an answer from it.
+    pub fn needs_extras(&self) -> bool {
+        matches!(&self.form, Form::Component(it) if it.may_abstain || it.any_hook.is_some())
+    }
+
+    /// `permit` is held until the run ends, even if the caller goes away.
     pub async fn ask(
-        self: &std::sync::Arc<Self>,
+        self: &Arc<Self>,
         hook: Hook,
         question: Json,
-        permit: Option<tokio::sync::OwnedSemaphorePermit>,
+        permit: Option<OwnedSemaphorePermit>,
     ) -> Run {
+        let Reply { json, stdout, stderr } =
+            self.run_apart(Call::Decide(hook), question, permit).await;
+        let answer = json.and_then(|it| Answer::read(hook, it));
+        let printed =
+            if self.is_command() && answer.is_ok() { stderr } else { [stdout, stderr].concat() };
+        Run { answer, output: text::clip(&String::from_utf8_lossy(&printed), KEPT_OUTPUT_BYTES) }
+    }
+
+    /// The policy's own objection to `settings`. One that has no check takes any.
+    pub async fn check_settings(
+        self: &Arc<Self>,
+        hook: Hook,
+        settings: &str,
+    ) -> Result<(), String> {
+        let has_check = match &self.form {
+            Form::Component(it) => it.check_settings.is_some(),
+            Form::Command(_) => settings != "{}",
+        };
+        if !has_check {
+            return Ok(());
+        }
+        let request = json!({"hook": "check-settings", "for": hook, "context": {"settings": settings}, "example": example(hook)});
+        match self.run_apart(Call::CheckSettings(hook), request, None).await.json {
+            Ok(reply) if reply["action"] == "invalid" => {
+                Err(text::clip(reply["reason"].as_str().unwrap_or_default(), MAX_REASON_BYTES))
+            }
+            // A command cannot declare that it has a check, and may fail on a hook that it lacks.
+            Err(error) if !self.is_command() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Runs on a blocking thread, so that no policy can hold up an actor. The deadline is kept even
+    /// if the caller goes away.
+    async fn run_apart(
+        self: &Arc<Self>,
+        call: Call,
+        input: Json,
+        permit: Option<OwnedSemaphorePermit>,
+    ) -> Reply {
         const TICK: Duration = Duration::from_millis(100);
         let (program, runtime) = (self.clone(), tokio::runtime::Handle::current());
         let engine = self.engine.clone();
@@ -151,148 +194,133 @@ impl Program {
             }
         });
         let running = tokio::task::spawn_blocking(move || {
-            let run = runtime.block_on(program.run(hook, &question));
+            let reply = runtime.block_on(program.run(call, &input));
             ticker.abort();
             drop(permit);
-            run
+            reply
         });
-        running.await.unwrap_or_else(|error| Run::failed(error.to_string()))
+        let reply = running.await.unwrap_or_else(|error| Err(error.into()));
+        reply.unwrap_or_else(|error| Reply {
+            json: Err(format!("{error:#}")),
+            stdout: Vec::new(),
+            stderr: Vec::new(),
+        })
     }
 
-    async fn run(&self, hook: Hook, question: &Json) -> Run {
-        let is_command = self.is_command();
-        let stdin = if is_command { format!("{question}\n").into_bytes() } else { Vec::new() };
-        let now_ms = question["context"]["now_ms"].as_u64().unwrap_or(0);
-        let mut store = match Sandbox::store(&self.engine, now_ms, stdin) {
-            Ok(store) => store,
-            Err(error) => return Run::failed(format!("{error:#}")),
-        };
-        let called =
-            tokio::time::timeout(sandbox::TIME, self.call(&mut store, hook, question)).await;
+    async fn run(&self, call: Call, input: &Json) -> Result<Reply> {
+        let stdin = if self.is_command() { format!("{input}\n").into_bytes() } else { Vec::new() };
+        let now_ms = input["context"]["now_ms"].as_u64().unwrap_or(0);
+        let mut store = Sandbox::store(&self.engine, now_ms, stdin)?;
+        let called = tokio::time::timeout(sandbox::TIME, self.call(&mut store, call, input)).await;
         let called = called.unwrap_or_else(|_| Err(Trap::Interrupt.into()));
         let (stdout, stderr) = (store.data().stdout.contents(), store.data().stderr.contents());
         let reason = called.as_ref().ok().and_then(|it| it.as_ref()?["reason"].as_str());
         let longest = stdout.len().max(stderr.len()).max(reason.map_or(0, str::len));
-        let answer = match called {
+        let json = match called {
             _ if longest > OUTPUT_BYTES => {
                 Err(format!("the policy's output is over the limit of {} KiB", OUTPUT_BYTES >> 10))
             }
             Err(error) => Err(explain(&error)),
-            Ok(Some(json)) => Answer::read(hook, json),
+            Ok(Some(json)) if store.data().has_abstained => Ok(
+                json!({"action": Action::Abstain, "reason": json["reason"], "memo": json["memo"]}),
+            ),
+            Ok(Some(json)) => Ok(json),
             Ok(None) => serde_json::from_slice(&stdout)
-                .map_err(|error| format!("the policy's output is not one JSON answer: {error}"))
-                .and_then(|json| Answer::read(hook, json)),
+                .map_err(|error| format!("the policy's output is not one JSON answer: {error}")),
         };
-        let printed =
-            if is_command && answer.is_ok() { stderr.to_vec() } else { [stdout, stderr].concat() };
-        Run { answer, output: text::clip(&String::from_utf8_lossy(&printed), KEPT_OUTPUT_BYTES) }
+        Ok(Reply { json, stdout: stdout.into(), stderr: stderr.into() })
     }
 
     /// Returns a component's answer. A command writes its answer to standard output instead.
     async fn call(
         &self,
         store: &mut Store<Sandbox>,
-        hook: Hook,
-        question: &Json,
+        call: Call,
+        input: &Json,
     ) -> wasmtime::Result<Option<Json>> {
-        let (instance, hooks, uses_wasi) = match &self.form {
-            Form::Component { instance, hooks, uses_wasi } => (instance, hooks, *uses_wasi),
-            Form::Command(instance) => {
-                let instance = instance.instantiate_async(&mut *store).await?;
-                let start = instance.get_typed_func::<(), ()>(&mut *store, "_start")?;
-                return match start.call_async(store, ()).await {
-                    Err(error) if !matches!(error.downcast_ref(), Some(I32Exit(0))) => Err(error),
-                    _ => Ok(None),
-                };
+        let instance = match &self.form {
+            Form::Component(linked) => {
+                return call_component(linked, store, call, input).await.map(Some);
             }
+            Form::Command(instance) => instance.instantiate_async(&mut *store).await?,
         };
-        let missing = || wasmtime::format_err!("the policy has no {hook} hook");
-        let export = hooks.get(&hook).ok_or_else(missing)?;
-        let question = export.question.value(question);
-        let arguments = [question.map_err(|error| wasmtime::format_err!("{error:#}"))?];
-        let mut results = [Val::Bool(false)];
-        // An async call needs its own stack. Only WASI needs one, to interrupt a sleeping policy.
-        if uses_wasi {
-            let instance = instance.instantiate_async(&mut *store).await?;
-            let function = instance.get_func(&mut *store, export.function).ok_or_else(missing)?;
-            function.call_async(store, &arguments, &mut results).await?;
-        } else {
-            let function =
-                instance.instantiate(&mut *store)?.get_func(&mut *store, export.function);
-            function.ok_or_else(missing)?.call(store, &arguments, &mut results)?;
+        let start = instance.get_typed_func::<(), ()>(&mut *store, "_start")?;
+        match start.call_async(store, ()).await {
+            Err(error) if !matches!(error.downcast_ref(), Some(I32Exit(0))) => Err(error),
+            _ => Ok(None),
         }
-        let [answer] = results;
-        Ok(Some(values::to_json(answer)))
     }
 }
 
-fn link_component(engine: &Engine, component: &Component) -> Result<Form> {
-    let kind = component.component_type();
-    let mut hooks = BTreeMap::new();
-    for (name, _) in kind.exports(engine) {
-        let Some(interface) = name.strip_prefix(PACKAGE).and_then(|rest| rest.strip_prefix('/'))
-        else {
-            continue;
-        };
-        let (hook, version) = interface.split_once('@').unwrap_or((interface, "with no version"));
-        let supported = contract::VERSIONS.map(|(version, _)| version);
-        ensure!(
-            supported.contains(&version),
-            "the module needs contract {PACKAGE} {version}, but this meshnode supports {}; \
-             rebuild it with the files from `meshnode policy new`",
-            supported.join(" and ")
-        );
-        let Ok(hook) = hook.parse::<Hook>() else { continue };
-        let export = find_export(component, name, hook, version).with_context(|| {
-            format!(
-                "the module's {hook} hook differs from contract {PACKAGE}@{version}; rebuild it \
-                 with an unmodified WIT file"
-            )
-        })?;
-        hooks.insert(hook, export);
-    }
-    ensure!(!hooks.is_empty(), "the module exports no hook of {PACKAGE}");
-    let uses_wasi = kind.imports(engine).any(|(name, _)| name.starts_with("wasi:"));
-    let mut linker = component::Linker::new(engine);
-    if uses_wasi {
-        wasmtime_wasi::p2::add_to_linker_async(&mut linker).map_err(flatten)?;
-    }
-    let instance = linker.instantiate_pre(component).map_err(unsupported_import)?;
-    Ok(Form::Component { instance, hooks, uses_wasi })
-}
-
-/// `None` unless the exported function has exactly the types that the contract gives it.
-fn find_export(
-    component: &Component,
-    interface: &str,
-    hook: Hook,
-    version: &str,
-) -> Option<Export> {
-    let interface = component.get_export_index(None, interface)?;
-    let (ComponentItem::ComponentFunc(kind), function) =
-        component.get_export(Some(&interface), "decide")?
-    else {
-        return None;
+async fn call_component(
+    linked: &Linked,
+    store: &mut Store<Sandbox>,
+    call: Call,
+    input: &Json,
+) -> wasmtime::Result<Json> {
+    let (function, arguments) = match call {
+        Call::CheckSettings(hook) => {
+            let settings = input["context"]["settings"].as_str().unwrap_or_default();
+            let arguments = [hook.to_string(), settings.into(), input["example"].to_string()];
+            (linked.check_settings, arguments.map(Val::String).into())
+        }
+        Call::Decide(hook) => match linked.hooks.get(&hook) {
+            Some(export) => {
+                let question =
+                    export.question.value(input).map_err(|error| format_err!("{error:#}"))?;
+                (Some(export.function), vec![question])
+            }
+            None if linked.any_hook.is_some() => {
+                (linked.any_hook, vec![Val::String(input.to_string())])
+            }
+            None => return Err(format_err!("the policy has no {hook} hook")),
+        },
     };
-    let (parameters, results) = (Vec::from_iter(kind.params()), Vec::from_iter(kind.results()));
-    let ([(_, question)], [answer]) = (&parameters[..], &results[..]) else { return None };
-    let found = (Shape::of(question).ok()?, Shape::of(answer).ok()?);
-    let (question, _) = contract::of(hook, version).filter(|expected| **expected == found)?;
-    Some(Export { function, question, is_first_version: version == contract::VERSIONS[0].0 })
+    let text = |it: Option<Box<Val>>| match it.map(|it| *it) {
+        Some(Val::String(text)) => text,
+        _ => String::new(),
+    };
+    match (call, invoke(linked, store, function, &arguments).await?) {
+        (Call::CheckSettings(_), Val::Result(Err(why))) => {
+            Ok(json!({"action": "invalid", "reason": text(why)}))
+        }
+        (Call::Decide(_), Val::Result(Err(why))) => Err(format_err!("{}", text(why))),
+        (Call::Decide(_), Val::Result(Ok(answer))) => Ok(serde_json::from_str(&text(answer))?),
+        (_, answer) => Ok(values::to_json(answer)),
+    }
 }
 
-fn link_command(engine: &Engine, module: &Module) -> Result<Form> {
-    ensure!(
-        module.get_export("_start").is_some_and(|export| export.func().is_some()),
-        "the module exports neither a hook of {PACKAGE} nor the `_start` of a WASI command"
-    );
-    let mut linker = wasmtime::Linker::new(engine);
-    wasmtime_wasi::p1::add_to_linker_async(&mut linker, Sandbox::wasi).map_err(flatten)?;
-    Ok(Form::Command(linker.instantiate_pre(module).map_err(unsupported_import)?))
+async fn invoke(
+    linked: &Linked,
+    store: &mut Store<Sandbox>,
+    function: Option<ComponentExportIndex>,
+    arguments: &[Val],
+) -> wasmtime::Result<Val> {
+    // An async call needs its own stack. Only WASI needs one, to interrupt a sleeping policy.
+    let instance = match linked.uses_wasi {
+        true => linked.instance.instantiate_async(&mut *store).await?,
+        false => linked.instance.instantiate(&mut *store)?,
+    };
+    let function = function.and_then(|it| instance.get_func(&mut *store, it));
+    let function = function.ok_or_else(|| format_err!("the policy's export is not a function"))?;
+    let mut results = [Val::Bool(false)];
+    match linked.uses_wasi {
+        true => function.call_async(store, arguments, &mut results).await?,
+        false => function.call(store, arguments, &mut results)?,
+    }
+    let [result] = results;
+    Ok(result)
 }
 
-fn unsupported_import(error: wasmtime::Error) -> anyhow::Error {
-    anyhow!("the module has an import that policies cannot use: {error}")
+/// See `settings.check` in `wit/extras`.
+fn example(hook: Hook) -> Json {
+    let [.., (latest, _)] = contract::VERSIONS;
+    let mut question = contract::of(hook, latest).map_or(json!({}), |(it, _)| it.example());
+    question["hook"] = json!(hook);
+    if hook == Hook::Admit {
+        question["context"]["extra"] = admit::example_details().to_string().into();
+    }
+    json!({"question": question, "actions": hook.actions(), "fields": hook.answer_fields()})
 }
 
 fn explain(error: &wasmtime::Error) -> String {

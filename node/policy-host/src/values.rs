@@ -46,6 +46,21 @@ impl Shape {
         Self::Record(fields.into_iter().map(field).collect())
     }
 
+    /// JSON of this shape, in which every option has a value and every list an item.
+    pub fn example(&self) -> Json {
+        match self {
+            Self::Bool => false.into(),
+            Self::U32 | Self::U64 | Self::S32 | Self::F64 => 0.into(),
+            Self::String => "".into(),
+            Self::Enum(cases) => cases.first().cloned().into(),
+            Self::Option(inner) => inner.example(),
+            Self::List(item) => vec![item.example()].into(),
+            Self::Record(fields) => {
+                fields.iter().map(|(_, key, it)| (key.clone(), it.example())).collect()
+            }
+        }
+    }
+
     pub fn value(&self, json: &Json) -> Result<Val> {
         let value = match (self, json) {
             (Self::Bool, _) => json.as_bool().map(Val::Bool),

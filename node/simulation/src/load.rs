@@ -8,6 +8,7 @@ use mesh_core::{
     codec::Since,
     ids::{NodeId, RevisionNo, ServiceId, TaskId},
     model::{Service, Task, TaskState},
+    policy::Hook,
     signals::{Attempt, Outcome, ReplayOrder, Round, Route, Sample, asset_extension},
     time::Timestamp,
 };
@@ -179,12 +180,21 @@ impl Load {
         ]);
         let each: BTreeMap<_, _> = totals
             .chain(self.signals.clone())
-            .map(|(name, total)| (name, total / healthy.len() as f64))
+            .map(|(name, total)| {
+                let tasks = if is_shared(service, &name) { 1 } else { healthy.len() };
+                (name, total / tasks as f64)
+            })
             .collect();
         let site = Site { service, behaviours, tasks: &healthy };
         let sample = |(id, host): (&NodeId, &mut Host)| {
             let here = healthy.iter().filter(|it| it.node == Some(*id));
-            let gauges = here.map(|it| (it.id, each.clone())).collect();
+            let own = |it: &Task| {
+                each.clone()
+                    .into_iter()
+                    .chain(site.behaviour(it.revision).signals.clone())
+                    .collect()
+            };
+            let gauges = here.map(|it| (it.id, own(it))).collect();
             let Some(Some(query)) = round.nodes.get(id) else {
                 return (*id, Sample { gauges, ..Sample::default() });
             };
@@ -226,4 +236,11 @@ fn healthy_tasks<'a>(service: &'a Service, hosts: &BTreeMap<NodeId, Host>) -> Ve
         Some(host.agent.runner(task.id)?.report().state)
     };
     service.tasks.values().filter(|task| state(task) == Some(TaskState::Running)).collect()
+}
+
+/// Whether the file says that every task reports the whole of the signal, as with a queue's length.
+fn is_shared(service: &Service, signal: &str) -> bool {
+    let settings =
+        service.settings.policies_for(Hook::Scale).map(|it| serde_json::from_str(&it.settings));
+    settings.flatten().any(|it: serde_json::Value| it["signal"] == signal && it["shared"] == true)
 }

@@ -8,7 +8,12 @@ use mesh_core::{
         Catalog, Command, NodeCommand, PolicyModule, Proposal, ServiceCommand, Submission, check,
         view,
     },
+    catalog::{
+        Effect, FactKey, MeshPolicy, PolicyCommand, Setting,
+        view::cascade::{Cascade, Outcome},
+    },
     codec,
+    codec::Since,
     ids::{Digest, MeshId, NodeId, RequestId, ServiceName},
     membership::fencing_delay,
     model::{ContentKind, MountSource, Profile, Resources, RolloutState, Service, ServiceSpec},
@@ -35,8 +40,8 @@ pub struct Setup {
     pub service: Option<String>,
     /// As after `policy add`.
     pub policies: BTreeMap<String, PolicyModule>,
-    /// As after `policy default`, each with its name and settings.
-    pub defaults: Vec<(Hook, String, String)>,
+    /// As after `policy default` with `--add`.
+    pub defaults: Vec<(Hook, MeshPolicy)>,
 }
 
 impl Setup {
@@ -45,6 +50,14 @@ impl Setup {
             scenario.steps.iter().any(|(_, it)| matches!(it, Step::Load { paths: Some(_), .. }));
         (scenario.standby_age.is_none() || self.services.iter().any(has_standby))
             && (!has_routes || self.services.iter().any(|it| self.is_judged(it)))
+    }
+
+    fn set_defaults(&self, are_required: bool) -> impl Iterator<Item = Command> {
+        let defaults =
+            self.defaults.iter().filter(move |(_, it)| it.is_required == are_required).cloned();
+        defaults.map(|(hook, policy)| {
+            Command::Policy(PolicyCommand::SetDefault { hook, policy, keeps_others: true })
+        })
     }
 
     fn is_judged(&self, spec: &ServiceSpec) -> bool {
@@ -92,6 +105,10 @@ pub async fn run(setup: &Setup, scenario: &Scenario, modules: &impl Modules) -> 
     let mut run = Run { world, specs: specs.clone(), subject, outcome: None, checked: 0 };
     run.command(Command::Deploy { services: specs, prune: None }).await?;
     let is_deployed = run.outcome.take_if(|it| it == RolloutState::Completed.word()).is_some();
+    // Otherwise a required `approval` would keep every step from running.
+    for command in setup.set_defaults(true) {
+        run.world.commit(command)?;
+    }
     // A test of `admit` may expect a denial. Any other failure would be blamed on the steps.
     let failure = run.outcome.iter().filter(|it| *it != DENIED);
     let mut unmet = Vec::from_iter(failure.map(|outcome| {
@@ -155,14 +172,14 @@ fn found(setup: &Setup, scenario: &Scenario) -> Result<Catalog> {
     let joins = profiles.map(|profile| {
         Command::Node(profile.id(), NodeCommand::Admit { profile, token: Digest::of(b"") })
     });
-    let (policies, defaults) = (setup.policies.clone().into_iter(), setup.defaults.iter().cloned());
+    let policies = setup.policies.clone().into_iter();
     let policies = policies.map(|(name, module)| Command::AddPolicy { name, module });
-    let defaults =
-        defaults.map(|(hook, name, settings)| Command::DefaultPolicy { hook, name, settings });
+    let defaults = setup.set_defaults(false);
+    let zone = scenario.time_zone.clone().map(|it| Command::Set(Setting::TimeZone(it)));
     let files =
         setup.services.iter().flat_map(|it| &it.template.files).filter_map(|it| it.stored.clone());
     let contents = files.map(|(kind, name)| Command::SetContent { kind, name, bytes: Vec::new() });
-    for command in joins.chain(policies).chain(defaults).chain(contents) {
+    for command in joins.chain(policies).chain(defaults).chain(zone).chain(contents) {
         let proposal = Proposal::new(RequestId(catalog.index), scenario.start, command);
         catalog = check::check(&catalog, &proposal)?.after;
     }
@@ -200,6 +217,15 @@ impl<M: Modules> Run<'_, M> {
                 self.command(Command::Service(id, ServiceCommand::Undo { to: None })).await
             }
             Step::Resume => self.command(Command::Service(id, ServiceCommand::Resume)).await,
+            Step::Approve(user) => {
+                let proposal =
+                    self.world.proposal(Command::Service(id, ServiceCommand::Approve(())));
+                let actor = Since(Some(format!("{user}@simulation")));
+                let submitted = self.world.apply(&Proposal { actor, ..proposal })?.services;
+                self.await_outcome(&submitted).await
+            }
+            Step::Facts(facts) => self.set_facts(facts).await,
+            Step::Remove(cascade) => self.remove(*cascade).await,
             Step::Scale(count) => self.command(Command::Scale(vec![(id, *count)])).await,
             Step::Secret(name) => {
                 let (kind, name) = (ContentKind::Secret, name.clone());
@@ -261,6 +287,55 @@ impl<M: Modules> Run<'_, M> {
             return Ok(());
         }
         let submitted = self.world.commit(command)?.services;
+        self.await_outcome(&submitted).await
+    }
+
+    async fn set_facts(&mut self, facts: &BTreeMap<String, String>) -> Result<()> {
+        for (name, value) in facts.clone() {
+            let key = FactKey { project: None, name };
+            self.world.commit(Command::Policy(match value.is_empty() {
+                true => PolicyCommand::RemoveFact(key),
+                false => {
+                    PolicyCommand::SetFact { key, value, expires_at: None, is_by_tenant: false }
+                }
+            }))?;
+        }
+        let service = self.service()?;
+        match service.rollout.is_active() {
+            true => self.await_outcome(&[service.submission(Effect::Nothing, Vec::new())]).await,
+            false => self.world.settle().await,
+        }
+    }
+
+    async fn remove(&mut self, is_cascading: bool) -> Result<()> {
+        let catalog = self.world.catalog.clone();
+        let mut cascade = Cascade::new(&catalog, [self.service()?.id].into(), is_cascading, false);
+        while let questions @ [_, ..] = &cascade.questions(self.world.now)[..] {
+            for (link, question) in questions.to_vec() {
+                let provider = &catalog.services[&link.0];
+                let decision =
+                    decide(self.world.modules, &catalog, provider, question, Failures::default())
+                        .await;
+                self.world.note_decision(provider, &decision);
+                cascade.answer(link, decision);
+            }
+        }
+        let Outcome { order, refusals } = cascade.finish();
+        let command = Command::Remove(order);
+        let outcome = if !refusals.is_empty() {
+            "refused"
+        } else if self.is_admitted(&command).await? {
+            self.world.commit(command)?;
+            self.wait(Duration::from_secs(60)).await?;
+            if self.service().is_ok() { "waiting" } else { "removed" }
+        } else {
+            DENIED
+        };
+        self.outcome = Some(outcome.into());
+        Ok(())
+    }
+
+    async fn await_outcome(&mut self, submitted: &[Submission]) -> Result<()> {
         self.world.settle().await?;
         let (mut quiet, mut index) = (0, self.world.catalog.index);
         for _ in 0..MAX_MOMENTS {
@@ -270,6 +345,7 @@ impl<M: Modules> Run<'_, M> {
             quiet = if has_changed || is_watched { 0 } else { quiet + 1 };
             if submitted.iter().all(|it| self.has_ended(it))
                 || quiet > QUIET_MOMENTS
+                || self.service()?.awaited_approval().is_some()
                 || !self.world.advance(None).await?
             {
                 break;

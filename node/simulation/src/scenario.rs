@@ -46,12 +46,14 @@ const MAX_NODES: usize = 500;
 const MAX_STEPS: usize = 1000;
 const MAX_REQUESTS: f64 = 100_000.0;
 const MAX_ROUTES: u32 = 999;
-const STEPS: &str =
-    "a step: deploy, undo, resume, scale, secret, wait, lose, return, load or expect";
+const STEPS: &str = "a step: deploy, undo, resume, approve, fact, scale, secret, remove, wait, lose, return, load \
+     or expect";
 
 pub struct Scenario {
     pub name: String,
     pub start: Timestamp,
+    /// The mesh's `time-zone`.
+    pub time_zone: Option<String>,
     /// The service that the steps apply to.
     pub service: Option<String>,
     /// Each node's labels. If empty, there are three nodes, which meet every constraint.
@@ -65,6 +67,12 @@ pub enum Step {
     Deploy(Release),
     Undo,
     Resume,
+    /// By this user.
+    Approve(String),
+    /// An empty value removes the fact.
+    Facts(BTreeMap<String, String>),
+    /// With `cascade`, or without.
+    Remove(bool),
     Scale(u32),
     Secret(String),
     Wait(Duration),
@@ -100,6 +108,8 @@ pub struct Behaviour {
     pub latency: Duration,
     /// Each task's first so many requests take so long.
     pub warm_up: (u32, Duration),
+    /// What each task reports, whatever the load.
+    pub signals: BTreeMap<String, f64>,
     pub exit: Option<i32>,
     pub after: Duration,
     pub output: String,
@@ -119,6 +129,7 @@ impl Default for Behaviour {
             paths,
             latency,
             warm_up,
+            signals: BTreeMap::new(),
             exit,
             after,
             output,
@@ -164,6 +175,7 @@ impl Scenario {
             Ok(Self {
                 name: name.into(),
                 start: fields.get("start", time)?.unwrap_or(START),
+                time_zone: fields.get("time_zone", time_zone)?,
                 service: fields.get("service", Node::owned)?,
                 nodes: fields.get("nodes", nodes)?.unwrap_or_default(),
                 standby_age: fields.get("standby_age", Node::duration)?,
@@ -205,11 +217,20 @@ fn time(node: &Node) -> Result<Timestamp, Error> {
         .ok_or_else(|| node.expected("a time in UTC, such as 2024-01-06T22:00:00Z"))
 }
 
+fn time_zone(node: &Node) -> Result<String, Error> {
+    let name = node.owned()?;
+    jiff::tz::TimeZone::get(&name)
+        .map(|_| name)
+        .map_err(|_| node.expected("a time zone, such as Europe/Berlin"))
+}
+
 fn step(node: &Node) -> Result<Step, Error> {
     let bare = |word: &str| match word {
         "deploy" => Ok(Step::Deploy(Release::default())),
         "undo" => Ok(Step::Undo),
         "resume" => Ok(Step::Resume),
+        "approve" => Ok(Step::Approve("reviewer".into())),
+        "remove" => Ok(Step::Remove(false)),
         "lose" => Ok(Step::Lose(None)),
         "return" => Ok(Step::Return),
         _ => Err(node.expected(STEPS)),
@@ -227,6 +248,13 @@ fn step(node: &Node) -> Result<Step, Error> {
             fields.get("deploy", |it| it.fields(release))?.map(Step::Deploy),
             fields.get("scale", Node::count)?.map(Step::Scale),
             fields.get("secret", Node::owned)?.map(Step::Secret),
+            fields.get("approve", Node::owned)?.map(Step::Approve),
+            fields
+                .get("fact", |it| {
+                    it.each_value(|it| if it.is_null() { Ok(String::new()) } else { it.owned() })
+                })?
+                .map(Step::Facts),
+            fields.get("remove", |it| it.fields(|it| it.flag("cascade")))?.map(Step::Remove),
             fields.get("wait", Node::duration)?.map(Step::Wait),
             fields.get("lose", Node::owned)?.map(Some).map(Step::Lose),
             fields.get("load", |it| it.fields(load))?,
@@ -241,8 +269,19 @@ fn release(fields: &mut Fields) -> Result<Release, Error> {
     fields.set("labels", &mut release.labels, Node::texts)?;
     fields.set("environment", &mut release.environment, Node::texts)?;
     fields.set("with", &mut release.with, |it| it.each(Node::owned))?;
-    let Behaviour { errors, answer, paths, latency, warm_up, exit, after, output, slots, times } =
-        &mut release.behaviour;
+    let Behaviour {
+        errors,
+        answer,
+        paths,
+        latency,
+        warm_up,
+        signals,
+        exit,
+        after,
+        output,
+        slots,
+        times,
+    } = &mut release.behaviour;
     let given = fields.get("status", outcome)?;
     fields.set("routes", paths, |it| it.each(path))?;
     *answer = given.unwrap_or(*answer);
@@ -254,6 +293,7 @@ fn release(fields: &mut Fields) -> Result<Release, Error> {
         })?;
         requests.zip(latency).ok_or_else(|| node.expected("both `requests` and `latency`"))
     })?;
+    fields.set("signals", signals, |it| it.each_value(number))?;
     fields.set("latency", latency, Node::duration)?;
     fields.set("exit", exit, |it| {
         let status = u8::try_from(it.count()?);
@@ -289,16 +329,16 @@ fn routes(node: &Node) -> Result<Vec<String>, Error> {
     fits.then_some(paths).ok_or_else(|| node.expected(&format!("1 to {MAX_ROUTES} routes")))
 }
 
+fn number(node: &Node) -> Result<f64, Error> {
+    let number = node.text()?.parse().ok().filter(|it: &f64| it.is_finite());
+    number.ok_or_else(|| node.expected("a number"))
+}
+
 fn load(fields: &mut Fields) -> Result<Step, Error> {
     let rate = |it: &Node| {
         let rate = it.text()?.parse().ok().filter(|it| (0.0..=MAX_REQUESTS).contains(it));
         rate.ok_or_else(|| it.expected(&format!("at most {MAX_REQUESTS} requests per second")))
     };
-    let number = |it: &Node| {
-        let number = it.text()?.parse().ok().filter(|it: &f64| it.is_finite());
-        number.ok_or_else(|| it.expected("a number"))
-    };
-
     Ok(Step::Load {
         requests: fields.get("requests", rate)?,
         paths: fields.get("routes", routes)?,

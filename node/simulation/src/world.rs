@@ -8,7 +8,7 @@ use mesh_core::{
     codec::Since,
     ids::{NodeId, RequestId, ServiceId},
     model::Service,
-    policy::{BUILT_IN, Decision},
+    policy::{Action, BUILT_IN, Decision},
     report::Reports,
     status::ServiceStatus,
     time::Timestamp,
@@ -96,6 +96,10 @@ impl<'a, M: Modules> World<'a, M> {
 
     pub fn note_decision(&mut self, service: &Service, decision: &Decision) {
         let (Decision { hook, policy, answer, .. }, name) = (decision, &service.name.name);
+        for it in decision.opinions.iter().filter(|it| !it.has_won) {
+            let verb = if it.answer.action == Action::Abstain { "" } else { " (not followed)" };
+            self.note(format!("{name}: {hook} by {}{verb}: {}", it.policy, it.answer));
+        }
         if policy != BUILT_IN {
             self.note(format!("{name}: {hook} by {policy}: {answer}"));
         }
@@ -117,8 +121,12 @@ impl<'a, M: Modules> World<'a, M> {
     }
 
     pub fn commit(&mut self, command: Command) -> Verdict {
+        self.apply(&self.proposal(command))
+    }
+
+    pub fn apply(&mut self, proposal: &Proposal) -> Verdict {
         let last = self.catalog.events.last().map(|it| it.number);
-        let receipt = self.catalog.apply(&self.proposal(command))?;
+        let receipt = self.catalog.apply(proposal)?;
         let new = self.catalog.events.iter().rev().take_while(|it| Some(it.number) > last);
         for event in Vec::from_iter(new.cloned()).into_iter().rev() {
             let subject =

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use futures::{StreamExt, stream};
 use mesh_api::{Failure, FailureKind};
 use mesh_core::{
-    catalog::{Command, view},
+    catalog::{Catalog, Command, PolicyCommand, view},
+    codec::Feature,
     ids::ServiceId,
     model::Service,
     policy::{Action, Decision, Hook, keep_recordable},
@@ -21,6 +22,7 @@ use crate::{
 
 const ASKED_AT_ONCE: usize = 8;
 const REASONS_SHOWN: usize = 32;
+const DENIALS_RECORDED: usize = 8;
 /// For all of a command's questions, including the time to compile the module.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -66,6 +68,24 @@ impl Answers {
                 || service.decisions_on(Hook::Admit).next().is_none_or(|it| !decision.repeats(it))
         });
         news.map(|(service, decision)| (service.id, decision.clone())).collect()
+    }
+
+    /// For the denied services that do not exist, and so have nowhere to keep a decision.
+    pub fn denials_of_new(&self, catalog: &Catalog) -> Vec<Command> {
+        let denied = self.0.iter().filter(|(service, it)| {
+            it.answer.action == Action::Deny && !catalog.services.contains_key(&service.id)
+        });
+        let record = |(service, Decision { policy, answer, .. }): &(Arc<Service>, _)| {
+            let (service, policy, reason) =
+                (service.name.clone(), policy.clone(), answer.reason.clone());
+            Command::Policy(PolicyCommand::RecordDenial { service, policy, reason })
+        };
+        // A refused command must not raise the mesh's format.
+        denied
+            .filter(|_| catalog.has(Feature::TeamPolicies))
+            .take(DENIALS_RECORDED)
+            .map(record)
+            .collect()
     }
 
     fn reasons(&self, action: Action) -> Vec<String> {

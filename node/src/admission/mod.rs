@@ -75,6 +75,11 @@ impl Admission {
         Self { caller, ..self.clone() }
     }
 
+    /// Whether the caller is limited to some projects.
+    pub fn is_for_tenant(&self) -> bool {
+        self.caller.holder.as_ref().is_some_and(|it| !it.credential.projects.is_empty())
+    }
+
     /// The whole trip, for a command that needs no facts. `make` gets the part of the current
     /// catalog that the caller may see.
     pub async fn write(
@@ -114,6 +119,11 @@ impl Admission {
             Ok(warnings) => warnings,
             Err(denial) => {
                 admit::record(&self.replica, answers.news(), Instant::now() + time_left).await;
+                for denial in answers.denials_of_new(before) {
+                    let mut denial = proposal(denial);
+                    denial.actor.clone_from(&change.proposal.actor);
+                    let _ = self.replica.submit(&denial, Instant::now() + time_left).await;
+                }
                 return Err(denial);
             }
         };

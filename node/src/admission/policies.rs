@@ -1,13 +1,15 @@
 //! Policy modules, which must be checked and stored before a command refers to them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use mesh_api::{Changed, DefaultPolicy, Deploy, Failure, FailureKind, StoredModule};
 use mesh_core::{
-    catalog::{Command, PolicyModule, Proposal, state},
+    catalog::{
+        Catalog, Command, MeshPolicy, PolicyCommand, PolicyModule, Proposal, check::SHIPPED, state,
+    },
     codec::Feature,
     ids::Digest,
-    policy::{BUILT_IN, Hook, MAX_SETTINGS_BYTES, Module, PolicyChoice},
+    policy::{APPROVAL, BUILT_IN, Hook, MAX_SETTINGS_BYTES, Module, PolicyChoice},
     text,
 };
 use mesh_policy_host::{LoadError, Program};
@@ -21,7 +23,7 @@ use crate::{
 /// Checks a module and keeps it for a while, for a deploy to refer to.
 pub async fn store(library: &PolicyLibrary, wasm: Vec<u8>) -> Result<StoredModule, Failure> {
     let (digest, program) = library.accept(wasm).await.map_err(load_failure)?;
-    Ok(StoredModule { digest, hooks: program.recorded_hooks() })
+    Ok(StoredModule { digest, hooks: program.hooks() })
 }
 
 pub async fn add(
@@ -40,20 +42,43 @@ pub async fn add(
             )));
         }
     }
-    let hooks = program.recorded_hooks();
-    let module = PolicyModule { digest, size, hooks: hooks.clone() };
+    for (hook, choice) in choices_of(&admission.replica.catalog(), &name) {
+        program.check_settings(hook, &choice.settings).await.map_err(|why| {
+            FailureKind::Refused.because(format!(
+                "the new module refuses settings that `{name}` has for {hook}: {why}"
+            ))
+        })?;
+    }
+    let module = PolicyModule { digest, size, hooks: program.recorded_hooks() };
     let deadline = write_deadline();
     let catalog = admission.replica.fresh(deadline).await?;
     let adding = proposal(Command::AddPolicy { name, module });
     let adding = feature_of(&program).into_iter().fold(adding, Proposal::needing);
     admission.commit(&admission.check(&catalog, adding).await?, deadline).await?;
-    Ok(StoredModule { digest, hooks })
+    Ok(StoredModule { digest, hooks: program.hooks() })
+}
+
+/// Each different use of the policy `name`.
+fn choices_of(catalog: &Catalog, name: &str) -> Vec<(Hook, PolicyChoice)> {
+    let of_services = catalog.services.values().flat_map(|it| it.settings.choices());
+    let named = of_services.chain(catalog.policies.choices()).filter(|(_, it)| it.is_named(name));
+    let unique = BTreeMap::from_iter(named.map(|(hook, it)| ((*hook, &it.settings), it)));
+    unique.into_iter().map(|((hook, _), it)| (hook, it.clone())).collect()
 }
 
 pub async fn set_default(
     admission: &Admission,
-    DefaultPolicy { hook, name, settings, shadow }: DefaultPolicy,
+    DefaultPolicy { hook, name, settings, shadow, required, add, projects, remove }: DefaultPolicy,
 ) -> Result<Changed, Failure> {
+    let is_plain = !required && !add && projects.is_empty();
+    if [!is_plain, shadow, remove].into_iter().filter(|it| *it).count() > 1 {
+        return Err(FailureKind::Invalid.because("`shadow` and `remove` go with no other option"));
+    }
+    if remove {
+        return admission
+            .write(|_| Ok(Command::Policy(PolicyCommand::RemoveDefault { hook, name })))
+            .await;
+    }
     let settings = serde_json::Value::Object(settings).to_string();
     if settings.len() > MAX_SETTINGS_BYTES {
         return Err(FailureKind::Invalid.because(format!(
@@ -62,12 +87,28 @@ pub async fn set_default(
         )));
     }
     let choice = PolicyChoice { module: Module::Named(name.clone()), settings };
-    check_hook(admission, &choice.module, hook).await?;
-    let command = match shadow {
-        true => Command::DefaultShadow(hook, (name != BUILT_IN).then_some(choice)),
-        false => Command::DefaultPolicy { hook, name, settings: choice.settings },
+    let feature = check_choice(admission, hook, &choice).await?;
+    let command = match (shadow, is_plain) {
+        (true, _) => Command::DefaultShadow(hook, (name != BUILT_IN).then_some(choice)),
+        (false, true) => Command::DefaultPolicy { hook, name, settings: choice.settings },
+        (false, false) => {
+            let policy = MeshPolicy { choice, is_required: required, projects };
+            Command::Policy(PolicyCommand::SetDefault { hook, policy, keeps_others: add })
+        }
     };
-    admission.write(|_| Ok(command)).await
+    let deadline = write_deadline();
+    let catalog = admission.replica.fresh(deadline).await?;
+    let change = admission
+        .check(&catalog, feature.into_iter().fold(proposal(command), Proposal::needing))
+        .await?;
+    let mut changed = admission.commit(&change, deadline).await?;
+    let kept = change.after().policies.defaults_for(hook);
+    let is_dropped = |old: &MeshPolicy| old.is_required && !kept.contains(old);
+    changed.warnings.extend(catalog.policies.defaults_for(hook).into_iter().filter(is_dropped).map(|it| {
+        let MeshPolicy { choice: PolicyChoice { module, settings }, .. } = it;
+        format!("this replaced the required {hook} policy {}, with settings {settings}; to keep a hook's other policies, use --add", module.name())
+    }));
+    Ok(changed)
 }
 
 /// Checks the policies that a deploy chooses, and replicates those that came as files. Returns
@@ -76,11 +117,19 @@ pub(super) async fn prepare(
     admission: &Admission,
     deploy: &Deploy,
 ) -> Result<Option<Feature>, Failure> {
-    let (mut digests, mut feature) = (BTreeSet::new(), None);
-    for (hook, choice) in deploy.services.iter().flat_map(|spec| spec.settings.choices()) {
-        feature = feature.or(check_hook(admission, &choice.module, *hook).await?);
-        if let Module::File { digest, .. } = choice.module {
-            digests.insert(digest);
+    let (mut digests, mut feature, mut checked) = (BTreeSet::new(), None, Vec::new());
+    for spec in &deploy.services {
+        for (hook, choice) in spec.settings.choices() {
+            if checked.contains(&(hook, choice)) {
+                continue;
+            }
+            checked.push((hook, choice));
+            let needed = check_choice(admission, *hook, choice).await;
+            let needed = needed.map_err(|it| it.kind.because(format!("{}: {it}", spec.name)))?;
+            feature = feature.into_iter().chain(needed).max_by_key(|it: &Feature| it.level());
+            if let Module::File { digest, .. } = choice.module {
+                digests.insert(digest);
+            }
         }
     }
     for digest in digests.into_iter().filter(|_| !deploy.dry_run) {
@@ -89,26 +138,41 @@ pub(super) async fn prepare(
     Ok(feature)
 }
 
-/// Checks that `module` has `hook`, in the cases where the catalog cannot tell. Returns the
+/// Checks what only the module can tell: that it has `hook`, and takes the settings. Returns the
 /// feature that its answers need.
-async fn check_hook(
+async fn check_choice(
     admission: &Admission,
-    module: &Module,
     hook: Hook,
+    PolicyChoice { module, settings }: &PolicyChoice,
 ) -> Result<Option<Feature>, Failure> {
-    let is_recorded = matches!(module, Module::Named(_)) && hook.is_of_first_contract();
-    let digest = admission.replica.catalog().policies.digest(module);
-    let Some(digest) = digest.filter(|_| !is_recorded) else { return Ok(None) };
-    let program = admission.policies.program(digest).await.map_err(load_failure)?;
-    if program.hooks().contains(&hook) {
-        return Ok(feature_of(&program));
+    let (name, digest) = (module.name(), admission.replica.catalog().policies.digest(module));
+    let hooks_if_shipped = SHIPPED.iter().find(|(it, _)| *it == name).map(|(_, hooks)| *hooks);
+    if digest.is_none()
+        && (name == BUILT_IN || hooks_if_shipped.is_none_or(|it| !it.contains(&hook)))
+    {
+        // The catalog's own check says what is wrong with the name, if anything.
+        return Ok(None);
     }
-    let (name, only) = (module.name(), text::list(program.hooks()));
-    Err(FailureKind::Invalid.because(format!("policy {name} has no {hook} hook, only {only}")))
+    let program = admission.policies.load(name, digest).await.map_err(load_failure)?;
+    if !program.hooks().contains(&hook) {
+        let only = text::list(program.hooks());
+        return Err(FailureKind::Invalid
+            .because(format!("policy `{name}` has no {hook} hook, only {only}")));
+    }
+    program.check_settings(hook, settings).await.map_err(|why| {
+        FailureKind::Invalid
+            .because(format!("invalid settings for the {hook} policy {name}: {why}"))
+    })?;
+    Ok(match digest {
+        Some(_) => feature_of(&program),
+        // Each node runs its own copy, and an older node has neither of these.
+        None => ["rules", APPROVAL].contains(&name).then_some(Feature::TeamPolicies),
+    })
 }
 
 fn feature_of(program: &Program) -> Option<Feature> {
-    program.needs_second_contract().then_some(Feature::SecondContract)
+    let extras = program.needs_extras().then_some(Feature::TeamPolicies);
+    extras.or(program.needs_second_contract().then_some(Feature::SecondContract))
 }
 
 /// Copies a module to a majority of the voters.

@@ -6,9 +6,10 @@ use mesh_api::{Changed, Failure, FailureKind, Remove, Removed, Unbound};
 use mesh_core::{
     catalog::{
         Catalog, Command, RemovalOrder,
-        view::cascade::{self, Cascade, Outcome},
+        view::cascade::{self, Cascade, Link, Outcome},
     },
     ids::ServiceId,
+    policy::Hook,
 };
 use mesh_os::clock;
 use tokio::time::{Duration, Instant};
@@ -87,9 +88,22 @@ pub(super) async fn decide(
     let lines = refusals.iter().map(|((provider, consumer), why)| {
         format!("\n  {} is used by {}: {why}", name(provider), name(consumer))
     });
+    let is_by_policy = |((provider, _), _): &(Link, _)| {
+        catalog.policies.is_chosen(&catalog.services[provider], Hook::OnDelete)
+    };
+    let advice = match (refusals.iter().any(is_by_policy), cascade) {
+        (true, _) => "Remove the consumers first, or name them too",
+        (false, true) => {
+            "Remove the consumers first, name them too, or set the provider's x-mesh.on_delete to \
+             unbind"
+        }
+        (false, false) => {
+            "Remove the consumers first, name them too, pass --cascade to `rm`, or set the provider's \
+             x-mesh.on_delete to unbind"
+        }
+    };
     Err(FailureKind::Refused.because(format!(
-        "refused, and nothing was changed:{}\nRemove the consumers first, name them too, pass \
-         --cascade to `rm`, or set the provider's x-mesh.on_delete to unbind",
+        "refused, and nothing was changed:{}\n{advice}",
         String::from_iter(lines)
     )))
 }

@@ -139,13 +139,21 @@ async fn change_node(
         .map(Json)
 }
 
-async fn preview_drain(reader: Reader, Path(name): Path<String>) -> Reply<Response> {
+async fn preview_drain(
+    reader: Reader,
+    State(library): Handle<PolicyLibrary>,
+    Path(name): Path<String>,
+) -> Reply<Response> {
     let view = reader.view().await;
-    Ok(view.reply(mesh_planner::preview_drain(
-        &view.catalog,
-        view.catalog.find_node(&name)?,
-        clock::wall(),
-    )?))
+    let (catalog, mut answers) = (&view.catalog, BTreeMap::new());
+    let preview = |answers: &_| {
+        mesh_planner::preview_drain(catalog, catalog.find_node(&name)?, answers, clock::wall())
+    };
+    let first = preview(&answers)?;
+    for (id, question) in first.questions {
+        answers.insert(id, library.decide(catalog, &catalog.services[&id], question).await.answer);
+    }
+    Ok(view.reply(if answers.is_empty() { first.steps } else { preview(&answers)?.steps }))
 }
 
 async fn doctor(State(doctor): Handle<Doctor>) -> Json<Vec<Check>> {

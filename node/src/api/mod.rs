@@ -8,6 +8,7 @@ mod caller;
 mod contents;
 mod differences;
 mod exec;
+mod facts;
 mod gateway_metrics;
 mod handles;
 mod images;
@@ -67,6 +68,7 @@ fn routes() -> Vec<Route> {
         backups::routes,
         restores::routes,
         policies::routes,
+        facts::routes,
         mesh::routes,
         access::routes,
         webhooks::routes,

@@ -9,9 +9,9 @@ use axum::{
     handler::Handler,
     response::Response,
 };
-use mesh_api::{Changed, DefaultPolicy, FailureKind, PolicyView, StoredModule};
+use mesh_api::{Changed, DefaultPolicy, DefaultView, FailureKind, PolicyView, StoredModule};
 use mesh_core::{
-    catalog::{Catalog, Command, check::SHIPPED},
+    catalog::{Catalog, Command, MeshPolicy, PolicyCommand, check::SHIPPED},
     model::AccessRole::{Admin, Deploy, Read},
     policy::{BUILT_IN, Hook, Module},
 };
@@ -37,6 +37,13 @@ pub fn routes() -> Vec<Route> {
             .gives(Body::json::<StoredModule>()),
         Route::new(Admin, "DELETE policies/{name}", remove, "Remove a policy that is not in use")
             .changes(),
+        Route::new(
+            Admin,
+            "POST policies/{name}/undo",
+            undo,
+            "Put back the module that was replaced",
+        )
+        .changes(),
         Route::new(
             Deploy,
             "POST modules",
@@ -79,6 +86,10 @@ async fn remove(Acting(admission): Acting, Path(name): Path<String>) -> Reply<Js
     admission.write(|_| Ok(Command::RemovePolicy(name))).await.map(Json)
 }
 
+async fn undo(Acting(admission): Acting, Path(name): Path<String>) -> Reply<Json<Changed>> {
+    admission.write(|_| Ok(Command::Policy(PolicyCommand::Undo(name)))).await.map(Json)
+}
+
 async fn list(reader: Reader, State(library): Handle<PolicyLibrary>) -> Response {
     let view = reader.view().await;
     let policies = &view.catalog.policies;
@@ -86,14 +97,27 @@ async fn list(reader: Reader, State(library): Handle<PolicyLibrary>) -> Response
         .iter()
         .filter(|(name, _)| !policies.added.contains_key(*name))
         .map(|(name, hooks)| (*name, library.shipped_digest(name), hooks.to_vec(), true));
-    let added = policies
-        .added
-        .iter()
-        .map(|(name, it)| (name.as_str(), Some(it.digest), it.hooks.clone(), false));
+    let mut added = Vec::new();
+    for (name, module) in &policies.added {
+        // The catalog cannot tell a WASI command, which has every hook, from a component with six.
+        let hooks = library.loaded(module.digest).map_or(module.hooks.clone(), |it| it.hooks());
+        added.push((name.as_str(), Some(module.digest), hooks, false));
+    }
     let describe = |(name, digest, hooks, shipped): (&str, _, Vec<Hook>, _)| {
         let is_default = |hook: &Hook| {
-            policies.defaults.get(hook).map_or(BUILT_IN, |it| it.module.name()) == name
+            let all = policies.defaults_for(*hook);
+            all.iter().any(|it| it.choice.is_named(name)) || name == BUILT_IN && all.is_empty()
         };
+        let defaults = Hook::ALL.iter().flat_map(|hook| {
+            let own =
+                policies.defaults_for(*hook).into_iter().filter(|it| it.choice.is_named(name));
+            own.map(|MeshPolicy { choice, is_required, projects }| DefaultView {
+                hook: *hook,
+                required: is_required,
+                projects,
+                settings: serde_json::from_str(&choice.settings).unwrap_or_default(),
+            })
+        });
         let users = view
             .catalog
             .services_by_name()
@@ -106,6 +130,8 @@ async fn list(reader: Reader, State(library): Handle<PolicyLibrary>) -> Response
             shipped,
             from_file: false,
             used_by: users.map(|service| service.name.to_string()).collect(),
+            defaults: defaults.collect(),
+            previous_digest: policies.replaced.get(name).map(|it| it.digest),
         }
     };
     view.reply(
@@ -131,6 +157,8 @@ fn from_files(catalog: &Catalog) -> impl Iterator<Item = PolicyView> {
         shipped: false,
         from_file: true,
         default_for: Vec::new(),
+        defaults: Vec::new(),
+        previous_digest: None,
         used_by: users.into_iter().collect(),
     })
 }

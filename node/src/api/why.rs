@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use axum::{extract::Path, response::Response};
 use futures::future::join_all;
-use mesh_api::{DecisionView, Problem, ShadowSummary, ShadowView, Why};
+use mesh_api::{DecisionView, OpinionView, Problem, ShadowSummary, ShadowView, Why};
 use mesh_core::{
     catalog::view::{backups::problems_of, data::data_advice},
     ids::TaskId,
     model::{AccessRole::Read, Failure, Phase, Service, TaskState},
-    policy::{Answer, Decision, Hook},
+    policy::{Answer, Decision, Hook, Opinion},
     status::{Comparison, TaskStatus},
     text,
 };
@@ -114,6 +114,23 @@ fn summarise_shadows(service: &Service) -> Vec<ShadowSummary> {
         .collect()
 }
 
+fn describe_opinion(opinion: &Opinion) -> OpinionView {
+    let Opinion {
+        policy, digest, is_required, settings, memo, answer, error, output, has_won, ..
+    } = opinion.clone();
+    OpinionView {
+        policy,
+        digest,
+        required: is_required,
+        settings,
+        memo,
+        answer: answer.to_json(),
+        error,
+        output,
+        won: has_won,
+    }
+}
+
 fn describe(decision: &Decision) -> DecisionView {
     let question: serde_json::Value = serde_json::from_str(&decision.question).unwrap_or_default();
     let revision = question.get("revision").or(question.pointer("/original/revision"));
@@ -127,6 +144,7 @@ fn describe(decision: &Decision) -> DecisionView {
         comparison: Some(decision)
             .filter(|it| it.hook == Hook::Judge)
             .and_then(|it| Comparison::of(&it.question)),
+        answers: decision.opinions.iter().map(describe_opinion).collect(),
         answer: decision.answer.to_json(),
         error: decision.error.clone(),
         output: decision.output.clone(),

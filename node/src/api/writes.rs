@@ -63,9 +63,9 @@ pub fn routes() -> Vec<Route> {
             Deploy,
             "POST rollouts/{action}/{*service}",
             steer,
-            "Control a rollout. The actions are pause, resume, promote, cancel, restart, undo and \
-             rebalance. With `rollout` and `target`, it is refused unless the rollout's `id` and \
-             `target` are still those",
+            "Control a rollout. The actions are pause, resume, promote, approve, cancel, restart, \
+             undo and rebalance. With `rollout` and `target`, it is refused unless the rollout's \
+             `id` and `target` are still those",
         )
         .query(&[
             ("to", "integer"),
@@ -167,6 +167,7 @@ async fn steer(
         "pause" => ServiceCommand::Pause,
         "resume" => ServiceCommand::Resume,
         "promote" => ServiceCommand::Promote(()),
+        "approve" => ServiceCommand::Approve(()),
         "cancel" => ServiceCommand::Cancel,
         "restart" => match Target::find(&reader.restrict(reader.replica.catalog()), &name) {
             Ok(Target { service, slot: Some(slot), .. }) => {
@@ -179,7 +180,8 @@ async fn steer(
         "rebalance" => ServiceCommand::Rebalance,
         _ => {
             return Err(FailureKind::NotFound.because(
-                "unknown action; use pause, resume, promote, cancel, restart, undo or rebalance",
+                "unknown action; use pause, resume, promote, approve, cancel, \
+                  restart, undo or rebalance",
             ));
         }
     };

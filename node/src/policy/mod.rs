@@ -2,9 +2,11 @@
 //! into a decision, even if the policy fails.
 
 mod blobs;
+pub mod load;
 
 use std::{
     cell::RefCell,
+    collections::BTreeMap,
     rc::Rc,
     sync::Arc,
     time::{Duration, Instant},
@@ -47,6 +49,7 @@ pub struct PolicyLibrary {
     cache: Cache,
     replica: Arc<Replica>,
     running: Arc<Semaphore>,
+    loads: load::Loads,
 }
 
 impl PolicyLibrary {
@@ -58,6 +61,7 @@ impl PolicyLibrary {
             cache,
             replica,
             running: Arc::new(Semaphore::new(RUNNING_AT_ONCE)),
+            loads: Default::default(),
         });
         tokio::spawn(host.clone().prepare_ahead());
         Ok(host)
@@ -75,6 +79,22 @@ impl PolicyLibrary {
 
     pub async fn program(&self, digest: Digest) -> Result<Arc<Program>, LoadError> {
         self.cache.get(digest, async { self.blobs.get(digest, self.sources()).await }).await
+    }
+
+    pub fn loaded(&self, digest: Digest) -> Option<Arc<Program>> {
+        self.cache.loaded(digest)
+    }
+
+    /// `digest` is absent for a shipped policy.
+    pub async fn load(
+        &self,
+        name: &str,
+        digest: Option<Digest>,
+    ) -> Result<Arc<Program>, LoadError> {
+        match digest {
+            Some(digest) => self.program(digest).await,
+            None => self.cache.shipped(name).await,
+        }
     }
 
     /// Compiles and checks a module, and stores it on this node if it is a policy.
@@ -130,24 +150,14 @@ impl PolicyLibrary {
         service: Arc<Service>,
         questions: Vec<(K, Question)>,
     ) -> impl Stream<Item = (K, Decision)> {
-        let history = Rc::new(RefCell::new([History::Unasked, History::Unasked]));
+        let histories = Rc::new(RefCell::new(Histories::default()));
         let decide = move |(key, question)| {
             let (this, catalog, service) = (self.clone(), catalog.clone(), service.clone());
-            let history = history.clone();
+            let histories = histories.clone();
             async move {
-                let (began, [policy, shadow]) =
-                    (Instant::now(), history.borrow().each_ref().map(History::failure));
-                let decision =
-                    decide(&*this, &catalog, &service, question, Failures { policy, shadow }).await;
-                let errors = [
-                    decision.error.as_ref(),
-                    decision.shadow.as_ref().and_then(|it| it.answer.as_ref().err()),
-                ];
-                history
-                    .borrow_mut()
-                    .iter_mut()
-                    .zip(errors)
-                    .for_each(|(it, error)| it.add(error, began.elapsed()));
+                let (began, known) = (Instant::now(), histories.borrow().failures());
+                let decision = this.decide_knowing(&catalog, &service, question, known).await;
+                histories.borrow_mut().add(&decision, began.elapsed());
                 (key, decision)
             }
         };
@@ -160,7 +170,22 @@ impl PolicyLibrary {
         service: &Service,
         question: Question,
     ) -> Decision {
-        decide(self, catalog, service, question, Failures::default()).await
+        self.decide_knowing(catalog, service, question, Failures::default()).await
+    }
+
+    async fn decide_knowing(
+        &self,
+        catalog: &Catalog,
+        service: &Service,
+        mut question: Question,
+        known: Failures,
+    ) -> Decision {
+        if question.hook() == Hook::Placement
+            && catalog.policies.is_consulted(service, Hook::Placement)
+        {
+            self.loads.add_to(question.context_mut(), catalog, &self.blobs.net).await;
+        }
+        decide(self, catalog, service, question, known).await
     }
 }
 
@@ -169,11 +194,7 @@ impl Modules for PolicyLibrary {
     async fn run(&self, name: &str, digest: Option<Digest>, hook: Hook, question: &Value) -> Run {
         let mut warned = false;
         loop {
-            let loaded = match digest {
-                Some(digest) => self.program(digest).await,
-                None => self.cache.shipped(name).await,
-            };
-            match loaded {
+            match self.load(name, digest).await {
                 Ok(program) => {
                     let permit = match digest {
                         Some(_) => self.running.clone().acquire_owned().await.ok(),
@@ -196,8 +217,32 @@ impl Modules for PolicyLibrary {
     }
 }
 
+#[derive(Default)]
+struct Histories {
+    policies: BTreeMap<String, History>,
+    shadow: History,
+}
+
+impl Histories {
+    fn add(&mut self, decision: &Decision, took: Duration) {
+        let only = decision.opinions.is_empty().then_some((&decision.policy, &decision.error));
+        for (key, error) in decision.opinions.iter().map(|it| (&it.key, &it.error)).chain(only) {
+            self.policies.entry(key.clone()).or_default().add(error.as_ref(), took);
+        }
+        self.shadow.add(decision.shadow.as_ref().and_then(|it| it.answer.as_ref().err()), took);
+    }
+
+    fn failures(&self) -> Failures {
+        let policies =
+            self.policies.iter().filter_map(|(key, it)| Some((key.clone(), it.failure()?)));
+        Failures { policies: policies.collect(), shadow: self.shadow.failure() }
+    }
+}
+
 /// How a policy has done so far on one batch of questions.
+#[derive(Default)]
 enum History {
+    #[default]
     Unasked,
     SlowToFail(String),
     Answered,

@@ -258,6 +258,15 @@ calls! {
     /// Returns the number of a session in which the home sends the rounds of a standby copy.
     Bulk OpenStandby since 3 { set: StandbyId, term: u64 } -> Result<u64, String>;
     Work ReadStandbyCopies since 3 {} -> Vec<CopyStatus>;
+    Work ReadLoad since 3 {} -> Option<Load>;
+}
+
+/// Of a whole host, including what meshnode does not run.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Load {
+    /// Over the last minute.
+    pub load_average: f64,
+    pub available_memory_bytes: u64,
 }
 
 /// The members as of one index. A node whose catalog is missing or far behind needs it to accept a

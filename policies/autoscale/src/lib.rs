@@ -10,6 +10,7 @@ use mesh_policy::v2::{
 use serde::Deserialize;
 
 mesh_policy::v2::export!(scale);
+mesh_policy::extras::export_check!(read_settings);
 
 /// Load within this factor of the target adds no replica, so that noise causes no scaling.
 const TOLERANCE: f64 = 1.1;

@@ -5,10 +5,14 @@
 
 use std::time::Duration;
 
-use mesh_policy::v2::pace::{Answer, Question};
+use mesh_policy::v2::{
+    Context,
+    pace::{Answer, Question},
+};
 use serde::Deserialize;
 
 mesh_policy::v2::export!(pace);
+mesh_policy::extras::export_check!(read_settings);
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -40,17 +44,22 @@ fn pace(question: Question) -> Answer {
         .unwrap_or_else(|error| Answer::pause(format!("Invalid settings for canary: {error}")))
 }
 
-fn step(question: &Question) -> Result<Answer, String> {
-    let settings: Settings = question.context.settings().map_err(|error| error.to_string())?;
+fn read_settings(context: &Context) -> Result<(Settings, Duration), String> {
+    let settings: Settings = context.settings().map_err(|error| error.to_string())?;
     if !settings.steps.is_sorted() || settings.steps.iter().any(|it| *it <= 0.0 || *it > 100.0) {
         return Err("`steps` must be percentages in increasing order".into());
     }
-    let hold = match settings.hold {
-        Hold::Seconds(seconds) => Duration::from_secs(seconds),
+    let hold = match &settings.hold {
+        Hold::Seconds(seconds) => Duration::from_secs(*seconds),
         Hold::Text(text) => {
-            humantime::parse_duration(&text).map_err(|error| format!("`hold`: {error}"))?
+            humantime::parse_duration(text).map_err(|error| format!("`hold`: {error}"))?
         }
     };
+    Ok((settings, hold))
+}
+
+fn step(question: &Question) -> Result<Answer, String> {
+    let (settings, hold) = read_settings(&question.context)?;
     let done = question.updated;
     let progress = format!("{done} of {} slots have the new revision", question.total);
     if let Some(idle) =
@@ -78,7 +87,7 @@ fn step(question: &Question) -> Result<Answer, String> {
 
 #[cfg(test)]
 mod tests {
-    use mesh_policy::v2::{Context, pace::Action};
+    use mesh_policy::v2::pace::Action;
 
     use super::*;
 

@@ -1,14 +1,21 @@
 //! Lets an update advance only within given hours, in the mesh's `time-zone`. Rollbacks never wait.
 //!
 //! Settings: `from` and `to`, as `HH:MM`, which may span midnight; and `days`, such as
-//! `[mon, tue]`, on which a window opens.
+//! `[mon, tue]`, on which a window opens. With none, it is 09:00 to 17:00 on weekdays.
 
 use std::time::Duration;
 
-use mesh_policy::v2::pace::{Answer, Question};
+use mesh_policy::{
+    extras::abstain,
+    v2::{
+        Context,
+        pace::{Answer, Question},
+    },
+};
 use serde::Deserialize;
 
 mesh_policy::v2::export!(pace);
+mesh_policy::extras::export_check!(Window::read);
 
 const DAY: u64 = 86_400;
 /// Check again at least this often, in case the clock or the time zone changes.
@@ -35,19 +42,48 @@ enum Day {
     Wed,
 }
 
+struct Window {
+    settings: Settings,
+    /// In seconds, from midnight and from then.
+    from: u64,
+    length: u64,
+}
+
+impl Window {
+    fn read(context: &Context) -> Result<Self, String> {
+        const OFFICE_HOURS: &str =
+            r#"{"from": "09:00", "to": "17:00", "days": ["mon", "tue", "wed", "thu", "fri"]}"#;
+        let json =
+            if ["", "{}"].contains(&&*context.settings) { OFFICE_HOURS } else { &context.settings };
+        let settings: Settings =
+            mesh_policy::extras::read_settings(json).map_err(|error| error.to_string())?;
+        if settings.days.as_ref().is_some_and(Vec::is_empty) {
+            return Err("`days` is empty".into());
+        }
+        let (from, to) = (seconds(&settings.from)?, seconds(&settings.to)?);
+        Ok(Self { settings, from, length: if to > from { to - from } else { to + DAY - from } })
+    }
+}
+
 fn pace(question: Question) -> Answer {
     if question.rolling_back {
-        return question.configured_step();
+        return let_through(&question, "A rollback needs no deploy window");
     }
     step(&question).unwrap_or_else(|error| {
         Answer::pause(format!("Invalid settings for deploy-window: {error}"))
     })
 }
 
+/// Beside other policies, a step of the configured size would overrule their larger ones.
+fn let_through(question: &Question, reason: &str) -> Answer {
+    match question.context.shared().policies {
+        0 => question.configured_step(),
+        _ => abstain(Answer::advance(1, reason)),
+    }
+}
+
 fn step(question: &Question) -> Result<Answer, String> {
-    let settings: Settings = question.context.settings().map_err(|error| error.to_string())?;
-    let (from, to) = (seconds(&settings.from)?, seconds(&settings.to)?);
-    let length = if to > from { to - from } else { to + DAY - from };
+    let Window { settings, from, length } = Window::read(&question.context)?;
     let now = question.context.local_ms() / 1000;
     let opens_on = |day: &u64| {
         settings.days.as_ref().is_none_or(|days| days.iter().any(|it| *it as u64 == day % 7))
@@ -55,9 +91,10 @@ fn step(question: &Question) -> Result<Answer, String> {
     // From yesterday, whose window may still be open.
     let mut openings =
         ((now / DAY).saturating_sub(1)..).take(9).filter(opens_on).map(|day| day * DAY + from);
-    let opening = openings.find(|opening| now < opening + length).ok_or("`days` is empty")?;
+    let opening =
+        openings.find(|opening| now < opening + length).ok_or("the window never opens")?;
     if opening <= now {
-        return Ok(question.configured_step());
+        return Ok(let_through(question, "The deploy window is open"));
     }
     let reason = format!("Waiting for the deploy window, {} to {}", settings.from, settings.to);
     Ok(Answer::hold(Duration::from_secs((opening - now).min(LONGEST_HOLD)), reason))
@@ -78,7 +115,7 @@ fn seconds(time: &str) -> Result<u64, String> {
 
 #[cfg(test)]
 mod tests {
-    use mesh_policy::v2::{Context, pace::Action};
+    use mesh_policy::{extras::has_abstained, v2::pace::Action};
 
     use super::*;
 
@@ -96,6 +133,18 @@ mod tests {
         assert_eq!(at(settings, 8 * 60 + 58, 0).seconds, Some(120.0));
         assert_eq!(at(settings, 8 * 60 + 58, 3600).action, Action::Advance);
         assert_eq!(at(settings, 17 * 60, 0).action, Action::Hold);
+    }
+
+    #[test]
+    fn it_is_open_in_office_hours_by_default_and_then_leaves_the_step_to_other_policies() {
+        assert_eq!(at("{}", (5 * 24 + 10) * 60, 0).action, Action::Hold);
+        assert!(at("{}", 10 * 60, 0).action == Action::Advance && !has_abstained());
+        let (now_ms, extra) = ((4 * DAY + 36_000) * 1000, r#"{"policies": 2}"#.into());
+        pace(Question {
+            context: Context { now_ms, extra, ..Context::default() },
+            ..Question::default()
+        });
+        assert!(has_abstained());
     }
 
     #[test]

@@ -6,6 +6,7 @@ use mesh_policy::v2::on_delete::{Action, Answer, Question};
 use serde::Deserialize;
 
 mesh_policy::v2::export!(on_delete);
+mesh_policy::extras::export_check!(mesh_policy::v2::Context::settings::<Settings>);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

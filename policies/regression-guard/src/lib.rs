@@ -23,13 +23,13 @@ use settings::Settings;
 use share::Pace;
 
 mesh_policy::v2::export!(judge);
+mesh_policy::extras::export_check!(Settings::read);
 
 /// With fewer requests than this, `max_error_rate` is a better reference than the baseline.
 const BASELINE_REQUESTS: u64 = 50;
 
 fn judge(question: Question) -> Answer {
-    let settings = question.context.settings().map_err(|error| error.to_string());
-    match settings.and_then(Settings::check) {
+    match Settings::read(&question.context) {
         Ok(settings) => decide(&question, question.context.evidence(), &settings),
         Err(why) => {
             Answer::new(Action::Abort, format!("Invalid settings for regression-guard: {why}"))

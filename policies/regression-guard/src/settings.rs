@@ -1,5 +1,6 @@
 //! The policy's settings.
 
+use mesh_policy::v2::Context;
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -39,6 +40,10 @@ impl Default for Settings {
 }
 
 impl Settings {
+    pub fn read(context: &Context) -> Result<Self, String> {
+        context.settings().map_err(|error| error.to_string()).and_then(Self::check)
+    }
+
     pub fn check(self) -> Result<Self, String> {
         let parts = [
             ("share", self.share),

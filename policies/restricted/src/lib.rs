@@ -4,6 +4,7 @@ use mesh_policy::v2::admit::{Action, Answer, Command, Question, Service};
 use serde::Deserialize;
 
 mesh_policy::v2::export!(admit);
+mesh_policy::extras::export_check!(mesh_policy::v2::Context::settings::<Settings>);
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -91,7 +91,7 @@ impl elect::Answer {
 impl Context {
     /// The `settings` that were given with this policy.
     pub fn settings<T: serde::de::DeserializeOwned>(&self) -> Result<T, serde_json::Error> {
-        serde_json::from_str(if self.settings.is_empty() { "{}" } else { &self.settings })
+        crate::extras::read_settings(&self.settings)
     }
 
     /// Milliseconds since 1970, in the mesh's time zone.

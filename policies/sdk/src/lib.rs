@@ -19,9 +19,11 @@
 //!
 //! Build your crate as a `cdylib` for `wasm32-unknown-unknown`. meshnode loads the result directly.
 //!
-//! [`v2`] has a module for each hook. It is named after the contract's version.
+//! [`v2`] has a module for each hook. It is named after the contract's version. [`extras`] has
+//! facts, approvals, abstaining, and the check of settings.
 
 mod answers;
 mod evidence;
+pub mod extras;
 mod standby;
 pub mod v2;

@@ -194,6 +194,7 @@ impl World {
             output: String::new(),
             overruled: None,
             shadow: Default::default(),
+            opinions: Default::default(),
         }
     }
 

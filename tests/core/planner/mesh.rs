@@ -231,7 +231,7 @@ impl Mesh {
         Decision {
             at: self.now,
             hook,
-            policy: policies.choice(service, hook).module.name().into(),
+            policy: policies.asked(service, hook, false)[0].choice.module.name().into(),
             digest: None,
             question: "{}".into(),
             answer: policy(question),
@@ -239,6 +239,7 @@ impl Mesh {
             output: String::new(),
             overruled: None,
             shadow: Default::default(),
+            opinions: Default::default(),
         }
     }
 

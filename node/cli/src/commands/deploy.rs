@@ -116,10 +116,11 @@ impl Files {
 }
 
 /// The JSON is printed even for a project that meshnode cannot run, because it helps to see why.
-pub fn check(files: &Files) -> Result<()> {
+pub async fn check(files: &Files) -> Result<()> {
     let resolved = files.resolve()?;
     output::show(&resolved.json(), |_| {});
     let project = resolved.read()?;
+    crate::modules::check_choices(&project).await?;
     project.warnings.iter().for_each(output::warn);
     for error in &project.unreadable {
         output::warn(format_args!("{error}; `deploy` will fail without it"));

@@ -8,6 +8,7 @@ mod deploy;
 pub mod dev;
 pub mod doctor;
 mod exec;
+mod fact;
 mod failover;
 mod ingress;
 mod logs;
@@ -102,6 +103,9 @@ pub(crate) enum Remote {
     /// Create, test and manage policies
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Tell policies about the outside world, such as an incident
+    #[command(subcommand)]
+    Fact(fact::Command),
     /// Create and revoke credentials, for a laptop or CI
     #[command(subcommand)]
     Access(access::Command),
@@ -123,7 +127,7 @@ pub(crate) fn run(
 ) -> Result<u8> {
     let done = |result: Result<()>| result.map(|()| Exit::Done as u8);
     match command {
-        Command::Check(files) => done(deploy::check(&files)),
+        Command::Check(files) => done(block_on(deploy::check(&files))),
         Command::Exec(options) => {
             block_on(destination.call(async |client, _| exec::exec(client, options).await))
         }
@@ -170,6 +174,7 @@ async fn call(client: &Client, check_host: Option<CheckHost>, command: Remote) -
         Remote::Ingress { command } => ingress::run(client, command).await.map(|()| Exit::Done),
         Remote::Doctor(options) => doctor::doctor(client, check_host, options).await,
         Remote::Mesh(command) => mesh::run(client, command).await,
+        Remote::Fact(command) => fact::run(client, command).await.map(|()| Exit::Done),
         Remote::Policy(command) => policy::policy(client, command).await.map(|()| Exit::Done),
     }
 }

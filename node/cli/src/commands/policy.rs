@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use mesh_api::{
-    DecisionView, DefaultPolicy, PolicyView, StoredModule, Why, client,
+    DecisionView, DefaultPolicy, DefaultView, PolicyView, StoredModule, Why, client,
     client::{Client, Method, escape},
 };
 use mesh_compose::{MAX_MODULE_BYTES, read_bytes};
@@ -22,7 +22,7 @@ use crate::{
     exit::invalid,
     flags, modules, output,
     output::{Column, or_dash, say, show, show_table},
-    replay::{Replayed, complete},
+    replay::{Replayed, complete, part_of},
 };
 
 const MAX_QUESTION_BYTES: u64 = 1 << 20;
@@ -38,6 +38,8 @@ pub enum Command {
     },
     /// List policies
     Ls,
+    /// Put back the module that the last `policy add` replaced
+    Undo { name: String },
     /// Remove a policy that nothing uses
     Rm { name: String },
     /// Set a hook's policy for services that do not choose one; `builtin` resets it
@@ -48,8 +50,20 @@ pub enum Command {
         #[arg(long, default_value = "{}", value_name = "JSON", value_parser = flags::json_object)]
         settings: Map<String, Value>,
         /// Only record this policy's answers for comparison, without acting on them
-        #[arg(long)]
+        #[arg(long, conflicts_with_all = ["required", "add", "projects", "remove"])]
         shadow: bool,
+        /// Ask it whatever a service chooses
+        #[arg(long)]
+        required: bool,
+        /// Keep the hook's other defaults, which are otherwise replaced
+        #[arg(long)]
+        add: bool,
+        /// Apply it only to these projects
+        #[arg(short, long = "project", value_name = "PROJECT", value_delimiter = ',')]
+        projects: Vec<String>,
+        /// Remove it from the hook's defaults, and keep the others
+        #[arg(long, conflicts_with_all = ["required", "add", "projects", "settings"])]
+        remove: bool,
     },
     /// Create a policy project that is ready to build
     New {
@@ -92,8 +106,13 @@ pub async fn policy(client: &Client, command: Command) -> Result<()> {
             let path = format!("policies/{}", escape(&name));
             client.send(Method::DELETE, &path, Vec::new()).await.map(drop)
         }
-        Command::Default { hook, name, settings, shadow } => {
-            let request = DefaultPolicy { hook, name, settings, shadow };
+        Command::Undo { name } => {
+            client.change(&format!("policies/{}/undo", escape(&name)), &()).await.map(drop)
+        }
+        Command::Default { hook, name, settings, shadow, required, add, projects, remove } => {
+            let projects = projects.into_iter().collect();
+            let request =
+                DefaultPolicy { hook, name, settings, shadow, required, add, projects, remove };
             client.change("default-policy", &request).await.map(drop)
         }
         Command::New { lang, hook, directory } => scaffold::write(lang, hook, &directory),
@@ -126,11 +145,28 @@ async fn list(client: &Client) -> Result<()> {
     let columns: [Column<PolicyView>; _] = [
         ("NAME", |it| it.name.clone()),
         ("DIGEST", |it| or_dash(it.digest.map(|digest| digest.short()))),
-        ("HOOKS", |it| text::list(&it.hooks)),
-        ("DEFAULT FOR", |it| text::list(&it.default_for)),
+        ("HOOKS", |it| if it.hooks == Hook::ALL { "all".into() } else { text::list(&it.hooks) }),
+        ("DEFAULT FOR", describe_defaults),
         ("USED BY", |it| text::list(&it.used_by)),
+        ("PREVIOUS", |it| or_dash(it.previous_digest.map(|digest| digest.short()))),
     ];
     client.get("policies?all=true").await.map(|all: Vec<_>| show_table(&all, columns))
+}
+
+fn describe_defaults(policy: &PolicyView) -> String {
+    let describe = |DefaultView { hook, required, projects, .. }: &DefaultView| match (
+        required,
+        Vec::from_iter(projects.iter().cloned()).join(" "),
+    ) {
+        (false, projects) if projects.is_empty() => hook.to_string(),
+        (true, projects) if projects.is_empty() => format!("{hook} (required)"),
+        (false, projects) => format!("{hook} (in {projects})"),
+        (true, projects) => format!("{hook} (required in {projects})"),
+    };
+    match policy.defaults.is_empty() {
+        true => text::list(&policy.default_for),
+        false => text::list(policy.defaults.iter().map(describe)),
+    }
 }
 
 async fn run(client: &Client, module: &str, hook: Hook) -> Result<()> {
@@ -180,18 +216,27 @@ async fn replay(
         .retain(|it| program.hooks().contains(&it.hook) && hook.is_none_or(|hook| hook == it.hook));
     // A WASI command does not declare its hooks. Use those that it has answered before, or else
     // those that had a custom policy.
-    let has_answered = decisions.iter().any(|it| it.digest == Some(digest));
-    let was_chosen = |it: &DecisionView| {
-        if has_answered { it.digest == Some(digest) } else { it.policy != BUILT_IN }
+    let is_own = |it: &DecisionView| {
+        it.digest == Some(digest) || it.answers.iter().any(|it| it.digest == Some(digest))
     };
-    if program.is_command() && hook.is_none() && decisions.iter().any(was_chosen) {
+    let has_answered = decisions.iter().any(is_own);
+    let was_chosen = |it: &DecisionView| {
+        if has_answered { is_own(it) } else { it.policy != BUILT_IN || !it.answers.is_empty() }
+    };
+    if program.hooks() == Hook::ALL
+        && module != BUILT_IN
+        && hook.is_none()
+        && decisions.iter().any(was_chosen)
+    {
         let chosen: Vec<_> =
             decisions.iter().filter(|it| was_chosen(it)).map(|it| it.hook).collect();
         decisions.retain(|it| chosen.contains(&it.hook));
     }
     let mut replayed = Vec::new();
     for recorded in decisions {
-        replayed.push(Replayed::by(&program, recorded, settings.as_ref()).await?);
+        replayed.push(
+            Replayed::by(&program, part_of(recorded, module, digest), settings.as_ref()).await?,
+        );
     }
     show(&replayed, |all| {
         for Replayed { recorded, answer, error, .. } in all.iter().filter(|it| it.differs) {

@@ -189,6 +189,9 @@ pub fn print_rollout(status: &ServiceStatus) {
     // A pause's reason is part of what the service waits for.
     let reason = it.reason.iter().filter(|_| *state != RolloutState::Paused || status.stale);
     reason.for_each(|reason| say_line(format_args!("reason: {reason}")));
+    if !it.approvals.is_empty() {
+        say_line(format_args!("approved by {}", text::list(&*it.approvals)));
+    }
     status.waiting_for.iter().for_each(|reason| say(format_args!("waiting for {reason}")));
     it.incidents.iter().for_each(|incident| say(Progress::describe(&status.name, incident)));
 }
@@ -230,6 +233,24 @@ fn print_decision(decision: &DecisionView) {
     decision.error.iter().for_each(|error| say_line(format_args!("  the policy failed: {error}")));
     decision.overruled.iter().for_each(|why| say(format_args!("  overruled: {why}")));
     decision.output.lines().for_each(|line| say(format_args!("  output | {line}")));
+    for it in decision.answers.iter().filter(|_| decision.answers.len() > 1) {
+        let [action, reason] =
+            ["action", "reason"].map(|key| it.answer[key].as_str().unwrap_or_default());
+        let (mark, kind) =
+            (if it.won { '*' } else { '-' }, if it.required { " (required)" } else { "" });
+        let amounts = ["slots", "seconds", "share", "replicas", "slot"]
+            .into_iter()
+            .filter_map(|key| Some(format!(", {key} {}", it.answer.get(key)?)));
+        say_line(format_args!(
+            "  {mark} {}{kind}: {action}{}: {reason}",
+            it.policy,
+            String::from_iter(amounts)
+        ));
+        it.error
+            .iter()
+            .filter(|_| !it.won)
+            .for_each(|error| say_line(format_args!("    the policy failed: {error}")));
+    }
     if let Some(ShadowView { policy, answer, error, disagrees, .. }) = &decision.shadow {
         let failure = error.as_ref().map(|it| format!("the policy failed: {it}"));
         let outcome = answer.as_ref().map(ToString::to_string).or(failure).unwrap_or_default();

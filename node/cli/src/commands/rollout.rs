@@ -58,6 +58,8 @@ pub enum Rollout {
         #[command(flatten)]
         wait: WaitOptions,
     },
+    /// Record your approval of the rollout that is under way
+    Approve { service: String },
     /// Cancel a rollout, leaving each slot at its current revision
     Cancel { service: String },
     /// Replace a service's tasks as an update would, or replace one slot's task
@@ -117,6 +119,7 @@ pub async fn run(client: &Client, command: Rollout) -> Result<Exit> {
         }
         Rollout::Pause { service } => ("pause", service, at_once, None, Secrets::default()),
         Rollout::Promote { service, wait } => ("promote", service, wait, None, Secrets::default()),
+        Rollout::Approve { service } => ("approve", service, at_once, None, Secrets::default()),
         Rollout::Cancel { service } => ("cancel", service, at_once, None, Secrets::default()),
         Rollout::Resume { service, wait, .. } => {
             ("resume", service, wait, None, Secrets::default())
@@ -142,6 +145,8 @@ pub async fn run(client: &Client, command: Rollout) -> Result<Exit> {
             }
             ("pause", _) => "paused the rollout of",
             ("cancel", _) => "cancelled the rollout of",
+            ("approve", Effect::Nothing) => "you have already approved",
+            ("approve", _) => "approved",
             ("promote", _) => "promoted",
             ("undo", Effect::Retry) => "already set to",
             ("undo", _) => "rolling back to",

@@ -35,7 +35,8 @@ impl Language {
                 "vendor/mesh-policy/src/lib.rs" <- "policies/sdk/src/lib.rs",
                 "vendor/mesh-policy/src/answers.rs" <- "policies/sdk/src/answers.rs",
                 "vendor/mesh-policy/src/evidence.rs" <- "policies/sdk/src/evidence.rs",
-                "vendor/mesh-policy/src/standby.rs" <- "policies/sdk/src/standby.rs",
+                "vendor/mesh-policy/src/extras.rs" <- "policies/sdk/src/extras.rs",
+            "vendor/mesh-policy/src/standby.rs" <- "policies/sdk/src/standby.rs",
                 "vendor/mesh-policy/src/v2.rs" <- "policies/sdk/src/v2.rs",
                 "vendor/mesh-policy/build.rs" <- "policies/sdk/build.rs",
             },
@@ -137,7 +138,10 @@ fn fill_in(template: &str, hook: Hook) -> String {
 }
 
 pub fn write(language: Language, hook: Option<Hook>, directory: &Path) -> Result<()> {
-    const CONTRACT: &[(&str, &str)] = files! { "wit/2/policy.wit" <- "wit/2/policy.wit", };
+    const CONTRACT: &[(&str, &str)] = files! {
+        "wit/2/policy.wit" <- "wit/2/policy.wit",
+        "wit/extras/extras.wit" <- "wit/extras/extras.wit",
+    };
     let shown = directory.display();
     if fs::read_dir(directory).is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(invalid(format!("{shown} is not empty; choose a new directory")));

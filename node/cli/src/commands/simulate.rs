@@ -7,8 +7,10 @@ use futures::{FutureExt, future::try_join_all};
 use mesh_api::client::Client;
 use mesh_compose::Project;
 use mesh_core::{
+    catalog::MeshPolicy,
     catalog::PolicyModule,
     ids::Digest,
+    policy::PolicyChoice,
     policy::{BUILT_IN, Hook, Module},
     text,
 };
@@ -40,6 +42,9 @@ pub struct Options {
     /// A default policy for a hook, like `policy default`. MODULE is a file or a name
     #[arg(long = "default", value_name = "HOOK=MODULE", value_parser = flags::pair)]
     defaults: Vec<(String, String)>,
+    /// Make the --default policies required ones, which are added after the first deploy
+    #[arg(long, requires = "defaults")]
+    required: bool,
     /// The settings of the --default policies, as a JSON object
     #[arg(long, default_value = "{}", value_name = "JSON", value_parser = flags::json_object)]
     settings: serde_json::Map<String, Value>,
@@ -126,10 +131,20 @@ async fn prepare(client: &Client, project: Project, options: &Options) -> Result
         let name = if cache::shipped(module).is_some() {
             module.clone()
         } else {
-            format!("default-{hook}")
+            match setup.defaults.iter().filter(|it| it.0 == hook).count() {
+                0 => format!("default-{hook}"),
+                earlier => format!("default-{hook}-{}", earlier + 1),
+            }
         };
         sources.insert(name.clone(), module.clone());
-        setup.defaults.push((hook, name, serde_json::to_string(&options.settings)?));
+        let choice = PolicyChoice {
+            module: Module::Named(name),
+            settings: serde_json::to_string(&options.settings)?,
+        };
+        setup.defaults.push((
+            hook,
+            MeshPolicy { choice, is_required: options.required, projects: Default::default() },
+        ));
     }
     let load = async |name, source: String| {
         let advice = || format!("cannot load `{source}` (without a node, give its file's path)");
@@ -147,6 +162,17 @@ async fn prepare(client: &Client, project: Project, options: &Options) -> Result
         }
         loaded.names.extend(name.map(|it| (it, digest)));
         loaded.programs.insert(digest, program);
+    }
+    let defaults = setup.defaults.iter().map(|(hook, it)| (hook, &it.choice));
+    for (hook, choice) in setup.services.iter().flat_map(|it| it.settings.choices()).chain(defaults)
+    {
+        let digest = match &choice.module {
+            Module::Named(name) => loaded.names.get(name),
+            Module::File { digest, .. } => Some(digest),
+        };
+        if let Some(program) = digest.and_then(|it| loaded.programs.get(it)) {
+            modules::check_choice(program, *hook, choice).await?;
+        }
     }
     Ok((setup, loaded))
 }

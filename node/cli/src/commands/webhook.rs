@@ -16,7 +16,8 @@ pub enum Command {
         name: String,
         url: String,
         /// The alerts to send: rollback, rollout-failed, node-lost, crash-loop, job-failed,
-        /// certificate-failed or backup-failed [default: all]
+        /// certificate-failed, backup-failed, standby-behind, failover or approval-needed
+        /// [default: all]
         #[arg(long = "on", value_name = "KIND", value_delimiter = ',')]
         events: Vec<AlertKind>,
     },

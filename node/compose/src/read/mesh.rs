@@ -1,5 +1,7 @@
 //! The keys under `x-mesh`.
 
+use std::collections::btree_map::Entry;
+
 use mesh_core::{
     ids::Digest,
     model::{
@@ -7,7 +9,8 @@ use mesh_core::{
         check_replayed_path,
     },
     policy::{
-        DeleteAction, DuplicateAction, Hook, MAX_SETTINGS_BYTES, Module, PolicyChoice, Reschedule,
+        DeleteAction, DuplicateAction, Hook, MAX_POLICIES_PER_HOOK, MAX_SETTINGS_BYTES, Module,
+        PolicyChoice, Reschedule,
     },
 };
 
@@ -95,10 +98,18 @@ pub(super) fn read(cx: &mut Context, fields: &mut Fields, spec: &mut ServiceSpec
             fields.get(word, |node| {
                 for node in node.list().unwrap_or(std::slice::from_ref(node)) {
                     let (choice, is_shadow) = read_policy(cx, node)?;
-                    let choices =
-                        if is_shadow { &mut *settings.shadows } else { &mut settings.policies };
-                    if choices.insert(*hook, choice).is_some() {
-                        return Err(node.error("a hook can have only one policy, plus one shadow"));
+                    if is_shadow {
+                        if settings.shadows.insert(*hook, choice).is_some() {
+                            return Err(node.error("a hook can have only one shadow"));
+                        }
+                    } else if settings.policies_for(*hook).count() == MAX_POLICIES_PER_HOOK {
+                        return Err(node.error(format!(
+                            "a hook can have at most {MAX_POLICIES_PER_HOOK} policies"
+                        )));
+                    } else if let Entry::Vacant(first) = settings.policies.entry(*hook) {
+                        first.insert(choice);
+                    } else {
+                        settings.more_policies.entry(*hook).or_default().push(choice);
                     }
                 }
                 Ok(())

@@ -12,12 +12,15 @@ use imbl::{OrdMap, ordmap::DiffItem};
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::{
-    Account, BackupKey, BackupTarget, Issued, OfferedCopy, OrderFault, Outage, PolicyModule,
-    Restore, Subnet, VolumeCopy,
+    Account, BackupKey, BackupTarget, FactKey, Issued, MeshPolicy, OfferedCopy, OrderFault, Outage,
+    PolicyModule, Restore, Subnet, VolumeCopy,
 };
 use crate::{
     codec::{self, Feature, Since},
-    ids::{Digest, Index, NodeId, RequestId, RevisionNo, ServiceId, SlotNo, StandbyId, TaskId},
+    ids::{
+        Digest, Index, NodeId, RequestId, RevisionNo, ServiceId, ServiceName, SlotNo, StandbyId,
+        TaskId,
+    },
     model::{
         AlertKind, Backup, Binding, ContentKind, Credential, EndedTask, EventKind, IngressSetting,
         JobState, Message, OneOff, Profile, ReleaseNo, Replication, Rollout, ServiceSpec, Task,
@@ -185,6 +188,36 @@ pub enum Command {
     Data(#[serde(serialize_with = "codec::needs::<3, _, _>")] DataCommand),
     Backup(#[serde(serialize_with = "codec::needs::<3, _, _>")] BackupCommand),
     Standby(#[serde(serialize_with = "codec::needs::<3, _, _>")] StandbyId, StandbyCommand),
+    Policy(#[serde(serialize_with = "codec::needs::<3, _, _>")] PolicyCommand),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum PolicyCommand {
+    /// With `keeps_others` it joins the hook's defaults, and otherwise replaces them all.
+    SetDefault {
+        hook: Hook,
+        policy: MeshPolicy,
+        keeps_others: bool,
+    },
+    RemoveDefault {
+        hook: Hook,
+        name: String,
+    },
+    /// Swaps a name's module with the one that it replaced.
+    Undo(String),
+    SetFact {
+        key: FactKey,
+        value: String,
+        expires_at: Option<Timestamp>,
+        is_by_tenant: bool,
+    },
+    RemoveFact(FactKey),
+    /// For a service that does not exist, and so has no decisions.
+    RecordDenial {
+        service: ServiceName,
+        policy: String,
+        reason: String,
+    },
 }
 
 impl Command {
@@ -286,6 +319,7 @@ pub enum ServiceCommand {
         force: bool,
     },
     Promote(#[serde(serialize_with = "codec::needs::<3, _, _>")] ()),
+    Approve(#[serde(serialize_with = "codec::needs::<3, _, _>")] ()),
 }
 
 /// A whole cascade, decided beforehand.

@@ -59,6 +59,8 @@ features! {
         RolloutControl,
         /// Gateways count requests by route and outcome, and can replay them.
         RouteCounts,
+        /// Several policies on a hook, required ones, facts, approvals, and `mesh:policy-extras`.
+        TeamPolicies,
         /// Events are stored as data, and put into words when they are read.
         TypedEvents,
         /// The catalog records the volumes that images declare, and removed nodes' data.

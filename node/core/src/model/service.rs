@@ -77,6 +77,8 @@ pub struct Service {
     pub job: Since<2, JobState>,
     pub one_offs: Since<2, BTreeMap<TaskId, OneOff>>,
     pub replication: Since<3, Option<Arc<Replication>>>,
+    /// When `rebalance` was last run. No task that is newer is moved by it.
+    pub rebalanced_at: Since<3, Option<Timestamp>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -234,6 +236,26 @@ impl Service {
             .push_bounded(PastRollout { state, origin, ..old.summary() }, PAST_ROLLOUTS);
     }
 
+    /// Whether the latest rollout goes back to what has worked. An undo to a revision that was
+    /// never stable does not: to a policy, it is an update like any other.
+    pub fn is_rolling_back(&self) -> bool {
+        let rollout = &self.rollout;
+        rollout.is_rollback()
+            || rollout.runs_nothing()
+            || rollout.is_undo() && self.revisions[&rollout.target].stable_at.is_some()
+    }
+
+    /// The latest rollout's last `pace` decision.
+    pub fn latest_pace(&self) -> Option<&Decision> {
+        self.decisions_on(Hook::Pace).next().filter(|it| it.at >= self.rollout.started_at)
+    }
+
+    /// The reason of the `approval` policy, while that holds the rollout.
+    pub fn awaited_approval(&self) -> Option<&str> {
+        let is_held = self.rollout.is_active() && self.rollout.steps.hold_until.is_some();
+        self.latest_pace().filter(|_| is_held)?.awaited_approval()
+    }
+
     /// Whether the `judge` hook applies to the latest rollout.
     pub fn has_unproven_update(&self) -> bool {
         self.rollout.course == Course::Update
@@ -250,6 +272,10 @@ impl Service {
     /// The last memo that policy `name` left for `hook`, as a shadow or as the active policy.
     pub fn memo(&self, hook: Hook, name: &str, is_shadow: bool) -> Option<String> {
         let answer = self.decisions_on(hook).find_map(|decision| match is_shadow {
+            false if !decision.opinions.is_empty() => {
+                let mut opinions = decision.opinions.iter();
+                opinions.find(|it| it.key == name && it.error.is_none()).map(|it| &it.answer)
+            }
             false => {
                 (decision.policy == name && decision.error.is_none()).then_some(&decision.answer)
             }
@@ -260,9 +286,9 @@ impl Service {
 
     pub(crate) fn record_decision(&mut self, decision: Arc<Decision>, bounds_bytes: bool) {
         let hook = decision.hook;
-        let mut bytes = decision.question.len();
+        let mut bytes = decision.recorded_bytes();
         let fits = |it: &&Decision| {
-            bytes += it.question.len();
+            bytes += it.recorded_bytes();
             !bounds_bytes || bytes <= DECISION_BYTES_PER_HOOK
         };
         let kept = self.decisions_on(hook).take(DECISIONS_PER_HOOK - 1).take_while(fits).count();

@@ -16,7 +16,10 @@ use super::{
 use crate::{
     codec::Since,
     ids::{NodeId, ServiceName, check_name},
-    policy::{DeleteAction, DuplicateAction, FailureAction, Hook, PolicyChoice, Reschedule},
+    policy::{
+        DeleteAction, DuplicateAction, FailureAction, Hook, MAX_POLICIES_PER_HOOK, PolicyChoice,
+        Reschedule,
+    },
     words::words,
 };
 
@@ -111,6 +114,9 @@ pub struct Settings {
     /// Whether a judged update first gets a sample of recent requests.
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub replay: Since<3, Option<ReplaySettings>>,
+    /// Those that a hook has besides the one in `policies`.
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub more_policies: Since<3, BTreeMap<Hook, Vec<PolicyChoice>>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -137,7 +143,17 @@ pub enum SignalSource {
 impl Settings {
     /// The chosen policies, including shadows.
     pub fn choices(&self) -> impl Iterator<Item = (&Hook, &PolicyChoice)> {
-        self.policies.iter().chain(&*self.shadows)
+        let more =
+            self.more_policies.iter().flat_map(|(hook, all)| all.iter().map(move |it| (hook, it)));
+        self.policies.iter().chain(more).chain(&*self.shadows)
+    }
+
+    /// Without the shadow.
+    pub fn policies_for(&self, hook: Hook) -> impl Iterator<Item = &PolicyChoice> {
+        self.policies
+            .get(&hook)
+            .into_iter()
+            .chain(self.more_policies.get(&hook).into_iter().flatten())
     }
 }
 
@@ -157,6 +173,7 @@ impl Default for Settings {
             bindings: BindCommands::default(),
             policies: BTreeMap::new(),
             replay: Since(None),
+            more_policies: Since::default(),
             shadows: Since::default(),
             signals: Since::default(),
             scale_bounds: Since::default(),
@@ -227,6 +244,12 @@ impl ServiceSpec {
         self.check_policies()?;
         self.check_schedule()?;
         self.check_replication()?;
+        if Hook::ALL
+            .iter()
+            .any(|it| self.settings.policies_for(*it).count() > MAX_POLICIES_PER_HOOK)
+        {
+            return Err(format!("a hook can have at most {MAX_POLICIES_PER_HOOK} policies"));
+        }
         self.settings.backups.values().try_for_each(BackupPolicy::check)?;
         self.settings.standbys.values().try_for_each(StandbyPolicy::check)?;
         self.settings.replay.iter().try_for_each(ReplaySettings::check)?;

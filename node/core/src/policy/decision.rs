@@ -12,6 +12,8 @@ use crate::{
     time::Timestamp,
 };
 
+/// The shipped policy whose hold means that a person should look at the rollout.
+pub const APPROVAL: &str = "approval";
 pub const MAX_MEMO_BYTES: usize = 1024;
 pub const MAX_REASON_BYTES: usize = 1024;
 /// The slots of one `placement` question.
@@ -80,6 +82,9 @@ impl Answer {
                 *memo = memo.to_string().into();
             }
         }
+        if json["action"] == Action::Abstain.word() && json.get("reason").is_none() {
+            json["reason"] = "".into();
+        }
         let invalid =
             |why: String| format!("invalid answer: {}", text::clip(&why, MAX_REASON_BYTES));
         let answer: Self =
@@ -92,10 +97,12 @@ impl Answer {
         let is_timed = hook != Hook::Elect && hook.answer_fields().contains(&"seconds");
         let mut names = self.node.iter().chain(&*self.nodes);
         match self.action {
-            action if !hook.actions().contains(&action) => Err(format!(
-                "`{action}` is not an answer to {hook}; expected one of {}",
-                text::list(hook.actions())
-            )),
+            action if action != Action::Abstain && !hook.actions().contains(&action) => {
+                Err(format!(
+                    "`{action}` is not an answer to {hook}; expected one of {}",
+                    text::list(hook.actions())
+                ))
+            }
             Action::Advance if self.slots == 0 => {
                 Err("`advance` needs `slots` of 1 or more".into())
             }
@@ -218,6 +225,26 @@ pub struct Decision {
     /// The promise that kept the answer from being followed.
     pub overruled: Option<String>,
     pub shadow: Since<2, Option<Box<Shadow>>>,
+    /// What each policy answered. Empty if the only one was ordinary and did not abstain.
+    pub opinions: Since<3, Vec<Opinion>>,
+}
+
+/// One policy's part in a decision.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Opinion {
+    pub policy: String,
+    /// Tells it from the hook's other policies of that name. Its memo is kept by this.
+    pub key: String,
+    pub digest: Option<Digest>,
+    pub is_required: bool,
+    /// What its question had in place of the recorded one's.
+    pub settings: String,
+    pub memo: Option<String>,
+    /// The fallback, if there is an `error`.
+    pub answer: Answer,
+    pub error: Option<String>,
+    pub output: String,
+    pub has_won: bool,
 }
 
 /// What a policy said that is asked too, and not followed.
@@ -252,11 +279,37 @@ impl Decision {
             (a, b) => a.is_none() && b.is_none(),
         };
         let source = |it: &Self| (it.digest, it.error.is_some());
-        source(self) == source(last) && is_same(&self.answer, &last.answer) && shadows_repeat
+        let opinions_repeat = self.opinions.len() == last.opinions.len()
+            && self.opinions.iter().zip(&*last.opinions).all(|(a, b)| {
+                (a.digest, a.error.is_some()) == (b.digest, b.error.is_some())
+                    && is_same(&a.answer, &b.answer)
+            });
+        source(self) == source(last)
+            && is_same(&self.answer, &last.answer)
+            && shadows_repeat
+            && opinions_repeat
+    }
+
+    /// The reason of the `approval` policy, if that holds the rollout, whichever answer has won.
+    pub fn awaited_approval(&self) -> Option<&str> {
+        let opinions = self.opinions.iter().map(|it| (&it.policy, &it.answer));
+        let mut answers = opinions.chain([(&self.policy, &self.answer)]);
+        let held =
+            answers.find(|(policy, answer)| *policy == APPROVAL && answer.action == Action::Hold);
+        held.map(|(_, answer)| &*answer.reason)
+    }
+
+    /// What it takes of a service's bound on recorded bytes.
+    pub fn recorded_bytes(&self) -> usize {
+        self.question.len() + self.opinions.iter().map(codec::size_of).sum::<usize>()
     }
 
     pub fn shadow_disagrees(&self) -> bool {
-        let agrees = |it: &Shadow| it.answer.as_ref().is_ok_and(|it| it.agrees_with(&self.answer));
+        let agrees = |it: &Shadow| {
+            it.answer
+                .as_ref()
+                .is_ok_and(|it| it.action == Action::Abstain || it.agrees_with(&self.answer))
+        };
         // A judge that waits has no verdict yet, which is no other verdict.
         let is_undecided = |it: &Shadow| {
             self.hook == Hook::Judge && it.answer.as_ref().is_ok_and(|it| it.action == Action::Wait)

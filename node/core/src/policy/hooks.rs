@@ -107,6 +107,8 @@ words! {
         Warn = "warn" since 2,
         Deny = "deny" since 2,
         Promote = "promote" since 3,
+        /// Leaves the decision to the other policies. Any hook can have it.
+        Abstain = "abstain" since 3,
     }
 }
 
@@ -123,6 +125,8 @@ pub enum Topic {
         rolling_back: bool,
         failed: usize,
     },
+    /// Whether the required `pace` policies let a rollout start.
+    Start,
     Cleanup(RevisionNo),
     Loss(TaskId),
     Duplicate {
@@ -144,7 +148,7 @@ impl Topic {
     pub fn hook(self) -> Hook {
         match self {
             Self::Failure { .. } => Hook::OnFailure,
-            Self::Pace { .. } => Hook::Pace,
+            Self::Pace { .. } | Self::Start => Hook::Pace,
             Self::Cleanup(_) => Hook::Cleanup,
             Self::Loss(_) => Hook::OnNodeLost,
             Self::Duplicate { .. } => Hook::OnDuplicate,

@@ -1,11 +1,13 @@
 //! Questions for policies, and their answers.
 
+mod caution;
 mod decision;
 mod hooks;
 mod questions;
 
 use std::collections::BTreeMap;
 
+pub use caution::most_cautious;
 pub use decision::*;
 pub use hooks::*;
 pub use questions::*;
@@ -21,6 +23,10 @@ use crate::{
 pub const BUILT_IN: &str = "builtin";
 /// Settings are in every question, and so in every recorded decision.
 pub const MAX_SETTINGS_BYTES: usize = 16 << 10;
+/// For a service, and again for the mesh.
+pub const MAX_POLICIES_PER_HOOK: usize = 8;
+/// The key in `context.extra` that marks the question of [`Topic::Start`].
+pub const BEFORE_START: &str = "before_start";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PolicyChoice {

@@ -142,6 +142,12 @@ pub struct RolloutStatus {
     /// Absent unless it has a judge.
     #[serde(default)]
     pub verdict: Since<3, Option<Verdict>>,
+    /// Who has approved it.
+    #[serde(default)]
+    pub approvals: Since<3, Vec<String>>,
+    /// The `approval` policy's reason, while that holds it.
+    #[serde(default)]
+    pub awaited_approval: Since<3, Option<String>>,
     /// The share of the requests that `revision` is limited to.
     #[serde(default)]
     pub share: Since<3, Option<f64>>,

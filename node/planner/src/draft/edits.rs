@@ -203,7 +203,10 @@ impl Edit for RolloutEdit {
         let rollout = &mut service.rollout;
         let steps = &mut rollout.steps;
         match self {
-            Self::OpenGate => rollout.set_gate(Gate::Open),
+            Self::OpenGate => {
+                steps.hold_until = None;
+                rollout.set_gate(Gate::Open);
+            }
             Self::BeginStep(batch) => {
                 steps.taken += 1;
                 (steps.batch, steps.hold_until, steps.resumed) = (batch, None, false);

@@ -1,22 +1,26 @@
 //! Asking the `placement` policy, about many slots in one question.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::ControlFlow, sync::Arc};
 
 use mesh_core::{
-    catalog::NodeCapacity,
+    catalog::{Claim, NodeCapacity},
     ids::{NodeId, mix},
-    model::{Node, Resources, Task},
+    model::{Node, Resources, Service, Task},
     policy::{
         self, Answer, BUILT_IN, Candidate, Context, Hook, MAX_WAVE, PlacementQuestion, Question,
         ResourceFacts, SlotFacts, Topic,
     },
 };
 
+use serde_json::json;
+
 use super::{
     fit::{self, Scope},
     wave::Wave,
 };
-use crate::Outbox;
+use crate::{Draft, Outbox};
+
+const NEIGHBOURS_LISTED: usize = 16;
 
 type NodesByName<'a> = BTreeMap<&'a str, &'a Node>;
 
@@ -32,19 +36,73 @@ pub fn place(wave: &mut Wave, tasks: Vec<Task>, scope: Scope, out: &mut Outbox) 
     }
     for (revision, mut tasks) in by_revision {
         let (draft, nodes) = (&wave.draft, candidates(wave, &tasks, scope));
-        let asked = out.outcome.questions.iter().map(|(topic, _)| topic);
         if nodes.is_empty() {
             rest.append(&mut tasks);
-        } else if asked.chain(&out.outcome.answered).all(|it| it.hook() != Hook::Placement) {
+        } else if may_ask(out) {
             tasks.truncate(MAX_WAVE);
             let primaries = tasks.iter().map(|it| draft.primary(it.slot).map_or(0, |it| it.id.0));
             let topic = Topic::Placement(mix(&Vec::from_iter(primaries.chain([revision.into()]))));
-            if let Some(answer) = out.ask(draft, topic, |it| question(wave, it, &tasks, &nodes)) {
+            if let Some(answer) =
+                out.ask(draft, topic, |it| question(wave, it, &tasks, &nodes, &[]))
+            {
                 rest.extend(follow(wave, tasks, &nodes, answer, scope, out));
             }
         }
     }
     rest
+}
+
+fn may_ask(out: &Outbox) -> bool {
+    let asked = out.outcome.questions.iter().map(|(topic, _)| topic);
+    asked.chain(&out.outcome.answered).all(|it| it.hook() != Hook::Placement)
+}
+
+/// Asks where `running` would go if they were placed anew. Breaks with a task that replaces one on
+/// a node which the policy would give fewer, or with none while it waits for the answer. Continues
+/// with whether the policy has named any node.
+pub fn rebalance(
+    wave: &mut Wave,
+    running: &[&Task],
+    out: &mut Outbox,
+) -> ControlFlow<Option<Task>, bool> {
+    let revision = running.first().map(|it| it.revision);
+    let is_free = |it: &&Task| Some(it.revision) == revision && fit::pin(&wave.draft, it).is_none();
+    let running = Vec::from_iter(running.iter().copied().filter(is_free).take(MAX_WAVE));
+    let tasks =
+        Vec::from_iter(running.iter().map(|it| wave.draft.new_replacement(it.slot, it.revision)));
+    let nodes = candidates(wave, &tasks, Scope::AnyNode);
+    if nodes.is_empty() {
+        return ControlFlow::Continue(true);
+    }
+    let topic = Topic::Placement(mix(&Vec::from_iter(running.iter().map(|it| it.id.0))));
+    let is_free_to_ask = may_ask(out);
+    let ask = || out.ask(&wave.draft, topic, |it| question(wave, it, &tasks, &nodes, &running));
+    let Some(answer) = is_free_to_ask.then(ask).flatten() else { return ControlFlow::Break(None) };
+    // The slots are alike, so only the number that each node should have counts.
+    let mut surplus = BTreeMap::<Option<NodeId>, i64>::new();
+    for (position, task) in running.iter().enumerate() {
+        if let Some(wanted) = answer.node_at(position).and_then(|it| nodes.get(it.as_str())) {
+            *surplus.entry(task.node).or_default() += 1;
+            *surplus.entry(Some(wanted.id)).or_default() -= 1;
+        }
+    }
+    let has = |node, sign: i64| surplus.get(&node).is_some_and(|it| it.signum() == sign);
+    for (_, new) in running.iter().zip(&tasks).filter(|(old, _)| has(old.node, 1)) {
+        for node in nodes.values().filter(|it| has(Some(it.id), -1)) {
+            let placed = wave.choose(new, Some(node), Scope::OtherNodes);
+            if placed.as_ref().is_some_and(|it| it.node == Some(node.id)) {
+                return ControlFlow::Break(placed);
+            }
+        }
+    }
+    ControlFlow::Continue(answer.node_at(0).is_some())
+}
+
+/// For a preview, in which `tasks` replace those on a node that is drained.
+pub fn preview_question(wave: &Wave, tasks: &[Task]) -> Option<Question> {
+    let nodes = candidates(wave, tasks, Scope::OtherNodes);
+    let context = || crate::readings::context(&wave.draft, Hook::Placement);
+    (!nodes.is_empty()).then(|| question(wave, context(), tasks, &nodes, &[]))
 }
 
 /// The nodes that can take one of `tasks`. Those without the image or the files are a last resort.
@@ -105,12 +163,22 @@ fn objection(wave: &Wave, task: &Task, node: &str, scope: Scope) -> String {
     }
 }
 
-fn question(wave: &Wave, context: Context, tasks: &[Task], nodes: &NodesByName) -> Question {
+/// The nodes are described as if the tasks in `lifted` were not there.
+fn question(
+    wave: &Wave,
+    context: Context,
+    tasks: &[Task],
+    nodes: &NodesByName,
+    lifted: &[&Task],
+) -> Question {
     let (draft, template) = (&wave.draft, wave.draft.template(&tasks[0]));
     let facts = |it: Resources| ResourceFacts { millicpus: it.millicpus, memory_bytes: it.memory };
     let candidate = |node: &&Node| {
         let others = NodeCapacity::new(draft.catalog, draft.input.service, node).others;
-        let own = wave.claims.get(&node.id).cloned().unwrap_or_default();
+        let mut own = wave.claims.get(&node.id).cloned().unwrap_or_default();
+        for task in lifted.iter().filter(|it| it.node == Some(node.id)) {
+            own.subtract(&Claim::of_slot(&draft.service, [*task]));
+        }
         let (reserved, wanted) = (others.reserved + own.reserved, template.reservations);
         let free = node.profile.capacity.minus(reserved);
         let limits = [
@@ -133,11 +201,29 @@ fn question(wave: &Wave, context: Context, tasks: &[Task], nodes: &NodesByName) 
         slot: it.slot,
         node: draft.destination(it.slot).map(|node| draft.catalog.node_name(node)),
     };
+    let extra = BTreeMap::from_iter(
+        nodes.iter().map(|(name, node)| (*name, json!({"services": neighbours(draft, node)}))),
+    );
     Question::Placement(PlacementQuestion {
-        context,
+        context: Context { extra: json!({"nodes": extra}).to_string(), ..context },
         revision: tasks[0].revision,
         slots: tasks.iter().map(slot).collect(),
         reservation: facts(template.reservations),
         candidates: nodes.values().map(candidate).collect(),
     })
+}
+
+/// The tasks that the project's other services have on `node`. The question is recorded where a
+/// credential for this project can read it, so it names no other project's.
+fn neighbours<'a>(
+    Draft { catalog, service, .. }: &Draft<'a>,
+    node: &Node,
+) -> BTreeMap<&'a str, u32> {
+    let others = catalog
+        .services_on(node.id)
+        .filter(|it| it.name.project == service.name.project && it.id != service.id);
+    let count = |it: &'a Arc<Service>| {
+        Some((&*it.name.name, catalog.ledger().claim(it.id, node.id)?.tasks))
+    };
+    others.filter_map(count).take(NEIGHBOURS_LISTED).collect()
 }

@@ -5,6 +5,7 @@ mod fit;
 mod queues;
 mod wave;
 
+pub use by_policy::{preview_question, rebalance};
 pub use fit::Scope;
 pub use wave::Wave;
 

@@ -1,8 +1,15 @@
 //! Starting relocations, and watching those that are under way.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{
+    cmp::Reverse,
+    collections::BTreeMap,
+    ops::ControlFlow::{Break, Continue},
+};
 
-use mesh_core::model::{Intent, PlanEvent, Role, Scale, Task};
+use mesh_core::{
+    model::{Intent, PlanEvent, Role, Scale, Task},
+    policy::Hook,
+};
 
 use crate::{
     Draft, Outbox, ServiceEdit, TaskEdit, Waiting,
@@ -77,6 +84,20 @@ pub fn rebalance(draft: &Draft, out: &mut Outbox) -> (Vec<TaskEdit>, Option<Serv
     // The fullest node first, so that no slot is relocated twice.
     tasks.sort_by_key(|task| Reverse((tasks_on[&task.node], task.slot)));
     let mut wave = Wave::new(draft.clone());
+    if let Some(began) = *service.rebalanced_at
+        && draft.catalog.policies.is_chosen(service, Hook::Placement)
+    {
+        // Each task moves at most once, so this ends whatever the policy answers.
+        let unmoved = Vec::from_iter(tasks.iter().copied().filter(|it| it.created_at < began));
+        match placement::rebalance(&mut wave, &unmoved, out) {
+            Break(placed) => {
+                placed.into_iter().for_each(|it| wave.place(it));
+                return (wave.finish(out), None);
+            }
+            Continue(true) => tasks.clear(),
+            Continue(false) => {}
+        }
+    }
     for task in tasks {
         let replacement = draft.new_replacement(task.slot, task.revision);
         // Among equals, placement prefers the slot's current node, so any other choice is a gain.

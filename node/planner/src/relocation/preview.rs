@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use mesh_core::{
     catalog::{Catalog, Command, NodeCommand, Proposal, Rejection, state},
-    ids::{RequestId, ServiceName, SlotNo},
+    ids::{RequestId, ServiceId, ServiceName, SlotNo},
     model::{Intent, Node, Scale, Service, Task},
+    policy::{Answer, Hook, Question},
     report::Reports,
     status::{DrainAction, DrainStep},
     time::Timestamp,
@@ -14,16 +15,24 @@ use mesh_core::{
 use super::evacuation::can_relocate;
 use crate::{
     Draft, Input, Outbox,
-    placement::{Scope, Wave},
+    placement::{Scope, Wave, preview_question},
     replication::gates,
 };
 
-/// Uses the built-in placement. Each service gets the capacity that those before it have left.
+pub struct DrainPreview {
+    pub steps: Vec<DrainStep>,
+    /// For the services that have a `placement` policy. Preview again with their answers.
+    pub questions: Vec<(ServiceId, Question)>,
+}
+
+/// Each service gets the capacity that those before it have left.
 pub fn preview_drain(
     catalog: &Catalog,
     node: &Node,
+    answers: &BTreeMap<ServiceId, Answer>,
     now: Timestamp,
-) -> Result<Vec<DrainStep>, Rejection> {
+) -> Result<DrainPreview, Rejection> {
+    let mut questions = Vec::new();
     let apply = |catalog: &mut Catalog, command| {
         catalog.apply(&Proposal::new(RequestId(catalog.index), now, command))
     };
@@ -38,7 +47,17 @@ pub fn preview_drain(
         let is_cloned = released.is_some();
         draft.apply(released);
         let mut wave = Wave::new(draft.clone());
-        for task in draft.tasks_where(|it| it.node == Some(node.id) && it.end.is_none()) {
+        let leaving = draft.tasks_where(|it| it.node == Some(node.id) && it.end.is_none());
+        let movable = leaving.iter().filter(|it| can_relocate(&draft, it));
+        let moving = Vec::from_iter(movable.map(|it| draft.new_replacement(it.slot, it.revision)));
+        if catalog.policies.is_chosen(service, Hook::Placement) {
+            questions.extend(preview_question(&wave, &moving).map(|it| (id, it)));
+        }
+        let preferred = |slot| {
+            let name = answers.get(&id)?.node_at(moving.iter().position(|it| it.slot == slot)?)?;
+            scratch.find_node(name).ok().map(|it| &**it)
+        };
+        for task in leaving {
             let is_job = (service.settings.must_complete || service.is_scheduled())
                 && service.scale != Scale::Global;
             let (slot, new) = (task.slot, draft.new_replacement(task.slot, task.revision));
@@ -46,7 +65,7 @@ pub fn preview_drain(
                 let finishes = is_job && task.intent != Intent::Stop;
                 step(service, slot, if finishes { DrainAction::Finish } else { DrainAction::Stop })
             } else if let Some(placed @ Task { node: Some(to), .. }) =
-                wave.choose(&new, None, Scope::OtherNodes)
+                wave.choose(&new, preferred(slot), Scope::OtherNodes)
             {
                 wave.place(placed);
                 let volume = volume_on(catalog, service, slot, node);
@@ -82,7 +101,7 @@ pub fn preview_drain(
     // A sidecar follows its main task. Each pass handles one more link of a chain of sidecars.
     while follow_main_steps(catalog, &mut steps) {}
     steps.sort_by_key(|it| (it.project.clone(), it.service.clone(), it.slot));
-    Ok(steps)
+    Ok(DrainPreview { steps, questions })
 }
 
 /// Returns whether any step changed.

@@ -17,16 +17,14 @@ enum Readiness {
 }
 
 /// Opens the rollout's gate once its dependencies are ready, or aborts it if one has failed.
-pub fn await_ready(
-    Draft { catalog, service, .. }: &Draft,
-    out: &mut Outbox,
-) -> Option<RolloutEdit> {
+pub fn await_ready(draft: &Draft, out: &mut Outbox) -> Option<RolloutEdit> {
+    let Draft { catalog, service, .. } = draft;
     if !service.rollout.is_gated() || !service.rollout.is_active() {
         return None;
     }
     if service.rollout.goes_back() {
         let Some(consumer) = awaited_consumer(catalog, service) else {
-            return Some(RolloutEdit::OpenGate);
+            return super::pace::open_gate(draft, out);
         };
         out.wait(halt_of(consumer).unwrap_or(Waiting::Consumer(consumer.name.clone())));
         return None;
@@ -45,7 +43,10 @@ pub fn await_ready(
             Readiness::NotYet => out.wait(Waiting::Dependency { provider: name, condition }),
             Readiness::Ready if needs_output => {
                 let error = binding.setback.as_ref().map(|setback| setback.error.clone());
-                if out.has_passed(service.rollout.started_at + service.settings.start_timeout) {
+                // A policy may have held the provider for longer than the timeout.
+                let tasks_since = provider.tasks.values().map(|it| it.created_at).min();
+                let since = tasks_since.into_iter().fold(service.rollout.started_at, Ord::max);
+                if out.has_passed(since + service.settings.start_timeout) {
                     let error = error.as_deref().unwrap_or("no task was healthy");
                     let reason = format!("{name} did not bind within the start timeout: {error}");
                     return Some(abort(reason, out));
@@ -59,7 +60,7 @@ pub fn await_ready(
     if !is_ready && let Some(halt) = halt_upstream(catalog, service) {
         out.wait_first(halt);
     }
-    is_ready.then_some(RolloutEdit::OpenGate)
+    is_ready.then(|| super::pace::open_gate(draft, out))?
 }
 
 /// A release rolls back consumers first, because a new consumer may need its new provider.

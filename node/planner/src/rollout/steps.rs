@@ -2,19 +2,21 @@
 
 use std::{
     collections::BTreeSet,
-    ops::ControlFlow::{self, Break, Continue},
+    ops::ControlFlow::{Break, Continue},
 };
 
 use mesh_core::{
     catalog::{state, view},
     ids::{RevisionNo, SlotNo},
-    model::{Course, Milestone, Order, Phase, PlanEvent, Role, Scale, Task, TaskState},
-    policy::{Action, Context, PaceQuestion, Question, Topic},
+    model::{Course, Milestone, Phase, PlanEvent, Role, Scale, Task, TaskState},
+    policy::Topic,
     text,
-    time::millis,
 };
 
-use super::progress::{SlotProgress, awaits_judge, is_on_probation, slot_progress, watch_end};
+use super::{
+    pace,
+    progress::{SlotProgress, awaits_judge, is_on_probation, slot_progress, watch_end},
+};
 use crate::{Draft, Outbox, RolloutEdit, TaskEdit, Waiting, replication::gates};
 
 /// Reopens a finished rollout when a global slot's node comes back, or when a revision that was
@@ -120,7 +122,7 @@ pub fn advance(
     // Broken slots go first, because replacing them takes nothing down.
     due.sort_by_key(|slot| draft.is_sound(*slot));
     let limit = gates::limit_step(draft, &mut due);
-    match pace(draft, &due, out) {
+    match pace::of_step(draft, &due, out) {
         Continue(count) => due.truncate(count.min(limit)),
         Break(halt) => return (Vec::new(), Vec::from_iter(halt)),
     }
@@ -131,62 +133,6 @@ pub fn advance(
 
 fn slots_at(slots: &[(SlotNo, SlotProgress)], at: SlotProgress) -> impl Iterator<Item = SlotNo> {
     slots.iter().filter(move |(_, progress)| *progress == at).map(|(slot, _)| *slot)
-}
-
-/// How many of the `due` slots may go now. If none may, it breaks with any new hold or pause.
-fn pace(
-    draft: &Draft,
-    due: &[SlotNo],
-    out: &mut Outbox,
-) -> ControlFlow<Option<RolloutEdit>, usize> {
-    let rollout = draft.rollout();
-    if rollout.course == Course::Initial {
-        return Continue(due.len());
-    }
-    if let Some(until) = rollout.steps.hold_until.filter(|until| !out.has_passed(*until)) {
-        out.wait(Waiting::Hold(until));
-        return Break(None);
-    }
-    let topic = Topic::Pace { rolling_back: rollout.goes_back(), failed: rollout.failed.len() };
-    let answer = out.ask(draft, topic, |context| pace_question(draft, context, due));
-    let Some(answer) = answer else { return Break(None) };
-    // A judge needs old tasks to compare with, and to give the traffic back to.
-    let limit = if draft.needs_pass() { (draft.service.slots.len() / 2).max(1) } else { due.len() };
-    match answer.action {
-        Action::Advance => Continue(limit.min(answer.slots as usize)),
-        Action::Hold => {
-            out.wake_at(draft.now + answer.delay());
-            Break(Some(RolloutEdit::Hold(draft.now + answer.delay())))
-        }
-        _ => {
-            out.event(PlanEvent::Paused(answer.reason.as_str().into()));
-            Break(Some(RolloutEdit::Pause(answer.reason.clone())))
-        }
-    }
-}
-
-fn pace_question(draft: &Draft, context: Context, due: &[SlotNo]) -> Question {
-    let (rollout, config, slots) = (draft.rollout(), draft.service.config(), &draft.service.slots);
-    let updated = slots.values().filter(|revision| **revision == rollout.target).count();
-    Question::Pace(PaceQuestion {
-        context,
-        revision: rollout.target,
-        total: slots.len() as u32,
-        updated: updated.min(slots.len() - due.len()) as u32,
-        remaining: due.len() as u32,
-        remaining_unhealthy: due.iter().filter(|slot| !draft.is_sound(**slot)).count() as u32,
-        failed: rollout.failed.len() as u32,
-        // The same test as for `remaining_unhealthy`, which a policy may treat as free to replace.
-        healthy: draft.slots().filter(|slot| draft.is_sound(*slot)).count() as u32,
-        steps_taken: rollout.steps.taken,
-        since_last_step_ms: rollout.steps.last_finished_at.map(|at| millis(draft.now.since(at))),
-        resumed: rollout.steps.resumed,
-        rolling_back: rollout.goes_back(),
-        start_first: config.order == Order::StartFirst,
-        started_at_ms: rollout.started_at.0,
-        parallelism: config.parallelism,
-        delay_ms: millis(config.delay),
-    })
 }
 
 /// Ends the rollout once every slot is proven or has failed, and the old tasks are gone.

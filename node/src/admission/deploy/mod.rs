@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 
 use mesh_api::{Changed, Deploy, Failure, FailureKind};
 use mesh_core::{
-    catalog::{Command, Options, Proposal, RemovalOrder},
+    catalog::{Command, Options, Proposal, RemovalOrder, view},
     model::{EnvValues, ImagePin, ServiceSpec},
 };
 use tokio::time::{Duration, Instant};
@@ -51,6 +51,11 @@ pub async fn deploy(admission: &Admission, mut request: Deploy) -> Result<Change
     let mut change = admission.check(&catalog, proposal).await?;
     warnings.extend(ingress::label_warnings(change.after(), &change.checked.receipt.services));
     warnings.extend(volumes::availability_warnings(&change, replica.voters().len()));
+    for (old, new) in change.after().services_changed_since(&catalog) {
+        warnings.extend(
+            new.into_iter().flat_map(|new| view::policies::replaced_defaults(&catalog, old, new)),
+        );
+    }
 
     let mut described = Changed::default();
     if dry_run {

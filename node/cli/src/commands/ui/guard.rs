@@ -27,6 +27,7 @@ const ROUTES: &[&str] = &[
     "POST nodes/*/activate",
     "POST nodes/*/drain",
     "POST remove",
+    "POST rollouts/approve/*",
     "POST rollouts/pause/*",
     "POST rollouts/promote/*",
     "POST rollouts/resume/*",

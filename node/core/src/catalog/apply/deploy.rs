@@ -144,6 +144,7 @@ fn create(write: &mut Write, new: &Resolved, supervisor: Supervisor) -> Result<S
         revisions: OrdMap::new(),
         rollout: revisions::new_rollout(write, 1, Course::Initial),
         rebalancing: false,
+        rebalanced_at: Default::default(),
         bindings: OrdMap::new(),
         slots: OrdMap::new(),
         homes: OrdMap::new(),
@@ -161,6 +162,7 @@ fn create(write: &mut Write, new: &Resolved, supervisor: Supervisor) -> Result<S
         service.rollout.set_gate(Gate::Closed);
     }
     revisions::add(write, &mut service, Arc::new(new.template.clone()));
+    revisions::await_required_pace(write, &mut service);
     record_labels(&write.catalog, &mut service, &new.spec.settings.labels);
     revisions::check_scale(&service)?;
     write.event(Some(&service.name), CatalogEvent::ServiceCreated);

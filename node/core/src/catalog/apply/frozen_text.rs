@@ -120,6 +120,12 @@ pub fn of(event: &CatalogEvent, actor: Option<&str>) -> String {
         | FailedOver(..)
         | SwitchoverRequested(_)
         | Promoted(_)
+        | Approved(_)
+        | DefaultPolicyAdded(..)
+        | DefaultPolicyRemoved(..)
+        | FactSet(..)
+        | FactRemoved(_)
+        | Denied(..)
         | ReplicaSetAside(..)
         | BackupTargetSet
         | BackupTargetRemoved

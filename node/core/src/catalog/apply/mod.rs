@@ -15,6 +15,7 @@ mod certificates;
 mod contents;
 mod credentials;
 mod deploy;
+mod facts;
 mod failover;
 mod frozen_text;
 mod lost_data;
@@ -172,6 +173,7 @@ fn dispatch(write: &mut Write, command: &Command) -> Result<Vec<Submission>> {
         DefaultPolicy { hook, name, settings } => {
             policies::set_default(write, *hook, name, settings)
         }
+        Policy(command) => policies::change(write, command)?,
         DefaultShadow(hook, choice) => policies::set_shadow(write, *hook, choice.as_ref()),
         AddCredential(key, credential) => credentials::add(write, *key, credential)?,
         RemoveCredential(name) => credentials::remove(write, name)?,

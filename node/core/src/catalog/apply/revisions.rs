@@ -8,9 +8,10 @@ use crate::{
     codec::{Feature, Since},
     ids::{RevisionNo, ServiceName},
     model::{
-        CatalogEvent, ContentKind, Course, Gate, Judgement, MAX_REVISIONS, Revision, Rollout,
-        Scale, Service, Template,
+        AlertKind, CatalogEvent, ContentKind, Course, Gate, Judgement, MAX_REVISIONS, Revision,
+        Rollout, Scale, Service, Template,
     },
+    policy::{APPROVAL, Hook},
     text,
 };
 
@@ -41,13 +42,26 @@ pub fn new_rollout(write: &Write, revision: RevisionNo, course: Course) -> Rollo
     rollout
 }
 
-fn begin_rollout(write: &Write, service: &mut Service, revision: RevisionNo, course: Course) {
+fn begin_rollout(write: &mut Write, service: &mut Service, revision: RevisionNo, course: Course) {
     // Use the stored record: this command may already have changed the policies in `service`.
     let stored = write.catalog.services.get(&service.id);
     let withdrawn =
         stored.map(|it| withdrawn_after(&write.catalog, it, revision)).unwrap_or_default();
     service.begin(new_rollout(write, revision, course), write.catalog.has(Feature::RolloutControl));
     service.rollout.withdrawn = withdrawn;
+    await_required_pace(write, service);
+}
+
+/// The gate keeps the new revision from every slot, even from one that scaling adds.
+pub fn await_required_pace(write: &mut Write, service: &mut Service) {
+    if write.catalog.has(Feature::TeamPolicies)
+        && service.settings.policies_for(Hook::Pace).any(|it| it.is_named(APPROVAL))
+    {
+        super::webhooks::extend_full_subscriptions(write, AlertKind::ApprovalNeeded);
+    }
+    if write.catalog.policies.requires(service, Hook::Pace) && !service.is_rolling_back() {
+        service.rollout.set_gate(Gate::Closed);
+    }
 }
 
 pub fn roll_forward(write: &mut Write, service: &mut Service, revision: RevisionNo) {

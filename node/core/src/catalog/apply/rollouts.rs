@@ -38,6 +38,7 @@ pub fn change(write: &mut Write, id: ServiceId, command: &ServiceCommand) -> Res
     write.options.expected.map_or(Ok(()), |it| it.check(&service))?;
     let effect = match command {
         ServiceCommand::Promote(()) => promote(write, &mut service)?,
+        ServiceCommand::Approve(()) => approve(write, &mut service)?,
         ServiceCommand::Pause => pause(write, &mut service)?,
         ServiceCommand::Resume => resume(write, &mut service)?,
         ServiceCommand::Cancel => cancel(write, &mut service)?,
@@ -59,6 +60,7 @@ pub fn change(write: &mut Write, id: ServiceId, command: &ServiceCommand) -> Res
         }
         ServiceCommand::Rebalance => {
             service.rebalancing = true;
+            *service.rebalanced_at = write.catalog.has(Feature::TeamPolicies).then_some(write.now);
             Effect::Reconfigure
         }
     };
@@ -134,6 +136,24 @@ fn promote(write: &mut Write, service: &mut Service) -> Result<Effect> {
     }
     (rollout.judgement, rollout.is_promoted) = (Judgement::Passed, true);
     write.event(Some(&name), CatalogEvent::Promoted(rollout.target));
+    Ok(Effect::Reconfigure)
+}
+
+fn approve(write: &mut Write, service: &mut Service) -> Result<Effect> {
+    const MAX_APPROVALS: usize = 64;
+    if !service.rollout.is_active() || service.is_rolling_back() {
+        return Err(nothing_to("approve", service));
+    }
+    let (rollout, actor) = (&mut service.rollout, write.actor.clone().unwrap_or_default());
+    if rollout.approvals.contains(&actor) {
+        return Ok(Effect::Nothing);
+    }
+    if rollout.approvals.len() >= MAX_APPROVALS {
+        refuse!("the rollout of {} has {MAX_APPROVALS} approvals already", service.name);
+    }
+    rollout.approvals.push(actor);
+    rollout.steps.hold_until = None;
+    write.event(Some(&service.name), CatalogEvent::Approved(service.rollout.target));
     Ok(Effect::Reconfigure)
 }
 

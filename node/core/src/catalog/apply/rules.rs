@@ -5,7 +5,7 @@
 //! refused. So below [`Feature::RulesCheckedByLeader`], `apply` enforces a frozen copy.
 
 use crate::{
-    catalog::{Catalog, Command, Rejection, Result},
+    catalog::{Catalog, Command, PolicyCommand, Rejection, Result},
     codec::Feature,
     model::ServiceSpec,
     policy::{BUILT_IN, Hook, Module},
@@ -44,6 +44,9 @@ impl Rules {
             Command::DefaultShadow(hook, Some(choice)) => {
                 self.check_choice(catalog, choice.module.name(), *hook).map_err(Rejection::Invalid)
             }
+            Command::Policy(PolicyCommand::SetDefault { hook, policy, .. }) => self
+                .check_choice(catalog, policy.choice.module.name(), *hook)
+                .map_err(Rejection::Invalid),
             // A name that was free in version 0.1 stays free, and then hides the shipped policy.
             Command::AddPolicy { name, .. } if Self::FIRST.hooks_of(name).is_some() => {
                 Err(is_shipped(name))

@@ -4,7 +4,8 @@
 use super::{neighbours::check_neighbours, ports::check_gained_ports};
 use crate::{
     catalog::{
-        Catalog, Command, Proposal, RemovalOrder, Result, ServiceCommand, state,
+        Catalog, Command, FactKey, PolicyCommand, Proposal, RemovalOrder, Result, ServiceCommand,
+        state,
         view::{
             ingress::ingress_rules_with,
             ownership::{Ownership, ResourceKind, resources_of},
@@ -13,6 +14,8 @@ use crate::{
     ids::ServiceId,
     ingress::{Rule, entry_point_labels, has_traefik_labels},
     model::{AccessRole, BindingState, Credential, Grant, Service, Settings, Template},
+    policy::Hook,
+    time::Timestamp,
 };
 
 /// Returns the credential that limits `proposal`. An admin has none.
@@ -25,7 +28,7 @@ pub fn check_command<'a>(
         return Ok(None);
     };
     credential.check_role(AccessRole::Deploy)?;
-    check_reach(catalog, credential, &proposal.command)?;
+    check_reach(catalog, credential, &proposal.command, proposal.at)?;
     if let Command::BeginOneOff { service, one_off, .. } = &proposal.command
         && let Some(service) = catalog.services.get(service)
         && let Some(revision) = service.revisions.get(&one_off.revision)
@@ -36,7 +39,12 @@ pub fn check_command<'a>(
 }
 
 /// Refuses a command that names another project's service, and any that is not about services.
-fn check_reach(catalog: &Catalog, credential: &Credential, command: &Command) -> Result<()> {
+fn check_reach(
+    catalog: &Catalog,
+    credential: &Credential,
+    command: &Command,
+    now: Timestamp,
+) -> Result<()> {
     let removed = |order: &RemovalOrder| {
         let unbound = order.severed.iter().map(|(_, consumer)| consumer);
         Vec::from_iter(order.named.iter().chain(&order.cascaded).chain(unbound).copied())
@@ -47,6 +55,17 @@ fn check_reach(catalog: &Catalog, credential: &Credential, command: &Command) ->
             prune.iter().flat_map(removed).collect()
         }
         Command::UndoRelease { project, .. } => return credential.check_project(project),
+        Command::Policy(PolicyCommand::SetFact { key, .. } | PolicyCommand::RemoveFact(key)) => {
+            return check_fact(catalog, credential, key, now);
+        }
+        Command::Service(id, ServiceCommand::Promote(()))
+            if catalog
+                .services
+                .get(id)
+                .is_some_and(|it| catalog.policies.requires(it, Hook::Judge)) =>
+        {
+            return credential.check_role(AccessRole::Admin);
+        }
         Command::Service(id, _)
         | Command::Trigger(id)
         | Command::BeginOneOff { service: id, .. } => vec![*id],
@@ -58,6 +77,34 @@ fn check_reach(catalog: &Catalog, credential: &Credential, command: &Command) ->
     let mut services = named.iter().filter_map(|id| catalog.services.get(id));
     let foreign = services.find(|it| !credential.covers(&it.name.project));
     foreign.map_or(Ok(()), |it| Err(credential.out_of_reach(&it.name.to_string())))
+}
+
+/// A fact may be what holds this credential's own deploys, so only its author can change it.
+fn check_fact(
+    catalog: &Catalog,
+    credential: &Credential,
+    key: &FactKey,
+    now: Timestamp,
+) -> Result<()> {
+    match &key.project {
+        Some(project) => credential.check_project(project)?,
+        None if credential.projects.is_empty() => {}
+        None => {
+            return Err(credential.refusal(format_args!(
+                "change a fact of the whole mesh; name a project with `-p`"
+            )));
+        }
+    }
+    let author =
+        catalog.policies.facts.0.0.get(key).filter(|it| it.holds_at(now)).map(|it| &it.actor);
+    match author.filter(|it| **it != Some(credential.actor())) {
+        Some(author) => Err(credential.refusal(format_args!(
+            "change the fact {}, which {} has set",
+            key.name,
+            author.as_deref().unwrap_or("an admin")
+        ))),
+        None => Ok(()),
+    }
 }
 
 /// Whether `credential` may `exec` or `run` in `template`. Such a command gets all the task's

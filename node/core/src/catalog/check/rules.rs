@@ -8,7 +8,7 @@ use crate::{
     },
     codec::Feature,
     model::{BackupPolicy, RESERVED_PORTS},
-    policy::{BUILT_IN, Hook},
+    policy::{APPROVAL, BUILT_IN, Hook},
 };
 
 /// The policies inside the binary, and their hooks.
@@ -22,6 +22,8 @@ pub const SHIPPED: &[(&str, &[Hook])] = &[
     ("pack", &[Hook::Placement]),
     ("autoscale", &[Hook::Scale]),
     ("restricted", &[Hook::Admit]),
+    ("rules", Hook::ALL),
+    (APPROVAL, &[Hook::Pace]),
 ];
 
 pub fn check_command(catalog: &Catalog, command: &Command) -> Result<()> {

@@ -14,6 +14,7 @@ mod claims;
 mod contents;
 mod copies;
 mod credentials;
+mod facts;
 mod failover;
 mod fit;
 mod move_plan;
@@ -37,9 +38,9 @@ use imbl::{OrdMap, OrdSet, ordmap::DiffItem};
 use serde::{Deserialize, Serialize, Serializer};
 
 pub use self::{
-    addresses::*, backups::*, certificates::*, claims::*, contents::*, copies::*, failover::*,
-    fit::*, move_plan::*, moves::*, nodes::*, policies::*, releases::*, services::*, sidecars::*,
-    standbys::*, unfit::*, verdict::*, volumes::*, webhooks::*,
+    addresses::*, backups::*, certificates::*, claims::*, contents::*, copies::*, facts::*,
+    failover::*, fit::*, move_plan::*, moves::*, nodes::*, policies::*, releases::*, services::*,
+    sidecars::*, standbys::*, unfit::*, verdict::*, volumes::*, webhooks::*,
 };
 pub(crate) use self::{credentials::*, overlap::*};
 use crate::{

@@ -1,10 +1,10 @@
 //! Which policy answers which hook.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::Catalog;
+use super::{Catalog, Facts};
 use crate::{
     codec::Since,
     ids::{Digest, ServiceName},
@@ -17,6 +17,29 @@ pub struct Policies {
     pub added: BTreeMap<String, PolicyModule>,
     pub defaults: BTreeMap<Hook, PolicyChoice>,
     pub shadows: Since<2, BTreeMap<Hook, PolicyChoice>>,
+    /// The defaults that a hook has besides the one in `defaults`.
+    pub more_defaults: Since<3, BTreeMap<Hook, Vec<MeshPolicy>>>,
+    /// The module that each name had before its last `policy add`.
+    pub replaced: Since<3, BTreeMap<String, PolicyModule>>,
+    /// They are here because no answer outlasts a change of the policies.
+    pub facts: Since<3, Facts>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MeshPolicy {
+    pub choice: PolicyChoice,
+    /// It is asked whatever a service chooses.
+    pub is_required: bool,
+    /// Empty for all.
+    pub projects: BTreeSet<String>,
+}
+
+/// One of the policies that answer a question.
+pub struct Asked {
+    pub choice: PolicyChoice,
+    pub is_required: bool,
+    /// See [`Opinion::key`](crate::policy::Opinion::key).
+    pub key: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,16 +57,98 @@ impl PolicyModule {
     }
 }
 
+impl Asked {
+    pub fn built_in() -> Self {
+        let choice = PolicyChoice { module: Module::Named(BUILT_IN.into()), settings: "{}".into() };
+        Self { choice, is_required: false, key: BUILT_IN.into() }
+    }
+}
+
 impl Policies {
-    fn chosen<'a>(&'a self, service: &'a Service, hook: Hook) -> Option<&'a PolicyChoice> {
-        service.settings.policies.get(&hook).or_else(|| self.defaults.get(&hook))
+    fn more_defaults_for<'a>(
+        &'a self,
+        project: &'a str,
+        hook: Hook,
+        is_required: bool,
+    ) -> impl Iterator<Item = &'a PolicyChoice> {
+        let all = self.more_defaults.get(&hook).into_iter().flatten();
+        let applies = move |it: &&MeshPolicy| {
+            it.is_required == is_required
+                && (it.projects.is_empty() || it.projects.contains(project))
+        };
+        all.filter(applies).map(|it| &it.choice)
     }
 
-    /// The service's own choice, else the mesh's, else the built-in policy.
-    pub fn choice(&self, service: &Service, hook: Hook) -> PolicyChoice {
-        let built_in =
-            || PolicyChoice { module: Module::Named(BUILT_IN.into()), settings: "{}".into() };
-        self.chosen(service, hook).cloned().unwrap_or_else(built_in)
+    pub fn required<'a>(
+        &'a self,
+        project: &'a str,
+        hook: Hook,
+    ) -> impl Iterator<Item = &'a PolicyChoice> {
+        self.more_defaults_for(project, hook, true)
+    }
+
+    pub fn requires(&self, service: &Service, hook: Hook) -> bool {
+        self.required(&service.name.project, hook).next().is_some()
+    }
+
+    /// Those that a service's own choice replaces.
+    pub fn ordinary_defaults<'a>(
+        &'a self,
+        project: &'a str,
+        hook: Hook,
+    ) -> impl Iterator<Item = &'a PolicyChoice> {
+        self.defaults.get(&hook).into_iter().chain(self.more_defaults_for(project, hook, false))
+    }
+
+    /// The service's own choices, or else the mesh's.
+    fn ordinary<'a>(
+        &'a self,
+        service: &'a Service,
+        hook: Hook,
+    ) -> impl Iterator<Item = &'a PolicyChoice> {
+        let has_own = service.settings.policies.contains_key(&hook);
+        // `policy default HOOK builtin` has always been the way to have no default.
+        let defaults = self.ordinary_defaults(&service.name.project, hook);
+        let defaults = defaults.filter(move |it| !has_own && !it.is_named(BUILT_IN));
+        service.settings.policies_for(hook).chain(defaults)
+    }
+
+    /// The required policies and then the ordinary ones, or else the built-in policy. Only the
+    /// required ones are asked whether a rollout may start.
+    pub fn asked(&self, service: &Service, hook: Hook, is_before_start: bool) -> Vec<Asked> {
+        let required = self.required(&service.name.project, hook).map(|it| (it, true));
+        let ordinary =
+            self.ordinary(service, hook).filter(|_| !is_before_start).map(|it| (it, false));
+        let mut all = Vec::<Asked>::new();
+        for (choice, is_required) in required.chain(ordinary) {
+            let name = choice.module.name();
+            let is_namesake =
+                |it: &&Asked| it.choice.module.name() == name && it.is_required == is_required;
+            // No name has a NUL, not even a file's.
+            let key = match (is_required, all.iter().filter(is_namesake).count()) {
+                (false, 0) => name.into(),
+                (_, earlier) => format!("{name}\0{is_required}\0{earlier}"),
+            };
+            all.push(Asked { choice: choice.clone(), is_required, key });
+        }
+        if all.is_empty() {
+            all.push(Asked::built_in());
+        }
+        all
+    }
+
+    /// All of the mesh's own for `hook`, without the shadow.
+    pub fn defaults_for(&self, hook: Hook) -> Vec<MeshPolicy> {
+        let first = self.defaults.get(&hook).filter(|it| !it.is_named(BUILT_IN)).cloned();
+        let first = first.map(|choice| MeshPolicy {
+            choice,
+            is_required: false,
+            projects: BTreeSet::new(),
+        });
+        first
+            .into_iter()
+            .chain(self.more_defaults.get(&hook).into_iter().flatten().cloned())
+            .collect()
     }
 
     pub fn shadow<'a>(&'a self, service: &'a Service, hook: Hook) -> Option<&'a PolicyChoice> {
@@ -52,7 +157,8 @@ impl Policies {
 
     /// Whether any policy but the built-in one decides.
     pub fn is_chosen(&self, service: &Service, hook: Hook) -> bool {
-        self.chosen(service, hook).is_some_and(|it| !it.is_named(BUILT_IN))
+        let required = self.required(&service.name.project, hook);
+        required.chain(self.ordinary(service, hook)).any(|it| !it.is_named(BUILT_IN))
     }
 
     /// Whether a policy other than the built-in one decides, or a shadow is asked.
@@ -61,8 +167,10 @@ impl Policies {
     }
 
     /// The mesh's defaults and shadows.
-    pub(crate) fn choices(&self) -> impl Iterator<Item = (&Hook, &PolicyChoice)> {
-        self.defaults.iter().chain(&*self.shadows)
+    pub fn choices(&self) -> impl Iterator<Item = (&Hook, &PolicyChoice)> {
+        let more = self.more_defaults.iter();
+        let more = more.flat_map(|(hook, all)| all.iter().map(move |it| (hook, &it.choice)));
+        self.defaults.iter().chain(more).chain(&*self.shadows)
     }
 
     /// The blob behind `module`. A shipped policy has none.

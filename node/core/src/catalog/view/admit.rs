@@ -2,21 +2,21 @@
 
 use std::sync::Arc;
 
-use super::policies::changes;
+pub use super::admit_details::example_details;
+use super::{admit_details::AdmitDetails, policies::changes};
 use crate::{
     catalog::{Catalog, Command, ServiceCommand},
     model::{ContentKind, Scale, Service},
     policy::{
-        AdmitQuestion, BUILT_IN, CommandKind, Context, Hook, Label, PolicyChoice, Question,
-        ServiceFacts, labels,
+        AdmitQuestion, CommandKind, Context, Hook, Label, PolicyChoice, Question, ServiceFacts,
+        labels,
     },
     time::Timestamp,
 };
 
 /// The kind of `command`, if the `admit` policy has to be asked about it.
 pub fn kind(catalog: &Catalog, command: &Command) -> Option<CommandKind> {
-    let is_chosen =
-        catalog.policies.defaults.get(&Hook::Admit).is_some_and(|it| !it.is_named(BUILT_IN));
+    let is_chosen = !catalog.policies.defaults_for(Hook::Admit).is_empty();
     let kind = match command {
         Command::Deploy { .. } => CommandKind::Deploy,
         Command::Scale(_) | Command::Suspend(..) => CommandKind::Scale,
@@ -42,13 +42,17 @@ pub fn questions(
     dry_run: bool,
     now: Timestamp,
 ) -> Vec<(Arc<Service>, Question)> {
+    let details = AdmitDetails::new(catalog, after, command);
     let question = |new: &Arc<Service>| {
         let old = catalog.services.get(&new.id);
         if old.is_some_and(|old| has_same_intent(old, new)) {
             return None;
         }
         let question = AdmitQuestion {
-            context: Context::new(after, new, Hook::Admit, now),
+            context: Context {
+                extra: details.of(old.map(|it| &**it), new).to_string(),
+                ..Context::new(after, new, now)
+            },
             command: if new.removal.is_some() { CommandKind::Remove } else { command },
             actor: actor.into(),
             dry_run,
@@ -87,7 +91,10 @@ fn describe(service: &Service) -> ServiceFacts {
             Scale::Global => None,
         },
         max_replicas: service.settings.scale_bounds.map(|it| it.max),
-        policies: service.settings.policies.iter().map(policy).collect(),
+        policies: Hook::ALL
+            .iter()
+            .flat_map(|hook| service.settings.policies_for(*hook).map(move |it| policy((hook, it))))
+            .collect(),
         labels: labels(&service.settings.labels),
         image: template.container().map(|it| it.image.name.clone()),
         program: template.argv().next().cloned(),

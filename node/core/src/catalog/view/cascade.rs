@@ -6,7 +6,7 @@ use crate::{
     catalog::{Catalog, RemovalOrder, state},
     ids::ServiceId,
     model::Service,
-    policy::{self, Action, Consumer, Context, Decision, DeleteQuestion, Hook, Question},
+    policy::{self, Action, Consumer, Context, Decision, DeleteQuestion, Question},
     time::Timestamp,
 };
 
@@ -93,7 +93,7 @@ impl<'a> Cascade<'a> {
 
     fn question(&self, provider: &Service, consumer: &Service, now: Timestamp) -> Question {
         Question::OnDelete(DeleteQuestion {
-            context: Context::new(self.catalog, provider, Hook::OnDelete, now),
+            context: Context::new(self.catalog, provider, now),
             consumer: Consumer {
                 project: consumer.name.project.clone(),
                 service: consumer.name.name.clone(),

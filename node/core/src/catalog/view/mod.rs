@@ -2,6 +2,7 @@
 //! request comes to. `apply` uses none of them, so they are free to change in any version.
 
 pub mod admit;
+mod admit_details;
 pub mod backups;
 pub mod cascade;
 pub mod consistency;

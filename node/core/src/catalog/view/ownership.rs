@@ -132,6 +132,12 @@ pub fn restricted_to(catalog: &Arc<Catalog>, credential: &Arc<Credential>) -> Ar
             part.standbys.remove(&set.id);
         }
     }
+    let is_foreign = |key: &crate::catalog::FactKey| {
+        key.project.as_ref().is_some_and(|it| !credential.projects.contains(it))
+    };
+    if catalog.policies.facts.0.0.keys().any(is_foreign) {
+        Arc::make_mut(&mut part.policies).facts.0.0.retain(|key, _| !is_foreign(key));
+    }
     part.events.retain(|it| credential.sees(it));
     for id in catalog.nodes.values().filter(|it| !it.strays.is_empty()).map(|it| it.id) {
         Arc::make_mut(&mut part.nodes[&id]).strays.clear();

@@ -2,11 +2,16 @@
 
 use std::collections::BTreeSet;
 
+use serde_json::{Map, Value, json};
+
 use crate::{
     catalog::Catalog,
     ids::{Digest, RevisionNo},
     model::{ContentKind, Course, File, Service, Template},
-    policy::{Context, Hook, Module, RevisionFacts, RolloutFacts, Sibling, Trigger, labels},
+    policy::{
+        BUILT_IN, Context, Hook, Module, RevisionFacts, RolloutFacts, Sibling, Trigger, labels,
+    },
+    text,
     time::Timestamp,
 };
 
@@ -17,7 +22,8 @@ const MAX_CHANGES: usize = 256;
 pub fn policy_blobs(catalog: &Catalog) -> BTreeSet<Digest> {
     let choices = catalog.services.values().flat_map(|service| service.settings.choices());
     let chosen = choices.filter_map(|(_, choice)| catalog.policies.digest(&choice.module));
-    chosen.chain(catalog.policies.added.values().map(|module| module.digest)).collect()
+    let added = catalog.policies.added.values().chain(catalog.policies.replaced.values());
+    chosen.chain(added.map(|module| module.digest)).collect()
 }
 
 /// Every name of a policy that a service or the mesh has chosen.
@@ -29,16 +35,15 @@ pub fn chosen_policies(catalog: &Catalog) -> impl Iterator<Item = &str> {
 }
 
 impl Context {
-    /// The planner adds the signals, and the policy host the UTC offset, as that takes the time
-    /// zone database.
-    pub fn new(catalog: &Catalog, service: &Service, hook: Hook, now: Timestamp) -> Self {
-        let choice = catalog.policies.choice(service, hook);
+    /// The planner adds the signals. The policy host adds the UTC offset, as that takes the time
+    /// zone database, and each policy's own settings and memo.
+    pub fn new(catalog: &Catalog, service: &Service, now: Timestamp) -> Self {
         Self {
             project: service.name.project.clone(),
             service: service.name.name.clone(),
             labels: labels(&service.settings.labels),
-            memo: service.memo(hook, choice.module.name(), false),
-            settings: choice.settings,
+            memo: None,
+            settings: "{}".into(),
             now_ms: now.0,
             utc_offset_seconds: 0,
             rollout: RolloutFacts::new(catalog, service),
@@ -46,6 +51,43 @@ impl Context {
             extra: "{}".into(),
         }
     }
+}
+
+/// What every hook's `context.extra` has. Each key is left out while there is nothing to say.
+pub fn common_extra(
+    catalog: &Catalog,
+    service: &Service,
+    policies: usize,
+    now: Timestamp,
+) -> Map<String, Value> {
+    let (facts, approvals) =
+        (catalog.policies.facts.of(&service.name.project, now), &service.rollout.approvals);
+    let all = [
+        (!facts.is_empty()).then(|| ("facts", json!(facts))),
+        (!approvals.is_empty()).then(|| ("approvals", json!(approvals))),
+        (policies > 1).then(|| ("policies", json!(policies))),
+    ];
+    all.into_iter().flatten().map(|(key, value)| (key.into(), value)).collect()
+}
+
+/// For a deploy: the mesh's defaults that the service's own choices have begun to replace.
+pub fn replaced_defaults(catalog: &Catalog, old: Option<&Service>, new: &Service) -> Vec<String> {
+    let warning = |hook: &Hook| {
+        let own = Vec::from_iter(new.settings.policies_for(*hook));
+        let is_news = old.is_none_or(|it| !it.settings.policies_for(*hook).eq(own.iter().copied()));
+        let defaults = catalog.policies.ordinary_defaults(&new.name.project, *hook);
+        let dropped = defaults
+            .filter(|it| !it.is_named(BUILT_IN) && own.iter().all(|own| own.module != it.module));
+        let dropped = text::list(dropped.map(|it| it.module.name()));
+        (is_news && !dropped.is_empty()).then(|| {
+            format!(
+                "{} has its own {hook} policy, so the mesh's default ({dropped}) is not asked; to \
+                 have both, list it too",
+                new.name
+            )
+        })
+    };
+    new.settings.policies.keys().filter_map(warning).collect()
 }
 
 impl RolloutFacts {
@@ -65,7 +107,8 @@ impl RolloutFacts {
         };
         let trigger = match rollout.course {
             Course::Rollback { .. } => Trigger::Rollback,
-            Course::Undo { .. } => Trigger::Undo,
+            Course::Undo { .. } if service.is_rolling_back() => Trigger::Undo,
+            Course::Undo { .. } => Trigger::Deploy,
             _ if previous.is_none() => Trigger::Deploy,
             _ if revision.changes.is_empty() => Trigger::Restart,
             _ if are_all(&["secret."]) => Trigger::Secret,

@@ -147,6 +147,16 @@ events! {
              {name}";
         Rollout Promoted(revision: RevisionNo) =>
             "revision {revision} was promoted by an operator, in place of its judge";
+        Rollout Approved(revision: RevisionNo) => "the rollout of revision {revision} was approved";
+
+        Policy DefaultPolicyAdded(hook: Hook, name: Text, is_required: bool) =>
+            "{name} is now a {} policy for {hook}", if *is_required { "required" } else { "default" };
+        Policy DefaultPolicyRemoved(hook: Hook, name: Text) =>
+            "{name} is no longer a default policy for {hook}";
+        Policy FactSet(name: Text, value: Text) => "fact {name} is now `{value}`";
+        Policy FactRemoved(name: Text) => "fact {name} was removed";
+        Policy Denied(policy: Text, reason: Text) =>
+            "the service was not created, because the admit policy {policy} denied it: {reason}";
     }
 }
 

@@ -31,6 +31,7 @@ words! {
         /// A volume has too few standby copies that are recent enough.
         StandbyBehind = "standby-behind" since 3,
         Failover = "failover" since 3,
+        ApprovalNeeded = "approval-needed" since 3,
     }
 }
 

@@ -78,5 +78,7 @@ events! {
             "{primary} is the primary again, in term {term}";
         Service HandoverFailed(to: Text) =>
             "electing a primary, because the handover to {to} did not finish";
+        Rollout ApprovalNeeded(revision: RevisionNo, reason: Text) =>
+            "revision {revision} needs `meshnode rollout approve`: {reason}";
     }
 }

@@ -60,6 +60,8 @@ pub struct Rollout {
     pub is_provisional: bool,
     /// A person has passed it, so its judge can no longer make it wait.
     pub is_promoted: bool,
+    /// Who has approved it, in order.
+    pub approvals: Vec<String>,
     /// The reason that it had when it was paused, such as that of a rollback.
     reason_before_pause: Option<String>,
 }

@@ -38,6 +38,7 @@ pub struct Rollout {
     runs_nothing: Since<2, bool>,
     is_promoted: Since<3, bool>,
     reason_before_pause: Since<3, Option<String>>,
+    approvals: Since<3, Vec<String>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -134,6 +135,7 @@ impl From<super::Rollout> for Rollout {
             is_provisional: Since(it.is_provisional),
             is_promoted: Since(it.is_promoted),
             reason_before_pause: Since(it.reason_before_pause),
+            approvals: Since(it.approvals),
         }
     }
 }
@@ -166,6 +168,7 @@ impl From<Rollout> for super::Rollout {
             is_provisional: it.is_provisional.0,
             is_promoted: it.is_promoted.0,
             reason_before_pause: it.reason_before_pause.0,
+            approvals: it.approvals.0,
         };
         Self { irregular: (flags != Flags::of(&rollout)).then(|| flags.into()), ..rollout }
     }

@@ -1,19 +1,21 @@
 // Tolerates one failed slot, and rolls back at the second.
+// With the settings {"strict": true}, it rolls back at the first.
 
 #include "question.h"
 
 int main(void) {
-    struct question q = read_question();
+    struct json q = read_question();
     // A command declares no hooks, so it may be asked about any.
-    if (!equals(&q, field(&q, "hook", JSMN_STRING), "on-failure")) fail("this policy answers only on-failure");
+    if (strcmp(string(&q, "hook"), "on-failure") != 0) fail("this policy answers only on-failure");
 
-    if (number(&q, "failed") < 2) {
+    struct json settings = json_in(&q, "context.settings");
+    bool strict = has(&settings, "strict") && boolean(&settings, "strict");
+    bool first = integer(&q, "failed") < 2;
+    if (first && !strict) {
         puts("{\"action\":\"continue\",\"reason\":\"Tolerating the first failure\"}");
     } else {
-        // jsmn leaves strings escaped, so the message can go back into JSON as it is.
-        const jsmntok_t *message = field(&q, "message", JSMN_STRING);
-        printf("{\"action\":\"rollback\",\"reason\":\"Second failure: slot %lu %.*s\"}\n",
-               number(&q, "slot"), message->end - message->start, q.text + message->start);
+        printf("{\"action\":\"rollback\",\"reason\":\"%s failure: slot %lld %s\"}\n",
+               first ? "First" : "Second", integer(&q, "slot"), escape(string(&q, "message")));
     }
     return 0;
 }

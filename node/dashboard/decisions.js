@@ -47,20 +47,22 @@ export function identify(decisions) {
  */
 
 /**
- * A shadow that failed, or a judge that still waits, has neither agreed nor disagreed.
+ * A shadow that failed or abstains, or a judge that still waits, has neither agreed nor disagreed.
  * @param {NonNullable<Decision["shadow"]>} shadow
  * @param {string} hook
  */
 export function stanceOf(shadow, hook) {
   if (!shadow.answer) return "gave no answer";
+  if (answerOf(shadow).action === "abstain") return "abstains";
   if (hook === "judge" && answerOf(shadow).action === "wait") return "has no verdict yet";
   return shadow.disagrees ? "disagrees" : "agrees";
 }
 
 /** @param {Decision[]} decisions */
 function marks(decisions) {
-  const all = decisions.flatMap(({ error, overruled, shadow, hook }) => [
-    error && "policy failed",
+  const all = decisions.flatMap(({ error, overruled, shadow, hook, answers = [] }) => [
+    answers.length > 1 && `${answers.length} policies asked`,
+    (error || answers.some((it) => it.error)) && "policy failed",
     overruled && "overruled",
     shadow && stanceOf(shadow, hook) !== "agrees" && `shadow ${stanceOf(shadow, hook)}`,
   ]);

@@ -14,7 +14,7 @@ import { html, nothing } from "./vendor/lit-html.js";
 
 const FAILED = ["aborted", "unstable", "rolled-back", "rollback-failed"];
 
-/** @param {Schemas["RolloutStatus"]} rollout */
+/** @param {Pick<Schemas["RolloutStatus"], "state">} rollout */
 export const isMoving = ({ state }) => ["deploying", "updating", "rolling-back"].includes(state);
 
 /** @param {Schemas["RolloutStatus"]} rollout */

@@ -76,6 +76,19 @@ export function promote(status) {
   ]);
 }
 
+/** @type {(status: Status) => Action} */
+export function approve(status) {
+  const { awaited_approval, approvals, state } = status.rollout;
+  return simple("Approve", status, [
+    `Your approval of the ${course(status)} will be recorded, and cannot be withdrawn.`,
+    prose(`Why it waits: ${awaited_approval}`),
+    ...(approvals?.length ? [`Approved so far by ${approvals.join(", ")}.`] : []),
+    state === "paused"
+      ? "It stays paused until it is resumed."
+      : "It will continue once it has enough approvals, unless another policy holds it.",
+  ]);
+}
+
 /** @type {(status: Status, chosen?: number) => Action} */
 export function undo(status, chosen) {
   const name = fullName(status);

@@ -5,7 +5,7 @@ import { answerOf, identify, inWords, stanceOf } from "../decisions.js";
 import { evidence } from "../evidence.js";
 import { command } from "../format.js";
 import { questionOutline } from "../outline.js";
-import { ago, empty, heading, icon, notices, prose, section, serviceLink, toneOf, waiting } from "../parts.js";
+import { ago, empty, facts, heading, icon, notices, prose, section, serviceLink, toneOf, waiting } from "../parts.js";
 import { keptRollouts, owns, rolloutLink } from "../rollouts.js";
 import { html, nothing } from "../vendor/lit-html.js";
 
@@ -17,25 +17,56 @@ import { html, nothing } from "../vendor/lit-html.js";
 /**
  * @param {string} policy
  * @param {Outcome} outcome
- * @param {string} [remark]
+ * @param {(string | false)[]} [remarks]
+ * @param {unknown} [details]
  */
-function answer(policy, outcome, remark) {
+function answer(policy, outcome, remarks = [], details = nothing) {
   const given = outcome.answer ? answerOf(outcome) : undefined;
   return html`<div class="answer">
-    <p><small>${policy} ${outcome.error && given ? "failed, so the answer is" : given ? "answers" : "fails"}</small> ${remark ? html`<span class="tag">${remark}</span>` : nothing}</p>
+    <p><small>${policy} ${outcome.error && given ? "failed, so the answer is" : given ? "answers" : "fails"}</small> ${remarks.filter(Boolean).map((it) => html`<span class="tag">${it}</span> `)}</p>
     ${given ? html`<b>${icon(toneOf(given.action))}${inWords(given)}</b><p>${prose(given.reason)}</p>` : nothing}
     ${outcome.error ? html`<p>${icon("bad")} ${outcome.error}</p>` : nothing}
     ${outcome.output ? html`<pre>${outcome.output}</pre>` : nothing}
+    ${details}
   </div>`;
 }
 
+/** @param {Schemas["OpinionView"][]} all */
+function answers(all) {
+  /** @param {Schemas["OpinionView"]} it */
+  const item = (it) => {
+    const given = facts([
+      ["Settings", it.settings && it.settings !== "{}" ? html`<code>${it.settings}</code>` : null],
+      ["Memo", it.memo ? html`<code>${it.memo}</code>` : null],
+      ["Module", it.digest && html`<code>${it.digest.slice(7, 19)}</code>`],
+    ]);
+    return html`<li>${answer(it.policy, it, [it.required && "required", it.won && all.length > 1 && "won"], given)}</li>`;
+  };
+  return html`<ol class="card answers">${all.map(item)}</ol>`;
+}
+
 /**
- * The decision as another policy should see it: without what the first one had noted for itself.
+ * The decision as `policy` saw and answered it, if it was asked.
  * @param {Decision} decision
+ * @param {string | undefined} policy
+ * @returns {Decision | undefined}
  */
-function withoutMemo(decision) {
+function partOf(decision, policy) {
+  // A hook can have the same policy twice, and then the winner stands for both.
+  if (policy === decision.policy) return decision;
+  const own = decision.answers?.find((it) => it.policy === policy);
+  if (!own) return undefined;
+  const { settings, memo, digest, answer, error } = own;
+  return { ...withContext(decision, { settings, memo }), policy: own.policy, digest, answer, error };
+}
+
+/**
+ * @param {Decision} decision
+ * @param {{settings?: string, memo?: string | null}} changes
+ */
+function withContext(decision, changes) {
   const question = /** @type {{context?: object}} */ (decision.question);
-  return { ...decision, question: { ...question, context: { ...question.context, memo: null } } };
+  return { ...decision, question: { ...question, context: { ...question.context, ...changes } } };
 }
 
 /**
@@ -53,9 +84,11 @@ function replayer(live, service) {
 
   /** @type {(decision: Decision, policy: string, text: string) => Promise<unknown>} */
   const ask = async (decision, policy, typed) => {
-    const isOther = policy !== decision.policy;
-    // With no settings, a policy would get those that were recorded, which are the first one's.
-    const text = typed || (isOther ? "{}" : "");
+    const own = partOf(decision, policy);
+    // With no settings, a policy would get those that were recorded, which are the winner's.
+    const text = typed || (own ? "" : "{}");
+    // Nor should it see what the winner had noted for itself.
+    const seen = own ?? withContext(decision, { memo: null });
     /** @type {unknown} */
     let settings;
     try {
@@ -67,7 +100,7 @@ function replayer(live, service) {
       return notices([{ tone: "bad", title: 'The settings must be a JSON object, such as {"requests": 100}' }]);
     try {
       /** @type {Outcome & {differs: boolean}} */
-      const replayed = await post("replay", { policy, decision: isOther ? withoutMemo(decision) : decision, settings });
+      const replayed = await post("replay", { policy, decision: seen, settings });
       const same = command(
         "policy",
         "replay",
@@ -77,7 +110,7 @@ function replayer(live, service) {
         decision.hook,
         ...(text ? ["--settings", text] : []),
       );
-      return html`${answer(policy, replayed, replayed.differs ? "different decision" : "same decision")}
+      return html`${answer(policy, replayed, [replayed.differs ? "different decision" : "same decision"])}
         <p class="muted">To replay all recorded decisions:</p><code class="command">${same}</code>`;
     } catch (error) {
       return notices([{ tone: "bad", title: asApiError(error).message }]);
@@ -111,7 +144,7 @@ function replayer(live, service) {
     return html`<div class="card">
       <form class="replay" @submit=${submit}>
         <label class="field">Policy <select name="policy" @change=${choose}>${able.map((it) => html`<option ?selected=${it === other}>${it.name}</option>`)}</select></label>
-        <label class="field">Settings, as JSON <input name="settings" placeholder=${chosen === decision.policy ? "as recorded" : "its defaults"} autocomplete="off" spellcheck="false"></label>
+        <label class="field">Settings, as JSON <input name="settings" placeholder=${partOf(decision, chosen) ? "as recorded" : "its defaults"} autocomplete="off" spellcheck="false"></label>
         <button ?disabled=${able.length === 0}>Ask</button>
       </form>
       <div role="status">${result}</div>
@@ -150,15 +183,15 @@ export function decisionPage({ live }, service, id) {
     ];
     if (!decision)
       return html`${heading(above, "Decision")}${empty("This decision is no longer stored. A service keeps only its most recent decisions.")}`;
-    const { hook, policy, revision, at, overruled, shadow, digest, comparison } = decision;
+    const { hook, policy, revision, at, overruled, shadow, digest, comparison, answers: all = [] } = decision;
     question ??= questionOutline(decision.question);
     return html`${heading(above, `Decision: ${hook}`)}
       <p class="lead">Decided ${ago(at)}${revision ? `, about revision ${revision}` : ""}${digest && html`, by the module <code>${digest.slice(7, 19)}</code>`}.</p>
       ${notices(overruled ? [{ tone: "warning", title: "The mesh did not follow this answer", reason: overruled }] : [])}
       <div class="columns">
         <div>
-          ${section("Answer", html`<div class="card">${answer(policy, decision)}</div>`)}
-          ${shadow ? section("Shadow", html`<div class="card">${answer(shadow.policy, shadow, stanceOf(shadow, hook))}</div>`) : nothing}
+          ${all.length > 0 ? section(all.length > 1 ? "Answers" : "Answer", answers(all)) : section("Answer", html`<div class="card">${answer(policy, decision)}</div>`)}
+          ${shadow ? section("Shadow", html`<div class="card">${answer(shadow.policy, shadow, [stanceOf(shadow, hook)])}</div>`) : nothing}
           ${section("What would another policy answer?", replay(decision))}
         </div>
         ${section("Question", html`<div class="card outline">${question}</div>`)}

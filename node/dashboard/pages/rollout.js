@@ -18,7 +18,7 @@ import {
   rolloutList,
   titleOf,
 } from "../rollouts.js";
-import { followService, rolloutButtons } from "../service.js";
+import { approvalNotices, approvers, followService, isApproval, rolloutButtons } from "../service.js";
 import { share } from "../share.js";
 import { followUsage } from "../usage.js";
 import { html, nothing } from "../vendor/lit-html.js";
@@ -84,13 +84,18 @@ function problems({ state, reason, origin, isLatest }, { rollout, waiting_for })
   if (!isLatest) return outcome;
   return [
     ...outcome,
+    ...approvalNotices(rollout),
     ...rollout.incidents.slice(-3).map(({ slot, revision, failure }) => ({
       tone: toneOf("failed"),
       title: `Slot ${slot} failed on revision ${revision}`,
       reason: failure.message,
       output: failure.output,
     })),
-    ...(isMoving(rollout) ? waiting_for.map((reason) => ({ tone: toneOf("wait"), title: "Waiting for", reason })) : []),
+    ...(isMoving(rollout)
+      ? waiting_for
+          .filter((it) => !isApproval(it))
+          .map((reason) => ({ tone: toneOf("wait"), title: "Waiting for", reason }))
+      : []),
   ];
 }
 
@@ -155,6 +160,7 @@ export function rolloutPage({ live, button }, name, id) {
       <p class="lead">
         Started${startedAt && html` ${ago(startedAt)}`}${origin?.actor && ` by ${origin.actor}`}${old != null ? `, from revision ${old}` : ""}.
         ${verdict ? html`Verdict: ${state(verdict)}.` : nothing}
+        ${latest ? approvers(latest) : nothing}
         ${isLatest ? nothing : html`This is an earlier rollout. The latest is ${rolloutLink(name, service.rollout)}.`}
         ${isLatest && id == null ? html`<a href=${rolloutAddress(name, rollout)}>Link to this rollout</a>` : nothing}
       </p>

@@ -9,7 +9,7 @@ import { bytes, count, figure, millis, percent, rate } from "../format.js";
 import { logs } from "../logs.js";
 import { ago, empty, facts, heading, nodeLink, notices, section, state, table, to, waiting } from "../parts.js";
 import { failureOf, rolloutList, titleOf } from "../rollouts.js";
-import { followService, needsPrimary, rolloutButtons } from "../service.js";
+import { approvalNotices, approvers, followService, isApproval, needsPrimary, rolloutButtons } from "../service.js";
 import { undo } from "../steering.js";
 import { followUsage } from "../usage.js";
 import { html, nothing } from "../vendor/lit-html.js";
@@ -39,7 +39,7 @@ function replicationProblems(status) {
  * @param {Schemas["Why"]} [why]
  * @returns {Notice[]}
  */
-function problems({ stuck }, why) {
+function problems({ stuck, rollout }, why) {
   /** @type {(tone: Notice["tone"], title: string, reason: string | null | undefined) => Notice[]} */
   const ifAny = (tone, title, reason) => (reason ? [{ tone, title, reason }] : []);
   /** @type {(problem: Schemas["Problem"]) => Notice} */
@@ -49,10 +49,12 @@ function problems({ stuck }, why) {
     reason: failure.message,
     output: failure.output || failure.probe_output,
   });
+  const awaited = why?.waiting_for?.split("\n").filter((it) => !isApproval(it));
   return [
     ...ifAny("bad", "The service is stuck", stuck),
+    ...approvalNotices(rollout),
     ...(why?.problems ?? []).map(failing),
-    ...ifAny("busy", "Waiting for", why?.waiting_for),
+    ...ifAny("busy", "Waiting for", awaited?.join("\n")),
     ...(why?.ingress ?? []).flatMap((it) => ifAny("warning", "Ingress", it)),
     ...(why?.backups ?? []).flatMap((it) => ifAny("bad", "Backup", it)),
   ];
@@ -187,6 +189,7 @@ export function servicePage({ live, button }, name) {
       <p class="lead">
         ${service.healthy} of ${count(service.replicas, "slot")} healthy, on revision ${service.revision}.
         <a href=${to("rollouts", service.project, service.name)}>${titleOf(rollout)}</a>:  ${state(rollout.state)}
+        ${approvers(rollout)}
         ${why.data?.scaling && html`<br>Scaling: ${why.data.scaling}`}
       </p>
       ${notices([...replicationProblems(service), ...problems(service, why.data)])}

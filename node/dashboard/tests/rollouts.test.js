@@ -1,6 +1,6 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { act, browse, checkAccessibility, freePort, region, sees, site, startMesh, until } from "./harness.js";
+import { act, browse, checkAccessibility, freePort, idle, region, sees, site, startMesh, until } from "./harness.js";
 
 function shop(port, { environment, replicas = 3, update, policies }) {
   const web = {
@@ -39,7 +39,7 @@ async function isRefused(page, verb, named, meanwhile) {
 
 test("a rollback keeps its address, reason and evidence after a later release is promoted", async (t) => {
   const port = await freePort();
-  const contrary = { module: "regression-guard", shadow: true, settings: { requests: "many" } };
+  const contrary = { module: "rules", shadow: true, settings: { rules: [{ action: "pass" }] } };
   const release = (environment) => shop(port, { environment, policies: { judge: [patient, contrary] } });
   const mesh = await startMesh(t, release({}));
   await hasServed(mesh, 20);
@@ -167,4 +167,86 @@ test("one replica is compared with its earlier requests, and a dialog does not p
     await until("it turns back", async () => (await mesh.json("inspect web")).rollout.target === 1);
   });
   await sees(page, "Rollout rolled back");
+});
+
+test("a rollout that awaits approval is flagged, and goes on when enough people have approved it", async (t) => {
+  const release = (EDITION) => ({ web: { ...idle, environment: { EDITION } } });
+  const mesh = await startMesh(t, release("one"));
+  const rollout = async () => (await mesh.json("inspect web")).rollout;
+  await mesh.run('policy default pace approval --required --settings {"count":2}');
+  await mesh.deploy(release("two"));
+  const page = await browse(t, mesh.address);
+  const notices = page.locator(".notices");
+  await sees(notices, "shop/web has a rollout that awaits approval");
+  await sees(notices, "0 of 2 approvals");
+  await heading(page, "1 problem");
+
+  await notices.getByRole("link", { name: "rollout" }).click();
+  await sees(notices, "The rollout awaits approval");
+  await sees(region(page, "Timeline"), "pace: hold");
+  assert.equal(await notices.getByText("0 of 2 approvals").count(), 1);
+  assert.equal(await page.getByRole("button", { name: "Resume" }).count(), 0);
+  await isRefused(page, "Approve", "the rollout of revision 2", () => mesh.deploy(release("three")));
+  assert.deepEqual((await rollout()).approvals, []);
+  await heading(page, "Rollout of revision 3");
+  await act(page, "Approve", "the rollout of revision 3", "meshnode rollout approve shop/web");
+  const [first] = (await rollout()).approvals;
+  await sees(page.locator(".lead"), `Approved by ${first}.`);
+  await sees(notices, "1 of 2 approvals");
+  await checkAccessibility(page);
+
+  const { address } = await mesh.uiAs("deploy");
+  const other = await browse(t, `${address}#/services/shop/web`);
+  await sees(other.locator(".notices"), "The rollout awaits approval");
+  await page.goto(`${mesh.address}#/`);
+  await sees(notices, "1 of 2 approvals");
+  await act(other, "Approve", `Approved so far by ${first}`);
+  await sees(other.locator(".lead"), `Approved by ${first}, credential:deploy`);
+  await sees(other.locator(".lead"), "completed");
+  assert.equal(await other.getByRole("button", { name: "Approve" }).count(), 0);
+  await heading(page, "No problems");
+});
+
+test("a decision shows every answer, and each policy is asked again with its own settings", async (t) => {
+  const markup = "<img/src=x>";
+  const never = { rules: [{ if: "false", action: "hold", reason: markup }] };
+  const pace = [
+    { module: "canary", settings: { steps: [50] } },
+    "approval",
+    { module: "rules", shadow: true, settings: never },
+  ];
+  const mesh = await startMesh(t, { web: idle });
+  await mesh.run(`policy default pace rules --required --settings ${JSON.stringify(never)}`);
+  await mesh.deploy({ web: { ...idle, environment: { EDITION: "two" }, "x-mesh": { policies: { pace } } } });
+  const page = await browse(t, `${mesh.address}#/rollouts/shop/web`);
+  const entry = region(page, "Timeline").getByRole("listitem").filter({ hasText: "3 policies asked" });
+  await sees(entry, "shadow abstains");
+  await entry.getByRole("link", { name: "pace: hold" }).click();
+
+  const answer = (policy) =>
+    region(page, "Answers")
+      .getByRole("listitem")
+      .filter({ hasText: `${policy} answers` });
+  await sees(answer("rules"), "abstain");
+  await sees(answer("rules"), markup);
+  await sees(answer("canary"), "advance");
+  await sees(answer("canary"), '{"steps":[50]}');
+  await sees(answer("approval"), "0 of 1 approvals");
+  const tags = ["rules", "canary", "approval"].map((it) => answer(it).locator(".tag").allInnerTexts());
+  assert.deepEqual(await Promise.all(tags), [["required"], [], ["won"]]);
+  assert.deepEqual(await region(page, "Shadow").locator(".tag").allInnerTexts(), ["abstains"]);
+  assert.equal(await page.locator("main img").count(), 0);
+
+  await page.locator("select").selectOption("canary");
+  await page.getByPlaceholder("as recorded").waitFor();
+  const [request] = await Promise.all([
+    page.waitForRequest(/replay$/),
+    page.getByRole("button", { name: "Ask" }).click(),
+  ]);
+  const { decision, settings } = request.postDataJSON();
+  assert.deepEqual([decision.question.context.settings, settings], ['{"steps":[50]}', undefined]);
+  await sees(page, "same decision");
+  await checkAccessibility(page);
+  await page.locator("select").selectOption("deploy-window");
+  await page.getByPlaceholder("its defaults").waitFor();
 });

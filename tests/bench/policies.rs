@@ -1,18 +1,32 @@
 //! What a decision costs beside wasmtime's bare instantiate-and-call, and what a module costs a
 //! node.
 //!
-//! Build the examples in `examples/policies`, then `cargo bench --bench policies`.
+//! Build the examples in `examples/policies`, then `cargo bench --bench policies`. Words after `--`
+//! choose: `languages`, `several`, `python`.
 
 #![allow(dead_code, unused_imports, reason = "the tests use the rest of the harness")]
 
+#[path = "../core/common.rs"]
+mod common;
 #[path = "../harness/mod.rs"]
 mod harness;
 
 use std::{path::PathBuf, sync::Arc, time::Instant};
 
-use harness::{Mesh, Scratch, measure::mib, until};
-use mesh_core::policy::{FailureQuestion, Hook, Question};
-use mesh_policy_host::{program, program::Program, sandbox, sandbox::Sandbox, values};
+use harness::{
+    Mesh, Scratch,
+    measure::{mib, run_chosen},
+    until,
+};
+use mesh_core::{
+    ids::{Digest, ServiceName},
+    model::{ServiceSpec, Template},
+    policy::{self, FailureQuestion, Hook, PaceQuestion, PolicyChoice, Question},
+};
+use mesh_policy_host::{
+    Cache, Failures, Modules, Run, cache::shipped, decide, program, program::Program, sandbox,
+    sandbox::Sandbox, values,
+};
 use wasmtime::{
     Engine, Module, component,
     component::{Component, Val, types::ComponentItem},
@@ -32,6 +46,87 @@ fn example(file: &str) -> PathBuf {
 }
 
 fn main() {
+    run_chosen(&[("languages", languages), ("several", several), ("python", adding_python)]);
+}
+
+struct Shipped(Cache);
+
+impl Modules for Shipped {
+    async fn run(
+        &self,
+        name: &str,
+        _: Option<Digest>,
+        hook: Hook,
+        question: &serde_json::Value,
+    ) -> Run {
+        self.0.shipped(name).await.unwrap().ask(hook, question.clone(), None).await
+    }
+
+    fn shipped_digest(&self, name: &str) -> Option<Digest> {
+        self.0.shipped_digest(name)
+    }
+}
+
+/// Whole `pace` decisions, as a node makes them.
+fn several() {
+    let dir = Scratch::new();
+    let modules = Shipped(Cache::new(dir.path("")).unwrap());
+    for name in ["canary", "deploy-window", "approval", "rules"] {
+        modules.0.compile_here(shipped(name).unwrap()).unwrap();
+    }
+    let rule = |number| {
+        let condition = format!(
+            "facts.incident == 'on' || remaining > {number} && context.project.startsWith('prod')"
+        );
+        serde_json::json!({"if": condition, "action": "hold"})
+    };
+    let last = serde_json::json!({"if": "time.hour < 24", "action": "advance"});
+    let rules = serde_json::json!({"rules": Vec::from_iter((1..10).map(rule).chain([last]))});
+    let choice = |name: &str, settings| PolicyChoice {
+        module: policy::Module::Named(name.into()),
+        settings,
+    };
+    let plain = |name| choice(name, "{}".into());
+    let catalog_with = |choices: Vec<PolicyChoice>| {
+        let template = Template { command: vec!["a".into()], ..Template::default() };
+        let mut spec = ServiceSpec {
+            name: ServiceName::new("app", "web"),
+            template,
+            ..ServiceSpec::default()
+        };
+        spec.settings.policies.insert(Hook::Pace, choices[0].clone());
+        spec.settings.more_policies.insert(Hook::Pace, choices[1..].into());
+        common::deployed(vec![spec])
+    };
+    let catalogs = [
+        vec![plain("canary")],
+        ["canary", "deploy-window", "approval"].map(plain).into(),
+        vec![choice("rules", rules.to_string())],
+    ]
+    .map(catalog_with);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let mut times = [const { Vec::new() }; 3];
+    for _ in 0..CALLS {
+        for (catalog, times) in catalogs.iter().zip(&mut times) {
+            let question =
+                Question::Pace(PaceQuestion { total: 6, remaining: 6, ..Default::default() });
+            let (service, began) = (common::service(catalog, "web"), Instant::now());
+            let decision =
+                runtime.block_on(decide(&modules, catalog, service, question, Failures::default()));
+            times.push(began.elapsed().as_secs_f64() * 1e6);
+            assert_eq!(decision.error, None);
+        }
+    }
+    let [one, three, rules] =
+        times.map(|mut it| *it.select_nth_unstable_by(CALLS / 2, f64::total_cmp).1);
+    println!(
+        "one policy {one:.0} µs; three {three:.0} µs, {:.2} x; ten rules {rules:.0} µs, {:.1} x",
+        three / one,
+        rules / one
+    );
+}
+
+fn languages() {
     let (dir, engine) = (Scratch::new(), sandbox::engine().unwrap());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let question =
@@ -60,7 +155,6 @@ fn main() {
             .map(|mut times| *times.select_nth_unstable_by(CALLS / 2, f64::total_cmp).1);
         println!("{language:10} bare {bare:7.0} µs, whole {whole:7.0} µs, {:.2} x", whole / bare);
     }
-    adding_python();
 }
 
 /// wasmtime alone, with the same limits: the question is ready, and the answer is not read.

@@ -30,7 +30,9 @@ fn a_broken_route_is_rolled_back_before_any_visitor_sees_it_and_a_good_release_p
     // The stable revision's script is no evidence, and a cold start is none either.
     Browser::at(site.mesh.at(0, 9000)).get("a.example/app.v1.js").task();
     let deployed = site.deploy("v3", replaying(true.into(), json!({"COLD": 60}))).finish().ok();
-    deployed.says("`GET /page-9`. Never tried: requests with a cookie");
+    deployed
+        .says("`GET /page-9`. Only the stable one has the files sampled for `GET /*.js`.")
+        .says("Never tried: requests with a cookie");
     assert!(site.is_stable(3));
     assert!(site.mesh.list("stats web").iter().all(|it| it["requests"].is_null()));
 }

@@ -78,7 +78,7 @@ fn keys_that_are_wrong_are_refused_with_the_way_out() {
         (json!({"scale": {"min": 3, "max": 2}}), "is above its `max`"),
         (json!({"policies": {"scale": "autoscale"}}), "needs `x-mesh.scale`"),
         (json!({"policies": {"admit": "restricted"}}), "meshnode policy default admit"),
-        (json!({"policies": {"pace": ["canary", "builtin"]}}), "plus one shadow"),
+        (json!({"policies": {"pace": vec!["canary"; 9]}}), "at most 8 policies"),
         (json!({"signals": {"cpu": {"command": "true"}}}), "give this one another name"),
         (json!({"signals": {"a": {"metric": "a"}}}), "either `metric` and `port`, or `command`"),
         (

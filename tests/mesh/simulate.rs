@@ -63,7 +63,7 @@ services:
             settings:
               rules:
                 - {if: "time.hour != 19", action: pause, reason: Not in Tokyo}
-                - {if: "facts.incident == 'on'", action: pause, reason: Incident}
+                - {if: "facts.incident == 'on'", action: hold, reason: Incident}
 "#,
     );
     dir.write(
@@ -78,9 +78,8 @@ steps:
   - expect: {outcome: waiting, says: 0 of 1 approvals}
   - fact: {incident: on}
   - approve
-  - expect: {outcome: paused, says: Incident}
+  - expect: {outcome: waiting, says: Incident}
   - fact: {incident: }
-  - resume
   - expect: {outcome: completed}
   - wait: 30s
   - expect: {replicas: 6}

@@ -86,11 +86,22 @@ fn a_team_can_neither_lift_a_freeze_nor_hide_a_required_policy() {
     team.may_not("fact rm incident");
     team.may_not("fact set incident off -p other");
     team.run("fact set incident off -p app").ok();
+    monitor.run("fact set incident off -p app").ok();
+    monitor.run("fact rm incident -p app").ok();
+    team.run("fact set incident off -p app").ok();
     write(&mesh, "v1", &with(json!({"pace": "./rules.wasm"}), 1));
     mesh.run("deploy compose.yaml --detach").ok();
     until_waiting(&mesh, "Incident");
     mesh.run("deploy compose.yaml -p other").ok();
     mesh.run("policy ls").says("pace (required in app)");
+    assert!(
+        !mesh
+            .laptop("third --role read --project third")
+            .run("policy ls --json")
+            .ok()
+            .stdout
+            .contains("Incident")
+    );
     mesh.run("policy default pace deploy-window")
         .ok()
         .says("replaced the required pace policy rules");
@@ -111,8 +122,9 @@ fn a_rollout_waits_for_a_second_person_each_time() {
         mesh.run("rollout approve web").ok();
         mesh.run("rollout resume web --detach").ok();
         until_waiting(&mesh, "0 of 1 approvals, not counting");
+        mesh.run("ls").says("awaits approval");
         assert_eq!(versions(&mesh), before);
-        lead.run("rollout approve web").ok();
+        lead.run("rollout approve -p app").ok();
         deploy.finish().ok();
         mesh.run("rollout status web").says("credential:lead");
     }
@@ -120,6 +132,81 @@ fn a_rollout_waits_for_a_second_person_each_time() {
     assert_eq!(receiver.taken().len(), 2);
     lead.run("rollout approve web").exits(6).says("no rollout to approve");
     mesh.run("rollout undo web").ok();
+}
+
+#[test]
+fn nothing_runs_a_revision_that_has_not_been_approved() {
+    let mesh = Mesh::of(1);
+    let [team, lead] =
+        ["team", "lead"].map(|it| mesh.laptop(&format!("{it} --role deploy --allow processes")));
+    mesh.deploy("v1", "", &json!({})).ok();
+    mesh.run(r#"policy default pace approval --required --settings {"others":true}"#).ok();
+    let job = mesh.service("job", "", json!({"x-mesh": {"schedule": "@yearly"}}));
+    mesh.compose(
+        json!({"web": mesh.service("v2", "", json!({"environment": {"V": "2"}})), "job": job}),
+    );
+    team.run("deploy compose.yaml --detach").ok();
+    until_waiting(&mesh, "0 of 1");
+    assert_eq!(mesh.run("run web -- printenv V").stdout, "");
+    mesh.run("run job").exits(6).says("has not started yet");
+    mesh.run("trigger job --detach");
+
+    // Someone else's restart does not make it theirs.
+    lead.run("rollout restart web --detach").ok();
+    team.run("rollout approve web").ok();
+    until_waiting(&mesh, "not counting credential:lead or credential:team");
+
+    // Nor does a release that fails roll back to it, or to a first revision that was held.
+    mesh.run("rollout undo web --to 2 --detach").ok();
+    mesh.compose(json!({"new": mesh.service("v2", "", json!({}))}));
+    mesh.run("deploy compose.yaml --detach").ok();
+    let (next, bad) = (mesh.service("v3", "", json!({})), mesh.service("v1", "crash", json!({})));
+    mesh.compose(json!({"bad": bad, "new": next, "web": next}));
+    mesh.run("deploy compose.yaml --atomic --detach").ok();
+    lead.run("rollout approve bad").ok();
+    for service in ["web", "new"] {
+        until("the rollback", || {
+            mesh.json(&format!("rollout status {service}"))["state"] == "rolled-back"
+        });
+    }
+    assert!(mesh.journal().iter().all(|it| it.version == "v1"));
+}
+
+#[test]
+fn a_revision_that_was_deployed_with_no_replicas_does_not_start_in_a_freeze() {
+    let mesh = Mesh::of(1);
+    mesh.run(&format!("policy default pace rules --required --settings {NO_INCIDENT}")).ok();
+    mesh.deploy("v1", "", &with(json!({}), 0)).ok();
+    mesh.run("fact set incident on").ok();
+    mesh.run("scale web=1 --detach").ok();
+    until_waiting(&mesh, "Incident");
+    assert_eq!(versions(&mesh), [""; 0]);
+    mesh.run("fact rm incident").ok();
+    until("its task", || versions(&mesh) == ["v1"]);
+}
+
+#[test]
+fn a_held_job_keeps_the_revision_that_was_last_rolled_out_though_that_has_not_run() {
+    let mesh = Mesh::of(1);
+    mesh.run(&format!("policy default pace rules --required --settings {NO_INCIDENT}")).ok();
+    let write = |version| {
+        write(
+            &mesh,
+            version,
+            &json!({"command": ["echo", version], "healthcheck": {"disable": true}, "x-mesh": {"schedule": "@yearly"}}),
+        )
+    };
+    for version in ["v1", "v2"] {
+        write(version);
+        mesh.run("deploy compose.yaml").ok();
+    }
+    mesh.run("fact set incident on").ok();
+    write("v3");
+    mesh.run("deploy compose.yaml --detach").ok();
+    mesh.run("run web").ok().says("v2");
+    mesh.run("rollout undo -p app").ok();
+    mesh.run("trigger web").ok();
+    mesh.run("logs web").says("v2");
 }
 
 #[test]
@@ -198,6 +285,12 @@ fn a_quota_counts_the_whole_project_and_a_denied_new_service_leaves_an_event() {
     mesh.run("suspend web").ok();
     mesh.run("deploy compose.yaml").ok();
     mesh.run("resume web").exits(6).says("Quota");
+
+    // New slots get the stable revision while a smaller one waits.
+    let paused = with(json!({"pace": rules(json!([{"action": "pause"}]))}), 2);
+    mesh.compose(json!({"other": mesh.service("v2", "", paused)}));
+    mesh.run("deploy compose.yaml").exits(4);
+    mesh.run("scale other=4").exits(6).says("Quota");
 }
 
 #[test]

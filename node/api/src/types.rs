@@ -97,6 +97,9 @@ json! {
         /// A replicated service takes no writes, although it is deployed and should be running.
         #[serde(default)]
         lacks_primary: bool,
+        /// The `approval` policy's reason, while that holds the rollout.
+        #[serde(default)]
+        awaited_approval: Option<String>,
     }
     RevisionView {
         revision: RevisionNo,

@@ -11,8 +11,18 @@ use mesh_core::{
 use mesh_policy_host::Program;
 use serde_json::{Map, Value};
 
+use crate::exit::invalid;
+
 /// Fills in defaults for fields that were left out, or were added after it was recorded.
-pub fn complete(question: Value) -> Result<Value> {
+pub fn complete(mut question: Value) -> Result<Value> {
+    // People write these as objects, though the contract has them as text.
+    for path in ["/context/settings", "/context/extra"] {
+        question
+            .pointer_mut(path)
+            .filter(|it| it.is_object())
+            .into_iter()
+            .for_each(|it| *it = it.to_string().into());
+    }
     let mut question: Question = serde_json::from_value(question)?;
     let context = question.context_mut();
     for json in [&mut context.settings, &mut context.extra].into_iter().filter(|it| it.is_empty()) {
@@ -55,8 +65,19 @@ impl Replayed {
     ) -> Result<Self> {
         let mut question =
             complete(recorded.question.clone()).unwrap_or_else(|_| recorded.question.clone());
-        if let Some((given, held)) = settings.zip(question.pointer_mut("/context/settings")) {
-            *held = serde_json::to_string(given)?.into();
+        if let Some(held) = question.pointer_mut("/context/settings") {
+            let text = settings.map_or_else(
+                || held.as_str().unwrap_or("{}").into(),
+                |it| Value::from(it.clone()).to_string(),
+            );
+            *held = match program.check_settings(recorded.hook, &text).await {
+                Ok(()) => text.into(),
+                Err(why) if settings.is_some() => {
+                    return Err(invalid(format!("invalid settings for {}: {why}", recorded.hook)));
+                }
+                // They were another policy's.
+                Err(_) => "{}".into(),
+            };
         }
         let answer = program.ask(recorded.hook, question, None).await.answer;
         let before = serde_json::from_value::<Answer>(recorded.answer.clone());

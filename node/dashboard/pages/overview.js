@@ -18,7 +18,6 @@ import {
   toneOf,
   waiting,
 } from "../parts.js";
-import { isMoving } from "../rollouts.js";
 import { html, nothing } from "../vendor/lit-html.js";
 import { followBackups } from "./volumes.js";
 
@@ -67,38 +66,7 @@ function followServices(live) {
   const changed = new Set();
   /** @type {Map<string, string | null | undefined>} */
   const reasons = new Map();
-  /** @type {Map<string, {at: number, reason?: string | null}>} A listing does not say which rollouts await approval. */
-  const approvals = new Map();
   let isWatching = false;
-
-  /** @param {Service} service */
-  const mayAwait = (service) => isMoving({ state: service.rollout });
-  /** @param {string} name */
-  const checkApproval = async (name) => {
-    /** @type {Schemas["ServiceStatus"] | undefined} */
-    const status = await get(path`services/${name}`).catch(() => undefined);
-    approvals.set(name, {
-      at: Date.now(),
-      reason: status ? status.rollout.awaited_approval : approvals.get(name)?.reason,
-    });
-  };
-  /**
-   * Rollouts that are new or had an event, and then a few of the others, in rotation.
-   * @param {Service[]} all
-   * @param {Set<string>} eventful
-   */
-  const checkApprovals = (all, eventful) => {
-    const names = new Set(all.filter(mayAwait).map(fullName));
-    for (const name of approvals.keys()) if (!names.has(name)) approvals.delete(name);
-    /** @param {string} name */
-    const checkedAt = (name) => (eventful.has(name) ? 0 : (approvals.get(name)?.at ?? 0));
-    const due = [...names]
-      .sort((a, b) => checkedAt(a) - checkedAt(b))
-      .filter((it, at) => at < WATCHED_IN_TURN || !checkedAt(it));
-    return Promise.all(due.slice(0, WATCHED).map(checkApproval));
-  };
-  /** @param {Service} service */
-  const awaitedApproval = (service) => (mayAwait(service) ? approvals.get(fullName(service))?.reason : undefined);
 
   /** @param {string} name */
   const update = async (name) => {
@@ -126,11 +94,9 @@ function followServices(live) {
     );
     const moving = unsettled.slice(0, WATCHED_IN_TURN);
     const names = [...new Set([...changed, ...[...unexplained, ...moving].map(fullName)])].slice(0, WATCHED);
-    const eventful = new Set(changed);
     for (const name of names) changed.delete(name);
     isWatching = true;
     await Promise.all(names.map(update));
-    await checkApprovals(services.data, eventful);
     isWatching = false;
     live.redraw();
   };
@@ -138,7 +104,7 @@ function followServices(live) {
   const services = live.feed("services", { pause: (all) => Math.max(3_000, 40 * all.length), received: watch });
   const timer = setInterval(watch, WATCH_INTERVAL);
   live.signal.addEventListener("abort", () => clearInterval(timer));
-  return { services, reasons, changed, awaitedApproval };
+  return { services, reasons, changed };
 }
 
 /**
@@ -236,7 +202,7 @@ function byProject(services) {
 
 /** @param {import("../main.js").Context} context */
 export function overviewPage({ live, nodes }) {
-  const { services, reasons, changed, awaitedApproval } = followServices(live);
+  const { services, reasons, changed } = followServices(live);
   /** @type {Feed<Schemas["IngressView"][]>} */
   const ingress = live.feed("ingress", { pause: (rules) => Math.max(10_000, 30 * rules.length) });
   const backups = followBackups(live, 30_000);
@@ -310,14 +276,13 @@ export function overviewPage({ live, nodes }) {
         };
       }),
       ...services.data
-        .filter((it) => awaitedApproval(it) != null)
-        .sort((a, b) => fullName(a).localeCompare(fullName(b)))
+        .filter((it) => it.awaited_approval != null)
         .map(
           (it) =>
             /** @type {Notice} */ ({
               tone: "warning",
               title: html`${serviceLink(fullName(it))} has a <a href=${to("rollouts", it.project, it.name)}>rollout</a> that awaits approval`,
-              reason: awaitedApproval(it),
+              reason: it.awaited_approval,
             }),
         ),
       ...backups.problems(),

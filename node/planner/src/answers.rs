@@ -33,6 +33,8 @@ enum Facts {
         scale: Scale,
         steps: Steps,
         approvals: usize,
+        /// Those that `fact set` has given the project.
+        outside: Vec<(String, String)>,
     },
     Revisions {
         rollout: Index,
@@ -56,6 +58,13 @@ impl Premise {
                 scale: service.scale,
                 steps: rollout.steps.clone(),
                 approvals: rollout.approvals.len(),
+                // As of the rollout's start, since a premise must not change with the time.
+                outside: catalog
+                    .facts
+                    .of(&service.name.project, rollout.started_at)
+                    .into_iter()
+                    .map(|(name, value)| (name.into(), value.into()))
+                    .collect(),
             },
             Topic::Cleanup(_) => {
                 Facts::Revisions { rollout: rollout.id, stable: service.newest_stable(None) }

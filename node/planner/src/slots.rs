@@ -44,13 +44,12 @@ pub fn resize(draft: &Draft, out: &mut Outbox) -> (Vec<SlotEdit>, Vec<TaskEdit>)
 pub fn revision_for_new_slots(draft: &Draft) -> Option<RevisionNo> {
     let (service, rollout) = (&draft.service, draft.rollout());
     // Nor does it bypass a chosen `pace` policy, which must be asked about every slot.
-    let is_paced = rollout.course != Course::Initial
-        && !service.is_rolling_back()
-        && draft.catalog.policies.is_chosen(service, Hook::Pace);
+    let is_paced =
+        rollout.course == Course::Update && draft.catalog.policies.is_chosen(service, Hook::Pace);
     let is_trusted = (rollout.phase() == Phase::Running && !is_paced || rollout.went_through())
         && !draft.needs_pass();
     match service.newest_stable(None) {
-        stable if rollout.is_gated() && !service.is_rolling_back() => stable,
+        _ if rollout.is_gated() && !rollout.goes_back() => service.revision_before_rollout(),
         Some(stable) if !is_trusted => Some(stable),
         _ => Some(rollout.target),
     }

@@ -15,7 +15,7 @@ use crate::ReplicationWait;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Waiting {
-    #[error("the {0} policy's answer; a new module is compiled first, which can take a minute")]
+    #[error("the {0} policy's answer")]
     Policy(Hook),
     #[error("{provider} to reach {condition}")]
     Dependency { provider: ServiceName, condition: Condition },

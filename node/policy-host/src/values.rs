@@ -46,13 +46,15 @@ impl Shape {
         Self::Record(fields.into_iter().map(field).collect())
     }
 
-    /// JSON of this shape, in which every option has a value and every list an item.
+    /// JSON of this shape, in which every option has a value, every list an item, and every enum
+    /// all its cases, between `|`.
     pub fn example(&self) -> Json {
         match self {
             Self::Bool => false.into(),
-            Self::U32 | Self::U64 | Self::S32 | Self::F64 => 0.into(),
+            Self::U32 | Self::U64 | Self::S32 => 0.into(),
+            Self::F64 => 0.5.into(),
             Self::String => "".into(),
-            Self::Enum(cases) => cases.first().cloned().into(),
+            Self::Enum(cases) => cases.join("|").into(),
             Self::Option(inner) => inner.example(),
             Self::List(item) => vec![item.example()].into(),
             Self::Record(fields) => {

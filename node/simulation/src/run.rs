@@ -5,12 +5,12 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::{Context, Result, ensure};
 use mesh_core::{
     catalog::{
-        Catalog, Command, NodeCommand, PolicyModule, Proposal, ServiceCommand, Submission, check,
-        view,
+        Authority, Effect, FactKey, MeshPolicy, PolicyCommand, Setting,
+        view::cascade::{Cascade, Outcome},
     },
     catalog::{
-        Effect, FactKey, MeshPolicy, PolicyCommand, Setting,
-        view::cascade::{Cascade, Outcome},
+        Catalog, Command, NodeCommand, PolicyModule, Proposal, ServiceCommand, Submission, check,
+        view,
     },
     codec,
     codec::Since,
@@ -130,6 +130,15 @@ pub async fn run(setup: &Setup, scenario: &Scenario, modules: &impl Modules) -> 
     Ok(Report { scenario, service, outcome, healthy, replicas, failed_requests, timeline, unmet })
 }
 
+/// Whether the rollout waits for something that may take a later step, such as a fact.
+fn is_held_indefinitely(service: &Service) -> bool {
+    let holds = service
+        .decisions_on(Hook::Pace)
+        .take_while(|it| it.policy == "rules" && it.answer.action == Action::Hold);
+    let is_held = service.rollout.is_active() && service.rollout.steps.hold_until.is_some();
+    service.awaited_approval().is_some() || is_held && holds.count() > 1
+}
+
 /// Drops the requirements that only real hosts could meet.
 fn runnable(mut spec: ServiceSpec, scenario: &Scenario) -> ServiceSpec {
     spec.template.placement.constraints.retain(|_| !scenario.nodes.is_empty());
@@ -234,7 +243,17 @@ impl<M: Modules> Run<'_, M> {
                 let bytes = self.world.catalog.index.to_string().into();
                 self.command(Command::SetContent { kind, name, bytes }).await
             }
-            Step::Wait(time) => self.wait(*time).await,
+            Step::Wait(time) => {
+                self.wait(*time).await?;
+                let rollout =
+                    self.service().ok().map(|it| &it.rollout).filter(|it| !it.is_active());
+                if let Some(state) = rollout.map(|it| it.state())
+                    && self.outcome.as_deref() == Some("waiting")
+                {
+                    self.outcome = Some(state.to_string());
+                }
+                Ok(())
+            }
             Step::Lose(name) => self.lose(name.as_deref()).await,
             Step::Return => self.bring_back().await,
             Step::Load { requests, paths, scanners, signals } => {
@@ -295,9 +314,12 @@ impl<M: Modules> Run<'_, M> {
             let key = FactKey { project: None, name };
             self.world.commit(Command::Policy(match value.is_empty() {
                 true => PolicyCommand::RemoveFact(key),
-                false => {
-                    PolicyCommand::SetFact { key, value, expires_at: None, is_by_tenant: false }
-                }
+                false => PolicyCommand::SetFact {
+                    key,
+                    value,
+                    expires_at: None,
+                    authority: Authority::Admin,
+                },
             }))?;
         }
         let service = self.service()?;
@@ -326,6 +348,7 @@ impl<M: Modules> Run<'_, M> {
             "refused"
         } else if self.is_admitted(&command).await? {
             self.world.commit(command)?;
+            self.world.settle().await?;
             self.wait(Duration::from_secs(60)).await?;
             if self.service().is_ok() { "waiting" } else { "removed" }
         } else {
@@ -345,7 +368,7 @@ impl<M: Modules> Run<'_, M> {
             quiet = if has_changed || is_watched { 0 } else { quiet + 1 };
             if submitted.iter().all(|it| self.has_ended(it))
                 || quiet > QUIET_MOMENTS
-                || self.service()?.awaited_approval().is_some()
+                || is_held_indefinitely(self.service()?)
                 || !self.world.advance(None).await?
             {
                 break;

@@ -75,11 +75,6 @@ impl Admission {
         Self { caller, ..self.clone() }
     }
 
-    /// Whether the caller is limited to some projects.
-    pub fn is_for_tenant(&self) -> bool {
-        self.caller.holder.as_ref().is_some_and(|it| !it.credential.projects.is_empty())
-    }
-
     /// The whole trip, for a command that needs no facts. `make` gets the part of the current
     /// catalog that the caller may see.
     pub async fn write(

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use mesh_api::{Changed, DefaultPolicy, Deploy, Failure, FailureKind, StoredModule};
 use mesh_core::{
+    catalog::{Authority, FactKey},
     catalog::{
         Catalog, Command, MeshPolicy, PolicyCommand, PolicyModule, Proposal, check::SHIPPED, state,
     },
@@ -11,10 +12,12 @@ use mesh_core::{
     ids::Digest,
     policy::{APPROVAL, BUILT_IN, Hook, MAX_SETTINGS_BYTES, Module, PolicyChoice},
     text,
+    time::Timestamp,
 };
+use mesh_os::clock;
 use mesh_policy_host::{LoadError, Program};
 
-use super::Admission;
+use super::{Admission, Caller};
 use crate::{
     catalog::{WriteError, proposal, write_deadline},
     policy::PolicyLibrary,
@@ -90,7 +93,9 @@ pub async fn set_default(
     let feature = check_choice(admission, hook, &choice).await?;
     let command = match (shadow, is_plain) {
         (true, _) => Command::DefaultShadow(hook, (name != BUILT_IN).then_some(choice)),
-        (false, true) => Command::DefaultPolicy { hook, name, settings: choice.settings },
+        (false, true) => {
+            Command::DefaultPolicy { hook, name: name.clone(), settings: choice.settings }
+        }
         (false, false) => {
             let policy = MeshPolicy { choice, is_required: required, projects };
             Command::Policy(PolicyCommand::SetDefault { hook, policy, keeps_others: add })
@@ -103,10 +108,36 @@ pub async fn set_default(
         .await?;
     let mut changed = admission.commit(&change, deadline).await?;
     let kept = change.after().policies.defaults_for(hook);
+    let namesakes = kept.iter().filter(|it| it.choice.is_named(&name)).count();
+    changed.warnings.extend((add && namesakes > 1).then(|| {
+        format!("{hook} now has {name} {namesakes} times, and each is asked; to replace one, use --remove first")
+    }));
     let is_dropped = |old: &MeshPolicy| old.is_required && !kept.contains(old);
     changed.warnings.extend(catalog.policies.defaults_for(hook).into_iter().filter(is_dropped).map(|it| {
         let MeshPolicy { choice: PolicyChoice { module, settings }, .. } = it;
         format!("this replaced the required {hook} policy {}, with settings {settings}; to keep a hook's other policies, use --add", module.name())
+    }));
+    Ok(changed)
+}
+
+pub async fn set_fact(
+    admission: &Admission,
+    key: FactKey,
+    value: String,
+    expires_at: Option<Timestamp>,
+) -> Result<Changed, Failure> {
+    let Caller { actor, holder } = &admission.caller;
+    let authority = holder.as_ref().map_or(Authority::Admin, |it| Authority::of(&it.credential));
+    let (catalog, name) = (admission.replica.catalog(), key.name.clone());
+    let of_mesh = catalog.facts.by_key.get(&FactKey { project: None, name: name.clone() });
+    let is_hidden = of_mesh
+        .is_some_and(|it| it.holds_at(clock::wall()) && !it.yields_to(Some(actor), authority));
+    let command = Command::Policy(PolicyCommand::SetFact { key, value, expires_at, authority });
+    let mut changed = admission.write(|_| Ok(command)).await?;
+    changed.warnings.extend(is_hidden.then(|| {
+        format!(
+            "policies get the mesh's fact {name} in place of this one, for as long as that is set"
+        )
     }));
     Ok(changed)
 }

@@ -22,6 +22,8 @@ use super::{
     view::Reader,
 };
 
+use crate::admission::policies;
+
 const LONGEST_EXPIRY: Duration = Duration::from_secs(10 * 366 * 86_400);
 
 pub fn routes() -> Vec<Route> {
@@ -44,7 +46,7 @@ struct Scope {
 
 async fn list(reader: Reader) -> Response {
     let (view, now) = (reader.view().await, clock::wall());
-    let facts = view.catalog.policies.facts.0.0.iter().filter(|(_, it)| it.holds_at(now));
+    let facts = view.catalog.facts.by_key.iter().filter(|(_, it)| it.holds_at(now));
     let describe = |(key, fact): (&FactKey, &Fact)| {
         let (FactKey { project, name }, Fact { value, expires_at, set_at, actor, .. }) =
             (key.clone(), fact.clone());
@@ -65,9 +67,7 @@ async fn set(
         );
     }
     let (key, expires_at) = (FactKey { project, name }, lifetime.map(|it| clock::wall() + it));
-    let command =
-        PolicyCommand::SetFact { key, value, expires_at, is_by_tenant: admission.is_for_tenant() };
-    admission.write(|_| Ok(Command::Policy(command))).await.map(Json)
+    policies::set_fact(&admission, key, value, expires_at).await.map(Json)
 }
 
 async fn remove(

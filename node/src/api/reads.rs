@@ -89,6 +89,7 @@ async fn services(reader: Reader, Query(filter): Query<Filter>) -> Reply<Respons
                 | ServiceState::Removing
         );
         ServiceView {
+            awaited_approval: it.rollout.awaited_approval.0.clone(),
             lacks_primary: is_in_service
                 && it.replication.as_ref().is_some_and(|it| it.primary.is_none()),
             project,

@@ -1,11 +1,11 @@
 //! Holds a rollout until enough people have run `rollout approve`. Rollbacks never wait.
 //!
-//! Settings: `count`, 1 by default; and `others`, to leave out whoever began the rollout.
+//! Settings: `count`, 1 by default; and `others`, to leave out those whose change it is.
 
 use std::{collections::BTreeSet, num::NonZeroU8, time::Duration};
 
 use mesh_policy::{
-    extras::{abstain, export_check},
+    extras::{Shared, abstain, export_check},
     v2::{
         Context,
         pace::{Answer, Question},
@@ -41,16 +41,19 @@ fn pace(Question { context, rolling_back, .. }: Question) -> Answer {
         Ok(settings) => settings,
         Err(error) => return Answer::pause(format!("Invalid settings for approval: {error}")),
     };
-    let approvals = context.shared().approvals;
-    let excluded = context.rollout.actor.as_deref().map(person).filter(|_| others);
+    let Shared { approvals, authors, .. } = context.shared();
+    let authors = authors.iter().chain(&context.rollout.actor).filter(|_| others);
+    let excluded = BTreeSet::from_iter(authors.map(|it| person(it)));
     let people = BTreeSet::from_iter(
-        approvals.iter().map(|it| person(it)).filter(|it| Some(*it) != excluded),
+        approvals.iter().map(|it| person(it)).filter(|it| !excluded.contains(it)),
     );
     if people.len() >= count.get().into() {
         return let_through(format!("Approved by {}", Vec::from_iter(people).join(", ")));
     }
-    let besides =
-        excluded.map(|it| format!(", not counting {it}, who began it")).unwrap_or_default();
+    let besides = match Vec::from_iter(excluded).join(" or ") {
+        names if names.is_empty() => names,
+        names => format!(", not counting {names}, whose change it is"),
+    };
     Answer::hold(HOLD, format!("The rollout has {} of {count} approvals{besides}", people.len()))
 }
 

@@ -123,7 +123,7 @@ fn scale(_: scale::Question) -> scale::Answer {
 }
 
 fn admit(_: admit::Question) -> admit::Answer {
-    admit::Answer::new(admit::Action::Allow, "No `admit` policy is set")
+    admit::Answer::new(admit::Action::Allow, "No `admit` policy objects")
 }
 
 #[cfg(test)]

@@ -96,7 +96,14 @@ fn step(question: &Question) -> Result<Answer, String> {
     if opening <= now {
         return Ok(let_through(question, "The deploy window is open"));
     }
-    let reason = format!("Waiting for the deploy window, {} to {}", settings.from, settings.to);
+    let minutes = (opening - now).div_ceil(60);
+    let reason = format!(
+        "Waiting for the deploy window, {} to {}, which opens in {} h {} min",
+        settings.from,
+        settings.to,
+        minutes / 60,
+        minutes % 60
+    );
     Ok(Answer::hold(Duration::from_secs((opening - now).min(LONGEST_HOLD)), reason))
 }
 

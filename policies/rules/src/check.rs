@@ -23,9 +23,15 @@ struct Example {
 pub fn check(settings: &str, example: &str) -> Result<(), String> {
     let Settings { rules } = read_settings(settings).map_err(|error| error.to_string())?;
     let example: Example = serde_json::from_str(example).map_err(|error| error.to_string())?;
-    (1..).zip(&rules).try_for_each(|(number, rule): (u32, _)| {
-        check_rule(rule, &example).map_err(|why| format!("rule {number}: {why}"))
-    })
+    for (number, rule) in (1..).zip(&rules) {
+        check_rule(rule, &example).map_err(|why| format!("rule {number}: {why}"))?;
+        if rule.condition.is_none() && number < rules.len() {
+            return Err(format!(
+                "rule {number} has no `if`, so the rules after it are never reached"
+            ));
+        }
+    }
+    Ok(())
 }
 
 fn check_rule(rule: &Rule, Example { question, actions, fields }: &Example) -> Result<(), String> {
@@ -51,10 +57,14 @@ fn check_rule(rule: &Rule, Example { question, actions, fields }: &Example) -> R
     if let Some((key, _)) =
         rule.fields.iter().find(|(key, value)| !value.is_string() && !is_in_range(key, value))
     {
-        return Err(format!("`{key}` cannot be {}", rule.fields[key]));
+        return Err(format!("`{key}` cannot be {}; it takes {}", rule.fields[key], range_of(key)));
     }
     let (mut scope, condition) = (Variables::of(question).0, rule.source());
     scope.extend(TEXT_MAPS.map(|it| (it.into(), json!({ANY_KEY: ""}))));
+    scope.insert(
+        "time".into(),
+        json!({"day": "mon|tue|wed|thu|fri|sat|sun", "hour": 0, "minute": 0}),
+    );
     let expressions = rule
         .computed()
         .map(|(key, source)| (&**key, source))
@@ -83,6 +93,17 @@ fn is_in_range(key: &str, value: &Json) -> bool {
     }
 }
 
+fn range_of(key: &str) -> &'static str {
+    match key {
+        "seconds" => "a number above 0",
+        "share" => "a number from 0 to 1",
+        "node" | "nodes" => "the names of nodes",
+        _ => "a whole number",
+    }
+}
+
+/// Stands for the result of dividing whole numbers.
+const QUOTIENT: i64 = -1;
 /// In an example of a map, it stands for every key.
 const ANY_KEY: &str = "*";
 const COMPARISONS: [&str; 6] = [
@@ -104,8 +125,9 @@ fn example_of(node: &mut IdedExpr, scope: &Map<String, Json>) -> Result<Json, St
         Expr::Ident(name) => field(scope, name),
         Expr::Literal(literal) => Ok(match literal {
             LiteralValue::Boolean(_) => json!(true),
-            LiteralValue::Double(_) | LiteralValue::Int(_) | LiteralValue::UInt(_) => json!(0),
-            LiteralValue::String(_) => json!(""),
+            LiteralValue::Double(_) => json!(0.5),
+            LiteralValue::Int(_) | LiteralValue::UInt(_) => json!(0),
+            LiteralValue::String(text) => json!(text.inner().replace('|', "")),
             LiteralValue::Bytes(_) | LiteralValue::Null => Json::Null,
         }),
         Expr::Select(select) => {
@@ -129,8 +151,11 @@ fn example_of(node: &mut IdedExpr, scope: &Map<String, Json>) -> Result<Json, St
                 .into_iter()
                 .map(|it| example_of(it, scope))
                 .collect::<Result<Vec<_>, _>>()?;
-            let Expr::Call(call) = expr else { return Ok(Json::Null) };
-            result_of(&call.func_name, &parts)
+            match expr {
+                Expr::Call(call) => result_of(&call.func_name, &parts),
+                Expr::List(_) => Ok(parts.into()),
+                _ => Ok(Json::Null),
+            }
         }
     }
 }
@@ -143,18 +168,14 @@ fn result_of(function: &str, arguments: &[Json]) -> Result<Json, String> {
         [Json::Object(fields), _] if function == operators::INDEX => {
             Ok(fields.get(ANY_KEY).cloned().unwrap_or_default())
         }
-        // CEL would quietly find them unequal, as with a fact and `true`.
-        [left, right]
-            if COMPARISONS.contains(&function)
-                && !left.is_null()
-                && !right.is_null()
-                && discriminant(left) != discriminant(right) =>
-        {
-            Err(format!(
-                "it compares {} with {}; facts and labels are text, so quote the value or use `int()`",
-                kind(left),
-                kind(right)
-            ))
+        [left, right] if COMPARISONS.contains(&function) => {
+            compare(left, right).and(compare(right, left))
+        }
+        [item, Json::Array(items)] if function == operators::IN => {
+            items.iter().try_fold(json!(true), |_, it| compare(item, it))
+        }
+        [left, right] if function == operators::DIVIDE && left.is_i64() && right.is_i64() => {
+            Ok(json!(QUOTIENT))
         }
         _ if [operators::LOGICAL_AND, operators::LOGICAL_OR, operators::LOGICAL_NOT]
             .contains(&function) =>
@@ -171,6 +192,32 @@ fn result_of(function: &str, arguments: &[Json]) -> Result<Json, String> {
             Err(format!("unknown function `{function}`"))
         }
         _ => Ok(Json::Null),
+    }
+}
+
+/// Refuses a comparison that CEL would quietly find false.
+fn compare(left: &Json, right: &Json) -> Result<Json, String> {
+    match (left, right) {
+        (Json::Null, _) | (_, Json::Null) => Ok(json!(true)),
+        (Json::String(cases), Json::String(text))
+            if cases.contains('|')
+                && !text.is_empty()
+                && !text.contains('|')
+                && cases.split('|').all(|it| it != text) =>
+        {
+            Err(format!("`{text}` is not one of {}", cases.replace('|', ", ")))
+        }
+        _ if *left == QUOTIENT && right.is_f64() => {
+            Err("dividing whole numbers drops the fraction; write `double(a) / double(b)`".into())
+        }
+        _ if discriminant(left) != discriminant(right) => {
+            let advice = match left.is_array() || right.is_array() {
+                true => "use `size()` or `in`",
+                false => "facts and labels are text, so quote the value or use `int()`",
+            };
+            Err(format!("it compares {} with {}; {advice}", kind(left), kind(right)))
+        }
+        _ => Ok(json!(true)),
     }
 }
 

@@ -110,6 +110,8 @@ pub struct Shared {
     pub facts: std::collections::BTreeMap<String, String>,
     /// Who has approved the latest rollout, in order.
     pub approvals: Vec<String>,
+    /// With `approvals`: who began that rollout, and who made the changes that it rolls out.
+    pub authors: Vec<String>,
     /// How many policies are asked this question, or 0 if only this one is.
     pub policies: u32,
     /// For `pace`: the rollout has not begun, and only the required policies are asked.

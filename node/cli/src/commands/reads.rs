@@ -105,7 +105,13 @@ fn describe_state(service: &ServiceView) -> String {
         service.next_tick.map(|it| format!(", next {}", it.to_string().replace(".000Z", "Z")));
     let last = service.last_run.as_ref().map(|it| format!(", last {}", it.result));
     let primary = if service.lacks_primary { ", no primary" } else { "" };
-    format!("{}{primary}{}{}", service.state, next.unwrap_or_default(), last.unwrap_or_default())
+    let approval = if service.awaited_approval.is_some() { ", awaits approval" } else { "" };
+    format!(
+        "{}{primary}{approval}{}{}",
+        service.state,
+        next.unwrap_or_default(),
+        last.unwrap_or_default()
+    )
 }
 
 pub fn service_filter(service: Option<&str>) -> String {

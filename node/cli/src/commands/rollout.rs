@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 use mesh_api::{
-    ReleaseView, RevisionView, UndoRelease,
+    FailureKind, ReleaseView, RevisionView, ServiceView, UndoRelease,
     client::{Client, escape},
 };
 use mesh_core::{
     catalog::{Effect, Submission},
+    model::RolloutState,
     status::{Goal, ServiceStatus},
     text,
 };
@@ -24,7 +25,7 @@ use crate::{
 #[group(required = true, multiple = false)]
 pub struct Subject {
     service: Option<String>,
-    /// Act on a project's releases instead of one service's revisions
+    /// Act on a whole project instead of one service
     #[arg(short, long)]
     project: Option<String>,
 }
@@ -58,8 +59,8 @@ pub enum Rollout {
         #[command(flatten)]
         wait: WaitOptions,
     },
-    /// Record your approval of the rollout that is under way
-    Approve { service: String },
+    /// Record your approval of a service's rollout, or of all that a project has under way
+    Approve(Subject),
     /// Cancel a rollout, leaving each slot at its current revision
     Cancel { service: String },
     /// Replace a service's tasks as an update would, or replace one slot's task
@@ -119,7 +120,12 @@ pub async fn run(client: &Client, command: Rollout) -> Result<Exit> {
         }
         Rollout::Pause { service } => ("pause", service, at_once, None, Secrets::default()),
         Rollout::Promote { service, wait } => ("promote", service, wait, None, Secrets::default()),
-        Rollout::Approve { service } => ("approve", service, at_once, None, Secrets::default()),
+        Rollout::Approve(Subject { project: Some(project), .. }) => {
+            return approve_all(client, &project).await;
+        }
+        Rollout::Approve(Subject { service, .. }) => {
+            ("approve", service.unwrap_or_default(), at_once, None, Secrets::default())
+        }
         Rollout::Cancel { service } => ("cancel", service, at_once, None, Secrets::default()),
         Rollout::Resume { service, wait, .. } => {
             ("resume", service, wait, None, Secrets::default())
@@ -157,6 +163,34 @@ pub async fn run(client: &Client, command: Rollout) -> Result<Exit> {
         Watch::rollout(it)
     };
     waiter.wait(client, changed.services.iter().map(watch)).await
+}
+
+async fn approve_all(client: &Client, project: &str) -> Result<Exit> {
+    let mut services: Vec<ServiceView> =
+        client.get(&format!("services?project={}", escape(project))).await?;
+    services.retain(|it| {
+        matches!(
+            it.rollout,
+            RolloutState::Deploying | RolloutState::Updating | RolloutState::Paused
+        )
+    });
+    if services.is_empty() {
+        return Err(FailureKind::Refused
+            .because(format!("project {project} has no rollout to approve"))
+            .into());
+    }
+    let mut approved = Vec::new();
+    for service in services {
+        let name = format!("{project}/{}", service.name);
+        approved.extend(
+            client.change(&format!("rollouts/approve/{}", escape(&name)), &()).await?.services,
+        );
+    }
+    output::show(&approved, |all| {
+        all.iter()
+            .for_each(|it| say(format_args!("{}: approved revision {}", it.name, it.revision)))
+    });
+    Ok(Exit::Done)
 }
 
 async fn undo_release(

@@ -57,6 +57,7 @@ impl Language {
                 "build" <- "examples/policies/c/build",
                 "policy.c" <- "examples/policies/c/policy.c",
                 "question.h" <- "examples/policies/c/question.h",
+            "jsmn.h" <- "examples/policies/c/jsmn.h",
             },
         }
     }
@@ -94,7 +95,7 @@ fn fill_in(template: &str, hook: Hook) -> String {
             ", slot=question.candidates[0].slot, seconds=None".into(),
             ", slot: question.candidates[0].slot",
             r#", "slot": q.Candidates[0].Slot"#,
-            r#", \"slot\": %lu"#,
+            r#", \"slot\": %lld"#,
         ),
         Hook::Placement => (", node=None, nodes=[]".into(), ", nodes: []", "", ""),
         _ => (
@@ -114,7 +115,7 @@ fn fill_in(template: &str, hook: Hook) -> String {
     let (go_fields, c_arguments) = match hook {
         Hook::Elect => (
             "\n\tCandidates []struct {\n\t\tSlot uint32 `json:\"slot\"`\n\t} `json:\"candidates\"`",
-            r#", number_in_first(&q, "candidates", "slot")"#,
+            r#", integer(&q, "candidates.0.slot")"#,
         ),
         _ => ("", ""),
     };

@@ -12,8 +12,8 @@ use imbl::{OrdMap, ordmap::DiffItem};
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::{
-    Account, BackupKey, BackupTarget, FactKey, Issued, MeshPolicy, OfferedCopy, OrderFault, Outage,
-    PolicyModule, Restore, Subnet, VolumeCopy,
+    Account, Authority, BackupKey, BackupTarget, FactKey, Issued, MeshPolicy, OfferedCopy,
+    OrderFault, Outage, PolicyModule, Restore, Subnet, VolumeCopy,
 };
 use crate::{
     codec::{self, Feature, Since},
@@ -209,7 +209,7 @@ pub enum PolicyCommand {
         key: FactKey,
         value: String,
         expires_at: Option<Timestamp>,
-        is_by_tenant: bool,
+        authority: Authority,
     },
     RemoveFact(FactKey),
     /// For a service that does not exist, and so has no decisions.

@@ -236,13 +236,23 @@ impl Service {
             .push_bounded(PastRollout { state, origin, ..old.summary() }, PAST_ROLLOUTS);
     }
 
-    /// Whether the latest rollout goes back to what has worked. An undo to a revision that was
-    /// never stable does not: to a policy, it is an update like any other.
-    pub fn is_rolling_back(&self) -> bool {
-        let rollout = &self.rollout;
-        rollout.is_rollback()
-            || rollout.runs_nothing()
-            || rollout.is_undo() && self.revisions[&rollout.target].stable_at.is_some()
+    /// What runs while the latest rollout may not start. A scheduled service's revision becomes
+    /// stable only with its first run, so there it is the one that was last rolled out.
+    pub fn revision_before_rollout(&self) -> Option<RevisionNo> {
+        use RolloutState::{Completed, RolledBack};
+        let last =
+            self.past_rollouts.iter().rev().find(|it| matches!(it.state, Completed | RolledBack));
+        let last =
+            last.filter(|it| it.state == Completed && self.is_scheduled()).map(|it| it.revision);
+        last.filter(|it| self.revisions.contains_key(it)).or(self.newest_stable(None))
+    }
+
+    /// Whether going back to `revision` starts nothing new.
+    pub fn was_in_service(&self, revision: RevisionNo) -> bool {
+        let is_its_rollout =
+            |it: &PastRollout| (it.revision, it.state) == (revision, RolloutState::Completed);
+        self.revisions.get(&revision).is_some_and(|it| it.stable_at.is_some())
+            || self.is_scheduled() && self.past_rollouts.iter().any(is_its_rollout)
     }
 
     /// The latest rollout's last `pace` decision.

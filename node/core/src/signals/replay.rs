@@ -5,8 +5,6 @@
 
 use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
-use serde::{Deserialize, Serialize};
-
 use super::{
     counts::Traffic,
     outcome::Outcome,
@@ -15,11 +13,7 @@ use super::{
     sides::{ByAge, ByRoute, Side},
     tally::Tally,
 };
-use crate::{
-    ids::{NodeId, RevisionNo},
-    model::ReplaySettings,
-    time::Timestamp,
-};
+use crate::{ids::NodeId, model::ReplaySettings, time::Timestamp};
 
 /// A round takes at least 100 ms.
 const PER_ROUND: u32 = 4;
@@ -36,16 +30,6 @@ const ROUTING_TIME: Duration = Duration::from_secs(3);
 /// How much more often a route is replayed while the new revision does worse on it.
 const SUSPECT_WEIGHT: u64 = 16;
 const MAX_SUSPECT_REQUESTS: u64 = 64;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ReplayOrder {
-    pub new: RevisionNo,
-    pub stable: Option<RevisionNo>,
-    pub settings: ReplaySettings,
-    pub wants_list: bool,
-    /// For each, one request goes to both revisions.
-    pub routes: Vec<Route>,
-}
 
 #[derive(Clone, Debug)]
 pub struct Replay {

@@ -7,13 +7,22 @@ use serde::{Deserialize, Serialize};
 use super::{
     counts::Attempt,
     outcome::Outcome,
-    replay::ReplayOrder,
     route::{MAX_ROUTES, OTHER_ROUTES, Route, RouteTable, section_of},
     tally::Tally,
 };
-use crate::{ids::RevisionNo, time::Timestamp};
+use crate::{ids::RevisionNo, model::ReplaySettings, time::Timestamp};
 
 const REVISIONS_PER_ROUTE: usize = 4;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ReplayOrder {
+    pub new: RevisionNo,
+    pub stable: Option<RevisionNo>,
+    pub settings: ReplaySettings,
+    pub wants_list: bool,
+    /// For each, one request goes to both revisions.
+    pub routes: Vec<Route>,
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RouteQuery {

@@ -45,6 +45,8 @@ pub enum SlotEdit {
 pub enum RolloutEdit {
     /// Its dependencies are ready.
     OpenGate,
+    /// Reopens a rollout that has completed, behind its gate.
+    CloseGate,
     BeginStep(BTreeSet<SlotNo>),
     EndStep,
     /// It has no slots left, so its step and its `x-mesh.watch` period no longer apply.
@@ -203,6 +205,10 @@ impl Edit for RolloutEdit {
         let rollout = &mut service.rollout;
         let steps = &mut rollout.steps;
         match self {
+            Self::CloseGate => {
+                rollout.reopen();
+                rollout.set_gate(Gate::Closed);
+            }
             Self::OpenGate => {
                 steps.hold_until = None;
                 rollout.set_gate(Gate::Open);

@@ -9,6 +9,6 @@ pub mod cleanup;
 pub mod dependencies;
 pub mod failures;
 pub mod judge;
-mod pace;
+pub mod pace;
 pub mod progress;
 pub mod steps;

@@ -18,7 +18,7 @@ type Pace = ControlFlow<Option<RolloutEdit>, usize>;
 /// deployment, which has no steps.
 pub fn open_gate(draft: &Draft, out: &mut Outbox) -> Option<RolloutEdit> {
     let service = &draft.service;
-    if !draft.catalog.policies.requires(service, Hook::Pace) || service.is_rolling_back() {
+    if !draft.catalog.policies.requires(service, Hook::Pace) || service.rollout.goes_back() {
         return Some(RolloutEdit::OpenGate);
     }
     if draft.rollout().phase() != Phase::Running {
@@ -38,6 +38,21 @@ pub fn open_gate(draft: &Draft, out: &mut Outbox) -> Option<RolloutEdit> {
         Continue(_) => Some(RolloutEdit::OpenGate),
         Break(halt) => halt,
     }
+}
+
+/// A revision that was deployed with no replicas has not run, so the required policies are asked
+/// again before it does.
+pub fn close_gate(Draft { catalog, service, .. }: &Draft) -> Option<RolloutEdit> {
+    let rollout = &service.rollout;
+    let is_untried = rollout.phase() == Phase::Completed
+        && !rollout.goes_back()
+        && service.slots.is_empty()
+        && service.revisions[&rollout.target].stable_at.is_none();
+    let is_starting = matches!(service.scale, Scale::Replicas(1..))
+        && !service.is_stopped()
+        && !service.is_scheduled();
+    (is_untried && is_starting && catalog.policies.requires(service, Hook::Pace))
+        .then_some(RolloutEdit::CloseGate)
 }
 
 /// How many of the `due` slots may go now.
@@ -61,13 +76,13 @@ fn ask(
 ) -> Pace {
     let (service, rollout) = (&draft.service, draft.rollout());
     if let Some(until) = rollout.steps.hold_until.filter(|until| !out.has_passed(*until)) {
-        let latest = service.latest_pace();
-        if let Some(reason) = latest.and_then(Decision::awaited_approval) {
+        let (approval, reason) =
+            (service.awaited_approval(), service.latest_pace().map(|it| &*it.answer.reason));
+        if let Some(reason) = approval {
             out.wait(Waiting::Approval { service: service.name.clone(), reason: reason.into() });
         }
-        let reason = latest.map(|it| it.answer.reason.clone());
-        if reason.is_none() || reason.as_deref() != service.awaited_approval() {
-            out.wait(Waiting::Hold { until, reason });
+        if approval.is_none() || approval != reason {
+            out.wait(Waiting::Hold { until, reason: reason.map(String::from) });
         }
         return Break(None);
     }
@@ -84,7 +99,7 @@ fn ask(
     match answer.action {
         Action::Advance => Continue(answer.slots as usize),
         Action::Hold => {
-            let expiry = draft.catalog.policies.facts.next_expiry(&service.name.project, draft.now);
+            let expiry = draft.catalog.facts.next_expiry(&service.name.project, draft.now);
             let until = expiry.into_iter().fold(draft.now + answer.delay(), Ord::min);
             out.wake_at(until);
             Break(Some(RolloutEdit::Hold(until)))
@@ -112,7 +127,7 @@ fn question(draft: &Draft, context: Context, due: &[SlotNo]) -> PaceQuestion {
         steps_taken: rollout.steps.taken,
         since_last_step_ms: rollout.steps.last_finished_at.map(|at| millis(draft.now.since(at))),
         resumed: rollout.steps.resumed,
-        rolling_back: draft.service.is_rolling_back(),
+        rolling_back: rollout.goes_back(),
         start_first: config.order == Order::StartFirst,
         started_at_ms: rollout.started_at.0,
         parallelism: config.parallelism,

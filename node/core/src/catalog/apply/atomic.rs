@@ -7,6 +7,7 @@ use crate::{
     codec::Feature,
     ids::{Index, RevisionNo, ServiceId},
     model::{AlertKind, CatalogEvent, Gate, Phase, ReleaseOutcome, Service},
+    policy::Hook,
 };
 
 /// Refuses a restart or a new secret, whose rollout would take the service out of its atomic
@@ -106,6 +107,14 @@ fn fail_release(write: &mut Write, failed: &Service) {
 
 fn roll_back_member(write: &mut Write, id: ServiceId, from: Option<RevisionNo>, reason: &str) {
     let Ok(mut service) = write.service(id) else { return };
+    // A rollback asks no required policy, so it must not go to what one of those has held.
+    let has_run = |it: &RevisionNo| {
+        service.was_in_service(*it) || service.slots.values().any(|slot| slot == it)
+    };
+    let from = match write.catalog.policies.requires(&service, Hook::Pace) {
+        true => from.and_then(|it| Some(it).filter(has_run).or(service.revision_before_rollout())),
+        false => from,
+    };
     let (rollout, is_job) = (&service.rollout, state::is_one_shot_at(&service, from));
     let is_rolling_back = rollout.is_rollback();
     // Its own policy rolls back to a stable revision, even if it had none before the release.

@@ -7,15 +7,19 @@ use std::{
 
 use imbl::OrdMap;
 
-use super::{Write, backups, ports, releases, removal, revisions, settings, supervisors, volumes};
+use super::{
+    Write, backups, ports, releases, removal, revisions, settings, supervisors, volumes, webhooks,
+};
 use crate::{
     catalog::{Catalog, Effect, Rejection, RemovalOrder, Result, Submission, refuse, reject},
     codec::{Feature, Since},
     ids::{ServiceId, ServiceName, mix},
+    model::AlertKind,
     model::{
         Binding, CatalogEvent, Condition, Course, Gate, History, Phase, RestartCondition, Role,
         Scale, Service, ServiceSpec, Settings, Supervisor, TaskState, Template,
     },
+    policy::{APPROVAL, Hook},
     text,
 };
 
@@ -39,6 +43,10 @@ pub fn deploy(
         settings::choose_subnet(write)?;
     }
     specs.iter().try_for_each(|spec| volumes::note_volumes(write, spec))?;
+    let mut pace = specs.iter().flat_map(|it| it.settings.policies_for(Hook::Pace));
+    if write.catalog.has(Feature::TeamPolicies) && pace.any(|it| it.is_named(APPROVAL)) {
+        webhooks::extend_full_subscriptions(write, AlertKind::ApprovalNeeded);
+    }
     let mut supervised = supervisors::counts(&write.catalog);
     let mut submissions = Vec::new();
     for service in &mut resolved {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Write;
 use crate::{
-    catalog::{Fact, FactKey, Rejection, Result, refuse, reject},
+    catalog::{Authority, Fact, FactKey, Rejection, Result, refuse, reject},
     ids::check_name,
     model::{CatalogEvent, Reprieve, Service},
     time::Timestamp,
@@ -20,7 +20,7 @@ pub fn set(
     key: &FactKey,
     value: &str,
     expires_at: Option<Timestamp>,
-    is_by_tenant: bool,
+    authority: Authority,
 ) -> Result<()> {
     check_name("fact", &key.name).map_err(Rejection::Invalid)?;
     key.project.iter().try_for_each(|it| check_name("project", it)).map_err(Rejection::Invalid)?;
@@ -28,12 +28,15 @@ pub fn set(
         reject!(Invalid, "a fact's value can have at most {MAX_VALUE_BYTES} bytes");
     }
     let (now, actor) = (write.now, write.actor.clone());
-    let facts = &mut Arc::make_mut(&mut write.catalog.policies).facts.0.0;
+    let facts = Arc::make_mut(&mut write.catalog.facts.by_key);
     facts.retain(|_, it| it.holds_at(now));
-    let fact = Fact { value: value.into(), expires_at, set_at: now, actor, is_by_tenant };
+    let fact = Fact { value: value.into(), expires_at, set_at: now, actor, authority };
     let before = facts.insert(key.clone(), fact);
-    if facts.keys().filter(|it| it.project == key.project).count() > FACTS_PER_SCOPE
-        || facts.len() > MAX_FACTS
+    // Teams are counted apart, so that they cannot use up the room for a freeze.
+    let is_team = |it: Authority| it == Authority::SomeProjects;
+    let alike = || facts.iter().filter(|(_, it)| is_team(it.authority) == is_team(authority));
+    if alike().filter(|(it, _)| it.project == key.project).count() > FACTS_PER_SCOPE
+        || alike().count() > MAX_FACTS
     {
         refuse!(
             "the mesh and each project can have {FACTS_PER_SCOPE} facts, and all together \
@@ -53,7 +56,7 @@ pub fn set(
 }
 
 pub fn remove(write: &mut Write, key: &FactKey) -> Result<()> {
-    let removed = Arc::make_mut(&mut write.catalog.policies).facts.0.0.remove(key);
+    let removed = Arc::make_mut(&mut write.catalog.facts.by_key).remove(key);
     if !removed.is_some_and(|it| it.holds_at(write.now)) {
         reject!(NotFound, "there is no fact {}; `meshnode fact ls` lists them", describe(key));
     }

@@ -85,8 +85,8 @@ pub fn change(write: &mut Write, command: &PolicyCommand) -> Result<()> {
             };
             add(write, name, &old)
         }
-        PolicyCommand::SetFact { key, value, expires_at, is_by_tenant } => {
-            facts::set(write, key, value, *expires_at, *is_by_tenant)
+        PolicyCommand::SetFact { key, value, expires_at, authority } => {
+            facts::set(write, key, value, *expires_at, *authority)
         }
         PolicyCommand::RemoveFact(key) => facts::remove(write, key),
         PolicyCommand::RecordDenial { service, policy, reason } => {

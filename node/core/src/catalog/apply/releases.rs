@@ -86,9 +86,14 @@ pub fn undo(write: &mut Write, project: &str, to: Option<ReleaseNo>) -> Result<V
             continue;
         }
         let revision = to.unwrap_or(service.rollout.target);
-        revisions::roll_back(write, &mut service, revision);
-        service.rollout.course = Course::Undo { runs_nothing: to.is_none() };
-        service.rollout.set_gate(Gate::Closed);
+        if !is_one_shot && wanted.is_some_and(|it| revisions::undo_is_update(&before, &service, it))
+        {
+            revisions::roll_forward(write, &mut service, revision);
+        } else {
+            revisions::roll_back(write, &mut service, revision);
+            service.rollout.course = Course::Undo { runs_nothing: to.is_none() };
+            service.rollout.set_gate(Gate::Closed);
+        }
         revisions::check_scale(&service)?;
         changes.insert(id, Transition { from, to });
         let stopped = Vec::from_iter(to.is_none().then(|| "stopped".into()));

@@ -8,10 +8,10 @@ use crate::{
     codec::{Feature, Since},
     ids::{RevisionNo, ServiceName},
     model::{
-        AlertKind, CatalogEvent, ContentKind, Course, Gate, Judgement, MAX_REVISIONS, Revision,
-        Rollout, Scale, Service, Template,
+        CatalogEvent, ContentKind, Course, Gate, Judgement, MAX_REVISIONS, Revision, Rollout,
+        Scale, Service, Template,
     },
-    policy::{APPROVAL, Hook},
+    policy::Hook,
     text,
 };
 
@@ -42,7 +42,7 @@ pub fn new_rollout(write: &Write, revision: RevisionNo, course: Course) -> Rollo
     rollout
 }
 
-fn begin_rollout(write: &mut Write, service: &mut Service, revision: RevisionNo, course: Course) {
+fn begin_rollout(write: &Write, service: &mut Service, revision: RevisionNo, course: Course) {
     // Use the stored record: this command may already have changed the policies in `service`.
     let stored = write.catalog.services.get(&service.id);
     let withdrawn =
@@ -53,13 +53,8 @@ fn begin_rollout(write: &mut Write, service: &mut Service, revision: RevisionNo,
 }
 
 /// The gate keeps the new revision from every slot, even from one that scaling adds.
-pub fn await_required_pace(write: &mut Write, service: &mut Service) {
-    if write.catalog.has(Feature::TeamPolicies)
-        && service.settings.policies_for(Hook::Pace).any(|it| it.is_named(APPROVAL))
-    {
-        super::webhooks::extend_full_subscriptions(write, AlertKind::ApprovalNeeded);
-    }
-    if write.catalog.policies.requires(service, Hook::Pace) && !service.is_rolling_back() {
+pub fn await_required_pace(write: &Write, service: &mut Service) {
+    if write.catalog.policies.requires(service, Hook::Pace) && !service.rollout.goes_back() {
         service.rollout.set_gate(Gate::Closed);
     }
 }
@@ -110,6 +105,15 @@ pub fn fill_in_contents(
         file.content.clone_from(&content.bytes);
     }
     Ok(())
+}
+
+/// Whether going back to `revision` would get round the policies that guard updates, because it
+/// was never stable.
+pub fn undo_is_update(catalog: &Catalog, service: &Service, revision: RevisionNo) -> bool {
+    let policies = &catalog.policies;
+    catalog.has(Feature::TeamPolicies)
+        && !service.was_in_service(revision)
+        && (policies.is_chosen(service, Hook::Pace) || policies.requires(service, Hook::Judge))
 }
 
 pub fn roll_back(write: &mut Write, service: &mut Service, revision: RevisionNo) {

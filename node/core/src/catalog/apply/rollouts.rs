@@ -141,7 +141,7 @@ fn promote(write: &mut Write, service: &mut Service) -> Result<Effect> {
 
 fn approve(write: &mut Write, service: &mut Service) -> Result<Effect> {
     const MAX_APPROVALS: usize = 64;
-    if !service.rollout.is_active() || service.is_rolling_back() {
+    if !service.rollout.is_active() || service.rollout.goes_back() {
         return Err(nothing_to("approve", service));
     }
     let (rollout, actor) = (&mut service.rollout, write.actor.clone().unwrap_or_default());
@@ -200,8 +200,12 @@ fn undo(write: &mut Write, service: &mut Service, to: Option<RevisionNo>) -> Res
     if !service.revisions.contains_key(&revision) {
         reject!(NotFound, "{name} has no revision {revision}; it keeps {kept}");
     }
+    let is_update = revisions::undo_is_update(&write.catalog, service, revision);
     let revision = revisions::revision_with_wanted_secrets(write, service, revision)?;
-    revisions::roll_back(write, service, revision);
+    match is_update {
+        true => revisions::roll_forward(write, service, revision),
+        false => revisions::roll_back(write, service, revision),
+    }
     revisions::check_scale(service)?;
     Ok(if revision == current { Effect::Retry } else { Effect::Update })
 }

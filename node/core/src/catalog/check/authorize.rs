@@ -4,8 +4,8 @@
 use super::{neighbours::check_neighbours, ports::check_gained_ports};
 use crate::{
     catalog::{
-        Catalog, Command, FactKey, PolicyCommand, Proposal, RemovalOrder, Result, ServiceCommand,
-        state,
+        Authority, Catalog, Command, FactKey, PolicyCommand, Proposal, RemovalOrder, Result,
+        ServiceCommand, state,
         view::{
             ingress::ingress_rules_with,
             ownership::{Ownership, ResourceKind, resources_of},
@@ -79,7 +79,6 @@ fn check_reach(
     foreign.map_or(Ok(()), |it| Err(credential.out_of_reach(&it.name.to_string())))
 }
 
-/// A fact may be what holds this credential's own deploys, so only its author can change it.
 fn check_fact(
     catalog: &Catalog,
     credential: &Credential,
@@ -95,9 +94,9 @@ fn check_fact(
             )));
         }
     }
-    let author =
-        catalog.policies.facts.0.0.get(key).filter(|it| it.holds_at(now)).map(|it| &it.actor);
-    match author.filter(|it| **it != Some(credential.actor())) {
+    let (actor, authority) = (credential.actor(), Authority::of(credential));
+    let fact = catalog.facts.by_key.get(key).filter(|it| it.holds_at(now));
+    match fact.filter(|it| !it.yields_to(Some(&actor), authority)).map(|it| &it.actor) {
         Some(author) => Err(credential.refusal(format_args!(
             "change the fact {}, which {} has set",
             key.name,

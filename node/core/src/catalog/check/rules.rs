@@ -29,6 +29,7 @@ pub const SHIPPED: &[(&str, &[Hook])] = &[
 pub fn check_command(catalog: &Catalog, command: &Command) -> Result<()> {
     Rules { shipped: SHIPPED, reserved_ports: RESERVED_PORTS }.check(catalog, command)?;
     check_backup_policies(command)?;
+    check_one_off(catalog, command)?;
     check_undo(catalog, command)
 }
 
@@ -38,6 +39,20 @@ fn check_backup_policies(command: &Command) -> Result<()> {
         let checked = spec.settings.backups.values().try_for_each(BackupPolicy::check);
         checked.map_err(|why| Rejection::invalid(&spec.name, why))
     })
+}
+
+/// `run` must not start what a required policy holds.
+fn check_one_off(catalog: &Catalog, command: &Command) -> Result<()> {
+    let Command::BeginOneOff { service, one_off, .. } = command else { return Ok(()) };
+    let Some(service) = catalog.services.get(service) else { return Ok(()) };
+    if catalog.policies.holds_target(service) && !service.was_in_service(one_off.revision) {
+        let name = &service.name;
+        refuse!(
+            "{name} has no stable revision, and its rollout has not started yet; \
+             `meshnode why {name}` says what it waits for"
+        );
+    }
+    Ok(())
 }
 
 /// Refuses a plain undo that would run a finished job again.

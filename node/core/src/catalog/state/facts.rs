@@ -1,13 +1,18 @@
 //! Small values that people and monitoring systems set for policies to read.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::time::Timestamp;
+use crate::{
+    model::{AccessRole, Credential},
+    time::Timestamp,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Facts(pub BTreeMap<FactKey, Fact>);
+pub struct Facts {
+    pub by_key: Arc<BTreeMap<FactKey, Fact>>,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct FactKey {
@@ -22,11 +27,35 @@ pub struct Fact {
     pub expires_at: Option<Timestamp>,
     pub set_at: Timestamp,
     pub actor: Option<String>,
-    /// A credential that is limited to some projects has set it.
-    pub is_by_tenant: bool,
+    pub authority: Authority,
+}
+
+/// How far the one who sets a fact is trusted, from the least to the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Authority {
+    SomeProjects,
+    AllProjects,
+    Admin,
+}
+
+impl Authority {
+    pub fn of(credential: &Credential) -> Self {
+        match credential.role {
+            AccessRole::Admin => Self::Admin,
+            _ if credential.projects.is_empty() => Self::AllProjects,
+            _ => Self::SomeProjects,
+        }
+    }
 }
 
 impl Fact {
+    /// A fact may be what holds someone's deploys, so an equal cannot change it.
+    pub fn yields_to(&self, actor: Option<&str>, authority: Authority) -> bool {
+        authority == Authority::Admin
+            || authority > self.authority
+            || self.actor.as_deref() == actor
+    }
+
     pub fn holds_at(&self, now: Timestamp) -> bool {
         self.expires_at.is_none_or(|it| now < it)
     }
@@ -39,19 +68,22 @@ impl Facts {
         now: Timestamp,
     ) -> impl Iterator<Item = (&'a FactKey, &'a Fact)> {
         let is_seen = move |key: &FactKey| key.project.as_ref().is_none_or(|it| it == project);
-        self.0.iter().filter(move |(key, fact)| is_seen(key) && fact.holds_at(now))
+        self.by_key.iter().filter(move |(key, fact)| is_seen(key) && fact.holds_at(now))
     }
 
-    /// A project's fact takes the place of the mesh's, unless that would let a team lift a freeze.
+    /// A project's fact takes the place of the mesh's, if its author could have changed that.
     pub fn of(&self, project: &str, now: Timestamp) -> BTreeMap<&str, &str> {
-        let mut facts = BTreeMap::new();
+        let mut facts = BTreeMap::<_, &Fact>::new();
         // The mesh's come first.
         for (key, fact) in self.seen_by(project, now) {
-            if !fact.is_by_tenant || !facts.contains_key(&*key.name) {
-                facts.insert(&*key.name, &*fact.value);
+            if facts
+                .get(&*key.name)
+                .is_none_or(|it| it.yields_to(fact.actor.as_deref(), fact.authority))
+            {
+                facts.insert(&*key.name, fact);
             }
         }
-        facts
+        facts.into_iter().map(|(name, it)| (name, &*it.value)).collect()
     }
 
     pub fn next_expiry(&self, project: &str, now: Timestamp) -> Option<Timestamp> {

@@ -94,6 +94,7 @@ pub struct Catalog {
     pub(crate) former_names: Since<3, History<String>>,
     pub backups: Since<3, Backups>,
     pub standbys: Since<3, Standbys>,
+    pub facts: Since<3, Facts>,
     #[serde(skip)]
     derived: Derived,
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, Facts};
+use super::Catalog;
 use crate::{
     codec::Since,
     ids::{Digest, ServiceName},
@@ -21,8 +21,6 @@ pub struct Policies {
     pub more_defaults: Since<3, BTreeMap<Hook, Vec<MeshPolicy>>>,
     /// The module that each name had before its last `policy add`.
     pub replaced: Since<3, BTreeMap<String, PolicyModule>>,
-    /// They are here because no answer outlasts a change of the policies.
-    pub facts: Since<3, Facts>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -89,6 +87,12 @@ impl Policies {
 
     pub fn requires(&self, service: &Service, hook: Hook) -> bool {
         self.required(&service.name.project, hook).next().is_some()
+    }
+
+    /// Whether a required policy has yet to let the service's latest revision start.
+    pub fn holds_target(&self, service: &Service) -> bool {
+        let rollout = &service.rollout;
+        rollout.is_gated() && !rollout.goes_back() && self.requires(service, Hook::Pace)
     }
 
     /// Those that a service's own choice replaces.

@@ -9,8 +9,8 @@ use super::ingress::ingress_rules;
 use crate::{
     catalog::Catalog,
     ids::ServiceId,
-    model::{Scale, Service},
-    policy::CommandKind,
+    model::{Phase, Scale, Service, Template},
+    policy::{CommandKind, Hook},
 };
 
 pub(super) struct AdmitDetails<'a> {
@@ -53,11 +53,16 @@ impl<'a> AdmitDetails<'a> {
             (Some(true), false) => "resume",
             _ => self.command.word(),
         };
-        let of_project =
-            |it: &State| it.totals(it.catalog.services_of(&new.name.project).map(|it| &**it));
+        let of_project = |it: &State| {
+            it.totals(it.catalog.services_of(&new.name.project).map(|it| &**it), |service| {
+                it.possible_templates(service)
+            })
+        };
+        let before = self.before.totals(old, |it| vec![it.target()]);
+        let after = self.after.totals([new], |it| vec![it.target()]);
         json!({
             "operation": operation,
-            "service": {"before": self.before.totals(old), "after": self.after.totals([new])},
+            "service": {"before": before, "after": after},
             "project": {"before": of_project(&self.before), "after": of_project(&self.after)},
         })
     }
@@ -67,8 +72,10 @@ impl<'a> AdmitDetails<'a> {
 pub fn example_details() -> Value {
     let totals =
         Totals { published_ports: [0].into(), hosts: [String::new()].into(), ..Totals::default() };
+    let commands = CommandKind::WORDS.iter().map(|(word, _)| *word);
+    let operations = Vec::from_iter(commands.chain(["suspend", "resume"])).join("|");
     let change = json!({"before": totals, "after": totals});
-    json!({"operation": "", "service": change, "project": change})
+    json!({"operation": operations, "service": change, "project": change})
 }
 
 impl<'a> State<'a> {
@@ -79,24 +86,40 @@ impl<'a> State<'a> {
         Self { catalog, hosts: hosts.collect() }
     }
 
-    fn totals<'s>(&self, services: impl IntoIterator<Item = &'s Service>) -> Totals {
+    fn totals<'s>(
+        &self,
+        services: impl IntoIterator<Item = &'s Service>,
+        templates_of: impl Fn(&'s Service) -> Vec<&'s Template>,
+    ) -> Totals {
         let mut sum = Totals::default();
         for service in services.into_iter().filter(|it| it.removal.is_none()) {
-            let (template, replicas) = (service.target(), self.most_replicas(service));
-            let add =
-                |sum: &mut u64, each: u64| *sum = sum.saturating_add(each.saturating_mul(replicas));
+            let (templates, replicas) = (templates_of(service), self.most_replicas(service));
+            let add = |sum: &mut u64, each: fn(&Template) -> u64| {
+                let most = templates.iter().map(|it| each(it)).max().unwrap_or(0);
+                *sum = sum.saturating_add(most.saturating_mul(replicas));
+            };
             sum.services += 1;
-            add(&mut sum.replicas, 1);
-            add(&mut sum.reserved_millicpus, template.reservations.millicpus);
-            add(&mut sum.reserved_memory_bytes, template.reservations.memory);
-            add(&mut sum.limit_millicpus, template.limits.millicpus.unwrap_or(0));
-            add(&mut sum.limit_memory_bytes, template.limits.memory.unwrap_or(0));
-            add(&mut sum.without_cpu_limit, template.limits.millicpus.is_none().into());
-            add(&mut sum.without_memory_limit, template.limits.memory.is_none().into());
-            sum.published_ports.extend(template.ports().filter_map(|it| it.published));
+            add(&mut sum.replicas, |_| 1);
+            add(&mut sum.reserved_millicpus, |it| it.reservations.millicpus);
+            add(&mut sum.reserved_memory_bytes, |it| it.reservations.memory);
+            add(&mut sum.limit_millicpus, |it| it.limits.millicpus.unwrap_or(0));
+            add(&mut sum.limit_memory_bytes, |it| it.limits.memory.unwrap_or(0));
+            add(&mut sum.without_cpu_limit, |it| it.limits.millicpus.is_none().into());
+            add(&mut sum.without_memory_limit, |it| it.limits.memory.is_none().into());
+            sum.published_ports.extend(service.target().ports().filter_map(|it| it.published));
             sum.hosts.extend(self.hosts.get(&service.id).into_iter().flatten().cloned());
         }
         sum
+    }
+
+    /// A rollout that waits or halts leaves slots on older revisions, and gives those to new slots.
+    fn possible_templates<'s>(&self, service: &'s Service) -> Vec<&'s Template> {
+        let (rollout, policies) = (&service.rollout, &self.catalog.policies);
+        let goes_at_once = rollout.id == self.catalog.index
+            && ![Hook::Pace, Hook::Judge].iter().any(|it| policies.is_chosen(service, *it));
+        let older = service.slots.values().copied().chain(service.newest_stable(None));
+        let older = older.filter(|_| !goes_at_once && rollout.phase() != Phase::Completed);
+        older.chain([rollout.target]).map(|it| &**service.template(it)).collect()
     }
 
     fn most_replicas(&self, service: &Service) -> u64 {

@@ -19,6 +19,9 @@ pub fn place_one_off(
     let slot = slot.or(primary).or(service.slots.get_min().map(|(slot, _)| *slot)).unwrap_or(1);
     let is_scheduled = service.is_scheduled();
     let revision = if is_scheduled { service.rollout.target } else { service.current_revision() };
+    let stable =
+        service.revision_before_rollout().filter(|_| catalog.policies.holds_target(service));
+    let revision = stable.unwrap_or(revision);
     let on =
         |node: &Node| OneOff { node: node.id, generation: node.profile.generation, revision, slot };
     let rank = |node: &&Arc<Node>| {

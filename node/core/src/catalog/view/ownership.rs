@@ -9,6 +9,7 @@ use std::{
 };
 
 use crate::{
+    catalog::FactKey,
     catalog::{Catalog, state},
     model::{ContentKind, Credential, MountSource, SecretSource, Service, Template},
     words::words,
@@ -132,15 +133,25 @@ pub fn restricted_to(catalog: &Arc<Catalog>, credential: &Arc<Credential>) -> Ar
             part.standbys.remove(&set.id);
         }
     }
-    let is_foreign = |key: &crate::catalog::FactKey| {
-        key.project.as_ref().is_some_and(|it| !credential.projects.contains(it))
-    };
-    if catalog.policies.facts.0.0.keys().any(is_foreign) {
-        Arc::make_mut(&mut part.policies).facts.0.0.retain(|key, _| !is_foreign(key));
-    }
+    hide_other_projects_policies(&mut part, credential);
     part.events.retain(|it| credential.sees(it));
     for id in catalog.nodes.values().filter(|it| !it.strays.is_empty()).map(|it| it.id) {
         Arc::make_mut(&mut part.nodes[&id]).strays.clear();
     }
     Arc::new(part)
+}
+
+fn hide_other_projects_policies(part: &mut Catalog, credential: &Credential) {
+    let is_seen = |key: &FactKey| key.project.as_ref().is_none_or(|it| credential.covers(it));
+    if !part.facts.by_key.keys().all(is_seen) {
+        Arc::make_mut(&mut part.facts.by_key).retain(|key, _| is_seen(key));
+    }
+    if part.policies.more_defaults.values().flatten().any(|it| !it.projects.is_empty()) {
+        for defaults in Arc::make_mut(&mut part.policies).more_defaults.values_mut() {
+            defaults.retain(|it| {
+                it.projects.is_empty() || !it.projects.is_disjoint(&credential.projects)
+            });
+            defaults.iter_mut().for_each(|it| it.projects.retain(|it| credential.covers(it)));
+        }
+    }
 }

@@ -61,13 +61,32 @@ pub fn common_extra(
     now: Timestamp,
 ) -> Map<String, Value> {
     let (facts, approvals) =
-        (catalog.policies.facts.of(&service.name.project, now), &service.rollout.approvals);
+        (catalog.facts.of(&service.name.project, now), &service.rollout.approvals);
     let all = [
         (!facts.is_empty()).then(|| ("facts", json!(facts))),
         (!approvals.is_empty()).then(|| ("approvals", json!(approvals))),
+        (!approvals.is_empty()).then(|| ("authors", json!(authors(service)))),
         (policies > 1).then(|| ("policies", json!(policies))),
     ];
     all.into_iter().flatten().map(|(key, value)| (key.into(), value)).collect()
+}
+
+/// Who began the latest rollout, and who made what it rolls out. A restart or a new secret carries
+/// an earlier revision's changes along, if that never became stable.
+fn authors(service: &Service) -> BTreeSet<&str> {
+    let mut authors = BTreeSet::from_iter(service.rollout.actor.as_deref());
+    let mut revisions =
+        service.revisions.range(..=service.rollout.target).rev().map(|(_, it)| it).peekable();
+    while let Some(revision) = revisions.next_if(|it| it.stable_at.is_none()) {
+        authors.extend(revision.actor.as_deref());
+        let is_content = |it: &String| it.starts_with("secret.") || it.starts_with("config.");
+        if !revisions.peek().is_some_and(|older| {
+            changes(&revision.template, &older.template).iter().all(is_content)
+        }) {
+            break;
+        }
+    }
+    authors
 }
 
 /// For a deploy: the mesh's defaults that the service's own choices have begun to replace.
@@ -107,8 +126,7 @@ impl RolloutFacts {
         };
         let trigger = match rollout.course {
             Course::Rollback { .. } => Trigger::Rollback,
-            Course::Undo { .. } if service.is_rolling_back() => Trigger::Undo,
-            Course::Undo { .. } => Trigger::Deploy,
+            Course::Undo { .. } => Trigger::Undo,
             _ if previous.is_none() => Trigger::Deploy,
             _ if revision.changes.is_empty() => Trigger::Restart,
             _ if are_all(&["secret."]) => Trigger::Secret,

@@ -1,6 +1,7 @@
 //! How soon `judge` decides, what `placement` costs, and how long `policy simulate` takes.
 //!
-//! `cargo bench --bench hooks`. Words after `--` choose: `judge`, `replay`, `placement`, `simulate`.
+//! `cargo bench --bench hooks`. Words after `--` choose: `judge`, `replay`, `placement`,
+//! `simulate`.
 
 #![allow(dead_code, unused_imports, reason = "the tests use the rest of the harness")]
 

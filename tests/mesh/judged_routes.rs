@@ -73,7 +73,8 @@ fn a_release_that_ends_its_grpc_calls_with_internal_is_rolled_back() {
                 }
             });
         });
-        json!({"environment": {"PORT": port}, "command": ["sh", "-c", "touch ready; exec sleep 600"]})
+        let command = ["sh", "-c", "touch ready; exec sleep 600"];
+        json!({"environment": {"PORT": port}, "command": command})
     };
     let site = Site::new(1, 1, "start-first");
     let _first = site.deploy("v1", serve(0));
@@ -177,7 +178,8 @@ fn a_task_with_no_health_check_gets_time_to_listen_but_not_for_ever() {
         let command =
             [json!(["sh", "-c", script, "sh"]), serve].map(|it| it.as_array().unwrap().clone());
         let judge = json!({"module": "regression-guard", "settings": {"requests": 50}});
-        json!({"command": command.concat(), "healthcheck": {"disable": true}, "x-mesh": {"policies": {"judge": judge}}})
+        let mesh = json!({"policies": {"judge": judge}});
+        json!({"command": command.concat(), "healthcheck": {"disable": true}, "x-mesh": mesh})
     };
     for order in ["stop-first", "start-first"] {
         let site = Site::new(1, 1, order);

@@ -193,7 +193,11 @@ fn a_held_job_keeps_the_revision_that_was_last_rolled_out_though_that_has_not_ru
         write(
             &mesh,
             version,
-            &json!({"command": ["echo", version], "healthcheck": {"disable": true}, "x-mesh": {"schedule": "@yearly"}}),
+            &json!({
+                "command": ["echo", version],
+                "healthcheck": {"disable": true},
+                "x-mesh": {"schedule": "@yearly"},
+            }),
         )
     };
     for version in ["v1", "v2"] {

@@ -122,7 +122,8 @@ impl<M: Modules> Round<'_, M> {
                 (Answer::new(action, format!("policy {name} failed: {error}")), Some(error))
             }
             (Err(error), None) => {
-                // If the built-in policy fails too, use the hook's last action, which changes nothing.
+                // If the built-in policy fails too, use the hook's last action, which changes
+                // nothing.
                 let inert = |why| Answer::new(hook.actions()[hook.actions().len() - 1], why);
                 let built_in = self.modules.run(BUILT_IN, None, hook, &json).await;
                 (built_in.answer.unwrap_or_else(inert), Some(error))

@@ -128,7 +128,8 @@ impl Program {
 
     /// Whether any hook is of contract 2.0.0, which a mesh may store only from format level 2.
     pub fn needs_second_contract(&self) -> bool {
-        matches!(&self.form, Form::Component(it) if it.hooks.values().any(|it| !it.is_first_version))
+        let Form::Component(linked) = &self.form else { return false };
+        linked.hooks.values().any(|it| !it.is_first_version)
     }
 
     /// Whether a node must know `mesh:policy-extras` to get an answer from it.
@@ -164,7 +165,12 @@ impl Program {
         if !has_check {
             return Ok(());
         }
-        let request = json!({"hook": "check-settings", "for": hook, "context": {"settings": settings}, "example": example(hook)});
+        let request = json!({
+            "hook": "check-settings",
+            "for": hook,
+            "context": {"settings": settings},
+            "example": example(hook),
+        });
         match self.run_apart(Call::CheckSettings(hook), request, None).await.json {
             Ok(reply) if reply["action"] == "invalid" => {
                 Err(text::clip(reply["reason"].as_str().unwrap_or_default(), MAX_REASON_BYTES))

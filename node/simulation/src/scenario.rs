@@ -46,8 +46,8 @@ const MAX_NODES: usize = 500;
 const MAX_STEPS: usize = 1000;
 const MAX_REQUESTS: f64 = 100_000.0;
 const MAX_ROUTES: u32 = 999;
-const STEPS: &str = "a step: deploy, undo, resume, approve, fact, scale, secret, remove, wait, lose, return, load \
-     or expect";
+const STEPS: &str = "a step: deploy, undo, resume, approve, fact, scale, secret, remove, wait, \
+     lose, return, load or expect";
 
 pub struct Scenario {
     pub name: String,
@@ -189,8 +189,8 @@ impl Scenario {
         }
         match scenario.unrequested_route() {
             Some(path) => Err(root.error(format!(
-                "a `deploy` step fails `{path}`, which nobody requests; add it to the `routes` of a \
-                 `load` step"
+                "a `deploy` step fails `{path}`, which nobody requests; add it to the `routes` \
+                 of a `load` step"
             ))),
             None => Ok(scenario),
         }

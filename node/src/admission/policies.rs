@@ -110,13 +110,19 @@ pub async fn set_default(
     let kept = change.after().policies.defaults_for(hook);
     let namesakes = kept.iter().filter(|it| it.choice.is_named(&name)).count();
     changed.warnings.extend((add && namesakes > 1).then(|| {
-        format!("{hook} now has {name} {namesakes} times, and each is asked; to replace one, use --remove first")
+        format!(
+            "{hook} now has {name} {namesakes} times, and each is asked; to replace one, use \
+             --remove first"
+        )
     }));
     let is_dropped = |old: &MeshPolicy| old.is_required && !kept.contains(old);
-    changed.warnings.extend(catalog.policies.defaults_for(hook).into_iter().filter(is_dropped).map(|it| {
-        let MeshPolicy { choice: PolicyChoice { module, settings }, .. } = it;
-        format!("this replaced the required {hook} policy {}, with settings {settings}; to keep a hook's other policies, use --add", module.name())
-    }));
+    for dropped in catalog.policies.defaults_for(hook).into_iter().filter(is_dropped) {
+        let (name, settings) = (dropped.choice.module.name(), &dropped.choice.settings);
+        changed.warnings.push(format!(
+            "this replaced the required {hook} policy {name}, with settings {settings}; to keep a \
+             hook's other policies, use --add"
+        ));
+    }
     Ok(changed)
 }
 

@@ -98,8 +98,8 @@ pub(super) async fn decide(
              unbind"
         }
         (false, false) => {
-            "Remove the consumers first, name them too, pass --cascade to `rm`, or set the provider's \
-             x-mesh.on_delete to unbind"
+            "Remove the consumers first, name them too, pass --cascade to `rm`, or set the \
+             provider's x-mesh.on_delete to unbind"
         }
     };
     Err(FailureKind::Refused.because(format!(

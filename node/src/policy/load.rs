@@ -1,4 +1,5 @@
-//! The nodes' measured load, for `placement`. It is not in the catalog, so the planner cannot add it.
+//! The nodes' measured load, for `placement`. It is not in the catalog, so the planner cannot add
+//! it.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 

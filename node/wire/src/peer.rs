@@ -197,7 +197,11 @@ calls! {
     Work Settle since 2 { index: Index } -> ();
     Bulk ReadAccessLog since 2 { service: ServiceId, from: Cursor } -> Result<Page, String>;
     /// With `settle_at`, it is answered once the node's gateway follows the catalog at that index.
-    Work ReadSignals since 2 { service: ServiceId, settle_at: Option<Index>, routes: Since<3, Option<RouteQuery>> } -> Sample;
+    Work ReadSignals since 2 {
+        service: ServiceId,
+        settle_at: Option<Index>,
+        routes: Since<3, Option<RouteQuery>>,
+    } -> Sample;
     Bulk SeekLog since 2 { log: LogId, window: Window } -> Result<Cursor, String>;
     /// Starts a one-off task that is in the catalog at `index`, and returns its session number.
     Bulk OpenOneOff since 2 {

@@ -71,8 +71,9 @@ pub fn over_periods(periods: &[LogOdds], mut rest: impl FnMut(usize) -> LogOdds)
 }
 
 /// `periods` are the new and the stable revision's counts. `baseline` is used for the last
-/// periods, if the stable one had no requests in them. Periods are compared one by one because their shares differ: otherwise an
-/// outage would count against whichever revision had more requests at the time.
+/// periods, if the stable one had no requests in them. Periods are compared one by one because
+/// their shares differ: otherwise an outage would count against whichever revision had more
+/// requests at the time.
 pub fn of_being_worse(periods: &[(Count, Count)], baseline: Count) -> f64 {
     let paired = Vec::from_iter(periods.iter().map(|(new, stable)| LogOdds::of(*new, *stable)));
     let first_alone = periods.iter().rposition(|(_, it)| it.all > 0.0).map_or(0, |it| it + 1);

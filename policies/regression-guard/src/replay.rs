@@ -101,8 +101,9 @@ fn basis(evidence: &Evidence, requests: u64, served: &[&Route], unserved: &[&Rou
         false => format!(", and {}", wording::some_of(&untried, 200)),
     };
     format!(
-        "The new revision answered {requests} replayed requests as the stable one does, to {}.{gaps} \
-         Never tried: requests with a cookie, an authorization or a query, methods besides GET and HEAD{also}",
+        "The new revision answered {requests} replayed requests as the stable one does, to \
+         {}.{gaps} Never tried: requests with a cookie, an authorization or a query, methods \
+         besides GET and HEAD{also}",
         wording::some_of(&tried, 300)
     )
 }

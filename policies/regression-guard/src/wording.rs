@@ -43,8 +43,8 @@ pub fn suspects(findings: &Findings) -> String {
 pub fn slowness(Route { route, new, stable, .. }: &Route) -> String {
     let [new, stable] = [new, stable].map(|it| it.median_ms.unwrap_or_default());
     format!(
-        "The median of `{route}` is {new} ms, against {stable} ms on the stable revision. If that is \
-         expected, add it to the setting `ignore_routes`"
+        "The median of `{route}` is {new} ms, against {stable} ms on the stable revision. If \
+         that is expected, add it to the setting `ignore_routes`"
     )
 }
 

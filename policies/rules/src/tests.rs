@@ -10,7 +10,10 @@ fn question(rules: &Json) -> Json {
         "utc_offset_seconds": 3600,
     });
     let tasks = json!([{"slot": 1, "ratio": 0.5}]);
-    json!({"hook": "pace", "context": context, "parallelism": 2, "remaining": 5, "rolling_back": false, "status": null, "tasks": tasks})
+    json!({
+        "hook": "pace", "context": context, "parallelism": 2, "remaining": 5,
+        "rolling_back": false, "status": null, "tasks": tasks,
+    })
 }
 
 fn holds(condition: &str) -> Result<bool, String> {
@@ -19,7 +22,8 @@ fn holds(condition: &str) -> Result<bool, String> {
 }
 
 fn mistake(rule: Json) -> Option<String> {
-    let example = json!({"question": question(&json!([])), "actions": ["advance", "hold"], "fields": ["slots", "seconds"]});
+    let (actions, fields) = (["advance", "hold"], ["slots", "seconds"]);
+    let example = json!({"question": question(&json!([])), "actions": actions, "fields": fields});
     check::check(&json!({"rules": [rule]}).to_string(), &example.to_string()).err()
 }
 

@@ -26,8 +26,8 @@ impl Hook {
     }
 }
 
-/// Between equal actions: the longest wait, the fewest slots, the smallest share, the most replicas,
-/// and a placement that names nodes. Less is more cautious.
+/// Between equal actions: the longest wait, the fewest slots, the smallest share, the most
+/// replicas, and a placement that names nodes. Less is more cautious.
 fn boldness(question: &Question, answer: &Answer) -> f64 {
     match (question, answer.action) {
         (Question::Scale(question), _) => {

@@ -63,8 +63,8 @@ pub fn follow_answer(draft: &Draft, out: &mut Outbox) -> Vec<RolloutEdit> {
     vec![RolloutEdit::Judge(judgement)]
 }
 
-/// Whether the new revision has had no visitor, and the judge had not yet seen it answer every route
-/// of the sample.
+/// Whether the new revision has had no visitor, and the judge had not yet seen it answer every
+/// route of the sample.
 fn precedes_replay(draft: &Draft, decision: &Decision) -> bool {
     let replay = trial(draft).and_then(|it| it.replay.as_ref());
     draft.service.settings.replay.is_some()

@@ -34,7 +34,8 @@ pub fn add(write: &mut Write, name: &str, module: &PolicyModule) -> Result<()> {
     match policies.added.insert(name.into(), module.clone()) {
         None if is_required => {
             refuse!(
-                "the shipped policy `{name}` is required, and a module of that name would hide it; choose another name"
+                "the shipped policy `{name}` is required, and a module of that name would hide \
+                 it; choose another name"
             );
         }
         Some(old) if keeps_old && old != *module => {

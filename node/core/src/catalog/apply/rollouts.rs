@@ -127,7 +127,8 @@ fn promote(write: &mut Write, service: &mut Service) -> Result<Effect> {
     }
     if !state::is_judged(&write.catalog, service) {
         refuse!(
-            "the rollout of {name} has no judge to wait for; `meshnode why {name}` says what it waits for"
+            "the rollout of {name} has no judge to wait for; `meshnode why {name}` says what it \
+             waits for"
         );
     }
     let rollout = &mut service.rollout;

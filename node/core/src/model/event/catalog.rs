@@ -150,7 +150,8 @@ events! {
         Rollout Approved(revision: RevisionNo) => "the rollout of revision {revision} was approved";
 
         Policy DefaultPolicyAdded(hook: Hook, name: Text, is_required: bool) =>
-            "{name} is now a {} policy for {hook}", if *is_required { "required" } else { "default" };
+            "{name} is now a {} policy for {hook}",
+            if *is_required { "required" } else { "default" };
         Policy DefaultPolicyRemoved(hook: Hook, name: Text) =>
             "{name} is no longer a default policy for {hook}";
         Policy FactSet(name: Text, value: Text) => "fact {name} is now `{value}`";

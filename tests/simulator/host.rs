@@ -16,6 +16,7 @@ use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 use mesh_core::{ids::NodeId, model::Resources};
 use mesh_os::data_dir::DataDir;
+use mesh_wire::peer::Load;
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::{runtime::Handle, sync::oneshot};
@@ -295,6 +296,10 @@ impl Platform for Simulated {
 
     fn capacity(&self) -> Resources {
         Resources { millicpus: 1000, memory: 1 << 30 }
+    }
+
+    fn load(&self) -> Option<Load> {
+        Some(Load { load_average: 0.5, available_memory_bytes: 1 << 29 })
     }
 
     fn executor(&self) -> Arc<dyn Executor> {

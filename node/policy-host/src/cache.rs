@@ -9,7 +9,7 @@ use std::{
     os::unix::process::ExitStatusExt,
     path::{Path, PathBuf},
     process::{Output, Stdio},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -78,7 +78,8 @@ pub struct Cache {
     /// Identifies the wasmtime version and the CPU, which machine code is specific to.
     compatibility: u64,
     programs: Mutex<HashMap<Digest, Arc<OnceCell<Loaded>>>>,
-    shipped: HashMap<&'static str, Digest>,
+    /// Each is computed on first use, so that an unused module is never even paged in.
+    shipped: HashMap<&'static str, OnceLock<Digest>>,
     compilers: Semaphore,
 }
 
@@ -87,7 +88,7 @@ impl Cache {
         let engine = sandbox::engine()?;
         let mut hasher = DefaultHasher::new();
         engine.precompile_compatibility_hash().hash(&mut hasher);
-        let shipped = SHIPPED.iter().map(|(name, wasm)| (*name, Digest::of(wasm))).collect();
+        let shipped = SHIPPED.iter().map(|(name, _)| (*name, OnceLock::new())).collect();
         Ok(Self {
             compatibility: hasher.finish(),
             engine,
@@ -99,7 +100,12 @@ impl Cache {
     }
 
     pub fn shipped_digest(&self, name: &str) -> Option<Digest> {
-        self.shipped.get(name).copied()
+        let (digest, wasm) = self.shipped.get(name).zip(shipped(name))?;
+        Some(*digest.get_or_init(|| Digest::of(wasm)))
+    }
+
+    fn shipped_in_use(&self) -> impl Iterator<Item = &Digest> {
+        self.shipped.values().filter_map(OnceLock::get)
     }
 
     pub async fn shipped(&self, name: &str) -> Result<Arc<Program>, LoadError> {
@@ -107,6 +113,14 @@ impl Cache {
         let (digest, wasm) =
             found.ok_or_else(|| LoadError::Unusable(format!("there is no policy `{name}`")))?;
         self.get(digest, async { Ok(wasm.to_vec()) }).await
+    }
+
+    /// The modules that someone is waiting for, because they are being fetched or compiled.
+    pub fn awaited(&self) -> Vec<Digest> {
+        let programs = self.programs.lock();
+        let awaited =
+            programs.iter().filter(|(_, it)| !it.initialized() && Arc::strong_count(it) > 1);
+        awaited.map(|(digest, _)| *digest).collect()
     }
 
     /// Never compiles or waits.
@@ -141,7 +155,7 @@ impl Cache {
         }
         let wasm = wasm.await?;
         // A shipped policy is small, and must not queue behind a user's.
-        let is_shipped = self.shipped.values().any(|it| *it == digest);
+        let is_shipped = self.shipped_in_use().any(|it| *it == digest);
         let _permit = if is_shipped { None } else { self.compilers.acquire().await.ok() };
         compile_in_child(&wasm, &path).await?;
         Program::load(&self.engine, &path).map_err(|why| LoadError::Unusable(format!("{why:#}")))
@@ -158,7 +172,7 @@ impl Cache {
 
     /// Deletes users' modules that are not in `wanted`, and whatever other versions compiled.
     pub fn retain(&self, wanted: &BTreeSet<Digest>) {
-        let wanted: BTreeSet<_> = wanted.iter().chain(self.shipped.values()).copied().collect();
+        let wanted: BTreeSet<_> = wanted.iter().chain(self.shipped_in_use()).copied().collect();
         self.programs.lock().retain(|digest, _| wanted.contains(digest));
         delete_unused(&self.directory, &wanted.into_iter().map(|it| self.path(it)).collect());
     }

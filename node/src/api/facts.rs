@@ -33,8 +33,8 @@ pub fn routes() -> Vec<Route> {
         Route::new(Deploy, "POST facts/{name}", set, "Set a fact of the mesh or of a project")
             .takes(Body::json::<SetFact>())
             .changes(),
-        Route::new(Deploy, "DELETE facts/{name}", remove, "Remove a fact")
-            .query(&[("project", "Absent for a fact of the whole mesh")])
+        Route::new(Deploy, "DELETE facts/{name}", remove, "Remove the mesh's fact, or a project's")
+            .query(&[("project", "string")])
             .changes(),
     ]
 }

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use axum::{extract::Path, response::Response};
+use axum::{
+    extract::{Path, State},
+    response::Response,
+};
 use futures::future::join_all;
 use mesh_api::{DecisionView, OpinionView, Problem, ShadowSummary, ShadowView, Why};
 use mesh_core::{
@@ -17,10 +20,11 @@ use mesh_os::clock;
 
 use super::{
     Reply,
+    handles::Handle,
     openapi::{Body, Route},
     view::{Reader, View},
 };
-use crate::certificates;
+use crate::{certificates, policy::PolicyLibrary};
 
 const PROBLEMS_SHOWN: usize = 3;
 
@@ -29,7 +33,11 @@ pub fn routes() -> Vec<Route> {
     vec![Route::new(Read, "GET why/{*service}", why, summary).gives(Body::json::<Why>())]
 }
 
-async fn why(reader: Reader, Path(name): Path<String>) -> Reply<Response> {
+async fn why(
+    reader: Reader,
+    State(library): Handle<PolicyLibrary>,
+    Path(name): Path<String>,
+) -> Reply<Response> {
     let mut view = reader.view().await;
     let service = view.catalog.find_service(&name)?.clone();
     let status = view.status(&service, None).await;
@@ -45,6 +53,7 @@ async fn why(reader: Reader, Path(name): Path<String>) -> Reply<Response> {
     let problems = join_all(problems.collect::<Vec<_>>()).await;
 
     let mut waiting = status.waiting_for;
+    waiting.extend(library.awaited_by(&service));
     if service.rollout.phase() == Phase::Aborted {
         let can_undo = service.undo_target().is_some_and(|it| !service.would_run_again(it));
         waiting.push(format!(

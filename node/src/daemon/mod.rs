@@ -36,6 +36,7 @@ use crate::{
 
 pub struct Daemon {
     pub handles: api::Handles,
+    platform: Arc<dyn Platform>,
     seeds: Vec<String>,
     joined_at: Option<Index>,
     gossip: Gossip,
@@ -85,7 +86,7 @@ impl Daemon {
             images: images.clone(),
         };
         let past = Past { has_new_address: member.has_new_address, is_repaired };
-        let agent = start_agent(platform, dependencies, profile.clone(), past).await?;
+        let agent = start_agent(platform.clone(), dependencies, profile.clone(), past).await?;
         let membership =
             Membership::new(profile, member.store, net.clone(), replica.clone(), alive.clone());
         let admission = Admission::new(
@@ -116,7 +117,8 @@ impl Daemon {
             supervisors,
         };
         let (seeds, joined_at) = (member.seeds, member.joined_at);
-        let daemon = Arc::new(Self { handles, seeds, joined_at, gossip, router, agent, backups });
+        let daemon =
+            Arc::new(Self { handles, platform, seeds, joined_at, gossip, router, agent, backups });
         net.serve(listener, peers::handler(daemon.clone()), api::greeter(daemon.handles.clone()));
         controller::start(&member.runtime, &replica, &net, &alive, member.is_behind);
         tokio::spawn(certificates::keep_current(replica.clone(), net.clone(), alive));

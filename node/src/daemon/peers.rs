@@ -68,7 +68,7 @@ async fn answer(daemon: Arc<Daemon>, key: Arc<[u8]>, request: Request) -> Vec<u8
         InspectMany call => supervisors.inspect_many(call).await,
         ReadLog call => read_log(data.task(call.task), call.from).await,
         Execute call => agent.run_command(call).await.map_err(to_wire),
-        ReadLoad _ => crate::policy::load::measure(),
+        ReadLoad _ => daemon.platform.load(),
         ReadBlob call => policies.blobs.chunk(call.digest, call.offset).await.map(Into::into),
         HoldBlob call => match policies.blobs.claim(call.digest) {
             true => Ok(()),

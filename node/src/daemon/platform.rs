@@ -6,6 +6,8 @@ use actix::Arbiter;
 use anyhow::Result;
 use mesh_core::model::Resources;
 use mesh_os::data_dir::DataDir;
+use mesh_wire::peer::Load;
+use procfs::Current;
 use tokio::runtime::{Builder, Handle};
 
 use crate::{
@@ -21,6 +23,8 @@ pub trait Platform: Send + Sync {
     fn network(&self) -> Arc<dyn Network>;
 
     fn capacity(&self) -> Resources;
+
+    fn load(&self) -> Option<Load>;
 
     /// Must be called on the agent's thread.
     fn executor(&self) -> Arc<dyn Executor>;
@@ -58,6 +62,12 @@ impl Platform for Linux {
         let cpus = std::thread::available_parallelism().map_or(1, usize::from) as u64;
         let memory = nix::sys::sysinfo::sysinfo().map_or(0, |info| info.ram_total());
         Resources { millicpus: cpus * 1000, memory }
+    }
+
+    fn load(&self) -> Option<Load> {
+        let hundredths = (f64::from(procfs::LoadAverage::current().ok()?.one) * 100.0).round();
+        let available_memory_bytes = procfs::Meminfo::current().ok()?.mem_available?;
+        Some(Load { load_average: hundredths / 100.0, available_memory_bytes })
     }
 
     fn executor(&self) -> Arc<dyn Executor> {

@@ -6,7 +6,6 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use futures::future::join_all;
 use mesh_core::{catalog::Catalog, codec::Feature, ids::NodeId, policy::Context};
 use mesh_wire::peer::{Load, ReadLoad};
-use procfs::Current;
 use serde_json::{Value, json};
 use tokio::{sync::Mutex, time::Instant};
 
@@ -15,15 +14,6 @@ use crate::net::Net;
 /// A node that is slower has no load in the question.
 const TIMEOUT: Duration = Duration::from_millis(300);
 const KEPT: Duration = Duration::from_secs(5);
-
-pub fn measure() -> Option<Load> {
-    let average = procfs::LoadAverage::current().ok()?.one;
-    let available_memory_bytes = procfs::Meminfo::current().ok()?.mem_available?;
-    Some(Load {
-        load_average: (f64::from(average) * 100.0).round() / 100.0,
-        available_memory_bytes,
-    })
-}
 
 /// The latest readings, shared by all of this node's supervisors.
 #[derive(Default)]

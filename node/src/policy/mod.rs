@@ -2,7 +2,7 @@
 //! into a decision, even if the policy fails.
 
 mod blobs;
-pub mod load;
+mod load;
 
 use std::{
     cell::RefCell,
@@ -79,6 +79,22 @@ impl PolicyLibrary {
 
     pub async fn program(&self, digest: Digest) -> Result<Arc<Program>, LoadError> {
         self.cache.get(digest, async { self.blobs.get(digest, self.sources()).await }).await
+    }
+
+    /// What `service` may be waiting for on this node: its own modules and the mesh's, and any that
+    /// nothing uses yet, as a deploy of the service may be bringing it.
+    pub fn awaited_by(&self, service: &Service) -> Vec<String> {
+        let catalog = self.replica.catalog();
+        let (policies, in_use) = (&catalog.policies, policy_blobs(&catalog));
+        let describe = |digest: Digest| {
+            let mut choices = service.settings.choices().chain(policies.choices());
+            match choices.find(|(_, it)| policies.digest(&it.module) == Some(digest)) {
+                Some((_, it)) => Some(format!("policy {} to be compiled", it.module.name())),
+                None if in_use.contains(&digest) || !self.blobs.has(digest) => None,
+                None => Some("a new policy module to be compiled, if a deploy brings it".into()),
+            }
+        };
+        self.cache.awaited().into_iter().filter_map(describe).collect()
     }
 
     pub fn loaded(&self, digest: Digest) -> Option<Arc<Program>> {

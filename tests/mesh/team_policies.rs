@@ -160,7 +160,8 @@ fn nothing_runs_a_revision_that_has_not_been_approved() {
     mesh.run("rollout undo web --to 2 --detach").ok();
     mesh.compose(json!({"new": mesh.service("v2", "", json!({}))}));
     mesh.run("deploy compose.yaml --detach").ok();
-    let (next, bad) = (mesh.service("v3", "", json!({})), mesh.service("v1", "crash", json!({})));
+    let (next, bad) =
+        (mesh.service("v3", "", json!({})), mesh.service("v1", "crash", json!({"restart": "no"})));
     mesh.compose(json!({"bad": bad, "new": next, "web": next}));
     mesh.run("deploy compose.yaml --atomic --detach").ok();
     lead.run("rollout approve bad").ok();

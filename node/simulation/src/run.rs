@@ -333,7 +333,7 @@ impl<M: Modules> Run<'_, M> {
         let catalog = self.world.catalog.clone();
         let mut cascade = Cascade::new(&catalog, [self.service()?.id].into(), is_cascading, false);
         while let questions @ [_, ..] = &cascade.questions(self.world.now)[..] {
-            for (link, question) in questions.to_vec() {
+            for (link, question) in questions.iter().cloned() {
                 let provider = &catalog.services[&link.0];
                 let decision =
                     decide(self.world.modules, &catalog, provider, question, Failures::default())

@@ -349,7 +349,10 @@ impl Diagnosis<'_> {
                 let is_judged = service.settings.policies.contains_key(&Hook::Judge);
                 let may_wait = match task.rollout {
                     Some(_) => {
-                        rollout.failed.contains(&task.slot) || rollout.is_active() && is_judged
+                        // A pause keeps the old tasks in their slots.
+                        rollout.failed.contains(&task.slot)
+                            || rollout.phase() == Phase::Paused
+                            || rollout.is_active() && is_judged
                     }
                     // A sidecar takes over when its main task does.
                     None => task.main.is_some(),

@@ -15,7 +15,7 @@ const LAYERS: &[&[&str]] = &[
     &["supervisor", "agent", "membership", "certificates", "webhooks"],
     &["traffic", "policy", "images"],
     &["catalog"],
-    &["net", "https"],
+    &["net", "http_client"],
 ];
 
 fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> {

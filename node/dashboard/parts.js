@@ -17,7 +17,7 @@ const SHAPES = {
 /** The tone of each state and policy action. Any other is `quiet`. */
 const TONES = Object.entries({
   good: "running completed succeeded alive bound pass passed promoted allow advance promote primary following",
-  busy: "deploying updating pending preparing ready starting stopping removing binding unbinding wait waiting hold copying catching-up",
+  busy: "deploying updating pending preparing ready starting stopping removing binding unbinding wait waiting hold copying catching-up waking",
   warning: "paused pause rolling-back rolled-back cancelled restarting suspect flapping unknown warn retry",
   bad: "stuck degraded failed unhealthy lost aborted unstable rollback-failed rollback abort deny refuse no-primary",
 });

@@ -13,7 +13,8 @@ import { nothing } from "./vendor/lit-html.js";
  * Whether a replicated service should have a primary by now, and still.
  * @param {{state: Schemas["ServiceStatus"]["state"]}} service
  */
-export const needsPrimary = ({ state }) => !["deploying", "idle", "suspended", "removing"].includes(state);
+export const needsPrimary = ({ state }) =>
+  !["deploying", "idle", "suspended", "sleeping", "waking", "removing"].includes(state);
 
 /**
  * @param {import("./live.js").Live} live

@@ -13,7 +13,7 @@ cfg_if::cfg_if! {
         mod daemon;
         mod doctor;
         mod host;
-        mod https;
+        mod http_client;
         mod images;
         mod membership;
         mod net;

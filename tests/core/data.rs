@@ -228,7 +228,7 @@ fn a_task_that_has_ended_does_not_take_a_moved_volume_back() {
     };
     let mut catalog = three_nodes(codec::FORMAT, spec(job));
     let Service { id, supervisor, version, tasks, .. } = service(&catalog, "db");
-    let end = Some(Ending { state: TaskState::Completed, exit: None, failure: None });
+    let end = Some(Ending::of(TaskState::Completed));
     let tasks =
         tasks.iter().map(|(id, it)| (*id, Some(Task { end: end.clone(), ..it.clone() }))).collect();
     let ending = Plan {

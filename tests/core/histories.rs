@@ -57,7 +57,7 @@ fn admit(catalog: &mut Catalog, profile: Profile) -> NodeId {
 /// Ended tasks on `node`, decisions and alerts, as a supervisor would record them.
 fn record_history(catalog: &mut Catalog, name: &str, node: NodeId, round: u64) {
     let Service { id, supervisor, version, rollout, .. } = service(catalog, name);
-    let ending = Ending { state: TaskState::Stopped, exit: None, failure: None };
+    let ending = Ending::of(TaskState::Stopped);
     let ended = EndedTask {
         id: TaskId(round),
         slot: 1,

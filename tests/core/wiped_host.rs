@@ -35,7 +35,9 @@ fn settle(agent: &mut Agent) -> Vec<(TaskId, &'static str)> {
                 Action::Check => {
                     agent.observe(task, Observation::Checked(Ok(Findings::default())), NOW)
                 }
-                Action::Open | Action::Close => agent.observe(task, Observation::Routed, NOW),
+                Action::Open | Action::Close => {
+                    agent.observe(task, Observation::Routed { cut_requests: 0 }, NOW)
+                }
                 Action::Start { .. } => done.push((task, "start")),
                 Action::Stop => done.push((task, "stop")),
                 _ => {}

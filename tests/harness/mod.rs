@@ -39,7 +39,7 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
-pub use pebble::Pebble;
+pub use pebble::{Pebble, PebbleOptions};
 pub use postgres::Postgres;
 pub use receiver::Receiver;
 use serde_json::Value;

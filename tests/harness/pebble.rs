@@ -3,9 +3,9 @@
 use std::{net::IpAddr, process::Command};
 
 use rcgen::{CertificateParams, KeyPair};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{Mesh, Network, Running, own_address, until};
+use super::{Mesh, Network, Running, overlay, own_address, until};
 
 pub struct Pebble<'a> {
     /// Runs a script where Pebble can be reached.
@@ -13,6 +13,19 @@ pub struct Pebble<'a> {
     address: String,
     server: Running,
     _names: Running,
+}
+
+pub struct PebbleOptions {
+    pub program: String,
+    pub config: Value,
+    /// The DNS server that it asks, in place of its own.
+    pub names: Option<String>,
+}
+
+impl Default for PebbleOptions {
+    fn default() -> Self {
+        Self { program: "pebble".into(), config: json!({}), names: None }
+    }
 }
 
 impl Mesh {
@@ -31,6 +44,11 @@ impl Mesh {
 impl<'a> Pebble<'a> {
     /// On loopback. Every name resolves to `node`, and certificates last for `seconds`.
     pub fn start(mesh: &Mesh, node: usize, seconds: u32) -> Self {
+        let config = json!({"certificateValidityPeriod": seconds});
+        Self::start_with(mesh, node, PebbleOptions { config, ..PebbleOptions::default() })
+    }
+
+    pub fn start_with(mesh: &Mesh, node: usize, options: PebbleOptions) -> Self {
         let directory = mesh.dir.path("");
         let shell = move |script: &str| {
             let mut command = Command::new("sh");
@@ -38,7 +56,8 @@ impl<'a> Pebble<'a> {
             command
         };
         let site = (mesh.at(node, 0).ip(), 8080);
-        let pebble = Self::launch(mesh, Box::new(shell), own_address(), site, seconds);
+        let pebble = Self::launch(mesh, Box::new(shell), own_address(), site, options);
+        mesh.run(&format!("settings set acme-resolver {}:8053", pebble.address)).ok();
         mesh.run(&format!("settings set acme-directory {}", pebble.directory())).ok();
         pebble
     }
@@ -47,7 +66,7 @@ impl<'a> Pebble<'a> {
     pub fn on_host(mesh: &'a Mesh, host: usize) -> Self {
         let shell = Box::new(move |script: &str| mesh.on_host(host, script));
         let site = (Network::address(0).parse().unwrap(), 80);
-        Self::launch(mesh, shell, Network::address(host), site, 90 * 86_400)
+        Self::launch(mesh, shell, Network::address(host), site, PebbleOptions::default())
     }
 
     fn launch(
@@ -55,15 +74,17 @@ impl<'a> Pebble<'a> {
         shell: Box<dyn Fn(&str) -> Command + 'a>,
         ip: String,
         (site, http_port): (IpAddr, u16),
-        seconds: u32,
+        options: PebbleOptions,
     ) -> Self {
         mesh.dir.write("roots.pem", mesh.self_signed("pebble", &ip, 4000));
-        let config = json!({"pebble": {
+        let mut config = json!({"pebble": {
             "listenAddress": format!("{ip}:14000"),
             "managementListenAddress": format!("{ip}:15000"),
             "certificate": "pebble.crt", "privateKey": "pebble.key",
-            "httpPort": http_port, "tlsPort": 8443, "certificateValidityPeriod": seconds,
+            "httpPort": http_port, "tlsPort": 8443, "certificateValidityPeriod": 90 * 86_400,
         }});
+        overlay(&mut config["pebble"], options.config);
+        let (program, names) = (options.program, options.names.unwrap_or(format!("{ip}:8053")));
         mesh.dir.write("pebble.json", config.to_string());
         let _names = Running::start(&mut shell(&format!(
             "exec pebble-challtestsrv -dns01={ip}:8053 -management={ip}:8055 \
@@ -71,7 +92,7 @@ impl<'a> Pebble<'a> {
         )));
         let server = Running::start(&mut shell(&format!(
             "export PEBBLE_VA_NOSLEEP=1 PEBBLE_WFE_NONCEREJECT=0 PEBBLE_AUTHZREUSE=0
-            exec pebble -config pebble.json -dnsserver {ip}:8053"
+            exec {program} -config pebble.json -dnsserver {names}"
         )));
         for port in [8055, 14000, 15000] {
             let mut connect = shell(&format!("socat -u /dev/null TCP:{ip}:{port}"));
@@ -99,8 +120,24 @@ impl<'a> Pebble<'a> {
         }
     }
 
+    /// Where its DNS server takes changes.
+    pub fn names_url(&self) -> String {
+        format!("http://{}:8055", self.address)
+    }
+
+    pub fn manage(&self, path: &str, body: &Value) {
+        let address = &self.address;
+        self.run(&format!(
+            "curl -fsS --cacert roots.pem -d '{body}' https://{address}:15000/{path}"
+        ));
+    }
+
     pub fn orders(&self) -> usize {
-        self.server.printed()[0].matches("Added order").count()
+        self.logged("Added order")
+    }
+
+    pub fn logged(&self, text: &str) -> usize {
+        self.server.printed()[0].matches(text).count()
     }
 
     fn run(&self, script: &str) -> String {

@@ -45,6 +45,35 @@ impl Mesh {
         service
     }
 
+    /// The same, with `rules` for plain HTTP and for port 80.
+    pub fn site(&self, version: &str, mut rules: Value) -> Value {
+        let each = rules.as_array_mut().unwrap().iter_mut();
+        each.for_each(|it| overlay(it, json!({"tls": "off", "port": 80})));
+        self.web(version, json!({"x-mesh": {"ingress": rules}}))
+    }
+
+    /// `ingress add`, straight through the API.
+    pub fn add_host_like(&self, host: &str, like: &str) {
+        let (body, mut answer) = (json!({"like": like}).to_string(), String::new());
+        let mut stream = std::os::unix::net::UnixStream::connect(self.socket(self.via)).unwrap();
+        let headers = format!("content-type: application/json\r\ncontent-length: {}", body.len());
+        write!(stream, "POST /v1/ingress/{host} HTTP/1.0\r\n{headers}\r\n\r\n{body}").unwrap();
+        io::Read::read_to_string(&mut stream, &mut answer).unwrap();
+        assert!(answer.contains(" 200 OK"), "{answer}");
+    }
+
+    /// The state that `ls` shows for `PROJECT/SERVICE`.
+    pub fn state(&self, service: &str) -> String {
+        let name = |it: &Value| format!("{}/{}", it["project"], it["name"]).replace('"', "");
+        let found = self.list("ls").into_iter().find(|it| name(it) == service);
+        found.map_or("gone".into(), |it| it["state"].as_str().unwrap().into())
+    }
+
+    #[track_caller]
+    pub fn until_state(&self, service: &str, state: &str) {
+        super::until(&format!("{service} is {state}"), || self.state(service) == state);
+    }
+
     /// A mesh whose ingress is on ports 8080 and 8443, and calls no authority.
     pub fn with_ingress(nodes: usize) -> Self {
         let mesh = Self::of(nodes);

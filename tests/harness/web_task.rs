@@ -15,6 +15,11 @@
 //! | `.js` | Sends 404 unless the name has its version, or with `$IS_SPA` a page |
 //! | `/login` | Sets a cookie |
 //! | `/once` | Answers, and closes a moment later without having said so |
+//! | `/verify` | As a login service: names the user of the cookie `session`, or else redirects |
+//! | `/page`, `/picture` | Sends 40 KiB of HTML, or says that it is a picture |
+//! | `/stream` | As `/events`, and says that it is an event stream |
+//! | `/download` | Sends a byte every 50 ms, until there is the file `release` |
+//! | `/hints` | Sends Early Hints first |
 //!
 //! It fails each `$FAIL_EVERY`th request, and all while there is the file `outage`. Each takes
 //! `$DELAY_MS`, and the first `$COLD` take 150 ms. The paths that begin with `$FAULT_AT` get
@@ -30,6 +35,8 @@ use std::{
     thread,
     time::Duration,
 };
+
+const CHUNKED: &str = "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n";
 
 static REQUESTS: AtomicU64 = AtomicU64::new(1);
 static ANSWERED: AtomicU64 = AtomicU64::new(0);
@@ -80,12 +87,33 @@ fn serve(mut stream: &TcpStream, name: &str, directory: &Path) -> io::Result<()>
                 fs::write(directory.join("waiting"), name)?;
                 await_release();
             }
-            "events" => {
-                stream.write_all(
-                    b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n3\r\none\r\n",
-                )?;
+            kind @ ("events" | "stream") => {
+                let kind = if kind == "stream" { "event-stream" } else { "plain" };
+                write!(stream, "{CHUNKED}content-type: text/{kind}\r\n\r\n3\r\none\r\n")?;
                 await_release();
                 stream.write_all(b"3\r\ntwo\r\n0\r\n\r\n")?;
+                continue;
+            }
+            "download" => {
+                write!(stream, "{CHUNKED}\r\n")?;
+                while !directory.join("release").exists() {
+                    stream.write_all(b"1\r\n.\r\n")?;
+                    thread::sleep(Duration::from_millis(50));
+                }
+                stream.write_all(b"3\r\nend\r\n0\r\n\r\n")?;
+                continue;
+            }
+            "hints" => {
+                stream.write_all(b"HTTP/1.1 103 Hints\r\nlink: </a.css>; rel=preload\r\n\r\n")?
+            }
+            "verify" => {
+                let user = head.iter().find_map(|line| line.strip_prefix("cookie: session="));
+                let start = match user {
+                    Some("") => "200 OK".into(),
+                    Some(user) => format!("200 OK\r\nremote-user: {user}\r\nset-cookie: seen=1"),
+                    None => "302 Found\r\nlocation: https://login.example/".into(),
+                };
+                write!(stream, "HTTP/1.1 {start}\r\ncontent-length: {}\r\n\r\n{text}", text.len())?;
                 continue;
             }
             "large" => {
@@ -159,6 +187,11 @@ fn unusual_response(path: &str, name: &str) -> Option<(String, bool)> {
             respond("200", "content-type: text/html\r\n", name)
         }
         None if is_missing => respond("404", "", name),
+        None if path.ends_with("/page") || path.ends_with("/picture") => {
+            let kind = if path.ends_with("/page") { "text/html" } else { "image/png" };
+            let header = format!("content-type: {kind}\r\netag: \"1\"\r\n");
+            respond("200", &header, &"<p>Hi</p>\n".repeat(4096))
+        }
         None if path.ends_with("/login") => respond("200", "set-cookie: id=1\r\n", name),
         None => return None,
     };

@@ -62,7 +62,7 @@ fn a_stored_certificate_is_replaced_one_secret_at_a_time_with_no_gap_and_no_rest
 }
 
 /// The one that `address` shows for `host`, once it is valid.
-fn served(address: std::net::SocketAddr, root: &str, host: &str) -> Vec<u8> {
+pub fn served(address: std::net::SocketAddr, root: &str, host: &str) -> Vec<u8> {
     eventually("it has a certificate", || {
         let mut browser = Browser::at(address).trusting(root);
         browser.try_get(host, &[]).ok().map(|_| browser.certificate)
@@ -154,4 +154,98 @@ fn an_authority_that_cannot_be_reached_is_named_and_a_local_name_is_never_ordere
     receiver.until_told("certificate-failed", "cannot get a certificate");
     mesh.run("why web")
         .says("a.localhost: no certificate, because no certificate authority issues one");
+}
+
+#[test]
+#[ignore = "needs Pebble"]
+fn the_nodes_answer_a_wildcards_dns_challenge_and_no_other_query() {
+    let mesh = Mesh::with_ingress(2);
+    mesh.run("settings set acme-dns-port 8053").ok();
+    let name_server = mesh.at(1 - leader(&mesh), 8053);
+    let options = PebbleOptions { names: Some(name_server.to_string()), ..Default::default() };
+    let pebble = Pebble::start_with(&mesh, 0, options);
+    let rules = json!([{"host": "*.a.example"}, {"host": "a.example", "tls": "dns"}]);
+    deploy(&mesh, rules, json!({})).ok();
+    let (root, address) = (pebble.root(), mesh.at(0, 8443));
+    let [first, second, _] =
+        ["x.a.example", "y.a.example", "a.example"].map(|it| served(address, &root, it));
+    assert_eq!((first, pebble.orders()), (second, 2));
+
+    let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+    let (query, mut answer) =
+        (b"\0\x07\x01\0\0\x01\0\0\0\0\0\0\x01a\x07example\0\0\x01\0\x01", [0; 512]);
+    socket.send_to(query, name_server).unwrap();
+    const REFUSED: u8 = 5;
+    assert_eq!((socket.recv(&mut answer).unwrap(), answer[3]), (query.len(), REFUSED));
+}
+
+#[test]
+#[ignore = "needs Pebble and curl"]
+fn a_command_can_set_the_dns_record_and_its_failure_is_shown() {
+    let mesh = Mesh::with_ingress(1);
+    let pebble = Pebble::start(&mesh, 0, 90 * 86_400);
+    let script = format!(
+        r#"#!/bin/sh
+cd "$(dirname "$0")"
+[ -e token-of-provider ] || {{ echo "no token" >&2; exit 1; }}
+echo "$1 $2" >>calls
+[ "$1" = present ] && action=set-txt || action=clear-txt
+curl -fsS -d "{{\"host\": \"$2\", \"value\": \"$3\"}}" {}/$action"#,
+        pebble.names_url()
+    );
+    mesh.dir.write("hook.sh", script);
+    mesh.dir.shell("install hook.sh hook");
+    mesh.run(&format!("settings set acme-dns-command {}", mesh.dir.path("hook").display())).ok();
+    deploy(&mesh, json!([{"host": "*.a.example"}]), json!({})).ok();
+    until("it says why", || mesh.run("why web").stdout.contains("exit status: 1: no token"));
+    mesh.dir.write("token-of-provider", "");
+    mesh.run("ingress retry *.a.example").ok();
+    served(mesh.at(0, 8443), &pebble.root(), "x.a.example");
+    let calls = "present _acme-challenge.a.example.\ncleanup _acme-challenge.a.example.\n";
+    until("the record is removed", || mesh.dir.read("calls").ends_with(calls));
+}
+
+#[test]
+#[ignore = "needs Pebble"]
+fn one_account_is_bound_to_an_external_one_and_renews_on_request_under_a_new_address() {
+    let (mesh, key) = (Mesh::with_ingress(1), "c2VjcmV0LXNlY3JldC1zZWNyZXQtc2VjcmV0LXNlY3JldA");
+    let config =
+        json!({"externalAccountBindingRequired": true, "externalAccountMACKeys": {"k1": key}});
+    let pebble = Pebble::start_with(&mesh, 0, PebbleOptions { config, ..Default::default() });
+    let (root, address) = (pebble.root(), mesh.at(0, 8443));
+    deploy(&mesh, json!([{"host": "a.example"}]), json!({})).ok();
+    until("it says why", || mesh.run("why web").stdout.contains("externalAccountRequired"));
+    mesh.run(&format!("settings set acme-eab k1:{key}")).ok();
+    let first = served(address, &root, "a.example");
+    assert_eq!(mesh.json("settings get")["acme-eab"], "k1");
+
+    mesh.run("settings set acme-email new@a.example").ok();
+    until("the authority is told", || pebble.logged("POST /my-account/") > 0);
+    mesh.run("ingress renew b.example").exits(1).says("orders no certificate for `b.example`");
+    mesh.run("ingress renew A.example").ok().says("renewed, until");
+    until("the new one is served", || served(address, &root, "a.example") != first);
+    assert_eq!((pebble.logged("accounts in memory"), pebble.orders()), (1, 2));
+
+    pebble.point("a.example", &own_address());
+    mesh.run("ingress renew a.example").exits(1).says("cannot be renewed");
+}
+
+#[test]
+#[ignore = "needs a Pebble with renewal information, as PEBBLE_WITH_ARI, and curl"]
+fn a_certificate_is_replaced_when_its_authority_asks_for_that() {
+    let (mut mesh, program) = (Mesh::with_ingress(1), std::env::var("PEBBLE_WITH_ARI").unwrap());
+    let config = json!({"profiles": {"default": {"validityPeriod": 90 * 86_400}}});
+    let pebble = Pebble::start_with(&mesh, 0, PebbleOptions { program, config, names: None });
+    let (root, address) = (pebble.root(), mesh.at(0, 8443));
+    deploy(&mesh, json!([{"host": "a.example"}]), json!({})).ok();
+    let first = served(address, &root, "a.example");
+    let encoded = base64::Engine::encode(&base64::prelude::BASE64_STANDARD, &first);
+    let pem = format!("-----BEGIN CERTIFICATE-----\n{encoded}\n-----END CERTIFICATE-----\n");
+    let past = json!({"suggestedWindow": {"start": "2020-01-01T00:00:00Z", "end": "2020-01-02T00:00:00Z"}});
+    pebble
+        .manage("set-renewal-info/", &json!({"Certificate": pem, "ARIResponse": past.to_string()}));
+    // Otherwise it would ask again only in six hours.
+    mesh.restart_as(0, &this_build());
+    until("it is replaced", || served(address, &root, "a.example") != first);
+    assert_eq!((pebble.orders(), pebble.logged("is a replacement of")), (2, 1));
 }

@@ -19,19 +19,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::harness::*;
 
-/// With each rule for plain HTTP, and for port 80.
-fn site(mesh: &Mesh, version: &str, mut rules: Value) -> Value {
-    rules
-        .as_array_mut()
-        .unwrap()
-        .iter_mut()
-        .for_each(|it| overlay(it, json!({"tls": "off", "port": 80})));
-    mesh.web(version, json!({"x-mesh": {"ingress": rules}}))
-}
-
 fn serve(replicas: u32, rules: Value) -> (Mesh, Browser) {
     let mesh = Mesh::with_ingress(1);
-    let mut web = site(&mesh, "v1", rules);
+    let mut web = mesh.site("v1", rules);
     overlay(&mut web, json!({"scale": replicas}));
     mesh.compose(json!({"web": web}));
     mesh.run("deploy compose.yaml").ok();
@@ -53,12 +43,12 @@ fn raw(address: SocketAddr, request: &[u8]) -> String {
 fn every_node_routes_by_host_and_by_the_longest_path() {
     let mesh = Mesh::with_ingress(2);
     mesh.compose(json!({
-        "web": site(&mesh, "web", json!([
+        "web": mesh.site("web", json!([
             {"host": "Shop.Example"},
             {"host": "old.example", "redirect": "shop.example"},
         ])),
-        "api": site(&mesh, "api", json!([{"host": "shop.example", "path": "/api/"}])),
-        "files": site(&mesh, "files", json!([
+        "api": mesh.site("api", json!([{"host": "shop.example", "path": "/api/"}])),
+        "files": mesh.site("files", json!([
             {"host": "shop.example", "path": "/api/files", "strip_prefix": true},
             {"host": "*.shop.example"},
         ])),
@@ -221,9 +211,21 @@ fn requests_go_to_the_less_busy_task_or_to_the_one_that_they_stick_to() {
 
 #[test]
 fn a_request_that_a_task_may_have_acted_on_is_not_sent_again() {
-    let (mesh, mut browser) = serve(2, json!([{"host": "a.example"}]));
-    assert_eq!([(); 2].map(|()| browser.get("a.example").status), [200; 2]);
-    assert_eq!((browser.get("a.example/drop").status, &*mesh.dir.read("dropped")), (502, "\n"));
+    let (mesh, mut browser) = serve(1, json!([{"host": "a.example"}]));
+    let mut attempts = |method| {
+        until("a connection is used again", || {
+            browser.get_with("a.example/user", &[("authorization", "Bearer 1")]);
+            browser.get("a.example/user").status == 200
+        });
+        mesh.dir.write("dropped", "");
+        let sent = browser.send(method, "a.example/drop", &[], Full::from("x").boxed());
+        let response = block_on(sent).unwrap();
+        assert_eq!(response.status(), 502);
+        block_on(response.into_body().collect()).unwrap();
+        mesh.dir.read("dropped").len()
+    };
+    // An idempotent one gets one more attempt, since its connection had been used before.
+    assert_eq!(["POST", "PUT"].map(&mut attempts), [1, 2]);
 }
 
 #[test]
@@ -295,7 +297,7 @@ fn grpc_goes_over_http2_all_the_way_with_its_trailers() {
 #[test]
 fn rules_follow_a_rollback() {
     let (mesh, mut browser) = serve(1, json!([{"host": "a.example"}]));
-    let mut broken = site(&mesh, "v2", json!([{"host": "b.example"}]));
+    let mut broken = mesh.site("v2", json!([{"host": "b.example"}]));
     overlay(
         &mut broken,
         json!({"command": ["false"], "deploy": {"update_config": {"failure_action": "rollback"}}}),
@@ -315,9 +317,9 @@ fn a_host_and_path_or_a_port_that_is_taken_is_refused_by_its_holders_name() {
         mesh.compose(json!({"new": service}));
         mesh.run(&format!("deploy compose.yaml -p {project}"))
     };
-    let same = site(&mesh, "new", json!([{"host": "A.example", "path": "/x/"}]));
+    let same = mesh.site("new", json!([{"host": "A.example", "path": "/x/"}]));
     deploy("other", same.clone())
-        .exits(6)
+        .exits(2)
         .says("other/new cannot take a.example/x: app/web has it");
     deploy("app", same.clone()).exits(6).says("app/web has it");
     for port in [json!("8080:80"), json!({"published": 8443, "target": 80, "mode": "host"})] {
@@ -338,7 +340,7 @@ fn a_rule_that_is_wrong_is_refused_with_the_way_out() {
     let mesh = Mesh::empty(None);
     for (rule, complaint) in [
         (json!({"host": "https://a.example"}), "with no scheme, port or path"),
-        (json!({"host": "*.a.example"}), "a wildcard needs a DNS challenge"),
+        (json!({"host": "a.example", "tls": "acme"}), "auto, dns, off"),
         (json!({"host": "a.example", "path": "/api/*"}), "not a plain path"),
         (json!({"host": "a.example", "basic_auth": "me:hunter2"}), "htpasswd"),
         (json!({"host": "a.example", "allow": []}), "the list is empty"),
@@ -360,7 +362,7 @@ fn a_rule_that_is_wrong_is_refused_with_the_way_out() {
 #[test]
 fn dev_serves_the_ingress_and_takes_its_gateways_along() {
     let mesh = Mesh::empty(None);
-    mesh.compose(json!({"web": site(&mesh, "v1", json!([{"host": "a.localhost"}]))}));
+    mesh.compose(json!({"web": mesh.site("v1", json!([{"host": "a.localhost"}]))}));
     let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let dev = Running::start(
         &mut mesh.dir.command(&format!("dev --set http-port={} compose.yaml", address.port())),
@@ -376,9 +378,7 @@ fn dev_serves_the_ingress_and_takes_its_gateways_along() {
 #[ignore = "needs root and curl"]
 fn a_client_may_come_over_ipv6() {
     let mesh = Mesh::on_hosts(1, "");
-    mesh.compose(
-        json!({"web": site(&mesh, "v1", json!([{"host": "a.example"}, {"host": "::1"}]))}),
-    );
+    mesh.compose(json!({"web": mesh.site("v1", json!([{"host": "a.example"}, {"host": "::1"}]))}));
     mesh.run("deploy compose.yaml").ok();
     mesh.shell(0, "curl -fsS -H 'host: a.example' 'http://[::1]/'")
         .ok()
@@ -390,8 +390,7 @@ fn a_client_may_come_over_ipv6() {
 fn while_only_old_tasks_are_healthy_they_keep_their_paths_and_their_protection() {
     let locked = json!({"host": "b.example", "allow": ["192.0.2.1"]});
     let (mesh, mut browser) = serve(1, json!([{"host": "a.example"}, locked]));
-    let mut next = site(
-        &mesh,
+    let mut next = mesh.site(
         "v2",
         json!([
             {"host": "a.example"},
@@ -484,7 +483,7 @@ fn a_login_that_is_bound_to_a_connection_serves_its_own_client_and_no_other() {
     );
 
     // Such connections hold up no update.
-    let mut web = site(&mesh, "v2", json!([{"host": "a.example"}]));
+    let mut web = mesh.site("v2", json!([{"host": "a.example"}]));
     overlay(&mut web, json!({"x-mesh": {"drain_timeout": "1h"}}));
     mesh.compose(json!({"web": web}));
     mesh.run("deploy compose.yaml").ok();
@@ -526,7 +525,7 @@ fn a_client_that_sends_its_whole_body_first_reads_the_refusal() {
 #[test]
 fn only_one_of_the_projects_that_race_for_a_host_gets_it() {
     let mut mesh = Mesh::with_ingress(2);
-    mesh.compose(json!({"web": site(&mesh, "v1", json!([{"host": "shop.test"}]))}));
+    mesh.compose(json!({"web": mesh.site("v1", json!([{"host": "shop.test"}]))}));
     let racing = Vec::from_iter((0..8).map(|project| {
         mesh.via = project % 2;
         mesh.spawn(&format!("deploy compose.yaml -p p{project} --detach"))
@@ -534,5 +533,5 @@ fn only_one_of_the_projects_that_race_for_a_host_gets_it() {
     let finished = racing.into_iter().map(Running::finish);
     let (won, lost): (Vec<_>, Vec<_>) = finished.partition(|it| it.status == Some(0));
     assert_eq!(won.len(), 1, "{won:?} {lost:?}");
-    lost.into_iter().for_each(|it| _ = it.exits(6).says("shop.test"));
+    lost.into_iter().for_each(|it| _ = it.exits(2).says("shop.test"));
 }

@@ -10,7 +10,7 @@ const READ: &str = "GET services, GET services/{target}, GET tasks, GET revision
     GET logs, GET logs/{target}, GET stats, GET releases/{project}, GET ingress, GET volumes, \
     GET moves, GET backup-target, GET backups, GET secrets, \
     GET configs, GET policies, GET nodes, GET encryption, GET settings, GET health, GET metrics, \
-    GET openapi.json, GET facts, GET caller, GET risks";
+    GET openapi.json, GET facts, GET caller, GET risks, GET ingress/{host}";
 const DEPLOY: &str = "POST deploy, POST scale, POST suspend, POST resume, POST trigger/{service}, \
     POST remove, POST backups, POST volumes/{name}/verify, \
     POST switchover/{service}, POST facts/{name}, DELETE facts/{name}, \
@@ -20,7 +20,11 @@ const DEPLOY: &str = "POST deploy, POST scale, POST suspend, POST resume, POST t
     POST sessions/{node}/{session}/keep, \
     DELETE sessions/{node}/{session}, GET differences/{service}, \
     GET differences-with-env/{service}, \
-    POST images/needs, GET images/blobs/{digest}, POST images/blobs/{digest}";
+    POST images/needs, GET images/blobs/{digest}, POST images/blobs/{digest}, \
+    POST ingress/{host}, DELETE ingress/{host}, POST maintenance/{service}, \
+    DELETE maintenance/{service}, DELETE volumes/{name}, DELETE projects/{name}/volumes, \
+    POST secrets/{name}, POST secrets/{name}/dry-run, DELETE secrets/{name}, \
+    POST configs/{name}, POST configs/{name}/dry-run, DELETE configs/{name}";
 
 #[test]
 fn every_route_is_closed_to_the_roles_below_its_own() {

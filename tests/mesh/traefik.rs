@@ -84,7 +84,7 @@ fn what_is_not_understood_is_named_and_its_route_stays_closed() {
     for (labels, named) in [
         (
             &[admin, "routers.admin.middlewares=sso", "middlewares.sso.forwardauth.address=x"][..],
-            "`forwardauth.address`",
+            "`address` must be that of a service in the mesh",
         ),
         (&[admin, "routers.admin.middlewares=auth@file"], "middleware `auth@file`"),
         (
@@ -116,8 +116,7 @@ fn what_is_not_understood_is_named_and_its_route_stays_closed() {
         );
     }
     deploy(&mesh, "app", "v1", &["routers.all.rule=Host(`b.example`)"])
-        .exits(6)
-        .says("other/web has it");
+        .exits(2).says("other/web has it");
 }
 
 #[test]
@@ -180,7 +179,7 @@ fn no_router_gets_the_requests_of_a_longer_path_that_is_protected() {
         );
     }
     deploy(&mesh, "other", "v1", &["routers.x.rule=Host(`a.example`) && PathRegexp(`^/x`)"])
-        .exits(6)
+        .exits(2)
         .says("app/web has it");
 }
 

@@ -194,6 +194,10 @@ impl Client {
         })
     }
 
+    pub async fn delete(&self, path: &str) -> Result<Changed> {
+        self.changed(self.send(Method::DELETE, path, Vec::new()).await?).await
+    }
+
     /// Parses the response to a write, and reports its warnings.
     pub async fn changed(&self, response: Response<Incoming>) -> Result<Changed> {
         let changed: Changed = json(response).await?;

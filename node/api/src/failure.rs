@@ -12,6 +12,9 @@ use serde::{Deserialize, Serialize};
 pub struct Failure {
     pub kind: FailureKind,
     pub error: String,
+    /// The keys that lead to the value at fault, in the Compose file that was deployed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub keys: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -28,7 +31,7 @@ pub enum FailureKind {
 
 impl FailureKind {
     pub fn because(self, error: impl Into<String>) -> Failure {
-        Failure { kind: self, error: error.into() }
+        Failure { kind: self, error: error.into(), keys: Vec::new() }
     }
 
     pub fn status(self) -> StatusCode {

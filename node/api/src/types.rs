@@ -100,6 +100,11 @@ json! {
         /// The `approval` policy's reason, while that holds the rollout.
         #[serde(default)]
         awaited_approval: Option<String>,
+        #[serde(default)]
+        maintenance: bool,
+        /// When its project is removed, unless it is deployed again.
+        #[serde(default)]
+        expires_at: Option<Timestamp>,
     }
     RevisionView {
         revision: RevisionNo,
@@ -266,6 +271,9 @@ json! {
         /// In a dry run, show commands and environment values, unless they look like secrets.
         #[serde(default)]
         show_env: bool,
+        /// Remove the project this long after its last deploy. 0 ends its expiry.
+        #[serde(default)]
+        expires_in_seconds: Option<u32>,
     }
     Remove {
         #[serde(default)]
@@ -294,7 +302,14 @@ json! {
         release: Option<ReleaseNo>,
         /// The write's index in the catalog. If the write started a move, this is the move's id.
         index: Option<Index>,
+        /// The project's own volumes: those that its removal leaves, or that were deleted.
+        #[serde(default)]
+        volumes: Vec<String>,
+        /// Other volumes that a removed project has used. Only `volume rm` deletes those.
+        #[serde(default)]
+        other_volumes: Vec<String>,
     }
+
     Removed {
         id: ServiceId,
         service: String,
@@ -435,7 +450,19 @@ json! {
     MoveVolume {
         node: String,
     }
-    /// One rule of the ingress.
+    AddHost {
+        /// The host whose rules it gets.
+        like: String,
+    }
+
+    BeginMaintenance {
+        /// The addresses and networks that still reach the service.
+        #[serde(default)]
+        allow: Vec<String>,
+    }
+
+    /// One rule of the ingress, or one added host.
+    #[derive(Default)]
     IngressView {
         /// `*` for any.
         host: String,
@@ -448,8 +475,14 @@ json! {
         tls: String,
         issuer: Option<String>,
         expires_at: Option<Timestamp>,
-        problem: Option<String>,
+                problem: Option<String>,
+        #[serde(default)]
+        certificate: CertificateState,
+        /// For an added host, the host whose rules it has.
+        #[serde(default)]
+        like: Option<String>,
     }
+
     /// One finding of `doctor`.
     Check {
         /// Such as `disk`, or `link to NODE`.
@@ -536,6 +569,20 @@ pub enum CheckStatus {
     /// Some services will not work, or not well.
     Warning,
     Problem,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum CertificateState {
+    /// The host has none, and is to get none.
+    #[default]
+    None,
+    /// The name of an added host does not lead to the mesh yet.
+    WaitingForDns,
+    Ordering,
+    Failed,
+    /// If it cannot be renewed, `problem` says so.
+    Valid,
 }
 
 impl Check {

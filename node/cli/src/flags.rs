@@ -12,6 +12,14 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     bounded.ok_or_else(|| "expected a duration, such as 30s or 2m".into())
 }
 
+/// In seconds. `never` is 0.
+pub fn lifetime(text: &str) -> Result<u32, String> {
+    // A bare number would be seconds, where its writer may well have meant days.
+    let parsed = humantime::parse_duration(text).ok().and_then(|it| it.as_secs().try_into().ok());
+    let seconds = parsed.filter(|it| *it > 0).or((text == "never").then_some(0));
+    seconds.ok_or_else(|| "expected a duration with its unit, such as 12h or 3d, or `never`".into())
+}
+
 /// A duration ago, or a timestamp.
 pub fn instant(text: &str) -> Result<Timestamp, String> {
     let ago = |it| mesh_os::clock::wall().0.saturating_sub(millis(it));

@@ -1,14 +1,15 @@
 //! What a waiting command shows: a live view on a terminal, and plain lines elsewhere.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
 
 use console::Term;
 use mesh_core::{
+    ids::TaskId,
     model::{Failure, Incident, TaskState},
-    status::{ServiceState, ServiceStatus},
+    status::{ServiceState, ServiceStatus, TaskStatus},
     text::{bytes, count, one_line, printable},
 };
 
@@ -113,6 +114,29 @@ impl Progress {
             let _ = terminal.write_line(&console::truncate_str(&line, width, "…"));
             self.drawn += 1;
         }
+    }
+}
+
+/// The tasks that were stopped with requests still open, while a command waited.
+#[derive(Default)]
+pub struct CutRequests(Option<BTreeSet<TaskId>>);
+
+impl CutRequests {
+    pub fn news(&mut self, name: &str, status: &ServiceStatus) -> Vec<String> {
+        let all =
+            || status.tasks.iter().chain(&status.ended_tasks).filter(|it| *it.cut_requests > 0);
+        let Some(known) = self.0.replace(all().map(|it| it.id).collect()) else {
+            return Vec::new();
+        };
+        let describe = |it: &TaskStatus| {
+            format!(
+                "warning: {name}.{} was stopped with {} still open; `x-mesh.drain_timeout` sets how \
+                 long it waits",
+                it.slot,
+                count(*it.cut_requests as usize, "request")
+            )
+        };
+        all().filter(|it| !known.contains(&it.id)).map(describe).collect()
     }
 }
 

@@ -24,7 +24,7 @@ use crate::{
     comparison,
     exit::{Exit, failure_kind},
     flags, output,
-    progress::Progress,
+    progress::{CutRequests, Progress},
 };
 
 const WATCHED_AT_ONCE: usize = 64;
@@ -141,7 +141,7 @@ async fn follow(
     seen: impl Fn(&ServiceStatus),
 ) -> Result<Exit> {
     let (mut version, mut told, name) = (None, None, &watch.name);
-    let mut follower = Follower::new(watch.goal);
+    let (mut follower, mut cuts) = (Follower::new(watch.goal), CutRequests::default());
     let (ended, last) = loop {
         let Some(status) = next_status(client, watch.id, &mut version).await? else {
             break match watch.goal {
@@ -150,6 +150,9 @@ async fn follow(
             };
         };
         let ended = follower.ended(&status);
+        for line in cuts.news(name, &status) {
+            progress.borrow_mut().tell(&line, true);
+        }
         if matches!(watch.goal, Goal::Rollout(id) if id == status.rollout.id) {
             for incident in &status.rollout.incidents {
                 if Some(incident.number) > told {

@@ -105,7 +105,7 @@ impl<'a> Fields<'a> {
         Err(at.error(match key.as_str() {
             "replicas" if self.known.contains(&"deploy") => "put `replicas` under `deploy`".into(),
             "judge" if self.known.contains(&"policies") => "put `judge` under `policies`".into(),
-            "replication" | "replay_requests" if self.known.contains(&"x-mesh") => {
+            "replication" | "replay_requests" | "sleep_after" if self.known.contains(&"x-mesh") => {
                 format!("put `{key}` under `x-mesh`")
             }
             _ => unknown("key", key, self.known.iter().copied()),

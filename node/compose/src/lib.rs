@@ -55,6 +55,25 @@ pub struct Project {
     /// Configs and secrets that could not be read. The Compose files are valid, but cannot be
     /// deployed from this machine.
     pub unreadable: Vec<Error>,
+    pub source: Source,
+}
+
+/// The merged files, for pointing at a key that the mesh has refused.
+pub struct Source(Node);
+
+impl Source {
+    /// `keys` lead to a value from the top of the file. A list's item goes by its index.
+    pub fn error_at(&self, keys: &[String], message: &str) -> Option<Error> {
+        let mut node = &self.0;
+        let mut named = Vec::new();
+        for key in keys {
+            node = match node.list() {
+                Ok(items) => items.get(key.parse::<usize>().ok()?)?,
+                Err(_) => node.get(key).inspect(|_| named.push(key))?,
+            };
+        }
+        Some(named.into_iter().rfold(node.error(message), |error, key| error.within(key)))
+    }
 }
 
 /// A project as Compose sees it, before meshnode has checked that it can run it.

@@ -12,6 +12,7 @@ use crate::{
     ids::{Index, NodeId, ServiceId, TaskId},
     model::{CopyReport, Ending, Exit, Failure, Node, Task, TaskState},
     signals::Signals,
+    time::Timestamp,
 };
 
 /// All of one service's tasks on one node. Each report replaces the one before.
@@ -46,6 +47,8 @@ pub struct TaskReport {
     pub image_volumes: Since<3, Option<BTreeSet<String>>>,
     /// For a replicated service, while the task runs and its recipe works.
     pub copy: Since<3, Option<CopyReport>>,
+    /// How many HTTP requests were still open when it was told to stop.
+    pub cut_requests: Since<3, u32>,
 }
 
 impl TaskReport {
@@ -63,6 +66,7 @@ impl TaskReport {
             progress: Some(why.into()),
             image_volumes: Since(None),
             copy: Since(None),
+            cut_requests: Since(0),
         }
     }
 
@@ -71,8 +75,17 @@ impl TaskReport {
             state: self.state,
             exit: self.exit,
             failure: self.last_failure.clone(),
+            cut_requests: self.cut_requests,
         })
     }
+}
+
+/// When a service that may sleep was last in use, by the answers of all nodes.
+#[derive(Clone, Copy, Debug)]
+pub struct Idleness {
+    /// When the nodes were asked.
+    pub at: Timestamp,
+    pub idle_for: Duration,
 }
 
 /// All that the nodes have said of one service.
@@ -80,6 +93,7 @@ impl TaskReport {
 pub struct Reports {
     latest: BTreeMap<NodeId, Report>,
     pub signals: Signals,
+    pub idleness: Option<Idleness>,
 }
 
 impl Reports {

@@ -44,6 +44,8 @@ const TICKS_AFTER_RETIRING: u32 = 8;
 const TICKS_BETWEEN_TRIMS: u32 = 40;
 /// A predecessor that is slower than this keeps its old table.
 const RELAY_TIMEOUT: Duration = Duration::from_secs(2);
+/// Well below the time after which a daemon takes its gateway for frozen.
+const DEMAND_TIMEOUT: Duration = Duration::from_secs(5);
 
 struct Gateway {
     data: DataDir,
@@ -106,7 +108,7 @@ async fn maintain(handle: Handle) {
             let _ = gateway.listen(handle);
         }
         gateway.open_sockets();
-        gateway.resources.backends.close_expired();
+        gateway.resources.backends.tick();
         if tick % u64::from(TICKS_BETWEEN_TRIMS) == 0 {
             this_program::release_memory();
         }
@@ -117,7 +119,7 @@ async fn maintain(handle: Handle) {
         if gateway.sockets.is_empty()
             && limits::open_connections() == 0
             && !is_waited_for
-            && !gateway.relay(&Request::Ping).await
+            && gateway.relay(&Request::Ping).await.is_none()
         {
             return;
         }
@@ -140,9 +142,25 @@ async fn serve_peer(handle: Handle, stream: UnixStream) {
             let sockets = handle.lock().await.sockets.all().flat_map(|it| it.try_clone()).collect();
             let _ = control::give_sockets(stream.get_ref(), sockets).await;
         }
-        message = codec::encode(&handle.lock().await.answer(&request, handle).await);
+        message = codec::encode(&match request {
+            Request::AwaitDemand(()) => await_demand(handle).await,
+            _ => handle.lock().await.answer(&request, handle).await,
+        });
     }
     handle.lock().await.peers -= 1;
+}
+
+async fn await_demand(handle: Handle) -> Status {
+    let (demand, shared) = {
+        let gateway = handle.lock().await;
+        (gateway.resources.backends.demand.clone(), gateway.shared)
+    };
+    // Once it retires, the daemon is to ask its successor.
+    let is_due = |all: &BTreeSet<_>| !all.is_empty() || shared.is_retiring.load(Relaxed);
+    let _ = timeout(DEMAND_TIMEOUT, demand.subscribe().wait_for(is_due)).await;
+    let mut status = Status::default();
+    demand.send_modify(|all| *status.demanded = std::mem::take(all));
+    status
 }
 
 impl Gateway {
@@ -150,6 +168,7 @@ impl Gateway {
         match request {
             Request::HandOver | Request::Ping | Request::Report => {}
             Request::Count(_) | Request::CountRoutes(..) => {}
+            Request::ReadIdleness(_) | Request::ReadOpenRequests(_) | Request::AwaitDemand(()) => {}
             Request::Retire => self.retire().await,
             Request::Stop => {
                 if let Some(predecessor) = self.predecessor.take() {
@@ -158,6 +177,9 @@ impl Gateway {
                 std::process::exit(0)
             }
             Request::Certify(pairs) => self.shared.certificates.replace(pairs),
+            Request::ChangeCertificates(pairs) => {
+                self.shared.certificates.change(pairs.iter().map(|(host, it)| (host, it.as_ref())));
+            }
             Request::Follow(version, table) => {
                 let is_first = self.follows.replace(*version).is_none();
                 if is_first {
@@ -188,7 +210,7 @@ impl Gateway {
             }
             _ => (None, None),
         };
-        Status {
+        let mut status = Status {
             blocked: self.sockets.blocked.clone(),
             connections: limits::open_connections(),
             refused: CONNECTIONS.refused(),
@@ -199,7 +221,26 @@ impl Gateway {
             },
             counts,
             routes: codec::Since(routes),
+            ..Status::default()
+        };
+        if self.shared.is_retiring.load(Relaxed) {
+            *status.demanded = self.resources.backends.demand.send_replace(BTreeSet::new());
         }
+        // A predecessor may still have requests open.
+        match request {
+            Request::ReadIdleness(service) => {
+                let earlier = self.relay(request).await.and_then(|it| it.idle_for.0);
+                *status.idle_for =
+                    earlier.into_iter().chain(self.resources.backends.idle_for(*service)).min();
+            }
+            Request::ReadOpenRequests(task) => {
+                let earlier = self.relay(request).await.unwrap_or_default().open_requests.0;
+                *status.open_requests =
+                    [earlier, self.resources.backends.open_requests(*task)].into_iter().sum();
+            }
+            _ => {}
+        }
+        status
     }
 
     /// Both gateways accept on the sockets until the old one retires, so no connection is refused.
@@ -230,16 +271,19 @@ impl Gateway {
         self.control.take().inspect(|(accepting, _)| accepting.abort());
         self.sockets.want(BTreeSet::new()).await;
         self.shared.is_retiring.store(true, Relaxed);
+        self.resources.backends.demand.send_modify(|_| {});
     }
 
-    /// Passes `request` on to the predecessor, and returns whether there still is one.
-    async fn relay(&mut self, request: &Request) -> bool {
-        if let Some(predecessor) = &mut self.predecessor
-            && !matches!(timeout(RELAY_TIMEOUT, predecessor.call(request)).await, Ok(Ok(_)))
-        {
-            self.predecessor = None;
-        }
-        self.predecessor.is_some()
+    /// Passes `request` on to the predecessor. `None` if there is none any more.
+    async fn relay(&mut self, request: &Request) -> Option<Status> {
+        let answered = timeout(RELAY_TIMEOUT, self.predecessor.as_mut()?.call(request)).await;
+        let status = answered.ok().and_then(Result::ok);
+        self.predecessor.take_if(|_| status.is_none());
+        let demanded = status.iter().flat_map(|it| it.demanded.iter().copied());
+        demanded.for_each(|it| {
+            _ = self.resources.backends.demand.send_if_modified(|all| all.insert(it))
+        });
+        status
     }
 
     /// This happens when the data directory is wiped, or restored from a copy.

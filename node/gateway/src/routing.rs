@@ -7,6 +7,7 @@ use std::{
     sync::Arc,
 };
 
+use bytes::Bytes;
 use ipnet::IpNet;
 use mesh_core::{
     ids::ServiceId,
@@ -21,8 +22,9 @@ use parking_lot::Mutex;
 
 use crate::{
     backend::{Members, Pool, Registry},
-    ingress::{self, Hosts, Route, Step},
+    ingress::{self, Hosts, Route, Setting, Step},
     observe::{self, Entrance, Observer},
+    sockets::on_each_address,
 };
 
 #[derive(Default)]
@@ -30,6 +32,8 @@ pub struct Routing {
     pub listeners: BTreeMap<Listener, Purpose>,
     pub hosts: Hosts,
     pub challenges: BTreeMap<String, String>,
+    /// The texts of each `_acme-challenge` name.
+    pub dns_challenges: BTreeMap<String, Vec<String>>,
     trusted_proxies: Vec<IpNet>,
 }
 
@@ -43,6 +47,7 @@ pub enum Purpose {
         is_tls: bool,
     },
     Names,
+    DnsChallenges,
 }
 
 impl Routing {
@@ -55,7 +60,11 @@ impl Routing {
 enum PoolKey {
     Port(Listener),
     Rule(ServiceId, String, Path, Schemes),
+    /// A login service, and its port.
+    Login(ServiceId, Option<u16>),
 }
+
+type TablePool = (ServiceId, Arc<Members>);
 
 /// State that survives table changes: connections, waiting clients, counters and logs.
 pub struct Resources {
@@ -129,15 +138,20 @@ impl Resources {
         for protocol in [Protocol::Tcp, Protocol::Udp] {
             let listener = |ip| Listener { ip: Some(IpAddr::V4(ip)), port: DNS_PORT, protocol };
             listeners.extend(table.name_server.map(|ip| (listener(ip), Purpose::Names)));
+            let public = ingress.dns_challenges.iter().flat_map(|it| on_each_address(it.listener));
+            listeners
+                .extend(public.map(|it| (Listener { protocol, ..it }, Purpose::DnsChallenges)));
         }
         let pools: Vec<_> =
             ingress.pools.iter().map(|it| (it.service, self.backends.members(it))).collect();
         let (mut hosts, https_port) = (Hosts::default(), ingress.https.map_or(443, |it| it.port));
         self.rule_pools.clear();
         for (host, routes) in &ingress.hosts {
-            let route = |it: &routes::Route| Some(self.route(it, pools.get(it.pool)?, https_port));
+            let route = |it: &routes::Route| self.route(it, &pools, https_port);
             hosts.insert(host, routes.iter().filter_map(route).collect());
         }
+        hosts.aliases.clone_from(&ingress.aliases);
+
         self.pools.advance().values().for_each(|pool| pool.set(Arc::default()));
         self.responses.advance();
         self.observers.advance();
@@ -147,6 +161,12 @@ impl Resources {
             listeners,
             hosts,
             challenges: ingress.challenges.clone(),
+            dns_challenges: ingress
+                .dns_challenges
+                .0
+                .clone()
+                .map(|it| it.records)
+                .unwrap_or_default(),
             trusted_proxies: ingress.trusted_proxies.clone(),
         }
     }
@@ -172,6 +192,14 @@ impl Resources {
         self.backends.withdraw_unwanted(former).await;
     }
 
+    /// The pool for `key`, with the members of the table's pool at `place`.
+    fn rule_pool(&mut self, key: PoolKey, place: usize, (_, members): &TablePool) -> Arc<Pool> {
+        let pool = self.pools.keep(key, Pool::default);
+        pool.set(members.clone());
+        self.rule_pools.entry(place).or_default().push(pool.clone());
+        pool
+    }
+
     fn port(&mut self, listener: Listener, wanted: &Backends) -> Purpose {
         let pool = self.pools.keep(PoolKey::Port(listener), Pool::default);
         pool.set(self.backends.members(wanted));
@@ -187,6 +215,7 @@ impl Resources {
             responses: self.responses.keep(wanted.service, Mutex::default),
             observer: self.observers.keep(wanted.service, Observer::default),
             access_log: None,
+            error_page: None,
         });
         self.add_entrance(wanted.service, "", &route);
         Purpose::Http(route)
@@ -204,14 +233,19 @@ impl Resources {
     fn route(
         &mut self,
         routes::Route { rule, pool: place }: &routes::Route,
-        (service, members): &(ServiceId, Arc<Members>),
+        pools: &[TablePool],
         https_port: u16,
-    ) -> Arc<Route> {
+    ) -> Option<Arc<Route>> {
+        let own @ (service, _) = pools.get(*place)?;
         let key = PoolKey::Rule(*service, rule.host.clone(), rule.path.clone(), rule.schemes);
-        let pool = self.pools.keep(key, Pool::default);
-        pool.set(members.clone());
-        self.rule_pools.entry(*place).or_default().push(pool.clone());
-        let steps: Option<Vec<_>> = rule.steps.iter().map(|it| Step::new(it, https_port)).collect();
+        let pool = self.rule_pool(key, *place, own);
+        let login_pool = &mut |place: usize, port| {
+            let login @ (service, _) = pools.get(place)?;
+            Some(self.rule_pool(PoolKey::Login(*service, port), place, login))
+        };
+        let mut setting = Setting { service: *service, rule, https_port, login_pool };
+        let steps: Option<Vec<_>> =
+            rule.steps.iter().map(|it| Step::new(it, &mut setting)).collect();
         let open_log = || {
             let directory = self.data.access_log(*service);
             let _ = create_private(&directory);
@@ -226,9 +260,14 @@ impl Resources {
             responses: self.responses.keep(*service, Mutex::default),
             observer: self.observers.keep(*service, Observer::default),
             access_log: rule.access_log.then(|| self.access_logs.keep(*service, open_log)),
+            error_page: rule
+                .error_page
+                .0
+                .clone()
+                .map(|it| Bytes::from_owner(Arc::<[u8]>::from(it))),
         });
         self.add_entrance(*service, &rule.host, &route);
-        route
+        Some(route)
     }
 
     fn delete_unused_logs(&self) {

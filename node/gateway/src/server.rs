@@ -17,17 +17,24 @@ use crate::{
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
 pub async fn serve(shared: &'static Shared, listener: Listener, socket: Socket) -> io::Result<()> {
-    let (purpose, names) =
-        (shared.routing().listeners.get(&listener).cloned(), shared.names.subscribe());
-    match (listener.protocol, purpose) {
-        (Protocol::Tcp, Some(Purpose::Names)) => {
-            dns::serve_tcp(TcpListener::from_std(socket.into())?, names).await
+    let purpose = shared.routing().listeners.get(&listener).cloned();
+    let name_server = match purpose {
+        Some(Purpose::Names) => Some(dns::Server::Names(shared)),
+        Some(Purpose::DnsChallenges) => Some(dns::Server::Challenges(shared)),
+        _ => None,
+    };
+    match (listener.protocol, name_server, purpose) {
+        (Protocol::Tcp, Some(server), _) => {
+            dns::serve_tcp(TcpListener::from_std(socket.into())?, server).await
         }
-        (Protocol::Tcp, _) => accept(shared, listener, TcpListener::from_std(socket.into())?).await,
-        (Protocol::Udp, Some(Purpose::Relay(pool))) => udp::serve(socket.into(), pool).await?,
-        (Protocol::Udp, _) => {
-            dns::serve_udp(Arc::new(UdpSocket::from_std(socket.into())?), names).await
+        (Protocol::Udp, Some(server), _) => {
+            dns::serve_udp(Arc::new(UdpSocket::from_std(socket.into())?), server).await
         }
+        (Protocol::Tcp, ..) => {
+            accept(shared, listener, TcpListener::from_std(socket.into())?).await
+        }
+        (Protocol::Udp, _, Some(Purpose::Relay(pool))) => udp::serve(socket.into(), pool).await?,
+        (Protocol::Udp, ..) => {}
     }
     Ok(())
 }
@@ -54,7 +61,7 @@ async fn accept(shared: &'static Shared, listener: Listener, socket: TcpListener
                 });
                 continue;
             }
-            Some(Purpose::Names) | None => continue,
+            Some(Purpose::Names | Purpose::DnsChallenges) | None => continue,
         };
         tokio::spawn(http::serve(shared, (stream, address, permit), listener, is_tls));
     }

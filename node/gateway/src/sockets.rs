@@ -3,15 +3,20 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     time::Duration,
 };
 
-use mesh_core::{model::Protocol, routes::Listener};
+use mesh_core::{
+    model::{BRIDGE, Protocol},
+    routes::Listener,
+};
+use nix::ifaddrs::{InterfaceAddress, getifaddrs};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use tokio::task::JoinHandle;
 
 const BACKLOG: i32 = 4096;
+const UNSENT_BYTES: u32 = 256 << 10;
 
 type Key = (SocketAddr, Protocol);
 type Server = JoinHandle<io::Result<()>>;
@@ -39,6 +44,9 @@ impl Sockets {
         } else {
             Protocol::Tcp
         };
+        if protocol == Protocol::Tcp {
+            let _ = tune_for_clients(&socket);
+        }
         if let Some(address) = socket.local_addr().ok().and_then(|it| it.as_socket()) {
             self.open.insert((address, protocol), (socket, None));
         }
@@ -96,7 +104,7 @@ pub fn bind(address: SocketAddr, protocol: Protocol) -> io::Result<Socket> {
     socket.bind(&address.into())?;
     if protocol == Protocol::Tcp {
         // Accepted sockets inherit these.
-        tune(&socket)?;
+        tune_for_clients(&socket)?;
         socket.listen(BACKLOG)?;
     }
     Ok(socket)
@@ -111,8 +119,28 @@ pub(crate) fn any_address_for(peer: SocketAddr) -> SocketAddr {
     }
 }
 
+/// The kernel would queue megabytes for a slow client, which then seems to read nothing for minutes.
+fn tune_for_clients(socket: &Socket) -> io::Result<()> {
+    socket.set_tcp_notsent_lowat(UNSENT_BYTES)?;
+    tune(socket)
+}
+
 pub(crate) fn tune(socket: &Socket) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     // So that an idle connection whose other end has vanished does not stay for good.
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))
+}
+
+/// `listener` on each of the host's own addresses, for a port that something such as
+/// systemd-resolved holds on loopback. A reply then also leaves from the address that was asked.
+pub(crate) fn on_each_address(listener: Listener) -> Vec<Listener> {
+    let ip = |it: InterfaceAddress| {
+        let address = it.address.filter(|_| it.interface_name != BRIDGE)?;
+        let v6 =
+            || address.as_sockaddr_in6().map(|it| it.ip()).filter(|it| !it.is_unicast_link_local());
+        address.as_sockaddr_in().map(|it| IpAddr::V4(it.ip())).or_else(|| v6().map(IpAddr::V6))
+    };
+    let own = || getifaddrs().into_iter().flatten().filter_map(ip).filter(|it| !it.is_loopback());
+    let all = listener.ip.map_or_else(|| own().collect(), |it| vec![it]);
+    all.into_iter().map(|ip| Listener { ip: Some(ip), ..listener }).collect()
 }

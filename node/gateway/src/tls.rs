@@ -84,20 +84,28 @@ impl Certificates {
     }
 
     /// An unusable pair leaves the previous one in place, as its two secrets are set one by one.
-    pub fn replace(&self, pairs: &BTreeMap<String, Arc<KeyPair>>) {
-        let before = self.by_host.read().clone();
-        let entry = |(host, pair): (&String, &Arc<KeyPair>)| {
-            let known = before.get(host).cloned();
-            let unchanged = known.clone().filter(|(old, _)| old == pair);
+    pub fn change<'a>(&self, pairs: impl Iterator<Item = (&'a String, Option<&'a Arc<KeyPair>>)>) {
+        for (host, pair) in pairs {
+            let known = self.by_host.read().get(host).map(|(it, _)| it.clone());
             let is_valid = |it: Facts| it.not_after > mesh_os::clock::wall();
-            let is_better = || known.is_none() || examine(pair, host).is_ok_and(is_valid);
-            let entry = unchanged.or_else(|| {
-                is_better().then(|| Some((pair.clone(), Arc::new(load(pair).ok()?))))?
-            });
-            Some((host.clone(), entry.or(known)?))
-        };
-        let after = pairs.iter().filter_map(entry).collect();
-        *self.by_host.write() = after;
+            match pair {
+                None => _ = self.by_host.write().remove(host),
+                Some(pair)
+                    if known.is_none_or(|it| {
+                        it != *pair && examine(pair, host).is_ok_and(is_valid)
+                    }) =>
+                {
+                    let loaded = load(pair).map(|it| (host.clone(), (pair.clone(), Arc::new(it))));
+                    self.by_host.write().extend(loaded);
+                }
+                Some(_) => {}
+            }
+        }
+    }
+
+    pub fn replace(&self, pairs: &BTreeMap<String, Arc<KeyPair>>) {
+        self.change(pairs.iter().map(|(host, pair)| (host, Some(pair))));
+        self.by_host.write().retain(|host, _| pairs.contains_key(host));
     }
 
     pub fn acceptor(self: Arc<Self>) -> Result<TlsAcceptor> {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use mesh_core::{
     catalog::{Catalog, Policies},
     ids::{Index, RevisionNo},
-    model::{Course, Phase, Scale, Service, Settings, Steps, Task},
+    model::{Course, Phase, Scale, Service, Settings, Sleep, Steps, Task},
     policy::{Decision, Topic},
 };
 
@@ -42,6 +42,7 @@ enum Facts {
     },
     Course(Index, Course),
     Scale(Scale),
+    Sleep(Sleep),
     /// The topic has them all.
     None,
     /// The task, the index at which its node last changed, and its best standby copy's offer.
@@ -71,6 +72,7 @@ impl Premise {
             }
             Topic::Judge | Topic::Placement(_) => Facts::Course(rollout.id, rollout.course),
             Topic::Scale => Facts::Scale(service.scale),
+            Topic::Sleep => Facts::Sleep(*service.sleep),
             Topic::Elect { .. } => Facts::None,
             Topic::Loss(task) | Topic::Duplicate { task, .. } => {
                 Facts::Task(service.tasks.get(&task).map(|task| {

@@ -25,6 +25,7 @@ mod rollout;
 mod scaling;
 mod schedule;
 mod sidecars;
+mod sleep;
 mod slots;
 mod status;
 pub mod tasks;
@@ -90,6 +91,7 @@ fn run_duties(draft: &mut Draft, out: &mut Outbox) {
 
     // 4. Decide which slots exist, and at which revision. Dependencies come first, because a new
     //    slot gets the target revision only once they are ready.
+    draft.apply(sleep::advance(draft, out));
     draft.apply(rollout::pace::close_gate(draft));
     draft.apply(dependencies::await_ready(draft, out));
     if let Some(schedule) = schedule {

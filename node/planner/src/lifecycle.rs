@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use mesh_core::{
-    codec,
+    codec::{self, Feature},
     ids::TaskId,
     model::{AlertKind, Ending, Intent, PlanEvent, Role, Task, TaskState},
     report::TaskReport,
 };
 
-use crate::{Draft, Outbox, TaskEdit, draft::BYTES_PER_PART};
+use crate::{Draft, Outbox, TaskEdit, Waiting, draft::BYTES_PER_PART, sleep};
 
 /// Past this many failed tasks in a service, their failures are stored without their output.
 const FAILURES_IN_FULL: usize = 32;
@@ -25,7 +25,7 @@ pub fn retire_ended(draft: &Draft, out: &mut Outbox) -> Vec<TaskEdit> {
             continue;
         };
         if task.intent == Intent::Stop && node.is_fenced() && draft.template(task).singleton {
-            let lost = Ending { state: TaskState::Lost, exit: None, failure: None };
+            let lost = Ending::of(TaskState::Lost);
             edits.push(TaskEdit::Forget(task.id, Some(lost)));
         } else if bytes < BYTES_PER_PART
             && let Some(mut ending) = draft.report(task).and_then(TaskReport::ending)
@@ -33,6 +33,16 @@ pub fn retire_ended(draft: &Draft, out: &mut Outbox) -> Vec<TaskEdit> {
             failures += usize::from(ending.failure.is_some());
             if let Some(failure) = ending.failure.as_mut().filter(|_| failures > FAILURES_IN_FULL) {
                 failure.abridge();
+            }
+            if *ending.cut_requests > 0 {
+                out.event(PlanEvent::RequestsCut(
+                    draft.describe(task).into(),
+                    *ending.cut_requests,
+                ));
+            }
+            // A plan may not raise the mesh's level.
+            if !draft.catalog.has(Feature::FrontDoor) {
+                *ending.cut_requests = 0;
             }
             bytes += codec::size_of(&ending);
             edits.push(retire(draft, task, ending, out));
@@ -64,11 +74,12 @@ fn retire(draft: &Draft, task: &Task, ending: Ending, out: &mut Outbox) -> TaskE
 /// Starts each placed primary, once nothing that it replaces can still be running.
 pub fn start_prepared(draft: &Draft, out: &mut Outbox) -> Vec<TaskEdit> {
     let is_prepared = |it: &Task| it.is(Role::Primary) && it.intent == Intent::Prepare;
-    let mut started = BTreeSet::new();
+    let (mut started, provider) = (BTreeSet::new(), sleep::awaited_provider(draft));
     for task in draft.tasks_where(|it| is_prepared(it) && it.node.is_some() && it.end.is_none()) {
         match predecessor(draft, task, &started) {
             Some(other) => out.wait(draft.awaited_exit(other)),
             None if draft.is_on_lost_node(task) => {}
+            None if let Some(name) = provider => out.wait(Waiting::SleepingProvider(name.clone())),
             None => _ = started.insert(task.id),
         }
     }

@@ -36,6 +36,8 @@ pub struct Outcome {
     pub scaling: Option<String>,
     /// The question of the latest `judge` answer, likewise.
     pub judged: Option<String>,
+    /// The nodes are to be asked how long the service has been idle.
+    pub wants_idleness: bool,
 }
 
 /// A `bind` or `unbind` command to run in one of the provider's tasks.

@@ -6,7 +6,7 @@ use mesh_core::{
     ids::ServiceName,
     model::{
         Binding, EndedTask, Intent, Judgement, Phase, Position, Role, RolloutState, Scale, Service,
-        Task, TaskState,
+        Sleep, Task, TaskState,
     },
     policy::Hook,
     report::{Reports, TaskReport},
@@ -65,8 +65,10 @@ impl<'a> Sources<'a> {
             RolloutState::Updating => ServiceState::Updating,
             RolloutState::RollingBack => ServiceState::RollingBack,
             RolloutState::Paused => ServiceState::Paused,
+            _ if service.is_asleep() => ServiceState::Sleeping,
             _ if service.job.running().is_some() => ServiceState::Running,
             _ if service.is_scheduled() && !service.is_stopped() => ServiceState::Scheduled,
+            _ if *service.sleep == Sleep::Waking => ServiceState::Waking,
             _ if slots == 0 => ServiceState::Idle,
             _ if completed == slots => ServiceState::Completed,
             _ if running + completed == slots => ServiceState::Running,
@@ -425,6 +427,7 @@ impl<'a> Sources<'a> {
             primary: Since(self.is_primary(task)),
             copy: Since(self.position(task).map(|it| it.state)),
             lag_bytes: Since(self.lag(task)),
+            cut_requests: task.end.as_ref().map(|it| it.cut_requests).unwrap_or_default(),
         }
     }
 

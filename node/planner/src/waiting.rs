@@ -102,6 +102,8 @@ pub enum Waiting {
     MainTask { slot: String, node: String },
     #[error("{0}")]
     Replication(ReplicationWait),
+    #[error("{0} to wake up")]
+    SleepingProvider(ServiceName),
     #[error("its supervisor to take the next step")]
     Supervisor,
 }

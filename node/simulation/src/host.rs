@@ -115,7 +115,9 @@ impl Host {
                 let findings = Findings { endpoint, healthcheck: None };
                 self.agent.observe(task, Observation::Checked(Ok(findings)), now)
             }
-            (Action::Open | Action::Close, _) => self.agent.observe(task, Observation::Routed, now),
+            (Action::Open | Action::Close, _) => {
+                self.agent.observe(task, Observation::Routed { cut_requests: 0 }, now)
+            }
             (Action::Replicate(step), Some(runner)) => {
                 let position = self.copies.run(&runner.assignment, step);
                 let run = self.runs.get(&task).copied().unwrap_or_default();

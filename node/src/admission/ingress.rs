@@ -2,7 +2,12 @@
 
 use mesh_api::{Failure, FailureKind};
 use mesh_core::{
-    catalog::{Catalog, Submission, state, view::ingress::ingress_rules},
+    catalog::{
+        Catalog, Submission,
+        check::{RuleFault, deploy_fault},
+        state,
+        view::ingress::ingress_rules,
+    },
     ids::ServiceName,
     ingress::has_traefik_labels,
     model::{ServiceSpec, Template, Tls},
@@ -13,6 +18,16 @@ use mesh_os::clock;
 use crate::certificates::check_own;
 
 const WARNINGS_SHOWN: usize = 32;
+
+/// The catalog's check refuses the same, but cannot say which key of the file is at fault.
+pub fn check_rules(visible: &Catalog, specs: &[ServiceSpec]) -> Result<(), Failure> {
+    let Some(RuleFault { service, rule, key, why }) = deploy_fault(visible, specs) else {
+        return Ok(());
+    };
+    let keys =
+        ["services", &service.name, "x-mesh", "ingress", &rule.to_string(), key].map(String::from);
+    Err(Failure { keys: keys.into(), ..FailureKind::Invalid.because(format!("{service} {why}")) })
+}
 
 pub fn check_certificates(catalog: &Catalog, specs: &[ServiceSpec]) -> Result<(), Failure> {
     let mut faults = specs.iter().flat_map(|spec| {

@@ -10,6 +10,7 @@
 pub mod backups;
 pub mod contents;
 pub mod deploy;
+pub mod expiry;
 pub mod images;
 pub mod nodes;
 pub mod one_offs;
@@ -85,6 +86,18 @@ impl Admission {
         let catalog = self.replica.fresh(deadline).await?;
         let command = make(&self.caller.restrict(&catalog))?;
         self.commit(&self.check(&catalog, proposal(command)).await?, deadline).await
+    }
+
+    /// As [`Self::write`], for a command that only versions with `feature` apply in the same way.
+    pub async fn write_needing(
+        &self,
+        feature: Option<Feature>,
+        command: Command,
+    ) -> Result<Changed, Failure> {
+        let deadline = write_deadline();
+        let catalog = self.replica.fresh(deadline).await?;
+        let proposal = feature.into_iter().fold(proposal(command), Proposal::needing);
+        self.commit(&self.check(&catalog, proposal).await?, deadline).await
     }
 
     async fn write_by(&self, deadline: Instant, command: Command) -> Result<Changed, Failure> {

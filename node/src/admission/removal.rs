@@ -6,7 +6,10 @@ use mesh_api::{Changed, Failure, FailureKind, Remove, Removed, Unbound};
 use mesh_core::{
     catalog::{
         Catalog, Command, RemovalOrder,
-        view::cascade::{self, Cascade, Link, Outcome},
+        view::{
+            cascade::{self, Cascade, Link, Outcome},
+            previews,
+        },
     },
     ids::ServiceId,
     policy::Hook,
@@ -41,7 +44,12 @@ pub async fn remove(admission: &Admission, request: Remove) -> Result<Changed, F
         true => admission.dry_run(&change).await?,
         false => admission.commit(&change, change.began + time_left).await?,
     };
-    Ok(Changed { warnings, ..described })
+    let visible = admission.caller.restrict(&catalog);
+    let volumes = request.project.iter().flat_map(|it| previews::own_volumes(&visible, it));
+    let volumes = Vec::from_iter(volumes);
+    let others = request.project.iter().flat_map(|it| previews::used_volumes(&visible, it));
+    let other_volumes = others.filter(|it| !volumes.contains(it)).collect();
+    Ok(Changed { warnings, volumes, other_volumes, ..described })
 }
 
 fn named_services(catalog: &Catalog, request: &Remove) -> Result<BTreeSet<ServiceId>, Failure> {

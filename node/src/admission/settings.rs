@@ -54,9 +54,10 @@ fn parse(key: &str, value: String) -> Result<Command, String> {
             Setting::ContainerSubnet(Subnet(subnet))
         }
         _ => {
-            let known = "acme-directory, acme-email, container-subnet, \
-                         disable-cascading-deletion, encrypt-traffic, format, http-port, \
-                         https-port, time-zone, traefik-labels and trusted-proxies";
+            let known = "acme-directory, acme-dns-command, acme-dns-port, acme-eab, acme-email, \
+                         acme-resolver, container-subnet, disable-cascading-deletion, \
+                         encrypt-traffic, format, http-port, https-port, time-zone, \
+                         traefik-labels and trusted-proxies";
             return Err(format!("the settings are {known}"));
         }
     }))

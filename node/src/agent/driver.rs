@@ -1,6 +1,6 @@
 //! The I/O for one task: it does what the agent asks, and reports what it sees.
 
-use std::{collections::BTreeSet, future::pending, sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc};
 
 use actix::{Message, Recipient};
 use futures::future::LocalBoxFuture;
@@ -8,22 +8,14 @@ use mesh_core::{
     agent::{Assignment, Observation, Process},
     codec,
     ids::TaskId,
-    model::{Exit, Intent},
+    model::Exit,
 };
 use mesh_engine::{Engine, RETRY_PAUSE};
 use mesh_keeper::{cgroup, client::Connection, engine::containers};
 use mesh_wire::keeper::{DesiredState, EngineAddress, KeeperMessage, Workload};
-use tokio::{
-    sync::watch,
-    task::spawn_blocking,
-    time::{Instant, timeout},
-};
+use tokio::{sync::watch, task::spawn_blocking, time::Instant};
 
-use super::{driver_input::DriverInput, host::Host, prepare, recipe, side_commands, volumes};
-use crate::traffic::drain;
-
-/// The minimum drain time for connections that a task accepted at the very end of its drain.
-const LAST_DRAIN: Duration = Duration::from_secs(1);
+use super::{driver_input::DriverInput, gate, host::Host, prepare, recipe, side_commands, volumes};
 
 pub struct Observed(pub TaskId, pub Observation);
 
@@ -72,7 +64,7 @@ impl Driver {
                         replication = Some(Box::pin(recipe::replicate(host, wanted.clone(), step)));
                     }
                     if wanted.gate != done.gate {
-                        routing = Some(Box::pin(set_gate(self.host.clone(), wanted.clone())));
+                        routing = Some(Box::pin(gate::turn(self.host.clone(), wanted.clone())));
                     }
                     done = wanted;
                 }
@@ -257,43 +249,4 @@ async fn finish(work: &mut Option<LocalBoxFuture<'_, Observation>>) -> Observati
     let observation = future.await;
     *work = None;
     observation
-}
-
-async fn set_gate(host: Arc<Host>, input: DriverInput) -> Observation {
-    let (DriverInput { assignment, findings, gate: (_, open), pid, .. }, offers) =
-        (input, &host.router.offers);
-    if open && assignment.template.is_networked() {
-        host.router.prepare_for_container().await;
-    }
-    // A copy that has stopped serving keeps running, and may serve again within moments.
-    let pid = pid.filter(|_| assignment.duty.is_none() || assignment.intent == Intent::Stop);
-    let (false, Some(pid), Some(endpoint)) = (open, pid, &findings.endpoint) else {
-        offers.set(assignment.task, findings.endpoint.filter(|_| open));
-        offers.until_spread().await;
-        return Observation::Routed;
-    };
-    let scope = &match assignment.template.is_networked() {
-        true => drain::Scope::All,
-        false if endpoint.ports.is_empty() => drain::Scope::Ports(
-            assignment.template.networking.targets().chain(endpoint.main_port).collect(),
-        ),
-        false => drain::Scope::Ports(endpoint.ports.values().copied().collect()),
-    };
-    // Connection pools may stay open for the whole drain. If no other task can take new
-    // connections, this one keeps taking them meanwhile.
-    let (mut lasting, mut time_left) = (BTreeSet::new(), assignment.drain_timeout);
-    if assignment.is_last_to_serve(&host.replica.catalog()) {
-        let (began, by_request) = (Instant::now(), assignment.ports_served_by_request(endpoint));
-        lasting = drain::connections(pid, scope).await;
-        lasting.retain(|it| !by_request.contains(&it.port));
-        if !lasting.is_empty() {
-            let _ =
-                timeout(time_left, drain::until_idle(pid, scope, |it| lasting.contains(it))).await;
-            time_left = time_left.saturating_sub(began.elapsed()).max(time_left.min(LAST_DRAIN));
-        }
-    }
-    offers.set(assignment.task, None);
-    offers.until_spread().await;
-    let _ = timeout(time_left, drain::until_idle(pid, scope, |it| !lasting.contains(it))).await;
-    Observation::Routed
 }

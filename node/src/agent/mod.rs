@@ -8,6 +8,7 @@ mod driver_input;
 pub mod executor;
 mod former_primaries;
 mod freezes;
+mod gate;
 mod gauges;
 mod host;
 mod image;
@@ -200,6 +201,20 @@ impl AgentHandle {
         let read = move || processes.into_iter().filter_map(usage).collect();
         let resources = tokio::task::spawn_blocking(read).await.unwrap_or_default();
         Usage { at, resources, requests }
+    }
+
+    /// How long since `service` last had a request or a connection here. `None` if never.
+    pub async fn idle_for(&self, service: ServiceId) -> Option<Duration> {
+        let tasks = query(&self.actor, move |it| it.healthy_tasks(service)).await;
+        for task in tasks.unwrap_or_default().into_iter().map(|it| it.task) {
+            let input = query(&self.actor, move |it| it.input_of(task)).await;
+            if let Ok(Some(input)) = input
+                && gate::has_direct_connections(&input).await
+            {
+                return Some(Duration::ZERO);
+            }
+        }
+        self.host.router.gateway.idle_for(service).await
     }
 
     /// Starts a command that ends with the current run of `task`.

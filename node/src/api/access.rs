@@ -10,6 +10,7 @@ use axum::{
 use mesh_api::{AccessView, CallerView, Changed, CreateAccess, CreatedAccess};
 use mesh_core::{
     catalog::Command,
+    codec::Feature,
     ids::Digest,
     model::{
         AccessRole::{Admin, Read},
@@ -84,8 +85,10 @@ async fn create(
         created_at: now,
         expires_at,
     };
+    let has_pattern = credential.projects.iter().any(|it| it.contains('*'));
     let command = Command::AddCredential(Digest::of(&secret.public_key()), credential);
-    let Changed { warnings, .. } = admission.write(|_| Ok(command)).await?;
+    let Changed { warnings, .. } =
+        admission.write_needing(has_pattern.then_some(Feature::Previews), command).await?;
     Ok(Json(CreatedAccess { credential: secret.to_string(), warnings }))
 }
 

@@ -5,7 +5,7 @@ use mesh_api::{Changed, ContentView};
 use mesh_core::{
     catalog::{Command, state::content_user_names, view::contents::services_behind},
     model::{
-        AccessRole::{Admin, Read},
+        AccessRole::{Deploy, Read},
         ContentKind,
     },
 };
@@ -45,13 +45,18 @@ fn routes_of(kind: ContentKind, [list, set, preview, remove]: [&'static str; 4])
     [
         Route::new(Read, list, listing, "List the secrets or configs, without their content")
             .lists::<ContentView>(),
-        Route::new(Admin, set, setting(false), "Store a secret or config, and update its services")
+        Route::new(
+            Deploy,
+            set,
+            setting(false),
+            "Store a secret or config, and update its services",
+        )
+        .takes(BYTES)
+        .changes(),
+        Route::new(Deploy, preview, setting(true), "Preview storing a secret or config")
             .takes(BYTES)
             .changes(),
-        Route::new(Admin, preview, setting(true), "Preview storing a secret or config")
-            .takes(BYTES)
-            .changes(),
-        Route::new(Admin, remove, removing, "Remove an unused secret or config").changes(),
+        Route::new(Deploy, remove, removing, "Remove an unused secret or config").changes(),
     ]
 }
 

@@ -3,7 +3,10 @@
 use std::fmt;
 
 use mesh_core::{
-    catalog::{Catalog, view},
+    catalog::{
+        Catalog,
+        view::certificates::{self, Validation},
+    },
     signals::{BOUNDS, Histogram},
 };
 use mesh_wire::gateway::Status;
@@ -20,8 +23,9 @@ use prometheus_client::{
 
 pub type Labels = Vec<(&'static str, String)>;
 
-pub fn register(registry: &mut Registry, catalog: &Catalog, status: Status) {
+pub fn register(registry: &mut Registry, catalog: &Catalog, status: Status, is_leader: bool) {
     let (requests, mut latencies) = (Family::<Labels, Counter>::default(), Vec::new());
+    let abandoned = Family::<Labels, Counter>::default();
     for (service, responses) in status.responses {
         let Some(name) = catalog.services.get(&service).map(|it| &it.name) else { continue };
         let labels = vec![("project", name.project.clone()), ("service", name.name.clone())];
@@ -30,10 +34,17 @@ pub fn register(registry: &mut Registry, catalog: &Catalog, status: Status) {
                 .get_or_create(&[&labels[..], &[("code", format!("{class}xx"))]].concat())
                 .inc_by(count);
         }
+        abandoned.get_or_create(&labels).inc_by(*responses.abandoned);
         latencies.push((labels, responses.latency));
     }
     let expiries = Family::<Labels, Gauge>::default();
-    for host in view::ingress::hosts_to_certify(catalog) {
+    for (host, validation) in certificates::hosts_to_certify(catalog) {
+        // There may be thousands of added hosts, and one that leads elsewhere is no fault.
+        if validation == Validation::HttpOnceItLeadsHere
+            && (!is_leader || certificates::awaits_dns(catalog, &host, validation))
+        {
+            continue;
+        }
         let expiry = catalog
             .certificates
             .hosts
@@ -60,6 +71,11 @@ pub fn register(registry: &mut Registry, catalog: &Catalog, status: Status) {
         ConstCounter::new(status.unrouted),
     );
     registry.register("meshnode_http_requests", "Requests answered by this node", requests);
+    registry.register(
+        "meshnode_http_requests_abandoned",
+        "Requests whose client gave up before a task answered",
+        abandoned,
+    );
     registry.register(
         "meshnode_http_request_duration_seconds",
         "Time until the response headers arrived",

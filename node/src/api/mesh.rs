@@ -188,7 +188,12 @@ async fn settings(reader: Reader) -> Response {
     let proxies: Vec<_> = ingress.trusted_proxies.iter().map(ToString::to_string).collect();
     view.reply(json!({
         "acme-directory": ingress.acme_directory.as_deref().unwrap_or("off"),
+        "acme-dns-command": *ingress.acme_dns_command,
+        "acme-dns-port": ingress.acme_dns_port(),
+        // Its key is a secret.
+        "acme-eab": ingress.acme_external_account.as_ref().map(|it| &it.id),
         "acme-email": ingress.acme_email,
+        "acme-resolver": *ingress.acme_resolver,
         "container-subnet": view.catalog.addresses.subnet,
         "disable-cascading-deletion": settings.disable_cascading_deletion,
         "encrypt-traffic": settings.encrypt_traffic,

@@ -327,7 +327,8 @@ pub async fn metrics(
         metrics.describe_backups(&catalog);
         metrics.describe_standbys(&catalog, &read_statuses(&reader.net, &catalog, None).await);
     }
-    gateway_metrics::register(&mut metrics.0, &catalog, gateway.report().await);
+    let is_leader = reader.replica.leads_a_quorum();
+    gateway_metrics::register(&mut metrics.0, &catalog, gateway.report().await, is_leader);
     stats::register(&mut metrics.0, &reader, &catalog).await;
     encode(&mut text, &metrics.0).map_err(anyhow::Error::from)?;
     let accepted = request.get(ACCEPT).and_then(|it| it.to_str().ok()).unwrap_or_default();

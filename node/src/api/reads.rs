@@ -86,9 +86,13 @@ async fn services(reader: Reader, Query(filter): Query<Filter>) -> Reply<Respons
             ServiceState::Deploying
                 | ServiceState::Idle
                 | ServiceState::Suspended
+                | ServiceState::Sleeping
+                | ServiceState::Waking
                 | ServiceState::Removing
         );
         ServiceView {
+            maintenance: service.maintenance.is_some(),
+            expires_at: catalog.expiries.get(&project).map(|it| it.at),
             awaited_approval: it.rollout.awaited_approval.0.clone(),
             lacks_primary: is_in_service
                 && it.replication.as_ref().is_some_and(|it| it.primary.is_none()),

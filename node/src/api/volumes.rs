@@ -14,7 +14,7 @@ use mesh_api::{Changed, FailureKind, MoveView, MoveVolume, UseVolume, VolumeView
 use mesh_core::{
     catalog::{VolumeCopy, VolumeMove, state},
     codec::Feature,
-    model::AccessRole::{Admin, Read},
+    model::AccessRole::{Admin, Deploy, Read},
 };
 use mesh_wire::{
     peer::{OpenVolumes, ReadMoveProgress},
@@ -42,7 +42,14 @@ pub fn routes() -> Vec<Route> {
     vec![
         Route::new(Read, "GET volumes", volume_list::list, "List the volumes")
             .lists::<VolumeView>(),
-        Route::new(Admin, "DELETE volumes/{name}", remove, "Delete an unused volume and its data")
+        Route::new(
+            Deploy,
+            "DELETE projects/{name}/volumes",
+            remove_of_project,
+            "Delete the volumes of a project that has been removed",
+        )
+        .changes(),
+        Route::new(Deploy, "DELETE volumes/{name}", remove, "Delete an unused volume and its data")
             .changes(),
         Route::new(
             Admin,
@@ -84,6 +91,13 @@ pub fn routes() -> Vec<Route> {
         Route::new(Read, "GET moves", moves, "List current and recent moves, oldest first")
             .lists::<MoveView>(),
     ]
+}
+
+async fn remove_of_project(
+    Acting(admission): Acting,
+    Path(project): Path<String>,
+) -> Reply<Json<Changed>> {
+    deletion::remove_of_project(&admission, &project).await.map(Json)
 }
 
 async fn remove(Acting(admission): Acting, Path(name): Path<String>) -> Reply<Json<Changed>> {

@@ -10,7 +10,7 @@ use instant_acme::{BodyWrapper, BytesResponse, Error, HttpClient};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use crate::https;
+use crate::http_client;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 /// Let's Encrypt's longest rate limit lasts a week.
@@ -19,7 +19,7 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(7 * 86_400);
 /// Each order has its own, so that it knows the `Retry-After` that it was given.
 #[derive(Clone, Default)]
 pub struct Authority {
-    client: https::Client,
+    client: http_client::Client,
     retry_after: Arc<Mutex<Duration>>,
 }
 
@@ -35,11 +35,11 @@ impl Authority {
         let response =
             self.client.send(Request::from_parts(head, body.collect().await?.to_bytes())).await?;
         if let Some(pause) =
-            https::retry_after(response.headers()).filter(|_| !response.status().is_success())
+            http_client::retry_after(response.headers()).filter(|_| !response.status().is_success())
         {
             *self.retry_after.lock() = pause.min(MAX_RETRY_AFTER);
         }
-        Ok(https::read_body(response).await?.map(Full::new))
+        Ok(http_client::read_body(response).await?.map(Full::new))
     }
 }
 

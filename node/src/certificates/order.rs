@@ -1,25 +1,33 @@
-//! One order, by an HTTP challenge that any node can answer.
+//! One order, by a challenge that any node can answer, or that the user's program does.
 
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use futures::future::join_all;
 use instant_acme::{
-    Account, AuthorizationStatus, ChallengeType, Identifier, NewAccount, NewOrder, Order,
-    OrderStatus, Problem, RetryPolicy,
+    Account, AuthorizationStatus, ChallengeType, Identifier, NewOrder, Order, OrderStatus, Problem,
+    RetryPolicy,
 };
 use mesh_core::{
-    catalog::{self, Catalog, CertificateCommand, Command, Issued, KeyPair, OrderFault},
+    catalog::{
+        Catalog, CertificateCommand, Command, Issued, KeyPair, OrderFault,
+        view::certificates::{Validation, challenge_name, needs_lookup},
+    },
     ids::Index,
+    model::IngressSettings,
 };
 use mesh_gateway::tls;
 use mesh_wire::peer::Settle;
-use tokio::{
-    sync::Mutex,
-    time::{sleep, timeout},
-};
+use tokio::time::{sleep, timeout};
 
-use super::authority::Authority;
+use super::{
+    account::Accounts,
+    added_hosts,
+    authority::Authority,
+    dns::Resolver,
+    dns_command::{self, Record},
+    renewal_info,
+};
 use crate::{
     catalog::{Replica, WriteError},
     net::{Alive, Net},
@@ -32,31 +40,38 @@ const WRITE_RETRY: Duration = Duration::from_secs(1);
 /// With a clock that is far ahead, every new certificate would seem due.
 const MAX_PAUSE_AFTER_ISSUE: Duration = Duration::from_secs(2 * 86_400);
 
-pub struct AcmeClient {
-    replica: Arc<Replica>,
-    net: Arc<Net>,
-    alive: Alive,
-    /// So that the first orders share one new account.
-    registering: Mutex<()>,
+pub struct AcmeClient<'a> {
+    pub replica: &'a Arc<Replica>,
+    pub net: &'a Arc<Net>,
+    pub alive: Alive,
+    pub accounts: &'a Accounts<'a>,
 }
 
 /// An order that has been recorded.
 struct Attempt<'a> {
     host: &'a str,
+    validation: Validation,
     order: Index,
     directory: &'a str,
-    email: Option<&'a str>,
+    settings: &'a IngressSettings,
+    replaces: Option<&'a Issued>,
     authority: Authority,
+    /// How a failure at this point would be classified.
+    fault: OrderFault,
+    /// What the user's program has been told to set.
+    records: Vec<Record>,
 }
 
-impl AcmeClient {
-    pub fn new(replica: Arc<Replica>, net: Arc<Net>, alive: Alive) -> Self {
-        Self { replica, net, alive, registering: Mutex::default() }
-    }
-
-    pub async fn order(&self, catalog: &Catalog, host: &str) {
+impl AcmeClient<'_> {
+    pub async fn order(&self, catalog: &Catalog, host: &str, validation: Validation) {
         let settings = &catalog.settings.ingress;
         let Some(directory) = &settings.acme_directory else { return };
+        // A customer may have moved the host away since its last order.
+        if needs_lookup(catalog, host, validation)
+            && !added_hosts::look_up(self.replica, catalog, &[host]).await.unwrap_or(false)
+        {
+            return sleep(WRITE_RETRY).await;
+        }
         let (after, attempts, unreachable) = catalog
             .certificates
             .hosts
@@ -70,10 +85,21 @@ impl AcmeClient {
         else {
             return sleep(WRITE_RETRY).await;
         };
-        let email = settings.acme_email.as_deref();
-        let attempt = Attempt { host, order, directory, email, authority: Authority::default() };
-        let mut fault = OrderFault::Unreachable;
-        let outcome = timeout(ORDER_TIMEOUT, self.obtain(&attempt, &mut fault)).await;
+        let current = catalog.certificates.hosts.get(host).and_then(|it| it.issued.as_ref());
+        let mut attempt = Attempt {
+            host,
+            validation,
+            order,
+            directory,
+            settings,
+            replaces: current.filter(|it| it.directory == *directory),
+            authority: Authority::default(),
+            fault: OrderFault::Unreachable,
+            records: Vec::new(),
+        };
+        let limit =
+            ORDER_TIMEOUT + attempt.dns_command().map_or(Duration::ZERO, |_| dns_command::TIMEOUT);
+        let outcome = timeout(limit, self.obtain(&mut attempt)).await;
         let outcome = match outcome.context("the certificate order timed out").flatten() {
             Ok(issued) => {
                 let pause = (issued.lifetime() / 3).min(MAX_PAUSE_AFTER_ISSUE);
@@ -81,7 +107,7 @@ impl AcmeClient {
             }
             Err(error) => {
                 let problem = problem_in(&error);
-                let fault = problem.map_or(fault, |_| OrderFault::Refused);
+                let fault = problem.map_or(attempt.fault, |_| OrderFault::Refused);
                 let why = problem.map_or_else(|| format!("{error:#}"), describe_problem);
                 let before = if fault == OrderFault::Refused { attempts } else { unreachable };
                 let pause = fault.pause(before + 1).max(attempt.authority.retry_after());
@@ -92,25 +118,23 @@ impl AcmeClient {
         while let Err(WriteError::NoQuorum(_) | WriteError::Unknown(_)) =
             self.record(outcome.clone()).await
         {}
+        join_all(attempt.records.into_iter().map(Record::remove)).await;
     }
 
     async fn record(&self, command: CertificateCommand) -> Result<Index, WriteError> {
-        let index = self.replica.write(Command::Certificate(command)).await?.index;
-        self.replica.reach(index).await;
-        Ok(index)
+        super::record(self.replica, Command::Certificate(command)).await
     }
 
-    /// Keeps `fault` set to how a failure at that point would be classified.
-    async fn obtain(&self, attempt: &Attempt<'_>, fault: &mut OrderFault) -> Result<Issued> {
-        let identifiers = [Identifier::Dns(attempt.host.into())];
-        let request = NewOrder::new(&identifiers);
-        let mut order = match self.account(attempt, false).await?.new_order(&request).await {
+    async fn obtain(&self, attempt: &mut Attempt<'_>) -> Result<Issued> {
+        let account =
+            |is_rejected| self.accounts.get(attempt.settings, &attempt.authority, is_rejected);
+        let mut order = match attempt.place_with(&account(false).await?).await {
             Err(instant_acme::Error::Api(problem)) if is_unknown_account(&problem) => {
-                self.account(attempt, true).await?.new_order(&request).await?
+                attempt.place_with(&account(true).await?).await?
             }
             order => order?,
         };
-        *fault = OrderFault::Refused;
+        attempt.fault = OrderFault::Refused;
         self.answer_challenges(attempt, &mut order).await?;
         let status = order.poll_ready(&POLLING).await;
         if !matches!(status, Ok(OrderStatus::Ready)) {
@@ -130,68 +154,69 @@ impl AcmeClient {
         })
     }
 
-    async fn account(&self, attempt: &Attempt<'_>, is_rejected: bool) -> Result<Account> {
-        let builder = Account::builder_with_http(Box::new(attempt.authority.clone()));
-        let stored = || {
-            let account = self.replica.catalog().certificates.account.clone();
-            account.filter(|it| {
-                it.directory == attempt.directory && it.email.as_deref() == attempt.email
-            })
+    async fn answer_challenges(&self, attempt: &mut Attempt<'_>, order: &mut Order) -> Result<()> {
+        let (kind, name) = match attempt.validation {
+            Validation::Dns => (ChallengeType::Dns01, "DNS"),
+            Validation::Http | Validation::HttpOnceItLeadsHere => (ChallengeType::Http01, "HTTP"),
         };
-        let rejected = stored().filter(|_| is_rejected);
-        let turn = self.registering.lock().await;
-        if let Some(account) = stored().filter(|it| Some(it) != rejected.as_ref()) {
-            drop(turn);
-            return Ok(builder
-                .from_credentials(serde_json::from_str(&account.credentials)?)
-                .await?);
-        }
-        let contact = attempt.email.map(|it| format!("mailto:{it}"));
-        let contact = Vec::from_iter(contact.as_deref());
-        let request = NewAccount {
-            contact: &contact,
-            terms_of_service_agreed: true,
-            only_return_existing: false,
-        };
-        let (account, credentials) =
-            builder.create(&request, attempt.directory.into(), None).await?;
-        self.record(CertificateCommand::Register(catalog::Account {
-            directory: attempt.directory.into(),
-            email: attempt.email.map(String::from),
-            credentials: serde_json::to_string(&credentials)?,
-        }))
-        .await?;
-        Ok(account)
-    }
-
-    async fn answer_challenges(&self, attempt: &Attempt<'_>, order: &mut Order) -> Result<()> {
         let mut authorizations = order.authorizations();
         while let Some(mut authorization) = authorizations.next().await.transpose()? {
             if authorization.status != AuthorizationStatus::Pending {
                 continue;
             }
-            let challenge = authorization.challenge(ChallengeType::Http01);
-            let mut challenge =
-                challenge.context("the certificate authority offers no HTTP challenge")?;
-            let (token, answer) =
-                (challenge.token.clone(), challenge.key_authorization().as_str().into());
-            let command = CertificateCommand::Challenge {
-                host: attempt.host.into(),
-                order: attempt.order,
-                token,
-                answer,
+            let mut challenge = authorization
+                .challenge(kind.clone())
+                .with_context(|| format!("the certificate authority offers no {name} challenge"))?;
+            let answer = match challenge.key_authorization() {
+                proof if attempt.validation == Validation::Dns => proof.dns_value(),
+                proof => proof.as_str().into(),
             };
-            let index = self.record(command).await?;
-            let mut nodes = self.alive.borrow().clone();
-            nodes.insert(self.net.me);
-            let settling: Vec<_> = nodes
-                .into_iter()
-                .map(|it| self.net.call(it, Settle { index }, SETTLE_TIMEOUT))
-                .collect();
-            join_all(settling).await;
+            if let Some(program) = attempt.dns_command().map(String::from) {
+                let resolver = Resolver::new(*attempt.settings.acme_resolver)?;
+                let record = Record { program, name: challenge_name(attempt.host), text: answer };
+                attempt.records.push(record.clone());
+                record.publish(&resolver).await?;
+            } else {
+                self.publish_on_nodes(attempt, challenge.token.clone(), answer).await?;
+            }
             challenge.set_ready().await?;
         }
         Ok(())
+    }
+
+    async fn publish_on_nodes(
+        &self,
+        attempt: &Attempt<'_>,
+        token: String,
+        answer: String,
+    ) -> Result<()> {
+        let (host, order) = (attempt.host.into(), attempt.order);
+        let index =
+            self.record(CertificateCommand::Challenge { host, order, token, answer }).await?;
+        let mut nodes = self.alive.borrow().clone();
+        nodes.insert(self.net.me);
+        let settling =
+            nodes.into_iter().map(|it| self.net.call(it, Settle { index }, SETTLE_TIMEOUT));
+        join_all(Vec::from_iter(settling)).await;
+        Ok(())
+    }
+}
+
+impl Attempt<'_> {
+    fn dns_command(&self) -> Option<&str> {
+        self.settings.acme_dns_command.as_deref().filter(|_| self.validation == Validation::Dns)
+    }
+
+    /// Naming the certificate that it replaces exempts an order from rate limits. The authority may
+    /// not know that extension, or may have had an order for that certificate already.
+    async fn place_with(&self, account: &Account) -> Result<Order, instant_acme::Error> {
+        let identifiers = [Identifier::Dns(self.host.into())];
+        if let Some(Ok(old)) = self.replaces.map(renewal_info::identifier)
+            && let Ok(order) = account.new_order(&NewOrder::new(&identifiers).replaces(old)).await
+        {
+            return Ok(order);
+        }
+        account.new_order(&NewOrder::new(&identifiers)).await
     }
 }
 

@@ -22,7 +22,7 @@ use platform::Platform;
 use tokio::sync::oneshot;
 
 use crate::{
-    admission::Admission,
+    admission::{Admission, expiry},
     agent::{self, AgentHandle, Past},
     api, backup, certificates,
     doctor::Doctor,
@@ -127,6 +127,7 @@ impl Daemon {
             tokio::spawn(trial::check_newcomer(replica.clone(), net.clone()));
         }
         tokio::spawn(versions::report_old_members(replica.clone(), net.clone()));
+        tokio::spawn(expiry::keep_removing(Admission::clone(&daemon.handles.admission)));
         tokio::spawn(webhooks::keep_sending(replica.clone()));
         tokio::spawn(backup::run(daemon.backups.clone()));
         Ok(daemon)

@@ -69,6 +69,8 @@ async fn answer(daemon: Arc<Daemon>, key: Arc<[u8]>, request: Request) -> Vec<u8
         ReadLog call => read_log(data.task(call.task), call.from).await,
         Execute call => agent.run_command(call).await.map_err(to_wire),
         ReadLoad _ => daemon.platform.load(),
+        ReadIdleness call => agent.idle_for(call.service).await,
+        ReadOpenRequests call => router.gateway.open_requests(call.task).await,
         ReadBlob call => policies.blobs.chunk(call.digest, call.offset).await.map(Into::into),
         HoldBlob call => match policies.blobs.claim(call.digest) {
             true => Ok(()),

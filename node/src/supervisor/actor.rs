@@ -25,7 +25,7 @@ use mesh_planner::{Answers, AttemptId, BindingCommand, Input, Outcome, Premise, 
 use mesh_wire::peer;
 use tokio::time::timeout;
 
-use super::{Dependencies, Inbox, signals};
+use super::{Dependencies, Inbox, idleness, signals};
 use crate::catalog::WriteError;
 
 /// How long a plan is held back so that the policies' answers can go into the same write.
@@ -48,6 +48,7 @@ pub struct Supervisor {
     results: BTreeMap<AttemptId, Result<String, String>>,
     committing: bool,
     gathering: bool,
+    asking_idleness: bool,
     timer: Option<SpawnHandle>,
     /// The outcome behind the last status, with its catalog index. Planning again drops it.
     inspected: Option<(Index, Outcome)>,
@@ -74,6 +75,7 @@ impl Supervisor {
             results: BTreeMap::new(),
             committing: false,
             gathering: false,
+            asking_idleness: false,
             timer: None,
             inspected: None,
         }
@@ -114,8 +116,12 @@ impl Supervisor {
         if self.committing {
             return;
         }
-        let Outcome { plan, questions, answered, commands, waiting, wake_at, .. } =
-            self.plan(&catalog, &service);
+        let Outcome {
+            plan, questions, answered, commands, waiting, wake_at, wants_idleness, ..
+        } = self.plan(&catalog, &service);
+        if wants_idleness {
+            self.ask_idleness(context);
+        }
         let is_global = service.scale == Scale::Global;
         self.inbox.follows_everything.store(
             is_global || waiting.iter().any(Waiting::depends_on_any_service),
@@ -194,6 +200,18 @@ impl Supervisor {
             this.act(context);
         }));
         Asking { since: Instant::now(), premise, future }
+    }
+
+    fn ask_idleness(&mut self, context: &mut Context<Self>) {
+        if std::mem::replace(&mut self.asking_idleness, true) {
+            return;
+        }
+        let gathering = idleness::gather(self.service, self.dependencies.clone());
+        context.spawn(gathering.into_actor(self).map(|idleness, this, context| {
+            this.inbox.reports.lock().idleness = Some(idleness);
+            this.asking_idleness = false;
+            this.act(context);
+        }));
     }
 
     fn run_command(&mut self, command: BindingCommand, context: &mut Context<Self>) {

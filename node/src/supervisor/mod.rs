@@ -1,10 +1,11 @@
 //! The supervisors that the catalog has placed on this node: starting them, and waking them.
 
 mod actor;
+mod idleness;
 mod signals;
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     hash::{DefaultHasher, Hasher},
     sync::{
         Arc,
@@ -112,7 +113,9 @@ impl Supervisors {
             }
             stays || is_due
         });
+        let mut projects = BTreeSet::new();
         for (old, new) in catalog.services_changed_since(previous) {
+            projects.extend(new.or(old).map(|it| &it.name.project));
             if let Some(service) = new.filter(|it| is_here(it)) {
                 self.start_actor(service, inboxes.entry(service.id).or_default());
             }
@@ -125,6 +128,12 @@ impl Supervisors {
                 .filter_map(|id| inboxes.get(&id))
                 .for_each(|inbox| inbox.wake());
         }
+        // A service may stay awake for any other of its project.
+        let neighbours = projects.into_iter().flat_map(|it| catalog.services_of(it));
+        neighbours
+            .filter(|it| it.settings.sleep_after.is_some() || it.target().sidecar().is_some())
+            .filter_map(|it| inboxes.get(&it.id))
+            .for_each(|inbox| inbox.wake());
         self.followed.send_replace(catalog.index);
     }
 

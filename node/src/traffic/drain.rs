@@ -9,10 +9,12 @@ use std::{
     time::Duration,
 };
 
+use mesh_core::model::{Endpoint, Template};
+
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 const LISTENING: &str = "0A";
-/// Established, being accepted, or closed by the client alone.
-const IN_USE: [&str; 3] = ["01", "03", "08"];
+/// Established, being accepted, closed with data yet to send, or closed by the client alone.
+const IN_USE: [&str; 4] = ["01", "03", "04", "08"];
 
 /// Which of the sockets that the process `pid` can see are the task's.
 #[derive(Clone)]
@@ -20,6 +22,18 @@ pub enum Scope {
     /// The task has its own network namespace.
     All,
     Ports(BTreeSet<u16>),
+}
+
+impl Scope {
+    pub fn of(template: &Template, endpoint: &Endpoint) -> Self {
+        match template.is_networked() {
+            true => Self::All,
+            false if endpoint.ports.is_empty() => {
+                Self::Ports(template.networking.targets().chain(endpoint.main_port).collect())
+            }
+            false => Self::Ports(endpoint.ports.values().copied().collect()),
+        }
+    }
 }
 
 /// An inbound connection to the task.

@@ -9,10 +9,10 @@ use std::{
 use anyhow::Result;
 use mesh_core::{
     catalog::KeyPair,
-    ids::{Index, MeshId, ServiceId},
+    ids::{Index, MeshId, ServiceId, TaskId},
     model::Protocol,
     routes::{Listener, RouteChanges},
-    signals::{Counts, RouteQuery},
+    signals::{Counts, OpenRequests, RouteQuery},
 };
 use mesh_os::this_program;
 use mesh_wire::gateway::{Request, Status, Table};
@@ -52,7 +52,8 @@ struct State {
     connection: Option<Box<dyn Control>>,
     /// What the other end of `connection` has yet to be sent.
     unsent: Unsent,
-    are_certificates_sent: bool,
+    /// `None` until it has been sent any.
+    sent_certificates: Option<Certificates>,
     /// The addresses last reported as blocked, so that each is logged once.
     blocked: BTreeMap<String, String>,
     failure: LastError,
@@ -75,7 +76,7 @@ impl Gateway {
             table: Arc::default(),
             certificates: Arc::default(),
             unsent: Unsent::Table,
-            are_certificates_sent: false,
+            sent_certificates: None,
             blocked: BTreeMap::new(),
             failure: LastError::default(),
             withheld: BTreeSet::new(),
@@ -92,7 +93,7 @@ impl Gateway {
         if *state.table != table {
             (state.table, state.unsent) = (Arc::new(table), Unsent::Table);
         }
-        state.are_certificates_sent &= state.certificates == certificates;
+
         (state.version, state.certificates) = (Some(version), certificates);
         state.reconcile(None).await;
     }
@@ -119,6 +120,14 @@ impl Gateway {
 
     pub async fn counts(self: &Arc<Self>, service: ServiceId) -> Option<Counts> {
         self.ask(Request::Count(service)).await.counts
+    }
+
+    pub async fn idle_for(self: &Arc<Self>, service: ServiceId) -> Option<Duration> {
+        self.ask(Request::ReadIdleness(service)).await.idle_for.0
+    }
+
+    pub async fn open_requests(self: &Arc<Self>, task: TaskId) -> OpenRequests {
+        self.ask(Request::ReadOpenRequests(task)).await.open_requests.0
     }
 
     /// Also begins the replays that `query` orders.
@@ -236,12 +245,13 @@ impl State {
             Some(connection) => connection,
             None if self.table.is_empty() => return Ok(None),
             None => {
-                (self.unsent, self.are_certificates_sent) = (Unsent::Table, false);
+                (self.unsent, self.sent_certificates) = (Unsent::Table, None);
                 self.connection.insert(self.launcher.spawn()?)
             }
         };
-        if !std::mem::replace(&mut self.are_certificates_sent, true) {
-            connection.call(&Request::Certify(self.certificates.clone())).await?;
+        let sent = self.sent_certificates.replace(self.certificates.clone());
+        if let Some(request) = certificate_update(sent.as_ref(), &self.certificates) {
+            connection.call(&request).await?;
         }
         let request = match std::mem::replace(&mut self.unsent, Unsent::Nothing) {
             Unsent::Nothing => None,
@@ -254,4 +264,19 @@ impl State {
         }
         Ok(status)
     }
+}
+
+/// With thousands of hosts, sending them all for each new one would take megabytes.
+fn certificate_update(sent: Option<&Certificates>, wanted: &Certificates) -> Option<Request> {
+    let Some(sent) = sent else { return Some(Request::Certify(wanted.clone())) };
+    if Arc::ptr_eq(sent, wanted) {
+        return None;
+    }
+    let is_same = |a: &Arc<KeyPair>, b| Arc::ptr_eq(a, b) || a == b;
+    let new =
+        wanted.iter().filter(|(host, it)| !sent.get(*host).is_some_and(|old| is_same(old, it)));
+    let gone = sent.keys().filter(|host| !wanted.contains_key(*host));
+    let mut changes = BTreeMap::from_iter(gone.map(|host| (host.clone(), None)));
+    changes.extend(new.map(|(host, it)| (host.clone(), Some(it.clone()))));
+    (!changes.is_empty()).then_some(Request::ChangeCertificates(changes))
 }

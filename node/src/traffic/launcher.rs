@@ -22,6 +22,11 @@ pub trait Launcher: Send + Sync {
     /// Starts a gateway, which takes over from any running one when it gets its first table.
     fn spawn(&self) -> io::Result<Box<dyn Control>>;
 
+    /// One more connection to the running gateway, for a call that waits.
+    fn connect(&self) -> Option<Box<dyn Control>> {
+        None
+    }
+
     /// Where the daemon itself listens, over TCP.
     fn daemon_addresses(&self) -> Vec<SocketAddr> {
         Vec::new()
@@ -64,6 +69,10 @@ impl Launcher for ProcessLauncher {
 
     fn spawn(&self) -> io::Result<Box<dyn Control>> {
         Ok(Box::new(Connection::spawn(&self.data)?))
+    }
+
+    fn connect(&self) -> Option<Box<dyn Control>> {
+        Some(Box::new(control::connect(&self.data).and_then(Connection::over).ok()?))
     }
 
     fn daemon_addresses(&self) -> Vec<SocketAddr> {

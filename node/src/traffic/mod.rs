@@ -19,6 +19,7 @@ mod state;
 mod task_ports;
 pub mod trial;
 pub mod tunnel;
+mod wake;
 
 use std::time::Duration;
 

@@ -32,6 +32,7 @@ use super::{
     state::{State, TunnelState},
     task_ports::TaskPorts,
     tunnel::{self, Mode, WireGuard},
+    wake,
 };
 
 /// How long the tunnel stays up for a test, unless encryption is turned on.
@@ -59,6 +60,7 @@ impl Router {
         wireguard: WireGuard,
     ) -> Arc<Self> {
         let _context = runtime.enter();
+        runtime.spawn(wake::on_demand(launcher.clone(), offers.state.replica.clone()));
         let (offers, gateway) = (Arc::new(offers), Gateway::start(launcher));
         let task_ports = Arc::new(TaskPorts::new(data, profile.address.ip()));
         let (state, listen_port) = (offers.state.clone(), wireguard.listen_port);

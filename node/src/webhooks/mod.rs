@@ -18,7 +18,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::{
     catalog::{Replica, write_deadline},
-    https,
+    http_client,
 };
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -48,8 +48,9 @@ pub async fn send_trial(webhook: &Webhook) -> Result<(), Undelivered> {
 }
 
 async fn send(webhook: &Webhook, message: Message<'_>) -> Result<(), Undelivered> {
-    let sending =
-        async { https::Client::default().send(message.request(webhook, clock::wall())?).await };
+    let sending = async {
+        http_client::Client::default().send(message.request(webhook, clock::wall())?).await
+    };
     let response =
         timeout(REQUEST_TIMEOUT, sending).await.context("the receiver does not answer").flatten();
     let response = response.map_err(|error| Undelivered {
@@ -67,7 +68,7 @@ async fn send(webhook: &Webhook, message: Message<'_>) -> Result<(), Undelivered
                     | StatusCode::PAYLOAD_TOO_LARGE
                     | StatusCode::UNPROCESSABLE_ENTITY
             ),
-            retry_after: https::retry_after(response.headers()).unwrap_or_default(),
+            retry_after: http_client::retry_after(response.headers()).unwrap_or_default(),
         }),
     }
 }

@@ -8,14 +8,15 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     net::{IpAddr, Ipv4Addr},
     sync::Arc,
+    time::Duration,
 };
 
 use mesh_core::{
     catalog::KeyPair,
     codec::{self, Since},
-    ids::{Index, MeshId, ServiceId},
+    ids::{Index, MeshId, ServiceId, TaskId},
     routes::{Backends, Ingress, Listener, Names, RouteChanges},
-    signals::{Counts, Responses, RouteQuery, RouteReport},
+    signals::{Counts, OpenRequests, Responses, RouteQuery, RouteReport},
 };
 use serde::{Deserialize, Serialize};
 
@@ -49,6 +50,15 @@ pub enum Request {
     Change((MeshId, Index), Arc<RouteChanges>),
     /// [`Request::Count`], and the counts by route at the same instant.
     CountRoutes(#[serde(serialize_with = "codec::needs::<3, _, _>")] ServiceId, RouteQuery),
+    /// Changes to the last [`Request::Certify`].
+    ChangeCertificates(
+        #[serde(serialize_with = "codec::needs::<3, _, _>")] BTreeMap<String, Option<Arc<KeyPair>>>,
+    ),
+    ReadIdleness(#[serde(serialize_with = "codec::needs::<3, _, _>")] ServiceId),
+    ReadOpenRequests(#[serde(serialize_with = "codec::needs::<3, _, _>")] TaskId),
+    /// Answered once a client waits for a sleeping service, or else after a few seconds. So it
+    /// needs a connection of its own.
+    AwaitDemand(#[serde(serialize_with = "codec::needs::<3, _, _>")] ()),
 }
 
 /// All that a gateway serves.
@@ -92,4 +102,10 @@ pub struct Status {
     /// Only for [`Request::Count`], and only if it serves that service's requests.
     pub counts: Option<Counts>,
     pub routes: Since<3, Option<RouteReport>>,
+    /// Only for [`Request::ReadIdleness`], and only if it serves that service.
+    pub idle_for: Since<3, Option<Duration>>,
+    /// Only for [`Request::ReadOpenRequests`].
+    pub open_requests: Since<3, OpenRequests>,
+    /// Only for [`Request::AwaitDemand`], or for a successor.
+    pub demanded: Since<3, BTreeSet<ServiceId>>,
 }

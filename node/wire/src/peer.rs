@@ -17,7 +17,7 @@ use mesh_core::{
     model::{Image, ImageKey, Login, Port, Profile},
     report::Report,
     routes::{Offer, OfferChange},
-    signals::{RouteQuery, Sample, Usage},
+    signals::{OpenRequests, RouteQuery, Sample, Usage},
     status::ServiceStatus,
     time::Timestamp,
 };
@@ -263,6 +263,9 @@ calls! {
     Bulk OpenStandby since 3 { set: StandbyId, term: u64 } -> Result<u64, String>;
     Work ReadStandbyCopies since 3 {} -> Vec<CopyStatus>;
     Work ReadLoad since 3 {} -> Option<Load>;
+    /// How long since a service last had a request or a connection on the node. `None` if never.
+    Work ReadIdleness since 3 { service: ServiceId } -> Option<Duration>;
+    Work ReadOpenRequests since 3 { task: TaskId } -> OpenRequests;
 }
 
 /// Of a whole host, including what meshnode does not run.

@@ -38,6 +38,9 @@ fn read_settings(context: &Context) -> Result<(Settings, Duration), String> {
 }
 
 fn scale(question: Question) -> Answer {
+    if let Some(sleep) = question.context.shared().sleep {
+        return sleep.allow();
+    }
     let (Settings { signal: name, target, shared, .. }, delay) =
         match read_settings(&question.context) {
             Ok(read) => read,

@@ -118,8 +118,11 @@ fn placement(_: placement::Question) -> placement::Answer {
     placement::Answer::new(placement::Action::Place, "Spreading the tasks over the nodes")
 }
 
-fn scale(_: scale::Question) -> scale::Answer {
-    scale::Answer::hold("No `scale` policy is set")
+fn scale(question: scale::Question) -> scale::Answer {
+    match question.context.shared().sleep {
+        Some(sleep) => sleep.allow(),
+        None => scale::Answer::hold("No `scale` policy is set"),
+    }
 }
 
 fn admit(_: admit::Question) -> admit::Answer {

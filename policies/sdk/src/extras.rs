@@ -116,6 +116,25 @@ pub struct Shared {
     pub policies: u32,
     /// For `pace`: the rollout has not begun, and only the required policies are asked.
     pub before_start: bool,
+    /// For `scale`: the service is idle, and 0 replicas let it sleep.
+    pub sleep: Option<Sleep>,
+}
+
+/// A service that has had no request for its `x-mesh.sleep_after`.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Sleep {
+    pub idle_ms: u64,
+    pub after_ms: u64,
+    /// It sleeps already, and any answer but 0 replicas wakes it.
+    pub asleep: bool,
+}
+
+impl Sleep {
+    /// The answer that lets it sleep.
+    pub fn allow(&self) -> crate::v2::scale::Answer {
+        crate::v2::scale::Answer::set(0, "No request or connection for its `sleep_after`")
+    }
 }
 
 impl Context {

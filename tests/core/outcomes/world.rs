@@ -217,6 +217,7 @@ impl World {
         };
         let has_failed = fate == TaskState::Failed && task.intent != Intent::Prepare;
         TaskReport {
+            cut_requests: Default::default(),
             state: match task.intent {
                 Intent::Prepare => TaskState::Ready,
                 Intent::Run => fate,

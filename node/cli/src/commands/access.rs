@@ -25,7 +25,7 @@ pub enum Command {
         /// read, deploy or admin
         #[arg(long)]
         role: AccessRole,
-        /// Limit the credential to this project [default: all]
+        /// Limit the credential to this project, or to a pattern such as 'pr-*' [default: all]
         #[arg(short, long = "project", value_name = "PROJECT", value_delimiter = ',')]
         projects: Vec<String>,
         /// Also allow processes, host-mounts or privileges. Each amounts to root on the hosts

@@ -10,7 +10,7 @@ use mesh_api::{
 use mesh_compose::{Project, Resolved};
 use mesh_core::{
     catalog::{Effect, Submission, check::check_change_size, refuse_older_nodes},
-    codec,
+    codec::{self, Feature},
     model::{Difference, Order, ServiceSpec},
     text,
 };
@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     exit::{Exit, failure_kind},
-    images, output,
+    flags, images, output,
     output::say,
     wait::{WaitOptions, Waiter, Watch},
 };
@@ -69,6 +69,9 @@ pub struct Flags {
     /// Create new volumes even if a node that might already have them is unreachable
     #[arg(long)]
     create_volumes: bool,
+    /// Remove a new project and its data this long after its last deploy, such as 3d, or `never`
+    #[arg(long, value_name = "T", value_parser = flags::lifetime)]
+    expires: Option<u32>,
     /// A note for the release's history
     #[arg(short, long, value_name = "TEXT")]
     message: Option<String>,
@@ -141,7 +144,7 @@ pub async fn deploy(client: &Client, options: Options) -> Result<Exit> {
 pub async fn submit(
     client: &Client,
     mut project: Project,
-    Flags { dry_run, show_env, prune, atomic, create_volumes, message }: Flags,
+    Flags { dry_run, show_env, prune, atomic, create_volumes, expires, message }: Flags,
     mut waiter: Waiter,
 ) -> Result<Exit> {
     match waiter.until_interrupted(images::provide(client, &mut project, dry_run)).await {
@@ -159,7 +162,14 @@ pub async fn submit(
         create_volumes,
         message: message.unwrap_or_default(),
         show_env,
+        expires_in_seconds: expires,
     };
+    if expires.is_some() {
+        // A node of the previous version would ignore it, and keep the project for good.
+        let nodes = client.nodes().await?;
+        let nodes = nodes.iter().map(|node| (&*node.name, node.format));
+        refuse_older_nodes(Feature::Previews.level(), nodes).map_err(Failure::from)?;
+    }
     check_change_size(codec::size_of(&request.services)).map_err(Failure::from)?;
     let submitting = async {
         for file in project.modules.into_values() {
@@ -175,7 +185,11 @@ pub async fn submit(
             refuse_older_nodes(codec::format_of(&request.services), nodes)
                 .map_err(Failure::from)?;
         }
-        posted
+        posted.map_err(|error| {
+            let failure = error.downcast_ref::<Failure>().filter(|it| !it.keys.is_empty());
+            let placed = failure.and_then(|it| project.source.error_at(&it.keys, &it.error));
+            placed.map_or(error, Into::into)
+        })
     };
     let mut changed = match waiter.until_interrupted(submitting).await {
         Ok(changed) => changed?,
@@ -245,6 +259,10 @@ fn describe(submission: &Submission, spec: &ServiceSpec, dry_run: bool) -> Strin
         Effect::Update if spec.settings.schedule.is_some() => format!(
             "{name}: the next run {} revision {revision} (changed: {changes})",
             verb("would use", "will use")
+        ),
+        Effect::Update if submission.changes == ["ingress"] => format!(
+            "{name}: {} its ingress rules, as revision {revision}",
+            verb("would update", "updating")
         ),
         Effect::Update => format!(
             "{name}: {} to revision {revision}, {pace}, {order} (changed: {changes})",

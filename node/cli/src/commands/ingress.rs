@@ -1,8 +1,10 @@
 //! `meshnode ingress`, and the ingress rules that `check` prints.
 
-use anyhow::Result;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
 use mesh_api::{
-    IngressView,
+    AddHost, BeginMaintenance, CertificateState, IngressView,
     client::{Client, escape},
 };
 use mesh_core::{
@@ -11,30 +13,134 @@ use mesh_core::{
     text,
 };
 
-use crate::output::{self, Column, or_dash, say, say_line, show_table};
+use tokio::time::sleep;
+
+use crate::{
+    exit::Exit,
+    output::{self, Column, or_dash, say, say_line, show_table},
+    wait::{WaitOptions, Waiter},
+};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// List hosts and paths, with their services and their certificates' issuers and expiry
-    Ls,
-    /// Retry a host's failed certificate order now, without waiting for the backoff
+    Ls { host: Option<String> },
+    /// Serve one more host with all the rules of an existing one, without a deploy
+    Add {
+        host: String,
+        /// The host whose rules it gets
+        #[arg(long, value_name = "HOST")]
+        like: String,
+    },
+    /// Remove a host that was added
+    Rm { host: String },
+    /// Replace a host's certificate and its key now, and wait for that
+    Renew {
+        host: String,
+        #[command(flatten)]
+        wait: WaitOptions,
+    },
+    /// Retry a host's failed certificate order, or its DNS lookup, without waiting for the backoff
     Retry { host: String },
 }
 
-pub async fn run(client: &Client, command: Option<Command>) -> Result<()> {
-    if let Some(Command::Retry { host }) = command {
-        return client.change(&format!("ingress/{}/retry", escape(&host)), &()).await.map(drop);
+#[derive(clap::Subcommand)]
+pub enum Maintenance {
+    /// Show visitors the maintenance page, with status 503. The tasks keep running
+    On {
+        service: String,
+        /// An address or a network that still reaches the service
+        #[arg(long, value_name = "ADDRESS", value_delimiter = ',')]
+        allow: Vec<String>,
+    },
+    /// Let visitors reach the service again
+    Off { service: String },
+}
+
+pub async fn run(client: &Client, command: Option<Command>) -> Result<Exit> {
+    match command.unwrap_or(Command::Ls { host: None }) {
+        Command::Ls { host } => ls(client, &host.as_deref().map_or("ingress".into(), path)).await?,
+        Command::Add { host, like } => {
+            let changed = client.change(&path(&host), &AddHost { like: like.clone() }).await?;
+            output::show(&changed, |_| {
+                say_line(format_args!(
+                    "{host} has the rules of {like}; `meshnode ingress ls {host}` shows its certificate"
+                ))
+            });
+        }
+        Command::Rm { host } => {
+            let changed = client.delete(&path(&host)).await?;
+            output::show(&changed, |_| say_line(format_args!("removed {host}")));
+        }
+        Command::Renew { host, wait } => return renew(client, &host, Waiter::new(&wait)?).await,
+        Command::Retry { host } => {
+            drop(client.change(&format!("{}/retry", path(&host)), &()).await?)
+        }
     }
+    Ok(Exit::Done)
+}
+
+fn path(host: &str) -> String {
+    format!("ingress/{}", escape(host))
+}
+
+async fn ls(client: &Client, path: &str) -> Result<()> {
     let columns: [Column<IngressView>; _] = [
         ("HOST", |it| it.host.clone()),
-        ("PATH", |it| it.path.clone()),
+        ("PATH", |it| it.like.as_ref().map_or(it.path.clone(), |like| format!("like {like}"))),
         ("SERVICE", |it| format!("{}/{}", it.project, it.service)),
         ("TLS", |it| it.tls.clone()),
         ("ISSUER", |it| or_dash(it.issuer.as_ref())),
         ("EXPIRES", |it| or_dash(it.expires_at)),
         ("PROBLEM", |it| it.problem.clone().unwrap_or_default()),
     ];
-    client.get("ingress").await.map(|all: Vec<_>| show_table(&all, columns))
+    client.get(path).await.map(|all: Vec<_>| show_table(&all, columns))
+}
+
+async fn renew(client: &Client, host: &str, mut waiter: Waiter) -> Result<Exit> {
+    let changed = client.change(&format!("{}/renew", path(host)), &()).await?;
+    output::show(&changed, |_| say_line(format_args!("{host}: ordering a new certificate")));
+    if waiter.detach {
+        return Ok(Exit::Done);
+    }
+    let ordered = async {
+        loop {
+            let rows: Vec<IngressView> = client.get(&path(host)).await?;
+            let row = rows.into_iter().find(|it| it.tls == "auto");
+            match row.context("the host no longer gets a certificate")? {
+                it if it.certificate == CertificateState::Ordering => sleep(POLL_INTERVAL).await,
+                it => return anyhow::Ok(it),
+            }
+        }
+    };
+    match waiter.until_interrupted(ordered).await {
+        Ok(row) => match row? {
+            IngressView { problem: Some(why), .. } => bail!("{host}: {why}"),
+            IngressView { expires_at, .. } => {
+                say_line(format_args!("{host}: renewed, until {}", or_dash(expires_at)));
+                Ok(Exit::Done)
+            }
+        },
+        Err(exit) => {
+            output::note("stopped waiting; the order continues in the background");
+            Ok(exit)
+        }
+    }
+}
+
+pub async fn maintain(client: &Client, command: Maintenance) -> Result<()> {
+    let path = |service: &str| format!("maintenance/{}", escape(service));
+    let (changed, state) = match command {
+        Maintenance::On { service, allow } => {
+            (client.change(&path(&service), &BeginMaintenance { allow }).await?, "in maintenance")
+        }
+        Maintenance::Off { service } => (client.delete(&path(&service)).await?, "open to visitors"),
+    };
+    output::show(&changed, |_| {});
+    changed.services.iter().for_each(|it| say(format_args!("{}: {state}", it.name)));
+    Ok(())
 }
 
 /// Prints the rules as a mesh would apply them with `traefik-labels` on and no other project.

@@ -95,11 +95,14 @@ pub(crate) enum Remote {
     BackupTarget(backup_target::Command),
     #[command(flatten)]
     Mesh(mesh::Command),
-    /// List the hosts that the mesh serves, and their certificates
+    /// List and add the hosts that the mesh serves, and renew their certificates
     Ingress {
         #[command(subcommand)]
         command: Option<ingress::Command>,
     },
+    /// Show a service's visitors a maintenance page, without stopping it
+    #[command(subcommand)]
+    Maintenance(ingress::Maintenance),
     /// Create, test and manage policies
     #[command(subcommand)]
     Policy(policy::Command),
@@ -171,7 +174,10 @@ async fn call(client: &Client, check_host: Option<CheckHost>, command: Remote) -
         Remote::Services(command) => services::run(client, command).await,
         Remote::Secret(command) => storage::run(client, ContentKind::Secret, command).await,
         Remote::Config(command) => storage::run(client, ContentKind::Config, command).await,
-        Remote::Ingress { command } => ingress::run(client, command).await.map(|()| Exit::Done),
+        Remote::Ingress { command } => ingress::run(client, command).await,
+        Remote::Maintenance(command) => {
+            ingress::maintain(client, command).await.map(|()| Exit::Done)
+        }
         Remote::Doctor(options) => doctor::doctor(client, check_host, options).await,
         Remote::Mesh(command) => mesh::run(client, command).await,
         Remote::Fact(command) => fact::run(client, command).await.map(|()| Exit::Done),

@@ -104,11 +104,16 @@ fn describe_state(service: &ServiceView) -> String {
     let next =
         service.next_tick.map(|it| format!(", next {}", it.to_string().replace(".000Z", "Z")));
     let last = service.last_run.as_ref().map(|it| format!(", last {}", it.result));
+    let maintenance = if service.maintenance { ", in maintenance" } else { "" };
+    let expiry = service
+        .expires_at
+        .map(|it| format!(", expires {}", Timestamp(it.0 / 1000 * 1000)).replace(".000Z", "Z"));
     let primary = if service.lacks_primary { ", no primary" } else { "" };
     let approval = if service.awaited_approval.is_some() { ", awaits approval" } else { "" };
     format!(
-        "{}{primary}{approval}{}{}",
+        "{}{primary}{approval}{maintenance}{}{}{}",
         service.state,
+        expiry.unwrap_or_default(),
         next.unwrap_or_default(),
         last.unwrap_or_default()
     )

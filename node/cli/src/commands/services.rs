@@ -11,6 +11,7 @@ use mesh_core::{
     catalog::{Effect, Submission},
     ids::{Index, SlotNo},
     status::{Goal, ServiceState},
+    text,
 };
 
 use super::rollout;
@@ -41,6 +42,9 @@ pub struct RemoveOptions {
     /// Also remove the services that depend on these, if the policies allow it
     #[arg(long)]
     cascade: bool,
+    /// Then delete the project's own volumes, with their data
+    #[arg(long, conflicts_with_all = ["services", "detach"])]
+    volumes: bool,
     /// Do not wait for lost nodes or a failing unbind command
     #[arg(long)]
     force: bool,
@@ -65,7 +69,7 @@ pub enum Command {
     },
     /// Stop services' tasks until `resume`; a deploy does not restart them
     Suspend(Several),
-    /// Start suspended services, with their previous replica counts
+    /// Start suspended services with their previous replica counts, or wake sleeping ones
     Resume(Several),
     /// Run a scheduled service now, and wait for the result
     Trigger {
@@ -184,7 +188,7 @@ async fn rebalance(client: &Client, service: Option<String>, wait: &WaitOptions)
 }
 
 async fn remove(client: &Client, options: RemoveOptions) -> Result<Exit> {
-    let RemoveOptions { services, project, cascade, force, dry_run, yes, wait } = options;
+    let RemoveOptions { services, project, cascade, volumes, force, dry_run, yes, wait } = options;
     let mut request = Remove { services, project, cascade, force, dry_run, confirmed: None };
     if !dry_run && !yes && std::io::stdin().is_terminal() {
         // A refusal is left to the real request, which records it.
@@ -199,14 +203,51 @@ async fn remove(client: &Client, options: RemoveOptions) -> Result<Exit> {
         request.confirmed = Some(preview.bystanders());
     }
     let mut waiter = Waiter::new(&wait)?;
-    let changed = client.change("remove", &request).await.map_err(|error| {
-        let is_unknown = failure_kind(&error) == Some(FailureKind::NotFound);
-        let tip = FailureKind::NotFound.because(format!("{error}. `rm -p` removes a project"));
-        if is_unknown && request.project.is_none() { tip.into() } else { error }
-    })?;
+    let emptied = request.project.as_deref().filter(|_| volumes);
+    let changed = match client.change("remove", &request).await {
+        Err(error) if failure_kind(&error) != Some(FailureKind::NotFound) => return Err(error),
+        Err(error) if request.project.is_none() => {
+            return Err(FailureKind::NotFound
+                .because(format!("{error}. `rm -p` removes a project"))
+                .into());
+        }
+        // An earlier `rm -p` may have left its volumes.
+        Err(error) if let Some(project) = emptied.filter(|_| !dry_run) => {
+            let deleted = delete_volumes(client, project).await?;
+            output::show(&deleted, |_| {});
+            return if deleted.volumes.is_empty() { Err(error) } else { Ok(Exit::Done) };
+        }
+        changed => changed?,
+    };
     output::show(&changed, |_| {});
     describe_removal(&changed, dry_run);
-    if dry_run { Ok(Exit::Done) } else { waiter.wait(client, removal_watches(&changed)).await }
+    let exit =
+        if dry_run { Exit::Done } else { waiter.wait(client, removal_watches(&changed)).await? };
+    let (own, others) = (text::list(&changed.volumes), text::list(&changed.other_volumes));
+    match emptied {
+        Some(project) if !dry_run && exit == Exit::Done => {
+            drop(delete_volumes(client, project).await?)
+        }
+        _ if own.is_empty() => {}
+        Some(_) if dry_run => say(format_args!("these volumes would be deleted: {own}")),
+        _ => say(format_args!(
+            "these volumes are kept: {own}; `meshnode rm -p {} --volumes` deletes them",
+            request.project.unwrap_or_default()
+        )),
+    }
+    if !others.is_empty() {
+        say(format_args!(
+            "these volumes are not the project's alone, and are kept: {others}; `meshnode volume \
+             rm` deletes one"
+        ));
+    }
+    Ok(exit)
+}
+
+async fn delete_volumes(client: &Client, project: &str) -> Result<Changed> {
+    let deleted = client.delete(&format!("projects/{}/volumes", escape(project))).await?;
+    deleted.volumes.iter().for_each(|it| say(format_args!("deleted volume {it}")));
+    Ok(deleted)
 }
 
 pub fn describe_removal(changed: &Changed, dry_run: bool) {

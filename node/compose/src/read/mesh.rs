@@ -78,6 +78,13 @@ pub(super) fn read(cx: &mut Context, fields: &mut Fields, spec: &mut ServiceSpec
         fields.set("timeout", &mut settings.bindings.timeout, timeout)
     })?;
     fields.set("watch", &mut *settings.watch, Node::duration)?;
+    *settings.sleep_after = fields
+        .get("sleep_after", |node| match node.boolean() {
+            // So that one file can serve production too, as in `${SLEEP_AFTER:-off}`.
+            Ok(false) => Ok(None),
+            _ => timeout(node).map(Some),
+        })?
+        .flatten();
     fields.set("replay_requests", &mut *settings.replay, replay)?;
     *settings.schedule = fields.get("schedule", schedule::read)?;
     fields.set("scale", &mut *settings.scale_bounds, |node| {

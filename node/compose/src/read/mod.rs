@@ -29,7 +29,7 @@ use mesh_core::{
 
 use self::context::Context;
 use crate::{
-    Error, Project, Resolved,
+    Error, Project, Resolved, Source,
     error::Result,
     yaml::{Map, Node},
 };
@@ -92,7 +92,8 @@ pub fn project(resolved: &Resolved) -> Result<Project> {
     cx.warnings.retain(|warning| seen.insert(warning.to_string()));
     cx.unreadable.retain(|error| seen.insert(error.to_string()));
     let Context { modules, builds, warnings, unreadable, .. } = cx;
-    Ok(Project { name: project.clone(), services: specs, modules, builds, warnings, unreadable })
+    let (name, source) = (project.clone(), Source(root.clone()));
+    Ok(Project { name, services: specs, modules, builds, warnings, unreadable, source })
 }
 
 /// A service that another waits on to complete is a job: it is not restarted after it succeeds.

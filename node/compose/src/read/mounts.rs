@@ -140,7 +140,8 @@ fn record_backup(entry: &Entry, source: &MountSource, spec: &mut ServiceSpec) ->
         _ if *shared && backup.enabled => {
             return Err(at.error("shared storage is not backed up; do that where it is served"));
         }
-        MountSource::Volume(volume) if *backup != BackupPolicy::default() => &volume.name,
+        // Even the default is recorded, because a project that expires has another.
+        MountSource::Volume(volume) => &volume.name,
         MountSource::Bind { path, .. } if backup.enabled && !entry.read_only => path,
         MountSource::Bind { .. } | MountSource::Copy(_) if backup.enabled => {
             return Err(at.error("only a writable bind mount can be backed up"));

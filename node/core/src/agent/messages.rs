@@ -42,8 +42,10 @@ pub enum Observation {
     /// The progress of a check.
     Progress(String),
     Checked(Result<Findings, String>),
-    /// The last [`Action::Open`] or [`Action::Close`] is done.
-    Routed,
+    /// The last [`Action::Open`] or [`Action::Close`] is done. The latter may leave requests open.
+    Routed {
+        cut_requests: u32,
+    },
     Process(Process),
     Probed {
         run: u32,

@@ -88,6 +88,8 @@ pub struct Runner {
     /// The phase is `Stopping`, but the keeper has not been told yet.
     #[serde(skip)]
     owes_stop: bool,
+    #[serde(skip)]
+    cut_requests: u32,
 }
 
 impl Runner {
@@ -121,6 +123,7 @@ impl Runner {
             hold: None,
             remembered: None,
             owes_stop: false,
+            cut_requests: 0,
         }
     }
 
@@ -217,6 +220,7 @@ impl Runner {
             },
             image_volumes: codec::Since(self.image_volumes.clone()),
             copy: codec::Since(self.copy_report()),
+            cut_requests: codec::Since(self.cut_requests),
         }
     }
 
@@ -246,7 +250,10 @@ impl Runner {
                 (self.phase, self.findings) = (Phase::Ready, findings);
             }
             (Observation::ImageVolumes(paths), _) => self.image_volumes = Some(paths),
-            (Observation::Routed, _) => self.gate.finish_turn(),
+            (Observation::Routed { cut_requests }, _) => {
+                self.gate.finish_turn();
+                self.cut_requests = cut_requests;
+            }
             (Observation::Checked(Err(error)), Phase::Checking) => {
                 self.could_not_start(&error, String::new(), now);
             }

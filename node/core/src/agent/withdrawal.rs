@@ -1,15 +1,26 @@
 //! What decides how a task leaves the routes.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use super::Assignment;
 use crate::{
     catalog::Catalog,
     ingress::{routes_to_lowest_port, traefik_ports},
-    model::{Endpoint, Intent, Task},
+    model::{DEFAULT_DRAIN_TIMEOUT, Endpoint, Intent, Task},
 };
 
+const PROGRESS_LIMIT: Duration = Duration::from_secs(300);
+
 impl Assignment {
+    /// How long the task's stop waits for HTTP requests that make progress. A short `drain_timeout`
+    /// asks for a quick stop, and a task that has failed its health check is needed back soon.
+    pub fn drain_limit(&self) -> Duration {
+        match self.intent == Intent::Stop && self.drain_timeout >= DEFAULT_DRAIN_TIMEOUT {
+            true => self.drain_timeout.max(PROGRESS_LIMIT),
+            false => self.drain_timeout,
+        }
+    }
+
     /// Whether this task is stopping, while its service remains and has no other task to serve.
     pub fn is_last_to_serve(&self, catalog: &Catalog) -> bool {
         let Some(service) = catalog.services.get(&self.service) else { return false };

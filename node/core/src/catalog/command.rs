@@ -12,8 +12,8 @@ use imbl::{OrdMap, ordmap::DiffItem};
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::{
-    Account, Authority, BackupKey, BackupTarget, FactKey, Issued, MeshPolicy, OfferedCopy,
-    OrderFault, Outage, PolicyModule, Restore, Subnet, VolumeCopy,
+    Account, Authority, BackupKey, BackupTarget, DnsState, FactKey, Issued, Lifetime, MeshPolicy,
+    OfferedCopy, OrderFault, Outage, PolicyModule, Restore, Subnet, VolumeCopy,
 };
 use crate::{
     codec::{self, Feature, Since},
@@ -23,7 +23,8 @@ use crate::{
     },
     model::{
         AlertKind, Backup, Binding, ContentKind, Credential, EndedTask, EventKind, IngressSetting,
-        JobState, Message, OneOff, Profile, ReleaseNo, Replication, Rollout, ServiceSpec, Task,
+        JobState, Maintenance, Message, OneOff, Profile, ReleaseNo, Replication, Rollout,
+        ServiceSpec, Sleep, Task,
     },
     policy::{Decision, Hook, PolicyChoice},
     time::Timestamp,
@@ -57,6 +58,8 @@ pub struct Options {
     pub is_atomic: bool,
     /// The rollout that a command to one service is meant for.
     pub expected: Since<3, Option<ExpectedRollout>>,
+    /// For the project that a deploy is of.
+    pub lifetime: Since<3, Option<Lifetime>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -189,6 +192,8 @@ pub enum Command {
     Backup(#[serde(serialize_with = "codec::needs::<3, _, _>")] BackupCommand),
     Standby(#[serde(serialize_with = "codec::needs::<3, _, _>")] StandbyId, StandbyCommand),
     Policy(#[serde(serialize_with = "codec::needs::<3, _, _>")] PolicyCommand),
+    Ingress(#[serde(serialize_with = "codec::needs::<3, _, _>")] IngressCommand),
+    Expiry(#[serde(serialize_with = "codec::needs::<3, _, _>")] String, ExpiryCommand),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -251,6 +256,7 @@ impl Command {
                 | Self::UndoRelease { .. }
                 | Self::Set(Setting::Ingress(_) | Setting::EncryptTraffic(_))
                 | Self::SetContent { .. }
+                | Self::Ingress(_)
         )
     }
 
@@ -370,6 +376,7 @@ pub struct Changes {
     pub image_volumes: Since<3, BTreeMap<RevisionNo, BTreeSet<String>>>,
     /// The new record, or `Some(None)` to drop it.
     pub replication: Since<3, Option<Option<Arc<Replication>>>>,
+    pub sleep: Since<3, Option<Sleep>>,
 }
 
 pub fn edits<K: Ord + Clone, V: Clone + PartialEq>(
@@ -505,6 +512,37 @@ pub enum CertificateCommand {
     /// An operator has fixed the cause, so the next order need not wait.
     Retry(String),
     Forget(String),
+    /// An operator wants a new certificate now.
+    Renew(#[serde(serialize_with = "codec::needs::<3, _, _>")] String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum IngressCommand {
+    AddHost {
+        host: String,
+        like: String,
+        project: String,
+    },
+    RemoveHost(String),
+    /// From the leader: where some added hosts lead.
+    RecordDns(Vec<(String, DnsState)>),
+    /// Begins a service's maintenance, or with `None` ends it.
+    Maintain(ServiceId, Option<Maintenance>),
+    /// From a node whose gateway holds a request for a sleeping service.
+    Wake(ServiceId),
+}
+
+/// From the leader, about one project.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ExpiryCommand {
+    /// Removes its services, unless a deploy has moved its expiry from `at`.
+    Begin {
+        at: Timestamp,
+        order: RemovalOrder,
+    },
+    Fail(String),
+    /// Its services, volumes and secrets are gone.
+    Finish,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

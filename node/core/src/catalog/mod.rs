@@ -20,11 +20,11 @@ pub use apply::refuse_older_nodes;
 pub use command::*;
 pub use state::{
     Account, Addresses, Alert, Asked, Authority, BackupFailure, BackupKey, BackupRecord,
-    BackupTarget, Backups, Catalog, Certificates, Claim, Claims, Content, Effect, Fact, FactKey,
-    Failover, Grouping, Holder, HostCertificate, Issued, KeyPair, Location, MeshPolicy, MovePlan,
-    MoveState, NodeCapacity, NodeIndex, Offer, OfferedCopy, OrderFault, Outage, Policies,
-    PolicyModule, Receipt, Rejection, Releases, Restore, RestoreItem, Result, StandbySet,
-    StandbyStage, Submission, Subnet, Unfit, UsableCopy, Verdict, Verification, Volume, VolumeCopy,
-    VolumeGroup, VolumeMove, Volumes, Webhook, Webhooks,
+    BackupTarget, Backups, Catalog, Certificates, Claim, Claims, Content, DnsState, Domain, Effect,
+    Expiry, Fact, FactKey, Failover, Grouping, Holder, HostCertificate, Issued, KeyPair, Lifetime,
+    Location, MAX_DOMAINS, MeshPolicy, MovePlan, MoveState, NodeCapacity, NodeIndex, Offer,
+    OfferedCopy, OrderFault, Outage, Policies, PolicyModule, Receipt, Rejection, Releases, Restore,
+    RestoreItem, Result, StandbySet, StandbyStage, Submission, Subnet, Unfit, UsableCopy, Verdict,
+    Verification, Volume, VolumeCopy, VolumeGroup, VolumeMove, Volumes, Webhook, Webhooks,
 };
 pub(crate) use state::{refuse, reject};

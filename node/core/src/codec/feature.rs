@@ -47,10 +47,14 @@ features! {
         CheckedOnce,
         /// Traffic between hosts is encrypted unless an admin turns that off.
         DefaultEncryption,
+        /// Logins, rate limits, compression, maintenance, added hosts and DNS challenges.
+        FrontDoor,
         /// A task's main port may be its image's lowest, for a Traefik router that names none.
         LowestImagePort,
         /// An operation's outcome is recorded for the command that waits on it.
         OperationOutcomes,
+        /// Projects can expire, services can sleep, and a credential can take a pattern.
+        Previews,
         /// Names that are shared across the mesh record their project.
         ProjectIsolation,
         /// `rollout resume` is a command of its own, not a plan.

@@ -1,16 +1,16 @@
 //! Traefik's middlewares, as steps of a rule.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     labels::{Labels, Options, boolean, list, local_name, number, unsupported},
-    rule::{BasicAuth, Cors, Step},
+    rule::{BasicAuth, Compression, Cors, Login, Step, compile_pattern},
 };
 use crate::{
     ids::ServiceName,
     model::{
-        SecretSource, check_header, check_origin, check_path, decode_path, parse_network,
-        password_hashes,
+        ForwardAuth, RateLimit, SecretSource, check_header, check_origin, check_path, decode_path,
+        parse_network, password_hashes,
     },
 };
 
@@ -21,7 +21,10 @@ const MAX_MIDDLEWARES: usize = 32;
 pub type Steps = Result<Vec<Step>, String>;
 
 /// Every middleware of the mesh, by name.
-pub struct Definitions<'a>(BTreeMap<&'a str, Vec<(&'a ServiceName, &'a Options<'a>)>>);
+pub struct Definitions<'a>(BTreeMap<&'a str, Vec<Definition<'a>>>);
+
+/// A middleware's options, and the service whose labels have them.
+type Definition<'a> = (&'a ServiceName, &'a Options<'a>);
 
 impl<'a> Definitions<'a> {
     pub fn new(services: impl Iterator<Item = (&'a ServiceName, &'a Labels<'a>)>) -> Self {
@@ -45,18 +48,22 @@ impl<'a> Definitions<'a> {
                 return Ok(steps);
             }
             let name = local_name(pending.remove(0));
-            let options =
-                own.middlewares.get(&name).map_or_else(|| self.find(service, &name), Ok)?;
+            let (owner, options) = match own.middlewares.get(&name) {
+                Some(options) => (service, options),
+                None => self.find(service, &name)?,
+            };
             match options.get("chain.middlewares").filter(|_| options.len() == 1) {
                 Some(chain) => drop(pending.splice(..0, list(chain))),
-                None => steps.extend(read(options).map_err(|why| format!("in `{name}`, {why}"))?),
+                None => {
+                    steps.extend(read(owner, options).map_err(|why| format!("in `{name}`, {why}"))?)
+                }
             }
         }
         Err(format!("the router has over {MAX_MIDDLEWARES} middlewares"))
     }
 
     /// The project's own, or else the one that other projects agree on.
-    fn find(&self, service: &ServiceName, name: &str) -> Result<&'a Options<'a>, String> {
+    fn find(&self, service: &ServiceName, name: &str) -> Result<Definition<'a>, String> {
         let all = self.0.get(name).map_or(&[][..], Vec::as_slice);
         let is_near = |other: &ServiceName| other.project == service.project;
         let has_near = all.iter().any(|(other, _)| is_near(other));
@@ -65,7 +72,7 @@ impl<'a> Definitions<'a> {
         let (first, options) = found.next().ok_or_else(undefined)?;
         match found.find(|(_, other)| other != options) {
             Some((second, _)) => Err(format!("{first} and {second} define `{name}` differently")),
-            None => Ok(options),
+            None => Ok((first, options)),
         }
     }
 }
@@ -86,17 +93,23 @@ impl<'a> Fields<'a> {
         self.take(key).ok_or_else(|| format!("`{key}` is missing"))
     }
 
+    fn names(&mut self, key: &str) -> Vec<String> {
+        list(self.take(key).unwrap_or_default()).map(str::to_ascii_lowercase).collect()
+    }
+
     fn under(&mut self, prefix: &str) -> Vec<(String, String)> {
         let taken = self.0.extract_if(.., |key, _| key.starts_with(prefix));
         taken.map(|(key, value)| (key[prefix.len()..].into(), value.into())).collect()
     }
 }
 
-fn read(options: &Options) -> Steps {
+fn read(owner: &ServiceName, options: &Options) -> Steps {
     let first = options.keys().next().map_or("", String::as_str);
     let kind = first.split('.').next().unwrap_or_default();
     let own = options.iter().map(|(key, value)| {
         let option = key.strip_prefix(kind).and_then(|it| it.strip_prefix('.'));
+        // As in `compress=true`.
+        let option = option.or((key == kind).then_some(""));
         Ok((option.ok_or_else(|| unsupported(key))?, *value))
     });
     let mut fields = Fields(own.collect::<Result<_, String>>()?);
@@ -122,6 +135,18 @@ fn read(options: &Options) -> Steps {
             let bytes = number(fields.need("maxrequestbodybytes")?)?;
             Vec::from_iter((bytes > 0).then_some(Step::MaxBody(bytes)))
         }
+        "forwardauth" => vec![forward_auth(&owner.project, &mut fields)?],
+        "ratelimit" => Vec::from_iter(rate_limit(&mut fields)?),
+        "compress" => Vec::from_iter(compress(&mut fields)?),
+        "redirectregex" => {
+            let pattern = fields.need("regex")?;
+            compile_pattern(pattern)?;
+            vec![Step::RedirectMatching {
+                pattern: pattern.into(),
+                replacement: fields.need("replacement")?.into(),
+                is_permanent: fields.flag("permanent")?,
+            }]
+        }
         _ => return Err(unsupported(first)),
     };
     fields.0.keys().next().map_or(Ok(steps), |key| Err(unsupported(&format!("{kind}.{key}"))))
@@ -142,6 +167,64 @@ fn basic_auth(fields: &mut Fields) -> Result<Step, String> {
         removes_header: fields.flag("removeheader")?,
         user_header: user_header.map(String::from),
     }))
+}
+
+/// The address's host stands for a service of `project`, by its name or an alias.
+fn forward_auth(project: &str, fields: &mut Fields) -> Result<Step, String> {
+    let address = fields.need("address")?.parse::<http::Uri>().ok();
+    let address = address
+        .filter(|it| it.scheme_str() == Some("http"))
+        .ok_or("`address` must be that of a service in the mesh, such as http://sso:9091/verify")?;
+    let query = address.query().map(|it| format!("?{it}")).unwrap_or_default();
+    let at = ForwardAuth {
+        service: ServiceName::new(project, address.host().unwrap_or_default()),
+        port: Some(address.port_u16().unwrap_or(80)),
+        path: format!("{}{query}", address.path()),
+        headers: fields.names("authresponseheaders"),
+    };
+    at.check()?;
+    // The setting `trusted-proxies` decides whose forwarding headers are trusted. An answer's body
+    // is streamed, and its `Location` is always left as it is.
+    for key in ["trustforwardheader", "maxresponsebodysize", "preservelocationheader"] {
+        fields.take(key);
+    }
+    let cookies = list(fields.take("addauthcookiestoresponse").unwrap_or_default());
+    Ok(Step::Login(Login {
+        at,
+        request_headers: fields.names("authrequestheaders"),
+        cookies: Some(cookies.map(String::from).collect()),
+        pool: None,
+    }))
+}
+
+fn rate_limit(fields: &mut Fields) -> Result<Option<Step>, String> {
+    let period = |text: &str| {
+        let seconds = text.parse().map(Duration::from_secs);
+        seconds.or(humantime::parse_duration(text)).map_err(|_| format!("{text:?} is no duration"))
+    };
+    let limit = RateLimit {
+        requests: fields.take("average").map_or(Ok(0), number)?,
+        per: fields.take("period").map_or(Ok(Duration::from_secs(1)), period)?,
+        burst: fields.take("burst").map_or(Ok(1), number)?.max(1),
+    };
+    // In Traefik an average of zero is no limit.
+    (limit.requests > 0).then(|| limit.check().map(|()| Step::RateLimit(limit))).transpose()
+}
+
+fn compress(fields: &mut Fields) -> Result<Option<Step>, String> {
+    let is_on = fields.take("").map_or(Ok(true), boolean)?;
+    let mut compression = Compression {
+        included: fields.names("includedcontenttypes"),
+        excluded: fields.names("excludedcontenttypes"),
+        ..Compression::default()
+    };
+    if let Some(bytes) = fields.take("minresponsebodybytes") {
+        compression.min_bytes = number(bytes)?;
+    }
+    if let Some(names) = fields.take("encodings") {
+        compression.encodings = list(names).map(str::parse).collect::<Result<_, _>>()?;
+    }
+    Ok(is_on.then_some(Step::Compress(compression)))
 }
 
 fn headers(fields: &mut Fields) -> Steps {

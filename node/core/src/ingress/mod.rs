@@ -80,7 +80,11 @@ fn from_file(rule: &IngressRule, Source { name, template, .. }: &Source) -> Rule
         (!allow.is_empty()).then(|| Step::Allow(allow.clone())),
         (*tls != Tls::Off).then_some(Step::REQUIRE_HTTPS),
         (!headers.is_empty()).then(|| Step::ResponseHeaders(headers.clone().into_iter().collect())),
+        // Before the logins, so that it also limits the guessing of passwords.
+        rule.rate_limit.map(Step::RateLimit),
         rule.basic_auth.clone().map(users).map(Step::BasicAuth),
+        rule.forward_auth.0.clone().map(|at| Step::Login(Login { at, ..Login::default() })),
+        rule.compress.then(|| Step::Compress(Compression::default())),
         rule.redirect.clone().map(Step::Redirect),
         rule.max_body.map(Step::MaxBody),
         (rule.strip_prefix && !path.is_empty()).then(|| Step::StripPrefix(vec![path.clone()])),
@@ -105,5 +109,6 @@ fn from_file(rule: &IngressRule, Source { name, template, .. }: &Source) -> Rule
             yields_to_image: false,
         }),
         access_log: rule.access_log,
+        error_page: rule.error_page.clone(),
     }
 }

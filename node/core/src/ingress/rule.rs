@@ -1,14 +1,16 @@
 //! How the gateway handles the requests for one host and path.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    codec::{self, Since},
     ids::{Digest, ServiceName},
-    model::{AppProtocol, SecretSource, Tls},
+    model::{AppProtocol, ForwardAuth, RateLimit, SecretSource, Tls},
     text,
+    words::words,
 };
 
 /// Each service has its own, as several may share a host.
@@ -30,6 +32,8 @@ pub struct Rule {
     /// `None` if the route is closed. It still matches, so that no less protected rule is used.
     pub target: Option<Target>,
     pub access_log: bool,
+    /// The HTML for the gateway's own 502 and 503.
+    pub error_page: Since<3, Option<Arc<str>>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -78,6 +82,62 @@ pub enum Step {
     ResponseHeaders(Vec<(String, String)>),
     Cors(Cors),
     MaxBody(u64),
+    Login(#[serde(serialize_with = "codec::needs::<3, _, _>")] Login),
+    /// Removes these headers, also where they are spelt with underscores.
+    DropHeaders(#[serde(serialize_with = "codec::needs::<3, _, _>")] Vec<String>),
+    RateLimit(#[serde(serialize_with = "codec::needs::<3, _, _>")] RateLimit),
+    Compress(#[serde(serialize_with = "codec::needs::<3, _, _>")] Compression),
+    RedirectMatching {
+        #[serde(serialize_with = "codec::needs::<3, _, _>")]
+        pattern: String,
+        replacement: String,
+        is_permanent: bool,
+    },
+    /// Answers 503, except to these networks.
+    Maintenance(#[serde(serialize_with = "codec::needs::<3, _, _>")] Vec<IpNet>),
+}
+
+/// Asks a login service about the request.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Login {
+    pub at: ForwardAuth,
+    /// The request's headers that the service gets. Empty for all.
+    pub request_headers: Vec<String>,
+    /// The cookies that the service may set when it lets a request through. `None` for all.
+    pub cookies: Option<Vec<String>>,
+    /// The service's tasks, as an index into a gateway's pools.
+    pub pool: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Compression {
+    /// The first is preferred.
+    pub encodings: Vec<Encoding>,
+    pub min_bytes: u64,
+    /// Media types. If there are none, those that are known to gain from it.
+    pub included: Vec<String>,
+    pub excluded: Vec<String>,
+}
+
+words! {
+    Encoding {
+        Zstd = "zstd",
+        Brotli = "br",
+        Gzip = "gzip",
+    }
+}
+
+impl Default for Compression {
+    fn default() -> Self {
+        let encodings = vec![Encoding::Zstd, Encoding::Brotli, Encoding::Gzip];
+        Self { encodings, min_bytes: 1024, included: Vec::new(), excluded: Vec::new() }
+    }
+}
+
+/// The pattern of [`Step::RedirectMatching`]. Its size is bounded, as every gateway keeps it.
+pub fn compile_pattern(pattern: &str) -> Result<regex_lite::Regex, String> {
+    let compiled = regex_lite::RegexBuilder::new(pattern).size_limit(64 << 10).build();
+    compiled.map_err(|error| format!("the regular expression is invalid: {error}"))
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -141,7 +201,7 @@ impl Step {
 
     /// Whether it restricts access.
     pub fn protects(&self) -> bool {
-        matches!(self, Self::Allow(_) | Self::BasicAuth(_))
+        matches!(self, Self::Allow(_) | Self::BasicAuth(_) | Self::Login(_))
     }
 }
 
@@ -161,6 +221,13 @@ impl Rule {
     pub fn address(&self) -> String {
         let host = if self.host.is_empty() { "*" } else { &self.host };
         format!("{host}{}", self.path.text().trim_end_matches('/'))
+    }
+
+    pub fn logins(&self) -> impl Iterator<Item = &ForwardAuth> {
+        self.steps.iter().filter_map(|it| match it {
+            Step::Login(login) => Some(&login.at),
+            _ => None,
+        })
     }
 
     pub fn only_redirects_to_https(&self) -> bool {
@@ -189,7 +256,7 @@ impl fmt::Display for Rule {
             (None, None) => f.write_str("its main port")?,
         }
         let name = |step: &Step| match step {
-            Step::RequireHttps { .. } | Step::Redirect(_) => None,
+            Step::RequireHttps { .. } | Step::Redirect(_) | Step::DropHeaders(_) => None,
             Step::Allow(_) => Some("allowed addresses"),
             Step::BasicAuth(_) => Some("basic auth"),
             Step::StripPrefix(_) => Some("prefix stripped"),
@@ -197,6 +264,11 @@ impl fmt::Display for Rule {
             Step::ResponseHeaders(_) => Some("response headers"),
             Step::Cors(_) => Some("CORS"),
             Step::MaxBody(_) => Some("body limit"),
+            Step::Login(_) => Some("forward auth"),
+            Step::RateLimit(_) => Some("rate limit"),
+            Step::Compress(_) => Some("compression"),
+            Step::RedirectMatching { .. } => Some("redirect by pattern"),
+            Step::Maintenance(_) => Some("maintenance"),
         };
         let sticky = target.sticky_cookie.as_ref().map(|_| "sticky");
         match text::list(self.steps.iter().filter_map(name).chain(sticky)) {

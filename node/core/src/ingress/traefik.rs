@@ -74,6 +74,7 @@ impl Router {
             steps: self.steps.clone(),
             target: self.target.clone(),
             access_log: false,
+            error_page: Default::default(),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::{MountSource, Template};
-use crate::{text, time::Timestamp, words::words};
+use crate::{ids::check_name, text, time::Timestamp, words::words};
 
 words! {
     /// Each role includes the permissions of those before it.
@@ -29,7 +29,7 @@ words! {
 pub struct Credential {
     pub name: String,
     pub role: AccessRole,
-    /// Every project if empty.
+    /// Every project if empty. A name that ends in `*` is a pattern.
     pub projects: BTreeSet<String>,
     pub grants: BTreeSet<Grant>,
     /// A second hash of the secret, with which a node proves to the holder that it belongs to the
@@ -39,9 +39,30 @@ pub struct Credential {
     pub expires_at: Option<Timestamp>,
 }
 
+/// What all the projects of a pattern such as `pr-*` begin with. `None` for a plain name.
+pub fn pattern_prefix(name: &str) -> Option<&str> {
+    name.strip_suffix('*')
+}
+
+/// Whether `names`, which may be patterns, include `project`.
+pub fn is_among(project: &str, names: &BTreeSet<String>) -> bool {
+    let mut prefixes = names.iter().filter_map(|it| pattern_prefix(it));
+    names.contains(project) || prefixes.any(|it| project.starts_with(it))
+}
+
+pub fn check_project_pattern(name: &str) -> Result<(), String> {
+    match pattern_prefix(name).unwrap_or(name) {
+        "" if !name.is_empty() => Err("`*` is every project; leave --project out for that".into()),
+        fixed if fixed.contains('*') => {
+            Err("a project pattern has one `*`, at its end, as in `pr-*`".into())
+        }
+        fixed => check_name("project", fixed),
+    }
+}
+
 impl Credential {
     pub fn covers(&self, project: &str) -> bool {
-        self.projects.is_empty() || self.projects.contains(project)
+        self.projects.is_empty() || is_among(project, &self.projects)
     }
 
     pub fn has_expired(&self, now: Timestamp) -> bool {

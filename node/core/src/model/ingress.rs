@@ -1,17 +1,22 @@
-//! How HTTP reaches a service: its `x-mesh.ingress` rules, and the mesh's ingress settings.
+//! How HTTP reaches a service: its `x-mesh.ingress` rules.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
 use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Port, PortMode, RESERVED_PORTS};
-use crate::{text, words::words};
+use crate::{
+    codec::{self, Since},
+    ids::ServiceName,
+    text,
+    words::words,
+};
 
 /// Per service.
 pub const MAX_INGRESS_RULES: usize = 2000;
-pub const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
+pub const MAX_ERROR_PAGE_BYTES: usize = 256 << 10;
+const MAX_COPIED_HEADERS: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -37,6 +42,44 @@ pub struct IngressRule {
     pub sticky: bool,
     pub max_body: Option<u64>,
     pub access_log: bool,
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub forward_auth: Since<3, Option<ForwardAuth>>,
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub rate_limit: Since<3, Option<RateLimit>>,
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub compress: Since<3, bool>,
+    /// The HTML that the gateway sends with its own 502 and 503.
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub error_page: Since<3, Option<Arc<str>>>,
+}
+
+/// A login service, which is asked about each request before it is passed on.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ForwardAuth {
+    pub service: ServiceName,
+    /// Defaults to that service's main port.
+    pub port: Option<u16>,
+    /// With its query, if it has one.
+    pub path: String,
+    /// The headers that are copied from its answer to the request, in lower case.
+    pub headers: Vec<String>,
+}
+
+/// For each client address, on each node.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RateLimit {
+    pub requests: u32,
+    pub per: Duration,
+    /// How many requests may come at once.
+    pub burst: u32,
+}
+
+/// A service that visitors are kept from.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Maintenance {
+    /// The client networks that still get through.
+    pub allowed: Vec<IpNet>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -51,6 +94,8 @@ pub enum Tls {
         cert: SecretSource,
         key: SecretSource,
     },
+    /// Like `Auto`, but by a DNS challenge, so the authority need not reach the host.
+    Dns(#[serde(serialize_with = "codec::needs::<3, _, _>")] ()),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -80,90 +125,6 @@ words! {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct IngressSettings {
-    /// No certificate is ordered if it is absent.
-    pub acme_directory: Option<String>,
-    pub acme_email: Option<String>,
-    pub traefik_labels: bool,
-    pub trusted_proxies: Vec<IpNet>,
-    pub http_port: u16,
-    pub https_port: u16,
-}
-
-impl IngressSettings {
-    /// The ports that a gateway opens for rules with these TLS settings.
-    pub fn ports_for<'a>(&self, rules: impl Iterator<Item = &'a Tls>) -> Vec<Port> {
-        let mut rules = rules.peekable();
-        let http = rules.peek().map(|_| self.http_port);
-        let https = rules.any(|tls| *tls != Tls::Off).then_some(self.https_port);
-        let port = |number| Port::tcp(number, number, PortMode::Ingress);
-        http.into_iter().chain(https).map(port).collect()
-    }
-}
-
-impl Default for IngressSettings {
-    /// A level 1 catalog implies these values, so they must never change.
-    fn default() -> Self {
-        Self {
-            acme_directory: Some(LETS_ENCRYPT.into()),
-            acme_email: None,
-            traefik_labels: false,
-            trusted_proxies: Vec::new(),
-            http_port: 80,
-            https_port: 443,
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum IngressSetting {
-    AcmeDirectory(Option<String>),
-    AcmeEmail(Option<String>),
-    TraefikLabels(bool),
-    TrustedProxies(Vec<IpNet>),
-    HttpPort(u16),
-    HttpsPort(u16),
-}
-
-impl IngressSetting {
-    /// None unless `key` is an ingress setting.
-    pub fn parse(key: &str, value: &str) -> Option<Result<Self, String>> {
-        const MAX_BYTES: usize = 8 << 10;
-        let value = value.trim();
-        let is_word = !value.contains(|it: char| it.is_whitespace() || it.is_control());
-        let is_none = ["", "none", "off"].contains(&value);
-        let port = || {
-            let port = value.parse().ok().filter(|it| *it > 0 && !RESERVED_PORTS.contains(it));
-            port.ok_or("expected a port from 1 to 65535 that meshnode does not use itself".into())
-        };
-        let setting = match key {
-            "acme-directory" if value == "off" => Ok(Self::AcmeDirectory(None)),
-            "acme-directory" if is_word && value.starts_with("https://") => {
-                Ok(Self::AcmeDirectory(Some(value.into())))
-            }
-            "acme-directory" => Err("expected a URL that starts with https://, or off".into()),
-            "acme-email" if is_none => Ok(Self::AcmeEmail(None)),
-            "acme-email" if is_word && value.contains('@') => {
-                Ok(Self::AcmeEmail(Some(value.into())))
-            }
-            "acme-email" => Err("expected one e-mail address, or none".into()),
-            "traefik-labels" => {
-                value.parse().map(Self::TraefikLabels).map_err(|_| "expected true or false".into())
-            }
-            "trusted-proxies" => {
-                let each = value.split([',', ' ']).filter(|it| !it.is_empty() && !is_none);
-                each.map(parse_network).collect::<Result<_, _>>().map(Self::TrustedProxies)
-            }
-            "http-port" => port().map(Self::HttpPort),
-            "https-port" => port().map(Self::HttpsPort),
-            _ => return None,
-        };
-        let is_too_long = value.len() > MAX_BYTES;
-        Some(if is_too_long { Err("the value is longer than 8 KiB".into()) } else { setting })
-    }
-}
-
 impl IngressRule {
     pub fn check(&self) -> Result<(), String> {
         check_host(&self.host)?;
@@ -175,14 +136,19 @@ impl IngressRule {
         }
         if self.tls == Tls::Auto && self.host.starts_with("*.") {
             return Err(format!(
-                "no certificate can be ordered for {}, because a wildcard needs a DNS \
-                 challenge; use `tls: {{cert: SECRET, key: SECRET}}`, or `tls: off`",
+                "a certificate for the wildcard {} needs a DNS challenge; use `tls: dns`, \
+                 `tls: {{cert: SECRET, key: SECRET}}`, or `tls: off`",
                 self.host
             ));
         }
         if let Some(SecretSource::Inline(users)) = &self.basic_auth {
             password_hashes(users)?;
         }
+        if self.error_page.as_ref().is_some_and(|it| it.len() > MAX_ERROR_PAGE_BYTES) {
+            return Err(format!("an error page can have up to {} KiB", MAX_ERROR_PAGE_BYTES >> 10));
+        }
+        self.forward_auth.iter().try_for_each(ForwardAuth::check)?;
+        self.rate_limit.iter().try_for_each(RateLimit::check)?;
         self.redirect.as_deref().map_or(Ok(()), check_origin)?;
         self.headers.iter().try_for_each(|(name, value)| check_header(name, value))
     }
@@ -191,6 +157,55 @@ impl IngressRule {
         let pair = if let Tls::Own { cert, key } = &self.tls { Some([cert, key]) } else { None };
         pair.into_iter().flatten().chain(&self.basic_auth)
     }
+}
+
+impl ForwardAuth {
+    pub fn check(&self) -> Result<(), String> {
+        let is_plain = |it: u8| it.is_ascii_graphic() && !b"#\"<>`".contains(&it);
+        if !self.path.starts_with('/') || self.path.len() > 2048 || !self.path.bytes().all(is_plain)
+        {
+            return Err(format!(
+                "{:?} is not the path of a login service: use one such as /verify",
+                text::clip(&self.path, 80)
+            ));
+        }
+        if self.headers.len() > MAX_COPIED_HEADERS {
+            return Err(format!("at most {MAX_COPIED_HEADERS} headers can be copied"));
+        }
+        self.headers.iter().try_for_each(|name| match name.eq_ignore_ascii_case("host") {
+            true => Err("the header Host cannot be copied from a login service".into()),
+            false if name.contains('*') => Err(format!("`{name}` is a pattern; list each header")),
+            false => check_header(name, ""),
+        })
+    }
+}
+
+impl RateLimit {
+    pub fn check(&self) -> Result<(), String> {
+        const DAY: Duration = Duration::from_secs(86_400);
+        if self.requests == 0 || self.burst == 0 {
+            return Err("a rate limit of zero would refuse every request; give 1 or more".into());
+        }
+        if self.interval().is_zero() || self.interval().saturating_mul(self.burst) > DAY * 366 {
+            return Err("a rate limit's period must be above zero, and at most a year".into());
+        }
+        Ok(())
+    }
+
+    /// How long a client takes to earn one more request.
+    pub fn interval(&self) -> Duration {
+        self.per.checked_div(self.requests).unwrap_or_default()
+    }
+}
+
+/// A host as a person typed it, in the form that rules have.
+pub fn normal_host(text: &str) -> String {
+    text.trim().trim_end_matches('.').to_ascii_lowercase()
+}
+
+/// The wildcard that covers `host`.
+pub fn wildcard_over(host: &str) -> Option<String> {
+    host.split_once('.').filter(|(label, _)| *label != "*").map(|(_, rest)| format!("*.{rest}"))
 }
 
 pub fn check_host(host: &str) -> Result<(), String> {

@@ -9,6 +9,7 @@ mod event;
 mod history;
 mod image;
 mod ingress;
+mod ingress_settings;
 mod local_data;
 mod network;
 mod node;
@@ -28,7 +29,7 @@ mod template;
 
 pub use self::{
     access::*, backup::*, binding::*, container::*, difference::*, event::*, history::*, image::*,
-    ingress::*, local_data::*, network::*, node::*, placement::*, release::*, replay::*,
-    replication::*, rollout::*, schedule::*, service::*, settings::*, standby::*, storage::*,
-    task::*, template::*,
+    ingress::*, ingress_settings::*, local_data::*, network::*, node::*, placement::*, release::*,
+    replay::*, replication::*, rollout::*, schedule::*, service::*, settings::*, standby::*,
+    storage::*, task::*, template::*,
 };

@@ -10,8 +10,9 @@ use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Binding, Condition, Course, EndedTask, History, JobState, Login, OneOff, PastRollout, Phase,
-    RUNS_KEPT, Replication, Rollout, RolloutConfig, RolloutState, Scale, Settings, Task, Template,
+    Binding, Condition, Course, EndedTask, History, JobState, Login, Maintenance, OneOff,
+    PastRollout, Phase, RUNS_KEPT, Replication, Rollout, RolloutConfig, RolloutState, Scale,
+    Settings, Task, Template,
 };
 use crate::{
     codec::Since,
@@ -79,6 +80,18 @@ pub struct Service {
     pub replication: Since<3, Option<Arc<Replication>>>,
     /// When `rebalance` was last run. No task that is newer is moved by it.
     pub rebalanced_at: Since<3, Option<Timestamp>>,
+    pub maintenance: Since<3, Option<Arc<Maintenance>>>,
+    pub sleep: Since<3, Sleep>,
+}
+
+/// Where a service is between `x-mesh.sleep_after` and the next request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Sleep {
+    #[default]
+    Awake,
+    Asleep,
+    /// Its consumers start no task until it is healthy.
+    Waking,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -210,7 +223,11 @@ impl Service {
 
     /// Whether it is to run no task for now.
     pub fn is_stopped(&self) -> bool {
-        *self.is_suspended || self.rollout.runs_nothing()
+        *self.is_suspended || self.rollout.runs_nothing() || self.is_asleep()
+    }
+
+    pub fn is_asleep(&self) -> bool {
+        *self.sleep == Sleep::Asleep
     }
 
     /// The revision that rolling back the next release would return to.

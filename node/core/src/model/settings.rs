@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     BackupPolicy, BindCommands, Condition, Login, MAX_INGRESS_RULES, MountSource, Port, PortMode,
-    RESERVED_PORTS, ReplaySettings, Schedule, StandbyPolicy, Template, check_inner_path,
+    Protocol, RESERVED_PORTS, ReplaySettings, Schedule, StandbyPolicy, Template, check_inner_path,
     check_volume_name,
 };
 use crate::{
@@ -26,6 +26,7 @@ use crate::{
 /// Keeps the largest plan for one service well within a message.
 pub const MAX_REPLICAS: u32 = 10_000;
 const MAX_SIGNALS: usize = 16;
+pub const DEFAULT_DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// The signals that meshnode measures itself.
 const BUILT_IN_SIGNALS: [&str; 5] = ["cpu", "memory", "requests", "errors", "latency"];
 
@@ -72,7 +73,8 @@ pub struct Settings {
     pub update: RolloutConfig,
     pub rollback: RolloutConfig,
     pub start_timeout: Duration,
-    /// How long a stopping task gets to finish its connections.
+    /// How long a stopping task gets to finish its connections. HTTP requests that make progress
+    /// get longer, unless this is below its default.
     pub drain_timeout: Duration,
     /// Another service waits for this one to complete, so being healthy is not enough.
     pub must_complete: bool,
@@ -117,6 +119,9 @@ pub struct Settings {
     /// Those that a hook has besides the one in `policies`.
     #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
     pub more_policies: Since<3, BTreeMap<Hook, Vec<PolicyChoice>>>,
+    /// Its tasks stop once it has had no request or connection for this long.
+    #[serde(skip_serializing_if = "Since::is_left_out_of_json")]
+    pub sleep_after: Since<3, Option<Duration>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -164,7 +169,7 @@ impl Default for Settings {
             update: RolloutConfig::default(),
             rollback: RolloutConfig::default(),
             start_timeout: Duration::from_secs(600),
-            drain_timeout: Duration::from_secs(10),
+            drain_timeout: DEFAULT_DRAIN_TIMEOUT,
             must_complete: false,
             keep_revisions: Some(5),
             reschedule: Reschedule::Auto,
@@ -184,6 +189,7 @@ impl Default for Settings {
             concurrent: Since::default(),
             backups: Since::default(),
             standbys: Since::default(),
+            sleep_after: Since::default(),
         }
     }
 }
@@ -244,6 +250,7 @@ impl ServiceSpec {
         self.check_policies()?;
         self.check_schedule()?;
         self.check_replication()?;
+        self.check_sleep()?;
         if Hook::ALL
             .iter()
             .any(|it| self.settings.policies_for(*it).count() > MAX_POLICIES_PER_HOOK)
@@ -263,7 +270,7 @@ impl ServiceSpec {
             return Err(format!("`admit` applies to the whole mesh; {advice}"));
         }
         match *self.settings.scale_bounds {
-            None if has(Hook::Scale) => {
+            None if has(Hook::Scale) && self.settings.sleep_after.is_none() => {
                 Err("a `scale` policy needs `x-mesh.scale`, with its `min` and `max`".into())
             }
             None => Ok(()),
@@ -285,6 +292,23 @@ impl ServiceSpec {
         }
         schedule.replicas.map_or(Ok(()), |it| Scale::Replicas(it).check(&self.template))?;
         schedule.check()
+    }
+
+    pub fn check_sleep(&self) -> Result<(), String> {
+        let Some(after) = *self.settings.sleep_after else { return Ok(()) };
+        let bypasses_gateway =
+            |it: &Port| it.mode == PortMode::Host || it.protocol == Protocol::Udp;
+        if after < Duration::from_secs(1) {
+            Err("`sleep_after` must be 1s or more".into())
+        } else if self.settings.schedule.is_some() {
+            Err("a scheduled service stops after each run; remove `sleep_after`".into())
+        } else if let Some(port) =
+            self.template.networking.ports.iter().copied().find(bypasses_gateway)
+        {
+            Err(format!("traffic to {port} cannot wake a service; remove it, or `sleep_after`"))
+        } else {
+            Ok(())
+        }
     }
 
     /// The scale after deploying this spec to a service whose scale is `present`.

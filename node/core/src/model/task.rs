@@ -137,6 +137,15 @@ pub struct Ending {
     pub state: TaskState,
     pub exit: Option<Exit>,
     pub failure: Option<Failure>,
+    /// How many HTTP requests were still open when it was stopped.
+    pub cut_requests: Since<3, u32>,
+}
+
+impl Ending {
+    /// Of a task of which nothing more is known.
+    pub fn of(state: TaskState) -> Self {
+        Self { state, exit: None, failure: None, cut_requests: Since(0) }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

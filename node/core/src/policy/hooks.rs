@@ -137,6 +137,8 @@ pub enum Topic {
     Placement(u64),
     Judge,
     Scale,
+    /// Whether an idle service sleeps.
+    Sleep,
     /// `slots` is a digest of the candidates.
     Elect {
         sequence: u64,
@@ -154,13 +156,13 @@ impl Topic {
             Self::Duplicate { .. } => Hook::OnDuplicate,
             Self::Placement(_) => Hook::Placement,
             Self::Judge => Hook::Judge,
-            Self::Scale => Hook::Scale,
+            Self::Scale | Self::Sleep => Hook::Scale,
             Self::Elect { .. } => Hook::Elect,
         }
     }
 
     /// It is asked again and again, and so nothing waits for its next answer.
     pub fn is_periodic(self) -> bool {
-        matches!(self, Self::Judge | Self::Scale)
+        matches!(self, Self::Judge | Self::Scale | Self::Sleep)
     }
 }

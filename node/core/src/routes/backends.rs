@@ -9,7 +9,7 @@ use crate::{
     catalog::{Catalog, Holder, view},
     codec::Since,
     ids::{RevisionNo, ServiceId, TaskId},
-    model::{AppProtocol, Endpoint, ProxyProtocol, Service},
+    model::{AppProtocol, Endpoint, ProxyProtocol, Service, Sleep},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -26,6 +26,7 @@ pub struct Backends {
     pub share: Option<(RevisionNo, f64)>,
     /// The new tasks that get only replayed requests so far.
     pub withheld: Since<3, Vec<(SocketAddr, BackendTask)>>,
+    pub sleep: Since<3, Sleep>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -46,7 +47,7 @@ pub(super) struct Entrance {
 }
 
 pub(super) struct Finder<'a> {
-    catalog: &'a Catalog,
+    pub catalog: &'a Catalog,
     targets: &'a Targets<'a>,
     is_on_overlay: bool,
 }
@@ -79,7 +80,8 @@ impl<'a> Finder<'a> {
         let share = view::rollouts::traffic_share(self.catalog, service);
         let withheld =
             Since(self.targets.withheld(service).into_iter().filter_map(backend).collect());
-        Backends { addresses, are_expected, service: service.id, tasks, is_http, share, withheld }
+        let (sleep, service) = (service.sleep, service.id);
+        Backends { addresses, are_expected, service, tasks, is_http, share, withheld, sleep }
     }
 
     fn backend(

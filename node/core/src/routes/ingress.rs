@@ -3,8 +3,6 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
-    mem::discriminant,
-    sync::Arc,
 };
 
 use ipnet::IpNet;
@@ -12,16 +10,22 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     backends::{Backends, Entrance, Finder},
+    certificates::{DnsChallenges, dns_challenges},
     listeners::Listener,
+    rules::GatewayRules,
 };
 use crate::{
     catalog::{
-        Catalog, KeyPair,
-        view::{self, ingress::ServiceIngress},
+        Catalog,
+        view::{
+            domains::{self, HostOwners},
+            ingress::ServiceIngress,
+        },
     },
+    codec::Since,
     ids::{NodeId, RevisionNo, ServiceId},
-    ingress::{Path, Reading, Rule, Step},
-    model::{AppProtocol, SecretSource, Service, Tls},
+    ingress::{Login, Path, Reading, Rule, Step},
+    model::{AppProtocol, Service, Tls},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -35,11 +39,13 @@ pub struct Ingress {
     /// The answer to each ACME token.
     pub challenges: BTreeMap<String, String>,
     pub trusted_proxies: Vec<IpNet>,
+    /// Each added host, with the host whose routes it has.
+    pub aliases: Since<3, BTreeMap<String, String>>,
+    pub dns_challenges: Since<3, Option<DnsChallenges>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Route {
-    /// The rule with its users inlined, and without its certificate.
     pub rule: Rule,
     /// An index into [`Ingress::pools`].
     pub pool: usize,
@@ -54,6 +60,8 @@ pub(super) struct Pools {
     /// For each pool, the target in each revision that has the pool's rules.
     targets: Vec<BTreeMap<RevisionNo, Target>>,
     in_flux: BTreeSet<ServiceId>,
+    /// The pool for each login service and port.
+    logins: BTreeMap<(ServiceId, Option<u16>), usize>,
 }
 
 impl Pools {
@@ -70,6 +78,18 @@ impl Pools {
             };
             Some(Entrance { port: port.or(first).or(endpoint.main_port)?, protocol })
         })
+    }
+
+    /// Points `login` to its service's pool, which is added to `all` when it is first needed.
+    fn connect(&mut self, login: &mut Login, all: &mut Vec<Backends>, finder: &Finder) {
+        let Some(service) = finder.catalog.service_named(&login.at.service) else { return };
+        let place = *self.logins.entry((service.id, login.at.port)).or_insert(all.len());
+        if place == all.len() {
+            let target = (login.at.port, None, false);
+            self.targets.push(service.revisions.keys().map(|it| (*it, target)).collect());
+            all.push(self.backends(place, service, finder));
+        }
+        login.pool = Some(place);
     }
 
     /// Whether an update adds or drops a rule, whose routing then depends on the running tasks.
@@ -103,7 +123,7 @@ pub(super) fn plan(
         pools.in_flux.extend(
             (!it.revisions.iter().all(|(_, it)| has_current_rules(it))).then_some(it.service.id),
         );
-        let rules = with_pools(it, &mut pools);
+        let (rules, for_gateway) = (with_pools(it, &mut pools), GatewayRules::new(catalog, it));
         for place in ingress.pools.len()..pools.targets.len() {
             ingress.pools.push(pools.backends(place, it.service, finder));
         }
@@ -116,7 +136,12 @@ pub(super) fn plan(
             {
                 continue;
             }
-            let route = Route { rule: for_gateway(catalog, it, rule), pool };
+            let mut route = Route { rule: for_gateway.of(rule), pool };
+            for step in &mut route.rule.steps {
+                if let Step::Login(login) = step {
+                    pools.connect(login, &mut ingress.pools, finder);
+                }
+            }
             // A catch-all rule neither takes nor closes another project's hosts.
             let own = hosts_of_project[&it.service.name.project].iter().copied();
             let covered = match rule.host.is_empty() {
@@ -152,6 +177,11 @@ pub(super) fn plan(
     ingress.https = has_tls.then(|| Listener::tcp(settings.https_port, node));
     ingress.challenges =
         catalog.certificates.hosts.values().filter_map(|it| it.challenge.clone()).collect();
+    let owners = HostOwners::of(all);
+    let aliases =
+        domains::served(catalog, &owners).map(|(host, it)| (host.clone(), it.like.clone()));
+    (*ingress.aliases, *ingress.dns_challenges) =
+        (aliases.collect(), dns_challenges(catalog, node, all));
     (ingress, pools)
 }
 
@@ -192,68 +222,4 @@ fn is_served_by_another_rule(ingress: &ServiceIngress, rule: &Rule, finder: &Fin
             && reading.rules.iter().any(covers)
             && finder.has_tasks(ingress.service, *revision)
     })
-}
-
-fn for_gateway(catalog: &Catalog, ingress: &ServiceIngress, rule: &Rule) -> Rule {
-    let own = |step: &&Step| rule.steps.iter().any(|it| discriminant(it) == discriminant(*step));
-    // An update may drop a password because the new tasks check their own. The old ones do not.
-    let others = ingress
-        .revisions
-        .iter()
-        .skip(1)
-        .flat_map(|(_, it)| &it.rules)
-        .filter(|it| it.key() == rule.key());
-    let kept = others.flat_map(|it| &it.steps).filter(|it| it.protects() && !own(it));
-    let (redirects, rest): (Vec<_>, Vec<_>) =
-        rule.steps.iter().partition(|it| matches!(it, Step::RequireHttps { .. }));
-    let steps = match Vec::from_iter(kept) {
-        kept if kept.is_empty() => rule.steps.clone(),
-        kept => [redirects, kept, rest].into_iter().flatten().cloned().collect(),
-    };
-    let mut rule = Rule {
-        tls: if rule.tls == Tls::Off { Tls::Off } else { Tls::Auto },
-        steps,
-        ..rule.clone()
-    };
-    rule.target.iter_mut().for_each(|it| it.yields_to_image = false);
-    for step in &mut rule.steps {
-        if let Step::BasicAuth(auth) = step {
-            // If the secret is gone, nobody is let in.
-            auth.users = SecretSource::Inline(
-                view::contents::read_secret(catalog, &auth.users).unwrap_or_default().into(),
-            );
-        }
-    }
-    rule
-}
-
-/// A user-supplied certificate takes precedence over an ACME one.
-pub(super) fn certificates(
-    catalog: &Catalog,
-    all: &[ServiceIngress],
-) -> BTreeMap<String, Arc<KeyPair>> {
-    let (mut issued, mut own) = (BTreeMap::new(), BTreeMap::new());
-    for rule in all.iter().flat_map(|it| it.rules()) {
-        match &rule.tls {
-            Tls::Off => {}
-            Tls::Auto => {
-                let record = catalog.certificates.hosts.get(&rule.host);
-                issued
-                    .extend(record.and_then(|it| {
-                        Some((rule.host.clone(), it.issued.as_ref()?.pair.clone()))
-                    }));
-            }
-            Tls::Own { cert, key } => {
-                if let (Ok(chain), Ok(key)) = (
-                    view::contents::read_secret(catalog, cert),
-                    view::contents::read_secret(catalog, key),
-                ) {
-                    let pair = || Arc::new(KeyPair { chain: chain.into(), key: key.into() });
-                    own.entry(rule.host.clone()).or_insert_with(pair);
-                }
-            }
-        }
-    }
-    issued.append(&mut own);
-    issued
 }

@@ -4,6 +4,7 @@
 //! connections, and each works out its own routes from that.
 
 mod backends;
+mod certificates;
 mod encryption;
 mod ingress;
 mod listeners;
@@ -11,11 +12,13 @@ mod names;
 mod offers;
 mod overlay;
 mod process_walls;
+mod rules;
 mod targets;
 mod tracker;
 mod tunnel;
 
 pub use backends::{BackendTask, Backends};
+pub use certificates::DnsChallenges;
 pub use encryption::{
     TUNNEL_NEEDS, TURN_OFF, Unencrypted, check_newcomer_can_encrypt, is_ready_for_encryption,
     nodes_without_encryption, spans_hosts, why_unencrypted,

@@ -6,7 +6,7 @@ use super::{offers::KnownOffers, tunnel::have_private_path};
 use crate::{
     catalog::{Catalog, view},
     ids::NodeId,
-    model::{Endpoint, Intent, Role, Service, Task},
+    model::{Endpoint, Intent, Role, Service, Sleep, Task},
 };
 
 /// One node's view of the others.
@@ -113,4 +113,5 @@ fn takes_clients(service: &Service, task: &Task) -> bool {
 /// Whether a task is on its way, if none is healthy.
 pub(super) fn expects_tasks(service: &Service) -> bool {
     service.tasks.values().any(|task| task.intent != Intent::Stop && task.end.is_none())
+        || *service.sleep != Sleep::Awake && service.removal.is_none()
 }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     backends::{Backends, Finder},
+    certificates,
     ingress::{self, Ingress, Pools},
     listeners::{self, Listener},
     names::{NameChange, Names},
@@ -98,7 +99,7 @@ impl RouteTracker {
             services.entry(backends.service).or_default().pools.push(place);
         }
         let doubtful = services.values().flat_map(|it| &it.doubtful).copied().collect();
-        let certificates = ingress::certificates(catalog, &rules);
+        let certificates = certificates::key_pairs(catalog, &rules);
         Self {
             routes: Routes { listeners, doubtful, overlay, names, ingress, certificates },
             catalog: catalog.clone(),
@@ -193,6 +194,7 @@ fn is_same_but_for_services(old: &Catalog, new: &Catalog) -> bool {
         && Arc::ptr_eq(&old.policies, &new.policies)
         && old.settings == new.settings
         && old.certificates == new.certificates
+        && old.domains.by_host.ptr_eq(&new.domains.by_host)
         && old.addresses.subnet == new.addresses.subnet
 }
 
@@ -205,6 +207,7 @@ fn is_same_but_for_tasks(old: &Service, new: &Service) -> bool {
     old.revisions.ptr_eq(&new.revisions)
         && Arc::ptr_eq(&old.settings, &new.settings)
         && old.removal == new.removal
+        && old.maintenance == new.maintenance
         && old.bindings.keys().eq(new.bindings.keys())
         && old.revisions_in_use().eq(new.revisions_in_use())
         && current(old) == current(new)

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::outcome::Outcome;
 use crate::{
+    codec::Since,
     ids::{RevisionNo, TaskId},
     policy::{Bucket, TrafficFacts},
     time::{Timestamp, micros},
@@ -82,6 +83,25 @@ pub struct Responses {
     pub by_class: [u64; 5],
     /// Until the head of the response.
     pub latency: Histogram,
+    /// The requests whose client gave up before there was a response.
+    pub abandoned: Since<3, u64>,
+}
+
+/// The HTTP requests that gateways have open to one task.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct OpenRequests {
+    pub count: u32,
+    /// One that will end by itself, unlike a WebSocket or an event stream, is moving bytes.
+    pub is_progressing: bool,
+}
+
+impl std::iter::Sum for OpenRequests {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| Self {
+            count: sum.count.saturating_add(part.count),
+            is_progressing: sum.is_progressing || part.is_progressing,
+        })
+    }
 }
 
 impl Responses {
@@ -199,7 +219,8 @@ impl Meter {
         let first = || (TaskCounts { revision, since: now, traffic: Traffic::default() }, now);
         let (counts, last) = self.tasks.entry(task).or_insert_with(first);
         counts.traffic.record(attempt);
-        *last = now;
+        // A task keeps running into a revision that changes only its rules.
+        (counts.revision, *last) = (revision, now);
         let recent = self.revisions.entry(revision).or_default();
         if recent.current.requests == 0
             || recent.current.requests >= BATCH.0 && now.since(recent.current_since) >= BATCH.1

@@ -38,6 +38,9 @@ words! {
         Suspended = "suspended" since 2,
         /// It waits for its next tick.
         Scheduled = "scheduled" since 2,
+        /// It has no tasks until the next request.
+        Sleeping = "sleeping" since 3,
+        Waking = "waking" since 3,
     }
 }
 
@@ -186,6 +189,9 @@ pub struct TaskStatus {
     /// How far a replica is behind the primary, by their last reports.
     #[serde(default)]
     pub lag_bytes: Since<3, Option<u64>>,
+    /// How many HTTP requests were still open when it was stopped.
+    #[serde(default)]
+    pub cut_requests: Since<3, u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -8,17 +8,24 @@ use std::{
     time::Duration,
 };
 
-use mesh_core::{ids::TaskId, routes::Backends};
+use mesh_core::{ids::TaskId, model::Sleep, routes::Backends};
 use tokio::{
     sync::watch,
     time::{Instant, timeout},
 };
 
-use super::task::Backend;
+use super::{
+    task::Backend,
+    usage::{InUse, Usage},
+};
 
 /// How long a client waits for a task, such as while a single replica is being replaced.
 const HOLD: Duration = Duration::from_secs(15);
-const RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// The same for a service that was asleep, whose providers may have to start first.
+const HOLD_WHILE_WAKING: Duration = Duration::from_secs(120);
+/// Between attempts: a twentieth of the wait so far, as a task that has just been started is likely
+/// to listen in a moment.
+const RETRY_PAUSE: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(50));
 /// How many tasks to compare. A few are nearly as good as all, and take constant time.
 const CANDIDATES: usize = 8;
 /// Over this long, a new task goes from this part of its turns to all, while its caches fill.
@@ -36,6 +43,9 @@ pub struct Members {
     /// These get only replayed requests.
     pub withheld: Vec<Arc<Backend>>,
     pub are_expected: bool,
+    sleep: Sleep,
+    /// Of their service. A port keeps its pool when it passes to another service.
+    usage: Option<Arc<Usage>>,
     /// The `backends` are of more than one revision.
     pub is_mixed: bool,
     /// When the newest task's slow start ends, if it balances by request.
@@ -49,6 +59,7 @@ impl Members {
         mut backends: Vec<Arc<Backend>>,
         withheld: Vec<Arc<Backend>>,
         wanted: &Backends,
+        usage: Arc<Usage>,
     ) -> Self {
         let share = wanted.share.map(|(revision, share)| {
             backends.sort_by_key(|it| it.task.revision != revision);
@@ -57,7 +68,17 @@ impl Members {
         let is_mixed = backends.iter().any(|it| it.task.revision != backends[0].task.revision);
         let newest = backends.iter().map(|it| it.known_since).max().filter(|_| wanted.is_http);
         let warm_at = newest.map(|it| it + SLOW_START.0);
-        Self { backends, withheld, are_expected: wanted.are_expected, is_mixed, warm_at, share }
+        let (are_expected, sleep) = (wanted.are_expected, *wanted.sleep);
+        Self {
+            backends,
+            withheld,
+            are_expected,
+            sleep,
+            usage: Some(usage),
+            is_mixed,
+            warm_at,
+            share,
+        }
     }
 
     /// A task that has been known for less than the result sits out this turn, unless the others
@@ -86,6 +107,11 @@ impl Default for Pool {
 }
 
 impl Pool {
+    /// Keeps the service awake until the result is dropped.
+    pub fn begin_use(&self) -> Option<InUse> {
+        self.members().usage.as_ref().map(Usage::begin)
+    }
+
     pub fn set(&self, members: Arc<Members>) {
         self.members.send_replace(members);
     }
@@ -100,26 +126,35 @@ pub struct Search<'a> {
     pool: &'a Pool,
     preferred: Option<TaskId>,
     failed: Vec<Arc<Backend>>,
-    deadline: Option<Instant>,
+    /// When it began to wait, and how long it may.
+    wait: Option<(Instant, Duration)>,
 }
 
 impl<'a> Search<'a> {
     pub fn new(pool: &'a Pool, preferred: Option<TaskId>) -> Self {
-        Self { pool, preferred, failed: Vec::new(), deadline: None }
+        Self { pool, preferred, failed: Vec::new(), wait: None }
     }
 
     /// `None` once all tasks have failed and none is on its way, or the wait has timed out.
     pub async fn next(&mut self) -> Option<Arc<Backend>> {
-        while self.deadline.is_none_or(|it| Instant::now() < it) {
+        while self.wait.is_none_or(|(began, limit)| began.elapsed() < limit) {
             if let Some(backend) = self.pick() {
                 return Some(backend);
             }
             let mut changes = self.pool.members.subscribe();
-            if !changes.borrow().are_expected {
+            let Members { are_expected, sleep, .. } = **changes.borrow();
+            if !are_expected {
                 break;
             }
-            self.deadline.get_or_insert_with(|| Instant::now() + HOLD);
-            let _ = Box::pin(timeout(RETRY_PAUSE, changes.changed())).await;
+            let (began, limit) = self.wait.get_or_insert_with(|| (Instant::now(), HOLD));
+            if sleep != Sleep::Awake {
+                *limit = HOLD_WHILE_WAKING;
+            }
+            if sleep == Sleep::Asleep {
+                changes.borrow().usage.iter().for_each(|it| it.ask_to_wake());
+            }
+            let pause = (began.elapsed() / 20).clamp(RETRY_PAUSE.0, RETRY_PAUSE.1);
+            let _ = Box::pin(timeout(pause, changes.changed())).await;
             self.failed.clear();
         }
         None
@@ -127,11 +162,11 @@ impl<'a> Search<'a> {
 
     /// Whether a task has failed, or the client has had to wait for one.
     pub fn has_failed(&self) -> bool {
-        self.deadline.is_some()
+        self.wait.is_some()
     }
 
     pub fn failed(&mut self, backend: Arc<Backend>) {
-        self.deadline.get_or_insert_with(|| Instant::now() + HOLD);
+        self.wait.get_or_insert_with(|| (Instant::now(), HOLD));
         self.failed.push(backend);
     }
 
@@ -146,7 +181,7 @@ impl<'a> Search<'a> {
         let least_age = members.least_age_at(turn);
         let load = |it: &&Arc<Backend>| {
             let sits_out = least_age.is_some_and(|(now, age)| now - it.known_since < age);
-            it.busy.load(Relaxed) + u32::from(sits_out)
+            (it.hang.is_suspected(), it.busy.load(Relaxed) + u32::from(sits_out))
         };
         let least_busy = |backends| up(backends).take(CANDIDATES).min_by_key(load);
         let all = &members.backends[..];

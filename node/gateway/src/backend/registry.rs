@@ -4,11 +4,20 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
     sync::{Arc, Weak},
+    time::Duration,
 };
 
-use mesh_core::routes::{BackendTask, Backends};
+use mesh_core::{
+    ids::{ServiceId, TaskId},
+    routes::{BackendTask, Backends},
+    signals::OpenRequests,
+};
 
-use super::{pool::Members, task::Backend};
+use super::{
+    pool::Members,
+    task::Backend,
+    usage::{Demand, Usage},
+};
 
 type Key = (SocketAddr, BackendTask);
 
@@ -19,10 +28,16 @@ pub struct Registry {
     /// The backends of the table that is being applied.
     wanted: BTreeSet<Key>,
     doubtful: BTreeSet<IpAddr>,
+    usages: BTreeMap<ServiceId, Weak<Usage>>,
+    pub demand: Demand,
 }
 
 impl Registry {
     pub fn members(&mut self, wanted: &Backends) -> Arc<Members> {
+        let known = self.usages.get(&wanted.service).and_then(Weak::upgrade);
+        let usage =
+            known.unwrap_or_else(|| Arc::new(Usage::new(wanted.service, self.demand.clone())));
+        self.usages.insert(wanted.service, Arc::downgrade(&usage));
         let mut backend = |key: Key| {
             let known = self.known.get(&key).and_then(Weak::upgrade);
             let backend = known.unwrap_or_else(|| Arc::new(Backend::new(key.0, key.1)));
@@ -33,7 +48,7 @@ impl Registry {
         };
         let keys = wanted.addresses.iter().copied().zip(wanted.tasks.iter().copied());
         let withheld = wanted.withheld.iter().copied().map(&mut backend).collect();
-        Arc::new(Members::new(keys.map(backend).collect(), withheld, wanted))
+        Arc::new(Members::new(keys.map(backend).collect(), withheld, wanted, usage))
     }
 
     /// [Withdraws](Self::withdraw_unwanted) every backend that a full table has left out.
@@ -64,8 +79,18 @@ impl Registry {
         }
     }
 
-    pub fn close_expired(&mut self) {
-        self.known
-            .retain(|_, backend| backend.upgrade().inspect(|it| it.close_expired()).is_some());
+    pub fn open_requests(&self, task: TaskId) -> OpenRequests {
+        let own = self.known.iter().filter(|((_, it), _)| it.id == task);
+        own.filter_map(|(_, it)| it.upgrade()).map(|it| it.open_requests()).sum()
+    }
+
+    pub fn idle_for(&self, service: ServiceId) -> Option<Duration> {
+        Some(self.usages.get(&service)?.upgrade()?.idle_for())
+    }
+
+    /// Call a few times a second.
+    pub fn tick(&mut self) {
+        self.usages.retain(|_, usage| usage.upgrade().map(|it| it.idle_for()).is_some());
+        self.known.retain(|_, backend| backend.upgrade().inspect(|it| it.tick()).is_some());
     }
 }

@@ -1,30 +1,27 @@
 //! Sending one request to one task.
 
 use std::{
-    future::poll_fn,
-    pin::{Pin, pin},
+    error::Error,
     sync::{Arc, atomic::Ordering::Relaxed},
-    task::{Context, Poll},
 };
 
-use bytes::Bytes;
 use http::{
-    HeaderValue, Request, Response, Uri, Version,
-    header::{HOST, UPGRADE},
+    HeaderValue, Request, Response, StatusCode, Uri, Version,
+    header::{CONNECTION, HOST, UPGRADE},
+    request::Parts,
 };
 use hyper::{
-    body::{Body, Frame, Incoming, SizeHint},
+    body::Incoming,
     client::conn::{TrySendError, http2},
-    upgrade::{OnUpgrade, Upgraded},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use mesh_core::model::AppProtocol;
-use tokio::sync::futures::OwnedNotified;
 
 use super::{
-    http1::{Http1, without_waking},
+    http1::Http1,
     login::binds_connection,
-    request_body::RequestBody,
+    request_body::{RequestBody, Rewind},
+    response_body::{InFlight, TaskBody},
     task::{Backend, Http2, Reserved},
 };
 
@@ -35,7 +32,7 @@ const STREAM_WINDOW_BYTES: u32 = 256 << 10;
 const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
 
 pub enum SendError {
-    /// No byte was sent, so the request can go to another task.
+    /// It has had no effect, or can safely have it twice. So it can go to another task.
     Unsent(Box<Request<RequestBody>>),
     /// The request may have taken effect. The cause is `None` if the task's host is gone.
     Failed(Option<hyper::Error>),
@@ -55,103 +52,115 @@ impl From<TrySendError<Request<RequestBody>>> for SendError {
 pub struct SendOptions {
     pub is_grpc: bool,
     pub login: Option<Arc<Reserved>>,
+    /// It only tests whether a task that hangs is back.
+    pub is_ping: bool,
 }
 
-/// Counts as one of a backend's requests, and returns its connection to the pool when dropped.
-struct InFlight {
-    backend: Arc<Backend>,
-    connection: Option<Http1>,
-    /// The connection's owner, if it is not shared.
-    login: Option<Arc<Reserved>>,
-    stream: Option<Arc<()>>,
-}
-
-impl Drop for InFlight {
-    fn drop(&mut self) {
-        self.backend.busy.fetch_sub(1, Relaxed);
-        if let Some(connection) = self.connection.take_if(Http1::is_reusable) {
-            self.backend.put_idle(connection, self.login.as_deref());
-        }
-    }
-}
-
-pub struct TaskBody {
-    body: Incoming,
-    in_flight: InFlight,
-    /// Created only once the body has to wait.
-    death: Option<Pin<Box<OwnedNotified>>>,
-}
+type Sent = Result<Response<Incoming>, SendError>;
 
 impl Backend {
     /// `request` is in HTTP/1.1 form, and so is one that comes back unsent.
     pub async fn send(
         self: &Arc<Self>,
         mut request: Request<RequestBody>,
-        SendOptions { is_grpc, login }: SendOptions,
+        SendOptions { is_grpc, login, is_ping }: SendOptions,
     ) -> Result<Response<TaskBody>, SendError> {
-        self.busy.fetch_add(1, Relaxed);
-        let mut in_flight =
-            InFlight { backend: self.clone(), connection: None, login, stream: None };
+        let mut in_flight = InFlight::new(self, login);
+        in_flight.unanswered = (!is_ping).then(|| self.hang.note_request());
         if let http::header::Entry::Vacant(host) = request.headers_mut().entry(HOST)
             && let Ok(own) = HeaderValue::try_from(self.address.to_string())
         {
             host.insert(own);
         }
+        request.body_mut().report_to(&self.progress);
         let sending = async {
             // HTTP/2 cannot switch protocols.
             let switches = request.headers().contains_key(UPGRADE);
-            if is_grpc || self.task.app_protocol == AppProtocol::H2c && !switches {
-                return Box::pin(self.send_http2(request, &mut in_flight.stream)).await;
+            match is_grpc || self.task.app_protocol == AppProtocol::H2c && !switches {
+                true => Box::pin(self.send_http2(request, &mut in_flight.stream)).await,
+                false => self.send_http1(request, &mut in_flight).await,
             }
-            let idle = match &in_flight.login {
-                Some(login) => login.0.lock().take_if(Http1::is_reusable),
-                None => self.take_idle(),
-            };
-            let connection = match idle {
-                None => Box::pin(async { Http1::over(self.connect(None).await?).await }).await,
-                idle => idle,
-            };
-            let Some(connection) = connection else {
-                return Err(SendError::Unsent(request.into()));
-            };
-            let sent = in_flight.connection.insert(connection).send(request).await;
-            if sent.as_ref().is_err_and(|it| !it.error().is_user()) {
-                self.keeps_alive.store(false, Relaxed);
-            }
-            Ok(sent?)
         };
-        let response = tokio::select! {
+        let sent = tokio::select! {
             biased;
-            response = sending => response?,
-            () = self.until_dead() => return Err(SendError::Failed(None)),
+            sent = sending => sent,
+            () = self.until_dead() => Err(SendError::Failed(None)),
         };
-        Ok(response.map(|body| TaskBody { body, in_flight, death: None }))
+        if in_flight.unanswered.take().is_some() && sent.is_ok() {
+            self.hang.note_answer();
+        }
+        Ok(in_flight.answered_by(sent?))
+    }
+
+    /// A server may close an idle connection just as a request is sent on it. The request is then
+    /// sent once more, on a new connection, if that is safe.
+    async fn send_http1(
+        self: &Arc<Self>,
+        mut request: Request<RequestBody>,
+        in_flight: &mut InFlight,
+    ) -> Sent {
+        let idle = match &in_flight.login {
+            Some(login) => login.0.lock().take_if(Http1::is_reusable),
+            None => self.take_idle(),
+        };
+        if let Some(connection) = idle {
+            let (first, spare) = Spare::of(request);
+            let sent = self.exchange(in_flight.connection.insert(connection), first).await;
+            let may_repeat = match &sent {
+                Ok(it) => it.status() == StatusCode::REQUEST_TIMEOUT && is_closing(it),
+                Err(SendError::Unsent(_)) => true,
+                Err(SendError::Failed(cause)) => {
+                    spare.0.method.is_idempotent() && cause.as_ref().is_some_and(is_unanswered)
+                }
+            };
+            let Some(again) = may_repeat.then(|| spare.into_request()).flatten() else {
+                return sent;
+            };
+            (request, in_flight.connection) = (again, None);
+        }
+        match Box::pin(async { Http1::over(self.connect(None).await?).await }).await {
+            Some(new) => self.exchange(in_flight.connection.insert(new), request).await,
+            None => Err(SendError::Unsent(request.into())),
+        }
+    }
+
+    async fn exchange(&self, connection: &mut Http1, request: Request<RequestBody>) -> Sent {
+        let sent = connection.send(request).await;
+        if sent.as_ref().is_err_and(|it| !it.error().is_user()) {
+            self.keeps_alive.store(false, Relaxed);
+        }
+        Ok(sent?)
     }
 
     async fn send_http2(
         self: &Arc<Self>,
-        mut request: Request<RequestBody>,
+        request: Request<RequestBody>,
         stream: &mut Option<Arc<()>>,
-    ) -> Result<Response<Incoming>, SendError> {
+    ) -> Sent {
         let connection = match binds_connection(request.headers()) {
             true => self.open_http2().await,
             false => self.http2_connection().await,
         };
-        let Some(Http2 { mut sender, streams }) = connection else {
+        let Some(Http2 { mut sender, streams, is_reused }) = connection else {
             return Err(SendError::Unsent(request.into()));
         };
         *stream = Some(streams);
+        let (mut request, spare) = Spare::of(request);
         let (target, host) = (request.uri().clone(), request.headers_mut().remove(HOST));
         let authority = host.as_ref().map_or(&[][..], HeaderValue::as_bytes);
         let uri = Uri::builder().scheme("http").authority(authority);
         let uri = uri.path_and_query(target.path_and_query().map_or("/", |it| it.as_str())).build();
         (*request.uri_mut(), *request.version_mut()) = (uri.unwrap_or_default(), Version::HTTP_2);
-        let mut sent = sender.try_send_request(request).await.map_err(SendError::from);
-        if let Err(SendError::Unsent(request)) = &mut sent {
-            (*request.uri_mut(), *request.version_mut()) = (target, Version::HTTP_11);
-            request.headers_mut().extend(host.map(|it| (HOST, it)));
-        }
-        sent
+        let cause = match sender.try_send_request(request).await.map_err(SendError::from) {
+            Ok(response) => return Ok(response),
+            Err(SendError::Unsent(_)) => None,
+            Err(SendError::Failed(cause)) => cause,
+        };
+        let may_repeat = cause.as_ref().is_none_or(|it| {
+            is_unprocessed(it) || is_reused && spare.0.method.is_idempotent() && sender.is_closed()
+        });
+        let again = may_repeat.then(|| spare.into_request()).flatten();
+        Err(again.map_or(SendError::Failed(cause), |it| SendError::Unsent(it.into())))
     }
 
     /// Requests share connections, which close once the task is withdrawn and they have ended.
@@ -161,7 +170,7 @@ impl Backend {
         open.retain(|it| !it.sender.is_closed());
         while open.len() > 1 && open.pop_if(|it| Arc::strong_count(&it.streams) == 1).is_some() {}
         if let Some(connection) = open.iter().find(|it| Arc::strong_count(&it.streams) <= STREAMS) {
-            return Some(connection.clone());
+            return Some(Http2 { is_reused: true, ..connection.clone() });
         }
         // Requests that queued behind a failed attempt do not each repeat it.
         (was_down || !self.is_down()).then_some(())?;
@@ -176,54 +185,42 @@ impl Backend {
         let stream = TokioIo::new(self.connect(None).await?);
         let (sender, connection) = builder.handshake(stream).await.ok()?;
         tokio::spawn(connection);
-        Some(Http2 { sender, streams: Arc::default() })
+        Some(Http2 { sender, streams: Arc::default(), is_reused: false })
     }
 }
 
-impl TaskBody {
-    pub fn backend(&self) -> &Arc<Backend> {
-        &self.in_flight.backend
+/// What it takes to send a request again.
+struct Spare(Parts, Rewind);
+
+impl Spare {
+    fn of(request: Request<RequestBody>) -> (Request<RequestBody>, Self) {
+        let (head, body) = request.into_parts();
+        let spare = Self(head.clone(), body.rewinder());
+        (Request::from_parts(head, body), spare)
     }
 
-    /// The bare connection, after a response that switches protocols.
-    pub async fn upgraded(&mut self, upgrade: OnUpgrade) -> hyper::Result<Upgraded> {
-        let mut upgrade = pin!(upgrade);
-        poll_fn(|context| {
-            self.in_flight.connection.iter_mut().for_each(|it| it.drive(context));
-            upgrade.as_mut().poll(context)
-        })
-        .await
+    fn into_request(self) -> Option<Request<RequestBody>> {
+        Some(Request::from_parts(self.0, self.1.body()?))
     }
 }
 
-impl Body for TaskBody {
-    type Data = Bytes;
-    type Error = Box<dyn std::error::Error + Send + Sync>;
+/// Whether the connection ended before the task had answered anything.
+fn is_unanswered(error: &hyper::Error) -> bool {
+    !error.is_user() && !error.is_parse()
+}
 
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        let Self { body, in_flight, death } = &mut *self;
-        if let Some(connection) = &mut in_flight.connection {
-            if let ready @ Poll::Ready(_) = Pin::new(&mut *body).poll_frame(&mut without_waking()) {
-                return ready.map_err(Into::into);
-            }
-            connection.drive(context);
-        }
-        if let ready @ Poll::Ready(_) = Pin::new(body).poll_frame(context) {
-            return ready.map_err(Into::into);
-        }
-        let death = death
-            .get_or_insert_with(|| Box::pin(in_flight.backend.is_dead.clone().notified_owned()));
-        death.as_mut().poll(context).map(|()| Some(Err("the task's host is gone".into())))
-    }
+/// Whether the task has refused the stream, or has closed the connection before it came to it.
+fn is_unprocessed(error: &hyper::Error) -> bool {
+    let cause = error.source().and_then(|it| it.downcast_ref::<h2::Error>());
+    cause.is_some_and(|it| {
+        it.is_remote() && (it.is_go_away() || it.reason() == Some(h2::Reason::REFUSED_STREAM))
+    })
+}
 
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
+/// With 408, that is how a server ends an idle connection, without having read a request.
+fn is_closing(response: &Response<Incoming>) -> bool {
+    response
+        .headers()
+        .get(CONNECTION)
+        .is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"close"))
 }

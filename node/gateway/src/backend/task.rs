@@ -11,7 +11,7 @@ use std::{
 };
 
 use hyper::client::conn::http2;
-use mesh_core::routes::BackendTask;
+use mesh_core::{routes::BackendTask, signals::OpenRequests};
 use parking_lot::Mutex;
 use socket2::SockRef;
 use tokio::{
@@ -21,7 +21,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{http1::Http1, request_body::RequestBody};
+use super::{hang::Hang, http1::Http1, progress::Progress, request_body::RequestBody};
 use crate::{proxy_protocol, sockets};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -41,6 +41,8 @@ pub struct Backend {
     pub(super) known_since: Instant,
     /// The number of requests in flight.
     pub(super) busy: AtomicU32,
+    pub(super) hang: Hang,
+    pub(super) progress: Arc<Progress>,
     is_down: AtomicBool,
     is_offered: AtomicBool,
     /// Whether it has ever accepted a connection, and whether its host refused the last.
@@ -69,6 +71,7 @@ pub(super) struct Http2 {
     pub sender: http2::SendRequest<RequestBody>,
     /// Each open request holds a clone.
     pub streams: Arc<()>,
+    pub is_reused: bool,
 }
 
 impl Backend {
@@ -78,6 +81,8 @@ impl Backend {
             task,
             known_since: Instant::now(),
             busy: AtomicU32::new(0),
+            hang: Hang::default(),
+            progress: Arc::default(),
             is_down: AtomicBool::new(false),
             is_offered: AtomicBool::new(true),
             has_accepted: AtomicBool::new(false),
@@ -205,9 +210,14 @@ impl Backend {
         });
     }
 
-    pub(super) fn close_expired(&self) {
+    pub(super) fn tick(&self) {
         self.idle.lock().retain(|(_, since)| since.elapsed() < MAX_IDLE);
         self.close_logins(|it| !it.is_reusable());
+        self.progress.tick();
+    }
+
+    pub(super) fn open_requests(&self) -> OpenRequests {
+        OpenRequests { count: self.busy.load(Relaxed), is_progressing: self.progress.is_made() }
     }
 }
 

@@ -1,5 +1,6 @@
-//! The name server of this node's containers.
+//! The name server of this node's containers, and the one for DNS challenges.
 
+mod challenges;
 mod upstream;
 
 use std::{
@@ -25,39 +26,56 @@ use upstream::{
 };
 pub use upstream::{probe, resolver_file};
 
+use crate::shared::Shared;
+
 /// Short, because tasks come and go, and a repeated query is cheap.
 const TTL_SECONDS: u32 = 1;
 const ACCEPT_RETRY: Duration = Duration::from_secs(1);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(15);
 /// Limits forwarded queries. Service names are answered at once, and never wait behind them.
 static FORWARDED: Semaphore = Semaphore::const_new(512);
-static CONNECTIONS: Semaphore = Semaphore::const_new(128);
+const MAX_CONNECTIONS: usize = 64;
 
-pub(crate) async fn serve_udp(socket: Arc<UdpSocket>, names: watch::Receiver<Names>) {
+#[derive(Clone, Copy)]
+pub(crate) enum Server {
+    Names(&'static Shared),
+    Challenges(&'static Shared),
+}
+
+impl Server {
+    async fn answer(self, query: &[u8], from: SocketAddr, transport: Transport) -> Option<Vec<u8>> {
+        match self {
+            Self::Names(shared) => answer(query, from, transport, &shared.names).await,
+            Self::Challenges(shared) => {
+                challenges::answer(&shared.routing().dns_challenges, query, transport)
+            }
+        }
+    }
+}
+
+pub(crate) async fn serve_udp(socket: Arc<UdpSocket>, server: Server) {
     let mut buffer = [0; DATAGRAM_BYTES];
     loop {
         let Ok((length, client)) = socket.recv_from(&mut buffer).await else { continue };
-        let (query, socket, names) = (buffer[..length].to_vec(), socket.clone(), names.clone());
+        let (query, socket) = (buffer[..length].to_vec(), socket.clone());
         tokio::spawn(async move {
-            socket
-                .send_to(&answer(&query, client, Transport::Udp, &names).await?, client)
-                .await
-                .ok()
+            socket.send_to(&server.answer(&query, client, Transport::Udp).await?, client).await.ok()
         });
     }
 }
 
-pub(crate) async fn serve_tcp(listener: TcpListener, names: watch::Receiver<Names>) {
-    while let Ok(permit) = CONNECTIONS.acquire().await {
+pub(crate) async fn serve_tcp(listener: TcpListener, server: Server) {
+    // Of this socket's own, so that the internet cannot use up the containers'.
+    let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(permit) = connections.clone().acquire_owned().await {
         let Ok((stream, client)) = listener.accept().await else {
             tokio::time::sleep(ACCEPT_RETRY).await;
             continue;
         };
-        let names = names.clone();
         tokio::spawn(timeout(CONNECTION_TIMEOUT, async move {
             let (_permit, mut stream) = (permit, framed(stream));
             while let Some(Ok(query)) = stream.next().await
-                && let Some(reply) = answer(&query, client, Transport::Tcp, &names).await
+                && let Some(reply) = server.answer(&query, client, Transport::Tcp).await
                 && stream.send(&reply[..]).await.is_ok()
             {}
         }));
@@ -68,7 +86,7 @@ async fn answer(
     bytes: &[u8],
     from: SocketAddr,
     transport: Transport,
-    names: &watch::Receiver<Names>,
+    names: &watch::Sender<Names>,
 ) -> Option<Vec<u8>> {
     let request = Message::from_vec(bytes).ok()?;
     let (query, IpAddr::V4(address)) = (request.queries.first()?, from.ip()) else { return None };

@@ -4,50 +4,39 @@ use std::{
     convert::Infallible,
     net::IpAddr,
     pin::pin,
-    sync::{Arc, LazyLock, atomic::Ordering::Relaxed},
+    sync::{Arc, LazyLock},
 };
 
 use futures::FutureExt;
-use hyper::service::service_fn;
-use hyper_util::{
-    rt::{TokioExecutor, TokioIo},
-    server::conn::auto::Builder,
+use http::Request;
+use http_body_util::BodyExt;
+use hyper::{
+    body::{Body, Incoming},
+    server::conn::http1::Builder,
+    service::service_fn,
 };
+use hyper_util::rt::TokioIo;
 use mesh_core::routes::Listener;
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader},
     net::TcpStream,
-    time::{Instant, sleep, timeout},
+    time::timeout,
 };
 
 use super::{
-    client::{Client, OpenRequest},
-    headers::address_value,
+    client::{Alarm, Client, OpenRequest},
+    headers::{MAX_HEAD_BYTES, address_value},
+    http2,
     request::respond,
-    watchdog::{Activity, FIRST_REQUEST_TIMEOUT, TICK, Verdict, Watched},
+    watchdog::{Activity, FIRST_REQUEST_TIMEOUT, Verdict, Watched},
 };
-use crate::{
-    limits::{CONNECTIONS, Permit},
-    proxy_protocol,
-    shared::Shared,
-};
+use crate::{limits::Permit, proxy_protocol, shared::Shared};
 
-/// Also limits how much of a body is buffered in each direction.
-const MAX_HEAD_BYTES: u32 = 64 << 10;
-const STREAMS: u32 = 128;
-const STREAM_WINDOW_BYTES: u32 = 256 << 10;
-const CONNECTION_WINDOW_BYTES: u32 = 1 << 20;
+const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
-static PROTOCOLS: LazyLock<Builder<TokioExecutor>> = LazyLock::new(|| {
-    let mut builder = Builder::new(TokioExecutor::new());
-    builder.http1().max_buf_size(MAX_HEAD_BYTES as usize).header_read_timeout(None);
-    builder
-        .http2()
-        .max_header_list_size(MAX_HEAD_BYTES)
-        .max_send_buf_size(MAX_HEAD_BYTES as usize)
-        .max_concurrent_streams(STREAMS)
-        .initial_stream_window_size(STREAM_WINDOW_BYTES)
-        .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
+static HTTP1: LazyLock<Builder> = LazyLock::new(|| {
+    let mut builder = Builder::new();
+    builder.max_buf_size(MAX_HEAD_BYTES).header_read_timeout(None);
     builder
 });
 
@@ -71,7 +60,6 @@ pub async fn serve(
         address,
         address_header: address_value(address),
         is_tls,
-        is_http2: false.into(),
         activity,
         logins: Default::default(),
         _permit: permit,
@@ -92,28 +80,36 @@ async fn serve_requests(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     client: Arc<Client>,
 ) {
+    // So small a buffer is bypassed by every later read.
+    let mut stream = BufReader::with_capacity(HTTP2_PREFACE.len(), stream);
+    let Ok(Ok(start)) = timeout(FIRST_REQUEST_TIMEOUT, stream.fill_buf()).await else { return };
+    match start.len() > 1 && HTTP2_PREFACE.starts_with(start) {
+        true => Box::pin(http2::serve(stream, client)).await,
+        false => serve_http1(stream, client).await,
+    }
+}
+
+async fn serve_http1(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    client: Arc<Client>,
+) {
     let requests = client.clone();
-    let service = service_fn(move |request| {
+    let service = service_fn(move |request: Request<Incoming>| {
+        let boxed = |body: Incoming| body.map_err(Into::into).boxed_unsync();
+        let request = request.map(|body| (!body.is_end_stream()).then(|| boxed(body)));
         respond(OpenRequest::new(requests.clone()), request).map(Ok::<_, Infallible>)
     });
     let mut connection =
-        pin!(PROTOCOLS.serve_connection_with_upgrades(TokioIo::new(stream), service));
-    let (mut tick, mut is_closing) = (pin!(sleep(TICK)), false);
+        pin!(HTTP1.serve_connection(TokioIo::new(stream), service).with_upgrades());
+    let mut alarm = Alarm::new(false);
     loop {
         tokio::select! {
             biased;
             _ = &mut connection => return,
-            () = &mut tick => tick.as_mut().reset(Instant::now() + TICK),
-        }
-        // Closing an idle HTTP/1 connection could lose a request, so a retiring gateway sends
-        // `Connection: close` with the next response instead.
-        let is_unwanted = client.shared.is_retiring.load(Relaxed) && client.is_http2.load(Relaxed)
-            || !client.shared.routing().listeners.contains_key(&client.listener);
-        match client.activity.tick(CONNECTIONS.is_nearly_full()) {
-            Verdict::Abort => return,
-            Verdict::Keep if !is_unwanted => {}
-            _ if std::mem::replace(&mut is_closing, true) => {}
-            _ => connection.as_mut().graceful_shutdown(),
+            verdict = alarm.next(&client) => match verdict {
+                Verdict::Abort => return,
+                _ => connection.as_mut().graceful_shutdown(),
+            },
         }
     }
 }

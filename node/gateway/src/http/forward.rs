@@ -8,21 +8,21 @@ use http::{
     header::{CONNECTION, CONTENT_TYPE, LOCATION, SET_COOKIE, TRANSFER_ENCODING, UPGRADE},
     request::Parts,
 };
-use http_body_util::{Either, Full};
-use hyper::{
-    body::{Body, Incoming},
-    upgrade::OnUpgrade,
-};
+use http_body_util::Either;
+use hyper::{body::Body, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 use mesh_core::{ids::TaskId, signals::Outcome};
 
 use super::{
-    body::{Content, refusal},
+    body::Content,
     client::Client,
     headers::remove_hop_by_hop,
+    own_answer::{self, refusal},
 };
 use crate::{
-    backend::{BodyError, Pool, RequestBody, Search, SendError, SendOptions, TaskBody, assets},
+    backend::{
+        BodyError, ClientBody, Pool, RequestBody, Search, SendError, SendOptions, TaskBody, assets,
+    },
     observe::{Measurement, Observer, SampledRequest},
 };
 
@@ -51,11 +51,13 @@ pub fn is_grpc(request: &Parts) -> bool {
 }
 
 impl Forwarding<'_> {
-    pub async fn send(mut self, mut head: Parts, body: Incoming) -> Response<Content> {
-        if body.size_hint().lower() > self.max_body {
+    pub async fn send(mut self, mut head: Parts, body: Option<ClientBody>) -> Response<Content> {
+        let size = body.as_ref().map_or(Some(0), |it| it.size_hint().exact());
+        if size > Some(self.max_body) {
             return too_large();
         }
-        if body.size_hint().exact().is_none() && !body.is_end_stream() {
+        let in_use = self.pool.begin_use();
+        if size.is_none() {
             head.headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
         let tunnel = self.upgrade.clone().and_then(|protocol| {
@@ -66,15 +68,15 @@ impl Forwarding<'_> {
             .sticky_cookie
             .and_then(|name| head.headers.typed_get::<Cookie>()?.get(name)?.parse().ok());
         let mut measurement = Measurement::new(self.observer, &head, self.is_grpc);
-        let is_plain = body.is_end_stream() && tunnel.is_none();
+        let is_plain = body.is_none() && tunnel.is_none();
         if let Some(uri) = self.anonymous_uri.take().filter(|_| is_plain) {
             measurement.offer(|| SampledRequest::of(&head, &uri, self.pool));
         }
         let may_borrow = is_plain && self.pool.members().is_mixed && assets::is_asset(&head);
         let stuck_uri = sticks_to.map(|_| Box::new(head.uri.clone()));
         let asset = may_borrow.then(|| Box::new(head.clone()));
-        let request =
-            Request::from_parts(head, RequestBody::new(body, self.max_body, self.is_grpc));
+        let limited = |body| RequestBody::new(body, self.max_body, self.is_grpc);
+        let request = Request::from_parts(head, body.map_or_else(RequestBody::empty, limited));
         let mut response = match self.send_to_any_task(request, sticks_to, &mut measurement).await {
             Ok(response) => response,
             Err(answer) => return *answer,
@@ -94,6 +96,7 @@ impl Forwarding<'_> {
         if sticks_to != Some(task.id) {
             response.headers_mut().extend(self.cookie_for(task.id).map(|it| (SET_COOKIE, it)));
         }
+        response.body_mut().in_use = in_use;
         match (response.status() == StatusCode::SWITCHING_PROTOCOLS, tunnel) {
             (true, Some(tunnel)) => open_tunnel(self.client.clone(), tunnel, response),
             (true, None) => {
@@ -102,7 +105,7 @@ impl Forwarding<'_> {
             }
             (false, _) => {
                 remove_hop_by_hop(response.headers_mut());
-                response.map(|body| Either::Left(measurement.watch(body)))
+                response.map(|body| Either::Left(Either::Left(measurement.watch(body))))
             }
         }
     }
@@ -119,7 +122,7 @@ impl Forwarding<'_> {
             Search::new(self.pool, logins.task_in(self.pool, self.address).or(sticks_to));
         while let Some(backend) = search.next().await {
             let login = logins.for_request(self.address, &backend, request.headers());
-            let options = SendOptions { is_grpc: self.is_grpc, login };
+            let options = SendOptions { is_grpc: self.is_grpc, login, is_ping: false };
             let sent =
                 measurement.wait_for(backend.task, pin!(backend.send(request, options))).await;
             match sent {
@@ -171,7 +174,7 @@ fn failure(cause: Option<hyper::Error>) -> Response<Content> {
         Some(BodyError::Stalled) => {
             refusal(StatusCode::REQUEST_TIMEOUT, "the request body timed out")
         }
-        Some(BodyError::Broken(_)) => {
+        Some(BodyError::Broken) => {
             refusal(StatusCode::BAD_REQUEST, "the request body is malformed")
         }
         None => refusal(StatusCode::BAD_GATEWAY, "the task sent no valid response"),
@@ -195,5 +198,5 @@ fn open_tunnel(
         }
         drop(client);
     });
-    Response::from_parts(head, Either::Right(Full::default()))
+    Response::from_parts(head, own_answer::bytes(""))
 }

@@ -12,8 +12,12 @@ use http::{
 use super::client::Client;
 use crate::routing::Routing;
 
+/// Also limits how much of a body is buffered in each direction.
+pub const MAX_HEAD_BYTES: usize = 64 << 10;
+
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+const FORWARDED_PORT: HeaderName = HeaderName::from_static("x-forwarded-port");
 const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 const REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
 
@@ -22,7 +26,7 @@ pub fn address_value(address: IpAddr) -> HeaderValue {
 }
 
 /// The comma-separated items of all headers with that name.
-fn items<'a>(
+pub fn items<'a>(
     headers: &'a HeaderMap,
     name: &HeaderName,
 ) -> impl DoubleEndedIterator<Item = &'a str> + use<'a> {
@@ -127,6 +131,9 @@ pub fn prepare(request: &mut Parts, client: &Client, routing: &Routing) -> (IpAd
     let scheme = HeaderValue::from_static(if client.is_tls { "https" } else { "http" });
     let is_https =
         headers.entry(FORWARDED_PROTO).or_insert(scheme).as_bytes().eq_ignore_ascii_case(b"https");
+    if !headers.contains_key(FORWARDED_PORT) {
+        headers.insert(FORWARDED_PORT, public_port(headers, is_https || client.is_tls));
+    }
     let (address, own, chain) = match is_proxy {
         true => behind_proxies(headers, client, routing),
         false => (client.address, client.address_header.clone(), client.address_header.clone()),
@@ -134,6 +141,13 @@ pub fn prepare(request: &mut Parts, client: &Client, routing: &Routing) -> (IpAd
     headers.insert(FORWARDED_FOR, chain);
     headers.insert(REAL_IP, own);
     (address, is_https || client.is_tls)
+}
+
+/// The port in the client's URL, which a load balancer or NAT may have mapped to another.
+fn public_port(headers: &HeaderMap, is_https: bool) -> HeaderValue {
+    let host = headers.get(FORWARDED_HOST).and_then(|it| it.to_str().ok());
+    let port = host.and_then(|it| it.rsplit_once(':')?.1.parse::<u16>().ok());
+    port.map_or(HeaderValue::from_static(if is_https { "443" } else { "80" }), HeaderValue::from)
 }
 
 /// The client is the last hop before the trusted proxies. Earlier hops may be forged: drop them.

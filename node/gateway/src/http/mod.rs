@@ -3,9 +3,12 @@
 mod access_log;
 mod body;
 mod client;
+mod compress;
 mod connection;
 mod forward;
 mod headers;
+mod http2;
+mod own_answer;
 mod request;
 mod watchdog;
 

@@ -6,33 +6,45 @@ use std::{
     time::Instant,
 };
 
-use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONNECTION};
+use http::{
+    HeaderValue, Method, Request, Response, StatusCode, Version, header::CONNECTION, request::Parts,
+};
 use http_body_util::Either;
-use hyper::body::{Body, Incoming};
 
 use super::{
     access_log::Entry,
-    body::{Content, ResponseBody, refusal, text},
+    body::{Content, ResponseBody},
     client::{Client, OpenRequest},
+    compress,
     forward::{self, Forwarding},
     headers,
+    own_answer::{self, refusal, text},
 };
 use crate::{
-    ingress::{self, Effects, NoRoute, Origin, Route},
+    backend::ClientBody,
+    ingress::{self, Answer, Effects, NoRoute, Origin, Route},
     observe::Sample,
     routing::{Purpose, Routing},
 };
 
 const CHALLENGES: &str = "/.well-known/acme-challenge/";
 
-pub async fn respond(open: OpenRequest, request: Request<Incoming>) -> Response<ResponseBody> {
-    let (client, version, mut log_entry) = (&open.client, request.version(), None);
-    client.is_http2.store(version == Version::HTTP_2, Relaxed);
-    let has_body = !request.body().is_end_stream();
+pub async fn respond(
+    open: OpenRequest,
+    request: Request<Option<ClientBody>>,
+) -> Response<ResponseBody> {
+    let (client, (head, body), mut log_entry) = (&open.client, request.into_parts(), None);
+    let (version, has_body) = (head.version, body.is_some());
+    let (is_head, is_grpc) = (head.method == Method::HEAD, forward::is_grpc(&head));
     let mut response = match open.is_admitted() {
-        true => answer(client, request, &mut log_entry).await,
+        true => answer(client, head, body, &mut log_entry).await,
         false => refusal(StatusCode::TOO_MANY_REQUESTS, "too many open requests from this address"),
     };
+    if is_grpc {
+        own_answer::fit_to_grpc(&mut response);
+    } else if is_head {
+        own_answer::fit_to_head(&mut response);
+    }
     let is_tunnel = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     client.activity.note_upload(has_body && !is_tunnel && version < Version::HTTP_2);
     *response.version_mut() = Version::HTTP_11;
@@ -44,15 +56,16 @@ pub async fn respond(open: OpenRequest, request: Request<Incoming>) -> Response<
 
 async fn answer(
     client: &Arc<Client>,
-    request: Request<Incoming>,
+    mut head: Parts,
+    body: Option<ClientBody>,
     log_entry: &mut Option<Box<Entry>>,
 ) -> Response<Content> {
-    let (began, (mut head, body)) = (Instant::now(), request.into_parts());
+    let began = Instant::now();
     let Ok(authority) = headers::authority(&head) else {
         return refusal(StatusCode::BAD_REQUEST, "the request must have exactly one valid host");
     };
     if head.method == Method::CONNECT {
-        return refusal(StatusCode::METHOD_NOT_ALLOWED, "CONNECT is not supported");
+        return refusal(StatusCode::NOT_IMPLEMENTED, "CONNECT is not supported");
     }
     let host = plain_host(authority.as_ref().map_or("", |it| it.host()));
     let (version, upgrade, is_grpc) =
@@ -72,35 +85,55 @@ async fn answer(
 
     let mut effects = Effects::default();
     let anonymous_uri = Sample::is_anonymous_read(&head).then(|| head.uri.clone());
-    let mut response =
-        match (ingress::run(&route.steps, &mut head, &origin, &mut effects).await, &route.pool) {
-            (Some(answer), _) => with_text(answer),
-            (None, None) => refusal(StatusCode::SERVICE_UNAVAILABLE, "this route is closed"),
-            (None, Some(pool)) => {
-                let forwarding = Forwarding {
-                    client,
-                    address: origin.client,
-                    pool,
-                    observer: &route.observer,
-                    anonymous_uri,
-                    upgrade,
-                    is_grpc,
-                    is_https: origin.is_https,
-                    sticky_cookie: route.sticky_cookie.as_deref(),
-                    max_body: effects.max_body.unwrap_or(u64::MAX),
-                };
-                forwarding.send(head, body).await
-            }
-        };
+    let mut count = Count { route: &route, began, status: None };
+    let answer = ingress::run(&route.steps, &mut head, &origin, &mut effects).await;
+    let encoding = effects.compression.as_ref().and_then(|it| compress::negotiate(it, &head));
+    let mut response = match (answer, &route.pool) {
+        (Some(answer), _) => from_step(answer),
+        (None, None) => refusal(StatusCode::SERVICE_UNAVAILABLE, "this route is closed"),
+        (None, Some(pool)) => {
+            let forwarding = Forwarding {
+                client,
+                address: origin.client,
+                pool,
+                observer: &route.observer,
+                anonymous_uri,
+                upgrade,
+                is_grpc,
+                is_https: origin.is_https,
+                sticky_cookie: route.sticky_cookie.as_deref(),
+                max_body: effects.max_body.unwrap_or(u64::MAX),
+            };
+            forwarding.send(head, body).await
+        }
+    };
+    route.error_page.iter().for_each(|page| own_answer::show_page(&mut response, page));
     effects.edit_response(response.headers_mut());
-    route.responses.lock().record(response.status().as_u16(), began.elapsed());
+    count.status = Some(response.status());
     if let Some(entry) = log_entry {
-        (entry.status, entry.user) = (Some(response.status()), effects.user);
-        if let Either::Left(body) = response.body() {
+        (entry.status, entry.user) = (count.status, effects.user);
+        if let Either::Left(Either::Left(body)) = response.body() {
             entry.task = Some(body.backend().task.id);
         }
     }
-    response
+    match effects.compression {
+        Some(rule) => compress::apply(&rule, encoding, response),
+        None => response,
+    }
+}
+
+fn from_step(answer: Answer) -> Response<Content> {
+    match answer {
+        Answer::Status(response) => own_answer::with_text(response),
+        Answer::Maintenance => own_answer::maintenance(),
+        Answer::LoginUnavailable => {
+            refusal(StatusCode::SERVICE_UNAVAILABLE, "the login service does not answer")
+        }
+        Answer::OfLogin(mut response) => {
+            headers::remove_hop_by_hop(response.headers_mut());
+            response.map(|body| Either::Right(Either::Right(body)))
+        }
+    }
 }
 
 fn plain_host(host: &str) -> Cow<'_, str> {
@@ -145,10 +178,19 @@ fn find_route(
     })
 }
 
-fn with_text(answer: Response<()>) -> Response<Content> {
-    let status = answer.status();
-    let mut response =
-        text(status, if status.is_success() { String::new() } else { format!("{status}\n") });
-    response.headers_mut().extend(answer.into_parts().0.headers);
-    response
+/// Counts a request among its service's, as abandoned if it is dropped without a status.
+struct Count<'a> {
+    route: &'a Route,
+    began: Instant,
+    status: Option<StatusCode>,
+}
+
+impl Drop for Count<'_> {
+    fn drop(&mut self) {
+        let mut responses = self.route.responses.lock();
+        match self.status {
+            Some(status) => responses.record(status.as_u16(), self.began.elapsed()),
+            None => *responses.abandoned += 1,
+        }
+    }
 }

@@ -22,13 +22,17 @@ pub const TICK: Duration = Duration::from_secs(2);
 pub const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// Until the next request's head is complete. A load balancer in front keeps connections 60 s.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(76);
-/// For a client that reads nothing of its response.
-const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const CROWDED_TIMEOUT: Duration = Duration::from_secs(4);
 /// For a connection that has been asked to close.
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(2);
 /// For the rest of a body that was answered without being read.
 const LINGER_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// For a client that reads nothing of its response. One that reads slowly can seem to for minutes,
+/// because its kernel asks for more only when much of its buffer is free.
+pub fn stall_timeout(is_crowded: bool) -> Duration {
+    Duration::from_secs(if is_crowded { 60 } else { 900 })
+}
 
 #[derive(Default)]
 pub struct Activity {
@@ -37,8 +41,6 @@ pub struct Activity {
     is_write_blocked: AtomicBool,
     /// The last request had a body, which the client may still be sending.
     may_be_uploading: AtomicBool,
-    /// Responses waiting on the client. HTTP/2 flow control can block one on a writable socket.
-    held_responses: AtomicU32,
     /// Ticks since a request ended, or the client read part of a response.
     quiet_ticks: AtomicU32,
 }
@@ -66,17 +68,11 @@ impl Activity {
         self.may_be_uploading.store(has_body, Relaxed);
     }
 
-    pub fn note_response(&self, is_held: bool) {
-        self.quiet_ticks.store(0, Relaxed);
-        self.held_responses.fetch_add(if is_held { 1 } else { u32::MAX }, Relaxed);
-    }
-
     pub fn tick(&self, is_crowded: bool) -> Verdict {
         let quiet = TICK * (self.quiet_ticks.fetch_add(1, Relaxed) + 1);
-        let is_blocked =
-            self.is_write_blocked.load(Relaxed) || self.held_responses.load(Relaxed) > 0;
+        let is_blocked = self.is_write_blocked.load(Relaxed);
         let limit = match self.open_requests.load(Relaxed) {
-            _ if is_blocked => STALL_TIMEOUT,
+            _ if is_blocked => stall_timeout(is_crowded),
             1.. => return Verdict::Keep,
             0 if is_crowded => CROWDED_TIMEOUT,
             0 if self.has_had_request.load(Relaxed) => IDLE_TIMEOUT,
@@ -188,11 +184,11 @@ mod tests {
         activity.begin_request();
         assert_eq!(ended_after(&activity, true), None);
         let _ = activity.note_write(Poll::<()>::Pending);
-        assert_eq!(ended_after(&activity, false), Some(60));
+        assert_eq!(ended_after(&activity, false), Some(900));
         let _ = activity.note_write(Poll::Ready(()));
-        activity.note_response(true);
-        assert_eq!(ended_after(&activity, false), Some(60));
-        activity.note_response(false);
+        let _ = activity.note_write(Poll::<()>::Pending);
+        assert_eq!(ended_after(&activity, true), Some(60));
+        let _ = activity.note_write(Poll::Ready(()));
         activity.end_request();
         activity.tick(false);
         let _ = activity.note_write(Poll::Ready(()));

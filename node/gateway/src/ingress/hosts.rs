@@ -1,7 +1,11 @@
 //! The rule for a host and a path.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
+use bytes::Bytes;
 use mesh_core::{
     ingress::{Path, Schemes},
     signals::Responses,
@@ -25,6 +29,7 @@ pub struct Route {
     pub responses: Arc<Mutex<Responses>>,
     pub observer: Arc<Observer>,
     pub access_log: Option<Arc<mesh_log::Writer>>,
+    pub error_page: Option<Bytes>,
 }
 
 impl Route {
@@ -40,7 +45,10 @@ impl Route {
     /// Whether the route restricts access.
     fn is_guarded(&self) -> bool {
         self.serves_nothing()
-            || self.steps.iter().any(|it| matches!(it, Step::Allow(_) | Step::BasicAuth { .. }))
+            || self
+                .steps
+                .iter()
+                .any(|it| matches!(it, Step::Allow(_) | Step::BasicAuth { .. } | Step::Login(_)))
     }
 }
 
@@ -57,6 +65,8 @@ pub struct Hosts {
     exact: HashMap<String, Vec<Entry>>,
     /// Keyed by what follows the `*.`.
     wildcards: HashMap<String, Vec<Entry>>,
+    /// Each added host, with the host whose routes it has.
+    pub aliases: BTreeMap<String, String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -92,6 +102,7 @@ impl Hosts {
         is_tls: bool,
         is_https: bool,
     ) -> Result<&Arc<Route>, NoRoute> {
+        let host = self.aliases.get(host).map_or(host, String::as_str);
         let own = self.exact.get(host);
         let wildcard = host.split_once('.').and_then(|(_, domain)| self.wildcards.get(domain));
         let others = own.or(wildcard).map_or_else(|| self.exact.get(""), |_| None);
@@ -165,6 +176,7 @@ mod tests {
             responses: Arc::default(),
             observer: Arc::default(),
             access_log: None,
+            error_page: None,
         };
         let mut hosts = Hosts::default();
         hosts.insert("a", rules.iter().map(route).map(Arc::new).collect());

@@ -3,17 +3,28 @@
 use std::{net::IpAddr, sync::Arc};
 
 use http::{
-    HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, Uri,
+    HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode,
     header::{
-        ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_REQUEST_METHOD, AUTHORIZATION, LOCATION,
-        ORIGIN, VARY, WWW_AUTHENTICATE,
+        ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_REQUEST_METHOD, AUTHORIZATION, HOST, LOCATION,
+        ORIGIN, RETRY_AFTER, SET_COOKIE, VARY, WWW_AUTHENTICATE,
     },
     request::Parts,
 };
 use ipnet::IpNet;
-use mesh_core::{ingress as rule, model::SecretSource};
+use mesh_core::{
+    ids::ServiceId,
+    ingress::{self as rule, Compression, Rule},
+    model::SecretSource,
+};
+use regex_lite::Regex;
 
-use super::auth::{Denial, Users};
+use super::{
+    auth::{Denial, Users},
+    header_names::remove_spellings,
+    login::{Login, Verdict},
+    rate_limit::RateLimit,
+};
+use crate::backend::{Pool, TaskBody};
 
 /// A header with no value is removed.
 type Edits = Arc<[(HeaderName, Option<HeaderValue>)]>;
@@ -41,6 +52,33 @@ pub enum Step {
         varies: bool,
     },
     MaxBody(u64),
+    Login(Login),
+    DropHeaders(Vec<HeaderName>),
+    RateLimit(RateLimit),
+    Compress(Arc<Compression>),
+    RedirectMatching {
+        pattern: Regex,
+        replacement: String,
+        is_permanent: bool,
+    },
+    Maintenance(Vec<IpNet>),
+}
+
+/// What a step is made from, besides itself.
+pub struct Setting<'a> {
+    pub service: ServiceId,
+    pub rule: &'a Rule,
+    pub https_port: u16,
+    /// By index into the table's pools, and the login service's port.
+    pub login_pool: &'a mut dyn FnMut(usize, Option<u16>) -> Option<Arc<Pool>>,
+}
+
+/// How a step has answered a request, which then goes no further.
+pub enum Answer {
+    Status(Response<()>),
+    Maintenance,
+    LoginUnavailable,
+    OfLogin(Box<Response<TaskBody>>),
 }
 
 /// The client and the requested host, as far as they can be trusted.
@@ -56,6 +94,8 @@ pub struct Origin<'a> {
 pub struct Effects {
     response_headers: Vec<Edits>,
     varies_by_origin: bool,
+    cookies: Vec<HeaderValue>,
+    pub compression: Option<Arc<Compression>>,
     pub max_body: Option<u64>,
     pub user: Option<String>,
 }
@@ -64,6 +104,7 @@ impl Effects {
     /// The first step's edits win, because the response passes through it last.
     pub fn edit_response(&self, headers: &mut HeaderMap) {
         self.response_headers.iter().rev().for_each(|edits| edit(headers, edits));
+        self.cookies.iter().for_each(|it| _ = headers.append(SET_COOKIE, it.clone()));
         if self.varies_by_origin {
             headers.append(VARY, ORIGIN.into());
         }
@@ -71,11 +112,11 @@ impl Effects {
 }
 
 impl Step {
-    /// `None` if the step has an invalid header.
-    pub fn new(step: &rule::Step, https_port: u16) -> Option<Self> {
+    /// `None` if the step cannot be run, as with an invalid header. Its route is then closed.
+    pub fn new(step: &rule::Step, setting: &mut Setting) -> Option<Self> {
         Some(match step.clone() {
             rule::Step::RequireHttps { host, port, is_permanent } => {
-                Self::RequireHttps { host, port: port.unwrap_or(https_port), is_permanent }
+                Self::RequireHttps { host, port: port.unwrap_or(setting.https_port), is_permanent }
             }
             rule::Step::Redirect(origin) => Self::Redirect(origin),
             rule::Step::Allow(networks) => Self::Allow(networks),
@@ -101,6 +142,23 @@ impl Step {
                 Self::Cors { origins, preflight: edits(preflight_headers)?, varies }
             }
             rule::Step::MaxBody(bytes) => Self::MaxBody(bytes),
+            rule::Step::Login(login) => {
+                let pool = (setting.login_pool)(login.pool?, login.at.port)?;
+                Self::Login(Login::new(login, pool)?)
+            }
+            rule::Step::DropHeaders(names) => Self::DropHeaders(
+                names.into_iter().map(TryInto::try_into).collect::<Result<_, _>>().ok()?,
+            ),
+            rule::Step::RateLimit(limit) => {
+                let Setting { service, rule, .. } = setting;
+                Self::RateLimit(RateLimit::new((service.0, rule.address()), limit)?)
+            }
+            rule::Step::Compress(compression) => Self::Compress(compression.into()),
+            rule::Step::RedirectMatching { pattern, replacement, is_permanent } => {
+                let pattern = rule::compile_pattern(&pattern).ok()?;
+                Self::RedirectMatching { pattern, replacement, is_permanent }
+            }
+            rule::Step::Maintenance(allowed) => Self::Maintenance(allowed),
         })
     }
 }
@@ -137,10 +195,11 @@ pub async fn run(
     request: &mut Parts,
     origin: &Origin<'_>,
     effects: &mut Effects,
-) -> Option<Response<()>> {
+) -> Option<Answer> {
     let target = request.uri.clone();
-    let redirect = |request: &Parts, to: String, is_permanent| {
-        redirect(&request.method, to, &target, is_permanent)
+    let redirect_to = |request: &Parts, to: String, is_permanent| {
+        let path = target.path_and_query().map(|it| it.as_str()).filter(|it| it.starts_with('/'));
+        redirect(&request.method, to + path.unwrap_or("/"), is_permanent)
     };
     for step in steps {
         match step {
@@ -149,14 +208,14 @@ pub async fn run(
                 let host = host.as_deref().unwrap_or(origin.host);
                 let has_port = *port == 443 || host.contains(':') && !host.ends_with(']');
                 let port = if has_port { String::new() } else { format!(":{port}") };
-                return Some(redirect(request, format!("https://{host}{port}"), *is_permanent));
+                return Some(redirect_to(request, format!("https://{host}{port}"), *is_permanent));
             }
             Step::Redirect(to) if to.contains("://") => {
-                return Some(redirect(request, to.clone(), true));
+                return Some(redirect_to(request, to.clone(), true));
             }
             Step::Redirect(to) => {
                 let scheme = if origin.is_https { "https" } else { "http" };
-                return Some(redirect(request, format!("{scheme}://{to}"), true));
+                return Some(redirect_to(request, format!("{scheme}://{to}"), true));
             }
             Step::Allow(networks) if networks.iter().any(|it| it.contains(&origin.client)) => {}
             Step::Allow(_) => return Some(answer(StatusCode::FORBIDDEN, None)),
@@ -195,28 +254,58 @@ pub async fn run(
             Step::MaxBody(bytes) => {
                 effects.max_body = Some(effects.max_body.unwrap_or(u64::MAX).min(*bytes))
             }
+            Step::Login(login) => {
+                match Box::pin(login.check(request, &target, origin.is_https)).await {
+                    Verdict::Allowed(cookies) => effects.cookies.extend(cookies),
+                    Verdict::Denied(response) => return Some(Answer::OfLogin(response)),
+                    Verdict::Unavailable => return Some(Answer::LoginUnavailable),
+                }
+            }
+            Step::DropHeaders(names) => remove_spellings(&mut request.headers, names),
+            Step::RateLimit(limit) => {
+                if let Err(wait) = limit.admit(origin.client) {
+                    let seconds = (wait.as_secs_f64().ceil() as u64).max(1);
+                    let header = Some((RETRY_AFTER, seconds.into()));
+                    return Some(answer(StatusCode::TOO_MANY_REQUESTS, header));
+                }
+            }
+            Step::Compress(compression) => effects.compression = Some(compression.clone()),
+            Step::RedirectMatching { pattern, replacement, is_permanent } => {
+                let url = url_of(request, origin);
+                let to = pattern.replace_all(&url, replacement);
+                if to != url {
+                    return Some(redirect(&request.method, to.into(), *is_permanent));
+                }
+            }
+            Step::Maintenance(allowed) if allowed.iter().any(|it| it.contains(&origin.client)) => {}
+            Step::Maintenance(_) => return Some(Answer::Maintenance),
         }
     }
     None
 }
 
-fn answer(status: StatusCode, header: Option<(HeaderName, HeaderValue)>) -> Response<()> {
+fn answer(status: StatusCode, header: Option<(HeaderName, HeaderValue)>) -> Answer {
     let mut response = Response::new(());
     *response.status_mut() = status;
     response.headers_mut().extend(header);
-    response
+    Answer::Status(response)
+}
+
+fn url_of(request: &Parts, origin: &Origin) -> String {
+    let scheme = if origin.is_https { "https" } else { "http" };
+    let host = request.headers.get(HOST).and_then(|it| it.to_str().ok()).unwrap_or(origin.host);
+    format!("{scheme}://{host}{}", request.uri)
 }
 
 /// Old clients know only 301 and 302, after which any client may turn a request into a GET.
-fn redirect(method: &Method, origin: String, target: &Uri, is_permanent: bool) -> Response<()> {
+fn redirect(method: &Method, location: String, is_permanent: bool) -> Answer {
     let status = match (matches!(*method, Method::GET | Method::HEAD), is_permanent) {
         (true, true) => StatusCode::MOVED_PERMANENTLY,
         (true, false) => StatusCode::FOUND,
         (false, true) => StatusCode::PERMANENT_REDIRECT,
         (false, false) => StatusCode::TEMPORARY_REDIRECT,
     };
-    let path = target.path_and_query().map(|it| it.as_str()).filter(|it| it.starts_with('/'));
-    match (origin + path.unwrap_or("/")).try_into() {
+    match location.try_into() {
         Ok(location) => answer(status, Some((LOCATION, location))),
         Err(_) => answer(StatusCode::BAD_REQUEST, None),
     }

@@ -21,6 +21,7 @@ use crate::backend::{Backend, Pool, Search};
 const CHUNK_BYTES: usize = 64 << 10;
 
 pub async fn relay(client: TcpStream, pool: Arc<Pool>) {
+    let _in_use = pool.begin_use();
     // Boxed, so that an idle connection does not keep the memory that connecting needed.
     if let Some((server, backend)) = Box::pin(connect(&client, &pool)).await {
         carry(client, server, &backend).await;

@@ -8,7 +8,7 @@ use mesh_core::{
     ids::{NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
     model::{
         Binding, Cleanup, EndedTask, Ending, Gate, Incident, Intent, JobState, Judgement,
-        Milestone, Replication, Reprieve, Role, Scale, Task, TaskState,
+        Milestone, Replication, Reprieve, Role, Scale, Sleep, Task, TaskState,
     },
     time::Timestamp,
 };
@@ -28,6 +28,8 @@ pub enum TaskEdit {
     Forget(TaskId, Option<Ending>),
     /// A candidate takes its slot over, and the tasks that it replaces are stopped.
     Promote(TaskId),
+    /// A primary continues as a task of the rollout's target, which changes only its rules.
+    Keep(TaskId),
     SetRole(TaskId, Role),
     SetReprieve(TaskId, Option<Reprieve>),
     /// This many of the task's failures have been handled.
@@ -79,6 +81,7 @@ pub enum ServiceEdit {
     ImageVolumes(RevisionNo, BTreeSet<String>),
     Job(JobState),
     Replication(Option<Arc<Replication>>),
+    Sleep(Sleep),
     EndRebalancing,
     Remove,
 }
@@ -147,6 +150,11 @@ impl Edit for TaskEdit {
                 }
             }
             Self::Promote(id) => promote(draft, id),
+            Self::Keep(id) => {
+                let (task, target) = (&mut tasks[&id], draft.service.rollout.target);
+                task.revision = target;
+                draft.service.slots.insert(task.slot, target);
+            }
             Self::SetRole(id, role) => {
                 tasks[&id].role = role;
                 // A slot's data is wherever its primary runs.
@@ -271,6 +279,7 @@ impl Edit for ServiceEdit {
             }
             Self::Job(job) => *service.job = job,
             Self::Replication(replication) => *service.replication = replication,
+            Self::Sleep(sleep) => *service.sleep = sleep,
             Self::EndRebalancing => service.rebalancing = false,
             Self::Remove => changes.removed = true,
         }

@@ -107,6 +107,7 @@ impl<'a> Draft<'a> {
             replication: Since(
                 (old.replication != new.replication).then(|| new.replication.0.clone()),
             ),
+            sleep: Since((old.sleep != new.sleep).then_some(*new.sleep)),
             ..self.changes
         }
     }

@@ -123,12 +123,30 @@ pub fn advance(
     due.sort_by_key(|slot| draft.is_sound(*slot));
     let limit = gates::limit_step(draft, &mut due);
     match pace::of_step(draft, &due, out) {
+        Continue(_) if let Some(edits) = keep_tasks(draft) => return edits,
         Continue(count) => due.truncate(count.min(limit)),
         Break(halt) => return (Vec::new(), Vec::from_iter(halt)),
     }
     let free = due.iter().filter(|slot| !relocating.contains(slot));
     let tasks = free.flat_map(|slot| add_candidate(draft, *slot)).collect();
     (tasks, vec![RolloutEdit::BeginStep(due.into_iter().collect())])
+}
+
+/// Moves every working task to the target, if that differs from theirs only in its ingress rules.
+/// No new code runs, so there is nothing to judge, and the target is as stable as they are.
+fn keep_tasks(draft: &Draft) -> Option<(Vec<TaskEdit>, Vec<RolloutEdit>)> {
+    let Draft { catalog, service, .. } = draft;
+    let is_stable = |it: &&Task| service.revisions[&it.revision].stable_at.is_some();
+    let due = draft.slots().filter(|it| slot_progress(draft, *it) == SlotProgress::Due);
+    let kept = Vec::from_iter(due.filter_map(|it| draft.primary(it)).filter(|task| {
+        draft.trouble(task).is_none()
+            && (is_stable(task) || !draft.needs_pass())
+            && view::rule_changes::can_keep_running(catalog, service, task)
+    }));
+    let stable =
+        kept.iter().any(is_stable).then_some(RolloutEdit::MarkStable(service.rollout.target));
+    let tasks = Vec::from_iter(kept.iter().map(|it| TaskEdit::Keep(it.id)));
+    (!tasks.is_empty()).then(|| (tasks, Vec::from_iter(stable)))
 }
 
 fn slots_at(slots: &[(SlotNo, SlotProgress)], at: SlotProgress) -> impl Iterator<Item = SlotNo> {

@@ -9,7 +9,8 @@ use std::collections::BTreeSet;
 
 use mesh_api::{Changed, Deploy, Failure, FailureKind};
 use mesh_core::{
-    catalog::{Command, Options, Proposal, RemovalOrder, view},
+    catalog::{Command, Lifetime, Options, Proposal, RemovalOrder, view},
+    codec::Since,
     model::{EnvValues, ImagePin, ServiceSpec},
 };
 use tokio::time::{Duration, Instant};
@@ -35,6 +36,7 @@ pub async fn deploy(admission: &Admission, mut request: Deploy) -> Result<Change
     let deadline = write_deadline();
     if request.services.iter().any(|it| !it.template.networking.ingress.is_empty()) {
         let visible = caller.restrict(&replica.fresh(deadline).await?);
+        ingress::check_rules(&visible, &request.services)?;
         ingress::check_certificates(&visible, &request.services)?;
     }
     let began = Instant::now();
@@ -42,9 +44,16 @@ pub async fn deploy(admission: &Admission, mut request: Deploy) -> Result<Change
     // Waiting for silent nodes counts against the deadline. Waiting for images does not.
     let deadline = deadline + began.elapsed().saturating_sub(INVENTORY_TIMEOUT);
 
-    let Deploy { services, prune, message, atomic, dry_run, show_env, .. } = request;
+    let Deploy { services, prune, message, atomic, dry_run, show_env, expires_in_seconds, .. } =
+        request;
+    warnings
+        .extend(view::previews::sharing_warnings(&caller.restrict(&replica.catalog()), &services));
     let command = Command::Deploy { services, prune: prune.as_ref().map(|_| Default::default()) };
-    let options = Options { message, is_atomic: atomic, ..Options::default() };
+    let lifetime = Since(expires_in_seconds.map(|seconds| match seconds {
+        0 => Lifetime::Unlimited,
+        _ => Lifetime::For(Duration::from_secs(seconds.into())),
+    }));
+    let options = Options { message, is_atomic: atomic, lifetime, ..Options::default() };
     let proposal = feature.into_iter().fold(proposal(command).with(options), Proposal::needing);
     let catalog = replica.fresh(deadline).await?;
     let time_left = deadline - Instant::now();

@@ -5,13 +5,13 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use mesh_api::{Changed, Failure, FailureKind};
 use mesh_core::{
-    catalog::{Catalog, Command, state, view},
+    catalog::{Catalog, Command, check, state, view},
     ids::NodeId,
 };
 use mesh_wire::peer::DeleteVolume;
 
 use crate::{
-    admission::{Admission, facts::copies},
+    admission::{Admission, Holder, facts::copies},
     catalog::{proposal, write_deadline},
     net::Net,
 };
@@ -20,10 +20,31 @@ const TIMEOUT: Duration = Duration::from_secs(600);
 
 pub async fn remove(admission: &Admission, name: String) -> Result<Changed, Failure> {
     let catalog = admission.replica.fresh(write_deadline()).await?;
+    if let Some(Holder { credential, .. }) = &admission.caller.holder {
+        check::check_volume_deletion(&catalog, credential, &name)?;
+    }
     let nodes = state::unused_volume(&catalog, &name)?.nodes().collect();
     remove_set_aside(admission, &catalog, &name).await?;
     delete_on(&admission.net, &catalog, &name, nodes).await?;
     admission.write(|_| Ok(Command::ForgetVolume(name))).await
+}
+
+/// Deletes the volumes that belong to `project` alone, once its services are gone.
+pub async fn remove_of_project(admission: &Admission, project: &str) -> Result<Changed, Failure> {
+    admission.caller.check_project(project)?;
+    let catalog = admission.replica.fresh(write_deadline()).await?;
+    if let Some(service) = catalog.services_of(project).next() {
+        return Err(FailureKind::Refused.because(format!(
+            "no volume was deleted, because project {project} still has the service {}; remove the \
+             project first",
+            service.name.name
+        )));
+    }
+    let volumes = view::previews::own_volumes(&catalog, project);
+    for name in &volumes {
+        remove(admission, name.clone()).await?;
+    }
+    Ok(Changed { volumes, ..Changed::default() })
 }
 
 /// Deletes what restores replaced in `name`.

@@ -6,7 +6,7 @@ use super::{Write, webhooks};
 use crate::{
     catalog::{
         CertificateCommand, HostCertificate, Issued, OrderFault, Rejection, Result, refuse, reject,
-        state::{self, MAX_HOSTS},
+        state,
     },
     ids::Index,
     model::{AlertKind, CatalogEvent},
@@ -14,15 +14,15 @@ use crate::{
 };
 
 pub fn change(write: &mut Write, command: &CertificateCommand) -> Result<()> {
-    let (now, index) = (write.now, write.catalog.index);
+    let (now, index, most) = (write.now, write.catalog.index, write.catalog.max_certificates());
     let certificates = &mut *write.catalog.certificates;
     match command {
         CertificateCommand::Register(account) => {
             certificates.account = Some(Arc::new(account.clone()))
         }
         CertificateCommand::Begin { host, after, pause } => {
-            if !certificates.hosts.contains_key(host) && certificates.hosts.len() >= MAX_HOSTS {
-                refuse!("the mesh keeps up to {MAX_HOSTS} certificates");
+            if !certificates.hosts.contains_key(host) && certificates.hosts.len() >= most {
+                refuse!("the mesh keeps up to {most} certificates");
             }
             certificates.hosts.entry(host.clone()).or_default();
             certificates.orders.push_bounded(now, state::ORDERS_IN_WINDOW);
@@ -77,6 +77,11 @@ pub fn change(write: &mut Write, command: &CertificateCommand) -> Result<()> {
                 );
             };
             Arc::make_mut(failed).paused_until = now;
+        }
+        CertificateCommand::Renew(host) => {
+            let record = Arc::make_mut(certificates.hosts.entry(host.clone()).or_default());
+            (*record.is_requested, record.paused_until, record.failure) = (true, now, None);
+            write.event(None, CatalogEvent::RenewalRequested(host.into()));
         }
         CertificateCommand::Forget(host) => drop(certificates.hosts.remove(host)),
     }

@@ -5,15 +5,16 @@ use std::sync::Arc;
 use super::{Write, volumes};
 use crate::{
     catalog::{Rejection, Result, refuse},
+    codec::Feature,
     ids::{Digest, check_name},
-    model::{AccessRole, CatalogEvent, Credential},
+    model::{AccessRole, CatalogEvent, Credential, check_project_pattern},
 };
 
 const MAX_CREDENTIALS: usize = 1024;
 const MAX_PROJECTS: usize = 256;
 
 pub fn add(write: &mut Write, key: Digest, credential: &Credential) -> Result<()> {
-    check_form(credential).map_err(Rejection::Invalid)?;
+    check_form(credential, write.catalog.has(Feature::Previews)).map_err(Rejection::Invalid)?;
     let (all, Credential { name, role, .. }) =
         (Arc::make_mut(&mut write.catalog.credentials), credential);
     if all.values().any(|it| it.name == *name) {
@@ -40,9 +41,12 @@ pub fn remove(write: &mut Write, name: &str) -> Result<()> {
     Ok(())
 }
 
-fn check_form(credential: &Credential) -> Result<(), String> {
+fn check_form(credential: &Credential, takes_patterns: bool) -> Result<(), String> {
     check_name("credential", &credential.name)?;
-    credential.projects.iter().try_for_each(|it| check_name("project", it))?;
+    credential.projects.iter().try_for_each(|it| match takes_patterns {
+        true => check_project_pattern(it),
+        false => check_name("project", it),
+    })?;
     let why = match credential.role {
         _ if credential.projects.len() > MAX_PROJECTS => {
             format!("a credential can cover at most {MAX_PROJECTS} projects")

@@ -8,7 +8,8 @@ use std::{
 use imbl::OrdMap;
 
 use super::{
-    Write, backups, ports, releases, removal, revisions, settings, supervisors, volumes, webhooks,
+    Write, backups, expiries, ports, releases, removal, revisions, settings, supervisors, volumes,
+    webhooks,
 };
 use crate::{
     catalog::{Catalog, Effect, Rejection, RemovalOrder, Result, Submission, refuse, reject},
@@ -39,6 +40,8 @@ pub fn deploy(
     prune: Option<&RemovalOrder>,
 ) -> Result<Vec<Submission>> {
     let (mut resolved, before) = (resolve(write, specs)?, write.catalog.clone());
+    let projects = BTreeSet::from_iter(specs.iter().map(|it| &it.name.project));
+    projects.into_iter().try_for_each(|it| expiries::renew(write, it))?;
     if specs.iter().any(|spec| spec.template.is_networked()) {
         settings::choose_subnet(write)?;
     }
@@ -164,6 +167,8 @@ fn create(write: &mut Write, new: &Resolved, supervisor: Supervisor) -> Result<S
         job: Since::default(),
         one_offs: Since::default(),
         replication: Since::default(),
+        maintenance: Since::default(),
+        sleep: Since::default(),
     };
     service.skip_ticks_until(write.now);
     if !service.needs.is_empty() {

@@ -99,7 +99,7 @@ fn retire_fenced_tasks(service: &mut Service, set: &StandbySet) {
         {
             drop(mounted);
             let Task { slot, revision, created_at, .. } = task;
-            let ending = Ending { state: TaskState::Lost, exit: None, failure: None };
+            let ending = Ending::of(TaskState::Lost);
             service.tasks.remove(&id);
             service.record_ended(EndedTask {
                 id,

@@ -133,6 +133,14 @@ pub fn of(event: &CatalogEvent, actor: Option<&str>) -> String {
         | BackupOverdue(..)
         | BackupRecovered(_)
         | BackupVerified(_)
-        | VerificationFailed(..) => event.to_string(),
+        | VerificationFailed(..)
+        | MaintenanceBegan(_)
+        | MaintenanceEnded
+        | HostAdded(..)
+        | HostRemoved(_)
+        | RenewalRequested(_)
+        | ProjectExpired(_)
+        | WokenByRequest
+        | ExpiryFailed(..) => event.to_string(),
     }
 }

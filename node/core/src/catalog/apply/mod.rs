@@ -15,9 +15,11 @@ mod certificates;
 mod contents;
 mod credentials;
 mod deploy;
+mod expiries;
 mod facts;
 mod failover;
 mod frozen_text;
+mod ingress;
 mod lost_data;
 mod moves;
 mod nodes;
@@ -46,8 +48,8 @@ use write::Write;
 
 use crate::{
     catalog::{
-        BackupCommand, BackupTarget, Catalog, Changes, Command, MoveCommand, MoveState, Proposal,
-        Receipt, Result, StandbyCommand, Submission, Verdict, WebhookCommand,
+        BackupCommand, BackupTarget, Catalog, Changes, Command, IngressCommand, MoveCommand,
+        MoveState, Proposal, Receipt, Result, StandbyCommand, Submission, Verdict, WebhookCommand,
     },
     codec::{FORMAT, Feature},
     ids::{MeshId, NodeId, RequestId, StandbyId},
@@ -127,6 +129,7 @@ fn needs_receipt(command: &Command) -> bool {
             | Command::Node(..)
             | Command::Record(_)
             | Command::Certificate(_)
+            | Command::Ingress(IngressCommand::RecordDns(_) | IngressCommand::Wake(_))
             | Command::Standby(_, StandbyCommand::Report { .. } | StandbyCommand::Offer { .. })
             | Command::Backup(
                 BackupCommand::Track { .. }
@@ -157,6 +160,7 @@ fn dispatch(write: &mut Write, command: &Command) -> Result<Vec<Submission>> {
         Data(command) => return lost_data::change(write, command),
         Standby(id, command) => return change_standbys(write, *id, command),
 
+        Ingress(command) => return ingress::change(write, command),
         Node(id, command) => nodes::change(write, *id, command)?,
         Plan(plan) => plan::apply(write, plan)?,
         Record(decisions) => plan::record_decisions(write, decisions),
@@ -177,6 +181,7 @@ fn dispatch(write: &mut Write, command: &Command) -> Result<Vec<Submission>> {
         DefaultShadow(hook, choice) => policies::set_shadow(write, *hook, choice.as_ref()),
         AddCredential(key, credential) => credentials::add(write, *key, credential)?,
         RemoveCredential(name) => credentials::remove(write, name)?,
+        Expiry(project, command) => expiries::change(write, project, command)?,
         Backup(command) => backups::change(write, command)?,
         Certificate(command) => certificates::change(write, command)?,
         Webhook(name, command) => webhooks::change(write, name, command)?,

@@ -70,6 +70,7 @@ fn changed(catalog: &Catalog, mut service: Service, changes: &Changes) -> Servic
     }
     service.scale = changes.replicas.map_or(service.scale, Scale::Replicas);
     service.rebalancing &= !changes.rebalanced;
+    *service.sleep = changes.sleep.unwrap_or(*service.sleep);
     changes.replaced.iter().for_each(|slot| _ = service.replacements.remove(slot));
     if let Some(revision) = changes.stable.and_then(|it| service.revisions.get_mut(&it)) {
         revision.stable_at = Some(catalog.index);

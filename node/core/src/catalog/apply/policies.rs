@@ -7,6 +7,7 @@ use crate::{
     catalog::{MeshPolicy, PolicyCommand, PolicyModule, Rejection, Result, refuse, reject, state},
     codec::Feature,
     ids::check_name,
+    model::check_project_pattern,
     model::{AlertKind, CatalogEvent, Service},
     policy::{APPROVAL, Hook, MAX_POLICIES_PER_HOOK, Module, PolicyChoice},
     text,
@@ -106,7 +107,7 @@ fn add_default(
     policy
         .projects
         .iter()
-        .try_for_each(|it| check_name("project", it))
+        .try_for_each(|it| check_project_pattern(it))
         .map_err(Rejection::Invalid)?;
     let mut all = write.catalog.policies.defaults_for(hook);
     all.retain(|it| keeps_others && it != policy);

@@ -8,7 +8,7 @@ use crate::{
     },
     codec::Feature,
     ids::{RevisionNo, ServiceId, SlotNo},
-    model::{CatalogEvent, Course, Judgement, Phase, Scale, Service},
+    model::{CatalogEvent, Course, Judgement, Phase, Scale, Service, Sleep},
     policy::Hook,
     text,
 };
@@ -218,6 +218,11 @@ fn nothing_to(verb: &str, service: &Service) -> Rejection {
 
 pub fn suspend(write: &mut Write, id: ServiceId, is_suspended: bool) -> Result<Submission> {
     let mut service = write.open_service(id)?;
+    if service.is_asleep() && !is_suspended && !*service.is_suspended {
+        *service.sleep = Sleep::Waking;
+        write.event(Some(&service.name), CatalogEvent::Unsuspended);
+        return Ok(write.submit(service, Effect::Reconfigure, Vec::new()));
+    }
     if std::mem::replace(&mut *service.is_suspended, is_suspended) == is_suspended {
         return Ok(service.submission(Effect::Nothing, Vec::new()));
     }

@@ -89,11 +89,34 @@ fn set_ingress(write: &mut Write, setting: &IngressSetting) -> Result<(&'static 
             settings.https_port = *port;
             ("https-port", port.to_string())
         }
+        IngressSetting::AcmeExternalAccount(account) => {
+            settings.acme_external_account.0.clone_from(account);
+            ("acme-eab", or(&account.as_ref().map(|it| it.id.clone()), "none"))
+        }
+        IngressSetting::AcmeDnsCommand(program) => {
+            settings.acme_dns_command.0.clone_from(program);
+            ("acme-dns-command", or(program, "none"))
+        }
+        IngressSetting::AcmeDnsPort(port) => {
+            *settings.acme_dns_port = Some(*port);
+            ("acme-dns-port", port.to_string())
+        }
+        IngressSetting::AcmeResolver(address) => {
+            *settings.acme_resolver = *address;
+            ("acme-resolver", or(&address.map(|it| it.to_string()), "none"))
+        }
     };
     if settings.http_port == settings.https_port {
         return Err(Rejection::Invalid("http-port and https-port must differ".into()));
     }
-    if settings.acme_directory != before || matches!(setting, IngressSetting::AcmeEmail(_)) {
+    let may_fix_orders = matches!(
+        setting,
+        IngressSetting::AcmeEmail(_)
+            | IngressSetting::AcmeExternalAccount(_)
+            | IngressSetting::AcmeDnsCommand(_)
+            | IngressSetting::AcmeDnsPort(_)
+    );
+    if settings.acme_directory != before || may_fix_orders {
         write.catalog.certificates.forget_failures();
     }
     Ok((key, value))

@@ -1,19 +1,24 @@
 //! What a credential may change. The rules compare the catalog before and after the command,
 //! instead of reading the request, so they hold however a revision comes to run.
 
+use std::collections::BTreeSet;
+
 use super::{neighbours::check_neighbours, ports::check_gained_ports};
 use crate::{
     catalog::{
-        Authority, Catalog, Command, FactKey, PolicyCommand, Proposal, RemovalOrder, Result,
-        ServiceCommand, state,
+        Authority, Catalog, Command, FactKey, IngressCommand, PolicyCommand, Proposal,
+        RemovalOrder, Result, ServiceCommand, state,
         view::{
-            ingress::ingress_rules_with,
-            ownership::{Ownership, ResourceKind, resources_of},
+            domains::HostOwners,
+            ingress::{ingress_rules_with, login_service},
+            ownership::{Ownership, Resource, ResourceKind, resources_of},
         },
     },
     ids::ServiceId,
     ingress::{Rule, entry_point_labels, has_traefik_labels},
-    model::{AccessRole, BindingState, Credential, Grant, Service, Settings, Template},
+    model::{
+        AccessRole, BindingState, Credential, ForwardAuth, Grant, Service, Settings, Template,
+    },
     policy::Hook,
     time::Timestamp,
 };
@@ -66,7 +71,25 @@ fn check_reach(
         {
             return credential.check_role(AccessRole::Admin);
         }
-        Command::Service(id, _)
+        Command::SetContent { kind, name, .. } | Command::RemoveContent { kind, name } => {
+            return check_ownership(catalog, credential, ((*kind).into(), name));
+        }
+        Command::ForgetVolume(name) => return check_volume_deletion(catalog, credential, name),
+        Command::Ingress(IngressCommand::AddHost { like, project, .. }) => {
+            credential.check_project(project)?;
+            let all = ingress_rules_with(catalog, false);
+            return match HostOwners::of(&all).serving(like).iter().all(|it| credential.covers(it)) {
+                true => Ok(()),
+                false => Err(credential.out_of_reach(&format!("all the rules of {like}"))),
+            };
+        }
+        Command::Ingress(IngressCommand::RemoveHost(host)) => {
+            let domain = catalog.domains.by_host.get(host);
+            let foreign = domain.filter(|it| !credential.covers(&it.project));
+            return foreign.map_or(Ok(()), |_| Err(credential.out_of_reach(host)));
+        }
+        Command::Ingress(IngressCommand::Maintain(id, _))
+        | Command::Service(id, _)
         | Command::Trigger(id)
         | Command::BeginOneOff { service: id, .. } => vec![*id],
         Command::Scale(counts) => counts.iter().map(|(id, _)| *id).collect(),
@@ -77,6 +100,24 @@ fn check_reach(
     let mut services = named.iter().filter_map(|id| catalog.services.get(id));
     let foreign = services.find(|it| !credential.covers(&it.name.project));
     foreign.map_or(Ok(()), |it| Err(credential.out_of_reach(&it.name.to_string())))
+}
+
+/// For the node that deletes the data, which it does before it proposes anything.
+pub fn check_volume_deletion(catalog: &Catalog, credential: &Credential, name: &str) -> Result<()> {
+    check_ownership(catalog, credential, (ResourceKind::Volume, name))
+}
+
+fn check_ownership(catalog: &Catalog, credential: &Credential, resource: Resource) -> Result<()> {
+    if credential.role == AccessRole::Admin
+        || Ownership::new(catalog).lets_change(credential, resource)
+    {
+        return Ok(());
+    }
+    let (kind, name) = resource;
+    Err(credential.refusal(format_args!(
+        "change the {kind} `{name}`; it can change only one that is named PROJECT_… after one of \
+         its projects, and that no other project uses"
+    )))
 }
 
 fn check_fact(
@@ -293,12 +334,31 @@ impl Change<'_> {
                  another name",
             ));
         }
+        self.check_logins(&own, own_before.iter().chain(&others_before))?;
         let hosts = own.iter().map(|it| &it.host);
         let mut added = hosts.filter(|host| own_before.iter().all(|it| it.host != **host));
         let taken = added.find(|host| others.iter().any(|it| takes_from(host, &it.host)));
         let Some(host) = taken else { return Ok(()) };
         let host = if host.is_empty() { "every host" } else { host };
         Err(self.credential.refusal(format_args!("serve {host}, as another project has that host")))
+    }
+
+    /// A gateway relays a login service's answers, so a rule could read any port and path of it.
+    /// Another project's is allowed only where some rule asks it already.
+    fn check_logins<'a>(&self, own: &[Rule], known: impl Iterator<Item = &'a Rule>) -> Result<()> {
+        let address = |it: &ForwardAuth| {
+            let service = login_service(self.after, &it.service).map(|it| &it.name);
+            (service.unwrap_or(&it.service).clone(), it.port, it.path.clone())
+        };
+        let known = BTreeSet::from_iter(known.flat_map(Rule::logins).map(address));
+        let mut asked = own.iter().flat_map(Rule::logins).map(address);
+        match asked.find(|it| !self.credential.covers(&it.0.project) && !known.contains(it)) {
+            Some((service, ..)) => Err(self.credential.refusal(format_args!(
+                "use {service}, which is another project's, for `forward_auth` with this port and \
+                 path; have an admin deploy this once"
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// The rules of the credential's projects, and those of all others.

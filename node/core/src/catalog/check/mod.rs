@@ -14,13 +14,17 @@ mod rules;
 mod size;
 mod standby;
 
-pub use authorize::check_entry;
+pub use authorize::{check_entry, check_volume_deletion};
 pub use format::attributed;
+pub use ingress::{RuleFault, deploy_fault};
 pub use rules::SHIPPED;
 pub use size::{MAX_PROPOSAL_BYTES, check_change_size};
 
 use crate::{
-    catalog::{Catalog, Command, Proposal, Receipt, Result, view::backups::refuse_name_clashes},
+    catalog::{
+        Catalog, Command, IngressCommand, Proposal, Receipt, Result,
+        view::backups::refuse_name_clashes,
+    },
     codec,
 };
 
@@ -81,6 +85,7 @@ pub fn check(catalog: &Catalog, proposal: &Proposal) -> Result<Checked> {
     if let Some(credential) = credential {
         authorize::Change { credential, before: catalog, after: &after }.check(command)?;
     }
+    ingress::check_in_mesh(catalog, command)?;
     rules::check_overlap(catalog, proposal, &receipt)?;
     if matches!(command, Command::Deploy { .. }) {
         refuse_name_clashes(&after)?;
@@ -107,6 +112,7 @@ pub fn is_needed(catalog: &Catalog, proposal: &Proposal) -> bool {
             | Command::Move(_)
             | Command::Standby(..)
             | Command::Certificate(_)
+            | Command::Ingress(IngressCommand::Wake(_) | IngressCommand::RecordDns(_))
             | Command::Webhook(..)
             | Command::BeginOneOff { .. }
             | Command::EndOneOff { .. }

@@ -2,15 +2,21 @@
 //!
 //! Every attempt is recorded before it is made, so no restart or change of leader forgets a pause.
 
-use std::{collections::BTreeSet, net::IpAddr, sync::Arc, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
-use crate::{ids::Index, model::History, time::Timestamp};
+use super::{Catalog, MAX_DOMAINS};
+use crate::{
+    codec::{Feature, Since},
+    ids::Index,
+    model::History,
+    time::Timestamp,
+};
 
 const MINUTE: Duration = Duration::from_secs(60);
-pub(crate) const MAX_HOSTS: usize = 4096;
+
 /// Let's Encrypt allows an account 300 orders in three hours.
 pub(crate) const ORDERS_IN_WINDOW: usize = 250;
 const ORDER_WINDOW: Duration = Duration::from_secs(3 * 3600);
@@ -30,6 +36,8 @@ pub struct Account {
     pub email: Option<String>,
     /// Its key and its URL, as JSON.
     pub credentials: String,
+    /// The id of the external account that it is bound to.
+    pub external_id: Since<3, Option<String>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -37,7 +45,7 @@ pub struct HostCertificate {
     /// The index at which its latest order began. Only that order may change it.
     pub order: Index,
     pub is_ordering: bool,
-    /// A token, and the response that the authority expects for it.
+    /// A token, and what the authority expects for it: a response, or the text of a DNS record.
     pub challenge: Option<(String, String)>,
     pub issued: Option<Issued>,
     /// The orders since the last successful one, including the one in progress.
@@ -47,6 +55,8 @@ pub struct HostCertificate {
     pub failure: Option<String>,
     /// No order begins before this.
     pub paused_until: Timestamp,
+    /// An operator has asked for a new certificate, which no order has brought yet.
+    pub is_requested: Since<3, bool>,
 }
 
 /// Both in PEM.
@@ -94,6 +104,11 @@ impl Issued {
         self.not_before + self.lifetime() * 2 / 3
     }
 
+    /// Whatever the authority suggests, this leaves time to repeat a failed order.
+    fn latest_renewal(&self) -> Timestamp {
+        self.not_before + self.lifetime() * 5 / 6
+    }
+
     pub fn lifetime(&self) -> Duration {
         self.not_after.since(self.not_before)
     }
@@ -104,33 +119,33 @@ pub fn is_orderable(host: &str) -> bool {
     host.contains('.') && !host.ends_with(".localhost") && host.parse::<IpAddr>().is_err()
 }
 
+impl Catalog {
+    /// How many hosts' certificates it can hold.
+    pub fn max_certificates(&self) -> usize {
+        4096 + if self.has(Feature::FrontDoor) { MAX_DOMAINS } else { 0 }
+    }
+}
+
 impl Certificates {
-    /// When the next order for `host` at `directory` is due.
-    pub fn due(&self, host: &str, directory: &str) -> Timestamp {
+    /// When the next order for `host` at `directory` is due. `suggested` is when the authority
+    /// wants the current certificate renewed, if it has said.
+    pub fn due(&self, host: &str, directory: &str, suggested: Option<Timestamp>) -> Timestamp {
         let is_limited =
             directory.contains(".letsencrypt.org/") && self.orders.len() == ORDERS_IN_WINDOW;
         let allowed = self.orders.front().filter(|_| is_limited).map(|it| *it + ORDER_WINDOW);
         let own = self.hosts.get(host).map(|record| {
             let current = record.issued.as_ref().filter(|it| it.directory == directory);
-            record.paused_until.max(current.map(Issued::renewal).unwrap_or_default())
+            match (current.filter(|_| !*record.is_requested), suggested) {
+                (None, _) => record.paused_until,
+                (Some(it), None) => record.paused_until.max(it.renewal()),
+                // The pause after a successful order must not delay the answer to a revocation.
+                (Some(it), Some(at)) if record.attempts + record.unreachable == 0 => {
+                    at.min(it.latest_renewal())
+                }
+                (Some(it), Some(at)) => record.paused_until.max(at.min(it.latest_renewal())),
+            }
         });
         own.max(allowed).unwrap_or_default()
-    }
-
-    /// The hosts that are no longer `wanted`, and whose certificate and backoff have expired. Until
-    /// then they are kept, so that removing and redeploying a service does not use up the
-    /// authority's limits.
-    pub fn obsolete(
-        &self,
-        wanted: &BTreeSet<String>,
-        now: Timestamp,
-    ) -> impl Iterator<Item = &String> {
-        let is_obsolete = move |host: &String, record: &HostCertificate| {
-            let expiry = record.issued.as_ref().map(|it| it.not_after).unwrap_or_default();
-            !wanted.contains(host)
-                && (now > expiry.max(record.paused_until) || self.hosts.len() >= MAX_HOSTS)
-        };
-        self.hosts.iter().filter(move |(host, it)| is_obsolete(host, it)).map(|(host, _)| host)
     }
 
     pub(crate) fn forget_failures(&mut self) {
@@ -161,9 +176,9 @@ mod tests {
         let orders = (0..ORDERS_IN_WINDOW as u64).map(Timestamp).collect();
         let certificates = Certificates { orders, ..Certificates::default() };
         assert_eq!(
-            certificates.due("a.example", crate::model::LETS_ENCRYPT),
+            certificates.due("a.example", crate::model::LETS_ENCRYPT, None),
             Timestamp(0) + ORDER_WINDOW
         );
-        assert_eq!(certificates.due("a.example", "https://ca.example/"), Timestamp(0));
+        assert_eq!(certificates.due("a.example", "https://ca.example/", None), Timestamp(0));
     }
 }

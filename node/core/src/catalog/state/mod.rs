@@ -14,6 +14,8 @@ mod claims;
 mod contents;
 mod copies;
 mod credentials;
+mod domains;
+mod expiries;
 mod facts;
 mod failover;
 mod fit;
@@ -38,9 +40,10 @@ use imbl::{OrdMap, OrdSet, ordmap::DiffItem};
 use serde::{Deserialize, Serialize, Serializer};
 
 pub use self::{
-    addresses::*, backups::*, certificates::*, claims::*, contents::*, copies::*, facts::*,
-    failover::*, fit::*, move_plan::*, moves::*, nodes::*, policies::*, releases::*, services::*,
-    sidecars::*, standbys::*, unfit::*, verdict::*, volumes::*, webhooks::*,
+    addresses::*, backups::*, certificates::*, claims::*, contents::*, copies::*, domains::*,
+    expiries::*, facts::*, failover::*, fit::*, move_plan::*, moves::*, nodes::*, policies::*,
+    releases::*, services::*, sidecars::*, standbys::*, unfit::*, verdict::*, volumes::*,
+    webhooks::*,
 };
 pub(crate) use self::{credentials::*, overlap::*};
 use crate::{
@@ -95,6 +98,8 @@ pub struct Catalog {
     pub backups: Since<3, Backups>,
     pub standbys: Since<3, Standbys>,
     pub facts: Since<3, Facts>,
+    pub domains: Since<3, Domains>,
+    pub expiries: Since<3, Expiries>,
     #[serde(skip)]
     derived: Derived,
 }

@@ -8,7 +8,7 @@ use super::Catalog;
 use crate::{
     codec::Since,
     ids::{Digest, ServiceName},
-    model::Service,
+    model::{Service, is_among},
     policy::{BUILT_IN, Hook, Module, PolicyChoice},
 };
 
@@ -72,7 +72,7 @@ impl Policies {
         let all = self.more_defaults.get(&hook).into_iter().flatten();
         let applies = move |it: &&MeshPolicy| {
             it.is_required == is_required
-                && (it.projects.is_empty() || it.projects.contains(project))
+                && (it.projects.is_empty() || is_among(project, &it.projects))
         };
         all.filter(applies).map(|it| &it.choice)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 pub use super::admit_details::example_details;
 use super::{admit_details::AdmitDetails, policies::changes};
 use crate::{
-    catalog::{Catalog, Command, ServiceCommand},
+    catalog::{Catalog, Command, ExpiryCommand, ServiceCommand},
     model::{ContentKind, Scale, Service},
     policy::{
         AdmitQuestion, CommandKind, Context, Hook, Label, PolicyChoice, Question, ServiceFacts,
@@ -26,7 +26,7 @@ pub fn kind(catalog: &Catalog, command: &Command) -> Option<CommandKind> {
         Command::Service(_, ServiceCommand::Restart | ServiceCommand::RestartSlot(_)) => {
             CommandKind::Restart
         }
-        Command::Remove(_) => CommandKind::Remove,
+        Command::Remove(_) | Command::Expiry(_, ExpiryCommand::Begin { .. }) => CommandKind::Remove,
         Command::SetContent { .. } => CommandKind::SetContent,
         _ => return None,
     };

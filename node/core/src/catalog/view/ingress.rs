@@ -1,12 +1,15 @@
 //! The ingress rules in force, from the services' files and labels.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use crate::{
-    catalog::{Catalog, state},
-    ids::RevisionNo,
-    ingress::{self, Reading, Rule, Source},
-    model::{Service, Tls},
+    catalog::Catalog,
+    ids::{RevisionNo, ServiceName},
+    ingress::{self, Login, Reading, Rule, Source, Step},
+    model::Service,
 };
 
 /// The rules of one service.
@@ -45,10 +48,14 @@ fn labels_with_latest_guards(service: &Service) -> Option<BTreeMap<String, Strin
 
 /// The rules of each service that has ingress rules or Traefik labels.
 pub fn ingress_rules(catalog: &Catalog) -> Vec<ServiceIngress<'_>> {
-    ingress_rules_with(catalog, true)
+    let mut all = ingress_rules_with(catalog, true);
+    let readings = all.iter_mut().flat_map(|it| &mut it.revisions);
+    readings.for_each(|(_, reading)| resolve_logins(catalog.whole(), reading));
+    all
 }
 
-/// Without Traefik's entry points, the rules are what the services' own labels ask for.
+/// The rules as they are written, before their login services are looked up. Without Traefik's
+/// entry points, they are what the services' own labels ask for.
 pub fn ingress_rules_with(catalog: &Catalog, entry_points: bool) -> Vec<ServiceIngress<'_>> {
     let (mut owners, mut sources) = (Vec::new(), Vec::new());
     let labelled = catalog.services.values().filter(|_| catalog.settings.ingress.traefik_labels);
@@ -88,12 +95,35 @@ pub fn ingress_rules_with(catalog: &Catalog, entry_points: bool) -> Vec<ServiceI
     owners.into_iter().map(gather).collect()
 }
 
-/// The hosts that are to have a certificate from the authority.
-pub fn hosts_to_certify(catalog: &Catalog) -> BTreeSet<String> {
-    let all = ingress_rules(catalog);
-    let rules = || all.iter().filter(|it| it.service.removal.is_none()).flat_map(|it| it.rules());
-    let own: BTreeSet<_> =
-        rules().filter(|it| matches!(it.tls, Tls::Own { .. })).map(|it| &it.host).collect();
-    let hosts = rules().filter(|it| it.tls == Tls::Auto).map(|it| &it.host);
-    hosts.filter(|host| state::is_orderable(host) && !own.contains(host)).cloned().collect()
+/// The login service that `name` stands for. Traefik's labels may give any of its DNS names.
+pub fn login_service<'a>(catalog: &'a Catalog, name: &'a ServiceName) -> Option<&'a Service> {
+    let is_known_so = |service: &&Arc<Service>| {
+        let (ServiceName { project, name: own }, template) = (&service.name, service.target());
+        let mut aliases = template.networking.networks.values().flat_map(|it| &it.aliases);
+        name.name == format!("{project}_{own}") || aliases.any(|it| *it == name.name)
+    };
+    let by_alias = || catalog.services_of(&name.project).find(is_known_so);
+    catalog.service_named(name).or_else(by_alias).map(|it| &**it)
+}
+
+/// Gives each login service its own name, and closes the rules whose service does not exist.
+fn resolve_logins(catalog: &Catalog, reading: &mut Reading) {
+    for rule in &mut reading.rules {
+        let mut missing = None;
+        for step in &mut rule.steps {
+            let Step::Login(Login { at, .. }) = step else { continue };
+            match login_service(catalog, &at.service).map(|it| it.name.clone()) {
+                Some(name) => at.service = name,
+                None => missing = Some(at.service.clone()),
+            }
+        }
+        if let Some(name) = missing {
+            let address = rule.address();
+            reading.problems.push(format!(
+                "{address} is closed, because its login service {name} does not exist"
+            ));
+            rule.steps.retain(|it| !matches!(it, Step::Login(_)));
+            rule.target = None;
+        }
+    }
 }

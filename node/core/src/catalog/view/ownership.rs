@@ -11,7 +11,10 @@ use std::{
 use crate::{
     catalog::FactKey,
     catalog::{Catalog, state},
-    model::{ContentKind, Credential, MountSource, SecretSource, Service, Template},
+    model::{
+        ContentKind, Credential, MountSource, SecretSource, Service, Template, is_among,
+        pattern_prefix,
+    },
     words::words,
 };
 
@@ -24,7 +27,7 @@ words! {
     }
 }
 
-type Resource<'a> = (ResourceKind, &'a str);
+pub(crate) type Resource<'a> = (ResourceKind, &'a str);
 
 impl From<ContentKind> for ResourceKind {
     fn from(kind: ContentKind) -> Self {
@@ -90,6 +93,7 @@ impl<'a> Ownership<'a> {
         let (fixed, is_template) = state::fixed_part(name);
         let prefix = |project: &str| format!("{project}_");
         let known = self.projects.iter().copied().chain(project);
+        let known = known.chain(implied_project(credential, fixed));
         // `shop_eu_data` belongs to `shop_eu` if there is such a project, and `shop_{{…}}` might
         // too.
         let owner =
@@ -97,12 +101,50 @@ impl<'a> Ownership<'a> {
         let mut rivals = known.filter(|it| is_template && prefix(it).starts_with(fixed));
         !is_used_elsewhere && owner.as_ref().is_some_and(is_own) && rivals.all(|it| is_own(&it))
     }
+
+    pub fn users_of(&self, resource: Resource) -> BTreeSet<&'a str> {
+        let of_kind = self.users.iter().filter(|((kind, _), _)| *kind == resource.0);
+        let namesakes = of_kind.filter(|((_, it), _)| state::may_be_equal(it, resource.1));
+        namesakes.flat_map(|(_, users)| users).copied().collect()
+    }
+
+    /// The project that `resource` is named after, unless another uses it. `new` is a project that
+    /// may not exist yet.
+    pub fn sole_owner<'b>(&self, resource: Resource, new: Option<&'b str>) -> Option<&'b str>
+    where
+        'a: 'b,
+    {
+        let is_prefix =
+            |it: &&str| resource.1.strip_prefix(*it).is_some_and(|rest| rest.starts_with('_'));
+        let known = self.projects.iter().copied().chain(new);
+        let owner = known.filter(is_prefix).max_by_key(|it| it.len())?;
+        self.users_of(resource).iter().all(|it| *it == owner).then_some(owner)
+    }
+
+    pub fn is_only_of(&self, project: &str, resource: Resource) -> bool {
+        resource.1.starts_with(project) && self.sole_owner(resource, Some(project)) == Some(project)
+    }
+
+    /// Whether `credential` may replace or delete `resource`. That takes more than using it does:
+    /// what an admin has lent a project is not the project's to change.
+    pub fn lets_change(&self, credential: &Credential, resource: Resource) -> bool {
+        let owner = self.sole_owner(resource, implied_project(credential, resource.1));
+        owner.is_some_and(|it| credential.covers(it))
+    }
 }
 
-/// The projects that have a service or a credential.
+/// For `pr-*` and `pr-7_db`, `pr-7`: a project's secrets are set before its first deploy.
+fn implied_project<'a>(credential: &Credential, name: &'a str) -> Option<&'a str> {
+    let mut prefixes = credential.projects.iter().filter_map(|it| pattern_prefix(it));
+    prefixes.find_map(|it| Some(&name[..it.len() + name.strip_prefix(it)?.find('_')?]))
+}
+
+/// The projects that have a service, an expiry or a credential.
 pub(super) fn known_projects(catalog: &Catalog) -> impl Iterator<Item = &str> {
     let deployed = catalog.services.values().map(|it| &it.name.project);
-    deployed.chain(catalog.credentials.values().flat_map(|it| &it.projects)).map(String::as_str)
+    let named = catalog.credentials.values().flat_map(|it| &it.projects);
+    let named = named.filter(|it| pattern_prefix(it).is_none());
+    deployed.chain(catalog.expiries.keys()).chain(named).map(String::as_str)
 }
 
 /// The templates in use, and the one that a rollback would bring back.
@@ -134,6 +176,11 @@ pub fn restricted_to(catalog: &Arc<Catalog>, credential: &Arc<Credential>) -> Ar
         }
     }
     hide_other_projects_policies(&mut part, credential);
+    for (host, _) in
+        catalog.domains.by_host.iter().filter(|(_, it)| !credential.covers(&it.project))
+    {
+        part.domains.by_host.remove(host);
+    }
     part.events.retain(|it| credential.sees(it));
     for id in catalog.nodes.values().filter(|it| !it.strays.is_empty()).map(|it| it.id) {
         Arc::make_mut(&mut part.nodes[&id]).strays.clear();
@@ -149,9 +196,13 @@ fn hide_other_projects_policies(part: &mut Catalog, credential: &Credential) {
     if part.policies.more_defaults.values().flatten().any(|it| !it.projects.is_empty()) {
         for defaults in Arc::make_mut(&mut part.policies).more_defaults.values_mut() {
             defaults.retain(|it| {
-                it.projects.is_empty() || !it.projects.is_disjoint(&credential.projects)
+                it.projects.is_empty()
+                    || it.projects.iter().any(|it| credential.covers(it))
+                    || credential.projects.iter().any(|own| is_among(own, &it.projects))
             });
-            defaults.iter_mut().for_each(|it| it.projects.retain(|it| credential.covers(it)));
+            defaults.iter_mut().for_each(|it| {
+                it.projects.retain(|it| credential.covers(it) || pattern_prefix(it).is_some())
+            });
         }
     }
 }

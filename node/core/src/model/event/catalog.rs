@@ -158,6 +158,16 @@ events! {
         Policy FactRemoved(name: Text) => "fact {name} was removed";
         Policy Denied(policy: Text, reason: Text) =>
             "the service was not created, because the admit policy {policy} denied it: {reason}";
+        Service MaintenanceBegan(allowed: Text) => "in maintenance; {allowed} can still reach it";
+        Service MaintenanceEnded => "no longer in maintenance";
+        Mesh HostAdded(host: Text, like: Text) => "{host} was added, with the rules of {like}";
+        Mesh HostRemoved(host: Text) => "the added host {host} was removed";
+        Mesh RenewalRequested(host: Text) => "a new certificate for {host} was requested";
+        Mesh ProjectExpired(project: Text) =>
+            "project {project} has expired, and is being removed with its volumes and secrets";
+        Service WokenByRequest => "waking up: a request has arrived";
+        Mesh ExpiryFailed(project: Text, error: Text) =>
+            "cannot remove the expired project {project} yet: {error}";
     }
 }
 

@@ -80,5 +80,10 @@ events! {
             "electing a primary, because the handover to {to} did not finish";
         Rollout ApprovalNeeded(revision: RevisionNo, reason: Text) =>
             "revision {revision} needs `meshnode rollout approve`: {reason}";
+        Service FellAsleep(reason: Text) => "sleeping: {reason}";
+        Service Woke(reason: Text) => "waking up: {reason}";
+        Task RequestsCut(task: Text, count: u32) =>
+            "{task} was stopped with {} still open; `x-mesh.drain_timeout` sets how long it waits",
+            text::count(*count as usize, "request");
     }
 }

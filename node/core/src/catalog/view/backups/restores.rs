@@ -9,7 +9,7 @@ use super::{
 use crate::{
     catalog::{
         Catalog, Location, MoveCommand, Rejection, Restore, RestoreItem, Result, refuse, state,
-        view::data::set_aside_name,
+        view::{data::set_aside_name, previews::expiring_volumes},
     },
     ids::NodeId,
     model::{Backup, BackupSubject, Node, Scale, Service, check_volume_name},
@@ -70,6 +70,9 @@ impl<'a> RestorePlanner<'a> {
             self.catalog.volume(name)?;
         }
         let backup = choose(name, &candidates, wanted)?;
+        if let Some(name) = new_name.filter(|it| expiring_volumes(self.catalog).contains(it)) {
+            return Ok((self.to_preview(name, backup)?, Vec::new()));
+        }
         let (None, Some(source)) = (new_name, source) else {
             return Ok((self.to_new_volume(new_name.unwrap_or(name), source, backup)?, Vec::new()));
         };
@@ -175,6 +178,17 @@ impl<'a> RestorePlanner<'a> {
             }
         }
         Ok(to)
+    }
+
+    /// A project that expires may have been deployed already, and then its volume is replaced.
+    fn to_preview(&self, name: &str, backup: &Backup) -> Result<MoveCommand> {
+        let [Source { location, node, .. }] =
+            &sources_named(self.catalog, &self.sources, name)?[..]
+        else {
+            refuse!("several nodes have their own volume {name}; choose another name");
+        };
+        let items = vec![self.item(backup, location.clone(), false)];
+        Ok(MoveCommand::BeginRestore { restore: Restore { items, replacing: None }, to: *node })
     }
 
     fn to_new_volume(

@@ -3,7 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    catalog::{BackupKey, Catalog, Location, Rejection, Result, refuse, state, view::replication},
+    catalog::{
+        BackupKey, Catalog, Location, Rejection, Result, refuse, state,
+        view::{previews, replication},
+    },
     ids::{NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
     model::{BackupPolicy, Mount, MountSource, Node, Scale, Service, Template},
 };
@@ -75,7 +78,9 @@ pub fn sources(catalog: &Catalog) -> Vec<Source> {
         keep_one_copy(catalog, service, &mut volumes);
     }
     for source in volumes.values_mut().filter(|it| it.users.is_empty()) {
-        source.policy = policy_when_idle(catalog, &source.name);
+        if let Some(policy) = policy_when_idle(catalog, &source.name) {
+            source.policy = policy.clone();
+        }
     }
     let mut all = Vec::from_iter(volumes.into_values().chain(paths.into_values()));
     all.sort_by(|a, b| (&a.name, a.node).cmp(&(&b.name, b.node)));
@@ -113,9 +118,9 @@ fn places_of(service: &Service) -> BTreeSet<(SlotNo, NodeId)> {
     service.homes.iter().map(|(slot, node)| (*slot, *node)).chain(placed).collect()
 }
 
-/// Every volume where it is in use, by name and node, with no users or policy.
+/// Every volume where it is in use, by name and node, with no users and the default policy.
 pub fn volume_sources(catalog: &Catalog) -> BTreeMap<(String, NodeId), Source> {
-    let mut all = BTreeMap::new();
+    let (mut all, expiring) = (BTreeMap::new(), previews::expiring_volumes(catalog));
     for (name, volume) in catalog.volumes.0.iter().filter(|(_, it)| it.set_aside_from.is_none()) {
         let is_per_node = volume.home.is_none() && !volume.holders.is_empty();
         let nodes = match is_per_node {
@@ -124,7 +129,9 @@ pub fn volume_sources(catalog: &Catalog) -> BTreeMap<(String, NodeId), Source> {
         };
         for node in nodes {
             let location = Location::Volume { name: name.clone(), in_engine: volume.in_engine };
-            let (name, (policy, users)) = (name.clone(), Default::default());
+            let policy =
+                BackupPolicy { enabled: !expiring.contains(&**name), ..Default::default() };
+            let (name, users) = (name.clone(), BTreeSet::new());
             all.insert(
                 (name.clone(), node),
                 Source { name, node, is_per_node, location, policy, users },
@@ -135,14 +142,14 @@ pub fn volume_sources(catalog: &Catalog) -> BTreeMap<(String, NodeId), Source> {
 }
 
 /// For a volume that no placed slot mounts.
-fn policy_when_idle(catalog: &Catalog, name: &str) -> BackupPolicy {
+fn policy_when_idle<'a>(catalog: &'a Catalog, name: &str) -> Option<&'a BackupPolicy> {
     let declared = catalog.services_by_name().find_map(|service| {
         let volume =
             service.target().local_volumes().find(|it| state::may_be_equal(&it.name, name));
         Some(service.settings.backups.get(&volume?.name))
     });
     let recorded = || catalog.volumes.0.get(name)?.backup.as_ref();
-    declared.unwrap_or_else(recorded).cloned().unwrap_or_default()
+    declared.unwrap_or_else(recorded)
 }
 
 fn backed_up_paths(service: &Service) -> impl Iterator<Item = (&Mount, &String, &BackupPolicy)> {

@@ -12,15 +12,19 @@ mod harness;
 use std::{path::PathBuf, process::Command};
 
 use harness::{measure::*, *};
+use http_body_util::{BodyExt, Full};
 use serde_json::{Value, json};
 
 const RUNS: usize = 5;
 const SECONDS: &str = "3";
 const HOST: &str = "site.example";
-const NGINX: &str = r#"echo "daemon off; pid nginx.pid; error_log stderr;
+const NGINX: &str = r#"echo "user $$(id -un); daemon off; pid nginx.pid; error_log stderr;
     events { worker_connections 8000; }
     http { access_log off; keepalive_requests 10000000;
-        server { listen $$PORT backlog=4096; return 200 hello; } }" >nginx.conf
+        server { listen $$PORT backlog=4096; default_type text/html; open_file_cache max=1;
+    location / { return 200 hello; }
+    location /verify { add_header Remote-User ann; return 204; }
+    location /page { alias $$PAGE; } } }" >nginx.conf
     exec nginx -e stderr -p $$PWD -c nginx.conf"#;
 
 struct Proxy {
@@ -36,15 +40,43 @@ struct Load {
     is_tls: bool,
     is_kept: bool,
     is_http2: bool,
+    /// Whether the rule asks a login service.
+    has_login: bool,
+    /// With one, the rule compresses a page of 16 KiB.
+    encoding: Option<&'static str>,
 }
 
-const LOADS: [Load; 5] = [
-    Load { name: "plain-kept", is_tls: false, is_kept: true, is_http2: false },
-    Load { name: "plain-new", is_tls: false, is_kept: false, is_http2: false },
-    Load { name: "tls-kept", is_tls: true, is_kept: true, is_http2: false },
-    Load { name: "tls-new", is_tls: true, is_kept: false, is_http2: false },
-    Load { name: "http2", is_tls: true, is_kept: true, is_http2: true },
+const PLAIN: Load = Load {
+    name: "plain-kept",
+    is_tls: false,
+    is_kept: true,
+    is_http2: false,
+    has_login: false,
+    encoding: None,
+};
+
+const LOADS: [Load; 9] = [
+    PLAIN,
+    Load { name: "plain-new", is_kept: false, ..PLAIN },
+    Load { name: "tls-kept", is_tls: true, ..PLAIN },
+    Load { name: "tls-new", is_tls: true, is_kept: false, ..PLAIN },
+    Load { name: "http2", is_tls: true, is_http2: true, ..PLAIN },
+    Load { name: "login", has_login: true, ..PLAIN },
+    Load { name: "compress-gzip", encoding: Some("gzip"), ..PLAIN },
+    Load { name: "compress-br", encoding: Some("br"), ..PLAIN },
+    Load { name: "compress-zstd", encoding: Some("zstd"), ..PLAIN },
 ];
+
+impl Load {
+    /// The host and the path.
+    fn url(self) -> (&'static str, &'static str) {
+        match self {
+            Self { has_login: true, .. } => ("login.example", "/"),
+            Self { encoding: Some(_), .. } => ("compress.example", "/page"),
+            _ => ("plain.example", "/"),
+        }
+    }
+}
 
 struct Sample {
     rate: f64,
@@ -53,9 +85,9 @@ struct Sample {
 }
 
 fn main() {
-    let (mesh, ours) = serve(this_build());
+    let (mesh, ours) = serve(this_build(), true);
     if let Some(program) = std::env::var_os("BASELINE") {
-        return compare_builds([(mesh, ours), serve(program.into())]);
+        return compare_builds([(mesh, ours), serve(program.into(), false)]);
     }
     let tasks = [1, 2].map(|slot| {
         format!("127.0.0.1:{}", mesh.exec(&format!("web.{slot}"), "printf $PORT").stdout)
@@ -83,7 +115,7 @@ fn main() {
     }
 }
 
-fn serve(program: PathBuf) -> (Mesh, Proxy) {
+fn serve(program: PathBuf, has_middlewares: bool) -> (Mesh, Proxy) {
     let mut mesh = Mesh::empty(None);
     mesh.dir.program = program;
     mesh.populate(1, "");
@@ -94,7 +126,7 @@ fn serve(program: PathBuf) -> (Mesh, Proxy) {
         mesh.dir.write(&format!("{name}.pem"), text);
         mesh.run(&format!("secret set {name} {name}.pem")).ok();
     }
-    deploy(&mesh);
+    deploy(&mesh, has_middlewares);
     let (ip, pid) = (mesh.at(0, 0).ip().to_string(), mesh.gateways(0)[0]);
     (mesh, Proxy { name: "meshnode", ip, pid })
 }
@@ -104,7 +136,7 @@ fn compare_builds(builds: [(Mesh, Proxy); 2]) {
     let round = |number: usize| {
         let mut order = [0, 1];
         order.rotate_left(number % 2);
-        let mut samples = order.map(|it| measure(&builds[it].0, &builds[it].1, LOADS[0]));
+        let mut samples = order.map(|it| measure(&builds[it].0, &builds[it].1, PLAIN));
         samples.rotate_left(number % 2);
         samples
     };
@@ -116,12 +148,21 @@ fn compare_builds(builds: [(Mesh, Proxy); 2]) {
     );
 }
 
-fn deploy(mesh: &Mesh) {
-    let rules = json!([
+fn deploy(mesh: &Mesh, has_middlewares: bool) {
+    mesh.dir.write("page", &include_bytes!("../../docs/architecture.md")[..16 << 10]);
+    let mut rules = json!([
         {"host": HOST, "port": 80, "tls": {"cert": "cert", "key": "key"}},
         {"host": "plain.example", "port": 80, "tls": "off"},
     ]);
+    let login =
+        json!({"service": "web", "port": 80, "path": "/verify", "headers": ["Remote-User"]});
+    let middlewares = [
+        json!({"host": "login.example", "port": 80, "tls": "off", "forward_auth": login}),
+        json!({"host": "compress.example", "port": 80, "tls": "off", "compress": true}),
+    ];
+    rules.as_array_mut().unwrap().extend(middlewares.into_iter().filter(|_| has_middlewares));
     let web = json!({
+        "environment": {"PAGE": mesh.dir.path("page")},
         "command": ["sh", "-c", NGINX],
         "scale": 2,
         "healthcheck": {"test": "test -e nginx.pid"},
@@ -132,6 +173,9 @@ fn deploy(mesh: &Mesh) {
 
 /// In turns, so that whatever else slows the machine slows all alike.
 fn compare(mesh: &Mesh, proxies: &[Proxy], load: Load) {
+    let has_it =
+        |it: &&Proxy| load.url() == PLAIN.url() || ["meshnode", "traefik"].contains(&it.name);
+    let proxies = Vec::from_iter(proxies.iter().filter(has_it));
     let rounds: Vec<Vec<_>> =
         (0..RUNS).map(|_| proxies.iter().map(|it| measure(mesh, it, load)).collect()).collect();
     println!("{}:", load.name);
@@ -146,7 +190,18 @@ fn compare(mesh: &Mesh, proxies: &[Proxy], load: Load) {
             of(|it| it.cpu_micros),
             summary(rounds.iter().map(|it| it[0].rate / it[index].rate)),
         );
+        if let Some(encoding) = load.encoding {
+            println!("  {:9} the page takes {} bytes", "", compressed_size(proxy, encoding));
+        }
     }
+}
+
+fn compressed_size(proxy: &Proxy, encoding: &str) -> usize {
+    let mut browser = Browser::at(format!("{}:8080", proxy.ip).parse().unwrap());
+    let (headers, body) = ([("accept-encoding", encoding)], Full::default().boxed());
+    let response = block_on(browser.send("GET", "compress.example/page", &headers, body)).unwrap();
+    assert_eq!(response.headers()["content-encoding"], encoding);
+    block_on(response.into_body().collect()).unwrap().to_bytes().len()
 }
 
 fn many_hosts(mesh: &Mesh, ours: &Proxy) {
@@ -156,9 +211,9 @@ fn many_hosts(mesh: &Mesh, ours: &Proxy) {
     mesh.compose(json!({"many": many}));
     let (mut ratios, mut memory) = (Vec::new(), Vec::new());
     for _ in 0..RUNS * 2 {
-        let few = measure(mesh, ours, LOADS[0]).rate;
+        let few = measure(mesh, ours, PLAIN).rate;
         mesh.run("deploy compose.yaml").ok();
-        ratios.push(measure(mesh, ours, LOADS[0]).rate / few);
+        ratios.push(measure(mesh, ours, PLAIN).rate / few);
         memory.push(mib(ours.pid, "VmRSS:"));
         mesh.run("rm many").ok();
     }
@@ -169,7 +224,7 @@ fn many_hosts(mesh: &Mesh, ours: &Proxy) {
     );
     // It fails if any request does.
     let changes = std::thread::scope(|scope| {
-        let load = scope.spawn(|| (0..3).for_each(|_| _ = measure(mesh, ours, LOADS[0])));
+        let load = scope.spawn(|| (0..3).for_each(|_| _ = measure(mesh, ours, PLAIN)));
         let change = || ["deploy compose.yaml", "rm many"].map(|it| mesh.run(it).ok()).len();
         std::iter::from_fn(|| (!load.is_finished()).then(change)).sum::<usize>()
     });
@@ -194,9 +249,11 @@ fn word_after<'a>(report: &'a str, marker: &str) -> &'a str {
 /// The requests, their rate, and the 99th percentile in milliseconds.
 fn wrk(proxy: &Proxy, load: Load) -> (f64, f64, f64) {
     let mut wrk = Command::new("wrk");
-    wrk.args(["-t1", "-c64", "--latency", "-d", SECONDS, "-H", "Host: plain.example"]);
+    let (host, path) = load.url();
+    wrk.args(["-t1", "-c64", "--latency", "-d", SECONDS, &format!("-HHost: {host}")]);
+    wrk.args(load.encoding.map(|it| format!("-HAccept-Encoding: {it}")));
     wrk.args((!load.is_kept).then_some("-HConnection: close"))
-        .arg(format!("http://{}:8080/", proxy.ip));
+        .arg(format!("http://{}:8080{path}", proxy.ip));
     let report = Running::start(&mut wrk).finish().ok().stdout;
     assert!(!report.contains("errors") && !report.contains("Non-2xx"), "{}: {report}", proxy.name);
     let requests =
@@ -279,6 +336,15 @@ fn traefik(mesh: &Mesh, ip: &str, tasks: &[String; 2]) -> &'static str {
             "routers": {
                 "plain": {"rule": "Host(`plain.example`)", "service": "web"},
                 "secure": {"rule": format!("Host(`{HOST}`)"), "service": "web", "tls": {}},
+                "login": {"rule": "Host(`login.example`)", "service": "web", "middlewares": ["a"]},
+                "gz": {"rule": "Host(`compress.example`)", "service": "web", "middlewares": ["c"]},
+            },
+            "middlewares": {
+                "a": {"forwardAuth": {
+                    "address": format!("http://{}/verify", tasks[0]),
+                    "authResponseHeaders": ["Remote-User"],
+                }},
+                "c": {"compress": {}},
             },
             "services": {
                 "web": {

@@ -241,7 +241,8 @@ fn a_certificate_is_replaced_when_its_authority_asks_for_that() {
     let first = served(address, &root, "a.example");
     let encoded = base64::Engine::encode(&base64::prelude::BASE64_STANDARD, &first);
     let pem = format!("-----BEGIN CERTIFICATE-----\n{encoded}\n-----END CERTIFICATE-----\n");
-    let past = json!({"suggestedWindow": {"start": "2020-01-01T00:00:00Z", "end": "2020-01-02T00:00:00Z"}});
+    let window = json!({"start": "2020-01-01T00:00:00Z", "end": "2020-01-02T00:00:00Z"});
+    let past = json!({"suggestedWindow": window});
     pebble
         .manage("set-renewal-info/", &json!({"Certificate": pem, "ARIResponse": past.to_string()}));
     // Otherwise it would ask again only in six hours.

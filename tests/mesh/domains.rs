@@ -10,7 +10,8 @@ fn deploy(mesh: &Mesh, project: &str, version: &str, rules: Value) -> Finished {
 }
 
 fn shop() -> Value {
-    json!([{"host": "shop.example"}, {"host": "shop.example", "path": "/admin", "allow": "192.0.2.1"}])
+    let admin = json!({"host": "shop.example", "path": "/admin", "allow": "192.0.2.1"});
+    json!([{"host": "shop.example"}, admin])
 }
 
 #[test]
@@ -68,7 +69,7 @@ fn an_added_hosts_certificate_is_ordered_only_once_its_name_leads_here() {
     assert_eq!((&row()["certificate"], pebble.orders()), (&json!("valid"), 2));
 }
 
-/// The benchmark `front_door` holds 5,000.
+/// The benchmark `previews` holds 5,000.
 #[test]
 fn many_added_hosts_are_served_and_outlast_a_restart() {
     let mut mesh = Mesh::with_ingress(1);

@@ -20,6 +20,7 @@ fn with_production() -> Mesh {
     let mesh = Mesh::of(1);
     write_file(&mesh, json!({}));
     mesh.dir.write("key", "hunter2");
+    mesh.dir.shell("tar -cf moved.tar key");
     mesh.run("secret set shop_key key").ok();
     mesh.run("deploy -p shop compose.yaml").ok();
     mesh
@@ -35,6 +36,15 @@ fn a_preview_expires_with_its_own_data_and_production_cannot() {
     let ci = mesh.laptop("ci --role deploy --project pr-* --allow processes");
     mesh.run("deploy -p shop --expires 1s compose.yaml").exits(2).says("cannot expire");
     mesh.run("deploy -p pr-1 --expires 3 compose.yaml").exits(2).says("with its unit");
+    mesh.run("volume import prod_data moved.tar").ok();
+    mesh.run("secret set prod_key key").ok();
+    mesh.run("deploy -p prod --expires 1s compose.yaml")
+        .exits(2)
+        .says("existing volumes prod_data");
+    mesh.run("volume rm prod_data").ok();
+    mesh.run("secret rm prod_key").ok();
+    // It is named after the preview, but is for a project `pr-1_eu`.
+    mesh.run("secret set pr-1_eu_key key").ok();
     ci.run("secret set pr-1_key key").ok();
     ci.run("deploy -p pr-1 --expires 1h compose.yaml").ok();
     let expiry = || mesh.list("ls -p pr-1")[0]["expires_at"].as_str().map(String::from);
@@ -42,7 +52,7 @@ fn a_preview_expires_with_its_own_data_and_production_cannot() {
     ci.run("deploy -p pr-1 compose.yaml").ok().says("unchanged");
     assert!(expiry().unwrap() > first);
     ci.run("deploy -p pr-1 --expires 1s compose.yaml").ok();
-    until("it is gone", || names(&mesh, "secret ls") == ["shop_key"]);
+    until("it is gone", || names(&mesh, "secret ls") == ["pr-1_eu_key", "shop_key"]);
     assert_eq!(
         (names(&mesh, "volume ls"), names(&mesh, "ls")),
         (vec!["shop_data".into()], vec!["db".into()])
@@ -77,15 +87,29 @@ fn a_pattern_gives_a_credential_its_projects_secrets_and_volumes_and_no_others()
     ci.run("rm -p pr-2 --volumes").ok().says("deleted volume pr-2_data");
     ci.run("secret rm pr-2_key").ok();
     assert_eq!(names(&mesh, "volume ls"), ["shop_data"]);
+    mesh.run("volume import shop_eu_data moved.tar").ok();
+    mesh.run("rm -p shop --volumes --dry-run").ok().says("would delete volume shop_data");
     mesh.run("rm -p shop --volumes").ok().says("deleted volume shop_data");
+    assert_eq!(names(&mesh, "volume ls"), ["shop_eu_data"]);
     mesh.run("rm -p shop --volumes").exits(1).says("there is no project");
+}
+
+#[test]
+fn a_credential_sets_no_secret_that_any_kept_revision_would_hand_to_a_host() {
+    let mesh = with_production();
+    let ci = mesh.laptop("ci --role deploy --project shop");
+    write_file(&mesh, json!({"services": {"db": {"secrets": []}}}));
+    mesh.run("deploy -p shop compose.yaml").ok();
+    ci.may_not("secret set shop_key key").says("--allow processes");
+    ci.run("secret set shop_other key").ok();
 }
 
 #[test]
 fn a_copy_that_would_use_productions_data_is_warned_and_never_deletes_it() {
     let mesh = with_production();
     mesh.dir.shell("mkdir uploads");
-    let db = json!({"db": {"volumes": ["data:data", format!("{}:up", mesh.dir.path("uploads").display())]}});
+    let uploads = format!("{}:up", mesh.dir.path("uploads").display());
+    let db = json!({"db": {"volumes": ["data:data", uploads]}});
     write_file(&mesh, json!({"services": db}));
     mesh.run("deploy -p shop compose.yaml").ok();
     let shared = json!({

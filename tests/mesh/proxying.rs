@@ -150,6 +150,11 @@ fn a_stream_that_is_not_read_holds_up_no_other_and_early_hints_pass() {
         let hints = hints.unwrap().unwrap();
         assert!(hints.status() == 103 && hints.headers()["link"] == "</a.css>; rel=preload");
         assert_eq!([response.await.unwrap().status(), unread.status()], [200; 2]);
+
+        let upload = Request::post("http://a.example/").header("expect", "100-continue");
+        let (mut response, _body) = sender.send_request(upload.body(()).unwrap(), false).unwrap();
+        let consent = std::future::poll_fn(|context| response.poll_informational(context)).await;
+        assert_eq!(consent.unwrap().unwrap().status(), 100);
     });
 }
 
@@ -178,4 +183,22 @@ fn the_gateways_own_answers_suit_the_method_and_the_protocol() {
         let page = browser().get_with(url, &[("x-forwarded-port", "1")]);
         assert_eq!(page.received("x-forwarded-port"), Some(port));
     }
+}
+
+#[test]
+fn an_answer_that_comes_before_the_body_keeps_the_connection_or_says_that_it_ends() {
+    let mesh = Mesh::with_ingress(1);
+    deploy(&mesh, "v1", json!({})).finish().ok();
+    let mut stream = TcpStream::connect(mesh.at(0, 8080)).unwrap();
+    let mut post = |late_body: &str, length: u32| {
+        let many = "x: y\r\n".repeat(150);
+        let head = format!("POST / HTTP/1.1\r\nhost: b.example\r\n{many}content-length: {length}");
+        stream.write_all(format!("{late_body}{head}\r\n\r\n").as_bytes()).unwrap();
+        let mut answer = [0; 1024];
+        let length = stream.read(&mut answer).unwrap();
+        let answer = String::from_utf8_lossy(&answer[..length]);
+        assert!(answer.starts_with("HTTP/1.1 404"), "{answer}");
+        answer.contains("connection: close")
+    };
+    assert_eq!([post("", 4), post("late", 4), post("late", 1 << 30)], [false, false, true]);
 }

@@ -81,7 +81,7 @@ fn no_request_is_lost_that_races_the_stop() {
 }
 
 #[test]
-fn an_open_connection_keeps_a_service_awake_and_a_new_one_wakes_it() {
+fn a_connection_wakes_a_service_and_keeps_it_awake_as_a_command_does() {
     let mesh = Mesh::with_ingress(1);
     let tcp = sleepy(mesh.server("tcp", json!({"ports": ["9000:80"]})), json!({}));
     deploy(&mesh, json!({"tcp": tcp, "web": web(&mesh, "v1", json!({}))}));
@@ -99,8 +99,18 @@ fn an_open_connection_keeps_a_service_awake_and_a_new_one_wakes_it() {
     }
     greet();
     assert_eq!(naps(&mesh, "tcp"), 1);
-    drop(stream);
+    std::thread::scope(|scope| {
+        let script = format!("echo >{}; sleep 3", mesh.dir.path("begun").display());
+        let command = scope.spawn({
+            let mesh = &mesh;
+            move || mesh.exec("tcp", &script)
+        });
+        until("the command runs", || mesh.dir.path("begun").exists());
+        drop(stream);
+        command.join().unwrap().ok();
+    });
     until_all_asleep(&mesh);
+    mesh.exec("tcp", "true").exits(1).says("because it sleeps");
 }
 
 #[test]
@@ -162,11 +172,12 @@ fn a_container_wakes_with_its_sidecar_and_the_database_that_it_reaches_by_name()
     let mesh = Mesh::with_engines(1, "");
     let container =
         |version, prelude, extra| sleepy(mesh.container(version, prelude, json!({})), extra);
+    let store = "mkdir /www; echo rows >/www/index.html; httpd -p 81 -h /www";
     let serve = "mkdir /www; wget -O /www/index.html db:81; httpd -p 80 -h /www";
     deploy(
         &mesh,
         json!({
-            "db": container("db", "mkdir /www; echo rows >/www/index.html; httpd -p 81 -h /www", json!({})),
+            "db": container("db", store, json!({})),
             "web": container("web", serve, json!({
                 "ports": ["8080:80"],
                 "depends_on": {"db": {"condition": "service_healthy"}},

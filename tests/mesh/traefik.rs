@@ -116,7 +116,8 @@ fn what_is_not_understood_is_named_and_its_route_stays_closed() {
         );
     }
     deploy(&mesh, "app", "v1", &["routers.all.rule=Host(`b.example`)"])
-        .exits(2).says("other/web has it");
+        .exits(2)
+        .says("other/web has it");
 }
 
 #[test]

@@ -130,8 +130,8 @@ impl CutRequests {
         };
         let describe = |it: &TaskStatus| {
             format!(
-                "warning: {name}.{} was stopped with {} still open; `x-mesh.drain_timeout` sets how \
-                 long it waits",
+                "warning: {name}.{} was stopped with {} still open; `x-mesh.drain_timeout` sets \
+                 how long it waits",
                 it.slot,
                 count(*it.cut_requests as usize, "request")
             )

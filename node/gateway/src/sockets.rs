@@ -119,7 +119,7 @@ pub(crate) fn any_address_for(peer: SocketAddr) -> SocketAddr {
     }
 }
 
-/// The kernel would queue megabytes for a slow client, which then seems to read nothing for minutes.
+/// The kernel would queue megabytes for a slow client, which would then seem idle for minutes.
 fn tune_for_clients(socket: &Socket) -> io::Result<()> {
     socket.set_tcp_notsent_lowat(UNSENT_BYTES)?;
     tune(socket)

@@ -72,7 +72,7 @@ async fn remove_services(
 }
 
 async fn delete_data(admission: &Admission, project: &str) -> Result<(), Failure> {
-    deletion::remove_of_project(admission, project).await?;
+    deletion::remove_of_project(admission, project, false).await?;
     for (kind, name) in previews::own_contents(&admission.replica.catalog(), project) {
         admission.write(|_| Ok(Command::RemoveContent { kind, name })).await?;
     }

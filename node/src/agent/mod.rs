@@ -203,13 +203,13 @@ impl AgentHandle {
         Usage { at, resources, requests }
     }
 
-    /// How long since `service` last had a request or a connection here. `None` if never.
+    /// How long since `service` last had a request, a connection or an `exec` here. `None` if never.
     pub async fn idle_for(&self, service: ServiceId) -> Option<Duration> {
         let tasks = query(&self.actor, move |it| it.healthy_tasks(service)).await;
         for task in tasks.unwrap_or_default().into_iter().map(|it| it.task) {
             let input = query(&self.actor, move |it| it.input_of(task)).await;
             if let Ok(Some(input)) = input
-                && gate::has_direct_connections(&input).await
+                && (self.sessions.has_one_in(task) || gate::has_direct_connections(&input).await)
             {
                 return Some(Duration::ZERO);
             }
@@ -226,7 +226,7 @@ impl AgentHandle {
     }
 
     pub async fn open_session(&self, call: peer::OpenSession) -> Result<u64> {
-        self.sessions.add(self.start_beside(call.task, call.invocation).await?, None)
+        self.sessions.add_in_task(self.start_beside(call.task, call.invocation).await?, call.task)
     }
 
     /// Returns the standard output of a command that succeeds.

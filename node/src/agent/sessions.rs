@@ -2,11 +2,12 @@
 
 use std::{
     collections::BTreeMap,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
+use mesh_core::ids::TaskId;
 use mesh_keeper::session::Session;
 use mesh_wire::session::{Input, Output};
 use parking_lot::Mutex;
@@ -28,6 +29,8 @@ struct Open {
     last_call: Mutex<Instant>,
     /// Set for a one-off task, which stops gracefully and can be read meanwhile.
     stop: Option<CancellationToken>,
+    /// Set for a command in a task.
+    task: OnceLock<TaskId>,
 }
 
 impl Sessions {
@@ -39,7 +42,10 @@ impl Sessions {
         let (id, mut open) = (rand::random(), self.0.lock());
         ensure!(open.len() < MAX_SESSIONS, "the node already runs {MAX_SESSIONS} such commands");
         let last_call = Mutex::new(Instant::now());
-        open.insert(id, Arc::new(Open { input, output: output.into(), last_call, stop }));
+        open.insert(
+            id,
+            Arc::new(Open { input, output: output.into(), last_call, stop, task: OnceLock::new() }),
+        );
         let sessions = self.clone();
         tokio::spawn(async move {
             let is_wanted = |open: &Arc<Open>| open.last_call.lock().elapsed() < ABANDONED_AFTER;
@@ -49,6 +55,16 @@ impl Sessions {
             sessions.0.lock().remove(&id);
         });
         Ok(id)
+    }
+
+    pub fn add_in_task(self: &Arc<Self>, session: Session, task: TaskId) -> Result<u64> {
+        let id = self.add(session, None)?;
+        self.get(id)?.task.get_or_init(|| task);
+        Ok(id)
+    }
+
+    pub fn has_one_in(&self, task: TaskId) -> bool {
+        self.0.lock().values().any(|it| it.task.get() == Some(&task))
     }
 
     pub fn keep(&self, id: u64) {

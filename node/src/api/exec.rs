@@ -87,10 +87,15 @@ async fn open(
 ) -> Reply<Json<Opened>> {
     let catalog = reader.view().await.catalog;
     let target = Target::find(&catalog, &text)?;
-    let (task, node) = target
-        .running_task(&catalog)
-        .ok_or_else(|| FailureKind::NotFound.because(format!("`{text}` has no running task")))?;
     let service = &catalog.services[&target.service];
+    let (task, node) = target.running_task(&catalog).ok_or_else(|| {
+        let advice = if service.is_asleep() {
+            ", because it sleeps; `meshnode resume` wakes it"
+        } else {
+            ""
+        };
+        FailureKind::NotFound.because(format!("`{text}` has no running task{advice}"))
+    })?;
     reader.credential.iter().try_for_each(|it| {
         check::check_entry(&catalog, it, service, service.template(task.revision))
     })?;

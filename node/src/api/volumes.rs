@@ -48,6 +48,7 @@ pub fn routes() -> Vec<Route> {
             remove_of_project,
             "Delete the volumes of a project that has been removed",
         )
+        .query(&[("dry-run", "boolean")])
         .changes(),
         Route::new(Deploy, "DELETE volumes/{name}", remove, "Delete an unused volume and its data")
             .changes(),
@@ -93,11 +94,18 @@ pub fn routes() -> Vec<Route> {
     ]
 }
 
+#[derive(serde::Deserialize)]
+struct Trial {
+    #[serde(default, rename = "dry-run")]
+    is_dry_run: bool,
+}
+
 async fn remove_of_project(
     Acting(admission): Acting,
     Path(project): Path<String>,
+    Query(trial): Query<Trial>,
 ) -> Reply<Json<Changed>> {
-    deletion::remove_of_project(&admission, &project).await.map(Json)
+    deletion::remove_of_project(&admission, &project, trial.is_dry_run).await.map(Json)
 }
 
 async fn remove(Acting(admission): Acting, Path(name): Path<String>) -> Reply<Json<Changed>> {

@@ -37,7 +37,10 @@ impl Resolver {
     }
 
     pub async fn has_text(&self, name: &str, text: &str) -> bool {
-        let is_it = |data: &RData| matches!(data, RData::TXT(it) if it.txt_data.concat() == text.as_bytes());
+        let is_it = |data: &RData| match data {
+            RData::TXT(it) => it.txt_data.concat() == text.as_bytes(),
+            _ => false,
+        };
         let found = self.0.txt_lookup(format!("{name}.")).await;
         found.is_ok_and(|it| it.answers().iter().any(|it| is_it(&it.data)))
     }

@@ -130,25 +130,25 @@ impl<'a> Inspector<'a> {
             true => format!("; {} needs NS records that name the nodes", challenge_name(host)),
             false => String::new(),
         };
-        let (state, problem) = match record
-            .and_then(|it| Some((it.failure.as_ref()?, it.is_ordering)))
-        {
-            Some((why, true)) => (Failed, format!("{lack}: {why}{hint}; retrying now")),
-            Some((why, false)) => (
-                Failed,
-                format!(
-                    "{lack}: {why}{hint}; the next try is at {due}, or run `meshnode ingress retry {host}`"
+        let (state, problem) =
+            match record.and_then(|it| Some((it.failure.as_ref()?, it.is_ordering))) {
+                Some((why, true)) => (Failed, format!("{lack}: {why}{hint}; retrying now")),
+                Some((why, false)) => (
+                    Failed,
+                    format!(
+                        "{lack}: {why}{hint}; the next try is at {due}, or run `meshnode ingress \
+                     retry {host}`"
+                    ),
                 ),
-            ),
-            None if is_valid && record.is_some_and(|it| *it.is_requested) => {
-                return (Ordering, None);
-            }
-            None if is_valid => return (Valid, None),
-            None if due > self.now => {
-                (Ordering, format!("{lack} yet; one will be ordered at {due}"))
-            }
-            None => (Ordering, format!("{lack} yet; one is being ordered")),
-        };
+                None if is_valid && record.is_some_and(|it| *it.is_requested) => {
+                    return (Ordering, None);
+                }
+                None if is_valid => return (Valid, None),
+                None if due > self.now => {
+                    (Ordering, format!("{lack} yet; one will be ordered at {due}"))
+                }
+                None => (Ordering, format!("{lack} yet; one is being ordered")),
+            };
         (state, Some(problem))
     }
 }

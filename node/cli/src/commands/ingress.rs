@@ -66,7 +66,8 @@ pub async fn run(client: &Client, command: Option<Command>) -> Result<Exit> {
             let changed = client.change(&path(&host), &AddHost { like: like.clone() }).await?;
             output::show(&changed, |_| {
                 say_line(format_args!(
-                    "{host} has the rules of {like}; `meshnode ingress ls {host}` shows its certificate"
+                    "{host} has the rules of {like}; `meshnode ingress ls {host}` shows its \
+                     certificate"
                 ))
             });
         }

@@ -212,8 +212,8 @@ async fn remove(client: &Client, options: RemoveOptions) -> Result<Exit> {
                 .into());
         }
         // An earlier `rm -p` may have left its volumes.
-        Err(error) if let Some(project) = emptied.filter(|_| !dry_run) => {
-            let deleted = delete_volumes(client, project).await?;
+        Err(error) if let Some(project) = emptied => {
+            let deleted = delete_volumes(client, project, dry_run).await?;
             output::show(&deleted, |_| {});
             return if deleted.volumes.is_empty() { Err(error) } else { Ok(Exit::Done) };
         }
@@ -226,7 +226,7 @@ async fn remove(client: &Client, options: RemoveOptions) -> Result<Exit> {
     let (own, others) = (text::list(&changed.volumes), text::list(&changed.other_volumes));
     match emptied {
         Some(project) if !dry_run && exit == Exit::Done => {
-            drop(delete_volumes(client, project).await?)
+            drop(delete_volumes(client, project, false).await?)
         }
         _ if own.is_empty() => {}
         Some(_) if dry_run => say(format_args!("these volumes would be deleted: {own}")),
@@ -244,9 +244,11 @@ async fn remove(client: &Client, options: RemoveOptions) -> Result<Exit> {
     Ok(exit)
 }
 
-async fn delete_volumes(client: &Client, project: &str) -> Result<Changed> {
-    let deleted = client.delete(&format!("projects/{}/volumes", escape(project))).await?;
-    deleted.volumes.iter().for_each(|it| say(format_args!("deleted volume {it}")));
+async fn delete_volumes(client: &Client, project: &str, dry_run: bool) -> Result<Changed> {
+    let path = format!("projects/{}/volumes?dry-run={dry_run}", escape(project));
+    let (deleted, verb) =
+        (client.delete(&path).await?, if dry_run { "would delete" } else { "deleted" });
+    deleted.volumes.iter().for_each(|it| say(format_args!("{verb} volume {it}")));
     Ok(deleted)
 }
 

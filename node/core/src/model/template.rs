@@ -9,8 +9,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Container, File, ImageVolumes, Mount, MountSource, NamedVolume, NetworkMode, Networking,
-    Placement, Port, PortMode, Recipe, Resources, Sidecar,
+    Container, ContentKind, File, ImageVolumes, Mount, MountSource, NamedVolume, NetworkMode,
+    Networking, Placement, Port, PortMode, Recipe, Resources, SecretSource, Sidecar,
 };
 use crate::{
     codec::{self, Since},
@@ -182,6 +182,17 @@ impl Default for Restart {
 }
 
 impl Template {
+    /// The mesh's secrets and configs that its tasks or its ingress rules use.
+    pub fn stored_contents(&self) -> impl Iterator<Item = (ContentKind, &str)> {
+        let of_tasks = self.files.iter().filter_map(|it| it.stored.as_ref());
+        let of_ingress = self.networking.ingress.iter().flat_map(|it| it.secrets());
+        let of_ingress = of_ingress.filter_map(|it| match it {
+            SecretSource::Stored(name) => Some((ContentKind::Secret, &**name)),
+            SecretSource::Inline(_) => None,
+        });
+        of_tasks.map(|(kind, name)| (*kind, &**name)).chain(of_ingress)
+    }
+
     pub fn argv(&self) -> impl Iterator<Item = &String> {
         self.entrypoint.iter().chain(&self.command)
     }

@@ -9,11 +9,11 @@ use bytes::Bytes;
 use http_body_util::{Either, Full};
 use hyper::body::{Body, Frame, SizeHint};
 
-use super::{access_log::Entry, client::OpenRequest, compress::Compressed};
-use crate::{backend::TaskBody, observe::MeasuredBody};
+use super::{access_log::Entry, client::OpenRequest, compress::TaskContent};
+use crate::backend::TaskBody;
 
 /// From the rule's task, plain or compressed; or else from the gateway or a login service.
-pub type Content = Either<Either<MeasuredBody, Box<Compressed>>, Either<Full<Bytes>, TaskBody>>;
+pub type Content = Either<TaskContent, Either<Full<Bytes>, TaskBody>>;
 
 pub struct ResponseBody {
     content: Content,

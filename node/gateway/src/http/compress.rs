@@ -8,19 +8,20 @@ use std::{
 
 use bytes::Bytes;
 use http::{
-    HeaderMap, HeaderValue, Method, Response, StatusCode,
+    HeaderMap, HeaderValue, Method, StatusCode,
     header::{
         ACCEPT_ENCODING, ACCEPT_RANGES, CACHE_CONTROL, CONTENT_ENCODING, CONTENT_LENGTH,
         CONTENT_TYPE, ETAG, VARY,
     },
     request::Parts,
+    response,
 };
 use http_body_util::Either;
 use hyper::body::{Body, Frame};
 use mesh_core::ingress::{Compression, Encoding};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::{body::Content, headers::items};
+use super::headers::items;
 use crate::{backend::is_endless, observe::MeasuredBody};
 
 /// Each takes about a MiB. Past this many, responses go out as they are.
@@ -58,15 +59,15 @@ pub fn negotiate(rule: &Compression, request: &Parts) -> Option<Encoding> {
     (weight(best) > 0.0 && request.method != Method::HEAD).then_some(*best)
 }
 
+/// The task's body as it is, or compressed.
+pub type TaskContent = Either<MeasuredBody, Box<Compressed>>;
+
 pub fn apply(
     rule: &Compression,
     encoding: Option<Encoding>,
-    response: Response<Content>,
-) -> Response<Content> {
-    let (mut head, content) = response.into_parts();
-    let Either::Left(Either::Left(body)) = content else {
-        return Response::from_parts(head, content);
-    };
+    head: &mut response::Parts,
+    body: MeasuredBody,
+) -> TaskContent {
     let (size, headers) = (body.size_hint().exact(), &mut head.headers);
     let is_suited = is_compressible(rule, headers);
     if is_suited && !items(headers, &VARY).any(|it| it.eq_ignore_ascii_case("accept-encoding")) {
@@ -77,7 +78,7 @@ pub fn apply(
         && size.is_none_or(|it| it >= rule.min_bytes.max(1));
     let start = |it| Some((it, ENCODERS.try_acquire().ok()?, Encoder::new(it, size).ok()?));
     let Some((encoding, permit, encoder)) = encoding.filter(|_| is_worth_it).and_then(start) else {
-        return Response::from_parts(head, Either::Left(Either::Left(body)));
+        return Either::Left(body);
     };
     headers.insert(CONTENT_ENCODING, HeaderValue::from_static(encoding.word()));
     headers.remove(CONTENT_LENGTH);
@@ -90,7 +91,7 @@ pub fn apply(
     }
     let encoder = Some(encoder);
     let body = Compressed { body, encoder, has_unflushed: false, trailers: None, _permit: permit };
-    Response::from_parts(head, Either::Left(Either::Right(Box::new(body))))
+    Either::Right(Box::new(body))
 }
 
 fn is_compressible(rule: &Compression, headers: &HeaderMap) -> bool {

@@ -9,12 +9,8 @@ use std::{
 
 use futures::FutureExt;
 use http::Request;
-use http_body_util::BodyExt;
-use hyper::{
-    body::{Body, Incoming},
-    server::conn::http1::Builder,
-    service::service_fn,
-};
+
+use hyper::{body::Incoming, server::conn::http1::Builder, service::service_fn};
 use hyper_util::rt::TokioIo;
 use mesh_core::routes::Listener;
 use tokio::{
@@ -28,15 +24,16 @@ use super::{
     headers::{MAX_HEAD_BYTES, address_value},
     http2,
     request::respond,
+    upload,
     watchdog::{Activity, FIRST_REQUEST_TIMEOUT, Verdict, Watched},
 };
-use crate::{limits::Permit, proxy_protocol, shared::Shared};
+use crate::{backend::MAX_HEADERS, limits::Permit, proxy_protocol, shared::Shared};
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 static HTTP1: LazyLock<Builder> = LazyLock::new(|| {
     let mut builder = Builder::new();
-    builder.max_buf_size(MAX_HEAD_BYTES).header_read_timeout(None);
+    builder.max_buf_size(MAX_HEAD_BYTES).max_headers(MAX_HEADERS).header_read_timeout(None);
     builder
 });
 
@@ -95,9 +92,9 @@ async fn serve_http1(
 ) {
     let requests = client.clone();
     let service = service_fn(move |request: Request<Incoming>| {
-        let boxed = |body: Incoming| body.map_err(Into::into).boxed_unsync();
-        let request = request.map(|body| (!body.is_end_stream()).then(|| boxed(body)));
-        respond(OpenRequest::new(requests.clone()), request).map(Ok::<_, Infallible>)
+        let (request, closing) = upload::take(request);
+        let responding = respond(OpenRequest::new(requests.clone()), request);
+        responding.map(|response| Ok::<_, Infallible>(closing.announce(response)))
     });
     let mut connection =
         pin!(HTTP1.serve_connection(TokioIo::new(stream), service).with_upgrades());

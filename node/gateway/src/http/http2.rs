@@ -4,7 +4,7 @@
 use std::{
     future::poll_fn,
     pin::{Pin, pin},
-    sync::{Arc, LazyLock},
+    sync::{Arc, LazyLock, Weak},
     task::{Context, Poll, ready},
     time::SystemTime,
 };
@@ -16,7 +16,7 @@ use h2::{
 };
 use http::{
     HeaderMap, Method, Request, Response, StatusCode,
-    header::{CONTENT_LENGTH, CONTENT_SECURITY_POLICY, DATE, LINK},
+    header::{CONTENT_LENGTH, CONTENT_SECURITY_POLICY, DATE, EXPECT, LINK},
 };
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, SizeHint};
@@ -75,9 +75,10 @@ async fn serve_stream(open: OpenRequest, request: Request<RecvStream>, reply: Se
     let length =
         request.headers().get(CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse().ok());
     let has_body = !request.body().is_end_stream();
-    let mut request =
-        request.map(|stream| has_body.then(|| Upload { stream, length }.boxed_unsync()));
     let reply = Arc::new(Mutex::new(reply));
+    let awaits_consent = request.headers().contains_key(EXPECT).then(|| Arc::downgrade(&reply));
+    let mut request = request
+        .map(|stream| has_body.then(|| Upload { stream, length, awaits_consent }.boxed_unsync()));
     if request.method() == Method::GET {
         let reply = Arc::downgrade(&reply);
         hyper::ext::on_informational(&mut request, move |interim| {
@@ -109,9 +110,14 @@ async fn serve_stream(open: OpenRequest, request: Request<RecvStream>, reply: Se
     }
 }
 
+fn interim(status: StatusCode) -> Response<()> {
+    let mut response = Response::new(());
+    *response.status_mut() = status;
+    response
+}
+
 fn early_hints(headers: &HeaderMap) -> Response<()> {
-    let mut hints = Response::new(());
-    *hints.status_mut() = StatusCode::EARLY_HINTS;
+    let mut hints = interim(StatusCode::EARLY_HINTS);
     for name in [LINK, CONTENT_SECURITY_POLICY] {
         headers
             .get_all(&name)
@@ -171,6 +177,8 @@ struct Upload {
     stream: RecvStream,
     /// What is left of its `Content-Length`, which `h2` enforces.
     length: Option<u64>,
+    /// The client is yet to be told to send it.
+    awaits_consent: Option<Weak<Mutex<SendResponse<Bytes>>>>,
 }
 
 impl Body for Upload {
@@ -181,6 +189,9 @@ impl Body for Upload {
         mut self: Pin<&mut Self>,
         context: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+        if let Some(reply) = self.awaits_consent.take().and_then(|it| it.upgrade()) {
+            let _ = reply.lock().send_informational(interim(StatusCode::CONTINUE));
+        }
         let Some(data) = ready!(self.stream.poll_data(context)).transpose()? else {
             let trailers = ready!(self.stream.poll_trailers(context))?;
             return Poll::Ready(trailers.map(|it| Ok(Frame::trailers(it))));

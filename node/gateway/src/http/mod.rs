@@ -10,6 +10,7 @@ mod headers;
 mod http2;
 mod own_answer;
 mod request;
+mod upload;
 mod watchdog;
 
 pub use connection::serve;

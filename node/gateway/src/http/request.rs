@@ -116,10 +116,15 @@ async fn answer(
             entry.task = Some(body.backend().task.id);
         }
     }
-    match effects.compression {
-        Some(rule) => compress::apply(&rule, encoding, response),
-        None => response,
-    }
+    let Some(rule) = effects.compression else { return response };
+    let (mut head, content) = response.into_parts();
+    let content = match content {
+        Either::Left(Either::Left(it)) => {
+            Either::Left(compress::apply(&rule, encoding, &mut head, it))
+        }
+        own => own,
+    };
+    Response::from_parts(head, content)
 }
 
 fn from_step(answer: Answer) -> Response<Content> {

@@ -141,7 +141,7 @@ fn keep_tasks(draft: &Draft) -> Option<(Vec<TaskEdit>, Vec<RolloutEdit>)> {
     let kept = Vec::from_iter(due.filter_map(|it| draft.primary(it)).filter(|task| {
         draft.trouble(task).is_none()
             && (is_stable(task) || !draft.needs_pass())
-            && view::rule_changes::can_keep_running(catalog, service, task)
+            && view::rule_changes::can_keep_running(catalog, service, task, draft.needs_pass())
     }));
     let stable =
         kept.iter().any(is_stable).then_some(RolloutEdit::MarkStable(service.rollout.target));

@@ -30,7 +30,11 @@ pub async fn remove(admission: &Admission, name: String) -> Result<Changed, Fail
 }
 
 /// Deletes the volumes that belong to `project` alone, once its services are gone.
-pub async fn remove_of_project(admission: &Admission, project: &str) -> Result<Changed, Failure> {
+pub async fn remove_of_project(
+    admission: &Admission,
+    project: &str,
+    is_dry_run: bool,
+) -> Result<Changed, Failure> {
     admission.caller.check_project(project)?;
     let catalog = admission.replica.fresh(write_deadline()).await?;
     if let Some(service) = catalog.services_of(project).next() {
@@ -41,7 +45,7 @@ pub async fn remove_of_project(admission: &Admission, project: &str) -> Result<C
         )));
     }
     let volumes = view::previews::own_volumes(&catalog, project);
-    for name in &volumes {
+    for name in volumes.iter().filter(|_| !is_dry_run) {
         remove(admission, name.clone()).await?;
     }
     Ok(Changed { volumes, ..Changed::default() })

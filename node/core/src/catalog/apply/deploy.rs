@@ -41,7 +41,7 @@ pub fn deploy(
 ) -> Result<Vec<Submission>> {
     let (mut resolved, before) = (resolve(write, specs)?, write.catalog.clone());
     let projects = BTreeSet::from_iter(specs.iter().map(|it| &it.name.project));
-    projects.into_iter().try_for_each(|it| expiries::renew(write, it))?;
+    projects.into_iter().try_for_each(|it| expiries::renew(write, it, specs))?;
     if specs.iter().any(|spec| spec.template.is_networked()) {
         settings::choose_subnet(write)?;
     }

@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use super::{Write, removal};
 use crate::{
-    catalog::{Expiry, ExpiryCommand, Lifetime, Rejection, Result, refuse, reject},
+    catalog::{Expiry, ExpiryCommand, Lifetime, Rejection, Result, Volume, refuse, reject},
     ids::ServiceName,
-    model::CatalogEvent,
+    model::{CatalogEvent, ServiceSpec},
     text,
 };
 
 const MAX_EXPIRIES: usize = 4096;
 
 /// Call before the services of a deploy of `project` are created.
-pub fn renew(write: &mut Write, project: &str) -> Result<()> {
+pub fn renew(write: &mut Write, project: &str, specs: &[ServiceSpec]) -> Result<()> {
     let (catalog, wanted) = (&write.catalog, *write.options.lifetime);
     let (known, is_new) =
         (catalog.expiries.get(project), catalog.services_of(project).next().is_none());
@@ -31,11 +31,22 @@ pub fn renew(write: &mut Write, project: &str) -> Result<()> {
         (Some(it), None) => (!is_new).then_some(it.lifetime),
         (Some(_), Some(Lifetime::Unlimited)) => None,
     };
-    let (now, expiries) = (write.now, Arc::make_mut(&mut write.catalog.expiries));
-    let expiry =
-        |lifetime| Expiry { lifetime, at: now + lifetime, has_expired: false, failure: None };
-    expiries.remove(project);
-    expiries.extend(lifetime.map(|it| (project.into(), expiry(it))));
+    let (now, contents) = (write.now, &write.catalog.contents);
+    let expiries = Arc::make_mut(&mut write.catalog.expiries);
+    let mut used = expiries.remove(project).map(|it| it.contents).unwrap_or_default();
+    let own = specs.iter().filter(|it| it.name.project == project);
+    used.extend(
+        own.flat_map(|it| it.template.stored_contents()).map(|(kind, it)| (kind, it.into())),
+    );
+    used.retain(|it| contents.contains_key(it));
+    let expiry = |lifetime| Expiry {
+        lifetime,
+        at: now + lifetime,
+        contents: used,
+        has_expired: false,
+        failure: None,
+    };
+    expiries.extend(lifetime.map(expiry).map(|it| (project.into(), it)));
     if expiries.len() > MAX_EXPIRIES {
         refuse!("{MAX_EXPIRIES} projects are waiting to expire; deploy again once some have");
     }
@@ -50,13 +61,17 @@ fn refuse_if_permanent(write: &Write, project: &str, is_new: bool) -> Result<()>
              flag out, or name another project with -p"
         );
     }
-    let left = write.catalog.volumes.0.iter().filter(|(_, it)| it.projects.contains(project));
-    let left = text::list(left.map(|(name, _)| name));
+    // One that is only named after it may have been imported for it.
+    let is_its_data = |(name, it): &(&String, &Volume)| {
+        let is_named_so = name.strip_prefix(project).is_some_and(|it| it.starts_with('_'));
+        it.projects.contains(project) || is_named_so && it.projects.is_empty() && !*it.is_copy
+    };
+    let left = text::list(write.catalog.volumes.0.iter().filter(is_its_data).map(|(name, _)| name));
     if !left.is_empty() {
         reject!(
             Invalid,
-            "project {project} cannot expire, because it has the volumes {left} from when it was \
-             deployed without --expires; delete them, or name another project with -p"
+            "project {project} cannot expire, because that would delete the existing volumes \
+             {left}; delete them first, or name another project with -p"
         );
     }
     Ok(())

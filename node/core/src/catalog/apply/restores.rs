@@ -73,12 +73,13 @@ pub fn finish(
 ) -> Result<()> {
     check_unchanged(write, it, restore)?;
     refuse_if_used(write, it, |_| true)?;
-    for RestoreItem { destination, set_aside_as, .. } in &restore.items {
+    for RestoreItem { backup, destination, is_new, set_aside_as } in &restore.items {
         let Location::Volume { name, in_engine } = destination else { continue };
         if let Some(set) = write.catalog.standbys.of_volume(name).filter(|set| set.home == it.to) {
             standbys::invalidate(write, StandbySet::clone(set));
         }
         let volume = write.catalog.volumes.entry(name, *in_engine);
+        *volume.is_copy |= *is_new && backup.volume() != Some(name);
         match volume.home {
             Some(_) => volume.make_home(it.to),
             None if volume.holders.is_empty() && restore.replacing.is_some() => {

@@ -17,7 +17,8 @@ use crate::{
     ids::ServiceId,
     ingress::{Rule, entry_point_labels, has_traefik_labels},
     model::{
-        AccessRole, BindingState, Credential, ForwardAuth, Grant, Service, Settings, Template,
+        AccessRole, BindingState, ContentKind, Credential, ForwardAuth, Grant, Service, Settings,
+        Template,
     },
     policy::Hook,
     time::Timestamp,
@@ -72,7 +73,8 @@ fn check_reach(
             return credential.check_role(AccessRole::Admin);
         }
         Command::SetContent { kind, name, .. } | Command::RemoveContent { kind, name } => {
-            return check_ownership(catalog, credential, ((*kind).into(), name));
+            check_ownership(catalog, credential, ((*kind).into(), name))?;
+            return check_content_users(catalog, credential, (*kind, name));
         }
         Command::ForgetVolume(name) => return check_volume_deletion(catalog, credential, name),
         Command::Ingress(IngressCommand::AddHost { like, project, .. }) => {
@@ -100,6 +102,28 @@ fn check_reach(
     let mut services = named.iter().filter_map(|id| catalog.services.get(id));
     let foreign = services.find(|it| !credential.covers(&it.name.project));
     foreign.map_or(Ok(()), |it| Err(credential.out_of_reach(&it.name.to_string())))
+}
+
+/// A secret may be a script, and any kept revision that has it can come to run with the new content.
+fn check_content_users(
+    catalog: &Catalog,
+    credential: &Credential,
+    content: (ContentKind, &str),
+) -> Result<()> {
+    let with_driver = state::DriverVolumes::of(catalog);
+    for service in catalog.services.values() {
+        let templates = service.revisions.values().map(|it| &it.template);
+        let mut users = templates.filter(|it| it.stored_contents().any(|it| it == content));
+        if let Some(what) =
+            users.find_map(|it| missing_grant(catalog, credential, service, it, &with_driver))
+        {
+            let ((kind, name), user) = (content, &service.name);
+            return Err(credential.refusal(format_args!(
+                "change the {kind} `{name}`: a revision of {user} has it, and {what}"
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// For the node that deletes the data, which it does before it proposes anything.

@@ -49,6 +49,8 @@ pub struct Volume {
     pub set_aside_from: Since<3, Option<String>>,
     /// Its slot in a replicated service that has been removed, and that service's record.
     pub replication: Since<3, Option<(SlotNo, Arc<Replication>)>>,
+    /// It began as a copy of another volume's backup.
+    pub is_copy: Since<3, bool>,
 }
 
 /// A volume on one node.

@@ -11,10 +11,7 @@ use std::{
 use crate::{
     catalog::FactKey,
     catalog::{Catalog, state},
-    model::{
-        ContentKind, Credential, MountSource, SecretSource, Service, Template, is_among,
-        pattern_prefix,
-    },
+    model::{ContentKind, Credential, MountSource, Service, Template, is_among, pattern_prefix},
     words::words,
 };
 
@@ -39,19 +36,13 @@ impl From<ContentKind> for ResourceKind {
 }
 
 pub(crate) fn resources_of(template: &Template) -> impl Iterator<Item = Resource<'_>> {
-    let contents = template.files.iter().filter_map(|it| it.stored.as_ref());
-    let contents = contents.map(|(kind, name)| ((*kind).into(), &**name));
-    let of_ingress =
-        template.networking.ingress.iter().flat_map(|it| it.secrets()).filter_map(|it| match it {
-            SecretSource::Stored(name) => Some((ResourceKind::Secret, &**name)),
-            SecretSource::Inline(_) => None,
-        });
+    let contents = template.stored_contents().map(|(kind, name)| (kind.into(), name));
     let volumes = template.mounts.iter().filter_map(|it| match &it.source {
         MountSource::Volume(volume) => Some((ResourceKind::Volume, &*volume.name)),
         _ => None,
     });
     let networks = template.networking.networks.keys().map(|it| (ResourceKind::Network, &**it));
-    contents.chain(of_ingress).chain(volumes).chain(networks)
+    contents.chain(volumes).chain(networks)
 }
 
 pub(crate) struct Ownership<'a> {

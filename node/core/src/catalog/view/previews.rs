@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, path::Path};
 
 use super::ownership::{Ownership, ResourceKind, resources_of};
 use crate::{
-    catalog::{Catalog, state::ContentKey},
+    catalog::{Catalog, Volume, state::ContentKey},
     model::{MountSource, ServiceSpec, Template},
     text,
 };
@@ -13,14 +13,15 @@ use crate::{
 const HARMLESS_PATHS: [&str; 2] = ["/etc/localtime", "/etc/timezone"];
 const WARNINGS_SHOWN: usize = 32;
 
-/// The volumes that are named after `project`, and that no other project has used. Data that was
-/// set aside is left out, because it is deleted with its volume.
+/// The volumes that are named after `project`, and that it has used, and no other project. Data that
+/// was set aside is left out, because it is deleted with its volume.
 pub fn own_volumes(catalog: &Catalog, project: &str) -> Vec<String> {
     let ownership = Ownership::new(catalog.whole());
     let is_left_behind = |of: &String| !catalog.volumes.0.contains_key(of);
     let volumes = catalog.volumes.0.iter();
     let names = volumes.filter(|(_, it)| it.set_aside_from.as_ref().is_none_or(is_left_behind));
-    let own = names.filter(|(name, _)| ownership.is_only_of(project, (ResourceKind::Volume, name)));
+    let used = names.filter(|(_, it)| it.projects.contains(project));
+    let own = used.filter(|(name, _)| ownership.is_only_of(project, (ResourceKind::Volume, name)));
     own.map(|(name, _)| name.clone()).collect()
 }
 
@@ -30,10 +31,11 @@ pub fn used_volumes(catalog: &Catalog, project: &str) -> Vec<String> {
     volumes.filter(|(_, it)| it.projects.contains(project)).map(|(name, _)| name.clone()).collect()
 }
 
-/// The secrets and configs that are named after `project`, and that no other project uses.
+/// The same of the secrets and configs of a project that expires.
 pub fn own_contents(catalog: &Catalog, project: &str) -> Vec<ContentKey> {
     let ownership = Ownership::new(catalog);
-    let keys = catalog.contents.keys();
+    let used = catalog.expiries.get(project).into_iter().flat_map(|it| &it.contents);
+    let keys = used.filter(|it| catalog.contents.contains_key(*it));
     keys.filter(|(kind, name)| ownership.is_only_of(project, ((*kind).into(), name)))
         .cloned()
         .collect()
@@ -45,11 +47,11 @@ pub fn expiring_volumes(catalog: &Catalog) -> BTreeSet<&str> {
         return BTreeSet::new();
     }
     let ownership = Ownership::new(catalog.whole());
-    let expires = |name: &&str| {
+    let expires = |(name, volume): &(&String, &Volume)| {
         let owner = ownership.sole_owner((ResourceKind::Volume, name), None);
-        owner.is_some_and(|it| catalog.expiries.contains_key(it))
+        owner.is_some_and(|it| catalog.expiries.contains_key(it) && volume.projects.contains(it))
     };
-    catalog.volumes.0.keys().map(String::as_str).filter(expires).collect()
+    catalog.volumes.0.iter().filter(expires).map(|(name, _)| name.as_str()).collect()
 }
 
 /// A copy of a project under another name, such as for staging, still names the original's external

@@ -9,15 +9,21 @@ use crate::{
     model::{Service, Task, Template},
 };
 
-/// Whether `task` would be no different had it been made from the rollout's target.
-pub fn can_keep_running(catalog: &Catalog, service: &Service, task: &Task) -> bool {
+/// Whether `task` would be no different had it been made from the rollout's target. A port that has
+/// had no requests is as untried as new code, and so is left to a judge if there is one.
+pub fn can_keep_running(
+    catalog: &Catalog,
+    service: &Service,
+    task: &Task,
+    is_judged: bool,
+) -> bool {
     let (old, new) = (service.template(task.revision), service.target());
     let node = task.node.and_then(|it| catalog.nodes.get(&it));
     // A container with an address of its own is reached on any port. Other tasks were given theirs.
     let has_every_port = new.is_networked() && node.is_some_and(|it| it.profile.underlay.is_some());
     let [ports, wanted] = [old, new].map(|it| routed_ports(it));
     let [main, wanted_main] = [old, new].map(|it| it.networking.targets().next());
-    let has_ports = match has_every_port {
+    let has_ports = match has_every_port && !is_judged {
         true => wanted_main.is_some() || main.is_none(),
         false => wanted.is_subset(&ports) && main == wanted_main,
     };

@@ -133,6 +133,7 @@ fn maintenance_shows_the_users_page_at_once_restarts_nothing_and_outlasts_a_depl
     assert!(page.status == 503 && page.text.contains("Down for maintenance"), "{page:?}");
     Browser::at(mesh.at(0, 8080)).from(&office).get("a.example").task();
     mesh.run("ls").says("running, in maintenance");
+    mesh.run("why web").says(&format!("in maintenance, except for {office}"));
 
     mesh.dir.write("sorry.html", "\u{feff}<p>Désolé</p>");
     deploy(&mesh, json!([{"host": "a.example", "error_page": "sorry.html"}])).ok();

@@ -111,6 +111,7 @@ fn a_connection_wakes_a_service_and_keeps_it_awake_as_a_command_does() {
     });
     until_all_asleep(&mesh);
     mesh.exec("tcp", "true").exits(1).says("because it sleeps");
+    mesh.run("why tcp").says("it sleeps until the next request");
 }
 
 #[test]

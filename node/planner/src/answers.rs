@@ -109,6 +109,10 @@ impl Answers {
     pub fn drop_outdated(&mut self, catalog: &Catalog, service: &Service) {
         self.premises.retain(|topic, premise| *premise == Premise::of(*topic, catalog, service));
         self.decisions.retain(|topic, _| self.premises.contains_key(topic));
+        if self.premises.is_empty() {
+            // An emptied map keeps its last node, of several KiB here, and most services are idle.
+            *self = Self::default();
+        }
     }
 
     /// Drops the answers of a plan that was committed, or may have been.

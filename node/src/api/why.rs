@@ -28,6 +28,8 @@ use crate::{certificates, policy::PolicyLibrary};
 
 const PROBLEMS_SHOWN: usize = 3;
 
+const ASLEEP: &str = "it sleeps until the next request, or `meshnode resume`";
+
 pub fn routes() -> Vec<Route> {
     let summary = "Explain a service: its failing tasks, what it waits for, and policy decisions";
     vec![Route::new(Read, "GET why/{*service}", why, summary).gives(Body::json::<Why>())]
@@ -71,12 +73,21 @@ async fn why(
         problems,
         data: data_advice(&view.catalog, &service),
         backups: problems_of(&view.catalog, service.id, clock::wall()),
-        ingress: certificates::problems(&view.catalog, service.id, clock::wall()),
+        ingress: maintenance_notice(&service)
+            .into_iter()
+            .chain(certificates::problems(&view.catalog, service.id, clock::wall()))
+            .collect(),
         waiting_for: (!waiting.is_empty()).then(|| waiting.join("\n")),
         decisions: service.decisions.iter().map(|it| describe(it)).collect(),
         shadows: summarise_shadows(&service),
-        scaling: status.scaling.0,
+        scaling: service.is_asleep().then(|| ASLEEP.into()).or(status.scaling.0),
     }))
+}
+
+fn maintenance_notice(service: &Service) -> Option<String> {
+    let allowed = text::list(&service.maintenance.as_ref()?.allowed);
+    let except = if allowed.is_empty() { allowed } else { format!(", except for {allowed}") };
+    Some(format!("in maintenance{except}; `meshnode maintenance off {}` ends that", service.name))
 }
 
 fn recorded_failure(service: &Service, task: TaskId) -> Option<&Failure> {

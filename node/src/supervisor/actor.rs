@@ -43,7 +43,7 @@ pub struct Supervisor {
     version: Index,
     answers: Answers,
     /// The unanswered questions, by hook, so that a slow policy delays no other hook.
-    asking: BTreeMap<Hook, Asking>,
+    asking: BTreeMap<Hook, Box<Asking>>,
     running: BTreeSet<AttemptId>,
     results: BTreeMap<AttemptId, Result<String, String>>,
     committing: bool,
@@ -166,7 +166,7 @@ impl Supervisor {
             if !self.asking.contains_key(&hook) {
                 let asking =
                     self.ask_hook(catalog.clone(), service.clone(), hook, questions, context);
-                self.asking.insert(hook, asking);
+                self.asking.insert(hook, asking.into());
             }
             let left = ANSWER_TIMEOUT.checked_sub(self.asking[&hook].since.elapsed());
             hold_for = hold_for.max(left.filter(|left| is_awaited && !left.is_zero()));

@@ -1,6 +1,7 @@
-//! Compressing a response as it passes, without holding any of it back.
+//! Compressing a response: a small one in one piece, and any other as it passes.
 
 use std::{
+    cell::RefCell,
     io::{self, Write},
     pin::Pin,
     task::{Context, Poll},
@@ -28,6 +29,14 @@ use crate::{backend::is_endless, observe::MeasuredBody};
 static ENCODERS: Semaphore = Semaphore::const_new(128);
 /// How far back an encoder looks, as a power of two.
 const WINDOW_LOG: u32 = 18;
+/// A body that is known to be no longer is compressed in one piece, which takes half the time.
+const WHOLE_BYTES: u64 = 128 << 10;
+const ZSTD_LEVEL: i32 = 1;
+
+thread_local! {
+    static GZIP: RefCell<libdeflater::Compressor> = RefCell::new(libdeflater::Compressor::new(libdeflater::CompressionLvl::new(1).unwrap_or_default()));
+    static ZSTD: RefCell<zstd::zstd_safe::CCtx<'static>> = RefCell::default();
+}
 
 /// Besides `text/*`, and the types that end in `+json` or `+xml`.
 const COMPRESSIBLE: [&str; 13] = [
@@ -117,14 +126,23 @@ enum Encoder {
     Zstd(zstd::Encoder<'static, Vec<u8>>),
     Brotli(Box<brotli::CompressorWriter<Vec<u8>>>),
     Gzip(flate2::write::GzEncoder<Vec<u8>>),
+    /// The input so far, and what compresses it.
+    Whole(Vec<u8>, fn(&[u8]) -> io::Result<Vec<u8>>),
 }
 
 impl Encoder {
     /// With `size`, a small body needs only small tables.
     fn new(encoding: Encoding, size: Option<u64>) -> io::Result<Self> {
+        let room = size.filter(|it| *it <= WHOLE_BYTES).map(|it| it as usize);
         Ok(match encoding {
+            Encoding::Zstd if let Some(room) = room => {
+                Self::Whole(Vec::with_capacity(room), whole_zstd)
+            }
+            Encoding::Gzip if let Some(room) = room => {
+                Self::Whole(Vec::with_capacity(room), whole_gzip)
+            }
             Encoding::Zstd => {
-                let mut encoder = zstd::Encoder::new(Vec::new(), 1)?;
+                let mut encoder = zstd::Encoder::new(Vec::new(), ZSTD_LEVEL)?;
                 encoder.window_log(WINDOW_LOG)?;
                 encoder.set_pledged_src_size(size)?;
                 Self::Zstd(encoder)
@@ -144,6 +162,7 @@ impl Encoder {
             Self::Zstd(it) => it,
             Self::Brotli(it) => it,
             Self::Gzip(it) => it,
+            Self::Whole(input, _) => input,
         }
     }
 
@@ -152,6 +171,7 @@ impl Encoder {
             Self::Zstd(it) => it.get_mut(),
             Self::Brotli(it) => it.get_mut(),
             Self::Gzip(it) => it.get_mut(),
+            Self::Whole(..) => return Vec::new(),
         })
     }
 
@@ -160,8 +180,24 @@ impl Encoder {
             Self::Zstd(it) => it.finish(),
             Self::Brotli(it) => Ok(it.into_inner()),
             Self::Gzip(it) => it.finish(),
+            Self::Whole(input, compress) => compress(&input),
         }
     }
+}
+
+fn whole_zstd(input: &[u8]) -> io::Result<Vec<u8>> {
+    let mut output = Vec::with_capacity(zstd::zstd_safe::compress_bound(input.len()));
+    let written = ZSTD.with_borrow_mut(|it| it.compress(&mut output, input, ZSTD_LEVEL));
+    written.map(|_| output).map_err(|code| io::Error::other(zstd::zstd_safe::get_error_name(code)))
+}
+
+fn whole_gzip(input: &[u8]) -> io::Result<Vec<u8>> {
+    GZIP.with_borrow_mut(|compressor| {
+        let mut output = vec![0; compressor.gzip_compress_bound(input.len())];
+        let length = compressor.gzip_compress(input, &mut output).map_err(io::Error::other)?;
+        output.truncate(length);
+        Ok(output)
+    })
 }
 
 pub struct Compressed {

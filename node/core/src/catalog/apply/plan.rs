@@ -99,6 +99,10 @@ fn patch<K: Ord + Clone, V: Clone>(map: &mut OrdMap<K, V>, edits: &Edits<K, V>) 
             None => map.remove(key),
         };
     }
+    if map.is_empty() {
+        // It would keep its last node, which has room for many entries.
+        map.clear();
+    }
 }
 
 /// Checks each new placement again, as other supervisors place tasks at the same time. Returns the

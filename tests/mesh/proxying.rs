@@ -191,8 +191,7 @@ fn an_answer_that_comes_before_the_body_keeps_the_connection_or_says_that_it_end
     deploy(&mesh, "v1", json!({})).finish().ok();
     let mut stream = TcpStream::connect(mesh.at(0, 8080)).unwrap();
     let mut post = |late_body: &str, length: u32| {
-        let many = "x: y\r\n".repeat(150);
-        let head = format!("POST / HTTP/1.1\r\nhost: b.example\r\n{many}content-length: {length}");
+        let head = format!("POST / HTTP/1.1\r\nhost: b.example\r\ncontent-length: {length}");
         stream.write_all(format!("{late_body}{head}\r\n\r\n").as_bytes()).unwrap();
         let mut answer = [0; 1024];
         let length = stream.read(&mut answer).unwrap();

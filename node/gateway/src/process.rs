@@ -67,6 +67,7 @@ type Handle = &'static Mutex<Gateway>;
 pub fn main(data: DataDir) -> Result<()> {
     let first = this_program::become_helper(c"meshnode-gateway")?;
     this_program::allow_many_files();
+    this_program::keep_freed_memory();
     // Half of the processors, as the tasks need the rest.
     let mut runtime = match std::thread::available_parallelism().map_or(1, |it| it.get() / 2) {
         ..=1 => Builder::new_current_thread(),

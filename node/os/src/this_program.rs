@@ -78,6 +78,18 @@ pub fn use_one_arena() {
     };
 }
 
+/// Keeps a few MiB of freed memory until [`release_memory`]. Otherwise a large buffer that each
+/// request allocates and frees is mapped and zeroed anew each time.
+#[allow(unsafe_code)]
+pub fn keep_freed_memory() {
+    // SAFETY: it takes no pointer, and locks the allocator itself. Rust has no other way to ask.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        nix::libc::mallopt(nix::libc::M_MMAP_THRESHOLD, 2 << 20);
+        nix::libc::mallopt(nix::libc::M_TRIM_THRESHOLD, 4 << 20)
+    };
+}
+
 /// Gives freed memory back to the host. glibc otherwise keeps most of a peak for good.
 #[allow(unsafe_code)]
 pub fn release_memory() {

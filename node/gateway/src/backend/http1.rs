@@ -19,8 +19,6 @@ use tokio::{net::TcpStream, task::coop::unconstrained};
 
 use super::request_body::RequestBody;
 
-/// In a request or a response of HTTP/1.
-pub const MAX_HEADERS: usize = 256;
 const BUFFER_BYTES: usize = 128 << 10;
 
 pub struct Http1 {
@@ -37,10 +35,7 @@ pub fn without_waking() -> Context<'static> {
 impl Http1 {
     pub async fn over(stream: TcpStream) -> Option<Self> {
         let mut builder = http1::Builder::new();
-        let handshake = builder
-            .max_headers(MAX_HEADERS)
-            .max_buf_size(BUFFER_BYTES)
-            .handshake(TokioIo::new(stream));
+        let handshake = builder.max_buf_size(BUFFER_BYTES).handshake(TokioIo::new(stream));
         let (sender, connection) = handshake.await.ok()?;
         // It must not yield to the runtime, as it may be polled with no waker.
         let driver = unconstrained(async move { drop(connection.with_upgrades().await) });

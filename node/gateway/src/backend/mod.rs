@@ -13,7 +13,6 @@ mod send;
 mod task;
 mod usage;
 
-pub use http1::MAX_HEADERS;
 pub use login::Logins;
 pub use pool::{Members, Pool, Search};
 pub use registry::Registry;

@@ -27,13 +27,13 @@ use super::{
     upload,
     watchdog::{Activity, FIRST_REQUEST_TIMEOUT, Verdict, Watched},
 };
-use crate::{backend::MAX_HEADERS, limits::Permit, proxy_protocol, shared::Shared};
+use crate::{limits::Permit, proxy_protocol, shared::Shared};
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 static HTTP1: LazyLock<Builder> = LazyLock::new(|| {
     let mut builder = Builder::new();
-    builder.max_buf_size(MAX_HEAD_BYTES).max_headers(MAX_HEADERS).header_read_timeout(None);
+    builder.max_buf_size(MAX_HEAD_BYTES).header_read_timeout(None);
     builder
 });
 

@@ -71,7 +71,7 @@ fn the_description_has_just_the_methods_that_each_route_answers() {
 #[test]
 #[ignore = "needs restic, openapi-spec-validator and check-jsonschema"]
 fn the_description_is_valid_and_every_read_answers_as_it_says() {
-    let mesh = Mesh::of(1);
+    let mesh = Mesh::with_ingress(1);
     mesh.run("secret set key task.sh").ok();
     let web = |version, prelude| {
         json!({
@@ -79,6 +79,7 @@ fn the_description_is_valid_and_every_read_answers_as_it_says() {
                 "web": mesh.service(version, prelude, json!({
                     "restart": "no",
                     "volumes": ["data:data"],
+                    "x-mesh": {"ingress": [{"host": "a.example", "port": 80}]},
                 })),
             },
             "volumes": {"data": {}},
@@ -105,7 +106,7 @@ fn the_description_is_valid_and_every_read_answers_as_it_says() {
                     .replace("{target}", "web")
                     .replace("{service}", "web")
                     .replace("{project}", "app")
-                    .replace("{node}", "n0")
+                    .replace("{node}", "n0").replace("{host}", "a.example")
                     .replace("{digest}", &"0".repeat(64))
                     + "?all=true&from=1&to=2"),
             );

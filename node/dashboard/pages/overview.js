@@ -287,7 +287,8 @@ export function overviewPage({ live, nodes }) {
         ),
       ...backups.problems(),
       ...rules
-        .filter((it) => it.problem)
+        // A customer who has not set their DNS yet is no fault of the mesh.
+        .filter((it) => it.problem && (it.certificate !== "waiting-for-dns" || it.expires_at))
         .map(
           (it) =>
             /** @type {Notice} */ ({

@@ -101,7 +101,10 @@ function addresses({ project, name }, ports, rules) {
     "Ingress",
     html`<code>${tls === "off" ? "http" : "https"}://${host}${path}</code>${expires_at && html` <small>certificate from ${issuer}, expires ${ago(expires_at)}</small>`}`,
   ];
-  const routes = rules.filter((it) => it.project === project && it.service === name).map(route);
+  const own = rules.filter((it) => it.project === project && it.service === name);
+  const routes = own.filter((it) => !it.like).map(route);
+  const added = own.length - routes.length;
+  if (added > 0) routes.push(["Added hosts", html`${added}; <code>meshnode ingress ls</code> lists them`]);
   /** @type {[string, unknown][]} */
   const published = ports.map((it) => ["Port", html`<code>${it}</code>`]);
   const hint =

@@ -22,15 +22,22 @@ pub struct Delivery {
 #[derive(Clone)]
 pub struct Receiver {
     pub url: String,
+    is_mattermost: bool,
     status: Arc<AtomicU16>,
     deliveries: Arc<Mutex<Vec<Delivery>>>,
 }
 
 impl Receiver {
     pub fn start() -> Self {
+        Self::start_as(false)
+    }
+
+    /// Mattermost refuses a message that has a `type`.
+    pub fn start_as(is_mattermost: bool) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}/hooks/t0ken", listener.local_addr().unwrap());
-        let receiver = Self { url, status: Arc::new(200.into()), deliveries: Arc::default() };
+        let receiver =
+            Self { url, is_mattermost, status: Arc::new(200.into()), deliveries: Arc::default() };
         let server = receiver.clone();
         std::thread::spawn(move || {
             listener.incoming().flatten().for_each(|it| _ = server.answer(it))
@@ -50,6 +57,8 @@ impl Receiver {
             .take(headers.get("content-length")?.parse().ok()?)
             .read_to_string(&mut body)
             .ok()?;
+        let has_type = serde_json::from_str::<Value>(&body).ok()?.get("type").is_some();
+        let status = if self.is_mattermost && has_type { 400 } else { status };
         self.deliveries.lock().unwrap().push(Delivery { headers, body, status });
         write!(stream.get_mut(), "HTTP/1.1 {status} X\r\ncontent-length: 0\r\n\r\n").ok()
     }

@@ -74,3 +74,31 @@ fn an_alert_outlives_its_leader_with_its_id_and_the_next_one_tells_of_that_loss(
     assert_eq!((&taken[0]["id"], &taken[0]["type"]), (&json!(id), &json!("rollout-failed")));
     until("the queue is empty", || mesh.list("webhook ls")[0]["queued"] == 0);
 }
+
+#[test]
+fn an_alert_reaches_mattermost_as_text() {
+    let (mesh, chat) = (Mesh::of(1), Receiver::start_as(true));
+    mesh.run(&format!("webhook add chat {}", chat.url)).ok();
+    mesh.run("webhook test chat").ok();
+    let rollback = json!({"deploy": {"update_config": {"failure_action": "rollback"}}});
+    mesh.deploy("v1", "", &rollback).ok();
+    mesh.deploy("v2", "crash", &rollback).exits(3);
+    until("it is told", || chat.taken().len() == 2);
+    assert!(chat.taken()[1]["text"].as_str().unwrap().starts_with("`meshnode: app/web: "));
+    assert_eq!(mesh.list("webhook ls")[0]["dropped"], 0);
+}
+
+#[test]
+fn a_heartbeat_goes_only_to_who_asks_for_it_and_the_next_leader_takes_it_up() {
+    let (mut mesh, chat, monitor) = (Mesh::of(3), Receiver::start(), Receiver::start());
+    mesh.run(&format!("webhook add chat {}", chat.url)).ok();
+    monitor.answer_with(500);
+    mesh.run(&format!("webhook add monitor {} --on heartbeat", monitor.url)).ok();
+    until("its failure shows", || mesh.run("webhook ls").stdout.contains("answered 500"));
+    monitor.answer_with(200);
+    let leader = number(&mesh.nodes().iter().find(|it| it["leader"] == true).unwrap()["name"]);
+    mesh.stop_daemon(leader, Signal::SIGKILL);
+    monitor.until_told("heartbeat", "has a quorum");
+    until("its failure is over", || !mesh.run("webhook ls").stdout.contains("answered 500"));
+    assert!(chat.taken().iter().all(|it| it["type"] != "heartbeat"));
+}

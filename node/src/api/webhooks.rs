@@ -63,6 +63,8 @@ async fn set(
         let has_all = catalog.has(Feature::Backups);
         let is_known = |it: &AlertKind| has_all || codec::format_of(it) < Feature::Backups.level();
         let all = AlertKind::WORDS.iter().map(|(_, it)| *it).filter(is_known);
+        // A chat would get a message every minute.
+        let all = all.filter(|it| *it != AlertKind::Heartbeat);
         let kinds = if events.is_empty() { all.collect() } else { events.into_iter().collect() };
         Ok(Command::Webhook(name, WebhookCommand::Set { url, key, kinds }))
     };

@@ -129,6 +129,7 @@ impl Daemon {
         tokio::spawn(versions::report_old_members(replica.clone(), net.clone()));
         tokio::spawn(expiry::keep_removing(Admission::clone(&daemon.handles.admission)));
         tokio::spawn(webhooks::keep_sending(replica.clone()));
+        tokio::spawn(webhooks::heartbeat::keep_sending(replica.clone()));
         tokio::spawn(backup::run(daemon.backups.clone()));
         Ok(daemon)
     }

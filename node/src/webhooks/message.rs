@@ -17,6 +17,13 @@ use mesh_core::{
 use serde_json::json;
 use sha2::Sha256;
 
+#[derive(Clone, Copy)]
+pub enum Format {
+    Standard,
+    /// It refuses a `type` that it does not know, and reads `text` as Markdown.
+    Mattermost,
+}
+
 pub struct Message<'a> {
     pub id: RequestId,
     pub at: Timestamp,
@@ -38,10 +45,14 @@ impl<'a> From<&'a Alert> for Message<'a> {
 }
 
 impl Message<'_> {
-    fn body(&self) -> String {
+    fn body(&self, format: Format) -> String {
         let subject = self.service.map(|name| format!("{name}: ")).unwrap_or_default();
         // Discord's limit is 2,000 characters.
         let line = text::clip(&text::one_line(&format!("meshnode: {subject}{}", self.text)), 1900);
+        let as_code = format!("`{}`", line.replace('`', "'"));
+        if let Format::Mattermost = format {
+            return json!({"id": self.id, "text": as_code}).to_string();
+        }
         json!({
             "id": self.id,
             "type": self.kind,
@@ -54,14 +65,19 @@ impl Message<'_> {
             // A task's output must not mention anyone or create a link.
             "text": line.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;"),
             "mrkdwn": false,
-            "content": format!("`{}`", line.replace('`', "'")),
+            "content": as_code,
             "allowed_mentions": {"parse": []},
         })
         .to_string()
     }
 
-    pub fn request(&self, webhook: &Webhook, now: Timestamp) -> Result<Request<Bytes>> {
-        let (id, seconds, body) = (self.id.to_string(), now.0 / 1000, self.body());
+    pub fn request(
+        &self,
+        webhook: &Webhook,
+        format: Format,
+        now: Timestamp,
+    ) -> Result<Request<Bytes>> {
+        let (id, seconds, body) = (self.id.to_string(), now.0 / 1000, self.body(format));
         let request = Request::post(&webhook.url)
             .header(CONTENT_TYPE, "application/json")
             .header(USER_AGENT, concat!("meshnode/", env!("CARGO_PKG_VERSION")))
@@ -99,7 +115,8 @@ mod tests {
         let text = "<!channel> `[a](b)`\n".into();
         let message =
             Message { id: RequestId(1), at: Timestamp(0), kind: "test", service: None, text };
-        let body: serde_json::Value = serde_json::from_str(&message.body()).unwrap();
+        let body: serde_json::Value =
+            serde_json::from_str(&message.body(Format::Standard)).unwrap();
         assert_eq!(body["text"], r"meshnode: &lt;!channel&gt; `[a](b)`\n");
         assert_eq!(body["content"], r"`meshnode: <!channel> '[a](b)'\n`");
     }

@@ -1,5 +1,6 @@
 //! The webhook sender. On the leader, it sends each webhook its alerts in order, independently.
 
+pub mod heartbeat;
 mod message;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
@@ -12,8 +13,8 @@ use mesh_core::{
     ids::RequestId,
 };
 use mesh_os::clock;
-use message::Message;
 pub use message::secret;
+use message::{Format, Message};
 use tokio::time::{sleep, timeout};
 
 use crate::{
@@ -48,8 +49,16 @@ pub async fn send_trial(webhook: &Webhook) -> Result<(), Undelivered> {
 }
 
 async fn send(webhook: &Webhook, message: Message<'_>) -> Result<(), Undelivered> {
+    let client = http_client::Client::default();
+    let post = async |format| client.send(message.request(webhook, format, clock::wall())?).await;
     let sending = async {
-        http_client::Client::default().send(message.request(webhook, clock::wall())?).await
+        match post(Format::Standard).await? {
+            // Nothing in a URL says that it is Mattermost's.
+            refusal if refusal.status() == StatusCode::BAD_REQUEST => {
+                post(Format::Mattermost).await
+            }
+            response => Ok(response),
+        }
     };
     let response =
         timeout(REQUEST_TIMEOUT, sending).await.context("the receiver does not answer").flatten();

@@ -17,7 +17,7 @@ pub enum Command {
         url: String,
         /// The alerts to send: rollback, rollout-failed, node-lost, crash-loop, job-failed,
         /// certificate-failed, backup-failed, standby-behind, failover or approval-needed
-        /// [default: all]
+        /// [default: all]. Or heartbeat, for a monitor that expects a message every minute
         #[arg(long = "on", value_name = "KIND", value_delimiter = ',')]
         events: Vec<AlertKind>,
     },

@@ -32,6 +32,8 @@ words! {
         StandbyBehind = "standby-behind" since 3,
         Failover = "failover" since 3,
         ApprovalNeeded = "approval-needed" since 3,
+        /// No alert, but a sign of life for a monitor that alerts when it stops.
+        Heartbeat = "heartbeat" since 3,
     }
 }
 

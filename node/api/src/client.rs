@@ -205,6 +205,14 @@ impl Client {
         Ok(changed)
     }
 
+    /// For an option that a node of the previous version would ignore without a word.
+    pub async fn require(&self, feature: mesh_core::codec::Feature) -> Result<()> {
+        let nodes = self.nodes().await?;
+        let formats = nodes.iter().map(|node| (&*node.name, node.format));
+        Ok(mesh_core::catalog::refuse_older_nodes(feature.level(), formats)
+            .map_err(Failure::from)?)
+    }
+
     pub async fn nodes(&self) -> Result<Vec<NodeView>> {
         self.get("nodes").await
     }

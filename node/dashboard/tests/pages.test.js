@@ -251,3 +251,14 @@ test("a replicated service shows its primary and its lag, and says when it has n
   await mesh.run("scale db=1 --detach");
   await sees(page.locator(".notices"), "The service is not protected");
 });
+
+test("the log filter finds what is old, coloured or far into a long line", async (t) => {
+  const script = String.raw`printf 'pay\033[31mment failed\n%05000d payment late\n' 0; seq 500; exec sleep 999`;
+  const mesh = await startMesh(t, { web: { ...idle, command: ["sh", "-c", script] } });
+  const page = await browse(t, mesh.address);
+  await region(page, "Services").getByRole("link", { name: "web" }).click();
+  await sees(region(page, "Logs"), "499");
+  await page.getByLabel("Filter the logs").fill("Payment");
+  await sees(region(page, "Logs"), "payment failed");
+  await sees(region(page, "Logs"), "payment late");
+});

@@ -3,6 +3,8 @@
 //! It is a series of files `log.N`, of which the last two are kept. Each line is the time in Unix
 //! milliseconds, a letter for the stream, and the text.
 
+pub mod failed;
+mod search;
 mod seek;
 mod writer;
 
@@ -15,11 +17,13 @@ use std::{
 use mesh_core::time::Timestamp;
 use mesh_os::clock;
 use mesh_wire::log::{Cursor, Line, Page, Stream};
+pub use search::search;
 pub use seek::seek;
 pub use writer::Writer;
 
 const SEGMENT_BYTES: u64 = 4 << 20;
 const PAGE_BYTES: u64 = 256 << 10;
+const ROTATED: &str = "earlier lines were rotated away; a log keeps only its last 4 to 8 MiB";
 
 fn segment_path(directory: &Path, segment: u64) -> PathBuf {
     directory.join(format!("log.{segment}"))
@@ -35,6 +39,7 @@ fn segments(directory: &Path) -> Vec<u64> {
     numbers
 }
 
+/// If the lines at `from` are gone, the page begins by saying so.
 pub fn read(directory: &Path, from: Cursor) -> io::Result<Page> {
     // Listed before reading: a segment that had a successor by then is complete.
     let mut later = segments(directory).into_iter().filter(|segment| *segment >= from.segment);
@@ -50,7 +55,12 @@ pub fn read(directory: &Path, from: Cursor) -> io::Result<Page> {
         }
     }
     let whole = bytes.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
-    let lines = String::from_utf8_lossy(&bytes[..whole]).lines().filter_map(parse).collect();
+    let mut lines =
+        Vec::from_iter(String::from_utf8_lossy(&bytes[..whole]).lines().filter_map(parse));
+    if segment > from.segment {
+        let at = lines.first().map_or_else(clock::wall, |it| it.at);
+        lines.insert(0, Line { at, stream: Stream::Meshnode, text: ROTATED.into() });
+    }
     let is_full = bytes.len() as u64 == PAGE_BYTES && whole > 0;
     Ok(match later.next().filter(|_| !is_full) {
         Some(segment) => Page { lines, next: Cursor { segment, offset: 0 }, more: true },

@@ -152,6 +152,11 @@ impl DataDir {
         self.tasks().join(id.to_string())
     }
 
+    /// The last lines of the failed tasks that the catalog has forgotten, by task.
+    pub fn failed_tasks(&self) -> PathBuf {
+        self.0.join("failed")
+    }
+
     /// Every task that has a directory.
     pub fn task_ids(&self) -> Vec<TaskId> {
         let entries = fs::read_dir(self.tasks()).into_iter().flatten().flatten();

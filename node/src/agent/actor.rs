@@ -17,7 +17,7 @@ use mesh_core::{
     report::Report,
 };
 use mesh_keeper::client::Connection;
-use mesh_os::{clock, this_program};
+use mesh_os::clock;
 use mesh_wire::keeper::DesiredState;
 use tokio::sync::watch;
 
@@ -29,6 +29,7 @@ use super::{
     host::Host,
     reporter::Reporter,
     side_commands::SideCommands,
+    task_logs::{PRUNE_INTERVAL, TaskLogs},
 };
 
 /// How soon after a change the directories of forgotten tasks are deleted.
@@ -46,6 +47,7 @@ pub struct AgentActor {
     /// A report grows with its service, so after a long step the drivers get as long to catch up.
     rest_until: Instant,
     sweep_is_due: bool,
+    logs: TaskLogs,
 }
 
 /// The agent's state, as its background loops need it.
@@ -60,6 +62,7 @@ pub struct Summary {
 impl AgentActor {
     pub fn new(agent: Agent, host: Arc<Host>, summary: watch::Sender<Summary>) -> Self {
         Self {
+            logs: TaskLogs::new(host.data.clone()),
             agent,
             reporter: Reporter::new(host.net.clone()),
             host,
@@ -125,6 +128,10 @@ impl AgentActor {
             self.perform(task, action, context);
         }
         for (supervisor, report) in self.agent.take_reports() {
+            for (task, it) in &report.tasks {
+                let runner = self.agent.runner(*task);
+                runner.inspect(|runner| self.logs.note_failures(&runner.assignment, it.failures));
+            }
             self.reporter.send(supervisor, report);
         }
         let strays = self.catalog.is_some().then(|| self.agent.strays());
@@ -190,18 +197,7 @@ impl AgentActor {
         unused
             .retain(|task| self.agent.runner(*task).is_none() && !self.agent.is_unreachable(*task));
         unused.retain(|task| !self.host.one_offs.lock().contains(task));
-        let data = self.host.data.clone();
-        tokio::task::spawn_blocking(move || {
-            let services = catalog.services.values();
-            let remembered = services.flat_map(|it| {
-                it.ended.iter().map(|task| task.id).chain(it.one_offs.keys().copied())
-            });
-            let remembered: BTreeSet<_> = remembered.collect();
-            for task in unused.into_iter().filter(|task| !remembered.contains(task)) {
-                let _ = std::fs::remove_dir_all(data.task(task));
-            }
-            this_program::release_memory();
-        });
+        self.logs.sweep(catalog, unused, |task| self.agent.runner(task).is_some());
     }
 
     /// `None` unless the task has a process.
@@ -246,6 +242,10 @@ impl AgentActor {
 
 impl Actor for AgentActor {
     type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        context.run_interval(PRUNE_INTERVAL, |this, _| this.logs.prune());
+    }
 }
 
 impl Handler<Observed> for AgentActor {

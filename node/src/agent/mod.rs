@@ -24,6 +24,7 @@ mod reporter;
 pub mod sessions;
 mod side_commands;
 pub mod standby;
+mod task_logs;
 pub mod volumes;
 
 use std::{

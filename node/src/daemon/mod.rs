@@ -6,6 +6,7 @@
 mod bootstrap;
 mod identity;
 mod lifecycle;
+mod logs;
 mod options;
 mod peers;
 pub mod platform;

@@ -1,19 +1,19 @@
 //! Answering other nodes.
 
-use std::{fmt::Display, path::PathBuf, sync::Arc};
+use std::{fmt::Display, sync::Arc};
 
 use futures::FutureExt;
 use mesh_core::ids::NodeId;
-use mesh_os::data_dir::DataDir;
+
 use mesh_restic::Repository;
 use mesh_wire::{
     backup::TargetTest,
-    log::{Cursor, LogId, Page},
+    log::LogId,
     peer::{self, Lane, Request, Surveyed},
 };
-use tokio::{runtime::Handle, task::spawn_blocking};
+use tokio::runtime::Handle;
 
-use super::Daemon;
+use super::{Daemon, logs};
 use crate::{
     agent::{inventory, one_off, volumes},
     api::Handles,
@@ -66,7 +66,7 @@ async fn answer(daemon: Arc<Daemon>, key: Arc<[u8]>, request: Request) -> Vec<u8
         Collect call => agent.report_on(call.service).await,
         Inspect call => supervisors.inspect(call).await,
         InspectMany call => supervisors.inspect_many(call).await,
-        ReadLog call => read_log(data.task(call.task), call.from).await,
+        ReadLog call => logs::read(data, LogId::Task(call.task), call.from, None).await,
         Execute call => agent.run_command(call).await.map_err(to_wire),
         ReadLoad _ => daemon.platform.load(),
         ReadIdleness call => agent.idle_for(call.service).await,
@@ -109,7 +109,7 @@ async fn answer(daemon: Arc<Daemon>, key: Arc<[u8]>, request: Request) -> Vec<u8
         Settle call => router.settle_at(call.index).await,
         ReadSignals call => agent.sample(call).await,
         ReadUsage call => agent.usage(call.services).await,
-        ReadAccessLog call => read_log(data.access_log(call.service), call.from).await,
+        ReadAccessLog call => logs::read(data, LogId::Access(call.service), call.from, None).await,
         TestBackupTarget call => {
             let repository = Repository::new(call.target.into(), data.restic_cache());
             let (hostname, machine) = mesh_restic::lock_identity();
@@ -124,22 +124,10 @@ async fn answer(daemon: Arc<Daemon>, key: Arc<[u8]>, request: Request) -> Vec<u8
             agent.standbys.open(call).and_then(|it| agent.sessions.add(it, None)).map_err(to_wire)
         },
         ReadStandbyCopies _ => agent.standbys.statuses(),
-        SeekLog call => seek_log(data, call).await,
+        SeekLog call => logs::seek(data, call).await,
+        SearchLog call => logs::read(data, call.log, call.from, Some(call.filter)).await,
+        FindFailedTasks call => logs::find_failed(data, call).await,
     }
-}
-
-async fn read_log(directory: PathBuf, from: Cursor) -> Result<Page, String> {
-    let read = spawn_blocking(move || mesh_log::read(&directory, from));
-    read.await.map_err(to_wire)?.map_err(to_wire)
-}
-
-async fn seek_log(data: &DataDir, call: peer::SeekLog) -> Result<Cursor, String> {
-    let directory = match call.log {
-        LogId::Task(task) => data.task(task),
-        LogId::Access(service) => data.access_log(service),
-    };
-    let seek = spawn_blocking(move || mesh_log::seek(&directory, call.window));
-    seek.await.map_err(to_wire)?.map_err(to_wire)
 }
 
 /// The released replies carry an error as text, with its causes.

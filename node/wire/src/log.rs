@@ -1,7 +1,8 @@
 //! A task's log, as it is read.
 
 use mesh_core::{
-    ids::{ServiceId, TaskId},
+    codec::Since,
+    ids::{RevisionNo, ServiceId, ServiceName, SlotNo, TaskId},
     time::Timestamp,
 };
 use schemars::JsonSchema;
@@ -54,9 +55,39 @@ pub enum LogId {
     Access(ServiceId),
 }
 
-/// Selects the lines at the end of a log that meet both conditions.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+/// Selects the lines at the end of a log that meet all the conditions.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Window {
     pub tail: Option<u32>,
     pub since: Option<Timestamp>,
+    pub filter: Since<3, Filter>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Filter {
+    pub until: Option<Timestamp>,
+    /// A line must have this, in any case, and whatever colours it has.
+    pub text: Option<String>,
+}
+
+/// A task that failed, and whose last lines its node keeps after the catalog has forgotten it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FailedTask {
+    pub task: TaskId,
+    pub service: ServiceName,
+    pub slot: SlotNo,
+    pub revision: RevisionNo,
+    /// When it last failed.
+    pub at: Timestamp,
+}
+
+impl FailedTask {
+    /// Whether `name` is its id, or names its service or its slot as a command would.
+    pub fn answers_to(&self, name: &str) -> bool {
+        let ServiceName { project, name: service } = &self.service;
+        let own = name.strip_prefix(project.as_str()).and_then(|it| it.strip_prefix('/'));
+        let rest = own.unwrap_or(name).strip_prefix(service.as_str());
+        rest.is_some_and(|it| it.is_empty() || it == format!(".{}", self.slot))
+            || name.parse().is_ok_and(|it: TaskId| it == self.task)
+    }
 }

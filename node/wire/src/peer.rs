@@ -30,7 +30,7 @@ use serde_bytes::ByteBuf;
 
 use crate::{
     backup::{BackupJob, TargetTest},
-    log::{Cursor, LogId, Page, Window},
+    log::{Cursor, FailedTask, Filter, LogId, Page, Window},
     raft::Types,
     session::{Input, Invocation, Output},
     standby::CopyStatus,
@@ -266,6 +266,9 @@ calls! {
     /// How long since a service last had a request or a connection on the node. `None` if never.
     Work ReadIdleness since 3 { service: ServiceId } -> Option<Duration>;
     Work ReadOpenRequests since 3 { task: TaskId } -> OpenRequests;
+    Bulk SearchLog since 3 { log: LogId, from: Cursor, filter: Filter } -> Result<Page, String>;
+    /// Those of `project`, and those that answer to one of `names`.
+    Bulk FindFailedTasks since 3 { project: Option<String>, names: Vec<String> } -> Vec<FailedTask>;
 }
 
 /// Of a whole host, including what meshnode does not run.

@@ -165,10 +165,7 @@ pub async fn submit(
         expires_in_seconds: expires,
     };
     if expires.is_some() {
-        // A node of the previous version would ignore it, and keep the project for good.
-        let nodes = client.nodes().await?;
-        let nodes = nodes.iter().map(|node| (&*node.name, node.format));
-        refuse_older_nodes(Feature::Previews.level(), nodes).map_err(Failure::from)?;
+        client.require(Feature::Previews).await?;
     }
     check_change_size(codec::size_of(&request.services)).map_err(Failure::from)?;
     let submitting = async {

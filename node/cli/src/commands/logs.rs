@@ -5,7 +5,7 @@ use mesh_api::{
     LogLine,
     client::{Client, escape},
 };
-use mesh_core::time::Timestamp;
+use mesh_core::{codec::Feature, time::Timestamp};
 
 use crate::{flags, output};
 
@@ -29,6 +29,12 @@ pub struct Options {
     /// Show only lines since a duration ago (10m) or a time (2030-01-31T12:00Z)
     #[arg(long, value_name = "T", value_parser = flags::instant)]
     since: Option<Timestamp>,
+    /// Show only lines up to a duration ago or a time
+    #[arg(long, value_name = "T", value_parser = flags::instant, conflicts_with = "follow")]
+    until: Option<Timestamp>,
+    /// Show only lines that contain this text, in any case. The nodes do the search
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    grep: Option<String>,
     /// Show timestamps
     #[arg(short, long)]
     timestamps: bool,
@@ -41,7 +47,21 @@ pub struct Options {
 }
 
 pub async fn logs(client: &Client, options: Options) -> Result<()> {
-    let Options { targets, project, follow, tail, since, timestamps, revision, access } = options;
+    let Options {
+        targets,
+        project,
+        follow,
+        tail,
+        since,
+        until,
+        grep,
+        timestamps,
+        revision,
+        access,
+    } = options;
+    if until.is_some() || grep.is_some() {
+        client.require(Feature::LogSearch).await?;
+    }
     let mut path = match project {
         Some(project) => format!("logs?project={}&", escape(&project)),
         None => format!("logs/{}?", escape(&targets.join(","))),
@@ -50,6 +70,8 @@ pub async fn logs(client: &Client, options: Options) -> Result<()> {
     path.extend(revision.map(|number| format!("&revision={number}")));
     path.extend(tail.map(|count| format!("&tail={count}")));
     path.extend(since.map(|time| format!("&since={time}")));
+    path.extend(until.map(|time| format!("&until={time}")));
+    path.extend(grep.map(|text| format!("&grep={}", escape(&text))));
     client.lines(&path, |line| print_line(&line, timestamps)).await
 }
 

@@ -1,5 +1,6 @@
 //! Gathering tasks' logs from their nodes, as one JSON object a line.
 
+mod failed;
 mod source;
 
 use std::{collections::BTreeMap, convert::Infallible, time::Duration};
@@ -11,13 +12,17 @@ use axum::{
 use futures::{StreamExt, future::join_all};
 use mesh_api::{FailureKind, LogLine};
 use mesh_core::{
-    catalog::Catalog,
+    catalog::{Catalog, Rejection},
+    codec::Since,
     ids::{NodeId, RevisionNo},
     model::AccessRole::Read,
     time::Timestamp,
 };
 use mesh_os::clock;
-use mesh_wire::log::{LogId, Window};
+use mesh_wire::{
+    log::{FailedTask, Filter, LogId, Window},
+    peer::FindFailedTasks,
+};
 use serde::Deserialize;
 use source::Source;
 use tokio::{
@@ -34,6 +39,7 @@ const QUIET_FOLLOW_INTERVAL: Duration = Duration::from_secs(2);
 const FOLLOW_INTERVAL_PER_LOG: Duration = Duration::from_millis(20);
 /// Bounds the memory for merging, which holds one page of each log.
 const LOGS_AT_ONCE: usize = 64;
+const MAX_GREP_BYTES: usize = 1024;
 
 #[derive(Deserialize)]
 pub struct Options {
@@ -46,6 +52,26 @@ pub struct Options {
     access: bool,
     tail: Option<u32>,
     since: Option<Timestamp>,
+    until: Option<Timestamp>,
+    grep: Option<String>,
+}
+
+impl Options {
+    fn window(&self) -> Reply<Window> {
+        let Self { tail, since, until, .. } = *self;
+        let why = match until {
+            Some(_) if self.follow => "`until` is in conflict with `follow`; leave one out",
+            Some(until) if since > Some(until) => "`since` is later than `until`; swap them",
+            _ if self.grep.as_ref().is_some_and(|it| it.len() > MAX_GREP_BYTES) => {
+                "the text of `grep` is longer than 1 KiB"
+            }
+            _ => {
+                let text = self.grep.clone().filter(|it| !it.is_empty());
+                return Ok(Window { tail, since, filter: Since(Filter { until, text }) });
+            }
+        };
+        Err(FailureKind::Invalid.because(why))
+    }
 }
 
 type Sources = BTreeMap<(LogId, NodeId), Source>;
@@ -58,6 +84,8 @@ pub fn routes() -> Vec<Route> {
         ("access", "boolean"),
         ("tail", "integer"),
         ("since", "string"),
+        ("until", "string"),
+        ("grep", "string"),
     ];
     let lines = openapi::Body::lines::<LogLine>;
     vec![
@@ -81,9 +109,39 @@ async fn of_targets(
     Query(options): Query<Options>,
 ) -> Reply<Body> {
     let catalog = reader.view().await.catalog;
-    let targets =
-        targets.split(',').map(|it| Target::find(&catalog, it)).collect::<Result<_, _>>()?;
-    stream(reader, &catalog, targets, Options { project: None, ..options })
+    let names = Vec::from_iter(targets.split(',').map(String::from));
+    let call = FindFailedTasks { project: None, names: names.clone() };
+    let (failed, mut targets) = (find_failed(&reader, &catalog, call, &options).await, Vec::new());
+    let mut gone = Vec::new();
+    for name in &names {
+        match Target::find(&catalog, name) {
+            Err(Rejection::NotFound(_)) if failed.iter().any(|(_, it)| it.answers_to(name)) => {
+                gone.push(name)
+            }
+            found => targets.push(found?),
+        }
+    }
+    // A name that a service has now stands for that one, and not for another project's old one.
+    let is_meant = |(_, it): &(NodeId, FailedTask)| {
+        let is_of = |target: &Target| {
+            catalog.services[&target.service].name == it.service && target.covers(it.slot, it.task)
+        };
+        targets.iter().any(is_of) || gone.iter().any(|name| it.answers_to(name))
+    };
+    let failed = failed.into_iter().filter(is_meant).collect();
+    stream(reader, &catalog, targets, failed, Options { project: None, ..options })
+}
+
+async fn find_failed(
+    reader: &Reader,
+    catalog: &Catalog,
+    call: FindFailedTasks,
+    options: &Options,
+) -> Vec<(NodeId, FailedTask)> {
+    match options.access {
+        true => Vec::new(),
+        false => failed::find(reader, catalog, &call, options.revision).await,
+    }
 }
 
 async fn of_project(reader: Reader, Query(options): Query<Options>) -> Reply<Body> {
@@ -92,16 +150,22 @@ async fn of_project(reader: Reader, Query(options): Query<Options>) -> Reply<Bod
         .project
         .as_ref()
         .ok_or_else(|| FailureKind::Invalid.because("`project` is missing"))?;
-    catalog.check_project(project)?;
-    stream(reader, &catalog, Vec::new(), options)
+    let call = FindFailedTasks { project: Some(project.clone()), names: Vec::new() };
+    let failed = find_failed(&reader, &catalog, call, &options).await;
+    if failed.is_empty() {
+        catalog.check_project(project)?;
+    }
+    stream(reader, &catalog, Vec::new(), failed, options)
 }
 
 fn stream(
     reader: Reader,
     catalog: &Catalog,
     targets: Vec<Target>,
+    failed: Vec<(NodeId, FailedTask)>,
     options: Options,
 ) -> Reply<Body> {
+    let window = options.window()?;
     if options.access
         && wanted(catalog, &targets, &options).iter().all(|it| !keeps_access_log(catalog, it))
     {
@@ -110,7 +174,12 @@ fn stream(
         return Err(FailureKind::NotFound.because(why));
     }
     let (sender, mut receiver) = mpsc::channel(1);
-    tokio::spawn(gather(reader, targets, options, sender));
+    let kept =
+        failed.into_iter().map(|(node, FailedTask { task, service, slot, revision, .. })| {
+            let log = LogId::Task(task);
+            ((log, node), Source::new(log, node, service, slot, revision, window.clone()))
+        });
+    tokio::spawn(gather(reader, targets, kept.collect(), (options, window), sender));
     let texts = futures::stream::poll_fn(move |context| receiver.poll_recv(context));
     Ok(Body::from_stream(texts.map(Ok::<_, Infallible>)))
 }
@@ -132,20 +201,23 @@ fn keeps_access_log(catalog: &Catalog, target: &Target) -> bool {
     templates.flat_map(|it| it.networking.ingress.iter()).any(|rule| rule.access_log)
 }
 
+/// `kept` are the logs that the catalog does not know.
 async fn gather(
     reader: Reader,
     targets: Vec<Target>,
-    options: Options,
+    mut kept: Sources,
+    (options, mut window): (Options, Window),
     output: mpsc::Sender<String>,
 ) {
-    let (mut sources, mut window) =
-        (Sources::new(), Window { tail: options.tail, since: options.since });
+    let mut sources = Sources::new();
     let mut news = (None, Instant::now());
     loop {
         // The targets and the project were checked at the start.
         let catalog = reader.replica.catalog();
         let targets = wanted(&catalog, &targets, &options);
-        refresh(&mut sources, &catalog, &targets, &options, window);
+        refresh(&mut sources, &catalog, &targets, &options, &window);
+        // They are complete, so the next refresh may drop them.
+        sources.append(&mut kept);
         // A task that starts later is shown from its first line.
         window.tail = None;
         let mut open: Vec<_> = sources.values_mut().filter(|it| !it.is_drained).collect();
@@ -173,13 +245,14 @@ fn refresh(
     catalog: &Catalog,
     targets: &[Target],
     options: &Options,
-    window: Window,
+    window: &Window,
 ) {
     let mut known = std::mem::take(sources);
     for target in targets {
         let service = &catalog.services[&target.service];
         let mut add = |key @ (log, node), slot, revision, has_ended| {
-            let new = || Source::new(log, node, service.name.clone(), slot, revision, window);
+            let new =
+                || Source::new(log, node, service.name.clone(), slot, revision, window.clone());
             sources
                 .entry(key)
                 .or_insert_with(|| known.remove(&key).unwrap_or_else(new))

@@ -10,8 +10,8 @@ use mesh_core::{
 };
 use mesh_os::clock;
 use mesh_wire::{
-    log::{Cursor, Line, LogId, Page, Stream, Window},
-    peer::{ReadAccessLog, ReadLog, SeekLog},
+    log::{Cursor, Filter, Line, LogId, Page, Stream, Window},
+    peer::{ReadAccessLog, ReadLog, SearchLog, SeekLog},
 };
 
 use crate::api::view::Reader;
@@ -52,8 +52,8 @@ impl Source {
             service,
             slot,
             revision,
+            from: (window.tail.is_none() && window.since.is_none()).then(Cursor::default),
             window,
-            from: (window == Window::default()).then(Cursor::default),
             is_unreachable: false,
             held: Vec::new(),
             latest: Timestamp(0),
@@ -102,11 +102,15 @@ impl Source {
         let from = match self.from {
             Some(from) => from,
             None => {
-                let call = SeekLog { log: self.log, window: self.window };
+                let call = SeekLog { log: self.log, window: self.window.clone() };
                 *self.from.insert(net.ask(node.id, call, READ_TIMEOUT).await?)
             }
         };
-        let page = match self.log {
+        let (log, filter) = (self.log, self.window.filter.0.clone());
+        let page = match log {
+            _ if filter != Filter::default() => {
+                net.ask(node.id, SearchLog { log, from, filter }, READ_TIMEOUT).await?
+            }
             LogId::Task(task) => net.ask(node.id, ReadLog { task, from }, READ_TIMEOUT).await?,
             LogId::Access(service) => {
                 net.ask(node.id, ReadAccessLog { service, from }, READ_TIMEOUT).await?

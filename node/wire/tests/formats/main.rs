@@ -94,7 +94,7 @@ fn roots() -> Vec<Root> {
         FindImage HoldImage FindImageBlob ReadImageBlob VerifyImageBlob InspectMany
         ChangeOffer ForwardGossip PrepareTunnel ProbeTunnel
         DescribeVolume AcceptVolume FindData FindPortsInUse TestBackupTarget OpenBackupJob
-        ReadDataSizes ReadLoad ReadIdleness ReadOpenRequests
+        ReadDataSizes ReadLoad ReadIdleness ReadOpenRequests SearchLog FindFailedTasks
     });
     roots
 }

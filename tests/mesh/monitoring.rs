@@ -106,7 +106,8 @@ fn the_description_is_valid_and_every_read_answers_as_it_says() {
                     .replace("{target}", "web")
                     .replace("{service}", "web")
                     .replace("{project}", "app")
-                    .replace("{node}", "n0").replace("{host}", "a.example")
+                    .replace("{node}", "n0")
+                    .replace("{host}", "a.example")
                     .replace("{digest}", &"0".repeat(64))
                     + "?all=true&from=1&to=2"),
             );

@@ -204,7 +204,7 @@ impl AgentHandle {
         Usage { at, resources, requests }
     }
 
-    /// How long since `service` last had a request, a connection or an `exec` here. `None` if never.
+    /// How long since `service` had a request, a connection or an `exec` here. `None` if never.
     pub async fn idle_for(&self, service: ServiceId) -> Option<Duration> {
         let tasks = query(&self.actor, move |it| it.healthy_tasks(service)).await;
         for task in tasks.unwrap_or_default().into_iter().map(|it| it.task) {

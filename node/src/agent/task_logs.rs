@@ -1,4 +1,4 @@
-//! Deleting the logs of the tasks that the catalog has forgotten, but for the end of a failed one's.
+//! Deleting the logs of tasks that the catalog has forgotten, except the end of a failed one's.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -19,6 +19,7 @@ use http::{
 };
 use http_body_util::Either;
 use hyper::body::{Body, Frame};
+use libdeflater::{CompressionLvl, Compressor};
 use mesh_core::ingress::{Compression, Encoding};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
@@ -32,9 +33,12 @@ const WINDOW_LOG: u32 = 18;
 /// A body that is known to be no longer is compressed in one piece, which takes half the time.
 const WHOLE_BYTES: u64 = 128 << 10;
 const ZSTD_LEVEL: i32 = 1;
+/// libdeflate's, which compresses as well as level 2 of zlib.
+const GZIP_LEVEL: i32 = 1;
 
 thread_local! {
-    static GZIP: RefCell<libdeflater::Compressor> = RefCell::new(libdeflater::Compressor::new(libdeflater::CompressionLvl::new(1).unwrap_or_default()));
+    static GZIP: RefCell<Compressor> =
+        Compressor::new(CompressionLvl::new(GZIP_LEVEL).unwrap_or_default()).into();
     static ZSTD: RefCell<zstd::zstd_safe::CCtx<'static>> = RefCell::default();
 }
 

@@ -104,7 +104,7 @@ fn check_reach(
     foreign.map_or(Ok(()), |it| Err(credential.out_of_reach(&it.name.to_string())))
 }
 
-/// A secret may be a script, and any kept revision that has it can come to run with the new content.
+/// A secret may be a script, and any kept revision that has it may come to run with the new one.
 fn check_content_users(
     catalog: &Catalog,
     credential: &Credential,

@@ -13,8 +13,8 @@ use crate::{
 const HARMLESS_PATHS: [&str; 2] = ["/etc/localtime", "/etc/timezone"];
 const WARNINGS_SHOWN: usize = 32;
 
-/// The volumes that are named after `project`, and that it has used, and no other project. Data that
-/// was set aside is left out, because it is deleted with its volume.
+/// The volumes that are named after `project`, and that it has used, and no other project. Data
+/// that was set aside is left out, because it is deleted with its volume.
 pub fn own_volumes(catalog: &Catalog, project: &str) -> Vec<String> {
     let ownership = Ownership::new(catalog.whole());
     let is_left_behind = |of: &String| !catalog.volumes.0.contains_key(of);

@@ -92,3 +92,20 @@ fn a_recipe_of_the_files_own_is_run_like_a_shipped_one_and_its_policy_elects() {
     assert_eq!(redis(&mesh, "get item"), "tea\n");
     mesh.run("policy replay elect.wasm db").ok().says("not during the sale");
 }
+
+#[test]
+#[ignore = "needs root and Redis"]
+fn all_copies_sleep_and_a_connection_wakes_them_with_their_data() {
+    let mesh = Mesh::on_hosts(3, "");
+    let _explain = Explain(&mesh);
+    let command = "redis-server --dir data --appendonly yes --requirepass secret \
+                   --repl-diskless-sync-delay 0";
+    let extra = json!({"command": command, "x-mesh": {"sleep_after": "2s"}});
+    deploy(&mesh, "redis".into(), extra).ok();
+    assert_eq!(redis(&mesh, "set item tea\nwait 2 0"), "OK\n2\n");
+    for _ in 0..2 {
+        until("it sleeps", || mesh.state("app/db") == "sleeping" && mesh.list("ps").is_empty());
+        assert_eq!(redis(&mesh, "get item\nset other jam\nwait 2 0"), "tea\nOK\n2\n");
+    }
+    assert!(mesh.list("volume ls").iter().all(|it| it["unused_copies"] == json!([])));
+}

@@ -91,6 +91,10 @@ async fn await_requests(host: &Host, task: TaskId, deadline: Instant) -> u32 {
 /// The ports that take HTTP are left out, because gateways keep idle connections to them.
 pub async fn has_direct_connections(input: &DriverInput) -> bool {
     let DriverInput { assignment, findings, pid, .. } = input;
+    // A primary's replicas are always connected, and cannot be told from its clients.
+    if assignment.duty.is_some() {
+        return false;
+    }
     let (Some(pid), Some(endpoint)) = (pid, &findings.endpoint) else { return false };
     let by_request = assignment.ports_served_by_request(endpoint);
     let all = drain::connections(*pid, &drain::Scope::of(&assignment.template, endpoint)).await;

@@ -66,9 +66,10 @@ impl AcmeClient<'_> {
     pub async fn order(&self, catalog: &Catalog, host: &str, validation: Validation) {
         let settings = &catalog.settings.ingress;
         let Some(directory) = &settings.acme_directory else { return };
-        // A customer may have moved the host away since its last order.
+        // A customer may have moved the host away since its last order. If there is no telling, the
+        // order goes ahead, so that a failure is recorded.
         if needs_lookup(catalog, host, validation)
-            && !added_hosts::look_up(self.replica, catalog, &[host]).await.unwrap_or(false)
+            && !added_hosts::look_up(self.replica, catalog, &[host]).await.unwrap_or(true)
         {
             return sleep(WRITE_RETRY).await;
         }

@@ -7,7 +7,7 @@ use super::{
     ingress::{ServiceIngress, ingress_rules},
 };
 use crate::{
-    catalog::{Catalog, CertificateCommand, DnsState, Result, refuse, reject, state},
+    catalog::{Catalog, CertificateCommand, DnsState, Issued, Result, refuse, reject, state},
     model::{Tls, normal_host, wildcard_over},
     time::Timestamp,
 };
@@ -56,10 +56,16 @@ pub fn hosts_among(catalog: &Catalog, all: &[ServiceIngress]) -> BTreeMap<String
     hosts.extend(added.into_iter().map(|it| (it, Validation::HttpOnceItLeadsHere)));
     hosts.retain(|host, _| state::is_orderable(host) && !has_own(host));
 
-    let is_issued = |host: &&String| {
-        catalog.certificates.hosts.get(*host).is_some_and(|it| it.issued.is_some())
+    // Once a wildcard cannot be renewed in time, the hosts under it order their own.
+    let is_usable = |host: &&String| {
+        let record = catalog.certificates.hosts.get(*host);
+        record.is_some_and(|record| {
+            let lasts =
+                |it: &Issued| record.failure.is_none() || record.paused_until < it.not_after;
+            record.issued.as_ref().is_some_and(lasts)
+        })
     };
-    let wildcards = hosts.keys().filter(|it| it.starts_with("*.")).filter(is_issued);
+    let wildcards = hosts.keys().filter(|it| it.starts_with("*.")).filter(is_usable);
     let wildcards = BTreeSet::from_iter(wildcards.cloned());
     if !wildcards.is_empty() {
         hosts.retain(|host, _| wildcard_over(host).is_none_or(|it| !wildcards.contains(&it)));

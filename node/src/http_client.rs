@@ -49,8 +49,9 @@ fn load() -> Result<Loaded> {
         .with_root_certificates(roots)
         .with_no_client_auth();
     let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
-    let client =
-        legacy::Client::builder(TokioExecutor::new()).build(connector.enable_http1().build());
+    let mut builder = legacy::Client::builder(TokioExecutor::new());
+    // A POST is lost on a kept connection that the server has just closed.
+    let client = builder.pool_max_idle_per_host(0).build(connector.enable_http1().build());
     Ok(Loaded { client, has_roots })
 }
 

@@ -8,20 +8,28 @@ import { html } from "./vendor/lit-html.js";
 /** @import { Action } from "./dialog.js" */
 /** @typedef {Schemas["ServiceStatus"]} Status */
 
+const MAX_REPLICAS = 10_000;
+
 /** @type {(status: Status) => Action} */
-export function scale(status) {
-  const name = fullName(status);
-  let wanted = status.replicas;
+export function scale(shown) {
+  const name = fullName(shown);
+  let wanted = shown.replicas;
   /** @param {() => void} replan */
   const fields = (replan) => {
     /** @param {{target: HTMLInputElement}} event */
     const set = ({ target }) => {
-      wanted = target.validity.valid ? target.valueAsNumber : status.replicas;
+      wanted = target.validity.valid ? target.valueAsNumber : Number.NaN;
       replan();
     };
-    return html`<label class="field">Replicas <input type="number" min="0" required value=${status.replicas} @input=${set}></label>`;
+    return html`<label class="field">Replicas <input type="number" min="0" max=${MAX_REPLICAS} required value=${shown.replicas} @input=${set}></label>`;
   };
-  const plan = () => {
+  const plan = async () => {
+    if (Number.isNaN(wanted)) {
+      const reason = `Replicas must be a whole number from 0 to ${MAX_REPLICAS}.`;
+      return { effects: [reason], command: command("scale", `${name}=N`) };
+    }
+    /** @type {Status} */
+    const status = await get(path`services/${shown.id}`);
     const [change, line] = [wanted - status.replicas, command("scale", `${name}=${wanted}`)];
     if (change === 0) return { effects: [`The service has ${count(status.replicas, "replica")}.`], command: line };
     const effect =
@@ -39,7 +47,7 @@ export function scale(status) {
     if (status.scaling) effects.push("The service's scale policy may change the number again.");
     return { effects, command: line, apply: () => post("v1/scale", { [name]: wanted }) };
   };
-  return { verb: "Scale", subject: name, fields, plan };
+  return { verb: "Scale", subject: name, mayChange: true, fields, plan };
 }
 
 /** @type {(status: Status) => Action} */
@@ -71,7 +79,12 @@ export function remove(status) {
       ...removed.filter((it) => it.cascaded).map((it) => it.service),
       ...unbound.map((it) => it.consumer),
     ];
-    const apply = () => post("v1/remove", { services: [name], cascade, confirmed });
+    const apply = async () => {
+      const changed = await post("v1/remove", { services: [name], cascade, confirmed });
+      // The service's own page is about to be gone.
+      location.hash = "#/";
+      return changed;
+    };
     return { effects, command: command("rm", name, ...(cascade ? ["--cascade"] : [])), apply };
   };
   return { verb: "Remove", subject: name, isDestructive: true, fields, plan };
@@ -99,7 +112,7 @@ export function drain({ id, name, successor }) {
       apply: () => post(path`v1/nodes/${id}/drain`, {}),
     };
   };
-  return { verb: "Drain", subject: name, plan };
+  return { verb: "Drain", subject: name, mayChange: true, plan };
 }
 
 /** @type {(node: Schemas["NodeView"]) => Action} */

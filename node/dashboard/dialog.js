@@ -19,34 +19,42 @@ import { html, nothing, render } from "./vendor/lit-html.js";
  * @property {string} subject
  * @property {() => Promise<Plan> | Plan} plan
  * @property {(replan: () => void) => unknown} [fields]
- * @property {boolean} [isDestructive]
+ * @property {boolean} [isDestructive] Enter in a field does not confirm it.
+ * @property {boolean} [mayChange] Its plan is made again when it is confirmed, and must be the same.
  */
+
+/** @type {import("./parts.js").Notice} */
+const CHANGED = {
+  tone: "warning",
+  title: "Nothing was changed",
+  reason: "The mesh has changed since this dialog opened. Read what would happen now, and confirm again.",
+};
 
 /**
  * @param {Action} action
  * @param {() => void} onChange
  */
-export function confirm({ verb, subject, plan: makePlan, fields, isDestructive }, onChange) {
+export function confirm({ verb, subject, plan: makePlan, fields, isDestructive, mayChange }, onChange) {
   const dialog = document.body.appendChild(document.createElement("dialog"));
   dialog.setAttribute("aria-label", `${verb} ${subject}`);
   dialog.addEventListener("close", () => dialog.remove());
-  /** @type {{plan?: Plan, error?: string, warnings?: string[], isBusy?: boolean}} */
+  /** @type {{plan?: Plan, error?: string, warnings?: string[], isBusy?: boolean, hasChanged?: boolean}} */
   let now = {};
   let latest = 0;
 
   /** @param {typeof now} next */
   const show = (next) => {
     now = next;
-    const { plan, error, warnings, isBusy } = now;
+    const { plan, error, warnings, isBusy, hasChanged } = now;
     const question = html`${fields?.(replan)}
       ${plan ? html`<ul class="effects">${plan.effects.map((it) => html`<li>${it}</li>`)}</ul>` : nothing}
       ${plan ? html`<p class="muted">Equivalent command:</p><code class="command">${plan.command}</code>` : nothing}
       ${isBusy && !plan ? html`<p class="muted">Previewing the change…</p>` : nothing}`;
-    const go = html`<button class=${isDestructive ? "primary destructive" : "primary"} ?disabled=${!plan?.apply || isBusy}>${verb}</button>`;
-    const content = html`<form @submit=${apply}>
+    const go = html`<button type=${isDestructive ? "button" : "submit"} @click=${isDestructive ? apply : nothing} class=${isDestructive ? "primary destructive" : "primary"} ?disabled=${!plan?.apply || isBusy}>${verb}</button>`;
+    const content = html`<form @submit=${isDestructive ? (/** @type {Event} */ event) => event.preventDefault() : apply}>
       <h2>${verb} ${subject}</h2>
       ${warnings ? notices(warnings.map((reason) => ({ tone: "warning", title: "Done, with a warning", reason }))) : question}
-      <div role="alert">${error ? notices([{ tone: "bad", title: "The request failed", reason: error }]) : nothing}</div>
+      <div role="alert">${error ? notices([{ tone: "bad", title: "The request failed", reason: error }]) : hasChanged ? notices([CHANGED]) : nothing}</div>
       <div class="actions"><button type="button" @click=${() => dialog.close()}>${warnings ? "Close" : "Cancel"}</button>${warnings ? nothing : go}</div>
     </form>`;
     render(content, dialog);
@@ -69,6 +77,8 @@ export function confirm({ verb, subject, plan: makePlan, fields, isDestructive }
     if (!plan?.apply || isBusy) return;
     show({ plan, isBusy: true });
     try {
+      const current = mayChange ? await makePlan() : plan;
+      if (String(current.effects) !== String(plan.effects)) return show({ plan: current, hasChanged: true });
       const { warnings } = await plan.apply();
       warnings.length > 0 ? show({ warnings }) : dialog.close();
     } catch (error) {

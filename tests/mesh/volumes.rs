@@ -138,6 +138,8 @@ fn a_drain_says_what_it_would_do_offers_to_move_data_and_then_the_node_can_go() 
     assert_eq!(actions, ["stop", "stay", "move"]);
     assert!(mesh.journal() == before && mesh.node(node)["availability"] == "active");
     mesh.run(&format!("node drain n{node}")).exits(4).says("meshnode volume move app_data n");
+    mesh.run(&format!("node drain n{node} --detach")).ok();
+    mesh.run("nodes").says("draining, ");
     mesh.run(&format!("node drain n{node} --move-volumes")).ok().says("drained");
     mesh.run(&format!("node rm n{node}")).ok();
     assert_eq!(mesh.alive().len(), 6);

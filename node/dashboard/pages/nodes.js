@@ -15,8 +15,12 @@ import { html, nothing } from "../vendor/lit-html.js";
 const role = ({ leader, voter }) => (leader ? "leader" : voter ? "voter" : "member");
 
 /** @param {Node} node */
+const availabilityOf = ({ availability, tasks }) =>
+  availability === "drained" && tasks > 0 ? `draining, ${count(tasks, "task")} left` : availability;
+
+/** @param {Node} node */
 const condition = (node) =>
-  html`${state(node.state)} ${node.availability === "active" ? nothing : html`<span class="tag">${node.availability}</span>`}`;
+  html`${state(node.state)} ${node.availability === "active" ? nothing : html`<span class="tag">${availabilityOf(node)}</span>`}`;
 
 /** @type {(button: Context["button"], node: Node) => unknown} */
 const action = (button, node) =>

@@ -298,8 +298,11 @@ export function overviewPage({ live, nodes }) {
             }),
         ),
     ];
-    const title = problems.length > 0 ? count(problems.length, "problem") : "No problems";
-    const tone = problems.length === 0 ? "good" : problems.some((it) => it.tone === "bad") ? "bad" : "warning";
+    // What was well when the page was last current may not be now.
+    const isCurrent = [services, nodes].every((it) => !it.error && !it.stale);
+    const title = problems.length > 0 ? count(problems.length, "problem") : isCurrent ? "No problems" : "State unknown";
+    const isWell = problems.length === 0 && isCurrent;
+    const tone = isWell ? "good" : problems.some((it) => it.tone === "bad") ? "bad" : "warning";
     const unshown = problems.length - NOTICES_SHOWN;
     return html`${heading([], html`${icon(tone)}${title}`)}
       ${notices(problems.slice(0, NOTICES_SHOWN))}

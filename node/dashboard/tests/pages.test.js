@@ -93,6 +93,15 @@ test("each change shows what it will do and its command, and then does it", asyn
   await sees(page, "meshnode scale shop/web=3");
   await checkAccessibility(page);
   assert.equal((await web()).replicas, 2);
+  await page.getByLabel("Replicas").fill("2.5");
+  await sees(page, "must be a whole number");
+  await page.getByLabel("Replicas").fill("3");
+  await sees(page, "1 slot will be added");
+  await mesh.run("scale web=4");
+  await page.keyboard.press("Enter");
+  await sees(page, "The mesh has changed since this dialog opened");
+  await sees(page, "The last 1 slot will be removed");
+  assert.equal((await web()).replicas, 4);
   await page.keyboard.press("Enter");
   await sees(page, "3 of 3 slots healthy");
 
@@ -120,8 +129,9 @@ test("each change shows what it will do and its command, and then does it", asyn
   await page.getByLabel("Also remove").check();
   await sees(page.getByRole("dialog"), "shop/web will be stopped and removed");
   await sees(page.getByRole("dialog"), "meshnode rm shop/db --cascade");
+  await page.getByLabel("Also remove").press("Enter");
+  assert.notEqual((await web()).state, "removing");
   await page.getByRole("dialog").getByRole("button", { name: "Remove" }).click();
-  await page.getByRole("link", { name: "Overview" }).first().click();
   await sees(page, "Nothing is deployed yet");
 });
 
@@ -156,6 +166,21 @@ test("problems come first, a reader changes nothing, and a page says when it is 
   reader.child.kill();
   await sees(page, "Disconnected from the mesh");
   await sees(page, "node-3");
+});
+
+test("a drained node shows what is left on it, and a page that is cut off claims nothing", async (t) => {
+  const placement = { constraints: ["node.hostname == node-1"] };
+  const mesh = await startMesh(t, { db: { ...idle, deploy: { ...idle.deploy, placement } } });
+  const reader = await mesh.uiAs("read");
+  const { node } = (await mesh.json("inspect db")).tasks[0];
+  await mesh.run(`node drain ${node} --detach`);
+  const page = await browse(t, `${reader.address}#/nodes`);
+  await sees(page, "draining, 1 task left");
+  await mesh.run(`node activate ${node}`);
+  await page.goto(reader.address);
+  await sees(page, "No problems");
+  reader.child.kill();
+  await sees(page, "State unknown");
 });
 
 test("the pages say what the loss of a node would cost", async (t) => {

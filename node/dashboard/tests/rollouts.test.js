@@ -158,7 +158,17 @@ test("one replica is compared with its earlier requests, and a dialog does not p
   const mesh = await startMesh(t, release({}));
   await hasServed(mesh, 60);
   const page = await browse(t, `${mesh.address}#/rollouts/shop/web`);
-  await mesh.deploy(release({ EDITION: "two" }));
+  // One request that the old task answered during the rollout would be shown, and not the earlier ones.
+  const { pid } = (await mesh.json("inspect visitors")).tasks[0];
+  process.kill(pid, "SIGSTOP");
+  try {
+    await mesh.deploy(release({ EDITION: "two" }));
+    await until("the old task is gone", async () =>
+      (await mesh.json("inspect web")).tasks.every((it) => it.revision === 2),
+    );
+  } finally {
+    process.kill(pid, "SIGCONT");
+  }
   await sees(region(page, "Evidence").getByRole("row", { name: "All visitors Old: revision 1, earlier" }), /\d ms/);
 
   // A rollback has the ID of the rollout that it turns back, and differs only in its target.

@@ -62,7 +62,12 @@ async fn nodes(client: &Client) -> Result<()> {
         ("NAME", |it| it.name.clone()),
         ("ID", |it| it.id.to_string()),
         ("STATE", |it| it.state.clone()),
-        ("AVAILABILITY", |it| it.availability.clone()),
+        ("AVAILABILITY", |it| match (it.availability.as_str(), it.tasks as usize) {
+            ("drained", left @ 1..) => {
+                format!("draining, {} left", mesh_core::text::count(left, "task"))
+            }
+            (word, _) => word.into(),
+        }),
         ("RAFT", |it| raft_role(it).into()),
         ("ADDRESS", |it| it.address.clone()),
         ("TASKS", |it| it.tasks.to_string()),

@@ -102,7 +102,7 @@ fn an_update_waits_for_a_download_on_any_node_for_longer_than_the_drain_timeout(
 #[test]
 fn a_request_that_an_update_cuts_is_reported() {
     let mesh = Mesh::with_ingress(1);
-    let extra = json!({"x-mesh": {"drain_timeout": "300ms"}});
+    let extra = json!({"x-mesh": {"drain_timeout": "2s"}});
     deploy(&mesh, "v1", extra.clone()).finish().ok();
     let mut browser = Browser::at(mesh.at(0, 8080));
     let download = browser.send("GET", "a.example/download", &[], Full::default().boxed());

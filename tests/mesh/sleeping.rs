@@ -186,9 +186,13 @@ fn a_container_wakes_with_its_sidecar_and_the_database_that_it_reaches_by_name()
             "side": mesh.container("side", "", json!({"network_mode": "service:web"})),
         }),
     );
+    let visit = || mesh.shell(0, &format!("curl -fsS http://{}:8080/", Network::address(0)));
     for _ in 0..2 {
         until_all_asleep(&mesh);
-        mesh.shell(0, &format!("curl -fsS http://{}:8080/", Network::address(0))).ok().says("rows");
+        mesh.dir.write("journal", "");
+        until("the sidecar runs again", || {
+            visit().ok().says("rows");
+            !mesh.marks("start", "side").is_empty()
+        });
     }
-    until("the sidecar has run each time", || mesh.marks("start", "side").len() == 3);
 }

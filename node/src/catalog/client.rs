@@ -75,6 +75,13 @@ impl Replica {
         self.submit(&proposal(command), write_deadline()).await
     }
 
+    /// As [`Self::write`], but also waits for this node's copy to have the change.
+    pub async fn write_and_reach(&self, command: Command) -> Result<Index, WriteError> {
+        let index = self.write(command).await?.index;
+        self.reach(index).await;
+        Ok(index)
+    }
+
     /// Returns once a majority of the voters has the change on disk. The leader checks it.
     pub async fn submit(
         &self,

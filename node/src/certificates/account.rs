@@ -11,7 +11,7 @@ use mesh_core::{
 };
 use tokio::sync::Mutex;
 
-use super::{authority::Authority, record};
+use super::authority::Authority;
 use crate::catalog::Replica;
 
 pub struct Accounts<'a> {
@@ -87,7 +87,9 @@ impl<'a> Accounts<'a> {
     }
 
     async fn register(&self, account: catalog::Account) -> Result<()> {
-        record(self.replica, Command::Certificate(CertificateCommand::Register(account))).await?;
+        self.replica
+            .write_and_reach(Command::Certificate(CertificateCommand::Register(account)))
+            .await?;
         Ok(())
     }
 }

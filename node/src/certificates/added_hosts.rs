@@ -13,7 +13,7 @@ use mesh_core::{
 };
 use mesh_os::clock;
 
-use super::{dns::Resolver, next_round, record};
+use super::{dns::Resolver, next_round};
 use crate::catalog::Replica;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -69,7 +69,7 @@ pub async fn look_up(replica: &Replica, catalog: &Catalog, hosts: &[&str]) -> Re
     let news = found.iter().filter(|(_, old, new)| !old.is_like(*new));
     let news = Vec::from_iter(news.map(|(host, _, new)| ((*host).clone(), *new)));
     if !news.is_empty() {
-        record(replica, Command::Ingress(IngressCommand::RecordDns(news))).await?;
+        replica.write_and_reach(Command::Ingress(IngressCommand::RecordDns(news))).await?;
     }
     Ok(found.iter().all(|(.., it)| *it == DnsState::Here))
 }

@@ -19,15 +19,12 @@ use std::{
 
 use account::Accounts;
 use futures::{StreamExt, stream::FuturesUnordered};
-use mesh_core::{
-    catalog::{
-        Catalog, CertificateCommand, Command,
-        view::{
-            self,
-            certificates::{Validation, challenge_name},
-        },
+use mesh_core::catalog::{
+    Catalog, CertificateCommand, Command,
+    view::{
+        self,
+        certificates::{Validation, challenge_name},
     },
-    ids::Index,
 };
 use mesh_os::clock;
 use order::AcmeClient;
@@ -36,7 +33,7 @@ pub use report::{check_own, describe, problems};
 use tokio::time::sleep;
 
 use crate::{
-    catalog::{Replica, WriteError},
+    catalog::Replica,
     net::{Alive, Net},
 };
 
@@ -115,13 +112,6 @@ async fn next_round(
             return replica.catalog();
         }
     }
-}
-
-/// Returns once this node's catalog has the change.
-async fn record(replica: &Replica, command: Command) -> Result<Index, WriteError> {
-    let index = replica.write(command).await?.index;
-    replica.reach(index).await;
-    Ok(index)
 }
 
 /// Forgets one obsolete host. The write changes the catalog, which triggers the next call.

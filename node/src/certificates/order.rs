@@ -123,7 +123,7 @@ impl AcmeClient<'_> {
     }
 
     async fn record(&self, command: CertificateCommand) -> Result<Index, WriteError> {
-        super::record(self.replica, Command::Certificate(command)).await
+        self.replica.write_and_reach(Command::Certificate(command)).await
     }
 
     async fn obtain(&self, attempt: &mut Attempt<'_>) -> Result<Issued> {

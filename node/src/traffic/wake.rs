@@ -42,8 +42,5 @@ async fn next_demand(launcher: &dyn Launcher) -> Option<Vec<ServiceId>> {
 }
 
 async fn wake(replica: &Replica, service: ServiceId) -> bool {
-    let written = replica.write(Command::Ingress(IngressCommand::Wake(service))).await;
-    let Ok(receipt) = written else { return false };
-    replica.reach(receipt.index).await;
-    true
+    replica.write_and_reach(Command::Ingress(IngressCommand::Wake(service))).await.is_ok()
 }

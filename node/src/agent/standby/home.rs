@@ -246,8 +246,7 @@ impl Home<'_> {
     }
 
     async fn write(&self, id: StandbyId, command: StandbyCommand) -> Result<()> {
-        let receipt = self.host.replica.write(Command::Standby(id, command)).await?;
-        self.host.replica.reach(receipt.index).await;
+        self.host.replica.write_and_reach(Command::Standby(id, command)).await?;
         Ok(())
     }
 }

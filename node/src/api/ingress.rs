@@ -5,7 +5,10 @@ use mesh_api::{AddHost, BeginMaintenance, Changed, FailureKind, IngressView};
 use mesh_core::{
     catalog::{
         CertificateCommand, Command, DnsState, IngressCommand,
-        view::{certificates, domains},
+        view::{
+            certificates::{self, Validation},
+            domains,
+        },
     },
     model::{
         AccessRole::{Admin, Deploy, Read},
@@ -76,10 +79,9 @@ async fn remove(Acting(admission): Acting, Path(host): Path<String>) -> Reply<Js
 async fn retry(Acting(admission): Acting, Path(host): Path<String>) -> Reply<Json<Changed>> {
     let host = normal_host(&host);
     let writing = admission.write(|catalog| {
-        let is_waiting =
-            catalog.domains.by_host.get(&host).is_some_and(|it| it.dns != DnsState::Here);
-        let is_forced = catalog.certificates.hosts.get(&host).is_some_and(|it| *it.is_requested);
-        Ok(match is_waiting && !is_forced {
+        let is_waiting = catalog.domains.by_host.contains_key(&host)
+            && certificates::awaits_dns(catalog, &host, Validation::HttpOnceItLeadsHere);
+        Ok(match is_waiting {
             true => Command::Ingress(IngressCommand::RecordDns(vec![(host, DnsState::Unchecked)])),
             false => Command::Certificate(CertificateCommand::Retry(host)),
         })

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, OnceLock},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -30,22 +30,28 @@ struct Open {
     /// Set for a one-off task, which stops gracefully and can be read meanwhile.
     stop: Option<CancellationToken>,
     /// Set for a command in a task.
-    task: OnceLock<TaskId>,
+    task: Option<TaskId>,
 }
 
 impl Sessions {
-    pub fn add(
+    pub fn add(self: &Arc<Self>, session: Session, stop: Option<CancellationToken>) -> Result<u64> {
+        self.insert(session, stop, None)
+    }
+
+    pub fn add_in_task(self: &Arc<Self>, session: Session, task: TaskId) -> Result<u64> {
+        self.insert(session, None, Some(task))
+    }
+
+    fn insert(
         self: &Arc<Self>,
         Session { input, output }: Session,
         stop: Option<CancellationToken>,
+        task: Option<TaskId>,
     ) -> Result<u64> {
         let (id, mut open) = (rand::random(), self.0.lock());
         ensure!(open.len() < MAX_SESSIONS, "the node already runs {MAX_SESSIONS} such commands");
         let last_call = Mutex::new(Instant::now());
-        open.insert(
-            id,
-            Arc::new(Open { input, output: output.into(), last_call, stop, task: OnceLock::new() }),
-        );
+        open.insert(id, Arc::new(Open { input, output: output.into(), last_call, stop, task }));
         let sessions = self.clone();
         tokio::spawn(async move {
             let is_wanted = |open: &Arc<Open>| open.last_call.lock().elapsed() < ABANDONED_AFTER;
@@ -57,14 +63,8 @@ impl Sessions {
         Ok(id)
     }
 
-    pub fn add_in_task(self: &Arc<Self>, session: Session, task: TaskId) -> Result<u64> {
-        let id = self.add(session, None)?;
-        self.get(id)?.task.get_or_init(|| task);
-        Ok(id)
-    }
-
     pub fn has_one_in(&self, task: TaskId) -> bool {
-        self.0.lock().values().any(|it| it.task.get() == Some(&task))
+        self.0.lock().values().any(|it| it.task == Some(task))
     }
 
     pub fn keep(&self, id: u64) {

@@ -14,9 +14,9 @@ pub async fn read(
     data: &DataDir,
     log: LogId,
     from: Cursor,
-    filter: Option<Filter>,
+    filter: Filter,
 ) -> Result<Page, String> {
-    in_log(data, log, move |it| mesh_log::search(&it, from, &filter.unwrap_or_default())).await
+    in_log(data, log, move |it| mesh_log::search(&it, from, &filter)).await
 }
 
 pub async fn seek(data: &DataDir, SeekLog { log, window }: SeekLog) -> Result<Cursor, String> {

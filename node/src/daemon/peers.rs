@@ -8,7 +8,7 @@ use mesh_core::ids::NodeId;
 use mesh_restic::Repository;
 use mesh_wire::{
     backup::TargetTest,
-    log::LogId,
+    log::{Filter, LogId},
     peer::{self, Lane, Request, Surveyed},
 };
 use tokio::runtime::Handle;
@@ -66,7 +66,9 @@ async fn answer(daemon: Arc<Daemon>, key: Arc<[u8]>, request: Request) -> Vec<u8
         Collect call => agent.report_on(call.service).await,
         Inspect call => supervisors.inspect(call).await,
         InspectMany call => supervisors.inspect_many(call).await,
-        ReadLog call => logs::read(data, LogId::Task(call.task), call.from, None).await,
+        ReadLog call => {
+            logs::read(data, LogId::Task(call.task), call.from, Filter::default()).await
+        },
         Execute call => agent.run_command(call).await.map_err(to_wire),
         ReadLoad _ => daemon.platform.load(),
         ReadIdleness call => agent.idle_for(call.service).await,
@@ -109,7 +111,9 @@ async fn answer(daemon: Arc<Daemon>, key: Arc<[u8]>, request: Request) -> Vec<u8
         Settle call => router.settle_at(call.index).await,
         ReadSignals call => agent.sample(call).await,
         ReadUsage call => agent.usage(call.services).await,
-        ReadAccessLog call => logs::read(data, LogId::Access(call.service), call.from, None).await,
+        ReadAccessLog call => {
+            logs::read(data, LogId::Access(call.service), call.from, Filter::default()).await
+        },
         TestBackupTarget call => {
             let repository = Repository::new(call.target.into(), data.restic_cache());
             let (hostname, machine) = mesh_restic::lock_identity();
@@ -125,7 +129,7 @@ async fn answer(daemon: Arc<Daemon>, key: Arc<[u8]>, request: Request) -> Vec<u8
         },
         ReadStandbyCopies _ => agent.standbys.statuses(),
         SeekLog call => logs::seek(data, call).await,
-        SearchLog call => logs::read(data, call.log, call.from, Some(call.filter)).await,
+        SearchLog call => logs::read(data, call.log, call.from, call.filter).await,
         FindFailedTasks call => logs::find_failed(data, call).await,
     }
 }

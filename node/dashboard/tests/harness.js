@@ -10,7 +10,9 @@ import { join } from "node:path";
 import { promisify } from "node:util";
 import { chromium } from "playwright-core";
 
-const PROGRAM = process.env.MESHNODE_PROGRAM;
+export const PROGRAM = process.env.MESHNODE_PROGRAM;
+/** The browser gets the scripts and styles of this checkout, so that an edit needs no build. */
+const FROM_DISK = Boolean(process.env.DASHBOARD_FROM_DISK);
 /** Only a failing test ever waits this long. */
 const PATIENCE = 90_000;
 const AXE = readFileSync(new URL(import.meta.resolve("axe-core")), "utf8");
@@ -55,7 +57,7 @@ export async function startMesh(t, services, volumes = { data: {} }) {
     for (const stream of [child.stdout, child.stderr]) stream.on("data", (text) => (printed += text));
     const [address] = await until("it prints its address", () => {
       assert.equal(child.exitCode, null, printed);
-      return printed.match(/http:\/\/127\.0\.0\.1:\d+\/\w{32}\//);
+      return printed.match(ADDRESS);
     });
     return { child, address, printed };
   };
@@ -87,10 +89,14 @@ export async function startMesh(t, services, volumes = { data: {} }) {
   };
 }
 
+export const findChromium = () =>
+  process.env.CHROMIUM ?? execFileSync("sh", ["-c", "command -v chromium"], { encoding: "utf8" }).trim();
+
+/** The address that `meshnode dev` and `meshnode ui` print. */
+export const ADDRESS = /http:\/\/127\.0\.0\.1:\d+\/\w{32}\//;
+
 /** The test fails if the page throws, breaks its content security policy, or calls anyone else. */
-export async function browse(t, address, options = {}) {
-  const executablePath =
-    process.env.CHROMIUM ?? execFileSync("sh", ["-c", "command -v chromium"], { encoding: "utf8" }).trim();
+export async function browse(t, address, { executablePath = findChromium(), ...options } = {}) {
   const browser = await chromium.launch({ executablePath });
   const page = await browser.newPage({ viewport: { width: 1280, height: 900 }, ...options });
   const complaints = [];
@@ -102,6 +108,10 @@ export async function browse(t, address, options = {}) {
   page.on("pageerror", (error) => complaints.push(error.stack));
   page.on("console", (it) => /Content Security Policy|Trusted/.test(it.text()) && complaints.push(it.text()));
   page.on("request", (it) => it.url().startsWith(new URL(address).origin) || complaints.push(it.url()));
+  if (FROM_DISK)
+    await page.route(/\/\w{32}\/(?!v1\/)[\w/-]+\.(js|css)$/, (route) =>
+      route.fulfill({ path: join(import.meta.dirname, "..", ...route.request().url().split("/").slice(4)) }),
+    );
   await page.goto(address);
   return page;
 }

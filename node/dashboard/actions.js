@@ -10,24 +10,32 @@ import { html } from "./vendor/lit-html.js";
 
 const MAX_REPLICAS = 10_000;
 
+/** @param {HTMLInputElement} field */
+function replicasRefusal({ validity, valueAsNumber: number }) {
+  if (validity.badInput) return "Replicas must be a number, such as 3.";
+  if (validity.valueMissing) return "Enter the number of replicas.";
+  if (number < 0) return "Replicas cannot be negative. Use 0 to stop every task.";
+  if (number > MAX_REPLICAS) return `A service can have at most ${count(MAX_REPLICAS, "replica")}.`;
+  return Number.isInteger(number) ? undefined : "Replicas must be a whole number.";
+}
+
 /** @type {(status: Status) => Action} */
 export function scale(shown) {
   const name = fullName(shown);
-  let wanted = shown.replicas;
+  /** @type {{wanted: number, refusal?: string}} */
+  let typed = { wanted: shown.replicas };
   /** @param {() => void} replan */
   const fields = (replan) => {
     /** @param {{target: HTMLInputElement}} event */
     const set = ({ target }) => {
-      wanted = target.validity.valid ? target.valueAsNumber : Number.NaN;
+      typed = { wanted: target.valueAsNumber, refusal: replicasRefusal(target) };
       replan();
     };
-    return html`<label class="field">Replicas <input type="number" min="0" max=${MAX_REPLICAS} required value=${shown.replicas} @input=${set}></label>`;
+    return html`<label class="field">Replicas <input type="number" min="0" max=${MAX_REPLICAS} required aria-invalid=${typed.refusal != null} value=${shown.replicas} @input=${set}></label>`;
   };
   const plan = async () => {
-    if (Number.isNaN(wanted)) {
-      const reason = `Replicas must be a whole number from 0 to ${MAX_REPLICAS}.`;
-      return { effects: [reason], command: command("scale", `${name}=N`) };
-    }
+    const { wanted, refusal } = typed;
+    if (refusal) return { effects: [], command: "", refusal };
     /** @type {Status} */
     const status = await get(path`services/${shown.id}`);
     const [change, line] = [wanted - status.replicas, command("scale", `${name}=${wanted}`)];

@@ -1,7 +1,7 @@
 // A service's dependencies and dependents, as a graph.
 
 import { fullName } from "./format.js";
-import { empty, serviceLink, state } from "./parts.js";
+import { empty, prose, serviceLink, state } from "./parts.js";
 import { html, nothing } from "./vendor/lit-html.js";
 
 /** @import { Schemas } from "./api.js" */
@@ -14,7 +14,7 @@ export function bindings(status) {
 
   /** @param {Schemas["BindingStatus"]} binding */
   const box = (binding) => html`<li><div class="vertex">
-    ${serviceLink(binding.service)}${binding.state === "declared" ? nothing : state(binding.state)}${binding.error ? html`<small>${binding.error}</small>` : nothing}
+    ${serviceLink(binding.service)}${binding.state === "declared" ? nothing : state(binding.state)}${binding.error ? html`<small>${prose(binding.error)}</small>` : nothing}
   </div></li>`;
   /** @type {(name: string, side: string, all: Schemas["BindingStatus"][]) => unknown} */
   const column = (name, side, all) =>

@@ -1,7 +1,7 @@
 // The confirmation dialog: what a change will do, and the equivalent command.
 
 import { asApiError } from "./api.js";
-import { notices } from "./parts.js";
+import { notices, prose } from "./parts.js";
 import { html, nothing, render } from "./vendor/lit-html.js";
 
 /** @import { Schemas } from "./api.js" */
@@ -10,6 +10,7 @@ import { html, nothing, render } from "./vendor/lit-html.js";
  * @typedef {object} Plan
  * @property {unknown[]} effects
  * @property {string} command
+ * @property {string} [refusal] Why the value in a field cannot be used.
  * @property {() => Promise<Schemas["Changed"]>} [apply] Absent if there is nothing to do.
  */
 
@@ -47,14 +48,19 @@ export function confirm({ verb, subject, plan: makePlan, fields, isDestructive, 
     now = next;
     const { plan, error, warnings, isBusy, hasChanged } = now;
     const question = html`${fields?.(replan)}
-      ${plan ? html`<ul class="effects">${plan.effects.map((it) => html`<li>${it}</li>`)}</ul>` : nothing}
-      ${plan ? html`<p class="muted">Equivalent command:</p><code class="command">${plan.command}</code>` : nothing}
+      ${plan?.effects.length ? html`<ul class="effects">${plan.effects.map((it) => html`<li>${prose(it)}</li>`)}</ul>` : nothing}
+      ${plan && !plan.refusal ? html`<p class="muted">Equivalent command:</p><code class="command">${plan.command}</code>` : nothing}
       ${isBusy && !plan ? html`<p class="muted">Previewing the change…</p>` : nothing}`;
     const go = html`<button type=${isDestructive ? "button" : "submit"} @click=${isDestructive ? apply : nothing} class=${isDestructive ? "primary destructive" : "primary"} ?disabled=${!plan?.apply || isBusy}>${verb}</button>`;
+    /** @type {import("./parts.js").Notice[]} */
+    const alerts = [];
+    if (error) alerts.push({ tone: "bad", title: "The request failed", reason: error });
+    else if (plan?.refusal) alerts.push({ tone: "bad", title: plan.refusal });
+    else if (hasChanged) alerts.push(CHANGED);
     const content = html`<form @submit=${isDestructive ? (/** @type {Event} */ event) => event.preventDefault() : apply}>
       <h2>${verb} ${subject}</h2>
       ${warnings ? notices(warnings.map((reason) => ({ tone: "warning", title: "Done, with a warning", reason }))) : question}
-      <div role="alert">${error ? notices([{ tone: "bad", title: "The request failed", reason: error }]) : hasChanged ? notices([CHANGED]) : nothing}</div>
+      <div role="alert">${notices(alerts)}</div>
       <div class="actions"><button type="button" @click=${() => dialog.close()}>${warnings ? "Close" : "Cancel"}</button>${warnings ? nothing : go}</div>
     </form>`;
     render(content, dialog);
@@ -77,7 +83,10 @@ export function confirm({ verb, subject, plan: makePlan, fields, isDestructive, 
     if (!plan?.apply || isBusy) return;
     show({ plan, isBusy: true });
     try {
+      const turn = latest;
       const current = mayChange ? await makePlan() : plan;
+      // A field was edited meanwhile, so what was confirmed is no longer what the dialog shows.
+      if (turn !== latest) return;
       if (String(current.effects) !== String(plan.effects)) return show({ plan: current, hasChanged: true });
       const { warnings } = await plan.apply();
       warnings.length > 0 ? show({ warnings }) : dialog.close();

@@ -40,10 +40,31 @@ export function count(number, noun) {
   return `${number.toLocaleString()} ${noun}${number === 1 ? "" : "s"}`;
 }
 
-/** @param {string | number} time */
-export function clock(time) {
-  return new Date(time).toLocaleTimeString(undefined, { hourCycle: "h23" });
+const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
+const MINUTE = new Intl.DateTimeFormat(undefined, { timeStyle: "short", hourCycle: "h23" });
+const DAY = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric" });
+const DAY_AND_YEAR = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
+
+/** @param {Date} date */
+export const day = (date) => (date.getFullYear() === new Date().getFullYear() ? DAY : DAY_AND_YEAR).format(date);
+
+/**
+ * @param {Date} date
+ * @param {boolean} hasSeconds
+ */
+export const clock = (date, hasSeconds) => (hasSeconds ? CLOCK : MINUTE).format(date);
+
+/**
+ * The time of day, after its date unless that is today.
+ * @param {string | number} time
+ */
+export function moment(time, hasSeconds = true) {
+  const date = new Date(time);
+  return `${isToday(date) ? "" : `${day(date)}, `}${clock(date, hasSeconds)}`;
 }
+
+/** @param {Date} date */
+export const isToday = (date) => date.toDateString() === new Date().toDateString();
 
 /** @param {string} time */
 export function relative(time) {

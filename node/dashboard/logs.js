@@ -1,7 +1,8 @@
 // A service's output, followed and filtered.
 
+import { parameter, setParameter } from "./address.js";
 import { path, request } from "./api.js";
-import { clock } from "./format.js";
+import { moment } from "./format.js";
 import { inView } from "./live.js";
 import { section } from "./parts.js";
 import { html } from "./vendor/lit-html.js";
@@ -38,7 +39,7 @@ export function logs(live, service) {
   let lines = [];
   /** @type {Line[] | undefined} The lines to show while Follow is off. */
   let held;
-  let filter = "";
+  let filter = parameter("logs");
   /** Aborted when the filter changes. */
   let search = new AbortController();
 
@@ -76,6 +77,7 @@ export function logs(live, service) {
   /** @param {{target: HTMLInputElement}} event */
   const setFilter = ({ target }) => {
     filter = target.value;
+    setParameter("logs", filter);
     // What is held was found with another filter, so a search follows the log again.
     held = undefined;
     search.abort();
@@ -89,13 +91,13 @@ export function logs(live, service) {
   const source = (line) => `${line.service}.${line.slot} ${line.node}`;
   return () => {
     const shown = (held ?? lines).slice(-LINES_SHOWN);
-    const rows = shown.map((it) => html`<div><span>${clock(it.at)} ${source(it)}</span> ${it.text}</div>`);
+    const rows = shown.map((it) => html`<div><span>${moment(it.at)} ${source(it)}</span> ${it.text}</div>`);
     const nothingYet = filter ? "No lines match the filter." : "No logs yet.";
     return section(
       "Logs",
       html`<div class="card log" tabindex="0" role="group" aria-label="Output"><div>${rows.length > 0 ? rows : nothingYet}</div></div>`,
       html`<div class="controls">
-        <input type="search" maxlength="250" placeholder="Filter" aria-label="Filter the logs" @input=${setFilter}>
+        <input type="search" maxlength="250" placeholder="Filter" aria-label="Filter the logs" value=${filter} @input=${setFilter}>
         <label><input type="checkbox" .checked=${!held} @change=${setFollowing}> Follow</label>
       </div>`,
     );

@@ -1,8 +1,9 @@
 // The frame around every page, and the routing from URLs to pages.
 
+import { routeNames } from "./address.js";
 import { request } from "./api.js";
 import { confirm } from "./dialog.js";
-import { clock, destination } from "./format.js";
+import { destination, moment } from "./format.js";
 import { Live } from "./live.js";
 import { decisionPage } from "./pages/decision.js";
 import { nodePage, nodesPage } from "./pages/nodes.js";
@@ -56,10 +57,7 @@ function button(action, role = "deploy", label = action.verb) {
 }
 
 function open() {
-  const [kind = "", ...names] = location.hash
-    .slice(2)
-    .split("/")
-    .map((it) => new URLSearchParams(`it=${it}`).get("it") ?? "");
+  const [kind = "", ...names] = routeNames();
   const live = new Live(redraw);
   const [context, service] = [{ live, nodes, button }, names.slice(0, 2).join("/")];
   /** @type {Record<string, () => () => unknown>} */
@@ -85,7 +83,7 @@ function freshness() {
   // Any role may list the nodes, so a refusal there means that the credential is gone.
   const failed = nodes.error ? nodes : feeds.find((it) => it.error?.kind === "unreachable");
   if (failed) {
-    const shown = nodes.at ? ` What you see is from ${clock(Math.min(nodes.at, failed.at ?? nodes.at))}.` : "";
+    const shown = nodes.at ? ` What you see is from ${moment(Math.min(nodes.at, failed.at ?? nodes.at))}.` : "";
     return {
       word: "disconnected",
       tone: "bad",

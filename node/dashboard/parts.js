@@ -1,6 +1,6 @@
 // The pieces that every page is made of. lit-html escapes every value.
 
-import { clock, relative } from "./format.js";
+import { isToday, moment, relative } from "./format.js";
 import { html, nothing, svg } from "./vendor/lit-html.js";
 
 /** @typedef {"good" | "busy" | "quiet" | "warning" | "bad"} Tone */
@@ -64,10 +64,11 @@ export const serviceLink = (name) => html`<a href=${to("services", ...name.split
 export const nodeLink = (name) => (name ? html`<a href=${to("nodes", name)}>${name}</a>` : "–");
 
 /** @param {string} at */
-export const ago = (at) => html`<time datetime=${at} title=${new Date(at).toLocaleString()}>${relative(at)}</time>`;
+export const ago = (at) =>
+  html`<time datetime=${at}><span>${relative(at)}</span> <span>(${moment(at, isToday(new Date(at)))})</span></time>`;
 
 /** @param {string} at */
-export const timeOfDay = (at) => html`<time datetime=${at} title=${new Date(at).toLocaleString()}>${clock(at)}</time>`;
+export const timeOfDay = (at) => html`<time datetime=${at}>${moment(at)}</time>`;
 
 /**
  * @param {string} title
@@ -141,5 +142,5 @@ export const heading = (above, title, status = nothing, actions = nothing) => ht
  */
 export function waiting(title, { error }) {
   const overview = html`<a href="#/">Overview</a>`;
-  return html`${heading([overview], title)}${empty(error ? html`${error.message}. Back to the ${overview}.` : "Loading…")}`;
+  return html`${heading([overview], title)}${empty(error ? html`${prose(error.message)}. Back to the ${overview}.` : "Loading…")}`;
 }

@@ -49,6 +49,14 @@ export function keptRollouts({ past_rollouts, rollout }) {
 export const titleOf = ({ revision, origin }) => `${origin?.undo ? "Undo to" : "Rollout of"} revision ${revision}`;
 
 /**
+ * A scheduled service's rollout completes without running anything, so that is no sign of success.
+ * @param {Status} status
+ * @param {Pick<Kept, "state">} rollout
+ */
+export const rolloutState = ({ schedule }, rollout) =>
+  schedule && rollout.state === "completed" ? state("deployed", "quiet") : state(rollout.state);
+
+/**
  * @param {string} service
  * @param {Schemas["PastRollout"]} rollout
  */
@@ -110,7 +118,7 @@ export function rolloutList(service, status, shown) {
   /** @param {Kept} it */
   const row = (it) => [
     html`${it.id === shown?.id ? html`<b>${titleOf(it)}</b>` : rolloutLink(service, it)} ${it.isLatest ? html`<span class="tag">latest</span>` : nothing}`,
-    state(it.state),
+    rolloutState(status, it),
     html`${it.startedAt ? ago(it.startedAt) : "–"}${it.origin?.actor && html` <small>by ${it.origin.actor}</small>`}`,
     prose(it.reason) ?? "–",
   ];

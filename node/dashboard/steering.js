@@ -60,7 +60,7 @@ export function resume(status) {
   const fate = ["aborted", "rollback-failed"].includes(state) ? "will be retried" : "will continue";
   return simple("Resume", status, [
     `The ${course(status)} ${fate}, with ${count(total - updated, "slot")} left.`,
-    ...(reason ? [prose(`Why it stopped: ${reason}`)] : []),
+    ...(reason ? [`Why it stopped: ${reason}`] : []),
   ]);
 }
 
@@ -81,7 +81,7 @@ export function approve(status) {
   const { awaited_approval, approvals, state } = status.rollout;
   return simple("Approve", status, [
     `Your approval of the ${course(status)} will be recorded, and cannot be withdrawn.`,
-    prose(`Why it waits: ${awaited_approval}`),
+    `Why it waits: ${awaited_approval}`,
     ...(approvals?.length ? [`Approved so far by ${approvals.join(", ")}.`] : []),
     state === "paused"
       ? "It stays paused until it is resumed."

@@ -25,7 +25,7 @@ function answer(policy, outcome, remarks = [], details = nothing) {
   return html`<div class="answer">
     <p><small>${policy} ${outcome.error && given ? "failed, so the answer is" : given ? "answers" : "fails"}</small> ${remarks.filter(Boolean).map((it) => html`<span class="tag">${it}</span> `)}</p>
     ${given ? html`<b>${icon(toneOf(given.action))}${inWords(given)}</b><p>${prose(given.reason)}</p>` : nothing}
-    ${outcome.error ? html`<p>${icon("bad")} ${outcome.error}</p>` : nothing}
+    ${outcome.error ? html`<p>${icon("bad")} ${prose(outcome.error)}</p>` : nothing}
     ${outcome.output ? html`<pre>${outcome.output}</pre>` : nothing}
     ${details}
   </div>`;

@@ -2,7 +2,20 @@
 
 import { activate, drain } from "../actions.js";
 import { bytes, count, fullName, percent, rate } from "../format.js";
-import { empty, facts, heading, nodeLink, notices, section, serviceLink, state, table, to, waiting } from "../parts.js";
+import {
+  empty,
+  facts,
+  heading,
+  nodeLink,
+  notices,
+  prose,
+  section,
+  serviceLink,
+  state,
+  table,
+  to,
+  waiting,
+} from "../parts.js";
 import { statsPause, total } from "../usage.js";
 import { html, nothing } from "../vendor/lit-html.js";
 
@@ -36,7 +49,7 @@ const standbysOf = (volume) => (volume.standbys ?? []).map((it) => it.node);
 function consequences({ loses, stops, loses_quorum }) {
   const all = [...loses, ...stops].map((it) => it.message);
   if (loses_quorum) all.push("the mesh would have no quorum");
-  return all.length > 0 ? all.map((it) => html`<div>${it}</div>`) : "Nothing would stop or be lost.";
+  return all.length > 0 ? all.map((it) => html`<div>${prose(it)}</div>`) : "Nothing would stop or be lost.";
 }
 
 /** @param {Live} live */

@@ -1,6 +1,8 @@
 // The overview of the mesh, with problems first.
 
+import { parameter, setParameter } from "../address.js";
 import { get, path } from "../api.js";
+import { failureTitle, followFailures, lastOutput } from "../failures.js";
 import { count, fullName } from "../format.js";
 import {
   ago,
@@ -28,6 +30,7 @@ import { followBackups } from "./volumes.js";
 
 const EVENTS_SHOWN = 8;
 const NOTICES_SHOWN = 12;
+const OUTPUT_LINES = 4;
 const SERVICES_SHOWN = 200;
 /** How many services are polled individually between full listings. */
 const WATCHED = 12;
@@ -205,6 +208,7 @@ export function overviewPage({ live, nodes }) {
   const { services, reasons, changed } = followServices(live);
   /** @type {Feed<Schemas["IngressView"][]>} */
   const ingress = live.feed("ingress", { pause: (rules) => Math.max(10_000, 30 * rules.length) });
+  const failuresOf = followFailures(live);
   const backups = followBackups(live, 30_000);
   /** @type {Schemas["EventView"][] | undefined} */
   let events;
@@ -217,10 +221,11 @@ export function overviewPage({ live, nodes }) {
       events = [...(events ?? []), ...news].slice(-EVENTS_SHOWN);
     },
   });
-  let [filter, limit] = ["", SERVICES_SHOWN];
+  let [filter, limit] = [parameter("filter"), SERVICES_SHOWN];
   /** @param {{target: HTMLInputElement}} event */
   const setFilter = ({ target }) => {
-    filter = target.value.trim().toLowerCase();
+    filter = target.value;
+    setParameter("filter", filter);
     live.redraw();
   };
   const showMore = () => {
@@ -236,7 +241,7 @@ export function overviewPage({ live, nodes }) {
         empty("Nothing is deployed yet. Deploy a Compose file, and it appears here.", "meshnode deploy compose.yaml"),
       );
     const found = all
-      .filter((it) => fullName(it).toLowerCase().includes(filter))
+      .filter((it) => fullName(it).toLowerCase().includes(filter.trim().toLowerCase()))
       .sort((a, b) => fullName(a).localeCompare(fullName(b)));
     const more =
       found.length > limit
@@ -245,7 +250,7 @@ export function overviewPage({ live, nodes }) {
     return section(
       "Services",
       found.length > 0 ? html`${byProject(found.slice(0, limit))}${more}` : empty("No services match the filter."),
-      html`<input type="search" placeholder="Filter" aria-label="Filter the services" @input=${setFilter}>`,
+      html`<input type="search" placeholder="Filter" aria-label="Filter the services" value=${filter} @input=${setFilter}>`,
     );
   };
   /** @param {Schemas["EventView"]} event */
@@ -256,11 +261,13 @@ export function overviewPage({ live, nodes }) {
   return () => {
     if (!services.data || !nodes.data) return waiting("Overview", services);
     const rules = ingress.data ?? [];
+    const failures = failuresOf(inOrder(services.data).map(fullName));
     /** @type {Notice[]} */
     const problems = [
       ...nodeNotices(nodes.data),
       ...inOrder(services.data).map((it) => {
         const word = trouble(it) ?? "";
+        const failed = failures.get(fullName(it))?.problem;
         const what =
           word === NO_PRIMARY
             ? "has"
@@ -272,7 +279,8 @@ export function overviewPage({ live, nodes }) {
         return {
           tone: toneOf(word),
           title: html`${serviceLink(fullName(it))} ${what} ${word.replaceAll("-", " ")}`,
-          reason: reasons.get(fullName(it)),
+          reason: [reasons.get(fullName(it)), failed && failureTitle(failed)].filter(Boolean).join("\n"),
+          output: failed && lastOutput(failed).trimEnd().split("\n").slice(-OUTPUT_LINES).join("\n"),
         };
       }),
       ...services.data

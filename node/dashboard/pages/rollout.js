@@ -16,6 +16,7 @@ import {
   rolloutFacts,
   rolloutLink,
   rolloutList,
+  rolloutState,
   titleOf,
 } from "../rollouts.js";
 import { approvalNotices, approvers, followService, isApproval, rolloutButtons } from "../service.js";
@@ -156,7 +157,7 @@ export function rolloutPage({ live, button }, name, id) {
     const events = entries(name, why.data?.decisions ?? [], (it) => decisions.includes(it));
     if (startedAt)
       events.unshift({ at: startedAt, tone: "quiet", content: `The ${titleOf(rollout).toLowerCase()} started` });
-    return html`${heading(above, titleOf(rollout), state(rollout.state), isLatest ? rolloutButtons(button, service, revisions.data, why.data) : nothing)}
+    return html`${heading(above, titleOf(rollout), rolloutState(service, rollout), isLatest ? rolloutButtons(button, service, revisions.data, why.data) : nothing)}
       <p class="lead">
         Started${startedAt && html` ${ago(startedAt)}`}${origin?.actor && ` by ${origin.actor}`}${old != null ? `, from revision ${old}` : ""}.
         ${verdict ? html`Verdict: ${state(verdict)}.` : nothing}

@@ -5,14 +5,17 @@ import { path } from "../api.js";
 import { bindings } from "../bindings.js";
 import { chart } from "../chart.js";
 import { entries, timeline } from "../decisions.js";
-import { bytes, count, figure, millis, percent, rate } from "../format.js";
+import { failureTitle, lastOutput } from "../failures.js";
+import { bytes, count, millis, percent, rate } from "../format.js";
 import { logs } from "../logs.js";
-import { ago, empty, facts, heading, nodeLink, notices, section, state, table, to, waiting } from "../parts.js";
-import { failureOf, rolloutList, titleOf } from "../rollouts.js";
+import { ago, empty, facts, heading, nodeLink, notices, prose, section, state, table, to, waiting } from "../parts.js";
+import { failureOf, rolloutList, rolloutState, titleOf } from "../rollouts.js";
+import { runList, runSummary } from "../runs.js";
 import { approvalNotices, approvers, followService, isApproval, needsPrimary, rolloutButtons } from "../service.js";
 import { undo } from "../steering.js";
 import { followUsage } from "../usage.js";
 import { html, nothing } from "../vendor/lit-html.js";
+import { volumeTable } from "../volumes.js";
 
 /** @import { Schemas } from "../api.js" */
 /** @import { Feed } from "../live.js" */
@@ -43,11 +46,11 @@ function problems({ stuck, rollout }, why) {
   /** @type {(tone: Notice["tone"], title: string, reason: string | null | undefined) => Notice[]} */
   const ifAny = (tone, title, reason) => (reason ? [{ tone, title, reason }] : []);
   /** @type {(problem: Schemas["Problem"]) => Notice} */
-  const failing = ({ slot, node, restarts, state, failure }) => ({
-    tone: state === "running" ? "warning" : "bad",
-    title: `Slot ${slot} has failed${node && ` on ${node}`}${restarts > 0 ? `, with ${count(restarts, "restart")}` : ""}`,
-    reason: failure.message,
-    output: failure.output || failure.probe_output,
+  const failing = (problem) => ({
+    tone: problem.state === "running" ? "warning" : "bad",
+    title: failureTitle(problem),
+    reason: problem.failure.message,
+    output: lastOutput(problem),
   });
   const awaited = why?.waiting_for?.split("\n").filter((it) => !isApproval(it));
   return [
@@ -74,7 +77,7 @@ function slots({ tasks, name }, stats = []) {
       <b>${name}.${task.slot}</b>${state(task.state)}
       <small>revision ${task.revision}${task.role && `, ${task.role}`}${task.restarts > 0 ? `, ${count(task.restarts, "restart")}` : ""}</small>
       <small>${used ? `${percent(used.cpu)} · ${bytes(used.memory_bytes)}` : ""}</small>
-      ${note ? html`<p>${note}</p>` : nothing}
+      ${note ? html`<p>${prose(note)}</p>` : nothing}
     </li>`;
   };
   const shown = tasks
@@ -136,27 +139,6 @@ function copies({ name, tasks, replication }) {
   );
 }
 
-/** @param {Schemas["ScheduleStatus"]} schedule */
-function runs({ cron, next, runs }) {
-  /** @param {Schemas["Run"]} run */
-  const row = (run) => [
-    run.number,
-    state(run.result),
-    ago(run.started_at),
-    run.ended_at ? figure((Date.parse(run.ended_at) - Date.parse(run.started_at)) / 1000, " s") : "–",
-    [run.error, run.skipped > 0 && `${count(run.skipped, "run")} skipped`].filter(Boolean).join("; ") || "–",
-  ];
-  const content =
-    runs.length > 0
-      ? table(["Run", "Result", "Started", "Duration", "Notes"], runs.toReversed().map(row))
-      : empty("No runs yet.");
-  return section(
-    "Runs",
-    content,
-    html`<span class="muted"><code>${cron}</code>${next && html`, next ${ago(next)}`}</span>`,
-  );
-}
-
 /**
  * @param {import("../main.js").Context} context
  * @param {string} name
@@ -168,6 +150,13 @@ export function servicePage({ live, button }, name) {
   const listed = live.feed(path`services?service=${name}`, { pause: 30_000 });
   /** @type {Feed<Schemas["IngressView"][]>} */
   const ingress = live.feed("ingress", { pause: 30_000 });
+  /** @type {Feed<Schemas["VolumeView"][]>} */
+  const volumes = live.feed("volumes", {
+    // Only a service that has a volume needs the age of its standby copies.
+    pause: (all) => Math.max(ownVolumes(all).length > 0 ? 5_000 : 30_000, 30 * all.length),
+  });
+  /** @param {Schemas["VolumeView"][]} all */
+  const ownVolumes = (all) => all.filter((it) => it.used_by.includes(name));
   const output = logs(live, name);
 
   return () => {
@@ -175,6 +164,7 @@ export function servicePage({ live, button }, name) {
     if (!service || status.error?.kind === "not-found") return waiting(name, status);
     const { rollout, schedule } = service;
     const ports = listed.data?.find((it) => it.id === service.id)?.ports ?? [];
+    const mounted = ownVolumes(volumes.data ?? []);
     const decisions = entries(name, why.data?.decisions ?? []).slice(-DECISIONS_SHOWN);
     /** @param {Schemas["RevisionView"]} it */
     const revisionRow = (it) => [
@@ -188,24 +178,25 @@ export function servicePage({ live, button }, name) {
       service.global || schedule ? nothing : button(scale(service)),
       button(remove(service)),
     ];
-    return html`${heading([html`<a href="#/">Overview</a>`, service.project], service.name, state(service.state), actions)}
-      <p class="lead">
-        ${service.healthy} of ${count(service.replicas, "slot")} healthy, on revision ${service.revision}.
-        <a href=${to("rollouts", service.project, service.name)}>${titleOf(rollout)}</a>:  ${state(rollout.state)}
-        ${approvers(rollout)}
-        ${why.data?.scaling && html`<br>Scaling: ${why.data.scaling}`}
-      </p>
-      ${notices([...replicationProblems(service), ...problems(service, why.data)])}
-      ${copies(service)}
-      <div class="charts">
+    const charts = html`<div class="charts">
         ${chart("Requests", [series("all", "requests")], rate)}
         ${chart("Errors", [series("all", "errors", why.data?.decisions)], percent)}
         ${chart("Latency", [series("median", "median", why.data?.decisions), series("p99", "p99")], millis)}
         ${chart("CPU (100% is one core)", [series("all", "cpu")], percent)}
         ${chart("Memory", [series("all", "memory")], bytes)}
-      </div>
-      ${schedule ? runs(schedule) : nothing}
-      ${section("Slots", slots(service, stats.data))}
+      </div>`;
+    return html`${heading([html`<a href="#/">Overview</a>`, service.project], service.name, state(service.state), actions)}
+      <p class="lead">
+        ${schedule ? runSummary(schedule) : `${service.healthy} of ${count(service.replicas, "slot")} healthy, on revision ${service.revision}.`}
+        <a href=${to("rollouts", service.project, service.name)}>${titleOf(rollout)}</a>: ${rolloutState(service, rollout)}
+        ${approvers(rollout)}
+        ${why.data?.scaling && html`<br>Scaling: ${prose(why.data.scaling)}`}
+      </p>
+      ${notices([...replicationProblems(service), ...problems(service, why.data)])}
+      ${copies(service)}
+      ${schedule ? runList(schedule) : charts}
+      ${schedule && service.tasks.length === 0 ? nothing : section("Slots", slots(service, stats.data))}
+      ${mounted.length > 0 ? section("Volumes", volumeTable(mounted)) : nothing}
       <div class="columns">
         ${section("Addresses", addresses(service, ports, ingress.data ?? []))}
         ${section("Bindings", bindings(service))}

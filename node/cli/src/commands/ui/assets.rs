@@ -12,6 +12,7 @@ const FILES: &[(&str, &str)] = files! {
     "usage.js" "logs.js" "bindings.js" "decisions.js" "dialog.js" "service.js" "pages/overview.js"
     "pages/service.js" "pages/rollout.js" "pages/decision.js" "pages/nodes.js" "pages/volumes.js"
     "changes.js" "evidence.js" "outline.js" "rollouts.js" "share.js" "steering.js"
+    "address.js" "failures.js" "runs.js" "volumes.js"
     "vendor/lit-html.js"
 };
 

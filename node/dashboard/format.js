@@ -44,9 +44,10 @@ const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycl
 const MINUTE = new Intl.DateTimeFormat(undefined, { timeStyle: "short", hourCycle: "h23" });
 const DAY = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric" });
 const DAY_AND_YEAR = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
+const HALF_A_YEAR = 182 * 86_400_000;
 
 /** @param {Date} date */
-export const day = (date) => (date.getFullYear() === new Date().getFullYear() ? DAY : DAY_AND_YEAR).format(date);
+export const day = (date) => (Math.abs(date.getTime() - Date.now()) < HALF_A_YEAR ? DAY : DAY_AND_YEAR).format(date);
 
 /**
  * @param {Date} date

@@ -25,6 +25,7 @@ const PAUSE_WHEN_REFUSED = 60_000;
  * @typedef {object} Polling
  * @property {number | ((data: T) => number)} pause
  * @property {number} [timeout] For a route that waits for a change.
+ * @property {boolean} [isNeverHurried] The pause holds even after a failed or stale response.
  * @property {(data: T) => void} [received]
  */
 
@@ -56,7 +57,7 @@ export class Live {
    * @param {Polling<T>} polling
    * @returns {Feed<T>}
    */
-  feed(route, { pause, timeout = TIMEOUT, received }) {
+  feed(route, { pause, timeout = TIMEOUT, isNeverHurried, received }) {
     let [wake, isDue] = [() => {}, false];
     /** @type {Feed<T>} */
     const feed = {
@@ -94,6 +95,7 @@ export class Live {
           feed.error = asApiError(error);
           if (feed.error.kind === "refused") wait = PAUSE_WHEN_REFUSED;
         }
+        if (isNeverHurried && typeof pause === "number") wait = pause;
         if (address) this.redraw();
         if (isDue) continue;
         await new Promise((resolve) => {

@@ -16,10 +16,10 @@ const SHAPES = {
 
 /** The tone of each state and policy action. Any other is `quiet`. */
 const TONES = Object.entries({
-  good: "running completed succeeded alive bound pass passed promoted allow advance promote primary following",
+  good: "running completed succeeded bound pass passed promoted allow advance promote primary following",
   busy: "deploying updating pending preparing ready starting stopping removing binding unbinding wait waiting hold copying catching-up waking",
-  warning: "paused pause rolling-back rolled-back cancelled restarting suspect flapping unknown warn retry",
-  bad: "stuck degraded failed unhealthy lost aborted unstable rollback-failed rollback abort deny refuse no-primary",
+  warning: "paused pause rolling-back rolled-back cancelled restarting unknown warn retry",
+  bad: "failed unhealthy lost aborted unstable rollback-failed rollback abort deny refuse",
 });
 
 /**
@@ -40,6 +40,9 @@ export const icon = (tone) =>
  */
 export const state = (word, tone = toneOf(word)) =>
   html`<span class="state ${tone}">${icon(tone)}${word.replaceAll("-", " ")}</span>`;
+
+/** @param {string} word */
+export const tag = (word) => html`<span class="tag">${word.replaceAll("-", " ")}</span>`;
 
 /**
  * The mesh's messages have keys and commands between backticks.
@@ -109,14 +112,15 @@ export const facts = (entries) =>
  * @property {Tone} tone
  * @property {unknown} title
  * @property {unknown} [reason]
+ * @property {unknown} [detail] Says what `output` is from.
  * @property {string} [output]
  */
 
 /** @param {Notice[]} all */
 export function notices(all) {
   /** @param {Notice} notice */
-  const item = ({ tone, title, reason, output }) => html`<li>${icon(tone)}<div>
-    <strong>${prose(title)}</strong>${reason ? html`<p>${prose(reason)}</p>` : nothing}${output ? html`<pre>${output}</pre>` : nothing}
+  const item = ({ tone, title, reason, detail, output }) => html`<li>${icon(tone)}<div>
+    <strong>${prose(title)}</strong>${reason ? html`<p>${prose(reason)}</p>` : nothing}${detail ? html`<p class="detail">${detail}</p>` : nothing}${output ? html`<pre>${output}</pre>` : nothing}
   </div></li>`;
   return all.length > 0 ? html`<ul class="card flush notices">${all.map(item)}</ul>` : nothing;
 }

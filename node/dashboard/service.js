@@ -10,13 +10,6 @@ import { nothing } from "./vendor/lit-html.js";
 /** @import { Feed } from "./live.js" */
 
 /**
- * Whether a replicated service should have a primary by now, and still.
- * @param {{state: Schemas["ServiceStatus"]["state"]}} service
- */
-export const needsPrimary = ({ state }) =>
-  !["deploying", "idle", "suspended", "sleeping", "waking", "removing"].includes(state);
-
-/**
  * @param {import("./live.js").Live} live
  * @param {string} name
  */

@@ -1,4 +1,4 @@
-// A service's resource usage and traffic over time. The mesh keeps no history, so this starts when the page opens.
+// A service's resource usage and traffic by the second, from when the page opens.
 
 import { path } from "./api.js";
 import { answerOf } from "./decisions.js";
@@ -37,6 +37,7 @@ export function total(tasks) {
  * @property {number} at
  * @property {Stats[]} tasks Kept only until the revision of each is known.
  * @property {Totals} all
+ * @property {number} [restarts] Since the sample before.
  * @property {Map<number | undefined, Totals>} byRevision
  */
 
@@ -116,6 +117,8 @@ export function followUsage(live, service, status, isWanted = () => true) {
   histories.set(service, samples);
   for (const oldest of [...histories.keys()].slice(0, -SERVICES_KEPT)) histories.delete(oldest);
 
+  /** @type {Map<string, number> | undefined} */
+  let restartsBefore;
   const withRates = rateMeter();
   /** @param {Stats[]} measured */
   const received = (measured) => {
@@ -127,7 +130,11 @@ export function followUsage(live, service, status, isWanted = () => true) {
       return !task || Date.parse(task.created_at) > last - LONGEST_INTERVAL;
     };
     const tasks = withRates(measured, at, isNew);
-    samples.push({ at, tasks, all: total(tasks), byRevision: new Map() });
+    const restarts =
+      restartsBefore &&
+      (sum([...known.values()], (it) => Math.max(0, it.restarts - (restartsBefore?.get(it.id) ?? 0))) ?? 0);
+    restartsBefore = status.data && new Map([...known.values()].map((it) => [it.id, it.restarts]));
+    samples.push({ at, tasks, restarts, all: total(tasks), byRevision: new Map() });
     // A task can be measured before the status names its revision.
     for (const sample of samples.slice(-3).filter((it) => it.tasks.length > 0)) {
       const groups = Map.groupBy(sample.tasks, (it) => known.get(it.task)?.revision);
@@ -142,6 +149,8 @@ export function followUsage(live, service, status, isWanted = () => true) {
   return {
     stats: live.feed(() => (isWanted() ? path`stats?service=${service}` : undefined), { pause: statsPause, received }),
     samples,
+    /** @returns {import("./chart.js").Series} */
+    restarts: () => ({ name: "all", points: samples.map((it) => [it.at, it.restarts]) }),
     /**
      * @param {string} name
      * @param {keyof Totals} key

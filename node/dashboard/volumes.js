@@ -1,6 +1,6 @@
 // A table of volumes, with their standby copies and backups.
 
-import { bytes } from "./format.js";
+import { size } from "./format.js";
 import { ago, nodeLink, serviceLink, state, table } from "./parts.js";
 import { html } from "./vendor/lit-html.js";
 
@@ -25,7 +25,7 @@ function standby({ node, age_seconds: age, filling }) {
 /** @type {[string, (volume: Volume) => unknown][]} */
 const COLUMNS = [
   ["Volume", (it) => (it.path ? html`${it.name} <code>${it.path}</code>` : it.name)],
-  ["Size", (it) => bytes(it.bytes)],
+  ["Size", (it) => size(it.bytes)],
   ["Home", home],
   ["Standby copies", (it) => (it.standbys?.length ? it.standbys.map(standby) : "–")],
   ["Used by", (it) => (it.used_by.length > 0 ? it.used_by.map((user) => html`${serviceLink(user)} `) : "–")],

@@ -1,7 +1,9 @@
 // The list of nodes, and the page of one node.
 
 import { activate, drain } from "../actions.js";
+import { nodeCharts } from "../charts.js";
 import { bytes, count, fullName, percent, rate } from "../format.js";
+import { healthBadge, healthNotices, worstFirst } from "../health.js";
 import {
   empty,
   facts,
@@ -11,8 +13,8 @@ import {
   prose,
   section,
   serviceLink,
-  state,
   table,
+  tag,
   to,
   waiting,
 } from "../parts.js";
@@ -32,8 +34,7 @@ const availabilityOf = ({ availability, tasks }) =>
   availability === "drained" && tasks > 0 ? `draining, ${count(tasks, "task")} left` : availability;
 
 /** @param {Node} node */
-const condition = (node) =>
-  html`${state(node.state)} ${node.availability === "active" ? nothing : html`<span class="tag">${availabilityOf(node)}</span>`}`;
+const condition = (node) => html`${node.state} ${node.availability === "active" ? nothing : tag(availabilityOf(node))}`;
 
 /** @type {(button: Context["button"], node: Node) => unknown} */
 const action = (button, node) =>
@@ -51,6 +52,10 @@ function consequences({ loses, stops, loses_quorum }) {
   if (loses_quorum) all.push("the mesh would have no quorum");
   return all.length > 0 ? all.map((it) => html`<div>${prose(it)}</div>`) : "Nothing would stop or be lost.";
 }
+
+/** @param {Node[]} nodes */
+export const nodeNotices = (nodes) =>
+  nodes.toSorted(worstFirst).flatMap((it) => healthNotices(html`Node ${nodeLink(it.name)}`, it));
 
 /** @param {Live} live */
 function follow(live) {
@@ -79,6 +84,7 @@ export function nodesPage({ live, nodes, button }) {
     const { cpu, memory } = total(tasksOn(node) ?? []);
     return [
       nodeLink(node.name),
+      healthBadge(node),
       condition(node),
       role(node),
       node.version,
@@ -95,9 +101,10 @@ export function nodesPage({ live, nodes, button }) {
     const advice = html`A mesh needs three nodes to survive losing one. On another host, put the output of <code>meshnode token</code> in a file, and run:`;
     const risks = nodes.data.flatMap((it) => riskOf(it) ?? []).map((it) => [nodeLink(it.node), consequences(it)]);
     return html`${heading([], "Nodes")}
-      <p class="lead">CPU and memory are totals for each node's tasks. 100% is one core.</p>
-      ${table(["Node", "State", "Role", "Version", "CPU", "Memory", "Tasks", "Volumes", "Action"], nodes.data.map(row))}
-            ${risks.length > 0 ? section("If a node died now", table(["Node", "What would stop or be lost"], risks)) : nothing}
+      <p class="lead">CPU and memory are totals for each node's tasks. 100% is one core. A node's page has charts of its whole host.</p>
+      ${notices(nodeNotices(nodes.data))}
+      ${table(["Node", "Health", "State", "Role", "Version", "CPU", "Memory", "Tasks", "Volumes", "Action"], nodes.data.map(row))}
+      ${risks.length > 0 ? section("If a node died now", table(["Node", "What would stop or be lost"], risks)) : nothing}
       ${nodes.data.length < 3 ? empty(advice, join) : nothing}`;
   };
 }
@@ -108,6 +115,7 @@ export function nodesPage({ live, nodes, button }) {
  */
 export function nodePage({ live, nodes, button }, name) {
   const { tasksOn, volumesOn, riskOf } = follow(live);
+  const charts = nodeCharts(live, name);
   const above = [html`<a href="#/nodes">Nodes</a>`];
   return () => {
     if (!nodes.data) return waiting(name, nodes);
@@ -139,8 +147,8 @@ export function nodePage({ live, nodes, button }, name) {
         : tasks
           ? "No tasks run on this node."
           : "Measuring…";
-    return html`${heading(above, name, condition(node), action(button, node))}
-      ${notices(unknown)}
+    return html`${heading(above, name, html`${healthBadge(node)}<span class="muted">${condition(node)}</span>`, action(button, node))}
+      ${notices([...healthNotices("The node", node), ...unknown])}
       <div class="card">${facts([
         ["Role", role(node)],
         ["Address", html`<code>${node.address}</code>`],
@@ -154,6 +162,7 @@ export function nodePage({ live, nodes, button }, name) {
         ],
         ["If it died now", risk && consequences(risk)],
       ])}</div>
+      ${charts()}
       <div class="columns">
         ${section("Tasks", taskRows?.length ? table(["Task", "CPU", "Memory", "Requests"], taskRows) : empty(noTasks))}
         ${section("Volumes", volumeRows?.length ? table(["Volume", "Used by", "Notes"], volumeRows) : empty("No volumes are on this node."))}

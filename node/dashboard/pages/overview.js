@@ -1,26 +1,26 @@
 // The overview of the mesh, with problems first.
 
 import { parameter, setParameter } from "../address.js";
-import { get, path } from "../api.js";
 import { failureTitle, followFailures, lastOutput } from "../failures.js";
 import { count, fullName } from "../format.js";
+import { hasProblem, healthBadge, healthNotices, isWell, worstFirst } from "../health.js";
+import { followServices } from "../listing.js";
 import {
   ago,
   empty,
   heading,
   icon,
-  nodeLink,
   notices,
   prose,
   section,
   serviceLink,
-  state,
   table,
   to,
   toneOf,
   waiting,
 } from "../parts.js";
 import { html, nothing } from "../vendor/lit-html.js";
+import { nodeNotices } from "./nodes.js";
 import { followBackups } from "./volumes.js";
 
 /** @import { Schemas } from "../api.js" */
@@ -32,120 +32,28 @@ const EVENTS_SHOWN = 8;
 const NOTICES_SHOWN = 12;
 const OUTPUT_LINES = 4;
 const SERVICES_SHOWN = 200;
-/** How many services are polled individually between full listings. */
-const WATCHED = 12;
-const WATCHED_IN_TURN = 3;
-const WATCH_INTERVAL = 2_000;
-const NO_PRIMARY = "no-primary";
-
-/**
- * The state that describes the service's problem, if it has one.
- * @param {Service} service
- */
-function trouble({ state, rollout, last_run, stuck, lacks_primary }) {
-  if (lacks_primary) return NO_PRIMARY;
-  const words = state === "suspended" ? [] : [state, rollout, last_run?.result ?? "", stuck ? "stuck" : ""];
-  return words.find((it) => toneOf(it) === "bad") ?? words.find((it) => toneOf(it) === "warning");
-}
-
-/** @param {Schemas["ServiceStatus"]} status */
-function reasonOf({ stuck, rollout, state, waiting_for, tasks, schedule }) {
-  const failing = tasks.find((it) => it.error && it.state !== "running" && it.state !== "completed");
-  const now =
-    stuck ?? (failing && `slot ${failing.slot}: ${failing.error}`) ?? waiting_for.map((it) => `Waiting for ${it}`)[0];
-  return (
-    (state === "degraded" ? (now ?? rollout.reason) : (rollout.reason ?? now)) ??
-    schedule?.runs.findLast((it) => it.ended_at)?.error
-  );
-}
-
-/**
- * Listing costs the mesh more with each service, so a large mesh is listed less often. In between,
- * only the services that had an event or are not settled are polled.
- * @param {import("../live.js").Live} live
- */
-function followServices(live) {
-  /** @type {Set<string>} */
-  const changed = new Set();
-  /** @type {Map<string, string | null | undefined>} */
-  const reasons = new Map();
-  let isWatching = false;
-
-  /** @param {string} name */
-  const update = async (name) => {
-    /** @type {Service[] | undefined} */
-    const found = await get(path`services?service=${name}`).catch((error) =>
-      error.kind === "not-found" ? [] : undefined,
-    );
-    const own = found?.filter((it) => fullName(it) === name);
-    if (!own || !services.data) return;
-    services.data = [...services.data.filter((it) => fullName(it) !== name), ...own];
-    if (own.some(trouble)) reasons.set(name, await get(path`services/${name}`).then(reasonOf, () => undefined));
-  };
-  const watch = async () => {
-    if (isWatching || document.hidden || !services.data) return;
-    if (changed.size > WATCHED * 2 && Date.now() - (services.at ?? 0) > 2 * WATCH_INTERVAL) {
-      changed.clear();
-      return services.refresh();
-    }
-    const unexplained = inOrder(services.data)
-      .slice(0, NOTICES_SHOWN)
-      .filter((it) => !reasons.has(fullName(it)));
-    // A problem may last for days, so unsettled services are polled a few at a time, in rotation.
-    const unsettled = services.data.filter(
-      (it) => it.stuck || it.lacks_primary || !["good", "quiet"].includes(toneOf(it.state)),
-    );
-    const moving = unsettled.slice(0, WATCHED_IN_TURN);
-    const names = [...new Set([...changed, ...[...unexplained, ...moving].map(fullName)])].slice(0, WATCHED);
-    for (const name of names) changed.delete(name);
-    isWatching = true;
-    await Promise.all(names.map(update));
-    isWatching = false;
-    live.redraw();
-  };
-  /** @type {Feed<Service[]>} */
-  const services = live.feed("services", { pause: (all) => Math.max(3_000, 40 * all.length), received: watch });
-  const timer = setInterval(watch, WATCH_INTERVAL);
-  live.signal.addEventListener("abort", () => clearInterval(timer));
-  return { services, reasons, changed };
-}
-
-/**
- * The services that have a problem, worst first.
- * @param {Service[]} services
- */
-function inOrder(services) {
-  /** @param {Service} service */
-  const rank = (service) => Number(toneOf(trouble(service) ?? "") !== "bad");
-  return services.filter(trouble).sort((a, b) => rank(a) - rank(b) || fullName(a).localeCompare(fullName(b)));
-}
 
 /**
  * @param {Schemas["NodeView"][]} nodes
  * @returns {Notice[]}
  */
-function nodeNotices(nodes) {
+function quorumNotices(nodes) {
+  if (nodes.some((it) => it.leader)) return [];
   const voters = nodes.filter((it) => it.voter);
   const silent = `${voters.filter((it) => it.state !== "alive").length} of ${count(voters.length, "voter")} cannot be reached.`;
-  /** @type {Notice} */
-  const noQuorum = {
-    tone: "bad",
-    title: "There is no quorum",
-    reason: `${silent} Tasks keep running, but nothing can be changed or replaced until a majority is back.`,
-  };
-  /** @type {Record<string, string>} */
-  const reasons = {
-    lost: "The node did not respond within the failure timeout. Check its host and its daemon.",
-    suspect: "The node has stopped responding. It may only be restarting.",
-    flapping: "The node keeps disconnecting, so it gets no new tasks for a while.",
-  };
-  const unwell = nodes.flatMap((node) => {
-    const word = node.state === "alive" ? node.availability : node.state;
-    return word in reasons
-      ? [{ tone: toneOf(word), title: html`Node ${nodeLink(node.name)} is ${word}`, reason: reasons[word] }]
-      : [];
-  });
-  return nodes.some((it) => it.leader) ? unwell : [noQuorum, ...unwell];
+  const reason = `${silent} Tasks keep running, but nothing can be changed or replaced until a majority is back.`;
+  return [{ tone: "bad", title: "There is no quorum", reason }];
+}
+
+/**
+ * @param {Service} service
+ * @param {Schemas["Problem"]} [failed]
+ * @returns {Notice[]}
+ */
+function serviceNotices(service, failed) {
+  const output = failed && lastOutput(failed).trimEnd().split("\n").slice(-OUTPUT_LINES).join("\n");
+  const detail = failed && `${failureTitle(failed)}.${output ? " Its last output:" : ""}`;
+  return healthNotices(serviceLink(fullName(service)), service).map((it) => ({ ...it, detail, output }));
 }
 
 /**
@@ -155,7 +63,7 @@ function nodeNotices(nodes) {
  */
 function summary(services, nodes, rules) {
   const voters = nodes.filter((it) => it.voter);
-  const [alive, aliveVoters] = [nodes, voters].map((all) => all.filter((it) => it.state === "alive").length);
+  const aliveVoters = voters.filter((it) => it.state === "alive").length;
   const leader = nodes.find((it) => it.leader);
   const spare = aliveVoters - (Math.floor(voters.length / 2) + 1);
   const secured = [...new Map(rules.filter((it) => it.tls !== "off").map((it) => [it.host, it])).values()];
@@ -163,13 +71,13 @@ function summary(services, nodes, rules) {
   const tiles = [
     [
       "Services",
-      `${services.filter((it) => !trouble(it)).length} of ${services.length} healthy`,
+      `${services.filter(isWell).length} of ${services.length} healthy`,
       count(
         services.reduce((sum, it) => sum + it.healthy, 0),
         "healthy task",
       ),
     ],
-    ["Nodes", `${alive} of ${nodes.length} alive`, html`<a href="#/nodes">View nodes</a>`],
+    ["Nodes", `${nodes.filter(isWell).length} of ${nodes.length} healthy`, html`<a href="#/nodes">View nodes</a>`],
     [
       "Quorum",
       leader ? `${aliveVoters} of ${count(voters.length, "voter")}` : "None",
@@ -191,21 +99,34 @@ function byProject(services) {
   /** @param {Service} it */
   const row = (it) => [
     html`<a href=${to("services", it.project, it.name)}>${it.name}</a>`,
-    state(it.lacks_primary ? NO_PRIMARY : it.state),
+    html`${healthBadge(it)} ${["running", "degraded"].includes(it.state) ? nothing : html`<small>${it.state.replaceAll("-", " ")}</small>`}`,
     it.next_tick ? html`next ${ago(it.next_tick)}` : `${it.healthy} of ${it.replicas}`,
-    html`<a href=${to("rollouts", it.project, it.name)}>${it.revision}${it.rollout === "completed" ? "" : `, ${it.rollout.replaceAll("-", " ")}`}</a>`,
+    html`${["warning", "bad"].includes(toneOf(it.rollout)) ? html`${icon(toneOf(it.rollout))} ` : nothing}<a href=${to("rollouts", it.project, it.name)}>${it.revision}${it.rollout === "completed" ? "" : `, ${it.rollout.replaceAll("-", " ")}`}</a>`,
     html`<code class="clipped" title=${it.runs}>${it.runs}</code>`,
   ];
   const projects = [...Map.groupBy(services, (it) => it.project)];
   return projects.map(
     ([project, its]) =>
-      html`<div class="project"><h3>${project}</h3>${table(["Service", "State", "Healthy", "Revision", "Runs"], its.map(row))}</div>`,
+      html`<div class="project"><h3>${project}</h3>${table(["Service", "Health", "Healthy tasks", "Revision", "Runs"], its.map(row))}</div>`,
   );
+}
+
+/**
+ * @param {Notice[]} problems
+ * @param {boolean} isKnown
+ * @param {boolean} hasLoaded
+ * @returns {[string, Notice["tone"]]}
+ */
+function headline(problems, isKnown, hasLoaded) {
+  if (problems.length > 0)
+    return [count(problems.length, "problem"), problems.some((it) => it.tone === "bad") ? "bad" : "warning"];
+  if (!isKnown) return ["State unknown", "warning"];
+  return hasLoaded ? ["No problems", "good"] : ["Checking…", "busy"];
 }
 
 /** @param {import("../main.js").Context} context */
 export function overviewPage({ live, nodes }) {
-  const { services, reasons, changed } = followServices(live);
+  const { services, changed } = followServices(live);
   /** @type {Feed<Schemas["IngressView"][]>} */
   const ingress = live.feed("ingress", { pause: (rules) => Math.max(10_000, 30 * rules.length) });
   const failuresOf = followFailures(live);
@@ -261,28 +182,15 @@ export function overviewPage({ live, nodes }) {
   return () => {
     if (!services.data || !nodes.data) return waiting("Overview", services);
     const rules = ingress.data ?? [];
-    const failures = failuresOf(inOrder(services.data).map(fullName));
+    const failing = services.data
+      .filter(hasProblem)
+      .sort((a, b) => worstFirst(a, b) || fullName(a).localeCompare(fullName(b)));
+    const failures = failuresOf(failing.map(fullName));
     /** @type {Notice[]} */
     const problems = [
-      ...nodeNotices(nodes.data),
-      ...inOrder(services.data).map((it) => {
-        const word = trouble(it) ?? "";
-        const failed = failures.get(fullName(it))?.problem;
-        const what =
-          word === NO_PRIMARY
-            ? "has"
-            : word === it.state || word === "stuck"
-              ? "is"
-              : word === it.rollout
-                ? html`had a <a href=${to("rollouts", it.project, it.name)}>rollout</a> that ended:`
-                : "had a run that";
-        return {
-          tone: toneOf(word),
-          title: html`${serviceLink(fullName(it))} ${what} ${word.replaceAll("-", " ")}`,
-          reason: [reasons.get(fullName(it)), failed && failureTitle(failed)].filter(Boolean).join("\n"),
-          output: failed && lastOutput(failed).trimEnd().split("\n").slice(-OUTPUT_LINES).join("\n"),
-        };
-      }),
+      ...quorumNotices(nodes.data),
+      ...nodeNotices(nodes.data.filter(hasProblem)),
+      ...failing.flatMap((it) => serviceNotices(it, failures.get(fullName(it))?.problem)),
       ...services.data
         .filter((it) => it.awaited_approval != null)
         .map(
@@ -306,14 +214,22 @@ export function overviewPage({ live, nodes }) {
             }),
         ),
     ];
+    const unexplained = [
+      ...nodeNotices(nodes.data.filter((it) => !hasProblem(it))),
+      ...services.data.filter((it) => !hasProblem(it)).flatMap((it) => serviceNotices(it)),
+    ];
+    const feeds = [services, nodes, ingress, backups.volumes, backups.target];
     // What was well when the page was last current may not be now.
-    const isCurrent = [services, nodes].every((it) => !it.error && !it.stale);
-    const title = problems.length > 0 ? count(problems.length, "problem") : isCurrent ? "No problems" : "State unknown";
-    const isWell = problems.length === 0 && isCurrent;
-    const tone = isWell ? "good" : problems.some((it) => it.tone === "bad") ? "bad" : "warning";
-    const unshown = problems.length - NOTICES_SHOWN;
+    const isKnown = unexplained.length === 0 && feeds.every((it) => !it.error && !it.stale);
+    const [title, tone] = headline(
+      problems,
+      isKnown,
+      feeds.every((it) => it.at),
+    );
+    const all = [...problems, ...unexplained];
+    const unshown = all.length - NOTICES_SHOWN;
     return html`${heading([], html`${icon(tone)}${title}`)}
-      ${notices(problems.slice(0, NOTICES_SHOWN))}
+      ${notices(all.slice(0, NOTICES_SHOWN))}
       ${unshown > 0 ? html`<p class="muted">And ${unshown} more.</p>` : nothing}
       ${summary(services.data, nodes.data, rules)}
       <div class="columns wide-first">

@@ -3,15 +3,30 @@
 import { remove, scale } from "../actions.js";
 import { path } from "../api.js";
 import { bindings } from "../bindings.js";
-import { chart } from "../chart.js";
+import { scheduleCharts, serviceCharts } from "../charts.js";
 import { entries, timeline } from "../decisions.js";
 import { failureTitle, lastOutput } from "../failures.js";
-import { bytes, count, millis, percent, rate } from "../format.js";
+import { bytes, count, percent } from "../format.js";
+import { healthBadge, healthNotices } from "../health.js";
 import { logs } from "../logs.js";
-import { ago, empty, facts, heading, nodeLink, notices, prose, section, state, table, to, waiting } from "../parts.js";
+import {
+  ago,
+  empty,
+  facts,
+  heading,
+  nodeLink,
+  notices,
+  prose,
+  section,
+  state,
+  table,
+  tag,
+  to,
+  waiting,
+} from "../parts.js";
 import { failureOf, rolloutList, rolloutState, titleOf } from "../rollouts.js";
 import { runList, runSummary } from "../runs.js";
-import { approvalNotices, approvers, followService, isApproval, needsPrimary, rolloutButtons } from "../service.js";
+import { approvalNotices, approvers, followService, isApproval, rolloutButtons } from "../service.js";
 import { undo } from "../steering.js";
 import { followUsage } from "../usage.js";
 import { html, nothing } from "../vendor/lit-html.js";
@@ -28,13 +43,14 @@ const TASKS_SHOWN = 300;
  * @param {Schemas["ServiceStatus"]} status
  * @returns {Notice[]}
  */
-function replicationProblems(status) {
-  const { replication } = status;
-  if (!replication || !needsPrimary(status)) return [];
-  if (replication.primary == null)
-    return [{ tone: "bad", title: "The service has no primary", reason: "It takes no writes until one is promoted." }];
+function protectionNotices({ replication, state }) {
+  const isServing =
+    replication?.primary != null &&
+    !["deploying", "idle", "suspended", "sleeping", "waking", "removing"].includes(state);
   const reason = "No replica could safely take over if the primary's node were lost now.";
-  return replication.protected ? [] : [{ tone: "warning", title: "The service is not protected", reason }];
+  return isServing && !replication.protected
+    ? [{ tone: "warning", title: "The service is not protected", reason }]
+    : [];
 }
 
 /**
@@ -42,7 +58,7 @@ function replicationProblems(status) {
  * @param {Schemas["Why"]} [why]
  * @returns {Notice[]}
  */
-function problems({ stuck, rollout }, why) {
+function details({ rollout }, why) {
   /** @type {(tone: Notice["tone"], title: string, reason: string | null | undefined) => Notice[]} */
   const ifAny = (tone, title, reason) => (reason ? [{ tone, title, reason }] : []);
   /** @type {(problem: Schemas["Problem"]) => Notice} */
@@ -54,7 +70,6 @@ function problems({ stuck, rollout }, why) {
   });
   const awaited = why?.waiting_for?.split("\n").filter((it) => !isApproval(it));
   return [
-    ...ifAny("bad", "The service is stuck", stuck),
     ...approvalNotices(rollout),
     ...(why?.problems ?? []).map(failing),
     ...ifAny("busy", "Waiting for", awaited?.join("\n")),
@@ -145,7 +160,8 @@ function copies({ name, tasks, replication }) {
  */
 export function servicePage({ live, button }, name) {
   const { status, why, revisions } = followService(live, name);
-  const { stats, series } = followUsage(live, name, status);
+  const usage = followUsage(live, name, status);
+  const [charts, chartsOfRuns] = [serviceCharts(live, name, usage, why), scheduleCharts(live, name)];
   /** @type {Feed<Schemas["ServiceView"][]>} */
   const listed = live.feed(path`services?service=${name}`, { pause: 30_000 });
   /** @type {Feed<Schemas["IngressView"][]>} */
@@ -178,24 +194,17 @@ export function servicePage({ live, button }, name) {
       service.global || schedule ? nothing : button(scale(service)),
       button(remove(service)),
     ];
-    const charts = html`<div class="charts">
-        ${chart("Requests", [series("all", "requests")], rate)}
-        ${chart("Errors", [series("all", "errors", why.data?.decisions)], percent)}
-        ${chart("Latency", [series("median", "median", why.data?.decisions), series("p99", "p99")], millis)}
-        ${chart("CPU (100% is one core)", [series("all", "cpu")], percent)}
-        ${chart("Memory", [series("all", "memory")], bytes)}
-      </div>`;
-    return html`${heading([html`<a href="#/">Overview</a>`, service.project], service.name, state(service.state), actions)}
+    return html`${heading([html`<a href="#/">Overview</a>`, service.project], service.name, html`${healthBadge(service)}${service.state === "degraded" ? nothing : tag(service.state)}`, actions)}
       <p class="lead">
         ${schedule ? runSummary(schedule) : `${service.healthy} of ${count(service.replicas, "slot")} healthy, on revision ${service.revision}.`}
         <a href=${to("rollouts", service.project, service.name)}>${titleOf(rollout)}</a>: ${rolloutState(service, rollout)}
         ${approvers(rollout)}
         ${why.data?.scaling && html`<br>Scaling: ${prose(why.data.scaling)}`}
       </p>
-      ${notices([...replicationProblems(service), ...problems(service, why.data)])}
+      ${notices([...healthNotices("The service", service), ...protectionNotices(service), ...details(service, why.data)])}
       ${copies(service)}
-      ${schedule ? runList(schedule) : charts}
-      ${schedule && service.tasks.length === 0 ? nothing : section("Slots", slots(service, stats.data))}
+      ${schedule ? [runList(schedule), chartsOfRuns()] : charts()}
+      ${schedule && service.tasks.length === 0 ? nothing : section("Slots", slots(service, usage.stats.data))}
       ${mounted.length > 0 ? section("Volumes", volumeTable(mounted)) : nothing}
       <div class="columns">
         ${section("Addresses", addresses(service, ports, ingress.data ?? []))}

@@ -68,8 +68,7 @@ test("a bad release is watched, explained, and replayed with another policy", as
   await checkAccessibility(page);
 
   await page.getByRole("link", { name: "Overview" }).first().click();
-  await sees(page, "1 problem");
-  await sees(page.locator(".notices"), "The new revision fails more requests");
+  await sees(region(page, "Services"), "rolled back");
 });
 
 test("each change shows what it will do and its command, and then does it", async (t) => {
@@ -253,11 +252,11 @@ test("a replicated service shows its primary and its lag, and says when it has n
 
   writeFileSync(join(FAULTS, "unpromotable"), "");
   await assert.rejects(mesh.run("switchover db --timeout 1s"));
-  await sees(page.locator(".notices"), "The service has no primary");
+  await sees(page.locator(".notices"), "has no primary");
   assert.equal(await copies.getByText("primary").count(), 0);
   await page.getByRole("link", { name: "Overview" }).first().click();
-  await sees(page.locator(".notices"), "shop/db has no primary");
-  await sees(region(page, "Services"), "no primary");
+  await sees(page.locator(".notices"), "has no primary");
+  await sees(region(page, "Services"), "down");
   await sees(page, "0 of 1 healthy");
   rmSync(join(FAULTS, "unpromotable"));
   await sees(page, "1 of 1 healthy");

@@ -60,6 +60,7 @@ test("values are refused with a reason, and a service's page has what is its own
     await sees(page.locator(".lead"), /Last run: failed .*\(.*\d\d:\d\d.*\)/);
     await sees(page.locator(".lead"), /Next run: .*\(.*03:00.*\)/);
     assert.equal(await page.locator("main h2").first().innerText(), "Runs");
+    await sees(page.locator(".notices"), "run 1 failed");
     assert.deepEqual(await page.locator("main .state.good").allInnerTexts(), []);
     await checkAccessibility(page);
   });

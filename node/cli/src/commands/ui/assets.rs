@@ -12,7 +12,8 @@ const FILES: &[(&str, &str)] = files! {
     "usage.js" "logs.js" "bindings.js" "decisions.js" "dialog.js" "service.js" "pages/overview.js"
     "pages/service.js" "pages/rollout.js" "pages/decision.js" "pages/nodes.js" "pages/volumes.js"
     "changes.js" "evidence.js" "outline.js" "rollouts.js" "share.js" "steering.js"
-    "address.js" "failures.js" "runs.js" "volumes.js"
+    "address.js" "failures.js" "runs.js" "volumes.js" "health.js" "listing.js"
+    "axis.js" "charts.js" "history.js" "marks.js"
     "vendor/lit-html.js"
 };
 

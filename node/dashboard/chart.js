@@ -103,7 +103,11 @@ export function chart(title, series, format, { frame, capacity, isCount } = {}) 
     frame?.point(start + ((end - start) * (clientX - left)) / width);
   };
   const when =
-    frame?.cursor != null ? `at ${moment(frame.cursor - (frame.cursor % step), false)}` : isCount ? "in all" : "latest";
+    frame?.cursor != null
+      ? `at ${moment(frame.cursor - (frame.cursor % step), false)}`
+      : isCount
+        ? "in this range"
+        : "latest";
   return html`<figure class="card chart">
     <figcaption>${title}<small>${when}</small></figcaption>
     <div class="latest">${series.map(latest)}</div>

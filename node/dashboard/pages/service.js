@@ -203,7 +203,7 @@ export function servicePage({ live, button }, name) {
       </p>
       ${notices([...healthNotices("The service", service), ...protectionNotices(service), ...details(service, why.data)])}
       ${copies(service)}
-      ${schedule ? [runList(schedule), chartsOfRuns()] : charts()}
+      ${schedule ? runList(schedule) : charts()}
       ${schedule && service.tasks.length === 0 ? nothing : section("Slots", slots(service, usage.stats.data))}
       ${mounted.length > 0 ? section("Volumes", volumeTable(mounted)) : nothing}
       <div class="columns">
@@ -211,6 +211,7 @@ export function servicePage({ live, button }, name) {
         ${section("Bindings", bindings(service))}
       </div>
       ${output()}
+      ${schedule ? chartsOfRuns() : nothing}
       ${section("Rollouts", rolloutList(name, service))}
       <div class="columns">
         ${section("Latest decisions", decisions.length > 0 ? timeline(decisions) : empty("No policy decisions yet."))}

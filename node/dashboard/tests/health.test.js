@@ -44,13 +44,13 @@ test("crash loops are problems, and the history shows what happened", async (t) 
     const nowhere = { ...idle, deploy: { placement: { constraints: ["node.labels.disk == ssd"] } } };
     await mesh.deploy({ web: web("two"), quick: crashing(1), nowhere });
     await sees(notice(page, "nowhere"), "fits on no node");
-    await sees(notice(page, "quick"), "exited with status 1");
+    await sees(notice(page, "quick"), /keeps failing.*exited with status 1/);
     await sees(notice(page, "quick").locator("pre"), OUTPUT);
     await sees(region(page, "Services").getByRole("row", { name: "nowhere" }), "down");
     await checkAccessibility(page);
     await notice(page, "nowhere").getByRole("link").click();
     await sees(page.locator(".notices"), "The service is down");
-    assert.deepEqual(await page.locator(".heading .good").count(), 0);
+    assert.equal(await page.locator(".heading .good").count(), 0);
   });
 
   await t.test("the charts show the last hour, with a deploy marked", async () => {

@@ -11,7 +11,7 @@ const LAYERS: &[&[&str]] = &[
     &["host"],
     &["daemon"],
     &["api"],
-    &["admission", "backup", "doctor"],
+    &["admission", "backup", "doctor", "host_control", "monitor"],
     &["supervisor", "agent", "membership", "certificates", "webhooks"],
     &["traffic", "policy", "images"],
     &["catalog"],

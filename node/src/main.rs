@@ -13,9 +13,11 @@ cfg_if::cfg_if! {
         mod daemon;
         mod doctor;
         mod host;
+        mod host_control;
         mod http_client;
         mod images;
         mod membership;
+        mod monitor;
         mod net;
         mod policy;
         mod supervisor;

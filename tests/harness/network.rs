@@ -41,6 +41,10 @@ impl Network {
         format!("10.99.0.{}", host + 1)
     }
 
+    pub fn namespace(&self, host: usize) -> String {
+        format!("{}-{host}", self.name)
+    }
+
     /// `command`, to be run on `host`.
     pub fn on(&self, host: usize, command: &Command) -> Command {
         let mut entering = Command::new("nsenter");

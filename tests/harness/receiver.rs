@@ -77,6 +77,15 @@ impl Receiver {
         taken.map(|it| serde_json::from_str(&it.body).unwrap()).collect()
     }
 
+    /// Waits for the message that ends the first alert of `kind`.
+    #[track_caller]
+    pub fn until_resolved(&self, kind: &str) {
+        let alert = self.taken().into_iter().find(|it| it["type"] == kind).unwrap();
+        let ends =
+            |it: &Value| it["type"] == "resolved" && it["data"]["resolves"]["id"] == alert["id"];
+        super::until(&format!("the {kind} is resolved"), || self.taken().iter().any(ends));
+    }
+
     #[track_caller]
     pub fn until_told(&self, kind: &str, words: &str) {
         let says = |it: &Value| it["type"] == kind && it["text"].as_str().unwrap().contains(words);

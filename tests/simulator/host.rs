@@ -302,6 +302,10 @@ impl Platform for Simulated {
         Some(Load { load_average: 0.5, available_memory_bytes: 1 << 29 })
     }
 
+    fn socket(&self) -> std::path::PathBuf {
+        Default::default()
+    }
+
     fn executor(&self) -> Arc<dyn Executor> {
         Arc::new(self.keepers.clone())
     }

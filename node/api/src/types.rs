@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use mesh_core::{
     catalog::{MoveState, Submission},
+    health::Health,
     ids::{Digest, Index, NodeId, RevisionNo, ServiceId, ServiceName, SlotNo, TaskId},
     model::{
         AccessRole, AlertKind, Constraint, Difference, Grant, Image, Login, ReleaseNo,
@@ -74,6 +75,8 @@ json! {
         unknown_tasks: BTreeMap<TaskId, String>,
         /// The node that the same host has since rejoined as.
         successor: Option<NodeId>,
+        #[serde(default)]
+        health: Health,
     }
     ServiceView {
         project: String,
@@ -97,11 +100,16 @@ json! {
         /// A replicated service takes no writes, although it is deployed and should be running.
         #[serde(default)]
         lacks_primary: bool,
+        /// It is replicated, and a replica could take over now.
+        #[serde(default)]
+        protected: bool,
         /// The `approval` policy's reason, while that holds the rollout.
         #[serde(default)]
         awaited_approval: Option<String>,
         #[serde(default)]
         maintenance: bool,
+        #[serde(default)]
+        health: Health,
         /// When its project is removed, unless it is deployed again.
         #[serde(default)]
         expires_at: Option<Timestamp>,
@@ -156,6 +164,8 @@ json! {
         message: String,
     }
     Why {
+        #[serde(default)]
+        health: Health,
         /// A few of the failed tasks, starting with those that are down.
         problems: Vec<Problem>,
         /// Problems with the service's routes and certificates.

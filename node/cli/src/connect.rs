@@ -32,7 +32,7 @@ pub struct Destination {
     pub hosts: Option<String>,
     /// A remote mesh that was saved with `context add`
     #[arg(long, global = true, env = "MESHNODE_CONTEXT", value_name = "NAME")]
-    context: Option<String>,
+    pub context: Option<String>,
 }
 
 impl Destination {

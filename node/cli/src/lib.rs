@@ -11,10 +11,12 @@ mod images;
 mod modules;
 mod once;
 pub mod output;
+mod program;
 mod progress;
 mod prompt;
 mod remote;
 mod replay;
+mod upload;
 mod wait;
 
 use std::{path::PathBuf, process::ExitCode};

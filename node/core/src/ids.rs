@@ -146,6 +146,14 @@ impl Digest {
         Self(Sha256::digest(bytes).into())
     }
 
+    pub fn of_stream(mut stream: impl std::io::Read) -> std::io::Result<Self> {
+        let (mut hasher, mut buffer) = (Sha256::new(), vec![0; 1 << 16]);
+        while let length @ 1.. = stream.read(&mut buffer)? {
+            hasher.update(&buffer[..length]);
+        }
+        Ok(Self(hasher.finalize().into()))
+    }
+
     pub fn hex(&self) -> String {
         hex::encode(self.0)
     }

@@ -5,6 +5,7 @@
 //!
 //! - [`catalog`] is the replicated record of intent, and the state machine that changes it.
 //! - [`status`] is a service as users see it.
+//! - [`health`] is whether a service or a node is well, and [`history`] what it used.
 //! - [`agent`] decides for a node's agent.
 //! - [`ingress`] makes HTTP rules from services' files and labels.
 //! - [`routes`] is where a node sends traffic.
@@ -14,6 +15,8 @@ pub mod agent;
 pub mod catalog;
 pub mod codec;
 pub mod graph;
+pub mod health;
+pub mod history;
 pub mod ids;
 pub mod ingress;
 pub mod membership;

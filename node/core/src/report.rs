@@ -8,9 +8,11 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    catalog::{Catalog, Subject},
     codec::Since,
+    health::{RecentFailures, RecentRequests},
     ids::{Index, NodeId, ServiceId, TaskId},
-    model::{CopyReport, Ending, Exit, Failure, Node, Task, TaskState},
+    model::{CopyReport, Ending, Exit, Failure, Node, Service, Task, TaskState},
     signals::Signals,
     time::Timestamp,
 };
@@ -94,6 +96,9 @@ pub struct Reports {
     latest: BTreeMap<NodeId, Report>,
     pub signals: Signals,
     pub idleness: Option<Idleness>,
+    pub failures: RecentFailures,
+    /// `None` until the nodes have been asked.
+    pub requests: Option<RecentRequests>,
 }
 
 impl Reports {
@@ -101,6 +106,21 @@ impl Reports {
         if self.latest.get(&node).is_none_or(|held| held.sequence < report.sequence) {
             self.latest.insert(node, report);
         }
+    }
+
+    /// Dates the failures in the latest reports. Call soon after each report.
+    pub fn note_failures(&mut self, catalog: &Catalog, service: &Service, now: Timestamp) {
+        let (mut failures, subject) =
+            (std::mem::take(&mut self.failures), Subject::Service(service.id));
+        failures.retain(|task| service.tasks.contains_key(task));
+        let recorded = catalog.problems.of(&subject);
+        for task in service.tasks.values() {
+            let node = task.node.and_then(|it| catalog.nodes.get(&it));
+            if let Some(report) = node.and_then(|it| self.fresh(it, task)) {
+                failures.note(task.id, report, recorded, now);
+            }
+        }
+        self.failures = failures;
     }
 
     pub fn newest_stamp(&self) -> Index {

@@ -31,7 +31,7 @@ use socket2::Socket;
 use tokio::{
     io::Interest,
     net::{UnixStream, unix::pipe},
-    time::timeout,
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
@@ -39,6 +39,7 @@ pub(crate) const SOCKET_NAME: &str = "gateway.sock";
 /// After this long, a gateway counts as frozen. The seconds are counted one by one, so that a
 /// caller that was frozen itself does not time out at once.
 const SECONDS_TO_ANSWER: u32 = 10;
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Connection {
     stream: Framed<UnixStream, LengthDelimitedCodec>,
@@ -55,11 +56,16 @@ pub fn connect(data: &DataDir) -> io::Result<net::UnixStream> {
     Ok(socket.into())
 }
 
-/// Ends the node's gateway, if it has one, with all of its connections.
-pub async fn stop(stream: io::Result<net::UnixStream>) {
-    if let Ok(connection) = stream.and_then(Connection::over) {
-        connection.stop().await;
+/// Ends the node's gateway, if it has one. Its open requests get `grace` to finish.
+pub async fn stop(stream: io::Result<net::UnixStream>, grace: Duration) {
+    let Ok(mut connection) = stream.and_then(Connection::over) else { return };
+    let began = Instant::now();
+    while began.elapsed() < grace
+        && connection.call(&Request::Retire).await.is_ok_and(|it| it.connections > 0)
+    {
+        sleep(POLL_INTERVAL).await;
     }
+    connection.stop().await;
 }
 
 impl Connection {

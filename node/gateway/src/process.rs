@@ -168,7 +168,7 @@ impl Gateway {
     async fn answer(&mut self, request: &Request, handle: Handle) -> Status {
         match request {
             Request::HandOver | Request::Ping | Request::Report => {}
-            Request::Count(_) | Request::CountRoutes(..) => {}
+            Request::Count(_) | Request::CountRoutes(..) | Request::TakeActivity(()) => {}
             Request::ReadIdleness(_) | Request::ReadOpenRequests(_) | Request::AwaitDemand(()) => {}
             Request::Retire => self.retire().await,
             Request::Stop => {
@@ -234,6 +234,7 @@ impl Gateway {
                 *status.idle_for =
                     earlier.into_iter().chain(self.resources.backends.idle_for(*service)).min();
             }
+            Request::TakeActivity(()) => *status.activity = self.resources.take_activity(),
             Request::ReadOpenRequests(task) => {
                 let earlier = self.relay(request).await.unwrap_or_default().open_requests.0;
                 *status.open_requests =

@@ -14,7 +14,7 @@ use mesh_core::{
     ingress::{Path, Schemes},
     model::{DNS_PORT, Protocol},
     routes::{self, Backends, Listener, RouteChanges},
-    signals::{Counts, Responses, RouteQuery, RouteReport},
+    signals::{Activity, Counts, Responses, RouteQuery, RouteReport},
 };
 use mesh_os::data_dir::{DataDir, create_private};
 use mesh_wire::gateway::Table;
@@ -74,6 +74,8 @@ pub struct Resources {
     /// The pools for each of the table's ingress pools, by index.
     rule_pools: BTreeMap<usize, Vec<Arc<Pool>>>,
     responses: Generations<ServiceId, Mutex<Responses>>,
+    /// What `responses` were when their activity was last taken.
+    taken: BTreeMap<ServiceId, Responses>,
     observers: Generations<ServiceId, Observer>,
     entrances: BTreeMap<ServiceId, Vec<Entrance>>,
     access_logs: Generations<ServiceId, mesh_log::Writer>,
@@ -106,12 +108,34 @@ impl<K: Ord, V> Generations<K, V> {
 impl Resources {
     pub fn new(data: DataDir) -> Self {
         let (backends, pools, rule_pools, responses) = Default::default();
-        let (observers, entrances, access_logs) = Default::default();
-        Self { data, backends, pools, rule_pools, responses, observers, entrances, access_logs }
+        let (taken, observers, entrances, access_logs) = Default::default();
+        Self {
+            data,
+            backends,
+            pools,
+            rule_pools,
+            responses,
+            taken,
+            observers,
+            entrances,
+            access_logs,
+        }
     }
 
     pub fn responses(&self) -> BTreeMap<ServiceId, Responses> {
         self.responses.current.iter().map(|(service, it)| (*service, it.lock().clone())).collect()
+    }
+
+    pub fn take_activity(&mut self) -> BTreeMap<ServiceId, Activity> {
+        let take = |(service, responses): (&ServiceId, &Arc<Mutex<Responses>>)| {
+            let late_failures = self.observers.current.get(service)?.take_late_failures();
+            let (responses, taken) = (responses.lock(), self.taken.entry(*service).or_default());
+            (*responses != *taken || late_failures > 0).then(|| {
+                let earlier = std::mem::replace(taken, responses.clone());
+                (*service, responses.since(&earlier, late_failures))
+            })
+        };
+        self.responses.current.iter().filter_map(take).collect()
     }
 
     pub fn counts(&self, service: ServiceId) -> Option<Counts> {
@@ -153,7 +177,7 @@ impl Resources {
         hosts.aliases.clone_from(&ingress.aliases);
 
         self.pools.advance().values().for_each(|pool| pool.set(Arc::default()));
-        self.responses.advance();
+        self.responses.advance().keys().for_each(|it| _ = self.taken.remove(it));
         self.observers.advance();
         self.access_logs.advance();
         self.delete_unused_logs();

@@ -25,4 +25,4 @@ mod watch;
 pub mod watchdog;
 pub mod zygote;
 
-pub use process_tree::usage;
+pub use process_tree::{usage, usages};

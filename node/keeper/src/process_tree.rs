@@ -1,6 +1,11 @@
 //! The processes below a keeper.
 
-use std::{collections::BTreeSet, fs, io::PipeWriter, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    io::PipeWriter,
+    time::Duration,
+};
 
 use anyhow::{Result, bail};
 use mesh_core::model::Exit;
@@ -9,7 +14,7 @@ use nix::{
     sys::signal::{Signal, kill, killpg},
     unistd::Pid,
 };
-use procfs::process::Process;
+use procfs::process::{Process, Stat};
 use rustix::{
     io::Errno,
     process::{WaitOptions, wait},
@@ -103,11 +108,35 @@ pub fn usage(root: u32) -> Option<(Duration, u64)> {
     let stat = |pid: Pid| Process::new(pid.as_raw()).and_then(|it| it.stat()).ok();
     let root = Pid::from_raw(root.try_into().ok()?);
     let all = [stat(root)?].into_iter().chain(descendants_of(root).into_iter().filter_map(stat));
-    let (ticks, pages) = all.fold((0, 0), |(ticks, pages), it| {
-        (ticks + it.utime + it.stime + (it.cutime + it.cstime).unsigned_abs(), pages + it.rss)
-    });
-    let time = Duration::from_millis(ticks * 1000 / procfs::ticks_per_second());
-    Some((time, pages * procfs::page_size()))
+    Some(total(all.map(|it| ticks_and_pages(&it))))
+}
+
+/// [`usage`] for each of `roots`. This reads every process once, which is cheaper for many.
+pub fn usages(roots: &BTreeSet<u32>) -> BTreeMap<u32, (Duration, u64)> {
+    let (mut own, mut children) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
+    for stat in all_processes().filter_map(|it| it.stat().ok()) {
+        own.insert(stat.pid as u32, ticks_and_pages(&stat));
+        children.entry(stat.ppid as u32).or_default().push(stat.pid as u32);
+    }
+    let of_tree = |root: &u32| {
+        let mut unvisited = vec![*root];
+        let tree = std::iter::from_fn(|| {
+            let pid = unvisited.pop()?;
+            unvisited.extend(children.remove(&pid).unwrap_or_default());
+            own.get(&pid).copied()
+        });
+        (*root, total(tree))
+    };
+    roots.iter().filter(|it| own.contains_key(it)).map(of_tree).collect()
+}
+
+fn ticks_and_pages(it: &Stat) -> (u64, u64) {
+    (it.utime + it.stime + (it.cutime + it.cstime).unsigned_abs(), it.rss)
+}
+
+fn total(processes: impl Iterator<Item = (u64, u64)>) -> (Duration, u64) {
+    let (ticks, pages) = processes.fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
+    (Duration::from_millis(ticks * 1000 / procfs::ticks_per_second()), pages * procfs::page_size())
 }
 
 fn descendants_of(root: Pid) -> Vec<Pid> {

@@ -157,6 +157,16 @@ impl DataDir {
         self.0.join("failed")
     }
 
+    /// This node's share of what services and hosts have used.
+    pub fn history(&self) -> PathBuf {
+        self.0.join("history")
+    }
+
+    /// The binaries and the outcome of the last `node upgrade`.
+    pub fn upgrade(&self) -> PathBuf {
+        self.0.join("upgrade")
+    }
+
     /// Every task that has a directory.
     pub fn task_ids(&self) -> Vec<TaskId> {
         let entries = fs::read_dir(self.tasks()).into_iter().flatten().flatten();

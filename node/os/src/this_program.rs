@@ -11,6 +11,7 @@ use std::{
     process::{Command, Stdio},
 };
 
+use mesh_core::ids::Digest;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 fn path() -> PathBuf {
@@ -52,6 +53,19 @@ pub fn identity() -> String {
     let file = std::fs::metadata(path());
     file.map(|it| format!("{}:{}:{}:{}", it.dev(), it.ino(), it.len(), it.mtime()))
         .unwrap_or_default()
+}
+
+pub fn digest() -> io::Result<Digest> {
+    Digest::of_stream(std::fs::File::open(path())?)
+}
+
+/// Where this binary was when it was started, even if another has replaced it since.
+pub fn installed_path() -> io::Result<PathBuf> {
+    let path = std::env::current_exe()?;
+    Ok(path
+        .to_str()
+        .and_then(|it| it.strip_suffix(" (deleted)"))
+        .map_or(path.clone(), PathBuf::from))
 }
 
 /// Without this, `ps` would list the process as `exe`.

@@ -3,6 +3,7 @@
 use mesh_core::{
     catalog::{Catalog, state, view},
     codec::{Feature, Since},
+    health::Health,
     ids::ServiceName,
     model::{
         Binding, EndedTask, Intent, Judgement, Phase, Position, Role, RolloutState, Scale, Service,
@@ -19,7 +20,7 @@ use mesh_core::{
 };
 
 use crate::{
-    Outcome, Waiting,
+    Outcome, Waiting, health,
     tasks::{is_up, task_state, trouble},
 };
 
@@ -50,6 +51,11 @@ impl<'a> Sources<'a> {
         let (waiting, scaling) = (&outcome.waiting, outcome.scaling.as_ref());
         let judged = outcome.judged.as_deref();
         Self { catalog, service, reports, waiting, scaling, judged, at_rest, now }
+    }
+
+    pub fn health(&self) -> Health {
+        let Self { catalog, service, reports, waiting, now, .. } = *self;
+        health::assess(&health::Facts { catalog, service, reports, waiting, now })
     }
 
     pub fn status(&self) -> ServiceStatus {
@@ -122,6 +128,7 @@ impl<'a> Sources<'a> {
             is_replacing: Since(self.is_replacing()),
             schedule: Since(self.schedule()),
             replication: Since(self.replication()),
+            health: Since(catalog.all_nodes_support(Feature::Health).then(|| self.health())),
         }
     }
 

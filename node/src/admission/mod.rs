@@ -11,6 +11,7 @@ pub mod backups;
 pub mod contents;
 pub mod deploy;
 pub mod expiry;
+pub mod hosts;
 pub mod images;
 pub mod nodes;
 pub mod one_offs;

@@ -1,20 +1,23 @@
-//! Removing a node, without giving up data that another node still has.
+//! Draining a node, and removing one without giving up data that another node still has.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use mesh_api::{Changed, Failure, FailureKind};
 use mesh_core::{
     catalog::{
-        Catalog, Command, DataCommand, state,
+        Catalog, Command, DataCommand, NodeCommand, state,
         view::{
             data::waits_for_lost_data,
             node_removal::{self, RemovalMode},
         },
     },
+    codec::Feature,
     ids::NodeId,
     model::Node,
     text,
 };
+use mesh_os::clock;
+use mesh_planner::DrainPreview;
 use mesh_wire::peer::TakeInventory;
 
 use super::{
@@ -29,7 +32,38 @@ use super::{
 use crate::{
     catalog::{proposal, write_deadline},
     net::Net,
+    policy::PolicyLibrary,
 };
+
+pub async fn preview_drain(
+    policies: &Arc<PolicyLibrary>,
+    catalog: &Arc<Catalog>,
+    node: &Node,
+) -> Result<DrainPreview, Failure> {
+    let preview = |answers: &_| mesh_planner::preview_drain(catalog, node, answers, clock::wall());
+    let mut answers = BTreeMap::new();
+    let mut first = preview(&answers)?;
+    for (id, question) in std::mem::take(&mut first.questions) {
+        answers.insert(id, policies.decide(catalog, &catalog.services[&id], question).await.answer);
+    }
+    Ok(if answers.is_empty() { first } else { preview(&answers)? })
+}
+
+/// The tasks go where the preview says, as long as they still fit there.
+pub async fn drain(admission: &Admission, name: &str) -> Result<Changed, Failure> {
+    let catalog = admission.replica.fresh(write_deadline()).await?;
+    let node = catalog.find_node(name)?;
+    let command = match catalog.has(Feature::Health) {
+        true => {
+            // Without the policies, which are asked again anyway and must not hold up a drain.
+            let preview =
+                mesh_planner::preview_drain(&catalog, node, &BTreeMap::new(), clock::wall())?;
+            NodeCommand::DrainTo(preview.destinations.into())
+        }
+        false => NodeCommand::Drain(true),
+    };
+    admission.write(|_| Ok(Command::Node(node.id, command))).await
+}
 
 pub async fn remove(
     admission: &Admission,

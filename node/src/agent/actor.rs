@@ -12,9 +12,9 @@ use actix::{
 use mesh_core::{
     agent::{Action, Agent, Lease, Runner},
     catalog::Catalog,
-    ids::{Index, ServiceId, TaskId},
+    ids::{Index, ServiceId, ServiceName, TaskId},
     model::TaskState,
-    report::Report,
+    report::{Report, TaskReport},
 };
 use mesh_keeper::client::Connection;
 use mesh_os::clock;
@@ -55,8 +55,17 @@ pub struct AgentActor {
 pub struct Summary {
     pub needs_lease: bool,
     pub is_empty: bool,
+    pub has_shut_down: bool,
     /// `None` until the agent has a current catalog.
     pub strays: Option<BTreeMap<TaskId, String>>,
+}
+
+/// A task's latest run.
+pub struct TaskRun {
+    pub task: TaskId,
+    pub service: ServiceName,
+    pub pid: Option<u32>,
+    pub restarts: u32,
 }
 
 impl AgentActor {
@@ -136,7 +145,8 @@ impl AgentActor {
         }
         let strays = self.catalog.is_some().then(|| self.agent.strays());
         let (needs_lease, is_empty) = (self.agent.needs_lease(), self.agent.is_empty());
-        let summary = Summary { needs_lease, is_empty, strays };
+        let has_shut_down = self.agent.has_shut_down();
+        let summary = Summary { needs_lease, is_empty, has_shut_down, strays };
         self.summary.send_if_modified(|held| std::mem::replace(held, summary) != *held);
         self.rest_until = Instant::now() + began.elapsed();
         self.timer.take().map(|timer| context.cancel_future(timer));
@@ -232,6 +242,15 @@ impl AgentActor {
         service.into_iter().flat_map(|it| it.tasks.keys()).filter_map(healthy).collect()
     }
 
+    pub fn runs(&self) -> Vec<TaskRun> {
+        let runners = self.drivers.keys().filter_map(|task| self.agent.runner(*task));
+        let run = |it: &Runner| {
+            let TaskReport { pid, restarts, .. } = it.report();
+            TaskRun { task: it.assignment.task, service: it.assignment.name.clone(), pid, restarts }
+        };
+        runners.map(run).collect()
+    }
+
     /// The main process of each running task of `services`.
     pub fn processes(&self, services: &BTreeSet<ServiceId>) -> Vec<(TaskId, u32)> {
         let runners = self.drivers.keys().filter_map(|task| self.agent.runner(*task));
@@ -265,6 +284,8 @@ pub enum Input {
     Resolved(TaskId, Option<Box<FoundTask>>),
     /// This node has been removed from its mesh.
     DismissAll,
+    /// Its host is shutting down.
+    ShutDown,
     /// Only now are the task's files and memory free.
     DriverEnded,
 }
@@ -289,6 +310,7 @@ impl Handler<Input> for AgentActor {
             Input::Resolved(_, Some(found)) => self.adopt(*found, context),
             Input::Resolved(task, None) => self.agent.clear_unreachable(task, clock::monotonic()),
             Input::DismissAll => self.agent.dismiss_all(),
+            Input::ShutDown => self.agent.shut_down(),
             Input::DriverEnded => return self.schedule_sweep(context),
         }
         self.schedule_step(context);

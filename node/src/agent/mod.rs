@@ -34,6 +34,7 @@ use std::{
 };
 
 use actix::{Actor, Addr};
+pub use actor::TaskRun;
 use actor::{AgentActor, Input, Summary, query};
 use adoption::Search;
 use anyhow::{Context, Result, bail};
@@ -240,6 +241,16 @@ impl AgentHandle {
         let output = finished.last_lines(|line| mesh_planner::variable(line).is_none());
         let separator = if output.is_empty() { "" } else { ": " };
         bail!("the command {failure}{separator}{output}")
+    }
+
+    pub async fn runs(&self) -> Vec<TaskRun> {
+        query(&self.actor, AgentActor::runs).await.unwrap_or_default()
+    }
+
+    /// Takes every task out of the routes and stops it, until the next daemon.
+    pub async fn shut_down(&self) {
+        let _ = self.actor.send(Input::ShutDown).await;
+        let _ = self.summary.clone().wait_for(|it| it.has_shut_down).await;
     }
 
     /// Stops every task, and waits until they have ended.

@@ -6,9 +6,9 @@ use axum::extract::{FromRef, State};
 use mesh_os::data_dir::DataDir;
 
 use crate::{
-    admission::Admission, catalog::Replica, doctor::Doctor, images::ImageLibrary,
-    membership::Membership, net::Net, policy::PolicyLibrary, supervisor::Supervisors,
-    traffic::Gateway,
+    admission::Admission, catalog::Replica, doctor::Doctor, host_control::HostControl,
+    images::ImageLibrary, membership::Membership, monitor::Monitor, net::Net,
+    policy::PolicyLibrary, supervisor::Supervisors, traffic::Gateway,
 };
 
 pub type Handle<T> = State<Arc<T>>;
@@ -33,8 +33,10 @@ handles! {
     data: DataDir,
     doctor: Doctor,
     gateway: Gateway,
+    host_control: HostControl,
     images: ImageLibrary,
     membership: Membership,
+    monitor: Monitor,
     net: Net,
     policies: PolicyLibrary,
     replica: Replica,

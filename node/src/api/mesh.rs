@@ -82,6 +82,7 @@ async fn nodes(reader: Reader, State(membership): Handle<Membership>) -> Respons
             let availability = match node.presence {
                 _ if node.removal.is_some() => "removing",
                 _ if node.draining => "drained",
+                _ if node.shutdown.is_some() => "rebooting",
                 Presence::Away => "restarting",
                 _ if node.flaps.quarantined_until() > clock::wall() => "flapping",
                 _ => "active",
@@ -90,6 +91,7 @@ async fn nodes(reader: Reader, State(membership): Handle<Membership>) -> Respons
                 name: node.name().into(),
                 id: node.id,
                 state: state.into(),
+                health: membership.health_of(&view.catalog, node),
                 voter: voters.contains(&node.id),
                 leader: leader == Some(node.id),
                 version: node.profile.version_number().into(),
@@ -121,7 +123,7 @@ async fn change_node(
 ) -> Reply<Json<Changed>> {
     let remove = async |mode| nodes::remove(&admission, &name, mode).await.map(Json);
     let command = match action.as_str() {
-        "drain" => NodeCommand::Drain(true),
+        "drain" => return nodes::drain(&admission, &name).await.map(Json),
         "activate" => NodeCommand::Drain(false),
         "remove" => return remove(RemovalMode::Orderly).await,
         "force-remove" => return remove(RemovalMode::Forced).await,
@@ -145,15 +147,8 @@ async fn preview_drain(
     Path(name): Path<String>,
 ) -> Reply<Response> {
     let view = reader.view().await;
-    let (catalog, mut answers) = (&view.catalog, BTreeMap::new());
-    let preview = |answers: &_| {
-        mesh_planner::preview_drain(catalog, catalog.find_node(&name)?, answers, clock::wall())
-    };
-    let first = preview(&answers)?;
-    for (id, question) in first.questions {
-        answers.insert(id, library.decide(catalog, &catalog.services[&id], question).await.answer);
-    }
-    Ok(view.reply(if answers.is_empty() { first.steps } else { preview(&answers)?.steps }))
+    let preview = nodes::preview_drain(&library, &view.catalog, view.catalog.find_node(&name)?);
+    Ok(view.reply(preview.await?.steps))
 }
 
 async fn doctor(State(doctor): Handle<Doctor>) -> Json<Vec<Check>> {

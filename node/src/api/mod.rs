@@ -11,6 +11,9 @@ mod exec;
 mod facts;
 mod gateway_metrics;
 mod handles;
+mod health_metrics;
+mod history;
+mod hosts;
 mod images;
 mod ingress;
 mod logs;
@@ -57,6 +60,7 @@ fn routes() -> Vec<Route> {
         why::routes,
         logs::routes,
         stats::routes,
+        history::routes,
         writes::routes,
         releases::routes,
         exec::routes,
@@ -70,6 +74,7 @@ fn routes() -> Vec<Route> {
         policies::routes,
         facts::routes,
         mesh::routes,
+        hosts::routes,
         access::routes,
         webhooks::routes,
         monitoring::routes,

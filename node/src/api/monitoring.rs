@@ -11,7 +11,7 @@ use std::{
 use axum::{
     extract::State,
     http::{
-        HeaderMap,
+        HeaderMap, StatusCode,
         header::{ACCEPT, CONTENT_TYPE},
     },
     response::IntoResponse,
@@ -38,13 +38,16 @@ use super::{
     Reply,
     gateway_metrics::{self, Labels},
     handles::Handle,
+    health_metrics,
     openapi::{Body, Route},
     stats,
     view::{Reader, View},
 };
 use crate::{
     agent::standby::{Statuses, read_statuses},
+    host_control::HostControl,
     membership::{Membership, STATES},
+    monitor,
     supervisor::Supervisors,
     traffic::Gateway,
 };
@@ -54,6 +57,8 @@ pub const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; chars
 pub fn routes() -> Vec<Route> {
     vec![
         Route::new(Read, "GET health", health, "Check that this node is in sync with a quorum")
+            .gives(Body::text("text/plain")),
+        Route::new(Read, "GET ready", ready, "Check that this node should get traffic")
             .gives(Body::text("text/plain")),
         Route::new(Read, "GET metrics", metrics, "Get this node's Prometheus metrics")
             .gives(Body::text(MEDIA_TYPE)),
@@ -71,6 +76,20 @@ async fn health(reader: Reader) -> Reply<&'static str> {
             .because("this node is not in sync with a quorum; its tasks keep running"));
     }
     Ok("ok\n")
+}
+
+async fn ready(
+    reader: Reader,
+    State(host): Handle<HostControl>,
+) -> Result<&'static str, impl IntoResponse> {
+    let catalog = reader.replica.catalog();
+    let checked = host.readiness.check(catalog.nodes.get(&reader.net.me).map(|it| &**it));
+    checked.map(|()| "ok\n").map_err(|state| {
+        (
+            StatusCode::SERVICE_UNAVAILABLE,
+            FailureKind::Refused.because(format!("this node is {state}")),
+        )
+    })
 }
 
 struct Metrics(Registry);
@@ -323,6 +342,10 @@ pub async fn metrics(
     metrics.describe_process();
     metrics.describe_services(&services);
     metrics.describe_replication(&services);
+    let disk = monitor::host::disk(data.path());
+    let nodes = catalog.nodes.values().filter(|_| reader.replica.leads_a_quorum());
+    let nodes = Vec::from_iter(nodes.map(|it| (it.name(), membership.health_of(&catalog, it))));
+    health_metrics::register(&mut metrics.0, &services, &nodes, disk);
     if reader.replica.leads_a_quorum() {
         metrics.describe_backups(&catalog);
         metrics.describe_standbys(&catalog, &read_statuses(&reader.net, &catalog, None).await);

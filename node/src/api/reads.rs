@@ -91,6 +91,8 @@ async fn services(reader: Reader, Query(filter): Query<Filter>) -> Reply<Respons
                 | ServiceState::Removing
         );
         ServiceView {
+            health: it.health.0.clone().unwrap_or_default(),
+            protected: it.replication.as_ref().is_some_and(|it| it.protected),
             maintenance: service.maintenance.is_some(),
             expires_at: catalog.expiries.get(&project).map(|it| it.at),
             awaited_approval: it.rollout.awaited_approval.0.clone(),

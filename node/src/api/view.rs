@@ -120,6 +120,7 @@ impl View {
             .for_each(|(node, report)| reports.receive(node, report));
         let (catalog, now, decisions, results) =
             (self.catalog.whole(), clock::wall(), &BTreeMap::new(), &BTreeMap::new());
+        reports.note_failures(catalog, service, now);
         let outcome = plan(&Input { catalog, service, reports: &reports, decisions, results, now });
         ServiceStatus {
             stale: true,

@@ -69,6 +69,7 @@ async fn why(
     let recorded = latest.filter(|it| it.at >= service.rollout.started_at);
     let comparison = status.rollout.comparison.0.map(|it| *it);
     Ok(view.reply(Why {
+        health: status.health.0.unwrap_or_default(),
         comparison: comparison.or_else(|| Comparison::of(&recorded?.question)),
         problems,
         data: data_advice(&view.catalog, &service),

@@ -27,8 +27,10 @@ use crate::{
     agent::{self, AgentHandle, Past},
     api, backup, certificates,
     doctor::Doctor,
+    host_control::HostControl,
     images::ImageLibrary,
     membership::{Membership, controller, gossip::Gossip, versions},
+    monitor::Monitor,
     policy::PolicyLibrary,
     supervisor::{self, Supervisors},
     traffic::{Offers, Router, trial, tunnel::WireGuard},
@@ -110,6 +112,8 @@ impl Daemon {
                 router: router.clone(),
             }),
             gateway: router.gateway.clone(),
+            host_control: Arc::new(HostControl::new(agent.clone(), platform.socket())),
+            monitor: Arc::new(Monitor::new(agent.clone())),
             images,
             membership: Arc::new(membership),
             net: net.clone(),
@@ -130,6 +134,7 @@ impl Daemon {
         tokio::spawn(versions::report_old_members(replica.clone(), net.clone()));
         tokio::spawn(expiry::keep_removing(Admission::clone(&daemon.handles.admission)));
         tokio::spawn(webhooks::keep_sending(replica.clone()));
+        tokio::spawn(webhooks::resolution::keep_resolving(replica.clone()));
         tokio::spawn(webhooks::heartbeat::keep_sending(replica.clone()));
         tokio::spawn(backup::run(daemon.backups.clone()));
         Ok(daemon)
@@ -154,7 +159,7 @@ impl Daemon {
             _ = stop => {}
         }
         membership.announce_stop().await;
-        tracing::info!("stopped; the node's tasks keep running");
+        tracing::info!("the daemon has stopped; any tasks that it has left keep running");
         Ok(Ending::Stop)
     }
 }

@@ -43,6 +43,7 @@ pub(super) fn handler(daemon: Arc<Daemon>) -> Handler {
 async fn answer(daemon: Arc<Daemon>, key: Arc<[u8]>, request: Request) -> Vec<u8> {
     let Daemon { gossip, router, agent, backups, handles, .. } = &*daemon;
     let Handles { data, net, replica, policies, images, supervisors, .. } = handles;
+    let Handles { host_control, monitor, .. } = handles;
     let (from, host) = (NodeId::of_key(&key), &agent.host);
     macro_rules! answers {
         ($($name:ident $call:tt => $answer:expr,)+) => {
@@ -131,6 +132,12 @@ async fn answer(daemon: Arc<Daemon>, key: Arc<[u8]>, request: Request) -> Vec<u8
         SeekLog call => logs::seek(data, call).await,
         SearchLog call => logs::read(data, call.log, call.from, call.filter).await,
         FindFailedTasks call => logs::find_failed(data, call).await,
+        SuspectRequests call => supervisors.suspect_requests(&call.services),
+        ReadRecentRequests call => monitor.requests.recent(call.service),
+        ReadHistory call => monitor.read_history(call.query).await.map_err(to_wire),
+        ReadHost _ => host_control.status().await.map_err(to_wire),
+        UpgradeHost call => host_control.upgrade(call).await.map_err(to_wire),
+        RebootHost call => host_control.reboot(call).await.map_err(to_wire),
     }
 }
 

@@ -1,6 +1,6 @@
 //! What a daemon needs from its host. The simulator provides its own implementation.
 
-use std::{io, sync::Arc};
+use std::{io, path::PathBuf, sync::Arc};
 
 use actix::Arbiter;
 use anyhow::Result;
@@ -26,6 +26,9 @@ pub trait Platform: Send + Sync {
 
     fn load(&self) -> Option<Load>;
 
+    /// Where the API is served.
+    fn socket(&self) -> PathBuf;
+
     /// Must be called on the agent's thread.
     fn executor(&self) -> Arc<dyn Executor>;
 
@@ -40,12 +43,13 @@ pub trait Platform: Send + Sync {
 
 pub struct Linux {
     data: DataDir,
+    socket: PathBuf,
     pub(super) launcher: Arc<ProcessLauncher>,
 }
 
 impl Linux {
-    pub fn new(data: DataDir) -> Self {
-        Self { launcher: Arc::new(ProcessLauncher::new(data.clone())), data }
+    pub fn new(data: DataDir, socket: PathBuf) -> Self {
+        Self { launcher: Arc::new(ProcessLauncher::new(data.clone())), data, socket }
     }
 }
 
@@ -68,6 +72,10 @@ impl Platform for Linux {
         let hundredths = (f64::from(procfs::LoadAverage::current().ok()?.one) * 100.0).round();
         let available_memory_bytes = procfs::Meminfo::current().ok()?.mem_available?;
         Some(Load { load_average: hundredths / 100.0, available_memory_bytes })
+    }
+
+    fn socket(&self) -> PathBuf {
+        self.socket.clone()
     }
 
     fn executor(&self) -> Arc<dyn Executor> {

@@ -35,10 +35,11 @@ pub fn main(mut options: Options, socket: Option<PathBuf>) -> Result<()> {
     this_program::allow_many_files();
     this_program::use_one_arena();
     let data = DataDir::given_or_default(options.data_dir.clone())?;
+    let socket = socket.unwrap_or_else(|| data.socket());
     // Connect before locking: a 0.2 gateway retires if the lock's holder has not connected.
-    let platform = Arc::new(Linux::new(data.clone()));
+    let platform = Arc::new(Linux::new(data.clone(), socket.clone()));
     let _lock = data.lock()?;
-    let socket = api::Socket::claim(socket.unwrap_or_else(|| data.socket()))?;
+    let socket = api::Socket::claim(socket)?;
 
     let system = actix::System::new();
     let ending = system.block_on(run(platform, data, options, &socket));
@@ -94,9 +95,11 @@ async fn run(
 
     let is_repaired = std::env::var_os(RESTARTED).is_some_and(|it| it == REPAIRED);
     let daemon = Daemon::start(platform, member, is_repaired).await?;
+    let api::Handles { host_control, membership, monitor, .. } = &daemon.handles;
+    tokio::spawn(monitor.clone().run());
     let serving = api::serve(socket.bind()?, daemon.handles.clone());
     let monitoring = monitors.map(|it| api::serve_monitoring(it, daemon.handles.clone()));
-    let (name, address) = (&daemon.handles.membership.profile.name, daemon.handles.net.address);
+    let (name, address) = (&membership.profile.name, daemon.handles.net.address);
     tracing::info!("node {name} is at {address}, with its socket at {}", socket.path().display());
     if let Err(error) = tell_service_manager() {
         tracing::warn!("cannot tell NOTIFY_SOCKET that the node is ready: {error}");
@@ -109,8 +112,15 @@ async fn run(
     };
     let stop = async {
         signalled().await;
+        let stopping = async {
+            tokio::join!(
+                one_off::stop_all(&daemon.agent.host, &daemon.agent.sessions),
+                host_control.leave_if_shutting_down(membership.profile.generation),
+                monitor.finish(),
+            )
+        };
         tokio::select! {
-            () = one_off::stop_all(&daemon.agent.host, &daemon.agent.sessions) => {}
+            _ = stopping => {}
             () = signalled() => {}
         }
     };

@@ -61,7 +61,7 @@ async fn end_tasks(data: &DataDir) {
         left.values().flatten().for_each(|keeper| keeper.kill());
         leftovers::kill_all(left.into_keys());
     }
-    control::stop(control::connect(data)).await;
+    control::stop(control::connect(data), Duration::ZERO).await;
 }
 
 /// Removes everything that the nodes created. A volume that existed before them stays.

@@ -1,6 +1,8 @@
 //! The commands that run a node or its parts, and so need Linux.
 
 mod dev_cleanup;
+mod install;
+mod port_check;
 mod shutdown;
 
 use std::{io::IsTerminal, path::PathBuf};
@@ -18,7 +20,7 @@ use mesh_engine::Engine;
 use mesh_os::data_dir::DataDir;
 use tracing_subscriber::{filter::Targets, fmt::format::debug_fn, prelude::*};
 
-use crate::{daemon, doctor, traffic};
+use crate::{daemon, doctor, host_control::upgrade, traffic};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -34,6 +36,12 @@ pub enum Command {
     Dev(dev::Options),
     #[command(hide = true)]
     DevCleanup { directory: PathBuf },
+    #[command(hide = true)]
+    Install { destination: PathBuf },
+    #[command(hide = true)]
+    FinishUpgrade(upgrade::Options),
+    #[command(hide = true)]
+    CheckPorts(port_check::Options),
     #[command(hide = true)]
     Keeper { data_dir: PathBuf },
     #[command(hide = true)]
@@ -65,6 +73,9 @@ impl HostCommands for Command {
             Self::StopTasks { data_dir } => block_on(shutdown::stop_tasks(data_dir, socket)),
             Self::Dev(options) => block_on(dev::dev(options)),
             Self::DevCleanup { directory } => block_on(dev_cleanup::main(&directory)),
+            Self::Install { destination } => install::install(&destination),
+            Self::FinishUpgrade(options) => block_on(upgrade::finish(options)),
+            Self::CheckPorts(options) => block_on(port_check::check(options)),
             Self::Keeper { data_dir } => Ok(mesh_keeper::zygote::main(&DataDir::at(&data_dir)?)?),
             Self::Freezer { data_dir } => {
                 mesh_keeper::freezer::helper::main(&DataDir::at(&data_dir)?)

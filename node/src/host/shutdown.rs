@@ -1,11 +1,14 @@
 //! `meshnode stop-tasks`: stopping a host's tasks gracefully, after its daemon has stopped.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use mesh_gateway::control;
 use mesh_keeper::client as keepers;
 use mesh_os::data_dir::DataDir;
+
+/// For the requests that it is passing on to other hosts.
+const GATEWAY_GRACE: Duration = Duration::from_secs(5);
 
 pub async fn stop_tasks(data_dir: Option<PathBuf>, socket: Option<PathBuf>) -> Result<()> {
     ensure!(
@@ -24,7 +27,7 @@ pub async fn stop_tasks(data_dir: Option<PathBuf>, socket: Option<PathBuf>) -> R
     mesh_os::this_program::allow_many_files();
     let left = keepers::stop_all(&data, None).await;
     // Last, so that the tasks' last answers get out.
-    control::stop(gateway.or_else(|_| control::connect(&data))).await;
+    control::stop(gateway.or_else(|_| control::connect(&data)), GATEWAY_GRACE).await;
     crate::traffic::tunnel::stop_process(&data).await;
     match &left[..] {
         [] => Ok(()),

@@ -103,7 +103,7 @@ fn suspected_sources(
 }
 
 /// If a source fails, the next one resumes the transfer.
-async fn fetch(images: &ImageLibrary, digest: Digest) -> Result<()> {
+pub async fn fetch(images: &ImageLibrary, digest: Digest) -> Result<()> {
     let (mut failure, mut tried) = (anyhow!(NOWHERE), Vec::new());
     while images.own_size(digest).await.is_none() {
         let untried = sources(images, digest)

@@ -13,7 +13,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow};
 pub use engine::{in_engine, missing_from};
-pub use fetch::{hold, size_anywhere};
+pub use fetch::{fetch, hold, size_anywhere};
 use futures::{
     FutureExt, StreamExt,
     stream::{self, BoxStream},

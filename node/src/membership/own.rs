@@ -12,7 +12,8 @@ use std::{
 use anyhow::{Result, bail};
 use futures::future::OptionFuture;
 use mesh_core::{
-    catalog::{Command, NodeCommand, Rejection, state},
+    catalog::{Catalog, Command, NodeCommand, Rejection, state},
+    health::{self, Health},
     ids::Index,
     membership::{fencing_delay, quiet_period},
     model::{Node, Presence, Profile},
@@ -74,6 +75,11 @@ impl Membership {
             }
             _ => suspect,
         }
+    }
+
+    pub fn health_of(&self, catalog: &Catalog, node: &Node) -> Health {
+        let [alive, ..] = STATES;
+        health::of_node(catalog, node, self.state_of(node) == alive, mesh_os::clock::wall())
     }
 
     pub fn is_removed(&self, node: &Node) -> bool {

@@ -14,9 +14,11 @@ use actix::{
     SpawnHandle, WrapFuture, WrapStream,
 };
 use mesh_core::{
-    catalog::{Catalog, Command, Plan, Rejection},
+    catalog::{Catalog, Command, HealthCommand, Plan, Rejection, Subject},
+    codec::Feature,
+    health::Alarm,
     ids::{Index, ServiceId},
-    model::{Scale, Service},
+    model::{AlertKind, Scale, Service},
     policy::{Hook, Question, Topic},
     status::ServiceStatus,
 };
@@ -25,7 +27,7 @@ use mesh_planner::{Answers, AttemptId, BindingCommand, Input, Outcome, Premise, 
 use mesh_wire::peer;
 use tokio::time::timeout;
 
-use super::{Dependencies, Inbox, idleness, signals};
+use super::{Dependencies, Inbox, idleness, requests, signals};
 use crate::catalog::WriteError;
 
 /// How long a plan is held back so that the policies' answers can go into the same write.
@@ -49,6 +51,9 @@ pub struct Supervisor {
     committing: bool,
     gathering: bool,
     asking_idleness: bool,
+    watching_requests: bool,
+    alarm: Alarm,
+    recording_problems: bool,
     timer: Option<SpawnHandle>,
     /// The outcome behind the last status, with its catalog index. Planning again drops it.
     inspected: Option<(Index, Outcome)>,
@@ -76,6 +81,9 @@ impl Supervisor {
             committing: false,
             gathering: false,
             asking_idleness: false,
+            watching_requests: false,
+            alarm: Alarm::default(),
+            recording_problems: false,
             timer: None,
             inspected: None,
         }
@@ -113,12 +121,15 @@ impl Supervisor {
                 this.act(context);
             }));
         }
+        self.inbox.reports.lock().note_failures(&catalog, &service, clock::wall());
         if self.committing {
             return;
         }
-        let Outcome {
-            plan, questions, answered, commands, waiting, wake_at, wants_idleness, ..
-        } = self.plan(&catalog, &service);
+        let outcome = self.plan(&catalog, &service);
+        self.watch_requests(&catalog, context);
+        self.review_health(&catalog, &service, &outcome, context);
+        let Outcome { plan, questions, answered, commands, waiting, wants_idleness, .. } = outcome;
+        let wake_at = outcome.wake_at.into_iter().chain(self.alarm.wake_at).min();
         if wants_idleness {
             self.ask_idleness(context);
         }
@@ -200,6 +211,50 @@ impl Supervisor {
             this.act(context);
         }));
         Asking { since: Instant::now(), premise, future }
+    }
+
+    fn watch_requests(&mut self, catalog: &Catalog, context: &mut Context<Self>) {
+        let recorded = catalog.problems.of(&Subject::Service(self.service));
+        let is_inherited = recorded.contains_key(&AlertKind::RequestsFailing)
+            && self.inbox.reports.lock().requests.is_none();
+        let is_due = is_inherited || self.inbox.is_suspected.load(Ordering::Acquire);
+        if is_due && !std::mem::replace(&mut self.watching_requests, true) {
+            let watching =
+                requests::watch(self.service, self.dependencies.clone(), self.inbox.clone());
+            context.spawn(watching.into_actor(self).map(|(), this, context| {
+                this.watching_requests = false;
+                this.act(context);
+            }));
+        }
+    }
+
+    /// Records the problems that have lasted, which raises and ends their alerts.
+    fn review_health(
+        &mut self,
+        catalog: &Catalog,
+        service: &Service,
+        outcome: &Outcome,
+        context: &mut Context<Self>,
+    ) {
+        if self.recording_problems || !catalog.has(Feature::Health) {
+            return;
+        }
+        let (now, recorded) = (clock::wall(), catalog.problems.of(&Subject::Service(service.id)));
+        let health =
+            Sources::new(catalog, service, &self.inbox.reports.lock(), outcome, now).health();
+        let Some(problems) = self.alarm.review(&health.problems, recorded, now) else { return };
+        let command = HealthCommand::OfService { service: service.id, epoch: self.epoch, problems };
+        let replica = self.dependencies.replica.clone();
+        let recording = async move {
+            if replica.write_and_reach(Command::Health(command)).await.is_err() {
+                tokio::time::sleep(RETRY_PAUSE).await;
+            }
+        };
+        self.recording_problems = true;
+        context.spawn(recording.into_actor(self).map(|(), this, context| {
+            this.recording_problems = false;
+            this.act(context);
+        }));
     }
 
     fn ask_idleness(&mut self, context: &mut Context<Self>) {

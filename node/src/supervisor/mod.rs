@@ -2,6 +2,7 @@
 
 mod actor;
 mod idleness;
+mod requests;
 mod signals;
 
 use std::{
@@ -55,6 +56,8 @@ struct Inbox {
     is_woken: AtomicBool,
     /// Whether any change to the catalog may end what the supervisor waits for.
     follows_everything: AtomicBool,
+    /// Set when a node has seen most of the service's requests fail.
+    is_suspected: AtomicBool,
     /// Signals that the service's status may have changed.
     changed: watch::Sender<()>,
 }
@@ -153,6 +156,14 @@ impl Supervisors {
         for report in reports {
             let inbox = self.inboxes.lock().entry(report.service).or_default().clone();
             inbox.reports.lock().receive(node, report);
+            inbox.wake();
+        }
+    }
+
+    pub fn suspect_requests(&self, services: &[ServiceId]) {
+        let inboxes = self.inboxes.lock();
+        for inbox in services.iter().filter_map(|it| inboxes.get(it)) {
+            inbox.is_suspected.store(true, Ordering::Release);
             inbox.wake();
         }
     }

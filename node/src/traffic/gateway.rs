@@ -12,7 +12,7 @@ use mesh_core::{
     ids::{Index, MeshId, ServiceId, TaskId},
     model::Protocol,
     routes::{Listener, RouteChanges},
-    signals::{Counts, OpenRequests, RouteQuery},
+    signals::{Activity, Counts, OpenRequests, RouteQuery},
 };
 use mesh_os::this_program;
 use mesh_wire::gateway::{Request, Status, Table};
@@ -120,6 +120,10 @@ impl Gateway {
 
     pub async fn counts(self: &Arc<Self>, service: ServiceId) -> Option<Counts> {
         self.ask(Request::Count(service)).await.counts
+    }
+
+    pub async fn take_activity(self: &Arc<Self>) -> BTreeMap<ServiceId, Activity> {
+        self.ask(Request::TakeActivity(())).await.activity.0
     }
 
     pub async fn idle_for(self: &Arc<Self>, service: ServiceId) -> Option<Duration> {

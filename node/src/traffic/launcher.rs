@@ -108,7 +108,7 @@ pub async fn take_port_from_gateway(data: &DataDir, address: SocketAddr) -> bool
         return false;
     }
     tracing::warn!("restarting the gateway, which holds port {} for a service", address.port());
-    control::stop(Ok(stream)).await;
+    control::stop(Ok(stream), std::time::Duration::ZERO).await;
     true
 }
 

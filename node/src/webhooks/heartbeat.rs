@@ -48,7 +48,7 @@ pub async fn keep_sending(replica: Arc<Replica>) {
 async fn beat(replica: &Replica, name: &str, webhook: &Webhook) {
     let (id, text) = (RequestId(rand::random()), "the mesh has a quorum".into());
     let kind = AlertKind::Heartbeat.word();
-    let sent = send(webhook, Message { id, at: clock::wall(), kind, service: None, text }).await;
+    let sent = send(webhook, Message::new(id, clock::wall(), kind, text)).await;
     let news = match (sent, &webhook.failure) {
         (Ok(()), Some(_)) => WebhookCommand::Delivered(id),
         (Err(error), None) => WebhookCommand::Failed(error.why, None),

@@ -11,6 +11,7 @@ use http::{
 use mesh_core::{
     catalog::{Alert, Webhook},
     ids::{RequestId, ServiceName},
+    model::AlertKind,
     text,
     time::Timestamp,
 };
@@ -30,21 +31,30 @@ pub struct Message<'a> {
     pub kind: &'a str,
     pub service: Option<&'a ServiceName>,
     pub text: String,
+    /// The kind and id of the alert that this says is over.
+    pub resolves: Option<(AlertKind, RequestId)>,
 }
 
 impl<'a> From<&'a Alert> for Message<'a> {
-    fn from(Alert { id, at, kind, service, message }: &'a Alert) -> Self {
-        Self {
-            id: *id,
-            at: *at,
-            kind: kind.word(),
-            service: service.as_ref(),
-            text: message.to_string(),
-        }
+    fn from(Alert { id, at, kind, service, message, resolves }: &'a Alert) -> Self {
+        let (word, text) = match **resolves {
+            Some((_, raised)) => (
+                "resolved",
+                format!("resolved after {}: {message}", text::seconds(at.since(raised))),
+            ),
+            None => (kind.word(), message.to_string()),
+        };
+        let resolves = resolves.map(|(id, _)| (*kind, id));
+        Self { id: *id, at: *at, kind: word, service: service.as_ref(), text, resolves }
     }
 }
 
-impl Message<'_> {
+impl<'a> Message<'a> {
+    /// One that is not an alert.
+    pub fn new(id: RequestId, at: Timestamp, kind: &'a str, text: String) -> Self {
+        Self { id, at, kind, service: None, text, resolves: None }
+    }
+
     fn body(&self, format: Format) -> String {
         let subject = self.service.map(|name| format!("{name}: ")).unwrap_or_default();
         // Discord's limit is 2,000 characters.
@@ -61,6 +71,7 @@ impl Message<'_> {
                 "project": self.service.map(|it| &it.project),
                 "service": self.service.map(|it| &it.name),
                 "message": self.text,
+                "resolves": self.resolves.map(|(kind, id)| json!({"type": kind, "id": id})),
             },
             // A task's output must not mention anyone or create a link.
             "text": line.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;"),
@@ -113,8 +124,7 @@ mod tests {
     #[test]
     fn a_tasks_words_stay_text_in_a_chat() {
         let text = "<!channel> `[a](b)`\n".into();
-        let message =
-            Message { id: RequestId(1), at: Timestamp(0), kind: "test", service: None, text };
+        let message = Message::new(RequestId(1), Timestamp(0), "test", text);
         let body: serde_json::Value =
             serde_json::from_str(&message.body(Format::Standard)).unwrap();
         assert_eq!(body["text"], r"meshnode: &lt;!channel&gt; `[a](b)`\n");

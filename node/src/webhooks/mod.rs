@@ -2,6 +2,7 @@
 
 pub mod heartbeat;
 mod message;
+pub mod resolution;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -45,7 +46,7 @@ pub fn origin(url: &str) -> Option<String> {
 
 pub async fn send_trial(webhook: &Webhook) -> Result<(), Undelivered> {
     let (id, text) = (RequestId(rand::random()), "this is a test message".into());
-    send(webhook, Message { id, at: clock::wall(), kind: "test", service: None, text }).await
+    send(webhook, Message::new(id, clock::wall(), "test", text)).await
 }
 
 async fn send(webhook: &Webhook, message: Message<'_>) -> Result<(), Undelivered> {

@@ -16,7 +16,7 @@ use mesh_core::{
     codec::{self, Since},
     ids::{Index, MeshId, ServiceId, TaskId},
     routes::{Backends, Ingress, Listener, Names, RouteChanges},
-    signals::{Counts, OpenRequests, Responses, RouteQuery, RouteReport},
+    signals::{Activity, Counts, OpenRequests, Responses, RouteQuery, RouteReport},
 };
 use serde::{Deserialize, Serialize};
 
@@ -59,6 +59,8 @@ pub enum Request {
     /// Answered once a client waits for a sleeping service, or else after a few seconds. So it
     /// needs a connection of its own.
     AwaitDemand(#[serde(serialize_with = "codec::needs::<3, _, _>")] ()),
+    /// Each service's requests since the last of these. They add up while no daemon runs.
+    TakeActivity(#[serde(serialize_with = "codec::needs::<3, _, _>")] ()),
 }
 
 /// All that a gateway serves.
@@ -108,4 +110,6 @@ pub struct Status {
     pub open_requests: Since<3, OpenRequests>,
     /// Only for [`Request::AwaitDemand`], or for a successor.
     pub demanded: Since<3, BTreeSet<ServiceId>>,
+    /// Only for [`Request::TakeActivity`].
+    pub activity: Since<3, BTreeMap<ServiceId, Activity>>,
 }

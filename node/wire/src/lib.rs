@@ -6,6 +6,7 @@
 pub mod backup;
 pub mod gateway;
 pub mod gossip;
+pub mod host;
 pub mod keeper;
 pub mod log;
 pub mod peer;

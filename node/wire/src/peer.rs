@@ -13,6 +13,8 @@ use std::{
 use mesh_core::{
     catalog::{BackupTarget, Catalog, Location, Verdict},
     codec::{self, Since},
+    health::RecentRequests,
+    history,
     ids::{Digest, Index, MeshId, NodeId, ServiceId, StandbyId, TaskId},
     model::{Image, ImageKey, Login, Port, Profile},
     report::Report,
@@ -30,6 +32,7 @@ use serde_bytes::ByteBuf;
 
 use crate::{
     backup::{BackupJob, TargetTest},
+    host::HostStatus,
     log::{Cursor, FailedTask, Filter, LogId, Page, Window},
     raft::Types,
     session::{Input, Invocation, Output},
@@ -269,6 +272,15 @@ calls! {
     Bulk SearchLog since 3 { log: LogId, from: Cursor, filter: Filter } -> Result<Page, String>;
     /// Those of `project`, and those that answer to one of `names`.
     Bulk FindFailedTasks since 3 { project: Option<String>, names: Vec<String> } -> Vec<FailedTask>;
+    /// Tells these services' supervisors that most of their requests have just failed here.
+    Work SuspectRequests since 3 { services: Vec<ServiceId> } -> ();
+    Work ReadRecentRequests since 3 { service: ServiceId } -> RecentRequests;
+    Bulk ReadHistory since 3 { query: history::Query } -> Result<history::Page, String>;
+    Bulk ReadHost since 3 {} -> Result<HostStatus, String>;
+    /// Answered once the node has the binary, which is an image blob, and has begun to install it.
+    Bulk UpgradeHost since 3 { program: Digest, patience: Duration } -> Result<(), String>;
+    /// Fails if the host has booted since `boot_id`.
+    Bulk RebootHost since 3 { boot_id: String } -> Result<(), String>;
 }
 
 /// Of a whole host, including what meshnode does not run.

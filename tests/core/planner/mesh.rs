@@ -5,11 +5,12 @@ use std::{collections::BTreeMap, time::Duration};
 use mesh_core::{
     agent::Agent,
     catalog::{
-        Catalog, Command, Effect, NodeCommand, Options, Proposal, Rejection, ServiceCommand,
-        Submission, check,
+        Catalog, Command, Effect, HealthCommand, NodeCommand, Options, Proposal, Rejection,
+        ServiceCommand, Subject, Submission, check, view::alerts,
     },
+    health::Alarm,
     ids::{Digest, Index, MeshId, NodeId, RequestId, ServiceId},
-    model::{Service, ServiceSpec},
+    model::{Profile, Service, ServiceSpec},
     policy::{Action, Answer, Decision, DuplicateAction, FailureAction, Question, Reschedule},
     report::Reports,
     status::{Ended, Follower, Goal, ServiceStatus},
@@ -32,6 +33,7 @@ pub struct Mesh {
     hosts: BTreeMap<NodeId, Host>,
     /// By service and epoch, so a new supervisor knows nothing.
     supervisors: BTreeMap<(ServiceId, u64), (Reports, Answers)>,
+    alarms: BTreeMap<(ServiceId, u64), Alarm>,
     now: Timestamp,
 }
 
@@ -55,6 +57,7 @@ impl Mesh {
             programs: BTreeMap::new(),
             hosts: (1..=nodes).map(host).collect(),
             supervisors: BTreeMap::new(),
+            alarms: BTreeMap::new(),
             now: NOW,
         };
         for profile in (2..=nodes).map(profile) {
@@ -159,6 +162,20 @@ impl Mesh {
         self.cut_off(name).processes.clear();
     }
 
+    /// Its daemon is told that the host is shutting down.
+    pub fn shut_down(&mut self, name: &str) {
+        let id = self.tell_node(name, |_| NodeCommand::ShutDown { generation: 1 });
+        self.hosts.get_mut(&id).unwrap().agent.shut_down();
+    }
+
+    /// A new daemon starts, and finds no task.
+    pub fn boot(&mut self, name: &str) {
+        let node = self.catalog.find_node(name).unwrap();
+        let (id, profile) = (node.id, Profile { generation: 2, ..node.profile.clone() });
+        self.give(Command::Node(id, NodeCommand::Register(profile)));
+        self.hosts.get_mut(&id).unwrap().agent = Agent::new(id, 2);
+    }
+
     pub fn reconnect(&mut self, name: &str) {
         let id = self.tell_node(name, |seen| NodeCommand::Return { seen });
         self.hosts.get_mut(&id).unwrap().is_reachable = true;
@@ -196,7 +213,27 @@ impl Mesh {
                 self.supervisors.entry(key).or_default().0.receive(*node, report);
             }
         }
-        catalog.services.keys().for_each(|id| self.supervise(*id));
+        for id in catalog.services.keys() {
+            self.review_health(*id);
+            self.supervise(*id);
+        }
+        let ended = Vec::from_iter(alerts::ended(&self.catalog));
+        if !ended.is_empty() {
+            self.give(Command::Health(HealthCommand::Resolve(ended)));
+        }
+    }
+
+    fn review_health(&mut self, id: ServiceId) {
+        let (catalog, service, now) = (&self.catalog, &self.catalog.services[&id], self.now);
+        let key @ (_, epoch) = (id, service.supervisor.epoch);
+        self.supervisors.entry(key).or_default().0.note_failures(catalog, service, now);
+        let (reports, outcome) = self.plan(service);
+        let health = Sources::new(catalog, service, &reports, &outcome, now).health();
+        let (alarm, recorded) =
+            (self.alarms.entry(key).or_default(), catalog.problems.of(&Subject::Service(id)));
+        if let Some(problems) = alarm.review(&health.problems, recorded, now) {
+            self.give(Command::Health(HealthCommand::OfService { service: id, epoch, problems }));
+        }
     }
 
     /// Answers the planner's questions if it has any, and otherwise commits its plan.

@@ -2,6 +2,7 @@
 
 mod dependencies;
 mod failover;
+mod health;
 mod mesh;
 mod policies;
 mod releases;

@@ -80,6 +80,8 @@ pub enum Program {
     CrashesOnce,
     /// It is healthy for five seconds, and then crashes.
     CrashesLate,
+    /// It is healthy for this many seconds, and then ends in this way.
+    Lasts(u32, Exit),
     Completes,
 }
 
@@ -121,11 +123,10 @@ impl Host {
     /// Advances the processes to `now`, and carries out the agent's actions.
     pub fn step(&mut self, program: impl Fn(&str) -> Program, now: Timestamp, log: &mut Journal) {
         self.processes.retain(|(run, signalled_at)| {
-            let Some((event, status)) = ending(run, program(&run.version), *signalled_at, now)
-            else {
+            let Some((event, exit)) = ending(run, program(&run.version), *signalled_at, now) else {
                 return true;
             };
-            let (exit, output) = (Exit::Code(status), format!("the output of {}", run.version));
+            let output = format!("the output of {}", run.version);
             let exited = Process::Exited { run: run.number, exit, fenced: false, output };
             self.agent.observe(run.task, Observation::Process(exited), now);
             log.push((event, run.clone()));
@@ -172,8 +173,10 @@ impl Host {
                 Some(Observation::Process(Process::Running { run: number, pid: 1 }))
             }
             (Action::Probe { run: number }, Some((run, _))) => {
-                let passed =
-                    matches!(program(&run.version).of(run), Program::Serves | Program::CrashesLate);
+                let passed = matches!(
+                    program(&run.version).of(run),
+                    Program::Serves | Program::CrashesLate | Program::Lasts(..)
+                );
                 log.extend(passed.then(|| (Event::Healthy, run.clone())));
                 Some(Observation::Probed { run: number, passed, output: String::new() })
             }
@@ -204,13 +207,16 @@ fn ending(
     program: Program,
     signalled_at: Option<Timestamp>,
     now: Timestamp,
-) -> Option<(Event, i32)> {
+) -> Option<(Event, Exit)> {
     let (at, event, status) = match (signalled_at, program.of(run)) {
         (Some(at), _) => (at + SECOND, Event::Exited, 0),
         (None, Program::Crashes) => (run.started_at, Event::Crashed, 7),
         (None, Program::CrashesLate) => (run.started_at + 5 * SECOND, Event::Crashed, 7),
+        (None, Program::Lasts(seconds, exit)) => {
+            return (run.started_at + seconds * SECOND <= now).then_some((Event::Crashed, exit));
+        }
         (None, Program::Completes) => (run.started_at + SECOND, Event::Completed, 0),
         _ => return None,
     };
-    (at <= now).then_some((event, status))
+    (at <= now).then_some((event, Exit::Code(status)))
 }

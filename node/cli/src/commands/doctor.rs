@@ -35,13 +35,19 @@ pub(crate) async fn doctor(
         (Err(error), Some(check_host)) => check_host(options, error).await?,
         (checks, _) => checks?,
     };
-    show(&checks, |checks| {
-        for Check { subject, status, message, remedy } in checks {
-            let status = format!("{status:?}").to_lowercase();
-            say_line(format_args!("{status:8} {subject}: {message}"));
-            remedy.iter().for_each(|remedy| say_line(format_args!("{:8} fix: {remedy}", "")));
-        }
-    });
+    show(&checks, |checks| print(checks));
+    Ok(exit_for(&checks))
+}
+
+pub(super) fn print(checks: &[Check]) {
+    for Check { subject, status, message, remedy } in checks {
+        let status = format!("{status:?}").to_lowercase();
+        say_line(format_args!("{status:8} {subject}: {message}"));
+        remedy.iter().for_each(|remedy| say_line(format_args!("{:8} fix: {remedy}", "")));
+    }
+}
+
+pub(super) fn exit_for(checks: &[Check]) -> Exit {
     let has_problem = checks.iter().any(|check| check.status == CheckStatus::Problem);
-    Ok(if has_problem { Exit::Error } else { Exit::Done })
+    if has_problem { Exit::Error } else { Exit::Done }
 }

@@ -7,7 +7,7 @@ use mesh_api::{Check, NodeView, client, client::Client};
 use mesh_core::{catalog::view::risks::NodeRisk, text};
 use serde_json::Value;
 
-use super::{backup, node};
+use super::{backup, node, reads};
 use crate::{
     exit::{Exit, invalid},
     output::{Column, say, show, table, table_lines, warn},
@@ -27,7 +27,7 @@ pub enum Settings {
 pub enum Command {
     /// List nodes
     Nodes,
-    /// Drain, label or remove a node
+    /// Drain, upgrade, reboot, label or remove a node
     #[command(subcommand)]
     Node(node::Command),
     /// Print the join token
@@ -62,6 +62,7 @@ async fn nodes(client: &Client) -> Result<()> {
         ("NAME", |it| it.name.clone()),
         ("ID", |it| it.id.to_string()),
         ("STATE", |it| it.state.clone()),
+        ("HEALTH", |it| it.health.state.to_string()),
         ("AVAILABILITY", |it| match (it.availability.as_str(), it.tasks as usize) {
             ("drained", left @ 1..) => {
                 format!("draining, {} left", mesh_core::text::count(left, "task"))
@@ -79,6 +80,7 @@ async fn nodes(client: &Client) -> Result<()> {
     let risks = risks.unwrap_or_default();
     show(&nodes?, |nodes| {
         table(nodes, columns);
+        reads::print_problems(nodes.iter().map(|it| (String::new(), &it.health)));
         let voters = nodes.iter().filter(|it| it.voter);
         let alive = voters.clone().filter(|it| it.state == "alive").count();
         let hint = if nodes.len() < 3 { "; fault tolerance needs three nodes" } else { "" };

@@ -7,9 +7,12 @@ mod context;
 mod deploy;
 pub mod dev;
 pub mod doctor;
+mod drain;
 mod exec;
 mod fact;
 mod failover;
+mod history;
+mod hosts;
 mod ingress;
 mod logs;
 mod mesh;
@@ -21,6 +24,7 @@ mod restore;
 mod rollout;
 mod scaffold;
 mod services;
+mod setup;
 mod simulate;
 mod stats;
 mod storage;
@@ -48,6 +52,8 @@ use crate::{
 pub(crate) enum Command {
     /// Validate Compose files, and list the keys that would be ignored; needs no node
     Check(deploy::Files),
+    /// Install meshnode on hosts over SSH, and found or join a mesh with them
+    Setup(setup::Options),
     /// Run a command in a task, and exit with its status
     Exec(exec::Options),
     /// Run a command once in a new task of a service, and exit with its status
@@ -77,7 +83,7 @@ pub(crate) enum Remote {
     Deploy(deploy::Options),
     #[command(flatten)]
     Reads(reads::Command),
-    /// Show tasks' CPU, memory and requests, live on a terminal
+    /// Show tasks' CPU, memory and requests, live on a terminal, or with --since their history
     Stats(stats::Options),
     #[command(flatten)]
     Services(services::Command),
@@ -131,6 +137,7 @@ pub(crate) fn run(
     let done = |result: Result<()>| result.map(|()| Exit::Done as u8);
     match command {
         Command::Check(files) => done(block_on(deploy::check(&files))),
+        Command::Setup(options) => Ok(block_on(setup::setup(destination, options))? as u8),
         Command::Exec(options) => {
             block_on(destination.call(async |client, _| exec::exec(client, options).await))
         }

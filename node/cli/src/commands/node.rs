@@ -8,12 +8,14 @@ use mesh_api::{
     client::{Client, escape},
 };
 use mesh_core::{
-    model::TaskState,
-    status::{DrainAction, DrainStep, ServiceStatus, TaskStatus},
+    status::{DrainAction, TaskStatus},
     text,
 };
 
-use super::volume;
+use super::{
+    drain::{self, all_stuck, describe, preview, statuses_of},
+    hosts,
+};
 use crate::{
     exit::Exit,
     flags::{self, Label},
@@ -40,6 +42,10 @@ pub enum Command {
     },
     /// Let a drained node run tasks again
     Activate { node: String },
+    /// Install this binary on each node in turn. One that is not healthy on it goes back
+    Upgrade(hosts::upgrade::Options),
+    /// Drain, reboot and activate each node in turn
+    Reboot(hosts::reboot::Options),
     /// Drain a node, remove it from the mesh, and revoke its key
     Rm {
         node: String,
@@ -72,6 +78,8 @@ enum Action {
 pub async fn run(client: &Client, command: Command) -> Result<Exit> {
     let moves_volumes = matches!(command, Command::Drain { move_volumes: true, .. });
     let (node, action, wait) = match command {
+        Command::Upgrade(options) => return hosts::upgrade::run(client, options).await,
+        Command::Reboot(options) => return hosts::reboot::run(client, options).await,
         Command::Activate { node } => return change(client, &node, "activate", Vec::new()).await,
         Command::Label { node, labels } => return change(client, &node, "label", labels).await,
         Command::Drain { node, dry_run: true, .. } => {
@@ -95,16 +103,11 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
         return change(client, &node, route, Vec::new()).await;
     }
     let mut waiter = Waiter::new(&wait)?;
-    // Volumes go first, or a task that is allowed to leave its data behind would do so.
-    // Each move is planned after the last one, which used up some capacity.
-    while moves_volumes
-        && let Some((volume, to)) =
-            preview(client, &node).await?.into_iter().find_map(|it| it.volume.zip(it.node))
+    if moves_volumes
+        && let exit = drain::move_volumes(client, &node, &mut waiter).await?
+        && exit != Exit::Done
     {
-        match volume::move_volume(client, &volume, &to, &mut waiter).await? {
-            Exit::Done => {}
-            exit => return Ok(exit),
-        }
+        return Ok(exit);
     }
     change(client, &node, route, Vec::new()).await?;
     waiter.until_interrupted(until_vacated(client, &node, action)).await.unwrap_or_else(|exit| {
@@ -116,31 +119,6 @@ pub async fn run(client: &Client, command: Command) -> Result<Exit> {
 async fn change(client: &Client, node: &str, route: &str, labels: Vec<Label>) -> Result<Exit> {
     let path = format!("nodes/{}/{route}", escape(node));
     client.change(&path, &BTreeMap::from_iter(labels)).await.map(|_| Exit::Done)
-}
-
-async fn preview(client: &Client, node: &str) -> Result<Vec<DrainStep>> {
-    client.get(&format!("drains/{}", escape(node))).await
-}
-
-fn describe(step: &DrainStep) -> String {
-    let (node, reason) =
-        (step.node.as_deref().unwrap_or_default(), step.reason.as_deref().unwrap_or_default());
-    let fate = match (step.action, &step.volume) {
-        (DrainAction::Move, None) => format!("would be relocated to {node}"),
-        (DrainAction::Move, Some(volume)) => format!(
-            "would be relocated to {node} without its volume {volume}, unless you drain with \
-             --move-volumes"
-        ),
-        (DrainAction::Stop, _) => "would stop".into(),
-        (DrainAction::Finish, _) => "would be left to finish".into(),
-        (DrainAction::Stay, None) => format!("would stay: {reason}"),
-        (DrainAction::Stay, Some(volume)) => format!(
-            "stays with its data; run `meshnode volume move {volume} {node}`, or drain with \
-             --move-volumes"
-        ),
-    };
-    let first = if step.hands_over { "would hand over to a replica, and then " } else { "" };
-    format!("{}/{}.{}: {first}{fate}", step.project, step.service, step.slot)
 }
 
 async fn until_vacated(client: &Client, name: &str, action: Action) -> Result<Exit> {
@@ -207,37 +185,4 @@ async fn until_vacated(client: &Client, name: &str, action: Action) -> Result<Ex
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     }
-}
-
-/// The status of each service that `tasks` belong to, by name.
-async fn statuses_of(
-    client: &Client,
-    tasks: &[TaskStatus],
-) -> Result<BTreeMap<String, ServiceStatus>> {
-    let mut statuses = BTreeMap::new();
-    for name in tasks.iter().map(|it| format!("{}/{}", it.project, it.service)) {
-        if let std::collections::btree_map::Entry::Vacant(entry) = statuses.entry(name) {
-            let status = client.get(&format!("services/{}", escape(entry.key()))).await?;
-            entry.insert(status);
-        }
-    }
-    Ok(statuses)
-}
-
-/// Why each service cannot leave the node, or `None` if any of them still can.
-fn all_stuck(statuses: BTreeMap<String, ServiceStatus>, is_lost: bool) -> Option<Vec<String>> {
-    let mut reasons = Vec::new();
-    for (name, status) in statuses {
-        // A sidecar always looks settled, and leaves or stays with its main task.
-        if status.settled && status.stuck.is_none() && status.schedule.is_none() && !is_lost {
-            continue;
-        }
-        let keeps_lost_task =
-            status.tasks.iter().any(|it| it.state == TaskState::Lost && !it.given_up);
-        let awaited = (is_lost && keeps_lost_task && !status.waiting_for.is_empty())
-            .then(|| format!("waiting for {}", status.waiting_for.join("; ")));
-        let reason = status.stuck.or(awaited)?;
-        reasons.push(format!("{name} stays: {reason}"));
-    }
-    (!reasons.is_empty()).then_some(reasons)
 }

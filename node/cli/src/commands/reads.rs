@@ -6,6 +6,7 @@ use mesh_api::{
     client::{Client, escape},
 };
 use mesh_core::{
+    health::{Health, HealthProblem},
     model::{CopyState, RolloutState, Run},
     policy::Hook,
     status::{RolloutStatus, ScheduleStatus, ServiceStatus, TaskStatus},
@@ -31,6 +32,10 @@ pub struct Filter {
 }
 
 impl Filter {
+    pub fn has_project(&self) -> bool {
+        self.project.is_some()
+    }
+
     pub fn query(&self) -> String {
         let given = [("project", &self.project), ("node", &self.node)].into_iter();
         given
@@ -90,6 +95,7 @@ async fn ls(client: &Client, filter: &Filter) -> Result<()> {
     let columns: [Column<ServiceView>; _] = [
         ("SERVICE", |it| format!("{}/{}", it.project, it.name)),
         ("STATE", describe_state),
+        ("HEALTH", |it| it.health.state.to_string()),
         ("HEALTHY", |it| format!("{}/{}", it.healthy, it.replicas)),
         ("REVISION", |it| it.revision.to_string()),
         ("ROLLOUT", |it| it.rollout.to_string()),
@@ -97,7 +103,29 @@ async fn ls(client: &Client, filter: &Filter) -> Result<()> {
         ("IMAGE/CMD", |it| output::brief(&it.runs)),
     ];
     let path = format!("services?{}", filter.query());
-    client.get(&path).await.map(|all: Vec<_>| show_table(&all, columns))
+    show(&client.get::<Vec<ServiceView>>(&path).await?, |all| {
+        table(all, columns);
+        print_problems(all.iter().map(|it| (format!("{}/{}: ", it.project, it.name), &it.health)));
+    });
+    Ok(())
+}
+
+/// Below a table. Each verdict comes with the prefix for its lines.
+pub fn print_problems<'a>(verdicts: impl Iterator<Item = (String, &'a Health)>) {
+    let lines = verdicts.flat_map(|(prefix, health)| {
+        health.problems.iter().map(move |it| format!("{prefix}{}", it.message))
+    });
+    let mut lines = lines.peekable();
+    lines.peek().inspect(|_| say(""));
+    lines.for_each(say_line);
+}
+
+fn print_health(health: &Health) {
+    say(format_args!("health: {}", health.state));
+    for HealthProblem { kind, message, since } in &health.problems {
+        let since = since.map(|it| format!(" (since {it})")).unwrap_or_default();
+        say_line(format_args!("  {kind}: {message}{since}"));
+    }
 }
 
 fn describe_state(service: &ServiceView) -> String {
@@ -164,6 +192,7 @@ async fn inspect(client: &Client, target: &str) -> Result<()> {
             "{}/{}: {}, {}/{} healthy, at revision {}",
             it.project, it.name, it.state, it.healthy, it.replicas, it.revision
         ));
+        it.health.iter().for_each(print_health);
         say(format_args!("supervisor: on {}, epoch {}", it.supervisor.node, it.supervisor.epoch));
         for (relation, bindings) in [("uses", &it.providers), ("used by", &it.consumers)] {
             for it in bindings {
@@ -209,6 +238,7 @@ pub fn print_rollout(status: &ServiceStatus) {
 
 async fn why(client: &Client, service: &str) -> Result<()> {
     show(&client.get::<Why>(&format!("why/{}", escape(service))).await?, |why| {
+        print_health(&why.health);
         for Problem { slot, node, revision, state, restarts, failure, .. } in &why.problems {
             let restarts = text::count(*restarts as usize, "restart");
             let task = format!(

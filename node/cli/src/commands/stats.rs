@@ -7,16 +7,24 @@ use console::Term;
 use mesh_api::client::Client;
 use mesh_core::{signals::TaskStats, text};
 
-use super::reads::{Filter, service_filter};
-use crate::output::{self, or_dash};
+use super::{
+    history,
+    reads::{Filter, service_filter},
+};
+use crate::{
+    exit::invalid,
+    output::{self, or_dash},
+};
 
 #[derive(clap::Args)]
 pub struct Options {
     #[arg(value_name = "SERVICE|SLOT")]
     service: Option<String>,
-    /// How to group rows. JSON always has one entry per task
-    #[arg(long, value_enum, default_value = "task")]
-    by: Grouping,
+    /// How to group rows [default: task, or with --since service]. Live JSON is always by task
+    #[arg(long, value_enum)]
+    by: Option<Grouping>,
+    #[command(flatten)]
+    time: history::Time,
     /// Print the table once, even on a terminal
     #[arg(long)]
     no_stream: bool,
@@ -32,12 +40,31 @@ enum Grouping {
 }
 
 pub async fn stats(client: &Client, options: Options) -> Result<()> {
-    let path =
-        format!("stats?{}{}", options.filter.query(), service_filter(options.service.as_deref()));
+    let filter = options.filter.query() + &service_filter(options.service.as_deref());
+    match (options.time.query(), options.by) {
+        (None, _) => {}
+        (Some(time), None | Some(Grouping::Service)) => {
+            return history::of_services(client, &(time + &filter)).await;
+        }
+        (Some(time), Some(Grouping::Node))
+            if options.service.is_none() && !options.filter.has_project() =>
+        {
+            return history::of_nodes(client, &(time + &filter)).await;
+        }
+        (Some(_), Some(Grouping::Node)) => {
+            return Err(invalid(
+                "`--by node` shows the history of whole hosts; for a service's share of one, use --node NODE",
+            ));
+        }
+        (Some(_), Some(Grouping::Task)) => {
+            return Err(invalid("no history is kept by task; use `--by service` or `--by node`"));
+        }
+    }
+    let path = format!("stats?{filter}");
     let (terminal, mut drawn) = (Term::stdout(), 0);
     loop {
         let tasks: Vec<TaskStats> = client.get(&path).await?;
-        let mut lines = table(&tasks, options.by);
+        let mut lines = table(&tasks, options.by.unwrap_or(Grouping::Task));
         if options.no_stream || output::wants_json() || !terminal.is_term() {
             output::show(&tasks, |_| lines.into_iter().for_each(output::say));
             return Ok(());

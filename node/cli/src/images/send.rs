@@ -1,32 +1,18 @@
 //! Uploading the layers of an image that the mesh does not have yet.
 
-use std::{
-    collections::BTreeMap,
-    io::SeekFrom,
-    time::{Duration, Instant},
-};
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use bollard::Docker;
 use futures::{StreamExt, TryStreamExt, stream};
-use http_body_util::StreamBody;
-use hyper::body::Frame;
-use mesh_api::{
-    BlobState,
-    client::{Client, Method},
-};
+use mesh_api::client::Client;
 use mesh_core::{ids::Digest, model::StoredImage, text};
 use mesh_image::{Blob, Store};
 use tempfile::TempDir;
-use tokio::io::AsyncSeekExt;
-use tokio_util::io::ReaderStream;
 
-use crate::output;
+use crate::{output, upload};
 
 const BLOBS_AT_ONCE: usize = 4;
-/// How long to retry an upload that makes no progress. Long enough for a node to restart.
-const OUTAGE: Duration = Duration::from_secs(15);
-const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 pub struct Sender<'a> {
     client: &'a Client,
@@ -68,7 +54,7 @@ impl<'a> Sender<'a> {
     }
 
     async fn send_new(&self, name: &str, id: &str) -> Result<Digest> {
-        let size_in_mesh = async |digest| self.state(digest).await.ok()?.size;
+        let size_in_mesh = async |digest| upload::state(self.client, digest).await.ok()?.size;
         let digest = match mesh_image::push(self.docker, id, &self.staging, size_in_mesh).await {
             Ok(digest) => digest,
             Err(_) => mesh_image::save(self.docker, id, &self.staging).await?,
@@ -78,7 +64,7 @@ impl<'a> Sender<'a> {
         let total = blobs.iter().map(|it| it.size).sum();
         let staged = blobs.into_iter().filter(|it| self.staging.claim(it.digest).is_some());
         let states = stream::iter(staged)
-            .map(async |blob| anyhow::Ok((blob, self.state(blob.digest).await?)));
+            .map(async |blob| anyhow::Ok((blob, upload::state(self.client, blob.digest).await?)));
         let mut missing: Vec<_> = states.buffered(BLOBS_AT_ONCE).try_collect().await?;
         missing.retain(|(_, state)| state.size.is_none());
         let amount =
@@ -86,47 +72,12 @@ impl<'a> Sender<'a> {
         let verb = if self.is_dry_run { "would send" } else { "sending" };
         let [amount, total] = [amount, total].map(text::bytes);
         output::note(format_args!("{name}: {verb} {amount} of {total}"));
-        let uploads = stream::iter(missing).map(|(blob, state)| self.upload(blob, state.received));
+        let uploads = stream::iter(missing).map(async |(blob, state)| {
+            upload::send(self.client, &self.staging.path(blob.digest), blob, state.received).await
+        });
         if !self.is_dry_run {
             uploads.buffer_unordered(BLOBS_AT_ONCE).try_collect::<()>().await?;
         }
         Ok(digest)
-    }
-
-    async fn state(&self, digest: Digest) -> Result<BlobState> {
-        self.client.get(&format!("images/blobs/{digest}")).await
-    }
-
-    /// Retries for as long as the upload makes progress.
-    async fn upload(&self, blob: Blob, mut offset: u64) -> Result<()> {
-        let (mut furthest, mut stuck_since) = (offset, None);
-        while let Err(error) = self.post(blob, offset).await {
-            let since = *stuck_since.get_or_insert_with(Instant::now);
-            tokio::time::sleep(RETRY_PAUSE).await;
-            let tried = offset;
-            match self.state(blob.digest).await {
-                Ok(BlobState { size: Some(_), .. }) => break,
-                Ok(BlobState { received, .. }) => offset = received,
-                Err(_) => {}
-            }
-            if offset > furthest {
-                (furthest, stuck_since) = (offset, None);
-            } else if since.elapsed() > OUTAGE || offset == tried && error.is::<mesh_api::Failure>()
-            {
-                return Err(error);
-            }
-        }
-        Ok(())
-    }
-
-    async fn post(&self, Blob { digest, size }: Blob, offset: u64) -> Result<()> {
-        let mut file = tokio::fs::File::open(self.staging.path(digest)).await?;
-        file.seek(SeekFrom::Start(offset)).await?;
-        let body = StreamBody::new(ReaderStream::with_capacity(file, 1 << 18).map_ok(Frame::data));
-        let path = format!("images/blobs/{digest}?size={size}&offset={offset}");
-        self.client
-            .stream(Method::POST, &path, Some("application/octet-stream"), body)
-            .await
-            .map(drop)
     }
 }

@@ -22,11 +22,39 @@ const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 pub enum Host {
     /// `HOST:PORT`.
     Node(String),
-    Ssh {
-        destination: String,
-        port: Option<u16>,
-        socket: Option<String>,
-    },
+    Ssh(SshHost),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SshHost {
+    /// `[USER@]HOST`.
+    pub destination: String,
+    port: Option<u16>,
+    pub socket: Option<String>,
+}
+
+impl SshHost {
+    /// The user's own `ssh`, to which the caller adds the remote command.
+    pub fn command(&self, options: &[String]) -> Command {
+        let mut ssh = Command::new("ssh");
+        ssh.args(self.port.iter().flat_map(|it| ["-p".into(), it.to_string()]));
+        ssh.args(options).arg(&self.destination);
+        ssh
+    }
+
+    pub fn host_name(&self) -> &str {
+        self.destination.rsplit('@').next().unwrap_or_default()
+    }
+}
+
+impl fmt::Display for SshHost {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let host = self.host_name();
+        let user = self.destination.strip_suffix(host).unwrap_or_default();
+        let host = if host.contains(':') { format!("[{host}]") } else { host.into() };
+        let port = self.port.map(|it| format!(":{it}")).unwrap_or_default();
+        write!(f, "ssh://{user}{host}{port}{}", self.socket.as_deref().unwrap_or_default())
+    }
 }
 
 impl Host {
@@ -47,7 +75,7 @@ impl Host {
             Self::Node(address) => {
                 dial_node(&address, &secret.context("a credential is required")?).await?
             }
-            Self::Ssh { destination, port, socket } => dial_ssh(&destination, port, socket).await?,
+            Self::Ssh(host) => dial_ssh(&host).await?,
         };
         tokio::spawn(connection.clone().end_after(silence));
         Ok(connection)
@@ -95,15 +123,9 @@ async fn greet(connection: &Connection, address: SocketAddr) -> Result<[u8; 32]>
 }
 
 /// One `ssh` carries all requests, so that a password is asked for once.
-async fn dial_ssh(
-    destination: &str,
-    port: Option<u16>,
-    socket: Option<String>,
-) -> Result<Connection> {
-    let mut ssh = Command::new("ssh");
-    ssh.args(port.iter().flat_map(|it| ["-p".into(), it.to_string()]));
-    ssh.args([destination, "meshnode", "relay"]);
-    ssh.args(socket.iter().flat_map(|it| ["--socket", it]));
+async fn dial_ssh(host: &SshHost) -> Result<Connection> {
+    let mut ssh = host.command(&[]);
+    ssh.args(["meshnode", "relay"]).args(host.socket.iter().flat_map(|it| ["--socket", it]));
     let mut ssh =
         ssh.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("cannot run ssh")?;
     let (output, input) = ssh.stdout.take().zip(ssh.stdin.take()).context("ssh has no pipes")?;
@@ -113,7 +135,7 @@ async fn dial_ssh(
     ensure!(
         connection.ping().await,
         "`meshnode relay` did not respond on that host; check that meshnode is on its PATH, that \
-         the user can open its socket, and that logging in prints nothing"
+         the user can open its socket or use sudo, and that logging in prints nothing"
     );
     Ok(connection)
 }
@@ -154,7 +176,7 @@ impl FromStr for Host {
             return Err(expected());
         }
         let socket = Some(uri.path()).filter(|it| it.len() > 1).map(String::from);
-        Ok(Self::Ssh { destination, port: authority.port_u16(), socket })
+        Ok(Self::Ssh(SshHost { destination, port: authority.port_u16(), socket }))
     }
 }
 
@@ -162,7 +184,7 @@ impl fmt::Display for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Node(address) => f.write_str(address),
-            Self::Ssh { destination, .. } => write!(f, "ssh://{destination}"),
+            Self::Ssh(host) => host.fmt(f),
         }
     }
 }
@@ -173,11 +195,12 @@ mod tests {
 
     #[test]
     fn a_host_gives_ssh_no_option_and_its_shell_no_command() {
-        let ssh = Host::Ssh {
+        let ssh = Host::Ssh(SshHost {
             destination: "me@::1".into(),
             port: Some(2),
             socket: Some("/a/b.sock".into()),
-        };
+        });
+        assert_eq!(ssh.to_string(), "ssh://me@[::1]:2/a/b.sock");
         assert_eq!(
             Host::parse_list(" h:1, ssh://me@[::1]:2/a/b.sock,"),
             Ok(vec![Host::Node("h:1".into()), ssh])

@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use connection::Connection;
-pub use host::Host;
+pub use host::{Host, SshHost};
 use mesh_api::{
     Failure, FailureKind,
     client::{Connecting, Connector},

@@ -105,6 +105,9 @@ impl Agent {
     /// if the catalog knows it and the two can share the host. Otherwise it is stopped first,
     /// unless it has data, which the catalog's possibly older revision could damage.
     pub(super) fn hold_for(&mut self, task: TaskId, now: Timestamp) -> Option<String> {
+        if self.is_shutting_down {
+            return Some("waiting for its host to start again".into());
+        }
         let runner = self.runners.get(&task)?;
         let own = &runner.assignment;
         // It may still run at the old address, so it can be neither started nor reported as ended.

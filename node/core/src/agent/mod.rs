@@ -78,6 +78,7 @@ pub struct Agent {
     timers: BTreeSet<(Timestamp, TaskId)>,
     unreported: BTreeSet<ServiceId>,
     reports_made: u64,
+    is_shutting_down: bool,
 }
 
 /// A service as last seen.
@@ -202,6 +203,17 @@ impl Agent {
         for task in Vec::from_iter(self.runners.keys().copied()) {
             self.dismiss(task);
         }
+    }
+
+    /// Stops every task until the next daemon starts it, because the host is shutting down.
+    pub fn shut_down(&mut self) {
+        self.is_shutting_down = true;
+        self.runners.values_mut().for_each(Runner::stop_with_host);
+        self.dirty.extend(self.runners.keys());
+    }
+
+    pub fn has_shut_down(&self) -> bool {
+        self.is_shutting_down && !self.runners.values().any(Runner::may_be_running)
     }
 
     pub fn is_empty(&self) -> bool {

@@ -62,7 +62,7 @@ pub struct Runner {
     #[serde(rename = "released")]
     freed: bool,
     /// It restarts through no fault of its own: a sidecar, to join its main task's new network
-    /// namespace, or a copy, to have its volumes set aside.
+    /// namespace; a copy, to have its volumes set aside; or any task, with its host.
     must_rejoin: codec::Since<2, bool>,
     /// A replicated task is probed and gets connections only while this is set.
     is_serving: codec::Since<3, bool>,
@@ -180,6 +180,11 @@ impl Runner {
         is_affected
     }
 
+    /// Leaves the routes and stops, without that counting as a failure.
+    pub(super) fn stop_with_host(&mut self) {
+        *self.must_rejoin |= self.may_be_running();
+    }
+
     pub(super) fn is_new(&self) -> bool {
         self.phase == Phase::Unchecked && self.runs == 0
     }
@@ -211,7 +216,7 @@ impl Runner {
             exit: self.exit,
             progress: match self.phase {
                 Phase::Checking => self.progress.clone(),
-                Phase::Ready => self.hold.clone(),
+                Phase::Ready | Phase::Unchecked => self.hold.clone(),
                 Phase::PostStart { .. } => Some("running its `post_start` hook".into()),
                 Phase::Running { .. } if self.is_copying() => {
                     Some("copying the primary's data".into())

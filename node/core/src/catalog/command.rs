@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::{
     Account, Authority, BackupKey, BackupTarget, DnsState, FactKey, Issued, Lifetime, MeshPolicy,
-    OfferedCopy, OrderFault, Outage, PolicyModule, Restore, Subnet, VolumeCopy,
+    OfferedCopy, OrderFault, Outage, PolicyModule, Restore, Subject, Subnet, VolumeCopy,
 };
 use crate::{
     codec::{self, Feature, Since},
@@ -22,9 +22,9 @@ use crate::{
         TaskId,
     },
     model::{
-        AlertKind, Backup, Binding, ContentKind, Credential, EndedTask, EventKind, IngressSetting,
-        JobState, Maintenance, Message, OneOff, Profile, ReleaseNo, Replication, Rollout,
-        ServiceSpec, Sleep, Task,
+        AlertKind, Backup, Binding, ContentKind, Credential, Destinations, EndedTask, EventKind,
+        IngressSetting, JobState, Maintenance, Message, OneOff, Profile, ReleaseNo, Replication,
+        Rollout, ServiceSpec, Shutdown, Sleep, Task,
     },
     policy::{Decision, Hook, PolicyChoice},
     time::Timestamp,
@@ -194,6 +194,17 @@ pub enum Command {
     Policy(#[serde(serialize_with = "codec::needs::<3, _, _>")] PolicyCommand),
     Ingress(#[serde(serialize_with = "codec::needs::<3, _, _>")] IngressCommand),
     Expiry(#[serde(serialize_with = "codec::needs::<3, _, _>")] String, ExpiryCommand),
+    Health(#[serde(serialize_with = "codec::needs::<3, _, _>")] HealthCommand),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum HealthCommand {
+    /// All the lasting problems of a service, from its supervisor of `epoch`.
+    OfService { service: ServiceId, epoch: u64, problems: BTreeMap<AlertKind, String> },
+    /// All the lasting problems that a node has found on its host.
+    OfNode { node: NodeId, problems: BTreeMap<AlertKind, String> },
+    /// From the leader: the causes of these alerts have ended.
+    Resolve(Vec<(Subject, AlertKind, RequestId)>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -306,6 +317,18 @@ pub enum NodeCommand {
         #[serde(serialize_with = "codec::needs::<2, _, _>")]
         former: NodeId,
     },
+    /// As `Drain(true)`, with the nodes that its tasks should go to.
+    DrainTo(#[serde(serialize_with = "codec::needs::<3, _, _>")] Arc<Destinations>),
+    /// It is about to reboot its host. This is refused while another node is shutting down.
+    Reboot(#[serde(serialize_with = "codec::needs::<3, _, _>")] Shutdown),
+    CancelReboot(#[serde(serialize_with = "codec::needs::<3, _, _>")] ()),
+    /// Its host has begun to shut down.
+    ShutDown {
+        #[serde(serialize_with = "codec::needs::<3, _, _>")]
+        generation: u64,
+    },
+    /// Records who has sent it a new binary.
+    Upgrade(#[serde(serialize_with = "codec::needs::<3, _, _>")] ()),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

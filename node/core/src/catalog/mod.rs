@@ -19,12 +19,13 @@ pub mod view;
 pub use apply::refuse_older_nodes;
 pub use command::*;
 pub use state::{
-    Account, Addresses, Alert, Asked, Authority, BackupFailure, BackupKey, BackupRecord,
-    BackupTarget, Backups, Catalog, Certificates, Claim, Claims, Content, DnsState, Domain, Effect,
-    Expiry, Fact, FactKey, Failover, Grouping, Holder, HostCertificate, Issued, KeyPair, Lifetime,
-    Location, MAX_DOMAINS, MeshPolicy, MovePlan, MoveState, NodeCapacity, NodeIndex, Offer,
-    OfferedCopy, OrderFault, Outage, Policies, PolicyModule, Receipt, Rejection, Releases, Restore,
-    RestoreItem, Result, StandbySet, StandbyStage, Submission, Subnet, Unfit, UsableCopy, Verdict,
+    Account, Addresses, Alert, AlertCause, Asked, Authority, BackupFailure, BackupKey,
+    BackupRecord, BackupTarget, Backups, Catalog, Certificates, Claim, Claims, Content, DnsState,
+    Domain, Effect, Expiry, Fact, FactKey, Failover, Grouping, Holder, HostCertificate, Issued,
+    KeyPair, Lifetime, Location, MAX_DOMAINS, MeshPolicy, MovePlan, MoveState, NodeCapacity,
+    NodeIndex, Offer, OfferedCopy, OrderFault, Outage, Policies, PolicyModule, Receipt,
+    RecordedProblem, RecordedProblems, Rejection, Releases, Restore, RestoreItem, Result,
+    StandbySet, StandbyStage, Subject, Submission, Subnet, Unfit, UsableCopy, Verdict,
     Verification, Volume, VolumeCopy, VolumeGroup, VolumeMove, Volumes, Webhook, Webhooks,
 };
 pub(crate) use state::{refuse, reject};

@@ -49,6 +49,8 @@ features! {
         DefaultEncryption,
         /// Logins, rate limits, compression, maintenance, added hosts and DNS challenges.
         FrontDoor,
+        /// Problems and shutdowns are recorded, alerts are resolved, and drains follow previews.
+        Health,
         /// Nodes search their logs, and keep the last lines of failed tasks.
         LogSearch,
         /// A task's main port may be its image's lowest, for a Traefik router that names none.

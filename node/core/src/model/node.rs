@@ -1,6 +1,6 @@
 //! A member of the mesh.
 
-use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Resources;
 use crate::{
     codec::{FIRST_FORMAT, FORMAT, Feature, Since},
-    ids::{Index, NodeId, TaskId},
+    ids::{Index, NodeId, ServiceId, SlotNo, TaskId},
     time::Timestamp,
 };
 
@@ -105,6 +105,18 @@ pub struct Node {
     pub strays: BTreeMap<TaskId, Stray>,
     /// The ids of the nodes that it has taken over from, oldest first.
     pub former_ids: Since<2, Vec<NodeId>>,
+    /// Set from when its host begins to shut down until its daemon starts again.
+    pub shutdown: Since<3, Option<Shutdown>>,
+    /// Where the preview of its drain said that its tasks would go.
+    pub destinations: Since<3, Arc<Destinations>>,
+}
+
+pub type Destinations = BTreeMap<ServiceId, BTreeMap<SlotNo, NodeId>>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shutdown {
+    /// It was drained for this reboot, and takes tasks again when it is back.
+    pub activates: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -185,6 +197,6 @@ impl Node {
 
     /// Whether it should be given work that could go anywhere.
     pub fn is_available(&self) -> bool {
-        self.presence == Presence::Alive && !self.draining
+        self.presence == Presence::Alive && !self.draining && self.shutdown.is_none()
     }
 }

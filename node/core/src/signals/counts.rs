@@ -87,6 +87,15 @@ pub struct Responses {
     pub abandoned: Since<3, u64>,
 }
 
+/// What one gateway has done for one service since it was last asked.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Activity {
+    /// Unlike a task's, this includes the errors of the gateway itself, as when no task is healthy.
+    pub traffic: Traffic,
+    /// Of its requests, those whose client gave up before there was a response.
+    pub abandoned: u64,
+}
+
 /// The HTTP requests that gateways have open to one task.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct OpenRequests {
@@ -105,6 +114,16 @@ impl std::iter::Sum for OpenRequests {
 }
 
 impl Responses {
+    /// `late_failures` are responses that began well, and then broke off or had a gRPC error.
+    pub fn since(&self, earlier: &Self, late_failures: u64) -> Activity {
+        let mut latency = self.latency.clone();
+        latency.combine(&earlier.latency, u64::saturating_sub);
+        let abandoned = self.abandoned.saturating_sub(*earlier.abandoned);
+        let errors = self.by_class[4].saturating_sub(earlier.by_class[4]) + late_failures;
+        let requests = latency.count() + abandoned;
+        Activity { traffic: Traffic { requests, errors, latency }, abandoned }
+    }
+
     pub fn record(&mut self, status: u16, latency: Duration) {
         self.by_class[usize::from(status / 100).clamp(1, 5) - 1] += 1;
         self.latency.record(latency);

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     codec::Since,
+    health::Health,
     ids::{BindingId, Index, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
     model::{
         BindingState, CopyState, Incident, PastRollout, RolloutOrigin, RolloutState, Run, Service,
@@ -80,6 +81,9 @@ pub struct ServiceStatus {
     pub schedule: Since<2, Option<ScheduleStatus>>,
     #[serde(default)]
     pub replication: Since<3, Option<ReplicationStatus>>,
+    /// Null while a node of the previous version is in the mesh.
+    #[serde(default)]
+    pub health: Since<3, Option<Health>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -2,7 +2,7 @@
 
 use std::{
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     task::{Context, Poll},
     time::{Duration, Instant},
 };
@@ -180,6 +180,11 @@ impl Measurement {
         let (by_task, by_route) = &mut *self.observer.meters.lock();
         if self.is_replay {
             return by_route.record_replay(&self.route, task.revision, attempt, now);
+        }
+        if self.has_head
+            && attempt.outcome.is_some_and(|it| it.is_failure() && it != Outcome::ServerError)
+        {
+            self.observer.late_failures.fetch_add(1, Relaxed);
         }
         by_task.record(task.id, task.revision, attempt, now);
         by_route.record(&self.route, task.revision, attempt, now);

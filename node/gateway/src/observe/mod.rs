@@ -4,7 +4,7 @@ mod measurement;
 mod replay;
 mod sample;
 
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 pub use measurement::{MeasuredBody, Measurement};
 use mesh_core::signals::{Counts, Meter, RouteMeter};
@@ -20,9 +20,15 @@ pub struct Observer {
     pub sample: Mutex<Sample>,
     /// How many replays have not ended.
     replaying: AtomicU32,
+    /// Responses that failed although their status was not a 5xx.
+    late_failures: AtomicU64,
 }
 
 impl Observer {
+    pub fn take_late_failures(&self) -> u64 {
+        self.late_failures.swap(0, Relaxed)
+    }
+
     pub fn counts(&self) -> Counts {
         self.meters.lock().0.counts()
     }

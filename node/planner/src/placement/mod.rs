@@ -9,7 +9,11 @@ pub use by_policy::{preview_question, rebalance};
 pub use fit::Scope;
 pub use wave::Wave;
 
-use mesh_core::{catalog::view, model::Task, policy::Hook};
+use mesh_core::{
+    catalog::view,
+    model::{Node, Task},
+    policy::Hook,
+};
 
 use crate::{Draft, Outbox, TaskEdit, Waiting, failover};
 
@@ -42,10 +46,19 @@ pub fn place(draft: &Draft, mut tasks: Vec<Task>, scope: Scope, out: &mut Outbox
         tasks = by_policy::place(&mut wave, tasks, scope, out);
     }
     for task in tasks {
-        match wave.choose(&task, None, scope) {
+        match wave.choose(&task, previewed_node(draft, &task, scope), scope) {
             Some(placed) => wave.place(placed),
             None => wave.wait_for_room(&task, scope, out),
         }
     }
     wave.finish(out)
+}
+
+/// Where the preview of a drain has sent the slot. Supervisors plan at the same time, so each
+/// would otherwise see other loads on the nodes than the preview did.
+fn previewed_node<'a>(draft: &Draft<'a>, task: &Task, scope: Scope) -> Option<&'a Node> {
+    let leaving = draft.primary(task.slot).filter(|_| scope == Scope::OtherNodes)?;
+    let nodes = &draft.catalog.nodes;
+    let destinations = nodes.get(&leaving.node?)?.destinations.get(&draft.service.id)?;
+    nodes.get(destinations.get(&task.slot)?).map(|it| &**it)
 }

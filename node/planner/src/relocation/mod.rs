@@ -8,4 +8,4 @@ mod preview;
 
 pub use evacuation::{evacuate, rebalance, watch};
 pub use give_way::give_way;
-pub use preview::preview_drain;
+pub use preview::{DrainPreview, preview_drain};

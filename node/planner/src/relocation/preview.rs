@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use mesh_core::{
     catalog::{Catalog, Command, NodeCommand, Proposal, Rejection, state},
     ids::{RequestId, ServiceId, ServiceName, SlotNo},
-    model::{Intent, Node, Scale, Service, Task},
+    model::{Destinations, Intent, Node, Scale, Service, Task},
     policy::{Answer, Hook, Question},
     report::Reports,
     status::{DrainAction, DrainStep},
@@ -21,6 +21,7 @@ use crate::{
 
 pub struct DrainPreview {
     pub steps: Vec<DrainStep>,
+    pub destinations: Destinations,
     /// For the services that have a `placement` policy. Preview again with their answers.
     pub questions: Vec<(ServiceId, Question)>,
 }
@@ -32,7 +33,7 @@ pub fn preview_drain(
     answers: &BTreeMap<ServiceId, Answer>,
     now: Timestamp,
 ) -> Result<DrainPreview, Rejection> {
-    let mut questions = Vec::new();
+    let (mut questions, mut destinations) = (Vec::new(), Destinations::new());
     let apply = |catalog: &mut Catalog, command| {
         catalog.apply(&Proposal::new(RequestId(catalog.index), now, command))
     };
@@ -68,6 +69,7 @@ pub fn preview_drain(
                 wave.choose(&new, preferred(slot), Scope::OtherNodes)
             {
                 wave.place(placed);
+                destinations.entry(id).or_default().insert(slot, to);
                 let volume = volume_on(catalog, service, slot, node);
                 let volume =
                     volume.filter(|it| !is_cloned && state::plan_move(catalog, it, to).is_ok());
@@ -101,7 +103,7 @@ pub fn preview_drain(
     // A sidecar follows its main task. Each pass handles one more link of a chain of sidecars.
     while follow_main_steps(catalog, &mut steps) {}
     steps.sort_by_key(|it| (it.project.clone(), it.service.clone(), it.slot));
-    Ok(DrainPreview { steps, questions })
+    Ok(DrainPreview { steps, destinations, questions })
 }
 
 /// Returns whether any step changed.

@@ -4,6 +4,7 @@ use std::{cell::LazyCell, time::Duration};
 
 use mesh_core::{
     catalog::{state, view},
+    codec::Feature,
     ids::RevisionNo,
     model::{
         AlertKind, Course, EventKind, Failure, Incident, PlanEvent, Revision, Role, Task, TaskState,
@@ -205,8 +206,10 @@ fn is_quiet(Draft { catalog, service, now, .. }: &Draft) -> bool {
     !recent.any(|it| it.kind == EventKind::Task && it.service.as_ref() == Some(&service.name))
 }
 
+/// For a mesh whose format cannot record problems yet.
 fn alert_if_looping(draft: &Draft, task: &Task, out: &mut Outbox) {
-    if let Some(report) = draft.report(task).filter(|it| it.failures >= FAILURES_REPORTED)
+    if !draft.catalog.has(Feature::Health)
+        && let Some(report) = draft.report(task).filter(|it| it.failures >= FAILURES_REPORTED)
         && let Some(last) =
             report.last_failure.as_ref().filter(|it| it.healthy_for < Some(SHORT_RUN))
     {

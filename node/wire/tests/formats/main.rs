@@ -83,6 +83,7 @@ fn roots() -> Vec<Root> {
         root::<stored::StoredSnapshot>("snapshot"),
         root::<stored::Identity>("identity"),
         root::<peer::Roster>("roster"),
+        root::<mesh_core::history::Period>("history"),
         root::<BTreeMap<NodeId, Offer>>("offers"),
     ];
     roots.extend(replies! {
@@ -95,6 +96,7 @@ fn roots() -> Vec<Root> {
         ChangeOffer ForwardGossip PrepareTunnel ProbeTunnel
         DescribeVolume AcceptVolume FindData FindPortsInUse TestBackupTarget OpenBackupJob
         ReadDataSizes ReadLoad ReadIdleness ReadOpenRequests SearchLog FindFailedTasks
+        SuspectRequests ReadRecentRequests ReadHistory ReadHost UpgradeHost RebootHost
     });
     roots
 }

@@ -3,7 +3,7 @@
 
 use super::{Write, webhooks};
 use crate::{
-    catalog::{Catalog, Result, refuse, state},
+    catalog::{Catalog, Result, Subject, refuse, state},
     codec::Feature,
     ids::{Index, RevisionNo, ServiceId},
     model::{AlertKind, CatalogEvent, Gate, Phase, ReleaseOutcome, Service},
@@ -93,7 +93,12 @@ fn fail_release(write: &mut Write, failed: &Service) {
     let (number, changes) = (release.number, release.changes.clone());
     if rolls_back {
         let event = CatalogEvent::ReleaseRolledBack(project.into(), number, (&failure).into());
-        webhooks::alert(write, AlertKind::Rollback, None, event);
+        webhooks::alert(
+            write,
+            (Subject::Project(project.into()), AlertKind::Rollback),
+            None,
+            event,
+        );
         let reason = format!("release {number} failed, in {failure}");
         let members = provisional(&write.catalog, project, id);
         for service in members.into_iter().filter(|it| it.removal.is_none()) {

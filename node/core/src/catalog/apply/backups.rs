@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::{Write, webhooks};
 use crate::{
     catalog::{
-        BackupCommand, BackupFailure, BackupKey, BackupRecord, BackupTarget, Result, Verification,
-        refuse, state,
+        AlertCause, BackupCommand, BackupFailure, BackupKey, BackupRecord, BackupTarget, Result,
+        Subject, Verification, refuse, state,
     },
     ids::{NodeId, mix},
     model::{AlertKind, CatalogEvent, Service, Text},
@@ -47,13 +47,7 @@ pub fn change(write: &mut Write, command: &BackupCommand) -> Result<()> {
             *failure = Some(BackupFailure { at: now, error: error.clone(), count });
             let event = CatalogEvent::BackupFailed(subject.clone(), error.into());
             let message = write.message(event.clone());
-            webhooks::alert_once(
-                write,
-                AlertKind::BackupFailed,
-                &subject.to_string(),
-                None,
-                message,
-            );
+            webhooks::alert_once(write, cause(key), &subject.to_string(), None, message);
             // Only the first, so that a failing schedule does not push out the other events.
             if count == 1 {
                 write.event(None, event);
@@ -66,7 +60,7 @@ pub fn change(write: &mut Write, command: &BackupCommand) -> Result<()> {
                 refuse!("the backups of {subject} have changed");
             }
             record.is_overdue = true;
-            alert(write, CatalogEvent::BackupOverdue(subject, *newest));
+            alert(write, key, CatalogEvent::BackupOverdue(subject, *newest));
         }
         BackupCommand::Verified { key, backup, error } => {
             let subject = subject(write, key);
@@ -76,7 +70,7 @@ pub fn change(write: &mut Write, command: &BackupCommand) -> Result<()> {
             record(write, key, None)?.verifications.push_bounded(verification, VERIFICATIONS);
             match error {
                 Some(error) => {
-                    alert(write, CatalogEvent::VerificationFailed(subject, error.into()))
+                    alert(write, key, CatalogEvent::VerificationFailed(subject, error.into()))
                 }
                 None => write.event(None, CatalogEvent::BackupVerified(subject)),
             }
@@ -105,8 +99,12 @@ fn record<'a>(
     }
 }
 
-fn alert(write: &mut Write, event: CatalogEvent) {
-    webhooks::alert(write, AlertKind::BackupFailed, None, event.clone());
+fn cause(key: &BackupKey) -> AlertCause {
+    (Subject::Backups(key.clone()), AlertKind::BackupFailed)
+}
+
+fn alert(write: &mut Write, key: &BackupKey, event: CatalogEvent) {
+    webhooks::alert(write, cause(key), None, event.clone());
     write.event(None, event);
 }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::{Write, webhooks};
 use crate::{
     catalog::{
-        CertificateCommand, HostCertificate, Issued, OrderFault, Rejection, Result, refuse, reject,
-        state,
+        CertificateCommand, HostCertificate, Issued, OrderFault, Rejection, Result, Subject,
+        refuse, reject, state,
     },
     ids::Index,
     model::{AlertKind, CatalogEvent},
@@ -63,7 +63,8 @@ pub fn change(write: &mut Write, command: &CertificateCommand) -> Result<()> {
                 None => failed.clone(),
             };
             let alert = write.message(alert);
-            webhooks::alert_once(write, AlertKind::CertificateFailed, host, None, alert);
+            let cause = (Subject::Certificate(host.clone()), AlertKind::CertificateFailed);
+            webhooks::alert_once(write, cause, host, None, alert);
             if is_first {
                 write.event(None, failed);
             }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use super::{Write, backups, lost_data, moves, standbys, webhooks};
 use crate::{
     catalog::{
-        Failover, MoveState, Offer, OfferedCopy, Outage, Result, StandbySet, StandbyStage,
+        Failover, MoveState, Offer, OfferedCopy, Outage, Result, StandbySet, StandbyStage, Subject,
         Submission, UsableCopy, refuse, reject, state,
     },
     ids::{Index, NodeId},
@@ -71,7 +71,8 @@ pub fn fail_over(
     let [old, new] = [from, to].map(|node| write.catalog.node_name(node).into());
     let event = CatalogEvent::FailedOver(names, old, new, copy.at, copy.loss);
     let services = Vec::from_iter(submissions.iter().map(|it| Some(&it.name)));
-    webhooks::alert(write, AlertKind::Failover, services.first().copied().flatten(), event.clone());
+    let cause = (Subject::Standbys(set.id), AlertKind::Failover);
+    webhooks::alert(write, cause, services.first().copied().flatten(), event.clone());
     // Under each service, so that a project's credential sees it too.
     for service in if services.is_empty() { vec![None] } else { services } {
         write.event(service, event.clone());

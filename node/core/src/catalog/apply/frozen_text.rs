@@ -141,6 +141,14 @@ pub fn of(event: &CatalogEvent, actor: Option<&str>) -> String {
         | RenewalRequested(_)
         | ProjectExpired(_)
         | WokenByRequest
+        | ProblemBegan(_)
+        | ProblemEnded(..)
+        | NodeProblemBegan(_)
+        | NodeProblemEnded(..)
+        | NodeLostWithServices(..)
+        | NodeShuttingDown(_)
+        | RebootFailed(_)
+        | NodeUpgrading(_)
         | ExpiryFailed(..) => event.to_string(),
     }
 }

@@ -19,6 +19,7 @@ mod expiries;
 mod facts;
 mod failover;
 mod frozen_text;
+mod health;
 mod ingress;
 mod lost_data;
 mod moves;
@@ -129,6 +130,7 @@ fn needs_receipt(command: &Command) -> bool {
             | Command::Node(..)
             | Command::Record(_)
             | Command::Certificate(_)
+            | Command::Health(_)
             | Command::Ingress(IngressCommand::RecordDns(_) | IngressCommand::Wake(_))
             | Command::Standby(_, StandbyCommand::Report { .. } | StandbyCommand::Offer { .. })
             | Command::Backup(
@@ -182,6 +184,7 @@ fn dispatch(write: &mut Write, command: &Command) -> Result<Vec<Submission>> {
         AddCredential(key, credential) => credentials::add(write, *key, credential)?,
         RemoveCredential(name) => credentials::remove(write, name)?,
         Expiry(project, command) => expiries::change(write, project, command)?,
+        Health(command) => health::change(write, command)?,
         Backup(command) => backups::change(write, command)?,
         Certificate(command) => certificates::change(write, command)?,
         Webhook(name, command) => webhooks::change(write, name, command)?,

@@ -4,11 +4,14 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use super::{Write, backups, standbys, supervisors, webhooks};
 use crate::{
-    catalog::{Catalog, Holder, NodeCommand, Rejection, Result, Volume, refuse, reject, state},
+    catalog::{
+        Catalog, Holder, NodeCommand, Rejection, Result, Subject, Volume, refuse, reject, state,
+    },
+    codec::Feature,
     ids::{Digest, Index, MeshId, NodeId, check_name},
     model::{
         AlertKind, CatalogEvent, Flaps, Node, NodeRemoval, Presence, Profile, Scale, Service,
-        Stray, Text,
+        Shutdown, Stray, Text,
     },
     text,
 };
@@ -28,7 +31,7 @@ pub fn change(write: &mut Write, id: NodeId, command: &NodeCommand) -> Result<()
         reject!(NotFound, "node {id} is not a member of the mesh");
     };
     let name = node.name().to_owned();
-    let availability = |node: &Node| (node.presence, node.draining, node.has_engine);
+    let availability = |it: &Node| (it.presence, it.draining, it.has_engine, it.shutdown.is_some());
     let (before, presence) = (availability(&node), node.presence);
     let event: Option<fn(Text) -> CatalogEvent> = match command {
         NodeCommand::Admit { .. } => None,
@@ -43,8 +46,7 @@ pub fn change(write: &mut Write, id: NodeId, command: &NodeCommand) -> Result<()
         NodeCommand::Lose { seen } => {
             check_unchanged(&node, *seen, !node.is_lost())?;
             lose(write, &mut node);
-            let lost = CatalogEvent::NodeLost((&name).into());
-            webhooks::alert(write, AlertKind::NodeLost, None, lost);
+            alert_of_loss(write, &node);
             Some(CatalogEvent::NodeLost)
         }
         NodeCommand::Fence { seen } => {
@@ -65,9 +67,29 @@ pub fn change(write: &mut Write, id: NodeId, command: &NodeCommand) -> Result<()
         }
         NodeCommand::Drain(drain) => {
             node.draining = *drain;
+            // For a reboot that was recorded, and never reached its host.
+            node.shutdown.take_if(|_| !*drain && presence == Presence::Alive);
+            *node.destinations = Arc::default();
             node.removal = node.removal.filter(|_| *drain);
             Some(if *drain { CatalogEvent::NodeDraining } else { CatalogEvent::NodeActive })
         }
+        NodeCommand::DrainTo(destinations) => {
+            (node.draining, *node.destinations) = (true, destinations.clone());
+            Some(CatalogEvent::NodeDraining)
+        }
+        NodeCommand::Reboot(shutdown) => {
+            refuse_second_reboot(&write.catalog, id)?;
+            node.shutdown.replace(*shutdown).is_none().then_some(CatalogEvent::NodeShuttingDown)
+        }
+        NodeCommand::CancelReboot(()) => {
+            node.shutdown.take().is_some().then_some(CatalogEvent::RebootFailed)
+        }
+        NodeCommand::ShutDown { generation } => {
+            let is_news = *generation == node.profile.generation && node.shutdown.is_none();
+            *node.shutdown = node.shutdown.or(is_news.then(Shutdown::default));
+            is_news.then_some(CatalogEvent::NodeShuttingDown)
+        }
+        NodeCommand::Upgrade(()) => Some(CatalogEvent::NodeUpgrading),
         NodeCommand::Label(labels) => {
             for (key, value) in labels {
                 match value {
@@ -106,6 +128,23 @@ pub fn change(write: &mut Write, id: NodeId, command: &NodeCommand) -> Result<()
         supervisors::follow_node(write, id, false);
     }
     Ok(())
+}
+
+fn alert_of_loss(write: &mut Write, node: &Node) {
+    let down = text::list(state::services_down_without(&write.catalog, node.id));
+    let event = match write.catalog.has(Feature::Health) && !down.is_empty() {
+        true => CatalogEvent::NodeLostWithServices(node.name().into(), down.into()),
+        false => CatalogEvent::NodeLost(node.name().into()),
+    };
+    webhooks::alert(write, (Subject::Node(node.id), AlertKind::NodeLost), None, event);
+}
+
+fn refuse_second_reboot(catalog: &Catalog, id: NodeId) -> Result<()> {
+    let mut others = catalog.nodes.values().filter(|it| it.id != id && !it.is_lost());
+    match others.find(|it| it.shutdown.is_some()) {
+        Some(other) => refuse!("node {} is rebooting; try again once it is back", other.name()),
+        None => Ok(()),
+    }
 }
 
 fn admit(write: &mut Write, profile: &Profile, token: Digest) -> Result<()> {
@@ -165,6 +204,8 @@ pub fn add_node(write: &mut Write, profile: Profile) {
         flaps: Flaps::default(),
         strays: BTreeMap::new(),
         former_ids: Default::default(),
+        shutdown: Default::default(),
+        destinations: Default::default(),
         profile,
     };
     write.catalog.nodes.insert(node.id, Arc::new(node));
@@ -188,6 +229,10 @@ fn register(write: &mut Write, mut node: Node, profile: &Profile) -> Result<()> 
     node.profile = profile.clone();
     revive(write, &mut node);
     write.event(None, CatalogEvent::NodeRestarted(node.name().into()));
+    if node.shutdown.take().is_some_and(|it| it.activates) && node.removal.is_none() {
+        (node.draining, *node.destinations) = Default::default();
+        write.event(None, CatalogEvent::NodeActive(node.name().into()));
+    }
     write.catalog.nodes.insert(id, Arc::new(node));
     supervisors::follow_node(write, id, true);
     Ok(())
@@ -259,6 +304,7 @@ fn forget(write: &mut Write, node: &Node) -> Result<()> {
 
 fn drop_node(write: &mut Write, id: NodeId) {
     write.catalog.nodes.remove(&id);
+    write.catalog.problems.0.0.remove(&Subject::Node(id));
     if !write.catalog.former_nodes.contains_key(&id) {
         write.catalog.volumes.forget_node(id);
     }

@@ -7,8 +7,8 @@ use imbl::OrdMap;
 use super::{Write, backups, replication, volumes, webhooks};
 use crate::{
     catalog::{
-        Catalog, Changes, Claim, Edits, NodeCapacity, Plan, Rejection, Result, Volumes, reject,
-        state,
+        Catalog, Changes, Claim, Edits, NodeCapacity, Plan, Rejection, Result, Subject, Volumes,
+        reject, state,
     },
     codec::Feature,
     ids::ServiceId,
@@ -37,10 +37,11 @@ pub fn apply(write: &mut Write, plan: &Plan) -> Result<()> {
     }
     for (kind, message) in &*changes.alerts {
         let (about, message) = (Some(&new.name), message.clipped());
+        let cause = (Subject::Service(new.id), *kind);
         if matches!(kind, AlertKind::CrashLoop | AlertKind::JobFailed) {
-            webhooks::alert_once(write, *kind, &new.id.to_string(), about, message);
+            webhooks::alert_once(write, cause, &new.id.to_string(), about, message);
         } else {
-            webhooks::enqueue(write, *kind, about, message);
+            webhooks::raise(write, cause, about, message);
         }
     }
     if old.replication.is_none() || changes.removed {

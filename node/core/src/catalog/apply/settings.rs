@@ -2,7 +2,7 @@
 
 use ipnet::Ipv4Net;
 
-use super::{Write, policies};
+use super::{Write, health, policies};
 use crate::{
     catalog::{
         Rejection, Result, Setting, Subnet, refuse, reject,
@@ -172,6 +172,9 @@ pub fn raise_format(write: &mut Write, format: u8, leaving: Option<NodeId>) -> R
     if format > write.catalog.format {
         write.catalog.format = format;
         write.event(None, CatalogEvent::FormatRaised(format));
+        if write.catalog.has(Feature::Health) {
+            health::extend_subscriptions(write);
+        }
     }
     Ok(())
 }

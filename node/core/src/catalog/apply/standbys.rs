@@ -7,7 +7,7 @@ use std::{
 
 use super::{Write, webhooks};
 use crate::{
-    catalog::{Result, StandbySet, StandbyStage, Volume, refuse, reject, state},
+    catalog::{Result, StandbySet, StandbyStage, Subject, Volume, refuse, reject, state},
     codec::Since,
     ids::{NodeId, StandbyId},
     model::{AlertKind, CatalogEvent, Service, Text},
@@ -133,7 +133,8 @@ pub fn report(write: &mut Write, mut set: StandbySet, behind: Option<&String>) {
     match (std::mem::replace(&mut set.behind, behind), &set.behind) {
         (None, Some(why)) => {
             let event = CatalogEvent::StandbyBehind(names(&set), why.into());
-            webhooks::alert(write, AlertKind::StandbyBehind, None, event.clone());
+            let cause = (Subject::Standbys(set.id), AlertKind::StandbyBehind);
+            webhooks::alert(write, cause, None, event.clone());
             write.event(None, event);
         }
         (Some(_), None) => write.event(None, CatalogEvent::StandbyCaughtUp(names(&set))),

@@ -46,7 +46,8 @@ pub fn follow_node(write: &mut Write, node: NodeId, restarted: bool) {
         // A host that shuts down stops its daemon before its primary, which must then be replaced.
         let is_needed_at_once = service.replication.is_some();
         let unfit = write.catalog.nodes.get(&current).is_none_or(|it| {
-            it.is_lost() || it.draining || is_needed_at_once && it.presence == Presence::Away
+            let is_leaving = it.draining || it.shutdown.is_some();
+            it.is_lost() || is_leaving || is_needed_at_once && it.presence == Presence::Away
         });
         let successor = if unfit && !counts.0.contains_key(&current) {
             Some(counts.assign(id).node)

@@ -4,7 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use super::Write;
 use crate::{
-    catalog::{Alert, Rejection, Result, WebhookCommand, refuse, state},
+    catalog::{Alert, AlertCause, Rejection, Result, Subject, WebhookCommand, refuse, state},
+    codec::{Feature, Since},
     ids::{RequestId, ServiceName, check_name, mix},
     model::{AlertKind, CatalogEvent, Message, Phase, Service},
     text,
@@ -15,6 +16,8 @@ const MAX_WEBHOOKS: usize = 16;
 const MAX_URL_BYTES: usize = 2048;
 /// Beyond this many, the oldest alert is dropped.
 const MAX_QUEUED: usize = 256;
+/// An alert beyond this many is sent, but not followed by its end.
+const MAX_UNRESOLVED: usize = 4096;
 const FAILURE_BYTES: usize = 1024;
 /// A crash loop or a failing certificate raises at most one alert in this time.
 const REPEAT_AFTER: Duration = Duration::from_secs(3600);
@@ -57,44 +60,79 @@ pub fn change(write: &mut Write, name: &str, command: &WebhookCommand) -> Result
     Ok(())
 }
 
-pub fn alert(write: &mut Write, kind: AlertKind, about: Option<&ServiceName>, event: CatalogEvent) {
-    enqueue(write, kind, about, write.message(event));
+pub fn alert(
+    write: &mut Write,
+    cause: AlertCause,
+    about: Option<&ServiceName>,
+    event: CatalogEvent,
+) {
+    raise(write, cause, about, write.message(event));
 }
 
-pub fn enqueue(write: &mut Write, kind: AlertKind, about: Option<&ServiceName>, message: Message) {
-    let webhooks = &mut *write.catalog.webhooks;
-    let subscribed = webhooks.by_name.iter().filter(|(_, it)| it.kinds.contains(&kind));
-    let names: Vec<_> = subscribed.map(|(name, _)| name.clone()).collect();
-    webhooks.raised += u64::from(!names.is_empty());
-    let id = RequestId(mix(&[write.request.0, webhooks.raised]));
-    let alert = Arc::new(Alert { id, at: write.now, kind, service: about.cloned(), message });
-    for name in names {
-        let webhook = &mut webhooks.by_name[&name];
-        webhook.queue.push_back(alert.clone());
-        if webhook.queue.len() > MAX_QUEUED {
-            webhook.queue.pop_front();
-            webhook.dropped += 1;
-        }
+pub fn raise(write: &mut Write, cause: AlertCause, about: Option<&ServiceName>, message: Message) {
+    let (id, at, service) = (RequestId::default(), write.now, about.cloned());
+    let alert = Alert { id, at, kind: cause.1, service, message, resolves: Since(None) };
+    let Some(alert) = enqueue(write, alert).filter(|_| write.catalog.has(Feature::Health)) else {
+        return;
+    };
+    let unresolved = &mut write.catalog.webhooks.unresolved.by_cause;
+    if unresolved.len() < MAX_UNRESOLVED {
+        unresolved.insert(cause, alert);
     }
 }
 
-/// For an ongoing problem of `subject`: alerts at most once in [`REPEAT_AFTER`].
+/// Tells the subscribers of alert `id` that it is over, unless it has been raised again since.
+pub fn resolve(write: &mut Write, cause: &AlertCause, id: RequestId) {
+    let unresolved = &mut write.catalog.webhooks.unresolved.by_cause;
+    let Some(alert) = unresolved.get(cause).filter(|it| it.id == id).cloned() else { return };
+    unresolved.remove(cause);
+    match &cause.0 {
+        Subject::Service(service) => clear_alert(write, cause.1, &service.to_string()),
+        Subject::Certificate(host) => clear_alert(write, cause.1, host),
+        _ => {}
+    }
+    let resolves = Since(Some((id, alert.at)));
+    enqueue(write, Alert { at: write.now, resolves, ..Alert::clone(&alert) });
+}
+
+/// Gives `alert` its id. Returns `None` if no webhook wants it.
+fn enqueue(write: &mut Write, alert: Alert) -> Option<Arc<Alert>> {
+    let webhooks = &mut *write.catalog.webhooks;
+    let subscribed = webhooks.by_name.iter().filter(|(_, it)| it.kinds.contains(&alert.kind));
+    let names: Vec<_> = subscribed.map(|(name, _)| name.clone()).collect();
+    webhooks.raised += u64::from(!names.is_empty());
+    let alert =
+        Arc::new(Alert { id: RequestId(mix(&[write.request.0, webhooks.raised])), ..alert });
+    for name in &names {
+        let webhook = &mut webhooks.by_name[name];
+        webhook.queue.push_back(alert.clone());
+        if webhook.queue.len() > MAX_QUEUED {
+            // A lost node's many services must not push out the alert that names their cause.
+            let oldest = webhook.queue.iter().position(|it| it.kind == AlertKind::ServiceDown);
+            webhook.queue.remove(oldest.unwrap_or(0));
+            webhook.dropped += 1;
+        }
+    }
+    (!names.is_empty()).then_some(alert)
+}
+
+/// For an ongoing problem: alerts at most once in [`REPEAT_AFTER`] for each kind and `name`.
 pub fn alert_once(
     write: &mut Write,
-    kind: AlertKind,
-    subject: &str,
+    cause: AlertCause,
+    name: &str,
     about: Option<&ServiceName>,
     message: Message,
 ) {
-    let (webhooks, now) = (&mut *write.catalog.webhooks, write.now);
+    let (webhooks, now, kind) = (&mut *write.catalog.webhooks, write.now, cause.1);
     let is_recent = |at: &Timestamp| now.since(*at) < REPEAT_AFTER;
-    let key = (kind, subject.to_owned());
+    let key = (kind, name.to_owned());
     if webhooks.by_name.values().any(|it| it.kinds.contains(&kind))
         && !webhooks.told.get(&key).is_some_and(is_recent)
     {
         let recent = webhooks.told.clone().into_iter().filter(|(_, at)| is_recent(at));
         webhooks.told = recent.chain([(key, now)]).collect();
-        enqueue(write, kind, about, message);
+        raise(write, cause, about, message);
     }
 }
 
@@ -119,9 +157,9 @@ pub fn alert_of_rollout(write: &mut Write, old: &Service, new: &Service) {
     let reason = is.reason().unwrap_or_default();
     if is.is_rollback() && !was.is_rollback() {
         let event = CatalogEvent::RolledBack(is.submitted, reason.into());
-        alert(write, AlertKind::Rollback, Some(&new.name), event);
+        alert(write, (Subject::Service(new.id), AlertKind::Rollback), Some(&new.name), event);
     } else if was.is_active() && matches!(is.phase(), Phase::Aborted | Phase::Unstable) {
         let event = CatalogEvent::RolloutFailed(is.target, is.state(), reason.into());
-        alert(write, AlertKind::RolloutFailed, Some(&new.name), event);
+        alert(write, (Subject::Service(new.id), AlertKind::RolloutFailed), Some(&new.name), event);
     }
 }

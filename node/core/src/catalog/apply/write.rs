@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::frozen_text;
 use crate::{
-    catalog::{Catalog, Effect, Options, Rejection, Result, Submission},
+    catalog::{Catalog, Effect, Options, Rejection, Result, Subject, Submission},
     codec::{Feature, Since},
     ids::{RequestId, ServiceId, ServiceName},
     model::{CatalogEvent, Event, EventData, EventKind, Message, Service},
@@ -65,6 +65,7 @@ impl Write {
 
     pub fn delete(&mut self, service: &Service) {
         self.catalog.set_service(service.id, None);
+        self.catalog.problems.0.0.remove(&Subject::Service(service.id));
         if self.catalog.services_of(&service.name.project).next().is_none() {
             self.catalog.releases.forget(&service.name.project);
         }

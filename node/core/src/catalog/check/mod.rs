@@ -112,6 +112,7 @@ pub fn is_needed(catalog: &Catalog, proposal: &Proposal) -> bool {
             | Command::Move(_)
             | Command::Standby(..)
             | Command::Certificate(_)
+            | Command::Health(_)
             | Command::Ingress(IngressCommand::Wake(_) | IngressCommand::RecordDns(_))
             | Command::Webhook(..)
             | Command::BeginOneOff { .. }

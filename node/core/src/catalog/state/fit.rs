@@ -39,6 +39,7 @@ impl<'a> NodeCapacity<'a> {
             Presence::Lost { .. } => return Err(Unfit::Lost),
             Presence::Away => return Err(Unfit::Away),
             Presence::Alive if self.node.draining => return Err(Unfit::Drained),
+            Presence::Alive if self.node.shutdown.is_some() => return Err(Unfit::Away),
             Presence::Alive => {}
         }
         if template.container().is_some() && !self.node.has_engine {

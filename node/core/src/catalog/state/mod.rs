@@ -25,6 +25,7 @@ mod node_index;
 mod nodes;
 mod overlap;
 mod policies;
+mod problems;
 mod releases;
 mod services;
 mod sidecars;
@@ -42,8 +43,8 @@ use serde::{Deserialize, Serialize, Serializer};
 pub use self::{
     addresses::*, backups::*, certificates::*, claims::*, contents::*, copies::*, domains::*,
     expiries::*, facts::*, failover::*, fit::*, move_plan::*, moves::*, nodes::*, policies::*,
-    releases::*, services::*, sidecars::*, standbys::*, unfit::*, verdict::*, volumes::*,
-    webhooks::*,
+    problems::*, releases::*, services::*, sidecars::*, standbys::*, unfit::*, verdict::*,
+    volumes::*, webhooks::*,
 };
 pub(crate) use self::{credentials::*, overlap::*};
 use crate::{
@@ -100,6 +101,7 @@ pub struct Catalog {
     pub facts: Since<3, Facts>,
     pub domains: Since<3, Domains>,
     pub expiries: Since<3, Expiries>,
+    pub problems: Since<3, Problems>,
     #[serde(skip)]
     derived: Derived,
 }

@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::{Catalog, Rejection, Result, volumes::Volume};
-use crate::{ids::NodeId, model::Node};
+use crate::{
+    ids::{NodeId, ServiceName},
+    model::{Intent, Node, Role, Service, Task},
+};
 
 const MAX_LABELS: usize = 64;
 const MAX_LABEL_BYTES: usize = 512;
@@ -62,4 +65,24 @@ pub fn successor_of<'a>(catalog: &'a Catalog, former: &Node) -> Option<&'a Arc<N
             && node.removal.is_none()
             && (former.is_lost() || has_displaced_it)
     })
+}
+
+/// The services that `node` leaves with no task, no primary, or no data for their next run.
+pub fn services_down_without(
+    catalog: &Catalog,
+    node: NodeId,
+) -> impl Iterator<Item = &ServiceName> {
+    let is_down = move |service: &Service| {
+        let is_live = |it: &&Task| it.intent == Intent::Run && it.end.is_none();
+        let live = || service.tasks.values().filter(is_live);
+        let is_there = |it: &Task| it.node == Some(node) && it.role == Role::Primary;
+        let is_gone = |id| id == node || catalog.is_out_of_reach(id);
+        match &*service.replication {
+            _ if service.removal.is_some() || service.is_stopped() => false,
+            _ if service.is_scheduled() => service.keeps_data_on(node),
+            Some(replication) => live().any(|it| is_there(it) && it.slot == replication.primary),
+            None => live().any(is_there) && live().all(|it| it.node.is_none_or(is_gone)),
+        }
+    };
+    catalog.services_by_name().filter(move |it| is_down(it)).map(|it| &it.name)
 }

@@ -8,8 +8,9 @@ use std::{collections::BTreeSet, sync::Arc};
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
-use super::Rejection;
+use super::{Rejection, Subject};
 use crate::{
+    codec::Since,
     ids::{RequestId, ServiceName},
     model::{AlertKind, History, Message},
     time::Timestamp,
@@ -23,7 +24,17 @@ pub struct Webhooks {
     #[serde(deserialize_with = "crate::codec::collected")]
     pub(crate) told: OrdMap<(AlertKind, String), Timestamp>,
     pub(crate) raised: u64,
+    pub unresolved: Since<3, UnresolvedAlerts>,
 }
+
+/// The latest alert of each subject and kind, until another has said that it is over.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct UnresolvedAlerts {
+    #[serde(deserialize_with = "crate::codec::collected")]
+    pub by_cause: OrdMap<AlertCause, Arc<Alert>>,
+}
+
+pub type AlertCause = (Subject, AlertKind);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Webhook {
@@ -45,6 +56,8 @@ pub struct Alert {
     pub kind: AlertKind,
     pub service: Option<ServiceName>,
     pub message: Message,
+    /// Set if this says that an earlier alert is over: its id, and when it was raised.
+    pub resolves: Since<3, Option<(RequestId, Timestamp)>>,
 }
 
 impl Webhook {

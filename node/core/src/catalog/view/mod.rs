@@ -3,6 +3,7 @@
 
 pub mod admit;
 mod admit_details;
+pub mod alerts;
 pub mod backups;
 pub mod cascade;
 pub mod certificates;
@@ -11,6 +12,7 @@ pub mod contents;
 pub mod data;
 pub mod domains;
 pub mod foreign_images;
+pub mod hosts;
 pub mod images;
 pub mod ingress;
 pub mod node_removal;

@@ -168,6 +168,17 @@ events! {
         Service WokenByRequest => "waking up: a request has arrived";
         Mesh ExpiryFailed(project: Text, error: Text) =>
             "cannot remove the expired project {project} yet: {error}";
+        Service ProblemBegan(problem: Text) => "{problem}";
+        Service ProblemEnded(problem: Text, lasted: Duration) =>
+            "resolved after {}: {problem}", text::seconds(*lasted);
+        Node NodeProblemBegan(problem: Text) => "{problem}";
+        Node NodeProblemEnded(problem: Text, lasted: Duration) =>
+            "resolved after {}: {problem}", text::seconds(*lasted);
+        Node NodeLostWithServices(node: Text, services: Text) =>
+            "node {node} is lost; down because of it: {services}";
+        Node NodeShuttingDown(node: Text) => "node {node} is rebooting or shutting down";
+        Node RebootFailed(node: Text) => "node {node} did not reboot";
+        Node NodeUpgrading(node: Text) => "node {node} is being upgraded";
     }
 }
 

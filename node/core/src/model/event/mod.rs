@@ -16,7 +16,7 @@ pub use self::{
 use crate::{codec::Since, ids::ServiceName, time::Timestamp, words::words};
 
 words! {
-    /// The alerts that a webhook can subscribe to.
+    /// The kinds of problem, and so the alerts that a webhook can subscribe to.
     AlertKind {
         Rollback = "rollback",
         /// It was aborted, or ended unstable.
@@ -34,6 +34,19 @@ words! {
         ApprovalNeeded = "approval-needed" since 3,
         /// No alert, but a sign of life for a monitor that alerts when it stops.
         Heartbeat = "heartbeat" since 3,
+        /// No task is healthy, or a replicated service has no primary.
+        ServiceDown = "service-down" since 3,
+        /// Some tasks are not healthy, or a rollout cannot continue.
+        ServiceDegraded = "service-degraded" since 3,
+        RequestsFailing = "requests-failing" since 3,
+        OutOfMemory = "out-of-memory" since 3,
+        /// A task fits on no node.
+        Unschedulable = "unschedulable" since 3,
+        /// A scheduled service cannot run, because its data is on a lost node.
+        ScheduleBlocked = "schedule-blocked" since 3,
+        DiskFull = "disk-full" since 3,
+        /// A node has lost its container engine, is flapping, or is rebooting.
+        NodeDegraded = "node-degraded" since 3,
     }
 }
 
@@ -90,6 +103,10 @@ impl Message {
 
     pub fn typed(data: EventData) -> Self {
         Self { text: String::new(), data: Since(Some(data)) }
+    }
+
+    pub fn data(&self) -> Option<&EventData> {
+        self.data.as_ref()
     }
 
     /// For a message that another node made, which may have any length.

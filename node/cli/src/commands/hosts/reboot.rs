@@ -1,0 +1,222 @@
+//! `node reboot`.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use anyhow::Result;
+use mesh_api::{HostStatus, NodeView, RebootNode, client::Client};
+use mesh_core::{
+    ids::SlotNo,
+    status::{DrainAction, DrainStep, ServiceStatus, TaskStatus},
+    text,
+};
+
+use super::{choose, order, peek, poll, recovery::Baseline, status};
+use crate::{
+    commands::drain,
+    exit::Exit,
+    flags,
+    output::{self, say},
+    progress::Progress,
+    prompt,
+    wait::{WaitOptions, Waiter},
+};
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(value_name = "NODE", required_unless_present = "all")]
+    nodes: Vec<String>,
+    /// Every node
+    #[arg(long, conflicts_with = "nodes")]
+    all: bool,
+    /// Move the volumes that pin tasks to a node, instead of stopping those tasks for its reboot
+    #[arg(long)]
+    move_volumes: bool,
+    /// Do not ask before stopping a task that cannot leave its node
+    #[arg(short, long)]
+    yes: bool,
+    /// Only say which tasks would stop
+    #[arg(long)]
+    dry_run: bool,
+    /// How long to wait for each drain, each reboot, and the services after it
+    #[arg(long, value_name = "T", default_value = "15m", value_parser = flags::duration)]
+    timeout: Duration,
+}
+
+/// A service's name, and one of its slots.
+type Slot = (String, SlotNo);
+
+fn slot_of(step: &DrainStep) -> Slot {
+    (format!("{}/{}", step.project, step.service), step.slot)
+}
+
+pub async fn run(client: &Client, options: Options) -> Result<Exit> {
+    let (nodes, mut agreed) = (choose(client, &options.nodes).await?, BTreeSet::new());
+    // All are checked before the first is changed.
+    for node in &nodes {
+        let boot_id = status(client, node).await?.boot_id;
+        order(client, node, "reboot", &RebootNode { boot_id, activate: false, dry_run: true })
+            .await?;
+        agreed.extend(announce_stops(client, node, options.move_volumes, &agreed).await?);
+    }
+    if options.dry_run {
+        say(format_args!("would reboot, in turn: {}", text::list(nodes.iter().map(|it| &it.name))));
+        return Ok(Exit::Done);
+    }
+    prompt::require_consent(options.yes || agreed.is_empty())?;
+
+    for node in &nodes {
+        let baseline = Baseline::take(client).await?;
+        if options.move_volumes {
+            let mut waiter = Waiter::new(&WaitOptions::default())?;
+            match drain::move_volumes(client, &node.id.to_string(), &mut waiter).await? {
+                Exit::Done => {}
+                exit => return Ok(exit),
+            }
+        }
+        // The earlier drains have moved tasks, and the mesh may have changed in other ways.
+        let more = announce_stops(client, node, false, &agreed).await?;
+        prompt::require_consent(options.yes || more.is_empty())?;
+        agreed.extend(more);
+        if !reboot(client, node, options.timeout).await?
+            || !baseline.until_regained(client, node, options.timeout).await
+        {
+            return Ok(Exit::Halted);
+        }
+        say(format_args!("{}: rebooted, and healthy", node.name));
+    }
+    say("Tasks stay where the drains have put them. `meshnode rebalance` spreads them again.");
+    Ok(Exit::Done)
+}
+
+/// Prints and returns the slots that the reboot would stop or part from their data, other than the
+/// `known` ones.
+async fn announce_stops(
+    client: &Client,
+    node: &NodeView,
+    moves_volumes: bool,
+    known: &BTreeSet<Slot>,
+) -> Result<Vec<Slot>> {
+    let mut slots = Vec::new();
+    for step in drain::preview(client, &node.id.to_string()).await? {
+        let slot @ (service, number) = &slot_of(&step);
+        let fate = match (step.action, &step.volume) {
+            _ if known.contains(slot) => continue,
+            (_, Some(_)) if moves_volumes => continue,
+            (DrainAction::Stay, _) if is_protected(client, service).await? => continue,
+            (DrainAction::Stay, _) => {
+                format!("stops until the host is back: {}", step.reason.unwrap_or_default())
+            }
+            (DrainAction::Move, Some(volume)) => {
+                format!("is relocated without its volume {volume}")
+            }
+            _ => continue,
+        };
+        output::say_line(format_args!("{}: {service}.{number} {fate}", node.name));
+        slots.push(slot.clone());
+    }
+    Ok(slots)
+}
+
+/// Whether it is a database that can do without any one of its copies.
+async fn is_protected(client: &Client, service: &str) -> Result<bool> {
+    let status: ServiceStatus = client.get(&format!("services/{service}")).await?;
+    Ok(status.replication.as_ref().is_some_and(|it| it.protected))
+}
+
+/// Returns false, and says why, if the host is not back.
+async fn reboot(client: &Client, node: &NodeView, limit: Duration) -> Result<bool> {
+    let (name, boot_id) = (&node.name, status(client, node).await?.boot_id);
+    let is_active = |it: &NodeView| it.id == node.id && it.availability != "drained";
+    let activate = client.nodes().await?.iter().any(is_active);
+    let change = async |action| {
+        client.change(&format!("nodes/{}/{action}", node.id), &serde_json::json!({})).await
+    };
+    let steps = drain::preview(client, &node.id.to_string()).await?;
+    let staying = steps.iter().filter(|it| it.action == DrainAction::Stay).map(slot_of).collect();
+
+    say(format_args!("{name}: draining"));
+    change("drain").await?;
+    let ordering = async {
+        until_drained(client, node, &staying, limit).await?;
+        say(format_args!("{name}: rebooting"));
+        order(
+            client,
+            node,
+            "reboot",
+            &RebootNode { boot_id: boot_id.clone(), activate, dry_run: false },
+        )
+        .await
+    };
+    if let Err(error) = ordering.await {
+        if activate {
+            change("activate").await?;
+        }
+        output::note(format_args!("{name} was not rebooted: {error:#}"));
+        return Ok(false);
+    }
+
+    let path = format!("hosts/{}", node.id);
+    let has_booted =
+        async || peek::<HostStatus>(client, &path).await.filter(|it| it.boot_id != boot_id);
+    let is_back = poll(limit, has_booted).await.is_some();
+    if !is_back {
+        output::note(format_args!(
+            "{name} is not back after {}; check its console. No further node was changed",
+            text::duration(limit)
+        ));
+    } else if !activate {
+        say(format_args!("{name}: left drained, as it was before"));
+    }
+    Ok(is_back)
+}
+
+/// Waits until the node has only `staying` slots, none of them a primary that can hand over.
+async fn until_drained(
+    client: &Client,
+    node: &NodeView,
+    staying: &BTreeSet<Slot>,
+    limit: Duration,
+) -> Result<()> {
+    let (mut progress, mut left) = (Progress::new(false), Vec::new());
+    let check = async || {
+        let mut tasks: Vec<TaskStatus> = peek(client, &format!("tasks?node={}", node.id)).await?;
+        let statuses = drain::statuses_of(client, &tasks).await.ok()?;
+        tasks.retain(|it| {
+            let slot = (format!("{}/{}", it.project, it.service), it.slot);
+            let status = &statuses[&slot.0];
+            let can_hand_over = *it.primary == Some(true) && status.replicas > 1;
+            let is_handing_over =
+                status.replication.as_ref().is_some_and(|it| it.primary.is_none());
+            !staying.contains(&slot)
+                || can_hand_over
+                || is_handing_over
+                || status.schedule.is_some()
+        });
+        let steps: Vec<DrainStep> = peek(client, &format!("drains/{}", node.id)).await?;
+        let jobs = steps.iter().filter(|it| it.action == DrainAction::Finish).map(slot_of);
+        let slots = tasks.iter().map(|it| (format!("{}/{}", it.project, it.service), it.slot));
+        left = Vec::from_iter(BTreeSet::from_iter(slots.chain(jobs)));
+        if left.is_empty() {
+            return Some(Ok(()));
+        }
+        progress
+            .show(&node.name, format!("{}: waiting for {} to leave", node.name, describe(&left)));
+        // A database's other copies are stuck by design, as they stay with their data.
+        let is_leaving =
+            |name: &String| left.iter().any(|it| it.0 == *name && !staying.contains(it));
+        let mut leaving = statuses.iter().filter(|(name, _)| is_leaving(name));
+        let has_pinned_slot = |name: &String| staying.iter().any(|it| it.0 == *name);
+        let stuck = leaving.find_map(|(name, it)| {
+            Some((name, it.stuck.as_ref().filter(|_| !has_pinned_slot(name))?))
+        });
+        stuck.map(|(name, why)| Err(anyhow::anyhow!("{name} cannot leave it: {why}")))
+    };
+    let drained = poll(limit, check).await;
+    drained.unwrap_or_else(|| {
+        Err(anyhow::anyhow!("after {}, it still runs {}", text::duration(limit), describe(&left)))
+    })
+}
+
+fn describe(slots: &[Slot]) -> String {
+    text::list(slots.iter().map(|(service, slot)| format!("{service}.{slot}")))
+}

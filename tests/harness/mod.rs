@@ -8,6 +8,7 @@ mod compiled;
 pub mod database;
 mod engines;
 mod journal;
+mod machines;
 #[allow(dead_code, reason = "the tests use only a part")]
 pub mod measure;
 mod network;
@@ -34,6 +35,7 @@ pub use command::{Finished, Running, this_build};
 pub use database::Explain;
 pub use engines::{BUSYBOX, REGISTRY};
 pub use journal::overlay;
+pub use machines::Machines;
 pub use network::Network;
 use nix::{
     sys::signal::{Signal, kill},

@@ -35,7 +35,8 @@ impl Machines {
         let (mut dir, network) = (Scratch::new(), Network::new(count + 1));
         dir.shell(&format!(
             r#"ssh-keygen -q -t ed25519 -N '' -f key; mkdir bin; echo "{SSH_CONFIG}" >ssh_config
-            printf '#!/bin/sh\necho "$*" >>%s/ssh_calls\nexec /usr/bin/ssh -F %s/ssh_config "$@"' $PWD $PWD >bin/ssh
+            printf '#!/bin/sh\necho "$*" >>%s/ssh_calls\n' $PWD >bin/ssh
+            printf 'exec /usr/bin/ssh -F %s/ssh_config "$@"' $PWD >>bin/ssh
             chmod +x bin/ssh; install --strip {} meshnode"#,
             this_build().display()
         ));

@@ -185,7 +185,8 @@ fn three_bare_hosts_become_a_mesh_and_are_upgraded_and_rebooted_under_traffic() 
     on_each(
         &machines,
         &format!(
-            "mkdir /etc/systemd/system/meshnode.service.d; cd $_; echo '{veto}' >veto.conf; systemctl daemon-reload"
+            "mkdir /etc/systemd/system/meshnode.service.d; cd $_; echo '{veto}' >veto.conf
+             systemctl daemon-reload"
         ),
     );
     under_traffic(&machines, || {

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures::future::join_all;
 use mesh_api::{Changed, Failure, FailureKind, HostStatus, RebootNode, UpgradeNode};
 use mesh_core::{
     catalog::{
@@ -14,7 +15,7 @@ use mesh_core::{
 use mesh_image::TRANSFER_TIMEOUT;
 use mesh_wire::peer::{Call, ReadHost, RebootHost, UpgradeHost};
 
-use super::Admission;
+use super::{Admission, proposal};
 use crate::catalog::write_deadline;
 
 /// A node reads its whole binary for its first answer.
@@ -48,16 +49,24 @@ pub async fn reboot(
     name: &str,
     request: RebootNode,
 ) -> Result<Changed, Failure> {
-    let (_, node) = check(admission, name, Absence::Reboot).await?;
+    let (catalog, node) = check(admission, name, Absence::Reboot).await?;
     let host = status(admission, name).await?;
     host.obstacle.map_or(Ok(()), |why| Err(refusal(&node, why)))?;
-    if request.dry_run || host.boot_id != request.boot_id {
+    if !host.starts_at_boot {
+        let why =
+            "its service would not start after a reboot; run `systemctl enable meshnode` there";
+        return Err(refusal(&node, why.into()));
+    }
+    let shutdown = Shutdown { activates: request.activate, has_begun: false };
+    let command = Command::Node(node.id, NodeCommand::Reboot(shutdown));
+    if request.dry_run {
+        return admission.dry_run(&admission.check(&catalog, proposal(command)).await?).await;
+    }
+    if host.boot_id != request.boot_id {
         return Ok(Changed::default());
     }
     // Recording it first keeps a second command from rebooting another node at the same time.
-    let shutdown = Shutdown { activates: request.activate };
-    let changed =
-        admission.write(|_| Ok(Command::Node(node.id, NodeCommand::Reboot(shutdown)))).await?;
+    let changed = admission.write(|_| Ok(command)).await?;
     let call = RebootHost { boot_id: request.boot_id };
     order(admission, &node, call, CALL_TIMEOUT).await.map(|()| changed)
 }
@@ -69,13 +78,16 @@ async fn check(
 ) -> Result<(Arc<Catalog>, Arc<Node>), Failure> {
     let catalog = admission.replica.fresh(write_deadline()).await?;
     let node = catalog.find_node(name)?.clone();
-    hosts::check_absence(
-        &catalog,
-        &node,
-        absence,
-        &admission.replica.voters(),
-        &admission.live_nodes(),
-    )?;
+    let (voters, mut up) = (admission.replica.voters(), admission.live_nodes());
+    // A node that is being upgraded is about to restart, and needs a quorum to prove itself.
+    let others = voters.iter().filter(|it| **it != node.id && up.contains(it));
+    let others = others.filter_map(|it| catalog.nodes.get(it));
+    let asked = others.filter(|it| it.profile.supports(Feature::Health)).map(async |it| {
+        let status = admission.net.ask(it.id, ReadHost {}, CALL_TIMEOUT).await;
+        (!status.is_ok_and(|it| !it.is_upgrading)).then_some(it.id)
+    });
+    join_all(Vec::from_iter(asked)).await.iter().flatten().for_each(|it| _ = up.remove(it));
+    hosts::check_absence(&catalog, &node, absence, &voters, &up)?;
     Ok((catalog, node))
 }
 

@@ -7,6 +7,7 @@ pub mod upgrade;
 use std::{fs, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use futures::future::OptionFuture;
 use mesh_core::{
     catalog::{Command, NodeCommand},
     codec::Feature,
@@ -50,11 +51,14 @@ impl HostControl {
 
     pub async fn status(&self) -> Result<HostStatus> {
         let hash = async || anyhow::Ok(spawn_blocking(this_program::digest).await??);
+        let unit = unit().await;
         Ok(HostStatus {
             boot_id: boot_id()?,
             program: *self.program.get_or_try_init(hash).await?,
             architecture: std::env::consts::ARCH.into(),
-            obstacle: unit().await.err().map(|it| it.to_string()),
+            starts_at_boot: OptionFuture::from(unit.as_deref().ok().map(systemd::is_enabled)).await
+                == Some(true),
+            obstacle: unit.err().map(|it| it.to_string()),
             // In this order, because a helper writes its note before it lets go of the lock.
             is_upgrading: self.is_upgrading()?,
             upgrade_failure: Staging::of(&self.agent.host.data).failure(),

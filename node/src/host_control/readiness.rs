@@ -14,17 +14,23 @@ const LONGEST_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 /// Time for a few failed checks, at the usual interval of 2 or 3 s.
 const NOTICE: Duration = Duration::from_secs(10);
 
-#[derive(Default)]
 pub struct Readiness {
     is_shutting_down: AtomicBool,
-    checked_at: Mutex<Option<Instant>>,
+    checked_at: Mutex<Instant>,
+}
+
+impl Default for Readiness {
+    /// A new daemon cannot know yet that no load balancer checks it.
+    fn default() -> Self {
+        Self { is_shutting_down: false.into(), checked_at: Instant::now().into() }
+    }
 }
 
 impl Readiness {
     /// The error completes "this node is …". A node without a quorum is ready: its gateway still
     /// works, and a load balancer that dropped every node would cause an outage.
     pub fn check(&self, node: Option<&Node>) -> Result<(), &'static str> {
-        *self.checked_at.lock() = Some(Instant::now());
+        *self.checked_at.lock() = Instant::now();
         match node {
             _ if self.is_shutting_down.load(Relaxed) => Err("shutting down"),
             None => Err("not a member of a mesh yet"),
@@ -38,7 +44,7 @@ impl Readiness {
     pub async fn withdraw(&self) {
         self.is_shutting_down.store(true, Relaxed);
         let checked_at = *self.checked_at.lock();
-        if checked_at.is_some_and(|it| it.elapsed() < LONGEST_CHECK_INTERVAL) {
+        if checked_at.elapsed() < LONGEST_CHECK_INTERVAL {
             sleep(NOTICE).await;
         }
     }

@@ -30,6 +30,10 @@ pub async fn own_unit() -> Option<String> {
     (main_pid(unit).await? == std::process::id()).then(|| unit.into())
 }
 
+pub async fn is_enabled(unit: &str) -> bool {
+    systemctl(&["is-enabled", unit]).await.is_ok()
+}
+
 pub async fn is_host_shutting_down() -> bool {
     let state = || systemctl(&["show", "--property=SystemState", "--value"]);
     std::env::var_os("INVOCATION_ID").is_some() && state().await.is_ok_and(|it| it == "stopping")

@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use mesh_api::client::Client;
-use mesh_core::text;
+use mesh_core::{ids::Digest, text};
 use mesh_os::{
     data_dir::{DataDir, create_private, write_durably},
     this_program,
@@ -28,6 +28,8 @@ use super::systemd::{main_pid, systemctl};
 /// How long the new daemon must stay healthy. A crash often comes with its first work.
 const STEADY_FOR: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// Longer than the wait for another program that uses dpkg.
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(140);
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// The files of an upgrade.
@@ -100,20 +102,37 @@ pub struct Options {
 pub async fn finish(options: Options) -> Result<()> {
     let staging = Staging::of(&DataDir::at(&options.data_dir)?);
     let (new, old) = (staging.new_program(), staging.old_program());
-    let failure = if let Err(error) = run(Command::new(&new).arg("--version")).await {
-        Some(format!("the new binary does not run on this host, so nothing was changed: {error:#}"))
-    } else if let Err(error) = switch_to(&new, &options).await {
-        Some(match switch_to(&old, &options).await {
-            Ok(()) => format!("{error:#}. The node is back on its old binary"),
-            Err(also) => format!("{error:#}. Going back to the old binary failed too: {also:#}"),
-        })
-    } else {
-        None
+    let Err(failure) = upgrade(&new, &old, &options).await else {
+        [new, old].iter().for_each(|it| _ = fs::remove_file(it));
+        return Ok(());
     };
-    [new, old].iter().for_each(|it| _ = fs::remove_file(it));
-    let Some(failure) = failure else { return Ok(()) };
+    let _ = fs::remove_file(new);
+    let failure = format!("{failure:#}");
     write_durably(&staging.failure_note(), failure.as_bytes())?;
     bail!("the upgrade failed: {failure}")
+}
+
+/// Leaves `old` only if the node could not go back to it.
+async fn upgrade(new: &Path, old: &Path, options: &Options) -> Result<()> {
+    let digest = |path| File::open(path).and_then(Digest::of_stream).ok();
+    let upgrading = async {
+        let runs = run(Command::new(new).arg("--version")).await;
+        runs.context("the new binary does not run on this host")?;
+        switch_to(new, options).await
+    };
+    let Err(error) = upgrading.await else { return Ok(()) };
+    let outcome = if digest(&*options.program) == digest(old) {
+        "On the node, nothing was changed"
+    } else if let Err(also) = switch_to(old, options).await {
+        bail!(
+            "{error:#}. Going back to the old binary, now at {}, failed too: {also:#}",
+            old.display()
+        );
+    } else {
+        "The node is back on its old binary"
+    };
+    let _ = fs::remove_file(old);
+    bail!("{error:#}. {outcome}")
 }
 
 /// Has `program` install itself, as only it knows its unit files.
@@ -162,7 +181,8 @@ async fn until_healthy(options: &Options, former: Option<u32>) -> Result<()> {
 }
 
 async fn run(command: &mut Command) -> Result<()> {
-    let output = command.stdin(Stdio::null()).output().await?;
+    let running = command.stdin(Stdio::null()).kill_on_drop(true).output();
+    let output = timeout(COMMAND_TIMEOUT, running).await.context("it did not end")??;
     let said = text::clip(String::from_utf8_lossy(&output.stderr).trim(), 1024);
     ensure!(output.status.success(), "{said} ({})", output.status);
     Ok(())

@@ -14,6 +14,8 @@ pub struct HostStatus {
     pub architecture: String,
     /// Why the node cannot upgrade itself or reboot its host.
     pub obstacle: Option<String>,
+    /// Its unit is enabled.
+    pub starts_at_boot: bool,
     pub is_upgrading: bool,
     /// Why the last upgrade failed.
     pub upgrade_failure: Option<String>,

@@ -142,7 +142,7 @@ fn a_reboot_stops_tasks_without_failing_them_and_alerts_for_a_service_with_no_ot
 #[test]
 fn one_node_reboots_at_a_time_and_is_activated_by_its_return() {
     let mut mesh = Mesh::of(3);
-    let reboot = || NodeCommand::Reboot(Shutdown { activates: true });
+    let reboot = || NodeCommand::Reboot(Shutdown { activates: true, has_begun: false });
     mesh.tell_node("n1", |_| NodeCommand::Drain(true));
     let first = mesh.tell_node("n1", |_| reboot());
     let second = Command::Node(mesh.catalog.find_node("n2").unwrap().id, reboot());

@@ -53,7 +53,8 @@ pub async fn stats(client: &Client, options: Options) -> Result<()> {
         }
         (Some(_), Some(Grouping::Node)) => {
             return Err(invalid(
-                "`--by node` shows the history of whole hosts; for a service's share of one, use --node NODE",
+                "`--by node` shows the history of whole hosts; for a service's share of one, \
+                 use --node NODE",
             ));
         }
         (Some(_), Some(Grouping::Task)) => {

@@ -117,6 +117,8 @@ pub type Destinations = BTreeMap<ServiceId, BTreeMap<SlotNo, NodeId>>;
 pub struct Shutdown {
     /// It was drained for this reboot, and takes tasks again when it is back.
     pub activates: bool,
+    /// The host is going down, and has not only been told to.
+    pub has_begun: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

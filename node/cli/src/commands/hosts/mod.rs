@@ -79,16 +79,16 @@ async fn poll<T>(limit: Duration, mut check: impl AsyncFnMut() -> Option<T>) -> 
     }
 }
 
-/// Tells the node to go ahead. It may go down before it can answer.
+/// Tells the node to go ahead. Returns false if it did not answer, as when it went down first.
 async fn order(
     client: &Client,
     node: &NodeView,
     action: &str,
     body: &impl serde::Serialize,
-) -> Result<()> {
+) -> Result<bool> {
     match client.change(&format!("hosts/{}/{action}", node.id), body).await {
-        Err(error) if error.is::<client::HungUp>() => Ok(()),
-        Err(error) if failure_kind(&error) == Some(FailureKind::OutcomeUnknown) => Ok(()),
-        answered => answered.map(drop),
+        Err(error) if error.is::<client::HungUp>() => Ok(false),
+        Err(error) if failure_kind(&error) == Some(FailureKind::OutcomeUnknown) => Ok(false),
+        answered => answered.map(|_| true),
     }
 }

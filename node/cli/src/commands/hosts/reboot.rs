@@ -64,10 +64,10 @@ pub async fn run(client: &Client, options: Options) -> Result<Exit> {
     }
     prompt::require_consent(options.yes || agreed.is_empty())?;
 
+    let mut waiter = Waiter::new(&WaitOptions::default())?;
     for node in &nodes {
         let baseline = Baseline::take(client).await?;
         if options.move_volumes {
-            let mut waiter = Waiter::new(&WaitOptions::default())?;
             match drain::move_volumes(client, &node.id.to_string(), &mut waiter).await? {
                 Exit::Done => {}
                 exit => return Ok(exit),
@@ -75,14 +75,21 @@ pub async fn run(client: &Client, options: Options) -> Result<Exit> {
         }
         // The earlier drains have moved tasks, and the mesh may have changed in other ways.
         let more = announce_stops(client, node, false, &agreed).await?;
-        prompt::require_consent(options.yes || more.is_empty())?;
-        agreed.extend(more);
-        if !reboot(client, node, options.timeout).await?
-            || !baseline.until_regained(client, node, options.timeout).await
-        {
+        if prompt::require_consent(options.yes || more.is_empty()).is_err() {
+            output::note(format_args!("{} and the nodes after it were not rebooted", node.name));
             return Ok(Exit::Halted);
         }
-        say(format_args!("{}: rebooted, and healthy", node.name));
+        agreed.extend(more);
+        match reboot(client, node, options.timeout, &mut waiter).await? {
+            Exit::Done => {}
+            exit => return Ok(exit),
+        }
+        let regaining = baseline.until_regained(client, node, options.timeout);
+        match waiter.until_interrupted(regaining).await {
+            Ok(true) => say(format_args!("{}: rebooted, and healthy", node.name)),
+            Ok(false) => return Ok(Exit::Halted),
+            Err(exit) => return Ok(exit),
+        }
     }
     say("Tasks stay where the drains have put them. `meshnode rebalance` spreads them again.");
     Ok(Exit::Done)
@@ -123,8 +130,13 @@ async fn is_protected(client: &Client, service: &str) -> Result<bool> {
     Ok(status.replication.as_ref().is_some_and(|it| it.protected))
 }
 
-/// Returns false, and says why, if the host is not back.
-async fn reboot(client: &Client, node: &NodeView, limit: Duration) -> Result<bool> {
+/// Says why, unless the host is back. A node that is not rebooted does not stay drained.
+async fn reboot(
+    client: &Client,
+    node: &NodeView,
+    limit: Duration,
+    waiter: &mut Waiter,
+) -> Result<Exit> {
     let (name, boot_id) = (&node.name, status(client, node).await?.boot_id);
     let is_active = |it: &NodeView| it.id == node.id && it.availability != "drained";
     let activate = client.nodes().await?.iter().any(is_active);
@@ -136,38 +148,47 @@ async fn reboot(client: &Client, node: &NodeView, limit: Duration) -> Result<boo
 
     say(format_args!("{name}: draining"));
     change("drain").await?;
-    let ordering = async {
-        until_drained(client, node, &staying, limit).await?;
-        say(format_args!("{name}: rebooting"));
-        order(
-            client,
-            node,
-            "reboot",
-            &RebootNode { boot_id: boot_id.clone(), activate, dry_run: false },
-        )
-        .await
-    };
-    if let Err(error) = ordering.await {
+    let request = RebootNode { boot_id: boot_id.clone(), activate, dry_run: false };
+    let give_up = async |why: String, exit| {
         if activate {
             change("activate").await?;
         }
-        output::note(format_args!("{name} was not rebooted: {error:#}"));
-        return Ok(false);
+        output::note(format_args!("{name} was not rebooted: {why}"));
+        Ok(exit)
+    };
+    match waiter.until_interrupted(until_drained(client, node, &staying, limit)).await {
+        Ok(Ok(())) => say(format_args!("{name}: rebooting")),
+        Ok(Err(error)) => return give_up(format!("{error:#}"), Exit::Halted).await,
+        Err(exit) => return give_up("interrupted".into(), exit).await,
     }
+    let mut was_heard = match order(client, node, "reboot", &request).await {
+        Ok(was_heard) => was_heard,
+        Err(error) => return give_up(format!("{error:#}"), Exit::Halted).await,
+    };
 
     let path = format!("hosts/{}", node.id);
-    let has_booted =
-        async || peek::<HostStatus>(client, &path).await.filter(|it| it.boot_id != boot_id);
-    let is_back = poll(limit, has_booted).await.is_some();
-    if !is_back {
-        output::note(format_args!(
-            "{name} is not back after {}; check its console. No further node was changed",
-            text::duration(limit)
-        ));
-    } else if !activate {
-        say(format_args!("{name}: left drained, as it was before"));
+    let has_booted = async || {
+        let is_new = peek::<HostStatus>(client, &path).await?.boot_id != boot_id;
+        if !is_new && !was_heard {
+            was_heard = order(client, node, "reboot", &request).await.unwrap_or(false);
+        }
+        is_new.then_some(())
+    };
+    match waiter.until_interrupted(poll(limit, has_booted)).await {
+        Ok(Some(())) if activate => {}
+        Ok(Some(())) => say(format_args!(
+            "{name}: left drained, as it was before; `meshnode node activate {name}` ends that"
+        )),
+        Ok(None) => {
+            output::note(format_args!(
+                "{name} is not back after {}; check its console. No further node was changed",
+                text::duration(limit)
+            ));
+            return Ok(Exit::Halted);
+        }
+        Err(exit) => return Ok(exit),
     }
-    Ok(is_back)
+    Ok(Exit::Done)
 }
 
 /// Waits until the node has only `staying` slots, none of them a primary that can hand over.

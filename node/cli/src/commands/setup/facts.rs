@@ -17,7 +17,6 @@ pub struct Facts {
 /// A mesh, as one of its nodes sees it.
 #[derive(Clone, Debug)]
 pub struct Mesh {
-    pub id: Option<String>,
     pub nodes: Vec<NodeView>,
 }
 
@@ -58,6 +57,6 @@ impl Facts {
         let nodes: Vec<NodeView> = serde_json::from_str(self.get("nodes")?).ok()?;
         let (_, name) = caller.actor.rsplit_once('@')?;
         let own = nodes.iter().find(|it| it.name == name && it.state != "lost")?.clone();
-        Some((Mesh { id: caller.mesh, nodes }, own))
+        Some((Mesh { nodes }, own))
     }
 }

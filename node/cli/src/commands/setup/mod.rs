@@ -18,7 +18,7 @@ use anyhow::{Context as _, Result};
 use facts::{Facts, Mesh};
 use futures::{StreamExt, future::try_join_all, stream};
 use ipnet::IpNet;
-use mesh_api::{CallerView, CheckStatus, FailureKind, Token};
+use mesh_api::{CheckStatus, FailureKind, Token};
 use mesh_core::{ids::check_name, text};
 use plan::{Choices, Role};
 use session::Session;
@@ -80,7 +80,9 @@ pub async fn setup(destination: Destination, options: Options) -> Result<Exit> {
 
     let (sessions, hosts) = inspect(options.targets).await?;
     let is_saved = contexts.contexts.get(&context).is_some_and(|it| !lists_any(it, &hosts));
-    let (mesh, token) = match is_saved || destination.hosts.is_some() {
+    // `--host` may name another mesh than the context's.
+    let saved_as = destination.hosts.is_none().then_some(&*context);
+    let (mesh, token) = match is_saved || saved_as.is_none() {
         true => {
             ask_mesh(destination, &context).await.map(|(mesh, token)| (Some(mesh), Some(token)))?
         }
@@ -110,7 +112,7 @@ pub async fn setup(destination: Destination, options: Options) -> Result<Exit> {
     let targets =
         Vec::from_iter(targets.map(|((session, facts), plan)| Target { session, facts, plan }));
 
-    let has_changes = print_plans(&targets, mesh.as_ref(), &context);
+    let has_changes = print_plans(&targets, mesh.as_ref(), saved_as);
     if options.dry_run {
         return Ok(Exit::Done);
     }
@@ -118,7 +120,7 @@ pub async fn setup(destination: Destination, options: Options) -> Result<Exit> {
     let members = Vec::from_iter(mesh.iter().flat_map(plan::addresses_of));
     let formed = form(&targets, &program, members, token).await;
     formed.context("setup did not finish; fix this, and run the same command again")?;
-    save_context(&context, &targets)?;
+    saved_as.map_or(Ok(()), |it| save_context(it, &targets))?;
     examine(&targets).await
 }
 
@@ -148,9 +150,8 @@ fn lists_any(context: &Context, hosts: &[Facts]) -> bool {
 async fn ask_mesh(destination: Destination, context: &str) -> Result<(Mesh, String)> {
     let destination = Destination { context: Some(context.into()), ..destination };
     let asked = destination.call(async |client, _| {
-        let (caller, token): (CallerView, Token) =
-            (client.get("caller").await?, client.get("token").await?);
-        Ok((Mesh { id: caller.mesh, nodes: client.nodes().await? }, token.token))
+        let token: Token = client.get("token").await?;
+        Ok((Mesh { nodes: client.nodes().await? }, token.token))
     });
     asked.await.with_context(|| {
         format!(
@@ -174,7 +175,7 @@ fn offer_docker(hosts: &[Facts], may_ask: bool) -> Result<bool> {
 }
 
 /// Returns whether any host is to be changed.
-fn print_plans(targets: &[Target], mesh: Option<&Mesh>, context: &str) -> bool {
+fn print_plans(targets: &[Target], mesh: Option<&Mesh>, context: Option<&str>) -> bool {
     if let Some(mesh) = mesh {
         say(format_args!(
             "The mesh has the nodes {}.",
@@ -190,7 +191,7 @@ fn print_plans(targets: &[Target], mesh: Option<&Mesh>, context: &str) -> bool {
         ));
         changes.iter().for_each(|it| say_line(format_args!("  {it}")));
     }
-    say(format_args!("This machine: save the context {context}"));
+    context.inspect(|it| say(format_args!("This machine: save the context {it}")));
     targets.iter().any(|it| !it.plan.changes().is_empty())
 }
 
@@ -240,6 +241,9 @@ async fn check_ports(targets: &[Target], members: &[SocketAddr]) -> Result<()> {
     }
     blocked.iter().for_each(output::note);
     let remedy = match targets.iter().any(|it| it.facts.get("firewall").is_some()) {
+        true if targets.iter().any(|it| !it.plan.firewall_rules.is_empty()) => {
+            "name the mesh's other hosts too, or open the ports in the provider's firewall"
+        }
         true => "add --open-firewall, or open them yourself",
         false => "open them in the hosts' or the provider's firewall, or choose another --network",
     };
@@ -284,7 +288,8 @@ async fn examine(targets: &[Target]) -> Result<Exit> {
     };
     let findings = on_each(targets.iter(), HOSTS_AT_ONCE, settled).await?;
     let report = targets.iter().zip(&findings).map(|(it, checks)| {
-        serde_json::json!({"host": it.facts.label, "node": it.plan.name, "address": it.plan.address, "findings": checks})
+        let (host, node, address) = (&it.facts.label, &it.plan.name, it.plan.address);
+        serde_json::json!({"host": host, "node": node, "address": address, "findings": checks})
     });
     output::show(&Vec::from_iter(report), |_| {
         for (Target { plan, .. }, checks) in targets.iter().zip(&findings) {

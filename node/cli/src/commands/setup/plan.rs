@@ -51,11 +51,9 @@ pub fn plan(
     mesh: Option<&Mesh>,
     choices: &Choices,
 ) -> Result<Vec<HostPlan>, Vec<String>> {
-    // A stopped node may be the mesh, and would refuse to join a new one.
-    let founder = hosts.iter().position(|it| it.has("store")).unwrap_or(0);
     let (mut plans, mut obstacles) = (Vec::new(), Vec::new());
     for (index, host) in hosts.iter().enumerate() {
-        let role = if mesh.is_none() && index == founder { Role::Founder } else { Role::Joiner };
+        let role = if mesh.is_none() && index == 0 { Role::Founder } else { Role::Joiner };
         let twin = hosts[..index].iter().find(|it| it.get("boot_id") == host.get("boot_id"));
         let planned = match twin {
             Some(twin) => Err(format!("it is the same host as {}; name it once", twin.label)),
@@ -93,8 +91,8 @@ fn plan_host(
     choices: &Choices,
 ) -> Result<HostPlan, String> {
     let (packages, firewall_rules) = (packages(host, choices)?, Vec::new());
-    if let Some((own_mesh, node)) = host.membership() {
-        if mesh.is_some_and(|it| it.id != own_mesh.id) {
+    if let Some((_, node)) = host.membership() {
+        if mesh.is_some_and(|it| it.nodes.iter().all(|it| it.id != node.id)) {
             return Err("its node belongs to another mesh; leave it out, or name that mesh's \
                         context, or a new one, with --context"
                 .into());
@@ -109,6 +107,14 @@ fn plan_host(
             packages,
             firewall_rules,
         });
+    }
+    // Only a running node can say which mesh it is of, and it would not join another.
+    if host.has("store") {
+        return Err(format!(
+            "it has a node that is not running; run `systemctl start meshnode` there, or delete {} \
+             with its volumes to make it a new node",
+            host.get("data_directory").unwrap_or("its data directory")
+        ));
     }
     if !host.has("systemd") {
         return Err(
@@ -245,8 +251,8 @@ mod tests {
 
     fn host(number: u8, more: &str) -> Facts {
         let printed = format!(
-            "Welcome!\n{more}\nhostname=debian\nboot_id={number}\nhas=systemd\nhas=apt-get\nhas=ss\n\
-             address=203.0.113.{number}/24\naddress=10.0.0.{number}/24"
+            "Welcome!\n{more}\nhostname=debian\nboot_id={number}\nhas=systemd\nhas=apt-get\n\
+             has=ss\naddress=203.0.113.{number}/24\naddress=10.0.0.{number}/24"
         );
         Facts::new(
             format!("ssh://h{number}"),
@@ -258,15 +264,15 @@ mod tests {
 
     #[test]
     fn hosts_meet_on_their_private_network_under_names_of_their_own() {
-        let hosts = [host(1, "hostname=db.example"), host(2, ""), host(3, "has=store")];
+        let hosts = [host(1, "hostname=db.example"), host(2, ""), host(3, "")];
         let plans = plan(&hosts, None, &Choices::default()).unwrap();
         let summary = Vec::from_iter(
             plans.iter().map(|it| format!("{} {} {:?}", it.name, it.address, it.role)),
         );
         let expected = [
-            "db 10.0.0.1:7421 Joiner",
+            "db 10.0.0.1:7421 Founder",
             "h2-example 10.0.0.2:7421 Joiner",
-            "h3-example 10.0.0.3:7421 Founder",
+            "h3-example 10.0.0.3:7421 Joiner",
         ];
         assert_eq!(summary, expected);
 
@@ -298,8 +304,13 @@ mod tests {
     #[test]
     fn every_obstacle_is_listed_at_once() {
         let bare = Facts::new("ssh://bare".into(), "bare".into(), None, "has=apt-get");
-        let obstacles =
-            plan(&[host(1, ""), bare, host(1, "")], None, &Choices::default()).unwrap_err();
+        let obstacles = plan(
+            &[host(1, ""), bare, host(1, ""), host(2, "has=store")],
+            None,
+            &Choices::default(),
+        )
+        .unwrap_err();
         assert!(obstacles[0].contains("not run systemd") && obstacles[1].contains("same host"));
+        assert!(obstacles[2].contains("a node that is not running"));
     }
 }

@@ -18,6 +18,8 @@ trap 'set_all MESHNODE_TOKEN=' EXIT
 set_all "$settings
 MESHNODE_TOKEN=$token"
 
+# Marks what a failed start leaves in the data directory as no node that anyone could miss.
+touch /var/lib/meshnode-setup
 since=$(date +@%s)
 if ! systemctl restart meshnode.service 2>/dev/null; then
   # It would try again every second.
@@ -26,3 +28,4 @@ if ! systemctl restart meshnode.service 2>/dev/null; then
   exit 1
 fi
 systemctl enable --quiet meshnode.service
+rm /var/lib/meshnode-setup

@@ -11,7 +11,7 @@ use crate::{
     ids::{Digest, Index, MeshId, NodeId, check_name},
     model::{
         AlertKind, CatalogEvent, Flaps, Node, NodeRemoval, Presence, Profile, Scale, Service,
-        Shutdown, Stray, Text,
+        Stray, Text,
     },
     text,
 };
@@ -68,7 +68,7 @@ pub fn change(write: &mut Write, id: NodeId, command: &NodeCommand) -> Result<()
         NodeCommand::Drain(drain) => {
             node.draining = *drain;
             // For a reboot that was recorded, and never reached its host.
-            node.shutdown.take_if(|_| !*drain && presence == Presence::Alive);
+            node.shutdown.take_if(|it| !*drain && !it.has_begun && presence == Presence::Alive);
             *node.destinations = Arc::default();
             node.removal = node.removal.filter(|_| *drain);
             Some(if *drain { CatalogEvent::NodeDraining } else { CatalogEvent::NodeActive })
@@ -79,14 +79,19 @@ pub fn change(write: &mut Write, id: NodeId, command: &NodeCommand) -> Result<()
         }
         NodeCommand::Reboot(shutdown) => {
             refuse_second_reboot(&write.catalog, id)?;
-            node.shutdown.replace(*shutdown).is_none().then_some(CatalogEvent::NodeShuttingDown)
+            let is_news = node.shutdown.is_none();
+            node.shutdown.get_or_insert(*shutdown);
+            is_news.then_some(CatalogEvent::NodeShuttingDown)
         }
         NodeCommand::CancelReboot(()) => {
             node.shutdown.take().is_some().then_some(CatalogEvent::RebootFailed)
         }
         NodeCommand::ShutDown { generation } => {
-            let is_news = *generation == node.profile.generation && node.shutdown.is_none();
-            *node.shutdown = node.shutdown.or(is_news.then(Shutdown::default));
+            let is_current = *generation == node.profile.generation;
+            let is_news = is_current && node.shutdown.is_none();
+            if is_current {
+                node.shutdown.get_or_insert_default().has_begun = true;
+            }
             is_news.then_some(CatalogEvent::NodeShuttingDown)
         }
         NodeCommand::Upgrade(()) => Some(CatalogEvent::NodeUpgrading),

@@ -31,7 +31,7 @@ pub fn check_reachable(node: &Node) -> Result<()> {
     Ok(())
 }
 
-/// `heard` are the nodes that gossip reports as alive.
+/// `heard` are the nodes that answer, and are not being upgraded.
 pub fn check_absence(
     catalog: &Catalog,
     node: &Node,

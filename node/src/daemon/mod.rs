@@ -5,6 +5,7 @@
 
 mod bootstrap;
 mod identity;
+mod idle;
 mod lifecycle;
 mod logs;
 mod options;

@@ -17,7 +17,7 @@ use mesh_transport::PortInUse;
 use nix::sys::stat::{Mode, umask};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Daemon, Ending, Member, Options, platform::Linux};
+use super::{Daemon, Ending, Member, Options, idle, platform::Linux};
 use crate::{agent::one_off, api, traffic::launcher::take_port_from_gateway};
 
 /// Set when the daemon re-executes itself, so that `--restore` is not applied twice.
@@ -97,6 +97,7 @@ async fn run(
     let daemon = Daemon::start(platform, member, is_repaired).await?;
     let api::Handles { host_control, membership, monitor, .. } = &daemon.handles;
     tokio::spawn(monitor.clone().run());
+    tokio::spawn(idle::keep_releasing_memory(daemon.agent.host.replica.clone()));
     let serving = api::serve(socket.bind()?, daemon.handles.clone());
     let monitoring = monitors.map(|it| api::serve_monitoring(it, daemon.handles.clone()));
     let (name, address) = (&membership.profile.name, daemon.handles.net.address);

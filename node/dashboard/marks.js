@@ -9,8 +9,15 @@ import { html, nothing } from "./vendor/lit-html.js";
 /** @typedef {import("./api.js").Schemas["MarkView"]} Mark */
 
 /** @type {Record<Mark["kind"], Tone>} */
-const TONES = { "node-lost": "warning", rollback: "bad", failover: "warning", problem: "warning", deploy: "busy" };
-/** The other kinds also mark the end of what they name. */
+const TONES = {
+  "node-lost": "warning",
+  rollback: "bad",
+  failover: "warning",
+  problem: "warning",
+  recovery: "good",
+  deploy: "busy",
+};
+/** The messages of the other kinds say what they are. */
 const NAMED = ["deploy", "rollback", "failover"];
 /** Marks that are nearer than this part of the chart share a number, so that the numbers do not overlap. */
 const NEAR = 1 / 20;

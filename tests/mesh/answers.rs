@@ -22,7 +22,8 @@ fn why_leads_with_a_task_that_fails_after_its_rollout_and_an_event_tells_of_it()
         .says("log | no such key")
         .says("revision 2: pace by builtin")
         .stdout;
-    assert!(why.lines().next().unwrap().ends_with("exited with status 78"), "{why}");
+    let first = Vec::from_iter(why.lines().take(2));
+    assert!(first[0] == "health: down" && first[1].ends_with("exited with status 78"), "{why}");
     assert!(!why.contains("not waiting for anything"), "{why}");
 }
 

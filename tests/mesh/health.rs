@@ -5,9 +5,10 @@ use std::{
     net::TcpStream,
     process::Command,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
+use mesh_core::report::ROUND;
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -72,9 +73,35 @@ fn failing_requests_of_a_healthy_task_show_everywhere_and_their_end_is_told() {
 }
 
 #[test]
+fn the_answers_of_a_service_in_maintenance_are_not_held_against_it_afterwards() {
+    let mesh = Mesh::with_ingress(1);
+    mesh.compose(json!({"web": mesh.site("v1", json!([{"host": "a.example"}]))}));
+    mesh.run("deploy compose.yaml").ok();
+    mesh.run("maintenance on web").ok();
+    let (mut browser, began) = (Browser::at(mesh.at(0, 8080)), Instant::now());
+    until("enough rounds have failed for an alert", || {
+        browser.get("a.example").status == 503 && began.elapsed() > ROUND * 4
+    });
+    mesh.run("maintenance off web").ok();
+    assert_eq!(mesh.list("ls")[0]["health"]["state"], "ok");
+}
+
+#[test]
+fn a_failed_run_shows_its_output_and_is_marked_in_the_history() {
+    let mesh = Mesh::of(1);
+    let yearly = json!({"x-mesh": {"schedule": "@yearly"}});
+    mesh.compose(json!({"job": mesh.service("job", "echo no paper; exit 3", yearly)}));
+    mesh.run("deploy compose.yaml").ok();
+    mesh.run("trigger job").exits(4);
+    until("`why` has the output", || mesh.run("why job").ok().stdout.contains("no paper"));
+    mesh.run("stats job --since 1h").ok().says("run 1 failed");
+}
+
+#[test]
 fn a_lost_node_names_its_services_and_blocks_a_schedule_until_it_is_back() {
     let (mut mesh, chat) = watched(3, "--failure-timeout 2s");
-    let pinned = json!({"volumes": ["data:data"], "deploy": {"placement": {"constraints": ["node.hostname == n2"]}}});
+    let on_n2 = json!({"placement": {"constraints": ["node.hostname == n2"]}});
+    let pinned = json!({"volumes": ["data:data"], "deploy": on_n2});
     let mut job = mesh.service("job", "exit 0", json!({"x-mesh": {"schedule": "@yearly"}}));
     overlay(&mut job, pinned.clone());
     let services = json!({

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use crate::harness::*;
 
 /// A change to either list is a change to what credentials may do. Every other route is an admin's.
-const READ: &str = "GET services, GET services/{target}, GET tasks, GET revisions/{service}, \
+const READ: &str = "GET history, GET node-history, GET ready, \
+    GET services, GET services/{target}, GET tasks, GET revisions/{service}, \
     GET events, GET why/{service}, \
     GET logs, GET logs/{target}, GET stats, GET releases/{project}, GET ingress, GET volumes, \
     GET moves, GET backup-target, GET backups, GET secrets, \
@@ -78,7 +79,7 @@ fn a_reader_sees_its_own_projects_alone_and_no_environment_value() {
     let reads = "ls, ps --all, events, inspect web, inspect web.1, why web, logs web, \
         rollout history web, \
         rollout history -p mine, stats, volume ls, secret ls, policy ls, fact ls, ingress, nodes, \
-        request GET metrics";
+        stats --since 1h, request GET metrics";
     for command in reads.split(", ") {
         let printed = laptop.run(&format!("{command} --json")).ok().stdout;
         assert!(!printed.contains("theirs") && !printed.contains("hunter"), "{command}: {printed}");

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     ids::ServiceName,
-    model::{CatalogEvent, Event, EventData, PlanEvent},
+    model::{CatalogEvent, Event, EventData, PlanEvent, RunResult},
     signals::Traffic,
     time::{Timestamp, millis},
     words::words,
@@ -64,6 +64,9 @@ pub struct ServiceFigures {
     pub memory_kib: Option<u64>,
     pub restarts: Option<u64>,
     pub traffic: Option<Traffic>,
+    /// A bit for each minute of the hour in which a task ran. `cpu` and `memory_kib` are sums over
+    /// those, so that a task which has moved counts once. See [`Self::mean`].
+    pub minutes: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -84,6 +87,7 @@ words! {
         Failover = "failover",
         NodeLost = "node-lost",
         Problem = "problem",
+        Recovery = "recovery",
     }
 }
 
@@ -120,10 +124,10 @@ impl Mark {
                     (MarkKind::Rollback, None)
                 }
                 Catalog::FailedOver(..) => (MarkKind::Failover, None),
-                Catalog::ProblemBegan(_) | Catalog::ProblemEnded(..) => (MarkKind::Problem, None),
-                Catalog::NodeLost(node) | Catalog::NodeBack(node) => {
-                    (MarkKind::NodeLost, Some(node))
-                }
+                Catalog::ProblemBegan(_) => (MarkKind::Problem, None),
+                Catalog::ProblemEnded(..) => (MarkKind::Recovery, None),
+                Catalog::NodeLost(node) => (MarkKind::NodeLost, Some(node)),
+                Catalog::NodeBack(node) => (MarkKind::Recovery, Some(node)),
                 Catalog::NodeUpgrading(node) => (MarkKind::Deploy, Some(node)),
                 Catalog::NodeShuttingDown(node) => (MarkKind::Problem, Some(node)),
                 _ => return None,
@@ -131,6 +135,7 @@ impl Mark {
             EventData::Plan(event) => match event {
                 Plan::RollingBack(..) => (MarkKind::Rollback, None),
                 Plan::Elected(..) | Plan::TaskRescheduled(..) => (MarkKind::Failover, None),
+                Plan::RunEnded(_, RunResult::Failed, _) => (MarkKind::Problem, None),
                 Plan::TaskAwaited(..) => (MarkKind::NodeLost, None),
                 _ => return None,
             },
@@ -150,7 +155,13 @@ impl ServiceFigures {
         self.cpu = sum(self.cpu, other.cpu);
         self.memory_kib = sum(self.memory_kib, other.memory_kib);
         self.restarts = sum(self.restarts, other.restarts);
+        self.minutes |= other.minutes;
         other.traffic.iter().for_each(|it| self.traffic.get_or_insert_default().add(it));
+    }
+
+    /// The level that `cpu` or `memory_kib` stands for.
+    pub fn mean(&self, sum: Option<u64>) -> Option<u64> {
+        Some(sum? / u64::from(self.minutes.count_ones().max(1)))
     }
 
     /// Drops the digits that no quantile depends on, which are most of the stored bytes.
@@ -166,22 +177,25 @@ impl ServiceFigures {
 }
 
 impl Period {
-    /// One period from several of one node. Counts are added up, and levels averaged. A task that
-    /// moves therefore counts on each node for its part of the time.
+    /// One period from several of one node.
     pub fn merged(at: Timestamp, parts: impl IntoIterator<Item = Self>) -> Self {
         let mut services = BTreeMap::<_, ServiceFigures>::new();
-        let (mut hosts, mut marks, mut count) = (Vec::new(), Vec::new(), 0);
+        let (mut hosts, mut marks) = (Vec::new(), Vec::new());
         for part in parts {
-            part.services
-                .into_iter()
-                .for_each(|(name, it)| services.entry(name).or_default().add(&it));
+            let minute = 1 << (part.at.since(Step::Hour.floor(part.at)).as_secs() / 60);
+            for (name, mut figures) in part.services {
+                let sum = services.entry(name).or_default();
+                if figures.minutes == 0 && figures.memory_kib.is_some() {
+                    figures.minutes = minute;
+                }
+                // Two daemons have each written a part of this minute.
+                if sum.minutes & figures.minutes != 0 {
+                    (figures.cpu, figures.memory_kib) = (None, None);
+                }
+                sum.add(&figures);
+            }
             hosts.extend(part.host);
             marks.extend(part.marks.into_iter().take(MARKS_PER_PERIOD.saturating_sub(marks.len())));
-            count += 1;
-        }
-        for it in services.values_mut() {
-            (it.cpu, it.memory_kib) =
-                (it.cpu.map(|it| it / count), it.memory_kib.map(|it| it / count));
         }
         let mean = |figure: fn(&HostFigures) -> u64| {
             hosts.iter().map(figure).fold(0, u64::saturating_add) / hosts.len() as u64

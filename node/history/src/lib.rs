@@ -24,6 +24,8 @@ use mesh_os::data_dir::{create_private, write_durably};
 const MAX_BYTES: u64 = 192 << 20;
 /// A page ends with the hour that takes it past this.
 const PAGE_BYTES: usize = 1 << 20;
+/// Or past this many services' figures, wanted or not, so that one read does not hold up others.
+const PAGE_FIGURES: usize = 200_000;
 const COMPRESSION_LEVEL: i32 = 1;
 
 #[derive(Clone)]
@@ -69,14 +71,15 @@ impl Store {
             files.extend(self.files(Step::Hour));
         }
         let wanted = Step::Hour.floor(query.since)..=query.until;
-        let (mut page, mut bytes) = (Page::default(), 0);
+        let (mut page, mut bytes, mut figures) = (Page::default(), 0, 0);
         for (hour, paths) in files.into_iter().filter(|(hour, _)| wanted.contains(hour)) {
-            if bytes > PAGE_BYTES {
+            if bytes > PAGE_BYTES || figures > PAGE_FIGURES {
                 return Page { next: Some(hour), ..page };
             }
             // Two daemons may each have written a part of one minute.
             let mut steps = BTreeMap::<_, Vec<_>>::new();
             for mut period in periods_in(&paths).filter(|it| query.covers(it.at)) {
+                figures += period.services.len();
                 query.narrow(&mut period);
                 steps.entry(query.step.floor(period.at)).or_default().push(period);
             }
@@ -167,6 +170,9 @@ impl Writer {
         store.close_hours(hour)?;
         store.prune();
         let earlier = store.files(Step::Minute).get(&hour).map_or(0, Vec::len);
+        // The clock has been in another hour and come back, so this one was closed too soon.
+        let closed = store.files(Step::Hour).remove(&hour).filter(|_| earlier > 0);
+        closed.iter().flatten().try_for_each(fs::remove_file)?;
         File::create_new(store.directory(Step::Minute).join(format!("{}.{earlier}", hour.0)))
     }
 }
@@ -196,7 +202,7 @@ mod tests {
         let query = Query { since: Timestamp(0), until: Timestamp(u64::MAX), step, of };
         let row = |it: Period| {
             let [(_, web)] = &it.services[..] else { panic!("{it:?}") };
-            (it.at.0 / 60_000, web.memory_kib.unwrap(), web.restarts.unwrap())
+            (it.at.0 / 60_000, web.mean(web.memory_kib).unwrap(), web.restarts.unwrap())
         };
         store.read(&query).periods.into_iter().map(row).collect()
     }
@@ -206,13 +212,32 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let store = Store::at(directory.path().into());
         let mut writer = Writer::new(store.clone());
-        [minute(58, 10), minute(59, 10)].into_iter().for_each(|it| writer.append(it).unwrap());
+        [minute(58, 30), minute(59, 10)].into_iter().for_each(|it| writer.append(it).unwrap());
         writer.file.unwrap().1.write_all(&frame(minute(59, 99)).unwrap()[..20]).unwrap();
 
         let mut writer = Writer::new(store.clone());
-        [minute(59, 40), minute(60, 7)].into_iter().for_each(|it| writer.append(it).unwrap());
-        assert_eq!(read(&store, Step::Minute), [(58, 10, 1), (59, 25, 2), (60, 7, 1)]);
+        [minute(59, 10), minute(60, 7)].into_iter().for_each(|it| writer.append(it).unwrap());
+        assert_eq!(read(&store, Step::Minute), [(58, 30, 1), (59, 10, 2), (60, 7, 1)]);
         assert_eq!(read(&store, Step::Hour), [(0, 20, 3), (60, 7, 1)]);
+    }
+
+    #[test]
+    fn an_hour_goes_on_after_the_clock_has_been_elsewhere() {
+        let directory = tempfile::tempdir().unwrap();
+        let store = Store::at(directory.path().into());
+        let mut writer = Writer::new(store.clone());
+        [0, 600, 2, 60].into_iter().for_each(|it| writer.append(minute(it, 8)).unwrap());
+        assert_eq!(read(&store, Step::Hour)[0], (0, 8, 2));
+    }
+
+    #[test]
+    fn a_task_that_has_moved_counts_once_in_its_hour() {
+        let share = |minutes: std::ops::Range<u64>| {
+            Period::merged(Timestamp(0), minutes.map(|it| minute(it, 100))).services.remove(0).1
+        };
+        let mut sum = share(0..5);
+        sum.add(&share(5..60));
+        assert_eq!(sum.mean(sum.memory_kib), Some(100));
     }
 
     #[test]

@@ -9,7 +9,7 @@ use mesh_core::{
         AlertKind, Exit, Failure, Intent, Node, Phase, Presence, Role, RunResult, Scale, Service,
         Sleep, Task, TaskState,
     },
-    report::{Reports, TaskReport},
+    report::{Reports, TaskReport, is_out_of_service},
     time::Timestamp,
 };
 
@@ -70,10 +70,16 @@ pub fn assess(facts: &Facts) -> Health {
     };
     let halt = facts.waiting.iter().find(|it| it.is_halt());
     let general = shortage.or(halt.map(|it| degraded(format!("the rollout is waiting for {it}"))));
-    // A lesser shortage says nothing that its cause does not.
-    if let Some(it) = general.filter(|it| it.kind == AlertKind::ServiceDown || problems.is_empty())
-    {
+    // A lesser shortage says nothing that its cause does not, if that cause raises an alert.
+    let is_explained = problems.iter().any(|it| it.kind.delay().is_some());
+    if let Some(it) = general.filter(|it| it.kind == AlertKind::ServiceDown || !is_explained) {
         problems.insert(0, it);
+    }
+    // Its alert must not end because things have become worse.
+    if matches!(state, HealthState::Down | HealthState::Degraded)
+        && problems.iter().all(|it| it.kind != AlertKind::ServiceDegraded)
+    {
+        problems.extend(HealthProblem::as_recorded(AlertKind::ServiceDegraded, recorded));
     }
     Health::new(problems, state, recorded)
 }
@@ -203,14 +209,14 @@ fn missing_primary(Facts { service, .. }: &Facts) -> Option<HealthProblem> {
 }
 
 fn failing_requests(facts: &Facts, recorded: &RecordedProblems) -> Option<HealthProblem> {
-    let (service, kind) = (facts.service, AlertKind::RequestsFailing);
-    // The gateways' own 503 is then what the operator has asked for.
-    if service.maintenance.is_some() || service.scale == Scale::Replicas(0) {
-        return None;
-    }
+    let kind = AlertKind::RequestsFailing;
+    let as_recorded = HealthProblem::as_recorded(kind, recorded);
     match &facts.reports.requests {
-        Some(requests) => requests.failure().map(|it| HealthProblem::new(kind, it)),
-        None => HealthProblem::as_recorded(kind, recorded),
+        _ if is_out_of_service(facts.service) => None,
+        None => as_recorded,
+        // A daemon that has restarted has too few rounds to show that it goes on.
+        Some(requests) => (requests.failure().map(|it| HealthProblem::new(kind, it)))
+            .or(as_recorded.filter(|_| requests.is_suspect())),
     }
 }
 

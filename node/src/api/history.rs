@@ -15,7 +15,7 @@ use mesh_core::{
     },
     ids::{NodeId, ServiceName},
     model::AccessRole::Read,
-    time::Timestamp,
+    time::{Timestamp, millis},
 };
 use mesh_os::clock;
 use mesh_wire::peer::ReadHistory;
@@ -59,7 +59,8 @@ pub fn routes() -> Vec<Route> {
 
 #[derive(Deserialize)]
 struct Filter {
-    since: u64,
+    /// An hour ago, by default.
+    since: Option<u64>,
     until: Option<u64>,
     step: Option<Step>,
     service: Option<String>,
@@ -69,7 +70,9 @@ struct Filter {
 
 impl Filter {
     fn query(&self, of: Selection) -> Query {
-        let (since, now) = (Timestamp(self.since), clock::wall());
+        let now = clock::wall();
+        let since =
+            Timestamp(self.since.unwrap_or(now.0.saturating_sub(millis(Step::Hour.length()))));
         let step = self.step.unwrap_or(Step::covering(since, now));
         Query { since, until: self.until.map_or(now, Timestamp), step, of }
     }
@@ -181,8 +184,8 @@ async fn services(reader: Reader, Parameters(filter): Parameters<Filter>) -> Rep
             seconds: query.step.length().as_secs(),
             project: name.project,
             service: name.name,
-            cpu: figures.cpu.map(cores),
-            memory_bytes: figures.memory_kib.map(|it| it << 10),
+            cpu: figures.mean(figures.cpu).map(cores),
+            memory_bytes: figures.mean(figures.memory_kib).map(|it| it << 10),
             requests: traffic.map(|it| it.requests),
             errors: traffic.map(|it| it.errors),
             latency_p50_ms: traffic.and_then(|it| it.latency.quantile_ms(0.5)),

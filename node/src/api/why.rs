@@ -47,6 +47,11 @@ async fn why(
 
     let has_failed = |it: &&TaskStatus| it.error.is_some() && it.state != TaskState::Completed;
     let mut failing: Vec<_> = status.tasks.iter().filter(has_failed).collect();
+    // A run's tasks end with it.
+    if service.is_scheduled() && failing.is_empty() {
+        let last = status.ended_tasks.iter().max_by_key(|it| it.created_at);
+        failing.extend(last.filter(|it| it.state == TaskState::Failed));
+    }
     // When many tasks fail, only some are recorded with their output. Show those first.
     let has_no_output =
         |task| recorded_failure(&service, task).is_some_and(|it| it.output.is_empty());
@@ -92,7 +97,8 @@ fn maintenance_notice(service: &Service) -> Option<String> {
 }
 
 fn recorded_failure(service: &Service, task: TaskId) -> Option<&Failure> {
-    service.tasks.get(&task)?.end.as_ref()?.failure.as_ref()
+    let ended = || service.ended.iter().find(|it| it.id == task).map(|it| &it.ending);
+    service.tasks.get(&task).map_or_else(ended, |it| it.end.as_ref())?.failure.as_ref()
 }
 
 /// A status has only the failure's message. The rest is in the task's record, or with its agent.

@@ -9,6 +9,7 @@ pub mod risks;
 use std::sync::Arc;
 
 use mesh_api::{Check, CheckStatus};
+use mesh_core::{catalog::Catalog, codec::Feature};
 use mesh_engine::Engine;
 use mesh_os::data_dir::DataDir;
 
@@ -42,6 +43,7 @@ impl Doctor {
             restic,
             backups::examine(&catalog),
             risks::examine(&catalog, &risks),
+            alerts(&catalog),
             self.ports().await,
             encryption::task_ports(&self.router),
             encryption,
@@ -63,6 +65,13 @@ impl Doctor {
         });
         or_ok(blocked.chain(overlay).collect(), "ports", "all of this node's ports are open")
     }
+}
+
+fn alerts(catalog: &Catalog) -> Vec<Check> {
+    let is_missed = !catalog.has(Feature::Health) && !catalog.webhooks.by_name.is_empty();
+    let message = "the webhooks get no alert for a service that is down, or for a full disk";
+    let remedy = "upgrade every node, and run `meshnode settings set format 3`";
+    Vec::from_iter(is_missed.then(|| Check::warning("alerts", message, remedy)))
 }
 
 /// Returns `findings`, or one passed check if there are none.

@@ -10,8 +10,9 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use mesh_core::{
     catalog::{Command, HealthCommand, Subject},
     codec::Feature,
-    health::{self, Alarm, Disk, ROUND},
+    health::{self, Alarm, Disk},
     history::{Page, Query, Step},
+    report::ROUND,
     time::millis,
 };
 use mesh_history::Store;
@@ -31,6 +32,8 @@ const ENGINE_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Monitor {
     pub requests: Requests,
     history: Store,
+    /// A read takes a whole core, so they take turns.
+    reading: Mutex<()>,
     agent: AgentHandle,
     /// `None` until [`Self::run`] has its first readings.
     recorder: Mutex<Option<Recorder>>,
@@ -39,7 +42,13 @@ pub struct Monitor {
 impl Monitor {
     pub fn new(agent: AgentHandle) -> Self {
         let history = Store::at(agent.host.data.history());
-        Self { requests: Requests::default(), history, agent, recorder: Mutex::default() }
+        Self {
+            requests: Requests::default(),
+            history,
+            reading: Mutex::default(),
+            agent,
+            recorder: Mutex::default(),
+        }
     }
 
     pub async fn run(self: Arc<Self>) {
@@ -48,6 +57,12 @@ impl Monitor {
     }
 
     async fn count_rounds(&self) {
+        let since_written = self.history.written_at().and_then(|it| it.elapsed().ok());
+        if since_written.is_some_and(|it| it > Step::Minute.length() * 2) {
+            // The gateway has counted for all that time, which would show as one busy minute.
+            until_next_round().await;
+            self.agent.host.router.gateway.take_activity().await;
+        }
         loop {
             until_next_round().await;
             self.take_round().await;
@@ -67,13 +82,14 @@ impl Monitor {
     }
 
     pub async fn read_history(&self, query: Query) -> anyhow::Result<Page> {
-        let history = self.history.clone();
+        let (history, _turn) = (self.history.clone(), self.reading.lock().await);
         Ok(spawn_blocking(move || history.read(&query)).await?)
     }
 
     /// Records the part of a minute that a daemon which is stopping has seen.
     pub async fn finish(&self) {
         if let Some(mut recorder) = self.recorder.lock().await.take() {
+            self.requests.add_round(self.agent.host.router.gateway.take_activity().await);
             recorder.record(&self.agent, self.requests.take_totals()).await;
         }
     }
@@ -95,7 +111,7 @@ impl Monitor {
 
             let catalog = host.replica.catalog();
             let recorded = catalog.problems.of(&Subject::Node(host.me));
-            let present = health::of_host(&node, &disks, recorded);
+            let present = health::of_host(&node, &disks, recorded, clock::wall());
             let Some(problems) = alarm.review(&present, recorded, clock::wall()) else { continue };
             // On a full disk, this node's own catalog may never show what the leader has recorded.
             let news = Some((Vec::from_iter(problems.keys().copied()), catalog.index));

@@ -1,7 +1,7 @@
 //! Turning readings into the minutes of the history.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant, UNIX_EPOCH},
 };
@@ -41,6 +41,8 @@ struct Reading {
     /// With the CPU time and resident bytes of those that have a process.
     tasks: BTreeMap<TaskId, (TaskRun, Option<(Duration, u64)>)>,
     host: Option<(HostFigures, Duration)>,
+    /// In the first reading, the tasks whose keepers had not answered yet. They may be days old.
+    unseen: BTreeSet<TaskId>,
 }
 
 impl Reading {
@@ -54,7 +56,7 @@ impl Reading {
             (tasks, host::disk(data.path()).and_then(|it| host::figures(&it)))
         };
         let (tasks, host) = spawn_blocking(read).await.unwrap_or_default();
-        Self { at: Instant::now(), tasks, host }
+        Self { at: Instant::now(), tasks, host, unseen: BTreeSet::new() }
     }
 
     /// In millionths of a core.
@@ -66,16 +68,17 @@ impl Reading {
     fn services_since(&self, earlier: &Self) -> BTreeMap<ServiceName, ServiceFigures> {
         let mut services = BTreeMap::<_, ServiceFigures>::new();
         for (task, (run, usage)) in &self.tasks {
-            let before = earlier.tasks.get(task);
+            let is_late = earlier.unseen.contains(task);
+            let before = if is_late { &self.tasks } else { &earlier.tasks }.get(task);
             let same_process = before.filter(|(it, _)| it.pid == run.pid).and_then(|(_, it)| *it);
             let used =
                 usage.map(|(time, _)| time.saturating_sub(same_process.unwrap_or_default().0));
             let restarts = run.restarts.saturating_sub(before.map_or(0, |(it, _)| it.restarts));
             services.entry(run.service.clone()).or_default().add(&ServiceFigures {
-                cpu: used.and_then(|it| self.cpu_since(earlier, it)),
+                cpu: used.filter(|_| !is_late).and_then(|it| self.cpu_since(earlier, it)),
                 memory_kib: usage.map(|(_, bytes)| bytes >> 10),
                 restarts: Some(restarts.into()),
-                traffic: None,
+                ..ServiceFigures::default()
             });
         }
         services
@@ -92,10 +95,14 @@ impl Recorder {
         let written = store.written_at().and_then(|it| it.duration_since(UNIX_EPOCH).ok());
         let (written, catalog) =
             (Timestamp(written.map_or(0, millis)), agent.host.replica.catalog());
+        let mut last = Reading::take(agent).await;
+        let tasks = catalog.services.values().flat_map(|it| it.tasks.values());
+        let own = tasks.filter(|it| it.node == Some(agent.host.me)).map(|it| it.id);
+        last.unseen = own.filter(|it| last.tasks.get(it).is_none_or(|it| it.1.is_none())).collect();
         Self {
             minute: Step::Minute.floor(clock::wall()),
             writer: Arc::new(Writer::new(store.clone()).into()),
-            last: Reading::take(agent).await,
+            last,
             marked: catalog.events.iter().rfind(|it| it.at < written).map_or(0, |it| it.number),
             is_failing: false,
         }

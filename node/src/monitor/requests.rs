@@ -8,8 +8,8 @@ use std::{
 use mesh_core::{
     catalog::Catalog,
     codec::Feature,
-    health::{ROUND, ROUNDS, RecentRequests, RequestCounts},
     ids::ServiceId,
+    report::{ROUND, ROUNDS, RecentRequests, RequestCounts},
     signals::{Activity, Traffic},
 };
 use mesh_wire::peer::SuspectRequests;

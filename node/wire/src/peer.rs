@@ -13,10 +13,10 @@ use std::{
 use mesh_core::{
     catalog::{BackupTarget, Catalog, Location, Verdict},
     codec::{self, Since},
-    health::RecentRequests,
     history,
     ids::{Digest, Index, MeshId, NodeId, ServiceId, StandbyId, TaskId},
     model::{Image, ImageKey, Login, Port, Profile},
+    report::RecentRequests,
     report::Report,
     routes::{Offer, OfferChange},
     signals::{OpenRequests, RouteQuery, Sample, Usage},

@@ -10,21 +10,6 @@ use crate::{catalog::RecordedProblems, model::AlertKind, time::Timestamp};
 const QUIET: Duration = Duration::from_secs(10);
 const LONGEST_QUIET: Duration = Duration::from_secs(640);
 
-/// `None` for the kinds whose alerts come from the change that causes them.
-fn delay(kind: AlertKind) -> Option<Duration> {
-    use AlertKind::*;
-    let seconds = match kind {
-        CrashLoop | OutOfMemory | RequestsFailing | DiskFull => 0,
-        // Longer than a restart in place, or the handover of a primary.
-        ServiceDown => 10,
-        // Longer than a failover, or the stop of a task that frees the room.
-        Unschedulable | ScheduleBlocked | NodeDegraded => 30,
-        ServiceDegraded => 300,
-        _ => return None,
-    };
-    Some(Duration::from_secs(seconds))
-}
-
 /// The timers of one service or node. A successor starts them again, which only delays an alert.
 #[derive(Debug, Default)]
 pub struct Alarm {
@@ -71,7 +56,7 @@ impl Alarm {
         let since = state.1;
         match (is_present, recorded_at) {
             (true, Some(_)) => true,
-            (_, None) => delay(kind).is_some_and(|it| self.has_passed(since + it, now)),
+            (_, None) => kind.delay().is_some_and(|it| self.has_passed(since + it, now)),
             (false, Some(recorded_at)) => {
                 let quiet = match self.endings.get(&kind) {
                     // Its end has been decided, and is yet to be recorded.

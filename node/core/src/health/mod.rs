@@ -5,14 +5,10 @@
 //! rules are in `mesh-planner`, because they depend on what its plan waits for.
 
 mod alarm;
-mod failures;
 mod node;
-mod requests;
 
 pub use alarm::Alarm;
-pub use failures::RecentFailures;
 pub use node::{Disk, of_host, of_node};
-pub use requests::{ROUND, ROUNDS, RecentRequests, RequestCounts};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -46,7 +42,7 @@ pub struct Health {
 pub struct HealthProblem {
     pub kind: AlertKind,
     pub message: String,
-    /// When it was recorded. Null while it is too new for that.
+    /// When it began. Null until it has raised its alert.
     pub since: Option<Timestamp>,
 }
 

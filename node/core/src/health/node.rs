@@ -36,19 +36,33 @@ impl Disk {
 }
 
 /// The problems that a node records about itself.
-pub fn of_host(node: &Node, disks: &[Disk], recorded: &RecordedProblems) -> Vec<HealthProblem> {
+pub fn of_host(
+    node: &Node,
+    disks: &[Disk],
+    recorded: &RecordedProblems,
+    now: Timestamp,
+) -> Vec<HealthProblem> {
     let (name, was_full) = (node.name(), recorded.contains_key(&AlertKind::DiskFull));
     let full = disks.iter().find_map(|it| {
         let (path, shortage) = (&it.path, it.shortage(was_full)?);
         let message = format!("the disk of {path} on node {name} is nearly full, with {shortage}");
         Some(HealthProblem::new(AlertKind::DiskFull, message))
     });
-    full.into_iter().chain(lost_engine(node)).collect()
+    full.into_iter().chain(lost_engine(node).or(flapping(node, now))).collect()
 }
 
 fn lost_engine(node: &Node) -> Option<HealthProblem> {
     (node.profile.has_engine && !node.has_engine).then(|| {
         let message = format!("node {} cannot reach its container engine", node.name());
+        HealthProblem::new(AlertKind::NodeDegraded, message)
+    })
+}
+
+fn flapping(node: &Node, now: Timestamp) -> Option<HealthProblem> {
+    (now < node.flaps.quarantined_until()).then(|| {
+        let name = node.name();
+        let message =
+            format!("node {name} keeps leaving and returning, so it gets no new tasks for now");
         HealthProblem::new(AlertKind::NodeDegraded, message)
     })
 }
@@ -66,13 +80,12 @@ pub fn of_node(catalog: &Catalog, node: &Node, is_heard: bool, now: Timestamp) -
             recorded,
         );
     }
-    let degraded = |how| HealthProblem::new(AlertKind::NodeDegraded, format!("node {name} {how}"));
+    let rebooting = format!("node {name} is rebooting or shutting down");
     let problems = [
         HealthProblem::as_recorded(AlertKind::DiskFull, recorded),
         lost_engine(node),
-        node.shutdown.map(|_| degraded("is rebooting or shutting down")),
-        (now < node.flaps.quarantined_until())
-            .then(|| degraded("keeps leaving and returning, so it gets no new tasks for now")),
+        node.shutdown.map(|_| HealthProblem::new(AlertKind::NodeDegraded, rebooting)),
+        flapping(node, now),
     ];
     let otherwise = if is_heard { HealthState::Ok } else { HealthState::Unknown };
     Health::new(problems.into_iter().flatten(), otherwise, recorded)

@@ -1,6 +1,6 @@
 //! Recording when a problem begins and ends, with its events and its alert.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::{Write, webhooks};
 use crate::{
@@ -8,8 +8,9 @@ use crate::{
         HealthCommand, RecordedProblem, RecordedProblems, Rejection, Result, Subject, reject,
     },
     ids::ServiceName,
-    model::{AlertKind, CatalogEvent, Text},
+    model::{AlertKind, CatalogEvent},
     text,
+    time::{Timestamp, millis},
 };
 
 const MESSAGE_BYTES: usize = 512;
@@ -44,10 +45,9 @@ fn record(
     service: Option<&ServiceName>,
     problems: &BTreeMap<AlertKind, String>,
 ) {
-    let (began, ended): (fn(Text) -> _, fn(Text, Duration) -> _) = match service {
-        Some(_) => (CatalogEvent::ProblemBegan, CatalogEvent::ProblemEnded),
-        None => (CatalogEvent::NodeProblemBegan, CatalogEvent::NodeProblemEnded),
-    };
+    use CatalogEvent::{NodeProblemBegan, NodeProblemEnded, ProblemBegan, ProblemEnded};
+    let began = if service.is_some() { ProblemBegan } else { NodeProblemBegan };
+    let ended = if service.is_some() { ProblemEnded } else { NodeProblemEnded };
     let mut recorded: RecordedProblems = write.catalog.problems.of(&subject).clone();
     for (_, old) in recorded.extract_if(.., |kind, _| !problems.contains_key(kind)) {
         write.event(service, ended(old.message.into(), write.now.since(old.since)));
@@ -57,7 +57,8 @@ fn record(
             let message = text::clip(message, MESSAGE_BYTES);
             write.event(service, began((&message).into()));
             webhooks::alert(write, (subject.clone(), *kind), service, began((&message).into()));
-            RecordedProblem { since: write.now, message }
+            let lasted = millis(kind.delay().unwrap_or_default());
+            RecordedProblem { since: Timestamp(write.now.0.saturating_sub(lasted)), message }
         });
     }
     match recorded.is_empty() {

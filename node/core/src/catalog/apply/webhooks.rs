@@ -108,7 +108,9 @@ fn enqueue(write: &mut Write, alert: Alert) -> Option<Arc<Alert>> {
         webhook.queue.push_back(alert.clone());
         if webhook.queue.len() > MAX_QUEUED {
             // A lost node's many services must not push out the alert that names their cause.
-            let oldest = webhook.queue.iter().position(|it| it.kind == AlertKind::ServiceDown);
+            let mut earlier = webhook.queue.iter().take(MAX_QUEUED);
+            let oldest =
+                earlier.position(|it| it.kind == AlertKind::ServiceDown && it.resolves.is_none());
             webhook.queue.remove(oldest.unwrap_or(0));
             webhook.dropped += 1;
         }

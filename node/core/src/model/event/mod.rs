@@ -4,6 +4,8 @@ mod catalog;
 mod plan;
 mod table;
 
+use std::time::Duration;
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -45,8 +47,25 @@ words! {
         /// A scheduled service cannot run, because its data is on a lost node.
         ScheduleBlocked = "schedule-blocked" since 3,
         DiskFull = "disk-full" since 3,
-        /// A node has lost its container engine, is flapping, or is rebooting.
+        /// A node has lost its engine, or is flapping. A reboot shows as this, with no alert.
         NodeDegraded = "node-degraded" since 3,
+    }
+}
+
+impl AlertKind {
+    /// How long a problem must last. `None` if its alert comes from the change that causes it.
+    pub fn delay(self) -> Option<Duration> {
+        use AlertKind::*;
+        let seconds = match self {
+            CrashLoop | OutOfMemory | RequestsFailing | DiskFull => 0,
+            // Longer than a restart in place, or the handover of a primary.
+            ServiceDown => 10,
+            // Longer than a failover, or the stop of a task that frees the room.
+            Unschedulable | ScheduleBlocked | NodeDegraded => 30,
+            ServiceDegraded => 300,
+            _ => return None,
+        };
+        Some(Duration::from_secs(seconds))
     }
 }
 

@@ -7,7 +7,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{signals::Activity, text};
+use crate::{
+    model::{Scale, Service},
+    signals::Activity,
+    text,
+};
 
 pub const ROUND: Duration = Duration::from_secs(5);
 /// How many rounds a node remembers.
@@ -15,6 +19,11 @@ pub const ROUNDS: usize = 12;
 /// So that one burst, or a visitor who reloads a broken page, raises no alert.
 const FAILING_ROUNDS: usize = 3;
 const FAILED_REQUESTS: u64 = 5;
+
+/// Whether the gateways' own 503 is what the operator has asked for.
+pub fn is_out_of_service(service: &Service) -> bool {
+    service.maintenance.is_some() || service.scale == Scale::Replicas(0) || *service.is_suspended
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RequestCounts {
@@ -50,6 +59,11 @@ pub struct RecentRequests(pub [RequestCounts; ROUNDS]);
 impl RecentRequests {
     pub fn add(&mut self, other: &Self) {
         self.0.iter_mut().zip(&other.0).for_each(|(own, theirs)| own.add(theirs));
+    }
+
+    pub fn latest(mut self, rounds: usize) -> Self {
+        self.0.iter_mut().skip(rounds).for_each(|it| *it = RequestCounts::default());
+        self
     }
 
     /// The rounds with requests since the last one that mostly succeeded.

@@ -1,16 +1,20 @@
 //! What agents tell supervisors. Reports never pass through the catalog.
 
+mod failures;
+mod requests;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     time::Duration,
 };
 
+pub use failures::RecentFailures;
+pub use requests::{ROUND, ROUNDS, RecentRequests, RequestCounts, is_out_of_service};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     catalog::{Catalog, Subject},
     codec::Since,
-    health::{RecentFailures, RecentRequests},
     ids::{Index, NodeId, ServiceId, TaskId},
     model::{CopyReport, Ending, Exit, Failure, Node, Service, Task, TaskState},
     signals::Signals,

@@ -2,11 +2,11 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use super::TaskReport;
 use crate::{
     catalog::RecordedProblems,
     ids::TaskId,
     model::{AlertKind, Exit, TaskState},
-    report::TaskReport,
     time::Timestamp,
 };
 

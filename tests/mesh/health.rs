@@ -69,7 +69,7 @@ fn failing_requests_of_a_healthy_task_show_everywhere_and_their_end_is_told() {
         is_done.store(true, Relaxed);
     });
     assert_eq!(mesh.list("ls")[0]["health"]["state"], "ok");
-    mesh.run("events web").ok().says("resolved after");
+    mesh.run("events web").ok().says("resolved: ");
 }
 
 #[test]
@@ -143,9 +143,11 @@ fn a_draining_node_fails_a_load_balancers_check_and_one_without_a_quorum_does_no
     for command in ["node reboot n1", "node upgrade n1"] {
         mesh.laptop(&format!("ci{} --role deploy", command.len())).may_not(command);
     }
+    mesh.deploy("v1", "", &json!({"deploy": {"replicas": 3}})).ok();
     [1, 2].into_iter().for_each(|node| mesh.kill_host(node));
     until("it has no quorum", || mesh.http(0, "GET", "/v1/health").0 == 503);
     assert_eq!(check(&mesh).0, 200);
+    assert_eq!(mesh.list("ls")[0]["health"]["state"], "unknown");
 }
 
 #[test]

@@ -238,7 +238,7 @@ fn a_plain_reboot_fails_no_request() {
         until("it is back", || machines.list("ls")[0]["health"]["state"] == "ok");
         machines.ssh(leader, "reboot");
         until("its task has stopped", || {
-            machines.run("ls").stdout.contains("while its host reboots")
+            machines.run("ls").stdout.contains("as its host went down")
         });
         until("it is back", || machines.run("ls").stdout.contains("ok      3/3"));
     });

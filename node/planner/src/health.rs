@@ -183,7 +183,7 @@ fn absence(facts: &Facts, task: &Task, state: TaskState) -> Option<String> {
     let how = match (state, facts.failure(task)) {
         (TaskState::Lost, _) => "was lost with its node".into(),
         _ if task.intent == Intent::Stop => return None,
-        _ if facts.is_shutting_down(task) => "is stopped while its host reboots".into(),
+        _ if facts.is_shutting_down(task) => "was stopped as its host went down".into(),
         (TaskState::Pending, _) => match facts.waiting.iter().find(|it| is_awaited(it))? {
             Waiting::LostData { node, .. } => format!("has its data on lost node {node}"),
             _ => "fits on no node".into(),

@@ -69,12 +69,15 @@ struct Filter {
 }
 
 impl Filter {
-    fn query(&self, of: Selection) -> Query {
+    fn query(&self, of: Selection) -> Reply<Query> {
         let now = clock::wall();
         let since =
             Timestamp(self.since.unwrap_or(now.0.saturating_sub(millis(Step::Hour.length()))));
         let step = self.step.unwrap_or(Step::covering(since, now));
-        Query { since, until: self.until.map_or(now, Timestamp), step, of }
+        if self.until.is_some_and(|it| it < since.0) {
+            return Err(FailureKind::Invalid.because("--until is before --since; swap them"));
+        }
+        Ok(Query { since, until: self.until.map_or(now, Timestamp), step, of })
     }
 
     fn node(&self, catalog: &Catalog) -> Reply<Option<NodeId>> {
@@ -158,7 +161,7 @@ fn selection(catalog: &Catalog, filter: &Filter) -> Reply<(Selection, Option<Rej
 async fn services(reader: Reader, Parameters(filter): Parameters<Filter>) -> Reply<Response> {
     let mut view = reader.view().await;
     let ((of, unknown), only) = (selection(&view.catalog, &filter)?, filter.node(&view.catalog)?);
-    let query = filter.query(of);
+    let query = filter.query(of)?;
     let may_see =
         |it: &ServiceName| reader.credential.as_ref().is_none_or(|own| own.covers(&it.project));
     let add = |rows: &mut Rows<ServiceName, ServiceFigures>, _, period: Period| {
@@ -199,7 +202,7 @@ async fn services(reader: Reader, Parameters(filter): Parameters<Filter>) -> Rep
 
 async fn nodes(reader: Reader, Parameters(filter): Parameters<Filter>) -> Reply<Response> {
     let mut view = reader.view().await;
-    let (catalog, query) = (view.catalog.clone(), filter.query(Selection::Nodes));
+    let (catalog, query) = (view.catalog.clone(), filter.query(Selection::Nodes)?);
     let only = filter.node(&catalog)?;
     let add = |rows: &mut Rows<String, Option<HostFigures>>, node, period: Period| {
         if period.host.is_some() {

@@ -82,7 +82,7 @@ async fn nodes(reader: Reader, State(membership): Handle<Membership>) -> Respons
             let availability = match node.presence {
                 _ if node.removal.is_some() => "removing",
                 _ if node.draining => "drained",
-                _ if node.shutdown.is_some() => "rebooting",
+                _ if node.shutdown.is_some() && !node.is_lost() => "rebooting",
                 Presence::Away => "restarting",
                 _ if node.flaps.quarantined_until() > clock::wall() => "flapping",
                 _ => "active",

@@ -81,9 +81,11 @@ async fn health(reader: Reader) -> Reply<&'static str> {
 async fn ready(
     reader: Reader,
     State(host): Handle<HostControl>,
+    State(gateway): Handle<Gateway>,
 ) -> Result<&'static str, impl IntoResponse> {
-    let catalog = reader.replica.catalog();
-    let checked = host.readiness.check(catalog.nodes.get(&reader.net.me).map(|it| &**it));
+    let (is_serving, catalog) = (gateway.is_serving().await, reader.replica.catalog());
+    let checked =
+        host.readiness.check(catalog.nodes.get(&reader.net.me).map(|it| &**it), is_serving);
     checked.map(|()| "ok\n").map_err(|state| {
         (
             StatusCode::SERVICE_UNAVAILABLE,
@@ -334,8 +336,8 @@ pub async fn metrics(
     let here = catalog.services.values().filter(|it| it.supervisor.node == reader.net.me);
     let asking =
         here.map(|it| supervisors.inspect(Inspect { service: it.id, index: 0, seen: None }));
-    let services: Vec<_> =
-        futures::future::join_all(asking.collect::<Vec<_>>()).await.into_iter().flatten().collect();
+    let services = futures::future::join_all(asking.collect::<Vec<_>>()).await;
+    let services = Vec::from_iter(services.into_iter().flatten().map(|it| it.doubted_if(stale)));
     let (mut metrics, mut text) = (Metrics(Registry::default()), String::new());
     metrics.one("meshnode_quorum", "Whether this node is in sync with a quorum", !stale);
     metrics.describe_node(&reader, &membership, &data);

@@ -101,7 +101,7 @@ impl View {
         let call = Inspect { service: service.id, index: self.catalog.index, seen };
         let limit = if seen.is_some() { LONG_POLL + READ_TIMEOUT } else { READ_TIMEOUT };
         if let Ok(Some(status)) = self.net.call(service.supervisor.node, call, limit).await {
-            return ServiceStatus { stale: self.stale, ..status };
+            return status.doubted_if(self.stale);
         }
         self.status_by_agents(service).await
     }
@@ -124,7 +124,9 @@ impl View {
         let outcome = plan(&Input { catalog, service, reports: &reports, decisions, results, now });
         ServiceStatus {
             stale: true,
-            ..Sources::new(catalog, service, &reports, &outcome, now).status()
+            ..Sources::new(catalog, service, &reports, &outcome, now)
+                .status()
+                .doubted_if(self.stale)
         }
     }
 
@@ -140,9 +142,7 @@ impl View {
             self.net.call(node, InspectMany { services, index }, READ_TIMEOUT)
         });
         let answers = in_order(calls.collect()).await.into_iter().flatten().flatten();
-        let mut found = BTreeMap::from_iter(
-            answers.map(|it| (it.id, ServiceStatus { stale: self.stale, ..it })),
-        );
+        let mut found = BTreeMap::from_iter(answers.map(|it| (it.id, it.doubted_if(self.stale))));
         let unanswered = wanted.iter().filter(|it| !found.contains_key(&it.id));
         let calls = unanswered.map(|it| self.status_by_agents(it));
         let rest = in_order(calls.collect()).await;

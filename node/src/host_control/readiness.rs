@@ -29,13 +29,14 @@ impl Default for Readiness {
 impl Readiness {
     /// The error completes "this node is …". A node without a quorum is ready: its gateway still
     /// works, and a load balancer that dropped every node would cause an outage.
-    pub fn check(&self, node: Option<&Node>) -> Result<(), &'static str> {
+    pub fn check(&self, node: Option<&Node>, is_serving: bool) -> Result<(), &'static str> {
         *self.checked_at.lock() = Instant::now();
         match node {
             _ if self.is_shutting_down.load(Relaxed) => Err("shutting down"),
             None => Err("not a member of a mesh yet"),
             Some(node) if node.shutdown.is_some() => Err("rebooting"),
             Some(node) if node.draining => Err("draining"),
+            Some(_) if !is_serving => Err("not listening on its published ports"),
             Some(_) => Ok(()),
         }
     }

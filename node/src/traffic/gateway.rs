@@ -113,6 +113,12 @@ impl Gateway {
         state.reconcile(None).await;
     }
 
+    /// Whether a gateway runs, or none is needed.
+    pub async fn is_serving(&self) -> bool {
+        let state = self.0.lock().await;
+        state.connection.is_some() || state.version.is_some() && state.table.is_empty()
+    }
+
     /// Returns all zeros if there is no gateway.
     pub async fn report(self: &Arc<Self>) -> Status {
         self.ask(Request::Report).await

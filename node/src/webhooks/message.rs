@@ -40,7 +40,7 @@ impl<'a> From<&'a Alert> for Message<'a> {
         let (word, text) = match **resolves {
             Some((_, raised)) => (
                 "resolved",
-                format!("resolved after {}: {message}", text::seconds(at.since(raised))),
+                format!("resolved {} after its alert: {message}", text::seconds(at.since(raised))),
             ),
             None => (kind.word(), message.to_string()),
         };

@@ -131,7 +131,7 @@ fn a_reboot_stops_tasks_without_failing_them_and_alerts_for_a_service_with_no_ot
         [state(&mesh, "web"), state(&mesh, "only")],
         [HealthState::Degraded, HealthState::Down]
     );
-    assert!(message(&mesh, AlertKind::ServiceDown).contains("while its host reboots"));
+    assert!(message(&mesh, AlertKind::ServiceDown).contains("as its host went down"));
     assert!(mesh.status("only").tasks[0].error.is_none());
 
     mesh.boot("n2");

@@ -43,7 +43,7 @@ pub async fn run(client: &Client, command: Command) -> Result<()> {
             let columns: [Column<WebhookView>; _] = [
                 ("NAME", |it| it.name.clone()),
                 ("DESTINATION", |it| it.origin.clone()),
-                ("ALERTS", |it| text::list(&it.events)),
+                ("ALERTS", |it| describe(&it.events)),
                 ("QUEUED", |it| it.queued.to_string()),
                 ("DROPPED", |it| it.dropped.to_string()),
                 ("FAILURE", |it| it.failure.clone().unwrap_or_default()),
@@ -61,4 +61,12 @@ pub async fn run(client: &Client, command: Command) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn describe(kinds: &[AlertKind]) -> String {
+    let mut alerts = AlertKind::WORDS.iter().filter(|(_, it)| *it != AlertKind::Heartbeat);
+    match (alerts.all(|(_, it)| kinds.contains(it)), kinds.contains(&AlertKind::Heartbeat)) {
+        (true, false) => "all".into(),
+        _ => text::list(kinds),
+    }
 }

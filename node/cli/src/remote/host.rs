@@ -13,7 +13,7 @@ use mesh_transport::{
 use mesh_wire::peer::{Call, Envelope, Greet, Refusal};
 use tokio::{process::Command, time::timeout};
 
-use super::connection::Connection;
+use super::{SILENCE, connection::Connection};
 use crate::flags;
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -75,7 +75,7 @@ impl Host {
             Self::Node(address) => {
                 dial_node(&address, &secret.context("a credential is required")?).await?
             }
-            Self::Ssh(host) => dial_ssh(&host).await?,
+            Self::Ssh(host) => dial_ssh(&host, silence).await?,
         };
         tokio::spawn(connection.clone().end_after(silence));
         Ok(connection)
@@ -123,8 +123,10 @@ async fn greet(connection: &Connection, address: SocketAddr) -> Result<[u8; 32]>
 }
 
 /// One `ssh` carries all requests, so that a password is asked for once.
-async fn dial_ssh(host: &SshHost) -> Result<Connection> {
-    let mut ssh = host.command(&[]);
+async fn dial_ssh(host: &SshHost, silence: Duration) -> Result<Connection> {
+    // By itself it waits two minutes for a dead host. The only host is left to the user's settings.
+    let limit = (silence == SILENCE).then(|| format!("-oConnectTimeout={}", silence.as_secs()));
+    let mut ssh = host.command(limit.as_slice());
     ssh.args(["meshnode", "relay"]).args(host.socket.iter().flat_map(|it| ["--socket", it]));
     let mut ssh =
         ssh.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("cannot run ssh")?;

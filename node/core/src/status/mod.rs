@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     codec::Since,
-    health::Health,
+    health::{Health, HealthState},
     ids::{BindingId, Index, NodeId, RevisionNo, ServiceId, SlotNo, TaskId},
     model::{
         BindingState, CopyState, Incident, PastRollout, RolloutOrigin, RolloutState, Run, Service,
@@ -246,6 +246,16 @@ words! {
 }
 
 impl ServiceStatus {
+    /// Without a quorum no node is recorded as lost, so a dead node's last report would stand.
+    #[must_use]
+    pub fn doubted_if(mut self, lacks_quorum: bool) -> Self {
+        self.stale |= lacks_quorum;
+        if let Some(health) = self.health.as_mut().filter(|_| lacks_quorum) {
+            health.state = health.state.max(HealthState::Unknown);
+        }
+        self
+    }
+
     /// Fills in what each task runs.
     #[must_use]
     pub fn with_summaries(mut self, service: &Service) -> Self {

@@ -10,7 +10,7 @@ use mesh_core::{
     text,
 };
 
-use super::{choose, order, peek, poll, recovery::Baseline, status};
+use super::{Stop, choose, interrupted, order, peek, poll, recovery::Baseline, status};
 use crate::{
     commands::drain,
     exit::Exit,
@@ -64,11 +64,13 @@ pub async fn run(client: &Client, options: Options) -> Result<Exit> {
     }
     prompt::require_consent(options.yes || agreed.is_empty())?;
 
-    let mut waiter = Waiter::new(&WaitOptions::default())?;
+    let mut stop = Stop::listen()?;
     for node in &nodes {
         let baseline = Baseline::take(client).await?;
         if options.move_volumes {
-            match drain::move_volumes(client, &node.id.to_string(), &mut waiter).await? {
+            let (id, mut waiter) = (node.id.to_string(), Waiter::new(&WaitOptions::default())?);
+            let moving = stop.unless_stopped(drain::move_volumes(client, &id, &mut waiter));
+            match moving.await.unwrap_or(Ok(Exit::Interrupted))? {
                 Exit::Done => {}
                 exit => return Ok(exit),
             }
@@ -80,15 +82,15 @@ pub async fn run(client: &Client, options: Options) -> Result<Exit> {
             return Ok(Exit::Halted);
         }
         agreed.extend(more);
-        match reboot(client, node, options.timeout, &mut waiter).await? {
+        match reboot(client, node, options.timeout, &mut stop).await? {
             Exit::Done => {}
             exit => return Ok(exit),
         }
         let regaining = baseline.until_regained(client, node, options.timeout);
-        match waiter.until_interrupted(regaining).await {
-            Ok(true) => say(format_args!("{}: rebooted, and healthy", node.name)),
-            Ok(false) => return Ok(Exit::Halted),
-            Err(exit) => return Ok(exit),
+        match stop.unless_stopped(regaining).await {
+            Some(true) => say(format_args!("{}: rebooted, and healthy", node.name)),
+            Some(false) => return Ok(Exit::Halted),
+            None => return Ok(interrupted(node, "reboot")),
         }
     }
     say("Tasks stay where the drains have put them. `meshnode rebalance` spreads them again.");
@@ -135,7 +137,7 @@ async fn reboot(
     client: &Client,
     node: &NodeView,
     limit: Duration,
-    waiter: &mut Waiter,
+    stop: &mut Stop,
 ) -> Result<Exit> {
     let (name, boot_id) = (&node.name, status(client, node).await?.boot_id);
     let is_active = |it: &NodeView| it.id == node.id && it.availability != "drained";
@@ -156,10 +158,10 @@ async fn reboot(
         output::note(format_args!("{name} was not rebooted: {why}"));
         Ok(exit)
     };
-    match waiter.until_interrupted(until_drained(client, node, &staying, limit)).await {
-        Ok(Ok(())) => say(format_args!("{name}: rebooting")),
-        Ok(Err(error)) => return give_up(format!("{error:#}"), Exit::Halted).await,
-        Err(exit) => return give_up("interrupted".into(), exit).await,
+    match stop.unless_stopped(until_drained(client, node, &staying, limit)).await {
+        Some(Ok(())) => say(format_args!("{name}: rebooting")),
+        Some(Err(error)) => return give_up(format!("{error:#}"), Exit::Halted).await,
+        None => return give_up("interrupted".into(), Exit::Interrupted).await,
     }
     let mut was_heard = match order(client, node, "reboot", &request).await {
         Ok(was_heard) => was_heard,
@@ -174,19 +176,19 @@ async fn reboot(
         }
         is_new.then_some(())
     };
-    match waiter.until_interrupted(poll(limit, has_booted)).await {
-        Ok(Some(())) if activate => {}
-        Ok(Some(())) => say(format_args!(
+    match stop.unless_stopped(poll(limit, has_booted)).await {
+        Some(Some(())) if activate => {}
+        Some(Some(())) => say(format_args!(
             "{name}: left drained, as it was before; `meshnode node activate {name}` ends that"
         )),
-        Ok(None) => {
+        Some(None) => {
             output::note(format_args!(
                 "{name} is not back after {}; check its console. No further node was changed",
                 text::duration(limit)
             ));
             return Ok(Exit::Halted);
         }
-        Err(exit) => return Ok(exit),
+        None => return Ok(interrupted(node, "reboot")),
     }
     Ok(Exit::Done)
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use mesh_api::{HostStatus, NodeView, UpgradeNode, client::Client};
 use mesh_core::text;
 
-use super::{choose, order, peek, poll, recovery::Baseline, refusal, status};
+use super::{Stop, choose, interrupted, order, peek, poll, recovery::Baseline, refusal, status};
 use crate::{
     exit::Exit,
     flags,
@@ -41,11 +41,23 @@ pub async fn run(client: &Client, options: Options) -> Result<Exit> {
             false => due.push(node),
         }
     }
+    let mut stop = Stop::listen()?;
     for node in &due {
         let baseline = Baseline::take(client).await?;
-        match upgrade(client, node, &program, options.timeout).await? {
-            Exit::Done if baseline.until_regained(client, node, options.timeout).await => {}
-            Exit::Done => return Ok(Exit::Halted),
+        let upgrading = async {
+            anyhow::Ok(match upgrade(client, node, &program, options.timeout).await? {
+                Exit::Done if !baseline.until_regained(client, node, options.timeout).await => {
+                    Exit::Halted
+                }
+                exit => exit,
+            })
+        };
+        match stop
+            .unless_stopped(upgrading)
+            .await
+            .unwrap_or_else(|| Ok(interrupted(node, "upgrade")))?
+        {
+            Exit::Done => {}
             exit => return Ok(exit),
         }
     }

@@ -50,7 +50,7 @@ fn record(
     let ended = if service.is_some() { ProblemEnded } else { NodeProblemEnded };
     let mut recorded: RecordedProblems = write.catalog.problems.of(&subject).clone();
     for (_, old) in recorded.extract_if(.., |kind, _| !problems.contains_key(kind)) {
-        write.event(service, ended(old.message.into(), write.now.since(old.since)));
+        write.event(service, ended(old.message.into(), old.since));
     }
     for (kind, message) in problems {
         recorded.entry(*kind).or_insert_with(|| {

@@ -169,11 +169,11 @@ events! {
         Mesh ExpiryFailed(project: Text, error: Text) =>
             "cannot remove the expired project {project} yet: {error}";
         Service ProblemBegan(problem: Text) => "{problem}";
-        Service ProblemEnded(problem: Text, lasted: Duration) =>
-            "resolved after {}: {problem}", text::seconds(*lasted);
+        Service ProblemEnded(problem: Text, since: Timestamp) =>
+            "resolved: {problem} (it began at {since})";
         Node NodeProblemBegan(problem: Text) => "{problem}";
-        Node NodeProblemEnded(problem: Text, lasted: Duration) =>
-            "resolved after {}: {problem}", text::seconds(*lasted);
+        Node NodeProblemEnded(problem: Text, since: Timestamp) =>
+            "resolved: {problem} (it began at {since})";
         Node NodeLostWithServices(node: Text, services: Text) =>
             "node {node} is lost; down because of it: {services}";
         Node NodeShuttingDown(node: Text) => "node {node} is rebooting or shutting down";

@@ -226,7 +226,8 @@ fn one_account_is_bound_to_an_external_one_and_renews_on_request_under_a_new_add
     until("the new one is served", || served(address, &root, "a.example") != first);
     assert_eq!((pebble.logged("accounts in memory"), pebble.orders()), (1, 2));
 
-    pebble.point("a.example", &own_address());
+    // Not a failing challenge: Pebble reuses one authorization in 100, whatever it is told.
+    drop(pebble);
     mesh.run("ingress renew a.example").exits(1).says("cannot be renewed");
 }
 

@@ -81,7 +81,11 @@ impl Machines {
 
     /// Runs `meshnode` on the laptop.
     pub fn run(&self, arguments: &str) -> Finished {
-        self.on_laptop(self.dir.command(arguments)).finish_within(patience() * 4)
+        self.spawn(arguments).finish_within(patience() * 4)
+    }
+
+    pub fn spawn(&self, arguments: &str) -> Running {
+        self.on_laptop(self.dir.command(arguments))
     }
 
     #[track_caller]

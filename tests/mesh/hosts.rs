@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -243,4 +244,28 @@ fn a_plain_reboot_fails_no_request() {
         until("it is back", || machines.run("ls").stdout.contains("ok      3/3"));
     });
     machines.run("events").ok().says(&format!("node h{leader} is rebooting"));
+}
+
+#[test]
+#[ignore = "needs root, and a Debian root with systemd in SYSTEMD_ROOT"]
+fn a_reboot_that_is_refused_or_hung_up_on_leaves_its_node_active() {
+    let machines = Machines::boot(3);
+    form_mesh(&machines);
+    machines.ssh(2, "systemctl disable meshnode").ok();
+    machines.run("node reboot h2").exits(6).says("systemctl enable meshnode");
+
+    let job = json!({
+        "runtime": "process", "command": "sleep 3600", "x-mesh": {"schedule": "@yearly"},
+        "deploy": {"placement": {"constraints": ["node.hostname == h1"]}},
+    });
+    deploy(&machines, json!({"job": job}));
+    machines.run("trigger job --detach").ok();
+    until("it runs", || machines.list("ps").iter().any(|it| it["state"] == "running"));
+    let (booted, availability) =
+        (boot_ids(&machines), || machines.list("nodes")[1]["availability"].clone());
+    let reboot = machines.spawn("node reboot h1");
+    until("the job holds up the drain", || availability() == "drained");
+    signal(reboot.pid(), Signal::SIGHUP);
+    reboot.finish().exits(130).says("h1 was not rebooted");
+    assert_eq!((availability(), boot_ids(&machines)), (json!("active"), booted));
 }

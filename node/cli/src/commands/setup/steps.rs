@@ -57,9 +57,9 @@ impl Target {
         self.session.run(&script, &[]).await.map(drop).context("cannot change the firewall")
     }
 
-    /// A host that has been a node may still have its tunnel on the ports. `doctor` checks it.
+    /// A running node has the ports itself. `doctor` checks it.
     pub fn checks_ports(&self) -> bool {
-        self.plan.role != Role::Member && !self.facts.has("store")
+        self.plan.role != Role::Member
     }
 
     /// Describes each port that it cannot reach.

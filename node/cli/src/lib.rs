@@ -16,6 +16,7 @@ mod progress;
 mod prompt;
 mod remote;
 mod replay;
+mod stop;
 mod upload;
 mod wait;
 

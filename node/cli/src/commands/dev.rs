@@ -24,11 +24,7 @@ use mesh_core::{
 };
 use mesh_os::{data_dir::DataDir, this_program};
 use serde::{Deserialize, Serialize};
-use tokio::{
-    io::AsyncWriteExt,
-    process::Child,
-    signal::unix::{SignalKind, signal},
-};
+use tokio::{io::AsyncWriteExt, process::Child};
 
 use super::{
     deploy::{self, Files},
@@ -40,6 +36,7 @@ use crate::{
     exit::Exit,
     flags,
     output::{self, say},
+    stop::Stop,
     wait::{WaitOptions, Waiter},
 };
 
@@ -99,11 +96,7 @@ pub async fn dev(Options { nodes: count, settings, then, files }: Options) -> Re
     let project = files.load()?;
     let next = then.map(|it| files.overridden_by(it).load()).transpose()?;
     let settings = [ingress_settings(&project), settings].concat();
-    let mut stops = Vec::new();
-    for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
-        let mut stop = signal(kind)?;
-        stops.push(Box::pin(async move { stop.recv().await }));
-    }
+    let mut stop = Stop::listen()?;
     let directory = tempfile::Builder::new()
         .prefix(connect::DEV_PREFIX)
         .tempdir()
@@ -114,7 +107,7 @@ pub async fn dev(Options { nodes: count, settings, then, files }: Options) -> Re
     output::outlive_reader();
     let result = tokio::select! {
         biased;
-        _ = futures::future::select_all(stops) => Ok(()),
+        () = stop.requested() => Ok(()),
         result = run(&directory, count, &settings, project, next, &mut cleanup) => result,
     };
     say("stopping the mesh");

@@ -15,10 +15,7 @@ use mesh_api::{
     client::{self, Client, Method},
 };
 use serde::de::DeserializeOwned;
-use tokio::{
-    signal::unix::{Signal, SignalKind, signal},
-    time::{Instant, sleep, timeout},
-};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     exit::{Exit, failure_kind, invalid},
@@ -28,26 +25,6 @@ use crate::{
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// Longer than a remote connection takes to give up on a silent node, and try the next.
 const POLL_TIMEOUT: Duration = Duration::from_secs(75);
-
-/// Ctrl-C, a closed terminal or `kill`, after which a command must not leave a node drained.
-struct Stop([Signal; 3]);
-
-impl Stop {
-    fn listen() -> Result<Self> {
-        let [interrupt, hangup, terminate] =
-            [SignalKind::interrupt(), SignalKind::hangup(), SignalKind::terminate()].map(signal);
-        Ok(Self([interrupt?, hangup?, terminate?]))
-    }
-
-    async fn unless_stopped<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
-        let signals = self.0.iter_mut().map(|it| Box::pin(it.recv()));
-        tokio::select! {
-            biased;
-            _ = futures::future::select_all(signals) => None,
-            result = work => Some(result),
-        }
-    }
-}
 
 fn interrupted(node: &NodeView, action: &str) -> Exit {
     output::note(format_args!(

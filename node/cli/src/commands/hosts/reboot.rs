@@ -10,7 +10,7 @@ use mesh_core::{
     text,
 };
 
-use super::{Stop, choose, interrupted, order, peek, poll, recovery::Baseline, status};
+use super::{choose, interrupted, order, peek, poll, recovery::Baseline, status};
 use crate::{
     commands::drain,
     exit::Exit,
@@ -18,6 +18,7 @@ use crate::{
     output::{self, say},
     progress::Progress,
     prompt,
+    stop::Stop,
     wait::{WaitOptions, Waiter},
 };
 

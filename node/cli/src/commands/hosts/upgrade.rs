@@ -6,12 +6,13 @@ use anyhow::Result;
 use mesh_api::{HostStatus, NodeView, UpgradeNode, client::Client};
 use mesh_core::text;
 
-use super::{Stop, choose, interrupted, order, peek, poll, recovery::Baseline, refusal, status};
+use super::{choose, interrupted, order, peek, poll, recovery::Baseline, refusal, status};
 use crate::{
     exit::Exit,
     flags,
     output::{self, say},
     program::{Program, ProgramOptions},
+    stop::Stop,
     upload,
 };
 

@@ -6,8 +6,8 @@ use mesh_core::{
     catalog::{Catalog, RecordedProblems, Subject, view},
     health::{Health, HealthProblem, HealthState},
     model::{
-        AlertKind, Exit, Failure, Intent, Node, Phase, Presence, Role, RunResult, Scale, Service,
-        Sleep, Task, TaskState,
+        AlertKind, Exit, Failure, Intent, Node, Phase, Presence, Role, Scale, Service, Sleep, Task,
+        TaskState,
     },
     report::{Reports, TaskReport, is_out_of_service},
     time::Timestamp,
@@ -261,10 +261,8 @@ fn blocked_schedule(Facts { catalog, service, .. }: &Facts) -> Option<HealthProb
 
 fn failed_job(facts: &Facts) -> Option<HealthProblem> {
     let message = if facts.service.is_scheduled() {
-        let mut runs = facts.service.job.runs.iter();
-        let run = runs.rfind(|it| matches!(it.result, RunResult::Failed | RunResult::Succeeded))?;
-        let error = run.error.as_ref().filter(|_| run.result == RunResult::Failed)?;
-        format!("run {} failed: {error}", run.number)
+        let run = facts.service.job.standing_failure()?;
+        format!("run {} failed: {}", run.number, run.error.as_ref()?)
     } else {
         let task = facts.current_tasks().find(|it| facts.state(it) == TaskState::Failed)?;
         let failure = facts.failure(task).map_or("failed", |it| &it.message);

@@ -89,6 +89,12 @@ words! {
 }
 
 impl JobState {
+    /// The last run that failed, unless one has succeeded since.
+    pub fn standing_failure(&self) -> Option<&Run> {
+        let is_decided = |it: &&Run| matches!(it.result, RunResult::Failed | RunResult::Succeeded);
+        self.runs.iter().rfind(is_decided).filter(|it| it.result == RunResult::Failed)
+    }
+
     pub fn running(&self) -> Option<&Run> {
         self.runs.last().filter(|it| it.result == RunResult::Running)
     }

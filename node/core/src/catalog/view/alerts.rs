@@ -4,7 +4,7 @@ use super::replication::survives_a_loss;
 use crate::{
     catalog::{BackupRecord, Catalog, HostCertificate, StandbyStage, Subject},
     ids::RequestId,
-    model::{AlertKind, Phase, Role, RolloutState, RunResult, Service, TaskState},
+    model::{AlertKind, Phase, Role, RolloutState, Service, TaskState},
 };
 
 /// The alerts that are due to be resolved. One whose subject is gone is among them.
@@ -48,11 +48,7 @@ fn lasts_in_service(catalog: &Catalog, service: &Service, kind: AlertKind) -> bo
         AlertKind::RolloutFailed => {
             rollout.is_active() || matches!(rollout.phase(), Phase::Aborted | Phase::Unstable)
         }
-        AlertKind::JobFailed if service.is_scheduled() => {
-            use RunResult::{Failed, Succeeded};
-            let mut results = service.job.runs.iter().map(|it| it.result);
-            results.rfind(|it| matches!(it, Failed | Succeeded)) == Some(Failed)
-        }
+        AlertKind::JobFailed if service.is_scheduled() => service.job.standing_failure().is_some(),
         AlertKind::JobFailed => {
             let primaries = service.tasks.values().filter(|it| it.is(Role::Primary));
             let mut ends = primaries.filter_map(|it| it.end.as_ref());

@@ -50,6 +50,7 @@ mod outcomes;
 mod placement;
 mod policies;
 mod ports;
+mod postgres_recipe;
 mod previews;
 mod processes;
 mod projects;

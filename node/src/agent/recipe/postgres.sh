@@ -55,10 +55,13 @@ configure() {
       -e "/^synchronous_commit *=/{/'(on|remote_apply)'/!d;}" -e "/^wal_level *= *'minimal'/d" "$file" || true
     printf "%s = '%s'\n" primary_conninfo "$1" synchronous_standby_names "$2" wal_log_hints on hot_standby on
   )
-  [ "$wanted" != "$(cat "$file")" ] || return 0
-  printf '%s\n' "$wanted" | write "$file"
-  # A server that is only starting would be ended by the signal, and reads the file afterwards anyway.
-  case $(server_status) in ready | standby | starting) kill -HUP "$(server_pid)" ;; esac
+  if [ "$wanted" != "$(cat "$file")" ]; then
+    : >"$run/unread"
+    printf '%s\n' "$wanted" | write "$file"
+  fi
+  # A server with no status yet could be ended by the signal, but may have read the old file. A later step tells it.
+  [ -e "$run/unread" ] || return 0
+  case $(server_status) in ready | standby | starting) kill -HUP "$(server_pid)" && rm "$run/unread" ;; esac
 }
 
 become_standby() {

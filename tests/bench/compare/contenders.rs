@@ -220,6 +220,8 @@ impl Drop for Cluster {
                 .for_each(|pid| signal(pid, how));
         }
         self.agents.iter_mut().for_each(|agent| _ = agent.wait());
+        // Nomad mounts two file systems for each task.
+        self.hosts.dir.shell("findmnt -rno TARGET | grep \"^$PWD/n./alloc/\" | xargs -r umount");
     }
 }
 

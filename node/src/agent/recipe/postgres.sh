@@ -109,9 +109,13 @@ is_ready() { [ "$(server_status)" = ready ]; }
 has_ended() { [ -z "$(job)" ]; }
 has_checkpointed() { has_ended || control 'Database cluster state' | grep -q '^shut down'; }
 
+# A server that was just ordered has no process yet, and the image's entrypoint begins as root.
+can_be_stopped() { has_ended || [ -n "$(server_pid)" ] || kill -0 "$(cat "$run/pid")"; }
+
 stop_server() {
   [ "$(job)" = serve ] || return 0
   : >"$run/stopping"
+  within 3600 can_be_stopped 2>/dev/null
   pid=$(server_pid)
   if [ -n "$pid" ] && has_data; then
     kill -INT "$pid" || true
@@ -527,6 +531,13 @@ promote() {
   echo "$names" >"$run/leading"
 }
 
+# The process that replays the log sleeps only when it has none. A server that is not up shows no other progress.
+is_replay_idle() {
+  grep -ls "^PPid:.$(server_pid)\$" /proc/[0-9]*/status | while read -r status; do
+    ! grep -qs startup "${status%/*}/cmdline" || grep -s '^State:' "$status"
+  done | grep -q sleeping
+}
+
 # A replica that makes no progress, though its primary answers, needs log that the primary no longer has.
 is_left_behind() {
   now=$(date +%s) replayed=$(cat "$run/position" 2>/dev/null || true)
@@ -536,7 +547,8 @@ is_left_behind() {
     checks=0
   elif [ "$now" -lt $((checked_at + 5)) ]; then
     return 1
-  elif source=$(conninfo | sed "s/''/'/g") && (unset PGPASSWORD && ask_primary replication=true IDENTIFY_SYSTEM 2>/dev/null); then
+  elif is_replay_idle && source=$(conninfo | sed "s/''/'/g") &&
+    (unset PGPASSWORD && ask_primary replication=true IDENTIFY_SYSTEM 2>/dev/null); then
     checks=$((checks + 1))
   else
     checks=0

@@ -121,8 +121,11 @@ fn setup_changes_nothing_unasked_resumes_after_a_failure_and_adds_a_host() {
     machines.ssh(2, "echo MESHNODE_FAILURE_TIMEOUT=soon >/etc/default/meshnode").ok();
     setup("--yes").exits(1).says("soon").says("run the same command again");
     machines.ssh(2, "sed -i /soon/d /etc/default/meshnode").ok();
+    // As if it had failed too, and had then been started by hand.
+    machines.ssh(0, "systemctl disable meshnode; touch /var/lib/meshnode-setup").ok();
     let again = setup("--yes").ok().says("ssh://admin@10.99.0.2: nothing to change");
     assert!(!again.stdout.contains("sending the binary"));
+    assert_eq!(on_each(&machines, "systemctl is-enabled meshnode"), ["enabled\n"; 3]);
     setup("").ok().says("Commands now go to this mesh");
     deploy(&machines, json!({"web": web(2)}));
 
@@ -190,6 +193,8 @@ fn three_bare_hosts_become_a_mesh_and_are_upgraded_and_rebooted_under_traffic() 
              systemctl daemon-reload"
         ),
     );
+    machines.run("node upgrade --binary good --dry-run").ok().says("h2: would be upgraded");
+    assert!(!marks(&machines).contains(&"good".into()));
     under_traffic(&machines, || {
         machines.run("node upgrade --binary good").ok().says("h2: upgraded, and healthy");
         machines.run("node upgrade --binary good").ok().says("h1: already runs this binary");
@@ -225,6 +230,7 @@ fn three_bare_hosts_become_a_mesh_and_are_upgraded_and_rebooted_under_traffic() 
     machines.ssh(0, "systemctl stop meshnode").ok();
     until("h0 is missed", || machines.list("nodes")[0]["state"] != "alive");
     machines.run("node reboot h1 --yes").exits(6).says("no quorum without node h1");
+    machines.run("node upgrade h1 --binary dies").exits(6).says("no quorum without node h1");
 }
 
 #[test]
@@ -263,9 +269,17 @@ fn a_reboot_that_is_refused_or_hung_up_on_leaves_its_node_active() {
     until("it runs", || machines.list("ps").iter().any(|it| it["state"] == "running"));
     let (booted, availability) =
         (boot_ids(&machines), || machines.list("nodes")[1]["availability"].clone());
+    machines.run("node reboot h1 --dry-run").ok().says("app/job.1 is a running job");
     let reboot = machines.spawn("node reboot h1");
     until("the job holds up the drain", || availability() == "drained");
-    signal(reboot.pid(), Signal::SIGHUP);
+    // A terminal signals the command's `ssh` too.
+    let group = [reboot.pid()].into_iter().chain(children(reboot.pid()));
+    group.for_each(|it| signal(it, Signal::SIGHUP));
     reboot.finish().exits(130).says("h1 was not rebooted");
+    assert_eq!(availability(), "active");
+
+    // Its reader goes away as the drain begins.
+    let unread = machines.ssh(0, "meshnode node reboot h1 --timeout 2s | sed /draining/q");
+    unread.says("h1 was not rebooted: after 2s, it still runs app/job.1");
     assert_eq!((availability(), boot_ids(&machines)), (json!("active"), booted));
 }

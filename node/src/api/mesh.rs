@@ -81,8 +81,8 @@ async fn nodes(reader: Reader, State(membership): Handle<Membership>) -> Respons
             let state = membership.state_of(node);
             let availability = match node.presence {
                 _ if node.removal.is_some() => "removing",
-                _ if node.draining => "drained",
                 _ if node.shutdown.is_some() && !node.is_lost() => "rebooting",
+                _ if node.draining => "drained",
                 Presence::Away => "restarting",
                 _ if node.flaps.quarantined_until() > clock::wall() => "flapping",
                 _ => "active",

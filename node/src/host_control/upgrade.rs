@@ -18,6 +18,10 @@ use mesh_os::{
     data_dir::{DataDir, create_private, write_durably},
     this_program,
 };
+use nix::{
+    sys::signal::{Signal, killpg},
+    unistd::Pid,
+};
 use tokio::{
     process::Command,
     time::{Instant, sleep, timeout},
@@ -181,8 +185,15 @@ async fn until_healthy(options: &Options, former: Option<u32>) -> Result<()> {
 }
 
 async fn run(command: &mut Command) -> Result<()> {
-    let running = command.stdin(Stdio::null()).kill_on_drop(true).output();
-    let output = timeout(COMMAND_TIMEOUT, running).await.context("it did not end")??;
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).process_group(0);
+    let child = command.spawn()?;
+    let group = Pid::from_raw(child.id().context("it has no process id")?.try_into()?);
+    let Ok(output) = timeout(COMMAND_TIMEOUT, child.wait_with_output()).await else {
+        // With its children, or dpkg could still install a binary that nothing checks.
+        let _ = killpg(group, Signal::SIGKILL);
+        bail!("it did not end");
+    };
+    let output = output?;
     let said = text::clip(String::from_utf8_lossy(&output.stderr).trim(), 1024);
     ensure!(output.status.success(), "{said} ({})", output.status);
     Ok(())

@@ -22,6 +22,8 @@ use crate::{
     wait::{WaitOptions, Waiter},
 };
 
+const UNDO_TIMEOUT: Duration = Duration::from_secs(10);
+
 #[derive(clap::Args)]
 pub struct Options {
     #[arg(value_name = "NODE", required_unless_present = "all")]
@@ -65,7 +67,9 @@ pub async fn run(client: &Client, options: Options) -> Result<Exit> {
     }
     prompt::require_consent(options.yes || agreed.is_empty())?;
 
+    // Whatever ends this command, it must be able to undo a drain first.
     let mut stop = Stop::listen()?;
+    output::outlive_reader();
     for node in &nodes {
         let baseline = Baseline::take(client).await?;
         if options.move_volumes {
@@ -119,6 +123,13 @@ async fn announce_stops(
             (DrainAction::Move, Some(volume)) => {
                 format!("is relocated without its volume {volume}")
             }
+            (DrainAction::Finish, _) => {
+                let name = &node.name;
+                output::say_line(format_args!(
+                    "{name}: {service}.{number} is a running job, and is waited for"
+                ));
+                continue;
+            }
             _ => continue,
         };
         output::say_line(format_args!("{}: {service}.{number} {fate}", node.name));
@@ -143,22 +154,21 @@ async fn reboot(
     let (name, boot_id) = (&node.name, status(client, node).await?.boot_id);
     let is_active = |it: &NodeView| it.id == node.id && it.availability != "drained";
     let activate = client.nodes().await?.iter().any(is_active);
-    let change = async |action| {
-        client.change(&format!("nodes/{}/{action}", node.id), &serde_json::json!({})).await
-    };
     let steps = drain::preview(client, &node.id.to_string()).await?;
     let staying = steps.iter().filter(|it| it.action == DrainAction::Stay).map(slot_of).collect();
 
     say(format_args!("{name}: draining"));
-    change("drain").await?;
     let request = RebootNode { boot_id: boot_id.clone(), activate, dry_run: false };
     let give_up = async |why: String, exit| {
-        if activate {
-            change("activate").await?;
-        }
         output::note(format_args!("{name} was not rebooted: {why}"));
+        if activate {
+            undo_drain(client, node).await;
+        }
         Ok(exit)
     };
+    if let Err(error) = change(client, node, "drain").await {
+        return give_up(format!("{error:#}"), Exit::Halted).await;
+    }
     match stop.unless_stopped(until_drained(client, node, &staying, limit)).await {
         Some(Ok(())) => say(format_args!("{name}: rebooting")),
         Some(Err(error)) => return give_up(format!("{error:#}"), Exit::Halted).await,
@@ -173,13 +183,18 @@ async fn reboot(
     let has_booted = async || {
         let is_new = peek::<HostStatus>(client, &path).await?.boot_id != boot_id;
         if !is_new && !was_heard {
-            was_heard = order(client, node, "reboot", &request).await.unwrap_or(false);
+            match order(client, node, "reboot", &request).await {
+                Ok(heard) => was_heard = heard,
+                Err(error) if !is_rebooting(client, node).await? => return Some(Err(error)),
+                Err(_) => {}
+            }
         }
-        is_new.then_some(())
+        is_new.then_some(Ok(()))
     };
     match stop.unless_stopped(poll(limit, has_booted)).await {
-        Some(Some(())) if activate => {}
-        Some(Some(())) => say(format_args!(
+        Some(Some(Err(error))) => return give_up(format!("{error:#}"), Exit::Halted).await,
+        Some(Some(Ok(()))) if activate => {}
+        Some(Some(Ok(()))) => say(format_args!(
             "{name}: left drained, as it was before; `meshnode node activate {name}` ends that"
         )),
         Some(None) => {
@@ -192,6 +207,26 @@ async fn reboot(
         None => return Ok(interrupted(node, "reboot")),
     }
     Ok(Exit::Done)
+}
+
+async fn change(client: &Client, node: &NodeView, action: &str) -> Result<()> {
+    client.change(&format!("nodes/{}/{action}", node.id), &serde_json::json!({})).await.map(drop)
+}
+
+/// It tries for a while, because Ctrl-C also ends the `ssh` that carries the requests.
+async fn undo_drain(client: &Client, node: &NodeView) {
+    if poll(UNDO_TIMEOUT, async || change(client, node, "activate").await.ok()).await.is_none() {
+        let name = &node.name;
+        output::note(format_args!(
+            "{name} may still be drained; run `meshnode node activate {name}`"
+        ));
+    }
+}
+
+/// `None` if the mesh does not say.
+async fn is_rebooting(client: &Client, node: &NodeView) -> Option<bool> {
+    let nodes: Vec<NodeView> = peek(client, "nodes").await?;
+    Some(nodes.iter().any(|it| it.id == node.id && it.availability == "rebooting"))
 }
 
 /// Waits until the node has only `staying` slots, none of them a primary that can hand over.

@@ -26,6 +26,9 @@ pub struct Options {
     nodes: Vec<String>,
     #[command(flatten)]
     program: ProgramOptions,
+    /// Only say which nodes would be upgraded
+    #[arg(long)]
+    dry_run: bool,
     /// How long each node has to become healthy
     #[arg(long, value_name = "T", default_value = "2m", value_parser = flags::duration)]
     timeout: Duration,
@@ -41,6 +44,11 @@ pub async fn run(client: &Client, options: Options) -> Result<Exit> {
             true => say(format_args!("{}: already runs this binary", node.name)),
             false => due.push(node),
         }
+    }
+    if options.dry_run {
+        due.iter()
+            .for_each(|it| say(format_args!("{}: would be upgraded from {}", it.name, it.version)));
+        return Ok(Exit::Done);
     }
     let mut stop = Stop::listen()?;
     for node in &due {

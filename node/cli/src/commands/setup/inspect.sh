@@ -20,7 +20,11 @@ if [ -x /usr/bin/meshnode ]; then echo "program=$(sha256sum /usr/bin/meshnode | 
 directory=$(sed -n 's/^MESHNODE_DATA_DIR=//p' /etc/default/meshnode 2>/dev/null | tail -n 1 | tr -d "\"'")
 export MESHNODE_DATA_DIR="${directory:-/var/lib/meshnode}"
 echo "data_directory=$MESHNODE_DATA_DIR"
-if [ -e "$MESHNODE_DATA_DIR/catalog.redb" ] && [ ! -e /var/lib/meshnode-setup ]; then echo has=store; fi
+if [ -e /var/lib/meshnode-setup ]; then
+  echo has=failed-start
+elif [ -e "$MESHNODE_DATA_DIR/catalog.redb" ]; then
+  echo has=store
+fi
 if has meshnode && meshnode request GET caller >/dev/null 2>&1; then
   echo "caller=$(meshnode request GET caller | tr -d '\n')"
   echo "nodes=$(meshnode nodes --json 2>/dev/null | tr -d '\n')"

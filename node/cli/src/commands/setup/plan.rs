@@ -26,6 +26,8 @@ pub struct HostPlan {
     pub address: SocketAddr,
     pub role: Role,
     pub installs_program: bool,
+    /// Also for a member that was started by hand, after its start by `setup` had failed.
+    pub enables_service: bool,
     /// The command that installs them, and the packages.
     pub packages: Option<(&'static str, Vec<&'static str>)>,
     /// Commands that let the other nodes through its firewall.
@@ -104,6 +106,7 @@ fn plan_host(
             address,
             role,
             installs_program: false,
+            enables_service: host.has("failed-start"),
             packages,
             firewall_rules,
         });
@@ -128,6 +131,7 @@ fn plan_host(
         address,
         role,
         installs_program,
+        enables_service: true,
         packages,
         firewall_rules,
     })
@@ -236,12 +240,10 @@ impl HostPlan {
             Role::Founder => Some("found a new mesh"),
             Role::Joiner => Some("join the mesh"),
         };
-        let start = start.map(|it| {
-            format!(
-                "edit /etc/default/meshnode, enable the service, and {it} as {name}, at {address}"
-            )
-        });
-        packages.chain(program).chain(rules).chain(start).collect()
+        let start =
+            start.map(|it| format!("edit /etc/default/meshnode, and {it} as {name}, at {address}"));
+        let enable = self.enables_service.then(|| "enable the service".into());
+        packages.chain(program).chain(rules).chain(start).chain(enable).collect()
     }
 }
 

@@ -27,5 +27,3 @@ if ! systemctl restart meshnode.service 2>/dev/null; then
   journalctl --since "$since" --identifier meshnode --output cat --lines 3 --quiet >&2
   exit 1
 fi
-systemctl enable --quiet meshnode.service
-rm /var/lib/meshnode-setup

@@ -86,6 +86,8 @@ impl Target {
         if self.plan.role != Role::Member {
             let script = format!("{} install /usr/bin/meshnode; rm -f {STAGED}", self.program());
             self.session.run(&script, &[]).await.context("cannot install the binary")?;
+        } else if self.plan.enables_service {
+            self.enable().await?;
         }
         Ok(())
     }
@@ -101,11 +103,15 @@ impl Target {
             "MESHNODE_NAME={name}\nMESHNODE_ADVERTISE={address}\nMESHNODE_JOIN={seeds}{listen}"
         );
         let variables = [("settings", &*settings), ("token", token)];
-        self.session
-            .run(include_str!("start.sh"), &variables)
-            .await
-            .map(drop)
-            .context("the node did not start")
+        let started = self.session.run(include_str!("start.sh"), &variables).await;
+        started.context("the node did not start")?;
+        self.enable().await
+    }
+
+    /// Only once the node has started, or a host would try a wrong setting at every boot.
+    async fn enable(&self) -> Result<()> {
+        let script = "systemctl enable --quiet meshnode.service\nrm -f /var/lib/meshnode-setup";
+        self.session.run(script, &[]).await.map(drop).context("cannot enable the service")
     }
 
     pub async fn token(&self) -> Result<String> {

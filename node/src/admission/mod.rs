@@ -95,15 +95,13 @@ impl Admission {
         feature: Option<Feature>,
         command: Command,
     ) -> Result<Changed, Failure> {
-        let deadline = write_deadline();
-        let catalog = self.replica.fresh(deadline).await?;
         let proposal = feature.into_iter().fold(proposal(command), Proposal::needing);
-        self.commit(&self.check(&catalog, proposal).await?, deadline).await
+        self.write_by(write_deadline(), proposal).await
     }
 
-    async fn write_by(&self, deadline: Instant, command: Command) -> Result<Changed, Failure> {
+    async fn write_by(&self, deadline: Instant, proposal: Proposal) -> Result<Changed, Failure> {
         let catalog = self.replica.fresh(deadline).await?;
-        self.commit(&self.check(&catalog, proposal(command)).await?, deadline).await
+        self.commit(&self.check(&catalog, proposal).await?, deadline).await
     }
 
     /// `catalog` must be whole, and fresh: an old one could refuse what is allowed by now.

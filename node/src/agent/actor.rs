@@ -242,19 +242,21 @@ impl AgentActor {
         service.into_iter().flat_map(|it| it.tasks.keys()).filter_map(healthy).collect()
     }
 
+    fn runners(&self) -> impl Iterator<Item = &Runner> {
+        self.drivers.keys().filter_map(|task| self.agent.runner(*task))
+    }
+
     pub fn runs(&self) -> Vec<TaskRun> {
-        let runners = self.drivers.keys().filter_map(|task| self.agent.runner(*task));
         let run = |it: &Runner| {
             let TaskReport { pid, restarts, .. } = it.report();
             TaskRun { task: it.assignment.task, service: it.assignment.name.clone(), pid, restarts }
         };
-        runners.map(run).collect()
+        self.runners().map(run).collect()
     }
 
     /// The main process of each running task of `services`.
     pub fn processes(&self, services: &BTreeSet<ServiceId>) -> Vec<(TaskId, u32)> {
-        let runners = self.drivers.keys().filter_map(|task| self.agent.runner(*task));
-        let runners = runners.filter(|it| services.contains(&it.assignment.service));
+        let runners = self.runners().filter(|it| services.contains(&it.assignment.service));
         runners.filter_map(|it| Some((it.assignment.task, it.report().pid?))).collect()
     }
 }

@@ -147,7 +147,7 @@ pub(in crate::admission) async fn record(
 ) -> Result<Vec<String>, Failure> {
     let mut warnings = Vec::from_iter(copies.warning(catalog));
     if let Some(command) = view::data::record_new_copies(catalog, &copies.found, None) {
-        warnings.extend(admission.write_by(deadline, command).await?.warnings);
+        warnings.extend(admission.write_by(deadline, proposal(command)).await?.warnings);
     }
     Ok(warnings)
 }

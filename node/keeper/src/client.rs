@@ -32,6 +32,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub struct Keepers {
     data: DataDir,
+    /// Started for the first task, as it takes 3 MiB.
     zygote: Mutex<Option<Zygote>>,
 }
 
@@ -59,8 +60,7 @@ impl Zygote {
 
 impl Keepers {
     pub fn new(data: DataDir) -> Self {
-        // Start it early. If that fails, the first task tries again and reports why.
-        Self { zygote: Mutex::new(Zygote::start(&data).ok()), data }
+        Self { data, zygote: Mutex::default() }
     }
 
     pub async fn spawn(&self, task: TaskId) -> Result<Connection> {

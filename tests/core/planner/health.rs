@@ -191,6 +191,23 @@ fn a_rollback_is_over_when_it_has_ended_and_a_failed_rollout_when_the_next_has_s
 }
 
 #[test]
+fn an_old_failed_rollout_does_not_hide_a_task_that_is_missing_since() {
+    let mut mesh = watched(2);
+    let version = |program| {
+        web(program, 4).never_restarted().with(|it| {
+            it.settings.reschedule = Reschedule::Never;
+            it.settings.update.failure_action = FailureAction::Abort;
+        })
+    };
+    mesh.program("bad", Program::Crashes);
+    mesh.deploy([version("v1")]).done();
+    mesh.deploy([version("bad")]).halted("failed");
+    mesh.kill_host("n2");
+    (0..6).for_each(|_| mesh.wait(MINUTE));
+    assert!(message(&mesh, AlertKind::ServiceDegraded).contains("of 4 tasks are healthy"));
+}
+
+#[test]
 fn a_drain_sends_each_slot_where_its_preview_said() {
     let mut mesh = Mesh::of(4);
     let services = Vec::from_iter((0..24).map(|it| spec(&format!("s{it}"), "v1")));

@@ -9,6 +9,7 @@ use std::{
 };
 
 use mesh_core::report::ROUND;
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -183,4 +184,28 @@ fn a_full_disk_alerts_even_from_a_node_that_can_write_nothing() {
     assert!(mesh.http(3, "GET", "/v1/metrics").1.contains("meshnode_disk_size_bytes 67108864"));
     mesh.dir.shell("rm n3/filler");
     chat.until_resolved("disk-full");
+}
+
+#[test]
+fn an_outage_of_the_whole_mesh_is_told_afterwards_and_one_nodes_absence_is_not() {
+    let (mut mesh, chat) = watched(3, "");
+    let stop_an_hour_ago = |mesh: &mut Mesh, node| {
+        mesh.stop_daemon(node, Signal::SIGTERM);
+        mesh.dir.shell(&format!("find n{node}/history -type f | xargs touch -d '61 minutes ago'"));
+    };
+    let outages = |mesh: &Mesh| mesh.run("events").ok().stdout.matches("had no quorum").count();
+    let is_current = |mesh: &Mesh, node| mesh.http(node, "GET", "/v1/health").0 == 200;
+    for node in 0..3 {
+        stop_an_hour_ago(&mut mesh, node);
+        until("the others go on", || is_current(&mesh, (node + 1) % 3));
+        mesh.start(node, "");
+        until("it is back", || is_current(&mesh, node));
+    }
+    assert_eq!(outages(&mesh), 0);
+
+    (0..3).for_each(|node| stop_an_hour_ago(&mut mesh, node));
+    (0..3).for_each(|node| mesh.start(node, ""));
+    chat.until_told("quorum-lost", "the mesh had no quorum for 1h");
+    chat.until_resolved("quorum-lost");
+    assert_eq!(outages(&mesh), 1);
 }

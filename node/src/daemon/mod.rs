@@ -126,7 +126,8 @@ impl Daemon {
         let daemon =
             Arc::new(Self { handles, platform, seeds, joined_at, gossip, router, agent, backups });
         net.serve(listener, peers::handler(daemon.clone()), api::greeter(daemon.handles.clone()));
-        controller::start(&member.runtime, &replica, &net, &alive, member.is_behind);
+        let downtime = daemon.handles.monitor.downtime;
+        controller::start(&member.runtime, &replica, &net, &alive, member.is_behind, downtime);
         tokio::spawn(certificates::keep_current(replica.clone(), net.clone(), alive));
         tokio::spawn(trial::encrypt_when_ready(replica.clone(), net.clone()));
         if joined_at.is_some() {

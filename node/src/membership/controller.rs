@@ -9,9 +9,11 @@ use std::{
 
 use futures::future::{OptionFuture, join_all};
 use mesh_core::{
-    catalog::{Catalog, Command, NodeCommand, state::can_be_forgotten},
+    catalog::{Catalog, Command, HealthCommand, NodeCommand, state::can_be_forgotten},
+    codec::Feature,
     ids::NodeId,
-    membership::{FailureDetector, Observations, Probe, batching_delay, choose_voters},
+    membership::{FailureDetector, LastQuorum, Observations, Probe, batching_delay, choose_voters},
+    text,
 };
 use mesh_os::clock;
 use openraft::{ChangeMembers, EmptyNode};
@@ -27,16 +29,18 @@ const CAUGHT_UP_WITHIN: u64 = 16;
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(5);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// `is_behind` means that another node was seen to have a longer log.
+/// `is_behind` means that another node was seen to have a longer log. `downtime` is how long this
+/// node's daemon was stopped, at least.
 pub fn start(
     runtime: &Handle,
     replica: &Arc<Replica>,
     net: &Arc<Net>,
     alive: &Alive,
     is_behind: bool,
+    downtime: Duration,
 ) {
     let me = net.me;
-    runtime.spawn(detect_failures(replica.clone(), net.clone(), alive.clone()));
+    runtime.spawn(detect_failures(replica.clone(), net.clone(), alive.clone(), downtime));
     runtime.spawn(keep_members(replica.clone(), me));
     let (replica, alive) = (replica.clone(), alive.clone());
     runtime.spawn(async move {
@@ -56,21 +60,25 @@ async fn let_others_campaign(replica: &Replica) {
     }
 }
 
-async fn detect_failures(replica: Arc<Replica>, net: Arc<Net>, alive: Alive) {
+async fn detect_failures(replica: Arc<Replica>, net: Arc<Net>, alive: Alive, downtime: Duration) {
     let (timing, me) = (replica.timing, net.me);
     let (mut detector, mut last_review) = (None, clock::monotonic());
-    let mut probes = JoinSet::new();
+    let (mut probes, mut last_quorum) =
+        (JoinSet::new(), LastQuorum::at_start(last_review, downtime));
     while replica.until_leading().await {
         let (now, mut pause) = (clock::monotonic(), timing.heartbeat / 2);
         let stalled = now.since(std::mem::replace(&mut last_review, now)) > timing.election_max * 2;
         if stalled || !replica.leads_a_quorum() {
             (detector, probes) = (None, JoinSet::new());
         } else {
+            let last_beat = replica.last_beat.lock().take();
+            if let Some(length) = last_quorum.renew(now, last_beat.map(|(_, at)| at)) {
+                tokio::spawn(record_outage(replica.clone(), me, length));
+            }
             // After an ordinary election, this node has seen the old leader's whole silence.
             let recent = |(_, at): &(NodeId, _)| now.since(*at) < timing.election_max * 4;
-            let detector = detector.get_or_insert_with(|| {
-                FailureDetector::new(now, replica.last_beat.lock().take().filter(recent))
-            });
+            let detector =
+                detector.get_or_insert_with(|| FailureDetector::new(now, last_beat.filter(recent)));
             let (heard, vouched_for) = (replica.heard.lock().clone(), alive.borrow().clone());
             let catalog = replica.catalog();
             let seen = Observations { me, now, heard: &heard, vouched_for: &vouched_for };
@@ -95,6 +103,23 @@ async fn detect_failures(replica: Arc<Replica>, net: Arc<Net>, alive: Alive) {
             }
         }
         tokio::time::sleep(pause).await;
+    }
+}
+
+/// A former leader that returns seems to lead for a moment, so a quorum must confirm it first.
+async fn record_outage(replica: Arc<Replica>, leader: NodeId, length: Duration) {
+    let term = || replica.metrics.borrow().current_term;
+    let own_term = term();
+    while term() == own_term {
+        if let Ok(catalog) = replica.confirmed().await {
+            tracing::warn!("the mesh had no quorum for {}", text::seconds(length));
+            if catalog.has(Feature::Health) {
+                let outage = HealthCommand::Outage { leader, length };
+                let _ = replica.write(Command::Health(outage)).await;
+            }
+            return;
+        }
+        tokio::time::sleep(replica.timing.heartbeat).await;
     }
 }
 

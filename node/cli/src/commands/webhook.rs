@@ -17,9 +17,9 @@ pub enum Command {
         url: String,
         /// The alerts to send: service-down, service-degraded, requests-failing, crash-loop,
         /// out-of-memory, unschedulable, schedule-blocked, job-failed, rollback, rollout-failed,
-        /// approval-needed, node-lost, node-degraded, disk-full, certificate-failed, backup-failed,
-        /// standby-behind or failover [default: all]. Or heartbeat, for a monitor that expects a
-        /// message every minute
+        /// approval-needed, node-lost, node-degraded, disk-full, quorum-lost, certificate-failed,
+        /// backup-failed, standby-behind or failover [default: all]. Or heartbeat, for a monitor
+        /// that expects a message every minute
         #[arg(long = "on", value_name = "KIND", value_delimiter = ',')]
         events: Vec<AlertKind>,
     },

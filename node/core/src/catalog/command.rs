@@ -205,6 +205,8 @@ pub enum HealthCommand {
     OfNode { node: NodeId, problems: BTreeMap<AlertKind, String> },
     /// From the leader: the causes of these alerts have ended.
     Resolve(Vec<(Subject, AlertKind, RequestId)>),
+    /// From the leader: the mesh has just been without a quorum for this long.
+    Outage { leader: NodeId, length: Duration },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -149,6 +149,7 @@ pub fn of(event: &CatalogEvent, actor: Option<&str>) -> String {
         | NodeShuttingDown(_)
         | RebootFailed(_)
         | NodeUpgrading(_)
+        | QuorumRegained(..)
         | ExpiryFailed(..) => event.to_string(),
     }
 }

@@ -35,6 +35,13 @@ pub fn change(write: &mut Write, command: &HealthCommand) -> Result<()> {
                 webhooks::resolve(write, &(subject.clone(), *kind), *id);
             }
         }
+        HealthCommand::Outage { leader, length } => {
+            let since = Timestamp(write.now.0.saturating_sub(millis(*length)));
+            let event =
+                || CatalogEvent::QuorumRegained(text::seconds(*length).to_string().into(), since);
+            write.event(None, event());
+            webhooks::alert(write, (Subject::Node(*leader), AlertKind::QuorumLost), None, event());
+        }
     }
     Ok(())
 }
@@ -70,7 +77,8 @@ fn record(
 pub fn extend_subscriptions(write: &mut Write) {
     use AlertKind::*;
     let of_services = [ServiceDown, ServiceDegraded, RequestsFailing, OutOfMemory, Unschedulable];
-    for kind in of_services.into_iter().chain([ScheduleBlocked, DiskFull, NodeDegraded]) {
+    for kind in of_services.into_iter().chain([ScheduleBlocked, DiskFull, NodeDegraded, QuorumLost])
+    {
         webhooks::extend_full_subscriptions(write, kind);
     }
 }

@@ -49,6 +49,8 @@ words! {
         DiskFull = "disk-full" since 3,
         /// A node has lost its engine, or is flapping. A reboot shows as this, with no alert.
         NodeDegraded = "node-degraded" since 3,
+        /// The mesh was without a quorum, which it can tell only once that is over.
+        QuorumLost = "quorum-lost" since 3,
     }
 }
 

@@ -272,6 +272,8 @@ test("a replicated service shows its primary and its lag, and says when it has n
   await sees(region(page, "Answer"), `promote slot ${primary}`);
 
   await page.goBack();
+  await page.getByRole("button", { name: "2 days" }).click();
+  await sees(page.getByRole("group", { name: "Marks" }), new RegExp(`failover .*db.${primary}`));
   await mesh.run("scale db=1 --detach");
   await sees(page.locator(".notices"), "The service is not protected");
 });

@@ -69,6 +69,8 @@ test("a rollback keeps its address, reason and evidence after a later release is
   await cleanup.first().waitFor();
 
   await page.getByRole("link", { name: "shop/web" }).click();
+  await page.getByRole("button", { name: "30 days" }).click();
+  await sees(page.getByRole("group", { name: "Marks" }), /rollback .*revision/);
   await page.getByRole("button", { name: "Roll back to 2" }).click();
   await sees(page.getByRole("dialog"), "Revision 2 has failed before");
   await page.getByRole("button", { name: "Cancel" }).click();

@@ -189,9 +189,11 @@ fn a_full_disk_alerts_even_from_a_node_that_can_write_nothing() {
 #[test]
 fn an_outage_of_the_whole_mesh_is_told_afterwards_and_one_nodes_absence_is_not() {
     let (mut mesh, chat) = watched(3, "");
+    mesh.deploy("v1", "", &json!({})).ok();
     let stop_an_hour_ago = |mesh: &mut Mesh, node| {
+        until("it has seen a quorum", || mesh.dir.path(&format!("n{node}/last-quorum")).exists());
         mesh.stop_daemon(node, Signal::SIGTERM);
-        mesh.dir.shell(&format!("find n{node}/history -type f | xargs touch -d '61 minutes ago'"));
+        mesh.dir.shell(&format!("touch -d '61 minutes ago' n{node}/last-quorum"));
     };
     let outages = |mesh: &Mesh| mesh.run("events").ok().stdout.matches("had no quorum").count();
     let is_current = |mesh: &Mesh, node| mesh.http(node, "GET", "/v1/health").0 == 200;
@@ -205,7 +207,10 @@ fn an_outage_of_the_whole_mesh_is_told_afterwards_and_one_nodes_absence_is_not()
 
     (0..3).for_each(|node| stop_an_hour_ago(&mut mesh, node));
     (0..3).for_each(|node| mesh.start(node, ""));
-    chat.until_told("quorum-lost", "the mesh had no quorum for 1h");
+    chat.until_told("quorum-lost", "the mesh had no quorum for about 1h");
     chat.until_resolved("quorum-lost");
     assert_eq!(outages(&mesh), 1);
+    for subject in ["web", "--by node"] {
+        mesh.run(&format!("stats {subject} --since 1h --json")).ok().says("had no quorum");
+    }
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     ids::ServiceName,
-    model::{CatalogEvent, Event, EventData, PlanEvent, RunResult},
+    model::{CatalogEvent, Event, EventData, EventKind, PlanEvent, RunResult},
     signals::Traffic,
     time::{Timestamp, millis},
     words::words,
@@ -104,6 +104,8 @@ pub struct Mark {
 pub enum MarkSubject {
     Service(ServiceName),
     Node(String),
+    /// Shown with every service and node.
+    Mesh,
 }
 
 /// A mark as users see it.
@@ -125,6 +127,7 @@ impl Mark {
                 }
                 Catalog::FailedOver(..) => (MarkKind::Failover, None),
                 Catalog::ProblemBegan(_) => (MarkKind::Problem, None),
+                Catalog::QuorumRegained(..) => (MarkKind::Problem, None),
                 Catalog::ProblemEnded(..) => (MarkKind::Recovery, None),
                 Catalog::NodeLost(node) => (MarkKind::NodeLost, Some(node)),
                 Catalog::NodeBack(node) => (MarkKind::Recovery, Some(node)),
@@ -142,6 +145,7 @@ impl Mark {
         };
         let subject = match node {
             Some(node) => MarkSubject::Node(node.to_string()),
+            None if event.kind == EventKind::Mesh => MarkSubject::Mesh,
             None => MarkSubject::Service(event.service.clone()?),
         };
         Some(Self { at: event.at, subject, kind, message: event.message.to_string() })
@@ -240,6 +244,7 @@ impl Query {
         let is_about = match &mark.subject {
             MarkSubject::Service(name) => self.wants(name),
             MarkSubject::Node(_) => self.of == Selection::Nodes,
+            MarkSubject::Mesh => true,
         };
         is_about && self.covers(mark.at)
     }

@@ -167,6 +167,11 @@ impl DataDir {
         self.0.join("upgrade")
     }
 
+    /// Empty. It was last modified when this node last saw a quorum.
+    pub fn last_quorum(&self) -> PathBuf {
+        self.0.join("last-quorum")
+    }
+
     /// Every task that has a directory.
     pub fn task_ids(&self) -> Vec<TaskId> {
         let entries = fs::read_dir(self.tasks()).into_iter().flatten().flatten();

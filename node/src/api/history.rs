@@ -88,9 +88,19 @@ impl Filter {
 /// By the start of each step, and by subject.
 struct Rows<K, F>(BTreeMap<(Timestamp, K), (F, BTreeSet<Mark>)>);
 
-impl<K: Ord, F: Default> Rows<K, F> {
+impl<K: Clone + Ord, F: Default> Rows<K, F> {
     fn at(&mut self, at: Timestamp, key: K) -> &mut (F, BTreeSet<Mark>) {
         self.0.entry((at, key)).or_default()
+    }
+
+    /// Gives `marks` to every subject that has a row.
+    fn mark_all(&mut self, step: Step, marks: BTreeSet<Mark>) {
+        let subjects = BTreeSet::from_iter(self.0.keys().map(|(_, key)| key.clone()));
+        for (mark, key) in marks.iter().flat_map(|it| subjects.iter().map(move |key| (it, key))) {
+            if self.0.len() <= MAX_ROWS {
+                self.at(step.floor(mark.at), key.clone()).1.insert(mark.clone());
+            }
+        }
     }
 
     /// Gives `add` every node's periods. A node that does not answer makes the view stale.
@@ -101,7 +111,13 @@ impl<K: Ord, F: Default> Rows<K, F> {
         add: impl Fn(&mut Self, NodeId, Period),
     ) -> Reply<Self> {
         let (rows, catalog) = (&Mutex::new(Self(BTreeMap::new())), view.catalog.clone());
-        let add = &add;
+        let of_mesh = Mutex::new(BTreeSet::new());
+        let add = &|rows: &mut Self, node, mut period: Period| {
+            of_mesh
+                .lock()
+                .extend(period.marks.extract_if(.., |it| it.subject == MarkSubject::Mesh));
+            add(rows, node, period);
+        };
         let read_node = |node| async move {
             let mut since = Some(query.since);
             while let Some(from) = since.filter(|_| rows.lock().0.len() <= MAX_ROWS) {
@@ -123,6 +139,7 @@ impl<K: Ord, F: Default> Rows<K, F> {
             catalog.events.iter().filter_map(|it| Mark::of(it)).filter(|it| query.wants_mark(it));
         let mut rows = Self(std::mem::take(&mut rows.lock().0));
         add(&mut rows, reader.net.me, Period { marks: marks.collect(), ..Period::default() });
+        rows.mark_all(query.step, of_mesh.into_inner());
         if rows.0.len() > MAX_ROWS {
             return Err(FailureKind::Invalid.because(format!(
                 "that is over {MAX_ROWS} rows; name a service, a shorter time, or `--step hour`"

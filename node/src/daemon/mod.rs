@@ -30,7 +30,7 @@ use crate::{
     doctor::Doctor,
     host_control::HostControl,
     images::ImageLibrary,
-    membership::{Membership, controller, gossip::Gossip, versions},
+    membership::{Membership, controller, gossip::Gossip, outages, versions},
     monitor::Monitor,
     policy::PolicyLibrary,
     supervisor::{self, Supervisors},
@@ -126,8 +126,8 @@ impl Daemon {
         let daemon =
             Arc::new(Self { handles, platform, seeds, joined_at, gossip, router, agent, backups });
         net.serve(listener, peers::handler(daemon.clone()), api::greeter(daemon.handles.clone()));
-        let downtime = daemon.handles.monitor.downtime;
-        controller::start(&member.runtime, &replica, &net, &alive, member.is_behind, downtime);
+        let since_quorum = outages::since_noted_quorum(&data);
+        controller::start(&member.runtime, &replica, &net, &alive, member.is_behind, since_quorum);
         tokio::spawn(certificates::keep_current(replica.clone(), net.clone(), alive));
         tokio::spawn(trial::encrypt_when_ready(replica.clone(), net.clone()));
         if joined_at.is_some() {

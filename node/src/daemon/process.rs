@@ -18,7 +18,7 @@ use nix::sys::stat::{Mode, umask};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Daemon, Ending, Member, Options, idle, platform::Linux};
-use crate::{agent::one_off, api, traffic::launcher::take_port_from_gateway};
+use crate::{agent::one_off, api, membership::outages, traffic::launcher::take_port_from_gateway};
 
 /// Set when the daemon re-executes itself, so that `--restore` is not applied twice.
 const RESTARTED: &str = "MESHNODE_RESTARTED";
@@ -97,7 +97,9 @@ async fn run(
     let daemon = Daemon::start(platform, member, is_repaired).await?;
     let api::Handles { host_control, membership, monitor, .. } = &daemon.handles;
     tokio::spawn(monitor.clone().run());
-    tokio::spawn(idle::keep_releasing_memory(daemon.agent.host.replica.clone()));
+    let (replica, node_data) = (&daemon.handles.replica, daemon.agent.host.data.clone());
+    tokio::spawn(outages::keep_noting_quorum(replica.clone(), node_data));
+    tokio::spawn(idle::keep_releasing_memory(replica.clone()));
     let serving = api::serve(socket.bind()?, daemon.handles.clone());
     let monitoring = monitors.map(|it| api::serve_monitoring(it, daemon.handles.clone()));
     let (name, address) = (&membership.profile.name, daemon.handles.net.address);

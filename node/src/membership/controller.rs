@@ -9,16 +9,15 @@ use std::{
 
 use futures::future::{OptionFuture, join_all};
 use mesh_core::{
-    catalog::{Catalog, Command, HealthCommand, NodeCommand, state::can_be_forgotten},
-    codec::Feature,
+    catalog::{Catalog, Command, NodeCommand, state::can_be_forgotten},
     ids::NodeId,
     membership::{FailureDetector, LastQuorum, Observations, Probe, batching_delay, choose_voters},
-    text,
 };
 use mesh_os::clock;
 use openraft::{ChangeMembers, EmptyNode};
 use tokio::{runtime::Handle, task::JoinSet, time::timeout};
 
+use super::outages;
 use crate::{
     catalog::{Replica, Timing},
     net::{Alive, Net},
@@ -29,18 +28,18 @@ const CAUGHT_UP_WITHIN: u64 = 16;
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(5);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// `is_behind` means that another node was seen to have a longer log. `downtime` is how long this
-/// node's daemon was stopped, at least.
+/// `is_behind` means that another node was seen to have a longer log. `since_quorum` is how long
+/// ago this node's last daemon saw a quorum.
 pub fn start(
     runtime: &Handle,
     replica: &Arc<Replica>,
     net: &Arc<Net>,
     alive: &Alive,
     is_behind: bool,
-    downtime: Duration,
+    since_quorum: Duration,
 ) {
     let me = net.me;
-    runtime.spawn(detect_failures(replica.clone(), net.clone(), alive.clone(), downtime));
+    runtime.spawn(detect_failures(replica.clone(), net.clone(), alive.clone(), since_quorum));
     runtime.spawn(keep_members(replica.clone(), me));
     let (replica, alive) = (replica.clone(), alive.clone());
     runtime.spawn(async move {
@@ -60,11 +59,16 @@ async fn let_others_campaign(replica: &Replica) {
     }
 }
 
-async fn detect_failures(replica: Arc<Replica>, net: Arc<Net>, alive: Alive, downtime: Duration) {
+async fn detect_failures(
+    replica: Arc<Replica>,
+    net: Arc<Net>,
+    alive: Alive,
+    since_quorum: Duration,
+) {
     let (timing, me) = (replica.timing, net.me);
     let (mut detector, mut last_review) = (None, clock::monotonic());
     let (mut probes, mut last_quorum) =
-        (JoinSet::new(), LastQuorum::at_start(last_review, downtime));
+        (JoinSet::new(), LastQuorum::at_start(last_review, since_quorum));
     while replica.until_leading().await {
         let (now, mut pause) = (clock::monotonic(), timing.heartbeat / 2);
         let stalled = now.since(std::mem::replace(&mut last_review, now)) > timing.election_max * 2;
@@ -73,7 +77,7 @@ async fn detect_failures(replica: Arc<Replica>, net: Arc<Net>, alive: Alive, dow
         } else {
             let last_beat = replica.last_beat.lock().take();
             if let Some(length) = last_quorum.renew(now, last_beat.map(|(_, at)| at)) {
-                tokio::spawn(record_outage(replica.clone(), me, length));
+                tokio::spawn(outages::record(replica.clone(), me, length));
             }
             // After an ordinary election, this node has seen the old leader's whole silence.
             let recent = |(_, at): &(NodeId, _)| now.since(*at) < timing.election_max * 4;
@@ -103,23 +107,6 @@ async fn detect_failures(replica: Arc<Replica>, net: Arc<Net>, alive: Alive, dow
             }
         }
         tokio::time::sleep(pause).await;
-    }
-}
-
-/// A former leader that returns seems to lead for a moment, so a quorum must confirm it first.
-async fn record_outage(replica: Arc<Replica>, leader: NodeId, length: Duration) {
-    let term = || replica.metrics.borrow().current_term;
-    let own_term = term();
-    while term() == own_term {
-        if let Ok(catalog) = replica.confirmed().await {
-            tracing::warn!("the mesh had no quorum for {}", text::seconds(length));
-            if catalog.has(Feature::Health) {
-                let outage = HealthCommand::Outage { leader, length };
-                let _ = replica.write(Command::Health(outage)).await;
-            }
-            return;
-        }
-        tokio::time::sleep(replica.timing.heartbeat).await;
     }
 }
 

@@ -4,6 +4,7 @@ pub mod comeback;
 pub mod controller;
 pub mod gossip;
 pub mod join;
+pub mod outages;
 mod own;
 mod recovery;
 mod suspicions;

@@ -31,8 +31,6 @@ const ENGINE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Monitor {
     pub requests: Requests,
-    /// How long the daemon had been stopped before this start, at least.
-    pub downtime: Duration,
     history: Store,
     /// A read takes a whole core, so they take turns.
     reading: Mutex<()>,
@@ -44,11 +42,8 @@ pub struct Monitor {
 impl Monitor {
     pub fn new(agent: AgentHandle) -> Self {
         let history = Store::at(agent.host.data.history());
-        let since_written = history.written_at().and_then(|it| it.elapsed().ok());
         Self {
             requests: Requests::default(),
-            // A running daemon writes once a minute.
-            downtime: since_written.unwrap_or_default().saturating_sub(Step::Minute.length()),
             history,
             reading: Mutex::default(),
             agent,
@@ -62,7 +57,8 @@ impl Monitor {
     }
 
     async fn count_rounds(&self) {
-        if self.downtime > Step::Minute.length() {
+        let since_written = self.history.written_at().and_then(|it| it.elapsed().ok());
+        if since_written.is_some_and(|it| it > Step::Minute.length() * 2) {
             // The gateway has counted for all that time, which would show as one busy minute.
             until_next_round().await;
             self.agent.host.router.gateway.take_activity().await;

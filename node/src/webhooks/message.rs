@@ -38,6 +38,9 @@ pub struct Message<'a> {
 impl<'a> From<&'a Alert> for Message<'a> {
     fn from(Alert { id, at, kind, service, message, resolves }: &'a Alert) -> Self {
         let (word, text) = match **resolves {
+            Some(_) if *kind == AlertKind::QuorumLost => {
+                ("resolved", "resolved: the mesh has a quorum again".into())
+            }
             Some((_, raised)) => (
                 "resolved",
                 format!("resolved {} after its alert: {message}", text::seconds(at.since(raised))),

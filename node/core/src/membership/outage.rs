@@ -13,23 +13,23 @@ const SHORTEST_OUTAGE: Duration = Duration::from_secs(60);
 /// When this node last had a sign of a quorum, on its monotonic clock.
 pub struct LastQuorum {
     at: Timestamp,
-    /// How long the daemon had been stopped by then. The clock may not reach back that far.
-    downtime: Duration,
+    /// How much earlier it really was, as the clock may not reach back to the last daemon.
+    earlier_by: Duration,
 }
 
 impl LastQuorum {
-    pub fn at_start(now: Timestamp, downtime: Duration) -> Self {
-        Self { at: now, downtime }
+    pub fn at_start(now: Timestamp, earlier_by: Duration) -> Self {
+        Self { at: now, earlier_by }
     }
 
-    /// Call while this node leads a quorum, with the last heartbeat that it got from another leader.
+    /// Call while this node leads a quorum, with the last heartbeat from an earlier leader.
     /// Returns the length of an outage that has just ended.
     pub fn renew(&mut self, now: Timestamp, last_beat: Option<Timestamp>) -> Option<Duration> {
         let without = match last_beat.filter(|it| *it >= self.at) {
             Some(beat) => now.since(beat),
-            None => now.since(self.at) + self.downtime,
+            None => now.since(self.at) + self.earlier_by,
         };
-        *self = Self { at: now, downtime: Duration::ZERO };
+        *self = Self { at: now, earlier_by: Duration::ZERO };
         (without >= SHORTEST_OUTAGE).then_some(without)
     }
 }

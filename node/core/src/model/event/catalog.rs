@@ -180,7 +180,7 @@ events! {
         Node RebootFailed(node: Text) => "node {node} did not reboot";
         Node NodeUpgrading(node: Text) => "node {node} is being upgraded";
         Mesh QuorumRegained(length: Text, since: Timestamp) =>
-            "the mesh had no quorum for {length}, from about {since}, so it could neither \
+            "the mesh had no quorum for about {length}, from {since}, so it could neither \
              replace tasks nor send alerts";
     }
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     ids::ServiceName,
-    model::{CatalogEvent, Event, EventData, EventKind, PlanEvent, RunResult},
+    model::{CatalogEvent, Event, EventData, PlanEvent, RunResult},
     signals::Traffic,
     time::{Timestamp, millis},
     words::words,
@@ -104,7 +104,7 @@ pub struct Mark {
 pub enum MarkSubject {
     Service(ServiceName),
     Node(String),
-    /// Shown with every service and node.
+    /// Shown with every service and node, and so to every credential.
     Mesh,
 }
 
@@ -119,6 +119,9 @@ pub struct MarkView {
 impl Mark {
     pub fn of(event: &Event) -> Option<Self> {
         use {CatalogEvent as Catalog, PlanEvent as Plan};
+        let mark = |subject, kind| {
+            Some(Self { at: event.at, subject, kind, message: event.message.to_string() })
+        };
         let (kind, node) = match event.message.data()? {
             EventData::Catalog(event) => match event {
                 Catalog::ServiceCreated | Catalog::RollingOut(_) => (MarkKind::Deploy, None),
@@ -127,8 +130,8 @@ impl Mark {
                 }
                 Catalog::FailedOver(..) => (MarkKind::Failover, None),
                 Catalog::ProblemBegan(_) => (MarkKind::Problem, None),
-                Catalog::QuorumRegained(..) => (MarkKind::Problem, None),
                 Catalog::ProblemEnded(..) => (MarkKind::Recovery, None),
+                Catalog::QuorumRegained(..) => return mark(MarkSubject::Mesh, MarkKind::Problem),
                 Catalog::NodeLost(node) => (MarkKind::NodeLost, Some(node)),
                 Catalog::NodeBack(node) => (MarkKind::Recovery, Some(node)),
                 Catalog::NodeUpgrading(node) => (MarkKind::Deploy, Some(node)),
@@ -145,10 +148,9 @@ impl Mark {
         };
         let subject = match node {
             Some(node) => MarkSubject::Node(node.to_string()),
-            None if event.kind == EventKind::Mesh => MarkSubject::Mesh,
             None => MarkSubject::Service(event.service.clone()?),
         };
-        Some(Self { at: event.at, subject, kind, message: event.message.to_string() })
+        mark(subject, kind)
     }
 }
 
@@ -268,4 +270,27 @@ pub struct Page {
     pub periods: Vec<Period>,
     /// The `since` with which to ask for the rest.
     pub next: Option<Timestamp>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        codec::Since,
+        model::{EventKind, Message},
+    };
+
+    #[test]
+    fn a_volumes_failover_is_marked_for_its_service_alone() {
+        let (at, db) = (Timestamp(0), ServiceName::new("shop", "db"));
+        let subject = |service| {
+            let failover =
+                CatalogEvent::FailedOver("rows".into(), "a".into(), "b".into(), at, Duration::ZERO);
+            let (kind, message) = (EventKind::Mesh, Message::typed(EventData::Catalog(failover)));
+            let event = Event { number: 1, at, kind, service, message, actor: Since(None) };
+            Mark::of(&event).map(|it| it.subject)
+        };
+        assert_eq!(subject(Some(db.clone())), Some(MarkSubject::Service(db)));
+        assert_eq!(subject(None), None);
+    }
 }

@@ -67,6 +67,9 @@ json! {
         format: u8,
         address: String,
         availability: String,
+        /// Also while its availability is `drained`.
+        #[serde(default)]
+        rebooting: bool,
         labels: BTreeMap<String, String>,
         tasks: u32,
         /// Whether the node's container engine responds.

@@ -79,10 +79,11 @@ async fn nodes(reader: Reader, State(membership): Handle<Membership>) -> Respons
     let nodes =
         view.catalog.nodes.values().filter(|node| !membership.is_removed(node)).map(|node| {
             let state = membership.state_of(node);
+            let rebooting = node.shutdown.is_some() && !node.is_lost();
             let availability = match node.presence {
                 _ if node.removal.is_some() => "removing",
-                _ if node.shutdown.is_some() && !node.is_lost() => "rebooting",
                 _ if node.draining => "drained",
+                _ if rebooting => "rebooting",
                 Presence::Away => "restarting",
                 _ if node.flaps.quarantined_until() > clock::wall() => "flapping",
                 _ => "active",
@@ -98,6 +99,7 @@ async fn nodes(reader: Reader, State(membership): Handle<Membership>) -> Respons
                 format: node.profile.format(),
                 address: node.profile.address.to_string(),
                 availability: availability.into(),
+                rebooting,
                 labels: node.labels.clone(),
                 tasks: view.catalog.ledger().tasks_on(node.id),
                 engine: node.has_engine,

@@ -98,8 +98,12 @@ async fn order(
     body: &impl serde::Serialize,
 ) -> Result<bool> {
     match client.change(&format!("hosts/{}/{action}", node.id), body).await {
-        Err(error) if error.is::<client::HungUp>() => Ok(false),
-        Err(error) if failure_kind(&error) == Some(FailureKind::OutcomeUnknown) => Ok(false),
+        Err(error) if is_unanswered(&error) => Ok(false),
         answered => answered.map(|_| true),
     }
+}
+
+/// Whether the change may have been made after all.
+fn is_unanswered(error: &anyhow::Error) -> bool {
+    error.is::<client::HungUp>() || failure_kind(error) == Some(FailureKind::OutcomeUnknown)
 }

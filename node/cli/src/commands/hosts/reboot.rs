@@ -10,7 +10,7 @@ use mesh_core::{
     text,
 };
 
-use super::{choose, interrupted, order, peek, poll, recovery::Baseline, status};
+use super::{choose, interrupted, is_unanswered, order, peek, poll, recovery::Baseline, status};
 use crate::{
     commands::drain,
     exit::Exit,
@@ -166,8 +166,11 @@ async fn reboot(
         }
         Ok(exit)
     };
-    if let Err(error) = change(client, node, "drain").await {
-        return give_up(format!("{error:#}"), Exit::Halted).await;
+    match change(client, node, "drain").await {
+        Err(error) if is_unanswered(&error) => {
+            return give_up(format!("{error:#}"), Exit::Halted).await;
+        }
+        answered => answered?,
     }
     match stop.unless_stopped(until_drained(client, node, &staying, limit)).await {
         Some(Ok(())) => say(format_args!("{name}: rebooting")),
@@ -226,7 +229,7 @@ async fn undo_drain(client: &Client, node: &NodeView) {
 /// `None` if the mesh does not say.
 async fn is_rebooting(client: &Client, node: &NodeView) -> Option<bool> {
     let nodes: Vec<NodeView> = peek(client, "nodes").await?;
-    Some(nodes.iter().any(|it| it.id == node.id && it.availability == "rebooting"))
+    Some(nodes.iter().any(|it| it.id == node.id && it.rebooting))
 }
 
 /// Waits until the node has only `staying` slots, none of them a primary that can hand over.

@@ -77,6 +77,12 @@ impl Receiver {
         taken.map(|it| serde_json::from_str(&it.body).unwrap()).collect()
     }
 
+    /// The type of each, without the endings, which may come at any moment.
+    pub fn kinds(&self) -> Vec<Value> {
+        let kinds = self.taken().into_iter().map(|it| it["type"].clone());
+        kinds.filter(|it| it != "resolved").collect()
+    }
+
     /// Waits for the message that ends the first alert of `kind`.
     #[track_caller]
     pub fn until_resolved(&self, kind: &str) {

@@ -129,7 +129,7 @@ fn a_rollout_waits_for_a_second_person_each_time() {
         mesh.run("rollout status web").says("credential:lead");
     }
     receiver.until_told("approval-needed", "revision 2 needs `meshnode rollout approve`");
-    assert_eq!(receiver.taken().len(), 2);
+    assert_eq!(receiver.kinds(), ["approval-needed"; 2]);
     lead.run("rollout approve web").exits(6).says("no rollout to approve");
     mesh.run("rollout undo web").ok();
 }

@@ -36,8 +36,8 @@ fn chosen_kinds_arrive_signed_beside_a_receiver_that_never_answers() {
     mesh.run("deploy compose.yaml").ok();
     mesh.run("trigger job").exits(4);
     receiver.until_told("job-failed", "app/job: run 1 failed");
-    let kinds = Vec::from_iter(receiver.taken().into_iter().map(|it| it["type"].clone()));
-    assert_eq!(kinds, ["test", "rollback", "crash-loop", "job-failed"]);
+    assert_eq!(receiver.kinds(), ["test", "rollback", "crash-loop", "job-failed"]);
+    receiver.until_resolved("rollback");
 
     let key = BASE64_STANDARD.decode(secret.trim().strip_prefix("whsec_").unwrap()).unwrap();
     for it in receiver.deliveries() {
@@ -83,7 +83,7 @@ fn an_alert_reaches_mattermost_as_text() {
     let rollback = json!({"deploy": {"update_config": {"failure_action": "rollback"}}});
     mesh.deploy("v1", "", &rollback).ok();
     mesh.deploy("v2", "crash", &rollback).exits(3);
-    until("it is told", || chat.taken().len() == 2);
+    until("it is told", || chat.taken().len() >= 2);
     assert!(chat.taken()[1]["text"].as_str().unwrap().starts_with("`meshnode: app/web: "));
     assert_eq!(mesh.list("webhook ls")[0]["dropped"], 0);
 }

@@ -37,8 +37,7 @@ pub fn change(write: &mut Write, command: &HealthCommand) -> Result<()> {
         }
         HealthCommand::Outage { leader, length } => {
             let since = Timestamp(write.now.0.saturating_sub(millis(*length)));
-            let event =
-                || CatalogEvent::QuorumRegained(text::seconds(*length).to_string().into(), since);
+            let event = || CatalogEvent::QuorumRegained(*length, since);
             write.event(None, event());
             webhooks::alert(write, (Subject::Node(*leader), AlertKind::QuorumLost), None, event());
         }

@@ -179,9 +179,10 @@ events! {
         Node NodeShuttingDown(node: Text) => "node {node} is rebooting or shutting down";
         Node RebootFailed(node: Text) => "node {node} did not reboot";
         Node NodeUpgrading(node: Text) => "node {node} is being upgraded";
-        Mesh QuorumRegained(length: Text, since: Timestamp) =>
-            "the mesh had no quorum for about {length}, from {since}, so it could neither \
-             replace tasks nor send alerts";
+        Mesh QuorumRegained(length: Duration, since: Timestamp) =>
+            "the mesh had no quorum for about {}, from {since}, so it could neither replace \
+             tasks nor send alerts",
+            text::seconds(*length);
     }
 }
 

@@ -68,7 +68,7 @@ impl Once {
     }
 }
 
-fn is_unknown(error: &anyhow::Error) -> bool {
+pub fn is_unknown(error: &anyhow::Error) -> bool {
     error.is::<HungUp>() || failure_kind(error) == Some(FailureKind::OutcomeUnknown)
 }
 

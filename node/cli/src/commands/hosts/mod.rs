@@ -18,8 +18,8 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    exit::{Exit, failure_kind, invalid},
-    output,
+    exit::{Exit, invalid},
+    once, output,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -98,12 +98,7 @@ async fn order(
     body: &impl serde::Serialize,
 ) -> Result<bool> {
     match client.change(&format!("hosts/{}/{action}", node.id), body).await {
-        Err(error) if is_unanswered(&error) => Ok(false),
+        Err(error) if once::is_unknown(&error) => Ok(false),
         answered => answered.map(|_| true),
     }
-}
-
-/// Whether the change may have been made after all.
-fn is_unanswered(error: &anyhow::Error) -> bool {
-    error.is::<client::HungUp>() || failure_kind(error) == Some(FailureKind::OutcomeUnknown)
 }

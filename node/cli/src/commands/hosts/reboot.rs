@@ -10,11 +10,11 @@ use mesh_core::{
     text,
 };
 
-use super::{choose, interrupted, is_unanswered, order, peek, poll, recovery::Baseline, status};
+use super::{choose, interrupted, order, peek, poll, recovery::Baseline, status};
 use crate::{
     commands::drain,
     exit::Exit,
-    flags,
+    flags, once,
     output::{self, say},
     progress::Progress,
     prompt,
@@ -167,7 +167,7 @@ async fn reboot(
         Ok(exit)
     };
     match change(client, node, "drain").await {
-        Err(error) if is_unanswered(&error) => {
+        Err(error) if once::is_unknown(&error) => {
             return give_up(format!("{error:#}"), Exit::Halted).await;
         }
         answered => answered?,
